@@ -1,0 +1,147 @@
+"""Reads protobuf's binary format into typed messages. protobuf splits the bytes into fields; the schema names them."""
+
+import functools
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf import empty_pb2, unknown_fields
+from google.protobuf.message import DecodeError
+
+from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.lbann.model.limits import MAX_LAYERS
+from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Choice, Field, Message, Packed, Place
+
+M = TypeVar("M", bound=Message)
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+
+
+class WireError(Exception):
+    """The bytes are not the message that they should be."""
+
+
+def parse_binary(data: bytes, root: type[M], file: str) -> M:
+    try:
+        return _message(data, root, Place(file))
+    except WireError as error:
+        raise OnnxferryError(f"{file}: {error}") from error
+
+
+def unpack(packed: Packed) -> None:
+    """Fills in the content of an Any that was given as a type URL and bytes."""
+    packed.type_name = packed.type_name or packed.type_url.rpartition("/")[2].removeprefix("lbann_data.")
+    if packed.type_name not in packed.TYPES:
+        raise WireError(unknown_type(packed))
+    packed.content = _message(packed.value, packed.TYPES[packed.type_name], packed.place)
+
+
+def unknown_type(packed: Packed) -> str:
+    return f"unknown operator {packed.type_name!r}.{did_you_mean(packed.type_name, packed.TYPES)}"
+
+
+def _message(data: bytes, kind: type[M], place: Place) -> M:
+    message = kind(place=place)
+    try:
+        # In order of number, which puts a name before any fault.
+        for number, entries in sorted(_split(data).items()):
+            field = _by_number(kind).get(number)
+            if field is not None:
+                setattr(message, field.name, _value(field, entries, place))
+            elif kind.LENIENT:
+                message.skipped |= {str(number)}
+            else:
+                raise WireError(f"field number {number} is unknown to LBANN 0.104 and 0.105.")
+        if isinstance(message, Packed):
+            unpack(message)
+    except WireError as error:
+        if kind.NOUN and message.has("name"):
+            raise WireError(f"{kind.NOUN} {vars(message)['name']!r}: {error}") from error
+        raise
+    return message
+
+
+@functools.cache
+def _by_number(kind: type[Message]) -> dict[int, Field]:
+    return {field.number: field for field in kind.FIELDS.values() if field.number is not None}
+
+
+def _split(data: bytes) -> dict[int, list[tuple[int, Any]]]:
+    entries: dict[int, list[tuple[int, Any]]] = {}
+    if data:
+        try:
+            holder = empty_pb2.Empty.FromString(data)
+            for entry in unknown_fields.UnknownFieldSet(holder):  # type: ignore[attr-defined]
+                entries.setdefault(entry.field_number, []).append((entry.wire_type, entry.data))
+        except (DecodeError, ValueError) as error:
+            raise WireError("the binary data is damaged or cut short.") from error
+    return entries
+
+
+def _value(field: Field, entries: list[tuple[int, Any]], place: Place) -> object:
+    if field.cardinality is Cardinality.WRAPPED:
+        return _message(b"".join(_chunks(field, entries)), WRAPPERS[field.item], place).value  # type: ignore[attr-defined]
+    if issubclass(field.item, Message):
+        if field.cardinality is Cardinality.ONE:
+            # protobuf merges the pieces of a message that comes more than once.
+            return _message(b"".join(_chunks(field, entries)), field.item, place)
+        if len(entries) > MAX_LAYERS:
+            raise WireError(f"there are more {field.name} entries than the limit of {MAX_LAYERS:,}.")
+        return tuple(_message(chunk, field.item, place) for chunk in _chunks(field, entries))
+    items: list[Any]
+    if field.item is float:
+        with np.errstate(invalid="ignore"):
+            numbers = np.concatenate([_floats(field, *entry) for entry in entries]).astype(np.float64)
+        if field.cardinality is Cardinality.BULK:
+            return numbers
+        items = numbers.tolist()
+    elif field.item is bytes:
+        items = _chunks(field, entries)
+    elif field.item is str:
+        items = [chunk.decode("utf-8", "surrogateescape") for chunk in _chunks(field, entries)]
+        items = [name for item in items for name in item.split()] if field.spaced else items
+    else:
+        convert = Choice if field.item is Choice else field.item
+        items = [convert(number) for entry in entries for number in _integers(field, *entry)]
+    if field.cardinality is Cardinality.REPEATED:
+        return tuple(items)
+    if not items:
+        raise _wrong_type(field)
+    return items[-1]
+
+
+def _chunks(field: Field, entries: list[tuple[int, Any]]) -> list[bytes]:
+    if any(wire_type != _DELIMITED for wire_type, _ in entries):
+        raise _wrong_type(field)
+    return [data for _, data in entries]
+
+
+def _floats(field: Field, wire_type: int, data: Any) -> np.ndarray:
+    width, fixed = (4, _FIXED32) if field.single_precision else (8, _FIXED64)
+    if wire_type == fixed:
+        data = data.to_bytes(width, "little")
+    elif wire_type != _DELIMITED or field.cardinality is Cardinality.ONE or len(data) % width:
+        raise _wrong_type(field)
+    return np.frombuffer(data, f"<f{width}")
+
+
+def _integers(field: Field, wire_type: int, data: Any) -> list[int]:
+    if wire_type == _VARINT:
+        numbers = [data]
+    elif wire_type == _DELIMITED and field.cardinality is Cardinality.REPEATED:
+        numbers, number, shift = [], 0, 0
+        for byte in data:
+            number, shift = number | (byte & 0x7F) << shift, shift + 7
+            if byte < 0x80:
+                numbers.append(number)
+                number = shift = 0
+            elif shift > 63:
+                break
+        if shift:
+            raise _wrong_type(field)
+    else:
+        raise _wrong_type(field)
+    return [(number + 2**63) % 2**64 - 2**63 for number in numbers]
+
+
+def _wrong_type(field: Field) -> WireError:
+    return WireError(f"{field.name} does not have the type that LBANN 0.104 and 0.105 give it.")

@@ -1,0 +1,8 @@
+"""What a model file may hold. Each limit is far above real use, and is checked before the work that it bounds."""
+
+MAX_FILE_BYTES = 2 * 1024**3
+MAX_NESTING = 100
+MAX_LAYERS = 2_000_000
+MAX_RANK = 16
+# LBANN itself counts a sample's entries in 32 bits.
+MAX_SAMPLE_ENTRIES = 2**31 - 1
