@@ -1,0 +1,7 @@
+"""The refusal for a shape that a run's files do not tell."""
+
+from onnxferry.errors import OnnxferryError
+
+
+class UnknownShapeError(OnnxferryError):
+    """The message is the reason alone, as one clause. The caller names the layer and what to do."""
