@@ -1,0 +1,72 @@
+"""One saved state of one model's weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnxferry.lbann.weights.matrix import Matrix
+from onnxferry.lbann.weights.stores import Store
+
+
+@dataclass(frozen=True)
+class Moment:
+    """When a snapshot was written, as its name says."""
+
+    #: Such as "epoch_end" or "validation"; None in names that have none.
+    hook: str | None = None
+    epoch: int | None = None
+    step: int | None = None
+
+    @property
+    def in_evaluation(self) -> bool:
+        """Whether it was written during an evaluation, whose own epochs and steps 0.100 to 0.102 count."""
+        return self.hook is not None and self.hook.startswith(("validation", "testing", "tournament", "prediction"))
+
+    @property
+    def epochs_done(self) -> int:
+        # Text dumps up to 0.99, the only names without a step, number the first epoch 0.
+        return -1 if self.epoch is None else self.epoch + (self.step is None)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    store: Store
+    #: The callback that wrote it, or "weights files" if the names do not tell.
+    writer: str
+    #: Its path from `root`.
+    location: str
+    #: The folder, or the start of the file names, that the callback was given.
+    root: Path
+    layout_releases: tuple[str, str]
+    moment: Moment = Moment()
+    trainer: str | None = None
+    model: str | None = None
+    trained: bool = True
+    #: The nearest folder above it that holds a model file, within the folder searched.
+    run: Path | None = None
+    #: Whether the search started at this very snapshot.
+    named_by_path: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.location} ({self.writer}, {self.store.format})"
+
+    @property
+    def releases(self) -> tuple[str, str]:
+        """The oldest and the newest release of LBANN that write this layout."""
+        return self.store.narrow_releases(self.layout_releases)
+
+    def has(self, name: str) -> bool:
+        return name in self.store.names()
+
+    def matrix(self, name: str, height: int, width: int, declared: DTypeLike = np.float32) -> Matrix:
+        """The weights `name`, which must be `height` x `width`.
+
+        `declared` is the type that the model gives them. A binary file of narrower elements is refused, because it
+        cannot be told from a file that was cut in half.
+        """
+        if not self.has(name):
+            raise self.store.missing(name, height, width)
+        return self.store.open(name, height, width, np.dtype(declared))
