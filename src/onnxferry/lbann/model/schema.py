@@ -115,6 +115,28 @@ class Message:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
 
+def _field(name: str, annotation: Any, declared: _Wire) -> Field:
+    item, cardinality = annotation, Cardinality.ONE
+    if annotation == Numbers:
+        item, cardinality = float, Cardinality.BULK
+    elif typing.get_origin(annotation) is tuple:
+        item, cardinality = typing.get_args(annotation)[0], Cardinality.REPEATED
+    elif isinstance(annotation, types.UnionType):
+        item = typing.get_args(annotation)[0]
+        cardinality = Cardinality.ONE if issubclass(item, Message) else Cardinality.WRAPPED
+    return Field(name, item, cardinality, declared.number, declared.single_precision, declared.spaced)
+
+
+def _default(field: Field) -> object:
+    if field.cardinality is Cardinality.BULK:
+        return np.empty(0)
+    if field.cardinality is Cardinality.REPEATED:
+        return ()
+    if field.cardinality is Cardinality.WRAPPED or issubclass(field.item, Message):
+        return None
+    return field.item()
+
+
 class Empty(Message):
     """A message without fields."""
 
@@ -139,28 +161,6 @@ class Packed(Message):
 def message_field(name: str, item: type[Message], number: int | None) -> Field:
     """A field for a table of alternatives, too many to declare one by one."""
     return Field(name, item, Cardinality.ONE, number)
-
-
-def _field(name: str, annotation: Any, declared: _Wire) -> Field:
-    item, cardinality = annotation, Cardinality.ONE
-    if annotation == Numbers:
-        item, cardinality = float, Cardinality.BULK
-    elif typing.get_origin(annotation) is tuple:
-        item, cardinality = typing.get_args(annotation)[0], Cardinality.REPEATED
-    elif isinstance(annotation, types.UnionType):
-        item = typing.get_args(annotation)[0]
-        cardinality = Cardinality.ONE if issubclass(item, Message) else Cardinality.WRAPPED
-    return Field(name, item, cardinality, declared.number, declared.single_precision, declared.spaced)
-
-
-def _default(field: Field) -> object:
-    if field.cardinality is Cardinality.BULK:
-        return np.empty(0)
-    if field.cardinality is Cardinality.REPEATED:
-        return ()
-    if field.cardinality is Cardinality.WRAPPED or issubclass(field.item, Message):
-        return None
-    return field.item()
 
 
 class _BoolValue(Message):

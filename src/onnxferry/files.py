@@ -1,0 +1,103 @@
+"""Reading and writing files safely: clear errors, and outputs that appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from onnxferry.errors import OnnxferryError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the operating system's errors into refusals."""
+    try:
+        yield
+    except OSError as error:
+        raise OnnxferryError(f"{error.filename or path}: cannot be read: {_cause(error)}.") from error
+
+
+def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuses an output that cannot be written or that is one of the inputs."""
+    try:
+        if path.is_dir():
+            raise OnnxferryError(f"{path}: this is a folder. Give the name of a file to write.")
+        if not path.parent.is_dir():
+            raise OnnxferryError(f"{path}: the folder {path.parent} does not exist. Create it first.")
+        if path.exists() and not path.is_file():
+            raise OnnxferryError(f"{path}: this is not an ordinary file. Choose another output.")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise OnnxferryError(f"{path}: the output would replace an input. Choose another name.")
+    except OSError as error:
+        raise OnnxferryError(f"{path}: cannot be written: {_cause(error)}.") from error
+
+
+@contextlib.contextmanager
+def replacing(*paths: Path) -> Iterator[list[Path]]:
+    """Yields a scratch file for each path, and moves them all into place if the block succeeds.
+
+    The first path is the one that refers to the others, as a model does to its external data.
+    """
+    drafts = [_scratch_name(path) for path in paths]
+    try:
+        yield drafts
+        with _uninterrupted():
+            _swap(drafts, paths)
+    except OSError as error:
+        raise OnnxferryError(f"{paths[0]}: cannot be written: {_cause(error)}. Nothing was changed.") from error
+    finally:
+        for draft in drafts:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
+    if len(paths) == 1:
+        drafts[0].replace(paths[0])
+        return
+    # The first file leaves first and arrives last, so that even a crash cannot pair it with the wrong data.
+    set_aside = [(path, _scratch_name(path)) for path in paths if path.exists()]
+    done: list[tuple[Path, Path]] = []
+    try:
+        for source, target in [*set_aside, *reversed(list(zip(drafts, paths, strict=True)))]:
+            source.replace(target)
+            done.append((source, target))
+    except OSError:
+        for source, target in reversed(done):
+            target.replace(source)
+        raise
+    for _, earlier in set_aside:
+        with contextlib.suppress(OSError):
+            earlier.unlink()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C and termination back until the block is over."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _scratch_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
+
+
+def _cause(error: OSError) -> str:
+    cause = error.strerror or str(error)
+    return cause[:1].lower() + cause[1:]

@@ -1,0 +1,103 @@
+"""The messages around the layers: the file's root, the model, its weights and its objective."""
+
+from onnxferry.lbann.model.layer_messages import LayerMessage
+from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata
+from onnxferry.lbann.model.schema import Choice, Ignored, Message, Numbers, message_field, wire
+
+
+class ConstantInitializer(Message):
+    value: float = wire(1)
+
+
+class ValueInitializer(Message):
+    values: Numbers = wire(1, single_precision=True)
+    values_d: Numbers = wire(2)
+
+
+class NumpyInitializer(Message):
+    file: str = wire(1)
+
+
+class Initializer(Message):
+    constant_initializer: ConstantInitializer | None = wire(20)
+    value_initializer: ValueInitializer | None = wire(21)
+    numpy_initializer: NumpyInitializer | None = wire(22)
+
+
+_RANDOM_INITIALIZERS = {
+    "uniform_initializer": 23,
+    "normal_initializer": 24,
+    "glorot_normal_initializer": 25,
+    "glorot_uniform_initializer": 26,
+    "he_normal_initializer": 27,
+    "he_uniform_initializer": 28,
+    "lecun_normal_initializer": 29,
+    "lecun_uniform_initializer": 30,
+}
+Initializer.FIELDS.update({name: message_field(name, Ignored, number) for name, number in _RANDOM_INITIALIZERS.items()})
+
+
+class Optimizer(Message, lenient=True):
+    no_optimizer: Ignored | None = wire(1)
+
+
+class WeightsMessage(Initializer):
+    """Up to 0.99 the initializer stood directly in the weights, hence the base class."""
+
+    NOUN = "weights"
+
+    name: str = wire(1)
+    optimizer: Optimizer | None = wire(2)
+    initializer: Initializer | None = wire(3)
+    datatype: Choice = wire(4)
+    sharded: bool = wire(5)
+    sharding_strategy: Choice = wire(6)
+
+
+class LayerTerm(Message, lenient=True):
+    layer: str = wire(2)
+
+
+class ObjectiveFunction(Message, lenient=True):
+    layer_term: tuple[LayerTerm, ...] = wire(1)
+
+
+class LayerMetric(Message, lenient=True):
+    layer: str = wire(1)
+
+
+class Metric(Message, lenient=True):
+    layer_metric: LayerMetric | None = wire(11)
+
+
+class Callback(Message, lenient=True):
+    load_model: Ignored | None = wire(46)
+
+
+class ModelMessage(Message, lenient=True):
+    objective_function: ObjectiveFunction | None = wire(2)
+    name: str = wire(3)
+    num_epochs: int = wire(4)
+    metric: tuple[Metric, ...] = wire(5)
+    disable_cuda: bool = wire(8)
+    layer: tuple[LayerMessage, ...] = wire(10)
+    weights: tuple[WeightsMessage, ...] = wire(11)
+    callback: tuple[Callback, ...] = wire(20)
+    amp: Ignored | None = wire(60)
+    super_steps: int = wire(121)
+    num_batches: int = wire(122)
+    type: str = wire()
+
+
+class Trainer(Message, lenient=True):
+    training_algorithm: Ignored | None = wire(300)
+
+
+class Experiment(Message, lenient=True):
+    data_reader: DataReader | None = wire(1)
+    model: ModelMessage | None = wire(2)
+    data_set_metadata: DataSetMetadata | None = wire(5)
+    trainer: Trainer | None = wire(6)
+
+    # The release that a comment in the file names, as LBANN writes it into the files that it saves.
+    stated_release: str | None = None

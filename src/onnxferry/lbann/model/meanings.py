@@ -1,0 +1,168 @@
+"""Rewrites each layer's parameters into today's fields, with defaults filled in and changed meanings settled."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxferry.lbann.model import layer_messages as messages
+from onnxferry.lbann.model import releases
+from onnxferry.lbann.model.limits import MAX_RANK
+from onnxferry.lbann.model.network import Layer
+from onnxferry.lbann.model.releases import Span
+from onnxferry.lbann.model.schema import Message
+
+_TARGET_FIELDS = {
+    "classification": "labels",
+    "regression": "responses",
+    "reconstruction": "samples",
+    "label_reconstruction": "label_reconstruction",
+}
+_NO_TARGET = ("na", "NA", "N/A")
+
+
+def settle(layer: Layer, span: Span) -> None:
+    """Settles one layer, whose children must be known."""
+    if rule := _RULES.get(layer.kind):
+        layer.params = rule(layer, layer.params, span)
+
+
+def _input(layer: Layer, params: messages.Input, span: Span) -> Message:
+    if params.data_field:
+        return params.replace(output_fields=(params.data_field,))
+    mode = params.target_mode
+    if not mode:
+        one_output = span.is_after(releases.BARE_INPUT_HAS_ONE_OUTPUT)
+        # Only a second child shows the difference, and a third was legal with one output alone.
+        if one_output is None and len(layer.children) == 2:
+            layer.assumption = (
+                f"assumed that its second child, {layer.children[1]!r}, reads the labels, as up to LBANN 0.101. "
+                "If it reads the samples too, add --lbann-version 0.102"
+            )
+        mode = "na" if one_output or (one_output is None and len(layer.children) != 2) else "classification"
+    if mode in _NO_TARGET:
+        return params.replace(output_fields=("samples",))
+    if mode not in _TARGET_FIELDS:
+        raise layer.error(f"unknown target_mode {mode!r}. Use one of {', '.join(_TARGET_FIELDS)} or N/A.")
+    if len(layer.children) > 2:
+        raise layer.error(f"it has two outputs, samples and targets, but {len(layer.children)} children.")
+    return params.replace(output_fields=("samples", _TARGET_FIELDS[mode]))
+
+
+def _convolution(layer: Layer, params: messages.Convolution, span: Span) -> Message:
+    old_fields = [name for name in params.given() if name in messages.OldConvolution.FIELDS]
+    if not old_fields:
+        count = _dimension_count(layer, params.num_dims)
+        settled: dict[str, Any] = {
+            "out_channels": params.out_channels,
+            "kernel_size": _per_dimension(params.kernel_size, count, 0),
+            "padding": _per_dimension(params.padding, count, 0),
+            "stride": _per_dimension(params.stride, count, 1),
+            "dilation": _per_dimension(params.dilation, count, 1),
+            "groups": 1 if params.groups is None else params.groups,
+            "has_bias": params.has_bias is None or params.has_bias,
+        }
+    else:
+        settled = _old_convolution(layer, params, old_fields)
+    if isinstance(params, messages.Deconvolution):
+        settled["output_padding"] = _per_dimension(params.output_padding, len(settled["kernel_size"]), 0)
+    return type(params)(place=params.place, **settled)
+
+
+def _old_convolution(layer: Layer, params: messages.Convolution, old_fields: list[str]) -> dict[str, Any]:
+    new_fields = ("out_channels", "kernel_size", "padding", "stride", "dilation", "groups")
+    if mixed := [name for name in new_fields if params.has(name)]:
+        raise layer.error(
+            f"{old_fields[0]} is from LBANN 0.102 or older and {mixed[0]} from 0.103 or newer, which differ in their "
+            "defaults. Write the layer in one form."
+        )
+    if params.has_vectors:
+        kernel, padding, stride = params.conv_dims, params.conv_pads, params.conv_strides
+        dilation = params.conv_dilations or (1,) * len(kernel)
+    else:
+        sizes = params.conv_dims_i, params.conv_pads_i, params.conv_strides_i, params.conv_dilations_i or 1
+        kernel, padding, stride, dilation = ((size,) * _dimension_count(layer, params.num_dims) for size in sizes)
+    return {
+        "out_channels": params.num_output_channels,
+        "kernel_size": kernel,
+        "padding": padding,
+        "stride": stride,
+        "dilation": dilation,
+        "groups": params.num_groups or 1,
+        "has_bias": bool(params.has_bias),
+    }
+
+
+def _pooling(layer: Layer, params: messages.Pooling, span: Span) -> Message:
+    if params.has_vectors:
+        return params
+    count = _dimension_count(layer, params.num_dims)
+    return params.replace(
+        pool_dims=(params.pool_dims_i,) * count,
+        pool_pads=(params.pool_pads_i,) * count,
+        pool_strides=(params.pool_strides_i,) * count,
+    )
+
+
+def _upsample(layer: Layer, params: messages.Upsample, span: Span) -> Message:
+    if params.has_vectors:
+        return params
+    return params.replace(scale_factors=(params.scale_factors_i,) * _dimension_count(layer, params.num_dims))
+
+
+def _axis(layer: Layer, params: messages.Slice | messages.Concatenation, span: Span) -> Message:
+    axes = {value for name, value in params.given().items() if name.endswith("axis")}
+    if len(axes) > 1:
+        raise layer.error("it gives its axis twice, with different values. Remove one.")
+    return params.replace(axis=axes.pop() if axes else 0)
+
+
+def _batch_normalization(layer: Layer, params: messages.BatchNormalization, span: Span) -> Message:
+    if params.epsilon:
+        return params
+    has_default = span.is_after(releases.BATCH_NORM_EPSILON_DEFAULT)
+    if has_default is None and span.is_after(releases.RELEASES["0.98"]) is False:
+        layer.assumption = (
+            "assumed that the absent epsilon is 0, as it was until shortly before LBANN 0.98. "
+            "If it is 1e-5, add --lbann-version 0.98"
+        )
+        has_default = False
+    return params if has_default is False else params.replace(epsilon=1e-5)
+
+
+def _sample_norm(layer: Layer, params: messages.InstanceNorm, span: Span) -> Message:
+    biased = span.is_after(releases.BIASED_VARIANCE)
+    if biased is None:
+        # Without an input's data_field or an operator layer, the file is most likely from an older release.
+        biased = span.start > releases.RELEASES["0.102"]
+        assumed, other = ("n, as from LBANN 0.103 on", "0.102") if biased else ("n - 1, as up to LBANN 0.102", "0.103")
+        layer.assumption = f"assumed that the variance divides by {assumed}. If not, add --lbann-version {other}"
+    return params.replace(unbiased=not biased, epsilon=1e-5 if params.epsilon is None else params.epsilon)
+
+
+def _softmax(layer: Layer, params: messages.Softmax, span: Span) -> Message:
+    old = span.is_after(releases.CPU_SOFTMAX_WITHOUT_FLOOR) is False
+    return params.replace(floor_on_cpu=old or layer.data_layout == "model_parallel")
+
+
+def _per_dimension(values: tuple[int, ...], count: int, default: int) -> tuple[int, ...]:
+    return values if len(values) > 1 else (values or (default,)) * count
+
+
+def _dimension_count(layer: Layer, count: int) -> int:
+    if count > MAX_RANK:
+        raise layer.error(f"num_dims is {count}, past the limit of {MAX_RANK}.")
+    return count
+
+
+_RULES: dict[str, Callable[[Layer, Any, Span], Message]] = {
+    "input": _input,
+    "convolution": _convolution,
+    "deconvolution": _convolution,
+    "pooling": _pooling,
+    "upsample": _upsample,
+    "slice": _axis,
+    "concatenation": _axis,
+    "batch_normalization": _batch_normalization,
+    "layer_norm": _sample_norm,
+    "instance_norm": _sample_norm,
+    "softmax": _softmax,
+}

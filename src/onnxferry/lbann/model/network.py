@@ -1,0 +1,85 @@
+"""An LBANN model with one meaning, whichever release wrote it. Converters see nothing else."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.lbann.model.schema import Message, Place
+
+Device = Literal["cpu", "gpu"]
+Dims = tuple[int, ...]
+
+SINKS = frozenset({"evaluation", "dummy"})
+
+
+class Tensor(NamedTuple):
+    """One output of a layer."""
+
+    layer: str
+    output: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.layer}_{self.output}"
+
+
+@dataclass(slots=True, eq=False)
+class Layer:
+    name: str
+    # The layer type; for an operator layer, the operator.
+    kind: str
+    params: Message
+    place: Place
+    parents: list[str] = field(default_factory=list)
+    children: list[str] = field(default_factory=list)
+    weights: tuple[str, ...] = ()
+    hint: str | None = None
+    # None is the type that LBANN was built with.
+    dtype: np.dtype[Any] | None = None
+    data_layout: str = "data_parallel"
+    pinned_to_cpu: bool = False
+    frozen: bool = False
+    sized_by_reader: bool = False
+    # What the reader had to assume about this layer, to be said if the layer is used.
+    assumption: str | None = None
+    # Set with the graph's edges: the tensor that each parent supplies, and how many outputs there are.
+    inputs: list[Tensor] = field(default_factory=list)
+    output_count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.place}: layer {self.name!r} ({self.kind})"
+
+    def error(self, cause: str) -> OnnxferryError:
+        return OnnxferryError(f"{self}: {cause}")
+
+    def outputs(self) -> list[Tensor]:
+        return [Tensor(self.name, index) for index in range(self.output_count)]
+
+
+@dataclass(slots=True)
+class Weights:
+    """Weights that the model file declares."""
+
+    name: str
+    place: Place
+    dtype: np.dtype[Any] | None
+    # The initializer's field name and message. None means zeros.
+    initializer: tuple[str, Message] | None
+    has_optimizer: bool
+
+
+@dataclass(slots=True)
+class Network:
+    name: str
+    place: Place
+    # In the file's order.
+    layers: dict[str, Layer]
+    # Each layer after those whose values or shapes it needs.
+    order: list[Layer]
+    weights: dict[str, Weights]
+    # The layers that the objective function and the metrics read.
+    terms: list[str]
+    trains: bool
+    loads_weights: bool
+    cpu_only: bool
