@@ -109,9 +109,12 @@ def _require_one_run(snapshots: Sequence[Snapshot]) -> None:
     """One run's callbacks may write to several folders, but two folders of one kind mean two runs."""
     series: defaultdict[tuple[str, str], dict[tuple[Path, str], Snapshot]] = defaultdict(dict)
     for each in sorted(snapshots, key=_order):
-        # Up to 0.99, dump_weights is given the start of its file names.
-        basename = each.location.rpartition("model")[0] if each.moment.step is None and each.moment.hook else ""
-        series[each.writer, each.store.format][each.root, basename] = each
+        if not each.moment.known:
+            series["", ""][each.store.folder, ""] = each
+        else:
+            # Up to 0.99, dump_weights is given the start of its file names.
+            basename = each.location.rpartition("model")[0] if each.moment.step is None else ""
+            series[each.writer, each.store.format][each.root, basename] = each
     if len({each.run for each in snapshots} - {None}) > 1 or any(len(roots) > 1 for roots in series.values()):
         latest = [each for roots in series.values() for each in roots.values()]
         raise OnnxferryError(
@@ -129,11 +132,11 @@ def _latest(snapshots: Sequence[Snapshot]) -> Snapshot:
     def best(group: Iterable[Snapshot]) -> Snapshot | None:
         return max(group, key=_order, default=None)
 
-    numbered = [each for each in snapshots if each.moment.hook or each.moment.epoch is not None]
+    numbered = [each for each in snapshots if each.moment.known]
     training = best(each for each in numbered if not each.moment.in_evaluation)
     evaluation = best(each for each in numbered if each.moment.in_evaluation)
     latest = _later(training, evaluation) if training and evaluation else training or evaluation
-    final = best(set(snapshots) - set(numbered))
+    final = best(each for each in snapshots if not each.moment.known)
     if final and latest:
         _require_not_older(final, latest)
     chosen = final or latest

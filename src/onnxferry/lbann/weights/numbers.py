@@ -30,9 +30,12 @@ class NumberParser:
     """Rewrites a block as a JSON array for simdjson, which is several times as fast as NumPy and as exact."""
 
     def __init__(self) -> None:
-        import simdjson
-
-        self._json: Any = simdjson.Parser()
+        try:
+            import simdjson
+        except ImportError:  # It has no wheels for the newest Pythons.
+            self._json: Any = None
+        else:
+            self._json = simdjson.Parser()
 
     def parse(self, text: bytes, *, expect_column: bool) -> Block:
         """Parses text that ends in whitespace. `expect_column` tries a shortcut for one value a line."""
@@ -44,7 +47,7 @@ class NumberParser:
         count, lines = int(np.count_nonzero(after_word)), int(np.count_nonzero(newline))
 
         values = None
-        if count and _only_whitespace_is_blank(characters, lines) and b"[" not in text:
+        if self._json and count and _only_whitespace_is_blank(characters, lines) and b"[" not in text:
             values = self._parse_as_json(text, after_word, count)
         if values is None:
             values = _parse_words(text)

@@ -187,12 +187,13 @@ def _in_snapshot_folders(parent: Path, names: list[str]) -> list[Snapshot]:
     base = replace(base, trainer=parent.name, trained=trained)
     snapshots = []
     for model in list_folder(first)[1]:
-        if model != "rng_state":
-            own = replace(base, store=EmptyStore(first / model), location=f"{base.location}/{model}", model=model)
-            stores = _model_stores({rank: folder / model for rank, folder in folders.items()}, distributed)
-            snapshots += [replace(own, store=store) for store in stores] or [own]
-    with_weights = [snapshot for snapshot in snapshots if not isinstance(snapshot.store, EmptyStore)]
-    return with_weights or snapshots or [base]
+        own = replace(base, store=EmptyStore(first / model), location=f"{base.location}/{model}", model=model)
+        stores = _model_stores({rank: folder / model for rank, folder in folders.items()}, distributed)
+        snapshots += [replace(own, store=store) for store in stores]
+        # An empty folder is a model that was not written. One with other files is the trainer's own state.
+        if not stores and model != "rng_state" and not any(list_folder(first / model)):
+            snapshots.append(own)
+    return snapshots or [base]
 
 
 def _model_stores(folders: Mapping[int, Path], distributed: bool) -> list[Store]:

@@ -20,6 +20,10 @@ class Moment:
     step: int | None = None
 
     @property
+    def known(self) -> bool:
+        return self.hook is not None or self.epoch is not None
+
+    @property
     def in_evaluation(self) -> bool:
         """Whether it was written during an evaluation, whose own epochs and steps 0.100 to 0.102 count."""
         return self.hook is not None and self.hook.startswith(("validation", "testing", "tournament", "prediction"))
