@@ -12,18 +12,20 @@ from onnxferry.lbann.data.unknown import UnknownShapeError
 from onnxferry.lbann.model.reader_messages import Reader
 
 _MAX_LINE_BYTES = 1 << 28
+_NPZ_LIST = "numpy_npz_conduit_reader"
+NPZ_FORMATS = ("numpy_npz", _NPZ_LIST)
 _MERGERS = ("merge_samples", "multi_conduit", "merge_features")
 
 
 def file_dims(reader: Reader, field: str, folders: Sequence[Path]) -> Dims:
     kind = file_format(reader)
-    if kind not in _SAMPLE_DIMS:
+    if reader.name in _MERGERS and kind not in ("numpy", "numpy_npz", "csv"):
         raise UnknownShapeError(f"the {reader.name} reader's shape depends on data files of the format {kind!r}")
-    if reader.disable_labels if field == "labels" else field == "responses" and reader.disable_responses:
+    if field == "responses" and reader.disable_responses and kind != "nci":
         raise not_delivered(reader, field)
     if field == "labels":
         raise UnknownShapeError(f"the {reader.name} reader counts its labels by going through all of its data")
-    if field == "responses" and (kind != "numpy_npz" or reader.name == "merge_features"):
+    if field == "responses" and (kind not in NPZ_FORMATS or reader.name == "merge_features"):
         return (1,)
     paths = data_files(reader, folders)
     if field == "responses":
@@ -44,11 +46,15 @@ def data_files(reader: Reader, folders: Sequence[Path]) -> list[Path]:
     if not name:
         raise UnknownShapeError(f"the {reader.name} reader names no data file")
     # The NumPy readers ignore data_filedir.
-    if merges or (reader.name == "csv" and reader.data_filedir):
+    if merges or (reader.name in ("csv", "nci") and reader.data_filedir):
         name = f"{reader.data_filedir.removesuffix('/')}/{name}"
-    if paths := find_files(name if merges else glob.escape(name), folders):
-        return paths
-    raise UnknownShapeError(f"the {reader.name} reader takes its shape from {name!r}, which was not found")
+    paths = find_files(name if merges else glob.escape(name), folders)
+    if paths and reader.name == _NPZ_LIST:
+        name = os.fsdecode(_line(paths[0], 0).strip())
+        paths = find_files(glob.escape(name), folders)
+    if not paths:
+        raise UnknownShapeError(f"the {reader.name} reader takes its shape from {name[:200]!r}, which was not found")
+    return paths
 
 
 def find_files(pattern: str, folders: Sequence[Path]) -> list[Path]:
@@ -95,18 +101,26 @@ def _numpy_npz(reader: Reader, path: Path) -> Dims:
     return _sample_shape(path, "data")
 
 
-def _csv(reader: Reader, path: Path) -> Dims:
+def _line(path: Path, number: int) -> bytes:
     try:
         with path.open("rb") as stream:
-            for _ in range(max(reader.skip_rows, 0) + 1):
+            for _ in range(number + 1):
                 line = stream.readline(_MAX_LINE_BYTES)
                 if not line.endswith(b"\n"):
-                    raise UnknownShapeError(f"the data file {path} has no complete row to count the columns of")
+                    raise UnknownShapeError(f"the data file {path} has no complete line {number + 1}")
     except OSError as error:
         raise UnknownShapeError(f"the data file {path} cannot be read ({error.strerror})") from error
+    return line[:-1]
+
+
+def _nci(reader: Reader, path: Path) -> Dims:
+    return _csv(Reader(separator=" ", skip_rows=1, skip_cols=5), path)
+
+
+def _csv(reader: Reader, path: Path) -> Dims:
     separator = reader.separator.encode(errors="replace")[:1] or b"\0"
     # LBANN sets the last column aside even when labels and responses are both off.
-    return (line[:-1].count(separator) - reader.skip_cols,)
+    return (_line(path, max(reader.skip_rows, 0)).count(separator) - reader.skip_cols,)
 
 
 def _feature_count(reader: Reader, path: Path) -> int:
@@ -117,5 +131,11 @@ def _feature_count(reader: Reader, path: Path) -> int:
     return math.prod(_SAMPLE_DIMS[reader.format](reader, path))
 
 
-_SAMPLE_DIMS: dict[str, Callable[[Reader, Path], Dims]] = {"numpy": _numpy, "numpy_npz": _numpy_npz, "csv": _csv}
+_SAMPLE_DIMS: dict[str, Callable[[Reader, Path], Dims]] = {
+    "numpy": _numpy,
+    "numpy_npz": _numpy_npz,
+    _NPZ_LIST: _numpy_npz,
+    "csv": _csv,
+    "nci": _nci,
+}
 FILE_READERS = frozenset({*_SAMPLE_DIMS, *_MERGERS})

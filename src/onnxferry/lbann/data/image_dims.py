@@ -24,11 +24,11 @@ def stated_dims(reader: Reader) -> ImageDims:
         return _after_preprocessor(preprocessor)
     dims = ImageDims()
     for transform in reader.transforms:
-        dims = _after_transform(dims, transform)
+        dims = after_transform(dims, transform)
     return dims
 
 
-def _after_transform(dims: ImageDims, step: Transform) -> ImageDims:
+def after_transform(dims: ImageDims, step: Transform) -> ImageDims:
     if size := step.center_crop or step.random_crop or step.random_resized_crop or step.resize:
         return dims._replace(height=size.height, width=size.width)
     if crop := step.resized_center_crop or step.random_resized_crop_with_fixed_aspect_ratio:

@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 
 _HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 _MAX_HEADER_BYTES = 10_000
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 20
+# The header is a Python literal, so the parser's own faults come through.
+_HEADER_FAULTS = (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 # zipfile reports damage with all of these. RuntimeError covers encryption and unknown compression.
 _ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OverflowError)
 
@@ -60,7 +62,7 @@ def read_header(stream: IO[bytes]) -> Header:
     try:
         with warnings.catch_warnings(action="ignore"):
             header = Header(*_HEADER_READERS[np.lib.format.read_magic(start)](start))
-    except (ValueError, KeyError, TypeError, IndexError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+    except _HEADER_FAULTS as error:
         raise NpyError("does not start with a NumPy header") from error
     if header.dtype.hasobject:
         raise NpyError("holds pickled objects, which are never loaded")

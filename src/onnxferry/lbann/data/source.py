@@ -5,12 +5,15 @@ from pathlib import Path
 
 from onnxferry.lbann.data.file_shapes import FILE_READERS, file_dims
 from onnxferry.lbann.data.jag import JAG_READERS, Jag, JagSizes
+from onnxferry.lbann.data.pipelines import Pipelines
+from onnxferry.lbann.data.preprocessing import Preprocessing
 from onnxferry.lbann.data.stated_shapes import STATED_SHAPES, Dims
 from onnxferry.lbann.data.unknown import UnknownShapeError
 from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata, Reader
 
 # LBANN takes shapes from the first of these roles that has a reader.
 _SHAPE_ROLES = ("train", "validate", "test", "tournament")
+_INFERENCE_ROLES = ("test", "validate", "train", "tournament")
 _FIELDS = {"samples": "samples", "label_reconstruction": "samples", "labels": "labels", "responses": "responses"}
 # Fields that no reader had before 0.100.
 _MODERN_FIELDS = (
@@ -30,7 +33,7 @@ _OPAQUE_READERS = {
         ("hdf5", "cosmoflow_hdf5", "hdf5_data_reader"), "gets its shapes from HDF5 files, which are not read"
     ),
     **dict.fromkeys(
-        ("jag", "mesh", "nci", "numpy_npz_conduit_reader", "pilot2_molecular_reader", "ras_lipid"),
+        ("jag", "mesh", "pilot2_molecular_reader", "ras_lipid"),
         "works its shapes out while it loads its data",
     ),
 }
@@ -85,6 +88,13 @@ class DataSource:
 
     def jag_sizes(self) -> JagSizes:
         return Jag(self._reader(_SHAPE_ROLES), self._metadata).sizes()
+
+    def preprocessing(self, dims: Dims) -> Preprocessing | None:
+        """What happens to `samples` on their way to an input layer of these dims, if anything is known."""
+        reader = self._reader(_INFERENCE_ROLES)
+        if reader is None:
+            return None
+        return Pipelines(reader, self._metadata, self._folders, self._before_0_100).preprocessing(tuple(dims))
 
     def _reported_dims(self, reader: Reader, field: str) -> Dims:
         if reader.name in STATED_SHAPES:

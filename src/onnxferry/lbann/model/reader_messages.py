@@ -134,7 +134,7 @@ class ImagePreprocessor(Stage, lenient=True):
     subtractor: Subtractor | None = wire()
     normalizer: Normalizer | None = wire()
     noiser: Noiser | None = wire()
-    patch_extractor: Stage | None = wire()
+    patch_extractor: Ignored | None = wire()
     early_normalization: int = wire()
 
 
@@ -163,7 +163,6 @@ class Reader(Message, lenient=True):
     gan_labelling: bool = wire(201)
     node2vec: Node2Vec | None = wire(502)
     transforms: tuple[Transform, ...] = wire(600)
-    num_responses: int = wire(704)
     image_preprocessor: ImagePreprocessor | None = wire()
 
 
@@ -179,7 +178,6 @@ class JagSchema(Message, lenient=True):
     image_height: int = wire(11)
     image_width: int = wire(12)
     image_num_channels: int = wire(13)
-    split_jag_image_channels: bool = wire(89)
     jag_image_keys: tuple[str, ...] = wire(90)
     jag_scalar_keys: tuple[str, ...] = wire(91)
     jag_input_keys: tuple[str, ...] = wire(92)
