@@ -1,0 +1,242 @@
+"""Finds and reads the layer outputs that LBANN's dump_outputs callback wrote."""
+
+import codecs
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxferry.errors import OnnxferryError, listed
+from onnxferry.lbann.data import npy
+
+logger = logging.getLogger(__name__)
+
+# When one output was dumped in several formats, the first of these is read.
+_FORMATS = (".npy", ".npz", ".csv", ".tsv")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+# Every release leaves its streams at C++'s default precision.
+_TEXT_DIGITS = 6
+_MODE = r"(?P<mode>training|validation|testing|tournament|prediction|inference)"
+_COUNT = r"[0-9]{1,18}"
+_NAME_SINCE_0_100 = re.compile(
+    rf"sgd\.{_MODE}\.epoch\.(?P<epoch>{_COUNT})\.step\.(?P<step>{_COUNT})_(?P<layer>.+)_output(?P<index>{_COUNT})"
+)
+_NAME_BEFORE_0_100 = re.compile(
+    rf"(?P<model>.*?)-{_MODE}-epoch(?P<epoch>{_COUNT})-step(?P<step>{_COUNT})-(?P<layer>.+)-output(?P<index>{_COUNT})"
+)
+_HOW_TO_DUMP = 'Run LBANN with a reader of role "test" and `callback { dump_outputs { execution_modes: "test" } }`.'
+
+
+@dataclass(frozen=True)
+class DumpedBatch:
+    """One mini-batch. Its files go by layer name and output index."""
+
+    step: int
+    files: dict[tuple[str, int], Path]
+
+    def read(self, layer: str, index: int) -> NDArray[Any]:
+        """The output as [samples, entries]. Text is read as doubles, and a binary dump keeps its type."""
+        path = self._file(layer, index)
+        if path.suffix in _DELIMITERS:
+            return _read_text(path)
+        return _read_binary(path, f"{layer}_output{index}" if path.suffix == ".npz" else None)
+
+    def digits(self, layer: str, index: int) -> int | None:
+        """How many significant digits the dump kept, or None if it is exact."""
+        return _TEXT_DIGITS if self._file(layer, index).suffix in _DELIMITERS else None
+
+    def _file(self, layer: str, index: int) -> Path:
+        if (layer, index) not in self.files:
+            raise OnnxferryError(
+                f"Step {self.step} has no dump of output {index} of layer {layer!r}. "
+                "Add the layer to dump_outputs' `layers`, or leave that field out."
+            )
+        return self.files[layer, index]
+
+
+@dataclass(frozen=True)
+class Dumps:
+    """One pass of one model over its data, in step order."""
+
+    label: str
+    batches: list[DumpedBatch]
+
+
+class _Owner(NamedTuple):
+    folder: Path
+    # Dumps of 0.99 and earlier name no trainer.
+    trainer: str | None
+    model: str
+
+    def __str__(self) -> str:
+        return self.model if self.trainer is None else f"{self.trainer}/{self.model}"
+
+
+class _Dump(NamedTuple):
+    mode: str
+    epoch: int
+    step: int
+    output: tuple[str, int]
+    path: Path
+
+
+def find_dumps(path: Path, *, trainer: str | None = None, model: str | None = None) -> Dumps:
+    """The last pass at or below `path` that ran in inference mode after the last weight update."""
+    by_owner: dict[_Owner, list[_Dump]] = defaultdict(list)
+    for owner, dump in _scan(path):
+        by_owner[owner].append(dump)
+    if not by_owner:
+        raise OnnxferryError(f"{path}: there are no files of LBANN's dump_outputs callback here. {_HOW_TO_DUMP}")
+    owner = _choose_owner(path, list(by_owner), trainer, model)
+    dumps = _last_pass(owner, by_owner[owner])
+    files: dict[int, dict[tuple[str, int], Path]] = defaultdict(dict)
+    for dump in sorted(dumps, key=lambda dump: (dump.step, dump.output, _FORMATS.index(dump.path.suffix))):
+        files[dump.step].setdefault(dump.output, dump.path)
+    label = f"{owner}, {dumps[0].mode} epoch {dumps[0].epoch}"
+    return Dumps(label, [DumpedBatch(step, outputs) for step, outputs in files.items()])
+
+
+def _scan(path: Path) -> Iterator[tuple[_Owner, _Dump]]:
+    for folder, names in _folders(path):
+        absolute = Path(os.path.abspath(folder))  # noqa: PTH100 (resolving links could change the folders' names)
+        for name in sorted(names):
+            stem, dot, extension = name.rpartition(".")
+            # Archives made on macOS put a "._" twin beside every file.
+            if dot + extension not in _FORMATS or name.startswith("._"):
+                continue
+            if match := _NAME_SINCE_0_100.fullmatch(stem):
+                owner = _Owner(folder, absolute.parent.name, absolute.name)
+            elif match := _NAME_BEFORE_0_100.fullmatch(stem):
+                owner = _Owner(folder, None, match["model"])
+            else:
+                continue
+            output = (match["layer"], int(match["index"]))
+            yield owner, _Dump(match["mode"], int(match["epoch"]), int(match["step"]), output, folder / name)
+
+
+def _folders(path: Path) -> Iterator[tuple[Path, list[str]]]:
+    def refuse(error: OSError) -> None:
+        if isinstance(error, NotADirectoryError):
+            raise OnnxferryError(f"{path} is not a folder. Give the folder that holds the dumps.") from error
+        raise OnnxferryError(f"{error.filename}: cannot look for dumps here ({error.strerror}).") from error
+
+    if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises on a path that is out of reach)
+        yield path.parent, [path.name]
+        return
+    for folder, subfolders, names in os.walk(path, onerror=refuse):
+        subfolders.sort()
+        yield Path(folder), names
+
+
+def _choose_owner(path: Path, owners: list[_Owner], trainer: str | None, model: str | None) -> _Owner:
+    matching = [
+        owner
+        for owner in owners
+        if (trainer is None or owner.trainer in (None, trainer)) and model in (None, owner.model)
+    ]
+    if len(matching) == 1:
+        return matching[0]
+    if not matching:
+        wanted = " and ".join(f"{what} {name!r}" for what, name in [("trainer", trainer), ("model", model)] if name)
+        raise OnnxferryError(f"{path}: there are no dumps of {wanted}, only of {_names(owners)}.")
+    flags = []
+    if len({owner.trainer for owner in matching} - {None}) > 1:
+        flags.append("--trainer NAME")
+    if len({owner.model for owner in matching}) > 1:
+        flags.append("--model-name NAME")
+    if flags:
+        raise OnnxferryError(f"{path}: there are dumps of {_names(matching)}. Pick one with {' and '.join(flags)}.")
+    folders = listed(owner.folder for owner in matching)
+    raise OnnxferryError(f"{path}: there are dumps of several runs, in {folders}. Give the folder of one.")
+
+
+def _names(owners: Iterable[_Owner]) -> str:
+    return listed(dict.fromkeys(map(str, owners)))
+
+
+def _last_pass(owner: _Owner, dumps: list[_Dump]) -> list[_Dump]:
+    last_epoch: dict[str, int] = {}
+    for dump in dumps:
+        last_epoch[dump.mode] = max(dump.epoch, last_epoch.get(dump.mode, 0))
+    candidates = [mode for mode in ("testing", "validation") if mode in last_epoch]
+    if not candidates:
+        raise OnnxferryError(
+            f"{owner.folder}: there are only dumps from {listed(sorted(last_epoch))}, which come from other weights "
+            f"than the final ones. {_HOW_TO_DUMP}"
+        )
+    if owner.trainer is None:
+        # These names count the finished training epochs, so they show whether training went on afterwards.
+        # Builds from between 0.99 and 0.100 count test passes instead, and write 0.
+        finished = max(last_epoch.get("training", -1) + 1, last_epoch.get("validation", 0))
+        candidates = [
+            mode for mode in candidates if last_epoch[mode] >= finished or (mode, last_epoch[mode]) == ("testing", 0)
+        ]
+        if not candidates:
+            raise OnnxferryError(f"{owner.folder}: training went on after the last evaluation dumps. {_HOW_TO_DUMP}")
+    mode = candidates[0]
+    if mode == "validation":
+        logger.warning(
+            "%s: there are no testing dumps from after training, so the last validation pass is used. "
+            "It matches only the weights from the end of its own epoch.",
+            owner.folder,
+        )
+    return [dump for dump in dumps if (dump.mode, dump.epoch) == (mode, last_epoch[mode])]
+
+
+def _damaged(place: object, cause: str) -> OnnxferryError:
+    return OnnxferryError(f"{place}: the dump {cause}. Copy it again from LBANN's run, or dump it anew.")
+
+
+def _read_binary(path: Path, key: str | None) -> NDArray[Any]:
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise _damaged(path, "is missing or is not a regular file")
+    try:
+        with npy.open_array(path, key) as stream:
+            header = npy.read_header(stream)
+            if not header.shape or 0 in header.shape:
+                raise npy.NpyError(f"has the shape {list(header.shape)}, which holds no samples")
+            return npy.read_values(stream, header).reshape(header.shape[0], -1)
+    except npy.NpyError as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _read_text(path: Path) -> NDArray[np.float64]:
+    delimiter = _DELIMITERS[path.suffix]
+    lines = _lines(path)
+    width = lines[0].count(delimiter) + 1
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        place = f"{path}:{number}"
+        if (count := line.count(delimiter) + 1) != width:
+            raise _damaged(place, f"has {count:,} values on this line and {width:,} on the first")
+        if not line.strip():
+            raise _damaged(place, "has an empty line")
+        try:
+            rows.append(np.loadtxt([line], delimiter=delimiter, comments=None, ndmin=1))
+        except ValueError as error:
+            raise _damaged(place, "has something other than a number on this line") from error
+    return np.stack(rows)
+
+
+def _lines(path: Path) -> list[str]:
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise _damaged(path, "is missing or is not a regular file")
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise _damaged(path, f"cannot be read ({error.strerror})") from error
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = data.decode(encoding, errors="replace").replace("\r\n", "\n")
+    if not text.strip():
+        raise _damaged(path, "is empty")
+    # LBANN ends every line, and a number that was cut off would still read as a number.
+    if not text.endswith("\n"):
+        raise _damaged(path, "is cut short in its last line")
+    return text.rstrip("\n").split("\n")
