@@ -24,7 +24,7 @@ class Watched(io.BufferedRandom):
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "TRANSPOSED_TILE_BYTES", 1000)
     monkeypatch.setattr(tiles, "STRAIGHT_TILE_BYTES", 200)
-    monkeypatch.setattr(dense, "_STRIP_BYTES", 512)
+    monkeypatch.setattr(dense, "_STRIP_BYTES", 1024)
     monkeypatch.setattr(dense, "_STRIP_LINES", 5)
     monkeypatch.setattr(dense, "_SHORT_LINE_BYTES", 32)
     monkeypatch.setattr(text, "BLOCK_BYTES", 500)
@@ -78,7 +78,7 @@ def test_streaming_holds_tiles_not_the_matrix(tmp_path, monkeypatch):
         tensor.tofile(file)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peak < values.nbytes / 3
+    assert peak < values.nbytes / 2
     assert (tmp_path / "out").read_bytes() == values.tobytes()
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from onnxferry.lbann.weights.matrix import Array, SeekableMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened
 
 #: Values pass through a strip that stays in the cache while it is transposed.
-_STRIP_BYTES = 2 << 20
-_STRIP_LINES = 128
+_STRIP_BYTES = 4 << 20
+_STRIP_LINES = 256
 #: Lines shorter than this are read many at a time, where they are adjacent.
 _SHORT_LINE_BYTES = 2048
 _CACHE_LINE_BYTES = 64
+#: Threads that both make short reads spend their time handing over the interpreter's lock. So they take turns,
+#: and one transposes while the other reads.
+_SHORT_READS = threading.Lock()
 
 
 class DenseMatrix(SeekableMatrix):
@@ -52,7 +56,7 @@ class DenseMatrix(SeekableMatrix):
         if adjacent and lines.flags.c_contiguous and lines.dtype == self.dtype:
             self._read_into(file, lines.reshape(-1).view(np.uint8).data, start)
         elif adjacent and length * itemsize < _SHORT_LINE_BYTES:
-            strip = np.empty((min(count, _STRIP_BYTES // 8 // (length * itemsize)), length), self.dtype)
+            strip = np.empty((min(count, _STRIP_BYTES // 16 // (length * itemsize)), length), self.dtype)
             for top in range(0, count, len(strip)):
                 part = strip[: count - top]
                 self._read_into(file, part.reshape(-1).view(np.uint8).data, start + top * step)
@@ -74,9 +78,10 @@ class DenseMatrix(SeekableMatrix):
             values = strip.view(self.dtype)[:, :width]
             for top in range(0, count, strip_lines):
                 offset = start + top * step + left * itemsize
-                for target in targets[: count - top]:
-                    self._read_into(file, target, offset)
-                    offset += step
+                with _SHORT_READS:
+                    for target in targets[: count - top]:
+                        self._read_into(file, target, offset)
+                        offset += step
                 lines[top : top + strip_lines, left : left + width] = values[: count - top]
 
     def _read_into(self, file: io.FileIO, target: memoryview, offset: int) -> None:

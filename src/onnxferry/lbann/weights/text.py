@@ -16,7 +16,7 @@ from onnxferry.lbann.weights.numbers import Block, NotANumberError, NumberParser
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, read_at, size_of
 
 #: Small enough for the parser's passes to stay in the cache.
-BLOCK_BYTES = 1 << 17
+BLOCK_BYTES = 1 << 19
 #: A larger matrix is transposed by way of a temporary file.
 IN_MEMORY_BYTES = 128 << 20
 _LONGEST_WORD = 4096
@@ -95,8 +95,10 @@ class TextMatrix(Matrix):
             return 0
         if not block.lines:
             return in_open_line + len(block.values)
-        lengths = np.diff(block.line_ends, prepend=-in_open_line)
-        wrong = np.flatnonzero((lengths != self.width) & (lengths != 0))
+        lengths = block.line_ends.copy()
+        lengths[0] += in_open_line
+        lengths[1:] -= block.line_ends[:-1]
+        (wrong,) = ((lengths != self.width) & (lengths != 0)).nonzero()
         if len(wrong):
             raise self._wrong_size(f"has {lengths[wrong[0]]} values on line {lines_before + wrong[0] + 1}")
         return len(block.values) - int(block.line_ends[-1])
@@ -109,9 +111,10 @@ class TextMatrix(Matrix):
             decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
             rest = b""
             while data := file.read(BLOCK_BYTES):
-                text = rest + (data if encoding == "utf-8" else decoder.decode(data).encode())
-                block = text.rstrip(_NOT_WHITESPACE)
-                rest = text[len(block) :]
+                text = data if encoding == "utf-8" else decoder.decode(data).encode()
+                tail = text[-_LONGEST_WORD - 1 :]
+                end = len(text) - len(tail) + len(tail.rstrip(_NOT_WHITESPACE))
+                block, rest = (b"".join((rest, memoryview(text)[:end])), text[end:]) if end else (b"", rest + text)
                 if len(rest) > _LONGEST_WORD:
                     raise OnnxferryError(f"{self._path}: is not a text of numbers. {COPY_AGAIN}")
                 if block:
