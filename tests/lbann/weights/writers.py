@@ -17,6 +17,8 @@ def sample(height, width, dtype="f4", seed=0):
 
 def put(path: Path, data: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
+    # Truncating a file in place makes some file systems flush it, which is slow.
+    path.unlink(missing_ok=True)
     path.write_bytes(data)
     return path
 

@@ -56,6 +56,7 @@ class NumberParser:
         blank = np.less_equal(characters, _SPACE, out=flags)
         np.greater(blank[1:], blank[:-1], out=after_word[1:])
         controls = int(np.count_nonzero(np.less(characters, _SPACE, out=flags)))
+        line_ends: NDArray[np.int64] | None
         if controls <= _FEW_LINES:
             lines, line_ends = _few_line_ends(text, after_word)
         else:
