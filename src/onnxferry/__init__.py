@@ -1,0 +1,29 @@
+"""Gets a model from where it was trained to where it must run, through ONNX.
+
+The names in `__all__` are the public interface. Everything else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.version import __version__
+
+if TYPE_CHECKING:
+    from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.save import save
+
+__all__ = ["OnnxferryError", "__version__", "from_lbann", "save"]
+
+# Imported on first use, so that the command starts without loading onnx.
+_MODULES = {"from_lbann": "onnxferry.api.from_lbann", "save": "onnxferry.api.save"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,89 @@
+"""The `onnxferry` command. Each subcommand is a module that parses, calls the API and prints.
+
+Nothing heavy is imported until a subcommand runs, so that help and mistakes are answered at once.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from onnxferry.cli import from_lbann, terminal
+from onnxferry.errors import OnnxferryError
+from onnxferry.version import __version__
+
+_COMMANDS = (from_lbann,)
+_REFUSED, _INTERRUPTED = 1, 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnxferry",
+        description="Get a model from where it was trained to where it must run, through ONNX.",
+        epilog="`onnxferry COMMAND --help` shows a command's options and an example.",
+        allow_abbrev=False,
+    )
+    debug = "show the traceback of an error"
+    parser.add_argument("--version", action="version", version=f"onnxferry {__version__}")
+    parser.add_argument("--debug", action="store_true", help=debug)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.NAME,
+            help=module.SUMMARY,
+            description=f"{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}.",
+            epilog=f"examples:\n{module.EXAMPLES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=debug)
+        command.set_defaults(execute=module.execute, parser=command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 when done and 1 for a refusal. A wrong command line exits with 2."""
+    options = build_parser().parse_args(arguments)
+    try:
+        with terminal.attached(), _termination_as_interrupt():
+            status: int = options.execute(options)
+            sys.stdout.flush()
+            return status
+    except KeyboardInterrupt:
+        terminal.print_error("interrupted.")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _REFUSED
+    except Exception as error:
+        if options.debug:
+            raise
+        terminal.print_error(_message(error))
+        return _REFUSED
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OnnxferryError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory."
+    return f"internal error ({type(error).__name__}: {error}). Please report it, with the output of --debug."
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A batch system ends a job with SIGTERM. Treated as Ctrl-C, it leaves no half-written file behind."""
+
+    def interrupt(*_: object) -> NoReturn:
+        raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

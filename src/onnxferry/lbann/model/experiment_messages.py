@@ -101,3 +101,5 @@ class Experiment(Message, lenient=True):
 
     # The release that a comment in the file names, as LBANN writes it into the files that it saves.
     stated_release: str | None = None
+    # Whether that comment, or the launcher's script, shows that in-place layers were switched off.
+    states_no_in_place: bool = False

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".prototext", ".protobin", ".prototxt", ".pbtxt", ".textproto", ".txtpb")
 _STATED_RELEASE = re.compile(r"^# Experiment was run with lbann version: *\"?v?(0\.\d+)", re.MULTILINE)
+_NO_IN_PLACE = re.compile(r"^[^#\n]*(?:--no_inplace|LBANN_NO_INPLACE=[\"']?(?:[1-9]|true))", re.MULTILINE)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -58,6 +59,10 @@ def read_run(
     if experiment.trainer is None:
         trainers = (part.trainer for part in parts.values() if part.trainer and not _has_layers(part))
         experiment = experiment.replace(trainer=next(trainers, None))
+    script = model_file.with_name("batch.sh")
+    with reading(script):
+        if script.is_file() and script.stat().st_size < 2**20 and _NO_IN_PLACE.search(script.read_text("latin-1")):
+            experiment = experiment.replace(states_no_in_place=True)
     return RunFiles(experiment, model_file, list(parts))
 
 
@@ -82,6 +87,7 @@ def read_experiment(path: Path) -> Experiment:
     experiment = parse_text(text, Experiment, str(path))
     if stated := _STATED_RELEASE.search(text, 0, 100_000):
         experiment.stated_release = stated[1]
+        experiment.states_no_in_place = "--no_inplace" in text[: stated.start()]
     return experiment
 
 

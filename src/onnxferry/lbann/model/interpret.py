@@ -50,6 +50,7 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         trains=max(model.num_epochs, model.num_batches, model.super_steps) > 0 or algorithm is not None,
         loads_weights=any(callback.load_model is not None for callback in model.callback),
         cpu_only=model.disable_cuda,
+        runs_in_place=False if experiment.states_no_in_place else span.is_after(releases.IN_PLACE_LAYERS),
     )
 
 
@@ -108,6 +109,10 @@ def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
     )
     if layer.data_layout not in ("data_parallel", "model_parallel"):
         raise layer.error(f"data_layout must be data_parallel or model_parallel, not {message.data_layout!r}.")
+    if (strategy := message.parallel_strategy) is not None:
+        layer.grid = strategy.grid_tag or 0
+        layer.split_over_ranks = any(count > 1 for name, count in strategy.given().items() if name.endswith("groups"))
+    layer.grid = max(message.grid_tag or layer.grid, 0)
     if isinstance(params, Unpooling):
         layer.hint = params.pooling_layer or layer.hint
     return layer
@@ -177,4 +182,4 @@ def _terms(model: ModelMessage, layers: dict[str, Layer]) -> list[str]:
     for term in terms:
         if term.layer not in layers:
             logger.warning(f"{term.place}: the objective or a metric names {term.layer!r}, which is not a layer.")
-    return list(dict.fromkeys(term.layer for term in terms if term.layer in layers))
+    return [term.layer for term in terms if term.layer in layers]

@@ -396,6 +396,15 @@ RETIRED_LAYER_TYPES = {
 }
 
 
+class ParallelStrategy(Message, lenient=True):
+    height_groups: int = wire(3)
+    width_groups: int = wire(5)
+    channel_groups: int = wire(7)
+    filter_groups: int = wire(9)
+    depth_groups: int = wire(13)
+    grid_tag: int | None = wire(21)
+
+
 class LayerMessage(Message):
     NOUN = "layer"
 
@@ -407,7 +416,7 @@ class LayerMessage(Message):
     datatype: Choice = wire(6)
     hint_layer: str = wire(10)
     data_layout: str = wire(11)
-    parallel_strategy: Ignored | None = wire(12)
+    parallel_strategy: ParallelStrategy | None = wire(12)
     grid_tag: int | None = wire(13)
     freeze: bool = wire(401)
     num_neurons_from_data_reader: bool = wire()

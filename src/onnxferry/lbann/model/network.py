@@ -41,11 +41,16 @@ class Layer:
     pinned_to_cpu: bool = False
     frozen: bool = False
     sized_by_reader: bool = False
+    # The subgrid that it runs on, and whether one sample is spread over several ranks.
+    grid: int = 0
+    split_over_ranks: bool = False
     # What the reader had to assume about this layer, to be said if the layer is used.
     assumption: str | None = None
     # Set with the graph's edges: the tensor that each parent supplies, and how many outputs there are.
     inputs: list[Tensor] = field(default_factory=list)
     output_count: int = 1
+    # The inputs that another layer has overwritten by the time that this one runs: with this tensor, or in part.
+    overwritten: dict[int, Tensor | None] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.place}: layer {self.name!r} ({self.kind})"
@@ -78,8 +83,10 @@ class Network:
     # Each layer after those whose values or shapes it needs.
     order: list[Layer]
     weights: dict[str, Weights]
-    # The layers that the objective function and the metrics read.
+    # The layer that each term of the objective function, and each metric, reads.
     terms: list[str]
     trains: bool
     loads_weights: bool
     cpu_only: bool
+    # Whether LBANN ran layers in place; None if the release is unknown.
+    runs_in_place: bool | None

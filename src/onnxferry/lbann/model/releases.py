@@ -28,15 +28,16 @@ RELEASES = {
 
 # The day on which each meaning changed on LBANN's main line.
 BATCH_NORM_EPSILON_DEFAULT = date(2019, 1, 17)
+TRANSFORMS = date(2019, 6, 12)
 BARE_INPUT_HAS_ONE_OUTPUT = date(2020, 10, 21)
 CPU_SOFTMAX_WITHOUT_FLOOR = date(2021, 2, 19)
 BIASED_VARIANCE = date(2022, 1, 10)
+IN_PLACE_LAYERS = date(2023, 5, 10)
 DATATYPES_RENUMBERED = date(2023, 11, 9)
 
 # The day on which each piece of syntax came or went.
 _PROCS_PER_TRAINER = date(2019, 1, 28)
 _AXIS_FIELDS = date(2019, 3, 4)
-_TRANSFORMS = date(2019, 6, 12)
 _NESTED_INITIALIZERS = date(2019, 8, 1)
 _TRAINER = date(2019, 9, 7)
 _MINI_BATCH_IN_TRAINER = date(2020, 5, 7)
@@ -77,6 +78,10 @@ class Span:
     def __and__(self, other: "Span") -> "Span":
         return Span(max(self.start, other.start), min(self.end, other.end))
 
+    @property
+    def is_possible(self) -> bool:
+        return self.start < self.end
+
     def is_after(self, change: date) -> bool | None:
         """Whether the change had been made; None if the markers do not say, or say both."""
         after, before = self.start >= change, self.end <= change
@@ -114,9 +119,11 @@ def _markers(experiment: Experiment) -> Iterator[Span]:
         yield Span(start=_TRAINER)
     for reader in experiment.data_reader.reader if experiment.data_reader else ():
         if reader.has("image_preprocessor"):
-            yield Span(end=_TRANSFORMS)
+            yield Span(end=TRANSFORMS)
         if reader.has("fraction_of_data_to_use") or reader.has("validation_fraction"):
             yield Span(start=_FRACTIONS)
+        if reader.has("percent_of_data_to_use") or reader.has("validation_percent"):
+            yield Span(end=_FRACTIONS)
         if reader.has("python_dataset"):
             yield Span(start=DATATYPES_RENUMBERED)
     if (model := experiment.model) is None:

@@ -179,7 +179,9 @@ class _Parser:
 
     def _set(self, message: Message, field: Field, value: object, position: int) -> None:
         earlier = message.__dict__.get(field.name)
-        if earlier and earlier != value and field.item is not Ignored:
+        # Old example files repeat settings such as num_epochs, where the last can safely win.
+        harmless = field.item is Ignored or (message.LENIENT and not isinstance(value, Message))
+        if earlier and earlier != value and not harmless:
             self._refuse(position, f"{field.name} is given twice. Remove one.")
         message.__dict__[field.name] = value
 

@@ -51,7 +51,8 @@ def assign_tensors(layers: dict[str, Layer]) -> None:
 
 def prerequisites(layer: Layer) -> list[str]:
     """The layers whose values or shapes this one needs."""
-    return layer.parents if layer.hint is None else [*layer.parents, layer.hint]
+    writers = [tensor.layer for tensor in layer.overwritten.values() if tensor is not None]
+    return [*layer.parents, *writers, *([] if layer.hint is None else [layer.hint])]
 
 
 def execution_order(layers: dict[str, Layer]) -> list[Layer]:

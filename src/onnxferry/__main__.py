@@ -1,0 +1,5 @@
+import sys
+
+from onnxferry.cli import main
+
+sys.exit(main())

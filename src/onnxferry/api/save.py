@@ -1,0 +1,27 @@
+"""The public `save`."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.files import PathLike
+from onnxferry.graph.saving import save_model
+
+
+def save(
+    model: ir.Model | onnx.ModelProto, path: PathLike, *, check: bool = True, external_data: bool | None = None
+) -> None:
+    """Writes a model, whole or not at all. Weights stream from their source, so the model may exceed memory.
+
+    Args:
+        model: The model. It is left unchanged.
+        path: The file to write. It may not be one that the model was made from.
+        check: Refuse a model that fails onnx's full check.
+        external_data: Put the weights in `<path>.data`. By default that happens only past protobuf's 2 GiB limit.
+
+    Raises:
+        OnnxferryError: Nothing was written, and any earlier file is as it was.
+    """
+    model = model if isinstance(model, ir.Model) else ir.from_proto(model)
+    save_model(model, Path(path), check=check, external_data=external_data)

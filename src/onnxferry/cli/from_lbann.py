@@ -1,0 +1,181 @@
+"""`onnxferry from-lbann`."""
+
+import argparse
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.files import check_output
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from onnxferry.lbann.to_onnx.convert import Conversion
+    from onnxferry.lbann.verify.compare import Verification
+
+NAME = "from-lbann"
+SUMMARY = "convert a trained LBANN model to ONNX"
+EXAMPLES = """\
+  onnxferry from-lbann my_run/ -o model.onnx
+  onnxferry from-lbann model.prototext --weights ckpt/ --input data=3,224,224 -o model.onnx
+  onnxferry from-lbann my_run/ --verify my_run/outputs -o model.onnx"""
+
+_VALUES_SHOWN = 12
+_VERSIONS = ("0.97", "0.98", "0.99", "0.100", "0.101", "0.102", "0.103", "0.104", "0.105")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL -o OUT.onnx [options]"
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model file, or the folder of a run")
+    parser.add_argument("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
+
+    add = parser.add_argument_group("weights").add_argument
+    add("--weights", type=Path, metavar="PATH", help="what dump_weights, save_model or a checkpoint wrote")
+    add("--snapshot", metavar="WHICH", help="an epoch, a hook or a label (default: the latest trained)")
+    add("--trainer", metavar="NAME", help="the trainer to take, if there are several")
+    add("--model-name", metavar="NAME", help="the model to take, if there are several")
+    add("--initial-weights", action="store_true", help="accept values in the model file that training would change")
+    add("--no-weights", action="store_true", help="convert the structure alone, with the parameters as inputs")
+
+    add = parser.add_argument_group("inputs and outputs").add_argument
+    add("--reader", type=Path, metavar="FILE", help="the data reader, which can tell shapes and preprocessing")
+    add("--metadata", type=Path, metavar="FILE", help="the data set's metadata, for JAG models")
+    add(
+        "--input",
+        type=_input_shape,
+        action="append",
+        default=[],
+        metavar="LAYER=D1,D2,...",
+        help="one sample's shape, for an input layer, its tensor (data_1) or the child that reads it",
+    )
+    add("--fold-preprocessing", action="store_true", help="put the reader's scaling and layout into the graph")
+    add("--output", action="append", default=[], metavar="LAYER", help="a layer to compute (default: the predictions)")
+    add("--with-losses", action="store_true", help="also compute the objective's and the metrics' layers")
+
+    add = parser.add_argument_group("meaning").add_argument
+    add("--device", choices=("cpu", "gpu"), help="what trained the model (default: what the file says, else gpu)")
+    add("--lbann-version", type=_version, metavar="0.N", help="the release that ran it (default: told by its syntax)")
+    add("--no-inplace", action="store_true", help="LBANN ran with --no_inplace, so no layer overwrote another's input")
+    add("--mean-noise", action="store_true", help="replace noise that stays random at inference by its mean")
+    add(
+        "--lbann-attributes", action="store_true", help="write lbannOp and lbannDataLayout as attributes (invalid ONNX)"
+    )
+
+    add = parser.add_argument_group("proof").add_argument
+    add("--verify", type=Path, metavar="DIR", help="compare every layer with what dump_outputs wrote there")
+    add("--tolerance", type=_tolerance, metavar="X", help="allowed error, as a share of a layer's largest value")
+
+
+def execute(options: argparse.Namespace) -> int:
+    if len(dict(options.input)) < len(set(options.input)):
+        options.parser.error("--input gives two shapes for one name")
+    if options.no_weights and (options.weights or options.snapshot or options.verify):
+        options.parser.error("--no-weights cannot be combined with --weights, --snapshot or --verify")
+    check_output(options.out, [options.model])
+
+    from onnxferry.api.from_lbann import convert_run
+    from onnxferry.graph.saving import save_model
+    from onnxferry.lbann.run import RunLocation
+    from onnxferry.lbann.to_onnx.convert import Settings
+
+    location = RunLocation(
+        options.model,
+        weights=options.weights,
+        reader=options.reader,
+        metadata=options.metadata,
+        snapshot=options.snapshot,
+        trainer=options.trainer,
+        model_name=options.model_name,
+    )
+    settings = Settings(
+        inputs=dict(options.input),
+        outputs=options.output,
+        with_losses=options.with_losses,
+        device=options.device,
+        no_inplace=options.no_inplace,
+        no_weights=options.no_weights,
+        initial_weights=options.initial_weights,
+        mean_noise=options.mean_noise,
+        fold_preprocessing=options.fold_preprocessing,
+        lbann_attributes=options.lbann_attributes,
+    )
+    conversion = convert_run(
+        location, settings, options.lbann_version, options.verify, options.tolerance, _print_verification
+    )
+    written = save_model(conversion.model, options.out, check=not options.lbann_attributes)
+    _print_summary(conversion, written, default_outputs=not options.output and not options.with_losses)
+    return 0
+
+
+def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, dims = text.rpartition("=")
+    sizes = re.split(r"\s*[,x\s]\s*", dims.strip(" []()"))
+    if not name or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and positive sizes, as in data=3,224,224")
+    return name, tuple(map(int, sizes))
+
+
+def _version(text: str) -> str:
+    release = ".".join(text.removeprefix("v").split(".")[:2])
+    if release not in _VERSIONS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(_VERSIONS)}")
+    return release
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _print_verification(verification: "Verification") -> None:
+    print_result(f"Compared with {verification.dumps}, {verification.samples} samples:")
+    rows = [
+        (
+            str(result.tensor) if result.layer.output_count > 1 else result.layer.name,
+            result.layer.kind,
+            f"{result.largest_error:.1e}",
+            f"{result.relative_error:.1e}",
+            "ok" if result.agrees else f"DIFFERS (over {result.tolerance:g})",
+        )
+        for result in verification.results
+    ]
+    print_table([("layer", "type", "largest error", "relative", ""), *rows], indent="  ")
+
+
+def _print_summary(conversion: "Conversion", written: list[Path], *, default_outputs: bool) -> None:
+    graph = conversion.model.graph
+    inputs = [value for value in graph.inputs if value.name not in conversion.parameter_inputs]
+    input_lines = [
+        line
+        for value in inputs[:_VALUES_SHOWN]
+        for line in (_described(value), *(f"  {note}" for note in conversion.input_notes.get(str(value.name), ())))
+    ]
+    output_lines = [_described(value) for value in list(graph.outputs)[:_VALUES_SHOWN]]
+    left_out = f" ({conversion.layers_left_out:,} more that no output needs)" if conversion.layers_left_out else ""
+    sections = {
+        "inputs": [*input_lines, *_more(len(inputs))] or ["none"],
+        "outputs": [*output_lines, *_more(len(graph.outputs))],
+        "layers": [f"{conversion.layer_count:,}{left_out}"],
+        "parameters": [f"{conversion.parameter_count:,}"],
+        "weights": [conversion.weights],
+    }
+    print_result(f"Wrote {' and '.join(map(str, written))}")
+    rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]
+    print_table(rows, indent="  ")
+    if default_outputs:
+        print_result("For other outputs, add --output LAYER or --with-losses.")
+
+
+def _described(value: "ir.Value") -> str:
+    dtype = value.dtype.numpy().name if value.dtype else "?"
+    return f"{value.name}  {dtype}[{', '.join(map(str, value.shape or ()))}]"
+
+
+def _more(count: int) -> list[str]:
+    return [f"and {count - _VALUES_SHOWN:,} more"] if count > _VALUES_SHOWN else []

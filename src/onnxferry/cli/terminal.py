@@ -1,0 +1,101 @@
+"""What commands print: results on standard output; notes, warnings, errors and progress on standard error."""
+
+import logging
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+from onnxferry import progress
+
+# Work that ends sooner shows no bar.
+_BAR_DELAY_SECONDS = 0.7
+_COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def print_result(text: str = "") -> None:
+    print(_printable(text, sys.stdout))
+
+
+def print_error(message: str) -> None:
+    _print_labelled("error", message)
+
+
+def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    """Prints rows with their columns aligned."""
+    table = list(rows)
+    widths = [min(max(map(len, column)), 60) for column in zip(*table, strict=True)]
+    for row in table:
+        print_result(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+@contextmanager
+def attached() -> Iterator[None]:
+    """Shows the library's log, and on a terminal its progress."""
+    logger, handler = logging.getLogger("onnxferry"), _Handler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with ExitStack() as stack:
+            if sys.stderr.isatty():
+                stack.enter_context(progress.shown_by(_Bars().show))
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _print_labelled("warning" if record.levelno >= logging.WARNING else "note", record.getMessage())
+
+
+class _Bars:
+    """Draws the outermost task that is open."""
+
+    def __init__(self) -> None:
+        self._busy = False
+
+    @contextmanager
+    def show(self, description: str, total: int) -> Iterator[progress.Advance]:
+        if self._busy:
+            yield lambda amount: None
+            return
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns: list[Any] = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
+        columns += [bars.TaskProgressColumn(), bars.TimeRemainingColumn()]
+        bar = bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        task = bar.add_task(_printable(description, sys.stderr), total=total)
+        timer = threading.Timer(_BAR_DELAY_SECONDS, bar.start)
+        self._busy = True
+        timer.start()
+        try:
+            yield lambda amount: bar.advance(task, amount)
+        finally:
+            timer.cancel()
+            timer.join()
+            if bar.live.is_started:
+                bar.stop()
+            self._busy = False
+
+
+def _print_labelled(label: str, message: str) -> None:
+    coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    head = f"\x1b[{_COLOURS[label]}m{label}:\x1b[0m" if coloured else f"{label}:"
+    print(head, _printable(message, sys.stderr), file=sys.stderr)
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    """Text from a user's files must not steer the terminal, or fail in its encoding."""
+    text = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

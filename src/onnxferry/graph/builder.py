@@ -1,0 +1,115 @@
+"""Builds ONNX nodes from expressions, as in `b.Div(1.0, b.Sqrt(x))`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+# A Python number takes the type of the operands beside it; a list of integers is int64.
+Operand = ir.Value | NDArray[Any] | np.generic | float | Sequence[int] | None
+
+_BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
+_RESULT_TYPES = {
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"], _BOOL),
+    **dict.fromkeys(["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"], _INT64),
+}
+_SECOND_RESULT_TYPES = {"TopK": _INT64, "MaxPool": _INT64}
+
+
+class Builder:
+    """Collects nodes and the constants that they read. Each value gets a name and, where it follows, a type."""
+
+    def __init__(self, taken_names: set[str] | None = None) -> None:
+        self.nodes: list[ir.Node] = []
+        self.constants: list[ir.Value] = []
+        # Put before the name of each node and value made from now on.
+        self.prefix = ""
+        self._taken = taken_names if taken_names is not None else set()
+        self._next_number: dict[str, int] = {}
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return self.__dict__.setdefault(op_type, functools.partial(self.op, op_type))  # type: ignore[no-any-return]
+
+    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        """Adds a standard node with one output."""
+        return self.node(op_type, operands, attributes).outputs[0]
+
+    def node(
+        self,
+        op_type: str,
+        operands: Sequence[Operand],
+        attributes: dict[str, Any] | None = None,
+        *,
+        outputs: int = 1,
+        domain: str = "",
+    ) -> ir.Node:
+        """Adds a node of any domain, with any number of outputs. Attributes that are None are left out."""
+        typed = operands[1:] if op_type == "Where" else operands
+        dtype = _first_type(typed)
+        inputs = [item if item is None or type(item) is ir.Value else self._operand(item, dtype) for item in operands]
+        if op_type == "Cast" and attributes:
+            dtype = ir.DataType(attributes["to"])
+        name = self.fresh_name(self.prefix + op_type)
+        values = [_value(name, _RESULT_TYPES.get(op_type, dtype))]
+        for index in range(1, outputs):
+            values.append(_value(self.fresh_name(f"{name}.output{index}"), _SECOND_RESULT_TYPES.get(op_type, dtype)))
+        given = {key: value for key, value in attributes.items() if value is not None} if attributes else None
+        converted = ir.convenience.convert_attributes(given) if given else ()
+        node = ir.Node(domain, op_type, inputs, converted, outputs=values, name=name)
+        self.nodes.append(node)
+        return node
+
+    def constant(self, value: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        """A constant, made once however often it is asked for."""
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, None if dtype is None else dtype.numpy())
+        key = array.dtype.name, array.shape, array.tobytes()
+        if key not in self._constants:
+            tensor = ir.Tensor(array, name=self.fresh_name("constant"))
+            made = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+            self._constants[key] = made
+            self.constants.append(made)
+        return self._constants[key]
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """The value in that type, without a node if it has that type already."""
+        return value if value.dtype == dtype else self.op("Cast", value, to=int(dtype))
+
+    def fresh_name(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._next_number[wanted] = number = self._next_number.get(wanted, 1) + 1
+            name = f"{wanted}.{number}"
+        self._taken.add(name)
+        return name
+
+    def _operand(self, operand: Any, dtype: ir.DataType | None) -> ir.Value:
+        if isinstance(operand, ir.Value):
+            return operand
+        if isinstance(operand, np.ndarray | np.generic):
+            return self.constant(operand)
+        if isinstance(operand, Sequence):
+            return self.constant(operand, _INT64)
+        if dtype is None:
+            raise TypeError(f"the number {operand} stands beside no operand of known type")
+        return self.constant(operand, dtype)
+
+
+def _first_type(operands: Sequence[Operand]) -> ir.DataType | None:
+    for operand in operands:
+        if isinstance(operand, ir.Value):
+            if operand.type is not None:
+                return operand.dtype
+        elif isinstance(operand, np.ndarray | np.generic):
+            return ir.DataType.from_numpy(operand.dtype)
+    return None
+
+
+def _value(name: str, dtype: ir.DataType | None) -> ir.Value:
+    return ir.Value(name=name, type=None if dtype is None else ir.TensorType(dtype))

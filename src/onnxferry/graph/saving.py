@@ -1,0 +1,218 @@
+"""Writes a model: checked first, whole or not at all, with its tensors streamed so that memory stays small."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry import progress
+from onnxferry.errors import OnnxferryError
+from onnxferry.files import check_output, replacing
+from onnxferry.graph.collector import collector_paused
+
+# A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
+SINGLE_FILE_BYTES = 2**31 - 2**24
+# Smaller tensors stay in the graph, where shape inference can read them.
+_LARGE_TENSOR_BYTES = 4096
+# Lets a runtime map a big tensor straight from the file, on Windows too.
+_ALIGNMENT, _ALIGNED_FROM_BYTES = 2**16, 2**20
+# onnx's checker does not look for a file whose name starts with this.
+_PLACEHOLDER = "#"
+_GRAPH_FIELD, _INITIALIZER_FIELD, _RAW_DATA_FIELD = 7, 5, 9
+_SOURCES = "onnxferry.sources"
+
+
+def note_sources(model: ir.Model, files: Iterable[Path]) -> None:
+    """Records the files that a model was made from, so that saving it never replaces one."""
+    model.meta[_SOURCES] = [*model.meta.get(_SOURCES, ()), *(file.absolute() for file in files)]
+
+
+def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data: bool | None = None) -> list[Path]:
+    """Writes the model, and returns the files written. `external_data` None decides by size."""
+    with collector_paused(), _large_tensors_set_aside(model) as tensors:
+        proto = ir.to_proto(model)
+    stubs = [(stub, tensors[int(_entry(stub, "offset"))]) for stub in _stubs(proto)] if tensors else []
+    sources = [*model.meta.get(_SOURCES, ()), *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))]
+    check_output(path, sources)
+    if proto.ByteSize() > SINGLE_FILE_BYTES:
+        raise OnnxferryError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
+    if check:
+        _check(proto, path)
+    total = sum(tensor.nbytes for _, tensor in stubs)
+    if external_data is None:
+        external_data = proto.ByteSize() + total > SINGLE_FILE_BYTES
+    elif not external_data and proto.ByteSize() + total > SINGLE_FILE_BYTES:
+        raise OnnxferryError(f"{path}: the model passes protobuf's limit of 2 GiB, so it needs external data.")
+    paths = [path, path.with_name(f"{path.name}.data")] if external_data and stubs else [path]
+    check_output(paths[-1], sources)
+    with replacing(*paths) as drafts, progress.task(f"Writing {path.name}", total) as advance:
+        if len(paths) == 1:
+            with _Output(drafts[0], advance) as file:
+                _write_single_file(file, proto, stubs)
+        else:
+            with _Output(drafts[1], advance) as file:
+                _write_external_data(file, paths[1].name, stubs)
+            drafts[0].write_bytes(proto.SerializeToString())
+    return paths
+
+
+class _Output(io.BufferedRandom):
+    """A new file. A tensor that takes long to write reports its progress through `advance`."""
+
+    def __init__(self, path: Path, advance: progress.Advance) -> None:
+        super().__init__(io.FileIO(path, "x+"))
+        self._show = advance
+        self._reported: list[int] = []
+
+    def advance(self, amount: int) -> None:
+        self._reported.append(amount)
+        self._show(amount)
+
+    def write_tensor(self, tensor: Any) -> None:
+        start = self.tell()
+        self._reported.clear()
+        tensor.tofile(self)
+        if self.tell() - start != tensor.nbytes:
+            raise OnnxferryError(
+                f"tensor {tensor.name!r} holds {self.tell() - start} bytes, but its shape needs {tensor.nbytes}."
+            )
+        self._show(tensor.nbytes - sum(self._reported))
+
+
+@dataclass
+class _Slot:
+    """A place in the model that holds a tensor."""
+
+    tensor: ir.TensorProtocol
+    holder: ir.Value | ir.Node
+    attribute: ir.Attr | None = None
+
+    def put(self, tensor: ir.TensorProtocol) -> None:
+        if isinstance(self.holder, ir.Value):
+            self.holder.const_value = tensor
+        elif self.attribute is not None:
+            name = self.attribute.name
+            self.holder.attributes[name] = self.attribute if tensor is self.tensor else ir.AttrTensor(name, tensor)
+
+
+def _slots(model: ir.Model) -> Iterator[_Slot]:
+    pending: list[ir.Graph] = [model.graph, *(function.graph for function in model.functions.values())]
+    while pending:
+        graph = pending.pop()
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield _Slot(value.const_value, value)
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.is_ref():
+                    continue
+                if attribute.type == ir.AttributeType.TENSOR:
+                    yield _Slot(attribute.value, node, attribute)
+                elif attribute.type == ir.AttributeType.GRAPH:
+                    pending.append(attribute.value)
+                elif attribute.type == ir.AttributeType.GRAPHS:
+                    pending += attribute.value
+
+
+@contextmanager
+def _large_tensors_set_aside(model: ir.Model) -> Iterator[list[ir.TensorProtocol]]:
+    """Puts a stub in each large tensor's place, whose offset is the tensor's index in the list that is yielded."""
+    slots = [slot for slot in _slots(model) if slot.tensor.dtype != ir.DataType.STRING]
+    tensors: list[ir.TensorProtocol] = []
+    try:
+        for slot in slots:
+            tensor = slot.tensor
+            details: dict[str, Any] = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+            name, shape = tensor.name or "", ir.Shape(tensor.shape)
+            if tensor.nbytes >= _LARGE_TENSOR_BYTES:
+                slot.put(
+                    ir.ExternalTensor(_PLACEHOLDER, len(tensors), None, tensor.dtype, shape=shape, name=name, **details)
+                )
+                tensors.append(tensor)
+            elif isinstance(tensor, ir.ExternalTensor):
+                slot.put(ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=name, **details))
+            elif isinstance(tensor, ir.LazyTensor):
+                # Read here, since the serializer would bury a refusal under errors of its own.
+                slot.put(ir.Tensor(tensor.numpy(), tensor.dtype, name=name, **details))
+        yield tensors
+    finally:
+        for slot in slots:
+            slot.put(slot.tensor)
+
+
+def _stubs(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    def in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    yield from graph.initializer
+                    yield from in_nodes(graph.node)
+
+    everywhere = [proto.graph.initializer, in_nodes(proto.graph.node), *(in_nodes(f.node) for f in proto.functions)]
+    return (tensor for tensors in everywhere for tensor in tensors if _entry(tensor, "location") == _PLACEHOLDER)
+
+
+def _entry(tensor: onnx.TensorProto, key: str) -> str:
+    return next((entry.value for entry in tensor.external_data if entry.key == key), "")
+
+
+def _check(proto: onnx.ModelProto, path: Path) -> None:
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        cause = " ".join(str(error).split())[:600]
+        raise OnnxferryError(f"{path}: not written, because the model fails onnx's full check: {cause}") from error
+
+
+def _write_external_data(file: _Output, location: str, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
+    for stub, tensor in stubs:
+        if tensor.nbytes >= _ALIGNED_FROM_BYTES:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        del stub.external_data[:]
+        for key, value in (("location", location), ("offset", file.tell()), ("length", tensor.nbytes)):
+            stub.external_data.add(key=key, value=str(value))
+        file.write_tensor(tensor)
+
+
+def _write_single_file(file: _Output, proto: onnx.ModelProto, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
+    """Writes the graph's initializers last and by hand, so that their data never has to be in memory."""
+    initializers = proto.graph.initializer
+    top_level = sum(_entry(tensor, "location") == _PLACEHOLDER for tensor in initializers)
+    streamed = {stub.name: tensor for stub, tensor in stubs[:top_level]}
+    for index, (stub, tensor) in enumerate(stubs):
+        stub.ClearField("external_data")
+        stub.ClearField("data_location")
+        if index >= top_level:
+            stub.raw_data = tensor.tobytes()
+    records = []
+    for initializer in initializers:
+        tensor = streamed.get(initializer.name)
+        size = 0 if tensor is None else tensor.nbytes
+        head = initializer.SerializeToString() + (b"" if tensor is None else _header(_RAW_DATA_FIELD, size))
+        records.append((_header(_INITIALIZER_FIELD, len(head) + size) + head, tensor, size))
+    proto.graph.ClearField("initializer")
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    file.write(proto.SerializeToString())
+    file.write(_header(_GRAPH_FIELD, len(graph) + sum(len(head) + size for head, _, size in records)))
+    file.write(graph)
+    for head, tensor, _ in records:
+        file.write(head)
+        if tensor is not None:
+            file.write_tensor(tensor)
+
+
+def _header(field: int, length: int) -> bytes:
+    """The tag and length that come before a message or bytes field."""
+    header = [field << 3 | 2]
+    while length >= 0x80:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length])

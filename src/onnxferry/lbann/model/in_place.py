@@ -1,0 +1,162 @@
+"""Follows the memory of LBANN 0.104 and 0.105, where a layer can overwrite what another has yet to read.
+
+Those releases run some layers in place. They overlook that a tensor with several children is one buffer, so a child
+that runs after such a layer reads its output instead. A model trained that way has learned with it.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from onnxferry.lbann.model.network import SINKS, Device, Layer, Network, Tensor
+
+_OVERWRITING = frozenset(
+    """relu leaky_relu softmax log_softmax channelwise_softmax weighted_sum
+    negative sign round ceil floor logical_not add_constant subtract_constant constant_subtract scale
+    equal_constant not_equal_constant less_constant less_equal_constant greater_constant greater_equal_constant
+    """.split()  # noqa: SIM905
+)
+# These run in place too, but change nothing at inference.
+_PASSING = frozenset({"dropout", "selu_dropout", "identity_zero"})
+# With one parent, their output is that parent's buffer.
+_VIEWS = frozenset({"split", "identity", "reshape", "stop_gradient", "concatenation", "hadamard"})
+# LBANN runs nothing in place after the first kind, whose outputs training needs, or before the second.
+_KEEP_OUTPUTS = frozenset({"relu", "leaky_relu", "softmax", "log_softmax", "channelwise_softmax"})
+_NEED_OWN_INPUTS = frozenset({"identity", "reshape", "identity_zero"})
+_ANY_NUMBER_OF_CHILDREN = frozenset({"split", "slice", "cross_grid_sum", "cross_grid_sum_slice"})
+
+
+@dataclass(eq=False, slots=True)
+class _Step:
+    """A layer as LBANN runs it. One that LBANN inserts has the layer that it follows."""
+
+    index: int
+    layer: Layer
+    kind: str
+    inserted: bool = False
+    parents: list["_Step"] = field(default_factory=list)
+    children: list["_Step"] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    # The layer that last overwrote it.
+    writer: Layer | None = None
+    # For a piece of a model-parallel slice, which shares part of another buffer.
+    whole: "_Buffer | None" = None
+    partly_written: bool = False
+
+
+def as_run_in_place(network: Network, device: Device) -> Network:
+    """The network with `overwritten` set where a layer reads what another left in its input, or else unchanged."""
+    if all(len(layer.children) < 2 for layer in network.order):
+        return network
+    order = _lbann_order(_steps(network))
+    buffers: dict[tuple[_Step, _Step], _Buffer] = {}
+    # What each buffer held when a layer of the model handed it on.
+    handed_on: dict[tuple[str, str], Layer | None] = {}
+    changed: dict[str, Layer] = {}
+    for step in order:
+        layer, inputs = step.layer, [buffers.pop((parent, step)) for parent in step.parents]
+        if not step.inserted:
+            for index, (name, buffer) in enumerate(zip(layer.parents, inputs, strict=True)):
+                if buffer.writer is not None and buffer.writer is not handed_on[name, layer.name]:
+                    reader = changed.setdefault(layer.name, replace(layer, overwritten={}))
+                    reader.overwritten[index] = None if buffer.partly_written else Tensor(buffer.writer.name)
+        shared = _shared_buffer(step, inputs, device)
+        for child in step.children:
+            buffers[step, child] = shared or _Buffer(whole=_sliced_buffer(step, inputs, device))
+        if not step.inserted:
+            handed_on.update({(layer.name, child): shared and shared.writer for child in layer.children})
+    if not changed:
+        return network
+    layers = network.layers | changed
+    return replace(network, layers=layers, order=[layers[step.layer.name] for step in order if not step.inserted])
+
+
+def _shared_buffer(step: _Step, inputs: list[_Buffer], device: Device) -> _Buffer | None:
+    """The input's buffer, if the step's output is in it too. An overwriting step signs it."""
+    if len(inputs) != 1 or not _same_memory(step.parents[0].layer, step.layer, device):
+        return None
+    buffer: _Buffer | None = inputs[0]
+    if step.kind in _VIEWS:
+        return buffer
+    in_place = (
+        (step.kind in _OVERWRITING or step.kind in _PASSING)
+        and not step.layer.split_over_ranks
+        and step.parents[0].kind not in _KEEP_OUTPUTS
+        and not any(child.kind in _NEED_OWN_INPUTS for child in step.children)
+    )
+    if not in_place:
+        return None
+    if step.kind in _OVERWRITING or (step.kind == "identity_zero" and step.layer.frozen):
+        while buffer is not None:
+            buffer.writer, buffer.partly_written = step.layer, buffer is not inputs[0]
+            buffer = buffer.whole
+    return inputs[0]
+
+
+def _sliced_buffer(step: _Step, inputs: list[_Buffer], device: Device) -> _Buffer | None:
+    is_view = step.kind == "slice" and step.layer.data_layout == "model_parallel" and len(inputs) == 1
+    return inputs[0] if is_view and _same_memory(step.parents[0].layer, step.layer, device) else None
+
+
+def _same_memory(parent: Layer, child: Layer, device: Device) -> bool:
+    """Between layouts, devices, types or grids, LBANN copies."""
+
+    def home(layer: Layer) -> tuple[object, ...]:
+        on_cpu = device == "cpu" or layer.pinned_to_cpu or layer.kind == "input"
+        return layer.data_layout, on_cpu, str(layer.dtype or "float32"), layer.grid
+
+    return home(parent) == home(child)
+
+
+def _steps(network: Network) -> list[_Step]:
+    """The layers, then the evaluation, dummy and split layers that LBANN's setup appends, in its order."""
+    steps = [_Step(index, layer, layer.kind) for index, layer in enumerate(network.layers.values())]
+    by_name = {step.layer.name: step for step in steps}
+    for step in steps:
+        step.parents = [by_name[name] for name in step.layer.parents]
+        step.children = [by_name[name] for name in step.layer.children]
+
+    def append_after(parent: _Step, kind: str) -> _Step:
+        steps.append(_Step(len(steps), parent.layer, kind, inserted=True, parents=[parent]))
+        parent.children.append(steps[-1])
+        return steps[-1]
+
+    for name in network.terms:
+        if by_name[name].kind != "evaluation":
+            append_after(by_name[name], "evaluation")
+    single = [step for step in by_name.values() if step.kind not in SINKS | _ANY_NUMBER_OF_CHILDREN]
+    for step in single:
+        if not step.children:
+            append_after(step, "dummy")
+    for step in single:
+        if len(step.children) > 1 and step.layer.output_count == 1:
+            readers, step.children = step.children, []
+            split = append_after(step, "split")
+            split.children = readers
+            for reader in readers:
+                reader.parents[reader.parents.index(step)] = split
+    return steps
+
+
+def _lbann_order(steps: list[_Step]) -> list[_Step]:
+    """The given order if it is valid; else depth first from each step in turn, reversed. Inputs come first."""
+    followers = [{child.index for child in step.children} for step in steps]
+    indices = {step.layer.name: step.index for step in steps if not step.inserted}
+    for step in steps:
+        if step.layer.hint is not None and not step.inserted:
+            followers[indices[step.layer.hint]].add(step.index)
+    order = steps
+    if any(min(after, default=len(steps)) <= index for index, after in enumerate(followers)):
+        finished: dict[int, None] = {}
+        visited: set[int] = set()
+        stack = list(reversed(range(len(steps))))
+        while stack:
+            index = stack.pop()
+            if index in visited:
+                finished.setdefault(index)
+            else:
+                visited.add(index)
+                stack += [index, *sorted(each for each in followers[index] if each not in visited)]
+        order = [steps[index] for index in reversed(finished)]
+    return sorted(order, key=lambda step: step.kind != "input")

@@ -1,0 +1,146 @@
+"""Makes an ONNX model of the part of a translation that its outputs need."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
+from onnxferry.lbann.to_onnx.translate import Translation
+from onnxferry.version import __version__
+
+logger = logging.getLogger(__name__)
+
+# The oldest opset in which Softmax works along one axis. No op that is used changes its signature up to 17.
+BASE_OPSET = 13
+_NEWER_OPS = {"ScatterElements": 16, "LayerNormalization": 17, "DFT": 17}
+# Metadata on nodes needs this IR version.
+IR_VERSION = 10
+LBANN_DOMAIN = "lbann"
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: ir.Model
+    # In the order of execution.
+    layers: list[Layer]
+    inputs: dict[Tensor, ir.Value]
+    # One for each tensor of weights in the graph.
+    parameters: list[Parameter]
+    # The input that is there only to give the batch size, if any.
+    batch_input: ir.Value | None
+
+
+def assemble(
+    translation: Translation,
+    outputs: Sequence[Tensor],
+    weights: WeightSource | None,
+    fed: Mapping[Tensor, ir.Value] | None = None,
+) -> Assembly:
+    """Without `weights`, parameters become inputs. The values in `fed` become inputs in place of their nodes."""
+    c = translation.context
+    results = [translation.value(tensor) for tensor in outputs]
+    candidates = {tensor: translation.inputs[tensor] for tensor in c.shapes.fields if tensor in translation.inputs}
+    for tensor, value in (fed or {}).items():
+        candidates[tensor] = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        value.replace_all_uses_with(candidates[tensor])
+    nodes, used = _live_nodes(c.nodes, results)
+    inputs = {tensor: value for tensor, value in candidates.items() if value in used}
+    extra_inputs, batch_input = [], None
+    if c.batch_size in used:
+        if not inputs and candidates:
+            tensor, batch_input = next(iter(candidates.items()))
+            inputs = {tensor: batch_input}
+        if inputs:
+            nodes[:0] = _batch_size_nodes(translation, next(iter(inputs.values())), used)
+        else:
+            c.batch_size.shape = ir.Shape([1])
+            extra_inputs = [batch_input := c.batch_size]
+    parameters, aliases = _distinct([parameter for parameter in c.parameters if parameter.value in used])
+    _check_shared_sizes(parameters, strict=weights is not None)
+    initializers = [value for value in c.constants if value in used]
+    for parameter in parameters:
+        if weights is None:
+            extra_inputs.append(parameter.value)
+        else:
+            parameter.value.const_value = weights.tensor(parameter)
+            initializers.append(parameter.value)
+    opsets = {"": max(BASE_OPSET, *(_NEWER_OPS.get(node.op_type, 0) for node in nodes), 0)}
+    if any(node.domain == LBANN_DOMAIN for node in nodes):
+        opsets[LBANN_DOMAIN] = 1
+    _forget_helper_types(nodes)
+    graph = ir.Graph(
+        [*inputs.values(), *extra_inputs],
+        results,
+        nodes=[*aliases, *nodes],
+        initializers=initializers,
+        opset_imports=opsets,
+        name=re.sub(r"\W", "_", c.network.name) or "model",
+    )
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="onnxferry", producer_version=__version__)
+    kept = {translation.layer_of.get(node) for node in nodes} | {c.network.layers[tensor.layer] for tensor in inputs}
+    return Assembly(model, [layer for layer in c.network.order if layer in kept], inputs, parameters, batch_input)
+
+
+def _live_nodes(nodes: list[ir.Node], results: list[ir.Value]) -> tuple[list[ir.Node], set[ir.Value | None]]:
+    used: set[ir.Value | None] = set(results)
+    live = []
+    for node in reversed(nodes):
+        if used.isdisjoint(node.outputs):
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+        else:
+            live.append(node)
+            used.update(node.inputs)
+    return live[::-1], used
+
+
+def _batch_size_nodes(translation: Translation, source: ir.Value, used: set[ir.Value | None]) -> list[ir.Node]:
+    c = translation.context
+    c.prefix = "batch_size."
+    first = len(c.nodes)
+    c.batch_size.replace_all_uses_with(c.Gather(c.Shape(source), [0]))
+    nodes = c.nodes[first:]
+    used.update(value for node in nodes for value in node.inputs)
+    return nodes
+
+
+def _distinct(parameters: list[Parameter]) -> tuple[list[Parameter], list[ir.Node]]:
+    """Weights that layers share are stored once. The later layers' names for them come from Identity nodes."""
+    first_use: dict[object, Parameter] = {}
+    aliases = []
+    for parameter in parameters:
+        name, layer = parameter.names[0], parameter.layer
+        first = first_use.setdefault((name, parameter.shape, parameter.column_major), parameter)
+        if first is not parameter:
+            marks = {"lbannOp": layer.kind, "lbannDataLayout": layer.data_layout}
+            label = f"{parameter.value.name} (shared)"
+            aliases.append(ir.Node("", "Identity", [first.value], outputs=[parameter.value], name=label))
+            aliases[-1].metadata_props.update(marks)
+    return list(first_use.values()), aliases
+
+
+def _check_shared_sizes(parameters: list[Parameter], *, strict: bool) -> None:
+    """LBANN sets such a model up and fails only when it runs, so its structure alone can still be converted."""
+    first_use: dict[str, Parameter] = {}
+    for parameter in parameters:
+        other = first_use.setdefault(parameter.names[0], parameter)
+        if (other.height, other.width) != (parameter.height, parameter.width):
+            error = parameter.layer.error(
+                f"shape mismatch: it needs the weights {parameter.names[0]!r} as {parameter.height} x "
+                f"{parameter.width}, but {other.layer.name!r} shares them as {other.height} x {other.width}."
+            )
+            if strict:
+                raise error
+            logger.warning(str(error))
+
+
+def _forget_helper_types(nodes: list[ir.Node]) -> None:
+    """A type without a shape says nothing that inference does not, and would only make the file larger."""
+    for node in nodes:
+        for value in node.outputs:
+            if value.shape is None:
+                value.type = None

@@ -1,0 +1,181 @@
+"""Finds the values of a layer's weights: in a snapshot, or embedded in the model file. It never makes any up."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.lbann.model.experiment_messages import ConstantInitializer, NumpyInitializer, ValueInitializer
+from onnxferry.lbann.model.network import Dims, Layer, Network, Weights
+from onnxferry.lbann.weights import Matrix, Snapshot, constant_matrix, numpy_matrix, values_matrix
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """One layer's use of a weights object, which LBANN keeps as a matrix."""
+
+    value: ir.Value
+    layer: Layer
+    # The weights' name, then any other that some release gives them.
+    names: list[str]
+    shape: Dims
+    # The dims that make up the matrix's rows. The rest of the entries make its columns.
+    rows: Dims
+    # Whether the tensor holds the matrix column by column, or else row by row.
+    column_major: bool
+    # Running statistics move in training even when they are frozen.
+    changes_without_optimizer: bool
+    # What LBANN does to the matrix after its initializer has filled it.
+    on_setup: Callable[[NDArray[Any]], None] | None
+
+    @property
+    def height(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) // self.height
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        assert self.value.dtype is not None
+        return self.value.dtype.numpy()
+
+
+class WeightSource:
+    def __init__(
+        self, network: Network, snapshot: Snapshot | OnnxferryError, folder: Path, *, initial_values: bool
+    ) -> None:
+        """`snapshot` is the one chosen, or the reason that there is none. `folder` holds the model file."""
+        self._network, self._snapshot, self._folder = network, snapshot, folder
+        self._initial_values = initial_values
+        self._matrices: dict[tuple[str, int, int], tuple[Matrix, bool]] = {}
+        self._users: defaultdict[str, list[Layer]] = defaultdict(list)
+        for layer in network.layers.values():
+            for name in layer.weights:
+                self._users[name].append(layer)
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for matrix, _ in self._matrices.values() for file in matrix.files]
+
+    @property
+    def description(self) -> str:
+        """Where the values that were asked for came from."""
+        embedded = {embedded for _, embedded in self._matrices.values()}
+        origins = [self._snapshot.label] if False in embedded and isinstance(self._snapshot, Snapshot) else []
+        origins += ["the model file's initializers"] if True in embedded else []
+        return " and ".join(origins) or "none needed"
+
+    def stored_dtype(self, parameter: Parameter) -> np.dtype[Any] | None:
+        """The type in which LBANN wrote these weights, if a snapshot tells."""
+        matrix, embedded = self._matrix(parameter)
+        return None if embedded else matrix.dtype
+
+    def tensor(self, parameter: Parameter) -> ir.TensorProtocol:
+        matrix, embedded = self._matrix(parameter)
+        if embedded and parameter.on_setup:
+            values = matrix.read(parameter.dtype)
+            parameter.on_setup(values)
+            matrix = values_matrix(values.ravel("F"), parameter.height, parameter.width)
+        tensor = matrix.tensor(parameter.shape, parameter.dtype, column_major=parameter.column_major)
+        return _Attributed(tensor, parameter.layer)
+
+    def _matrix(self, parameter: Parameter) -> tuple[Matrix, bool]:
+        key = parameter.names[0], parameter.height, parameter.width
+        if key not in self._matrices:
+            try:
+                self._matrices[key] = self._find(parameter)
+            except OnnxferryError as error:
+                raise parameter.layer.error(str(error)) from error
+        return self._matrices[key]
+
+    def _find(self, parameter: Parameter) -> tuple[Matrix, bool]:
+        snapshot, declared = self._snapshot, self._network.weights.get(parameter.names[0])
+        if isinstance(snapshot, Snapshot):
+            name = next(filter(snapshot.has, parameter.names), parameter.names[0])
+            # A snapshot holds every weights object of its model, so a gap in one is damage.
+            return snapshot.matrix(name, parameter.height, parameter.width, parameter.dtype), False
+        if declared is None or not _is_reproducible(declared):
+            raise OnnxferryError(f"there are no values for its weights {parameter.names[0]!r}. {snapshot}")
+        if (reason := self._why_not_final(parameter, declared)) and not self._initial_values:
+            raise OnnxferryError(
+                f"the values of {declared.name!r} in the model file are only a starting point, because {reason}. "
+                f"To convert those anyway, add --initial-weights. {snapshot}"
+            )
+        return self._embedded(declared, parameter.height, parameter.width), True
+
+    def _why_not_final(self, parameter: Parameter, weights: Weights) -> str | None:
+        if self._network.loads_weights:
+            return "a load_model callback replaces them"
+        fixed = not weights.has_optimizer or all(layer.frozen for layer in self._users[weights.name])
+        if self._network.trains and (parameter.changes_without_optimizer or not fixed):
+            return "the model trains them"
+        return None
+
+    def _embedded(self, weights: Weights, height: int, width: int) -> Matrix:
+        initializer = weights.initializer[1] if weights.initializer else ConstantInitializer()
+        if isinstance(initializer, NumpyInitializer):
+            return numpy_matrix(self._numpy_file(initializer.file), height, width)
+        if isinstance(initializer, ConstantInitializer):
+            return constant_matrix(initializer.value, height, width)
+        assert isinstance(initializer, ValueInitializer)
+        where = f"{weights.place}: weights {weights.name!r}"
+        if initializer.values.size and initializer.values_d.size:
+            raise OnnxferryError(f"{where} have both values and values_d. Remove one.")
+        values = initializer.values_d if initializer.values_d.size else initializer.values
+        if values.size != height * width:
+            raise OnnxferryError(
+                f"{where} have {values.size:,} values, but the layer needs {height} x {width} = {height * width:,}. "
+                "Check the input's shape."
+            )
+        return values_matrix(values, height, width)
+
+    def _numpy_file(self, name: str) -> Path:
+        if not name or not name.isprintable():
+            raise OnnxferryError(f"{name!r} is not the name of a file.")
+        path, beside = self._folder / name, self._folder / Path(name).name
+        # The path is usually one of the cluster where the model was trained.
+        if not _is_file(path) and _is_file(beside):
+            logger.warning(f"{path} does not exist, so {beside} is used.")
+            return beside
+        return path
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False
+
+
+def _is_reproducible(weights: Weights) -> bool:
+    exact = ConstantInitializer | ValueInitializer | NumpyInitializer
+    return weights.initializer is None or isinstance(weights.initializer[1], exact)
+
+
+class _Attributed(ir.LazyTensor):
+    """Adds the layer's name to the errors that only show when the values are read."""
+
+    def __init__(self, tensor: Any, layer: Layer) -> None:
+        super().__init__(lambda: ir.Tensor(self._attempt(tensor.numpy)), tensor.dtype, tensor.shape)
+        self._inner, self._layer = tensor, layer
+
+    def tofile(self, file: Any) -> None:
+        self._attempt(lambda: self._inner.tofile(file))
+
+    def _attempt(self, read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except OnnxferryError as error:
+            raise self._layer.error(str(error)) from error

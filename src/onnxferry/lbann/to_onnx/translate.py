@@ -1,0 +1,136 @@
+"""Runs the converters over a network's layers, and names and marks the nodes that each one makes."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+
+import onnx_ir as ir
+
+from onnxferry import progress
+from onnxferry.errors import OnnxferryError
+from onnxferry.lbann.model.network import Layer, Network, Tensor
+from onnxferry.lbann.model.topology import prerequisites
+from onnxferry.lbann.to_onnx.context import LayerContext
+from onnxferry.lbann.to_onnx.layers import CONVERTERS
+from onnxferry.lbann.to_onnx.registry import LayerType
+
+# Gives the value that an input tensor has in the graph, and the graph's input behind it.
+Feed = Callable[[LayerContext, Tensor], tuple[ir.Value, ir.Value]]
+
+
+def needed_layers(network: Network, outputs: Iterable[Tensor]) -> set[str]:
+    """The layers whose values or shapes the outputs need."""
+    needed = {tensor.layer for tensor in outputs}
+    for layer in reversed(network.order):
+        if layer.name in needed:
+            needed.update(prerequisites(layer))
+    return needed
+
+
+def plain_input(c: LayerContext, tensor: Tensor) -> tuple[ir.Value, ir.Value]:
+    value = c.shaped(ir.Value(name=str(tensor), type=ir.TensorType(c.dtype)), c.shapes.of(tensor))
+    return value, value
+
+
+class Translation:
+    """The nodes of the layers that were asked for, and why each of the others has none."""
+
+    def __init__(self, context: LayerContext, layers: Collection[str], feed: Feed = plain_input) -> None:
+        self.context = context
+        self.inputs: dict[Tensor, ir.Value] = {}
+        # The first error on the way to each tensor that could not be made.
+        self.failures: dict[Tensor, OnnxferryError] = {}
+        self.layer_of: dict[ir.Node, Layer] = {}
+        self._feed = feed
+        with progress.task("Converting layers", len(layers)) as advance:
+            for layer in context.network.order:
+                if layer.name in layers:
+                    self._translate(layer)
+                    advance(1)
+
+    def value(self, tensor: Tensor) -> ir.Value:
+        if tensor in self.failures:
+            raise self.failures[tensor]
+        return self.context.values[tensor]
+
+    def _translate(self, layer: Layer) -> None:
+        c = self.context
+        c.begin(layer)
+        first = len(c.nodes)
+        if layer.kind == "input":
+            for tensor in layer.outputs():
+                try:
+                    if layer.parents:
+                        c.mismatch(f"an input has no parents, but {layer.parents[0]!r} is given as one.")
+                    value, self.inputs[tensor] = self._feed(c, tensor)
+                    c.declare_shape(self.inputs[tensor])
+                    self._publish(tensor, value)
+                except OnnxferryError as error:
+                    self.failures[tensor] = error
+        else:
+            try:
+                self._convert(layer, CONVERTERS[layer.kind], first)
+            except OnnxferryError as error:
+                self.failures.update(dict.fromkeys(layer.outputs(), error))
+        for node in c.nodes[first:]:
+            node.metadata_props.update(lbannOp=layer.kind, lbannDataLayout=layer.data_layout)
+            self.layer_of[node] = layer
+
+    def _convert(self, layer: Layer, layer_type: LayerType, first: int) -> None:
+        c = self.context
+        operands = [self.value(tensor) for tensor in layer.inputs]
+        if layer.hint is not None:
+            self.value(Tensor(layer.hint))
+        _check_parents(c, layer_type, operands)
+        for index, writer in layer.overwritten.items():
+            if writer is None:
+                c.refuse(
+                    f"LBANN runs a layer in place on a piece of {layer.parents[index]!r} before this one reads it. "
+                    "If LBANN ran with --no_inplace, add --no-inplace."
+                )
+            operands[index] = c.reshape(self.value(writer), c.dims(operands[index]))
+        operands = [x if x.dtype == c.dtype else c.shaped(c.cast(x, c.dtype), c.dims(x)) for x in operands]
+        converted = layer_type.convert(c, layer.params, *operands)
+        results = [converted] if isinstance(converted, ir.Value) else list(converted)
+        if c.parameter_count and len(layer.weights) > c.parameter_count and layer.kind in _STRICT_ABOUT_WEIGHTS:
+            c.mismatch(f"it lists {len(layer.weights)} weights, but takes {c.parameter_count}.")
+        made = {node.outputs[0] for node in c.nodes[first:]}
+        for tensor, result in zip(layer.outputs(), results, strict=True):
+            if not c.has_dims(result):
+                c.shaped(result, c.dims(operands[0]))
+            if layer_type.hint == "shape" and layer.hint is not None:
+                c.main_node = c.main_node or result.producer() if result in made else None
+                result = _like_hint(c, result)
+                made.update(node.outputs[0] for node in c.nodes[first:])
+            if result not in made:
+                result = c.shaped(c.Identity(result), c.dims(result))
+            made.discard(result)
+            c.main_node = c.main_node or result.producer()
+            self._publish(tensor, result)
+        assert c.main_node is not None
+        c.main_node.name = layer.name
+
+    def _publish(self, tensor: Tensor, value: ir.Value) -> None:
+        value.name = str(tensor)
+        self.context.declare_shape(value)
+        self.context.values[tensor] = value
+
+
+# With more weights than it takes, such a layer must have had other settings than the ones that were read.
+_STRICT_ABOUT_WEIGHTS = frozenset({"layer_norm", "batch_normalization", "gru"})
+
+
+def _check_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Value]) -> None:
+    wanted = layer_type.parents
+    if len(operands) != wanted and (wanted is not None or not operands):
+        count = "at least 1 parent" if wanted is None else f"{wanted} parent{'' if wanted == 1 else 's'}"
+        found = f"{len(operands)} ({', '.join(c.layer.parents)})" if operands else "none"
+        twice = " A parent that is named twice counts once: put an identity between." if wanted == 2 else ""
+        c.mismatch(f"it needs {count}, but has {found}.{twice if len(operands) == 1 else ''}")
+    if layer_type.same_shapes and len(operands) > 1:
+        c.expect(len({c.dims(operand) for operand in operands}) == 1, "parents of one shape")
+
+
+def _like_hint(c: LayerContext, result: ir.Value) -> ir.Value:
+    dims = c.output_dims(())
+    c.expect(math.prod(dims) == c.size(result), f"as many entries as its hint layer's {list(dims)}")
+    return c.reshape(result, dims)
