@@ -128,7 +128,7 @@ def _large_tensors_set_aside(model: ir.Model) -> Iterator[list[ir.TensorProtocol
         for slot in slots:
             tensor = slot.tensor
             details: dict[str, Any] = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
-            name, shape = tensor.name or "", ir.Shape(tensor.shape)
+            name, shape = tensor.name or "", ir.Shape(tensor.shape.numpy())
             if tensor.nbytes >= _LARGE_TENSOR_BYTES:
                 slot.put(
                     ir.ExternalTensor(_PLACEHOLDER, len(tensors), None, tensor.dtype, shape=shape, name=name, **details)

@@ -51,9 +51,10 @@ def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
 def _kernels() -> defaultdict[str, list[tuple[int, int, set[str]]]]:
     from onnxruntime.capi import _pybind_state
 
-    kernels = defaultdict(list)
+    kernels: defaultdict[str, list[tuple[int, int, set[str]]]] = defaultdict(list)
     for kernel in _pybind_state.get_all_opkernel_def():
         if not kernel.domain and kernel.provider == "CPUExecutionProvider":
             types = {name for names in kernel.type_constraints.values() for name in names}
-            kernels[kernel.op_name].append((*kernel.version_range, types))
+            first, last = kernel.version_range
+            kernels[kernel.op_name].append((first, last, types))
     return kernels

@@ -1,6 +1,5 @@
 """Reads protobuf's binary format into typed messages. protobuf splits the bytes into fields; the schema names them."""
 
-import functools
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,11 +8,12 @@ from google.protobuf.message import DecodeError
 
 from onnxferry.errors import OnnxferryError, did_you_mean
 from onnxferry.lbann.model.limits import MAX_LAYERS
-from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Choice, Field, Message, Packed, Place
+from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Field, Message, Packed, Place
 
 M = TypeVar("M", bound=Message)
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_NUMBERED: dict[type[Message], dict[int, Field]] = {}
 
 
 class WireError(Exception):
@@ -41,10 +41,11 @@ def unknown_type(packed: Packed) -> str:
 
 def _message(data: bytes, kind: type[M], place: Place) -> M:
     message = kind(place=place)
+    fields = _by_number(kind)
     try:
         # In order of number, which puts a name before any fault.
         for number, entries in sorted(_split(data).items()):
-            field = _by_number(kind).get(number)
+            field = fields.get(number)
             if field is not None:
                 setattr(message, field.name, _value(field, entries, place))
             elif kind.LENIENT:
@@ -60,9 +61,10 @@ def _message(data: bytes, kind: type[M], place: Place) -> M:
     return message
 
 
-@functools.cache
 def _by_number(kind: type[Message]) -> dict[int, Field]:
-    return {field.number: field for field in kind.FIELDS.values() if field.number is not None}
+    if kind not in _NUMBERED:
+        _NUMBERED[kind] = {field.number: field for field in kind.FIELDS.values() if field.number is not None}
+    return _NUMBERED[kind]
 
 
 def _split(data: bytes) -> dict[int, list[tuple[int, Any]]]:
@@ -100,8 +102,7 @@ def _value(field: Field, entries: list[tuple[int, Any]], place: Place) -> object
         items = [chunk.decode("utf-8", "surrogateescape") for chunk in _chunks(field, entries)]
         items = [name for item in items for name in item.split()] if field.spaced else items
     else:
-        convert = Choice if field.item is Choice else field.item
-        items = [convert(number) for entry in entries for number in _integers(field, *entry)]
+        items = [field.item(number) for entry in entries for number in _integers(field, *entry)]
     if field.cardinality is Cardinality.REPEATED:
         return tuple(items)
     if not items:

@@ -42,7 +42,16 @@ class _Buffer:
     writer: Layer | None = None
     # For a piece of a model-parallel slice, which shares part of another buffer.
     whole: "_Buffer | None" = None
+    whole_writer: Layer | None = None
     partly_written: bool = False
+
+    @property
+    def stale_piece(self) -> bool:
+        """Whether the buffer that this is a piece of has been overwritten since it was cut."""
+        return self.whole is not None and not self.whole.partly_written and self.whole.writer is not self.whole_writer
+
+    def content(self) -> Tensor | None:
+        return None if self.writer is None or self.partly_written or self.stale_piece else Tensor(self.writer.name)
 
 
 def as_run_in_place(network: Network, device: Device) -> Network:
@@ -58,14 +67,17 @@ def as_run_in_place(network: Network, device: Device) -> Network:
         layer, inputs = step.layer, [buffers.pop((parent, step)) for parent in step.parents]
         if not step.inserted:
             for index, (name, buffer) in enumerate(zip(layer.parents, inputs, strict=True)):
-                if buffer.writer is not None and buffer.writer is not handed_on[name, layer.name]:
+                rewritten = buffer.writer is not None and buffer.writer is not handed_on[name, layer.name]
+                if rewritten or buffer.stale_piece:
                     reader = changed.setdefault(layer.name, replace(layer, overwritten={}))
-                    reader.overwritten[index] = None if buffer.partly_written else Tensor(buffer.writer.name)
+                    reader.overwritten[index] = buffer.content()
         shared = _shared_buffer(step, inputs, device)
+        whole = _sliced_buffer(step, inputs, device)
         for child in step.children:
-            buffers[step, child] = shared or _Buffer(whole=_sliced_buffer(step, inputs, device))
+            buffers[step, child] = shared or _Buffer(whole=whole, whole_writer=whole.writer if whole else None)
         if not step.inserted:
-            handed_on.update({(layer.name, child): shared and shared.writer for child in layer.children})
+            writer = shared.writer if shared else None
+            handed_on.update({(layer.name, child): writer for child in layer.children})
     if not changed:
         return network
     layers = network.layers | changed

@@ -7,7 +7,14 @@ import numpy as np
 
 from onnxferry.errors import OnnxferryError, did_you_mean
 from onnxferry.lbann.model import meanings, releases, topology
-from onnxferry.lbann.model.experiment_messages import Experiment, Initializer, ModelMessage, WeightsMessage
+from onnxferry.lbann.model.experiment_messages import (
+    Experiment,
+    Initializer,
+    LayerMetric,
+    LayerTerm,
+    ModelMessage,
+    WeightsMessage,
+)
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES, RETIRED_LAYER_TYPES, LayerMessage, Unpooling
 from onnxferry.lbann.model.network import Layer, Network, Weights
 from onnxferry.lbann.model.operator_messages import KIND_BY_OLD_FIELD, KIND_BY_TYPE_NAME, OperatorLayer
@@ -178,7 +185,8 @@ def _pair(layer: Layer, layers: dict[str, Layer]) -> None:
 
 def _terms(model: ModelMessage, layers: dict[str, Layer]) -> list[str]:
     objective = model.objective_function.layer_term if model.objective_function else ()
-    terms = [*objective, *(metric.layer_metric for metric in model.metric if metric.layer_metric)]
+    metrics = [metric.layer_metric for metric in model.metric if metric.layer_metric]
+    terms: list[LayerTerm | LayerMetric] = [*objective, *metrics]
     for term in terms:
         if term.layer not in layers:
             logger.warning(f"{term.place}: the objective or a metric names {term.layer!r}, which is not a layer.")

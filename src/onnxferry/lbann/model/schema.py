@@ -105,11 +105,11 @@ class Message:
         return type(self)(**{**self.__dict__, **values})
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and all(
-            np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
-            for name in self.given().keys() | other.given().keys()
-            for a, b in [(getattr(self, name, None), getattr(other, name, None))]
-        )
+        if type(other) is not type(self):
+            return False
+        names = self.given().keys() | other.given().keys()
+        pairs: list[tuple[Any, Any]] = [(getattr(self, name, None), getattr(other, name, None)) for name in names]
+        return all(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b for a, b in pairs)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"

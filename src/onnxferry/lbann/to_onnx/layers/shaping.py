@@ -1,5 +1,6 @@
 """Layers that rearrange, cut, join or repeat entries."""
 
+import itertools
 import math
 
 import onnx_ir as ir
@@ -53,7 +54,7 @@ def slice_layer(c: LayerContext, params: messages.Slice, x: ir.Value) -> list[ir
     if list(points) != sorted(points) or points[0] < 0:
         c.mismatch(f"its slice points {list(points)} must rise from 0 or above.")
     c.expect(points[-1] <= dims[axis], f"at least {points[-1]} entries on axis {axis}")
-    pieces = zip(points[: c.layer.output_count], points[1:], strict=False)
+    pieces = itertools.pairwise(points[: c.layer.output_count + 1])
     return [c.shaped(c.Slice(x, [a], [b], [axis + 1]), _with_size(dims, axis, b - a)) for a, b in pieces]
 
 
