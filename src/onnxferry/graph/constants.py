@@ -1,0 +1,29 @@
+"""Which values are constants, and what they hold."""
+
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or a Constant node, unread. None for an initializer that callers may override."""
+    if value is None or value.is_graph_input():
+        return None
+    producer = value.producer()
+    if producer is None:
+        return value.const_value
+    if producer.op_type != "Constant" or producer.domain or len(producer.attributes) != 1:
+        return None
+    (attribute,) = producer.attributes.values()
+    if attribute.is_ref() or attribute.name == "sparse_value":
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def constant_array(value: ir.Value | None, largest: int | None = None) -> NDArray[Any] | None:
+    """The contents of a constant, if it has at most `largest` elements."""
+    tensor = constant_tensor(value)
+    if tensor is None or (largest is not None and tensor.size > largest):
+        return None
+    return tensor.numpy()

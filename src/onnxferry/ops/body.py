@@ -1,0 +1,285 @@
+"""The builder that an op's body is written with. One body comes out right at every opset from 13 on."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxferry.graph.builder import Builder, Operand
+from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.ops.definition import Array, Dim, FormError
+
+OLDEST_OPSET = 13
+# Shape inference reads constants of up to this many elements.
+SMALL_CONSTANT = 64
+_GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+
+class NewerOpsetNeededError(Exception):
+    """The body must be built again, for a model of at least this opset."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset)
+        self.opset = opset
+
+
+class Body(Builder):
+    """Builds standard nodes, as in `b.Mul(x, b.Sigmoid(x))`, each with the type and shape that ONNX infers.
+
+    Give axes by keyword, as in `b.ReduceMean(x, axes=[-1])`: they become an attribute or an input, as the opset has
+    it. An op, attribute or type that the model's opset lacks makes the model move to the first opset that has it.
+    """
+
+    def __init__(
+        self, opset: int, taken_names: set[str] | None = None, weights: dict[Hashable, ir.Value] | None = None
+    ) -> None:
+        super().__init__(taken_names)
+        #: The model's opset. Read it to use a newer op where there is one, without demanding it.
+        self.opset = opset
+        self._weights = {} if weights is None else weights
+
+    def require(self, opset: int) -> None:
+        """Demands at least this opset."""
+        if self.opset < opset:
+            raise NewerOpsetNeededError(opset)
+
+    def node(
+        self,
+        op_type: str,
+        operands: Sequence[Operand],
+        attributes: dict[str, Any] | None = None,
+        *,
+        outputs: int = 1,
+        domain: str = "",
+    ) -> ir.Node:
+        if domain:
+            raise TypeError(f"a body holds standard ops only, not {domain}::{op_type}")
+        given = {key: value for key, value in (attributes or {}).items() if value is not None}
+        schema = self._schema(op_type)
+        operands = list(operands)
+        if op_type.startswith("Reduce") and "axes" in schema.attributes and len(operands) == 2:
+            given["axes"] = operands.pop()
+        if isinstance(given.get("axes"), ir.Value) and "axes" in schema.attributes:
+            self.require(18)
+        if op_type == "GridSample" and "mode" in given:
+            names = _GRID_SAMPLE_MODES if self.opset >= 20 else {new: old for old, new in _GRID_SAMPLE_MODES.items()}
+            given["mode"] = names.get(given["mode"], given["mode"])
+        for place, parameter in enumerate(schema.inputs):
+            if parameter.name in given and parameter.name not in schema.attributes:
+                operands += [None] * (place + 1 - len(operands))
+                operands[place] = given.pop(parameter.name)
+        while operands and operands[-1] is None:
+            operands.pop()
+        converted = {key: _attribute(schema, key, value) for key, value in given.items()}
+        node = super().node(op_type, operands, converted, outputs=outputs)
+        self._infer(node, schema)
+        return node
+
+    def outputs(self, op_type: str, count: int, *operands: Operand, **attributes: Any) -> Sequence[ir.Value]:
+        """Adds a node with several outputs."""
+        return self.node(op_type, operands, attributes, outputs=count).outputs
+
+    def split(self, value: ir.Value, parts: int | Sequence[int], axis: int = 0) -> Sequence[ir.Value]:
+        """Splits into this many equal parts, or into parts of these sizes."""
+        if not isinstance(parts, int):
+            return self.outputs("Split", len(parts), value, list(parts), axis=axis)
+        return self.outputs("Split", parts, value, axis=axis, num_outputs=parts if self.opset >= 18 else None)
+
+    def dtype(self, value: ir.Value) -> ir.DataType:
+        if value.dtype is None:
+            raise FormError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")
+        return value.dtype
+
+    def shape(self, value: ir.Value) -> list[Dim] | None:
+        """What is known of the shape. None if even the rank is unknown."""
+        return known_shape(value)
+
+    def rank(self, value: ir.Value) -> int:
+        """The rank. The node is refused if that is unknown."""
+        if value.shape is None:
+            raise FormError(f"the rank of {value.name!r} is unknown. Declare its shape in the model's value_info.")
+        return len(value.shape)
+
+    def size(self, value: ir.Value, axis: int) -> int | None:
+        """The size of an axis, if the model fixes it."""
+        size = None if value.shape is None else value.shape[axis]
+        return size if isinstance(size, int) else None
+
+    def dim(self, value: ir.Value, axis: int) -> ir.Value:
+        """The size of an axis, as an int64 tensor of shape [1]."""
+        size = self.size(value, axis)
+        if size is not None:
+            return self.constant([size], ir.DataType.INT64)
+        return self.op("Gather", self.op("Shape", value), [axis])
+
+    def ints(self, *parts: int | ir.Value) -> ir.Value:
+        """Joins numbers and 1-D int64 tensors into one, as in `b.Reshape(x, b.ints(b.dim(x, 0), -1))`."""
+        values = [part if isinstance(part, ir.Value) else self.constant([part], ir.DataType.INT64) for part in parts]
+        arrays = [array for value in values if (array := constant_array(value)) is not None]
+        if len(arrays) == len(values):
+            return self.constant([item for array in arrays for item in array.ravel()], ir.DataType.INT64)
+        return self.op("Concat", *values, axis=0)
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        return constant_tensor(value) is not None
+
+    def value(self, value: ir.Value | None) -> Array | None:
+        """Reads a constant; None for any other value. Read a weight only inside the function given to `weight`."""
+        return constant_array(value)
+
+    def weight(
+        self,
+        dtype: ir.DataType,
+        shape: Sequence[int],
+        compute: Callable[..., Array],
+        *sources: ir.Value,
+        key: Hashable = None,
+    ) -> ir.Value:
+        """A constant that is `compute(*arrays of the constant sources)`, computed each time that it is read.
+
+        So the weights of a model are never all in memory. For a type of under 8 bits, `compute` returns either the
+        elements, or as uint8 the bytes that ONNX packs them into. Nodes that give the same sources, type, shape and
+        `key` (other than None) share one weight.
+        """
+        identity = (key, dtype, tuple(shape), *sources)
+        if key is not None and identity in self._weights:
+            return self._weights[identity]
+        tensors = [tensor for source in sources if (tensor := constant_tensor(source)) is not None]
+        if len(tensors) < len(sources):
+            raise FormError("its weights must be initializers or Constant nodes.")
+        name = self.fresh_name(f"{sources[0].name}.rewritten" if sources else f"{self.prefix}weight")
+        dims = ir.Shape([int(size) for size in shape])
+
+        def read() -> ir.TensorProtocol:
+            array = np.asarray(compute(*(tensor.numpy() for tensor in tensors)))
+            if (
+                dtype.bitwidth < 8
+                and array.dtype == np.uint8
+                and array.size == math.ceil(math.prod(shape) * dtype.itemsize)
+            ):
+                return ir.PackedTensor(np.ascontiguousarray(array).ravel(), dtype, shape=dims, name=name)
+            return ir.Tensor(np.ascontiguousarray(array, dtype.numpy()).reshape(shape), dtype, name=name)
+
+        lazy = ir.LazyTensor(read, dtype, dims, cache=False, name=name)
+        made = ir.Value(name=name, type=ir.TensorType(dtype), shape=dims, const_value=lazy)
+        self.constants.append(made)
+        self._weights[identity] = made
+        return made
+
+    def branch(
+        self, condition: ir.Value, then: Callable[[], Sequence[ir.Value]], otherwise: Callable[[], Sequence[ir.Value]]
+    ) -> Sequence[ir.Value]:
+        """An If. Each function builds its branch with this same builder and returns a list of values."""
+        branches = {"then_branch": self._graph([], then), "else_branch": self._graph([], otherwise)}
+        results = Builder.node(self, "If", [condition], branches, outputs=len(branches["then_branch"].outputs)).outputs
+        for result, first, second in zip(results, *(graph.outputs for graph in branches.values()), strict=True):
+            result.type = first.type
+            same_rank = first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape)
+            result.shape = _rank_only(first.shape) if same_rank else None
+        return results
+
+    def loop(
+        self, count: ir.Value | int, carried: Sequence[ir.Value], step: Callable[..., Sequence[ir.Value]]
+    ) -> Sequence[ir.Value]:
+        """A Loop of `count` iterations. `step(index, *carried)` builds one with this same builder.
+
+        It returns the next carried values, which keep their ranks, then any values to stack over the iterations.
+        """
+        index, going = self._input(ir.DataType.INT64, ir.Shape([])), self._input(ir.DataType.BOOL, ir.Shape([]))
+        state = [self._input(self.dtype(value), _rank_only(value.shape)) for value in carried]
+        graph = self._graph([index, going, *state], lambda: [going, *step(index, *state)])
+        trips = count if isinstance(count, ir.Value) else self.constant(count, ir.DataType.INT64)
+        operands = [trips, self.constant(True), *carried]
+        results = Builder.node(self, "Loop", operands, {"body": graph}, outputs=len(graph.outputs) - 1).outputs
+        for place, (result, inner) in enumerate(zip(results, list(graph.outputs)[1:], strict=True)):
+            result.type = inner.type
+            if place < len(state):
+                result.shape = _rank_only(state[place].shape)
+            elif inner.shape is not None:
+                result.shape = ir.Shape([None, *inner.shape])
+        return results
+
+    def _input(self, dtype: ir.DataType, shape: ir.Shape | None) -> ir.Value:
+        return ir.Value(name=self.fresh_name(f"{self.prefix}input"), type=ir.TensorType(dtype), shape=shape)
+
+    def _graph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
+        outer, self.nodes = self.nodes, []
+        try:
+            outputs: list[ir.Value] = []
+            for value in build():
+                own = value.producer() in self.nodes and value not in outputs
+                outputs.append(value if own else self.op("Identity", value))
+            return ir.Graph(inputs, outputs, nodes=self.nodes, name=self.fresh_name(f"{self.prefix}body"))
+        finally:
+            self.nodes = outer
+
+    def _schema(self, op_type: str) -> onnx.defs.OpSchema:
+        for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1):
+            if (schema := _standard_schema(op_type, opset)) is not None:
+                self.require(opset)
+                return schema
+        raise TypeError(f"{op_type} is not a standard op")
+
+    def _infer(self, node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+        """Types and shapes the outputs. If only a later version of the op takes this node, demands that version."""
+        inputs = [value for value in node.inputs if value is not None]
+        if any(value.type is None for value in inputs):
+            return
+        proto = ir.serde.serialize_node(node)
+        types = {str(value.name): ir.serde.serialize_value(value).type for value in inputs}
+        data = {
+            str(value.name): ir.serde.serialize_tensor(tensor)
+            for value in inputs
+            if (tensor := constant_tensor(value)) is not None and tensor.size <= SMALL_CONSTANT
+        }
+
+        def attempt(schema: onnx.defs.OpSchema, opset: int) -> dict[str, onnx.TypeProto] | str:
+            imports = [onnx.helper.make_opsetid("", opset)]
+            try:
+                return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
+            except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+                return " ".join(str(error).split())
+
+        inferred = attempt(schema, self.opset)
+        if isinstance(inferred, str):
+            for opset in range(self.opset + 1, onnx.defs.onnx_opset_version() + 1):
+                later = _standard_schema(node.op_type, opset)
+                if later is not None and later.since_version == opset and not isinstance(attempt(later, opset), str):
+                    self.require(opset)
+            raise FormError(f"its {node.op_type} node is invalid for these inputs: {inferred}")
+        for value in node.outputs:
+            if (found := inferred.get(str(value.name))) is not None and found.WhichOneof("value"):
+                value.type = ir.serde.deserialize_type_proto_for_type(found)
+                value.shape = ir.serde.deserialize_type_proto_for_shape(found)
+
+
+def known_shape(value: ir.Value) -> list[Dim] | None:
+    return None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
+
+
+@functools.cache
+def _standard_schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+
+
+def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
+    """Gives a Python value the type that the schema declares, so that `alpha=1` is a float."""
+    if name not in schema.attributes:
+        return value
+    kind = ir.AttributeType(int(schema.attributes[name].type))
+    converters: dict[ir.AttributeType, Callable[[Any], Any]] = {
+        ir.AttributeType.INT: int,
+        ir.AttributeType.FLOAT: float,
+        ir.AttributeType.INTS: lambda items: [int(item) for item in items],
+        ir.AttributeType.FLOATS: lambda items: [float(item) for item in items],
+        ir.AttributeType.TENSOR: ir.tensor,
+    }
+    return ir.Attr(name, kind, converters[kind](value)) if kind in converters else value
+
+
+def _rank_only(shape: ir.Shape | None) -> ir.Shape | None:
+    return None if shape is None else ir.Shape([None] * len(shape))

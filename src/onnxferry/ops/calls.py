@@ -1,0 +1,105 @@
+"""Holds a node to its op's declaration, and calls the op's kernel and body for it."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import did_you_mean, listed
+from onnxferry.ops.body import Body
+from onnxferry.ops.definition import Array, FormError, Node, Op, Parameter
+
+_T = TypeVar("_T")
+
+
+def bind(op: Op, node: ir.Node) -> Node:
+    """The node as the op's functions see it. Raises FormError if it breaks the declaration."""
+    attributes = {name: declared.default for name, declared in op.attributes.items()}
+    for name, attribute in node.attributes.items():
+        if name not in op.attributes:
+            raise FormError(f"attribute {name}: the definition has no such attribute.{did_you_mean(name, attributes)}")
+        if attribute.is_ref():
+            raise FormError(f"attribute {name}: its value depends on the caller of the function.")
+        wanted = op.attributes[name].onnx_type
+        if attribute.type != wanted:
+            raise FormError(f"attribute {name}: it is of type {attribute.type.name}, but must be {wanted.name}.")
+        value = attribute.value
+        if wanted == ir.AttributeType.TENSOR:
+            value = value.numpy()
+        attributes[name] = list(value) if isinstance(value, tuple) else value
+    for name, declared in op.attributes.items():
+        if declared.required and name not in node.attributes:
+            raise FormError(f"attribute {name}: it is required.")
+    outputs = [bool(value.name) for value in node.outputs]
+    _check_count("input", op.inputs, [value is not None for value in node.inputs])
+    _check_count("output", op.outputs, outputs)
+    bound_types(op, [None if value is None else value.dtype for value in node.inputs])
+    return Node(attributes, outputs, node.domain, node.op_type)
+
+
+def parameter_at(parameters: Sequence[Parameter], place: int) -> Parameter:
+    return parameters[min(place, len(parameters) - 1)]
+
+
+def bound_types(op: Op, dtypes: Sequence[ir.DataType | None]) -> dict[str, ir.DataType]:
+    """What each type variable stands for, given the inputs' types."""
+    bound: dict[str, ir.DataType] = {}
+    for place, dtype in enumerate(dtypes):
+        if dtype is None:
+            continue
+        parameter = parameter_at(op.inputs, place)
+        allowed = op.allowed_types(parameter)
+        if dtype in allowed and not parameter.variadic:
+            allowed = (bound.setdefault(parameter.type, dtype),)
+        if dtype not in allowed:
+            names = listed(each.name.lower() for each in allowed)
+            raise FormError(f"input {parameter.name}: it is of type {dtype.name.lower()}, but must be {names}.")
+    return bound
+
+
+def arguments(op: Op, inputs: Sequence[_T | None]) -> list[_T | None]:
+    """One argument for each declared input."""
+    fixed = sum(not parameter.variadic for parameter in op.inputs)
+    given = list(inputs) if fixed < len(op.inputs) else list(inputs[:fixed])
+    return given + [None] * (fixed - len(given))
+
+
+def results(op: Op, node: Node, returned: Any, part: str) -> list[Any]:
+    """What one of the op's functions returned, as one item for each of the node's outputs."""
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
+    items += [None] * (len(node.outputs) - len(items))
+    for place, wanted in enumerate(node.outputs):
+        if wanted and items[place] is None:
+            raise FormError(f"output {parameter_at(op.outputs, place).name}: the op's {part} does not give it.")
+    return [item if wanted else None for item, wanted in zip(items, node.outputs, strict=False)]
+
+
+def run_kernel(op: Op, node: Node, inputs: Sequence[Array | None]) -> list[Array | None]:
+    if op.kernel_function is None:
+        raise FormError("the op has no kernel.")
+    with np.errstate(all="ignore"):
+        returned = op.kernel_function(node, *arguments(op, inputs))
+    arrays = [None if item is None else np.asarray(item) for item in results(op, node, returned, "kernel")]
+    return [array.astype(object) if array is not None and array.dtype.kind == "U" else array for array in arrays]
+
+
+def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -> list[ir.Value | None]:
+    """Builds the body in `b`. Each output that is wanted is a value of its own, made by one of `b`'s nodes."""
+    if op.body_function is None:
+        raise FormError("the op has no body in standard ops.")
+    outputs: list[ir.Value | None] = []
+    returned = results(op, node, op.body_function(b, node, *arguments(op, inputs)), "body")
+    made = set(b.nodes)
+    for value in returned:
+        own = value is None or (value.producer() in made and value not in outputs)
+        outputs.append(value if own else b.op("Identity", value))
+    return outputs
+
+
+def _check_count(kind: str, parameters: Sequence[Parameter], present: Sequence[bool]) -> None:
+    if any(present[len(parameters) :]) and not (parameters and parameters[-1].variadic):
+        raise FormError(f"it has {len(present)} {kind}s, but the definition has at most {len(parameters)}.")
+    for place, parameter in enumerate(parameters):
+        if not parameter.optional and not any(present[place : place + 1]):
+            raise FormError(f"{kind} {parameter.name}: it is required.")

@@ -1,0 +1,96 @@
+"""Makes a model of one node out of an op's example."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.calls import parameter_at
+from onnxferry.ops.definition import Array, Dim, Example, Op
+
+
+def as_input(array: Any) -> Array:
+    """An example's array as runtimes take it: strings are objects."""
+    converted = np.asarray(array)
+    return converted.astype(object) if converted.dtype.kind == "U" else converted
+
+
+def element_type(array: Array) -> ir.DataType:
+    return ir.DataType.STRING if array.dtype.kind in "OUS" else ir.DataType.from_numpy(array.dtype)
+
+
+def wanted_outputs(op: Op, example: Example) -> list[bool]:
+    if example.outputs is None:
+        return [True] * sum(not output.optional for output in op.outputs)
+    if isinstance(example.outputs, int):
+        return [True] * example.outputs
+    return [array is not None for array in example.outputs]
+
+
+def example_model(
+    op: Op,
+    example: Example,
+    opset: int,
+    *,
+    shapes: Mapping[str, Sequence[Dim] | None] | None = None,
+    wanted: Sequence[bool] | None = None,
+    name: tuple[str, str] | None = None,
+) -> tuple[ir.Model, dict[str, Array]]:
+    """The model, whose outputs have no types yet, and what to feed it. `shapes` replaces inputs' declared shapes."""
+    inputs: list[ir.Value | None] = []
+    feeds: dict[str, Array] = {}
+    for place, given in enumerate(example.inputs):
+        if given is None:
+            inputs.append(None)
+            continue
+        array, label = as_input(given), input_name(op, place)
+        value = ir.Value(name=label, type=ir.TensorType(element_type(array)), shape=ir.Shape(array.shape))
+        if label in example.constants or parameter_at(op.inputs, place).name in example.constants:
+            value.const_value = _tensor(array, label)
+        else:
+            feeds[label] = array
+            if shapes is not None and label in shapes:
+                dims = shapes[label]
+                value.shape = None if dims is None else ir.Shape(dims)
+        inputs.append(value)
+    taken = {value.name for value in inputs if value is not None}
+    outputs = []
+    for place, is_wanted in enumerate(wanted_outputs(op, example) if wanted is None else wanted):
+        parameter = parameter_at(op.outputs, place)
+        label = f"{parameter.name}_{place}" if parameter.variadic or parameter.name in taken else parameter.name
+        outputs.append(ir.Value(name=label if is_wanted else ""))
+    domain, op_type = name or (op.domain, op.name)
+    attributes = [_attribute(op, key, value) for key, value in example.attributes.items() if value is not None]
+    graph = ir.Graph(
+        [value for value in inputs if value is not None and value.const_value is None],
+        [value for value in outputs if value.name],
+        nodes=[ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=op_type)],
+        initializers=[value for value in inputs if value is not None and value.const_value is not None],
+        opset_imports={domain: op.version, "": opset},
+        name=op.name,
+    )
+    return ir.Model(graph, ir_version=10 if opset < 23 else 13), feeds
+
+
+def input_name(op: Op, place: int) -> str:
+    parameter = parameter_at(op.inputs, place)
+    return f"{parameter.name}_{place}" if parameter.variadic or place >= len(op.inputs) else parameter.name
+
+
+def _tensor(array: Array, name: str) -> ir.TensorProtocol:
+    if array.dtype == object:
+        encoded = np.array([text.encode() for text in array.ravel()], object).reshape(array.shape)
+        return ir.StringTensor(encoded, name=name)
+    return ir.Tensor(array, name=name)
+
+
+def _attribute(op: Op, name: str, value: Any) -> ir.Attr:
+    if name not in op.attributes:
+        return ir.convenience.convert_attribute(name, value)
+    declared = op.attributes[name]
+    if declared.type is np.ndarray:
+        return ir.AttrTensor(name, _tensor(as_input(value), name))
+    if declared.type in (int, float, str):
+        return ir.Attr(name, declared.onnx_type, declared.type(value))
+    return ir.Attr(name, declared.onnx_type, [declared.type.__args__[0](item) for item in value])
