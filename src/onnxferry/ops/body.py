@@ -271,8 +271,9 @@ def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
     if name not in schema.attributes:
         return value
     kind = ir.AttributeType(int(schema.attributes[name].type))
+    if kind == ir.AttributeType.INT:
+        return int(value)
     converters: dict[ir.AttributeType, Callable[[Any], Any]] = {
-        ir.AttributeType.INT: int,
         ir.AttributeType.FLOAT: float,
         ir.AttributeType.INTS: lambda items: [int(item) for item in items],
         ir.AttributeType.FLOATS: lambda items: [float(item) for item in items],
