@@ -1,0 +1,38 @@
+"""What the transformer and fused ops share: working precision, and numbers for examples."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.definition import Array
+
+MICROSOFT = "com.microsoft"
+FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+UP_TO_FLOAT = ("float", "float16", "bfloat16")
+LOWEST = float(np.finfo(np.float32).min)
+#: As the end of a Slice: to the last element.
+END = int(np.iinfo(np.int64).max)
+
+
+def widen(b: Body, value: ir.Value) -> ir.Value:
+    """The value as float if it has 16 bits, since ONNX Runtime's kernels compute in float and round once."""
+    return b.cast(value, FLOAT) if b.dtype(value).bitwidth == 16 else value
+
+
+def wide(array: Array) -> Array:
+    """The array as float if it has 16 bits."""
+    return array.astype(np.float32) if array.itemsize == 2 else array
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def count_to(b: Body, size: ir.Value) -> ir.Value:
+    """0, 1, ... up to a size that is given as an int64 tensor of shape [1]."""
+    return b.Range(np.int64(0), b.Squeeze(size, axes=[0]), np.int64(1))
+
+
+def ramp(*shape: int) -> Array:
+    """Varied numbers between -1 and 1, the same on every machine."""
+    return ((np.arange(np.prod(shape)) * 37 + sum(shape)) % 41 / 20 - 1).astype(np.float32).reshape(shape)
