@@ -10,13 +10,27 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
 if TYPE_CHECKING:
+    from onnxferry.api.adapt import adapt
     from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.run import run
     from onnxferry.api.save import save
 
-__all__ = ["OnnxferryError", "__version__", "from_lbann", "save"]
+__all__ = [
+    "OnnxferryError",
+    "__version__",
+    "adapt",
+    "from_lbann",
+    "run",
+    "save",
+]
 
 # Imported on first use, so that the command starts without loading onnx.
-_MODULES = {"from_lbann": "onnxferry.api.from_lbann", "save": "onnxferry.api.save"}
+_MODULES = {
+    "adapt": "onnxferry.api.adapt",
+    "from_lbann": "onnxferry.api.from_lbann",
+    "run": "onnxferry.api.run",
+    "save": "onnxferry.api.save",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,11 +11,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import from_lbann, terminal
+from onnxferry.cli import adapt, from_lbann, run, terminal
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
-_COMMANDS = (from_lbann,)
+_COMMANDS = (
+    from_lbann,
+    adapt,
+    run,
+)
 _REFUSED, _INTERRUPTED = 1, 130
 
 

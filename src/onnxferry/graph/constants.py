@@ -5,6 +5,8 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph.tensors import array_of
+
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer or a Constant node, unread. None for an initializer that callers may override."""
@@ -26,4 +28,4 @@ def constant_array(value: ir.Value | None, largest: int | None = None) -> NDArra
     tensor = constant_tensor(value)
     if tensor is None or (largest is not None and tensor.size > largest):
         return None
-    return tensor.numpy()
+    return array_of(tensor)

@@ -13,12 +13,12 @@ import onnx_ir as ir
 from onnxferry import progress
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output, replacing
+from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
 
 # A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
 SINGLE_FILE_BYTES = 2**31 - 2**24
-# Smaller tensors stay in the graph, where shape inference can read them.
-_LARGE_TENSOR_BYTES = 4096
 # Lets a runtime map a big tensor straight from the file, on Windows too.
 _ALIGNMENT, _ALIGNED_FROM_BYTES = 2**16, 2**20
 # onnx's checker does not look for a file whose name starts with this.
@@ -29,7 +29,18 @@ _SOURCES = "onnxferry.sources"
 
 def note_sources(model: ir.Model, files: Iterable[Path]) -> None:
     """Records the files that a model was made from, so that saving it never replaces one."""
-    model.meta[_SOURCES] = [*model.meta.get(_SOURCES, ()), *(file.absolute() for file in files)]
+    model.meta[_SOURCES] = [*sources_of(model), *(file.absolute() for file in files)]
+
+
+def sources_of(model: ir.Model) -> list[Path]:
+    """The files that `note_sources` recorded."""
+    return list(model.meta.get(_SOURCES, ()))
+
+
+def skeleton(model: ir.Model) -> onnx.ModelProto:
+    """The model without the data of its large tensors. onnx's checker and shape inference take it, at any size."""
+    with collector_paused(), _large_tensors_set_aside(model):
+        return ir.serde.serialize_model(model)
 
 
 def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data: bool | None = None) -> list[Path]:
@@ -37,7 +48,7 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
     with collector_paused(), _large_tensors_set_aside(model) as tensors:
         proto = ir.to_proto(model)
     stubs = [(stub, tensors[int(_entry(stub, "offset"))]) for stub in _stubs(proto)] if tensors else []
-    sources = [*model.meta.get(_SOURCES, ()), *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))]
+    sources = [*sources_of(model), *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))]
     check_output(path, sources)
     if proto.ByteSize() > SINGLE_FILE_BYTES:
         raise OnnxferryError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
@@ -85,7 +96,7 @@ class _Output(io.BufferedRandom):
 
 
 @dataclass
-class _Slot:
+class TensorSlot:
     """A place in the model that holds a tensor."""
 
     tensor: ir.TensorProtocol
@@ -100,36 +111,28 @@ class _Slot:
             self.holder.attributes[name] = self.attribute if tensor is self.tensor else ir.AttrTensor(name, tensor)
 
 
-def _slots(model: ir.Model) -> Iterator[_Slot]:
-    pending: list[ir.Graph] = [model.graph, *(function.graph for function in model.functions.values())]
-    while pending:
-        graph = pending.pop()
+def tensor_slots(model: ir.Model) -> Iterator[TensorSlot]:
+    for graph in scopes.graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
-                yield _Slot(value.const_value, value)
+                yield TensorSlot(value.const_value, value)
         for node in graph:
             for attribute in node.attributes.values():
-                if attribute.is_ref():
-                    continue
-                if attribute.type == ir.AttributeType.TENSOR:
-                    yield _Slot(attribute.value, node, attribute)
-                elif attribute.type == ir.AttributeType.GRAPH:
-                    pending.append(attribute.value)
-                elif attribute.type == ir.AttributeType.GRAPHS:
-                    pending += attribute.value
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield TensorSlot(attribute.value, node, attribute)
 
 
 @contextmanager
 def _large_tensors_set_aside(model: ir.Model) -> Iterator[list[ir.TensorProtocol]]:
     """Puts a stub in each large tensor's place, whose offset is the tensor's index in the list that is yielded."""
-    slots = [slot for slot in _slots(model) if slot.tensor.dtype != ir.DataType.STRING]
+    slots = [slot for slot in tensor_slots(model) if slot.tensor.dtype != ir.DataType.STRING]
     tensors: list[ir.TensorProtocol] = []
     try:
         for slot in slots:
             tensor = slot.tensor
             details: dict[str, Any] = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
             name, shape = tensor.name or "", ir.Shape(tensor.shape.numpy())
-            if tensor.nbytes >= _LARGE_TENSOR_BYTES:
+            if tensor.nbytes >= LARGE_TENSOR_BYTES:
                 slot.put(
                     ir.ExternalTensor(_PLACEHOLDER, len(tensors), None, tensor.dtype, shape=shape, name=name, **details)
                 )
@@ -195,13 +198,13 @@ def _write_single_file(file: _Output, proto: onnx.ModelProto, stubs: list[tuple[
     for initializer in initializers:
         tensor = streamed.get(initializer.name)
         size = 0 if tensor is None else tensor.nbytes
-        head = initializer.SerializeToString() + (b"" if tensor is None else _header(_RAW_DATA_FIELD, size))
-        records.append((_header(_INITIALIZER_FIELD, len(head) + size) + head, tensor, size))
+        head = initializer.SerializeToString() + (b"" if tensor is None else field_header(_RAW_DATA_FIELD, size))
+        records.append((field_header(_INITIALIZER_FIELD, len(head) + size) + head, tensor, size))
     proto.graph.ClearField("initializer")
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
     file.write(proto.SerializeToString())
-    file.write(_header(_GRAPH_FIELD, len(graph) + sum(len(head) + size for head, _, size in records)))
+    file.write(field_header(_GRAPH_FIELD, len(graph) + sum(len(head) + size for head, _, size in records)))
     file.write(graph)
     for head, tensor, _ in records:
         file.write(head)
@@ -209,7 +212,7 @@ def _write_single_file(file: _Output, proto: onnx.ModelProto, stubs: list[tuple[
             file.write_tensor(tensor)
 
 
-def _header(field: int, length: int) -> bytes:
+def field_header(field: int, length: int) -> bytes:
     """The tag and length that come before a message or bytes field."""
     header = [field << 3 | 2]
     while length >= 0x80:

@@ -1,14 +1,16 @@
 """Holds a node to its op's declaration, and calls the op's kernel and body for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import did_you_mean, listed
-from onnxferry.ops.body import Body
+from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.ops.body import Body, NewerOpsetNeededError
 from onnxferry.ops.definition import Array, FormError, Node, Op, Parameter
+from onnxferry.ops.plugins import describe_failure
 
 _T = TypeVar("_T")
 
@@ -75,10 +77,21 @@ def results(op: Op, node: Node, returned: Any, part: str) -> list[Any]:
     return [item if wanted else None for item, wanted in zip(items, node.outputs, strict=False)]
 
 
+@contextmanager
+def guarded(part: str) -> Iterator[None]:
+    """Turns a failure inside one of an op's functions into a refusal of the node."""
+    try:
+        yield
+    except (OnnxferryError, NewerOpsetNeededError, MemoryError):
+        raise
+    except Exception as error:
+        raise FormError(f"the op's {part} fails on it: {describe_failure(error)}.") from error
+
+
 def run_kernel(op: Op, node: Node, inputs: Sequence[Array | None]) -> list[Array | None]:
     if op.kernel_function is None:
         raise FormError("the op has no kernel.")
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), guarded("kernel"):
         returned = op.kernel_function(node, *arguments(op, inputs))
     arrays = [None if item is None else np.asarray(item) for item in results(op, node, returned, "kernel")]
     return [array.astype(object) if array is not None and array.dtype.kind == "U" else array for array in arrays]
@@ -89,7 +102,8 @@ def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -
     if op.body_function is None:
         raise FormError("the op has no body in standard ops.")
     outputs: list[ir.Value | None] = []
-    returned = results(op, node, op.body_function(b, node, *arguments(op, inputs)), "body")
+    with guarded("body"):
+        returned = results(op, node, op.body_function(b, node, *arguments(op, inputs)), "body")
     made = set(b.nodes)
     for value in returned:
         own = value is None or (value.producer() in made and value not in outputs)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.ops.calls import parameter_at
 from onnxferry.ops.definition import Array, Dim, Example, Op
 
@@ -14,10 +15,6 @@ def as_input(array: Any) -> Array:
     """An example's array as runtimes take it: strings are objects."""
     converted = np.asarray(array)
     return converted.astype(object) if converted.dtype.kind == "U" else converted
-
-
-def element_type(array: Array) -> ir.DataType:
-    return ir.DataType.STRING if array.dtype.kind in "OUS" else ir.DataType.from_numpy(array.dtype)
 
 
 def wanted_outputs(op: Op, example: Example) -> list[bool]:
@@ -47,7 +44,7 @@ def example_model(
         array, label = as_input(given), input_name(op, place)
         value = ir.Value(name=label, type=ir.TensorType(element_type(array)), shape=ir.Shape(array.shape))
         if label in example.constants or parameter_at(op.inputs, place).name in example.constants:
-            value.const_value = _tensor(array, label)
+            value.const_value = tensor_of(array, label)
         else:
             feeds[label] = array
             if shapes is not None and label in shapes:
@@ -61,7 +58,7 @@ def example_model(
         label = f"{parameter.name}_{place}" if parameter.variadic or parameter.name in taken else parameter.name
         outputs.append(ir.Value(name=label if is_wanted else ""))
     domain, op_type = name or (op.domain, op.name)
-    attributes = [_attribute(op, key, value) for key, value in example.attributes.items() if value is not None]
+    attributes = [make_attribute(op, key, value) for key, value in example.attributes.items() if value is not None]
     graph = ir.Graph(
         [value for value in inputs if value is not None and value.const_value is None],
         [value for value in outputs if value.name],
@@ -78,19 +75,12 @@ def input_name(op: Op, place: int) -> str:
     return f"{parameter.name}_{place}" if parameter.variadic or place >= len(op.inputs) else parameter.name
 
 
-def _tensor(array: Array, name: str) -> ir.TensorProtocol:
-    if array.dtype == object:
-        encoded = np.array([text.encode() for text in array.ravel()], object).reshape(array.shape)
-        return ir.StringTensor(encoded, name=name)
-    return ir.Tensor(array, name=name)
-
-
-def _attribute(op: Op, name: str, value: Any) -> ir.Attr:
+def make_attribute(op: Op, name: str, value: Any) -> ir.Attr:
     if name not in op.attributes:
         return ir.convenience.convert_attribute(name, value)
     declared = op.attributes[name]
     if declared.type is np.ndarray:
-        return ir.AttrTensor(name, _tensor(as_input(value), name))
+        return ir.AttrTensor(name, tensor_of(as_input(value), name))
     if declared.type in (int, float, str):
         return ir.Attr(name, declared.onnx_type, declared.type(value))
     return ir.Attr(name, declared.onnx_type, [declared.type.__args__[0](item) for item in value])

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph.arrays import Data
 from onnxferry.graph.saving import save_model
 
 _FATAL_ONLY = 4
@@ -28,11 +29,14 @@ def ort_errors(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def session(model: ir.Model) -> Iterator[Any]:
+def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
+    """An InferenceSession."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         save_model(model, path, check=False, external_data=True)
@@ -41,20 +45,62 @@ def session(model: ir.Model) -> Iterator[Any]:
         yield loaded
 
 
+@contextmanager
+def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], dict[str, Data]]]:
+    """Runs the graph as it is written. The optimizer stays off, since some of its fusions change results."""
+    with session(model, optimize=False) as loaded:
+        names = [output.name for output in loaded.get_outputs()]
+
+        def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
+            import onnxruntime
+
+            quiet = onnxruntime.RunOptions()
+            quiet.log_severity_level = _FATAL_ONLY
+            with ort_errors("run the model"):
+                results = loaded.run(None, {name: data for name, data in feeds.items() if data is not None}, quiet)
+            return dict(zip(names, results, strict=True))
+
+        yield run
+
+
 def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
     """Whether a CPU kernel of this standard op takes the type anywhere in its signature."""
     name = f"tensor({dtype.name.lower()})"
-    return any(first <= opset <= last and name in types for first, last, types in _kernels()[op_type])
+    return any(
+        first <= opset <= last and any(name in names for names in types.values())
+        for first, last, types in _kernels()["", op_type]
+    )
+
+
+def runs_custom_node(node: ir.Node) -> bool:
+    """Whether there is a CPU kernel for this node's op and, as far as they are known, its inputs' types."""
+    kernels = _kernels()[node.domain, node.op_type]
+    if not kernels:
+        return False
+    variables = _input_types().get((node.domain, node.op_type), [])
+    given = [
+        (variable, f"tensor({value.dtype.name.lower()})")
+        for variable, value in zip(variables, node.inputs, strict=False)
+        if value is not None and value.dtype is not None
+    ]
+    return any(all(name in types.get(variable, [name]) for variable, name in given) for _, _, types in kernels)
 
 
 @functools.cache
-def _kernels() -> defaultdict[str, list[tuple[int, int, set[str]]]]:
+def _kernels() -> defaultdict[tuple[str, str], list[tuple[int, int, dict[str, list[str]]]]]:
     from onnxruntime.capi import _pybind_state
 
-    kernels: defaultdict[str, list[tuple[int, int, set[str]]]] = defaultdict(list)
+    kernels: defaultdict[tuple[str, str], list[tuple[int, int, dict[str, list[str]]]]] = defaultdict(list)
     for kernel in _pybind_state.get_all_opkernel_def():
-        if not kernel.domain and kernel.provider == "CPUExecutionProvider":
-            types = {name for names in kernel.type_constraints.values() for name in names}
+        if kernel.provider == "CPUExecutionProvider":
             first, last = kernel.version_range
-            kernels[kernel.op_name].append((first, last, types))
+            kernels[kernel.domain, kernel.op_name].append((first, last, kernel.type_constraints))
     return kernels
+
+
+@functools.cache
+def _input_types() -> dict[tuple[str, str], list[str]]:
+    from onnxruntime.capi import _pybind_state
+
+    schemas = _pybind_state.get_all_operator_schema()
+    return {(schema.domain, schema.name): [item.typeStr for item in schema.inputs] for schema in schemas}

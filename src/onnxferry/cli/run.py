@@ -1,0 +1,90 @@
+"""`onnxferry run`."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances
+from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.files import check_output
+
+if TYPE_CHECKING:
+    from onnxferry.graph.arrays import Data
+
+NAME = "run"
+SUMMARY = "run a model, custom ops and sequences included"
+EXAMPLES = """\
+  onnxferry run model.onnx --inputs in.npz -o out.npz
+  onnxferry run model.onnx --inputs in.npz --expect expected.npz
+  onnxferry run model.onnx --dim batch=4 --compare reference"""
+
+_VALUES_SHOWN = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL.onnx [--inputs IN.npz] [-o OUT.npz] [options]"
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
+    parser.add_argument("-o", dest="out", type=Path, metavar="OUT.npz", help="where to write the outputs")
+    parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
+    add_ops(parser)
+    add_inputs(parser)
+    parser.add_argument("--expect", type=Path, metavar="FILE.npz", help="fail unless the outputs match these")
+    parser.add_argument("--compare", choices=RUNTIMES, help="fail unless this runtime gives the same outputs")
+    add_tolerances(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.inputs and options.dim:
+        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    if options.compare == options.runtime:
+        options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
+    sources = [path for path in (options.model, options.inputs, options.expect, *options.ops) if path]
+    if options.out:
+        check_output(options.out, sources)
+
+    from onnxferry.api.inputs import feeds_for
+    from onnxferry.api.run import references_for, require_agreement, run_model
+    from onnxferry.graph.arrays import write_arrays
+    from onnxferry.graph.comparison import compare_results
+    from onnxferry.graph.loading import load_model
+    from onnxferry.graph.saving import sources_of
+    from onnxferry.ops.registry import load_registry
+
+    model, registry = load_model(options.model), load_registry(options.ops)
+    feeds = feeds_for(model, options.inputs, options.seed, dict(options.dim))
+    references = references_for(model, registry, feeds, options.expect, options.compare)
+    if options.inputs is None and feeds:
+        _print_values(f"Inputs, made up from seed {options.seed}:", feeds)
+    results = run_model(model, registry, feeds, options.runtime)
+    _print_values("Outputs:", results)
+    if options.out:
+        write_arrays(options.out, results, [*sources, *sources_of(model)])
+        print_result(f"Wrote {options.out}")
+    for name, reference in references.items():
+        comparison = compare_results(*reference(results), options.rtol, options.atol)
+        require_agreement(name, comparison)
+        print_result(f"The results match {name}. The largest difference is {comparison.largest:.2g}.")
+    return 0
+
+
+def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
+    from onnxferry.graph.feeds import describe_data
+
+    print_result(title)
+    rows = [(name, describe_data(data), _range(data)) for name, data in list(values.items())[:_VALUES_SHOWN]]
+    more = [(f"and {len(values) - _VALUES_SHOWN:,} more", "", "")] if len(values) > _VALUES_SHOWN else []
+    print_table([*rows, *more], indent="  ")
+
+
+def _range(data: "Data") -> str:
+    import numpy as np
+
+    from onnxferry.graph.arrays import storable
+
+    if not isinstance(data, np.ndarray) or not data.size or data.dtype.kind in "Oc":
+        return ""
+    array = storable(data)
+    finite = array[np.isfinite(array)]
+    parts = [f"{float(finite.min()):.4g} to {float(finite.max()):.4g}"] if finite.size else []
+    return ", ".join(parts + ([f"{array.size - finite.size:,} NaN or infinite"] if finite.size < array.size else []))

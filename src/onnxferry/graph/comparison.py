@@ -1,0 +1,84 @@
+"""Compares two sets of results. Names, lengths of sequences, shapes and types must match; floats must be close."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxferry.graph.arrays import Data, flatten, storable
+
+RTOL, ATOL = 1e-4, 1e-5
+# Types that cannot hold that many digits, with both their tolerances.
+_COARSE = {"float16": 4e-3, "bfloat16": 3e-2}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one tensor differs from what was expected."""
+
+    name: str
+    #: The largest absolute difference. Infinite where there is none to take, as between shapes.
+    largest: float
+    #: What is wrong, or None if the two agree.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: list[Difference]
+
+    @property
+    def agrees(self) -> bool:
+        return not self.problems
+
+    @property
+    def largest(self) -> float:
+        return max((difference.largest for difference in self.differences), default=0.0)
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"{item.name}: {item.problem}" for item in self.differences if item.problem]
+
+
+def compare_results(
+    got: Mapping[str, Data], expected: Mapping[str, Data], rtol: float | None = None, atol: float | None = None
+) -> Comparison:
+    """A float agrees within `atol + rtol * |expected|`. The defaults are wider for 16-bit floats."""
+    have, want = flatten(got), flatten(expected)
+    differences = [
+        compare_arrays(name, have[name], array, rtol, atol) if name in have else Difference(name, np.inf, "missing")
+        for name, array in want.items()
+    ]
+    return Comparison(differences + [Difference(name, np.inf, "not expected") for name in have if name not in want])
+
+
+def compare_arrays(
+    name: str, got: NDArray[Any], expected: NDArray[Any], rtol: float | None = None, atol: float | None = None
+) -> Difference:
+    coarse = _COARSE.get(got.dtype.name)
+    rtol, atol = (coarse or RTOL) if rtol is None else rtol, (coarse or ATOL) if atol is None else atol
+    if got.shape != expected.shape:
+        return Difference(name, np.inf, f"shape {list(got.shape)}, expected {list(expected.shape)}")
+    have, want = (array.astype(object) if array.dtype.kind in "OU" else storable(array) for array in (got, expected))
+    if got.dtype != expected.dtype and have.dtype != (want.dtype if expected.dtype.kind == "U" else expected.dtype):
+        return Difference(name, np.inf, f"type {got.dtype.name}, expected {expected.dtype.name}")
+    have, want = have.ravel(), want.ravel()
+    wrong = have != want
+    if not wrong.any():
+        return Difference(name, 0.0)
+    gaps = np.where(wrong, np.inf, 0)
+    if have.dtype.kind != "O":
+        wide = np.result_type(have.dtype, np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            gaps = np.nan_to_num(np.abs(have.astype(wide) - want.astype(wide)), nan=np.inf, posinf=np.inf)
+            gaps[~wrong | (np.isnan(have) & np.isnan(want))] = 0
+            if have.dtype.kind in "fc":
+                wrong = (gaps > atol + rtol * np.abs(want.astype(wide))) | np.isinf(gaps)
+    if not wrong.any():
+        return Difference(name, float(gaps.max()))
+    worst = int(np.where(wrong, gaps, -1).argmax())
+    place = [int(index) for index in np.unravel_index(worst, got.shape)]
+    problem = f"{have[worst]!s} at {place}, expected {want[worst]!s} ({wrong.sum():,} of {wrong.size:,} differ)"
+    return Difference(name, float(gaps.max()), problem)

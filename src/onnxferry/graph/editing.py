@@ -1,0 +1,76 @@
+"""Small edits that keep a graph whole."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+
+
+def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) -> None:
+    """Puts the builder's nodes in a node's place. `outputs` take over the names and users of the node's outputs.
+
+    The builder's constants are left to the caller: see `hold_constants`.
+    """
+    graph = node.graph
+    assert graph is not None
+    unclaimed = {value for made in b.nodes for value in made.outputs}
+    for old, new in zip(node.outputs, outputs, strict=True):
+        if not old.name or new is None:
+            continue
+        if new not in unclaimed:
+            new = b.op("Identity", new)
+        unclaimed.discard(new)
+        new.name, new.doc_string = old.name, old.doc_string
+        new.type = old.type or new.type
+        new.shape = new.shape if old.shape is None else old.shape
+        new.metadata_props.update(old.metadata_props)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.insert_before(node, b.nodes)
+    graph.remove(node)
+    detach([node])
+
+
+def hold_constants(graph: ir.Graph, constants: Iterable[ir.Value]) -> None:
+    """Makes initializers of those constants that are read and that no graph holds yet."""
+    for value in constants:
+        if value.uses() and not value.is_initializer():
+            graph.register_initializer(value)
+
+
+def detach(nodes: Iterable[ir.Node]) -> None:
+    """Makes nodes that are in no graph, and those in their bodies, stop counting as users of their inputs."""
+    for node in scopes.nodes(nodes):
+        for place in range(len(node.inputs)):
+            node.replace_input_with(place, None)
+
+
+def drop_unused_constants(values: Iterable[ir.Value | None]) -> None:
+    """Removes those of these initializers and Constant nodes that nothing reads."""
+    for value in values:
+        if value is None or value.graph is None or value.uses() or value.is_graph_input() or value.is_graph_output():
+            continue
+        producer = value.producer()
+        if value.is_initializer():
+            del value.graph.initializers[str(value.name)]
+        elif producer is not None and producer.op_type == "Constant" and producer.graph is not None:
+            producer.graph.remove(producer)
+
+
+def sort_nodes(model: ir.Model) -> bool:
+    """Puts each node after those that it reads from. Returns whether any was out of order."""
+    changed = False
+    for graph in list(scopes.graphs(model)):
+        later = set(graph)
+        for node in graph:
+            if any(value.producer() in later for value in scopes.reads(node)):
+                try:
+                    graph.sort()
+                except ValueError as error:
+                    raise OnnxferryError(f"the graph has a cycle, at or after node {node.name!r}.") from error
+                changed = True
+                break
+            later.remove(node)
+    return changed

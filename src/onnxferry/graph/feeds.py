@@ -1,0 +1,99 @@
+"""What a model takes: describes its inputs, and holds given ones to them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.graph.arrays import Data, storable
+
+
+def fed_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that have no default."""
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def describe_type(value: ir.Value) -> str:
+    """Such as `float32[batch, 3]` or `sequence of int64`."""
+    words, kind = "", value.type
+    while isinstance(kind, ir.SequenceType | ir.OptionalType):
+        words += "sequence of " if isinstance(kind, ir.SequenceType) else "optional "
+        kind = kind.elem_type
+    sizes = ["?" if size == ir.SymbolicDim(None) else str(size) for size in value.shape or ()]
+    name = "?" if kind is None or kind.dtype == ir.DataType.UNDEFINED else _type_name(kind.dtype.numpy())
+    return words + name + ("" if value.shape is None else f"[{', '.join(sizes)}]")
+
+
+def describe_data(data: Data) -> str:
+    if isinstance(data, np.ndarray):
+        return f"{_type_name(data.dtype)}{list(data.shape)}"
+    return "absent" if data is None else f"{'sequence' if isinstance(data, list) else 'map'} of {len(data)}"
+
+
+def checked_feeds(model: ir.Model, given: Mapping[str, Any]) -> dict[str, Data]:
+    """The inputs as runtimes take them, with None for an absent optional. Refuses with all that does not fit.
+
+    An array must have the input's type. Python's own numbers and lists are converted to it.
+    """
+    inputs = {str(value.name): value for value in model.graph.inputs}
+    faults = [f"it has no input {name!r}.{did_you_mean(name, inputs)}" for name in given if name not in inputs]
+    feeds: dict[str, Data] = {}
+    for name, value in inputs.items():
+        if given.get(name) is not None:
+            feeds[name] = _fitted(name, given[name], value.type, value.shape, faults)
+        elif isinstance(value.type, ir.OptionalType):
+            feeds[name] = None
+        elif not value.is_initializer():
+            faults.append(f"{name!r} is missing.")
+    if faults:
+        wanted = [f"  {value.name}  {describe_type(value)}" for value in fed_inputs(model)] or ["  nothing"]
+        lines = ["the inputs do not fit the model:", *(f"  {fault}" for fault in faults), "The model takes:", *wanted]
+        raise OnnxferryError("\n".join(lines))
+    return feeds
+
+
+def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: list[str]) -> Data:
+    if isinstance(kind, ir.OptionalType):
+        return _fitted(name, data, kind.elem_type, shape, faults)
+    if isinstance(kind, ir.SequenceType):
+        if not isinstance(data, list | tuple):
+            faults.append(f"{name!r} must be a sequence: a list, or in a file {name}[0], {name}[1] and so on.")
+            return None
+        return [_fitted(f"{name}[{place}]", item, kind.elem_type, shape, faults) for place, item in enumerate(data)]
+    if kind is None:
+        return data if isinstance(data, list | dict) else np.asarray(data)
+    if isinstance(data, list) and any(isinstance(item, np.ndarray) for item in data):
+        faults.append(f"{name!r} must be one tensor, not a sequence.")
+        return None
+    wanted = kind.dtype.numpy()
+    try:
+        array = _converted(data, wanted)
+    except (ValueError, TypeError, OverflowError):
+        faults.append(f"{name!r} cannot be made an array of {_type_name(wanted)}.")
+        return None
+    if array.dtype != wanted:
+        faults.append(f"{name!r} is of type {_type_name(array.dtype)}, not {_type_name(wanted)}.")
+    if shape is not None and (
+        len(shape) != array.ndim
+        or any(isinstance(size, int) and 0 <= size != real for size, real in zip(shape, array.shape, strict=True))
+    ):
+        faults.append(f"{name!r} has the shape {list(array.shape)}.")
+    return array
+
+
+def _converted(data: Any, wanted: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    array = np.asarray(data)
+    if array.dtype.kind in "UO":
+        return array.astype(object)
+    typed = isinstance(data, np.ndarray | np.generic)
+    if wanted.kind == "O" or array.dtype == wanted or (typed and array.dtype != storable(np.zeros(0, wanted)).dtype):
+        return array
+    converted = array.astype(wanted)
+    rounds = not typed and "float" in wanted.name
+    return converted if rounds or np.array_equal(converted.astype(array.dtype), array, equal_nan=True) else array
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OUS" else dtype.name

@@ -1,0 +1,80 @@
+"""Puts the bodies of a model's own functions in place of their calls."""
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.copying import Copier
+from onnxferry.graph.editing import replace_node
+from onnxferry.graph.paths import function_label
+
+# Each level of calls can multiply a model's size.
+MOST_INLINED_NODES = 2_000_000
+
+
+def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] | None = None) -> int:
+    """Inlines and removes functions, and returns the number of calls replaced.
+
+    With `holding`, only the functions that hold such a node, themselves or through the functions that they call.
+    """
+    sizes: dict[ir.OperatorIdentifier, int | None] = {}
+    for function in model.functions.values():
+        _measure(model, function, holding, sizes, ())
+    chosen = {key: model.functions[key] for key, size in sizes.items() if size is not None}
+    pending = [node for node in scopes.nodes(model.graph) if node.op_identifier() in chosen] if chosen else []
+    if sum(sizes[node.op_identifier()] or 0 for node in pending) > MOST_INLINED_NODES:
+        raise OnnxferryError(f"the model's functions expand to more than {MOST_INLINED_NODES:,} nodes.")
+    taken = scopes.taken_names(model) if pending else set()
+    for call in pending:
+        made = inline_call(model, call, chosen[call.op_identifier()], taken)
+        pending += [node for node in scopes.nodes(made) if node.op_identifier() in chosen]
+    for key in chosen:
+        del model.functions[key]
+    return len(pending)
+
+
+def inline_call(model: ir.Model, call: ir.Node, function: ir.Function, taken: set[str]) -> Sequence[ir.Node]:
+    """Replaces one call by a copy of the function's nodes, which it returns. `taken` is `scopes.taken_names`."""
+    if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
+        raise OnnxferryError(f"node {call.name!r} has more inputs or outputs than {function_label(function)}.")
+    b = Builder(taken)
+    b.prefix = f"{call.name or call.op_type}."
+    defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
+    inputs = [*call.inputs, *[None] * (len(function.inputs) - len(call.inputs))]
+    copier = Copier(
+        dict(zip(function.inputs, inputs, strict=True)),
+        lambda name: b.fresh_name(b.prefix + name),
+        {**defaults, **call.attributes},
+    )
+    b.nodes += copier.nodes(function)
+    for node in b.nodes:
+        node.metadata_props.update({**call.metadata_props, **node.metadata_props})
+    outputs = [copier.value(value) for value in list(function.outputs)[: len(call.outputs)]]
+    replace_node(call, b, outputs)
+    for domain, version in function.opset_imports.items():
+        model.opset_imports.setdefault(domain, version)
+    return b.nodes
+
+
+def _measure(
+    model: ir.Model,
+    function: ir.Function,
+    holding: Callable[[ir.Node], bool] | None,
+    sizes: dict[ir.OperatorIdentifier, int | None],
+    callers: tuple[ir.Function, ...],
+) -> int | None:
+    """How many nodes the function expands to, or None if it is to stay."""
+    if function in callers:
+        raise OnnxferryError(f"the function {function_label(function)} calls itself, which ONNX forbids.")
+    if function.identifier() not in sizes:
+        size, chosen = 0, holding is None
+        for node in scopes.nodes(function):
+            callee = model.functions.get(node.op_identifier())
+            inner = None if callee is None else _measure(model, callee, holding, sizes, (*callers, function))
+            size += inner or 1
+            chosen = chosen or inner is not None or (callee is None and holding is not None and holding(node))
+        sizes[function.identifier()] = size if chosen else None
+    return sizes[function.identifier()]

@@ -1,0 +1,149 @@
+"""Turns a path, a ModelProto or an onnx-ir model into a model of our own, whose weights stay where they are."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.files import PathLike, reading
+from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.copying import copy_model
+from onnxferry.graph.saving import note_sources, tensor_slots
+from onnxferry.graph.skimming import IN_MODEL_FILE, CutShortError, skim
+from onnxferry.graph.tensors import StoredTensor, details, shared_copy
+
+ModelSource = PathLike | onnx.ModelProto | ir.Model
+
+_LFS_POINTER = b"version https://git-lfs"
+# A model's first field is its IR version.
+_FIRST_BYTE = b"\x08"
+_LABEL = "onnxferry.label"
+
+
+def load_model(source: ModelSource, *, need_data: bool = True) -> ir.Model:
+    """A model that the caller may change. Tensors in files become `StoredTensor`s, and are read when needed.
+
+    Without `need_data`, a model loads even if its external data is missing or short: see `StoredTensor.problem`.
+    """
+    with collector_paused():
+        if isinstance(source, ir.Model):
+            model, path = copy_model(source), None
+        elif isinstance(source, onnx.ModelProto):
+            model, path = _deserialize(source, "the model"), None
+            for slot in tensor_slots(model):
+                slot.put(shared_copy(slot.tensor))
+        elif isinstance(source, str | os.PathLike):
+            path = Path(source)
+            model = _deserialize(read_proto(path), str(path))
+            model.meta[_LABEL] = str(path)
+            note_sources(model, [path])
+        else:
+            raise OnnxferryError(f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
+        _locate_data(model, path, need_data)
+    return model
+
+
+def label(model: ir.Model) -> str:
+    """What messages call the model: its file, if it has one."""
+    return str(model.meta.get(_LABEL, "the model"))
+
+
+def read_proto(path: Path) -> onnx.ModelProto:
+    """The file's message. A large tensor is marked as external data at `skimming.IN_MODEL_FILE`."""
+    with reading(path):
+        if path.is_dir():
+            raise OnnxferryError(f"{path}: this is a folder. Give an ONNX file.")
+        if path.exists() and not path.is_file():
+            raise OnnxferryError(f"{path}: this is not an ordinary file. Save the model to one first.")
+        with path.open("rb") as file:
+            head = file.read(len(_LFS_POINTER))
+            if not head:
+                raise OnnxferryError(f"{path}: the file is empty.")
+            if head == _LFS_POINTER:
+                raise OnnxferryError(f"{path}: this is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
+            try:
+                proto = onnx.ModelProto.FromString(skim(file))
+            except (ValueError, DecodeError) as error:
+                if isinstance(error, CutShortError) and head.startswith(_FIRST_BYTE):
+                    raise OnnxferryError(f"{path}: the file is cut short. Copy or download it again.") from error
+                raise OnnxferryError(f"{path}: this is not an ONNX model, or it is damaged.") from error
+    if not proto.HasField("graph"):
+        raise OnnxferryError(f"{path}: this is not an ONNX model, or it is cut short: it holds no graph.")
+    return proto
+
+
+def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
+    try:
+        with _quiet("onnx_ir.serde"):
+            model = ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise OnnxferryError(f"{name}: the graph is malformed: {' '.join(str(cause).split())[:300]}") from error
+    for holder in [model, *model.functions.values()]:
+        if "ai.onnx" in holder.opset_imports:
+            holder.opset_imports.setdefault("", holder.opset_imports.pop("ai.onnx"))
+    return model
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """onnx-ir logs the faults that it tolerates. Commands report those in their own words."""
+    logger = logging.getLogger(name)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+def _locate_data(model: ir.Model, path: Path | None, need_data: bool) -> None:
+    files: dict[tuple[str, str], Path] = {}
+    for slot in list(tensor_slots(model)):
+        tensor = slot.tensor
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        if not isinstance(tensor, StoredTensor):
+            key = os.fspath(tensor.base_dir), os.fspath(tensor.location)
+            if key not in files:
+                files[key] = _data_file(tensor, path, label(model))
+            file = files[key]
+            if min(tensor.offset or 0, tensor.length or 0, *tensor.shape.numpy()) < 0:
+                raise OnnxferryError(f"{label(model)}: tensor {tensor.name!r} has a negative size or offset.")
+            place = file.name, tensor.offset, tensor.length
+            tensor = StoredTensor(*place, tensor.dtype, shape=tensor.shape, base_dir=file.parent, **details(tensor))
+            slot.put(tensor)
+        with reading(Path(tensor.path)):
+            if need_data and (problem := tensor.problem()):
+                raise OnnxferryError(f"{label(model)}: {problem}. Put the model's whole data beside it.")
+    note_sources(model, files.values())
+
+
+def _data_file(tensor: ir.ExternalTensor, path: Path | None, name: str) -> Path:
+    location = os.fspath(tensor.location)
+    if path is not None and location == IN_MODEL_FILE:
+        return path.resolve()
+    if path is None and not tensor.base_dir:
+        raise OnnxferryError(
+            f"{name}: the data of tensor {tensor.name!r} is in the file {location!r}, in an unknown folder. "
+            "Give the model's path instead."
+        )
+    folder = Path(tensor.base_dir) if path is None else path.parent
+    # A download cache keeps a model and its data as links into one folder.
+    homes = [folder.resolve(), *([] if path is None else [path.resolve().parent])]
+    if "\0" not in location and not Path(location).is_absolute():
+        file = Path(os.path.realpath(folder / location))
+        stays = not os.path.normpath(location).startswith(os.pardir + os.sep)
+        if stays and any(file.is_relative_to(home) for home in homes):
+            return file
+    raise OnnxferryError(
+        f"{name}: tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder. "
+        "That is refused, since it would let a model read any file."
+    )

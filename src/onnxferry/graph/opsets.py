@@ -1,0 +1,102 @@
+"""Moves a model to a newer opset, in place, at every depth and in functions.
+
+onnx's version converter needs the weights in one protobuf message and loses a model's functions, so each change of
+an op's meaning or signature is undone by a rule in `upgrades`. A node that no rule makes valid is refused.
+"""
+
+import functools
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.inference import infer_shapes, shapes_restored
+from onnxferry.graph.paths import Paths
+from onnxferry.graph.upgrades import NEED_TYPES, RULES, Upgrade, UpgradeError
+
+# Before this IR version each initializer had to be an input too.
+_FREE_INITIALIZERS = 4
+
+
+def opset_of(model: ir.Model) -> int | None:
+    """The version of the default domain, if the model imports it."""
+    return model.opset_imports.get("")
+
+
+@functools.cache
+def standard_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    """The schema of an op of the standard. None for any other op, even while its schema is registered."""
+    if (domain, op_type) not in STANDARD_OPS or not onnx.defs.has(op_type, opset, domain):
+        return None
+    return onnx.defs.get_schema(op_type, opset, domain)
+
+
+#: The domain and name of each op that onnx itself defines. The schemas that Python registers have no source file.
+STANDARD_OPS = frozenset(
+    (schema.domain, schema.name) for schema in onnx.defs.get_all_schemas() if schema.file.endswith((".cc", ".h"))
+)
+
+
+def raise_opset(model: ir.Model, opset: int) -> bool:
+    """Brings the model to at least this opset, and to the IR version that goes with it. Returns whether it moved."""
+    if opset > onnx.defs.onnx_opset_version():
+        raise OnnxferryError(f"the installed onnx knows opsets up to {onnx.defs.onnx_opset_version()}, not {opset}.")
+    current = opset_of(model)
+    if current is not None and current >= opset:
+        return False
+    if current is not None:
+        _upgrade_nodes(model, current, opset)
+    for holder in [model, *model.functions.values()]:
+        if holder is model or holder.opset_imports.get("", opset) < opset:
+            holder.opset_imports[""] = opset
+    raise_ir_version(model, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], True))
+    return True
+
+
+def raise_ir_version(model: ir.Model, version: int) -> None:
+    if model.ir_version < _FREE_INITIALIZERS <= version:
+        # Left among the inputs, the weights would stop being constants.
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, version)
+
+
+def _upgrade_nodes(model: ir.Model, current: int, opset: int) -> None:
+    def changes(node: ir.Node) -> bool:
+        return not node.domain and any(current < version <= opset for version in RULES.get(node.op_type, ()))
+
+    def needs_caller(node: ir.Node) -> bool:
+        return changes(node) and (node.op_type in NEED_TYPES or any(a.is_ref() for a in node.attributes.values()))
+
+    inline_functions(model, needs_caller)
+    with shapes_restored(model):
+        if any(node.op_type in NEED_TYPES and changes(node) for node in scopes.nodes(model)):
+            infer_shapes(model)
+        paths, taken, faults = Paths(model), scopes.taken_names(model), []
+        for node in list(scopes.nodes(model)):
+            if not node.domain and standard_schema(node.op_type, current) is not None:
+                try:
+                    _upgrade(node, current, opset, taken)
+                except UpgradeError as error:
+                    faults.append(f"  {paths.of(node)} ({node.op_type}): {error}")
+    if faults:
+        raise OnnxferryError("\n".join([f"the model cannot move from opset {current} to {opset}:", *faults]))
+
+
+def _upgrade(node: ir.Node, current: int, opset: int, taken: set[str]) -> None:
+    old = standard_schema(node.op_type, current)
+    known = set(old.attributes if old else ())
+    node.version = None
+    for version in range(current + 1, opset + 1):
+        if rule := RULES.get(node.op_type, {}).get(version):
+            rule(Upgrade(node, Builder(taken), opset))
+        if version == 6:
+            node.attributes.pop("consumed_inputs", None)
+    new = standard_schema(node.op_type, opset)
+    if new is None or (new.deprecated and not (old and old.deprecated)):
+        raise UpgradeError("the op is gone from that opset.")
+    if new is not old and (gone := sorted(known & set(node.attributes) - set(new.attributes))):
+        raise UpgradeError(f"attribute {gone[0]} is gone from that opset.")

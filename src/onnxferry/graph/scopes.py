@@ -1,0 +1,67 @@
+"""The one walker over a model's graph, its nested bodies and its functions."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+Root = ir.Model | ir.Graph | ir.Function
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
+    """The graphs in a node's attributes, each with its label: `body`, `then_branch`, or `cases[2]` in a list."""
+    for attribute in node.attributes.values():
+        if attribute.type == _GRAPH and not attribute.is_ref():
+            yield attribute.name, attribute.value
+        elif attribute.type == _GRAPHS and not attribute.is_ref():
+            yield from ((f"{attribute.name}[{place}]", graph) for place, graph in enumerate(attribute.value))
+
+
+def nodes(root: Root | Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Every node at any depth, each before those in its bodies. A model's functions come after its graph."""
+    tops = [root.graph, *root.functions.values()] if isinstance(root, ir.Model) else [root]
+    for top in tops:
+        for node in top:
+            yield node
+            for _, body in bodies(node):
+                yield from nodes(body)
+
+
+def graphs(root: Root) -> Iterator[ir.Graph]:
+    """Every graph at any depth, the root's own included, outer ones first."""
+    for top in [root.graph, *root.functions.values()] if isinstance(root, ir.Model) else [root]:
+        yield top.graph if isinstance(top, ir.Function) else top
+        for node in nodes(top):
+            yield from (body for _, body in bodies(node))
+
+
+def defined(graph: ir.Graph) -> list[ir.Value]:
+    """The values that this graph itself defines: inputs, initializers and its nodes' named outputs."""
+    outputs = (value for node in graph for value in node.outputs if value.name)
+    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]))
+
+
+def values(root: Root) -> Iterator[ir.Value]:
+    """Every value that is defined at any depth."""
+    return (value for graph in graphs(root) for value in defined(graph))
+
+
+def captured(graph: ir.Graph) -> list[ir.Value]:
+    """The values of outer scopes that a body, or a body within it, reads or returns, in order of first use."""
+    own = set(defined(graph))
+    used = [*(value for node in graph for value in reads(node)), *graph.outputs]
+    return [value for value in dict.fromkeys(used) if value not in own]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """All that a node depends on: its inputs, and what its bodies capture."""
+    inner = (value for _, body in bodies(node) for value in captured(body))
+    return list(dict.fromkeys([*(value for value in node.inputs if value is not None), *inner]))
+
+
+def taken_names(root: Root) -> set[str]:
+    """The names of all nodes and values, for a Builder to avoid."""
+    names = {value.name for value in values(root)}
+    for node in nodes(root):
+        names.update([node.name, *(value.name for value in node.inputs if value is not None)])
+    return {name for name in names if name}

@@ -1,0 +1,85 @@
+"""Reads a model file without its weights, by walking protobuf's wire format."""
+
+import os
+from typing import BinaryIO
+
+import onnx
+
+from onnxferry.graph.saving import field_header
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
+
+#: The location given to a tensor whose data was left in the model file. No real file has this name.
+IN_MODEL_FILE = "\0"
+# The fields of each message that can lead to a tensor.
+_FIELDS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 11: "graph"},
+    "tensor": {9: "raw_data"},
+}
+_VARINT, _LENGTH = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+# protobuf's own limit.
+_DEEPEST = 100
+
+
+class CutShortError(ValueError):
+    """A field runs past the end of what holds it."""
+
+
+def skim(file: BinaryIO) -> bytes:
+    """The model's bytes, each large tensor's data replaced by its place in the file. ValueError if it is no model."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return _message(file, size, "model", 0)
+
+
+def _message(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
+    parts: list[bytes] = []
+    copied = position = file.tell()
+    while position < end:
+        field, wire = divmod(_varint(file), 8)
+        if not field or (wire not in (_VARINT, _LENGTH) and wire not in _FIXED_SIZES):
+            raise ValueError("not protobuf")
+        number = _FIXED_SIZES[wire] if wire in _FIXED_SIZES else _varint(file)
+        length, start = 0 if wire == _VARINT else number, file.tell()
+        if start + length > end:
+            raise CutShortError
+        inner = _FIELDS[kind].get(field)
+        if inner and length >= LARGE_TENSOR_BYTES and depth < _DEEPEST:
+            file.seek(copied)
+            parts.append(file.read(position - copied))
+            file.seek(start)
+            if inner == "raw_data":
+                parts.append(_reference(start, length))
+            else:
+                content = _message(file, start + length, inner, depth + 1)
+                parts += [field_header(field, len(content)), content]
+            copied = start + length
+        position = file.seek(start + length)
+    file.seek(copied)
+    parts.append(file.read(end - copied))
+    if kind == "tensor" and len(parts) > 1:
+        # The last value of a field wins, and the file may state the default location after the data.
+        parts.append(onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL).SerializeToString())
+    return b"".join(parts)
+
+
+def _reference(offset: int, length: int) -> bytes:
+    tensor = onnx.TensorProto()
+    for key, value in (("location", IN_MODEL_FILE), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor.SerializeToString()
+
+
+def _varint(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            raise CutShortError
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return number
+    raise ValueError("not protobuf")

@@ -1,0 +1,47 @@
+"""The types and shapes of one custom node's outputs."""
+
+import contextlib
+
+import onnx_ir as ir
+
+from onnxferry.graph.constants import constant_array
+from onnxferry.ops import calls
+from onnxferry.ops.body import OLDEST_OPSET, SMALL_CONSTANT, Body, NewerOpsetNeededError, known_shape
+from onnxferry.ops.definition import FormError, Node, Op, TensorInfo
+
+
+def infer_node(op: Op, node: ir.Node) -> list[TensorInfo | None]:
+    """From the op's shape inference, or else its body, and its type constraints. None for an unwanted output."""
+    bound = calls.bind(op, node)
+    infos: list[TensorInfo | None] = [TensorInfo() if wanted else None for wanted in bound.outputs]
+    if op.shapes_function is not None:
+        inputs = [
+            value and TensorInfo(value.dtype, known_shape(value), constant_array(value, SMALL_CONSTANT))
+            for value in node.inputs
+        ]
+        with calls.guarded("shape inference"):
+            infos = calls.results(op, bound, op.shapes_function(bound, *calls.arguments(op, inputs)), "shape inference")
+    elif op.body_function is not None:
+        # A form that the body does not cover may still be a valid one.
+        with contextlib.suppress(FormError):
+            infos = _from_body(op, bound, node, OLDEST_OPSET)
+    types = calls.bound_types(op, [value and value.dtype for value in node.inputs])
+    for place, info in enumerate(infos):
+        if info is not None:
+            parameter = calls.parameter_at(op.outputs, place)
+            allowed = op.allowed_types(parameter)
+            dtype = info.dtype or types.get(parameter.type) or (allowed[0] if len(allowed) == 1 else None)
+            infos[place] = TensorInfo(dtype, info.shape)
+    return infos
+
+
+def _from_body(op: Op, bound: Node, node: ir.Node, opset: int) -> list[TensorInfo | None]:
+    inputs = [
+        value and ir.Value(name=f"input{place}", type=value.type, shape=value.shape, const_value=value.const_value)
+        for place, value in enumerate(node.inputs)
+    ]
+    try:
+        outputs = calls.build_body(op, bound, inputs, Body(opset))
+    except NewerOpsetNeededError as needed:
+        return _from_body(op, bound, node, needed.opset)
+    return [None if value is None else TensorInfo(value.dtype, known_shape(value)) for value in outputs]

@@ -1,0 +1,85 @@
+"""Gives a model functions that define its custom ops, so that the file carries their meaning."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph import scopes
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.opsets import opset_of, raise_ir_version
+from onnxferry.graph.tensors import shared_copy
+from onnxferry.ops.body import OLDEST_OPSET, Body
+from onnxferry.ops.calls import bind, build_body
+from onnxferry.ops.definition import FormError, Op
+from onnxferry.ops.samples import input_name
+
+#: Where an op of the default domain moves, since that domain is the standard's alone.
+OWN_DOMAIN = "onnxferry"
+_WITH_FUNCTIONS, _WITH_OVERLOADS = 8, 10
+
+
+class LocalFunctions:
+    """Nodes of one op share a function where their bodies are equal. Further forms are overloads."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._forms: dict[Hashable, ir.Function] = {}
+        self._counts = Counter(key[:2] for key in model.functions)
+        self._calls: list[tuple[ir.Node, ir.Function]] = []
+
+    def define(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:
+        """Finds or builds the node's function, and returns that function's nodes."""
+        try:
+            graph = self._graph(op, node, with_constants=False)
+            form: Hashable = (node.domain, node.op_type, *node.attributes, _fingerprint(graph))
+        except FormError:
+            # The body needs the values of some inputs, so it serves this node alone.
+            graph, form = self._graph(op, node, with_constants=True), node
+        if form not in self._forms:
+            name = node.domain or OWN_DOMAIN, node.op_type
+            self._counts[name] += 1
+            overload = f"form{self._counts[name]}" if self._counts[name] > 1 else ""
+            declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in node.attributes]
+            self._forms[form] = ir.Function(*name, overload, graph=graph, attributes=declared)
+        self._calls.append((node, self._forms[form]))
+        return list(graph)
+
+    def add_to_model(self) -> None:
+        for node, function in self._calls:
+            node.domain, node.overload = function.domain, function.overload
+            self._model.functions[function.identifier()] = function
+            self._model.opset_imports.setdefault(function.domain, 1)
+            raise_ir_version(self._model, _WITH_OVERLOADS if function.overload else _WITH_FUNCTIONS)
+        self._calls.clear()
+
+    def _graph(self, op: Op, node: ir.Node, *, with_constants: bool) -> ir.Graph:
+        formal = [ir.Value(name=input_name(op, place)) for place in range(len(node.inputs))]
+        for value, actual in zip(formal, node.inputs, strict=True):
+            if actual is not None:
+                value.type, value.shape = actual.type, actual.shape
+                value.const_value = constant_tensor(actual) if with_constants else None
+        b = Body(opset_of(self._model) or OLDEST_OPSET, {str(value.name) for value in formal})
+        inputs = [actual and value for value, actual in zip(formal, node.inputs, strict=True)]
+        made = build_body(op, bind(op, node), inputs, b)
+        outputs = [value or b.op("Identity", np.zeros(0, np.float32)) for value in made]
+        constants = []
+        for value in b.constants:
+            if value.uses() and value.const_value is not None:
+                tensor, value.const_value = ir.AttrTensor("value", shared_copy(value.const_value)), None
+                constants.append(ir.Node("", "Constant", [], [tensor], outputs=[value], name=value.name))
+        for value in formal:
+            value.const_value = None
+        graph = ir.Graph(
+            formal, outputs, nodes=[*constants, *b.nodes], opset_imports={"": b.opset}, doc_string=op.summary
+        )
+        graph.name = op.name
+        return graph
+
+
+def _fingerprint(graph: ir.Graph) -> bytes:
+    """Forgets the shapes and types of the graph's own values, which are one caller's, and serializes it."""
+    for value in scopes.defined(graph):
+        value.type = value.shape = None
+    return b"".join(ir.serde.serialize_node(node).SerializeToString() for node in graph) + bytes([len(graph.inputs)])

@@ -1,0 +1,225 @@
+"""Puts standard ops in place of custom ones, at every depth and in functions."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.graph import scopes
+from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node, sort_nodes
+from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.inference import shapes_restored
+from onnxferry.graph.loading import label
+from onnxferry.graph.opsets import opset_of, raise_opset
+from onnxferry.graph.paths import Paths
+from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
+from onnxferry.ops.calls import bind, build_body
+from onnxferry.ops.definition import FormError, Op, qualified
+from onnxferry.ops.local_functions import LocalFunctions
+from onnxferry.ops.registry import Registry, is_custom
+from onnxferry.ops.schemas import infer_shapes
+
+logger = logging.getLogger(__name__)
+
+_PATH = "onnxferry.path"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A node that stays as it is."""
+
+    node: ir.Node
+    #: In the model as it was given.
+    path: str
+    #: None if the op has no definition.
+    reason: str | None
+
+
+@dataclass
+class Lowering:
+    """What `lower_ops` did."""
+
+    #: The number of nodes, by "domain::Name".
+    replaced: Counter[str] = field(default_factory=Counter)
+    refused: list[Refusal] = field(default_factory=list)
+    #: The opset before and after, if it had to rise.
+    opsets: tuple[int | None, int] | None = None
+    inlined_calls: int = 0
+    #: Whether a body dequantizes 4-bit weights, which ONNX Runtime by default fuses into a less exact kernel.
+    four_bit: bool = False
+
+    def changes(self) -> list[str]:
+        """Each change, in words."""
+        lines = [f"{name}: {_nodes(count)} rewritten in standard ops" for name, count in sorted(self.replaced.items())]
+        if self.inlined_calls:
+            lines.append(f"functions that hold custom ops: {self.inlined_calls:,} calls inlined")
+        return lines + ([f"opset raised from {self.opsets[0] or 'none'} to {self.opsets[1]}"] if self.opsets else [])
+
+
+def lower_ops(
+    model: ir.Model,
+    registry: Registry,
+    select: Callable[[ir.Node], bool] | None = None,
+    *,
+    as_functions: bool = False,
+    strict: bool = True,
+) -> Lowering:
+    """Replaces the custom nodes that `select` picks, or all, by their bodies, in place.
+
+    A function that holds such a node is inlined, since a body depends on each caller's types and attributes.
+
+    Args:
+        model: The model.
+        registry: The definitions.
+        select: Asked once before functions are inlined, and once after, when the nodes' inputs have their types.
+        as_functions: Keep each node, and give the model a function that defines it.
+        strict: Refuse if any of the nodes cannot be replaced, naming them all. The model is then of no further use.
+    """
+
+    def chosen(node: ir.Node) -> bool:
+        return is_custom(model, node) and (select is None or select(node))
+
+    lowering = Lowering()
+    if not any(map(chosen, scopes.nodes(model))):
+        return lowering
+    note_paths(model)
+    before = opset_of(model)
+    with collector_paused():
+        lowering.inlined_calls = inline_functions(model, chosen)
+        sort_nodes(model)
+        with shapes_restored(model):
+            for node in scopes.nodes(model):
+                if op := registry.find(model, node):
+                    model.opset_imports.setdefault(node.domain, op.version if node.domain else OLDEST_OPSET)
+            infer_shapes(model, registry)
+            rewriter = _Rewriter(model, registry, lowering, as_functions)
+            for node in [node for node in scopes.nodes(model.graph) if chosen(node)]:
+                rewriter.rewrite(node)
+            rewriter.finish()
+    if (after := opset_of(model)) is not None and after != before:
+        lowering.opsets = before, after
+    if strict and lowering.refused:
+        raise OnnxferryError(describe_refusals(model, registry, lowering.refused))
+    return lowering
+
+
+def warn_of_fusion(lowering: Lowering) -> None:
+    """Tells the user of a file with 4-bit weights how to keep ONNX Runtime exact on it."""
+    if lowering.four_bit:
+        logger.warning(
+            "by default ONNX Runtime fuses a 4-bit DequantizeLinear and a MatMul into a kernel that rounds its input "
+            'to 8 bits. For exact results, set the session\'s "session.qdq_matmulnbits_accuracy_level" to "1".'
+        )
+
+
+def note_paths(model: ir.Model) -> None:
+    """Makes each custom node remember its path, for `original_path` to tell after the model has been rewritten."""
+    paths = Paths(model)
+    for node in scopes.nodes(model):
+        if is_custom(model, node):
+            node.meta.setdefault(_PATH, paths.of(node))
+
+
+def original_path(node: ir.Node) -> str:
+    return str(node.meta.get(_PATH, node.name or node.op_type))
+
+
+def describe_refusals(model: ir.Model, registry: Registry, refusals: Sequence[Refusal]) -> str:
+    """One message for them all: a line for each op and cause, with the count and the paths."""
+    groups: Mapping[tuple[str, str | None], list[str]] = defaultdict(list)
+    for refusal in refusals:
+        groups[qualified(refusal.node.domain, refusal.node.op_type), refusal.reason].append(refusal.path)
+    known = [qualified(*name) for op in registry for name in op.names]
+    lines = [f"{label(model)}: {_nodes(len(refusals))} with custom ops cannot be handled:"]
+    for (name, reason), paths in groups.items():
+        near = [other for other in known if other.rpartition("::")[2].lower() == name.rpartition("::")[2].lower()]
+        cause = reason or f"the op has no definition{' at this version' * (name in known)}."
+        hint = "" if reason or name in known or not near else did_you_mean(name, near)
+        lines.append(f"  {name} ({_nodes(len(paths))}, at {listed(dict.fromkeys(paths), 3)}): {cause}{hint}")
+    if any(refusal.reason is None for refusal in refusals):
+        lines.append(
+            "To define an op, start a file with `onnxferry ops new DOMAIN::NAME`, and pass it with --ops FILE.py."
+        )
+    return "\n".join(lines)
+
+
+class _Rewriter:
+    def __init__(self, model: ir.Model, registry: Registry, lowering: Lowering, as_functions: bool) -> None:
+        self._model, self._registry, self._lowering = model, registry, lowering
+        self._functions = LocalFunctions(model) if as_functions else None
+        self._taken = scopes.taken_names(model)
+        self._weights: dict[Hashable, ir.Value] = {}
+        self._domains: set[str] = set()
+
+    def rewrite(self, node: ir.Node) -> None:
+        op = self._registry.find(self._model, node)
+        name = qualified(node.domain, node.op_type)
+        try:
+            if op is None:
+                self._lowering.refused.append(Refusal(node, original_path(node), None))
+                return
+            bind(op, node)
+            opset = OLDEST_OPSET if op.body_function else 0
+            while True:
+                try:
+                    self._move_to(opset)
+                    made = self._replace(op, node) if self._functions is None else self._functions.define(op, node)
+                    break
+                except NewerOpsetNeededError as needed:
+                    opset = needed.opset
+        except FormError as error:
+            self._lowering.refused.append(Refusal(node, original_path(node), str(error)))
+            return
+        self._lowering.replaced[name] += 1
+        self._lowering.four_bit |= any(map(_dequantizes_four_bits, made))
+        self._domains.add(node.domain)
+
+    def finish(self) -> None:
+        if self._functions is not None:
+            self._functions.add_to_model()
+        for domain in self._domains - {"", *(node.domain for node in scopes.nodes(self._model))}:
+            self._model.opset_imports.pop(domain, None)
+
+    def _move_to(self, opset: int) -> None:
+        if opset > (opset_of(self._model) or 0):
+            if self._functions is not None:
+                self._functions.add_to_model()
+            raise_opset(self._model, opset)
+            self._taken |= scopes.taken_names(self._model)
+
+    def _replace(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:
+        graph, inputs = node.graph, list(node.inputs)
+        assert graph is not None
+        b = Body(opset_of(self._model) or OLDEST_OPSET, self._taken, self._weights)
+        b.prefix = f"{node.name or node.op_type}."
+        try:
+            outputs = build_body(op, bind(op, node), inputs, b)
+        except (FormError, NewerOpsetNeededError):
+            detach(b.nodes)
+            raise
+        for made in b.nodes:
+            made.metadata_props.update(node.metadata_props)
+        replace_node(node, b, outputs)
+        # Weights go where every body sees them. Small constants go where shape inference reads them.
+        read = [value for made in scopes.nodes(b.nodes) for value in made.inputs if value is not None]
+        hold_constants(
+            self._model.graph, (v for v in read if isinstance(v.const_value, ir.LazyTensor) and v.graph is None)
+        )
+        hold_constants(graph, b.constants)
+        drop_unused_constants(inputs)
+        return b.nodes
+
+
+def _dequantizes_four_bits(node: ir.Node) -> bool:
+    source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+    if source is None or source.dtype not in (ir.DataType.INT4, ir.DataType.UINT4):
+        return False
+    return any(user.op_type in ("MatMul", "Gemm") for user in node.successors())
+
+
+def _nodes(count: int) -> str:
+    return f"{count:,} node{'s' * (count != 1)}"

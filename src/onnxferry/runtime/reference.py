@@ -1,0 +1,67 @@
+"""Runs standard ops on onnx's reference evaluator."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.opsets import raise_opset
+from onnxferry.graph.saving import tensor_slots
+from onnxferry.graph.tensors import array_of
+from onnxferry.runtime.interpreter import Session
+
+
+def load(model: ir.Model) -> Session:
+    """Takes the model over. Its initializers go in as arrays, so protobuf's size limit does not apply."""
+    from onnx.reference import ReferenceEvaluator
+
+    graph = model.graph
+    if any(node.op_type in ("DequantizeLinear", "QuantizeLinear") for node in graph):
+        # The evaluator lacks their earlier versions.
+        raise_opset(model, 19)
+    weights = {
+        name: array_of(value.const_value) for name, value in graph.initializers.items() if value.const_value is not None
+    }
+    graph.initializers.clear()
+    for slot in tensor_slots(model):
+        if isinstance(slot.tensor, ir.ExternalTensor):
+            slot.put(ir.Tensor(slot.tensor.numpy(), slot.tensor.dtype))
+    with _errors("load"):
+        evaluator = ReferenceEvaluator(ir.serde.serialize_model(model))
+    optionals = {value.name for value in graph.outputs if (node := value.producer()) and node.op_type == "Optional"}
+
+    def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
+        with _errors("run"):
+            results = evaluator.run(None, {**weights, **feeds})
+        named = dict(zip((str(value.name) for value in graph.outputs), results, strict=True))
+        return {name: _data(result, name in optionals) for name, result in named.items()}
+
+    return run
+
+
+def _data(result: Any, optional: bool = False) -> Data:
+    if optional and isinstance(result, list) and len(result) == 1:
+        return _data(result[0])
+    if isinstance(result, list):
+        return [_data(item) for item in result]
+    if result is None or isinstance(result, dict):
+        return result
+    array = np.asarray(result)
+    return array.astype(object) if array.dtype.kind == "U" else array
+
+
+@contextmanager
+def _errors(doing: str) -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:400]
+        raise OnnxferryError(f"the reference evaluator cannot {doing} the model: {cause}") from error
