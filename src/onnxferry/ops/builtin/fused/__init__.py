@@ -1,0 +1,1 @@
+"""Ops that ONNX Runtime's optimizers make out of several standard ones."""

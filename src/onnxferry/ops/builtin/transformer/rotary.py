@@ -1,0 +1,128 @@
+"""Rotary position embedding."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.transformer import heads
+from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, count_to, ramp, wide, widen
+from onnxferry.ops.definition import Array, Attribute, Example, FormError, Input, Node, Op, Output, TensorInfo
+
+_CACHES = [ramp(6, 2), -ramp(6, 2)[::-1]]
+
+ROTARY_EMBEDDING = Op(
+    MICROSOFT,
+    "RotaryEmbedding",
+    doc="""Turns pairs of numbers in each head by angles that depend on the token's position.
+
+    A pair `(x, y)` becomes `(x * cos - y * sin, y * cos + x * sin)`. What lies past `rotary_embedding_dim` in a head
+    stays as it is. Each cache must have one column for each pair.
+    """,
+    inputs=[
+        Input("input", "T", "(batch, sequence, hidden) or (batch, heads, sequence, head)."),
+        Input("position_ids", "int64", "(batch, sequence), or one number: the position of the first token."),
+        Input("cos_cache", "T", "The cosines: (positions, pairs)."),
+        Input("sin_cache", "T", "The sines: (positions, pairs)."),
+    ],
+    outputs=[Output("output", "T", "Shaped as `input`.")],
+    types={"T": UP_TO_FLOAT},
+    attributes=[
+        Attribute(
+            "interleaved", int, 0, "If 1, neighbours form a pair; otherwise the first half pairs with the second."
+        ),
+        Attribute("num_heads", int, 0, "Needed with `rotary_embedding_dim`."),
+        Attribute("rotary_embedding_dim", int, 0, "How much of each head turns. 0 stands for all of it."),
+        Attribute("is_packed_batching", int, 0, "Says that a row holds several sequences. It changes no result."),
+        Attribute("scale", float, 1.0, "Has no effect, as in ONNX Runtime."),
+    ],
+    examples=[
+        Example([ramp(2, 3, 8), np.array([2]), *_CACHES], name="offset"),
+        Example(
+            [ramp(1, 2, 3, 6), np.array([[4, 0, 1]]), *_CACHES],
+            {"interleaved": 1, "num_heads": 2, "rotary_embedding_dim": 4},
+            name="partial",
+        ),
+    ],
+)
+
+
+def angles(b: Body, positions: ir.Value, caches: list[ir.Value], head_axis: int) -> list[ir.Value]:
+    """The cosines and sines of (batch or 1, sequence) positions, with an axis of 1 for the heads."""
+    return [widen(b, b.Gather(cache, b.Unsqueeze(positions, axes=[head_axis]))) for cache in caches]
+
+
+def rotate(b: Body, x: ir.Value, cos: ir.Value, sin: ir.Value, interleaved: bool, pairs: int | None) -> ir.Value:
+    """Turns the first `pairs` pairs on the last of four axes; with None, as many as `cos` has columns."""
+    half = b.ints(pairs or b.dim(cos, -1))
+    whole = b.ints(2 * pairs) if pairs else b.Add(half, half)
+    value = widen(b, x)
+    if interleaved:
+        first, second = (b.Slice(value, [start], whole, [3], [2]) for start in (0, 1))
+    else:
+        first, second = b.Slice(value, [0], half, [3]), b.Slice(value, half, whole, [3])
+    parts = [b.Sub(b.Mul(first, cos), b.Mul(second, sin)), b.Add(b.Mul(second, cos), b.Mul(first, sin))]
+    if interleaved:
+        parts = [b.Reshape(b.Concat(*(b.Unsqueeze(part, axes=[4]) for part in parts), axis=4), b.ints(0, 0, 0, whole))]
+    if not pairs or b.size(x, -1) != 2 * pairs:
+        parts.append(b.Slice(value, whole, [END], [3]))
+    return b.cast(b.Concat(*parts, axis=3) if len(parts) > 1 else parts[0], b.dtype(x))
+
+
+def rotate_array(x: Array, positions: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    """Turns (batch, heads, sequence, head) by (batch or 1, sequence) positions."""
+    if ((positions < 0) | (positions >= len(cos))).any():
+        raise FormError(f"input cos_cache: a position lies outside its {len(cos)} rows.")
+    pairs = np.arange(cos.shape[1])
+    first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    turns = (wide(cos) + 1j * wide(sin))[positions[:, None]]
+    turned = (wide(x[..., first]) + 1j * wide(x[..., second])) * turns
+    result = x.copy()
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
+def _pairs(node: Node, rank: int, columns: int | None) -> int | None:
+    """How many pairs turn, if that is known."""
+    if rank not in (3, 4):
+        node.refuse("input input", f"it has {rank} axes, but needs 3 or 4")
+    turning: int = node["rotary_embedding_dim"]
+    if turning and not node["num_heads"] and rank == 3:
+        node.refuse("num_heads", "it is needed with rotary_embedding_dim")
+    if turning % 2 or (turning and columns not in (None, turning // 2)):
+        node.refuse("rotary_embedding_dim", "it must be twice the number of columns of cos_cache")
+    return turning // 2 or columns
+
+
+@ROTARY_EMBEDDING.shapes
+def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
+    return x.with_shape(x.shape)
+
+
+@ROTARY_EMBEDDING.kernel
+def _kernel(node: Node, x: Array, positions: Array, cos: Array, sin: Array) -> Array:
+    _pairs(node, x.ndim, cos.shape[1])
+    split = x if x.ndim == 4 else heads.split_heads_array(x, node["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
+    if positions.ndim < 2:
+        positions = positions.item() + np.arange(split.shape[2])[None]
+    turned = rotate_array(split, positions, cos, sin, node["interleaved"] == 1)
+    return turned if x.ndim == 4 else heads.merge_heads_array(turned)
+
+
+@ROTARY_EMBEDDING.body
+def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, sin: ir.Value) -> ir.Value:
+    rank = b.rank(x)
+    pairs = _pairs(node, rank, b.size(cos, 1))
+    if positions.shape is None or len(positions.shape) < 2:
+        steps = b.Unsqueeze(count_to(b, b.dim(x, -2)), axes=[0])
+        if positions.shape is None:
+            steps = b.Mul(steps, b.cast(b.Equal(b.Size(positions), 1), INT64))
+        positions = b.Add(positions, steps)
+    cosines, sines = angles(b, positions, [cos, sin], head_axis=1 if rank == 4 else 2)
+    if rank == 4:
+        return rotate(b, x, cosines, sines, node["interleaved"] == 1, pairs)
+    if node["num_heads"]:
+        layout = b.ints(0, 0, node["num_heads"], heads.head_size(b.size(x, 2), node["num_heads"]) or -1)
+    else:
+        layout = b.ints(0, 0, -1, 2 * pairs if pairs else b.Mul(b.dim(cos, 1), [2]))
+    turned = rotate(b, b.Reshape(x, layout), cosines, sines, node["interleaved"] == 1, pairs)
+    return b.Reshape(turned, [0, 0, b.size(x, 2) or -1])
