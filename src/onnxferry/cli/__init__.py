@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, from_lbann, run, terminal
+from onnxferry.cli import adapt, from_lbann, ops, run, terminal
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
@@ -19,6 +19,7 @@ _COMMANDS = (
     from_lbann,
     adapt,
     run,
+    ops,
 )
 _REFUSED, _INTERRUPTED = 1, 130
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.graph.tensors import element_type
 from onnxferry.ops.body import Body, NewerOpsetNeededError
 from onnxferry.ops.definition import Array, FormError, Node, Op, Parameter
 from onnxferry.ops.plugins import describe_failure
@@ -92,9 +93,21 @@ def run_kernel(op: Op, node: Node, inputs: Sequence[Array | None]) -> list[Array
     if op.kernel_function is None:
         raise FormError("the op has no kernel.")
     with np.errstate(all="ignore"), guarded("kernel"):
-        returned = op.kernel_function(node, *arguments(op, inputs))
+        returned = op.kernel_function(node, *arguments(op, [_read_only(array) for array in inputs]))
     arrays = [None if item is None else np.asarray(item) for item in results(op, node, returned, "kernel")]
     return [array.astype(object) if array is not None and array.dtype.kind == "U" else array for array in arrays]
+
+
+def check_types(op: Op, inputs: Sequence[Array | None], outputs: Sequence[Array | None]) -> None:
+    """Holds the arrays that a kernel took and gave to the declaration."""
+    bound = bound_types(op, [None if array is None else element_type(array) for array in inputs])
+    for place, array in enumerate(outputs):
+        parameter = parameter_at(op.outputs, place)
+        allowed = [bound[parameter.type]] if parameter.type in bound else op.allowed_types(parameter)
+        if array is not None and element_type(array) not in allowed:
+            names = listed(each.name.lower() for each in allowed)
+            given = element_type(array).name.lower()
+            raise FormError(f"output {parameter.name}: the op's kernel gives {given}, but it must be {names}.")
 
 
 def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -> list[ir.Value | None]:
@@ -109,6 +122,14 @@ def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -
         own = value is None or (value.producer() in made and value not in outputs)
         outputs.append(value if own else b.op("Identity", value))
     return outputs
+
+
+def _read_only(array: Array | None) -> Array | None:
+    if array is None:
+        return None
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def _check_count(kind: str, parameters: Sequence[Parameter], present: Sequence[bool]) -> None:

@@ -195,7 +195,7 @@ class Op:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.types = {key: tuple(allowed) for key, allowed in (types or {}).items()}
         self.attributes = {attribute.name: attribute for attribute in attributes}
-        self.aliases = tuple((_domain(alias.rpartition("::")[0]), alias.rpartition("::")[2]) for alias in aliases)
+        self.aliases = tuple(map(split_name, aliases))
         self.examples = [
             dataclasses.replace(example, name=example.name or f"example_{number}")
             for number, example in enumerate(examples, 1)
@@ -260,6 +260,12 @@ class Op:
 
 def qualified(domain: str, name: str) -> str:
     return f"{domain}::{name}" if domain else name
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The inverse of `qualified`."""
+    domain, _, op_type = name.rpartition("::")
+    return _domain(domain), op_type
 
 
 def _domain(domain: str) -> str:

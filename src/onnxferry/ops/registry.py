@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, did_you_mean
 from onnxferry.graph.opsets import STANDARD_OPS
 from onnxferry.ops import builtin
 from onnxferry.ops.definition import Op, qualified
@@ -47,6 +47,17 @@ class Registry:
         """The newest definition that applies at this version of the domain."""
         candidates = [op for op in self._by_name.get((domain, name), ()) if version is None or op.version <= version]
         return max(candidates, key=lambda op: op.version, default=None)
+
+    def named(self, text: str) -> list[Op]:
+        """The ops that a user means by "domain::Name", by a name alone, or by a domain."""
+        spellings = {
+            op: [s for name in op.names for s in (qualified(*name), f"::{name[1]}", *name) if s] for op in self
+        }
+        for fold in (str, str.lower):
+            if found := [op for op, known in spellings.items() if fold(text) in map(fold, known)]:
+                return found
+        hint = did_you_mean(text, {spelling for known in spellings.values() for spelling in known})
+        raise OnnxferryError(f"no custom op or domain is called {text!r}.{hint} `onnxferry ops` lists them.")
 
     def find(self, model: ir.Model, node: ir.Node) -> Op | None:
         """The definition of a custom node. None for a standard op, and for a call of the model's own function."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.ops.calls import parameter_at
-from onnxferry.ops.definition import Array, Dim, Example, Op
+from onnxferry.ops.definition import Array, Dim, Example, Op, Parameter
 
 
 def as_input(array: Any) -> Array:
@@ -54,8 +54,8 @@ def example_model(
     taken = {value.name for value in inputs if value is not None}
     outputs = []
     for place, is_wanted in enumerate(wanted_outputs(op, example) if wanted is None else wanted):
-        parameter = parameter_at(op.outputs, place)
-        label = f"{parameter.name}_{place}" if parameter.variadic or parameter.name in taken else parameter.name
+        label = output_name(op, place)
+        label += "_out" * (label in taken)
         outputs.append(ir.Value(name=label if is_wanted else ""))
     domain, op_type = name or (op.domain, op.name)
     attributes = [make_attribute(op, key, value) for key, value in example.attributes.items() if value is not None]
@@ -71,8 +71,16 @@ def example_model(
 
 
 def input_name(op: Op, place: int) -> str:
-    parameter = parameter_at(op.inputs, place)
-    return f"{parameter.name}_{place}" if parameter.variadic or place >= len(op.inputs) else parameter.name
+    return _name_at(op.inputs, place)
+
+
+def output_name(op: Op, place: int) -> str:
+    return _name_at(op.outputs, place)
+
+
+def _name_at(parameters: Sequence[Parameter], place: int) -> str:
+    parameter = parameter_at(parameters, place)
+    return f"{parameter.name}_{place}" if parameter.variadic or place >= len(parameters) else parameter.name
 
 
 def make_attribute(op: Op, name: str, value: Any) -> ir.Attr:

@@ -17,7 +17,7 @@ from onnxferry.graph.arrays import Data
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.tensors import array_of, element_type
-from onnxferry.ops.calls import bind, bound_types, run_kernel
+from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import original_path
 from onnxferry.runtime.control import CONTROL_FLOW
@@ -93,22 +93,19 @@ class Interpreter:
         return node in self._kernels
 
     def _python_step(self, node: ir.Node) -> _Step:
-        def control(scope: _Scope, inputs: list[Any]) -> Sequence[Data]:
-            return CONTROL_FLOW[node.op_type](node, inputs, lambda body, given: self._run(body, given, scope))
-
-        def kernel(scope: _Scope, inputs: list[Any]) -> Sequence[Data]:
-            op = self._kernels[node]
-            try:
-                bound_types(op, [None if array is None else element_type(array) for array in inputs])
-                return run_kernel(
-                    op, bind(op, node), [None if array is None else _read_only(array) for array in inputs]
-                )
-            except FormError as error:
-                raise OnnxferryError(f"{original_path(node)} ({op}): {error}") from error
+        op = self._kernels.get(node)
+        bound = None if op is None else bind(op, node)
 
         def step(scope: _Scope) -> None:
-            inputs = [None if value is None else _read(scope, value) for value in node.inputs]
-            results = (kernel if node in self._kernels else control)(scope, inputs)
+            inputs: list[Any] = [None if value is None else _read(scope, value) for value in node.inputs]
+            if op is None or bound is None:
+                results = CONTROL_FLOW[node.op_type](node, inputs, lambda body, given: self._run(body, given, scope))
+            else:
+                try:
+                    results = run_kernel(op, bound, inputs)
+                    check_types(op, inputs, results)
+                except FormError as error:
+                    raise OnnxferryError(f"{original_path(node)} ({op}): {error}") from error
             scope.update(zip(node.outputs, results, strict=False))
 
         return step
@@ -161,12 +158,6 @@ def _read(scope: _Scope, value: ir.Value) -> Data:
             raise OnnxferryError(f"the value {value.name!r} is read, but nothing computes it.")
         scope[value] = array_of(value.const_value)
     return scope[value]
-
-
-def _read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 def _type_of(value: ir.Value, data: Data) -> Any:

@@ -1,0 +1,183 @@
+"""Holds an op's schema, examples, kernel and body against each other, and against a runtime's own kernel."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.comparison import compare_results
+from onnxferry.graph.saving import skeleton
+from onnxferry.graph.tensors import element_type
+from onnxferry.ops.body import OLDEST_OPSET
+from onnxferry.ops.calls import bind, parameter_at, run_kernel
+from onnxferry.ops.definition import Array, Dim, Example, FormError, Op, TensorInfo
+from onnxferry.ops.inference import infer_node
+from onnxferry.ops.lowering import lower_ops
+from onnxferry.ops.registry import Registry
+from onnxferry.ops.samples import as_input, example_model
+from onnxferry.ops.schemas import registered
+
+# A body is tried at both ends of the range in which most standard ops changed their signatures.
+_RECENT_OPSET = 23
+_EXPECTED, _KERNEL, _BODY = "the example", "the kernel", "the body"
+
+Results = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A runtime to test on."""
+
+    name: str
+    run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]]
+    #: Whether it has a kernel of its own for a custom node.
+    has_kernel: Callable[[ir.Node], bool]
+
+
+@dataclass
+class Verdict:
+    """What one example showed."""
+
+    example: Example
+    #: What gave results, the most trusted first.
+    sources: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    #: The results of the first source.
+    results: Results = field(default_factory=dict)
+
+
+def examine(op: Op, example: Example, judge: Judge) -> Verdict:
+    verdict = Verdict(example)
+    try:
+        model, feeds = example_model(op, example, OLDEST_OPSET)
+        bind(op, model.graph[0])
+    except (FormError, TypeError, ValueError, IndexError) as error:
+        verdict.problems.append(f"the example breaks the declaration: {error}")
+        return verdict
+    for source, detail, compute in _sources(op, example, judge, model, feeds):
+        try:
+            results = compute()
+        except OnnxferryError as error:
+            verdict.problems.append(f"{source}{detail}: {error}")
+            continue
+        if results is None:
+            continue
+        if verdict.sources:
+            problems = compare_results(results, verdict.results, example.rtol, example.atol).problems
+            verdict.problems += [f"{source}{detail} differs from {verdict.sources[0]}: {item}" for item in problems]
+        else:
+            verdict.results = results
+        verdict.sources += [] if source in verdict.sources else [source]
+    if verdict.sources:
+        verdict.problems += _schema_problems(op, example, verdict.results)
+    if len(verdict.sources) < 2 and not verdict.problems:
+        verdict.problems.append(
+            "there is nothing to compare. Give the example its outputs, or the op a kernel and a body."
+        )
+    return verdict
+
+
+def declared_model(op: Op, example: Example, results: Results) -> tuple[ir.Model, Results]:
+    """The example's model with its outputs declared as they turned out, and its feeds."""
+    model, feeds = example_model(op, example, OLDEST_OPSET)
+    for value in model.graph.outputs:
+        array = results[str(value.name)]
+        value.type, value.shape = ir.TensorType(element_type(array)), ir.Shape(array.shape)
+    return model, feeds
+
+
+def misfit(info: TensorInfo, array: Array) -> str | None:
+    """How an array contradicts what was inferred of it."""
+    if info.dtype not in (None, element_type(array)):
+        return f"type {info.dtype}, but it is {element_type(array)}"
+    if info.shape is not None and (
+        len(info.shape) != array.ndim
+        or any(
+            isinstance(size, int | np.integer) and size != real
+            for size, real in zip(info.shape, array.shape, strict=True)
+        )
+    ):
+        return f"shape {list(info.shape)}, but it is {list(array.shape)}"
+    return None
+
+
+def _sources(
+    op: Op, example: Example, judge: Judge, model: ir.Model, feeds: Results
+) -> Iterator[tuple[str, str, Callable[[], Results | None]]]:
+    node, names = model.graph[0], [str(value.name) for value in model.graph.outputs]
+
+    def named(arrays: Sequence[Array | None]) -> Results:
+        return dict(zip(names, (as_input(array) for array in arrays if array is not None), strict=True))
+
+    def body(opset: int, shapes: Mapping[str, Sequence[Dim]] | None = None) -> Results | None:
+        lowered, _ = example_model(op, example, opset, shapes=shapes)
+        if refused := lower_ops(lowered, _registry_of(op), strict=False).refused:
+            if shapes is None:
+                raise OnnxferryError(refused[0].reason)
+            # A body may need fixed sizes, as long as it says so.
+            return None
+        results = _tensors(judge.run(lowered, feeds))
+        for value in lowered.graph.outputs:
+            array = results[str(value.name)]
+            value.shape = ir.Shape([None] * array.ndim) if value.shape is None else value.shape
+        _full_check(lowered)
+        return results
+
+    if isinstance(expected := example.outputs, Sequence):
+        yield _EXPECTED, "", lambda: named(expected)
+    if judge.has_kernel(node) and not example.not_on_ort:
+        yield judge.name, "", lambda: _tensors(judge.run(model, feeds))
+    if op.kernel_function:
+        inputs = [None if array is None else as_input(array) for array in example.inputs]
+        yield _KERNEL, "", lambda: named(run_kernel(op, bind(op, node), inputs))
+    if op.body_function:
+        yield _BODY, "", lambda: body(OLDEST_OPSET)
+        yield _BODY, f" at opset {_RECENT_OPSET}", lambda: body(_RECENT_OPSET)
+        yield _BODY, " with unknown sizes", lambda: body(OLDEST_OPSET, _symbolic(feeds))
+
+
+def _schema_problems(op: Op, example: Example, results: Results) -> list[str]:
+    model, feeds = declared_model(op, example, results)
+    problems = []
+    try:
+        for shapes in (None, _symbolic(feeds)):
+            node = example_model(op, example, OLDEST_OPSET, shapes=shapes)[0].graph[0]
+            for place, (value, info) in enumerate(zip(node.outputs, infer_node(op, node), strict=True)):
+                if info is None:
+                    continue
+                array = results[str(value.name)]
+                if element_type(array) not in op.allowed_types(parameter_at(op.outputs, place)):
+                    problems.append(f"{value.name} is of type {element_type(array)}, which its declaration excludes.")
+                elif problem := misfit(info, array):
+                    problems.append(f"the declaration and shape inference give {value.name} the {problem}.")
+        if not problems:
+            with registered(model, _registry_of(op)):
+                _full_check(model)
+    except OnnxferryError as error:
+        problems.append(f"the schema: {error}")
+    return list(dict.fromkeys(problems))
+
+
+def _full_check(model: ir.Model) -> None:
+    try:
+        onnx.checker.check_model(skeleton(model), full_check=True, check_custom_domain=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise OnnxferryError(f"it fails onnx's full check: {' '.join(str(error).split())}") from error
+
+
+def _registry_of(op: Op) -> Registry:
+    registry = Registry()
+    registry.add(op, "under test")
+    return registry
+
+
+def _symbolic(feeds: Results) -> dict[str, list[Dim]]:
+    return {name: [f"{name}_{axis}" for axis in range(array.ndim)] for name, array in feeds.items()}
+
+
+def _tensors(results: Mapping[str, Data]) -> Results:
+    return {name: np.asarray(data) for name, data in results.items()}
