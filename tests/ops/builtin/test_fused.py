@@ -38,10 +38,16 @@ def test_fused_matmul(seed):
     check(FUSED_MATMUL, inputs, attributes, **draw.form())
 
 
-@pytest.mark.parametrize(("left", "right"), [([3], [2, 3]), ([3, 2], [3]), ([3], [3]), ([2, 1, 3, 4], [5, 2, 3])])
+@pytest.mark.parametrize(("left", "right"), [([3], [2, 3]), ([3], [3]), ([2, 1, 3, 4], [5, 2, 3])])
 def test_transpose_matmul_takes_vectors_and_broadcasts(left, right):
     draw, name = Draw(0), ("com.microsoft", "TransposeMatMul")
     check(FUSED_MATMUL, [draw.floats(*left), draw.floats(*right)], {"transA": 1, "transB": 1}, name=name)
+
+
+@pytest.mark.parametrize("run", [run_body, run_numpy])
+def test_the_form_that_onnx_runtime_multiplies_wrongly_is_refused(run):
+    with pytest.raises(FormError, match="transA"):
+        run(FUSED_MATMUL, [Draw(0).floats(3, 2), Draw(1).floats(3)], {"transA": 1})
 
 
 def test_fused_matmul_transposes_an_operand_of_unknown_rank():

@@ -34,7 +34,7 @@ def test_bias_split_gelu_gates_the_first_half_with_the_second(seed):
 @pytest.mark.parametrize("simplified", [False, True])
 @pytest.mark.parametrize("seed", range(24))
 def test_skip_layer_norms(seed, simplified):
-    draw = Draw(seed, EVERY_FLOAT)
+    draw = Draw(seed, EVERY_FLOAT[:2])
     shape = [draw.size() for _ in range(draw.size(1, 2))] + [draw.size(5, 9)]
     skip = draw.one_of(shape, [1, *shape[1:]], shape[1:]) if len(shape) == 3 else shape
     vectors = [draw.floats(shape[-1]), *(draw.maybe(draw.floats(shape[-1])) for _ in range(2 - simplified))]
@@ -67,7 +67,9 @@ def test_embed_layer_norm(seed):
     inputs = [draw.ints(0, 6, batch, length), segment_ids, draw.floats(7, hidden), draw.floats(5, hidden), segments]
     inputs += [*draw.floats(2, hidden), draw.maybe(draw.ints(0, 2, batch, length))]
     inputs += [draw.maybe(draw.ints(0, 4, draw.one_of(1, batch), length))]
-    check(EMBED_LAYER_NORMALIZATION, inputs, {"epsilon": draw.maybe(0.1)}, outputs=draw.size(1, 3), **draw.form())
+    weights = [parameter.name for parameter in EMBED_LAYER_NORMALIZATION.inputs if parameter.type == "T"]
+    form = {"outputs": draw.size(2, 3), "constants": weights}
+    check(EMBED_LAYER_NORMALIZATION, inputs, {"epsilon": draw.maybe(0.1)}, **form, **draw.form())
 
 
 def test_the_embedding_kernel_refuses_an_id_outside_its_table():

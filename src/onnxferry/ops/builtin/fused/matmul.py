@@ -1,5 +1,7 @@
 """Matrix products with a transpose, a factor or an activation fused in."""
 
+from collections.abc import Sized
+
 import numpy as np
 import onnx_ir as ir
 
@@ -18,7 +20,11 @@ FUSED_MATMUL = Op(
     MICROSOFT,
     "FusedMatMul",
     aliases=[f"{MICROSOFT}::TransposeMatMul"],
-    doc="MatMul of operands that may be transposed first, times a factor. A vector is never transposed.",
+    doc="""MatMul of operands that may be transposed first, times a factor.
+
+    A vector is never transposed. `transA` on a matrix is refused when `B` is a vector, because ONNX Runtime's result
+    is then not the product that the attribute describes.
+    """,
     inputs=[Input("A", "T"), Input("B", "T")],
     outputs=[Output("Y", "T")],
     types={"T": FLOATS},
@@ -69,8 +75,14 @@ def _order(node: Node, operand: str, rank: int) -> list[int]:
     return order
 
 
+def _check_ranks(node: Node, left: Sized | None, right: Sized | None) -> None:
+    if node["transA"] and right is not None and len(right) == 1 and (left is None or len(left) > 1):
+        node.refuse("transA", "ONNX Runtime does not transpose A when B is a vector. Give B a last axis of 1")
+
+
 @FUSED_MATMUL.kernel
 def _matmul_kernel(node: Node, left: Array, right: Array) -> Array:
+    _check_ranks(node, left.shape, right.shape)
     first, second = (wide(x).transpose(_order(node, name, x.ndim)) for name, x in [("A", left), ("B", right)])
     return np.asarray(first @ second * node["alpha"], left.dtype)
 
@@ -84,6 +96,7 @@ def _matmul_body(b: Body, node: Node, left: ir.Value, right: ir.Value) -> ir.Val
         order = _order(node, name, b.rank(x))
         return x if order == sorted(order) else b.Transpose(x, perm=order)
 
+    _check_ranks(node, b.shape(left), b.shape(right))
     first, second, alpha = arranged("A", left), arranged("B", right), node["alpha"]
     if alpha == 1:
         return b.MatMul(first, second)
