@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from onnxferry.errors import OnnxferryError
 from onnxferry.lbann.weights import find_snapshots, numpy_matrix
 from tests.lbann.weights.writers import latest
 
@@ -41,6 +42,16 @@ def test_weights_explain_lbanns_outputs(case):
     assert_explains(snapshot, np.load(DATA / case / "expected.npz"))
     oldest, newest = snapshot.releases
     assert (oldest, newest) == ("0.98", "0.99") if case.startswith("v098") else newest == "0.105"
+
+
+def test_each_trainer_has_its_own_weights():
+    case = DATA / "store-two_trainers"
+    outputs = np.load(case / "expected.npz")
+    assert_explains(latest(case, trainer="trainer1"), outputs)
+    with pytest.raises(AssertionError):
+        assert_explains(latest(case, trainer="trainer0"), outputs)
+    with pytest.raises(OnnxferryError, match="2 trainers"):
+        latest(case)
 
 
 def test_a_run_without_snapshots_has_none():
