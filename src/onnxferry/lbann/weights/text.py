@@ -4,6 +4,7 @@ import codecs
 import re
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,11 +15,14 @@ from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import Array, Matrix
 from onnxferry.lbann.weights.numbers import Block, NotANumberError, NumberParser
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, read_at, size_of
+from onnxferry.lbann.weights.second_core import SecondCore
 
 #: Small enough for the parser's passes to stay in the cache.
 BLOCK_BYTES = 1 << 19
 #: A larger matrix is transposed by way of a temporary file.
 IN_MEMORY_BYTES = 128 << 20
+#: From this size on, a second process repays its start.
+TWO_CORE_BYTES = 96 << 20
 _LONGEST_WORD = 4096
 _WHITESPACE = b" \t\r\n"
 _NOT_WHITESPACE = bytes(byte for byte in range(256) if byte not in _WHITESPACE)
@@ -30,6 +34,7 @@ class TextMatrix(Matrix):
         super().__init__(height, width, None, (path,))
         self._path = path
         size, _, tail = _size_and_ends(path)
+        self._size = size
         if size and tail[-1:] not in _WHITESPACE:
             raise self._cut_off()
         # A small file is checked whole now, a large one's start.
@@ -42,8 +47,8 @@ class TextMatrix(Matrix):
         matrix = np.empty((self.width, self.height) if column_major else (self.height, self.width), dtype)
         target = matrix.T.flat if column_major and min(matrix.shape) > 1 else matrix.reshape(-1)
         done = 0
-        with self._casting_to(dtype):
-            for values in self._values():
+        with self._casting_to(dtype), self._all_values() as blocks:
+            for values in blocks:
                 target[done : done + len(values)] = values.astype(dtype)
                 done += len(values)
         return matrix
@@ -52,8 +57,8 @@ class TextMatrix(Matrix):
         self, file: BinaryIO, dtype: np.dtype[Any], *, column_major: bool, advance: Callable[[int], None]
     ) -> None:
         if not column_major or min(self.height, self.width) == 1:
-            with self._casting_to(dtype):
-                for values in self._values():
+            with self._casting_to(dtype), self._all_values() as blocks:
+                for values in blocks:
                     file.write(values.astype(dtype).view(np.uint8).data)
                     advance(len(values) * dtype.itemsize)
         elif self.height * self.width * dtype.itemsize <= IN_MEMORY_BYTES:
@@ -68,13 +73,16 @@ class TextMatrix(Matrix):
                 spooled = DenseMatrix(rows, 0, self.height, self.width, dtype, stored_by_column=False)
                 spooled.write(file, dtype, column_major=True, advance=lambda nbytes: advance(nbytes // 2))
 
-    def _values(self) -> Iterator[Array]:
+    def _values(self, second_core: SecondCore | None = None) -> Iterator[Array]:
         """The values row by row, in blocks. Never yields more than the matrix holds."""
         parser = NumberParser()
         lines = total = in_open_line = 0
-        for text in self._blocks():
+        for index, text in enumerate(self._blocks()):
+            parsed = second_core.parsed(index, text) if second_core else None
+            block = Block(*parsed) if parsed else None
             try:
-                block = parser.parse(text, expect_column=self.width == 1 and not in_open_line)
+                if block is None or (in_open_line and block.line_ends is None):
+                    block = parser.parse(text, expect_column=self.width == 1 and not in_open_line)
             except NotANumberError as error:
                 word = error.word[:40].decode(errors="replace")
                 raise OnnxferryError(
@@ -88,6 +96,13 @@ class TextMatrix(Matrix):
             yield block.values
         if total < self.height * self.width:
             raise self._wrong_size(f"ends after {total} values")
+
+    @contextmanager
+    def _all_values(self) -> Iterator[Iterator[Array]]:
+        with opened(self._path) as file:
+            shared = self._size >= TWO_CORE_BYTES and _encoding(file.read(3)) == ("utf-8", 0)
+        with closing(SecondCore(self._path, BLOCK_BYTES, expect_column=self.width == 1)) as second_core:
+            yield self._values(second_core if shared else None)
 
     def _check_lines(self, block: Block, lines_before: int, in_open_line: int) -> int:
         """Checks that each line is a row or is blank. Returns how many values follow the last newline."""
