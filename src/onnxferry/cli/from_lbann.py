@@ -1,6 +1,7 @@
 """`onnxferry from-lbann`."""
 
 import argparse
+import gc
 import math
 import re
 from pathlib import Path
@@ -76,6 +77,7 @@ def execute(options: argparse.Namespace) -> int:
     check_output(options.out, [options.model])
 
     from onnxferry.api.from_lbann import convert_run
+    from onnxferry.graph.collector import collector_paused
     from onnxferry.graph.saving import save_model
     from onnxferry.lbann.run import RunLocation
     from onnxferry.lbann.to_onnx.convert import Settings
@@ -101,10 +103,13 @@ def execute(options: argparse.Namespace) -> int:
         fold_preprocessing=options.fold_preprocessing,
         lbann_attributes=options.lbann_attributes,
     )
-    conversion = convert_run(
-        location, settings, options.lbann_version, options.verify, options.tolerance, _print_verification
-    )
-    written = save_model(conversion.model, options.out, check=not options.lbann_attributes)
+    with collector_paused():
+        conversion = convert_run(
+            location, settings, options.lbann_version, options.verify, options.tolerance, _print_verification
+        )
+        written = save_model(conversion.model, options.out, check=not options.lbann_attributes)
+        # The process ends next, so nothing is gained by searching a large graph for garbage.
+        gc.freeze()
     _print_summary(conversion, written, default_outputs=not options.output and not options.with_losses)
     return 0
 

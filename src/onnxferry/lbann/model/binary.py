@@ -102,7 +102,8 @@ def _value(field: Field, entries: list[tuple[int, Any]], place: Place) -> object
         items = [chunk.decode("utf-8", "surrogateescape") for chunk in _chunks(field, entries)]
         items = [name for item in items for name in item.split()] if field.spaced else items
     else:
-        items = [field.item(number) for entry in entries for number in _integers(field, *entry)]
+        convert: Any = field.item
+        items = [convert(number) for entry in entries for number in _integers(field, *entry)]
     if field.cardinality is Cardinality.REPEATED:
         return tuple(items)
     if not items:

@@ -98,7 +98,7 @@ def _check_model(model: ModelMessage) -> None:
 
 def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
     name = _checked_name(message) or f"layer{index}"
-    kind, params = _kind(message, f"{message.place}: layer {name!r}")
+    kind, params = _kind(message, name)
     layer = Layer(
         name,
         kind,
@@ -106,6 +106,7 @@ def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
         message.place,
         parents=list(message.parents),
         children=list(message.children),
+        is_operator=message.has("operator_layer"),
         weights=message.weights,
         hint=message.hint_layer or None,
         dtype=types.of(message),
@@ -125,20 +126,23 @@ def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
     return layer
 
 
-def _kind(message: LayerMessage, where: str) -> tuple[str, Message]:
-    fields = [name for name in vars(message) if name in LAYER_TYPES or name in RETIRED_LAYER_TYPES]
+def _kind(message: LayerMessage, name: str) -> tuple[str, Message]:
+    def refusal(cause: str) -> OnnxferryError:
+        return OnnxferryError(f"{message.place}: layer {name!r}: {cause}")
+
+    fields = [field for field in vars(message) if field in LAYER_TYPES or field in RETIRED_LAYER_TYPES]
     if len(fields) != 1:
         found = f"two types, {fields[0]} and {fields[1]}" if fields else "no type"
-        raise OnnxferryError(f"{where}: it has {found}. A layer needs exactly one, such as `relu {{}}`.")
+        raise refusal(f"it has {found}. A layer needs exactly one, such as `relu {{}}`.")
     (field,) = fields
     if field in RETIRED_LAYER_TYPES:
-        raise OnnxferryError(f"{where}: no release from 0.98 on runs a `{field}` layer: {RETIRED_LAYER_TYPES[field]}.")
+        raise refusal(f"no release from 0.98 on runs a `{field}` layer: {RETIRED_LAYER_TYPES[field]}.")
     params = vars(message)[field]
     if not isinstance(params, OperatorLayer):
         return KIND_BY_OLD_FIELD.get(field, field), params
     packed = params.ops[0].parameters if len(params.ops) == 1 else None
     if packed is None or packed.content is None:
-        raise OnnxferryError(f"{where}: an operator_layer must hold exactly one operator with its parameters.")
+        raise refusal("an operator_layer must hold exactly one operator with its parameters.")
     return KIND_BY_TYPE_NAME[packed.type_name], packed.content
 
 

@@ -33,6 +33,8 @@ class Layer:
     place: Place
     parents: list[str] = field(default_factory=list)
     children: list[str] = field(default_factory=list)
+    # Whether it was written as an `operator_layer`.
+    is_operator: bool = False
     weights: tuple[str, ...] = ()
     hint: str | None = None
     # None is the type that LBANN was built with.

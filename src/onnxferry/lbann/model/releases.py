@@ -143,8 +143,16 @@ def _markers(experiment: Experiment) -> Iterator[Span]:
             yield Span(end=_NESTED_INITIALIZERS)
         if weights.has("sharding_strategy") or weights.datatype == "DEFAULT_DATATYPE":
             yield Span(start=DATATYPES_RENUMBERED)
-    for layer in model.layer:
-        yield from _layer_markers(layer)
+    # Layers that differ in their names alone have the same markers.
+    yield from (
+        marker for layer in {_form(each): each for each in model.layer}.values() for marker in _layer_markers(layer)
+    )
+
+
+def _form(layer: LayerMessage) -> tuple[object, ...]:
+    several = len(layer.parents) > 1 or len(layer.children) > 1 or len(layer.weights) > 1
+    blocks = [id(value) for value in vars(layer).values() if isinstance(value, Message)]
+    return several, layer.quoted, layer.grid_tag, layer.datatype, *vars(layer), *blocks
 
 
 def _layer_markers(layer: LayerMessage) -> Iterator[Span]:

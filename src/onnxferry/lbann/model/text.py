@@ -26,9 +26,12 @@ _ENTRY = re.compile(
 _ITEM = re.compile(rf"{GAP}(?:({SCALAR})|([{{<]))", re.ASCII)
 _AFTER_ITEM = re.compile(rf"{GAP}([,\]])", re.ASCII)
 _EMPTY_LIST = re.compile(rf"{GAP}\]", re.ASCII)
-_OPTIONAL_SEPARATOR = re.compile(_SEPARATOR, re.ASCII)
+_NEXT_SEPARATOR = re.compile(rf"{GAP}[,;]", re.ASCII)
 _GAP = re.compile(GAP, re.ASCII)
 _BULK_ITEMS = re.compile(rf"(?:\s*+{DECIMAL}\s*+,){{1,65536}}+", re.ASCII)
+# The rest of a block up to four deep, with no strings or comments that could hide a bracket.
+_PLAIN_BLOCK = re.compile(r"(?:[^{}<>\"'#]{1,400}+|\{" * 4 + r"\}" + r"){0,20}+\}" * 4)
+_REMEMBERED_LENGTH = 1000
 _CLOSERS = {"{": "}", "<": ">"}
 _PROGRESS_STEP = 1 << 20
 
@@ -44,6 +47,7 @@ class _Parser:
         self._position = self._reported = 0
         self._line, self._line_position = 1, 0
         self._open: list[Message] = []
+        self._blocks: dict[tuple[type[Message], str], Any] = {}
         # A fault inside a layer waits until the layer's name has been read.
         self._fault: tuple[int, str] | None = None
 
@@ -73,7 +77,8 @@ class _Parser:
                 self._list(message, lists, field)
             else:
                 self._nested(message, lists, field, opener)
-            self._position = _OPTIONAL_SEPARATOR.match(text, self._position).end()  # type: ignore[union-attr]
+            if separator := _NEXT_SEPARATOR.match(text, self._position):
+                self._position = separator.end()
         if end != closer:
             self._unbalanced(message, end)
         self._finish(message, lists)
@@ -138,12 +143,24 @@ class _Parser:
             self._refuse(start, f"{field.name} takes a value, not a block.")
             self.message(Ignored, closer)
         elif field.cardinality is Cardinality.ONE:
-            self._set(message, field, self.message(field.item, closer), start)
+            self._set(message, field, self._remembered(field.item, closer), start)
         else:
             items = lists.setdefault(field.name, [])
             items.append(self.message(field.item, closer))
             if len(items) > MAX_LAYERS:
                 self._fail(start, f"there are more {field.name} entries than the limit of {MAX_LAYERS:,}.")
+
+    def _remembered(self, kind: type[M], closer: str) -> M:
+        """Large models repeat the same few blocks of parameters, which are then parsed once."""
+        block = _PLAIN_BLOCK.match(self._text, self._position) if self._open[-1].NOUN and closer == "}" else None
+        if block is None or block.end() - block.start() > _REMEMBERED_LENGTH:
+            return self.message(kind, closer)
+        key = kind, block[0]
+        if key in self._blocks:
+            self._position = block.end()
+        else:
+            self._blocks[key] = self.message(kind, closer)
+        return self._blocks[key]  # type: ignore[no-any-return]
 
     def _list(self, message: Message, lists: dict[str, list[Any]], field: Field | None) -> None:
         if field is not None and field.cardinality in (Cardinality.ONE, Cardinality.WRAPPED):

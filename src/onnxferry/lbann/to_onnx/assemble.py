@@ -71,7 +71,7 @@ def assemble(
     opsets = {"": max(BASE_OPSET, *(_NEWER_OPS.get(node.op_type, 0) for node in nodes), 0)}
     if any(node.domain == LBANN_DOMAIN for node in nodes):
         opsets[LBANN_DOMAIN] = 1
-    _forget_helper_types(nodes)
+    _declare_few_types(nodes, translation, results)
     graph = ir.Graph(
         [*inputs.values(), *extra_inputs],
         results,
@@ -138,9 +138,11 @@ def _check_shared_sizes(parameters: list[Parameter], *, strict: bool) -> None:
             logger.warning(str(error))
 
 
-def _forget_helper_types(nodes: list[ir.Node]) -> None:
-    """A type without a shape says nothing that inference does not, and would only make the file larger."""
+def _declare_few_types(nodes: list[ir.Node], translation: Translation, results: list[ir.Value]) -> None:
+    """Inference restores at once what is inside a layer or comes from an operator, so the file leaves it out."""
+    outputs = set(results)
     for node in nodes:
+        layer = translation.layer_of.get(node)
         for value in node.outputs:
-            if value.shape is None:
-                value.type = None
+            if value.shape is None or (layer is not None and layer.is_operator and value not in outputs):
+                value.type = value.shape = None

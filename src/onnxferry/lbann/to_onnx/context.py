@@ -1,5 +1,6 @@
 """What a layer's converter works with: a node builder that knows shapes, weights and the run's settings."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from onnxferry.lbann.to_onnx.parameters import Parameter
 BATCH = ir.SymbolicDim("batch")
 # Index tables and masks are held in memory and written into the graph.
 MAX_TABLE_ENTRIES = 2**27
+
+
+_onnx_type = functools.cache(ir.DataType.from_numpy)
 
 
 class ShapeError(OnnxferryError):
@@ -63,7 +67,7 @@ class LayerContext(Builder):
 
     def begin(self, layer: Layer) -> None:
         self.layer, self.prefix = layer, f"{layer.name}."
-        self.dtype = ir.DataType.from_numpy(layer.dtype or self.default_dtype)
+        self.dtype = _onnx_type(layer.dtype or self.default_dtype)
         self.main_node, self.parameter_count = None, 0
 
     @property

@@ -10,6 +10,10 @@ from onnxferry.lbann.model.limits import MAX_RANK
 from onnxferry.lbann.model.network import Dims, Network, Tensor
 
 
+def input_flag(tensor: Tensor) -> str:
+    return f"--input {tensor if tensor.output else tensor.layer}=D1,D2,..."
+
+
 class InputShapes:
     def __init__(self, network: Network, source: DataSource, given: Mapping[str, Sequence[int]]) -> None:
         self.source = source
@@ -37,7 +41,7 @@ class InputShapes:
         except UnknownShapeError as error:
             raise OnnxferryError(
                 f"{self._network.layers[tensor.layer]}: the shape of its {self.fields[tensor]} is unknown: {error}. "
-                f"Add {self._flag(tensor)}, the dimensions of one sample without the batch."
+                f"Add {input_flag(tensor)}, the dimensions of one sample without the batch."
             ) from error
 
     def of_field(self, field: str) -> Dims:
@@ -46,9 +50,6 @@ class InputShapes:
             if self.fields[tensor] == field:
                 return dims
         return self.source.dims(field)
-
-    def _flag(self, tensor: Tensor) -> str:
-        return f"--input {tensor if tensor.output else tensor.layer}=D1,D2,..."
 
     def _named(self, name: str) -> Tensor:
         """An input by its layer, its tensor, or a child that reads nothing else."""

@@ -66,6 +66,8 @@ class Translation:
                     self._publish(tensor, value)
                 except OnnxferryError as error:
                     self.failures[tensor] = error
+        elif self.failures and (failed := [tensor for tensor in _needs(layer) if tensor in self.failures]):
+            self.failures.update(dict.fromkeys(layer.outputs(), self.failures[failed[0]]))
         else:
             try:
                 self._convert(layer, CONVERTERS[layer.kind], first)
@@ -77,17 +79,15 @@ class Translation:
 
     def _convert(self, layer: Layer, layer_type: LayerType, first: int) -> None:
         c = self.context
-        operands = [self.value(tensor) for tensor in layer.inputs]
-        if layer.hint is not None:
-            self.value(Tensor(layer.hint))
-        _check_parents(c, layer_type, operands)
+        operands = [c.values[tensor] for tensor in layer.inputs]
         for index, writer in layer.overwritten.items():
             if writer is None:
                 c.refuse(
                     f"LBANN runs a layer in place on a piece of {layer.parents[index]!r} before this one reads it. "
                     "If LBANN ran with --no_inplace, add --no-inplace."
                 )
-            operands[index] = c.reshape(self.value(writer), c.dims(operands[index]))
+            operands[index] = c.reshape(c.values[writer], c.dims(operands[index]))
+        _fit_parents(c, layer_type, operands)
         operands = [x if x.dtype == c.dtype else c.shaped(c.cast(x, c.dtype), c.dims(x)) for x in operands]
         converted = layer_type.convert(c, layer.params, *operands)
         results = [converted] if isinstance(converted, ir.Value) else list(converted)
@@ -119,7 +119,12 @@ class Translation:
 _STRICT_ABOUT_WEIGHTS = frozenset({"layer_norm", "batch_normalization", "gru"})
 
 
-def _check_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Value]) -> None:
+def _needs(layer: Layer) -> list[Tensor]:
+    hints = [] if layer.hint is None else [Tensor(layer.hint)]
+    return [*layer.inputs, *filter(None, layer.overwritten.values()), *hints]
+
+
+def _fit_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Value]) -> None:
     wanted = layer_type.parents
     if len(operands) != wanted and (wanted is not None or not operands):
         count = "at least 1 parent" if wanted is None else f"{wanted} parent{'' if wanted == 1 else 's'}"
@@ -127,6 +132,10 @@ def _check_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Val
         twice = " A parent that is named twice counts once: put an identity between." if wanted == 2 else ""
         c.mismatch(f"it needs {count}, but has {found}.{twice if len(operands) == 1 else ''}")
     if layer_type.same_shapes and len(operands) > 1:
+        if c.layer.is_operator:
+            # An operator layer pairs entries by position, whatever the shapes.
+            c.expect(len({c.size(operand) for operand in operands}) == 1, "parents of one shape")
+            operands[1:] = [c.reshape(operand, c.dims(operands[0])) for operand in operands[1:]]
         c.expect(len({c.dims(operand) for operand in operands}) == 1, "parents of one shape")
 
 

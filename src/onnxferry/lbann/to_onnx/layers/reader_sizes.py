@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from onnxferry.lbann.data import UnknownShapeError
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.to_onnx.context import LayerContext
+from onnxferry.lbann.to_onnx.inputs import input_flag
 
 
 def sample_size(c: LayerContext) -> int:
-    with _asking(c, "its size", "Give the samples' shape with --input."):
+    with _asking(c, "its size", _advice(c, "samples")):
         return math.prod(c.shapes.of_field("samples"))
 
 
@@ -26,7 +27,7 @@ def slice_points(c: LayerContext, params: messages.Slice) -> tuple[int, ...]:
 
 def neuron_count(c: LayerContext, params: messages.FullyConnected) -> int:
     if params.num_neurons_is_num_labels:
-        with _asking(c, "its size", "Give the labels' shape with --input."):
+        with _asking(c, "its size", _advice(c, "labels")):
             return math.prod(c.shapes.of_field("labels"))
     images = params.get_image_dimension_from_reader + params.get_image_and_scalar_dimension_from_reader
     scalars = params.get_scalar_dimension_from_reader + params.get_image_and_scalar_dimension_from_reader
@@ -42,6 +43,11 @@ def neuron_count(c: LayerContext, params: messages.FullyConnected) -> int:
                 c.refuse(f"it asks for the slices {list(pieces)}, but the reader has 1 to {len(points) - 1}.")
             return sum(points[piece] - points[piece - 1] for piece in pieces)
     return sample_size(c) if c.layer.sized_by_reader else params.num_neurons
+
+
+def _advice(c: LayerContext, field: str) -> str:
+    tensor = next((tensor for tensor, read in c.shapes.fields.items() if read == field), None)
+    return "Add --reader FILE." if tensor is None else f"Add {input_flag(tensor)}, the shape of its {field}."
 
 
 @contextmanager

@@ -1,0 +1,107 @@
+"""Times `onnxferry from-lbann` on large model files beside protobuf's text parser, and a converted ResNet-50.
+
+usage: python benchmarks/lbann_models.py [layers] [values] [resnet]
+"""
+
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from measure import ONNXFERRY, Measurement, measure, print_header, print_row, python
+from resnet50 import compare_latency
+
+PARSE_ONLY = python("import sys; sys.path.insert(0, sys.argv[1]); import protobuf_baseline as p; p.parse(sys.argv[2])")
+# Operators that become one node, and some that become several.
+OPERATORS = ["Tanh", "Abs", "Sigmoid", "Scale", "Square", "AddConstant", "Softplus", "Rsqrt", "Cos", "Negative"]
+INPUT = '  layer {\n    name: "layer0"\n    children: "layer1"\n    input {\n      data_field: "samples"\n    }\n  }\n'
+
+
+def operator_layer(index: int, operator: str, last: bool) -> str:
+    """A layer as LBANN's Python front end writes it."""
+    children = "" if last else f'    children: "layer{index + 1}"\n'
+    constant = "            constant: 0.5\n" if operator in ("Scale", "AddConstant") else ""
+    return (
+        f'  layer {{\n    name: "layer{index}"\n    parents: "layer{index - 1}"\n{children}'
+        "    operator_layer {\n      ops {\n        parameters {\n"
+        f"          [type.googleapis.com/lbann_data.{operator}Operator] {{\n{constant}          }}\n"
+        "        }\n      }\n    }\n  }\n"
+    )
+
+
+def convert(model: Path, size: int, repeats: int) -> Measurement:
+    command = [ONNXFERRY, "from-lbann", model, "--input", f"layer0={size}", "-o", model.with_suffix(".onnx")]
+    return measure(command, repeats=repeats)
+
+
+def parse_only(model: Path) -> Measurement:
+    return measure([*PARSE_ONLY, Path(__file__).parent, model], repeats=2)
+
+
+def many_layers(folder: Path) -> bool:
+    results = {}
+    for count in (10_000, 100_000):
+        model = folder / f"{count}.prototext"
+        operators = zip(range(1, count + 1), itertools.cycle(OPERATORS))
+        layers = "".join(operator_layer(index, name, index == count) for index, name in operators)
+        model.write_text(f"model {{\n{INPUT}{layers}}}\n")
+        results[count] = convert(model, 16, repeats=2)
+        assert onnx.load(model.with_suffix(".onnx")).graph.output[0].name == f"layer{count}_0"
+    ours, small, baseline = results[100_000], results[10_000], parse_only(model)
+    ratio, time, memory = ours.seconds / baseline.seconds, ours.seconds / small.seconds, ours.peak_mb / small.peak_mb
+    work = "100,000 operator layers"
+    fast = print_row(
+        work, ours, f"`text_format.Parse`: {baseline}", f"{ratio:.2f}x the time", "under 1x", met=ratio < 1
+    )
+    scaling = f"{time:.1f}x the time, {memory:.1f}x the memory"
+    return fast & print_row(work, ours, f"10,000 layers: {small}", scaling, "at most 12x", met=max(time, memory) <= 12)
+
+
+def many_values(folder: Path) -> bool:
+    height, width = 2000, 2500
+    values = np.random.default_rng(0).normal(size=height * width).astype(np.float32)
+    model = folder / "values.prototext"
+    with model.open("w") as file:
+        file.write(
+            f'model {{\n{INPUT}  layer {{ name: "layer1" weights: "w" fully_connected {{ num_neurons: {height} }} }}\n'
+        )
+        file.write('  weights {\n    name: "w"\n    initializer {\n      value_initializer {\n')
+        file.writelines(f"        values: {value:.9g}\n" for value in values.tolist())
+        file.write("      }\n    }\n  }\n}\n")
+    ours, baseline = convert(model, width, repeats=3), parse_only(model)
+    (written,) = onnx.load(model.with_suffix(".onnx")).graph.initializer
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(written), values.reshape(width, height).T)
+    speed = baseline.seconds / ours.seconds
+    return print_row(
+        "5 million embedded values",
+        ours,
+        f"`text_format.Parse`: {baseline}",
+        f"{speed:.1f}x as fast",
+        "at least 10x",
+        met=speed >= 10,
+    )
+
+
+def resnet(folder: Path) -> bool:
+    met = True
+    for device, (ours, plain) in compare_latency(folder).items():
+        work, ratio = f"ResNet-50 in ONNX Runtime, `--device {device}`", ours / plain
+        baseline = f"plain graph: {plain * 1000:.1f} ms"
+        met &= print_row(work, f"{ours * 1000:.1f} ms", baseline, f"{ratio:.3f}x", "at most 1.05x", met=ratio <= 1.05)
+    return met
+
+
+def main(names: list[str]) -> int:
+    benchmarks = {"layers": many_layers, "values": many_values, "resnet": resnet}
+    if set(names) - set(benchmarks):
+        sys.exit(__doc__)
+    print_header()
+    with tempfile.TemporaryDirectory() as folder:
+        results = [benchmarks[name](Path(folder)) for name in names or benchmarks]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
