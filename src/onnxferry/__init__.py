@@ -11,6 +11,7 @@ from onnxferry.version import __version__
 
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
+    from onnxferry.api.check import check
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.run import run
     from onnxferry.api.save import save
@@ -19,6 +20,7 @@ __all__ = [
     "OnnxferryError",
     "__version__",
     "adapt",
+    "check",
     "from_lbann",
     "run",
     "save",
@@ -30,6 +32,7 @@ _MODULES = {
     "from_lbann": "onnxferry.api.from_lbann",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "check": "onnxferry.api.check",
 }
 
 

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, from_lbann, ops, run, terminal
+from onnxferry.cli import adapt, check, from_lbann, ops, run, terminal
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
 _COMMANDS = (
     from_lbann,
+    check,
     adapt,
     run,
     ops,
