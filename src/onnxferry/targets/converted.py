@@ -1,0 +1,30 @@
+"""A target that is reached through one of our converters, which is asked what it refuses."""
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from onnxferry.graph.opsets import STANDARD_OPS
+from onnxferry.ops.registry import Registry
+from onnxferry.targets.base import Target
+from onnxferry.version import __version__
+
+#: Takes a copy of a model, which it may change. Gives each node that cannot be converted, or None, with the reason.
+Unsupported = Callable[[ir.Model, Registry], Iterable[tuple[ir.Node | None, str]]]
+
+
+class Converted(Target):
+    lowers_custom_ops = True
+
+    def __init__(self, name: str, title: str, unsupported: Unsupported) -> None:
+        self.name, self.title, self._unsupported = name, title, unsupported
+
+    @property
+    def basis(self) -> str:
+        return f"the converter of onnxferry {__version__}, asked"
+
+    def has_op(self, domain: str, op_type: str, opset: int) -> bool:
+        return (domain, op_type) in STANDARD_OPS
+
+    def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
+        return list(self._unsupported(model, registry))
