@@ -1,0 +1,159 @@
+"""DynamicQuantizeLSTM."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scalar, scattered
+from onnxferry.ops.builtin.quantized.integer_matmul import (
+    SATURATION,
+    build_float_product,
+    dynamically_quantized,
+    float_product,
+)
+from onnxferry.ops.builtin.transformer.common import ramp, sigmoid
+from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_STATE = "[directions, batch, hidden]."
+_WEIGHT_PARAMETERS = [np.array([0.011], np.float32), np.array([0], np.int8)]
+
+LSTM = Op(
+    "com.microsoft",
+    "DynamicQuantizeLSTM",
+    doc="""An LSTM with 8-bit weights, which quantizes its input once and its hidden state at each step.
+
+    The body is a Loop. The hidden state is quantized over the whole batch, as ONNX Runtime does on one thread. On
+    several threads ONNX Runtime quantizes each thread's part of the batch by itself, and so gives other results.
+    Where a state lies on the middle of two steps, the last bits of a runtime's tanh decide which step it takes."""
+    + SATURATION,
+    inputs=[
+        Input("X", "float", "[sequence, batch, features]."),
+        Input("W", "T", "[directions, features, 4 * hidden], for the input, output, forget and cell gates."),
+        Input("R", "T", "[directions, hidden, 4 * hidden]."),
+        Input("B", "float", "[directions, 8 * hidden]: the biases of W, then those of R.", optional=True),
+        Input("sequence_lens", "int32", "Not covered: all sequences must have the full length.", optional=True),
+        Input("initial_h", "float", f"{_STATE} 0 if absent.", optional=True),
+        Input("initial_c", "float", f"{_STATE} 0 if absent.", optional=True),
+        Input("P", "float", "[directions, 3 * hidden]: the peepholes.", optional=True),
+        Input("W_scale", "float", "[directions] or [directions, 4 * hidden]."),
+        Input("W_zero_point", "T", "Shaped as `W_scale`."),
+        Input("R_scale", "float", "[directions] or [directions, 4 * hidden]."),
+        Input("R_zero_point", "T", "Shaped as `R_scale`."),
+    ],
+    outputs=[
+        Output("Y", "float", "[sequence, directions, batch, hidden].", optional=True),
+        Output("Y_h", "float", _STATE, optional=True),
+        Output("Y_c", "float", _STATE, optional=True),
+    ],
+    types={"T": BYTES},
+    attributes=[
+        Attribute("hidden_size", int, required=True),
+        Attribute("direction", str, "forward", "forward, reverse or bidirectional."),
+        Attribute("activations", list[str], doc="Only Sigmoid, Tanh, Tanh is covered."),
+        Attribute("activation_alpha", list[float], doc="Those activations do not read it."),
+        Attribute("activation_beta", list[float], doc="Those activations do not read it."),
+        Attribute("clip", float, doc="A limit on the magnitude of each gate before its activation."),
+        Attribute("input_forget", int, 0, "Only 0 is covered."),
+    ],
+    examples=[
+        Example(
+            [
+                ramp(3, 1, 4),
+                *(scattered(np.int8, 1, rows, 8, low=-64, high=63) for rows in (4, 2)),
+                *(ramp(1, 16), None, None, None, None, *_WEIGHT_PARAMETERS, *_WEIGHT_PARAMETERS),
+            ],
+            {"hidden_size": 2},
+            outputs=3,
+        )
+    ],
+)
+
+
+def _directions(node: Node, lengths: object) -> list[bool]:
+    """For each direction, whether it runs backwards."""
+    if node["direction"] not in _REVERSED:
+        node.refuse("direction", "it must be forward, reverse or bidirectional")
+    directions = _REVERSED[node["direction"]]
+    if [name.lower() for name in node["activations"] or []] not in ([], ["sigmoid", "tanh", "tanh"] * len(directions)):
+        node.refuse("activations", "only Sigmoid, Tanh, Tanh is covered")
+    if node["input_forget"]:
+        node.refuse("input_forget", "only 0 is covered")
+    if lengths is not None:
+        node.refuse("sequence_lens", "sequences of different lengths are not covered. Export without this input")
+    return directions
+
+
+@LSTM.shapes
+def _shapes(node: Node, x: TensorInfo, *others: TensorInfo) -> list[TensorInfo]:
+    state = [2 if node["direction"] == "bidirectional" else 1, x.dim(1), node["hidden_size"]]
+    return [TensorInfo(FLOAT, shape) for shape in ([x.dim(0), *state], state, state)]
+
+
+@LSTM.kernel
+def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
+    size, limit = node["hidden_size"], np.inf if node["clip"] is None else node["clip"]
+
+    def product(real: Array, weights: Array, scale: Array, zero: Array) -> Array:
+        whole, whole_scale, whole_zero = dynamically_quantized(real)
+        return float_product(whole, weights, whole_scale, scale, whole_zero, zero, None)
+
+    results = []
+    for direction, backwards in enumerate(_directions(node, inputs[3])):
+        w, r, bias, _, h, c, peepholes, *parameters = (each if each is None else each[direction] for each in inputs)
+        h, c = (np.zeros((x.shape[1], size), np.float32) if state is None else state for state in (h, c))
+        peep_i, peep_o, peep_f = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
+        driven = product(x, w, *parameters[:2]) + (0 if bias is None else bias.reshape(2, -1).sum(0))
+        y = np.zeros((len(x), *h.shape), np.float32)
+        for time in range(len(x))[:: -1 if backwards else 1]:
+            i, o, f, g = np.split(driven[time] + product(h, r, *parameters[2:]), 4, 1)
+            i, f, g = (gate.clip(-limit, limit) for gate in (i + peep_i * c, f + peep_f * c, g))
+            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+            y[time] = h = sigmoid((o + peep_o * c).clip(-limit, limit)) * np.tanh(c)
+        results.append((y, h, c))
+    return [np.stack(parts, axis) for parts, axis in zip(zip(*results, strict=True), (1, 0, 0), strict=True)]
+
+
+@LSTM.body
+def _body(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> list[ir.Value]:
+    results = []
+    for direction, backwards in enumerate(_directions(node, inputs[3])):
+        own = [each if each is None else b.Gather(each, b.constant(direction, INT64)) for each in inputs]
+        y, h, c = _one_direction(b, node, _flipped(b, x) if backwards else x, *own)
+        results.append((_flipped(b, y) if backwards else y, h, c))
+    outputs = zip(zip(*results, strict=True), (1, 0, 0), strict=True)
+    return [b.Concat(*(b.Unsqueeze(part, axes=[axis]) for part in parts), axis=axis) for parts, axis in outputs]
+
+
+def _flipped(b: Body, sequence: ir.Value) -> ir.Value:
+    return b.Slice(sequence, [-1], [-(2**63) + 1], [0], [-1])
+
+
+def _one_direction(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    w, r, bias, _, first_h, first_c, peepholes, *parameters = inputs
+    size = node["hidden_size"]
+    peeps = None if peepholes is None else b.split(peepholes, [size] * 3)
+
+    def product(real: ir.Value, weights: ir.Value, scale: ir.Value, zero: ir.Value) -> ir.Value:
+        whole, whole_scale, whole_zero = b.outputs("DynamicQuantizeLinear", 3, real)
+        return build_float_product(b, whole, weights, whole_scale, scale, whole_zero, zero, None)
+
+    def limited(gate: ir.Value) -> ir.Value:
+        return gate if node["clip"] is None else b.Clip(gate, -node["clip"], node["clip"])
+
+    def opening(gate: ir.Value, place: int, c: ir.Value) -> ir.Value:
+        return b.Sigmoid(limited(gate if peeps is None else b.Add(gate, b.Mul(peeps[place], c))))
+
+    def step(time: ir.Value, h: ir.Value, c: ir.Value) -> list[ir.Value]:
+        i, o, f, g = b.split(b.Add(b.Gather(driven, time), product(h, r, *parameters[2:])), [size] * 4, axis=1)
+        c = b.Add(b.Mul(opening(f, 2, c), c), b.Mul(opening(i, 0, c), b.Tanh(limited(g))))
+        h = b.Mul(opening(o, 1, c), b.Tanh(c))
+        return [h, c, h]
+
+    driven = product(x, w, *parameters[:2])
+    if bias is not None:
+        driven = b.Add(driven, b.Add(*b.split(bias, [4 * size] * 2)))
+    shape = b.ints(b.dim(x, 1), size)
+    states = [b.Expand(np.float32(0), shape) if state is None else state for state in (first_h, first_c)]
+    h, c, y = b.loop(scalar(b, b.dim(x, 0)), states, step)
+    return y, h, c

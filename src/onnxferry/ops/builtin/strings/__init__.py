@@ -1,0 +1,1 @@
+"""The string ops of onnxruntime-extensions, which tf2onnx emits."""

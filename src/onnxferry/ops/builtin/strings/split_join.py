@@ -1,0 +1,150 @@
+"""StringSplit and StringJoin."""
+
+import re
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, only, texts
+from onnxferry.ops.definition import Array, Example, Input, Node, Op, Output, TensorInfo
+
+_INT64 = ir.DataType.INT64
+_LONGEST_UNROLLED = 32
+
+SPLIT = Op(
+    CONTRIB,
+    "StringSplit",
+    doc="""Splits each string into words, and gives them as a sparse matrix with a row for each string.
+
+    An empty string has no words. The body needs opset 20, and covers a constant separator of one ASCII character.
+    """,
+    inputs=[
+        Input("input", "string", "[strings]."),
+        Input("separator", "string", "One string, each byte of which separates. If empty, each byte is a word."),
+        Input("skip_empty", "bool", "One value: whether to leave empty words out."),
+    ],
+    outputs=[
+        Output("indices", "int64", "[words, 2]: the string of each word, and its place there."),
+        Output("values", "string", "[words]."),
+        Output("shape", "int64", "The number of strings, and the most words that one has."),
+    ],
+    examples=[
+        Example(
+            [texts("a  b", "", "c"), texts(" "), np.array([True])],
+            constants=["separator"],
+            outputs=[np.array([[0, 0], [0, 1], [2, 0]]), texts("a", "b", "c"), np.array([3, 2])],
+        )
+    ],
+)
+JOIN = Op(
+    CONTRIB,
+    "StringJoin",
+    doc=f"""Joins strings along an axis, with a separator between them.
+
+    The body needs opset 20 and a constant axis. It is a Loop unless the model fixes the size of that axis at
+    {_LONGEST_UNROLLED} or less.
+    """,
+    inputs=[
+        Input("input", "string"),
+        Input("separator", "string", "One string."),
+        Input("axis", "int64", "One number, not negative."),
+    ],
+    outputs=[Output("output", "string", "Shaped as the input without that axis, or [1] if no axis would be left.")],
+    examples=[
+        Example(
+            [texts(["a", "b"], ["c", ""]), texts(", "), np.array([0])],
+            constants=["axis"],
+            outputs=[texts("a, c", "b, ")],
+        )
+    ],
+)
+
+
+@SPLIT.shapes
+def _split_shapes(node: Node, *inputs: TensorInfo) -> list[TensorInfo]:
+    return [TensorInfo(None, [None, 2]), TensorInfo(None, [None]), TensorInfo(None, [2])]
+
+
+@SPLIT.kernel
+def _split_kernel(node: Node, x: Array, separator: Array, skip_empty: Array) -> list[Array]:
+    if x.ndim != 1:
+        node.refuse("input", f"it must have one axis, not {x.ndim}")
+    marks, skips = only(node, "separator", separator).encode(), only(node, "skip_empty", skip_empty)
+    rows = []
+    for data in (text.encode() for text in x):
+        words = re.split(b"[%s]" % re.escape(marks), data) if marks else [bytes([byte]) for byte in data]
+        rows.append([decoded(node, "separator", word) for word in words if data and (word or not skips)])
+    indices = np.array([(row, place) for row, words in enumerate(rows) for place in range(len(words))], np.int64)
+    shape = np.array([len(rows), max(map(len, rows), default=0)], np.int64)
+    return [indices.reshape(-1, 2), texts(*(word for words in rows for word in words)), shape]
+
+
+@SPLIT.body
+def _split_body(b: Body, node: Node, x: ir.Value, separator: ir.Value, skip_empty: ir.Value) -> list[ir.Value]:
+    fixed = b.value(separator)
+    if fixed is None or len((mark := only(node, "separator", fixed)).encode()) != 1:
+        node.refuse("separator", "standard ops cover only a constant separator of one ASCII character")
+    nothing = b.Constant(value_string="")
+    # One more string keeps the matrix of words from being empty, which runtimes handle differently.
+    padded = b.Concat(x, b.Constant(value_strings=["-"]), axis=0)
+    words, counts = b.outputs("StringSplit", 2, padded, delimiter=mark)
+    words, counts = b.Slice(words, [0], [-1]), b.Slice(counts, [0], [-1])
+    counts = b.Unsqueeze(b.Where(b.Equal(x, nothing), 0, counts), axes=[1])
+    exists = b.Less(b.Range(np.int64(0), b.Squeeze(b.dim(words, 1), axes=[0]), 1), counts)
+    kept = b.And(exists, b.Not(b.And(b.Equal(words, nothing), skip_empty)))
+    sources = b.Transpose(b.NonZero(kept), perm=[1, 0])
+    places = b.GatherND(b.CumSum(b.cast(kept, _INT64), np.int64(1)), sources)
+    indices = b.Concat(b.Slice(sources, [0], [1], [1]), b.Unsqueeze(b.Sub(places, 1), axes=[1]), axis=1)
+    longest = b.ReduceMax(b.Concat(places, [0], axis=0), axes=[0])
+    return [indices, b.GatherND(words, sources), b.Concat(b.Shape(x), longest, axis=0)]
+
+
+def _axis(node: Node, axis: Array, rank: int) -> int:
+    number = int(only(node, "axis", axis))
+    if rank and not 0 <= number < rank:
+        node.refuse("axis", f"it is {number}, but the input has rank {rank}")
+    return number if rank else 0
+
+
+@JOIN.shapes
+def _join_shapes(node: Node, x: TensorInfo, separator: TensorInfo, axis: TensorInfo) -> TensorInfo:
+    if x.shape is None or len(x.shape) < 2:
+        return x.with_shape(None if x.shape is None else [1])
+    if axis.value is None:
+        return x.with_shape([None] * (len(x.shape) - 1))
+    joined = _axis(node, axis.value, len(x.shape))
+    return x.with_shape([size for place, size in enumerate(x.shape) if place != joined])
+
+
+@JOIN.kernel
+def _join_kernel(node: Node, x: Array, separator: Array, axis: Array) -> Array:
+    rows = np.atleast_2d(np.moveaxis(np.atleast_1d(x), _axis(node, axis, x.ndim), -1))
+    between = only(node, "separator", separator)
+    return texts(*(between.join(rows[place]) for place in np.ndindex(*rows.shape[:-1]))).reshape(rows.shape[:-1])
+
+
+@JOIN.body
+def _join_body(b: Body, node: Node, x: ir.Value, separator: ir.Value, axis: ir.Value) -> ir.Value:
+    fixed = b.value(axis)
+    if fixed is None:
+        node.refuse("axis", "standard ops cover only a constant axis")
+    along, separator = _axis(node, fixed, b.rank(x)), b.Reshape(separator, [])
+    if b.rank(x) < 2:
+        x = b.Unsqueeze(x, axes=list(range(b.rank(x), 2)))
+    # ONNX Runtime's Gather loses strings unless it gathers along the last axis.
+    others = [other for other in range(b.rank(x)) if other != along]
+    x = b.Transpose(x, perm=[*others, along])
+    size = b.size(x, -1)
+    if size and size <= _LONGEST_UNROLLED:
+        result = b.Gather(x, np.int64(0), axis=-1)
+        for place in range(1, size):
+            result = b.StringConcat(b.StringConcat(result, separator), b.Gather(x, np.int64(place), axis=-1))
+        return result
+
+    def append(place: ir.Value, joined: ir.Value, between: ir.Value) -> list[ir.Value]:
+        return [b.StringConcat(b.StringConcat(joined, between), b.Gather(x, place, axis=-1)), separator]
+
+    nothing = b.Constant(value_string="")
+    start = b.Expand(nothing, b.ints(*(b.dim(x, other) for other in range(len(others)))))
+    return b.loop(b.Squeeze(b.dim(x, -1), axes=[0]), [start, nothing], append)[0]

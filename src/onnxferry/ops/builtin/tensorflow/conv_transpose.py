@@ -1,0 +1,108 @@
+"""ConvTransposeWithDynamicPads."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.definition import Array, Attribute, Dim, Example, Input, Node, Op, Output, TensorInfo
+
+_X, _W = np.sin(np.arange(24, dtype=np.float32)).reshape(1, 2, 3, 4), np.cos(np.arange(54, dtype=np.float32))
+
+CONV_TRANSPOSE = Op(
+    "com.microsoft",
+    "ConvTransposeWithDynamicPads",
+    doc="ConvTranspose, with its pads as an input and not an attribute.",
+    inputs=[
+        Input("X", "T", "[N, C, ...]."),
+        Input("W", "T", "[C, M / group, ...]."),
+        Input("Pads", "int64", "What to cut from the result: all the beginnings, then all the ends.", optional=True),
+        Input("B", "T", "[M].", optional=True),
+    ],
+    outputs=[Output("Y", "T", "[N, M, ...].")],
+    types={"T": ("float", "float16", "double")},
+    attributes=[
+        Attribute("auto_pad", str, "NOTSET", "SAME_UPPER and SAME_LOWER take the place of `Pads`. VALID does not."),
+        Attribute("dilations", list[int], doc="1 if absent."),
+        Attribute("group", int, 1),
+        Attribute("kernel_shape", list[int], doc="That of W."),
+        Attribute("output_padding", list[int], doc="What to add to the end of each axis. 0 if absent."),
+        Attribute("strides", list[int], doc="1 if absent."),
+    ],
+    examples=[Example([_X, _W.reshape(2, 3, 3, 3), np.array([1, 0, 0, 2]), _W[:3]], {"strides": [2, 2]})],
+)
+
+
+def _is_same(node: Node) -> bool:
+    if node["auto_pad"] not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+    return bool(node["auto_pad"].startswith("SAME"))
+
+
+def _along(node: Node, name: str, axis: int) -> int:
+    return int(node[name][axis]) if node[name] else int(name != "output_padding")
+
+
+def _extent(node: Node, axis: int, size: int, kernel: int, pads: Array | None) -> tuple[int, int, int]:
+    """The size of an axis of the uncut result, and how much is cut from its beginning and its end."""
+    stride = _along(node, "strides", axis)
+    full = (size - 1) * stride + (kernel - 1) * _along(node, "dilations", axis) + 1
+    full += _along(node, "output_padding", axis)
+    if _is_same(node):
+        total = max(full - size * stride, 0)
+        before = (total + (node["auto_pad"] == "SAME_LOWER")) // 2
+        return full, before, total - before
+    return (full, 0, 0) if pads is None else (full, int(pads[axis]), int(pads[len(pads) // 2 + axis]))
+
+
+@CONV_TRANSPOSE.shapes
+def _shapes(node: Node, x: TensorInfo, w: TensorInfo, pads: TensorInfo | None, bias: TensorInfo) -> TensorInfo:
+    known = x.shape or w.shape
+    if known is None:
+        return TensorInfo(x.dtype)
+    maps = w.dim(1)
+    shape: list[Dim] = [x.dim(0), maps * node["group"] if isinstance(maps, int) else None]
+    for axis in range(len(known) - 2):
+        size, kernel = x.dim(2 + axis), w.dim(2 + axis)
+        if isinstance(size, int) and isinstance(kernel, int) and (pads is None or pads.value is not None):
+            full, before, after = _extent(node, axis, size, kernel, None if pads is None else pads.value)
+            shape.append(full - before - after)
+        else:
+            shape.append(None)
+    return x.with_shape(shape)
+
+
+@CONV_TRANSPOSE.kernel
+def _kernel(node: Node, x: Array, w: Array, pads: Array | None, bias: Array | None) -> Array:
+    image, groups = x.shape[2:], node["group"]
+    if pads is not None and (pads.shape != (2 * len(image),) or (pads < 0).any()):
+        node.refuse("Pads", f"it must be {2 * len(image)} numbers, none negative")
+    extents = [_extent(node, axis, size, w.shape[2 + axis], pads) for axis, size in enumerate(image)]
+    result = np.zeros((len(x), groups * w.shape[1], *(full for full, _, _ in extents)))
+    grouped = x.astype(np.float64).reshape(len(x), groups, len(w) // groups, -1)
+    for place in np.ndindex(*w.shape[2:]):
+        window = []
+        for axis, (size, offset) in enumerate(zip(image, place, strict=True)):
+            start, stride = offset * _along(node, "dilations", axis), _along(node, "strides", axis)
+            window.append(slice(start, start + (size - 1) * stride + 1, stride))
+        taps = w[:, :, *place].reshape(groups, -1, w.shape[1]).swapaxes(1, 2)
+        result[:, :, *window] += (taps @ grouped).reshape(*result.shape[:2], *image)
+    result = result[:, :, *(slice(before, full - after) for full, before, after in extents)]
+    return np.asarray(result if bias is None else result + bias.reshape(-1, *[1] * len(image)), x.dtype)
+
+
+@CONV_TRANSPOSE.body
+def _body(b: Body, node: Node, x: ir.Value, w: ir.Value, pads: ir.Value | None, bias: ir.Value | None) -> ir.Value:
+    attributes = {name: value for name, value in node.attributes.items() if name != "auto_pad"}
+    if not _is_same(node) and (pads is None or b.is_constant(pads)):
+        return b.ConvTranspose(x, w, bias, pads=b.value(pads), **attributes)
+    full, rank = b.ConvTranspose(x, w, bias, **attributes), b.rank(w if x.shape is None else x) - 2
+    sizes = b.Slice(b.Shape(full), [2], [2 + rank])
+    if pads is None or _is_same(node):
+        # Runtimes disagree on ConvTranspose's own auto_pad where a stride is larger than the kernel.
+        wanted = b.Mul(b.Slice(b.Shape(x), [2], [2 + rank]), node["strides"] or [1])
+        total = b.Max(b.Sub(sizes, wanted), 0)
+        before = b.Div(b.Add(total, int(node["auto_pad"] == "SAME_LOWER")), 2)
+        after = b.Sub(total, before)
+    else:
+        before, after = b.split(pads, [rank, rank])
+    return b.Slice(full, before, b.Sub(sizes, after), list(range(2, 2 + rank)))

@@ -1,0 +1,1 @@
+"""Ops of TensorRT, mmdeploy and mmcv that detectors hold."""

@@ -1,0 +1,64 @@
+"""Quantized attention, embeddings and LSTM against ONNX Runtime's kernels."""
+
+import numpy as np
+import pytest
+
+from onnxferry.ops.builtin.quantized.lstm import LSTM
+from onnxferry.ops.builtin.quantized.transformer import ATTENTION, EMBED
+from onnxferry.ops.definition import FormError
+from tests.ops.builtin.quantized_support import form, integers, normal, pick, scale, seeded, weights
+from tests.ops.support import check, lowered
+
+
+def test_attention():
+    for rng in seeded(25):
+        batch, length, heads, earlier = pick(rng, 1, 3), pick(rng, 1, 4), pick(rng, 1, 2), pick(rng, 0, 0, 3)
+        w, w_scale, w_zero = weights(rng, pick(rng, np.uint8, np.int8), 6, 12 * heads)
+        total = earlier + length
+        lengths, flags = rng.integers(1, total + 1, batch, np.int32), rng.integers(0, 2, (batch, total), np.int32)
+        flags[:, 0] = 1
+        inputs = [integers(rng, np.uint8, batch, length, 6), w, normal(rng, 12 * heads), scale(rng, unit=2e-4), w_scale]
+        inputs += [pick(rng, None, lengths, flags), pick(rng, None, integers(rng, np.uint8)), pick(rng, None, w_zero)]
+        inputs += [normal(rng, 2, batch, heads, earlier, 4) if earlier else None]
+        attributes = {"num_heads": heads, "unidirectional": pick(rng, 0, 1), "scale": pick(rng, None, 0.1)}
+        data = [place for place in (0, 5, 8) if inputs[place] is not None]
+        check(ATTENTION, inputs, attributes, outputs=2 if earlier else 1, **form(rng, ATTENTION, inputs, data))
+
+
+def test_embedding():
+    for rng in seeded(15):
+        dtype, ids = pick(rng, np.uint8, np.int8), rng.integers(0, 7, (2, pick(rng, 1, 5)), np.int32)
+        inputs = [ids, ids % 2, *(integers(rng, dtype, *shape) for shape in [(7, 8), (6, 8), (2, 8), (8,), (8,)])]
+        inputs += [pick(rng, None, np.minimum(ids, 1)), *(scale(rng, unit=0.003) for _ in range(5))]
+        inputs += [integers(rng, dtype) for _ in range(5)]
+        if rng.random() < 0.4:
+            inputs[1] = inputs[4] = inputs[10] = inputs[15] = None
+        check(EMBED, inputs, {"epsilon": pick(rng, None, 0.01)}, **form(rng, EMBED, inputs))
+
+
+def test_lstm():
+    for rng in seeded(20):
+        direction, dtype = pick(rng, "forward", "reverse", "bidirectional"), pick(rng, np.uint8, np.int8)
+        count, batch, size = 1 + (direction == "bidirectional"), pick(rng, 1, 3), pick(rng, 2, 5)
+        inputs = [
+            normal(rng, 4, batch, 3),
+            *(integers(rng, dtype, count, rows, 4 * size, bits=7) for rows in (3, size)),
+        ]
+        inputs += [pick(rng, None, normal(rng, count, 8 * size)), None]
+        inputs += [pick(rng, None, normal(rng, count, *shape)) for shape in [(batch, size), (batch, size), (3 * size,)]]
+        for shape in [pick(rng, (count,), (count, 4 * size))] * 2:
+            inputs += [scale(rng, *shape, unit=0.002), np.full(shape, 0 if dtype == np.int8 else 128, dtype)]
+        attributes = {"hidden_size": size, "direction": direction, "clip": pick(rng, None, None, 0.7)}
+        outputs = pick(rng, 3, [False, True])
+        check(LSTM, inputs, attributes, outputs=outputs, **form(rng, LSTM, inputs))
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "value"),
+    [(ATTENTION, "do_rotary", 1), (LSTM, "input_forget", 1), (LSTM, "activations", ["Relu", "Tanh", "Tanh"])],
+    ids=str,
+)
+def test_refusals(op, name, value):
+    example = op.examples[0]
+    with pytest.raises(FormError, match=f"attribute {name}="):
+        lowered(op, example.inputs, {**example.attributes, name: value}, outputs=1)
