@@ -1,4 +1,5 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from onnxferry.ops.builtin.transformer.group_query import GROUP_QUERY_ATTENTION as GQA
@@ -54,6 +55,32 @@ def test_matches_onnx_runtime(seed, phase):
     inputs, attributes = draw_case(draw, phase)
     attributes["qk_output"] = draw.one_of(0, 0, 0, 1, 2)
     check(GQA, ordered(**inputs), attributes, outputs=4 if attributes["qk_output"] else 3, **draw.form())
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("seed", range(20))
+def test_a_quantized_cache_matches_onnx_runtime(seed, bits):
+    draw = Draw([seed, bits])
+    inputs, attributes = draw_case(draw, draw.one_of("prompt", "step", "chunk"))
+    batch, count = len(inputs["query"]), attributes["kv_num_heads"]
+    head = inputs["query"].shape[2] // (attributes["num_heads"] + (0 if "key" in inputs else 2 * count))
+    outer = [batch, count, inputs["past_key"].shape[2] if "past_key" in inputs else 0]
+    stored = draw.ints(0, 255, 2, *outer, head * bits // 8, dtype=np.uint8)
+    inputs["past_key"], inputs["past_value"] = stored.view(np.int8) if bits == 8 else stored
+    mode, shape = draw.one_of(("PER_TENSOR", [1]), ("PER_CHANNEL", [1, count, 1, head]))
+    inputs["k_scale"], inputs["v_scale"] = (draw.random.uniform(2, 6, [2, *shape]) / 2**bits).astype(np.float32)
+    if mode == "PER_CHANNEL":
+        inputs["k_scale"][..., 0] = 0
+    attributes |= {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": bits}
+    check(GQA, ordered(**inputs), attributes, outputs=3, **draw.form())
+
+
+def test_a_float8_cache_is_refused():
+    inputs = [*GQA.examples[1].inputs, None, None, None, *np.ones((2, 1), np.float32)]
+    inputs[3:5] = [past.astype(ir.DataType.FLOAT8E4M3FN.numpy()) for past in inputs[3:5]]
+    attributes = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+    with pytest.raises(FormError, match="past_key"):
+        run_body(GQA, inputs, HEADS | attributes)
 
 
 @pytest.mark.parametrize("seed", range(10))

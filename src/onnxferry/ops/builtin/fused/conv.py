@@ -92,7 +92,8 @@ def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Arr
     result = np.zeros((len(x), *filters.shape[:2], sizes.prod()), padded.dtype)
     for tap in np.ndindex(weights.shape[2:]):
         starts = np.array(tap) * dilations
-        window = padded[(..., *map(slice, starts, starts + (sizes - 1) * strides + 1, strides))]
+        reads: list[slice] = [*map(slice, starts, starts + (sizes - 1) * strides + 1, strides)]
+        window = padded[:, :, *reads]
         result += filters[(..., *tap)] @ window.reshape(len(x), groups, weights.shape[1], sizes.prod())
     result = result.reshape(len(x), len(weights), *sizes)
     return result if bias is None else np.asarray(result + wide(bias).reshape(-1, *[1] * axes))

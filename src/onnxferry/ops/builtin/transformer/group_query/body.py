@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer import heads, rotary
 from onnxferry.ops.builtin.transformer.common import FLOAT, INT64, LOWEST, count_to, widen
-from onnxferry.ops.builtin.transformer.group_query import declaration
+from onnxferry.ops.builtin.transformer.group_query import coding, declaration
 from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize
 from onnxferry.ops.definition import Node
 
@@ -44,10 +44,13 @@ class _Rows:
 def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     given = Inputs(*inputs)
     declaration.check_form(node, given)
+    declaration.check_cache(node, b.dtype(given.query), None if given.past_key is None else given.past_key.dtype)
     dtype, rows = b.dtype(given.query), _Rows(b, given)
     query, key, value = _embedded(b, node, given, rows)
-    caches = _caches(b, node, rows, [given.past_key, given.past_value], [key, value])
-    keys, values = (widen(b, b.Slice(cache, [0], rows.total, [2])) for cache in caches)
+    news = [coding.encode(b, node, key, given.k_scale), coding.encode(b, node, value, given.v_scale)]
+    caches = _caches(b, node, rows, [given.past_key, given.past_value], news)
+    keys = coding.decode(b, node, b.Slice(caches[0], [0], rows.total, [2]), given.k_scale)
+    values = coding.decode(b, node, b.Slice(caches[1], [0], rows.total, [2]), given.v_scale)
 
     def regrouped(x: ir.Value, count: int, last: int | ir.Value) -> ir.Value:
         """Stacks the rows of heads that share keys, or parts them again, so that keys need no copy for each head."""

@@ -3,9 +3,11 @@
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxferry.ops.builtin.transformer import core, heads
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp
+from onnxferry.ops.builtin.transformer.group_query import coding
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _T = TypeVar("_T")
@@ -25,7 +27,8 @@ GROUP_QUERY_ATTENTION = Op(
     The scores are scaled, capped, and given `attention_bias`, in that order. A query that sees no key gives zeros.
     `local_window_size` counts the query's own position, as ONNX Runtime 1.32 does; early releases saw one key more.
 
-    A quantized cache and `sliding_window_cache` are refused.
+    A quantized cache holds `round(x / scale)`: as int8, or with 8 added in the halves of a uint8, the low half first.
+    Queries see the new keys and values as they are stored. A float8 cache and `sliding_window_cache` are refused.
     """,
     inputs=[
         Input("query", "T", "(batch, sequence, heads * head), or queries, keys and values side by side."),
@@ -40,8 +43,8 @@ GROUP_QUERY_ATTENTION = Op(
         Input("position_ids", "int64", "(batch, sequence). A first prompt counts on from the first.", optional=True),
         core.ATTENTION_BIAS,
         Input("head_sink", "T", "For each head, one more score in the softmax, with no value.", optional=True),
-        Input("k_scale", "float", "For a quantized cache.", optional=True),
-        Input("v_scale", "float", "For a quantized cache.", optional=True),
+        Input("k_scale", "float", "For a quantized cache: one number, or (kv heads * head).", optional=True),
+        Input("v_scale", "float", "The same for the values.", optional=True),
         Input("q_norm_weight", "T", "Scales an RMS norm of each query before it turns: (head).", optional=True),
         Input("k_norm_weight", "T", "The same for each new key.", optional=True),
         Input("query_seqlens", "int32", "How many of each row's tokens are not padding: (batch).", optional=True),
@@ -68,9 +71,9 @@ GROUP_QUERY_ATTENTION = Op(
         Attribute("q_norm_epsilon", float, None, "Replaces it for the queries."),
         Attribute("k_norm_epsilon", float, None, "Replaces it for the keys."),
         Attribute("sliding_window_cache", int, 0, "Must be 0."),
-        Attribute("k_quant_type", str, "NONE", "Must be NONE."),
-        Attribute("v_quant_type", str, "NONE", "Must be NONE."),
-        Attribute("kv_cache_bit_width", int, 0, "For a quantized cache."),
+        Attribute("k_quant_type", str, "NONE", "NONE, PER_TENSOR or PER_CHANNEL."),
+        Attribute("v_quant_type", str, "NONE", "Must be the same."),
+        Attribute("kv_cache_bit_width", int, 0, "8 or 4, for a quantized cache."),
     ],
     examples=[
         Example(
@@ -112,9 +115,11 @@ class Inputs(NamedTuple, Generic[_T]):
 
 
 def check_form(node: Node, given: Inputs[_T]) -> None:
-    for name in ("k_quant_type", "v_quant_type"):
-        if node[name].upper() != "NONE":
-            node.refuse(name, "a quantized cache is not covered. Export the model with a floating-point cache")
+    modes = [node[name].upper() for name in ("k_quant_type", "v_quant_type")]
+    if modes[0] != modes[1] or modes[0] not in ("NONE", "PER_TENSOR", "PER_CHANNEL"):
+        node.refuse("k_quant_type", "it must be NONE, PER_TENSOR or PER_CHANNEL, and the same as v_quant_type")
+    if coding.is_quantized(node) and (given.k_scale is None or given.v_scale is None or given.past_key is None):
+        node.refuse("k_quant_type", "it needs k_scale, v_scale and a past")
     if node["sliding_window_cache"]:
         node.refuse("sliding_window_cache", "it is not covered. Export the model with a cache of full length")
     if node["kv_num_heads"] < 1 or node["num_heads"] % node["kv_num_heads"]:
@@ -130,6 +135,14 @@ def check_form(node: Node, given: Inputs[_T]) -> None:
             node.refuse(f"input {first}", f"it and {second} must be given together")
     if node["do_rotary"] == 1 and given.cos_cache is None:
         node.refuse("do_rotary", "it needs cos_cache and sin_cache")
+
+
+def check_cache(node: Node, query_type: ir.DataType, cache_type: ir.DataType | None) -> None:
+    wanted = coding.STORAGE.get(node["kv_cache_bit_width"]) if coding.is_quantized(node) else query_type
+    if wanted is None:
+        node.refuse("kv_cache_bit_width", "it must be 8 or 4")
+    if cache_type not in (None, wanted):
+        node.refuse("input past_key", f"only a cache of type {wanted.name.lower()} is covered with these attributes")
 
 
 def norm_epsilon(node: Node, letter: str) -> float:

@@ -1,10 +1,11 @@
 """GroupQueryAttention in NumPy."""
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxferry.ops.builtin.transformer import heads
 from onnxferry.ops.builtin.transformer.common import LOWEST, wide
-from onnxferry.ops.builtin.transformer.group_query import declaration
+from onnxferry.ops.builtin.transformer.group_query import coding, declaration
 from onnxferry.ops.builtin.transformer.normalize import standardize_array
 from onnxferry.ops.builtin.transformer.rotary import rotate_array
 from onnxferry.ops.definition import Array, Node
@@ -16,6 +17,8 @@ Inputs = declaration.Inputs[Array]
 def _kernel(node: Node, *inputs: Array) -> list[Array]:
     given = Inputs(*inputs)
     declaration.check_form(node, given)
+    stored = None if given.past_key is None else ir.DataType.from_numpy(given.past_key.dtype)
+    declaration.check_cache(node, ir.DataType.from_numpy(given.query.dtype), stored)
     length, total = given.query.shape[1], given.total_sequence_length.item()
     lengths = given.seqlens_k.reshape(-1).astype(np.int64) + 1
     prompt = length == total and given.query_seqlens is None
@@ -24,8 +27,12 @@ def _kernel(node: Node, *inputs: Array) -> list[Array]:
         node.refuse("input seqlens_k", f"it does not fit {length} new tokens and a total_sequence_length of {total}")
     places = starts[:, None] + np.arange(length)
     query, key, value = _embedded(node, given, places, lengths, prompt)
+    key, value = coding.encode_array(node, key, given.k_scale), coding.encode_array(node, value, given.v_scale)
     caches = [_cache(given, *pair, starts, lengths) for pair in [(given.past_key, key), (given.past_value, value)]]
-    keys, values = (wide(cache[:, :, :total]).repeat(query.shape[1] // key.shape[1], axis=1) for cache in caches)
+    keys, values = (
+        coding.decode_array(node, cache[:, :, :total], scale).repeat(query.shape[1] // key.shape[1], axis=1)
+        for cache, scale in zip(caches, [given.k_scale, given.v_scale], strict=True)
+    )
 
     scores = heads.scaled_scores_array(node, wide(query), keys)
     if node["softcap"] > 0:

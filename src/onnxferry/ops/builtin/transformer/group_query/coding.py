@@ -1,0 +1,67 @@
+"""How keys and values are stored in the cache: as they are, as int8, or as two 4-bit numbers in a byte."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.transformer.common import END, FLOAT, wide, widen
+from onnxferry.ops.definition import Array, Node
+
+#: The type of a quantized cache, by bit width.
+STORAGE = {8: ir.DataType.INT8, 4: ir.DataType.UINT8}
+
+
+def is_quantized(node: Node) -> bool:
+    return bool(node["k_quant_type"].upper() != "NONE")
+
+
+def encode(b: Body, node: Node, x: ir.Value, scale: ir.Value | None) -> ir.Value:
+    if scale is None or not is_quantized(node):
+        return x
+    bits, scale = node["kv_cache_bit_width"], _by_head(b, node, scale)
+    # QuantizeLinear divides, and near a tie that rounds differently from ONNX Runtime's product.
+    inverse = b.Where(b.Equal(scale, 0.0), 1.0, b.Div(1.0, scale))
+    levels = b.Clip(b.Round(b.Mul(widen(b, x), inverse)), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    if bits == 4:
+        low, high = (b.Slice(b.Add(levels, 8.0), [start], [END], [3], [2]) for start in (0, 1))
+        levels = b.Add(low, b.Mul(high, 16.0))
+    return b.cast(levels, STORAGE[bits])
+
+
+def decode(b: Body, node: Node, cache: ir.Value, scale: ir.Value | None) -> ir.Value:
+    """The cache's contents as float."""
+    levels = b.cast(cache, FLOAT)
+    if scale is None or not is_quantized(node):
+        return levels
+    if node["kv_cache_bit_width"] == 4:
+        high = b.Floor(b.Div(levels, 16.0))
+        pairs = [b.Unsqueeze(part, axes=[4]) for part in (b.Sub(levels, b.Mul(high, 16.0)), high)]
+        levels = b.Sub(b.Reshape(b.Concat(*pairs, axis=4), [0, 0, 0, -1]), 8.0)
+    return b.Mul(levels, _by_head(b, node, scale))
+
+
+def encode_array(node: Node, x: Array, scale: Array | None) -> Array:
+    if scale is None or not is_quantized(node):
+        return x
+    bits, scale = node["kv_cache_bit_width"], scale.reshape(_layout(node))
+    levels = np.rint(wide(x) * np.where(scale == 0, 1, 1 / scale)).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    if bits == 8:
+        return np.asarray(levels, np.int8)
+    nibbles = (levels + 8).astype(np.uint8)
+    return np.asarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
+
+
+def decode_array(node: Node, cache: Array, scale: Array | None) -> Array:
+    if scale is None or not is_quantized(node):
+        return wide(cache)
+    if node["kv_cache_bit_width"] == 4:
+        cache = np.stack([cache & 15, cache >> 4], -1).reshape(*cache.shape[:3], -1).astype(np.int8) - 8
+    return np.asarray(cache * scale.reshape(_layout(node)))
+
+
+def _layout(node: Node) -> list[int]:
+    return [node["kv_num_heads"], 1, -1] if node["k_quant_type"].upper() == "PER_CHANNEL" else [1]
+
+
+def _by_head(b: Body, node: Node, scale: ir.Value) -> ir.Value:
+    return b.Reshape(scale, _layout(node))
