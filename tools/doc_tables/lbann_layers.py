@@ -19,7 +19,8 @@ INTRODUCTION = """\
 what a real LBANN computed on a CPU. The others follow LBANN's source, and are tested against NumPy alone.
 No GPU build of LBANN has been run.
 
-The ONNX ops are those of the usual forms in single precision. Ops that only reshape, cast or fetch a size are not listed.
+The ONNX ops are those of the usual forms in single precision.
+Ops that only reshape, cast or fetch a size are not listed.
 """
 PLUMBING = {"Cast", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"}
 

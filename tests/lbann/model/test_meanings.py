@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ def layers(text, release=None):
 def test_own_edges_come_first_then_those_that_others_declare():
     found = layers(
         """layer { name: "late" parents: "s" relu {} } layer { name: "s" children: "first" slice {} }
-        layer { name: "first" children: "z" relu {} } layer { name: "z" parents: "late late" sum {} } layer { relu {} }"""
+        layer { name: "first" children: "z" relu {} } layer { name: "z" parents: "late late" sum {} }
+        layer { relu {} }"""
     )
     assert [str(tensor) for name in ("first", "late") for tensor in found[name].inputs] == ["s_0", "s_1"]
     assert found["z"].parents == ["late", "first"]
@@ -175,8 +177,8 @@ FIELDS = ROOT.parent / "shared/lbann/fields.tsv"
 def test_the_schema_has_every_field_of_every_release_with_its_number():
     table = {}
     with FIELDS.open() as file:
-        for row in csv.DictReader(file, delimiter="\t"):
-            table.setdefault(row.pop("message"), {})[row.pop("field")] = list(row.values())
+        for message, field_name, *cells in csv.reader(file, delimiter="\t"):
+            table.setdefault(message, {})[field_name] = cells
     pending = [("Layer", LayerMessage), ("Weights", experiment_messages.WeightsMessage)]
     pending += OperatorParameters.TYPES.items()
     checked = 0
@@ -195,5 +197,5 @@ def test_the_schema_has_every_field_of_every_release_with_its_number():
                 and field.item is not Ignored
                 and field_name not in ("cutout", "parameters")
             ):
-                pending.append((next(cell for cell in cells if cell not in "-").split(":")[1].split()[-1], field.item))
+                pending.append((re.split("[: ]", max(cells))[-1], field.item))
     assert checked > 400

@@ -39,7 +39,8 @@ def test_plain_syntax():
     [
         "name: 'n\\303\\251'; parents: ['a', \"b\"], freeze: t constant: < value: -5e-1f, num_neurons: [0x10, 010] >;",
         'name: "n" # }\n "\\u00e9" parents: "a b" freeze: 1 constant { value: - .5 num_neurons: "16  8" }',
-        'name\n:\n"n\\xc3\\xA9"parents:"a"parents:[]parents:["b"]freeze:True constant{value:-0.50 num_neurons:16,num_neurons:8}',
+        'name\n:\n"n\\xc3\\xA9"parents:"a"parents:[]parents:["b"]freeze:True '
+        "constant{value:-0.50 num_neurons:16,num_neurons:8}",
     ],
 )
 def test_other_spellings_read_the_same(text):

@@ -16,7 +16,8 @@ OLD_CLASSIFIER = """
   layer { name: "image" split {} }
   layer { name: "label" split {} }
   layer { name: "pool5" parents: "image" pooling { num_dims: 2 pool_dims_i: 3 pool_strides_i: 2 pool_mode: "max" } }
-  layer { name: "fc6" parents: "pool5" data_layout: "model_parallel" fully_connected { num_neurons: 4096 has_bias: true } }
+  layer { name: "fc6" parents: "pool5" data_layout: "model_parallel"
+          fully_connected { num_neurons: 4096 has_bias: true } }
   layer { name: "loss" parents: "fc6 label" cross_entropy {} }
 """
 FC = "fully_connected { num_neurons: 4 }"

@@ -100,7 +100,7 @@ class Converter:
             self._default_dtype = _DOUBLE
             return self.convert()
         model = assembly.model
-        self._warn(translation.context, assembly)
+        self._warn(translation, assembly)
         input_notes = record_preprocessing(translation.context, assembly, folded=settings.fold_preprocessing)
         weights = "left out; the parameters are inputs" if self.weights is None else self.weights.description
         model.metadata_props.update({"lbann.device": self.device, "lbann.weights": weights})
@@ -131,8 +131,8 @@ class Converter:
             if declared.get(parameter.names[0], parameter.layer).dtype is None
         )
 
-    def _warn(self, c: LayerContext, assembly: Assembly) -> None:
-        kept = set(assembly.layers)
+    def _warn(self, translation: Translation, assembly: Assembly) -> None:
+        c, kept = translation.context, set(assembly.layers)
         by_text: defaultdict[str, list[Layer]] = defaultdict(list)
         for layer in assembly.layers:
             if layer.assumption and self._assumption_matters(layer, assembly):
@@ -145,8 +145,9 @@ class Converter:
         if layers := [layer for layer in c.device_dependent if layer in kept]:
             self._say_device(layers)
         self._say_in_place(assembly)
-        if self._default_dtype == _DOUBLE or any(layer.dtype is not None and layer.dtype == _DOUBLE for layer in kept):
-            _warn_of_missing_kernels(assembly.model)
+        if doubles := {layer for layer in kept if (layer.dtype or self._default_dtype) == _DOUBLE}:
+            nodes = [node for node in assembly.model.graph if translation.layer_of.get(node) in doubles]
+            _warn_of_missing_kernels(nodes, assembly.model.opset_imports[""])
 
     def _assumption_matters(self, layer: Layer, assembly: Assembly) -> bool:
         # What an input layer's second child reads matters only if that child is kept.
@@ -193,17 +194,15 @@ def _overwriting(readers: list[Layer]) -> str:
     return f"{culprit} runs in place and overwrites {reader.parents[index]!r} before {reader.name!r} reads it{more}"
 
 
-def _warn_of_missing_kernels(model: ir.Model) -> None:
-    opset, double = model.opset_imports[""], ir.DataType.DOUBLE
-    missing = {
-        node.op_type
-        for node in model.graph
-        if not node.domain
-        and any(value is not None and value.dtype == double for value in node.inputs)
-        and not has_kernel(node.op_type, opset, double)
-    }
+def _warn_of_missing_kernels(nodes: list[ir.Node], opset: int) -> None:
+    """`nodes` are those of layers in double precision."""
+    missing = [
+        op_type
+        for op_type in sorted({node.op_type for node in nodes if not node.domain})
+        if has_kernel(op_type, opset, ir.DataType.FLOAT) and not has_kernel(op_type, opset, ir.DataType.DOUBLE)
+    ]
     if missing:
-        logger.warning(f"the model is valid, but ONNX Runtime has no double-precision {listed(sorted(missing))}.")
+        logger.warning(f"the model is valid, but ONNX Runtime has no double-precision {listed(missing)}.")
 
 
 def _marks_to_attributes(model: ir.Model) -> None:
