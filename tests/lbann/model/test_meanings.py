@@ -198,4 +198,4 @@ def test_the_schema_has_every_field_of_every_release_with_its_number():
                 and field_name not in ("cutout", "parameters")
             ):
                 pending.append((re.split("[: ]", max(cells))[-1], field.item))
-    assert checked > 400
+    assert checked > len(table["Layer"]) + len(table["Weights"])
