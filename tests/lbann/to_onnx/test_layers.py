@@ -185,3 +185,15 @@ class TestPrecision:
 def test_refusals_name_the_line_and_the_layer(body, arrays, cause, tmp_path):
     with pytest.raises(OnnxferryError, match=rf"model\.prototext:{len(arrays) + 2}: layer 'y' .*{cause}"):
         convert_layer(tmp_path, body, *arrays, no_weights=True)
+
+
+def test_half_precision_scatter_runs(tmp_path):
+    values, indices = np.array([[1, 2, 4]]), np.array([[2, 0, 2]])
+    computed = apply_layer(tmp_path, "datatype: FP16 scatter { dims: 3 }", values, indices)
+    assert computed.dtype == np.float16
+    assert computed.tolist() == [[2, 0, 5]]
+
+
+def test_double_precision_gru_warns_that_the_runtime_lacks_it(tmp_path, caplog):
+    convert_layer(tmp_path, "datatype: DOUBLE gru { hidden_size: 2 }", normal(1, 3, 2), normal(1, 2), no_weights=True)
+    assert "no double-precision GRU" in caplog.text

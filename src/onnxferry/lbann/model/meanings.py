@@ -1,12 +1,14 @@
 """Rewrites each layer's parameters into today's fields, with defaults filled in and changed meanings settled."""
 
 from collections.abc import Callable
+from datetime import date
 from typing import Any
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model import releases
 from onnxferry.lbann.model.limits import MAX_RANK
 from onnxferry.lbann.model.network import Layer
+from onnxferry.lbann.model.operator_messages import NotEqual
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.model.schema import Message
 
@@ -143,6 +145,30 @@ def _softmax(layer: Layer, params: messages.Softmax, span: Span) -> Message:
     return params.replace(floor_on_cpu=old or layer.data_layout == "model_parallel")
 
 
+def _noise(layer: Layer, params: messages.Gaussian | messages.Uniform, span: Span) -> Message:
+    if params.has("training_only"):
+        return params
+    old, new = "it gives its mean at inference", "it draws noise at inference"
+    return params.replace(training_only=_as_in_0_99(layer, span, releases.NOISE_AT_INFERENCE, old, new))
+
+
+def _not_equal(layer: Layer, params: NotEqual, span: Span) -> Message:
+    if layer.is_operator:
+        return params
+    old, new = "its GPU code gives 1 for equal entries", "its GPU code gives 0 for equal entries"
+    return params.replace(inverted_on_gpu=_as_in_0_99(layer, span, releases.GPU_NOT_EQUAL_CORRECTED, old, new))
+
+
+def _as_in_0_99(layer: Layer, span: Span, change: date, old: str, new: str) -> bool:
+    """Whether a meaning that changed between 0.99 and 0.100 is the old one. If unknown, the layer notes the guess."""
+    if (changed := span.is_after(change)) is not None:
+        return not changed
+    is_old = span.start <= releases.RELEASES["0.99"] and span.end <= releases.RELEASES["0.100"]
+    assumed, other = (f"{old}, as up to LBANN 0.99", "0.100") if is_old else (f"{new}, as from LBANN 0.100 on", "0.99")
+    layer.assumption = f"assumed that {assumed}. If not, add --lbann-version {other}"
+    return is_old
+
+
 def _per_dimension(values: tuple[int, ...], count: int, default: int) -> tuple[int, ...]:
     return values if len(values) > 1 else (values or (default,)) * count
 
@@ -165,4 +191,7 @@ _RULES: dict[str, Callable[[Layer, Any, Span], Message]] = {
     "layer_norm": _sample_norm,
     "instance_norm": _sample_norm,
     "softmax": _softmax,
+    "gaussian": _noise,
+    "uniform": _noise,
+    "not_equal": _not_equal,
 }

@@ -12,6 +12,11 @@ class WithConstant(Message):
     constant: float = wire(1)
 
 
+class NotEqual(Message):
+    # Whether the GPU code tests for equality instead.
+    inverted_on_gpu: bool = False
+
+
 class Select(Message):
     value: float = wire(1)
     constant_if_true: bool = wire(2)
@@ -38,6 +43,7 @@ OPERATORS: dict[str, type[Message]] = {
     **dict.fromkeys(_PLAIN.split(), Empty),
     **dict.fromkeys(_WITH_CONSTANT.split(), WithConstant),
     "clamp": Clamp,
+    "not_equal": NotEqual,
     "select": Select,
 }
 

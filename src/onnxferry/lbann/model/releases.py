@@ -29,6 +29,8 @@ RELEASES = {
 # The day on which each meaning changed on LBANN's main line.
 BATCH_NORM_EPSILON_DEFAULT = date(2019, 1, 17)
 TRANSFORMS = date(2019, 6, 12)
+GPU_NOT_EQUAL_CORRECTED = date(2019, 10, 1)
+NOISE_AT_INFERENCE = date(2020, 2, 6)
 BARE_INPUT_HAS_ONE_OUTPUT = date(2020, 10, 21)
 CPU_SOFTMAX_WITHOUT_FLOOR = date(2021, 2, 19)
 BIASED_VARIANCE = date(2022, 1, 10)
@@ -132,6 +134,8 @@ def _markers(experiment: Experiment) -> Iterator[Span]:
         yield Span(end=_PROCS_PER_TRAINER)
     if model.has("procs_per_trainer"):
         yield Span(start=_PROCS_PER_TRAINER)
+    if any(model.has(name) for name in ("procs_per_trainer", "block_size", "num_parallel_readers")):
+        yield Span(end=_TRAINER)
     if model.has("mini_batch_size"):
         yield Span(end=_MINI_BATCH_IN_TRAINER)
     if model.amp is not None:
@@ -183,6 +187,8 @@ def _parameter_markers(kind: str, params: Message) -> Iterator[Span]:
         yield Span(start=span_of_releases(FIRST_RELEASE[kind], "0.105").start)
     if kind == "zero" or params.has("slice_axis") or params.has("concatenation_axis"):
         yield Span(end=_AXIS_FIELDS)
+    if params.has("training_only"):
+        yield Span(start=NOISE_AT_INFERENCE)
     if params.has("io_buffer"):
         yield Span(end=BARE_INPUT_HAS_ONE_OUTPUT)
     if params.has("pooling_layer"):

@@ -199,7 +199,9 @@ def _warn_of_missing_kernels(nodes: list[ir.Node], opset: int) -> None:
     missing = [
         op_type
         for op_type in sorted({node.op_type for node in nodes if not node.domain})
-        if has_kernel(op_type, opset, ir.DataType.FLOAT) and not has_kernel(op_type, opset, ir.DataType.DOUBLE)
+        # GRU's kernel claims the type, and then fails when it runs.
+        if op_type == "GRU"
+        or (has_kernel(op_type, opset, ir.DataType.FLOAT) and not has_kernel(op_type, opset, ir.DataType.DOUBLE))
     ]
     if missing:
         logger.warning(f"the model is valid, but ONNX Runtime has no double-precision {listed(missing)}.")

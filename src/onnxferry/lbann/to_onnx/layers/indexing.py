@@ -52,7 +52,10 @@ def scatter(c: LayerContext, params: messages.Scatter, x: ir.Value, indices: ir.
     c.expect(fits and source[axis] == c.size(indices), f"values that fit {list(dims)}, with an index for each")
     index, valid = _spread_indices(c, indices, dims[axis], axis, list(source))
     zeros, values = c.for_each_sample(0.0, dims), c.Where(valid, x, 0.0)
-    return c.shaped(c.ScatterElements(zeros, index, values, axis=axis + 1, reduction="add"), dims)
+    if c.dtype == ir.DataType.FLOAT16:
+        # ONNX Runtime cannot add half-precision numbers in this op.
+        zeros, values = c.cast(zeros, ir.DataType.FLOAT), c.cast(values, ir.DataType.FLOAT)
+    return c.shaped(c.as_number(c.main("ScatterElements", zeros, index, values, axis=axis + 1, reduction="add")), dims)
 
 
 @converts(

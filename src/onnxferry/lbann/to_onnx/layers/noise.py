@@ -8,7 +8,7 @@ from onnxferry.lbann.model.schema import Empty
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.registry import converts
 
-_STAYS_RANDOM = "Random at inference, unless `training_only` or `--mean-noise`."
+_STAYS_RANDOM = "From 0.100 on, random at inference, unless `training_only` or `--mean-noise`. Before, the mean."
 
 
 @converts("gaussian", parents=0, hint="size", note=_STAYS_RANDOM)

@@ -84,7 +84,6 @@ for _kind, _constant_kind, _expression in (
     ("safe_divide", None, lambda c, x, y: _finite_or_zero(c, c.main("Div", x, y))),
     ("squared_difference", None, lambda c, x, y: _square(c, c.Sub(x, y))),
     ("equal", "equal_constant", _comparison("Equal")),
-    ("not_equal", "not_equal_constant", _not_equal),
     ("less", "less_constant", _comparison("Less")),
     ("less_equal", "less_equal_constant", _comparison("LessOrEqual")),
     ("greater", "greater_constant", _comparison("Greater")),
@@ -97,6 +96,17 @@ for _kind, _constant_kind, _expression in (
     if _constant_kind:
         _with_constant(_constant_kind, _expression)
 _with_constant("constant_subtract", lambda c, x, constant: c.Sub(constant, x))
+_with_constant("not_equal_constant", _not_equal)
+
+
+@converts("not_equal", parents=2, same_shapes=True, hint="shape", note="Inverted on a GPU up to 0.99, as in LBANN.")
+def not_equal(c: LayerContext, params: operator_messages.NotEqual, x: ir.Value, y: ir.Value) -> ir.Value:
+    if params.inverted_on_gpu:
+        c.device_dependent.append(c.layer)
+        if not c.on_cpu:
+            c.remark("up to LBANN 0.99, the GPU code gives 1 for equal entries. The model repeats that fault")
+            return c.as_number(c.main("Equal", x, y))
+    return _not_equal(c, x, y)
 
 
 @converts("clamp", hint="shape")

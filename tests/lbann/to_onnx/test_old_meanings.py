@@ -1,0 +1,47 @@
+"""Layers that computed something else up to LBANN 0.99. The expected values follow that release's source."""
+
+import numpy as np
+import pytest
+
+import onnxferry
+from tests.lbann.models import apply_layer, layer, operator, run, write_model
+
+NOISES = [
+    ('gaussian { mean: 3 stdev: 2 neuron_dims: "4" }', 3),
+    ('uniform { min: -1 max: 2 neuron_dims: "4" }', 0.5),
+]
+
+
+@pytest.mark.parametrize(("body", "mean"), NOISES)
+@pytest.mark.parametrize(
+    ("marker", "release", "is_random", "advice"),
+    [
+        ("block_size: 256", None, False, None),
+        ("procs_per_model: 0", None, False, None),
+        ("", "0.99", False, None),
+        ("", "0.100", True, None),
+        ("mini_batch_size: 8", None, False, "--lbann-version 0.100"),
+        ("", None, True, "--lbann-version 0.99"),
+    ],
+)
+def test_noise_is_its_mean_up_to_0_99(body, mean, marker, release, is_random, advice, tmp_path, caplog):
+    path = write_model(tmp_path, marker + "\n", layer("noise", "", body))
+    drawn = run(onnxferry.from_lbann(path, lbann_version=release), {"batch_size": np.array([5])})["noise_0"]
+    assert drawn.shape == (5, 4)
+    assert (drawn != mean).any() == is_random
+    assert ("random at inference" in caplog.text) == is_random
+    assert advice in caplog.text if advice else "assumed" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("release", "device", "expected"), [("0.99", "gpu", [1, 0]), ("0.99", "cpu", [0, 1]), ("0.100", "gpu", [0, 1])]
+)
+def test_not_equal_is_inverted_on_a_gpu_up_to_0_99(release, device, expected, tmp_path, caplog):
+    x, y = np.array([[1, 2]]), np.array([[1, 3]])
+    assert apply_layer(tmp_path, "not_equal {}", x, y, lbann_version=release, device=device).tolist() == [expected]
+    assert ("repeats that fault" in caplog.text) == (expected == [1, 0])
+
+
+def test_the_not_equal_operator_was_never_inverted(tmp_path):
+    x, y = np.array([[1, 2]]), np.array([[1, 3]])
+    assert apply_layer(tmp_path, operator("NotEqual"), x, y, lbann_version="0.99").tolist() == [[0, 1]]
