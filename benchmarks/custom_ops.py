@@ -17,7 +17,10 @@ import onnx
 from measure import ONNXFERRY, Measurement, measure, print_header, print_row, python
 from onnx import TensorProto, helper
 
-LOAD_AND_SAVE = "import onnx, sys; onnx.save(onnx.load(sys.argv[1]), sys.argv[2], save_as_external_data=sys.argv[3] == 'True', location='copy.data')"
+LOAD_AND_SAVE = """
+import onnx, sys
+onnx.save(onnx.load(sys.argv[1]), sys.argv[2], save_as_external_data=sys.argv[3] == "True", location="copy.data")
+"""
 WIDTH, BLOCK, LAYERS = 8192, 32, 60
 
 
@@ -27,6 +30,10 @@ def rewrite(path: Path, out: Path, *, repeats: int, external: bool) -> tuple[Mea
     copy = python(LOAD_AND_SAVE, path, path.with_name("copy.onnx"), str(external))
     baseline = measure(copy, repeats=repeats, before=lambda: path.with_name("copy.data").unlink(missing_ok=True))
     return ours, baseline
+
+
+def ratios(ours: Measurement, baseline: Measurement) -> str:
+    return f"{ours.seconds / baseline.seconds:.1f}x the time, {ours.peak_mb / baseline.peak_mb:.2f}x the memory"
 
 
 def latencies(paths: list[Path], batch: int, length: int) -> list[float]:
@@ -46,7 +53,7 @@ def sentence_model(folder: Path, scale: float) -> bool:
     for name, path in minilm.prepare(folder).items():
         out = path.with_suffix(".standard.onnx")
         ours, baseline = rewrite(path, out, repeats=3, external=False)
-        result = f"{ours.seconds / baseline.seconds:.1f}x the time, {ours.peak_mb / baseline.peak_mb:.2f}x the memory"
+        result = ratios(ours, baseline)
         print_row(f"Rewrite MiniLM, {name}", ours, f"onnx.load and save: {baseline}", result, "none", met=True)
         for batch, length in ((1, 16), (1, 128), (8, 128)):
             rewritten, original = latencies([out, path], batch, length)
@@ -90,7 +97,7 @@ def large_model(folder: Path, scale: float) -> bool:
     feeds = {"x0": np.random.default_rng(1).standard_normal((1, WIDTH), np.float32)}
     got, expected = (minilm.session(model).run(None, feeds)[0] for model in (out, path))
     error = np.abs(got - expected).max() / np.abs(expected).max()
-    result = f"{ours.seconds / baseline.seconds:.1f}x the time, {ours.peak_mb * 1e6 / size:.0%} of the weights in memory, error {error:.0e}"
+    result = f"{ratios(ours, baseline)}, error {error:.0e}"
     work, met = f"Rewrite {size / 1e9:.1f} GB of 4-bit weights", ours.peak_mb < 500 and error < 1e-4
     return print_row(work, ours, f"onnx.load and save: {baseline}", result, "500 MB at any size", met=met)
 

@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.files import PathLike
+from onnxferry.graph.loading import load_model
 from onnxferry.graph.saving import save_model
 
 
@@ -23,5 +24,5 @@ def save(
     Raises:
         OnnxferryError: Nothing was written, and any earlier file is as it was.
     """
-    model = model if isinstance(model, ir.Model) else ir.from_proto(model)
+    model = model if isinstance(model, ir.Model) else load_model(model)
     save_model(model, Path(path), check=check, external_data=external_data)

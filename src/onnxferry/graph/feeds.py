@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean
 from onnxferry.graph.arrays import Data, storable
+from onnxferry.graph.stand_ins import is_map
 
 
 def fed_inputs(model: ir.Model) -> list[ir.Value]:
@@ -22,7 +23,8 @@ def describe_type(value: ir.Value) -> str:
         words += "sequence of " if isinstance(kind, ir.SequenceType) else "optional "
         kind = kind.elem_type
     sizes = ["?" if size == ir.SymbolicDim(None) else str(size) for size in value.shape or ()]
-    name = "?" if kind is None or kind.dtype == ir.DataType.UNDEFINED else _type_name(kind.dtype.numpy())
+    known = kind is not None and not isinstance(kind, ir.OpaqueType) and kind.dtype
+    name = _type_name(known.numpy()) if known else "map" if is_map(kind) else "?"
     return words + name + ("" if value.shape is None else f"[{', '.join(sizes)}]")
 
 
@@ -38,6 +40,11 @@ def checked_feeds(model: ir.Model, given: Mapping[str, Any]) -> dict[str, Data]:
     An array must have the input's type. Python's own numbers and lists are converted to it.
     """
     inputs = {str(value.name): value for value in model.graph.inputs}
+    given = dict(given)
+    for name, value in inputs.items():
+        if is_map(value.type) and {f"{name}.keys", f"{name}.values"} <= given.keys():
+            keys, items = (np.ravel(given.pop(f"{name}.{part}")).tolist() for part in ("keys", "values"))
+            given[name] = dict(zip(keys, items, strict=True)) if len(keys) == len(items) else None
     faults = [f"it has no input {name!r}.{did_you_mean(name, inputs)}" for name in given if name not in inputs]
     feeds: dict[str, Data] = {}
     for name, value in inputs.items():
@@ -62,7 +69,7 @@ def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: lis
             faults.append(f"{name!r} must be a sequence: a list, or in a file {name}[0], {name}[1] and so on.")
             return None
         return [_fitted(f"{name}[{place}]", item, kind.elem_type, shape, faults) for place, item in enumerate(data)]
-    if kind is None:
+    if kind is None or isinstance(kind, ir.OpaqueType):
         return data if isinstance(data, list | dict) else np.asarray(data)
     if isinstance(data, list) and any(isinstance(item, np.ndarray) for item in data):
         faults.append(f"{name!r} must be one tensor, not a sequence.")

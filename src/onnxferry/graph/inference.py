@@ -57,7 +57,7 @@ def _take_over(graph: ir.Graph, proto: onnx.GraphProto) -> None:
         except (ir.serde.SerdeError, NotImplementedError):
             # onnx-ir has no type for maps.
             continue
-        if kind is not None and kind.dtype != ir.DataType.UNDEFINED:
+        if kind is not None and kind.dtype:
             value.type = kind
         if shape is not None and value.type is not None and not (value.is_graph_input() and value.shape is not None):
             value.shape = ir.Shape([None if str(size).startswith(_INVENTED) else size for size in shape])

@@ -16,6 +16,7 @@ from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.saving import note_sources, tensor_slots
 from onnxferry.graph.skimming import IN_MODEL_FILE, CutShortError, skim
+from onnxferry.graph.stand_ins import with_stand_ins
 from onnxferry.graph.tensors import StoredTensor, details, shared_copy
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
@@ -81,15 +82,15 @@ def read_proto(path: Path) -> onnx.ModelProto:
 def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
     try:
         with _quiet("onnx_ir.serde"):
-            model = ir.serde.deserialize_model(proto)
+            model = ir.serde.deserialize_model(with_stand_ins(proto))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise OnnxferryError(f"{name}: the graph is malformed: {' '.join(str(cause).split())[:300]}") from error
-    for holder in [model, *model.functions.values()]:
-        if "ai.onnx" in holder.opset_imports:
-            holder.opset_imports.setdefault("", holder.opset_imports.pop("ai.onnx"))
+    for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
+        if "ai.onnx" in imports:
+            imports.setdefault("", imports.pop("ai.onnx"))
     return model
 
 

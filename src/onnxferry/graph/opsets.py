@@ -49,9 +49,10 @@ def raise_opset(model: ir.Model, opset: int) -> bool:
         return False
     if current is not None:
         _upgrade_nodes(model, current, opset)
-    for holder in [model, *model.functions.values()]:
-        if holder is model or holder.opset_imports.get("", opset) < opset:
-            holder.opset_imports[""] = opset
+    model.opset_imports[""] = opset
+    for function in model.functions.values():
+        if function.opset_imports.get("", opset) < opset:
+            function.opset_imports[""] = opset
     raise_ir_version(model, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], True))
     return True
 

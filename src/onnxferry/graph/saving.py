@@ -15,6 +15,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output, replacing
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.stand_ins import restore_maps
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
 
 # A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
@@ -40,13 +41,13 @@ def sources_of(model: ir.Model) -> list[Path]:
 def skeleton(model: ir.Model) -> onnx.ModelProto:
     """The model without the data of its large tensors. onnx's checker and shape inference take it, at any size."""
     with collector_paused(), _large_tensors_set_aside(model):
-        return ir.serde.serialize_model(model)
+        return _serialized(model)
 
 
 def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data: bool | None = None) -> list[Path]:
     """Writes the model, and returns the files written. `external_data` None decides by size."""
     with collector_paused(), _large_tensors_set_aside(model) as tensors:
-        proto = ir.to_proto(model)
+        proto = _serialized(model)
     stubs = [(stub, tensors[int(_entry(stub, "offset"))]) for stub in _stubs(proto)] if tensors else []
     sources = [*sources_of(model), *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))]
     check_output(path, sources)
@@ -70,6 +71,12 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
                 _write_external_data(file, paths[1].name, stubs)
             drafts[0].write_bytes(proto.SerializeToString())
     return paths
+
+
+def _serialized(model: ir.Model) -> onnx.ModelProto:
+    proto = ir.serde.serialize_model(model)
+    restore_maps(proto)
+    return proto
 
 
 class _Output(io.BufferedRandom):
@@ -214,8 +221,10 @@ def _write_single_file(file: _Output, proto: onnx.ModelProto, stubs: list[tuple[
 
 def field_header(field: int, length: int) -> bytes:
     """The tag and length that come before a message or bytes field."""
-    header = [field << 3 | 2]
-    while length >= 0x80:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length])
+    header = []
+    for number in (field << 3 | 2, length):
+        while number >= 0x80:
+            header.append(number & 0x7F | 0x80)
+            number >>= 7
+        header.append(number)
+    return bytes(header)

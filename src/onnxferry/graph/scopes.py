@@ -29,7 +29,10 @@ def nodes(root: Root | Iterable[ir.Node]) -> Iterator[ir.Node]:
 
 def graphs(root: Root) -> Iterator[ir.Graph]:
     """Every graph at any depth, the root's own included, outer ones first."""
-    for top in [root.graph, *root.functions.values()] if isinstance(root, ir.Model) else [root]:
+    tops: list[ir.Graph | ir.Function] = (
+        [root.graph, *root.functions.values()] if isinstance(root, ir.Model) else [root]
+    )
+    for top in tops:
         yield top.graph if isinstance(top, ir.Function) else top
         for node in nodes(top):
             yield from (body for _, body in bodies(node))

@@ -32,7 +32,7 @@ def seeded_inputs(model: ir.Model, seed: int = 0, sizes: Mapping[str, int] | Non
             raise OnnxferryError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
     feeds = {}
     for value in inputs:
-        if value.type is None:
+        if value.dtype is None:
             raise OnnxferryError(f"input {value.name!r} has no tensor type, so none can be made up. Give the inputs.")
         random = np.random.default_rng([seed, zlib.crc32(str(value.name).encode())])
         feeds[str(value.name)] = _data(value, value.type, _shape(value, chosen), random)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.ops.definition import Array, Dim, FormError
+from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
 
 OLDEST_OPSET = 13
 # Shape inference reads constants of up to this many elements.
@@ -91,7 +91,7 @@ class Body(Builder):
 
     def dtype(self, value: ir.Value) -> ir.DataType:
         if value.dtype is None:
-            raise FormError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")
+            raise UnknownInputError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")
         return value.dtype
 
     def shape(self, value: ir.Value) -> list[Dim] | None:
@@ -101,7 +101,9 @@ class Body(Builder):
     def rank(self, value: ir.Value) -> int:
         """The rank. The node is refused if that is unknown."""
         if value.shape is None:
-            raise FormError(f"the rank of {value.name!r} is unknown. Declare its shape in the model's value_info.")
+            raise UnknownInputError(
+                f"the rank of {value.name!r} is unknown. Declare its shape in the model's value_info."
+            )
         return len(value.shape)
 
     def size(self, value: ir.Value, axis: int) -> int | None:
@@ -270,7 +272,7 @@ def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
     """Gives a Python value the type that the schema declares, so that `alpha=1` is a float."""
     if name not in schema.attributes:
         return value
-    kind = ir.AttributeType(int(schema.attributes[name].type))
+    kind = ir.AttributeType(schema.attributes[name].type.value)
     if kind == ir.AttributeType.INT:
         return int(value)
     converters: dict[ir.AttributeType, Callable[[Any], Any]] = {

@@ -61,6 +61,10 @@ class FormError(OnnxferryError):
     """A node uses its op in a way that the definition does not allow or cover. The caller adds which node."""
 
 
+class UnknownInputError(FormError):
+    """A body needs the type or rank of an input, which the model does not tell."""
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str

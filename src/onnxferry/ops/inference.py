@@ -25,7 +25,7 @@ def infer_node(op: Op, node: ir.Node) -> list[TensorInfo | None]:
         # A form that the body does not cover may still be a valid one.
         with contextlib.suppress(FormError):
             infos = _from_body(op, bound, node, OLDEST_OPSET)
-    types = calls.bound_types(op, [value and value.dtype for value in node.inputs])
+    types = calls.bound_types(op, [None if value is None else value.dtype for value in node.inputs])
     for place, info in enumerate(infos):
         if info is not None:
             parameter = calls.parameter_at(op.outputs, place)

@@ -13,10 +13,9 @@ from onnxferry.graph.tensors import shared_copy
 from onnxferry.ops.body import OLDEST_OPSET, Body
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op
+from onnxferry.ops.ort_kernels import is_known, runs_custom_node
 from onnxferry.ops.samples import input_name
 
-#: Where an op of the default domain moves, since that domain is the standard's alone.
-OWN_DOMAIN = "onnxferry"
 _WITH_FUNCTIONS, _WITH_OVERLOADS = 8, 10
 
 
@@ -33,12 +32,12 @@ class LocalFunctions:
         """Finds or builds the node's function, and returns that function's nodes."""
         try:
             graph = self._graph(op, node, with_constants=False)
-            form: Hashable = (node.domain, node.op_type, *node.attributes, _fingerprint(graph))
+            form: Hashable = (_domain_for(node), node.op_type, *node.attributes, _fingerprint(graph))
         except FormError:
             # The body needs the values of some inputs, so it serves this node alone.
             graph, form = self._graph(op, node, with_constants=True), node
         if form not in self._forms:
-            name = node.domain or OWN_DOMAIN, node.op_type
+            name = _domain_for(node), node.op_type
             self._counts[name] += 1
             overload = f"form{self._counts[name]}" if self._counts[name] > 1 else ""
             declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in node.attributes]
@@ -76,6 +75,15 @@ class LocalFunctions:
         )
         graph.name = op.name
         return graph
+
+
+def _domain_for(node: ir.Node) -> str:
+    """The node's own domain, so that a runtime with a kernel for the op still uses it, unless that cannot work."""
+    if not node.domain:
+        return "onnxferry"
+    # ONNX Runtime ignores a function that is named like one of its own ops, even one that it cannot run.
+    shadowed = is_known(node) and not runs_custom_node(node)
+    return f"onnxferry.{node.domain}" if shadowed else node.domain
 
 
 def _fingerprint(graph: ir.Graph) -> bytes:

@@ -18,10 +18,10 @@ from onnxferry.graph.opsets import opset_of, raise_opset
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
-from onnxferry.ops.definition import FormError, Op, qualified
+from onnxferry.ops.definition import FormError, Op, UnknownInputError, qualified
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
-from onnxferry.ops.schemas import infer_shapes
+from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ class Refusal:
     path: str
     #: None if the op has no definition.
     reason: str | None
+    #: Whether only an input's type or rank is lacking, as it is after an op with no definition.
+    uninformed: bool = False
 
 
 @dataclass
@@ -49,12 +51,18 @@ class Lowering:
     #: The opset before and after, if it had to rise.
     opsets: tuple[int | None, int] | None = None
     inlined_calls: int = 0
+    #: The values whose declared shapes were dropped, since their ops give others.
+    wrong_shapes: list[str] = field(default_factory=list)
+    as_functions: bool = False
     #: Whether a body dequantizes 4-bit weights, which ONNX Runtime by default fuses into a less exact kernel.
     four_bit: bool = False
 
     def changes(self) -> list[str]:
         """Each change, in words."""
-        lines = [f"{name}: {_nodes(count)} rewritten in standard ops" for name, count in sorted(self.replaced.items())]
+        how = "defined by a function" if self.as_functions else "rewritten in standard ops"
+        lines = [f"{name}: {_nodes(count)} {how}" for name, count in sorted(self.replaced.items())]
+        if self.wrong_shapes:
+            lines.append(f"wrongly declared shapes dropped: {listed(self.wrong_shapes, 4)}")
         if self.inlined_calls:
             lines.append(f"functions that hold custom ops: {self.inlined_calls:,} calls inlined")
         return lines + ([f"opset raised from {self.opsets[0] or 'none'} to {self.opsets[1]}"] if self.opsets else [])
@@ -83,18 +91,19 @@ def lower_ops(
     def chosen(node: ir.Node) -> bool:
         return is_custom(model, node) and (select is None or select(node))
 
-    lowering = Lowering()
+    lowering = Lowering(as_functions=as_functions)
     if not any(map(chosen, scopes.nodes(model))):
         return lowering
     note_paths(model)
     before = opset_of(model)
+    for node in scopes.nodes(model):
+        if op := registry.find(model, node):
+            model.opset_imports.setdefault(node.domain, op.version if node.domain else OLDEST_OPSET)
     with collector_paused():
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
+        lowering.wrong_shapes = [str(value.name) for value in forget_wrong_shapes(model, registry)]
         with shapes_restored(model):
-            for node in scopes.nodes(model):
-                if op := registry.find(model, node):
-                    model.opset_imports.setdefault(node.domain, op.version if node.domain else OLDEST_OPSET)
             infer_shapes(model, registry)
             rewriter = _Rewriter(model, registry, lowering, as_functions)
             for node in [node for node in scopes.nodes(model.graph) if chosen(node)]:
@@ -130,11 +139,13 @@ def original_path(node: ir.Node) -> str:
 
 def describe_refusals(model: ir.Model, registry: Registry, refusals: Sequence[Refusal]) -> str:
     """One message for them all: a line for each op and cause, with the count and the paths."""
+    if any(refusal.reason is None for refusal in refusals):
+        refusals = [refusal for refusal in refusals if not refusal.uninformed]
     groups: Mapping[tuple[str, str | None], list[str]] = defaultdict(list)
     for refusal in refusals:
         groups[qualified(refusal.node.domain, refusal.node.op_type), refusal.reason].append(refusal.path)
     known = [qualified(*name) for op in registry for name in op.names]
-    lines = [f"{label(model)}: {_nodes(len(refusals))} with custom ops cannot be handled:"]
+    lines = [f"{label(model)}: custom ops stand in the way, at {_nodes(len(refusals))}:"]
     for (name, reason), paths in groups.items():
         near = [other for other in known if other.rpartition("::")[2].lower() == name.rpartition("::")[2].lower()]
         cause = reason or f"the op has no definition{' at this version' * (name in known)}."
@@ -172,7 +183,8 @@ class _Rewriter:
                 except NewerOpsetNeededError as needed:
                     opset = needed.opset
         except FormError as error:
-            self._lowering.refused.append(Refusal(node, original_path(node), str(error)))
+            refusal = Refusal(node, original_path(node), str(error), isinstance(error, UnknownInputError))
+            self._lowering.refused.append(refusal)
             return
         self._lowering.replaced[name] += 1
         self._lowering.four_bit |= any(map(_dequantizes_four_bits, made))

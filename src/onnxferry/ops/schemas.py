@@ -26,6 +26,32 @@ def infer_shapes(model: ir.Model, registry: Registry) -> None:
         inference.infer_shapes(model)
 
 
+def forget_wrong_shapes(model: ir.Model, registry: Registry) -> list[ir.Value]:
+    """Forgets each shape declared for a custom node's output that the op's definition contradicts, and returns those.
+
+    Nothing has held an exporter to these shapes, and tf2onnx for one declares CropAndResize's in the wrong layout.
+    """
+    outputs = (value for node in scopes.nodes(model.graph) if registry.find(model, node) for value in node.outputs)
+    declared = {value: value.shape for value in outputs if value.shape is not None}
+    if not declared:
+        return []
+    with inference.shapes_restored(model):
+        for value in declared:
+            value.shape = None
+        infer_shapes(model, registry)
+        wrong = [value for value, shape in declared.items() if _contradict(shape, value.shape)]
+    for value in wrong:
+        value.shape = None
+    return wrong
+
+
+def _contradict(declared: ir.Shape, inferred: ir.Shape | None) -> bool:
+    return inferred is not None and (
+        len(declared) != len(inferred)
+        or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(declared, inferred, strict=True))
+    )
+
+
 @contextlib.contextmanager
 def registered(model: ir.Model, registry: Registry) -> Iterator[None]:
     """Inside, onnx knows the custom ops of this model that have a definition."""
@@ -50,7 +76,7 @@ def schema_of(op: Op, domain: str | None = None, name: str | None = None) -> OpS
         outputs=[_parameter(op, parameter) for parameter in op.outputs],
         type_constraints=[(key, [f"tensor({n})" for n in names], "") for key, names in op.types.items() if key in used],
         attributes=[
-            OpSchema.Attribute(key, OpSchema.AttrType(int(item.onnx_type)), item.doc, required=item.required)
+            OpSchema.Attribute(key, getattr(OpSchema.AttrType, item.onnx_type.name), item.doc, required=item.required)
             if item.default is None
             else OpSchema.Attribute(key, ir.serde.serialize_attribute(make_attribute(op, key, item.default)), item.doc)
             for key, item in op.attributes.items()

@@ -18,7 +18,7 @@ def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 
 def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body = node.attributes["body"].as_graph()
-    trips, condition, *carried = [*inputs, *[None] * (2 - len(inputs))]
+    trips, condition, carried = inputs[0], inputs[1] if len(inputs) > 1 else None, inputs[2:]
     going = np.array(True) if condition is None else condition
     index_shape = (1,) * len(body.inputs[0].shape or ())
     rows = []

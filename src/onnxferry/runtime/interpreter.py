@@ -51,7 +51,7 @@ class Interpreter:
 
     def __call__(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
         graph = self._model.graph
-        inputs = [feeds[value.name] if value.name in feeds else _default(value) for value in graph.inputs]
+        inputs = [feeds[str(value.name)] if value.name in feeds else _default(value) for value in graph.inputs]
         return dict(zip((str(value.name) for value in graph.outputs), self._run(graph, inputs, {}), strict=True))
 
     def _run(self, graph: ir.Graph, inputs: Sequence[Data], outer: _Scope) -> list[Data]:

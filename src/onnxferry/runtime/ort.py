@@ -1,8 +1,6 @@
 """Runs models on ONNX Runtime's CPU provider, and asks it what it can run."""
 
-import functools
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +11,9 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.saving import save_model
+from onnxferry.ops.ort_kernels import cpu_kernels
+from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
+from onnxferry.runtime.widening import Widened
 
 _FATAL_ONLY = 4
 
@@ -48,8 +49,9 @@ def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
 @contextmanager
 def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], dict[str, Data]]]:
     """Runs the graph as it is written. The optimizer stays off, since some of its fusions change results."""
-    with session(model, optimize=False) as loaded:
-        names = [output.name for output in loaded.get_outputs()]
+    names = [str(value.name) for value in model.graph.outputs]
+    wide = Widened(model)
+    with session(wide.model, optimize=False) as loaded:
 
         def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
             import onnxruntime
@@ -57,8 +59,8 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
             quiet = onnxruntime.RunOptions()
             quiet.log_severity_level = _FATAL_ONLY
             with ort_errors("run the model"):
-                results = loaded.run(None, {name: data for name, data in feeds.items() if data is not None}, quiet)
-            return dict(zip(names, results, strict=True))
+                results = loaded.run(None, wide.feeds(feeds), quiet)
+            return wide.results(dict(zip(names, results, strict=True)))
 
         yield run
 
@@ -68,39 +70,5 @@ def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
     name = f"tensor({dtype.name.lower()})"
     return any(
         first <= opset <= last and any(name in names for names in types.values())
-        for first, last, types in _kernels()["", op_type]
+        for first, last, types in cpu_kernels()["", op_type]
     )
-
-
-def runs_custom_node(node: ir.Node) -> bool:
-    """Whether there is a CPU kernel for this node's op and, as far as they are known, its inputs' types."""
-    kernels = _kernels()[node.domain, node.op_type]
-    if not kernels:
-        return False
-    variables = _input_types().get((node.domain, node.op_type), [])
-    given = [
-        (variable, f"tensor({value.dtype.name.lower()})")
-        for variable, value in zip(variables, node.inputs, strict=False)
-        if value is not None and value.dtype is not None
-    ]
-    return any(all(name in types.get(variable, [name]) for variable, name in given) for _, _, types in kernels)
-
-
-@functools.cache
-def _kernels() -> defaultdict[tuple[str, str], list[tuple[int, int, dict[str, list[str]]]]]:
-    from onnxruntime.capi import _pybind_state
-
-    kernels: defaultdict[tuple[str, str], list[tuple[int, int, dict[str, list[str]]]]] = defaultdict(list)
-    for kernel in _pybind_state.get_all_opkernel_def():
-        if kernel.provider == "CPUExecutionProvider":
-            first, last = kernel.version_range
-            kernels[kernel.domain, kernel.op_name].append((first, last, kernel.type_constraints))
-    return kernels
-
-
-@functools.cache
-def _input_types() -> dict[tuple[str, str], list[str]]:
-    from onnxruntime.capi import _pybind_state
-
-    schemas = _pybind_state.get_all_operator_schema()
-    return {(schema.domain, schema.name): [item.typeStr for item in schema.inputs] for schema in schemas}

@@ -10,11 +10,12 @@ from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.loading import label
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import Refusal, describe_refusals, lower_ops, note_paths, original_path
 from onnxferry.ops.registry import Registry, is_custom
-from onnxferry.ops.schemas import infer_shapes
+from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 from onnxferry.runtime import ort, reference
 from onnxferry.runtime.interpreter import Interpreter, Session
 
@@ -27,47 +28,60 @@ Runtime = Callable[[ir.Model, Registry], AbstractContextManager[Session]]
 @contextmanager
 def ort_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
     """A custom op runs on ONNX Runtime's own kernel if there is one, else through its body, else its NumPy kernel."""
-
-    def lacking(node: ir.Node) -> bool:
-        return is_custom(model, node) and not ort.runs_custom_node(node)
-
     with ExitStack() as stack:
 
         def load(piece: ir.Model) -> Session:
-            return stack.enter_context(ort.exact_session(piece))
+            try:
+                return stack.enter_context(ort.exact_session(piece))
+            except OnnxferryError as error:
+                advice = "`onnxferry check` tells all that it objects to; --runtime reference may run it as it is."
+                raise _LoadError(f"{label(model)}: {error}\n{advice}") from error
 
-        kernels: dict[ir.Node, Op] = {}
-        if any(is_custom(model, node) for node in scopes.nodes(model)):
-            model = _typed_copy(model, registry, lambda node: is_custom(model, node))
-            kernels = _kernels(model, registry, lower_ops(model, registry, lacking, strict=False).refused)
-        if kernels:
-            infer_shapes(model, registry)
-        yield Interpreter(model, kernels, load) if kernels else load(model)
+        def prepared(kernels_first: bool) -> Session:
+            own, kernels = _prepare(model, registry, lambda node: not ort.runs_custom_node(node), kernels_first)
+            return Interpreter(own, kernels, load) if kernels else load(own)
+
+        if not any(is_custom(model, node) for node in scopes.nodes(model)):
+            yield load(model)
+            return
+        try:
+            session = prepared(kernels_first=False)
+        except _LoadError:
+            # A body may hold a standard op for which ONNX Runtime has no kernel of that type.
+            session = prepared(kernels_first=True)
+        yield session
 
 
 @contextmanager
 def reference_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
     """A custom op runs on its NumPy kernel if it has one, else through its body."""
-
-    def lacks_kernel(node: ir.Node) -> bool:
-        op = registry.find(model, node)
-        return op is None or op.kernel_function is None
-
-    model = _typed_copy(model, registry, None)
-    refused = lower_ops(model, registry, lacks_kernel, strict=False).refused
-    rest = [node for node in scopes.nodes(model) if is_custom(model, node) and not lacks_kernel(node)]
-    kernels = _kernels(model, registry, [*refused, *(Refusal(node, original_path(node), None) for node in rest)])
+    own = copy_model(model)
+    note_paths(own)
+    inline_functions(own)
+    own, kernels = _prepare(own, registry, lambda node: True, kernels_first=True)
     # The evaluator's own Loop and Scan get the shapes of their stacked outputs wrong.
-    yield Interpreter(model, kernels, reference.load, step_control_flow=True)
+    yield Interpreter(own, kernels, reference.load, step_control_flow=True)
 
 
-def _typed_copy(model: ir.Model, registry: Registry, inline: Callable[[ir.Node], bool] | None) -> ir.Model:
+class _LoadError(OnnxferryError):
+    pass
+
+
+def _prepare(
+    model: ir.Model, registry: Registry, lacking: Callable[[ir.Node], bool], kernels_first: bool
+) -> tuple[ir.Model, dict[ir.Node, Op]]:
+    """A typed copy in which each custom node that the runtime lacks is replaced by its body, or listed for its kernel."""
     model = copy_model(model)
     note_paths(model)
-    inline_functions(model, inline)
+    inline_functions(model, lambda node: is_custom(model, node))
     sort_nodes(model)
+    forget_wrong_shapes(model, registry)
     infer_shapes(model, registry)
-    return model
+    wanted = [node for node in scopes.nodes(model) if is_custom(model, node) and lacking(node)]
+    kept = [node for node in wanted if kernels_first and (op := registry.find(model, node)) and op.kernel_function]
+    refused = lower_ops(model, registry, (set(wanted) - set(kept)).__contains__, strict=False).refused
+    kernels = _kernels(model, registry, [*refused, *(Refusal(node, original_path(node), None) for node in kept)])
+    return model, kernels
 
 
 def _kernels(model: ir.Model, registry: Registry, left: list[Refusal]) -> dict[ir.Node, Op]:

@@ -48,7 +48,8 @@ def test_lstm():
         inputs += [pick(rng, None, normal(rng, count, *shape)) for shape in [(batch, size), (batch, size), (3 * size,)]]
         for shape in [pick(rng, (count,), (count, 4 * size))] * 2:
             inputs += [scale(rng, *shape, unit=0.002), np.full(shape, 0 if dtype == np.int8 else 128, dtype)]
-        attributes = {"hidden_size": size, "direction": direction, "clip": pick(rng, None, None, 0.7)}
+        # A tighter clip makes states equal and opposite, which puts their zero point on the middle of two steps.
+        attributes = {"hidden_size": size, "direction": direction, "clip": pick(rng, None, None, 1.5)}
         outputs = pick(rng, 3, [False, True])
         check(LSTM, inputs, attributes, outputs=outputs, **form(rng, LSTM, inputs))
 

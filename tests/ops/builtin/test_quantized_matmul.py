@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from onnxferry.ops.builtin.quantized import block_matmul
@@ -114,12 +115,24 @@ def test_n_bits_without_weights_gives_the_bias():
 
 @pytest.mark.parametrize(("bits", "opset", "stored"), [(2, 17, 4), (2, 25, 2), (4, 17, 4), (8, 17, 8)])
 def test_n_bits_weights_stay_quantized_and_unread(bits, opset, stored):
-    inputs, attributes = n_bits_case(np.random.default_rng(0), bits, "packed")
+    inputs = [np.ones(32, np.float32), np.ones((8, 2, 2 * bits), np.uint8), np.ones((8, 2), np.float32)]
+    attributes = {"K": 32, "N": 8, "bits": bits, "block_size": 16}
     model, _ = lowered(N_BITS, inputs, attributes, constants=WEIGHTS, opset=opset)
     tensors = [value.const_value for value in model.graph.initializers.values()]
     assert all(isinstance(tensor, ir.LazyTensor) for tensor in tensors)
     (matrix,) = [tensor for tensor in tensors if tensor.shape == [attributes["K"], attributes["N"]]]
     assert matrix.dtype.bitwidth == stored
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_n_bits_survives_being_fused_again(bits):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    for rng in seeded(8):
+        inputs, attributes = n_bits_case(rng, bits, pick(rng, "absent", "packed"))
+        model, feeds = lowered(N_BITS, inputs, attributes, constants=WEIGHTS, opset=25)
+        got = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options).run(None, feeds)
+        np.testing.assert_allclose(got, run_native(N_BITS, inputs, attributes), 1e-4, 1e-5)
 
 
 def test_n_bits_tells_of_the_inexact_fusion_once(caplog):

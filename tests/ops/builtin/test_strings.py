@@ -123,6 +123,11 @@ def test_hash_buckets():
     assert run_numpy(buckets.BUCKET, inputs)[0].tolist() == on_extensions(buckets.BUCKET, inputs)[0].tolist()
 
 
+def test_hash_buckets_of_whole_words_are_tensorflows():
+    (got,) = run_numpy(buckets.BUCKET, [texts("", "a" * 8, "a" * 16), np.array([2**63 - 1])])
+    assert got.tolist() == [105434511174508092, 7776159882707364014, 7747249515439502270]
+
+
 def test_fast_hash_buckets_are_farmhash():
     x = texts(*("".join(chr(33 + place**2 % 90) for place in range(size)) for size in FINGERPRINTS))
     assert run_numpy(buckets.BUCKET_FAST, [x, np.array([2**63 - 1])])[0].tolist() == [*FINGERPRINTS.values()]

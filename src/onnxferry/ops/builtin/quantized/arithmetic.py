@@ -7,7 +7,6 @@ therefore keep the order of ONNX Runtime's x86-64 kernels, whose results they th
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -41,8 +40,8 @@ def quantization(tensor: str, integer_type: str = "T", *, optional: bool = True)
 
 def scattered(dtype: Any, *shape: int, low: int | None = None, high: int | None = None) -> Array:
     """Integers for an example, spread over `low` to `high`, or over the whole type."""
-    low = int(ml_dtypes.iinfo(dtype).min) if low is None else low
-    high = int(ml_dtypes.iinfo(dtype).max) if high is None else high
+    limits = ir.DataType.from_numpy(np.dtype(dtype))
+    low, high = int(limits.min) if low is None else low, int(limits.max) if high is None else high
     places = np.arange(1, int(np.prod(shape)) + 1)
     return np.asarray((places * (places + 89) % 65521 % (high - low + 1) + low).reshape(shape).astype(dtype))
 
@@ -62,7 +61,7 @@ def dequantized(x: Array, scale: Array, zero: Array | None) -> Array:
 
 def saturated(x: Array, dtype: Any) -> Array:
     """Rounds half to even, into the range of an integer type."""
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ir.DataType.from_numpy(np.dtype(dtype))
     return np.asarray(np.clip(np.rint(x), int(limits.min), int(limits.max)).astype(np.int32).astype(dtype))
 
 

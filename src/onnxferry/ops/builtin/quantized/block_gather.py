@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -49,7 +48,7 @@ GATHER = Op(
         Example([data, _INDICES, _SCALES, zeros], {"block_size": 16}, constants=["data", "scales", "zero_points"])
         for data, zeros in [
             (scattered(np.uint8, 5, 16), scattered(np.uint8, 5, 1)),
-            (scattered(ml_dtypes.int4, 5, 21), None),
+            (scattered(ir.DataType.INT4.numpy(), 5, 21), None),
         ]
     ],
 )
@@ -99,7 +98,7 @@ def _kernel(node: Node, data: Array, indices: Array, scales: Array, zeros: Array
     steps = taken(data, chosen)
     steps -= is_bytes * 2 ** (node["bits"] - 1) if zeros is None else spread(zeros)
     real = np.where(valid.reshape(-1, *[1] * (data.ndim - 1 - gather)), steps * spread(scales), np.float32(0))
-    return real.reshape((*real.shape[:gather], *indices.shape, *real.shape[gather + 1 :])).astype(scales.dtype)
+    return np.asarray(real, scales.dtype).reshape((*real.shape[:gather], *indices.shape, *real.shape[gather + 1 :]))
 
 
 @GATHER.body

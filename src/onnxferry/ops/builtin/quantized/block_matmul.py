@@ -37,8 +37,8 @@ N_BITS = Op(
     doc="""Multiplies A by weights of 2, 4 or 8 bits, each block of which has its own scale and zero point.
 
     The body is a blocked DequantizeLinear (opset 21) and a MatMul, so the weights stay quantized. 2-bit weights take 4
-    bits each in a model below opset 25. With float zero points, `g_idx`, or weights that are not constants, the body
-    keeps B as it is and unpacks it in the graph.
+    bits each in a model below opset 25, or if N is no multiple of 4. With float zero points, `g_idx`, or weights that
+    are not constants, the body keeps B as it is and unpacks it in the graph.
 
     ONNX Runtime by default fuses DequantizeLinear and MatMul into a kernel that rounds A to 8 bits. For the exact
     product, set the session option `session.qdq_matmulnbits_accuracy_level` to `1`.
@@ -114,7 +114,7 @@ def _blocks(node: Node) -> int:
         node.refuse("weight_prepacked", "weights laid out for a GPU are not covered. Quantize without prepacking")
     if node["block_size"] < 16 or node["block_size"].bit_count() != 1:
         node.refuse("block_size", "it must be a power of 2, from 16 up")
-    return math.ceil(node["K"] / node["block_size"])
+    return math.ceil(int(node["K"]) / int(node["block_size"]))
 
 
 @N_BITS.shapes
@@ -174,7 +174,8 @@ def _dequantize_blocks(b: Body, node: Node, data: ir.Value, scales: ir.Value, ze
     """The [K, N] weights, in the form that runtimes know as a weight-only quantized MatMul."""
     b.require(21)
     blocks, rows, bits = _blocks(node), node["N"], node["bits"]
-    stored_bits = 4 if bits == 2 and b.opset < 25 else bits
+    # ONNX Runtime's fusion misreads 2-bit weights whose rows do not fill whole bytes.
+    stored_bits = 4 if bits == 2 and (b.opset < 25 or rows % 4) else bits
     dtype = ir.DataType[f"UINT{stored_bits}"]
 
     def columns(source: ir.Value, length: int) -> ir.Value:

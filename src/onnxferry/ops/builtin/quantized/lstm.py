@@ -61,7 +61,9 @@ LSTM = Op(
             [
                 ramp(3, 1, 4),
                 *(scattered(np.int8, 1, rows, 8, low=-64, high=63) for rows in (4, 2)),
-                *(ramp(1, 16), None, None, None, None, *_WEIGHT_PARAMETERS, *_WEIGHT_PARAMETERS),
+                ramp(1, 16),
+                *[None] * 4,
+                *_WEIGHT_PARAMETERS * 2,
             ],
             {"hidden_size": 2},
             outputs=3,

@@ -146,9 +146,9 @@ def _pool_kernel(node: Node, x: Array, x_scale: Array, x_zero: Array, y_scale: A
     if all(axis.kernel == x.shape[axis.index] and at[1:] == (0, 0) for axis, at in zip(axes, layouts, strict=True)):
         return _global_kernel(node, x, x_scale, x_zero, y_scale, y_zero)
     real = q.dequantized(x, x_scale, x_zero)
-    total = count = np.float32(0)
+    total = count = q.single(0)
     for place in np.ndindex(*node["kernel_shape"]):
-        part, inside = real, np.float32(1)
+        part, inside = real, q.single(1)
         for axis, (windows, before, _), step in zip(axes, layouts, place, strict=True):
             index = np.arange(windows) * axis.stride + step - before
             part = part.take(index, axis.index, mode="clip")

@@ -23,7 +23,7 @@ _BODY_DOC = "\n\nIt computes what mmcv's PyTorch layer computes. The body is Def
 
 
 def _wave(*shape: int) -> Array:
-    return np.sin(np.arange(np.prod(shape), dtype=np.float32) * 1.7).reshape(shape)
+    return np.asarray(np.sin(np.arange(np.prod(shape)) * 1.7), np.float32).reshape(shape)
 
 
 PLAIN = Op(

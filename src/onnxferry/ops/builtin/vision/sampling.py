@@ -48,7 +48,8 @@ def sample(x: Array, places: list[Array], mode: str, padding: str = "zeros", ali
         pixels = [pixel for pixel, _ in corner]
         clipped = [pixel.clip(0, size - 1) for pixel, size in zip(pixels, x.shape[2:], strict=True)]
         weight = np.prod([weight for _, weight in corner], axis=0)[..., None]
-        total += np.where(np.equal(pixels, clipped).all(0)[..., None], x[images, :, *clipped] * weight, 0)
+        inside = np.asarray(np.equal(pixels, clipped).all(0))[..., None]
+        total += np.where(inside, np.moveaxis(x, 1, -1)[images, *clipped] * weight, 0)
     return np.moveaxis(total, -1, 1)
 
 

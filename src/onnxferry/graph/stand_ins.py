@@ -1,0 +1,82 @@
+"""What onnx-ir cannot hold: a sparse constant is made dense, and a map's type travels as an opaque one."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+_MAP_DOMAIN = "onnxferry.map"
+MOST_DENSE_ELEMENTS = 2**28
+
+
+def with_stand_ins(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The model itself if it needs none, else a copy that has them. ValueError for a malformed sparse tensor."""
+    if not any(_needs_stand_ins(graph) for graph in _graphs(proto)):
+        return proto
+    model = onnx.ModelProto()
+    model.CopyFrom(proto)
+    for info in [*model.graph.input, *model.graph.output]:
+        if (leaf := _leaf(info.type)).HasField("map_type"):
+            leaf.opaque_type.CopyFrom(onnx.TypeProto.Opaque(domain=_MAP_DOMAIN, name=leaf.SerializeToString().hex()))
+    for graph in _graphs(model):
+        for info in _infos(graph):
+            if _leaf(info.type).HasField("map_type"):
+                info.ClearField("type")
+        if isinstance(graph, onnx.GraphProto):
+            graph.initializer.extend(map(_dense, graph.sparse_initializer))
+            del graph.sparse_initializer[:]
+        for attribute in _sparse_values(graph):
+            attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+    return model
+
+
+def restore_maps(proto: onnx.ModelProto) -> None:
+    for info in [*proto.graph.input, *proto.graph.output]:
+        if (leaf := _leaf(info.type)).opaque_type.domain == _MAP_DOMAIN:
+            leaf.ParseFromString(bytes.fromhex(leaf.opaque_type.name))
+
+
+def is_map(kind: object) -> bool:
+    return isinstance(kind, ir.OpaqueType) and kind.domain == _MAP_DOMAIN
+
+
+def _needs_stand_ins(graph: Any) -> bool:
+    has_maps = any(_leaf(info.type).HasField("map_type") for info in _infos(graph))
+    return has_maps or bool(getattr(graph, "sparse_initializer", ())) or bool(_sparse_values(graph))
+
+
+def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for graph in pending:
+        yield graph
+        pending += [item.g for node in graph.node for item in node.attribute if item.HasField("g")]
+
+
+def _infos(graph: Any) -> Iterable[onnx.ValueInfoProto]:
+    return [*graph.input, *graph.output, *graph.value_info] if isinstance(graph, onnx.GraphProto) else graph.value_info
+
+
+def _sparse_values(graph: Any) -> list[onnx.AttributeProto]:
+    constants = (node for node in graph.node if node.op_type == "Constant")
+    return [attribute for node in constants for attribute in node.attribute if attribute.name == "sparse_value"]
+
+
+def _leaf(kind: onnx.TypeProto) -> onnx.TypeProto:
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    return kind
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    name, shape = sparse.values.name, tuple(sparse.dims)
+    if math.prod(shape) > MOST_DENSE_ELEMENTS or sparse.values.external_data or sparse.indices.external_data:
+        raise ValueError(f"sparse tensor {name!r} has external data, or over {MOST_DENSE_ELEMENTS:,} elements")
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.full(shape, "" if values.dtype == object else 0, values.dtype)
+    grid = shape if indices.ndim == 2 else (dense.size,)
+    dense.flat[np.ravel_multi_index(tuple(indices.reshape(len(values), len(grid)).T), grid)] = values
+    return numpy_helper.from_array(dense, name)
