@@ -1,9 +1,7 @@
 """Runs models on ONNX Runtime's CPU provider, and asks it what it can run."""
 
-import functools
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph.arrays import Data
 from onnxferry.graph.saving import save_model
+from onnxferry.ops.ort_kernels import cpu_kernels
+from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
+from onnxferry.runtime.widening import Widened
 
 _FATAL_ONLY = 4
 
@@ -28,11 +30,14 @@ def ort_errors(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def session(model: ir.Model) -> Iterator[Any]:
+def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
+    """An InferenceSession."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         save_model(model, path, check=False, external_data=True)
@@ -41,20 +46,29 @@ def session(model: ir.Model) -> Iterator[Any]:
         yield loaded
 
 
+@contextmanager
+def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], dict[str, Data]]]:
+    """Runs the graph as it is written. The optimizer stays off, since some of its fusions change results."""
+    names = [str(value.name) for value in model.graph.outputs]
+    wide = Widened(model)
+    with session(wide.model, optimize=False) as loaded:
+
+        def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
+            import onnxruntime
+
+            quiet = onnxruntime.RunOptions()
+            quiet.log_severity_level = _FATAL_ONLY
+            with ort_errors("run the model"):
+                results = loaded.run(None, wide.feeds(feeds), quiet)
+            return wide.results(dict(zip(names, results, strict=True)))
+
+        yield run
+
+
 def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
     """Whether a CPU kernel of this standard op takes the type anywhere in its signature."""
     name = f"tensor({dtype.name.lower()})"
-    return any(first <= opset <= last and name in types for first, last, types in _kernels()[op_type])
-
-
-@functools.cache
-def _kernels() -> defaultdict[str, list[tuple[int, int, set[str]]]]:
-    from onnxruntime.capi import _pybind_state
-
-    kernels: defaultdict[str, list[tuple[int, int, set[str]]]] = defaultdict(list)
-    for kernel in _pybind_state.get_all_opkernel_def():
-        if not kernel.domain and kernel.provider == "CPUExecutionProvider":
-            types = {name for names in kernel.type_constraints.values() for name in names}
-            first, last = kernel.version_range
-            kernels[kernel.op_name].append((first, last, types))
-    return kernels
+    return any(
+        first <= opset <= last and any(name in names for names in types.values())
+        for first, last, types in cpu_kernels()["", op_type]
+    )
