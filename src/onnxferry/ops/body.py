@@ -272,7 +272,7 @@ def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
     """Gives a Python value the type that the schema declares, so that `alpha=1` is a float."""
     if name not in schema.attributes:
         return value
-    kind = ir.AttributeType(schema.attributes[name].type.value)
+    kind = ir.AttributeType(schema.attributes[name].type.value)  # type: ignore[attr-defined]
     if kind == ir.AttributeType.INT:
         return int(value)
     converters: dict[ir.AttributeType, Callable[[Any], Any]] = {

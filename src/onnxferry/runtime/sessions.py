@@ -70,7 +70,7 @@ class _LoadError(OnnxferryError):
 def _prepare(
     model: ir.Model, registry: Registry, lacking: Callable[[ir.Node], bool], kernels_first: bool
 ) -> tuple[ir.Model, dict[ir.Node, Op]]:
-    """A typed copy in which each custom node that the runtime lacks is replaced by its body, or listed for its kernel."""
+    """A typed copy. Each custom node that the runtime lacks is replaced by its body, or listed for its kernel."""
     model = copy_model(model)
     note_paths(model)
     inline_functions(model, lambda node: is_custom(model, node))

@@ -93,7 +93,7 @@ def _kernel(node: Node, data: Array, indices: Array, scales: Array, zeros: Array
         block_size = node["block_size"] or data.shape[blocked]
         if gather == blocked:
             return taken(table, chosen // block_size)
-        return taken(table, chosen).take(np.arange(steps.shape[blocked]) // block_size, blocked)
+        return np.asarray(taken(table, chosen).take(np.arange(steps.shape[blocked]) // block_size, blocked))
 
     steps = taken(data, chosen)
     steps -= is_bytes * 2 ** (node["bits"] - 1) if zeros is None else spread(zeros)

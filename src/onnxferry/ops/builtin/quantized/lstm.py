@@ -16,7 +16,7 @@ from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op,
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _STATE = "[directions, batch, hidden]."
-_WEIGHT_PARAMETERS = [np.array([0.011], np.float32), np.array([0], np.int8)]
+_WEIGHT_PARAMETERS: list[Array] = [np.array([0.011], np.float32), np.array([0], np.int8)]
 
 LSTM = Op(
     "com.microsoft",
@@ -62,7 +62,7 @@ LSTM = Op(
                 ramp(3, 1, 4),
                 *(scattered(np.int8, 1, rows, 8, low=-64, high=63) for rows in (4, 2)),
                 ramp(1, 16),
-                *[None] * 4,
+                *(None, None, None, None),
                 *_WEIGHT_PARAMETERS * 2,
             ],
             {"hidden_size": 2},

@@ -46,7 +46,7 @@ SPLIT = Op(
 
 
 def _compiled(node: Node, name: str, pattern: Array) -> Any:
-    import re2  # type: ignore[import-untyped]
+    import re2
 
     text, options = only(node, name, pattern), re2.Options()
     options.log_errors = False
