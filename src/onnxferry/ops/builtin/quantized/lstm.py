@@ -16,7 +16,7 @@ from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op,
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _STATE = "[directions, batch, hidden]."
-_WEIGHT_PARAMETERS = [np.array([0.011], np.float32), np.array([0], np.int8)]
+_WEIGHT_PARAMETERS: list[Array] = [np.array([0.011], np.float32), np.array([0], np.int8)]
 
 LSTM = Op(
     "com.microsoft",
@@ -61,7 +61,9 @@ LSTM = Op(
             [
                 ramp(3, 1, 4),
                 *(scattered(np.int8, 1, rows, 8, low=-64, high=63) for rows in (4, 2)),
-                *(ramp(1, 16), None, None, None, None, *_WEIGHT_PARAMETERS, *_WEIGHT_PARAMETERS),
+                ramp(1, 16),
+                *(None, None, None, None),
+                *_WEIGHT_PARAMETERS * 2,
             ],
             {"hidden_size": 2},
             outputs=3,
