@@ -3,9 +3,10 @@
 import contextlib
 import os
 import secrets
+import shutil
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onnxferry.errors import OnnxferryError
@@ -54,6 +55,61 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
         for draft in drafts:
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def check_output_folder(path: Path, owned: Callable[[Path], bool], inputs: Iterable[Path] = ()) -> None:
+    """Refuses an output folder that cannot be made, or whose replacement would lose something.
+
+    `owned` says whether a folder that is not empty holds nothing but an earlier output of the same kind.
+    """
+    try:
+        if not path.parent.is_dir():
+            raise OnnxferryError(f"{path}: the folder {path.parent} does not exist. Create it first.")
+        if not os.path.lexists(path):
+            return
+        if not path.is_dir():
+            raise OnnxferryError(f"{path}: this is not a folder. Give the name of a folder to write.")
+        folder = path.resolve()
+        if any(source.resolve().is_relative_to(folder) for source in inputs):
+            raise OnnxferryError(f"{path}: the output would replace an input. Choose another name.")
+        if Path.cwd().is_relative_to(folder):
+            raise OnnxferryError(f"{path}: the output would replace the current folder. Name a new folder.")
+        if any(folder.iterdir()) and not owned(folder):
+            raise OnnxferryError(
+                f"{path}: this folder holds files that an earlier conversion did not write, and they would be lost. "
+                "Name a new folder, or move them away first."
+            )
+    except OSError as error:
+        raise OnnxferryError(f"{path}: cannot be written: {_cause(error)}.") from error
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path, owned: Callable[[Path], bool]) -> Iterator[Path]:
+    """Yields an empty scratch folder, and moves it to `path` if the block succeeds.
+
+    A folder that is already there is replaced only if `check_output_folder` allows it.
+    """
+    check_output_folder(path, owned)
+    target = Path(os.path.realpath(path))  # a link stays, and leads to the new folder
+    draft, earlier = _scratch_name(target), _scratch_name(target)
+    try:
+        draft.mkdir()
+        yield draft
+        with _uninterrupted():
+            check_output_folder(path, owned)  # files may have arrived while the block ran
+            if target.exists():
+                target.rename(earlier)
+            try:
+                draft.rename(target)
+            except OSError:
+                if earlier.exists():
+                    earlier.rename(target)
+                raise
+            shutil.rmtree(earlier, ignore_errors=True)
+    except OSError as error:
+        raise OnnxferryError(f"{path}: cannot be written: {_cause(error)}. Nothing was changed.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
