@@ -42,6 +42,8 @@ def read_arrays(path: Path, whole_names: Container[str | None] = ()) -> dict[str
         raise OnnxferryError(f"{path}: {member!r} is not a whole NumPy array.") from error
     try:
         return unflatten({key: _native(array) for key, array in flat.items()}, whole_names)
+    except UnicodeDecodeError as error:
+        raise OnnxferryError(f"{path}: it holds bytes that are not UTF-8, as ONNX's strings must be.") from error
     except OnnxferryError as error:
         raise OnnxferryError(f"{path}: {error}") from error
 
@@ -61,9 +63,8 @@ def flatten(values: Mapping[str, Data]) -> dict[str, NDArray[Any]]:
     flat: dict[str, NDArray[Any]] = {}
     for name, value in values.items():
         if isinstance(value, list):
-            parts = flatten(
-                {f"{name}[{place}]": item for place, item in enumerate(value)} or {f"{name}[]": np.zeros(0)}
-            )
+            elements = {f"{name}[{place}]": item for place, item in enumerate(value)}
+            parts = flatten(elements or {f"{name}[]": np.zeros(0, np.float32)})
         elif isinstance(value, dict):
             parts = {f"{name}.keys": np.array(list(value)), f"{name}.values": np.array(list(value.values()))}
         else:
@@ -103,5 +104,5 @@ def storable(array: NDArray[Any]) -> NDArray[Any]:
 
 def _native(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind == "S":
-        return np.asarray(np.char.decode(array, "utf-8", "replace")).astype(object)
+        return np.asarray(np.char.decode(array, "utf-8")).astype(object)
     return array.astype(object if array.dtype.kind == "U" else array.dtype.newbyteorder("="), copy=False)

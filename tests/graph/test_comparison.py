@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from onnxferry.graph.comparison import compare_results
+
+F = np.float32
+
+
+@pytest.mark.parametrize(
+    ("got", "expected"),
+    [
+        (F([1.00005, 0]), F([1, 9e-6])),
+        (F([np.nan, np.inf]), F([np.nan, np.inf])),
+        (np.array(["é"], object), np.array(["é"])),
+        ([F([1]), F([2, 3])], [F([1]), F([2, 3])]),
+        ([], []),
+    ],
+)
+def test_agreement(got, expected):
+    assert compare_results({"y": got}, {"y": expected}).agrees
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "problem"),
+    [
+        (F([1, 1.001]), F([1, 1]), "1.001 at [1], expected 1.0 (1 of 2 differ)"),
+        (F([np.nan]), F([0]), "nan"),
+        (F([0]), F([np.nan]), "nan"),
+        (F([3e38]), F([np.inf]), "inf"),
+        (F([-np.inf]), F([np.inf]), "inf"),
+        (np.int64([2**60 + 1]), np.int64([2**60]), "differ"),
+        (F([1]), F([[1]]), "shape [1], expected [1, 1]"),
+        (F([1]), np.float64([1]), "type float32, expected float64"),
+        (np.array(["a"], object), np.array(["b"]), "a at [0]"),
+        ([F([1])], [F([1]), F([2])], "y[1]: missing"),
+        ([F([1])], [], "y[0]: not expected"),
+        (None, F([1]), "missing"),
+    ],
+)
+def test_difference(got, expected, problem):
+    assert problem in " ".join(compare_results({"y": got}, {"y": expected}).problems)

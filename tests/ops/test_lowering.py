@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import onnxferry
+from onnxferry import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.loading import load_model
+from onnxferry.ops import Attribute, Input, Op, Output
+from onnxferry.ops.lowering import lower_ops
+from onnxferry.ops.registry import load_registry
+from onnxferry.ops.schemas import infer_shapes
+from tests.onnx_models import cases, normal, on_ort, parse
+
+SCALE = Op(
+    "acme",
+    "Scale",
+    doc="Scales.",
+    inputs=[Input("X", "float")],
+    outputs=[Output("Y", "float")],
+    attributes=[Attribute("by", float, 2.0), Attribute("mode", str, "plain")],
+    aliases=["other::Times"],
+)
+
+
+@SCALE.body
+def scale(b, node, x):
+    if node["mode"] not in ("plain", "mish"):
+        node.refuse("mode", "it is not covered")
+    return b.Mul(b.Mish(x) if node["mode"] == "mish" else x, node["by"])
+
+
+EVERYWHERE = """
+g (int64 n, float[3] x) => (float[3] y) {
+    a = acme.Scale(x)
+    b = local.Block <factor = 3.0> (a)
+    y = Loop(n, , b) <body = step (int64 i, bool c, float[3] v) => (bool d, float[3] w) {
+        d = Identity(c)
+        u = other.Times <by = 0.5> (v)
+        w = local.Block <factor = -1.0> (u)
+    }>
+}
+<domain: "local", opset_import: ["": 17, "acme": 1]>
+Block <factor> (p) => (q) { q = acme.Scale <by: float = @factor> (p) }
+"""
+
+
+def lowered(model, **options):
+    own = load_model(model)
+    lower_ops(own, load_registry(SCALE), **options)
+    proto = ir.to_proto(own)
+    onnx.checker.check_model(proto, full_check=True)
+    return proto
+
+
+def domains(proto):
+    return {node.domain for node in scopes.nodes(ir.from_proto(proto).graph)}
+
+
+@pytest.mark.parametrize("as_functions", [False, True])
+def test_ops_are_replaced_at_every_depth_and_in_functions(as_functions):
+    proto = lowered(parse(EVERYWHERE, acme=1, other=1, local=1), as_functions=as_functions)
+    assert domains(proto) == ({"", "acme", "other"} if as_functions else {""})
+    (y,) = on_ort(proto, {"n": np.array(3), "x": np.float32([1, 2, 4])})
+    assert y.tolist() == [-0.75, -1.5, -3]
+
+
+@pytest.mark.parametrize(("opset", "mode", "expected"), [(17, "plain", 17), (11, "plain", 13), (14, "mish", 18)])
+def test_the_opset_rises_only_if_it_must(opset, mode, expected):
+    proto = lowered(parse(f'g (float[3] x) => (float[3] y) {{ y = acme.Scale <mode = "{mode}"> (x) }}', opset, acme=1))
+    assert [(item.domain, item.version) for item in proto.opset_import] == [("", expected)]
+
+
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [
+        ('acme.Scale <mode = "odd"> (x)', "attribute mode='odd': it is not covered"),
+        ("acme.Scale <bye = 1.0> (x)", "no such attribute. Did you mean 'by'"),
+        ("acme.Scale <by = 1> (x)", "of type INT, but must be FLOAT"),
+        ("acme.Scale(x, x)", "has 2 inputs"),
+    ],
+)
+def test_a_refused_form_names_the_node_and_the_attribute(node, cause):
+    with pytest.raises(OnnxferryError, match=f"at culprit.*{cause}"):
+        lowered(parse(f"g (float[3] x) => (float[3] y) {{ [culprit] y = {node} }}", acme=1))
+
+
+def test_unknown_ops_are_reported_at_once_and_nothing_is_written(ferry, tmp_path):
+    text = """g (bool c, float[3] x) => (float[3] y) {
+        [first] a = acme.Foo(x)
+        [choose] y = If(c) <then_branch = t () => (float[3] p) { [second] p = acme.Foo(a) },
+                            else_branch = e () => (float[3] q) { [third] q = acme.Bar(a) }>
+    }"""
+    onnx.save(parse(text, acme=1), tmp_path / "model.onnx")
+    outcome = ferry("adapt", tmp_path / "model.onnx", "--target", "onnx", "-o", tmp_path / "out.onnx")
+    assert outcome.status == 1
+    assert "acme::Foo (2 nodes, at first, choose/then_branch/second)" in outcome.err
+    assert "acme::Bar (1 node, at choose/else_branch/third)" in outcome.err
+    assert "onnxferry ops new" in outcome.err
+    assert not (tmp_path / "out.onnx").exists()
+
+
+def test_shape_inference_goes_on_past_an_op():
+    model = load_model(parse("g (float[N, 3] x) => (y) { a = acme.Scale(x)  y = Transpose(a) }", acme=1))
+    infer_shapes(model, load_registry(SCALE))
+    assert (model.graph.outputs[0].dtype, model.graph.outputs[0].shape) == (ir.DataType.FLOAT, [3, "N"])
+    assert not onnx.defs.has("Scale", "acme")
+
+
+def test_the_version_of_the_domain_picks_the_definition():
+    newer = Op("acme", "Scale", version=3, doc="Negates.", inputs=SCALE.inputs, outputs=SCALE.outputs)
+    newer.body(lambda b, node, x: b.Neg(x))
+    x = normal(3)
+    for version, expected in ((2, 2 * x), (3, -x), (4, -x)):
+        model = parse("g (float[3] x) => (float[3] y) { y = acme.Scale(x) }", acme=version)
+        np.testing.assert_array_equal(onnxferry.run(model, {"x": x}, ops=[SCALE, newer])["y"], expected)
+
+
+@pytest.mark.parametrize("as_functions", [False, True])
+@pytest.mark.parametrize("case", cases("custom"), ids=lambda case: case.name)
+def test_recorded_models_keep_their_results_and_their_size(case, as_functions, tmp_path):
+    out, facts = tmp_path / "out.onnx", json.loads((case / "case.json").read_text())
+    onnxferry.save(onnxferry.adapt(case / "model.onnx", "onnx", as_functions=as_functions), out)
+    proto, expected = onnx.load(out), np.load(case / "expected.npz")
+    assert as_functions or domains(proto) == {""}
+    weights = [sum(t.ByteSize() for t in model.graph.initializer) for model in (proto, onnx.load(case / "model.onnx"))]
+    assert weights[0] < 1.2 * weights[1] + 2000
+    for output, got in zip(proto.graph.output, on_ort(out, dict(np.load(case / "inputs.npz"))), strict=True):
+        np.testing.assert_allclose(got, expected[output.name], facts.get("rtol", 1e-4), facts.get("atol", 1e-5))
