@@ -75,7 +75,8 @@ def test_two_definitions_are_both_named(ferry, started, tmp_path):
 
 def test_exported_cases_run_on_another_runtime(ferry, tmp_path):
     assert ferry("ops", "test", "BiasGelu", "MatMulNBits", "--export", tmp_path / "cases").status == 0
-    assert len(folders := list((tmp_path / "cases").iterdir())) >= 2
+    folders = list((tmp_path / "cases").iterdir())
+    assert len(folders) >= 2
     for folder in folders:
         inputs, outputs = (
             {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in map(onnx.load_tensor, sorted(files))}
