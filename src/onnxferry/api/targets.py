@@ -5,12 +5,16 @@ from collections.abc import Callable
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.targets.base import Target
 from onnxferry.targets.ort_cpu import OrtCpu
+from onnxferry.targets.ort_cuda import OrtCuda
 from onnxferry.targets.standard import Standard
+from onnxferry.targets.tensorrt import TensorRt
 
-#: None stands for a target whose converter is missing. With one, it is `lambda: Converted(name, title, unsupported)`.
+#: None stands for a target whose converter is missing. With one, it is a function that returns a `Converted`.
 TARGETS: dict[str, Callable[[], Target] | None] = {
     "onnx": Standard,
     "ort-cpu": OrtCpu,
+    "ort-cuda": OrtCuda,
+    "tensorrt": TensorRt,
     "tensorflow": None,
     "lbann": None,
 }

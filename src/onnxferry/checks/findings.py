@@ -19,7 +19,6 @@ class Finding:
         target: Who objects.
         message: The cause.
         fix: What to do.
-        rewrite: The kind of rewrite by which `adapt` may repair it, if there is one.
     """
 
     code: str
@@ -29,4 +28,25 @@ class Finding:
     target: str
     message: str
     fix: str
-    rewrite: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a target takes the model, whichever codes are ignored. `basis` tells who was asked, in which version."""
+
+    target: str
+    takes: bool
+    basis: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The findings that are not ignored, and a verdict for each target."""
+
+    findings: list[Finding]
+    verdicts: list[Verdict]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)

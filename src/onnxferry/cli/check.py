@@ -1,15 +1,93 @@
 """`onnxferry check`."""
 
 import argparse
+import dataclasses
+import json
+import textwrap
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxferry.cli.options import TARGETS, add_ops, add_timeout
+from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.errors import OnnxferryError, listed
+
+if TYPE_CHECKING:
+    from onnxferry.checks.findings import Report
 
 NAME = "check"
 SUMMARY = "find what is wrong with a model, where, and for which target"
-EXAMPLES = ""
+EXAMPLES = """\
+  onnxferry check model.onnx
+  onnxferry check model.onnx --target ort-cpu --target tensorrt
+  onnxferry check model.onnx --json --ignore unsorted-nodes
+  onnxferry check --explain no-kernel"""
+
+_JSON_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.usage = "%(prog)s MODEL.onnx [--target T]... [--json] [options]\n       %(prog)s --explain CODE"
+    add = parser.add_argument
+    add("model", type=Path, nargs="?", metavar="MODEL.onnx", help="the model")
+    targets = f"what must take it: {', '.join(TARGETS)} (repeatable; default: ort-cpu)"
+    add("--target", action="append", choices=TARGETS, metavar="T", help=targets)
+    add("--json", action="store_true", help="print the findings as JSON")
+    add("--ignore", action="extend", type=_codes, default=[], metavar="CODE", help="leave these out (repeatable, or A,B)")
+    add("--explain", metavar="CODE", help="tell what a code means, and exit")
+    add_ops(parser)
+    add_timeout(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    raise NotImplementedError
+    if (options.model is None) == (options.explain is None):
+        options.parser.error("give either a model or --explain CODE")
+
+    from onnxferry.api.check import check
+    from onnxferry.checks.rules import rule_named
+
+    try:
+        rules = [rule_named(code) for code in ([options.explain] if options.model is None else options.ignore)]
+    except OnnxferryError as error:
+        options.parser.error(str(error))
+    if options.model is None:
+        print_result(rules[0].explanation)
+        return 0
+    targets = options.target or ["ort-cpu"]
+    report = check(options.model, targets, ops=options.ops, ignore=options.ignore, timeout=options.timeout)
+    if options.json:
+        print_result(json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(report)}, indent=1))
+    else:
+        _print_findings(report)
+        _print_verdicts(report)
+    return 0 if report.ok else 1
+
+
+def _codes(text: str) -> list[str]:
+    return [code.strip() for code in text.split(",")]
+
+
+def _print_findings(report: "Report") -> None:
+    """Each fault once for all the targets that agree on it, and with all the places that have it."""
+    targets: dict[tuple[str, str, str, str, str], list[str]] = defaultdict(list)
+    for item in report.findings:
+        targets[item.severity, item.code, item.message, item.fix, item.path].append(item.target)
+    paths: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for (*fault, path), names in targets.items():
+        paths[*fault, ", ".join(names)].append(path or "the model")
+    rank = {"error": 0, "warning": 1, "note": 2}
+    for (severity, code, message, fix, names), places in sorted(paths.items(), key=lambda item: rank[item[0][0]]):
+        print_result(f"{severity} [{code}] at {listed(places, 6)} ({names})")
+        for text in (message, f"Fix: {fix}"):
+            print_result(textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False, break_long_words=False))
+        print_result()
+
+
+def _print_verdicts(report: "Report") -> None:
+    counts = Counter((finding.target, finding.severity) for finding in report.findings)
+    rows = [["Target", "Takes it", "Errors", "Warnings", "Basis"]]
+    for verdict in report.verdicts:
+        errors, warnings = counts[verdict.target, "error"], counts[verdict.target, "warning"]
+        takes = "yes" if verdict.takes else "no" if errors else "no (ignored)"
+        rows.append([verdict.target, takes, str(errors), str(warnings), verdict.basis])
+    print_table(rows)

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 RUNTIMES = ("ort", "reference", "tensorflow")
+TARGETS = ("onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorflow", "lbann")
 
 
 def add_ops(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +18,17 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("inputs").add_argument
     add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", type=_dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+    add("--dim", type=named_size, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
 
 
 def add_tolerances(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rtol", type=_tolerance, metavar="X", help="relative tolerance for floats (default: 1e-4)")
     parser.add_argument("--atol", type=_tolerance, metavar="X", help="absolute tolerance for floats (default: 1e-5)")
+
+
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    text = "how long a runtime may take before it counts as hung (default: 300)"
+    parser.add_argument("--timeout", type=_seconds, default=300.0, metavar="SECONDS", help=text)
 
 
 def count(text: str) -> int:
@@ -31,11 +37,17 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _dim(text: str) -> tuple[str, int]:
+def named_size(text: str) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")
     return name, count(size)
+
+
+def _seconds(text: str) -> float:
+    if not (seconds := _tolerance(text)):
+        raise argparse.ArgumentTypeError("the time must be above 0")
+    return seconds
 
 
 def _tolerance(text: str) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,21 +27,27 @@ _FIRST_BYTE = b"\x08"
 _LABEL = "onnxferry.label"
 
 
-def load_model(source: ModelSource, *, need_data: bool = True) -> ir.Model:
+def load_model(
+    source: ModelSource,
+    *,
+    need_data: bool = True,
+    mend: Callable[[onnx.ModelProto], onnx.ModelProto] = lambda proto: proto,
+) -> ir.Model:
     """A model that the caller may change. Tensors in files become `StoredTensor`s, and are read when needed.
 
     Without `need_data`, a model loads even if its external data is missing or short: see `StoredTensor.problem`.
+    `mend` may give another message in place of the model's, before that is turned into a graph.
     """
     with collector_paused():
         if isinstance(source, ir.Model):
             model, path = copy_model(source), None
         elif isinstance(source, onnx.ModelProto):
-            model, path = _deserialize(source, "the model"), None
+            model, path = _deserialize(mend(source), "the model"), None
             for slot in tensor_slots(model):
                 slot.put(shared_copy(slot.tensor))
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
-            model = _deserialize(read_proto(path), str(path))
+            model = _deserialize(mend(read_proto(path)), str(path))
             model.meta[_LABEL] = str(path)
             note_sources(model, [path])
         else:
@@ -137,14 +143,19 @@ def _data_file(tensor: ir.ExternalTensor, path: Path | None, name: str) -> Path:
             "Give the model's path instead."
         )
     folder = Path(tensor.base_dir) if path is None else path.parent
-    # A download cache keeps a model and its data as links into one folder.
-    homes = [folder.resolve(), *([] if path is None else [path.resolve().parent])]
-    if "\0" not in location and not Path(location).is_absolute():
-        file = Path(os.path.realpath(folder / location))
-        stays = not os.path.normpath(location).startswith(os.pardir + os.sep)
-        if stays and any(file.is_relative_to(home) for home in homes):
-            return file
+    if (file := file_within(folder, location, path)) is not None:
+        return file
     raise OnnxferryError(
         f"{name}: tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder. "
         "That is refused, since it would let a model read any file."
     )
+
+
+def file_within(folder: Path, location: str, path: Path | None) -> Path | None:
+    """The file that external data names. None if it is outside the folder of the model, whose file is `path`."""
+    if "\0" in location or Path(location).is_absolute() or os.path.normpath(location).startswith(os.pardir + os.sep):
+        return None
+    # A download cache keeps a model and its data as links into one folder.
+    homes = [folder.resolve(), *([] if path is None else [path.resolve().parent])]
+    file = Path(os.path.realpath(folder / location))
+    return file if any(file.is_relative_to(home) for home in homes) else None

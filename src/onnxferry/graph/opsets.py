@@ -80,14 +80,15 @@ def _upgrade_nodes(model: ir.Model, current: int, opset: int) -> None:
         for node in list(scopes.nodes(model)):
             if not node.domain and standard_schema(node.op_type, current) is not None:
                 try:
-                    _upgrade(node, current, opset, taken)
+                    upgrade_node(node, current, opset, taken)
                 except UpgradeError as error:
                     faults.append(f"  {paths.of(node)} ({node.op_type}): {error}")
     if faults:
         raise OnnxferryError("\n".join([f"the model cannot move from opset {current} to {opset}:", *faults]))
 
 
-def _upgrade(node: ir.Node, current: int, opset: int, taken: set[str]) -> None:
+def upgrade_node(node: ir.Node, current: int, opset: int, taken: set[str]) -> None:
+    """Rewrites a node that is written for one opset for a newer one. Raises UpgradeError if it has no equal there."""
     old = standard_schema(node.op_type, current)
     known = set(old.attributes if old else ())
     node.version = None

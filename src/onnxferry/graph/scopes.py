@@ -1,6 +1,8 @@
 """The one walker over a model's graph, its nested bodies and its functions."""
 
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import onnx_ir as ir
 
@@ -68,3 +70,26 @@ def taken_names(root: Root) -> set[str]:
     for node in nodes(root):
         names.update([node.name, *(value.name for value in node.inputs if value is not None)])
     return {name for name in names if name}
+
+
+def nested(root: Root) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | None, ir.Value]]]:
+    """Every body with its node, and the outer values that are defined before that node, by name.
+
+    The mapping holds only until the next body is asked for.
+    """
+
+    def walk(graph: ir.Graph, outer: ChainMap[str | None, ir.Value]) -> Iterator[Any]:
+        visible = outer.new_child({value.name: value for value in [*graph.inputs, *graph.initializers.values()]})
+        for node in graph:
+            for _, body in bodies(node):
+                yield body, node, visible
+                yield from walk(body, visible)
+            visible.update((value.name, value) for value in node.outputs if value.name)
+
+    for top in [root.graph, *root.functions.values()] if isinstance(root, ir.Model) else [root]:
+        yield from walk(top.graph if isinstance(top, ir.Function) else top, ChainMap())
+
+
+def is_undefined(value: ir.Value) -> bool:
+    """Whether a value that is read or returned is no input, initializer or node's output."""
+    return value.producer() is None and not value.is_graph_input() and not value.is_initializer()

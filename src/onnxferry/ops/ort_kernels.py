@@ -1,46 +1,103 @@
-"""Asks the installed ONNX Runtime which ops it knows, and which it has CPU kernels for."""
+"""Asks the installed ONNX Runtime which ops it knows and has kernels for, and matches nodes to kernels as it does."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
+
+CPU = "CPUExecutionProvider"
+# The last version of a kernel that is still current.
+_OPEN_ENDED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Kernel:
+    #: It serves the versions of its op that came in these opsets.
+    first: int
+    last: int
+    #: By the name of a type variable or of a parameter: types as schemas spell them.
+    types: Mapping[str, Collection[str]]
+
+
+class Kernels:
+    """The kernels of one provider."""
+
+    def __init__(self, kernels: Iterable[tuple[str, str, Kernel]]) -> None:
+        self._kernels: dict[tuple[str, str], list[Kernel]] = defaultdict(list)
+        for domain, op_type, kernel in kernels:
+            self._kernels[domain, op_type].append(kernel)
+
+    def __bool__(self) -> bool:
+        return bool(self._kernels)
+
+    def of(self, domain: str, op_type: str, opset: int) -> list[Kernel]:
+        schema = runtime_schema(domain, op_type, opset)
+        kernels = self._kernels.get((domain, op_type), ())
+        return [kernel for kernel in kernels if schema and kernel.first <= schema.since_version <= kernel.last]
+
+    def match(self, node: ir.Node, opset: int, inputs: Sequence[str | None], outputs: Sequence[str | None] = ()) -> bool:
+        """Whether a kernel of the node's op takes these types. None matches any."""
+        if not (kernels := self.of(node.domain, node.op_type, opset)):
+            return False
+        schema = runtime_schema(node.domain, node.op_type, opset)
+        given = [
+            (parameters[min(place, len(parameters) - 1)], kind)
+            for parameters, kinds in ((schema.inputs, inputs), (schema.outputs, outputs))
+            for place, kind in enumerate(kinds)
+            if kind and parameters
+        ]
+        return any(
+            all(kind in kernel.types.get(item.typeStr, kernel.types.get(item.name, (kind,))) for item, kind in given)
+            for kernel in kernels
+        )
 
 
 def is_known(node: ir.Node) -> bool:
     """Whether there is a schema for this node's op."""
-    return (node.domain, node.op_type) in _input_types()
+    return (node.domain, node.op_type) in _schemas()
 
 
 def runs_custom_node(node: ir.Node) -> bool:
     """Whether there is a CPU kernel for this node's op and, as far as they are known, its inputs' types."""
-    kernels = cpu_kernels()[node.domain, node.op_type]
-    if not kernels:
-        return False
-    variables = _input_types().get((node.domain, node.op_type), [])
-    given = [
-        (variable, f"tensor({value.dtype.name.lower()})")
-        for variable, value in zip(variables, node.inputs, strict=False)
-        if value is not None and value.dtype is not None
-    ]
-    return any(all(name in types.get(variable, [name]) for variable, name in given) for _, _, types in kernels)
+    types = [f"tensor({value.dtype.name.lower()})" if value and value.dtype else None for value in node.inputs]
+    return installed_kernels(CPU).match(node, _OPEN_ENDED, types)
 
 
 @functools.cache
-def cpu_kernels() -> defaultdict[tuple[str, str], list[tuple[int, int, dict[str, list[str]]]]]:
-    """By domain and op: each kernel's first and last version, and the types that its variables stand for."""
+def installed_kernels(provider: str) -> Kernels:
     from onnxruntime.capi import _pybind_state
 
-    kernels: defaultdict[tuple[str, str], list[tuple[int, int, dict[str, list[str]]]]] = defaultdict(list)
+    kernels = []
     for kernel in _pybind_state.get_all_opkernel_def():
-        if kernel.provider == "CPUExecutionProvider":
+        if kernel.provider == provider:
             first, last = kernel.version_range
-            kernels[kernel.domain, kernel.op_name].append((first, last, kernel.type_constraints))
-    return kernels
+            # An open-ended kernel serves only the version that it was written for.
+            made = Kernel(first, first if last == _OPEN_ENDED else last, kernel.type_constraints)
+            kernels.append((kernel.domain, kernel.op_name, made))
+    return Kernels(kernels)
 
 
 @functools.cache
-def _input_types() -> dict[tuple[str, str], list[str]]:
+def runtime_schema(domain: str, op_type: str, opset: int) -> Any:
+    """The installed ONNX Runtime's schema of an op, its own ops included. None if it has none."""
+    schemas = [schema for schema in _schemas().get((domain, op_type), ()) if schema.since_version <= opset]
+    newest = max(schemas, key=lambda schema: schema.since_version, default=None)
+    return None if newest is None or newest.deprecated else newest
+
+
+def newest_version(domain: str) -> int:
+    """The newest version at which any op of a domain changed."""
+    return max((s.since_version for key, schemas in _schemas().items() if key[0] == domain for s in schemas), default=1)
+
+
+@functools.cache
+def _schemas() -> dict[tuple[str, str], list[Any]]:
     from onnxruntime.capi import _pybind_state
 
-    schemas = _pybind_state.get_all_operator_schema()
-    return {(schema.domain, schema.name): [item.typeStr for item in schema.inputs] for schema in schemas}
+    schemas = defaultdict(list)
+    for schema in _pybind_state.get_all_operator_schema():
+        schemas[schema.domain, schema.name].append(schema)
+    return dict(schemas)

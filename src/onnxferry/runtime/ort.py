@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.saving import save_model
-from onnxferry.ops.ort_kernels import cpu_kernels
+from onnxferry.ops.ort_kernels import CPU, installed_kernels
 from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
 from onnxferry.runtime.widening import Widened
 
@@ -68,7 +68,5 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
 def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
     """Whether a CPU kernel of this standard op takes the type anywhere in its signature."""
     name = f"tensor({dtype.name.lower()})"
-    return any(
-        first <= opset <= last and any(name in names for names in types.values())
-        for first, last, types in cpu_kernels()["", op_type]
-    )
+    kernels = installed_kernels(CPU).of("", op_type, opset)
+    return any(name in names for kernel in kernels for names in kernel.types.values())

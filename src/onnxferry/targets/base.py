@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import onnx_ir as ir
 
+from onnxferry.analysis.facts import Facts, spelled
 from onnxferry.ops.registry import Registry
-
-#: A tensor's element type, any other type, or None for a value that is absent or of unknown type.
-Types = Sequence[ir.DataType | ir.TypeProtocol | None]
 
 
 @dataclass(frozen=True)
@@ -21,12 +19,17 @@ class Failure:
     message: str
 
 
-@dataclass(frozen=True)
-class Signature:
-    """The types of a node's inputs and outputs as ONNX spells them, such as `seq(tensor(float))`."""
+class Signature(NamedTuple):
+    """The types of a node's inputs and outputs as schemas spell them. None for one that is absent or unknown."""
 
     inputs: tuple[str | None, ...]
     outputs: tuple[str | None, ...]
+
+    @staticmethod
+    def of(node: ir.Node, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None) -> "Signature":
+        inputs = [value and value.type for value in node.inputs] if inputs is None else inputs
+        outputs = [value.type if value.name else None for value in node.outputs] if outputs is None else outputs
+        return Signature(tuple(map(spelled, inputs)), tuple(map(spelled, outputs)))
 
 
 class Target:
@@ -38,15 +41,23 @@ class Target:
     has_sequences = True
     #: Whether any breach of the standard is an error, even one that runtimes pass over.
     strict = False
-    #: Whether `load` asks the real thing.
-    can_load = False
-    #: Whether it applies the op library itself.
-    lowers_custom_ops = False
+    #: Whether it is reached through one of our converters, which alone speaks of ops and types.
+    converts = False
+    #: Whether it builds both branches of an If unless the condition is a literal constant.
+    builds_both_branches = False
+    #: Whether it takes float64 but computes in float32.
+    rounds_doubles = False
+    needs_unique_node_names = False
 
     @property
     def basis(self) -> str:
         """Which version the verdict is for, and how it was reached."""
         raise NotImplementedError
+
+    @property
+    def can_load(self) -> bool:
+        """Whether `load` has a runtime to ask."""
+        return False
 
     @property
     def opsets(self) -> Mapping[str, range]:
@@ -55,22 +66,28 @@ class Target:
 
     @property
     def ir_versions(self) -> range:
-        return range(3, 2**31)
+        return range(3, 2**63)
+
+    def nearest_opset(self, domain: str, opset: int) -> int:
+        limits = self.opsets.get(domain)
+        return opset if limits is None else min(max(opset, limits[0]), limits[-1])
 
     def has_op(self, domain: str, op_type: str, opset: int) -> bool:
         """Whether it has the op, standard or custom, for any types. `opset` is the version of that domain."""
         return True
 
-    def takes(self, node: ir.Node, opset: int, inputs: Types | None = None, outputs: Types | None = None) -> bool:
+    def takes(
+        self, node: ir.Node, opset: int, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None
+    ) -> bool:
         """Whether it has the node's op for the node's types, or for those given. An unknown type matches any."""
-        given = signature_of(node, inputs, outputs)
+        given = Signature.of(node, inputs, outputs)
         return self.has_op(node.domain, node.op_type, opset) and self.takes_types(node, opset, given)
 
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         return True
 
-    def restrictions(self, node: ir.Node, opset: int) -> Iterator[str]:
-        """Each condition that the node breaks, other than on its op and types."""
+    def restrictions(self, node: ir.Node, facts: Facts) -> Iterator[str]:
+        """Each condition that a sound node breaks, other than on its op and types."""
         return iter(())
 
     def falls_back(self, node: ir.Node, opset: int) -> bool:
@@ -78,43 +95,13 @@ class Target:
         return False
 
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
-        """Has the real thing load a model, in a process of its own. Only if `can_load`."""
+        """Has the runtime load a model, in a process of its own. Only if `can_load`."""
         raise NotImplementedError
 
+    def load_judges(self, node: ir.Node, opset: int) -> bool:
+        """False for a node that the target takes, but the runtime that stands in for it does not."""
+        return True
+
     def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
-        """For a target that is reached through a converter: the nodes that it refuses, and why."""
+        """For a target that `converts`: the nodes that the converter refuses, and why."""
         return []
-
-
-def signature_of(node: ir.Node, inputs: Types | None = None, outputs: Types | None = None) -> Signature:
-    inputs = [value and value.type for value in node.inputs] if inputs is None else inputs
-    outputs = [value.type if value.name else None for value in node.outputs] if outputs is None else outputs
-    return Signature(tuple(map(spelled, inputs)), tuple(map(spelled, outputs)))
-
-
-def spelled(kind: Any) -> str | None:
-    if kind is None:
-        return None
-    if isinstance(kind, ir.DataType):
-        return f"tensor({kind.name.lower()})" if kind else None
-    inner = spelled(kind.elem_type)
-    if inner is None or isinstance(kind, ir.TensorType):
-        return inner
-    if isinstance(kind, ir.SparseTensorType):
-        return f"sparse_{inner}"
-    return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({inner})"
-
-
-def type_from(text: str) -> Any:
-    """The reverse of `spelled`."""
-    outer, _, inner = text[:-1].partition("(")
-    if outer in ("seq", "optional"):
-        return (ir.SequenceType if outer == "seq" else ir.OptionalType)(type_from(inner))
-    return (ir.TensorType if outer == "tensor" else ir.SparseTensorType)(ir.DataType[inner.upper()])
-
-
-def by_parameter(parameters: Sequence[Any], types: Sequence[str | None]) -> Iterator[tuple[Any, str]]:
-    """Each known type with the schema's parameter for its place. The last parameter may be variadic."""
-    for place, kind in enumerate(types):
-        if kind is not None and parameters:
-            yield parameters[min(place, len(parameters) - 1)], kind

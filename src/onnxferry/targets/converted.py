@@ -9,15 +9,15 @@ from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 from onnxferry.version import __version__
 
-#: Takes a copy of a model, which it may change. Gives each node that cannot be converted, or None, with the reason.
+#: Gives each node of the model that cannot be converted, or None, with the reason. It leaves the model unchanged.
 Unsupported = Callable[[ir.Model, Registry], Iterable[tuple[ir.Node | None, str]]]
 
 
 class Converted(Target):
-    lowers_custom_ops = True
+    converts = True
 
-    def __init__(self, name: str, title: str, unsupported: Unsupported) -> None:
-        self.name, self.title, self._unsupported = name, title, unsupported
+    def __init__(self, name: str, title: str, unsupported: Unsupported, *, has_sequences: bool = True) -> None:
+        self.name, self.title, self._unsupported, self.has_sequences = name, title, unsupported, has_sequences
 
     @property
     def basis(self) -> str:

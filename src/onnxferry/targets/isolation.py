@@ -8,14 +8,16 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar, copy_context
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxferry.targets.base import Failure
 
 DEFAULT_SECONDS = 300.0
+_T = TypeVar("_T")
 _SCRIPT = Path(__file__).with_name("worker.py")
 _seconds = ContextVar("seconds", default=DEFAULT_SECONDS)
 _lock = threading.Lock()
@@ -64,6 +66,24 @@ def ask(function: str, *arguments: object) -> Any:
         if late.is_set():
             stop()
         return result if returned else Failure("refused", result)
+
+
+@contextlib.contextmanager
+def meanwhile(asking: Callable[[], _T]) -> Iterator[Callable[[], _T]]:
+    """Starts a function that asks the worker, and yields one that waits for its result."""
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(copy_context().run, asking)
+        try:
+            yield future.result
+        finally:
+            while not future.done():
+                if (worker := _workers.get(os.getpid())) is not None:
+                    worker.kill()
+                wait([future], 0.05)
+
+
+def seconds_allowed() -> float:
+    return _seconds.get()
 
 
 @atexit.register

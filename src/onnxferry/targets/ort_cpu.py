@@ -1,6 +1,7 @@
 """The `ort-cpu` target: the installed ONNX Runtime, asked about everything."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,26 +10,38 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
+from onnxferry.graph.editing import detach
 from onnxferry.graph.opsets import standard_schema
+from onnxferry.ops.ort_kernels import CPU, installed_kernels, newest_version, runtime_schema
 from onnxferry.targets import isolation, probes
 from onnxferry.targets.base import Failure, Signature, Target
-from onnxferry.targets.kernels import installed_kernels, newest_versions, runtime_schema
 
-CPU = "CPUExecutionProvider"
 _LIMITED_DOMAINS = ("", "ai.onnx.ml")
+# Its status code, the model's file, and the place in its own source with the function's signature.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|Exception during initialization: "
+    r"|\S+\.(?:cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
+)
 
 
 class OrtCpu(Target):
     name = "ort-cpu"
     title = "ONNX Runtime"
-    can_load = True
-    provider = CPU
+    needs_unique_node_names = True
 
     @property
     def basis(self) -> str:
         import onnxruntime
 
         return f"ONNX Runtime {onnxruntime.__version__}, asked"
+
+    @property
+    def can_load(self) -> bool:
+        return True
+
+    @property
+    def provider(self) -> str:
+        return CPU
 
     @property
     def opsets(self) -> Mapping[str, range]:
@@ -41,37 +54,41 @@ class OrtCpu(Target):
     def has_op(self, domain: str, op_type: str, opset: int) -> bool:
         if (domain, op_type) == ("", "Constant") or installed_kernels(CPU).of(domain, op_type, opset):
             return True
-        return runtime_schema(domain, op_type, opset) is not None and _expands(domain, op_type, opset)
+        return runtime_schema(domain, op_type, opset) is not None and expands(domain, op_type, opset)
 
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
-        if (node.domain, node.op_type) == ("", "Constant") or installed_kernels(CPU).match(node, opset, signature):
+        kernels = installed_kernels(CPU)
+        if (node.domain, node.op_type) == ("", "Constant") or kernels.match(node, opset, *signature):
             return True
         # Without a kernel it may still expand the op's function, or compute float16 in float32.
         widens = "tensor(float16)" in (*signature.inputs, *signature.outputs)
-        if not (widens or _expands(node.domain, node.op_type, opset)) or any(scopes.bodies(node)):
-            return not installed_kernels(CPU).of(node.domain, node.op_type, opset)
+        if not (widens or expands(node.domain, node.op_type, opset)) or any(scopes.bodies(node)):
+            return not kernels.of(node.domain, node.op_type, opset)
         if any(attribute.is_ref() for attribute in node.attributes.values()):
             return True
-        probe = probes.node_model(node, opset, signature, (self.ir_versions[-1], self.opsets[""][-1]))
-        return probe is None or _loads(probe)
+        if (alone := probes.retyped(node, signature)) is None:
+            return True
+        probe = probes.piece([alone], {"": self.opsets[""][-1], node.domain: opset}, self.ir_versions[-1])
+        detach([alone])
+        return _has_kernels(probe)
 
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
         source = model if isinstance(model, bytes) else str(model.absolute())
         failure: Failure | None = isolation.ask("ort_load", source, self.provider, optimize)
-        return failure
+        return failure and Failure(failure.kind, _NOISE.sub("", failure.message)[:600])
 
 
-def _expands(domain: str, op_type: str, opset: int) -> bool:
+def expands(domain: str, op_type: str, opset: int) -> bool:
+    """Whether the standard defines the op by a function, which ONNX Runtime uses where it has no kernel."""
     schema = standard_schema(op_type, opset, domain)
-    if schema is None:
-        return False
-    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
-    return any(version <= opset for version in versions)
+    return schema is not None and any(version <= opset for version in schema.all_function_opset_versions)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=4096)
-def _loads(probe: bytes) -> bool:
-    return isolation.ask("ort_load", probe, CPU, False) is None
+def _has_kernels(probe: bytes) -> bool:
+    """Any other complaint about the node is found when the model is loaded."""
+    failure = isolation.ask("ort_load", probe, CPU, False)
+    return failure is None or not re.search("NOT_IMPLEMENTED|Type Error", failure.message)
 
 
 @functools.cache
@@ -82,7 +99,7 @@ def _ir_versions() -> range:
 @functools.cache
 def _opsets() -> dict[str, range]:
     def newest(domain: str) -> int:
-        return _newest(newest_versions()[domain], lambda opset: probes.empty_model(domain=domain, opset=opset))
+        return _newest(newest_version(domain), lambda opset: probes.empty_model(domain=domain, opset=opset))
 
     return {domain: range(1, newest(domain) + 1) for domain in _LIMITED_DOMAINS}
 

@@ -1,13 +1,18 @@
-"""The smallest models that put one question to a runtime."""
+"""Small models that each put one question to a runtime."""
+
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from onnxferry.analysis.facts import Typing, dims, spelled, type_from
+from onnxferry.analysis.nodes import type_proto
+from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.opsets import standard_schema
-from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
-from onnxferry.targets.base import Signature, spelled, type_from
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, array_of, tensor_of
+from onnxferry.targets.base import Signature
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13
 
@@ -20,35 +25,61 @@ def empty_model(ir_version: int = _OLD_IR_VERSION, domain: str = "", opset: int 
     return helper.make_model(graph, ir_version=ir_version, opset_imports=imports).SerializeToString()
 
 
-def node_model(node: ir.Node, opset: int, signature: Signature, versions: tuple[int, int]) -> bytes | None:
-    """A model of a node without bodies, on inputs of these types. None if one of them is unknown.
-
-    `versions` are the IR version and the standard opset, which a node of another domain may expand into.
-    """
-    proto = onnx.ModelProto(ir_version=versions[0])
-    proto.opset_import.extend(helper.make_opsetid(*item) for item in {"": versions[1], node.domain: opset}.items())
-    graph = proto.graph
-    graph.name = "probe"
-    made = graph.node.add(op_type=node.op_type, domain=node.domain)
-    # An attribute that the standard lacks is a fault of its own.
-    schema = standard_schema(node.op_type, opset, node.domain)
-    known = node.attributes.keys() if schema is None else schema.attributes.keys()
-    made.attribute.extend(ir.serde.serialize_attribute(item) for key, item in node.attributes.items() if key in known)
-    for place, (value, kind) in enumerate(zip(node.inputs, signature.inputs, strict=False)):
-        made.input.append("" if value is None else f"input{place}")
-        if value is None:
-            continue
-        if kind is None:
+def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:
+    """A loose copy of a node without bodies, on inputs of these types. None if one of them is unknown."""
+    inputs: list[ir.Value | None] = []
+    for value, kind in zip(node.inputs, signature.inputs, strict=False):
+        if value is not None and kind is None:
             return None
-        tensor = constant_tensor(value)
-        if isinstance(tensor, ir.ExternalTensor) or tensor is None or spelled(tensor.dtype) != kind:
-            tensor = None
-        if tensor is not None and tensor.size < LARGE_TENSOR_BYTES // 8:
-            graph.initializer.append(ir.serde.serialize_tensor(tensor))
-            graph.initializer[-1].name = made.input[-1]
-        else:
-            fed = ir.Value(name=made.input[-1], type=type_from(kind), shape=value.shape)
-            graph.input.append(ir.serde.serialize_value(fed))
-    made.output.extend(f"output{place}" if value.name else "" for place, value in enumerate(node.outputs))
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in made.output if name)
-    return proto.SerializeToString()
+        tensor = constant_tensor(value) if value is not None and spelled(value.type) == kind else None
+        inputs.append(value and ir.Value(type=type_from(str(kind)), shape=value.shape, const_value=tensor))
+    outputs = [ir.Value(name=value.name) for value in node.outputs]
+    return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs)
+
+
+def piece(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) -> bytes:
+    """A model of these sorted nodes, which have no bodies. Its inputs are what they read, large weights included.
+
+    No name is kept, so equal pieces give equal bytes.
+    """
+    model = onnx.ModelProto(ir_version=ir_version, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
+    graph, members = model.graph, set(nodes)
+    graph.name = "probe"
+    names: dict[ir.Value | None, str] = {None: ""}
+    for node in nodes:
+        for value in node.inputs:
+            if value is not None and value not in names:
+                names[value] = f"value{len(names)}"
+                _feed(graph, names[value], value)
+        for value in node.outputs:
+            names[value] = f"value{len(names)}" if value.name else ""
+            users = {use.node for use in value.uses()}
+            if value.name and (value.is_graph_output() or not users or not users <= members):
+                graph.output.add(name=names[value])
+        made = graph.node.add(op_type=node.op_type, domain=node.domain)
+        made.input.extend(names[value] for value in node.inputs)
+        made.output.extend(names[value] for value in node.outputs)
+        # An attribute that the standard lacks is a fault of its own.
+        schema = standard_schema(node.op_type, opsets[node.domain], node.domain)
+        known = node.attributes if schema is None or not node.attributes else schema.attributes
+        made.attribute.extend(ir.serde.serialize_attribute(item) for key, item in node.attributes.items() if key in known)
+    return model.SerializeToString()
+
+
+def is_left_out(value: ir.Value | None) -> bool:
+    """Whether a piece has this constant as an input."""
+    tensor = constant_tensor(value)
+    return tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_TENSOR_BYTES
+
+
+def _feed(graph: onnx.GraphProto, name: str, value: ir.Value) -> None:
+    if (tensor := constant_tensor(value)) is not None and not is_left_out(value):
+        try:
+            graph.initializer.append(ir.serde.serialize_tensor(tensor_of(array_of(tensor), name)))
+            return
+        except (OnnxferryError, ValueError, TypeError, AssertionError):
+            # Broken data is a fault of its own.
+            pass
+    shape = dims(value)
+    fixed = shape and tuple(size if isinstance(size, int) else None for size in shape)
+    graph.input.add(name=name, type=type_proto(Typing(value.type, fixed)))

@@ -1,0 +1,191 @@
+"""Infers through If, Loop, Scan and SequenceMap, and holds each body to its node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Dim, Facts, Typing, contradict, either, spelled, type_name
+from onnxferry.graph import scopes
+
+_INT64, _BOOL = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
+# Each Loop may be walked several times to settle its shapes. Deeper ones start from unknown sizes.
+_DEEPEST_SETTLED = 4
+
+
+class Walker(Protocol):
+    facts: Facts
+    depth: int
+
+    def body(self, graph: ir.Graph, inputs: Sequence[Typing]) -> list[Typing]: ...
+    def declared(self, value: ir.Value) -> Typing: ...
+    def forget_since(self, count: int) -> None: ...
+
+
+def _if(w: Walker, node: ir.Node) -> list[Typing]:
+    condition, branches = w.facts.scalar(node.inputs[0]), []
+    for name, taken in (("then_branch", True), ("else_branch", False)):
+        graph, before = node.attributes[name].as_graph(), len(w.facts.opsets)
+        branches.append(w.body(graph, []))
+        if condition is not None and bool(condition) != taken:
+            w.facts.dead.update(dict.fromkeys(list(w.facts.opsets)[before:], node))
+        if graph.inputs:
+            w.facts.note(node, "branch-mismatch", f"its {name} takes inputs, which no branch may.")
+    if not len(branches[0]) == len(branches[1]) == len(node.outputs):
+        counts = f"its branches give {len(branches[0])} and {len(branches[1])} values"
+        w.facts.note(node, "branch-mismatch", f"{counts}, and the node has {len(node.outputs)} outputs.")
+        return []
+    shape = Typing.of(node.inputs[0]).shape
+    if any(isinstance(size, int) and size != 1 for size in shape or ()):
+        w.facts.note(node, "shape-mismatch", f"its condition is {Typing.of(node.inputs[0])}, not one value.")
+    results = []
+    for output, first, second in zip(node.outputs, *branches, strict=True):
+        if _clash(first, second):
+            types = f"{type_name(first.type)} in then_branch and {type_name(second.type)} in else_branch"
+            w.facts.note(node, "branch-mismatch", f"its output {output.name!r} is {types}.")
+            results.append(Typing())
+        else:
+            shape = either(first.shape, second.shape) if condition is None else (first if condition else second).shape
+            results.append(Typing(first.type or second.type, shape))
+    return results
+
+
+def _loop(w: Walker, node: ir.Node) -> list[Typing]:
+    body, carried = node.attributes["body"].as_graph(), [Typing.of(value) for value in node.inputs[2:]]
+    if not _counts_fit(w, node, body, 2 + len(carried), 1 + len(node.outputs), 1 + len(carried)):
+        return []
+    heads = [Typing(kind, w.declared(value).shape) for kind, value in zip((_INT64, _BOOL), body.inputs, strict=False)]
+    given = _agreed(w, node, body, [*heads, *carried])
+    state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
+    before, first_problems = len(w.facts.opsets), None
+    while True:
+        going, *results = w.body(body, [*given[:2], *state])
+        widened = [_widened(w, *items) for items in zip(body.inputs[2:], state, results, body.outputs[1:], strict=False)]
+        if widened == state:
+            break
+        # The first iteration does have the first shapes, so what fails outside its own bodies fails.
+        if first_problems is None:
+            first_problems = {inner: w.facts.problems[inner] for inner in body if inner in w.facts.problems}
+        w.forget_since(before)
+        state = widened
+    w.facts.problems.update(first_problems or {})
+    if _clash(going, Typing(_BOOL)):
+        w.facts.note(node, "loop-mismatch", f"the body's condition is {type_name(going.type)}, not bool.")
+    trips = w.facts.scalar(node.inputs[0]) if w.facts.counts_trips(node) else None
+    count: Dim = max(trips, 0) if isinstance(trips, int) and trips < 2**31 - 1 else None
+    stacked = [_with_axis(typing, 0, count) for typing in results[len(state) :]]
+    return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
+
+
+def _start(w: Walker, typing: Typing, value: ir.Value) -> Typing:
+    if not isinstance(typing.type, ir.TensorType):
+        return Typing(typing.type)
+    shape = w.declared(value).shape if typing.shape is None else typing.shape
+    return Typing(typing.type, None if w.depth >= _DEEPEST_SETTLED else shape)
+
+
+def _widened(w: Walker, value: ir.Value, before: Typing, after: Typing, result: ir.Value) -> Typing:
+    """What holds for a carried value in every iteration."""
+    producer = result.producer()
+    grows = producer is not None and producer.op_type == "Concat" and len(producer.inputs) > 1 and value in producer.inputs
+    if isinstance(before.type, ir.TensorType) and (grows or contradict(before.shape, after.shape)):
+        w.facts.reshaped.add(value)
+    return Typing(before.type, either(before.shape, after.shape))
+
+
+def _scan(w: Walker, node: ir.Node) -> list[Typing]:
+    body, get = node.attributes["body"].as_graph(), node.attributes
+    if (w.facts.opsets[node] or 0) < 9:
+        return any_node(w, node)
+    split = len(node.inputs) - get["num_scan_inputs"].as_int()
+    if not 0 <= split < len(node.inputs):
+        w.facts.note(node, "loop-mismatch", f"num_scan_inputs does not fit its {len(node.inputs)} inputs.")
+        return any_node(w, node)
+    if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), split):
+        return []
+    given, lengths = [Typing.of(value) for value in node.inputs], []
+    for place, axis in zip(range(split, len(given)), [*get.get_ints("scan_input_axes", []), *[0] * len(given)], strict=False):
+        shape = list(given[place].shape or ())
+        known = -len(shape) <= axis < len(shape)
+        lengths.append(shape.pop(axis) if known else None)
+        given[place] = Typing(given[place].type, tuple(shape) if known else None)
+    if len(fixed := sorted({length for length in lengths if isinstance(length, int)})) > 1:
+        w.facts.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
+    given = _agreed(w, node, body, given)
+    results = w.body(body, given)
+    axes = [*get.get_ints("scan_output_axes", []), *[0] * len(results)]
+    stacked = [_with_axis(typing, axis, lengths[0]) for typing, axis in zip(results[split:], axes, strict=False)]
+    return [*_carried(w, node, body.inputs, given[:split], results), *stacked]
+
+
+def _sequence_map(w: Walker, node: ir.Node) -> list[Typing]:
+    body = node.attributes["body"].as_graph()
+    if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), 0):
+        return []
+    given = [Typing.of(value) for value in node.inputs]
+    elements = [Typing(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
+    results = w.body(body, _agreed(w, node, body, elements))
+    return [Typing(result.type and ir.SequenceType(result.type), result.shape) for result in results]
+
+
+def any_node(w: Walker, node: ir.Node) -> list[Typing]:
+    """Walks the bodies of a node whose meaning is unknown, by what they declare."""
+    for _, body in scopes.bodies(node):
+        w.body(body, [])
+    return []
+
+
+def _clash(first: Typing, second: Typing) -> bool:
+    """An optional stands for its content too."""
+    a, b = (spelled(t.type.elem_type if isinstance(t.type, ir.OptionalType) else t.type) for t in (first, second))
+    return None not in (a, b) and a != b
+
+
+def _counts_fit(w: Walker, node: ir.Node, body: ir.Graph, inputs: int, outputs: int, least: int) -> bool:
+    if len(body.inputs) != inputs:
+        cause = f"its body takes {len(body.inputs)} values, but is given {inputs}."
+    elif len(body.outputs) != outputs or outputs < least:
+        cause = f"its body gives {len(body.outputs)} values and it has {len(node.outputs)} outputs, which do not fit."
+    else:
+        return True
+    w.facts.note(node, "loop-mismatch", cause)
+    any_node(w, node)
+    return False
+
+
+def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[Typing]) -> list[Typing]:
+    """Where the body expects another type, it is walked with that one, so that the fault stays at the node."""
+    agreed = []
+    for value, typing in zip(body.inputs, given, strict=True):
+        declared = w.declared(value)
+        if clash := _clash(declared, typing):
+            types = f"{type_name(declared.type)}, but is given {type_name(typing.type)}"
+            w.facts.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
+        agreed.append(declared if clash or typing.type is None else Typing(declared.type or typing.type, typing.shape))
+    return agreed
+
+
+def _carried(w: Walker, node: ir.Node, inputs: Any, state: Sequence[Typing], results: Sequence[Typing]) -> list[Typing]:
+    final = []
+    for value, before, after in zip(inputs, state, results, strict=False):
+        if _clash(before, after):
+            types = f"as {type_name(before.type)} and leaves it as {type_name(after.type)}"
+            w.facts.note(node, "loop-mismatch", f"the carried value {value.name!r} enters the body {types}.")
+        kind = after.type or before.type
+        final.append(Typing() if node in w.facts.problems else Typing(kind, either(before.shape, after.shape)))
+    return final
+
+
+def _with_axis(typing: Typing, axis: int, size: Dim) -> Typing:
+    if typing.shape is None:
+        return typing
+    axis %= len(typing.shape) + 1
+    return Typing(typing.type, (*typing.shape[:axis], size, *typing.shape[axis:]))
+
+
+CONTROL_FLOW: dict[str, Callable[[Walker, ir.Node], list[Typing]]] = {
+    "If": _if,
+    "Loop": _loop,
+    "Scan": _scan,
+    "SequenceMap": _sequence_map,
+}

@@ -1,0 +1,96 @@
+"""Holds a node to its op's schema: attributes, the number of inputs and outputs, and types."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import onnx
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from onnxferry.analysis.facts import Problem, spelled, type_name
+from onnxferry.errors import did_you_mean, listed
+from onnxferry.graph.opsets import standard_schema
+
+#: LBANN's own exporter put these on every node.
+LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
+_T = TypeVar("_T")
+
+
+def by_parameter(parameters: Sequence[Any], items: Sequence[_T | None]) -> Iterator[tuple[Any, _T]]:
+    """Each item that is present, with the schema's parameter for its place. The last parameter may be variadic."""
+    for place, item in enumerate(items):
+        if item is not None and parameters:
+            yield parameters[min(place, len(parameters) - 1)], item
+
+
+def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
+    known = schema.attributes if node.attributes else {}
+    for name in node.attributes:
+        if name not in known and name not in LBANN_ATTRIBUTES and _checks_attributes(schema, name):
+            later = range(schema.since_version + 1, onnx.defs.onnx_opset_version() + 1)
+            versions = (v for v in later if (s := standard_schema(schema.name, v, schema.domain)) and name in s.attributes)
+            hint = f" It has it from opset {since} on." if (since := next(versions, 0)) else did_you_mean(name, known)
+            yield Problem("unknown-attribute", f"{node.op_type} has no attribute {name!r} at this opset.{hint}")
+
+
+def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
+    """What leaves the node without a meaning."""
+    for name, declared in schema.attributes.items():
+        if (given := node.attributes.get(name)) is None:
+            if declared.required:
+                yield Problem("bad-attribute", f"{node.op_type} needs the attribute {name!r}.")
+        elif given.type != (wanted := ir.AttributeType(int(declared.type))):
+            yield Problem("bad-attribute", f"attribute {name!r} is of type {given.type.name}, not {wanted.name}.")
+    inputs, outputs = [value is not None for value in node.inputs], [bool(value.name) for value in node.outputs]
+    for kind, present, parameters, least, most in [
+        ("input", inputs, schema.inputs, schema.min_input, schema.max_input),
+        ("output", outputs, schema.outputs, schema.min_output, schema.max_output),
+    ]:
+        if not least <= len(present) <= most:
+            limit = least if least == most else f"at least {least}" if len(present) < least else f"at most {most}"
+            count = f"{len(present)} {kind}{'s' * (len(present) != 1)}"
+            yield Problem("wrong-arity", f"it has {count}, but {node.op_type} has {limit} at this opset.")
+            continue
+        for parameter, there in zip(parameters, present, strict=False):
+            if not there and parameter.option == OpSchema.FormalParameterOption.Single:
+                yield Problem("wrong-arity", f"its {kind} {parameter.name} is left empty, but is required.")
+
+
+def bound_types(node: ir.Node, schema: OpSchema) -> dict[str, Any]:
+    """The type that each variable stands for, as far as the inputs tell."""
+    given = [(parameter, value) for parameter, value in by_parameter(schema.inputs, node.inputs) if spelled(value.type)]
+    return {parameter.type_str: value.type for parameter, value in reversed(given) if parameter.is_homogeneous}
+
+
+def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool = False) -> Problem | None:
+    """The first of the inputs' types, or of the outputs', that the schema does not allow."""
+    bound = {} if outputs else bound_types(node, schema)
+    given = list(by_parameter(schema.outputs, node.outputs) if outputs else by_parameter(schema.inputs, node.inputs))
+    for parameter, value in given:
+        first = bound.get(parameter.type_str) if parameter.is_homogeneous and "(" not in parameter.type_str else None
+        if first is not None and spelled(value.type) not in (None, spelled(first)):
+            other = next(item for each, item in given if each.type_str == parameter.type_str and item.type == first)
+            types = f"{other.name!r} is {type_name(first)} and {value.name!r} is {type_name(value.type)}"
+            return Problem("type-mismatch", f"{node.op_type} needs inputs of one type, but {types}.")
+    for parameter, value in given:
+        if (kind := spelled(value.type)) is not None and kind not in parameter.types:
+            allowed = listed(sorted(map(type_name, parameter.types)), 6)
+            place = f"{'output' if outputs else 'input'} {parameter.name} of {node.op_type}"
+            return Problem("wrong-type", f"{place} is {type_name(kind)}, but at this opset must be {allowed}.")
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _checks_attributes(schema: OpSchema, name: str) -> bool:
+    """A few ops allow any attribute, which only the checker tells."""
+    inputs, outputs = ["x"] * schema.min_input, [f"y{place}" for place in range(schema.min_output)]
+    node = onnx.helper.make_node(schema.name, inputs, outputs, domain=schema.domain)
+    node.attribute.append(onnx.helper.make_attribute(name or "?", 1))
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {schema.domain: schema.since_version}
+    try:
+        onnx.checker.check_node(node, context)
+    except onnx.checker.ValidationError as error:
+        return "Unrecognized attribute" in str(error)
+    return False

@@ -1,0 +1,145 @@
+"""What onnx's inference overlooks: sizes that no input can satisfy, and shapes that follow from other shapes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from onnxferry.analysis.contents import contents_of
+from onnxferry.analysis.facts import Dim, Facts, Problem, differ, dims, shape_text
+
+_Shape = tuple[Dim, ...]
+
+
+def size_problem(node: ir.Node, facts: Facts) -> Problem | None:
+    shapes = [*map(dims, node.inputs), None, None]
+    if node.op_type == "Reshape":
+        cause = _reshape(node, facts)[1]
+        return Problem("impossible-reshape", cause) if cause else None
+    if node.op_type in ("Gather", "GatherElements"):
+        cause = _index(node, facts)
+        return Problem("index-out-of-range", cause) if cause else None
+    if node.op_type not in _CHECKS or shapes[0] is None or shapes[1] is None:
+        return None
+    cause = _CHECKS[node.op_type](node, shapes[0], shapes[1], shapes[2])
+    return Problem("shape-mismatch", cause) if cause else None
+
+
+def computed_shape(node: ir.Node, facts: Facts) -> _Shape | None:
+    """The output's shape where an input gives it, as far as that input is known."""
+    if node.op_type == "Reshape":
+        return _reshape(node, facts)[0]
+    if node.op_type == "ConstantOfShape":
+        return _asked(node.inputs[0], facts)
+    if node.op_type == "Expand":
+        have, asked = dims(node.inputs[0]), _asked(node.inputs[1], facts)
+        if have is not None and asked is not None:
+            pairs = zip((1,) * (len(asked) - len(have)) + have, (1,) * (len(have) - len(asked)) + asked, strict=True)
+            return tuple(_broadcast(*pair) for pair in pairs)
+    return None
+
+
+def _broadcast(a: Dim, b: Dim) -> Dim:
+    if a == b or 1 in (a, b):
+        return b if a == 1 else a
+    return next((size for size in (a, b) if isinstance(size, int)), None)
+
+
+def _asked(value: ir.Value | None, facts: Facts) -> _Shape | None:
+    if (known := contents_of(value, facts)) is not None:
+        return tuple(known) if known.ndim == 1 else None
+    shape = dims(value)
+    return (None,) * shape[0] if shape and len(shape) == 1 and isinstance(shape[0], int) and shape[0] < 64 else None
+
+
+def _reshape(node: ir.Node, facts: Facts) -> tuple[_Shape | None, str | None]:
+    """The new shape, and why it is impossible if it is."""
+    have, asked = dims(node.inputs[0]), _asked(node.inputs[1], facts) if len(node.inputs) > 1 else None
+    if asked is None:
+        return None, None
+    if asked.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in asked):
+        return None, f"the new shape {shape_text(asked)} may have one -1, and no other negative size."
+    copied = [] if node.attributes.get_int("allowzero", 0) else [axis for axis, size in enumerate(asked) if size == 0]
+    if have is None:
+        return tuple(None if size == -1 or axis in copied else size for axis, size in enumerate(asked)), None
+    cause = f"a tensor of shape {shape_text(have)} cannot take the shape {shape_text(asked)}"
+    if copied and copied[-1] >= len(have):
+        return None, f"{cause}: it has no axis {copied[-1]} to copy."
+    old, old_open = _factors([size for axis, size in enumerate(have) if axis not in copied])
+    new, new_open = _factors([size for axis, size in enumerate(asked) if axis not in copied and size != -1])
+    shared = Counter({name: count for name, count in (old_open & new_open).items() if name is not None})
+    old_open, new_open, rest = old_open - shared, new_open - shared, None
+    # Without elements, any shape that has none will do.
+    if old and new and 0 not in have:
+        free = bool(new_open) or -1 in asked
+        if (not old_open and old % new) or (not free and new % old):
+            exact = not (old_open or free or copied or shared)
+            return None, f"{cause}: " + (f"{old:,} elements are not {new:,}." if exact else "the sizes cannot agree.")
+        if not new_open and not old_open:
+            rest = old // new
+    return tuple(have[axis] if axis in copied else rest if size == -1 else size for axis, size in enumerate(asked)), None
+
+
+def _factors(sizes: Sequence[Dim]) -> tuple[int, Counter[Dim]]:
+    return math.prod(s for s in sizes if isinstance(s, int)), Counter(s for s in sizes if not isinstance(s, int))
+
+
+def _index(node: ir.Node, facts: Facts) -> str | None:
+    shape, indices, axis = dims(node.inputs[0]), facts.array(node.inputs[1]), node.attributes.get_int("axis", 0)
+    if shape is None or indices is None or not -len(shape) <= axis < len(shape):
+        return None
+    size = shape[axis]
+    wrong = [int(index) for index in indices.flat if not -size <= index < size] if isinstance(size, int) else []
+    return f"it takes index {wrong[0]} on axis {axis} of a tensor of shape {shape_text(shape)}." if wrong else None
+
+
+def _convolution(node: ir.Node, x: _Shape, w: _Shape, bias: _Shape | None) -> str | None:
+    if len(x) != len(w) or len(x) < 3:
+        return f"its input {shape_text(x)} and weights {shape_text(w)} need the same number of axes, 3 or more."
+    group = node.attributes.get_int("group", 1)
+    grouped = w[1] * group if isinstance(w[1], int) else None
+    taken, given = (grouped, w[0]) if node.op_type == "Conv" else (w[0], grouped)
+    if differ(x[1], taken):
+        return f"its input {shape_text(x)} has {x[1]} channels, but its weights {shape_text(w)} are for {taken}."
+    if bias is not None and len(bias) == 1 and differ(bias[0], given):
+        return f"its bias has {bias[0]} elements, but it gives {given} channels."
+    return None
+
+
+def _gemm(node: ir.Node, a: _Shape, b: _Shape, bias: _Shape | None) -> str | None:
+    if len(a) != 2 or len(b) != 2:
+        return None
+    a, b = (shape[::-1] if node.attributes.get_int(f"trans{key}", 0) else shape for key, shape in (("A", a), ("B", b)))
+    if differ(a[1], b[0]):
+        return f"it multiplies {shape_text(a)} by {shape_text(b)}, whose inner sizes differ."
+    if bias is not None and (len(bias) > 2 or not _stretches(bias, (a[0], b[1]))):
+        return f"its bias {shape_text(bias)} does not broadcast to its result {shape_text((a[0], b[1]))}."
+    return None
+
+
+def _by_channel(node: ir.Node, x: _Shape, scale: _Shape, bias: _Shape | None) -> str | None:
+    for shape in (scale, bias):
+        if len(x) > 1 and shape is not None and len(shape) == 1 and differ(shape[0], x[1]):
+            return f"its input {shape_text(x)} has {x[1]} channels, but its scale or bias is for {shape[0]}."
+    return None
+
+
+def _layer_norm(node: ir.Node, x: _Shape, scale: _Shape, bias: _Shape | None) -> str | None:
+    wrong = [shape for shape in (scale, bias) if shape is not None and not _stretches(shape, x)]
+    return f"its scale or bias {shape_text(wrong[0])} does not broadcast to {shape_text(x)}." if wrong else None
+
+
+def _stretches(shape: _Shape, to: _Shape) -> bool:
+    return not any(size != 1 and differ(size, other) for size, other in zip(shape[::-1], to[::-1], strict=False))
+
+
+_CHECKS: dict[str, Callable[[ir.Node, _Shape, _Shape, _Shape | None], str | None]] = {
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "Gemm": _gemm,
+    "BatchNormalization": _by_channel,
+    "InstanceNormalization": _by_channel,
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": _layer_norm,
+}

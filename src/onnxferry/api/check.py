@@ -1,0 +1,49 @@
+"""The public `check`."""
+
+from collections.abc import Iterable
+
+from onnxferry.api.targets import target_named
+from onnxferry.checks.examine import examine, findings
+from onnxferry.checks.findings import Report, Verdict
+from onnxferry.checks.rules import rule_named
+from onnxferry.checks.subject import Subject
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.loading import ModelSource
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import load_registry
+from onnxferry.targets import isolation
+
+
+def check(
+    model: ModelSource,
+    target: str | Iterable[str] = "ort-cpu",
+    *,
+    ops: OpSource | Iterable[OpSource] = (),
+    ignore: str | Iterable[str] = (),
+    timeout: float = isolation.DEFAULT_SECONDS,
+) -> Report:
+    """Finds all that is wrong with a model for each target, at any depth.
+
+    The report has `findings`, a verdict for each target in `verdicts`, and `ok`, which is false if a finding is an error.
+
+    Args:
+        model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
+        target: One or more of "onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorflow" and "lbann".
+        ops: Further custom ops: definitions, or Python files that hold them.
+        ignore: The codes whose findings are left out.
+        timeout: The seconds that a runtime may take to load the model, after which it counts as hung.
+
+    Raises:
+        OnnxferryError: The model cannot be read at all. A fault in it is a finding, not an exception.
+    """
+    targets = [target_named(name) for name in dict.fromkeys([target] if isinstance(target, str) else target)]
+    ignored = {rule_named(code).code for code in ([ignore] if isinstance(ignore, str) else ignore)}
+    if not targets:
+        raise OnnxferryError("name at least one target.")
+    subject, report = Subject.read(model, lambda: load_registry(ops)), Report([], [])
+    with isolation.time_limit(timeout):
+        for each in targets:
+            inquiry = examine(subject, each)
+            report.findings.extend(finding for finding in findings(inquiry) if finding.code not in ignored)
+            report.verdicts.append(Verdict(each.name, not inquiry.errors(), each.basis))
+    return report

@@ -1,0 +1,124 @@
+"""Finds the nodes on which a runtime fails, by loading parts of each graph, bodies included."""
+
+import bisect
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import spelled
+from onnxferry.checks.rule import Inquiry
+from onnxferry.graph import scopes
+from onnxferry.graph.opsets import standard_schema
+from onnxferry.targets import probes
+from onnxferry.targets.base import Failure
+
+# Each search takes a few dozen loads. Nodes like one that was found take one load each, and are not counted.
+MOST_SEARCHES = 25
+
+
+@dataclass(frozen=True)
+class Culprit:
+    #: Sorted. Without the last of them the others load.
+    nodes: Sequence[ir.Node]
+    failure: Failure
+    #: Whether they load with the optimizer off.
+    optimizer: bool
+
+
+def culprits(q: Inquiry) -> list[Culprit]:
+    """Among the nodes against which nothing had been found when this was first asked."""
+    if q not in _found:
+        asks = q.target.can_load and not q.loaded and (q.failure is None or q.failure.kind != "hung")
+        _found[q] = list(_Search(q).run()) if asks else []
+    return _found[q]
+
+
+_found: weakref.WeakKeyDictionary[Inquiry, list[Culprit]] = weakref.WeakKeyDictionary()
+
+
+class _Search:
+    def __init__(self, q: Inquiry) -> None:
+        self._q, self._searches = q, 0
+        self._opsets = {node: opset for node, opset in q.sound_nodes() if self._can_stand_alone(node, opset)}
+        self._answers: dict[tuple[bytes, bool], Failure | None] = {}
+
+    def run(self) -> Iterator[Culprit]:
+        graphs = defaultdict(list)
+        for node in self._opsets:
+            graphs[node.graph].append(node)
+        for nodes in graphs.values():
+            while self._searches < MOST_SEARCHES and (failure := self._load(nodes)) and failure.kind != "hung":
+                self._searches += 1
+                found = self._smallest(nodes)
+                groups = [found, *self._alike(found, nodes)]
+                yield from (culprit for group in groups if (culprit := self._culprit(group)))
+                lasts = {group[-1] for group in groups}
+                nodes = [node for node in nodes if node not in lasts]
+
+    def _can_stand_alone(self, node: ir.Node, opset: int) -> bool:
+        facts = self._q.subject.facts
+        own = facts.opsets[node] or opset
+        return (
+            node.op_type != "Constant"
+            and node not in facts.dead
+            and not any(scopes.bodies(node))
+            and not any(attribute.is_ref() for attribute in node.attributes.values())
+            and all(value is None or spelled(value.type) for value in node.inputs)
+            and _since(node, own) == _since(node, opset)
+            and self._q.target.load_judges(node, opset)
+        )
+
+    def _smallest(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        end = bisect.bisect_left(range(1, len(nodes)), True, key=lambda count: bool(self._load(nodes[:count]))) + 1
+        last, needed = nodes[end - 1], {nodes[end - 1]}
+        for node in reversed(nodes[:end]):
+            if node in needed:
+                needed.update(producer for value in node.inputs if value and (producer := value.producer()))
+        ancestors = [node for node in nodes[:end] if node in needed]
+        pool = ancestors if self._load(ancestors) else nodes[:end]
+        count = bisect.bisect_left(range(1, len(pool)), True, key=lambda count: bool(self._load(pool[-count:]))) + 1
+        near = _with_producers(last, pool[-count:])
+        return near if self._load(near) else pool[-count:]
+
+    def _alike(self, found: list[ir.Node], nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
+        for node in nodes:
+            if node.op_type == found[-1].op_type and node is not found[-1]:
+                if self._load([node]):
+                    yield [node]
+                elif len(found) > 1 and self._load(group := _with_producers(node, nodes)):
+                    if not self._load(group[:-1]):
+                        yield group
+
+    def _culprit(self, nodes: list[ir.Node]) -> Culprit | None:
+        failure, whole = self._load(nodes), self._q.failure
+        if failure is None:
+            return None
+        # Where a weight was left out, the part may fail for that alone.
+        if any(probes.is_left_out(value) for node in nodes for value in node.inputs):
+            if whole is None or failure.message[-40:] not in whole.message:
+                return None
+        return Culprit(nodes, failure, self._load(nodes, optimize=False) is None)
+
+    def _load(self, nodes: Sequence[ir.Node], *, optimize: bool = True) -> Failure | None:
+        if not nodes:
+            return None
+        model, target = self._q.subject.model, self._q.target
+        opsets = {"": target.nearest_opset("", model.opset_imports.get("", 13))}
+        opsets.update((node.domain, self._opsets[node]) for node in nodes)
+        key = probes.piece(nodes, opsets, min(max(model.ir_version, 4), target.ir_versions[-1])), optimize
+        if key not in self._answers:
+            self._answers[key] = target.load(key[0], optimize=optimize)
+        return self._answers[key]
+
+
+def _since(node: ir.Node, opset: int) -> int | None:
+    schema = standard_schema(node.op_type, opset, node.domain)
+    return schema and schema.since_version
+
+
+def _with_producers(node: ir.Node, among: Sequence[ir.Node]) -> list[ir.Node]:
+    producers = {value.producer() for value in node.inputs if value is not None}
+    return [*(other for other in among if other in producers and other is not node), node]

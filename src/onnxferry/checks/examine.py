@@ -1,0 +1,55 @@
+"""Runs the rules on a model for one target, while the target's runtime loads the model."""
+
+import contextlib
+import functools
+
+import onnx_ir as ir
+
+from onnxferry.checks.findings import Finding
+from onnxferry.checks.rule import Inquiry, Objection
+from onnxferry.checks.rules import all_rules
+from onnxferry.checks.subject import Subject
+from onnxferry.targets import isolation
+from onnxferry.targets.base import Target
+
+
+def examine(subject: Subject, target: Target) -> Inquiry:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(subject.loadable()) if target.can_load else None
+        verdict = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
+        inquiry, seen = Inquiry(subject, target, verdict or None), set()
+        for rule in all_rules():
+            for fault in rule.find(inquiry):
+                place = None if fault.place is None else subject.original(fault.place)
+                # Each call of a function finds the function's faults again.
+                if (rule.code, place, fault.message) not in seen:
+                    seen.add((rule.code, place, fault.message))
+                    inquiry.objections.append(Objection(rule, fault, place))
+        _ = inquiry.failure
+    return inquiry
+
+
+def findings(inquiry: Inquiry, objections: list[Objection] | None = None) -> list[Finding]:
+    """Those for the model as a whole, then those at nodes, in the model's order."""
+    order = {node: place for place, node in enumerate(inquiry.subject.nodes)}
+    chosen = inquiry.objections if objections is None else objections
+    ordered = sorted(chosen, key=lambda o: order.get(o.place, -1) if isinstance(o.place, ir.Node) else -1)
+    return [_finding(inquiry, objection) for objection in ordered]
+
+
+def _finding(inquiry: Inquiry, objection: Objection) -> Finding:
+    rule, fault, place, target = objection.rule, objection.fault, objection.place, inquiry.target
+    fix = fault.fix or rule.fix
+    if objection.rewrite is not None:
+        fix = f"{fix} Or let `onnxferry adapt` try: it {rule.repair}"
+    node = (place.name or None) if isinstance(place, ir.Node) else None
+    path = "" if place is None else inquiry.subject.paths.of(place)
+    message = fault.message
+    if isinstance(fault.place, ir.Node) and fault.place in inquiry.subject.facts.origins and rule.code in _OF_CALLS:
+        call = inquiry.subject.original(inquiry.subject.facts.origins[fault.place][1])
+        message = f"{message} The function is called at {inquiry.subject.paths.of(call)}."
+    return Finding(rule.code, inquiry.severity(objection), node, path, target.name, message, fix)
+
+
+# Faults that a function may have for one call and not for another.
+_OF_CALLS = ("type-mismatch", "wrong-type", "shape-mismatch", "impossible-reshape", "index-out-of-range", "no-kernel")

@@ -1,0 +1,156 @@
+"""Finds the flaws that a graph cannot hold, such as a name defined twice, and mends them so that checking goes on.
+
+Each flaw is noted in the metadata of the node or graph that has it, from where `take_flaws` collects it.
+"""
+
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.graph import scopes
+from onnxferry.graph.loading import file_within
+from onnxferry.graph.skimming import IN_MODEL_FILE
+
+_KEY = "onnxferry.flaw."
+_Found = Iterator[tuple[Any, str, str]]
+
+
+class Flaw(NamedTuple):
+    code: str
+    #: A node, an initializer, or None for the main graph.
+    place: ir.Node | ir.Value | ir.Graph | None
+    message: str
+
+
+def mended(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
+    """The model itself if it has no such flaw, else a mended copy."""
+    if next(_Mender(path).model(proto), None) is None:
+        return proto
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    for number, (holder, code, message) in enumerate(_Mender(path).model(copy)):
+        holder.metadata_props.add(key=f"{_KEY}{number}", value=f"{code} {message}")
+    return copy
+
+
+def take_flaws(model: ir.Model) -> list[Flaw]:
+    holders: list[tuple[Any, Any]] = [(node, node) for node in scopes.nodes(model)]
+    for graph in scopes.graphs(model):
+        holders.append((graph, None if graph is model.graph else graph))
+        holders += [(value.const_value, value) for value in graph.initializers.values() if value.const_value is not None]
+    flaws = []
+    for holder, place in holders:
+        for key in [key for key in holder.metadata_props if key.startswith(_KEY)]:
+            code, _, message = holder.metadata_props.pop(key).partition(" ")
+            if isinstance(place, ir.Value):
+                place.metadata_props.pop(key, None)
+            flaws.append(Flaw(code, place, message))
+    return flaws
+
+
+class _Mender:
+    """Each flaw is mended only after it has been yielded, so looking for the first one changes nothing."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._numbers = path, itertools.count(2)
+        self._inside: dict[str, bool] = {IN_MODEL_FILE: True}
+
+    def model(self, proto: onnx.ModelProto) -> _Found:
+        yield from self._graph(proto.graph, proto.graph, ChainMap())
+        counts = Counter((function.domain, function.name, function.overload) for function in proto.functions)
+        for (domain, name, _), count in counts.items():
+            if count > 1:
+                yield proto.graph, "duplicate-name", f"the function {domain}::{name} is defined {count} times."
+        for function in proto.functions:
+            yield from self._nodes(function.node, ChainMap({name: name for name in function.input}))
+
+    def _graph(self, graph: onnx.GraphProto, holder: Any, outer: ChainMap[str, str]) -> _Found:
+        for kind, items in (("input", graph.input), ("initializer", graph.initializer)):
+            seen: set[str] = set()
+            for item in items:
+                if not item.name:
+                    yield holder, "malformed", f"an {kind} has no name."
+                elif item.name in seen:
+                    yield holder, "duplicate-name", f"two {kind}s are named {item.name!r}."
+                if not item.name or item.name in seen:
+                    item.name = self._fresh(item.name)
+                seen.add(item.name)
+        for tensor in graph.initializer:
+            yield from self._tensor(tensor, tensor)
+        for info in [*graph.input, *graph.output, *graph.value_info]:
+            if (number := info.type.tensor_type.elem_type) not in onnx.TensorProto.DataType.values():
+                yield holder, "malformed", f"{info.name!r} has the type number {number}, which onnx does not know."
+                info.ClearField("type")
+        scope = outer.new_child({item.name: item.name for item in [*graph.input, *graph.initializer]})
+        yield from self._nodes(graph.node, scope)
+        for info in graph.output:
+            if scope.get(info.name, info.name) != info.name:
+                info.name = scope[info.name]
+
+    def _nodes(self, nodes: Any, scope: ChainMap[str, str]) -> _Found:
+        own: dict[str, str] = scope.maps[0]  # type: ignore[assignment]
+        for count, node in enumerate(nodes, 1):
+            for place, name in enumerate(node.input):
+                if scope.get(name, name) != name:
+                    node.input[place] = scope[name]
+            yield from self._attributes(node, scope)
+            for place, name in enumerate(node.output):
+                if name in own:
+                    yield node, "duplicate-name", f"its output {name!r} is already defined in this graph."
+                    node.output[place] = self._fresh(name)
+                elif name and name in scope and scope[name] in _read_by(nodes[:count]):
+                    yield node, "shadowed-name", f"its output {name!r} hides an outer value that the body reads too."
+                    node.output[place] = self._fresh(name)
+                if name:
+                    own[name] = node.output[place]
+
+    def _attributes(self, node: onnx.NodeProto, scope: ChainMap[str, str]) -> _Found:
+        seen = set()
+        for attribute in list(node.attribute):
+            if attribute.name in seen or not attribute.name or not attribute.type:
+                cause = "is given twice" if attribute.name in seen else "has no name or no type"
+                yield node, "malformed", f"its attribute {attribute.name!r} {cause}."
+                node.attribute.remove(attribute)
+                continue
+            seen.add(attribute.name)
+            if attribute.HasField("t"):
+                yield from self._tensor(attribute.t, node)
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from self._graph(graph, node, scope)
+
+    def _tensor(self, tensor: onnx.TensorProto, holder: Any) -> _Found:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "") if tensor.data_location == onnx.TensorProto.EXTERNAL else IN_MODEL_FILE
+        if location not in self._inside:
+            self._inside[location] = self._path is None or bool(file_within(self._path.parent, location, self._path))
+        if not tensor.data_type or tensor.data_type not in onnx.TensorProto.DataType.values():
+            yield holder, "tensor-data", f"tensor {tensor.name!r} has the unknown type number {tensor.data_type}."
+        elif min(tensor.dims, default=0) < 0:
+            yield holder, "tensor-data", f"tensor {tensor.name!r} has a negative size."
+        elif not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
+            yield holder, "external-data", f"the offset or length of tensor {tensor.name!r} is not a count of bytes."
+        elif not self._inside[location]:
+            yield holder, "outside-data", f"tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder."
+        else:
+            return
+        known = tensor.data_type and tensor.data_type in onnx.TensorProto.DataType.values()
+        tensor.data_type = tensor.data_type if known else onnx.TensorProto.FLOAT
+        tensor.dims[:] = map(abs, tensor.dims)
+        for field in ("external_data", "data_location", "raw_data"):
+            tensor.ClearField(field)
+
+    def _fresh(self, name: str) -> str:
+        return f"{name}.renamed{next(self._numbers)}"
+
+
+def _read_by(nodes: Any) -> Iterator[str]:
+    for node in nodes:
+        yield from node.input
+        for attribute in node.attribute:
+            for graph in [attribute.g, *attribute.graphs]:
+                yield from _read_by(graph.node)

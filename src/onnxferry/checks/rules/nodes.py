@@ -1,0 +1,149 @@
+"""Rules that hold a node to the standard. The analysis finds most of these faults, and names the rule for each."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.analysis.forms import type_problem
+from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.graph.opsets import standard_schema
+from onnxferry.rewrites import branches, opsets, repairs
+
+# Faults that strike only when the node runs.
+_AT_RUN_TIME = ("shape-mismatch", "impossible-reshape", "index-out-of-range", "invalid-node")
+
+
+def _noted(q: Inquiry, code: str) -> Iterator[Fault]:
+    facts = q.subject.facts
+    for node, problems in facts.problems.items():
+        if code not in _AT_RUN_TIME or node not in facts.dead:
+            yield from (Fault(node, problem.message) for problem in problems if problem.code == code)
+
+
+@rule(Effect.INVALID, "Move them to the node's metadata.", repairs.move_lbann_attributes)
+def lbann_attribute(q: Inquiry) -> Iterator[Fault]:
+    """A standard node has the attributes `lbannOp` or `lbannDataLayout`.
+
+    LBANN's own exporter wrote them on every node. They only tell where the node came from.
+    """
+    for node, names in repairs.lbann_attributes(q.subject.model):
+        yield Fault(node, f"it has LBANN's {' and '.join(names)}, which the standard does not allow.")
+
+
+@rule(Effect.INVALID, "Remove or correct the attribute, or export the model at the opset that it was written for.")
+def unknown_attribute(q: Inquiry) -> Iterator[Fault]:
+    """A node has an attribute that its op lacks at the model's opset.
+
+    Often the opset's number was changed without the nodes: `axes`, for one, became an input.
+    """
+    return _noted(q, "unknown-attribute")
+
+
+@rule(Effect.INVALID, "Give the attribute as the op's documentation has it.")
+def bad_attribute(q: Inquiry) -> Iterator[Fault]:
+    """A required attribute is missing, or an attribute has the wrong type.
+
+    An integer where a float belongs is the usual case.
+    """
+    return _noted(q, "bad-attribute")
+
+
+@rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.")
+def wrong_arity(q: Inquiry) -> Iterator[Fault]:
+    """A node has too many or too few inputs or outputs.
+
+    Several ops took attributes as inputs in later opsets, so the number depends on the opset.
+    """
+    return _noted(q, "wrong-arity")
+
+
+@rule(Effect.INVALID, "Cast one input to the other's type.")
+def type_mismatch(q: Inquiry) -> Iterator[Fault]:
+    """Inputs that must have one type have two.
+
+    ONNX never converts a type by itself. Scripts that convert a model to float16 or int32 often leave such nodes.
+    """
+    return _noted(q, "type-mismatch")
+
+
+@rule(Effect.INVALID, "Cast the value to a type that the op takes.", opsets.move_opset)
+def wrong_type(q: Inquiry) -> Iterator[Fault]:
+    """An op is given a type that the standard does not allow it at the model's opset.
+
+    Later opsets often allow more types, and only then can `adapt` repair it.
+    """
+    for fault in _noted(q, "wrong-type"):
+        node = fault.place
+        assert isinstance(node, ir.Node)
+        newest = standard_schema(node.op_type, onnx.defs.onnx_opset_version(), node.domain)
+        allowed = newest and not type_problem(node, newest) and not type_problem(node, newest, outputs=True)
+        yield Fault(node, fault.message, repairable=bool(allowed and not node.domain))
+
+
+@rule(Effect.BROKEN, "Correct the shapes of the node's inputs.")
+def shape_mismatch(q: Inquiry) -> Iterator[Fault]:
+    """A node's inputs have sizes that do not fit each other.
+
+    Such as sizes that do not broadcast, or a convolution whose weights are for another number of channels. A runtime
+    may load the model, but it fails when the node runs.
+    """
+    return _noted(q, "shape-mismatch")
+
+
+@rule(Effect.BROKEN, "Correct the new shape. Write -1 or 0 for a size that depends on the input.")
+def impossible_reshape(q: Inquiry) -> Iterator[Fault]:
+    """A Reshape asks for another number of elements than it is given.
+
+    Both onnx's checker and ONNX Runtime take the model. It fails when the node runs, which in a branch may be rare.
+    """
+    return _noted(q, "impossible-reshape")
+
+
+@rule(Effect.BROKEN, "Correct the index or the axis.")
+def index_out_of_range(q: Inquiry) -> Iterator[Fault]:
+    """A Gather has a constant index past the end of its axis.
+
+    It fails when the node runs, or on a GPU gives a wrong value.
+    """
+    return _noted(q, "index-out-of-range")
+
+
+@rule(Effect.INVALID, "Correct the node's attributes or inputs.")
+def invalid_node(q: Inquiry) -> Iterator[Fault]:
+    """onnx's inference rejects the node for the types, shapes and constants that it is given.
+
+    Such as an axis that the input lacks. The cause is in onnx's own words.
+    """
+    return _noted(q, "invalid-node")
+
+
+@rule(Effect.INVALID, "Make both branches give the same number of values, of the same types.")
+def branch_mismatch(q: Inquiry) -> Iterator[Fault]:
+    """The branches of an If differ in the number or the types of their outputs.
+
+    Their shapes may differ.
+    """
+    return _noted(q, "branch-mismatch")
+
+
+@rule(Effect.BROKEN, "Make the body take and give what its node passes it. Cast a carried value back before returning it.")
+def loop_mismatch(q: Inquiry) -> Iterator[Fault]:
+    """The body of a Loop, Scan or SequenceMap does not fit its node, or a carried value changes its type.
+
+    A carried value is fed back into the body, so a runtime that loads the model fails in the second iteration.
+    """
+    return _noted(q, "loop-mismatch")
+
+
+@rule(Effect.INVALID, "Remove the branch.", branches.fold_ifs)
+def dead_branch(q: Inquiry) -> Iterator[Fault]:
+    """A node would fail, but it is in a branch that constants and fixed sizes rule out.
+
+    PyTorch writes `squeeze` as an If on a size. Once that size is fixed, one branch no longer makes sense.
+    """
+    facts = q.subject.facts
+    for node, problems in facts.problems.items():
+        for problem in problems if node in facts.dead else ():
+            if problem.code in _AT_RUN_TIME:
+                yield Fault(node, f"it never runs, but would fail: {problem.message}")

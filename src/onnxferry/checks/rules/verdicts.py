@@ -1,0 +1,89 @@
+"""Rules that pass on what onnx's checker and the runtime say, where no other rule has explained it."""
+
+import re
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxferry.analysis.nodes import tidy
+from onnxferry.checks.culprits import culprits
+from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.checks.subject import full_check
+from onnxferry.graph.copying import copy_model
+from onnxferry.rewrites import declarations, equivalents
+
+
+@rule(Effect.INVALID, "Correct the model as onnx's message says.", declarations.drop_declarations)
+def onnx_checker(q: Inquiry) -> Iterator[Fault]:
+    """onnx's full check refuses the model for a reason that no other rule has found.
+
+    It stops at its first complaint, so there may be more. `adapt` repairs it only if inner declarations are the cause.
+    """
+    # A custom op in the standard's domain stops the checker too.
+    in_default = (o for o in q.objections if o.rule.code == "custom-op" and isinstance(o.place, ir.Node) and not o.place.domain)
+    if any(in_default) or any(objection.effect.breaks_standard for objection in q.objections):
+        return
+    if complaint := q.subject.checker_complaint:
+        bare = copy_model(q.subject.model)
+        declarations.forget_inner(bare)
+        yield Fault(_named_in(q, complaint), f"{tidy(complaint).rstrip('.')}.", repairable=full_check(bare) is None)
+
+
+@rule(Effect.REFUSED, "Load the model with the optimizer off.", equivalents.dodge_optimizer)
+def optimizer_fails(q: Inquiry) -> Iterator[Fault]:
+    """ONNX Runtime takes each node, but its graph optimizer fails on some together.
+
+    A float64 Relu before a Clip is one case. Parts of the graph are loaded until the nodes are found.
+    """
+    for culprit in culprits(q):
+        if culprit.optimizer and culprit.failure.kind == "refused":
+            *before, node = culprit.nodes
+            company = f" after {' and '.join(other.op_type for other in before[-3:])}" if before else ""
+            yield Fault(node, f"the optimizer of {q.target.title} fails on {node.op_type}{company}: {culprit.failure.message}")
+
+
+@rule(Effect.REFUSED, "Change the node as the message says.", equivalents.replace_ops)
+def runtime_refuses(q: Inquiry) -> Iterator[Fault]:
+    """The runtime refuses the model for a reason that no other rule has found.
+
+    Often a kernel lacks one value of an attribute. Parts of the graph are loaded until the node is found.
+    """
+    for culprit in culprits(q):
+        if not culprit.optimizer and culprit.failure.kind == "refused":
+            yield Fault(culprit.nodes[-1], f"{q.target.title} refuses it: {culprit.failure.message}")
+    if q.failure is not None and q.failure.kind == "refused" and not q.errors() and not culprits(q):
+        if all(q.target.load_judges(node, opset) for node, opset in q.sound_nodes()):
+            place = _named_in(q, q.failure.message)
+            yield Fault(place, f"{q.target.title} refuses the model: {q.failure.message}", repairable=place is not None)
+
+
+@rule(Effect.REFUSED, "Try another version of the runtime, and report it to the runtime's makers.")
+def runtime_crashes(q: Inquiry) -> Iterator[Fault]:
+    """The runtime crashes while it loads the model.
+
+    It runs in a process of its own, so the check goes on. Running out of memory can look the same.
+    """
+    found = [culprit for culprit in culprits(q) if culprit.failure.kind == "crashed"]
+    for culprit in found:
+        yield Fault(culprit.nodes[-1], f"{q.target.title} crashes on it ({culprit.failure.message}).")
+    if q.failure is not None and q.failure.kind == "crashed" and not found:
+        yield Fault(None, f"{q.target.title} crashes on the model ({q.failure.message}).")
+
+
+@rule(Effect.REFUSED, "If the model is merely large, allow more time with --timeout.")
+def runtime_hangs(q: Inquiry) -> Iterator[Fault]:
+    """The runtime does not finish loading the model in the time allowed.
+
+    Its process is then ended.
+    """
+    if q.failure is not None and q.failure.kind == "hung":
+        yield Fault(None, f"{q.target.title} hangs on the model: {q.failure.message}.")
+
+
+def _named_in(q: Inquiry, message: str) -> ir.Node | None:
+    """The node that a message names last, which for nested ones is the innermost."""
+    names = re.findall(r"(?:[Nn]ode name: |\bName: ?'?|[Nn]ode \(|with name '|node:')([^\s')]+)", message)
+    for name in reversed(names):
+        if len(nodes := [node for node in q.subject.nodes if node.name == name]) == 1:
+            return nodes[0]
+    return None

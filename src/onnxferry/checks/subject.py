@@ -1,0 +1,99 @@
+"""A model under examination, with all that is worked out about it for every target alike."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Facts
+from onnxferry.analysis.walk import analyse
+from onnxferry.checks.mending import Flaw, mended, take_flaws
+from onnxferry.checks.weights import data_problem, holds_nan
+from onnxferry.graph import scopes
+from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.copying import copy_model
+from onnxferry.graph.loading import ModelSource, load_model
+from onnxferry.graph.paths import Paths, Thing
+from onnxferry.graph.saving import TensorSlot, save_model, skeleton, tensor_slots
+from onnxferry.ops.registry import Registry
+
+
+class Subject:
+    """The model stays as it is. `facts` are about a typed copy, and `original` leads back from that.
+
+    Args:
+        model: The model.
+        registry: Gives the op library. It is slow to load, so that waits until a runtime is at work.
+        flaws: What had to be mended before the model could be read.
+        file: The file that it was read from, while it is unchanged.
+    """
+
+    def __init__(
+        self, model: ir.Model, registry: Callable[[], Registry], flaws: Sequence[Flaw] = (), file: Path | None = None
+    ) -> None:
+        self.model, self.registry, self.flaws, self.file = model, functools.cache(registry), flaws, file
+        self._originals: dict[Thing, Thing] = {}
+
+    @staticmethod
+    def read(source: ModelSource, registry: Callable[[], Registry]) -> "Subject":
+        file = Path(source) if isinstance(source, str | os.PathLike) else None
+        model = load_model(source, need_data=False, mend=lambda proto: mended(proto, file))
+        return Subject(model, registry, take_flaws(model), file)
+
+    @functools.cached_property
+    def nodes(self) -> list[ir.Node]:
+        return list(scopes.nodes(self.model))
+
+    @functools.cached_property
+    def paths(self) -> Paths:
+        return Paths(self.model)
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        with collector_paused():
+            typed = copy_model(self.model)
+            self._originals.update(zip(scopes.nodes(typed), self.nodes, strict=True))
+            self._originals.update(zip(scopes.values(typed), scopes.values(self.model), strict=False))
+        return analyse(typed, self.registry())
+
+    def original(self, thing: Thing) -> Thing:
+        thing = self.facts.original(thing) if isinstance(thing, ir.Node) else thing
+        return self._originals.get(thing, thing)
+
+    @functools.cached_property
+    def broken_tensors(self) -> list[tuple[TensorSlot, str]]:
+        return [(slot, problem) for slot in tensor_slots(self.model) if (problem := data_problem(slot.tensor))]
+
+    @functools.cached_property
+    def nan_tensors(self) -> list[TensorSlot]:
+        broken = {slot.holder for slot, _ in self.broken_tensors}
+        return [slot for slot in tensor_slots(self.model) if slot.holder not in broken and holds_nan(slot.tensor)]
+
+    @functools.cached_property
+    def checker_complaint(self) -> str | None:
+        return None if self.broken_tensors else full_check(self.model)
+
+    @contextlib.contextmanager
+    def loadable(self) -> Iterator[Path | None]:
+        """A file for a runtime to load. None if there is none that is both true to the model and safe."""
+        if self.file is not None:
+            yield None if any(flaw.code == "outside-data" for flaw in self.flaws) else self.file
+        elif self.flaws or self.broken_tensors:
+            yield None
+        else:
+            with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
+                yield save_model(self.model, Path(folder, "model.onnx"), check=False)[0]
+
+
+def full_check(model: ir.Model) -> str | None:
+    """What onnx's full check says against a model of any size, if anything."""
+    try:
+        onnx.checker.check_model(skeleton(model), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError) as error:
+        return " ".join(str(error).split()) or type(error).__name__
+    return None

@@ -1,0 +1,69 @@
+"""The `ort-cuda` target. A node that the CUDA provider lacks runs on the CPU, so either kernel will do.
+
+Without a GPU, the CUDA kernels come from ONNX Runtime's published table, and the CPU provider loads the model.
+"""
+
+import functools
+
+import onnx_ir as ir
+
+from onnxferry.ops.definition import split_name
+from onnxferry.ops.ort_kernels import CPU, Kernel, Kernels, installed_kernels
+from onnxferry.targets import isolation, probes
+from onnxferry.targets.base import Signature
+from onnxferry.targets.ort_cpu import OrtCpu
+from onnxferry.targets.tables import table, types_in
+
+CUDA = "CUDAExecutionProvider"
+
+
+class OrtCuda(OrtCpu):
+    name = "ort-cuda"
+    title = "ONNX Runtime with CUDA"
+
+    @property
+    def basis(self) -> str:
+        if self.provider == CUDA:
+            return f"{super().basis} with its CUDA provider"
+        return f"not run on a GPU: the CUDA table of {table(self.name)['version']}; {super().basis} on the CPU"
+
+    @property
+    def provider(self) -> str:
+        return CUDA if cuda_starts() else CPU
+
+    def has_op(self, domain: str, op_type: str, opset: int) -> bool:
+        return bool(self._kernels.of(domain, op_type, opset)) or super().has_op(domain, op_type, opset)
+
+    def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
+        if self._kernels.match(node, opset, *signature):
+            return True
+        return super().has_op(node.domain, node.op_type, opset) and super().takes_types(node, opset, signature)
+
+    def falls_back(self, node: ir.Node, opset: int) -> bool:
+        signature = Signature.of(node)
+        return installed_kernels(CPU).match(node, opset, *signature) and not self._kernels.match(node, opset, *signature)
+
+    def load_judges(self, node: ir.Node, opset: int) -> bool:
+        return self.provider == CUDA or OrtCpu().takes(node, opset)
+
+    @property
+    def _kernels(self) -> Kernels:
+        return (self.provider == CUDA and installed_kernels(CUDA)) or _published_kernels()
+
+
+@functools.cache
+def cuda_starts() -> bool:
+    import onnxruntime
+
+    with isolation.time_limit(isolation.DEFAULT_SECONDS):
+        built_in = CUDA in onnxruntime.get_available_providers()
+        return built_in and isolation.ask("ort_load", probes.empty_model(), CUDA, False) is None
+
+
+@functools.cache
+def _published_kernels() -> Kernels:
+    return Kernels(
+        (*split_name(name), Kernel(first, last, {variable: types_in(names) for variable, names in types.items()}))
+        for name, kernels in table(OrtCuda.name)["ops"].items()
+        for first, last, types in kernels
+    )
