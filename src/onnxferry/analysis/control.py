@@ -60,7 +60,9 @@ def _loop(w: Walker, node: ir.Node) -> list[Typing]:
     before, first_problems = len(w.facts.opsets), None
     while True:
         going, *results = w.body(body, [*given[:2], *state])
-        widened = [_widened(w, *items) for items in zip(body.inputs[2:], state, results, body.outputs[1:], strict=False)]
+        widened = [
+            _widened(w, *items) for items in zip(body.inputs[2:], state, results, body.outputs[1:], strict=False)
+        ]
         if widened == state:
             break
         # The first iteration does have the first shapes, so what fails outside its own bodies fails.
@@ -87,7 +89,9 @@ def _start(w: Walker, typing: Typing, value: ir.Value) -> Typing:
 def _widened(w: Walker, value: ir.Value, before: Typing, after: Typing, result: ir.Value) -> Typing:
     """What holds for a carried value in every iteration."""
     producer = result.producer()
-    grows = producer is not None and producer.op_type == "Concat" and len(producer.inputs) > 1 and value in producer.inputs
+    grows = (
+        producer is not None and producer.op_type == "Concat" and len(producer.inputs) > 1 and value in producer.inputs
+    )
     if isinstance(before.type, ir.TensorType) and (grows or contradict(before.shape, after.shape)):
         w.facts.reshaped.add(value)
     return Typing(before.type, either(before.shape, after.shape))
@@ -104,7 +108,9 @@ def _scan(w: Walker, node: ir.Node) -> list[Typing]:
     if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), split):
         return []
     given, lengths = [Typing.of(value) for value in node.inputs], []
-    for place, axis in zip(range(split, len(given)), [*get.get_ints("scan_input_axes", []), *[0] * len(given)], strict=False):
+    for place, axis in zip(
+        range(split, len(given)), [*get.get_ints("scan_input_axes", []), *[0] * len(given)], strict=False
+    ):
         shape = list(given[place].shape or ())
         known = -len(shape) <= axis < len(shape)
         lengths.append(shape.pop(axis) if known else None)

@@ -29,7 +29,9 @@ def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
     for name in node.attributes:
         if name not in known and name not in LBANN_ATTRIBUTES and _checks_attributes(schema, name):
             later = range(schema.since_version + 1, onnx.defs.onnx_opset_version() + 1)
-            versions = (v for v in later if (s := standard_schema(schema.name, v, schema.domain)) and name in s.attributes)
+            versions = (
+                v for v in later if (s := standard_schema(schema.name, v, schema.domain)) and name in s.attributes
+            )
             hint = f" It has it from opset {since} on." if (since := next(versions, 0)) else did_you_mean(name, known)
             yield Problem("unknown-attribute", f"{node.op_type} has no attribute {name!r} at this opset.{hint}")
 

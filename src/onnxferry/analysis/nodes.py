@@ -93,14 +93,24 @@ def _ask_onnx(
         if given:
             types[name] = type_proto(Typing(type_from(given[0]), given[1]))
             data.update({name: onnx.TensorProto.FromString(given[2])} if given[2] else {})
-    imports = [onnx.helper.make_opsetid(*item) for item in {"": onnx.defs.onnx_opset_version(), schema.domain: opset}.items()]
+    imports = [
+        onnx.helper.make_opsetid(*item) for item in {"": onnx.defs.onnx_opset_version(), schema.domain: opset}.items()
+    ]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
         if not found and not schema.has_type_and_shape_inference_function and schema.has_function:  # type: ignore[attr-defined]
             given_types = [types.get(name, onnx.TypeProto()) for name in node.input]
-            results = onnx.shape_inference.infer_function_output_types(schema.function_body, given_types, node.attribute)  # type: ignore[attr-defined]
+            results = onnx.shape_inference.infer_function_output_types(
+                schema.function_body, given_types, node.attribute
+            )  # type: ignore[attr-defined]
             found = dict(zip(node.output, results, strict=False))
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError) as error:
+    except (
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        ValueError,
+        RuntimeError,
+        IndexError,
+    ) as error:
         return tidy(error)
     return tuple(_read(found.get(name)) for name in node.output)
 

@@ -78,7 +78,9 @@ def _reshape(node: ir.Node, facts: Facts) -> tuple[_Shape | None, str | None]:
             return None, f"{cause}: " + (f"{old:,} elements are not {new:,}." if exact else "the sizes cannot agree.")
         if not new_open and not old_open:
             rest = old // new
-    return tuple(have[axis] if axis in copied else rest if size == -1 else size for axis, size in enumerate(asked)), None
+    return tuple(
+        have[axis] if axis in copied else rest if size == -1 else size for axis, size in enumerate(asked)
+    ), None
 
 
 def _factors(sizes: Sequence[Dim]) -> tuple[int, Counter[Dim]]:

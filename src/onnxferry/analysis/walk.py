@@ -178,7 +178,9 @@ class _Walker:
         shapes = [None if info is None or info.shape is None else info.shape for info in infos]
         sizes = [s and tuple(d if d is None or isinstance(d, str) else int(d) for d in s) for s in shapes]
         return [
-            Typing(ir.TensorType(info.dtype), None if shape is None else tuple(shape)) if info and info.dtype else Typing()
+            Typing(ir.TensorType(info.dtype), None if shape is None else tuple(shape))
+            if info and info.dtype
+            else Typing()
             for info, shape in zip(infos, sizes, strict=True)
         ]
 
@@ -187,11 +189,18 @@ class _Walker:
             counts = f"{len(function.inputs)} inputs and {len(function.outputs)} outputs"
             self.facts.note(call, "wrong-arity", f"the function {function.name} has only {counts}.")
             return []
-        if function in self.callers or len(self.callers) > DEEPEST_CALL or len(self.facts.origins) > MOST_NODES_IN_CALLS:
+        if (
+            function in self.callers
+            or len(self.callers) > DEEPEST_CALL
+            or len(self.facts.origins) > MOST_NODES_IN_CALLS
+        ):
             return []
         self.called.add(function)
         actuals = [*call.inputs, *[None] * len(function.inputs)]
-        arguments = {formal: actual and self._argument(formal, actual) for formal, actual in zip(function.inputs, actuals, strict=False)}
+        arguments = {
+            formal: actual and self._argument(formal, actual)
+            for formal, actual in zip(function.inputs, actuals, strict=False)
+        }
         defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
         copier = Copier(arguments, None, {**defaults, **call.attributes})
         graph = ir.Graph([], [], nodes=copier.nodes(function))

@@ -2,24 +2,25 @@
 
 import contextlib
 import functools
+from collections.abc import Container
 
 import onnx_ir as ir
 
 from onnxferry.checks.findings import Finding
-from onnxferry.checks.rule import Inquiry, Objection
+from onnxferry.checks.rule import Inquiry, Objection, repair_by
 from onnxferry.checks.rules import all_rules
 from onnxferry.checks.subject import Subject
 from onnxferry.targets import isolation
 from onnxferry.targets.base import Target
 
 
-def examine(subject: Subject, target: Target) -> Inquiry:
+def examine(subject: Subject, target: Target, skipped: Container[str] = ()) -> Inquiry:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(subject.loadable()) if target.can_load else None
         verdict = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
         inquiry, seen = Inquiry(subject, target, verdict or None), set()
         for rule in all_rules():
-            for fault in rule.find(inquiry):
+            for fault in () if rule.code in skipped else rule.find(inquiry):
                 place = None if fault.place is None else subject.original(fault.place)
                 # Each call of a function finds the function's faults again.
                 if (rule.code, place, fault.message) not in seen:
@@ -29,19 +30,18 @@ def examine(subject: Subject, target: Target) -> Inquiry:
     return inquiry
 
 
-def findings(inquiry: Inquiry, objections: list[Objection] | None = None) -> list[Finding]:
+def findings(inquiry: Inquiry) -> list[Finding]:
     """Those for the model as a whole, then those at nodes, in the model's order."""
     order = {node: place for place, node in enumerate(inquiry.subject.nodes)}
-    chosen = inquiry.objections if objections is None else objections
-    ordered = sorted(chosen, key=lambda o: order.get(o.place, -1) if isinstance(o.place, ir.Node) else -1)
-    return [_finding(inquiry, objection) for objection in ordered]
+    ordered = sorted(inquiry.objections, key=lambda o: order.get(o.place, -1) if isinstance(o.place, ir.Node) else -1)
+    return [finding_of(inquiry, objection) for objection in ordered]
 
 
-def _finding(inquiry: Inquiry, objection: Objection) -> Finding:
+def finding_of(inquiry: Inquiry, objection: Objection) -> Finding:
     rule, fault, place, target = objection.rule, objection.fault, objection.place, inquiry.target
     fix = fault.fix or rule.fix
     if objection.rewrite is not None:
-        fix = f"{fix} Or let `onnxferry adapt` try: it {rule.repair}"
+        fix = f"{fix} Or let `onnxferry adapt` try: it {repair_by(objection.rewrite)}"
     node = (place.name or None) if isinstance(place, ir.Node) else None
     path = "" if place is None else inquiry.subject.paths.of(place)
     message = fault.message

@@ -42,7 +42,9 @@ def take_flaws(model: ir.Model) -> list[Flaw]:
     holders: list[tuple[Any, Any]] = [(node, node) for node in scopes.nodes(model)]
     for graph in scopes.graphs(model):
         holders.append((graph, None if graph is model.graph else graph))
-        holders += [(value.const_value, value) for value in graph.initializers.values() if value.const_value is not None]
+        holders += [
+            (value.const_value, value) for value in graph.initializers.values() if value.const_value is not None
+        ]
     flaws = []
     for holder, place in holders:
         for key in [key for key in holder.metadata_props if key.startswith(_KEY)]:
@@ -135,7 +137,11 @@ class _Mender:
         elif not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
             yield holder, "external-data", f"the offset or length of tensor {tensor.name!r} is not a count of bytes."
         elif not self._inside[location]:
-            yield holder, "outside-data", f"tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder."
+            yield (
+                holder,
+                "outside-data",
+                f"tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder.",
+            )
         else:
             return
         known = tensor.data_type and tensor.data_type in onnx.TensorProto.DataType.values()

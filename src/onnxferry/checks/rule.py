@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxferry.checks.findings import Severity
 from onnxferry.checks.subject import Subject
 from onnxferry.graph.paths import Thing
+from onnxferry.rewrites.equivalents import has_equivalent
 from onnxferry.rewrites.job import Rewrite
 from onnxferry.targets.base import Failure, Target
 
@@ -49,6 +50,8 @@ class Fault:
     fix: str | None = None
     #: False if the rule's rewrite does not reach this case.
     repairable: bool = True
+    #: Another rewrite than the rule's.
+    rewrite: Rewrite | None = None
 
 
 @dataclass(frozen=True)
@@ -67,20 +70,14 @@ class Rule:
         return " ".join(self.doc.split("\n\n")[0].split())
 
     @property
-    def repair(self) -> str:
-        """What `adapt` does about it, as the rewrite's first line tells."""
-        line = (inspect.getdoc(self.rewrite) or "").partition("\n")[0] if self.rewrite else ""
-        return line[:1].lower() + line[1:]
-
-    @property
     def explanation(self) -> str:
-        repair = [f"`onnxferry adapt` {self.repair}"] if self.rewrite else []
+        repair = [f"`onnxferry adapt` {repair_by(self.rewrite)}"] if self.rewrite else []
         paragraphs = [f"{self.code}: {self.summary}", *self.doc.split("\n\n")[1:]]
         paragraphs += [f"Severity: {self.effect.value}.", f"Fix: {self.fix}", *repair]
         return "\n\n".join(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Objection:
     rule: Rule
     fault: Fault
@@ -93,7 +90,7 @@ class Objection:
 
     @property
     def rewrite(self) -> Rewrite | None:
-        return self.rule.rewrite if self.fault.repairable else None
+        return self.fault.rewrite or (self.rule.rewrite if self.fault.repairable else None)
 
 
 @dataclass(eq=False)
@@ -120,6 +117,9 @@ class Inquiry:
     def errors(self) -> list[Objection]:
         return [objection for objection in self.objections if self.severity(objection) == "error"]
 
+    def has_equivalent(self, node: ir.Node | None) -> bool:
+        return node is not None and has_equivalent(node, self.subject.model.opset_imports.get(node.domain, 1))
+
     def sound_nodes(self) -> Iterator[tuple[ir.Node, int]]:
         """The typed nodes that call no function and have no error yet, each with the opset to ask the target about."""
         facts, functions = self.subject.facts, self.subject.model.functions
@@ -129,6 +129,12 @@ class Inquiry:
             sound = node not in faulty and self.subject.original(node) not in faulty
             if sound and node.op_identifier() not in functions and (opset is not None or node.domain):
                 yield node, self.target.nearest_opset(node.domain, opset or 1)
+
+
+def repair_by(rewrite: Rewrite) -> str:
+    """What a rewrite does, as the first line of its docstring tells. It continues "adapt"."""
+    line = (inspect.getdoc(rewrite) or "").partition("\n")[0]
+    return line[:1].lower() + line[1:]
 
 
 RULES: dict[str, Rule] = {}

@@ -94,6 +94,12 @@ def full_check(model: ir.Model) -> str | None:
     """What onnx's full check says against a model of any size, if anything."""
     try:
         onnx.checker.check_model(skeleton(model), full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError) as error:
+    except (
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        ValueError,
+        RuntimeError,
+        IndexError,
+    ) as error:
         return " ".join(str(error).split()) or type(error).__name__
     return None

@@ -3,33 +3,57 @@
 import argparse
 from pathlib import Path
 
-from onnxferry.cli.options import add_ops
+from onnxferry.cli.options import TARGETS, add_inputs, add_ops, add_timeout, add_tolerances, named_size
 from onnxferry.cli.terminal import print_result
 from onnxferry.files import check_output
 
 NAME = "adapt"
 SUMMARY = "rewrite a model so that a target takes it"
 EXAMPLES = """\
-  onnxferry adapt optimized.onnx --target onnx -o standard.onnx
+  onnxferry adapt model.onnx --target ort-cpu -o adapted.onnx
+  onnxferry adapt model.onnx --target tensorrt --pin channels=1 --pin items=3 -o adapted.onnx
+  onnxferry adapt optimized.onnx --target onnx --inputs in.npz -o standard.onnx
   onnxferry adapt model.onnx --target onnx --ops my_ops.py --as-functions -o portable.onnx"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
-    parser.add_argument("--target", required=True, choices=["onnx"], help="what must take the result")
-    parser.add_argument("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
-    parser.add_argument("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")
+    parser.usage = "%(prog)s MODEL.onnx --target T -o OUT.onnx [options]"
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx", help="the model")
+    add("--target", required=True, choices=TARGETS, metavar="T", help=f"what must take it: {', '.join(TARGETS)}")
+    add("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
+    pins = "fix a named dimension, or the length of a sequence input, in the result (repeatable)"
+    add("--pin", type=named_size, action="append", default=[], metavar="NAME=N", help=pins)
+    add("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")
     add_ops(parser)
+    add("--no-compare", action="store_true", help="do not run the model before and after")
+    add_inputs(parser)
+    add_tolerances(parser)
+    add_timeout(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    check_output(options.out, [options.model, *options.ops])
+    if options.inputs and options.dim:
+        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    if options.no_compare and (options.inputs or options.dim):
+        options.parser.error("--inputs and --dim are for the comparison, which --no-compare leaves out")
+    check_output(options.out, [path for path in (options.model, options.inputs, *options.ops) if path])
 
     from onnxferry.api.adapt import adapt_model
+    from onnxferry.api.trial import Trial
     from onnxferry.graph.saving import save_model
 
-    model, changes = adapt_model(options.model, options.target, options.ops, options.as_functions)
-    print_result(f"Wrote {' and '.join(map(str, save_model(model, options.out)))}")
-    for change in changes or ["nothing had to change"]:
+    trial = (
+        None
+        if options.no_compare
+        else Trial(options.inputs, options.seed, dict(options.dim), options.rtol, options.atol)
+    )
+    adapted = adapt_model(
+        options.model, options.target, options.ops, options.as_functions, dict(options.pin), trial, options.timeout
+    )
+    print_result(f"Wrote {' and '.join(map(str, save_model(adapted.model, options.out)))}")
+    for change in adapted.changes or ["nothing had to change"]:
         print_result(f"  {change}")
+    for line in adapted.proof + ["The results were not compared."] * options.no_compare:
+        print_result(line)
     return 0

@@ -33,7 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets = f"what must take it: {', '.join(TARGETS)} (repeatable; default: ort-cpu)"
     add("--target", action="append", choices=TARGETS, metavar="T", help=targets)
     add("--json", action="store_true", help="print the findings as JSON")
-    add("--ignore", action="extend", type=_codes, default=[], metavar="CODE", help="leave these out (repeatable, or A,B)")
+    add(
+        "--ignore",
+        action="extend",
+        type=_codes,
+        default=[],
+        metavar="CODE",
+        help="leave these out (repeatable, or A,B)",
+    )
     add("--explain", metavar="CODE", help="tell what a code means, and exit")
     add_ops(parser)
     add_timeout(parser)
@@ -79,7 +86,16 @@ def _print_findings(report: "Report") -> None:
     for (severity, code, message, fix, names), places in sorted(paths.items(), key=lambda item: rank[item[0][0]]):
         print_result(f"{severity} [{code}] at {listed(places, 6)} ({names})")
         for text in (message, f"Fix: {fix}"):
-            print_result(textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False, break_long_words=False))
+            print_result(
+                textwrap.fill(
+                    text,
+                    110,
+                    initial_indent="  ",
+                    subsequent_indent="  ",
+                    break_on_hyphens=False,
+                    break_long_words=False,
+                )
+            )
         print_result()
 
 

@@ -18,7 +18,14 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("inputs").add_argument
     add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", type=named_size, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+    add(
+        "--dim",
+        type=named_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="the size of a named dimension in them",
+    )
 
 
 def add_tolerances(parser: argparse.ArgumentParser) -> None:

@@ -81,6 +81,10 @@ class Builder:
         """The value in that type, without a node if it has that type already."""
         return value if value.dtype == dtype else self.op("Cast", value, to=int(dtype))
 
+    def restart(self, prefix: str) -> None:
+        """Begins another set of nodes, with constants of its own. The names stay taken."""
+        self.nodes, self.constants, self._constants, self.prefix = [], [], {}, prefix
+
     def fresh_name(self, wanted: str) -> str:
         name = wanted
         while name in self._taken:

@@ -74,3 +74,17 @@ def sort_nodes(model: ir.Model) -> bool:
                 break
             later.remove(node)
     return changed
+
+
+def drop_unused(values: Iterable[ir.Value | None]) -> None:
+    """Removes what computes these values if nothing reads it, and so on for what that read."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value and value.producer()
+        if node is None:
+            drop_unused_constants([value])
+        elif node.graph is not None and not any(output.uses() or output.is_graph_output() for output in node.outputs):
+            pending += scopes.reads(node)
+            node.graph.remove(node)
+            detach([node])

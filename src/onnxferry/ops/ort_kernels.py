@@ -38,7 +38,9 @@ class Kernels:
         kernels = self._kernels.get((domain, op_type), ())
         return [kernel for kernel in kernels if schema and kernel.first <= schema.since_version <= kernel.last]
 
-    def match(self, node: ir.Node, opset: int, inputs: Sequence[str | None], outputs: Sequence[str | None] = ()) -> bool:
+    def match(
+        self, node: ir.Node, opset: int, inputs: Sequence[str | None], outputs: Sequence[str | None] = ()
+    ) -> bool:
         """Whether a kernel of the node's op takes these types. None matches any."""
         if not (kernels := self.of(node.domain, node.op_type, opset)):
             return False

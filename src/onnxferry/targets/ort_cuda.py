@@ -41,7 +41,9 @@ class OrtCuda(OrtCpu):
 
     def falls_back(self, node: ir.Node, opset: int) -> bool:
         signature = Signature.of(node)
-        return installed_kernels(CPU).match(node, opset, *signature) and not self._kernels.match(node, opset, *signature)
+        return installed_kernels(CPU).match(node, opset, *signature) and not self._kernels.match(
+            node, opset, *signature
+        )
 
     def load_judges(self, node: ir.Node, opset: int) -> bool:
         return self.provider == CUDA or OrtCpu().takes(node, opset)

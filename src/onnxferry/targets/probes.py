@@ -62,7 +62,9 @@ def piece(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) 
         # An attribute that the standard lacks is a fault of its own.
         schema = standard_schema(node.op_type, opsets[node.domain], node.domain)
         known = node.attributes if schema is None or not node.attributes else schema.attributes
-        made.attribute.extend(ir.serde.serialize_attribute(item) for key, item in node.attributes.items() if key in known)
+        made.attribute.extend(
+            ir.serde.serialize_attribute(item) for key, item in node.attributes.items() if key in known
+        )
     return model.SerializeToString()
 
 

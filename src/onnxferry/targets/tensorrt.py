@@ -57,7 +57,10 @@ class TensorRt(Target):
         if (schema := standard_schema(node.op_type, opset, node.domain)) is None:
             return True
         listed = types_in(table(self.name)["ops"][node.op_type])
-        main = {parameter.type_str for parameter in (schema.outputs if node.op_type in _TYPED_BY_OUTPUT else schema.inputs)[:1]}
+        main = {
+            parameter.type_str
+            for parameter in (schema.outputs if node.op_type in _TYPED_BY_OUTPUT else schema.inputs)[:1]
+        }
         if node.op_type in ("Cast", "CastLike"):
             main = {"T1", "T2"}
         given = [*by_parameter(schema.inputs, signature.inputs), *by_parameter(schema.outputs, signature.outputs)]
@@ -73,7 +76,9 @@ class TensorRt(Target):
                 yield limit.text
 
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
-        failure: Failure | None = isolation.ask("tensorrt_parse", model if isinstance(model, bytes) else str(model.absolute()))
+        failure: Failure | None = isolation.ask(
+            "tensorrt_parse", model if isinstance(model, bytes) else str(model.absolute())
+        )
         return failure
 
 

@@ -106,7 +106,12 @@ def _stacks_unknown_length(node: ir.Node, facts: Facts) -> bool:
 
 def _resizes_some_axes(node: ir.Node, facts: Facts) -> bool:
     axes, shape = _get(node, "axes"), dims(node.inputs[0])
-    return axes is not None and shape is not None and list(axes) != list(range(len(shape))) and bool(_varies(2)(node, facts))
+    return (
+        axes is not None
+        and shape is not None
+        and list(axes) != list(range(len(shape)))
+        and bool(_varies(2)(node, facts))
+    )
 
 
 _limit("If", "needs both branches to give tensors of the same rank", _branches_differ_in_rank)
@@ -119,14 +124,24 @@ _limit(
 )
 _limit("BatchNormalization", "has no training mode", lambda n, f: _get(n, "training_mode") or _more_outputs(n, f))
 _limit("Dropout", "needs training_mode to be a constant false", lambda n, f: _varies(2)(n, f) or f.scalar(_input(n, 2)))
-_limit("AveragePool MaxPool", "pools only in 2 or 3 dimensions", lambda n, f: len(_get(n, "kernel_shape", ())) not in (0, 2, 3))
+_limit(
+    "AveragePool MaxPool",
+    "pools only in 2 or 3 dimensions",
+    lambda n, f: len(_get(n, "kernel_shape", ())) not in (0, 2, 3),
+)
 _limit("AveragePool MaxPool LpPool", "has no dilated pooling", lambda n, f: set(_get(n, "dilations", ())) - {1})
 _limit("LpPool LpNormalization", "has only the norms 1 and 2", _sets("p", 2, 1))
 _limit("MaxPool LayerNormalization Attention", "gives only the op's first output", _more_outputs)
 _limit("Attention", "needs 4 axes in Q, K, V and the mask", _rank_not((4,), 0, 1, 2, 3))
 _limit("Attention", "takes no past keys and values, and no lengths", lambda node, facts: any(node.inputs[4:]))
-_limit("Attention", "has no softcap or qk_matmul_output_mode", lambda n, f: _get(n, "softcap") or _get(n, "qk_matmul_output_mode"))
-_limit("Constant", "has no string constants", lambda node, facts: {"value_string", "value_strings"} & set(node.attributes))
+_limit(
+    "Attention",
+    "has no softcap or qk_matmul_output_mode",
+    lambda n, f: _get(n, "softcap") or _get(n, "qk_matmul_output_mode"),
+)
+_limit(
+    "Constant", "has no string constants", lambda node, facts: {"value_string", "value_strings"} & set(node.attributes)
+)
 _limit("CumSum", "needs a constant axis", _varies(1))
 _limit(f"Squeeze Unsqueeze {_REDUCTIONS}", "needs constant axes", _varies(1))
 _limit("DeformConv", "has this op only in 1 or 2 dimensions", _rank_not((3, 4), 0))
@@ -144,7 +159,9 @@ _limit(
 _limit("LSTM", "has no input_forget", _sets("input_forget", 0))
 _limit("LSTM", "has no batch-first layout", _sets("layout", 0))
 _limit("OneHot", "needs a constant depth", _varies(1))
-_limit("Resize", "lacks this coordinate_transformation_mode", _sets("coordinate_transformation_mode", *_RESIZE_COORDINATES))
+_limit(
+    "Resize", "lacks this coordinate_transformation_mode", _sets("coordinate_transformation_mode", *_RESIZE_COORDINATES)
+)
 _limit("Resize", "has no antialiasing", _sets("antialias", 0))
 _limit("Resize", "has no keep_aspect_ratio_policy", _sets("keep_aspect_ratio_policy", "stretch"))
 _limit("Resize", "needs constant scales where axes are chosen", _resizes_some_axes)

@@ -37,7 +37,11 @@ def wrong_declaration(q: Inquiry) -> Iterator[Fault]:
         declared = facts.declared[value]
         same_type = spelled(declared.type) in (None, spelled(found.type))
         own = q.subject.original(value)
-        public = isinstance(own, ir.Value) and own.graph is q.subject.model.graph and (own.is_graph_input() or own.is_graph_output())
+        public = (
+            isinstance(own, ir.Value)
+            and own.graph is q.subject.model.graph
+            and (own.is_graph_input() or own.is_graph_output())
+        )
         effect = None if same_type and value.producer() else Effect.INVALID
         message = f"{value.name!r} is declared {declared}, but it is {found}."
         if value.producer() not in facts.dead or not same_type:

@@ -127,7 +127,9 @@ def branch_mismatch(q: Inquiry) -> Iterator[Fault]:
     return _noted(q, "branch-mismatch")
 
 
-@rule(Effect.BROKEN, "Make the body take and give what its node passes it. Cast a carried value back before returning it.")
+@rule(
+    Effect.BROKEN, "Make the body take and give what its node passes it. Cast a carried value back before returning it."
+)
 def loop_mismatch(q: Inquiry) -> Iterator[Fault]:
     """The body of a Loop, Scan or SequenceMap does not fit its node, or a carried value changes its type.
 

@@ -49,7 +49,9 @@ def undefined_value(q: Inquiry) -> Iterator[Fault]:
     reads = [(node, value) for node in q.subject.nodes for value in node.inputs if value and scopes.is_undefined(value)]
     names = scopes.taken_names(model) - {value.name for _, value in reads} if 0 < len(reads) <= _MOST_HINTS else ()
     for node, value in reads:
-        yield Fault(node, f"it reads {value.name!r}, which nothing in its scope defines.{did_you_mean(str(value.name), names)}")
+        yield Fault(
+            node, f"it reads {value.name!r}, which nothing in its scope defines.{did_you_mean(str(value.name), names)}"
+        )
     for graph in [model.graph, *(function.graph for function in model.functions.values())]:
         for value in filter(scopes.is_undefined, graph.outputs):
             yield Fault(graph, f"nothing computes the output {value.name!r}.")
@@ -147,7 +149,10 @@ def recursive_function(q: Inquiry) -> Iterator[Fault]:
     Runtimes put a function's body in place of each call, which would never end.
     """
     functions = q.subject.model.functions
-    calls = {key: {node.op_identifier(): node for node in scopes.nodes(f) if node.op_identifier() in functions} for key, f in functions.items()}
+    calls = {
+        key: {node.op_identifier(): node for node in scopes.nodes(f) if node.op_identifier() in functions}
+        for key, f in functions.items()
+    }
     for ring in _cycles({key: list(called) for key, called in calls.items()}):
         call = next(node for key, node in calls[ring[0]].items() if key in ring)
         yield Fault(call, f"this call makes {function_label(functions[ring[0]])} call itself.")

@@ -11,7 +11,7 @@ from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.opsets import STANDARD_OPS
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, qualified
-from onnxferry.rewrites import branches, custom_ops, equivalents, sequences, types
+from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, types
 
 _LBANN_OPS = {
     "External": "It stands for an LBANN layer from a shared library.",
@@ -108,9 +108,12 @@ def unsupported_op(q: Inquiry) -> Iterator[Fault]:
     """
     for node, opset in _judged(q, standard=True):
         if not q.target.has_op(node.domain, node.op_type, opset):
-            at = f" at opset {opset}" if any(q.target.has_op(node.domain, node.op_type, v) for v in range(1, opset + 9)) else ""
-            kind = "the training op " * node.domain.endswith("training")
-            yield Fault(node, f"{q.target.title} lacks {kind}{qualified(node.domain, node.op_type)}{at}.")
+            elsewhere = any(q.target.has_op(node.domain, node.op_type, v) for v in q.target.opsets.get(node.domain, ()))
+            name = "the training op " * node.domain.endswith("training") + qualified(node.domain, node.op_type)
+            cause = f"{q.target.title} lacks {name}{f' at opset {opset}' * elsewhere}."
+            yield Fault(
+                node, cause, repairable=q.has_equivalent(node), rewrite=opsets.move_opset if elsewhere else None
+            )
 
 
 @rule(Effect.REFUSED, "Cast the node's inputs to a type that the target has for this op.", types.convert_types)
@@ -141,8 +144,12 @@ def restriction(q: Inquiry) -> Iterator[Fault]:
         if opset is None or node in facts.problems or unread:
             continue
         for text in q.target.restrictions(node, facts):
-            fix = "If its condition is on a size, fix that size with `adapt --pin NAME=SIZE`." if "rank" in text else None
-            yield Fault(node, f"for {node.op_type}, {q.target.title} {text}.", fix=fix)
+            fix = (
+                "If its condition is on a size, fix that size with `adapt --pin NAME=SIZE`." if "rank" in text else None
+            )
+            yield Fault(
+                node, f"for {node.op_type}, {q.target.title} {text}.", fix=fix, repairable=q.has_equivalent(node)
+            )
 
 
 @rule(Effect.NOTE, "Export the model without the test.", branches.fold_ifs)
@@ -181,8 +188,15 @@ def cpu_fallback(q: Inquiry) -> Iterator[Fault]:
     facts = q.subject.facts
     for node, opset in facts.opsets.items():
         # What follows from constants and fixed sizes is folded before the nodes are placed.
-        if opset and node not in facts.problems and q.target.falls_back(node, opset) and facts.array(node.outputs[0]) is None:
-            yield Fault(node, f"{qualified(node.domain, node.op_type)} for {_types(node)} runs on the CPU at opset {opset}.")
+        if (
+            opset
+            and node not in facts.problems
+            and q.target.falls_back(node, opset)
+            and facts.array(node.outputs[0]) is None
+        ):
+            yield Fault(
+                node, f"{qualified(node.domain, node.op_type)} for {_types(node)} runs on the CPU at opset {opset}."
+            )
 
 
 @rule(Effect.REFUSED, "Export the model without this node, or cut it off before the node.", equivalents.replace_ops)
@@ -205,7 +219,7 @@ def unconverted(q: Inquiry) -> Iterator[Fault]:
         refusals = [(None, str(error))]
     for node, reason in refusals:
         if not invalid if node is None else node not in faulty:
-            yield Fault(node, f"{reason.rstrip('.')}.")
+            yield Fault(node, f"{reason.rstrip('.')}.", repairable=q.has_equivalent(node))
 
 
 def _spellings(node: ir.Node) -> list[str]:

@@ -20,7 +20,9 @@ def onnx_checker(q: Inquiry) -> Iterator[Fault]:
     It stops at its first complaint, so there may be more. `adapt` repairs it only if inner declarations are the cause.
     """
     # A custom op in the standard's domain stops the checker too.
-    in_default = (o for o in q.objections if o.rule.code == "custom-op" and isinstance(o.place, ir.Node) and not o.place.domain)
+    in_default = (
+        o for o in q.objections if o.rule.code == "custom-op" and isinstance(o.place, ir.Node) and not o.place.domain
+    )
     if any(in_default) or any(objection.effect.breaks_standard for objection in q.objections):
         return
     if complaint := q.subject.checker_complaint:
@@ -39,7 +41,9 @@ def optimizer_fails(q: Inquiry) -> Iterator[Fault]:
         if culprit.optimizer and culprit.failure.kind == "refused":
             *before, node = culprit.nodes
             company = f" after {' and '.join(other.op_type for other in before[-3:])}" if before else ""
-            yield Fault(node, f"the optimizer of {q.target.title} fails on {node.op_type}{company}: {culprit.failure.message}")
+            yield Fault(
+                node, f"the optimizer of {q.target.title} fails on {node.op_type}{company}: {culprit.failure.message}"
+            )
 
 
 @rule(Effect.REFUSED, "Change the node as the message says.", equivalents.replace_ops)
@@ -50,11 +54,17 @@ def runtime_refuses(q: Inquiry) -> Iterator[Fault]:
     """
     for culprit in culprits(q):
         if not culprit.optimizer and culprit.failure.kind == "refused":
-            yield Fault(culprit.nodes[-1], f"{q.target.title} refuses it: {culprit.failure.message}")
+            yield Fault(
+                culprit.nodes[-1],
+                f"{q.target.title} refuses it: {culprit.failure.message}",
+                repairable=q.has_equivalent(culprit.nodes[-1]),
+            )
     if q.failure is not None and q.failure.kind == "refused" and not q.errors() and not culprits(q):
         if all(q.target.load_judges(node, opset) for node, opset in q.sound_nodes()):
             place = _named_in(q, q.failure.message)
-            yield Fault(place, f"{q.target.title} refuses the model: {q.failure.message}", repairable=place is not None)
+            yield Fault(
+                place, f"{q.target.title} refuses the model: {q.failure.message}", repairable=q.has_equivalent(place)
+            )
 
 
 @rule(Effect.REFUSED, "Try another version of the runtime, and report it to the runtime's makers.")

@@ -74,7 +74,9 @@ def op_not_in_opset(q: Inquiry) -> Iterator[Fault]:
             continue
         schema, name = standard_schema(node.op_type, opset, node.domain), qualified(node.domain, node.op_type)
         if schema is None:
-            since = next(v for v in range(1, onnx.defs.onnx_opset_version() + 1) if standard_schema(node.op_type, v, node.domain))
+            since = next(
+                v for v in range(1, onnx.defs.onnx_opset_version() + 1) if standard_schema(node.op_type, v, node.domain)
+            )
             cause = f"{name} is in the standard from opset {since} on, and the model's is {opset}."
         elif schema.deprecated:
             cause = f"{name} was taken out of the standard at opset {schema.since_version}."

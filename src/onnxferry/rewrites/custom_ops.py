@@ -1,0 +1,19 @@
+"""Puts the op library's bodies in place of custom ops."""
+
+import onnx_ir as ir
+
+from onnxferry.ops.lowering import lower_ops, warn_of_fusion
+from onnxferry.rewrites.job import Job
+
+
+def lower_custom_ops(job: Job) -> None:
+    """Rewrites the op in standard ops."""
+
+    def lacking(node: ir.Node) -> bool:
+        if job.registry.find(job.model, node) is None:
+            return False
+        return job.is_marked(node) or not node.domain
+
+    lowering = lower_ops(job.model, job.registry, lacking, as_functions=job.as_functions)
+    job.changes += lowering.changes()
+    warn_of_fusion(lowering)

@@ -1,0 +1,62 @@
+"""Makes the declared types and shapes true."""
+
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Typing, spelled
+from onnxferry.graph import scopes
+from onnxferry.graph.copying import copy_model
+from onnxferry.ops.schemas import infer_shapes
+from onnxferry.rewrites.job import Job
+
+
+def declare_outputs(job: Job) -> None:
+    """Declares what follows for an output."""
+    outputs = job.model.graph.outputs
+    before = [Typing.of(value) for value in outputs]
+    # The analysis leaves what it finds on the model's outputs.
+    with job.analysed():
+        pass
+    if any(value.shape is None for value in outputs):
+        other = copy_model(job.model)
+        infer_shapes(other, job.registry)
+        for value, inferred in zip(outputs, other.graph.outputs, strict=True):
+            value.type, value.shape = (
+                value.type or inferred.type,
+                inferred.shape if value.shape is None else value.shape,
+            )
+    pairs = zip(outputs, before, strict=True)
+    job.note("outputs declared", (f"{v.name} as {Typing.of(v)}" for v, old in pairs if Typing.of(v) != old))
+
+
+def correct_declarations(job: Job) -> None:
+    """Corrects or drops the declaration."""
+    with job.analysed() as facts:
+        pass
+    corrected = []
+    for value, found in facts.conflicts.items():
+        producer, same_type = value.producer(), spelled(facts.declared[value].type) in (None, spelled(found.type))
+        if producer is not None and producer in facts.origins:
+            Typing().apply(facts.original(producer).outputs[value.index() or 0])
+        elif not (value.is_graph_input() or value.is_graph_output() or value.is_initializer()):
+            Typing().apply(value)
+        elif same_type or value.graph is not job.model.graph or not (value.is_graph_input() or value.is_graph_output()):
+            found.apply(value)
+        else:
+            continue
+        corrected.append(value.name)
+    job.note("wrong declarations corrected", dict.fromkeys(corrected))
+
+
+def drop_declarations(job: Job) -> None:
+    """Drops the declared shapes inside the model, if they are the cause."""
+    if forget_inner(job.model):
+        job.changes.append("declared shapes inside the model dropped, since onnx finds that they contradict each other")
+
+
+def forget_inner(model: ir.Model) -> bool:
+    """Forgets all shapes but those of weights and of the model's inputs and outputs. Returns whether it had any."""
+    public = {*model.graph.inputs, *model.graph.outputs}
+    inner = [v for v in scopes.values(model) if v not in public and not v.is_initializer() and v.shape is not None]
+    for value in inner:
+        value.shape = None
+    return bool(inner)

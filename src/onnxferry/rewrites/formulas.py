@@ -1,0 +1,101 @@
+"""Equivalents for the standard ops, and forms of them, that the standard gives no function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph.builder import Builder
+
+_Build = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
+_FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
+
+
+@dataclass(frozen=True)
+class Formula:
+    #: Gives the node's outputs. Its inputs have their types.
+    build: _Build
+    applies: Callable[[ir.Node], object] = lambda node: True
+
+
+def _in_float(compute: Callable[[Builder, ir.Value], ir.Value]) -> Formula:
+    """A 16-bit input is computed in float32, and rounded once."""
+
+    def build(b: Builder, node: ir.Node) -> list[ir.Value]:
+        x = node.inputs[0]
+        assert x is not None
+        assert x.dtype is not None
+        return [b.cast(compute(b, x if x.dtype == _DOUBLE else b.cast(x, _FLOAT)), x.dtype)]
+
+    return Formula(build)
+
+
+def _log1p(b: Builder, x: ir.Value) -> ir.Value:
+    """log(u) / (u - 1) varies slowly, so the rounding of u = 1 + x hardly moves it."""
+    u = b.Add(x, 1.0)
+    logarithm = b.Log(u)
+    near = b.Mul(x, b.Where(b.Equal(u, 1.0), 1.0, b.Div(logarithm, b.Sub(u, 1.0))))
+    return b.Where(b.Less(b.Abs(x), 0.5), near, logarithm)
+
+
+def _expm1(b: Builder, x: ir.Value) -> ir.Value:
+    """Likewise (u - 1) / log(u), for u = exp(x)."""
+    u = b.Exp(x)
+    less_one = b.Sub(u, 1.0)
+    near = b.Mul(x, b.Where(b.Equal(u, 1.0), 1.0, b.Div(less_one, b.Log(u))))
+    return b.Where(b.Less(b.Abs(x), 0.5), near, less_one)
+
+
+def _attributes(node: ir.Node, *without: str) -> dict[str, ir.Attr]:
+    return {name: attribute for name, attribute in node.attributes.items() if name not in without}
+
+
+def _narrow_indices(node: ir.Node) -> bool:
+    return (
+        node.op_type != "ScatterElements" and node.inputs[1] is not None and node.inputs[1].dtype == ir.DataType.INT32
+    )
+
+
+def _is_float_mean(node: ir.Node) -> bool:
+    dtype = node.outputs[0].dtype
+    return node.attributes.get_string("reduction") == "mean" and dtype is not None and dtype.is_floating_point()
+
+
+def _indexed(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """Before opset 29 the indices of these are int64, and no reduction is a mean."""
+    data, indices, *updates = (value for value in node.inputs if value is not None)
+    indices = b.cast(indices, _INT64) if _narrow_indices(node) else indices
+    if not _is_float_mean(node):
+        return [b.op(node.op_type, data, indices, *updates, **_attributes(node))]
+
+    def summed(start: ir.Value, more: ir.Value) -> ir.Value:
+        return b.op(node.op_type, start, indices, more, reduction="add", **_attributes(node, "reduction"))
+
+    # In float64 a sum does not overflow where the mean would not.
+    total = summed(b.cast(data, _DOUBLE), b.cast(updates[0], _DOUBLE))
+    count = summed(*(b.Expand(np.float64(1), b.Shape(value)) for value in (data, updates[0])))
+    return [b.cast(b.Div(total, count), data.dtype or _DOUBLE)]
+
+
+def _time_first(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """A recurrent node of layout 1, whose input, states and output have the batch first."""
+    inputs = [b.Transpose(v, perm=[1, 0, 2]) if v and place in (0, 5, 6) else v for place, v in enumerate(node.inputs)]
+    outputs = b.node(node.op_type, inputs, _attributes(node, "layout"), outputs=len(node.outputs)).outputs
+    pairs = enumerate(zip(outputs, node.outputs, strict=True))
+    return [
+        b.Transpose(new, perm=[1, 0, 2] if place else [2, 0, 1, 3]) if old.name else new for place, (new, old) in pairs
+    ]
+
+
+relu_as_max = Formula(lambda b, node: [b.Max(node.inputs[0], 0.0)])
+
+FORMULAS: dict[str, Formula] = {
+    "Log1p": _in_float(_log1p),
+    "Expm1": _in_float(_expm1),
+    **dict.fromkeys(
+        ["GatherND", "ScatterND", "ScatterElements"],
+        Formula(_indexed, lambda node: _narrow_indices(node) or _is_float_mean(node)),
+    ),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], Formula(_time_first, lambda node: node.attributes.get_int("layout", 0))),
+}

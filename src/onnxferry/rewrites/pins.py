@@ -1,0 +1,60 @@
+"""Fixes what the user pins: the size of a named dimension, or the length of a sequence input."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import dims
+from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.graph.loading import label
+from onnxferry.rewrites.job import Job, counted
+
+LONGEST_SEQUENCE = 10_000
+
+
+def apply_pins(job: Job, pins: Mapping[str, int]) -> None:
+    graph = job.model.graph
+    sequences = {str(value.name): value for value in graph.inputs if isinstance(value.type, ir.SequenceType)}
+    names = {size for value in graph.inputs for size in dims(value) or () if isinstance(size, str)}
+    for name, size in pins.items():
+        if name not in names and name not in sequences:
+            hint = did_you_mean(str(name), [*sorted(names), *sequences])
+            raise OnnxferryError(
+                f"{label(job.model)}: {name!r} is no sequence input, and no dimension of an input.{hint}"
+            )
+        if not isinstance(size, int) or not 0 <= size <= (LONGEST_SEQUENCE if name in sequences else 2**63 - 1):
+            raise OnnxferryError(
+                f"{name!r} cannot be pinned to {size!r}. A sequence may have up to {LONGEST_SEQUENCE:,} tensors."
+            )
+    sizes = {name: size for name, size in pins.items() if name not in sequences}
+    for value in [*graph.inputs, *graph.outputs] if sizes else ():
+        if (shape := dims(value)) is not None:
+            value.shape = ir.Shape([sizes.get(size, size) if isinstance(size, str) else size for size in shape])
+    job.note("dimensions pinned", (f"{name} to {size}" for name, size in sizes.items()))
+    for name in [name for name in pins if name in sequences]:
+        _split_input(job, sequences[name], pins[name])
+
+
+def _split_input(job: Job, value: ir.Value, length: int) -> None:
+    """The tensors are named as in an .npz file. They may differ in the sizes that the sequence leaves open."""
+    graph, b, kind, shape = job.model.graph, job.builder(), value.type, dims(value)
+    assert isinstance(kind, ir.SequenceType)
+    names = [f"{value.name}[{place}]" for place in range(length)]
+    if taken := [name for name in names if b.fresh_name(name) != name]:
+        raise OnnxferryError(f"{label(job.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
+    fixed = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+    items = [ir.Value(name=n, type=kind.elem_type, shape=None if fixed is None else ir.Shape(fixed)) for n in names]
+    whole = b.SequenceConstruct(*items) if items else b.SequenceEmpty(dtype=int(kind.dtype))
+    place = graph.inputs.index(value)
+    value.replace_all_uses_with(whole, replace_graph_outputs=True)
+    graph.inputs.pop(place)
+    for item in reversed(items):
+        graph.inputs.insert(place, item)
+    whole.name, whole.type, whole.shape = value.name, kind, value.shape
+    if len(graph):
+        graph.insert_before(graph[0], b.nodes)
+    else:
+        graph.extend(b.nodes)
+    job.changes.append(
+        f"the sequence input {value.name} is now {counted(length, 'tensor')}{f': {names[0]} and so on' * (length > 1)}"
+    )

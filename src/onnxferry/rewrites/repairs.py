@@ -1,0 +1,92 @@
+"""Repairs of a model's form. None changes what it computes."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxferry.analysis.forms import LBANN_ATTRIBUTES
+from onnxferry.graph import scopes
+from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.opsets import STANDARD_OPS, raise_ir_version
+from onnxferry.rewrites.job import Job, counted, name_of
+
+_NODE_METADATA_SINCE = 10
+
+
+def sort(job: Job) -> None:
+    """Sorts the nodes."""
+    if sort_nodes(job.model):
+        job.changes.append("nodes sorted")
+
+
+def rename_shadows(job: Job) -> None:
+    """Renames the inner value."""
+    b, renamed = job.builder(), []
+    for body, _, outer in scopes.nested(job.model):
+        for value in scopes.defined(body):
+            if value.name in outer:
+                old, value.name = value.name, b.fresh_name(str(value.name))
+                renamed.append(f"{old} to {value.name}")
+    job.note("shadowing names changed", renamed)
+
+
+def return_through_identity(job: Job) -> None:
+    """Adds the Identity node."""
+    b, returned = job.builder(), []
+    for body, _, outer in scopes.nested(job.model):
+        for place, value in enumerate(list(body.outputs)):
+            if scopes.is_undefined(value) and value.name in outer:
+                node = b.node("Identity", [outer[value.name]])
+                node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
+                body.append(node)
+                body.outputs[place] = node.outputs[0]
+                returned.append(value.name)
+    job.note("outer values returned through Identity", returned)
+
+
+def nodes_named_twice(model: ir.Model) -> Iterator[ir.Node]:
+    for graph in scopes.graphs(model.graph):
+        seen = set()
+        for node in graph:
+            if node.name and node.name in seen:
+                yield node
+            seen.add(node.name)
+
+
+def rename_nodes(job: Job) -> None:
+    """Renames the later node."""
+    b, nodes = job.builder(), list(nodes_named_twice(job.model))
+    for node in nodes:
+        node.name = b.fresh_name(str(node.name))
+    job.note("nodes whose names were taken, now", map(name_of, nodes))
+
+
+def name_graphs(job: Job) -> None:
+    """Names it."""
+    unnamed = [
+        graph for graph in [job.model.graph, *(body for body, _, _ in scopes.nested(job.model))] if not graph.name
+    ]
+    for graph in unnamed:
+        graph.name = "main" if graph is job.model.graph else "body"
+    if unnamed:
+        job.changes.append(f"{counted(len(unnamed), 'graph')} named")
+
+
+def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
+    for node in scopes.nodes(model):
+        names = [name for name in LBANN_ATTRIBUTES if name in node.attributes]
+        if names and (node.domain, node.op_type) in STANDARD_OPS:
+            yield node, names
+
+
+def move_lbann_attributes(job: Job) -> None:
+    """Moves them to the node's metadata."""
+    found = list(lbann_attributes(job.model))
+    for node, names in found:
+        node.metadata_props.update({name: str(node.attributes.pop(name).value) for name in names})
+    job.note("LBANN's attributes moved to metadata", (name_of(node) for node, _ in found))
+    if found and job.model.ir_version < _NODE_METADATA_SINCE:
+        job.changes.append(
+            f"IR version raised from {job.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"
+        )
+        raise_ir_version(job.model, _NODE_METADATA_SINCE)

@@ -1,0 +1,325 @@
+"""Turns sequences into tensors, where their length is static or a Loop only appends to them.
+
+Each sequence is followed forward as a list of parts. A node that takes a tensor out of one is replaced, and the
+sequence's own nodes go once nothing reads them. What cannot be followed stays, for the next check to report.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Facts, Typing, dims, either
+from onnxferry.graph import scopes
+from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.opsets import opset_of
+from onnxferry.rewrites.branches import copy_body
+from onnxferry.rewrites.job import Job, counted, restart
+from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
+
+SEQUENCE_OPS = frozenset(
+    "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence".split()
+)
+#: A longer sequence from SplitToSequence stays one stacked tensor, and a SequenceMap over one is not unrolled.
+MOST_ELEMENTS = 1000
+_CARRIED = Part(None, count=None)
+_Parts = list[Part]
+
+
+def remove_sequences(job: Job) -> None:
+    """Turns the sequence into tensors, if its length is static or a Loop only appends to it."""
+    job.inline(lambda node: node.op_type in SEQUENCE_OPS)
+
+    def count() -> int:
+        return sum(node.op_type in SEQUENCE_OPS for node in scopes.nodes(job.model))
+
+    before = count()
+    with job.analysed() as facts:
+        rewriter = _Rewriter(job, facts)
+        rewriter.walk(job.model.graph)
+        rewriter.split_outputs()
+        rewriter.sweep()
+    if rewriter.replaced or count() < before:
+        job.changes.append(
+            f"sequences turned into tensors at {counted(max(before - count(), rewriter.replaced), 'node')}"
+        )
+
+
+class _Rewriter:
+    def __init__(self, job: Job, facts: Facts) -> None:
+        self._job, self._facts, self._b = job, facts, job.builder()
+        self._ops = TensorOps(self._b, opset_of(job.model) or 11)
+        self._parts: dict[ir.Value | None, _Parts] = {}
+        #: All that was added or followed, to be dropped if nothing reads it.
+        self._spare: list[ir.Value] = []
+        self.replaced = 0
+
+    def walk(self, graph: ir.Graph | Sequence[ir.Node]) -> None:
+        for node in list(graph):
+            if (
+                node.domain
+                or node in self._facts.problems
+                or node.op_type not in (*SEQUENCE_OPS, "Identity", "If", "Loop")
+            ):
+                for _, body in scopes.bodies(node):
+                    self.walk(body)
+            elif node.op_type == "If":
+                self._if(node)
+            elif node.op_type == "Loop":
+                self._loop(node)
+            elif node.op_type == "SequenceMap":
+                self._map(node)
+            elif node.op_type in ("SequenceAt", "SequenceLength", "ConcatFromSequence"):
+                self._read(node)
+            else:
+                restart(self._b, node)
+                if (parts := self._follow(node)) is not None:
+                    self._parts[node.outputs[0]] = parts
+                self._place(node.graph, node)
+
+    def split_outputs(self) -> None:
+        """A sequence output of static length becomes tensors, named as in an .npz file."""
+        graph = self._job.model.graph
+        for value in list(graph.outputs):
+            if (parts := self._parts.get(value)) and all(part.is_single for part in parts):
+                self._b.restart(f"{value.name}.")
+                place = graph.outputs.index(value)
+                graph.outputs.pop(place)
+                for number, part in enumerate(parts):
+                    made = self._copy(part, value)
+                    made.name = self._b.fresh_name(f"{value.name}[{number}]")
+                    graph.outputs.insert(place + number, made)
+                self._place(graph, None)
+                self._job.changes.append(f"the sequence output {value.name} is now {counted(len(parts), 'tensor')}")
+
+    def sweep(self) -> None:
+        while True:
+            drop_unused([*self._spare, *(value for value in self._parts if value is not None)])
+            nodes = [node for node in scopes.nodes(self._job.model.graph) if node.op_type in ("If", "Loop")]
+            if not [node for node in nodes if node.graph is not None and self._drop_dead_output(node)]:
+                return
+
+    def _place(self, graph: ir.Graph | None, before: ir.Node | None) -> None:
+        assert graph is not None
+        if before is None:
+            graph.extend(self._b.nodes)
+        else:
+            graph.insert_before(before, self._b.nodes)
+        hold_constants(graph, self._b.constants)
+        self._spare += [value for node in self._b.nodes for value in node.outputs]
+
+    def _copy(self, part: Part, sequence: ir.Value) -> ir.Value:
+        made = self._b.Identity(part.value)
+        Typing(ir.TensorType(sequence.dtype) if sequence.dtype else None, part.shape).apply(made)
+        return made
+
+    def _follow(self, node: ir.Node) -> _Parts | None:
+        if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
+            return [Part.of(value) for value in node.inputs]
+        if node.op_type == "SplitToSequence":
+            return self._split(node)
+        if (parts := self._parts.get(node.inputs[0])) is None or node.op_type == "Identity":
+            return parts
+        inserts = node.op_type == "SequenceInsert"
+        new, where = ([Part.of(node.inputs[1])], node.inputs[2:]) if inserts else ([], node.inputs[1:])
+        if inserts and not any(where):
+            return [*parts, *new]
+        position = self._facts.scalar(where[0]) if any(where) else -1
+        if (
+            position is None
+            or not all(part.is_single for part in parts)
+            or not -len(parts) <= position < len(parts) + inserts
+        ):
+            return None
+        position += len(parts) if position < 0 else 0
+        return [*parts[:position], *new, *parts[position + (not inserts) :]]
+
+    def _split(self, node: ir.Node) -> _Parts | None:
+        x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
+        split = np.array(1) if given is None else self._facts.array(given)
+        if x is None or not shape or split is None or (split.ndim == 0 and split < 1):
+            return None
+        axis = node.attributes.get_int("axis", 0) % len(shape)
+        size, squeezes = shape[axis], given is None and not node.attributes.get_int("keepdims", 1)
+
+        def element(length: int) -> tuple[int | str | None, ...]:
+            return (*shape[:axis], *[length] * (not squeezes), *shape[axis + 1 :])
+
+        if split.ndim == 0 and not (isinstance(size, int) and 0 < size <= MOST_ELEMENTS * int(split)):
+            if split != 1:
+                return None
+            stacked = self._ops.moved(x, len(shape), axis, 0)
+            stacked = stacked if squeezes else self._ops.with_axes("Unsqueeze", stacked, axis + 1)
+            return [Part(stacked, element(1), stacked=True, count=size if isinstance(size, int) else None)]
+        step, total = int(split.flat[0]), size if isinstance(size, int) else 0
+        sizes = split.tolist() if split.ndim else [min(step, total - start) for start in range(0, total, step)]
+        pieces = [
+            self._ops.with_axes("Squeeze", piece, axis) if squeezes else piece
+            for piece in self._ops.split(x, sizes, axis)
+        ]
+        return [Part(piece, element(length)) for piece, length in zip(pieces, sizes, strict=True)]
+
+    def _read(self, node: ir.Node) -> None:
+        parts, graph = self._parts.get(node.inputs[0]), node.graph
+        if parts is None or _CARRIED in parts or graph is None:
+            return
+        b, result, reads = restart(self._b, node), None, list(node.inputs)
+        if node.op_type == "SequenceLength":
+            result = self._ops.length(parts)
+        elif node.op_type == "ConcatFromSequence":
+            result = self._ops.joined(
+                parts, node.attributes["axis"].as_int(), bool(node.attributes.get_int("new_axis", 0))
+            )
+        elif (position := self._facts.scalar(node.inputs[1])) is not None and all(part.is_single for part in parts):
+            result = parts[position].value if -len(parts) <= position < len(parts) else None
+        elif parts and are_alike(parts):
+            index = node.inputs[1] if dims(node.inputs[1]) == () else b.Reshape(node.inputs[1], np.zeros(0, np.int64))
+            result = b.Gather(self._ops.stack(parts), index)
+        if result is None:
+            self._place(graph, node)
+            return
+        replace_node(node, b, [result])
+        hold_constants(graph, b.constants)
+        self._spare += [value for value in reads if value is not None]
+        self.replaced += 1
+
+    def _map(self, node: ir.Node) -> None:
+        body, graph = node.attributes["body"].as_graph(), node.graph
+        lists = {
+            value: self._parts.get(value) for value in node.inputs if value and isinstance(value.type, ir.SequenceType)
+        }
+        known = {
+            value: parts for value, parts in lists.items() if parts is not None and all(p.is_single for p in parts)
+        }
+        lengths = {len(parts) for parts in known.values()}
+        self.walk(body)
+        if len(known) < len(lists) or len(lengths) != 1 or max(lengths) > MOST_ELEMENTS:
+            return
+        b, rows = restart(self._b, node), []
+        for place in range(max(lengths)):
+            inputs = [known[value][place].value if value in known else value for value in node.inputs]
+            rows.append(copy_body(body, [value for value in inputs if value is not None], b))
+        self._place(graph, node)
+        for place, output in enumerate(node.outputs):
+            self._parts[output] = [Part.of(row[place]) for row in rows]
+
+    def _if(self, node: ir.Node) -> None:
+        branches = [body for _, body in scopes.bodies(node)]
+        for branch in branches:
+            self.walk(branch)
+        for place, output in enumerate(list(node.outputs)):
+            first, second = (self._parts.get(branch.outputs[place]) for branch in branches)
+            if (
+                first is None
+                or second is None
+                or len(first) != len(second)
+                or not all(p.is_single for p in first + second)
+            ):
+                continue
+            for branch, parts in zip(branches, (first, second), strict=True):
+                restart(self._b, node)
+                branch.outputs.extend(self._copy(part, output) for part in parts)
+                self._place(branch, None)
+            shapes = [either(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
+            self._parts[output] = [Part(self._add_output(node, output), shape) for shape in shapes]
+
+    def _loop(self, node: ir.Node) -> None:
+        body = node.attributes["body"].as_graph()
+        starts = {
+            place: parts for place, value in enumerate(node.inputs[2:]) if (parts := self._parts.get(value)) is not None
+        }
+        for place in starts:
+            self._parts[body.inputs[2 + place]] = [_CARRIED]
+        self.walk(body)
+        trips = self._facts.scalar(node.inputs[0]) if self._facts.counts_trips(node) else None
+        for place, start in starts.items():
+            sequence, parts = node.outputs[place], self._parts.get(body.outputs[1 + place])
+            if (
+                not parts
+                or parts[0] != _CARRIED
+                or not self._is_passed_on(body.inputs[2 + place], body.outputs[1 + place])
+            ):
+                continue
+            if not (added := parts[1:]):
+                self._parts[sequence] = start
+                continue
+            count, shape = length_of(added), added[0].shape
+            single = len(added) == 1 and not added[0].stacked
+            # A Loop can stack only what has one shape in every iteration.
+            uniform = (is_settled(shape) and are_alike(added)) or _is_stacked(sequence)
+            if count is None or not uniform or (shape is None and not single):
+                continue
+            restart(self._b, node)
+            block = Part(added[0].value, shape) if single else Part(self._ops.stack(added), (count, *(shape or ())))
+            body.outputs.append(self._copy(block, sequence))
+            self._place(body, None)
+            stacked = self._add_output(node, sequence)
+            restart(self._b, node)
+            if not single:
+                stacked = self._ops.merged(stacked, len(shape or ()) + 2, 0)
+                self._place_after(node)
+            total = max(trips, 0) * count if isinstance(trips, int) else None
+            self._parts[sequence] = [*start, Part(stacked, shape, stacked=True, count=total)]
+
+    def _place_after(self, node: ir.Node) -> None:
+        assert node.graph is not None
+        following = next(
+            (other for earlier, other in zip(node.graph, list(node.graph)[1:], strict=False) if earlier is node), None
+        )
+        self._place(node.graph, following)
+
+    def _add_output(self, node: ir.Node, sequence: ir.Value) -> ir.Value:
+        node.resize_outputs(len(node.outputs) + 1)
+        made = node.outputs[-1]
+        made.name, made.type = (
+            self._b.fresh_name(f"{sequence.name}.tensor"),
+            sequence.dtype and ir.TensorType(sequence.dtype),
+        )
+        return made
+
+    def _is_passed_on(self, carried: ir.Value, result: ir.Value) -> bool:
+        """Whether a body does nothing with a carried sequence but to add to it and return it."""
+        value = carried
+        while value is not result:
+            if len(value.uses()) != 1 or value.is_graph_output():
+                return False
+            ((user, place),) = value.uses()
+            if user.op_type not in ("SequenceInsert", "Identity", "Loop") or (user.op_type == "Loop") != bool(place):
+                return False
+            value = user.outputs[place - 2 if place else 0]
+        return not value.uses()
+
+    def _drop_dead_output(self, node: ir.Node) -> bool:
+        """Removes one sequence output that was followed and that nothing reads, with what feeds it."""
+        for place, output in enumerate(node.outputs):
+            if output not in self._parts or output.uses() or output.is_graph_output() or len(node.outputs) == 1:
+                continue
+            is_loop, inputs = node.op_type == "Loop", list(node.inputs)
+            bodies = [body for _, body in scopes.bodies(node)]
+            self._spare += [body.outputs.pop(place + is_loop) for body in bodies]
+            if is_loop:
+                self._spare += [value for value in [inputs.pop(place + 2)] if value is not None]
+                bodies[0].inputs.pop(place + 2)
+            restart(self._b, node)
+            made = self._b.node(node.op_type, inputs, dict(node.attributes), outputs=len(node.outputs) - 1)
+            made.name, made.doc_string = node.name, node.doc_string
+            made.metadata_props.update(node.metadata_props)
+            kept: list[ir.Value | None] = [*made.outputs[:place], None, *made.outputs[place:]]
+            self._parts.update(
+                {
+                    new: self._parts[old]
+                    for old, new in zip(node.outputs, kept, strict=True)
+                    if new and old in self._parts
+                }
+            )
+            node.attributes.clear()
+            replace_node(node, self._b, kept)
+            return True
+        return False
+
+
+def _is_stacked(sequence: ir.Value) -> bool:
+    """Then its elements have one shape, or the model fails anyway."""
+    users = [use.node for use in sequence.uses()]
+    return any(user.op_type == "ConcatFromSequence" and user.attributes.get_int("new_axis", 0) for user in users)

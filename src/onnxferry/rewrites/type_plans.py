@@ -1,0 +1,198 @@
+"""In which other types one node can compute the same thing."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import spelled, type_name
+from onnxferry.analysis.forms import by_parameter
+from onnxferry.graph import scopes
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.opsets import standard_schema
+
+_T = ir.DataType
+_SMALL = (_T.INT32, _T.INT64, _T.FLOAT)
+#: What may stand in for each type, the best first.
+STAND_INS: Mapping[ir.DataType, tuple[ir.DataType, ...]] = {
+    _T.DOUBLE: (_T.FLOAT,),
+    _T.FLOAT16: (_T.FLOAT,),
+    _T.BFLOAT16: (_T.FLOAT,),
+    _T.BOOL: (_T.UINT8, *_SMALL),
+    _T.INT8: _SMALL,
+    _T.UINT8: _SMALL,
+    _T.INT16: _SMALL,
+    _T.UINT16: _SMALL,
+    _T.INT32: (_T.INT64, _T.DOUBLE, _T.FLOAT),
+    _T.UINT32: (_T.INT64, _T.DOUBLE, _T.FLOAT),
+    _T.INT64: (_T.DOUBLE, _T.INT32, _T.FLOAT),
+    _T.UINT64: (_T.INT64, _T.DOUBLE, _T.FLOAT),
+}
+# Each element of their results is an element of an input, so any type that holds the inputs gives the same.
+_SELECTING = frozenset(
+    "CenterCropPad Clip Compress Concat ConstantOfShape DepthToSpace Expand EyeLike Flatten Gather GatherElements "
+    "GatherND Identity If Loop Max MaxPool Min OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Scan Scatter "
+    "ScatterElements ScatterND Sign Slice SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu Unique "
+    "Unsqueeze Where".split()
+)
+# On whole numbers these give whole numbers, which wrap when they are cast back.
+_WHOLE = frozenset(
+    "Abs Add CumProd CumSum Einsum MatMul Mul Neg PRelu ReduceL1 ReduceProd ReduceSum ReduceSumSquare ScatterElements ScatterND Sub".split()
+)
+_WHOLE_IN_INTEGERS = frozenset("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range".split())
+# Their meaning lies in their types.
+_FIXED = frozenset("BitCast BitShift CastLike Constant DequantizeLinear DynamicQuantizeLinear QuantizeLinear".split())
+#: The attributes that set the type of an output.
+TYPE_ATTRIBUTES = ("dtype", "output_datatype", "to")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place at which a node, or a body of it, reads or writes a tensor."""
+
+    kind: Literal["input", "output", "body input", "body output"]
+    place: int
+    value: ir.Value
+    dtype: ir.DataType
+    #: Slots of one variable change together.
+    variable: str
+    body: ir.Graph | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.kind in ("output", "body input")
+
+
+#: The new type of each slot that changes.
+Plan = dict[Slot, ir.DataType]
+
+
+def is_exact(old: ir.DataType, new: ir.DataType) -> bool:
+    """Whether the new type holds every value of the old."""
+    if old == _T.BOOL or old.is_floating_point():
+        return old.bitwidth < new.bitwidth or old == _T.BOOL
+    return int(old.max) <= (int(new.max) if new.is_integer() else 2 ** (np.finfo(new.numpy()).nmant + 1))
+
+
+def is_selecting(node: ir.Node) -> bool:
+    return node.op_type in _SELECTING and node.attributes.get_string("reduction", "none") in ("none", "max", "min")
+
+
+def slots_of(node: ir.Node, opset: int) -> list[Slot]:
+    """Empty for a node whose types must stay."""
+    schema, values = standard_schema(node.op_type, opset, node.domain), [*node.inputs, *node.outputs]
+    if (
+        schema is None
+        or node.domain
+        or node.op_type in _FIXED
+        or "QLinear" in node.op_type
+        or "Integer" in node.op_type
+    ):
+        return []
+    if not all(isinstance(value.type, ir.TensorType) for value in values if value is not None and value.name):
+        return []
+    places: list[
+        tuple[Literal["input", "output", "body input", "body output"], int, ir.Value, str, ir.Graph | None]
+    ] = []
+    if any(scopes.bodies(node)):
+        # The trip count and the conditions keep their types.
+        skipped = {"If": 1, "Loop": 2, "Scan": 0}.get(node.op_type)
+        if skipped is None or (node.op_type == "Scan" and opset < 9):
+            return []
+        places += [("input", p, v, "", None) for p, v in enumerate(node.inputs) if p >= skipped and v is not None]
+        places += [("output", p, v, "", None) for p, v in enumerate(node.outputs)]
+        for _, body in scopes.bodies(node):
+            places += [("body input", p, v, "", body) for p, v in enumerate(body.inputs) if p >= skipped]
+            places += [("body output", p, v, "", body) for p, v in enumerate(body.outputs) if p >= skipped // 2]
+    else:
+        inputs = [value and (place, value) for place, value in enumerate(node.inputs)]
+        outputs = [(place, value) if value.name else None for place, value in enumerate(node.outputs)]
+        places += [("input", *item, p.type_str, None) for p, item in by_parameter(schema.inputs, inputs)]
+        places += [("output", *item, p.type_str, None) for p, item in by_parameter(schema.outputs, outputs)]
+    slots = []
+    for kind, place, value, variable, owner in places:
+        if value.dtype is None or not isinstance(value.type, ir.TensorType):
+            return []
+        # Floats of one type stay of one type, since kernels often need that where the standard does not.
+        together = not variable or (value.dtype.is_floating_point() and node.op_type != "Cast")
+        if "(" not in variable:
+            slots.append(Slot(kind, place, value, value.dtype, value.dtype.name if together else variable, owner))
+    return slots
+
+
+def plans_for(node: ir.Node, opset: int, without_double: bool) -> Iterator[Plan]:
+    """Every plan that keeps the node's meaning: exact ones first, then those that change the least."""
+    slots = slots_of(node, opset)
+    variables = {slot.variable: [each for each in slots if each.variable == slot.variable] for slot in slots}
+    options = [
+        [
+            None,
+            *(
+                new
+                for new in STAND_INS.get(group[0].dtype, ())
+                if may_change(node, opset, group, new) and not (without_double and new == _T.DOUBLE)
+            ),
+        ]
+        for group in variables.values()
+    ]
+
+    def cost(choice: tuple[ir.DataType | None, ...]) -> tuple[int, int]:
+        changed = [(group[0].dtype, new) for group, new in zip(variables.values(), choice, strict=True) if new]
+        return sum(not is_exact(*pair) for pair in changed), len(changed)
+
+    for choice in sorted(itertools.product(*options), key=cost)[1:]:
+        yield {slot: new for group, new in zip(variables.values(), choice, strict=True) if new for slot in group}
+
+
+def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -> bool:
+    """Whether the standard allows the slots of one variable this type, and the node then means the same."""
+    schema, old = standard_schema(node.op_type, opset), group[0].dtype
+    assert schema is not None
+    for slot in group:
+        parameters = schema.inputs if slot.kind == "input" else schema.outputs
+        if slot.body is None and spelled(new) not in parameters[min(slot.place, len(parameters) - 1)].types:
+            return False
+    if not any(slot.writes for slot in group):
+        return node.op_type != "Cast" or node.outputs[0].dtype != _T.STRING
+    if node.op_type == "Cast":
+        # A Cast to a narrow type is there to round.
+        return old == _T.DOUBLE
+    if all(slot.writes for slot in group) and node.op_type != "ConstantOfShape":
+        return bool(set(TYPE_ATTRIBUTES) & set(schema.attributes)) and (old.is_floating_point() or is_selecting(node))
+    if old.is_floating_point():
+        return True
+    if node.op_type in ("ReduceMax", "ReduceMin") and 0 in (group[0].value.shape or ()):
+        return False
+    if node.op_type == "Gemm":
+        whole = all(node.attributes.get_float(name, 1.0).is_integer() for name in ("alpha", "beta"))
+    else:
+        whole = node.op_type in _WHOLE and node.attributes.get_string("reduction") != "mean"
+    if new.is_integer():
+        # Cast to bool, a sum that wraps to 0 would be false.
+        return is_selecting(node) or (
+            (whole or node.op_type in _WHOLE_IN_INTEGERS) and not (old == _T.BOOL and new == _T.UINT8)
+        )
+    # A float out of range does not wrap when it is cast back, and small types are often out of range.
+    return is_selecting(node) or (whole and old.bitwidth >= 32)
+
+
+def misfit(node: ir.Node, plan: Plan) -> str | None:
+    """Names a constant that its new type cannot hold, if there is one."""
+    tensors = [(slot.value.name, constant_tensor(slot.value), new) for slot, new in plan.items() if not slot.writes]
+    if node.op_type == "ConstantOfShape":
+        tensors += [("value", node.attributes.get_tensor("value"), new) for slot, new in plan.items() if slot.writes]
+    for name, tensor, new in tensors:
+        if tensor is not None and not is_exact(tensor.dtype, new):
+            array = tensor.numpy()
+            with np.errstate(all="ignore"):
+                cast = array.astype(new.numpy())
+                if tensor.dtype.is_floating_point():
+                    lost = np.isinf(cast) & np.isfinite(array)
+                else:
+                    lost = cast.astype(object) != array.astype(object)
+            if np.any(lost):
+                return f"its constant {name!r} holds {array[lost].flat[0]}, which does not fit {type_name(new)}"
+    return None

@@ -1,0 +1,72 @@
+"""Sets the IR version and the imports."""
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import innermost
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.loading import label
+from onnxferry.graph.opsets import STANDARD_OPS, raise_ir_version, standard_schema
+from onnxferry.rewrites.job import Job
+from onnxferry.rewrites.opsets import known_opsets
+
+# The last element type that each IR version added. Types are numbered in the order in which they came.
+_LAST_TYPES = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26}
+
+
+def oldest_ir_version(model: ir.Model) -> int:
+    """Opsets came with version 3, and initializers that are not inputs with 4."""
+    if model.ir_version >= 4:
+        return 4
+    weights = (value for graph in scopes.graphs(model) for value in graph.initializers.values())
+    return 4 if any(not value.is_graph_input() for value in weights) else 3 if model.opset_imports else 1
+
+
+def set_ir_version(job: Job) -> None:
+    """Sets it, unless the model has a type that the version lacks."""
+    model, before = job.model, job.model.ir_version
+    newest = min(onnx.IR_VERSION, job.target.ir_versions[-1])
+    if before > newest:
+        last = max(number for version, number in _LAST_TYPES.items() if version <= newest)
+        for value in scopes.values(model) if newest < onnx.IR_VERSION else ():
+            if isinstance(kind := innermost(value.type), ir.TensorType) and kind.dtype > last:
+                cause = f"{value.name!r} is of type {kind.dtype.name.lower()}, which IR version {newest} lacks"
+                raise OnnxferryError(f"{label(model)}: {cause}.")
+        model.ir_version = newest
+    elif before < 1:
+        imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+        model.ir_version = min(newest, max(4, onnx.helper.find_min_ir_version_for(imports, True)))
+    else:
+        raise_ir_version(model, oldest_ir_version(model))
+    if model.ir_version != before:
+        job.changes.append(
+            f"IR version {'lowered' if before > newest else 'raised'} from {before} to {model.ir_version}"
+        )
+
+
+def import_domains(job: Job) -> None:
+    """Imports it."""
+    model, added = job.model, []
+    for owner in [model.graph, *model.functions.values()]:
+        nodes = list(scopes.nodes(owner))
+        for domain in dict.fromkeys(node.domain for node in nodes if node.domain not in owner.opset_imports):
+            version = model.opset_imports.get(domain) or _only_version(
+                job, domain, [n for n in nodes if n.domain == domain]
+            )
+            if version is not None:
+                owner.opset_imports[domain] = version
+                added.append(f"{domain or 'the standard'} {version}")
+    job.note("imported", dict.fromkeys(added))
+
+
+def _only_version(job: Job, domain: str, nodes: list[ir.Node]) -> int | None:
+    """The oldest version that has all the ops. None if one of them has had several meanings."""
+    meanings = []
+    for node in nodes:
+        if (domain, node.op_type) in STANDARD_OPS:
+            schemas = (standard_schema(node.op_type, version, domain) for version in known_opsets(domain) or ())
+            meanings.append({schema.since_version for schema in schemas if schema is not None})
+        else:
+            meanings.append({op.version for op in job.registry if (domain, node.op_type) in op.names} or {1})
+    return max(min(versions) for versions in meanings) if domain and all(len(v) == 1 for v in meanings) else None
