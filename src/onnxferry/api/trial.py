@@ -1,6 +1,7 @@
 """Runs a model before and after `adapt`, and compares the results."""
 
 import functools
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from onnxferry.graph.loading import label
 from onnxferry.ops.registry import Registry
 from onnxferry.targets import isolation
 from onnxferry.targets.base import Failure
+from onnxferry.targets.ort_cpu import without_noise
 
 _RUNTIMES = {"ort": "ONNX Runtime", "reference": "onnx's reference evaluator"}
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -84,11 +86,11 @@ class Trial:
             return _unchecked(f"the model as it came runs on neither runtime, on {which}. {causes[0]}")
         got, after, causes = _first_results([(adapted, runtime) for runtime in _RUNTIMES], registry, feeds)
         if got is None or (must_run_on_ort and causes):
-            if before == "ort" or must_run_on_ort:
+            if before == "ort" or (must_run_on_ort and self.inputs is not None):
                 raise OnnxferryError(
                     f"{label(adapted)}: the result fails on {which}, and the model as it came does not: {causes[0]}"
                 )
-            return _unchecked(f"the result runs on neither runtime. {causes[0]}")
+            return _unchecked(f"the result fails on {which}, which only the reference evaluator took. {causes[0]}")
         comparison = compare_results(got, expected, self.rtol, self.atol)
         if not comparison.agrees and before != after and not must_run_on_ort:
             # The two runtimes may disagree on a node that was not touched.
@@ -114,7 +116,8 @@ def _first_results(
         try:
             return run_model(model, registry, feeds, runtime), runtime, causes
         except (OnnxferryError, MemoryError) as error:
-            causes.append(str(error).partition("\n")[0][:300] or "There is not enough memory.")
+            cause = without_noise(str(error).partition("\n")[0].removeprefix(f"{label(model)}: "))
+            causes.append(textwrap.shorten(cause, 300, placeholder=" ...") or "There is not enough memory.")
     return None, "", causes
 
 

@@ -41,7 +41,7 @@ def finding_of(inquiry: Inquiry, objection: Objection) -> Finding:
     rule, fault, place, target = objection.rule, objection.fault, objection.place, inquiry.target
     fix = fault.fix or rule.fix
     if objection.rewrite is not None:
-        fix = f"{fix} Or let `onnxferry adapt` try: it {repair_by(objection.rewrite)}"
+        fix = f"`onnxferry adapt` {repair_by(objection.rewrite)} By hand: {fix[:1].lower()}{fix[1:]}"
     node = (place.name or None) if isinstance(place, ir.Node) else None
     path = "" if place is None else inquiry.subject.paths.of(place)
     message = fault.message

@@ -10,7 +10,7 @@ from onnxferry.rewrites.job import Job
 
 
 def declare_outputs(job: Job) -> None:
-    """Declares what follows for an output."""
+    """Declares an output's type and shape, as far as they follow."""
     outputs = job.model.graph.outputs
     before = [Typing.of(value) for value in outputs]
     # The analysis leaves what it finds on the model's outputs.

@@ -31,7 +31,7 @@ def rename_shadows(job: Job) -> None:
 
 
 def return_through_identity(job: Job) -> None:
-    """Adds the Identity node."""
+    """Adds an Identity node."""
     b, returned = job.builder(), []
     for body, _, outer in scopes.nested(job.model):
         for place, value in enumerate(list(body.outputs)):
@@ -62,7 +62,7 @@ def rename_nodes(job: Job) -> None:
 
 
 def name_graphs(job: Job) -> None:
-    """Names it."""
+    """Names the graph."""
     unnamed = [
         graph for graph in [job.model.graph, *(body for body, _, _ in scopes.nested(job.model))] if not graph.name
     ]
@@ -80,7 +80,7 @@ def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
 
 
 def move_lbann_attributes(job: Job) -> None:
-    """Moves them to the node's metadata."""
+    """Moves the attributes to the node's metadata."""
     found = list(lbann_attributes(job.model))
     for node, names in found:
         node.metadata_props.update({name: str(node.attributes.pop(name).value) for name in names})

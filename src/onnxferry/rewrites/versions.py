@@ -24,7 +24,7 @@ def oldest_ir_version(model: ir.Model) -> int:
 
 
 def set_ir_version(job: Job) -> None:
-    """Sets it, unless the model has a type that the version lacks."""
+    """Sets the IR version, unless the model has a type that it lacks."""
     model, before = job.model, job.model.ir_version
     newest = min(onnx.IR_VERSION, job.target.ir_versions[-1])
     if before > newest:
@@ -46,7 +46,7 @@ def set_ir_version(job: Job) -> None:
 
 
 def import_domains(job: Job) -> None:
-    """Imports it."""
+    """Imports the domain."""
     model, added = job.model, []
     for owner in [model.graph, *model.functions.values()]:
         nodes = list(scopes.nodes(owner))

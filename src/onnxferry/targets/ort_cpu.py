@@ -75,7 +75,11 @@ class OrtCpu(Target):
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
         source = model if isinstance(model, bytes) else str(model.absolute())
         failure: Failure | None = isolation.ask("ort_load", source, self.provider, optimize)
-        return failure and Failure(failure.kind, _NOISE.sub("", failure.message)[:600])
+        return failure and Failure(failure.kind, without_noise(failure.message)[:600])
+
+
+def without_noise(message: str) -> str:
+    return _NOISE.sub("", message)
 
 
 def expands(domain: str, op_type: str, opset: int) -> bool:

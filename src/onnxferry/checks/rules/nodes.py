@@ -21,7 +21,7 @@ def _noted(q: Inquiry, code: str) -> Iterator[Fault]:
             yield from (Fault(node, problem.message) for problem in problems if problem.code == code)
 
 
-@rule(Effect.INVALID, "Move them to the node's metadata.", repairs.move_lbann_attributes)
+@rule(Effect.INVALID, "Remove them.", repairs.move_lbann_attributes)
 def lbann_attribute(q: Inquiry) -> Iterator[Fault]:
     """A standard node has the attributes `lbannOp` or `lbannDataLayout`.
 
