@@ -1,9 +1,11 @@
 """The public `adapt`: check, rewrite what was found, check again, and compare."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -16,7 +18,7 @@ from onnxferry.checks.subject import Subject
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.loading import ModelSource, label
-from onnxferry.ops.definition import qualified
+from onnxferry.ops.definition import Op, qualified
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.rewrites.job import Job, Rewrite, counted
@@ -71,7 +73,7 @@ def adapt(
         dims: The sizes of their named dimensions.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
         atol: The absolute tolerance. By default 1e-5, and wider for 16-bit floats.
-        timeout: The seconds that a runtime may take to load a model, and that the comparison may take.
+        timeout: The seconds that a runtime may take to load a model, and that a run of the comparison may take.
 
     Raises:
         OnnxferryError: The target cannot be reached, or the results differ. The message says what remains.
@@ -93,9 +95,12 @@ def adapt_model(
     timeout: float,
 ) -> Adapted:
     """What the command and the function share."""
-    target, registry = target_named(target_name), load_registry(ops)
+    sources = [ops] if isinstance(ops, Op | str | os.PathLike) else list(ops)
+    target, registry = target_named(target_name), load_registry(sources)
     subject = Subject.read(source, lambda: registry)
-    job, originals = Job(subject.model, registry, target, as_functions), [copy_model(subject.model)] if trial else []
+    job = Job(subject.model, registry, target, as_functions)
+    originals: list[Path | ir.Model] = [subject.file or copy_model(subject.model)] if trial else []
+    split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pins]
     with isolation.time_limit(timeout):
         if pins:
             apply_pins(job, pins)
@@ -115,14 +120,14 @@ def adapt_model(
         )
         proof = [f"It is valid ONNX, and {target.name} takes it ({target.basis})."]
         if trial is not None and (job.changes or trial.inputs is not None):
-            outcome = trial.run(originals, job.model, registry, must_run_on_ort=target.name == "ort-cpu")
+            outcome = trial.run(originals, job.model, sources, split=split, must_run_on_ort=target.name == "ort-cpu")
             (job.warnings if isinstance(outcome, Unchecked) else proof).append(outcome)
     for warning in dict.fromkeys(job.warnings):
         logger.warning(warning)
     return Adapted(job.model, job.changes, proof)
 
 
-def _rewrite(job: Job, inquiry: Inquiry, originals: list[ir.Model]) -> bool:
+def _rewrite(job: Job, inquiry: Inquiry, originals: list[Path | ir.Model]) -> bool:
     """One round: runs each rewrite that an objection asks for. Returns whether the model changed."""
     beyond_repair = [objection for objection in _blocking(inquiry) if objection.rewrite is None]
     # What a target lacks may yet go with a branch or a sequence. These will not.

@@ -1,21 +1,25 @@
 """Runs a model before and after `adapt`, and compares the results."""
 
-import functools
+import sys
+import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
-from onnxferry.api.run import require_agreement, run_model
+from onnxferry.api.run import require_agreement, run
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data, flatten, unflatten
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.loading import label
-from onnxferry.ops.registry import Registry
+from onnxferry.graph.saving import save_model
+from onnxferry.ops.definition import Op
+from onnxferry.ops.plugins import OpSource
 from onnxferry.targets import isolation
 from onnxferry.targets.base import Failure
 from onnxferry.targets.ort_cpu import without_noise
@@ -29,10 +33,6 @@ class Unchecked(str):
     """Says that the results were not compared, and why."""
 
 
-def _unchecked(cause: object) -> Unchecked:
-    return Unchecked(f"the results were not compared: {str(cause).rstrip('.')}.")
-
-
 @dataclass(frozen=True)
 class Trial:
     inputs: Arrays | None
@@ -42,83 +42,119 @@ class Trial:
     atol: float | None
 
     def run(
-        self, originals: Sequence[ir.Model], adapted: ir.Model, registry: Registry, *, must_run_on_ort: bool
+        self,
+        originals: Sequence[Path | ir.Model],
+        adapted: ir.Model,
+        ops: Sequence[OpSource],
+        *,
+        split: Sequence[str],
+        must_run_on_ort: bool,
     ) -> str:
         """Tells in a sentence that the results agree, or is `Unchecked`. Refuses if they differ.
 
-        `originals` are the model as it came and, if that was needed, with only its form repaired.
+        Args:
+            originals: The model as it came and, if that was needed, with only its form repaired.
+            adapted: The result.
+            ops: The user's custom ops.
+            split: The sequence inputs that are tensors now.
+            must_run_on_ort: Whether only ONNX Runtime's results count for the adapted model.
         """
         try:
-            feeds = self._feeds(adapted)
-        except (OnnxferryError, MemoryError) as error:
+            feeds = self._feeds(adapted, split)
+        except (OnnxferryError, MemoryError, ValueError) as error:
             if self.inputs is not None or self.dims:
                 raise
             return _unchecked(error)
-        if random := next((node for node in scopes.nodes(originals[0]) if _is_random(node)), None):
+        if random := next((node for node in scopes.nodes(adapted) if _is_random(node)), None):
             return _unchecked(f"{random.op_type} gives random numbers")
-        _import_runtimes()
-        outcome = isolation.apart(lambda: self._compare(originals, adapted, registry, feeds, must_run_on_ort))
-        return _unchecked(f"the run {outcome.kind} ({outcome.message})") if isinstance(outcome, Failure) else outcome
+        kept = {name for name in feeds if name.rpartition("[")[0] not in split}
+        whole: _Values = {name: [] for name in split} | unflatten(feeds, kept)
+        with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
+            runner = _Runner(Path(folder), ops)
+            before = runner.first([(model, runtime) for runtime in _RUNTIMES for model in originals], whole)
+            if before.results is None:
+                return _unchecked(f"the model as it came does not run on {self._which}. {before.cause}")
+            runtimes = ["ort"] if must_run_on_ort else _RUNTIMES
+            after = runner.first([(adapted, runtime) for runtime in runtimes], feeds)
+            if after.results is None:
+                # Made-up inputs may be out of range in a way that only the reference evaluator passes over.
+                if before.runtime != "ort" and not (must_run_on_ort and self.inputs is not None):
+                    return _unchecked(f"the result does not run on {self._which}. {after.cause}")
+                cause = f"the result fails on {self._which}, and the model as it came does not. {after.cause}"
+                raise OnnxferryError(f"{label(adapted)}: {cause}")
+            differs = not compare_results(after.results, before.results, self.rtol, self.atol).agrees
+            if differs and before.runtime != after.runtime and not must_run_on_ort:
+                # The two runtimes may disagree on a node that was not touched.
+                again = runner.first([(adapted, before.runtime)], feeds)
+                after = after if again.results is None else again
+        return self._verdict(label(adapted), before, after)
 
-    def _feeds(self, adapted: ir.Model) -> _Values:
-        names = {value.name for value in adapted.graph.inputs}
+    @property
+    def _which(self) -> str:
+        return f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
+
+    def _feeds(self, adapted: ir.Model, split: Sequence[str]) -> _Values:
         if not isinstance(self.inputs, Mapping):
             return feeds_for(adapted, self.inputs, self.seed, self.dims)
-        given = arrays_from(self.inputs, names)
-        split = {name: data for name, data in given.items() if name not in names and isinstance(data, list)}
-        return feeds_for(adapted, {name: data for name, data in given.items() if name not in split} | flatten(split))
+        given = arrays_from(self.inputs, {value.name for value in adapted.graph.inputs})
+        elements = flatten({name: data for name in split if (data := given.pop(name, None))})
+        return feeds_for(adapted, {**given, **elements})
 
-    def _compare(
-        self,
-        originals: Sequence[ir.Model],
-        adapted: ir.Model,
-        registry: Registry,
-        feeds: _Values,
-        must_run_on_ort: bool,
-    ) -> str:
-        inputs = originals[0].graph.inputs
-        whole = unflatten(feeds, {value.name for value in inputs})
-        whole.update({str(v.name): [] for v in inputs if isinstance(v.type, ir.SequenceType) and v.name not in whole})
-        runs = [(model, runtime) for runtime in _RUNTIMES for model in originals]
-        expected, before, causes = _first_results(runs, registry, whole)
-        which = "the given inputs" if self.inputs is not None else f"inputs made up from seed {self.seed}"
-        if expected is None:
-            return _unchecked(f"the model as it came runs on neither runtime, on {which}. {causes[0]}")
-        got, after, causes = _first_results([(adapted, runtime) for runtime in _RUNTIMES], registry, feeds)
-        if got is None or (must_run_on_ort and causes):
-            if before == "ort" or (must_run_on_ort and self.inputs is not None):
-                raise OnnxferryError(
-                    f"{label(adapted)}: the result fails on {which}, and the model as it came does not: {causes[0]}"
-                )
-            return _unchecked(f"the result fails on {which}, which only the reference evaluator took. {causes[0]}")
-        comparison = compare_results(got, expected, self.rtol, self.atol)
-        if not comparison.agrees and before != after and not must_run_on_ort:
-            # The two runtimes may disagree on a node that was not touched.
-            again, *_ = _first_results([(adapted, before)], registry, feeds)
-            if again is not None:
-                comparison, after = compare_results(again, expected, self.rtol, self.atol), before
-        where = f"on {_RUNTIMES[before]}" + f" before and {_RUNTIMES[after]} after" * (before != after)
+    def _verdict(self, name: str, before: "_Run", after: "_Run") -> str:
+        comparison = compare_results(after.results or {}, before.results or {}, self.rtol, self.atol)
+        where = _RUNTIMES[before.runtime] + f" before and {_RUNTIMES[after.runtime]} after" * (before.runtime != after.runtime)
         try:
-            require_agreement(f"those of {label(adapted)} as it came ({which}, {where})", comparison)
+            require_agreement(f"those of {name} as it came ({self._which}; {where})", comparison)
         except OnnxferryError as error:
-            raise OnnxferryError(
-                f"{error}\nTry real inputs with --inputs, or allow more with --rtol and --atol."
-            ) from None
-        return f"The results match on {which}, {where}. The largest difference is {comparison.largest:.2g}."
+            advice = "Try real inputs with --inputs, or allow more with --rtol and --atol."
+            raise OnnxferryError(f"{error}\n{advice}") from None
+        return f"The results match on {self._which} ({where}). The largest difference is {comparison.largest:.2g}."
 
 
-def _first_results(
-    runs: Sequence[tuple[ir.Model, str]], registry: Registry, feeds: _Values
-) -> tuple[_Values | None, str, list[str]]:
-    """The results of the first run that gives any, its runtime, and why those before it failed."""
-    causes = []
-    for model, runtime in runs:
+@dataclass(frozen=True)
+class _Run:
+    results: _Values | None
+    runtime: str = ""
+    #: If there are no results: why the first attempt failed.
+    cause: str = ""
+
+
+class _Runner:
+    """Runs models in the worker, since made-up inputs can make a Loop endless or a kernel crash."""
+
+    def __init__(self, folder: Path, ops: Sequence[OpSource]) -> None:
+        self._folder, self._ops = folder, ops
+        self._files: dict[ir.Model, Path] = {}
+
+    def first(self, attempts: Sequence[tuple[Path | ir.Model, str]], feeds: _Values) -> _Run:
+        causes = []
+        for model, runtime in attempts:
+            outcome = self._run(model, runtime, feeds)
+            if not isinstance(outcome, Failure):
+                return _Run(outcome, runtime)
+            cause = without_noise(outcome.message.partition(" `onnxferry check`")[0].rpartition(".onnx: ")[2])
+            causes.append(cause if outcome.kind == "refused" else f"{_RUNTIMES[runtime]} {outcome.kind}: {cause}")
+            if outcome.kind == "hung":
+                break
+        return _Run(None, cause=textwrap.shorten(causes[0], 300, placeholder=" ..."))
+
+    def _run(self, model: Path | ir.Model, runtime: str, feeds: _Values) -> _Values | Failure:
+        files = [str(Path(source).absolute()) for source in self._ops if not isinstance(source, Op)]
         try:
-            return run_model(model, registry, feeds, runtime), runtime, causes
-        except (OnnxferryError, MemoryError) as error:
-            cause = without_noise(str(error).partition("\n")[0].removeprefix(f"{label(model)}: "))
-            causes.append(textwrap.shorten(cause, 300, placeholder=" ...") or "There is not enough memory.")
-    return None, "", causes
+            if len(files) < len(self._ops):
+                # An op that is passed as an object exists only in this process.
+                return run(model, feeds, runtime=runtime, ops=self._ops)
+            if isinstance(model, ir.Model) and model not in self._files:
+                self._files[model] = save_model(model, self._folder / f"{len(self._files)}.onnx", check=False)[0]
+        except OnnxferryError as error:
+            return Failure("refused", " ".join(str(error).split()))
+        file = self._files[model] if isinstance(model, ir.Model) else model.absolute()
+        outcome: _Values | Failure = isolation.ask("run", sys.path, str(file), feeds, runtime, files)
+        return outcome
+
+
+def _unchecked(cause: object) -> Unchecked:
+    return Unchecked(f"the results were not compared: {str(cause).rstrip('.')}.")
 
 
 def _is_random(node: ir.Node) -> bool:
@@ -126,10 +162,3 @@ def _is_random(node: ir.Node) -> bool:
         training = constant_array(node.inputs[2], 1)
         return training is None or bool(training.any())
     return node.op_type in _RANDOM
-
-
-@functools.cache
-def _import_runtimes() -> None:
-    """Once here, and not anew in each child."""
-    import onnx.reference.ops  # noqa: F401
-    import onnxruntime  # noqa: F401

@@ -2,20 +2,17 @@
 
 import atexit
 import contextlib
-import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from onnxferry.targets.base import Failure
 
@@ -83,41 +80,6 @@ def meanwhile(asking: Callable[[], _T]) -> Iterator[Callable[[], _T]]:
                 if (worker := _workers.get(os.getpid())) is not None:
                     worker.kill()
                 wait([future], 0.05)
-
-
-def apart(work: Callable[[], _T]) -> _T | Failure:
-    """What a function returns, computed in a forked child so that it can be ended. Only Linux forks safely."""
-    if sys.platform != "linux":
-        return work()
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    with receiver, tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
-        with sender, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            if not (child := os.fork()):
-                _work_and_exit(work, sender, folder)
-        try:
-            if not receiver.poll(min(_seconds.get(), 2e6)):
-                return Failure("hung", f"no answer after {_seconds.get():g} seconds")
-            returned, result = receiver.recv()
-        except EOFError:
-            return Failure("crashed", "its process ended")
-        finally:
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-    if not returned:
-        raise result
-    return result  # type: ignore[no-any-return]
-
-
-def _work_and_exit(work: Callable[[], object], sender: Any, folder: str) -> NoReturn:
-    try:
-        # The parent removes this folder, however the child ends.
-        tempfile.tempdir = folder
-        try:
-            sender.send((True, work()))
-        except Exception as error:
-            sender.send((False, error))
-    finally:
-        os._exit(0)
 
 
 @atexit.register

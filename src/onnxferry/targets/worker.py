@@ -1,9 +1,10 @@
-"""The process in which runtimes load models, so that a crash or a hang costs that process alone.
+"""The process in which runtimes load and run models, so that a crash or a hang costs that process alone.
 
-It is run as a script and imports nothing but the runtime that it is asked about. Each request is the name of a
+It is run as a script and imports only what a request needs. Each request is the name of a
 function here and its arguments. Each answer is whether the function returned, and its result or its error's text.
 """
 
+import importlib
 import os
 import pickle
 import sys
@@ -45,6 +46,11 @@ def tensorrt_parse(model: str | bytes) -> None:
     parser = tensorrt.OnnxParser(network, logger)
     if not (parser.parse(model) if isinstance(model, bytes) else parser.parse_from_file(model)):
         raise RuntimeError("; ".join(parser.get_error(place).desc() for place in range(parser.num_errors)))
+
+
+def run(search_path: list[str], model: str, feeds: dict[str, Any], runtime: str, ops: list[str]) -> Any:
+    sys.path[:] = search_path
+    return importlib.import_module("onnxferry").run(model, feeds, runtime=runtime, ops=ops)
 
 
 def main() -> None:
