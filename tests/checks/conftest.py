@@ -1,0 +1,54 @@
+import sys
+import textwrap
+
+import pytest
+
+from onnxferry.api.targets import TARGETS
+from onnxferry.graph import scopes
+from onnxferry.targets import isolation, tensorrt
+from onnxferry.targets.converted import Converted
+
+# Stands in for TensorRT. What its parser does depends on the ops that the model has.
+FAKE_TENSORRT = """
+    import os, time, types
+    __version__ = "99.1"
+    class Logger:
+        INTERNAL_ERROR = 0
+        def __init__(self, level): pass
+    class Builder:
+        def __init__(self, logger): pass
+        def create_network(self, flags): return flags
+    NetworkDefinitionCreationFlag = types.SimpleNamespace()
+    def init_libnvinfer_plugins(logger, namespace): pass
+    class OnnxParser:
+        num_errors = 1
+        def __init__(self, network, logger): pass
+        def parse_from_file(self, path): return self.parse(open(path, "rb").read())
+        def parse(self, data):
+            print("noise")
+            if b"Asinh" in data: os.abort()
+            if b"Acosh" in data: time.sleep(60)
+            return b"Atanh" not in data
+        def get_error(self, place): return types.SimpleNamespace(desc=lambda: "no importer for Atanh")
+"""
+
+
+@pytest.fixture
+def fake_tensorrt(tmp_path, monkeypatch):
+    (tmp_path / "tensorrt.py").write_text(textwrap.dedent(FAKE_TENSORRT))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    isolation.stop()
+    tensorrt.installed_version.cache_clear()
+    yield
+    isolation.stop()
+    tensorrt.installed_version.cache_clear()
+
+
+@pytest.fixture
+def fake_converter(monkeypatch):
+    def unsupported(model, registry):
+        refused = [(node, "there is no such layer") for node in scopes.nodes(model) if node.op_type in ("Erf", "Softsign")]
+        return refused + [(None, "it has too many inputs")] * (len(model.graph.inputs) > 2)
+
+    monkeypatch.setitem(TARGETS, "lbann", lambda: Converted("lbann", "LBANN", unsupported, has_sequences=False))

@@ -1,0 +1,94 @@
+"""Type conversion. Expected values come from NumPy."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxferry
+from onnxferry import OnnxferryError
+from tests.checks.support import adapted, branches, function, graph, loop, op_types, with_weights
+from tests.onnx_models import normal, on_ort
+
+IMAGE = "double[1, 1, 2, 2] x", "double[1, 1, 2, 2] y"
+X, W = normal(1, 1, 2, 2).astype("f8"), np.full((1, 1, 1, 1), 0.5)
+
+
+def converted(model, folder, target="ort-cpu"):
+    result = adapted(model, target, folder)
+    assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
+    return result
+
+
+def test_nodes_between_two_that_must_change_change_too(tmp_path, caplog):
+    nodes = "a = Neg(x)  b = Conv(a, w)  c = Abs(b)  d = Add(c, b)  e = Conv(d, w)  y = Neg(e)"
+    result = converted(with_weights(graph(nodes, *IMAGE), w=W), tmp_path)
+    assert op_types(result.graph) == ["Neg", "Cast", "Conv", "Abs", "Add", "Conv", "Cast", "Neg"]
+    assert [tensor.data_type for tensor in result.graph.initializer] == [onnx.TensorProto.FLOAT]
+    np.testing.assert_allclose(on_ort(result, {"x": X})[0], -(np.abs(X / 2) - X / 2) / 2, atol=1e-6)
+    assert "precision is lost" in caplog.text
+
+
+def test_a_loop_is_cast_outside_and_not_in_each_iteration(tmp_path):
+    nodes = loop("t = Conv(s, w)", "double[1, 1, 2, 2] s", "double[1, 1, 2, 2] t", start="a")
+    result = converted(with_weights(graph(f"a = Conv(x, w) {nodes}", f"int64 n, {IMAGE[0]}", IMAGE[1]), w=W), tmp_path)
+    assert op_types(result.graph) == ["Cast", "Conv", "Loop", "Cast", "Identity", "Conv"]
+    np.testing.assert_allclose(on_ort(result, {"n": np.array(2), "x": X})[0], X / 8, atol=1e-6)
+
+
+def test_branches_and_functions(tmp_path):
+    nodes = branches("p = local.F(x, w)", "q = Neg(x)", "double[1, 1, 2, 2] p", "double[1, 1, 2, 2] q")
+    after = function("b = Conv(a, k)", "F (a, k) => (b)")
+    result = converted(with_weights(graph(nodes, f"bool c, {IMAGE[0]}", IMAGE[1], after=after, local=1), w=W), tmp_path)
+    np.testing.assert_allclose(on_ort(result, {"c": np.array(True), "x": X})[0], X / 2, atol=1e-6)
+    np.testing.assert_array_equal(on_ort(result, {"c": np.array(False), "x": X})[0], -X)
+
+
+def test_bool(tmp_path, caplog):
+    result = converted(graph("y = Where(c, a, b)", "bool[8] c, bool[8] a, bool[8] b", "bool[8] y"), tmp_path)
+    c, a, b = np.indices((2, 2, 2)).reshape(3, 8).astype(bool)
+    np.testing.assert_array_equal(on_ort(result, {"c": c, "a": a, "b": b})[0], np.where(c, a, b))
+    assert "WARNING" not in caplog.text
+
+
+def test_uint8_wraps_between_nodes_as_it_did(tmp_path):
+    model = graph("a = Add(x, x)  b = Transpose(a)  y = Div(b, three)", "uint8[3] x", "uint8[3] y", "uint8 three = {3}")
+    x = np.uint8([5, 130, 255])
+    np.testing.assert_array_equal(on_ort(converted(model, tmp_path, "tensorrt"), {"x": x})[0], (x + x) // 3)
+
+
+def test_int64_is_exact_where_the_target_has_float64(tmp_path):
+    result = converted(graph("y = Gemm(x, x)", "int64[2, 2] x", "int64[2, 2] y"), tmp_path)
+    x = np.array([[2**24 + 1, 1], [-3, 2]])
+    np.testing.assert_array_equal(on_ort(result, {"x": x})[0], x @ x)
+
+
+def test_int64_in_float32_warns(tmp_path, caplog):
+    model = graph("y = CumSum(x, axis)", "int64[3] x", "int64[3] y", "int64 axis = {0}")
+    np.testing.assert_array_equal(on_ort(converted(model, tmp_path, "tensorrt"), {"x": np.array([4, -9, 2])})[0], [4, -5, -3])
+    assert "numbers beyond 2^24 come out wrong" in caplog.text
+
+
+def test_float16(tmp_path):
+    model = graph("y = STFT(x, step, window)", "float16[1, 4, 1] x", "float16[1, 1, 3, 2] y", "int64 step = {4}")
+    result = converted(with_weights(model, window=np.ones(4, "f2")), tmp_path, "tensorrt")
+    x = normal(1, 4, 1).astype("f2")
+    spectrum = np.fft.rfft(x.ravel().astype("f8"))
+    np.testing.assert_allclose(on_ort(result, {"x": x})[0][0, 0], np.stack([spectrum.real, spectrum.imag], 1), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [
+        (with_weights(graph("[n] y = Conv(x, w)", *IMAGE), w=W * 1e300), "ort-cpu"),
+        (with_weights(graph("[n] y = Clip(x, w)", "int64[2] x", "int64[2] y"), w=np.int64(2**40 + 1)), "tensorrt"),
+    ],
+)
+def test_a_constant_that_would_overflow_is_refused(model, target):
+    with pytest.raises(OnnxferryError, match=r"constant 'w' holds .*, which does not fit float32"):
+        onnxferry.adapt(model, target)
+
+
+def test_a_free_node_with_such_a_constant_keeps_its_type(tmp_path):
+    nodes = "a = Conv(x, w)  b = Mul(a, big)  c = Div(b, big)  y = Conv(c, w)"
+    result = converted(with_weights(graph(nodes, *IMAGE), w=W, big=np.float64(1e300)), tmp_path)
+    np.testing.assert_allclose(on_ort(result, {"x": X})[0], X / 4, atol=1e-6)
