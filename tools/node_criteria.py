@@ -74,7 +74,9 @@ def main() -> int:
     print(f"check: {sum(result[3] is not None for result in results)} sound models", end=", ")
     print(f"{sum(bool(result[3]) for result in results)} with a false error")
     for name, tally in (("ort", plain), ("adapted", adapted)):
-        print(f"{name}:", ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("passed", "refused", "random", "wrong")))
+        print(
+            f"{name}:", ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("passed", "refused", "random", "wrong"))
+        )
     print(f"adapt gains {gain}: {'FAILED' if failures else 'ok'}")
     return 1 if failures else 0
 

@@ -48,7 +48,9 @@ def fake_tensorrt(tmp_path, monkeypatch):
 @pytest.fixture
 def fake_converter(monkeypatch):
     def unsupported(model, registry):
-        refused = [(node, "there is no such layer") for node in scopes.nodes(model) if node.op_type in ("Erf", "Softsign")]
+        refused = [
+            (node, "there is no such layer") for node in scopes.nodes(model) if node.op_type in ("Erf", "Softsign")
+        ]
         return refused + [(None, "it has too many inputs")] * (len(model.graph.inputs) > 2)
 
     monkeypatch.setitem(TARGETS, "lbann", lambda: Converted("lbann", "LBANN", unsupported, has_sequences=False))

@@ -29,7 +29,9 @@ def test_recorded_faults_are_found_at_their_nodes(case):
 
 
 def test_many_faults_at_any_depth_in_one_pass():
-    inner = branches("[bad_add] a = Add(x, n)  [after] p = Relu(a)", "[dangling] q = Add(s, nothing)").replace(" y =", " t =")
+    inner = branches("[bad_add] a = Add(x, n)  [after] p = Relu(a)", "[dangling] q = Add(s, nothing)").replace(
+        " y =", " t ="
+    )
     nodes = f"""[mystery] m = acme.Foo(x)  [healthy] h = Relu(m)
         {loop(inner + "  [where] w = Where(c, c, c)")}
         [call] f = local.F(x)
@@ -54,7 +56,10 @@ def test_checking_goes_on_past_a_custom_op_with_its_types():
 def test_a_function_is_judged_for_each_call_and_when_uncalled():
     after = function("[n] b = Where(a, a, a)") + function("[m] b = Relu<oops = 1>(a)", "G (a) => (b)")
     report = onnxferry.check(graph("[call] y = local.F(x)", "bool[2] x", "bool[2] y", after=after, local=1))
-    assert [(item.code, item.path) for item in report.findings] == [("no-kernel", "local::F/n"), ("unknown-attribute", "local::G/m")]
+    assert [(item.code, item.path) for item in report.findings] == [
+        ("no-kernel", "local::F/n"),
+        ("unknown-attribute", "local::G/m"),
+    ]
     assert "called at call" in report.findings[0].message
 
 
@@ -66,19 +71,33 @@ def test_every_pair_that_fails_the_optimizer_is_found():
 
 @pytest.mark.parametrize(
     ("shape", "possible"),
-    [("n, c16", True), ("n, c15", False), ("n, rest, c8", True), ("n, rest, c15", False), ("rest, c15", True), ("c15", False)],
+    [
+        ("n, c16", True),
+        ("n, c15", False),
+        ("n, rest, c8", True),
+        ("n, rest, c15", False),
+        ("rest, c15", True),
+        ("c15", False),
+    ],
 )
 def test_reshapes_are_followed_through_computed_shapes(shape, possible):
     held = "int64[1] c8 = {8}, int64[1] c15 = {15}, int64[1] c16 = {16}, int64[1] rest = {-1}"
     nodes = f"n = Shape<end = 1>(x)  s = Concat<axis = 0>({shape})  [n] r = Reshape(x, s)  y = Size(r)"
-    assert found(graph(nodes, "float[N, 4, 4] x", "int64 y", held)) == [("impossible-reshape", "error", "n")] * (not possible)
+    assert found(graph(nodes, "float[N, 4, 4] x", "int64 y", held)) == [("impossible-reshape", "error", "n")] * (
+        not possible
+    )
 
 
 def test_a_shape_that_grows_in_a_loop_is_not_held_to_its_first():
     nodes = "t = Concat<axis = 0>(s, x)  late = Greater(i, zero)  " + branches(
         "p = Gather(s, three)", "q = Gather(s, zero)", "float[3] p", "float[3] q", "late"
     ).replace(" y =", " z =")
-    model = graph(loop(nodes, "float[?, 3] s", "float[?, 3] t"), "int64 n, float[2, 3] x", "float[?, 3] y", "int64 zero = {0}, int64 three = {3}")
+    model = graph(
+        loop(nodes, "float[?, 3] s", "float[?, 3] t"),
+        "int64 n, float[2, 3] x",
+        "float[?, 3] y",
+        "int64 zero = {0}, int64 three = {3}",
+    )
     assert found(model) == []
 
 
@@ -187,7 +206,9 @@ def test_every_code_is_explained(ferry):
         assert len(rule.doc.split("\n\n")) > 1
 
 
-@pytest.mark.parametrize("arguments", [[], ["--explain", "no-kernal"], ["m.onnx", "--ignore", "oops"], ["m.onnx", "--timeout", "0"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["--explain", "no-kernal"], ["m.onnx", "--ignore", "oops"], ["m.onnx", "--timeout", "0"]]
+)
 def test_a_wrong_command_line(ferry, arguments):
     assert ferry("check", *arguments).status == 2
 

@@ -72,7 +72,9 @@ def clipped(dtype):
 
 
 def recurrent(layout):
-    model = graph(f"[n] y = RNN<hidden_size = 2, layout = {layout}>(x, w, r)", "float[2, 2, 3] x", "float[?, ?, ?, 2] y")
+    model = graph(
+        f"[n] y = RNN<hidden_size = 2, layout = {layout}>(x, w, r)", "float[2, 2, 3] x", "float[?, ?, ?, 2] y"
+    )
     return with_weights(model, w=normal(1, 2, 3), r=normal(1, 2, 2))
 
 
@@ -86,7 +88,9 @@ CASES = {
         repairable=True,
     ),
     "cycle": Case(either("[n] a = Add(x, b) b = Neg(a) y = Neg(b)", "a = Add(x, x) b = Neg(a) y = Neg(b)"), "n"),
-    "unsorted-nodes": Case(either("[n] y = Neg(a) a = Abs(x)", "a = Abs(x) y = Neg(a)"), "n", "warning", repairable=True),
+    "unsorted-nodes": Case(
+        either("[n] y = Neg(a) a = Abs(x)", "a = Abs(x) y = Neg(a)"), "n", "warning", repairable=True
+    ),
     "shadowed-name": Case(
         either(loop("t = Neg(x)", "float[2, 3] x"), loop("t = Neg(s)"), COUNT), "loop", "warning", repairable=True
     ),
@@ -102,7 +106,9 @@ CASES = {
     "external-data": Case(weighted(external("weights.bin")), "n"),
     "tensor-data": Case(weighted(lambda tensor: setattr(tensor, "raw_data", tensor.raw_data[:8])), "n"),
     "nan-weights": Case(
-        weighted(lambda tensor: setattr(tensor, "raw_data", np.float32([1, 2, 3, np.nan, 5, 6]).tobytes())), "n", "warning"
+        weighted(lambda tensor: setattr(tensor, "raw_data", np.float32([1, 2, 3, np.nan, 5, 6]).tobytes())),
+        "n",
+        "warning",
     ),
     "lbann-attribute": Case(changed(attribute("lbannOp", "relu")), "n", repairable=True),
     "unknown-attribute": Case(either("[n] y = Elu<alfa = 1.0>(x)", "y = Elu<alpha = 1.0>(x)"), "n"),
@@ -114,18 +120,30 @@ CASES = {
     ),
     "shape-mismatch": Case(lambda bad: convolution("float", 2 if bad else 1), "n"),
     "impossible-reshape": Case(
-        lambda bad: graph("[n] y = Reshape(x, s)", "float[N, 4, 4] x", "float[N, ?] y", f"int64[2] s = {{0, {16 - bad}}}"), "n"
+        lambda bad: graph(
+            "[n] y = Reshape(x, s)", "float[N, 4, 4] x", "float[N, ?] y", f"int64[2] s = {{0, {16 - bad}}}"
+        ),
+        "n",
     ),
-    "index-out-of-range": Case(lambda bad: graph("[n] y = Gather(x, i)", outputs="float[3] y", held=f"int64 i = {{{1 + bad}}}"), "n"),
+    "index-out-of-range": Case(
+        lambda bad: graph("[n] y = Gather(x, i)", outputs="float[3] y", held=f"int64 i = {{{1 + bad}}}"), "n"
+    ),
     "invalid-node": Case(either("[n] y = Softmax<axis = 2>(x)", "y = Softmax<axis = 1>(x)"), "n"),
     "branch-mismatch": Case(
         either(branches("p = Cast<to = 7>(x)", first="int64[2, 3] p"), branches("p = Neg(x)"), FLAG), "choose"
     ),
-    "loop-mismatch": Case(either(loop("t = Cast<to = 11>(s)", given="double[2, 3] t"), loop("t = Neg(s)"), COUNT), "loop"),
+    "loop-mismatch": Case(
+        either(loop("t = Cast<to = 11>(s)", given="double[2, 3] t"), loop("t = Neg(s)"), COUNT), "loop"
+    ),
     "dead-branch": Case(lambda bad: squeeze_if(3 if bad else "N"), "choose/then_branch/squeeze", repairable=True),
-    "missing-shape": Case(lambda bad: graph(RELU, outputs="float[] y" if bad else "float[2, 3] y"), "y", "warning", repairable=True),
+    "missing-shape": Case(
+        lambda bad: graph(RELU, outputs="float[] y" if bad else "float[2, 3] y"), "y", "warning", repairable=True
+    ),
     "wrong-declaration": Case(
-        lambda bad: graph("[n] a = Abs(x) y = Add(a, x)", held=f"float[2, {3 + bad}] a"), "n", "warning", repairable=True
+        lambda bad: graph("[n] a = Abs(x) y = Add(a, x)", held=f"float[2, {3 + bad}] a"),
+        "n",
+        "warning",
+        repairable=True,
     ),
     "ir-version": Case(changed(lambda model: setattr(model, "ir_version", 99)), "", repairable=True),
     "opset-version": Case(lambda bad: graph(RELU, opset=25 if bad else 24), "", target="tensorrt", repairable=True),
@@ -143,9 +161,13 @@ CASES = {
         repairable=True,
     ),
     "undefined-op": Case(either("[n] a = acme.Foo(x) y = Neg(a)", RELU, acme=1), "n"),
-    "custom-op": Case(either("[n] y = com.microsoft.Gelu(x)", RELU, com_microsoft=1), "n", target="onnx", repairable=True),
+    "custom-op": Case(
+        either("[n] y = com.microsoft.Gelu(x)", RELU, com_microsoft=1), "n", target="onnx", repairable=True
+    ),
     "nonstandard-op": Case(
-        either("[n] y = SimplifiedLayerNormalization(x, w)", "y = LayerNormalization(x, w)", held="float[3] w = {1, 2, 3}"),
+        either(
+            "[n] y = SimplifiedLayerNormalization(x, w)", "y = LayerNormalization(x, w)", held="float[3] w = {1, 2, 3}"
+        ),
         "n",
         "warning",
         repairable=True,
@@ -161,16 +183,22 @@ CASES = {
     "foldable-if": Case(lambda bad: squeeze_if(1 if bad else "N"), "choose", "note", "tensorrt", repairable=True),
     "lost-precision": Case(lambda bad: graph(RELU, *DOUBLES * bad), "n", "warning", "tensorrt"),
     "cpu-fallback": Case(either("[n] y = Acos(x)", "y = Cos(x)"), "n", "note", "ort-cuda"),
-    "unconverted": Case(either("[n] y = Softsign(x)", RELU), "n", target="lbann", repairable=True, fixture="fake_converter"),
+    "unconverted": Case(
+        either("[n] y = Softsign(x)", RELU), "n", target="lbann", repairable=True, fixture="fake_converter"
+    ),
     "onnx-checker": Case(
-        lambda bad: graph("a = Abs(x) [n] b = Neg(a) y = Neg(b)", "float[N] x", "float[N] y", f"float[2] a, float[{2 + bad}] b"),
+        lambda bad: graph(
+            "a = Abs(x) [n] b = Neg(a) y = Neg(b)", "float[N] x", "float[N] y", f"float[2] a, float[{2 + bad}] b"
+        ),
         "n",
         target="onnx",
         repairable=True,
     ),
     "optimizer-fails": Case(lambda bad: clipped("double" if bad else "float"), "n", repairable=True),
     "runtime-refuses": Case(lambda bad: recurrent(int(bad)), "n", repairable=True),
-    "runtime-crashes": Case(either("a = Abs(x) [n] b = Asinh(a) y = Neg(b)", RELU), "n", target="tensorrt", fixture="fake_tensorrt"),
+    "runtime-crashes": Case(
+        either("a = Abs(x) [n] b = Asinh(a) y = Neg(b)", RELU), "n", target="tensorrt", fixture="fake_tensorrt"
+    ),
     "runtime-hangs": Case(either("y = Acosh(x)", RELU), "", target="tensorrt", fixture="fake_tensorrt"),
 }
 

@@ -28,23 +28,54 @@ def test_tensorrt_takes_each_opset_from_9_to_24(opset):
         (graph("y = Clip(x)", "int64[2] x", "int64[2] y", opset=12), "no-kernel", "Clip for int64"),
         (graph("y = Det(x)", "float[2, 2] x", "float y", opset=13), "unsupported-op", "lacks Det"),
         (
-            graph("y, h = ai.onnx.preview.training.Adagrad(r, n, x, x, x)", f"float r, {COUNT}", ai_onnx_preview_training=1),
+            graph(
+                "y, h = ai.onnx.preview.training.Adagrad(r, n, x, x, x)",
+                f"float r, {COUNT}",
+                ai_onnx_preview_training=1,
+            ),
             "unsupported-op",
             "the training op",
         ),
         (graph("y = Dropout(x, r, c)", "float[2, 3] x, float r, bool c", opset=12), "restriction", "training_mode"),
         (graph("y = SequenceEmpty()  z = Neg(x)", outputs="float[2, 3] z"), "sequence", "SequenceEmpty"),
-        (graph(branches("p = Flatten<axis = 0>(x)", "q = Size(x)", "p", "q").replace("Size(x)", "ReduceSum<keepdims = 0>(x)") + " z = Size(y)", "bool c, float[2, 3] x", "int64 z"), "restriction", "same rank"),
-        (graph(branches("p = Neg(x)", "p = Abs(x)", "p", "p"), "bool c, float[2, 3] x"), "restriction", "different names"),
-        (graph(loop("t = Concat<axis = 0>(s, x)", "float[?, 3] s", "float[?, 3] t"), COUNT, "float[?, 3] y"), "restriction", "keep its shape"),
         (
-            graph(loop("t = Neg(s) u = Abs(s)", given="t, u", results="z, y", going="Less(i, n)"), COUNT, "float[?, 2, 3] y"),
+            graph(
+                branches("p = Flatten<axis = 0>(x)", "q = Size(x)", "p", "q").replace(
+                    "Size(x)", "ReduceSum<keepdims = 0>(x)"
+                )
+                + " z = Size(y)",
+                "bool c, float[2, 3] x",
+                "int64 z",
+            ),
+            "restriction",
+            "same rank",
+        ),
+        (
+            graph(branches("p = Neg(x)", "p = Abs(x)", "p", "p"), "bool c, float[2, 3] x"),
+            "restriction",
+            "different names",
+        ),
+        (
+            graph(loop("t = Concat<axis = 0>(s, x)", "float[?, 3] s", "float[?, 3] t"), COUNT, "float[?, 3] y"),
+            "restriction",
+            "keep its shape",
+        ),
+        (
+            graph(
+                loop("t = Neg(s) u = Abs(s)", given="t, u", results="z, y", going="Less(i, n)"),
+                COUNT,
+                "float[?, 2, 3] y",
+            ),
             "restriction",
             "no early exit",
         ),
         (graph("y = MaxPool<kernel_shape = [2, 2], dilations = [2, 1]>(x)", *IMAGE), "restriction", "dilated"),
         (graph("y, i = MaxPool<kernel_shape = [2, 2]>(x)", *IMAGE), "restriction", "first output"),
-        (graph("y = QuantizeLinear(x, s, z)", outputs="int8[2, 3] y", held="float s = {1}, int8 z = {3}"), "restriction", "zero point"),
+        (
+            graph("y = QuantizeLinear(x, s, z)", outputs="int8[2, 3] y", held="float s = {1}, int8 z = {3}"),
+            "restriction",
+            "zero point",
+        ),
         (graph("y, i = TopK(x, k)", "float[5000] x", "float[?] y", "int64[1] k = {4000}"), "restriction", "3840"),
     ],
 )
@@ -68,7 +99,9 @@ def test_an_installed_tensorrt_overrules_the_table(fake_tensorrt):
 
 
 def test_cuda_has_kernels_that_the_cpu_lacks():
-    model = with_weights(graph("[n] y = Conv(x, w)", "double[1, 1, 4, 4] x", "double[1, 1, 3, 3] y"), w=normal(1, 1, 2, 2).astype("f8"))
+    model = with_weights(
+        graph("[n] y = Conv(x, w)", "double[1, 1, 4, 4] x", "double[1, 1, 3, 3] y"), w=normal(1, 1, 2, 2).astype("f8")
+    )
     report = onnxferry.check(model, ["ort-cpu", "ort-cuda"])
     assert [verdict.takes for verdict in report.verdicts] == [False, True]
     assert "not run on a GPU" in report.verdicts[1].basis
@@ -95,8 +128,14 @@ def test_an_installed_cuda_provider_is_asked(monkeypatch, request):
 def test_a_converter_speaks_for_its_target(fake_converter, tmp_path):
     model = graph("[erf] a = Erf(x)  [bad] y = Add(a, n)", "float[2, 3] x, int64 n")
     assert found(model, "lbann") == [("unconverted", "error", "erf"), ("type-mismatch", "error", "bad")]
-    assert found(graph("y = Sum(x, a, b)", "float[2, 3] x, float a, float b"), "lbann") == [("unconverted", "error", "")]
-    model = graph("s = SequenceConstruct(x, x)  a = SequenceAt(s, n)  y = com.microsoft.Gelu(a)", held="int64 n = {1}", com_microsoft=1)
+    assert found(graph("y = Sum(x, a, b)", "float[2, 3] x, float a, float b"), "lbann") == [
+        ("unconverted", "error", "")
+    ]
+    model = graph(
+        "s = SequenceConstruct(x, x)  a = SequenceAt(s, n)  y = com.microsoft.Gelu(a)",
+        held="int64 n = {1}",
+        com_microsoft=1,
+    )
     assert op_types(adapted(model, "lbann", tmp_path).graph) == ["Identity", "Gelu"]
 
 

@@ -58,12 +58,19 @@ def test_a_wrong_body_is_caught_by_the_comparison():
 def test_a_sound_model_is_left_as_it_is(adapt, tmp_path):
     model = CASES / "custom/bert_attention/model.onnx"
     assert "nothing had to change" in adapt(model).out
-    assert [node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node] == [node.op_type for node in onnx.load(model).graph.node]
+    assert [node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node] == [
+        node.op_type for node in onnx.load(model).graph.node
+    ]
 
 
 def test_lbann_attributes_become_metadata(tmp_path):
-    node = adapted(graph('y = Relu<lbannOp = "relu", lbannDataLayout = "data_parallel">(x)'), "onnx", tmp_path).graph.node[0]
-    assert {entry.key: entry.value for entry in node.metadata_props} == {"lbannOp": "relu", "lbannDataLayout": "data_parallel"}
+    node = adapted(
+        graph('y = Relu<lbannOp = "relu", lbannDataLayout = "data_parallel">(x)'), "onnx", tmp_path
+    ).graph.node[0]
+    assert {entry.key: entry.value for entry in node.metadata_props} == {
+        "lbannOp": "relu",
+        "lbannDataLayout": "data_parallel",
+    }
 
 
 def test_a_body_that_reads_a_name_and_then_hides_it(tmp_path):
@@ -87,7 +94,9 @@ def test_it_says_when_it_could_not_compare(adapt, nodes, cause):
 
 
 def test_all_that_remains_is_told(adapt):
-    outcome = adapt(graph("[det] a = Det(x)  [unique] y = Unique(a)", "float[3, 2, 2] x", "float[?] y"), target="tensorrt")
+    outcome = adapt(
+        graph("[det] a = Det(x)  [unique] y = Unique(a)", "float[3, 2, 2] x", "float[?] y"), target="tensorrt"
+    )
     assert outcome.status == 1
     assert all(part in outcome.err for part in ("What remains", "Det (1 node, at det)", "Unique (1 node, at unique)"))
 
@@ -98,7 +107,9 @@ def test_nan_weights_are_passed_on_with_a_warning(adapt):
     assert "holds NaN" in outcome.err
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["--pin", "oops=1"], 1), (["--pin", "3"], 2), (["--no-compare", "--dim", "n=1"], 2)])
+@pytest.mark.parametrize(
+    ("arguments", "status"), [(["--pin", "oops=1"], 1), (["--pin", "3"], 2), (["--no-compare", "--dim", "n=1"], 2)]
+)
 def test_wrong_options(adapt, arguments, status):
     assert adapt(CONV / "model.onnx", *arguments).status == status
 

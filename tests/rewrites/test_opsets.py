@@ -15,7 +15,13 @@ def opset(model):
 
 
 def test_lowering_changes_only_the_number_where_it_can(tmp_path):
-    model = graph("a = Gemm<transB = 1>(x, x)  y = local.F(a)", outputs="float[2, 2] y", opset=29, after=function("b = Relu(a)", opset=29), local=1)
+    model = graph(
+        "a = Gemm<transB = 1>(x, x)  y = local.F(a)",
+        outputs="float[2, 2] y",
+        opset=29,
+        after=function("b = Relu(a)", opset=29),
+        local=1,
+    )
     result = adapted(model, "ort-cpu", tmp_path)
     assert (opset(result), opset(result.functions[0]), op_types(result.graph)) == (28, 28, ["Gemm", "F"])
 
@@ -27,7 +33,9 @@ def test_a_gemm_on_three_axes_is_expanded(tmp_path):
 
 
 def test_a_changed_default_is_kept(tmp_path):
-    result = adapted(graph("y = HammingWindow<periodic = 0>(n)", "int64 n", "float[?] y", opset=29), "ort-cpu", tmp_path)
+    result = adapted(
+        graph("y = HammingWindow<periodic = 0>(n)", "int64 n", "float[?] y", opset=29), "ort-cpu", tmp_path
+    )
     np.testing.assert_allclose(on_ort(result, {"n": np.array(9)})[0], np.hamming(9), atol=1e-6)
 
 
@@ -46,7 +54,7 @@ def test_log1p_and_expm1_stay_accurate(op_type, exact, dtype, tmp_path):
     [
         ("y = Mod(x, x)", "float", "its meaning for this node changed in opset 28"),
         ('y = SpaceToDepth<blocksize = 1, mode = "CRD">(x)  z = Mod(x, x)', "float", "Mod"),
-        ("y = BitShift<direction = \"LEFT\">(x, x)", "uint8", "changed in opset 28"),
+        ('y = BitShift<direction = "LEFT">(x, x)', "uint8", "changed in opset 28"),
     ],
 )
 def test_a_node_whose_meaning_would_change_is_refused(nodes, kind, cause):
@@ -55,7 +63,9 @@ def test_a_node_whose_meaning_would_change_is_refused(nodes, kind, cause):
 
 
 def test_a_gap_in_the_kernels_is_left_by_the_nearest_opset(tmp_path):
-    result = adapted(graph("y = GlobalLpPool(x)", "float[1, 2, 3] x", "float[1, 2, 1] y", opset=22), "ort-cpu", tmp_path)
+    result = adapted(
+        graph("y = GlobalLpPool(x)", "float[1, 2, 3] x", "float[1, 2, 1] y", opset=22), "ort-cpu", tmp_path
+    )
     x = normal(1, 2, 3)
     assert opset(result) == 21
     np.testing.assert_allclose(on_ort(result, {"x": x})[0], np.linalg.norm(x, axis=2, keepdims=True), rtol=1e-5)
@@ -76,6 +86,8 @@ def test_an_opset_that_onnx_does_not_know_warns(tmp_path, caplog):
 
 
 def test_a_retired_op_gets_its_successor(tmp_path):
-    model = graph("y = Upsample(x, s)", "float[1, 1, 1, 2] x", "float[1, 1, 1, 4] y", "float[4] s = {1, 1, 1, 2}", opset=13)
+    model = graph(
+        "y = Upsample(x, s)", "float[1, 1, 1, 2] x", "float[1, 1, 1, 4] y", "float[4] s = {1, 1, 1, 2}", opset=13
+    )
     x = normal(1, 1, 1, 2)
     np.testing.assert_array_equal(on_ort(adapted(model, "ort-cpu", tmp_path), {"x": x})[0], x.repeat(2, 3))

@@ -53,7 +53,10 @@ def test_sequences_become_tensors(name, opset, tmp_path):
 
 @pytest.mark.parametrize(
     "step",
-    ["t = SequenceInsert(s, x, zero)", "one = Constant<value_ints = [1]>()  j = Add(i, one)  v = Slice(x, one, j)  t = SequenceInsert(s, v)"],
+    [
+        "t = SequenceInsert(s, x, zero)",
+        "one = Constant<value_ints = [1]>()  j = Add(i, one)  v = Slice(x, one, j)  t = SequenceInsert(s, v)",
+    ],
     ids=["prepends", "shapes vary"],
 )
 def test_what_a_loop_cannot_stack_remains(step):
@@ -64,7 +67,11 @@ def test_what_a_loop_cannot_stack_remains(step):
 
 @pytest.mark.parametrize(
     ("name", "pins"),
-    [("sequence/torch_append_and_stack", {}), ("sequence/sequence_map", None), ("control/torch_squeeze_if", {"channels": 1})],
+    [
+        ("sequence/torch_append_and_stack", {}),
+        ("sequence/sequence_map", None),
+        ("control/torch_squeeze_if", {"channels": 1}),
+    ],
 )
 def test_recorded_models(name, pins, tmp_path):
     inputs, expected = read_arrays(CASES / name / "inputs.npz"), np.load(CASES / name / "expected.npz")
@@ -87,7 +94,9 @@ def test_a_loop_over_a_ragged_input_is_unrolled(tmp_path):
 
 def test_a_list_of_static_length_that_a_loop_edits(tmp_path):
     step = "a = SequenceAt(s, zero)  b = Add(a, x)  u = SequenceErase(s, zero)  t = SequenceInsert(u, b)"
-    model = model_of(f"m = Neg(x)  e = SequenceConstruct(x, m)  {loop(step, **LIST)}  r = ConcatFromSequence<axis = 0>(l)")
+    model = model_of(
+        f"m = Neg(x)  e = SequenceConstruct(x, m)  {loop(step, **LIST)}  r = ConcatFromSequence<axis = 0>(l)"
+    )
     feeds = {"n": np.array(3), "x": normal(2, 3)}
     np.testing.assert_array_equal(on_ort(adapted(model, "tensorrt", tmp_path), feeds)[0], on_ort(model, feeds)[0])
 

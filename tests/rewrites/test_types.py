@@ -64,7 +64,9 @@ def test_int64_is_exact_where_the_target_has_float64(tmp_path):
 
 def test_int64_in_float32_warns(tmp_path, caplog):
     model = graph("y = CumSum(x, axis)", "int64[3] x", "int64[3] y", "int64 axis = {0}")
-    np.testing.assert_array_equal(on_ort(converted(model, tmp_path, "tensorrt"), {"x": np.array([4, -9, 2])})[0], [4, -5, -3])
+    np.testing.assert_array_equal(
+        on_ort(converted(model, tmp_path, "tensorrt"), {"x": np.array([4, -9, 2])})[0], [4, -5, -3]
+    )
     assert "numbers beyond 2^24 come out wrong" in caplog.text
 
 
@@ -73,7 +75,9 @@ def test_float16(tmp_path):
     result = converted(with_weights(model, window=np.ones(4, "f2")), tmp_path, "tensorrt")
     x = normal(1, 4, 1).astype("f2")
     spectrum = np.fft.rfft(x.ravel().astype("f8"))
-    np.testing.assert_allclose(on_ort(result, {"x": x})[0][0, 0], np.stack([spectrum.real, spectrum.imag], 1), atol=2e-3)
+    np.testing.assert_allclose(
+        on_ort(result, {"x": x})[0][0, 0], np.stack([spectrum.real, spectrum.imag], 1), atol=2e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,9 @@ class Trial:
 
     def _verdict(self, name: str, before: "_Run", after: "_Run") -> str:
         comparison = compare_results(after.results or {}, before.results or {}, self.rtol, self.atol)
-        where = _RUNTIMES[before.runtime] + f" before and {_RUNTIMES[after.runtime]} after" * (before.runtime != after.runtime)
+        where = _RUNTIMES[before.runtime] + f" before and {_RUNTIMES[after.runtime]} after" * (
+            before.runtime != after.runtime
+        )
         try:
             require_agreement(f"those of {name} as it came ({self._which}; {where})", comparison)
         except OnnxferryError as error:

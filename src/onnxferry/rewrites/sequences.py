@@ -14,16 +14,18 @@ from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.graph.opsets import opset_of
 from onnxferry.rewrites.branches import copy_body
-from onnxferry.rewrites.job import Job, counted, restart
+from onnxferry.rewrites.job import Job, counted, name_of, restart
+from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
 
 SEQUENCE_OPS = frozenset(
     "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
     "SequenceMap SplitToSequence".split()
 )
-#: A longer sequence from SplitToSequence stays one stacked tensor, and a SequenceMap over one is not unrolled.
+#: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
 MOST_ELEMENTS = 1000
 _CARRIED = Part(None, count=None)
+_APPENDING = ("SequenceInsert", "Identity", "Loop")
 _Parts = list[Part]
 
 
@@ -44,6 +46,27 @@ def remove_sequences(job: Job) -> None:
         job.changes.append(
             f"sequences turned into tensors at {counted(max(before - count(), rewriter.replaced), 'node')}"
         )
+    else:
+        _unroll_loops(job)
+
+
+def _unroll_loops(job: Job) -> None:
+    """The last resort, as for a Loop over tensors of several shapes: in each copy of its body the index is a constant."""
+    chosen: dict[ir.Node, int] = {}
+    with job.analysed() as facts:
+        for node in scopes.nodes(job.model.graph):
+            if node.op_type == "Loop" and node not in facts.problems and facts.counts_trips(node):
+                trips = facts.scalar(node.inputs[0]) or 0
+                if 0 < trips <= MOST_ELEMENTS and any(inner.op_type in SEQUENCE_OPS for inner in scopes.nodes([node])):
+                    chosen[node] = trips
+        inner = {each for node in chosen for each in scopes.nodes(node.attributes["body"].as_graph())}
+        outermost, ops = (
+            [node for node in chosen if node not in inner],
+            TensorOps(job.builder(), opset_of(job.model) or 11),
+        )
+        for node in outermost:
+            unroll(node, chosen[node], ops)
+    job.note("Loops over sequences unrolled", map(name_of, outermost))
 
 
 class _Rewriter:
@@ -225,21 +248,44 @@ class _Rewriter:
             self._parts[output] = [Part(self._add_output(node, output), shape) for shape in shapes]
 
     def _loop(self, node: ir.Node) -> None:
-        body = node.attributes["body"].as_graph()
-        starts = {
-            place: parts for place, value in enumerate(node.inputs[2:]) if (parts := self._parts.get(value)) is not None
-        }
-        for place in starts:
-            self._parts[body.inputs[2 + place]] = [_CARRIED]
+        body, appended, edited = node.attributes["body"].as_graph(), {}, {}
+        for place, value in enumerate(node.inputs[2:]):
+            start, carried, result = self._parts.get(value), body.inputs[2 + place], body.outputs[1 + place]
+            if start is not None and is_passed_on(carried, result, _APPENDING):
+                appended[place], self._parts[carried] = start, [_CARRIED]
+            elif (
+                start
+                and all(part.is_single for part in start)
+                and keeps_length(carried, result, len(start), self._facts)
+            ):
+                kind = carried.dtype and ir.TensorType(carried.dtype)
+                items = [ir.Value(name=self._b.fresh_name(f"{carried.name}.item"), type=kind or None) for _ in start]
+                body.inputs.extend(items)
+                edited[place], self._parts[carried] = start, [Part(item) for item in items]
         self.walk(body)
         trips = self._facts.scalar(node.inputs[0]) if self._facts.counts_trips(node) else None
+        for place, start in edited.items():
+            node = self._carry_elements(node, place, start)
+        self._stack_additions(node, appended, trips)
+
+    def _carry_elements(self, node: ir.Node, place: int, start: _Parts) -> ir.Node:
+        """Each element becomes a carried value, after the others."""
+        body, carried, count = node.attributes["body"].as_graph(), len(node.inputs) - 2, len(start)
+        restart(self._b, node)
+        for number, part in enumerate(self._parts[body.outputs[1 + place]]):
+            body.outputs.insert(1 + carried + number, self._copy(part, node.outputs[place]))
+        self._place(body, None)
+        places = [old + count * (old >= carried) for old in range(len(node.outputs))]
+        made = self._rebuild(node, [*node.inputs, *(part.value for part in start)], places, len(places) + count)
+        self._parts[made.outputs[place]] = [Part(value) for value in made.outputs[carried : carried + count]]
+        return made
+
+    def _stack_additions(self, node: ir.Node, starts: dict[int, _Parts], trips: int | None) -> None:
+        """What each iteration appends becomes an output that the Loop stacks."""
+        body = node.attributes["body"].as_graph()
         for place, start in starts.items():
             sequence, parts = node.outputs[place], self._parts.get(body.outputs[1 + place])
-            if (
-                not parts
-                or parts[0] != _CARRIED
-                or not self._is_passed_on(body.inputs[2 + place], body.outputs[1 + place])
-            ):
+            if not parts:
                 continue
             if not (added := parts[1:]):
                 self._parts[sequence] = start
@@ -278,45 +324,34 @@ class _Rewriter:
         )
         return made
 
-    def _is_passed_on(self, carried: ir.Value, result: ir.Value) -> bool:
-        """Whether a body does nothing with a carried sequence but to add to it and return it."""
-        value = carried
-        while value is not result:
-            if len(value.uses()) != 1 or value.is_graph_output():
-                return False
-            ((user, place),) = value.uses()
-            if user.op_type not in ("SequenceInsert", "Identity", "Loop") or (user.op_type == "Loop") != bool(place):
-                return False
-            value = user.outputs[place - 2 if place else 0]
-        return not value.uses()
-
     def _drop_dead_output(self, node: ir.Node) -> bool:
         """Removes one sequence output that was followed and that nothing reads, with what feeds it."""
+        is_loop, inputs, bodies = node.op_type == "Loop", list(node.inputs), [body for _, body in scopes.bodies(node)]
         for place, output in enumerate(node.outputs):
             if output not in self._parts or output.uses() or output.is_graph_output() or len(node.outputs) == 1:
                 continue
-            is_loop, inputs = node.op_type == "Loop", list(node.inputs)
-            bodies = [body for _, body in scopes.bodies(node)]
+            if is_loop and not is_passed_on(
+                bodies[0].inputs[place + 2], bodies[0].outputs[place + 1], (*_APPENDING, "SequenceErase")
+            ):
+                continue
             self._spare += [body.outputs.pop(place + is_loop) for body in bodies]
             if is_loop:
                 self._spare += [value for value in [inputs.pop(place + 2)] if value is not None]
                 bodies[0].inputs.pop(place + 2)
-            restart(self._b, node)
-            made = self._b.node(node.op_type, inputs, dict(node.attributes), outputs=len(node.outputs) - 1)
-            made.name, made.doc_string = node.name, node.doc_string
-            made.metadata_props.update(node.metadata_props)
-            kept: list[ir.Value | None] = [*made.outputs[:place], None, *made.outputs[place:]]
-            self._parts.update(
-                {
-                    new: self._parts[old]
-                    for old, new in zip(node.outputs, kept, strict=True)
-                    if new and old in self._parts
-                }
+            self._rebuild(
+                node, inputs, [*range(place), None, *range(place, len(node.outputs) - 1)], len(node.outputs) - 1
             )
-            node.attributes.clear()
-            replace_node(node, self._b, kept)
             return True
         return False
+
+    def _rebuild(
+        self, node: ir.Node, inputs: Sequence[ir.Value | None], places: Sequence[int | None], count: int
+    ) -> ir.Node:
+        made = rebuild(node, self._ops, inputs, places, count)
+        for old, place in zip(node.outputs, places, strict=True):
+            if place is not None and old in self._parts:
+                self._parts[made.outputs[place]] = self._parts[old]
+        return made
 
 
 def _is_stacked(sequence: ir.Value) -> bool:
