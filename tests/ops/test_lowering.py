@@ -130,3 +130,15 @@ def test_recorded_models_keep_their_results_and_their_size(case, as_functions, t
     assert weights[0] < 1.2 * weights[1] + 2000
     for output, got in zip(proto.graph.output, on_ort(out, dict(np.load(case / "inputs.npz"))), strict=True):
         np.testing.assert_allclose(got, expected[output.name], facts.get("rtol", 1e-4), facts.get("atol", 1e-5))
+
+
+@pytest.mark.parametrize("after", ["Relu", "com.microsoft.Gelu"])
+def test_a_layer_norm_from_before_opset_17_becomes_the_standard_one(after):
+    text = f"""g (float[2, 3] x, float[3] s) => (float[2, 3] y) {{
+        n = LayerNormalization <epsilon = 0.1> (x, s, s)  a = {after}(n)  y = Softmax(a)
+    }}"""
+    model, feeds = parse(text, 12, com_microsoft=1), {"x": normal(2, 3), "s": normal(3, seed=1)}
+    (expected,) = on_ort(model, feeds)
+    np.testing.assert_allclose(on_ort(lowered(model), feeds)[0], expected, 1e-5)
+    for runtime in ("ort", "reference"):
+        np.testing.assert_allclose(onnxferry.run(model, feeds, runtime=runtime)["y"], expected, 1e-5)

@@ -26,6 +26,8 @@ from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 logger = logging.getLogger(__name__)
 
 _PATH = "onnxferry.path"
+# ONNX Runtime takes these at any opset, and its optimizers write them there. The standard has them from this one.
+_EARLY_OPS = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def lower_ops(
         return is_custom(model, node) and (select is None or select(node))
 
     lowering = Lowering(as_functions=as_functions)
-    if not any(map(chosen, scopes.nodes(model))):
+    if not any(map(chosen, scopes.nodes(model))) and not (select is None and opset_of_early_ops(model)):
         return lowering
     note_paths(model)
     before = opset_of(model)
@@ -102,6 +104,8 @@ def lower_ops(
     with collector_paused():
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
+        if needed := opset_of_early_ops(model):
+            raise_opset(model, needed)
         lowering.wrong_shapes = [str(value.name) for value in forget_wrong_shapes(model, registry)]
         with shapes_restored(model):
             infer_shapes(model, registry)
@@ -114,6 +118,12 @@ def lower_ops(
     if strict and lowering.refused:
         raise OnnxferryError(describe_refusals(model, registry, lowering.refused))
     return lowering
+
+
+def opset_of_early_ops(model: ir.Model) -> int | None:
+    """The opset that the model must move to, if it holds ops that ONNX Runtime had before the standard did."""
+    needed = max((_EARLY_OPS.get(node.op_type, 0) for node in scopes.nodes(model) if not node.domain), default=0)
+    return needed if needed > (opset_of(model) or needed) else None
 
 
 def warn_of_fusion(lowering: Lowering) -> None:
