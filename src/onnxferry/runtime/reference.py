@@ -24,6 +24,9 @@ def load(model: ir.Model) -> Session:
     if any(node.op_type in ("DequantizeLinear", "QuantizeLinear") for node in graph):
         # The evaluator lacks their earlier versions.
         raise_opset(model, 19)
+    if any(node.op_type in ("Softmax", "LogSoftmax", "Hardmax") for node in graph):
+        # It gives their earlier versions the later meaning.
+        raise_opset(model, 13)
     weights = {
         name: array_of(value.const_value) for name, value in graph.initializers.items() if value.const_value is not None
     }
