@@ -142,3 +142,13 @@ def test_a_layer_norm_from_before_opset_17_becomes_the_standard_one(after):
     np.testing.assert_allclose(on_ort(lowered(model), feeds)[0], expected, 1e-5)
     for runtime in ("ort", "reference"):
         np.testing.assert_allclose(onnxferry.run(model, feeds, runtime=runtime)["y"], expected, 1e-5)
+
+
+def test_the_ir_version_catches_up_with_the_opset():
+    text = """g (float[2] x) => (float[2] y) <float s = {0.5}> {
+        w = com.microsoft.DequantizeLinear(q, s)  y = Mul(x, w)
+    }"""
+    model = parse(text, 21, com_microsoft=1)
+    model.graph.initializer.append(onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [2], [-6, 4]))
+    model.ir_version = 7
+    assert on_ort(lowered(model), {"x": np.float32([1, 2])})[0].tolist() == [-3, 4]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import onnx
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
@@ -14,7 +15,7 @@ from onnxferry.graph.editing import detach, drop_unused_constants, hold_constant
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.inference import shapes_restored
 from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import opset_of, raise_opset
+from onnxferry.graph.opsets import opset_of, raise_ir_version, raise_opset
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
@@ -203,6 +204,10 @@ class _Rewriter:
     def finish(self) -> None:
         if self._functions is not None:
             self._functions.add_to_model()
+        if self._domains:
+            # Quantizers raise the opset for 4-bit types, but leave the IR version where it was.
+            imports = [onnx.helper.make_opsetid("", opset_of(self._model) or OLDEST_OPSET)]
+            raise_ir_version(self._model, onnx.helper.find_min_ir_version_for(imports, True))
         for domain in self._domains - {"", *(node.domain for node in scopes.nodes(self._model))}:
             self._model.opset_imports.pop(domain, None)
 
