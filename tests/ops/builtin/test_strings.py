@@ -148,3 +148,15 @@ def test_fast_hash_buckets_are_farmhash():
 def test_refusals(op, others, message):
     with pytest.raises(FormError, match=message):
         run_numpy(op, [texts("é"), *others])
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "expected"),
+    [
+        (elementwise.EQUAL, [texts("a", ""), texts("")], {"incompatible_shape_error": 1}, np.array([False, True])),
+        (split_join.JOIN, [texts(["a"], ["b"]), texts("-"), np.array([0])], {"N": 2, "separator": "-"}, texts("a-b")),
+        (split_join.JOIN, [texts(["a", "b"]), texts("-"), np.array([-1])], {"keep_dims": 1}, texts("a-b")),
+    ],
+)
+def test_nodes_as_tf2onnx_writes_them(op, inputs, attributes, expected):
+    check(op, inputs, attributes, native=False, expected=[expected], constants=["axis"])

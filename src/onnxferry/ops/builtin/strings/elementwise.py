@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
 from onnxferry.ops.builtin.strings.common import CONTRIB, each, texts
-from onnxferry.ops.definition import Array, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _UPPER = str.maketrans(string.ascii_lowercase, string.ascii_uppercase)
 _CAPITALS = [(0x41, 0x5A), (0xC0, 0xD6), (0xD8, 0xDE), (0x410, 0x42F)]
@@ -60,6 +60,7 @@ EQUAL = Op(
     doc="Compares two tensors of strings, with broadcasting. The body needs opset 19.",
     inputs=[Input("x", "string"), Input("y", "string")],
     outputs=[Output("z", "bool")],
+    attributes=[Attribute("incompatible_shape_error", int, 1, "Left by tf2onnx. Shapes must broadcast all the same.")],
     examples=[Example([texts(["a", "b"], ["b", "b"]), texts("a", "b")], outputs=[np.array([[1, 1], [0, 1]], bool)])],
 )
 CONCAT = Op(

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, only, texts
-from onnxferry.ops.definition import Array, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INT64 = ir.DataType.INT64
 _LONGEST_UNROLLED = 32
@@ -18,6 +18,10 @@ SPLIT = Op(
     doc="""Splits each string into words, and gives them as a sparse matrix with a row for each string.
 
     An empty string has no words. The body needs opset 20, and covers a constant separator of one ASCII character.
+
+    This is what onnxruntime-extensions and `tf.compat.v1.string_split` compute. tf2onnx writes the same op for
+    `tf.strings.split`, which differs: it gives an empty string one word, takes the separator as a whole, and splits at
+    white space if it has none. The model does not tell which was meant.
     """,
     inputs=[
         Input("input", "string", "[strings]."),
@@ -48,9 +52,13 @@ JOIN = Op(
     inputs=[
         Input("input", "string"),
         Input("separator", "string", "One string."),
-        Input("axis", "int64", "One number, not negative."),
+        Input("axis", "int64", "One number. A negative one counts from the end."),
     ],
     outputs=[Output("output", "string", "Shaped as the input without that axis, or [1] if no axis would be left.")],
+    attributes=[
+        Attribute(name, kind, None, "Left by tf2onnx, and not read.")
+        for name, kind in [("N", int), ("keep_dims", int), ("separator", str)]
+    ],
     examples=[
         Example(
             [texts(["a", "b"], ["c", ""]), texts(", "), np.array([0])],
@@ -102,9 +110,9 @@ def _split_body(b: Body, node: Node, x: ir.Value, separator: ir.Value, skip_empt
 
 def _axis(node: Node, axis: Array, rank: int) -> int:
     number = int(only(node, "axis", axis))
-    if rank and not 0 <= number < rank:
+    if rank and not -rank <= number < rank:
         node.refuse("axis", f"it is {number}, but the input has rank {rank}")
-    return number if rank else 0
+    return number % rank if rank else 0
 
 
 @JOIN.shapes
