@@ -104,3 +104,13 @@ def test_an_unknown_mode_is_refused(op, name):
     for run in (run_numpy, run_body):
         with pytest.raises(FormError, match=f"attribute {name}='other'"):
             run(op, op.examples[0].inputs, {name: "other"})
+
+
+@pytest.mark.parametrize("constants", [[], ["Pads"]])
+def test_a_negative_pad_lengthens_the_end_and_is_refused_at_the_beginning(constants):
+    x, w, bias, stride = np.float32([[[1, 2]]]), np.float32([[[3]]]), np.float32([10]), {"strides": [2]}
+    expected = [np.float32([[[13, 10, 16, 10]]])]
+    check(CONV_TRANSPOSE, [x, w, np.array([0, -1]), bias], stride, native=False, expected=expected, constants=constants)
+    for run in (run_body, run_numpy):
+        with pytest.raises(Exception, match=r"negative beginning|out of data bounds"):
+            run(CONV_TRANSPOSE, [x, w, np.array([-1, -1])], stride, constants=constants)

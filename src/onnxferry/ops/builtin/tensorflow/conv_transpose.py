@@ -11,7 +11,12 @@ _X, _W = np.sin(np.arange(24, dtype=np.float32)).reshape(1, 2, 3, 4), np.cos(np.
 CONV_TRANSPOSE = Op(
     "com.microsoft",
     "ConvTransposeWithDynamicPads",
-    doc="ConvTranspose, with its pads as an input and not an attribute.",
+    doc="""ConvTranspose, with its pads as an input and not an attribute.
+
+    tf2onnx computes negative pads where the result is larger than the kernel reaches, and ONNX Runtime's kernel fails
+    on them. Here a negative end lengthens the result, as in TensorFlow. With a negative beginning the model fails,
+    since tf2onnx's pads then put the result elsewhere than TensorFlow does.
+    """,
     inputs=[
         Input("X", "T", "[N, C, ...]."),
         Input("W", "T", "[C, M / group, ...]."),
@@ -74,10 +79,10 @@ def _shapes(node: Node, x: TensorInfo, w: TensorInfo, pads: TensorInfo | None, b
 @CONV_TRANSPOSE.kernel
 def _kernel(node: Node, x: Array, w: Array, pads: Array | None, bias: Array | None) -> Array:
     image, groups = x.shape[2:], node["group"]
-    if pads is not None and (pads.shape != (2 * len(image),) or (pads < 0).any()):
-        node.refuse("Pads", f"it must be {2 * len(image)} numbers, none negative")
+    if pads is not None and (pads.shape != (2 * len(image),) or (pads[: len(image)] < 0).any()):
+        node.refuse("Pads", f"it must be {2 * len(image)} numbers, with no negative beginning")
     extents = [_extent(node, axis, size, w.shape[2 + axis], pads) for axis, size in enumerate(image)]
-    result = np.zeros((len(x), groups * w.shape[1], *(full for full, _, _ in extents)))
+    result = np.zeros((len(x), groups * w.shape[1], *(full - min(after, 0) for full, _, after in extents)))
     grouped = x.astype(np.float64).reshape(len(x), groups, len(w) // groups, -1)
     for place in np.ndindex(*w.shape[2:]):
         window = []
@@ -93,16 +98,22 @@ def _kernel(node: Node, x: Array, w: Array, pads: Array | None, bias: Array | No
 @CONV_TRANSPOSE.body
 def _body(b: Body, node: Node, x: ir.Value, w: ir.Value, pads: ir.Value | None, bias: ir.Value | None) -> ir.Value:
     attributes = {name: value for name, value in node.attributes.items() if name != "auto_pad"}
-    if not _is_same(node) and (pads is None or b.is_constant(pads)):
-        return b.ConvTranspose(x, w, bias, pads=b.value(pads), **attributes)
-    full, rank = b.ConvTranspose(x, w, bias, **attributes), b.rank(w if x.shape is None else x) - 2
-    sizes = b.Slice(b.Shape(full), [2], [2 + rank])
+    fixed = b.value(pads)
+    if not _is_same(node) and (pads is None or (fixed is not None and (fixed >= 0).all())):
+        return b.ConvTranspose(x, w, bias, pads=fixed, **attributes)
+    full, rank = b.ConvTranspose(x, w, **attributes), b.rank(w if x.shape is None else x) - 2
     if pads is None or _is_same(node):
+        sizes = b.Slice(b.Shape(full), [2], [2 + rank])
         # Runtimes disagree on ConvTranspose's own auto_pad where a stride is larger than the kernel.
         wanted = b.Mul(b.Slice(b.Shape(x), [2], [2 + rank]), node["strides"] or [1])
         total = b.Max(b.Sub(sizes, wanted), 0)
         before = b.Div(b.Add(total, int(node["auto_pad"] == "SAME_LOWER")), 2)
         after = b.Sub(total, before)
     else:
+        if fixed is not None and (fixed[:rank] < 0).any():
+            node.refuse("Pads", "a negative beginning is not covered")
         before, after = b.split(pads, [rank, rank])
-    return b.Slice(full, before, b.Sub(sizes, after), list(range(2, 2 + rank)))
+        # A negative beginning makes this index fall outside its table, which stops the run.
+        before = b.Add(before, b.Gather([0], b.cast(b.Less(before, 0), ir.DataType.INT64)))
+    result = b.Pad(full, b.Neg(b.ints(0, 0, before, 0, 0, after)))
+    return result if bias is None else b.Add(result, b.Reshape(bias, [-1, *[1] * rank]))
