@@ -109,6 +109,7 @@ def test_global_average_pool():
         x = integers(rng, dtype, 6, *rng.integers(1, 6, rng.integers(2, 5)))
         inputs = [x, *parameters(rng, dtype, optional=False), *parameters(rng, dtype, optional=False)]
         options = form(rng, pooling.GLOBAL_POOL, inputs)
+        options["shapes"] = pick(rng, options["shapes"], {"X": None})
         check_exactly(pooling.GLOBAL_POOL, inputs, {"channels_last": pick(rng, 0, 1)}, **options)
 
 

@@ -69,7 +69,9 @@ def test_multi_head_attention_matches_onnx_runtime(seed):
     masks = [draw_mask(draw, batch, length, total), draw_bias(draw, batch, heads, length, total)]
     inputs = [draw.floats(batch, length, heads * head), key, value, bias, *masks, *state]
     outputs = 3 if state else draw.one_of(1, 3)
-    check(MULTI_HEAD_ATTENTION, inputs, draw_attributes(draw, heads), outputs=outputs, **draw.form())
+    attributes, form = draw_attributes(draw, heads), draw.form()
+    form["shapes"] = draw.one_of(form["shapes"], form["shapes"], dict.fromkeys(["query", "key", "value"]))
+    check(MULTI_HEAD_ATTENTION, inputs, attributes, outputs=outputs, **form)
 
 
 @pytest.mark.parametrize("packed", [2, 3])

@@ -89,7 +89,7 @@ def test_rotary_embedding(seed):
     x = draw.floats(*draw.one_of([batch, length, heads * head], [batch, heads, length, head]))
     positions = draw.ints(0, 4, *draw.one_of([1], [batch, length]), dtype=np.int64)
     angles, form = draw.floats(8, pairs), draw.form()
-    form["shapes"] = draw.one_of(form["shapes"], form["shapes"], {"position_ids": None})
+    form["shapes"] = draw.one_of(form["shapes"], form["shapes"], {"position_ids": None}, {"input": None})
     check(ROTARY_EMBEDDING, [x, positions, np.cos(angles), np.sin(angles)], attributes, **form)
 
 

@@ -116,12 +116,19 @@ def _global_kernel(node: Node, x: Array, x_scale: Array, x_zero: Array, y_scale:
 
 @GLOBAL_POOL.body
 def _global_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
-    return q.saturate(b, _whole_image_mean(b, list(_image_axes(node, b.rank(inputs[0]))), *inputs), b.dtype(inputs[0]))
+    x, first = inputs[0], 1 if node["channels_last"] else 2
+    if x.shape is None:
+        axes = b.Range(np.int64(first), b.Sub(b.Size(b.Shape(x)), 2 - first), 1)
+        return q.saturate(b, _whole_image_mean(b, axes, *inputs), b.dtype(x))
+    return q.saturate(b, _whole_image_mean(b, list(_image_axes(node, b.rank(x))), *inputs), b.dtype(x))
 
 
-def _whole_image_mean(b: Body, axes: list[int], *inputs: ir.Value) -> ir.Value:
+def _whole_image_mean(b: Body, axes: list[int] | ir.Value, *inputs: ir.Value) -> ir.Value:
     x, x_scale, x_zero, y_scale, y_zero = inputs
-    count = functools.reduce(functools.partial(fold, b, "Mul"), [b.dim(x, axis) for axis in axes])
+    if isinstance(axes, ir.Value):
+        count = b.ReduceProd(b.Gather(b.Shape(x), axes))
+    else:
+        count = functools.reduce(functools.partial(fold, b, "Mul"), [b.dim(x, axis) for axis in axes])
     ratio = fold(b, "Div", x_scale, fold(b, "Mul", y_scale, fold_cast(b, count, FLOAT)))
     total = b.ReduceSum(b.Sub(b.cast(x, INT32), q.zero_point(b, x_zero, INT32)), axes=axes)
     return b.Add(b.Round(b.Mul(b.cast(total, FLOAT), ratio)), q.zero_point(b, y_zero, FLOAT))

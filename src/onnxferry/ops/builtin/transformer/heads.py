@@ -33,6 +33,11 @@ def merge_heads(b: Body, x: ir.Value, heads: int) -> ir.Value:
     return b.Reshape(b.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, heads * size if size else -1])
 
 
+def sequence_first(b: Body, x: ir.Value) -> ir.Value:
+    """For an unknown rank: (batch, sequence, 1, hidden) from three axes, (batch, sequence, heads, head) from four."""
+    return b.Transpose(b.Reshape(x, b.ints(0, -1, b.dim(x, -2), b.dim(x, -1))), perm=[0, 2, 1, 3])
+
+
 def scaled_scores(b: Body, node: Node, query: ir.Value, key: ir.Value) -> ir.Value:
     """The scaled product of each query with each key. The queries are scaled, since the scores are more."""
     size = b.size(query, -1)

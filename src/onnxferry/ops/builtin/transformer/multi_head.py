@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer import core, heads
-from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, ramp, wide
+from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, count_to, ramp, wide
 from onnxferry.ops.definition import Array, Dim, Example, Input, Node, Op, Output, TensorInfo
 
 _QKV = [ramp(2, 2, 4), ramp(2, 3, 4), -ramp(2, 3, 4)]
@@ -120,6 +120,12 @@ def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[
     if key is None or value is None:
         packed = parts.pop()
         parts += [b.Reshape(part, [0, 0, -1]) for part in b.split(packed, 3 - len(parts), axis=3)]
+    elif past_key is None and key.shape is None and value.shape is None:
+        parts[1:] = [_heads_merged(b, key), _heads_merged(b, value)]
+        if bias is not None:
+            is_query = b.Less(count_to(b, b.dim(bias, 0)), b.dim(query, -1))
+            is_cached = b.Equal(b.Size(b.Shape(key)), 4)
+            bias = b.Where(b.And(is_cached, b.Not(is_query)), 0, bias)
     elif past_key is None:
         cached = b.rank(key if value.shape is None else value) == 4
     queries, *new = _in_heads(b, node, parts[:1] if cached else parts, bias)
@@ -136,6 +142,11 @@ def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[
     output, scores = core.attend(b, node, [queries, *seen, new_key], mask, attention_bias)
     dtype = b.dtype(query)
     return [b.cast(output, dtype), *present, b.cast(scores, dtype) if node.wants(3) else None]
+
+
+def _heads_merged(b: Body, x: ir.Value) -> ir.Value:
+    """(batch, new, hidden), whether `x` has that shape or comes from a cache."""
+    return b.Reshape(heads.sequence_first(b, x), [0, 0, -1])
 
 
 def _in_heads(b: Body, node: Node, parts: list[ir.Value], bias: ir.Value | None) -> list[ir.Value]:

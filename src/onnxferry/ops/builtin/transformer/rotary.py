@@ -110,8 +110,8 @@ def _kernel(node: Node, x: Array, positions: Array, cos: Array, sin: Array) -> A
 
 @ROTARY_EMBEDDING.body
 def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, sin: ir.Value) -> ir.Value:
-    rank = b.rank(x)
-    pairs = _pairs(node, rank, b.size(cos, 1))
+    rank = None if x.shape is None else len(x.shape)
+    pairs = _pairs(node, rank or 4, b.size(cos, 1))
     if positions.shape is None or len(positions.shape) < 2:
         steps = b.Unsqueeze(count_to(b, b.dim(x, -2)), axes=[0])
         if positions.shape is None:
@@ -120,6 +120,12 @@ def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, 
     cosines, sines = angles(b, positions, [cos, sin], head_axis=1 if rank == 4 else 2)
     if rank == 4:
         return rotate(b, x, cosines, sines, node["interleaved"] == 1, pairs)
+    if rank is None:
+        parts, width = heads.sequence_first(b, x), b.dim(x, -1)
+        head = b.Div(width, [node["num_heads"]]) if node["num_heads"] else b.Mul(b.dim(cos, 1), [2])
+        layout = b.ints(0, 0, -1, b.Where(b.Equal(b.Size(b.Shape(x)), 4), width, head))
+        turned = rotate(b, b.Reshape(parts, layout), cosines, sines, node["interleaved"] == 1, pairs)
+        return b.Reshape(b.Transpose(b.Reshape(turned, b.Shape(parts)), perm=[0, 2, 1, 3]), b.Shape(x))
     if node["num_heads"]:
         layout = b.ints(0, 0, node["num_heads"], heads.head_size(b.size(x, 2), node["num_heads"]) or -1)
     else:
