@@ -57,8 +57,10 @@ class Lowering:
     #: The values whose declared shapes were dropped, since their ops give others.
     wrong_shapes: list[str] = field(default_factory=list)
     as_functions: bool = False
-    #: Whether a body dequantizes 4-bit weights, which ONNX Runtime by default fuses into a less exact kernel.
+    #: Whether a body dequantizes blocks of weights, which ONNX Runtime by default fuses into a less exact kernel.
     four_bit: bool = False
+    #: How many of the replaced nodes let ONNX Runtime's own kernel round their input to 8 bits.
+    rounding: int = 0
 
     def changes(self) -> list[str]:
         """Each change, in words."""
@@ -128,11 +130,16 @@ def opset_of_early_ops(model: ir.Model) -> int | None:
 
 
 def warn_of_fusion(lowering: Lowering) -> None:
-    """Tells the user of a file with 4-bit weights how to keep ONNX Runtime exact on it."""
+    """Tells the user of a file with quantized weights where ONNX Runtime is less exact than it."""
     if lowering.four_bit:
         logger.warning(
-            "by default ONNX Runtime fuses a 4-bit DequantizeLinear and a MatMul into a kernel that rounds its input "
+            "by default ONNX Runtime fuses a blocked DequantizeLinear and a MatMul into a kernel that rounds its input "
             'to 8 bits. For exact results, set the session\'s "session.qdq_matmulnbits_accuracy_level" to "1".'
+        )
+    if lowering.rounding:
+        logger.warning(
+            f"with accuracy_level=4 ({_nodes(lowering.rounding)}) ONNX Runtime rounded the input to 8 bits. "
+            "The standard ops do not, so their results are more exact than the original's, and differ from them."
         )
 
 
@@ -198,7 +205,8 @@ class _Rewriter:
             self._lowering.refused.append(refusal)
             return
         self._lowering.replaced[name] += 1
-        self._lowering.four_bit |= any(map(_dequantizes_four_bits, made))
+        self._lowering.four_bit |= any(map(_dequantizes_blocks, made))
+        self._lowering.rounding += self._functions is None and _rounds_input(node)
         self._domains.add(node.domain)
 
     def finish(self) -> None:
@@ -241,9 +249,12 @@ class _Rewriter:
         return b.nodes
 
 
-def _dequantizes_four_bits(node: ir.Node) -> bool:
-    source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
-    if source is None or source.dtype not in (ir.DataType.INT4, ir.DataType.UINT4):
+def _rounds_input(node: ir.Node) -> bool:
+    return node.domain == "com.microsoft" and node.attributes.get_int("accuracy_level") == 4
+
+
+def _dequantizes_blocks(node: ir.Node) -> bool:
+    if node.op_type != "DequantizeLinear" or not node.attributes.get_int("block_size"):
         return False
     return any(user.op_type in ("MatMul", "Gemm") for user in node.successors())
 

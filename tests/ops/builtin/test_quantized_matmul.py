@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from onnxferry.ops.builtin.quantized import block_matmul
+import onnxferry
 from onnxferry.ops.builtin.quantized.block_gather import GATHER
 from onnxferry.ops.builtin.quantized.block_matmul import BNB4, N_BITS
 from onnxferry.ops.builtin.quantized.integer_matmul import DYNAMIC, GEMM, TO_FLOAT
@@ -24,7 +24,7 @@ from tests.ops.builtin.quantized_support import (
     seeded,
     weights,
 )
-from tests.ops.support import check, lowered, run_native
+from tests.ops.support import check, lowered, one_node, run_native
 
 TYPE_PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
 WEIGHTS = ["B", "data", "scales", "zero_points"]
@@ -135,11 +135,13 @@ def test_n_bits_survives_being_fused_again(bits):
         np.testing.assert_allclose(got, run_native(N_BITS, inputs, attributes), 1e-4, 1e-5)
 
 
-def test_n_bits_tells_of_the_inexact_fusion_once(caplog):
-    block_matmul._tell_of_fusion.cache_clear()
-    for rng in seeded(2):
-        lowered(N_BITS, *n_bits_case(rng, 4, "absent"), constants=WEIGHTS)
+@pytest.mark.parametrize(("bits", "accuracy_level"), [(4, 0), (8, 4)])
+def test_adapt_tells_once_of_each_way_in_which_onnx_runtime_rounds(caplog, bits, accuracy_level):
+    inputs, attributes = n_bits_case(np.random.default_rng(0), bits, "absent")
+    model, _ = one_node(N_BITS, inputs, attributes | {"accuracy_level": accuracy_level}, constants=WEIGHTS)
+    onnxferry.adapt(model, "onnx")
     assert caplog.text.count("session.qdq_matmulnbits_accuracy_level") == 1
+    assert caplog.text.count("accuracy_level=4") == (accuracy_level == 4)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Products with weights that are quantized in blocks: MatMulNBits and MatMulBnb4."""
 
-import functools
-import logging
 import math
 
 import numpy as np
@@ -11,8 +9,6 @@ from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, scattered
 from onnxferry.ops.builtin.quantized.packing import block_numbers, byte_table, decode, packed, unpacked
 from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
-
-logger = logging.getLogger(__name__)
 
 _FLOATS = ("float", "float16", "bfloat16")
 _SIZES = [
@@ -189,17 +185,7 @@ def _dequantize_blocks(b: Body, node: Node, data: ir.Value, scales: ir.Value, ze
 
     scales = b.weight(b.dtype(scales), [blocks, rows], lambda array: array.reshape(rows, -1).T, scales, key="scales")
     zeros = b.weight(dtype, [blocks, rows], middle, key=("middle", bits)) if zeros is None else columns(zeros, blocks)
-    _tell_of_fusion()
     return b.DequantizeLinear(columns(data, node["K"]), scales, zeros, axis=0, block_size=node["block_size"])
-
-
-@functools.cache
-def _tell_of_fusion() -> None:
-    logger.warning(
-        "MatMulNBits becomes DequantizeLinear and MatMul, which ONNX Runtime by default fuses into a kernel that "
-        "rounds its input to 8 bits. For exact results, set its session option "
-        "session.qdq_matmulnbits_accuracy_level to 1."
-    )
 
 
 def _unpack_in_graph(
