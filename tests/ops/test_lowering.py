@@ -12,6 +12,7 @@ from onnxferry.graph.loading import load_model
 from onnxferry.ops import Attribute, Input, Op, Output
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import load_registry
+from onnxferry.ops.samples import example_model
 from onnxferry.ops.schemas import infer_shapes
 from tests.onnx_models import cases, normal, on_ort, parse
 
@@ -68,7 +69,9 @@ def test_ops_are_replaced_at_every_depth_and_in_functions(as_functions):
     assert y.tolist() == [-0.75, -1.5, -3]
 
 
-@pytest.mark.parametrize(("opset", "mode", "expected"), [(17, "plain", 17), (11, "plain", 13), (14, "mish", 18)])
+@pytest.mark.parametrize(
+    ("opset", "mode", "expected"), [(17, "plain", 17), (11, "plain", 11), (9, "plain", 11), (14, "mish", 18)]
+)
 def test_the_opset_rises_only_if_it_must(opset, mode, expected):
     proto = lowered(parse(f'g (float[3] x) => (float[3] y) {{ y = acme.Scale <mode = "{mode}"> (x) }}', opset, acme=1))
     assert [(item.domain, item.version) for item in proto.opset_import] == [("", expected)]
@@ -152,3 +155,15 @@ def test_the_ir_version_catches_up_with_the_opset():
     model.graph.initializer.append(onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [2], [-6, 4]))
     model.ir_version = 7
     assert on_ort(lowered(model), {"x": np.float32([1, 2])})[0].tolist() == [-3, 4]
+
+
+@pytest.mark.parametrize("opset", [11, 12])
+@pytest.mark.parametrize("op", [op for op in load_registry() if op.body_function], ids=str)
+def test_bodies_keep_their_results_in_models_of_old_opsets(op, opset):
+    for example in op.examples:
+        results = []
+        for version in (opset, 13):
+            model, feeds = example_model(op, example, version)
+            results.append(on_ort(lowered(model), feeds))
+        for got, expected in zip(*results, strict=True):
+            np.testing.assert_array_equal(got, expected)

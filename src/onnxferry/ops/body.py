@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.upgrades import RULES
 from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
 
 OLDEST_OPSET = 13
@@ -205,6 +206,20 @@ class Body(Builder):
                 result.shape = ir.Shape([None, *inner.shape])
         return results
 
+    def holds_at(self, opset: int) -> bool:
+        """Whether the nodes so far are valid at an older opset, and mean the same there."""
+
+        def holds(node: ir.Node) -> bool:
+            schema = _standard_schema(node.op_type, opset)
+            changed = any(opset < version <= self.opset for version in RULES.get(node.op_type, ()))
+            if schema is None or changed or any(value is not None and value.type is None for value in node.inputs):
+                return False
+            # Shape inference does not see that a scale for each channel came later, nor does it look into bodies.
+            unseen = node.op_type in ("QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan", "Constant")
+            return not unseen and not isinstance(_inferred(node, schema, opset), str)
+
+        return all(map(holds, self.nodes))
+
     def _input(self, dtype: ir.DataType, shape: ir.Shape | None) -> ir.Value:
         return ir.Value(name=self.fresh_name(f"{self.prefix}input"), type=ir.TensorType(dtype), shape=shape)
 
@@ -228,35 +243,35 @@ class Body(Builder):
 
     def _infer(self, node: ir.Node, schema: onnx.defs.OpSchema) -> None:
         """Types and shapes the outputs. If only a later version of the op takes this node, demands that version."""
-        inputs = [value for value in node.inputs if value is not None]
-        if any(value.type is None for value in inputs):
+        if any(value is not None and value.type is None for value in node.inputs):
             return
-        proto = ir.serde.serialize_node(node)
-        types = {str(value.name): ir.serde.serialize_value(value).type for value in inputs}
-        data = {
-            str(value.name): ir.serde.serialize_tensor(tensor)
-            for value in inputs
-            if (tensor := constant_tensor(value)) is not None and tensor.size <= SMALL_CONSTANT
-        }
-
-        def attempt(schema: onnx.defs.OpSchema, opset: int) -> dict[str, onnx.TypeProto] | str:
-            imports = [onnx.helper.make_opsetid("", opset)]
-            try:
-                return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
-            except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-                return " ".join(str(error).split())
-
-        inferred = attempt(schema, self.opset)
+        inferred = _inferred(node, schema, self.opset)
         if isinstance(inferred, str):
             for opset in range(self.opset + 1, onnx.defs.onnx_opset_version() + 1):
                 later = _standard_schema(node.op_type, opset)
-                if later is not None and later.since_version == opset and not isinstance(attempt(later, opset), str):
+                if later and later.since_version == opset and not isinstance(_inferred(node, later, opset), str):
                     self.require(opset)
             raise FormError(f"its {node.op_type} node is invalid for these inputs: {inferred}")
         for value in node.outputs:
             if (found := inferred.get(str(value.name))) is not None and found.WhichOneof("value"):
                 value.type = ir.serde.deserialize_type_proto_for_type(found)
                 value.shape = ir.serde.deserialize_type_proto_for_shape(found)
+
+
+def _inferred(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> dict[str, onnx.TypeProto] | str:
+    """The types of the outputs, or why the node is invalid."""
+    inputs = [value for value in node.inputs if value is not None]
+    types = {str(value.name): ir.serde.serialize_value(value).type for value in inputs}
+    data = {
+        str(value.name): ir.serde.serialize_tensor(tensor)
+        for value in inputs
+        if (tensor := constant_tensor(value)) is not None and tensor.size <= SMALL_CONSTANT
+    }
+    proto, imports = ir.serde.serialize_node(node), [onnx.helper.make_opsetid("", opset)]
+    try:
+        return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return " ".join(str(error).split())
 
 
 def known_shape(value: ir.Value) -> list[Dim] | None:

@@ -27,6 +27,8 @@ from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 logger = logging.getLogger(__name__)
 
 _PATH = "onnxferry.path"
+# Before this opset no axis could be negative, which shape inference does not notice.
+_OLDEST_HOST = 11
 # ONNX Runtime takes these at any opset, and its optimizers write them there. The standard has them from this one.
 _EARLY_OPS = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
@@ -192,7 +194,8 @@ class _Rewriter:
                 self._lowering.refused.append(Refusal(node, original_path(node), None))
                 return
             bind(op, node)
-            opset = OLDEST_OPSET if op.body_function else 0
+            may_stay = self._functions is None and opset_of(self._model)
+            opset = (_OLDEST_HOST if may_stay else OLDEST_OPSET) if op.body_function else 0
             while True:
                 try:
                     self._move_to(opset)
@@ -229,10 +232,13 @@ class _Rewriter:
     def _replace(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:
         graph, inputs = node.graph, list(node.inputs)
         assert graph is not None
-        b = Body(opset_of(self._model) or OLDEST_OPSET, self._taken, self._weights)
+        opset = opset_of(self._model) or OLDEST_OPSET
+        b = Body(max(opset, OLDEST_OPSET), self._taken, self._weights)
         b.prefix = f"{node.name or node.op_type}."
         try:
             outputs = build_body(op, bind(op, node), inputs, b)
+            if opset < OLDEST_OPSET and not b.holds_at(opset):
+                raise NewerOpsetNeededError(opset + 1)
         except (FormError, NewerOpsetNeededError):
             detach(b.nodes)
             raise
