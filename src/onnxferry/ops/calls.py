@@ -68,13 +68,16 @@ def arguments(op: Op, inputs: Sequence[_T | None]) -> list[_T | None]:
     return given + [None] * (fixed - len(given))
 
 
-def results(op: Op, node: Node, returned: Any, part: str) -> list[Any]:
+def results(op: Op, node: Node, returned: Any, part: str, kind: type = object) -> list[Any]:
     """What one of the op's functions returned, as one item for each of the node's outputs."""
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     items += [None] * (len(node.outputs) - len(items))
     for place, wanted in enumerate(node.outputs):
         if wanted and items[place] is None:
             raise FormError(f"output {parameter_at(op.outputs, place).name}: the op's {part} does not give it.")
+        if wanted and not isinstance(items[place], kind):
+            given, name = type(items[place]).__name__, parameter_at(op.outputs, place).name
+            raise FormError(f"output {name}: the op's {part} gives a {given}, but must give a {kind.__name__}.")
     return [item if wanted else None for item, wanted in zip(items, node.outputs, strict=False)]
 
 
@@ -85,7 +88,7 @@ def guarded(part: str) -> Iterator[None]:
         yield
     except (OnnxferryError, NewerOpsetNeededError, MemoryError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise FormError(f"the op's {part} fails on it: {describe_failure(error)}.") from error
 
 
@@ -116,7 +119,7 @@ def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -
         raise FormError("the op has no body in standard ops.")
     outputs: list[ir.Value | None] = []
     with guarded("body"):
-        returned = results(op, node, op.body_function(b, node, *arguments(op, inputs)), "body")
+        returned = results(op, node, op.body_function(b, node, *arguments(op, inputs)), "body", ir.Value)
     made = set(b.nodes)
     for value in returned:
         own = value is None or (value.producer() in made and value not in outputs)

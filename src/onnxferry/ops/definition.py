@@ -30,6 +30,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -197,9 +198,9 @@ class Op:
         self.domain, self.name, self.version = _domain(domain), name, version
         self.doc = inspect.cleandoc(doc)
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.types = {key: tuple(allowed) for key, allowed in (types or {}).items()}
+        self.types = {key: _several(allowed) for key, allowed in (types or {}).items()}
         self.attributes = {attribute.name: attribute for attribute in attributes}
-        self.aliases = tuple(map(split_name, aliases))
+        self.aliases = tuple(map(split_name, _several(aliases)))
         self.examples = [
             dataclasses.replace(example, name=example.name or f"example_{number}")
             for number, example in enumerate(examples, 1)
@@ -258,6 +259,8 @@ class Op:
                     f"{self}: the type of attribute {attribute.name} must be int, float, str, "
                     "list[int], list[float], list[str] or np.ndarray."
                 )
+            if attribute.default is not None and not _is_of_type(attribute.default, attribute.type):
+                raise OnnxferryError(f"{self}: the default of attribute {attribute.name} is not of its type.")
         if not self.outputs:
             raise OnnxferryError(f"{self}: an op needs at least one output.")
 
@@ -274,3 +277,14 @@ def split_name(name: str) -> tuple[str, str]:
 
 def _domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
+
+
+def _several(names: Sequence[str]) -> tuple[str, ...]:
+    """One name stands for a list of one, not for its letters."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _is_of_type(value: Any, kind: Any) -> bool:
+    if items := getattr(kind, "__args__", None):
+        return isinstance(value, list | tuple) and all(_is_of_type(item, items[0]) for item in value)
+    return kind is np.ndarray or isinstance(value, {int: Integral, float: Real}.get(kind, kind))

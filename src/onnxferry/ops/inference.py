@@ -20,7 +20,8 @@ def infer_node(op: Op, node: ir.Node) -> list[TensorInfo | None]:
             for value in node.inputs
         ]
         with calls.guarded("shape inference"):
-            infos = calls.results(op, bound, op.shapes_function(bound, *calls.arguments(op, inputs)), "shape inference")
+            returned = op.shapes_function(bound, *calls.arguments(op, inputs))
+        infos = calls.results(op, bound, returned, "shape inference", TensorInfo)
     elif op.body_function is not None:
         # A form that the body does not cover may still be a valid one.
         with contextlib.suppress(FormError):
