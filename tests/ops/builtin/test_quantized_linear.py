@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnxferry.ops.builtin import quantized
-from onnxferry.ops.builtin.quantized import activations, binary, conversion, pooling, selection
+from onnxferry.ops.builtin.quantized import activations, binary, channels_last, conversion, pooling, selection
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.discovery import modules_below, ops_in
 from tests.ops.builtin.quantized_support import check_exactly, form, integers, parameters, pick, scale
@@ -158,3 +158,33 @@ def test_a_faulty_pool_is_refused(attributes, name):
 def test_concat_without_a_last_zero_point_is_refused():
     with pytest.raises(FormError, match="each tensor needs a scale and a zero point"):
         lowered(selection.CONCAT, selection.CONCAT.examples[0].inputs[:-1], {"axis": 1})
+
+
+def draw_window(rng, rank):
+    kernel = rng.integers(1, 4, rank)
+    padding = pick(rng, {}, {"pads": rng.integers(0, np.tile(kernel, 2))}, {"auto_pad": "SAME_LOWER"})
+    dilations = None if "auto_pad" in padding else pick(rng, None, rng.integers(1, 3, rank))
+    return {
+        "kernel_shape": kernel,
+        "strides": pick(rng, None, rng.integers(1, 3, rank)),
+        "dilations": dilations,
+    } | padding
+
+
+def test_convolution_with_its_channels_first_or_last():
+    for rng, dtype in cases(30):
+        rank, groups, last = pick(rng, 1, 2, 2), pick(rng, 1, 2), pick(rng, 0, 1, 1)
+        attributes = draw_window(rng, rank) | {"group": groups, "channels_last": last}
+        x = np.moveaxis(integers(rng, dtype, 2, 4, *rng.integers(5, 8, rank)), 1, -1 if last else 1).copy()
+        w = integers(rng, np.int8, 6, 4 // groups, *attributes["kernel_shape"], bits=7)
+        inputs = [x, scale(rng), integers(rng, dtype), w, scale(rng, *pick(rng, (), (6,))), np.array(0, np.int8)]
+        inputs += [scale(rng, unit=0.3), integers(rng, dtype), pick(rng, None, integers(rng, np.int32, 6, bits=12))]
+        check_exactly(channels_last.CONV, inputs, attributes, **form(rng, channels_last.CONV, inputs))
+
+
+def test_max_pool_with_its_channels_last():
+    for rng, dtype in cases(60):
+        rank = pick(rng, 1, 2, 2, 3)
+        inputs = [integers(rng, dtype, 2, *rng.integers(5, 9, rank), 3)]
+        attributes = draw_window(rng, rank) | {"ceil_mode": pick(rng, 0, 1)}
+        check_exactly(channels_last.MAX_POOL, inputs, attributes, **form(rng, channels_last.MAX_POOL, inputs))
