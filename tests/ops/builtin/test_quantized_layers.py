@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxferry.ops.builtin.quantized.lstm import LSTM
+from onnxferry.ops.builtin.quantized.moe import QUANTIZED_MOE
 from onnxferry.ops.builtin.quantized.transformer import ATTENTION, EMBED
 from onnxferry.ops.definition import FormError
 from tests.ops.builtin.quantized_support import form, integers, normal, pick, scale, seeded, weights
@@ -56,10 +57,42 @@ def test_lstm():
 
 @pytest.mark.parametrize(
     ("op", "name", "value"),
-    [(ATTENTION, "do_rotary", 1), (LSTM, "input_forget", 1), (LSTM, "activations", ["Relu", "Tanh", "Tanh"])],
+    [
+        (QUANTIZED_MOE, "normalize_routing_weights", 0),
+        (QUANTIZED_MOE, "quant_type", "fp4"),
+        (ATTENTION, "do_rotary", 1),
+        (LSTM, "input_forget", 1),
+        (LSTM, "activations", ["Relu", "Tanh", "Tanh"]),
+    ],
     ids=str,
 )
 def test_refusals(op, name, value):
     example = op.examples[0]
     with pytest.raises(FormError, match=f"attribute {name}="):
         lowered(op, example.inputs, {**example.attributes, name: value}, outputs=1)
+
+
+def draw_experts(rng, bits, block, rows, columns):
+    groups = (3, rows, columns // block) if block else (3, rows)
+    zeros = integers(rng, np.uint8, *groups[:-1], -(-groups[-1] * bits // 8))
+    data, scales = integers(rng, np.uint8, 3, rows, columns * bits // 8), scale(rng, *groups, unit=0.1 / 2**bits)
+    return [data, scales, pick(rng, None, normal(rng, 3, rows))], zeros
+
+
+def test_mixture_of_experts():
+    for rng in seeded(30):
+        bits, block, activation = pick(rng, 2, 4, 8), pick(rng, 0, 16, 32), pick(rng, "swiglu", "silu", "gelu", "relu")
+        first, first_zeros = draw_experts(rng, bits, block, 32 * (1 + (activation == "swiglu")), 96)
+        second, second_zeros = draw_experts(rng, bits, block, 96, 32)
+        inputs = [normal(rng, *pick(rng, [6], [2, 3]), 96), normal(rng, 6, 3), *first, *second]
+        inputs += pick(rng, [], [None, None, None, first_zeros, second_zeros])
+        attributes = {"k": pick(rng, 1, 2), "activation_type": activation, "normalize_routing_weights": 1}
+        attributes |= {"expert_weight_bits": bits, "block_size": block or None}
+        if activation == "swiglu":
+            attributes |= {"swiglu_fusion": 1, "swiglu_limit": pick(rng, None, 0.7)}
+            attributes |= {"activation_alpha": pick(rng, None, 1.7), "activation_beta": pick(rng, None, 1.0)}
+        options = form(rng, QUANTIZED_MOE, inputs, (0, 1))
+        if bits == 8 and block:
+            # ONNX Runtime rounds the input if these weights are constants.
+            options["constants"] = ()
+        check(QUANTIZED_MOE, inputs, attributes, **options)

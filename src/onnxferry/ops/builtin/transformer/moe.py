@@ -75,7 +75,7 @@ def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
 
 
 @MOE.kernel
-def _kernel(
+def mix_arrays(
     node: Node,
     x: Array,
     logits: Array,
@@ -108,7 +108,7 @@ def _kernel(
 
 
 @MOE.body
-def _body(
+def mix(
     b: Body,
     node: Node,
     x: ir.Value,
