@@ -37,7 +37,8 @@ def test_embedding():
         check(EMBED, inputs, {"epsilon": pick(rng, None, 0.01)}, **form(rng, EMBED, inputs))
 
 
-def test_lstm():
+@pytest.mark.parametrize("ragged", [False, True])
+def test_lstm(ragged):
     for rng in seeded(20):
         direction, dtype = pick(rng, "forward", "reverse", "bidirectional"), pick(rng, np.uint8, np.int8)
         count, batch, size = 1 + (direction == "bidirectional"), pick(rng, 1, 3), pick(rng, 2, 5)
@@ -45,13 +46,16 @@ def test_lstm():
             normal(rng, 4, batch, 3),
             *(integers(rng, dtype, count, rows, 4 * size, bits=7) for rows in (3, size)),
         ]
-        inputs += [pick(rng, None, normal(rng, count, 8 * size)), None]
+        inputs += [
+            pick(rng, None, normal(rng, count, 8 * size)),
+            rng.integers(0, 5, batch, np.int32) if ragged else None,
+        ]
         inputs += [pick(rng, None, normal(rng, count, *shape)) for shape in [(batch, size), (batch, size), (3 * size,)]]
         for shape in [pick(rng, (count,), (count, 4 * size))] * 2:
             inputs += [scale(rng, *shape, unit=0.002), np.full(shape, 0 if dtype == np.int8 else 128, dtype)]
         # A tighter clip makes states equal and opposite, which puts their zero point on the middle of two steps.
         attributes = {"hidden_size": size, "direction": direction, "clip": pick(rng, None, None, 1.5)}
-        outputs = pick(rng, 3, [False, True])
+        outputs = pick(rng, 3, 1 if ragged else [False, True])
         check(LSTM, inputs, attributes, outputs=outputs, **form(rng, LSTM, inputs))
 
 

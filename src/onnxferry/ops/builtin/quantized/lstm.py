@@ -32,7 +32,9 @@ LSTM = Op(
         Input("W", "T", "[directions, features, 4 * hidden], for the input, output, forget and cell gates."),
         Input("R", "T", "[directions, hidden, 4 * hidden]."),
         Input("B", "float", "[directions, 8 * hidden]: the biases of W, then those of R.", optional=True),
-        Input("sequence_lens", "int32", "Not covered: all sequences must have the full length.", optional=True),
+        Input(
+            "sequence_lens", "int32", "[batch]. Past a sequence's length, Y is 0. It needs that output.", optional=True
+        ),
         Input("initial_h", "float", f"{_STATE} 0 if absent.", optional=True),
         Input("initial_c", "float", f"{_STATE} 0 if absent.", optional=True),
         Input("P", "float", "[directions, 3 * hidden]: the peepholes.", optional=True),
@@ -81,8 +83,8 @@ def _directions(node: Node, lengths: object) -> list[bool]:
         node.refuse("activations", "only Sigmoid, Tanh, Tanh is covered")
     if node["input_forget"]:
         node.refuse("input_forget", "only 0 is covered")
-    if lengths is not None:
-        node.refuse("sequence_lens", "sequences of different lengths are not covered. Export without this input")
+    if lengths is not None and not node.wants(0):
+        node.refuse("sequence_lens", "without the output Y, ONNX Runtime rounds its states otherwise. Give Y a name")
     return directions
 
 
@@ -100,39 +102,51 @@ def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
         whole, whole_scale, whole_zero = dynamically_quantized(real)
         return float_product(whole, weights, whole_scale, scale, whole_zero, zero, None)
 
+    lengths = np.full(x.shape[1], len(x)) if inputs[3] is None else inputs[3]
+    times, rows = np.indices(x.shape[:2])
+    going = times < lengths
     results = []
     for direction, backwards in enumerate(_directions(node, inputs[3])):
-        w, r, bias, _, h, c, peepholes, *parameters = (each if each is None else each[direction] for each in inputs)
+        own = (each if each is None else each[direction] for each in (*inputs[:3], *inputs[4:]))
+        w, r, bias, h, c, peepholes, *parameters = own
+        order = np.where(going & backwards, lengths - 1 - times, times)
         h, c = (np.zeros((x.shape[1], size), np.float32) if state is None else state for state in (h, c))
         peep_i, peep_o, peep_f = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
-        driven = product(x, w, *parameters[:2]) + (0 if bias is None else bias.reshape(2, -1).sum(0))
-        y = np.zeros((len(x), *h.shape), np.float32)
-        for time in range(len(x))[:: -1 if backwards else 1]:
+        driven = product(x[order, rows][: lengths.max(initial=0)], w, *parameters[:2])
+        driven += 0 if bias is None else bias.reshape(2, -1).sum(0)
+        y, last_h, last_c = np.zeros((len(x), *h.shape), np.float32), np.zeros_like(h), np.zeros_like(c)
+        for time, active in enumerate(going[: len(driven), :, None]):
             i, o, f, g = np.split(driven[time] + product(h, r, *parameters[2:]), 4, 1)
             i, f, g = (gate.clip(-limit, limit) for gate in (i + peep_i * c, f + peep_f * c, g))
             c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-            y[time] = h = sigmoid((o + peep_o * c).clip(-limit, limit)) * np.tanh(c)
-        results.append((y, h, c))
+            y[time] = h = np.where(active, sigmoid((o + peep_o * c).clip(-limit, limit)) * np.tanh(c), 0)
+            last_h, last_c = np.where(active, h, last_h), np.where(active, c, last_c)
+        results.append((y[order, rows], last_h, last_c))
     return [np.stack(parts, axis) for parts, axis in zip(zip(*results, strict=True), (1, 0, 0), strict=True)]
 
 
 @LSTM.body
 def _body(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> list[ir.Value]:
-    results = []
+    lengths, results = None if inputs[3] is None else b.cast(inputs[3], INT64), []
     for direction, backwards in enumerate(_directions(node, inputs[3])):
-        own = [each if each is None else b.Gather(each, b.constant(direction, INT64)) for each in inputs]
-        y, h, c = _one_direction(b, node, _flipped(b, x) if backwards else x, *own)
-        results.append((_flipped(b, y) if backwards else y, h, c))
+        given = (*inputs[:3], *inputs[4:])
+        own = [each if each is None else b.Gather(each, b.constant(direction, INT64)) for each in given]
+        y, h, c = _one_direction(b, node, _flipped(b, x, lengths) if backwards else x, lengths, *own)
+        results.append((_flipped(b, y, lengths) if backwards else y, h, c))
     outputs = zip(zip(*results, strict=True), (1, 0, 0), strict=True)
     return [b.Concat(*(b.Unsqueeze(part, axes=[axis]) for part in parts), axis=axis) for parts, axis in outputs]
 
 
-def _flipped(b: Body, sequence: ir.Value) -> ir.Value:
+def _flipped(b: Body, sequence: ir.Value, lengths: ir.Value | None) -> ir.Value:
+    if lengths is not None:
+        return b.ReverseSequence(sequence, lengths, batch_axis=1, time_axis=0)
     return b.Slice(sequence, [-1], [-(2**63) + 1], [0], [-1])
 
 
-def _one_direction(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    w, r, bias, _, first_h, first_c, peepholes, *parameters = inputs
+def _one_direction(
+    b: Body, node: Node, x: ir.Value, lengths: ir.Value | None, *inputs: ir.Value
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    w, r, bias, first_h, first_c, peepholes, *parameters = inputs
     size = node["hidden_size"]
     peeps = None if peepholes is None else b.split(peepholes, [size] * 3)
 
@@ -146,16 +160,25 @@ def _one_direction(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> tuple
     def opening(gate: ir.Value, place: int, c: ir.Value) -> ir.Value:
         return b.Sigmoid(limited(gate if peeps is None else b.Add(gate, b.Mul(peeps[place], c))))
 
-    def step(time: ir.Value, h: ir.Value, c: ir.Value) -> list[ir.Value]:
+    def step(time: ir.Value, h: ir.Value, c: ir.Value, *last: ir.Value) -> list[ir.Value]:
         i, o, f, g = b.split(b.Add(b.Gather(driven, time), product(h, r, *parameters[2:])), [size] * 4, axis=1)
         c = b.Add(b.Mul(opening(f, 2, c), c), b.Mul(opening(i, 0, c), b.Tanh(limited(g))))
         h = b.Mul(opening(o, 1, c), b.Tanh(c))
-        return [h, c, h]
+        if lengths is None:
+            return [h, c, h]
+        active = b.Unsqueeze(b.Less(time, lengths), axes=[1])
+        h = b.Where(active, h, 0)
+        return [h, c, b.Where(active, h, last[0]), b.Where(active, c, last[1]), h]
 
+    count = b.dim(x, 0)
+    if lengths is not None:
+        # What lies past the longest sequence has no part in the input's scale.
+        x = b.Slice(x, [0], b.Max(b.ReduceMax(lengths), [1]), [0])
     driven = product(x, w, *parameters[:2])
     if bias is not None:
         driven = b.Add(driven, b.Add(*b.split(bias, [4 * size] * 2)))
     shape = b.ints(b.dim(x, 1), size)
     states = [b.Expand(np.float32(0), shape) if state is None else state for state in (first_h, first_c)]
-    h, c, y = b.loop(scalar(b, b.dim(x, 0)), states, step)
-    return y, h, c
+    states += [] if lengths is None else [b.Expand(np.float32(0), shape)] * 2
+    *_, h, c, y = b.loop(scalar(b, b.dim(x, 0)), states, step)
+    return y if lengths is None else b.Pad(y, b.ints(0, 0, 0, b.Sub(count, b.dim(x, 0)), 0, 0)), h, c
