@@ -167,3 +167,10 @@ def test_bodies_keep_their_results_in_models_of_old_opsets(op, opset):
             results.append(on_ort(lowered(model), feeds))
         for got, expected in zip(*results, strict=True):
             np.testing.assert_array_equal(got, expected)
+
+
+def test_a_wrongly_declared_constant_does_not_stand_in_the_way():
+    text = """g (float[4] x) => (float[2, 2] y) <int64 shape> {
+        shape = Constant <value = int64[2] {2, 2}> ()  r = Reshape(x, shape)  y = acme.Scale(r)
+    }"""
+    assert on_ort(lowered(parse(text, acme=1)), {"x": np.float32([1, 2, 3, 4])})[0].tolist() == [[2, 4], [6, 8]]

@@ -27,11 +27,17 @@ def infer_shapes(model: ir.Model, registry: Registry) -> None:
 
 
 def forget_wrong_shapes(model: ir.Model, registry: Registry) -> list[ir.Value]:
-    """Forgets each shape declared for a custom node's output that the op's definition contradicts, and returns those.
+    """Forgets each shape of an inner value or a custom node's output that inference contradicts, and returns those.
 
-    Nothing has held an exporter to these shapes, and tf2onnx for one declares CropAndResize's in the wrong layout.
+    Nothing has held the exporter of a model with custom ops to its shapes. tf2onnx declares CropAndResize's in the
+    wrong layout, and onnxruntime-genai declares each Constant a scalar.
     """
-    outputs = (value for node in scopes.nodes(model.graph) if registry.find(model, node) for value in node.outputs)
+    outputs = (
+        value
+        for node in scopes.nodes(model.graph)
+        for value in node.outputs
+        if not value.is_graph_output() or registry.find(model, node)
+    )
     declared = {value: value.shape for value in outputs if value.shape is not None}
     if not declared:
         return []
