@@ -155,3 +155,36 @@ def test_norm_weights_act_as_rms_norms_before_the_op():
 def test_refusals_name_the_attribute(run, attributes):
     with pytest.raises(FormError, match=f"attribute {next(iter(attributes))}"):
         run(GQA, GQA.examples[0].inputs, HEADS | attributes)
+
+
+@pytest.mark.parametrize("phase", ["prompt", "step", "chunk"])
+@pytest.mark.parametrize("seed", range(20))
+def test_a_sliding_cache_matches_onnx_runtime(seed, phase):
+    draw = Draw([seed, len(phase), 1])
+    inputs, attributes = draw_case(draw, phase)
+    window, (batch, _, width), count = draw.size(1, 3), inputs["query"].shape, attributes["kv_num_heads"]
+    capacity, head = (
+        window + draw.size(0, 2),
+        width // (attributes["num_heads"] + (0 if "key" in inputs else 2 * count)),
+    )
+    inputs["past_key"], inputs["past_value"] = draw.floats(2, batch, count, capacity, head)
+    inputs["attention_bias"] = None
+    if phase == "prompt":
+        # With this cache ONNX Runtime takes no padded prompt.
+        inputs["seqlens_k"][:] = inputs["seqlens_k"][0]
+    attributes |= {"causal": 1, "local_window_size": window, "sliding_window_cache": 1}
+    got = check(GQA, ordered(**inputs), attributes, outputs=3, native=False, **draw.form())
+    expected = run_native(GQA, ordered(**inputs), attributes, outputs=3)
+    for row, tokens in enumerate(inputs["seqlens_k"] + 1):
+        np.testing.assert_allclose(got[0][row, :tokens], expected[0][row, :tokens], 1e-4, 1e-5)
+        while tokens > capacity:
+            tokens -= capacity - window + 1
+        for have, want in zip(got[1:], expected[1:], strict=True):
+            assert have.shape == want.shape
+            np.testing.assert_allclose(have[row, :, :tokens], want[row, :, :tokens], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("run", [run_body, run_numpy])
+def test_a_sliding_cache_that_is_shorter_than_its_window_fails(run):
+    with pytest.raises(Exception, match=r"shorter than the window|out of data bounds"):
+        run(GQA, GQA.examples[1].inputs, HEADS | {"local_window_size": 5, "sliding_window_cache": 1})

@@ -48,7 +48,10 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     dtype, rows = b.dtype(given.query), _Rows(b, given)
     query, key, value = _embedded(b, node, given, rows)
     news = [coding.encode(b, node, key, given.k_scale), coding.encode(b, node, value, given.v_scale)]
-    caches = _caches(b, node, rows, [given.past_key, given.past_value], news)
+    pasts = [given.past_key, given.past_value]
+    caches = presents = _caches(b, node, rows, pasts, news)
+    if node["sliding_window_cache"]:
+        presents = _caches(b, node, rows, pasts, news, latest=True)
     keys = coding.decode(b, node, b.Slice(caches[0], [0], rows.total, [2]), given.k_scale)
     values = coding.decode(b, node, b.Slice(caches[1], [0], rows.total, [2]), given.v_scale)
 
@@ -73,7 +76,7 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     if plain and (bias is not None or node["local_window_size"] > 0):
         output = b.Mul(output, b.ReduceMax(b.cast(seen, FLOAT), axes=[-1]))
     shown = b.cast(b.Where(seen, scores if node["qk_output"] == 1 else weights, 0.0), dtype) if node.wants(3) else None
-    return [b.cast(heads.merge_heads(b, output, node["num_heads"]), dtype), *caches, shown]
+    return [b.cast(heads.merge_heads(b, output, node["num_heads"]), dtype), *presents, shown]
 
 
 def _embedded(b: Body, node: Node, given: Inputs, rows: _Rows) -> list[ir.Value]:
@@ -109,15 +112,25 @@ def _positions(b: Body, given: Inputs, rows: _Rows) -> ir.Value:
     return stated if rows.prompt is None else b.Where(rows.prompt, b.Add(b.Gather(flat, [0]), rows.places), stated)
 
 
-def _caches(b: Body, node: Node, rows: _Rows, pasts: list[ir.Value | None], news: list[ir.Value]) -> list[ir.Value]:
-    """The caches with the new keys and values. Each slot is gathered from the past, the new ones or a row of zeros."""
+def _caches(
+    b: Body, node: Node, rows: _Rows, pasts: list[ir.Value | None], news: list[ir.Value], latest: bool = False
+) -> list[ir.Value]:
+    """The caches with the new keys and values. Each slot is gathered from the past, the new ones or a row of zeros.
+
+    They start at the first token. With `latest`, they are what a sliding cache holds after this step.
+    """
     count, length = node["kv_num_heads"], b.dim(news[0], 2)
     stored = b.ints(0) if pasts[0] is None else b.dim(pasts[0], 2)
-    slots = count_to(b, b.Max(stored, rows.total))
+    if latest:
+        slots = b.Add(_evicted(b, node, stored, rows.lengths), count_to(b, stored))
+    else:
+        slots = count_to(b, b.Max(stored, rows.total))
     kept = b.Where(b.Equal(length, [0]), rows.lengths, rows.starts)
     since, zeros = b.Sub(slots, kept), b.Add(stored, length)
     fresh = b.Where(b.Less(since, length if rows.added is None else rows.added), b.Add(stored, since), zeros)
-    sources = b.Unsqueeze(b.Where(b.Less(slots, kept), slots, fresh), axes=[1])
+    # A token that is gone lies outside every window, so any row may stand in for it.
+    old = b.Max(b.Sub(slots, _evicted(b, node, stored, kept)), 0) if node["sliding_window_cache"] else slots
+    sources = b.Unsqueeze(b.Where(b.Less(slots, kept), old, fresh), axes=[1])
     tables = b.Reshape(count_to(b, b.Mul(b.dim(news[0], 0), [count])), [-1, count, 1])
     indices = b.Add(b.Mul(tables, b.Add(zeros, [1])), sources)
     caches = []
@@ -127,6 +140,14 @@ def _caches(b: Body, node: Node, rows: _Rows, pasts: list[ir.Value | None], news
         joined = b.Concat(*([] if past is None else [past]), new, blank, axis=2)
         caches.append(b.Gather(b.Reshape(joined, b.ints(-1, head)), indices))
     return caches
+
+
+def _evicted(b: Body, node: Node, capacity: ir.Value, tokens: ir.Value) -> ir.Value:
+    """How many of so many tokens a sliding cache has let go."""
+    gap = b.Sub(capacity, node["local_window_size"] - 1)
+    # A cache that is shorter than the window makes this index fall outside, which stops the run.
+    gap = b.Gather(gap, b.cast(b.Less(gap, 1), INT64))
+    return b.Mul(b.Div(b.Max(b.Sub(tokens, node["local_window_size"]), 0), gap), gap)
 
 
 def _seen(b: Body, node: Node, rows: _Rows, plain: bool) -> ir.Value:

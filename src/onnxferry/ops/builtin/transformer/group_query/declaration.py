@@ -28,7 +28,10 @@ GROUP_QUERY_ATTENTION = Op(
     `local_window_size` counts the query's own position, as ONNX Runtime 1.32 does; early releases saw one key more.
 
     A quantized cache holds `round(x / scale)`: as int8, or with 8 added in the halves of a uint8, the low half first.
-    Queries see the new keys and values as they are stored. A float8 cache and `sliding_window_cache` are refused.
+    Queries see the new keys and values as they are stored. A float8 cache is refused.
+
+    With `sliding_window_cache` the cache keeps its capacity, which must hold the window. When it overflows, its
+    oldest `capacity - local_window_size + 1` rows go. The rows after the newest token are unspecified.
     """,
     inputs=[
         Input("query", "T", "(batch, sequence, heads * head), or queries, keys and values side by side."),
@@ -70,7 +73,7 @@ GROUP_QUERY_ATTENTION = Op(
         Attribute("qk_norm_epsilon", float, 1e-6, "The epsilon of both RMS norms."),
         Attribute("q_norm_epsilon", float, None, "Replaces it for the queries."),
         Attribute("k_norm_epsilon", float, None, "Replaces it for the keys."),
-        Attribute("sliding_window_cache", int, 0, "Must be 0."),
+        Attribute("sliding_window_cache", int, 0, "If 1, the cache holds only the latest tokens."),
         Attribute("k_quant_type", str, "NONE", "NONE, PER_TENSOR or PER_CHANNEL."),
         Attribute("v_quant_type", str, "NONE", "Must be the same."),
         Attribute("kv_cache_bit_width", int, 0, "8 or 4, for a quantized cache."),
@@ -120,8 +123,10 @@ def check_form(node: Node, given: Inputs[_T]) -> None:
         node.refuse("k_quant_type", "it must be NONE, PER_TENSOR or PER_CHANNEL, and the same as v_quant_type")
     if coding.is_quantized(node) and (given.k_scale is None or given.v_scale is None or given.past_key is None):
         node.refuse("k_quant_type", "it needs k_scale, v_scale and a past")
-    if node["sliding_window_cache"]:
-        node.refuse("sliding_window_cache", "it is not covered. Export the model with a cache of full length")
+    if node["sliding_window_cache"] and (given.past_key is None or node["local_window_size"] < 1):
+        node.refuse("sliding_window_cache", "it needs a past and a local_window_size")
+    if node["sliding_window_cache"] and (given.attention_bias is not None or node.wants(3)):
+        node.refuse("sliding_window_cache", "it is not covered together with attention_bias or output_qk")
     if node["kv_num_heads"] < 1 or node["num_heads"] % node["kv_num_heads"]:
         node.refuse("kv_num_heads", "it must divide num_heads")
     if node["local_window_size"] == 0:

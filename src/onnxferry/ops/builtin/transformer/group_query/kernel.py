@@ -28,11 +28,18 @@ def _kernel(node: Node, *inputs: Array) -> list[Array]:
     places = starts[:, None] + np.arange(length)
     query, key, value = _embedded(node, given, places, lengths, prompt)
     key, value = coding.encode_array(node, key, given.k_scale), coding.encode_array(node, value, given.v_scale)
-    caches = [_cache(given, *pair, starts, lengths) for pair in [(given.past_key, key), (given.past_value, value)]]
+    caches = [
+        _cache(node, given, *pair, starts, lengths) for pair in [(given.past_key, key), (given.past_value, value)]
+    ]
     keys, values = (
         coding.decode_array(node, cache[:, :, :total], scale).repeat(query.shape[1] // key.shape[1], axis=1)
         for cache, scale in zip(caches, [given.k_scale, given.v_scale], strict=True)
     )
+
+    if node["sliding_window_cache"] and given.past_key is not None:
+        capacity = given.past_key.shape[2]
+        slots = (_evicted(node, capacity, lengths)[:, None] + np.arange(capacity))[:, None, :, None]
+        caches = [np.take_along_axis(cache, slots, 2) for cache in caches]
 
     scores = heads.scaled_scores_array(node, wide(query), keys)
     if node["softcap"] > 0:
@@ -83,14 +90,24 @@ def _embedded(node: Node, given: Inputs, places: Array, lengths: Array, prompt: 
     return parts
 
 
-def _cache(given: Inputs, past: Array | None, new: Array, starts: Array, lengths: Array) -> Array:
+def _evicted(node: Node, capacity: int, tokens: Array) -> Array:
+    """How many of so many tokens a sliding cache has let go."""
+    if (gap := capacity - node["local_window_size"] + 1) < 1:
+        node.refuse("sliding_window_cache", f"a cache of {capacity} rows is shorter than the window")
+    return np.asarray(gap * np.ceil(np.maximum(tokens - capacity, 0) / gap), np.int64)
+
+
+def _cache(node: Node, given: Inputs, past: Array | None, new: Array, starts: Array, lengths: Array) -> Array:
     batch, count, length, head = new.shape
     capacity = max(given.total_sequence_length.item(), 0 if past is None else past.shape[2])
+    if node["sliding_window_cache"] and past is not None:
+        capacity += past.shape[2]
     cache = np.zeros((batch, count, capacity, head), new.dtype)
     for row in range(batch):
         kept = starts[row] if length else lengths[row]
         added = length if given.query_seqlens is None else given.query_seqlens[row]
         if past is not None:
-            cache[row, :, :kept] = past[row, :, :kept]
+            gone = _evicted(node, past.shape[2], kept) if node["sliding_window_cache"] else 0
+            cache[row, :, gone:kept] = past[row, :, : kept - gone]
         cache[row, :, kept : kept + added] = new[row, :, :added]
     return cache
