@@ -87,3 +87,10 @@ def test_a_failure_at_run_time_is_a_refusal(model, ferry, tmp_path):
     np.savez(tmp_path / "in.npz", x=np.zeros((2, 3), np.float32), i=np.array([0, 9]))
     outcome = ferry("run", model, "--inputs", tmp_path / "in.npz")
     assert (outcome.status, "ONNX Runtime cannot run the model" in outcome.err) == (1, True)
+
+
+def test_made_up_inputs_that_do_not_fit_each_other_get_advice(ferry, tmp_path):
+    text = "g (float[2, a] x, float[b, 2] w) => (float[2, 2] y) { y = MatMul(x, w) }"
+    path = saved(parse(text), tmp_path / "model.onnx")
+    assert "--dim NAME=SIZE" in ferry("run", path).err
+    assert ferry("run", path, "--dim", "b=3").status == 0

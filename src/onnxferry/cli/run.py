@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances
 from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output
 
 if TYPE_CHECKING:
@@ -56,7 +57,14 @@ def execute(options: argparse.Namespace) -> int:
     references = references_for(model, registry, feeds, options.expect, options.compare)
     if options.inputs is None and feeds:
         _print_values(f"Inputs, made up from seed {options.seed}:", feeds)
-    results = run_model(model, registry, feeds, options.runtime)
+    try:
+        results = run_model(model, registry, feeds, options.runtime)
+    except OnnxferryError as error:
+        if options.inputs or not feeds or "cannot run the model" not in str(error):
+            raise
+        raise OnnxferryError(
+            f"{error}\nThe made-up inputs may not fit each other. Size them with --dim NAME=SIZE, or give --inputs."
+        ) from error
     _print_values("Outputs:", results)
     if options.out:
         write_arrays(options.out, results, [*sources, *sources_of(model)])
