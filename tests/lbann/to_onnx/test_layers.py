@@ -197,3 +197,10 @@ def test_half_precision_scatter_runs(tmp_path):
 def test_double_precision_gru_warns_that_the_runtime_lacks_it(tmp_path, caplog):
     convert_layer(tmp_path, "datatype: DOUBLE gru { hidden_size: 2 }", normal(1, 3, 2), normal(1, 2), no_weights=True)
     assert "no double-precision GRU" in caplog.text
+
+
+@pytest.mark.parametrize(("k", "expected"), [(0, [0, 0, 0, 0]), (2, [1, 0, 0, 1]), (3, [1, 1, 1, 1])])
+def test_top_k_accuracy_takes_the_last_positive_label(k, expected, tmp_path):
+    labels = np.array([[1, 0, 0], [0, 0, 0], [0.7, 0, 0.3], [0.1, 0.2, -1]])
+    hits = apply_layer(tmp_path, f"top_k_categorical_accuracy {{ k: {k} }}", np.tile([3, 2, 1], (4, 1)), labels)
+    assert hits.ravel().tolist() == expected

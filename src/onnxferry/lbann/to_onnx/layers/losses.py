@@ -1,5 +1,6 @@
 """Losses and accuracies. Each gives a value for every sample; none reduces the batch."""
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.lbann.model import layer_messages as messages
@@ -53,9 +54,11 @@ def categorical_accuracy(c: LayerContext, params: Empty, prediction: ir.Value, t
 
 @converts("top_k_categorical_accuracy", **_PAIR)
 def top_k_accuracy(c: LayerContext, params: messages.TopK, prediction: ir.Value, truth: ir.Value) -> ir.Value:
-    if params.k < 1:
-        return c.for_each_sample(0.0, [1])
-    hits = c.Equal(top_k_indices(c, prediction, params.k), c.ArgMax(c.flat(truth), axis=1))
+    if not 1 <= params.k < c.size(prediction):
+        return c.for_each_sample(float(params.k >= 1), [1])
+    # The label is the last positive entry, not the largest. A sample that has none is a miss.
+    label = c.ReduceMax(c.Where(c.Greater(c.flat(truth), 0.0), c.positions(c.size(truth)), np.int64(-1)), axes=[1])
+    hits = c.Equal(top_k_indices(c, prediction, params.k), label)
     return c.shaped(c.ReduceMax(c.as_number(hits), axes=[1]), [1])
 
 
