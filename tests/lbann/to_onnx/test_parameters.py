@@ -143,3 +143,11 @@ def test_a_name_cannot_lead_out_of_the_weights_folder(tmp_path):
             "weights { name: '../outside' }",
             weights=inside,
         )
+
+
+@pytest.mark.parametrize("outputs", [["y"], ["e", "y"]])
+def test_an_embeddings_padding_is_cleared_for_all_that_share_it(outputs, tmp_path):
+    embedding = 'weights: "w" embedding { num_embeddings: 3 embedding_dim: 2 padding_idx { value: 1 } }'
+    tied = 'weights: "w" fully_connected { num_neurons: 3 transpose: true }'
+    parts = [layer("y", "x", tied), layer("e", "x", embedding), weights("w", [[1, 2, 3], [4, 5, 6]])]
+    assert result(convert(tmp_path, *parts, outputs=outputs)) == [[5, 0, 9]]

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.builder import Builder, Operand
@@ -156,7 +155,6 @@ class LayerContext(Builder):
         rows: Dims | None = None,
         column_major: bool = True,
         changes_without_optimizer: bool = False,
-        on_setup: Callable[[NDArray[Any]], None] | None = None,
     ) -> ir.Value:
         """The layer's next weights, as `<layer>_p<i>` of this shape. See Parameter for the arguments."""
         layer, index = self.layer, self.parameter_count
@@ -183,7 +181,6 @@ class LayerContext(Builder):
                 rows or tuple(shape),
                 column_major,
                 changes_without_optimizer,
-                on_setup,
             )
         )
         return self.cast(value, self.dtype)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.lbann.model.experiment_messages import ConstantInitializer, NumpyInitializer, ValueInitializer
+from onnxferry.lbann.model.layer_messages import Embedding
 from onnxferry.lbann.model.network import Dims, Layer, Network, Weights
 from onnxferry.lbann.weights import Matrix, Snapshot, constant_matrix, numpy_matrix, values_matrix
 
@@ -35,8 +35,6 @@ class Parameter:
     column_major: bool
     # Running statistics move in training even when they are frozen.
     changes_without_optimizer: bool
-    # What LBANN does to the matrix after its initializer has filled it.
-    on_setup: Callable[[NDArray[Any]], None] | None
 
     @property
     def height(self) -> int:
@@ -84,12 +82,21 @@ class WeightSource:
 
     def tensor(self, parameter: Parameter) -> ir.TensorProtocol:
         matrix, embedded = self._matrix(parameter)
-        if embedded and parameter.on_setup:
+        if embedded and (padding := self._padding_columns(parameter)):
             values = matrix.read(parameter.dtype)
-            parameter.on_setup(values)
+            values[:, padding] = 0
             matrix = values_matrix(values.ravel("F"), parameter.height, parameter.width)
         tensor = matrix.tensor(parameter.shape, parameter.dtype, column_major=parameter.column_major)
         return _Attributed(tensor, parameter.layer)
+
+    def _padding_columns(self, parameter: Parameter) -> list[int]:
+        """Embedding layers clear these after the initializer has run, and so for every layer that shares them."""
+        embeddings = (layer.params for layer in self._users[parameter.names[0]] if isinstance(layer.params, Embedding))
+        # LBANN compares the index with the embedding's width, not with their number.
+        limit = min(parameter.height, parameter.width)
+        return [
+            each.padding_idx for each in embeddings if each.padding_idx is not None and 0 <= each.padding_idx < limit
+        ]
 
     def _matrix(self, parameter: Parameter) -> tuple[Matrix, bool]:
         key = parameter.names[0], parameter.height, parameter.width

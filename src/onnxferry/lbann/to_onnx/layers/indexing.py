@@ -1,11 +1,9 @@
 """Layers that take indices. LBANN rounds an index down, and gives zeros for one out of range."""
 
 import math
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.to_onnx.context import LayerContext
@@ -16,14 +14,7 @@ from onnxferry.lbann.to_onnx.registry import converts
 @converts("dist_embedding", has_weights=True, compared=False)
 def embedding(c: LayerContext, params: messages.Embedding | messages.DistEmbedding, x: ir.Value) -> ir.Value:
     count, width = params.num_embeddings, params.embedding_dim
-    padding = params.padding_idx if isinstance(params, messages.Embedding) else None
-
-    def clear_padding(matrix: NDArray[Any]) -> None:
-        matrix[:, padding] = 0
-
-    # LBANN compares the index with the embedding's width, not with their number.
-    clears = padding is not None and 0 <= padding < min(width, count)
-    table = c.parameter("_weights", [count, width], rows=(width,), on_setup=clear_padding if clears else None)
+    table = c.parameter("_weights", [count, width], rows=(width,))
     index, valid = _indices(c, x, count)
     return c.shaped(c.Where(c.Unsqueeze(valid, [-1]), c.main("Gather", table, index), 0.0), [*c.dims(x), width])
 
