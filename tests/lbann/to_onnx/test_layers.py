@@ -204,3 +204,25 @@ def test_top_k_accuracy_takes_the_last_positive_label(k, expected, tmp_path):
     labels = np.array([[1, 0, 0], [0, 0, 0], [0.7, 0, 0.3], [0.1, 0.2, -1]])
     hits = apply_layer(tmp_path, f"top_k_categorical_accuracy {{ k: {k} }}", np.tile([3, 2, 1], (4, 1)), labels)
     assert hits.ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "parents", "release", "shape"),
+    [
+        ("sigmoid {}", "a", None, (1, 2, 3)),
+        ("clamp { max: 1 }", "a", None, (1, 2, 3)),
+        ("sort {}", "a", "0.105", (1, 2, 3)),
+        ("relu {}", "a", "0.99", (1, 2, 3)),
+        ("relu {}", "a", "0.100", (3, 2)),
+        ("channelwise_scale_bias {}", "a", "0.105", (3, 2)),
+        ("rotation {}", "a one", "0.105", (3, 2)),
+        ("cutout {}", "a one", "0.105", (3, 2)),
+    ],
+)
+def test_only_some_layers_take_a_hints_shape(body, parents, release, shape, tmp_path):
+    parts = [*map(sample_input, ["a", "b", "one"]), layer("y", parents, f'hint_layer: "b" {body}')]
+    inputs = {"a": [1, 2, 3], "b": [3, 2], "one": [1]}
+    path = write_model(tmp_path, *parts)
+    model = onnxferry.from_lbann(path, inputs=inputs, outputs=["y"], lbann_version=release, no_weights=True)
+    feeds = {each.name: normal(*(n if isinstance(n, int) else 1 for n in each.shape)) for each in model.graph.inputs}
+    assert run(model, feeds)["y_0"].shape == (1, *shape)

@@ -8,7 +8,7 @@ from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model import releases
 from onnxferry.lbann.model.limits import MAX_RANK
 from onnxferry.lbann.model.network import Layer
-from onnxferry.lbann.model.operator_messages import NotEqual
+from onnxferry.lbann.model.operator_messages import OPERATORS, NotEqual
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.model.schema import Message
 
@@ -25,6 +25,15 @@ def settle(layer: Layer, span: Span) -> None:
     """Settles one layer, whose children must be known."""
     if rule := _RULES.get(layer.kind):
         layer.params = rule(layer, layer.params, span)
+    if layer.hint is not None and _ignores_hints(layer, span):
+        layer.hint = None
+
+
+def _ignores_hints(layer: Layer, span: Span) -> bool:
+    """The old entry-wise layers kept their parent's shape. The operator layers that replaced them take a hint's."""
+    if layer.kind == "relu":
+        return span.is_after(releases.RELU_TAKES_HINTS) is False
+    return layer.kind in OPERATORS and not layer.is_operator
 
 
 def _input(layer: Layer, params: messages.Input, span: Span) -> Message:

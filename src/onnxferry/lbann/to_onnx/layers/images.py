@@ -20,13 +20,13 @@ def bilinear_resize(c: LayerContext, params: messages.BilinearResize, x: ir.Valu
     return c.reshape(c.shaped(y, resized), [*leading, params.height, params.width])
 
 
-@converts("rotation", parents=2)
+@converts("rotation", parents=2, hint="shape")
 def rotation(c: LayerContext, params: Empty, image: ir.Value, degrees: ir.Value) -> ir.Value:
     c.expect(len(c.dims(image)) == 3 and c.size(degrees) == 1, "an image [C, H, W] and one angle")
     return _sample(c, image, *_rotated(c, image, degrees))
 
 
-@converts("composite_image_transformation", parents=4)
+@converts("composite_image_transformation", parents=4, hint="shape")
 def composite_image_transformation(
     c: LayerContext, params: Empty, image: ir.Value, degrees: ir.Value, shear: ir.Value, shift: ir.Value
 ) -> ir.Value:

@@ -48,7 +48,12 @@ def discrete_random(c: LayerContext, params: messages.DiscreteRandom, x: ir.Valu
     return c.shaped(c.Expand(c.Reshape(value, [0, *[1] * len(dims)]), [1, *dims]), dims)
 
 
-@converts("cutout", parents=2, note="One random centre for the whole batch; the image's centre with `--mean-noise`.")
+@converts(
+    "cutout",
+    parents=2,
+    hint="shape",
+    note="One random centre for the whole batch; the image's centre with `--mean-noise`.",
+)
 def cutout(c: LayerContext, params: Empty, image: ir.Value, length: ir.Value) -> ir.Value:
     c.expect(len(c.dims(image)) == 3 and c.size(length) == 1, "an image [C, H, W] and one length")
     _, height, width = c.dims(image)

@@ -72,7 +72,7 @@ def arg_extreme(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
     return c.shaped(c.as_number(c.main("ArgMax" if c.layer.kind == "argmax" else "ArgMin", x, axis=1)), [1])
 
 
-@converts("sort", hint="shape")
+@converts("sort")
 def sort(c: LayerContext, params: messages.Sort, x: ir.Value) -> ir.Value:
     c.main_node = c.node("TopK", [c.flat(x), [c.size(x)]], {"axis": 1, "largest": int(params.descending)}, outputs=2)
     return c.reshape(c.shaped(c.main_node.outputs[0], [c.size(x)]), c.dims(x))
