@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxferry
-from tests.lbann.models import apply_layer, layer, operator, run, write_model
+from tests.lbann.models import apply_layer, convert_layer, layer, operator, run, write_model
 
 NOISES = [
     ('gaussian { mean: 3 stdev: 2 neuron_dims: "4" }', 3),
@@ -45,3 +45,10 @@ def test_not_equal_is_inverted_on_a_gpu_up_to_0_99(release, device, expected, tm
 def test_the_not_equal_operator_was_never_inverted(tmp_path):
     x, y = np.array([[1, 2]]), np.array([[1, 3]])
     assert apply_layer(tmp_path, operator("NotEqual"), x, y, lbann_version="0.99").tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(("release", "size"), [("0.99", 5), ("0.100", 2)])
+def test_the_readers_size_replaces_num_neurons_up_to_0_99(release, size, tmp_path):
+    body = "num_neurons_from_data_reader: true fully_connected { num_neurons: 2 }"
+    model = convert_layer(tmp_path, body, np.ones((1, 5)), lbann_version=release, no_weights=True)
+    assert model.graph.outputs[0].shape[1] == size

@@ -58,6 +58,12 @@ def _input(layer: Layer, params: messages.Input, span: Span) -> Message:
     return params.replace(output_fields=("samples", _TARGET_FIELDS[mode]))
 
 
+def _fully_connected(layer: Layer, params: messages.FullyConnected, span: Span) -> Message:
+    if params.num_neurons and span.is_after(releases.FULLY_CONNECTED_IGNORES_READER):
+        layer.sized_by_reader = False
+    return params
+
+
 def _convolution(layer: Layer, params: messages.Convolution, span: Span) -> Message:
     old_fields = [name for name in params.given() if name in messages.OldConvolution.FIELDS]
     if not old_fields:
@@ -190,6 +196,7 @@ def _dimension_count(layer: Layer, count: int) -> int:
 
 _RULES: dict[str, Callable[[Layer, Any, Span], Message]] = {
     "input": _input,
+    "fully_connected": _fully_connected,
     "convolution": _convolution,
     "deconvolution": _convolution,
     "pooling": _pooling,

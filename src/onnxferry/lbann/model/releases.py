@@ -29,6 +29,7 @@ RELEASES = {
 # The day on which each meaning changed on LBANN's main line.
 BATCH_NORM_EPSILON_DEFAULT = date(2019, 1, 17)
 TRANSFORMS = date(2019, 6, 12)
+FULLY_CONNECTED_IGNORES_READER = date(2019, 9, 20)
 GPU_NOT_EQUAL_CORRECTED = date(2019, 10, 1)
 NOISE_AT_INFERENCE = date(2020, 2, 6)
 RELU_TAKES_HINTS = date(2020, 4, 15)
