@@ -143,6 +143,15 @@ class TestInPlace:
         assert self.second_reader(tmp_path, None, layer("c", "a", "identity {}")) == "intact"
         assert self.second_reader(tmp_path, f'data_layout: "model_parallel" {operator("Negative")}') == "intact"
 
+    @pytest.mark.parametrize(("release", "expected"), [("0.104", 2), ("0.105", -2)])
+    def test_up_to_0_104_a_fan_out_copies_other_types(self, release, expected, tmp_path):
+        bodies = [("p", "x", "elu {}"), ("a", "p", operator("Negative")), ("b", "p", "identity {}")]
+        parts = [layer(name, parent, f"datatype: DOUBLE {body}") for name, parent, body in bodies]
+        parts[-1] += layer("c", "b", "datatype: DOUBLE sum {}")
+        path = write_model(tmp_path, sample_input(), *parts)
+        model = onnxferry.from_lbann(path, inputs={"x": [1]}, outputs=["c"], device="cpu", lbann_version=release)
+        assert run(model, {"x_0": np.float32([[2]])})["c_0"] == expected
+
     def test_a_partly_overwritten_input_is_refused(self, tmp_path):
         parallel = 'data_layout: "model_parallel"'
         parts = [

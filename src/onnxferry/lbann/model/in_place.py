@@ -130,7 +130,9 @@ def _steps(network: Network) -> list[_Step]:
         step.children = [by_name[name] for name in step.layer.children]
 
     def append_after(parent: _Step, kind: str) -> _Step:
-        steps.append(_Step(len(steps), parent.layer, kind, inserted=True, parents=[parent]))
+        # A split of another type than its neighbours makes LBANN copy.
+        layer = parent.layer if network.splits_keep_type else replace(parent.layer, dtype=None)
+        steps.append(_Step(len(steps), layer, kind, inserted=True, parents=[parent]))
         parent.children.append(steps[-1])
         return steps[-1]
 

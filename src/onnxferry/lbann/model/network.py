@@ -92,3 +92,5 @@ class Network:
     cpu_only: bool
     # Whether LBANN ran layers in place; None if the release is unknown.
     runs_in_place: bool | None
+    # Whether the split that LBANN inserts after a layer with several children has its type, or else the default.
+    splits_keep_type: bool = True
