@@ -151,3 +151,19 @@ def test_an_embeddings_padding_is_cleared_for_all_that_share_it(outputs, tmp_pat
     tied = 'weights: "w" fully_connected { num_neurons: 3 transpose: true }'
     parts = [layer("y", "x", tied), layer("e", "x", embedding), weights("w", [[1, 2, 3], [4, 5, 6]])]
     assert result(convert(tmp_path, *parts, outputs=outputs)) == [[5, 0, 9]]
+
+
+@pytest.mark.parametrize("name", ["replace_weights", "set_weights_value", "perturb_weights", "alternate_updates"])
+def test_callbacks_change_frozen_values_too(name, tmp_path):
+    parts = [f"callback {{ {name} {{ a: 1 }} }}", layer("y", "x", f"freeze: true {FC}"), weights("w", np.eye(2))]
+    assert result(convert(tmp_path, *parts)) == [[1, 1]]
+    with pytest.raises(OnnxferryError, match=f"only a starting point, because the {name} callback"):
+        convert(tmp_path, "num_epochs: 1\n", *parts)
+
+
+def test_a_switch_that_a_callback_turns_is_said(tmp_path, caplog):
+    parts = ["num_epochs: 1\n", layer("y", "x", "identity_zero {}")]
+    convert(tmp_path, *parts)
+    assert not caplog.text
+    assert result(convert(tmp_path, *parts, 'callback { alternate_updates { layers_1: "y" } }')) == [[1, 1]]
+    assert "layer 'y': assumed that it gives its input" in caplog.text

@@ -71,7 +71,13 @@ class Metric(Message, lenient=True):
 
 
 class Callback(Message, lenient=True):
+    """Those that change weights, or which layers are frozen."""
+
+    replace_weights: Ignored | None = wire(31)
     load_model: Ignored | None = wire(46)
+    set_weights_value: Ignored | None = wire(47)
+    perturb_weights: Ignored | None = wire(52)
+    alternate_updates: Ignored | None = wire(54)
 
 
 class ModelMessage(Message, lenient=True):

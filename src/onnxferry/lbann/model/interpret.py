@@ -47,6 +47,11 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         _pair(layer, layers)
     topology.assign_tensors(layers)
     algorithm = experiment.trainer and experiment.trainer.training_algorithm
+    trains = max(model.num_epochs, model.num_batches, model.super_steps) > 0 or algorithm is not None
+    # Only load_model acts without training.
+    callbacks = [name for each in model.callback for name in each.given() if trains or name == "load_model"]
+    if "alternate_updates" in callbacks:
+        _note_switches(layers)
     return Network(
         name=model.name if model.name.isprintable() else "",
         place=model.place,
@@ -54,8 +59,8 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         order=topology.execution_order(layers),
         weights=weights,
         terms=_terms(model, layers),
-        trains=max(model.num_epochs, model.num_batches, model.super_steps) > 0 or algorithm is not None,
-        loads_weights=any(callback.load_model is not None for callback in model.callback),
+        trains=trains,
+        weights_callback=next(iter(callbacks), None),
         cpu_only=model.disable_cuda,
         runs_in_place=False if experiment.states_no_in_place else span.is_after(releases.IN_PLACE_LAYERS),
         splits_keep_type=span.is_after(releases.SPLITS_KEEP_TYPE) is not False,
@@ -186,6 +191,16 @@ def _pair(layer: Layer, layers: dict[str, Layer]) -> None:
         candidates = [layers[layer.hint], *layers.values()] if layer.hint else layers.values()
         users = (other for other in candidates if layer.weights[0] in other.weights and other.kind != layer.kind)
         layer.hint = next((user.name for user in users), None)
+
+
+def _note_switches(layers: dict[str, Layer]) -> None:
+    for layer in layers.values():
+        if layer.kind == "identity_zero":
+            now, other = ("zeros", "remove") if layer.frozen else ("its input", "add")
+            layer.assumption = (
+                f"assumed that it gives {now}. An alternate_updates callback can switch it between its input and "
+                f"zeros, and the last training step decides. For the other result, {other} `freeze: true`"
+            )
 
 
 def _terms(model: ModelMessage, layers: dict[str, Layer]) -> list[str]:

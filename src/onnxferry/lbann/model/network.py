@@ -88,7 +88,8 @@ class Network:
     # The layer that each term of the objective function, and each metric, reads.
     terms: list[str]
     trains: bool
-    loads_weights: bool
+    # A callback that can change weights, frozen or not.
+    weights_callback: str | None
     cpu_only: bool
     # Whether LBANN ran layers in place; None if the release is unknown.
     runs_in_place: bool | None

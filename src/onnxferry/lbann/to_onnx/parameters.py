@@ -123,8 +123,8 @@ class WeightSource:
         return self._embedded(declared, parameter.height, parameter.width), True
 
     def _why_not_final(self, parameter: Parameter, weights: Weights) -> str | None:
-        if self._network.loads_weights:
-            return "a load_model callback replaces them"
+        if callback := self._network.weights_callback:
+            return f"the {callback} callback can change them"
         fixed = not weights.has_optimizer or all(layer.frozen for layer in self._users[weights.name])
         if self._network.trains and (parameter.changes_without_optimizer or not fixed):
             return "the model trains them"
