@@ -167,3 +167,9 @@ def test_a_switch_that_a_callback_turns_is_said(tmp_path, caplog):
     assert not caplog.text
     assert result(convert(tmp_path, *parts, 'callback { alternate_updates { layers_1: "y" } }')) == [[1, 1]]
     assert "layer 'y': assumed that it gives its input" in caplog.text
+
+
+@pytest.mark.parametrize(("snapshot", "is_said"), [(0, True), ("training_begin", True), (4, False), (None, False)])
+def test_untrained_weights_are_said(snapshot, is_said, caplog):
+    onnxferry.from_lbann(DIGITS, snapshot=snapshot)
+    assert ("which is untrained" in caplog.text) == is_said

@@ -33,6 +33,8 @@ def choose_snapshot(
     _require_one_owner(candidates)
     _require_one_run(candidates)
     chosen = _latest(candidates)
+    if not chosen.trained:
+        logger.warning("Using %s, which is untrained: it was written before training began.", chosen.label)
     if snapshot is None:
         _warn_if_written_earlier(chosen, candidates)
     return chosen
