@@ -5,7 +5,7 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from tests.lbann.models import layer, normal, operator, sample_input, write_model
+from tests.lbann.models import layer, normal, operator, run, sample_input, write_model
 from tests.lbann.recordings import RECORDINGS
 
 
@@ -43,6 +43,14 @@ def test_one_wrong_batch_is_enough(change, tmp_path, ferry):
     np.save(file, change(np.load(file)))
     outcome = ferry(*command(RECORDINGS["verify-npy"], tmp_path, "cpu", dumps))
     assert (outcome.status, "layer 'fc'" in outcome.err, "--device" in outcome.err.splitlines()[-1]) == (1, True, False)
+
+
+def test_mean_noise_is_no_difference(tmp_path):
+    parts = [sample_input(), layer("noise", "", "gaussian { neuron_dims: 3 }"), layer("y", "x noise", operator("Add"))]
+    path, x, noise = write_model(tmp_path, *parts), normal(2, 3), normal(2, 3, seed=1)
+    dumps = write_dumps(tmp_path, x=x, noise=noise, y=x + noise)
+    model = onnxferry.from_lbann(path, inputs={"x": [3]}, mean_noise=True, verify=dumps)
+    np.testing.assert_array_equal(run(model, {"x_0": x})["y_0"], x)
 
 
 def test_dumped_noise_is_fed_in(tmp_path):

@@ -61,6 +61,9 @@ class Verification:
 
 
 def verify(converter: Converter, dumps: Dumps, tolerance: float | None = None) -> Verification:
+    if converter.settings.mean_noise:
+        # LBANN drew its noise, so only the layers around it can be proved.
+        converter = converter.varied(mean_noise=False)
     results, samples = _compare(converter, dumps, tolerance)
     compared = {result.tensor for result in results}
     if unproven := [tensor for tensor in converter.outputs if tensor not in compared]:
