@@ -85,3 +85,11 @@ def test_a_run_without_in_place_layers_is_recognized(tmp_path):
     dumps = write_dumps(tmp_path, x=x, b=np.float32([[1, 1]]))
     with pytest.raises(OnnxferryError, match="With --no-inplace, every layer agrees"):
         onnxferry.from_lbann(path, inputs={"x": [2]}, lbann_version="0.105", verify=dumps)
+
+
+def test_dumps_that_were_copied_out_of_their_folders(tmp_path, ferry):
+    recording = RECORDINGS["verify-npy"]
+    dumps = shutil.copytree(recording.folder / "dumps/trainer0/model0", tmp_path / "copied")
+    outcome = ferry(*command(recording, tmp_path, "cpu", dumps))
+    assert outcome.status == 0
+    assert "the weights are named for trainer 'trainer0' and model 'model0'" in outcome.err

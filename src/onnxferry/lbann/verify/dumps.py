@@ -145,6 +145,10 @@ def _choose_owner(path: Path, owners: list[_Owner], trainer: str | None, model: 
         return matching[0]
     if not matching:
         wanted = " and ".join(f"{what} {name!r}" for what, name in [("trainer", trainer), ("model", model)] if name)
+        if len(owners) == 1:
+            # Owners are named by folders, which change when files are copied. The comparison shows a wrong one.
+            logger.warning(f"{path}: the weights are named for {wanted}, and the only dumps for {owners[0]}.")
+            return owners[0]
         raise OnnxferryError(f"{path}: there are no dumps of {wanted}, only of {_names(owners)}.")
     flags = []
     if len({owner.trainer for owner in matching} - {None}) > 1:
