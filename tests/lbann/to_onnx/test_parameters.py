@@ -173,3 +173,10 @@ def test_a_switch_that_a_callback_turns_is_said(tmp_path, caplog):
 def test_untrained_weights_are_said(snapshot, is_said, caplog):
     onnxferry.from_lbann(DIGITS, snapshot=snapshot)
     assert ("which is untrained" in caplog.text) == is_said
+
+
+@pytest.mark.parametrize("name", ["conv1_kernel.bin", "inputs.npz", "digits.onnx"])
+def test_another_kind_of_file_is_not_called_a_damaged_protobin(name, tmp_path):
+    onnxferry.save(onnxferry.from_lbann(DIGITS), tmp_path / "digits.onnx")
+    with pytest.raises(OnnxferryError, match="does not look like an LBANN model file"):
+        onnxferry.from_lbann(next(DIGITS.rglob(name), tmp_path / name))

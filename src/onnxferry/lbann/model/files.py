@@ -77,7 +77,7 @@ def read_experiment(path: Path) -> Experiment:
         raise OnnxferryError(f"{path}: the file is compressed. Unpack it with gunzip.")
     encoding = _wide_encoding(data)
     if encoding is None and (".protobin" in path.suffixes or _CONTROL_BYTES.search(data.partition(b"#")[0][:4096])):
-        return parse_binary(data, Experiment, str(path))
+        return _binary_experiment(data, path)
     text = data.decode(encoding, "replace") if encoding else data.decode("utf-8-sig", "surrogateescape")
     del data
     if "\r" in text:
@@ -89,6 +89,18 @@ def read_experiment(path: Path) -> Experiment:
         experiment.stated_release = stated[1]
         experiment.states_no_in_place = "--no_inplace" in text[: stated.start()]
     return experiment
+
+
+def _binary_experiment(data: bytes, path: Path) -> Experiment:
+    try:
+        return parse_binary(data, Experiment, str(path))
+    except OnnxferryError as error:
+        if "protobin" in path.name:
+            raise
+        raise OnnxferryError(
+            f"{path}: this does not look like an LBANN model file (.prototext or .protobin). It holds bytes that are "
+            f"not text, and read as a protobin, {str(error).removeprefix(f'{path}: ')}"
+        ) from error
 
 
 def _wide_encoding(data: bytes) -> str | None:
