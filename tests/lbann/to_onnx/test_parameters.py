@@ -1,6 +1,8 @@
 """Where weights come from, and that none are made up."""
 
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -180,3 +182,9 @@ def test_another_kind_of_file_is_not_called_a_damaged_protobin(name, tmp_path):
     onnxferry.save(onnxferry.from_lbann(DIGITS), tmp_path / "digits.onnx")
     with pytest.raises(OnnxferryError, match="does not look like an LBANN model file"):
         onnxferry.from_lbann(next(DIGITS.rglob(name), tmp_path / name))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_weights_folder_whose_name_is_not_utf_8(tmp_path):
+    folder = dump(tmp_path, {"w": np.eye(2)}, owner=("trainer0", os.fsdecode(b"mod\xe8le")))
+    assert result(convert(tmp_path, layer("y", "x", FC), 'weights { name: "w" }', weights=folder)) == [[1, 1]]

@@ -73,7 +73,8 @@ class WeightSource:
         embedded = {embedded for _, embedded in self._matrices.values()}
         origins = [self._snapshot.label] if False in embedded and isinstance(self._snapshot, Snapshot) else []
         origins += ["the model file's initializers"] if True in embedded else []
-        return " and ".join(origins) or "none needed"
+        # It goes into the model, which cannot hold a folder's name that is not UTF-8.
+        return " and ".join(origins).encode(errors="replace").decode() or "none needed"
 
     def stored_dtype(self, parameter: Parameter) -> np.dtype[Any] | None:
         """The type in which LBANN wrote these weights, if a snapshot tells."""
