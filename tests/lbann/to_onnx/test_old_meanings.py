@@ -52,3 +52,19 @@ def test_the_readers_size_replaces_num_neurons_up_to_0_99(release, size, tmp_pat
     body = "num_neurons_from_data_reader: true fully_connected { num_neurons: 2 }"
     model = convert_layer(tmp_path, body, np.ones((1, 5)), lbann_version=release, no_weights=True)
     assert model.graph.outputs[0].shape[1] == size
+
+
+@pytest.mark.parametrize("reader", ["", 'data_reader { reader { name: "mnist" role: "train" } }'])
+def test_a_refusal_that_may_come_from_the_assumed_labels_says_so(reader, tmp_path, caplog):
+    parts = [
+        layer("x", "", "input {}"),
+        layer("a", "x", "relu {}"),
+        layer("b", "x", "elu {}"),
+        'layer { name: "y" parents: "a b" sum {} }',
+    ]
+    path = write_model(tmp_path, *parts, around=reader)
+    with pytest.raises(onnxferry.OnnxferryError, match=r"shape mismatch|labels is unknown"):
+        onnxferry.from_lbann(path, inputs={"x": [3]})
+    assert "add --lbann-version 0.102" in caplog.text
+    model = onnxferry.from_lbann(path, inputs={"x": [3]}, lbann_version="0.102")
+    assert run(model, {"x_0": np.float32([[1, 2, 3]])})["y_0"].tolist() == [[2, 4, 6]]

@@ -113,6 +113,8 @@ class Converter:
         return Conversion(model, kept, len(network.layers) - kept, sum(sizes.values()), weights, input_notes, as_inputs)
 
     def _refuse_failures(self, translation: Translation) -> None:
+        for layer in self._doubted_inputs(translation):
+            logger.warning(f"{_names([layer])}: {layer.assumption}.")
         for tensor in self.outputs:
             translation.value(tensor)
         for error in translation.failures.values():
@@ -120,6 +122,18 @@ class Converter:
             if isinstance(error, ShapeError) and not self.settings.outputs:
                 flags = " ".join(f"--output {name}" for name in dict.fromkeys(t.layer for t in self.outputs[:8]))
                 raise OnnxferryError(f"{error} To convert the predictions without this layer, add {flags}")
+
+    def _doubted_inputs(self, translation: Translation) -> list[Layer]:
+        """The input layers whose second output, which is only assumed to be the labels, may be why an output fails."""
+        failed = [tensor for tensor in self.outputs if tensor in translation.failures]
+        if not failed:
+            return []
+        read = {tensor for name in needed_layers(self.network, failed) for tensor in self.network.layers[name].inputs}
+        return [
+            layer
+            for layer in self.network.order
+            if layer.kind == "input" and layer.assumption and Tensor(layer.name, 1) in read
+        ]
 
     def _was_built_for_doubles(self, assembly: Assembly) -> bool:
         if self.weights is None or self._default_dtype == _DOUBLE:
