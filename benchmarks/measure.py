@@ -1,5 +1,7 @@
 """Times whole processes and prints the results as a Markdown table. Linux and macOS."""
 
+import compileall
+import importlib.util
 import os
 import subprocess
 import sys
@@ -36,6 +38,8 @@ class Measurement:
 
 def measure(command: Command, *, repeats: int = 3, before: Callable[[], object] | None = None) -> Measurement:
     """The best wall time and the worst peak memory of `repeats` runs. `before` runs ahead of each, untimed."""
+    # pip compiles what it installs, but not a checkout.
+    compileall.compile_dir(Path(importlib.util.find_spec("onnxferry").origin).parent, quiet=1)
     runs = []
     for _ in range(repeats):
         if before:

@@ -76,7 +76,7 @@ def check_output_folder(path: Path, owned: Callable[[Path], bool], inputs: Itera
             raise OnnxferryError(f"{path}: the output would replace the current folder. Name a new folder.")
         if any(folder.iterdir()) and not owned(folder):
             raise OnnxferryError(
-                f"{path}: this folder holds files that an earlier conversion did not write, and they would be lost. "
+                f"{path}: this folder holds other files, which would be lost. "
                 "Name a new folder, or move them away first."
             )
     except OSError as error:

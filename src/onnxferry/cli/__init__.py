@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from onnxferry.cli import adapt, from_lbann, ops, run, terminal
+from onnxferry.cli.startup import import_onnx_ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
@@ -55,6 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
         with terminal.attached(), _termination_as_interrupt():
+            import_onnx_ir()
             status: int = options.execute(options)
             sys.stdout.flush()
             return status
