@@ -93,3 +93,13 @@ def test_dumps_that_were_copied_out_of_their_folders(tmp_path, ferry):
     outcome = ferry(*command(recording, tmp_path, "cpu", dumps))
     assert outcome.status == 0
     assert "the weights are named for trainer 'trainer0' and model 'model0'" in outcome.err
+
+
+def test_rounded_text_dumps_are_named_as_a_cause(tmp_path):
+    path = write_model(tmp_path, sample_input(), layer("y", "x", operator("Floor")))
+    folder = write_dumps(tmp_path) / "trainer0/model0"
+    # LBANN had 0.9999999.
+    for name, text in (("x", "1\n"), ("y", "0\n")):
+        (folder / f"sgd.testing.epoch.0.step.0_{name}_output0.csv").write_text(text)
+    with pytest.raises(OnnxferryError, match=r"keep 6 digits.*dump as npy"):
+        onnxferry.from_lbann(path, inputs={"x": [1]}, verify=tmp_path / "dumps")

@@ -78,10 +78,13 @@ def _explain(first: LayerResult, converter: Converter, dumps: Dumps, tolerance: 
     remedies = {f"With --device {other}": converter.varied(device=other)}
     if converter.network is not converter.run.network:
         remedies["With --no-inplace"] = converter.varied(no_inplace=True)
+    digits = dumps.batches[0].digits(*first.tensor)
+    rounding = f" Text dumps keep {digits} digits, which can tip a layer that rounds or compares: dump as npy."
+    rounding = rounding if digits else ""
     advice = next(
         (f"{remedy}, every layer agrees." for remedy, varied in remedies.items() if _agrees(varied, dumps, tolerance)),
         "Check that the weights are the ones that LBANN had when it wrote the dumps (--snapshot), and the release "
-        "(--lbann-version). If a GPU computed with fewer digits, raise --tolerance.",
+        "(--lbann-version). If a GPU computed with fewer digits, raise --tolerance." + rounding,
     )
     return (
         f"{first.layer}: the first layer that differs from LBANN's dump, by up to {first.largest_error:.3g} "
