@@ -1,6 +1,8 @@
 """Where weights come from, and that none are made up."""
 
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -143,3 +145,46 @@ def test_a_name_cannot_lead_out_of_the_weights_folder(tmp_path):
             "weights { name: '../outside' }",
             weights=inside,
         )
+
+
+@pytest.mark.parametrize("outputs", [["y"], ["e", "y"]])
+def test_an_embeddings_padding_is_cleared_for_all_that_share_it(outputs, tmp_path):
+    embedding = 'weights: "w" embedding { num_embeddings: 3 embedding_dim: 2 padding_idx { value: 1 } }'
+    tied = 'weights: "w" fully_connected { num_neurons: 3 transpose: true }'
+    parts = [layer("y", "x", tied), layer("e", "x", embedding), weights("w", [[1, 2, 3], [4, 5, 6]])]
+    assert result(convert(tmp_path, *parts, outputs=outputs)) == [[5, 0, 9]]
+
+
+@pytest.mark.parametrize("name", ["replace_weights", "set_weights_value", "perturb_weights", "alternate_updates"])
+def test_callbacks_change_frozen_values_too(name, tmp_path):
+    parts = [f"callback {{ {name} {{ a: 1 }} }}", layer("y", "x", f"freeze: true {FC}"), weights("w", np.eye(2))]
+    assert result(convert(tmp_path, *parts)) == [[1, 1]]
+    with pytest.raises(OnnxferryError, match=f"only a starting point, because the {name} callback"):
+        convert(tmp_path, "num_epochs: 1\n", *parts)
+
+
+def test_a_switch_that_a_callback_turns_is_said(tmp_path, caplog):
+    parts = ["num_epochs: 1\n", layer("y", "x", "identity_zero {}")]
+    convert(tmp_path, *parts)
+    assert not caplog.text
+    assert result(convert(tmp_path, *parts, 'callback { alternate_updates { layers_1: "y" } }')) == [[1, 1]]
+    assert "layer 'y': assumed that it gives its input" in caplog.text
+
+
+@pytest.mark.parametrize(("snapshot", "is_said"), [(0, True), ("training_begin", True), (4, False), (None, False)])
+def test_untrained_weights_are_said(snapshot, is_said, caplog):
+    onnxferry.from_lbann(DIGITS, snapshot=snapshot)
+    assert ("which is untrained" in caplog.text) == is_said
+
+
+@pytest.mark.parametrize("name", ["conv1_kernel.bin", "inputs.npz", "digits.onnx"])
+def test_another_kind_of_file_is_not_called_a_damaged_protobin(name, tmp_path):
+    onnxferry.save(onnxferry.from_lbann(DIGITS), tmp_path / "digits.onnx")
+    with pytest.raises(OnnxferryError, match="does not look like an LBANN model file"):
+        onnxferry.from_lbann(next(DIGITS.rglob(name), tmp_path / name))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_weights_folder_whose_name_is_not_utf_8(tmp_path):
+    folder = dump(tmp_path, {"w": np.eye(2)}, owner=("trainer0", os.fsdecode(b"mod\xe8le")))
+    assert result(convert(tmp_path, layer("y", "x", FC), 'weights { name: "w" }', weights=folder)) == [[1, 1]]
