@@ -174,3 +174,9 @@ def test_a_wrongly_declared_constant_does_not_stand_in_the_way():
         shape = Constant <value = int64[2] {2, 2}> ()  r = Reshape(x, shape)  y = acme.Scale(r)
     }"""
     assert on_ort(lowered(parse(text, acme=1)), {"x": np.float32([1, 2, 3, 4])})[0].tolist() == [[2, 4], [6, 8]]
+
+
+def test_a_cast_that_does_not_suit_its_old_opset_is_refused():
+    model = parse("g (int64[3] x) => (float[3] y) { a = Cast <to = 1> (x)  y = acme.Scale(a) }", 5, acme=1)
+    with pytest.raises(OnnxferryError, match="must be the name of a type"):
+        lowered(model)

@@ -135,7 +135,9 @@ def _reshape(u: Upgrade) -> None:
 
 @_at(6, "Cast")
 def _cast(u: Upgrade) -> None:
-    u.set(to=int(ir.DataType[u.take("to").upper()]))
+    if (name := str(u.take("to")).upper()) not in ir.DataType.__members__:
+        raise UpgradeError("before opset 6, its attribute `to` must be the name of a type.")
+    u.set(to=int(ir.DataType[name]))
 
 
 @_at(6, "Selu")
