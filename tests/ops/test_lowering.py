@@ -180,3 +180,9 @@ def test_a_cast_that_does_not_suit_its_old_opset_is_refused():
     model = parse("g (int64[3] x) => (float[3] y) { a = Cast <to = 1> (x)  y = acme.Scale(a) }", 5, acme=1)
     with pytest.raises(OnnxferryError, match="must be the name of a type"):
         lowered(model)
+
+
+def test_the_nodes_after_a_refused_one_are_not_blamed():
+    text = "g (float[3] x) => (float[3] y) { a = acme.Scale <bye = 1.0> (x)  y = com.microsoft.Gelu(a) }"
+    with pytest.raises(OnnxferryError, match="at 1 node:\n  acme::Scale"):
+        lowered(parse(text, acme=1, com_microsoft=1))

@@ -42,7 +42,7 @@ class Refusal:
     path: str
     #: None if the op has no definition.
     reason: str | None
-    #: Whether only an input's type or rank is lacking, as it is after an op with no definition.
+    #: Whether only an input's type or rank is lacking, as it is after a node that is refused.
     uninformed: bool = False
 
 
@@ -159,7 +159,7 @@ def original_path(node: ir.Node) -> str:
 
 def describe_refusals(model: ir.Model, registry: Registry, refusals: Sequence[Refusal]) -> str:
     """One message for them all: a line for each op and cause, with the count and the paths."""
-    if any(refusal.reason is None for refusal in refusals):
+    if not all(refusal.uninformed for refusal in refusals):
         refusals = [refusal for refusal in refusals if not refusal.uninformed]
     groups: Mapping[tuple[str, str | None], list[str]] = defaultdict(list)
     for refusal in refusals:
