@@ -179,7 +179,7 @@ def test_mutated_models_get_findings_and_never_a_crash():
 
 def test_the_command_prints_each_fault_once_and_a_table(ferry, tmp_path):
     model = saved(graph("[n] y = Where(x, x, x)", "bool[2] x", "bool[2] y"), tmp_path / "é model.onnx")
-    outcome = ferry("check", model, *"--target onnx --target ort-cpu --target tensorrt".split())
+    outcome = ferry("check", model, *["--target", "onnx", "--target", "ort-cpu", "--target", "tensorrt"])
     assert outcome.status == 1
     assert "error [no-kernel] at n (ort-cpu)\n  ONNX Runtime has no Where for bool." in outcome.out
     rows = [line.split()[:3] for line in outcome.out.splitlines()[-3:]]

@@ -184,7 +184,7 @@ CASES = {
     "lost-precision": Case(lambda bad: graph(RELU, *DOUBLES * bad), "n", "warning", "tensorrt"),
     "cpu-fallback": Case(either("[n] y = Acos(x)", "y = Cos(x)"), "n", "note", "ort-cuda"),
     "unconverted": Case(
-        either("[n] y = Softsign(x)", RELU), "n", target="lbann", repairable=True, fixture="fake_converter"
+        either("[n] y = Softsign(x)", RELU, opset=18), "n", target="lbann", repairable=True, fixture="fake_converter"
     ),
     "onnx-checker": Case(
         lambda bad: graph(

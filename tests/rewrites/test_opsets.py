@@ -62,6 +62,13 @@ def test_a_node_whose_meaning_would_change_is_refused(nodes, kind, cause):
         onnxferry.adapt(graph(nodes, f"{kind}[1, 1, 2, 2] x", f"{kind}[1, 1, 2, 2] y", opset=28), "tensorrt")
 
 
+def test_a_tanh_gelu_stays_accurate_in_its_tail(tmp_path):
+    model = graph('y = Gelu<approximate = "tanh">(x)', "float[N] x", "float[N] y", opset=29)
+    x = np.linspace(-5, 5, 41)
+    exact = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(on_ort(adapted(model, "ort-cpu", tmp_path), {"x": x.astype("f4")})[0], exact, rtol=1e-5)
+
+
 def test_a_gap_in_the_kernels_is_left_by_the_nearest_opset(tmp_path):
     result = adapted(
         graph("y = GlobalLpPool(x)", "float[1, 2, 3] x", "float[1, 2, 1] y", opset=22), "ort-cpu", tmp_path

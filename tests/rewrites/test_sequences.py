@@ -24,7 +24,7 @@ MODELS = {
     "unbound": "s = SplitToSequence<axis = 1, keepdims = 0>(x)  r = ConcatFromSequence<axis = 0>(s)",
     "split on an open size": "s = SplitToSequence(x)  r = SequenceAt(s, last)",
     "counted": "s = SplitToSequence(x)  t = SequenceInsert(s, x)  m = SequenceLength(t)  r = Cast<to = 1>(m)",
-    "mapped": "s = SplitToSequence<axis = 1>(x)  t = SequenceMap(s, x) <body = m (float[N, 1] a, float[N, 3] b) => (p) "
+    "mapped": "s = SplitToSequence<axis = 1>(x)  t = SequenceMap(s, x) <body = m (float[N, 1] a, float[N, 3] b) => (float[N, 3] p) "
     "{ p = Add(a, b) }>  r = ConcatFromSequence<axis = 0>(t)",
     "through an If": "c = Greater(n, zero)  a = Neg(x)  "
     + branches("p = SequenceConstruct(x, a)", "q = SequenceConstruct(a, a)", "p", "q").replace(" y =", " l =")

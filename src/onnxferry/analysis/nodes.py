@@ -15,8 +15,7 @@ from onnxferry.graph.constants import constant_tensor
 
 # No runtime can compute these on shapes that inference rejects. For other ops, some runtimes are more lenient.
 _RIGID = frozenset(
-    "Add And BitwiseAnd BitwiseOr BitwiseXor Concat Div Equal Expand Greater GreaterOrEqual Less LessOrEqual MatMul "
-    "Max Mean Min Mod Mul Or Pow Sub Sum Where Xor".split()
+    ["Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Concat", "Div", "Equal", "Expand", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "MatMul", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor"]
 )
 _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context.*", re.DOTALL)
 

@@ -10,16 +10,19 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
-from onnxferry.api.run import require_agreement, run
+from onnxferry.api.run import require_agreement
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data, flatten, unflatten
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.loading import label
+from onnxferry.graph.feeds import checked_feeds
+from onnxferry.graph.loading import label, load_model
 from onnxferry.graph.saving import save_model
 from onnxferry.ops.definition import Op
 from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import load_registry
+from onnxferry.runtime.sessions import ort_session, reference_session
 from onnxferry.targets import isolation
 from onnxferry.targets.base import Failure
 from onnxferry.targets.ort_cpu import without_noise
@@ -145,14 +148,26 @@ class _Runner:
         try:
             if len(files) < len(self._ops):
                 # An op that is passed as an object exists only in this process.
-                return run(model, feeds, runtime=runtime, ops=self._ops)
+                return results_of(model, feeds, runtime, self._ops)
             if isinstance(model, ir.Model) and model not in self._files:
                 self._files[model] = save_model(model, self._folder / f"{len(self._files)}.onnx", check=False)[0]
         except OnnxferryError as error:
             return Failure("refused", " ".join(str(error).split()))
         file = self._files[model] if isinstance(model, ir.Model) else model.absolute()
-        outcome: _Values | Failure = isolation.ask("run", sys.path, str(file), feeds, runtime, files)
+        outcome: _Values | Failure = isolation.ask(
+            "call", sys.path, str(self._folder), __name__, results_of.__name__, file, feeds, runtime, files
+        )
         return outcome
+
+
+def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Sequence[OpSource]) -> _Values:
+    """A custom op runs on a kernel wherever it has one, since its body is what is on trial."""
+    model, registry = load_model(source), load_registry(ops)
+    opened = (
+        ort_session(model, registry, kernels_first=True) if runtime == "ort" else reference_session(model, registry)
+    )
+    with opened as session:
+        return session(checked_feeds(model, feeds))
 
 
 def _unchecked(cause: object) -> Unchecked:

@@ -17,6 +17,9 @@ from onnxferry.graph.loading import file_within
 from onnxferry.graph.skimming import IN_MODEL_FILE
 
 _KEY = "onnxferry.flaw."
+# The fields that hold an attribute's value, in the order of their types' numbers.
+_VALUE_FIELDS = "f i s t g floats ints strings tensors graphs sparse_tensor sparse_tensors tp type_protos"
+_FIELD_TYPES = {name: number for number, name in enumerate(_VALUE_FIELDS.split(), 1)}
 _Found = Iterator[tuple[Any, str, str]]
 
 
@@ -120,6 +123,14 @@ class _Mender:
                 node.attribute.remove(attribute)
                 continue
             seen.add(attribute.name)
+            for field, _ in attribute.ListFields():
+                if _FIELD_TYPES.get(field.name, attribute.type) != attribute.type:
+                    yield (
+                        node,
+                        "malformed",
+                        f"its attribute {attribute.name!r} holds a value of another type than it states.",
+                    )
+                    attribute.ClearField(field.name)
             if attribute.HasField("t"):
                 yield from self._tensor(attribute.t, node)
             for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:

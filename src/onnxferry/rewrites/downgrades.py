@@ -18,6 +18,7 @@ from onnxferry.graph.loading import label
 from onnxferry.graph.opsets import standard_schema
 from onnxferry.graph.paths import Paths
 from onnxferry.rewrites.equivalents import Replacer
+from onnxferry.rewrites.formulas import tanh_gelu
 from onnxferry.rewrites.job import Job
 
 #: `_CHANGES` covers the versions after the first of these, up to the second.
@@ -82,6 +83,8 @@ def lower_opset(job: Job, current: int, opset: int) -> None:
         lines = [f"  {op_type} (at {listed(places, 3)}): {cause}" for (op_type, cause), places in groups.items()]
         head = f"{label(job.model)}: {job.target.title} needs opset {opset}, but the model cannot leave {current}:"
         raise OnnxferryError("\n".join([head, *lines]))
+    if job.target.has_rough_gelu and current not in job.target.opsets[""]:
+        _spell_out_gelu(job, replacer)
     replacer.report()
     for node in nodes:
         old = standard_schema(node.op_type, opset)
@@ -90,6 +93,15 @@ def lower_opset(job: Job, current: int, opset: int) -> None:
             del node.attributes[name]
         node.resize_inputs(min(len(node.inputs), old.max_input))
         node.version = None
+
+
+def _spell_out_gelu(job: Job, replacer: Replacer) -> None:
+    """The model has never run on this target, so nobody has accepted that kernel's error, and we do not bring it in."""
+    nodes = [node for node in scopes.nodes(job.model.graph) if node.op_identifier()[:2] == ("", "Gelu")]
+    if nodes := [node for node in nodes if node.attributes.get_string("approximate") == "tanh"]:
+        with job.analysed():
+            for node in nodes:
+                replacer.apply(node, tanh_gelu)
 
 
 def _obstacle(node: ir.Node, facts: Facts, current: int, opset: int) -> str | None:

@@ -65,7 +65,8 @@ class Replacer:
         if (function := _function(node, opset)) is None:
             return False
         name, model = qualified(node.domain, node.op_type), self._job.model
-        written_for, current = function.opset_imports.get("", 1), opset_of(model) or 1
+        current = opset_of(model) or 1
+        written_for = function.opset_imports.get("", current)
         if written_for > current:
             return False
         try:

@@ -23,6 +23,7 @@ class Taker(Protocol):
 
     title: str
     rounds_doubles: bool
+    has_rough_gelu: bool
 
     @property
     def opsets(self) -> Mapping[str, range]: ...

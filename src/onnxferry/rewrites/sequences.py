@@ -19,8 +19,7 @@ from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
 
 SEQUENCE_OPS = frozenset(
-    "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
-    "SequenceMap SplitToSequence".split()
+    ["ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap", "SplitToSequence"]
 )
 #: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
 MOST_ELEMENTS = 1000

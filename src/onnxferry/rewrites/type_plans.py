@@ -33,18 +33,15 @@ STAND_INS: Mapping[ir.DataType, tuple[ir.DataType, ...]] = {
 }
 # Each element of their results is an element of an input, so any type that holds the inputs gives the same.
 _SELECTING = frozenset(
-    "CenterCropPad Clip Compress Concat ConstantOfShape DepthToSpace Expand EyeLike Flatten Gather GatherElements "
-    "GatherND Identity If Loop Max MaxPool Min OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Scan Scatter "
-    "ScatterElements ScatterND Sign Slice SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu Unique "
-    "Unsqueeze Where".split()
+    ["CenterCropPad", "Clip", "Compress", "Concat", "ConstantOfShape", "DepthToSpace", "Expand", "EyeLike", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "If", "Loop", "Max", "MaxPool", "Min", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Scan", "Scatter", "ScatterElements", "ScatterND", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "TensorScatter", "Tile", "TopK", "Transpose", "Trilu", "Unique", "Unsqueeze", "Where"]
 )
 # On whole numbers these give whole numbers, which wrap when they are cast back.
 _WHOLE = frozenset(
-    "Abs Add CumProd CumSum Einsum MatMul Mul Neg PRelu ReduceL1 ReduceProd ReduceSum ReduceSumSquare ScatterElements ScatterND Sub".split()
+    ["Abs", "Add", "CumProd", "CumSum", "Einsum", "MatMul", "Mul", "Neg", "PRelu", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare", "ScatterElements", "ScatterND", "Sub"]
 )
-_WHOLE_IN_INTEGERS = frozenset("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range".split())
+_WHOLE_IN_INTEGERS = frozenset(["BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Div", "Mod", "Pow", "Range"])
 # Their meaning lies in their types.
-_FIXED = frozenset("BitCast BitShift CastLike Constant DequantizeLinear DynamicQuantizeLinear QuantizeLinear".split())
+_FIXED = frozenset(["BitCast", "BitShift", "CastLike", "Constant", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"])
 #: The attributes that set the type of an output.
 TYPE_ATTRIBUTES = ("dtype", "output_datatype", "to")
 

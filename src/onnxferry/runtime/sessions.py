@@ -26,8 +26,11 @@ Runtime = Callable[[ir.Model, Registry], AbstractContextManager[Session]]
 
 
 @contextmanager
-def ort_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
-    """A custom op runs on ONNX Runtime's own kernel if there is one, else through its body, else its NumPy kernel."""
+def ort_session(model: ir.Model, registry: Registry, *, kernels_first: bool = False) -> Iterator[Session]:
+    """A custom op runs on ONNX Runtime's own kernel if there is one, else through its body, else its NumPy kernel.
+
+    `kernels_first` puts the NumPy kernel before the body, for results that a body can be held to.
+    """
     with ExitStack() as stack:
 
         def load(piece: ir.Model) -> Session:
@@ -45,7 +48,7 @@ def ort_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
             yield load(model)
             return
         try:
-            session = prepared(kernels_first=False)
+            session = prepared(kernels_first)
         except _LoadError:
             # A body may hold a standard op for which ONNX Runtime has no kernel of that type.
             session = prepared(kernels_first=True)

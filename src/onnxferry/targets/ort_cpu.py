@@ -27,6 +27,7 @@ _NOISE = re.compile(
 class OrtCpu(Target):
     name = "ort-cpu"
     title = "ONNX Runtime"
+    has_rough_gelu = True
     needs_unique_node_names = True
 
     @property

@@ -19,8 +19,7 @@ from onnxferry.targets.tensorrt_limits import LIMITS
 _PLUGINS = ("EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
 # The table gives one list of types for an op. It is for the first input, but for the first output of these.
 _TYPED_BY_OUTPUT = frozenset(
-    "BlackmanWindow ConstantOfShape HammingWindow HannWindow If Loop OneHot RandomNormal RandomNormalLike "
-    "RandomUniform RandomUniformLike Where".split()
+    ["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "If", "Loop", "OneHot", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Where"]
 )
 # What indices, conditions, quantized results and constants may be.
 _ANYWHERE = types_in("float float16 bfloat16 int32 int64 bool int8 int4 float8e4m3fn float4e2m1")

@@ -8,6 +8,7 @@ import importlib
 import os
 import pickle
 import sys
+import tempfile
 from typing import Any
 
 _FATAL_ONLY = 4
@@ -48,9 +49,10 @@ def tensorrt_parse(model: str | bytes) -> None:
         raise RuntimeError("; ".join(parser.get_error(place).desc() for place in range(parser.num_errors)))
 
 
-def run(search_path: list[str], model: str, feeds: dict[str, Any], runtime: str, ops: list[str]) -> Any:
-    sys.path[:] = search_path
-    return importlib.import_module("onnxferry").run(model, feeds, runtime=runtime, ops=ops)
+def call(search_path: list[str], scratch: str, module: str, function: str, *arguments: Any) -> Any:
+    """Calls any function. The asker removes `scratch`, even if this process is ended."""
+    sys.path[:], tempfile.tempdir = search_path, scratch
+    return getattr(importlib.import_module(module), function)(*arguments)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from tests.lbann.models import layer, normal, operator, sample_input, write_model
+from tests.lbann.models import layer, normal, operator, run, sample_input, write_model
 from tests.lbann.recordings import RECORDINGS
 
 
@@ -45,6 +45,14 @@ def test_one_wrong_batch_is_enough(change, tmp_path, ferry):
     assert (outcome.status, "layer 'fc'" in outcome.err, "--device" in outcome.err.splitlines()[-1]) == (1, True, False)
 
 
+def test_mean_noise_is_no_difference(tmp_path):
+    parts = [sample_input(), layer("noise", "", "gaussian { neuron_dims: 3 }"), layer("y", "x noise", operator("Add"))]
+    path, x, noise = write_model(tmp_path, *parts), normal(2, 3), normal(2, 3, seed=1)
+    dumps = write_dumps(tmp_path, x=x, noise=noise, y=x + noise)
+    model = onnxferry.from_lbann(path, inputs={"x": [3]}, mean_noise=True, verify=dumps)
+    np.testing.assert_array_equal(run(model, {"x_0": x})["y_0"], x)
+
+
 def test_dumped_noise_is_fed_in(tmp_path):
     parts = [sample_input(), layer("noise", "", "gaussian { neuron_dims: 3 }"), layer("y", "x noise", operator("Add"))]
     path, x, noise = write_model(tmp_path, *parts), normal(2, 3), normal(2, 3, seed=1)
@@ -77,3 +85,21 @@ def test_a_run_without_in_place_layers_is_recognized(tmp_path):
     dumps = write_dumps(tmp_path, x=x, b=np.float32([[1, 1]]))
     with pytest.raises(OnnxferryError, match="With --no-inplace, every layer agrees"):
         onnxferry.from_lbann(path, inputs={"x": [2]}, lbann_version="0.105", verify=dumps)
+
+
+def test_dumps_that_were_copied_out_of_their_folders(tmp_path, ferry):
+    recording = RECORDINGS["verify-npy"]
+    dumps = shutil.copytree(recording.folder / "dumps/trainer0/model0", tmp_path / "copied")
+    outcome = ferry(*command(recording, tmp_path, "cpu", dumps))
+    assert outcome.status == 0
+    assert "the weights are named for trainer 'trainer0' and model 'model0'" in outcome.err
+
+
+def test_rounded_text_dumps_are_named_as_a_cause(tmp_path):
+    path = write_model(tmp_path, sample_input(), layer("y", "x", operator("Floor")))
+    folder = write_dumps(tmp_path) / "trainer0/model0"
+    # LBANN had 0.9999999.
+    for name, text in (("x", "1\n"), ("y", "0\n")):
+        (folder / f"sgd.testing.epoch.0.step.0_{name}_output0.csv").write_text(text)
+    with pytest.raises(OnnxferryError, match=r"keep 6 digits.*dump as npy"):
+        onnxferry.from_lbann(path, inputs={"x": [1]}, verify=tmp_path / "dumps")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxferry.ops.builtin.quantized.lstm import LSTM
+from onnxferry.ops.builtin.quantized.moe import QUANTIZED_MOE
 from onnxferry.ops.builtin.quantized.transformer import ATTENTION, EMBED
 from onnxferry.ops.definition import FormError
 from tests.ops.builtin.quantized_support import form, integers, normal, pick, scale, seeded, weights
@@ -36,7 +37,8 @@ def test_embedding():
         check(EMBED, inputs, {"epsilon": pick(rng, None, 0.01)}, **form(rng, EMBED, inputs))
 
 
-def test_lstm():
+@pytest.mark.parametrize("ragged", [False, True])
+def test_lstm(ragged):
     for rng in seeded(20):
         direction, dtype = pick(rng, "forward", "reverse", "bidirectional"), pick(rng, np.uint8, np.int8)
         count, batch, size = 1 + (direction == "bidirectional"), pick(rng, 1, 3), pick(rng, 2, 5)
@@ -44,22 +46,57 @@ def test_lstm():
             normal(rng, 4, batch, 3),
             *(integers(rng, dtype, count, rows, 4 * size, bits=7) for rows in (3, size)),
         ]
-        inputs += [pick(rng, None, normal(rng, count, 8 * size)), None]
+        inputs += [
+            pick(rng, None, normal(rng, count, 8 * size)),
+            rng.integers(0, 5, batch, np.int32) if ragged else None,
+        ]
         inputs += [pick(rng, None, normal(rng, count, *shape)) for shape in [(batch, size), (batch, size), (3 * size,)]]
         for shape in [pick(rng, (count,), (count, 4 * size))] * 2:
             inputs += [scale(rng, *shape, unit=0.002), np.full(shape, 0 if dtype == np.int8 else 128, dtype)]
         # A tighter clip makes states equal and opposite, which puts their zero point on the middle of two steps.
         attributes = {"hidden_size": size, "direction": direction, "clip": pick(rng, None, None, 1.5)}
-        outputs = pick(rng, 3, [False, True])
+        outputs = pick(rng, 3, 1 if ragged else [False, True])
         check(LSTM, inputs, attributes, outputs=outputs, **form(rng, LSTM, inputs))
 
 
 @pytest.mark.parametrize(
     ("op", "name", "value"),
-    [(ATTENTION, "do_rotary", 1), (LSTM, "input_forget", 1), (LSTM, "activations", ["Relu", "Tanh", "Tanh"])],
+    [
+        (QUANTIZED_MOE, "normalize_routing_weights", 0),
+        (QUANTIZED_MOE, "quant_type", "fp4"),
+        (ATTENTION, "do_rotary", 1),
+        (LSTM, "input_forget", 1),
+        (LSTM, "activations", ["Relu", "Tanh", "Tanh"]),
+    ],
     ids=str,
 )
 def test_refusals(op, name, value):
     example = op.examples[0]
     with pytest.raises(FormError, match=f"attribute {name}="):
         lowered(op, example.inputs, {**example.attributes, name: value}, outputs=1)
+
+
+def draw_experts(rng, bits, block, rows, columns):
+    groups = (3, rows, columns // block) if block else (3, rows)
+    zeros = integers(rng, np.uint8, *groups[:-1], -(-groups[-1] * bits // 8))
+    data, scales = integers(rng, np.uint8, 3, rows, columns * bits // 8), scale(rng, *groups, unit=0.1 / 2**bits)
+    return [data, scales, pick(rng, None, normal(rng, 3, rows))], zeros
+
+
+def test_mixture_of_experts():
+    for rng in seeded(30):
+        bits, block, activation = pick(rng, 2, 4, 8), pick(rng, 0, 16, 32), pick(rng, "swiglu", "silu", "gelu", "relu")
+        first, first_zeros = draw_experts(rng, bits, block, 32 * (1 + (activation == "swiglu")), 96)
+        second, second_zeros = draw_experts(rng, bits, block, 96, 32)
+        inputs = [normal(rng, *pick(rng, [6], [2, 3]), 96), normal(rng, 6, 3), *first, *second]
+        inputs += pick(rng, [], [None, None, None, first_zeros, second_zeros])
+        attributes = {"k": pick(rng, 1, 2), "activation_type": activation, "normalize_routing_weights": 1}
+        attributes |= {"expert_weight_bits": bits, "block_size": block or None}
+        if activation == "swiglu":
+            attributes |= {"swiglu_fusion": 1, "swiglu_limit": pick(rng, None, 0.7)}
+            attributes |= {"activation_alpha": pick(rng, None, 1.7), "activation_beta": pick(rng, None, 1.0)}
+        options = form(rng, QUANTIZED_MOE, inputs, (0, 1))
+        if bits == 8 and block:
+            # ONNX Runtime rounds the input if these weights are constants.
+            options["constants"] = ()
+        check(QUANTIZED_MOE, inputs, attributes, **options)

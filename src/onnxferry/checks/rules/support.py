@@ -12,6 +12,7 @@ from onnxferry.graph.opsets import STANDARD_OPS
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, qualified
 from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, types
+from onnxferry.rewrites.type_plans import plans_for
 
 _LBANN_OPS = {
     "External": "It stands for an LBANN layer from a shared library.",
@@ -128,7 +129,8 @@ def no_kernel(q: Inquiry) -> Iterator[Fault]:
             passes_sequence = not q.target.has_sequences and any(isinstance(kind, ir.SequenceType) for kind in kinds)
             if not passes_sequence and not q.target.converts and not q.target.takes(node, opset):
                 cause = f"{q.target.title} has no {qualified(node.domain, node.op_type)} for {_types(node)}."
-                yield Fault(node, cause, repairable=standard)
+                convertible = any(plans_for(node, opset, q.target.rounds_doubles)) or q.has_equivalent(node)
+                yield Fault(node, cause, repairable=convertible)
 
 
 @rule(Effect.REFUSED, "Export the model so that the node keeps this condition.", equivalents.replace_ops)
