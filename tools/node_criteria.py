@@ -5,7 +5,8 @@ usage: python -m tools.node_criteria SCORER.py [NAME_PATTERN] [--verbose]
 - No model that passes onnx's full check and loads in ONNX Runtime gets an error for ort-cpu.
 - After `adapt`, ONNX Runtime passes at least 200 more cases, and gets none wrong that it did not get wrong before.
 
-SCORER.py is node_tests.py of the acceptance material. Its `score` judges each case. With a pattern, the gain is only shown.
+SCORER.py is node_tests.py of the acceptance material. Its `score` judges each case.
+With a pattern, the gain is only shown.
 """
 
 import argparse

@@ -15,6 +15,12 @@ LIST = {"taken": "seq(float) s", "given": "seq(float) t", "start": "e", "results
 STEP = "f = Cast<to = 1>(i)  v = Mul(x, f)"
 INNER = """t = Loop(two, "", s) <body = c (int64 j, bool go, seq(float) u) => (bool more, seq(float) w) {
     more = Identity(go)  h = Cast<to = 1>(j)  k = Add(v, h)  w = SequenceInsert(u, k) }>"""
+
+
+def gathered(step, how, start="SequenceEmpty()"):
+    return f"e = {start}  {loop(f'{STEP} {step}', **LIST)}  r = ConcatFromSequence<{how}>(l)"
+
+
 MODELS = {
     "edited": "a = Neg(x)  b = Abs(x)  s = SequenceConstruct(x, a)  t = SequenceInsert(s, b, last)  "
     "u = SequenceErase(t, zero)  r = ConcatFromSequence<axis = -1, new_axis = 1>(u)",
@@ -24,15 +30,15 @@ MODELS = {
     "unbound": "s = SplitToSequence<axis = 1, keepdims = 0>(x)  r = ConcatFromSequence<axis = 0>(s)",
     "split on an open size": "s = SplitToSequence(x)  r = SequenceAt(s, last)",
     "counted": "s = SplitToSequence(x)  t = SequenceInsert(s, x)  m = SequenceLength(t)  r = Cast<to = 1>(m)",
-    "mapped": "s = SplitToSequence<axis = 1>(x)  t = SequenceMap(s, x) <body = m (float[N, 1] a, float[N, 3] b) => (float[N, 3] p) "
-    "{ p = Add(a, b) }>  r = ConcatFromSequence<axis = 0>(t)",
+    "mapped": "s = SplitToSequence<axis = 1>(x)  t = SequenceMap(s, x) <body = m (float[N, 1] a, float[N, 3] b) "
+    "=> (float[N, 3] p) { p = Add(a, b) }>  r = ConcatFromSequence<axis = 0>(t)",
     "through an If": "c = Greater(n, zero)  a = Neg(x)  "
     + branches("p = SequenceConstruct(x, a)", "q = SequenceConstruct(a, a)", "p", "q").replace(" y =", " l =")
     + "  r = SequenceAt(l, zero)",
-    "stacked": f"e = SequenceEmpty()  {loop(STEP + ' t = SequenceInsert(s, v)', **LIST)}  r = ConcatFromSequence<axis = 1, new_axis = 1>(l)",
-    "joined after a start": f"e = SequenceConstruct(x)  {loop(STEP + ' t = SequenceInsert(s, v)', **LIST)}  r = ConcatFromSequence<axis = 1>(l)",
-    "twice an iteration": f"e = SequenceEmpty()  {loop(STEP + ' u = SequenceInsert(s, v) t = SequenceInsert(u, x)', **LIST)}  r = ConcatFromSequence<axis = 0>(l)",
-    "nested loops": f"e = SequenceEmpty()  {loop(f'{STEP} {INNER}', **LIST)}  r = ConcatFromSequence<axis = 0, new_axis = 1>(l)",
+    "stacked": gathered("t = SequenceInsert(s, v)", "axis = 1, new_axis = 1"),
+    "joined after a start": gathered("t = SequenceInsert(s, v)", "axis = 1", "SequenceConstruct(x)"),
+    "twice an iteration": gathered("u = SequenceInsert(s, v)  t = SequenceInsert(u, x)", "axis = 0"),
+    "nested loops": gathered(INNER, "axis = 0, new_axis = 1"),
 }
 
 

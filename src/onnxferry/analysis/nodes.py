@@ -12,10 +12,12 @@ from onnxferry.analysis.facts import Facts, Typing, dims, shape_text, spelled, t
 from onnxferry.analysis.forms import bound_types, by_parameter
 from onnxferry.analysis.sizes import computed_shape, size_problem
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.opsets import op_names
 
 # No runtime can compute these on shapes that inference rejects. For other ops, some runtimes are more lenient.
-_RIGID = frozenset(
-    ["Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Concat", "Div", "Equal", "Expand", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "MatMul", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor"]
+_RIGID = op_names(
+    "Add And BitwiseAnd BitwiseOr BitwiseXor Concat Div Equal Expand Greater GreaterOrEqual Less LessOrEqual MatMul "
+    "Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
 )
 _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context.*", re.DOTALL)
 

@@ -24,7 +24,7 @@ def check(
 ) -> Report:
     """Finds all that is wrong with a model for each target, at any depth.
 
-    The report has `findings`, a verdict for each target in `verdicts`, and `ok`, which is false if a finding is an error.
+    The report has `findings`, `verdicts` with one for each target, and `ok`: whether no finding is an error.
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.

@@ -88,18 +88,19 @@ class _Search:
             if node.op_type == found[-1].op_type and node is not found[-1]:
                 if self._load([node]):
                     yield [node]
-                elif len(found) > 1 and self._load(group := _with_producers(node, nodes)):
-                    if not self._load(group[:-1]):
-                        yield group
+                elif (
+                    len(found) > 1 and self._load(group := _with_producers(node, nodes)) and not self._load(group[:-1])
+                ):
+                    yield group
 
     def _culprit(self, nodes: list[ir.Node]) -> Culprit | None:
         failure, whole = self._load(nodes), self._q.failure
         if failure is None:
             return None
         # Where a weight was left out, the part may fail for that alone.
-        if any(probes.is_left_out(value) for node in nodes for value in node.inputs):
-            if whole is None or failure.message[-40:] not in whole.message:
-                return None
+        partial = any(probes.is_left_out(value) for node in nodes for value in node.inputs)
+        if partial and (whole is None or failure.message[-40:] not in whole.message):
+            return None
         return Culprit(nodes, failure, self._load(nodes, optimize=False) is None)
 
     def _load(self, nodes: Sequence[ir.Node], *, optimize: bool = True) -> Failure | None:

@@ -21,6 +21,11 @@ from onnxferry.graph.upgrades import NEED_TYPES, RULES, Upgrade, UpgradeError
 _FREE_INITIALIZERS = 4
 
 
+def op_names(names: str) -> frozenset[str]:
+    """A set of ops, written with spaces between them."""
+    return frozenset(names.split())
+
+
 def opset_of(model: ir.Model) -> int | None:
     """The version of the default domain, if the model imports it."""
     return model.opset_imports.get("")

@@ -12,14 +12,15 @@ import onnx_ir as ir
 from onnxferry.analysis.facts import Facts, Typing, dims, either
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.graph.opsets import opset_of
+from onnxferry.graph.opsets import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.job import Job, counted, name_of, restart
 from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
 
-SEQUENCE_OPS = frozenset(
-    ["ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap", "SplitToSequence"]
+SEQUENCE_OPS = op_names(
+    "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence"
 )
 #: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
 MOST_ELEMENTS = 1000
@@ -50,7 +51,7 @@ def remove_sequences(job: Job) -> None:
 
 
 def _unroll_loops(job: Job) -> None:
-    """The last resort, as for a Loop over tensors of several shapes: in each copy of its body the index is a constant."""
+    """The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index."""
     chosen: dict[ir.Node, int] = {}
     with job.analysed() as facts:
         for node in scopes.nodes(job.model.graph):

@@ -12,7 +12,7 @@ from onnxferry.analysis.facts import spelled, type_name
 from onnxferry.analysis.forms import by_parameter
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.opsets import op_names, standard_schema
 
 _T = ir.DataType
 _SMALL = (_T.INT32, _T.INT64, _T.FLOAT)
@@ -32,16 +32,20 @@ STAND_INS: Mapping[ir.DataType, tuple[ir.DataType, ...]] = {
     _T.UINT64: (_T.INT64, _T.DOUBLE, _T.FLOAT),
 }
 # Each element of their results is an element of an input, so any type that holds the inputs gives the same.
-_SELECTING = frozenset(
-    ["CenterCropPad", "Clip", "Compress", "Concat", "ConstantOfShape", "DepthToSpace", "Expand", "EyeLike", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "If", "Loop", "Max", "MaxPool", "Min", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Scan", "Scatter", "ScatterElements", "ScatterND", "Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "TensorScatter", "Tile", "TopK", "Transpose", "Trilu", "Unique", "Unsqueeze", "Where"]
+_SELECTING = op_names(
+    "CenterCropPad Clip Compress Concat ConstantOfShape DepthToSpace Expand EyeLike Flatten Gather GatherElements "
+    "GatherND Identity If Loop Max MaxPool Min OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Scan "
+    "Scatter ScatterElements ScatterND Sign Slice SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu "
+    "Unique Unsqueeze Where"
 )
 # On whole numbers these give whole numbers, which wrap when they are cast back.
-_WHOLE = frozenset(
-    ["Abs", "Add", "CumProd", "CumSum", "Einsum", "MatMul", "Mul", "Neg", "PRelu", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare", "ScatterElements", "ScatterND", "Sub"]
+_WHOLE = op_names(
+    "Abs Add CumProd CumSum Einsum MatMul Mul Neg PRelu ReduceL1 ReduceProd ReduceSum ReduceSumSquare ScatterElements "
+    "ScatterND Sub"
 )
-_WHOLE_IN_INTEGERS = frozenset(["BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Div", "Mod", "Pow", "Range"])
+_WHOLE_IN_INTEGERS = op_names("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range")
 # Their meaning lies in their types.
-_FIXED = frozenset(["BitCast", "BitShift", "CastLike", "Constant", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"])
+_FIXED = op_names("BitCast BitShift CastLike Constant DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
 #: The attributes that set the type of an output.
 TYPE_ATTRIBUTES = ("dtype", "output_datatype", "to")
 

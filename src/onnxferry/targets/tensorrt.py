@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.facts import Facts
 from onnxferry.analysis.forms import by_parameter
-from onnxferry.graph.opsets import STANDARD_OPS, standard_schema
+from onnxferry.graph.opsets import STANDARD_OPS, op_names, standard_schema
 from onnxferry.targets import isolation
 from onnxferry.targets.base import Failure, Signature, Target
 from onnxferry.targets.tables import table, types_in
@@ -18,8 +18,9 @@ from onnxferry.targets.tensorrt_limits import LIMITS
 # Plug-ins that ship with it. Its parser finds an op by name, in any domain, and its own begin with TRT_.
 _PLUGINS = ("EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
 # The table gives one list of types for an op. It is for the first input, but for the first output of these.
-_TYPED_BY_OUTPUT = frozenset(
-    ["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "If", "Loop", "OneHot", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Where"]
+_TYPED_BY_OUTPUT = op_names(
+    "BlackmanWindow ConstantOfShape HammingWindow HannWindow If Loop OneHot RandomNormal RandomNormalLike "
+    "RandomUniform RandomUniformLike Where"
 )
 # What indices, conditions, quantized results and constants may be.
 _ANYWHERE = types_in("float float16 bfloat16 int32 int64 bool int8 int4 float8e4m3fn float4e2m1")

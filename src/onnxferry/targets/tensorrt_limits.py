@@ -24,7 +24,8 @@ class Limit:
 LIMITS: dict[str, list[Limit]] = defaultdict(list)
 #: Ops that the vendor's table has a remark on, which refuses no valid node that reaches the parser.
 WITHOUT_LIMIT = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "RotaryEmbedding")
-_REDUCTIONS = " ".join(f"Reduce{name}" for name in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"])
+_REDUCED = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+_REDUCTIONS = " ".join(f"Reduce{name}" for name in _REDUCED.split())
 _RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
 
 

@@ -59,12 +59,11 @@ def runtime_refuses(q: Inquiry) -> Iterator[Fault]:
                 f"{q.target.title} refuses it: {culprit.failure.message}",
                 repairable=q.has_equivalent(culprit.nodes[-1]),
             )
-    if q.failure is not None and q.failure.kind == "refused" and not q.errors() and not culprits(q):
-        if all(q.target.load_judges(node, opset) for node, opset in q.sound_nodes()):
-            place = _named_in(q, q.failure.message)
-            yield Fault(
-                place, f"{q.target.title} refuses the model: {q.failure.message}", repairable=q.has_equivalent(place)
-            )
+    if q.failure is None or q.failure.kind != "refused" or q.errors() or culprits(q):
+        return
+    if all(q.target.load_judges(node, opset) for node, opset in q.sound_nodes()):
+        place, cause = _named_in(q, q.failure.message), f"{q.target.title} refuses the model: {q.failure.message}"
+        yield Fault(place, cause, repairable=q.has_equivalent(place))
 
 
 @rule(Effect.REFUSED, "Try another version of the runtime, and report it to the runtime's makers.")
