@@ -54,7 +54,7 @@ def follow_contents(node: ir.Node, facts: Facts) -> None:
 
 def contents_of(value: ir.Value | None, facts: Facts) -> _Array | None:
     if value is None or value in facts.contents:
-        return value and facts.contents[value]
+        return None if value is None else facts.contents[value]
     array = facts.array(value) if isinstance(value.type, ir.TensorType) and _is_whole(value.dtype) else None
     return None if array is None else array.astype(object)
 

@@ -88,8 +88,9 @@ class Facts:
         """Whether nothing but its trip count ends a Loop."""
         body = loop.attributes["body"].as_graph()
         going: ir.Value | None = body.outputs[0]
-        while going is not None and (node := going.producer()) is not None and node.op_type == "Identity":
-            going = node.inputs[0]
+        for node in reversed(body):
+            if node.op_type == "Identity" and node.inputs and going in node.outputs:
+                going = node.inputs[0]
         starts = len(loop.inputs) < 2 or loop.inputs[1] is None or self.scalar(loop.inputs[1])
         return bool(loop.inputs[0] is not None and starts and (going is body.inputs[1] or self.scalar(going)))
 

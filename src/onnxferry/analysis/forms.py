@@ -42,7 +42,7 @@ def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
         if (given := node.attributes.get(name)) is None:
             if declared.required:
                 yield Problem("bad-attribute", f"{node.op_type} needs the attribute {name!r}.")
-        elif given.type != (wanted := ir.AttributeType(int(declared.type))):
+        elif given.type != (wanted := ir.AttributeType[str(declared.type).rpartition(".")[2]]):
             yield Problem("bad-attribute", f"attribute {name!r} is of type {given.type.name}, not {wanted.name}.")
     inputs, outputs = [value is not None for value in node.inputs], [bool(value.name) for value in node.outputs]
     for kind, present, parameters, least, most in [

@@ -102,8 +102,10 @@ def _ask_onnx(
         if not found and not schema.has_type_and_shape_inference_function and schema.has_function:  # type: ignore[attr-defined]
             given_types = [types.get(name, onnx.TypeProto()) for name in node.input]
             results = onnx.shape_inference.infer_function_output_types(
-                schema.function_body, given_types, node.attribute
-            )  # type: ignore[attr-defined]
+                schema.function_body,  # type: ignore[attr-defined]
+                given_types,
+                node.attribute,
+            )
             found = dict(zip(node.output, results, strict=False))
     except (
         onnx.checker.ValidationError,
@@ -113,7 +115,7 @@ def _ask_onnx(
         IndexError,
     ) as error:
         return tidy(error)
-    return tuple(_read(found.get(name)) for name in node.output)
+    return tuple(_read(found.get(name, onnx.TypeProto())) for name in node.output)
 
 
 def type_proto(typing: Typing) -> onnx.TypeProto:
@@ -122,10 +124,10 @@ def type_proto(typing: Typing) -> onnx.TypeProto:
     return ir.serde.serialize_value(value).type
 
 
-def _read(proto: onnx.TypeProto | None) -> tuple[Any, Any]:
+def _read(proto: onnx.TypeProto) -> tuple[Any, Any]:
     try:
-        kind = proto and ir.serde.deserialize_type_proto_for_type(proto)
-        shape = proto and ir.serde.deserialize_type_proto_for_shape(proto)
+        kind = ir.serde.deserialize_type_proto_for_type(proto)
+        shape = ir.serde.deserialize_type_proto_for_shape(proto)
     except (ir.serde.SerdeError, NotImplementedError):
         # onnx-ir has no type for maps.
         return None, None

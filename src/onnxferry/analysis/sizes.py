@@ -68,7 +68,9 @@ def _reshape(node: ir.Node, facts: Facts) -> tuple[_Shape | None, str | None]:
         return None, f"{cause}: it has no axis {copied[-1]} to copy."
     old, old_open = _factors([size for axis, size in enumerate(have) if axis not in copied])
     new, new_open = _factors([size for axis, size in enumerate(asked) if axis not in copied and size != -1])
-    shared = Counter({name: count for name, count in (old_open & new_open).items() if name is not None})
+    shared = old_open & new_open
+    # Two unknown sizes need not be equal.
+    del shared[None]
     old_open, new_open, rest = old_open - shared, new_open - shared, None
     # Without elements, any shape that has none will do.
     if old and new and 0 not in have:

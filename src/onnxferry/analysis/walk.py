@@ -56,7 +56,7 @@ def in_order(graph: ir.Graph) -> list[ir.Node]:
     """The nodes, each after those that it reads from. Those on or after a cycle come last."""
     nodes = list(graph)
     places = {node: place for place, node in enumerate(nodes)}
-    sources = [{places[p] for value in scopes.reads(node) if (p := value.producer()) in places} for node in nodes]  # type: ignore[index]
+    sources = [{places[p] for value in scopes.reads(node) if (p := value.producer()) in places} for node in nodes]
     readers = defaultdict(list)
     for place, earlier in enumerate(sources):
         for source in earlier:

@@ -117,7 +117,7 @@ class _Search:
 
 def _since(node: ir.Node, opset: int) -> int | None:
     schema = standard_schema(node.op_type, opset, node.domain)
-    return schema and schema.since_version
+    return None if schema is None else schema.since_version
 
 
 def _with_producers(node: ir.Node, among: Sequence[ir.Node]) -> list[ir.Node]:

@@ -75,7 +75,8 @@ class _Mender:
             yield from self._nodes(function.node, ChainMap({name: name for name in function.input}))
 
     def _graph(self, graph: onnx.GraphProto, holder: Any, outer: ChainMap[str, str]) -> _Found:
-        for kind, items in (("input", graph.input), ("initializer", graph.initializer)):
+        named: dict[str, Any] = {"input": graph.input, "initializer": graph.initializer}
+        for kind, items in named.items():
             seen: set[str] = set()
             for item in items:
                 if not item.name:

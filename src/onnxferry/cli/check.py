@@ -83,8 +83,8 @@ def _print_findings(report: "Report") -> None:
     for (*fault, path), names in targets.items():
         paths[*fault, ", ".join(names)].append(path or "the model")
     rank = {"error": 0, "warning": 1, "note": 2}
-    for (severity, code, message, fix, names), places in sorted(paths.items(), key=lambda item: rank[item[0][0]]):
-        print_result(f"{severity} [{code}] at {listed(places, 6)} ({names})")
+    for (severity, code, message, fix, who), places in sorted(paths.items(), key=lambda item: rank[item[0][0]]):
+        print_result(f"{severity} [{code}] at {listed(places, 6)} ({who})")
         for text in (message, f"Fix: {fix}"):
             print_result(
                 textwrap.fill(

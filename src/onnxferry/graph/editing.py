@@ -81,7 +81,7 @@ def drop_unused(values: Iterable[ir.Value | None]) -> None:
     pending = list(values)
     while pending:
         value = pending.pop()
-        node = value and value.producer()
+        node = None if value is None else value.producer()
         if node is None:
             drop_unused_constants([value])
         elif node.graph is not None and not any(output.uses() or output.is_graph_output() for output in node.outputs):

@@ -72,7 +72,7 @@ def taken_names(root: Root) -> set[str]:
     return {name for name in names if name}
 
 
-def nested(root: Root) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | None, ir.Value]]]:
+def nested(model: ir.Model) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | None, ir.Value]]]:
     """Every body with its node, and the outer values that are defined before that node, by name.
 
     The mapping holds only until the next body is asked for.
@@ -86,8 +86,8 @@ def nested(root: Root) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | None, 
                 yield from walk(body, visible)
             visible.update((value.name, value) for value in node.outputs if value.name)
 
-    for top in [root.graph, *root.functions.values()] if isinstance(root, ir.Model) else [root]:
-        yield from walk(top.graph if isinstance(top, ir.Function) else top, ChainMap())
+    for top in [model.graph, *(function.graph for function in model.functions.values())]:
+        yield from walk(top, ChainMap())
 
 
 def is_undefined(value: ir.Value) -> bool:

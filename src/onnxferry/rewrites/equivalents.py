@@ -111,6 +111,8 @@ def _function(node: ir.Node, opset: int) -> ir.Function | None:
         return None
     if not proto.node or len(proto.input) < len(node.inputs) or len(proto.output) < len(node.outputs):
         return None
+    # It names all the op's outputs, but may compute only those that the node has.
+    del proto.output[len(node.outputs) :]
     function = ir.serde.deserialize_function(proto)
     for name, declared in schema.attributes.items():
         if declared.default_value.type:

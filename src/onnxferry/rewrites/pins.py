@@ -44,7 +44,7 @@ def _split_input(job: Job, value: ir.Value, length: int) -> None:
         raise OnnxferryError(f"{label(job.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
     fixed = None if shape is None else [size if isinstance(size, int) else None for size in shape]
     items = [ir.Value(name=n, type=kind.elem_type, shape=None if fixed is None else ir.Shape(fixed)) for n in names]
-    whole = b.SequenceConstruct(*items) if items else b.SequenceEmpty(dtype=int(kind.dtype))
+    whole = b.SequenceConstruct(*items) if items else b.SequenceEmpty(dtype=int(kind.dtype or ir.DataType.FLOAT))
     place = graph.inputs.index(value)
     value.replace_all_uses_with(whole, replace_graph_outputs=True)
     graph.inputs.pop(place)

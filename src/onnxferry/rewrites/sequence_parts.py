@@ -56,7 +56,8 @@ class TensorOps:
         return self.b.op(op_type, value, [axis]) if self._opset >= 13 else self.b.op(op_type, value, axes=[axis])
 
     def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
-        inputs, attributes = ([value, list(sizes)], {}) if self._opset >= 13 else ([value], {"split": list(sizes)})
+        inputs: list[Operand] = [value, list(sizes)] if self._opset >= 13 else [value]
+        attributes = {} if self._opset >= 13 else {"split": list(sizes)}
         return self.b.node("Split", inputs, {"axis": axis, **attributes}, outputs=len(sizes)).outputs
 
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:

@@ -134,7 +134,7 @@ class _Rewriter:
 
     def _copy(self, part: Part, sequence: ir.Value) -> ir.Value:
         made = self._b.Identity(part.value)
-        Typing(ir.TensorType(sequence.dtype) if sequence.dtype else None, part.shape).apply(made)
+        Typing(_element_type(sequence), part.shape).apply(made)
         return made
 
     def _follow(self, node: ir.Node) -> _Parts | None:
@@ -258,8 +258,8 @@ class _Rewriter:
                 and all(part.is_single for part in start)
                 and keeps_length(carried, result, len(start), self._facts)
             ):
-                kind = carried.dtype and ir.TensorType(carried.dtype)
-                items = [ir.Value(name=self._b.fresh_name(f"{carried.name}.item"), type=kind or None) for _ in start]
+                kind = _element_type(carried)
+                items = [ir.Value(name=self._b.fresh_name(f"{carried.name}.item"), type=kind) for _ in start]
                 body.inputs.extend(items)
                 edited[place], self._parts[carried] = start, [Part(item) for item in items]
         self.walk(body)
@@ -320,7 +320,7 @@ class _Rewriter:
         made = node.outputs[-1]
         made.name, made.type = (
             self._b.fresh_name(f"{sequence.name}.tensor"),
-            sequence.dtype and ir.TensorType(sequence.dtype),
+            _element_type(sequence),
         )
         return made
 
@@ -352,6 +352,10 @@ class _Rewriter:
             if place is not None and old in self._parts:
                 self._parts[made.outputs[place]] = self._parts[old]
         return made
+
+
+def _element_type(sequence: ir.Value) -> ir.TensorType | None:
+    return ir.TensorType(sequence.dtype) if sequence.dtype else None
 
 
 def _is_stacked(sequence: ir.Value) -> bool:

@@ -109,7 +109,7 @@ def slots_of(node: ir.Node, opset: int) -> list[Slot]:
             places += [("body input", p, v, "", body) for p, v in enumerate(body.inputs) if p >= skipped]
             places += [("body output", p, v, "", body) for p, v in enumerate(body.outputs) if p >= skipped // 2]
     else:
-        inputs = [value and (place, value) for place, value in enumerate(node.inputs)]
+        inputs = [None if value is None else (place, value) for place, value in enumerate(node.inputs)]
         outputs = [(place, value) if value.name else None for place, value in enumerate(node.outputs)]
         places += [("input", *item, p.type_str, None) for p, item in by_parameter(schema.inputs, inputs)]
         places += [("output", *item, p.type_str, None) for p, item in by_parameter(schema.outputs, outputs)]

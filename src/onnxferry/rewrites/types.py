@@ -191,15 +191,9 @@ class _Converter:
             if (tensor := constant_tensor(value)) is None:
                 made = self._cast(value, new, new)
             else:
-                name = self._b.fresh_name(f"{value.name}.{type_name(new)}")
-                lazy = ir.LazyTensor(
-                    lambda: ir.Tensor(np.asarray(tensor.numpy().astype(new.numpy()))),
-                    new,
-                    tensor.shape,
-                    cache=False,
-                    name=name,
-                )
-                made = ir.Value(name=name, type=ir.TensorType(new), shape=tensor.shape, const_value=lazy)
+                name, shape = self._b.fresh_name(f"{value.name}.{type_name(new)}"), ir.Shape(tensor.shape.numpy())
+                lazy = ir.LazyTensor(lambda: ir.Tensor(np.asarray(tensor.numpy(), new.numpy())), new, shape, name=name)
+                made = ir.Value(name=name, type=ir.TensorType(new), shape=shape, const_value=lazy)
                 value.graph.register_initializer(made)
             self._stand_ins[value, new] = made
         return self._stand_ins[value, new]

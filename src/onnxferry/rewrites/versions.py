@@ -48,7 +48,7 @@ def set_ir_version(job: Job) -> None:
 def import_domains(job: Job) -> None:
     """Imports the domain."""
     model, added = job.model, []
-    for owner in [model.graph, *model.functions.values()]:
+    for owner in [model.graph, *(function.graph for function in model.functions.values())]:
         nodes = list(scopes.nodes(owner))
         for domain in dict.fromkeys(node.domain for node in nodes if node.domain not in owner.opset_imports):
             version = model.opset_imports.get(domain) or _only_version(

@@ -20,6 +20,7 @@ _LIMITED_DOMAINS = ("", "ai.onnx.ml")
 # Its status code, the model's file, and the place in its own source with the function's signature.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|Exception during initialization: "
+    r"|This is an invalid model. (?:In Node, .*? , Error )?"
     r"|\S+\.(?:cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
 )
 

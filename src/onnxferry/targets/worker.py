@@ -59,8 +59,9 @@ def main() -> None:
     # Whatever a runtime prints must stay out of the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        name, arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        name, arguments = pickle.load(requests)
         try:
             answer: tuple[bool, Any] = True, globals()[name](*arguments)
         except Exception as error:

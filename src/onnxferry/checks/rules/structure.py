@@ -115,7 +115,11 @@ def shadowed_name(q: Inquiry) -> Iterator[Fault]:
                 yield Fault(producer, f"its output {value.name!r} has the name of an outer value.", Effect.INVALID)
             elif value.name in outer:
                 kind = "input" if value.is_graph_input() else "initializer"
-                yield Fault(node, f"its body's {kind} {value.name!r} has the name of an outer value.")
+                yield Fault(
+                    node,
+                    f"its body's {kind} {value.name!r} has the name of an outer value.",
+                    None if value.is_graph_input() else Effect.INVALID,
+                )
 
 
 @rule(Effect.SUSPECT, "Give each node a name of its own, or none.", repairs.rename_nodes)
