@@ -27,6 +27,7 @@ def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) 
         new.type = old.type or new.type
         new.shape = new.shape if old.shape is None else old.shape
         new.metadata_props.update(old.metadata_props)
+        new.meta.update(old.meta)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.insert_before(node, b.nodes)
     graph.remove(node)

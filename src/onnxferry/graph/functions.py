@@ -15,10 +15,15 @@ from onnxferry.graph.paths import function_label
 MOST_INLINED_NODES = 2_000_000
 
 
-def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] | None = None) -> int:
+def inline_functions(
+    model: ir.Model,
+    holding: Callable[[ir.Node], bool] | None = None,
+    inlined: Callable[[ir.Node, Sequence[ir.Node]], None] | None = None,
+) -> int:
     """Inlines and removes functions, and returns the number of calls replaced.
 
     With `holding`, only the functions that hold such a node, themselves or through the functions that they call.
+    `inlined` is told of each call and the nodes that took its place, outer calls first.
     """
     sizes: dict[ir.OperatorIdentifier, int | None] = {}
     for function in model.functions.values():
@@ -30,6 +35,8 @@ def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] | None 
     taken = scopes.taken_names(model) if pending else set()
     for call in pending:
         made = inline_call(model, call, chosen[call.op_identifier()], taken)
+        if inlined is not None:
+            inlined(call, made)
         pending += [node for node in scopes.nodes(made) if node.op_identifier() in chosen]
     for key in chosen:
         del model.functions[key]

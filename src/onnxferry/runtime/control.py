@@ -11,6 +11,43 @@ from onnxferry.errors import OnnxferryError
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
+# An array of its own costs over 100 bytes, which a million iterations would feel.
+_ROWS_A_BLOCK = 1024
+
+
+class _Stack:
+    """Collects what a body gives in each iteration, for one of the node's stacked outputs."""
+
+    def __init__(self, node: ir.Node, value: ir.Value) -> None:
+        self._node, self._value = node, value
+        self._blocks: list[Any] = []
+        self._rows: list[Any] = []
+        self._shape: tuple[int, ...] | None = None
+
+    def add(self, row: Any) -> None:
+        if row.shape != self._shape:
+            if self._shape is not None:
+                raise OnnxferryError(
+                    f"node {self._node.name!r}: {self._value.name!r} changes shape between iterations, "
+                    "so it cannot stack."
+                )
+            self._shape = row.shape
+        if len(self._rows) == _ROWS_A_BLOCK:
+            self._blocks.append(np.stack(self._rows))
+            self._rows = []
+        self._rows.append(row)
+
+    def whole(self) -> Any:
+        if self._rows:
+            return np.concatenate([*self._blocks, np.stack(self._rows)]) if self._blocks else np.stack(self._rows)
+        value = self._value
+        if value.dtype is None:
+            raise OnnxferryError(
+                f"node {self._node.name!r} ran no iteration, and the type of {value.name!r} is unknown."
+            )
+        sizes = [size if isinstance(size, int) else 0 for size in value.shape or ()]
+        return np.zeros([0, *sizes], value.dtype.numpy())
+
 
 def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     return run(node.attributes["then_branch" if inputs[0].item() else "else_branch"].as_graph(), [])
@@ -20,18 +57,17 @@ def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body = node.attributes["body"].as_graph()
     trips, condition, carried = inputs[0], inputs[1] if len(inputs) > 1 else None, inputs[2:]
     going = np.array(True) if condition is None else condition
-    index_shape = (1,) * len(body.inputs[0].shape or ())
-    rows = []
+    index_rank, split = len(body.inputs[0].shape or ()), 1 + len(carried)
+    stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     for index in itertools.count() if trips is None else range(trips.item()):
         # ONNX Runtime obeys the body's condition even where the node gives none.
         if not going.item():
             break
-        going, *results = run(body, [np.full(index_shape, index, np.int64), going, *carried])
-        carried, row = results[: len(carried)], results[len(carried) :]
-        if row:
-            rows.append(row)
-    stacked = list(body.outputs)[1 + len(carried) :]
-    return [*carried, *(_stack(node, [row[place] for row in rows], value) for place, value in enumerate(stacked))]
+        results = run(body, [np.array(index, np.int64, ndmin=index_rank), going, *carried])
+        going, carried = results[0], results[1:split]
+        for place, stack in enumerate(stacks, split):
+            stack.add(results[place])
+    return [*carried, *(stack.whole() for stack in stacks)]
 
 
 def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
@@ -50,15 +86,15 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
         scanned.append(np.moveaxis(array, setting("scan_input_axes", place), 0)[::step])
     if len({len(array) for array in scanned}) > 1:
         raise OnnxferryError(f"node {node.name!r}: the inputs that it scans differ in length.")
-    rows = []
+    stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     for index in range(len(scanned[0])):
         results = run(body, [*state, *(array[index, ...] for array in scanned)])
         state = results[:split]
-        rows.append(results[split:])
-    for place, value in enumerate(list(body.outputs)[split:]):
+        for place, stack in enumerate(stacks, split):
+            stack.add(results[place])
+    for place, stack in enumerate(stacks):
         step = -1 if setting("scan_output_directions", place) else 1
-        stacked = _stack(node, [row[place] for row in rows[::step]], value)
-        state.append(np.moveaxis(stacked, 0, setting("scan_output_axes", place)))
+        state.append(np.moveaxis(stack.whole()[::step], 0, setting("scan_output_axes", place)))
     return state
 
 
@@ -72,21 +108,13 @@ def _sequence_map(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     return [[row[place] for row in rows] for place in range(len(body.outputs))]
 
 
-def _stack(node: ir.Node, arrays: list[Any], value: ir.Value) -> Any:
-    if len({array.shape for array in arrays}) > 1:
-        raise OnnxferryError(
-            f"node {node.name!r}: {value.name!r} changes shape between iterations, so it cannot stack."
-        )
-    if arrays:
-        return np.stack(arrays)
-    if value.dtype is None:
-        raise OnnxferryError(f"node {node.name!r} ran no iteration, and the type of {value.name!r} is unknown.")
-    return np.zeros([0, *(size if isinstance(size, int) else 0 for size in value.shape or ())], value.dtype.numpy())
-
-
 CONTROL_FLOW: dict[str, Callable[[ir.Node, list[Any], RunBody], list[Any]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,
     "SequenceMap": _sequence_map,
 }
+
+
+def is_control_flow(node: ir.Node) -> bool:
+    return node.op_type in CONTROL_FLOW and not node.domain

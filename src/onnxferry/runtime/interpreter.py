@@ -3,29 +3,57 @@
 Control flow that holds a kernel is stepped through here, with its bodies cut up in the same way.
 """
 
+import functools
 import itertools
-from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.copying import Copier
-from onnxferry.graph.tensors import array_of, element_type
+from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import original_path
-from onnxferry.runtime.control import CONTROL_FLOW
+from onnxferry.runtime.control import CONTROL_FLOW, is_control_flow
+from onnxferry.runtime.pieces import fixed_tensor, known_sizes, piece
 
 #: Takes a model's inputs by name, and returns its outputs by name.
 Session = Callable[[Mapping[str, Data]], dict[str, Data]]
-_Scope = MutableMapping[ir.Value, Data]
-_Step = Callable[[_Scope], None]
+#: The values that are alive, at every depth.
+Scope = dict[ir.Value, Data]
+Step = Callable[[Scope], None]
+
+
+class Observer(Protocol):
+    """Looks on while a model runs. To end the run, it raises an exception."""
+
+    def steps_through(self, node: ir.Node) -> bool:
+        """Whether it wants to see inside this control flow."""
+
+    def watches(self, value: ir.Value) -> bool: ...
+
+    def stretches(self, nodes: list[ir.Node]) -> list[list[ir.Node]]:
+        """Cuts nodes that could run as one piece wherever it wants to see values before the rest runs."""
+
+    def listener(self, values: list[ir.Value]) -> Step:
+        """What to call each time that these values are new. What they were computed from is still in the scope."""
+
+    def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:
+        """A body is about to run. `index` counts from 0 each time that the node runs."""
+
+    def leave(self, node: ir.Node) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Plan:
+    inputs: list[ir.Value]
+    steps: list[Step]
+    outputs: list[ir.Value]
 
 
 class Interpreter:
@@ -36,6 +64,8 @@ class Interpreter:
         kernels: The nodes to run in Python, with their ops.
         load: Opens a model that holds none of them.
         step_control_flow: Step through all control flow, whether it holds a kernel or not.
+        observer: Is shown the values that it asks for.
+        declare_shapes: Tell `load` each input's rank and fixed sizes, and load a piece again when they change.
     """
 
     def __init__(
@@ -45,126 +75,152 @@ class Interpreter:
         load: Callable[[ir.Model], Session],
         *,
         step_control_flow: bool = False,
+        observer: Observer | None = None,
+        declare_shapes: bool = False,
     ) -> None:
         self._model, self._kernels, self._load, self._step_all = model, kernels, load, step_control_flow
-        self._plans: dict[ir.Graph, list[tuple[_Step, list[ir.Value]]]] = {}
+        self._observer, self._declare_shapes = observer, declare_shapes
+        self._plan = functools.cache(self._make_plan)
 
     def __call__(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
         graph = self._model.graph
         inputs = [feeds[str(value.name)] if value.name in feeds else _default(value) for value in graph.inputs]
         return dict(zip((str(value.name) for value in graph.outputs), self._run(graph, inputs, {}), strict=True))
 
-    def _run(self, graph: ir.Graph, inputs: Sequence[Data], outer: _Scope) -> list[Data]:
-        if graph not in self._plans:
-            self._plans[graph] = self._plan(graph)
-        own = dict(zip(graph.inputs, inputs, strict=False))
-        scope = ChainMap(own, outer)
-        for step, finished in self._plans[graph]:
+    def _run(self, graph: ir.Graph, inputs: Sequence[Data], scope: Scope) -> list[Data]:
+        plan = self._plan(graph)
+        scope.update(zip(plan.inputs, inputs, strict=False))
+        for step in plan.steps:
             step(scope)
-            for value in finished:
-                own.pop(value, None)
-        return [_read(scope, value) for value in graph.outputs]
+        return read_all(scope, plan.outputs)
 
-    def _plan(self, graph: ir.Graph) -> list[tuple[_Step, list[ir.Value]]]:
-        """The steps, each with the values that no later step needs."""
-        groups: list[tuple[bool, list[ir.Node]]] = []
-        for here, nodes in itertools.groupby(graph, self._runs_here):
-            stretch = list(nodes)
-            groups += [(True, [node]) for node in stretch] if here else [(False, stretch)]
-        needed, plan = set(graph.outputs), []
-        for here, group in reversed(groups):
+    def _make_plan(self, graph: ir.Graph) -> _Plan:
+        observer, own = self._observer, set(scopes.defined(graph))
+        needed = set(graph.outputs)
+        steps: list[Step] = []
+        for group in reversed(self._groups(graph)):
             read = list(dict.fromkeys(value for node in group for value in scopes.reads(node)))
-            made = {value: None for node in group for value in node.outputs}
+            made = {value: None for node in group for value in node.outputs if value.name}
             outputs = [value for value in made if value in needed]
-            if not outputs:
+            watched = [value for value in made if observer and observer.watches(value)]
+            here = self._runs_here(group[0])
+            if not (outputs or watched or (here and observer)):
                 continue
-            step = (
-                self._python_step(group[0])
-                if here
-                else self._runtime_step(group, [v for v in read if v not in made], outputs)
-            )
-            plan.append((step, [value for value in read if value not in needed]))
+            if finished := [value for value in {*read, *watched} if value in own and value not in needed]:
+                steps.append(functools.partial(_forget, finished))
+            if observer and watched:
+                steps.append(observer.listener(watched))
+            given = [value for value in read if value not in made]
+            if here:
+                steps.append(self._control_step(group[0]) if is_control_flow(group[0]) else self._kernel_step(group[0]))
+            elif watched and any(value.dtype == ir.DataType.FLOAT16 for value in made):
+                # Between nodes, ONNX Runtime keeps float16 as float unless it is asked for the value. So what goes on
+                # comes from a run of its own.
+                steps += [self._runtime_step(group, given, wanted) for wanted in (outputs, watched) if wanted]
+            else:
+                steps.append(self._runtime_step(group, given, list(dict.fromkeys([*outputs, *watched]))))
             needed.update(read)
-        return plan[::-1]
+        if observer:
+            at_start = [v for v in scopes.defined(graph) if v.producer() is None or constant_tensor(v) is not None]
+            if watched := [value for value in at_start if observer.watches(value)]:
+                steps.append(observer.listener(watched))
+        return _Plan(list(graph.inputs), steps[::-1], list(graph.outputs))
+
+    def _groups(self, graph: ir.Graph) -> list[list[ir.Node]]:
+        """Constant nodes are in none: each piece that reads one holds it as a weight, as the whole model would."""
+        computing = (node for node in graph if not node.outputs or constant_tensor(node.outputs[0]) is None)
+        groups: list[list[ir.Node]] = []
+        for here, nodes in itertools.groupby(computing, self._runs_here):
+            if here:
+                groups += [[node] for node in nodes]
+            else:
+                groups += self._observer.stretches(list(nodes)) if self._observer else [list(nodes)]
+        return groups
 
     def _runs_here(self, node: ir.Node) -> bool:
-        if node.op_type in CONTROL_FLOW and not node.domain:
-            return self._step_all or any(inner in self._kernels for inner in scopes.nodes([node]))
-        return node in self._kernels
+        if not is_control_flow(node):
+            return node in self._kernels
+        if self._step_all or (self._observer and self._observer.steps_through(node)):
+            return True
+        return any(inner in self._kernels for inner in scopes.nodes([node]))
 
-    def _python_step(self, node: ir.Node) -> _Step:
-        op = self._kernels.get(node)
-        bound = None if op is None else bind(op, node)
+    def _control_step(self, node: ir.Node) -> Step:
+        control, inputs, outputs = CONTROL_FLOW[node.op_type], list(node.inputs), list(node.outputs)
+        observer = self._observer if self._observer and self._observer.steps_through(node) else None
+        inner = [value for _, body in scopes.bodies(node) for value in scopes.defined(body) if _is_border(value)]
 
-        def step(scope: _Scope) -> None:
-            inputs: list[Any] = [None if value is None else _read(scope, value) for value in node.inputs]
-            if op is None or bound is None:
-                results = CONTROL_FLOW[node.op_type](node, inputs, lambda body, given: self._run(body, given, scope))
-            else:
-                try:
-                    results = run_kernel(op, bound, inputs)
-                    check_types(op, inputs, results)
-                except FormError as error:
-                    raise OnnxferryError(f"{original_path(node)} ({op}): {error}") from error
+        def step(scope: Scope) -> None:
+            counter = itertools.count()
+
+            def run(body: ir.Graph, given: Sequence[Data]) -> list[Data]:
+                if observer is None:
+                    return self._run(body, given, scope)
+                observer.enter(node, body, next(counter))
+                results = self._run(body, given, scope)
+                observer.leave(node)
+                return results
+
+            results = control(node, read_all(scope, inputs), run)
+            _forget(inner, scope)
+            scope.update(zip(outputs, results, strict=False))
+
+        return step
+
+    def _kernel_step(self, node: ir.Node) -> Step:
+        op = self._kernels[node]
+        bound = bind(op, node)
+
+        def step(scope: Scope) -> None:
+            inputs = read_all(scope, node.inputs)
+            try:
+                results = run_kernel(op, bound, inputs)
+                check_types(op, inputs, results)
+            except FormError as error:
+                raise OnnxferryError(f"{original_path(node)} ({op}): {error}") from error
             scope.update(zip(node.outputs, results, strict=False))
 
         return step
 
-    def _runtime_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> _Step:
-        fed = [value for value in read if not _is_weight(value)]
-        sessions: list[Session] = []
+    def _runtime_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Step:
+        fed = [value for value in read if fixed_tensor(self._model, value) is None]
+        input_names, output_names = ([str(value.name) for value in values] for values in (fed, outputs))
+        sessions: dict[object, Session] = {}
 
-        def step(scope: _Scope) -> None:
-            feeds = {str(value.name): _read(scope, value) for value in fed}
-            if not sessions:
-                sessions.append(self._load(self._piece(nodes, read, outputs, feeds)))
-            results = sessions[0](feeds)
-            scope.update((value, results[str(value.name)]) for value in outputs)
+        def step(scope: Scope) -> None:
+            given = read_all(scope, fed)
+            shapes = tuple(map(known_sizes, fed, given)) if self._declare_shapes else None
+            if shapes not in sessions:
+                data = dict(zip(fed, given, strict=True))
+                sessions[shapes] = self._load(piece(self._model, nodes, read, outputs, data, self._declare_shapes))
+            results = sessions[shapes](dict(zip(input_names, given, strict=False)))
+            scope.update(zip(outputs, map(results.__getitem__, output_names), strict=False))
 
         return step
 
-    def _piece(
-        self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value], feeds: Mapping[str, Data]
-    ) -> ir.Model:
-        """A model of these nodes. Its inputs declare no shapes, which may change from one call to the next."""
-        copier = Copier()
-        graph = ir.Graph([], [], nodes=copier.nodes(nodes), opset_imports=dict(self._model.opset_imports), name="piece")
-        for value in scopes.defined(graph):
-            value.shape = None
-        for value in read:
-            own = copier.value(value)
-            assert own is not None
-            if _is_weight(value):
-                graph.register_initializer(own)
-            else:
-                own.type, own.shape, own.const_value = _type_of(value, feeds[str(value.name)]), None, None
-                graph.inputs.append(own)
-        graph.outputs.extend(own for value in outputs if (own := copier.value(value)) is not None)
-        functions = list(self._model.functions.values())
-        return ir.Model(graph, ir_version=max(self._model.ir_version, 4), functions=functions)
+
+def read_all(scope: Scope, values: Sequence[ir.Value | None]) -> list[Any]:
+    """What each value holds now. A constant is read when it is first asked for."""
+    return [scope[value] if value in scope else _constant(scope, value) for value in values]
 
 
-def _is_weight(value: ir.Value) -> bool:
-    return value.is_initializer() and constant_tensor(value) is not None
+def _constant(scope: Scope, value: ir.Value | None) -> Data:
+    if value is None:
+        return None
+    tensor = constant_tensor(value) if value.const_value is None else value.const_value
+    if tensor is None:
+        raise OnnxferryError(f"the value {value.name!r} is read, but nothing computes it.")
+    scope[value] = array_of(tensor)
+    return scope[value]
+
+
+def _forget(values: list[ir.Value], scope: Scope) -> None:
+    for value in values:
+        scope.pop(value, None)
 
 
 def _default(value: ir.Value) -> Data:
     return None if value.const_value is None else array_of(value.const_value)
 
 
-def _read(scope: _Scope, value: ir.Value) -> Data:
-    if value not in scope:
-        if value.const_value is None:
-            raise OnnxferryError(f"the value {value.name!r} is read, but nothing computes it.")
-        scope[value] = array_of(value.const_value)
-    return scope[value]
-
-
-def _type_of(value: ir.Value, data: Data) -> Any:
-    if value.type is not None:
-        return value.type
-    if isinstance(data, np.ndarray):
-        return ir.TensorType(element_type(data))
-    if isinstance(data, list) and data and isinstance(data[0], np.ndarray):
-        return ir.SequenceType(ir.TensorType(element_type(data[0])))
-    raise OnnxferryError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")
+def _is_border(value: ir.Value) -> bool:
+    return value.is_graph_input() or value.is_graph_output()

@@ -49,17 +49,22 @@ def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
 @contextmanager
 def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], dict[str, Data]]]:
     """Runs the graph as it is written. The optimizer stays off, since some of its fusions change results."""
+    import onnxruntime
+
     names = [str(value.name) for value in model.graph.outputs]
     wide = Widened(model)
+    wanted = [str(value.name) for value in wide.model.graph.outputs]
+    quiet = onnxruntime.RunOptions()
+    quiet.log_severity_level = _FATAL_ONLY
     with session(wide.model, optimize=False) as loaded:
 
         def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
-            import onnxruntime
-
-            quiet = onnxruntime.RunOptions()
-            quiet.log_severity_level = _FATAL_ONLY
-            with ort_errors("run the model"):
-                results = loaded.run(None, wide.feeds(feeds), quiet)
+            try:
+                results = loaded.run(wanted, wide.feeds(feeds), quiet)
+            except Exception:
+                # Entered only now, since a loop that is stepped through calls this a million times.
+                with ort_errors("run the model"):
+                    raise
             return wide.results(dict(zip(names, results, strict=True)))
 
         yield run

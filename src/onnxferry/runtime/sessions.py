@@ -17,16 +17,16 @@ from onnxferry.ops.lowering import Refusal, describe_refusals, lower_ops, note_p
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 from onnxferry.runtime import ort, reference
-from onnxferry.runtime.interpreter import Interpreter, Session
+from onnxferry.runtime.interpreter import Interpreter, Observer, Session
 
-__all__ = ["Runtime", "Session", "ort_session", "reference_session"]
+__all__ = ["Runtime", "Session", "observed_session", "ort_session", "reference_session"]
 
 #: Opens a model, which it leaves unchanged.
 Runtime = Callable[[ir.Model, Registry], AbstractContextManager[Session]]
 
 
 @contextmanager
-def ort_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
+def ort_session(model: ir.Model, registry: Registry, observer: Observer | None = None) -> Iterator[Session]:
     """A custom op runs on ONNX Runtime's own kernel if there is one, else through its body, else its NumPy kernel."""
     with ExitStack() as stack:
 
@@ -39,9 +39,15 @@ def ort_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
 
         def prepared(kernels_first: bool) -> Session:
             own, kernels = _prepare(model, registry, lambda node: not ort.runs_custom_node(node), kernels_first)
-            return Interpreter(own, kernels, load) if kernels else load(own)
+            if not kernels and observer is None:
+                return load(own)
+            if not kernels and has_custom_ops and not kernels_first:
+                # Pieces load late. The whole tells now whether a plain run would take this way.
+                load(own)
+            return Interpreter(own, kernels, load, observer=observer)
 
-        if not any(is_custom(model, node) for node in scopes.nodes(model)):
+        has_custom_ops = any(is_custom(model, node) for node in scopes.nodes(model))
+        if not has_custom_ops and observer is None:
             yield load(model)
             return
         try:
@@ -53,14 +59,30 @@ def ort_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
 
 
 @contextmanager
-def reference_session(model: ir.Model, registry: Registry) -> Iterator[Session]:
+def reference_session(model: ir.Model, registry: Registry, observer: Observer | None = None) -> Iterator[Session]:
     """A custom op runs on its NumPy kernel if it has one, else through its body."""
     own = copy_model(model)
     note_paths(own)
     inline_functions(own)
     own, kernels = _prepare(own, registry, lambda node: True, kernels_first=True)
     # The evaluator's own Loop and Scan get the shapes of their stacked outputs wrong.
-    yield Interpreter(own, kernels, reference.load, step_control_flow=True)
+    yield Interpreter(own, kernels, reference.load, step_control_flow=True, observer=observer)
+
+
+@contextmanager
+def observed_session(runtime: Runtime, model: ir.Model, registry: Registry, observer: Observer) -> Iterator[Session]:
+    """Opens a model that has no functions on any runtime, which gets the stretches between control flow as models."""
+    with ExitStack() as stack:
+        for own_runtime in (ort_session, reference_session):
+            if runtime is own_runtime:
+                yield stack.enter_context(own_runtime(model, registry, observer))
+                return
+
+        def load(piece: ir.Model) -> Session:
+            return stack.enter_context(runtime(piece, registry))
+
+        own, kernels = _prepare(model, registry, lambda node: True, kernels_first=False)
+        yield Interpreter(own, kernels, load, observer=observer, declare_shapes=True)
 
 
 class _LoadError(OnnxferryError):

@@ -34,6 +34,8 @@ class Widened:
         }
 
     def results(self, results: dict[str, Any]) -> dict[str, Data]:
+        if not self._outputs:
+            return results
         return results | {name: results[name].astype(dtype.numpy()) for name, dtype in self._outputs.items() if dtype}
 
     def _add_casts(self, graph: ir.Graph, b: Builder) -> None:
