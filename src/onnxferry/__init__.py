@@ -11,25 +11,34 @@ from onnxferry.version import __version__
 
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
+    from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.run import run
     from onnxferry.api.save import save
+    from onnxferry.api.trace import trace
+    from onnxferry.api.view import view
 
 __all__ = [
     "OnnxferryError",
     "__version__",
     "adapt",
+    "extract",
     "from_lbann",
     "run",
     "save",
+    "trace",
+    "view",
 ]
 
 # Imported on first use, so that the command starts without loading onnx.
 _MODULES = {
     "adapt": "onnxferry.api.adapt",
+    "extract": "onnxferry.api.extract",
     "from_lbann": "onnxferry.api.from_lbann",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "trace": "onnxferry.api.trace",
+    "view": "onnxferry.api.view",
 }
 
 

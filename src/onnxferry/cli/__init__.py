@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, from_lbann, ops, run, terminal
+from onnxferry.cli import adapt, extract, from_lbann, ops, run, terminal, trace, view
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
@@ -19,6 +19,9 @@ _COMMANDS = (
     from_lbann,
     adapt,
     run,
+    view,
+    extract,
+    trace,
     ops,
 )
 _REFUSED, _INTERRUPTED = 1, 130

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metadata", type=Path, metavar="FILE", help="the data set's metadata, for JAG models")
     add(
         "--input",
-        type=_input_shape,
+        type=input_shape,
         action="append",
         default=[],
         metavar="LAYER=D1,D2,...",
@@ -114,7 +114,7 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def input_shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, dims = text.rpartition("=")
     sizes = re.split(r"\s*[,x\s]\s*", dims.strip(" []()"))
     if not name or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):

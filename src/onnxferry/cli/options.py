@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 RUNTIMES = ("ort", "reference", "tensorflow")
 
@@ -20,6 +21,23 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--dim", type=_dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
 
 
+def add_stepping(parser: argparse.ArgumentParser) -> None:
+    """How a model is run iteration by iteration. Pass them on, and `--ops`, with `stepping`."""
+    add_inputs(parser)
+    parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
+    text = "stop when its loops have run this many in all (default: 2000000)"
+    parser.add_argument("--max-iterations", type=count, metavar="N", help=text)
+
+
+def stepping(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments that `trace` and `extract` share."""
+    if options.inputs and options.dim:
+        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    limit = {} if options.max_iterations is None else {"max_iterations": options.max_iterations}
+    shared = {name: getattr(options, name) for name in ("inputs", "seed", "runtime", "ops")}
+    return shared | {"dims": dict(options.dim)} | limit
+
+
 def add_tolerances(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rtol", type=_tolerance, metavar="X", help="relative tolerance for floats (default: 1e-4)")
     parser.add_argument("--atol", type=_tolerance, metavar="X", help="absolute tolerance for floats (default: 1e-5)")
@@ -29,6 +47,13 @@ def count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
     return int(text)
+
+
+def iteration(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(count(index.strip()) for index in text.split(","))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an index from 0 for each loop, as in 2,5") from None
 
 
 def _dim(text: str) -> tuple[str, int]:

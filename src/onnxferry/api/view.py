@@ -1,0 +1,80 @@
+"""The public `view`."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxferry.debug.tracing import Trace
+from onnxferry.debug.view.boxes import Finding
+from onnxferry.debug.view.views import View
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.loading import ModelSource, label, load_model
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import load_registry
+
+logger = logging.getLogger(__name__)
+
+_LBANN_SUFFIXES = (".prototext", ".protobin", ".pbtext", ".pbtxt", ".txt")
+
+
+def view(
+    model: ModelSource,
+    *,
+    ops: OpSource | Iterable[OpSource] = (),
+    findings: Iterable[Finding] = (),
+    trace: Trace | None = None,
+) -> View:
+    """Draws a model, with its bodies and functions nested in place. The model need not be valid.
+
+    The result shows itself in Jupyter. `save` writes it as a page or a picture, and `str` gives an indented tree.
+
+    Args:
+        model: A path, a ModelProto or an onnx_ir.Model, which is left unchanged; or an LBANN model or run.
+        ops: Further custom ops: definitions, or Python files that hold them.
+        findings: What `check` found, to be marked on the nodes.
+        trace: What `trace` recorded of this model, to step through.
+
+    Raises:
+        OnnxferryError: The file is not a model.
+    """
+    return draw(open_model(model), title_of(model), ops, findings, trace)
+
+
+def draw(
+    model: ir.Model, title: str, ops: OpSource | Iterable[OpSource], findings: Iterable[Finding], trace: Trace | None
+) -> View:
+    """What the command and the function share. It takes the model over."""
+    if trace is not None and not trace.is_of(model):
+        raise OnnxferryError(f"{label(model)}: the trace is of another model. Trace this one.")
+    return View(model, load_registry(ops), title, list(findings), trace)
+
+
+def title_of(model: ModelSource) -> str:
+    return Path(model).absolute().name if isinstance(model, str | os.PathLike) else "model"
+
+
+def open_model(
+    model: ModelSource,
+    weights: Path | None = None,
+    reader: Path | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> ir.Model:
+    """An LBANN model is converted, with its weights if they can be had."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    if path is None or not (weights or reader or shapes or os.path.isdir(path) or path.suffix in _LBANN_SUFFIXES):  # noqa: PTH112
+        return load_model(model, need_data=False)
+    from onnxferry.api.from_lbann import from_lbann
+
+    if weights or path.is_dir():
+        try:
+            return from_lbann(path, weights=weights, reader=reader, inputs=shapes)
+        except OnnxferryError as error:
+            if weights:
+                raise
+            converted = from_lbann(path, reader=reader, inputs=shapes, no_weights=True)
+            logger.info(f"drawn without its weights: {error}")
+            return converted
+    return from_lbann(path, reader=reader, inputs=shapes, no_weights=True)

@@ -1,0 +1,87 @@
+"""`onnxferry trace`."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxferry.cli.options import RUNTIMES, add_ops, add_stepping, add_tolerances, iteration, stepping
+from onnxferry.cli.terminal import print_error, print_result, print_table
+from onnxferry.files import check_output
+
+if TYPE_CHECKING:
+    from onnxferry.debug.tracing import Trace
+
+NAME = "trace"
+SUMMARY = "record the values inside nested loops, iteration by iteration"
+EXAMPLES = """\
+  onnxferry trace model.onnx --inputs in.npz --stop-at-nan
+  onnxferry trace model.onnx --inputs in.npz --value outer/body/inner/body/state -o values.npz
+  onnxferry trace model.onnx --inputs in.npz --compare reference
+  onnxferry trace model.onnx --inputs in.npz --compare-model adapted.onnx"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL.onnx [--inputs IN.npz] [-o OUT.npz] [options]"
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx", help="the model")
+    add("-o", dest="out", type=Path, metavar="OUT.npz", help="where to write the outputs and the chosen values")
+    add("--value", action="append", default=[], metavar="PATH", help="show and save its iterations (repeatable)")
+    add_ops(parser)
+    add_tracing(parser)
+
+
+def add_tracing(parser: argparse.ArgumentParser) -> None:
+    """The options that `view` shares. Pass them on with `tracing`."""
+    add_stepping(parser)
+    add = parser.add_argument_group("tracing").add_argument
+    add("--iteration", type=iteration, default=(), metavar="I,J", help="record only this one, counted from 0")
+    add("--stop-at-nan", action="store_true", help="stop at the first NaN or infinity")
+    add("--allow-infinity", action="store_true", help="with --stop-at-nan, go on past infinities")
+    add("--compare", choices=RUNTIMES, help="stop at the first value that differs on this runtime")
+    add("--compare-model", type=Path, metavar="OTHER.onnx", help="stop at the first value that differs in this model")
+    add_tolerances(parser)
+
+
+def tracing(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `trace`."""
+    if options.compare == options.runtime and not options.compare_model:
+        options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
+    if options.allow_infinity and not options.stop_at_nan:
+        options.parser.error("--allow-infinity has a meaning only with --stop-at-nan")
+    names = "iteration", "stop_at_nan", "allow_infinity", "compare", "compare_model", "rtol", "atol"
+    return stepping(options) | {name: getattr(options, name) for name in names}
+
+
+def sources(options: argparse.Namespace) -> list[Path]:
+    return [path for path in (options.model, options.inputs, options.compare_model, *options.ops) if path]
+
+
+def execute(options: argparse.Namespace) -> int:
+    settings = tracing(options)
+    if options.out:
+        check_output(options.out, sources(options))
+
+    from onnxferry.api.trace import trace
+    from onnxferry.graph.arrays import write_arrays
+
+    traced = trace(options.model, values=options.value, **settings)
+    if options.inputs is None:
+        print_result(f"The inputs are made up from seed {options.seed}.")
+    if options.value:
+        for name in traced.values:
+            print_result(name if traced.values[name] else f"{name} was not computed.")
+            print_table(traced.rows(name) if traced.values[name] else [], indent="  ")
+    else:
+        print_table(traced.rows())
+    if options.out and (arrays := traced.arrays()):
+        write_arrays(options.out, arrays, [*sources(options), *traced.sources])
+        print_result(f"Wrote {options.out}")
+    return conclude(traced)
+
+
+def conclude(traced: "Trace") -> int:
+    if traced.agreement:
+        print_result(traced.agreement)
+    if traced.stop is not None:
+        print_error(traced.stop.message)
+    return int(traced.stop is not None)

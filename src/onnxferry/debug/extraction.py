@@ -1,0 +1,172 @@
+"""Makes a valid model of a part of another."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.debug.cutting import Cut
+from onnxferry.debug.flat import Flat, forget_origins
+from onnxferry.debug.shapes import carried_by, infer_through_loops
+from onnxferry.errors import OnnxferryError, listed
+from onnxferry.graph import scopes
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.copying import Copier
+from onnxferry.graph.saving import note_sources, sources_of
+from onnxferry.graph.seeding import seeded_inputs
+from onnxferry.ops.lowering import lower_ops
+from onnxferry.ops.registry import Registry
+from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
+
+#: What values of the flat model hold in one run.
+Seen = Mapping[ir.Value, Data]
+
+
+class Part(NamedTuple):
+    """What `extract` gives.
+
+    Attributes:
+        model: The part, as a model of its own.
+        inputs: What it read in the chosen iteration, by name. None unless that was asked for.
+    """
+
+    model: ir.Model
+    inputs: dict[str, Data] | None
+
+
+def make_part(
+    flat: Flat,
+    cut: Cut,
+    registry: Registry,
+    replayed: Seen | None,
+    sample: Callable[[], Seen],
+    run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]],
+) -> Part:
+    """ONNX wants the rank of each input and output. Where inference cannot tell it, `sample` and `run` show it."""
+    infer_through_loops(flat.model, registry)
+    copier = Copier()
+    model = _copied(flat, cut, copier)
+    graph, own = model.graph, dict(zip(cut.inputs, model.graph.inputs, strict=True))
+    loosened = _loosen_carried(flat, cut, own)
+    seen = replayed if replayed is not None else sample() if any(map(_is_vague, graph.inputs)) else {}
+    for value, data in seen.items():
+        loosened |= _fit(own[value], data)
+    declared = {value: value.shape for value in graph.outputs if value.producer() is not None}
+    if loosened:
+        # The sizes declared further on are then those of some iteration, not of all.
+        for value in scopes.values(graph):
+            value.shape = value.shape if value.producer() is None else None
+    infer_through_loops(model, registry)
+    for value, shape in declared.items():
+        if value.shape is None and shape is not None:
+            value.shape = ir.Shape([None] * len(shape))
+    feeds = {str(own[value].name): data for value, data in seen.items()}
+    if any(map(_is_vague, graph.outputs)) and not any(map(_is_vague, graph.inputs)):
+        _fit_outputs(model, feeds, lambda: {str(own[value].name): data for value, data in sample().items()}, run)
+    if vague := [value.name for value in (*graph.inputs, *graph.outputs) if _is_vague(value)]:
+        raise OnnxferryError(
+            f"the type or rank of {listed(map(repr, vague))} is unknown, and a valid model must declare it. "
+            "Give --inputs with which this part runs, or declare it in the model's value_info."
+        )
+    # onnx's checker refuses an op of the default domain that it does not know.
+    lower_ops(model, registry, lambda node: not node.domain, strict=False)
+    forget_origins(model)
+    return Part(model, None if replayed is None else feeds)
+
+
+def _copied(flat: Flat, cut: Cut, copier: Copier) -> ir.Model:
+    source = flat.model
+    name = flat.place(cut.graph).path if cut.graph is not source.graph else source.graph.name
+    graph = ir.Graph([], [], nodes=(), opset_imports=dict(source.opset_imports), name=name or "part")
+    inputs = [own for value in cut.inputs if (own := copier.value(value)) is not None]
+    for value in cut.inputs:
+        # A node of the part may compute one of its inputs beside a value that is needed. That result goes unused.
+        if value.producer() in cut.nodes:
+            del copier.values[value]
+    read = dict(zip(cut.inputs, inputs, strict=True))
+    nodes = []
+    for node in cut.nodes:
+        nodes += copier.nodes([node])
+        copier.values.update({value: read[value] for value in node.outputs if value in read})
+    graph.extend(nodes)
+    graph.inputs.extend(inputs)
+    weights = [(own, value) for value in cut.weights if (own := copier.value(value)) is not None]
+    _make_names_unique([*inputs, *(own for own, _ in weights)], graph)
+    for own, value in weights:
+        hold_as_weight(graph, own, fixed_tensor(source, value))
+    for value, own in read.items():
+        if value.is_graph_input() and value.const_value is not None:
+            hold_as_weight(graph, own, value.const_value)
+            own.shape = own.shape if value.shape is None else value.shape.copy()
+        else:
+            own.const_value = None
+    graph.outputs.extend(own for value in cut.outputs if (own := copier.value(value)) is not None)
+    model = ir.Model(graph, ir_version=max(source.ir_version, FREE_INITIALIZERS), producer_name="onnxferry")
+    note_sources(model, sources_of(source))
+    return model
+
+
+def _make_names_unique(given: list[ir.Value], graph: ir.Graph) -> None:
+    """Values that were in different scopes are now in one. The inputs keep their names if they can."""
+    b, used = Builder(scopes.taken_names(graph)), set()
+    for value in [*given, *(value for node in graph for value in node.outputs if value.name)]:
+        if value.name in used:
+            value.name = b.fresh_name(str(value.name))
+        used.add(value.name)
+
+
+def _loosen_carried(flat: Flat, cut: Cut, own: dict[ir.Value, ir.Value]) -> bool:
+    """Runtimes hold a model's inputs to their declared sizes, but not a body's, so exporters get those wrong."""
+    changed = False
+    for each in (each for loop in flat.loops(cut.graph) for each in carried_by(loop)):
+        value = own.get(each.received)
+        if value is None or value.shape is None:
+            continue
+        others = [other.shape for other in (each.initial, each.returned) if other and other.shape is not None]
+        if not isinstance(value.type, ir.TensorType):
+            value.shape, changed = None, True
+        elif all(len(shape) == len(value.shape) for shape in others):
+            kept = [not isinstance(size, int) or all(s[at] == size for s in others) for at, size in enumerate(value.shape)]
+            value.shape = ir.Shape([size if keep else None for size, keep in zip(value.shape, kept, strict=True)])
+            changed = changed or not all(kept)
+    return changed
+
+
+def _fit(value: ir.Value, data: Data) -> bool:
+    """Makes a value's declaration admit the data, and returns whether that took a size back."""
+    if data is None or isinstance(data, dict):
+        return False
+    with contextlib.suppress(OnnxferryError):
+        value.type = type_of(value, data)
+    before, sizes = value.shape, known_sizes(value, data)
+    if before is not None and sizes is not None and len(before) == len(sizes):
+        pairs = list(zip(before, sizes, strict=True))
+        value.shape = ir.Shape([size if isinstance(declared, int) else declared for declared, size in pairs])
+        return any(isinstance(declared, int) and size is None for declared, size in pairs)
+    if isinstance(data, np.ndarray):
+        value.shape = ir.Shape([None] * data.ndim)
+    elif data:
+        value.shape = None
+    return before is not None and value.shape is not before
+
+
+def _fit_outputs(
+    model: ir.Model,
+    feeds: Mapping[str, Data],
+    sample: Callable[[], Mapping[str, Data]],
+    run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]],
+) -> None:
+    for known in (lambda: feeds, sample):
+        with contextlib.suppress(OnnxferryError):
+            given = known()
+            results = run(model, given if len(given) == len(model.graph.inputs) else {**seeded_inputs(model), **given})
+            for value in filter(_is_vague, model.graph.outputs):
+                _fit(value, results[str(value.name)])
+            return
+
+
+def _is_vague(value: ir.Value) -> bool:
+    return value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None)

@@ -1,0 +1,144 @@
+"""Takes down every value in every iteration."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.debug.flat import Flat, Iteration, Place
+from onnxferry.debug.series import LAST_KEPT, Series, summary
+from onnxferry.debug.watching import MAX_ITERATIONS, Watcher
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.arrays import Data, flatten, storable
+from onnxferry.runtime.interpreter import Scope, Step, read_all
+
+MOST_SAVED_ARRAYS, MOST_SAVED_BYTES = 100_000, 2**31
+#: Iterations kept for each value, and for all of them together.
+MOST_SAMPLES, MOST_SAMPLES_IN_ALL = 256, 200_000
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**18
+
+#: Looks at a value of the flat model as it is computed, and returns what is wrong with it, if anything.
+Test = Callable[[ir.Value, Iteration, Data], str | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    #: The values to keep whole.
+    chosen: Mapping[Place, ir.Value] = field(default_factory=dict)
+    #: Record only the iterations that begin so.
+    iteration: Iteration = ()
+    stop_at_nan: bool = False
+    allow_infinity: bool = False
+    max_iterations: int = MAX_ITERATIONS
+
+
+class _Batch:
+    """Iterations that wait to be measured together."""
+
+    def __init__(self, series: list[Series]) -> None:
+        self.series = series
+        self.iterations: list[Iteration] = []
+        self.rows: list[list[Data]] = []
+        self.bytes = 0
+
+    def flush(self) -> None:
+        if self.iterations:
+            columns: Sequence[Any] = list(zip(*self.rows, strict=True)) if self.rows else [None]
+            for series, column in zip(self.series, columns, strict=True):
+                series.extend(self.iterations, column)
+        self.iterations, self.rows, self.bytes = [], [], 0
+
+
+class Recorder(Watcher):
+    """After `finish`, `series` has each value and each body that ran, in the order in which they first did."""
+
+    def __init__(self, flat: Flat, settings: Settings, differs: Test | None = None) -> None:
+        super().__init__(flat, settings.max_iterations)
+        self._settings, self._differs = settings, differs
+        self.series: dict[ir.Value | ir.Graph, Series] = {}
+        self.saved: dict[Place, dict[Iteration, Data]] = {place: {} for place in settings.chosen}
+        self._chosen: defaultdict[ir.Value, list[Place]] = defaultdict(list)
+        for place, value in settings.chosen.items():
+            self._chosen[value].append(place)
+        self._saved_arrays = self._saved_bytes = 0
+        self._batches: dict[object, _Batch] = {}
+        in_loops = sum(len(graph) for graph in scopes.graphs(flat.model) if flat.loops(graph))
+        self._keep = max(2 * LAST_KEPT, min(MOST_SAMPLES, MOST_SAMPLES_IN_ALL // (in_loops or 1)))
+
+    def finish(self) -> None:
+        for batch in self._batches.values():
+            batch.flush()
+
+    def wants(self, value: ir.Value) -> bool:
+        return super().wants(value) or value in self._chosen
+
+    def entered(self, body: ir.Graph) -> None:
+        if self._settings.iteration and not self._is_asked_for():
+            return
+        batch = self._batches.get(body) or self._start(body, [body])
+        batch.iterations.append(self.iteration)
+        if len(batch.iterations) == _BATCH_ROWS:
+            batch.flush()
+
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+        saving = [(at, place) for at, value in enumerate(originals) for place in self._chosen.get(value, ())]
+        testing, filtering = self._settings.stop_at_nan or self._differs is not None, bool(self._settings.iteration)
+
+        def step(scope: Scope) -> None:
+            row = read_all(scope, values)
+            if not filtering or self._is_asked_for():
+                batch = self._batches.get(step) or self._start(step, originals)
+                batch.iterations.append(self.iteration)
+                batch.rows.append(row)
+                for data in row:
+                    batch.bytes += getattr(data, "nbytes", _BATCH_BYTES)
+                if batch.bytes >= _BATCH_BYTES or len(batch.rows) == _BATCH_ROWS:
+                    batch.flush()
+                for at, place in saving:
+                    self._save(place, row[at])
+            if testing:
+                self._test(originals, row, scope)
+
+        return step
+
+    def _start(self, key: object, things: Sequence[ir.Value | ir.Graph]) -> _Batch:
+        self._batches[key] = _Batch([self.series.setdefault(thing, Series(self._keep)) for thing in things])
+        return self._batches[key]
+
+    def _is_asked_for(self) -> bool:
+        return all(asked == index for asked, index in zip(self._settings.iteration, self.iteration, strict=False))
+
+    def _save(self, place: Place, data: Data) -> None:
+        arrays = flatten({"": data}).values()
+        self._saved_arrays += len(arrays) or 1
+        self._saved_bytes += sum(array.nbytes for array in arrays)
+        if self._saved_arrays > MOST_SAVED_ARRAYS or self._saved_bytes > MOST_SAVED_BYTES:
+            raise OnnxferryError(
+                f"the values to save pass the limit of {MOST_SAVED_ARRAYS:,} arrays or {MOST_SAVED_BYTES >> 30} GiB. "
+                "Choose fewer values, or narrow them with --iteration."
+            )
+        self.saved[place][self.iteration] = data
+
+    def _test(self, originals: list[ir.Value], row: list[Data], scope: Scope) -> None:
+        settings = self._settings
+        for value, data in zip(originals, row, strict=True):
+            if settings.stop_at_nan and (found := _nonfinite(data, settings.allow_infinity)):
+                raise self.stop_at("nonfinite", value, f"the first {found} is in {summary(data)}:", scope)
+            if self._differs is not None and (problem := self._differs(value, self.iteration, data)):
+                raise self.stop_at("difference", value, problem, scope)
+
+
+def _nonfinite(data: Data, allow_infinity: bool) -> str | None:
+    if isinstance(data, list | dict):
+        items = data if isinstance(data, list) else [np.array(list(data.values()))]
+        return next(filter(None, (_nonfinite(item, allow_infinity) for item in items)), None)
+    if data is None or data.dtype.kind in "biuOUS":
+        return None
+    array = storable(data)
+    if np.count_nonzero(np.isfinite(array)) == array.size:
+        return None
+    return "NaN" if np.isnan(array).any() else None if allow_infinity else "infinity"

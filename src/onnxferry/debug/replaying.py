@@ -1,0 +1,68 @@
+"""Runs a model up to one iteration, and takes the values that a part of it then read."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnxferry.debug.cutting import Cut
+from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.watching import StoppedError, Watcher
+from onnxferry.errors import OnnxferryError, listed
+from onnxferry.graph.arrays import Data
+from onnxferry.ops.registry import Registry
+from onnxferry.runtime.interpreter import Scope, Step, read_all
+from onnxferry.runtime.sessions import Runtime
+
+
+class Replayer(Watcher):
+    """It stops before the part runs, so a part that fails gets its inputs too. No `iteration` means the first."""
+
+    def __init__(self, flat: Flat, cut: Cut, iteration: Iteration | None, limit: int) -> None:
+        super().__init__(flat, limit)
+        self._cut, self._target, self._wanted = cut, iteration, set(cut.inputs)
+        self._arrived = cut.graph is flat.model.graph
+        self._last_run: Iteration | None = None
+        #: What each of the part's inputs held last.
+        self.latest: dict[ir.Value, Data] = {}
+        loops = [flat.short_name(loop) for loop in flat.loops(cut.graph)]
+        if iteration is not None and len(iteration) != len(loops):
+            wanted = f"one index for each loop around it: {listed(loops)}" if loops else "none: it is in no loop"
+            raise OnnxferryError(f"the iteration has {len(iteration)} indices, but the part needs {wanted}.")
+
+    def inputs(self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]) -> dict[ir.Value, Data]:
+        _, stop = self.run(runtime, registry, feeds)
+        if self._is_complete():
+            return self.latest
+        if stop is not None:
+            raise OnnxferryError(f"the run did not reach that iteration: {stop.message}")
+        flat, graph = self.flat, self._cut.graph
+        when = f" at {flat.describe(graph, self._target)}" if self._target else ""
+        last = "It never runs." if self._last_run is None else f"It runs last at {flat.describe(graph, self._last_run)}."
+        raise OnnxferryError(f"with these inputs, {flat.place(graph)} does not run{when}. {last}")
+
+    def wants(self, value: ir.Value) -> bool:
+        return value in self._wanted
+
+    def cuts_after(self, stretch: list[ir.Node]) -> bool:
+        return any(origin(value) in self._wanted for value in stretch[-1].outputs) or super().cuts_after(stretch)
+
+    def entered(self, body: ir.Graph) -> None:
+        if body is self._cut.graph:
+            self._last_run, self._arrived = self.iteration, self._target in (None, self.iteration)
+            if self._arrived:
+                self.latest = {value: data for value, data in self.latest.items() if value.graph is not body}
+                self._stop_if_complete()
+
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+        def step(scope: Scope) -> None:
+            self.latest.update(zip(originals, read_all(scope, values), strict=True))
+            self._stop_if_complete()
+
+        return step
+
+    def _is_complete(self) -> bool:
+        return self._arrived and len(self.latest) == len(self._wanted)
+
+    def _stop_if_complete(self) -> None:
+        if self._is_complete():
+            raise StoppedError

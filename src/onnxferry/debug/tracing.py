@@ -1,0 +1,186 @@
+"""Runs a model under a recorder, alone or against another run."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxferry.debug.comparing import Comparer, Spool, counterparts
+from onnxferry.debug.flat import Flat, Iteration, Place
+from onnxferry.debug.recording import Recorder, Settings
+from onnxferry.debug.series import Series, number
+from onnxferry.debug.watching import Stop
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.saving import sources_of
+from onnxferry.ops.registry import Registry
+from onnxferry.runtime.sessions import Runtime
+
+
+class Subject(NamedTuple):
+    """A model, what runs it, and on what."""
+
+    flat: Flat
+    runtime: Runtime
+    feeds: Mapping[str, Data]
+    #: What messages call it.
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a model did.
+
+    Attributes:
+        outputs: The model's outputs by name. Empty if the trace stopped.
+        values: The chosen values by path, each by iteration. Outside all loops, that is the empty tuple.
+        stop: Why the trace ended early. None if it did not.
+        agreement: How closely the run matched the other, in words, if it was compared and did match.
+    """
+
+    outputs: dict[str, Data] = field(repr=False)
+    values: dict[str, dict[Iteration, Data]] = field(repr=False)
+    stop: Stop | None
+    agreement: str
+    _flat: Flat = field(repr=False)
+    _series: dict[ir.Value | ir.Graph, Series] = field(repr=False)
+    _chosen: dict[str, ir.Value] = field(repr=False)
+    #: The files that the models came from.
+    sources: list[Path] = field(repr=False)
+    #: The loops that were running when it stopped.
+    last_loops: list[Place] = field(repr=False)
+
+    def rows(self, value: str | None = None) -> list[tuple[str, ...]]:
+        """A table of each value's shape, range and mean, and of how often each body ran. The first row is its head.
+
+        With one of the keys of `values`, the same for each iteration of that value.
+        """
+        if value is not None:
+            return self._iteration_rows(self._chosen[value])
+        rows: list[tuple[str, ...]] = [("value", "times", "type and shape", "range", "mean")]
+        self._add_rows(self._flat.model.graph, "", rows)
+        return rows
+
+    def arrays(self) -> dict[str, Data]:
+        """The outputs, and each chosen value as `path@2,5`, or outside all loops as `path`."""
+        return self.outputs | {
+            f"{path}@{','.join(map(str, iteration))}" if iteration else path: data
+            for path, by_iteration in self.values.items()
+            for iteration, data in by_iteration.items()
+        }
+
+    def _iteration_rows(self, value: ir.Value) -> list[tuple[str, ...]]:
+        samples = self._series[value].samples if value in self._series else []
+        rows: list[tuple[str, ...]] = [("iteration", "type and shape", "range", "mean")]
+        for before, sample in zip([None, *samples], samples, strict=False):
+            if before is not None and (skipped := sample.ordinal - before.ordinal - 1):
+                rows.append((f"({skipped:,} more)", "", "", ""))
+            when = self._flat.describe(value.graph, sample.iteration) or "once"
+            rows.append((when, sample.form, str(sample.range), number(sample.mean)))
+        return rows
+
+    def by_place(self) -> dict[Place, tuple[Series, list[Place]]]:
+        """The series of each value and body that ran, with the loops around it."""
+        flat = self._flat
+        return {
+            place: (series, [flat.place(loop) for loop in flat.loops(graph)])
+            for thing, series in self._series.items()
+            for graph in [thing if isinstance(thing, ir.Graph) else thing.graph]
+            for place in flat.places(thing)
+        }
+
+    def is_of(self, model: ir.Model) -> bool:
+        """Whether the model has the values of the one that was traced."""
+        ours, theirs = ({value.name for value in scopes.values(each)} for each in (self._flat.given, model))
+        return ours == theirs
+
+    def _add_rows(self, graph: ir.Graph, indent: str, rows: list[tuple[str, ...]]) -> None:
+        home = self._flat.place(graph) if indent else Place("")
+
+        def add(values: list[ir.Value]) -> None:
+            for value in values:
+                if (series := self._series.get(value)) is not None:
+                    place = self._flat.place(value)
+                    name = place.path.removeprefix(f"{home.path}/") if indent and place.calls == home.calls else place
+                    rows.append(
+                        (f"{indent}{name}", f"{series.count:,}", series.form, str(series.range), number(series.mean))
+                    )
+
+        add([value for value in scopes.defined(graph) if value.producer() is None])
+        for node in graph:
+            for _, body in sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch"):
+                count = self._series[body].count if body in self._series else 0
+                note = "" if node.op_type != "If" else "taken" if count else "not taken"
+                rows.append((f"{indent}{self._flat.place(body)}/", f"{count:,}", note, "", ""))
+                if count:
+                    self._add_rows(body, f"{indent}  ", rows)
+            add(list(node.outputs))
+
+
+def record(
+    subject: Subject,
+    registry: Registry,
+    settings: Settings,
+    other: Subject | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Trace:
+    if other is None:
+        recorder, agreement = Recorder(subject.flat, settings), ""
+        outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
+    else:
+        recorder, outputs, stop, agreement = _compare(subject, other, registry, settings, (rtol, atol))
+    recorder.finish()
+    values = {str(place): by_iteration for place, by_iteration in recorder.saved.items()}
+    chosen = {str(place): value for place, value in settings.chosen.items()}
+    sources = [file for each in (subject, other) if each for file in sources_of(each.flat.given)]
+    loops = [subject.flat.place(loop) for loop in subject.flat.loops(recorder.running[-1])]
+    return Trace(outputs, values, stop, agreement, subject.flat, recorder.series, chosen, sources, loops)
+
+
+def _compare(
+    subject: Subject,
+    other: Subject,
+    registry: Registry,
+    settings: Settings,
+    tolerances: tuple[float | None, float | None],
+) -> tuple[Recorder, dict[str, Data], Stop | None, str]:
+    pairs = counterparts(subject.flat, other.flat)
+    if all(value.producer() is None for value in pairs):
+        raise OnnxferryError(f"{other.name} computes no value of the same name, so there is nothing to compare.")
+    try:
+        with tempfile.TemporaryFile(prefix="onnxferry-") as file:
+            spool = Spool(other.flat, settings.max_iterations, set(pairs.values()), file)
+            _, its_stop = spool.run(other.runtime, registry, other.feeds)
+            comparer = Comparer(pairs, spool, other.name, *tolerances)
+            comparer.cut_short = its_stop.message if its_stop else ""
+            recorder = Recorder(subject.flat, settings, comparer)
+            outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
+            stop = stop or _unmatched(comparer, recorder, other.name, its_stop)
+    except OSError as error:
+        raise OnnxferryError(
+            f"the values to compare cannot be kept in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
+        ) from error
+    if stop is not None:
+        return recorder, {}, stop, ""
+    recorded = sum(isinstance(thing, ir.Value) for thing in recorder.series)
+    unmatched = max(recorded - len(comparer.compared), 0)
+    agreement = (
+        f"{len(comparer.compared):,} values match {other.name} in every iteration. "
+        f"The largest difference is {comparer.largest:.2g}."
+    ) + (f" {unmatched:,} more have no counterpart there." if unmatched else "")
+    return recorder, outputs, None, agreement
+
+
+def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop | None) -> Stop | None:
+    """What is wrong although every value of our run has passed."""
+    if (left_over := comparer.left_over(recorder)) is not None:
+        value, iteration = left_over
+        place, when = recorder.flat.place(value), recorder.flat.describe(value.graph, iteration)
+        message = f"{name} computes {place}{f' at {when}' if when else ''}, which this run does not."
+        return Stop("difference", place.path, iteration, message, place.calls)
+    return its_stop and Stop("difference", "", (), f"{name} did not finish: {its_stop.message}")

@@ -1,0 +1,110 @@
+"""What a view is made of: boxes within boxes, and the values that run between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import onnx_ir as ir
+
+from onnxferry.debug.flat import Place
+
+#: Those from "model" on hold other boxes.
+Kind = Literal[
+    "node", "custom", "input", "output", "carried", "weight", "undefined",
+    "model", "control", "branch", "function", "layer", "section",
+]  # fmt: skip
+#: "captured" crosses into a body that is not handed the value. "carried" runs back up, to the next iteration.
+Line = Literal["plain", "captured", "carried", "condition"]
+
+
+class Finding(Protocol):
+    """What `check` reports."""
+
+    @property
+    def code(self) -> str: ...
+    @property
+    def severity(self) -> str: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def target(self) -> str: ...
+    @property
+    def message(self) -> str: ...
+    @property
+    def fix(self) -> str: ...
+
+
+@dataclass(eq=False)
+class Wire:
+    """A value. In a function, there is one for each call."""
+
+    value: ir.Value
+    place: Place
+    type: str = "?"
+    #: An If's output has one in each branch.
+    sources: list["Box"] = field(default_factory=list)
+    targets: list[tuple["Box", Line]] = field(default_factory=list)
+    #: What the caller passes, if this is a function's input.
+    argument: "Wire | None" = None
+
+
+@dataclass(eq=False)
+class Box:
+    kind: Kind
+    title: str
+    subtitle: str = ""
+    #: Further lines, such as a node's weights.
+    rows: list[str] = field(default_factory=list)
+    place: Place | None = None
+    #: The other things that it stands for: a Loop's body, a node's outputs, and the weights in its rows.
+    aliases: list[Place] = field(default_factory=list)
+    node: ir.Node | None = None
+    #: The graph whose nodes it holds.
+    graph: ir.Graph | None = None
+    #: Each with the name that the op has for it.
+    reads: list[tuple[str, Wire]] = field(default_factory=list)
+    writes: list[tuple[str, Wire]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    parent: "Box | None" = None
+    children: list["Box"] = field(default_factory=list)
+    #: For a body's input or output, the edge of the body at which it is drawn.
+    side: Literal["top", "bottom"] | None = None
+    is_open: bool = False
+
+    def add(self, child: "Box") -> "Box":
+        child.parent = self
+        self.children.append(child)
+        return child
+
+    def walk(self) -> Iterator["Box"]:
+        """This box and all within it, each before its children."""
+        pending = [self]
+        while pending:
+            yield (box := pending.pop())
+            pending += reversed(box.children)
+
+    def lineage(self) -> list["Box"]:
+        """From the outermost box down to this one."""
+        return [*(self.parent.lineage() if self.parent else ()), self]
+
+    def node_count(self) -> int:
+        return sum(box.node is not None for box in self.walk()) - (self.node is not None)
+
+
+@dataclass
+class Scene:
+    model: ir.Model
+    root: Box
+    wires: list[Wire]
+    #: From each loop-carried input to the output that it gets next.
+    returns: list[tuple[Box, Box, Wire]]
+
+    def links(self) -> Iterator[tuple[Box, Box, Wire, Line]]:
+        for wire in self.wires:
+            for source in wire.sources:
+                yield from ((source, target, wire, line) for target, line in wire.targets)
+        yield from ((received, returned, wire, "carried") for received, returned, wire in self.returns)
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,64 @@
+// Pan and zoom.
+
+const camera = { x: 0, y: 0, scale: 1 };
+const canvas = byId("canvas");
+// Whether the pointer moved while it was down, so that letting go is no click.
+let dragged = false;
+
+function aim(changes) {
+  Object.assign(camera, changes);
+  byId("world").setAttribute("transform", `translate(${camera.x} ${camera.y}) scale(${camera.scale})`);
+}
+
+function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
+  const scale = Math.min(4, Math.max(Math.min(0.02, camera.scale), camera.scale * factor));
+  const ratio = scale / camera.scale;
+  aim({ scale, x: x - (x - camera.x) * ratio, y: y - (y - camera.y) * ratio });
+}
+
+// Shows the whole drawing, or its top if that would make it smaller than `least`.
+function fit(least = 0) {
+  const { width, height } = root.frame;
+  const across = (canvas.clientWidth - 32) / width;
+  const scale = Math.max(1e-4, Math.min(1.15, Math.max(Math.min(least, Math.max(across, least / 2)), Math.min(across, (canvas.clientHeight - 24) / height))));
+  aim({ scale, x: (canvas.clientWidth - width * scale) / 2, y: Math.max(12, (canvas.clientHeight - height * scale) / 2) });
+}
+
+function centre(box) {
+  const [x, y] = cornerOf(box);
+  const scale = Math.max(camera.scale, 0.85);
+  const middle = (size, room) => Math.min(size * scale, room - 80) / 2;
+  const { width, height } = shown(box);
+  const { clientWidth, clientHeight } = canvas;
+  aim({ scale, x: clientWidth / 2 - x * scale - middle(width, clientWidth), y: clientHeight / 2 - y * scale - middle(height, clientHeight) });
+}
+
+canvas.addEventListener("wheel", (event) => {
+  event.preventDefault();
+  const unit = event.deltaMode ? 30 : 1;
+  const area = canvas.getBoundingClientRect();
+  const [across, down] = event.shiftKey ? [event.deltaX || event.deltaY, 0] : [event.deltaX, event.deltaY];
+  if (event.ctrlKey || event.metaKey) {
+    zoom(Math.exp(-Math.max(-30, Math.min(30, event.deltaY * unit)) / 120), event.clientX - area.left, event.clientY - area.top);
+  } else aim({ x: camera.x - across * unit, y: camera.y - down * unit });
+}, { passive: false });
+
+let grip = null;
+canvas.addEventListener("pointerdown", (event) => {
+  if (event.button || !event.isPrimary) return;
+  grip = { x: event.clientX, y: event.clientY, from: { ...camera } };
+  dragged = false;
+});
+addEventListener("pointermove", (event) => {
+  if (!grip || !event.isPrimary) return;
+  const [across, down] = [event.clientX - grip.x, event.clientY - grip.y];
+  dragged ||= Math.hypot(across, down) > 4;
+  canvas.classList.toggle("dragging", dragged);
+  if (dragged) aim({ x: grip.from.x + across, y: grip.from.y + down });
+});
+for (const name of ["pointerup", "pointercancel"]) {
+  addEventListener(name, () => {
+    grip = null;
+    canvas.classList.remove("dragging");
+  });
+}

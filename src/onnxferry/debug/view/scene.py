@@ -1,0 +1,240 @@
+"""Turns a model, valid or not, into boxes and wires."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxferry.debug.flat import Flat, Place
+from onnxferry.debug.shapes import carried_by, infer_through_loops
+from onnxferry.debug.view.boxes import Box, Finding, Kind, Line, Scene, Wire
+from onnxferry.debug.view.details import parameter_names, weight_line, weight_of
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.copying import copy_model
+from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.feeds import describe_type
+from onnxferry.graph.paths import Paths
+from onnxferry.ops.registry import Registry, is_custom
+from onnxferry.runtime.control import is_control_flow
+
+#: Past this many nodes drawn inside functions, a function that is drawn already is not drawn again.
+MOST_CALLED_NODES = 50_000
+DEEPEST_CALL = 32
+_WEIGHT_ROWS = 5
+_LBANN_PARAMETER = re.compile(r".+_p[0-9]+", re.DOTALL)
+_Calls = tuple[str, ...]
+
+
+def build_scene(model: ir.Model, registry: Registry, title: str, findings: Sequence[Finding]) -> Scene:
+    """Takes the model over."""
+    paths = Paths(model)
+    as_given = copy_model(model) if model.functions else None
+    with contextlib.suppress(OnnxferryError):
+        sort_nodes(model)
+    infer_through_loops(model, registry)
+    builder = _Builder(model, registry, paths, {finding.path for finding in findings})
+    scene = builder.build(title)
+    typed: dict[Place, ir.Value] = {}
+    if as_given is not None and builder.drew_all_calls:
+        # The types in a function are those of each call.
+        with contextlib.suppress(OnnxferryError):
+            flat = Flat(as_given)
+            infer_through_loops(flat.model, registry)
+            typed = flat.values
+    for wire in scene.wires:
+        passed = wire
+        while passed.argument is not None:
+            passed = passed.argument
+        wire.type = describe_type(typed.get(passed.place, passed.value))
+    _mark(scene.root, findings)
+    return scene
+
+
+def _mark(root: Box, findings: Sequence[Finding]) -> None:
+    if not findings:
+        return
+    boxes: dict[str, list[Box]] = {}
+    own = {box.place.path for box in root.walk() if box.place}
+    for box in root.walk():
+        aliases = [place.path for place in box.aliases if place.path not in own]
+        for path in dict.fromkeys([*([box.place.path] if box.place else []), *aliases]):
+            boxes.setdefault(path, []).append(box)
+    for finding in findings:
+        for box in boxes.get(finding.path, [root]):
+            box.findings.append(finding)
+
+
+class _Builder:
+    def __init__(self, model: ir.Model, registry: Registry, paths: Paths, marked: set[str]) -> None:
+        self._model, self._registry, self._paths, self._marked = model, registry, paths, marked
+        self._wires: dict[tuple[ir.Value, _Calls], Wire] = {}
+        self._returns: list[tuple[Box, Box, Wire]] = []
+        self._in_rows: set[ir.Value] = set()
+        self._around: list[ir.Graph] = []
+        self._drawn: set[ir.Function] = set()
+        self._called_nodes, self.drew_all_calls = 0, True
+
+    def build(self, title: str) -> Scene:
+        root = Box("model", title, place=Place(""), is_open=True)
+        self._fill(root, self._model.graph, ())
+        for function in self._model.functions.values():
+            if function not in self._drawn:
+                box = root.add(Box("function", function.name, "never called", place=Place(self._paths.of(function))))
+                self._fill(box, function.graph, ("",))
+        for wire in self._wires.values():
+            if wire.targets and not wire.sources:
+                home = wire.targets[0][0].parent or root
+                wire.sources.append(home.add(self._pill("undefined", wire, "nothing computes it")))
+        return Scene(self._model, root, list(self._wires.values()), self._returns)
+
+    def _wire(self, value: ir.Value, calls: _Calls) -> Wire:
+        if (value, calls) not in self._wires:
+            self._wires[value, calls] = Wire(value, Place(self._paths.of(value), calls))
+        return self._wires[value, calls]
+
+    def _pill(self, kind: Kind, wire: Wire, role: str) -> Box:
+        return Box(kind, str(wire.value.name), role, place=wire.place, writes=[("", wire)])
+
+    def _fill(self, box: Box, graph: ir.Graph, calls: _Calls) -> tuple[list[Box], list[Box]]:
+        """Draws a graph into a box, and returns the boxes of its inputs and of its outputs."""
+        box.graph = graph
+        self._around.append(graph)
+        inner = graph is not self._model.graph
+        self._in_rows.update(value for value in scopes.defined(graph) if self._fits_in_rows(value, graph))
+        inputs = []
+        for value in dict.fromkeys([*graph.inputs, *graph.initializers.values()]):
+            if value not in self._in_rows:
+                wire, is_input = self._wire(value, calls), value.is_graph_input()
+                pill = box.add(self._pill("input", wire, "input") if is_input else self._pill("weight", wire, "initializer"))
+                wire.sources.append(pill)
+                if is_input:
+                    pill.side = "top" if inner else None
+                    inputs.append(pill)
+                if value.is_initializer():
+                    pill.rows.append(weight_line("", value))
+        for node in graph:
+            if not (node.outputs and node.outputs[0] in self._in_rows):
+                self._add_node(box, node, calls)
+        outputs = []
+        for returned in graph.outputs:
+            wire = self._wire(self._meant(returned), calls)
+            pill = box.add(Box("output", str(returned.name), "output", reads=[("", wire)]))
+            pill.side = "bottom" if inner else None
+            self._connect(wire, pill, graph)
+            outputs.append(pill)
+        self._around.pop()
+        return inputs, outputs
+
+    def _meant(self, returned: ir.Value) -> ir.Value:
+        """A body that returns an outer value as it is has a stand-in of the same name."""
+        if returned.producer() or returned.is_graph_input() or returned.is_initializer():
+            return returned
+        outer = (value for graph in reversed(self._around) for value in scopes.defined(graph))
+        return next((value for value in outer if value.name == returned.name), returned)
+
+    def _fits_in_rows(self, value: ir.Value, graph: ir.Graph) -> bool:
+        """Whether it is a weight that only plain nodes beside it read. Those list it, and it gets no box."""
+        producer = value.producer()
+        if producer is not None and (producer.op_type != "Constant" or self._paths.of(producer) in self._marked):
+            return False
+        users = [usage.node for usage in value.uses()]
+        if not users or value.is_graph_output() or (value.is_graph_input() and graph is not self._model.graph):
+            return False
+        left_out = _LBANN_PARAMETER.fullmatch(str(value.name)) and all("lbannOp" in u.metadata_props for u in users)
+        return bool(weight_of(value) is not None or left_out) and all(
+            user.graph is graph and user.op_identifier() not in self._model.functions and not any(scopes.bodies(user))
+            for user in users
+        )
+
+    def _connect(self, wire: Wire, target: Box, graph: ir.Graph | None, line: Line = "plain") -> None:
+        captured = wire.value.graph is not None and wire.value.graph is not graph
+        wire.targets.append((target, "captured" if captured else line))
+
+    def _add_node(self, parent: Box, node: ir.Node, calls: _Calls) -> None:
+        path, home = self._paths.of(node), self._paths.of(node.graph or self._model.graph)
+        kind: Kind = "custom" if is_custom(self._model, node) else "node"
+        box = parent.add(Box(kind, node.op_type, path.removeprefix(f"{home}/") if home else path, node=node))
+        box.place = Place(path, calls)
+        input_names, output_names = parameter_names(self._model, self._registry, node)
+        box.reads = [(name, self._wire(v, calls)) for name, v in zip(input_names, node.inputs, strict=True) if v]
+        box.writes = [(name, self._wire(v, calls)) for name, v in zip(output_names, node.outputs, strict=True) if v.name]
+        box.aliases = [wire.place for _, wire in box.writes]
+        takers, givers = self._add_insides(box, node, calls)
+        for place, value in enumerate(node.inputs):
+            if value in self._in_rows and value is not None:
+                box.rows.append(weight_line(input_names[place], value))
+                producer = value.producer()
+                box.aliases += [Place(self._paths.of(thing), calls) for thing in (value, producer) if thing is not None]
+            elif value is not None:
+                for target in takers.get(place, [box]):
+                    line: Line = "condition" if target.kind == "branch" else "plain"
+                    self._connect(self._wire(value, calls), target, node.graph, line)
+        if len(box.rows) > _WEIGHT_ROWS:
+            box.rows[_WEIGHT_ROWS - 1 :] = [f"and {len(box.rows) - _WEIGHT_ROWS + 1:,} more"]
+        if node.outputs and weight_of(node.outputs[0]) is not None:
+            box.kind, box.rows = "weight", [weight_line("", node.outputs[0])]
+        for place, value in enumerate(node.outputs):
+            if value.name:
+                self._wire(value, calls).sources += givers.get(place, [box])
+
+    def _add_insides(self, box: Box, node: ir.Node, calls: _Calls) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
+        """Returns the boxes within that take each of the node's inputs, and those that give each of its outputs."""
+        bodies = sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch")
+        if (function := self._model.functions.get(node.op_identifier())) is not None:
+            return self._add_call(box, node, function, calls)
+        if not bodies:
+            return {}, {}
+        box.kind = "control"
+        if len(bodies) == 1 and is_control_flow(node) and node.op_type != "If":
+            return self._add_loop(box, node, bodies[0][1], calls)
+        givers: dict[int, list[Box]] = {}
+        for label, body in bodies:
+            branch = box.add(Box("branch", label, place=Place(self._paths.of(body), calls)))
+            for place, pill in enumerate(self._fill(branch, body, calls)[1]):
+                givers.setdefault(place, []).append(pill)
+        return ({0: list(box.children)}, givers) if is_control_flow(node) else ({}, {})
+
+    def _add_loop(
+        self, box: Box, node: ir.Node, body: ir.Graph, calls: _Calls
+    ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
+        box.aliases.append(Place(self._paths.of(body), calls))
+        inputs, outputs = self._fill(box, body, calls)
+        is_loop, is_map = node.op_type == "Loop", node.op_type == "SequenceMap"
+        for pill in inputs:
+            pill.subtitle = "each item" if is_map else "each slice"
+        for pill in outputs:
+            pill.subtitle = "collected" if is_map else "stacked"
+        if is_loop:
+            for pill, role in [*zip(inputs, ("iteration", "condition"), strict=False), *((p, "go on?") for p in outputs[:1])]:
+                pill.subtitle = role
+        pairs = zip(carried_by(node), inputs[2 * is_loop :], outputs[is_loop:], strict=False)
+        for _, received, returned in pairs:
+            received.kind = returned.kind = "carried"
+            received.subtitle, returned.subtitle = "carried in", "carried on"
+            self._returns.append((received, returned, returned.reads[0][1]))
+        skipped = max(len(node.inputs) - len(inputs), 0) if node.op_type == "Scan" else 0
+        return _by_place(inputs, skipped), _by_place(outputs[is_loop:])
+
+    def _add_call(
+        self, box: Box, node: ir.Node, function: ir.Function, calls: _Calls
+    ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
+        box.kind = "function"
+        too_many = function in self._drawn and self._called_nodes > MOST_CALLED_NODES
+        if too_many or len(calls) >= DEEPEST_CALL or function.graph in self._around:
+            box.rows.append("not unfolded here")
+            self.drew_all_calls = False
+            return {}, {}
+        self._drawn.add(function)
+        self._called_nodes += sum(1 for _ in scopes.nodes(function)) + len(function.inputs) + 1
+        inside = (*calls, self._paths.of(node))
+        box.aliases.append(Place(self._paths.of(function), inside))
+        inputs, outputs = self._fill(box, function.graph, inside)
+        for parameter, given in zip(function.inputs, node.inputs, strict=False):
+            self._wire(parameter, inside).argument = None if given is None else self._wire(given, calls)
+        return _by_place(inputs), _by_place(outputs)
+
+
+def _by_place(boxes: list[Box], first: int = 0) -> dict[int, list[Box]]:
+    return {place: [box] for place, box in enumerate(boxes, first)}

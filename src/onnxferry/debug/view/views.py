@@ -1,0 +1,69 @@
+"""The object that `view` returns."""
+
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxferry.debug.tracing import Trace
+from onnxferry.debug.view.boxes import Finding
+from onnxferry.debug.view.document import document
+from onnxferry.debug.view.grouping import cut_into_sections, group_layers, unfold
+from onnxferry.debug.view.picture import picture
+from onnxferry.debug.view.scene import build_scene
+from onnxferry.debug.view.sheets import Layout
+from onnxferry.debug.view.tree import tree
+from onnxferry.errors import OnnxferryError
+from onnxferry.files import PathLike, check_output, replacing
+from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.saving import sources_of
+from onnxferry.ops.registry import Registry
+
+
+class View:
+    """A drawing of a model. `str` gives it as an indented tree, and Jupyter shows it as a page."""
+
+    def __init__(
+        self, model: ir.Model, registry: Registry, title: str, findings: Sequence[Finding], trace: Trace | None
+    ) -> None:
+        self._registry, self._trace = registry, trace
+        self._sources = [*sources_of(model), *(trace.sources if trace else ())]
+        with collector_paused():
+            self._scene = build_scene(model, registry, title, findings)
+            group_layers(self._scene)
+            cut_into_sections(self._scene)
+            unfold(self._scene)
+
+    def html(self) -> str:
+        """One page that works offline. The weights are read for their statistics."""
+        with collector_paused():
+            return document(self._scene, Layout(self._scene, self._trace is not None), self._registry, self._trace)
+
+    def svg(self) -> str:
+        """A picture of what the page shows at first, without the trace."""
+        with collector_paused():
+            return picture(Layout(self._scene), self._scene.root)
+
+    def save(self, path: PathLike) -> None:
+        """Writes an .html or .svg file, whole or not at all."""
+        path = Path(path)
+        if path.suffix.lower() not in (".html", ".htm", ".svg"):
+            raise OnnxferryError(f"{path}: a view is written as .html or .svg.")
+        check_output(path, self._sources)
+        text = self.svg() if path.suffix.lower() == ".svg" else self.html()
+        with replacing(path) as (draft,):
+            draft.write_text(text, encoding="utf-8", newline="\n")
+
+    def __str__(self) -> str:
+        return tree(self._scene.root)
+
+    def __repr__(self) -> str:
+        return f"<View of {self._scene.root.title}>"
+
+    def _repr_html_(self) -> str:
+        # In a frame of its own, the page and the notebook cannot touch each other.
+        return (
+            f'<div><iframe sandbox="allow-scripts" srcdoc="{escape(self.html())}" title="onnxferry view" '
+            'style="width:100%;height:640px;border:1px solid #d5dae3;border-radius:6px"></iframe></div>'
+        )

@@ -1,0 +1,171 @@
+"""Follows a run through its loops, and ends it when they go on too long."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from onnxferry import progress
+from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.series import summary
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.tensors import array_of
+from onnxferry.ops.registry import Registry
+from onnxferry.runtime.interpreter import Scope, Step
+from onnxferry.runtime.sessions import Runtime, observed_session
+
+#: Of all the model's Loop nodes together. Scan and SequenceMap always end.
+MAX_ITERATIONS = 2_000_000
+# All that a stretch of nodes computes is in memory at once.
+_LONGEST_STRETCH = 256
+_PROGRESS_STEP = 1024
+
+Reason = Literal["nonfinite", "difference", "limit", "failure"]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a trace ended early.
+
+    Attributes:
+        reason: "nonfinite", "difference", "limit", or "failure" if the runtime could not go on.
+        path: The value that is at fault; else the loop, or the body that was running.
+        iteration: The index of each loop around it, the outermost first.
+        message: All this in words, with the node and its inputs.
+        calls: Inside a function, the paths of the calls that lead there.
+    """
+
+    reason: Reason
+    path: str
+    iteration: Iteration
+    message: str
+    calls: tuple[str, ...] = ()
+
+
+class StoppedError(Exception):
+    """Ends the run. Without a `stop`, because the watcher has all that it wants."""
+
+    def __init__(self, stop: Stop | None = None) -> None:
+        self.stop = stop
+
+
+class Watcher:
+    """An `Observer` that knows the iteration. Subclasses say which values they want, and take them in `listen`."""
+
+    def __init__(self, flat: Flat, limit: int) -> None:
+        self.flat, self._limit = flat, limit
+        self.iteration: Iteration = ()
+        #: The flat model's graphs that are running.
+        self.running = [flat.model.graph]
+        self._bodies: dict[ir.Graph, tuple[ir.Graph, str]] = {}
+        self._loop_iterations = 0
+        self._advance: progress.Advance = lambda amount: None
+
+    def run(self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]) -> tuple[dict[str, Data], Stop | None]:
+        """The model's outputs, or none and why."""
+        with (
+            observed_session(runtime, self.flat.model, registry, self) as session,
+            progress.task("Iterations, of the limit", self._limit) as self._advance,
+        ):
+            try:
+                return session(feeds), None
+            except StoppedError as stopped:
+                return {}, stopped.stop
+            except OnnxferryError as error:
+                place = self.flat.place(self.running[-1]) if self.running[1:] else None
+                message = f"in {place}{self.when()}: {error}" if place else str(error)
+                return {}, Stop("failure", place.path if place else "", self.iteration, message, place.calls if place else ())
+
+    def wants(self, value: ir.Value) -> bool:
+        """By default all that is computed, and the constants that a graph returns."""
+        return constant_tensor(value) is None or value.is_graph_output()
+
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+        """`values` are the keys in the scope, and `originals` what they are in the flat model."""
+        raise NotImplementedError
+
+    def entered(self, body: ir.Graph) -> None:
+        """A body of the flat model begins."""
+
+    def when(self) -> str:
+        """Such as ` at outer 2, inner 5`. Empty outside all loops."""
+        return f" at {self.flat.describe(self.running[-1], self.iteration)}" if self.iteration else ""
+
+    def stop_at(self, reason: Reason, value: ir.Value, headline: str, scope: Scope) -> StoppedError:
+        """Names a value of the flat model, the iteration, the node that computed it, and that node's inputs."""
+        place, node = self.flat.place(value), value.producer()
+        rows = [("value", str(place))]
+        if self.iteration:
+            rows.append(("iteration", self.flat.describe(self.running[-1], self.iteration)))
+        if node is None:
+            rows.append(("node", "none: it is an input"))
+        else:
+            rows.append(("node", f"{self.flat.place(node)} ({node.op_type})"))
+            alive = {origin(own): data for own, data in scope.items()}
+            for given in filter(None, node.inputs):
+                tensor = constant_tensor(given)
+                held = summary(alive[given]) if given in alive else summary(array_of(tensor)) if tensor else "not kept"
+                rows.append(("input", f"{self.flat.place(given)}: {held}"))
+        message = "\n".join([headline, *(f"  {title:<9}  {text}" for title, text in rows)])
+        return StoppedError(Stop(reason, place.path, self.iteration, message, place.calls))
+
+    def steps_through(self, node: ir.Node) -> bool:
+        own = origin(node)
+        if own is None:
+            return False
+        # The Scan of opset 8, which has a batch axis, is left to the runtime.
+        return node.op_type != "Scan" or len(node.inputs) == len(node.attributes["body"].as_graph().inputs)
+
+    def watches(self, value: ir.Value) -> bool:
+        return (own := origin(value)) is not None and self.wants(own)
+
+    def stretches(self, nodes: list[ir.Node]) -> list[list[ir.Node]]:
+        stretches: list[list[ir.Node]] = [[]]
+        for node in nodes:
+            if stretches[-1] and self.cuts_after(stretches[-1]):
+                stretches.append([])
+            stretches[-1].append(node)
+        return stretches
+
+    def cuts_after(self, stretch: list[ir.Node]) -> bool:
+        # A cut would round what ONNX Runtime keeps wider between float16 nodes.
+        halves = (value.dtype == ir.DataType.FLOAT16 for node in stretch for value in node.outputs)
+        return len(stretch) % _LONGEST_STRETCH == 0 and not any(halves)
+
+    def listener(self, values: list[ir.Value]) -> Step:
+        return self.listen([own for value in values if (own := origin(value)) is not None], values)
+
+    def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:
+        if body not in self._bodies:
+            label = next(label for label, graph in scopes.bodies(node) if graph is body)
+            self._bodies[body] = dict(scopes.bodies(origin(node) or node))[label], node.op_type
+        own, kind = self._bodies[body]
+        self.running.append(own)
+        if kind != "If":
+            self.iteration = (*self.iteration, index)
+        if kind == "Loop":
+            self._loop_iterations += 1
+            if self._loop_iterations > self._limit:
+                raise self._too_long()
+            if self._loop_iterations % _PROGRESS_STEP == 0:
+                self._advance(_PROGRESS_STEP)
+        self.entered(own)
+
+    def leave(self, node: ir.Node) -> None:
+        self.running.pop()
+        if node.op_type != "If":
+            self.iteration = self.iteration[:-1]
+
+    def _too_long(self) -> StoppedError:
+        loops = zip(self.flat.loops(self.running[-1]), self.iteration, strict=True)
+        longest = max((pair for pair in loops if pair[0].op_type == "Loop"), key=lambda pair: pair[1])[0]
+        place = self.flat.place(longest)
+        message = (
+            f"stopped{self.when()}: the model's loops have run {self._limit:,} iterations, which is the limit. "
+            f"The loop {place} may never end. To let it run longer, raise --max-iterations."
+        )
+        return StoppedError(Stop("limit", place.path, self.iteration, message, place.calls))
