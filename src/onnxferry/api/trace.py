@@ -1,26 +1,23 @@
 """The public `trace`."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.api.inputs import Arrays, feeds_for
-from onnxferry.api.run import run_model
 from onnxferry.api.runtimes import runtime_named
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.recording import Settings
 from onnxferry.debug.tracing import Subject, Trace, record
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.feeds import checked_feeds
 from onnxferry.graph.loading import ModelSource, label, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-
-logger = logging.getLogger(__name__)
 
 
 def trace(
@@ -70,6 +67,9 @@ def trace(
     paths = [values] if isinstance(values, str) else values
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
     settings = Settings(chosen, checked_iteration(iteration), stop_at_nan, allow_infinity, max_iterations)
+    depth = max(len(flat.loops(graph)) for graph in scopes.graphs(flat.model))
+    if len(settings.iteration) > depth:
+        raise OnnxferryError(f"the iteration has {len(settings.iteration)} indices, but loops nest only {depth} deep.")
     subject = Subject(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims))
     other = None
     if compare_model is not None:

@@ -92,7 +92,8 @@ def _walk_back(
     if loose := [value.name for value in reached if value.graph is None]:
         raise OnnxferryError(f"the part reads {listed(map(repr, loose))}, which nothing computes.")
     weights = [value for value in reached if value not in starts and fixed_tensor(flat.model, value) is not None]
+    used_starts = [value for value in starts if value in reached]
     first = [value for value in border if value in reached or (whole and value.is_graph_input())]
     fixed = {*weights, *(value for value in first if value not in starts and fixed_tensor(flat.model, value))}
-    inputs = [value for value in dict.fromkeys([*starts, *first, *reached]) if value not in fixed]
+    inputs = [value for value in dict.fromkeys([*used_starts, *first, *reached]) if value not in fixed]
     return Cut(graph, [node for outer in graphs for node in outer if node in nodes], inputs, weights, outputs)

@@ -36,9 +36,12 @@ class Replayer(Watcher):
         if stop is not None:
             raise OnnxferryError(f"the run did not reach that iteration: {stop.message}")
         flat, graph = self.flat, self._cut.graph
-        when = f" at {flat.describe(graph, self._target)}" if self._target else ""
-        last = "It never runs." if self._last_run is None else f"It runs last at {flat.describe(graph, self._last_run)}."
-        raise OnnxferryError(f"with these inputs, {flat.place(graph)} does not run{when}. {last}")
+        if self._last_run is None or self._target is None:
+            raise OnnxferryError(f"with these inputs, {flat.place(graph)} never runs. Give others, or none.")
+        raise OnnxferryError(
+            f"with these inputs, {flat.place(graph)} does not run at {flat.describe(graph, self._target)}. "
+            f"It runs last at {flat.describe(graph, self._last_run)}."
+        )
 
     def wants(self, value: ir.Value) -> bool:
         return value in self._wanted

@@ -1,5 +1,6 @@
 """Runs a model under a recorder, alone or against another run."""
 
+import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,9 +17,12 @@ from onnxferry.debug.watching import Stop
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
+from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.saving import sources_of
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.sessions import Runtime
+from onnxferry.runtime.sessions import Runtime, ort_session
+
+logger = logging.getLogger(__name__)
 
 
 class Subject(NamedTuple):
@@ -135,11 +139,25 @@ def record(
     else:
         recorder, outputs, stop, agreement = _compare(subject, other, registry, settings, (rtol, atol))
     recorder.finish()
+    if stop is None and recorder.saw_float16 and subject.runtime is ort_session and subject.flat.owners:
+        outputs = _as_in_one_piece(subject, registry, outputs)
     values = {str(place): by_iteration for place, by_iteration in recorder.saved.items()}
     chosen = {str(place): value for place, value in settings.chosen.items()}
     sources = [file for each in (subject, other) if each for file in sources_of(each.flat.given)]
     loops = [subject.flat.place(loop) for loop in subject.flat.loops(recorder.running[-1])]
     return Trace(outputs, values, stop, agreement, subject.flat, recorder.series, chosen, sources, loops)
+
+
+def _as_in_one_piece(subject: Subject, registry: Registry, traced: dict[str, Data]) -> dict[str, Data]:
+    """ONNX Runtime keeps a float16 value as float on its way past control flow, which stepping cannot repeat."""
+    with subject.runtime(subject.flat.given, registry) as session:
+        outputs = session(subject.feeds)
+    if not (comparison := compare_results(traced, outputs, rtol=0, atol=0)).agrees:
+        logger.warning(
+            "ONNX Runtime skips some roundings to float16 when it runs the model in one piece. The outputs are those "
+            f"of such a run, from which the recorded ones differ by up to {comparison.largest:.2g}."
+        )
+    return outputs
 
 
 def _compare(

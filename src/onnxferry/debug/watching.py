@@ -63,6 +63,7 @@ class Watcher:
         self.running = [flat.model.graph]
         self._bodies: dict[ir.Graph, tuple[ir.Graph, str]] = {}
         self._loop_iterations = 0
+        self.saw_float16 = False
         self._advance: progress.Advance = lambda amount: None
 
     def run(self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]) -> tuple[dict[str, Data], Stop | None]:
@@ -137,6 +138,7 @@ class Watcher:
         return len(stretch) % _LONGEST_STRETCH == 0 and not any(halves)
 
     def listener(self, values: list[ir.Value]) -> Step:
+        self.saw_float16 |= any(value.dtype == ir.DataType.FLOAT16 for value in values)
         return self.listen([own for value in values if (own := origin(value)) is not None], values)
 
     def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:

@@ -1,5 +1,6 @@
 """What a view says of nodes and weights."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from onnxferry.ops.registry import Registry
 #: A larger weight is not read for its statistics.
 LARGEST_READ_BYTES = 2**30
 _SHOWN_IN_BOX, _SHOWN_IN_PANEL, _LONGEST_TEXT = 4, 32, 2000
-_BINS, _CHUNK = 32, 2**20
+_MOST_ROWS, _BINS, _CHUNK = 5, 32, 2**20
 # What reading a damaged tensor can raise.
 _DAMAGE = OnnxferryError, ValueError, TypeError, OSError
 
@@ -47,16 +48,22 @@ def _padded(parameters: Sequence[Any], count: int) -> list[str]:
     return names + [""] * (count - len(names))
 
 
-def weight_line(name: str, value: ir.Value) -> str:
-    """Such as `W [64, 3, 7, 7]`, or `axes = [0]`."""
+def weight_rows(weights: list[tuple[str, ir.Value]]) -> list[str]:
+    """Such as `scale, B [64]` and `axes = [0]`."""
+    runs = itertools.groupby(weights, lambda weight: _in_short(weight[1]))
+    rows = [f"{', '.join(name for name, _ in run if name)} {short}".lstrip() for short, run in runs]
+    return rows if len(rows) <= _MOST_ROWS else [*rows[: _MOST_ROWS - 1], "and more"]
+
+
+def _in_short(value: ir.Value) -> str:
     tensor = weight_of(value)
     if tensor is not None and 0 <= tensor.size <= _SHOWN_IN_BOX and len(tensor.shape) <= 1:
         try:
-            return f"{name} = {_literal(array_of(tensor).tolist())}".lstrip()
+            return f"= {_literal(array_of(tensor).tolist(), digits=3)}"
         except _DAMAGE:
             pass
     sizes = value.shape if tensor is None else tensor.shape
-    return f"{name} [{', '.join(map(str, sizes or ()))}]".lstrip()
+    return f"[{', '.join(map(str, sizes or ()))}]"
 
 
 def weight_facts(tensor: ir.TensorProtocol) -> dict[str, Any]:
@@ -108,16 +115,16 @@ def _attribute(attribute: ir.Attr) -> str:
     if attribute.is_ref():
         return f"the caller's {attribute.ref_attr_name}"
     if attribute.type == ir.AttributeType.TENSOR:
-        return weight_line("", ir.Value(const_value=attribute.value)).removeprefix("= ")
+        return _in_short(ir.Value(const_value=attribute.value)).removeprefix("= ")
     return _literal(attribute.value)[:_LONGEST_TEXT]
 
 
-def _literal(value: object) -> str:
+def _literal(value: object, digits: int = 7) -> str:
     if isinstance(value, list | tuple):
         more = [f"and {len(value) - _SHOWN_IN_PANEL:,} more"] if len(value) > _SHOWN_IN_PANEL else []
-        return f"[{', '.join([*map(_literal, value[:_SHOWN_IN_PANEL]), *more])}]"
+        return f"[{', '.join([*(_literal(item, digits) for item in value[:_SHOWN_IN_PANEL]), *more])}]"
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
         return f'"{value[:_LONGEST_TEXT]}"'
-    return f"{value:.6g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)

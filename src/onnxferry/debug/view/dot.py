@@ -1,6 +1,8 @@
 """Asks Graphviz for rows and for places within them. It is given numbers alone, never a model's text."""
 
+import contextlib
 import functools
+import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,7 +51,9 @@ def _run(statements: str, output: str) -> bytes:
 
     graph = pygraphviz.AGraph(string=f'digraph{{node[label="",shape=box,fixedsize=true];{statements}}}')
     try:
-        drawn: bytes = graph.draw(format=output, prog="dot")
+        # pygraphviz prints a warning for any graph of over 1,000 nodes.
+        with contextlib.redirect_stderr(io.StringIO()):
+            drawn: bytes = graph.draw(format=output, prog="dot")
     finally:
         graph.close()
     return drawn

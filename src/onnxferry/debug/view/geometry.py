@@ -9,6 +9,7 @@ from onnxferry.debug.view.dot import SPACING
 from onnxferry.debug.view.sheets import Edge, Layout
 
 MARGIN, HEADING, LABEL_DROP = 16, 34, 16
+_CLOSEST = 12
 
 
 @dataclass
@@ -44,6 +45,7 @@ def arrange(layout: Layout, box: Box) -> Frame:
     xs = [x - left for x in xs]
     width = max([heading, *(x + half + MARGIN for x, half in zip(xs, halves, strict=True))])
     frame = Frame(width, 0, xs, [], [], frames)
+    _straighten(layout, box, frame, halves, heading)
 
     heights, sideways = [float(HEADING if box.parent else 0), *[0.0] * (sheet.row_count - 1)], [0.0] * sheet.row_count
     for spot, each in zip(sheet.spots, shown, strict=True):
@@ -59,6 +61,31 @@ def arrange(layout: Layout, box: Box) -> Frame:
         y += height + least + min(56, math.floor(distance / 7))
     frame.height = frame.tops[-1]
     return frame
+
+
+def _straighten(layout: Layout, box: Box, frame: Frame, halves: list[float], heading: float) -> None:
+    """Moves ports and waypoints in line with the box, or the port of an unfolded one, at their edge's end."""
+    sheet, xs = layout.sheets[box], frame.xs
+    wanted: dict[int, float] = {}
+    for edge in sheet.edges:
+        track = _track(layout, box, frame, edge)
+        ends = [end for end in (-1, 0) if sheet.spots[edge.spots[end]].box]
+        unfolded = [end for end in ends if sheet.spots[edge.spots[end]].box in frame.frames]
+        for end in unfolded or (ends if len(ends) == 1 else []):
+            for at in edge.spots:
+                if sheet.spots[at].box is None:
+                    wanted.setdefault(at, track[end])
+    rows: list[list[int]] = [[] for _ in range(sheet.row_count)]
+    for at in sorted(range(len(xs)), key=xs.__getitem__):
+        rows[sheet.spots[at].row].append(at)
+    for number, row in enumerate(rows):
+        # Once in each direction, so that a bundle of edges can move either way.
+        for place in [*range(len(row)), *reversed(range(len(row)))]:
+            if row[place] in wanted:
+                least = xs[row[place - 1]] + halves[row[place - 1]] + _CLOSEST if place else MARGIN if number else heading
+                after = row[place + 1 : place + 2]
+                most = xs[after[0]] - halves[after[0]] - _CLOSEST if after else frame.width - MARGIN
+                xs[row[place]] = max(least, min(most, wanted[row[place]]))
 
 
 def _track(layout: Layout, box: Box, frame: Frame, edge: Edge) -> list[float]:
@@ -79,7 +106,7 @@ def path_of(layout: Layout, box: Box, frame: Frame, edge: Edge) -> tuple[str, tu
     path, y = f"M{track[0]:.7g} {start:.7g}", start
     for (upper, lower), (x, next_x) in zip(itertools.pairwise(spots), itertools.pairwise(track), strict=True):
         y = frame.tops[lower.row]
-        leaves, lands = frame.bottoms[upper.row] + (LABEL_DROP if upper.row else 0), y - (6 if lower.box else 0)
+        leaves, lands = frame.bottoms[upper.row] + (LABEL_DROP if upper.row else 0), y - (6 if lower is spots[-1] else 0)
         middle = (leaves + lands) / 2
         path += f"V{leaves:.7g}C{x:.7g} {middle:.7g} {next_x:.7g} {middle:.7g} {next_x:.7g} {lands:.7g}V{y:.7g}"
     return path, (track[0], start), (track[-1], y)

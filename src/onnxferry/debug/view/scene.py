@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.debug.flat import Flat, Place
 from onnxferry.debug.shapes import carried_by, infer_through_loops
 from onnxferry.debug.view.boxes import Box, Finding, Kind, Line, Scene, Wire
-from onnxferry.debug.view.details import parameter_names, weight_line, weight_of
+from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
@@ -22,7 +22,6 @@ from onnxferry.runtime.control import is_control_flow
 #: Past this many nodes drawn inside functions, a function that is drawn already is not drawn again.
 MOST_CALLED_NODES = 50_000
 DEEPEST_CALL = 32
-_WEIGHT_ROWS = 5
 _LBANN_PARAMETER = re.compile(r".+_p[0-9]+", re.DOTALL)
 _Calls = tuple[str, ...]
 
@@ -113,7 +112,7 @@ class _Builder:
                     pill.side = "top" if inner else None
                     inputs.append(pill)
                 if value.is_initializer():
-                    pill.rows.append(weight_line("", value))
+                    pill.rows = weight_rows([("", value)])
         for node in graph:
             if not (node.outputs and node.outputs[0] in self._in_rows):
                 self._add_node(box, node, calls)
@@ -150,7 +149,7 @@ class _Builder:
 
     def _connect(self, wire: Wire, target: Box, graph: ir.Graph | None, line: Line = "plain") -> None:
         captured = wire.value.graph is not None and wire.value.graph is not graph
-        wire.targets.append((target, "captured" if captured else line))
+        wire.targets.append((target, "captured" if captured and line == "plain" else line))
 
     def _add_node(self, parent: Box, node: ir.Node, calls: _Calls) -> None:
         path, home = self._paths.of(node), self._paths.of(node.graph or self._model.graph)
@@ -164,17 +163,16 @@ class _Builder:
         takers, givers = self._add_insides(box, node, calls)
         for place, value in enumerate(node.inputs):
             if value in self._in_rows and value is not None:
-                box.rows.append(weight_line(input_names[place], value))
                 producer = value.producer()
                 box.aliases += [Place(self._paths.of(thing), calls) for thing in (value, producer) if thing is not None]
             elif value is not None:
                 for target in takers.get(place, [box]):
                     line: Line = "condition" if target.kind == "branch" else "plain"
                     self._connect(self._wire(value, calls), target, node.graph, line)
-        if len(box.rows) > _WEIGHT_ROWS:
-            box.rows[_WEIGHT_ROWS - 1 :] = [f"and {len(box.rows) - _WEIGHT_ROWS + 1:,} more"]
+        named = zip(input_names, node.inputs, strict=True)
+        box.rows += weight_rows([(name, value) for name, value in named if value and value in self._in_rows])
         if node.outputs and weight_of(node.outputs[0]) is not None:
-            box.kind, box.rows = "weight", [weight_line("", node.outputs[0])]
+            box.kind, box.rows = "weight", weight_rows([("", node.outputs[0])])
         for place, value in enumerate(node.outputs):
             if value.name:
                 self._wire(value, calls).sources += givers.get(place, [box])

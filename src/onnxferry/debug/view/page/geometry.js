@@ -1,5 +1,7 @@
 // Where everything on a sheet goes, given which of its boxes are unfolded. geometry.py does the same for pictures.
 
+const CLOSEST = 12;
+
 function shown(box) {
   return box.open ? box.frame : box;
 }
@@ -37,6 +39,7 @@ function arrange(box) {
     frame.width = Math.max(frame.width, frame.xs[at] + halves[at] + margin);
     if (spot.box) heights[spot.row] = Math.max(heights[spot.row], shown(spot.box).height);
   }
+  straighten(box, halves, heading);
   for (const edge of edges) {
     const track = trackOf(box, edge);
     for (let step = 1; step < track.length; step++) {
@@ -53,6 +56,33 @@ function arrange(box) {
   frame.height = frame.tops[rows - 1];
   for (const [at, spot] of spots.entries()) {
     if (spot.box) Object.assign(spot.box, { left: frame.xs[at] - halves[at], top: frame.tops[spot.row] });
+  }
+}
+
+// Moves ports and waypoints in line with the box, or the port of an unfolded one, at their edge's end.
+function straighten(box, halves, heading) {
+  const { spots, edges } = box.sheet;
+  const { xs, width } = box.frame;
+  const { margin } = data.sizes;
+  const wanted = new Map();
+  for (const edge of edges) {
+    const track = trackOf(box, edge);
+    const ends = [-1, 0].filter((end) => spots[edge.spots.at(end)].box);
+    const end = ends.find((each) => spots[edge.spots.at(each)].box.open) ?? (ends.length === 1 ? ends[0] : null);
+    if (end === null) continue;
+    for (const at of edge.spots) if (!spots[at].box && !wanted.has(at)) wanted.set(at, track.at(end));
+  }
+  const rows = Array.from({ length: box.sheet.rows }, () => []);
+  for (const at of [...xs.keys()].sort((one, other) => xs[one] - xs[other])) rows[spots[at].row].push(at);
+  for (const [number, row] of rows.entries()) {
+    // Once in each direction, so that a bundle of edges can move either way.
+    for (const place of [...row.keys(), ...[...row.keys()].reverse()]) {
+      const [before, at, after] = [row[place - 1], row[place], row[place + 1]];
+      if (!wanted.has(at)) continue;
+      const least = place ? xs[before] + halves[before] + CLOSEST : number ? margin : heading;
+      const most = after === undefined ? width - margin : xs[after] - halves[after] - CLOSEST;
+      xs[at] = Math.max(least, Math.min(most, wanted.get(at)));
+    }
   }
 }
 
@@ -77,7 +107,7 @@ function pathOf(box, edge) {
   for (let step = 1; step < spots.length; step++) {
     const [upper, lower] = [spots[step - 1], spots[step]];
     const leaves = bottoms[upper.row] + (upper.row ? data.sizes.drop : 0);
-    const lands = tops[lower.row] - (lower.box ? 6 : 0);
+    const lands = tops[lower.row] - (step === spots.length - 1 ? 6 : 0);
     const middle = (leaves + lands) / 2;
     path += `V${leaves}C${track[step - 1]} ${middle} ${track[step]} ${middle} ${track[step]} ${lands}V${tops[lower.row]}`;
   }

@@ -19,6 +19,10 @@ function link(text, box) {
   return box ? element("button", { class: "link", click: () => reveal(box) }, text) : element("code", {}, text);
 }
 
+function breakable(path) {
+  return path.split("/").map((part, place) => [place > 0 && ["/", element("wbr")], part]);
+}
+
 function nameOf(box) {
   return box.path ?? (box.kind === "layer" ? box.subtitle : box.name);
 }
@@ -102,14 +106,15 @@ function describeBox(box) {
   const within = box.sheet ? boxes.filter((each) => each !== box && each.findings.length && lineage(each).includes(box)) : [];
   const members = box.kind === "layer" ? box.sheet.spots.flatMap((spot) => spot.box ?? []) : [];
   const weights = members.flatMap((member) => member.reads.filter(({ wire }) => wire.weight));
+  const role = !box.op ? box.subtitle : !box.op.endsWith(box.name) && `${box.name} layer`;
   const isValue = !box.op && !box.sheet;
   const path = box.path ?? (isValue ? box.reads[0]?.wire.path : undefined);
   const outputs = section(isValue ? "Value" : "Outputs", listed(box.writes, (end) => describeValue(end, end.wire.targets[0], true)));
   const inputs = section(isValue ? "Value" : "Inputs", listed(box.reads, (end) => describeValue(end, end.wire.sources[0], isValue)));
   return [
     element("h2", {}, box.op ?? box.name),
-    path && element("code", { class: "path" }, path),
-    (!box.op || box.op !== box.name) && element("p", { class: "faint" }, box.op ? box.name !== box.op.split("::").at(-1) && `${box.name} layer` : box.subtitle),
+    path && element("code", { class: "path" }, breakable(path)),
+    role && element("p", { class: "faint" }, role),
     box.calls.some(Boolean) && element("p", { class: "faint" }, `called by ${box.calls.join(" > ")}`),
     describeStop(box),
     box === root && [prose(data.trace?.agreement), facts(data.facts)],
@@ -135,7 +140,7 @@ function describeWire(wire) {
   const ends = (list) => listed([...new Set(list)], (box) => element("div", {}, link(nameOf(box), box)));
   return [
     element("h2", {}, "Value"),
-    element("code", { class: "path" }, wire.path),
+    element("code", { class: "path" }, breakable(wire.path)),
     describeValue({ wire }, undefined, true),
     section("From", ends(wire.sources)),
     section("To", ends(wire.targets)),

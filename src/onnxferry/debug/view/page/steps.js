@@ -54,7 +54,7 @@ function rangePlot(track, choose) {
     "svg",
     { class: "plot steps", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Range over all iterations: ${track.range}`, click },
     finite.length > 0 && [
-      element("path", { class: "band", d: `M${line(finite, (s) => s.high)}L${line(finite.toReversed(), (s) => s.low)}z` }),
+      element("path", { class: "band", d: `M${line(finite, (s) => s.high)}L${line([...finite].reverse(), (s) => s.low)}z` }),
       element("path", { class: "mean", d: `M${line(finite.filter((s) => s.mean || s === finite[0]), mean)}` }),
       note(left - 6, top + 4, "end", figure(high)),
       note(left - 6, bottom + 2, "end", figure(low)),

@@ -1,0 +1,83 @@
+"""Models that the tests of view, extract and trace share."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnxferry.graph.arrays import flatten
+
+DATA = Path(__file__).parents[1] / "data" / "onnx"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+NESTED_CASES = sorted([*DATA.glob("control/*"), *DATA.glob("sequence/*"), DATA / "custom" / "contrib_op_in_loop"])
+LOOP_IN_LOOP = DATA / "control" / "loop_in_loop_outer_initializers"
+INNER = "outer_loop/body/inner_loop/body"
+
+
+def parse(text, opsets='"": 18', ir_version=10):
+    return onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{opsets}]>\n{text}")
+
+
+def same_bits(got, expected):
+    def exact(values):
+        return {key: (array.dtype, array.shape, array.tobytes()) for key, array in flatten(values).items()}
+
+    return exact(got) == exact(expected)
+
+
+def countdown():
+    """x falls by 1 in each of 6 inner iterations. From 15.5 it is first negative, for Sqrt, at outer 2, inner 3."""
+    return parse("""
+    countdown (float[2] x) => (float[2] y) <int64 outer_count = {4}, int64 inner_count = {6}, float one = {1}> {
+        [outer] y = Loop (outer_count, , x) <body = o (int64 i, bool go, float[2] a) => (bool again, float[2] b) {
+            [inner] b, roots = Loop (inner_count, , a) <body = n (int64 j, bool on, float[2] c)
+                    => (bool still, float[2] d, float[2] root) {
+                [lower] d = Sub (c, one)
+                [take_root] root = Sqrt (d)
+                still = Identity (on)
+            }>
+            again = Identity (go)
+        }>
+    }""")
+
+
+COUNTDOWN_INPUTS = {"x": np.array([15.5, 100], np.float32)}
+
+
+def counter():
+    """Adds 1 in each iteration, and stacks the sums."""
+    return parse("""
+    counter (int64 count) => (float total, float[n] sums) <float zero = {0}, float one = {1}> {
+        [loop] total, sums = Loop (count, , zero) <body = b (int64 i, bool go, float sum)
+                => (bool again, float next, float shown) {
+            next = Add (sum, one)
+            shown = Identity (next)
+            again = Identity (go)
+        }>
+    }""")
+
+
+def with_functions():
+    """Block is called twice. It calls Scale, and holds a loop."""
+    return parse(
+        """
+    main (float[n, 2] x) => (float[n, 2] y) {
+        [first] h = lab.Block <factor = 2.0> (x)
+        [second] y = lab.Block <factor = -3.0> (h)
+    }
+    <domain: "lab", opset_import: ["": 18, "lab": 1]>
+    Block <factor> (given) => (made) {
+        [scale] scaled = lab.Scale <by: float = @factor> (given)
+        twice = Constant <value = int64 {2}> ()
+        [repeat] made = Loop (twice, , scaled) <body = b (int64 i, bool go, float[n, 2] s) => (bool on, float[n, 2] t) {
+            [add] t = Add (s, given)
+            on = Identity (go)
+        }>
+    }
+    <domain: "lab", opset_import: ["": 18]>
+    Scale <by> (a) => (b) {
+        k = Constant <value_float: float = @by> ()
+        [multiply] b = Mul (a, k)
+    }""",
+        '"": 18, "lab": 1',
+    )

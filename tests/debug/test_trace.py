@@ -1,0 +1,319 @@
+import json
+import tracemalloc
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+
+import onnxferry
+from onnxferry.api.runtimes import RUNTIMES
+from onnxferry.debug import recording
+from onnxferry.debug.series import Series
+from onnxferry.graph.arrays import flatten
+from onnxferry.ops import Input, Op, Output
+from onnxferry.runtime.sessions import ort_session
+from tests.debug.support import (
+    COUNTDOWN_INPUTS,
+    DATA,
+    LOOP_IN_LOOP,
+    NESTED_CASES,
+    countdown,
+    counter,
+    parse,
+    same_bits,
+    with_functions,
+)
+
+ROOT = "outer/body/inner/body/root"
+
+
+def table(traced):
+    return {row[0].strip(): row[1:] for row in traced.rows()}
+
+
+@pytest.mark.parametrize("runtime", ["ort", "reference"])
+@pytest.mark.parametrize("case", [*NESTED_CASES, *DATA.glob("plain/*"), DATA / "custom/gpt2_with_past"], ids=lambda c: c.name)
+def test_tracing_changes_no_bit_and_gives_the_expected_results(case, runtime):
+    arguments = case / "model.onnx", case / "inputs.npz"
+    outputs = onnxferry.trace(*arguments, runtime=runtime).outputs
+    assert same_bits(outputs, onnxferry.run(*arguments, runtime=runtime))
+    facts, got = json.loads((case / "case.json").read_text()), flatten(outputs)
+    with np.load(case / "expected.npz") as expected:
+        assert set(got) == set(expected)
+        for name, array in expected.items():
+            np.testing.assert_allclose(got[name], array, rtol=facts.get("rtol", 1e-4), atol=facts.get("atol", 1e-5))
+
+
+@pytest.mark.parametrize("holder", ["initializer", "constant", "input of IR 3"])
+def test_a_weight_stays_a_weight_whose_product_rounds_as_in_a_plain_run(holder):
+    old = holder == "input of IR 3"
+    model = parse(
+        f"""g (float[1, 300] x, int64 n, bool start {", float[300, 300] w" * old}) => (float[1, 300] y) {{
+            y = Loop (n, start, x) <body = b (int64 i, bool go, float[1, 300] s) => (bool on, float[1, 300] t) {{
+                t = MatMul (s, w)
+                on = Identity (go)
+            }}>
+        }}""",
+        '"": 11',
+        3 if old else 8,
+    )
+    numbers = np.random.default_rng(0)
+    weight = numpy_helper.from_array(numbers.standard_normal((300, 300), np.float32), "w")
+    if holder == "constant":
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=weight))
+    else:
+        model.graph.initializer.append(weight)
+    inputs = {"x": numbers.standard_normal((1, 300), np.float32), "n": 3, "start": True}
+    assert same_bits(onnxferry.trace(model, inputs).outputs, onnxferry.run(model, inputs))
+
+
+HALVES = {
+    "a chain": "a = Sin (x) b = Mul (a, x) c = Exp (b) y = Div (c, a)",
+    "a body": """y = Loop (n, , x) <body = g (int64 i, bool go, float16[64] s) => (bool on, float16[64] t) {
+        a = Sin (s) b = Mul (a, x) t = Cos (b) on = Identity (go) }>""",
+    "past a loop": """a = Sin (x) b = Exp (a) c = Cos (b)
+        d = Loop (n, , c) <body = g (int64 i, bool go, float16[64] s) => (bool on, float16[64] t) {
+            u = Sin (s) t = Mul (u, a) on = Identity (go) }>
+        e = Mul (d, b) y = Div (e, a)""",
+}
+
+
+@pytest.mark.parametrize("nodes", HALVES.values(), ids=HALVES)
+def test_float16_which_onnx_runtime_widens_between_nodes_keeps_its_bits(nodes, caplog):
+    model = parse(f"g (float16[64] x, int64 n) => (float16[64] y) {{ {nodes} }}")
+    assert same_bits(onnxferry.trace(model).outputs, onnxferry.run(model))
+    assert ("roundings" in caplog.text) == (nodes == HALVES["past a loop"])
+
+
+def test_the_table_has_counts_ranges_and_means():
+    rows = table(onnxferry.trace(countdown(), {"x": np.array([30, 100], np.float32)}))
+    assert rows["outer/body/inner/body/"][0] == "24"
+    # The means of 29 down to 6 and of 99 down to 76.
+    assert rows["d"] == ("24", "float32[2]", "6 to 99", "52.5")
+
+
+def test_branches_and_changing_shapes_and_sequences_show():
+    def rows(name):
+        return table(onnxferry.trace(DATA / name / "model.onnx", DATA / name / "inputs.npz"))
+
+    growing = rows("control/torch_growing_loop_in_if")
+    assert (growing["/If/then_branch/"][1], growing["/If/else_branch/"][1]) == ("taken", "not taken")
+    with np.load(DATA / "control/torch_growing_loop_in_if/expected.npz") as expected:
+        assert any(row[1].endswith(f"-> int64{list(expected['tokens'].shape)}") for row in growing.values())
+    assert rows("sequence/torch_append_and_stack")["17"][1].startswith("sequence of 0 -> sequence of ")
+
+
+def test_one_iteration_can_be_singled_out():
+    traced = onnxferry.trace(countdown(), COUNTDOWN_INPUTS, values=["outer/body/inner/body/lower"], iteration=(1, 4))
+    (saved,) = traced.values.values()
+    assert {key: array.tolist() for key, array in saved.items()} == {(1, 4): [4.5, 89]}
+    assert table(traced)["d"][0] == "1"
+
+
+def test_it_stops_at_the_first_nan_and_names_the_node_the_iteration_and_the_inputs():
+    traced = onnxferry.trace(countdown(), COUNTDOWN_INPUTS, stop_at_nan=True)
+    assert (traced.stop.reason, traced.stop.path, traced.stop.iteration) == ("nonfinite", ROOT, (2, 3))
+    assert "outer 2, inner 3" in traced.stop.message
+    assert "outer/body/inner/body/take_root (Sqrt)" in traced.stop.message
+    assert "outer/body/inner/body/d: float32[2], -0.5 to 84" in traced.stop.message
+    assert traced.outputs == {}
+    assert table(traced)["root"][0] == "16"
+
+
+def test_infinities_stop_it_unless_they_are_allowed():
+    model = parse("g (float[2] x) => (float[2] y) { a = Log (x) b = Exp (a) y = Sub (a, a) }")
+    inputs = {"x": [0.0, 1.0]}
+    assert onnxferry.trace(model, inputs, stop_at_nan=True).stop.path == "a"
+    assert onnxferry.trace(model, inputs, stop_at_nan=True, allow_infinity=True).stop.path == "y"
+    assert table(onnxferry.trace(model, inputs))["a"][2] == "0, 1 NaN or infinite"
+
+
+@pytest.mark.parametrize("form", ["kernel", "body"])
+def test_a_custom_op_is_one_node_of_the_trace(form):
+    op = Op("lab", "Root", doc="A root.", inputs=[Input("X", "float", "Any.")], outputs=[Output("Y", "float", "Its root.")])
+    op.shapes(lambda node, x: x)
+    op.kernel(lambda node, x: np.sqrt(x)) if form == "kernel" else op.body(lambda b, node, x: b.Abs(b.Sqrt(x)))
+    model = countdown()
+    node = model.graph.node[0].attribute[0].g.node[0].attribute[0].g.node[1]
+    node.domain, node.op_type = "lab", "Root"
+    model.opset_import.add(domain="lab", version=1)
+    stop = onnxferry.trace(model, COUNTDOWN_INPUTS, ops=[op], stop_at_nan=True).stop
+    assert (stop.path, stop.iteration) == (ROOT, (2, 3))
+    assert "take_root (Root)" in stop.message
+    assert "-0.5 to 84" in stop.message
+
+
+def test_values_in_functions_are_recorded_for_each_call():
+    traced = onnxferry.trace(with_functions(), {"x": [[1.0, 2.0]]}, values=["lab::Scale/b", "lab::Block/repeat/body/t"])
+    assert {path: [array.tolist() for array in saved.values()] for path, saved in traced.values.items()} == {
+        "first > lab::Block/scale > lab::Scale/b": [[[2, 4]]],
+        "second > lab::Block/scale > lab::Scale/b": [[[-12, -24]]],
+        "first > lab::Block/repeat/body/t": [[[3, 6]], [[4, 8]]],
+        "second > lab::Block/repeat/body/t": [[[-8, -16]], [[-4, -8]]],
+    }
+
+
+def test_an_endless_loop_stops_at_the_limit():
+    model = countdown()
+    model.graph.node[0].input[0] = ""
+    stop = onnxferry.trace(model, COUNTDOWN_INPUTS, max_iterations=700).stop
+    assert (stop.reason, stop.path, stop.iteration) == ("limit", "outer", (100,))
+    assert "700 iterations" in stop.message
+    assert "--max-iterations" in stop.message
+    assert onnxferry.trace(counter(), {"count": 700}, max_iterations=700).stop is None
+
+
+def test_a_failure_names_the_iteration_and_keeps_what_came_before():
+    model = parse("""g (float[3] x, int64 n) => (float[k] y) {
+        [loop] y = Loop (n, "") <body = b (int64 i, bool go) => (bool on, float t) {
+            [pick] t = Gather (x, i)
+            on = Identity (go)
+        }>
+    }""")
+    traced = onnxferry.trace(model, {"x": [5.0, 6, 7], "n": 9})
+    assert (traced.stop.reason, traced.stop.iteration) == ("failure", (3,))
+    assert "loop 3" in traced.stop.message
+    assert "pick" in traced.stop.message
+    assert table(traced)["t"][2] == "5 to 7"
+
+
+def test_memory_does_not_grow_with_the_iterations():
+    def peak(count):
+        tracemalloc.start()
+        traced = onnxferry.trace(counter(), {"count": count})
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        np.testing.assert_array_equal(traced.outputs["sums"], np.arange(1, count + 1, dtype=np.float32))
+        return most
+
+    peak(1)
+    # The stacked output itself takes 4 bytes an iteration, twice.
+    assert (peak(24_000) - peak(4_000)) / 20_000 < 24
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_long_series_keeps_few_samples_whose_spans_miss_nothing(seed):
+    numbers = np.random.default_rng(seed)
+    values = numbers.standard_normal((numbers.integers(100, 3000), 3))
+    values[numbers.integers(len(values)), 0] = np.nan
+    series, start = Series(keep=32), 0
+    while start < len(values):
+        batch = values[start : start + numbers.integers(1, 200)]
+        series.extend([(start + at,) for at in range(len(batch))], list(batch))
+        start += len(batch)
+    samples = series.samples
+    assert len(samples) <= 40
+    assert [sample.iteration for sample in samples[-8:]] == [(at,) for at in range(len(values) - 8, len(values))]
+    assert series.mean == pytest.approx(np.nanmean(values))
+    for sample, following in zip(samples, [*(each.ordinal for each in samples[1:]), len(values)], strict=True):
+        assert sample.range.high == np.nanmax(values[sample.ordinal])
+        assert sample.span.high >= np.nanmax(values[sample.ordinal : following])
+        assert sample.span.nonfinite >= np.isnan(values[sample.ordinal : following]).sum()
+
+
+def test_too_many_values_to_save_end_the_trace_with_advice(monkeypatch):
+    monkeypatch.setattr(recording, "MOST_SAVED_ARRAYS", 10)
+    traced = onnxferry.trace(counter(), {"count": 50}, values=["loop/body/next"])
+    assert "--iteration" in traced.stop.message
+    assert len(traced.values["loop/body/next"]) == 10
+
+
+@pytest.mark.parametrize("case", NESTED_CASES, ids=lambda case: case.name)
+def test_the_runtimes_agree_on_the_cases(case):
+    traced = onnxferry.trace(case / "model.onnx", case / "inputs.npz", compare="reference")
+    assert traced.stop is None
+    assert "match the reference runtime" in traced.agreement
+
+
+def test_any_runtime_serves_and_its_first_wrong_value_is_named(monkeypatch):
+    @contextmanager
+    def unsigned(model, registry):
+        """Needs ranks, as TensorFlow does, and loses the sign under a root."""
+        assert all(value.shape is not None for value in model.graph.inputs)
+        with ort_session(model, registry) as session:
+            yield lambda feeds: {name: np.asarray(np.nan_to_num(array)) for name, array in session(feeds).items()}
+
+    monkeypatch.setitem(RUNTIMES, "unsigned", unsigned)
+    stop = onnxferry.trace(countdown(), COUNTDOWN_INPUTS, compare="unsigned").stop
+    assert (stop.reason, stop.path, stop.iteration) == ("difference", ROOT, (2, 3))
+    assert "nan at [0], expected 0.0" in stop.message
+
+
+def test_a_model_matches_its_adapted_form():
+    case = DATA / "custom/contrib_op_in_loop"
+    adapted = onnxferry.adapt(case / "model.onnx", "onnx")
+    traced = onnxferry.trace(case / "model.onnx", case / "inputs.npz", compare_model=adapted)
+    assert traced.stop is None
+    assert "counterpart" not in traced.agreement
+
+
+def test_a_slow_drift_is_named_where_it_passes_the_tolerance():
+    other = counter()
+    other.graph.initializer[1].float_data[0] = 1 + 2**-10
+    traced = onnxferry.trace(counter(), {"count": 600}, compare_model=other, rtol=0, atol=300.5 * 2**-10)
+    assert (traced.stop.path, traced.stop.iteration) == ("loop/body/next", (300,))
+
+
+def test_models_of_other_types_are_compared_by_their_numbers():
+    def model(dtype, op):
+        return parse(f"g ({dtype}[4] x) => ({dtype}[4] y) {{ a = Tanh (x) y = {op} (a) }}")
+
+    assert onnxferry.trace(model("double", "Abs"), compare_model=model("float", "Abs")).stop is None
+    assert onnxferry.trace(model("double", "Abs"), compare_model=model("float", "Neg")).stop.path == "y"
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(6, 5), (5, 6)])
+def test_loops_of_different_lengths_part(ours, theirs):
+    models = [countdown(), countdown()]
+    for model, count in zip(models, (ours, theirs), strict=True):
+        model.graph.initializer[1].int64_data[0] = count
+    stop = onnxferry.trace(models[0], {"x": [50.0, 60.0]}, compare_model=models[1]).stop
+    assert stop.reason == "difference"
+    assert stop.iteration == ((0, 5) if ours > theirs else (0,))
+
+
+def test_models_that_share_no_value_are_refused():
+    one, other = (parse(f"g (float x) => (float {name}) {{ {name} = Abs (x) }}") for name in "yz")
+    with pytest.raises(onnxferry.OnnxferryError, match="nothing to compare"):
+        onnxferry.trace(one, compare_model=other)
+
+
+def test_the_command_saves_chosen_values_and_outputs(ferry, tmp_path):
+    model, inputs, out = LOOP_IN_LOOP / "model.onnx", LOOP_IN_LOOP / "inputs.npz", tmp_path / "vàl ues.npz"
+    done = ferry("trace", model, "--inputs", inputs, "--value", "outer_loop/body/inner_result", "-o", out)
+    assert (done.status, done.err) == (0, "")
+    assert "outer_loop 2" in done.out
+    history = onnxruntime.InferenceSession(model).run(["history"], dict(np.load(inputs)))[0]
+    with np.load(out) as saved:
+        assert list(saved) == ["y", "history", *(f"outer_loop/body/inner_result@{at}" for at in range(3))]
+        np.testing.assert_allclose(saved["outer_loop/body/inner_result@1"], history[1], rtol=1e-5)
+
+
+def test_the_command_prints_the_table_and_fails_when_the_trace_stops(ferry, tmp_path):
+    onnx.save(countdown(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **COUNTDOWN_INPUTS)
+    done = ferry("trace", tmp_path / "m.onnx", "--inputs", tmp_path / "in.npz", "--stop-at-nan")
+    assert done.status == 1
+    assert "outer/body/inner/body/" in done.out
+    assert done.err.startswith("error: the first NaN")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--value", "product"], 1, "Did you mean outer_loop/body/inner_loop/body/product"),
+        (["--iteration", "2,x"], 2, "as in 2,5"),
+        (["--iteration", "1,1,1"], 1, "2 deep"),
+        (["--compare", "ort"], 2, "another runtime"),
+        (["--allow-infinity"], 2, "--stop-at-nan"),
+        (["-o", LOOP_IN_LOOP / "model.onnx"], 1, "replace an input"),
+        (["--compare-model", DATA / "control/three_nested_ifs/model.onnx"], 1, "to compare with"),
+    ],
+)
+def test_the_command_refuses(ferry, arguments, status, words):
+    done = ferry("trace", LOOP_IN_LOOP / "model.onnx", *arguments)
+    assert done.status == status
+    assert words in done.err
