@@ -88,7 +88,10 @@ class Network:
     # The layer that each term of the objective function, and each metric, reads.
     terms: list[str]
     trains: bool
-    loads_weights: bool
+    # A callback that can change weights, frozen or not.
+    weights_callback: str | None
     cpu_only: bool
     # Whether LBANN ran layers in place; None if the release is unknown.
     runs_in_place: bool | None
+    # Whether the split that LBANN inserts after a layer with several children has its type, or else the default.
+    splits_keep_type: bool = True
