@@ -64,7 +64,10 @@ def viewing(folder):
     for tangled, kind in ((False, "residual blocks"), (True, "random edges")):
         model, page = folder / "large.onnx", folder / "large.html"
         onnx.save(large_model(tangled), model)
-        written, baseline = measure([ONNXFERRY, "view", model, "-o", page], repeats=1), measure(python(LOAD_AND_INFER, model))
+        written, baseline = (
+            measure([ONNXFERRY, "view", model, "-o", page], repeats=1),
+            measure(python(LOAD_AND_INFER, model)),
+        )
         opened = seconds_to_open(page)
         yield print_row(
             f"View {NODES:,} nodes, {kind}",
@@ -93,7 +96,9 @@ def tracing(folder):
     many, plain = (measure([ONNXFERRY, command, *arguments], repeats=1) for command in ("trace", "run"))
     growth = many.peak_mb / few.peak_mb
     work = f"Trace {ITERATIONS:,} iterations of 3 tiny nodes"
-    yield print_row(work, many, f"a hundredth of them: {few}", f"{growth:.2f} x the memory", "under 1.2 x", met=growth < 1.2)
+    yield print_row(
+        work, many, f"a hundredth of them: {few}", f"{growth:.2f} x the memory", "under 1.2 x", met=growth < 1.2
+    )
     yield print_row(work, many, f"`run`: {plain}", f"{many.seconds / plain.seconds:.1f} x the time", "none", met=True)
     arguments = recurrence(folder, 64, 1024, 1000)
     traced, plain = (measure([ONNXFERRY, command, *arguments], repeats=2) for command in ("trace", "run"))

@@ -77,7 +77,9 @@ class Nesting:
             op = self.chance.choice(list(ELEMENTWISE))
             last = self.add(scope, op, [last, self.pick(scope)][: ELEMENTWISE[op].nin], ELEMENTWISE[op])
         if depth:
-            last = self.chance.choice([self.loop, self.loop, self.branch, self.scan, self.mapping])(scope, last, depth - 1)
+            # ONNX Runtime cannot load a SequenceMap within another.
+            kinds = [self.loop, self.loop, self.branch, self.scan, *[self.mapping] * ("map" not in scope.prefix)]
+            last = self.chance.choice(kinds)(scope, last, depth - 1)
         self.matrices.pop()
         return self.add(scope, "Tanh", [self.add(scope, "Add", [last, self.pick(scope)], np.add)], np.tanh)
 
@@ -148,7 +150,7 @@ class Nesting:
         return result
 
     def mapping(self, scope, start, depth):
-        node, item, mapped = (self.name() for _ in range(3))
+        node, item, mapped = f"map_{self.name()}", self.name(), self.name()
         items = self.add(scope, "SequenceConstruct", [start, self.pick(scope)], lambda *both: both, shaped=False)
         inner, last = self.body(scope, node, "body", [item], depth)
         graph = helper.make_graph(inner.nodes, node, [info(item)], [info(last)], inner.initializers)

@@ -1,21 +1,17 @@
 """Models that the tests of view, extract and trace share."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from onnxferry.graph.arrays import flatten
+from tests.onnx_models import CASES, cases, parse
 
-DATA = Path(__file__).parents[1] / "data" / "onnx"
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NESTED_CASES = sorted([*DATA.glob("control/*"), *DATA.glob("sequence/*"), DATA / "custom" / "contrib_op_in_loop"])
-LOOP_IN_LOOP = DATA / "control" / "loop_in_loop_outer_initializers"
+NESTED_CASES = [*cases("control", "sequence"), CASES / "custom" / "contrib_op_in_loop"]
+LOOP_IN_LOOP = CASES / "control" / "loop_in_loop_outer_initializers"
 INNER = "outer_loop/body/inner_loop/body"
-
-
-def parse(text, opsets='"": 18', ir_version=10):
-    return onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{opsets}]>\n{text}")
 
 
 def same_bits(got, expected):
@@ -79,5 +75,22 @@ def with_functions():
         k = Constant <value_float: float = @by> ()
         [multiply] b = Mul (a, k)
     }""",
-        '"": 18, "lab": 1',
+        18,
+        lab=1,
     )
+
+
+def chain(count):
+    names = ["x", *(f"v{at}" for at in range(count))]
+    nodes = " ".join(f"[n{at}] {names[at + 1]} = Relu ({names[at]})" for at in range(count))
+    return parse(f"g (float[2] x) => (float[2] {names[-1]}) {{ {nodes} }}")
+
+
+@dataclass
+class Finding:
+    path: str
+    severity: str = "error"
+    code: str = "E1"
+    target: str = "onnx"
+    message: str = "It is wrong."
+    fix: str = "Mend it."

@@ -10,15 +10,14 @@ from onnxferry.graph.loading import load_model
 from onnxferry.graph.paths import Paths
 from tests.debug.support import (
     COUNTDOWN_INPUTS,
-    DATA,
     INNER,
     LOOP_IN_LOOP,
     NESTED_CASES,
     countdown,
-    parse,
     same_bits,
     with_functions,
 )
+from tests.onnx_models import CASES, parse
 
 
 def names(values):
@@ -72,7 +71,9 @@ def test_the_command_writes_what_plain_onnx_runtime_can_replay(ferry, tmp_path):
     assert (done.status, done.err) == (0, "")
     inputs = dict(np.load(tmp_path / "bödy 1.inputs.npz"))
     assert (inputs["j"], inputs["c"].tolist()) == (3, [0.5, 85])
-    np.testing.assert_array_equal(onnxruntime.InferenceSession(out).run(["root"], inputs)[0], np.sqrt(np.float32([np.nan, 84])))
+    np.testing.assert_array_equal(
+        onnxruntime.InferenceSession(out).run(["root"], inputs)[0], np.sqrt(np.float32([np.nan, 84]))
+    )
 
 
 def test_the_part_between_values_inside_a_body(tmp_path):
@@ -95,13 +96,13 @@ def test_a_part_may_begin_outside_the_body_in_which_it_ends(tmp_path):
 
 
 def test_a_cut_may_part_the_outputs_of_one_node(tmp_path):
-    model = parse("g (float[4] x) => (float[2] y) { a, b = Split <num_outputs = 2> (x) y = Sub (a, b) }")
+    model = parse("g (float[4] x) => (float[2] y) { a, b = Split (x) y = Sub (a, b) }")
     part = checked(onnxferry.extract(model, start=["a"]), tmp_path)
     assert onnxferry.run(part, {"a": [10.0, 20], "x": [1.0, 2, 3, 4]})["y"].tolist() == [7, 16]
 
 
 def test_a_whole_if_keeps_the_initializer_that_only_a_branch_reads(tmp_path):
-    case = DATA / "control/three_nested_ifs"
+    case = CASES / "control/three_nested_ifs"
     part = onnxferry.extract(case / "model.onnx", "if_level1", inputs=case / "inputs.npz")
     assert list(part.model.graph.initializers) == ["offset"]
     onnxferry.run(checked(part, tmp_path), part.inputs, expect=case / "expected.npz")
@@ -122,7 +123,9 @@ def test_a_body_that_fails_gets_the_inputs_on_which_it_does():
             at = Mul (i, two) t = Gather (x, at) on = Identity (go)
         }>
     }""")
-    part = onnxferry.extract(model, "loop/body", start=["at"], end=["t"], inputs={"x": [5.0, 6, 7], "n": 9}, iteration=[2])
+    part = onnxferry.extract(
+        model, "loop/body", start=["at"], end=["t"], inputs={"x": [5.0, 6, 7], "n": 9}, iteration=[2]
+    )
     assert part.inputs["at"] == 4
     with pytest.raises(OnnxferryError, match="out of data bounds"):
         onnxferry.run(part.model, part.inputs)
@@ -162,7 +165,7 @@ def test_an_overridden_default_is_replayed(tmp_path):
 
 
 def test_a_runtimes_own_op_in_the_default_domain_is_written_out(tmp_path):
-    case = DATA / "faulty/runtime_only_op_in_default_domain"
+    case = CASES / "faulty/runtime_only_op_in_default_domain"
     part = onnxferry.extract(case / "model.onnx", end=names(onnx.load(case / "model.onnx").graph.output))
     assert onnxferry.run(checked(part, tmp_path), case / "inputs.npz", expect=case / "expected.npz")
 

@@ -17,15 +17,14 @@ from onnxferry.ops import Input, Op, Output
 from onnxferry.runtime.sessions import ort_session
 from tests.debug.support import (
     COUNTDOWN_INPUTS,
-    DATA,
     LOOP_IN_LOOP,
     NESTED_CASES,
     countdown,
     counter,
-    parse,
     same_bits,
     with_functions,
 )
+from tests.onnx_models import CASES, parse
 
 ROOT = "outer/body/inner/body/root"
 
@@ -35,7 +34,9 @@ def table(traced):
 
 
 @pytest.mark.parametrize("runtime", ["ort", "reference"])
-@pytest.mark.parametrize("case", [*NESTED_CASES, *DATA.glob("plain/*"), DATA / "custom/gpt2_with_past"], ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    "case", [*NESTED_CASES, *CASES.glob("plain/*"), CASES / "custom/gpt2_with_past"], ids=lambda c: c.name
+)
 def test_tracing_changes_no_bit_and_gives_the_expected_results(case, runtime):
     arguments = case / "model.onnx", case / "inputs.npz"
     outputs = onnxferry.trace(*arguments, runtime=runtime).outputs
@@ -57,9 +58,9 @@ def test_a_weight_stays_a_weight_whose_product_rounds_as_in_a_plain_run(holder):
                 on = Identity (go)
             }}>
         }}""",
-        '"": 11',
-        3 if old else 8,
+        11,
     )
+    model.ir_version = 3 if old else 8
     numbers = np.random.default_rng(0)
     weight = numpy_helper.from_array(numbers.standard_normal((300, 300), np.float32), "w")
     if holder == "constant":
@@ -97,11 +98,11 @@ def test_the_table_has_counts_ranges_and_means():
 
 def test_branches_and_changing_shapes_and_sequences_show():
     def rows(name):
-        return table(onnxferry.trace(DATA / name / "model.onnx", DATA / name / "inputs.npz"))
+        return table(onnxferry.trace(CASES / name / "model.onnx", CASES / name / "inputs.npz"))
 
     growing = rows("control/torch_growing_loop_in_if")
     assert (growing["/If/then_branch/"][1], growing["/If/else_branch/"][1]) == ("taken", "not taken")
-    with np.load(DATA / "control/torch_growing_loop_in_if/expected.npz") as expected:
+    with np.load(CASES / "control/torch_growing_loop_in_if/expected.npz") as expected:
         assert any(row[1].endswith(f"-> int64{list(expected['tokens'].shape)}") for row in growing.values())
     assert rows("sequence/torch_append_and_stack")["17"][1].startswith("sequence of 0 -> sequence of ")
 
@@ -133,7 +134,9 @@ def test_infinities_stop_it_unless_they_are_allowed():
 
 @pytest.mark.parametrize("form", ["kernel", "body"])
 def test_a_custom_op_is_one_node_of_the_trace(form):
-    op = Op("lab", "Root", doc="A root.", inputs=[Input("X", "float", "Any.")], outputs=[Output("Y", "float", "Its root.")])
+    op = Op(
+        "lab", "Root", doc="A root.", inputs=[Input("X", "float", "Any.")], outputs=[Output("Y", "float", "Its root.")]
+    )
     op.shapes(lambda node, x: x)
     op.kernel(lambda node, x: np.sqrt(x)) if form == "kernel" else op.body(lambda b, node, x: b.Abs(b.Sqrt(x)))
     model = countdown()
@@ -243,7 +246,7 @@ def test_any_runtime_serves_and_its_first_wrong_value_is_named(monkeypatch):
 
 
 def test_a_model_matches_its_adapted_form():
-    case = DATA / "custom/contrib_op_in_loop"
+    case = CASES / "custom/contrib_op_in_loop"
     adapted = onnxferry.adapt(case / "model.onnx", "onnx")
     traced = onnxferry.trace(case / "model.onnx", case / "inputs.npz", compare_model=adapted)
     assert traced.stop is None
@@ -310,7 +313,7 @@ def test_the_command_prints_the_table_and_fails_when_the_trace_stops(ferry, tmp_
         (["--compare", "ort"], 2, "another runtime"),
         (["--allow-infinity"], 2, "--stop-at-nan"),
         (["-o", LOOP_IN_LOOP / "model.onnx"], 1, "replace an input"),
-        (["--compare-model", DATA / "control/three_nested_ifs/model.onnx"], 1, "to compare with"),
+        (["--compare-model", CASES / "control/three_nested_ifs/model.onnx"], 1, "to compare with"),
     ],
 )
 def test_the_command_refuses(ferry, arguments, status, words):

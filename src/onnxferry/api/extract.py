@@ -72,4 +72,6 @@ def extract(
             sampler.inputs(runner, registry, feeds_for(own, inputs, seed, dims))
         return sampler.latest
 
-    return make_part(flat, cut, registry, replayed, sample, lambda part, feeds: run_model(part, registry, feeds, runtime))
+    return make_part(
+        flat, cut, registry, replayed, sample, lambda part, feeds: run_model(part, registry, feeds, runtime)
+    )

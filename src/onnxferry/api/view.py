@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
@@ -64,17 +65,34 @@ def open_model(
 ) -> ir.Model:
     """An LBANN model is converted, with its weights if they can be had."""
     path = Path(model) if isinstance(model, str | os.PathLike) else None
-    if path is None or not (weights or reader or shapes or os.path.isdir(path) or path.suffix in _LBANN_SUFFIXES):  # noqa: PTH112
+    if path is None or not (weights or reader or shapes or is_lbann(path)):
         return load_model(model, need_data=False)
     from onnxferry.api.from_lbann import from_lbann
 
-    if weights or path.is_dir():
-        try:
-            return from_lbann(path, weights=weights, reader=reader, inputs=shapes)
-        except OnnxferryError as error:
-            if weights:
-                raise
-            converted = from_lbann(path, reader=reader, inputs=shapes, no_weights=True)
-            logger.info(f"drawn without its weights: {error}")
-            return converted
-    return from_lbann(path, reader=reader, inputs=shapes, no_weights=True)
+    # Its remarks are about exact results, and about flags of another command.
+    with _silenced("onnxferry.lbann", "onnxferry.api.from_lbann"):
+        if weights or path.is_dir():
+            try:
+                return from_lbann(path, weights=weights, reader=reader, inputs=shapes)
+            except OnnxferryError:
+                if weights:
+                    raise
+        converted = from_lbann(path, reader=reader, inputs=shapes, no_weights=True)
+    logger.info("drawn without its weights. For their statistics, name their folder with --weights.")
+    return converted
+
+
+def is_lbann(path: Path) -> bool:
+    return path.suffix in _LBANN_SUFFIXES or os.path.isdir(path)  # noqa: PTH112  Path.is_dir raises for a long name.
+
+
+@contextmanager
+def _silenced(*names: str) -> Iterator[None]:
+    levels = {each: each.level for each in map(logging.getLogger, names)}
+    for each in levels:
+        each.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for each, level in levels.items():
+            each.setLevel(level)

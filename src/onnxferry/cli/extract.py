@@ -62,5 +62,7 @@ def execute(options: argparse.Namespace) -> int:
     print_table([*rows, ("nodes", counts, "")], indent="  ")
     if inputs is not None:
         ops = [part for file in options.ops for part in ("--ops", str(file))]
-        print_result(f"To replay it: {shlex.join(['onnxferry', 'trace', str(options.out), '--inputs', str(arrays), *ops])}")
+        print_result(
+            f"To replay it: {shlex.join(['onnxferry', 'trace', str(options.out), '--inputs', str(arrays), *ops])}"
+        )
     return 0

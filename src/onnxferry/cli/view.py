@@ -7,6 +7,7 @@ from onnxferry.cli import trace
 from onnxferry.cli.from_lbann import input_shape
 from onnxferry.cli.options import add_ops
 from onnxferry.cli.terminal import print_result
+from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output
 
 NAME = "view"
@@ -44,8 +45,10 @@ def execute(options: argparse.Namespace) -> int:
         check_output(options.out, trace.sources(options))
 
     from onnxferry.api.trace import trace as run_trace
-    from onnxferry.api.view import draw, open_model, title_of
+    from onnxferry.api.view import draw, is_lbann, open_model, title_of
 
+    if tracing and (is_lbann(options.model) or options.weights or options.reader or options.input):
+        raise OnnxferryError(f"{options.model}: to trace an LBANN model, convert it with `onnxferry from-lbann` first.")
     model = open_model(options.model, options.weights, options.reader, dict(options.input))
     traced = run_trace(model, **settings) if tracing else None
     drawn = draw(model, title_of(options.model), options.ops, (), traced)

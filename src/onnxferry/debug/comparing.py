@@ -95,7 +95,11 @@ class Comparer:
             what = "does not compute it" if at is None or at > iteration else f"also computes it at {list(at)}"
             return f"the first value to differ from {self._name}, which {what}:"
         if isinstance(data, np.ndarray) and isinstance(expected, np.ndarray):
-            if data.shape == expected.shape and data.dtype == expected.dtype != object and data.tobytes() == expected.tobytes():
+            if (
+                data.shape == expected.shape
+                and data.dtype == expected.dtype != object
+                and data.tobytes() == expected.tobytes()
+            ):
                 self.compared.add(value)
                 return None
         elif isinstance(data, list) != isinstance(expected, list) and data is not None and expected is not None:

@@ -42,7 +42,9 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
         raise OnnxferryError(f"{listed(map(repr, missing))} and the rest of the part are in different functions.")
     border, outputs = own(thing.inputs), own([named[name] for name in ends] or thing.outputs)
     if not outputs or (not ends and len(outputs) < len({value for value in thing.outputs if value.name}) and not calls):
-        raise OnnxferryError(f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells.")
+        raise OnnxferryError(
+            f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells."
+        )
     body = flat.bodies.get(Place(flat.paths.of(thing), calls)) if isinstance(thing, ir.Graph) else None
     graph = body if body is not None and not ends else outputs[0].graph
     if graph is None or any(value.graph is not graph for value in outputs):

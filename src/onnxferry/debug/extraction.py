@@ -19,6 +19,7 @@ from onnxferry.graph.saving import note_sources, sources_of
 from onnxferry.graph.seeding import seeded_inputs
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
+from onnxferry.ops.schemas import forget_wrong_shapes
 from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
 
 #: What values of the flat model hold in one run.
@@ -46,6 +47,7 @@ def make_part(
     run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]],
 ) -> Part:
     """ONNX wants the rank of each input and output. Where inference cannot tell it, `sample` and `run` show it."""
+    forget_wrong_shapes(flat.model, registry)
     infer_through_loops(flat.model, registry)
     copier = Copier()
     model = _copied(flat, cut, copier)
@@ -129,7 +131,9 @@ def _loosen_carried(flat: Flat, cut: Cut, own: dict[ir.Value, ir.Value]) -> bool
         if not isinstance(value.type, ir.TensorType):
             value.shape, changed = None, True
         elif all(len(shape) == len(value.shape) for shape in others):
-            kept = [not isinstance(size, int) or all(s[at] == size for s in others) for at, size in enumerate(value.shape)]
+            kept = [
+                not isinstance(size, int) or all(s[at] == size for s in others) for at, size in enumerate(value.shape)
+            ]
             value.shape = ir.Shape([size if keep else None for size, keep in zip(value.shape, kept, strict=True)])
             changed = changed or not all(kept)
     return changed

@@ -80,7 +80,11 @@ class Series:
     def form(self) -> str:
         if not self.changes_form:
             return self.first_form
-        return f"{self.first_form}, changing" if self.first_form == self.last_form else f"{self.first_form} -> {self.last_form}"
+        return (
+            f"{self.first_form}, changing"
+            if self.first_form == self.last_form
+            else f"{self.first_form} -> {self.last_form}"
+        )
 
     @property
     def samples(self) -> list[Sample]:

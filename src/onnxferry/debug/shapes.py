@@ -40,7 +40,8 @@ def carried_by(node: ir.Node) -> Iterator[Carried]:
 
 def infer_through_loops(model: ir.Model, registry: Registry) -> None:
     """A carried value is taken to keep its first shape, less each size that the body then turns out to change."""
-    forget_wrong_shapes(model, registry)
+    if any(registry.find(model, node) for node in scopes.nodes(model.graph)):
+        forget_wrong_shapes(model, registry)
     loops = [node for node in scopes.nodes(model.graph) if node.op_type == "Loop" and not node.domain]
     for loop in loops:
         for _, body in scopes.bodies(loop):

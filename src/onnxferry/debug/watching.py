@@ -66,7 +66,9 @@ class Watcher:
         self.saw_float16 = False
         self._advance: progress.Advance = lambda amount: None
 
-    def run(self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]) -> tuple[dict[str, Data], Stop | None]:
+    def run(
+        self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]
+    ) -> tuple[dict[str, Data], Stop | None]:
         """The model's outputs, or none and why."""
         with (
             observed_session(runtime, self.flat.model, registry, self) as session,
@@ -79,7 +81,9 @@ class Watcher:
             except OnnxferryError as error:
                 place = self.flat.place(self.running[-1]) if self.running[1:] else None
                 message = f"in {place}{self.when()}: {error}" if place else str(error)
-                return {}, Stop("failure", place.path if place else "", self.iteration, message, place.calls if place else ())
+                return {}, Stop(
+                    "failure", place.path if place else "", self.iteration, message, place.calls if place else ()
+                )
 
     def wants(self, value: ir.Value) -> bool:
         """By default all that is computed, and the constants that a graph returns."""

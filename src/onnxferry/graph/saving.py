@@ -16,7 +16,7 @@ from onnxferry.files import check_output, replacing
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.stand_ins import restore_maps
-from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, StoredTensor
 
 # A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
 SINGLE_FILE_BYTES = 2**31 - 2**24
@@ -139,7 +139,7 @@ def _large_tensors_set_aside(model: ir.Model) -> Iterator[list[ir.TensorProtocol
             tensor = slot.tensor
             details: dict[str, Any] = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
             name, shape = tensor.name or "", ir.Shape(tensor.shape.numpy())
-            if tensor.nbytes >= LARGE_TENSOR_BYTES:
+            if tensor.nbytes >= LARGE_TENSOR_BYTES or (isinstance(tensor, StoredTensor) and tensor.problem()):
                 slot.put(
                     ir.ExternalTensor(_PLACEHOLDER, len(tensors), None, tensor.dtype, shape=shape, name=name, **details)
                 )

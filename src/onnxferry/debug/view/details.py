@@ -103,7 +103,9 @@ def weight_facts(tensor: ir.TensorProtocol) -> dict[str, Any]:
 
 def attributes_of(node: ir.Node) -> list[tuple[str, str]]:
     graphs = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
-    return [(name, _attribute(item)) for name, item in node.attributes.items() if item.type not in graphs or item.is_ref()]
+    return [
+        (name, _attribute(item)) for name, item in node.attributes.items() if item.type not in graphs or item.is_ref()
+    ]
 
 
 def op_manual(op: Op) -> dict[str, Any]:
@@ -127,4 +129,10 @@ def _literal(value: object, digits: int = 7) -> str:
         value = value.decode(errors="replace")
     if isinstance(value, str):
         return f'"{value[:_LONGEST_TEXT]}"'
-    return f"{value:.{digits}g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+    return (
+        f"{value:.{digits}g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )

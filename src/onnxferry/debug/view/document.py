@@ -56,7 +56,12 @@ class _Data:
             for value, tensor in weights.items():
                 facts[value] = weight_facts(tensor)
                 advance(tensor.size)
-        sizes = {"spacing": SPACING, "margin": geometry.MARGIN, "heading": geometry.HEADING, "drop": geometry.LABEL_DROP}
+        sizes = {
+            "spacing": SPACING,
+            "margin": geometry.MARGIN,
+            "heading": geometry.HEADING,
+            "drop": geometry.LABEL_DROP,
+        }
         return {
             "sizes": sizes,
             "boxes": [self._box(box) for box in self._boxes],
@@ -143,7 +148,9 @@ class _Data:
             described = {
                 "message": stop.message,
                 "box": by_place.get(at) or next(holders, 0),
-                "at": [[by_place.get(loop), index] for loop, index in zip(trace.last_loops, stop.iteration, strict=False)],
+                "at": [
+                    [by_place.get(loop), index] for loop, index in zip(trace.last_loops, stop.iteration, strict=False)
+                ],
             }
         tracks = [_track(series, [by_place.get(loop) for loop in loops]) for series, loops in self._recorded.values()]
         return {"tracks": tracks, "stop": described, "agreement": trace.agreement}
@@ -160,12 +167,17 @@ def _track(series: Series, loops: list[int | None]) -> dict[str, Any]:
 
 
 def _ends(span: Range) -> list[float | None]:
-    return [*(float(f"{end:.6g}") if math.isfinite(float(f"{end:.6g}")) else None for end in (span.low, span.high)), span.nonfinite]
+    return [
+        *(float(f"{end:.6g}") if math.isfinite(float(f"{end:.6g}")) else None for end in (span.low, span.high)),
+        span.nonfinite,
+    ]
 
 
 def _model_facts(scene: Scene) -> list[tuple[str, str]]:
     model = scene.model
-    weights = [tensor for value in scopes.values(model) if value.is_initializer() and (tensor := value.const_value) is not None]
+    weights = [
+        tensor for value in scopes.values(model) if value.is_initializer() and (tensor := value.const_value) is not None
+    ]
     ops = Counter(node.op_type for node in scopes.nodes(model))
     facts = {
         "nodes": f"{ops.total():,}",

@@ -26,7 +26,10 @@ def rows_of(count: int, edges: Iterable[tuple[int, int]], top: Sequence[int], bo
 
 
 def centres_of(
-    widths: Sequence[float], rows: Sequence[int], edges: Mapping[tuple[int, int], int], in_order: Iterable[Sequence[int]]
+    widths: Sequence[float],
+    rows: Sequence[int],
+    edges: Mapping[tuple[int, int], int],
+    in_order: Iterable[Sequence[int]],
 ) -> list[int]:
     """Each thing's x. `edges` join adjacent rows, with a weight. Each of `in_order` stays so from left to right."""
     by_row = defaultdict(list)

@@ -33,7 +33,9 @@ def arrange(layout: Layout, box: Box) -> Frame:
     shown = [(frames.get(spot.box) or layout.cards[spot.box]) if spot.box else None for spot in sheet.spots]
     halves = [each.width / 2 if each else 0 for each in shown]
     xs, rights, shift = [0.0] * len(shown), [-math.inf] * sheet.row_count, 0.0
-    for x, group in itertools.groupby(sorted(range(len(xs)), key=lambda at: sheet.spots[at].x), lambda at: sheet.spots[at].x):
+    for x, group in itertools.groupby(
+        sorted(range(len(xs)), key=lambda at: sheet.spots[at].x), lambda at: sheet.spots[at].x
+    ):
         column = list(group)
         shift = max(shift, *(rights[sheet.spots[at].row] + SPACING - 2 + halves[at] - x for at in column))
         for at in column:
@@ -82,7 +84,9 @@ def _straighten(layout: Layout, box: Box, frame: Frame, halves: list[float], hea
         # Once in each direction, so that a bundle of edges can move either way.
         for place in [*range(len(row)), *reversed(range(len(row)))]:
             if row[place] in wanted:
-                least = xs[row[place - 1]] + halves[row[place - 1]] + _CLOSEST if place else MARGIN if number else heading
+                least = (
+                    xs[row[place - 1]] + halves[row[place - 1]] + _CLOSEST if place else MARGIN if number else heading
+                )
                 after = row[place + 1 : place + 2]
                 most = xs[after[0]] - halves[after[0]] - _CLOSEST if after else frame.width - MARGIN
                 xs[row[place]] = max(least, min(most, wanted[row[place]]))
@@ -106,7 +110,10 @@ def path_of(layout: Layout, box: Box, frame: Frame, edge: Edge) -> tuple[str, tu
     path, y = f"M{track[0]:.7g} {start:.7g}", start
     for (upper, lower), (x, next_x) in zip(itertools.pairwise(spots), itertools.pairwise(track), strict=True):
         y = frame.tops[lower.row]
-        leaves, lands = frame.bottoms[upper.row] + (LABEL_DROP if upper.row else 0), y - (6 if lower is spots[-1] else 0)
+        leaves, lands = (
+            frame.bottoms[upper.row] + (LABEL_DROP if upper.row else 0),
+            y - (6 if lower is spots[-1] else 0),
+        )
         middle = (leaves + lands) / 2
         path += f"V{leaves:.7g}C{x:.7g} {middle:.7g} {next_x:.7g} {middle:.7g} {next_x:.7g} {lands:.7g}V{y:.7g}"
     return path, (track[0], start), (track[-1], y)

@@ -39,7 +39,9 @@ def _sheet(layout: Layout, box: Box, frame: Frame) -> Iterator[str]:
         elif edge.arrives or (edge.target and not edge.target.is_open):
             yield f'<path class="arrow {edge.line}" d="M{x:.7g} {bottom:.7g}l3.5 -7h-7z"/>'
         if edge.labelled and edge.source and (not edge.source.is_open or edge.ports[0] is None):
-            labels.append(f'<text class="label" x="{top_x:.7g}" y="{top + 13:.7g}">{escape(label_of(edge.wire))}</text>')
+            labels.append(
+                f'<text class="label" x="{top_x:.7g}" y="{top + 13:.7g}">{escape(label_of(edge.wire))}</text>'
+            )
     yield from labels
     for spot, x in zip(sheet.spots, frame.xs, strict=True):
         if spot.box is not None:

@@ -106,7 +106,9 @@ class _Builder:
         for value in dict.fromkeys([*graph.inputs, *graph.initializers.values()]):
             if value not in self._in_rows:
                 wire, is_input = self._wire(value, calls), value.is_graph_input()
-                pill = box.add(self._pill("input", wire, "input") if is_input else self._pill("weight", wire, "initializer"))
+                pill = box.add(
+                    self._pill("input", wire, "input") if is_input else self._pill("weight", wire, "initializer")
+                )
                 wire.sources.append(pill)
                 if is_input:
                     pill.side = "top" if inner else None
@@ -158,7 +160,9 @@ class _Builder:
         box.place = Place(path, calls)
         input_names, output_names = parameter_names(self._model, self._registry, node)
         box.reads = [(name, self._wire(v, calls)) for name, v in zip(input_names, node.inputs, strict=True) if v]
-        box.writes = [(name, self._wire(v, calls)) for name, v in zip(output_names, node.outputs, strict=True) if v.name]
+        box.writes = [
+            (name, self._wire(v, calls)) for name, v in zip(output_names, node.outputs, strict=True) if v.name
+        ]
         box.aliases = [wire.place for _, wire in box.writes]
         takers, givers = self._add_insides(box, node, calls)
         for place, value in enumerate(node.inputs):
@@ -205,7 +209,10 @@ class _Builder:
         for pill in outputs:
             pill.subtitle = "collected" if is_map else "stacked"
         if is_loop:
-            for pill, role in [*zip(inputs, ("iteration", "condition"), strict=False), *((p, "go on?") for p in outputs[:1])]:
+            for pill, role in [
+                *zip(inputs, ("iteration", "condition"), strict=False),
+                *((p, "go on?") for p in outputs[:1]),
+            ]:
                 pill.subtitle = role
         pairs = zip(carried_by(node), inputs[2 * is_loop :], outputs[is_loop:], strict=False)
         for _, received, returned in pairs:

@@ -152,7 +152,10 @@ class Layout:
                 keys, card = sorted(towards, key=towards.__getitem__), self.cards[box]
                 labelled = end == 0 and sum(not upward for _, upward in keys) <= MOST_LABELS
                 even = min(_INLET_SPACING, (card.width - 16) / len(keys))
-                rooms = [label_width(wire) if labelled and not upward else min(even, 16) if labelled else even for wire, upward in keys]
+                rooms = [
+                    label_width(wire) if labelled and not upward else min(even, 16) if labelled else even
+                    for wire, upward in keys
+                ]
                 for key, room, before in zip(keys, rooms, itertools.accumulate([0.0, *rooms]), strict=False):
                     offset = round(before + room / 2 - sum(rooms) / 2) if len(keys) < 200 else 0
                     for edge in by_wire[key]:
