@@ -157,7 +157,8 @@ def test_ranks_that_only_a_run_can_tell(tmp_path):
 
 def test_an_overridden_default_is_replayed(tmp_path):
     model = parse("""g (float x, bool c, float k = {2}) => (float y) {
-        [if] y = If (c) <then_branch = t () => (float u) { u = Mul (x, k) }, else_branch = e () => (float v) { v = Abs (x) }>
+        [if] y = If (c) <then_branch = t () => (float u) { u = Mul (x, k) },
+                         else_branch = e () => (float v) { v = Abs (x) }>
     }""")
     part = onnxferry.extract(model, "if/then_branch", inputs={"x": 3.0, "c": True, "k": 5.0})
     assert onnxferry.run(checked(part, tmp_path), part.inputs)["u"] == 15

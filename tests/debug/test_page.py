@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from xml.etree import ElementTree
+from xml.etree import ElementTree as ET
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -187,7 +187,7 @@ def test_the_page_draws_what_the_picture_does(show, monkeypatch, seed, waypoints
 
     monkeypatch.setattr(sheets, "MOST_WAYPOINTS", waypoints)
     view = onnxferry.view(Nesting(seed).model)
-    page, picture = show(view), list(ElementTree.fromstring(view.svg()).iter())
+    page, picture = show(view), list(ET.fromstring(view.svg()).iter())
     for style, name in (("box", "transform"), ("edge", "d"), ("arrow", "d")):
         drawn = page.locator(f"#world .{style}").evaluate_all(
             "(all, name) => all.map((each) => each.getAttribute(name))", name
@@ -206,7 +206,7 @@ def test_the_models_text_stays_text(show):
     loop.metadata_props.add(key=text, value=text)
     model.graph.node.add(op_type="__proto__", domain=text, name=text[:9], input=["y"], output=["z"])
     view = onnxferry.view(model, findings=[Finding("", code=text, message=text)])
-    assert not list(ElementTree.fromstring(view.svg()).iter("{http://www.w3.org/2000/svg}img"))
+    assert not list(ET.fromstring(view.svg()).iter("{http://www.w3.org/2000/svg}img"))
     assert "\x1b" not in str(view)
     page = show(view)
     assert text in page.locator("#panel").text_content()

@@ -89,6 +89,16 @@ def test_float16_which_onnx_runtime_widens_between_nodes_keeps_its_bits(nodes, c
     assert ("roundings" in caplog.text) == (nodes == HALVES["past a loop"])
 
 
+def test_an_op_that_onnx_runtime_expands_only_with_known_ranks():
+    model = parse(
+        """g (float[n, 2, 5] x, float[2, 1, 3] w) => (float[n, 2, 5] y, float[n, 2, 2] s) {
+            y, s = CausalConvWithState (x, w)
+        }""",
+        27,
+    )
+    assert same_bits(onnxferry.trace(model).outputs, onnxferry.run(model))
+
+
 def test_the_table_has_counts_ranges_and_means():
     rows = table(onnxferry.trace(countdown(), {"x": np.array([30, 100], np.float32)}))
     assert rows["outer/body/inner/body/"][0] == "24"
@@ -301,7 +311,7 @@ def test_the_command_prints_the_table_and_fails_when_the_trace_stops(ferry, tmp_
     done = ferry("trace", tmp_path / "m.onnx", "--inputs", tmp_path / "in.npz", "--stop-at-nan")
     assert done.status == 1
     assert "outer/body/inner/body/" in done.out
-    assert done.err.startswith("error: the first NaN")
+    assert done.err.startswith("error: stopped at the first NaN")
 
 
 @pytest.mark.parametrize(
@@ -320,3 +330,19 @@ def test_the_command_refuses(ferry, arguments, status, words):
     done = ferry("trace", LOOP_IN_LOOP / "model.onnx", *arguments)
     assert done.status == status
     assert words in done.err
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [
+        ("y = If (x) <then_branch = t () => (bool[2] a) { a = Not (x) }>", "else_branch is missing"),
+        (
+            "y = Loop (, x, x) <body = b (int64 i, bool c, bool[2] s) => (bool c, bool[2] t) { t = Not (s) }>",
+            "one number",
+        ),
+        ("y = Loop (, , x) <body = b (int64 i, bool c, bool[2] s) => (bool d) { d = Not (c) }>", "does not fit"),
+    ],
+)
+def test_faulty_control_flow_is_named(nodes, words):
+    model = parse(f"g (bool[2] x) => (bool[2] y) {{ {nodes} }}".replace("(,", '("",'))
+    assert words in onnxferry.trace(model).stop.message

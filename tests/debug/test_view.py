@@ -4,7 +4,7 @@ import json
 import random
 import re
 from dataclasses import dataclass
-from xml.etree import ElementTree
+from xml.etree import ElementTree as ET
 
 import numpy as np
 import onnx
@@ -40,7 +40,7 @@ def test_every_node_of_every_case_is_in_each_form(case, capfd):
 
     view = onnxferry.view(case / "model.onnx")
     tree, paths = str(view), [box.get("path", "") for box in data_of(view)["boxes"]]
-    titles = [title.text for title in ElementTree.fromstring(view.svg()).iter(f"{SVG}title")]
+    titles = [title.text for title in ET.fromstring(view.svg()).iter(f"{SVG}title")]
     for name in names(onnx.load(case / "model.onnx", load_external_data=False).graph):
         assert name in tree
         assert any(path.endswith(name) for path in paths)
@@ -112,7 +112,8 @@ def test_shapes_in_a_loop_are_inferred_and_a_growing_size_is_not_claimed():
     tree = str(
         onnxferry.view(
             parse("""g (float[2, 3] x, int64 n) => (float[] y) {
-                y, z = Loop (n, , x, x) <body = b (int64 i, bool go, float[] s, float[] k) => (bool go, float[] t, float[] m) {
+                y, z = Loop (n, , x, x) <body = b (int64 i, bool go, float[] s, float[] k)
+                        => (bool go, float[] t, float[] m) {
                     t = Concat <axis = 0> (s, k) m = Neg (k)
                 }>
             }""")
@@ -131,7 +132,8 @@ def test_a_function_is_drawn_in_each_call_with_that_calls_types():
 
 def test_functions_that_call_themselves_or_multiply_are_drawn_within_limits(monkeypatch):
     def function(name, callee):
-        return f'<domain: "lab", opset_import: ["lab": 1]> {name} (a) => (c) {{ b = lab.{callee} (a) c = lab.{callee} (b) }}'
+        head = '<domain: "lab", opset_import: ["lab": 1]>'
+        return f"{head} {name} (a) => (c) {{ b = lab.{callee} (a) c = lab.{callee} (b) }}"
 
     monkeypatch.setattr("onnxferry.debug.view.scene.MOST_CALLED_NODES", 200)
     functions = [function(f"F{level}", f"F{min(level + 1, 24)}") for level in range(25)]
@@ -190,7 +192,7 @@ def test_a_damaged_model_is_drawn_or_refused(seed):
         return
     view = onnxferry.view(model)
     assert len(data_of(view)["boxes"]) > 3
-    assert ElementTree.fromstring(view.svg()) is not None
+    assert ET.fromstring(view.svg()) is not None
     assert str(view)
 
 

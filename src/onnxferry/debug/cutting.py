@@ -77,9 +77,9 @@ def _walk_back(
     """Takes the nodes of `graph` that the outputs need, and those of outer graphs that lie after `starts`."""
     graphs = [*(node.graph for node in flat.enclosing(graph) if node.graph is not None), graph]
     after = set(starts)
-    for node in (node for outer in graphs for node in outer) if starts else ():
-        if after.intersection(scopes.reads(node)):
-            after.update(node.outputs)
+    for reader in (node for outer in graphs for node in outer) if starts else ():
+        if after.intersection(scopes.reads(reader)):
+            after.update(reader.outputs)
     nodes: set[ir.Node] = set()
     reached: dict[ir.Value, None] = {}
     pending = list(outputs)

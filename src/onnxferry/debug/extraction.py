@@ -163,9 +163,9 @@ def _fit_outputs(
     sample: Callable[[], Mapping[str, Data]],
     run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]],
 ) -> None:
-    for known in (lambda: feeds, sample):
+    for is_second_try in (False, True):
         with contextlib.suppress(OnnxferryError):
-            given = known()
+            given = sample() if is_second_try else feeds
             results = run(model, given if len(given) == len(model.graph.inputs) else {**seeded_inputs(model), **given})
             for value in filter(_is_vague, model.graph.outputs):
                 _fit(value, results[str(value.name)])

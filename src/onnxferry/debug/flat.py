@@ -44,9 +44,9 @@ class Flat:
         for graph, copied in zip(scopes.graphs(given), scopes.graphs(self.model), strict=True):
             for node, own in zip(graph, copied, strict=True):
                 own.meta[_PLACE] = Place(self.paths.of(node))
-        for root, own_root in [(given.graph, self.model.graph), *self._functions()]:
-            # A function's output and its caller's become one value, so each keeps its place under a key of its own.
-            key = _key(None if isinstance(root, ir.Graph) else root.identifier())
+        # A function's output and its caller's become one value, so each keeps its place under a key of its own.
+        roots = [(_key(name), f.graph, self.model.functions[name].graph) for name, f in given.functions.items()]
+        for key, root, own_root in [(_key(None), given.graph, self.model.graph), *roots]:
             for value, own_value in zip(scopes.values(root), scopes.values(own_root), strict=True):
                 own_value.meta[key] = Place(self.paths.of(value))
         inline_functions(self.model, inlined=_note_call)
@@ -112,7 +112,8 @@ class Flat:
         if isinstance(thing, ir.Graph):
             graph, values = thing, [value for value in scopes.defined(thing) if not value.is_initializer()]
         else:
-            graph, values = thing.graph or self.given.graph, [thing] if isinstance(thing, ir.Value) else thing.outputs
+            graph = thing.graph or self.given.graph
+            values = [thing] if isinstance(thing, ir.Value) else list(thing.outputs)
         found = {
             Place(self.paths.of(value), calls): own
             for calls in self.contexts(graph)
@@ -122,9 +123,6 @@ class Flat:
         if not found:
             raise OnnxferryError(f"{path!r} has no value when the model runs.")
         return found
-
-    def _functions(self) -> list[tuple[ir.Function, ir.Function]]:
-        return list(zip(self.given.functions.values(), self.model.functions.values(), strict=True))
 
     def _collect(self) -> None:
         for value in scopes.values(self.model):

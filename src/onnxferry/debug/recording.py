@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.debug.flat import Flat, Iteration, Place
-from onnxferry.debug.series import LAST_KEPT, Series, summary
+from onnxferry.debug.series import LAST_KEPT, Series
 from onnxferry.debug.watching import MAX_ITERATIONS, Watcher
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
@@ -127,7 +127,7 @@ class Recorder(Watcher):
         settings = self._settings
         for value, data in zip(originals, row, strict=True):
             if settings.stop_at_nan and (found := _nonfinite(data, settings.allow_infinity)):
-                raise self.stop_at("nonfinite", value, f"the first {found} is in {summary(data)}:", scope)
+                raise self.stop_at("nonfinite", value, f"stopped at the first {found}:", scope)
             if self._differs is not None and (problem := self._differs(value, self.iteration, data)):
                 raise self.stop_at("difference", value, problem, scope)
 

@@ -23,7 +23,7 @@ class Figures(NamedTuple):
     low: NDArray[Any]
     high: NDArray[Any]
     total: NDArray[Any]
-    count: NDArray[Any]
+    finite: NDArray[Any]
     nonfinite: NDArray[Any]
 
 
@@ -99,10 +99,10 @@ class Series:
         self.changes_form = self.changes_form or set(forms) != {self.first_form}
         self.range.widen(_range(figures, 0, size))
         self._total += sum(figures.total.tolist())
-        self._numbers += int(figures.count.sum())
+        self._numbers += int(figures.finite.sum())
 
         def sample(at: int, end: int) -> Sample:
-            mean = float(figures.total[at] / figures.count[at]) if figures.count[at] else math.nan
+            mean = float(figures.total[at] / figures.finite[at]) if figures.finite[at] else math.nan
             own = _range(figures, at, at + 1)
             return Sample(self.count + at, iterations[at], forms[at], own, mean, _range(figures, at, end))
 

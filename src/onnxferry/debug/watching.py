@@ -103,14 +103,14 @@ class Watcher:
     def stop_at(self, reason: Reason, value: ir.Value, headline: str, scope: Scope) -> StoppedError:
         """Names a value of the flat model, the iteration, the node that computed it, and that node's inputs."""
         place, node = self.flat.place(value), value.producer()
-        rows = [("value", str(place))]
+        alive = {origin(own): data for own, data in scope.items()}
+        rows = [("value", f"{place}: {summary(alive[value])}")]
         if self.iteration:
             rows.append(("iteration", self.flat.describe(self.running[-1], self.iteration)))
         if node is None:
             rows.append(("node", "none: it is an input"))
         else:
             rows.append(("node", f"{self.flat.place(node)} ({node.op_type})"))
-            alive = {origin(own): data for own, data in scope.items()}
             for given in filter(None, node.inputs):
                 tensor = constant_tensor(given)
                 held = summary(alive[given]) if given in alive else summary(array_of(tensor)) if tensor else "not kept"

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
@@ -49,8 +50,15 @@ class _Stack:
         return np.zeros([0, *sizes], value.dtype.numpy())
 
 
+def _single(node: ir.Node, array: Any) -> Any:
+    try:
+        return array.item()
+    except (ValueError, AttributeError):
+        raise OnnxferryError(f"node {node.name!r}: a condition or a trip count must be one number.") from None
+
+
 def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
-    return run(node.attributes["then_branch" if inputs[0].item() else "else_branch"].as_graph(), [])
+    return run(node.attributes["then_branch" if _single(node, inputs[0]) else "else_branch"].as_graph(), [])
 
 
 def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
@@ -59,9 +67,9 @@ def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     going = np.array(True) if condition is None else condition
     index_rank, split = len(body.inputs[0].shape or ()), 1 + len(carried)
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
-    for index in itertools.count() if trips is None else range(trips.item()):
+    for index in itertools.count() if trips is None else range(_single(node, trips)):
         # ONNX Runtime obeys the body's condition even where the node gives none.
-        if not going.item():
+        if not _single(node, going):
             break
         results = run(body, [np.array(index, np.int64, ndmin=index_rank), going, *carried])
         going, carried = results[0], results[1:split]
@@ -118,3 +126,17 @@ CONTROL_FLOW: dict[str, Callable[[ir.Node, list[Any], RunBody], list[Any]]] = {
 
 def is_control_flow(node: ir.Node) -> bool:
     return node.op_type in CONTROL_FLOW and not node.domain
+
+
+def check_form(node: ir.Node) -> None:
+    """Refuses control flow whose bodies do not fit it."""
+    bodies, is_loop = dict(scopes.bodies(node)), node.op_type == "Loop"
+    taken = 0 if node.op_type == "If" else max(len(node.inputs), 2 * is_loop)
+    given = max(len(node.outputs) + is_loop, (taken - 1) * is_loop)
+    for label in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
+        body = bodies.get(label)
+        # The Scan of opset 8 has one input more, and is refused in words of its own.
+        least = taken - (node.op_type == "Scan")
+        fed = 0 if body is None else sum(not value.is_initializer() for value in body.inputs)
+        if body is None or not node.inputs or len(body.inputs) < least or fed > taken or len(body.outputs) < given:
+            raise OnnxferryError(f"node {node.name!r}: its {label} is missing or does not fit its inputs and outputs.")

@@ -19,7 +19,7 @@ from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import original_path
-from onnxferry.runtime.control import CONTROL_FLOW, is_control_flow
+from onnxferry.runtime.control import CONTROL_FLOW, check_form, is_control_flow
 from onnxferry.runtime.pieces import fixed_tensor, known_sizes, piece
 
 #: Takes a model's inputs by name, and returns its outputs by name.
@@ -65,7 +65,7 @@ class Interpreter:
         load: Opens a model that holds none of them.
         step_control_flow: Step through all control flow, whether it holds a kernel or not.
         observer: Is shown the values that it asks for.
-        declare_shapes: Tell `load` each input's rank and fixed sizes, and load a piece again when they change.
+        needs_shapes: A piece with such a node declares its inputs' ranks and fixed sizes, and reloads if they change.
     """
 
     def __init__(
@@ -76,10 +76,10 @@ class Interpreter:
         *,
         step_control_flow: bool = False,
         observer: Observer | None = None,
-        declare_shapes: bool = False,
+        needs_shapes: Callable[[ir.Node], bool] = lambda node: False,
     ) -> None:
         self._model, self._kernels, self._load, self._step_all = model, kernels, load, step_control_flow
-        self._observer, self._declare_shapes = observer, declare_shapes
+        self._observer, self._needs_shapes = observer, needs_shapes
         self._plan = functools.cache(self._make_plan)
 
     def __call__(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
@@ -130,11 +130,12 @@ class Interpreter:
         """Constant nodes are in none: each piece that reads one holds it as a weight, as the whole model would."""
         computing = (node for node in graph if not node.outputs or constant_tensor(node.outputs[0]) is None)
         groups: list[list[ir.Node]] = []
-        for here, nodes in itertools.groupby(computing, self._runs_here):
+        for here, run in itertools.groupby(computing, self._runs_here):
+            nodes = list(run)
             if here:
                 groups += [[node] for node in nodes]
             else:
-                groups += self._observer.stretches(list(nodes)) if self._observer else [list(nodes)]
+                groups += self._observer.stretches(nodes) if self._observer else [nodes]
         return groups
 
     def _runs_here(self, node: ir.Node) -> bool:
@@ -145,6 +146,7 @@ class Interpreter:
         return any(inner in self._kernels for inner in scopes.nodes([node]))
 
     def _control_step(self, node: ir.Node) -> Step:
+        check_form(node)
         control, inputs, outputs = CONTROL_FLOW[node.op_type], list(node.inputs), list(node.outputs)
         observer = self._observer if self._observer and self._observer.steps_through(node) else None
         inner = [value for _, body in scopes.bodies(node) for value in scopes.defined(body) if _is_border(value)]
@@ -185,13 +187,14 @@ class Interpreter:
         fed = [value for value in read if fixed_tensor(self._model, value) is None]
         input_names, output_names = ([str(value.name) for value in values] for values in (fed, outputs))
         sessions: dict[object, Session] = {}
+        shaped = any(map(self._needs_shapes, nodes))
 
         def step(scope: Scope) -> None:
             given = read_all(scope, fed)
-            shapes = tuple(map(known_sizes, fed, given)) if self._declare_shapes else None
+            shapes = tuple(map(known_sizes, fed, given)) if shaped else None
             if shapes not in sessions:
                 data = dict(zip(fed, given, strict=True))
-                sessions[shapes] = self._load(piece(self._model, nodes, read, outputs, data, self._declare_shapes))
+                sessions[shapes] = self._load(piece(self._model, nodes, read, outputs, data, shaped))
             results = sessions[shapes](dict(zip(input_names, given, strict=False)))
             scope.update(zip(outputs, map(results.__getitem__, output_names), strict=False))
 

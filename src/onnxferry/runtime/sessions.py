@@ -37,14 +37,18 @@ def ort_session(model: ir.Model, registry: Registry, observer: Observer | None =
                 advice = "`onnxferry check` tells all that it objects to; --runtime reference may run it as it is."
                 raise _LoadError(f"{label(model)}: {error}\n{advice}") from error
 
+        def lacks_kernel(node: ir.Node) -> bool:
+            return not ort.runs_custom_node(node)
+
         def prepared(kernels_first: bool) -> Session:
-            own, kernels = _prepare(model, registry, lambda node: not ort.runs_custom_node(node), kernels_first)
+            own, kernels = _prepare(model, registry, lacks_kernel, kernels_first)
             if not kernels and observer is None:
                 return load(own)
             if not kernels and has_custom_ops and not kernels_first:
                 # Pieces load late. The whole tells now whether a plain run would take this way.
                 load(own)
-            return Interpreter(own, kernels, load, observer=observer)
+            # ONNX Runtime expands an op that it has no kernel for, which some ops allow only if shapes are known.
+            return Interpreter(own, kernels, load, observer=observer, needs_shapes=lacks_kernel)
 
         has_custom_ops = any(is_custom(model, node) for node in scopes.nodes(model))
         if not has_custom_ops and observer is None:
@@ -82,7 +86,7 @@ def observed_session(runtime: Runtime, model: ir.Model, registry: Registry, obse
             return stack.enter_context(runtime(piece, registry))
 
         own, kernels = _prepare(model, registry, lambda node: True, kernels_first=False)
-        yield Interpreter(own, kernels, load, observer=observer, declare_shapes=True)
+        yield Interpreter(own, kernels, load, observer=observer, needs_shapes=lambda node: True)
 
 
 class _LoadError(OnnxferryError):

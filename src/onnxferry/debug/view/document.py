@@ -73,7 +73,7 @@ class _Data:
 
     def _box(self, box: Box) -> dict[str, Any]:
         card, node = self._layout.cards[box], box.node
-        described = {
+        described: dict[str, Any] = {
             "kind": box.kind,
             "style": card.style,
             "name": box.title,
@@ -167,10 +167,8 @@ def _track(series: Series, loops: list[int | None]) -> dict[str, Any]:
 
 
 def _ends(span: Range) -> list[float | None]:
-    return [
-        *(float(f"{end:.6g}") if math.isfinite(float(f"{end:.6g}")) else None for end in (span.low, span.high)),
-        span.nonfinite,
-    ]
+    rounded = (float(f"{end:.6g}") for end in (span.low, span.high))
+    return [*(end if math.isfinite(end) else None for end in rounded), span.nonfinite]
 
 
 def _model_facts(scene: Scene) -> list[tuple[str, str]]:

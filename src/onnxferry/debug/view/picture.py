@@ -66,5 +66,6 @@ def _box(layout: Layout, box: Box, frame: Frame | None, middle: float, top: floa
     if frame:
         yield from _sheet(layout, box, frame)
     if severity:
-        yield f'<circle class="badge" cx="{width - 2:.7g}" cy="2" r="8"/><text class="mark" x="{width - 2:.7g}" y="6">!</text>'
+        yield f'<circle class="badge" cx="{width - 2:.7g}" cy="2" r="8"/>'
+        yield f'<text class="mark" x="{width - 2:.7g}" y="6">!</text>'
     yield "</g>"

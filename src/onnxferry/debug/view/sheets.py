@@ -6,6 +6,7 @@ An edge that crosses a border is a chain of edges, one on each sheet, which meet
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from onnxferry.debug.view import dot
 from onnxferry.debug.view.boxes import Box, Line, Scene, Wire
@@ -138,34 +139,30 @@ class Layout:
             spot.x = x
 
     def _attach(self, sheet: Sheet) -> None:
-        """Spreads the edges along each box's lower and upper side, so that they do not cross there."""
-        for end, neighbour in ((0, 1), (1, -2)):
-            slots: defaultdict[Box, defaultdict[tuple[Wire, bool], list[Edge]]] = defaultdict(lambda: defaultdict(list))
+        """Gives each value a slot in the lower side of its edges' upper box, and the upper side of their lower one."""
+        for end in (0, 1):
+            slots: defaultdict[Box, dict[tuple[Wire, bool], list[Edge]]] = defaultdict(dict)
             for edge in sheet.edges:
                 if (box := sheet.spots[edge.spots[-end]].box) is not None:
-                    slots[box][edge.wire, edge.upward].append(edge)
+                    slots[box].setdefault((edge.wire, edge.upward), []).append(edge)
             for box, by_wire in slots.items():
-                towards = {
-                    key: sum(sheet.spots[edge.spots[neighbour]].x for edge in edges) / len(edges)
-                    for key, edges in by_wire.items()
-                }
-                keys, card = sorted(towards, key=towards.__getitem__), self.cards[box]
-                labelled = end == 0 and sum(not upward for _, upward in keys) <= MOST_LABELS
-                even = min(_INLET_SPACING, (card.width - 16) / len(keys))
-                rooms = [
-                    label_width(wire) if labelled and not upward else min(even, 16) if labelled else even
-                    for wire, upward in keys
-                ]
-                for key, room, before in zip(keys, rooms, itertools.accumulate([0.0, *rooms]), strict=False):
-                    offset = round(before + room / 2 - sum(rooms) / 2) if len(keys) < 200 else 0
-                    for edge in by_wire[key]:
-                        edge.offsets[end] = offset
-                    if labelled and not key[1]:
-                        by_wire[key][0].labelled = True
-                for wire, upward in keys:
-                    carried = by_wire[wire, upward][0].line == "carried"
-                    if box in self.sheets and not carried:
-                        self._orders[box, end != upward].append(wire)
+                self._spread(sheet, box, end, list(by_wire.values()))
+
+    def _spread(self, sheet: Sheet, box: Box, end: int, slots: list[list[Edge]]) -> None:
+        """Orders the slots by where their edges lead, so that those do not cross at the box."""
+        slots.sort(key=lambda edges: fmean(sheet.spots[edge.spots[-2 if end else 1]].x for edge in edges))
+        firsts = [edges[0] for edges in slots]
+        has_labels = end == 0 and sum(not edge.upward for edge in firsts) <= MOST_LABELS
+        plain = min(16 if has_labels else _INLET_SPACING, (self.cards[box].width - 16) / len(slots))
+        rooms = [label_width(edge.wire) if has_labels and not edge.upward else plain for edge in firsts]
+        left = -sum(rooms) / 2
+        for edges, first, room in zip(slots, firsts, rooms, strict=True):
+            for edge in edges:
+                edge.offsets[end] = round(left + room / 2)
+            left += room
+            first.labelled = first.labelled or (has_labels and not first.upward)
+            if box in self.sheets and first.line != "carried":
+                self._orders[box, end != first.upward].append(first.wire)
 
 
 def _add_ports(sheet: Sheet, wires: list[Wire], row: int) -> dict[Wire, int]:

@@ -20,16 +20,23 @@ function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
 function fit(least = 0) {
   const { width, height } = root.frame;
   const across = (canvas.clientWidth - 32) / width;
-  const scale = Math.max(1e-4, Math.min(1.15, Math.max(Math.min(least, Math.max(across, least / 2)), Math.min(across, (canvas.clientHeight - 24) / height))));
+  const whole = Math.min(across, (canvas.clientHeight - 24) / height, 1.15);
+  const legible = Math.min(least, Math.max(across, least / 2));
+  const scale = Math.max(whole, legible, 1e-4);
   aim({ scale, x: (canvas.clientWidth - width * scale) / 2, y: Math.max(12, (canvas.clientHeight - height * scale) / 2) });
 }
 
+// Brings a box into sight, unless it is there.
 function centre(box) {
   const [x, y] = cornerOf(box);
-  const scale = Math.max(camera.scale, 0.85);
-  const middle = (size, room) => Math.min(size * scale, room - 80) / 2;
   const { width, height } = shown(box);
   const { clientWidth, clientHeight } = canvas;
+  const inSight = (start, size, room) => start > 0 && start + size * camera.scale < room;
+  const isLegible = camera.scale >= 0.7;
+  const [left, top] = [camera.x + x * camera.scale, camera.y + y * camera.scale];
+  if (isLegible && inSight(left, width, clientWidth) && inSight(top, height, clientHeight)) return;
+  const scale = isLegible ? camera.scale : 0.85;
+  const middle = (size, room) => Math.min(size * scale, room - 80) / 2;
   aim({ scale, x: clientWidth / 2 - x * scale - middle(width, clientWidth), y: clientHeight / 2 - y * scale - middle(height, clientHeight) });
 }
 
