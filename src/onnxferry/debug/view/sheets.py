@@ -17,6 +17,8 @@ MOST_WAYPOINTS = 1500
 # Past this many ports in a border, they share places.
 _MOST_PORTS = 64
 _INLET_SPACING = 36
+# More edges than this meet a folded box as one bundle.
+_MOST_SLOTS = 24
 
 
 @dataclass
@@ -154,6 +156,7 @@ class Layout:
         firsts = [edges[0] for edges in slots]
         has_labels = end == 0 and sum(not edge.upward for edge in firsts) <= MOST_LABELS
         plain = min(16 if has_labels else _INLET_SPACING, (self.cards[box].width - 16) / len(slots))
+        plain = plain if len(slots) <= _MOST_SLOTS else 0
         rooms = [label_width(edge.wire) if has_labels and not edge.upward else plain for edge in firsts]
         left = -sum(rooms) / 2
         for edges, first, room in zip(slots, firsts, rooms, strict=True):

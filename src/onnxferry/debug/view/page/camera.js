@@ -23,7 +23,11 @@ function fit(least = 0) {
   const whole = Math.min(across, (canvas.clientHeight - 24) / height, 1.15);
   const legible = Math.min(least, Math.max(across, least / 2));
   const scale = Math.max(whole, legible, 1e-4);
-  aim({ scale, x: (canvas.clientWidth - width * scale) / 2, y: Math.max(12, (canvas.clientHeight - height * scale) / 2) });
+  aim({
+    scale,
+    x: (canvas.clientWidth - width * scale) / 2,
+    y: Math.max(12, (canvas.clientHeight - height * scale) / 2),
+  });
 }
 
 // Brings a box into sight, unless it is there.
@@ -37,18 +41,30 @@ function centre(box) {
   if (isLegible && inSight(left, width, clientWidth) && inSight(top, height, clientHeight)) return;
   const scale = isLegible ? camera.scale : 0.85;
   const middle = (size, room) => Math.min(size * scale, room - 80) / 2;
-  aim({ scale, x: clientWidth / 2 - x * scale - middle(width, clientWidth), y: clientHeight / 2 - y * scale - middle(height, clientHeight) });
+  aim({
+    scale,
+    x: clientWidth / 2 - x * scale - middle(width, clientWidth),
+    y: clientHeight / 2 - y * scale - middle(height, clientHeight),
+  });
 }
 
-canvas.addEventListener("wheel", (event) => {
-  event.preventDefault();
-  const unit = event.deltaMode ? 30 : 1;
-  const area = canvas.getBoundingClientRect();
-  const [across, down] = event.shiftKey ? [event.deltaX || event.deltaY, 0] : [event.deltaX, event.deltaY];
-  if (event.ctrlKey || event.metaKey) {
-    zoom(Math.exp(-Math.max(-30, Math.min(30, event.deltaY * unit)) / 120), event.clientX - area.left, event.clientY - area.top);
-  } else aim({ x: camera.x - across * unit, y: camera.y - down * unit });
-}, { passive: false });
+canvas.addEventListener(
+  "wheel",
+  (event) => {
+    event.preventDefault();
+    const unit = event.deltaMode ? 30 : 1;
+    const area = canvas.getBoundingClientRect();
+    const [across, down] = event.shiftKey ? [event.deltaX || event.deltaY, 0] : [event.deltaX, event.deltaY];
+    if (event.ctrlKey || event.metaKey) {
+      zoom(
+        Math.exp(-Math.max(-30, Math.min(30, event.deltaY * unit)) / 120),
+        event.clientX - area.left,
+        event.clientY - area.top,
+      );
+    } else aim({ x: camera.x - across * unit, y: camera.y - down * unit });
+  },
+  { passive: false },
+);
 
 let grip = null;
 canvas.addEventListener("pointerdown", (event) => {

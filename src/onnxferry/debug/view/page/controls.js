@@ -3,7 +3,10 @@
 const MOST_RESULTS = 50;
 const loops = boxes.filter((box) => box.kind === "control" && box.track);
 let selection = { box: root };
-let steppedLoop = loops.reduce((best, loop) => (loop.track.loops.length > best.track.loops.length ? loop : best), loops[0]);
+let steppedLoop = loops.reduce(
+  (best, loop) => (loop.track.loops.length > best.track.loops.length ? loop : best),
+  loops[0],
+);
 
 function showSelection() {
   const { box, wire } = selection;
@@ -52,7 +55,8 @@ canvas.addEventListener("click", (event) => {
   if (dragged) return;
   const meaning = meanings.get(event.target) ?? { box: root };
   if (meaning.fold) toggle(meaning.fold);
-  else if (event.detail === 2 && meaning.box === selection.box && meaning.box?.sheet && meaning.box !== root) toggle(meaning.box);
+  else if (event.detail === 2 && meaning.box === selection.box && meaning.box?.sheet && meaning.box !== root)
+    toggle(meaning.box);
   else select(meaning);
 });
 byId("unfold-all").addEventListener("click", () => foldAll(true));
@@ -71,23 +75,34 @@ function matches(query) {
   const whole = query.trim().toLowerCase();
   const found = boxes.filter((box) => {
     if (box === root || box.kind === "section") return false;
-    box.names ??= [nameOf(box), box.subtitle, box.name, box.op, ...box.aliases].filter(Boolean).map((name) => name.toLowerCase());
+    box.names ??= [nameOf(box), box.subtitle, box.name, box.op, ...box.aliases]
+      .filter(Boolean)
+      .map((name) => name.toLowerCase());
     return words.length && words.every((word) => box.names.some((name) => name.includes(word)));
   });
-  const rank = (box) => (box.path?.toLowerCase() === whole ? 0 : box.names.some((name) => name === whole || name.endsWith(`/${whole}`)) ? 1 : 2);
+  const rank = (box) =>
+    box.path?.toLowerCase() === whole
+      ? 0
+      : box.names.some((name) => name === whole || name.endsWith(`/${whole}`))
+        ? 1
+        : 2;
   return [0, 1, 2].flatMap((level) => found.filter((box) => rank(box) === level));
 }
 
 function showResults() {
-  const option = (box, place) => element(
-    "div",
-    { role: "option", "aria-selected": place === chosenResult, mousedown: () => takeResult(place) },
-    element("b", {}, box.title),
-    element("code", {}, box.kind === "output" ? box.subtitle : nameOf(box)),
-  );
+  const option = (box, place) =>
+    element(
+      "div",
+      { role: "option", "aria-selected": place === chosenResult, mousedown: () => takeResult(place) },
+      element("b", {}, box.title),
+      element("code", {}, box.kind === "output" ? box.subtitle : nameOf(box)),
+    );
   const more = results.length - MOST_RESULTS;
   const note = !results.length ? "Nothing matches." : more > 0 && `and ${more.toLocaleString("en")} more`;
-  byId("results").replaceChildren(...results.slice(0, MOST_RESULTS).map(option), ...(note ? [element("div", { class: "faint" }, note)] : []));
+  byId("results").replaceChildren(
+    ...results.slice(0, MOST_RESULTS).map(option),
+    ...(note ? [element("div", { class: "faint" }, note)] : []),
+  );
   byId("results").hidden = !byId("search").value.trim();
   byId("results").children[chosenResult]?.scrollIntoView({ block: "nearest" });
 }
@@ -137,7 +152,8 @@ function showIteration() {
   const { track } = steppedLoop;
   const now = sampleNow(track);
   const place = track.samples.indexOf(now);
-  const kept = track.samples.length < track.count ? ` (${track.samples.length} of ${track.count.toLocaleString("en")} kept)` : "";
+  const kept =
+    track.samples.length < track.count ? ` (${track.samples.length} of ${track.count.toLocaleString("en")} kept)` : "";
   byId("loop").value = steppedLoop.id;
   Object.assign(byId("slider"), { max: track.samples.length - 1, value: place });
   byId("when").textContent = now ? describeIteration(track, now) + kept : "not kept";
@@ -185,7 +201,9 @@ if (stopped?.box) for (const holder of lineage(boxes[stopped.box])) holder.sever
 if (stopped?.box) boxes[stopped.box].severity = "error";
 if (steppedLoop) {
   byId("stepper").hidden = false;
-  byId("loop").append(...loops.map((loop) => element("option", { value: loop.id }, [...loop.calls, loop.path].join(" > "))));
+  byId("loop").append(
+    ...loops.map((loop) => element("option", { value: loop.id }, [...loop.calls, loop.path].join(" > "))),
+  );
   pin(steppedLoop.track, steppedLoop.track.samples[0]);
   if (stopped?.at.length) pinned = new Map(stopped.at.map(([loop, index]) => [boxes[loop], index]));
   showIteration();

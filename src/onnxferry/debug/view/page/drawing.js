@@ -54,7 +54,9 @@ function drawBox(box) {
     },
     standingFor({ box }, element("rect", { class: "card", width, height, rx: PILLS.includes(box.kind) ? 14 : 7 })),
     element("text", { class: "title", ...at, y: 17 }, box.title),
-    lines.map((line, place) => element("text", { class: place || !box.subtitle ? "row" : "subtitle", ...at, y: 30 + 13 * place }, line)),
+    lines.map((line, place) =>
+      element("text", { class: place || !box.subtitle ? "row" : "subtitle", ...at, y: 30 + 13 * place }, line),
+    ),
     reading,
     box.open && drawSheet(box),
     box.sheet && foldButton(box),
@@ -73,7 +75,11 @@ function foldButton(box) {
     element("rect", { width: 15, height: 15, rx: 4 }),
     element("path", { d: box.open ? "M4 7.5h7" : "M4 7.5h7M7.5 4v7" }),
   ];
-  return element("g", { class: "fold", transform: `translate(${x} 5.5)` }, parts.map((part) => standingFor({ fold: box }, part)));
+  return element(
+    "g",
+    { class: "fold", transform: `translate(${x} 5.5)` },
+    parts.map((part) => standingFor({ fold: box }, part)),
+  );
 }
 
 // Puts the shapes and ranges of the iteration that is shown on the edges and boxes, and fades what did not run.
@@ -86,11 +92,18 @@ function showReadings() {
     if (!reading) continue;
     const sample = sampleNow(wire.track);
     const nonfinite = sample?.range.match(/[\d,]+ NaN or infinite$/)?.[0];
-    const text = sample ? nonfinite ?? (sample.range || sample.form) : idle ? "not run" : wire.weight ? "" : "not kept";
+    const text = sample
+      ? (nonfinite ?? (sample.range || sample.form))
+      : idle
+        ? "not run"
+        : wire.weight
+          ? ""
+          : "not kept";
     reading.textContent = shorten(text, Math.floor((box.width - 6) / 6.05));
     reading.classList.toggle("nonfinite", Boolean(nonfinite));
   }
-  for (const { wire, text } of drawn.labels) text.textContent = sampleNow(wire.track)?.form.replaceAll(", ", ",") ?? wire.label ?? "";
+  for (const { wire, text } of drawn.labels)
+    text.textContent = sampleNow(wire.track)?.form.replaceAll(", ", ",") ?? wire.label ?? "";
 }
 
 function highlight(box, litWires) {
@@ -100,8 +113,14 @@ function highlight(box, litWires) {
 
 function drawLegend() {
   const used = new Set(boxes.flatMap((box) => box.sheet?.edges.map((edge) => edge.line) ?? []));
-  const meaning = { captured: "captured from an outer scope", carried: "carried to the next iteration", condition: "chooses the branch" };
+  const meaning = {
+    captured: "captured from an outer scope",
+    carried: "carried to the next iteration",
+    condition: "chooses the branch",
+  };
   for (const line of Object.keys(meaning).filter((key) => used.has(key))) {
-    byId("legend").append(element("div", {}, element("svg", {}, element("path", { class: `edge ${line}`, d: "M0 4h26" })), meaning[line]));
+    byId("legend").append(
+      element("div", {}, element("svg", {}, element("path", { class: `edge ${line}`, d: "M0 4h26" })), meaning[line]),
+    );
   }
 }

@@ -29,7 +29,10 @@ function arrange(box) {
     }
   }
   const heading = box.parent ? box.headingWidth : 0;
-  const left = xs.reduce((least, x, at) => Math.min(least, x - (spots[at].row ? halves[at] + margin : heading)), Infinity);
+  const left = xs.reduce(
+    (least, x, at) => Math.min(least, x - (spots[at].row ? halves[at] + margin : heading)),
+    Infinity,
+  );
   const frame = (box.frame = { width: heading, xs: xs.map((x) => x - left), tops: [], bottoms: [] });
 
   const heights = Array(rows).fill(0);
@@ -116,5 +119,7 @@ function pathOf(box, edge) {
 
 // The upper left corner in the whole drawing.
 function cornerOf(box) {
-  return lineage(box).slice(1).reduce(([x, y], each) => [x + each.left, y + each.top], [0, 0]);
+  return lineage(box)
+    .slice(1)
+    .reduce(([x, y], each) => [x + each.left, y + each.top], [0, 0]);
 }

@@ -28,9 +28,16 @@ function worst(one, other) {
 const tracks = data.trace?.tracks ?? [];
 for (const track of tracks) {
   track.loops = track.loops.map((index) => boxes[index]);
-  track.samples = track.samples.map(([ordinal, iteration, form, range, mean, low, high, nonfinite]) => (
-    { ordinal, iteration, form: track.forms[form], range, mean, low, high, nonfinite }
-  ));
+  track.samples = track.samples.map(([ordinal, iteration, form, range, mean, low, high, nonfinite]) => ({
+    ordinal,
+    iteration,
+    form: track.forms[form],
+    range,
+    mean,
+    low,
+    high,
+    nonfinite,
+  }));
 }
 
 for (const wire of wires) {
@@ -45,14 +52,22 @@ for (const [id, box] of boxes.entries()) {
   Object.assign(box, { id, parent: boxes[box.parent], track: tracks[box.track], name: box.name ?? "" });
   box.title ??= box.name;
   for (const list of ["lines", "aliases", "findings", "attributes", "metadata", "calls"]) box[list] ??= [];
-  for (const side of ["reads", "writes"]) box[side] = (box[side] ?? []).map(([role, at]) => ({ role, wire: wires[at] }));
+  for (const side of ["reads", "writes"])
+    box[side] = (box[side] ?? []).map(([role, at]) => ({ role, wire: wires[at] }));
   for (const { severity } of box.findings) {
     box.severity = worst(box.severity, severity);
     for (const holder of lineage(box)) holder.severityWithin = worst(holder.severityWithin, severity);
   }
   if (!box.sheet) continue;
   box.sheet.spots = box.sheet.spots.map(([index, row, x]) => ({ box: boxes[index], row, x }));
-  box.sheet.edges = box.sheet.edges.map(([wire, line, spots, offsets, ports, arrives, upward, labelled]) => (
-    { wire: wires[wire], line, spots, offsets, ports, arrives, upward, labelled }
-  ));
+  box.sheet.edges = box.sheet.edges.map(([wire, line, spots, offsets, ports, arrives, upward, labelled]) => ({
+    wire: wires[wire],
+    line,
+    spots,
+    offsets,
+    ports,
+    arrives,
+    upward,
+    labelled,
+  }));
 }

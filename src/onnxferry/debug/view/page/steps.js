@@ -8,7 +8,8 @@ function pin(track, sample) {
 }
 
 function sampleNow(track) {
-  const fits = ({ iteration }) => track.loops.every((loop, depth) => (pinned.get(loop) ?? iteration[depth]) === iteration[depth]);
+  const fits = ({ iteration }) =>
+    track.loops.every((loop, depth) => (pinned.get(loop) ?? iteration[depth]) === iteration[depth]);
   return track?.samples.findLast(fits);
 }
 
@@ -38,24 +39,44 @@ function rangePlot(track, choose) {
   const low = Math.min(...finite.map((sample) => sample.low));
   const high = Math.max(...finite.map((sample) => sample.high));
   const x = (sample) => left + ((right - left) * sample.ordinal) / (track.count - 1);
-  const y = (value) => (high > low ? bottom - (bottom - top) * ((value / 2 - low / 2) / (high / 2 - low / 2)) : (top + bottom) / 2);
+  const y = (value) =>
+    high > low ? bottom - (bottom - top) * ((value / 2 - low / 2) / (high / 2 - low / 2)) : (top + bottom) / 2;
   const line = (samples, value) => samples.map((sample) => `${x(sample)} ${y(value(sample))}`).join("L");
   const mean = (sample) => Math.min(high, Math.max(low, Number(sample.mean) || 0));
   const upright = (sample, style) => element("path", { class: style, d: `M${x(sample)} ${top - 5}V${bottom + 3}` });
   const note = (at, level, anchor, text) => element("text", { x: at, y: level, "text-anchor": anchor }, text);
-  const figure = (value) => String(Number(value.toPrecision(3))).length > 7 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+  const figure = (value) =>
+    String(Number(value.toPrecision(3))).length > 7 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
   const now = sampleNow(track);
   const click = (event) => {
     const area = event.currentTarget.getBoundingClientRect();
     const distance = (sample) => Math.abs(x(sample) - ((event.clientX - area.left) * width) / area.width);
-    choose(track, track.samples.reduce((best, sample) => (distance(sample) < distance(best) ? sample : best)));
+    choose(
+      track,
+      track.samples.reduce((best, sample) => (distance(sample) < distance(best) ? sample : best)),
+    );
   };
   return element(
     "svg",
-    { class: "plot steps", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Range over all iterations: ${track.range}`, click },
+    {
+      class: "plot steps",
+      viewBox: `0 0 ${width} ${height}`,
+      role: "img",
+      "aria-label": `Range over all iterations: ${track.range}`,
+      click,
+    },
     finite.length > 0 && [
-      element("path", { class: "band", d: `M${line(finite, (s) => s.high)}L${line([...finite].reverse(), (s) => s.low)}z` }),
-      element("path", { class: "mean", d: `M${line(finite.filter((s) => s.mean || s === finite[0]), mean)}` }),
+      element("path", {
+        class: "band",
+        d: `M${line(finite, (s) => s.high)}L${line([...finite].reverse(), (s) => s.low)}z`,
+      }),
+      element("path", {
+        class: "mean",
+        d: `M${line(
+          finite.filter((s) => s.mean || s === finite[0]),
+          mean,
+        )}`,
+      }),
       note(left - 6, top + 4, "end", figure(high)),
       note(left - 6, bottom + 2, "end", figure(low)),
     ],
