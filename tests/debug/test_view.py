@@ -196,6 +196,13 @@ def test_a_damaged_model_is_drawn_or_refused(seed):
     assert str(view)
 
 
+def test_names_that_are_not_utf8_are_drawn(tmp_path):
+    damaged = countdown().SerializeToString().replace(b"lower", b"lo\xff\xfer").replace(b"still", b"st\xffll")
+    (tmp_path / "m.onnx").write_bytes(damaged)
+    view = onnxferry.view(tmp_path / "m.onnx")
+    assert all("xfer" in text and "xffll" in text for text in (str(view), view.html(), view.svg()))
+
+
 def test_findings_are_marked_by_path():
     findings = [
         Finding(f"{INNER}/add_shifted"),

@@ -87,7 +87,7 @@ class Paths:
             by_name, by_place = f"{prefix}{node.name}", f"{prefix}{node.op_type}#{place}"
             if not node.name:
                 self._claim(node, by_place)
-            elif counts[node.name] > 1 or not node.name.isprintable():
+            elif counts[node.name] > 1 or not str(node.name).isprintable():
                 self._claim(node, by_place, by_name)
             else:
                 self._claim(node, by_name, by_place)
