@@ -124,6 +124,14 @@ def test_a_click_shows_path_attributes_weights_and_findings(show):
     expect(panel.locator(".finding")).to_contain_text("Mend it.")
 
 
+def test_selecting_a_node_lights_its_captured_values_across_the_borders(show):
+    page = show(onnxferry.view(LOOP_IN_LOOP / "model.onnx"))
+    own(page, f"{INNER}/matmul_product", "card").click()
+    expect(page.locator(".edge.captured.lit")).to_have_count(3)
+    page.keyboard.press("Escape")
+    expect(page.locator(".lit")).to_have_count(0)
+
+
 def test_a_custom_op_shows_its_documentation(show):
     page = show(onnxferry.view(CASES / "custom/fused_conv/model.onnx"))
     page.locator(".custom > .card").first.click()

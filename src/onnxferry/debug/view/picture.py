@@ -30,8 +30,12 @@ def picture(layout: Layout, root: Box) -> str:
 
 def _sheet(layout: Layout, box: Box, frame: Frame) -> Iterator[str]:
     sheet, labels = layout.sheets[box], []
+    courses: set[tuple[str, str]] = set()
     for edge in sheet.edges:
         path, (top_x, top), (x, bottom) = path_of(layout, box, frame, edge)
+        if (edge.line, path) in courses and not edge.labelled:
+            continue
+        courses.add((edge.line, path))
         far = " far" * (sheet.spots[edge.spots[-1]].row - sheet.spots[edge.spots[0]].row >= len(edge.spots))
         yield f'<path class="edge {edge.line}{far}" d="{path}"/>'
         if edge.upward:

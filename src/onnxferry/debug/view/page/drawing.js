@@ -21,8 +21,15 @@ function drawSheet(box) {
   const { spots, edges } = box.sheet;
   const lines = [];
   const labels = [];
+  // The edges of a bundle coincide, and share their elements.
+  const byCourse = new Map();
   for (const edge of edges) {
     const { path, upper, lower } = pathOf(box, edge);
+    const course = `${edge.line} ${path}`;
+    if (byCourse.has(course) && !edge.labelled) {
+      drawn.edges.push({ wire: edge.wire, parts: byCourse.get(course) });
+      continue;
+    }
     const [first, last] = [spots[edge.spots[0]], spots[edge.spots.at(-1)]];
     const far = last.row - first.row >= edge.spots.length ? " far" : "";
     const parts = [element("path", { class: `edge ${edge.line}${far}`, d: path })];
@@ -31,6 +38,7 @@ function drawSheet(box) {
     else if (edge.arrives || (last.box && !last.box.open)) arrow(`M${lower.join(" ")}l3.5 -7h-7z`);
     lines.push(parts.map((part) => standingFor({ wire: edge.wire }, part)));
     drawn.edges.push({ wire: edge.wire, parts });
+    byCourse.set(course, parts);
     if (edge.labelled && first.box && (!first.box.open || edge.ports[0] === null)) {
       labels.push(element("text", { class: "label", x: upper[0], y: upper[1] + 13 }, edge.wire.label));
       drawn.labels.push({ wire: edge.wire, text: labels.at(-1) });
@@ -108,7 +116,9 @@ function showReadings() {
 
 function highlight(box, litWires) {
   for (const [each, { group }] of drawn.boxes) group.classList.toggle("selected", each === box);
-  for (const { wire, parts } of drawn.edges) for (const part of parts) part.classList.toggle("lit", litWires.has(wire));
+  for (const part of canvas.querySelectorAll(".lit")) part.classList.remove("lit");
+  for (const { wire, parts } of drawn.edges)
+    if (litWires.has(wire)) for (const part of parts) part.classList.add("lit");
 }
 
 function drawLegend() {
