@@ -47,12 +47,13 @@ def test_results_that_differ_are_refused(adapt):
     assert "not compared" in adapt(CONV / "model.onnx", "--atol", "0", "--no-compare").out
 
 
-def test_a_wrong_body_is_caught_by_the_comparison():
-    op = Op("acme", "Twice", doc="Doubles.", inputs=[Input("X", "float")], outputs=[Output("Y", "float")])
+@pytest.mark.parametrize(("dtype", "factor"), [("float", 2.002), ("float16", 2.2)])
+def test_a_wrong_body_is_caught_by_the_comparison(dtype, factor):
+    op = Op("acme", "Twice", doc="Doubles.", inputs=[Input("X", dtype)], outputs=[Output("Y", dtype)])
     op.kernel(lambda node, x: 2 * x)
-    op.body(lambda b, node, x: b.Mul(x, 3.0))
+    op.body(lambda b, node, x: b.Mul(x, factor))
     with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
-        onnxferry.adapt(graph("y = acme.Twice(x)", acme=1), "onnx", ops=op)
+        onnxferry.adapt(graph("y = acme.Twice(x)", f"{dtype}[9] x", f"{dtype}[9] y", acme=1), "onnx", ops=op)
 
 
 def test_a_sound_model_is_left_as_it_is(adapt, tmp_path):

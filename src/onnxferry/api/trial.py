@@ -1,5 +1,6 @@
 """Runs a model before and after `adapt`, and compares the results."""
 
+import re
 import sys
 import tempfile
 import textwrap
@@ -7,14 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
 from onnxferry.api.run import require_agreement
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data, flatten, unflatten
-from onnxferry.graph.comparison import compare_results
+from onnxferry.graph.arrays import Data, flatten, storable, unflatten
+from onnxferry.graph.comparison import ATOL, Comparison, compare_results
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.feeds import checked_feeds
 from onnxferry.graph.loading import label, load_model
@@ -29,6 +31,9 @@ from onnxferry.targets.ort_cpu import without_noise
 
 _RUNTIMES = {"ort": "ONNX Runtime", "reference": "onnx's reference evaluator"}
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Five steps of an 8-bit number.
+_COARSE_SHARE = 0.02
 _Values = dict[str, Data]
 
 
@@ -51,6 +56,7 @@ class Trial:
         ops: Sequence[OpSource],
         *,
         split: Sequence[str],
+        rounds: bool,
         must_run_on_ort: bool,
     ) -> str:
         """Tells in a sentence that the results agree, or is `Unchecked`. Refuses if they differ.
@@ -60,6 +66,7 @@ class Trial:
             adapted: The result.
             ops: The user's custom ops.
             split: The sequence inputs that are tensors now.
+            rounds: Whether the model as it came `rounds_coarsely`.
             must_run_on_ort: Whether only ONNX Runtime's results count for the adapted model.
         """
         try:
@@ -85,12 +92,12 @@ class Trial:
                     return _unchecked(f"the result does not run on {self._which}. {after.cause}")
                 cause = f"the result fails on {self._which}, and the model as it came does not. {after.cause}"
                 raise OnnxferryError(f"{label(adapted)}: {cause}")
-            differs = not compare_results(after.results, before.results, self.rtol, self.atol).agrees
+            differs = not self._compare(after, before, rounds).agrees
             if differs and before.runtime != after.runtime and not must_run_on_ort:
                 # The two runtimes may disagree on a node that was not touched.
                 again = runner.first([(adapted, before.runtime)], feeds)
                 after = after if again.results is None else again
-        return self._verdict(label(adapted), before, after)
+        return self._verdict(label(adapted), before, after, rounds)
 
     @property
     def _which(self) -> str:
@@ -103,17 +110,33 @@ class Trial:
         elements = flatten({name: data for name in split if (data := given.pop(name, None))})
         return feeds_for(adapted, {**given, **elements})
 
-    def _verdict(self, name: str, before: "_Run", after: "_Run") -> str:
-        comparison = compare_results(after.results or {}, before.results or {}, self.rtol, self.atol)
-        where = _RUNTIMES[before.runtime] + f" before and {_RUNTIMES[after.runtime]} after" * (
-            before.runtime != after.runtime
-        )
+    def _compare(self, after: "_Run", before: "_Run", rounds: bool) -> Comparison:
+        """By default the absolute tolerance follows each output's size, as rounding errors do."""
+        got, expected, differences = flatten(after.results or {}), flatten(before.results or {}), []
+        for name in {**expected, **got}:
+            pair, atol = [{name: side[name]} if name in side else {} for side in (got, expected)], self.atol
+            if atol is None and name in expected and (numbers := storable(expected[name])).dtype.kind in "fiu":
+                size = float(np.abs(numbers[np.isfinite(numbers)].astype(float)).max(initial=0))
+                atol = max(ATOL, size * (_COARSE_SHARE if rounds else ATOL))
+                if rounds and numbers.itemsize == 1 and name in got and got[name].dtype == expected[name].dtype:
+                    pair, atol = [{name: side[name].astype(float)} for side in (got, expected)], max(atol, 1)
+            differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
+        return Comparison(differences)
+
+    def _verdict(self, name: str, before: "_Run", after: "_Run", rounds: bool) -> str:
+        comparison = self._compare(after, before, rounds)
+        first, second = _RUNTIMES[before.runtime], _RUNTIMES[after.runtime]
+        where = first if first == second else f"{first} before, {second} after"
         try:
             require_agreement(f"those of {name} as it came ({self._which}; {where})", comparison)
         except OnnxferryError as error:
             advice = "Try real inputs with --inputs, or allow more with --rtol and --atol."
             raise OnnxferryError(f"{error}\n{advice}") from None
-        return f"The results match on {self._which} ({where}). The largest difference is {comparison.largest:.2g}."
+        loose = f" Since the model rounds coarsely, {_COARSE_SHARE:.0%} of an output's largest value was allowed."
+        loose *= rounds and self.atol is None and comparison.largest > ATOL
+        return (
+            f"The results match on {self._which} ({where}). The largest difference is {comparison.largest:.2g}." + loose
+        )
 
 
 @dataclass(frozen=True)
@@ -172,6 +195,23 @@ def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Seque
 
 def _unchecked(cause: object) -> Unchecked:
     return Unchecked(f"the results were not compared: {str(cause).rstrip('.')}.")
+
+
+def rounds_coarsely(model: ir.Model) -> bool:
+    """Whether it quantizes what it computes, or computes in 16 bits. Then a last bit's difference can grow to a step."""
+    for node in scopes.nodes(model):
+        quantizes = re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type)
+        if quantizes or (node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1):
+            return True
+        if node.op_type == "Cast" and _number(node, "to") in _HALVES:
+            return True
+    return any(isinstance(value.type, ir.TensorType) and value.dtype in _HALVES for value in scopes.values(model))
+
+
+def _number(node: ir.Node, name: str) -> int:
+    """The node may be faulty, or take the attribute from a function's caller."""
+    value = node.attributes[name].value if name in node.attributes else None
+    return value if isinstance(value, int) else 0
 
 
 def _is_random(node: ir.Node) -> bool:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_ops(parser)
     add("--no-compare", action="store_true", help="do not run the model before and after")
     add_inputs(parser)
-    add_tolerances(parser)
+    add_tolerances(parser, atol="by the size of each output")
     add_timeout(parser)
 
 

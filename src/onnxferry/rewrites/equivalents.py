@@ -114,6 +114,9 @@ def _function(node: ir.Node, opset: int) -> ir.Function | None:
     # It names all the op's outputs, but may compute only those that the node has.
     del proto.output[len(node.outputs) :]
     function = ir.serde.deserialize_function(proto)
+    for inner in scopes.nodes(function):
+        # With a name, each copy tells in its path which node it stands for.
+        inner.name = inner.name or inner.op_type
     for name, declared in schema.attributes.items():
         if declared.default_value.type:
             function.attributes[name] = ir.serde.deserialize_attribute(declared.default_value)
