@@ -15,7 +15,7 @@ _DEEPEST_SETTLED = 4
 
 class Walker(Protocol):
     facts: Facts
-    depth: int
+    loops_around: int
 
     def body(self, graph: ir.Graph, inputs: Sequence[Typing]) -> list[Typing]: ...
     def declared(self, value: ir.Value) -> Typing: ...
@@ -59,7 +59,9 @@ def _loop(w: Walker, node: ir.Node) -> list[Typing]:
     state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
     before, first_problems = len(w.facts.opsets), None
     while True:
+        w.loops_around += 1
         going, *results = w.body(body, [*given[:2], *state])
+        w.loops_around -= 1
         widened = [
             _widened(w, *items) for items in zip(body.inputs[2:], state, results, body.outputs[1:], strict=False)
         ]
@@ -83,7 +85,7 @@ def _start(w: Walker, typing: Typing, value: ir.Value) -> Typing:
     if not isinstance(typing.type, ir.TensorType):
         return Typing(typing.type)
     shape = w.declared(value).shape if typing.shape is None else typing.shape
-    return Typing(typing.type, None if w.depth >= _DEEPEST_SETTLED else shape)
+    return Typing(typing.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
 
 
 def _widened(w: Walker, value: ir.Value, before: Typing, after: Typing, result: ir.Value) -> Typing:

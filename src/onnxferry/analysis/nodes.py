@@ -102,7 +102,7 @@ def _ask_onnx(
         if not found and not schema.has_type_and_shape_inference_function and schema.has_function:  # type: ignore[attr-defined]
             given_types = [types.get(name, onnx.TypeProto()) for name in node.input]
             results = onnx.shape_inference.infer_function_output_types(
-                schema.function_body,  # type: ignore[attr-defined]
+                schema.function_body,
                 given_types,
                 node.attribute,
             )

@@ -74,7 +74,7 @@ def in_order(graph: ir.Graph) -> list[ir.Node]:
 class _Walker:
     def __init__(self, model: ir.Model, registry: Registry) -> None:
         self._model, self._registry = model, registry
-        self.facts, self.depth = Facts(), -1
+        self.facts, self.loops_around = Facts(), 0
         self.imports: Mapping[str, int] = model.opset_imports
         self.called: set[ir.Function] = set()
         self.callers: tuple[ir.Function, ...] = ()
@@ -91,11 +91,9 @@ class _Walker:
             (inputs[place] if place < len(inputs) else declared).apply(value)
         for value in graph.initializers.values():
             self._initializer(value)
-        self.depth += 1
         for node in in_order(graph):
             self.facts.opsets[node] = self.imports.get(node.domain)
             self._settle(node, self._infer(node))
-        self.depth -= 1
         return [Typing.of(value) for value in graph.outputs]
 
     def forget_since(self, count: int) -> None:

@@ -198,7 +198,7 @@ def _unchecked(cause: object) -> Unchecked:
 
 
 def rounds_coarsely(model: ir.Model) -> bool:
-    """Whether it quantizes what it computes, or computes in 16 bits. Then a last bit's difference can grow to a step."""
+    """Whether it quantizes what it computes, or computes in 16 bits. A last bit's difference can then grow a lot."""
     for node in scopes.nodes(model):
         quantizes = re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type)
         if quantizes or (node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1):

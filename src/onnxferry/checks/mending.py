@@ -88,11 +88,12 @@ class _Mender:
                 seen.add(item.name)
         for tensor in graph.initializer:
             yield from self._tensor(tensor, tensor)
-        for info in [*graph.input, *graph.output, *graph.value_info]:
+        infos: list[onnx.ValueInfoProto] = [*graph.input, *graph.output, *graph.value_info]
+        for info in infos:
             if (number := info.type.tensor_type.elem_type) not in onnx.TensorProto.DataType.values():
                 yield holder, "malformed", f"{info.name!r} has the type number {number}, which onnx does not know."
                 info.ClearField("type")
-        scope = outer.new_child({item.name: item.name for item in [*graph.input, *graph.initializer]})
+        scope = outer.new_child({item.name: item.name for items in named.values() for item in items})
         yield from self._nodes(graph.node, scope)
         for info in graph.output:
             if scope.get(info.name, info.name) != info.name:

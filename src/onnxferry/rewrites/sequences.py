@@ -16,14 +16,13 @@ from onnxferry.graph.opsets import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.job import Job, counted, name_of, restart
 from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
+from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
 from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
 
 SEQUENCE_OPS = op_names(
     "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
     "SequenceMap SplitToSequence"
 )
-#: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
-MOST_ELEMENTS = 1000
 _CARRIED = Part(None, count=None)
 _APPENDING = ("SequenceInsert", "Identity", "Loop")
 _Parts = list[Part]
@@ -97,7 +96,7 @@ class _Rewriter:
                 self._read(node)
             else:
                 restart(self._b, node)
-                if (parts := self._follow(node)) is not None:
+                if (parts := parts_made_by(node, self._parts, self._facts, self._ops)) is not None:
                     self._parts[node.outputs[0]] = parts
                 self._place(node.graph, node)
 
@@ -136,52 +135,6 @@ class _Rewriter:
         made = self._b.Identity(part.value)
         Typing(_element_type(sequence), part.shape).apply(made)
         return made
-
-    def _follow(self, node: ir.Node) -> _Parts | None:
-        if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
-            return [Part.of(value) for value in node.inputs]
-        if node.op_type == "SplitToSequence":
-            return self._split(node)
-        if (parts := self._parts.get(node.inputs[0])) is None or node.op_type == "Identity":
-            return parts
-        inserts = node.op_type == "SequenceInsert"
-        new, where = ([Part.of(node.inputs[1])], node.inputs[2:]) if inserts else ([], node.inputs[1:])
-        if inserts and not any(where):
-            return [*parts, *new]
-        position = self._facts.scalar(where[0]) if any(where) else -1
-        if (
-            position is None
-            or not all(part.is_single for part in parts)
-            or not -len(parts) <= position < len(parts) + inserts
-        ):
-            return None
-        position += len(parts) if position < 0 else 0
-        return [*parts[:position], *new, *parts[position + (not inserts) :]]
-
-    def _split(self, node: ir.Node) -> _Parts | None:
-        x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
-        split = np.array(1) if given is None else self._facts.array(given)
-        if x is None or not shape or split is None or (split.ndim == 0 and split < 1):
-            return None
-        axis = node.attributes.get_int("axis", 0) % len(shape)
-        size, squeezes = shape[axis], given is None and not node.attributes.get_int("keepdims", 1)
-
-        def element(length: int) -> tuple[int | str | None, ...]:
-            return (*shape[:axis], *[length] * (not squeezes), *shape[axis + 1 :])
-
-        if split.ndim == 0 and not (isinstance(size, int) and 0 < size <= MOST_ELEMENTS * int(split)):
-            if split != 1:
-                return None
-            stacked = self._ops.moved(x, len(shape), axis, 0)
-            stacked = stacked if squeezes else self._ops.with_axes("Unsqueeze", stacked, axis + 1)
-            return [Part(stacked, element(1), stacked=True, count=size if isinstance(size, int) else None)]
-        step, total = int(split.flat[0]), size if isinstance(size, int) else 0
-        sizes = split.tolist() if split.ndim else [min(step, total - start) for start in range(0, total, step)]
-        pieces = [
-            self._ops.with_axes("Squeeze", piece, axis) if squeezes else piece
-            for piece in self._ops.split(x, sizes, axis)
-        ]
-        return [Part(piece, element(length)) for piece, length in zip(pieces, sizes, strict=True)]
 
     def _read(self, node: ir.Node) -> None:
         parts, graph = self._parts.get(node.inputs[0]), node.graph

@@ -1,0 +1,61 @@
+"""The parts of the sequence that a node makes or edits."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Facts, dims
+from onnxferry.rewrites.sequence_parts import Part, TensorOps
+
+#: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
+MOST_ELEMENTS = 1000
+_Parts = list[Part]
+
+
+def parts_made_by(
+    node: ir.Node, known: Mapping[ir.Value | None, _Parts], facts: Facts, ops: TensorOps
+) -> _Parts | None:
+    """None if they cannot be told. The nodes that the parts need are added to the builder of `ops`."""
+    if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
+        return [Part.of(value) for value in node.inputs]
+    if node.op_type == "SplitToSequence":
+        return _split(node, facts, ops)
+    if (parts := known.get(node.inputs[0])) is None or node.op_type == "Identity":
+        return parts
+    inserts = node.op_type == "SequenceInsert"
+    new, where = ([Part.of(node.inputs[1])], node.inputs[2:]) if inserts else ([], node.inputs[1:])
+    if inserts and not any(where):
+        return [*parts, *new]
+    position = facts.scalar(where[0]) if any(where) else -1
+    if (
+        position is None
+        or not all(part.is_single for part in parts)
+        or not -len(parts) <= position < len(parts) + inserts
+    ):
+        return None
+    position += len(parts) if position < 0 else 0
+    return [*parts[:position], *new, *parts[position + (not inserts) :]]
+
+
+def _split(node: ir.Node, facts: Facts, ops: TensorOps) -> _Parts | None:
+    x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
+    split = np.array(1) if given is None else facts.array(given)
+    if x is None or not shape or split is None or (split.ndim == 0 and split < 1):
+        return None
+    axis = node.attributes.get_int("axis", 0) % len(shape)
+    size, squeezes = shape[axis], given is None and not node.attributes.get_int("keepdims", 1)
+
+    def element(length: int) -> tuple[int | str | None, ...]:
+        return (*shape[:axis], *[length] * (not squeezes), *shape[axis + 1 :])
+
+    if split.ndim == 0 and not (isinstance(size, int) and 0 < size <= MOST_ELEMENTS * int(split)):
+        if split != 1:
+            return None
+        stacked = ops.moved(x, len(shape), axis, 0)
+        stacked = stacked if squeezes else ops.with_axes("Unsqueeze", stacked, axis + 1)
+        return [Part(stacked, element(1), stacked=True, count=size if isinstance(size, int) else None)]
+    step, total = int(split.flat[0]), size if isinstance(size, int) else 0
+    sizes = split.tolist() if split.ndim else [min(step, total - start) for start in range(0, total, step)]
+    pieces = [ops.with_axes("Squeeze", piece, axis) if squeezes else piece for piece in ops.split(x, sizes, axis)]
+    return [Part(piece, element(length)) for piece, length in zip(pieces, sizes, strict=True)]
