@@ -233,3 +233,9 @@ def test_an_unknown_target_or_code_is_refused():
         onnxferry.check(graph("y = Relu(x)"), "tensort")
     with pytest.raises(OnnxferryError, match="Did you mean 'cycle'"):
         onnxferry.check(graph("y = Relu(x)"), ignore="cycel")
+
+
+def test_a_name_that_is_not_utf8_still_gives_json(ferry, tmp_path):
+    data = graph("[name] y = Neg(x, x)").SerializeToString().replace(b"name", b"n\xffme")
+    (tmp_path / "model.onnx").write_bytes(data)
+    assert json.loads(ferry("check", tmp_path / "model.onnx", "--json").out)["findings"][0]["node"] == "n\\xffme"

@@ -42,7 +42,9 @@ def finding_of(inquiry: Inquiry, objection: Objection) -> Finding:
     fix = fault.fix or rule.fix
     if objection.rewrite is not None:
         fix = f"`onnxferry adapt` {repair_by(objection.rewrite)} By hand: {fix[:1].lower()}{fix[1:]}"
-    node = (place.name or None) if isinstance(place, ir.Node) else None
+    name: str | bytes | None = (place.name or None) if isinstance(place, ir.Node) else None
+    # protobuf gives a name that is not UTF-8 as bytes.
+    node = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
     path = "" if place is None else inquiry.subject.paths.of(place)
     message = fault.message
     if isinstance(fault.place, ir.Node) and fault.place in inquiry.subject.facts.origins and rule.code in _OF_CALLS:
