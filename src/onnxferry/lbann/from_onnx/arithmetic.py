@@ -1,0 +1,93 @@
+"""Arithmetic on samples and numbers, and reductions along axes."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+from onnxferry.lbann.from_onnx import moves
+from onnxferry.lbann.from_onnx.net import Net, Sample
+
+# A sample, or one number for all of its entries.
+Term = Sample | float
+Reduction = Literal["sum", "mean", "max", "min", "product"]
+
+# Each operator's form with a constant on the right, and with one on the left.
+_WITH_CONSTANT = {
+    "add": ("add_constant", "add_constant"),
+    "subtract": ("subtract_constant", "constant_subtract"),
+    "multiply": ("scale", "scale"),
+    "max": ("max_constant", "max_constant"),
+    "min": ("min_constant", "min_constant"),
+    "equal": ("equal_constant", "equal_constant"),
+    "not_equal": ("not_equal_constant", "not_equal_constant"),
+    "less": ("less_constant", "greater_constant"),
+    "less_equal": ("less_equal_constant", "greater_equal_constant"),
+    "greater": ("greater_constant", "less_constant"),
+    "greater_equal": ("greater_equal_constant", "less_equal_constant"),
+}
+_NEUTRAL = {"add_constant": 0, "subtract_constant": 0, "scale": 1, "max_constant": -math.inf, "min_constant": math.inf}
+_POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+
+
+def combine(net: Net, kind: str, left: Term, right: Term) -> Sample:
+    """A binary operator, of which at least one operand is a sample."""
+    x = left if isinstance(left, Sample) else right
+    assert isinstance(x, Sample)
+    if not isinstance(right, Sample):
+        if kind == "pow" and right in _POWERS:
+            return net.entrywise(_POWERS[right], x)
+        # Only a power of two has an exact reciprocal.
+        if kind == "divide" and abs(math.frexp(right)[0]) == 0.5 and 2**-100 < abs(right) < 2**100:
+            kind, right = "multiply", 1 / right
+    number = right if x is left else left
+    if kind in _WITH_CONSTANT and not isinstance(number, Sample):
+        form = _WITH_CONSTANT[kind][x is not left]
+        return x if _NEUTRAL.get(form) == number else net.entrywise(form, x, constant=number)
+    operands = [term if isinstance(term, Sample) else net.filled(term, x.as_made.dims) for term in (left, right)]
+    return net.entrywise(kind, *operands).view(*x.dims)
+
+
+def choose(net: Net, condition: Sample, if_true: Term, if_false: Term) -> Sample:
+    """Unlike a product with the condition, it keeps out an infinity or a NaN that is not chosen."""
+    params: dict[str, float] = {"value": 1.0, "epsilon": 0.5}
+    for case, term in (("true", if_true), ("false", if_false)):
+        if not isinstance(term, Sample):
+            params |= {f"constant_if_{case}": True, f"value_if_{case}": term}
+    return net.entrywise("select", condition, *(x for x in (if_true, if_false) if isinstance(x, Sample)), **params)
+
+
+def truncated(net: Net, x: Sample) -> Sample:
+    return combine(net, "multiply", net.entrywise("sign", x), net.entrywise("floor", net.entrywise("abs", x)))
+
+
+def reduce(net: Net, x: Sample, axes: Iterable[int], how: Reduction) -> Sample:
+    """The reduced axes stay, with size 1."""
+    chosen = set(axes)
+    runs = [list(run) for inside, run in itertools.groupby(range(len(x.dims)), chosen.__contains__) if inside]
+    for run in runs:
+        dims = tuple(1 if axis in run else size for axis, size in enumerate(x.dims))
+        x = _reduce_middle(net, x.view(*moves.around(x.dims, run[0], run[-1] + 1)), how).view(*dims)
+    return x
+
+
+def _reduce_middle(net: Net, x: Sample, how: Reduction) -> Sample:
+    outer, count, inner = x.dims
+    if count == 1:
+        return x
+    if how in ("sum", "mean") and outer == inner == 1:
+        return net.add("reduction", [x.as_made], (1,), mode=how)
+    if how == "mean" and inner == 1:
+        made = x.as_made
+        return net.add("channelwise_mean", [made if made.dims[0] == outer else x], (outer,))
+    if how == "sum":
+        return net.add("matmul", [net.filled(1, (outer, 1, count)), x], (outer, 1, inner))
+    if how == "min":
+        return net.entrywise("negative", _reduce_middle(net, net.entrywise("negative", x), "max"))
+    if how == "product":
+        even = moves.join(net, [x, net.filled(1, (outer, 1, inner))], 1) if count % 2 else x
+        halves = moves.split(net, even, 1, (0, even.dims[1] // 2, even.dims[1]))
+        return _reduce_middle(net, combine(net, "multiply", *halves), how)
+    window = {"pool_dims": (count, 1), "pool_pads": (0, 0), "pool_strides": (1, 1)}
+    mode = "max" if how == "max" else "average"
+    return net.add("pooling", [x], (outer, 1, inner), pool_mode=mode, num_dims=2, has_vectors=True, **window)

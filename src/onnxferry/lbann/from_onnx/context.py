@@ -1,0 +1,197 @@
+"""What an op's converter works with: the node's operands, the types of its results, and where the batch lies."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.lbann.from_onnx import moves
+from onnxferry.lbann.from_onnx.arithmetic import Term
+from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored, UnsupportedError, plain_name
+from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Const, Flow, Known, Unknown, shape_text
+from onnxferry.lbann.model.network import Dims
+
+MIXES = "it mixes the samples of a batch"
+_NOT_NUMBERS = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+
+
+class NodeContext:
+    """Converts one node after another."""
+
+    def __init__(self, net: Net, batch_size: int, opset: int) -> None:
+        self.net, self.batch_size, self.opset = net, batch_size, opset
+        self.node: ir.Node
+        self.operands: Sequence[Known | None] = ()
+        self.types: list[Unknown] = []
+        # The dense layers without a bias, by their ONNX values. An Add that follows can become that bias.
+        self.unbiased: dict[ir.Value, Step] = {}
+        self._shared: dict[tuple[Const, Hashable], Stored] = {}
+
+    def begin(self, node: ir.Node, operands: Sequence[Known | None], types: list[Unknown]) -> None:
+        self.node, self.operands, self.types = node, operands, types
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise UnsupportedError(cause)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes[name].value if name in self.node.attributes else default
+
+    def operand(self, place: int) -> Known | None:
+        return self.operands[place] if place < len(self.operands) else None
+
+    def known(self, place: int) -> Known:
+        return self.operand(place) or self.refuse(f"input {place} is missing.")
+
+    def flow(self, place: int = 0) -> Flow:
+        if not isinstance(x := self.known(place), Flow):
+            self.refuse(f"input {place} is a constant while another is computed, which LBANN's layers do not allow.")
+        return x
+
+    def const(self, place: int, what: str) -> Const:
+        if not isinstance(x := self.known(place), Const):
+            self.refuse(f"LBANN needs a constant for its {what}.")
+        return x
+
+    def ints(self, place: int, name: str, default: Any = None) -> Any:
+        """A list of numbers that is an input in newer opsets, and an attribute in older ones."""
+        if (x := self.operand(place)) is None:
+            return self.attribute(name, default)
+        if isinstance(x, Flow):
+            self.refuse(f"LBANN's shapes are fixed, so it needs a constant for its {name}.")
+        return x.array().ravel().tolist()
+
+    def is_used(self, output: int) -> bool:
+        values = self.node.outputs[output : output + 1]
+        return any(value.uses() or value.is_graph_output() for value in values)
+
+    @property
+    def shape(self) -> Dims:
+        """Of the first result, with the batch."""
+        return self.shape_of(0)
+
+    def shape_of(self, output: int) -> Dims:
+        if (shape := self.types[output].shape) is None:
+            self.refuse("the shape of its result depends on the data, and LBANN's shapes are fixed.")
+        return shape
+
+    def retype(self, shape: Dims) -> None:
+        """Corrects the first result's shape, where inference and runtimes disagree."""
+        self.types[0] = Unknown(shape, self.types[0].dtype)
+
+    @property
+    def is_integer(self) -> bool:
+        dtype = self.types[0].dtype
+        return dtype is not None and dtype.is_integer()
+
+    def axis(self, axis: int, x: Flow, *, within_sample: bool = True) -> int:
+        """An axis counted from the front. Unless told otherwise, the op works along it, so it may not be the batch."""
+        if not -len(x.shape) <= axis < len(x.shape):
+            self.refuse(f"its operand {shape_text(x.shape)} has no axis {axis}.")
+        axis %= len(x.shape)
+        if within_sample and x.batch and x.batch.axis == axis:
+            self.refuse(f"{MIXES}: it works along axis {axis} of {shape_text(x.shape)}, which holds the batch.")
+        return axis
+
+    def dims(self, batch: Batch | None, shape: Dims | None = None) -> Dims:
+        """One sample's share of a shape; by default, of the first result's."""
+        shape = dims = self.shape if shape is None else shape
+        if batch is not None:
+            if shape[batch.axis] % (self.batch_size * batch.before):
+                self.refuse(f"{MIXES}: it changes the size of the axis that holds the batch.")
+            dims = moves.with_size(shape, batch.axis, shape[batch.axis] // self.batch_size)
+        if 0 in dims:
+            self.refuse(f"LBANN has no empty tensors, such as {shape_text(shape)}.")
+        if self.batch_size == ANY_BATCH and any(size % ANY_BATCH == 0 for size in dims):
+            self.refuse(f"{MIXES}: the shape {shape_text(shape)} counts the batch twice.")
+        return dims
+
+    def result(self, sample: Sample, batch: Batch | None, output: int = 0) -> Flow:
+        """The sample, which may have other dims, as an output of the node."""
+        shape, dtype = self.shape_of(output), self.types[output].dtype
+        dims = self.dims(batch, shape)
+        if dtype is None or dtype in _NOT_NUMBERS:
+            self.refuse("LBANN computes with real numbers alone.")
+        if math.prod(dims) != sample.size:
+            self.refuse(f"its operands do not fit the shape {shape_text(shape)} of its result.")
+        return Flow(sample.view(*dims), shape, dtype, batch)
+
+    def new_batch(self) -> Batch | None:
+        """Where the batch lies in a result that is made of constants alone."""
+        if self.batch_size == 1:
+            return None
+        axes = [axis for axis, size in enumerate(self.shape) if size % self.batch_size == 0]
+        return Batch(axes[0]) if axes else self.refuse(f"{MIXES}: all of them share its result.")
+
+    def common_batch(self, operands: Sequence[Known]) -> Batch | None:
+        """Where the batch lies when these operands are broadcast to the result."""
+        flows = [x for x in operands if isinstance(x, Flow)]
+        batches = {x.batch and x.batch._replace(axis=x.batch.axis + len(self.shape) - len(x.shape)) for x in flows}
+        if len(batches) > 1:
+            shapes = " and ".join(shape_text(x.shape) for x in flows)
+            self.refuse(f"{MIXES}: they lie differently in its operands {shapes}.")
+        return batches.pop() if batches else self.new_batch()
+
+    def terms(self, *operands: Known) -> tuple[list[Term], Batch | None]:
+        """The operands, each broadcast to the result or else a single number."""
+        batch = self.common_batch(operands)
+        return [self.term(x, batch) for x in operands], batch
+
+    def term(self, x: Known, batch: Batch | None) -> Term:
+        dims = self.dims(batch)
+        if isinstance(x, Const) and x.is_uniform and not x.looks_learned:
+            return float(x.floats().flat[0])
+        return self.spread(x, batch, dims)
+
+    def spread(self, x: Known, batch: Batch | None, dims: Dims) -> Sample:
+        """An operand, broadcast to a sample of these dims."""
+        own = batch and batch._replace(axis=batch.axis + len(x.shape) - len(dims))
+        sample = self.sample(x, own)
+        trailing = dims[len(dims) - len(sample.dims) :]
+        if len(sample.dims) > len(dims) or any(a not in (1, b) for a, b in zip(sample.dims, trailing, strict=True)):
+            self.refuse(f"its operand {shape_text(x.shape)} cannot be broadcast to its result.")
+        return moves.repeat(self.net, sample, dims)
+
+    def sample(self, x: Known, batch: Batch | None, *, trained: bool = False) -> Sample:
+        """An operand as a layer's output. `batch` is where a constant meets the batch, if its axis is not negative."""
+        if isinstance(x, Flow):
+            return x.sample
+        assert isinstance(x, Const)
+        if x.dtype in _NOT_NUMBERS:
+            self.refuse("LBANN computes with real numbers alone.")
+        x = self.one_samples_share(x, batch)
+        if trained or x.looks_learned:
+            return self.net.held(self.weights(x, "values"), x.shape)
+        return self.net.table(x.floats())
+
+    def one_samples_share(self, x: Const, batch: Batch | None) -> Const:
+        """An exporter that knows the batch size repeats constants for each sample."""
+        if batch is None or batch.axis < 0 or x.shape[batch.axis] == 1:
+            return x
+        dims = self.dims(batch, x.shape)
+        values = x.array().reshape(math.prod(dims[: batch.axis]) * batch.before, self.batch_size, -1)
+        if not ((values == values[:, :1]) | (values != values)).all():
+            self.refuse(f"its constant {shape_text(x.shape)} treats the samples of a batch differently.")
+        return Const(ir.Tensor(np.ascontiguousarray(values[:, 0]).reshape(dims), x.dtype), x.name, x.stored)
+
+    def weights(
+        self, x: Const, form: Hashable, arrange: Callable[[Array], Array] = np.atleast_1d, *, trained: bool = True
+    ) -> Stored:
+        """A constant as weights. Its uses in the same form share them, as tied weights must."""
+        made = Stored(plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained)
+        first = self._shared.setdefault((x, form), made)
+        # Exporters merge parameters that merely hold the same values, as biases at zero do.
+        return made if first is made or x.is_uniform else first
+
+    def take_as_bias(self, value: ir.Value, x: Flow, bias: Const) -> bool:
+        """Gives the dense layer that computes a value this bias, if it has none and the bias runs along its neurons."""
+        dense = self.unbiased.get(value)
+        if dense is None or x.sample.step is not dense or (x.batch and x.batch.axis == len(x.shape) - 1):
+            return False
+        if not bias.shape[-1:] == x.shape[-1:] == dense.shapes[0][-1:] == (bias.tensor.size,):
+            return False
+        del self.unbiased[value]
+        dense.weights.append(self.weights(bias, "values"))
+        dense.params = dense.params.replace(**{"has_bias" if dense.kind == "fully_connected" else "bias": True})
+        return True

@@ -1,0 +1,129 @@
+"""Activations and softmaxes."""
+
+import math
+
+import numpy as np
+
+from onnxferry.lbann.from_onnx import moves
+from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
+from onnxferry.lbann.from_onnx.context import NodeContext
+from onnxferry.lbann.from_onnx.net import Net, Sample
+from onnxferry.lbann.from_onnx.registry import by_definition, converts
+from onnxferry.lbann.from_onnx.values import Flow
+
+_SELU_ALPHA, _SELU_SCALE = float(np.float32(1.6732632423543772)), float(np.float32(1.0507009873554805))
+# These make much of a tiny difference from 0 or 1, and those drown it in a sum.
+_MAGNIFYING = frozenset(
+    "Log Reciprocal Div Pow Sqrt Sign Floor Ceil Cast Equal Less LessOrEqual Greater GreaterOrEqual Atanh".split()  # noqa: SIM905
+)
+_DROWNING = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Shape"})
+_NODES_SEARCHED = 64
+
+by_definition("Celu", "Mish", "Shrink", "Swish", "ThresholdedRelu")
+
+
+@converts("LeakyRelu")
+def leaky_relu(c: NodeContext) -> Flow:
+    x, slope = c.flow(), c.attribute("alpha", 0.01)
+    if slope > 0:
+        return c.result(c.net.entrywise("leaky_relu", x.sample, negative_slope=slope), x.batch)
+    # To LBANN a slope of 0 means 0.01, and its gradient takes the output's sign for the input's.
+    return c.result(_two_slopes(c.net, x.sample, slope) if slope else c.net.entrywise("relu", x.sample), x.batch)
+
+
+@converts("PRelu")
+def parametric_relu(c: NodeContext) -> Flow:
+    x, slope = c.flow(), c.known(1)
+    batch = c.common_batch([x, slope])
+    if math.prod(slope.shape) == 1:
+        slopes = moves.repeat(c.net, c.sample(slope, None, trained=True).view(), x.dims)
+    else:
+        slopes = c.spread(slope, batch, x.dims)
+    return c.result(_two_slopes(c.net, x.sample, slopes), batch)
+
+
+def _two_slopes(net: Net, x: Sample, slope: Sample | float) -> Sample:
+    return combine(net, "add", combine(net, "max", x, 0), combine(net, "multiply", combine(net, "min", x, 0), slope))
+
+
+@converts("Elu")
+def elu(c: NodeContext) -> Flow:
+    return c.result(_elu(c.net, c.flow().sample, c.attribute("alpha", 1.0)), c.flow().batch)
+
+
+@converts("Selu")
+def selu(c: NodeContext) -> Flow:
+    x, alpha, scale = c.flow(), c.attribute("alpha", _SELU_ALPHA), c.attribute("gamma", _SELU_SCALE)
+    if (alpha, scale) == (_SELU_ALPHA, _SELU_SCALE):
+        return c.result(c.net.entrywise("selu", x.sample), x.batch)
+    return c.result(combine(c.net, "multiply", _elu(c.net, x.sample, alpha), scale), x.batch)
+
+
+def _elu(net: Net, x: Sample, alpha: float) -> Sample:
+    # To LBANN an alpha of 0 means 1.
+    return net.entrywise("elu", x, alpha=alpha) if alpha else net.entrywise("relu", x)
+
+
+@converts("Gelu", note="LBANN's `gelu` is the tanh approximation, so the exact form is written out.")
+def gelu(c: NodeContext) -> Flow:
+    net, x = c.net, c.flow()
+    if c.attribute("approximate", "none") == "tanh":
+        return c.result(net.entrywise("gelu", x.sample), x.batch)
+    gate = combine(net, "add", net.entrywise("erf", combine(net, "multiply", x.sample, math.sqrt(0.5))), 1)
+    return c.result(combine(net, "multiply", x.sample, combine(net, "multiply", gate, 0.5)), x.batch)
+
+
+@converts("HardSigmoid", "HardSwish")
+def hard_sigmoid(c: NodeContext) -> Flow:
+    net, x, is_swish = c.net, c.flow(), c.node.op_type == "HardSwish"
+    scaled = combine(net, "multiply", x.sample, 1 / 6 if is_swish else c.attribute("alpha", 0.2))
+    gate = net.entrywise("clamp", combine(net, "add", scaled, c.attribute("beta", 0.5)), min=0.0, max=1.0)
+    return c.result(combine(net, "multiply", x.sample, gate) if is_swish else gate, x.batch)
+
+
+@converts("Sigmoid", note="LBANN's `sigmoid` stays 1.2e-7 away from 0 and 1. Before a Log or the like, it is avoided.")
+def sigmoid(c: NodeContext) -> Flow:
+    x = c.flow()
+    if _is_magnified(c):
+        return c.result(c.net.entrywise("exp", c.net.entrywise("log_sigmoid", x.sample)), x.batch)
+    return c.result(c.net.entrywise("sigmoid", x.sample), x.batch)
+
+
+@converts("Softmax")
+def softmax(c: NodeContext) -> Flow:
+    x = c.flow()
+    outer, count, inner = moves.around(x.dims, c.axis(c.attribute("axis", -1), x))
+    # On a GPU, `softmax` has a floor.
+    if outer == inner == 1 and not _is_magnified(c):
+        return c.result(c.net.entrywise("softmax", x.sample), x.batch)
+    rows = moves.transpose(c.net, x.sample.view(outer, count, inner), (0, 2, 1)).view(outer * inner, count)
+    y = c.net.add("channelwise_softmax", [rows], rows.dims).view(outer, inner, count)
+    return c.result(moves.transpose(c.net, y, (0, 2, 1)), x.batch)
+
+
+@converts("LogSoftmax")
+def log_softmax(c: NodeContext) -> Flow:
+    net, x = c.net, c.flow()
+    axis = c.axis(c.attribute("axis", -1), x)
+    if x.dims[axis] == x.sample.size:
+        return c.result(net.entrywise("log_softmax", x.sample), x.batch)
+    shifted, _ = below_maximum(net, x.sample, [axis])
+    total = net.entrywise("log", reduce(net, net.entrywise("exp", shifted), [axis], "sum"))
+    return c.result(combine(net, "subtract", shifted, moves.repeat(net, total, x.dims)), x.batch)
+
+
+def below_maximum(net: Net, x: Sample, axes: list[int]) -> tuple[Sample, Sample]:
+    """The sample less its maximum along the axes, so that no exponential overflows; and that maximum."""
+    largest = net.entrywise("stop_gradient", reduce(net, x, axes, "max"))
+    return combine(net, "subtract", x, moves.repeat(net, largest, x.dims)), largest
+
+
+def _is_magnified(c: NodeContext) -> bool:
+    """Whether a nearby op would turn a tiny error in the node's result into a large one."""
+    found = list(c.node.successors())
+    for node in found:
+        if node.op_type in _MAGNIFYING:
+            return True
+        if node.op_type not in _DROWNING and len(found) < _NODES_SEARCHED:
+            found += [later for later in node.successors() if later not in found]
+    return False

@@ -1,0 +1,87 @@
+"""Ops that pick entries by their indices."""
+
+import numpy as np
+
+from onnxferry.lbann.from_onnx import moves
+from onnxferry.lbann.from_onnx.arithmetic import choose, combine
+from onnxferry.lbann.from_onnx.context import NodeContext
+from onnxferry.lbann.from_onnx.registry import converts
+from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
+
+
+@converts("Slice", shapes=(2,))
+def slice_op(c: NodeContext) -> Flow:
+    x, starts, ends = c.flow(), c.ints(1, "starts"), c.ints(2, "ends")
+    axes, steps = c.ints(3, "axes", range(len(starts))), c.ints(4, "steps", [1] * len(starts))
+    last = c.known(2)
+    counts_batch = last.varying.ravel().tolist() if isinstance(last, Sizes) else [False] * len(ends)
+    wanted = {}
+    for start, end, axis, step, by_batch in zip(starts, ends, axes, steps, counts_batch, strict=True):
+        axis = c.axis(axis, x, within_sample=False)
+        size, holds_batch = x.shape[axis], x.batch is not None and x.batch.axis == axis
+        # Unlike Python, ONNX clamps a start that lies before the first entry to that entry when it steps back.
+        kept = range(*slice(max(start, -size), end, step).indices(size))
+        if by_batch and not holds_batch:
+            c.refuse(f"where it ends on axis {axis} depends on the batch size.")
+        if kept != range(size):
+            wanted[c.axis(axis, x)] = np.array(kept)
+    c.dims(x.batch)
+    return c.result(moves.pick(c.net, x.sample, wanted), x.batch)
+
+
+@converts("Gather", note="Computed indices may pick rows of a constant, as an embedding's do.")
+def gather(c: NodeContext) -> Flow:
+    if isinstance(table := c.known(0), Const):
+        return _embedding(c, table)
+    x, indices = c.flow(), c.const(1, "indices, unless they pick rows of a constant").array()
+    axis = c.axis(c.attribute("axis", 0), x)
+    batch = x.batch and x.batch._replace(axis=x.batch.axis + (indices.ndim - 1) * (x.batch.axis > axis))
+    c.dims(batch)
+    if indices.min() < -x.dims[axis] or indices.max() >= x.dims[axis]:
+        c.refuse(f"an index lies outside the {x.dims[axis]} entries of axis {axis}.")
+    return c.result(moves.pick(c.net, x.sample, {axis: indices.ravel().astype(np.int64) % x.dims[axis]}), batch)
+
+
+def _embedding(c: NodeContext, table: Const) -> Flow:
+    net, indices, count = c.net, c.flow(1), table.shape[0]
+    if c.attribute("axis", 0) % len(table.shape):
+        c.refuse("computed indices can pick only along the first axis of a constant.")
+    moves.check_table(count, 0)
+    width = table.tensor.size // count
+    # LBANN reads zeros at a negative index, where ONNX counts from the end.
+    wrapped = combine(net, "add", indices.sample, combine(net, "multiply", combine(net, "less", indices.sample, 0), count))
+    weights = c.weights(table, "columns", lambda rows: rows.reshape(count, width).T, trained=table.looks_learned)
+    wrapped = wrapped.as_made
+    y = net.add("embedding", [wrapped], (*wrapped.dims, width), [weights], num_embeddings=count, embedding_dim=width)
+    return c.result(y, indices.batch)
+
+
+@converts("Pad")
+def pad(c: NodeContext) -> Flow:
+    x, pads, mode = c.flow(), c.ints(1, "pads"), c.attribute("mode", "constant")
+    if mode not in ("constant", "reflect", "edge", "wrap"):
+        c.refuse(f"there is no mode {mode!r}.")
+    axes, wanted = c.ints(3, "axes", range(len(x.shape))), {}
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if before or after:
+            size = x.dims[axis := c.axis(axis, x)]
+            moves.check_table(size, c.dims(x.batch)[axis])
+            kept = np.arange(max(-before, 0), size - max(-after, 0))
+            plain = mode == "constant" or not kept.size
+            widths = max(before, 0), max(after, 0)
+            wanted[axis] = np.arange(-before, size + after) if plain else np.pad(kept, widths, mode)
+    y = moves.pick(c.net, x.sample, wanted)
+    value = 0.0 if c.operand(2) is None or mode != "constant" else float(c.const(2, "value").floats().item())
+    if value and wanted:
+        y = choose(c.net, moves.pick(c.net, c.net.filled(1, x.dims), wanted), y, value)
+    return c.result(y, x.batch)
+
+
+@converts("Trilu")
+def triangle(c: NodeContext) -> Flow:
+    x, (offset,) = c.flow(), c.ints(1, "diagonal", [0])
+    rows, columns = (x.dims[c.axis(axis, x)] for axis in (-2, -1))
+    moves.check_table(0, rows * columns)
+    mask = (np.triu if c.attribute("upper", 1) else np.tril)(np.ones((rows, columns), np.float32), offset)
+    kept = moves.repeat(c.net, c.net.table(mask), x.dims)
+    return c.result(choose(c.net, kept, x.sample, 0.0), x.batch)

@@ -1,0 +1,114 @@
+"""Ops that rearrange, join or repeat entries, and those that tell a shape."""
+
+import itertools
+import math
+
+import numpy as np
+
+from onnxferry.lbann.from_onnx import moves
+from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.evaluation import from_trials
+from onnxferry.lbann.from_onnx.registry import converts
+from onnxferry.lbann.from_onnx.values import ANY_BATCH, TRIAL_BATCHES, Batch, Flow, Known, shape_text
+
+
+@converts("Identity", shapes=(0,), folds=False)
+def identity(c: NodeContext) -> Known:
+    return c.known(0)
+
+
+@converts("Shape", "Size", shapes=(0,), folds=False, note="Worked out during the conversion.")
+def shape(c: NodeContext) -> Known:
+    x, trials = c.known(0), []
+    for size in TRIAL_BATCHES:
+        sizes = x.shape
+        if isinstance(x, Flow) and x.batch and c.batch_size == ANY_BATCH:
+            sizes = moves.with_size(x.dims, x.batch.axis, x.dims[x.batch.axis] * size)
+        part = sizes[c.attribute("start", 0) : c.attribute("end")]
+        trials.append(np.array(part if c.node.op_type == "Shape" else math.prod(sizes), np.int64))
+    return from_trials(trials)
+
+
+@converts("Reshape", shapes=(1,))
+@converts("Flatten", "Squeeze", "Unsqueeze")
+def reshape(c: NodeContext) -> Flow:
+    x = c.flow()
+    if math.prod(c.shape) != math.prod(x.shape):
+        c.refuse(f"{shape_text(x.shape)} does not fill the shape {shape_text(c.shape)}.")
+    if x.batch is None:
+        return c.result(x.sample, None)
+    # In the flat order of entries, the batch must stay in one piece and in the same place.
+    before = math.prod(x.shape[: x.batch.axis]) * x.batch.before
+    for axis in range(len(c.shape)):
+        leading = math.prod(c.shape[:axis])
+        if before % leading == 0 and (leading * c.shape[axis]) % (before * c.batch_size) == 0:
+            return c.result(x.sample, Batch(axis, before // leading))
+    return c.refuse(f"{MIXES}: from {shape_text(x.shape)} to {shape_text(c.shape)}, no axis keeps them apart.")
+
+
+@converts("Transpose", note="Free if it moves only the batch, or axes of size 1.")
+def transpose(c: NodeContext) -> Flow:
+    x = c.flow()
+    order = list(c.attribute("perm", range(len(x.shape))[::-1]))
+    if sorted(order) != list(range(len(x.shape))):
+        c.refuse(f"{order} is no order of the axes of {shape_text(x.shape)}.")
+    batch = x.batch and x.batch._replace(axis=order.index(x.batch.axis))
+    return c.result(moves.transpose(c.net, x.sample, order), batch)
+
+
+@converts("Concat")
+def concat(c: NodeContext) -> Flow:
+    pieces = [x for x in c.operands if x is not None and 0 not in x.shape]
+    batch, axis = c.common_batch(pieces), c.attribute("axis") % len(c.shape)
+    c.axis(axis, next(x for x in pieces if isinstance(x, Flow)))
+    return c.result(moves.join(c.net, [c.sample(x, batch) for x in pieces], axis), batch)
+
+
+@converts("Split")
+def split(c: NodeContext) -> list[Flow]:
+    x = c.flow()
+    axis = c.axis(c.attribute("axis", 0), x)
+    sizes = [c.dims(x.batch, c.shape_of(output))[axis] for output in range(len(c.types))]
+    pieces = moves.split(c.net, x.sample, axis, [0, *itertools.accumulate(sizes)])
+    return [c.result(piece, x.batch, output) for output, piece in enumerate(pieces)]
+
+
+@converts("Expand", shapes=(1,))
+def expand(c: NodeContext) -> Flow:
+    x = c.known(0)
+    batch = c.common_batch([x])
+    return c.result(c.spread(x, batch, c.dims(batch)), batch)
+
+
+@converts("Tile", shapes=(1,))
+def tile(c: NodeContext) -> Flow:
+    x = c.known(0)
+    batch = c.common_batch([x])
+    if batch and x.shape[batch.axis] not in (1, c.shape[batch.axis]):
+        c.refuse(f"{MIXES}: it repeats along axis {batch.axis}, which holds the batch.")
+    return c.result(moves.repeat(c.net, c.sample(x, batch), c.dims(batch)), batch)
+
+
+@converts("ConstantOfShape", shapes=(0,))
+def constant_of_shape(c: NodeContext) -> Flow:
+    batch, value = c.new_batch(), c.attribute("value")
+    return c.result(c.net.filled(0.0 if value is None else float(value.numpy().item()), c.dims(batch)), batch)
+
+
+@converts("DepthToSpace", "SpaceToDepth")
+def shuffle_pixels(c: NodeContext) -> Flow:
+    x, block = c.flow(), c.attribute("blocksize")
+    images, channels, height, width = x.dims
+    for axis in (1, 2, 3):
+        c.axis(axis, x)
+    by_channel = c.attribute("mode", "DCR") == "CRD"
+    if c.node.op_type == "SpaceToDepth":
+        dims = images, channels, height // block, block, width // block, block
+        order = (0, 1, 3, 5, 2, 4) if by_channel else (0, 3, 5, 1, 2, 4)
+    elif by_channel:
+        dims, order = (images, channels // block**2, block, block, height, width), (0, 1, 4, 2, 5, 3)
+    else:
+        dims, order = (images, block, block, channels // block**2, height, width), (0, 3, 4, 1, 5, 2)
+    if math.prod(dims) != x.sample.size:
+        c.refuse(f"blocks of {block} do not fill {shape_text(x.shape)}.")
+    return c.result(moves.transpose(c.net, x.sample.view(*dims), order), x.batch)

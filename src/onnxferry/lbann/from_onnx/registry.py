@@ -1,0 +1,53 @@
+"""The declaration of an ONNX op: its conversion, and its row in the docs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxferry.lbann.from_onnx.values import Known
+
+# Called with the node's context.
+Converter = Callable[[Any], Known | Sequence[Known]]
+
+
+@dataclass(frozen=True)
+class OpType:
+    name: str
+    # None if the op is replaced by its definition in the ONNX standard.
+    convert: Converter | None
+    # The places of the operands that are shapes, and so may count the batch.
+    shapes: tuple[int, ...] = ()
+    # Whether a node that reads constants alone is computed at once, without its converter.
+    folds: bool = True
+    note: str = ""
+
+
+CONVERTERS: dict[str, OpType] = {}
+
+# Why LBANN can have no form of these ops.
+_IMPOSSIBLE = {
+    "Loop Scan SequenceMap": "LBANN has no loops. Export the model with the loop unrolled.",
+    "RNN LSTM GRU": "it is a loop over time, which LBANN lacks. Export the model with the steps unrolled.",
+    "NonZero Unique Compress NonMaxSuppression": "the shape of its result depends on the data, and LBANN's are fixed.",
+    "Range": "its length depends on the data or on the batch size, and LBANN's shapes are fixed.",
+}
+
+
+def converts(*names: str, **traits: Any) -> Callable[[Converter], Converter]:
+    """Registers a converter for these ops. `traits` are the other fields of OpType."""
+
+    def register(convert: Converter) -> Converter:
+        CONVERTERS.update({name: OpType(name, convert, **traits) for name in names})
+        return convert
+
+    return register
+
+
+def by_definition(*names: str) -> None:
+    """Registers ops that the ONNX standard defines by simpler ones."""
+    CONVERTERS.update({name: OpType(name, None) for name in names})
+
+
+def why_missing(name: str) -> str:
+    reasons = (reason for names, reason in _IMPOSSIBLE.items() if name in names.split())
+    return next(reasons, "the op has no form in LBANN's layers.")

@@ -1,0 +1,48 @@
+"""What a converted model remembers of its layers, so that `to-lbann` can bring them back."""
+
+import numpy as np
+
+from onnxferry.lbann.model.layer_messages import LayerMessage
+from onnxferry.lbann.model.network import Layer, Network
+from onnxferry.lbann.model.schema import Empty, Message
+from onnxferry.lbann.model.writing import inline_text
+
+# On every node of a layer.
+KIND, LAYOUT = "lbannOp", "lbannDataLayout"
+# On a layer's main node, unless empty: fields as a model file has them, and the weights that have no optimizer.
+PARAMETERS, SETTINGS, FIXED_WEIGHTS = "lbannParameters", "lbannSettings", "lbannFixedWeights"
+# On a graph input.
+DATA_FIELD = "lbannDataField"
+# On the model.
+DEVICE = "lbann.device"
+
+DATATYPES = {np.dtype("f4"): "FLOAT", np.dtype("f8"): "DOUBLE", np.dtype("f2"): "FP16"}
+
+
+class Recorder:
+    """Writes the marks of main nodes."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        # Layers with the same parameters share one message.
+        self._texts: dict[int, str] = {}
+
+    def record(self, layer: Layer, marks: dict[str, str]) -> None:
+        if type(layer.params) is not Empty and (text := self._text(layer.params)):
+            marks[PARAMETERS] = text
+        if layer.weights or layer.hint or layer.frozen or layer.pinned_to_cpu or layer.dtype is not None:
+            settings = LayerMessage(
+                weights=layer.weights,
+                hint_layer=layer.hint,
+                freeze=layer.frozen,
+                device_allocation="cpu" if layer.pinned_to_cpu else None,
+                datatype=None if layer.dtype is None else DATATYPES[layer.dtype],
+            )
+            marks[SETTINGS] = inline_text(settings)
+            if fixed := [name for name in layer.weights if not self._network.weights[name].has_optimizer]:
+                marks[FIXED_WEIGHTS] = " ".join(fixed)
+
+    def _text(self, params: Message) -> str:
+        if id(params) not in self._texts:
+            self._texts[id(params)] = inline_text(params)
+        return self._texts[id(params)]
