@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.run import run
     from onnxferry.api.save import save
+    from onnxferry.api.to_lbann import to_lbann
 
 __all__ = [
     "OnnxferryError",
@@ -22,6 +23,7 @@ __all__ = [
     "from_lbann",
     "run",
     "save",
+    "to_lbann",
 ]
 
 # Imported on first use, so that the command starts without loading onnx.
@@ -30,6 +32,7 @@ _MODULES = {
     "from_lbann": "onnxferry.api.from_lbann",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "to_lbann": "onnxferry.api.to_lbann",
 }
 
 

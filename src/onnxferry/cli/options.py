@@ -17,7 +17,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("inputs").add_argument
     add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", type=_dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+    add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
 
 
 def add_tolerances(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _dim(text: str) -> tuple[str, int]:
+def dim(text: str) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")

@@ -179,7 +179,9 @@ class NodeContext:
         self, x: Const, form: Hashable, arrange: Callable[[Array], Array] = np.atleast_1d, *, trained: bool = True
     ) -> Stored:
         """A constant as weights. Its uses in the same form share them, as tied weights must."""
-        made = Stored(plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained)
+        made = Stored(
+            plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained
+        )
         first = self._shared.setdefault((x, form), made)
         # Exporters merge parameters that merely hold the same values, as biases at zero do.
         return made if first is made or x.is_uniform else first

@@ -96,6 +96,8 @@ class Net:
         self.steps: list[Step] = []
         # Put before the name of each layer made from now on.
         self.prefix = ""
+        # How many nodes took a slower form than a GPU would need.
+        self.faster_on_gpu = 0
         self._reshaped: dict[Sample, Sample] = {}
         self._tables: dict[tuple[Dims, str, bytes], Sample] = {}
 

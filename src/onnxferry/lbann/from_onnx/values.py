@@ -105,12 +105,6 @@ class Flow:
     def dims(self) -> Dims:
         return self.sample.dims
 
-    @property
-    def sample_dims(self) -> Dims:
-        """The dims without an axis that holds the batch alone."""
-        axis = self.batch.axis if self.batch else 0
-        return (self.dims[:axis] + self.dims[axis + 1 :] if self.dims[axis : axis + 1] == (1,) else self.dims) or (1,)
-
 
 @dataclass(frozen=True)
 class Unknown:
@@ -122,6 +116,12 @@ class Unknown:
 
 Known = Const | Sizes | Flow
 Operand = Known | Unknown
+
+
+def sample_dims(dims: Dims, batch: Batch | None) -> Dims:
+    """A sample's dims as LBANN has them: without an axis that holds the batch alone."""
+    axis = batch.axis if batch else 0
+    return (dims[:axis] + dims[axis + 1 :] if dims[axis : axis + 1] == (1,) else dims) or (1,)
 
 
 def shape_text(shape: Dims) -> str:

@@ -17,6 +17,9 @@ logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".prototext", ".protobin", ".prototxt", ".pbtxt", ".textproto", ".txtpb")
 _STATED_RELEASE = re.compile(r"^# Experiment was run with lbann version: *\"?v?(0\.\d+)", re.MULTILINE)
+# Comments in which `to-lbann` names the layers that stand for an ONNX model's inputs, and the tensors for its outputs.
+STATED_INPUTS, STATED_OUTPUTS = "# onnxferry inputs:", "# onnxferry outputs:"
+_STATED_ENDS = re.compile(rf"^({STATED_INPUTS}|{STATED_OUTPUTS}) (.*)", re.MULTILINE)
 _NO_IN_PLACE = re.compile(r"^[^#\n]*(?:--no_inplace|LBANN_NO_INPLACE=[\"']?(?:[1-9]|true))", re.MULTILINE)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -88,6 +91,9 @@ def read_experiment(path: Path) -> Experiment:
     if stated := _STATED_RELEASE.search(text, 0, 100_000):
         experiment.stated_release = stated[1]
         experiment.states_no_in_place = "--no_inplace" in text[: stated.start()]
+    ends = dict(_STATED_ENDS.findall(text, 0, 1_000_000))
+    experiment.stated_inputs = tuple(ends.get(STATED_INPUTS, "").split())
+    experiment.stated_outputs = tuple(ends.get(STATED_OUTPUTS, "").split())
     return experiment
 
 

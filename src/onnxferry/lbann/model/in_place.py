@@ -54,6 +54,25 @@ class _Buffer:
         return None if self.writer is None or self.partly_written or self.stale_piece else Tensor(self.writer.name)
 
 
+def may_overwrite(kind: str, parent_kind: str) -> bool:
+    """Whether a layer may write into its only parent's output, in training or at inference."""
+    return (kind in _OVERWRITING or kind in _PASSING) and parent_kind not in _KEEP_OUTPUTS
+
+
+def prevents_in_place(child_kind: str) -> bool:
+    return child_kind in _NEED_OWN_INPUTS
+
+
+def keeps_output(kind: str) -> bool:
+    """Whether a layer's backward pass reads its output."""
+    return kind in _KEEP_OUTPUTS
+
+
+def is_view(kind: str, data_layout: str) -> bool:
+    """Whether the output of a layer with one parent is that parent's memory."""
+    return kind in _VIEWS or (kind == "slice" and data_layout == "model_parallel")
+
+
 def as_run_in_place(network: Network, device: Device) -> Network:
     """The network with `overwritten` set where a layer reads what another left in its input, or else unchanged."""
     if all(len(layer.children) < 2 for layer in network.order):

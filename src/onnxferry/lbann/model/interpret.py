@@ -58,6 +58,8 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         loads_weights=any(callback.load_model is not None for callback in model.callback),
         cpu_only=model.disable_cuda,
         runs_in_place=False if experiment.states_no_in_place else span.is_after(releases.IN_PLACE_LAYERS),
+        stated_inputs=experiment.stated_inputs,
+        stated_outputs=experiment.stated_outputs,
     )
 
 

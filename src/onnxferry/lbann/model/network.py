@@ -92,3 +92,6 @@ class Network:
     cpu_only: bool
     # Whether LBANN ran layers in place; None if the release is unknown.
     runs_in_place: bool | None
+    # What `to-lbann` noted in the file. The names may be stale.
+    stated_inputs: tuple[str, ...] = ()
+    stated_outputs: tuple[str, ...] = ()

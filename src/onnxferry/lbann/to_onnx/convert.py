@@ -15,6 +15,7 @@ from onnxferry.graph.saving import note_sources
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device, Layer, Tensor
 from onnxferry.lbann.run import Run
+from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.assemble import Assembly, assemble
 from onnxferry.lbann.to_onnx.context import LayerContext, ShapeError
 from onnxferry.lbann.to_onnx.inputs import InputShapes
@@ -94,7 +95,7 @@ class Converter:
         layers = self.needed | {tensor.layer for tensor in self.shapes.fields} if settings.outputs else network.layers
         translation = self.translate(layers, folded_input if settings.fold_preprocessing else plain_input)
         self._refuse_failures(translation)
-        assembly = assemble(translation, self.outputs, self.weights)
+        assembly = assemble(translation, self.outputs, self.weights, self._unpacked(translation))
         if self._was_built_for_doubles(assembly):
             logger.warning("the weights are stored as doubles, so LBANN was built for them. The model keeps that type.")
             self._default_dtype = _DOUBLE
@@ -103,7 +104,7 @@ class Converter:
         self._warn(translation, assembly)
         input_notes = record_preprocessing(translation.context, assembly, folded=settings.fold_preprocessing)
         weights = "left out; the parameters are inputs" if self.weights is None else self.weights.description
-        model.metadata_props.update({"lbann.device": self.device, "lbann.weights": weights})
+        model.metadata_props.update({marks.DEVICE: self.device, "lbann.weights": weights})
         note_sources(model, [*self.run.files, *(self.weights.files if self.weights else ())])
         if settings.lbann_attributes:
             _marks_to_attributes(model)
@@ -111,6 +112,13 @@ class Converter:
         as_inputs = frozenset(str(each.value.name) for each in assembly.parameters if self.weights is None)
         kept = len(assembly.layers)
         return Conversion(model, kept, len(network.layers) - kept, sum(sizes.values()), weights, input_notes, as_inputs)
+
+    def _unpacked(self, translation: Translation) -> dict[Tensor, ir.Value]:
+        """The inputs that `to-lbann` packed into the samples, which become inputs of their own again."""
+        tensors, values = [Tensor(name) for name in self.network.stated_inputs], translation.context.values
+        if self.settings.fold_preprocessing or any(each not in values or each in self.outputs for each in tensors):
+            return {}
+        return {tensor: values[tensor] for tensor in tensors}
 
     def _refuse_failures(self, translation: Translation) -> None:
         for tensor in self.outputs:
@@ -210,6 +218,6 @@ def _warn_of_missing_kernels(nodes: list[ir.Node], opset: int) -> None:
 def _marks_to_attributes(model: ir.Model) -> None:
     logger.warning("with lbannOp and lbannDataLayout as attributes, onnx's checker and ONNX Runtime reject the model.")
     for node in model.graph:
-        for key in ("lbannOp", "lbannDataLayout"):
+        for key in (marks.KIND, marks.LAYOUT):
             if key in node.metadata_props:
                 node.attributes[key] = ir.AttrString(key, node.metadata_props[key])

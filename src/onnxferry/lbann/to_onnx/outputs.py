@@ -8,8 +8,16 @@ from onnxferry.lbann.to_onnx.layers import CONVERTERS
 
 
 def choose_outputs(network: Network, names: Sequence[str], *, with_losses: bool) -> list[Tensor]:
-    chosen = [tensor for name in names for tensor in _named(network, name)] or predictions(network)
+    chosen = [tensor for name in names for tensor in _named(network, name)] or _stated(network) or predictions(network)
     return list(dict.fromkeys([*chosen, *(map(Tensor, network.terms) if with_losses else ())]))
+
+
+def _stated(network: Network) -> list[Tensor]:
+    """The outputs that `to-lbann` noted in the file, if they are all still there."""
+    if not network.stated_outputs:
+        return []
+    tensors = {str(tensor): tensor for layer in network.order for tensor in layer.outputs()}
+    return [tensors[name] for name in network.stated_outputs] if tensors.keys() >= set(network.stated_outputs) else []
 
 
 def predictions(network: Network) -> list[Tensor]:

@@ -35,7 +35,7 @@ def record_preprocessing(c: LayerContext, assembly: Assembly, *, folded: bool) -
     for tensor, value in assembly.inputs.items():
         if value is assembly.batch_input:
             continue
-        if c.shapes.fields[tensor] == "samples" and (known := c.shapes.source.preprocessing(c.shapes.of(tensor))):
+        if c.shapes.fields.get(tensor) == "samples" and (known := c.shapes.source.preprocessing(c.shapes.of(tensor))):
             notes[str(value.name)] = known.describe(folded)
             assembly.model.metadata_props[f"lbann.preprocessing.{value.name}"] = known.to_json(folded)
     if assembly.batch_input is not None:

@@ -9,6 +9,7 @@ from onnxferry import progress
 from onnxferry.errors import OnnxferryError
 from onnxferry.lbann.model.network import Layer, Network, Tensor
 from onnxferry.lbann.model.topology import prerequisites
+from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
 from onnxferry.lbann.to_onnx.registry import LayerType
@@ -41,6 +42,7 @@ class Translation:
         self.failures: dict[Tensor, OnnxferryError] = {}
         self.layer_of: dict[ir.Node, Layer] = {}
         self._feed = feed
+        self._recorder = marks.Recorder(context.network)
         with progress.task("Converting layers", len(layers)) as advance:
             for layer in context.network.order:
                 if layer.name in layers:
@@ -63,6 +65,7 @@ class Translation:
                         c.mismatch(f"an input has no parents, but {layer.parents[0]!r} is given as one.")
                     value, self.inputs[tensor] = self._feed(c, tensor)
                     c.declare_shape(self.inputs[tensor])
+                    self.inputs[tensor].metadata_props[marks.DATA_FIELD] = c.shapes.fields[tensor]
                     self._publish(tensor, value)
                 except OnnxferryError as error:
                     self.failures[tensor] = error
@@ -108,6 +111,7 @@ class Translation:
             self._publish(tensor, result)
         assert c.main_node is not None
         c.main_node.name = layer.name
+        self._recorder.record(layer, c.main_node.metadata_props)
 
     def _publish(self, tensor: Tensor, value: ir.Value) -> None:
         value.name = str(tensor)

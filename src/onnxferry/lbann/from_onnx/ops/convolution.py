@@ -37,13 +37,18 @@ def convolution(c: NodeContext) -> Flow:
         columns = columns.view(groups, columns.size // (groups * places), places)
         if groups == 1:
             pointwise = [Slide(places, places, 1, 1, 1, 0, 0), Slide(1, 1, 1, 1, 1, 0, 0)]
-            return _layer(net, "convolution", columns.view(*columns.dims[1:], 1), [channels, places, 1], pointwise, weights)
+            return _layer(
+                net, "convolution", columns.view(*columns.dims[1:], 1), [channels, places, 1], pointwise, weights
+            )
         matrices = net.held(weights[0], (groups, channels // groups, columns.dims[1]))
         y = net.add("matmul", [matrices, columns], (groups, channels // groups, places))
         return _biased(net, y.view(channels, places), weights[1:])
 
     is_plain = groups == 1 and all(slide.dilation == 1 for slide in window)
-    return _for_each_image(c, x, by_layer if is_plain or net.device == "gpu" else by_product)
+    if is_plain or net.device == "gpu":
+        return _for_each_image(c, x, by_layer)
+    net.faster_on_gpu += 1
+    return _for_each_image(c, x, by_product)
 
 
 @converts("ConvTranspose", note="With groups, dilation or uneven padding, a product and a scatter.")
@@ -95,7 +100,9 @@ def _layer(
 ) -> Sample:
     for field, name in (("kernel_size", "size"), ("stride", "stride"), ("padding", "before"), ("dilation", "dilation")):
         params[field] = tuple(getattr(slide, name) for slide in window)
-    return net.add(kind, [x], dims, weights, num_dims=len(window), out_channels=dims[0], has_bias=len(weights) > 1, **params)
+    return net.add(
+        kind, [x], dims, weights, num_dims=len(window), out_channels=dims[0], has_bias=len(weights) > 1, **params
+    )
 
 
 def _biased(net: Net, y: Sample, bias: list[Stored]) -> Sample:

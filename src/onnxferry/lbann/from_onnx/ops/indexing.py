@@ -49,7 +49,9 @@ def _embedding(c: NodeContext, table: Const) -> Flow:
     moves.check_table(count, 0)
     width = table.tensor.size // count
     # LBANN reads zeros at a negative index, where ONNX counts from the end.
-    wrapped = combine(net, "add", indices.sample, combine(net, "multiply", combine(net, "less", indices.sample, 0), count))
+    wrapped = combine(
+        net, "add", indices.sample, combine(net, "multiply", combine(net, "less", indices.sample, 0), count)
+    )
     weights = c.weights(table, "columns", lambda rows: rows.reshape(count, width).T, trained=table.looks_learned)
     wrapped = wrapped.as_made
     y = net.add("embedding", [wrapped], (*wrapped.dims, width), [weights], num_embeddings=count, embedding_dim=width)

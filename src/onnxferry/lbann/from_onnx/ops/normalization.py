@@ -25,7 +25,8 @@ def batch_normalization(c: NodeContext) -> Flow:
     count, channels = x.dims[0], x.dims[c.axis(1, x)]
     names = "scale", "bias", "mean", "variance"
     weights = [
-        c.weights(_per_channel(c, place + 1, name, channels), name, trained=place < 2) for place, name in enumerate(names)
+        c.weights(_per_channel(c, place + 1, name, channels), name, trained=place < 2)
+        for place, name in enumerate(names)
     ]
     params = {"epsilon": c.attribute("epsilon", 1e-5) or _NO_EPSILON, "decay": c.attribute("momentum", 0.9)}
     # LBANN wants the channels first, where several images or tokens of one sample may stand.
@@ -51,7 +52,7 @@ def instance_normalization(c: NodeContext) -> Flow:
     y = _standardized(c, x, 2).view(count, channels, places)
     scale, bias = _per_channel(c, 1, "scale", channels), _per_channel(c, 2, "bias", channels)
     # PyTorch writes ones and zeros where there are no parameters, as in a group normalization.
-    if (scale.floats() == 1).all() and not bias.floats().any() and not (scale.stored and bias.stored):
+    if (scale.floats() == 1).all() and not bias.floats().any():
         return c.result(y, x.batch)
     both = Stored(f"{net.prefix}.weights", lambda: np.stack([scale.floats(), bias.floats()], 1), 2 * channels, True)
     y = y.view(channels, places) if count == 1 else _swapped(net, y)
@@ -100,7 +101,9 @@ def local_response_normalization(c: NodeContext) -> Flow:
     if count == 1 and size % 2 and (net.device == "cpu" or (net.device == "gpu" and cudnn_takes_it)):
         params = {"lrn_alpha": alpha / size if net.device == "cpu" else alpha, "lrn_beta": beta, "lrn_k": k}
         image = x.sample.view(*x.dims[1:])
-        return c.result(net.add("local_response_normalization", [image], image.dims, window_width=size, **params), x.batch)
+        return c.result(
+            net.add("local_response_normalization", [image], image.dims, window_width=size, **params), x.batch
+        )
     squares = net.entrywise("square", x.sample).view(count, channels, places)
     squares = moves.pick(net, squares, {1: np.arange(channels + size - 1) - (size - 1) // 2})
     window = {"pool_dims": (size, 1), "pool_pads": (0, 0), "pool_strides": (1, 1), "has_vectors": True}

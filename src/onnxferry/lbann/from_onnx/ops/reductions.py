@@ -63,7 +63,9 @@ def running_sum(c: NodeContext) -> Flow:
     outer, count, inner = moves.around(x.dims, c.axis(axis, x))
     moves.check_table(0, count * count)
     triangle = np.tri(count, k=-c.attribute("exclusive", 0), dtype=np.float32)
-    ones = moves.repeat(c.net, c.net.table(triangle.T if c.attribute("reverse", 0) else triangle), (outer, count, count))
+    ones = moves.repeat(
+        c.net, c.net.table(triangle.T if c.attribute("reverse", 0) else triangle), (outer, count, count)
+    )
     return c.result(c.net.add("matmul", [ones, x.sample.view(outer, count, inner)], (outer, count, inner)), x.batch)
 
 

@@ -67,11 +67,15 @@ def _taps(c: NodeContext, length: int, size: int, scale: float | None) -> tuple[
     how = [np.array([1, 1, 1, scale], np.float32)] if scale else [None, [*probes.shape[:3], size]]
     attributes = {name: attribute.value for name, attribute in c.node.attributes.items() if name != "axes"}
     result = b.op("Resize", source, None, *how, **attributes)
-    graph = ir.Graph([source], [result], nodes=b.nodes, initializers=b.constants, opset_imports={"": _OPSET}, name="taps")
+    graph = ir.Graph(
+        [source], [result], nodes=b.nodes, initializers=b.constants, opset_imports={"": _OPSET}, name="taps"
+    )
     with ort.exact_session(ir.Model(graph, ir_version=9)) as run:
         measured = np.asarray(run({"probes": probes})[str(result.name)])[0, :, 0]
     if measured.shape[1] != size:
-        c.refuse(f"ONNX Runtime makes {measured.shape[1]} entries of {length}, and onnx {size}. Give the sizes themselves.")
+        c.refuse(
+            f"ONNX Runtime makes {measured.shape[1]} entries of {length}, and onnx {size}. Give the sizes themselves."
+        )
     weights, numbered = measured[:count], measured[count:]
     teeth = np.rint(numbered / np.where(weights == 0, 1, weights)).astype(np.int64)
     indices = np.where(weights == 0, moves.NOWHERE, teeth * count + np.arange(count)[:, None])

@@ -1,0 +1,79 @@
+"""`onnxferry to-lbann`."""
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxferry.cli.options import add_ops, dim
+from onnxferry.cli.terminal import print_result, print_table
+
+if TYPE_CHECKING:
+    from onnxferry.lbann.from_onnx.experiment import Experiment
+    from onnxferry.lbann.from_onnx.net import Sample
+
+NAME = "to-lbann"
+SUMMARY = "convert an ONNX model to an LBANN experiment, with its weights"
+EXAMPLES = """\
+  onnxferry to-lbann model.onnx -o experiment
+  onnxferry to-lbann resnet.onnx --device gpu --objective classification -o fine_tuning
+  onnxferry to-lbann encoder.onnx --dim sequence=128 -o experiment"""
+
+_VALUES_SHOWN = 12
+_BUILDS = {None: "a CPU or a GPU build", "cpu": "the CPU, in any build", "gpu": "a GPU build, and no other"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx", help="the model")
+    add("-o", dest="out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add("--device", choices=("cpu", "gpu"), help="the build of LBANN to write for (default: one that runs on both)")
+    add("--objective", choices=("classification", "regression"), help="add targets and a loss, for fine-tuning")
+    add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of an input's named dimension")
+    add_ops(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    from onnxferry.api.to_lbann import write_experiment
+    from onnxferry.lbann.from_onnx.folder import MODEL_FILE
+
+    out = options.out
+    experiment = write_experiment(options.model, out, options.device, options.objective, dict(options.dim), options.ops)
+    print_result(f"Wrote {out / MODEL_FILE}")
+    _print_summary(experiment)
+    print_result(f"To start it: cd {shlex.quote(str(out))} && lbann --prototext={MODEL_FILE}")
+    _print_replacements(experiment)
+    return 0
+
+
+def _print_summary(experiment: "Experiment") -> None:
+    trained, fixed = (sum(each.size for each in experiment.weights if each.trained is kind) for kind in (True, False))
+    sections = {
+        "inputs": _described(experiment.inputs),
+        "outputs": _described(experiment.outputs),
+        "layers": [f"{len(experiment.steps):,}"],
+        "weights": [f"{trained:,} trainable and {fixed:,} fixed values, in {len(experiment.weights):,} files"],
+        "runs on": [_BUILDS[experiment.device]],
+    }
+    rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]
+    print_table(rows, indent="  ")
+
+
+def _described(values: Mapping[str, "Sample"]) -> list[str]:
+    lines = [f"{name}: layer {x.step.name!r}, {list(x.dims)}" for name, x in values.items()]
+    return lines[:_VALUES_SHOWN] + [f"and {len(lines) - _VALUES_SHOWN:,} more"] * (len(lines) > _VALUES_SHOWN)
+
+
+def _print_replacements(experiment: "Experiment") -> None:
+    rows = [(field, str(list(dims)), "") for field, dims in experiment.fields.items()]
+    if experiment.packed:
+        rows[0] = (*rows[0][:2], "the inputs above, flattened, one after another")
+    if objective := experiment.objective:
+        rows.append((objective.field, f"[{objective.size}]", objective.targets))
+    print_result("For real data, replace the synthetic readers in `data_reader` by ones that deliver, for each sample:")
+    print_table(rows, indent="  ")
+    if objective:
+        print_result("Then set `mini_batch_size`, `num_epochs` and the `optimizer`. Weights are saved under trained/.")
+    else:
+        print_result("It only evaluates. To fine-tune, add --objective classification or --objective regression.")

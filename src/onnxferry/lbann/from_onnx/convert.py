@@ -1,0 +1,110 @@
+"""Converts an ONNX model to an LBANN experiment, and tells the user what they should know of the result."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError, listed
+from onnxferry.graph.loading import label
+from onnxferry.graph.paths import Paths
+from onnxferry.lbann.from_onnx import wiring
+from onnxferry.lbann.from_onnx.experiment import Experiment
+from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
+from onnxferry.lbann.from_onnx.objective import Task, add_objective
+from onnxferry.lbann.from_onnx.originals import abilities
+from onnxferry.lbann.from_onnx.support import Fault, Translated, translate
+from onnxferry.lbann.from_onnx.values import Flow, sample_dims, shape_text
+from onnxferry.lbann.model.in_place import as_run_in_place
+from onnxferry.lbann.model.network import Device
+from onnxferry.ops.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+_OTHER_FLOATS = (ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def convert(
+    model: ir.Model, registry: Registry, *, device: Device | None, task: Task | None, sizes: Mapping[str, int]
+) -> Experiment:
+    translated = translate(model, registry, device, sizes, keep_fields=task is None)
+    if translated.faults:
+        raise OnnxferryError(_describe(model, translated.faults))
+    net, flows = translated.net, translated.inputs.values
+    inputs = {str(value.name): x.sample.as_made for value, x in flows.items() if isinstance(x, Flow)}
+    outputs = {str(value.name): _output(net, value, y, inputs) for value, y in translated.outputs.items()}
+    experiment = Experiment(
+        name=plain_name(model.graph.name or "") or "model",
+        device=net.device,
+        steps=[],
+        inputs=inputs,
+        outputs=outputs,
+        fields=translated.inputs.fields,
+        packed=translated.inputs.packed,
+        objective=add_objective(net, task, list(outputs.values())) if task else None,
+    )
+    _wire(experiment, net)
+    _warn(translated, experiment)
+    return experiment
+
+
+def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample]) -> Sample:
+    """A layer of the output's name and dims, unless the model's own LBANN layer gives it."""
+    sample = y.sample.view(*sample_dims(y.dims, y.batch))
+    if sample == sample.as_made and sample.step.named and (sample not in inputs.values() or value.is_graph_input()):
+        return sample
+    if sample == sample.as_made:
+        made = net.add("identity", [sample], sample.dims)
+    else:
+        made = net.add("reshape", [sample.as_made], sample.dims, dims=sample.dims)
+    made.step.name, made.step.named = plain_name(str(value.name)) or "output", True
+    return made
+
+
+def _wire(experiment: Experiment, net: Net) -> None:
+    ends = [x.step for x in (*experiment.inputs.values(), *experiment.outputs.values())] + experiment.terms
+    steps = wiring.connected(wiring.needed(net.steps, ends))
+    experiment.steps = wiring.guarded(steps, experiment.terms, lambda step: not step.original)
+    wiring.give_names(experiment.steps)
+    # A model's own layers stay as they were, unless LBANN would now run them wrongly. A CPU shares the most buffers.
+    network = experiment.network()
+    if as_run_in_place(network, "cpu") is not network:
+        experiment.steps = wiring.guarded(experiment.steps, experiment.terms, lambda step: True)
+        wiring.give_names(experiment.steps)
+
+
+def _describe(model: ir.Model, faults: Sequence[Fault]) -> str:
+    """One message for them all: a line for each op and cause, with the paths."""
+    paths, groups = Paths(model), defaultdict(list)
+    for node, reason in faults:
+        if node is not None:
+            groups[f"{node.domain}::{node.op_type}".removeprefix("::"), reason].append(paths.of(node))
+    lines = [f"{label(model)}: LBANN cannot express this model, so nothing was written:"]
+    lines += [f"  {reason}" for node, reason in faults if node is None]
+    lines += [f"  {', '.join(places)} ({op_type}): {reason}" for (op_type, reason), places in groups.items()]
+    if any("mixes the samples" in reason for _, reason in faults):
+        lines.append('The batch is taken to be an input\'s first axis, unless another has "batch" in its name.')
+    return "\n".join(lines)
+
+
+def _warn(translated: Translated, experiment: Experiment) -> None:
+    ends = {value: x for value, x in (translated.inputs.values | translated.outputs).items() if isinstance(x, Flow)}
+    for value, x in ends.items():
+        if x.batch and (x.batch.axis or x.batch.before > 1):
+            dims = list(sample_dims(x.dims, x.batch))
+            logger.warning(f"{value.name!r} is {shape_text(x.shape)}. In LBANN the batch comes first, then {dims}.")
+    if types := {
+        x.dtype.name.lower() for x in ends.values() if x.dtype in _OTHER_FLOATS and not x.sample.step.datatype
+    }:
+        logger.warning(f"the model computes in {listed(sorted(types))}, and LBANN in the type that it was built with.")
+    if whole := [repr(value.name) for value, x in ends.items() if x.dtype.is_integer()]:
+        logger.info(f"LBANN holds the integers of {listed(whole, 4)} as floats, which are exact up to 16,777,216.")
+    if newer := [step for step in experiment.steps if abilities.needs_0_105(step.kind, step.params)]:
+        logger.warning(f"LBANN 0.104 lacks the form that the model's own {_names(newer)} had. Use 0.105.")
+    if experiment.device is None and (count := translated.net.faster_on_gpu):
+        logger.info(f"for a GPU build, add --device gpu: it has a faster layer for {count} of the convolutions.")
+
+
+def _names(steps: Sequence[Step]) -> str:
+    return f"layer{'s' if len(steps) > 1 else ''} {listed((repr(step.name) for step in steps), 4)}"

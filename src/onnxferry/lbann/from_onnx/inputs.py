@@ -1,0 +1,123 @@
+"""Finds the batch in a model's inputs, and makes the layers that read them."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.lbann.from_onnx import moves
+from onnxferry.lbann.from_onnx.net import Net, Sample, UnsupportedError, plain_name
+from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Flow, Operand, Unknown, sample_dims
+from onnxferry.lbann.model.network import Dims
+from onnxferry.lbann.to_onnx import marks
+
+
+@dataclass
+class Inputs:
+    """`batch_size` is ANY_BATCH for a symbolic one."""
+
+    batch_size: int = ANY_BATCH
+    values: dict[ir.Value, Operand] = field(default_factory=dict)
+    # The dims of each field that the data reader must deliver.
+    fields: dict[str, Dims] = field(default_factory=dict)
+    # Whether the inputs lie one after another in the samples.
+    packed: bool = False
+    problems: list[str] = field(default_factory=list)
+
+
+def read_inputs(net: Net, graph: ir.Graph, sizes: Mapping[str, int], *, keep_fields: bool) -> Inputs:
+    """With `keep_fields`, a model that came from LBANN reads the labels or responses that it read there."""
+    fed = [value for value in graph.inputs if not value.is_initializer()]
+    _check_names(fed, sizes)
+    inputs, shapes = Inputs(), {}
+    for value in fed:
+        try:
+            shape, axis = _shape(value, sizes)
+            if not shapes:
+                inputs.batch_size = shape[axis] if shape else 1
+            shapes[value] = shape, _batch(shape, axis, inputs.batch_size, next(iter(shapes), value))
+        except UnsupportedError as error:
+            inputs.problems.append(f"input {value.name!r}: {error}")
+            inputs.values[value] = Unknown()
+    if not fed:
+        inputs.problems.append("the model has no inputs.")
+    dims = {
+        value: moves.with_size(shape, batch.axis, 1) if batch else shape for value, (shape, batch) in shapes.items()
+    }
+    own = {value: sample_dims(dims[value], shapes[value][1]) for value in shapes}
+    from_lbann = any(marks.KIND in node.metadata_props for node in graph)
+    for value, sample in _layers(net, inputs, own, keep_fields).items():
+        name = str(value.name)
+        sample.step.name = plain_name(name) or "input"
+        if from_lbann and name.isprintable() and " " not in name:
+            sample.step.name = name.removesuffix("_0") or name
+        sample.step.named = True
+        assert value.dtype is not None
+        inputs.values[value] = Flow(sample.view(*dims[value]), shapes[value][0], value.dtype, shapes[value][1])
+    return inputs
+
+
+def _check_names(fed: list[ir.Value], sizes: Mapping[str, int]) -> None:
+    names = {size.value for value in fed for size in value.shape or () if not isinstance(size, int) and size.value}
+    for name, size in sizes.items():
+        if name not in names:
+            raise OnnxferryError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
+        if not isinstance(size, int) or size < 1:
+            raise OnnxferryError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
+
+
+def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Dims, int]:
+    """The shape in numbers, and the axis of the batch: the one that is named so, or else the first."""
+    dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+    if dtype is None or not (dtype.is_floating_point() or dtype.is_integer() or dtype == ir.DataType.BOOL):
+        raise UnsupportedError("LBANN reads tensors of real numbers alone.")
+    if value.shape is None:
+        raise UnsupportedError("it declares no shape, and LBANN's shapes are fixed. Export it with one.")
+    names = ["" if isinstance(size, int) else size.value or "" for size in value.shape]
+    axis = next((axis for axis, name in enumerate(names) if "batch" in name.lower()), 0)
+    declared = [size if isinstance(size, int) else sizes.get(size.value or "", -1) for size in value.shape]
+    if dynamic := [place for place, size in enumerate(declared) if size < 0 and place != axis]:
+        flags = " ".join(f"--dim {names[place]}=N" for place in dynamic)
+        advice = f"Add {flags}" if all(names[place] for place in dynamic) else "Export it with fixed sizes"
+        raise UnsupportedError(f"its shape {value.shape} is dynamic beyond the batch, and LBANN's are fixed. {advice}.")
+    if 0 in declared:
+        raise UnsupportedError("LBANN has no empty tensors.")
+    return tuple(ANY_BATCH if size < 0 else size for size in declared), axis
+
+
+def _batch(shape: Dims, axis: int, batch_size: int, first: ir.Value) -> Batch | None:
+    if batch_size == 1 and ANY_BATCH not in shape:
+        return None
+    if shape[axis : axis + 1] != (batch_size,):
+        raise UnsupportedError(
+            f"it lacks the batch of {first.name!r}, and LBANN reads every input once for each sample. "
+            "Make it a constant, or export the model with a batch of 1."
+        )
+    return Batch(axis)
+
+
+def _layers(net: Net, inputs: Inputs, dims: dict[ir.Value, Dims], keep_fields: bool) -> dict[ir.Value, Sample]:
+    if not dims:
+        return {}
+    fields = {value: value.metadata_props.get(marks.DATA_FIELD, "") for value in dims}
+    if len(dims) == 1:
+        fields = dict.fromkeys(dims, "samples")
+    inputs.fields = {fields[value]: own for value, own in dims.items()}
+    targets = inputs.fields.keys() - {"samples"}
+    if (
+        "samples" in inputs.fields
+        and (not targets or (keep_fields and targets in ({"labels"}, {"responses"})))
+        and all(inputs.fields[fields[value]] == own for value, own in dims.items())
+        and all(len(inputs.fields[target]) == 1 for target in targets)
+    ):
+        return {value: net.add("input", [], own, data_field=fields[value]) for value, own in dims.items()}
+    # A reader has one field for samples, so several inputs travel side by side, as is usual in LBANN.
+    points = [0, *itertools.accumulate(map(math.prod, dims.values()))]
+    inputs.fields, inputs.packed, net.prefix = {"samples": (points[-1],)}, True, "samples"
+    whole = net.add("input", [], (points[-1],), data_field="samples")
+    whole.step.name = "samples"
+    pieces = zip(dims.items(), moves.split(net, whole, 0, points), strict=True)
+    return {value: net.add("reshape", [piece], own, dims=own) for (value, own), piece in pieces}

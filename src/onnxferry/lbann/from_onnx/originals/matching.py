@@ -1,0 +1,77 @@
+"""Tells whether some nodes are exactly those that `from-lbann` makes of a layer."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.lbann.from_onnx.values import Const, Operand, Sizes
+
+
+class Matcher:
+    """Compares a fresh conversion, the pattern, with a model's nodes.
+
+    Args:
+        known: Gives what is known of a value that comes from outside the nodes.
+        nodes: The model's nodes for this layer.
+        parameters: The pattern's values that stand for weights. Any constant of the same type matches them.
+        batch: The pattern's value that holds the batch size, and that size in the model.
+    """
+
+    def __init__(
+        self,
+        known: Callable[[ir.Value], Operand],
+        nodes: Collection[ir.Node],
+        parameters: Collection[ir.Value],
+        batch: tuple[ir.Value, int],
+    ) -> None:
+        self._known, self._nodes, self._parameters, self._batch = known, set(nodes), set(parameters), batch
+        # The constant that each parameter has met.
+        self.weights: dict[ir.Value, Const] = {}
+
+    def matches(self, pairs: Mapping[ir.Value, ir.Value], operands: Mapping[ir.Value, ir.Value]) -> bool:
+        """Both arguments map the pattern's values to the model's: the results to compare, and what they read."""
+        met, pending = dict(operands), list(pairs.items())
+        while pending:
+            pattern, actual = pending.pop()
+            if pattern in met:
+                if met[pattern] is not actual:
+                    return False
+            elif (node := pattern.producer()) is None:
+                if not self._same_constant(pattern, actual):
+                    return False
+            else:
+                other = actual.producer()
+                if other not in self._nodes or pattern.index() != actual.index() or not _same_op(node, other):
+                    return False
+                met[pattern] = actual
+                pending += [(a, b) for a, b in zip(node.inputs, other.inputs, strict=True) if a and b]
+        return True
+
+    def _same_constant(self, pattern: ir.Value, actual: ir.Value) -> bool:
+        if actual.producer() in self._nodes:
+            return False
+        found = self._known(actual)
+        if pattern is self._batch[0]:
+            is_size = isinstance(found, Const) or (isinstance(found, Sizes) and found.is_a_shape)
+            return is_size and isinstance(found, Const | Sizes) and np.array_equal(found.array(), [self._batch[1]])
+        if not isinstance(found, Const) or found.dtype != pattern.dtype or list(found.shape) != pattern.shape:
+            return False
+        if pattern in self._parameters:
+            return self.weights.setdefault(pattern, found) is found
+        return pattern.const_value is not None and pattern.const_value.tobytes() == found.tensor.tobytes()
+
+
+def _same_op(pattern: ir.Node, actual: ir.Node) -> bool:
+    def form(node: ir.Node) -> object:
+        attributes = {name: _as_saved(attribute) for name, attribute in node.attributes.items()}
+        return node.domain, node.op_type, [bool(value and value.name) for value in node.inputs], attributes
+
+    return form(pattern) == form(actual)
+
+
+def _as_saved(attribute: ir.Attr) -> object:
+    if attribute.type == ir.AttributeType.FLOAT:
+        with np.errstate(over="ignore"):
+            return np.float32(attribute.value).tobytes()
+    return tuple(attribute.value) if attribute.type == ir.AttributeType.INTS else attribute.value

@@ -1,0 +1,76 @@
+"""Converts a single layer to ONNX again, to have something to compare a model's nodes with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.lbann.data import DataSource
+from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor, Weights
+from onnxferry.lbann.model.schema import Empty, Place
+from onnxferry.lbann.to_onnx.context import LayerContext
+from onnxferry.lbann.to_onnx.inputs import InputShapes
+from onnxferry.lbann.to_onnx.parameters import Parameter
+from onnxferry.lbann.to_onnx.translate import Translation
+
+NOWHERE = Place("the ONNX model")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A value of the model that a layer reads."""
+
+    value: ir.Value
+    dims: Dims
+    dtype: ir.DataType
+    # The type of the layer that will compute it.
+    kind: str
+
+
+@dataclass(frozen=True)
+class Original:
+    """A layer that has been brought back, as far as later layers depend on it."""
+
+    layer: Layer
+    sources: Sequence[Source]
+    dims: Dims
+    parameters: Sequence[Parameter]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    context: LayerContext
+    outputs: list[ir.Value]
+    # The model's value behind each of the pattern's operands.
+    operands: Mapping[ir.Value, ir.Value]
+    parameters: Sequence[Parameter]
+
+
+def pattern_of(layer: Layer, sources: Sequence[Source], hint: Original | None, device: Device) -> Pattern:
+    """Raises OnnxferryError if the layer does not fit these sources."""
+    # No layer's name has a space.
+    parents = [Layer(f"parent {place}", source.kind, Empty(), NOWHERE) for place, source in enumerate(sources)]
+    layer.parents, layer.inputs = [each.name for each in parents], [Tensor(each.name) for each in parents]
+    layers = {each.name: each for each in [*parents, *([hint.layer] if hint else []), layer]}
+    weights = {name: Weights(name, NOWHERE, layer.dtype, None, True) for name in layer.weights}
+    network = Network("", NOWHERE, layers, [layer], weights, [], False, False, False, None)
+    shapes = InputShapes(network, DataSource(None, None, []), {})
+    dtype = np.dtype("f8" if sources and all(x.dtype == ir.DataType.DOUBLE for x in sources) else "f4")
+    c = LayerContext(network, shapes, device=device, default_dtype=dtype, mean_noise=False)
+    placeholders: dict[ir.Value, ir.Value] = {}
+
+    def placeholder(source: Source) -> ir.Value:
+        made = c.shaped(ir.Value(name="operand", type=ir.TensorType(source.dtype)), source.dims)
+        return placeholders.setdefault(source.value, made)
+
+    c.values.update(zip(layer.inputs, map(placeholder, sources), strict=True))
+    if hint is not None:
+        c.values[Tensor(hint.layer.name)] = c.shaped(ir.Value(name="hint"), hint.dims)
+        c.parameters += hint.parameters
+        if hint.layer.kind == "pooling":
+            c.pooled[hint.layer.name] = placeholder(hint.sources[0])
+    earlier = len(c.parameters)
+    translation = Translation(c, [layer.name])
+    outputs = [translation.value(tensor) for tensor in layer.outputs()]
+    return Pattern(c, outputs, {made: value for value, made in placeholders.items()}, c.parameters[earlier:])

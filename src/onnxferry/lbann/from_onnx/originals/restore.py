@@ -1,0 +1,183 @@
+"""Brings back the layers of a model that came from LBANN.
+
+The marks on the nodes are only a claim. A layer returns if converting it again gives exactly these nodes; if they were
+edited, they are converted like any others, under the layer's name.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored
+from onnxferry.lbann.from_onnx.originals import abilities
+from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices
+from onnxferry.lbann.from_onnx.originals.groups import Group
+from onnxferry.lbann.from_onnx.originals.matching import Matcher
+from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, Original, Pattern, Source, pattern_of
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Operand, Unknown, sample_dims
+from onnxferry.lbann.model import layer_messages as messages
+from onnxferry.lbann.model import meanings, releases
+from onnxferry.lbann.model.network import SINKS, Device, Layer
+from onnxferry.lbann.model.operator_messages import OPERATORS
+from onnxferry.lbann.model.schema import Message
+from onnxferry.lbann.to_onnx import marks
+from onnxferry.lbann.to_onnx.layers import CONVERTERS
+from onnxferry.lbann.to_onnx.parameters import Parameter
+
+_TODAY = releases.release_span("0.105")
+_DTYPES = {name: dtype for dtype, name in marks.DATATYPES.items()}
+# Up to this many parents, every order is tried.
+_FEW_PARENTS = 4
+
+
+class Restorer:
+    def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: int) -> None:
+        self._net, self._known, self._batch_size = net, known, batch_size
+        self._batch = None if batch_size == 1 else Batch(0)
+        self._originals: dict[str, tuple[Original, Step]] = {}
+        self._weights: dict[str, Stored] = {}
+
+    def restore(self, group: Group) -> dict[ir.Value, Flow]:
+        """Adds the layer and returns its outputs, or returns nothing if the nodes are not that layer's."""
+        if group.kind not in CONVERTERS or group.kind in abilities.NEVER_WRITTEN:
+            return {}
+        if group.kind in SINKS and any(value.uses() for value in group.outputs):
+            return {}
+        if (flows := self._flows(group)) is None:
+            return {}
+        for params, settings in candidates(group):
+            for sources, device in itertools.product(self._orders(group, flows), self._devices()):
+                try:
+                    if outputs := self._attempt(group, params, settings, sources, device):
+                        return outputs
+                except OnnxferryError:
+                    continue
+        return {}
+
+    def rename(self, group: Group, y: Flow, made: Sequence[Step]) -> Flow:
+        """Gives the layer's name and layout to what its edited nodes became."""
+        sample = y.sample.view(*sample_dims(y.dims, y.batch))
+        if sample != sample.as_made:
+            sample = self._net.add("reshape", [sample.as_made], sample.dims, dims=sample.dims)
+        elif sample.step not in made or sample.step.kind == "slice" or not sample.step.inputs:
+            sample = self._net.add("identity", [sample], sample.dims)
+        step = sample.step
+        step.name, step.named = group.name, True
+        step.data_layout = abilities.layout_for(step.kind, step.params, group.data_layout)
+        return replace(y, sample=sample.view(*y.dims))
+
+    def _flows(self, group: Group) -> dict[ir.Value, Flow] | None:
+        """The computed tensors that the nodes read, if each is a plain batch of samples."""
+        try:
+            known = {value: self._known(value) for value in group.sources}
+        except OnnxferryError:
+            return None
+        flows = {value: x for value, x in known.items() if isinstance(x, Flow)}
+        is_plain = all(x.batch == self._batch and len(x.dims) > 1 and x.dims[0] == 1 for x in flows.values())
+        return flows if is_plain and not any(isinstance(x, Unknown) for x in known.values()) else None
+
+    def _orders(self, group: Group, flows: dict[ir.Value, Flow]) -> Iterator[Sequence[Source]]:
+        sources = {value: Source(value, x.dims[1:], x.dtype, x.sample.step.kind) for value, x in flows.items()}
+        count = CONVERTERS[group.kind].parents
+        if len(sources) <= _FEW_PARENTS:
+            return itertools.permutations(sources.values(), len(sources) if count is None else count)
+        # The last node has them in order, if need be through the one node that scales each.
+        direct = [value if value in sources else _first_input(value) for value in group.nodes[-1].inputs]
+        ordered = [sources[value] for value in direct if value in sources]
+        return iter([list(sources.values()), ordered])
+
+    def _devices(self) -> tuple[Device, ...]:
+        return ("cpu", "gpu") if self._net.device == "cpu" else ("gpu", "cpu")
+
+    def _attempt(
+        self, group: Group, params: Message, settings: messages.LayerMessage, sources: Sequence[Source], device: Device
+    ) -> dict[ir.Value, Flow]:
+        layer, indices = self._layer(group, params, settings), output_indices(group)
+        hint, hint_step = self._originals.get(layer.hint or "", (None, None))
+        if (layer.hint and hint is None) or len(set(indices)) < len(indices) or max(indices) >= layer.output_count:
+            return {}
+        pattern = pattern_of(layer, sources, hint, device)
+        c, target = pattern.context, self._net.device
+        parameters = [parameter.value for parameter in pattern.parameters]
+        matcher = Matcher(self._known, group.nodes, parameters, (c.batch_size, self._batch_size))
+        pairs = {pattern.outputs[index]: value for index, value in zip(indices, group.outputs, strict=True)}
+        if not matcher.matches(pairs, pattern.operands) or len(matcher.weights) < len(parameters):
+            return {}
+        pinned = layer.pinned_to_cpu or group.kind in abilities.CPU_ONLY or bool(c.device_dependent and c.on_cpu)
+        if abilities.needs_gpu(layer.kind, layer.params) and (pinned or target != "gpu"):
+            return {}
+        if c.device_dependent and not c.on_cpu and target != "gpu":
+            return {}
+        fixed = group.main.metadata_props.get(marks.FIXED_WEIGHTS, "").split()
+        weights = [self._stored(each, matcher.weights[each.value], fixed) for each in pattern.parameters]
+        shapes = [c.dims(value) for value in pattern.outputs]
+        step = Step(
+            layer.name, layer.kind, _as_written(layer.params), [], shapes, weights, hint_step, layer.data_layout
+        )
+        step.frozen, step.datatype, step.named, step.original = layer.frozen, settings.datatype, True, True
+        step.pinned_to_cpu = pinned and target != "cpu"
+        flows = [self._known(source.value) for source in sources]
+        self._net.append(step, [x.sample.view(*x.dims[1:]) for x in flows if isinstance(x, Flow)])
+        self._originals[layer.name] = Original(layer, sources, shapes[0], pattern.parameters), step
+        return {value: self._flow(pattern, step, index) for index, value in zip(indices, group.outputs, strict=True)}
+
+    def _layer(self, group: Group, params: Message, settings: messages.LayerMessage) -> Layer:
+        layer = Layer(
+            group.name,
+            group.kind,
+            _as_written(params),
+            NOWHERE,
+            is_operator=group.kind in OPERATORS,
+            weights=settings.weights,
+            hint=settings.hint_layer or None,
+            dtype=_DTYPES.get(settings.datatype),
+            data_layout=abilities.layout_for(group.kind, params, group.data_layout),
+            pinned_to_cpu=settings.device_allocation == "cpu",
+            frozen=settings.freeze,
+        )
+        if (settings.datatype and layer.dtype is None) or not all(name.isprintable() for name in layer.weights):
+            raise OnnxferryError("the record is damaged.")
+        meanings.settle(layer, _TODAY)
+        if isinstance(params, messages.Slice):
+            layer.output_count = max(len(params.slice_points) - 1, 1)
+        return layer
+
+    def _flow(self, pattern: Pattern, step: Step, index: int) -> Flow:
+        dims, dtype = step.shapes[index], pattern.outputs[index].dtype or ir.DataType.FLOAT
+        return Flow(Sample(step, (1, *dims), index), (self._batch_size, *dims), dtype, self._batch)
+
+    def _stored(self, parameter: Parameter, values: Const, fixed: list[str]) -> Stored:
+        def matrix() -> Array:
+            array, height, width = values.floats(), parameter.height, parameter.width
+            if width == 1:
+                return array
+            return array.reshape(width, height).T if parameter.column_major else array.reshape(height, width)
+
+        if parameter.on_setup is not None:
+            parameter.on_setup(after := matrix().reshape(parameter.height, parameter.width).copy())
+            if not np.array_equal(after.ravel(), matrix().ravel()):
+                raise OnnxferryError("LBANN would clear a part of these weights.")
+        name = parameter.names[0]
+        made = Stored(name, matrix, values.tensor.size, name not in fixed and not parameter.changes_without_optimizer)
+        first = self._weights.setdefault(name, made)
+        # Layers share weights only if their values are still the same.
+        return first if first is made or np.array_equal(first.read(), matrix(), equal_nan=True) else made
+
+
+def _first_input(value: ir.Value | None) -> ir.Value | None:
+    node = value.producer() if value else None
+    return node.inputs[0] if node and node.inputs else None
+
+
+def _as_written(params: Message) -> Message:
+    """Only today's fields, with those that the reader's settled form leaves implicit."""
+    params = type(params)(**{name: value for name, value in params.given().items() if params.FIELDS[name].number})
+    if isinstance(params, messages.Convolution):
+        return params.replace(num_dims=len(params.kernel_size))
+    if isinstance(params, messages.Pooling):
+        return params.replace(num_dims=len(params.pool_dims))
+    return params
