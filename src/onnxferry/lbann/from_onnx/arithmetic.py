@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import Net, Sample
@@ -88,6 +88,11 @@ def _reduce_middle(net: Net, x: Sample, how: Reduction) -> Sample:
         even = moves.join(net, [x, net.filled(1, (outer, 1, inner))], 1) if count % 2 else x
         halves = moves.split(net, even, 1, (0, even.dims[1] // 2, even.dims[1]))
         return _reduce_middle(net, combine(net, "multiply", *halves), how)
-    window = {"pool_dims": (count, 1), "pool_pads": (0, 0), "pool_strides": (1, 1)}
-    mode = "max" if how == "max" else "average"
-    return net.add("pooling", [x], (outer, 1, inner), pool_mode=mode, num_dims=2, has_vectors=True, **window)
+    return pool_middle(net, x, count, "max" if how == "max" else "average")
+
+
+def pool_middle(net: Net, x: Sample, size: int, mode: str) -> Sample:
+    """Slides a window along the second of three axes."""
+    outer, count, inner = x.dims
+    window: dict[str, Any] = {"pool_dims": (size, 1), "pool_pads": (0, 0), "pool_strides": (1, 1), "has_vectors": True}
+    return net.add("pooling", [x], (outer, count - size + 1, inner), pool_mode=mode, num_dims=2, **window)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.graph.feeds import fed_inputs
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import Net, Sample, UnsupportedError, plain_name
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Flow, Operand, Unknown, sample_dims
@@ -28,11 +29,12 @@ class Inputs:
     problems: list[str] = field(default_factory=list)
 
 
-def read_inputs(net: Net, graph: ir.Graph, sizes: Mapping[str, int], *, keep_fields: bool) -> Inputs:
+def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fields: bool) -> Inputs:
     """With `keep_fields`, a model that came from LBANN reads the labels or responses that it read there."""
-    fed = [value for value in graph.inputs if not value.is_initializer()]
+    fed = fed_inputs(model)
     _check_names(fed, sizes)
-    inputs, shapes = Inputs(), {}
+    inputs = Inputs()
+    shapes: dict[ir.Value, tuple[Dims, Batch | None]] = {}
     for value in fed:
         try:
             shape, axis = _shape(value, sizes)
@@ -48,7 +50,7 @@ def read_inputs(net: Net, graph: ir.Graph, sizes: Mapping[str, int], *, keep_fie
         value: moves.with_size(shape, batch.axis, 1) if batch else shape for value, (shape, batch) in shapes.items()
     }
     own = {value: sample_dims(dims[value], shapes[value][1]) for value in shapes}
-    from_lbann = any(marks.KIND in node.metadata_props for node in graph)
+    from_lbann = any(marks.KIND in node.metadata_props for node in model.graph)
     for value, sample in _layers(net, inputs, own, keep_fields).items():
         name = str(value.name)
         sample.step.name = plain_name(name) or "input"

@@ -61,7 +61,7 @@ def translate(
         raise_opset(model, _OLDEST_OPSET)
     except OnnxferryError as error:
         return Translated(net, Inputs(), {}, [(None, str(error))])
-    inputs = read_inputs(net, model.graph, sizes, keep_fields=keep_fields)
+    inputs = read_inputs(net, model, sizes, keep_fields=keep_fields)
     translation = Translation(model, net, inputs)
     reasons = {refusal.node: refusal.reason for refusal in refused if refusal.reason and not refusal.uninformed}
     by_node: dict[object, Fault] = {}

@@ -1,5 +1,7 @@
 """What a converted model remembers of its layers, so that `to-lbann` can bring them back."""
 
+from typing import Any
+
 import numpy as np
 
 from onnxferry.lbann.model.layer_messages import LayerMessage
@@ -16,7 +18,7 @@ DATA_FIELD = "lbannDataField"
 # On the model.
 DEVICE = "lbann.device"
 
-DATATYPES = {np.dtype("f4"): "FLOAT", np.dtype("f8"): "DOUBLE", np.dtype("f2"): "FP16"}
+DATATYPES: dict[np.dtype[Any], str] = {np.dtype("f4"): "FLOAT", np.dtype("f8"): "DOUBLE", np.dtype("f2"): "FP16"}
 
 
 class Recorder:

@@ -24,10 +24,9 @@ def noise(c: NodeContext) -> Flow:
     batch = c.common_batch([c.known(place) for place in range(len(c.operands))])
     dims = c.dims(batch) or (1,)
     if "Normal" in c.node.op_type:
-        kind, start, width = "gaussian", c.attribute("mean", 0.0), c.attribute("scale", 1.0)
-        unit = {"stdev": 1.0}
+        drawn = c.net.add("gaussian", [], dims, neuron_dims=dims, stdev=1.0)
+        start, width = c.attribute("mean", 0.0), c.attribute("scale", 1.0)
     else:
-        kind, start, unit = "uniform", c.attribute("low", 0.0), {"max": 1.0}
-        width = c.attribute("high", 1.0) - start
-    drawn = c.net.add(kind, [], dims, neuron_dims=dims, **unit)
+        drawn = c.net.add("uniform", [], dims, neuron_dims=dims, max=1.0)
+        start, width = c.attribute("low", 0.0), c.attribute("high", 1.0) - c.attribute("low", 0.0)
     return c.result(combine(c.net, "add", combine(c.net, "multiply", drawn, width), start), batch)

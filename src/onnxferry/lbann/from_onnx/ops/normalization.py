@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnxferry.lbann.from_onnx import moves
-from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
+from onnxferry.lbann.from_onnx.arithmetic import combine, pool_middle, reduce
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample, Stored
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
@@ -106,7 +106,6 @@ def local_response_normalization(c: NodeContext) -> Flow:
         )
     squares = net.entrywise("square", x.sample).view(count, channels, places)
     squares = moves.pick(net, squares, {1: np.arange(channels + size - 1) - (size - 1) // 2})
-    window = {"pool_dims": (size, 1), "pool_pads": (0, 0), "pool_strides": (1, 1), "has_vectors": True}
-    means = net.add("pooling", [squares], (count, channels, places), pool_mode="average", num_dims=2, **window)
+    means = pool_middle(net, squares, size, "average")
     divisor = combine(net, "pow", combine(net, "add", combine(net, "multiply", means, alpha), k), beta)
     return c.result(combine(net, "divide", x.sample, divisor), x.batch)

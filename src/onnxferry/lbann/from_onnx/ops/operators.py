@@ -104,8 +104,8 @@ def clip(c: NodeContext) -> Flow:
     low, high = bounds.get("max"), bounds.get("min")
     if isinstance(low, float) and isinstance(high, float) and low <= high:
         return c.result(c.net.entrywise("clamp", y, min=low, max=high), batch)
-    for kind, bound in bounds.items():
-        y = combine(c.net, kind, y, bound)
+    for kind, limit in bounds.items():
+        y = combine(c.net, kind, y, limit)
     return c.result(y, batch)
 
 

@@ -16,8 +16,8 @@ _MODEL_PARALLEL = OPERATORS.keys() | set(
     """batchwise_reduce_sum bernoulli categorical_accuracy concatenation constant covariance cross_entropy dropout dummy
     elu entrywise_batch_normalization entrywise_scale_bias evaluation fully_connected gaussian hadamard identity
     identity_zero in_top_k l1_norm l2_norm2 layer_norm leaky_relu log_softmax mean_absolute_error mean_squared_error
-    mini_batch_index mini_batch_size one_hot reduction relu reshape rowwise_weights_norms selu_dropout slice softmax split
-    stop_gradient sum tessellate top_k_categorical_accuracy uniform uniform_hash variance weighted_sum
+    mini_batch_index mini_batch_size one_hot reduction relu reshape rowwise_weights_norms selu_dropout slice softmax
+    split stop_gradient sum tessellate top_k_categorical_accuracy uniform uniform_hash variance weighted_sum
     weights_layer""".split()  # noqa: SIM905
 )
 

@@ -34,7 +34,7 @@ def candidates(group: Group) -> Iterator[tuple[Message, LayerMessage]]:
         if marks.PARAMETERS in recorded:
             proposals.append(parse_text(recorded[marks.PARAMETERS], kind, marks.PARAMETERS))
     yield from ((params, settings) for params in proposals)
-    guess = _GUESSES.get(group.kind, _with_constant if kind is WithConstant else lambda clues: {})
+    guess = _GUESSES.get(group.kind, _with_constant if kind is WithConstant else _defaults)
     try:
         options = guess(_Clues(group))
     except LookupError:
@@ -119,6 +119,10 @@ def _single(value: ir.Value | None) -> int:
     if (array := constant_array(value, 1)) is None or array.dtype.kind != "i" or not array.size:
         raise LookupError
     return int(array.item())
+
+
+def _defaults(clues: _Clues) -> dict[str, Any]:
+    return {}
 
 
 def _with_constant(clues: _Clues) -> dict[str, Any]:

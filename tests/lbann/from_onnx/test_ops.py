@@ -1,0 +1,99 @@
+import numpy as np
+import onnx
+import pytest
+
+import onnxferry
+from onnxferry.lbann.from_onnx.ops import CONVERTERS
+from tests.lbann.from_onnx.cases import CASES
+from tests.lbann.from_onnx.rules import kind_of
+from tests.lbann.from_onnx.support import EXPORTS, assert_close, check_conversion, model_of, run_onnx
+from tests.lbann.models import normal
+
+WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "LRN")
+RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_computes_what_the_onnx_model_computes(name, tmp_path):
+    model = CASES[name]()
+    depends_on_device = any(node.op_type in WINDOWED for node in model.graph.node)
+    for device in (None, "cpu", "gpu") if depends_on_device else (None,):
+        check_conversion(model, tmp_path / "out", device)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_converts_what_pytorch_exports(name, tmp_path):
+    for device in (None, "gpu"):
+        check_conversion(onnx.load(EXPORTS[name]), tmp_path / "out", device)
+
+
+def test_every_op_has_a_case():
+    used = {node.op_type for make in CASES.values() for node in make().graph.node}
+    assert CONVERTERS.keys() - used == RANDOM
+    assert len(CONVERTERS) >= 60
+
+
+@pytest.mark.parametrize(
+    ("body", "mean", "deviation"),
+    [
+        ("RandomNormalLike<mean=2.0, scale=3.0>(x)", 2, 3),
+        ("RandomNormal<shape=[2,20000]>()", 0, 1),
+        ("RandomUniformLike<low=-1.0, high=5.0>(x)", 2, 3**0.5),
+        ("RandomUniform<shape=[2,20000]>()", 0.5, 12**-0.5),
+    ],
+)
+def test_noise_keeps_its_distribution(body, mean, deviation, tmp_path):
+    onnxferry.to_lbann(model_of("[2,20000] x", f"a = {body}; y = Add(x, a)"), tmp_path)
+    (drawn,) = run_onnx(onnxferry.from_lbann(tmp_path), [np.zeros((2, 20000), np.float32)])
+    assert (drawn.mean(), drawn.std()) == pytest.approx((mean, deviation), abs=0.05 * deviation)
+
+
+def test_an_even_window_of_neighbours_leans_as_the_standard_says(tmp_path):
+    onnxferry.to_lbann(model_of("[N,3,2,2] x", "y = LRN<size=2, alpha=1.0, beta=1.0>(x)"), tmp_path, device="cpu")
+    x = normal(2, 3, 2, 2)
+    squares = np.pad(x**2, [(0, 0), (0, 1), (0, 0), (0, 0)])
+    assert_close(run_onnx(onnxferry.from_lbann(tmp_path), [x]), [x / (1 + (squares[:, :-1] + squares[:, 1:]) / 2)])
+
+
+def kinds(experiment):
+    return [kind_of(layer) for layer in experiment.model.layer]
+
+
+def test_a_plain_network_becomes_plain_layers(tmp_path):
+    body = "a = Conv(x, k); b = Relu(a); c = Flatten(b); d = MatMul(c, w); e = Add(d, v); y = Softmax(e)"
+    experiment = check_conversion(model_of("[N,1,4,4] x", body, k=(2, 1, 3, 3), w=(8, 3), v=(3,)), tmp_path)
+    assert kinds(experiment) == ["input", "convolution", "relu", "fully_connected", "softmax", "identity"]
+    assert [layer.name for layer in experiment.model.layer] == ["x", "conv0", "relu1", "matmul3", "softmax5", "y"]
+    assert [weights.name for weights in experiment.model.weights] == ["k", "w", "v"]
+
+
+def test_a_gpu_gets_its_own_grouped_convolution(tmp_path):
+    assert kinds(check_conversion(CASES["conv depthwise"](), tmp_path, "gpu")).count("convolution") == 2
+
+
+def test_tied_weights_stay_tied_but_equal_biases_do_not(tmp_path):
+    model = model_of("[N,3] x", "a = Gemm<transB=1>(x, w, b); y = Gemm(a, w, b)", w=(3, 3), b=np.zeros(3))
+    first, second = (layer.weights for layer in check_conversion(model, tmp_path).model.layer if layer.weights)
+    assert first[0] == second[0]
+    assert first[1] != second[1]
+
+
+def test_only_parameters_are_trained(tmp_path):
+    body = "a = Mul(x, gain); b = Add(a, mask); c = Transpose<perm=[0,2,1]>(b); y = BatchNormalization(c, s, t, m, v)"
+    statistics = {"s": (3,), "t": (3,), "m": (3,), "v": np.array([1.0, 2, 3])}
+    model = model_of("[N,3,3] x", body, gain=(3,), mask=np.triu(np.full((3, 3), -9.0), 1), **statistics)
+    weights = check_conversion(model, tmp_path).model.weights
+    assert {each.name for each in weights if not each.optimizer.HasField("no_optimizer")} == {"gain", "s", "t"}
+
+
+def test_a_batch_that_comes_second_is_found_by_its_name(tmp_path, caplog):
+    model = model_of("[3,batch,4] x", "y = Softmax<axis=0>(x)")
+    onnxferry.to_lbann(model, tmp_path)
+    x = normal(3, 2, 4)
+    (expected,) = run_onnx(model, [x])
+    assert_close(run_onnx(onnxferry.from_lbann(tmp_path), [x.swapaxes(0, 1).copy()]), [expected.swapaxes(0, 1)])
+    assert "'x' is [3, batch, 4]. In LBANN the batch comes first, then [3, 4]" in caplog.text
+
+
+def test_dims_fix_a_dynamic_shape(tmp_path):
+    check_conversion(model_of("[N,length,2] x", "y = Softmax<axis=1>(x)"), tmp_path, dims={"length": 5})
