@@ -35,8 +35,9 @@ def schema(release):
     used = {kind.removeprefix("repeated ") for fields in declared.values() for kind in fields.values()}
     for name in sorted(declared.keys() | {kind for kind in used if kind[0].isupper() and not _is_google(kind)}):
         if name in enums:
-            # The numbers do not matter in text, but each enum needs a zero.
-            values = [{"name": value, "number": number} for number, value in enumerate(declared[name])]
+            # In text, only the default's number matters.
+            names = sorted(declared[name], key=lambda value: not value.startswith("DEFAULT"))
+            values = [{"name": value, "number": number} for number, value in enumerate(names)]
             file.enum_type.add(name=name, value=values)
             continue
         message = file.message_type.add(name=name)

@@ -40,10 +40,14 @@ def edit(folder, samples, *replacements):
     (folder / "experiment.prototext").write_text(text)
 
 
+def _callback(text):
+    return r"\nmodel \{", f"\nmodel {{ callback {{ {text} }}"
+
+
 def outputs_in_lbann(folder, samples, tensors):
     names = [name.rpartition("_") for name in tensors]
     dump = f'dump_outputs {{ layers: "{" ".join({name for name, _, _ in names})}" execution_modes: "test" format: "npy" }}'
-    edit(folder, samples, (r"print \{\}", dump), (r"mini_batch_size: \d+", f"mini_batch_size: {len(samples)}"))
+    edit(folder, samples, _callback(dump), (r"mini_batch_size: \d+", f"mini_batch_size: {len(samples)}"))
     start(folder)
     return [np.load(next(folder.rglob(f"*step.0_{name}_output{index}.npy"))) for name, _, index in names]
 
@@ -68,8 +72,9 @@ def test_lbann_computes_what_onnx_runtime_computes(name, tmp_path):
 def test_it_starts_as_it_is(name, objective, tmp_path):
     onnxferry.to_lbann(EXPORTS[name], tmp_path, objective=objective)
     printed = start(tmp_path)
-    assert re.search(r"test objective function : -?\d", printed)
+    assert "Model configuration" in printed or "Layers:" in printed
     if objective:
+        assert re.search(r"test objective function : -?\d", printed)
         arrays = [value.const_value.numpy() for value in onnxferry.from_lbann(tmp_path).graph.initializers.values()]
         first = onnxferry.from_lbann(tmp_path / "experiment.prototext", initial_weights=True).graph.initializers
         assert not all(map(np.array_equal, arrays, (value.const_value.numpy() for value in first.values())))
@@ -95,7 +100,7 @@ def test_a_step_of_training_follows_the_gradient(name, tmp_path):
     trained = {w.name: tmp_path / w.initializer.numpy_initializer.file for w in parse(tmp_path).model.weights if not w.HasField("optimizer")}
     loss = f'layer {{ name: "loss" parents: "{output}" l2_norm2 {{}} }} objective_function {{ layer_term {{ layer: "loss" }} }}'
     changes = (r"objective_function \{\}", loss), ("num_epochs: 0", "num_epochs: 1"), (r"sgd \{.*", "sgd { learn_rate: 1 }")
-    edit(tmp_path, samples, *changes, (r"print \{\}", 'dump_weights { directory: "after" }'))
+    edit(tmp_path, samples, *changes, _callback('dump_weights { directory: "after" }'))
     start(tmp_path)
 
     def loss_at(file, values):

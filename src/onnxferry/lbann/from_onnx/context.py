@@ -117,6 +117,11 @@ class NodeContext:
             self.refuse(f"its operands do not fit the shape {shape_text(shape)} of its result.")
         return Flow(sample.view(*dims), shape, dtype, batch)
 
+    def empty(self, output: int = 0) -> Const:
+        """LBANN has no empty tensors, but a Concat may pass over one."""
+        dtype = self.types[output].dtype or ir.DataType.FLOAT
+        return Const(ir.Tensor(np.empty(self.shape_of(output), dtype.numpy()), dtype))
+
     def new_batch(self) -> Batch | None:
         """Where the batch lies in a result that is made of constants alone."""
         if self.batch_size == 1:

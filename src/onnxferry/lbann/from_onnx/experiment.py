@@ -100,7 +100,7 @@ class Experiment:
             if (accuracy := self.objective.accuracy) is not None:
                 yield f'  metric {{ layer_metric {{ name: "accuracy" layer: "{accuracy.name}" unit: "%" }} }}\n'
             yield '  callback { dump_weights { directory: "trained" format: "binary" } }\n'
-        yield "  callback { print {} }\n"
+            yield "  callback { print {} }\n"
         yield from (block_text("layer", layer, "  ") for layer in self._layers())
         yield from (block_text("weights", weights, "  ") for weights in self._weights())
         yield "}\n"

@@ -147,11 +147,11 @@ class Translation:
         arguments = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | dict(node.attributes)
         copier = Copier(dict(zip(function.inputs, given, strict=False)), arguments=arguments)
         nodes = copier.nodes(function)
-        outputs = [copier.value(inner) for inner, outer in zip(function.outputs, node.outputs, strict=False)]
-        wanted = [inner for inner, outer in zip(outputs, node.outputs, strict=False) if inner and outer.name]
-        for inner in _leading_to(nodes, wanted):
+        outputs = [value for value in map(copier.value, function.outputs) if value]
+        for inner in _leading_to(nodes, outputs):
             self._bind(inner, self._results(inner, []))
-        return [self._values.get(value, Unknown()) if value else Unknown() for value in outputs]
+        results = iter(outputs)
+        return [self.value(next(results)) if value.name else Unknown() for value in node.outputs]
 
     def _stand_in(self, kind: Unknown) -> Operand:
         """Something of a refused node's type, so that the faults of later nodes show in the same run."""
@@ -181,7 +181,11 @@ def _definition(node: ir.Node, operands: Sequence[Known | None], opset: int) -> 
         body = b""
     if not body:
         raise UnsupportedError(f"onnx has no definition of this form of it in opset {opset}.")
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    function = onnx.FunctionProto.FromString(body)
+    # It lists every output that the op can have, and computes only those that the node asks for.
+    wanted = [name for name, value in zip(function.output, node.outputs, strict=False) if value.name]
+    function.output[:] = wanted
+    return ir.serde.deserialize_function(function)
 
 
 def _needed(graph: ir.Graph) -> list[ir.Node]:

@@ -10,7 +10,7 @@ from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
 
 
 @converts("Slice", shapes=(2,))
-def slice_op(c: NodeContext) -> Flow:
+def slice_op(c: NodeContext) -> Flow | Const:
     x, starts, ends = c.flow(), c.ints(1, "starts"), c.ints(2, "ends")
     axes, steps = c.ints(3, "axes", range(len(starts))), c.ints(4, "steps", [1] * len(starts))
     last = c.known(2)
@@ -25,8 +25,7 @@ def slice_op(c: NodeContext) -> Flow:
             c.refuse(f"where it ends on axis {axis} depends on the batch size.")
         if kept != range(size):
             wanted[c.axis(axis, x)] = np.array(kept)
-    c.dims(x.batch)
-    return c.result(moves.pick(c.net, x.sample, wanted), x.batch)
+    return c.empty() if 0 in c.shape else c.result(moves.pick(c.net, x.sample, wanted), x.batch)
 
 
 @converts("Gather", note="Computed indices may pick rows of a constant, as an embedding's do.")

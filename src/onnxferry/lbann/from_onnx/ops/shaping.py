@@ -60,17 +60,20 @@ def transpose(c: NodeContext) -> Flow:
 def concat(c: NodeContext) -> Flow:
     pieces = [x for x in c.operands if x is not None and 0 not in x.shape]
     batch, axis = c.common_batch(pieces), c.attribute("axis") % len(c.shape)
-    c.axis(axis, next(x for x in pieces if isinstance(x, Flow)))
+    if batch and batch.axis == axis:
+        c.refuse(f"{MIXES}: it joins along axis {axis}, which holds the batch.")
     return c.result(moves.join(c.net, [c.sample(x, batch) for x in pieces], axis), batch)
 
 
 @converts("Split")
-def split(c: NodeContext) -> list[Flow]:
+def split(c: NodeContext) -> list[Known]:
     x = c.flow()
-    axis = c.axis(c.attribute("axis", 0), x)
-    sizes = [c.dims(x.batch, c.shape_of(output))[axis] for output in range(len(c.types))]
-    pieces = moves.split(c.net, x.sample, axis, [0, *itertools.accumulate(sizes)])
-    return [c.result(piece, x.batch, output) for output, piece in enumerate(pieces)]
+    axis, shapes = c.axis(c.attribute("axis", 0), x), [c.shape_of(output) for output in range(len(c.types))]
+    points = [0, *itertools.accumulate(shape[axis] for shape in shapes if shape[axis])]
+    if points[-1] != x.dims[axis]:
+        c.refuse(f"its pieces do not add up to the {x.dims[axis]} entries of axis {axis}.")
+    pieces = iter(moves.split(c.net, x.sample, axis, points))
+    return [c.result(next(pieces), x.batch, at) if shape[axis] else c.empty(at) for at, shape in enumerate(shapes)]
 
 
 @converts("Expand", shapes=(1,))
