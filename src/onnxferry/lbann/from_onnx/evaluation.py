@@ -18,14 +18,17 @@ MAX_FOLDED_ENTRIES = 2**28
 # Inference reads constants up to this size.
 _SMALL = 4096
 _IR_VERSION = 10
+# Up to opset 15, these have no inference of their own.
+_TYPED_LIKE = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 
 
 def result_types(node: ir.Node, operands: Sequence[Operand | None], opset: int) -> list[Unknown]:
     """The type of each output. Refuses a node that is not valid for these operands."""
-    schema = standard_schema(node.op_type, opset, node.domain)
+    schema = standard_schema(_TYPED_LIKE.get(node.op_type, node.op_type), opset, node.domain)
     if schema is None:
         raise UnsupportedError(f"opset {opset} has no such op.")
     lone = _lone_copy(node, operands)
+    lone.op_type = schema.name
     types, data = {}, {}
     for value, operand in zip(lone.inputs, operands, strict=True):
         if value is not None and operand is not None and operand.dtype is not None and operand.shape is not None:

@@ -15,7 +15,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
 from onnxferry.lbann.from_onnx.net import parameters_type
 from onnxferry.lbann.from_onnx.originals.groups import Group
-from onnxferry.lbann.model.layer_messages import LayerMessage
+from onnxferry.lbann.model.layer_messages import Dropout, LayerMessage
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.operator_messages import WithConstant
 from onnxferry.lbann.model.schema import Message
@@ -25,25 +25,24 @@ from onnxferry.lbann.to_onnx import marks
 _BOTH = (False, True)
 
 
-def candidates(group: Group) -> Iterator[tuple[Message, LayerMessage]]:
-    """Each as the layer's parameters and its other settings."""
-    recorded, kind = group.main.metadata_props, parameters_type(group.kind)
-    settings, proposals = LayerMessage(), []
+def recorded_settings(group: Group) -> LayerMessage:
     with contextlib.suppress(OnnxferryError):
-        settings = parse_text(recorded.get(marks.SETTINGS, ""), LayerMessage, marks.SETTINGS)
-        if marks.PARAMETERS in recorded:
-            proposals.append(parse_text(recorded[marks.PARAMETERS], kind, marks.PARAMETERS))
-    yield from ((params, settings) for params in proposals)
-    guess = _GUESSES.get(group.kind, _with_constant if kind is WithConstant else _defaults)
-    try:
-        options = guess(_Clues(group))
-    except LookupError:
-        return
-    guesses = [kind(**dict(zip(options, values, strict=True))) for values in itertools.product(*options.values())]
-    yield from ((params, settings) for params in guesses)
-    if settings.hint_layer:
-        # A layer that only gave its shape is not in the ONNX model.
-        yield from ((params, settings.replace(hint_layer="")) for params in proposals + guesses)
+        return parse_text(group.main.metadata_props.get(marks.SETTINGS, ""), LayerMessage, marks.SETTINGS)
+    return LayerMessage()
+
+
+def candidates(group: Group) -> Iterator[Message]:
+    """The layer's parameters."""
+    record, kind = group.main.metadata_props.get(marks.PARAMETERS, ""), parameters_type(group.kind)
+    # An empty record is a layer with its defaults, or a lost one. The nodes cannot tell which for dropout.
+    if record or not issubclass(kind, Dropout):
+        with contextlib.suppress(OnnxferryError):
+            yield parse_text(record, kind, marks.PARAMETERS)
+    if guess := _GUESSES.get(group.kind, _with_constant if kind is WithConstant else None):
+        with contextlib.suppress(LookupError):
+            options = guess(_Clues(group))
+            for values in itertools.product(*options.values()):
+                yield kind(**dict(zip(options, values, strict=True)))
 
 
 class _Clues:
@@ -55,10 +54,9 @@ class _Clues:
     @property
     def dims(self) -> Dims:
         """Of the layer's output."""
-        sizes = list(self._group.outputs[0].shape or ())[1:]
-        if not sizes or not all(isinstance(size, int) for size in sizes):
+        if not self._group.declared_dims:
             raise LookupError
-        return tuple(size for size in sizes if isinstance(size, int))
+        return self._group.declared_dims
 
     @property
     def axes(self) -> range:
@@ -69,6 +67,12 @@ class _Clues:
         """The single floats that the nodes read."""
         arrays = (constant_array(value, 1) for value in self._group.sources)
         return [array.item() for array in arrays if array is not None and array.dtype.kind == "f" and array.size]
+
+    @property
+    def counts(self) -> list[int]:
+        """The single integers that the nodes read."""
+        arrays = (constant_array(value, 1) for value in self._group.sources)
+        return [array.item() for array in arrays if array is not None and array.dtype.kind == "i" and array.size]
 
     def ints(self, name: str) -> Dims:
         if (values := self._group.main.attributes[name]).type != ir.AttributeType.INTS:
@@ -121,10 +125,6 @@ def _single(value: ir.Value | None) -> int:
     return int(array.item())
 
 
-def _defaults(clues: _Clues) -> dict[str, Any]:
-    return {}
-
-
 def _with_constant(clues: _Clues) -> dict[str, Any]:
     return {"constant": clues.numbers}
 
@@ -174,12 +174,13 @@ def _same_dims(clues: _Clues) -> dict[str, Any]:
     return {"dims": [clues.dims]}
 
 
-# The values to try for each field. A layer that is not here is tried with its defaults.
+# The values to try for each field.
 _GUESSES: dict[str, Callable[[_Clues], dict[str, Any]]] = {
     **dict.fromkeys(["reshape", "tessellate", "crop", "weights_layer"], _same_dims),
     **dict.fromkeys(["convolution", "deconvolution"], _convolution),
     **dict.fromkeys(["instance_norm", "entrywise_batch_normalization", "batch_normalization"], _normalization),
     **dict.fromkeys(["variance", "covariance"], lambda clues: {"biased": _BOTH}),
+    **dict.fromkeys(["in_top_k", "top_k_categorical_accuracy"], lambda clues: {"k": clues.counts}),
     # The share that it drops shows nowhere, so it drops nothing.
     **dict.fromkeys(["dropout", "selu_dropout"], lambda clues: {"keep_prob": [1.0]}),
     "bilinear_resize": lambda clues: {"height": [clues.dims[-2]], "width": [clues.dims[-1]]},

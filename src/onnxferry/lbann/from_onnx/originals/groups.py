@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
 
 
@@ -28,6 +29,13 @@ class Group:
     @property
     def data_layout(self) -> str:
         return self.main.metadata_props.get(marks.LAYOUT, "").lower()
+
+    @property
+    def declared_dims(self) -> Dims:
+        """Those of its first output without the batch, or none if the model does not state them."""
+        sizes = list(self.outputs[0].shape or ())[1:]
+        dims = tuple(size for size in sizes if isinstance(size, int) and size > 0)
+        return dims if len(dims) == len(sizes) else ()
 
     @property
     def sources(self) -> list[ir.Value]:

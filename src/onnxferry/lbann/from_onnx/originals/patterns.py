@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.lbann.data import DataSource
+from onnxferry.lbann.from_onnx.net import Step
 from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor, Weights
 from onnxferry.lbann.model.schema import Empty, Place
 from onnxferry.lbann.to_onnx.context import LayerContext
@@ -33,9 +34,13 @@ class Original:
     """A layer that has been brought back, as far as later layers depend on it."""
 
     layer: Layer
-    sources: Sequence[Source]
-    dims: Dims
-    parameters: Sequence[Parameter]
+    step: Step
+    sources: Sequence[Source] = ()
+    parameters: Sequence[Parameter] = ()
+
+    @classmethod
+    def for_its_shape(cls, step: Step) -> "Original":
+        return cls(Layer(step.name, "identity", Empty(), NOWHERE), step)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ def pattern_of(layer: Layer, sources: Sequence[Source], hint: Original | None, d
     """Raises OnnxferryError if the layer does not fit these sources."""
     # No layer's name has a space.
     parents = [Layer(f"parent {place}", source.kind, Empty(), NOWHERE) for place, source in enumerate(sources)]
+    layer.hint = hint.layer.name if hint else None
     layer.parents, layer.inputs = [each.name for each in parents], [Tensor(each.name) for each in parents]
     layers = {each.name: each for each in [*parents, *([hint.layer] if hint else []), layer]}
     weights = {name: Weights(name, NOWHERE, layer.dtype, None, True) for name in layer.weights}
@@ -66,7 +72,7 @@ def pattern_of(layer: Layer, sources: Sequence[Source], hint: Original | None, d
 
     c.values.update(zip(layer.inputs, map(placeholder, sources), strict=True))
     if hint is not None:
-        c.values[Tensor(hint.layer.name)] = c.shaped(ir.Value(name="hint"), hint.dims)
+        c.values[Tensor(hint.layer.name)] = c.shaped(ir.Value(name="hint"), hint.step.shapes[0])
         c.parameters += hint.parameters
         if hint.layer.kind == "pooling":
             c.pooled[hint.layer.name] = placeholder(hint.sources[0])

@@ -4,6 +4,7 @@ The marks on the nodes are only a claim. A layer returns if converting it again 
 edited, they are converted like any others, under the layer's name.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored
 from onnxferry.lbann.from_onnx.originals import abilities
-from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices
+from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices, recorded_settings
 from onnxferry.lbann.from_onnx.originals.groups import Group
 from onnxferry.lbann.from_onnx.originals.matching import Matcher
 from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, Original, Pattern, Source, pattern_of
@@ -38,7 +39,7 @@ class Restorer:
     def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: int) -> None:
         self._net, self._known, self._batch_size = net, known, batch_size
         self._batch = None if batch_size == 1 else Batch(0)
-        self._originals: dict[str, tuple[Original, Step]] = {}
+        self._originals = {step.name: Original.for_its_shape(step) for step in net.steps if step.named}
         self._weights: dict[str, Stored] = {}
 
     def restore(self, group: Group) -> dict[ir.Value, Flow]:
@@ -49,13 +50,15 @@ class Restorer:
             return {}
         if (flows := self._flows(group)) is None:
             return {}
-        for params, settings in candidates(group):
-            for sources, device in itertools.product(self._orders(group, flows), self._devices()):
-                try:
-                    if outputs := self._attempt(group, params, settings, sources, device):
-                        return outputs
-                except OnnxferryError:
-                    continue
+        settings, orders = recorded_settings(group), self._orders(group, flows)
+        devices: list[Device] = ["cpu", "gpu"] if self._net.device == "cpu" else ["gpu", "cpu"]
+        for hint in self._hints(group, settings.hint_layer):
+            for params in candidates(group):
+                for sources, device in itertools.product(orders, devices):
+                    with contextlib.suppress(OnnxferryError):
+                        layer = self._layer(group, params, settings)
+                        if outputs := self._attempt(group, layer, sources, hint, device):
+                            return outputs
         return {}
 
     def rename(self, group: Group, y: Flow, made: Sequence[Step]) -> Flow:
@@ -63,11 +66,12 @@ class Restorer:
         sample = y.sample.view(*sample_dims(y.dims, y.batch))
         if sample != sample.as_made:
             sample = self._net.add("reshape", [sample.as_made], sample.dims, dims=sample.dims)
-        elif sample.step not in made or sample.step.kind == "slice" or not sample.step.inputs:
+        elif sample.step not in made or sample.step.kind == "slice":
             sample = self._net.add("identity", [sample], sample.dims)
         step = sample.step
         step.name, step.named = group.name, True
         step.data_layout = abilities.layout_for(step.kind, step.params, group.data_layout)
+        self._originals[group.name] = Original.for_its_shape(step)
         return replace(y, sample=sample.view(*y.dims))
 
     def _flows(self, group: Group) -> dict[ir.Value, Flow] | None:
@@ -80,25 +84,38 @@ class Restorer:
         is_plain = all(x.batch == self._batch and len(x.dims) > 1 and x.dims[0] == 1 for x in flows.values())
         return flows if is_plain and not any(isinstance(x, Unknown) for x in known.values()) else None
 
-    def _orders(self, group: Group, flows: dict[ir.Value, Flow]) -> Iterator[Sequence[Source]]:
+    def _orders(self, group: Group, flows: dict[ir.Value, Flow]) -> list[Sequence[Source]]:
         sources = {value: Source(value, x.dims[1:], x.dtype, x.sample.step.kind) for value, x in flows.items()}
         count = CONVERTERS[group.kind].parents
-        if len(sources) <= _FEW_PARENTS:
-            return itertools.permutations(sources.values(), len(sources) if count is None else count)
+        if count is not None:
+            # Two parents are one tensor where a layer that ran in place overwrote the other.
+            return list(itertools.product(sources.values(), repeat=count)) if len(sources) <= _FEW_PARENTS else []
         # The last node has them in order, if need be through the one node that scales each.
         direct = [value if value in sources else _first_input(value) for value in group.nodes[-1].inputs]
-        ordered = [sources[value] for value in direct if value in sources]
-        return iter([list(sources.values()), ordered])
+        others = itertools.permutations(sources.values()) if len(sources) <= _FEW_PARENTS else [[*sources.values()]]
+        return [[sources[value] for value in direct if value in sources], *others]
 
-    def _devices(self) -> tuple[Device, ...]:
-        return ("cpu", "gpu") if self._net.device == "cpu" else ("gpu", "cpu")
+    def _hints(self, group: Group, recorded: str) -> Iterator[Original | None]:
+        if recorded in self._originals and group.kind != "unpooling":
+            yield self._originals[recorded]
+        yield None
+        if group.kind == "unpooling":
+            pools = [each for each in self._originals.values() if each.layer.kind == "pooling"]
+            yield from (pool for pool in pools if pool.sources[0].value in group.sources and self._suits_cpu(pool))
+        elif CONVERTERS[group.kind].hint and (dims := group.declared_dims):
+            # A layer that only gave its shape is not in the ONNX model, so a constant takes its place.
+            yield Original.for_its_shape(self._net.filled(0, dims).step)
+
+    def _suits_cpu(self, pool: Original) -> bool:
+        """Whether the layer computes the same once unpooling has moved it to the CPU."""
+        is_padded = isinstance(pool.step.params, messages.Pooling) and any(pool.step.params.pool_pads)
+        return not is_padded or pool.step.pinned_to_cpu or self._net.device == "cpu"
 
     def _attempt(
-        self, group: Group, params: Message, settings: messages.LayerMessage, sources: Sequence[Source], device: Device
+        self, group: Group, layer: Layer, sources: Sequence[Source], hint: Original | None, device: Device
     ) -> dict[ir.Value, Flow]:
-        layer, indices = self._layer(group, params, settings), output_indices(group)
-        hint, hint_step = self._originals.get(layer.hint or "", (None, None))
-        if (layer.hint and hint is None) or len(set(indices)) < len(indices) or max(indices) >= layer.output_count:
+        indices = output_indices(group)
+        if len(set(indices)) < len(indices) or max(indices) >= layer.output_count:
             return {}
         pattern = pattern_of(layer, sources, hint, device)
         c, target = pattern.context, self._net.device
@@ -115,14 +132,16 @@ class Restorer:
         fixed = group.main.metadata_props.get(marks.FIXED_WEIGHTS, "").split()
         weights = [self._stored(each, matcher.weights[each.value], fixed) for each in pattern.parameters]
         shapes = [c.dims(value) for value in pattern.outputs]
-        step = Step(
-            layer.name, layer.kind, _as_written(layer.params), [], shapes, weights, hint_step, layer.data_layout
-        )
-        step.frozen, step.datatype, step.named, step.original = layer.frozen, settings.datatype, True, True
+        step = Step(layer.name, layer.kind, _as_written(layer.params), [], shapes, weights, named=True, original=True)
+        step.hint, step.data_layout, step.frozen = hint.step if hint else None, layer.data_layout, layer.frozen
+        step.datatype = "" if layer.dtype is None else marks.DATATYPES[layer.dtype]
         step.pinned_to_cpu = pinned and target != "cpu"
+        if hint and layer.kind == "unpooling":
+            # It reads what only the CPU code of pooling records.
+            hint.step.pinned_to_cpu = step.pinned_to_cpu
         flows = [self._known(source.value) for source in sources]
         self._net.append(step, [x.sample.view(*x.dims[1:]) for x in flows if isinstance(x, Flow)])
-        self._originals[layer.name] = Original(layer, sources, shapes[0], pattern.parameters), step
+        self._originals[layer.name] = Original(layer, step, sources, pattern.parameters)
         return {value: self._flow(pattern, step, index) for index, value in zip(indices, group.outputs, strict=True)}
 
     def _layer(self, group: Group, params: Message, settings: messages.LayerMessage) -> Layer:
@@ -133,7 +152,6 @@ class Restorer:
             NOWHERE,
             is_operator=group.kind in OPERATORS,
             weights=settings.weights,
-            hint=settings.hint_layer or None,
             dtype=_DTYPES.get(settings.datatype),
             data_layout=abilities.layout_for(group.kind, params, group.data_layout),
             pinned_to_cpu=settings.device_allocation == "cpu",
