@@ -8,6 +8,13 @@ VECTOR, IMAGE, SIGNAL, TOKENS = "[N,6] x", "[N,4,5,6] x", "[N,4,9] x", "[N,3,4] 
 PAIR, WHOLE = "[N,3,4] x; [N,1,4] z", "int64[N,6] x"
 MASK = np.tril(np.ones((3, 4), bool))
 CASES = {}
+# Each with its mean and its standard deviation.
+NOISE = {
+    "RandomNormalLike<mean=2.0, scale=3.0>(x)": (2, 3),
+    "RandomNormal<shape=[2,20000]>()": (0, 1),
+    "RandomUniformLike<low=-1.0, high=5.0>(x)": (2, 3**0.5),
+    "RandomUniform<shape=[2,20000]>()": (0.5, 12**-0.5),
+}
 
 
 def case(name, inputs, body, opset=21, **constants):
@@ -20,7 +27,11 @@ def each(op_types, inputs, body, opset=21, **constants):
         case(f"{op_type} {len(CASES)}", inputs, body.replace("OP", op_type), opset, **constants)
 
 
-each("Abs Asinh Atan Ceil Cos Cosh Erf Exp Floor Identity Neg Reciprocal Relu Sign Sin Sinh Tan Tanh", VECTOR, "y = OP(x)")
+each(
+    "Abs Asinh Atan Ceil Cos Cosh Erf Exp Floor Identity Neg Reciprocal Relu Sign Sin Sinh Tan Tanh",
+    VECTOR,
+    "y = OP(x)",
+)
 each("Celu Elu Gelu HardSigmoid HardSwish LeakyRelu Mish Selu Sigmoid Softplus Softsign", VECTOR, "y = OP(x)")
 each("Shrink ThresholdedRelu", VECTOR, "y = OP(x)")
 each("Acos Asin Atanh", VECTOR, "a = Tanh(x); y = OP(a)")
@@ -30,14 +41,26 @@ case("swish", VECTOR, "y = Swish<alpha=1.5>(x)", 24)
 case("other activations", VECTOR, 'y = Selu<alpha=1.0, gamma=2.0>(x); y2 = Gelu<approximate="tanh">(x)')
 case("slopes", IMAGE, "y = PRelu(x, s); y2 = PRelu(x, t)", s=(4, 1, 1), t=(1,))
 case("halves", VECTOR, "a = Mul(x, k); b = Floor(a); c = Mul(b, h); y = Round(c)", k=4.0, h=0.5)
-case("tiny sigmoid", VECTOR, "a = Abs(x); b = Mul(a, k); c = Sub(b, m); d = Sigmoid(c); e = Neg(d); y = Sign(e)", k=0.1, m=3.0)
+case(
+    "tiny sigmoid",
+    VECTOR,
+    "a = Abs(x); b = Mul(a, k); c = Sub(b, m); d = Sigmoid(c); e = Neg(d); y = Sign(e)",
+    k=0.1,
+    m=3.0,
+)
 case("tiny softmax", VECTOR, "a = Mul(x, k); b = Softmax(a); y = Log(b)", k=18.0)
 
 _FORMS = "y = OP(x, z); y2 = OP(x, k); y3 = OP(k, x); y4 = OP(w, x); y5 = OP(x, x)"
 each("Add Sub Mul Div Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual", PAIR, _FORMS, k=0.3, w=(3, 1))
 each("Max Min Sum Mean", PAIR, "y = OP(k, k, x, z, x); y2 = OP(x)", k=0.3)
 each("And Or Xor", "bool[N,3,4] x; bool[N,3,1] z", "a = OP(x, z); y = Not(a); y2 = OP(m, x)", m=MASK)
-case("powers", PAIR, "a = Cosh(x); y = Pow(a, z); y2 = Pow(x, two); y3 = Pow(x, three); y4 = Pow(two, x)", two=2.0, three=3.0)
+case(
+    "powers",
+    PAIR,
+    "a = Cosh(x); y = Pow(a, z); y2 = Pow(x, two); y3 = Pow(x, three); y4 = Pow(two, x)",
+    two=2.0,
+    three=3.0,
+)
 case("remainders", WHOLE, "y = Mod(x, k); y2 = Mod(x, m); y3 = Mod<fmod=1>(x, k); y4 = Div(x, k)", k=3, m=-3)
 case("bounds", VECTOR, "y = Clip(x, a, b); y2 = Clip(x, a); y3 = Clip(x, , b); y4 = Clip(x, b, a)", a=-0.5, b=0.25)
 case("choices", PAIR, "c = Less(x, z); y = Where(c, x, z); y2 = Where(c, k, x); y3 = Where(m, x, k)", k=-np.inf, m=MASK)
@@ -58,7 +81,11 @@ case("running sums", TOKENS, "y = CumSum(x, a); y2 = CumSum<exclusive=1, reverse
 
 case("flatten", IMAGE, "a = Flatten<axis=2>(x); b = Softmax(a); c = Unsqueeze(b, one); y = Squeeze(c, one)", one=[1])
 case("transposes", IMAGE, "y = Transpose<perm=[0,2,1,3]>(x); y2 = Transpose<perm=[0,3,1,2]>(x)")
-case("inner transposes", "[N,2,3,2,5] x; [N,5,3,2,2] z", "y = Transpose<perm=[0,1,3,2,4]>(x); y2 = Transpose<perm=[0,1,3,2,4]>(z)")
+case(
+    "inner transposes",
+    "[N,2,3,2,5] x; [N,5,3,2,2] z",
+    "y = Transpose<perm=[0,1,3,2,4]>(x); y2 = Transpose<perm=[0,1,3,2,4]>(z)",
+)
 case(
     "batch in the middle of an axis",
     TOKENS,
@@ -87,18 +114,53 @@ case(
     rest=[1, 4],
     ones=[2, 1],
 )
-case("constants for a fixed batch", "[3,3,4] x", "a = Expand(t, s); b = Concat<axis=1>(a, x); y = Mul(b, a)", t=(1, 4), s=[3, 1, 4])
+case(
+    "constants for a fixed batch",
+    "[3,3,4] x",
+    "a = Expand(t, s); b = Concat<axis=1>(a, x); y = Mul(b, a)",
+    t=(1, 4),
+    s=[3, 1, 4],
+)
 case("a batch of one", "[1,3,4] x", "a = Squeeze(x, z); b = Transpose(a); c = MatMul(a, b); y = ReduceSum(c, z)", z=[0])
 case("repeats", "[N,2,1,3,2] x", "y = Tile(x, r); y2 = Expand(x, s)", r=[1, 2, 3, 1, 2], s=[1, 1, 4, 1, 1])
-case("pieces", IMAGE, "a, y, b = Split<axis=3>(x, s); y2 = Concat<axis=3>(b, a, b); c, y3 = Split<axis=2, num_outputs=2>(x)", s=[1, 2, 3])
-case("slices", IMAGE, "y = Slice(x, a, b, c, d); y2 = Slice(x, e, f, g)", a=[-1, 1], b=[-99, 99], c=[1, 3], d=[-1, 2], e=[1], f=[-1], g=[2])
+case(
+    "pieces",
+    IMAGE,
+    "a, y, b = Split<axis=3>(x, s); y2 = Concat<axis=3>(b, a, b); c, y3 = Split<axis=2, num_outputs=2>(x)",
+    s=[1, 2, 3],
+)
+case(
+    "slices",
+    IMAGE,
+    "y = Slice(x, a, b, c, d); y2 = Slice(x, e, f, g)",
+    a=[-1, 1],
+    b=[-99, 99],
+    c=[1, 3],
+    d=[-1, 2],
+    e=[1],
+    f=[-1],
+    g=[2],
+)
 case("gathers", IMAGE, "y = Gather<axis=2>(x, i); y2 = Gather<axis=1>(x, j)", i=[[0, -1], [2, 2]], j=1)
+case(
+    "coordinates",
+    TOKENS,
+    """a = Transpose<perm=[1,2,0]>(x); b = GatherND(a, i); y = Transpose(b); c = Neg(b); d = ScatterND(a, j, c);
+    y2 = Transpose<perm=[2,0,1]>(d)""",
+    i=[[0, -1], [2, 1]],
+    j=[[1, 1], [-3, 2]],
+)
+case("old definitions", VECTOR, "y = Shrink(x); y2 = ThresholdedRelu(x); y3 = GreaterOrEqual(x, y)", 13)
 case("embedding", WHOLE, "y = Gather(table, x); y2 = Gather(row, x)", table=(7, 3), row=(5,))
 for _mode in ("constant", "reflect", "edge", "wrap"):
     case(f"pad {_mode}", IMAGE, f'y = Pad<mode="{_mode}">(x, p, v)', p=[0, 0, 2, 1, 0, 0, 0, 3], v=1.5)
 case("pad and crop", IMAGE, "y = Pad(x, p, , a)", p=[1, -1, -2, 0], a=[1, 3])
 case("triangles", TOKENS, "y = Trilu(x); y2 = Trilu<upper=0>(x, k)", k=-1)
-case("pixels", "[N,8,2,4] x", 'y = DepthToSpace<blocksize=2>(x); y2 = DepthToSpace<blocksize=2, mode="CRD">(x); y3 = SpaceToDepth<blocksize=2>(x)')
+case(
+    "pixels",
+    "[N,8,2,4] x",
+    'y = DepthToSpace<blocksize=2>(x); y2 = DepthToSpace<blocksize=2, mode="CRD">(x); y3 = SpaceToDepth<blocksize=2>(x)',
+)
 case(
     "known branch",
     VECTOR,
@@ -109,10 +171,31 @@ case(
 case("constant", VECTOR, "k = Constant<value_floats=[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]>(); s = Sqrt(k); y = Mul(x, s)")
 case("dropout", VECTOR, "y = Dropout(x, r); y2 = Dropout(x)", r=0.25)
 
-case("dense", VECTOR, "y = Gemm<transB=1>(x, w, b); y2 = Gemm<alpha=2.0, beta=0.5>(y, w, c); y3 = Gemm(y, w)", w=(3, 6), b=(3,), c=(1, 6))
+case(
+    "dense",
+    VECTOR,
+    "y = Gemm<transB=1>(x, w, b); y2 = Gemm<alpha=2.0, beta=0.5>(y, w, c); y3 = Gemm(y, w)",
+    w=(3, 6),
+    b=(3,),
+    c=(1, 6),
+)
 case("dense on columns", VECTOR, "a = Gemm<transB=1>(w, x, b); y = Transpose(a)", w=(3, 6), b=(3, 1))
-case("bias of a shared product", TOKENS, "a = MatMul(x, w); y = Add(b, a); y2 = Neg(a); c = MatMul(x, w); y3 = Add(c, b)", w=(4, 2), b=(2,))
-case("products", IMAGE, "y = MatMul(w, x); y2 = MatMul(x, v); y3 = MatMul(x, s); y4 = MatMul(u, x)", w=(2, 5), v=(6,), s=(4, 6, 2), u=(5,))
+case(
+    "bias of a shared product",
+    TOKENS,
+    "a = MatMul(x, w); y = Add(b, a); y2 = Neg(a); c = MatMul(x, w); y3 = Add(c, b)",
+    w=(4, 2),
+    b=(2,),
+)
+case(
+    "products",
+    IMAGE,
+    "y = MatMul(w, x); y2 = MatMul(x, v); y3 = MatMul(x, s); y4 = MatMul(u, x)",
+    w=(2, 5),
+    v=(6,),
+    s=(4, 6, 2),
+    u=(5,),
+)
 case("broadcast stacks", "[N,2,1,3,4] x; [N,1,3,4,2] z", "y = MatMul(x, z)")
 case("single neuron", TOKENS, "a = MatMul(x, w); y = Add(a, b)", w=(4, 1), b=(1,))
 case(
@@ -134,7 +217,13 @@ for _name, _attributes, _kernel in (
     ("grouped", "<group=2, pads=[1,0,0,2], strides=[1,2], dilations=[1,2]>", (6, 2, 3, 2)),
     ("depthwise", "<group=4, pads=[1,1,1,1]>", (4, 1, 3, 3)),
 ):
-    case(f"conv {_name}", IMAGE, f"y = Conv{_attributes}(x, w, b); y2 = Conv{_attributes}(x, w)", w=_kernel, b=_kernel[:1])
+    case(
+        f"conv {_name}",
+        IMAGE,
+        f"y = Conv{_attributes}(x, w, b); y2 = Conv{_attributes}(x, w)",
+        w=_kernel,
+        b=_kernel[:1],
+    )
 for _name, _attributes, _groups in (
     ("plain", "<strides=[2,3], pads=[1,0,1,0], output_padding=[1,2]>", 1),
     ("uneven", "<pads=[0,1,2,0]>", 1),
@@ -159,14 +248,33 @@ for _mode in ("nearest", "linear", "cubic"):
     for _way in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"):
         _resize = f'Resize<mode="{_mode}", coordinate_transformation_mode="{_way}">'
         case(f"resize {_mode} {_way}", IMAGE, f"y = {_resize}(x, , s)", s=np.array([1, 1, 1.7, 0.6]))
-case("resize to sizes", IMAGE, 'y = Resize<mode="linear", antialias=1, axes=[2,3]>(x, , , s); y2 = Resize<nearest_mode="ceil", axes=[2,3]>(x, , , s)', s=[3, 11])
+case(
+    "resize to sizes",
+    IMAGE,
+    'y = Resize<mode="linear", antialias=1, axes=[2,3]>(x, , , s); y2 = Resize<nearest_mode="ceil", axes=[2,3]>(x, , , s)',
+    s=[3, 11],
+)
 case("upsample", IMAGE, "y = Upsample(x, s)", 9, s=np.array([1.0, 1, 2, 3]))
 
 _STATISTICS = {"s": (4,), "b": (4,), "m": (4,), "v": np.array([0.5, 1, 2, 1e-4])}
-case("batch norm", IMAGE, "y = BatchNormalization(x, s, b, m, v); y2 = BatchNormalization<epsilon=0.0>(x, s, b, m, v)", **_STATISTICS)
-case("batch norm of tokens", TOKENS, "a = Reshape(x, r); y = BatchNormalization(a, s, b, m, v)", r=[-1, 4], **_STATISTICS)
+case(
+    "batch norm",
+    IMAGE,
+    "y = BatchNormalization(x, s, b, m, v); y2 = BatchNormalization<epsilon=0.0>(x, s, b, m, v)",
+    **_STATISTICS,
+)
+case(
+    "batch norm of tokens", TOKENS, "a = Reshape(x, r); y = BatchNormalization(a, s, b, m, v)", r=[-1, 4], **_STATISTICS
+)
 case("instance norm", IMAGE, "y = InstanceNormalization<epsilon=0.1>(x, s, b)", s=(4,), b=(4,))
-case("layer norm", TOKENS, "y = LayerNormalization(x, s, b); y2 = LayerNormalization<axis=1>(x, w)", s=(4,), b=(4,), w=(3, 4))
+case(
+    "layer norm",
+    TOKENS,
+    "y = LayerNormalization(x, s, b); y2 = LayerNormalization<axis=1>(x, w)",
+    s=(4,),
+    b=(4,),
+    w=(3, 4),
+)
 case("layer norm far from zero", "[N,3,16] x", "a = Add(x, k); y = LayerNormalization(a, s)", k=30.0, s=np.ones(16))
 case("group norm", IMAGE, "y = GroupNormalization<num_groups=2>(x, s, b)", s=(4,), b=(4,))
 case("rms norm", TOKENS, "y = RMSNormalization(x, s)", 23, s=(4,))
@@ -175,5 +283,14 @@ case("unit norm", TOKENS, "a = Relu(x); y = LpNormalization<axis=1>(a); y2 = LpN
 case("neighbours", IMAGE, "y = LRN<size=3, alpha=0.5, beta=0.6, bias=2.0>(x)")
 
 case("custom op", TOKENS, "y = com.microsoft.BiasGelu(x, b)", b=(4,))
-case("siblings of a layer in place", VECTOR, "a = Tanh(x); b = Relu(a); c = Neg(a); d = Softmax(a); e = Sum(b, c, d); y = Mul(e, a)")
-case("siblings through a view", TOKENS, "a = Tanh(x); b = Flatten(a); c = Softmax(b); d = Reshape(c, s); y = Mul(d, a)", s=[0, 3, 4])
+case(
+    "siblings of a layer in place",
+    VECTOR,
+    "a = Tanh(x); b = Relu(a); c = Neg(a); d = Softmax(a); e = Sum(b, c, d); y = Mul(e, a)",
+)
+case(
+    "siblings through a view",
+    TOKENS,
+    "a = Tanh(x); b = Flatten(a); c = Softmax(b); d = Reshape(c, s); y = Mul(d, a)",
+    s=[0, 3, 4],
+)

@@ -16,7 +16,17 @@ Field = descriptor_pb2.FieldDescriptorProto
 RELEASES = ("0.104", "0.105")
 GPU_ONLY = {"permute", "upsample", "multidim_reduction", "uniform_hash", "gru"}
 CPU_ONLY = {"argmax", "argmin", "unpooling", "rotation", "cutout", "composite_image_transformation"}
-COMMON = {"name", "parents", "children", "weights", "device_allocation", "datatype", "hint_layer", "data_layout", "freeze"}
+COMMON = {
+    "name",
+    "parents",
+    "children",
+    "weights",
+    "device_allocation",
+    "datatype",
+    "hint_layer",
+    "data_layout",
+    "freeze",
+}
 
 
 @functools.cache
@@ -58,7 +68,13 @@ def _field(name, number, kind, enums):
     if kind[0].islower():
         return Field(name=name, number=number, label=label, type=getattr(Field, f"TYPE_{kind.upper()}"))
     full = f".{'google.protobuf' if _is_google(kind) else 'lbann_data'}.{kind}"
-    return Field(name=name, number=number, label=label, type=Field.TYPE_ENUM if kind in enums else Field.TYPE_MESSAGE, type_name=full)
+    return Field(
+        name=name,
+        number=number,
+        label=label,
+        type=Field.TYPE_ENUM if kind in enums else Field.TYPE_MESSAGE,
+        type_name=full,
+    )
 
 
 def parse(folder, release="0.105"):
@@ -108,7 +124,10 @@ def check_rules(folder, device, releases=RELEASES):
 
 def _check_device(layer, device):
     kind = kind_of(layer)
-    on_cpu, on_gpu = device != "gpu" or layer.device_allocation == "cpu", device != "cpu" and not layer.device_allocation
+    on_cpu, on_gpu = (
+        device != "gpu" or layer.device_allocation == "cpu",
+        device != "cpu" and not layer.device_allocation,
+    )
     if kind.endswith("Operator"):
         (operator,) = layer.operator_layer.ops
         named = operator.DESCRIPTOR.fields_by_name["device_allocation"].enum_type.values_by_number

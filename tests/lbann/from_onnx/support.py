@@ -44,7 +44,9 @@ def feeds_of(model, count=5):
         tensor = value.type.tensor_type
         array = normal(*(dim.dim_value or count for dim in tensor.shape.dim), seed=seed + 100)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        feeds[value.name] = (array > 0 if dtype.kind == "b" else (array * 2).clip(-4, 4) if dtype.kind == "i" else array).astype(dtype)
+        feeds[value.name] = (
+            array > 0 if dtype.kind == "b" else (array * 2).clip(-4, 4) if dtype.kind == "i" else array
+        ).astype(dtype)
     return feeds
 
 

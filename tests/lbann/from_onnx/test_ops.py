@@ -4,13 +4,12 @@ import pytest
 
 import onnxferry
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
-from tests.lbann.from_onnx.cases import CASES
+from tests.lbann.from_onnx.cases import CASES, NOISE
 from tests.lbann.from_onnx.rules import kind_of
 from tests.lbann.from_onnx.support import EXPORTS, assert_close, check_conversion, model_of, run_onnx
 from tests.lbann.models import normal
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "LRN")
-RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -29,20 +28,13 @@ def test_converts_what_pytorch_exports(name, tmp_path):
 
 def test_every_op_has_a_case():
     used = {node.op_type for make in CASES.values() for node in make().graph.node}
-    assert CONVERTERS.keys() - used == RANDOM
+    assert CONVERTERS.keys() - used == {body.partition("<")[0] for body in NOISE}
     assert len(CONVERTERS) >= 60
 
 
-@pytest.mark.parametrize(
-    ("body", "mean", "deviation"),
-    [
-        ("RandomNormalLike<mean=2.0, scale=3.0>(x)", 2, 3),
-        ("RandomNormal<shape=[2,20000]>()", 0, 1),
-        ("RandomUniformLike<low=-1.0, high=5.0>(x)", 2, 3**0.5),
-        ("RandomUniform<shape=[2,20000]>()", 0.5, 12**-0.5),
-    ],
-)
-def test_noise_keeps_its_distribution(body, mean, deviation, tmp_path):
+@pytest.mark.parametrize("body", NOISE)
+def test_noise_keeps_its_distribution(body, tmp_path):
+    mean, deviation = NOISE[body]
     onnxferry.to_lbann(model_of("[2,20000] x", f"a = {body}; y = Add(x, a)"), tmp_path)
     (drawn,) = run_onnx(onnxferry.from_lbann(tmp_path), [np.zeros((2, 20000), np.float32)])
     assert (drawn.mean(), drawn.std()) == pytest.approx((mean, deviation), abs=0.05 * deviation)

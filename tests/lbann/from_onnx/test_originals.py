@@ -28,7 +28,9 @@ def layers_in(model):
     return {
         name: (own["lbannOp"], own["lbannDataLayout"])
         for name, own in marks.items()
-        if "lbannOp" in own and not name.endswith("(shared)") and not name.rstrip(".0123456789").rpartition(".")[2][:1].isupper()
+        if "lbannOp" in own
+        and not name.endswith("(shared)")
+        and not name.rstrip(".0123456789").rpartition(".")[2][:1].isupper()
     }
 
 
@@ -93,7 +95,9 @@ def small(tmp_path):
     path = write_model(
         tmp_path,
         sample_input(),
-        layer("fc/1", "x", 'weights: "w" data_layout: "model_parallel" freeze: true fully_connected { num_neurons: 3 }'),
+        layer(
+            "fc/1", "x", 'weights: "w" data_layout: "model_parallel" freeze: true fully_connected { num_neurons: 3 }'
+        ),
         layer("act", "fc/1", 'data_layout: "model_parallel" leaky_relu { negative_slope: 0.2 }'),
         layer("drop", "act", "dropout { keep_prob: 0.8 }"),
         layer("again", "drop", 'weights: "w" fully_connected { num_neurons: 3 }'),
@@ -119,7 +123,11 @@ def returned(model, folder, **options):
 def test_what_only_training_sees_returns_too(small, tmp_path):
     layers = returned(small, tmp_path)
     assert list(layers) == ["x", "fc/1", "act", "drop", "again", "scaled", "prob"]
-    assert (layers["fc/1"].freeze, layers["fc/1"].data_layout, layers["drop"].dropout.keep_prob) == (True, "model_parallel", 0.8)
+    assert (layers["fc/1"].freeze, layers["fc/1"].data_layout, layers["drop"].dropout.keep_prob) == (
+        True,
+        "model_parallel",
+        0.8,
+    )
     assert layers["fc/1"].weights == layers["again"].weights == ["w"]
     assert parse(tmp_path / "out").model.weights[0].optimizer.HasField("no_optimizer")
 
@@ -185,7 +193,9 @@ def test_a_change_of_device_keeps_the_meaning(trained_on, device, tmp_path):
 
 def test_a_model_that_ran_without_in_place_layers_is_kept_from_their_fault(tmp_path):
     parts = [layer("a", "x", operator("Tanh")), layer("c", "a", operator("Cos")), layer("b", "a", "relu {}")]
-    path = write_model(tmp_path, sample_input(), *parts, layer("d", "a", operator("Negative")), layer("y", "b c d a", "sum {}"))
+    path = write_model(
+        tmp_path, sample_input(), *parts, layer("d", "a", operator("Negative")), layer("y", "b c d a", "sum {}")
+    )
     returned(onnxferry.from_lbann(path, inputs={"x": [3]}, no_inplace=True), tmp_path, device="cpu")
     network = network_of(tmp_path / "out")
     assert as_run_in_place(network, "cpu") is network
@@ -200,7 +210,9 @@ def test_labels_are_read_as_labels_again(tmp_path):
     assert experiment.data_reader.reader[0].num_labels == 3
 
 
-@pytest.mark.parametrize("name", [name for name in UNRECORDED if not name.startswith(("external", "cross_grid", "dist"))])
+@pytest.mark.parametrize(
+    "name", [name for name in UNRECORDED if not name.startswith(("external", "cross_grid", "dist"))]
+)
 def test_layers_that_need_a_gpu_return_to_one_and_never_to_a_cpu(name, tmp_path):
     model = convert_unrecorded(tmp_path, UNRECORDED[name])
     onnxferry.to_lbann(model, tmp_path / "gpu", device="gpu")

@@ -94,10 +94,8 @@ def _warn(translated: Translated, experiment: Experiment) -> None:
         if x.batch and (x.batch.axis or x.batch.before > 1):
             dims = list(sample_dims(x.dims, x.batch))
             logger.warning(f"{value.name!r} is {shape_text(x.shape)}. In LBANN the batch comes first, then {dims}.")
-    if types := {
-        x.dtype.name.lower() for x in ends.values() if x.dtype in _OTHER_FLOATS and not x.sample.step.datatype
-    }:
-        logger.warning(f"the model computes in {listed(sorted(types))}, and LBANN in the type that it was built with.")
+    if types := [dtype.name.lower() for dtype in _OTHER_FLOATS if dtype in translated.computed_types]:
+        logger.warning(f"the model computes in {listed(types)}, and LBANN in the type that it was built with.")
     if whole := [repr(value.name) for value, x in ends.items() if x.dtype.is_integer()]:
         logger.info(f"LBANN holds the integers of {listed(whole, 4)} as floats, which are exact up to 16,777,216.")
     if newer := [step for step in experiment.steps if abilities.needs_0_105(step.kind, step.params)]:

@@ -65,7 +65,8 @@ def fold(node: ir.Node, operands: Sequence[Const | Sizes | None], opset: int) ->
         run({name: x.trials[trial] if isinstance(x, Sizes) else x.array() for name, x in given.items()})
         for trial in range(count)
     ]
-    origin = next((x for x in operands if isinstance(x, Const) and x.stored and x.dtype.is_floating_point()), None)
+    floats = (x for x in operands if isinstance(x, Const) and x.dtype.is_floating_point())
+    origin = next((x for x in floats if x.stored and x.tensor.size > 1), None)
     return [from_trials([each[str(value.name)] for each in runs], origin) for value in lone.outputs]
 
 

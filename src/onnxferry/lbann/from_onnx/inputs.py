@@ -26,6 +26,8 @@ class Inputs:
     fields: dict[str, Dims] = field(default_factory=dict)
     # Whether the inputs lie one after another in the samples.
     packed: bool = False
+    # The size behind each name in the inputs' shapes.
+    sizes: dict[str, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
 
@@ -38,6 +40,7 @@ def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fie
     for value in fed:
         try:
             shape, axis = _shape(value, sizes)
+            inputs.sizes.update((str(name), size) for name, size in zip(value.shape or (), shape, strict=True))
             if not shapes:
                 inputs.batch_size = shape[axis] if shape else 1
             shapes[value] = shape, _batch(shape, axis, inputs.batch_size, next(iter(shapes), value))

@@ -1,6 +1,6 @@
 """Prepares and translates a model, and tells what LBANN cannot express. The converter and `check` both start here."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -37,6 +37,7 @@ class Translated:
     outputs: dict[ir.Value, Flow]
     # The nodes are those of the model as it was given.
     faults: list[Fault]
+    computed_types: Collection[ir.DataType] = ()
 
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Fault]:
@@ -70,7 +71,7 @@ def translate(
         by_node.setdefault(origin or node, (origin, reasons.get(node, reason)))
     outputs, problems = _outputs(model.graph, translation)
     faults: list[Fault] = [(None, text) for text in inputs.problems + problems]
-    return Translated(net, inputs, outputs, faults + list(by_node.values()))
+    return Translated(net, inputs, outputs, faults + list(by_node.values()), translation.computed_types)
 
 
 def _outputs(graph: ir.Graph, translation: Translation) -> tuple[dict[ir.Value, Flow], list[str]]:

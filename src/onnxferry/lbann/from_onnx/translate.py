@@ -1,19 +1,20 @@
 """Walks a graph once, and gives each value what is known of it. A refused node does not end the walk."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.copying import Copier
-from onnxferry.graph.opsets import STANDARD_OPS, standard_schema
+from onnxferry.graph.inference import infer_shapes
+from onnxferry.graph.opsets import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation
 from onnxferry.lbann.from_onnx.context import NodeContext
+from onnxferry.lbann.from_onnx.definitions import definition_of
 from onnxferry.lbann.from_onnx.inputs import Inputs
 from onnxferry.lbann.from_onnx.moves import with_size
 from onnxferry.lbann.from_onnx.net import Net, Step, UnsupportedError, plain_name
@@ -32,6 +33,7 @@ class Translation:
         # Why each refused node was.
         self.faults: dict[ir.Node, str] = {}
         self.has_unknown_inputs = bool(inputs.problems)
+        self._model, self._is_inferred, self._sizes = model, False, inputs.sizes
         self._values = dict(inputs.values)
         self._context = NodeContext(net, inputs.batch_size, model.opset_imports.get("", 0))
         self._restorer = Restorer(net, self.value, inputs.batch_size)
@@ -44,6 +46,11 @@ class Translation:
                 elif node is group.trigger:
                     self._convert_group(group)
                 advance(1)
+
+    @property
+    def computed_types(self) -> set[ir.DataType]:
+        """The ONNX types that LBANN's default type stands in for."""
+        return {x.dtype for x in self._values.values() if isinstance(x, Flow) and not x.sample.step.datatype}
 
     def value(self, value: ir.Value) -> Operand:
         if value not in self._values:
@@ -70,9 +77,13 @@ class Translation:
         first, types = len(self.net.steps), list[Unknown]()
         try:
             results = self._results(node, types)
-        except OnnxferryError as error:
-            self.faults[node] = str(error)
-            results = [self._stand_in(kind) for kind in types]
+        except (OnnxferryError, ValueError, IndexError, ArithmeticError) as error:
+            # Inference lets many a malformed node pass, and NumPy is then the first to object.
+            unfit = f"its attributes and operands do not fit each other ({str(error)[:100]})."
+            self.faults[node] = str(error) if isinstance(error, OnnxferryError) else unfit
+            results = [
+                self._stand_in(each) for each in (self._declared_types(node) if any(scopes.bodies(node)) else types)
+            ]
         self._bind(node, results)
         if step := _main_step(results, self.net.steps[first:]):
             step.name = self.net.prefix
@@ -99,7 +110,8 @@ class Translation:
         types += evaluation.result_types(node, operands, c.opset) if is_typed else []
         known = [x for x in operands if not isinstance(x, Unknown)]
         if len(known) < len(operands):
-            if declared is None and any(isinstance(x, Flow) for x in known):
+            # A Range is most often shape arithmetic, which would have been folded.
+            if declared is None and op_type != "Range":
                 raise UnsupportedError(why_missing(op_type))
             return [self._stand_in(kind) for kind in types]
         static = [x for x in known if not isinstance(x, Flow)]
@@ -139,19 +151,29 @@ class Translation:
 
     def _by_definition(self, node: ir.Node, operands: Sequence[Known | None]) -> list[Operand]:
         """Converts the nodes by which the ONNX standard defines the op."""
-        function = _definition(node, operands, self._context.opset)
-        given = [*node.inputs, *[None] * len(function.inputs)]
-        schema = standard_schema(node.op_type, self._context.opset)
-        assert schema is not None
-        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
-        arguments = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | dict(node.attributes)
-        copier = Copier(dict(zip(function.inputs, given, strict=False)), arguments=arguments)
-        nodes = copier.nodes(function)
-        outputs = [value for value in map(copier.value, function.outputs) if value]
-        for inner in _leading_to(nodes, outputs):
-            self._bind(inner, self._results(inner, []))
-        results = iter(outputs)
-        return [self.value(next(results)) if value.name else Unknown() for value in node.outputs]
+        c, opset = self._context, self._context.opset
+        nodes, outputs, c.opset = definition_of(node, operands, opset)
+        try:
+            for inner in _leading_to(nodes, filter(None, outputs)):
+                self._bind(inner, self._results(inner, []))
+        finally:
+            c.opset = opset
+        return [self.value(value) if value else Unknown() for value in outputs]
+
+    def _declared_types(self, node: ir.Node) -> list[Unknown]:
+        """Those of a node with bodies, as far as the model tells. A loop usually keeps the types that it carries."""
+        if not self._is_inferred:
+            infer_shapes(self._model)
+            self._is_inferred = True
+        carried = [self._values.get(value) if value else None for value in node.inputs[2:]]
+        types = []
+        for value, start in zip(node.outputs, itertools.chain(carried, itertools.repeat(None)), strict=False):
+            sizes = [size if isinstance(size, int) else self._sizes.get(size.value or "") for size in value.shape or ()]
+            if value.shape is not None and None not in sizes:
+                types.append(Unknown(tuple(size or 0 for size in sizes), value.dtype))
+            else:
+                types.append(Unknown(start.shape, start.dtype) if start and node.op_type == "Loop" else Unknown())
+        return types
 
     def _stand_in(self, kind: Unknown) -> Operand:
         """Something of a refused node's type, so that the faults of later nodes show in the same run."""
@@ -165,27 +187,6 @@ class Translation:
             return Flow(self.net.filled(0, dims), shape, dtype, None if size == 1 else Batch(0))
         except UnsupportedError:
             return kind
-
-
-def _definition(node: ir.Node, operands: Sequence[Known | None], opset: int) -> ir.Function:
-    schema = standard_schema(node.op_type, opset)
-    assert schema is not None
-    if versions := [version for version in schema.function_opset_versions if version <= opset]:  # type: ignore[attr-defined]
-        body = schema.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
-    elif versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
-        kinds = [onnx.helper.make_tensor_type_proto(int(x.dtype), x.shape) if x else onnx.TypeProto() for x in operands]
-        body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            max(versions), ir.serde.serialize_node(node).SerializeToString(), [k.SerializeToString() for k in kinds]
-        )
-    else:
-        body = b""
-    if not body:
-        raise UnsupportedError(f"onnx has no definition of this form of it in opset {opset}.")
-    function = onnx.FunctionProto.FromString(body)
-    # It lists every output that the op can have, and computes only those that the node asks for.
-    wanted = [name for name, value in zip(function.output, node.outputs, strict=False) if value.name]
-    function.output[:] = wanted
-    return ir.serde.deserialize_function(function)
 
 
 def _needed(graph: ir.Graph) -> list[ir.Node]:

@@ -4,9 +4,11 @@ import numpy as np
 
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import choose, combine
-from onnxferry.lbann.from_onnx.context import NodeContext
+from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.net import Array
 from onnxferry.lbann.from_onnx.registry import converts
-from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Sizes, shape_text
+from onnxferry.lbann.model.network import Dims
 
 
 @converts("Slice", shapes=(2,))
@@ -55,6 +57,48 @@ def _embedding(c: NodeContext, table: Const) -> Flow:
     wrapped = wrapped.as_made
     y = net.add("embedding", [wrapped], (*wrapped.dims, width), [weights], num_embeddings=count, embedding_dim=width)
     return c.result(y, indices.batch)
+
+
+@converts("GatherND", note="With constant indices and no batch dimensions.")
+def gather_by_coordinates(c: NodeContext) -> Flow:
+    x = c.flow()
+    if c.attribute("batch_dims", 0):
+        c.refuse("only the form without batch dimensions can be converted.")
+    table, count = _flat_coordinates(c, x.shape, x.batch)
+    batch = x.batch and x.batch._replace(axis=x.batch.axis - count + table.ndim)
+    c.dims(batch)
+    return c.result(moves.gather(c.net, x.sample, 0, count, table), batch)
+
+
+@converts("ScatterND", note="With constant indices and no reduction.")
+def scatter_by_coordinates(c: NodeContext) -> Flow:
+    if c.attribute("reduction", "none") != "none":
+        c.refuse("only the form without a reduction can be converted.")
+    # Counted from the last axis, the batch has one place in the data, the updates and the result.
+    x, updates = c.known(0), c.known(2)
+    batch = c.common_batch([x, updates])
+    table, count = _flat_coordinates(c, x.shape, batch)
+    if updates.shape != table.shape + x.shape[count:]:
+        c.refuse(f"its updates {shape_text(updates.shape)} do not fit its indices.")
+    old = c.sample(x, batch).view(*moves.around(c.dims(batch), 0, count)[1:])
+    new = c.sample(updates, batch and batch._replace(axis=batch.axis - count + table.ndim)).view(
+        table.size, old.dims[1]
+    )
+    moves.check_table(old.dims[0] + table.size, old.dims[0])
+    rows = np.arange(old.dims[0])
+    rows[table.ravel()] = old.dims[0] + np.arange(table.size)
+    return c.result(moves.pick(c.net, moves.join(c.net, [old, new], 0), {0: rows}), batch)
+
+
+def _flat_coordinates(c: NodeContext, shape: Dims, batch: Batch | None) -> tuple[Array, int]:
+    """The node's coordinates as flat indices into the first axes, and the number of those axes."""
+    coordinates = c.const(1, "indices").array()
+    sizes = shape[: coordinates.shape[-1]]
+    if batch and batch.axis < len(sizes):
+        c.refuse(f"{MIXES}: its indices reach axis {batch.axis} of {shape_text(shape)}, which holds the batch.")
+    if ((coordinates < np.negative(sizes)) | (coordinates >= sizes)).any():
+        c.refuse(f"an index lies outside {shape_text(shape)}.")
+    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(coordinates % sizes, -1, 0)), sizes)), len(sizes)
 
 
 @converts("Pad")

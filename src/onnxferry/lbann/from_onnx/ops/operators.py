@@ -27,6 +27,7 @@ _BINARY = {
     "Or": "logical_or",
     "Xor": "logical_xor",
 }
+_OVERFLOWING = ("add", "subtract", "multiply")
 
 
 @converts(*_UNARY)
@@ -40,6 +41,9 @@ def binary(c: NodeContext) -> Flow:
 
 
 def _chained(c: NodeContext, kind: str) -> Flow:
+    dtype = c.types[0].dtype
+    if dtype and c.is_integer and kind in _OVERFLOWING and (dtype.bitwidth < 32 or not dtype.is_signed()):
+        c.refuse(f"{dtype.name} wraps around, which LBANN's floats cannot do.")
     terms, batch = c.terms(*map(c.known, range(len(c.operands))))
     if len(terms) > 2:
         # The ops with more than two operands take them in any order.

@@ -47,8 +47,10 @@ def matmul(c: NodeContext) -> Flow:
 
 @converts("Gemm")
 def gemm(c: NodeContext) -> Flow:
-    labels = "km" if c.attribute("transA", 0) else "mk", "nk" if c.attribute("transB", 0) else "kn"
-    product, addend = _contract(c, labels, "mn"), c.operand(2)
+    rank = len(c.known(0).shape)
+    left = (_STACK + ("km" if c.attribute("transA", 0) and rank > 1 else "mk"))[-rank:]
+    labels = left, "nk" if c.attribute("transB", 0) else "kn"
+    product, addend = _contract(c, labels, left.replace("k", "") + "n"), c.operand(2)
     alpha, beta = c.attribute("alpha", 1.0), c.attribute("beta", 1.0)
     if addend is None or not beta:
         return c.result(combine(c.net, "multiply", product.sample, alpha), product.batch)

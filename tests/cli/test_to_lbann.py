@@ -1,0 +1,134 @@
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxferry
+from tests.lbann.from_onnx.rules import check_rules, kind_of
+from tests.lbann.from_onnx.support import EXPORTS, check_conversion, model_of, run_onnx
+from tests.lbann.models import normal
+
+CNN = EXPORTS["residual_cnn"]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_says_what_it_wrote_and_what_to_replace(ferry, tmp_path):
+    outcome = ferry("to-lbann", CNN, "-o", tmp_path / "été 1")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert f"cd '{tmp_path}/été 1' && lbann --prototext=experiment.prototext" in outcome.out
+    assert "replace the synthetic readers" in outcome.out
+    assert "samples  [3, 12, 12]" in outcome.out
+    assert check_rules(tmp_path / "été 1", None).data_reader.reader[0].synth_dimensions == "3 12 12"
+
+
+def test_the_same_model_gives_the_same_files_and_stays_unchanged(tmp_path):
+    model = onnx.load(CNN)
+    assert onnxferry.to_lbann(model, tmp_path / "a") == tmp_path / "a/experiment.prototext"
+    onnxferry.to_lbann(CNN, tmp_path / "b")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert model == onnx.load(CNN)
+
+
+def test_an_earlier_output_is_replaced(ferry, tmp_path):
+    ferry("to-lbann", CNN, "-o", tmp_path / "out")
+    assert ferry("to-lbann", EXPORTS["mlp_broadcast"], "-o", tmp_path / "out").status == 0
+    ferry("to-lbann", EXPORTS["mlp_broadcast"], "-o", tmp_path / "fresh")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("file", ["experiment.prototext", "results.txt", "weights/mine.npy"])
+def test_a_users_work_is_never_replaced(file, ferry, tmp_path):
+    ferry("to-lbann", CNN, "-o", tmp_path)
+    with (tmp_path / file).open("a") as opened:
+        opened.write("# mine\n")
+    before = contents(tmp_path)
+    outcome = ferry("to-lbann", CNN, "-o", tmp_path)
+    assert (outcome.status, contents(tmp_path)) == (1, before)
+    assert "would be lost" in outcome.err
+
+
+def test_the_model_is_not_replaced_with_its_folder(ferry, tmp_path):
+    outcome = ferry("to-lbann", shutil.copy(CNN, tmp_path), "-o", tmp_path)
+    assert outcome.status == 1
+    assert "would replace an input" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (["--dim", "bach=2"], 1, "Did you mean 'batch'"),
+        (["--dim", "batch=0"], 1, "from 1 up"),
+        (["--device", "tpu"], 2, "invalid choice"),
+    ],
+)
+def test_wrong_flags(flags, status, cause, ferry, tmp_path):
+    outcome = ferry("to-lbann", CNN, "-o", tmp_path / "out", *flags)
+    assert (outcome.status, list(tmp_path.iterdir())) == (status, [])
+    assert cause in outcome.err
+
+
+def test_names_stay_text(tmp_path):
+    model = model_of("[N,3] x", "a = MatMul(x, w); b = MatMul(a, v); y = Relu(b)", w=(3, 3), v=(3, 3))
+    model.graph.name = '" } layer {'
+    for node, tensor, name in zip(model.graph.node, model.graph.initializer, ['../../a "b"\n', "A_b"], strict=False):
+        node.name, node.input[1], tensor.name = "x", name, name
+    check_conversion(model, tmp_path / "out")
+    assert sorted(map(str, contents(tmp_path))) == [
+        "out/experiment.prototext",
+        "out/weights/0_a_b.npy",
+        "out/weights/1_A_b.npy",
+    ]
+
+
+def test_half_precision_gets_a_warning(ferry, tmp_path):
+    onnx.save(model_of("[N,3] x", "a = Cast<to=10>(x); y = Cast<to=1>(a)"), tmp_path / "model.onnx")
+    assert "computes in float16" in ferry("to-lbann", tmp_path / "model.onnx", "-o", tmp_path / "out").err
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
+
+
+def cross_entropy(x, truth):
+    return -(truth * np.log(softmax(x))).sum(axis=1)
+
+
+def binary_cross_entropy(x, truth):
+    return (np.logaddexp(0, x) - truth * x).mean(axis=1)
+
+
+@pytest.mark.parametrize(
+    ("objective", "last", "field", "loss"),
+    [
+        ("classification", "Identity", "labels", cross_entropy),
+        ("classification", "Softmax", "labels", cross_entropy),
+        ("classification", "LogSoftmax", "labels", cross_entropy),
+        ("classification", "Sigmoid", "responses", binary_cross_entropy),
+        ("regression", "Neg", "responses", lambda x, truth: ((-x - truth) ** 2).mean(axis=1)),
+    ],
+)
+def test_an_objective_adds_the_loss_that_fits_the_output(objective, last, field, loss, tmp_path):
+    experiment = check_conversion(model_of("[N,3] x", f"y = {last}(x)"), tmp_path, objective=objective)
+    assert [each.input.data_field for each in experiment.model.layer if kind_of(each) == "input"] == ["samples", field]
+    assert (experiment.model.num_epochs, experiment.model.objective_function.layer_term[0].layer) == (1, "loss")
+    x, truth = normal(3, 3), np.eye(3, dtype=np.float32)
+    (computed,) = run_onnx(onnxferry.from_lbann(tmp_path, outputs=["loss"]), [x, truth])
+    np.testing.assert_allclose(computed[:, 0], loss(x, truth), rtol=1e-5)
+
+
+def test_classification_needs_a_vector(ferry, tmp_path):
+    outcome = ferry("to-lbann", EXPORTS["volume-dynamo-any"], "--objective", "classification", "-o", tmp_path / "out")
+    assert (outcome.status, list(tmp_path.iterdir())) == (1, [])
+    assert "--objective regression" in outcome.err
+
+
+def test_stale_notes_on_the_outputs_are_passed_over(tmp_path):
+    path = onnxferry.to_lbann(model_of("[N,3] x; [N,3] z", "y = Add(x, z)"), tmp_path, objective="regression")
+    assert [value.name for value in onnxferry.from_lbann(path).graph.inputs] == ["x_0", "z_0"]
+    path.write_text(path.read_text().replace('"y"', '"renamed"').replace('"z"', '"other"'))
+    back = onnxferry.from_lbann(path)
+    assert [value.name for value in (*back.graph.inputs, *back.graph.outputs)] == ["samples_0", "responses_0", "loss_0"]
