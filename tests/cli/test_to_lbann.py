@@ -75,7 +75,7 @@ def test_names_stay_text(tmp_path):
     model = model_of("[N,3] x", "a = MatMul(x, w); b = MatMul(a, v); y = Relu(b)", w=(3, 3), v=(3, 3))
     model.graph.name = '" } layer {'
     for node, tensor, name in zip(model.graph.node, model.graph.initializer, ['../../a "b"\n', "A_b"], strict=False):
-        node.name, node.input[1], tensor.name = "x", name, name
+        node.name, node.input[1], tensor.name = f"x{name[-1]}", name, name
     check_conversion(model, tmp_path / "out")
     assert sorted(map(str, contents(tmp_path))) == [
         "out/experiment.prototext",

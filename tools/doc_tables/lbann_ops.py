@@ -1,4 +1,4 @@
-"""The table of the ONNX ops that `to-lbann` converts. The layers are those that it really writes for the test models."""
+"""The table of the ONNX ops that `to-lbann` converts. The layers are those that it writes for the test models."""
 
 from collections import defaultdict
 
@@ -13,8 +13,8 @@ INTRODUCTION = """\
 # ONNX ops in LBANN
 
 [`to-lbann`](to-lbann.md) converts these {count} ops, and `check --target lbann` accepts the same. Any other standard op
-is computed during the conversion if its operands are constants, and an `If` with a constant condition becomes its branch.
-No op may work along the axis that holds the batch.
+is computed during the conversion if its operands are constants, and an `If` with a constant condition becomes its
+branch. No op may work along the axis that holds the batch.
 
 A node becomes some of the layers and operators in its row. Those that only reshape, broadcast or hold constants are not
 listed.

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import onnx
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
@@ -14,7 +15,7 @@ from onnxferry.graph.editing import detach, drop_unused_constants, hold_constant
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.inference import shapes_restored
 from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import opset_of, raise_opset
+from onnxferry.graph.opsets import opset_of, raise_ir_version, raise_opset
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
@@ -26,6 +27,10 @@ from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 logger = logging.getLogger(__name__)
 
 _PATH = "onnxferry.path"
+# Before this opset no axis could be negative, which shape inference does not notice.
+_OLDEST_HOST = 11
+# ONNX Runtime takes these at any opset, and its optimizers write them there. The standard has them from this one.
+_EARLY_OPS = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Refusal:
     path: str
     #: None if the op has no definition.
     reason: str | None
-    #: Whether only an input's type or rank is lacking, as it is after an op with no definition.
+    #: Whether only an input's type or rank is lacking, as it is after a node that is refused.
     uninformed: bool = False
 
 
@@ -54,8 +59,10 @@ class Lowering:
     #: The values whose declared shapes were dropped, since their ops give others.
     wrong_shapes: list[str] = field(default_factory=list)
     as_functions: bool = False
-    #: Whether a body dequantizes 4-bit weights, which ONNX Runtime by default fuses into a less exact kernel.
+    #: Whether a body dequantizes blocks of weights, which ONNX Runtime by default fuses into a less exact kernel.
     four_bit: bool = False
+    #: How many of the replaced nodes let ONNX Runtime's own kernel round their input to 8 bits.
+    rounding: int = 0
 
     def changes(self) -> list[str]:
         """Each change, in words."""
@@ -92,7 +99,7 @@ def lower_ops(
         return is_custom(model, node) and (select is None or select(node))
 
     lowering = Lowering(as_functions=as_functions)
-    if not any(map(chosen, scopes.nodes(model))):
+    if not any(map(chosen, scopes.nodes(model))) and not (select is None and opset_of_early_ops(model)):
         return lowering
     note_paths(model)
     before = opset_of(model)
@@ -102,6 +109,8 @@ def lower_ops(
     with collector_paused():
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
+        if needed := opset_of_early_ops(model):
+            raise_opset(model, needed)
         lowering.wrong_shapes = [str(value.name) for value in forget_wrong_shapes(model, registry)]
         with shapes_restored(model):
             infer_shapes(model, registry)
@@ -116,12 +125,23 @@ def lower_ops(
     return lowering
 
 
+def opset_of_early_ops(model: ir.Model) -> int | None:
+    """The opset that the model must move to, if it holds ops that ONNX Runtime had before the standard did."""
+    needed = max((_EARLY_OPS.get(node.op_type, 0) for node in scopes.nodes(model) if not node.domain), default=0)
+    return needed if needed > (opset_of(model) or needed) else None
+
+
 def warn_of_fusion(lowering: Lowering) -> None:
-    """Tells the user of a file with 4-bit weights how to keep ONNX Runtime exact on it."""
+    """Tells the user of a file with quantized weights where ONNX Runtime is less exact than it."""
     if lowering.four_bit:
         logger.warning(
-            "by default ONNX Runtime fuses a 4-bit DequantizeLinear and a MatMul into a kernel that rounds its input "
+            "by default ONNX Runtime fuses a blocked DequantizeLinear and a MatMul into a kernel that rounds its input "
             'to 8 bits. For exact results, set the session\'s "session.qdq_matmulnbits_accuracy_level" to "1".'
+        )
+    if lowering.rounding:
+        logger.warning(
+            f"with accuracy_level=4 ({_nodes(lowering.rounding)}) ONNX Runtime rounded the input to 8 bits. "
+            "The standard ops do not, so their results are more exact than the original's, and differ from them."
         )
 
 
@@ -139,7 +159,7 @@ def original_path(node: ir.Node) -> str:
 
 def describe_refusals(model: ir.Model, registry: Registry, refusals: Sequence[Refusal]) -> str:
     """One message for them all: a line for each op and cause, with the count and the paths."""
-    if any(refusal.reason is None for refusal in refusals):
+    if not all(refusal.uninformed for refusal in refusals):
         refusals = [refusal for refusal in refusals if not refusal.uninformed]
     groups: Mapping[tuple[str, str | None], list[str]] = defaultdict(list)
     for refusal in refusals:
@@ -174,7 +194,8 @@ class _Rewriter:
                 self._lowering.refused.append(Refusal(node, original_path(node), None))
                 return
             bind(op, node)
-            opset = OLDEST_OPSET if op.body_function else 0
+            may_stay = self._functions is None and opset_of(self._model)
+            opset = (_OLDEST_HOST if may_stay else OLDEST_OPSET) if op.body_function else 0
             while True:
                 try:
                     self._move_to(opset)
@@ -187,12 +208,17 @@ class _Rewriter:
             self._lowering.refused.append(refusal)
             return
         self._lowering.replaced[name] += 1
-        self._lowering.four_bit |= any(map(_dequantizes_four_bits, made))
+        self._lowering.four_bit |= any(map(_dequantizes_blocks, made))
+        self._lowering.rounding += self._functions is None and _rounds_input(node)
         self._domains.add(node.domain)
 
     def finish(self) -> None:
         if self._functions is not None:
             self._functions.add_to_model()
+        if self._domains:
+            # Quantizers raise the opset for 4-bit types, but leave the IR version where it was.
+            imports = [onnx.helper.make_opsetid("", opset_of(self._model) or OLDEST_OPSET)]
+            raise_ir_version(self._model, onnx.helper.find_min_ir_version_for(imports, True))
         for domain in self._domains - {"", *(node.domain for node in scopes.nodes(self._model))}:
             self._model.opset_imports.pop(domain, None)
 
@@ -206,10 +232,13 @@ class _Rewriter:
     def _replace(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:
         graph, inputs = node.graph, list(node.inputs)
         assert graph is not None
-        b = Body(opset_of(self._model) or OLDEST_OPSET, self._taken, self._weights)
+        opset = opset_of(self._model) or OLDEST_OPSET
+        b = Body(max(opset, OLDEST_OPSET), self._taken, self._weights)
         b.prefix = f"{node.name or node.op_type}."
         try:
             outputs = build_body(op, bind(op, node), inputs, b)
+            if opset < OLDEST_OPSET and not b.holds_at(opset):
+                raise NewerOpsetNeededError(opset + 1)
         except (FormError, NewerOpsetNeededError):
             detach(b.nodes)
             raise
@@ -226,9 +255,12 @@ class _Rewriter:
         return b.nodes
 
 
-def _dequantizes_four_bits(node: ir.Node) -> bool:
-    source = node.inputs[0] if node.op_type == "DequantizeLinear" else None
-    if source is None or source.dtype not in (ir.DataType.INT4, ir.DataType.UINT4):
+def _rounds_input(node: ir.Node) -> bool:
+    return node.domain == "com.microsoft" and node.attributes.get_int("accuracy_level") == 4
+
+
+def _dequantizes_blocks(node: ir.Node) -> bool:
+    if node.op_type != "DequantizeLinear" or not node.attributes.get_int("block_size"):
         return False
     return any(user.op_type in ("MatMul", "Gemm") for user in node.successors())
 

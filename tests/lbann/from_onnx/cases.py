@@ -99,8 +99,9 @@ case(
 case(
     "shape arithmetic",
     TOKENS,
-    """s = Shape(x); n = Slice(s, zero, one); rest = Size(x); each = Div(rest, n); k = Mul(n, two); half = Div(each, two);
-    t = Concat<axis=0>(k, half); a = Reshape(x, t); b = Softmax(a); c = Reshape(b, s); y = Slice(c, zero, n, zero)""",
+    """s = Shape(x); n = Slice(s, zero, one); rest = Size(x); each = Div(rest, n); k = Mul(n, two);
+    half = Div(each, two); t = Concat<axis=0>(k, half); a = Reshape(x, t); b = Softmax(a);
+    c = Reshape(b, s); y = Slice(c, zero, n, zero)""",
     zero=[0],
     one=[1],
     two=[2],
@@ -159,7 +160,8 @@ case("triangles", TOKENS, "y = Trilu(x); y2 = Trilu<upper=0>(x, k)", k=-1)
 case(
     "pixels",
     "[N,8,2,4] x",
-    'y = DepthToSpace<blocksize=2>(x); y2 = DepthToSpace<blocksize=2, mode="CRD">(x); y3 = SpaceToDepth<blocksize=2>(x)',
+    """y = DepthToSpace<blocksize=2>(x); y2 = DepthToSpace<blocksize=2, mode="CRD">(x);
+    y3 = SpaceToDepth<blocksize=2>(x)""",
 )
 case(
     "known branch",
@@ -235,8 +237,10 @@ for _name, _attributes, _groups in (
     case(f"transposed {_name}", IMAGE, f"y = ConvTranspose{_attributes}(x, w, b)", w=(4, 2, 3, 2), b=(2 * _groups,))
 case("signal", SIGNAL, "a = Conv<strides=[2], pads=[1,1]>(x, w); y = ConvTranspose<strides=[2]>(a, w)", w=(3, 4, 3))
 case("frames", "[N,3,2,4,4] x", "a = Reshape(x, s); y = Conv(a, w)", s=[-1, 2, 4, 4], w=(3, 2, 2, 2))
-_POOLS = """y = OP<kernel_shape=[3,2], pads=[1,1,1,1], strides=[2,1]>(x); y2 = OP<kernel_shape=[2,3], pads=[0,2,1,0]>(x);
-    y3 = OP<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x); y4 = OP<kernel_shape=[2,2], dilations=[2,3], pads=[1,0,1,1]>(x);
+_POOLS = """y = OP<kernel_shape=[3,2], pads=[1,1,1,1], strides=[2,1]>(x);
+    y2 = OP<kernel_shape=[2,3], pads=[0,2,1,0]>(x);
+    y3 = OP<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x);
+    y4 = OP<kernel_shape=[2,2], dilations=[2,3], pads=[1,0,1,1]>(x);
     y5 = OP<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)"""
 each("MaxPool AveragePool LpPool", IMAGE, _POOLS, 22)
 case("counted padding", IMAGE, _POOLS.replace("OP<", "AveragePool<count_include_pad=1, "), 22)
@@ -251,7 +255,8 @@ for _mode in ("nearest", "linear", "cubic"):
 case(
     "resize to sizes",
     IMAGE,
-    'y = Resize<mode="linear", antialias=1, axes=[2,3]>(x, , , s); y2 = Resize<nearest_mode="ceil", axes=[2,3]>(x, , , s)',
+    """y = Resize<mode="linear", antialias=1, axes=[2,3]>(x, , , s);
+    y2 = Resize<nearest_mode="ceil", axes=[2,3]>(x, , , s)""",
     s=[3, 11],
 )
 case("upsample", IMAGE, "y = Upsample(x, s)", 9, s=np.array([1.0, 1, 2, 3]))

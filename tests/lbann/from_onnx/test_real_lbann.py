@@ -115,7 +115,8 @@ def test_a_step_of_training_follows_the_gradient(name, tmp_path):
         for w in parse(tmp_path).model.weights
         if not w.HasField("optimizer")
     }
-    loss = f'layer {{ name: "loss" parents: "{output}" l2_norm2 {{}} }} objective_function {{ layer_term {{ layer: "loss" }} }}'
+    loss = f'layer {{ name: "loss" parents: "{output}" l2_norm2 {{}} }}'
+    loss += ' objective_function { layer_term { layer: "loss" } }'
     changes = (
         (r"objective_function \{\}", loss),
         ("num_epochs: 0", "num_epochs: 1"),

@@ -64,7 +64,8 @@ def test_a_constant_that_differs_between_samples_is_refused():
 
 
 def test_the_batch_size_is_no_number():
-    body = "n = Shape<end=1>(x); f = Cast<to=1>(n); y = Div(x, f); m = Min(n, two); s = Concat<axis=0>(m, rest); y2 = Reshape(x, s)"
+    body = """n = Shape<end=1>(x); f = Cast<to=1>(n); y = Div(x, f);
+    m = Min(n, two); s = Concat<axis=0>(m, rest); y2 = Reshape(x, s)"""
     faults = faults_of(model_of("[N,4] x", body, two=[2], rest=[-1]))
     assert faults == dict.fromkeys(
         ["div2", "reshape5"], "it computes with the batch size, which one sample does not know."
@@ -72,8 +73,8 @@ def test_the_batch_size_is_no_number():
 
 
 def test_everything_is_listed_at_once_and_nothing_is_written(tmp_path):
-    body = f"""a = {LOOP}(n, , x); m = ReduceMean(a, zero); c = Sub(a, m); d = Softmax<axis=0>(c); e = ReduceSum<keepdims=0>(d);
-    f = Less(e, k); g = {BRANCHES}(f); y = NonZero(g)"""
+    body = f"""a = {LOOP}(n, , x); m = ReduceMean(a, zero); c = Sub(a, m); d = Softmax<axis=0>(c);
+    e = ReduceSum<keepdims=0>(d); f = Less(e, k); g = {BRANCHES}(f); y = NonZero(g)"""
     with pytest.raises(onnxferry.OnnxferryError) as refusal:
         onnxferry.to_lbann(model_of("[N,4] x", body, n=3, zero=[0], k=1.0), tmp_path / "out")
     named = [line.split()[0] for line in str(refusal.value).splitlines() if line.startswith("  ")]
@@ -118,8 +119,12 @@ def test_a_fault_in_a_function_is_at_its_node_of_the_given_model(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("onnx/*/*/model.onnx")), ids=lambda path: path.parent.name)
 def test_the_converter_refuses_exactly_what_is_listed_as_unsupported(path, tmp_path):
-    faults = unsupported(load_model(path), load_registry())
-    with pytest.raises(onnxferry.OnnxferryError, match="cannot express") if faults else contextlib.nullcontext():
+    faults = unsupported(load_model(path, need_data=False), load_registry())
+    with (
+        pytest.raises(onnxferry.OnnxferryError, match=r"cannot express|is missing")
+        if faults
+        else contextlib.nullcontext()
+    ):
         onnxferry.to_lbann(path, tmp_path / "out")
     assert (tmp_path / "out").exists() != bool(faults)
 

@@ -60,7 +60,18 @@ def pattern_of(layer: Layer, sources: Sequence[Source], hint: Original | None, d
     layer.parents, layer.inputs = [each.name for each in parents], [Tensor(each.name) for each in parents]
     layers = {each.name: each for each in [*parents, *([hint.layer] if hint else []), layer]}
     weights = {name: Weights(name, NOWHERE, layer.dtype, None, True) for name in layer.weights}
-    network = Network("", NOWHERE, layers, [layer], weights, [], False, False, False, None)
+    network = Network(
+        "",
+        NOWHERE,
+        layers,
+        [layer],
+        weights,
+        [],
+        trains=False,
+        weights_callback=None,
+        cpu_only=False,
+        runs_in_place=None,
+    )
     shapes = InputShapes(network, DataSource(None, None, []), {})
     dtype = np.dtype("f8" if sources and all(x.dtype == ir.DataType.DOUBLE for x in sources) else "f4")
     c = LayerContext(network, shapes, device=device, default_dtype=dtype, mean_noise=False)
