@@ -201,6 +201,15 @@ def test_a_model_that_ran_without_in_place_layers_is_kept_from_their_fault(tmp_p
     assert as_run_in_place(network, "cpu") is network
 
 
+def test_an_edited_padding_embedding_is_not_cleared(tmp_path):
+    body = 'weights: "w" embedding { num_embeddings: 2 embedding_dim: 3 padding_idx { value: 0 } }'
+    path = write_model(tmp_path, sample_input(), layer("y", "x", body), weights("w", normal(3, 2)))
+    model = onnxferry.from_lbann(path, inputs={"x": [8]})
+    assert returned(model, tmp_path)["y"].embedding.HasField("padding_idx")
+    model.graph.initializers["y_p0"].const_value = ir.tensor(normal(2, 3))
+    assert not returned(model, tmp_path)["y"].embedding.HasField("padding_idx")
+
+
 def test_labels_are_read_as_labels_again(tmp_path):
     labels = 'layer { name: "truth" input { data_field: "labels" } }'
     path = write_model(tmp_path, sample_input(), labels, layer("y", "x truth", "mean_squared_error {}"))

@@ -58,6 +58,10 @@ def transposed_convolution(c: NodeContext) -> Flow:
     weights = _weights(c, kernel, kernel.shape[0], channels)
     # It is the gradient of the convolution that leads from its result to its operand.
     window = slides(c, tuple(lengths), x.dims[2:], kernel.shape[2:], c.attribute("output_padding", ()))
+    if any(
+        s.length + s.before + s.after - s.span >= (s.count - 1) * s.stride + max(s.stride, s.dilation) for s in window
+    ):
+        c.refuse("its output_shape or output_padding reaches further than a stride beyond its last window.")
 
     def by_layer(image: Sample) -> Sample:
         image, shaped = for_device(net, image, window)

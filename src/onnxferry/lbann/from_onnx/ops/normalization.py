@@ -97,6 +97,8 @@ def local_response_normalization(c: NodeContext) -> Flow:
     net, x, size = c.net, c.flow(), c.attribute("size")
     count, channels, places = moves.around(x.dims, c.axis(1, x))
     alpha, beta, k = c.attribute("alpha", 1e-4), c.attribute("beta", 0.75), c.attribute("bias", 1.0)
+    if size < 1:
+        c.refuse(f"its size must be positive, not {size}.")
     cudnn_takes_it = len(x.dims) == 4 and size <= 16 and k >= 1e-5 and beta >= 0.01
     if count == 1 and size % 2 and (net.device == "cpu" or (net.device == "gpu" and cudnn_takes_it)):
         params = {"lrn_alpha": alpha / size if net.device == "cpu" else alpha, "lrn_beta": beta, "lrn_k": k}

@@ -63,6 +63,8 @@ def global_pool(c: NodeContext) -> Flow:
 def _window(c: NodeContext) -> tuple[Sample, list[Slide]]:
     x = images(c)
     window = slides(c, x.dims[2:], c.dims(x.batch)[2:], c.attribute("kernel_shape"))
+    if c.attribute("ceil_mode", 0) not in (0, 1):
+        c.refuse("ceil_mode must be 0 or 1.")
     # With ceil_mode, runtimes drop a last window that starts in the padding. Inference does so only in newer opsets.
     if c.attribute("ceil_mode", 0):
         window = [replace(s, count=min(s.count, (s.length + s.before - 1) // s.stride + 1)) for s in window]

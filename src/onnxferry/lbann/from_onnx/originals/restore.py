@@ -175,10 +175,10 @@ class Restorer:
                 return array
             return array.reshape(width, height).T if parameter.column_major else array.reshape(height, width)
 
-        if parameter.on_setup is not None:
-            parameter.on_setup(after := matrix().reshape(parameter.height, parameter.width).copy())
-            if not np.array_equal(after.ravel(), matrix().ravel()):
-                raise OnnxferryError("LBANN would clear a part of these weights.")
+        params = parameter.layer.params
+        padding = params.padding_idx if isinstance(params, messages.Embedding) else None
+        if padding is not None and 0 <= padding < min(values.shape) and values.floats()[padding].any():
+            raise OnnxferryError("LBANN would clear the embedding at the padding index.")
         name = parameter.names[0]
         made = Stored(name, matrix, values.tensor.size, name not in fixed and not parameter.changes_without_optimizer)
         first = self._weights.setdefault(name, made)
