@@ -25,6 +25,13 @@ def test_it_says_what_it_wrote_and_what_to_replace(ferry, tmp_path):
     assert check_rules(tmp_path / "été 1", None).data_reader.reader[0].synth_dimensions == "3 12 12"
 
 
+@pytest.mark.parametrize(
+    ("name", "build"), [("residual_cnn", "a GPU build, and no other"), ("mlp_broadcast", "a CPU or a GPU")]
+)
+def test_it_says_whether_a_gpu_is_needed(name, build, ferry, tmp_path):
+    assert f"runs on  {build}" in ferry("to-lbann", EXPORTS[name], "--device", "gpu", "-o", tmp_path).out
+
+
 def test_the_same_model_gives_the_same_files_and_stays_unchanged(tmp_path):
     model = onnx.load(CNN)
     assert onnxferry.to_lbann(model, tmp_path / "a") == tmp_path / "a/experiment.prototext"

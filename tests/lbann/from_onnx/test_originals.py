@@ -64,6 +64,8 @@ def test_a_recorded_model_returns_to_its_layers_with_its_outputs_intact(name, tm
     assert_outputs_intact(recording, tmp_path)
     before, after = network_of(recording.model).layers, network_of(tmp_path).layers
     for each in layers_in(model):
+        assert after[each].dtype == before[each].dtype
+        assert after[each].weights[: len(before[each].weights)] == before[each].weights
         if before[each].hint is None and before[each].kind != "pooling":
             assert (after[each].params, after[each].frozen) == (before[each].params, before[each].frozen)
 

@@ -26,6 +26,8 @@ MODELS = CASES | {name: lambda path=path: onnx.load(path) for name, path in EXPO
 def start(folder):
     command = [os.environ["LBANN_EXE"], "--prototext=experiment.prototext"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300, check=False)
+    if done.returncode and re.search("No FFT support|Could not construct layer .*double", done.stdout + done.stderr):
+        pytest.skip("this LBANN was built without FFTW or without double precision")
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:2000]
     return done.stdout
 
@@ -149,6 +151,9 @@ def test_a_step_of_training_follows_the_gradient(name, tmp_path):
 def test_a_recorded_model_computes_the_same_after_its_return(name, tmp_path):
     recording = RECORDINGS[name]
     inputs, expected = recording.arrays("inputs"), recording.arrays("expected")
+    if "predictions" in recording.facts:
+        # The losses need labels, which the reader here lacks.
+        expected = {key: expected[key] for key in recording.facts["predictions"]}
     model = onnxferry.from_lbann(**recording.arguments(), outputs=list(expected))
     onnxferry.to_lbann(model, tmp_path, device="cpu")
     computed = outputs_in_lbann(

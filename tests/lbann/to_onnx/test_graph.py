@@ -45,7 +45,8 @@ def test_alexnets_fc6(tmp_path):
     assert (reshape.op_type, reshape.input[0]) == ("Reshape", "pool5_0")
     for node in (fc6, reshape):
         marks = {entry.key: entry.value for entry in node.metadata_props}
-        assert marks == {"lbannOp": "fully_connected", "lbannDataLayout": "model_parallel"}
+        record = {"lbannParameters": "num_neurons: 4096 has_bias: true"} if node is fc6 else {}
+        assert marks == {"lbannOp": "fully_connected", "lbannDataLayout": "model_parallel", **record}
     shapes = {each.name: [d.dim_param or d.dim_value for d in each.type.tensor_type.shape.dim] for each in graph.input}
     assert shapes == {"data_0": ["batch", 256, 13, 13], "fc6_p0": [4096, 9216], "fc6_p1": [4096]}
 

@@ -45,6 +45,8 @@ def convert(
         objective=add_objective(net, task, list(outputs.values())) if task else None,
     )
     _wire(experiment, net)
+    if net.device == "gpu" and not any(map(_needs_gpu, experiment.steps)):
+        experiment.device = None
     _warn(translated, experiment)
     return experiment
 
@@ -72,6 +74,12 @@ def _wire(experiment: Experiment, net: Net) -> None:
     if as_run_in_place(network, "cpu") is not network:
         experiment.steps = wiring.guarded(experiment.steps, experiment.terms, lambda step: True)
         wiring.give_names(experiment.steps)
+
+
+def _needs_gpu(step: Step) -> bool:
+    return abilities.needs_gpu(step.kind, step.params) or (
+        abilities.differs_on_cpu(step.params) and not step.pinned_to_cpu
+    )
 
 
 def _describe(model: ir.Model, faults: Sequence[Fault]) -> str:

@@ -133,11 +133,10 @@ class Experiment:
         return OperatorLayer(ops=(operator,))
 
     def _weights(self) -> Iterator[messages.WeightsMessage]:
-        datatypes = {each: step.datatype for step in self.steps for each in step.weights}
         for each, file in self.weights_files().items():
             yield messages.WeightsMessage(
                 name=each.name,
                 optimizer=None if each.trained else messages.Optimizer(no_optimizer=Ignored()),
                 initializer=messages.Initializer(numpy_initializer=messages.NumpyInitializer(file=file)),
-                datatype=datatypes[each],
+                datatype=each.datatype,
             )

@@ -34,6 +34,7 @@ class Stored:
     read: Callable[[], Array]
     size: int
     trained: bool
+    datatype: str = ""
 
 
 @dataclass(eq=False)

@@ -36,7 +36,8 @@ class Translation:
         self._model, self._is_inferred, self._sizes = model, False, inputs.sizes
         self._values = dict(inputs.values)
         self._context = NodeContext(net, inputs.batch_size, model.opset_imports.get("", 0))
-        self._restorer = Restorer(net, self.value, inputs.batch_size)
+        doubles = all(x.dtype == ir.DataType.DOUBLE for x in inputs.values.values())
+        self._restorer = Restorer(net, self.value, inputs.batch_size, doubles=doubles)
         nodes = _needed(model.graph)
         groups = find_groups(nodes)
         with progress.task("Converting nodes", len(nodes)) as advance:

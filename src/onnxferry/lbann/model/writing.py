@@ -5,6 +5,10 @@ from typing import Any
 
 from onnxferry.lbann.model.schema import Cardinality, Choice, Field, Message, Packed
 
+# Control characters, and the surrogates that stand for bytes which were not UTF-8.
+_ESCAPES = {code: f"\\{code & 0xFF:03o}" for code in [*range(32), *range(0xDC80, 0xDD00)]}
+_ESCAPES |= {ord("\\"): "\\\\", ord('"'): '\\"'}
+
 
 def inline_text(message: Message) -> str:
     """The fields on one line. Those at their defaults are left out."""
@@ -54,6 +58,3 @@ def _literal(field: Field, value: Any) -> str:
     if field.item is str:
         return '"' + value.translate(_ESCAPES) + '"'  # type: ignore[no-any-return]
     return repr(field.item(value))
-
-
-_ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', **{code: f"\\{code:03o}" for code in range(32)}}

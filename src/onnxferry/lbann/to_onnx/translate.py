@@ -65,7 +65,8 @@ class Translation:
                         c.mismatch(f"an input has no parents, but {layer.parents[0]!r} is given as one.")
                     value, self.inputs[tensor] = self._feed(c, tensor)
                     c.declare_shape(self.inputs[tensor])
-                    self.inputs[tensor].metadata_props[marks.DATA_FIELD] = c.shapes.fields[tensor]
+                    if (field := c.shapes.fields[tensor]).isprintable():
+                        self.inputs[tensor].metadata_props[marks.DATA_FIELD] = field
                     self._publish(tensor, value)
                 except OnnxferryError as error:
                     self.failures[tensor] = error

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -52,14 +53,19 @@ class Pattern:
     parameters: Sequence[Parameter]
 
 
-def pattern_of(layer: Layer, sources: Sequence[Source], hint: Original | None, device: Device) -> Pattern:
-    """Raises OnnxferryError if the layer does not fit these sources."""
+def pattern_of(
+    layer: Layer, sources: Sequence[Source], hint: Original | None, device: Device, types: Mapping[str, np.dtype[Any]]
+) -> Pattern:
+    """Raises OnnxferryError if the layer does not fit these sources.
+
+    `types` has those of the layer's weights by their names, and LBANN's default type under the empty name.
+    """
     # No layer's name has a space.
     parents = [Layer(f"parent {place}", source.kind, Empty(), NOWHERE) for place, source in enumerate(sources)]
     layer.hint = hint.layer.name if hint else None
     layer.parents, layer.inputs = [each.name for each in parents], [Tensor(each.name) for each in parents]
     layers = {each.name: each for each in [*parents, *([hint.layer] if hint else []), layer]}
-    weights = {name: Weights(name, NOWHERE, layer.dtype, None, True) for name in layer.weights}
+    weights = {name: Weights(name, NOWHERE, types.get(name), None, True) for name in layer.weights}
     network = Network(
         "",
         NOWHERE,
@@ -73,8 +79,7 @@ def pattern_of(layer: Layer, sources: Sequence[Source], hint: Original | None, d
         runs_in_place=None,
     )
     shapes = InputShapes(network, DataSource(None, None, []), {})
-    dtype = np.dtype("f8" if sources and all(x.dtype == ir.DataType.DOUBLE for x in sources) else "f4")
-    c = LayerContext(network, shapes, device=device, default_dtype=dtype, mean_noise=False)
+    c = LayerContext(network, shapes, device=device, default_dtype=types[""], mean_noise=False)
     placeholders: dict[ir.Value, ir.Value] = {}
 
     def placeholder(source: Source) -> ir.Value:

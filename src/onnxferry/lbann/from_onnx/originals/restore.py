@@ -8,6 +8,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -36,7 +37,9 @@ _FEW_PARENTS = 4
 
 
 class Restorer:
-    def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: int) -> None:
+    def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: int, *, doubles: bool) -> None:
+        """`doubles` says that the model's inputs are, as are those of an LBANN that was built for them."""
+        self._default_dtype = np.dtype(np.float64 if doubles else np.float32)
         self._net, self._known, self._batch_size = net, known, batch_size
         self._batch = None if batch_size == 1 else Batch(0)
         self._originals = {step.name: Original.for_its_shape(step) for step in net.steps if step.named}
@@ -117,7 +120,7 @@ class Restorer:
         indices = output_indices(group)
         if len(set(indices)) < len(indices) or max(indices) >= layer.output_count:
             return {}
-        pattern = pattern_of(layer, sources, hint, device)
+        pattern = pattern_of(layer, sources, hint, device, self._types(group, layer))
         c, target = pattern.context, self._net.device
         parameters = [parameter.value for parameter in pattern.parameters]
         matcher = Matcher(self._known, group.nodes, parameters, (c.batch_size, self._batch_size))
@@ -143,6 +146,13 @@ class Restorer:
         self._net.append(step, [x.sample.view(*x.dims[1:]) for x in flows if isinstance(x, Flow)])
         self._originals[layer.name] = Original(layer, step, sources, pattern.parameters)
         return {value: self._flow(pattern, step, index) for index, value in zip(indices, group.outputs, strict=True)}
+
+    def _types(self, group: Group, layer: Layer) -> dict[str, np.dtype[Any]]:
+        """Weights may have another type than their layer."""
+        held = {value.name: x.dtype for value in group.sources if isinstance(x := self._known(value), Const)}
+        types = {name: held.get(f"{layer.name}_p{place}") for place, name in enumerate(layer.weights)}
+        known = {name: dtype.numpy() for name, dtype in types.items() if dtype and dtype.numpy() in marks.DATATYPES}
+        return known | {"": self._default_dtype}
 
     def _layer(self, group: Group, params: Message, settings: messages.LayerMessage) -> Layer:
         layer = Layer(
@@ -181,6 +191,7 @@ class Restorer:
             raise OnnxferryError("LBANN would clear the embedding at the padding index.")
         name = parameter.names[0]
         made = Stored(name, matrix, values.tensor.size, name not in fixed and not parameter.changes_without_optimizer)
+        made.datatype = "" if parameter.dtype == self._default_dtype else marks.DATATYPES[parameter.dtype]
         first = self._weights.setdefault(name, made)
         # Layers share weights only if their values are still the same.
         return first if first is made or np.array_equal(first.read(), matrix(), equal_nan=True) else made
