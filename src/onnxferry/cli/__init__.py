@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, from_lbann, ops, run, terminal, to_lbann
+from onnxferry.cli import adapt, extract, from_lbann, ops, run, terminal, to_lbann, trace, view
 from onnxferry.cli.startup import import_onnx_ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
@@ -21,6 +21,9 @@ _COMMANDS = (
     to_lbann,
     adapt,
     run,
+    view,
+    extract,
+    trace,
     ops,
 )
 _REFUSED, _INTERRUPTED = 1, 130
