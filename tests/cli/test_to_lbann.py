@@ -26,7 +26,7 @@ def test_it_says_what_it_wrote_and_what_to_replace(ferry, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "build"), [("residual_cnn", "a GPU build, and no other"), ("mlp_broadcast", "a CPU or a GPU")]
+    ("name", "build"), [("mobile-script-any", "a GPU build, and no other"), ("mlp_broadcast", "a CPU or a GPU")]
 )
 def test_it_says_whether_a_gpu_is_needed(name, build, ferry, tmp_path):
     assert f"runs on  {build}" in ferry("to-lbann", EXPORTS[name], "--device", "gpu", "-o", tmp_path).out
