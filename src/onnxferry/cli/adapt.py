@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from onnxferry.cli.options import TARGETS, add_inputs, add_ops, add_timeout, add_tolerances, named_size
+from onnxferry.cli.options import TARGETS, add_inputs, add_ops, add_timeout, add_tolerances, dim
 from onnxferry.cli.terminal import print_result
 from onnxferry.files import check_output
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", required=True, choices=TARGETS, metavar="T", help=f"what must take it: {', '.join(TARGETS)}")
     add("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
     pins = "fix a named dimension, or the length of a sequence input, in the result (repeatable)"
-    add("--pin", type=named_size, action="append", default=[], metavar="NAME=N", help=pins)
+    add("--pin", type=dim, action="append", default=[], metavar="NAME=N", help=pins)
     add("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")
     add_ops(parser)
     add("--no-compare", action="store_true", help="do not run the model before and after")

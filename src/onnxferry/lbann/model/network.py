@@ -93,5 +93,8 @@ class Network:
     cpu_only: bool
     # Whether LBANN ran layers in place; None if the release is unknown.
     runs_in_place: bool | None
+    # What `to-lbann` noted in the file. The names may be stale.
+    stated_inputs: tuple[str, ...] = ()
+    stated_outputs: tuple[str, ...] = ()
     # Whether the split that LBANN inserts after a layer with several children has its type, or else the default.
     splits_keep_type: bool = True
