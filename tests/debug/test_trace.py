@@ -24,7 +24,7 @@ from tests.debug.support import (
     same_bits,
     with_functions,
 )
-from tests.onnx_models import CASES, parse
+from tests.onnx_models import CASES, on_ort, parse
 
 ROOT = "outer/body/inner/body/root"
 
@@ -346,3 +346,13 @@ def test_the_command_refuses(ferry, arguments, status, words):
 def test_faulty_control_flow_is_named(nodes, words):
     model = parse(f"g (bool[2] x) => (bool[2] y) {{ {nodes} }}".replace("(,", '("",'))
     assert words in onnxferry.trace(model).stop.message
+
+
+def test_an_omitted_condition_has_the_rank_that_the_body_declares():
+    model = parse("""g (int64 n) => (bool[k, 1] y) {
+        y = Loop (n, "") <body = b (int64[1] i, bool[1] go) => (bool[1] on, bool[1] t) {
+            on = Identity (go) t = Not (go)
+        }>
+    }""")
+    feeds = {"n": np.array(2)}
+    assert same_bits(onnxferry.trace(model, feeds).outputs, {"y": on_ort(model, feeds)[0]})

@@ -64,7 +64,7 @@ def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body = node.attributes["body"].as_graph()
     trips, condition, carried = inputs[0], inputs[1] if len(inputs) > 1 else None, inputs[2:]
-    going = np.array(True) if condition is None else condition
+    going = np.array(True, ndmin=len(body.inputs[1].shape or ())) if condition is None else condition
     index_rank, split = len(body.inputs[0].shape or ()), 1 + len(carried)
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     for index in itertools.count() if trips is None else range(_single(node, trips)):
