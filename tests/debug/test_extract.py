@@ -208,3 +208,8 @@ def test_the_replayed_inputs_never_replace_the_given_ones(ferry, tmp_path):
     done = ferry("extract", LOOP_IN_LOOP / "model.onnx", INNER, "--inputs", given, "-o", tmp_path / "body.onnx")
     assert "replace an input" in done.err
     assert list(tmp_path.iterdir()) == [given]
+
+
+def test_a_body_is_taken_as_the_tree_prints_it():
+    (printed,) = [line.split()[0] for line in str(onnxferry.view(countdown())).splitlines() if "inner/body" in line]
+    assert names(onnxferry.extract(countdown(), printed).model.graph.outputs) == ["still", "d", "root"]

@@ -76,6 +76,14 @@ class Paths:
             return matches[0]
         if matches:
             raise OnnxferryError(f"{path!r} is ambiguous. Choose one of {listed(map(self.of, matches))}.")
+        # Trees and tables print a body with a closing slash.
+        if (
+            ir.Graph in kinds
+            and path[:-1]
+            and path[-1] == "/"
+            and isinstance(body := self._things.get(path[:-1]), ir.Graph)
+        ):
+            return body
         known = [known for known, thing in self._things.items() if known and isinstance(thing, kinds)]
         deeper = [other for other in known if other.endswith(f"/{path}") or other.startswith(f"{path}/")]
         hint = f" Did you mean {listed(deeper, 4)}?" if deeper else did_you_mean(path, known)
