@@ -17,7 +17,7 @@ from tests.debug.support import (
     same_bits,
     with_functions,
 )
-from tests.onnx_models import CASES, parse
+from tests.onnx_models import CASES, parse, saved
 
 
 def names(values):
@@ -213,3 +213,20 @@ def test_the_replayed_inputs_never_replace_the_given_ones(ferry, tmp_path):
 def test_a_body_is_taken_as_the_tree_prints_it():
     (printed,) = [line.split()[0] for line in str(onnxferry.view(countdown())).splitlines() if "inner/body" in line]
     assert names(onnxferry.extract(countdown(), printed).model.graph.outputs) == ["still", "d", "root"]
+
+
+def test_any_call_of_a_function_is_taken_as_the_trace_prints_it(ferry, tmp_path):
+    model, inputs, body = with_functions(), {"x": [[1.0, 2.0]]}, "second > lab::Block/repeat/body"
+    # The first call makes 4x. The second scales that by -3, and adds 4x in each iteration.
+    traced = onnxferry.trace(model, inputs, values=[f"{body}/t"])
+    assert list(traced.values) == [f"{body}/t"]
+    assert traced.values[f"{body}/t"][(0,)].tolist() == [[-8, -16]]
+    for path, end in [(f"{body}/", []), (body, ["t"]), ("", [f"{body}/t"])]:
+        part = onnxferry.extract(model, path, end=end, inputs=inputs, iteration=(0,))
+        assert list(onnxferry.run(part.model, part.inputs).values())[-1].tolist() == [[-8, -16]]
+    part = onnxferry.extract(model, "second > lab::Block/scale > lab::Scale", inputs=inputs)
+    assert list(onnxferry.run(part.model, part.inputs).values())[-1].tolist() == [[-12, -24]]
+    with pytest.raises(OnnxferryError, match="Choose one of 'first > lab::Block'"):
+        onnxferry.extract(model, "third > lab::Block")
+    done = ferry("extract", saved(model, tmp_path / "m.onnx"), "lab::Block", "-o", tmp_path / "out.onnx")
+    assert "'second > PATH'" in done.err

@@ -1,5 +1,6 @@
 """Finds the part of a model that a path, or the values at its ends, stand for."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ from onnxferry.debug.flat import Flat, Place
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.runtime.pieces import fixed_tensor
+
+logger = logging.getLogger(__name__)
+
+_Calls = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,16 @@ class Cut:
 
 
 def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) -> Cut:
-    """Inside a function, the part is that of its first call."""
-    thing = flat.paths.resolve(path)
+    """Inside a function, the part is that of the call that is named, or else of the first."""
+    thing, contexts = flat.locate(path, flat.paths.resolve)
     if isinstance(thing, ir.Value):
         raise OnnxferryError(f"{path!r} is a value. Give a body or a node, or ask for the value with --to.")
     if not (path or starts or ends):
         raise OnnxferryError("name a body, a node, or the values at the part's ends. `onnxferry view` lists them.")
     home = thing if isinstance(thing, ir.Graph) else thing.graph
-    named = {name: _value_named(flat, name, flat.paths.of(home or flat.given.graph)) for name in (*starts, *ends)}
-    calls = _first_call(flat, named[ends[0]].graph if ends else home)
+    located = {name: _value_named(flat, name, flat.paths.of(home or flat.given.graph)) for name in (*ends, *starts)}
+    named = {name: value for name, (value, _) in located.items()}
+    calls = _one_call([*(own for _, own in located.values()), contexts])
 
     def own(values: Sequence[ir.Value | None]) -> list[ir.Value]:
         found = (flat.find(value, calls) or flat.find(value, ()) for value in values)
@@ -56,19 +62,28 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
     return cut
 
 
-def _value_named(flat: Flat, name: str, home: str) -> ir.Value:
+def _value_named(flat: Flat, name: str, home: str) -> tuple[ir.Value, list[_Calls]]:
     """By its name within the body, or by its whole path."""
     try:
-        return flat.paths.value(f"{home}/{name}" if home else name)
+        return flat.locate(f"{home}/{name}" if home else name, flat.paths.value)
     except OnnxferryError:
-        return flat.paths.value(name)
+        return flat.locate(name, flat.paths.value)
 
 
-def _first_call(flat: Flat, graph: ir.Graph | None) -> tuple[str, ...]:
-    contexts = flat.contexts(graph)
-    if not contexts:
+def _one_call(choices: list[list[_Calls]]) -> _Calls:
+    """The first call that suits all that was named. What is outside functions suits any."""
+    first, *others = [contexts for contexts in choices if contexts != [()]] or [[()]]
+    if not all([first, *others]):
         raise OnnxferryError("the model never calls that function, so its types and attributes are unknown.")
-    return contexts[0]
+    shared = [calls for calls in first if all(calls in contexts for contexts in others)]
+    if not shared:
+        raise OnnxferryError("the path and the values are in different functions, or in different calls of one.")
+    if len(shared) > 1:
+        logger.info(
+            f"the function is called in {len(shared):,} places, and this is the first. "
+            f"For another, put its call before the path, as in {str(Place('PATH', shared[1]))!r}."
+        )
+    return shared[0]
 
 
 def _walk_back(

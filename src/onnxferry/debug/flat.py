@@ -1,23 +1,26 @@
 """A model with its functions inlined, whose nodes and values know where they were."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.paths import Paths
+from onnxferry.graph.paths import Paths, Thing
 from onnxferry.ops.lowering import note_paths
 
 #: The index of each loop around a value, from 0, the outermost first.
 Iteration = tuple[int, ...]
 
 _T = TypeVar("_T", ir.Node, ir.Value)
+_Found = TypeVar("_Found", bound=Thing)
+_CALLS = " > "
 _PLACE, _ORIGIN = "onnxferry.place", "onnxferry.origin"
 
 
@@ -28,7 +31,7 @@ class Place(NamedTuple):
     calls: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return " > ".join([*self.calls, self.path])
+        return _CALLS.join([*self.calls, self.path])
 
     def inside(self) -> tuple[str, ...]:
         """The calls of all that is in the function which the node at this place calls."""
@@ -106,17 +109,43 @@ class Flat:
             return None
         return self.find(call.inputs[parameters.index(value)], calls[:-1])
 
+    def locate(self, text: str, resolve: Callable[[str], _Found]) -> tuple[_Found, list[tuple[str, ...]]]:
+        """What a path or a printed `Place` names, and in which calls: all that reach it, unless it names one."""
+
+        def contexts(thing: Thing) -> list[tuple[str, ...]]:
+            return self.contexts(thing if isinstance(thing, ir.Graph) else thing.graph)
+
+        try:
+            thing = resolve(text)
+            return thing, contexts(thing)
+        except OnnxferryError as error:
+            refusal = error
+        # A name may hold the separator too, so each split is tried.
+        for match in re.finditer(_CALLS, text):
+            path = text[match.end() :]
+            try:
+                thing = resolve(path)
+            except OnnxferryError:
+                continue
+            places = [Place(path, calls) for calls in contexts(thing)]
+            if named := [place.calls for place in places if str(place) == text]:
+                return thing, named
+            if places:
+                refusal = OnnxferryError(
+                    f"no call leads to {text!r}. Choose one of {listed(repr(str(p)) for p in places)}."
+                )
+        raise refusal
+
     def chosen(self, path: str) -> dict[Place, ir.Value]:
-        """The value at this path, a node's outputs, or all that a body or function computes; in every call."""
-        thing = self.paths.resolve(path)
+        """The value at this path, a node's outputs, or all that a body or function computes; in each call."""
+        thing, contexts = self.locate(path, self.paths.resolve)
         if isinstance(thing, ir.Graph):
-            graph, values = thing, [value for value in scopes.defined(thing) if not value.is_initializer()]
+            values = [value for value in scopes.defined(thing) if not value.is_initializer()]
         else:
-            graph = thing.graph or self.given.graph
             values = [thing] if isinstance(thing, ir.Value) else list(thing.outputs)
         found = {
             Place(self.paths.of(value), calls): own
-            for calls in self.contexts(graph)
+            for calls in contexts
             for value in values
             if (own := self.find(value, calls)) is not None
         }
