@@ -230,3 +230,16 @@ def test_any_call_of_a_function_is_taken_as_the_trace_prints_it(ferry, tmp_path)
         onnxferry.extract(model, "third > lab::Block")
     done = ferry("extract", saved(model, tmp_path / "m.onnx"), "lab::Block", "-o", tmp_path / "out.onnx")
     assert "'second > PATH'" in done.err
+
+
+def test_what_a_node_captures_from_its_own_graph_becomes_an_input(tmp_path):
+    model = parse("""g (float[2] x, int64 n) => (float[2] y) {
+        start = Neg (x) step = Mul (start, start)
+        [loop] y = Loop (n, "", start) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] t) {
+            t = Add (a, step) on = Identity (go)
+        }>
+    }""")
+    part = onnxferry.extract(model, "loop", inputs={"x": [1.0, 2.0], "n": 2})
+    assert [node.op_type for node in part.model.graph] == ["Loop"]
+    assert part.inputs["step"].tolist() == [1, 4]
+    assert onnxferry.run(checked(part, tmp_path), part.inputs)["y"].tolist() == [1, 6]

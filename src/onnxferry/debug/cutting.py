@@ -46,7 +46,8 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
 
     if missing := [name for name, value in named.items() if not own([value])]:
         raise OnnxferryError(f"{listed(map(repr, missing))} and the rest of the part are in different functions.")
-    border, outputs = own(thing.inputs), own([named[name] for name in ends] or thing.outputs)
+    read = scopes.reads(thing) if isinstance(thing, ir.Node) else thing.inputs
+    border, outputs = own(read), own([named[name] for name in ends] or thing.outputs)
     if not outputs or (not ends and len(outputs) < len({value for value in thing.outputs if value.name}) and not calls):
         raise OnnxferryError(
             f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells."
