@@ -356,3 +356,20 @@ def test_an_omitted_condition_has_the_rank_that_the_body_declares():
     }""")
     feeds = {"n": np.array(2)}
     assert same_bits(onnxferry.trace(model, feeds).outputs, {"y": on_ort(model, feeds)[0]})
+
+
+@pytest.mark.parametrize("runtime", ["ort", "reference"])
+def test_a_failure_hides_neither_its_node_nor_the_nan_that_caused_it(runtime):
+    model = parse("""g (float[2] x, int64 n) => (float[2] y) <float one = {1}, int64 far = {9}> {
+        [loop] y = Loop (n, "", x) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] d) {
+            d = Sub (a, one) root = Sqrt (d) bad = IsNaN (root) flag = Cast <to = 7> (bad) at = Mul (flag, far)
+            picked = Gather (x, at) on = Identity (go)
+        }>
+    }""")
+    inputs = {"x": [2.5, 7.5], "n": 5}
+    stop = onnxferry.trace(model, inputs, runtime=runtime, stop_at_nan=True).stop
+    assert (stop.reason, stop.path, stop.iteration) == ("nonfinite", "loop/body/root", (2,))
+    traced = onnxferry.trace(model, inputs, runtime=runtime, values=["loop/body/d"])
+    assert (traced.stop.reason, traced.stop.path, traced.stop.iteration) == ("failure", "loop/body/Gather#5", (2,))
+    assert "loop/body/at: int64[2], 0 to 9" in traced.stop.message
+    assert [row[2] for row in traced.rows("loop/body/d")[1:]] == ["1.5 to 6.5", "0.5 to 5.5", "-0.5 to 4.5"]

@@ -106,6 +106,9 @@ class Recorder(Watcher):
         return step
 
     def _start(self, key: object, things: Sequence[ir.Value | ir.Graph]) -> _Batch:
+        if any(thing in self.series for thing in things):
+            # A stretch that failed is run again in parts. Its earlier iterations must come first.
+            self.finish()
         self._batches[key] = _Batch([self.series.setdefault(thing, Series(self._keep)) for thing in things])
         return self._batches[key]
 

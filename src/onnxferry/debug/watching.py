@@ -33,7 +33,7 @@ class Stop:
 
     Attributes:
         reason: "nonfinite", "difference", "limit", or "failure" if the runtime could not go on.
-        path: The value that is at fault; else the loop, or the body that was running.
+        path: The value or node that is at fault; else the loop, or the body that was running.
         iteration: The index of each loop around it, the outermost first.
         message: All this in words, with the node and its inputs.
         calls: Inside a function, the paths of the calls that lead there.
@@ -100,11 +100,11 @@ class Watcher:
         """Such as ` at outer 2, inner 5`. Empty outside all loops."""
         return f" at {self.flat.describe(self.running[-1], self.iteration)}" if self.iteration else ""
 
-    def stop_at(self, reason: Reason, value: ir.Value, headline: str, scope: Scope) -> StoppedError:
-        """Names a value of the flat model, the iteration, the node that computed it, and that node's inputs."""
-        place, node = self.flat.place(value), value.producer()
+    def stop_at(self, reason: Reason, thing: ir.Value | ir.Node, headline: str, scope: Scope) -> StoppedError:
+        """Names a value or node of the flat model, the iteration, the node, and that node's inputs."""
+        place, node = self.flat.place(thing), thing.producer() if isinstance(thing, ir.Value) else thing
         alive = {origin(own): data for own, data in scope.items()}
-        rows = [("value", f"{place}: {summary(alive[value])}")]
+        rows = [("value", f"{place}: {summary(alive[thing])}")] if isinstance(thing, ir.Value) else []
         if self.iteration:
             rows.append(("iteration", self.flat.describe(self.running[-1], self.iteration)))
         if node is None:
@@ -165,6 +165,10 @@ class Watcher:
         self.running.pop()
         if node.op_type != "If":
             self.iteration = self.iteration[:-1]
+
+    def failed(self, node: ir.Node, error: OnnxferryError, scope: Scope) -> None:
+        if (own := origin(node)) is not None:
+            raise self.stop_at("failure", own, str(error), scope) from error
 
     def _too_long(self) -> StoppedError:
         loops = zip(self.flat.loops(self.running[-1]), self.iteration, strict=True)

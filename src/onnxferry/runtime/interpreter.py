@@ -48,6 +48,9 @@ class Observer(Protocol):
 
     def leave(self, node: ir.Node) -> None: ...
 
+    def failed(self, node: ir.Node, error: OnnxferryError, scope: Scope) -> None:
+        """The runtime cannot run this node. What it reads is still in the scope."""
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -116,9 +119,9 @@ class Interpreter:
             elif watched and any(value.dtype == ir.DataType.FLOAT16 for value in made):
                 # Between nodes, ONNX Runtime keeps float16 as float unless it is asked for the value. So what goes on
                 # comes from a run of its own.
-                steps += [self._runtime_step(group, given, wanted) for wanted in (outputs, watched) if wanted]
+                steps += [self._stretch_step(group, given, wanted) for wanted in (outputs, watched) if wanted]
             else:
-                steps.append(self._runtime_step(group, given, list(dict.fromkeys([*outputs, *watched]))))
+                steps.append(self._stretch_step(group, given, list(dict.fromkeys([*outputs, *watched]))))
             needed.update(read)
         if observer:
             at_start = [v for v in scopes.defined(graph) if v.producer() is None or constant_tensor(v) is not None]
@@ -182,6 +185,32 @@ class Interpreter:
             scope.update(zip(node.outputs, results, strict=False))
 
         return step
+
+    def _stretch_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Step:
+        whole, observer = self._runtime_step(nodes, read, outputs), self._observer
+        if observer is None:
+            return whole
+
+        def step(scope: Scope) -> None:
+            try:
+                whole(scope)
+            except OnnxferryError:
+                self._retrace(nodes, observer, scope)
+                raise
+
+        return step
+
+    def _retrace(self, nodes: list[ir.Node], observer: Observer, scope: Scope) -> None:
+        """Runs a stretch that failed node by node, to show which fails and the values that lead up to it."""
+        for node in nodes:
+            made = [value for value in node.outputs if value.name]
+            try:
+                self._runtime_step([node], scopes.reads(node), made)(scope)
+            except OnnxferryError as error:
+                observer.failed(node, error, scope)
+                return
+            if watched := list(filter(observer.watches, made)):
+                observer.listener(watched)(scope)
 
     def _runtime_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Step:
         fed = [value for value in read if fixed_tensor(self._model, value) is None]
