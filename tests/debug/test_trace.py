@@ -341,6 +341,16 @@ def test_the_command_refuses(ferry, arguments, status, words):
             "one number",
         ),
         ("y = Loop (, , x) <body = b (int64 i, bool c, bool[2] s) => (bool d) { d = Not (c) }>", "does not fit"),
+        ("y = Scan (x) <num_scan_inputs = 1>", "body is missing"),
+        ("y = Scan (x) <body = b (bool a) => (bool t) { t = Not (a) }>", "num_scan_inputs"),
+        (
+            "y = Scan (x) <num_scan_inputs = 1, scan_input_axes = [3], body = b (bool a) => (bool t) { t = Not (a) }>",
+            "scan_input_axes",
+        ),
+        (
+            "y = Scan (x) <num_scan_inputs = 1, body = b (bool a) => (seq(bool) t) { t = SequenceConstruct (a) }>",
+            "no tensor",
+        ),
     ],
 )
 def test_faulty_control_flow_is_named(nodes, words):

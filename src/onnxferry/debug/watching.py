@@ -15,6 +15,7 @@ from onnxferry.graph.arrays import Data
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.registry import Registry
+from onnxferry.runtime.control import can_step_through
 from onnxferry.runtime.interpreter import Scope, Step
 from onnxferry.runtime.sessions import Runtime, observed_session
 
@@ -119,11 +120,7 @@ class Watcher:
         return StoppedError(Stop(reason, place.path, self.iteration, message, place.calls))
 
     def steps_through(self, node: ir.Node) -> bool:
-        own = origin(node)
-        if own is None:
-            return False
-        # The Scan of opset 8, which has a batch axis, is left to the runtime.
-        return node.op_type != "Scan" or len(node.inputs) == len(node.attributes["body"].as_graph().inputs)
+        return origin(node) is not None and can_step_through(node)
 
     def watches(self, value: ir.Value) -> bool:
         return (own := origin(value)) is not None and self.wants(own)

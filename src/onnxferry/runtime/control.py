@@ -26,6 +26,8 @@ class _Stack:
         self._shape: tuple[int, ...] | None = None
 
     def add(self, row: Any) -> None:
+        if not isinstance(row, np.ndarray):
+            raise OnnxferryError(f"node {self._node.name!r}: {self._value.name!r} is no tensor, so it cannot stack.")
         if row.shape != self._shape:
             if self._shape is not None:
                 raise OnnxferryError(
@@ -80,18 +82,23 @@ def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 
 def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body = node.attributes["body"].as_graph()
-    split = len(inputs) - node.attributes["num_scan_inputs"].as_int()
+    count = node.attributes.get_int("num_scan_inputs") or 0
+    split = len(inputs) - count
     if len(inputs) != len(body.inputs):
         raise OnnxferryError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
+    if not 0 < count <= len(inputs):
+        raise OnnxferryError(f"node {node.name!r}: its num_scan_inputs is missing or does not fit its inputs.")
 
-    def setting(name: str, place: int) -> int:
-        listed = node.attributes.get_ints(name)
-        return listed[place] if listed else 0
+    def setting(name: str, place: int, limit: int = 2) -> int:
+        listed = node.attributes.get_ints(name) or [0] * (place + 1)
+        if place >= len(listed) or not -limit <= listed[place] < limit:
+            raise OnnxferryError(f"node {node.name!r}: its {name} do not fit its values.")
+        return listed[place]
 
     state, scanned = inputs[:split], []
     for place, array in enumerate(inputs[split:]):
         step = -1 if setting("scan_input_directions", place) else 1
-        scanned.append(np.moveaxis(array, setting("scan_input_axes", place), 0)[::step])
+        scanned.append(np.moveaxis(array, setting("scan_input_axes", place, array.ndim), 0)[::step])
     if len({len(array) for array in scanned}) > 1:
         raise OnnxferryError(f"node {node.name!r}: the inputs that it scans differ in length.")
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
@@ -102,7 +109,8 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
             stack.add(results[place])
     for place, stack in enumerate(stacks):
         step = -1 if setting("scan_output_directions", place) else 1
-        state.append(np.moveaxis(stack.whole()[::step], 0, setting("scan_output_axes", place)))
+        whole = stack.whole()[::step]
+        state.append(np.moveaxis(whole, 0, setting("scan_output_axes", place, whole.ndim)))
     return state
 
 
@@ -126,6 +134,13 @@ CONTROL_FLOW: dict[str, Callable[[ir.Node, list[Any], RunBody], list[Any]]] = {
 
 def is_control_flow(node: ir.Node) -> bool:
     return node.op_type in CONTROL_FLOW and not node.domain
+
+
+def can_step_through(node: ir.Node) -> bool:
+    """All control flow but the Scan of opset 8, which has a batch axis and an input for its lengths."""
+    return is_control_flow(node) and (
+        node.op_type != "Scan" or all(len(node.inputs) == len(body.inputs) for _, body in scopes.bodies(node))
+    )
 
 
 def check_form(node: ir.Node) -> None:
