@@ -383,3 +383,17 @@ def test_a_failure_hides_neither_its_node_nor_the_nan_that_caused_it(runtime):
     assert (traced.stop.reason, traced.stop.path, traced.stop.iteration) == ("failure", "loop/body/Gather#5", (2,))
     assert "loop/body/at: int64[2], 0 to 9" in traced.stop.message
     assert [row[2] for row in traced.rows("loop/body/d")[1:]] == ["1.5 to 6.5", "0.5 to 5.5", "-0.5 to 4.5"]
+
+
+def test_a_body_that_cannot_be_stepped_through_is_not_said_never_to_run():
+    text = """g (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y) {
+        [scan] y = Scan ("", start, x) <num_scan_inputs = 1, body = b (float[2] a, float[2] b) => (float[2] t) {
+            t = Add (a, b)
+        }>
+    }"""
+    model = parse(text, 8)
+    assert table(onnxferry.trace(model))["scan/body/"][:2] == ("?", "not stepped through")
+    with pytest.raises(onnxferry.OnnxferryError, match="scan runs as one node"):
+        onnxferry.trace(model, values=["scan/body/t"])
+    with pytest.raises(onnxferry.OnnxferryError, match="scan runs as one node"):
+        onnxferry.extract(model, "scan/body", iteration=(0,))

@@ -14,6 +14,7 @@ from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.paths import Paths, Thing
 from onnxferry.ops.lowering import note_paths
+from onnxferry.runtime.control import can_step_through
 
 #: The index of each loop around a value, from 0, the outermost first.
 Iteration = tuple[int, ...]
@@ -75,6 +76,17 @@ class Flat:
 
     def loops(self, graph: ir.Graph | None) -> list[ir.Node]:
         return [node for node in self.enclosing(graph) if node.op_type != "If"]
+
+    def opaque_around(self, graph: ir.Graph | None) -> ir.Node | None:
+        """The node around a graph that runs as a whole, so that nothing within it is seen."""
+        return next((node for node in self.enclosing(graph) if not can_step_through(node)), None)
+
+    def check_visible(self, graph: ir.Graph | None) -> None:
+        if (node := self.opaque_around(graph)) is not None:
+            raise OnnxferryError(
+                f"{self.place(node)} runs as one node, so the values within it cannot be seen. "
+                "Only If, Loop, SequenceMap, and Scan from opset 9 on are stepped through."
+            )
 
     def short_name(self, node: ir.Node) -> str:
         """The last part of a node's path."""
@@ -151,6 +163,8 @@ class Flat:
         }
         if not found:
             raise OnnxferryError(f"{path!r} has no value when the model runs.")
+        for own in found.values():
+            self.check_visible(own.graph)
         return found
 
     def _collect(self) -> None:

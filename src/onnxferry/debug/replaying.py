@@ -30,6 +30,7 @@ class Replayer(Watcher):
             raise OnnxferryError(f"the iteration has {len(iteration)} indices, but the part needs {wanted}.")
 
     def inputs(self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]) -> dict[ir.Value, Data]:
+        self.flat.check_visible(self._cut.graph)
         _, stop = self.run(runtime, registry, feeds)
         if self._is_complete():
             return self.latest

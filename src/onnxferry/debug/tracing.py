@@ -117,6 +117,9 @@ class Trace:
         add([value for value in scopes.defined(graph) if value.producer() is None])
         for node in graph:
             for _, body in sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch"):
+                if self._flat.opaque_around(body) is not None:
+                    rows.append((f"{indent}{self._flat.place(body)}/", "?", "not stepped through", "", ""))
+                    continue
                 count = self._series[body].count if body in self._series else 0
                 note = "" if node.op_type != "If" else "taken" if count else "not taken"
                 rows.append((f"{indent}{self._flat.place(body)}/", f"{count:,}", note, "", ""))
