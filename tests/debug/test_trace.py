@@ -397,3 +397,9 @@ def test_a_body_that_cannot_be_stepped_through_is_not_said_never_to_run():
         onnxferry.trace(model, values=["scan/body/t"])
     with pytest.raises(onnxferry.OnnxferryError, match="scan runs as one node"):
         onnxferry.extract(model, "scan/body", iteration=(0,))
+
+
+@pytest.mark.parametrize(("iteration", "warns"), [((3,), False), ((4,), True), ((3, 5), False), ((3, 6), True)])
+def test_an_iteration_that_never_comes_is_pointed_out(caplog, iteration, warns):
+    onnxferry.trace(countdown(), COUNTDOWN_INPUTS, iteration=iteration)
+    assert ("had no iteration" in caplog.text) == warns

@@ -142,6 +142,15 @@ def record(
     else:
         recorder, outputs, stop, agreement = _compare(subject, other, registry, settings, (rtol, atol))
     recorder.finish()
+    if settings.iteration and not any(
+        len(subject.flat.loops(body)) >= len(settings.iteration)
+        for body in recorder.series
+        if isinstance(body, ir.Graph)
+    ):
+        logger.warning(
+            f"the run had no iteration {','.join(map(str, settings.iteration))}, so none is recorded. "
+            "Without --iteration, the table tells how often each body ran."
+        )
     if stop is None and recorder.saw_float16 and subject.runtime is ort_session and subject.flat.owners:
         outputs = _as_in_one_piece(subject, registry, outputs)
     values = {str(place): by_iteration for place, by_iteration in recorder.saved.items()}
