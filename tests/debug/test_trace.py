@@ -24,7 +24,7 @@ from tests.debug.support import (
     same_bits,
     with_functions,
 )
-from tests.onnx_models import CASES, on_ort, parse
+from tests.onnx_models import CASES, on_ort, parse, saved
 
 ROOT = "outer/body/inner/body/root"
 
@@ -403,3 +403,11 @@ def test_a_body_that_cannot_be_stepped_through_is_not_said_never_to_run():
 def test_an_iteration_that_never_comes_is_pointed_out(caplog, iteration, warns):
     onnxferry.trace(countdown(), COUNTDOWN_INPUTS, iteration=iteration)
     assert ("had no iteration" in caplog.text) == warns
+
+
+def test_a_name_that_an_npz_file_would_cut_short_is_refused(ferry, tmp_path):
+    model = countdown()
+    model.graph.node[0].attribute[0].g.node[0].output[1] = "ro\0ots"
+    done = ferry("trace", saved(model, tmp_path / "m.onnx"), "--value", "outer/body", "-o", tmp_path / "out.npz")
+    assert (done.status, "cannot hold the name" in done.err) == (1, True)
+    assert not (tmp_path / "out.npz").exists()

@@ -53,6 +53,8 @@ def write_arrays(path: Path, values: Mapping[str, Data], sources: Iterable[Path]
     check_output(path, sources)
     with replacing(path) as (draft,), zipfile.ZipFile(draft, "x") as archive:
         for key, array in flatten(values).items():
+            if "\0" in key:
+                raise OnnxferryError(f"{path}: an .npz file cannot hold the name {key!r}. Rename it in the model.")
             # An entry of its own making has a fixed date, so equal results give equal files.
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, storable(array), allow_pickle=False)
