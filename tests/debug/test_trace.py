@@ -411,3 +411,9 @@ def test_a_name_that_an_npz_file_would_cut_short_is_refused(ferry, tmp_path):
     done = ferry("trace", saved(model, tmp_path / "m.onnx"), "--value", "outer/body", "-o", tmp_path / "out.npz")
     assert (done.status, "cannot hold the name" in done.err) == (1, True)
     assert not (tmp_path / "out.npz").exists()
+
+
+def test_a_name_can_neither_start_a_row_nor_turn_one_around(ferry, tmp_path):
+    model = countdown()
+    model.graph.node[0].attribute[0].g.node[0].output[1] = "ro\nots\u202e"
+    assert r"ro\x0aots\u202e  " in ferry("trace", saved(model, tmp_path / "m.onnx")).out

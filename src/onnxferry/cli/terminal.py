@@ -14,7 +14,7 @@ from onnxferry import progress
 # Work that ends sooner shows no bar.
 _BAR_DELAY_SECONDS = 0.7
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def print_result(text: str = "") -> None:
@@ -27,7 +27,7 @@ def print_error(message: str) -> None:
 
 def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
     """Prints rows with their columns aligned."""
-    table = list(rows)
+    table = [[_printable(cell, sys.stdout).replace("\n", "\\x0a") for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 60) for column in zip(*table, strict=True)]
     for row in table:
         print_result(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -96,6 +96,10 @@ def _print_labelled(label: str, message: str) -> None:
 
 def _printable(text: str, stream: TextIO) -> str:
     """Text from a user's files must not steer the terminal, or fail in its encoding."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    text = _CONTROL_CHARACTERS.sub(lambda match: _escaped(ord(match[0])), text)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _escaped(code: int) -> str:
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
