@@ -243,3 +243,17 @@ def test_what_a_node_captures_from_its_own_graph_becomes_an_input(tmp_path):
     assert [node.op_type for node in part.model.graph] == ["Loop"]
     assert part.inputs["step"].tolist() == [1, 4]
     assert onnxferry.run(checked(part, tmp_path), part.inputs)["y"].tolist() == [1, 6]
+
+
+def test_a_branch_that_returns_an_outer_value_as_it_is_is_refused():
+    model = parse("""g (float[2] x, bool c) => (float[2] y) {
+        h = Neg (x)
+        [if] y = If (c) <then_branch = t () => (float[2] h) {}, else_branch = e () => (float[2] k) { k = Abs (h) }>
+    }""")
+    with pytest.raises(OnnxferryError, match="if/then_branch returns a value that it does not compute"):
+        onnxferry.extract(model, "if/then_branch")
+
+
+def test_a_start_that_a_loop_hands_to_the_body_is_explained():
+    with pytest.raises(OnnxferryError, match="another name there"):
+        onnxferry.extract(countdown(), "outer/body", start=["x"], end=["b"])

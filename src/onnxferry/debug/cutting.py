@@ -48,7 +48,9 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
         raise OnnxferryError(f"{listed(map(repr, missing))} and the rest of the part are in different functions.")
     read = scopes.reads(thing) if isinstance(thing, ir.Node) else thing.inputs
     border, outputs = own(read), own([named[name] for name in ends] or thing.outputs)
-    if not outputs or (not ends and len(outputs) < len({value for value in thing.outputs if value.name}) and not calls):
+    lacks_outputs = not ends and not calls and len(outputs) < len({value for value in thing.outputs if value.name})
+    returns_outer = not ends and isinstance(thing, ir.Graph) and not set(thing.outputs) <= set(scopes.defined(thing))
+    if not outputs or lacks_outputs or returns_outer:
         raise OnnxferryError(
             f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells."
         )
@@ -59,7 +61,8 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
     given = own([named[name] for name in starts])
     cut = _walk_back(flat, graph, outputs, given, border, whole=not (starts or ends))
     if idle := [name for name in starts if own([named[name]])[0] not in cut.inputs]:
-        raise OnnxferryError(f"the part's outputs do not depend on {listed(map(repr, idle))}.")
+        hint = " What a loop hands to its body has another name there." if flat.loops(graph) else ""
+        raise OnnxferryError(f"within the part, the outputs do not depend on {listed(map(repr, idle))}.{hint}")
     return cut
 
 
