@@ -417,3 +417,8 @@ def test_a_name_can_neither_start_a_row_nor_turn_one_around(ferry, tmp_path):
     model = countdown()
     model.graph.node[0].attribute[0].g.node[0].output[1] = "ro\nots\u202e"
     assert r"ro\x0aots\u202e  " in ferry("trace", saved(model, tmp_path / "m.onnx")).out
+
+
+def test_a_tolerance_without_a_comparison_is_a_mistake(ferry):
+    done = ferry("trace", LOOP_IN_LOOP / "model.onnx", "--rtol", "0.1")
+    assert (done.status, "only with --compare" in done.err) == (2, True)

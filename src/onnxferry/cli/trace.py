@@ -48,6 +48,8 @@ def tracing(options: argparse.Namespace) -> dict[str, Any]:
         options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
     if options.allow_infinity and not options.stop_at_nan:
         options.parser.error("--allow-infinity has a meaning only with --stop-at-nan")
+    if (options.rtol, options.atol) != (None, None) and not (options.compare or options.compare_model):
+        options.parser.error("--rtol and --atol have a meaning only with --compare or --compare-model")
     names = "iteration", "stop_at_nan", "allow_infinity", "compare", "compare_model", "rtol", "atol"
     return stepping(options) | {name: getattr(options, name) for name in names}
 
