@@ -257,3 +257,13 @@ def test_a_branch_that_returns_an_outer_value_as_it_is_is_refused():
 def test_a_start_that_a_loop_hands_to_the_body_is_explained():
     with pytest.raises(OnnxferryError, match="another name there"):
         onnxferry.extract(countdown(), "outer/body", start=["x"], end=["b"])
+
+
+@pytest.mark.parametrize(
+    ("node", "warns"),
+    [("RandomUniformLike <seed = 3.0> (x)", True), ("Dropout (x, , yes)", True), ("Dropout (x, , no)", False)],
+)
+def test_a_replay_that_draws_random_numbers_comes_with_a_warning(caplog, node, warns):
+    model = parse(f"g (float[2] x) => (float[2] y) <bool yes = {{1}}, bool no = {{0}}> {{ [draw] y = {node} }}")
+    onnxferry.extract(model, "draw", iteration=())
+    assert ("random numbers, at draw" in caplog.text) == warns

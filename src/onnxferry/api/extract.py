@@ -11,7 +11,7 @@ from onnxferry.api.trace import checked_iteration
 from onnxferry.debug.cutting import find_cut
 from onnxferry.debug.extraction import Part, Seen, make_part
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.replaying import Replayer
+from onnxferry.debug.replaying import Replayer, warn_of_chance
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.loading import ModelSource, load_model
@@ -64,6 +64,7 @@ def extract(
     if inputs is not None or iteration is not None:
         replayer = Replayer(flat, cut, None if iteration is None else checked_iteration(iteration), max_iterations)
         replayed = replayer.inputs(runner, registry, feeds_for(own, inputs, seed, dims))
+        warn_of_chance(flat, cut)
 
     @functools.cache
     def sample() -> Seen:

@@ -1,5 +1,6 @@
 """Runs a model up to one iteration, and takes the values that a part of it then read."""
 
+import logging
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -8,10 +9,16 @@ from onnxferry.debug.cutting import Cut
 from onnxferry.debug.flat import Flat, Iteration, origin
 from onnxferry.debug.watching import StoppedError, Watcher
 from onnxferry.errors import OnnxferryError, listed
+from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
+from onnxferry.graph.constants import constant_array
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.interpreter import Scope, Step, read_all
 from onnxferry.runtime.sessions import Runtime
+
+logger = logging.getLogger(__name__)
+
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 class Replayer(Watcher):
@@ -70,3 +77,18 @@ class Replayer(Watcher):
     def _stop_if_complete(self) -> None:
         if self._is_complete():
             raise StoppedError
+
+
+def warn_of_chance(flat: Flat, cut: Cut) -> None:
+    """A generator's state is no input, so not even a seed makes a later iteration repeat."""
+    if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if _draws(node)]:
+        logger.warning(
+            f"the part draws random numbers, at {listed(drawing)}. A replay may draw others than the run did."
+        )
+
+
+def _draws(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+        training = constant_array(node.inputs[2])
+        return training is None or bool(training.any())
+    return node.op_type in _RANDOM
