@@ -22,7 +22,7 @@ from tests.debug.support import (
     counter,
     with_functions,
 )
-from tests.onnx_models import CASES
+from tests.onnx_models import CASES, parse
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 LOWER = "outer/body/inner/body/lower"
@@ -229,3 +229,18 @@ def test_it_works_in_a_notebooks_frame(show):
     frame = show(f"<!doctype html>{onnxferry.view(countdown())._repr_html_()}").frame_locator("iframe")
     frame.locator("#fold-all").click()
     expect(frame.locator(".box.control")).to_have_count(1)
+
+
+def test_a_loop_that_is_not_being_stepped_shows_one_iteration_and_no_mixture(show):
+    loop = """[{0}] {0}_out = Loop (two, "", x) <body = b (int64 i, bool go, float a) => (bool on, float t) {{
+        on = Identity (go) later = Cast <to = 9> (i)
+        [if] t = If (later) <
+            then_branch = p () => (float u) {{ u = Neg (a) }}, else_branch = q () => (float v) {{ v = Abs (a) }}
+        >
+    }}>"""
+    nodes = " ".join(map(loop.format, ("one", "other")))
+    model = parse(f"g (float x) => (float one_out, float other_out) <int64 two = {{2}}> {{ {nodes} }}")
+    page = show(onnxferry.view(model, trace=onnxferry.trace(model)))
+    page.select_option("#loop", label="one")
+    expect(box(page, "other/body/if/else_branch")).to_have_class(re.compile("idle"))
+    expect(box(page, "other/body/if/then_branch")).not_to_have_class(re.compile("idle"))

@@ -8,8 +8,10 @@ function pin(track, sample) {
 }
 
 function sampleNow(track) {
-  const fits = ({ iteration }) =>
-    track.loops.every((loop, depth) => (pinned.get(loop) ?? iteration[depth]) === iteration[depth]);
+  const now = [];
+  const fits = ({ iteration }) => now.every((index, depth) => index === iteration[depth]);
+  for (const loop of track?.loops ?? [])
+    now.push(pinned.get(loop) ?? loop.track?.samples.findLast(fits)?.iteration[now.length]);
   return track?.samples.findLast(fits);
 }
 
