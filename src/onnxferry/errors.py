@@ -20,3 +20,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known name, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def root_cause(error: BaseException) -> str:
+    """The words of the innermost cause, on one short line."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return " ".join(str(error).split())[:300]

@@ -422,3 +422,10 @@ def test_a_name_can_neither_start_a_row_nor_turn_one_around(ferry, tmp_path):
 def test_a_tolerance_without_a_comparison_is_a_mistake(ferry):
     done = ferry("trace", LOOP_IN_LOOP / "model.onnx", "--rtol", "0.1")
     assert (done.status, "only with --compare" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["trace"], ["run"], ["extract", "outer/body"]])
+def test_a_name_that_is_not_utf8_is_refused_in_words(ferry, tmp_path, command):
+    (tmp_path / "m.onnx").write_bytes(countdown().SerializeToString().replace(b"roots", b"ro\xff\xfes"))
+    done = ferry(command[0], tmp_path / "m.onnx", *command[1:], "-o", tmp_path / "out")
+    assert (done.status, "not UTF-8" in done.err) == (1, True)

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, root_cause
 from onnxferry.files import PathLike, reading
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
@@ -84,10 +84,7 @@ def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
         with _quiet("onnx_ir.serde"):
             model = ir.serde.deserialize_model(with_stand_ins(proto))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise OnnxferryError(f"{name}: the graph is malformed: {' '.join(str(cause).split())[:300]}") from error
+        raise OnnxferryError(f"{name}: the graph is malformed: {root_cause(error)}") from error
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))

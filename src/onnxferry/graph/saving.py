@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, root_cause
 from onnxferry.files import check_output, replacing
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
@@ -74,7 +74,10 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
 
 
 def _serialized(model: ir.Model) -> onnx.ModelProto:
-    proto = ir.serde.serialize_model(model)
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise OnnxferryError(f"the model is damaged, as by a name that is not UTF-8: {root_cause(error)}") from error
     restore_maps(proto)
     return proto
 

@@ -33,14 +33,14 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
     with contextlib.suppress(OnnxferryError):
         sort_nodes(model)
     # Text that is not UTF-8 can be read and drawn, but not handed to onnx again.
-    with contextlib.suppress(ir.serde.SerdeError):
+    with contextlib.suppress(OnnxferryError):
         infer_through_loops(model, registry)
     builder = _Builder(model, registry, paths, {finding.path for finding in findings})
     scene = builder.build(title)
     typed: dict[Place, ir.Value] = {}
     if as_given is not None and builder.drew_all_calls:
         # The types in a function are those of each call.
-        with contextlib.suppress(OnnxferryError, ir.serde.SerdeError):
+        with contextlib.suppress(OnnxferryError):
             flat = Flat(as_given)
             infer_through_loops(flat.model, registry)
             typed = flat.values
