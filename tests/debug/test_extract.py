@@ -267,3 +267,14 @@ def test_a_replay_that_draws_random_numbers_comes_with_a_warning(caplog, node, w
     model = parse(f"g (float[2] x) => (float[2] y) <bool yes = {{1}}, bool no = {{0}}> {{ [draw] y = {node} }}")
     onnxferry.extract(model, "draw", iteration=())
     assert ("random numbers, at draw" in caplog.text) == warns
+
+
+def test_an_endless_loop_does_not_hang_the_run_that_looks_for_ranks():
+    model = parse("""g (float[n] x, int64[k] axes) => (float[] y) {
+        [loop] r = Loop ("", "", x) <body = b (int64 i, bool go, float[n] a) => (bool on, float[n] t) {
+            t = Neg (a) on = Identity (go)
+        }>
+        y = Unsqueeze (r, axes)
+    }""")
+    with pytest.raises(OnnxferryError, match="rank of 'y' is unknown"):
+        onnxferry.extract(model, end=["y"], inputs={"x": [1.0], "axes": [0]}, max_iterations=50)

@@ -5,13 +5,12 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnxferry.api.inputs import Arrays, feeds_for
-from onnxferry.api.run import run_model
 from onnxferry.api.runtimes import runtime_named
 from onnxferry.api.trace import checked_iteration
 from onnxferry.debug.cutting import find_cut
 from onnxferry.debug.extraction import Part, Seen, make_part
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.replaying import Replayer, warn_of_chance
+from onnxferry.debug.replaying import Replayer, run_bounded, warn_of_chance
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.loading import ModelSource, load_model
@@ -73,6 +72,5 @@ def extract(
             sampler.inputs(runner, registry, feeds_for(own, inputs, seed, dims))
         return sampler.latest
 
-    return make_part(
-        flat, cut, registry, replayed, sample, lambda part, feeds: run_model(part, registry, feeds, runtime)
-    )
+    limit = _SAMPLE_ITERATIONS if replayed is None else max_iterations
+    return make_part(flat, cut, registry, replayed, sample, functools.partial(run_bounded, runner, registry, limit))

@@ -79,6 +79,21 @@ class Replayer(Watcher):
             raise StoppedError
 
 
+class _Timekeeper(Watcher):
+    def wants(self, value: ir.Value) -> bool:
+        return False
+
+
+def run_bounded(
+    runtime: Runtime, registry: Registry, limit: int, model: ir.Model, feeds: Mapping[str, Data]
+) -> dict[str, Data]:
+    """A plain run, except that an endless loop ends."""
+    outputs, stop = _Timekeeper(Flat(model), limit).run(runtime, registry, feeds)
+    if stop is not None:
+        raise OnnxferryError(stop.message)
+    return outputs
+
+
 def warn_of_chance(flat: Flat, cut: Cut) -> None:
     """A generator's state is no input, so not even a seed makes a later iteration repeat."""
     if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if _draws(node)]:
