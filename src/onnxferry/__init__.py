@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.run import run
     from onnxferry.api.save import save
+    from onnxferry.api.to_lbann import to_lbann
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
 
@@ -26,6 +27,7 @@ __all__ = [
     "from_lbann",
     "run",
     "save",
+    "to_lbann",
     "trace",
     "view",
 ]
@@ -37,6 +39,7 @@ _MODULES = {
     "from_lbann": "onnxferry.api.from_lbann",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "to_lbann": "onnxferry.api.to_lbann",
     "trace": "onnxferry.api.trace",
     "view": "onnxferry.api.view",
 }

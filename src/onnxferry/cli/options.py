@@ -18,7 +18,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("inputs").add_argument
     add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", type=_dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+    add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
 
 
 def add_stepping(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def iteration(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"{text!r} is not an index from 0 for each loop, as in 2,5") from None
 
 
-def _dim(text: str) -> tuple[str, int]:
+def dim(text: str) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")
