@@ -117,6 +117,9 @@ class Trace:
         add([value for value in scopes.defined(graph) if value.producer() is None])
         for node in graph:
             for _, body in sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch"):
+                if self._flat.opaque_around(body) is not None:
+                    rows.append((f"{indent}{self._flat.place(body)}/", "?", "not stepped through", "", ""))
+                    continue
                 count = self._series[body].count if body in self._series else 0
                 note = "" if node.op_type != "If" else "taken" if count else "not taken"
                 rows.append((f"{indent}{self._flat.place(body)}/", f"{count:,}", note, "", ""))
@@ -139,6 +142,15 @@ def record(
     else:
         recorder, outputs, stop, agreement = _compare(subject, other, registry, settings, (rtol, atol))
     recorder.finish()
+    if settings.iteration and not any(
+        len(subject.flat.loops(body)) >= len(settings.iteration)
+        for body in recorder.series
+        if isinstance(body, ir.Graph)
+    ):
+        logger.warning(
+            f"the run had no iteration {','.join(map(str, settings.iteration))}, so none is recorded. "
+            "Without --iteration, the table tells how often each body ran."
+        )
     if stop is None and recorder.saw_float16 and subject.runtime is ort_session and subject.flat.owners:
         outputs = _as_in_one_piece(subject, registry, outputs)
     values = {str(place): by_iteration for place, by_iteration in recorder.saved.items()}
