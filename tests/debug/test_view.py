@@ -217,6 +217,14 @@ def test_findings_are_marked_by_path():
     assert view.svg().count('class="badge"') == 3
 
 
+def test_the_command_marks_checks_findings_for_the_chosen_target(ferry, tmp_path):
+    model = CASES / "faulty/conv_float64/model.onnx"
+    assert re.search(r"conv = Conv.*\n +! error", ferry("view", model).out)
+    assert "! error" not in ferry("view", model, "--target", "onnx").out
+    twice = saved(parse("g (float x) => (float y) { y = Abs (x) y = Neg (x) }"), tmp_path / "twice.onnx")
+    assert "! error" in ferry("view", twice, "--target", "onnx").out
+
+
 def test_an_lbann_run_is_drawn_by_layer(ferry, tmp_path):
     done = ferry("view", EXAMPLES / "digits")
     assert (done.status, done.err) == (0, "")

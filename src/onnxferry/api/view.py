@@ -8,16 +8,20 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.api.check import check
+from onnxferry.checks.mending import mended, take_flaws
 from onnxferry.debug.tracing import Trace
 from onnxferry.debug.view.boxes import Finding
 from onnxferry.debug.view.views import View
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
 from onnxferry.graph.loading import ModelSource, label, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 
 logger = logging.getLogger(__name__)
 
+MOST_CHECKED_UNASKED = 2000
 _LBANN_SUFFIXES = (".prototext", ".protobin", ".pbtext", ".pbtxt", ".txt")
 
 
@@ -53,6 +57,19 @@ def draw(
     return View(model, load_registry(ops), title, list(findings), trace)
 
 
+def findings_for(
+    path: Path, opened: ir.Model, targets: Sequence[str], ops: OpSource | Iterable[OpSource]
+) -> Sequence[Finding]:
+    """With no targets, those of `check`'s default, where that is quick. A file is checked as it is, unmended."""
+    is_file = label(opened) == str(path)
+    if targets:
+        return check(path if is_file else opened, targets, ops=ops).findings
+    if is_file and sum(1 for _ in scopes.nodes(opened)) > MOST_CHECKED_UNASKED:
+        logger.info("a model this large is not checked unasked. To mark its faults, add --target ort-cpu.")
+        return ()
+    return check(path, ops=ops).findings if is_file else ()
+
+
 def title_of(model: ModelSource) -> str:
     return Path(model).absolute().name if isinstance(model, str | os.PathLike) else "model"
 
@@ -66,7 +83,9 @@ def open_model(
     """An LBANN model is converted, with its weights if they can be had."""
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     if path is None or not (weights or reader or shapes or is_lbann(path)):
-        return load_model(model, need_data=False)
+        opened = load_model(model, need_data=False, mend=lambda proto: mended(proto, path))
+        take_flaws(opened)
+        return opened
     from onnxferry.api.from_lbann import from_lbann
 
     # Its remarks are about exact results, and about flags of another command.

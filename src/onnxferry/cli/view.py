@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxferry.cli import trace
 from onnxferry.cli.from_lbann import input_shape
-from onnxferry.cli.options import add_ops
+from onnxferry.cli.options import TARGETS, add_ops
 from onnxferry.cli.terminal import print_result
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output
@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX file, an LBANN model file, or the folder of a run")
     add("-o", dest="out", type=Path, metavar="OUT", help="an .html page or an .svg picture (default: print a tree)")
+    text = "mark what `check` finds for it (repeatable; default: ort-cpu)"
+    add("--target", action="append", default=[], choices=TARGETS, metavar="T", help=text)
     add_ops(parser)
     add("--trace", action="store_true", help="run the model as `trace` does, and put its iterations in the page")
     trace.add_tracing(parser)
@@ -45,13 +47,15 @@ def execute(options: argparse.Namespace) -> int:
         check_output(options.out, trace.sources(options))
 
     from onnxferry.api.trace import trace as run_trace
-    from onnxferry.api.view import draw, is_lbann, open_model, title_of
+    from onnxferry.api.view import draw, findings_for, is_lbann, open_model, title_of
 
     if tracing and (is_lbann(options.model) or options.weights or options.reader or options.input):
         raise OnnxferryError(f"{options.model}: to trace an LBANN model, convert it with `onnxferry from-lbann` first.")
     model = open_model(options.model, options.weights, options.reader, dict(options.input))
-    traced = run_trace(model, **settings) if tracing else None
-    drawn = draw(model, title_of(options.model), options.ops, (), traced)
+    # From the file, since the model to draw may have been mended.
+    traced = run_trace(options.model, **settings) if tracing else None
+    findings = findings_for(options.model, model, options.target, options.ops)
+    drawn = draw(model, title_of(options.model), options.ops, findings, traced)
     if options.out is None:
         print_result(str(drawn))
         return 0
