@@ -40,15 +40,18 @@ STANDARD_OPS = frozenset(
 )
 
 
-def raise_opset(model: ir.Model, opset: int) -> bool:
-    """Brings the model to at least this opset, and to the IR version that goes with it. Returns whether it moved."""
+def raise_opset(model: ir.Model, opset: int, refused: dict[ir.Node, str] | None = None) -> bool:
+    """Brings the model to at least this opset, and to the IR version that goes with it. Returns whether it moved.
+
+    Given `refused`, a node that cannot move is noted there with the reason, and left invalid.
+    """
     if opset > onnx.defs.onnx_opset_version():
         raise OnnxferryError(f"the installed onnx knows opsets up to {onnx.defs.onnx_opset_version()}, not {opset}.")
     current = opset_of(model)
     if current is not None and current >= opset:
         return False
     if current is not None:
-        _upgrade_nodes(model, current, opset)
+        _upgrade_nodes(model, current, opset, refused)
     model.opset_imports[""] = opset
     for function in model.functions.values():
         if function.opset_imports.get("", opset) < opset:
@@ -65,7 +68,7 @@ def raise_ir_version(model: ir.Model, version: int) -> None:
     model.ir_version = max(model.ir_version, version)
 
 
-def _upgrade_nodes(model: ir.Model, current: int, opset: int) -> None:
+def _upgrade_nodes(model: ir.Model, current: int, opset: int, refused: dict[ir.Node, str] | None) -> None:
     def changes(node: ir.Node) -> bool:
         return not node.domain and any(current < version <= opset for version in RULES.get(node.op_type, ()))
 
@@ -83,7 +86,9 @@ def _upgrade_nodes(model: ir.Model, current: int, opset: int) -> None:
                     _upgrade(node, current, opset, taken)
                 except UpgradeError as error:
                     faults.append(f"  {paths.of(node)} ({node.op_type}): {error}")
-    if faults:
+                    if refused is not None:
+                        refused[node] = str(error)
+    if faults and refused is None:
         raise OnnxferryError("\n".join([f"the model cannot move from opset {current} to {opset}:", *faults]))
 
 
