@@ -1,0 +1,1 @@
+"""Converts between ONNX and TensorFlow. Only `backend` is public."""

@@ -1,0 +1,153 @@
+"""What a converter is given: one node's inputs and attributes, and the means to convert its bodies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxferry.tensorflow.containers import Item, Tensors
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.preparation import declared_shape
+from onnxferry.tensorflow.sizes import Size
+from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Constant, Order, Tensor, Weights, aligned, channels_last
+from onnxferry.tensorflow.types import DType, UnsupportedError, kernel_type
+
+
+class AbandonedError(Exception):
+    """A body's results are missing, because something that they depend on has been refused already."""
+
+
+@dataclass
+class Context:
+    """What all nodes of one conversion share."""
+
+    weights: Weights
+    device: str
+    #: The model's own, before it was raised.
+    opset: int
+    #: What earlier attempts have learnt of each loop's values.
+    loops: dict[ir.Node, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Call:
+    node: ir.Node
+    schema: onnx.defs.OpSchema
+    inputs: list[Item | None]
+    context: Context
+    #: Converts a body, given its inputs, and returns its outputs.
+    run: Callable[[ir.Graph, Sequence[Item]], list[Item]]
+    #: Reports that a type is computed in another.
+    note_cast: Callable[[str, str], None]
+
+    def __getitem__(self, place: int) -> Native:
+        """An input in ONNX's layout, or None if it is left out."""
+        return self.tensor(place).get() if self.has(place) else None
+
+    def has(self, place: int) -> bool:
+        return place < len(self.inputs) and self.inputs[place] is not None
+
+    def wants(self, place: int) -> bool:
+        """Whether anything reads this output."""
+        outputs = self.node.outputs
+        return place < len(outputs) and bool(outputs[place].uses() or outputs[place].is_graph_output())
+
+    def item(self, place: int) -> Item:
+        item = self.inputs[place] if self.has(place) else None
+        if item is None:
+            raise UnsupportedError(f"input {place} is missing.")
+        return item
+
+    def tensor(self, place: int) -> Tensor:
+        if not isinstance(item := self.item(place), Tensor):
+            raise UnsupportedError(f"input {place} is not a tensor.")
+        return item
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor(place) for place in range(len(self.inputs))]
+
+    def sequence(self, place: int) -> Tensors:
+        if not isinstance(item := self.item(place), Tensors):
+            raise UnsupportedError(f"input {place} is not a sequence.")
+        return item
+
+    def ranked(self, place: int, rank: int | None = None) -> Tensor:
+        """An input of known rank. If TensorFlow cannot tell, it is `rank` or the model's word, checked in each run."""
+        tensor, value = self.tensor(place), self.node.inputs[place]
+        if tensor.shape is not None:
+            return tensor
+        if rank is None and (shape := declared_shape(value)) is not None:
+            rank = len(shape)
+        if rank is None:
+            raise UnsupportedError(f"the rank of input {place} is unknown. Declare it in the model's value_info.")
+        return Computed(tf.ensure_shape(tensor.get(), [None] * rank), narrow=tensor.narrow)
+
+    def const(self, place: int) -> NDArray[Any] | None:
+        return self.tensor(place).array() if self.has(place) else None
+
+    def scalar(self, place: int, default: Any = None) -> Size:
+        """An integer input of one element."""
+        if not self.has(place):
+            return default
+        found = self.const(place)
+        return tf.cast(tf.reshape(self[place], []), tf.int64) if found is None else int(found.item())
+
+    def ints(self, place: int, count: int | None = None) -> list[Size]:
+        """The elements of an integer input: Python's integers where they are known. Empty if it is left out."""
+        if not self.has(place):
+            return []
+        tensor = self.tensor(place)
+        if (found := tensor.array()) is not None:
+            return [int(item) for item in found.ravel()]
+        count = count if tensor.count is None else tensor.count
+        if count is None:
+            raise UnsupportedError(f"the length of input {place} is unknown.")
+        found = np.full(count, UNKNOWN) if tensor.known is None else tensor.known.ravel()
+        items = tf.unstack(tf.cast(tf.reshape(tensor.get(), [count]), tf.int64)) if count else []
+        return [item if known == UNKNOWN else int(known) for item, known in zip(items, found, strict=True)]
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        """An attribute, or else the schema's default, or else `default`. Lists are lists."""
+        if name in self.node.attributes:
+            value = self.node.attributes[name].value
+        elif name in self.schema.attributes and self.schema.attributes[name].default_value.type:
+            value = ir.serde.deserialize_attribute(self.schema.attributes[name].default_value).value
+        elif name in self.schema.attributes and self.schema.attributes[name].required:
+            raise UnsupportedError(f"attribute {name} is missing.")
+        else:
+            return default
+        return list(value) if isinstance(value, tuple) else value
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """An attribute that has one of these values. The first is its default, if the schema has none."""
+        if (value := self.attr(name, allowed[0])) not in allowed:
+            raise UnsupportedError(f"{name}={value!r} is not one of {', '.join(map(str, allowed))}.")
+        return value
+
+    def constant(self, data: Any, dtype: DType = tf.int64) -> Constant:
+        return Constant.holding(self.context.weights, data, dtype)
+
+    def pointwise(self, compute: Callable[..., Native]) -> Tensor:
+        """Applies a function to the inputs in the layout at hand."""
+        given = [place for place in range(len(self.inputs)) if self.has(place)]
+        operands, order = aligned([self.tensor(place) for place in given])
+        by_place = dict(zip(given, operands, strict=True))
+        return Computed(compute(*(by_place.get(place) for place in range(len(self.inputs)))), order)
+
+    def kernel(self, name: str, compute: Callable[..., Native], *operands: Native) -> Native:
+        """`compute(*operands)`, by way of a wider type if TensorFlow's op `name` has no kernel for theirs."""
+        dtype = operands[0].dtype
+        wide = kernel_type(name, dtype)
+        if wide == dtype:
+            return compute(*operands)
+        self.note_cast(dtype.name, wide.name)
+        result = compute(*(tf.cast(x, wide) for x in operands))
+        return tf.cast(result, dtype) if result.dtype == wide else result
+
+    def image_order(self, rank: int, dtype: DType) -> Order:
+        """The layout of convolutions and pools. Only 32-bit and 16-bit floats have channels-first kernels."""
+        return None if self.context.device == "gpu" and dtype in (tf.float32, tf.float16) else channels_last(rank)

@@ -1,0 +1,149 @@
+"""Ops that work on each element: arithmetic, comparisons, logic and activations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter, pointwise
+from onnxferry.tensorflow.sizes import divide
+
+# The ops that are one op of TensorFlow's. Those with more than two inputs apply it in turn.
+_SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Round Sin
+    Sinh Sqrt Tan Sub Mul Equal Greater Less Relu BitwiseAnd BitwiseOr BitwiseXor"""
+_KERNELS = {
+    **{name: name for name in _SAME_NAME.split()},
+    "Add": "AddV2",
+    "Sum": "AddV2",
+    "Max": "Maximum",
+    "Min": "Minimum",
+    "GreaterOrEqual": "GreaterEqual",
+    "LessOrEqual": "LessEqual",
+    "IsNaN": "IsNan",
+    "BitwiseNot": "Invert",
+}
+_SEVERAL_STEPS = "Sigmoid Softplus Softsign Tanh"
+
+
+def _direct(kernel: str) -> Callable[..., Native]:
+    op = getattr(tf.raw_ops, kernel)
+
+    def unary(x: Native) -> Native:
+        return op(features=x) if kernel in ("Relu", "Softplus", "Softsign") else op(x=x)
+
+    def compute(n: Call, *operands: Native) -> Native:
+        if n.schema.max_input == 1:
+            return n.kernel(kernel, unary, *operands)
+        return n.kernel(kernel, lambda *xs: functools.reduce(lambda x, y: op(x=x, y=y), xs), *operands)
+
+    return compute
+
+
+for _op, _kernel in _KERNELS.items():
+    pointwise(_op)(_direct(_kernel))
+for _op in _SEVERAL_STEPS.split():
+    pointwise(_op, precise=True)(_direct(_op))
+
+
+@pointwise("Abs")
+def absolute(n: Call, x: Native) -> Native:
+    return x if x.dtype.is_unsigned else tf.abs(x)
+
+
+@pointwise("Sign")
+def sign(n: Call, x: Native) -> Native:
+    return tf.minimum(x, 1) if x.dtype.is_unsigned else tf.sign(x)
+
+
+@pointwise("Div")
+def div(n: Call, x: Native, y: Native) -> Native:
+    return tf.truncatediv(x, y) if x.dtype.is_integer else tf.realdiv(x, y)
+
+
+@pointwise("Mod", precise=True)
+def mod(n: Call, x: Native, y: Native) -> Native:
+    if x.dtype.is_floating:
+        if n.attr("fmod"):
+            return tf.truncatemod(x, y)
+        rest = tf.math.floormod(x, y)
+        return tf.where(rest == 0, tf.abs(rest) * tf.sign(y), rest)
+    if x.dtype.is_unsigned:
+        return tf.math.floormod(x, y)
+    # The smallest integer over -1 overflows, which would end the process.
+    y = tf.where(y == -1, tf.ones_like(y), y)
+    return n.kernel("TruncateMod", tf.truncatemod, x, y) if n.attr("fmod") else tf.math.floormod(x, y)
+
+
+@pointwise("Pow", precise=True)
+def power(n: Call, x: Native, y: Native) -> Native:
+    exponent = n.const(1) if n.tensor(1).shape == () else None
+    if exponent is not None and exponent in (2, 3):
+        return x * x if exponent == 2 else x * x * x
+    if x.dtype.is_integer and y.dtype.is_integer:
+        # TensorFlow refuses negative powers. All but those of 1 and -1 round to zero.
+        base, y = tf.cast(x, tf.int64), tf.cast(y, tf.int64)
+        result = tf.pow(base, tf.where(y < 0, y % 2, y))
+        return tf.cast(tf.where((y < 0) & (tf.abs(base) != 1), tf.constant(0, tf.int64), result), x.dtype)
+    common = x.dtype if x.dtype == y.dtype else tf.float64
+    return tf.cast(tf.pow(tf.cast(x, common), tf.cast(y, common)), x.dtype)
+
+
+@pointwise("Mean", precise=True)
+def mean(n: Call, *operands: Native) -> Native:
+    return divide(functools.reduce(tf.add, operands), len(operands))
+
+
+@pointwise("Clip")
+def clip(n: Call, x: Native, low: Native = None, high: Native = None) -> Native:
+    x = x if low is None else tf.maximum(x, tf.reshape(low, []))
+    return x if high is None else tf.minimum(x, tf.reshape(high, []))
+
+
+@pointwise("LeakyRelu", precise=True)
+def leaky_relu(n: Call, x: Native) -> Native:
+    alpha = n.attr("alpha")
+    if 0 < alpha < 1:
+        return tf.nn.leaky_relu(x, alpha)
+    return prelu(n, x, n.constant(alpha, x.dtype).get())
+
+
+@pointwise("PRelu")
+def prelu(n: Call, x: Native, slope: Native) -> Native:
+    return tf.where(x < 0, x * slope, x)
+
+
+@pointwise("Where")
+def where(n: Call, condition: Native, x: Native, y: Native) -> Native:
+    return n.kernel("SelectV2", functools.partial(tf.where, condition), x, y)
+
+
+@pointwise("IsInf")
+def is_inf(n: Call, x: Native) -> Native:
+    wanted = ((x > 0) & bool(n.attr("detect_positive"))) | ((x < 0) & bool(n.attr("detect_negative")))
+    return tf.math.is_inf(x) & wanted
+
+
+@pointwise("Not")
+def negation(n: Call, x: Native) -> Native:
+    # TensorFlow's optimizer turns LogicalNot(a < b) into a >= b, which is wrong for NaN.
+    return tf.equal(x, False)
+
+
+@pointwise("And Or Xor")
+def logic(n: Call, x: Native, y: Native) -> Native:
+    return {"And": tf.logical_and, "Or": tf.logical_or, "Xor": tf.not_equal}[n.node.op_type](x, y)
+
+
+@pointwise("BitShift")
+def bit_shift(n: Call, x: Native, y: Native) -> Native:
+    # TensorFlow shifts by one bit less than the type has, at most.
+    inside, zero = (y >= 0) & (y < 8 * x.dtype.size), tf.zeros([], x.dtype)
+    if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
+        return tf.where(inside, tf.bitwise.left_shift(x, y), zero)
+    return tf.where(inside, tf.bitwise.right_shift(x, y), tf.where(x < 0, tf.bitwise.invert(zero), zero))
+
+
+@converter("Identity")
+def identity(n: Call) -> Any:
+    return n.item(0)

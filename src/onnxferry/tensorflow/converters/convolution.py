@@ -1,0 +1,155 @@
+"""Convolutions. TensorFlow has them for two and three spatial axes, so a single one gets a second."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.converters.windows import (
+    Window,
+    around,
+    auto_pad,
+    cropped,
+    data_format,
+    padded,
+    settings,
+    windows,
+)
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter
+from onnxferry.tensorflow.sizes import all_known, along, is_exactly, larger, reshape, shaped, sizes, vector
+from onnxferry.tensorflow.tensors import Computed, Order, Tensor
+from onnxferry.tensorflow.types import HALVES, UnsupportedError
+
+_NOTE = "Up to 3 spatial axes."
+_UNIT = Window(1, 1, 1, 1, 0, 0, 1)
+
+
+@converter("Conv", note=_NOTE)
+def conv(n: Call) -> Tensor:
+    w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
+    return convolve(n, n.ranked(0, w.rank), w, n[2])
+
+
+def convolve(n: Call, x: Tensor, w: Tensor, bias: Native) -> Tensor:
+    slides, groups = windows(n, x.sizes()[2:], w.sizes()[2:]), n.attr("group")
+    channels, each = x.sizes()[1], w.sizes()[1]
+    if all_known((channels, each)) and channels != each * groups:
+        raise UnsupportedError(f"the input has {channels} channels, but the weights are for {each * groups}.")
+    planes = [_UNIT, *slides] if len(slides) == 1 else slides
+
+    def compute(image: Native, kernel: Native, last: bool) -> Native:
+        return (_conv2d if len(planes) == 2 else _conv3d)(image, kernel, planes, groups, last)
+
+    y, order = _in_layout(n, x, w, bias, compute)
+    shape = [x.sizes()[0], w.sizes()[0], *(slide.count for slide in slides)]
+    return Computed(shaped(y, [shape[axis] for axis in order or range(x.rank)]), order)
+
+
+def _in_layout(
+    n: Call, x: Tensor, w: Tensor, bias: Native, compute: Callable[[Native, Native, bool], Native]
+) -> tuple[Native, Order]:
+    """Gives `compute` an image in the device's layout, a kernel in TensorFlow's, and whether channels are last."""
+    if not 3 <= x.rank <= 5:
+        raise UnsupportedError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
+    order = n.image_order(x.rank, x.dtype)
+    last = order is not None
+    # The CPU's kernels would round each partial sum.
+    dtype = tf.float32 if x.dtype in HALVES and last else x.dtype
+    image, kernel = tf.cast(x.get(order), dtype), tf.cast(w.get((*range(2, w.rank), 1, 0)), dtype)
+    added = 1 if last else 2
+    y = compute(tf.expand_dims(image, added), kernel[None], last) if x.rank == 3 else compute(image, kernel, last)
+    y = tf.squeeze(y, [added]) if x.rank == 3 else y
+    if bias is not None:
+        bias = tf.cast(bias, dtype)
+        y = tf.nn.bias_add(y, bias) if last else y + along(bias, 1, x.rank)
+    return tf.cast(y, x.dtype), order
+
+
+def _conv2d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, last: bool) -> Native:
+    pads = around([(slide.before, slide.after) for slide in slides], (0, 0), last)
+    flat = [size for pair in pads for size in pair]
+    form: dict[str, Any] = {"padding": "VALID", "data_format": data_format(2, last)}
+    form["strides"] = around([slide.stride for slide in slides], 1, last)
+    dilations = [slide.dilation for slide in slides]
+    height, width, each, filters = sizes(kernel)
+    if groups > 1 and is_exactly(each, 1) and slides[0].stride == slides[1].stride and max(dilations) == 1:
+        kernel = reshape(kernel, [height, width, groups, filters // groups])
+        return tf.raw_ops.DepthwiseConv2dNative(input=padded(x, pads), filter=kernel, **form)
+    if all_known(flat) and any(flat):
+        form |= {"padding": "EXPLICIT", "explicit_paddings": flat}
+    else:
+        x = padded(x, pads)
+    return tf.raw_ops.Conv2D(input=x, filter=kernel, dilations=around(dilations, 1, last), **form)
+
+
+def _conv3d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, last: bool) -> Native:
+    # The plain CPU kernel has neither dilations nor groups.
+    x = padded(x, around([(slide.before, slide.after) for slide in slides], (0, 0), last))
+    form = {
+        "strides": around([s.stride for s in slides], 1, last),
+        "padding": "VALID",
+        "data_format": data_format(3, last),
+    }
+    kernel = _dilated(kernel, [slide.dilation for slide in slides])
+    return _by_group(
+        lambda part, weights: tf.raw_ops.Conv3D(input=part, filter=weights, **form), x, kernel, groups, last
+    )
+
+
+def _by_group(
+    compute: Callable[[Native, Native], Native], x: Native, kernel: Native, groups: int, last: bool
+) -> Native:
+    if groups == 1:
+        return compute(x, kernel)
+    axis = -1 if last else 1
+    return tf.concat(list(map(compute, tf.split(x, groups, axis), tf.split(kernel, groups, -1))), axis)
+
+
+def _dilated(kernel: Native, dilations: Sequence[int]) -> Native:
+    """With zeros between its elements."""
+    for axis, dilation in enumerate(dilations):
+        if dilation > 1:
+            shape = sizes(kernel)
+            shape[axis] *= dilation
+            spaced = reshape(tf.stack([kernel, *[tf.zeros_like(kernel)] * (dilation - 1)], axis + 1), shape)
+            kernel = cropped(spaced, [(0, (dilation - 1) * (other == axis)) for other in range(len(shape))])
+    return kernel
+
+
+@converter("ConvTranspose", note=_NOTE)
+def conv_transpose(n: Call) -> Tensor:
+    w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
+    x = n.ranked(0, w.rank)
+    rank, mode = x.rank - 2, auto_pad(n)
+    strides, dilations = settings(n, "strides", rank, 1), settings(n, "dilations", rank, 1)
+    pads = settings(n, "pads", 2 * rank, 0) if mode == "NOTSET" else [0] * 2 * rank
+    extra, wanted = settings(n, "output_padding", rank, 0), n.attr("output_shape", [])[-rank:]
+    cuts, full = [], []
+    for axis, (size, width) in enumerate(zip(x.sizes()[2:], w.sizes()[2:], strict=True)):
+        reach = (width - 1) * dilations[axis] + 1
+        full.append((size - 1) * strides[axis] + reach)
+        before, after = pads[axis], pads[rank + axis]
+        if wanted or mode.startswith("SAME"):
+            total = (
+                full[axis] + extra[axis] - wanted[axis] if wanted else larger(reach + extra[axis] - strides[axis], 0)
+            )
+            before = larger(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
+            after = total - before
+        cuts.append((before, after - extra[axis]))
+    if rank == 1:
+        cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], [1, *strides], [1, *dilations]
+
+    def compute(image: Native, kernel: Native, last: bool) -> Native:
+        form = {"strides": around(strides, 1, last), "padding": "VALID", "data_format": data_format(len(full), last)}
+
+        def spread(part: Native, weights: Native) -> Native:
+            batch, channels = sizes(part)[0], sizes(weights)[-2]
+            shape = [batch, *full, channels] if last else [batch, channels, *full]
+            op = tf.raw_ops.Conv2DBackpropInput if len(full) == 2 else tf.raw_ops.Conv3DBackpropInputV2
+            return shaped(op(input_sizes=vector(shape, tf.int32), filter=weights, out_backprop=part, **form), shape)
+
+        y = _by_group(spread, image, _dilated(kernel, dilations), n.attr("group"), last)
+        y = padded(y, around([(larger(-before, 0), larger(-after, 0)) for before, after in cuts], (0, 0), last))
+        return cropped(y, around([(larger(before, 0), larger(after, 0)) for before, after in cuts], (0, 0), last))
+
+    return Computed(*_in_layout(n, x, w, n[2], compute))

@@ -1,0 +1,102 @@
+"""Ops that make tensors: constants, ranges and random numbers."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph.tensors import tensor_of
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.converters.shapes import known_sizes
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter
+from onnxferry.tensorflow.sizes import along, count_to, from_end, larger, positive, shaped, vector
+from onnxferry.tensorflow.tensors import Computed, Constant, Tensor
+from onnxferry.tensorflow.types import DType, UnsupportedError, carrier
+
+_RANDOM = {"random": True, "note": "TensorFlow draws other numbers than any ONNX runtime, whatever the seed."}
+
+
+@converter("Constant")
+def constant(n: Call) -> Tensor:
+    if len(n.node.attributes) != 1:
+        raise UnsupportedError("a Constant has exactly one attribute.")
+    (name,) = n.node.attributes
+    value = n.attr(name)
+    if name != "value":
+        value = tensor_of(np.array(value, np.float32 if "float" in name else np.int64 if "int" in name else object))
+    return Constant.of(n.context.weights, value)
+
+
+@converter("ConstantOfShape")
+def constant_of_shape(n: Call) -> Tensor:
+    value = Constant.of(n.context.weights, n.attr("value", ir.Tensor(np.zeros(1, np.float32))))
+    y, shape = tf.fill(n[0], tf.reshape(value.get(), [])), known_sizes(n.tensor(0))
+    return Computed(y if shape is None else shaped(y, shape), narrow=value.narrow)
+
+
+@converter("Range", precise=True)
+def count(n: Call) -> Native:
+    dtype = n.tensor(0).dtype
+    if dtype.is_integer:
+        start, limit, step = (n.scalar(place) for place in range(3))
+        return tf.cast(start + count_to(larger(-((start - limit) // step), 0)) * step, dtype)
+    start, limit, step = (tf.reshape(n[place], []) for place in range(3))
+    steps = tf.math.ceil(tf.cast(limit - start, tf.float64) / tf.cast(step, tf.float64))
+    return start + tf.cast(count_to(larger(tf.cast(steps, tf.int64), 0)), dtype) * step
+
+
+def _wanted_type(n: Call) -> DType:
+    return carrier(ir.DataType(n.attr("dtype"))) if n.attr("dtype") else n.tensor(0).dtype
+
+
+@converter("EyeLike")
+def eye_like(n: Call) -> Native:
+    rows, columns = n.ranked(0, 2).sizes()
+    return tf.cast(count_to(columns) - count_to(rows)[:, None] == n.attr("k"), _wanted_type(n))
+
+
+@converter("OneHot")
+def one_hot(n: Call) -> Native:
+    depth, axis, values = n.scalar(1), n.attr("axis"), n[2]
+    indices = tf.expand_dims(from_end(n[0] if axis == -1 else n.ranked(0).get(), depth), axis)
+    rank = indices.shape.rank
+    classes = count_to(depth) if axis == -1 else along(count_to(depth), positive(axis, rank), rank)
+    return tf.where(indices == classes, values[1], values[0])
+
+
+def _seed(n: Call) -> int | None:
+    return None if n.attr("seed") is None else int(np.float32(n.attr("seed")).view(np.int32))
+
+
+@converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", **_RANDOM)
+def random(n: Call) -> Native:
+    shape = tf.shape(n[0]) if n.has(0) else vector(n.attr("shape"))
+    if "Normal" in n.node.op_type:
+        y = tf.random.normal(shape, n.attr("mean"), n.attr("scale"), _wanted_type(n), _seed(n))
+    else:
+        y = tf.random.uniform(shape, n.attr("low"), n.attr("high"), _wanted_type(n), _seed(n))
+    return tf.ensure_shape(y, n[0].shape) if n.has(0) and n[0].shape.rank is not None else y
+
+
+@converter("Bernoulli", **_RANDOM)
+def bernoulli(n: Call) -> Native:
+    chances = tf.cast(n[0], tf.float32)
+    return tf.cast(tf.random.uniform(tf.shape(chances), seed=_seed(n)) < chances, _wanted_type(n))
+
+
+@converter("Multinomial", **_RANDOM)
+def multinomial(n: Call) -> Native:
+    return tf.random.categorical(tf.cast(n[0], tf.float64), n.attr("sample_size"), _wanted_type(n), _seed(n))
+
+
+@converter("Dropout", folds=False, note="In training mode, TensorFlow draws its own mask.")
+def dropout(n: Call) -> tuple[Any, Any]:
+    x, training = n.tensor(0), n.const(2)
+    if not n.has(2) or (training is not None and not training.any()):
+        return x, Computed(tf.ones_like(x.get(x.order), tf.bool), x.order) if n.wants(1) else None
+    held = x.get(x.order)
+    ratio = tf.where(tf.reshape(n[2], []), tf.cast(tf.reshape(n[1], []), tf.float32) if n.has(1) else 0.5, 0.0)
+    kept = tf.random.uniform(tf.shape(held), seed=_seed(n)) >= ratio
+    y = held * tf.cast(kept, x.dtype) * tf.cast(1 / (1 - ratio), x.dtype)
+    return Computed(y, x.order), Computed(kept, x.order)

@@ -1,0 +1,65 @@
+"""Products of matrices, and determinants."""
+
+import functools
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter
+from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.types import HALVES
+
+
+def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
+    """NumPy's matmul. An operand that is held with its last two axes swapped is used as it is."""
+    swapped = [t.rank > 1 and t.order == _last_swapped(t.rank) for t in (a, b)]
+    x, y = (t.get(t.order if swap else None) for t, swap in zip((a, b), swapped, strict=True))
+    x, y = x[None] if a.rank == 1 else x, y[:, None] if b.rank == 1 else y
+    product = functools.partial(tf.linalg.matmul, transpose_a=swapped[0], transpose_b=swapped[1])
+    if x.dtype in HALVES and n.context.device == "cpu":
+        # The CPU's kernels would round each partial sum.
+        z = tf.cast(product(tf.cast(x, tf.float32), tf.cast(y, tf.float32)), x.dtype)
+    else:
+        z = n.kernel("BatchMatMulV2", product, x, y)
+    return tf.squeeze(z, [-2] * (a.rank == 1) + [-1] * (b.rank == 1)) if 1 in (a.rank, b.rank) else z
+
+
+def _last_swapped(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
+@converter("MatMul")
+def matmul(n: Call) -> Native:
+    a, b = n.tensor(0), n.ranked(1)
+    if a.shape is None and b.rank <= 2:
+        # With an axis in front, a vector is a matrix too.
+        y = n.kernel("BatchMatMulV2", tf.linalg.matmul, a.get()[None], b.get() if b.rank == 2 else b.get()[:, None])[0]
+        return y if b.rank == 2 else y[..., 0]
+    return multiply(n, n.ranked(0), b)
+
+
+@converter("Gemm", precise=True)
+def gemm(n: Call) -> Native:
+    a, b = n.ranked(0, 2 if n.context.opset < 29 else None), n.ranked(1, 2)
+    a = a.transposed(_last_swapped(a.rank)) if n.attr("transA") and a.rank > 1 else a
+    y = multiply(n, a, Computed(b.get(), (1, 0)) if n.attr("transB") else b)
+    terms = [(n.attr("alpha"), y), *([(n.attr("beta"), n[2])] if n.has(2) and n.attr("beta") else [])]
+    # A fraction of an integer is taken in float64.
+    dtype = y.dtype if y.dtype.is_floating or all(factor == 1 for factor, _ in terms) else tf.float64
+    scaled = [
+        tf.cast(x, dtype) if factor == 1 else tf.cast(x, dtype) * n.constant(factor, dtype).get() for factor, x in terms
+    ]
+    return tf.cast(functools.reduce(tf.add, scaled), y.dtype)
+
+
+@converter("Einsum", precise=True)
+def einsum(n: Call) -> Native:
+    equation = n.attr("equation").replace(" ", "")
+    if "->" not in equation:
+        once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
+        equation += "->" + "..." * ("..." in equation) + "".join(once)
+    return n.kernel("Einsum", functools.partial(tf.einsum, equation), *(tensor.get() for tensor in n.tensors()))
+
+
+@converter("Det", precise=True)
+def det(n: Call) -> Native:
+    return tf.linalg.det(n[0])

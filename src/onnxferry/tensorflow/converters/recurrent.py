@@ -1,0 +1,151 @@
+"""RNN, GRU and LSTM, each as a While over time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter
+from onnxferry.tensorflow.sizes import reshape, shaped, sizes, vector
+from onnxferry.tensorflow.types import UnsupportedError
+
+_Activation = Callable[[Native], Native]
+# By name: the defaults of the parameters that it takes, alpha and then beta, and the function.
+_ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., Native]]] = {
+    "relu": ((), tf.nn.relu),
+    "tanh": ((), tf.tanh),
+    "sigmoid": ((), tf.sigmoid),
+    "softsign": ((), tf.nn.softsign),
+    "softplus": ((), tf.nn.softplus),
+    "affine": ((1.0, 0.0), lambda x, alpha, beta: alpha * x + beta),
+    "leakyrelu": ((0.01,), lambda x, alpha: tf.where(x < 0, alpha * x, x)),
+    "thresholdedrelu": ((1.0,), lambda x, alpha: tf.where(x > alpha, x, tf.zeros_like(x))),
+    "scaledtanh": ((1.0, 1.0), lambda x, alpha, beta: alpha * tf.tanh(beta * x)),
+    "hardsigmoid": ((0.2, 0.5), lambda x, alpha, beta: tf.clip_by_value(alpha * x + beta, 0, 1)),
+    "elu": ((1.0,), lambda x, alpha: tf.where(x < 0, alpha * tf.math.expm1(x), x)),
+}
+#: Takes the input's share of the gates, and the states. Returns the next states.
+_Cell = Callable[[Native, Sequence[Native]], list[Native]]
+
+
+class _Direction:
+    """One direction's share of a node's weights and activations."""
+
+    def __init__(self, n: Call, place: int, activations: Sequence[_Activation]) -> None:
+        self.place, self.activations, self._limit = place, activations, n.attr("clip")
+        self.recurrence = n.ranked(2, 3).get()[place]
+        self.input_bias, self.bias = tf.split(n[3][place], 2) if n.has(3) else (0, tf.zeros_like(self.recurrence[:, 0]))
+
+    def clipped(self, x: Native) -> Native:
+        return x if self._limit is None else tf.clip_by_value(x, -self._limit, self._limit)
+
+    def recur(self, state: Native) -> Native:
+        return tf.matmul(state, self.recurrence, transpose_b=True) + self.bias
+
+
+def _activations(n: Call, names: Sequence[str]) -> Iterator[_Activation]:
+    given = iter(n.attr("activation_alpha", [])), iter(n.attr("activation_beta", []))
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"there is no activation {name!r}.")
+        defaults, function = _ACTIVATIONS[name.lower()]
+        parameters = [next(source, default) for source, default in zip(given, defaults, strict=False)]
+        yield lambda x, function=function, parameters=parameters: function(x, *parameters)  # type: ignore[misc]
+
+
+def _layer(
+    n: Call, defaults: list[str], state_inputs: Sequence[int], cell: Callable[[_Direction], _Cell]
+) -> tuple[Any, ...]:
+    direction, batch_first = n.choice("direction", "forward", "reverse", "bidirectional"), n.attr("layout")
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    names = n.attr("activations", defaults * len(backwards))
+    if len(names) < len(defaults) * len(backwards):
+        raise UnsupportedError(f"it needs {len(defaults) * len(backwards)} activations, not {len(names)}.")
+    activations, order = list(_activations(n, names)), (1, 0, 2) if batch_first else None
+    x, weights = n.ranked(0, 3).get(order), n.ranked(1, 3).get()
+    (steps, batch, features), hidden = sizes(x), n.ranked(2, 3).sizes()[2]
+    lengths = tf.cast(n[4], tf.int64)[:, None] if n.has(4) else None
+    results = []
+    for place, reverse in enumerate(backwards):
+        part = _Direction(n, place, activations[place * len(defaults) : (place + 1) * len(defaults)])
+        gates = tf.matmul(reshape(x, [steps * batch, features]), weights[place], transpose_b=True) + part.input_bias
+        zeros = tf.zeros(vector([batch, hidden]), x.dtype)
+        start = [n.ranked(source, 3).get(order)[place] if n.has(source) else zeros for source in state_inputs]
+        rows, *states = _over_time(
+            cell(part), reshape(gates, [steps, batch, sizes(weights)[1]]), start, lengths, reverse
+        )
+        results.append([reshape(rows, [steps, batch, hidden]), *(shaped(state, [batch, hidden]) for state in states)])
+    rows, *states = zip(*results, strict=True)
+    y = tf.stack(rows, 1)
+    return tf.transpose(y, [2, 0, 1, 3]) if batch_first else y, *(
+        tf.stack(state, int(bool(batch_first))) for state in states
+    )
+
+
+def _over_time(cell: _Cell, gates: Native, start: list[Native], lengths: Native, reverse: bool) -> list[Native]:
+    """The output of each step, and the last states. Past a sample's length, its output is zero."""
+    steps, zero = tf.shape(gates)[0], tf.zeros([], gates.dtype)
+
+    def step(count: Native, rows: Any, *states: Native) -> list[Any]:
+        time = steps - 1 - count if reverse else count
+        new = cell(tf.gather(gates, time), states)
+        row = new[0]
+        if lengths is not None:
+            live = tf.cast(time, tf.int64) < lengths
+            row, new = tf.where(live, row, zero), [tf.where(live, *pair) for pair in zip(new, states, strict=True)]
+        return [count + 1, tf.raw_ops.TensorListSetItem(input_handle=rows, index=time, item=row), *new]
+
+    rows = tf.raw_ops.TensorListReserve(element_shape=-1, num_elements=steps, element_dtype=gates.dtype)
+    shapes = [tf.TensorShape([])] * 2 + [tf.TensorShape([None, None])] * len(start)
+    _, rows, *states = tf.while_loop(lambda count, *_: count < steps, step, [0, rows, *start], shapes)
+    stacked = tf.raw_ops.TensorListStack(input_handle=rows, element_shape=tf.shape(start[0]), element_dtype=gates.dtype)
+    # ONNX Runtime gives a sample of no length zeros, not its initial state.
+    return [stacked, *(state if lengths is None else tf.where(lengths > 0, state, zero) for state in states)]
+
+
+@converter("RNN", precise=True, folds=False)
+def rnn(n: Call) -> tuple[Any, ...]:
+    def cell(d: _Direction) -> _Cell:
+        return lambda x, states: [d.activations[0](d.clipped(x + d.recur(states[0])))]
+
+    return _layer(n, ["Tanh"], [5], cell)
+
+
+@converter("GRU", precise=True, folds=False)
+def gru(n: Call) -> tuple[Any, ...]:
+    def cell(d: _Direction) -> _Cell:
+        (gate, candidate), weights, biases = d.activations, tf.split(d.recurrence, 3), tf.split(d.bias, 3)
+
+        def step(x: Native, states: Sequence[Native]) -> list[Native]:
+            def recur(part: int, state: Native) -> Native:
+                return tf.matmul(state, weights[part], transpose_b=True) + biases[part]
+
+            (h,), shares = states, tf.split(x, 3, 1)
+            update, reset = (gate(d.clipped(shares[part] + recur(part, h))) for part in (0, 1))
+            past = reset * recur(2, h) if n.attr("linear_before_reset") else recur(2, reset * h)
+            return [(1 - update) * candidate(d.clipped(shares[2] + past)) + update * h]
+
+        return step
+
+    return _layer(n, ["Sigmoid", "Tanh"], [5], cell)
+
+
+@converter("LSTM", precise=True, folds=False)
+def lstm(n: Call) -> tuple[Any, ...]:
+    def cell(d: _Direction) -> _Cell:
+        gate, candidate, output = d.activations
+        peepholes = tf.split(n[7][d.place], 3) if n.has(7) else None
+
+        def step(x: Native, states: Sequence[Native]) -> list[Native]:
+            def opened(part: int, memory: Native) -> Native:
+                return gate(d.clipped(sums[part] if peepholes is None else sums[part] + peepholes[part] * memory))
+
+            h, c = states
+            sums = tf.split(x + d.recur(h), 4, 1)
+            admit = opened(0, c)
+            c = (1 - admit if n.attr("input_forget") else opened(2, c)) * c + admit * candidate(d.clipped(sums[3]))
+            return [opened(1, c) * output(c), c]
+
+        return step
+
+    return _layer(n, ["Sigmoid", "Tanh", "Tanh"], [5, 6], cell)

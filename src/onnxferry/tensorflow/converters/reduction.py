@@ -1,0 +1,137 @@
+"""Ops that reduce, rank or accumulate along axes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter
+from onnxferry.tensorflow.sizes import positive, shaped, size_of, vector
+from onnxferry.tensorflow.tensors import Computed, Tensor
+
+
+def opaque(x: Native) -> Native:
+    """Hides where a tensor comes from. TensorFlow's optimizer turns max(f(x)) into f(max(x)), losing NaNs and ties."""
+    return tf.raw_ops.DeepCopy(x=x) if x.shape.rank is None else tf.ensure_shape(x, [None] * x.shape.rank)
+
+
+def held_axis(x: Tensor, axis: int) -> int:
+    """Where an ONNX axis is in the tensor as it is held."""
+    return axis if x.shape is None else x.axes.index(positive(axis, x.rank))
+
+
+def _without(x: Tensor, axes: list[int]) -> list[int] | None:
+    """The order that is left when these held axes are gone."""
+    if x.order is None:
+        return None
+    left = [axis for place, axis in enumerate(x.order) if place not in axes]
+    return [sorted(left).index(axis) for axis in left]
+
+
+def _in_floats(reduce: Callable[..., Native]) -> Callable[..., Native]:
+    def compute(x: Native, *rest: Any) -> Native:
+        return reduce(x, *rest) if x.dtype.is_floating else tf.cast(reduce(tf.cast(x, tf.float64), *rest), x.dtype)
+
+    return compute
+
+
+def _extreme(of_numbers: Callable[..., Native], of_flags: Callable[..., Native]) -> Callable[..., Native]:
+    return lambda x, *rest: of_flags(x, *rest) if x.dtype == tf.bool else of_numbers(opaque(x), *rest)
+
+
+def _log_sum_exp(x: Native, axes: Native, keep: bool) -> Native:
+    top = tf.reduce_max(opaque(x), axes, True)
+    top = tf.where(tf.math.is_finite(top), top, tf.zeros_like(top))
+    return tf.math.log(tf.reduce_sum(tf.exp(x - top), axes, keep)) + tf.reduce_sum(top, axes, keep)
+
+
+_REDUCTIONS: dict[str, Callable[..., Native]] = {
+    "ReduceSum": tf.reduce_sum,
+    "ReduceMean": tf.reduce_mean,
+    "ReduceProd": tf.reduce_prod,
+    "ReduceMax": _extreme(tf.reduce_max, tf.reduce_any),
+    "ReduceMin": _extreme(tf.reduce_min, tf.reduce_all),
+    "ReduceL1": lambda x, *rest: tf.reduce_sum(x if x.dtype.is_unsigned else tf.abs(x), *rest),
+    "ReduceL2": _in_floats(lambda x, *rest: tf.sqrt(tf.reduce_sum(x * x, *rest))),
+    "ReduceSumSquare": lambda x, *rest: tf.reduce_sum(x * x, *rest),
+    "ReduceLogSum": _in_floats(lambda x, *rest: tf.math.log(tf.reduce_sum(x, *rest))),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+}
+
+
+@converter(" ".join(_REDUCTIONS), precise=True)
+def reduce(n: Call) -> Tensor:
+    x, keep, compute = n.tensor(0), bool(n.attr("keepdims")), _REDUCTIONS[n.node.op_type]
+    none_is_all = not n.attr("noop_with_empty_axes")
+    if n.has(1) and n.const(1) is None and n.tensor(1).count != 0:
+        given, count = tf.reshape(n[1], [-1]), n.tensor(1).count
+        if count is None and none_is_all:
+            given = tf.concat(
+                [given, tf.range(tf.cast(tf.rank(x.get()), tf.int64) * tf.cast(tf.size(given) == 0, tf.int64))], 0
+            )
+        y = compute(x.get(), given, keep)
+        rank = None if x.shape is None or not (keep or count) else x.rank - (0 if keep else count or 0)
+        return Computed(y if rank is None else tf.ensure_shape(y, [None] * rank))
+    axes = sorted({held_axis(x, axis) for axis in n.ints(1)})
+    if not axes and none_is_all:
+        y = compute(x.get(x.order), None, keep)
+        return Computed(y)
+    return Computed(compute(x.get(x.order), vector(axes), keep), x.order if keep else _without(x, axes))
+
+
+@converter("ArgMax ArgMin")
+def arg_extreme(n: Call) -> Tensor:
+    x = n.tensor(0)
+    held, axis = opaque(x.get(x.order)), held_axis(x, n.attr("axis"))
+    find = tf.argmax if n.node.op_type == "ArgMax" else tf.argmin
+    if n.attr("select_last_index"):
+        y = size_of(held, axis) - 1 - find(tf.reverse(held, [axis]), axis)
+    else:
+        y = find(held, axis)
+    return Computed(tf.expand_dims(y, axis), x.order) if n.attr("keepdims") else Computed(y, _without(x, [axis]))
+
+
+def ranked_first(x: Native, count: Any, *, largest: bool) -> tuple[Native, Native]:
+    """The first values along the last axis, and their places. Of equal values, the earlier comes first."""
+    flip = (lambda y: y) if largest else tf.negative if x.dtype.is_floating else tf.bitwise.invert
+    values, places = tf.math.top_k(flip(x), tf.cast(count, tf.int32))
+    return flip(values), tf.cast(places, tf.int64)
+
+
+@converter("TopK")
+def top_k(n: Call) -> tuple[Tensor, ...]:
+    x, axis, count = n.tensor(0), n.attr("axis"), n.scalar(1)
+    order = None
+    if axis != -1:
+        x = n.ranked(0)
+        order = [*(other for other in x.axes if other != positive(axis, x.rank)), positive(axis, x.rank)]
+    results = ranked_first(x.get(order), count, largest=bool(n.attr("largest")))
+    return tuple(Computed(y if x.shape is None else shaped(y, [*y.shape[:-1], count]), order) for y in results)
+
+
+@converter("CumSum CumProd", precise=True)
+def accumulate(n: Call) -> Native:
+    kernel, compute = ("Cumsum", tf.cumsum) if n.node.op_type == "CumSum" else ("Cumprod", tf.math.cumprod)
+    form = {"axis": n.scalar(1), "exclusive": bool(n.attr("exclusive")), "reverse": bool(n.attr("reverse"))}
+    return n.kernel(kernel, functools.partial(compute, **form), n[0])
+
+
+@converter("Softmax LogSoftmax", precise=True)
+def softmax(n: Call) -> Tensor:
+    x, logarithm = n.tensor(0), n.node.op_type == "LogSoftmax"
+    held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
+    if x.shape is not None and axis == x.rank - 1:
+        return Computed((tf.nn.log_softmax if logarithm else tf.nn.softmax)(held), x.order)
+    shifted = held - tf.reduce_max(held, axis, keepdims=True)
+    powers = tf.exp(shifted)
+    total = tf.reduce_sum(powers, axis, keepdims=True)
+    return Computed(shifted - tf.math.log(total) if logarithm else powers / total, x.order)
+
+
+@converter("Hardmax", precise=True)
+def hardmax(n: Call) -> Tensor:
+    x = n.ranked(0)
+    held, axis = opaque(x.get(x.order)), held_axis(x, n.attr("axis"))
+    y = tf.one_hot(tf.argmax(held, axis), tf.cast(size_of(held, axis), tf.int32), axis=axis, dtype=x.dtype)
+    return Computed(shaped(y, held.shape), x.order)

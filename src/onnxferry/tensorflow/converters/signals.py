@@ -1,0 +1,73 @@
+"""Fourier transforms and mel filters, computed in double precision."""
+
+import onnx_ir as ir
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.converters.windows import cropped, padded
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter
+from onnxferry.tensorflow.sizes import Size, as_type, count_to, divide, larger, positive, shaped, size_of, sizes, vector
+from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.types import DType, carrier
+
+
+def _complex(x: Native) -> Native:
+    """From a last axis that holds the real part, and perhaps the imaginary one."""
+    x = tf.cast(x, tf.float64)
+    return tf.complex(x[..., 0], tf.reduce_sum(x[..., 1:], -1))
+
+
+def _parts(z: Native, dtype: DType) -> Native:
+    return tf.cast(tf.stack([tf.math.real(z), tf.math.imag(z)], -1), dtype)
+
+
+def _fitted(z: Native, length: Size) -> Native:
+    """Cut or padded to a length along the last axis."""
+    others, surplus = [(0, 0)] * (z.shape.rank - 1), size_of(z, -1) - length
+    z = cropped(padded(z, [*others, (0, larger(-surplus, 0))]), [*others, (0, larger(surplus, 0))])
+    return shaped(z, [*z.shape[:-1], length])
+
+
+def _transform(n: Call, x: Tensor, axis: int) -> Tensor:
+    order = [*(other for other in range(x.rank - 1) if other != axis), axis, x.rank - 1]
+    z, inverse, onesided = _complex(x.get(order)), n.attr("inverse"), n.attr("onesided")
+    if inverse and onesided:
+        length = n.scalar(1) if n.has(1) else 2 * (size_of(z, -1) - 1)
+        y = tf.signal.irfft(_fitted(z, length // 2 + 1), vector([length], tf.int32))
+        return Computed(tf.cast(y[..., None], x.dtype), order)
+    length = n.scalar(1) if n.has(1) else size_of(z, -1)
+    z = (tf.signal.ifft if inverse else tf.signal.fft)(_fitted(z, length))
+    return Computed(_parts(_fitted(z, length // 2 + 1) if onesided else z, x.dtype), order)
+
+
+@converter("DFT")
+def dft(n: Call) -> Tensor:
+    x, axis = n.ranked(0), n.scalar(2, -2)
+    if not tf.is_tensor(axis):
+        return _transform(n, x, positive(axis, x.rank))
+    cases = [lambda known=known: _transform(n, x, known).get() for known in range(x.rank - 1)]
+    return Computed(tf.switch_case(tf.cast(axis % x.rank, tf.int32), cases))
+
+
+@converter("STFT")
+def stft(n: Call) -> Native:
+    x = n.ranked(0).get()
+    z, step = _complex(x if x.shape.rank == 3 else x[..., None]), n.scalar(1)
+    total = sizes(z)[1]
+    length = n.scalar(3) if n.has(3) else size_of(n[2], 0) if n.has(2) else total
+    frames = tf.gather(z, count_to((total - length) // step + 1)[:, None] * step + count_to(length), axis=1)
+    z = tf.signal.fft(frames * tf.cast(tf.cast(n[2], tf.float64), z.dtype) if n.has(2) else frames)
+    return _parts(_fitted(z, length // 2 + 1) if n.attr("onesided") else z, x.dtype)
+
+
+@converter("MelWeightMatrix")
+def mel_weight_matrix(n: Call) -> Native:
+    bands, length, rate = (n.scalar(place) for place in range(3))
+    low, high = (tf.math.log1p(divide(tf.cast(tf.reshape(n[place], []), tf.float64), 700)) for place in (3, 4))
+    steps = tf.cast(count_to(bands + 2), tf.float64) * divide(high - low, bands + 2)
+    edges = tf.floor(divide(700 * tf.math.expm1(low + steps) * as_type(length + 1, tf.float64), rate))
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = tf.cast(count_to(length // 2 + 1), tf.float64)[:, None]
+    slopes = tf.where(bins < centre, divide(bins - left, centre - left), divide(right - bins, right - centre))
+    weights = tf.where(bins == centre, tf.ones_like(slopes), tf.nn.relu(slopes))
+    return tf.cast(weights, carrier(ir.DataType(n.attr("output_datatype"))))

@@ -1,0 +1,106 @@
+"""Ops on strings, and the look-up tables and scalers of `ai.onnx.ml`."""
+
+from typing import Any
+
+import numpy as np
+
+from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.registry import converter, pointwise
+from onnxferry.tensorflow.tensors import Constant
+from onnxferry.tensorflow.types import UnsupportedError
+
+_ML = "ai.onnx.ml"
+_LISTS = {"strings": tf.string, "int64s": tf.int64, "floats": tf.float32}
+
+
+@pointwise("StringConcat")
+def string_concat(n: Call, x: Native, y: Native) -> Native:
+    return tf.add(x, y)
+
+
+@pointwise("RegexFullMatch")
+def regex_full_match(n: Call, x: Native) -> Native:
+    return tf.strings.regex_full_match(x, n.attr("pattern", ""))
+
+
+@converter("StringSplit", note="Without a delimiter, it splits at spaces alone, as ONNX Runtime does.")
+def string_split(n: Call) -> tuple[Native, Native]:
+    x, delimiter, most = n[0], n.attr("delimiter", ""), n.attr("maxsplit", -1)
+    texts = tf.reshape(x, [-1])
+    if not delimiter:
+        # No text in UTF-8 holds this byte, so it can mark the gaps at which to split.
+        delimiter, texts = b"\xff", tf.strings.regex_replace(texts, "^ +| +$", "")
+        for _ in range(most):
+            texts = tf.strings.regex_replace(texts, " +", delimiter, replace_global=False)
+        texts = tf.strings.regex_replace(texts, " +", delimiter) if most < 0 else texts
+    parts = tf.expand_dims(texts, 1) if most == 0 else tf.strings.split(texts, delimiter, most).to_tensor()
+    counts = tf.ones_like(texts, tf.int64) if most == 0 else tf.strings.split(texts, delimiter, most).row_lengths()
+    counts = tf.where(texts == "", tf.zeros_like(counts), counts)
+    parts = parts[:, : tf.maximum(tf.reduce_max(counts), 0)]
+    return tf.reshape(parts, tf.concat([tf.shape(x), tf.shape(parts)[1:]], 0)), tf.reshape(counts, tf.shape(x))
+
+
+def _listed(n: Call, prefix: str) -> Constant:
+    if n.attr(f"{prefix}_tensor") is not None:
+        return Constant.of(n.context.weights, n.attr(f"{prefix}_tensor"))
+    for suffix, dtype in _LISTS.items():
+        if n.attr(f"{prefix}_{suffix}") is not None:
+            return n.constant(n.attr(f"{prefix}_{suffix}"), dtype)
+    raise UnsupportedError(f"it has no {prefix}.")
+
+
+def _looked_up(n: Call, x: Native, keys: Constant, values: Constant) -> Native:
+    """Numbers the keys and then the inputs by first occurrence, which is a hash table without state."""
+    if keys.count != values.count or len(set(keys.array().tolist())) != keys.count:
+        raise UnsupportedError("its keys must all differ, and have one value each.")
+    joined = tf.concat([keys.get(), tf.reshape(x, [-1])], 0)
+    if joined.dtype.is_floating:
+        # NaN is a key like any other.
+        joined = tf.cast(joined, tf.float64)
+        joined = tf.where(joined == 0, np.float64(0), joined)
+        joined = tf.where(tf.math.is_nan(joined), tf.constant(-1, tf.int64), tf.bitcast(joined, tf.int64))
+    default: Any = n.attr(
+        "default_string"
+        if values.dtype == tf.string
+        else "default_int64"
+        if values.dtype.is_integer
+        else "default_float"
+    )
+    if n.attr("default_tensor") is not None:
+        default = Constant.of(n.context.weights, n.attr("default_tensor")).array()
+    table = tf.concat([values.get(), tf.reshape(n.constant(default, values.dtype).get(), [1])], 0)
+    places = tf.minimum(tf.unique(joined, tf.int64).idx[keys.count :], keys.count)
+    return tf.gather(table, tf.reshape(places, tf.shape(x)))
+
+
+@pointwise("LabelEncoder", domain=_ML, note="From opset 2 of its domain.")
+def label_encoder(n: Call, x: Native) -> Native:
+    return _looked_up(n, x, _listed(n, "keys"), _listed(n, "values"))
+
+
+@pointwise("CategoryMapper", domain=_ML)
+def category_mapper(n: Call, x: Native) -> Native:
+    texts, numbers = n.constant(n.attr("cats_strings", []), tf.string), n.constant(n.attr("cats_int64s", []))
+    return _looked_up(n, x, *((texts, numbers) if x.dtype == tf.string else (numbers, texts)))
+
+
+@pointwise("Binarizer", domain=_ML)
+def binarizer(n: Call, x: Native) -> Native:
+    return tf.cast(tf.cast(x, tf.float64) > n.attr("threshold"), x.dtype)
+
+
+@converter("Scaler", domain=_ML)
+def scaler(n: Call) -> Native:
+    dtype = tf.float64 if n.tensor(0).dtype == tf.float64 else tf.float32
+    offset, scale = (
+        n.constant(n.attr(name, [default]), dtype).get() for name, default in (("offset", 0), ("scale", 1))
+    )
+    return tf.cast((tf.cast(n[0], dtype) - offset) * scale, tf.float32)
+
+
+@converter("ArrayFeatureExtractor", domain=_ML)
+def array_feature_extractor(n: Call) -> Native:
+    x = n.ranked(0)
+    y = tf.gather(x.get(), tf.reshape(n[1], [-1]), axis=x.rank - 1)
+    return y[None] if x.rank == 1 else y

@@ -1,0 +1,85 @@
+"""Imports TensorFlow without its start-up messages, or says how to install it."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from onnxferry.errors import OnnxferryError
+
+#: A tf.Tensor. TensorFlow has no type annotations.
+Native: TypeAlias = Any
+
+_STDERR = 2
+# Tracing and saving take about 40 of Python's frames for each level of nested control flow.
+_FRAMES = 10_000
+
+
+class MissingExtraError(OnnxferryError, ImportError):
+    """A package of the extra is not installed."""
+
+    def __init__(self, package: str) -> None:
+        super().__init__(
+            f"this needs {package}, which is not installed. Install it with: pip install 'onnxferry[tensorflow]'"
+        )
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Holds TensorFlow's log back, and leaves it room for deeply nested graphs."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("tensorflow", "absl"))}
+    frames = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(frames, _FRAMES))
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(frames)
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+
+
+def cause_of(error: Exception) -> str:
+    """The gist of one of TensorFlow's errors, without its stack and its dump of the node."""
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
+    noise = ("[[", "File ", "Graph execution error", "Detected at node", "<stack traces", "===", "tensorflow/")
+    gist = " ".join(line for line in lines if line and not line.startswith(noise))
+    for mark in (" for '{{node", " for `{{node", " [Op:", " with input shapes"):
+        gist = gist.partition(mark)[0]
+    return gist[:300].rstrip(". ") + "."
+
+
+def _import() -> Any:
+    with ExitStack() as stack:
+        # Whoever sets the level, or has imported TensorFlow already, has chosen what to see.
+        if "tensorflow" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
+            os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+            stack.enter_context(_standard_error_closed())
+        try:
+            return importlib.import_module("tensorflow")
+        except ImportError as error:
+            if error.name == "tensorflow":
+                raise MissingExtraError("TensorFlow") from error
+            raise OnnxferryError(f"TensorFlow is installed, but fails to load: {cause_of(error)}") from error
+
+
+@contextmanager
+def _standard_error_closed() -> Iterator[None]:
+    """Some of the messages are written before TensorFlow reads its log level."""
+    sys.stderr.flush()
+    saved = os.dup(_STDERR)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+        yield
+    finally:
+        os.dup2(saved, _STDERR)
+        os.close(saved)
+
+
+tf: Any = _import()

@@ -1,0 +1,152 @@
+"""How a model's inputs and outputs appear in a SavedModel's signature, which can hold nothing but tensors.
+
+A sequence `s` is three vectors: `s_values`, all elements flattened and joined; `s_dims`, their shapes joined; and
+`s_ranks`, the rank of each. An optional `o` is its value, and the scalar `o_present`.
+"""
+
+import keyword
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxferry.graph.arrays import Data
+from onnxferry.tensorflow import containers
+from onnxferry.tensorflow.containers import Item, Kind, kind_of
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.types import DType, signature_type
+
+_SEQUENCE_PARTS = ("_values", "_dims", "_ranks")
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output of the ONNX model, with the keys of the tensors that stand for it."""
+
+    name: str
+    kind: Kind
+    keys: tuple[str, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return signature_type(self.kind.narrow) if self.kind.narrow else self.kind.dtype
+
+    def specs(self) -> list[Any]:
+        forms: list[tuple[Any, DType]] = [(None if self.kind.optional else self.kind.shape, self.dtype)]
+        if self.kind.sequence:
+            forms = [([None], self.dtype), ([None], tf.int64), ([None], tf.int64)]
+        forms += [([], tf.bool)] * self.kind.optional
+        return [tf.TensorSpec(*form, name=key) for form, key in zip(forms, self.keys, strict=True)]
+
+    def receive(self, parts: Iterator[Native]) -> Item:
+        """In the graph: the value that the signature's tensors stand for."""
+        payload, *rest = (next(parts) for _ in self.keys)
+        payload = tf.cast(payload, self.kind.dtype) if self.kind.narrow else payload
+        if self.kind.sequence:
+            payload, rest = _to_list(payload, *rest[:2]), rest[2:]
+        return containers.unflatten(iter([payload, *rest]), self.kind)
+
+    def send(self, item: Item) -> dict[str, Native]:
+        """In the graph: the signature's tensors for a value."""
+        payload, *rest = containers.flatten(item, self.kind)
+        if self.kind.sequence:
+            payload, *rest = *_from_list(payload, self.kind.dtype), *rest
+        return dict(zip(self.keys, [tf.cast(payload, self.dtype) if self.kind.narrow else payload, *rest], strict=True))
+
+    def encode(self, data: Data) -> list[NDArray[Any]]:
+        """What a caller sends."""
+        dtype = self.dtype.as_numpy_dtype
+        present = [np.array(data is not None)] * self.kind.optional
+        if not self.kind.sequence:
+            return [np.asarray([] if data is None else data).astype(dtype, copy=False), *present]
+        elements = [np.asarray(element) for element in data or ()]
+        values = np.concatenate([np.zeros(0, dtype), *(element.astype(dtype).ravel() for element in elements)])
+        dims = np.array([size for element in elements for size in element.shape], np.int64)
+        return [values, dims, np.array([element.ndim for element in elements], np.int64), *present]
+
+    def decode(self, parts: Sequence[Any]) -> Data:
+        """What a caller makes of the tensors that come back."""
+        if self.kind.optional and not parts[-1]:
+            return None
+        values = np.asarray(parts[0], self.dtype.as_numpy_dtype)
+        if self.kind.narrow:
+            values = values.astype(self.kind.narrow.numpy())
+        elif self.dtype == tf.string:
+            values = np.array([text.decode(errors="replace") for text in values.ravel()], object).reshape(values.shape)
+        if not self.kind.sequence:
+            return values
+        shapes = np.split(parts[1], np.cumsum(parts[2]))[:-1]
+        pieces = np.split(values, np.cumsum([math.prod(shape) for shape in shapes], dtype=np.int64))
+        return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False)]
+
+
+def ports(kinds: Sequence[tuple[str, Kind]], *, inputs: bool) -> list[Port]:
+    """Gives out the keys. Names that need no change come first, so that they never yield to one that was changed."""
+    wanted = [
+        (place, name + suffix)
+        for place, (name, kind) in enumerate(kinds)
+        for suffix in [*(_SEQUENCE_PARTS if kind.sequence else [""]), *["_present"] * kind.optional]
+    ]
+    keys: dict[tuple[int, str], str] = {}
+    taken: set[str] = set()
+    for place, name in sorted(wanted, key=lambda pair: _accepted(pair[1], inputs) != kinds[pair[0]][0]):
+        key, number = _accepted(name, inputs), 1
+        while (argument_name(key) if inputs else key) in taken:
+            number += 1
+            key = f"{_accepted(name, inputs)}_{number}"
+        keys[place, name] = key
+        taken.add(argument_name(key) if inputs else key)
+    return [Port(*pair, tuple(keys[key] for key in wanted if key[0] == place)) for place, pair in enumerate(kinds)]
+
+
+def argument_name(key: str) -> str:
+    """The keyword by which Python's callers pass an input."""
+    name = re.sub(r"\W", "_", key)
+    return name if name[0].isalpha() else f"arg_{name}"
+
+
+def output_kind(item: Item, value: ir.Value) -> Kind:
+    kind = kind_of(item)
+    optional = kind.optional or isinstance(value.type, ir.OptionalType)
+    return Kind(kind.dtype, kind.shape, kind.narrow, kind.sequence, optional)
+
+
+def _accepted(name: str, is_input: bool) -> str:
+    """TensorFlow's names are made of these characters. An input's is also that of a Python argument."""
+    key = re.sub(r"[^A-Za-z0-9_./-]", "_", name) or "_"
+    if not is_input:
+        return key
+    key = key if key[0].isalpha() else f"arg_{key}"
+    return f"{key}_" if keyword.iskeyword(key) or key == "self" else key
+
+
+def _to_list(values: Native, dims: Native, ranks: Native) -> Native:
+    def step(place: Native, value: Native, dim: Native, handle: Native) -> list[Native]:
+        shape = tf.slice(dims, [dim], [ranks[place]])
+        count = tf.reduce_prod(shape)
+        element = tf.reshape(tf.slice(values, [value], [count]), shape)
+        return [place + 1, value + count, dim + ranks[place], containers.append(handle, element)]
+
+    zero, length = tf.constant(0, tf.int64), tf.size(ranks, tf.int64)
+    start = [zero, zero, zero, containers.empty_list(values.dtype)]
+    _, value, dim, handle = tf.while_loop(lambda place, *_: place < length, step, start)
+    used = (value == tf.size(values, tf.int64)) & (dim == tf.size(dims, tf.int64))
+    fits = used & tf.reduce_all(tf.concat([dims, ranks], 0) >= 0)
+    with tf.control_dependencies([tf.debugging.Assert(fits, ["a sequence's values, dims and ranks do not agree"])]):
+        return tf.identity(handle)
+
+
+def _from_list(handle: Native, dtype: DType) -> list[Native]:
+    def parts(place: Native) -> list[Native]:
+        element = containers.element_at(handle, place, dtype)
+        shape = tf.shape(element, tf.int64)
+        return [tf.reshape(element, [-1]), shape, tf.shape(shape, tf.int64)]
+
+    dtypes = dtype, tf.int64, tf.int64
+    lists = containers.build_lists(containers.list_length(handle), dtypes, parts)
+    return [tf.reshape(containers.concat_list(*pair, ()), [-1]) for pair in zip(lists, dtypes, strict=True)]

@@ -1,0 +1,114 @@
+"""Arithmetic on sizes, which stay Python's integers for as long as they are known while converting."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.types import DType, UnsupportedError
+
+#: An int, or a scalar int64 tensor.
+Size: TypeAlias = Any
+
+
+def sizes(x: Native) -> list[Size]:
+    """The size of each axis of a tensor of known rank."""
+    if x.shape.rank is None:
+        raise UnsupportedError("the rank of an input is unknown. Declare it in the model's value_info.")
+    known = x.shape.as_list()
+    found = tf.unstack(tf.shape(x, tf.int64), len(known)) if None in known else known
+    return [found[axis] if size is None else size for axis, size in enumerate(known)]
+
+
+def size_of(x: Native, axis: int) -> Size:
+    known = None if x.shape.rank is None else x.shape[axis]
+    return tf.shape(x, tf.int64)[axis] if known is None else known
+
+
+def vector(items: Iterable[Size], dtype: DType = tf.int64) -> Native:
+    listed = list(items)
+    return tf.constant(listed, dtype, [len(listed)]) if all_known(listed) else tf.cast(tf.stack(listed), dtype)
+
+
+def all_known(items: Iterable[Size]) -> bool:
+    return not any(tf.is_tensor(item) for item in items)
+
+
+def static(items: Iterable[Size]) -> list[int | None]:
+    return [None if tf.is_tensor(item) else item for item in items]
+
+
+def is_exactly(size: Size, number: float) -> bool:
+    return not tf.is_tensor(size) and bool(size == number)
+
+
+def product(items: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, sorted(items, key=tf.is_tensor), 1)
+
+
+def larger(a: Size, b: Size) -> Size:
+    return max(a, b) if all_known((a, b)) else tf.maximum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
+
+
+def ceiling(a: Size, b: Size) -> Size:
+    """The quotient, rounded up."""
+    return (a + b - 1) // b
+
+
+def choose(condition: Any, yes: Any, no: Any, dtype: DType = tf.int64) -> Any:
+    if not tf.is_tensor(condition):
+        return yes if condition else no
+    return tf.where(condition, as_type(yes, dtype), as_type(no, dtype))
+
+
+def as_type(number: Any, dtype: DType) -> Native:
+    """Unlike tf.cast, it does not take a Python float through float32."""
+    return tf.cast(number, dtype) if tf.is_tensor(number) else tf.constant(number, dtype)
+
+
+def count_to(size: Size) -> Native:
+    return shaped(tf.range(as_type(size, tf.int64)), [size])
+
+
+def shaped(x: Native, shape: Iterable[Size | None]) -> Native:
+    """Tells TensorFlow the sizes that it cannot work out."""
+    x.set_shape(static(shape))
+    return x
+
+
+def reshape(x: Native, shape: Sequence[Size]) -> Native:
+    return shaped(tf.reshape(x, vector(shape)), [None if is_exactly(size, -1) else size for size in shape])
+
+
+def along(x: Native, axis: int, rank: int) -> Native:
+    """A vector, shaped to broadcast along one axis."""
+    return x if axis == rank - 1 else reshape(x, [size_of(x, 0) if other == axis else 1 for other in range(rank)])
+
+
+def by_axis(items: Sequence[Any], axes: Sequence[Size], defaults: Sequence[Any], dtype: DType = tf.int64) -> list[Any]:
+    """The defaults, one for each axis, with the items in the places that `axes` name."""
+    rank, spread = len(defaults), list(defaults)
+    for item, axis in zip(items, axes, strict=True):
+        if tf.is_tensor(axis):
+            spread = [choose(axis % rank == place, item, old, dtype) for place, old in enumerate(spread)]
+        else:
+            spread[positive(axis, rank)] = item
+    return spread
+
+
+def positive(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise UnsupportedError(f"there is no axis {axis} at rank {rank}.")
+    return axis % rank
+
+
+def from_end(indices: Native, size: Size) -> Native:
+    """Indices as int64, with the negative ones counted from the end."""
+    indices = tf.cast(indices, tf.int64)
+    return tf.where(indices < 0, indices + size, indices)
+
+
+def divide(x: Native, y: Any) -> Native:
+    """x / y for a y that is not zero. TensorFlow's optimizer would multiply by 1 / y, which rounds differently."""
+    return tf.raw_ops.DivNoNan(x=x, y=as_type(y, x.dtype))

@@ -1,0 +1,219 @@
+"""An ONNX tensor while it is converted: constant or computed, and held with its axes in any order.
+
+A transpose is made only when an op needs another order than the one at hand, so that neighbours' transposes cancel.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxferry.graph.tensors import array_of
+from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.sizes import Size, reshape, sizes
+from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
+
+Shape = tuple[int | None, ...] | None
+#: For each axis as it is held, the ONNX axis that it is. None is ONNX's own order.
+Order = tuple[int, ...] | None
+
+#: Constants of at most this many elements are computed with while converting.
+SMALL = 1024
+#: Marks the elements of a partly known vector of sizes that only a run can tell.
+UNKNOWN = -(2**63) + 7
+
+
+class Tensor:
+    """What converters see of a tensor. `shape` is in ONNX's order."""
+
+    dtype: DType
+    shape: Shape
+    order: Order = None
+    #: The ONNX type, if `dtype` is a wider one that carries it.
+    narrow: ir.DataType | None = None
+    #: For a small integer tensor, the elements that are known, among `UNKNOWN`s.
+    known: NDArray[np.int64] | None = None
+
+    def get(self, order: Sequence[int] | None = None) -> Native:
+        """The tensor with its axes in this order."""
+        raise NotImplementedError
+
+    def array(self) -> NDArray[Any] | None:
+        """The contents of a constant."""
+        return None
+
+    def transposed(self, axes: Sequence[int]) -> "Tensor":
+        return Computed(self.get(axes), narrow=self.narrow)
+
+    def expanded(self, rank: int) -> "Tensor":
+        """With axes of size 1 in front, as broadcasting adds them."""
+        added = rank - self.rank
+        if not added:
+            return self
+        held = self.get(self.order)
+        order = (*range(added), *(axis + added for axis in self.axes))
+        return Computed(reshape(held, [1] * added + sizes(held)), order, narrow=self.narrow)
+
+    @property
+    def rank(self) -> int:
+        if self.shape is None:
+            raise UnsupportedError("the rank of an input is unknown. Declare it in the model's value_info.")
+        return len(self.shape)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The order, spelled out."""
+        return self.order or tuple(range(self.rank))
+
+    @property
+    def count(self) -> int | None:
+        """The number of elements, if it is known."""
+        return None if self.shape is None or None in self.shape else math.prod(size or 0 for size in self.shape)
+
+    def sizes(self) -> list[Size]:
+        """In ONNX's order."""
+        if self.shape is not None and None not in self.shape:
+            return list(self.shape)
+        held = sizes(self.get(self.order))
+        return [held[self.axes.index(axis)] for axis in range(self.rank)]
+
+
+class Computed(Tensor):
+    """The result of TensorFlow's ops."""
+
+    def __init__(self, held: Native, order: Sequence[int] | None = None, *, narrow: ir.DataType | None = None) -> None:
+        self._held, self.dtype, self.order, self.narrow = held, held.dtype, _normal(order), narrow
+        if self.order is not None:
+            held.set_shape([None] * len(self.order))
+        self.shape = None if held.shape.rank is None else tuple(held.shape.as_list())
+        if self.shape is not None and self.order is not None:
+            self.shape = tuple(self.shape[self.order.index(axis)] for axis in range(self.rank))
+        self._copies: dict[Hashable, Native] = {}
+
+    def get(self, order: Sequence[int] | None = None) -> Native:
+        order = _normal(order)
+        if order == self.order:
+            return self._held
+        # What a loop's body makes cannot be used outside it.
+        key = order, tf.compat.v1.get_default_graph()
+        if key not in self._copies:
+            moves = [self.axes.index(axis) for axis in order or range(self.rank)]
+            real = [axis for axis in moves if self._held.shape[axis] != 1]
+            if real == sorted(real):
+                held = sizes(self._held)
+                self._copies[key] = reshape(self._held, [held[axis] for axis in moves])
+            else:
+                self._copies[key] = tf.transpose(self._held, moves)
+        return self._copies[key]
+
+    def transposed(self, axes: Sequence[int]) -> Tensor:
+        order = [axes.index(axis) for axis in self.order or range(len(axes))]
+        return Computed(self._held, order, narrow=self.narrow)
+
+
+class Widened(Tensor):
+    """A tensor of 16-bit floats, read as float32."""
+
+    def __init__(self, source: Tensor) -> None:
+        self._source, self.dtype, self.shape, self.order = source, tf.float32, source.shape, source.order
+
+    def get(self, order: Sequence[int] | None = None) -> Native:
+        return tf.cast(self._source.get(order), tf.float32)
+
+    def array(self) -> NDArray[Any] | None:
+        found = self._source.array()
+        return None if found is None else found.astype(np.float32)
+
+
+class Weights:
+    """Makes the variables. With `dry`, placeholders stand for them, and no large tensor is read."""
+
+    def __init__(self, *, dry: bool = False) -> None:
+        self.dry = dry
+        self.variables: dict[Hashable, Any] = {}
+
+    def read(self, key: Hashable, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[Any]) -> Native:
+        if self.dry:
+            return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
+        if key not in self.variables:
+            with tf.init_scope(), tf.name_scope(""):
+                name = f"weight_{len(self.variables)}"
+                self.variables[key] = tf.Variable(load(), trainable=False, name=name, dtype=dtype)
+        return tf.convert_to_tensor(self.variables[key])
+
+
+class Constant(Tensor):
+    """An initializer, or what follows from initializers alone. A large one is read each time that it is needed."""
+
+    def __init__(
+        self, weights: Weights, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[int | None]
+    ) -> None:
+        self._weights, self._load, self.dtype, self.shape = weights, load, dtype, tuple(shape)
+        self.small = (self.count or 0) <= SMALL
+        self._loaded: NDArray[Any] | None = None
+
+    @classmethod
+    def of(cls, weights: Weights, tensor: ir.TensorProtocol) -> "Constant":
+        dtype = carrier(tensor.dtype)
+        made = cls(weights, lambda: np.asarray(array_of(tensor), dtype.as_numpy_dtype), dtype, tensor.shape.numpy())
+        made.narrow = narrow(tensor.dtype)
+        return made
+
+    @classmethod
+    def holding(cls, weights: Weights, data: Any, dtype: DType) -> "Constant":
+        array = np.asarray(data, dtype.as_numpy_dtype)
+        return cls(weights, lambda: array, dtype, array.shape)
+
+    def array(self) -> NDArray[Any]:
+        if self.small and self._loaded is None:
+            self._loaded = self._load()
+        return self._load() if self._loaded is None else self._loaded
+
+    def get(self, order: Sequence[int] | None = None) -> Native:
+        assert self.shape is not None
+        axes = tuple(order or range(self.rank))
+        shape = tuple(self.shape[axis] for axis in axes)
+
+        def load() -> NDArray[Any]:
+            return np.asarray(self.array().transpose(axes), order="C")
+
+        # Even a small float is a variable. Around a constant, TensorFlow's optimizer would regroup sums, multiply in
+        # place of dividing and drop a product with zero, all of which change results.
+        if tf.executing_eagerly() or (self.small and not self.dtype.is_floating):
+            return tf.constant(load(), self.dtype)
+        key = (self.dtype, shape, load().tobytes()) if self.small else (self, axes)
+        return self._weights.read(key, load, self.dtype, shape)
+
+    def transposed(self, axes: Sequence[int]) -> Tensor:
+        assert self.shape is not None
+        return self._like(lambda: self.array().transpose(axes), [self.shape[axis] for axis in axes])
+
+    def expanded(self, rank: int) -> Tensor:
+        shape = [1] * (rank - self.rank) + self.sizes()
+        return self if rank == self.rank else self._like(lambda: self.array().reshape(shape), shape)
+
+    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None]) -> Tensor:
+        made = Constant(self._weights, load, self.dtype, shape)
+        made.narrow = self.narrow
+        return made
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def aligned(tensors: Sequence[Tensor]) -> tuple[list[Native], Order]:
+    """Tensors that broadcast against each other, in an order in which one of them is held already."""
+    if any(tensor.shape is None for tensor in tensors):
+        return [tensor.get() for tensor in tensors], None
+    rank = max(tensor.rank for tensor in tensors)
+    order = next((tensor.order for tensor in tensors if tensor.order and tensor.rank == rank), None)
+    plain = [order is None or (tensor.count == 1 and tensor.order is None) for tensor in tensors]
+    return [t.get() if stays else t.expanded(rank).get(order) for t, stays in zip(tensors, plain, strict=True)], order
+
+
+def _normal(order: Sequence[int] | None) -> Order:
+    return None if order is None or list(order) == sorted(order) else tuple(order)
