@@ -12,24 +12,30 @@ from onnxferry.version import __version__
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
     from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.from_tensorflow import from_tensorflow
     from onnxferry.api.run import run
     from onnxferry.api.save import save
+    from onnxferry.api.to_tensorflow import to_tensorflow
 
 __all__ = [
     "OnnxferryError",
     "__version__",
     "adapt",
     "from_lbann",
+    "from_tensorflow",
     "run",
     "save",
+    "to_tensorflow",
 ]
 
 # Imported on first use, so that the command starts without loading onnx.
 _MODULES = {
     "adapt": "onnxferry.api.adapt",
     "from_lbann": "onnxferry.api.from_lbann",
+    "from_tensorflow": "onnxferry.api.from_tensorflow",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "to_tensorflow": "onnxferry.api.to_tensorflow",
 }
 
 

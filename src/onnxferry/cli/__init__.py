@@ -11,13 +11,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, from_lbann, ops, run, terminal
+from onnxferry.cli import adapt, from_lbann, from_tf, ops, run, terminal, to_tf
 from onnxferry.cli.startup import import_onnx_ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
 _COMMANDS = (
     from_lbann,
+    to_tf,
+    from_tf,
     adapt,
     run,
     ops,

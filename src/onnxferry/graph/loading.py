@@ -55,6 +55,10 @@ def label(model: ir.Model) -> str:
     return str(model.meta.get(_LABEL, "the model"))
 
 
+def set_label(model: ir.Model, text: str) -> None:
+    model.meta[_LABEL] = text
+
+
 def read_proto(path: Path) -> onnx.ModelProto:
     """The file's message. A large tensor is marked as external data at `skimming.IN_MODEL_FILE`."""
     with reading(path):

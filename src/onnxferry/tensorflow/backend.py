@@ -34,7 +34,7 @@ class TensorFlowRep(BackendRep):
         self._names = [str(value.name) for value in model.graph.outputs]
         self._results = namedtupledict("Outputs", self._names)
         with tf.device(self._place):
-            self._session = TensorFlowSession(model, registry, "cpu" if kind == "CPU" else "gpu")
+            self.session = TensorFlowSession(model, registry, "cpu" if kind == "CPU" else "gpu")
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list in the model's order, a mapping by name, or one array. Index the result by place or by name.
@@ -49,7 +49,7 @@ class TensorFlowRep(BackendRep):
                 raise OnnxferryError(f"the model takes {len(values)} inputs, not {len(given)}.")
             inputs = {str(value.name): data for value, data in zip(values, given, strict=False)}
         with tf.device(self._place):
-            results = self._session(checked_feeds(self._model, inputs))
+            results = self.session(checked_feeds(self._model, inputs))
         return tuple.__new__(self._results, [results[name] for name in self._names])
 
 

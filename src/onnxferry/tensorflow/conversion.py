@@ -112,7 +112,7 @@ def trace(
         specs = [spec for port in conversion.inputs for spec in port.specs()]
         conversion.function = tf.function(serve, autograph=False).get_concrete_function(*specs)
     conversion.variables = list(weights.variables.values())
-    conversion.random_outputs = _random_outputs(graph)
+    conversion.random_outputs = random_outputs(graph)
     conversion.refusals += _at_given_nodes(given, tracer.refused.items())
     casts = [
         (node, f"TensorFlow has no kernel for {old}, so it is computed in {new}.") for node, old, new in tracer.casts
@@ -159,7 +159,9 @@ def _at_given_nodes(given: ir.Model, remarks: Iterable[tuple[ir.Node, str]]) -> 
     return sorted(found, key=lambda remark: -1 if remark[0] is None else order[remark[0]])
 
 
-def _random_outputs(graph: ir.Graph) -> set[str]:
+def random_outputs(graph: ir.Graph) -> set[str]:
+    """The outputs that depend on random numbers."""
+
     def draws(node: ir.Node) -> bool:
         if node.op_type == "Dropout":
             return len(node.inputs) > 2 and node.inputs[2] is not None and _may_be_true(node.inputs[2])

@@ -58,6 +58,7 @@ def prepare(given: ir.Model, registry: Registry) -> Prepared:
         # After a node that is refused, types are unknown.
         uninformed = bool(prepared.refused) and any(value and value.type is None for value in node.inputs)
         prepared.refused[node] = None if uninformed else reason
+    _join_log_sums(model)
     infer_shapes(model, registry)
     for node in scopes.nodes(model):
         if node not in prepared.refused and (fault := _fault(model, node)):
@@ -88,6 +89,21 @@ def _set_declared_shapes_aside(model: ir.Model) -> None:
     for value in scopes.values(model):
         if not value.is_initializer() and not (value.is_graph_input() and value.graph is model.graph):
             value.meta[_DECLARED], value.shape = value.shape, None
+
+
+def _join_log_sums(model: ir.Model) -> None:
+    """Makes one ReduceLogSum of each Log of a sum of exponentials. Apart, they round small log-probabilities to 0."""
+    for log in [node for node in scopes.nodes(model) if _is(node, "Log")]:
+        total = log.inputs[0]
+        summing = total.producer() if total is not None and len(total.uses()) == 1 else None
+        if total is None or summing is None or total.is_graph_output() or not _is(summing, "ReduceSum"):
+            continue
+        if summing.inputs[0] is not None and _is(summing.inputs[0].producer(), "Exp"):
+            summing.op_type, log.op_type = "ReduceLogSum", "Identity"
+
+
+def _is(node: ir.Node | None, op_type: str) -> bool:
+    return node is not None and (node.domain, node.op_type) == ("", op_type) and bool(node.inputs)
 
 
 def _fault(model: ir.Model, node: ir.Node) -> str | None:

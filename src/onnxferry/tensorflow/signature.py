@@ -43,6 +43,16 @@ class Port:
         forms += [([], tf.bool)] * self.kind.optional
         return [tf.TensorSpec(*form, name=key) for form, key in zip(forms, self.keys, strict=True)]
 
+    def describe(self) -> list[tuple[str, str, str]]:
+        """For each tensor: its key, its type and shape, and the ONNX name if that differs."""
+        rows = []
+        for spec in self.specs():
+            shape = (
+                "" if spec.shape.rank is None else f"[{', '.join('?' if s is None else str(s) for s in spec.shape)}]"
+            )
+            rows.append((spec.name, spec.dtype.name + shape, "" if spec.name == self.name else f"for {self.name}"))
+        return rows
+
     def receive(self, parts: Iterator[Native]) -> Item:
         """In the graph: the value that the signature's tensors stand for."""
         payload, *rest = (next(parts) for _ in self.keys)
@@ -73,16 +83,21 @@ class Port:
         """What a caller makes of the tensors that come back."""
         if self.kind.optional and not parts[-1]:
             return None
-        values = np.asarray(parts[0], self.dtype.as_numpy_dtype)
+        values = decoded(np.asarray(parts[0], self.dtype.as_numpy_dtype))
         if self.kind.narrow:
             values = values.astype(self.kind.narrow.numpy())
-        elif self.dtype == tf.string:
-            values = np.array([text.decode(errors="replace") for text in values.ravel()], object).reshape(values.shape)
         if not self.kind.sequence:
             return values
         shapes = np.split(parts[1], np.cumsum(parts[2]))[:-1]
         pieces = np.split(values, np.cumsum([math.prod(shape) for shape in shapes], dtype=np.int64))
         return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False)]
+
+
+def decoded(array: NDArray[Any]) -> NDArray[Any]:
+    """With `str` in place of TensorFlow's bytes."""
+    if array.dtype.kind != "O":
+        return array
+    return np.array([text.decode(errors="replace") for text in array.ravel()], object).reshape(array.shape)
 
 
 def ports(kinds: Sequence[tuple[str, Kind]], *, inputs: bool) -> list[Port]:

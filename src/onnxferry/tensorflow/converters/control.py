@@ -53,7 +53,7 @@ def branch(n: Call) -> tuple[Item, ...]:
         found[0] = [first.joined(last) for first, last in zip(found[0], found[-1], strict=True)]
         return _flattened(items, found[-1])
 
-    parts = tf.cond(tf.reshape(n[0], []), lambda: traced(bodies[0]), lambda: traced(bodies[1]), strict=True)
+    parts = tf.cond(tf.reshape(n[0], []), lambda: traced(bodies[0]), lambda: traced(bodies[1]))
     return tuple(_unflattened(parts, found[0]))
 
 

@@ -53,7 +53,7 @@ def _in_layout(
         raise UnsupportedError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
     order = n.image_order(x.rank, x.dtype)
     last = order is not None
-    # The CPU's kernels would round each partial sum.
+    # Only on a GPU are 16-bit convolutions worth their lower precision.
     dtype = tf.float32 if x.dtype in HALVES and last else x.dtype
     image, kernel = tf.cast(x.get(order), dtype), tf.cast(w.get((*range(2, w.rank), 1, 0)), dtype)
     added = 1 if last else 2

@@ -6,7 +6,6 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import HALVES
 
 
 def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
@@ -15,11 +14,7 @@ def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
     x, y = (t.get(t.order if swap else None) for t, swap in zip((a, b), swapped, strict=True))
     x, y = x[None] if a.rank == 1 else x, y[:, None] if b.rank == 1 else y
     product = functools.partial(tf.linalg.matmul, transpose_a=swapped[0], transpose_b=swapped[1])
-    if x.dtype in HALVES and n.context.device == "cpu":
-        # The CPU's kernels would round each partial sum.
-        z = tf.cast(product(tf.cast(x, tf.float32), tf.cast(y, tf.float32)), x.dtype)
-    else:
-        z = n.kernel("BatchMatMulV2", product, x, y)
+    z = n.kernel("BatchMatMulV2", product, x, y)
     return tf.squeeze(z, [-2] * (a.rank == 1) + [-1] * (b.rank == 1)) if 1 in (a.rank, b.rank) else z
 
 

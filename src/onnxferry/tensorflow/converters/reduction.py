@@ -40,10 +40,17 @@ def _extreme(of_numbers: Callable[..., Native], of_flags: Callable[..., Native])
     return lambda x, *rest: of_flags(x, *rest) if x.dtype == tf.bool else of_numbers(opaque(x), *rest)
 
 
+def _log_sum(x: Native, axes: Native, keep: bool) -> Native:
+    """A term of exactly 1, as the largest is in a softmax, is kept out of the sum, where it would swallow small ones."""
+    ones = tf.reduce_sum(tf.cast(x == 1, x.dtype), axes, keep)
+    rest = tf.reduce_sum(tf.where(x == 1, tf.zeros([], x.dtype), x), axes, keep)
+    return tf.where(ones == 1, tf.math.log1p(rest), tf.math.log(ones + rest))
+
+
 def _log_sum_exp(x: Native, axes: Native, keep: bool) -> Native:
     top = tf.reduce_max(opaque(x), axes, True)
     top = tf.where(tf.math.is_finite(top), top, tf.zeros_like(top))
-    return tf.math.log(tf.reduce_sum(tf.exp(x - top), axes, keep)) + tf.reduce_sum(top, axes, keep)
+    return _log_sum(tf.exp(x - top), axes, keep) + tf.reduce_sum(top, axes, keep)
 
 
 _REDUCTIONS: dict[str, Callable[..., Native]] = {
@@ -55,7 +62,7 @@ _REDUCTIONS: dict[str, Callable[..., Native]] = {
     "ReduceL1": lambda x, *rest: tf.reduce_sum(x if x.dtype.is_unsigned else tf.abs(x), *rest),
     "ReduceL2": _in_floats(lambda x, *rest: tf.sqrt(tf.reduce_sum(x * x, *rest))),
     "ReduceSumSquare": lambda x, *rest: tf.reduce_sum(x * x, *rest),
-    "ReduceLogSum": _in_floats(lambda x, *rest: tf.math.log(tf.reduce_sum(x, *rest))),
+    "ReduceLogSum": _in_floats(_log_sum),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
 }
 
@@ -121,12 +128,12 @@ def accumulate(n: Call) -> Native:
 def softmax(n: Call) -> Tensor:
     x, logarithm = n.tensor(0), n.node.op_type == "LogSoftmax"
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
-    if x.shape is not None and axis == x.rank - 1:
-        return Computed((tf.nn.log_softmax if logarithm else tf.nn.softmax)(held), x.order)
+    if x.shape is not None and axis == x.rank - 1 and not logarithm:
+        return Computed(tf.nn.softmax(held), x.order)
     shifted = held - tf.reduce_max(held, axis, keepdims=True)
     powers = tf.exp(shifted)
-    total = tf.reduce_sum(powers, axis, keepdims=True)
-    return Computed(shifted - tf.math.log(total) if logarithm else powers / total, x.order)
+    y = shifted - _log_sum(powers, axis, True) if logarithm else powers / tf.reduce_sum(powers, axis, keepdims=True)
+    return Computed(y, x.order)
 
 
 @converter("Hardmax", precise=True)

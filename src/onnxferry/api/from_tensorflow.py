@@ -1,0 +1,100 @@
+"""The public `from_tensorflow`."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.api.crosscheck import Crosscheck, run_onnx
+from onnxferry.api.inputs import Arrays
+from onnxferry.errors import OnnxferryError
+from onnxferry.files import PathLike
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.inference import infer_shapes, shapes_restored
+from onnxferry.graph.loading import set_label
+from onnxferry.graph.saving import note_sources
+from onnxferry.ops.lowering import describe_refusals, lower_ops
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import load_registry
+
+logger = logging.getLogger(__name__)
+
+
+def from_tensorflow(
+    path: PathLike,
+    *,
+    signature: str | None = None,
+    ops: OpSource | Iterable[OpSource] = (),
+    compare: bool = True,
+    inputs: Arrays | None = None,
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> ir.Model:
+    """Converts a TensorFlow model to ONNX of standard ops, by way of tf2onnx. Write the result with `save`.
+
+    Args:
+        path: A SavedModel's folder, or a Keras file (.keras or .h5).
+        signature: The SavedModel's signature to convert. By default its only one, or "serving_default".
+        ops: Definitions of ops that tf2onnx leaves as they are, or Python files that hold them.
+        compare: Run both models, and refuse if their results differ.
+        inputs: The inputs for that, by name or as an .npz file. By default they are made up from `seed`.
+        seed: For inputs that are made up.
+        dims: The sizes of their named dimensions.
+        rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
+        atol: The absolute tolerance. By default 1e-5, times an output's largest magnitude if that is over 1.
+
+    Raises:
+        OnnxferryError: The model cannot be read or converted, or the results differ.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise OnnxferryError(f"give the path of a SavedModel or a Keras file, not a {type(path).__name__}.")
+    check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
+    model, changes, verdict = read_tensorflow(Path(path), signature, ops, check)
+    for line in [*changes, *filter(None, [verdict])]:
+        logger.info(line)
+    return model
+
+
+def read_tensorflow(
+    path: Path, signature: str | None, ops: OpSource | Iterable[OpSource], check: Crosscheck | None
+) -> tuple[ir.Model, list[str], str | None]:
+    """What the command and the function share: the model, what was rewritten, and the comparison in words."""
+    from onnxferry.tensorflow.conversion import random_outputs
+    from onnxferry.tensorflow.importing import Source
+
+    registry = load_registry(ops)
+    with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:
+        source = Source(path, signature, Path(scratch))
+        model = source.to_onnx()
+        set_label(model, str(path))
+        note_sources(model, source.files)
+        lowering = lower_ops(model, registry, strict=False)
+        if lowering.refused:
+            refusals = describe_refusals(model, registry, lowering.refused)
+            raise OnnxferryError(f"{refusals}\nAn op without a domain is one of TensorFlow's that tf2onnx lacks.")
+        with shapes_restored(model):
+            infer_shapes(model)
+        if check is None:
+            return model, lowering.changes(), None
+        feeds = check.feeds(model)
+        try:
+            expected = source.run(feeds)
+        except OnnxferryError as error:
+            check.give_up(error)
+            return model, lowering.changes(), None
+    results, _ = run_onnx(model, registry, feeds)
+    _declare_ranks(model, expected)
+    return model, lowering.changes(), check.require(results, expected, "TensorFlow", random_outputs(model.graph))
+
+
+def _declare_ranks(model: ir.Model, results: Mapping[str, Data]) -> None:
+    """ONNX demands a rank of each output, which TensorFlow does not always know before a run."""
+    for value in model.graph.outputs:
+        if value.shape is None and isinstance(result := results.get(str(value.name)), np.ndarray):
+            value.shape = ir.Shape([None] * result.ndim)

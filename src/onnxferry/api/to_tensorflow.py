@@ -1,0 +1,124 @@
+"""The public `to_tensorflow`."""
+
+import gc
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from onnxferry import progress
+from onnxferry.api.crosscheck import Crosscheck, run_onnx
+from onnxferry.api.inputs import Arrays
+from onnxferry.errors import OnnxferryError
+from onnxferry.files import PathLike, check_output_folder, replacing_folder
+from onnxferry.graph.arrays import Data
+from onnxferry.graph.loading import ModelSource, label, load_model
+from onnxferry.graph.saving import sources_of
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import Registry, load_registry
+
+if TYPE_CHECKING:
+    from onnxferry.tensorflow.conversion import Conversion
+
+logger = logging.getLogger(__name__)
+
+
+def to_tensorflow(
+    model: ModelSource,
+    path: PathLike,
+    *,
+    device: str = "cpu",
+    ops: OpSource | Iterable[OpSource] = (),
+    casts: bool = True,
+    compare: bool = True,
+    inputs: Arrays | None = None,
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Writes a model as a SavedModel of native TensorFlow ops, and compares that with the model.
+
+    Args:
+        model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
+        path: The folder to write. One that exists must be empty, or an earlier output.
+        device: "cpu" for channels-last inside, or "gpu" for channels-first. Inputs and outputs keep their layouts.
+        ops: Further custom ops: definitions, or Python files that hold them.
+        casts: Allow a type for which TensorFlow has no kernel to be computed in a wider one.
+        compare: Run both models, and refuse if their results differ.
+        inputs: The inputs for that, by name or as an .npz file. By default they are made up from `seed`.
+        seed: For inputs that are made up.
+        dims: The sizes of their named dimensions.
+        rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
+        atol: The absolute tolerance. By default 1e-5, times an output's largest magnitude if that is over 1.
+
+    Raises:
+        OnnxferryError: Nothing was written. The message lists all that cannot be converted, or what differs.
+    """
+    check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
+    _, verdict = write_tensorflow(model, Path(path), device, ops, casts, check)
+    if verdict:
+        logger.info(verdict)
+
+
+def write_tensorflow(
+    source: ModelSource,
+    path: Path,
+    device: str,
+    ops: OpSource | Iterable[OpSource],
+    casts: bool,
+    check: Crosscheck | None,
+) -> tuple["Conversion", str | None]:
+    """What the command and the function share. Returns the signature's description, and the comparison in words."""
+    model, registry = load_model(source), load_registry(ops)
+
+    from onnxferry.tensorflow.conversion import convert, describe
+    from onnxferry.tensorflow.saving import is_earlier_output, write_saved_model
+
+    check_output_folder(path, is_earlier_output, sources_of(model))
+    with progress.task(f"Converting {label(model)}", 3) as advance:
+        conversion = convert(model, registry, device, casts=casts)
+        feeds = check.feeds(model) if check else {}
+        if defaults := [name for name in feeds if name in model.graph.initializers]:
+            raise OnnxferryError(f"the input {defaults[0]!r} has a default, which becomes a weight. Leave it out.")
+        advance(1)
+        with replacing_folder(path, is_earlier_output) as draft:
+            write_saved_model(conversion, draft)
+            # The comparison loads the weights again.
+            conversion.function, conversion.variables = None, []
+            gc.collect()
+            advance(1)
+            verdict = _compare(model, registry, conversion, draft, device, feeds, check) if check else None
+    for line in describe(model, conversion.casts, limit=8):
+        logger.warning(line)
+    return conversion, verdict
+
+
+def _compare(
+    model: ir.Model,
+    registry: Registry,
+    conversion: "Conversion",
+    folder: Path,
+    device: str,
+    feeds: dict[str, Data],
+    check: Crosscheck,
+) -> str | None:
+    from onnxferry.tensorflow.conversion import convert
+    from onnxferry.tensorflow.saving import load_function, sees_gpu
+
+    try:
+        expected, runtime = run_onnx(model, registry, feeds)
+    except OnnxferryError as error:
+        check.give_up(error)
+        return None
+    saved = load_function(conversion, folder)
+    try:
+        results = conversion.run(feeds, saved)
+    except OnnxferryError:
+        if device == "cpu" or sees_gpu():
+            raise
+        results = convert(model, registry).run(feeds)
+        logger.warning("the saved model needs a GPU, and there is none. Its channels-last form was compared instead.")
+    return check.require(results, expected, runtime, conversion.random_outputs)
