@@ -1,0 +1,42 @@
+"""Seeded forms of each op, against ONNX Runtime. ONNXFERRY_DRAWS=200 looks much harder."""
+
+import os
+import zlib
+
+import numpy as np
+import pytest
+
+from onnxferry import OnnxferryError
+from onnxferry.graph.comparison import compare_results
+from tests.tensorflow.draws import DRAWS, Dice
+from tests.tensorflow.support import converted, on_ort
+
+COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "16"))
+
+
+def problems_of(case, d):
+    """What goes wrong with the case in a drawn setting. None if ONNX Runtime cannot be the judge."""
+    rank = np.ndim(case.inputs[0])
+    ranked = not case.any_rank or d.number(0, 3) > 0
+    order = d.maybe(d.random.permutation(rank).tolist()) if ranked and rank > 1 else None
+    constants = d.pick((), range(1, len(case.inputs)), range(1, len(case.inputs)))
+    form, device = {"constants": constants, "dynamic": d.pick(False, True), "order": order, "ranked": ranked}, d.pick("cpu", "gpu")
+    model, feeds = case.model(**form)
+    try:
+        expected = on_ort(model, feeds)
+    except Exception:
+        return None
+    try:
+        problems = compare_results(converted(model, device).run(feeds), expected).problems
+    except OnnxferryError as error:
+        problems = [str(error)]
+    inputs = [a if np.size(a) < 9 else f"{a.dtype}{a.shape}" for a in case.inputs]
+    return [f"{case.op} {case.attributes} of {inputs} on {device} with {form}: {problem}" for problem in problems[:1]]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_drawn_forms_match_onnx_runtime(name):
+    dice = [Dice(zlib.crc32(name.encode()), seed) for seed in range(COUNT)]
+    judged = [found for d in dice if (found := problems_of(DRAWS[name](d), d)) is not None]
+    assert not (problems := [problem for found in judged for problem in found]), "\n".join(problems)
+    assert len(judged) >= COUNT * 0.7
