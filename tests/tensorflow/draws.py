@@ -90,6 +90,8 @@ def pool(d):
         # With a stride beyond the kernel, ONNX Runtime's pads are negative.
         form["strides"] = np.minimum(form["strides"], kernel).tolist()
     form |= {"kernel_shape": kernel, "ceil_mode": d.number(0, 1) if form["auto_pad"] == "NOTSET" else 0}
+    if op == "AveragePool" and form["ceil_mode"]:
+        form["dilations"] = None
     own = {"MaxPool": "storage_order", "AveragePool": "count_include_pad", "LpPool": "p"}[op]
     x = d.floats(2, 3, *size)
     x = d.pick(x, x, x.astype("d"), (x * 2).astype("int8")) if op == "MaxPool" else x
@@ -110,7 +112,9 @@ def resize(d):
     if form["coordinate_transformation_mode"] == "tf_crop_and_resize":
         region = np.array([0] * front + [0.13, -0.21] + [1] * front + [0.87, 1.17], "f")
     if d.number(0, 1):
-        return Case("Resize", [x, region, np.array([1] * front + [d.pick(0.3, 0.5, 1.5, 2, 3) for _ in "hw"], "f")], form)
+        return Case(
+            "Resize", [x, region, np.array([1] * front + [d.pick(0.3, 0.5, 1.5, 2, 3) for _ in "hw"], "f")], form
+        )
     if form["axes"]:
         form["keep_aspect_ratio_policy"] = d.pick("stretch", "not_larger", "not_smaller")
     return Case("Resize", [x, region, None, int64([2, 3][:front] + d.numbers(2, 2, 14))], form)
@@ -179,7 +183,12 @@ def along_an_axis(d):
     ties, axis, (first, second) = np.round(x), d.axis(x.ndim), d.numbers(2, 0, 1)
     return d.pick(
         Case(d.pick("ArgMax", "ArgMin"), [ties], {"axis": axis, "keepdims": first, "select_last_index": second}),
-        Case("TopK", [d.pick(ties, ties.astype("int64")), int64([d.number(0, x.shape[axis])])], {"axis": axis, "largest": first}, 2),
+        Case(
+            "TopK",
+            [d.pick(ties, ties.astype("int64")), int64([d.number(0, x.shape[axis])])],
+            {"axis": axis, "largest": first},
+            2,
+        ),
         Case("CumSum", [x, int64(axis)], {"exclusive": first, "reverse": second}, any_rank=True),
         Case(d.pick("Softmax", "LogSoftmax", "Hardmax"), [x], {"axis": axis}, opset=d.pick(11, 13)),
         Case("Unique", [ties + 0], {"axis": d.maybe(axis), "sorted": first}, 4),
@@ -200,7 +209,11 @@ def shapes(d):
         Case("Flatten", [x], {"axis": d.number(-x.ndim, x.ndim)}, any_rank=True),
         Case("Squeeze", [x, d.maybe(ones) if ones.size else None], any_rank=True),
         Case("Unsqueeze", [x, int64(d.pick([0], [-1], [x.ndim + 1, 0], [-1, 1]))], any_rank=True),
-        Case("Expand", [x, int64([2, *(d.pick(1, size if size > 1 else 3) for size in x.shape)][d.number(0, 2) :])], any_rank=True),
+        Case(
+            "Expand",
+            [x, int64([2, *(d.pick(1, size if size > 1 else 3) for size in x.shape)][d.number(0, 2) :])],
+            any_rank=True,
+        ),
         Case("Tile", [x, d.ints(x.ndim, 0, 2)], any_rank=True),
         Case("Split", [x, int64([first, x.shape[axis] - first])], {"axis": axis}, 2, any_rank=True),
         Case("Split", [d.floats(2, d.pick(5, 6, 8))], {"axis": -1, "num_outputs": 3}, 3, any_rank=True),
@@ -224,7 +237,10 @@ def arithmetic(d):
         Case("Mod", [x, y], {"fmod": 1 if floats else d.number(0, 1)}, any_rank=True),
         Case("Mod", [x, y], {"fmod": 1}),
         Case("Pow", [d.ints(shape, 1, 4, d.pick("int32", "int64", "f")), d.ints(other, -2, 4, d.pick("int64", "f"))]),
-        Case("Range", [np.array(n, d.pick("int64") if not floats else dtype) for n in (*d.numbers(2, -9, 9), d.pick(-3, -1, 2))]),
+        Case(
+            "Range",
+            [np.array(n, d.pick("int64") if not floats else dtype) for n in (*d.numbers(2, -9, 9), d.pick(-3, -1, 2))],
+        ),
     )
 
 
@@ -238,7 +254,11 @@ def products(d):
     return d.pick(
         Case("Gemm", [a.T if first else a, b.T if second else b, c], form, any_rank=True),
         Case("MatMul", [d.floats(*left), d.floats(*right)], any_rank=len(right) < 3),
-        Case("Einsum", [d.floats(2, m, k), d.floats(2, k, n)], {"equation": d.pick("bij,bjk", "...ij, ...jA", "bij,bjk->kb")}),
+        Case(
+            "Einsum",
+            [d.floats(2, m, k), d.floats(2, k, n)],
+            {"equation": d.pick("bij,bjk", "...ij, ...jA", "bij,bjk->kb")},
+        ),
     )
 
 
@@ -250,8 +270,17 @@ def normalization(d):
     return d.pick(
         Case("BatchNormalization", [x, scale, bias, d.floats(6), np.abs(d.floats(6))], form),
         Case("InstanceNormalization", [x, scale, bias], form),
-        Case("GroupNormalization", [x.astype("d"), scale.astype("d"), bias.astype("d")], {**form, "num_groups": d.pick(1, 2, 3)}),
-        Case("LayerNormalization", [x, d.floats(*x.shape[axis:]), d.maybe(d.floats(*x.shape[axis:]))], {**form, "axis": axis}, 3),
+        Case(
+            "GroupNormalization",
+            [x.astype("d"), scale.astype("d"), bias.astype("d")],
+            {**form, "num_groups": d.pick(1, 2, 3)},
+        ),
+        Case(
+            "LayerNormalization",
+            [x, d.floats(*x.shape[axis:]), d.maybe(d.floats(*x.shape[axis:]))],
+            {**form, "axis": axis},
+            3,
+        ),
         Case("LRN", [d.floats(2, 6, 3, 4)], {"size": d.pick(1, 3, 5), "alpha": 0.3, "beta": 0.6, "bias": 2.0}),
         Case(d.pick("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"), [x]),
     )
@@ -270,7 +299,9 @@ def recurrent(d):
         names = ["Tanh", "Sigmoid", "Softsign", "Relu"] if d.number(0, 1) else ["HardSigmoid", "ScaledTanh", "Affine"]
         form["activations"] = [d.pick(*names) for _ in range(ways * functions)]
         if "Affine" in names:
-            form |= {f"activation_{name}": np.abs(d.floats(ways * functions) / 2).tolist() for name in ("alpha", "beta")}
+            form |= {
+                f"activation_{name}": np.abs(d.floats(ways * functions) / 2).tolist() for name in ("alpha", "beta")
+            }
     if op == "LSTM":
         inputs.append(d.maybe(d.floats(ways, 3 * hidden)))
     form |= {"GRU": {"linear_before_reset": d.number(0, 1)}, "LSTM": {"input_forget": d.number(0, 1)}}.get(op, {})
@@ -309,14 +340,33 @@ def vision(d):
     pooling = {"mode": d.pick("avg", "max"), "output_height": 2, "output_width": 3, "sampling_ratio": d.number(0, 2)}
     pooling |= {"coordinate_transformation_mode": d.pick("half_pixel", "output_half_pixel"), "spatial_scale": 0.7}
     limits = [int64([d.number(0, 9)]), np.float32([d.pick(0, 0.1, 0.5)]), d.maybe(np.float32([0.2]))]
-    moving = [d.floats(2, 4, 5, 5), d.floats(2, 2, 2, 3), d.floats(2, 24, 3, 3), d.maybe(d.floats(2)), d.maybe(d.floats(2, 12, 3, 3))]
+    moving = [
+        d.floats(2, 4, 5, 5),
+        d.floats(2, 2, 2, 3),
+        d.floats(2, 24, 3, 3),
+        d.maybe(d.floats(2)),
+        d.maybe(d.floats(2, 12, 3, 3)),
+    ]
     return d.pick(
         Case("GridSample", [d.floats(2, 3, *d.numbers(rank, 2, 5)), d.floats(2, *[3] * rank, rank)], sampling),
         Case("GridSample", [d.floats(2, 3, *d.numbers(rank, 2, 5)), d.floats(2, *[3] * rank, rank) * 3], sampling),
         Case("RoiAlign", [d.floats(2, 3, 6, 7), corners, d.ints(3, 0, 1)], pooling),
-        Case("NonMaxSuppression", [np.abs(d.floats(2, 9, 4)), d.floats(2, 3, 9), *limits], {"center_point_box": d.number(0, 1)}),
-        Case("DeformConv", moving, {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 1, 0, 1], "dilations": [1, 2]}, opset=22),
-        Case("Col2Im", [d.floats(2, 12, 9), int64([5, 5]), int64([2, 3])], {"strides": [2, 1], "pads": [1, 1, 0, 1], "dilations": [1, 2]}),
+        Case(
+            "NonMaxSuppression",
+            [np.abs(d.floats(2, 9, 4)), d.floats(2, 3, 9), *limits],
+            {"center_point_box": d.number(0, 1)},
+        ),
+        Case(
+            "DeformConv",
+            moving,
+            {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 1, 0, 1], "dilations": [1, 2]},
+            opset=22,
+        ),
+        Case(
+            "Col2Im",
+            [d.floats(2, 12, 9), int64([5, 5]), int64([2, 3])],
+            {"strides": [2, 1], "pads": [1, 1, 0, 1], "dilations": [1, 2]},
+        ),
     )
 
 
@@ -326,7 +376,9 @@ def signals(d):
     x, form = d.floats(2, 4, 6, parts), {"onesided": onesided, "inverse": 0 if onesided else d.number(0, 1)}
     return d.pick(
         Case("DFT", [x, d.maybe(int64(d.number(3, 8))), int64(d.pick(1, 2, -2))], form),
-        Case("STFT", [d.floats(2, 20, 1), int64(d.number(1, 4)), d.maybe(d.floats(8)), int64(8)], {"onesided": onesided}),
+        Case(
+            "STFT", [d.floats(2, 20, 1), int64(d.number(1, 4)), d.maybe(d.floats(8)), int64(8)], {"onesided": onesided}
+        ),
     )
 
 

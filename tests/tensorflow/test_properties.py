@@ -20,7 +20,10 @@ def problems_of(case, d):
     ranked = not case.any_rank or d.number(0, 3) > 0
     order = d.maybe(d.random.permutation(rank).tolist()) if ranked and rank > 1 else None
     constants = d.pick((), range(1, len(case.inputs)), range(1, len(case.inputs)))
-    form, device = {"constants": constants, "dynamic": d.pick(False, True), "order": order, "ranked": ranked}, d.pick("cpu", "gpu")
+    form, device = (
+        {"constants": constants, "dynamic": d.pick(False, True), "order": order, "ranked": ranked},
+        d.pick("cpu", "gpu"),
+    )
     model, feeds = case.model(**form)
     try:
         expected = on_ort(model, feeds)

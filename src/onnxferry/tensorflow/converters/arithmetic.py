@@ -1,6 +1,7 @@
 """Ops that work on each element: arithmetic, comparisons, logic and activations."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,6 @@ _SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Flo
     Sinh Sqrt Tan Sub Mul Equal Greater Less Relu BitwiseAnd BitwiseOr BitwiseXor"""
 _KERNELS = {
     **{name: name for name in _SAME_NAME.split()},
-    "Add": "AddV2",
-    "Sum": "AddV2",
     "Max": "Maximum",
     "Min": "Minimum",
     "GreaterOrEqual": "GreaterEqual",
@@ -44,6 +43,32 @@ for _op, _kernel in _KERNELS.items():
     pointwise(_op)(_direct(_kernel))
 for _op in _SEVERAL_STEPS.split():
     pointwise(_op, precise=True)(_direct(_op))
+
+
+def add(x: Native, y: Native) -> Native:
+    """TensorFlow's optimizer takes a term of shape [1, N] for a bias, and fuses it into kernels that fail on it."""
+
+    def trimmed(term: Native, other: Native) -> Native:
+        if term.shape.rank is None or not 1 < term.shape.rank <= (other.shape.rank or 0):
+            return term
+        leading = list(range(term.shape.rank - 1))
+        return tf.squeeze(term, leading) if all(term.shape[axis] == 1 for axis in leading) else term
+
+    y = trimmed(y, x)
+    return tf.add(trimmed(x, y), y)
+
+
+@pointwise("Add Sum")
+def total(n: Call, *terms: Native) -> Native:
+    return functools.reduce(add, terms)
+
+
+@pointwise("Gelu", precise=True)
+def gelu(n: Call, x: Native) -> Native:
+    if n.choice("approximate", "none", "tanh") == "none":
+        return 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where it is near 0.
+    return x * tf.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
 
 
 @pointwise("Abs")

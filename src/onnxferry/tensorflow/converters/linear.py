@@ -3,6 +3,7 @@
 import functools
 
 from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.converters.arithmetic import add
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.tensors import Computed, Tensor
@@ -43,7 +44,7 @@ def gemm(n: Call) -> Native:
     scaled = [
         tf.cast(x, dtype) if factor == 1 else tf.cast(x, dtype) * n.constant(factor, dtype).get() for factor, x in terms
     ]
-    return tf.cast(functools.reduce(tf.add, scaled), y.dtype)
+    return tf.cast(functools.reduce(add, scaled), y.dtype)
 
 
 @converter("Einsum", precise=True)

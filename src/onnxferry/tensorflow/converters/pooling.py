@@ -8,8 +8,9 @@ from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.converters.windows import Window, around, data_format, padded, settings, windows
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import along, count_to, is_exactly, product, reshape, shaped, sizes, vector
+from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, shaped, sizes, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.types import UnsupportedError
 
 
 def _geometry(n: Call) -> tuple[Tensor, list[Window]]:
@@ -59,9 +60,12 @@ def max_pool(n: Call) -> Tensor | tuple[Tensor, Native]:
     return Computed(y), places
 
 
-@converter("AveragePool", precise=True)
+@converter("AveragePool", precise=True, note="Not where a dilated window passes the pads and `count_include_pad=1`.")
 def average_pool(n: Call) -> Tensor:
     x, slides = _geometry(n)
+    dilated = [slide for slide in slides if slide.dilation > 1 and n.attr("ceil_mode") and n.attr("count_include_pad")]
+    if not all(is_exactly(larger(slide.overhang - slide.after, 0), 0) for slide in dilated):
+        raise UnsupportedError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
     means = _pooled(n, x, slides, 0, tf.reduce_mean)
     y, with_pads = means.get(means.order), n.attr("count_include_pad")
     for axis, slide in enumerate(slides, 2):

@@ -9,6 +9,7 @@ from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import positive, shaped, size_of, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.types import HALVES
 
 
 def opaque(x: Native) -> Native:
@@ -124,16 +125,27 @@ def accumulate(n: Call) -> Native:
     return n.kernel(kernel, functools.partial(compute, **form), n[0])
 
 
-@converter("Softmax LogSoftmax", precise=True)
+@converter("Softmax")
 def softmax(n: Call) -> Tensor:
-    x, logarithm = n.tensor(0), n.node.op_type == "LogSoftmax"
+    x = n.tensor(0)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
-    if x.shape is not None and axis == x.rank - 1 and not logarithm:
+    if x.shape is not None and axis == x.rank - 1 and x.dtype not in HALVES:
         return Computed(tf.nn.softmax(held), x.order)
+    # The steps of ONNX's definition, each rounded to the input's type. Only a sum that overflows stays wider.
+    powers = tf.exp(held - tf.reduce_max(held, axis, keepdims=True))
+    powers = tf.cast(powers, tf.float32) if x.dtype in HALVES else powers
+    total = tf.reduce_sum(powers, axis, keepdims=True)
+    if x.dtype in HALVES:
+        total = tf.where(total <= float(x.dtype.max), tf.cast(tf.cast(total, x.dtype), tf.float32), total)
+    return Computed(tf.cast(powers / total, x.dtype), x.order)
+
+
+@converter("LogSoftmax", precise=True)
+def log_softmax(n: Call) -> Tensor:
+    x = n.tensor(0)
+    held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
     shifted = held - tf.reduce_max(held, axis, keepdims=True)
-    powers = tf.exp(shifted)
-    y = shifted - _log_sum(powers, axis, True) if logarithm else powers / tf.reduce_sum(powers, axis, keepdims=True)
-    return Computed(y, x.order)
+    return Computed(shifted - _log_sum(tf.exp(shifted), axis, True), x.order)
 
 
 @converter("Hardmax", precise=True)

@@ -1,4 +1,4 @@
-"""Fourier transforms and mel filters, computed in double precision."""
+"""Fourier transforms and mel filters."""
 
 import onnx_ir as ir
 
@@ -11,9 +11,9 @@ from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import DType, carrier
 
 
-def _complex(x: Native) -> Native:
+def _complex(x: Native, dtype: DType = tf.float64) -> Native:
     """From a last axis that holds the real part, and perhaps the imaginary one."""
-    x = tf.cast(x, tf.float64)
+    x = tf.cast(x, dtype)
     return tf.complex(x[..., 0], tf.reduce_sum(x[..., 1:], -1))
 
 
@@ -30,9 +30,11 @@ def _fitted(z: Native, length: Size) -> Native:
 
 def _transform(n: Call, x: Tensor, axis: int) -> Tensor:
     order = [*(other for other in range(x.rank - 1) if other != axis), axis, x.rank - 1]
-    z, inverse, onesided = _complex(x.get(order)), n.attr("inverse"), n.attr("onesided")
+    inverse, onesided = n.attr("inverse"), n.attr("onesided")
+    # These are the precisions of the results that ONNX's tests expect, down to the rounding around zero.
+    z = _complex(x.get(order), x.dtype if inverse else tf.float64)
     if inverse and onesided:
-        length = n.scalar(1) if n.has(1) else 2 * (size_of(z, -1) - 1)
+        length = n.scalar(1) if n.has(1) else larger(2 * (size_of(z, -1) - 1), 1)
         y = tf.signal.irfft(_fitted(z, length // 2 + 1), vector([length], tf.int32))
         return Computed(tf.cast(y[..., None], x.dtype), order)
     length = n.scalar(1) if n.has(1) else size_of(z, -1)
@@ -40,7 +42,7 @@ def _transform(n: Call, x: Tensor, axis: int) -> Tensor:
     return Computed(_parts(_fitted(z, length // 2 + 1) if onesided else z, x.dtype), order)
 
 
-@converter("DFT")
+@converter("DFT", precise=True)
 def dft(n: Call) -> Tensor:
     x, axis = n.ranked(0), n.scalar(2, -2)
     if not tf.is_tensor(axis):
@@ -49,7 +51,7 @@ def dft(n: Call) -> Tensor:
     return Computed(tf.switch_case(tf.cast(axis % x.rank, tf.int32), cases))
 
 
-@converter("STFT")
+@converter("STFT", precise=True)
 def stft(n: Call) -> Native:
     x = n.ranked(0).get()
     z, step = _complex(x if x.shape.rank == 3 else x[..., None]), n.scalar(1)

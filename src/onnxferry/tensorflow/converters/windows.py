@@ -72,7 +72,9 @@ def windows(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[Wi
             total = reach - 1 if stride == 1 else larger((count - 1) * stride + reach - size, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             after = total - before
-        elif n.attr("ceil_mode"):
+        elif n.attr("ceil_mode") and stride > 1:
+            if mode == "VALID" and not is_exactly((size - reach) % stride, 0):
+                raise UnsupportedError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")
             count = ceiling(size + before + after - reach, stride) + 1
             # A window may not start in the padding at the end.
             count = choose((count - 1) * stride >= size + before, count - 1, count)

@@ -1,0 +1,130 @@
+"""Control flow, sequences and optionals."""
+
+import numpy as np
+import pytest
+
+from onnxferry import OnnxferryError
+from tests.tensorflow.draws import Dice
+from tests.tensorflow.support import assert_agree, converted, op_types, parse
+
+D = Dice(0)
+MIXED = [D.floats(2, 3), D.floats(), D.floats(0, 4), D.floats(1, 1, 2), D.floats(5)]
+
+
+def trips(*counts, **rest):
+    return [{"n": np.array(count), **rest} for count in counts]
+
+
+def test_shapes_and_ranks_grow_in_a_loop():
+    model = parse("""g (int64 n, float[2] x) => (long, deep, rows) {
+        long, deep, rows = Loop(n, , x, x) <body = b (int64 i, bool c, a, d) => (bool going, a2, d2, float[2] row) {
+            going = Identity(c)
+            a2 = Concat<axis=0>(a, x)
+            zero = Constant<value_ints=[0]>()
+            d2 = Unsqueeze(d, zero)
+            f = Cast<to=1>(i)
+            row = Mul(x, f)
+        }>
+    }""")
+    conversion = assert_agree(model, *trips(0, 1, 3, x=D.floats(2)))
+    assert [port.kind.shape for port in conversion.outputs] == [(None,), None, (None, 2)]
+    assert any("While" in op for op in op_types(conversion))
+
+
+def test_loops_nest_deeply_without_exponential_tracing():
+    depth, body = 14, "y14 = Concat<axis=0>(v14, x)"
+    for level in reversed(range(depth)):
+        inner = f"b{level} (int64 i{level}, bool c{level}, v{level + 1}) => (bool g{level}, y{level + 1})"
+        count = "n" if level in (0, 7) else "one"
+        body = f"y{level} = Loop({count}, , v{level}) <body = {inner} {{ g{level} = Identity(c{level}) {body} }}>"
+    model = parse(f"g (int64 n, float[1] x) => (y0) <int64 one = {{1}}> {{ v0 = Neg(x) {body} }}")
+    assert_agree(model, *trips(0, 3, x=D.floats(1)))
+
+
+def test_branches_may_differ_in_rank_and_use_outer_layouts():
+    model = parse("""g (bool c, float[1, 2, 3, 3] x) => (y, z) <float[2, 2, 1, 1] w = {1, 2, 3, 4}> {
+        image = Conv(x, w)
+        y = If(c) <
+            then_branch = t () => (a) { a = Flatten(image) },
+            else_branch = e () => (b) <float[1] k = {2}> { b = Mul(image, k) }>
+        z = Flatten(image)
+    }""")
+    assert_agree(model, *({"c": np.array(c), "x": D.floats(1, 2, 3, 3)} for c in (True, False)))
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (1, -1), (-1, 1)])
+def test_scan_axes_and_directions(axes):
+    model = parse(f"""g (float s, float[a, b, c] x) => (last, ys) {{
+        last, ys = Scan(s, x) <num_scan_inputs=1, scan_input_axes=[{axes[0]}], scan_output_axes=[{axes[1]}],
+            scan_input_directions=[1], scan_output_directions=[{axes[0] % 2}],
+            body = b (float old, float[?, ?] row) => (float new, float[?, ?] y) {{
+                total = ReduceSum<keepdims=0>(row)
+                new = Add(old, total)
+                y = Mul(row, new)
+            }}>
+    }}""")
+    assert_agree(model, {"s": D.floats(), "x": D.floats(2, 3, 4)})
+
+
+def test_sequences_hold_elements_of_any_shape_and_rank():
+    model = parse("""g (seq(float[]) s, float[] x, int64 p, int64 q) => (seq(float[]) t, float[] y, int64 k) {
+        longer = SequenceInsert(s, x, p)
+        t = SequenceErase(longer, q)
+        y = SequenceAt(longer, q)
+        k = SequenceLength(t)
+    }""")
+    places = [(MIXED, 0, -1), (MIXED, 5, 2), (MIXED, -2, -6), (MIXED[:1], -1, 1), ([], 0, 0)]
+    assert_agree(model, *({"s": s, "x": D.floats(3, 1), "p": np.array(p), "q": np.array(q)} for s, p, q in places))
+    for p, q in [(6, 0), (-6, 0), (0, 6), (0, -7)]:
+        with pytest.raises(OnnxferryError, match="TensorFlow cannot run the model"):
+            converted(model).run({"s": MIXED, "x": D.floats(), "p": np.array(p), "q": np.array(q)})
+
+
+def test_a_loop_fills_a_sequence_with_growing_ranks():
+    model = parse("""g (int64 n, string[1] x) => (seq(string[]) s) {
+        none = SequenceEmpty<dtype=8>()
+        s, last = Loop(n, , none, x) <body = b (int64 i, bool c, seq(string[]) old, v) => (bool g, seq(string[]) new, w) {
+            g = Identity(c)
+            new = SequenceInsert(old, v)
+            zero = Constant<value_ints=[0]>()
+            w = Unsqueeze(v, zero)
+        }>
+    }""")
+    assert_agree(model, *trips(0, 3, x=np.array(["fjørd"], object)))
+
+
+@pytest.mark.parametrize("shape", ["4, 5", "a, b"])
+@pytest.mark.parametrize(
+    ("split", "joined"),
+    [
+        ("<axis=1, keepdims=0>(x)", "axis=-1, new_axis=1"),
+        ("<axis=-1>(x, two)", "axis=1"),
+        ("(x, parts)", "axis=0"),
+        ("(x)", "axis=1, new_axis=1"),
+    ],
+)
+def test_splitting_and_joining(shape, split, joined):
+    model = parse(f"""g (float[{shape}] x, int64[k] parts) => (seq(float[]) s, y) <int64 two = {{2}}> {{
+        s = SplitToSequence{split}
+        y = ConcatFromSequence<{joined}>(s)
+    }}""")
+    assert_agree(model, {"x": D.floats(4, 5), "parts": np.array([1, 0, 3])})
+
+
+def test_optionals_pass_through_branches_and_come_out_again():
+    model = parse("""g (optional(float[2]) o, bool c) => (optional(float[2]) p, float[2] y) {
+        has = OptionalHasElement(o)
+        y = If(has) <
+            then_branch = t () => (float[2] a) { a = OptionalGetElement(o) },
+            else_branch = e () => (float[2] b) { b = Constant<value_floats=[7.0, 8.0]>() }>
+        p = If(c) <
+            then_branch = t2 () => (optional(float[2]) d) { d = Optional(y) },
+            else_branch = e2 () => (optional(float[2]) f) { f = Optional<type=float[2]>() }>
+    }""")
+    assert_agree(model, *({"o": o, "c": np.array(c)} for o in (None, D.floats(2)) for c in (True, False)))
+
+
+def test_reading_an_absent_optional_is_an_error():
+    conversion = converted(parse("g (optional(float[n]) o) => (y) { y = OptionalGetElement(o) }"))
+    with pytest.raises(OnnxferryError, match="an optional that is absent was read"):
+        conversion.run({"o": None})

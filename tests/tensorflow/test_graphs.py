@@ -1,0 +1,162 @@
+"""Several nodes together: layouts, shapes, and TensorFlow's optimizer."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from onnxferry.graph.comparison import compare_results
+from tests.tensorflow.draws import Dice
+from tests.tensorflow.support import assert_agree, converted, on_ort, op_types, parse
+
+COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "24"))
+ODD = np.float32([np.nan, np.inf, -np.inf, -3, -1, 0, 0.3, 21, 1e8, 30])
+
+
+class Chain:
+    """Random layers on images of 4 by 4 by 4, in the patterns that TensorFlow fuses."""
+
+    def __init__(self, d):
+        self.d, self.nodes, self.weights, self.values = d, [], [], ["x"]
+
+    def weight(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def add(self, op, *inputs, **attributes):
+        self.nodes.append(helper.make_node(op, inputs, [f"v{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def floats(self, *shape):
+        return self.weight(self.d.floats(*shape) / 3)
+
+    def other(self):
+        d = self.d
+        if d.number(0, 2):
+            return self.floats(*d.pick([], [4], [1, 4], [4, 1, 1], [1, 4, 1, 1], [1, 1, 1, 4], [4, 4, 4]))
+        earlier = d.pick(*self.values)
+        return d.pick(lambda: earlier, lambda: self.add("GlobalAveragePool", earlier))()
+
+    def grow(self):
+        d, x, window = self.d, self.values[-1], {"kernel_shape": [3, 3], "pads": [1] * 4}
+        groups, axis = d.pick(1, 1, 2, 4), d.number(1, 3)
+        layers = [
+            *[
+                lambda: self.add(
+                    "Conv", x, self.floats(4, 4 // groups, 3, 3), d.pick("", self.floats(4)), group=groups, **window
+                )
+            ]
+            * 3,
+            lambda: self.add(
+                "Conv", self.add("Pad", x, self.weight([0, 0, 2, 0, 0, 0, 0, 2])), self.floats(4, 4, 3, 3)
+            ),
+            *[lambda: self.add(d.pick("Add", "Add", "Mul", "Sub", "Max"), *d.random.permutation([x, self.other()]))]
+            * 4,
+            *[lambda: self.add(d.pick("Relu", "Relu", "LeakyRelu", "Elu", "Tanh", "Sigmoid", "Gelu", "Mish", "Neg"), x)]
+            * 2,
+            lambda: self.add(d.pick("MaxPool", "AveragePool"), x, **window),
+            lambda: self.add("MatMul", x, d.pick(self.floats(4, 4), *self.values)),
+            lambda: self.add("Transpose", x, perm=[0, *d.random.permutation([1, 2, 3]).tolist()]),
+            lambda: self.add("BatchNormalization", x, *(self.floats(4) for _ in "sbm"), self.weight(np.ones(4, "f"))),
+            lambda: self.add("InstanceNormalization", x, self.floats(4), self.floats(4), epsilon=0.3),
+            lambda: self.add("LayerNormalization", x, self.floats(4), self.floats(4), epsilon=0.3),
+            lambda: self.add("Softmax", x, axis=axis),
+            lambda: self.add("Sub", x, self.add("ReduceMax", x, self.weight([axis]))),
+            lambda: self.add(
+                "Slice", self.add("Concat", x, d.pick(*self.values), axis=axis), *map(self.weight, ([2], [6], [axis]))
+            ),
+        ]
+        self.values.append(d.pick(*layers)())
+
+    def model(self, shape):
+        d = self.d
+        for _ in range(10):
+            self.grow()
+        rows = self.add("Reshape", self.values[-1], self.weight([-1, 4]))
+        turned = d.number(0, 1)
+        rows = self.add("Transpose", rows) if turned else rows
+        bias = self.floats(*d.pick([3], [1, 3], [1], [1, 1]))
+        y = self.add(d.pick("Relu", "Tanh", "Identity"), self.add("Gemm", rows, self.floats(4, 3), bias, transA=turned))
+        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)
+        graph = helper.make_graph(self.nodes, "chain", [x], [onnx.ValueInfoProto(name=y)], self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_random_networks_match_onnx_runtime(seed):
+    d = Dice(seed)
+    batch = d.pick(1, 2, "n")
+    feeds = [{"x": d.floats(size, 4, 4, 4)} for size in ([1, 3] if batch == "n" else [batch])]
+    assert_agree(Chain(d).model([batch, 4, 4, 4]), *feeds, device=d.pick("cpu", "gpu"), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Constant<value_float=1.0>() t = Less(x, c) y = Not(t)",
+        "c = Constant<value_float=0.0>() y = Mul(x, c)",
+        "s = Shape(x) c = ConstantOfShape(s) y = Mul(x, c)",
+        "c = Constant<value_float=1e8>() t = Add(x, c) y = Sub(t, c)",
+        "c = Constant<value_float=7.0>() y = Div(x, c)",
+        "c = Constant<value_float=1.0>() b = Constant<value_float=1e-9>() t = Mul(x, b) u = Add(t, c) v = Log(u) y = Sign(v)",
+        "y = Sub(x, x)",
+        "s = Constant<value_ints=[3]>() e = Constant<value_ints=[6]>() t = Slice(x, s, e) u = Relu(t) y = ArgMax(u)",
+        "s = Constant<value_ints=[7]>() e = Constant<value_ints=[10]>() t = Slice(x, s, e) u = Sign(t) y = ArgMax(u)",
+        "s = Constant<value_ints=[3]>() e = Constant<value_ints=[3]>() t = Slice(x, s, e) u = Exp(t) y = ReduceMax(u)",
+    ],
+)
+def test_the_optimizer_changes_no_result(body):
+    model = parse(f"g (float[10] x) => (y) {{ {body} }}")
+    assert compare_results(converted(model).run({"x": ODD}), on_ort(model, {"x": ODD}), 0, 0).problems == []
+
+
+RESIDUAL = """
+g (float[n, 3, 8, 8] x, float[3, 3, 3, 3] w, float[3] c, float[3, 5] m) => (float[n, 5] y) {
+    a = Conv<pads=[1, 1, 1, 1]>(x, w, c)
+    b = BatchNormalization(a, c, c, c, c)
+    r = Relu(b)
+    p = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(r)
+    d = Conv<pads=[1, 1, 1, 1]>(p, w)
+    s = Add(d, x)
+    q = GlobalAveragePool(s)
+    f = Flatten(q)
+    y = Gemm(f, m)
+}"""
+
+
+@pytest.mark.parametrize(("device", "transposes", "layout"), [("cpu", 1, b"NHWC"), ("gpu", 0, b"NCHW")])
+def test_transposes_cancel(device, transposes, layout):
+    model, d = parse(RESIDUAL), Dice(0)
+    for info in model.graph.input[1:]:
+        shape = [dim.dim_value for dim in info.type.tensor_type.shape.dim]
+        model.graph.initializer.append(numpy_helper.from_array(np.abs(d.floats(*shape)), info.name))
+    conversion = assert_agree(model, {"x": d.floats(2, 3, 8, 8)}, device=device)
+    assert op_types(conversion).count("Transpose") == transposes
+    convolutions = [op for op in conversion.function.graph.get_operations() if op.type == "Conv2D"]
+    assert [op.get_attr("data_format") for op in convolutions] == [layout] * 2
+
+
+def test_known_sizes_pass_through_shape_arithmetic():
+    model = parse("""g (float[n, 6] x) => (y) {
+        s = Shape(x)
+        first = Constant<value_ints=[0]>()
+        second = Constant<value_ints=[1]>()
+        two = Constant<value_ints=[2]>()
+        batch = Gather(s, first)
+        width = Gather(s, second)
+        half = Div(width, two)
+        target = Concat<axis=0>(batch, half, two)
+        y = Reshape(x, target)
+    }""")
+    conversion = assert_agree(model, {"x": Dice(0).floats(4, 6)})
+    assert conversion.outputs[0].kind.shape == (None, 3, 2)
+
+
+def test_a_stale_declared_shape_is_not_believed():
+    model = parse(
+        "g (float[n, 2] x) => (float[1, 2] y, int64[2] s) <float[1, 2] t> { t = Neg(x) y = Abs(t) s = Shape(t) }"
+    )
+    results = converted(model).run({"x": np.ones((3, 2), "f")})
+    assert (results["y"].shape, results["s"].tolist()) == ((3, 2), [3, 2])
