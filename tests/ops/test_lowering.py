@@ -12,6 +12,7 @@ from onnxferry.graph.loading import load_model
 from onnxferry.ops import Attribute, Input, Op, Output
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import load_registry
+from onnxferry.ops.samples import example_model
 from onnxferry.ops.schemas import infer_shapes
 from tests.onnx_models import cases, normal, on_ort, parse
 
@@ -68,7 +69,9 @@ def test_ops_are_replaced_at_every_depth_and_in_functions(as_functions):
     assert y.tolist() == [-0.75, -1.5, -3]
 
 
-@pytest.mark.parametrize(("opset", "mode", "expected"), [(17, "plain", 17), (11, "plain", 13), (14, "mish", 18)])
+@pytest.mark.parametrize(
+    ("opset", "mode", "expected"), [(17, "plain", 17), (11, "plain", 11), (9, "plain", 11), (14, "mish", 18)]
+)
 def test_the_opset_rises_only_if_it_must(opset, mode, expected):
     proto = lowered(parse(f'g (float[3] x) => (float[3] y) {{ y = acme.Scale <mode = "{mode}"> (x) }}', opset, acme=1))
     assert [(item.domain, item.version) for item in proto.opset_import] == [("", expected)]
@@ -130,3 +133,56 @@ def test_recorded_models_keep_their_results_and_their_size(case, as_functions, t
     assert weights[0] < 1.2 * weights[1] + 2000
     for output, got in zip(proto.graph.output, on_ort(out, dict(np.load(case / "inputs.npz"))), strict=True):
         np.testing.assert_allclose(got, expected[output.name], facts.get("rtol", 1e-4), facts.get("atol", 1e-5))
+
+
+@pytest.mark.parametrize("after", ["Relu", "com.microsoft.Gelu"])
+def test_a_layer_norm_from_before_opset_17_becomes_the_standard_one(after):
+    text = f"""g (float[2, 3] x, float[3] s) => (float[2, 3] y) {{
+        n = LayerNormalization <epsilon = 0.1> (x, s, s)  a = {after}(n)  y = Softmax(a)
+    }}"""
+    model, feeds = parse(text, 12, com_microsoft=1), {"x": normal(2, 3), "s": normal(3, seed=1)}
+    (expected,) = on_ort(model, feeds)
+    np.testing.assert_allclose(on_ort(lowered(model), feeds)[0], expected, 1e-5)
+    for runtime in ("ort", "reference"):
+        np.testing.assert_allclose(onnxferry.run(model, feeds, runtime=runtime)["y"], expected, 1e-5)
+
+
+def test_the_ir_version_catches_up_with_the_opset():
+    text = """g (float[2] x) => (float[2] y) <float s = {0.5}> {
+        w = com.microsoft.DequantizeLinear(q, s)  y = Mul(x, w)
+    }"""
+    model = parse(text, 21, com_microsoft=1)
+    model.graph.initializer.append(onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [2], [-6, 4]))
+    model.ir_version = 7
+    assert on_ort(lowered(model), {"x": np.float32([1, 2])})[0].tolist() == [-3, 4]
+
+
+@pytest.mark.parametrize("opset", [11, 12])
+@pytest.mark.parametrize("op", [op for op in load_registry() if op.body_function], ids=str)
+def test_bodies_keep_their_results_in_models_of_old_opsets(op, opset):
+    for example in op.examples:
+        results = []
+        for version in (opset, 13):
+            model, feeds = example_model(op, example, version)
+            results.append(on_ort(lowered(model), feeds))
+        for got, expected in zip(*results, strict=True):
+            np.testing.assert_array_equal(got, expected)
+
+
+def test_a_wrongly_declared_constant_does_not_stand_in_the_way():
+    text = """g (float[4] x) => (float[2, 2] y) <int64 shape> {
+        shape = Constant <value = int64[2] {2, 2}> ()  r = Reshape(x, shape)  y = acme.Scale(r)
+    }"""
+    assert on_ort(lowered(parse(text, acme=1)), {"x": np.float32([1, 2, 3, 4])})[0].tolist() == [[2, 4], [6, 8]]
+
+
+def test_a_cast_that_does_not_suit_its_old_opset_is_refused():
+    model = parse("g (int64[3] x) => (float[3] y) { a = Cast <to = 1> (x)  y = acme.Scale(a) }", 5, acme=1)
+    with pytest.raises(OnnxferryError, match="must be the name of a type"):
+        lowered(model)
+
+
+def test_the_nodes_after_a_refused_one_are_not_blamed():
+    text = "g (float[3] x) => (float[3] y) { a = acme.Scale <bye = 1.0> (x)  y = com.microsoft.Gelu(a) }"
+    with pytest.raises(OnnxferryError, match="at 1 node:\n  acme::Scale"):
+        lowered(parse(text, acme=1, com_microsoft=1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxferry
-from tests.lbann.models import apply_layer, layer, operator, run, write_model
+from tests.lbann.models import apply_layer, convert_layer, layer, operator, run, write_model
 
 NOISES = [
     ('gaussian { mean: 3 stdev: 2 neuron_dims: "4" }', 3),
@@ -45,3 +45,26 @@ def test_not_equal_is_inverted_on_a_gpu_up_to_0_99(release, device, expected, tm
 def test_the_not_equal_operator_was_never_inverted(tmp_path):
     x, y = np.array([[1, 2]]), np.array([[1, 3]])
     assert apply_layer(tmp_path, operator("NotEqual"), x, y, lbann_version="0.99").tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(("release", "size"), [("0.99", 5), ("0.100", 2)])
+def test_the_readers_size_replaces_num_neurons_up_to_0_99(release, size, tmp_path):
+    body = "num_neurons_from_data_reader: true fully_connected { num_neurons: 2 }"
+    model = convert_layer(tmp_path, body, np.ones((1, 5)), lbann_version=release, no_weights=True)
+    assert model.graph.outputs[0].shape[1] == size
+
+
+@pytest.mark.parametrize("reader", ["", 'data_reader { reader { name: "mnist" role: "train" } }'])
+def test_a_refusal_that_may_come_from_the_assumed_labels_says_so(reader, tmp_path, caplog):
+    parts = [
+        layer("x", "", "input {}"),
+        layer("a", "x", "relu {}"),
+        layer("b", "x", "elu {}"),
+        'layer { name: "y" parents: "a b" sum {} }',
+    ]
+    path = write_model(tmp_path, *parts, around=reader)
+    with pytest.raises(onnxferry.OnnxferryError, match=r"shape mismatch|labels is unknown"):
+        onnxferry.from_lbann(path, inputs={"x": [3]})
+    assert "add --lbann-version 0.102" in caplog.text
+    model = onnxferry.from_lbann(path, inputs={"x": [3]}, lbann_version="0.102")
+    assert run(model, {"x_0": np.float32([[1, 2, 3]])})["y_0"].tolist() == [[2, 4, 6]]
