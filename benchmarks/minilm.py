@@ -56,10 +56,14 @@ def feeds_of(ids: np.ndarray) -> dict[str, np.ndarray]:
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
 
 
-def embeddings(path: Path | str) -> np.ndarray:
+def token_ids() -> np.ndarray:
     vocabulary = Path(hf_hub_download(REPOSITORY, "vocab.txt")).read_text(encoding="utf-8").splitlines()
     rows = [[vocabulary.index(word) for word in f"[CLS] {sentence} [SEP]".split()] for sentence in SENTENCES]
-    feeds = feeds_of(np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows], np.int64))
+    return np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows], np.int64)
+
+
+def embeddings(path: Path | str) -> np.ndarray:
+    feeds = feeds_of(token_ids())
     sums = (session(path).run(None, feeds)[0] * feeds["attention_mask"][..., None]).sum(axis=1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 

@@ -13,8 +13,21 @@ from onnxferry.graph.feeds import checked_feeds
 from onnxferry.graph.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.tensorflow.conversion import convert
+from onnxferry.tensorflow.library import tf
 
 REGISTRY = load_registry()
+
+
+def _runs_channels_first():
+    try:
+        tf.nn.conv2d(tf.ones([1, 2, 3, 3]), tf.ones([1, 1, 2, 2]), 1, "VALID", "NCHW")
+    except tf.errors.OpError:
+        return False
+    return True
+
+
+# On a CPU, only oneDNN has channels-first kernels.
+DEVICES = ("cpu", "gpu" if _runs_channels_first() else "cpu")
 
 
 def parse(text, opset=21, domains=""):

@@ -9,7 +9,7 @@ import pytest
 from onnxferry import OnnxferryError
 from onnxferry.graph.comparison import compare_results
 from tests.tensorflow.draws import DRAWS, Dice
-from tests.tensorflow.support import converted, on_ort
+from tests.tensorflow.support import DEVICES, converted, on_ort
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "16"))
 
@@ -22,7 +22,7 @@ def problems_of(case, d):
     constants = d.pick((), range(1, len(case.inputs)), range(1, len(case.inputs)))
     form, device = (
         {"constants": constants, "dynamic": d.pick(False, True), "order": order, "ranked": ranked},
-        d.pick("cpu", "gpu"),
+        d.pick(*DEVICES),
     )
     model, feeds = case.model(**form)
     try:

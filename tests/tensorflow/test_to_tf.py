@@ -1,0 +1,230 @@
+"""`to-tf`, `to_tensorflow`, the backend, and what they refuse."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import onnxferry
+from onnxferry import OnnxferryError
+from onnxferry.graph.paths import Paths
+from onnxferry.tensorflow import backend
+from onnxferry.tensorflow.library import tf
+from onnxferry.tensorflow.registry import converters
+from onnxferry.tensorflow.support import unsupported
+from tests.tensorflow.support import REGISTRY, parse
+
+CASES = Path(__file__).parent.parent / "data/onnx"
+SMALL = "g (float[n, 2] x) => (float[n, 2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }"
+FAULTY = """g (float[2, 2] x, string[2] s, bool c) => (a, b, d, e) {
+    [strange] a = example.Strange(x)
+    [after] e = Relu(a)
+    [words] d = StringNormalizer(s)
+    [choice] b = If(c) <
+        then_branch = t () => (p) { [first] p = Cast<to=8>(x) },
+        else_branch = f () => (q) { [again] r = example.Strange(x) [second] q = Cast<to=8>(x) }>
+}"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_model(text=SMALL, **form):
+        onnx.save(parse(text, **form), path := tmp_path / "modèle 1.onnx")
+        return path
+
+    return write_model
+
+
+def python(code, *arguments):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_CPP")}
+    return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize("case", sorted(CASES.glob("[cps]*/*")), ids=lambda case: case.name)
+def test_recorded_cases_run_on_tensorflow(case):
+    facts = json.loads((case / "case.json").read_text())
+    tolerances = {"rtol": facts.get("rtol"), "atol": facts.get("atol")}
+    onnxferry.run(
+        case / "model.onnx", case / "inputs.npz", runtime="tensorflow", expect=case / "expected.npz", **tolerances
+    )
+
+
+def test_the_command_is_quiet_and_its_model_needs_tensorflow_alone(write, tmp_path):
+    model = write("""g (seq(float[]) s, optional(float[1]) o) => (seq(float[]) t, bool has) <float[2] w = {2, 3}> {
+        t = SequenceInsert(s, w)
+        has = OptionalHasElement(o)
+    }""")
+    out = tmp_path / "servi é [1]"
+    done = python("import sys, onnxferry.cli; sys.exit(onnxferry.cli.main())", "to-tf", model, "-o", out)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "It matches ONNX Runtime" in done.stdout
+    client = """if True:
+        import json, sys
+        sys.modules.update(onnx=None, onnxferry=None, onnxruntime=None)
+        import tensorflow as tf
+        loaded = tf.saved_model.load(sys.argv[1])
+        results = loaded.signatures["serving_default"](
+            s_values=tf.constant([1.0, 2, 3]), s_dims=tf.constant([1, 2], "int64"), s_ranks=tf.constant([0, 2], "int64"),
+            o=tf.constant([]), o_present=tf.constant(False))
+        print(json.dumps({name: value.numpy().tolist() for name, value in results.items()}))"""
+    expected = {"t_values": [1, 2, 3, 2, 3], "t_dims": [1, 2, 2], "t_ranks": [0, 2, 1], "has": False}
+    assert json.loads(python(client, out).stdout) == expected
+
+
+def test_without_the_extra_the_commands_say_how_to_install_it(write, tmp_path):
+    code = """if True:
+        import sys, onnxferry.cli
+        sys.modules["tensorflow"] = None
+        model, out = sys.argv[1:]
+        commands = ["to-tf", model, "-o", out], ["from-tf", model, "-o", out], ["run", model, "--runtime", "tensorflow"]
+        print([onnxferry.cli.main(command) for command in commands])"""
+    done = python(code, write(), tmp_path / "out")
+    assert done.stdout.endswith("[1, 1, 1]\n")
+    assert done.stderr.count("pip install 'onnxferry[tensorflow]'") == len(done.stderr.splitlines()) == 3
+
+
+def test_names_types_and_dimensions_are_kept(tmp_path):
+    names = ["in:0", "in_0", "In.put", "In/put", "0", "class", "self", "é", "A", "a"]
+    infos = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT16, ["n", 3]) for name in names]
+    nodes = [onnx.helper.make_node("Neg", [name], [f"/{name}"]) for name in names]
+    outputs = [onnx.helper.make_tensor_value_info(f"/{name}", onnx.TensorProto.INT16, ["n", 3]) for name in names]
+    graph = onnx.helper.make_graph(nodes, "g", infos, [*outputs, infos[-1]])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
+    feeds = {name: np.full((2, 3), place, "int16") for place, name in enumerate(names)}
+    onnxferry.to_tensorflow(model, tmp_path / "out", inputs=feeds)
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    (saved,) = SavedModel.FromString((tmp_path / "out/saved_model.pb").read_bytes()).meta_graphs
+    signature = saved.signature_def["serving_default"]
+    keys = ["in_0_2", "in_0", "In.put", "In/put_2", "arg_0", "class_", "self_", "arg__", "A", "a"]
+    assert sorted(signature.inputs) == sorted(keys)
+    assert {"/in_0", "/in_0_2", "/In.put", "/In/put", "/0", "/class", "a"} < set(signature.outputs)
+    for tensor in [*signature.inputs.values(), *signature.outputs.values()]:
+        assert (tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.tensor_shape).as_list()) == (tf.int16, [None, 3])
+    listed = json.loads((tmp_path / "out/assets.extra/onnxferry.json").read_text())
+    assert listed["inputs"] == {name: [key] for name, key in zip(names, keys, strict=True)}
+
+
+def test_weights_are_variables_and_the_model_is_left_unchanged(tmp_path):
+    model = parse("g (float[n, 300] x) => (float[n, 300] y) { y = MatMul(x, w) }")
+    weights = np.random.default_rng(0).normal(size=(300, 300)).astype("f")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    given = ir.from_proto(model)
+    before = ir.to_proto(given)
+    onnxferry.to_tensorflow(given, tmp_path / "out")
+    assert ir.to_proto(given) == before
+    assert (tmp_path / "out/saved_model.pb").stat().st_size < weights.nbytes / 10
+    (variable,) = tf.saved_model.load(str(tmp_path / "out")).weights
+    np.testing.assert_array_equal(variable.numpy(), weights)
+
+
+def test_all_that_is_unsupported_is_listed_at_once(ferry, write, tmp_path):
+    model = write(FAULTY, domains=', "example" : 1')
+    outcome = ferry("to-tf", model, "-o", tmp_path / "out")
+    assert (outcome.status, outcome.out, list(tmp_path.iterdir())) == (1, "", [model])
+    assert [line.partition(": ")[0] for line in outcome.err.splitlines()[1:]] == [
+        "  example::Strange at strange, choice/else_branch/again",
+        "  StringNormalizer at words",
+        "  Cast at choice/then_branch/first, choice/else_branch/second",
+    ]
+
+
+def test_unsupported_names_the_nodes_of_the_given_model():
+    model = ir.from_proto(parse(FAULTY, domains=', "example" : 1'))
+    before = ir.to_proto(model)
+    found = {Paths(model).of(node): reason for node, reason in unsupported(model, REGISTRY)}
+    assert len(found) == 5
+    assert found["words"] == "there is no converter for the op."
+    assert ir.to_proto(model) == before
+    assert unsupported(ir.from_proto(parse(SMALL)), REGISTRY) == []
+
+
+def test_a_fault_in_a_function_or_an_old_node_is_named_where_it_stands():
+    model = parse(
+        """g (float[2] x) => (y, z) { y = local.Text(x) [old] z = BatchNormalization<spatial=0>(x, x, x, x, x) }
+        <domain: "local", opset_import: ["" : 7]> Text (a) => (b) { [inner] b = Cast<to=8>(a) }""",
+        opset=7,
+        domains=', "local" : 1',
+    )
+    with pytest.raises(OnnxferryError, match=r"(?s)at old: it cannot be upgraded.*Cast at local::Text/inner"):
+        backend.prepare(model)
+
+
+def test_casts_are_reported_or_refused(ferry, write, tmp_path):
+    model = write("g (uint32[2, 2] x) => (uint32[2, 2] y) { [product] y = MatMul(x, x) }")
+    refused = ferry("to-tf", model, "--no-casts", "-o", tmp_path / "out")
+    assert (refused.status, (tmp_path / "out").exists()) == (1, False)
+    allowed = ferry("to-tf", model, "-o", tmp_path / "out")
+    assert allowed.status == 0
+    assert all("MatMul at product: TensorFlow has no kernel for uint32" in o.err for o in (refused, allowed))
+
+
+def test_a_wrong_result_is_refused_and_the_earlier_output_stays(ferry, write, tmp_path, monkeypatch):
+    model, out = write(), tmp_path / "out"
+    assert ferry("to-tf", model, "-o", out).status == 0
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    monkeypatch.setitem(
+        converters(), ("", "Mul"), replace(converters()["", "Mul"], convert=lambda n: n[0] * n[1] * 1.001)
+    )
+    outcome = ferry("to-tf", model, "-o", out)
+    assert (outcome.status, "the results differ from ONNX Runtime" in outcome.err) == (1, True)
+    assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
+    assert sorted(tmp_path.iterdir()) == [model, out]
+    assert ferry("to-tf", model, "-o", out, "--rtol", "0.01").status == 0
+
+
+@pytest.mark.parametrize("file", ["notes.txt", "saved_model.pb"])
+def test_a_users_folder_is_never_replaced(ferry, write, tmp_path, file):
+    (out := tmp_path / "out").mkdir()
+    (out / file).write_text("mine")
+    outcome = ferry("to-tf", write(), "-o", out)
+    assert (outcome.status, "would be lost" in outcome.err, (out / file).read_text()) == (1, True, "mine")
+
+
+@pytest.mark.parametrize(
+    ("body", "warning"),
+    [
+        ("s = Constant<value_ints=[5, -1]>() y = Reshape(x, s)", "NOT compared"),
+        ("r = RandomUniformLike(x) y = Add(x, r)", "depend on random numbers: y"),
+    ],
+)
+def test_what_cannot_be_compared_is_said(ferry, write, tmp_path, body, warning):
+    outcome = ferry("to-tf", write(f"g (float[n, m] x) => (float[?, ?] y) {{ {body} }}"), "-o", tmp_path / "out")
+    assert (outcome.status, warning in outcome.err, "matches" in outcome.out) == (0, True, False)
+
+
+def test_a_model_that_onnx_runtime_lacks_kernels_for_meets_the_reference(ferry, tmp_path):
+    outcome = ferry("to-tf", CASES / "faulty/conv_float64/model.onnx", "--device", "gpu", "-o", tmp_path / "out")
+    assert "It matches onnx's reference evaluator" in outcome.out
+
+
+@pytest.mark.parametrize("case", ["dangling_input", "missing_external_data", "bad_reshape_in_untaken_branch"])
+def test_faulty_models_are_refused_plainly(ferry, tmp_path, case):
+    outcome = ferry("to-tf", CASES / "faulty" / case / "model.onnx", "-o", tmp_path / "out")
+    assert (outcome.status, "internal error" in outcome.err, list(tmp_path.iterdir())) == (1, False, [])
+
+
+def test_the_backend_takes_lists_mappings_and_nodes():
+    x = np.float32([[1, 2]])
+    prepared = backend.prepare(parse(SMALL))
+    for inputs in ([x], {"x": x}, x):
+        assert prepared.run(inputs)[0].tolist() == prepared.run(inputs)["y"].tolist() == [[2, 6]]
+    assert backend.run_node(onnx.helper.make_node("Sub", ["a", "b"], ["c"]), [x, 3 * x])[0].tolist() == [[-2, -4]]
+    assert backend.is_compatible(parse(SMALL))
+    assert not backend.is_compatible(parse(FAULTY, domains=', "example" : 1'))
+    assert (backend.supports_device("CPU"), backend.supports_device("TPU")) == (True, False)
+    with pytest.raises(OnnxferryError, match="'x' is of type float64"):
+        prepared.run([x.astype("d")])
+
+
+def test_an_input_with_a_default_may_be_given():
+    prepared = backend.prepare(parse("g (float[2] x, float[2] w = {2, 3}) => (float[2] y) { y = Mul(x, w) }"))
+    x = np.float32([1, 2])
+    assert (prepared.run([x])[0].tolist(), prepared.run([x, x])[0].tolist()) == ([2, 6], [1, 4])
