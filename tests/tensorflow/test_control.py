@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from onnxferry import OnnxferryError
 from tests.tensorflow.draws import Dice
@@ -39,6 +40,19 @@ def test_loops_nest_deeply_without_exponential_tracing():
         body = f"y{level} = Loop({count}, , v{level}) <body = {inner} {{ g{level} = Identity(c{level}) {body} }}>"
     model = parse(f"g (int64 n, float[1] x) => (y0) <int64 one = {{1}}> {{ v0 = Neg(x) {body} }}")
     assert_agree(model, *trips(0, 3, x=D.floats(1)))
+
+
+def test_a_body_that_is_traced_again_makes_no_second_variable():
+    model = parse("""g (int64 n, float[1, 40] x) => (y) {
+        y = Loop(n, , x) <body = b (int64 i, bool c, old) => (bool g, new) {
+            g = Identity(c)
+            turned = Transpose(w)
+            more = MatMul(old, turned)
+            new = Concat<axis=0>(old, more)
+        }>
+    }""")
+    model.graph.initializer.append(numpy_helper.from_array(D.floats(40, 40) / 9, "w"))
+    assert len(assert_agree(model, *trips(2, x=D.floats(1, 40))).variables) == 1
 
 
 def test_branches_may_differ_in_rank_and_use_outer_layouts():
@@ -83,7 +97,7 @@ def test_sequences_hold_elements_of_any_shape_and_rank():
 def test_a_loop_fills_a_sequence_with_growing_ranks():
     model = parse("""g (int64 n, string[1] x) => (seq(string[]) s) {
         none = SequenceEmpty<dtype=8>()
-        s, last = Loop(n, , none, x) <body = b (int64 i, bool c, seq(string[]) old, v) => (bool g, seq(string[]) new, w) {
+        s, last = Loop(n, , none, x) <body = b (int64 i, bool c, old, v) => (bool g, new, w) {
             g = Identity(c)
             new = SequenceInsert(old, v)
             zero = Constant<value_ints=[0]>()

@@ -27,7 +27,7 @@ def saved(folder, **functions):
 
 def test_ops_of_onnx_runtime_become_standard_ones(ferry, tmp_path, monkeypatch):
     monkeypatch.setattr(importing, "LARGE_BYTES", 0)
-    model = saved(tmp_path / "modèle 1", solve=lambda x, w: tf.linalg.inv(x) @ w, other=lambda x, w: -x)
+    model = saved(tmp_path / "modèle [1]", solve=lambda x, w: tf.linalg.inv(x) @ w, other=lambda x, w: -x)
     outcome = ferry("from-tf", model, "--signature", "solve", "-o", out := tmp_path / "out.onnx")
     assert (outcome.status, outcome.err) == (0, "")
     assert "com.microsoft::Inverse: 1 node rewritten" in outcome.out

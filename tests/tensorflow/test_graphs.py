@@ -12,6 +12,7 @@ from tests.tensorflow.draws import Dice
 from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort, op_types, parse
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "24"))
+POOL = "MaxPool<kernel_shape=[2, 2]>"
 ODD = np.float32([np.nan, np.inf, -np.inf, -3, -1, 0, 0.3, 21, 1e8, 30])
 
 
@@ -100,7 +101,8 @@ def test_random_networks_match_onnx_runtime(seed):
         "s = Shape(x) c = ConstantOfShape(s) y = Mul(x, c)",
         "c = Constant<value_float=1e8>() t = Add(x, c) y = Sub(t, c)",
         "c = Constant<value_float=7.0>() y = Div(x, c)",
-        "c = Constant<value_float=1.0>() b = Constant<value_float=1e-9>() t = Mul(x, b) u = Add(t, c) v = Log(u) y = Sign(v)",
+        "c = Constant<value_float=1.0>() b = Constant<value_float=1e-9>() "
+        "t = Mul(x, b) u = Add(t, c) v = Log(u) y = Sign(v)",
         "y = Sub(x, x)",
         "s = Constant<value_ints=[3]>() e = Constant<value_ints=[6]>() t = Slice(x, s, e) u = Relu(t) y = ArgMax(u)",
         "s = Constant<value_ints=[7]>() e = Constant<value_ints=[10]>() t = Slice(x, s, e) u = Sign(t) y = ArgMax(u)",
@@ -110,6 +112,12 @@ def test_random_networks_match_onnx_runtime(seed):
 def test_the_optimizer_changes_no_result(body):
     model = parse(f"g (float[10] x) => (y) {{ {body} }}")
     assert compare_results(converted(model).run({"x": ODD}), on_ort(model, {"x": ODD}), 0, 0).problems == []
+
+
+@pytest.mark.parametrize("op", ["Neg", "Relu", "Exp"])
+def test_the_optimizer_moves_no_pool_wrongly(op):
+    model = parse(f"g (float[n, 4, 4, 1] x) => (y) {{ t = Transpose<perm=[0, 3, 1, 2]>(x) u = {op}(t) y = {POOL}(u) }}")
+    assert_agree(model, {"x": Dice(0).floats(2, 4, 4, 1)})
 
 
 RESIDUAL = """
@@ -136,6 +144,16 @@ def test_transposes_cancel(device, transposes, layout):
     assert op_types(conversion).count("Transpose") == transposes
     convolutions = [op for op in conversion.function.graph.get_operations() if op.type == "Conv2D"]
     assert [op.get_attr("data_format") for op in convolutions] == [layout] * 2
+
+
+def test_an_empty_batch():
+    model = parse(f"""g (float[n, 1, 3, 3] x) => (y) <float[2, 1, 1, 1] w = {{1, 2}}, float[2] b = {{3, 4}}> {{
+        c = Conv(x, w, b)
+        p = {POOL}(c)
+        t = ConvTranspose(p, w)
+        y = Softmax<axis=1>(t)
+    }}""")
+    assert converted(model).run({"x": np.zeros((0, 1, 3, 3), "f")})["y"].shape == (0, 1, 2, 2)
 
 
 def test_known_sizes_pass_through_shape_arithmetic():

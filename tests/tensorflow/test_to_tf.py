@@ -61,7 +61,7 @@ def test_the_command_is_quiet_and_its_model_needs_tensorflow_alone(write, tmp_pa
         t = SequenceInsert(s, w)
         has = OptionalHasElement(o)
     }""")
-    out = tmp_path / "servi é [1]"
+    out = tmp_path / "servi é 1"
     done = python("import sys, onnxferry.cli; sys.exit(onnxferry.cli.main())", "to-tf", model, "-o", out)
     assert (done.returncode, done.stderr) == (0, "")
     assert "It matches ONNX Runtime" in done.stdout
@@ -71,8 +71,8 @@ def test_the_command_is_quiet_and_its_model_needs_tensorflow_alone(write, tmp_pa
         import tensorflow as tf
         loaded = tf.saved_model.load(sys.argv[1])
         results = loaded.signatures["serving_default"](
-            s_values=tf.constant([1.0, 2, 3]), s_dims=tf.constant([1, 2], "int64"), s_ranks=tf.constant([0, 2], "int64"),
-            o=tf.constant([]), o_present=tf.constant(False))
+            s_values=tf.constant([1.0, 2, 3]), s_dims=tf.constant([1, 2], "int64"),
+            s_ranks=tf.constant([0, 2], "int64"), o=tf.constant([]), o_present=tf.constant(False))
         print(json.dumps({name: value.numpy().tolist() for name, value in results.items()}))"""
     expected = {"t_values": [1, 2, 3, 2, 3], "t_dims": [1, 2, 2], "t_ranks": [0, 2, 1], "has": False}
     assert json.loads(python(client, out).stdout) == expected
@@ -103,7 +103,7 @@ def test_names_types_and_dimensions_are_kept(tmp_path):
 
     (saved,) = SavedModel.FromString((tmp_path / "out/saved_model.pb").read_bytes()).meta_graphs
     signature = saved.signature_def["serving_default"]
-    keys = ["in_0_2", "in_0", "In.put", "In/put_2", "arg_0", "class_", "self_", "arg__", "A", "a"]
+    keys = ["in_0_2", "in_0", "In.put", "In/put_2", "arg_0", "class_", "self_", "arg__", "A", "a_2"]
     assert sorted(signature.inputs) == sorted(keys)
     assert {"/in_0", "/in_0_2", "/In.put", "/In/put", "/0", "/class", "a"} < set(signature.outputs)
     for tensor in [*signature.inputs.values(), *signature.outputs.values()]:
@@ -155,6 +155,16 @@ def test_a_fault_in_a_function_or_an_old_node_is_named_where_it_stands():
     )
     with pytest.raises(OnnxferryError, match=r"(?s)at old: it cannot be upgraded.*Cast at local::Text/inner"):
         backend.prepare(model)
+
+
+def test_an_opset_from_the_future_is_refused():
+    with pytest.raises(OnnxferryError, match="knows opsets up to"):
+        backend.prepare(parse(SMALL, opset=onnx.defs.onnx_opset_version() + 1))
+
+
+def test_a_path_that_tensorflow_takes_for_a_pattern(ferry, write, tmp_path):
+    outcome = ferry("to-tf", write(), "-o", tmp_path / "run [1]")
+    assert (outcome.status, "It matches" in outcome.out, "Rename or move" in outcome.err) == (0, True, True)
 
 
 def test_casts_are_reported_or_refused(ferry, write, tmp_path):

@@ -13,7 +13,7 @@ INTRODUCTION = f"""\
 # ONNX ops on TensorFlow
 
 How [`to-tf`](tensorflow.md) treats each op of the standard, up to opset {NEWEST_OPSETS[""]}. A model older than opset
-{OLDEST_OPSET} is upgraded first. "Function" means that the definition that ONNX gives for the op is converted in its place.
+{OLDEST_OPSET} is upgraded first. "Function" means that ONNX's own definition of the op is converted in its place.
 `onnxferry check MODEL.onnx --target tensorflow` answers for one model, attributes and ranks included.
 """
 

@@ -75,7 +75,7 @@ def write_tensorflow(
     model, registry = load_model(source), load_registry(ops)
 
     from onnxferry.tensorflow.conversion import convert, describe
-    from onnxferry.tensorflow.saving import is_earlier_output, write_saved_model
+    from onnxferry.tensorflow.saving import is_earlier_output, is_pattern, write_saved_model
 
     check_output_folder(path, is_earlier_output, sources_of(model))
     with progress.task(f"Converting {label(model)}", 3) as advance:
@@ -93,6 +93,8 @@ def write_tensorflow(
             verdict = _compare(model, registry, conversion, draft, device, feeds, check) if check else None
     for line in describe(model, conversion.casts, limit=8):
         logger.warning(line)
+    if is_pattern(path):
+        logger.warning(f"TensorFlow cannot load a model whose path holds [ or \\. Rename or move {path} first.")
     return conversion, verdict
 
 

@@ -15,7 +15,7 @@ from onnxferry.graph.opsets import opset_of, raise_opset, standard_schema
 
 
 def has_schema_function(schema: onnx.defs.OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 def expand_schema_functions(model: ir.Model, select: Callable[[ir.Node], bool]) -> dict[ir.Node, str]:
@@ -88,7 +88,7 @@ def _function(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.Fun
     version = max((version for version in versions if version <= opset), default=None)
     if version is None:
         raise OnnxferryError(f"the standard defines its function only from opset {min(versions)} on.")
-    if not schema.has_context_dependent_function:
+    if not schema.has_context_dependent_function:  # type: ignore[attr-defined]
         data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
         types = [_type_proto(value).SerializeToString() for value in node.inputs]

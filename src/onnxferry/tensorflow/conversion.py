@@ -74,9 +74,10 @@ def convert(
 
 def describe(model: ir.Model, remarks: Iterable[Remark], limit: int) -> list[str]:
     """A line for each op and remark, with the paths of up to `limit` nodes."""
-    paths, groups = Paths(model), defaultdict(list)
+    paths, groups = Paths(model), defaultdict[tuple[str | None, str], list[str]](list)
     for node, text in remarks:
-        groups[node and qualified(node.domain, node.op_type), text] += [] if node is None else [paths.of(node)]
+        op = None if node is None else qualified(node.domain, node.op_type)
+        groups[op, text] += [] if node is None else [paths.of(node)]
     return [f"{op} at {listed(places, limit)}: {text}" if op else text for (op, text), places in groups.items()]
 
 

@@ -23,7 +23,7 @@ from onnxferry.graph.arrays import Data
 from onnxferry.graph.loading import load_model
 from onnxferry.graph.saving import tensor_slots
 from onnxferry.tensorflow.library import MissingExtraError, cause_of, tf, working
-from onnxferry.tensorflow.saving import SIGNATURE
+from onnxferry.tensorflow.saving import SIGNATURE, loadable
 from onnxferry.tensorflow.signature import argument_name, decoded
 
 _OPSET = 17
@@ -36,6 +36,8 @@ _DOMAINS = {
 }
 # Past this size of the variables, tf2onnx must keep them outside its protobuf messages.
 LARGE_BYTES = 2**30
+# For large models tf2onnx calls a function by a name that NumPy 2 has dropped.
+_TF2ONNX = "import numpy; numpy.product = numpy.prod; import tf2onnx.convert; tf2onnx.convert.main()"
 _ZIPPED_MODEL = "__MODEL_PROTO.onnx"
 _MAGIC = {b"PK\x03\x04": ".keras", b"\x89HDF": ".h5"}
 
@@ -50,7 +52,7 @@ class Source:
         with reading(path):
             folder = path.parent if path.name in ("saved_model.pb", "saved_model.pbtxt") and path.is_file() else path
             self.files = [file for file in folder.rglob("*") if file.is_file()] if folder.is_dir() else [path]
-            self._folder = folder if folder.is_dir() else _export_keras(path, scratch / "exported")
+            self._folder = loadable(folder, scratch) if folder.is_dir() else _export_keras(path, scratch / "exported")
             self._loaded = self._load()
         names = sorted(self._loaded.signatures)
         self._signature = signature or (names[0] if len(names) == 1 else SIGNATURE)
@@ -62,7 +64,7 @@ class Source:
 
     def _load(self) -> Any:
         if not tf.saved_model.contains_saved_model(str(self._folder)):
-            inner = sorted(file.parent for file in self._folder.glob("*/saved_model.pb"))
+            inner = sorted(file.parent for file in self._path.glob("*/saved_model.pb"))
             advice = f"Did you mean {inner[-1]}?" if inner else "Give a SavedModel's folder, or a Keras file."
             raise OnnxferryError(f"{self._path}: this folder holds no saved_model.pb. {advice}")
         try:
@@ -87,7 +89,7 @@ class Source:
         arguments += [f"--extra_opset={','.join(domains)}"] if domains else []
         # In a process of its own, tf2onnx can neither print nor change TensorFlow's settings here.
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "tf2onnx.convert", *arguments],
+            [sys.executable, "-P", "-c", _TF2ONNX, *arguments],
             env={**os.environ, "PYTHONHASHSEED": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
+from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.loading import label
 from onnxferry.graph.opsets import opset_of, raise_opset, standard_schema
 from onnxferry.graph.paths import Paths
 from onnxferry.graph.schema_functions import expand_schema_functions
@@ -33,11 +35,15 @@ class Prepared:
 
 
 def prepare(given: ir.Model, registry: Registry) -> Prepared:
+    if (opset := opset_of(given) or OLDEST_OPSET) > (newest := onnx.defs.onnx_opset_version()):
+        raise OnnxferryError(
+            f"{label(given)}: it has opset {opset}, but the installed onnx knows opsets up to {newest}."
+        )
     model = copy_model(given)
     paths = Paths(model)
     for node in scopes.nodes(model):
         node.metadata_props[_PATH] = paths.of(node)
-    prepared = Prepared(model, opset_of(model) or OLDEST_OPSET)
+    prepared = Prepared(model, opset)
     inline_functions(model)
     sort_nodes(model)
     too_old: dict[ir.Node, str] = {}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,25 @@ def write_saved_model(conversion: Conversion, folder: Path) -> None:
 def load_function(conversion: Conversion, folder: Path) -> Callable[..., Any]:
     """The saved signature, in the form of `Conversion.function`."""
     try:
-        with working():
-            loaded = tf.saved_model.load(str(folder))
+        with working(), tempfile.TemporaryDirectory(prefix="onnxferry-") as scratch:
+            loaded = tf.saved_model.load(str(loadable(folder, Path(scratch))))
     except (tf.errors.OpError, OSError, ValueError) as error:
         raise OnnxferryError(f"TensorFlow cannot load the model that it saved: {cause_of(error)}") from error
     names = [argument_name(key) for port in conversion.inputs for key in port.keys]
     return lambda *tensors: loaded.signatures[SIGNATURE](**dict(zip(names, tensors, strict=True)))
+
+
+def is_pattern(folder: Path) -> bool:
+    """Whether TensorFlow takes the path for a pattern, and so finds no variables there."""
+    return any(mark in folder.absolute().as_posix() for mark in "[\\")
+
+
+def loadable(folder: Path, scratch: Path) -> Path:
+    """The folder, or a link to it by which TensorFlow can load it."""
+    if not is_pattern(folder):
+        return folder
+    (link := scratch / "link").symlink_to(folder.absolute(), target_is_directory=True)
+    return link
 
 
 def sees_gpu() -> bool:

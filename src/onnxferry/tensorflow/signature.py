@@ -102,6 +102,11 @@ def decoded(array: NDArray[Any]) -> NDArray[Any]:
 
 def ports(kinds: Sequence[tuple[str, Kind]], *, inputs: bool) -> list[Port]:
     """Gives out the keys. Names that need no change come first, so that they never yield to one that was changed."""
+
+    def identity(key: str) -> str:
+        # TensorFlow names its placeholders in lower case.
+        return argument_name(key).lower() if inputs else key
+
     wanted = [
         (place, name + suffix)
         for place, (name, kind) in enumerate(kinds)
@@ -111,11 +116,11 @@ def ports(kinds: Sequence[tuple[str, Kind]], *, inputs: bool) -> list[Port]:
     taken: set[str] = set()
     for place, name in sorted(wanted, key=lambda pair: _accepted(pair[1], inputs) != kinds[pair[0]][0]):
         key, number = _accepted(name, inputs), 1
-        while (argument_name(key) if inputs else key) in taken:
+        while identity(key) in taken:
             number += 1
             key = f"{_accepted(name, inputs)}_{number}"
         keys[place, name] = key
-        taken.add(argument_name(key) if inputs else key)
+        taken.add(identity(key))
     return [Port(*pair, tuple(keys[key] for key in wanted if key[0] == place)) for place, pair in enumerate(kinds)]
 
 

@@ -154,6 +154,8 @@ class Constant(Tensor):
         self._weights, self._load, self.dtype, self.shape = weights, load, dtype, tuple(shape)
         self.small = (self.count or 0) <= SMALL
         self._loaded: NDArray[Any] | None = None
+        # Equal for constants that are derived in the same way, so that they share a variable.
+        self._identity: Hashable = self
 
     @classmethod
     def of(cls, weights: Weights, tensor: ir.TensorProtocol) -> "Constant":
@@ -165,7 +167,9 @@ class Constant(Tensor):
     @classmethod
     def holding(cls, weights: Weights, data: Any, dtype: DType) -> "Constant":
         array = np.asarray(data, dtype.as_numpy_dtype)
-        return cls(weights, lambda: array, dtype, array.shape)
+        made = cls(weights, lambda: array, dtype, array.shape)
+        made._identity = made if made.small else (dtype, array.shape, array.tobytes())
+        return made
 
     def array(self) -> NDArray[Any]:
         if self.small and self._loaded is None:
@@ -184,20 +188,20 @@ class Constant(Tensor):
         # place of dividing and drop a product with zero, all of which change results.
         if tf.executing_eagerly() or (self.small and not self.dtype.is_floating):
             return tf.constant(load(), self.dtype)
-        key = (self.dtype, shape, load().tobytes()) if self.small else (self, axes)
+        key = (self.dtype, shape, load().tobytes()) if self.small else (self._identity, axes)
         return self._weights.read(key, load, self.dtype, shape)
 
     def transposed(self, axes: Sequence[int]) -> Tensor:
         assert self.shape is not None
-        return self._like(lambda: self.array().transpose(axes), [self.shape[axis] for axis in axes])
+        return self._like(lambda: self.array().transpose(axes), [self.shape[axis] for axis in axes], tuple(axes))
 
     def expanded(self, rank: int) -> Tensor:
         shape = [1] * (rank - self.rank) + self.sizes()
-        return self if rank == self.rank else self._like(lambda: self.array().reshape(shape), shape)
+        return self if rank == self.rank else self._like(lambda: self.array().reshape(shape), shape, rank)
 
-    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None]) -> Tensor:
+    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None], step: Hashable) -> Tensor:
         made = Constant(self._weights, load, self.dtype, shape)
-        made.narrow = self.narrow
+        made.narrow, made._identity = self.narrow, (self._identity, step)
         return made
 
 

@@ -21,7 +21,7 @@ from onnxferry.tensorflow.types import HALVES, UnsupportedError
 #: None stands for a value that is missing because its node was refused.
 _Scope = MutableMapping[ir.Value, Item | None]
 # What TensorFlow raises for shapes, types and attributes that do not fit.
-_INVALID = (ValueError, TypeError, IndexError, ZeroDivisionError, tf.errors.OpError)
+_INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)
 _MOST_SIZES = 64
 
 
@@ -61,7 +61,7 @@ class Tracer:
             if node in self._constants:
                 return self._constants[node]
             if node not in self._unfit and all(scope[value] is not None for value in given):
-                with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin(node) or "").strip("_")[-80:] or "node"):
+                with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin(node) or "")[-80:].strip("_") or "node"):
                     outputs = self._convert(node, scope)
                 if node.op_type == "Constant":
                     # A body that is traced again must find the same variables.

@@ -62,7 +62,7 @@ def converted(n: Call, x: Native, to: ir.DataType) -> Native:
 
 def _rounded(n: Call, x: Native, to: ir.DataType) -> Native:
     """The nearest value of a float of 8 bits or fewer, ties to even."""
-    info, unsigned_zero = ml_dtypes.finfo(to.numpy()), to.name.endswith("UZ")
+    info, unsigned_zero = ml_dtypes.finfo(to.numpy()), to.name.endswith("UZ")  # type: ignore[no-untyped-call]
     exponent = tf.bitwise.right_shift(tf.bitcast(tf.abs(x), tf.int64), _DOUBLE_MANTISSA) % 2048
     exponent = tf.maximum(exponent, int(info.minexp) + _DOUBLE_BIAS) - int(info.nmant)
     step = tf.bitcast(tf.bitwise.left_shift(exponent, _DOUBLE_MANTISSA), tf.float64)

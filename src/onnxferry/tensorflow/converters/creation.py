@@ -14,7 +14,7 @@ from onnxferry.tensorflow.sizes import along, count_to, from_end, larger, positi
 from onnxferry.tensorflow.tensors import Computed, Constant, Tensor
 from onnxferry.tensorflow.types import DType, UnsupportedError, carrier
 
-_RANDOM = {"random": True, "note": "TensorFlow draws other numbers than any ONNX runtime, whatever the seed."}
+_OWN_NUMBERS = "TensorFlow draws other numbers than any ONNX runtime, whatever the seed."
 
 
 @converter("Constant")
@@ -69,7 +69,7 @@ def _seed(n: Call) -> int | None:
     return None if n.attr("seed") is None else int(np.float32(n.attr("seed")).view(np.int32))
 
 
-@converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", **_RANDOM)
+@converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", random=True, note=_OWN_NUMBERS)
 def random(n: Call) -> Native:
     shape = tf.shape(n[0]) if n.has(0) else vector(n.attr("shape"))
     if "Normal" in n.node.op_type:
@@ -79,13 +79,13 @@ def random(n: Call) -> Native:
     return tf.ensure_shape(y, n[0].shape) if n.has(0) and n[0].shape.rank is not None else y
 
 
-@converter("Bernoulli", **_RANDOM)
+@converter("Bernoulli", random=True, note=_OWN_NUMBERS)
 def bernoulli(n: Call) -> Native:
     chances = tf.cast(n[0], tf.float32)
     return tf.cast(tf.random.uniform(tf.shape(chances), seed=_seed(n)) < chances, _wanted_type(n))
 
 
-@converter("Multinomial", **_RANDOM)
+@converter("Multinomial", random=True, note=_OWN_NUMBERS)
 def multinomial(n: Call) -> Native:
     return tf.random.categorical(tf.cast(n[0], tf.float64), n.attr("sample_size"), _wanted_type(n), _seed(n))
 

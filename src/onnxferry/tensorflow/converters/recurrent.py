@@ -34,7 +34,8 @@ class _Direction:
     def __init__(self, n: Call, place: int, activations: Sequence[_Activation]) -> None:
         self.place, self.activations, self._limit = place, activations, n.attr("clip")
         self.recurrence = n.ranked(2, 3).get()[place]
-        self.input_bias, self.bias = tf.split(n[3][place], 2) if n.has(3) else (0, tf.zeros_like(self.recurrence[:, 0]))
+        biases = tf.split(n[3][place], 2) if n.has(3) else [tf.zeros_like(self.recurrence[:, 0])] * 2
+        self.input_bias, self.bias = biases
 
     def clipped(self, x: Native) -> Native:
         return x if self._limit is None else tf.clip_by_value(x, -self._limit, self._limit)

@@ -42,7 +42,7 @@ def _extreme(of_numbers: Callable[..., Native], of_flags: Callable[..., Native])
 
 
 def _log_sum(x: Native, axes: Native, keep: bool) -> Native:
-    """A term of exactly 1, as the largest is in a softmax, is kept out of the sum, where it would swallow small ones."""
+    """A term of exactly 1, like the largest in a softmax, stays out of the sum, where it would swallow small ones."""
     ones = tf.reduce_sum(tf.cast(x == 1, x.dtype), axes, keep)
     rest = tf.reduce_sum(tf.where(x == 1, tf.zeros([], x.dtype), x), axes, keep)
     return tf.where(ones == 1, tf.math.log1p(rest), tf.math.log(ones + rest))
