@@ -9,7 +9,7 @@ import pytest
 from onnxferry import OnnxferryError
 from onnxferry.graph.comparison import compare_results
 from tests.tensorflow.draws import DRAWS, Dice
-from tests.tensorflow.support import DEVICES, converted, on_ort
+from tests.tensorflow.support import DEVICES, Case, assert_agree, converted, on_ort
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "16"))
 
@@ -35,6 +35,26 @@ def problems_of(case, d):
         problems = [str(error)]
     inputs = [a if np.size(a) < 9 else f"{a.dtype}{a.shape}" for a in case.inputs]
     return [f"{case.op} {case.attributes} of {inputs} on {device} with {form}: {problem}" for problem in problems[:1]]
+
+
+CORNERS = {
+    "NaN is the largest": Case(
+        "TopK", [np.float32([1, np.nan, 3, -np.inf, np.inf, -0.0, 0]), np.array([6])], outputs=2
+    ),
+    "NaN is the last": Case("TopK", [np.float32([1, np.nan, 3, -np.inf]), np.array([3])], {"largest": 0}, 2),
+    "six axes broadcast": Case("Sub", [Dice(0).floats(2, 1, 2, 1, 2, 1), Dice(1).floats(2, 1, 2, 1, 2)]),
+    "six axes expand": Case("Expand", [Dice(0).floats(2, 1, 2, 1, 2, 1), np.full(6, 2)]),
+    "a product of nothing": Case("Gemm", [np.ones((2, 0), "f"), np.ones((0, 3), "f"), np.ones(3, "f")]),
+    "a product of no rows": Case("Gemm", [np.ones((0, 2), "f"), np.ones((2, 3), "f"), np.ones(3, "f")]),
+    "a row that is masked": Case("Softmax", [np.float32([[-np.inf, -np.inf], [0, -np.inf]])]),
+    "numbers in strings": Case("Cast", [np.array(["1e3", "-INF", "NaN", "3.14"], object)], {"to": 1}),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_match_onnx_runtime(name, dynamic):
+    assert_agree(*CORNERS[name].model(dynamic=dynamic))
 
 
 @pytest.mark.parametrize("name", DRAWS)

@@ -11,6 +11,9 @@ from onnxferry.tensorflow.types import DType, UnsupportedError
 #: An int, or a scalar int64 tensor.
 Size: TypeAlias = Any
 
+#: TensorFlow's kernels broadcast over this many axes, after joining neighbours that are broadcast alike.
+MOST_BROADCAST_AXES = 5
+
 
 def sizes(x: Native) -> list[Size]:
     """The size of each axis of a tensor of known rank."""
@@ -84,6 +87,13 @@ def reshape(x: Native, shape: Sequence[Size]) -> Native:
 def along(x: Native, axis: int, rank: int) -> Native:
     """A vector, shaped to broadcast along one axis."""
     return x if axis == rank - 1 else reshape(x, [size_of(x, 0) if other == axis else 1 for other in range(rank)])
+
+
+def tiled_to(x: Native, shape: Native) -> Native:
+    """tf.broadcast_to, for more than `MOST_BROADCAST_AXES` axes."""
+    own = tf.shape(x, tf.int64)
+    own = tf.pad(own, [[tf.size(shape) - tf.size(own), 0]], constant_values=1)
+    return tf.tile(tf.reshape(x, own), tf.where(own == 1, shape, 1))
 
 
 def by_axis(items: Sequence[Any], axes: Sequence[Size], defaults: Sequence[Any], dtype: DType = tf.int64) -> list[Any]:

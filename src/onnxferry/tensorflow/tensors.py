@@ -3,6 +3,8 @@
 A transpose is made only when an op needs another order than the one at hand, so that neighbours' transposes cancel.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from numpy.typing import NDArray
 
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.library import Native, tf
-from onnxferry.tensorflow.sizes import Size, reshape, sizes
+from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, Size, reshape, shaped, sizes, tiled_to
 from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
 
 Shape = tuple[int | None, ...] | None
@@ -214,6 +216,15 @@ def aligned(tensors: Sequence[Tensor]) -> tuple[list[Native], Order]:
     if any(tensor.shape is None for tensor in tensors):
         return [tensor.get() for tensor in tensors], None
     rank = max(tensor.rank for tensor in tensors)
+    if rank > MOST_BROADCAST_AXES:
+        ones = [[True] * (rank - t.rank) + [size == 1 for size in t.shape or ()] for t in tensors]
+        if (
+            len(list(itertools.groupby(axis for axis in zip(*ones, strict=True) if not all(axis))))
+            > MOST_BROADCAST_AXES
+        ):
+            shape = functools.reduce(tf.broadcast_dynamic_shape, (tf.shape(t.get(), tf.int64) for t in tensors))
+            known = functools.reduce(tf.broadcast_static_shape, (tf.TensorShape(t.shape) for t in tensors))
+            return [shaped(tiled_to(tensor.get(), shape), known) for tensor in tensors], None
     order = next((tensor.order for tensor in tensors if tensor.order and tensor.rank == rank), None)
     plain = [order is None or (tensor.count == 1 and tensor.order is None) for tensor in tensors]
     return [t.get() if stays else t.expanded(rank).get(order) for t, stays in zip(tensors, plain, strict=True)], order

@@ -202,7 +202,8 @@ def compress(n: Call) -> Native:
 
 @converter("NonZero")
 def non_zero(n: Call) -> Native:
-    return tf.transpose(tf.where(n[0] != tf.zeros([], n.tensor(0).dtype)))
+    found = n[0] != tf.zeros([], n.tensor(0).dtype)
+    return tf.transpose(tf.where(found[None]))[:0] if found.shape.rank == 0 else tf.transpose(tf.where(found))
 
 
 @converter("Trilu")

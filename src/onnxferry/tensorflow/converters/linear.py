@@ -16,6 +16,9 @@ def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
     x, y = x[None] if a.rank == 1 else x, y[:, None] if b.rank == 1 else y
     product = functools.partial(tf.linalg.matmul, transpose_a=swapped[0], transpose_b=swapped[1])
     z = n.kernel("BatchMatMulV2", product, x, y)
+    if 0 in (a.count, b.count):
+        # oneDNN ends the process if a bias is fused into a product of nothing.
+        z = tf.zeros_like(z)
     return tf.squeeze(z, [-2] * (a.rank == 1) + [-1] * (b.rank == 1)) if 1 in (a.rank, b.rank) else z
 
 

@@ -102,9 +102,21 @@ def arg_extreme(n: Call) -> Tensor:
 
 def ranked_first(x: Native, count: Any, *, largest: bool) -> tuple[Native, Native]:
     """The first values along the last axis, and their places. Of equal values, the earlier comes first."""
-    flip = (lambda y: y) if largest else tf.negative if x.dtype.is_floating else tf.bitwise.invert
-    values, places = tf.math.top_k(flip(x), tf.cast(count, tf.int32))
-    return flip(values), tf.cast(places, tf.int64)
+    keys = _ordered_bits(x) if x.dtype.is_floating else x
+    places = tf.math.top_k(keys if largest else tf.bitwise.invert(keys), tf.cast(count, tf.int32)).indices
+    length, outer = tf.shape(x, tf.int64)[-1], tf.shape(x, tf.int64)[:-1]
+    starts = tf.reshape(tf.range(tf.reduce_prod(outer)) * length, outer)[..., None]
+    places = tf.cast(places, tf.int64)
+    values = tf.gather(tf.reshape(x, [-1]), places + starts)
+    values.set_shape(places.shape)
+    return values, places
+
+
+def _ordered_bits(x: Native) -> Native:
+    """Integers in the floats' order, with NaN last. A NaN would derail TensorFlow's sorting."""
+    x, dtype = (x, tf.int64) if x.dtype == tf.float64 else (tf.cast(x, tf.float32), tf.int32)
+    bits = tf.bitcast(tf.abs(x), dtype)
+    return tf.where(tf.math.is_nan(x), tf.constant(dtype.max, dtype), tf.where(x < 0, -bits, bits))
 
 
 @converter("TopK")

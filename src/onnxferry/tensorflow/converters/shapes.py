@@ -9,6 +9,7 @@ from onnxferry.tensorflow.converters.reduction import held_axis
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
+    MOST_BROADCAST_AXES,
     all_known,
     ceiling,
     larger,
@@ -17,6 +18,7 @@ from onnxferry.tensorflow.sizes import (
     reshape,
     shaped,
     size_of,
+    tiled_to,
     vector,
 )
 from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Tensor
@@ -151,7 +153,8 @@ def split(n: Call) -> tuple[Tensor, ...]:
 @converter("Expand")
 def expand(n: Call) -> Native:
     x, wanted, target = n[0], known_sizes(n.tensor(1)), tf.reshape(n[1], [-1])
-    y = tf.broadcast_to(x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), target))
+    expanded = tiled_to if max(len(wanted or ()), x.shape.rank or 0) > MOST_BROADCAST_AXES else tf.broadcast_to
+    y = expanded(x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), target))
     if wanted is None or x.shape.rank is None:
         return y
     rank = max(len(wanted), x.shape.rank)
