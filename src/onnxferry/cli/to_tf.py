@@ -37,10 +37,12 @@ def execute(options: argparse.Namespace) -> int:
     arguments = options.model, options.out, options.device, options.ops, not options.no_casts
     conversion, verdict = write_tensorflow(*arguments, check)
     print_result(f"Wrote {options.out}, with the signature serving_default")
+    table = []
     for side, ports in (("input", conversion.inputs), ("output", conversion.outputs)):
-        rows = [(side.ljust(6), *row) for port in ports for row in port.describe()]
+        rows = [(side, *row) for port in ports for row in port.describe()]
         more = [("", f"and {len(rows) - _PORTS_SHOWN:,} more", "", "")] if len(rows) > _PORTS_SHOWN else []
-        print_table([*rows[:_PORTS_SHOWN], *more], indent="  ")
+        table += [*rows[:_PORTS_SHOWN], *more]
+    print_table(table, indent="  ")
     if verdict:
         print_result(verdict)
     return 0

@@ -56,9 +56,7 @@ def cause_of(error: Exception) -> str:
 
 def _import() -> Any:
     with ExitStack() as stack:
-        # Whoever sets the level, or has imported TensorFlow already, has chosen what to see.
-        if "tensorflow" not in sys.modules and "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
-            os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+        if "tensorflow" not in sys.modules and os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0":
             stack.enter_context(_standard_error_closed())
         try:
             return importlib.import_module("tensorflow")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.converters.windows import (
     Window,
     around,
@@ -79,7 +80,9 @@ def _conv2d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, la
         form |= {"padding": "EXPLICIT", "explicit_paddings": flat}
     else:
         x = padded(x, pads)
-    return tf.raw_ops.Conv2D(input=x, filter=kernel, dilations=around(dilations, 1, last), **form)
+    y = tf.raw_ops.Conv2D(input=x, filter=kernel, dilations=around(dilations, 1, last), **form)
+    # Without oneDNN, the optimizer would fuse the bias into a kernel that has no groups.
+    return y if groups == 1 else opaque(y)
 
 
 def _conv3d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, last: bool) -> Native:
