@@ -141,9 +141,12 @@ class Weights:
         if self.dry:
             return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
         if key not in self.variables:
+            from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+            # A function in which tf.Variable is called gets traced twice.
             with tf.init_scope(), tf.name_scope(""):
                 name = f"weight_{len(self.variables)}"
-                self.variables[key] = tf.Variable(load(), trainable=False, name=name, dtype=dtype)
+                self.variables[key] = ResourceVariable(load(), trainable=False, name=name, dtype=dtype)
         return tf.convert_to_tensor(self.variables[key])
 
 

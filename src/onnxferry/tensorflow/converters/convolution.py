@@ -17,7 +17,18 @@ from onnxferry.tensorflow.converters.windows import (
 )
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import all_known, along, is_exactly, larger, reshape, shaped, sizes, vector
+from onnxferry.tensorflow.sizes import (
+    Size,
+    all_known,
+    along,
+    is_exactly,
+    larger,
+    reshape,
+    shaped,
+    size_of,
+    sizes,
+    vector,
+)
 from onnxferry.tensorflow.tensors import Computed, Order, Tensor
 from onnxferry.tensorflow.types import HALVES, UnsupportedError
 
@@ -140,19 +151,28 @@ def conv_transpose(n: Call) -> Tensor:
             after = total - before
         cuts.append((before, after - extra[axis]))
     if rank == 1:
-        cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], [1, *strides], [1, *dilations]
+        cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], strides * 2, [1, *dilations]
 
     def compute(image: Native, kernel: Native, last: bool) -> Native:
-        form = {"strides": around(strides, 1, last), "padding": "VALID", "data_format": data_format(len(full), last)}
-
-        def spread(part: Native, weights: Native) -> Native:
-            batch, channels = sizes(part)[0], sizes(weights)[-2]
-            shape = [batch, *full, channels] if last else [batch, channels, *full]
-            op = tf.raw_ops.Conv2DBackpropInput if len(full) == 2 else tf.raw_ops.Conv3DBackpropInputV2
-            return shaped(op(input_sizes=vector(shape, tf.int32), filter=weights, out_backprop=part, **form), shape)
-
-        y = _by_group(spread, image, _dilated(kernel, dilations), n.attr("group"), last)
+        y = _spread(image, _dilated(kernel, dilations), full, strides, n.attr("group"), last)
         y = padded(y, around([(larger(-before, 0), larger(-after, 0)) for before, after in cuts], (0, 0), last))
         return cropped(y, around([(larger(before, 0), larger(after, 0)) for before, after in cuts], (0, 0), last))
 
     return Computed(*_in_layout(n, x, w, n[2], compute))
+
+
+def _spread(x: Native, kernel: Native, full: list[Size], strides: list[int], groups: int, last: bool) -> Native:
+    """The transposed convolution without pads, whose spatial sizes are `full`."""
+    form = {"strides": around(strides, 1, last), "padding": "VALID", "data_format": data_format(len(full), last)}
+    batch, (*window, filters, channels) = size_of(x, 0), sizes(kernel)
+    op = tf.raw_ops.Conv2DBackpropInput if len(full) == 2 else tf.raw_ops.Conv3DBackpropInputV2
+    if groups > 1 and is_exactly(filters, 1) and len(full) == 2 and strides[0] == strides[1]:
+        op = tf.raw_ops.DepthwiseConv2dNativeBackpropInput
+        kernel, filters, groups = reshape(kernel, [*window, groups, channels // groups]), groups, 1
+    shape = [batch, *full, filters] if last else [batch, filters, *full]
+    wanted = vector(shape, tf.int32)
+
+    def compute(part: Native, weights: Native) -> Native:
+        return shaped(op(input_sizes=wanted, filter=weights, out_backprop=part, **form), shape)
+
+    return _by_group(compute, x, kernel, groups, last)
