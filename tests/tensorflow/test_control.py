@@ -42,6 +42,22 @@ def test_loops_nest_deeply_without_exponential_tracing():
     assert_agree(model, *trips(0, 3, x=D.floats(1)))
 
 
+def test_a_branch_need_not_fit_the_first_iteration():
+    model = parse("""g (int64 n, float[1] x) => (y) <int64 zero = {0}, int64[2] pairs = {2, -1}> {
+        y = Loop(n, , x) <body = b (int64 i, bool c, old) => (bool g, new) {
+            g = Identity(c)
+            later = Greater(i, zero)
+            rows = If(later) <
+                then_branch = t () => (a) { a = Reshape(old, pairs) },
+                else_branch = e () => (b) { b = Flatten<axis=0>(old) }>
+            sums = ReduceSum<keepdims=0>(rows)
+            more = Mul(old, sums)
+            new = Concat<axis=0>(old, more)
+        }>
+    }""")
+    assert_agree(model, *trips(3, x=D.floats(1)))
+
+
 def test_a_body_that_is_traced_again_makes_no_second_variable():
     model = parse("""g (int64 n, float[1, 40] x) => (y) {
         y = Loop(n, , x) <body = b (int64 i, bool c, old) => (bool g, new) {

@@ -63,6 +63,8 @@ class Tracer:
             if node not in self._unfit and all(scope[value] is not None for value in given):
                 with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin(node) or "")[-80:].strip("_") or "node"):
                     outputs = self._convert(node, scope)
+                # An earlier trace of its loop may have assumed too much.
+                self.refused.pop(node, None)
                 if node.op_type == "Constant":
                     # A body that is traced again must find the same variables.
                     self._constants[node] = outputs

@@ -106,7 +106,7 @@ def _iterate(
     while True:
         empty = [containers.empty_list(kind.dtype) for kind in assumed.collected]
         shapes = [tf.TensorShape([])] * (1 + lists) + [shape for kind in assumed.carried for shape in kind.invariants()]
-        with contextlib.suppress(_WidenedError):
+        try:
             _, *parts = tf.while_loop(
                 lambda index, *parts: going(index, _unflattened(parts[lists:], assumed.carried)),
                 body,
@@ -114,6 +114,14 @@ def _iterate(
                 shapes,
             )
             break
+        except _WidenedError:
+            continue
+        except AbandonedError:
+            # A branch that only later iterations take need not fit the first one's sizes.
+            looser = [replace(kind, shape=kind.shape and (None,) * len(kind.shape)) for kind in assumed.carried]
+            if looser == assumed.carried:
+                raise
+            n.context.loops[n.node] = assumed = replace(assumed, carried=looser)
     # A value that starts as an optional and that the body always gives is no longer one.
     final = zip(_unflattened(parts[lists:], assumed.carried), results, strict=False)
     carried = [item.value() if isinstance(item, Maybe) and not kind.optional else item for item, kind in final]
