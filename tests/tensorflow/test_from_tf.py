@@ -2,12 +2,14 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.tensorflow import importing
 from onnxferry.tensorflow.library import tf
+from onnxferry.tensorflow.settling import settle
 from tests.tensorflow.support import on_ort, parse
 
 X = np.float32([[[2, 1], [1, 3]], [[0, 1], [4, 0]]])
@@ -43,7 +45,7 @@ def test_a_keras_file(tmp_path):
     import keras
 
     keras.utils.set_random_seed(0)
-    layers = [keras.layers.Conv1D(3, 2, activation="relu"), keras.layers.Dropout(0.5), keras.layers.Dense(2)]
+    layers = [keras.layers.Conv1D(3, 2, activation="gelu"), keras.layers.Dropout(0.5), keras.layers.Dense(2)]
     network = keras.Sequential([keras.Input((2, 2), name="rows"), *layers])
     network.save(tmp_path / "network.keras")
     model = onnxferry.from_tensorflow(tmp_path / "network.keras")
@@ -65,6 +67,21 @@ def test_a_wrong_result_is_refused(ferry, tmp_path, monkeypatch):
     outcome = ferry("from-tf", saved(tmp_path / "model", only=lambda x, w: -x), "-o", tmp_path / "out.onnx")
     assert (outcome.status, "differ from TensorFlow" in outcome.err) == (1, True)
     assert not (tmp_path / "out.onnx").exists()
+
+
+def test_names_and_order_do_not_depend_on_the_run():
+    text = """g (float[{0}, 2] x, bool c) => (float[{0}, 2] y) <float[1] {1} = {{2}}, float[1] {2} = {{3}}> {{
+        {3}
+        y = If(c) <then_branch = {1} () => (float[{0}, 2] t{0}) {{ t{0} = Add(p{0}, q{0}) }},
+                   else_branch = {2} () => (float[{0}, 2] e{0}) {{ e{0} = Mul(q{0}, {2}) }}>
+    }}"""
+    forms = ("n", "a", "b", "pn = Mul(x, a) qn = Neg(x)"), ("m", "d", "b2", "qm = Neg(x) pm = Mul(x, d)")
+    first, second = (importing.load_model(parse(text.format(*form))) for form in forms)
+    settle(first)
+    settle(second)
+    assert ir.to_proto(first) == ir.to_proto(second)
+    onnx.checker.check_model(ir.to_proto(first), full_check=True)
+    np.testing.assert_array_equal(onnxferry.run(first, {"x": X[0], "c": False})["y"], -3 * X[0])
 
 
 def test_a_choice_of_signatures_is_asked_for(tmp_path):

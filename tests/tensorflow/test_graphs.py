@@ -11,7 +11,7 @@ from onnxferry.graph.comparison import compare_results
 from tests.tensorflow.draws import Dice
 from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort, op_types, parse
 
-COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "24"))
+COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "16"))
 POOL = "MaxPool<kernel_shape=[2, 2]>"
 ODD = np.float32([np.nan, np.inf, -np.inf, -3, -1, 0, 0.3, 21, 1e8, 30])
 

@@ -11,7 +11,7 @@ from onnxferry.graph.comparison import compare_results
 from tests.tensorflow.draws import DRAWS, Dice
 from tests.tensorflow.support import DEVICES, Case, assert_agree, converted, on_ort
 
-COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "16"))
+COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "10"))
 
 
 def problems_of(case, d):

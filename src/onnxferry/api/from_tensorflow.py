@@ -67,6 +67,7 @@ def read_tensorflow(
     """What the command and the function share: the model, what was rewritten, and the comparison in words."""
     from onnxferry.tensorflow.conversion import random_outputs
     from onnxferry.tensorflow.importing import Source
+    from onnxferry.tensorflow.settling import settle
 
     registry = load_registry(ops)
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:
@@ -78,6 +79,7 @@ def read_tensorflow(
         if lowering.refused:
             refusals = describe_refusals(model, registry, lowering.refused)
             raise OnnxferryError(f"{refusals}\nAn op without a domain is one of TensorFlow's that tf2onnx lacks.")
+        settle(model)
         with shapes_restored(model):
             infer_shapes(model)
         if check is None:

@@ -19,7 +19,10 @@ from google.protobuf.message import DecodeError
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.files import reading
+from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.editing import replace_node
 from onnxferry.graph.loading import load_model
 from onnxferry.graph.saving import tensor_slots
 from onnxferry.tensorflow.library import MissingExtraError, cause_of, tf, working
@@ -102,9 +105,9 @@ class Source:
         for slot in list(tensor_slots(model)):
             if isinstance(tensor := slot.tensor, ir.ExternalTensor):
                 slot.put(ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name))
-        # These hold the names of temporary files.
+        _replace_erfc(model)
+        # It holds the names of temporary files.
         model.meta.clear()
-        model.graph.doc_string = None
         return model
 
     def run(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
@@ -142,6 +145,15 @@ def _export_keras(path: Path, folder: Path) -> Path:
             "If it has layers of your own, call `model.export(FOLDER)` where they are defined, and convert that folder."
         ) from error
     return folder
+
+
+def _replace_erfc(model: ir.Model) -> None:
+    """Keras's GELU is made of this op, which tf2onnx leaves as it is."""
+    taken = scopes.taken_names(model)
+    for node in [node for node in scopes.nodes(model) if (node.domain, node.op_type) == ("", "Erfc")]:
+        b, (x,) = Builder(taken), node.inputs
+        one = b.CastLike(b.Constant(value_float=1.0), x)
+        replace_node(node, b, [b.Sub(one, b.Erf(x))])
 
 
 def _unzipped(archive: Path) -> Path:

@@ -88,6 +88,9 @@ def _iterate(
     )
     lists, results = len(outputs), list[Kind]()
 
+    def condition(index: Native, *parts: Native) -> Native:
+        return going(index, _unflattened(parts[lists:], assumed.carried))
+
     def body(index: Native, *parts: Native) -> list[Native]:
         nonlocal assumed
         items = step(index, _unflattened(parts[lists:], assumed.carried))
@@ -108,7 +111,7 @@ def _iterate(
         shapes = [tf.TensorShape([])] * (1 + lists) + [shape for kind in assumed.carried for shape in kind.invariants()]
         try:
             _, *parts = tf.while_loop(
-                lambda index, *parts: going(index, _unflattened(parts[lists:], assumed.carried)),
+                condition,
                 body,
                 [tf.constant(0, tf.int64), *empty, *_flattened(start, assumed.carried)],
                 shapes,
