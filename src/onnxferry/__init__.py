@@ -11,31 +11,43 @@ from onnxferry.version import __version__
 
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
+    from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.from_tensorflow import from_tensorflow
     from onnxferry.api.run import run
     from onnxferry.api.save import save
+    from onnxferry.api.to_lbann import to_lbann
     from onnxferry.api.to_tensorflow import to_tensorflow
+    from onnxferry.api.trace import trace
+    from onnxferry.api.view import view
 
 __all__ = [
     "OnnxferryError",
     "__version__",
     "adapt",
+    "extract",
     "from_lbann",
     "from_tensorflow",
     "run",
     "save",
+    "to_lbann",
     "to_tensorflow",
+    "trace",
+    "view",
 ]
 
 # Imported on first use, so that the command starts without loading onnx.
 _MODULES = {
     "adapt": "onnxferry.api.adapt",
+    "extract": "onnxferry.api.extract",
     "from_lbann": "onnxferry.api.from_lbann",
     "from_tensorflow": "onnxferry.api.from_tensorflow",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "to_lbann": "onnxferry.api.to_lbann",
     "to_tensorflow": "onnxferry.api.to_tensorflow",
+    "trace": "onnxferry.api.trace",
+    "view": "onnxferry.api.view",
 }
 
 

@@ -56,6 +56,11 @@ def test_recorded_cases_run_on_tensorflow(case):
     )
 
 
+@pytest.mark.parametrize("model", sorted(CASES.with_name("pytorch").glob("*-any.onnx")), ids=lambda path: path.stem)
+def test_pytorch_exports_match_onnx_runtime(model):
+    onnxferry.run(model, runtime="tensorflow", compare="ort")
+
+
 def test_the_command_is_quiet_and_its_model_needs_tensorflow_alone(write, tmp_path):
     model = write("""g (seq(float[]) s, optional(float[1]) o) => (seq(float[]) t, bool has) <float[2] w = {2, 3}> {
         t = SequenceInsert(s, w)

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def to_tensorflow(
     model: ModelSource,
-    path: PathLike,
+    folder: PathLike,
     *,
     device: str = "cpu",
     ops: OpSource | Iterable[OpSource] = (),
@@ -43,7 +43,7 @@ def to_tensorflow(
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
-        path: The folder to write. One that exists must be empty, or an earlier output.
+        folder: The folder to write. One that exists must be empty, or an earlier output.
         device: "cpu" for channels-last inside, or "gpu" for channels-first. Inputs and outputs keep their layouts.
         ops: Further custom ops: definitions, or Python files that hold them.
         casts: Allow a type for which TensorFlow has no kernel to be computed in a wider one.
@@ -58,7 +58,7 @@ def to_tensorflow(
         OnnxferryError: Nothing was written. The message lists all that cannot be converted, or what differs.
     """
     check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
-    _, verdict = write_tensorflow(model, Path(path), device, ops, casts, check)
+    _, verdict = write_tensorflow(model, Path(folder), device, ops, casts, check)
     if verdict:
         logger.info(verdict)
 

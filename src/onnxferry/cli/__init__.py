@@ -11,17 +11,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, from_lbann, from_tf, ops, run, terminal, to_tf
+from onnxferry.cli import adapt, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, trace, view
 from onnxferry.cli.startup import import_onnx_ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
 
 _COMMANDS = (
     from_lbann,
+    to_lbann,
     to_tf,
     from_tf,
     adapt,
     run,
+    view,
+    extract,
+    trace,
     ops,
 )
 _REFUSED, _INTERRUPTED = 1, 130

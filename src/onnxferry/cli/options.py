@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 RUNTIMES = ("ort", "reference", "tensorflow")
 
@@ -17,7 +18,24 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("inputs").add_argument
     add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", type=_dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+    add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+
+
+def add_stepping(parser: argparse.ArgumentParser) -> None:
+    """How a model is run iteration by iteration. Pass them on, and `--ops`, with `stepping`."""
+    add_inputs(parser)
+    parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
+    text = "stop when its loops have run this many in all (default: 2000000)"
+    parser.add_argument("--max-iterations", type=count, metavar="N", help=text)
+
+
+def stepping(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments that `trace` and `extract` share."""
+    if options.inputs and options.dim:
+        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    limit = {} if options.max_iterations is None else {"max_iterations": options.max_iterations}
+    shared = {name: getattr(options, name) for name in ("inputs", "seed", "runtime", "ops")}
+    return shared | {"dims": dict(options.dim)} | limit
 
 
 def add_tolerances(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +49,14 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _dim(text: str) -> tuple[str, int]:
+def iteration(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(count(index.strip()) for index in text.split(","))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an index from 0 for each loop, as in 2,5") from None
+
+
+def dim(text: str) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")
