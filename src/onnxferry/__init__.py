@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from onnxferry.api.check import check
     from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.from_tensorflow import from_tensorflow
     from onnxferry.api.run import run
     from onnxferry.api.save import save
     from onnxferry.api.to_lbann import to_lbann
+    from onnxferry.api.to_tensorflow import to_tensorflow
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
 
@@ -27,9 +29,11 @@ __all__ = [
     "check",
     "extract",
     "from_lbann",
+    "from_tensorflow",
     "run",
     "save",
     "to_lbann",
+    "to_tensorflow",
     "trace",
     "view",
 ]
@@ -39,10 +43,12 @@ _MODULES = {
     "adapt": "onnxferry.api.adapt",
     "extract": "onnxferry.api.extract",
     "from_lbann": "onnxferry.api.from_lbann",
+    "from_tensorflow": "onnxferry.api.from_tensorflow",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
     "check": "onnxferry.api.check",
     "to_lbann": "onnxferry.api.to_lbann",
+    "to_tensorflow": "onnxferry.api.to_tensorflow",
     "trace": "onnxferry.api.trace",
     "view": "onnxferry.api.view",
 }
