@@ -38,26 +38,12 @@ __all__ = [
     "view",
 ]
 
-# Imported on first use, so that the command starts without loading onnx.
-_MODULES = {
-    "adapt": "onnxferry.api.adapt",
-    "extract": "onnxferry.api.extract",
-    "from_lbann": "onnxferry.api.from_lbann",
-    "from_tensorflow": "onnxferry.api.from_tensorflow",
-    "run": "onnxferry.api.run",
-    "save": "onnxferry.api.save",
-    "check": "onnxferry.api.check",
-    "to_lbann": "onnxferry.api.to_lbann",
-    "to_tensorflow": "onnxferry.api.to_tensorflow",
-    "trace": "onnxferry.api.trace",
-    "view": "onnxferry.api.view",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    """Imports a function on first use, so that the command starts without loading onnx."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    return getattr(importlib.import_module(f"onnxferry.api.{name}"), name)
 
 
 def __dir__() -> list[str]:

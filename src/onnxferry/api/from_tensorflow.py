@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def from_tensorflow(
-    path: PathLike,
+    model: PathLike,
     *,
     signature: str | None = None,
     ops: OpSource | Iterable[OpSource] = (),
@@ -39,7 +39,7 @@ def from_tensorflow(
     """Converts a TensorFlow model to ONNX of standard ops, by way of tf2onnx. Write the result with `save`.
 
     Args:
-        path: A SavedModel's folder, or a Keras file (.keras or .h5).
+        model: A SavedModel's folder, or a Keras file (.keras or .h5).
         signature: The SavedModel's signature to convert. By default its only one, or "serving_default".
         ops: Definitions of ops that tf2onnx leaves as they are, or Python files that hold them.
         compare: Run both models, and refuse if their results differ.
@@ -52,13 +52,13 @@ def from_tensorflow(
     Raises:
         OnnxferryError: The model cannot be read or converted, or the results differ.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise OnnxferryError(f"give the path of a SavedModel or a Keras file, not a {type(path).__name__}.")
+    if not isinstance(model, str | os.PathLike):
+        raise OnnxferryError(f"give the path of a SavedModel or a Keras file, not a {type(model).__name__}.")
     check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
-    model, changes, verdict = read_tensorflow(Path(path), signature, ops, check)
+    converted, changes, verdict = read_tensorflow(Path(model), signature, ops, check)
     for line in [*changes, *filter(None, [verdict])]:
         logger.info(line)
-    return model
+    return converted
 
 
 def read_tensorflow(
