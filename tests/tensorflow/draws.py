@@ -257,7 +257,7 @@ def products(d):
         Case(
             "Einsum",
             [d.floats(2, m, k), d.floats(2, k, n)],
-            {"equation": d.pick("bij,bjk", "...ij, ...jA", "bij,bjk->kb")},
+            {"equation": d.pick("bij,bjk", "...ij, ...ja", "bij,bjk->kb")},
         ),
     )
 
