@@ -26,7 +26,7 @@ WIDTH, BLOCK, LAYERS = 8192, 32, 60
 
 def rewrite(path: Path, out: Path, *, repeats: int, external: bool) -> tuple[Measurement, Measurement]:
     """The command beside onnx's own loading and saving, which rewrites nothing."""
-    ours = measure([ONNXFERRY, "adapt", path, "--target", "onnx", "-o", out], repeats=repeats)
+    ours = measure([ONNXFERRY, "adapt", path, "--target", "onnx", "--no-compare", "-o", out], repeats=repeats)
     copy = python(LOAD_AND_SAVE, path, path.with_name("copy.onnx"), str(external))
     baseline = measure(copy, repeats=repeats, before=lambda: path.with_name("copy.data").unlink(missing_ok=True))
     return ours, baseline

@@ -11,6 +11,7 @@ from onnxferry.version import __version__
 
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
+    from onnxferry.api.check import check
     from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.from_tensorflow import from_tensorflow
@@ -25,6 +26,7 @@ __all__ = [
     "OnnxferryError",
     "__version__",
     "adapt",
+    "check",
     "extract",
     "from_lbann",
     "from_tensorflow",
@@ -44,6 +46,7 @@ _MODULES = {
     "from_tensorflow": "onnxferry.api.from_tensorflow",
     "run": "onnxferry.api.run",
     "save": "onnxferry.api.save",
+    "check": "onnxferry.api.check",
     "to_lbann": "onnxferry.api.to_lbann",
     "to_tensorflow": "onnxferry.api.to_tensorflow",
     "trace": "onnxferry.api.trace",

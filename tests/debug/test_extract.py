@@ -17,7 +17,7 @@ from tests.debug.support import (
     same_bits,
     with_functions,
 )
-from tests.onnx_models import CASES, parse
+from tests.onnx_models import CASES, parse, saved
 
 
 def names(values):
@@ -208,3 +208,73 @@ def test_the_replayed_inputs_never_replace_the_given_ones(ferry, tmp_path):
     done = ferry("extract", LOOP_IN_LOOP / "model.onnx", INNER, "--inputs", given, "-o", tmp_path / "body.onnx")
     assert "replace an input" in done.err
     assert list(tmp_path.iterdir()) == [given]
+
+
+def test_a_body_is_taken_as_the_tree_prints_it():
+    (printed,) = [line.split()[0] for line in str(onnxferry.view(countdown())).splitlines() if "inner/body" in line]
+    assert names(onnxferry.extract(countdown(), printed).model.graph.outputs) == ["still", "d", "root"]
+
+
+def test_any_call_of_a_function_is_taken_as_the_trace_prints_it(ferry, tmp_path):
+    model, inputs, body = with_functions(), {"x": [[1.0, 2.0]]}, "second > lab::Block/repeat/body"
+    # The first call makes 4x. The second scales that by -3, and adds 4x in each iteration.
+    traced = onnxferry.trace(model, inputs, values=[f"{body}/t"])
+    assert list(traced.values) == [f"{body}/t"]
+    assert traced.values[f"{body}/t"][(0,)].tolist() == [[-8, -16]]
+    for path, end in [(f"{body}/", []), (body, ["t"]), ("", [f"{body}/t"])]:
+        part = onnxferry.extract(model, path, end=end, inputs=inputs, iteration=(0,))
+        assert list(onnxferry.run(part.model, part.inputs).values())[-1].tolist() == [[-8, -16]]
+    part = onnxferry.extract(model, "second > lab::Block/scale > lab::Scale", inputs=inputs)
+    assert list(onnxferry.run(part.model, part.inputs).values())[-1].tolist() == [[-12, -24]]
+    with pytest.raises(OnnxferryError, match="Choose one of 'first > lab::Block'"):
+        onnxferry.extract(model, "third > lab::Block")
+    done = ferry("extract", saved(model, tmp_path / "m.onnx"), "lab::Block", "-o", tmp_path / "out.onnx")
+    assert "'second > PATH'" in done.err
+
+
+def test_what_a_node_captures_from_its_own_graph_becomes_an_input(tmp_path):
+    model = parse("""g (float[2] x, int64 n) => (float[2] y) {
+        start = Neg (x) step = Mul (start, start)
+        [loop] y = Loop (n, "", start) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] t) {
+            t = Add (a, step) on = Identity (go)
+        }>
+    }""")
+    part = onnxferry.extract(model, "loop", inputs={"x": [1.0, 2.0], "n": 2})
+    assert [node.op_type for node in part.model.graph] == ["Loop"]
+    assert part.inputs["step"].tolist() == [1, 4]
+    assert onnxferry.run(checked(part, tmp_path), part.inputs)["y"].tolist() == [1, 6]
+
+
+def test_a_branch_that_returns_an_outer_value_as_it_is_is_refused():
+    model = parse("""g (float[2] x, bool c) => (float[2] y) {
+        h = Neg (x)
+        [if] y = If (c) <then_branch = t () => (float[2] h) {}, else_branch = e () => (float[2] k) { k = Abs (h) }>
+    }""")
+    with pytest.raises(OnnxferryError, match="if/then_branch returns a value that it does not compute"):
+        onnxferry.extract(model, "if/then_branch")
+
+
+def test_a_start_that_a_loop_hands_to_the_body_is_explained():
+    with pytest.raises(OnnxferryError, match="another name there"):
+        onnxferry.extract(countdown(), "outer/body", start=["x"], end=["b"])
+
+
+@pytest.mark.parametrize(
+    ("node", "warns"),
+    [("RandomUniformLike <seed = 3.0> (x)", True), ("Dropout (x, , yes)", True), ("Dropout (x, , no)", False)],
+)
+def test_a_replay_that_draws_random_numbers_comes_with_a_warning(caplog, node, warns):
+    model = parse(f"g (float[2] x) => (float[2] y) <bool yes = {{1}}, bool no = {{0}}> {{ [draw] y = {node} }}")
+    onnxferry.extract(model, "draw", iteration=())
+    assert ("random numbers, at draw" in caplog.text) == warns
+
+
+def test_an_endless_loop_does_not_hang_the_run_that_looks_for_ranks():
+    model = parse("""g (float[n] x, int64[k] axes) => (float[] y) {
+        [loop] r = Loop ("", "", x) <body = b (int64 i, bool go, float[n] a) => (bool on, float[n] t) {
+            t = Neg (a) on = Identity (go)
+        }>
+        y = Unsqueeze (r, axes)
+    }""")
+    with pytest.raises(OnnxferryError, match="rank of 'y' is unknown"):
+        onnxferry.extract(model, end=["y"], inputs={"x": [1.0], "axes": [0]}, max_iterations=50)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from onnxferry.cli import adapt, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, trace, view
+from onnxferry.cli import adapt, check, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, trace, view
 from onnxferry.cli.startup import import_onnx_ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.version import __version__
@@ -21,6 +21,7 @@ _COMMANDS = (
     to_lbann,
     to_tf,
     from_tf,
+    check,
     adapt,
     run,
     view,

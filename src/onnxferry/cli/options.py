@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 RUNTIMES = ("ort", "reference", "tensorflow")
+TARGETS = ("onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorflow", "lbann")
 
 
 def add_ops(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +39,14 @@ def stepping(options: argparse.Namespace) -> dict[str, Any]:
     return shared | {"dims": dict(options.dim)} | limit
 
 
-def add_tolerances(parser: argparse.ArgumentParser) -> None:
+def add_tolerances(parser: argparse.ArgumentParser, atol: str = "1e-5") -> None:
     parser.add_argument("--rtol", type=_tolerance, metavar="X", help="relative tolerance for floats (default: 1e-4)")
-    parser.add_argument("--atol", type=_tolerance, metavar="X", help="absolute tolerance for floats (default: 1e-5)")
+    parser.add_argument("--atol", type=_tolerance, metavar="X", help=f"absolute tolerance for floats (default: {atol})")
+
+
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    text = "how long a runtime may take before it counts as hung (default: 300)"
+    parser.add_argument("--timeout", type=_seconds, default=300.0, metavar="SECONDS", help=text)
 
 
 def count(text: str) -> int:
@@ -61,6 +67,12 @@ def dim(text: str) -> tuple[str, int]:
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")
     return name, count(size)
+
+
+def _seconds(text: str) -> float:
+    if not (seconds := _tolerance(text)):
+        raise argparse.ArgumentTypeError("the time must be above 0")
+    return seconds
 
 
 def _tolerance(text: str) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, root_cause
 from onnxferry.files import PathLike, reading
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
@@ -27,21 +27,27 @@ _FIRST_BYTE = b"\x08"
 _LABEL = "onnxferry.label"
 
 
-def load_model(source: ModelSource, *, need_data: bool = True) -> ir.Model:
+def load_model(
+    source: ModelSource,
+    *,
+    need_data: bool = True,
+    mend: Callable[[onnx.ModelProto], onnx.ModelProto] = lambda proto: proto,
+) -> ir.Model:
     """A model that the caller may change. Tensors in files become `StoredTensor`s, and are read when needed.
 
     Without `need_data`, a model loads even if its external data is missing or short: see `StoredTensor.problem`.
+    `mend` may give another message in place of the model's, before that is turned into a graph.
     """
     with collector_paused():
         if isinstance(source, ir.Model):
             model, path = copy_model(source), None
         elif isinstance(source, onnx.ModelProto):
-            model, path = _deserialize(source, "the model"), None
+            model, path = _deserialize(mend(source), "the model"), None
             for slot in tensor_slots(model):
                 slot.put(shared_copy(slot.tensor))
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
-            model = _deserialize(read_proto(path), str(path))
+            model = _deserialize(mend(read_proto(path)), str(path))
             model.meta[_LABEL] = str(path)
             note_sources(model, [path])
         else:
@@ -88,10 +94,7 @@ def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
         with _quiet("onnx_ir.serde"):
             model = ir.serde.deserialize_model(with_stand_ins(proto))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise OnnxferryError(f"{name}: the graph is malformed: {' '.join(str(cause).split())[:300]}") from error
+        raise OnnxferryError(f"{name}: the graph is malformed: {root_cause(error)}") from error
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
@@ -141,14 +144,19 @@ def _data_file(tensor: ir.ExternalTensor, path: Path | None, name: str) -> Path:
             "Give the model's path instead."
         )
     folder = Path(tensor.base_dir) if path is None else path.parent
-    # A download cache keeps a model and its data as links into one folder.
-    homes = [folder.resolve(), *([] if path is None else [path.resolve().parent])]
-    if "\0" not in location and not Path(location).is_absolute():
-        file = Path(os.path.realpath(folder / location))
-        stays = not os.path.normpath(location).startswith(os.pardir + os.sep)
-        if stays and any(file.is_relative_to(home) for home in homes):
-            return file
+    if (file := file_within(folder, location, path)) is not None:
+        return file
     raise OnnxferryError(
         f"{name}: tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder. "
         "That is refused, since it would let a model read any file."
     )
+
+
+def file_within(folder: Path, location: str, path: Path | None) -> Path | None:
+    """The file that external data names. None if it is outside the folder of the model, whose file is `path`."""
+    if "\0" in location or Path(location).is_absolute() or os.path.normpath(location).startswith(os.pardir + os.sep):
+        return None
+    # A download cache keeps a model and its data as links into one folder.
+    homes = [folder.resolve(), *([] if path is None else [path.resolve().parent])]
+    file = Path(os.path.realpath(folder / location))
+    return file if any(file.is_relative_to(home) for home in homes) else None

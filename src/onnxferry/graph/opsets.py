@@ -21,6 +21,11 @@ from onnxferry.graph.upgrades import NEED_TYPES, RULES, Upgrade, UpgradeError
 _FREE_INITIALIZERS = 4
 
 
+def op_names(names: str) -> frozenset[str]:
+    """A set of ops, written with spaces between them."""
+    return frozenset(names.split())
+
+
 def opset_of(model: ir.Model) -> int | None:
     """The version of the default domain, if the model imports it."""
     return model.opset_imports.get("")
@@ -83,7 +88,7 @@ def _upgrade_nodes(model: ir.Model, current: int, opset: int, refused: dict[ir.N
         for node in list(scopes.nodes(model)):
             if not node.domain and standard_schema(node.op_type, current) is not None:
                 try:
-                    _upgrade(node, current, opset, taken)
+                    upgrade_node(node, current, opset, taken)
                 except UpgradeError as error:
                     faults.append(f"  {paths.of(node)} ({node.op_type}): {error}")
                     if refused is not None:
@@ -92,7 +97,8 @@ def _upgrade_nodes(model: ir.Model, current: int, opset: int, refused: dict[ir.N
         raise OnnxferryError("\n".join([f"the model cannot move from opset {current} to {opset}:", *faults]))
 
 
-def _upgrade(node: ir.Node, current: int, opset: int, taken: set[str]) -> None:
+def upgrade_node(node: ir.Node, current: int, opset: int, taken: set[str]) -> None:
+    """Rewrites a node that is written for one opset for a newer one. Raises UpgradeError if it has no equal there."""
     old = standard_schema(node.op_type, current)
     known = set(old.attributes if old else ())
     node.version = None

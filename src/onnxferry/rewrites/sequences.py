@@ -1,0 +1,317 @@
+"""Turns sequences into tensors, where their length is static or a Loop only appends to them.
+
+Each sequence is followed forward as a list of parts. A node that takes a tensor out of one is replaced, and the
+sequence's own nodes go once nothing reads them. What cannot be followed stays, for the next check to report.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Facts, Typing, dims, either
+from onnxferry.graph import scopes
+from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.opsets import op_names, opset_of
+from onnxferry.rewrites.branches import copy_body
+from onnxferry.rewrites.job import Job, counted, name_of, restart
+from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
+from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
+from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
+
+SEQUENCE_OPS = op_names(
+    "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence"
+)
+_CARRIED = Part(None, count=None)
+_APPENDING = ("SequenceInsert", "Identity", "Loop")
+_Parts = list[Part]
+
+
+def remove_sequences(job: Job) -> None:
+    """Turns the sequence into tensors, if its length is static or a Loop only appends to it."""
+    job.inline(lambda node: node.op_type in SEQUENCE_OPS)
+
+    def count() -> int:
+        return sum(node.op_type in SEQUENCE_OPS for node in scopes.nodes(job.model))
+
+    before = count()
+    with job.analysed() as facts:
+        rewriter = _Rewriter(job, facts)
+        rewriter.walk(job.model.graph)
+        rewriter.split_outputs()
+        rewriter.sweep()
+    if rewriter.replaced or count() < before:
+        job.changes.append(
+            f"sequences turned into tensors at {counted(max(before - count(), rewriter.replaced), 'node')}"
+        )
+    else:
+        _unroll_loops(job)
+
+
+def _unroll_loops(job: Job) -> None:
+    """The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index."""
+    chosen: dict[ir.Node, int] = {}
+    with job.analysed() as facts:
+        for node in scopes.nodes(job.model.graph):
+            if node.op_type == "Loop" and node not in facts.problems and facts.counts_trips(node):
+                trips = facts.scalar(node.inputs[0]) or 0
+                if 0 < trips <= MOST_ELEMENTS and any(inner.op_type in SEQUENCE_OPS for inner in scopes.nodes([node])):
+                    chosen[node] = trips
+        inner = {each for node in chosen for each in scopes.nodes(node.attributes["body"].as_graph())}
+        outermost, ops = (
+            [node for node in chosen if node not in inner],
+            TensorOps(job.builder(), opset_of(job.model) or 11),
+        )
+        for node in outermost:
+            unroll(node, chosen[node], ops)
+    job.note("Loops over sequences unrolled", map(name_of, outermost))
+
+
+class _Rewriter:
+    def __init__(self, job: Job, facts: Facts) -> None:
+        self._job, self._facts, self._b = job, facts, job.builder()
+        self._ops = TensorOps(self._b, opset_of(job.model) or 11)
+        self._parts: dict[ir.Value | None, _Parts] = {}
+        #: All that was added or followed, to be dropped if nothing reads it.
+        self._spare: list[ir.Value] = []
+        self.replaced = 0
+
+    def walk(self, graph: ir.Graph | Sequence[ir.Node]) -> None:
+        for node in list(graph):
+            if (
+                node.domain
+                or node in self._facts.problems
+                or node.op_type not in (*SEQUENCE_OPS, "Identity", "If", "Loop")
+            ):
+                for _, body in scopes.bodies(node):
+                    self.walk(body)
+            elif node.op_type == "If":
+                self._if(node)
+            elif node.op_type == "Loop":
+                self._loop(node)
+            elif node.op_type == "SequenceMap":
+                self._map(node)
+            elif node.op_type in ("SequenceAt", "SequenceLength", "ConcatFromSequence"):
+                self._read(node)
+            else:
+                restart(self._b, node)
+                if (parts := parts_made_by(node, self._parts, self._facts, self._ops)) is not None:
+                    self._parts[node.outputs[0]] = parts
+                self._place(node.graph, node)
+
+    def split_outputs(self) -> None:
+        """A sequence output of static length becomes tensors, named as in an .npz file."""
+        graph = self._job.model.graph
+        for value in list(graph.outputs):
+            if (parts := self._parts.get(value)) and all(part.is_single for part in parts):
+                self._b.restart(f"{value.name}.")
+                place = graph.outputs.index(value)
+                graph.outputs.pop(place)
+                for number, part in enumerate(parts):
+                    made = self._copy(part, value)
+                    made.name = self._b.fresh_name(f"{value.name}[{number}]")
+                    graph.outputs.insert(place + number, made)
+                self._place(graph, None)
+                self._job.changes.append(f"the sequence output {value.name} is now {counted(len(parts), 'tensor')}")
+
+    def sweep(self) -> None:
+        while True:
+            drop_unused([*self._spare, *(value for value in self._parts if value is not None)])
+            nodes = [node for node in scopes.nodes(self._job.model.graph) if node.op_type in ("If", "Loop")]
+            if not [node for node in nodes if node.graph is not None and self._drop_dead_output(node)]:
+                return
+
+    def _place(self, graph: ir.Graph | None, before: ir.Node | None) -> None:
+        assert graph is not None
+        if before is None:
+            graph.extend(self._b.nodes)
+        else:
+            graph.insert_before(before, self._b.nodes)
+        hold_constants(graph, self._b.constants)
+        self._spare += [value for node in self._b.nodes for value in node.outputs]
+
+    def _copy(self, part: Part, sequence: ir.Value) -> ir.Value:
+        made = self._b.Identity(part.value)
+        Typing(_element_type(sequence), part.shape).apply(made)
+        return made
+
+    def _read(self, node: ir.Node) -> None:
+        parts, graph = self._parts.get(node.inputs[0]), node.graph
+        if parts is None or _CARRIED in parts or graph is None:
+            return
+        b, result, reads = restart(self._b, node), None, list(node.inputs)
+        if node.op_type == "SequenceLength":
+            result = self._ops.length(parts)
+        elif node.op_type == "ConcatFromSequence":
+            result = self._ops.joined(
+                parts, node.attributes["axis"].as_int(), bool(node.attributes.get_int("new_axis", 0))
+            )
+        elif (position := self._facts.scalar(node.inputs[1])) is not None and all(part.is_single for part in parts):
+            result = parts[position].value if -len(parts) <= position < len(parts) else None
+        elif parts and are_alike(parts):
+            index = node.inputs[1] if dims(node.inputs[1]) == () else b.Reshape(node.inputs[1], np.zeros(0, np.int64))
+            result = b.Gather(self._ops.stack(parts), index)
+        if result is None:
+            self._place(graph, node)
+            return
+        replace_node(node, b, [result])
+        hold_constants(graph, b.constants)
+        self._spare += [value for value in reads if value is not None]
+        self.replaced += 1
+
+    def _map(self, node: ir.Node) -> None:
+        body, graph = node.attributes["body"].as_graph(), node.graph
+        lists = {
+            value: self._parts.get(value) for value in node.inputs if value and isinstance(value.type, ir.SequenceType)
+        }
+        known = {
+            value: parts for value, parts in lists.items() if parts is not None and all(p.is_single for p in parts)
+        }
+        lengths = {len(parts) for parts in known.values()}
+        self.walk(body)
+        if len(known) < len(lists) or len(lengths) != 1 or max(lengths) > MOST_ELEMENTS:
+            return
+        b, rows = restart(self._b, node), []
+        for place in range(max(lengths)):
+            inputs = [known[value][place].value if value in known else value for value in node.inputs]
+            rows.append(copy_body(body, [value for value in inputs if value is not None], b))
+        self._place(graph, node)
+        for place, output in enumerate(node.outputs):
+            self._parts[output] = [Part.of(row[place]) for row in rows]
+
+    def _if(self, node: ir.Node) -> None:
+        branches = [body for _, body in scopes.bodies(node)]
+        for branch in branches:
+            self.walk(branch)
+        for place, output in enumerate(list(node.outputs)):
+            first, second = (self._parts.get(branch.outputs[place]) for branch in branches)
+            if (
+                first is None
+                or second is None
+                or len(first) != len(second)
+                or not all(p.is_single for p in first + second)
+            ):
+                continue
+            for branch, parts in zip(branches, (first, second), strict=True):
+                restart(self._b, node)
+                branch.outputs.extend(self._copy(part, output) for part in parts)
+                self._place(branch, None)
+            shapes = [either(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
+            self._parts[output] = [Part(self._add_output(node, output), shape) for shape in shapes]
+
+    def _loop(self, node: ir.Node) -> None:
+        body, appended, edited = node.attributes["body"].as_graph(), {}, {}
+        for place, value in enumerate(node.inputs[2:]):
+            start, carried, result = self._parts.get(value), body.inputs[2 + place], body.outputs[1 + place]
+            if start is not None and is_passed_on(carried, result, _APPENDING):
+                appended[place], self._parts[carried] = start, [_CARRIED]
+            elif (
+                start
+                and all(part.is_single for part in start)
+                and keeps_length(carried, result, len(start), self._facts)
+            ):
+                kind = _element_type(carried)
+                items = [ir.Value(name=self._b.fresh_name(f"{carried.name}.item"), type=kind) for _ in start]
+                body.inputs.extend(items)
+                edited[place], self._parts[carried] = start, [Part(item) for item in items]
+        self.walk(body)
+        trips = self._facts.scalar(node.inputs[0]) if self._facts.counts_trips(node) else None
+        for place, start in edited.items():
+            node = self._carry_elements(node, place, start)
+        self._stack_additions(node, appended, trips)
+
+    def _carry_elements(self, node: ir.Node, place: int, start: _Parts) -> ir.Node:
+        """Each element becomes a carried value, after the others."""
+        body, carried, count = node.attributes["body"].as_graph(), len(node.inputs) - 2, len(start)
+        restart(self._b, node)
+        for number, part in enumerate(self._parts[body.outputs[1 + place]]):
+            body.outputs.insert(1 + carried + number, self._copy(part, node.outputs[place]))
+        self._place(body, None)
+        places = [old + count * (old >= carried) for old in range(len(node.outputs))]
+        made = self._rebuild(node, [*node.inputs, *(part.value for part in start)], places, len(places) + count)
+        self._parts[made.outputs[place]] = [Part(value) for value in made.outputs[carried : carried + count]]
+        return made
+
+    def _stack_additions(self, node: ir.Node, starts: dict[int, _Parts], trips: int | None) -> None:
+        """What each iteration appends becomes an output that the Loop stacks."""
+        body = node.attributes["body"].as_graph()
+        for place, start in starts.items():
+            sequence, parts = node.outputs[place], self._parts.get(body.outputs[1 + place])
+            if not parts:
+                continue
+            if not (added := parts[1:]):
+                self._parts[sequence] = start
+                continue
+            count, shape = length_of(added), added[0].shape
+            single = len(added) == 1 and not added[0].stacked
+            # A Loop can stack only what has one shape in every iteration.
+            uniform = (is_settled(shape) and are_alike(added)) or _is_stacked(sequence)
+            if count is None or not uniform or (shape is None and not single):
+                continue
+            restart(self._b, node)
+            block = Part(added[0].value, shape) if single else Part(self._ops.stack(added), (count, *(shape or ())))
+            body.outputs.append(self._copy(block, sequence))
+            self._place(body, None)
+            stacked = self._add_output(node, sequence)
+            restart(self._b, node)
+            if not single:
+                stacked = self._ops.merged(stacked, len(shape or ()) + 2, 0)
+                self._place_after(node)
+            total = max(trips, 0) * count if isinstance(trips, int) else None
+            self._parts[sequence] = [*start, Part(stacked, shape, stacked=True, count=total)]
+
+    def _place_after(self, node: ir.Node) -> None:
+        assert node.graph is not None
+        following = next(
+            (other for earlier, other in zip(node.graph, list(node.graph)[1:], strict=False) if earlier is node), None
+        )
+        self._place(node.graph, following)
+
+    def _add_output(self, node: ir.Node, sequence: ir.Value) -> ir.Value:
+        node.resize_outputs(len(node.outputs) + 1)
+        made = node.outputs[-1]
+        made.name, made.type = (
+            self._b.fresh_name(f"{sequence.name}.tensor"),
+            _element_type(sequence),
+        )
+        return made
+
+    def _drop_dead_output(self, node: ir.Node) -> bool:
+        """Removes one sequence output that was followed and that nothing reads, with what feeds it."""
+        is_loop, inputs, bodies = node.op_type == "Loop", list(node.inputs), [body for _, body in scopes.bodies(node)]
+        for place, output in enumerate(node.outputs):
+            if output not in self._parts or output.uses() or output.is_graph_output() or len(node.outputs) == 1:
+                continue
+            if is_loop and not is_passed_on(
+                bodies[0].inputs[place + 2], bodies[0].outputs[place + 1], (*_APPENDING, "SequenceErase")
+            ):
+                continue
+            self._spare += [body.outputs.pop(place + is_loop) for body in bodies]
+            if is_loop:
+                self._spare += [value for value in [inputs.pop(place + 2)] if value is not None]
+                bodies[0].inputs.pop(place + 2)
+            self._rebuild(
+                node, inputs, [*range(place), None, *range(place, len(node.outputs) - 1)], len(node.outputs) - 1
+            )
+            return True
+        return False
+
+    def _rebuild(
+        self, node: ir.Node, inputs: Sequence[ir.Value | None], places: Sequence[int | None], count: int
+    ) -> ir.Node:
+        made = rebuild(node, self._ops, inputs, places, count)
+        for old, place in zip(node.outputs, places, strict=True):
+            if place is not None and old in self._parts:
+                self._parts[made.outputs[place]] = self._parts[old]
+        return made
+
+
+def _element_type(sequence: ir.Value) -> ir.TensorType | None:
+    return ir.TensorType(sequence.dtype) if sequence.dtype else None
+
+
+def _is_stacked(sequence: ir.Value) -> bool:
+    """Then its elements have one shape, or the model fails anyway."""
+    users = [use.node for use in sequence.uses()]
+    return any(user.op_type == "ConcatFromSequence" and user.attributes.get_int("new_axis", 0) for user in users)

@@ -1,0 +1,122 @@
+"""The `ort-cpu` target: the installed ONNX Runtime, asked about everything."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.editing import detach
+from onnxferry.graph.opsets import standard_schema
+from onnxferry.ops.ort_kernels import CPU, installed_kernels, newest_version, runtime_schema
+from onnxferry.targets import isolation, probes
+from onnxferry.targets.base import Failure, Signature, Target
+
+_LIMITED_DOMAINS = ("", "ai.onnx.ml")
+# Its status code, the model's file, and the place in its own source with the function's signature.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|Exception during initialization: "
+    r"|This is an invalid model. (?:In Node, .*? , Error )?"
+    r"|\S+\.(?:cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
+)
+
+
+class OrtCpu(Target):
+    name = "ort-cpu"
+    title = "ONNX Runtime"
+    has_rough_gelu = True
+    needs_unique_node_names = True
+
+    @property
+    def basis(self) -> str:
+        import onnxruntime
+
+        return f"ONNX Runtime {onnxruntime.__version__}, asked"
+
+    @property
+    def can_load(self) -> bool:
+        return True
+
+    @property
+    def provider(self) -> str:
+        return CPU
+
+    @property
+    def opsets(self) -> Mapping[str, range]:
+        return _opsets()
+
+    @property
+    def ir_versions(self) -> range:
+        return _ir_versions()
+
+    def has_op(self, domain: str, op_type: str, opset: int) -> bool:
+        if (domain, op_type) == ("", "Constant") or installed_kernels(CPU).of(domain, op_type, opset):
+            return True
+        return runtime_schema(domain, op_type, opset) is not None and expands(domain, op_type, opset)
+
+    def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
+        kernels = installed_kernels(CPU)
+        if (node.domain, node.op_type) == ("", "Constant") or kernels.match(node, opset, *signature):
+            return True
+        # Without a kernel it may still expand the op's function, or compute float16 in float32.
+        widens = "tensor(float16)" in (*signature.inputs, *signature.outputs)
+        if not (widens or expands(node.domain, node.op_type, opset)) or any(scopes.bodies(node)):
+            return not kernels.of(node.domain, node.op_type, opset)
+        if any(attribute.is_ref() for attribute in node.attributes.values()):
+            return True
+        if (alone := probes.retyped(node, signature)) is None:
+            return True
+        probe = probes.piece([alone], {"": self.opsets[""][-1], node.domain: opset}, self.ir_versions[-1])
+        detach([alone])
+        return _has_kernels(probe)
+
+    def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
+        source = model if isinstance(model, bytes) else str(model.absolute())
+        failure: Failure | None = isolation.ask("ort_load", source, self.provider, optimize)
+        return failure and Failure(failure.kind, without_noise(failure.message)[:600])
+
+
+def without_noise(message: str) -> str:
+    return _NOISE.sub("", message)
+
+
+def expands(domain: str, op_type: str, opset: int) -> bool:
+    """Whether the standard defines the op by a function, which ONNX Runtime uses where it has no kernel."""
+    schema = standard_schema(op_type, opset, domain)
+    return schema is not None and any(version <= opset for version in schema.all_function_opset_versions)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_kernels(probe: bytes) -> bool:
+    """Any other complaint about the node is found when the model is loaded."""
+    failure = isolation.ask("ort_load", probe, CPU, False)
+    return failure is None or not re.search("NOT_IMPLEMENTED|Type Error", failure.message)
+
+
+@functools.cache
+def _ir_versions() -> range:
+    return range(3, _newest(onnx.IR_VERSION, probes.empty_model) + 1)
+
+
+@functools.cache
+def _opsets() -> dict[str, range]:
+    def newest(domain: str) -> int:
+        return _newest(newest_version(domain), lambda opset: probes.empty_model(domain=domain, opset=opset))
+
+    return {domain: range(1, newest(domain) + 1) for domain in _LIMITED_DOMAINS}
+
+
+def _newest(guess: int, probe: Callable[[int], bytes]) -> int:
+    """No API gives the newest version that ONNX Runtime takes, so those around a guess are tried."""
+    failure = None
+    with isolation.time_limit(isolation.DEFAULT_SECONDS):
+        for version in range(guess + 3, 0, -1):
+            if (failure := isolation.ask("ort_load", probe(version), CPU, False)) is None:
+                return version
+            if failure.kind != "refused":
+                break
+    raise OnnxferryError(f"the installed ONNX Runtime loads no model at all: {failure and failure.message}")

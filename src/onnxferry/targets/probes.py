@@ -1,0 +1,87 @@
+"""Small models that each put one question to a runtime."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from onnxferry.analysis.facts import Typing, dims, spelled, type_from
+from onnxferry.analysis.nodes import type_proto
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, array_of, tensor_of
+from onnxferry.targets.base import Signature
+
+_OLD_IR_VERSION, _OLD_OPSET = 7, 13
+
+
+def empty_model(ir_version: int = _OLD_IR_VERSION, domain: str = "", opset: int = _OLD_OPSET) -> bytes:
+    """A model that claims these versions and uses nothing of them."""
+    value = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
+    imports = [helper.make_opsetid(*item) for item in {"": _OLD_OPSET, domain: opset}.items()]
+    graph = helper.make_graph([], "probe", [value], [value])
+    return helper.make_model(graph, ir_version=ir_version, opset_imports=imports).SerializeToString()
+
+
+def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:
+    """A loose copy of a node without bodies, on inputs of these types. None if one of them is unknown."""
+    inputs: list[ir.Value | None] = []
+    for value, kind in zip(node.inputs, signature.inputs, strict=False):
+        if value is not None and kind is None:
+            return None
+        tensor = constant_tensor(value) if value is not None and spelled(value.type) == kind else None
+        inputs.append(value and ir.Value(type=type_from(str(kind)), shape=value.shape, const_value=tensor))
+    outputs = [ir.Value(name=value.name) for value in node.outputs]
+    return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs)
+
+
+def piece(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) -> bytes:
+    """A model of these sorted nodes, which have no bodies. Its inputs are what they read, large weights included.
+
+    No name is kept, so equal pieces give equal bytes.
+    """
+    model = onnx.ModelProto(ir_version=ir_version, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
+    graph, members = model.graph, set(nodes)
+    graph.name = "probe"
+    names: dict[ir.Value | None, str] = {None: ""}
+    for node in nodes:
+        for value in node.inputs:
+            if value is not None and value not in names:
+                names[value] = f"value{len(names)}"
+                _feed(graph, names[value], value)
+        for value in node.outputs:
+            names[value] = f"value{len(names)}" if value.name else ""
+            users = {use.node for use in value.uses()}
+            if value.name and (value.is_graph_output() or not users or not users <= members):
+                graph.output.add(name=names[value])
+        made = graph.node.add(op_type=node.op_type, domain=node.domain)
+        made.input.extend(names[value] for value in node.inputs)
+        made.output.extend(names[value] for value in node.outputs)
+        # An attribute that the standard lacks is a fault of its own.
+        schema = standard_schema(node.op_type, opsets[node.domain], node.domain)
+        known = node.attributes if schema is None or not node.attributes else schema.attributes
+        made.attribute.extend(
+            ir.serde.serialize_attribute(item) for key, item in node.attributes.items() if key in known
+        )
+    return model.SerializeToString()
+
+
+def is_left_out(value: ir.Value | None) -> bool:
+    """Whether a piece has this constant as an input."""
+    tensor = constant_tensor(value)
+    return tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_TENSOR_BYTES
+
+
+def _feed(graph: onnx.GraphProto, name: str, value: ir.Value) -> None:
+    if (tensor := constant_tensor(value)) is not None and not is_left_out(value):
+        try:
+            graph.initializer.append(ir.serde.serialize_tensor(tensor_of(array_of(tensor), name)))
+            return
+        except (OnnxferryError, ValueError, TypeError, AssertionError):
+            # Broken data is a fault of its own.
+            pass
+    shape = dims(value)
+    fixed = shape and tuple(size if isinstance(size, int) else None for size in shape)
+    graph.input.add(name=name, type=type_proto(Typing(value.type, fixed)))
