@@ -120,6 +120,15 @@ def test_the_optimizer_moves_no_pool_wrongly(op):
     assert_agree(model, {"x": Dice(0).floats(2, 4, 4, 1)})
 
 
+@pytest.mark.parametrize("scaled", ["p = MatMul(a, b) q = Mul(p, s)", "p = Mul(a, s) q = MatMul(p, b)"])
+@pytest.mark.parametrize("batch", ["1", "n"])
+def test_a_mask_may_be_larger_than_the_scaled_product(scaled, batch):
+    model = parse(f"""g (float[{batch}, 2, 3, 4] a, float[{batch}, 2, 4, 3] b, float[2, 1, 3, 3] m) => (y)
+        <float s = {{0.5}}> {{ {scaled} y = Add(q, m) }}""")
+    d = Dice(0)
+    assert_agree(model, {"a": d.floats(1, 2, 3, 4), "b": d.floats(1, 2, 4, 3), "m": d.floats(2, 1, 3, 3)})
+
+
 RESIDUAL = """
 g (float[n, 3, 8, 8] x, float[3, 3, 3, 3] w, float[3] c, float[3, 5] m) => (float[n, 5] y) {
     a = Conv<pads=[1, 1, 1, 1]>(x, w, c)

@@ -4,6 +4,7 @@ import functools
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.arithmetic import add
+from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.tensors import Computed, Tensor
@@ -19,6 +20,9 @@ def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
     if 0 in (a.count, b.count):
         # oneDNN ends the process if a bias is fused into a product of nothing.
         z = tf.zeros_like(z)
+    elif max(a.rank, b.rank) > 2:
+        # oneDNN would fuse a scale and a mask into it, and keep the product's shape where the mask's is larger.
+        z = opaque(z)
     return tf.squeeze(z, [-2] * (a.rank == 1) + [-1] * (b.rank == 1)) if 1 in (a.rank, b.rank) else z
 
 
