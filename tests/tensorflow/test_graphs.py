@@ -129,6 +129,11 @@ def test_a_mask_may_be_larger_than_the_scaled_product(scaled, batch):
     assert_agree(model, {"a": d.floats(1, 2, 3, 4), "b": d.floats(1, 2, 4, 3), "m": d.floats(2, 1, 3, 3)})
 
 
+def test_a_product_may_turn_out_to_be_of_nothing():
+    model = parse("g (float[2, k] a, float[k, 3] b, float[3] c) => (y) { y = Gemm(a, b, c) }")
+    assert_agree(model, {"a": np.ones((2, 0), "f"), "b": np.ones((0, 3), "f"), "c": np.float32([1, 2, 3])})
+
+
 RESIDUAL = """
 g (float[n, 3, 8, 8] x, float[3, 3, 3, 3] w, float[3] c, float[3, 5] m) => (float[n, 5] y) {
     a = Conv<pads=[1, 1, 1, 1]>(x, w, c)

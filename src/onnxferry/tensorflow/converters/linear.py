@@ -20,8 +20,8 @@ def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
     if 0 in (a.count, b.count):
         # oneDNN ends the process if a bias is fused into a product of nothing.
         z = tf.zeros_like(z)
-    elif max(a.rank, b.rank) > 2:
-        # oneDNN would fuse a scale and a mask into it, and keep the product's shape where the mask's is larger.
+    elif b.count is None or max(a.rank, b.rank) > 2:
+        # A run may show that it is one. And into batches oneDNN fuses a scale and a mask, which it fails to broadcast.
         z = opaque(z)
     return tf.squeeze(z, [-2] * (a.rank == 1) + [-1] * (b.rank == 1)) if 1 in (a.rank, b.rank) else z
 
