@@ -114,6 +114,11 @@ def test_the_optimizer_changes_no_result(body):
     assert compare_results(converted(model).run({"x": ODD}), on_ort(model, {"x": ODD}), 0, 0).problems == []
 
 
+@pytest.mark.parametrize("body", ["s = Mul(x, x) r = Sqrt(s) y = Div(x, r)", "y = Reciprocal(x)"])
+def test_quotients_are_exact(body):
+    assert_agree(parse(f"g (float[n] x) => (y) {{ {body} }}"), {"x": np.arange(200, dtype="f")}, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("op", ["Neg", "Relu", "Exp"])
 def test_the_optimizer_moves_no_pool_wrongly(op):
     model = parse(f"g (float[n, 4, 4, 1] x) => (y) {{ t = Transpose<perm=[0, 3, 1, 2]>(x) u = {op}(t) y = {POOL}(u) }}")

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxferry.tensorflow.call import Call
+from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter, pointwise
 from onnxferry.tensorflow.sizes import divide
 
 # The ops that are one op of TensorFlow's. Those with more than two inputs apply it in turn.
-_SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Round Sin
+_SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Round Sin
     Sinh Sqrt Tan Sub Mul Equal Greater Less Relu BitwiseAnd BitwiseOr BitwiseXor"""
 _KERNELS = {
     **{name: name for name in _SAME_NAME.split()},
@@ -83,7 +84,14 @@ def sign(n: Call, x: Native) -> Native:
 
 @pointwise("Div")
 def div(n: Call, x: Native, y: Native) -> Native:
-    return tf.truncatediv(x, y) if x.dtype.is_integer else tf.realdiv(x, y)
+    # TensorFlow's optimizer would turn x / sqrt(y) into x * rsqrt(y), by which 3 / sqrt(9) can fall short of 1.
+    return tf.truncatediv(x, y) if x.dtype.is_integer else tf.realdiv(x, opaque(y))
+
+
+@pointwise("Reciprocal")
+def reciprocal(n: Call, x: Native) -> Native:
+    # TensorFlow's own kernel only approximates.
+    return div(n, n.constant(1, x.dtype).get(), x)
 
 
 @pointwise("Mod", precise=True)
