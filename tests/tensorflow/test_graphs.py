@@ -100,6 +100,8 @@ def test_random_networks_match_onnx_runtime(seed):
         "c = Constant<value_float=0.0>() y = Mul(x, c)",
         "s = Shape(x) c = ConstantOfShape(s) y = Mul(x, c)",
         "c = Constant<value_float=1e8>() t = Add(x, c) y = Sub(t, c)",
+        "c = Constant<value_float=1e8>() d = Constant<value_float=-1e8>() t = Add(x, c) y = Add(t, d)",
+        "c = Constant<value_float=1e25>() d = Constant<value_float=1e20>() t = Mul(x, c) y = Mul(t, d)",
         "c = Constant<value_float=7.0>() y = Div(x, c)",
         "c = Constant<value_float=1.0>() b = Constant<value_float=1e-9>() "
         "t = Mul(x, b) u = Add(t, c) v = Log(u) y = Sign(v)",

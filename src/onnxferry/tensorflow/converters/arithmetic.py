@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxferry.tensorflow.call import Call
@@ -13,7 +13,7 @@ from onnxferry.tensorflow.sizes import divide
 
 # The ops that are one op of TensorFlow's. Those with more than two inputs apply it in turn.
 _SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Round Sin
-    Sinh Sqrt Tan Sub Mul Equal Greater Less Relu BitwiseAnd BitwiseOr BitwiseXor"""
+    Sinh Sqrt Tan Sub Equal Greater Less Relu BitwiseAnd BitwiseOr BitwiseXor"""
 _KERNELS = {
     **{name: name for name in _SAME_NAME.split()},
     "Max": "Maximum",
@@ -59,9 +59,21 @@ def add(x: Native, y: Native) -> Native:
     return tf.add(trimmed(x, y), y)
 
 
+def _grouped(n: Call, operands: Sequence[Native], *op_types: str) -> list[Native]:
+    """TensorFlow's optimizer would regroup a sum of sums or a product of products, which can cancel or overflow."""
+    sources = [value and value.producer() for value in n.node.inputs]
+    pairs = zip(operands, sources, strict=True)
+    return [opaque(x) if source is not None and source.op_type in op_types else x for x, source in pairs]
+
+
 @pointwise("Add Sum")
 def total(n: Call, *terms: Native) -> Native:
-    return functools.reduce(add, terms)
+    return functools.reduce(add, _grouped(n, terms, "Add", "Sum"))
+
+
+@pointwise("Mul")
+def times(n: Call, *factors: Native) -> Native:
+    return n.kernel("Mul", tf.multiply, *_grouped(n, factors, "Mul"))
 
 
 @pointwise("Gelu", precise=True)
