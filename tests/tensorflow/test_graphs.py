@@ -167,6 +167,21 @@ def test_transposes_cancel(device, transposes, layout):
     assert [op.get_attr("data_format") for op in convolutions] == [layout] * 2
 
 
+def test_means_over_a_large_image_keep_their_digits():
+    model = parse("""g (float[1, h, w, 3] x) => (pooled, mean, normal)
+        <int64[2] axes = {2, 3}, float[3] one = {1, 1, 1}> {
+        t = Transpose<perm=[0, 3, 1, 2]>(x)
+        pooled = GlobalAveragePool(t)
+        mean = ReduceMean(t, axes)
+        normal = InstanceNormalization(t, one, one)
+    }""")
+    x = np.float32(np.random.default_rng(0).choice([1.1, 2.3], (1, 1024, 1024, 3), p=[0.9, 0.1]))
+    results, exact = converted(model).run({"x": x}), x.transpose(0, 3, 1, 2).astype("d")
+    mean, variance = exact.mean((2, 3), keepdims=True), exact.var((2, 3), keepdims=True)
+    np.testing.assert_allclose([results["pooled"], results["mean"]], [mean, mean], 1e-4)
+    np.testing.assert_allclose(results["normal"], (exact - mean) / np.sqrt(variance + 1e-5) + 1, 1e-4)
+
+
 def test_an_empty_batch():
     model = parse(f"""g (float[n, 1, 3, 3] x) => (y) <float[2, 1, 1, 1] w = {{1, 2}}, float[2] b = {{3, 4}}> {{
         c = Conv(x, w, b)

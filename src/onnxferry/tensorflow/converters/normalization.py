@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.pooling import gathered
-from onnxferry.tensorflow.converters.reduction import held_axis
+from onnxferry.tensorflow.converters.reduction import axis_by_axis, held_axis
 from onnxferry.tensorflow.converters.windows import Window
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
@@ -16,11 +16,11 @@ from onnxferry.tensorflow.tensors import Computed, Tensor, aligned
 from onnxferry.tensorflow.types import carrier
 
 
-def _standardized(x: Native, axes: Sequence[int] | Native, epsilon: float) -> tuple[Native, Native, Native]:
+def _standardized(x: Native, axes: Sequence[int], epsilon: float) -> tuple[Native, Native, Native]:
     """The result, the mean and the variance."""
-    mean = tf.reduce_mean(x, axes, keepdims=True)
+    mean = axis_by_axis(tf.reduce_mean, x, axes)
     centred = x - mean
-    variance = tf.reduce_mean(centred * centred, axes, keepdims=True)
+    variance = axis_by_axis(tf.reduce_mean, centred * centred, axes)
     return centred * tf.math.rsqrt(variance + epsilon), mean, variance
 
 

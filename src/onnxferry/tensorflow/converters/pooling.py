@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.converters.reduction import opaque
+from onnxferry.tensorflow.converters.reduction import axis_by_axis, opaque
 from onnxferry.tensorflow.converters.windows import Window, around, data_format, padded, settings, windows
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.registry import converter
@@ -91,7 +91,7 @@ def global_pool(n: Call) -> Tensor:
         return Computed(tf.reduce_sum(tf.abs(y) ** n.attr("p"), axes, keepdims=True) ** (1 / n.attr("p")), x.order)
     if n.node.op_type == "GlobalMaxPool":
         return Computed(tf.reduce_max(opaque(y), axes, keepdims=True), x.order)
-    return Computed(tf.reduce_mean(y, axes, keepdims=True), x.order)
+    return Computed(axis_by_axis(tf.reduce_mean, y, axes), x.order)
 
 
 @converter("MaxUnpool")

@@ -1,7 +1,7 @@
 """Ops that reduce, rank or accumulate along axes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxferry.tensorflow.call import Call
@@ -20,6 +20,11 @@ def opaque(x: Native) -> Native:
 def held_axis(x: Tensor, axis: int) -> int:
     """Where an ONNX axis is in the tensor as it is held."""
     return axis if x.shape is None else x.axes.index(positive(axis, x.rank))
+
+
+def axis_by_axis(reduce: Callable[..., Native], x: Native, axes: Sequence[int]) -> Native:
+    """A sum or a mean that keeps its axes. In one go, TensorFlow adds an image's pixels in turn, and loses digits."""
+    return functools.reduce(lambda y, axis: reduce(y, [axis], True), sorted(axes), x)
 
 
 def _without(x: Tensor, axes: list[int]) -> list[int] | None:
@@ -85,7 +90,12 @@ def reduce(n: Call) -> Tensor:
     if not axes and none_is_all:
         y = compute(x.get(x.order), None, keep)
         return Computed(y)
-    return Computed(compute(x.get(x.order), vector(axes), keep), x.order if keep else _without(x, axes))
+    if compute in (tf.reduce_sum, tf.reduce_mean) and x.dtype.is_floating and len(axes) > 1:
+        y = axis_by_axis(compute, x.get(x.order), axes)
+        y = y if keep else tf.squeeze(y, axes)
+    else:
+        y = compute(x.get(x.order), vector(axes), keep)
+    return Computed(y, x.order if keep else _without(x, axes))
 
 
 @converter("ArgMax ArgMin")
