@@ -158,3 +158,44 @@ def test_reading_an_absent_optional_is_an_error():
     conversion = converted(parse("g (optional(float[n]) o) => (y) { y = OptionalGetElement(o) }"))
     with pytest.raises(OnnxferryError, match="an optional that is absent was read"):
         conversion.run({"o": None})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MatMul(u, x)",
+        "y = MatMul(u, u)",
+        "y = GlobalMaxPool(u)",
+        "y, places = TopK<axis=1>(u, one)",
+        "places = ArgMax<axis=-1>(u) y = GatherElements<axis=-1>(u, places)",
+        "parts = SplitToSequence<axis=-1>(u) y = ConcatFromSequence<axis=0>(parts)",
+    ],
+)
+def test_a_rank_may_be_known_only_in_a_run(body):
+    model = parse(f"""g (bool c, float[1, 2, 3, 3] x) => (y) <int64[1] one = {{1}}> {{
+        u = If(c) <then_branch = t () => (a) {{ a = Squeeze(x) }}, else_branch = e () => (b) {{ b = Neg(x) }}>
+        {body}
+    }}""")
+    assert_agree(model, *({"c": np.array(c), "x": D.floats(1, 2, 3, 3)} for c in (True, False)))
+
+
+def test_a_rank_beyond_those_converted_fails_in_the_run():
+    conversion = converted(parse("g (float[] x) => (y) { y = Hardmax(x) }"))
+    assert conversion.run({"x": np.float32([1, 2])})["y"].tolist() == [0, 1]
+    with pytest.raises(OnnxferryError, match="TensorFlow cannot run the model"):
+        conversion.run({"x": np.ones([1] * 7, "f")})
+
+
+def test_a_loop_reads_the_last_of_a_sequence_that_starts_empty():
+    model = parse("""g (int64 n, float[2, 3] x, float[2, 2] w) => (seq(float[]) s) <int64 zero = {0}, int64 end = {-1}> {
+        none = SequenceEmpty()
+        s = Loop(n, , none) <body = b (int64 i, bool c, seq(float[]) old) => (bool g, seq(float[]) new) {
+            g = Identity(c)
+            first = Equal(i, zero)
+            v = If(first) <
+                then_branch = t () => (p) { p = Identity(x) },
+                else_branch = e () => (q) { last = SequenceAt(old, end) q = MatMul(w, last) }>
+            new = SequenceInsert(old, v)
+        }>
+    }""")
+    assert_agree(model, *trips(3, x=D.floats(2, 3), w=D.floats(2, 2)))

@@ -14,7 +14,7 @@ from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.preparation import declared_shape
 from onnxferry.tensorflow.sizes import Size
 from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Constant, Order, Tensor, Weights, aligned, channels_last
-from onnxferry.tensorflow.types import DType, UnsupportedError, kernel_type
+from onnxferry.tensorflow.types import DType, UnknownRankError, UnsupportedError, kernel_type
 
 
 class AbandonedError(Exception):
@@ -83,7 +83,7 @@ class Call:
         if rank is None and (shape := declared_shape(value)) is not None:
             rank = len(shape)
         if rank is None:
-            raise UnsupportedError(f"the rank of input {place} is unknown. Declare it in the model's value_info.")
+            raise UnknownRankError(place)
         return Computed(tf.ensure_shape(tensor.get(), [None] * rank), narrow=tensor.narrow)
 
     def const(self, place: int) -> NDArray[Any] | None:

@@ -1,5 +1,6 @@
 """Walks a prepared graph, and has each node's converter add its ops to the TensorFlow graph that is being traced."""
 
+import functools
 import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -14,14 +15,13 @@ from onnxferry.tensorflow.call import AbandonedError, Call, Context
 from onnxferry.tensorflow.containers import Item, Kind, Maybe, Tensors
 from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import Prepared, origin, schema_of
+from onnxferry.tensorflow.ranks import at_any_rank
 from onnxferry.tensorflow.registry import Converter, converters
 from onnxferry.tensorflow.tensors import SMALL, UNKNOWN, Computed, Constant, Tensor, Widened
-from onnxferry.tensorflow.types import HALVES, UnsupportedError
+from onnxferry.tensorflow.types import HALVES, INVALID, UnsupportedError
 
 #: None stands for a value that is missing because its node was refused.
 _Scope = MutableMapping[ir.Value, Item | None]
-# What TensorFlow raises for shapes, types and attributes that do not fit.
-_INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)
 _MOST_SIZES = 64
 
 
@@ -73,7 +73,7 @@ class Tracer:
             pass
         except UnsupportedError as error:
             self.refused[node] = str(error)
-        except _INVALID as error:
+        except INVALID as error:
             self.refused[node] = f"its inputs or attributes do not fit: {cause_of(error)}"
         return [_stand_in(value) for value in node.outputs]
 
@@ -94,7 +94,7 @@ class Tracer:
         outputs = None
         if declared.folds and not declared.random and given and all(isinstance(i, Constant) and i.small for i in given):
             outputs = _folded(declared, call)
-        outputs = outputs or _with_known_sizes(declared, call)
+        outputs = outputs or at_any_rank(functools.partial(_with_known_sizes, declared), call)
         for item in [*given, *outputs] if node.op_type != "Constant" else ():
             if isinstance(item, Tensor) and item.narrow:
                 note_cast(item.narrow.name.lower(), item.dtype.name)
@@ -141,7 +141,7 @@ def _folded(declared: Converter, call: Call) -> list[Item | None] | None:
                         return None
                     outputs[place] = made = call.constant(item.get().numpy(), item.dtype)
                     made.narrow = item.narrow
-    except _INVALID:
+    except INVALID:
         return None
     return outputs
 

@@ -26,10 +26,20 @@ _WIDER = {
     **dict.fromkeys(HALVES, (tf.float32,)),
 }
 _WRAPPING = {"BatchMatMulV2", "Einsum"}
+#: What TensorFlow raises for shapes, types and attributes that do not fit.
+INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)
 
 
 class UnsupportedError(Exception):
     """A node cannot be converted. The message says why."""
+
+
+class UnknownRankError(UnsupportedError):
+    """The converter needs the rank of an input, which only a run can tell."""
+
+    def __init__(self, place: int) -> None:
+        super().__init__(f"the rank of input {place} is unknown. Declare it in the model's value_info.")
+        self.place = place
 
 
 def narrow(dtype: ir.DataType) -> ir.DataType | None:
