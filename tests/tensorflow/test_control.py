@@ -199,3 +199,16 @@ def test_a_loop_reads_the_last_of_a_sequence_that_starts_empty():
         }>
     }""")
     assert_agree(model, *trips(3, x=D.floats(2, 3), w=D.floats(2, 2)))
+
+
+def test_a_branch_need_not_fit_the_rank_of_an_empty_start():
+    model = parse("""g (int64 n, float[2, 3] x) => (y) <float[0] none = {}, int64 zero = {0}> {
+        y = Loop(n, , none) <body = b (int64 i, bool c, float[] old) => (bool g, float[] new) {
+            g = Identity(c)
+            first = Equal(i, zero)
+            new = If(first) <
+                then_branch = t () => (p) { p = Identity(x) },
+                else_branch = e () => (q) { q = Concat<axis=0>(old, x) }>
+        }>
+    }""")
+    assert_agree(model, *trips(0, 3, x=D.floats(2, 3)))

@@ -123,6 +123,10 @@ def _iterate(
             # A branch that only later iterations take need not fit the first one's sizes.
             looser = [replace(kind, shape=kind.shape and (None,) * len(kind.shape)) for kind in assumed.carried]
             if looser == assumed.carried:
+                # Nor the rank of an empty tensor that only stands in until the first iteration.
+                blank = [isinstance(item, Tensor) and item.count == 0 for item in start]
+                looser = [replace(kind, shape=None) if e else kind for kind, e in zip(looser, blank, strict=True)]
+            if looser == assumed.carried:
                 raise
             n.context.loops[n.node] = assumed = replace(assumed, carried=looser)
     # A value that starts as an optional and that the body always gives is no longer one.
