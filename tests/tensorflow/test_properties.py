@@ -46,6 +46,9 @@ CORNERS = {
     "six axes expand": Case("Expand", [Dice(0).floats(2, 1, 2, 1, 2, 1), np.full(6, 2)]),
     "a product of nothing": Case("Gemm", [np.ones((2, 0), "f"), np.ones((0, 3), "f"), np.ones(3, "f")]),
     "a product of no rows": Case("Gemm", [np.ones((0, 2), "f"), np.ones((2, 3), "f"), np.ones(3, "f")]),
+    "a letter of size 1": Case(
+        "Einsum", [Dice(0).floats(4, 2, 3), Dice(1).floats(1, 3, 1)], {"equation": "b...j,bjk->b...k"}
+    ),
     "a row that is masked": Case("Softmax", [np.float32([[-np.inf, -np.inf], [0, -np.inf]])]),
     "numbers in strings": Case("Cast", [np.array(["1e3", "-INF", "NaN", "3.14"], object)], {"to": 1}),
 }

@@ -60,7 +60,23 @@ def einsum(n: Call) -> Native:
     if "->" not in equation:
         once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
         equation += "->" + "..." * ("..." in equation) + "".join(once)
-    return n.kernel("Einsum", functools.partial(tf.einsum, equation), *(tensor.get() for tensor in n.tensors()))
+    given, result = equation.split("->")
+    terms, operands = given.split(","), [tensor.get() for tensor in n.tensors()]
+    # ONNX Runtime and PyTorch broadcast a letter's size of 1, and TensorFlow does not.
+    sizes = [_lettered(term, x) for term, x in zip(terms, operands, strict=True)]
+    wide = {letter for each in sizes for letter, _, size in each if size != 1}
+    for place, each in enumerate(sizes):
+        if ones := [(letter, axis) for letter, axis, size in each if size == 1 and letter in wide]:
+            operands[place] = tf.squeeze(operands[place], [axis for _, axis in ones])
+            terms[place] = "".join(letter for letter in terms[place] if letter not in dict(ones))
+    return n.kernel("Einsum", functools.partial(tf.einsum, f"{','.join(terms)}->{result}"), *operands)
+
+
+def _lettered(term: str, x: Native) -> list[tuple[str, int, int | None]]:
+    """Each letter of an operand, with its axis and size."""
+    front, _, back = term.partition("...")
+    axes = zip(front + back, [*range(len(front)), *range(-len(back), 0)], strict=True)
+    return [(letter, axis, None if x.shape.rank is None else x.shape[axis]) for letter, axis in axes]
 
 
 @converter("Det", precise=True)
