@@ -215,6 +215,18 @@ def test_what_cannot_be_compared_is_said(ferry, write, tmp_path, body, warning):
     assert (outcome.status, warning in outcome.err, "matches" in outcome.out) == (0, True, False)
 
 
+def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(ferry, write, tmp_path):
+    model = write("""g (float[3] x) => (last, rows) <int64 n = {0}> {
+        last, rows = Loop(n, , x) <body = b (int64 i, bool c, float[k] old) => (bool g, float[k] new, float[k] row) {
+            g = Identity(c)
+            new = Neg(old)
+            row = Abs(old)
+        }>
+    }""")
+    outcome = ferry("to-tf", model, "-o", tmp_path / "out")
+    assert (outcome.status, "float32[?, 3]" in outcome.out, "It matches" in outcome.out) == (0, True, True)
+
+
 def test_a_model_that_onnx_runtime_lacks_kernels_for_meets_the_reference(ferry, tmp_path):
     outcome = ferry("to-tf", CASES / "faulty/conv_float64/model.onnx", "--device", "gpu", "-o", tmp_path / "out")
     assert "It matches onnx's reference evaluator" in outcome.out

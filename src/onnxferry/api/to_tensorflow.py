@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry import progress
@@ -13,6 +14,7 @@ from onnxferry.api.crosscheck import Crosscheck, run_onnx
 from onnxferry.api.inputs import Arrays
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import PathLike, check_output_folder, replacing_folder
+from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.loading import ModelSource, label, load_model
 from onnxferry.graph.saving import sources_of
@@ -123,4 +125,13 @@ def _compare(
             raise
         results = convert(model, registry).run(feeds)
         logger.warning("the saved model needs a GPU, and there is none. Its channels-last form was compared instead.")
+    if any(node.op_type == "Loop" for node in scopes.nodes(model)):
+        # After no iterations, ONNX Runtime makes up the sizes of a stacked output that the body does not declare.
+        expected |= {
+            name: got for name, got in results.items() if _has_no_rows(got) and _has_no_rows(expected.get(name))
+        }
     return check.require(results, expected, runtime, conversion.random_outputs)
+
+
+def _has_no_rows(data: Data) -> bool:
+    return isinstance(data, np.ndarray) and data.shape[:1] == (0,)
