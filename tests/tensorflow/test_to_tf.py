@@ -141,6 +141,28 @@ def test_all_that_is_unsupported_is_listed_at_once(ferry, write, tmp_path):
     ]
 
 
+def test_check_lists_what_the_conversion_refuses(ferry, write):
+    outcome = ferry("check", write(FAULTY, domains=', "example" : 1'), "--target", "tensorflow", "--json")
+    errors = [found for found in json.loads(outcome.out)["findings"] if found["severity"] == "error"]
+    assert outcome.status == 1
+    assert {found["node"] for found in errors} == {"strange", "again", "words", "first", "second"}
+    assert ferry("check", CASES / "custom/fused_conv/model.onnx", "--target", "tensorflow").status == 0
+
+
+def test_adapt_repairs_what_the_conversion_refuses(ferry, tmp_path):
+    case, out = CASES / "faulty/lbann_extra_attributes", tmp_path / "adapted.onnx"
+    assert ferry("to-tf", case / "model.onnx", "-o", tmp_path / "saved").status == 1
+    assert ferry("adapt", case / "model.onnx", "--target", "tensorflow", "-o", out).status == 0
+    onnxferry.run(out, case / "inputs.npz", runtime="tensorflow", expect=case / "expected.npz")
+
+
+def test_adapt_says_what_it_cannot_repair(ferry, write, tmp_path):
+    model = write("g (string[2] s) => (string[?] y) { [words] y = StringNormalizer(s) }")
+    outcome = ferry("adapt", model, "--target", "tensorflow", "-o", tmp_path / "out.onnx")
+    assert (outcome.status, list(tmp_path.iterdir())) == (1, [model])
+    assert "at words): there is no converter for the op." in outcome.err
+
+
 def test_unsupported_names_the_nodes_of_the_given_model():
     model = ir.from_proto(parse(FAULTY, domains=', "example" : 1'))
     before = ir.to_proto(model)
