@@ -212,3 +212,30 @@ def test_a_branch_need_not_fit_the_rank_of_an_empty_start():
         }>
     }""")
     assert_agree(model, *trips(0, 3, x=D.floats(2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "demand"),
+    [
+        ("", "Transpose<perm=[0]>(x)"),
+        ("2, k", "MatMul(x, w)"),
+        ("2, k", "Concat<axis=0>(x, w)"),
+        ("k, 5", "Squeeze(x, zero)"),
+    ],
+)
+@pytest.mark.parametrize(
+    "unreached",
+    [
+        "If(no) <then_branch = t () => (a) {{ a = {} }}, else_branch = e () => (b) {{ b = Neg(x) }}>",
+        """Loop(, no, w) <body = b (int64 i, bool c, float[] old) => (bool g, float[] new) {{
+            g = Identity(c) a = {} total = ReduceSum<keepdims=0>(a) new = Add(old, total) }}>""",
+    ],
+    ids=["If", "Loop"],
+)
+def test_an_op_that_is_not_reached_says_nothing_of_a_shape(shape, demand, unreached):
+    model = parse(f"""g (bool no, float[{shape}] x, float[3, 4] w) => (u, sizes, sum) <int64[1] zero = {{0}}> {{
+        u = {unreached.format(demand)}
+        sizes = Shape(x)
+        sum = ReduceSum<keepdims=0>(x)
+    }}""")
+    assert_agree(model, {"no": np.array(False), "x": D.floats(2, 5), "w": D.floats(3, 4)})

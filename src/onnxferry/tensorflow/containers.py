@@ -5,7 +5,7 @@ A sequence is a TensorList whose elements may have any shapes. An optional is a 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import onnx_ir as ir
 
@@ -148,6 +148,31 @@ def element_at(handle: Native, place: Any, dtype: DType) -> Native:
     place = tf.cast(place, tf.int64)
     index = tf.where((place < 0) | (place > tf.int32.max), tf.int32.max, tf.cast(place, tf.int32))
     return tf.raw_ops.TensorListGetItem(input_handle=handle, index=index, element_shape=_ANY_SHAPE, element_dtype=dtype)
+
+
+@overload
+def shielded(item: Tensor) -> Tensor: ...
+@overload
+def shielded(item: Item) -> Item: ...
+def shielded(item: Item) -> Item:
+    """The same value, for use in a branch or a loop's body.
+
+    What an op demands of a shape, TensorFlow's optimizer believes everywhere, even if the op is never reached. It
+    cannot follow a tensor through a TensorList.
+    """
+
+    def passed(x: Native) -> Native:
+        handle = append(empty_list(x.dtype), x)
+        y = tf.raw_ops.TensorListGetItem(input_handle=handle, index=0, element_shape=_ANY_SHAPE, element_dtype=x.dtype)
+        return y if x.shape.rank is None else tf.ensure_shape(y, x.shape)
+
+    if isinstance(item, Maybe):
+        return item if item.kind.sequence else replace(item, payload=passed(item.payload))
+    if isinstance(item, Tensors):
+        return item if item.elements is None else replace(item, content=[*map(shielded, item.elements)])
+    if item.count is not None:
+        return item
+    return Computed(passed(item.get(item.order)), item.order, narrow=item.narrow)
 
 
 def build_lists(count: Any, dtypes: Sequence[DType], make: Callable[[Native], Sequence[Native]]) -> list[Native]:

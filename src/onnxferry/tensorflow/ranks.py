@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.containers import Item, Kind, kind_of
+from onnxferry.tensorflow.containers import Item, Kind, kind_of, shielded
 from onnxferry.tensorflow.library import Native, tf
 from onnxferry.tensorflow.tensors import Computed
 from onnxferry.tensorflow.types import INVALID, UnknownRankError, UnsupportedError
@@ -33,8 +33,9 @@ def _by_rank(convert: _Convert, call: Call, place: int) -> list[Item | None] | N
     x = call.tensor(place)
 
     def assuming(rank: int) -> list[Item | None]:
-        ranked = Computed(tf.ensure_shape(x.get(), [None] * rank), narrow=x.narrow)
-        return at_any_rank(convert, replace(call, inputs=[ranked if item is x else item for item in call.inputs]))
+        ranked = Computed(tf.ensure_shape(shielded(x).get(), [None] * rank), narrow=x.narrow)
+        inputs = [ranked if item is x else item and shielded(item) for item in call.inputs]
+        return at_any_rank(convert, replace(call, inputs=inputs))
 
     found: dict[int, list[Kind | None]] = {}
     for rank in range(HIGHEST_RANK + 1):

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.tensorflow.call import AbandonedError, Call, Context
-from onnxferry.tensorflow.containers import Item, Kind, Maybe, Tensors
+from onnxferry.tensorflow.containers import Item, Kind, Maybe, Tensors, shielded
 from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import Prepared, origin, schema_of
 from onnxferry.tensorflow.ranks import at_any_rank
@@ -81,7 +81,11 @@ class Tracer:
         def run(body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
             if len(inputs) != len(body.inputs):
                 raise UnsupportedError(f"its body takes {len(body.inputs)} inputs, but is given {len(inputs)}.")
-            return self.run(body, dict(zip(body.inputs, inputs, strict=True)), scope)
+            read = dict.fromkeys(value for inner in body for value in inner.inputs if value is not None)
+            given = {value: scope[value] for value in read if value in scope} | dict(
+                zip(body.inputs, inputs, strict=True)
+            )
+            return self.run(body, {value: item and shielded(item) for value, item in given.items()}, scope)
 
         def note_cast(source: str, target: str) -> None:
             self.casts[node, source, target] = None
