@@ -94,7 +94,7 @@ def test_a_choice_of_signatures_is_asked_for(tmp_path):
     ("file", "content", "given", "message"),
     [
         ("a.keras", b"", "a.keras", "the file is empty"),
-        ("a.keras", b"PK\x03\x04 cut", "a.keras", "Keras cannot load"),
+        ("a.keras", b"PK\x03\x04 cut", "a.keras", "zip file"),
         ("a.onnx", b"\x08\x07", "a.onnx", "neither a SavedModel's folder nor a Keras file"),
         ("a.keras", b"", "missing", "cannot be read"),
         ("a/1/saved_model.pb", b"", "a", "Did you mean"),

@@ -47,7 +47,7 @@ def working() -> Iterator[None]:
 def cause_of(error: Exception) -> str:
     """The gist of one of TensorFlow's errors, without its stack and its dump of the node."""
     lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
-    noise = ("[[", "File ", "Graph execution error", "Detected at node", "<stack traces", "===", "tensorflow/")
+    noise = ("[[", 'File "', "Graph execution error", "Detected at node", "<stack traces", "===", "tensorflow/")
     gist = " ".join(line for line in lines if line and not line.startswith(noise))
     for mark in (" for '{{node", " for `{{node", " [Op:", " with input shapes"):
         gist = gist.partition(mark)[0]
