@@ -84,6 +84,13 @@ def test_names_and_order_do_not_depend_on_the_run():
     np.testing.assert_array_equal(onnxferry.run(first, {"x": X[0], "c": False})["y"], -3 * X[0])
 
 
+def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar(tmp_path):
+    function = tf.function(lambda x: {"y": -x}, autograph=False).get_concrete_function(tf.TensorSpec(None, name="x"))
+    tf.saved_model.save(tf.Module(), str(tmp_path), function)
+    with pytest.raises(OnnxferryError, match="needs the rank of each input, and the signature has none for x"):
+        onnxferry.from_tensorflow(tmp_path)
+
+
 def test_a_choice_of_signatures_is_asked_for(tmp_path):
     model = saved(tmp_path / "model", first=lambda x, w: x, second=lambda x, w: -x)
     with pytest.raises(OnnxferryError, match="Choose one of first, second with --signature"):

@@ -78,7 +78,15 @@ class Source:
 
     def to_onnx(self) -> ir.Model:
         """What tf2onnx makes of it, with the weights in memory. Ops that it does not know keep their names."""
-        graph = self._loaded.signatures[self._signature].graph.as_graph_def()
+        function = self._loaded.signatures[self._signature]
+        specs = tf.nest.flatten(function.structured_input_signature)
+        if unranked := sorted(str(spec.name) for spec in specs if spec.shape.rank is None):
+            # tf2onnx would take such an input for a scalar.
+            raise OnnxferryError(
+                f"{self._path}: ONNX needs the rank of each input, and the signature has none for {listed(unranked)}. "
+                "Save it with a shape such as tf.TensorSpec([None, None])."
+            )
+        graph = function.graph.as_graph_def()
         ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
         domains = [domain for domain, needing in _DOMAINS.items() if ops & needing]
         large = sum(file.stat().st_size for file in self._folder.glob("variables/*")) > LARGE_BYTES
