@@ -127,6 +127,15 @@ def test_an_objective_adds_the_loss_that_fits_the_output(objective, last, field,
     np.testing.assert_allclose(computed[:, 0], loss(x, truth), rtol=1e-5)
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_sigmoid_that_is_also_compared_keeps_its_loss(width, tmp_path):
+    model = model_of(f"[N,{width}] x", "y = Sigmoid(x); y2 = Greater(y, half)", half=0.5)
+    onnxferry.to_lbann(model, tmp_path, objective="classification")
+    x, truth = normal(3, width), np.eye(3, width, dtype=np.float32)
+    (computed,) = run_onnx(onnxferry.from_lbann(tmp_path, outputs=["loss"]), [x, truth])
+    np.testing.assert_allclose(computed[:, 0], binary_cross_entropy(x, truth), rtol=1e-5)
+
+
 def test_classification_needs_a_vector(ferry, tmp_path):
     outcome = ferry("to-lbann", EXPORTS["volume-dynamo-any"], "--objective", "classification", "-o", tmp_path / "out")
     assert (outcome.status, list(tmp_path.iterdir())) == (1, [])

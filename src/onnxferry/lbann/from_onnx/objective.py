@@ -32,9 +32,13 @@ def add_objective(net: Net, task: Task, outputs: Sequence[Sample]) -> Objective:
     y, last = outputs[0].view(outputs[0].size), outputs[0].step
     while last.kind in _UNCHANGING:
         last = last.inputs[0].step
-    if last.kind == "sigmoid" or y.size == 1:
+    # Where its tails matter, a Sigmoid has become these two layers.
+    if is_sigmoid := last.kind == "exp" and last.inputs[0].step.kind == "log_sigmoid":
+        last = last.inputs[0].step
+    is_sigmoid |= last.kind == "sigmoid"
+    if is_sigmoid or y.size == 1:
         # The loss on the logits is the one that cannot overflow.
-        logits = last.inputs[0].view(y.size) if last.kind == "sigmoid" else y
+        logits = last.inputs[0].view(y.size) if is_sigmoid else y
         losses = net.entrywise("sigmoid_binary_cross_entropy", logits, _targets(net, "responses", y))
         loss = _named(net.add("reduction", [losses.as_made], (1,), mode="mean"), "loss")
         return Objective(loss, None, "responses", y.size, "0 or 1 for each entry of the output")
