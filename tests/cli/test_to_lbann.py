@@ -136,6 +136,12 @@ def test_a_sigmoid_that_is_also_compared_keeps_its_loss(width, tmp_path):
     np.testing.assert_allclose(computed[:, 0], binary_cross_entropy(x, truth), rtol=1e-5)
 
 
+def test_a_predicted_class_is_no_logit(tmp_path):
+    model = model_of("[N,3] x", "y = ArgMax<axis=1>(x); y2 = Softmax(x)")
+    with pytest.raises(onnxferry.OnnxferryError, match="the first output 'y' is int64"):
+        onnxferry.to_lbann(model, tmp_path, objective="classification")
+
+
 def test_classification_needs_a_vector(ferry, tmp_path):
     outcome = ferry("to-lbann", EXPORTS["volume-dynamo-any"], "--objective", "classification", "-o", tmp_path / "out")
     assert (outcome.status, list(tmp_path.iterdir())) == (1, [])

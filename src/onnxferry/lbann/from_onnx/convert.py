@@ -32,6 +32,12 @@ def convert(
     if translated.faults:
         raise OnnxferryError(_describe(model, translated.faults))
     net, flows = translated.net, translated.inputs.values
+    value, y = next(iter(translated.outputs.items()))
+    if task == "classification" and not y.dtype.is_floating_point():
+        raise OnnxferryError(
+            f"{label(model)}: classification needs scores, but the first output {value.name!r} is "
+            f"{y.dtype.name.lower()}, which has no gradient. Export the model with its scores as the first output."
+        )
     inputs = {str(value.name): x.sample.as_made for value, x in flows.items() if isinstance(x, Flow)}
     outputs = {str(value.name): _output(net, value, y, inputs) for value, y in translated.outputs.items()}
     experiment = Experiment(
