@@ -43,6 +43,7 @@ def faults_of(model):
         ("a = ArgMax<axis=1, keepdims=0>(x); y = Gather<axis=1>(x, a)", "needs a constant"),
         ("y, i = TopK(x, one)", "no form"),
         ("a = Cast<to=2>(x); y = Add(a, a)", "wraps around"),
+        ("y = Cast<to=8>(x)", "real numbers"),
         ("y = com.microsoft.Unheard(x)", "--ops FILE.py"),
         ("y = MatMul(x, twice)", "not valid"),
     ],

@@ -145,7 +145,7 @@ def cast(c: NodeContext) -> Known:
         return Sizes(tuple(trial.astype(dtype.numpy()) for trial in x.trials))
     if dtype == ir.DataType.BOOL:
         return c.result(x.sample if x.dtype == dtype else combine(c.net, "not_equal", x.sample, 0), x.batch)
-    if dtype.bitwidth < 16 and dtype.is_floating_point():
+    if dtype.is_floating_point() and dtype.bitwidth < 16:
         c.refuse(f"LBANN cannot round to {dtype.name}.")
     if dtype.is_floating_point() or x.dtype == ir.DataType.BOOL or not dtype.is_integer():
         return c.result(x.sample, x.batch)
