@@ -1,5 +1,6 @@
 import contextlib
 import random
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -62,6 +63,17 @@ def test_a_constant_that_differs_between_samples_is_refused():
     assert (
         "treats the samples of a batch differently" in faults_of(model_of("[3,4] x", "y = Add(x, w)", w=(3, 4)))["add0"]
     )
+
+
+@pytest.mark.parametrize(("step", "faults"), [(1, 0), (2, 1), (10**6, 1)])
+def test_a_slice_of_a_huge_axis_takes_no_memory(step, faults):
+    model = model_of("[N,2000000000] x", "y = Slice(x, one, end, one, step)", one=[1], end=[2**62], step=[step])
+    tracemalloc.start()
+    try:
+        assert len(faults_of(model)) == faults
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_batch_size_is_no_number():

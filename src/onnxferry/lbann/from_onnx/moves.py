@@ -77,6 +77,7 @@ def pick(net: Net, x: Sample, wanted: Mapping[int, Array]) -> Sample:
     if not scattered:
         return x
     first, last = min(scattered), max(scattered) + 1
+    check_table(math.prod(x.dims[first:last]), 0)
     by_axis = [scattered.get(axis, np.arange(x.dims[axis])) for axis in range(first, last)]
     return gather(net, x, first, last, flat_indices(by_axis, x.dims[first:last]))
 

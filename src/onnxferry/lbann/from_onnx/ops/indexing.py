@@ -26,8 +26,17 @@ def slice_op(c: NodeContext) -> Flow | Const:
         if by_batch and not holds_batch:
             c.refuse(f"where it ends on axis {axis} depends on the batch size.")
         if kept != range(size):
-            wanted[c.axis(axis, x)] = np.array(kept)
-    return c.empty() if 0 in c.shape else c.result(moves.pick(c.net, x.sample, wanted), x.batch)
+            wanted[c.axis(axis, x)] = kept
+    if 0 in c.shape:
+        return c.empty()
+    y, strided = x.sample, {}
+    for axis, kept in wanted.items():
+        if kept.step == 1:
+            (y,) = moves.split(c.net, y, axis, (kept.start, kept.stop))
+        else:
+            moves.check_table(0, len(kept))
+            strided[axis] = np.arange(kept.start, kept.stop, kept.step)
+    return c.result(moves.pick(c.net, y, strided), x.batch)
 
 
 @converts("Gather", note="Computed indices may pick rows of a constant, as an embedding's do.")
