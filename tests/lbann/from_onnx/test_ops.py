@@ -89,3 +89,9 @@ def test_a_batch_that_comes_second_is_found_by_its_name(tmp_path, caplog):
 
 def test_dims_fix_a_dynamic_shape(tmp_path):
     check_conversion(model_of("[N,length,2] x", "y = Softmax<axis=1>(x)"), tmp_path, dims={"length": 5})
+
+
+def test_one_of_several_inputs_may_be_an_output(tmp_path):
+    model = model_of("[N,3] x; [N,3] z", "y = Add(x, z)")
+    model.graph.output.append(model.graph.input[0])
+    check_conversion(model, tmp_path)

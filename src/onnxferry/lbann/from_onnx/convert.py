@@ -39,7 +39,10 @@ def convert(
             f"{y.dtype.name.lower()}, which has no gradient. Export the model with its scores as the first output."
         )
     inputs = {str(value.name): x.sample.as_made for value, x in flows.items() if isinstance(x, Flow)}
-    outputs = {str(value.name): _output(net, value, y, inputs) for value, y in translated.outputs.items()}
+    packed = translated.inputs.packed
+    outputs = {
+        str(value.name): _output(net, value, y, inputs, packed=packed) for value, y in translated.outputs.items()
+    }
     experiment = Experiment(
         name=plain_name(model.graph.name or "") or "model",
         device=net.device,
@@ -47,7 +50,7 @@ def convert(
         inputs=inputs,
         outputs=outputs,
         fields=translated.inputs.fields,
-        packed=translated.inputs.packed,
+        packed=packed,
         objective=add_objective(net, task, list(outputs.values())) if task else None,
     )
     _wire(experiment, net)
@@ -57,10 +60,12 @@ def convert(
     return experiment
 
 
-def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample]) -> Sample:
+def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample], *, packed: bool) -> Sample:
     """A layer of the output's name and dims, unless the model's own LBANN layer gives it."""
     sample = y.sample.view(*sample_dims(y.dims, y.batch))
-    if sample == sample.as_made and sample.step.named and (sample not in inputs.values() or value.is_graph_input()):
+    # `from-lbann` cannot unpack an input whose layer is an output too.
+    is_own = sample not in inputs.values() or (value.is_graph_input() and not packed)
+    if sample == sample.as_made and sample.step.named and is_own:
         return sample
     if sample == sample.as_made:
         made = net.add("identity", [sample], sample.dims)
