@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxferry
@@ -154,3 +155,21 @@ def test_stale_notes_on_the_outputs_are_passed_over(tmp_path):
     path.write_text(path.read_text().replace('"y"', '"renamed"').replace('"z"', '"other"'))
     back = onnxferry.from_lbann(path)
     assert [value.name for value in (*back.graph.inputs, *back.graph.outputs)] == ["samples_0", "responses_0", "loss_0"]
+
+
+@pytest.mark.parametrize("inputs", ["int64[N,3] x", "int32[N] x", "[N] x", "bool[N,3] x; int64[N] z; [N,2] w"])
+def test_inputs_come_back_with_their_types_and_ranks(inputs, tmp_path):
+    names = [each.split()[1] for each in inputs.split(";")]
+    model = model_of(inputs, "; ".join(f"y{place} = Cast<to=1>({name})" for place, name in enumerate(names)))
+    check_conversion(model, tmp_path / "once", objective="regression")
+    back = ir.to_proto(onnxferry.from_lbann(tmp_path / "once"))
+    onnx.checker.check_model(back, full_check=True)
+    check_conversion(back, tmp_path / "twice")
+
+
+@pytest.mark.parametrize("note", ["x=string", "x=float[]", "gone=int64", "=", "x"])
+def test_a_stale_note_on_an_inputs_type_is_passed_over(note, tmp_path):
+    path = onnxferry.to_lbann(model_of("int64[N,3] x", "y = Abs(x)"), tmp_path)
+    path.write_text(path.read_text().replace("x=int64", note))
+    x = normal(2, 3)
+    np.testing.assert_array_equal(run_onnx(onnxferry.from_lbann(path), [x])[0], np.abs(x))

@@ -78,7 +78,7 @@ def check_conversion(model, folder, device=None, **options):
     # Without a device, the result has to mean the same on both. On a CPU, layers that run in place would show.
     for meant in [device] if device else ["cpu", "gpu"]:
         back = onnxferry.from_lbann(folder, device=meant, initial_weights="objective" in options)
-        assert_close(run_onnx(back, as_samples(feeds)), expected)
+        assert_close(run_onnx(back, feeds.values()), expected)
     values = [value for node in back.graph for value in node.outputs if value.shape is not None]
     check_ranks(experiment, {value.name.rpartition("_")[0]: len(value.shape) - 1 for value in values})
     return experiment

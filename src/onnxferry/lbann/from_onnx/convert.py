@@ -15,7 +15,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.support import Fault, Translated, translate
-from onnxferry.lbann.from_onnx.values import Flow, sample_dims, shape_text
+from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims, shape_text
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device
 from onnxferry.ops.registry import Registry
@@ -51,6 +51,7 @@ def convert(
         outputs=outputs,
         fields=translated.inputs.fields,
         packed=packed,
+        input_types=_input_types(flows),
         objective=add_objective(net, task, list(outputs.values())) if task else None,
     )
     _wire(experiment, net)
@@ -58,6 +59,14 @@ def convert(
         experiment.device = None
     _warn(translated, experiment)
     return experiment
+
+
+def _input_types(flows: Mapping[ir.Value, Operand]) -> dict[str, str]:
+    return {
+        str(value.name): x.dtype.name.lower() + "[]" * (len(x.shape) == 1)
+        for value, x in flows.items()
+        if isinstance(x, Flow) and (len(x.shape) == 1 or not x.dtype.is_floating_point())
+    }
 
 
 def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample], *, packed: bool) -> Sample:

@@ -8,7 +8,7 @@ from onnxferry.lbann.from_onnx.objective import Objective
 from onnxferry.lbann.from_onnx.wiring import readers_of
 from onnxferry.lbann.model import experiment_messages as messages
 from onnxferry.lbann.model import releases
-from onnxferry.lbann.model.files import STATED_INPUTS, STATED_OUTPUTS
+from onnxferry.lbann.model.files import STATED_INPUTS, STATED_OUTPUTS, STATED_TYPES
 from onnxferry.lbann.model.interpret import interpret
 from onnxferry.lbann.model.layer_messages import LayerMessage
 from onnxferry.lbann.model.network import Device, Dims, Network, Tensor
@@ -40,6 +40,8 @@ class Experiment:
     fields: Mapping[str, Dims]
     # Whether the inputs lie one after another in the samples.
     packed: bool
+    # The type of each input that is not a tensor of floats with axes beside the batch, by its name in the ONNX model.
+    input_types: Mapping[str, str]
     objective: Objective | None
 
     @property
@@ -72,6 +74,8 @@ class Experiment:
         """For `from-lbann`, where it would not find the ONNX model's inputs and outputs by itself."""
         if self.packed:
             yield f"{STATED_INPUTS} {' '.join(x.step.name for x in self.inputs.values())}\n"
+        if types := [f"{self.inputs[name].step.name}={text}" for name, text in self.input_types.items()]:
+            yield f"{STATED_TYPES} {' '.join(types)}\n"
         outputs = [Tensor(y.step.name, y.output) for y in self.outputs.values()]
         if predictions(self.network()) != outputs:
             yield f"{STATED_OUTPUTS} {' '.join(map(str, outputs))}\n"

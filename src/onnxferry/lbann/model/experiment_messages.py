@@ -109,6 +109,7 @@ class Experiment(Message, lenient=True):
     stated_release: str | None = None
     # Whether that comment, or the launcher's script, shows that in-place layers were switched off.
     states_no_in_place: bool = False
-    # What the comments of `to-lbann` name: layers that unpack inputs, and output tensors.
+    # What the comments of `to-lbann` name: layers that unpack inputs, output tensors, and inputs' types.
     stated_inputs: tuple[str, ...] = ()
     stated_outputs: tuple[str, ...] = ()
+    stated_types: tuple[str, ...] = ()

@@ -19,7 +19,9 @@ _SUFFIXES = (".prototext", ".protobin", ".prototxt", ".pbtxt", ".textproto", ".t
 _STATED_RELEASE = re.compile(r"^# Experiment was run with lbann version: *\"?v?(0\.\d+)", re.MULTILINE)
 # Comments in which `to-lbann` names the layers that stand for an ONNX model's inputs, and the tensors for its outputs.
 STATED_INPUTS, STATED_OUTPUTS = "# onnxferry inputs:", "# onnxferry outputs:"
-_STATED_ENDS = re.compile(rf"^({STATED_INPUTS}|{STATED_OUTPUTS}) (.*)", re.MULTILINE)
+# The inputs that LBANN reads in another form, as `<layer>=<type>`, with `[]` after it if a sample has no axes.
+STATED_TYPES = "# onnxferry input types:"
+_STATED_ENDS = re.compile(rf"^({STATED_INPUTS}|{STATED_OUTPUTS}|{STATED_TYPES}) (.*)", re.MULTILINE)
 _NO_IN_PLACE = re.compile(r"^[^#\n]*(?:--no_inplace|LBANN_NO_INPLACE=[\"']?(?:[1-9]|true))", re.MULTILINE)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -94,6 +96,7 @@ def read_experiment(path: Path) -> Experiment:
     ends = dict(_STATED_ENDS.findall(text, 0, 1_000_000))
     experiment.stated_inputs = tuple(ends.get(STATED_INPUTS, "").split())
     experiment.stated_outputs = tuple(ends.get(STATED_OUTPUTS, "").split())
+    experiment.stated_types = tuple(ends.get(STATED_TYPES, "").split())
     return experiment
 
 

@@ -65,6 +65,7 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         runs_in_place=False if experiment.states_no_in_place else span.is_after(releases.IN_PLACE_LAYERS),
         stated_inputs=experiment.stated_inputs,
         stated_outputs=experiment.stated_outputs,
+        stated_types=experiment.stated_types,
         splits_keep_type=span.is_after(releases.SPLITS_KEEP_TYPE) is not False,
     )
 

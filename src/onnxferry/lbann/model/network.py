@@ -96,5 +96,6 @@ class Network:
     # What `to-lbann` noted in the file. The names may be stale.
     stated_inputs: tuple[str, ...] = ()
     stated_outputs: tuple[str, ...] = ()
+    stated_types: tuple[str, ...] = ()
     # Whether the split that LBANN inserts after a layer with several children has its type, or else the default.
     splits_keep_type: bool = True

@@ -22,6 +22,7 @@ from onnxferry.lbann.to_onnx.inputs import InputShapes
 from onnxferry.lbann.to_onnx.outputs import choose_outputs
 from onnxferry.lbann.to_onnx.parameters import WeightSource
 from onnxferry.lbann.to_onnx.preprocessing import folded_input, record_preprocessing
+from onnxferry.lbann.to_onnx.stated_types import restore_input_types
 from onnxferry.lbann.to_onnx.translate import Feed, Translation, needed_layers, plain_input
 from onnxferry.runtime.ort import has_kernel
 
@@ -101,6 +102,8 @@ class Converter:
             self._default_dtype = _DOUBLE
             return self.convert()
         model = assembly.model
+        if not settings.fold_preprocessing:
+            restore_input_types(translation.context, assembly)
         self._warn(translation, assembly)
         input_notes = record_preprocessing(translation.context, assembly, folded=settings.fold_preprocessing)
         weights = "left out; the parameters are inputs" if self.weights is None else self.weights.description
