@@ -239,3 +239,10 @@ def test_layers_that_need_a_gpu_return_to_one_and_never_to_a_cpu(name, tmp_path)
         check_rules(tmp_path / "cpu", "cpu", ["0.105"])
         arrays = [np.abs(normal(2, *value.shape[1:])) for value in model.graph.inputs]
         assert_close(run_onnx(onnxferry.from_lbann(tmp_path / "cpu"), arrays), run_onnx(model, arrays))
+
+
+def test_weights_that_are_saved_have_no_folder_in_their_names(small, tmp_path):
+    node_of(small, "fc/1").metadata_props["lbannSettings"] = 'weights: "../w"'
+    node_of(small, "again").metadata_props["lbannSettings"] = 'weights: ".._w"'
+    onnxferry.to_lbann(small, tmp_path / "out", objective="classification")
+    assert [each.name for each in parse(tmp_path / "out").model.weights] == [".._w", ".._w.2"]

@@ -88,6 +88,10 @@ def _wire(experiment: Experiment, net: Net) -> None:
     ends = [x.step for x in (*experiment.inputs.values(), *experiment.outputs.values())] + experiment.terms
     steps = wiring.connected(wiring.needed(net.steps, ends))
     experiment.steps = wiring.guarded(steps, experiment.terms, lambda step: not step.original)
+    if experiment.objective:
+        # LBANN saves weights under their names, where a slash would lead to another folder.
+        for weights in experiment.weights:
+            weights.name = weights.name.replace("/", "_")
     wiring.give_names(experiment.steps)
     # A model's own layers stay as they were, unless LBANN would now run them wrongly. A CPU shares the most buffers.
     network = experiment.network()
