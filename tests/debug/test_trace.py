@@ -24,7 +24,7 @@ from tests.debug.support import (
     same_bits,
     with_functions,
 )
-from tests.onnx_models import CASES, parse
+from tests.onnx_models import CASES, on_ort, parse, saved
 
 ROOT = "outer/body/inner/body/root"
 
@@ -341,8 +341,91 @@ def test_the_command_refuses(ferry, arguments, status, words):
             "one number",
         ),
         ("y = Loop (, , x) <body = b (int64 i, bool c, bool[2] s) => (bool d) { d = Not (c) }>", "does not fit"),
+        ("y = Scan (x) <num_scan_inputs = 1>", "body is missing"),
+        ("y = Scan (x) <body = b (bool a) => (bool t) { t = Not (a) }>", "num_scan_inputs"),
+        (
+            "y = Scan (x) <num_scan_inputs = 1, scan_input_axes = [3], body = b (bool a) => (bool t) { t = Not (a) }>",
+            "scan_input_axes",
+        ),
+        (
+            "y = Scan (x) <num_scan_inputs = 1, body = b (bool a) => (seq(bool) t) { t = SequenceConstruct (a) }>",
+            "no tensor",
+        ),
     ],
 )
 def test_faulty_control_flow_is_named(nodes, words):
     model = parse(f"g (bool[2] x) => (bool[2] y) {{ {nodes} }}".replace("(,", '("",'))
     assert words in onnxferry.trace(model).stop.message
+
+
+def test_an_omitted_condition_has_the_rank_that_the_body_declares():
+    model = parse("""g (int64 n) => (bool[k, 1] y) {
+        y = Loop (n, "") <body = b (int64[1] i, bool[1] go) => (bool[1] on, bool[1] t) {
+            on = Identity (go) t = Not (go)
+        }>
+    }""")
+    feeds = {"n": np.array(2)}
+    assert same_bits(onnxferry.trace(model, feeds).outputs, {"y": on_ort(model, feeds)[0]})
+
+
+@pytest.mark.parametrize("runtime", ["ort", "reference"])
+def test_a_failure_hides_neither_its_node_nor_the_nan_that_caused_it(runtime):
+    model = parse("""g (float[2] x, int64 n) => (float[2] y) <float one = {1}, int64 far = {9}> {
+        [loop] y = Loop (n, "", x) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] d) {
+            d = Sub (a, one) root = Sqrt (d) bad = IsNaN (root) flag = Cast <to = 7> (bad) at = Mul (flag, far)
+            picked = Gather (x, at) on = Identity (go)
+        }>
+    }""")
+    inputs = {"x": [2.5, 7.5], "n": 5}
+    stop = onnxferry.trace(model, inputs, runtime=runtime, stop_at_nan=True).stop
+    assert (stop.reason, stop.path, stop.iteration) == ("nonfinite", "loop/body/root", (2,))
+    traced = onnxferry.trace(model, inputs, runtime=runtime, values=["loop/body/d"])
+    assert (traced.stop.reason, traced.stop.path, traced.stop.iteration) == ("failure", "loop/body/Gather#5", (2,))
+    assert "loop/body/at: int64[2], 0 to 9" in traced.stop.message
+    assert [row[2] for row in traced.rows("loop/body/d")[1:]] == ["1.5 to 6.5", "0.5 to 5.5", "-0.5 to 4.5"]
+
+
+def test_a_body_that_cannot_be_stepped_through_is_not_said_never_to_run():
+    text = """g (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y) {
+        [scan] y = Scan ("", start, x) <num_scan_inputs = 1, body = b (float[2] a, float[2] b) => (float[2] t) {
+            t = Add (a, b)
+        }>
+    }"""
+    model = parse(text, 8)
+    assert table(onnxferry.trace(model))["scan/body/"][:2] == ("?", "not stepped through")
+    with pytest.raises(onnxferry.OnnxferryError, match="scan runs as one node"):
+        onnxferry.trace(model, values=["scan/body/t"])
+    with pytest.raises(onnxferry.OnnxferryError, match="scan runs as one node"):
+        onnxferry.extract(model, "scan/body", iteration=(0,))
+
+
+@pytest.mark.parametrize(("iteration", "warns"), [((3,), False), ((4,), True), ((3, 5), False), ((3, 6), True)])
+def test_an_iteration_that_never_comes_is_pointed_out(caplog, iteration, warns):
+    onnxferry.trace(countdown(), COUNTDOWN_INPUTS, iteration=iteration)
+    assert ("had no iteration" in caplog.text) == warns
+
+
+def test_a_name_that_an_npz_file_would_cut_short_is_refused(ferry, tmp_path):
+    model = countdown()
+    model.graph.node[0].attribute[0].g.node[0].output[1] = "ro\0ots"
+    done = ferry("trace", saved(model, tmp_path / "m.onnx"), "--value", "outer/body", "-o", tmp_path / "out.npz")
+    assert (done.status, "cannot hold the name" in done.err) == (1, True)
+    assert not (tmp_path / "out.npz").exists()
+
+
+def test_a_name_can_neither_start_a_row_nor_turn_one_around(ferry, tmp_path):
+    model = countdown()
+    model.graph.node[0].attribute[0].g.node[0].output[1] = "ro\nots\u202e"
+    assert r"ro\x0aots\u202e  " in ferry("trace", saved(model, tmp_path / "m.onnx")).out
+
+
+def test_a_tolerance_without_a_comparison_is_a_mistake(ferry):
+    done = ferry("trace", LOOP_IN_LOOP / "model.onnx", "--rtol", "0.1")
+    assert (done.status, "only with --compare" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["trace"], ["run"], ["extract", "outer/body"]])
+def test_a_name_that_is_not_utf8_is_refused_in_words(ferry, tmp_path, command):
+    (tmp_path / "m.onnx").write_bytes(countdown().SerializeToString().replace(b"roots", b"ro\xff\xfes"))
+    done = ferry(command[0], tmp_path / "m.onnx", *command[1:], "-o", tmp_path / "out")
+    assert (done.status, "not UTF-8" in done.err) == (1, True)

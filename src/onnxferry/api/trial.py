@@ -1,0 +1,221 @@
+"""Runs a model before and after `adapt`, and compares the results."""
+
+import re
+import sys
+import tempfile
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
+from onnxferry.api.run import require_agreement
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.arrays import Data, flatten, storable, unflatten
+from onnxferry.graph.comparison import ATOL, Comparison, compare_results
+from onnxferry.graph.constants import constant_array
+from onnxferry.graph.feeds import checked_feeds
+from onnxferry.graph.loading import label, load_model
+from onnxferry.graph.saving import save_model
+from onnxferry.ops.definition import Op
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import load_registry
+from onnxferry.runtime.sessions import ort_session, reference_session
+from onnxferry.targets import isolation
+from onnxferry.targets.base import Failure
+from onnxferry.targets.ort_cpu import without_noise
+
+_RUNTIMES = {"ort": "ONNX Runtime", "reference": "onnx's reference evaluator"}
+_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Five steps of an 8-bit number.
+_COARSE_SHARE = 0.02
+_Values = dict[str, Data]
+
+
+class Unchecked(str):
+    """Says that the results were not compared, and why."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: Arrays | None
+    seed: int
+    dims: Mapping[str, int] | None
+    rtol: float | None
+    atol: float | None
+
+    def run(
+        self,
+        originals: Sequence[Path | ir.Model],
+        adapted: ir.Model,
+        ops: Sequence[OpSource],
+        *,
+        split: Sequence[str],
+        rounds: bool,
+        must_run_on_ort: bool,
+    ) -> str:
+        """Tells in a sentence that the results agree, or is `Unchecked`. Refuses if they differ.
+
+        Args:
+            originals: The model as it came and, if that was needed, with only its form repaired.
+            adapted: The result.
+            ops: The user's custom ops.
+            split: The sequence inputs that are tensors now.
+            rounds: Whether the model as it came `rounds_coarsely`.
+            must_run_on_ort: Whether only ONNX Runtime's results count for the adapted model.
+        """
+        try:
+            feeds = self._feeds(adapted, split)
+        except (OnnxferryError, MemoryError, ValueError) as error:
+            if self.inputs is not None or self.dims:
+                raise
+            return _unchecked(error)
+        if random := next((node for node in scopes.nodes(adapted) if _is_random(node)), None):
+            return _unchecked(f"{random.op_type} gives random numbers")
+        kept = {name for name in feeds if name.rpartition("[")[0] not in split}
+        whole: _Values = {name: [] for name in split} | unflatten(feeds, kept)
+        with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
+            runner = _Runner(Path(folder), ops)
+            before = runner.first([(model, runtime) for runtime in _RUNTIMES for model in originals], whole)
+            if before.results is None:
+                return _unchecked(f"the model as it came does not run on {self._which}. {before.cause}")
+            runtimes = ["ort"] if must_run_on_ort else _RUNTIMES
+            after = runner.first([(adapted, runtime) for runtime in runtimes], feeds)
+            if after.results is None:
+                # Made-up inputs may be out of range in a way that only the reference evaluator passes over.
+                if before.runtime != "ort" and not (must_run_on_ort and self.inputs is not None):
+                    return _unchecked(f"the result does not run on {self._which}. {after.cause}")
+                cause = f"the result fails on {self._which}, and the model as it came does not. {after.cause}"
+                raise OnnxferryError(f"{label(adapted)}: {cause}")
+            differs = not self._compare(after, before, rounds).agrees
+            if differs and before.runtime != after.runtime and not must_run_on_ort:
+                # The two runtimes may disagree on a node that was not touched.
+                again = runner.first([(adapted, before.runtime)], feeds)
+                after = after if again.results is None else again
+        return self._verdict(label(adapted), before, after, rounds)
+
+    @property
+    def _which(self) -> str:
+        return f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
+
+    def _feeds(self, adapted: ir.Model, split: Sequence[str]) -> _Values:
+        if not isinstance(self.inputs, Mapping):
+            return feeds_for(adapted, self.inputs, self.seed, self.dims)
+        given = arrays_from(self.inputs, {value.name for value in adapted.graph.inputs})
+        elements = flatten({name: data for name in split if (data := given.pop(name, None))})
+        return feeds_for(adapted, {**given, **elements})
+
+    def _compare(self, after: "_Run", before: "_Run", rounds: bool) -> Comparison:
+        """By default the absolute tolerance follows each output's size, as rounding errors do."""
+        got, expected, differences = flatten(after.results or {}), flatten(before.results or {}), []
+        for name in {**expected, **got}:
+            pair, atol = [{name: side[name]} if name in side else {} for side in (got, expected)], self.atol
+            if atol is None and name in expected and (numbers := storable(expected[name])).dtype.kind in "fiu":
+                size = float(np.abs(numbers[np.isfinite(numbers)].astype(float)).max(initial=0))
+                atol = max(ATOL, size * (_COARSE_SHARE if rounds else ATOL))
+                if rounds and numbers.itemsize == 1 and name in got and got[name].dtype == expected[name].dtype:
+                    pair, atol = [{name: side[name].astype(float)} for side in (got, expected)], max(atol, 1)
+            differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
+        return Comparison(differences)
+
+    def _verdict(self, name: str, before: "_Run", after: "_Run", rounds: bool) -> str:
+        comparison = self._compare(after, before, rounds)
+        first, second = _RUNTIMES[before.runtime], _RUNTIMES[after.runtime]
+        where = first if first == second else f"{first} before, {second} after"
+        try:
+            require_agreement(f"those of {name} as it came ({self._which}; {where})", comparison)
+        except OnnxferryError as error:
+            advice = "Try real inputs with --inputs, or allow more with --rtol and --atol."
+            raise OnnxferryError(f"{error}\n{advice}") from None
+        loose = f" Since the model rounds coarsely, {_COARSE_SHARE:.0%} of an output's largest value was allowed."
+        loose *= rounds and self.atol is None and comparison.largest > ATOL
+        return (
+            f"The results match on {self._which} ({where}). The largest difference is {comparison.largest:.2g}." + loose
+        )
+
+
+@dataclass(frozen=True)
+class _Run:
+    results: _Values | None
+    runtime: str = ""
+    #: If there are no results: why the first attempt failed.
+    cause: str = ""
+
+
+class _Runner:
+    """Runs models in the worker, since made-up inputs can make a Loop endless or a kernel crash."""
+
+    def __init__(self, folder: Path, ops: Sequence[OpSource]) -> None:
+        self._folder, self._ops = folder, ops
+        self._files: dict[ir.Model, Path] = {}
+
+    def first(self, attempts: Sequence[tuple[Path | ir.Model, str]], feeds: _Values) -> _Run:
+        causes = []
+        for model, runtime in attempts:
+            outcome = self._run(model, runtime, feeds)
+            if not isinstance(outcome, Failure):
+                return _Run(outcome, runtime)
+            cause = without_noise(outcome.message.partition(" `onnxferry check`")[0].rpartition(".onnx: ")[2])
+            causes.append(cause if outcome.kind == "refused" else f"{_RUNTIMES[runtime]} {outcome.kind}: {cause}")
+            if outcome.kind == "hung":
+                break
+        return _Run(None, cause=textwrap.shorten(causes[0], 300, placeholder=" ..."))
+
+    def _run(self, model: Path | ir.Model, runtime: str, feeds: _Values) -> _Values | Failure:
+        files = [str(Path(source).absolute()) for source in self._ops if not isinstance(source, Op)]
+        try:
+            if len(files) < len(self._ops):
+                # An op that is passed as an object exists only in this process.
+                return results_of(model, feeds, runtime, self._ops)
+            if isinstance(model, ir.Model) and model not in self._files:
+                self._files[model] = save_model(model, self._folder / f"{len(self._files)}.onnx", check=False)[0]
+        except OnnxferryError as error:
+            return Failure("refused", " ".join(str(error).split()))
+        file = self._files[model] if isinstance(model, ir.Model) else model.absolute()
+        outcome: _Values | Failure = isolation.ask(
+            "call", sys.path, str(self._folder), __name__, results_of.__name__, file, feeds, runtime, files
+        )
+        return outcome
+
+
+def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Sequence[OpSource]) -> _Values:
+    """A custom op runs on a kernel wherever it has one, since its body is what is on trial."""
+    model, registry = load_model(source), load_registry(ops)
+    opened = (
+        ort_session(model, registry, kernels_first=True) if runtime == "ort" else reference_session(model, registry)
+    )
+    with opened as session:
+        return session(checked_feeds(model, feeds))
+
+
+def _unchecked(cause: object) -> Unchecked:
+    return Unchecked(f"the results were not compared: {str(cause).rstrip('.')}.")
+
+
+def rounds_coarsely(model: ir.Model) -> bool:
+    """Whether it quantizes what it computes, or computes in 16 bits. A last bit's difference can then grow a lot."""
+    for node in scopes.nodes(model):
+        quantizes = re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type)
+        if quantizes or (node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1):
+            return True
+        if node.op_type == "Cast" and _number(node, "to") in _HALVES:
+            return True
+    return any(isinstance(value.type, ir.TensorType) and value.dtype in _HALVES for value in scopes.values(model))
+
+
+def _number(node: ir.Node, name: str) -> int:
+    """The node may be faulty, or take the attribute from a function's caller."""
+    value = node.attributes[name].value if name in node.attributes else None
+    return value if isinstance(value, int) else 0
+
+
+def _is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and any(node.inputs[2:]):
+        training = constant_array(node.inputs[2], 1)
+        return training is None or bool(training.any())
+    return node.op_type in _RANDOM

@@ -1,0 +1,109 @@
+"""What can be asked of a target."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import onnx_ir as ir
+
+from onnxferry.analysis.facts import Facts, spelled
+from onnxferry.ops.registry import Registry
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a runtime did not load a model."""
+
+    kind: Literal["refused", "crashed", "hung"]
+    message: str
+
+
+class Signature(NamedTuple):
+    """The types of a node's inputs and outputs as schemas spell them. None for one that is absent or unknown."""
+
+    inputs: tuple[str | None, ...]
+    outputs: tuple[str | None, ...]
+
+    @staticmethod
+    def of(node: ir.Node, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None) -> "Signature":
+        inputs = [value and value.type for value in node.inputs] if inputs is None else inputs
+        outputs = [value.type if value.name else None for value in node.outputs] if outputs is None else outputs
+        return Signature(tuple(map(spelled, inputs)), tuple(map(spelled, outputs)))
+
+
+class Target:
+    """Something that must take a model. This base takes everything."""
+
+    name: str
+    #: Who objects, in a sentence.
+    title: str
+    has_sequences = True
+    #: Whether any breach of the standard is an error, even one that runtimes pass over.
+    strict = False
+    #: Whether it is reached through one of our converters, which alone speaks of ops and types.
+    converts = False
+    #: Whether it builds both branches of an If unless the condition is a literal constant.
+    builds_both_branches = False
+    #: Whether it takes float64 but computes in float32.
+    rounds_doubles = False
+    #: Whether its Gelu of the tanh form misses the standard's own tests where the input is negative.
+    has_rough_gelu = False
+    needs_unique_node_names = False
+
+    @property
+    def basis(self) -> str:
+        """Which version the verdict is for, and how it was reached."""
+        raise NotImplementedError
+
+    @property
+    def can_load(self) -> bool:
+        """Whether `load` has a runtime to ask."""
+        return False
+
+    @property
+    def opsets(self) -> Mapping[str, range]:
+        """The versions that it takes, for each domain that has a limit."""
+        return {}
+
+    @property
+    def ir_versions(self) -> range:
+        return range(3, 2**63)
+
+    def nearest_opset(self, domain: str, opset: int) -> int:
+        limits = self.opsets.get(domain)
+        return opset if limits is None else min(max(opset, limits[0]), limits[-1])
+
+    def has_op(self, domain: str, op_type: str, opset: int) -> bool:
+        """Whether it has the op, standard or custom, for any types. `opset` is the version of that domain."""
+        return True
+
+    def takes(
+        self, node: ir.Node, opset: int, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None
+    ) -> bool:
+        """Whether it has the node's op for the node's types, or for those given. An unknown type matches any."""
+        given = Signature.of(node, inputs, outputs)
+        return self.has_op(node.domain, node.op_type, opset) and self.takes_types(node, opset, given)
+
+    def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
+        return True
+
+    def restrictions(self, node: ir.Node, facts: Facts) -> Iterator[str]:
+        """Each condition that a sound node breaks, other than on its op and types."""
+        return iter(())
+
+    def falls_back(self, node: ir.Node, opset: int) -> bool:
+        """Whether a node that it takes runs on the CPU, not on the accelerator."""
+        return False
+
+    def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
+        """Has the runtime load a model, in a process of its own. Only if `can_load`."""
+        raise NotImplementedError
+
+    def load_judges(self, node: ir.Node, opset: int) -> bool:
+        """False for a node that the target takes, but the runtime that stands in for it does not."""
+        return True
+
+    def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
+        """For a target that `converts`: the nodes that the converter refuses, and why."""
+        return []
