@@ -92,6 +92,14 @@ def test_names_stay_text(tmp_path):
     ]
 
 
+def test_names_that_are_not_utf8(ferry, tmp_path):
+    model = model_of("[N,3] x", "[odd_name] y = Relu(x)")
+    model.graph.name = "odd_name"
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString().replace(b"odd_name", b"odd\xffname"))
+    assert ferry("to-lbann", tmp_path / "model.onnx", "-o", tmp_path / "out").status == 0
+    check_rules(tmp_path / "out", None)
+
+
 def test_half_precision_gets_a_warning(ferry, tmp_path):
     onnx.save(model_of("[N,3] x", "a = Cast<to=10>(x); y = Cast<to=1>(a)"), tmp_path / "model.onnx")
     assert "computes in float16" in ferry("to-lbann", tmp_path / "model.onnx", "-o", tmp_path / "out").err

@@ -44,7 +44,7 @@ def convert(
         str(value.name): _output(net, value, y, inputs, packed=packed) for value, y in translated.outputs.items()
     }
     experiment = Experiment(
-        name=plain_name(model.graph.name or "") or "model",
+        name=plain_name(str(model.graph.name or "")) or "model",
         device=net.device,
         steps=[],
         inputs=inputs,

@@ -52,6 +52,8 @@ def translate(
     model, origins = copy_model(given), list(scopes.nodes(given))
     for place, node in enumerate(scopes.nodes(model)):
         node.metadata_props[_ORIGIN] = str(place)
+        # Protobuf hands over a name that is not UTF-8 as bytes.
+        node.name = node.name and str(node.name)
     # Layers that a GPU computed differently, or that only a GPU has, need one again.
     net = Net(device or ("gpu" if model.metadata_props.get(marks.DEVICE) == "gpu" else None))
     try:
