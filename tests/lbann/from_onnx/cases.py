@@ -151,6 +151,20 @@ case(
     i=[[0, -1], [2, 1]],
     j=[[1, 1], [-3, 2]],
 )
+case(
+    "elements",
+    "[N,5,6] x; int64[N,2,3] z",
+    "y = GatherElements<axis=1>(x, z); y2 = GatherElements<axis=-1>(x, z)",
+)
+case("elements of a fixed batch", "[2,3] x", "y = GatherElements<axis=1>(x, i)", i=[[2, -3], [2, -3]])
+case(
+    "one hot",
+    "int64[N,2,3] x; [N] z",
+    "y = OneHot(x, n, plain); y2 = OneHot<axis=2>(x, n, other); a = OneHot<axis=0>(z, n, plain); y3 = Transpose(a)",
+    n=3,
+    plain=[0, 1],
+    other=[-0.5, 2.0],
+)
 case("old definitions", VECTOR, "y = Shrink(x); y2 = ThresholdedRelu(x); y3 = GreaterOrEqual(x, y)", 13)
 case("embedding", WHOLE, "y = Gather(table, x); y2 = Gather(row, x)", table=(7, 3), row=(5,))
 for _mode in ("constant", "reflect", "edge", "wrap"):

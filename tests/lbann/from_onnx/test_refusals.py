@@ -32,6 +32,8 @@ def faults_of(model):
         ("y = ReduceSum(x)", MIXES),
         ("y = Concat<axis=0>(x, x)", MIXES),
         ("y = Gather(x, zero)", MIXES),
+        ("a = Cast<to=7>(x); y = GatherElements(x, a)", MIXES),
+        ("a = Unsqueeze(one, zero); y = GatherElements<axis=1>(x, a)", MIXES),
         ("y = Slice(x, zero, one, zero)", MIXES),
         ("y = Tile(x, twice)", MIXES),
         ("y = Pad(x, pads)", MIXES),

@@ -1,11 +1,13 @@
 """Ops that pick entries by their indices."""
 
+import math
+
 import numpy as np
 
 from onnxferry.lbann.from_onnx import moves
-from onnxferry.lbann.from_onnx.arithmetic import choose, combine
+from onnxferry.lbann.from_onnx.arithmetic import choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
-from onnxferry.lbann.from_onnx.net import Array
+from onnxferry.lbann.from_onnx.net import Array, Net, Sample
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Sizes, shape_text
 from onnxferry.lbann.model.network import Dims
@@ -58,14 +60,45 @@ def _embedding(c: NodeContext, table: Const) -> Flow:
         c.refuse("computed indices can pick only along the first axis of a constant.")
     moves.check_table(count, 0)
     width = table.tensor.size // count
-    # LBANN reads zeros at a negative index, where ONNX counts from the end.
-    wrapped = combine(
-        net, "add", indices.sample, combine(net, "multiply", combine(net, "less", indices.sample, 0), count)
-    )
     weights = c.weights(table, "columns", lambda rows: rows.reshape(count, width).T, trained=table.looks_learned)
-    wrapped = wrapped.as_made
+    wrapped = _from_the_front(net, indices.sample, count).as_made
     y = net.add("embedding", [wrapped], (*wrapped.dims, width), [weights], num_embeddings=count, embedding_dim=width)
     return c.result(y, indices.batch)
+
+
+def _from_the_front(net: Net, indices: Sample, count: int) -> Sample:
+    """LBANN reads zeros at a negative index, where ONNX counts from the end."""
+    return combine(net, "add", indices, combine(net, "multiply", combine(net, "less", indices, 0), count))
+
+
+@converts("GatherElements")
+def gather_elements(c: NodeContext) -> Flow:
+    net, x, indices = c.net, c.flow(), c.known(1)
+    axis = c.axis(c.attribute("axis", 0), x)
+    pairs = list(enumerate(zip(indices.shape, x.shape, strict=True)))
+    if any(wanted > size for place, (wanted, size) in pairs if place != axis):
+        c.refuse(f"its indices {shape_text(indices.shape)} do not fit {shape_text(x.shape)}.")
+    if (batch := c.common_batch([x, indices])) and indices.shape[batch.axis] != x.shape[batch.axis]:
+        c.refuse(f"{MIXES}: it takes a part of axis {batch.axis}, which holds the batch.")
+    dims = c.dims(batch)
+    moves.check_table(x.sample.size, math.prod(dims))
+    starts = moves.flat_indices([np.arange(size) * (place != axis) for place, size in enumerate(dims)], x.dims)
+    steps = _from_the_front(net, c.sample(indices, batch), x.dims[axis])
+    flat = combine(net, "add", combine(net, "multiply", steps, math.prod(x.dims[axis + 1 :])), net.table(starts))
+    return c.result(net.add("gather", [x.sample.view(x.sample.size), flat.view(flat.size)], (flat.size,)), batch)
+
+
+@converts("OneHot")
+def one_hot(c: NodeContext) -> Flow:
+    net, x, (off, on) = c.net, c.flow(), c.const(2, "values").floats().ravel().tolist()
+    count = c.shape[axis := c.attribute("axis", -1) % len(c.shape)]
+    moves.check_table(count, count)
+    batch = x.batch and x.batch._replace(axis=x.batch.axis + (x.batch.axis >= axis))
+    dims, indices = c.dims(batch), truncated(net, x.sample) if x.dtype.is_floating_point() else x.sample
+    chosen = _from_the_front(net, indices, count).view(*moves.with_size(dims, axis, 1))
+    places = net.table(np.arange(count)).view(count, *[1] * len(dims[axis + 1 :]))
+    hits = combine(net, "equal", moves.repeat(net, chosen, dims), moves.repeat(net, places, dims))
+    return c.result(hits if (off, on) == (0, 1) else choose(net, hits, on, off), batch)
 
 
 @converts("GatherND", note="With constant indices and no batch dimensions.")
