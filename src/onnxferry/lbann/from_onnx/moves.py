@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample, UnsupportedError, without_leading_ones
+from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 
 # Indices are single-precision floats, which count exactly up to here.
 MAX_INDEX = 2**24
-MAX_TABLE_ENTRIES = 2**27
 # As an index, it reads a zero.
 NOWHERE = -1
 

@@ -6,3 +6,5 @@ MAX_LAYERS = 2_000_000
 MAX_RANK = 16
 # LBANN itself counts a sample's entries in 32 bits.
 MAX_SAMPLE_ENTRIES = 2**31 - 1
+# Index tables and masks are held in memory and written into the result.
+MAX_TABLE_ENTRIES = 2**27

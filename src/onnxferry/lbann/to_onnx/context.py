@@ -11,14 +11,12 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.builder import Builder, Operand
-from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES
+from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES, MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor
 from onnxferry.lbann.to_onnx.inputs import InputShapes
 from onnxferry.lbann.to_onnx.parameters import Parameter
 
 BATCH = ir.SymbolicDim("batch")
-# Index tables and masks are held in memory and written into the graph.
-MAX_TABLE_ENTRIES = 2**27
 
 
 _onnx_type = functools.cache(ir.DataType.from_numpy)
