@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxferry
@@ -91,6 +92,14 @@ def test_names_stay_text(tmp_path):
     ]
 
 
+def test_names_that_are_not_utf8(ferry, tmp_path):
+    model = model_of("[N,3] x", "[odd_name] y = Relu(x)")
+    model.graph.name = "odd_name"
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString().replace(b"odd_name", b"odd\xffname"))
+    assert ferry("to-lbann", tmp_path / "model.onnx", "-o", tmp_path / "out").status == 0
+    check_rules(tmp_path / "out", None)
+
+
 def test_half_precision_gets_a_warning(ferry, tmp_path):
     onnx.save(model_of("[N,3] x", "a = Cast<to=10>(x); y = Cast<to=1>(a)"), tmp_path / "model.onnx")
     assert "computes in float16" in ferry("to-lbann", tmp_path / "model.onnx", "-o", tmp_path / "out").err
@@ -127,6 +136,21 @@ def test_an_objective_adds_the_loss_that_fits_the_output(objective, last, field,
     np.testing.assert_allclose(computed[:, 0], loss(x, truth), rtol=1e-5)
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_sigmoid_that_is_also_compared_keeps_its_loss(width, tmp_path):
+    model = model_of(f"[N,{width}] x", "y = Sigmoid(x); y2 = Greater(y, half)", half=0.5)
+    onnxferry.to_lbann(model, tmp_path, objective="classification")
+    x, truth = normal(3, width), np.eye(3, width, dtype=np.float32)
+    (computed,) = run_onnx(onnxferry.from_lbann(tmp_path, outputs=["loss"]), [x, truth])
+    np.testing.assert_allclose(computed[:, 0], binary_cross_entropy(x, truth), rtol=1e-5)
+
+
+def test_a_predicted_class_is_no_logit(tmp_path):
+    model = model_of("[N,3] x", "y = ArgMax<axis=1>(x); y2 = Softmax(x)")
+    with pytest.raises(onnxferry.OnnxferryError, match="the first output 'y' is int64"):
+        onnxferry.to_lbann(model, tmp_path, objective="classification")
+
+
 def test_classification_needs_a_vector(ferry, tmp_path):
     outcome = ferry("to-lbann", EXPORTS["volume-dynamo-any"], "--objective", "classification", "-o", tmp_path / "out")
     assert (outcome.status, list(tmp_path.iterdir())) == (1, [])
@@ -139,3 +163,21 @@ def test_stale_notes_on_the_outputs_are_passed_over(tmp_path):
     path.write_text(path.read_text().replace('"y"', '"renamed"').replace('"z"', '"other"'))
     back = onnxferry.from_lbann(path)
     assert [value.name for value in (*back.graph.inputs, *back.graph.outputs)] == ["samples_0", "responses_0", "loss_0"]
+
+
+@pytest.mark.parametrize("inputs", ["int64[N,3] x", "int32[N] x", "[N] x", "bool[N,3] x; int64[N] z; [N,2] w"])
+def test_inputs_come_back_with_their_types_and_ranks(inputs, tmp_path):
+    names = [each.split()[1] for each in inputs.split(";")]
+    model = model_of(inputs, "; ".join(f"y{place} = Cast<to=1>({name})" for place, name in enumerate(names)))
+    check_conversion(model, tmp_path / "once", objective="regression")
+    back = ir.to_proto(onnxferry.from_lbann(tmp_path / "once"))
+    onnx.checker.check_model(back, full_check=True)
+    check_conversion(back, tmp_path / "twice")
+
+
+@pytest.mark.parametrize("note", ["x=string", "x=float[]", "gone=int64", "=", "x"])
+def test_a_stale_note_on_an_inputs_type_is_passed_over(note, tmp_path):
+    path = onnxferry.to_lbann(model_of("int64[N,3] x", "y = Abs(x)"), tmp_path)
+    path.write_text(path.read_text().replace("x=int64", note))
+    x = normal(2, 3)
+    np.testing.assert_array_equal(run_onnx(onnxferry.from_lbann(path), [x])[0], np.abs(x))

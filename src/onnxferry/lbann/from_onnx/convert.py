@@ -15,7 +15,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.support import Fault, Translated, translate
-from onnxferry.lbann.from_onnx.values import Flow, sample_dims, shape_text
+from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims, shape_text
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device
 from onnxferry.ops.registry import Registry
@@ -32,16 +32,26 @@ def convert(
     if translated.faults:
         raise OnnxferryError(_describe(model, translated.faults))
     net, flows = translated.net, translated.inputs.values
+    value, y = next(iter(translated.outputs.items()))
+    if task == "classification" and not y.dtype.is_floating_point():
+        raise OnnxferryError(
+            f"{label(model)}: classification needs scores, but the first output {value.name!r} is "
+            f"{y.dtype.name.lower()}, which has no gradient. Export the model with its scores as the first output."
+        )
     inputs = {str(value.name): x.sample.as_made for value, x in flows.items() if isinstance(x, Flow)}
-    outputs = {str(value.name): _output(net, value, y, inputs) for value, y in translated.outputs.items()}
+    packed = translated.inputs.packed
+    outputs = {
+        str(value.name): _output(net, value, y, inputs, packed=packed) for value, y in translated.outputs.items()
+    }
     experiment = Experiment(
-        name=plain_name(model.graph.name or "") or "model",
+        name=plain_name(str(model.graph.name or "")) or "model",
         device=net.device,
         steps=[],
         inputs=inputs,
         outputs=outputs,
         fields=translated.inputs.fields,
-        packed=translated.inputs.packed,
+        packed=packed,
+        input_types=_input_types(flows),
         objective=add_objective(net, task, list(outputs.values())) if task else None,
     )
     _wire(experiment, net)
@@ -51,10 +61,20 @@ def convert(
     return experiment
 
 
-def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample]) -> Sample:
+def _input_types(flows: Mapping[ir.Value, Operand]) -> dict[str, str]:
+    return {
+        str(value.name): x.dtype.name.lower() + "[]" * (len(x.shape) == 1)
+        for value, x in flows.items()
+        if isinstance(x, Flow) and (len(x.shape) == 1 or not x.dtype.is_floating_point())
+    }
+
+
+def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample], *, packed: bool) -> Sample:
     """A layer of the output's name and dims, unless the model's own LBANN layer gives it."""
     sample = y.sample.view(*sample_dims(y.dims, y.batch))
-    if sample == sample.as_made and sample.step.named and (sample not in inputs.values() or value.is_graph_input()):
+    # `from-lbann` cannot unpack an input whose layer is an output too.
+    is_own = sample not in inputs.values() or (value.is_graph_input() and not packed)
+    if sample == sample.as_made and sample.step.named and is_own:
         return sample
     if sample == sample.as_made:
         made = net.add("identity", [sample], sample.dims)
@@ -68,6 +88,10 @@ def _wire(experiment: Experiment, net: Net) -> None:
     ends = [x.step for x in (*experiment.inputs.values(), *experiment.outputs.values())] + experiment.terms
     steps = wiring.connected(wiring.needed(net.steps, ends))
     experiment.steps = wiring.guarded(steps, experiment.terms, lambda step: not step.original)
+    if experiment.objective:
+        # LBANN saves weights under their names, where a slash would lead to another folder.
+        for weights in experiment.weights:
+            weights.name = weights.name.replace("/", "_")
     wiring.give_names(experiment.steps)
     # A model's own layers stay as they were, unless LBANN would now run them wrongly. A CPU shares the most buffers.
     network = experiment.network()

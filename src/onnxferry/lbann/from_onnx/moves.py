@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample, UnsupportedError, without_leading_ones
+from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 
 # Indices are single-precision floats, which count exactly up to here.
 MAX_INDEX = 2**24
-MAX_TABLE_ENTRIES = 2**27
 # As an index, it reads a zero.
 NOWHERE = -1
 
@@ -77,6 +77,7 @@ def pick(net: Net, x: Sample, wanted: Mapping[int, Array]) -> Sample:
     if not scattered:
         return x
     first, last = min(scattered), max(scattered) + 1
+    check_table(math.prod(x.dims[first:last]), 0)
     by_axis = [scattered.get(axis, np.arange(x.dims[axis])) for axis in range(first, last)]
     return gather(net, x, first, last, flat_indices(by_axis, x.dims[first:last]))
 
