@@ -16,6 +16,10 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
     return f"{', '.join(items[:limit])} and {len(items) - limit} more"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known name, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.analysis.facts import Problem, spelled, type_name
-from onnxferry.errors import did_you_mean, listed
+from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph.opsets import standard_schema
 
 #: LBANN's own exporter put these on every node.
@@ -51,7 +51,7 @@ def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
     ]:
         if not least <= len(present) <= most:
             limit = least if least == most else f"at least {least}" if len(present) < least else f"at most {most}"
-            count = f"{len(present)} {kind}{'s' * (len(present) != 1)}"
+            count = counted(len(present), kind)
             yield Problem("wrong-arity", f"it has {count}, but {node.op_type} has {limit} at this opset.")
             continue
         for parameter, there in zip(parameters, present, strict=False):

@@ -15,13 +15,13 @@ from onnxferry.api.trial import Trial, Unchecked, rounds_coarsely
 from onnxferry.checks.examine import examine, finding_of
 from onnxferry.checks.rule import Effect, Inquiry, Objection
 from onnxferry.checks.subject import Subject
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.loading import ModelSource, label
 from onnxferry.ops.definition import Op, qualified
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.rewrites.job import Job, Rewrite, counted
+from onnxferry.rewrites.job import Job, Rewrite
 from onnxferry.rewrites.order import OF_FORM, OF_NODES
 from onnxferry.rewrites.pins import apply_pins
 from onnxferry.targets import isolation

@@ -16,6 +16,7 @@ from onnxferry.files import PathLike
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.inference import infer_shapes, shapes_restored
 from onnxferry.graph.loading import set_label
+from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.saving import note_sources
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
@@ -65,7 +66,6 @@ def read_tensorflow(
     path: Path, signature: str | None, ops: OpSource | Iterable[OpSource], check: Crosscheck | None
 ) -> tuple[ir.Model, list[str], str | None]:
     """What the command and the function share: the model, what was rewritten, and the comparison in words."""
-    from onnxferry.tensorflow.conversion import random_outputs
     from onnxferry.tensorflow.importing import Source
     from onnxferry.tensorflow.settling import settle
 

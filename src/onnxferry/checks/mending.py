@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.loading import file_within
+from onnxferry.graph.scopes import bodies_in
 from onnxferry.graph.skimming import IN_MODEL_FILE
 
 _KEY = "onnxferry.flaw."
@@ -135,7 +136,7 @@ class _Mender:
                     attribute.ClearField(field.name)
             if attribute.HasField("t"):
                 yield from self._tensor(attribute.t, node)
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            for graph in bodies_in(attribute):
                 yield from self._graph(graph, node, scope)
 
     def _tensor(self, tensor: onnx.TensorProto, holder: Any) -> _Found:
@@ -171,5 +172,5 @@ def _read_by(nodes: Any) -> Iterator[str]:
     for node in nodes:
         yield from node.input
         for attribute in node.attribute:
-            for graph in [attribute.g, *attribute.graphs]:
+            for graph in bodies_in(attribute):
                 yield from _read_by(graph.node)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from onnxferry.cli.options import add_ops
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, counted
 from onnxferry.files import check_output, replacing
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def _test(ops: Sequence["Op"], export: Path | None) -> None:
             print_result("\n        ".join([f"FAILED  {op}", *(problems or ["it has no examples."])]))
         else:
             sources = ", ".join(dict.fromkeys(source for verdict in verdicts for source in verdict.sources))
-            print_result(f"ok      {op}: {len(verdicts)} example{'s' * (len(verdicts) > 1)}, alike in {sources}")
+            print_result(f"ok      {op}: {counted(len(verdicts), 'example')}, alike in {sources}")
         cases += [(op, verdict) for verdict in verdicts]
     print_result(f"{len(ops) - failed} passed, {failed} failed")
     if failed:

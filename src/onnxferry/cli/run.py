@@ -77,22 +77,10 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
+    from onnxferry.debug.series import range_of
     from onnxferry.graph.feeds import describe_data
 
     print_result(title)
-    rows = [(name, describe_data(data), _range(data)) for name, data in list(values.items())[:_VALUES_SHOWN]]
+    rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]
     more = [(f"and {len(values) - _VALUES_SHOWN:,} more", "", "")] if len(values) > _VALUES_SHOWN else []
     print_table([*rows, *more], indent="  ")
-
-
-def _range(data: "Data") -> str:
-    import numpy as np
-
-    from onnxferry.graph.arrays import storable
-
-    if not isinstance(data, np.ndarray) or not data.size or data.dtype.kind in "Oc":
-        return ""
-    array = storable(data)
-    finite = array[np.isfinite(array)]
-    parts = [f"{float(finite.min()):.4g} to {float(finite.max()):.4g}"] if finite.size else []
-    return ", ".join(parts + ([f"{array.size - finite.size:,} NaN or infinite"] if finite.size < array.size else []))

@@ -11,14 +11,12 @@ from onnxferry.debug.watching import StoppedError, Watcher
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
-from onnxferry.graph.constants import constant_array
+from onnxferry.graph.randomness import draws
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.interpreter import Scope, Step, read_all
 from onnxferry.runtime.sessions import Runtime
 
 logger = logging.getLogger(__name__)
-
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 class Replayer(Watcher):
@@ -96,14 +94,7 @@ def run_bounded(
 
 def warn_of_chance(flat: Flat, cut: Cut) -> None:
     """A generator's state is no input, so not even a seed makes a later iteration repeat."""
-    if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if _draws(node)]:
+    if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if draws(node)]:
         logger.warning(
             f"the part draws random numbers, at {listed(drawing)}. A replay may draw others than the run did."
         )
-
-
-def _draws(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
-        training = constant_array(node.inputs[2])
-        return training is None or bool(training.any())
-    return node.op_type in _RANDOM

@@ -131,8 +131,11 @@ def measure(values: Sequence[Data]) -> tuple[list[str], Figures]:
 
 def summary(data: Data) -> str:
     """Such as `float32[2, 3], -1 to 0.5`."""
-    forms, figures = measure([data])
-    return ", ".join(filter(None, [forms[0], str(_range(figures, 0, 1))]))
+    return ", ".join(filter(None, [describe_data(data), str(range_of(data))]))
+
+
+def range_of(data: Data) -> Range:
+    return _range(measure([data])[1], 0, 1)
 
 
 def number(value: float) -> str:

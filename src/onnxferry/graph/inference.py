@@ -62,6 +62,6 @@ def _take_over(graph: ir.Graph, proto: onnx.GraphProto) -> None:
         if shape is not None and value.type is not None and not (value.is_graph_input() and value.shape is not None):
             value.shape = ir.Shape([None if str(size).startswith(_INVENTED) else size for size in shape])
     for node, node_proto in zip(graph, proto.node, strict=True):
-        inner = [g for item in node_proto.attribute for g in ([item.g] if item.HasField("g") else item.graphs)]
+        inner = [body for attribute in node_proto.attribute for body in scopes.bodies_in(attribute)]
         for (_, body), body_proto in zip(scopes.bodies(node), inner, strict=False):
             _take_over(body, body_proto)

@@ -164,7 +164,7 @@ def _stubs(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             for attribute in node.attribute:
                 if attribute.HasField("t"):
                     yield attribute.t
-                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                for graph in scopes.bodies_in(attribute):
                     yield from graph.initializer
                     yield from in_nodes(graph.node)
 

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 Root = ir.Model | ir.Graph | ir.Function
@@ -17,6 +18,11 @@ def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
             yield attribute.name, attribute.value
         elif attribute.type == _GRAPHS and not attribute.is_ref():
             yield from ((f"{attribute.name}[{place}]", graph) for place, graph in enumerate(attribute.value))
+
+
+def bodies_in(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
+    """The same for a serialized attribute, before a model is loaded or after it is serialized."""
+    return [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def nodes(root: Root | Iterable[ir.Node]) -> Iterator[ir.Node]:

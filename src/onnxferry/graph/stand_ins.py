@@ -9,6 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from onnxferry.graph.scopes import bodies_in
+
 _MAP_DOMAIN = "onnxferry.map"
 MOST_DENSE_ELEMENTS = 2**28
 
@@ -53,7 +55,7 @@ def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionP
     pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
     for graph in pending:
         yield graph
-        pending += [item.g for node in graph.node for item in node.attribute if item.HasField("g")]
+        pending += [body for node in graph.node for item in node.attribute for body in bodies_in(item)]
 
 
 def _infos(graph: Any) -> Iterable[onnx.ValueInfoProto]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.errors import OnnxferryError, counted, did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node, sort_nodes
@@ -67,7 +67,7 @@ class Lowering:
     def changes(self) -> list[str]:
         """Each change, in words."""
         how = "defined by a function" if self.as_functions else "rewritten in standard ops"
-        lines = [f"{name}: {_nodes(count)} {how}" for name, count in sorted(self.replaced.items())]
+        lines = [f"{name}: {counted(count, 'node')} {how}" for name, count in sorted(self.replaced.items())]
         if self.wrong_shapes:
             lines.append(f"wrongly declared shapes dropped: {listed(self.wrong_shapes, 4)}")
         if self.inlined_calls:
@@ -140,7 +140,7 @@ def warn_of_fusion(lowering: Lowering) -> None:
         )
     if lowering.rounding:
         logger.warning(
-            f"with accuracy_level=4 ({_nodes(lowering.rounding)}) ONNX Runtime rounded the input to 8 bits. "
+            f"with accuracy_level=4 ({counted(lowering.rounding, 'node')}) ONNX Runtime rounded the input to 8 bits. "
             "The standard ops do not, so their results are more exact than the original's, and differ from them."
         )
 
@@ -165,12 +165,12 @@ def describe_refusals(model: ir.Model, registry: Registry, refusals: Sequence[Re
     for refusal in refusals:
         groups[qualified(refusal.node.domain, refusal.node.op_type), refusal.reason].append(refusal.path)
     known = [qualified(*name) for op in registry for name in op.names]
-    lines = [f"{label(model)}: custom ops stand in the way, at {_nodes(len(refusals))}:"]
+    lines = [f"{label(model)}: custom ops stand in the way, at {counted(len(refusals), 'node')}:"]
     for (name, reason), paths in groups.items():
         near = [other for other in known if other.rpartition("::")[2].lower() == name.rpartition("::")[2].lower()]
         cause = reason or f"the op has no definition{' at this version' * (name in known)}."
         hint = "" if reason or name in known or not near else did_you_mean(name, near)
-        lines.append(f"  {name} ({_nodes(len(paths))}, at {listed(dict.fromkeys(paths), 3)}): {cause}{hint}")
+        lines.append(f"  {name} ({counted(len(paths), 'node')}, at {listed(dict.fromkeys(paths), 3)}): {cause}{hint}")
     if any(refusal.reason is None for refusal in refusals):
         lines.append(
             "To define an op, start a file with `onnxferry ops new DOMAIN::NAME`, and pass it with --ops FILE.py."
@@ -263,7 +263,3 @@ def _dequantizes_blocks(node: ir.Node) -> bool:
     if node.op_type != "DequantizeLinear" or not node.attributes.get_int("block_size"):
         return False
     return any(user.op_type in ("MatMul", "Gemm") for user in node.successors())
-
-
-def _nodes(count: int) -> str:
-    return f"{count:,} node{'s' * (count != 1)}"

@@ -8,6 +8,7 @@ from onnx.defs import OpSchema
 
 from onnxferry.analysis.facts import Typing
 from onnxferry.analysis.nodes import type_proto
+from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import hold_constants, replace_node
@@ -16,7 +17,7 @@ from onnxferry.graph.opsets import opset_of, standard_schema, upgrade_node
 from onnxferry.graph.upgrades import UpgradeError
 from onnxferry.ops.definition import qualified
 from onnxferry.rewrites.formulas import FORMULAS, Formula, relu_as_max
-from onnxferry.rewrites.job import Job, counted, name_of, restart
+from onnxferry.rewrites.job import Job, name_of, restart
 
 
 def has_equivalent(node: ir.Node, opset: int) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.facts import Facts
 from onnxferry.analysis.walk import analysed
-from onnxferry.errors import listed
+from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.functions import inline_functions
@@ -77,10 +77,6 @@ class Job:
 
 #: Changes the job's model as far as it can. The first line of its docstring tells users what it does.
 Rewrite = Callable[[Job], None]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def name_of(node: ir.Node) -> str:

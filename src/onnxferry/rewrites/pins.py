@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxferry.analysis.facts import dims
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import OnnxferryError, counted, did_you_mean
 from onnxferry.graph.loading import label
-from onnxferry.rewrites.job import Job, counted
+from onnxferry.rewrites.job import Job
 
 LONGEST_SEQUENCE = 10_000
 

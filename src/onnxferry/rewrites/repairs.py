@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import LBANN_ATTRIBUTES
+from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.opsets import STANDARD_OPS, raise_ir_version
-from onnxferry.rewrites.job import Job, counted, name_of
+from onnxferry.rewrites.job import Job, name_of
 
 _NODE_METADATA_SINCE = 10
 

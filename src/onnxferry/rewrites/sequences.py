@@ -10,11 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.facts import Facts, Typing, dims, either
+from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.graph.opsets import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
-from onnxferry.rewrites.job import Job, counted, name_of, restart
+from onnxferry.rewrites.job import Job, name_of, restart
 from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
 from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.facts import type_name
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused_constants
@@ -18,7 +18,7 @@ from onnxferry.graph.loading import label
 from onnxferry.graph.opsets import opset_of, standard_schema
 from onnxferry.rewrites.cuts import SINK, SOURCE, source_side
 from onnxferry.rewrites.equivalents import Replacer
-from onnxferry.rewrites.job import Job, counted, name_of
+from onnxferry.rewrites.job import Job, name_of
 from onnxferry.rewrites.type_plans import (
     TYPE_ATTRIBUTES,
     Plan,

@@ -11,16 +11,15 @@ from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.constants import constant_array
 from onnxferry.graph.loading import label
 from onnxferry.graph.paths import Paths
+from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.definition import qualified
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.call import AbandonedError, Context
 from onnxferry.tensorflow.containers import Item, Kind, kind_of
 from onnxferry.tensorflow.library import Native, cause_of, tf, working
 from onnxferry.tensorflow.preparation import origin, prepare
-from onnxferry.tensorflow.registry import converters
 from onnxferry.tensorflow.signature import Port, output_kind, ports
 from onnxferry.tensorflow.tensors import Computed, Tensor, Weights
 from onnxferry.tensorflow.tracing import Tracer
@@ -158,24 +157,3 @@ def _at_given_nodes(given: ir.Model, remarks: Iterable[tuple[ir.Node, str]]) -> 
         found[source, text if same else f"in the {node.op_type} that it is rewritten to, {text}"] = None
     order = {node: place for place, node in enumerate(scopes.nodes(given))} if found else {}
     return sorted(found, key=lambda remark: -1 if remark[0] is None else order[remark[0]])
-
-
-def random_outputs(graph: ir.Graph) -> set[str]:
-    """The outputs that depend on random numbers."""
-
-    def draws(node: ir.Node) -> bool:
-        if node.op_type == "Dropout":
-            return len(node.inputs) > 2 and node.inputs[2] is not None and _may_be_true(node.inputs[2])
-        declared = converters().get((node.domain, node.op_type))
-        return declared is not None and declared.random
-
-    tainted: set[ir.Value] = set()
-    if any(map(draws, scopes.nodes(graph))):
-        for node in graph:
-            if any(map(draws, scopes.nodes([node]))) or not tainted.isdisjoint(scopes.reads(node)):
-                tainted.update(node.outputs)
-    return {str(value.name) for value in graph.outputs if value in tainted}
-
-
-def _may_be_true(value: ir.Value) -> bool:
-    return (flag := constant_array(value)) is None or bool(flag.any())

@@ -104,7 +104,3 @@ class Scene:
             for source in wire.sources:
                 yield from ((source, target, wire, line) for target, line in wire.targets)
         yield from ((received, returned, wire, "carried") for received, returned, wire in self.returns)
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

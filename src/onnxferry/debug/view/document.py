@@ -14,12 +14,13 @@ from onnxferry.debug.flat import Place
 from onnxferry.debug.series import Range, Series, number
 from onnxferry.debug.tracing import Trace
 from onnxferry.debug.view import geometry
-from onnxferry.debug.view.boxes import Box, Scene, Wire, count_of
+from onnxferry.debug.view.boxes import Box, Scene, Wire
 from onnxferry.debug.view.cards import clipped, label_of
 from onnxferry.debug.view.details import attributes_of, op_manual, weight_facts, weight_of
 from onnxferry.debug.view.dot import SPACING
 from onnxferry.debug.view.picture import asset
 from onnxferry.debug.view.sheets import Layout, Sheet
+from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.ops.definition import qualified
 from onnxferry.ops.registry import Registry, is_custom
@@ -180,7 +181,7 @@ def _model_facts(scene: Scene) -> list[tuple[str, str]]:
     facts = {
         "nodes": f"{ops.total():,}",
         "commonest": ", ".join(f"{op} {count:,}" for op, count in ops.most_common(5)),
-        "initializers": f"{len(weights):,}, with {count_of(sum(tensor.size for tensor in weights), 'element')}",
+        "initializers": f"{len(weights):,}, with {counted(sum(tensor.size for tensor in weights), 'element')}",
         "opsets": ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()),
         "IR version": str(model.ir_version),
         "producer": " ".join(str(part) for part in (model.producer_name, model.producer_version) if part),

@@ -6,7 +6,8 @@ import os
 import re
 from collections import Counter, deque
 
-from onnxferry.debug.view.boxes import Box, Scene, count_of
+from onnxferry.debug.view.boxes import Box, Scene
+from onnxferry.errors import counted
 
 #: A graph of more boxes than this is cut into sections.
 LARGEST_WHOLE = 400
@@ -129,7 +130,7 @@ def unfold(scene: Scene, most: int = MOST_IN_SIGHT) -> None:
     """Unfolds bodies and functions, outer ones first, while there is room. Each box says how much it holds."""
     for box in scene.root.walk():
         if box.children and box.kind != "model":
-            box.rows.append(count_of(box.node_count(), "node"))
+            box.rows.append(counted(box.node_count(), "node"))
     in_sight, pending = len(scene.root.children), deque(scene.root.children)
     while pending:
         box = pending.popleft()

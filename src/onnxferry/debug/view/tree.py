@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from onnxferry.debug.view.boxes import Box, Wire, count_of
+from onnxferry.debug.view.boxes import Box, Wire
 from onnxferry.debug.view.cards import clipped
-from onnxferry.errors import listed
+from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.ops.definition import qualified
 
@@ -13,7 +13,7 @@ _LONGEST_LINE = 2000
 
 def tree(root: Box) -> str:
     """Sections are left out: text needs no folding."""
-    head = f"{root.title}: {count_of(root.node_count(), 'node')}"
+    head = f"{root.title}: {counted(root.node_count(), 'node')}"
     return "\n".join(clipped(line, _LONGEST_LINE) for line in (head, *_findings(root, "  "), *_children(root, "  ")))
 
 

@@ -1,0 +1,26 @@
+"""Which nodes draw random numbers, so that two runs cannot be compared."""
+
+import onnx_ir as ir
+
+from onnxferry.graph import scopes
+from onnxferry.graph.constants import constant_array
+
+_DRAWING = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+
+
+def draws(node: ir.Node) -> bool:
+    """A Dropout does unless it is known not to be training."""
+    if node.op_type == "Dropout" and any(node.inputs[2:]):
+        training = constant_array(node.inputs[2], 1)
+        return training is None or bool(training.any())
+    return node.op_type in _DRAWING
+
+
+def random_outputs(graph: ir.Graph) -> set[str]:
+    """The outputs that depend on random numbers, in a sorted graph without function calls."""
+    tainted: set[ir.Value] = set()
+    if any(map(draws, scopes.nodes(graph))):
+        for node in graph:
+            if any(map(draws, scopes.nodes([node]))) or not tainted.isdisjoint(scopes.reads(node)):
+                tainted.update(node.outputs)
+    return {str(value.name) for value in graph.outputs if value in tainted}
