@@ -47,7 +47,7 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
     drafts = [_scratch_name(path) for path in paths]
     try:
         yield drafts
-        with _uninterrupted():
+        with uninterrupted():
             _swap(drafts, paths)
     except OSError as error:
         raise OnnxferryError(f"{paths[0]}: cannot be written: {_cause(error)}. Nothing was changed.") from error
@@ -95,7 +95,7 @@ def replacing_folder(path: Path, owned: Callable[[Path], bool]) -> Iterator[Path
     try:
         draft.mkdir()
         yield draft
-        with _uninterrupted():
+        with uninterrupted():
             check_output_folder(path, owned)  # files may have arrived while the block ran
             if target.exists():
                 target.rename(earlier)
@@ -133,7 +133,7 @@ def _swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Holds Ctrl-C and termination back until the block is over."""
     if threading.current_thread() is not threading.main_thread():
         yield

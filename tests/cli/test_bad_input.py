@@ -128,7 +128,7 @@ def test_an_earlier_output_is_replaced_unless_interrupted(name, attempt, monkeyp
         raise KeyboardInterrupt
 
     # The last moment before the new output takes the old one's place.
-    monkeypatch.setattr(files, "_uninterrupted", interrupt)
+    monkeypatch.setattr(files, "uninterrupted", interrupt)
     assert "interrupted" in trial.fails(130)
 
 

@@ -89,10 +89,11 @@ def test_without_the_extra_the_commands_say_how_to_install_it(write, tmp_path):
         sys.modules["tensorflow"] = None
         model, out = sys.argv[1:]
         commands = ["to-tf", model, "-o", out], ["from-tf", model, "-o", out], ["run", model, "--runtime", "tensorflow"]
+        commands += (["check", model, "--target", "tensorflow"],)
         print([onnxferry.cli.main(command) for command in commands])"""
     done = python(code, write(), tmp_path / "out")
-    assert done.stdout.endswith("[1, 1, 1]\n")
-    assert done.stderr.count("pip install 'onnxferry[tensorflow]'") == len(done.stderr.splitlines()) == 3
+    assert done.stdout.endswith("[1, 1, 1, 1]\n")
+    assert done.stderr.count("pip install 'onnxferry[tensorflow]'") == len(done.stderr.splitlines()) == 4
 
 
 def test_names_types_and_dimensions_are_kept(tmp_path):
@@ -243,3 +244,15 @@ def test_an_input_with_a_default_may_be_given():
     prepared = backend.prepare(parse("g (float[2] x, float[2] w = {2, 3}) => (float[2] y) { y = Mul(x, w) }"))
     x = np.float32([1, 2])
     assert (prepared.run([x])[0].tolist(), prepared.run([x, x])[0].tolist()) == ([2, 6], [1, 4])
+
+
+def test_an_interrupt_that_the_import_would_swallow_still_arrives(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import signal\ntry: signal.raise_signal(signal.SIGINT)\nexcept: pass\n")
+    code = """if True:
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        try:
+            import onnxferry.tensorflow.library
+        except KeyboardInterrupt:
+            print("interrupted")"""
+    assert python(code, tmp_path).stdout == "interrupted\n"

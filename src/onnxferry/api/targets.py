@@ -12,6 +12,8 @@ from onnxferry.targets.tensorrt import TensorRt
 
 
 def _tensorflow() -> Target:
+    # Without the extra there is no verdict to give, and this import says how to install it.
+    from onnxferry.tensorflow import library  # noqa: F401
     from onnxferry.tensorflow.support import unsupported
 
     return Converted("tensorflow", "the TensorFlow converter", unsupported)

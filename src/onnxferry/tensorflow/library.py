@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.files import uninterrupted
 
 #: A tf.Tensor. TensorFlow has no type annotations.
 Native: TypeAlias = Any
@@ -55,7 +56,8 @@ def cause_of(error: Exception) -> str:
 
 
 def _import() -> Any:
-    with ExitStack() as stack:
+    # TensorFlow swallows a Ctrl-C during its import.
+    with uninterrupted(), ExitStack() as stack:
         if "tensorflow" not in sys.modules and os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0":
             stack.enter_context(_standard_error_closed())
         try:
