@@ -120,3 +120,19 @@ def test_the_argument_is_left_unchanged_and_the_bytes_repeat(tmp_path):
     before = model.SerializeToString()
     assert adapted(model, "ort-cpu", tmp_path) == adapted(model, "ort-cpu", tmp_path)
     assert model.SerializeToString() == before
+
+
+def scaled(factor):
+    """An op that doubles, with a body that multiplies by this."""
+    op = Op("acme", "Twice", doc="Doubles.", inputs=[Input("X", "float")], outputs=[Output("Y", "float")])
+    op.kernel(lambda node, x: 2 * x)
+    op.body(lambda b, node, x: b.Mul(x, factor))
+    return op
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("f4").min])
+def test_a_mask_does_not_hide_wrong_results(fill):
+    model = with_weights(graph("a = acme.Twice(x)  y = Add(a, mask)", acme=1), mask=np.float32([0, fill, fill]))
+    onnxferry.adapt(model, "onnx", ops=scaled(2.0))
+    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
+        onnxferry.adapt(model, "onnx", ops=scaled(2.01))

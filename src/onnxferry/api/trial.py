@@ -1,5 +1,6 @@
 """Runs a model before and after `adapt`, and compares the results."""
 
+import itertools
 import re
 import sys
 import tempfile
@@ -7,9 +8,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
 from onnxferry.api.run import require_agreement
@@ -34,6 +37,8 @@ _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rand
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Five steps of an 8-bit number.
 _COARSE_SHARE = 0.02
+# In powers of two: how large a mask's value is at least, and how far it stands above the other values.
+_MASK_BITS, _MASK_GAP = 14, 8
 _Values = dict[str, Data]
 
 
@@ -116,8 +121,7 @@ class Trial:
         for name in {**expected, **got}:
             pair, atol = [{name: side[name]} if name in side else {} for side in (got, expected)], self.atol
             if atol is None and name in expected and (numbers := storable(expected[name])).dtype.kind in "fiu":
-                size = float(np.abs(numbers[np.isfinite(numbers)].astype(float)).max(initial=0))
-                atol = max(ATOL, size * (_COARSE_SHARE if rounds else ATOL))
+                atol = max(ATOL, _size_of(numbers) * (_COARSE_SHARE if rounds else ATOL))
                 if rounds and numbers.itemsize == 1 and name in got and got[name].dtype == expected[name].dtype:
                     pair, atol = [{name: side[name].astype(float)} for side in (got, expected)], max(atol, 1)
             differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
@@ -191,6 +195,16 @@ def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Seque
     )
     with opened as session:
         return session(checked_feeds(model, feeds))
+
+
+def _size_of(numbers: NDArray[Any]) -> float:
+    """The largest value, apart from those of a mask: beside -1e9, any error would pass for rounding."""
+    sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)].astype(float))
+    exponents = np.frexp(sizes)[1]
+    for below, above in itertools.pairwise(np.unique(exponents)):
+        if above >= _MASK_BITS and above - below >= _MASK_GAP:
+            return float(sizes[exponents <= below].max())
+    return float(sizes.max(initial=0))
 
 
 def _unchecked(cause: object) -> Unchecked:
