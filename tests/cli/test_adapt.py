@@ -136,3 +136,12 @@ def test_a_mask_does_not_hide_wrong_results(fill):
     onnxferry.adapt(model, "onnx", ops=scaled(2.0))
     with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
         onnxferry.adapt(model, "onnx", ops=scaled(2.01))
+
+
+def test_only_outputs_that_follow_from_16_bit_results_get_the_wide_tolerance():
+    def model(nodes):
+        return graph(nodes, "float[2, 3] x, float16[2, 3] h", "float[2, 3] y, float16[2, 3] z", acme=1)
+
+    onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(z)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
+    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
+        onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(h)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))

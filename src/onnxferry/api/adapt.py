@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.api.inputs import Arrays
 from onnxferry.api.targets import target_named
-from onnxferry.api.trial import Trial, Unchecked, rounds_coarsely
+from onnxferry.api.trial import Trial, Unchecked, coarse_outputs
 from onnxferry.checks.examine import examine, finding_of
 from onnxferry.checks.rule import Effect, Inquiry, Objection
 from onnxferry.checks.subject import Subject
@@ -72,8 +72,8 @@ def adapt(
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit outputs.
-        atol: The absolute tolerance. By default 1e-5 of each output's largest value, and at least 1e-5. For a model
-            that quantizes or computes in 16 bits it is 2% of that value.
+        atol: The absolute tolerance. By default 1e-5 of each output's largest value, and at least 1e-5. For an
+            output that follows from quantized or 16-bit results it is 2% of that value.
         timeout: The seconds that a runtime may take to load a model, and that a run of the comparison may take.
 
     Raises:
@@ -107,7 +107,7 @@ def adapt_model(
             apply_pins(job, pins)
             subject = Subject(job.model, subject.registry, subject.flaws)
         inquiry = examine(subject, target)
-        rounds = trial is not None and rounds_coarsely(job.model)
+        coarse = coarse_outputs(job.model) if trial else set()
         suspect = [objection for objection in inquiry.objections if objection.rule.code == "nan-weights"]
         job.warnings += _lines(inquiry, suspect)
         for _ in range(_MOST_ROUNDS):
@@ -123,7 +123,7 @@ def adapt_model(
         proof = [f"It is valid ONNX, and {target.name} takes it ({target.basis})."]
         if trial is not None and (job.changes or trial.inputs is not None):
             outcome = trial.run(
-                originals, job.model, sources, split=split, rounds=rounds, must_run_on_ort=target.name == "ort-cpu"
+                originals, job.model, sources, split=split, coarse=coarse, must_run_on_ort=target.name == "ort-cpu"
             )
             (job.warnings if isinstance(outcome, Unchecked) else proof).append(outcome)
     for warning in dict.fromkeys(job.warnings):

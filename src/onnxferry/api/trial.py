@@ -5,7 +5,7 @@ import re
 import sys
 import tempfile
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.walk import in_order
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
 from onnxferry.api.run import require_agreement
 from onnxferry.errors import OnnxferryError
@@ -61,7 +62,7 @@ class Trial:
         ops: Sequence[OpSource],
         *,
         split: Sequence[str],
-        rounds: bool,
+        coarse: Collection[str],
         must_run_on_ort: bool,
     ) -> str:
         """Tells in a sentence that the results agree, or is `Unchecked`. Refuses if they differ.
@@ -71,7 +72,7 @@ class Trial:
             adapted: The result.
             ops: The user's custom ops.
             split: The sequence inputs that are tensors now.
-            rounds: Whether the model as it came `rounds_coarsely`.
+            coarse: The `coarse_outputs` of the model as it came.
             must_run_on_ort: Whether only ONNX Runtime's results count for the adapted model.
         """
         try:
@@ -97,12 +98,12 @@ class Trial:
                     return _unchecked(f"the result does not run on {self._which}. {after.cause}")
                 cause = f"the result fails on {self._which}, and the model as it came does not. {after.cause}"
                 raise OnnxferryError(f"{label(adapted)}: {cause}")
-            differs = not self._compare(after, before, rounds).agrees
+            differs = not self._compare(after, before, coarse).agrees
             if differs and before.runtime != after.runtime and not must_run_on_ort:
                 # The two runtimes may disagree on a node that was not touched.
                 again = runner.first([(adapted, before.runtime)], feeds)
                 after = after if again.results is None else again
-        return self._verdict(label(adapted), before, after, rounds)
+        return self._verdict(label(adapted), before, after, coarse)
 
     @property
     def _which(self) -> str:
@@ -115,20 +116,21 @@ class Trial:
         elements = flatten({name: data for name in split if (data := given.pop(name, None))})
         return feeds_for(adapted, {**given, **elements})
 
-    def _compare(self, after: "_Run", before: "_Run", rounds: bool) -> Comparison:
+    def _compare(self, after: "_Run", before: "_Run", coarse: Collection[str]) -> Comparison:
         """By default the absolute tolerance follows each output's size, as rounding errors do."""
         got, expected, differences = flatten(after.results or {}), flatten(before.results or {}), []
         for name in {**expected, **got}:
             pair, atol = [{name: side[name]} if name in side else {} for side in (got, expected)], self.atol
             if atol is None and name in expected and (numbers := storable(expected[name])).dtype.kind in "fiu":
+                rounds = name in coarse or name.partition("[")[0] in coarse
                 atol = max(ATOL, _size_of(numbers) * (_COARSE_SHARE if rounds else ATOL))
                 if rounds and numbers.itemsize == 1 and name in got and got[name].dtype == expected[name].dtype:
                     pair, atol = [{name: side[name].astype(float)} for side in (got, expected)], max(atol, 1)
             differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
         return Comparison(differences)
 
-    def _verdict(self, name: str, before: "_Run", after: "_Run", rounds: bool) -> str:
-        comparison = self._compare(after, before, rounds)
+    def _verdict(self, name: str, before: "_Run", after: "_Run", coarse: Collection[str]) -> str:
+        comparison = self._compare(after, before, coarse)
         first, second = _RUNTIMES[before.runtime], _RUNTIMES[after.runtime]
         where = first if first == second else f"{first} before, {second} after"
         try:
@@ -137,7 +139,7 @@ class Trial:
             advice = "Try real inputs with --inputs, or allow more with --rtol and --atol."
             raise OnnxferryError(f"{error}\n{advice}") from None
         loose = f" Since the model rounds coarsely, {_COARSE_SHARE:.0%} of an output's largest value was allowed."
-        loose *= rounds and self.atol is None and comparison.largest > ATOL
+        loose *= bool(coarse) and self.atol is None and comparison.largest > ATOL
         return (
             f"The results match on {self._which} ({where}). The largest difference is {comparison.largest:.2g}." + loose
         )
@@ -211,15 +213,26 @@ def _unchecked(cause: object) -> Unchecked:
     return Unchecked(f"the results were not compared: {str(cause).rstrip('.')}.")
 
 
-def rounds_coarsely(model: ir.Model) -> bool:
-    """Whether it quantizes what it computes, or computes in 16 bits. A last bit's difference can then grow a lot."""
-    for node in scopes.nodes(model):
-        quantizes = re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type)
-        if quantizes or (node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1):
-            return True
-        if node.op_type == "Cast" and _number(node, "to") in _HALVES:
-            return True
-    return any(isinstance(value.type, ir.TensorType) and value.dtype in _HALVES for value in scopes.values(model))
+def coarse_outputs(model: ir.Model) -> set[str]:
+    """Those that follow from values that are quantized or computed in 16 bits. A last bit's difference grows there."""
+    in_functions = any(_rounds(node) for function in model.functions.values() for node in scopes.nodes(function))
+    reached: set[ir.Value] = set()
+    for node in in_order(model.graph):
+        if not reached.isdisjoint(scopes.reads(node)) or any(
+            _rounds(each) or (in_functions and each.op_identifier() in model.functions) for each in scopes.nodes([node])
+        ):
+            reached.update(node.outputs)
+    return {str(value.name) for value in model.graph.outputs if value in reached}
+
+
+def _rounds(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return _number(node, "to") in _HALVES
+    if re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type):
+        return True
+    if node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1:
+        return True
+    return any(v and isinstance(v.type, ir.TensorType) and v.dtype in _HALVES for v in [*node.inputs, *node.outputs])
 
 
 def _number(node: ir.Node, name: str) -> int:
