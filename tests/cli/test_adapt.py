@@ -145,3 +145,13 @@ def test_only_outputs_that_follow_from_16_bit_results_get_the_wide_tolerance():
     onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(z)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
     with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
         onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(h)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "y holds only NaN"), (1e-9, "as small as the tolerance")])
+def test_it_says_when_agreement_shows_nothing(factor, cause, caplog):
+    model = graph("a = acme.Twice(x)  y = Mul(a, k)", "float[2, 3] x, float k", acme=1)
+    inputs = {"x": np.ones((2, 3), "f4"), "k": np.array(factor, "f4")}
+    with caplog.at_level("INFO", "onnxferry"):
+        onnxferry.adapt(model, "onnx", ops=scaled(-7.0), inputs=inputs)
+    assert cause in caplog.text
+    assert "results match" not in caplog.text

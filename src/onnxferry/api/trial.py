@@ -5,7 +5,7 @@ import re
 import sys
 import tempfile
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from onnxferry.analysis.walk import in_order
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
 from onnxferry.api.run import require_agreement
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data, flatten, storable, unflatten
 from onnxferry.graph.comparison import ATOL, Comparison, compare_results
@@ -129,6 +129,17 @@ class Trial:
             differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
         return Comparison(differences)
 
+    def _doubts(self, before: "_Run", comparison: Comparison) -> Iterator[str]:
+        """The outputs that would have agreed whatever the rewrite did."""
+        expected = flatten(before.results or {})
+        for item in comparison.differences:
+            if (numbers := storable(expected[item.name])).dtype.kind != "f" or not numbers.size:
+                continue
+            if np.isnan(numbers).all():
+                yield f"{item.name} holds only NaN"
+            elif self.atol is None and 0 < _size_of(numbers) * _COARSE_SHARE < item.largest <= ATOL:
+                yield f"{item.name} differs, but its values are as small as the tolerance"
+
     def _verdict(self, name: str, before: "_Run", after: "_Run", coarse: Collection[str]) -> str:
         comparison = self._compare(after, before, coarse)
         first, second = _RUNTIMES[before.runtime], _RUNTIMES[after.runtime]
@@ -138,6 +149,10 @@ class Trial:
         except OnnxferryError as error:
             advice = "Try real inputs with --inputs, or allow more with --rtol and --atol."
             raise OnnxferryError(f"{error}\n{advice}") from None
+        if doubts := list(self._doubts(before, comparison)):
+            return Unchecked(
+                f"the comparison on {self._which} shows little: {listed(doubts, 3)}. Try other inputs with --inputs."
+            )
         loose = f" Since the model rounds coarsely, {_COARSE_SHARE:.0%} of an output's largest value was allowed."
         loose *= bool(coarse) and self.atol is None and comparison.largest > ATOL
         return (
