@@ -96,3 +96,11 @@ def test_a_free_node_with_such_a_constant_keeps_its_type(tmp_path):
     nodes = "a = Conv(x, w)  b = Mul(a, big)  c = Div(b, big)  y = Conv(c, w)"
     result = converted(with_weights(graph(nodes, *IMAGE), w=W, big=np.float64(1e300)), tmp_path)
     np.testing.assert_allclose(on_ort(result, {"x": X})[0], X / 4, atol=1e-6)
+
+
+def test_a_constant_is_not_rounded_to_nothing(tmp_path):
+    nodes = "a = Conv(x, w)  b = Abs(a)  c = Add(b, tiny)  d = Log(c)  y = Conv(d, w)"
+    result = converted(with_weights(graph(nodes, *IMAGE), w=W, tiny=np.float64(1e-300)), tmp_path)
+    np.testing.assert_allclose(on_ort(result, {"x": X * 0})[0], np.log(1e-300) / 2, rtol=1e-6)
+    with pytest.raises(OnnxferryError, match="constant 'w' holds 5e-61, which does not fit float32"):
+        onnxferry.adapt(with_weights(graph("y = Conv(x, w)", *IMAGE), w=W * 1e-60), "ort-cpu")

@@ -191,7 +191,8 @@ def misfit(node: ir.Node, plan: Plan) -> str | None:
             with np.errstate(all="ignore"):
                 cast = array.astype(new.numpy())
                 if tensor.dtype.is_floating_point():
-                    lost = np.isinf(cast) & np.isfinite(array)
+                    # One weight among others may round to zero. A whole constant, such as an epsilon, may not.
+                    lost = np.isinf(cast) & np.isfinite(array) if cast.any() else array != 0
                 else:
                     lost = cast.astype(object) != array.astype(object)
             if np.any(lost):
