@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import spelled, type_name
+from onnxferry.analysis.facts import dims, spelled, type_name
 from onnxferry.analysis.forms import by_parameter
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
@@ -178,6 +178,18 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
         )
     # A float out of range does not wrap when it is cast back, and small types are often out of range.
     return is_selecting(node) or (whole and old.bitwidth >= 32)
+
+
+def caveat(node: ir.Node, plan: Plan) -> str | None:
+    """When the node's result is wrong although the new type holds all its inputs."""
+    for slot, new in plan.items():
+        if slot.writes and not slot.dtype.is_floating_point():
+            if new.is_floating_point() and is_exact(slot.dtype, new) and not is_selecting(node):
+                return f"a result beyond the range of {type_name(slot.dtype)} does not wrap as it did"
+            shape = dims(node.inputs[0]) if node.op_type in ("ReduceMax", "ReduceMin") else ()
+            if shape is None or not all(isinstance(size, int) for size in shape):
+                return "an empty input may give another result"
+    return None
 
 
 def misfit(node: ir.Node, plan: Plan) -> str | None:

@@ -23,6 +23,7 @@ from onnxferry.rewrites.type_plans import (
     TYPE_ATTRIBUTES,
     Plan,
     Slot,
+    caveat,
     is_exact,
     is_selecting,
     may_change,
@@ -45,6 +46,7 @@ def convert_types(job: Job) -> None:
         needed = dict(plans)
         for change in dict.fromkeys((slot.dtype, new) for plan in needed.values() for slot, new in plan.items()):
             plans.update(_cheaper_changed(job, [node for node in nodes if node not in plans], plans, change))
+        _warn_of_caveats(job, plans)
         casts = _Converter(job, opset).apply(plans)
         for node in lacking:
             if node not in plans:
@@ -102,7 +104,7 @@ def _cheaper_changed(
         harmless = not any(slot.writes for slot in group) or _stays_changed(node, old, new)
         if group and harmless and may_change(node, opset, group, new):
             plan = dict.fromkeys(group, new)
-            if _is_taken(job, node, opset, plan) and misfit(node, plan) is None:
+            if _is_taken(job, node, opset, plan) and not (misfit(node, plan) or caveat(node, plan)):
                 optional[node] = plan
     sides: dict[tuple[object, str, int], Hashable] = {}
     for node, plan in [*plans.items(), *optional.items()]:
@@ -213,6 +215,14 @@ class _Converter:
             graph.append(node)
         self._casts.append(node)
         return node.outputs[0]
+
+
+def _warn_of_caveats(job: Job, plans: Mapping[ir.Node, Plan]) -> None:
+    nodes = defaultdict(list)
+    for node, plan in plans.items():
+        if text := caveat(node, plan):
+            nodes[text].append(name_of(node))
+    job.warnings += [f"computed in another type at {listed(names, 4)}: {text}." for text, names in nodes.items()]
 
 
 def _report(job: Job, plans: Mapping[ir.Node, Plan], casts: int) -> None:
