@@ -239,3 +239,8 @@ def test_a_name_that_is_not_utf8_still_gives_json(ferry, tmp_path):
     data = graph("[name] y = Neg(x, x)").SerializeToString().replace(b"name", b"n\xffme")
     (tmp_path / "model.onnx").write_bytes(data)
     assert json.loads(ferry("check", tmp_path / "model.onnx", "--json").out)["findings"][0]["node"] == "n\\xffme"
+
+
+def test_an_unsorted_body_is_one_error_at_its_node():
+    model = graph(loop("[n] t = Add(k, s)  k = Relu(s)"), "int64 n, float[2, 3] x")
+    assert found(model) == [("unsorted-nodes", "error", "loop/body/n")]

@@ -93,12 +93,14 @@ def cycle(q: Inquiry) -> Iterator[Fault]:
 def unsorted_nodes(q: Inquiry) -> Iterator[Fault]:
     """A node comes before a node that it reads from.
 
-    ONNX Runtime sorts the nodes itself, but onnx's checker and many other tools stop here.
+    ONNX Runtime sorts the main graph itself, but onnx's checker and many other tools stop here. In a body or a
+    function it stops ONNX Runtime too, and is an error.
     """
     cyclic = {o.place.graph for o in q.objections if o.rule.code == "cycle" and isinstance(o.place, ir.Node)}
     for graph in scopes.graphs(q.subject.model):
         for node, value in () if graph in cyclic else _late_reads(graph):
-            yield Fault(node, f"it reads {value.name!r}, which a later node computes.")
+            effect = None if graph is q.subject.model.graph else Effect.INVALID
+            yield Fault(node, f"it reads {value.name!r}, which a later node computes.", effect)
 
 
 @rule(Effect.TOLERATED, "Rename the inner value.", repairs.rename_shadows)
