@@ -3,10 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import onnxferry
 from onnxferry import OnnxferryError
-from tests.checks.support import adapted, branches, function, graph, loop, op_types, with_weights
+from tests.checks.support import adapted, branches, found, function, graph, loop, op_types, with_weights
 from tests.onnx_models import normal, on_ort
 
 IMAGE = "double[1, 1, 2, 2] x", "double[1, 1, 2, 2] y"
@@ -117,3 +118,23 @@ def test_a_constant_is_not_rounded_to_nothing(tmp_path):
 def test_a_wider_type_that_can_still_give_another_result_warns(model, target, warning, tmp_path, caplog):
     converted(model, tmp_path, target)
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrent_kernel_that_refuses_float64_only_when_it_runs(op_type, gates, tmp_path):
+    model = graph(f"[n] y = {op_type}<hidden_size = 2>(x, w, r)", "double[2, 1, 3] x", "double[2, 1, 1, 2] y")
+    with_weights(model, w=normal(1, 2 * gates, 3).astype("f8"), r=normal(1, 2 * gates, 2).astype("f8"))
+    feeds = {"x": normal(2, 1, 3).astype("f8")}
+    assert found(model) == [("no-kernel", "error", "n")]
+    expected = ReferenceEvaluator(model).run(None, feeds)[0]
+    np.testing.assert_allclose(on_ort(converted(model, tmp_path), feeds)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("op_type", "shape"), [("ScatterElements", [2]), ("ScatterND", [2, 1])])
+def test_a_scatter_that_refuses_to_add_float16_only_when_it_runs(op_type, shape, tmp_path):
+    def model(reduction):
+        nodes = f'[n] y = {op_type}<reduction = "{reduction}">(x, i, x)'
+        return with_weights(graph(nodes, "float16[2] x", "float16[2] y"), i=np.ones(shape, "i8"))
+
+    assert (found(model("none")), found(model("add"))) == ([], [("no-kernel", "error", "n")])
+    np.testing.assert_array_equal(on_ort(converted(model("add"), tmp_path), {"x": np.float16([1, 2])})[0], [1, 5])

@@ -50,6 +50,8 @@ class Target:
     #: Whether its Gelu of the tanh form misses the standard's own tests where the input is negative.
     has_rough_gelu = False
     needs_unique_node_names = False
+    #: The ops that it may load on types that it refuses when they run.
+    refuses_late: tuple[str, ...] = ()
 
     @property
     def basis(self) -> str:

@@ -30,6 +30,7 @@ class OrtCpu(Target):
     title = "ONNX Runtime"
     has_rough_gelu = True
     needs_unique_node_names = True
+    refuses_late = probes.TRIED_OPS
 
     @property
     def basis(self) -> str:
@@ -60,6 +61,8 @@ class OrtCpu(Target):
 
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         kernels = installed_kernels(CPU)
+        if not _runs(probes.trial_run(node, opset, next(iter(signature.inputs), None))):
+            return False
         if (node.domain, node.op_type) == ("", "Constant") or kernels.match(node, opset, *signature):
             return True
         # Without a kernel it may still expand the op's function, or compute float16 in float32.
@@ -95,6 +98,13 @@ def _has_kernels(probe: bytes) -> bool:
     """Any other complaint about the node is found when the model is loaded."""
     failure = isolation.ask("ort_load", probe, CPU, False)
     return failure is None or not re.search("NOT_IMPLEMENTED|Type Error", failure.message)
+
+
+@functools.lru_cache(maxsize=256)
+def _runs(probe: bytes | None) -> bool:
+    """Some kernels are listed for a type, and load, but only to refuse it when they run: a float64 LSTM does."""
+    failure = None if probe is None else isolation.ask("ort_run", probe)
+    return failure is None or not re.search("while running .* not support", failure.message)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper
@@ -15,6 +16,10 @@ from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, array_of, tensor_of
 from onnxferry.targets.base import Signature
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_INDEX_SHAPES = {"ScatterElements": [1], "ScatterND": [1, 1]}
+#: Those that have a `trial_run`.
+TRIED_OPS = (*_GATES, *_INDEX_SHAPES)
 
 
 def empty_model(ir_version: int = _OLD_IR_VERSION, domain: str = "", opset: int = _OLD_OPSET) -> bytes:
@@ -23,6 +28,29 @@ def empty_model(ir_version: int = _OLD_IR_VERSION, domain: str = "", opset: int 
     imports = [helper.make_opsetid(*item) for item in {"": _OLD_OPSET, domain: opset}.items()]
     graph = helper.make_graph([], "probe", [value], [value])
     return helper.make_model(graph, ir_version=ir_version, opset_imports=imports).SerializeToString()
+
+
+def trial_run(node: ir.Node, opset: int, kind: str | None) -> bytes | None:
+    """The least model that runs the node's kernel on this type. Only for ops whose kernels refuse types that late."""
+    if node.domain or kind is None or kind == "tensor(float)":
+        return None
+    dtype, reduction = type_from(kind).dtype, node.attributes.get("reduction")
+    if node.op_type in _GATES:
+        weights = dtype, [1, _GATES[node.op_type], 1]
+        inputs, attributes = [(dtype, [1, 1, 1]), weights, weights], [ir.AttrInt64("hidden_size", 1)]
+    elif node.op_type in _INDEX_SHAPES and reduction is not None and not reduction.is_ref():
+        inputs, attributes = [(dtype, [1]), (ir.DataType.INT64, _INDEX_SHAPES[node.op_type]), (dtype, [1])], [reduction]
+    else:
+        return None
+    zeros = [tensor_of(np.zeros(shape, each.numpy()), "zeros") for each, shape in inputs if each != ir.DataType.STRING]
+    if len(zeros) < len(inputs):
+        return None
+    alone = ir.Node(
+        "", node.op_type, [ir.Value(const_value=t) for t in zeros], attributes, outputs=[ir.Value(name="y")]
+    )
+    # Its shape, since NumPy lacks some types.
+    shape = ir.Node("", "Shape", alone.outputs, outputs=[ir.Value(name="shape")])
+    return piece([alone, shape], {"": opset}, _OLD_IR_VERSION)
 
 
 def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:

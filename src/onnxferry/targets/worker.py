@@ -27,6 +27,17 @@ def ort_load(model: str | bytes, provider: str, optimize: bool) -> None:
         raise RuntimeError(f"{provider} does not start")
 
 
+def ort_run(model: bytes) -> None:
+    """Runs a model without inputs on the CPU."""
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(None, {})
+
+
 def tensorrt_version() -> str:
     """Fails where TensorRT is installed but has no GPU to use."""
     import tensorrt

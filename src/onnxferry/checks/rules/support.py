@@ -123,14 +123,15 @@ def no_kernel(q: Inquiry) -> Iterator[Fault]:
 
     The standard allows more types than any runtime has: ONNX Runtime has no float64 Conv and no Where on bool.
     """
-    for standard in (True, False):
-        for node, opset in _judged(q, standard=standard):
-            kinds = [value.type for value in [*node.inputs, *node.outputs] if value is not None]
-            passes_sequence = not q.target.has_sequences and any(isinstance(kind, ir.SequenceType) for kind in kinds)
-            if not passes_sequence and not q.target.converts and not q.target.takes(node, opset):
-                cause = f"{q.target.title} has no {qualified(node.domain, node.op_type)} for {_types(node)}."
-                convertible = any(plans_for(node, opset, q.target.rounds_doubles)) or q.has_equivalent(node)
-                yield Fault(node, cause, repairable=convertible)
+    for node, opset in q.sound_nodes():
+        if q.loaded and (node.op_type not in q.target.refuses_late or node in q.subject.facts.dead):
+            continue
+        kinds = [value.type for value in [*node.inputs, *node.outputs] if value is not None]
+        passes_sequence = not q.target.has_sequences and any(isinstance(kind, ir.SequenceType) for kind in kinds)
+        if not passes_sequence and not q.target.converts and not q.target.takes(node, opset):
+            cause = f"{q.target.title} has no {qualified(node.domain, node.op_type)} for {_types(node)}."
+            convertible = any(plans_for(node, opset, q.target.rounds_doubles)) or q.has_equivalent(node)
+            yield Fault(node, cause, repairable=convertible)
 
 
 @rule(Effect.REFUSED, "Export the model so that the node keeps this condition.", equivalents.replace_ops)
