@@ -12,7 +12,7 @@ import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.checks.rules import all_rules
 from tests.checks.support import branches, found, function, graph, loop, with_weights
-from tests.onnx_models import cases, normal, saved
+from tests.onnx_models import cases, normal, on_ort, saved
 
 
 @pytest.mark.parametrize("case", cases("control", "custom", "plain", "sequence"), ids=lambda case: case.name)
@@ -244,3 +244,25 @@ def test_a_name_that_is_not_utf8_still_gives_json(ferry, tmp_path):
 def test_an_unsorted_body_is_one_error_at_its_node():
     model = graph(loop("[n] t = Add(k, s)  k = Relu(s)"), "int64 n, float[2, 3] x")
     assert found(model) == [("unsorted-nodes", "error", "loop/body/n")]
+
+
+@pytest.mark.parametrize(
+    ("faulty", "sound"),
+    [
+        ("Transpose<perm = [1, 0]>(x)", "Transpose<perm = [1, 0, 2]>(x)"),
+        ("Clip(x, pair)", "Clip(x, one)"),
+        ("PRelu(x, pair)", "PRelu(x, one)"),
+        ("Conv<kernel_shape = [3], pads = [1, 0]>(x, w)", "Conv<kernel_shape = [4], pads = [1, 0]>(x, w)"),
+        ("Conv(x, w)", 'Conv<auto_pad = "SAME_UPPER">(x, w)'),
+        ("Conv<dilations = [2], pads = [2, 1]>(x, w)", "Conv<dilations = [2], pads = [2, 2]>(x, w)"),
+    ],
+)
+def test_sizes_that_load_and_then_fail(faulty, sound):
+    def model(node):
+        made = graph(f"[n] a = {node}  y = Size(a)", "float[1, 1, 3] x", "int64 y")
+        return with_weights(made, w=normal(1, 1, 4), pair=normal(2), one=normal(1))
+
+    with pytest.raises(Exception, match="while running"):
+        on_ort(model(faulty), {"x": normal(1, 1, 3)})
+    on_ort(model(sound), {"x": normal(1, 1, 3)})
+    assert (found(model(faulty)), found(model(sound))) == ([("shape-mismatch", "error", "n")], [])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.contents import contents_of
-from onnxferry.analysis.facts import Dim, Facts, Problem, differ, dims, shape_text
+from onnxferry.analysis.facts import Dim, Facts, Problem, contradict, differ, dims, shape_text
 
 _Shape = tuple[Dim, ...]
 
@@ -20,6 +20,18 @@ def size_problem(node: ir.Node, facts: Facts) -> Problem | None:
     if node.op_type in ("Gather", "GatherElements"):
         cause = _index(node, facts)
         return Problem("index-out-of-range", cause) if cause else None
+    if node.op_type == "Transpose" and shapes[0] is not None and "perm" in node.attributes:
+        perm = node.attributes["perm"].as_ints()
+        cause = f"its perm {shape_text(perm)} does not name each axis of its input {shape_text(shapes[0])}."
+        return Problem("shape-mismatch", cause) if 0 < len(perm) < len(shapes[0]) else None
+    if node.op_type == "Clip":
+        wide = [shape for shape in shapes[1:] if any(differ(size, 1) for size in shape or ())]
+        return (
+            Problem("shape-mismatch", f"a bound has the shape {shape_text(wide[0])}, not one value.") if wide else None
+        )
+    # Before opset 7 a slope was for the channels.
+    if node.op_type == "PRelu" and (facts.opsets[node] or 0) < 7:
+        return None
     if node.op_type not in _CHECKS or shapes[0] is None or shapes[1] is None:
         return None
     cause = _CHECKS[node.op_type](node, shapes[0], shapes[1], shapes[2])
@@ -108,7 +120,21 @@ def _convolution(node: ir.Node, x: _Shape, w: _Shape, bias: _Shape | None) -> st
         return f"its input {shape_text(x)} has {x[1]} channels, but its weights {shape_text(w)} are for {taken}."
     if bias is not None and len(bias) == 1 and differ(bias[0], given):
         return f"its bias has {bias[0]} elements, but it gives {given} channels."
+    kernel = tuple(node.attributes.get_ints("kernel_shape", ())) or w[2:]
+    if contradict(kernel, w[2:]):
+        return f"its kernel_shape {shape_text(kernel)} is not that of its weights {shape_text(w)}."
+    if node.op_type == "Conv" and node.attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID"):
+        pads = list(node.attributes.get_ints("pads", [0] * 2 * len(kernel)))
+        dilations = node.attributes.get_ints("dilations", [1] * len(kernel))
+        for size, taps, step, before, after in zip(x[2:], kernel, dilations, pads, pads[len(kernel) :], strict=False):
+            if isinstance(size, int) and isinstance(taps, int) and 0 < size <= (taps - 1) * step - before - after:
+                return f"its kernel {shape_text(kernel)} reaches beyond its input {shape_text(x)} and the padding."
     return None
+
+
+def _slope(node: ir.Node, x: _Shape, slope: _Shape, _: _Shape | None) -> str | None:
+    wrong = any(differ(a, b) and 1 not in (a, b) for a, b in zip(x[::-1], slope[::-1], strict=False))
+    return f"its slope {shape_text(slope)} does not broadcast to {shape_text(x)}." if wrong else None
 
 
 def _gemm(node: ir.Node, a: _Shape, b: _Shape, bias: _Shape | None) -> str | None:
@@ -142,6 +168,7 @@ _CHECKS: dict[str, Callable[[ir.Node, _Shape, _Shape, _Shape | None], str | None
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "Gemm": _gemm,
+    "PRelu": _slope,
     "BatchNormalization": _by_channel,
     "InstanceNormalization": _by_channel,
     "LayerNormalization": _layer_norm,
