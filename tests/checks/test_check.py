@@ -266,3 +266,8 @@ def test_sizes_that_load_and_then_fail(faulty, sound):
         on_ort(model(faulty), {"x": normal(1, 1, 3)})
     on_ort(model(sound), {"x": normal(1, 1, 3)})
     assert (found(model(faulty)), found(model(sound))) == ([("shape-mismatch", "error", "n")], [])
+
+
+def test_a_mod_of_floats_needs_fmod_in_older_opsets():
+    assert found(graph("[n] y = Mod(x, x)")) == [("bad-attribute", "error", "n")]
+    assert found(graph("y = Mod<fmod = 1>(x, x)")) == found(graph("y = Mod(x, x)", opset=28)) == []

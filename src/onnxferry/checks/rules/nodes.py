@@ -46,7 +46,14 @@ def bad_attribute(q: Inquiry) -> Iterator[Fault]:
 
     An integer where a float belongs is the usual case.
     """
-    return _noted(q, "bad-attribute")
+    yield from _noted(q, "bad-attribute")
+    facts = q.subject.facts
+    for node, opset in facts.opsets.items():
+        if node.op_identifier()[:2] == ("", "Mod") and (opset or 0) < 28 and node not in facts.problems:
+            dtype, fmod = node.outputs[0].dtype if node.outputs else None, node.attributes.get("fmod")
+            if dtype and dtype.is_floating_point() and (fmod is None or fmod.value == 0) and node not in facts.dead:
+                # ONNX Runtime loads it, and fails when it runs.
+                yield Fault(node, "before opset 28, a Mod of floats needs the attribute fmod=1.", Effect.BROKEN)
 
 
 @rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.")
