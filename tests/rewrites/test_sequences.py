@@ -115,3 +115,9 @@ def test_an_if_on_an_open_size_remains_and_says_how_to_fold_it():
 def test_a_target_with_sequences_keeps_them(tmp_path):
     model = onnx.load(CASES / "sequence/torch_append_and_stack/model.onnx")
     assert op_types(adapted(model, "ort-cpu", tmp_path).graph) == op_types(model.graph)
+
+
+def test_a_sequence_input_pinned_to_no_tensors(tmp_path):
+    nodes = "s = SequenceInsert(items, x)  y = ConcatFromSequence<axis = 0>(s)"
+    result = adapted(graph(nodes, "seq(float[2, 3]) items, float[2, 3] x"), "tensorrt", tmp_path, pin={"items": 0})
+    np.testing.assert_array_equal(on_ort(result, {"x": normal(2, 3)})[0], normal(2, 3))

@@ -55,6 +55,5 @@ def _split_input(job: Job, value: ir.Value, length: int) -> None:
         graph.insert_before(graph[0], b.nodes)
     else:
         graph.extend(b.nodes)
-    job.changes.append(
-        f"the sequence input {value.name} is now {counted(length, 'tensor')}{f': {names[0]} and so on' * (length > 1)}"
-    )
+    first = f": {names[0]} and so on" if length > 1 else ""
+    job.changes.append(f"the sequence input {value.name} is now {counted(length, 'tensor')}{first}")
