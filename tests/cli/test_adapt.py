@@ -44,7 +44,11 @@ def test_results_that_differ_are_refused(adapt):
     outcome = adapt(CONV / "model.onnx", "--rtol", "0", "--atol", "1e-12")
     assert outcome.status == 1
     assert "the results differ" in outcome.err
-    assert "not compared" in adapt(CONV / "model.onnx", "--atol", "0", "--no-compare").out
+    assert "not compared" in adapt(CONV / "model.onnx", "--no-compare").out
+
+
+def test_a_tolerance_needs_a_comparison(adapt):
+    assert adapt(CONV / "model.onnx", "--atol", "0", "--no-compare").status == 2
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float", 2.002), ("float16", 2.2)])

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if options.inputs and options.dim:
         options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
-    if options.no_compare and (options.inputs or options.dim):
-        options.parser.error("--inputs and --dim are for the comparison, which --no-compare leaves out")
+    if options.no_compare and (options.inputs or options.dim or (options.rtol, options.atol) != (None, None)):
+        options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare leaves out")
     check_output(options.out, [path for path in (options.model, options.inputs, *options.ops) if path])
 
     from onnxferry.api.adapt import adapt_model
