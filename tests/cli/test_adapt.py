@@ -159,3 +159,12 @@ def test_it_says_when_agreement_shows_nothing(factor, cause, caplog):
         onnxferry.adapt(model, "onnx", ops=scaled(-7.0), inputs=inputs)
     assert cause in caplog.text
     assert "results match" not in caplog.text
+
+
+@pytest.mark.parametrize("flag", ["bool c", "bool[1] c"])
+@pytest.mark.parametrize("bodies", [("p = Neg(x)", "q = acme.Twice(x)"), ("p = acme.Twice(x)", "q = Neg(x)")])
+def test_both_branches_of_a_flag_are_compared(flag, bodies):
+    model = graph(branches(*bodies), f"{flag}, float[2, 3] x", acme=1)
+    onnxferry.adapt(model, "onnx", ops=scaled(2.0))
+    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
+        onnxferry.adapt(model, "onnx", ops=scaled(3.0))

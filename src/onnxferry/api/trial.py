@@ -6,7 +6,7 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,8 @@ class Trial:
     dims: Mapping[str, int] | None
     rtol: float | None
     atol: float | None
+    #: Whether the inputs of one bool are false. They are made up true.
+    flags_off: bool = False
 
     def run(
         self,
@@ -103,15 +105,26 @@ class Trial:
                 # The two runtimes may disagree on a node that was not touched.
                 again = runner.first([(adapted, before.runtime)], feeds)
                 after = after if again.results is None else again
-        return self._verdict(label(adapted), before, after, coarse)
+        verdict = self._verdict(label(adapted), before, after, coarse)
+        if self.inputs is None and not self.flags_off and _flags(feeds):
+            # The branches that a flag chooses between were both rewritten.
+            other = replace(self, flags_off=True).run(
+                originals, adapted, ops, split=split, coarse=coarse, must_run_on_ort=must_run_on_ort
+            )
+            return other if isinstance(other, Unchecked) else verdict
+        return verdict
 
     @property
     def _which(self) -> str:
-        return f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
+        made_up = f"inputs made up from seed {self.seed}" + " with every flag false" * self.flags_off
+        return made_up if self.inputs is None else "the given inputs"
 
     def _feeds(self, adapted: ir.Model, split: Sequence[str]) -> _Values:
         if not isinstance(self.inputs, Mapping):
-            return feeds_for(adapted, self.inputs, self.seed, self.dims)
+            feeds = feeds_for(adapted, self.inputs, self.seed, self.dims)
+            if self.inputs is None:
+                feeds |= {name: np.full_like(flag, not self.flags_off) for name, flag in _flags(feeds).items()}
+            return feeds
         given = arrays_from(self.inputs, {value.name for value in adapted.graph.inputs})
         elements = flatten({name: data for name in split if (data := given.pop(name, None))})
         return feeds_for(adapted, {**given, **elements})
@@ -212,6 +225,11 @@ def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Seque
     )
     with opened as session:
         return session(checked_feeds(model, feeds))
+
+
+def _flags(feeds: _Values) -> dict[str, NDArray[Any]]:
+    arrays = {name: data for name, data in feeds.items() if isinstance(data, np.ndarray)}
+    return {name: array for name, array in arrays.items() if array.dtype == bool and array.size == 1}
 
 
 def _size_of(numbers: NDArray[Any]) -> float:
