@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from onnxferry.api.check import check
     from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.from_tensorflow import from_tensorflow
     from onnxferry.api.run import run
     from onnxferry.api.save import save
     from onnxferry.api.to_lbann import to_lbann
+    from onnxferry.api.to_tensorflow import to_tensorflow
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
 
@@ -27,31 +29,21 @@ __all__ = [
     "check",
     "extract",
     "from_lbann",
+    "from_tensorflow",
     "run",
     "save",
     "to_lbann",
+    "to_tensorflow",
     "trace",
     "view",
 ]
 
-# Imported on first use, so that the command starts without loading onnx.
-_MODULES = {
-    "adapt": "onnxferry.api.adapt",
-    "extract": "onnxferry.api.extract",
-    "from_lbann": "onnxferry.api.from_lbann",
-    "run": "onnxferry.api.run",
-    "save": "onnxferry.api.save",
-    "check": "onnxferry.api.check",
-    "to_lbann": "onnxferry.api.to_lbann",
-    "trace": "onnxferry.api.trace",
-    "view": "onnxferry.api.view",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    """Imports a function on first use, so that the command starts without loading onnx."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    return getattr(importlib.import_module(f"onnxferry.api.{name}"), name)
 
 
 def __dir__() -> list[str]:
