@@ -44,7 +44,11 @@ def test_results_that_differ_are_refused(adapt):
     outcome = adapt(CONV / "model.onnx", "--rtol", "0", "--atol", "1e-12")
     assert outcome.status == 1
     assert "the results differ" in outcome.err
-    assert "not compared" in adapt(CONV / "model.onnx", "--atol", "0", "--no-compare").out
+    assert "not compared" in adapt(CONV / "model.onnx", "--no-compare").out
+
+
+def test_a_tolerance_needs_a_comparison(adapt):
+    assert adapt(CONV / "model.onnx", "--atol", "0", "--no-compare").status == 2
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float", 2.002), ("float16", 2.2)])
@@ -120,3 +124,47 @@ def test_the_argument_is_left_unchanged_and_the_bytes_repeat(tmp_path):
     before = model.SerializeToString()
     assert adapted(model, "ort-cpu", tmp_path) == adapted(model, "ort-cpu", tmp_path)
     assert model.SerializeToString() == before
+
+
+def scaled(factor):
+    """An op that doubles, with a body that multiplies by this."""
+    op = Op("acme", "Twice", doc="Doubles.", inputs=[Input("X", "float")], outputs=[Output("Y", "float")])
+    op.kernel(lambda node, x: 2 * x)
+    op.body(lambda b, node, x: b.Mul(x, factor))
+    return op
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("f4").min])
+def test_a_mask_does_not_hide_wrong_results(fill):
+    model = with_weights(graph("a = acme.Twice(x)  y = Add(a, mask)", acme=1), mask=np.float32([0, fill, fill]))
+    onnxferry.adapt(model, "onnx", ops=scaled(2.0))
+    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
+        onnxferry.adapt(model, "onnx", ops=scaled(2.01))
+
+
+def test_only_outputs_that_follow_from_16_bit_results_get_the_wide_tolerance():
+    def model(nodes):
+        return graph(nodes, "float[2, 3] x, float16[2, 3] h", "float[2, 3] y, float16[2, 3] z", acme=1)
+
+    onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(z)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
+    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
+        onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(h)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "y holds only NaN"), (1e-9, "as small as the tolerance")])
+def test_it_says_when_agreement_shows_nothing(factor, cause, caplog):
+    model = graph("a = acme.Twice(x)  y = Mul(a, k)", "float[2, 3] x, float k", acme=1)
+    inputs = {"x": np.ones((2, 3), "f4"), "k": np.array(factor, "f4")}
+    with caplog.at_level("INFO", "onnxferry"):
+        onnxferry.adapt(model, "onnx", ops=scaled(-7.0), inputs=inputs)
+    assert cause in caplog.text
+    assert "results match" not in caplog.text
+
+
+@pytest.mark.parametrize("flag", ["bool c", "bool[1] c"])
+@pytest.mark.parametrize("bodies", [("p = Neg(x)", "q = acme.Twice(x)"), ("p = acme.Twice(x)", "q = Neg(x)")])
+def test_both_branches_of_a_flag_are_compared(flag, bodies):
+    model = graph(branches(*bodies), f"{flag}, float[2, 3] x", acme=1)
+    onnxferry.adapt(model, "onnx", ops=scaled(2.0))
+    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
+        onnxferry.adapt(model, "onnx", ops=scaled(3.0))

@@ -1,19 +1,23 @@
 """Runs a model before and after `adapt`, and compares the results."""
 
+import itertools
 import re
 import sys
 import tempfile
 import textwrap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
+from onnxferry.analysis.walk import in_order
 from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
 from onnxferry.api.run import require_agreement
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data, flatten, storable, unflatten
 from onnxferry.graph.comparison import ATOL, Comparison, compare_results
@@ -34,6 +38,8 @@ _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rand
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Five steps of an 8-bit number.
 _COARSE_SHARE = 0.02
+# In powers of two: how large a mask's value is at least, and how far it stands above the other values.
+_MASK_BITS, _MASK_GAP = 14, 8
 _Values = dict[str, Data]
 
 
@@ -48,6 +54,8 @@ class Trial:
     dims: Mapping[str, int] | None
     rtol: float | None
     atol: float | None
+    #: Whether the inputs of one bool are false. They are made up true.
+    flags_off: bool = False
 
     def run(
         self,
@@ -56,7 +64,7 @@ class Trial:
         ops: Sequence[OpSource],
         *,
         split: Sequence[str],
-        rounds: bool,
+        coarse: Collection[str],
         must_run_on_ort: bool,
     ) -> str:
         """Tells in a sentence that the results agree, or is `Unchecked`. Refuses if they differ.
@@ -66,7 +74,7 @@ class Trial:
             adapted: The result.
             ops: The user's custom ops.
             split: The sequence inputs that are tensors now.
-            rounds: Whether the model as it came `rounds_coarsely`.
+            coarse: The `coarse_outputs` of the model as it came.
             must_run_on_ort: Whether only ONNX Runtime's results count for the adapted model.
         """
         try:
@@ -92,39 +100,61 @@ class Trial:
                     return _unchecked(f"the result does not run on {self._which}. {after.cause}")
                 cause = f"the result fails on {self._which}, and the model as it came does not. {after.cause}"
                 raise OnnxferryError(f"{label(adapted)}: {cause}")
-            differs = not self._compare(after, before, rounds).agrees
+            differs = not self._compare(after, before, coarse).agrees
             if differs and before.runtime != after.runtime and not must_run_on_ort:
                 # The two runtimes may disagree on a node that was not touched.
                 again = runner.first([(adapted, before.runtime)], feeds)
                 after = after if again.results is None else again
-        return self._verdict(label(adapted), before, after, rounds)
+        verdict = self._verdict(label(adapted), before, after, coarse)
+        if self.inputs is None and not self.flags_off and _flags(feeds):
+            # The branches that a flag chooses between were both rewritten.
+            other = replace(self, flags_off=True).run(
+                originals, adapted, ops, split=split, coarse=coarse, must_run_on_ort=must_run_on_ort
+            )
+            return other if isinstance(other, Unchecked) else verdict
+        return verdict
 
     @property
     def _which(self) -> str:
-        return f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
+        made_up = f"inputs made up from seed {self.seed}" + " with every flag false" * self.flags_off
+        return made_up if self.inputs is None else "the given inputs"
 
     def _feeds(self, adapted: ir.Model, split: Sequence[str]) -> _Values:
         if not isinstance(self.inputs, Mapping):
-            return feeds_for(adapted, self.inputs, self.seed, self.dims)
+            feeds = feeds_for(adapted, self.inputs, self.seed, self.dims)
+            if self.inputs is None:
+                feeds |= {name: np.full_like(flag, not self.flags_off) for name, flag in _flags(feeds).items()}
+            return feeds
         given = arrays_from(self.inputs, {value.name for value in adapted.graph.inputs})
         elements = flatten({name: data for name in split if (data := given.pop(name, None))})
         return feeds_for(adapted, {**given, **elements})
 
-    def _compare(self, after: "_Run", before: "_Run", rounds: bool) -> Comparison:
+    def _compare(self, after: "_Run", before: "_Run", coarse: Collection[str]) -> Comparison:
         """By default the absolute tolerance follows each output's size, as rounding errors do."""
         got, expected, differences = flatten(after.results or {}), flatten(before.results or {}), []
         for name in {**expected, **got}:
             pair, atol = [{name: side[name]} if name in side else {} for side in (got, expected)], self.atol
             if atol is None and name in expected and (numbers := storable(expected[name])).dtype.kind in "fiu":
-                size = float(np.abs(numbers[np.isfinite(numbers)].astype(float)).max(initial=0))
-                atol = max(ATOL, size * (_COARSE_SHARE if rounds else ATOL))
+                rounds = name in coarse or name.partition("[")[0] in coarse
+                atol = max(ATOL, _size_of(numbers) * (_COARSE_SHARE if rounds else ATOL))
                 if rounds and numbers.itemsize == 1 and name in got and got[name].dtype == expected[name].dtype:
                     pair, atol = [{name: side[name].astype(float)} for side in (got, expected)], max(atol, 1)
             differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
         return Comparison(differences)
 
-    def _verdict(self, name: str, before: "_Run", after: "_Run", rounds: bool) -> str:
-        comparison = self._compare(after, before, rounds)
+    def _doubts(self, before: "_Run", comparison: Comparison) -> Iterator[str]:
+        """The outputs that would have agreed whatever the rewrite did."""
+        expected = flatten(before.results or {})
+        for item in comparison.differences:
+            if (numbers := storable(expected[item.name])).dtype.kind != "f" or not numbers.size:
+                continue
+            if np.isnan(numbers).all():
+                yield f"{item.name} holds only NaN"
+            elif self.atol is None and 0 < _size_of(numbers) * _COARSE_SHARE < item.largest <= ATOL:
+                yield f"{item.name} differs, but its values are as small as the tolerance"
+
+    def _verdict(self, name: str, before: "_Run", after: "_Run", coarse: Collection[str]) -> str:
+        comparison = self._compare(after, before, coarse)
         first, second = _RUNTIMES[before.runtime], _RUNTIMES[after.runtime]
         where = first if first == second else f"{first} before, {second} after"
         try:
@@ -132,8 +162,12 @@ class Trial:
         except OnnxferryError as error:
             advice = "Try real inputs with --inputs, or allow more with --rtol and --atol."
             raise OnnxferryError(f"{error}\n{advice}") from None
+        if doubts := list(self._doubts(before, comparison)):
+            return Unchecked(
+                f"the comparison on {self._which} shows little: {listed(doubts, 3)}. Try other inputs with --inputs."
+            )
         loose = f" Since the model rounds coarsely, {_COARSE_SHARE:.0%} of an output's largest value was allowed."
-        loose *= rounds and self.atol is None and comparison.largest > ATOL
+        loose *= bool(coarse) and self.atol is None and comparison.largest > ATOL
         return (
             f"The results match on {self._which} ({where}). The largest difference is {comparison.largest:.2g}." + loose
         )
@@ -193,19 +227,45 @@ def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Seque
         return session(checked_feeds(model, feeds))
 
 
+def _flags(feeds: _Values) -> dict[str, NDArray[Any]]:
+    arrays = {name: data for name, data in feeds.items() if isinstance(data, np.ndarray)}
+    return {name: array for name, array in arrays.items() if array.dtype == bool and array.size == 1}
+
+
+def _size_of(numbers: NDArray[Any]) -> float:
+    """The largest value, apart from those of a mask: beside -1e9, any error would pass for rounding."""
+    sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)].astype(float))
+    exponents = np.frexp(sizes)[1]
+    for below, above in itertools.pairwise(np.unique(exponents)):
+        if above >= _MASK_BITS and above - below >= _MASK_GAP:
+            return float(sizes[exponents <= below].max())
+    return float(sizes.max(initial=0))
+
+
 def _unchecked(cause: object) -> Unchecked:
     return Unchecked(f"the results were not compared: {str(cause).rstrip('.')}.")
 
 
-def rounds_coarsely(model: ir.Model) -> bool:
-    """Whether it quantizes what it computes, or computes in 16 bits. A last bit's difference can then grow a lot."""
-    for node in scopes.nodes(model):
-        quantizes = re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type)
-        if quantizes or (node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1):
-            return True
-        if node.op_type == "Cast" and _number(node, "to") in _HALVES:
-            return True
-    return any(isinstance(value.type, ir.TensorType) and value.dtype in _HALVES for value in scopes.values(model))
+def coarse_outputs(model: ir.Model) -> set[str]:
+    """Those that follow from values that are quantized or computed in 16 bits. A last bit's difference grows there."""
+    in_functions = any(_rounds(node) for function in model.functions.values() for node in scopes.nodes(function))
+    reached: set[ir.Value] = set()
+    for node in in_order(model.graph):
+        if not reached.isdisjoint(scopes.reads(node)) or any(
+            _rounds(each) or (in_functions and each.op_identifier() in model.functions) for each in scopes.nodes([node])
+        ):
+            reached.update(node.outputs)
+    return {str(value.name) for value in model.graph.outputs if value in reached}
+
+
+def _rounds(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return _number(node, "to") in _HALVES
+    if re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type):
+        return True
+    if node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1:
+        return True
+    return any(v and isinstance(v.type, ir.TensorType) and v.dtype in _HALVES for v in [*node.inputs, *node.outputs])
 
 
 def _number(node: ir.Node, name: str) -> int:
