@@ -33,7 +33,7 @@ def test_ops_of_onnx_runtime_become_standard_ones(ferry, tmp_path, monkeypatch):
     outcome = ferry("from-tf", model, "--signature", "solve", "-o", out := tmp_path / "out.onnx")
     assert (outcome.status, outcome.err) == (0, "")
     assert "com.microsoft::Inverse: 1 node rewritten" in outcome.out
-    assert "It matches TensorFlow" in outcome.out
+    assert "(TensorFlow before, ONNX Runtime after)" in outcome.out
     onnx.checker.check_model(out, full_check=True)
     proto = onnx.load(out)
     assert {node.domain for node in proto.graph.node} == {""}
@@ -65,7 +65,7 @@ def test_a_wrong_result_is_refused(ferry, tmp_path, monkeypatch):
     wrong = parse("g (float[n, 2, 2] x) => (float[n, 2, 2] y) { y = Abs(x) }")
     monkeypatch.setattr(importing.Source, "to_onnx", lambda self: importing.load_model(wrong))
     outcome = ferry("from-tf", saved(tmp_path / "model", only=lambda x, w: -x), "-o", tmp_path / "out.onnx")
-    assert (outcome.status, "differ from TensorFlow" in outcome.err) == (1, True)
+    assert (outcome.status, "differ from those of the original" in outcome.err) == (1, True)
     assert not (tmp_path / "out.onnx").exists()
 
 

@@ -69,7 +69,7 @@ def test_the_command_is_quiet_and_its_model_needs_tensorflow_alone(write, tmp_pa
     out = tmp_path / "servi é 1"
     done = python("import sys, onnxferry.cli; sys.exit(onnxferry.cli.main())", "to-tf", model, "-o", out)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "It matches ONNX Runtime" in done.stdout
+    assert "(ONNX Runtime before, TensorFlow after)" in done.stdout
     client = """if True:
         import json, sys
         sys.modules.update(onnx=None, onnxferry=None, onnxruntime=None)
@@ -170,7 +170,7 @@ def test_an_opset_from_the_future_is_refused():
 
 def test_a_path_that_tensorflow_takes_for_a_pattern(ferry, write, tmp_path):
     outcome = ferry("to-tf", write(), "-o", tmp_path / "run [1]")
-    assert (outcome.status, "It matches" in outcome.out, "Rename or move" in outcome.err) == (0, True, True)
+    assert (outcome.status, "The results match" in outcome.out, "Rename or move" in outcome.err) == (0, True, True)
 
 
 def test_casts_are_reported_or_refused(ferry, write, tmp_path):
@@ -190,7 +190,7 @@ def test_a_wrong_result_is_refused_and_the_earlier_output_stays(ferry, write, tm
         converters(), ("", "Mul"), replace(converters()["", "Mul"], convert=lambda n: n[0] * n[1] * 1.001)
     )
     outcome = ferry("to-tf", model, "-o", out)
-    assert (outcome.status, "the results differ from ONNX Runtime" in outcome.err) == (1, True)
+    assert (outcome.status, "the results differ from those of the original" in outcome.err) == (1, True)
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
     assert sorted(tmp_path.iterdir()) == [model, out]
     assert ferry("to-tf", model, "-o", out, "--rtol", "0.01").status == 0
@@ -218,7 +218,7 @@ def test_what_cannot_be_compared_is_said(ferry, write, tmp_path, body, warning):
 
 def test_a_model_that_onnx_runtime_lacks_kernels_for_meets_the_reference(ferry, tmp_path):
     outcome = ferry("to-tf", CASES / "faulty/conv_float64/model.onnx", "--device", "gpu", "-o", tmp_path / "out")
-    assert "It matches onnx's reference evaluator" in outcome.out
+    assert "reference evaluator before, TensorFlow after" in outcome.out
 
 
 @pytest.mark.parametrize("case", ["dangling_input", "missing_external_data", "bad_reshape_in_untaken_branch"])

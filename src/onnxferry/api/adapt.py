@@ -9,9 +9,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.analysis.rounding import coarse_outputs
+from onnxferry.api.crosscheck import Crosscheck, Unchecked
 from onnxferry.api.inputs import Arrays
 from onnxferry.api.targets import target_named
-from onnxferry.api.trial import Trial, Unchecked, coarse_outputs
+from onnxferry.api.trial import Trial
 from onnxferry.checks.examine import examine, finding_of
 from onnxferry.checks.rule import Effect, Inquiry, Objection
 from onnxferry.checks.subject import Subject
@@ -79,8 +81,8 @@ def adapt(
     Raises:
         OnnxferryError: The target cannot be reached, or the results differ. The message says what remains.
     """
-    trial = Trial(inputs, seed, dims, rtol, atol) if compare else None
-    adapted = adapt_model(model, target, ops, as_functions, pin or {}, trial, timeout)
+    check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
+    adapted = adapt_model(model, target, ops, as_functions, pin or {}, check, timeout)
     for line in [*adapted.changes, *adapted.proof]:
         logger.info(line)
     return adapted.model
@@ -92,13 +94,14 @@ def adapt_model(
     ops: OpSource | Iterable[OpSource],
     as_functions: bool,
     pins: Mapping[str, int],
-    trial: Trial | None,
+    check: Crosscheck | None,
     timeout: float,
 ) -> Adapted:
     """What the command and the function share."""
     sources = [ops] if isinstance(ops, Op | str | os.PathLike) else list(ops)
     target, registry = target_named(target_name), load_registry(sources)
     subject = Subject.read(source, lambda: registry)
+    trial = None if check is None else Trial(**vars(check))
     job = Job(subject.model, registry, target, as_functions)
     originals: list[Path | ir.Model] = [subject.file or copy_model(subject.model)] if trial else []
     split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pins]

@@ -1,22 +1,35 @@
-"""The comparison that ends a conversion to or from TensorFlow."""
+"""The comparison of a model before and after, which ends `adapt`, `to-tf` and `from-tf`."""
 
+import itertools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnxferry.api.inputs import Arrays, feeds_for
 from onnxferry.api.run import require_agreement
 from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph.arrays import Data, flatten
+from onnxferry.graph.arrays import Data, flatten, storable
 from onnxferry.graph.comparison import ATOL, Comparison, compare_results
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.sessions import ort_session, reference_session
 
 logger = logging.getLogger(__name__)
+
+# Five steps of an 8-bit number.
+_COARSE_SHARE = 0.02
+# In powers of two: how large a mask's value is at least, and how far it stands above the other values.
+_MASK_BITS, _MASK_GAP = 14, 8
+_Results = Mapping[str, Data]
+
+
+class Unchecked(str):
+    """Says that the results were not compared, and why."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,10 @@ class Crosscheck:
     dims: Mapping[str, int] | None = None
     rtol: float | None = None
     atol: float | None = None
+
+    @property
+    def which(self) -> str:
+        return f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
 
     def feeds(self, model: ir.Model) -> dict[str, Data]:
         return feeds_for(model, self.inputs, self.seed, self.dims)
@@ -41,40 +58,64 @@ class Crosscheck:
             "Give inputs that it takes with --inputs, or their sizes with --dim."
         )
 
-    def require(
-        self, got: Mapping[str, Data], expected: Mapping[str, Data], source: str, random: Collection[str]
-    ) -> str | None:
-        """Refuses results that differ. Returns the verdict in words, if there was anything to compare."""
-        if random:
-            logger.warning(f"not compared, because they depend on random numbers: {listed(sorted(random))}.")
-        names = [name for name in {**expected, **got} if name not in random]
-        parts = [
-            compare_results(
-                {name: got.get(name)}, {name: expected.get(name)}, self.rtol, self._atol(expected.get(name))
-            )
-            for name in names
-        ]
-        comparison = Comparison([difference for part in parts for difference in part.differences])
+    def compare(self, after: _Results, before: _Results, coarse: Collection[str]) -> Comparison:
+        """By default the absolute tolerance follows each output's size, as rounding errors do.
+
+        `coarse` are the outputs that follow from quantized or 16-bit results.
+        """
+        got, expected, differences = flatten(after), flatten(before), []
+        for name in {**expected, **got}:
+            pair, atol = [{name: side[name]} if name in side else {} for side in (got, expected)], self.atol
+            if atol is None and name in expected and (numbers := storable(expected[name])).dtype.kind in "fiu":
+                rounds = name in coarse or name.partition("[")[0] in coarse
+                atol = max(ATOL, _size_of(numbers) * (_COARSE_SHARE if rounds else ATOL))
+                if rounds and numbers.itemsize == 1 and name in got and got[name].dtype == expected[name].dtype:
+                    pair, atol = [{name: side[name].astype(float)} for side in (got, expected)], max(atol, 1)
+            differences += compare_results(pair[0], pair[1], self.rtol, atol).differences
+        return Comparison(differences)
+
+    def verdict(self, after: _Results, before: _Results, original: str, where: str, coarse: Collection[str]) -> str:
+        """Tells in a sentence that the results agree, or is `Unchecked`. Refuses if they differ."""
+        comparison = self.compare(after, before, coarse)
         try:
-            require_agreement(source, comparison)
+            require_agreement(f"those of {original} ({self.which}; {where})", comparison)
         except OnnxferryError as error:
-            raise OnnxferryError(
-                f"{error}\nNothing was written. A quantized model may differ by a step where a value falls between "
-                "two. If such a difference is acceptable, allow it with --atol or --rtol."
-            ) from error
-        inputs = f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
+            advice = "Nothing was written. Try real inputs with --inputs, or allow more with --rtol and --atol."
+            raise OnnxferryError(f"{error}\n{advice}") from None
+        if doubts := list(self._doubts(before, comparison)):
+            return Unchecked(
+                f"the comparison on {self.which} shows little: {listed(doubts, 3)}. Try other inputs with --inputs."
+            )
+        loose = f" Since the model rounds coarsely, {_COARSE_SHARE:.0%} of an output's largest value was allowed."
+        loose *= bool(coarse) and self.atol is None and comparison.largest > ATOL
         return (
-            f"It matches {source} on {inputs}. The largest difference is {comparison.largest:.2g}." if names else None
+            f"The results match on {self.which} ({where}). The largest difference is {comparison.largest:.2g}.{loose}"
         )
 
-    def _atol(self, expected: Data) -> float | None:
-        """Two runtimes add in different orders, so an element near zero carries the rounding of the large ones."""
-        floats = [array for array in flatten({"": expected}).values() if array.dtype in (np.float32, np.float64)]
-        if self.atol is not None or not floats:
-            return self.atol
-        # Masks are filled with numbers near the type's limit, which say nothing of the others' size.
-        ordinary = [np.abs(array[np.abs(array) < 1e4]) for array in floats]
-        return ATOL * max(float(magnitudes.max(initial=1)) for magnitudes in ordinary)
+    def require(
+        self, after: _Results, before: _Results, where: str, coarse: Collection[str], random: Collection[str]
+    ) -> str | None:
+        """The `verdict` on the outputs that are not random. None, after a warning, if they prove nothing."""
+        if random:
+            logger.warning(f"not compared, because they depend on random numbers: {listed(sorted(random))}.")
+        after, before = ({name: side[name] for name in side if name not in random} for side in (after, before))
+        if not after and not before:
+            return None
+        if isinstance(verdict := self.verdict(after, before, "the original", where, coarse), Unchecked):
+            logger.warning(verdict)
+            return None
+        return verdict
+
+    def _doubts(self, before: _Results, comparison: Comparison) -> Iterator[str]:
+        """The outputs that would have agreed whatever the conversion did."""
+        expected = flatten(before)
+        for item in comparison.differences:
+            if (numbers := storable(expected[item.name])).dtype.kind != "f" or not numbers.size:
+                continue
+            if np.isnan(numbers).all():
+                yield f"{item.name} holds only NaN"
+            elif self.atol is None and 0 < _size_of(numbers) * _COARSE_SHARE < item.largest <= ATOL:
+                yield f"{item.name} differs, but its values are as small as the tolerance"
 
 
 def run_onnx(model: ir.Model, registry: Registry, feeds: Mapping[str, Data]) -> tuple[dict[str, Data], str]:
@@ -85,3 +126,13 @@ def run_onnx(model: ir.Model, registry: Registry, feeds: Mapping[str, Data]) -> 
         except OnnxferryError:
             session, name = stack.enter_context(reference_session(model, registry)), "onnx's reference evaluator"
         return session(feeds), name
+
+
+def _size_of(numbers: NDArray[Any]) -> float:
+    """The largest value, apart from those of a mask: beside -1e9, any error would pass for rounding."""
+    sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)].astype(float))
+    exponents = np.frexp(sizes)[1]
+    for below, above in itertools.pairwise(np.unique(exponents)):
+        if above >= _MASK_BITS and above - below >= _MASK_GAP:
+            return float(sizes[exponents <= below].max())
+    return float(sizes.max(initial=0))

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.rounding import coarse_outputs
 from onnxferry.api.crosscheck import Crosscheck, run_onnx
 from onnxferry.api.inputs import Arrays
 from onnxferry.errors import OnnxferryError
@@ -48,7 +49,7 @@ def from_tensorflow(
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
-        atol: The absolute tolerance. By default 1e-5, times an output's largest magnitude if that is over 1.
+        atol: The absolute tolerance. By default it follows each output's size, as for `adapt`.
 
     Raises:
         OnnxferryError: The model cannot be read or converted, or the results differ.
@@ -90,9 +91,10 @@ def read_tensorflow(
         except OnnxferryError as error:
             check.give_up(error)
             return model, lowering.changes(), None
-    results, _ = run_onnx(model, registry, feeds)
+    results, runtime = run_onnx(model, registry, feeds)
     _declare_ranks(model, expected)
-    return model, lowering.changes(), check.require(results, expected, "TensorFlow", random_outputs(model.graph))
+    where, random = f"TensorFlow before, {runtime} after", random_outputs(model.graph)
+    return model, lowering.changes(), check.require(results, expected, where, coarse_outputs(model), random)
 
 
 def _declare_ranks(model: ir.Model, results: Mapping[str, Data]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.analysis.rounding import coarse_outputs
 from onnxferry.api.crosscheck import Crosscheck, run_onnx
 from onnxferry.api.inputs import Arrays
 from onnxferry.errors import OnnxferryError
@@ -52,7 +53,7 @@ def to_tensorflow(
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
-        atol: The absolute tolerance. By default 1e-5, times an output's largest magnitude if that is over 1.
+        atol: The absolute tolerance. By default it follows each output's size, as for `adapt`.
 
     Raises:
         OnnxferryError: Nothing was written. The message lists all that cannot be converted, or what differs.
@@ -123,4 +124,5 @@ def _compare(
             raise
         results = convert(model, registry).run(feeds)
         logger.warning("the saved model needs a GPU, and there is none. Its channels-last form was compared instead.")
-    return check.require(results, expected, runtime, conversion.random_outputs)
+    where = f"{runtime} before, TensorFlow after"
+    return check.require(results, expected, where, coarse_outputs(model), conversion.random_outputs)

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from onnxferry.cli.options import TARGETS, add_inputs, add_ops, add_timeout, add_tolerances, dim
+from onnxferry.cli.crosscheck import add_comparison, crosscheck
+from onnxferry.cli.options import TARGETS, add_ops, add_timeout, dim
 from onnxferry.cli.terminal import print_result
 from onnxferry.files import check_output
 
@@ -26,30 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pin", type=dim, action="append", default=[], metavar="NAME=N", help=pins)
     add("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")
     add_ops(parser)
-    add("--no-compare", action="store_true", help="do not run the model before and after")
-    add_inputs(parser)
-    add_tolerances(parser, atol="by the size of each output")
+    add_comparison(parser)
     add_timeout(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.inputs and options.dim:
-        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
-    if options.no_compare and (options.inputs or options.dim or (options.rtol, options.atol) != (None, None)):
-        options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare leaves out")
+    check = crosscheck(options)
     check_output(options.out, [path for path in (options.model, options.inputs, *options.ops) if path])
 
     from onnxferry.api.adapt import adapt_model
-    from onnxferry.api.trial import Trial
     from onnxferry.graph.saving import save_model
 
-    trial = (
-        None
-        if options.no_compare
-        else Trial(options.inputs, options.seed, dict(options.dim), options.rtol, options.atol)
-    )
     adapted = adapt_model(
-        options.model, options.target, options.ops, options.as_functions, dict(options.pin), trial, options.timeout
+        options.model, options.target, options.ops, options.as_functions, dict(options.pin), check, options.timeout
     )
     print_result(f"Wrote {' and '.join(map(str, save_model(adapted.model, options.out)))}")
     for change in adapted.changes or ["nothing had to change"]:

@@ -1,9 +1,9 @@
-"""The options of the comparison that ends `to-tf` and `from-tf`."""
+"""The options of the comparison that ends `adapt`, `to-tf` and `from-tf`."""
 
 import argparse
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import add_inputs, add_tolerances
+from onnxferry.cli.options import add_inputs, add_tolerances, check_inputs
 
 if TYPE_CHECKING:
     from onnxferry.api.crosscheck import Crosscheck
@@ -12,12 +12,11 @@ if TYPE_CHECKING:
 def add_comparison(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-compare", action="store_true", help="do not run both models and compare their results")
     add_inputs(parser)
-    add_tolerances(parser)
+    add_tolerances(parser, atol="by the size of each output")
 
 
 def crosscheck(options: argparse.Namespace) -> "Crosscheck | None":
-    if options.inputs and options.dim:
-        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    check_inputs(options)
     if options.no_compare:
         if options.inputs or options.dim or options.rtol is not None or options.atol is not None:
             options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare omits")

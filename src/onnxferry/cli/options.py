@@ -22,6 +22,11 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
 
 
+def check_inputs(options: argparse.Namespace) -> None:
+    if options.inputs and options.dim:
+        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+
+
 def add_stepping(parser: argparse.ArgumentParser) -> None:
     """How a model is run iteration by iteration. Pass them on, and `--ops`, with `stepping`."""
     add_inputs(parser)
@@ -32,8 +37,7 @@ def add_stepping(parser: argparse.ArgumentParser) -> None:
 
 def stepping(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments that `trace` and `extract` share."""
-    if options.inputs and options.dim:
-        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    check_inputs(options)
     limit = {} if options.max_iterations is None else {"max_iterations": options.max_iterations}
     shared = {name: getattr(options, name) for name in ("inputs", "seed", "runtime", "ops")}
     return shared | {"dims": dict(options.dim)} | limit

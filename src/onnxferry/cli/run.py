@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances
+from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances, check_inputs
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output
@@ -36,8 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.inputs and options.dim:
-        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    check_inputs(options)
     if options.compare == options.runtime:
         options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
     sources = [path for path in (options.model, options.inputs, options.expect, *options.ops) if path]

@@ -202,7 +202,11 @@ def cpu_fallback(q: Inquiry) -> Iterator[Fault]:
             )
 
 
-@rule(Effect.REFUSED, "Export the model without this node, or cut it off before the node.", equivalents.replace_ops)
+@rule(
+    Effect.REFUSED,
+    "Give any flag that the cause names to `to-tf` or `to-lbann`. Otherwise export the model without that part.",
+    equivalents.replace_ops,
+)
 def unconverted(q: Inquiry) -> Iterator[Fault]:
     """The converter to TensorFlow or to LBANN refuses a node, or the model.
 
