@@ -3,10 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import onnxferry
 from onnxferry import OnnxferryError
-from tests.checks.support import adapted, branches, function, graph, loop, op_types, with_weights
+from tests.checks.support import adapted, branches, found, function, graph, loop, op_types, with_weights
 from tests.onnx_models import normal, on_ort
 
 IMAGE = "double[1, 1, 2, 2] x", "double[1, 1, 2, 2] y"
@@ -96,3 +97,44 @@ def test_a_free_node_with_such_a_constant_keeps_its_type(tmp_path):
     nodes = "a = Conv(x, w)  b = Mul(a, big)  c = Div(b, big)  y = Conv(c, w)"
     result = converted(with_weights(graph(nodes, *IMAGE), w=W, big=np.float64(1e300)), tmp_path)
     np.testing.assert_allclose(on_ort(result, {"x": X})[0], X / 4, atol=1e-6)
+
+
+def test_a_constant_is_not_rounded_to_nothing(tmp_path):
+    nodes = "a = Conv(x, w)  b = Abs(a)  c = Add(b, tiny)  d = Log(c)  y = Conv(d, w)"
+    result = converted(with_weights(graph(nodes, *IMAGE), w=W, tiny=np.float64(1e-300)), tmp_path)
+    np.testing.assert_allclose(on_ort(result, {"x": X * 0})[0], np.log(1e-300) / 2, rtol=1e-6)
+    with pytest.raises(OnnxferryError, match="constant 'w' holds 5e-61, which does not fit float32"):
+        onnxferry.adapt(with_weights(graph("y = Conv(x, w)", *IMAGE), w=W * 1e-60), "ort-cpu")
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "warning"),
+    [
+        (graph("y = Gemm(x, x)", "uint32[2, 2] x", "uint32[2, 2] y"), "ort-cpu", "range of uint32 does not wrap"),
+        (graph("y = ReduceMax(x)", "bool[N] x", "bool[1] y", opset=20), "tensorrt", "an empty input"),
+        (graph("y = ReduceMax(x)", "bool[3] x", "bool[1] y", opset=20), "tensorrt", ""),
+    ],
+)
+def test_a_wider_type_that_can_still_give_another_result_warns(model, target, warning, tmp_path, caplog):
+    converted(model, tmp_path, target)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrent_kernel_that_refuses_float64_only_when_it_runs(op_type, gates, tmp_path):
+    model = graph(f"[n] y = {op_type}<hidden_size = 2>(x, w, r)", "double[2, 1, 3] x", "double[2, 1, 1, 2] y")
+    with_weights(model, w=normal(1, 2 * gates, 3).astype("f8"), r=normal(1, 2 * gates, 2).astype("f8"))
+    feeds = {"x": normal(2, 1, 3).astype("f8")}
+    assert found(model) == [("no-kernel", "error", "n")]
+    expected = ReferenceEvaluator(model).run(None, feeds)[0]
+    np.testing.assert_allclose(on_ort(converted(model, tmp_path), feeds)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("op_type", "shape"), [("ScatterElements", [2]), ("ScatterND", [2, 1])])
+def test_a_scatter_that_refuses_to_add_float16_only_when_it_runs(op_type, shape, tmp_path):
+    def model(reduction):
+        nodes = f'[n] y = {op_type}<reduction = "{reduction}">(x, i, x)'
+        return with_weights(graph(nodes, "float16[2] x", "float16[2] y"), i=np.ones(shape, "i8"))
+
+    assert (found(model("none")), found(model("add"))) == ([], [("no-kernel", "error", "n")])
+    np.testing.assert_array_equal(on_ort(converted(model("add"), tmp_path), {"x": np.float16([1, 2])})[0], [1, 5])

@@ -69,7 +69,7 @@ def test_the_command_is_quiet_and_its_model_needs_tensorflow_alone(write, tmp_pa
     out = tmp_path / "servi é 1"
     done = python("import sys, onnxferry.cli; sys.exit(onnxferry.cli.main())", "to-tf", model, "-o", out)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "It matches ONNX Runtime" in done.stdout
+    assert "(ONNX Runtime before, TensorFlow after)" in done.stdout
     client = """if True:
         import json, sys
         sys.modules.update(onnx=None, onnxferry=None, onnxruntime=None)
@@ -89,10 +89,11 @@ def test_without_the_extra_the_commands_say_how_to_install_it(write, tmp_path):
         sys.modules["tensorflow"] = None
         model, out = sys.argv[1:]
         commands = ["to-tf", model, "-o", out], ["from-tf", model, "-o", out], ["run", model, "--runtime", "tensorflow"]
+        commands += (["check", model, "--target", "tensorflow"],)
         print([onnxferry.cli.main(command) for command in commands])"""
     done = python(code, write(), tmp_path / "out")
-    assert done.stdout.endswith("[1, 1, 1]\n")
-    assert done.stderr.count("pip install 'onnxferry[tensorflow]'") == len(done.stderr.splitlines()) == 3
+    assert done.stdout.endswith("[1, 1, 1, 1]\n")
+    assert done.stderr.count("pip install 'onnxferry[tensorflow]'") == len(done.stderr.splitlines()) == 4
 
 
 def test_names_types_and_dimensions_are_kept(tmp_path):
@@ -191,7 +192,7 @@ def test_an_opset_from_the_future_is_refused():
 
 def test_a_path_that_tensorflow_takes_for_a_pattern(ferry, write, tmp_path):
     outcome = ferry("to-tf", write(), "-o", tmp_path / "run [1]")
-    assert (outcome.status, "It matches" in outcome.out, "Rename or move" in outcome.err) == (0, True, True)
+    assert (outcome.status, "The results match" in outcome.out, "Rename or move" in outcome.err) == (0, True, True)
 
 
 def test_casts_are_reported_or_refused(ferry, write, tmp_path):
@@ -211,7 +212,7 @@ def test_a_wrong_result_is_refused_and_the_earlier_output_stays(ferry, write, tm
         converters(), ("", "Mul"), replace(converters()["", "Mul"], convert=lambda n: n[0] * n[1] * 1.001)
     )
     outcome = ferry("to-tf", model, "-o", out)
-    assert (outcome.status, "the results differ from ONNX Runtime" in outcome.err) == (1, True)
+    assert (outcome.status, "the results differ from those of the original" in outcome.err) == (1, True)
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
     assert sorted(tmp_path.iterdir()) == [model, out]
     assert ferry("to-tf", model, "-o", out, "--rtol", "0.01").status == 0
@@ -251,7 +252,7 @@ def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(
 
 def test_a_model_that_onnx_runtime_lacks_kernels_for_meets_the_reference(ferry, tmp_path):
     outcome = ferry("to-tf", CASES / "faulty/conv_float64/model.onnx", "--device", "gpu", "-o", tmp_path / "out")
-    assert "It matches onnx's reference evaluator" in outcome.out
+    assert "reference evaluator before, TensorFlow after" in outcome.out
 
 
 @pytest.mark.parametrize("case", ["dangling_input", "missing_external_data", "bad_reshape_in_untaken_branch"])
@@ -277,3 +278,15 @@ def test_an_input_with_a_default_may_be_given():
     prepared = backend.prepare(parse("g (float[2] x, float[2] w = {2, 3}) => (float[2] y) { y = Mul(x, w) }"))
     x = np.float32([1, 2])
     assert (prepared.run([x])[0].tolist(), prepared.run([x, x])[0].tolist()) == ([2, 6], [1, 4])
+
+
+def test_an_interrupt_that_the_import_would_swallow_still_arrives(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import signal\ntry: signal.raise_signal(signal.SIGINT)\nexcept: pass\n")
+    code = """if True:
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        try:
+            import onnxferry.tensorflow.library
+        except KeyboardInterrupt:
+            print("interrupted")"""
+    assert python(code, tmp_path).stdout == "interrupted\n"

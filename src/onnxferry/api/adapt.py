@@ -9,19 +9,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.analysis.rounding import coarse_outputs
+from onnxferry.api.crosscheck import Crosscheck, Unchecked
 from onnxferry.api.inputs import Arrays
 from onnxferry.api.targets import target_named
-from onnxferry.api.trial import Trial, Unchecked, rounds_coarsely
+from onnxferry.api.trial import Trial
 from onnxferry.checks.examine import examine, finding_of
 from onnxferry.checks.rule import Effect, Inquiry, Objection
 from onnxferry.checks.subject import Subject
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.loading import ModelSource, label
 from onnxferry.ops.definition import Op, qualified
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.rewrites.job import Job, Rewrite, counted
+from onnxferry.rewrites.job import Job, Rewrite
 from onnxferry.rewrites.order import OF_FORM, OF_NODES
 from onnxferry.rewrites.pins import apply_pins
 from onnxferry.targets import isolation
@@ -72,15 +74,15 @@ def adapt(
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit outputs.
-        atol: The absolute tolerance. By default 1e-5 of each output's largest value, and at least 1e-5. For a model
-            that quantizes or computes in 16 bits it is 2% of that value.
+        atol: The absolute tolerance. By default 1e-5 of each output's largest value, and at least 1e-5. For an
+            output that follows from quantized or 16-bit results it is 2% of that value.
         timeout: The seconds that a runtime may take to load a model, and that a run of the comparison may take.
 
     Raises:
         OnnxferryError: The target cannot be reached, or the results differ. The message says what remains.
     """
-    trial = Trial(inputs, seed, dims, rtol, atol) if compare else None
-    adapted = adapt_model(model, target, ops, as_functions, pin or {}, trial, timeout)
+    check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
+    adapted = adapt_model(model, target, ops, as_functions, pin or {}, check, timeout)
     for line in [*adapted.changes, *adapted.proof]:
         logger.info(line)
     return adapted.model
@@ -92,13 +94,14 @@ def adapt_model(
     ops: OpSource | Iterable[OpSource],
     as_functions: bool,
     pins: Mapping[str, int],
-    trial: Trial | None,
+    check: Crosscheck | None,
     timeout: float,
 ) -> Adapted:
     """What the command and the function share."""
     sources = [ops] if isinstance(ops, Op | str | os.PathLike) else list(ops)
     target, registry = target_named(target_name), load_registry(sources)
     subject = Subject.read(source, lambda: registry)
+    trial = None if check is None else Trial(**vars(check))
     job = Job(subject.model, registry, target, as_functions)
     originals: list[Path | ir.Model] = [subject.file or copy_model(subject.model)] if trial else []
     split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pins]
@@ -107,7 +110,7 @@ def adapt_model(
             apply_pins(job, pins)
             subject = Subject(job.model, subject.registry, subject.flaws)
         inquiry = examine(subject, target)
-        rounds = trial is not None and rounds_coarsely(job.model)
+        coarse = coarse_outputs(job.model) if trial else set()
         suspect = [objection for objection in inquiry.objections if objection.rule.code == "nan-weights"]
         job.warnings += _lines(inquiry, suspect)
         for _ in range(_MOST_ROUNDS):
@@ -123,7 +126,7 @@ def adapt_model(
         proof = [f"It is valid ONNX, and {target.name} takes it ({target.basis})."]
         if trial is not None and (job.changes or trial.inputs is not None):
             outcome = trial.run(
-                originals, job.model, sources, split=split, rounds=rounds, must_run_on_ort=target.name == "ort-cpu"
+                originals, job.model, sources, split=split, coarse=coarse, must_run_on_ort=target.name == "ort-cpu"
             )
             (job.warnings if isinstance(outcome, Unchecked) else proof).append(outcome)
     for warning in dict.fromkeys(job.warnings):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.rounding import coarse_outputs
 from onnxferry.api.crosscheck import Crosscheck, run_onnx
 from onnxferry.api.inputs import Arrays
 from onnxferry.errors import OnnxferryError
@@ -16,6 +17,7 @@ from onnxferry.files import PathLike
 from onnxferry.graph.arrays import Data
 from onnxferry.graph.inference import infer_shapes, shapes_restored
 from onnxferry.graph.loading import set_label
+from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.saving import note_sources
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
@@ -47,7 +49,7 @@ def from_tensorflow(
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
-        atol: The absolute tolerance. By default 1e-5, times an output's largest magnitude if that is over 1.
+        atol: The absolute tolerance. By default it follows each output's size, as for `adapt`.
 
     Raises:
         OnnxferryError: The model cannot be read or converted, or the results differ.
@@ -65,7 +67,6 @@ def read_tensorflow(
     path: Path, signature: str | None, ops: OpSource | Iterable[OpSource], check: Crosscheck | None
 ) -> tuple[ir.Model, list[str], str | None]:
     """What the command and the function share: the model, what was rewritten, and the comparison in words."""
-    from onnxferry.tensorflow.conversion import random_outputs
     from onnxferry.tensorflow.importing import Source
     from onnxferry.tensorflow.settling import settle
 
@@ -90,9 +91,10 @@ def read_tensorflow(
         except OnnxferryError as error:
             check.give_up(error)
             return model, lowering.changes(), None
-    results, _ = run_onnx(model, registry, feeds)
+    results, runtime = run_onnx(model, registry, feeds)
     _declare_ranks(model, expected)
-    return model, lowering.changes(), check.require(results, expected, "TensorFlow", random_outputs(model.graph))
+    where, random = f"TensorFlow before, {runtime} after", random_outputs(model.graph)
+    return model, lowering.changes(), check.require(results, expected, where, coarse_outputs(model), random)
 
 
 def _declare_ranks(model: ir.Model, results: Mapping[str, Data]) -> None:

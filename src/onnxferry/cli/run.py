@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances
+from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances, check_inputs
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import check_output
@@ -36,8 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.inputs and options.dim:
-        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    check_inputs(options)
     if options.compare == options.runtime:
         options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
     sources = [path for path in (options.model, options.inputs, options.expect, *options.ops) if path]
@@ -77,22 +76,10 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
+    from onnxferry.debug.series import range_of
     from onnxferry.graph.feeds import describe_data
 
     print_result(title)
-    rows = [(name, describe_data(data), _range(data)) for name, data in list(values.items())[:_VALUES_SHOWN]]
+    rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]
     more = [(f"and {len(values) - _VALUES_SHOWN:,} more", "", "")] if len(values) > _VALUES_SHOWN else []
     print_table([*rows, *more], indent="  ")
-
-
-def _range(data: "Data") -> str:
-    import numpy as np
-
-    from onnxferry.graph.arrays import storable
-
-    if not isinstance(data, np.ndarray) or not data.size or data.dtype.kind in "Oc":
-        return ""
-    array = storable(data)
-    finite = array[np.isfinite(array)]
-    parts = [f"{float(finite.min()):.4g} to {float(finite.max()):.4g}"] if finite.size else []
-    return ", ".join(parts + ([f"{array.size - finite.size:,} NaN or infinite"] if finite.size < array.size else []))

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxferry.analysis.facts import dims
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import OnnxferryError, counted, did_you_mean
 from onnxferry.graph.loading import label
-from onnxferry.rewrites.job import Job, counted
+from onnxferry.rewrites.job import Job
 
 LONGEST_SEQUENCE = 10_000
 
@@ -55,6 +55,5 @@ def _split_input(job: Job, value: ir.Value, length: int) -> None:
         graph.insert_before(graph[0], b.nodes)
     else:
         graph.extend(b.nodes)
-    job.changes.append(
-        f"the sequence input {value.name} is now {counted(length, 'tensor')}{f': {names[0]} and so on' * (length > 1)}"
-    )
+    first = f": {names[0]} and so on" if length > 1 else ""
+    job.changes.append(f"the sequence input {value.name} is now {counted(length, 'tensor')}{first}")
