@@ -187,7 +187,8 @@ def test_a_rank_beyond_those_converted_fails_in_the_run():
 
 
 def test_a_loop_reads_the_last_of_a_sequence_that_starts_empty():
-    model = parse("""g (int64 n, float[2, 3] x, float[2, 2] w) => (seq(float[]) s) <int64 zero = {0}, int64 end = {-1}> {
+    model = parse("""g (int64 n, float[2, 3] x, float[2, 2] w) => (seq(float[]) s)
+        <int64 zero = {0}, int64 end = {-1}> {
         none = SequenceEmpty()
         s = Loop(n, , none) <body = b (int64 i, bool c, seq(float[]) old) => (bool g, seq(float[]) new) {
             g = Identity(c)

@@ -250,6 +250,22 @@ def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(
     assert (outcome.status, "float32[?, 3]" in outcome.out, "It matches" in outcome.out) == (0, True, True)
 
 
+def test_a_loop_that_made_up_inputs_make_endless_is_not_waited_for(ferry, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[onnxferry.to_tensorflow.__module__], "LOOP_SECONDS", 3)
+    model = write("""g (int64 x) => (int64 y) <bool yes = {1}, int64 ten = {10}> {
+        y = Loop(, yes, x) <body = b (int64 i, bool c, int64 old) => (bool g, int64 new) {
+            new = Div(old, ten)
+            g = Less(new, ten)
+        }>
+    }""")
+    outcome = ferry("to-tf", model, "-o", tmp_path / "out")
+    assert (outcome.status, "NOT compared" in outcome.err, "no answer after 3 seconds" in outcome.err) == (
+        0,
+        True,
+        True,
+    )
+
+
 def test_a_model_that_onnx_runtime_lacks_kernels_for_meets_the_reference(ferry, tmp_path):
     outcome = ferry("to-tf", CASES / "faulty/conv_float64/model.onnx", "--device", "gpu", "-o", tmp_path / "out")
     assert "reference evaluator before, TensorFlow after" in outcome.out

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import sys
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,19 +15,27 @@ from onnxferry import progress
 from onnxferry.analysis.rounding import coarse_outputs
 from onnxferry.api.crosscheck import Crosscheck, run_onnx
 from onnxferry.api.inputs import Arrays
+from onnxferry.api.trial import results_of
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.graph import scopes
 from onnxferry.graph.arrays import Data
+from onnxferry.graph.copying import copy_model
 from onnxferry.graph.loading import ModelSource, label, load_model
-from onnxferry.graph.saving import sources_of
+from onnxferry.graph.saving import save_model, sources_of
+from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.targets import isolation
+from onnxferry.targets.base import Failure
 
 if TYPE_CHECKING:
     from onnxferry.tensorflow.conversion import Conversion
 
 logger = logging.getLogger(__name__)
+
+#: How long a model with a Loop may run on made-up inputs.
+LOOP_SECONDS = 30.0
 
 
 def to_tensorflow(
@@ -113,7 +123,10 @@ def _compare(
     from onnxferry.tensorflow.conversion import convert
     from onnxferry.tensorflow.saving import load_function, sees_gpu
 
+    loops = any(node.op_type == "Loop" for node in scopes.nodes(model))
     try:
+        if loops and check.inputs is None:
+            _require_an_end(model, registry, feeds)
         expected, runtime = run_onnx(model, registry, feeds)
     except OnnxferryError as error:
         check.give_up(error)
@@ -126,13 +139,27 @@ def _compare(
             raise
         results = convert(model, registry).run(feeds)
         logger.warning("the saved model needs a GPU, and there is none. Its channels-last form was compared instead.")
-    if any(node.op_type == "Loop" for node in scopes.nodes(model)):
+    if loops:
         # After no iterations, ONNX Runtime makes up the sizes of a stacked output that the body does not declare.
         expected |= {
             name: got for name, got in results.items() if _has_no_rows(got) and _has_no_rows(expected.get(name))
         }
     where = f"{runtime} before, TensorFlow after"
     return check.require(results, expected, where, coarse_outputs(model), conversion.random_outputs)
+
+
+def _require_an_end(model: ir.Model, registry: Registry, feeds: dict[str, Data]) -> None:
+    """Made-up inputs can make a Loop endless, so the model is first tried in a process that can be stopped."""
+    # That process knows nothing of the caller's ops.
+    lower_ops(own := copy_model(model), registry, strict=False)
+    with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
+        file = save_model(own, Path(folder, "model.onnx"), check=False)[0]
+        with isolation.time_limit(LOOP_SECONDS):
+            outcome = isolation.ask(
+                "call", sys.path, folder, results_of.__module__, results_of.__name__, file, feeds, "ort", []
+            )
+    if isinstance(outcome, Failure) and outcome.kind != "refused":
+        raise OnnxferryError(f"ONNX Runtime {outcome.kind}: {outcome.message}.")
 
 
 def _has_no_rows(data: Data) -> bool:
