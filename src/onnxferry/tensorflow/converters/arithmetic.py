@@ -61,7 +61,7 @@ def add(x: Native, y: Native) -> Native:
 
 def _grouped(n: Call, operands: Sequence[Native], *op_types: str) -> list[Native]:
     """TensorFlow's optimizer would regroup a sum of sums or a product of products, which can cancel or overflow."""
-    sources = [value and value.producer() for value in n.node.inputs]
+    sources = [None if value is None else value.producer() for value in n.node.inputs]
     pairs = zip(operands, sources, strict=True)
     return [opaque(x) if source is not None and source.op_type in op_types else x for x, source in pairs]
 
