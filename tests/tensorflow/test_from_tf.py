@@ -115,3 +115,8 @@ def test_bad_input_is_refused_plainly(ferry, tmp_path, file, content, given, mes
     outcome = ferry("from-tf", tmp_path / given, "-o", tmp_path / "out.onnx")
     assert (outcome.status, len(outcome.err.splitlines())) == (1, 1)
     assert message in outcome.err
+
+
+def test_an_empty_saved_model_is_named(ferry, tmp_path):
+    (tmp_path / "saved_model.pb").touch()
+    assert "saved_model.pb is empty" in ferry("from-tf", tmp_path, "-o", tmp_path / "out.onnx").err

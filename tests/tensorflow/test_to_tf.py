@@ -306,3 +306,12 @@ def test_an_interrupt_that_the_import_would_swallow_still_arrives(tmp_path):
         except KeyboardInterrupt:
             print("interrupted")"""
     assert python(code, tmp_path).stdout == "interrupted\n"
+
+
+def test_both_branches_of_a_flag_are_compared(ferry, write, tmp_path, monkeypatch):
+    model = write("""g (bool c, float[2] x) => (float[2] y) {
+        y = If(c) <then_branch = t () => (float[2] p) { p = Abs(x) }, else_branch = e () => (float[2] q) { q = Neg(x) }>
+    }""")
+    monkeypatch.setitem(converters(), ("", "Neg"), replace(converters()["", "Neg"], convert=lambda n: n[0]))
+    outcome = ferry("to-tf", model, "-o", tmp_path / "out")
+    assert (outcome.status, "with every flag false" in outcome.err) == (1, True)

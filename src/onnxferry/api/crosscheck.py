@@ -4,8 +4,8 @@ import itertools
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -41,20 +41,30 @@ class Crosscheck:
     dims: Mapping[str, int] | None = None
     rtol: float | None = None
     atol: float | None = None
+    #: Whether the inputs of one bool are false. They are made up true.
+    flags_off: bool = False
 
     @property
     def which(self) -> str:
-        return f"inputs made up from seed {self.seed}" if self.inputs is None else "the given inputs"
+        made_up = f"inputs made up from seed {self.seed}" + " with every flag false" * self.flags_off
+        return made_up if self.inputs is None else "the given inputs"
 
     def feeds(self, model: ir.Model) -> dict[str, Data]:
-        return feeds_for(model, self.inputs, self.seed, self.dims)
+        feeds = feeds_for(model, self.inputs, self.seed, self.dims)
+        if self.inputs is None:
+            feeds |= {name: np.full_like(flag, not self.flags_off) for name, flag in _flags(feeds).items()}
+        return feeds
+
+    def second(self, feeds: _Results) -> Self | None:
+        """The comparison that reaches the other branches, if made-up flags choose between some."""
+        return replace(self, flags_off=True) if self.inputs is None and not self.flags_off and _flags(feeds) else None
 
     def give_up(self, error: OnnxferryError) -> None:
         """For an original that does not run. That is the inputs' fault if they were made up, and otherwise an error."""
         if self.inputs is not None:
             raise error
         logger.warning(
-            f"the result was NOT compared, because the original fails on made-up inputs. {error}\n"
+            f"the result was NOT compared, because the original fails on {self.which}. {error}\n"
             "Give inputs that it takes with --inputs, or their sizes with --dim."
         )
 
@@ -126,6 +136,11 @@ def run_onnx(model: ir.Model, registry: Registry, feeds: Mapping[str, Data]) -> 
         except OnnxferryError:
             session, name = stack.enter_context(reference_session(model, registry)), "onnx's reference evaluator"
         return session(feeds), name
+
+
+def _flags(feeds: _Results) -> dict[str, NDArray[Any]]:
+    arrays = {name: data for name, data in feeds.items() if isinstance(data, np.ndarray)}
+    return {name: array for name, array in arrays.items() if array.dtype == bool and array.size == 1}
 
 
 def _size_of(numbers: NDArray[Any]) -> float:

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +22,10 @@ from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.saving import note_sources
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
-from onnxferry.ops.registry import load_registry
+from onnxferry.ops.registry import Registry, load_registry
+
+if TYPE_CHECKING:
+    from onnxferry.tensorflow.importing import Source
 
 logger = logging.getLogger(__name__)
 
@@ -83,18 +87,23 @@ def read_tensorflow(
         settle(model)
         with shapes_restored(model):
             infer_shapes(model)
-        if check is None:
-            return model, lowering.changes(), None
-        feeds = check.feeds(model)
-        try:
-            expected = source.run(feeds)
-        except OnnxferryError as error:
-            check.give_up(error)
-            return model, lowering.changes(), None
+        return model, lowering.changes(), None if check is None else _compare(source, model, registry, check)
+
+
+def _compare(source: "Source", model: ir.Model, registry: Registry, check: Crosscheck) -> str | None:
+    feeds = check.feeds(model)
+    try:
+        expected = source.run(feeds)
+    except OnnxferryError as error:
+        check.give_up(error)
+        return None
     results, runtime = run_onnx(model, registry, feeds)
     _declare_ranks(model, expected)
-    where, random = f"TensorFlow before, {runtime} after", random_outputs(model.graph)
-    return model, lowering.changes(), check.require(results, expected, where, coarse_outputs(model), random)
+    where = f"TensorFlow before, {runtime} after"
+    verdict = check.require(results, expected, where, coarse_outputs(model), random_outputs(model.graph))
+    if verdict and (second := check.second(feeds)):
+        return _compare(source, model, registry, second) and verdict
+    return verdict
 
 
 def _declare_ranks(model: ir.Model, results: Mapping[str, Data]) -> None:

@@ -145,7 +145,10 @@ def _compare(
             name: got for name, got in results.items() if _has_no_rows(got) and _has_no_rows(expected.get(name))
         }
     where = f"{runtime} before, TensorFlow after"
-    return check.require(results, expected, where, coarse_outputs(model), conversion.random_outputs)
+    verdict = check.require(results, expected, where, coarse_outputs(model), conversion.random_outputs)
+    if verdict and (second := check.second(feeds)):
+        return _compare(model, registry, conversion, folder, device, second.feeds(model), second) and verdict
+    return verdict
 
 
 def _require_an_end(model: ir.Model, registry: Registry, feeds: dict[str, Data]) -> None:

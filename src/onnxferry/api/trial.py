@@ -4,13 +4,10 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnxferry.api.crosscheck import Crosscheck, Unchecked
 from onnxferry.api.inputs import arrays_from, feeds_for
@@ -36,9 +33,6 @@ _Values = dict[str, Data]
 @dataclass(frozen=True)
 class Trial(Crosscheck):
     """The models may be faulty, so each runs in a process of its own, on whichever runtime takes it."""
-
-    #: Whether the inputs of one bool are false. They are made up true.
-    flags_off: bool = False
 
     def run(
         self,
@@ -91,24 +85,14 @@ class Trial(Crosscheck):
         first, second = _RUNTIMES[before.runtime], _RUNTIMES[after.runtime]
         where = first if first == second else f"{first} before, {second} after"
         verdict = self.verdict(after.results or {}, before.results, f"{label(adapted)} as it came", where, coarse)
-        if self.inputs is None and not self.flags_off and _flags(feeds):
-            # The branches that a flag chooses between were both rewritten.
-            other = replace(self, flags_off=True).run(
-                originals, adapted, ops, split=split, coarse=coarse, must_run_on_ort=must_run_on_ort
-            )
+        if flipped := self.second(feeds):
+            other = flipped.run(originals, adapted, ops, split=split, coarse=coarse, must_run_on_ort=must_run_on_ort)
             return other if isinstance(other, Unchecked) else verdict
         return verdict
 
-    @property
-    def which(self) -> str:
-        return super().which + " with every flag false" * self.flags_off
-
     def _feeds(self, adapted: ir.Model, split: Sequence[str]) -> _Values:
         if not isinstance(self.inputs, Mapping):
-            feeds = feeds_for(adapted, self.inputs, self.seed, self.dims)
-            if self.inputs is None:
-                feeds |= {name: np.full_like(flag, not self.flags_off) for name, flag in _flags(feeds).items()}
-            return feeds
+            return self.feeds(adapted)
         given = arrays_from(self.inputs, {value.name for value in adapted.graph.inputs})
         elements = flatten({name: data for name in split if (data := given.pop(name, None))})
         return feeds_for(adapted, {**given, **elements})
@@ -166,11 +150,6 @@ def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Seque
     )
     with opened as session:
         return session(checked_feeds(model, feeds))
-
-
-def _flags(feeds: _Values) -> dict[str, NDArray[Any]]:
-    arrays = {name: data for name, data in feeds.items() if isinstance(data, np.ndarray)}
-    return {name: array for name, array in arrays.items() if array.dtype == bool and array.size == 1}
 
 
 def _unchecked(cause: object) -> Unchecked:

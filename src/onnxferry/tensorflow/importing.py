@@ -70,6 +70,8 @@ class Source:
             inner = sorted(file.parent for file in self._path.glob("*/saved_model.pb"))
             advice = f"Did you mean {inner[-1]}?" if inner else "Give a SavedModel's folder, or a Keras file."
             raise OnnxferryError(f"{self._path}: this folder holds no saved_model.pb. {advice}")
+        if any(not file.stat().st_size for file in self._folder.glob("saved_model.pb")):
+            raise OnnxferryError(f"{self._path}: its saved_model.pb is empty. Copy or export the model again.")
         try:
             with working():
                 return tf.saved_model.load(str(self._folder))
