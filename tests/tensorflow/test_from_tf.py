@@ -106,7 +106,7 @@ def test_a_choice_of_signatures_is_asked_for(tmp_path):
         ("a.keras", b"", "missing", "cannot be read"),
         ("a/1/saved_model.pb", b"", "a", "Did you mean"),
         ("a/saved_model.pb", b"\x08\x01\x12\xff", "a", "TensorFlow cannot load it"),
-        ("a/saved_model.pb", b"", "a", "TensorFlow cannot load it"),
+        ("a/saved_model.pb", b"", "a", "saved_model.pb is empty"),
     ],
 )
 def test_bad_input_is_refused_plainly(ferry, tmp_path, file, content, given, message):
@@ -115,8 +115,3 @@ def test_bad_input_is_refused_plainly(ferry, tmp_path, file, content, given, mes
     outcome = ferry("from-tf", tmp_path / given, "-o", tmp_path / "out.onnx")
     assert (outcome.status, len(outcome.err.splitlines())) == (1, 1)
     assert message in outcome.err
-
-
-def test_an_empty_saved_model_is_named(ferry, tmp_path):
-    (tmp_path / "saved_model.pb").touch()
-    assert "saved_model.pb is empty" in ferry("from-tf", tmp_path, "-o", tmp_path / "out.onnx").err
