@@ -10,10 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from measure import ONNXFERRY, Measurement, measure, print_header, print_row, python
+from measure import ONNXFERRY, Command, measure, measure_in_turns, print_header, print_row, python
 from resnet50 import compare_latency
 
 PARSE_ONLY = python("import sys; sys.path.insert(0, sys.argv[1]); import protobuf_baseline as p; p.parse(sys.argv[2])")
+# What any converter on onnx-ir must do for a result of this size, with nothing read and nothing written.
+BUILD_ONLY = """
+import gc, onnx, onnx_ir as ir
+gc.disable()
+first = value = ir.Value(name="x", type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape(["batch", 16]))
+nodes, marks = [], {"lbannOp": "tanh", "lbannDataLayout": "data_parallel"}
+for index in range(150_000):
+    inputs, value = [value], ir.Value(name=f"layer{index}_0")
+    nodes.append(ir.Node("", "Tanh", inputs, outputs=[value], name=f"layer{index}", metadata_props=dict(marks)))
+value.type, value.shape = first.type, first.shape
+graph = ir.Graph([first], [value], nodes=nodes, opset_imports={"": 13}, name="model")
+onnx.checker.check_model(ir.to_proto(ir.Model(graph, ir_version=10)), full_check=True)
+gc.freeze()
+"""
 # Operators that become one node, and some that become several.
 OPERATORS = ["Tanh", "Abs", "Sigmoid", "Scale", "Square", "AddConstant", "Softplus", "Rsqrt", "Cos", "Negative"]
 INPUT = '  layer {\n    name: "layer0"\n    children: "layer1"\n    input {\n      data_field: "samples"\n    }\n  }\n'
@@ -31,30 +45,31 @@ def operator_layer(index: int, operator: str, last: bool) -> str:
     )
 
 
-def convert(model: Path, size: int, repeats: int) -> Measurement:
-    command = [ONNXFERRY, "from-lbann", model, "--input", f"layer0={size}", "-o", model.with_suffix(".onnx")]
-    return measure(command, repeats=repeats)
+def convert(model: Path, size: int) -> Command:
+    return [ONNXFERRY, "from-lbann", model, "--input", f"layer0={size}", "-o", model.with_suffix(".onnx")]
 
 
-def parse_only(model: Path) -> Measurement:
-    return measure([*PARSE_ONLY, Path(__file__).parent, model], repeats=2)
+def parse_only(model: Path) -> Command:
+    return [*PARSE_ONLY, Path(__file__).parent, model]
 
 
 def many_layers(folder: Path) -> bool:
-    results = {}
-    for count in (10_000, 100_000):
-        model = folder / f"{count}.prototext"
+    models = {count: folder / f"{count}.prototext" for count in (10_000, 100_000)}
+    for count, model in models.items():
         operators = zip(range(1, count + 1), itertools.cycle(OPERATORS))
         layers = "".join(operator_layer(index, name, index == count) for index, name in operators)
         model.write_text(f"model {{\n{INPUT}{layers}}}\n")
-        results[count] = convert(model, 16, repeats=2)
-        assert onnx.load(model.with_suffix(".onnx")).graph.output[0].name == f"layer{count}_0"
-    ours, small, baseline = results[100_000], results[10_000], parse_only(model)
+    commands = [*(convert(model, 16) for model in models.values()), parse_only(model), python(BUILD_ONLY)]
+    small, ours, baseline, floor = measure_in_turns(commands, repeats=3)
+    graph = onnx.load(model.with_suffix(".onnx")).graph
+    assert (graph.output[0].name, len(graph.node)) == ("layer100000_0", 150_000)
     ratio, time, memory = ours.seconds / baseline.seconds, ours.seconds / small.seconds, ours.peak_mb / small.peak_mb
     work = "100,000 operator layers"
     fast = print_row(
         work, ours, f"`text_format.Parse`: {baseline}", f"{ratio:.2f}x the time", "under 1x", met=ratio < 1
     )
+    above = f"{ours.seconds / floor.seconds:.2f}x the time"
+    print_row(work, ours, f"onnx-ir builds as many nodes, and onnx checks them: {floor}", above, "none", met=True)
     scaling = f"{time:.1f}x the time, {memory:.1f}x the memory"
     return fast & print_row(work, ours, f"10,000 layers: {small}", scaling, "at most 12x", met=max(time, memory) <= 12)
 
@@ -70,7 +85,7 @@ def many_values(folder: Path) -> bool:
         file.write('  weights {\n    name: "w"\n    initializer {\n      value_initializer {\n')
         file.writelines(f"        values: {value:.9g}\n" for value in values.tolist())
         file.write("      }\n    }\n  }\n}\n")
-    ours, baseline = convert(model, width, repeats=3), parse_only(model)
+    ours, baseline = measure(convert(model, width)), measure(parse_only(model), repeats=2)
     (written,) = onnx.load(model.with_suffix(".onnx")).graph.initializer
     np.testing.assert_array_equal(onnx.numpy_helper.to_array(written), values.reshape(width, height).T)
     speed = baseline.seconds / ours.seconds

@@ -2,7 +2,7 @@
 
 usage: python benchmarks/lbann_weights.py [binary] [text] [--scale 0.1] [--folder DIR]
 
-The full size needs 13 GB of disk, and 10 GB of memory for ONNX Runtime's check. Files are read from the page cache.
+The full size needs 9 GB of disk, and 10 GB of memory for ONNX Runtime's check. Files are read from the page cache.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from measure import ONNXFERRY, Measurement, measure, print_header, print_row, python
+from measure import ONNXFERRY, Command, Measurement, measure_in_turns, print_header, print_row, python
 
 SNAPSHOT = "weights/trainer0/sgd.shared.epoch_end.epoch.1.step.1/model0"
 
@@ -33,10 +33,12 @@ def fully_connected(name: str, parent: str, neurons: int) -> str:
     return f'name: "{name}" parents: "{parent}" fully_connected {{ num_neurons: {neurons} }}'
 
 
-def convert(folder: Path, input_shape: str) -> Measurement:
+def convert_beside(baseline: Command, folder: Path, input_shape: str) -> list[Measurement]:
+    """The baseline's measurement, then ours. Both may write to the folder `out`."""
     out = folder / "out"
     command = [ONNXFERRY, "from-lbann", folder / "model.prototext", "--weights", folder / "weights"]
-    return measure([*command, "--input", f"x={input_shape}", "-o", out / "model.onnx"], before=lambda: empty(out))
+    command += ["--input", f"x={input_shape}", "-o", out / "model.onnx"]
+    return measure_in_turns([baseline, command], repeats=5, before=lambda: empty(out))
 
 
 def empty(folder: Path) -> None:
@@ -66,10 +68,7 @@ def binary_weights(folder: Path, scale: float) -> bool:
 
     # A file system that shares blocks between copies would make `cp` free.
     no_sharing = ["--reflink=never"] if sys.platform == "linux" else []
-    copy = folder / "copy"
-    baseline = measure(["cp", *no_sharing, *weights.iterdir(), copy], before=lambda: empty(copy))
-    shutil.rmtree(copy)
-    ours = convert(folder, str(inputs))
+    baseline, ours = convert_beside(["cp", *no_sharing, *weights.iterdir(), folder / "out"], folder, str(inputs))
 
     session = onnxruntime.InferenceSession(folder / "out/model.onnx")
     np.testing.assert_allclose(session.run(None, {"x_0": sample[None]})[0][0], expected, atol=1e-4)
@@ -105,8 +104,8 @@ def text_weights(folder: Path, scale: float, *, column: bool) -> bool:
         height, width, input_shape = outputs, inputs, str(inputs)
     write_text(path, height, width)
 
-    baseline = measure(python("import numpy, sys; numpy.loadtxt(sys.argv[1], numpy.float32)", path))
-    ours = convert(folder, input_shape)
+    load = python("import numpy, sys; numpy.loadtxt(sys.argv[1], numpy.float32)", path)
+    baseline, ours = convert_beside(load, folder, input_shape)
 
     written = max(onnx.load(folder / "out/model.onnx").graph.initializer, key=lambda tensor: math.prod(tensor.dims))
     assert onnx.numpy_helper.to_array(written).tobytes() == np.loadtxt(path, np.float32).tobytes(), "values differ"

@@ -47,6 +47,18 @@ def measure(command: Command, *, repeats: int = 3, before: Callable[[], object] 
         # Otherwise one run pays for writing out the files of the run before it.
         os.sync()
         runs.append(_run(command))
+    return _best(runs)
+
+
+def measure_in_turns(
+    commands: Sequence[Command], *, repeats: int, before: Callable[[], object] | None = None
+) -> list[Measurement]:
+    """The same for several commands. They take turns, so that all meet the same noise."""
+    rounds = [[measure(command, repeats=1, before=before) for command in commands] for _ in range(repeats)]
+    return [_best(runs) for runs in zip(*rounds, strict=True)]
+
+
+def _best(runs: Sequence[Measurement]) -> Measurement:
     return Measurement(min(run.seconds for run in runs), max(run.peak_mb for run in runs))
 
 

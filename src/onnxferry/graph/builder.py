@@ -29,7 +29,7 @@ class Builder:
         self.prefix = ""
         self._taken = taken_names if taken_names is not None else set()
         self._next_number: dict[str, int] = {}
-        self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
+        self._constants: dict[tuple[np.dtype[Any], tuple[int, ...], bytes], ir.Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -69,7 +69,7 @@ class Builder:
         """A constant, made once however often it is asked for."""
         with np.errstate(over="ignore"):
             array = np.asarray(value, None if dtype is None else dtype.numpy())
-        key = array.dtype.name, array.shape, array.tobytes()
+        key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
             tensor = ir.Tensor(array, name=self.fresh_name("constant"))
             made = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)

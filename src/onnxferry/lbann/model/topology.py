@@ -1,6 +1,6 @@
 """LBANN's graph rules: which output feeds which child, and the order in which layers can run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.lbann.model.layer_messages import Input, Slice
@@ -11,24 +11,26 @@ _ONE_OUTPUT_PER_CHILD = frozenset({"slice", "cross_grid_sum", "cross_grid_sum_sl
 
 def complete_edges(layers: dict[str, Layer]) -> None:
     """Lists every edge at both ends: a layer's own entries first, then those that others declare, in file order."""
-    parents: dict[str, dict[str, None]] = {}
-    children: dict[str, dict[str, None]] = {}
     for name, layer in layers.items():
-        for role, others in (("parent", layer.parents), ("child", layer.children), ("hint layer", [layer.hint])):
-            for other in others:
-                if other is not None and other not in layers:
-                    raise layer.error(f"its {role} {other!r} does not exist.{did_you_mean(other, layers)}")
-                if other == name:
-                    raise layer.error(f"it is its own {role}, which makes a cycle. Remove that entry.")
+        for other in (*layer.parents, *layer.children, layer.hint):
+            if other is not None and (other == name or other not in layers):
+                raise _bad_edge(layer, other, layers)
+    declared = [(layer, len(layer.parents), len(layer.children)) for layer in layers.values()]
+    for layer, parent_count, child_count in declared:
+        for parent in layer.parents[:parent_count]:
+            layers[parent].children.append(layer.name)
+        for child in layer.children[:child_count]:
+            layers[child].parents.append(layer.name)
+    for layer in layers.values():
         # As in LBANN, a repeated name counts once.
-        parents[name], children[name] = dict.fromkeys(layer.parents), dict.fromkeys(layer.children)
-    for name, layer in layers.items():
-        for parent in layer.parents:
-            children[parent].setdefault(name)
-        for child in layer.children:
-            parents[child].setdefault(name)
-    for name, layer in layers.items():
-        layer.parents, layer.children = list(parents[name]), list(children[name])
+        layer.parents, layer.children = [*dict.fromkeys(layer.parents)], [*dict.fromkeys(layer.children)]
+
+
+def _bad_edge(layer: Layer, other: str, layers: dict[str, Layer]) -> OnnxferryError:
+    role = "parent" if other in layer.parents else "child" if other in layer.children else "hint layer"
+    if other == layer.name:
+        return layer.error(f"it is its own {role}, which makes a cycle. Remove that entry.")
+    return layer.error(f"its {role} {other!r} does not exist.{did_you_mean(other, layers)}")
 
 
 def assign_tensors(layers: dict[str, Layer]) -> None:
@@ -49,8 +51,10 @@ def assign_tensors(layers: dict[str, Layer]) -> None:
         layer.inputs = [Tensor(parent, read_by.get((parent, layer.name), 0)) for parent in layer.parents]
 
 
-def prerequisites(layer: Layer) -> list[str]:
+def prerequisites(layer: Layer) -> Sequence[str]:
     """The layers whose values or shapes this one needs."""
+    if layer.hint is None and not layer.overwritten:
+        return layer.parents
     writers = [tensor.layer for tensor in layer.overwritten.values() if tensor is not None]
     return [*layer.parents, *writers, *([] if layer.hint is None else [layer.hint])]
 
@@ -61,6 +65,10 @@ def execution_order(layers: dict[str, Layer]) -> list[Layer]:
     done: set[str] = set()
     for start in layers.values():
         if start.name in done:
+            continue
+        if done.issuperset(prerequisites(start)):
+            done.add(start.name)
+            order.append(start)
             continue
         path: dict[str, Iterator[str]] = {start.name: iter(prerequisites(start))}
         names = [start.name]
