@@ -107,7 +107,9 @@ def execute(options: argparse.Namespace) -> int:
         conversion = convert_run(
             location, settings, options.lbann_version, options.verify, options.tolerance, _print_verification
         )
-        written = save_model(conversion.model, options.out, check=not options.lbann_attributes)
+        written = save_model(
+            conversion.model, options.out, check=not options.lbann_attributes, sample=conversion.sample
+        )
         # The process ends next, so nothing is gained by searching a large graph for garbage.
         gc.freeze()
     _print_summary(conversion, written, default_outputs=not options.output and not options.with_losses)

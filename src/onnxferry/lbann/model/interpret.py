@@ -1,6 +1,7 @@
 """Turns the messages of a model file into a network."""
 
 import logging
+import sys
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
         weights=message.weights,
         hint=message.hint_layer or None,
         dtype=types.of(message),
-        data_layout=message.data_layout.lower() or "data_parallel",
+        data_layout=sys.intern(message.data_layout.lower()) or "data_parallel",
         pinned_to_cpu=message.device_allocation.lower() == "cpu",
         frozen=message.freeze,
         sized_by_reader=message.num_neurons_from_data_reader,

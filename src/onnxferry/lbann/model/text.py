@@ -31,6 +31,7 @@ _GAP = re.compile(GAP, re.ASCII)
 _BULK_ITEMS = re.compile(rf"(?:\s*+{DECIMAL}\s*+,){{1,65536}}+", re.ASCII)
 # The rest of a block up to four deep, with no strings or comments that could hide a bracket.
 _PLAIN_BLOCK = re.compile(r"(?:[^{}<>\"'#]{1,400}+|\{" * 4 + r"\}" + r"){0,20}+\}" * 4)
+_PLAIN_NAME = re.compile(r'"[\w.-]++"', re.ASCII)
 _REMEMBERED_LENGTH = 1000
 _CLOSERS = {"{": "}", "<": ">"}
 _PROGRESS_STEP = 1 << 20
@@ -68,6 +69,19 @@ class _Parser:
                 break
             field = fields.get(name) or self._undeclared(message, name, entry.start(1))
             if scalar is not None:
+                if (
+                    field is not None
+                    and field.item is str
+                    and _PLAIN_NAME.fullmatch(scalar)
+                    and field.name not in values
+                ):
+                    # The commonest entry by far, which needs no decoding and no splitting.
+                    if field.cardinality is Cardinality.ONE:
+                        values[field.name] = scalar[1:-1]
+                        continue
+                    if field.spaced:
+                        lists.setdefault(field.name, []).append(scalar[1:-1])
+                        continue
                 if field is not None:
                     self._scalar(message, lists, field, scalar, entry.start(2))
                     if field.cardinality is Cardinality.BULK:

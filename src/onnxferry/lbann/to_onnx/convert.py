@@ -22,6 +22,7 @@ from onnxferry.lbann.to_onnx.inputs import InputShapes
 from onnxferry.lbann.to_onnx.outputs import choose_outputs
 from onnxferry.lbann.to_onnx.parameters import WeightSource
 from onnxferry.lbann.to_onnx.preprocessing import folded_input, record_preprocessing
+from onnxferry.lbann.to_onnx.repeats import without_repeats
 from onnxferry.lbann.to_onnx.stated_types import restore_input_types
 from onnxferry.lbann.to_onnx.translate import Feed, Translation, needed_layers, plain_input
 from onnxferry.runtime.ort import has_kernel
@@ -57,6 +58,8 @@ class Conversion:
     input_notes: dict[str, list[str]]
     # The graph inputs that stand for weights.
     parameter_inputs: frozenset[str]
+    # For a model of many like layers: a smaller one that stands for it in shape inference.
+    sample: ir.Model | None
 
 
 class Converter:
@@ -114,7 +117,8 @@ class Converter:
         sizes = {parameter.names[0]: math.prod(parameter.shape) for parameter in assembly.parameters}
         as_inputs = frozenset(str(each.value.name) for each in assembly.parameters if self.weights is None)
         kept = len(assembly.layers)
-        return Conversion(model, kept, len(network.layers) - kept, sum(sizes.values()), weights, input_notes, as_inputs)
+        counts = kept, len(network.layers) - kept, sum(sizes.values())
+        return Conversion(model, *counts, weights, input_notes, as_inputs, without_repeats(translation, assembly))
 
     def _unpacked(self, translation: Translation) -> dict[Tensor, ir.Value]:
         """The inputs that `to-lbann` packed into the samples, which become inputs of their own again."""

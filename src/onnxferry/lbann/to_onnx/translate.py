@@ -78,7 +78,8 @@ class Translation:
             except OnnxferryError as error:
                 self.failures.update(dict.fromkeys(layer.outputs(), error))
         for node in c.nodes[first:]:
-            node.metadata_props.update(lbannOp=layer.kind, lbannDataLayout=layer.data_layout)
+            props = node.metadata_props
+            props[marks.KIND], props[marks.LAYOUT] = layer.kind, layer.data_layout
             self.layer_of[node] = layer
 
     def _convert(self, layer: Layer, layer_type: LayerType, first: int) -> None:
