@@ -13,13 +13,11 @@ _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 def coarse_outputs(model: ir.Model) -> set[str]:
     """Those that follow from values that are quantized or computed in 16 bits. A last bit's difference grows there."""
     in_functions = any(_rounds(node) for function in model.functions.values() for node in scopes.nodes(function))
-    reached: set[ir.Value] = set()
-    for node in in_order(model.graph):
-        if not reached.isdisjoint(scopes.reads(node)) or any(
-            _rounds(each) or (in_functions and each.op_identifier() in model.functions) for each in scopes.nodes([node])
-        ):
-            reached.update(node.outputs)
-    return {str(value.name) for value in model.graph.outputs if value in reached}
+
+    def is_source(node: ir.Node) -> bool:
+        return _rounds(node) or (in_functions and node.op_identifier() in model.functions)
+
+    return scopes.outputs_following(model.graph, in_order(model.graph), is_source)
 
 
 def _rounds(node: ir.Node) -> bool:

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +14,7 @@ from onnxferry import progress
 from onnxferry.analysis.rounding import coarse_outputs
 from onnxferry.api.crosscheck import Crosscheck, run_onnx
 from onnxferry.api.inputs import Arrays
-from onnxferry.api.trial import results_of
+from onnxferry.api.trial import results_in_worker
 from onnxferry.errors import OnnxferryError
 from onnxferry.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.graph import scopes
@@ -158,9 +157,7 @@ def _require_an_end(model: ir.Model, registry: Registry, feeds: dict[str, Data])
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
         file = save_model(own, Path(folder, "model.onnx"), check=False)[0]
         with isolation.time_limit(LOOP_SECONDS):
-            outcome = isolation.ask(
-                "call", sys.path, folder, results_of.__module__, results_of.__name__, file, feeds, "ort", []
-            )
+            outcome = results_in_worker(file, feeds, "ort", [], Path(folder))
     if isinstance(outcome, Failure) and outcome.kind != "refused":
         raise OnnxferryError(f"ONNX Runtime {outcome.kind}: {outcome.message}.")
 

@@ -136,10 +136,15 @@ class _Runner:
         except OnnxferryError as error:
             return Failure("refused", " ".join(str(error).split()))
         file = self._files[model] if isinstance(model, ir.Model) else model.absolute()
-        outcome: _Values | Failure = isolation.ask(
-            "call", sys.path, str(self._folder), __name__, results_of.__name__, file, feeds, runtime, files
-        )
-        return outcome
+        return results_in_worker(file, feeds, runtime, files, self._folder)
+
+
+def results_in_worker(file: Path, feeds: _Values, runtime: str, ops: Sequence[str], scratch: Path) -> _Values | Failure:
+    """`results_of`, in the process that can be stopped."""
+    outcome: _Values | Failure = isolation.ask(
+        "call", sys.path, str(scratch), __name__, results_of.__name__, file, feeds, runtime, ops
+    )
+    return outcome
 
 
 def results_of(source: Path | ir.Model, feeds: _Values, runtime: str, ops: Sequence[OpSource]) -> _Values:

@@ -18,9 +18,4 @@ def draws(node: ir.Node) -> bool:
 
 def random_outputs(graph: ir.Graph) -> set[str]:
     """The outputs that depend on random numbers, in a sorted graph without function calls."""
-    tainted: set[ir.Value] = set()
-    if any(map(draws, scopes.nodes(graph))):
-        for node in graph:
-            if any(map(draws, scopes.nodes([node]))) or not tainted.isdisjoint(scopes.reads(node)):
-                tainted.update(node.outputs)
-    return {str(value.name) for value in graph.outputs if value in tainted}
+    return scopes.outputs_following(graph, graph, draws)

@@ -1,7 +1,7 @@
 """The one walker over a model's graph, its nested bodies and its functions."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -68,6 +68,15 @@ def reads(node: ir.Node) -> list[ir.Value]:
     """All that a node depends on: its inputs, and what its bodies capture."""
     inner = (value for _, body in bodies(node) for value in captured(body))
     return list(dict.fromkeys([*(value for value in node.inputs if value is not None), *inner]))
+
+
+def outputs_following(graph: ir.Graph, order: Iterable[ir.Node], is_source: Callable[[ir.Node], bool]) -> set[str]:
+    """The names of the graph's outputs that depend on such a node, at any depth. `order` has its nodes sorted."""
+    reached: set[ir.Value] = set()
+    for node in order:
+        if (reached and not reached.isdisjoint(reads(node))) or any(map(is_source, nodes([node]))):
+            reached.update(node.outputs)
+    return {str(value.name) for value in graph.outputs if value in reached}
 
 
 def taken_names(root: Root) -> set[str]:

@@ -1,6 +1,5 @@
 """The builder that an op's body is written with. One body comes out right at every opset from 13 on."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.opsets import standard_schema
 from onnxferry.graph.upgrades import RULES
 from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
 
@@ -210,7 +210,7 @@ class Body(Builder):
         """Whether the nodes so far are valid at an older opset, and mean the same there."""
 
         def holds(node: ir.Node) -> bool:
-            schema = _standard_schema(node.op_type, opset)
+            schema = standard_schema(node.op_type, opset)
             changed = any(opset < version <= self.opset for version in RULES.get(node.op_type, ()))
             if schema is None or changed or any(value is not None and value.type is None for value in node.inputs):
                 return False
@@ -236,7 +236,7 @@ class Body(Builder):
 
     def _schema(self, op_type: str) -> onnx.defs.OpSchema:
         for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1):
-            if (schema := _standard_schema(op_type, opset)) is not None:
+            if (schema := standard_schema(op_type, opset)) is not None:
                 self.require(opset)
                 return schema
         raise TypeError(f"{op_type} is not a standard op")
@@ -248,7 +248,7 @@ class Body(Builder):
         inferred = _inferred(node, schema, self.opset)
         if isinstance(inferred, str):
             for opset in range(self.opset + 1, onnx.defs.onnx_opset_version() + 1):
-                later = _standard_schema(node.op_type, opset)
+                later = standard_schema(node.op_type, opset)
                 if later and later.since_version == opset and not isinstance(_inferred(node, later, opset), str):
                     self.require(opset)
             raise FormError(f"its {node.op_type} node is invalid for these inputs: {inferred}")
@@ -276,11 +276,6 @@ def _inferred(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> dict[str
 
 def known_shape(value: ir.Value) -> list[Dim] | None:
     return None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
-
-
-@functools.cache
-def _standard_schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.version import __version__
@@ -116,10 +117,9 @@ def _distinct(parameters: list[Parameter]) -> tuple[list[Parameter], list[ir.Nod
         name, layer = parameter.names[0], parameter.layer
         first = first_use.setdefault((name, parameter.shape, parameter.column_major), parameter)
         if first is not parameter:
-            marks = {"lbannOp": layer.kind, "lbannDataLayout": layer.data_layout}
             label = f"{parameter.value.name} (shared)"
             aliases.append(ir.Node("", "Identity", [first.value], outputs=[parameter.value], name=label))
-            aliases[-1].metadata_props.update(marks)
+            aliases[-1].metadata_props.update({marks.KIND: layer.kind, marks.LAYOUT: layer.data_layout})
     return list(first_use.values()), aliases
 
 
