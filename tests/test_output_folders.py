@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import check_output_folder, replacing_folder
+from onnxferry.io.files import check_output_folder, replacing_folder
 
 
 def only_ours(folder):

@@ -5,7 +5,8 @@ import pytest
 
 from onnxferry.api.targets import TARGETS
 from onnxferry.graph import scopes
-from onnxferry.targets import isolation, tensorrt
+from onnxferry.runtime import isolation
+from onnxferry.targets import tensorrt
 from onnxferry.targets.converted import Converted
 
 # Stands in for TensorRT. What its parser does depends on the ops that the model has.

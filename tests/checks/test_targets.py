@@ -4,7 +4,8 @@ import onnxruntime
 import pytest
 
 import onnxferry
-from onnxferry.targets import isolation, ort_cuda
+from onnxferry.runtime import isolation
+from onnxferry.targets import ort_cuda
 from onnxferry.targets.tables import table
 from onnxferry.targets.tensorrt_limits import LIMITS, WITHOUT_LIMIT
 from tests.checks.support import adapted, branches, found, graph, loop, op_types, with_weights

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import onnxferry
-from onnxferry import files
+from onnxferry.io import files
 from tests.onnx_models import CASES
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"

@@ -6,8 +6,8 @@ import pytest
 import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import load_model
 from onnxferry.graph.paths import Paths
+from onnxferry.io.loading import load_model
 from tests.debug.support import (
     COUNTDOWN_INPUTS,
     INNER,

@@ -12,7 +12,7 @@ import onnxferry
 from onnxferry.api.runtimes import RUNTIMES
 from onnxferry.debug import recording
 from onnxferry.debug.series import Series
-from onnxferry.graph.arrays import flatten
+from onnxferry.graph.data import flatten
 from onnxferry.ops import Input, Op, Output
 from onnxferry.runtime.sessions import ort_session
 from tests.debug.support import (

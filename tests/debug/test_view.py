@@ -15,7 +15,7 @@ import onnxferry
 from onnxferry.debug.view import grouping
 from onnxferry.debug.view.geometry import arrange, path_of
 from onnxferry.debug.view.sheets import Layout
-from onnxferry.graph.loading import load_model
+from onnxferry.io.loading import load_model
 from tests.debug.nestings import Nesting
 from tests.debug.support import EXAMPLES, INNER, LOOP_IN_LOOP, Finding, chain, countdown, with_functions
 from tests.onnx_models import CASES, cases, parse, saved

@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.graph.loading import load_model
 from onnxferry.graph.tensors import StoredTensor
+from onnxferry.io.loading import load_model
 from tests.onnx_models import CASES, cases, normal, on_ort, parse, saved
 
 WEIGHT = normal(40, 40)

@@ -2,8 +2,8 @@ import pytest
 
 from onnxferry import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import load_model
 from onnxferry.graph.paths import Paths
+from onnxferry.io.loading import load_model
 from tests.onnx_models import cases, parse
 
 NESTED = """

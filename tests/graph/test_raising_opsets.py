@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from onnxferry import OnnxferryError
-from onnxferry.graph.loading import load_model
-from onnxferry.graph.opsets import raise_opset
+from onnxferry.io.loading import load_model
+from onnxferry.opsets.raising import raise_opset
 from tests.onnx_models import normal, on_ort, parse
 
 FEEDS = {"x": 3 * normal(2, 4, 5, 6)}

@@ -8,7 +8,7 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.graph import saving
+from onnxferry.io import saving
 
 LARGE = np.arange(3000, dtype=np.float32)
 

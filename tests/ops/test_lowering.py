@@ -8,7 +8,7 @@ import pytest
 import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import load_model
+from onnxferry.io.loading import load_model
 from onnxferry.ops import Attribute, Input, Op, Output
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import load_registry

@@ -6,7 +6,8 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.graph.arrays import flatten, read_arrays
+from onnxferry.graph.data import flatten
+from onnxferry.io.arrays import read_arrays
 from tests.checks.support import adapted, branches, graph, loop, op_types
 from tests.onnx_models import CASES, normal, on_ort
 

@@ -9,9 +9,9 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.feeds import checked_feeds
-from onnxferry.graph.loading import load_model
+from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
+from onnxferry.runtime.feeds import checked_feeds
 from onnxferry.tensorflow.conversion import convert
 from onnxferry.tensorflow.library import tf
 

@@ -7,9 +7,9 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.tensorflow import importing
+from onnxferry.tensorflow.from_tf import importing
+from onnxferry.tensorflow.from_tf.canonicalize import settle
 from onnxferry.tensorflow.library import tf
-from onnxferry.tensorflow.settling import settle
 from tests.tensorflow.support import on_ort, parse
 
 X = np.float32([[[2, 1], [1, 3]], [[0, 1], [4, 0]]])

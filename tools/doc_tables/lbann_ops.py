@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from onnxferry.graph.loading import load_model
+from onnxferry.io.loading import load_model
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.support import translate
 from onnxferry.ops.registry import load_registry

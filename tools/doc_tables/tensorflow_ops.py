@@ -2,9 +2,9 @@
 
 import onnx
 
-from onnxferry.graph.opsets import STANDARD_OPS
-from onnxferry.graph.schema_functions import has_schema_function
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.definition import qualified
+from onnxferry.opsets.schema_functions import has_schema_function
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 
 # Deprecated ops, with what an upgrade makes of them.

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.analysis.facts import SMALL, Facts, dims
+from onnxferry.analysis.result import SMALL, Analysis, dims
 
 _Array = NDArray[Any]
 _ELEMENTWISE: dict[str, Callable[..., int]] = {
@@ -33,7 +33,7 @@ _ELEMENTWISE: dict[str, Callable[..., int]] = {
 _RESHAPING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
-def follow_contents(node: ir.Node, facts: Facts) -> None:
+def follow_contents(node: ir.Node, facts: Analysis) -> None:
     """Records what a sound standard node's output holds, if that follows."""
     output = node.outputs[0]
     shape, dtype = dims(output), output.dtype if isinstance(output.type, ir.TensorType) else None
@@ -52,7 +52,7 @@ def follow_contents(node: ir.Node, facts: Facts) -> None:
         return
 
 
-def contents_of(value: ir.Value | None, facts: Facts) -> _Array | None:
+def contents_of(value: ir.Value | None, facts: Analysis) -> _Array | None:
     if value is None or value in facts.contents:
         return None if value is None else facts.contents[value]
     array = facts.array(value) if isinstance(value.type, ir.TensorType) and _is_whole(value.dtype) else None
@@ -71,7 +71,7 @@ def _fitted(item: Any, dtype: Any) -> Any:
     return int(item) if dtype.min <= item <= dtype.max else None
 
 
-def _compute(node: ir.Node, inputs: Sequence[Any], shape: list[int], facts: Facts) -> Any:
+def _compute(node: ir.Node, inputs: Sequence[Any], shape: list[int], facts: Analysis) -> Any:
     op, get = node.op_type, node.attributes
     if op in ("Shape", "Size"):
         if (sizes := dims(node.inputs[0])) is None:
@@ -114,7 +114,7 @@ def _product(items: Sequence[Any]) -> int | None:
     return math.prod(items) if all(isinstance(item, int) for item in items) else None
 
 
-def _slice(node: ir.Node, data: _Array, facts: Facts) -> _Array | None:
+def _slice(node: ir.Node, data: _Array, facts: Analysis) -> _Array | None:
     if len(node.inputs) == 1:
         (start,), (end,), step = node.attributes["starts"].as_ints(), node.attributes["ends"].as_ints(), 1
     else:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Dim, Facts, Typing, contradict, either, spelled, type_name
+from onnxferry.analysis.result import Analysis, Dim, TypeAndShape, contradict, join_shapes, type_name, type_string
 from onnxferry.graph import scopes
 
 _INT64, _BOOL = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
@@ -14,15 +14,15 @@ _DEEPEST_SETTLED = 4
 
 
 class Walker(Protocol):
-    facts: Facts
+    facts: Analysis
     loops_around: int
 
-    def body(self, graph: ir.Graph, inputs: Sequence[Typing]) -> list[Typing]: ...
-    def declared(self, value: ir.Value) -> Typing: ...
+    def body(self, graph: ir.Graph, inputs: Sequence[TypeAndShape]) -> list[TypeAndShape]: ...
+    def declared(self, value: ir.Value) -> TypeAndShape: ...
     def forget_since(self, count: int) -> None: ...
 
 
-def _if(w: Walker, node: ir.Node) -> list[Typing]:
+def _if(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     condition, branches = w.facts.scalar(node.inputs[0]), []
     for name, taken in (("then_branch", True), ("else_branch", False)):
         graph, before = node.attributes[name].as_graph(), len(w.facts.opsets)
@@ -35,26 +35,30 @@ def _if(w: Walker, node: ir.Node) -> list[Typing]:
         counts = f"its branches give {len(branches[0])} and {len(branches[1])} values"
         w.facts.note(node, "branch-mismatch", f"{counts}, and the node has {len(node.outputs)} outputs.")
         return []
-    shape = Typing.of(node.inputs[0]).shape
+    shape = TypeAndShape.of(node.inputs[0]).shape
     if any(isinstance(size, int) and size != 1 for size in shape or ()):
-        w.facts.note(node, "shape-mismatch", f"its condition is {Typing.of(node.inputs[0])}, not one value.")
+        w.facts.note(node, "shape-mismatch", f"its condition is {TypeAndShape.of(node.inputs[0])}, not one value.")
     results = []
     for output, first, second in zip(node.outputs, *branches, strict=True):
         if _clash(first, second):
             types = f"{type_name(first.type)} in then_branch and {type_name(second.type)} in else_branch"
             w.facts.note(node, "branch-mismatch", f"its output {output.name!r} is {types}.")
-            results.append(Typing())
+            results.append(TypeAndShape())
         else:
-            shape = either(first.shape, second.shape) if condition is None else (first if condition else second).shape
-            results.append(Typing(first.type or second.type, shape))
+            shape = (
+                join_shapes(first.shape, second.shape) if condition is None else (first if condition else second).shape
+            )
+            results.append(TypeAndShape(first.type or second.type, shape))
     return results
 
 
-def _loop(w: Walker, node: ir.Node) -> list[Typing]:
-    body, carried = node.attributes["body"].as_graph(), [Typing.of(value) for value in node.inputs[2:]]
+def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
+    body, carried = node.attributes["body"].as_graph(), [TypeAndShape.of(value) for value in node.inputs[2:]]
     if not _counts_fit(w, node, body, 2 + len(carried), 1 + len(node.outputs), 1 + len(carried)):
         return []
-    heads = [Typing(kind, w.declared(value).shape) for kind, value in zip((_INT64, _BOOL), body.inputs, strict=False)]
+    heads = [
+        TypeAndShape(kind, w.declared(value).shape) for kind, value in zip((_INT64, _BOOL), body.inputs, strict=False)
+    ]
     given = _agreed(w, node, body, [*heads, *carried])
     state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
     before, first_problems = len(w.facts.opsets), None
@@ -73,7 +77,7 @@ def _loop(w: Walker, node: ir.Node) -> list[Typing]:
         w.forget_since(before)
         state = widened
     w.facts.problems.update(first_problems or {})
-    if _clash(going, Typing(_BOOL)):
+    if _clash(going, TypeAndShape(_BOOL)):
         w.facts.note(node, "loop-mismatch", f"the body's condition is {type_name(going.type)}, not bool.")
     trips = w.facts.scalar(node.inputs[0]) if w.facts.counts_trips(node) else None
     count: Dim = max(trips, 0) if isinstance(trips, int) and trips < 2**31 - 1 else None
@@ -81,14 +85,14 @@ def _loop(w: Walker, node: ir.Node) -> list[Typing]:
     return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
 
 
-def _start(w: Walker, typing: Typing, value: ir.Value) -> Typing:
+def _start(w: Walker, typing: TypeAndShape, value: ir.Value) -> TypeAndShape:
     if not isinstance(typing.type, ir.TensorType):
-        return Typing(typing.type)
+        return TypeAndShape(typing.type)
     shape = w.declared(value).shape if typing.shape is None else typing.shape
-    return Typing(typing.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
+    return TypeAndShape(typing.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
 
 
-def _widened(w: Walker, value: ir.Value, before: Typing, after: Typing, result: ir.Value) -> Typing:
+def _widened(w: Walker, value: ir.Value, before: TypeAndShape, after: TypeAndShape, result: ir.Value) -> TypeAndShape:
     """What holds for a carried value in every iteration."""
     producer = result.producer()
     grows = (
@@ -96,10 +100,10 @@ def _widened(w: Walker, value: ir.Value, before: Typing, after: Typing, result: 
     )
     if isinstance(before.type, ir.TensorType) and (grows or contradict(before.shape, after.shape)):
         w.facts.reshaped.add(value)
-    return Typing(before.type, either(before.shape, after.shape))
+    return TypeAndShape(before.type, join_shapes(before.shape, after.shape))
 
 
-def _scan(w: Walker, node: ir.Node) -> list[Typing]:
+def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body, get = node.attributes["body"].as_graph(), node.attributes
     if (w.facts.opsets[node] or 0) < 9:
         return any_node(w, node)
@@ -109,14 +113,14 @@ def _scan(w: Walker, node: ir.Node) -> list[Typing]:
         return any_node(w, node)
     if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), split):
         return []
-    given, lengths = [Typing.of(value) for value in node.inputs], []
+    given, lengths = [TypeAndShape.of(value) for value in node.inputs], []
     for place, axis in zip(
         range(split, len(given)), [*get.get_ints("scan_input_axes", []), *[0] * len(given)], strict=False
     ):
         shape = list(given[place].shape or ())
         known = -len(shape) <= axis < len(shape)
         lengths.append(shape.pop(axis) if known else None)
-        given[place] = Typing(given[place].type, tuple(shape) if known else None)
+        given[place] = TypeAndShape(given[place].type, tuple(shape) if known else None)
     if len(fixed := sorted({length for length in lengths if isinstance(length, int)})) > 1:
         w.facts.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
     given = _agreed(w, node, body, given)
@@ -126,26 +130,26 @@ def _scan(w: Walker, node: ir.Node) -> list[Typing]:
     return [*_carried(w, node, body.inputs, given[:split], results), *stacked]
 
 
-def _sequence_map(w: Walker, node: ir.Node) -> list[Typing]:
+def _sequence_map(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body = node.attributes["body"].as_graph()
     if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), 0):
         return []
-    given = [Typing.of(value) for value in node.inputs]
-    elements = [Typing(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
+    given = [TypeAndShape.of(value) for value in node.inputs]
+    elements = [TypeAndShape(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
     results = w.body(body, _agreed(w, node, body, elements))
-    return [Typing(result.type and ir.SequenceType(result.type), result.shape) for result in results]
+    return [TypeAndShape(result.type and ir.SequenceType(result.type), result.shape) for result in results]
 
 
-def any_node(w: Walker, node: ir.Node) -> list[Typing]:
+def any_node(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     """Walks the bodies of a node whose meaning is unknown, by what they declare."""
     for _, body in scopes.bodies(node):
         w.body(body, [])
     return []
 
 
-def _clash(first: Typing, second: Typing) -> bool:
+def _clash(first: TypeAndShape, second: TypeAndShape) -> bool:
     """An optional stands for its content too."""
-    a, b = (spelled(t.type.elem_type if isinstance(t.type, ir.OptionalType) else t.type) for t in (first, second))
+    a, b = (type_string(t.type.elem_type if isinstance(t.type, ir.OptionalType) else t.type) for t in (first, second))
     return None not in (a, b) and a != b
 
 
@@ -161,7 +165,7 @@ def _counts_fit(w: Walker, node: ir.Node, body: ir.Graph, inputs: int, outputs: 
     return False
 
 
-def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[Typing]) -> list[Typing]:
+def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndShape]) -> list[TypeAndShape]:
     """Where the body expects another type, it is walked with that one, so that the fault stays at the node."""
     agreed = []
     for value, typing in zip(body.inputs, given, strict=True):
@@ -169,29 +173,35 @@ def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[Typing]) -
         if clash := _clash(declared, typing):
             types = f"{type_name(declared.type)}, but is given {type_name(typing.type)}"
             w.facts.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
-        agreed.append(declared if clash or typing.type is None else Typing(declared.type or typing.type, typing.shape))
+        agreed.append(
+            declared if clash or typing.type is None else TypeAndShape(declared.type or typing.type, typing.shape)
+        )
     return agreed
 
 
-def _carried(w: Walker, node: ir.Node, inputs: Any, state: Sequence[Typing], results: Sequence[Typing]) -> list[Typing]:
+def _carried(
+    w: Walker, node: ir.Node, inputs: Any, state: Sequence[TypeAndShape], results: Sequence[TypeAndShape]
+) -> list[TypeAndShape]:
     final = []
     for value, before, after in zip(inputs, state, results, strict=False):
         if _clash(before, after):
             types = f"as {type_name(before.type)} and leaves it as {type_name(after.type)}"
             w.facts.note(node, "loop-mismatch", f"the carried value {value.name!r} enters the body {types}.")
         kind = after.type or before.type
-        final.append(Typing() if node in w.facts.problems else Typing(kind, either(before.shape, after.shape)))
+        final.append(
+            TypeAndShape() if node in w.facts.problems else TypeAndShape(kind, join_shapes(before.shape, after.shape))
+        )
     return final
 
 
-def _with_axis(typing: Typing, axis: int, size: Dim) -> Typing:
+def _with_axis(typing: TypeAndShape, axis: int, size: Dim) -> TypeAndShape:
     if typing.shape is None:
         return typing
     axis %= len(typing.shape) + 1
-    return Typing(typing.type, (*typing.shape[:axis], size, *typing.shape[axis:]))
+    return TypeAndShape(typing.type, (*typing.shape[:axis], size, *typing.shape[axis:]))
 
 
-CONTROL_FLOW: dict[str, Callable[[Walker, ir.Node], list[Typing]]] = {
+CONTROL_FLOW: dict[str, Callable[[Walker, ir.Node], list[TypeAndShape]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.facts import Problem, spelled, type_name
+from onnxferry.analysis.result import Problem, type_name, type_string
 from onnxferry.errors import counted, did_you_mean, listed
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.schemas import standard_schema
 
 #: LBANN's own exporter put these on every node.
 LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
@@ -61,7 +61,9 @@ def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
 
 def bound_types(node: ir.Node, schema: OpSchema) -> dict[str, Any]:
     """The type that each variable stands for, as far as the inputs tell."""
-    given = [(parameter, value) for parameter, value in by_parameter(schema.inputs, node.inputs) if spelled(value.type)]
+    given = [
+        (parameter, value) for parameter, value in by_parameter(schema.inputs, node.inputs) if type_string(value.type)
+    ]
     return {parameter.type_str: value.type for parameter, value in reversed(given) if parameter.is_homogeneous}
 
 
@@ -71,12 +73,12 @@ def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool = False) -> P
     given = list(by_parameter(schema.outputs, node.outputs) if outputs else by_parameter(schema.inputs, node.inputs))
     for parameter, value in given:
         first = bound.get(parameter.type_str) if parameter.is_homogeneous and "(" not in parameter.type_str else None
-        if first is not None and spelled(value.type) not in (None, spelled(first)):
+        if first is not None and type_string(value.type) not in (None, type_string(first)):
             other = next(item for each, item in given if each.type_str == parameter.type_str and item.type == first)
             types = f"{other.name!r} is {type_name(first)} and {value.name!r} is {type_name(value.type)}"
             return Problem("type-mismatch", f"{node.op_type} needs inputs of one type, but {types}.")
     for parameter, value in given:
-        if (kind := spelled(value.type)) is not None and kind not in parameter.types:
+        if (kind := type_string(value.type)) is not None and kind not in parameter.types:
             allowed = listed(sorted(map(type_name, parameter.types)), 6)
             place = f"{'output' if outputs else 'input'} {parameter.name} of {node.op_type}"
             return Problem("wrong-type", f"{place} is {type_name(kind)}, but at this opset must be {allowed}.")

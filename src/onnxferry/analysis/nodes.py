@@ -8,11 +8,11 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.facts import Facts, Typing, dims, shape_text, spelled, type_from
 from onnxferry.analysis.forms import bound_types, by_parameter
+from onnxferry.analysis.result import Analysis, TypeAndShape, dims, shape_text, type_from, type_string
 from onnxferry.analysis.sizes import computed_shape, size_problem
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import op_names
+from onnxferry.graph.schemas import op_names
 
 # No runtime can compute these on shapes that inference rejects. For other ops, some runtimes are more lenient.
 _RIGID = op_names(
@@ -22,17 +22,20 @@ _RIGID = op_names(
 _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context.*", re.DOTALL)
 
 
-def infer_outputs(node: ir.Node, schema: OpSchema, opset: int, facts: Facts) -> list[Typing]:
+def infer_outputs(node: ir.Node, schema: OpSchema, opset: int, facts: Analysis) -> list[TypeAndShape]:
     """For a node whose form is sound. A problem is noted, and leaves the outputs unknown."""
     if any(attribute.is_ref() for attribute in node.attributes.values()):
         return []
     if node.op_type == "Constant" and (tensor := constant_tensor(node.outputs[0])) is not None:
-        return [Typing(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
+        return [TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
     if problem := size_problem(node, facts):
         facts.note(node, *problem)
         return _from_constraints(node, schema)
     bound = bound_types(node, schema)
-    kinds = {v: spelled(v.type) or spelled(bound.get(p.type_str)) for p, v in by_parameter(schema.inputs, node.inputs)}
+    kinds = {
+        v: type_string(v.type) or type_string(bound.get(p.type_str))
+        for p, v in by_parameter(schema.inputs, node.inputs)
+    }
     if None in kinds.values():
         return _from_constraints(node, schema)
     known = schema.attributes if node.attributes else {}
@@ -51,11 +54,13 @@ def infer_outputs(node: ir.Node, schema: OpSchema, opset: int, facts: Facts) -> 
         facts.note(node, "shape-mismatch" if rigid else "invalid-node", f"{inferred.rstrip('.')}.{given}")
         return _from_constraints(node, schema)
     pairs = zip(inferred, _from_constraints(node, schema) if (None, None) in inferred else inferred, strict=True)
-    results = [Typing(type_from(found[0]), found[1]) if found[0] else Typing(*other) for found, other in pairs]
+    results = [
+        TypeAndShape(type_from(found[0]), found[1]) if found[0] else TypeAndShape(*other) for found, other in pairs
+    ]
     if (shape := computed_shape(node, facts)) is not None:
         fixed = results[0].shape if results[0].shape is not None else shape
         merged = (a if isinstance(a, int) or b is None else b for a, b in zip(fixed, shape, strict=False))
-        results[0] = Typing(results[0].type, tuple(merged))
+        results[0] = TypeAndShape(results[0].type, tuple(merged))
     return results
 
 
@@ -64,19 +69,19 @@ def tidy(message: object) -> str:
     return " ".join(_NOISE.sub("", str(message)).split())[:400]
 
 
-def _data(value: ir.Value, facts: Facts) -> bytes | None:
+def _data(value: ir.Value, facts: Analysis) -> bytes | None:
     array = None if value.dtype == ir.DataType.STRING else facts.array(value)
     return None if array is None else onnx.numpy_helper.from_array(array).SerializeToString()
 
 
-def _from_constraints(node: ir.Node, schema: OpSchema) -> list[Typing]:
+def _from_constraints(node: ir.Node, schema: OpSchema) -> list[TypeAndShape]:
     """The types that the schema alone settles."""
     if node.op_type == "Cast" and (to := node.attributes["to"].value) in set(ir.DataType) - {ir.DataType.UNDEFINED}:
-        return [Typing(ir.TensorType(ir.DataType(to)))]
+        return [TypeAndShape(ir.TensorType(ir.DataType(to)))]
     bound, results = bound_types(node, schema), []
     for parameter, _ in by_parameter(schema.outputs, node.outputs):
         only = next(iter(parameter.types)) if len(parameter.types) == 1 else "map"
-        results.append(Typing(bound.get(parameter.type_str) or (None if "map" in only else type_from(only))))
+        results.append(TypeAndShape(bound.get(parameter.type_str) or (None if "map" in only else type_from(only))))
     return results
 
 
@@ -92,7 +97,7 @@ def _ask_onnx(
     types, data = {}, {}
     for name, given in zip(node.input, inputs, strict=True):
         if given:
-            types[name] = type_proto(Typing(type_from(given[0]), given[1]))
+            types[name] = type_proto(TypeAndShape(type_from(given[0]), given[1]))
             data.update({name: onnx.TensorProto.FromString(given[2])} if given[2] else {})
     imports = [
         onnx.helper.make_opsetid(*item) for item in {"": onnx.defs.onnx_opset_version(), schema.domain: opset}.items()
@@ -118,7 +123,7 @@ def _ask_onnx(
     return tuple(_read(found.get(name, onnx.TypeProto())) for name in node.output)
 
 
-def type_proto(typing: Typing) -> onnx.TypeProto:
+def type_proto(typing: TypeAndShape) -> onnx.TypeProto:
     value = ir.Value(name="value")
     typing.apply(value)
     return ir.serde.serialize_value(value).type
@@ -131,4 +136,4 @@ def _read(proto: onnx.TypeProto) -> tuple[Any, Any]:
     except (ir.serde.SerdeError, NotImplementedError):
         # onnx-ir has no type for maps.
         return None, None
-    return (spelled(kind), dims(ir.Value(shape=shape))) if spelled(kind) else (None, None)
+    return (type_string(kind), dims(ir.Value(shape=shape))) if type_string(kind) else (None, None)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.contents import contents_of
-from onnxferry.analysis.facts import Dim, Facts, Problem, contradict, differ, dims, shape_text
+from onnxferry.analysis.result import Analysis, Dim, Problem, contradict, differ, dims, shape_text
 
 _Shape = tuple[Dim, ...]
 
 
-def size_problem(node: ir.Node, facts: Facts) -> Problem | None:
+def size_problem(node: ir.Node, facts: Analysis) -> Problem | None:
     shapes = [*map(dims, node.inputs), None, None]
     if node.op_type == "Reshape":
         cause = _reshape(node, facts)[1]
@@ -38,7 +38,7 @@ def size_problem(node: ir.Node, facts: Facts) -> Problem | None:
     return Problem("shape-mismatch", cause) if cause else None
 
 
-def computed_shape(node: ir.Node, facts: Facts) -> _Shape | None:
+def computed_shape(node: ir.Node, facts: Analysis) -> _Shape | None:
     """The output's shape where an input gives it, as far as that input is known."""
     if node.op_type == "Reshape":
         return _reshape(node, facts)[0]
@@ -58,14 +58,14 @@ def _broadcast(a: Dim, b: Dim) -> Dim:
     return next((size for size in (a, b) if isinstance(size, int)), None)
 
 
-def _asked(value: ir.Value | None, facts: Facts) -> _Shape | None:
+def _asked(value: ir.Value | None, facts: Analysis) -> _Shape | None:
     if (known := contents_of(value, facts)) is not None:
         return tuple(known) if known.ndim == 1 else None
     shape = dims(value)
     return (None,) * shape[0] if shape and len(shape) == 1 and isinstance(shape[0], int) and shape[0] < 64 else None
 
 
-def _reshape(node: ir.Node, facts: Facts) -> tuple[_Shape | None, str | None]:
+def _reshape(node: ir.Node, facts: Analysis) -> tuple[_Shape | None, str | None]:
     """The new shape, and why it is impossible if it is."""
     have, asked = dims(node.inputs[0]), _asked(node.inputs[1], facts) if len(node.inputs) > 1 else None
     if asked is None:
@@ -101,7 +101,7 @@ def _factors(sizes: Sequence[Dim]) -> tuple[int, Counter[Dim]]:
     return math.prod(s for s in sizes if isinstance(s, int)), Counter(s for s in sizes if not isinstance(s, int))
 
 
-def _index(node: ir.Node, facts: Facts) -> str | None:
+def _index(node: ir.Node, facts: Analysis) -> str | None:
     shape, indices, axis = dims(node.inputs[0]), facts.array(node.inputs[1]), node.attributes.get_int("axis", 0)
     if shape is None or indices is None or not -len(shape) <= axis < len(shape):
         return None

@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from onnxferry.analysis.contents import contents_of, follow_contents
 from onnxferry.analysis.control import CONTROL_FLOW, any_node
-from onnxferry.analysis.facts import Facts, Typing, contradict, spelled
 from onnxferry.analysis.forms import form_problems, type_problem, unknown_attributes
 from onnxferry.analysis.nodes import infer_outputs
+from onnxferry.analysis.onnx_inference import shapes_restored
+from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, type_string
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
-from onnxferry.graph.inference import shapes_restored
-from onnxferry.graph.opsets import STANDARD_OPS, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
 from onnxferry.ops.inference import infer_node
 from onnxferry.ops.registry import Registry
 
@@ -26,7 +26,7 @@ from onnxferry.ops.registry import Registry
 MOST_NODES_IN_CALLS, DEEPEST_CALL = 500_000, 60
 
 
-def analyse(model: ir.Model, registry: Registry) -> Facts:
+def analyse(model: ir.Model, registry: Registry) -> Analysis:
     """Writes each value's type and shape onto it. The model may be faulty in any way.
 
     A declaration inside the model is believed only where nothing follows from the model's inputs.
@@ -42,7 +42,7 @@ def analyse(model: ir.Model, registry: Registry) -> Facts:
 
 
 @contextlib.contextmanager
-def analysed(model: ir.Model, registry: Registry) -> Iterator[Facts]:
+def analysed(model: ir.Model, registry: Registry) -> Iterator[Analysis]:
     """For a rewrite: afterwards, values declare what they declared before."""
     with shapes_restored(model):
         facts = analyse(model, registry)
@@ -74,17 +74,17 @@ def in_order(graph: ir.Graph) -> list[ir.Node]:
 class _Walker:
     def __init__(self, model: ir.Model, registry: Registry) -> None:
         self._model, self._registry = model, registry
-        self.facts, self.loops_around = Facts(), 0
+        self.facts, self.loops_around = Analysis(), 0
         self.imports: Mapping[str, int] = model.opset_imports
         self.called: set[ir.Function] = set()
         self.callers: tuple[ir.Function, ...] = ()
 
-    def declared(self, value: ir.Value) -> Typing:
+    def declared(self, value: ir.Value) -> TypeAndShape:
         if value not in self.facts.declared:
-            self.facts.declared[value] = Typing.of(value)
+            self.facts.declared[value] = TypeAndShape.of(value)
         return self.facts.declared[value]
 
-    def body(self, graph: ir.Graph, inputs: Sequence[Typing]) -> list[Typing]:
+    def body(self, graph: ir.Graph, inputs: Sequence[TypeAndShape]) -> list[TypeAndShape]:
         """Inputs beyond those given have what they declare."""
         for place, value in enumerate(graph.inputs):
             declared = self.declared(value)
@@ -94,7 +94,7 @@ class _Walker:
         for node in in_order(graph):
             self.facts.opsets[node] = self.imports.get(node.domain)
             self._settle(node, self._infer(node))
-        return [Typing.of(value) for value in graph.outputs]
+        return [TypeAndShape.of(value) for value in graph.outputs]
 
     def forget_since(self, count: int) -> None:
         """Drops what was found at all but the first `count` nodes."""
@@ -110,13 +110,13 @@ class _Walker:
     def _initializer(self, value: ir.Value) -> None:
         if (tensor := value.const_value) is None:
             return
-        real = Typing(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
+        real = TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
         if value.is_graph_input() and self._model.ir_version >= 4 and not self._conflict(value, real):
             return
         self._conflict(value, real)
         real.apply(value)
 
-    def _infer(self, node: ir.Node) -> list[Typing]:
+    def _infer(self, node: ir.Node) -> list[TypeAndShape]:
         function = self._model.functions.get(node.op_identifier())
         if function is not None and not self._is_standard(node):
             return self._call(node, function)
@@ -133,7 +133,9 @@ class _Walker:
         walks = CONTROL_FLOW.get(node.op_type)
         if unsound or (any(scopes.bodies(node)) and not walks) or (walks and not any(scopes.bodies(node))):
             any_node(self, node)
-            return [] if unsound or walks else [Typing(Typing.of(node.inputs[0]).type)] if node.inputs else []
+            return (
+                [] if unsound or walks else [TypeAndShape(TypeAndShape.of(node.inputs[0]).type)] if node.inputs else []
+            )
         if walks and any(attribute.is_ref() for attribute in node.attributes.values()):
             return any_node(self, node)
         return walks(self, node) if walks else infer_outputs(node, schema, opset, self.facts)
@@ -141,14 +143,16 @@ class _Walker:
     def _is_standard(self, node: ir.Node) -> bool:
         return (node.domain, node.op_type) in STANDARD_OPS
 
-    def _settle(self, node: ir.Node, inferred: Sequence[Typing]) -> None:
+    def _settle(self, node: ir.Node, inferred: Sequence[TypeAndShape]) -> None:
         for place, value in enumerate(node.outputs):
-            found, declared = inferred[place] if place < len(inferred) else Typing(), self.declared(value)
-            if self._conflict(value, found) and spelled(found.type) != spelled(declared.type or found.type):
+            found, declared = inferred[place] if place < len(inferred) else TypeAndShape(), self.declared(value)
+            if self._conflict(value, found) and type_string(found.type) != type_string(declared.type or found.type):
                 # Either could be the mistake, so the nodes after it are held to neither.
-                Typing().apply(value)
+                TypeAndShape().apply(value)
             else:
-                Typing(found.type or declared.type, declared.shape if found.shape is None else found.shape).apply(value)
+                TypeAndShape(found.type or declared.type, declared.shape if found.shape is None else found.shape).apply(
+                    value
+                )
         opset = self.facts.opsets[node]
         schema = None if opset is None else standard_schema(node.op_type, opset, node.domain)
         if schema is None or not inferred or node in self.facts.problems:
@@ -158,15 +162,15 @@ class _Walker:
         elif not node.domain and node.op_type != "Constant":
             follow_contents(node, self.facts)
 
-    def _conflict(self, value: ir.Value, found: Typing) -> bool:
+    def _conflict(self, value: ir.Value, found: TypeAndShape) -> bool:
         declared = self.declared(value)
-        kinds = spelled(declared.type), spelled(found.type)
+        kinds = type_string(declared.type), type_string(found.type)
         is_tensor = isinstance(found.type, ir.TensorType)
         if (None not in kinds and kinds[0] != kinds[1]) or (is_tensor and contradict(declared.shape, found.shape)):
             self.facts.conflicts[value] = found
         return value in self.facts.conflicts
 
-    def _custom(self, node: ir.Node) -> list[Typing]:
+    def _custom(self, node: ir.Node) -> list[TypeAndShape]:
         op = self._registry.lookup(node.domain, node.op_type, self.facts.opsets[node])
         try:
             infos = [] if op is None else infer_node(op, node)
@@ -176,13 +180,13 @@ class _Walker:
         shapes = [None if info is None or info.shape is None else info.shape for info in infos]
         sizes = [s and tuple(d if d is None or isinstance(d, str) else int(d) for d in s) for s in shapes]
         return [
-            Typing(ir.TensorType(info.dtype), None if shape is None else tuple(shape))
+            TypeAndShape(ir.TensorType(info.dtype), None if shape is None else tuple(shape))
             if info and info.dtype
-            else Typing()
+            else TypeAndShape()
             for info, shape in zip(infos, sizes, strict=True)
         ]
 
-    def _call(self, call: ir.Node, function: ir.Function) -> list[Typing]:
+    def _call(self, call: ir.Node, function: ir.Function) -> list[TypeAndShape]:
         if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
             counts = f"{len(function.inputs)} inputs and {len(function.outputs)} outputs"
             self.facts.note(call, "wrong-arity", f"the function {function.name} has only {counts}.")
@@ -212,11 +216,11 @@ class _Walker:
         for output, result in zip(call.outputs, results, strict=False):
             if (known := contents_of(result, self.facts)) is not None:
                 self.facts.contents[output] = known
-        return [Typing.of(result) for result in results]
+        return [TypeAndShape.of(result) for result in results]
 
     def _argument(self, formal: ir.Value, actual: ir.Value) -> ir.Value:
         made = ir.Value(name=formal.name, const_value=constant_tensor(actual))
-        Typing.of(actual).apply(made)
+        TypeAndShape.of(actual).apply(made)
         if actual in self.facts.contents:
             self.facts.contents[made] = self.facts.contents[actual]
         return made

@@ -9,24 +9,25 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.analysis.rounding import coarse_outputs
-from onnxferry.api.crosscheck import Crosscheck, Unchecked
-from onnxferry.api.inputs import Arrays
 from onnxferry.api.targets import target_named
-from onnxferry.api.trial import Trial
+from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.examine import examine, finding_of
-from onnxferry.checks.rule import Effect, Inquiry, Objection
-from onnxferry.checks.subject import Subject
+from onnxferry.checks.rule import CheckContext, Effect, Objection
 from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.loading import ModelSource, label
+from onnxferry.graph.labels import label
+from onnxferry.io.loading import ModelSource
 from onnxferry.ops.definition import Op, qualified
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.rewrites.job import Job, Rewrite
+from onnxferry.proof.crosscheck import Crosscheck, Unchecked
+from onnxferry.proof.inputs import Arrays
+from onnxferry.proof.rounding import coarse_outputs
+from onnxferry.proof.trial import Trial
+from onnxferry.rewrites.context import Rewrite, RewriteContext
 from onnxferry.rewrites.order import OF_FORM, OF_NODES
 from onnxferry.rewrites.pins import apply_pins
-from onnxferry.targets import isolation
+from onnxferry.runtime import isolation
 from onnxferry.targets.base import Target
 
 logger = logging.getLogger(__name__)
@@ -100,15 +101,15 @@ def adapt_model(
     """What the command and the function share."""
     sources = [ops] if isinstance(ops, Op | str | os.PathLike) else list(ops)
     target, registry = target_named(target_name), load_registry(sources)
-    subject = Subject.read(source, lambda: registry)
+    subject = CheckedModel.read(source, lambda: registry)
     trial = None if check is None else Trial(**vars(check))
-    job = Job(subject.model, registry, target, as_functions)
+    job = RewriteContext(subject.model, registry, target, as_functions)
     originals: list[Path | ir.Model] = [subject.file or copy_model(subject.model)] if trial else []
     split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pins]
     with isolation.time_limit(timeout):
         if pins:
             apply_pins(job, pins)
-            subject = Subject(job.model, subject.registry, subject.flaws)
+            subject = CheckedModel(job.model, subject.registry, subject.flaws)
         inquiry = examine(subject, target)
         coarse = coarse_outputs(job.model) if trial else set()
         suspect = [objection for objection in inquiry.objections if objection.rule.code == "nan-weights"]
@@ -116,7 +117,7 @@ def adapt_model(
         for _ in range(_MOST_ROUNDS):
             if not _rewrite(job, inquiry, originals):
                 break
-            inquiry = examine(Subject(job.model, subject.registry), target, skipped=["nan-weights"])
+            inquiry = examine(CheckedModel(job.model, subject.registry), target, skipped=["nan-weights"])
         job.mark({})
         if remaining := _blocking(inquiry):
             raise _refusal(target, inquiry, remaining)
@@ -134,7 +135,7 @@ def adapt_model(
     return Adapted(job.model, job.changes, proof)
 
 
-def _rewrite(job: Job, inquiry: Inquiry, originals: list[Path | ir.Model]) -> bool:
+def _rewrite(job: RewriteContext, inquiry: CheckContext, originals: list[Path | ir.Model]) -> bool:
     """One round: runs each rewrite that an objection asks for. Returns whether the model changed."""
     beyond_repair = [objection for objection in _blocking(inquiry) if objection.rewrite is None]
     # What a target lacks may yet go with a branch or a sequence. These will not.
@@ -160,21 +161,21 @@ def _rewrite(job: Job, inquiry: Inquiry, originals: list[Path | ir.Model]) -> bo
     return len(job.changes) > before
 
 
-def _blocking(inquiry: Inquiry) -> list[Objection]:
+def _blocking(inquiry: CheckContext) -> list[Objection]:
     """The errors, and what the target tolerates if onnx's checker does not."""
     errors = inquiry.errors()
     tolerated = [o for o in inquiry.objections if o.effect.breaks_standard and inquiry.severity(o) != "error"]
     return errors + tolerated if tolerated and inquiry.subject.checker_complaint else errors
 
 
-def _refusal(target: Target, inquiry: Inquiry, objections: list[Objection]) -> OnnxferryError:
+def _refusal(target: Target, inquiry: CheckContext, objections: list[Objection]) -> OnnxferryError:
     lines = _lines(inquiry, objections, with_fix=True)
     more = [f"and {len(lines) - _MOST_LINES:,} more, which `onnxferry check` lists"] * (len(lines) > _MOST_LINES)
     head = f"{label(inquiry.subject.model)} cannot be adapted to {target.name}. What remains:"
     return OnnxferryError("\n  ".join([head, *lines[:_MOST_LINES], *more]))
 
 
-def _lines(inquiry: Inquiry, objections: list[Objection], *, with_fix: bool = False) -> list[str]:
+def _lines(inquiry: CheckContext, objections: list[Objection], *, with_fix: bool = False) -> list[str]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for objection in objections:
         finding, node = finding_of(inquiry, objection), objection.place

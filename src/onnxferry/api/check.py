@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 
 from onnxferry.api.targets import target_named
+from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.examine import examine, findings
 from onnxferry.checks.findings import Report, Verdict
 from onnxferry.checks.rules import rule_named
-from onnxferry.checks.subject import Subject
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.loading import ModelSource
+from onnxferry.io.loading import ModelSource
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.targets import isolation
+from onnxferry.runtime import isolation
 
 
 def check(
@@ -40,7 +40,7 @@ def check(
     ignored = {rule_named(code).code for code in ([ignore] if isinstance(ignore, str) else ignore)}
     if not targets:
         raise OnnxferryError("name at least one target.")
-    subject, report = Subject.read(model, lambda: load_registry(ops)), Report([], [])
+    subject, report = CheckedModel.read(model, lambda: load_registry(ops)), Report([], [])
     with isolation.time_limit(timeout):
         for each in targets:
             inquiry = examine(subject, each)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnxferry.api.inputs import Arrays, feeds_for
 from onnxferry.api.runtimes import runtime_named
 from onnxferry.api.trace import checked_iteration
 from onnxferry.debug.cutting import find_cut
@@ -13,9 +12,10 @@ from onnxferry.debug.flat import Flat
 from onnxferry.debug.replaying import Replayer, run_bounded, warn_of_chance
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.loading import ModelSource, load_model
+from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
+from onnxferry.proof.inputs import Arrays, feeds_for
 
 # A run that only has to show some ranks is not worth waiting for.
 _SAMPLE_ITERATIONS = 10_000

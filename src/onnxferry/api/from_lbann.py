@@ -8,9 +8,9 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.saving import note_sources
+from onnxferry.io.files import PathLike
+from onnxferry.io.saving import note_sources
 from onnxferry.lbann.run import RunLocation, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, Converter, Settings
 from onnxferry.lbann.verify.compare import Verification

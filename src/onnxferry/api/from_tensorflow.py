@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.rounding import coarse_outputs
-from onnxferry.api.crosscheck import Crosscheck, run_onnx
-from onnxferry.api.inputs import Arrays
+from onnxferry.analysis.onnx_inference import infer_shapes, shapes_restored
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike
-from onnxferry.graph.arrays import Data
-from onnxferry.graph.inference import infer_shapes, shapes_restored
-from onnxferry.graph.loading import set_label
+from onnxferry.graph.data import Data
+from onnxferry.graph.labels import set_label
 from onnxferry.graph.randomness import random_outputs
-from onnxferry.graph.saving import note_sources
+from onnxferry.io.files import PathLike
+from onnxferry.io.saving import note_sources
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.proof.crosscheck import Crosscheck, run_onnx
+from onnxferry.proof.inputs import Arrays
+from onnxferry.proof.rounding import coarse_outputs
 
 if TYPE_CHECKING:
-    from onnxferry.tensorflow.importing import Source
+    from onnxferry.tensorflow.from_tf.importing import Source
 
 logger = logging.getLogger(__name__)
 
@@ -71,8 +71,8 @@ def read_tensorflow(
     path: Path, signature: str | None, ops: OpSource | Iterable[OpSource], check: Crosscheck | None
 ) -> tuple[ir.Model, list[str], str | None]:
     """What the command and the function share: the model, what was rewritten, and the comparison in words."""
-    from onnxferry.tensorflow.importing import Source
-    from onnxferry.tensorflow.settling import settle
+    from onnxferry.tensorflow.from_tf.canonicalize import settle
+    from onnxferry.tensorflow.from_tf.importing import Source
 
     registry = load_registry(ops)
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxferry.graph.arrays import Data
+from onnxferry.graph.data import Data
 from onnxferry.ops.definition import Op
 from onnxferry.ops.testing import Judge, Verdict, examine
 from onnxferry.runtime import ort

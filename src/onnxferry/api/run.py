@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxferry.api.inputs import Arrays, arrays_from, feeds_for
 from onnxferry.api.runtimes import runtime_named
 from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph.arrays import Data, flatten
 from onnxferry.graph.comparison import Comparison, compare_results
-from onnxferry.graph.loading import ModelSource, load_model
+from onnxferry.graph.data import Data, flatten
+from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.proof.inputs import Arrays, arrays_from, feeds_for
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxferry.files import PathLike
-from onnxferry.graph.loading import load_model
-from onnxferry.graph.saving import save_model
+from onnxferry.io.files import PathLike
+from onnxferry.io.loading import load_model
+from onnxferry.io.saving import save_model
 
 
 def save(

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Literal
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike, check_output_folder
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.loading import ModelSource, load_model
-from onnxferry.graph.saving import sources_of
+from onnxferry.io.files import PathLike, check_output_folder
+from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.saving import sources_of
 from onnxferry.lbann.from_onnx.convert import convert
 from onnxferry.lbann.from_onnx.experiment import Experiment
 from onnxferry.lbann.from_onnx.folder import MODEL_FILE, is_untouched_output, write_folder

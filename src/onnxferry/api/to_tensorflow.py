@@ -11,21 +11,22 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.analysis.rounding import coarse_outputs
-from onnxferry.api.crosscheck import Crosscheck, run_onnx
-from onnxferry.api.inputs import Arrays
-from onnxferry.api.trial import results_in_worker
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.loading import ModelSource, label, load_model
-from onnxferry.graph.saving import save_model, sources_of
+from onnxferry.graph.data import Data
+from onnxferry.graph.labels import label
+from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
+from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.saving import save_model, sources_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
-from onnxferry.targets import isolation
+from onnxferry.proof.crosscheck import Crosscheck, run_onnx
+from onnxferry.proof.inputs import Arrays
+from onnxferry.proof.rounding import coarse_outputs
+from onnxferry.proof.trial import results_in_worker
+from onnxferry.runtime import isolation
 from onnxferry.targets.base import Failure
 
 if TYPE_CHECKING:

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.api.inputs import Arrays, feeds_for
 from onnxferry.api.runtimes import runtime_named
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.recording import Settings
-from onnxferry.debug.tracing import Subject, Trace, record
+from onnxferry.debug.tracing import Trace, TracedModel, record
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
-from onnxferry.graph.feeds import checked_feeds
-from onnxferry.graph.loading import ModelSource, label, load_model
+from onnxferry.graph.data import Data
+from onnxferry.graph.labels import label
+from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
+from onnxferry.proof.inputs import Arrays, feeds_for
+from onnxferry.runtime.feeds import checked_feeds
 
 
 def trace(
@@ -70,12 +71,12 @@ def trace(
     depth = max(len(flat.loops(graph)) for graph in scopes.graphs(flat.model))
     if len(settings.iteration) > depth:
         raise OnnxferryError(f"the iteration has {len(settings.iteration)} indices, but loops nest only {depth} deep.")
-    subject = Subject(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims))
+    subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims))
     other = None
     if compare_model is not None:
         second = load_model(compare_model)
         name = (label(second) if label(second) != "the model" else "the other model") + f" on {compare}" * bool(compare)
-        other = Subject(Flat(second), runtime_named(compare or runtime), _refitted(second, subject.feeds), name)
+        other = TracedModel(Flat(second), runtime_named(compare or runtime), _refitted(second, subject.feeds), name)
     elif compare is not None:
         other = subject._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
     return record(subject, registry, settings, other, rtol, atol)

@@ -9,13 +9,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.api.check import check
-from onnxferry.checks.mending import mended, take_flaws
+from onnxferry.checks.sanitize_proto import mended, take_flaws
 from onnxferry.debug.tracing import Trace
 from onnxferry.debug.view.boxes import Finding
 from onnxferry.debug.view.views import View
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import ModelSource, label, load_model
+from onnxferry.graph.labels import label
+from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 

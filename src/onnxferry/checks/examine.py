@@ -6,19 +6,19 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
+from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Finding
-from onnxferry.checks.rule import Inquiry, Objection, repair_by
+from onnxferry.checks.rule import CheckContext, Objection, repair_by
 from onnxferry.checks.rules import all_rules
-from onnxferry.checks.subject import Subject
-from onnxferry.targets import isolation
+from onnxferry.runtime import isolation
 from onnxferry.targets.base import Target
 
 
-def examine(subject: Subject, target: Target, skipped: Container[str] = ()) -> Inquiry:
+def examine(subject: CheckedModel, target: Target, skipped: Container[str] = ()) -> CheckContext:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(subject.loadable()) if target.can_load else None
         verdict = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
-        inquiry, seen = Inquiry(subject, target, verdict or None), set()
+        inquiry, seen = CheckContext(subject, target, verdict or None), set()
         for rule in all_rules():
             for fault in () if rule.code in skipped else rule.find(inquiry):
                 place = None if fault.place is None else subject.original(fault.place)
@@ -30,14 +30,14 @@ def examine(subject: Subject, target: Target, skipped: Container[str] = ()) -> I
     return inquiry
 
 
-def findings(inquiry: Inquiry) -> list[Finding]:
+def findings(inquiry: CheckContext) -> list[Finding]:
     """Those for the model as a whole, then those at nodes, in the model's order."""
     order = {node: place for place, node in enumerate(inquiry.subject.nodes)}
     ordered = sorted(inquiry.objections, key=lambda o: order.get(o.place, -1) if isinstance(o.place, ir.Node) else -1)
     return [finding_of(inquiry, objection) for objection in ordered]
 
 
-def finding_of(inquiry: Inquiry, objection: Objection) -> Finding:
+def finding_of(inquiry: CheckContext, objection: Objection) -> Finding:
     rule, fault, place, target = objection.rule, objection.fault, objection.place, inquiry.target
     fix = fault.fix or rule.fix
     if objection.rewrite is not None:

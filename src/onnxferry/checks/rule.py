@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Severity
-from onnxferry.checks.subject import Subject
 from onnxferry.graph.paths import Thing
+from onnxferry.rewrites.context import Rewrite
 from onnxferry.rewrites.equivalents import has_equivalent
-from onnxferry.rewrites.job import Rewrite
 from onnxferry.targets.base import Failure, Target
 
 
@@ -63,7 +63,7 @@ class Rule:
     rewrite: Rewrite | None
     #: Its first paragraph is the summary.
     doc: str
-    find: Callable[["Inquiry"], Iterable[Fault]]
+    find: Callable[["CheckContext"], Iterable[Fault]]
 
     @property
     def summary(self) -> str:
@@ -94,10 +94,10 @@ class Objection:
 
 
 @dataclass(eq=False)
-class Inquiry:
+class CheckContext:
     """One model before one target. Each rule sees what those before it found."""
 
-    subject: Subject
+    subject: CheckedModel
     target: Target
     #: Waits for the runtime's verdict. None if no runtime was given the whole model.
     verdict: Callable[[], Failure | None] | None
@@ -138,7 +138,7 @@ def repair_by(rewrite: Rewrite) -> str:
 
 
 RULES: dict[str, Rule] = {}
-_Find = Callable[[Inquiry], Iterable[Fault]]
+_Find = Callable[[CheckContext], Iterable[Fault]]
 
 
 def rule(effect: Effect, fix: str, rewrite: Rewrite | None = None) -> Callable[[_Find], _Find]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxferry.cli.crosscheck import add_comparison, crosscheck
 from onnxferry.cli.options import TARGETS, add_ops, add_timeout, dim
 from onnxferry.cli.terminal import print_result
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 NAME = "adapt"
 SUMMARY = "rewrite a model so that a target takes it"
@@ -36,7 +36,7 @@ def execute(options: argparse.Namespace) -> int:
     check_output(options.out, [path for path in (options.model, options.inputs, *options.ops) if path])
 
     from onnxferry.api.adapt import adapt_model
-    from onnxferry.graph.saving import save_model
+    from onnxferry.io.saving import save_model
 
     adapted = adapt_model(
         options.model, options.target, options.ops, options.as_functions, dict(options.pin), check, options.timeout

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from onnxferry.cli.options import add_inputs, add_tolerances, check_inputs
 
 if TYPE_CHECKING:
-    from onnxferry.api.crosscheck import Crosscheck
+    from onnxferry.proof.crosscheck import Crosscheck
 
 
 def add_comparison(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +22,6 @@ def crosscheck(options: argparse.Namespace) -> "Crosscheck | None":
             options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare omits")
         return None
 
-    from onnxferry.api.crosscheck import Crosscheck
+    from onnxferry.proof.crosscheck import Crosscheck
 
     return Crosscheck(options.inputs, options.seed, dict(options.dim), options.rtol, options.atol)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxferry.cli.options import add_ops, add_stepping, iteration, stepping
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 NAME = "extract"
 SUMMARY = "cut a body, or the part between values, out as a model that runs"
@@ -42,9 +42,9 @@ def execute(options: argparse.Namespace) -> int:
         check_output(arrays, sources)
 
     from onnxferry.api.extract import extract
-    from onnxferry.graph.arrays import write_arrays
-    from onnxferry.graph.feeds import describe_type, fed_inputs
-    from onnxferry.graph.saving import save_model, sources_of
+    from onnxferry.io.arrays import write_arrays
+    from onnxferry.io.saving import save_model, sources_of
+    from onnxferry.runtime.feeds import describe_type, fed_inputs
 
     model, inputs = extract(
         options.model, options.path, start=options.start, end=options.end, iteration=options.iteration, **settings

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -78,7 +78,7 @@ def execute(options: argparse.Namespace) -> int:
 
     from onnxferry.api.from_lbann import convert_run
     from onnxferry.graph.collector import collector_paused
-    from onnxferry.graph.saving import save_model
+    from onnxferry.io.saving import save_model
     from onnxferry.lbann.run import RunLocation
     from onnxferry.lbann.to_onnx.convert import Settings
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxferry.cli.crosscheck import add_comparison, crosscheck
 from onnxferry.cli.options import add_ops
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 NAME = "from-tf"
 SUMMARY = "convert a TensorFlow SavedModel or a Keras file to ONNX of standard ops"
@@ -30,8 +30,8 @@ def execute(options: argparse.Namespace) -> int:
     check_output(options.out, filter(None, [options.model, options.inputs, *options.ops]))
 
     from onnxferry.api.from_tensorflow import read_tensorflow
-    from onnxferry.graph.feeds import describe_type
-    from onnxferry.graph.saving import save_model
+    from onnxferry.io.saving import save_model
+    from onnxferry.runtime.feeds import describe_type
 
     model, changes, verdict = read_tensorflow(options.model, options.signature, options.ops, check)
     print_result(f"Wrote {' and '.join(map(str, save_model(model, options.out)))}")

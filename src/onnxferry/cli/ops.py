@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnxferry.cli.options import add_ops
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import OnnxferryError, counted
-from onnxferry.files import check_output, replacing
+from onnxferry.io.files import check_output, replacing
 
 if TYPE_CHECKING:
     from onnxferry.ops.definition import Op
@@ -104,7 +104,7 @@ def _test(ops: Sequence["Op"], export: Path | None) -> None:
 
 
 def _new(registry: "Registry", full_name: str, out: Path | None) -> None:
-    from onnxferry.graph.opsets import STANDARD_OPS
+    from onnxferry.graph.schemas import STANDARD_OPS
     from onnxferry.ops.definition import split_name
     from onnxferry.ops.starter import file_name, starting_file
 

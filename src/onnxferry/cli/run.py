@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances, check_inputs
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 if TYPE_CHECKING:
-    from onnxferry.graph.arrays import Data
+    from onnxferry.graph.data import Data
 
 NAME = "run"
 SUMMARY = "run a model, custom ops and sequences included"
@@ -43,13 +43,13 @@ def execute(options: argparse.Namespace) -> int:
     if options.out:
         check_output(options.out, sources)
 
-    from onnxferry.api.inputs import feeds_for
     from onnxferry.api.run import references_for, require_agreement, run_model
-    from onnxferry.graph.arrays import write_arrays
     from onnxferry.graph.comparison import compare_results
-    from onnxferry.graph.loading import load_model
-    from onnxferry.graph.saving import sources_of
+    from onnxferry.io.arrays import write_arrays
+    from onnxferry.io.loading import load_model
+    from onnxferry.io.saving import sources_of
     from onnxferry.ops.registry import load_registry
+    from onnxferry.proof.inputs import feeds_for
 
     model, registry = load_model(options.model), load_registry(options.ops)
     feeds = feeds_for(model, options.inputs, options.seed, dict(options.dim))
@@ -77,7 +77,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
     from onnxferry.debug.series import range_of
-    from onnxferry.graph.feeds import describe_data
+    from onnxferry.runtime.feeds import describe_data
 
     print_result(title)
     rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxferry.cli.crosscheck import add_comparison, crosscheck
 from onnxferry.cli.options import add_ops
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.files import check_output_folder
+from onnxferry.io.files import check_output_folder
 
 NAME = "to-tf"
 SUMMARY = "convert an ONNX model to a TensorFlow SavedModel"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxferry.cli.options import RUNTIMES, add_ops, add_stepping, add_tolerances, iteration, stepping
 from onnxferry.cli.terminal import print_error, print_result, print_table
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 if TYPE_CHECKING:
     from onnxferry.debug.tracing import Trace
@@ -64,7 +64,7 @@ def execute(options: argparse.Namespace) -> int:
         check_output(options.out, sources(options))
 
     from onnxferry.api.trace import trace
-    from onnxferry.graph.arrays import write_arrays
+    from onnxferry.io.arrays import write_arrays
 
     traced = trace(options.model, values=options.value, **settings)
     if options.inputs is None:

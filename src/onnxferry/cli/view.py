@@ -8,7 +8,7 @@ from onnxferry.cli.from_lbann import input_shape
 from onnxferry.cli.options import TARGETS, add_ops
 from onnxferry.cli.terminal import print_result
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import check_output
+from onnxferry.io.files import check_output
 
 NAME = "view"
 SUMMARY = "draw a model with its loops and branches nested in place"

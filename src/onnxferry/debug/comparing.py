@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.watching import Watcher
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data, flatten
 from onnxferry.graph.comparison import compare_results
+from onnxferry.graph.data import Data, flatten
 from onnxferry.runtime.interpreter import Scope, Step, read_all
 
 _CHUNK_ITEMS, _CHUNK_BYTES = 256, 2**16

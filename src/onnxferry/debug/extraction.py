@@ -12,14 +12,14 @@ from onnxferry.debug.flat import Flat, forget_origins
 from onnxferry.debug.shapes import carried_by, infer_through_loops
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
-from onnxferry.graph.saving import note_sources, sources_of
-from onnxferry.graph.seeding import seeded_inputs
+from onnxferry.graph.data import Data
+from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.ops.schemas import forget_wrong_shapes
+from onnxferry.proof.sample_inputs import seeded_inputs
 from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
 
 #: What values of the flat model hold in one run.

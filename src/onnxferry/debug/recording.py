@@ -13,7 +13,7 @@ from onnxferry.debug.series import LAST_KEPT, Series
 from onnxferry.debug.watching import MAX_ITERATIONS, Watcher
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data, flatten, storable
+from onnxferry.graph.data import Data, flatten, storable
 from onnxferry.runtime.interpreter import Scope, Step, read_all
 
 MOST_SAVED_ARRAYS, MOST_SAVED_BYTES = 100_000, 2**31

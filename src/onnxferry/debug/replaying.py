@@ -10,7 +10,7 @@ from onnxferry.debug.flat import Flat, Iteration, origin
 from onnxferry.debug.watching import StoppedError, Watcher
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
+from onnxferry.graph.data import Data
 from onnxferry.graph.randomness import draws
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.interpreter import Scope, Step, read_all

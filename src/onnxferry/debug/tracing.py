@@ -16,16 +16,16 @@ from onnxferry.debug.series import Series, number
 from onnxferry.debug.watching import Stop
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.saving import sources_of
+from onnxferry.graph.data import Data
+from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.sessions import Runtime, ort_session
 
 logger = logging.getLogger(__name__)
 
 
-class Subject(NamedTuple):
+class TracedModel(NamedTuple):
     """A model, what runs it, and on what."""
 
     flat: Flat
@@ -129,10 +129,10 @@ class Trace:
 
 
 def record(
-    subject: Subject,
+    subject: TracedModel,
     registry: Registry,
     settings: Settings,
-    other: Subject | None = None,
+    other: TracedModel | None = None,
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Trace:
@@ -160,7 +160,7 @@ def record(
     return Trace(outputs, values, stop, agreement, subject.flat, recorder.series, chosen, sources, loops)
 
 
-def _as_in_one_piece(subject: Subject, registry: Registry, traced: dict[str, Data]) -> dict[str, Data]:
+def _as_in_one_piece(subject: TracedModel, registry: Registry, traced: dict[str, Data]) -> dict[str, Data]:
     """ONNX Runtime keeps a float16 value as float on its way past control flow, which stepping cannot repeat."""
     with subject.runtime(subject.flat.given, registry) as session:
         outputs = session(subject.feeds)
@@ -173,8 +173,8 @@ def _as_in_one_piece(subject: Subject, registry: Registry, traced: dict[str, Dat
 
 
 def _compare(
-    subject: Subject,
-    other: Subject,
+    subject: TracedModel,
+    other: TracedModel,
     registry: Registry,
     settings: Settings,
     tolerances: tuple[float | None, float | None],

@@ -11,8 +11,8 @@ from onnxferry.debug.flat import Flat, Iteration, origin
 from onnxferry.debug.series import summary
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.control import can_step_through

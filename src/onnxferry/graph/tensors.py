@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import reading
+from onnxferry.io.files import reading
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_TENSOR_BYTES = 4096

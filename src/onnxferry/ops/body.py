@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.opsets import standard_schema
-from onnxferry.graph.upgrades import RULES
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
+from onnxferry.opsets.upgrades import RULES
 
 OLDEST_OPSET = 13
 # Shape inference reads constants of up to this many elements.

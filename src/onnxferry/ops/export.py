@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.files import check_output_folder, replacing_folder
-from onnxferry.graph.saving import save_model
 from onnxferry.graph.tensors import tensor_of
+from onnxferry.io.files import check_output_folder, replacing_folder
+from onnxferry.io.saving import save_model
 from onnxferry.ops.definition import Op
 from onnxferry.ops.testing import Verdict, declared_model
 

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import opset_of, raise_ir_version
+from onnxferry.graph.schemas import opset_of
 from onnxferry.graph.tensors import shared_copy
 from onnxferry.ops.body import OLDEST_OPSET, Body
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.ort_kernels import is_known, runs_custom_node
 from onnxferry.ops.samples import input_name
+from onnxferry.opsets.raising import raise_ir_version
 
 _WITH_FUNCTIONS, _WITH_OVERLOADS = 8, 10
 

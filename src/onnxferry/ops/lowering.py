@@ -8,21 +8,22 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.onnx_inference import shapes_restored
 from onnxferry.errors import OnnxferryError, counted, did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node, sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.inference import shapes_restored
-from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import opset_of, raise_ir_version, raise_opset
+from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
+from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op, UnknownInputError, qualified
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
+from onnxferry.opsets.raising import raise_ir_version, raise_opset
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxferry.graph.feeds import describe_data
 from onnxferry.ops.definition import Array, Attribute, Example, Op, Parameter, qualified
 from onnxferry.ops.samples import as_input, input_name, output_name
+from onnxferry.runtime.feeds import describe_data
 
 Table = list[tuple[str, ...]]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike, reading
+from onnxferry.io.files import PathLike, reading
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
 

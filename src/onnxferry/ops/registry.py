@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean
-from onnxferry.graph.opsets import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops import builtin
 from onnxferry.ops.definition import Op, qualified
 from onnxferry.ops.discovery import modules_below, ops_in

@@ -10,7 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.graph import inference, scopes
+from onnxferry.analysis import onnx_inference
+from onnxferry.graph import scopes
 from onnxferry.ops.definition import FormError, Op, Parameter
 from onnxferry.ops.inference import infer_node
 from onnxferry.ops.registry import Registry
@@ -23,7 +24,7 @@ _lock = threading.RLock()
 def infer_shapes(model: ir.Model, registry: Registry) -> None:
     """Adds the types and shapes that follow, past custom ops too."""
     with registered(model, registry):
-        inference.infer_shapes(model)
+        onnx_inference.infer_shapes(model)
 
 
 def forget_wrong_shapes(model: ir.Model, registry: Registry) -> list[ir.Value]:
@@ -41,7 +42,7 @@ def forget_wrong_shapes(model: ir.Model, registry: Registry) -> list[ir.Value]:
     declared = {value: value.shape for value in outputs if value.shape is not None}
     if not declared:
         return []
-    with inference.shapes_restored(model):
+    with onnx_inference.shapes_restored(model):
         for value in declared:
             value.shape = None
         infer_shapes(model, registry)

@@ -8,10 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.saving import skeleton
+from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type
+from onnxferry.io.saving import skeleton
 from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.calls import bind, parameter_at, run_kernel
 from onnxferry.ops.definition import Array, Dim, Example, FormError, Op, TensorInfo

@@ -6,10 +6,10 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.rewrites.job import Job, name_of, restart
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
 
 
-def fold_ifs(job: Job) -> None:
+def fold_ifs(job: RewriteContext) -> None:
     """Puts the branch that is taken in place of the If."""
     job.inline()
     b, folded = job.builder(), []

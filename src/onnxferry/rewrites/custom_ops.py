@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from onnxferry.ops.lowering import lower_ops, warn_of_fusion
-from onnxferry.rewrites.job import Job
+from onnxferry.rewrites.context import RewriteContext
 
 
-def lower_custom_ops(job: Job) -> None:
+def lower_custom_ops(job: RewriteContext) -> None:
     """Rewrites the op in standard ops."""
 
     def lacking(node: ir.Node) -> bool:

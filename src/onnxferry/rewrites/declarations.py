@@ -2,17 +2,17 @@
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Typing, spelled
+from onnxferry.analysis.result import TypeAndShape, type_string
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.ops.schemas import infer_shapes
-from onnxferry.rewrites.job import Job
+from onnxferry.rewrites.context import RewriteContext
 
 
-def declare_outputs(job: Job) -> None:
+def declare_outputs(job: RewriteContext) -> None:
     """Declares an output's type and shape, as far as they follow."""
     outputs = job.model.graph.outputs
-    before = [Typing.of(value) for value in outputs]
+    before = [TypeAndShape.of(value) for value in outputs]
     # The analysis leaves what it finds on the model's outputs.
     with job.analysed():
         pass
@@ -25,20 +25,23 @@ def declare_outputs(job: Job) -> None:
                 inferred.shape if value.shape is None else value.shape,
             )
     pairs = zip(outputs, before, strict=True)
-    job.note("outputs declared", (f"{v.name} as {Typing.of(v)}" for v, old in pairs if Typing.of(v) != old))
+    job.note("outputs declared", (f"{v.name} as {TypeAndShape.of(v)}" for v, old in pairs if TypeAndShape.of(v) != old))
 
 
-def correct_declarations(job: Job) -> None:
+def correct_declarations(job: RewriteContext) -> None:
     """Corrects or drops the declaration."""
     with job.analysed() as facts:
         pass
     corrected = []
     for value, found in facts.conflicts.items():
-        producer, same_type = value.producer(), spelled(facts.declared[value].type) in (None, spelled(found.type))
+        producer, same_type = (
+            value.producer(),
+            type_string(facts.declared[value].type) in (None, type_string(found.type)),
+        )
         if producer is not None and producer in facts.origins:
-            Typing().apply(facts.original(producer).outputs[value.index() or 0])
+            TypeAndShape().apply(facts.original(producer).outputs[value.index() or 0])
         elif not (value.is_graph_input() or value.is_graph_output() or value.is_initializer()):
-            Typing().apply(value)
+            TypeAndShape().apply(value)
         elif same_type or value.graph is not job.model.graph or not (value.is_graph_input() or value.is_graph_output()):
             found.apply(value)
         else:
@@ -47,7 +50,7 @@ def correct_declarations(job: Job) -> None:
     job.note("wrong declarations corrected", dict.fromkeys(corrected))
 
 
-def drop_declarations(job: Job) -> None:
+def drop_declarations(job: RewriteContext) -> None:
     """Drops the declared shapes inside the model, if they are the cause."""
     if forget_inner(job.model):
         job.changes.append("declared shapes inside the model dropped, since onnx finds that they contradict each other")

@@ -10,16 +10,16 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.facts import Facts, dims
 from onnxferry.analysis.forms import type_problem
+from onnxferry.analysis.result import Analysis, dims
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
+from onnxferry.graph.schemas import standard_schema
+from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.equivalents import Replacer
 from onnxferry.rewrites.formulas import tanh_gelu
-from onnxferry.rewrites.job import Job
 
 #: `_CHANGES` covers the versions after the first of these, up to the second.
 OLDEST_REACHED, _NEWEST_READ = 21, 29
@@ -28,17 +28,17 @@ _DEEPEST = 8
 _FNUZ = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
 
 
-def _shifts_too_far(node: ir.Node, facts: Facts) -> bool:
+def _shifts_too_far(node: ir.Node, facts: Analysis) -> bool:
     shifts, dtype = facts.array(node.inputs[1]), node.outputs[0].dtype
     return shifts is None or dtype is None or bool((shifts >= dtype.bitwidth).any())
 
 
-def _always(node: ir.Node, facts: Facts) -> bool:
+def _always(node: ir.Node, facts: Analysis) -> bool:
     return True
 
 
 #: For an op and a version: whether the node uses what changed then.
-_CHANGES: dict[tuple[str, int], Callable[[ir.Node, Facts], object]] = {
+_CHANGES: dict[tuple[str, int], Callable[[ir.Node, Analysis], object]] = {
     ("AveragePool", 22): lambda node, _: node.attributes.get_int("ceil_mode", 0),
     ("MaxPool", 22): lambda node, _: node.attributes.get_int("ceil_mode", 0),
     ("Attention", 24): _always,
@@ -59,7 +59,7 @@ _CHANGES: dict[tuple[str, int], Callable[[ir.Node, Facts], object]] = {
 }
 
 
-def lower_opset(job: Job, current: int, opset: int) -> None:
+def lower_opset(job: RewriteContext, current: int, opset: int) -> None:
     """Leaves the imports to the caller. A node that has no equal in the older opset is expanded, or refused."""
 
     def changed(node: ir.Node) -> bool:
@@ -95,7 +95,7 @@ def lower_opset(job: Job, current: int, opset: int) -> None:
         node.version = None
 
 
-def _spell_out_gelu(job: Job, replacer: Replacer) -> None:
+def _spell_out_gelu(job: RewriteContext, replacer: Replacer) -> None:
     """The model has never run on this target, so nobody has accepted that kernel's error, and we do not bring it in."""
     nodes = [node for node in scopes.nodes(job.model.graph) if node.op_identifier()[:2] == ("", "Gelu")]
     if nodes := [node for node in nodes if node.attributes.get_string("approximate") == "tanh"]:
@@ -104,7 +104,7 @@ def _spell_out_gelu(job: Job, replacer: Replacer) -> None:
                 replacer.apply(node, tanh_gelu)
 
 
-def _obstacle(node: ir.Node, facts: Facts, current: int, opset: int) -> str | None:
+def _obstacle(node: ir.Node, facts: Analysis, current: int, opset: int) -> str | None:
     new, old = standard_schema(node.op_type, current), standard_schema(node.op_type, opset)
     if new is None or old is None:
         return f"the op is not in opset {opset}, and has no equal there."

@@ -6,18 +6,19 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.facts import Typing
 from onnxferry.analysis.nodes import type_proto
+from onnxferry.analysis.result import TypeAndShape
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import hold_constants, replace_node
 from onnxferry.graph.functions import inline_call
-from onnxferry.graph.opsets import opset_of, standard_schema, upgrade_node
-from onnxferry.graph.upgrades import UpgradeError
+from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.ops.definition import qualified
+from onnxferry.opsets.raising import upgrade_node
+from onnxferry.opsets.upgrades import UpgradeError
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.formulas import FORMULAS, Formula, relu_as_max
-from onnxferry.rewrites.job import Job, name_of, restart
 
 
 def has_equivalent(node: ir.Node, opset: int) -> bool:
@@ -25,7 +26,7 @@ def has_equivalent(node: ir.Node, opset: int) -> bool:
     return bool(formula and formula.applies(node)) or _function_version(node, opset) is not None
 
 
-def replace_ops(job: Job) -> None:
+def replace_ops(job: RewriteContext) -> None:
     """Writes the op in terms of other standard ops."""
     job.inline()
     replacer = Replacer(job)
@@ -35,7 +36,7 @@ def replace_ops(job: Job) -> None:
     replacer.report()
 
 
-def dodge_optimizer(job: Job) -> None:
+def dodge_optimizer(job: RewriteContext) -> None:
     """Puts equal ops in place of the nodes, which the optimizer leaves alone."""
     job.inline()
     replacer = Replacer(job)
@@ -52,7 +53,7 @@ def dodge_optimizer(job: Job) -> None:
 class Replacer:
     """Replaces typed nodes of the job's graph, and lists what it did."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RewriteContext) -> None:
         self._job = job
         self._taken = scopes.taken_names(job.model)
         self._b = Builder(self._taken)
@@ -129,6 +130,6 @@ def _body(schema: OpSchema, node: ir.Node, version: int) -> bytes:
         return schema.get_function_with_opset_version(version)  # type: ignore[attr-defined, no-any-return]
     if any(value is not None and value.type is None for value in node.inputs):
         return b""
-    types = [type_proto(Typing.of(value)).SerializeToString() for value in node.inputs]
+    types = [type_proto(TypeAndShape.of(value)).SerializeToString() for value in node.inputs]
     proto = ir.serde.serialize_node(node).SerializeToString()
     return schema.get_context_dependent_function_with_opset_version(version, proto, types)  # type: ignore[attr-defined, no-any-return]

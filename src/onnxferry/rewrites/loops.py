@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts
+from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.rewrites.branches import copy_body
-from onnxferry.rewrites.job import restart
+from onnxferry.rewrites.context import restart
 from onnxferry.rewrites.sequence_parts import Part, TensorOps
 
 _GROWTH = {"SequenceInsert": 1, "SequenceErase": -1, "Identity": 0}
@@ -28,7 +28,7 @@ def is_passed_on(carried: ir.Value, result: ir.Value, through: Sequence[str]) ->
     return not value.uses()
 
 
-def keeps_length(carried: ir.Value, result: ir.Value, length: int, facts: Facts) -> bool:
+def keeps_length(carried: ir.Value, result: ir.Value, length: int, facts: Analysis) -> bool:
     """Whether a body returns a carried sequence of this length with as many elements, edited at constant positions."""
     edits, value = [], result
     while value is not carried:

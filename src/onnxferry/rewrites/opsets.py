@@ -8,11 +8,12 @@ import onnx_ir as ir
 from onnxferry.analysis.forms import type_problem
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.opsets import STANDARD_OPS, opset_of, raise_opset, standard_schema, upgrade_node
-from onnxferry.graph.upgrades import UpgradeError
+from onnxferry.graph.schemas import STANDARD_OPS, opset_of, standard_schema
+from onnxferry.opsets.raising import raise_opset, upgrade_node
+from onnxferry.opsets.upgrades import UpgradeError
+from onnxferry.rewrites.context import RewriteContext, name_of
 from onnxferry.rewrites.downgrades import OLDEST_REACHED, lower_opset
 from onnxferry.rewrites.equivalents import has_equivalent
-from onnxferry.rewrites.job import Job, name_of
 
 # Ops that left the standard, each with its last opset. Raising the opset gives them their successors.
 _RETIRED = {"Upsample": 9, "Scatter": 10}
@@ -25,7 +26,7 @@ def known_opsets(domain: str) -> range | None:
     return range(limits[0], limits[1] + 1) if limits and any(domain == each for each, _ in STANDARD_OPS) else None
 
 
-def move_opset(job: Job) -> None:
+def move_opset(job: RewriteContext) -> None:
     """Moves the model to the nearest opset that serves, keeping each node's meaning."""
     model = job.model
     for domain, version in list(model.opset_imports.items()):
@@ -53,7 +54,7 @@ def move_opset(job: Job) -> None:
         _restamp(job, "", best)
 
 
-def upgrade_functions(job: Job) -> None:
+def upgrade_functions(job: RewriteContext) -> None:
     """Raises the function's opset to the model's."""
     opset, taken, raised = opset_of(job.model) or 0, scopes.taken_names(job.model), []
     for function in job.model.functions.values():
@@ -67,7 +68,7 @@ def upgrade_functions(job: Job) -> None:
     job.note(f"functions raised to opset {opset}", raised)
 
 
-def _restamp(job: Job, domain: str, version: int) -> None:
+def _restamp(job: RewriteContext, domain: str, version: int) -> None:
     job.changes.append(
         f"opset{f' of {domain}' * bool(domain)} lowered from {job.model.opset_imports[domain]} to {version}"
     )
@@ -76,7 +77,7 @@ def _restamp(job: Job, domain: str, version: int) -> None:
             imports[domain] = min(imports[domain], version)
 
 
-def _replace_retired(job: Job, opset: int) -> None:
+def _replace_retired(job: RewriteContext, opset: int) -> None:
     nodes = [node for node in scopes.nodes(job.model) if not node.domain and _RETIRED.get(node.op_type, opset) < opset]
     taken = scopes.taken_names(job.model)
     job.note("ops that left the standard replaced by their successors", map(name_of, nodes))
@@ -93,7 +94,7 @@ def _upgrade(nodes: list[ir.Node], current: int, opset: int, taken: set[str]) ->
             raise OnnxferryError(f"{name_of(node)} cannot move from opset {current} to {opset}: {error}") from error
 
 
-def _best_opset(job: Job, current: int) -> int:
+def _best_opset(job: RewriteContext, current: int) -> int:
     """Of those at which the fewest kinds of node do not fit, the nearest."""
     known = known_opsets("") or range(0)
     taken = job.target.opsets.get("", known)

@@ -11,7 +11,7 @@ from onnxferry.rewrites import (
     types,
     versions,
 )
-from onnxferry.rewrites.job import Rewrite
+from onnxferry.rewrites.context import Rewrite
 
 #: These change how a model is written down, and leave its nodes as they are.
 OF_FORM: tuple[Rewrite, ...] = (

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import dims
+from onnxferry.analysis.result import dims
 from onnxferry.errors import OnnxferryError, counted, did_you_mean
-from onnxferry.graph.loading import label
-from onnxferry.rewrites.job import Job
+from onnxferry.graph.labels import label
+from onnxferry.rewrites.context import RewriteContext
 
 LONGEST_SEQUENCE = 10_000
 
 
-def apply_pins(job: Job, pins: Mapping[str, int]) -> None:
+def apply_pins(job: RewriteContext, pins: Mapping[str, int]) -> None:
     graph = job.model.graph
     sequences = {str(value.name): value for value in graph.inputs if isinstance(value.type, ir.SequenceType)}
     names = {size for value in graph.inputs for size in dims(value) or () if isinstance(size, str)}
@@ -35,7 +35,7 @@ def apply_pins(job: Job, pins: Mapping[str, int]) -> None:
         _split_input(job, sequences[name], pins[name])
 
 
-def _split_input(job: Job, value: ir.Value, length: int) -> None:
+def _split_input(job: RewriteContext, value: ir.Value, length: int) -> None:
     """The tensors are named as in an .npz file. They may differ in the sizes that the sequence leaves open."""
     graph, b, kind, shape = job.model.graph, job.builder(), value.type, dims(value)
     assert isinstance(kind, ir.SequenceType)

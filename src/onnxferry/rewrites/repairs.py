@@ -8,19 +8,20 @@ from onnxferry.analysis.forms import LBANN_ATTRIBUTES
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import sort_nodes
-from onnxferry.graph.opsets import STANDARD_OPS, raise_ir_version
-from onnxferry.rewrites.job import Job, name_of
+from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.opsets.raising import raise_ir_version
+from onnxferry.rewrites.context import RewriteContext, name_of
 
 _NODE_METADATA_SINCE = 10
 
 
-def sort(job: Job) -> None:
+def sort(job: RewriteContext) -> None:
     """Sorts the nodes."""
     if sort_nodes(job.model):
         job.changes.append("nodes sorted")
 
 
-def rename_shadows(job: Job) -> None:
+def rename_shadows(job: RewriteContext) -> None:
     """Renames the inner value."""
     b, renamed = job.builder(), []
     for body, _, outer in scopes.nested(job.model):
@@ -31,7 +32,7 @@ def rename_shadows(job: Job) -> None:
     job.note("shadowing names changed", renamed)
 
 
-def return_through_identity(job: Job) -> None:
+def return_through_identity(job: RewriteContext) -> None:
     """Adds an Identity node."""
     b, returned = job.builder(), []
     for body, _, outer in scopes.nested(job.model):
@@ -54,7 +55,7 @@ def nodes_named_twice(model: ir.Model) -> Iterator[ir.Node]:
             seen.add(node.name)
 
 
-def rename_nodes(job: Job) -> None:
+def rename_nodes(job: RewriteContext) -> None:
     """Renames the later node."""
     b, nodes = job.builder(), list(nodes_named_twice(job.model))
     for node in nodes:
@@ -62,7 +63,7 @@ def rename_nodes(job: Job) -> None:
     job.note("nodes whose names were taken, now", map(name_of, nodes))
 
 
-def name_graphs(job: Job) -> None:
+def name_graphs(job: RewriteContext) -> None:
     """Names the graph."""
     unnamed = [
         graph for graph in [job.model.graph, *(body for body, _, _ in scopes.nested(job.model))] if not graph.name
@@ -80,7 +81,7 @@ def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
             yield node, names
 
 
-def move_lbann_attributes(job: Job) -> None:
+def move_lbann_attributes(job: RewriteContext) -> None:
     """Moves the attributes to the node's metadata."""
     found = list(lbann_attributes(job.model))
     for node, names in found:

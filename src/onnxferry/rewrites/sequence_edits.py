@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts, dims
+from onnxferry.analysis.result import Analysis, dims
 from onnxferry.rewrites.sequence_parts import Part, TensorOps
 
 #: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
@@ -14,7 +14,7 @@ _Parts = list[Part]
 
 
 def parts_made_by(
-    node: ir.Node, known: Mapping[ir.Value | None, _Parts], facts: Facts, ops: TensorOps
+    node: ir.Node, known: Mapping[ir.Value | None, _Parts], facts: Analysis, ops: TensorOps
 ) -> _Parts | None:
     """None if they cannot be told. The nodes that the parts need are added to the builder of `ops`."""
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
@@ -38,7 +38,7 @@ def parts_made_by(
     return [*parts[:position], *new, *parts[position + (not inserts) :]]
 
 
-def _split(node: ir.Node, facts: Facts, ops: TensorOps) -> _Parts | None:
+def _split(node: ir.Node, facts: Analysis, ops: TensorOps) -> _Parts | None:
     x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
     split = np.array(1) if given is None else facts.array(given)
     if x is None or not shape or split is None or (split.ndim == 0 and split < 1):

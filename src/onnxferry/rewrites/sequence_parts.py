@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Dim, dims
+from onnxferry.analysis.result import Dim, dims
 from onnxferry.graph.builder import Builder, Operand
 
 _Shape = tuple[Dim, ...] | None

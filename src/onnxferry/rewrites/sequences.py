@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts, Typing, dims, either
+from onnxferry.analysis.result import Analysis, TypeAndShape, dims, join_shapes
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.graph.opsets import op_names, opset_of
+from onnxferry.graph.schemas import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
-from onnxferry.rewrites.job import Job, name_of, restart
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
 from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
@@ -29,7 +29,7 @@ _APPENDING = ("SequenceInsert", "Identity", "Loop")
 _Parts = list[Part]
 
 
-def remove_sequences(job: Job) -> None:
+def remove_sequences(job: RewriteContext) -> None:
     """Turns the sequence into tensors, if its length is static or a Loop only appends to it."""
     job.inline(lambda node: node.op_type in SEQUENCE_OPS)
 
@@ -50,7 +50,7 @@ def remove_sequences(job: Job) -> None:
         _unroll_loops(job)
 
 
-def _unroll_loops(job: Job) -> None:
+def _unroll_loops(job: RewriteContext) -> None:
     """The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index."""
     chosen: dict[ir.Node, int] = {}
     with job.analysed() as facts:
@@ -70,7 +70,7 @@ def _unroll_loops(job: Job) -> None:
 
 
 class _Rewriter:
-    def __init__(self, job: Job, facts: Facts) -> None:
+    def __init__(self, job: RewriteContext, facts: Analysis) -> None:
         self._job, self._facts, self._b = job, facts, job.builder()
         self._ops = TensorOps(self._b, opset_of(job.model) or 11)
         self._parts: dict[ir.Value | None, _Parts] = {}
@@ -134,7 +134,7 @@ class _Rewriter:
 
     def _copy(self, part: Part, sequence: ir.Value) -> ir.Value:
         made = self._b.Identity(part.value)
-        Typing(_element_type(sequence), part.shape).apply(made)
+        TypeAndShape(_element_type(sequence), part.shape).apply(made)
         return made
 
     def _read(self, node: ir.Node) -> None:
@@ -198,7 +198,7 @@ class _Rewriter:
                 restart(self._b, node)
                 branch.outputs.extend(self._copy(part, output) for part in parts)
                 self._place(branch, None)
-            shapes = [either(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
+            shapes = [join_shapes(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
             self._parts[output] = [Part(self._add_output(node, output), shape) for shape in shapes]
 
     def _loop(self, node: ir.Node) -> None:

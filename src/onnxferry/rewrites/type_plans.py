@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import dims, spelled, type_name
 from onnxferry.analysis.forms import by_parameter
+from onnxferry.analysis.result import dims, type_name, type_string
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import op_names, standard_schema
+from onnxferry.graph.schemas import op_names, standard_schema
 
 _T = ir.DataType
 _SMALL = (_T.INT32, _T.INT64, _T.FLOAT)
@@ -154,7 +154,7 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
     assert schema is not None
     for slot in group:
         parameters = schema.inputs if slot.kind == "input" else schema.outputs
-        if slot.body is None and spelled(new) not in parameters[min(slot.place, len(parameters) - 1)].types:
+        if slot.body is None and type_string(new) not in parameters[min(slot.place, len(parameters) - 1)].types:
             return False
     if not any(slot.writes for slot in group):
         return node.op_type != "Cast" or node.outputs[0].dtype != _T.STRING

@@ -9,16 +9,16 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import type_name
+from onnxferry.analysis.result import type_name
 from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused_constants
-from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import opset_of, standard_schema
-from onnxferry.rewrites.cuts import SINK, SOURCE, source_side
+from onnxferry.graph.labels import label
+from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.rewrites.context import RewriteContext, name_of
 from onnxferry.rewrites.equivalents import Replacer
-from onnxferry.rewrites.job import Job, name_of
+from onnxferry.rewrites.min_cut import SINK, SOURCE, source_side
 from onnxferry.rewrites.type_plans import (
     TYPE_ATTRIBUTES,
     Plan,
@@ -35,7 +35,7 @@ from onnxferry.rewrites.type_plans import (
 _Change = tuple[ir.DataType, ir.DataType]
 
 
-def convert_types(job: Job) -> None:
+def convert_types(job: RewriteContext) -> None:
     """Computes the node in a type that the target has, between casts."""
     job.inline()
     opset, replacer = opset_of(job.model) or 1, Replacer(job)
@@ -55,7 +55,7 @@ def convert_types(job: Job) -> None:
     replacer.report()
 
 
-def _best_plan(job: Job, node: ir.Node, opset: int) -> Plan | None:
+def _best_plan(job: RewriteContext, node: ir.Node, opset: int) -> Plan | None:
     obstacle = None
     for plan in plans_for(node, opset, job.target.rounds_doubles):
         if _is_taken(job, node, opset, plan) and all(_can_cast(job, opset, s.dtype, new) for s, new in plan.items()):
@@ -70,7 +70,7 @@ def _best_plan(job: Job, node: ir.Node, opset: int) -> Plan | None:
     return None
 
 
-def _is_taken(job: Job, node: ir.Node, opset: int, plan: Plan) -> bool:
+def _is_taken(job: RewriteContext, node: ir.Node, opset: int, plan: Plan) -> bool:
     new = {(slot.kind, slot.place): dtype for slot, dtype in plan.items()}
     inputs = [new.get(("input", place), value and value.type) for place, value in enumerate(node.inputs)]
     outputs = [
@@ -79,7 +79,7 @@ def _is_taken(job: Job, node: ir.Node, opset: int, plan: Plan) -> bool:
     return job.target.takes(node, opset, inputs, outputs)
 
 
-def _can_cast(job: Job, opset: int, old: ir.DataType, new: ir.DataType) -> bool:
+def _can_cast(job: RewriteContext, opset: int, old: ir.DataType, new: ir.DataType) -> bool:
     def cast(source: ir.DataType, to: ir.DataType) -> bool:
         node = ir.Node("", "Cast", [ir.Value(name="x")], [ir.AttrInt64("to", int(to))], outputs=[ir.Value(name="y")])
         return job.target.takes(node, opset, [source], [to])
@@ -93,7 +93,7 @@ def _stays_changed(node: ir.Node, old: ir.DataType, new: ir.DataType) -> bool:
 
 
 def _cheaper_changed(
-    job: Job, free: list[ir.Node], plans: Mapping[ir.Node, Plan], change: _Change
+    job: RewriteContext, free: list[ir.Node], plans: Mapping[ir.Node, Plan], change: _Change
 ) -> dict[ir.Node, Plan]:
     """Plans for those of the free nodes whose change saves casts."""
     old, new = change
@@ -129,7 +129,7 @@ def _cheaper_changed(
 
 
 class _Converter:
-    def __init__(self, job: Job, opset: int) -> None:
+    def __init__(self, job: RewriteContext, opset: int) -> None:
         self._b, self._opset = job.builder(), opset
         #: What holds a value in another type.
         self._stand_ins: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
@@ -217,7 +217,7 @@ class _Converter:
         return node.outputs[0]
 
 
-def _warn_of_caveats(job: Job, plans: Mapping[ir.Node, Plan]) -> None:
+def _warn_of_caveats(job: RewriteContext, plans: Mapping[ir.Node, Plan]) -> None:
     nodes = defaultdict(list)
     for node, plan in plans.items():
         if text := caveat(node, plan):
@@ -225,7 +225,7 @@ def _warn_of_caveats(job: Job, plans: Mapping[ir.Node, Plan]) -> None:
     job.warnings += [f"computed in another type at {listed(names, 4)}: {text}." for text, names in nodes.items()]
 
 
-def _report(job: Job, plans: Mapping[ir.Node, Plan], casts: int) -> None:
+def _report(job: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) -> None:
     changed: dict[_Change, list[str]] = defaultdict(list)
     for node, plan in plans.items():
         for change in dict.fromkeys((slot.dtype, new) for slot, new in plan.items()):

@@ -3,12 +3,13 @@
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import innermost
+from onnxferry.analysis.result import innermost
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import STANDARD_OPS, raise_ir_version, standard_schema
-from onnxferry.rewrites.job import Job
+from onnxferry.graph.labels import label
+from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
+from onnxferry.opsets.raising import raise_ir_version
+from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.opsets import known_opsets
 
 # The last element type that each IR version added. Types are numbered in the order in which they came.
@@ -23,7 +24,7 @@ def oldest_ir_version(model: ir.Model) -> int:
     return 4 if any(not value.is_graph_input() for value in weights) else 3 if model.opset_imports else 1
 
 
-def set_ir_version(job: Job) -> None:
+def set_ir_version(job: RewriteContext) -> None:
     """Sets the IR version, unless the model has a type that it lacks."""
     model, before = job.model, job.model.ir_version
     newest = min(onnx.IR_VERSION, job.target.ir_versions[-1])
@@ -45,7 +46,7 @@ def set_ir_version(job: Job) -> None:
         )
 
 
-def import_domains(job: Job) -> None:
+def import_domains(job: RewriteContext) -> None:
     """Imports the domain."""
     model, added = job.model, []
     for owner in [model.graph, *(function.graph for function in model.functions.values())]:
@@ -60,7 +61,7 @@ def import_domains(job: Job) -> None:
     job.note("imported", dict.fromkeys(added))
 
 
-def _only_version(job: Job, domain: str, nodes: list[ir.Node]) -> int | None:
+def _only_version(job: RewriteContext, domain: str, nodes: list[ir.Node]) -> int | None:
     """The oldest version that has all the ops. None if one of them has had several meanings."""
     meanings = []
     for node in nodes:

@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op

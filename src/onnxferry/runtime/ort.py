@@ -9,8 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.arrays import Data
-from onnxferry.graph.saving import save_model
+from onnxferry.graph.data import Data
+from onnxferry.io.saving import save_model
 from onnxferry.ops.ort_kernels import CPU, installed_kernels
 from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
 from onnxferry.runtime.widening import Widened

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
+from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type, shared_copy
 
 # Before this IR version each initializer had to be an input too, and no caller could override it.

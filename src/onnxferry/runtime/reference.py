@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.arrays import Data
-from onnxferry.graph.opsets import raise_opset
-from onnxferry.graph.saving import tensor_slots
+from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
+from onnxferry.io.saving import tensor_slots
+from onnxferry.opsets.raising import raise_opset
 from onnxferry.runtime.interpreter import Session
 
 

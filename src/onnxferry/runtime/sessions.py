@@ -10,7 +10,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.loading import label
+from onnxferry.graph.labels import label
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import Refusal, describe_refusals, lower_ops, note_paths, original_path

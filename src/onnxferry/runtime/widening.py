@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.data import Data
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts, spelled
+from onnxferry.analysis.result import Analysis, type_string
 from onnxferry.ops.registry import Registry
 
 
@@ -29,7 +29,7 @@ class Signature(NamedTuple):
     def of(node: ir.Node, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None) -> "Signature":
         inputs = [value and value.type for value in node.inputs] if inputs is None else inputs
         outputs = [value.type if value.name else None for value in node.outputs] if outputs is None else outputs
-        return Signature(tuple(map(spelled, inputs)), tuple(map(spelled, outputs)))
+        return Signature(tuple(map(type_string, inputs)), tuple(map(type_string, outputs)))
 
 
 class Target:
@@ -90,7 +90,7 @@ class Target:
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         return True
 
-    def restrictions(self, node: ir.Node, facts: Facts) -> Iterator[str]:
+    def restrictions(self, node: ir.Node, facts: Analysis) -> Iterator[str]:
         """Each condition that a sound node breaks, other than on its op and types."""
         return iter(())
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from onnxferry.graph.opsets import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 from onnxferry.version import __version__

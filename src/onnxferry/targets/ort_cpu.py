@@ -11,9 +11,10 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import detach
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.ort_kernels import CPU, installed_kernels, newest_version, runtime_schema
-from onnxferry.targets import isolation, probes
+from onnxferry.runtime import isolation
+from onnxferry.targets import probes
 from onnxferry.targets.base import Failure, Signature, Target
 
 _LIMITED_DOMAINS = ("", "ai.onnx.ml")

@@ -7,11 +7,11 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxferry.analysis.facts import Typing, dims, spelled, type_from
 from onnxferry.analysis.nodes import type_proto
+from onnxferry.analysis.result import TypeAndShape, dims, type_from, type_string
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, array_of, tensor_of
 from onnxferry.targets.base import Signature
 
@@ -59,7 +59,7 @@ def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:
     for value, kind in zip(node.inputs, signature.inputs, strict=False):
         if value is not None and kind is None:
             return None
-        tensor = constant_tensor(value) if value is not None and spelled(value.type) == kind else None
+        tensor = constant_tensor(value) if value is not None and type_string(value.type) == kind else None
         inputs.append(value and ir.Value(type=type_from(str(kind)), shape=value.shape, const_value=tensor))
     outputs = [ir.Value(name=value.name) for value in node.outputs]
     return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs)
@@ -112,4 +112,4 @@ def _feed(graph: onnx.GraphProto, name: str, value: ir.Value) -> None:
             pass
     shape = dims(value)
     fixed = shape and tuple(size if isinstance(size, int) else None for size in shape)
-    graph.input.add(name=name, type=type_proto(Typing(value.type, fixed)))
+    graph.input.add(name=name, type=type_proto(TypeAndShape(value.type, fixed)))

@@ -2,7 +2,7 @@
 
 import onnx
 
-from onnxferry.graph.opsets import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.targets.base import Target
 
 

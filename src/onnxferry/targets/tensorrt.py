@@ -7,10 +7,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts
 from onnxferry.analysis.forms import by_parameter
-from onnxferry.graph.opsets import STANDARD_OPS, op_names, standard_schema
-from onnxferry.targets import isolation
+from onnxferry.analysis.result import Analysis
+from onnxferry.graph.schemas import STANDARD_OPS, op_names, standard_schema
+from onnxferry.runtime import isolation
 from onnxferry.targets.base import Failure, Signature, Target
 from onnxferry.targets.tables import table, types_in
 from onnxferry.targets.tensorrt_limits import LIMITS
@@ -70,7 +70,7 @@ class TensorRt(Target):
             for parameter, kind in given
         )
 
-    def restrictions(self, node: ir.Node, facts: Facts) -> Iterator[str]:
+    def restrictions(self, node: ir.Node, facts: Analysis) -> Iterator[str]:
         for limit in LIMITS.get(node.op_type, ()) if not node.domain else ():
             if limit.broken(node, facts):
                 yield limit.text

@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts, dims
+from onnxferry.analysis.result import Analysis, dims
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.tensors import array_of
 
-_Test = Callable[[ir.Node, Facts], object]
+_Test = Callable[[ir.Node, Analysis], object]
 
 
 @dataclass(frozen=True)
@@ -49,32 +49,32 @@ def _sets(name: str, *allowed: Any) -> _Test:
 
 
 def _varies(*places: int) -> _Test:
-    def varies(value: ir.Value | None, facts: Facts) -> bool:
+    def varies(value: ir.Value | None, facts: Analysis) -> bool:
         return not (value is None or value.is_initializer() or constant_tensor(value)) and facts.array(value) is None
 
     return lambda node, facts: any(varies(_input(node, place), facts) for place in places)
 
 
 def _rank_not(ranks: tuple[int, ...], *places: int) -> _Test:
-    def test(node: ir.Node, facts: Facts) -> bool:
+    def test(node: ir.Node, facts: Analysis) -> bool:
         return any(shape is not None and len(shape) not in ranks for shape in (dims(_input(node, p)) for p in places))
 
     return test
 
 
-def _more_outputs(node: ir.Node, facts: Facts) -> bool:
+def _more_outputs(node: ir.Node, facts: Analysis) -> bool:
     return any(value.name for value in node.outputs[1:])
 
 
 def _unequal_halves(*names: str) -> _Test:
-    def test(node: ir.Node, facts: Facts) -> bool:
+    def test(node: ir.Node, facts: Analysis) -> bool:
         lists = [list(_get(node, name, ())) for name in names]
         return any(items[: len(items) // 2] != items[len(items) // 2 :] for items in lists)
 
     return test
 
 
-def _has_zero_point(node: ir.Node, facts: Facts) -> bool:
+def _has_zero_point(node: ir.Node, facts: Analysis) -> bool:
     tensor = constant_tensor(_input(node, 2))
     return tensor is not None and bool(array_of(tensor).astype(float).any())
 
@@ -83,29 +83,29 @@ def _open_size(node: ir.Node, axes: slice) -> bool:
     return any(not isinstance(size, int) for size in (dims(node.inputs[0]) or ())[axes])
 
 
-def _hardmax_axis_varies(node: ir.Node, facts: Facts) -> bool:
+def _hardmax_axis_varies(node: ir.Node, facts: Analysis) -> bool:
     axis = _get(node, "axis", -1)
     return _open_size(node, slice(axis, axis + 1 or None))
 
 
-def _branches_differ_in_rank(node: ir.Node, facts: Facts) -> bool:
+def _branches_differ_in_rank(node: ir.Node, facts: Analysis) -> bool:
     if constant_tensor(node.inputs[0]) is not None:
         return False
     pairs = zip(_get(node, "then_branch").outputs, _get(node, "else_branch").outputs, strict=False)
     return any(a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape) for a, b in pairs)
 
 
-def _branches_share_a_name(node: ir.Node, facts: Facts) -> bool:
+def _branches_share_a_name(node: ir.Node, facts: Analysis) -> bool:
     then, otherwise = ({value.name for value in _get(node, name).outputs} for name in ("then_branch", "else_branch"))
     return bool(then & otherwise)
 
 
-def _stacks_unknown_length(node: ir.Node, facts: Facts) -> bool:
+def _stacks_unknown_length(node: ir.Node, facts: Analysis) -> bool:
     stacked = any(value.uses() or value.is_graph_output() for value in node.outputs[max(len(node.inputs) - 2, 0) :])
     return stacked and (not facts.counts_trips(node) or (facts.scalar(node.inputs[0]) or 0) >= 2**31 - 1)
 
 
-def _resizes_some_axes(node: ir.Node, facts: Facts) -> bool:
+def _resizes_some_axes(node: ir.Node, facts: Analysis) -> bool:
     axes, shape = _get(node, "axes"), dims(node.inputs[0])
     return (
         axes is not None

@@ -13,11 +13,11 @@ import onnx_ir as ir
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.feeds import checked_feeds, fed_inputs
-from onnxferry.graph.loading import ModelSource, load_model
 from onnxferry.graph.tensors import element_type
+from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.runtime.feeds import checked_feeds, fed_inputs
 from onnxferry.tensorflow.library import tf
 from onnxferry.tensorflow.sessions import TensorFlowSession
 from onnxferry.tensorflow.support import unsupported

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.tensorflow.containers import Item, Tensors
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.containers import Item, SequenceValue
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.preparation import declared_shape
 from onnxferry.tensorflow.sizes import Size
 from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Constant, Order, Tensor, Weights, aligned, channels_last
@@ -44,7 +44,7 @@ class Call:
     #: Reports that a type is computed in another.
     note_cast: Callable[[str, str], None]
 
-    def __getitem__(self, place: int) -> Native:
+    def __getitem__(self, place: int) -> TfTensor:
         """An input in ONNX's layout, or None if it is left out."""
         return self.tensor(place).get() if self.has(place) else None
 
@@ -70,8 +70,8 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return [self.tensor(place) for place in range(len(self.inputs))]
 
-    def sequence(self, place: int) -> Tensors:
-        if not isinstance(item := self.item(place), Tensors):
+    def sequence(self, place: int) -> SequenceValue:
+        if not isinstance(item := self.item(place), SequenceValue):
             raise UnsupportedError(f"input {place} is not a sequence.")
         return item
 
@@ -131,14 +131,14 @@ class Call:
     def constant(self, data: Any, dtype: DType = tf.int64) -> Constant:
         return Constant.holding(self.context.weights, data, dtype)
 
-    def pointwise(self, compute: Callable[..., Native]) -> Tensor:
+    def pointwise(self, compute: Callable[..., TfTensor]) -> Tensor:
         """Applies a function to the inputs in the layout at hand."""
         given = [place for place in range(len(self.inputs)) if self.has(place)]
         operands, order = aligned([self.tensor(place) for place in given])
         by_place = dict(zip(given, operands, strict=True))
         return Computed(compute(*(by_place.get(place) for place in range(len(self.inputs)))), order)
 
-    def kernel(self, name: str, compute: Callable[..., Native], *operands: Native) -> Native:
+    def kernel(self, name: str, compute: Callable[..., TfTensor], *operands: TfTensor) -> TfTensor:
         """`compute(*operands)`, by way of a wider type if TensorFlow's op `name` has no kernel for theirs."""
         dtype = operands[0].dtype
         wide = kernel_type(name, dtype)

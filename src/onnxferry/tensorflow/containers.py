@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, overload
 
 import onnx_ir as ir
 
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.tensors import Computed, Shape, Tensor
 from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
 
@@ -57,7 +57,7 @@ class Kind:
         payload = tf.TensorShape([] if self.sequence else None if self.optional else self.shape)
         return [payload, tf.TensorShape([])] if self.optional else [payload]
 
-    def tensor(self, x: Native) -> Tensor:
+    def tensor(self, x: TfTensor) -> Tensor:
         """An element or a payload, whose shape TensorFlow has lost."""
         return Computed(x if self.shape is None else tf.ensure_shape(x, self.shape), narrow=self.narrow)
 
@@ -66,14 +66,14 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Tensors:
+class SequenceValue:
     """A sequence: a TensorList, or, while their number is known, the elements themselves."""
 
     kind: Kind
-    content: Native | list[Tensor]
+    content: TfTensor | list[Tensor]
 
     @classmethod
-    def of(cls, elements: Sequence[Tensor], kind: Kind) -> "Tensors":
+    def of(cls, elements: Sequence[Tensor], kind: Kind) -> "SequenceValue":
         kind = replace(kind, shape=None, sequence=True, optional=False, vacant=True)
         for element in elements:
             kind = kind.joined(replace(kind_of(element), sequence=True))
@@ -83,7 +83,7 @@ class Tensors:
     def elements(self) -> list[Tensor] | None:
         return self.content if isinstance(self.content, list) else None
 
-    def handle(self) -> Native:
+    def handle(self) -> TfTensor:
         if self.elements is None:
             return self.content
         handle = empty_list(self.kind.dtype)
@@ -96,54 +96,54 @@ class Tensors:
 
 
 @dataclass(frozen=True)
-class Maybe:
+class OptionalValue:
     """An optional. While it is absent, its payload is any tensor or TensorList of the type."""
 
     kind: Kind
-    payload: Native
-    present: Native
+    payload: TfTensor
+    present: TfTensor
 
-    def value(self) -> Tensor | Tensors:
+    def value(self) -> Tensor | SequenceValue:
         with tf.control_dependencies([tf.debugging.Assert(self.present, ["an optional that is absent was read"])]):
             payload = tf.identity(self.payload)
         kind = replace(self.kind, optional=False)
-        return Tensors(kind, payload) if kind.sequence else kind.tensor(payload)
+        return SequenceValue(kind, payload) if kind.sequence else kind.tensor(payload)
 
 
-Item: TypeAlias = Tensor | Tensors | Maybe
+Item: TypeAlias = Tensor | SequenceValue | OptionalValue
 
 
 def kind_of(item: Item) -> Kind:
     return Kind(item.dtype, item.shape, item.narrow) if isinstance(item, Tensor) else item.kind
 
 
-def flatten(item: Item, kind: Kind) -> list[Native]:
+def flatten(item: Item, kind: Kind) -> list[TfTensor]:
     """The tensors that stand for a value of this kind, or of a narrower one."""
-    if isinstance(item, Maybe):
+    if isinstance(item, OptionalValue):
         return [item.payload, item.present]
     return [item.get() if isinstance(item, Tensor) else item.handle(), *[tf.constant(True)] * kind.optional]
 
 
-def unflatten(parts: Iterator[Native], kind: Kind) -> Item:
+def unflatten(parts: Iterator[TfTensor], kind: Kind) -> Item:
     payload = next(parts)
     if kind.optional:
-        return Maybe(kind, payload, next(parts))
-    return Tensors(kind, payload) if kind.sequence else Computed(payload, narrow=kind.narrow)
+        return OptionalValue(kind, payload, next(parts))
+    return SequenceValue(kind, payload) if kind.sequence else Computed(payload, narrow=kind.narrow)
 
 
-def empty_list(dtype: DType) -> Native:
+def empty_list(dtype: DType) -> TfTensor:
     return tf.raw_ops.EmptyTensorList(element_shape=_ANY_SHAPE, max_num_elements=-1, element_dtype=dtype)
 
 
-def append(handle: Native, x: Native) -> Native:
+def append(handle: TfTensor, x: TfTensor) -> TfTensor:
     return tf.raw_ops.TensorListPushBack(input_handle=handle, tensor=x)
 
 
-def list_length(handle: Native) -> Native:
+def list_length(handle: TfTensor) -> TfTensor:
     return tf.cast(tf.raw_ops.TensorListLength(input_handle=handle), tf.int64)
 
 
-def element_at(handle: Native, place: Any, dtype: DType) -> Native:
+def element_at(handle: TfTensor, place: Any, dtype: DType) -> TfTensor:
     # The kernel checks only the upper bound.
     place = tf.cast(place, tf.int64)
     index = tf.where((place < 0) | (place > tf.int32.max), tf.int32.max, tf.cast(place, tf.int32))
@@ -161,31 +161,31 @@ def shielded(item: Item) -> Item:
     cannot follow a tensor through a TensorList.
     """
 
-    def passed(x: Native) -> Native:
+    def passed(x: TfTensor) -> TfTensor:
         handle = append(empty_list(x.dtype), x)
         y = tf.raw_ops.TensorListGetItem(input_handle=handle, index=0, element_shape=_ANY_SHAPE, element_dtype=x.dtype)
         return y if x.shape.rank is None else tf.ensure_shape(y, x.shape)
 
-    if isinstance(item, Maybe):
+    if isinstance(item, OptionalValue):
         return item if item.kind.sequence else replace(item, payload=passed(item.payload))
-    if isinstance(item, Tensors):
+    if isinstance(item, SequenceValue):
         return item if item.elements is None else replace(item, content=[*map(shielded, item.elements)])
     if item.count is not None:
         return item
     return Computed(passed(item.get(item.order)), item.order, narrow=item.narrow)
 
 
-def build_lists(count: Any, dtypes: Sequence[DType], make: Callable[[Native], Sequence[Native]]) -> list[Native]:
+def build_lists(count: Any, dtypes: Sequence[DType], make: Callable[[TfTensor], Sequence[TfTensor]]) -> list[TfTensor]:
     """A TensorList for each type, of what `make` gives for each place."""
 
-    def step(place: Native, handles: list[Native]) -> tuple[Native, list[Native]]:
+    def step(place: TfTensor, handles: list[TfTensor]) -> tuple[TfTensor, list[TfTensor]]:
         return place + 1, [append(handle, x) for handle, x in zip(handles, make(place), strict=True)]
 
     start = tf.constant(0, tf.int64), [empty_list(dtype) for dtype in dtypes]
     return list(tf.while_loop(lambda place, _: place < count, step, start)[1])
 
 
-def stack_list(handle: Native, dtype: DType, shape: Shape, declared: Shape = None) -> Native:
+def stack_list(handle: TfTensor, dtype: DType, shape: Shape, declared: Shape = None) -> TfTensor:
     """The elements along a new first axis. With none, their sizes are the known ones, else the declared, else 0."""
     known = tf.TensorShape(shape)
     empty = known.merge_with(declared) if known.is_compatible_with(declared) else known
@@ -197,7 +197,7 @@ def stack_list(handle: Native, dtype: DType, shape: Shape, declared: Shape = Non
     return stacked if shape is None else tf.ensure_shape(stacked, (None, *shape))
 
 
-def concat_list(handle: Native, dtype: DType, trailing: Sequence[int] | None = None) -> Native:
+def concat_list(handle: TfTensor, dtype: DType, trailing: Sequence[int] | None = None) -> TfTensor:
     """The elements joined along their first axis. Without their `trailing` sizes, there must be one at least."""
     shape = _ANY_SHAPE if trailing is None else [-1, *trailing]
     none = tf.zeros([0], tf.int64)

@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.loading import label
+from onnxferry.graph.data import Data
+from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.definition import qualified
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.call import AbandonedError, Context
 from onnxferry.tensorflow.containers import Item, Kind, kind_of
-from onnxferry.tensorflow.library import Native, cause_of, tf, working
+from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
 from onnxferry.tensorflow.preparation import origin, prepare
 from onnxferry.tensorflow.signature import Port, output_kind, ports
 from onnxferry.tensorflow.tensors import Computed, Tensor, Weights
@@ -98,7 +98,7 @@ def trace(
                 conversion.refusals.append((None, f"input {value.name!r}: {error}"))
         conversion.inputs = ports([(str(value.name), kind) for value, kind in kinds.items()], inputs=True)
 
-        def serve(*tensors: Native) -> dict[str, Native]:
+        def serve(*tensors: TfTensor) -> dict[str, TfTensor]:
             parts = iter(tensors)
             inputs = {value: port.receive(parts) for value, port in zip(kinds, conversion.inputs, strict=True)}
             try:
@@ -125,7 +125,7 @@ def trace(
     return conversion
 
 
-def _send(conversion: Conversion, values: Sequence[ir.Value], items: list[Item]) -> dict[str, Native]:
+def _send(conversion: Conversion, values: Sequence[ir.Value], items: list[Item]) -> dict[str, TfTensor]:
     if not values:
         raise UnsupportedError("the model has no outputs.")
     outputs = {value: _as_inferred(item, value) for value, item in zip(values, items, strict=True)}

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import uninterrupted
+from onnxferry.io.files import uninterrupted
 
 #: A tf.Tensor. TensorFlow has no type annotations.
-Native: TypeAlias = Any
+TfTensor: TypeAlias = Any
 
 _STDERR = 2
 # Tracing and saving take about 40 of Python's frames for each level of nested control flow.

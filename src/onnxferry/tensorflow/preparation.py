@@ -10,13 +10,14 @@ from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.loading import label
-from onnxferry.graph.opsets import opset_of, raise_opset, standard_schema
+from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
-from onnxferry.graph.schema_functions import expand_schema_functions
+from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.schemas import infer_shapes
+from onnxferry.opsets.raising import raise_opset
+from onnxferry.opsets.schema_functions import expand_schema_functions
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 
 # Every rewrite hands a node's metadata on to the nodes that replace it.

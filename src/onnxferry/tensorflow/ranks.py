@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.containers import Item, Kind, kind_of, shielded
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.tensors import Computed
 from onnxferry.tensorflow.types import INVALID, UnknownRankError, UnsupportedError
 
@@ -46,7 +46,7 @@ def _by_rank(convert: _Convert, call: Call, place: int) -> list[Item | None] | N
     columns = [[kind for kind in column if kind] for column in zip(*found.values(), strict=True)]
     kinds = [functools.reduce(Kind.joined, column) if column else None for column in columns]
 
-    def branch(rank: int) -> list[Native]:
+    def branch(rank: int) -> list[TfTensor]:
         pairs = zip(assuming(rank), kinds, strict=True)
         return [part for item, kind in pairs if item and kind for part in containers.flatten(item, kind)]
 

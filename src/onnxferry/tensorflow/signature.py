@@ -15,10 +15,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.arrays import Data
+from onnxferry.graph.data import Data
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.containers import Item, Kind, kind_of
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.types import DType, signature_type
 
 _SEQUENCE_PARTS = ("_values", "_dims", "_ranks")
@@ -53,7 +53,7 @@ class Port:
             rows.append((spec.name, spec.dtype.name + shape, "" if spec.name == self.name else f"for {self.name}"))
         return rows
 
-    def receive(self, parts: Iterator[Native]) -> Item:
+    def receive(self, parts: Iterator[TfTensor]) -> Item:
         """In the graph: the value that the signature's tensors stand for."""
         payload, *rest = (next(parts) for _ in self.keys)
         payload = tf.cast(payload, self.kind.dtype) if self.kind.narrow else payload
@@ -61,7 +61,7 @@ class Port:
             payload, rest = _to_list(payload, *rest[:2]), rest[2:]
         return containers.unflatten(iter([payload, *rest]), self.kind)
 
-    def send(self, item: Item) -> dict[str, Native]:
+    def send(self, item: Item) -> dict[str, TfTensor]:
         """In the graph: the signature's tensors for a value."""
         payload, *rest = containers.flatten(item, self.kind)
         if self.kind.sequence:
@@ -145,8 +145,8 @@ def _accepted(name: str, is_input: bool) -> str:
     return f"{key}_" if keyword.iskeyword(key) or key == "self" else key
 
 
-def _to_list(values: Native, dims: Native, ranks: Native) -> Native:
-    def step(place: Native, value: Native, dim: Native, handle: Native) -> list[Native]:
+def _to_list(values: TfTensor, dims: TfTensor, ranks: TfTensor) -> TfTensor:
+    def step(place: TfTensor, value: TfTensor, dim: TfTensor, handle: TfTensor) -> list[TfTensor]:
         shape = tf.slice(dims, [dim], [ranks[place]])
         count = tf.reduce_prod(shape)
         element = tf.reshape(tf.slice(values, [value], [count]), shape)
@@ -161,8 +161,8 @@ def _to_list(values: Native, dims: Native, ranks: Native) -> Native:
         return tf.identity(handle)
 
 
-def _from_list(handle: Native, dtype: DType) -> list[Native]:
-    def parts(place: Native) -> list[Native]:
+def _from_list(handle: TfTensor, dtype: DType) -> list[TfTensor]:
+    def parts(place: TfTensor) -> list[TfTensor]:
         element = containers.element_at(handle, place, dtype)
         shape = tf.shape(element, tf.int64)
         return [tf.reshape(element, [-1]), shape, tf.shape(shape, tf.int64)]

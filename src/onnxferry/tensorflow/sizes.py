@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.types import DType, UnsupportedError
 
 #: An int, or a scalar int64 tensor.
@@ -15,7 +15,7 @@ Size: TypeAlias = Any
 MOST_BROADCAST_AXES = 5
 
 
-def sizes(x: Native) -> list[Size]:
+def sizes(x: TfTensor) -> list[Size]:
     """The size of each axis of a tensor of known rank."""
     if x.shape.rank is None:
         raise UnsupportedError("the rank of an input is unknown. Declare it in the model's value_info.")
@@ -24,12 +24,12 @@ def sizes(x: Native) -> list[Size]:
     return [found[axis] if size is None else size for axis, size in enumerate(known)]
 
 
-def size_of(x: Native, axis: int) -> Size:
+def size_of(x: TfTensor, axis: int) -> Size:
     known = None if x.shape.rank is None else x.shape[axis]
     return tf.shape(x, tf.int64)[axis] if known is None else known
 
 
-def vector(items: Iterable[Size], dtype: DType = tf.int64) -> Native:
+def vector(items: Iterable[Size], dtype: DType = tf.int64) -> TfTensor:
     listed = list(items)
     return tf.constant(listed, dtype, [len(listed)]) if all_known(listed) else tf.cast(tf.stack(listed), dtype)
 
@@ -65,31 +65,31 @@ def choose(condition: Any, yes: Any, no: Any, dtype: DType = tf.int64) -> Any:
     return tf.where(condition, as_type(yes, dtype), as_type(no, dtype))
 
 
-def as_type(number: Any, dtype: DType) -> Native:
+def as_type(number: Any, dtype: DType) -> TfTensor:
     """Unlike tf.cast, it does not take a Python float through float32."""
     return tf.cast(number, dtype) if tf.is_tensor(number) else tf.constant(number, dtype)
 
 
-def count_to(size: Size) -> Native:
+def count_to(size: Size) -> TfTensor:
     return shaped(tf.range(as_type(size, tf.int64)), [size])
 
 
-def shaped(x: Native, shape: Iterable[Size | None]) -> Native:
+def shaped(x: TfTensor, shape: Iterable[Size | None]) -> TfTensor:
     """Tells TensorFlow the sizes that it cannot work out."""
     x.set_shape(static(shape))
     return x
 
 
-def reshape(x: Native, shape: Sequence[Size]) -> Native:
+def reshape(x: TfTensor, shape: Sequence[Size]) -> TfTensor:
     return shaped(tf.reshape(x, vector(shape)), [None if is_exactly(size, -1) else size for size in shape])
 
 
-def along(x: Native, axis: int, rank: int) -> Native:
+def along(x: TfTensor, axis: int, rank: int) -> TfTensor:
     """A vector, shaped to broadcast along one axis."""
     return x if axis == rank - 1 else reshape(x, [size_of(x, 0) if other == axis else 1 for other in range(rank)])
 
 
-def tiled_to(x: Native, shape: Native) -> Native:
+def tiled_to(x: TfTensor, shape: TfTensor) -> TfTensor:
     """tf.broadcast_to, for more than `MOST_BROADCAST_AXES` axes."""
     own = tf.shape(x, tf.int64)
     own = tf.pad(own, [[tf.size(shape) - tf.size(own), 0]], constant_values=1)
@@ -113,12 +113,12 @@ def positive(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def from_end(indices: Native, size: Size) -> Native:
+def from_end(indices: TfTensor, size: Size) -> TfTensor:
     """Indices as int64, with the negative ones counted from the end."""
     indices = tf.cast(indices, tf.int64)
     return tf.where(indices < 0, indices + size, indices)
 
 
-def divide(x: Native, y: Any) -> Native:
+def divide(x: TfTensor, y: Any) -> TfTensor:
     """x / y for a y that is not zero. TensorFlow's optimizer would multiply by 1 / y, which rounds differently."""
     return tf.raw_ops.DivNoNan(x=x, y=as_type(y, x.dtype))

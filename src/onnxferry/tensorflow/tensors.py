@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.graph.tensors import array_of
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, Size, reshape, shaped, sizes, tiled_to
 from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
 
@@ -39,7 +39,7 @@ class Tensor:
     #: For a small integer tensor, the elements that are known, among `UNKNOWN`s.
     known: NDArray[np.int64] | None = None
 
-    def get(self, order: Sequence[int] | None = None) -> Native:
+    def get(self, order: Sequence[int] | None = None) -> TfTensor:
         """The tensor with its axes in this order."""
         raise NotImplementedError
 
@@ -86,16 +86,18 @@ class Tensor:
 class Computed(Tensor):
     """The result of TensorFlow's ops."""
 
-    def __init__(self, held: Native, order: Sequence[int] | None = None, *, narrow: ir.DataType | None = None) -> None:
+    def __init__(
+        self, held: TfTensor, order: Sequence[int] | None = None, *, narrow: ir.DataType | None = None
+    ) -> None:
         self._held, self.dtype, self.order, self.narrow = held, held.dtype, _normal(order), narrow
         if self.order is not None:
             held.set_shape([None] * len(self.order))
         self.shape = None if held.shape.rank is None else tuple(held.shape.as_list())
         if self.shape is not None and self.order is not None:
             self.shape = tuple(self.shape[self.order.index(axis)] for axis in range(self.rank))
-        self._copies: dict[Hashable, Native] = {}
+        self._copies: dict[Hashable, TfTensor] = {}
 
-    def get(self, order: Sequence[int] | None = None) -> Native:
+    def get(self, order: Sequence[int] | None = None) -> TfTensor:
         order = _normal(order)
         if order == self.order:
             return self._held
@@ -122,7 +124,7 @@ class Widened(Tensor):
     def __init__(self, source: Tensor) -> None:
         self._source, self.dtype, self.shape, self.order = source, tf.float32, source.shape, source.order
 
-    def get(self, order: Sequence[int] | None = None) -> Native:
+    def get(self, order: Sequence[int] | None = None) -> TfTensor:
         return tf.cast(self._source.get(order), tf.float32)
 
     def array(self) -> NDArray[Any] | None:
@@ -137,7 +139,7 @@ class Weights:
         self.dry = dry
         self.variables: dict[Hashable, Any] = {}
 
-    def read(self, key: Hashable, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[Any]) -> Native:
+    def read(self, key: Hashable, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[Any]) -> TfTensor:
         if self.dry:
             return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
         if key not in self.variables:
@@ -181,7 +183,7 @@ class Constant(Tensor):
             self._loaded = self._load()
         return self._load() if self._loaded is None else self._loaded
 
-    def get(self, order: Sequence[int] | None = None) -> Native:
+    def get(self, order: Sequence[int] | None = None) -> TfTensor:
         assert self.shape is not None
         axes = tuple(order or range(self.rank))
         shape = tuple(self.shape[axis] for axis in axes)
@@ -214,7 +216,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def aligned(tensors: Sequence[Tensor]) -> tuple[list[Native], Order]:
+def aligned(tensors: Sequence[Tensor]) -> tuple[list[TfTensor], Order]:
     """Tensors that broadcast against each other, in an order in which one of them is held already."""
     if any(tensor.shape is None for tensor in tensors):
         return [tensor.get() for tensor in tensors], None

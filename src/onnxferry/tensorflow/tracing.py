@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.tensorflow.call import AbandonedError, Call, Context
-from onnxferry.tensorflow.containers import Item, Kind, Maybe, Tensors, shielded
+from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, shielded
 from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import Prepared, origin, schema_of
 from onnxferry.tensorflow.ranks import at_any_rank
@@ -123,7 +123,7 @@ def _applied(declared: Converter, call: Call) -> list[Item | None]:
         item = results[place] if place < len(results) else None
         if item is None and call.wants(place):
             raise UnsupportedError(f"output {place} does not exist with these inputs and attributes.")
-        if item is not None and not isinstance(item, Tensor | Tensors | Maybe):
+        if item is not None and not isinstance(item, Tensor | SequenceValue | OptionalValue):
             item = Computed(item)
         source = by_type.get(call.schema.outputs[min(place, len(call.schema.outputs) - 1)].type_str)
         if isinstance(item, Tensor) and source is not None:

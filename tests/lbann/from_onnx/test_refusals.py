@@ -9,7 +9,7 @@ import pytest
 
 import onnxferry
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import load_model
+from onnxferry.io.loading import load_model
 from onnxferry.lbann.from_onnx.support import unsupported
 from onnxferry.ops.registry import load_registry
 from tests.lbann.from_onnx.cases import CASES

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.graph.paths import Thing
 from onnxferry.graph.tensors import StoredTensor
 
 
 @rule(Effect.BROKEN, "Move the data into the model's folder, and save the model so that it names it there.")
-def outside_data(q: Inquiry) -> Iterator[Fault]:
+def outside_data(q: CheckContext) -> Iterator[Fault]:
     """A tensor's external data lies outside the model's folder.
 
     That would let a model read any file, so the data is never opened and no runtime is given the model.
@@ -20,7 +20,7 @@ def outside_data(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Put the model's whole data beside it. If it was downloaded, download it again.")
-def external_data(q: Inquiry) -> Iterator[Fault]:
+def external_data(q: CheckContext) -> Iterator[Fault]:
     """The file that holds a tensor's data is missing, or too short.
 
     A large model keeps its weights in files beside it, which are easily left behind or cut off.
@@ -30,7 +30,7 @@ def external_data(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Export the model again.")
-def tensor_data(q: Inquiry) -> Iterator[Fault]:
+def tensor_data(q: CheckContext) -> Iterator[Fault]:
     """A tensor in the model's file holds more or less data than its shape and type need.
 
     It happens when a script changes a tensor's type or shape and not its bytes.
@@ -40,7 +40,7 @@ def tensor_data(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.SUSPECT, "Export the model from a checkpoint that is sound.")
-def nan_weights(q: Inquiry) -> Iterator[Fault]:
+def nan_weights(q: CheckContext) -> Iterator[Fault]:
     """A weight holds NaN.
 
     Every runtime takes it, and the results are NaN too. It usually comes from training that diverged, or from a cast
@@ -53,11 +53,11 @@ def nan_weights(q: Inquiry) -> Iterator[Fault]:
             yield Fault(slot.holder, "its tensor holds NaN.")
 
 
-def _mended(q: Inquiry, code: str) -> Iterator[Fault]:
+def _mended(q: CheckContext, code: str) -> Iterator[Fault]:
     return (Fault(_reader(flaw.place), flaw.message) for flaw in q.subject.flaws if flaw.code == code)
 
 
-def _broken(q: Inquiry, external: bool) -> Iterator[Fault]:
+def _broken(q: CheckContext, external: bool) -> Iterator[Fault]:
     emptied = {flaw.place for flaw in q.subject.flaws if flaw.code.endswith("-data")}
     own = q.subject.file and q.subject.file.resolve()
     for slot, problem in q.subject.broken_tensors:

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Typing, spelled
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.analysis.result import TypeAndShape, type_string
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.rewrites import declarations
 
 
 @rule(Effect.TOLERATED, "Declare it. A size may be a name, or be left open.", declarations.declare_outputs)
-def missing_shape(q: Inquiry) -> Iterator[Fault]:
+def missing_shape(q: CheckContext) -> Iterator[Fault]:
     """An input or output of the model has no shape, or no type.
 
     The standard demands at least the type and the number of axes. ONNX Runtime needs only an input's type.
     """
     graph = q.subject.model.graph
     for value in dict.fromkeys([*graph.inputs, *graph.outputs]):
-        declared, is_input = Typing.of(value), value.is_graph_input()
+        declared, is_input = TypeAndShape.of(value), value.is_graph_input()
         what = f"the {'input' if is_input else 'output'} {value.name!r}"
         if declared.type is None:
             yield Fault(value, f"{what} has no type.", Effect.INVALID if is_input else None, repairable=not is_input)
@@ -26,7 +26,7 @@ def missing_shape(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.TOLERATED, "Correct the declaration, or remove it from value_info.", declarations.correct_declarations)
-def wrong_declaration(q: Inquiry) -> Iterator[Fault]:
+def wrong_declaration(q: CheckContext) -> Iterator[Fault]:
     """A value is declared with another type or shape than it has.
 
     Declarations go stale when a script edits the nodes. ONNX Runtime passes over most wrong shapes, but refuses a
@@ -35,7 +35,7 @@ def wrong_declaration(q: Inquiry) -> Iterator[Fault]:
     facts = q.subject.facts
     for value, found in facts.conflicts.items():
         declared = facts.declared[value]
-        same_type = spelled(declared.type) in (None, spelled(found.type))
+        same_type = type_string(declared.type) in (None, type_string(found.type))
         own = q.subject.original(value)
         public = (
             isinstance(own, ir.Value)

@@ -6,15 +6,15 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import type_problem
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites import branches, opsets, repairs
 
 # Faults that strike only when the node runs.
 _AT_RUN_TIME = ("shape-mismatch", "impossible-reshape", "index-out-of-range", "invalid-node")
 
 
-def _noted(q: Inquiry, code: str) -> Iterator[Fault]:
+def _noted(q: CheckContext, code: str) -> Iterator[Fault]:
     facts = q.subject.facts
     for node, problems in facts.problems.items():
         if code not in _AT_RUN_TIME or node not in facts.dead:
@@ -22,7 +22,7 @@ def _noted(q: Inquiry, code: str) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Remove them.", repairs.move_lbann_attributes)
-def lbann_attribute(q: Inquiry) -> Iterator[Fault]:
+def lbann_attribute(q: CheckContext) -> Iterator[Fault]:
     """A standard node has the attributes `lbannOp` or `lbannDataLayout`.
 
     LBANN's own exporter wrote them on every node. They only tell where the node came from.
@@ -32,7 +32,7 @@ def lbann_attribute(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Remove or correct the attribute, or export the model at the opset that it was written for.")
-def unknown_attribute(q: Inquiry) -> Iterator[Fault]:
+def unknown_attribute(q: CheckContext) -> Iterator[Fault]:
     """A node has an attribute that its op lacks at the model's opset.
 
     Often the opset's number was changed without the nodes: `axes`, for one, became an input.
@@ -41,7 +41,7 @@ def unknown_attribute(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Give the attribute as the op's documentation has it.")
-def bad_attribute(q: Inquiry) -> Iterator[Fault]:
+def bad_attribute(q: CheckContext) -> Iterator[Fault]:
     """A required attribute is missing, or an attribute has the wrong type.
 
     An integer where a float belongs is the usual case.
@@ -57,7 +57,7 @@ def bad_attribute(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.")
-def wrong_arity(q: Inquiry) -> Iterator[Fault]:
+def wrong_arity(q: CheckContext) -> Iterator[Fault]:
     """A node has too many or too few inputs or outputs.
 
     Several ops took attributes as inputs in later opsets, so the number depends on the opset.
@@ -66,7 +66,7 @@ def wrong_arity(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Cast one input to the other's type.")
-def type_mismatch(q: Inquiry) -> Iterator[Fault]:
+def type_mismatch(q: CheckContext) -> Iterator[Fault]:
     """Inputs that must have one type have two.
 
     ONNX never converts a type by itself. Scripts that convert a model to float16 or int32 often leave such nodes.
@@ -75,7 +75,7 @@ def type_mismatch(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Cast the value to a type that the op takes.", opsets.move_opset)
-def wrong_type(q: Inquiry) -> Iterator[Fault]:
+def wrong_type(q: CheckContext) -> Iterator[Fault]:
     """An op is given a type that the standard does not allow it at the model's opset.
 
     Later opsets often allow more types, and only then can `adapt` repair it.
@@ -89,7 +89,7 @@ def wrong_type(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Correct the shapes of the node's inputs.")
-def shape_mismatch(q: Inquiry) -> Iterator[Fault]:
+def shape_mismatch(q: CheckContext) -> Iterator[Fault]:
     """A node's inputs have sizes that do not fit each other.
 
     Such as sizes that do not broadcast, or a convolution whose weights are for another number of channels. A runtime
@@ -99,7 +99,7 @@ def shape_mismatch(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Correct the new shape. Write -1 or 0 for a size that depends on the input.")
-def impossible_reshape(q: Inquiry) -> Iterator[Fault]:
+def impossible_reshape(q: CheckContext) -> Iterator[Fault]:
     """A Reshape asks for another number of elements than it is given.
 
     Both onnx's checker and ONNX Runtime take the model. It fails when the node runs, which in a branch may be rare.
@@ -108,7 +108,7 @@ def impossible_reshape(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Correct the index or the axis.")
-def index_out_of_range(q: Inquiry) -> Iterator[Fault]:
+def index_out_of_range(q: CheckContext) -> Iterator[Fault]:
     """A Gather has a constant index past the end of its axis.
 
     It fails when the node runs, or on a GPU gives a wrong value.
@@ -117,7 +117,7 @@ def index_out_of_range(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Correct the node's attributes or inputs.")
-def invalid_node(q: Inquiry) -> Iterator[Fault]:
+def invalid_node(q: CheckContext) -> Iterator[Fault]:
     """onnx's inference rejects the node for the types, shapes and constants that it is given.
 
     Such as an axis that the input lacks. The cause is in onnx's own words.
@@ -126,7 +126,7 @@ def invalid_node(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Make both branches give the same number of values, of the same types.")
-def branch_mismatch(q: Inquiry) -> Iterator[Fault]:
+def branch_mismatch(q: CheckContext) -> Iterator[Fault]:
     """The branches of an If differ in the number or the types of their outputs.
 
     Their shapes may differ.
@@ -137,7 +137,7 @@ def branch_mismatch(q: Inquiry) -> Iterator[Fault]:
 @rule(
     Effect.BROKEN, "Make the body take and give what its node passes it. Cast a carried value back before returning it."
 )
-def loop_mismatch(q: Inquiry) -> Iterator[Fault]:
+def loop_mismatch(q: CheckContext) -> Iterator[Fault]:
     """The body of a Loop, Scan or SequenceMap does not fit its node, or a carried value changes its type.
 
     A carried value is fed back into the body, so a runtime that loads the model fails in the second iteration.
@@ -146,7 +146,7 @@ def loop_mismatch(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Remove the branch.", branches.fold_ifs)
-def dead_branch(q: Inquiry) -> Iterator[Fault]:
+def dead_branch(q: CheckContext) -> Iterator[Fault]:
     """A node would fail, but it is in a branch that constants and fixed sizes rule out.
 
     PyTorch writes `squeeze` as an If on a size. Once that size is fixed, one branch no longer makes sense.

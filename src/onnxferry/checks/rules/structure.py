@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
@@ -17,12 +17,12 @@ _T = TypeVar("_T")
 _MOST_HINTS = 20
 
 
-def mended(q: Inquiry, code: str) -> Iterator[Fault]:
+def mended(q: CheckContext, code: str) -> Iterator[Fault]:
     return (Fault(flaw.place, flaw.message) for flaw in q.subject.flaws if flaw.code == code)
 
 
 @rule(Effect.BROKEN, "Export the model again.")
-def malformed(q: Inquiry) -> Iterator[Fault]:
+def malformed(q: CheckContext) -> Iterator[Fault]:
     """A part of the file lacks a field that it must have, or has one twice.
 
     Such as an attribute without a type, or an input without a name. Checking goes on without that part.
@@ -31,7 +31,7 @@ def malformed(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Give each value a name of its own, and make each reader name the one that it means.")
-def duplicate_name(q: Inquiry) -> Iterator[Fault]:
+def duplicate_name(q: CheckContext) -> Iterator[Fault]:
     """Two values in one graph, or two functions, have the same name.
 
     A name is defined once in ONNX, so nothing tells which of the two a reader means.
@@ -40,7 +40,7 @@ def duplicate_name(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Correct the name, or add the input, initializer or node that defines it.")
-def undefined_value(q: Inquiry) -> Iterator[Fault]:
+def undefined_value(q: CheckContext) -> Iterator[Fault]:
     """A node reads, or a graph returns, a name that nothing defines.
 
     A node sees its own graph and those around it. It cannot see into a body, nor out of a function.
@@ -62,7 +62,7 @@ def undefined_value(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Return the value through an Identity node.", repairs.return_through_identity)
-def outer_value_returned(q: Inquiry) -> Iterator[Fault]:
+def outer_value_returned(q: CheckContext) -> Iterator[Fault]:
     """A body returns a value of an outer graph as it is.
 
     Each output of a body must be defined in that body.
@@ -74,7 +74,7 @@ def outer_value_returned(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Break the cycle. A value that depends on its own past belongs in a Loop.")
-def cycle(q: Inquiry) -> Iterator[Fault]:
+def cycle(q: CheckContext) -> Iterator[Fault]:
     """A node depends on its own output.
 
     No order of the nodes computes such a graph.
@@ -90,7 +90,7 @@ def cycle(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.TOLERATED, "List each node after those that it reads from.", repairs.sort)
-def unsorted_nodes(q: Inquiry) -> Iterator[Fault]:
+def unsorted_nodes(q: CheckContext) -> Iterator[Fault]:
     """A node comes before a node that it reads from.
 
     ONNX Runtime sorts the main graph itself, but onnx's checker and many other tools stop here. In a body or a
@@ -104,7 +104,7 @@ def unsorted_nodes(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.TOLERATED, "Rename the inner value.", repairs.rename_shadows)
-def shadowed_name(q: Inquiry) -> Iterator[Fault]:
+def shadowed_name(q: CheckContext) -> Iterator[Fault]:
     """A body defines a name that an outer graph has already defined.
 
     The standard forbids it, though onnx's checker misses it for a body's inputs. Runtimes differ in which of the two
@@ -125,7 +125,7 @@ def shadowed_name(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.SUSPECT, "Give each node a name of its own, or none.", repairs.rename_nodes)
-def duplicate_node_name(q: Inquiry) -> Iterator[Fault]:
+def duplicate_node_name(q: CheckContext) -> Iterator[Fault]:
     """Two nodes in one graph have the same name.
 
     onnx's checker lets it pass. For ONNX Runtime it is an error.
@@ -136,7 +136,7 @@ def duplicate_node_name(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.TOLERATED, "Give the graph any name.", repairs.name_graphs)
-def unnamed_graph(q: Inquiry) -> Iterator[Fault]:
+def unnamed_graph(q: CheckContext) -> Iterator[Fault]:
     """The graph, or a body, has no name.
 
     Nothing uses the name, but the standard demands one.
@@ -149,7 +149,7 @@ def unnamed_graph(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Write the repetition as a Loop.")
-def recursive_function(q: Inquiry) -> Iterator[Fault]:
+def recursive_function(q: CheckContext) -> Iterator[Fault]:
     """A function calls itself, directly or through others.
 
     Runtimes put a function's body in place of each call, which would never end.

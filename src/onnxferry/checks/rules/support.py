@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import spelled, type_name
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.analysis.result import type_name, type_string
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, qualified
 from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, types
@@ -20,14 +20,14 @@ _LBANN_OPS = {
 }
 
 
-def _judged(q: Inquiry, *, standard: bool) -> Iterator[tuple[ir.Node, int]]:
+def _judged(q: CheckContext, *, standard: bool) -> Iterator[tuple[ir.Node, int]]:
     for node, opset in () if q.loaded else q.sound_nodes():
         if ((node.domain, node.op_type) in STANDARD_OPS) == standard:
             yield node, opset
 
 
 @rule(Effect.REFUSED, "Define the op: `onnxferry ops new DOMAIN::NAME` starts a file, and --ops FILE.py passes it.")
-def undefined_op(q: Inquiry) -> Iterator[Fault]:
+def undefined_op(q: CheckContext) -> Iterator[Fault]:
     """A node's op is not standard, the target lacks it, and no plug-in defines it.
 
     `from-lbann` writes two such ops, `lbann::External` and `lbann::UniformHash`. Checking goes on past the node, with
@@ -48,7 +48,7 @@ def undefined_op(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Export the model without this op.", custom_ops.lower_custom_ops)
-def custom_op(q: Inquiry) -> Iterator[Fault]:
+def custom_op(q: CheckContext) -> Iterator[Fault]:
     """The target lacks a custom op that the op library defines, or lacks it for these types.
 
     `onnxferry ops` lists the library.
@@ -69,7 +69,7 @@ def custom_op(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.TOLERATED, "Export the model without this op.", custom_ops.lower_custom_ops)
-def nonstandard_op(q: Inquiry) -> Iterator[Fault]:
+def nonstandard_op(q: CheckContext) -> Iterator[Fault]:
     """An op that only some runtimes know is in the standard's own domain.
 
     ONNX Runtime puts SimplifiedLayerNormalization and a few others there. onnx's checker then refuses the model.
@@ -84,7 +84,7 @@ def nonstandard_op(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Export the model with tensors in place of lists.", sequences.remove_sequences)
-def sequence(q: Inquiry) -> Iterator[Fault]:
+def sequence(q: CheckContext) -> Iterator[Fault]:
     """The model uses sequences, and the target has none.
 
     They come from Python lists in the exported code. For a sequence input, `adapt` needs `--pin NAME=LENGTH`.
@@ -102,7 +102,7 @@ def sequence(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Export the model without this op, or at another opset.", equivalents.replace_ops)
-def unsupported_op(q: Inquiry) -> Iterator[Fault]:
+def unsupported_op(q: CheckContext) -> Iterator[Fault]:
     """The target lacks a standard op, at least at the model's opset.
 
     TensorRT has no training ops, for one, and ONNX Runtime has gaps in its newest and oldest opsets.
@@ -118,7 +118,7 @@ def unsupported_op(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Cast the node's inputs to a type that the target has for this op.", types.convert_types)
-def no_kernel(q: Inquiry) -> Iterator[Fault]:
+def no_kernel(q: CheckContext) -> Iterator[Fault]:
     """The target has the op, but not for these types.
 
     The standard allows more types than any runtime has: ONNX Runtime has no float64 Conv and no Where on bool.
@@ -135,7 +135,7 @@ def no_kernel(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Export the model so that the node keeps this condition.", equivalents.replace_ops)
-def restriction(q: Inquiry) -> Iterator[Fault]:
+def restriction(q: CheckContext) -> Iterator[Fault]:
     """The target has the op, but not in this form.
 
     TensorRT needs the branches of an If to agree in rank, a Loop's carried values to keep their shapes, and many axes
@@ -156,7 +156,7 @@ def restriction(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.NOTE, "Export the model without the test.", branches.fold_ifs)
-def foldable_if(q: Inquiry) -> Iterator[Fault]:
+def foldable_if(q: CheckContext) -> Iterator[Fault]:
     """The condition of an If follows from fixed sizes, but TensorRT would build both branches.
 
     It then holds the branch that never runs to all its rules too.
@@ -170,7 +170,7 @@ def foldable_if(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.SUSPECT, "Check that float32 is enough, and that no value passes its range.")
-def lost_precision(q: Inquiry) -> Iterator[Fault]:
+def lost_precision(q: CheckContext) -> Iterator[Fault]:
     """The model has float64 values, and the target computes them in float32.
 
     TensorRT does so without failing, and clamps constants that float32 cannot hold.
@@ -183,7 +183,7 @@ def lost_precision(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.NOTE, "If it is slow, export the model at another opset or with other types.")
-def cpu_fallback(q: Inquiry) -> Iterator[Fault]:
+def cpu_fallback(q: CheckContext) -> Iterator[Fault]:
     """The CUDA provider has no kernel for a node, so it runs on the CPU.
 
     The result is the same, but the node's inputs and outputs are copied between the devices.
@@ -207,7 +207,7 @@ def cpu_fallback(q: Inquiry) -> Iterator[Fault]:
     "Give any flag that the cause names to `to-tf` or `to-lbann`. Otherwise export the model without that part.",
     equivalents.replace_ops,
 )
-def unconverted(q: Inquiry) -> Iterator[Fault]:
+def unconverted(q: CheckContext) -> Iterator[Fault]:
     """The converter to TensorFlow or to LBANN refuses a node, or the model.
 
     The cause is in the converter's own words.
@@ -230,7 +230,7 @@ def unconverted(q: Inquiry) -> Iterator[Fault]:
 
 
 def _spellings(node: ir.Node) -> list[str]:
-    kinds = (spelled(value.type) for value in [*node.inputs, *node.outputs] if value is not None)
+    kinds = (type_string(value.type) for value in [*node.inputs, *node.outputs] if value is not None)
     return list(dict.fromkeys(kind for kind in kinds if kind))
 
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import tidy
-from onnxferry.checks.culprits import culprits
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
-from onnxferry.checks.subject import full_check
+from onnxferry.checks.bisect_load import culprits
+from onnxferry.checks.checked_model import full_check
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.graph.copying import copy_model
 from onnxferry.rewrites import declarations, equivalents
 
 
 @rule(Effect.INVALID, "Correct the model as onnx's message says.", declarations.drop_declarations)
-def onnx_checker(q: Inquiry) -> Iterator[Fault]:
+def onnx_checker(q: CheckContext) -> Iterator[Fault]:
     """onnx's full check refuses the model for a reason that no other rule has found.
 
     It stops at its first complaint, so there may be more. `adapt` repairs it only if inner declarations are the cause.
@@ -32,7 +32,7 @@ def onnx_checker(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Load the model with the optimizer off.", equivalents.dodge_optimizer)
-def optimizer_fails(q: Inquiry) -> Iterator[Fault]:
+def optimizer_fails(q: CheckContext) -> Iterator[Fault]:
     """ONNX Runtime takes each node, but its graph optimizer fails on some together.
 
     A float64 Relu before a Clip is one case. Parts of the graph are loaded until the nodes are found.
@@ -47,7 +47,7 @@ def optimizer_fails(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Change the node as the message says.", equivalents.replace_ops)
-def runtime_refuses(q: Inquiry) -> Iterator[Fault]:
+def runtime_refuses(q: CheckContext) -> Iterator[Fault]:
     """The runtime refuses the model for a reason that no other rule has found.
 
     Often a kernel lacks one value of an attribute. Parts of the graph are loaded until the node is found.
@@ -67,7 +67,7 @@ def runtime_refuses(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Try another version of the runtime, and report it to the runtime's makers.")
-def runtime_crashes(q: Inquiry) -> Iterator[Fault]:
+def runtime_crashes(q: CheckContext) -> Iterator[Fault]:
     """The runtime crashes while it loads the model.
 
     It runs in a process of its own, so the check goes on. Running out of memory can look the same.
@@ -80,7 +80,7 @@ def runtime_crashes(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "If the model is merely large, allow more time with --timeout.")
-def runtime_hangs(q: Inquiry) -> Iterator[Fault]:
+def runtime_hangs(q: CheckContext) -> Iterator[Fault]:
     """The runtime does not finish loading the model in the time allowed.
 
     Its process is then ended.
@@ -89,7 +89,7 @@ def runtime_hangs(q: Inquiry) -> Iterator[Fault]:
         yield Fault(None, f"{q.target.title} hangs on the model: {q.failure.message}.")
 
 
-def _named_in(q: Inquiry, message: str) -> ir.Node | None:
+def _named_in(q: CheckContext, message: str) -> ir.Node | None:
     """The node that a message names last, which for nested ones is the innermost."""
     names = re.findall(r"(?:[Nn]ode name: |\bName: ?'?|[Nn]ode \(|with name '|node:')([^\s')]+)", message)
     for name in reversed(names):

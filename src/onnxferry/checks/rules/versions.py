@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import onnx
 
-from onnxferry.checks.rule import Effect, Fault, Inquiry, rule
+from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.graph import scopes
-from onnxferry.graph.opsets import STANDARD_OPS, standard_schema
 from onnxferry.graph.paths import function_label
+from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
 from onnxferry.ops.definition import qualified
 from onnxferry.rewrites import opsets, versions
 
 
 @rule(Effect.INVALID, "Save the model with an IR version that the target takes.", versions.set_ir_version)
-def ir_version(q: Inquiry) -> Iterator[Fault]:
+def ir_version(q: CheckContext) -> Iterator[Fault]:
     """The file's IR version is newer than the target or onnx knows, or too old for what the file holds.
 
     onnx stamps each model with its own newest version, whether the model needs it or not.
@@ -33,7 +33,7 @@ def ir_version(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.REFUSED, "Export the model at an opset that the target takes.", opsets.move_opset)
-def opset_version(q: Inquiry) -> Iterator[Fault]:
+def opset_version(q: CheckContext) -> Iterator[Fault]:
     """The model imports an opset that the target does not take, or that onnx does not know.
 
     onnx's newest opset is usually ahead of the runtimes. The nodes are still judged, at the nearest opset.
@@ -48,7 +48,7 @@ def opset_version(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Add the domain to opset_import.", versions.import_domains)
-def missing_opset(q: Inquiry) -> Iterator[Fault]:
+def missing_opset(q: CheckContext) -> Iterator[Fault]:
     """A node is of a domain that the model, or its function, does not import.
 
     The version of the standard's own domains is never guessed, unless each version gives the node the same meaning.
@@ -64,7 +64,7 @@ def missing_opset(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Export the model at an opset that has the op.", opsets.move_opset)
-def op_not_in_opset(q: Inquiry) -> Iterator[Fault]:
+def op_not_in_opset(q: CheckContext) -> Iterator[Fault]:
     """A standard op is not in the model's opset yet, or no longer.
 
     ONNX Runtime has a few, such as LayerNormalization, at opsets before the standard had them.
@@ -87,7 +87,7 @@ def op_not_in_opset(q: Inquiry) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Write the function for the model's opset.", opsets.upgrade_functions)
-def function_opset(q: Inquiry) -> Iterator[Fault]:
+def function_opset(q: CheckContext) -> Iterator[Fault]:
     """A function imports another opset than the model, and one of its ops differs between the two.
 
     Runtimes put the function's nodes into the model, where they are read by the model's opset.

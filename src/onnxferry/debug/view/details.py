@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnxferry.debug.series import measure, number
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.arrays import storable
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.opsets import opset_of, standard_schema
+from onnxferry.graph.data import storable
+from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops import manual
 from onnxferry.ops.definition import Op

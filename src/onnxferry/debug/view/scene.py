@@ -14,10 +14,10 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
-from onnxferry.graph.feeds import describe_type
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.runtime.control import is_control_flow
+from onnxferry.runtime.feeds import describe_type
 
 #: Past this many nodes drawn inside functions, a function that is drawn already is not drawn again.
 MOST_CALLED_NODES = 50_000

@@ -15,9 +15,9 @@ from onnxferry.debug.view.scene import build_scene
 from onnxferry.debug.view.sheets import Layout
 from onnxferry.debug.view.tree import tree
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike, check_output, replacing
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.saving import sources_of
+from onnxferry.io.files import PathLike, check_output, replacing
+from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
 
 

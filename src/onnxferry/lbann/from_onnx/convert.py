@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph.loading import label
+from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
 from onnxferry.lbann.from_onnx import wiring
 from onnxferry.lbann.from_onnx.experiment import Experiment

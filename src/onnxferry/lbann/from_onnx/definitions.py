@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.graph.copying import Copier
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.lbann.from_onnx.net import UnsupportedError
 from onnxferry.lbann.from_onnx.values import Known
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.lbann.from_onnx.net import UnsupportedError
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, TRIAL_BATCHES, Const, Operand, Sizes, Unknown, shape_text

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxferry import progress
-from onnxferry.files import replacing_folder
+from onnxferry.io.files import replacing_folder
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, Experiment
 
 MODEL_FILE = "experiment.prototext"

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean
-from onnxferry.graph.feeds import fed_inputs
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import Net, Sample, UnsupportedError, plain_name
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Flow, Operand, Unknown, sample_dims
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
+from onnxferry.runtime.feeds import fed_inputs
 
 
 @dataclass

@@ -11,7 +11,6 @@ from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.opsets import raise_opset
 from onnxferry.lbann.from_onnx.inputs import Inputs, read_inputs
 from onnxferry.lbann.from_onnx.net import Net, UnsupportedError
 from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
@@ -21,6 +20,7 @@ from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
+from onnxferry.opsets.raising import raise_opset
 
 # From here on Softmax works along one axis, and bounds, pads and scales are inputs.
 _OLDEST_OPSET = 13

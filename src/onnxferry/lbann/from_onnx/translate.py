@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.analysis.onnx_inference import infer_shapes
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.inference import infer_shapes
-from onnxferry.graph.opsets import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.definitions import definition_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxferry.errors import OnnxferryError, listed
-from onnxferry.files import reading
+from onnxferry.io.files import reading
 from onnxferry.lbann.model.binary import parse_binary
 from onnxferry.lbann.model.experiment_messages import Experiment
 from onnxferry.lbann.model.limits import MAX_FILE_BYTES

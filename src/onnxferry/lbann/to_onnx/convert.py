@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph.saving import note_sources
+from onnxferry.io.saving import note_sources
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device, Layer, Tensor
 from onnxferry.lbann.run import Run

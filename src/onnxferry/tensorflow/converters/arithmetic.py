@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import opaque
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter, pointwise
 from onnxferry.tensorflow.sizes import divide
 
@@ -26,13 +26,13 @@ _KERNELS = {
 _SEVERAL_STEPS = "Sigmoid Softplus Softsign Tanh"
 
 
-def _direct(kernel: str) -> Callable[..., Native]:
+def _direct(kernel: str) -> Callable[..., TfTensor]:
     op = getattr(tf.raw_ops, kernel)
 
-    def unary(x: Native) -> Native:
+    def unary(x: TfTensor) -> TfTensor:
         return op(features=x) if kernel in ("Relu", "Softplus", "Softsign") else op(x=x)
 
-    def compute(n: Call, *operands: Native) -> Native:
+    def compute(n: Call, *operands: TfTensor) -> TfTensor:
         if n.schema.max_input == 1:
             return n.kernel(kernel, unary, *operands)
         return n.kernel(kernel, lambda *xs: functools.reduce(lambda x, y: op(x=x, y=y), xs), *operands)
@@ -46,10 +46,10 @@ for _op in _SEVERAL_STEPS.split():
     pointwise(_op, precise=True)(_direct(_op))
 
 
-def add(x: Native, y: Native) -> Native:
+def add(x: TfTensor, y: TfTensor) -> TfTensor:
     """TensorFlow's optimizer takes a term of shape [1, N] for a bias, and fuses it into kernels that fail on it."""
 
-    def trimmed(term: Native, other: Native) -> Native:
+    def trimmed(term: TfTensor, other: TfTensor) -> TfTensor:
         if term.shape.rank is None or not 1 < term.shape.rank <= (other.shape.rank or 0):
             return term
         leading = list(range(term.shape.rank - 1))
@@ -59,7 +59,7 @@ def add(x: Native, y: Native) -> Native:
     return tf.add(trimmed(x, y), y)
 
 
-def _grouped(n: Call, operands: Sequence[Native], *op_types: str) -> list[Native]:
+def _grouped(n: Call, operands: Sequence[TfTensor], *op_types: str) -> list[TfTensor]:
     """TensorFlow's optimizer would regroup a sum of sums or a product of products, which can cancel or overflow."""
     sources = [None if value is None else value.producer() for value in n.node.inputs]
     pairs = zip(operands, sources, strict=True)
@@ -67,17 +67,17 @@ def _grouped(n: Call, operands: Sequence[Native], *op_types: str) -> list[Native
 
 
 @pointwise("Add Sum")
-def total(n: Call, *terms: Native) -> Native:
+def total(n: Call, *terms: TfTensor) -> TfTensor:
     return functools.reduce(add, _grouped(n, terms, "Add", "Sum"))
 
 
 @pointwise("Mul")
-def times(n: Call, *factors: Native) -> Native:
+def times(n: Call, *factors: TfTensor) -> TfTensor:
     return n.kernel("Mul", tf.multiply, *_grouped(n, factors, "Mul"))
 
 
 @pointwise("Gelu", precise=True)
-def gelu(n: Call, x: Native) -> Native:
+def gelu(n: Call, x: TfTensor) -> TfTensor:
     if n.choice("approximate", "none", "tanh") == "none":
         return 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where it is near 0.
@@ -85,29 +85,29 @@ def gelu(n: Call, x: Native) -> Native:
 
 
 @pointwise("Abs")
-def absolute(n: Call, x: Native) -> Native:
+def absolute(n: Call, x: TfTensor) -> TfTensor:
     return x if x.dtype.is_unsigned else tf.abs(x)
 
 
 @pointwise("Sign")
-def sign(n: Call, x: Native) -> Native:
+def sign(n: Call, x: TfTensor) -> TfTensor:
     return tf.minimum(x, 1) if x.dtype.is_unsigned else tf.sign(x)
 
 
 @pointwise("Div")
-def div(n: Call, x: Native, y: Native) -> Native:
+def div(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     # TensorFlow's optimizer would turn x / sqrt(y) into x * rsqrt(y), by which 3 / sqrt(9) can fall short of 1.
     return tf.truncatediv(x, y) if x.dtype.is_integer else tf.realdiv(x, opaque(y))
 
 
 @pointwise("Reciprocal")
-def reciprocal(n: Call, x: Native) -> Native:
+def reciprocal(n: Call, x: TfTensor) -> TfTensor:
     # TensorFlow's own kernel only approximates.
     return div(n, n.constant(1, x.dtype).get(), x)
 
 
 @pointwise("Mod", precise=True)
-def mod(n: Call, x: Native, y: Native) -> Native:
+def mod(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     if x.dtype.is_floating:
         if n.attr("fmod"):
             return tf.truncatemod(x, y)
@@ -121,7 +121,7 @@ def mod(n: Call, x: Native, y: Native) -> Native:
 
 
 @pointwise("Pow", precise=True)
-def power(n: Call, x: Native, y: Native) -> Native:
+def power(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     exponent = n.const(1) if n.tensor(1).shape == () else None
     if exponent is not None and exponent in (2, 3):
         return x * x if exponent == 2 else x * x * x
@@ -135,18 +135,18 @@ def power(n: Call, x: Native, y: Native) -> Native:
 
 
 @pointwise("Mean", precise=True)
-def mean(n: Call, *operands: Native) -> Native:
+def mean(n: Call, *operands: TfTensor) -> TfTensor:
     return divide(functools.reduce(tf.add, operands), len(operands))
 
 
 @pointwise("Clip")
-def clip(n: Call, x: Native, low: Native = None, high: Native = None) -> Native:
+def clip(n: Call, x: TfTensor, low: TfTensor = None, high: TfTensor = None) -> TfTensor:
     x = x if low is None else tf.maximum(x, tf.reshape(low, []))
     return x if high is None else tf.minimum(x, tf.reshape(high, []))
 
 
 @pointwise("LeakyRelu", precise=True)
-def leaky_relu(n: Call, x: Native) -> Native:
+def leaky_relu(n: Call, x: TfTensor) -> TfTensor:
     alpha = n.attr("alpha")
     if 0 < alpha < 1:
         return tf.nn.leaky_relu(x, alpha)
@@ -154,34 +154,34 @@ def leaky_relu(n: Call, x: Native) -> Native:
 
 
 @pointwise("PRelu")
-def prelu(n: Call, x: Native, slope: Native) -> Native:
+def prelu(n: Call, x: TfTensor, slope: TfTensor) -> TfTensor:
     return tf.where(x < 0, x * slope, x)
 
 
 @pointwise("Where")
-def where(n: Call, condition: Native, x: Native, y: Native) -> Native:
+def where(n: Call, condition: TfTensor, x: TfTensor, y: TfTensor) -> TfTensor:
     return n.kernel("SelectV2", functools.partial(tf.where, condition), x, y)
 
 
 @pointwise("IsInf")
-def is_inf(n: Call, x: Native) -> Native:
+def is_inf(n: Call, x: TfTensor) -> TfTensor:
     wanted = ((x > 0) & bool(n.attr("detect_positive"))) | ((x < 0) & bool(n.attr("detect_negative")))
     return tf.math.is_inf(x) & wanted
 
 
 @pointwise("Not")
-def negation(n: Call, x: Native) -> Native:
+def negation(n: Call, x: TfTensor) -> TfTensor:
     # TensorFlow's optimizer turns LogicalNot(a < b) into a >= b, which is wrong for NaN.
     return tf.equal(x, False)
 
 
 @pointwise("And Or Xor")
-def logic(n: Call, x: Native, y: Native) -> Native:
+def logic(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     return {"And": tf.logical_and, "Or": tf.logical_or, "Xor": tf.not_equal}[n.node.op_type](x, y)
 
 
 @pointwise("BitShift")
-def bit_shift(n: Call, x: Native, y: Native) -> Native:
+def bit_shift(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     # TensorFlow shifts by one bit less than the type has, at most.
     inside, zero = (y >= 0) & (y < 8 * x.dtype.size), tf.zeros([], x.dtype)
     if n.choice("direction", "LEFT", "RIGHT") == "LEFT":

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import as_type
 from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Tensor
@@ -42,7 +42,7 @@ def cast(n: Call) -> Tensor:
     return made
 
 
-def converted(n: Call, x: Native, to: ir.DataType) -> Native:
+def converted(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     """`x` as values of an ONNX type, in the type that carries it. The node may have an attribute `saturate`."""
     if to == ir.DataType.STRING:
         if not x.dtype.is_integer:
@@ -60,7 +60,7 @@ def converted(n: Call, x: Native, to: ir.DataType) -> Native:
     return tf.cast(_rounded(n, tf.cast(x, tf.float64), to), tf.float32)
 
 
-def _rounded(n: Call, x: Native, to: ir.DataType) -> Native:
+def _rounded(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     """The nearest value of a float of 8 bits or fewer, ties to even."""
     info, unsigned_zero = ml_dtypes.finfo(to.numpy()), to.name.endswith("UZ")  # type: ignore[no-untyped-call]
     exponent = tf.bitwise.right_shift(tf.bitcast(tf.abs(x), tf.int64), _DOUBLE_MANTISSA) % 2048

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import AbandonedError, Call
-from onnxferry.tensorflow.containers import Item, Kind, Maybe, Tensors, kind_of
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, kind_of
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.preparation import declared_shape
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, positive, shaped, size_of
@@ -17,11 +17,11 @@ from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import UnsupportedError
 
 
-def _flattened(items: Sequence[Item], kinds: Sequence[Kind]) -> list[Native]:
+def _flattened(items: Sequence[Item], kinds: Sequence[Kind]) -> list[TfTensor]:
     return [part for item, kind in zip(items, kinds, strict=True) for part in containers.flatten(item, kind)]
 
 
-def _unflattened(parts: Sequence[Native], kinds: Sequence[Kind]) -> list[Item]:
+def _unflattened(parts: Sequence[TfTensor], kinds: Sequence[Kind]) -> list[Item]:
     remaining = iter(parts)
     return [containers.unflatten(remaining, kind) for kind in kinds]
 
@@ -38,7 +38,7 @@ def branch(n: Call) -> tuple[Item, ...]:
     ]
     found: list[list[Kind]] = []
 
-    def traced(body: ir.Graph) -> list[Native]:
+    def traced(body: ir.Graph) -> list[TfTensor]:
         try:
             items = n.run(body, [])
         except AbandonedError:
@@ -71,12 +71,16 @@ class _WidenedError(Exception):
 
 
 #: Takes the iteration's number and the carried values. Returns the next ones, then the values to collect.
-_Step = Callable[[Native, list[Item]], list[Item]]
+_Step = Callable[[TfTensor, list[Item]], list[Item]]
 
 
 def _iterate(
-    n: Call, going: Callable[[Native, list[Item]], Native], step: _Step, start: list[Item], outputs: Sequence[ir.Value]
-) -> tuple[list[Item], list[Tensors]]:
+    n: Call,
+    going: Callable[[TfTensor, list[Item]], TfTensor],
+    step: _Step,
+    start: list[Item],
+    outputs: Sequence[ir.Value],
+) -> tuple[list[Item], list[SequenceValue]]:
     """Runs a While whose static shapes are as exact as the body allows. `outputs` are the values to collect.
 
     What is learnt is kept, so that a loop within a loop does not start anew each time that the outer one is traced.
@@ -88,10 +92,10 @@ def _iterate(
     )
     lists, results = len(outputs), list[Kind]()
 
-    def condition(index: Native, *parts: Native) -> Native:
+    def condition(index: TfTensor, *parts: TfTensor) -> TfTensor:
         return going(index, _unflattened(parts[lists:], assumed.carried))
 
-    def body(index: Native, *parts: Native) -> list[Native]:
+    def body(index: TfTensor, *parts: TfTensor) -> list[TfTensor]:
         nonlocal assumed
         items = step(index, _unflattened(parts[lists:], assumed.carried))
         results[:] = map(kind_of, items)
@@ -131,13 +135,13 @@ def _iterate(
             n.context.loops[n.node] = assumed = replace(assumed, carried=looser)
     # A value that starts as an optional and that the body always gives is no longer one.
     final = zip(_unflattened(parts[lists:], assumed.carried), results, strict=False)
-    carried = [item.value() if isinstance(item, Maybe) and not kind.optional else item for item, kind in final]
+    carried = [item.value() if isinstance(item, OptionalValue) and not kind.optional else item for item, kind in final]
     return carried, [
-        Tensors(replace(kind, sequence=True), h) for kind, h in zip(assumed.collected, parts, strict=False)
+        SequenceValue(replace(kind, sequence=True), h) for kind, h in zip(assumed.collected, parts, strict=False)
     ]
 
 
-def _stacked(rows: Tensors, value: ir.Value) -> Native:
+def _stacked(rows: SequenceValue, value: ir.Value) -> TfTensor:
     kind = rows.kind
     declared = Kind.declared(ir.TensorType(ir.DataType.FLOAT), declared_shape(value)).shape
     return containers.stack_list(rows.handle(), kind.dtype, kind.shape, declared)
@@ -150,16 +154,16 @@ def loop(n: Call) -> tuple[Item, ...]:
     index_shape, flag_shape = ([1] * len(declared_shape(value) or ()) for value in body.inputs[:2])
     collected = list(body.outputs)[1 + len(start) :]
 
-    def flag(item: Item) -> Native:
+    def flag(item: Item) -> TfTensor:
         if not isinstance(item, Tensor):
             raise UnsupportedError("its condition is not a tensor.")
         return tf.reshape(item.get(), [])
 
     # As in ONNX Runtime, the body's condition counts even where the node gives none.
-    def going(index: Native, items: list[Item]) -> Native:
+    def going(index: TfTensor, items: list[Item]) -> TfTensor:
         return flag(items[0]) if trips is None else flag(items[0]) & (index < trips)
 
-    def step(index: Native, items: list[Item]) -> list[Item]:
+    def step(index: TfTensor, items: list[Item]) -> list[Item]:
         heads = Computed(tf.reshape(index, index_shape)), Computed(tf.reshape(flag(items[0]), flag_shape))
         condition, *rest = n.run(body, [*heads, *items[1:]])
         return [Computed(flag(condition)), *rest]
@@ -197,7 +201,7 @@ def scan(n: Call) -> tuple[Item, ...]:
     lengths = [size_of(held, 0) for held, _ in scanned]
     length = _common_length(lengths, "inputs of a Scan")
 
-    def step(index: Native, items: list[Item]) -> list[Item]:
+    def step(index: TfTensor, items: list[Item]) -> list[Item]:
         return n.run(body, [*items, *(Computed(tf.gather(held, index), narrow=narrow) for held, narrow in scanned)])
 
     start = [n.item(place) for place in range(states)]
@@ -219,12 +223,12 @@ def scan(n: Call) -> tuple[Item, ...]:
 def sequence_map(n: Call) -> tuple[Item, ...]:
     body = n.attr("body")
     inputs = [n.sequence(0), *(n.item(place) for place in range(1, len(n.inputs)))]
-    handles = {place: item.handle() for place, item in enumerate(inputs) if isinstance(item, Tensors)}
+    handles = {place: item.handle() for place, item in enumerate(inputs) if isinstance(item, SequenceValue)}
     length = _common_length(
         [containers.list_length(handle) for handle in handles.values()], "sequences of a SequenceMap"
     )
 
-    def step(index: Native, _: list[Item]) -> list[Item]:
+    def step(index: TfTensor, _: list[Item]) -> list[Item]:
         given = list(inputs)
         for place, handle in handles.items():
             kind = kind_of(inputs[place])

@@ -15,7 +15,7 @@ from onnxferry.tensorflow.converters.windows import (
     settings,
     windows,
 )
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
     Size,
@@ -42,14 +42,14 @@ def conv(n: Call) -> Tensor:
     return convolve(n, n.ranked(0, w.rank), w, n[2])
 
 
-def convolve(n: Call, x: Tensor, w: Tensor, bias: Native) -> Tensor:
+def convolve(n: Call, x: Tensor, w: Tensor, bias: TfTensor) -> Tensor:
     slides, groups = windows(n, x.sizes()[2:], w.sizes()[2:]), n.attr("group")
     channels, each = x.sizes()[1], w.sizes()[1]
     if all_known((channels, each)) and channels != each * groups:
         raise UnsupportedError(f"the input has {channels} channels, but the weights are for {each * groups}.")
     planes = [_UNIT, *slides] if len(slides) == 1 else slides
 
-    def compute(image: Native, kernel: Native, last: bool) -> Native:
+    def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:
         return (_conv2d if len(planes) == 2 else _conv3d)(image, kernel, planes, groups, last)
 
     y, order = _in_layout(n, x, w, bias, compute)
@@ -58,8 +58,8 @@ def convolve(n: Call, x: Tensor, w: Tensor, bias: Native) -> Tensor:
 
 
 def _in_layout(
-    n: Call, x: Tensor, w: Tensor, bias: Native, compute: Callable[[Native, Native, bool], Native]
-) -> tuple[Native, Order]:
+    n: Call, x: Tensor, w: Tensor, bias: TfTensor, compute: Callable[[TfTensor, TfTensor, bool], TfTensor]
+) -> tuple[TfTensor, Order]:
     """Gives `compute` an image in the device's layout, a kernel in TensorFlow's, and whether channels are last."""
     if not 3 <= x.rank <= 5:
         raise UnsupportedError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
@@ -77,7 +77,7 @@ def _in_layout(
     return tf.cast(y, x.dtype), order
 
 
-def _conv2d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, last: bool) -> Native:
+def _conv2d(x: TfTensor, kernel: TfTensor, slides: Sequence[Window], groups: int, last: bool) -> TfTensor:
     pads = around([(slide.before, slide.after) for slide in slides], (0, 0), last)
     flat = [size for pair in pads for size in pair]
     form: dict[str, Any] = {"padding": "VALID", "data_format": data_format(2, last)}
@@ -96,7 +96,7 @@ def _conv2d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, la
     return y if groups == 1 else opaque(y)
 
 
-def _conv3d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, last: bool) -> Native:
+def _conv3d(x: TfTensor, kernel: TfTensor, slides: Sequence[Window], groups: int, last: bool) -> TfTensor:
     # The plain CPU kernel has neither dilations nor groups.
     x = padded(x, around([(slide.before, slide.after) for slide in slides], (0, 0), last))
     form = {
@@ -111,15 +111,15 @@ def _conv3d(x: Native, kernel: Native, slides: Sequence[Window], groups: int, la
 
 
 def _by_group(
-    compute: Callable[[Native, Native], Native], x: Native, kernel: Native, groups: int, last: bool
-) -> Native:
+    compute: Callable[[TfTensor, TfTensor], TfTensor], x: TfTensor, kernel: TfTensor, groups: int, last: bool
+) -> TfTensor:
     if groups == 1:
         return compute(x, kernel)
     axis = -1 if last else 1
     return tf.concat(list(map(compute, tf.split(x, groups, axis), tf.split(kernel, groups, -1))), axis)
 
 
-def _dilated(kernel: Native, dilations: Sequence[int]) -> Native:
+def _dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
     """With zeros between its elements."""
     for axis, dilation in enumerate(dilations):
         if dilation > 1:
@@ -153,7 +153,7 @@ def conv_transpose(n: Call) -> Tensor:
     if rank == 1:
         cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], strides * 2, [1, *dilations]
 
-    def compute(image: Native, kernel: Native, last: bool) -> Native:
+    def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:
         y = _spread(image, _dilated(kernel, dilations), full, strides, n.attr("group"), last)
         y = padded(y, around([(larger(-before, 0), larger(-after, 0)) for before, after in cuts], (0, 0), last))
         return cropped(y, around([(larger(before, 0), larger(after, 0)) for before, after in cuts], (0, 0), last))
@@ -161,7 +161,7 @@ def conv_transpose(n: Call) -> Tensor:
     return Computed(*_in_layout(n, x, w, n[2], compute))
 
 
-def _spread(x: Native, kernel: Native, full: list[Size], strides: list[int], groups: int, last: bool) -> Native:
+def _spread(x: TfTensor, kernel: TfTensor, full: list[Size], strides: list[int], groups: int, last: bool) -> TfTensor:
     """The transposed convolution without pads, whose spatial sizes are `full`."""
     form = {"strides": around(strides, 1, last), "padding": "VALID", "data_format": data_format(len(full), last)}
     batch, (*window, filters, channels) = size_of(x, 0), sizes(kernel)
@@ -172,7 +172,7 @@ def _spread(x: Native, kernel: Native, full: list[Size], strides: list[int], gro
     shape = [batch, *full, filters] if last else [batch, filters, *full]
     wanted = vector(shape, tf.int32)
 
-    def compute(part: Native, weights: Native) -> Native:
+    def compute(part: TfTensor, weights: TfTensor) -> TfTensor:
         return shaped(op(input_sizes=wanted, filter=weights, out_backprop=part, **form), shape)
 
     return _by_group(compute, x, kernel, groups, last)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.shapes import known_sizes
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, from_end, larger, positive, shaped, vector
 from onnxferry.tensorflow.tensors import Computed, Constant, Tensor
@@ -36,7 +36,7 @@ def constant_of_shape(n: Call) -> Tensor:
 
 
 @converter("Range", precise=True)
-def count(n: Call) -> Native:
+def count(n: Call) -> TfTensor:
     dtype = n.tensor(0).dtype
     if dtype.is_integer:
         start, limit, step = (n.scalar(place) for place in range(3))
@@ -51,13 +51,13 @@ def _wanted_type(n: Call) -> DType:
 
 
 @converter("EyeLike")
-def eye_like(n: Call) -> Native:
+def eye_like(n: Call) -> TfTensor:
     rows, columns = n.ranked(0, 2).sizes()
     return tf.cast(count_to(columns) - count_to(rows)[:, None] == n.attr("k"), _wanted_type(n))
 
 
 @converter("OneHot")
-def one_hot(n: Call) -> Native:
+def one_hot(n: Call) -> TfTensor:
     depth, axis, values = n.scalar(1), n.attr("axis"), n[2]
     indices = tf.expand_dims(from_end(n[0] if axis == -1 else n.ranked(0).get(), depth), axis)
     rank = indices.shape.rank
@@ -70,7 +70,7 @@ def _seed(n: Call) -> int | None:
 
 
 @converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", random=True, note=_OWN_NUMBERS)
-def random(n: Call) -> Native:
+def random(n: Call) -> TfTensor:
     shape = tf.shape(n[0]) if n.has(0) else vector(n.attr("shape"))
     if "Normal" in n.node.op_type:
         y = tf.random.normal(shape, n.attr("mean"), n.attr("scale"), _wanted_type(n), _seed(n))
@@ -80,13 +80,13 @@ def random(n: Call) -> Native:
 
 
 @converter("Bernoulli", random=True, note=_OWN_NUMBERS)
-def bernoulli(n: Call) -> Native:
+def bernoulli(n: Call) -> TfTensor:
     chances = tf.cast(n[0], tf.float32)
     return tf.cast(tf.random.uniform(tf.shape(chances), seed=_seed(n)) < chances, _wanted_type(n))
 
 
 @converter("Multinomial", random=True, note=_OWN_NUMBERS)
-def multinomial(n: Call) -> Native:
+def multinomial(n: Call) -> TfTensor:
     return tf.random.categorical(tf.cast(n[0], tf.float64), n.attr("sample_size"), _wanted_type(n), _seed(n))
 
 

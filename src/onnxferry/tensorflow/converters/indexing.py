@@ -8,7 +8,7 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import held_axis, ranked_first
 from onnxferry.tensorflow.converters.shapes import FIRST
 from onnxferry.tensorflow.converters.windows import cropped, padded
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
     Size,
@@ -102,7 +102,7 @@ def gather(n: Call) -> Tensor:
     return Computed(tf.raw_ops.GatherV2(params=held, indices=places, axis=axis), order)
 
 
-def _flat_places(coordinates: Sequence[Native], shape: Sequence[Size]) -> Native:
+def _flat_places(coordinates: Sequence[TfTensor], shape: Sequence[Size]) -> TfTensor:
     """Places in the flattened tensor. One that is outside stays so, for the kernel to refuse."""
     flat, inside = tf.constant(0, tf.int64), tf.constant(True)
     for coordinate, size in zip(coordinates, shape, strict=True):
@@ -110,7 +110,7 @@ def _flat_places(coordinates: Sequence[Native], shape: Sequence[Size]) -> Native
     return tf.where(inside, flat, -1)
 
 
-def _element_places(n: Call) -> tuple[Tensor, Native]:
+def _element_places(n: Call) -> tuple[Tensor, TfTensor]:
     x = n.ranked(0, n.tensor(1).rank if n.tensor(1).shape is not None else None)
     indices, axis = n.ranked(1, x.rank).get(), positive(n.attr("axis"), x.rank)
     shape = x.sizes()
@@ -123,12 +123,12 @@ def _element_places(n: Call) -> tuple[Tensor, Native]:
 
 
 @converter("GatherElements")
-def gather_elements(n: Call) -> Native:
+def gather_elements(n: Call) -> TfTensor:
     x, places = _element_places(n)
     return tf.gather(tf.reshape(x.get(), [-1]), places)
 
 
-def _tuple_places(n: Call, batch_axes: int) -> tuple[Native, Native, list[Size]]:
+def _tuple_places(n: Call, batch_axes: int) -> tuple[TfTensor, TfTensor, list[Size]]:
     """Input 0 as a matrix, the row that each tuple of input 1 names, and the shape of a row."""
     x, indices = n.ranked(0), n.ranked(1).get()
     *outer, depth = sizes(indices)
@@ -142,17 +142,17 @@ def _tuple_places(n: Call, batch_axes: int) -> tuple[Native, Native, list[Size]]
 
 
 @converter("GatherND")
-def gather_nd(n: Call) -> Native:
+def gather_nd(n: Call) -> TfTensor:
     rows, places, row = _tuple_places(n, n.attr("batch_dims"))
     return reshape(tf.gather(rows, places), [*sizes(places), *row])
 
 
-def _scattered(n: Call, rows: Native, places: Native, updates: Native) -> Native:
+def _scattered(n: Call, rows: TfTensor, places: TfTensor, updates: TfTensor) -> TfTensor:
     mode = n.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     places = tf.reshape(places, [-1])
     updates = reshape(updates, [size_of(places, 0), *sizes(rows)[1:]])
 
-    def combined(x: Native, y: Native, kernel: str) -> Native:
+    def combined(x: TfTensor, y: TfTensor, kernel: str) -> TfTensor:
         return getattr(tf.raw_ops, kernel)(tensor=x, indices=places[:, None], updates=y)
 
     if mode == "mul":
@@ -171,13 +171,13 @@ def _scattered(n: Call, rows: Native, places: Native, updates: Native) -> Native
 
 
 @converter("ScatterElements")
-def scatter_elements(n: Call) -> Native:
+def scatter_elements(n: Call) -> TfTensor:
     x, places = _element_places(n)
     return reshape(_scattered(n, tf.reshape(x.get(), [-1]), places, n[2]), x.sizes())
 
 
 @converter("ScatterND")
-def scatter_nd(n: Call) -> Native:
+def scatter_nd(n: Call) -> TfTensor:
     rows, places, _ = _tuple_places(n, 0)
     return reshape(_scattered(n, rows, places, n[2]), n.ranked(0).sizes())
 
@@ -195,26 +195,26 @@ def tensor_scatter(n: Call) -> Tensor:
 
 
 @converter("Compress")
-def compress(n: Call) -> Native:
+def compress(n: Call) -> TfTensor:
     places, axis = tf.where(tf.reshape(n[1], [-1]))[:, 0], n.attr("axis")
     return tf.gather(tf.reshape(n[0], [-1]), places) if axis is None else tf.gather(n[0], places, axis=axis)
 
 
 @converter("NonZero")
-def non_zero(n: Call) -> Native:
+def non_zero(n: Call) -> TfTensor:
     found = n[0] != tf.zeros([], n.tensor(0).dtype)
     return tf.transpose(tf.where(found[None]))[:0] if found.shape.rank == 0 else tf.transpose(tf.where(found))
 
 
 @converter("Trilu")
-def trilu(n: Call) -> Native:
+def trilu(n: Call) -> TfTensor:
     x = n[0]
     diagonals, k = count_to(size_of(x, -1)) - count_to(size_of(x, -2))[:, None], n.scalar(1, 0)
     return tf.where(diagonals >= k if n.attr("upper") else diagonals <= k, x, tf.zeros([], x.dtype))
 
 
 @converter("ReverseSequence")
-def reverse_sequence(n: Call) -> Native:
+def reverse_sequence(n: Call) -> TfTensor:
     form = {"seq_lengths": n[1], "seq_axis": n.attr("time_axis"), "batch_axis": n.attr("batch_axis")}
     return n.kernel("ReverseSequence", functools.partial(tf.reverse_sequence, **form), n[0])
 
@@ -239,11 +239,11 @@ def unique(n: Call) -> tuple[Any, ...]:
     return tf.gather(x, first, axis=axis), first, inverse, counts
 
 
-def _sorted_rows(rows: Native) -> Native:
+def _sorted_rows(rows: TfTensor) -> TfTensor:
     """The order of a matrix's rows, by a stable sort on each column from the last to the first."""
     count, columns = tf.unstack(tf.shape(rows, tf.int64))
 
-    def step(column: Native, order: Native) -> tuple[Native, Native]:
+    def step(column: TfTensor, order: TfTensor) -> tuple[TfTensor, TfTensor]:
         _, places = ranked_first(tf.gather(rows[:, column], order), count, largest=False)
         return column - 1, tf.gather(order, places)
 

@@ -5,12 +5,12 @@ import functools
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.arithmetic import add
 from onnxferry.tensorflow.converters.reduction import opaque
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.tensors import Computed, Tensor
 
 
-def multiply(n: Call, a: Tensor, b: Tensor) -> Native:
+def multiply(n: Call, a: Tensor, b: Tensor) -> TfTensor:
     """NumPy's matmul. An operand that is held with its last two axes swapped is used as it is."""
     swapped = [t.rank > 1 and t.order == _last_swapped(t.rank) for t in (a, b)]
     x, y = (t.get(t.order if swap else None) for t, swap in zip((a, b), swapped, strict=True))
@@ -31,7 +31,7 @@ def _last_swapped(rank: int) -> tuple[int, ...]:
 
 
 @converter("MatMul")
-def matmul(n: Call) -> Native:
+def matmul(n: Call) -> TfTensor:
     a, b = n.tensor(0), n.ranked(1)
     if a.shape is None and b.rank <= 2:
         # With an axis in front, a vector is a matrix too.
@@ -41,7 +41,7 @@ def matmul(n: Call) -> Native:
 
 
 @converter("Gemm", precise=True)
-def gemm(n: Call) -> Native:
+def gemm(n: Call) -> TfTensor:
     a, b = n.ranked(0, 2 if n.context.opset < 29 else None), n.ranked(1, 2)
     a = a.transposed(_last_swapped(a.rank)) if n.attr("transA") and a.rank > 1 else a
     y = multiply(n, a, Computed(b.get(), (1, 0)) if n.attr("transB") else b)
@@ -55,7 +55,7 @@ def gemm(n: Call) -> Native:
 
 
 @converter("Einsum", precise=True)
-def einsum(n: Call) -> Native:
+def einsum(n: Call) -> TfTensor:
     equation = n.attr("equation").replace(" ", "")
     if "->" not in equation:
         once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
@@ -72,7 +72,7 @@ def einsum(n: Call) -> Native:
     return n.kernel("Einsum", functools.partial(tf.einsum, f"{','.join(terms)}->{result}"), *operands)
 
 
-def _lettered(term: str, x: Native) -> list[tuple[str, int, int | None]]:
+def _lettered(term: str, x: TfTensor) -> list[tuple[str, int, int | None]]:
     """Each letter of an operand, with its axis and size."""
     front, _, back = term.partition("...")
     axes = zip(front + back, [*range(len(front)), *range(-len(back), 0)], strict=True)
@@ -80,5 +80,5 @@ def _lettered(term: str, x: Native) -> list[tuple[str, int, int | None]]:
 
 
 @converter("Det", precise=True)
-def det(n: Call) -> Native:
+def det(n: Call) -> TfTensor:
     return tf.linalg.det(n[0])

@@ -9,14 +9,14 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.pooling import gathered
 from onnxferry.tensorflow.converters.reduction import axis_by_axis, held_axis
 from onnxferry.tensorflow.converters.windows import Window
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, positive, reshape, size_of, sizes
 from onnxferry.tensorflow.tensors import Computed, Tensor, aligned
 from onnxferry.tensorflow.types import carrier
 
 
-def _standardized(x: Native, axes: Sequence[int], epsilon: float) -> tuple[Native, Native, Native]:
+def _standardized(x: TfTensor, axes: Sequence[int], epsilon: float) -> tuple[TfTensor, TfTensor, TfTensor]:
     """The result, the mean and the variance."""
     mean = axis_by_axis(tf.reduce_mean, x, axes)
     centred = x - mean
@@ -24,13 +24,13 @@ def _standardized(x: Native, axes: Sequence[int], epsilon: float) -> tuple[Nativ
     return centred * tf.math.rsqrt(variance + epsilon), mean, variance
 
 
-def _by_channel(x: Tensor, y: Native, scale: Native, bias: Native) -> Tensor:
+def _by_channel(x: Tensor, y: TfTensor, scale: TfTensor, bias: TfTensor) -> Tensor:
     scale, bias = (along(tf.cast(item, y.dtype), x.axes.index(min(1, x.rank - 1)), x.rank) for item in (scale, bias))
     return Computed(y * scale + bias, x.order)
 
 
 @converter("BatchNormalization", precise=True)
-def batch_normalization(n: Call) -> Tensor | tuple[Tensor, Native, Native]:
+def batch_normalization(n: Call) -> Tensor | tuple[Tensor, TfTensor, TfTensor]:
     x, epsilon = n.ranked(0), n.attr("epsilon")
     held, constants = x.get(x.order), [n.const(place) for place in range(1, 5)]
     if n.attr("training_mode"):

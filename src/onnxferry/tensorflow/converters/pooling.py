@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import axis_by_axis, opaque
 from onnxferry.tensorflow.converters.windows import Window, around, data_format, padded, settings, windows
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, shaped, sizes, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor
@@ -18,13 +18,13 @@ def _geometry(n: Call) -> tuple[Tensor, list[Window]]:
     return x, windows(n, x.sizes()[2:], settings(n, "kernel_shape", x.rank - 2, 1))
 
 
-def gathered(x: Native, axis: int, slide: Window, fill: float) -> Native:
+def gathered(x: TfTensor, axis: int, slide: Window, fill: float) -> TfTensor:
     """The windows along one axis. A new axis after it holds their elements."""
     pads = [(slide.before, slide.overhang) if other == axis else (0, 0) for other in range(x.shape.rank)]
     return tf.gather(padded(x, pads, fill), slide.taps() + slide.before, axis=axis)
 
 
-def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: Callable[..., Native]) -> Tensor:
+def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: Callable[..., TfTensor]) -> Tensor:
     """The largest element or the mean of each window, with `fill` for the padding."""
     if x.dtype != tf.float32 or not 2 <= len(slides) <= 3 or any(slide.dilation > 1 for slide in slides):
         y = x.get(x.order)
@@ -41,7 +41,7 @@ def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: C
 
 
 @converter("MaxPool", precise=True)
-def max_pool(n: Call) -> Tensor | tuple[Tensor, Native]:
+def max_pool(n: Call) -> Tensor | tuple[Tensor, TfTensor]:
     x, slides = _geometry(n)
     lowest = -math.inf if x.dtype.is_floating else x.dtype.min
     if not n.wants(1):
@@ -95,7 +95,7 @@ def global_pool(n: Call) -> Tensor:
 
 
 @converter("MaxUnpool")
-def max_unpool(n: Call) -> Native:
+def max_unpool(n: Call) -> TfTensor:
     kernel = n.attr("kernel_shape")
     x, rank = n.ranked(0, len(kernel) + 2).get(), len(kernel)
     strides, pads = settings(n, "strides", rank, 1), settings(n, "pads", 2 * rank, 0)
@@ -107,7 +107,7 @@ def max_unpool(n: Call) -> Native:
 
 
 @converter("Col2Im", precise=True)
-def col2im(n: Call) -> Native:
+def col2im(n: Call) -> TfTensor:
     x, image = n.ranked(0, 3).get(), n.ints(1)
     slides = windows(n, image, n.ints(2, len(image)))
     # For each element of a block and each block, its place in the image, or a negative number outside it.

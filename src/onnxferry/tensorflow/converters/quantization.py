@@ -6,14 +6,14 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.casts import converted, onnx_type
 from onnxferry.tensorflow.converters.convolution import convolve
 from onnxferry.tensorflow.converters.linear import multiply
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, divide, positive
 from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import DType, carrier, narrow
 
 
-def _spread(n: Call, place: int, dtype: DType) -> Native:
+def _spread(n: Call, place: int, dtype: DType) -> TfTensor:
     """A scale or a zero point, in a form that broadcasts against input 0 as it is held."""
     given = n.tensor(place)
     if given.count == 1:
@@ -26,7 +26,7 @@ def _spread(n: Call, place: int, dtype: DType) -> Native:
     return along(tf.cast(tf.reshape(given.get(), [-1]), dtype), x.axes.index(axis), x.rank)
 
 
-def _saturated(x: Native, zero: Native, to: ir.DataType) -> Native:
+def _saturated(x: TfTensor, zero: TfTensor, to: ir.DataType) -> TfTensor:
     # NaN becomes the lowest value, as in ONNX Runtime.
     y = tf.math.rint(tf.cast(x, tf.float32)) + tf.cast(zero, tf.float32)
     return tf.cast(tf.where(y > float(to.min), tf.minimum(y, float(to.max)), float(to.min)), carrier(to))
@@ -55,7 +55,7 @@ def dequantize(n: Call) -> Tensor:
 
 
 @converter("DynamicQuantizeLinear")
-def dynamic_quantize(n: Call) -> tuple[Tensor, Native, Native]:
+def dynamic_quantize(n: Call) -> tuple[Tensor, TfTensor, TfTensor]:
     x = n.tensor(0)
     held = x.get(x.order)
     low, high = tf.minimum(tf.reduce_min(held), 0.0), tf.maximum(tf.reduce_max(held), 0.0)
@@ -73,25 +73,25 @@ def _centred(n: Call, place: int, zero: int, axis: int) -> Tensor:
     return Computed(held - tf.cast(tf.reshape(n[zero], []), tf.float64) if n.has(zero) else held, x.order)
 
 
-def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float32) -> Native:
+def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float32) -> TfTensor:
     given = tf.cast(n[place], dtype)
     if n.tensor(place).count == 1:
         return tf.reshape(given, [])
     return along(given, axis % rank, rank) if n.ranked(place).rank == 1 else given
 
 
-def _to_int32(sums: Native) -> Native:
+def _to_int32(sums: TfTensor) -> TfTensor:
     return tf.cast(tf.cast(sums, tf.int64), tf.int32)
 
 
-def _requantized(n: Call, sums: Native, scale: Native) -> Tensor:
+def _requantized(n: Call, sums: TfTensor, scale: TfTensor) -> Tensor:
     to, y = onnx_type(n.tensor(7)), tf.cast(sums, tf.float32) * (scale / _lined_up(n, 6, -1, 1))
     zero = _lined_up(n, 7, -1, 1)
     return Computed(_saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to))
 
 
 @converter("MatMulInteger")
-def matmul_integer(n: Call) -> Native:
+def matmul_integer(n: Call) -> TfTensor:
     return _to_int32(multiply(n, _centred(n, 0, 2, -2), _centred(n, 1, 3, -1)))
 
 

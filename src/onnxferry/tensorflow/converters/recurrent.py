@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import reshape, shaped, sizes, vector
 from onnxferry.tensorflow.types import UnsupportedError
 
-_Activation = Callable[[Native], Native]
+_Activation = Callable[[TfTensor], TfTensor]
 # By name: the defaults of the parameters that it takes, alpha and then beta, and the function.
-_ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., Native]]] = {
+_ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., TfTensor]]] = {
     "relu": ((), tf.nn.relu),
     "tanh": ((), tf.tanh),
     "sigmoid": ((), tf.sigmoid),
@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., Native]]] = {
     "elu": ((1.0,), lambda x, alpha: tf.where(x < 0, alpha * tf.math.expm1(x), x)),
 }
 #: Takes the input's share of the gates, and the states. Returns the next states.
-_Cell = Callable[[Native, Sequence[Native]], list[Native]]
+_Cell = Callable[[TfTensor, Sequence[TfTensor]], list[TfTensor]]
 
 
 class _Direction:
@@ -37,10 +37,10 @@ class _Direction:
         biases = tf.split(n[3][place], 2) if n.has(3) else [tf.zeros_like(self.recurrence[:, 0])] * 2
         self.input_bias, self.bias = biases
 
-    def clipped(self, x: Native) -> Native:
+    def clipped(self, x: TfTensor) -> TfTensor:
         return x if self._limit is None else tf.clip_by_value(x, -self._limit, self._limit)
 
-    def recur(self, state: Native) -> Native:
+    def recur(self, state: TfTensor) -> TfTensor:
         return tf.matmul(state, self.recurrence, transpose_b=True) + self.bias
 
 
@@ -83,11 +83,11 @@ def _layer(
     )
 
 
-def _over_time(cell: _Cell, gates: Native, start: list[Native], lengths: Native, reverse: bool) -> list[Native]:
+def _over_time(cell: _Cell, gates: TfTensor, start: list[TfTensor], lengths: TfTensor, reverse: bool) -> list[TfTensor]:
     """The output of each step, and the last states. Past a sample's length, its output is zero."""
     steps, zero = tf.shape(gates)[0], tf.zeros([], gates.dtype)
 
-    def step(count: Native, rows: Any, *states: Native) -> list[Any]:
+    def step(count: TfTensor, rows: Any, *states: TfTensor) -> list[Any]:
         time = steps - 1 - count if reverse else count
         new = cell(tf.gather(gates, time), states)
         row = new[0]
@@ -117,8 +117,8 @@ def gru(n: Call) -> tuple[Any, ...]:
     def cell(d: _Direction) -> _Cell:
         (gate, candidate), weights, biases = d.activations, tf.split(d.recurrence, 3), tf.split(d.bias, 3)
 
-        def step(x: Native, states: Sequence[Native]) -> list[Native]:
-            def recur(part: int, state: Native) -> Native:
+        def step(x: TfTensor, states: Sequence[TfTensor]) -> list[TfTensor]:
+            def recur(part: int, state: TfTensor) -> TfTensor:
                 return tf.matmul(state, weights[part], transpose_b=True) + biases[part]
 
             (h,), shares = states, tf.split(x, 3, 1)
@@ -137,8 +137,8 @@ def lstm(n: Call) -> tuple[Any, ...]:
         gate, candidate, output = d.activations
         peepholes = tf.split(n[7][d.place], 3) if n.has(7) else None
 
-        def step(x: Native, states: Sequence[Native]) -> list[Native]:
-            def opened(part: int, memory: Native) -> Native:
+        def step(x: TfTensor, states: Sequence[TfTensor]) -> list[TfTensor]:
+            def opened(part: int, memory: TfTensor) -> TfTensor:
                 return gate(d.clipped(sums[part] if peepholes is None else sums[part] + peepholes[part] * memory))
 
             h, c = states

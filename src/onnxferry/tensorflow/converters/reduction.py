@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import positive, shaped, size_of, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import HALVES
 
 
-def opaque(x: Native) -> Native:
+def opaque(x: TfTensor) -> TfTensor:
     """Hides where a tensor comes from. TensorFlow's optimizer turns max(f(x)) into f(max(x)), losing NaNs and ties."""
     return tf.raw_ops.DeepCopy(x=x) if x.shape.rank is None else tf.ensure_shape(x, [None] * x.shape.rank)
 
@@ -22,7 +22,7 @@ def held_axis(x: Tensor, axis: int) -> int:
     return axis if x.shape is None else x.axes.index(positive(axis, x.rank))
 
 
-def axis_by_axis(reduce: Callable[..., Native], x: Native, axes: Sequence[int]) -> Native:
+def axis_by_axis(reduce: Callable[..., TfTensor], x: TfTensor, axes: Sequence[int]) -> TfTensor:
     """A sum or a mean that keeps its axes. In one go, TensorFlow adds an image's pixels in turn, and loses digits."""
     return functools.reduce(lambda y, axis: reduce(y, [axis], True), sorted(axes), x)
 
@@ -35,31 +35,31 @@ def _without(x: Tensor, axes: list[int]) -> list[int] | None:
     return [sorted(left).index(axis) for axis in left]
 
 
-def _in_floats(reduce: Callable[..., Native]) -> Callable[..., Native]:
-    def compute(x: Native, *rest: Any) -> Native:
+def _in_floats(reduce: Callable[..., TfTensor]) -> Callable[..., TfTensor]:
+    def compute(x: TfTensor, *rest: Any) -> TfTensor:
         return reduce(x, *rest) if x.dtype.is_floating else tf.cast(reduce(tf.cast(x, tf.float64), *rest), x.dtype)
 
     return compute
 
 
-def _extreme(of_numbers: Callable[..., Native], of_flags: Callable[..., Native]) -> Callable[..., Native]:
+def _extreme(of_numbers: Callable[..., TfTensor], of_flags: Callable[..., TfTensor]) -> Callable[..., TfTensor]:
     return lambda x, *rest: of_flags(x, *rest) if x.dtype == tf.bool else of_numbers(opaque(x), *rest)
 
 
-def _log_sum(x: Native, axes: Native, keep: bool) -> Native:
+def _log_sum(x: TfTensor, axes: TfTensor, keep: bool) -> TfTensor:
     """A term of exactly 1, like the largest in a softmax, stays out of the sum, where it would swallow small ones."""
     ones = tf.reduce_sum(tf.cast(x == 1, x.dtype), axes, keep)
     rest = tf.reduce_sum(tf.where(x == 1, tf.zeros([], x.dtype), x), axes, keep)
     return tf.where(ones == 1, tf.math.log1p(rest), tf.math.log(ones + rest))
 
 
-def _log_sum_exp(x: Native, axes: Native, keep: bool) -> Native:
+def _log_sum_exp(x: TfTensor, axes: TfTensor, keep: bool) -> TfTensor:
     top = tf.reduce_max(opaque(x), axes, True)
     top = tf.where(tf.math.is_finite(top), top, tf.zeros_like(top))
     return _log_sum(tf.exp(x - top), axes, keep) + tf.reduce_sum(top, axes, keep)
 
 
-_REDUCTIONS: dict[str, Callable[..., Native]] = {
+_REDUCTIONS: dict[str, Callable[..., TfTensor]] = {
     "ReduceSum": tf.reduce_sum,
     "ReduceMean": tf.reduce_mean,
     "ReduceProd": tf.reduce_prod,
@@ -110,7 +110,7 @@ def arg_extreme(n: Call) -> Tensor:
     return Computed(tf.expand_dims(y, axis), x.order) if n.attr("keepdims") else Computed(y, _without(x, [axis]))
 
 
-def ranked_first(x: Native, count: Any, *, largest: bool) -> tuple[Native, Native]:
+def ranked_first(x: TfTensor, count: Any, *, largest: bool) -> tuple[TfTensor, TfTensor]:
     """The first values along the last axis, and their places. Of equal values, the earlier comes first."""
     keys = _ordered_bits(x) if x.dtype.is_floating else x
     places = tf.math.top_k(keys if largest else tf.bitwise.invert(keys), tf.cast(count, tf.int32)).indices
@@ -122,7 +122,7 @@ def ranked_first(x: Native, count: Any, *, largest: bool) -> tuple[Native, Nativ
     return values, places
 
 
-def _ordered_bits(x: Native) -> Native:
+def _ordered_bits(x: TfTensor) -> TfTensor:
     """Integers in the floats' order, with NaN last. A NaN would derail TensorFlow's sorting."""
     x, dtype = (x, tf.int64) if x.dtype == tf.float64 else (tf.cast(x, tf.float32), tf.int32)
     bits = tf.bitcast(tf.abs(x), dtype)
@@ -141,7 +141,7 @@ def top_k(n: Call) -> tuple[Tensor, ...]:
 
 
 @converter("CumSum CumProd", precise=True)
-def accumulate(n: Call) -> Native:
+def accumulate(n: Call) -> TfTensor:
     kernel, compute = ("Cumsum", tf.cumsum) if n.node.op_type == "CumSum" else ("Cumprod", tf.math.cumprod)
     form = {"axis": n.scalar(1), "exclusive": bool(n.attr("exclusive")), "reverse": bool(n.attr("reverse"))}
     return n.kernel(kernel, functools.partial(compute, **form), n[0])

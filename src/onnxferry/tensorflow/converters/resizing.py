@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, all_known, along, as_type, count_to, divide, positive, shaped
 from onnxferry.tensorflow.tensors import Computed, Tensor
@@ -15,7 +15,7 @@ from onnxferry.tensorflow.types import UnsupportedError
 _MAPPINGS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
 
 
-def cubic_weight(distance: Native, a: float) -> Native:
+def cubic_weight(distance: TfTensor, a: float) -> TfTensor:
     """Keys's kernel."""
     d = tf.abs(distance)
     far = tf.where(d < 2, ((d - 5) * d + 8) * d * a - 4 * a, tf.zeros_like(d))
@@ -89,7 +89,7 @@ def resize(n: Call) -> Tensor:
     return Computed(y, x.order)
 
 
-def _sources(n: Call, size: Size, new: Size, scale: Native, start: Any, end: Any) -> Native:
+def _sources(n: Call, size: Size, new: Size, scale: TfTensor, start: Any, end: Any) -> TfTensor:
     """Where in the input each element of the output lies."""
     mapping, places = n.attr("coordinate_transformation_mode"), tf.cast(count_to(new), tf.float32)
     old, count = as_type(_float(size), tf.float32), as_type(_float(new), tf.float32)
@@ -106,8 +106,8 @@ def _sources(n: Call, size: Size, new: Size, scale: Native, start: Any, end: Any
     return tf.where(count > 1, centres, 0.0) if mapping == "pytorch_half_pixel" else centres
 
 
-def _resized(n: Call, x: Native, axis: int, size: Size, sources: Native, scale: Native) -> Native:
-    def taken(places: Native) -> Native:
+def _resized(n: Call, x: TfTensor, axis: int, size: Size, sources: TfTensor, scale: TfTensor) -> TfTensor:
+    def taken(places: TfTensor) -> TfTensor:
         return tf.gather(x, tf.maximum(tf.minimum(tf.cast(places, tf.int64), size - 1), 0), axis=axis)
 
     below, mode, rank = tf.floor(sources), n.attr("mode"), x.shape.rank

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.containers import Item, Kind, Maybe, Tensors, build_lists, element_at, kind_of
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, build_lists, element_at, kind_of
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, all_known, ceiling, count_to, from_end, positive, size_of, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor
@@ -19,13 +19,13 @@ _MOST_LISTED = 64
 
 
 @converter("SequenceEmpty", folds=False)
-def empty(n: Call) -> Tensors:
-    return Tensors.of([], Kind.declared(ir.TensorType(ir.DataType(n.attr("dtype", ir.DataType.FLOAT))), None))
+def empty(n: Call) -> SequenceValue:
+    return SequenceValue.of([], Kind.declared(ir.TensorType(ir.DataType(n.attr("dtype", ir.DataType.FLOAT))), None))
 
 
 @converter("SequenceConstruct", folds=False)
-def construct(n: Call) -> Tensors:
-    return Tensors.of(n.tensors(), kind_of(n.tensor(0)))
+def construct(n: Call) -> SequenceValue:
+    return SequenceValue.of(n.tensors(), kind_of(n.tensor(0)))
 
 
 @converter("SequenceLength", folds=False)
@@ -34,14 +34,14 @@ def length(n: Call) -> Any:
     return count if tf.is_tensor(count) else n.constant(count)
 
 
-def _is_listed(sequence: Tensors, place: Size, last: int) -> bool:
+def _is_listed(sequence: SequenceValue, place: Size, last: int) -> bool:
     """Whether both the elements and a valid place are known. `last` is the highest place, counted from the length."""
     return (
         sequence.elements is not None and all_known([place]) and -sequence.length() <= place <= sequence.length() + last
     )
 
 
-def _checked(place: Size, count: Size, last: int) -> Native:
+def _checked(place: Size, count: Size, last: int) -> TfTensor:
     place = from_end(place, count)
     inside = (place >= 0) & (place <= count + last)
     with tf.control_dependencies([tf.debugging.Assert(inside, ["a position lies outside its sequence"])]):
@@ -57,39 +57,39 @@ def at(n: Call) -> Tensor:
 
 
 @converter("SequenceInsert", folds=False)
-def insert(n: Call) -> Tensors:
+def insert(n: Call) -> SequenceValue:
     sequence, x = n.sequence(0), n.tensor(1)
     count, kind = sequence.length(), sequence.kind.joined(replace(kind_of(x), sequence=True))
     place = n.scalar(2, count)
     if sequence.elements is not None and _is_listed(sequence, place, 0):
-        return Tensors(kind, [*sequence.elements[:place], x, *sequence.elements[place:]])
+        return SequenceValue(kind, [*sequence.elements[:place], x, *sequence.elements[place:]])
     grown = containers.append(sequence.handle(), x.get())
     if not n.has(2):
-        return Tensors(kind, grown)
+        return SequenceValue(kind, grown)
     place = _checked(place, count, 0)
 
-    def moved(new: Native) -> list[Native]:
+    def moved(new: TfTensor) -> list[TfTensor]:
         return [element_at(grown, tf.where(new == place, count, new - tf.cast(new > place, tf.int64)), kind.dtype)]
 
-    return Tensors(kind, build_lists(count + 1, [kind.dtype], moved)[0])
+    return SequenceValue(kind, build_lists(count + 1, [kind.dtype], moved)[0])
 
 
 @converter("SequenceErase", folds=False)
-def erase(n: Call) -> Tensors:
+def erase(n: Call) -> SequenceValue:
     sequence, place = n.sequence(0), n.scalar(1, -1)
     count, kind = sequence.length(), sequence.kind
     if sequence.elements is not None and _is_listed(sequence, place, -1):
-        return Tensors.of([x for other, x in enumerate(sequence.elements) if other != place % count], kind)
+        return SequenceValue.of([x for other, x in enumerate(sequence.elements) if other != place % count], kind)
     handle, place = sequence.handle(), _checked(place, count, -1)
 
-    def moved(new: Native) -> list[Native]:
+    def moved(new: TfTensor) -> list[TfTensor]:
         return [element_at(handle, new + tf.cast(new >= place, tf.int64), kind.dtype)]
 
-    return Tensors(kind, build_lists(count - 1, [kind.dtype], moved)[0])
+    return SequenceValue(kind, build_lists(count - 1, [kind.dtype], moved)[0])
 
 
 @converter("SplitToSequence", folds=False)
-def split(n: Call) -> Tensors:
+def split(n: Call) -> SequenceValue:
     x = n.ranked(0)
     held, axis = x.get(), positive(n.attr("axis"), x.rank)
     total, drops = size_of(held, axis), not n.has(1) and not n.attr("keepdims")
@@ -102,16 +102,18 @@ def split(n: Call) -> Tensors:
         listed = [min(each, total - start) for start in range(0, total, each)] if all_known((total, each)) else None
     if listed and len(listed) <= _MOST_LISTED:
         parts = tf.split(held, vector(listed), axis, len(listed))
-        return Tensors.of([Computed(tf.squeeze(p, [axis]) if drops else p, narrow=x.narrow) for p in parts], kind_of(x))
+        return SequenceValue.of(
+            [Computed(tf.squeeze(p, [axis]) if drops else p, narrow=x.narrow) for p in parts], kind_of(x)
+        )
     starts = tf.cumsum(lengths, exclusive=True)
 
-    def piece(place: Native) -> list[Native]:
+    def piece(place: TfTensor) -> list[TfTensor]:
         return [tf.gather(held, place if drops else starts[place] + tf.range(lengths[place]), axis=axis)]
 
     shape = held.shape.as_list()
     shape[axis : axis + 1] = [] if drops else [None if n.has(1) else 1]
     (handle,) = build_lists(tf.size(lengths, tf.int64), [x.dtype], piece)
-    return Tensors(Kind(x.dtype, tuple(shape), x.narrow, sequence=True), handle)
+    return SequenceValue(Kind(x.dtype, tuple(shape), x.narrow, sequence=True), handle)
 
 
 @converter("ConcatFromSequence", folds=False)
@@ -124,7 +126,7 @@ def concat(n: Call) -> Tensor:
         )
     handle = sequence.handle()
 
-    def turned(place: Native) -> list[Native]:
+    def turned(place: TfTensor) -> list[TfTensor]:
         x = element_at(handle, place, kind.dtype)
         return [_swapped(tf.expand_dims(x, axis) if stacks else x, axis)]
 
@@ -138,7 +140,7 @@ def concat(n: Call) -> Tensor:
     return Computed(y, narrow=kind.narrow)
 
 
-def _swapped(x: Native, axis: int) -> Native:
+def _swapped(x: TfTensor, axis: int) -> TfTensor:
     """With this axis and the first changed over, at any rank."""
     if not axis:
         return x
@@ -157,16 +159,16 @@ def optional(n: Call) -> Item:
     payload = containers.empty_list(kind.dtype) if kind.sequence else tf.zeros([0], kind.dtype)
     # Its shape must not be taken for that of the element.
     payload = payload if kind.sequence else tf.raw_ops.PlaceholderWithDefault(input=payload, shape=None)
-    return Maybe(kind, payload, tf.constant(False))
+    return OptionalValue(kind, payload, tf.constant(False))
 
 
 @converter("OptionalHasElement", folds=False)
 def has_element(n: Call) -> Any:
     item = n.item(0) if n.has(0) else None
-    return item.present if isinstance(item, Maybe) else n.constant(item is not None, tf.bool)
+    return item.present if isinstance(item, OptionalValue) else n.constant(item is not None, tf.bool)
 
 
 @converter("OptionalGetElement", folds=False)
 def get_element(n: Call) -> Item:
     item = n.item(0)
-    return item.value() if isinstance(item, Maybe) else item
+    return item.value() if isinstance(item, OptionalValue) else item

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import held_axis
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
     MOST_BROADCAST_AXES,
@@ -54,7 +54,7 @@ def size(n: Call) -> Any:
 
 
 @converter("Reshape", moves=FIRST)
-def reshape_to(n: Call) -> Native:
+def reshape_to(n: Call) -> TfTensor:
     x, wanted, copies = n.tensor(0), known_sizes(n.tensor(1)), not n.attr("allowzero")
     target = n[1]
     if copies and (wanted is None or 0 in wanted or None in wanted):
@@ -75,7 +75,7 @@ def reshape_to(n: Call) -> Native:
 
 
 @converter("Flatten")
-def flatten(n: Call) -> Native:
+def flatten(n: Call) -> TfTensor:
     x, axis = n.tensor(0), n.attr("axis")
     if x.shape is None:
         found = tf.shape(x.get(), tf.int64)
@@ -84,7 +84,7 @@ def flatten(n: Call) -> Native:
 
 
 @converter("Squeeze", moves=FIRST)
-def squeeze(n: Call) -> Native:
+def squeeze(n: Call) -> TfTensor:
     x = n[0]
     if not n.has(1) or n.tensor(1).count == 0:
         return tf.squeeze(x)
@@ -97,7 +97,7 @@ def squeeze(n: Call) -> Native:
 
 
 @converter("Unsqueeze", moves=FIRST)
-def unsqueeze(n: Call) -> Native:
+def unsqueeze(n: Call) -> TfTensor:
     x, count = n[0], n.tensor(1).count
     if n.const(1) is not None and (x.shape.rank is not None or count == 1):
         axes = n.ints(1)
@@ -110,7 +110,7 @@ def unsqueeze(n: Call) -> Native:
     return y if x.shape.rank is None or count is None else shaped(y, [None] * (x.shape.rank + count))
 
 
-def _marked(axes: Native, rank: Native) -> Native:
+def _marked(axes: TfTensor, rank: TfTensor) -> TfTensor:
     return tf.reduce_any(tf.range(rank)[:, None] == tf.reshape(axes, [-1]) % rank, 1)
 
 
@@ -151,7 +151,7 @@ def split(n: Call) -> tuple[Tensor, ...]:
 
 
 @converter("Expand")
-def expand(n: Call) -> Native:
+def expand(n: Call) -> TfTensor:
     x, wanted, target = n[0], known_sizes(n.tensor(1)), tf.reshape(n[1], [-1])
     expanded = tiled_to if max(len(wanted or ()), x.shape.rank or 0) > MOST_BROADCAST_AXES else tf.broadcast_to
     y = expanded(x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), target))
@@ -163,7 +163,7 @@ def expand(n: Call) -> Native:
 
 
 @converter("Tile")
-def tile(n: Call) -> Native:
+def tile(n: Call) -> TfTensor:
     x, repeats = n[0], known_sizes(n.tensor(1))
     if x.dtype == tf.uint16:
         # The one type that the kernel leaves out.
@@ -196,7 +196,7 @@ def _channels_first(axes: list[int]) -> list[int]:
 
 
 @converter("SpaceToDepth")
-def space_to_depth(n: Call) -> Native:
+def space_to_depth(n: Call) -> TfTensor:
     x, block = n.ranked(0, 4), n.attr("blocksize")
     batch, depth, height, width = x.sizes()
     height, width = height // block, width // block

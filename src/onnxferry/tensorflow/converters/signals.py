@@ -4,24 +4,24 @@ import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.windows import cropped, padded
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, as_type, count_to, divide, larger, positive, shaped, size_of, sizes, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import DType, carrier
 
 
-def _complex(x: Native, dtype: DType = tf.float64) -> Native:
+def _complex(x: TfTensor, dtype: DType = tf.float64) -> TfTensor:
     """From a last axis that holds the real part, and perhaps the imaginary one."""
     x = tf.cast(x, dtype)
     return tf.complex(x[..., 0], tf.reduce_sum(x[..., 1:], -1))
 
 
-def _parts(z: Native, dtype: DType) -> Native:
+def _parts(z: TfTensor, dtype: DType) -> TfTensor:
     return tf.cast(tf.stack([tf.math.real(z), tf.math.imag(z)], -1), dtype)
 
 
-def _fitted(z: Native, length: Size) -> Native:
+def _fitted(z: TfTensor, length: Size) -> TfTensor:
     """Cut or padded to a length along the last axis."""
     others, surplus = [(0, 0)] * (z.shape.rank - 1), size_of(z, -1) - length
     z = cropped(padded(z, [*others, (0, larger(-surplus, 0))]), [*others, (0, larger(surplus, 0))])
@@ -52,7 +52,7 @@ def dft(n: Call) -> Tensor:
 
 
 @converter("STFT", precise=True)
-def stft(n: Call) -> Native:
+def stft(n: Call) -> TfTensor:
     x = n.ranked(0).get()
     z, step = _complex(x if x.shape.rank == 3 else x[..., None]), n.scalar(1)
     total = sizes(z)[1]
@@ -63,7 +63,7 @@ def stft(n: Call) -> Native:
 
 
 @converter("MelWeightMatrix")
-def mel_weight_matrix(n: Call) -> Native:
+def mel_weight_matrix(n: Call) -> TfTensor:
     bands, length, rate = (n.scalar(place) for place in range(3))
     low, high = (tf.math.log1p(divide(tf.cast(tf.reshape(n[place], []), tf.float64), 700)) for place in (3, 4))
     steps = tf.cast(count_to(bands + 2), tf.float64) * divide(high - low, bands + 2)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter, pointwise
 from onnxferry.tensorflow.tensors import Constant
 from onnxferry.tensorflow.types import UnsupportedError
@@ -15,17 +15,17 @@ _LISTS = {"strings": tf.string, "int64s": tf.int64, "floats": tf.float32}
 
 
 @pointwise("StringConcat")
-def string_concat(n: Call, x: Native, y: Native) -> Native:
+def string_concat(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     return tf.add(x, y)
 
 
 @pointwise("RegexFullMatch")
-def regex_full_match(n: Call, x: Native) -> Native:
+def regex_full_match(n: Call, x: TfTensor) -> TfTensor:
     return tf.strings.regex_full_match(x, n.attr("pattern", ""))
 
 
 @converter("StringSplit", note="Without a delimiter, it splits at spaces alone, as ONNX Runtime does.")
-def string_split(n: Call) -> tuple[Native, Native]:
+def string_split(n: Call) -> tuple[TfTensor, TfTensor]:
     x, delimiter, most = n[0], n.attr("delimiter", ""), n.attr("maxsplit", -1)
     texts = tf.reshape(x, [-1])
     if not delimiter:
@@ -50,7 +50,7 @@ def _listed(n: Call, prefix: str) -> Constant:
     raise UnsupportedError(f"it has no {prefix}.")
 
 
-def _looked_up(n: Call, x: Native, keys: Constant, values: Constant) -> Native:
+def _looked_up(n: Call, x: TfTensor, keys: Constant, values: Constant) -> TfTensor:
     """Numbers the keys and then the inputs by first occurrence, which is a hash table without state."""
     if keys.count != values.count or len(set(keys.array().tolist())) != keys.count:
         raise UnsupportedError("its keys must all differ, and have one value each.")
@@ -75,23 +75,23 @@ def _looked_up(n: Call, x: Native, keys: Constant, values: Constant) -> Native:
 
 
 @pointwise("LabelEncoder", domain=_ML, note="From opset 2 of its domain.")
-def label_encoder(n: Call, x: Native) -> Native:
+def label_encoder(n: Call, x: TfTensor) -> TfTensor:
     return _looked_up(n, x, _listed(n, "keys"), _listed(n, "values"))
 
 
 @pointwise("CategoryMapper", domain=_ML)
-def category_mapper(n: Call, x: Native) -> Native:
+def category_mapper(n: Call, x: TfTensor) -> TfTensor:
     texts, numbers = n.constant(n.attr("cats_strings", []), tf.string), n.constant(n.attr("cats_int64s", []))
     return _looked_up(n, x, *((texts, numbers) if x.dtype == tf.string else (numbers, texts)))
 
 
 @pointwise("Binarizer", domain=_ML)
-def binarizer(n: Call, x: Native) -> Native:
+def binarizer(n: Call, x: TfTensor) -> TfTensor:
     return tf.cast(tf.cast(x, tf.float64) > n.attr("threshold"), x.dtype)
 
 
 @converter("Scaler", domain=_ML)
-def scaler(n: Call) -> Native:
+def scaler(n: Call) -> TfTensor:
     dtype = tf.float64 if n.tensor(0).dtype == tf.float64 else tf.float32
     offset, scale = (
         n.constant(n.attr(name, [default]), dtype).get() for name, default in (("offset", 0), ("scale", 1))
@@ -100,7 +100,7 @@ def scaler(n: Call) -> Native:
 
 
 @converter("ArrayFeatureExtractor", domain=_ML)
-def array_feature_extractor(n: Call) -> Native:
+def array_feature_extractor(n: Call) -> TfTensor:
     x = n.ranked(0)
     y = tf.gather(x.get(), tf.reshape(n[1], [-1]), axis=x.rank - 1)
     return y[None] if x.rank == 1 else y

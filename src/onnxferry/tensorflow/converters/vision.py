@@ -9,21 +9,21 @@ from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.resizing import cubic_weight
 from onnxferry.tensorflow.converters.windows import windows
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, as_type, count_to, divide, larger, product, reshape, shaped, sizes, vector
 from onnxferry.tensorflow.tensors import Computed, Tensor, channels_last
 
 #: Along one axis, the indices that a sample reads, each with its weight.
-_Taps = list[tuple[Native, Native]]
+_Taps = list[tuple[TfTensor, TfTensor]]
 
 
-def _reflected(x: Native, low: float, high: Native) -> Native:
+def _reflected(x: TfTensor, low: float, high: TfTensor) -> TfTensor:
     span = high - low
     return tf.where(span > 0, high - tf.abs((x - low) % (2 * span) - span), tf.zeros_like(x))
 
 
-def _taps(places: Native, size: Size, mode: str, padding: str = "zeros", margin: float = 0.0) -> _Taps:
+def _taps(places: TfTensor, size: Size, mode: str, padding: str = "zeros", margin: float = 0.0) -> _Taps:
     """`margin` is how far beyond the outer elements' centres the mirrors stand."""
     last = as_type(size, places.dtype) - 1
     if mode != "cubic" and padding != "zeros":
@@ -44,7 +44,7 @@ def _taps(places: Native, size: Size, mode: str, padding: str = "zeros", margin:
     return taps
 
 
-def _sampled(images: Native, taps: Sequence[_Taps]) -> Native:
+def _sampled(images: TfTensor, taps: Sequence[_Taps]) -> TfTensor:
     """Samples of channels-last images. The taps' first axis is the batch, and the result has the channels last."""
     batch, *spatial, channels = sizes(images)
     pixels, terms = reshape(images, [batch * product(spatial), channels]), []
@@ -106,7 +106,7 @@ def roi_align(n: Call) -> Tensor:
     centred = n.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel") == "half_pixel"
     (_, height, width, channels), dtype = sizes(images), images.dtype
 
-    def axis_taps(start: Native, end: Native, count: int, size: Size) -> _Taps:
+    def axis_taps(start: TfTensor, end: TfTensor, count: int, size: Size) -> _Taps:
         step = divide(end - start if centred else tf.maximum(end - start, 1), count)
         samples = as_type(n.attr("sampling_ratio"), dtype) if n.attr("sampling_ratio") > 0 else tf.math.ceil(step)
         within = divide((tf.range(tf.maximum(samples, 0)) + 0.5) * step, samples)
@@ -115,7 +115,7 @@ def roi_align(n: Call) -> Tensor:
         near = tf.cast((places >= -1) & (places <= last + 1), dtype)
         return [(index, weight * near) for index, weight in _taps(places, size, "linear", "border")]
 
-    def pooled(place: Native) -> list[Native]:
+    def pooled(place: TfTensor) -> list[TfTensor]:
         left, top, right, bottom = tf.unstack(boxes[place] - (0.5 if centred else 0), 4)
         image, terms = images[tf.cast(sources[place], tf.int64)], []
         for rows, row_weight in axis_taps(top, bottom, bins[0], height):
@@ -133,7 +133,7 @@ def roi_align(n: Call) -> Tensor:
 
 
 @converter("NonMaxSuppression", folds=False)
-def non_max_suppression(n: Call) -> Native:
+def non_max_suppression(n: Call) -> TfTensor:
     boxes, scores = n.ranked(0, 3).get(), n.ranked(1, 3).get()
     if n.attr("center_point_box"):
         centres, halves = boxes[..., :2], boxes[..., 2:] / 2
@@ -144,7 +144,7 @@ def non_max_suppression(n: Call) -> Native:
         tf.reshape(n[place], []) if n.has(place) else default for place, default in ((3, 0.0), (4, -math.inf))
     )
 
-    def chosen(place: Native) -> list[Native]:
+    def chosen(place: TfTensor) -> list[TfTensor]:
         image, label = place // classes, place % classes
         kept = tf.cast(tf.image.non_max_suppression(boxes[image], scores[image, label], most, overlap, least), tf.int64)
         return [tf.stack([tf.zeros_like(kept) + image, tf.zeros_like(kept) + label, kept], 1)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.library import Native, tf
+from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import (
     Size,
     all_known,
@@ -42,7 +42,7 @@ class Window:
         """How far the last position reaches past the input. With `ceil_mode`, that may be more than `after`."""
         return larger((self.count - 1) * self.stride + self.reach - self.before - self.size, 0)
 
-    def taps(self) -> Native:
+    def taps(self) -> TfTensor:
         """The input's index for each position and each element of the kernel."""
         return (count_to(self.count) * self.stride - self.before)[:, None] + count_to(self.kernel) * self.dilation
 
@@ -84,7 +84,7 @@ def windows(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[Wi
     return made
 
 
-def padded(x: Native, pads: Sequence[tuple[Size, Size]], value: Native = 0) -> Native:
+def padded(x: TfTensor, pads: Sequence[tuple[Size, Size]], value: TfTensor = 0) -> TfTensor:
     """With a pair of sizes for each axis."""
     flat = [size for pair in pads for size in pair]
     if all(is_exactly(size, 0) for size in flat):
@@ -95,7 +95,7 @@ def padded(x: Native, pads: Sequence[tuple[Size, Size]], value: Native = 0) -> N
     return shaped(y, [None if size is None or not all_known(pair) else size + sum(pair) for size, pair in known])
 
 
-def cropped(x: Native, cuts: Sequence[tuple[Size, Size]]) -> Native:
+def cropped(x: TfTensor, cuts: Sequence[tuple[Size, Size]]) -> TfTensor:
     """Without so many elements at the start and the end of each axis."""
     if all(is_exactly(size, 0) for pair in cuts for size in pair):
         return x

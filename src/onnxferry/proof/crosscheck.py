@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.api.inputs import Arrays, feeds_for
 from onnxferry.api.run import require_agreement
 from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph.arrays import Data, flatten, storable
 from onnxferry.graph.comparison import ATOL, Comparison, compare_results
+from onnxferry.graph.data import Data, flatten, storable
 from onnxferry.ops.registry import Registry
+from onnxferry.proof.inputs import Arrays, feeds_for
 from onnxferry.runtime.sessions import ort_session, reference_session
 
 logger = logging.getLogger(__name__)

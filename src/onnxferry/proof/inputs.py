@@ -8,10 +8,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.files import PathLike
-from onnxferry.graph.arrays import Data, read_arrays, unflatten
-from onnxferry.graph.feeds import checked_feeds
-from onnxferry.graph.seeding import seeded_inputs
+from onnxferry.graph.data import Data, unflatten
+from onnxferry.io.arrays import read_arrays
+from onnxferry.io.files import PathLike
+from onnxferry.proof.sample_inputs import seeded_inputs
+from onnxferry.runtime.feeds import checked_feeds
 
 Arrays = PathLike | Mapping[str, Any]
 

@@ -5,8 +5,8 @@ from typing import BinaryIO
 
 import onnx
 
-from onnxferry.graph.saving import field_header
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
+from onnxferry.io.saving import field_header
 
 #: The location given to a tensor whose data was left in the model file. No real file has this name.
 IN_MODEL_FILE = "\0"

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean
-from onnxferry.graph.arrays import Data, storable
-from onnxferry.graph.stand_ins import is_map
+from onnxferry.graph.data import Data, storable
+from onnxferry.io.sparse_and_maps import is_map
 
 
 def fed_inputs(model: ir.Model) -> list[ir.Value]:

@@ -10,20 +10,20 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts
+from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse
-from onnxferry.checks.mending import Flaw, mended, take_flaws
+from onnxferry.checks.sanitize_proto import Flaw, mended, take_flaws
 from onnxferry.checks.weights import data_problem, holds_nan
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.loading import ModelSource, load_model
 from onnxferry.graph.paths import Paths, Thing
-from onnxferry.graph.saving import TensorSlot, save_model, skeleton, tensor_slots
+from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.saving import TensorSlot, save_model, skeleton, tensor_slots
 from onnxferry.ops.registry import Registry
 
 
-class Subject:
+class CheckedModel:
     """The model stays as it is. `facts` are about a typed copy, and `original` leads back from that.
 
     Args:
@@ -40,10 +40,10 @@ class Subject:
         self._originals: dict[Thing, Thing] = {}
 
     @staticmethod
-    def read(source: ModelSource, registry: Callable[[], Registry]) -> "Subject":
+    def read(source: ModelSource, registry: Callable[[], Registry]) -> "CheckedModel":
         file = Path(source) if isinstance(source, str | os.PathLike) else None
         model = load_model(source, need_data=False, mend=lambda proto: mended(proto, file))
-        return Subject(model, registry, take_flaws(model), file)
+        return CheckedModel(model, registry, take_flaws(model), file)
 
     @functools.cached_property
     def nodes(self) -> list[ir.Node]:
@@ -54,7 +54,7 @@ class Subject:
         return Paths(self.model)
 
     @functools.cached_property
-    def facts(self) -> Facts:
+    def facts(self) -> Analysis:
         with collector_paused():
             typed = copy_model(self.model)
             self._originals.update(zip(scopes.nodes(typed), self.nodes, strict=True))

@@ -18,13 +18,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
-from onnxferry.files import reading
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.data import Data
 from onnxferry.graph.editing import replace_node
-from onnxferry.graph.loading import load_model
-from onnxferry.graph.saving import tensor_slots
+from onnxferry.io.files import reading
+from onnxferry.io.loading import load_model
+from onnxferry.io.saving import tensor_slots
 from onnxferry.tensorflow.library import MissingExtraError, cause_of, tf, working
 from onnxferry.tensorflow.saving import SIGNATURE, loadable
 from onnxferry.tensorflow.signature import argument_name, decoded

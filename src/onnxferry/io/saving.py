@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from onnxferry import progress
 from onnxferry.errors import OnnxferryError, root_cause
-from onnxferry.files import check_output, replacing
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.stand_ins import restore_maps
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, StoredTensor
+from onnxferry.io.files import check_output, replacing
+from onnxferry.io.sparse_and_maps import restore_maps
 
 # A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
 SINGLE_FILE_BYTES = 2**31 - 2**24

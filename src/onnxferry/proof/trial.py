@@ -9,20 +9,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.api.crosscheck import Crosscheck, Unchecked
-from onnxferry.api.inputs import arrays_from, feeds_for
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.arrays import Data, flatten, unflatten
-from onnxferry.graph.feeds import checked_feeds
-from onnxferry.graph.loading import label, load_model
+from onnxferry.graph.data import Data, flatten, unflatten
+from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import draws
-from onnxferry.graph.saving import save_model
+from onnxferry.io.loading import load_model
+from onnxferry.io.saving import save_model
 from onnxferry.ops.definition import Op
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
+from onnxferry.proof.crosscheck import Crosscheck, Unchecked
+from onnxferry.proof.inputs import arrays_from, feeds_for
+from onnxferry.runtime import isolation
+from onnxferry.runtime.feeds import checked_feeds
 from onnxferry.runtime.sessions import ort_session, reference_session
-from onnxferry.targets import isolation
 from onnxferry.targets.base import Failure
 from onnxferry.targets.ort_cpu import without_noise
 

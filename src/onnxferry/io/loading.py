@@ -11,20 +11,20 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import OnnxferryError, root_cause
-from onnxferry.files import PathLike, reading
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.saving import note_sources, tensor_slots
-from onnxferry.graph.skimming import IN_MODEL_FILE, CutShortError, skim
-from onnxferry.graph.stand_ins import with_stand_ins
+from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.tensors import StoredTensor, details, shared_copy
+from onnxferry.io.files import PathLike, reading
+from onnxferry.io.lazy_proto import IN_MODEL_FILE, CutShortError, skim
+from onnxferry.io.saving import note_sources, tensor_slots
+from onnxferry.io.sparse_and_maps import with_stand_ins
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
 _LFS_POINTER = b"version https://git-lfs"
 # A model's first field is its IR version.
 _FIRST_BYTE = b"\x08"
-_LABEL = "onnxferry.label"
 
 
 def load_model(
@@ -48,21 +48,12 @@ def load_model(
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
             model = _deserialize(mend(read_proto(path)), str(path))
-            model.meta[_LABEL] = str(path)
+            set_label(model, str(path))
             note_sources(model, [path])
         else:
             raise OnnxferryError(f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
         _locate_data(model, path, need_data)
     return model
-
-
-def label(model: ir.Model) -> str:
-    """What messages call the model: its file, if it has one."""
-    return str(model.meta.get(_LABEL, "the model"))
-
-
-def set_label(model: ir.Model, text: str) -> None:
-    model.meta[_LABEL] = text
 
 
 def read_proto(path: Path) -> onnx.ModelProto:

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.errors import OnnxferryError, did_you_mean
-from onnxferry.graph.arrays import Data
-from onnxferry.graph.feeds import fed_inputs
+from onnxferry.graph.data import Data
+from onnxferry.runtime.feeds import fed_inputs
 
 # Sizes of 1 would hide mistakes in broadcasting.
 FIRST_AXIS, OTHER_AXES, SEQUENCE_LENGTH, SCALAR_COUNT = 2, 3, 3, 3

@@ -4,45 +4,20 @@ onnx's version converter needs the weights in one protobuf message and loses a m
 an op's meaning or signature is undone by a rule in `upgrades`. A node that no rule makes valid is refused.
 """
 
-import functools
-
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.onnx_inference import infer_shapes, shapes_restored
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.inference import infer_shapes, shapes_restored
 from onnxferry.graph.paths import Paths
-from onnxferry.graph.upgrades import NEED_TYPES, RULES, Upgrade, UpgradeError
+from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.opsets.upgrades import NEED_TYPES, RULES, Upgrade, UpgradeError
 
 # Before this IR version each initializer had to be an input too.
 _FREE_INITIALIZERS = 4
-
-
-def op_names(names: str) -> frozenset[str]:
-    """A set of ops, written with spaces between them."""
-    return frozenset(names.split())
-
-
-def opset_of(model: ir.Model) -> int | None:
-    """The version of the default domain, if the model imports it."""
-    return model.opset_imports.get("")
-
-
-@functools.cache
-def standard_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
-    """The schema of an op of the standard. None for any other op, even while its schema is registered."""
-    if (domain, op_type) not in STANDARD_OPS or not onnx.defs.has(op_type, opset, domain):
-        return None
-    return onnx.defs.get_schema(op_type, opset, domain)
-
-
-#: The domain and name of each op that onnx itself defines. The schemas that Python registers have no source file.
-STANDARD_OPS = frozenset(
-    (schema.domain, schema.name) for schema in onnx.defs.get_all_schemas() if schema.file.endswith((".cc", ".h"))
-)
 
 
 def raise_opset(model: ir.Model, opset: int, refused: dict[ir.Node, str] | None = None) -> bool:

@@ -16,18 +16,18 @@ SMALL = 256
 Dim = int | str | None
 
 
-class Typing(NamedTuple):
+class TypeAndShape(NamedTuple):
     """A value's type, and the shape of the tensor in it. Either may be unknown."""
 
     type: Any = None
     shape: tuple[Dim, ...] | None = None
 
     @staticmethod
-    def of(value: ir.Value | None) -> "Typing":
+    def of(value: ir.Value | None) -> "TypeAndShape":
         if value is None:
-            return Typing()
+            return TypeAndShape()
         known = value.type is not None and (isinstance(innermost(value.type), ir.OpaqueType) or bool(value.dtype))
-        return Typing(value.type if known else None, dims(value))
+        return TypeAndShape(value.type if known else None, dims(value))
 
     def apply(self, value: ir.Value) -> None:
         value.type, value.shape = self.type, None if self.shape is None else ir.Shape(self.shape)
@@ -43,16 +43,16 @@ class Problem(NamedTuple):
 
 
 @dataclass
-class Facts:
+class Analysis:
     """A function is analysed for each call, on a copy of its nodes. Those copies appear here too."""
 
     #: Every node that was analysed, each after those that it reads from, with the version of its domain.
     opsets: dict[ir.Node, int | None] = field(default_factory=dict)
     problems: dict[ir.Node, list[Problem]] = field(default_factory=dict)
     #: What the model declared, before the analysis wrote its own findings onto the values.
-    declared: dict[ir.Value, Typing] = field(default_factory=dict)
+    declared: dict[ir.Value, TypeAndShape] = field(default_factory=dict)
     #: What follows for the values whose declarations it contradicts.
-    conflicts: dict[ir.Value, Typing] = field(default_factory=dict)
+    conflicts: dict[ir.Value, TypeAndShape] = field(default_factory=dict)
     #: The elements of small integer and boolean tensors, each a `Dim`.
     contents: dict[ir.Value, NDArray[np.object_]] = field(default_factory=dict)
     #: For the copy of a function's node: the node itself, and the call.
@@ -111,7 +111,7 @@ def contradict(first: tuple[Dim, ...] | None, second: tuple[Dim, ...] | None) ->
     return first is not None and second is not None and (len(first) != len(second) or any(map(differ, first, second)))
 
 
-def either(first: tuple[Dim, ...] | None, second: tuple[Dim, ...] | None) -> tuple[Dim, ...] | None:
+def join_shapes(first: tuple[Dim, ...] | None, second: tuple[Dim, ...] | None) -> tuple[Dim, ...] | None:
     """What holds for a tensor that has one shape or the other."""
     if first is None or second is None or len(first) != len(second):
         return None
@@ -124,13 +124,13 @@ def innermost(kind: Any) -> Any:
     return kind
 
 
-def spelled(kind: Any) -> str | None:
+def type_string(kind: Any) -> str | None:
     """An element type or a type as schemas spell it, such as `seq(tensor(float))`. None if unknown, and for a map."""
     if kind is None or isinstance(kind, ir.OpaqueType):
         return None
     if isinstance(kind, ir.DataType):
         return f"tensor({kind.name.lower()})" if kind else None
-    inner = spelled(kind.elem_type)
+    inner = type_string(kind.elem_type)
     if inner is None or isinstance(kind, ir.TensorType):
         return inner
     if isinstance(kind, ir.SparseTensorType):
@@ -139,7 +139,7 @@ def spelled(kind: Any) -> str | None:
 
 
 def type_from(text: str) -> Any:
-    """The reverse of `spelled`."""
+    """The reverse of `type_string`."""
     outer, _, inner = text[:-1].partition("(")
     if outer in ("seq", "optional"):
         return (ir.SequenceType if outer == "seq" else ir.OptionalType)(type_from(inner))
@@ -148,7 +148,7 @@ def type_from(text: str) -> Any:
 
 def type_name(kind: Any) -> str:
     """A type, or its spelling, as messages have it: `float64`, `sequence of int32`."""
-    outer, _, inner = (kind if isinstance(kind, str) else spelled(kind) or "tensor(?)")[:-1].partition("(")
+    outer, _, inner = (kind if isinstance(kind, str) else type_string(kind) or "tensor(?)")[:-1].partition("(")
     if outer == "tensor":
         return {"float": "float32", "double": "float64"}.get(inner, inner)
     return {"seq": f"sequence of {type_name(inner)}", "optional": f"optional {type_name(inner)}"}.get(outer, outer)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import spelled
-from onnxferry.checks.rule import Inquiry
+from onnxferry.analysis.result import type_string
+from onnxferry.checks.rule import CheckContext
 from onnxferry.graph import scopes
-from onnxferry.graph.opsets import standard_schema
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure
 
@@ -28,7 +28,7 @@ class Culprit:
     optimizer: bool
 
 
-def culprits(q: Inquiry) -> list[Culprit]:
+def culprits(q: CheckContext) -> list[Culprit]:
     """Among the nodes against which nothing had been found when this was first asked."""
     if q not in _found:
         asks = q.target.can_load and not q.loaded and (q.failure is None or q.failure.kind != "hung")
@@ -36,11 +36,11 @@ def culprits(q: Inquiry) -> list[Culprit]:
     return _found[q]
 
 
-_found: weakref.WeakKeyDictionary[Inquiry, list[Culprit]] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[CheckContext, list[Culprit]] = weakref.WeakKeyDictionary()
 
 
 class _Search:
-    def __init__(self, q: Inquiry) -> None:
+    def __init__(self, q: CheckContext) -> None:
         self._q, self._searches = q, 0
         self._opsets = {node: opset for node, opset in q.sound_nodes() if self._can_stand_alone(node, opset)}
         self._answers: dict[tuple[bytes, bool], Failure | None] = {}
@@ -66,7 +66,7 @@ class _Search:
             and node not in facts.dead
             and not any(scopes.bodies(node))
             and not any(attribute.is_ref() for attribute in node.attributes.values())
-            and all(value is None or spelled(value.type) for value in node.inputs)
+            and all(value is None or type_string(value.type) for value in node.inputs)
             and _since(node, own) == _since(node, opset)
             and self._q.target.load_judges(node, opset)
         )

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
-from onnxferry.graph.saving import skeleton
+from onnxferry.io.saving import skeleton
 
 # onnx makes up such a name for each size that it cannot tell.
 _INVENTED = "unk__"

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from onnxferry.analysis.facts import Facts
+from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analysed
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
@@ -36,7 +36,7 @@ class Taker(Protocol):
 
 
 @dataclass
-class Job:
+class RewriteContext:
     """A model, which is changed in place, on its way to a target."""
 
     model: ir.Model
@@ -63,7 +63,7 @@ class Job:
         if calls := inline_functions(self.model, holding or self.is_marked):
             self.changes.append(f"functions whose nodes must change: {counted(calls, 'call')} inlined")
 
-    def analysed(self) -> AbstractContextManager[Facts]:
+    def analysed(self) -> AbstractContextManager[Analysis]:
         return analysed(self.model, self.registry)
 
     def builder(self) -> Builder:
@@ -76,7 +76,7 @@ class Job:
 
 
 #: Changes the job's model as far as it can. The first line of its docstring tells users what it does.
-Rewrite = Callable[[Job], None]
+Rewrite = Callable[[RewriteContext], None]
 
 
 def name_of(node: ir.Node) -> str:

@@ -13,9 +13,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
-from onnxferry.graph.loading import file_within
 from onnxferry.graph.scopes import bodies_in
-from onnxferry.graph.skimming import IN_MODEL_FILE
+from onnxferry.io.lazy_proto import IN_MODEL_FILE
+from onnxferry.io.loading import file_within
 
 _KEY = "onnxferry.flaw."
 # The fields that hold an attribute's value, in the order of their types' numbers.

@@ -5,13 +5,14 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.onnx_inference import infer_shapes
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.editing import replace_node
-from onnxferry.graph.inference import infer_shapes
-from onnxferry.graph.opsets import opset_of, raise_opset, standard_schema
+from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.opsets.raising import raise_opset
 
 
 def has_schema_function(schema: onnx.defs.OpSchema) -> bool:

@@ -1,0 +1,59 @@
+"""The values that a model takes and gives, and the flat names of the tensors in them."""
+
+import re
+from collections.abc import Container, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxferry.errors import OnnxferryError
+
+#: A tensor (strings are objects), a sequence, a map, or an absent optional.
+Data: TypeAlias = "NDArray[Any] | list[Data] | dict[Any, Any] | None"
+
+_ELEMENT = re.compile(r"(.*)\[(0|[1-9][0-9]{0,8})?\]", re.DOTALL)
+
+
+def flatten(values: Mapping[str, Data]) -> dict[str, NDArray[Any]]:
+    """The tensors, under the keys that they have in a file."""
+    flat: dict[str, NDArray[Any]] = {}
+    for name, value in values.items():
+        if isinstance(value, list):
+            elements = {f"{name}[{place}]": item for place, item in enumerate(value)}
+            parts = flatten(elements or {f"{name}[]": np.zeros(0, np.float32)})
+        elif isinstance(value, dict):
+            parts = {f"{name}.keys": np.array(list(value)), f"{name}.values": np.array(list(value.values()))}
+        else:
+            parts = {} if value is None else {name: np.asarray(value)}
+        if clash := flat.keys() & parts.keys():
+            raise OnnxferryError(f"two values would both be stored as {min(clash)!r}. Rename one in the model.")
+        flat.update(parts)
+    return flat
+
+
+def unflatten(flat: Mapping[str, Data], whole_names: Container[str | None] = ()) -> dict[str, Data]:
+    values: dict[str, Data] = {}
+    sequences: dict[str, dict[int, Data]] = {}
+    for key, array in flat.items():
+        match = None if key in whole_names else _ELEMENT.fullmatch(key)
+        if match is None:
+            values[key] = array
+        else:
+            sequences.setdefault(match[1], {}).update({} if match[2] is None else {int(match[2]): array})
+    for name, elements in sequences.items():
+        if name in values:
+            raise OnnxferryError(f"{name!r} is given both as a tensor and as a sequence.")
+        if gaps := [place for place in range(len(elements)) if place not in elements]:
+            raise OnnxferryError(f"the sequence {name!r} lacks its element {name}[{gaps[0]}].")
+        values[name] = [elements[place] for place in range(len(elements))]
+    return unflatten(values, whole_names) if sequences else values
+
+
+def storable(array: NDArray[Any]) -> NDArray[Any]:
+    """The same values in a type that NumPy's files have."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype({"i": np.int8, "u": np.uint8}.get(array.dtype.name[0], np.float32))

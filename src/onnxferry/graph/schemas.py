@@ -1,0 +1,30 @@
+"""Looks up what the standard says of an op at an opset."""
+
+import functools
+
+import onnx
+import onnx_ir as ir
+
+
+def op_names(names: str) -> frozenset[str]:
+    """A set of ops, written with spaces between them."""
+    return frozenset(names.split())
+
+
+def opset_of(model: ir.Model) -> int | None:
+    """The version of the default domain, if the model imports it."""
+    return model.opset_imports.get("")
+
+
+@functools.cache
+def standard_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    """The schema of an op of the standard. None for any other op, even while its schema is registered."""
+    if (domain, op_type) not in STANDARD_OPS or not onnx.defs.has(op_type, opset, domain):
+        return None
+    return onnx.defs.get_schema(op_type, opset, domain)
+
+
+#: The domain and name of each op that onnx itself defines. The schemas that Python registers have no source file.
+STANDARD_OPS = frozenset(
+    (schema.domain, schema.name) for schema in onnx.defs.get_all_schemas() if schema.file.endswith((".cc", ".h"))
+)
