@@ -1,4 +1,7 @@
-"""Programs written against a release must keep working, so public_interface.txt may gain things but never lose one."""
+"""Programs written against a release must keep working, so public_interface.txt may gain things but never lose one.
+
+`python -m tests.test_public_interface` pins all that there is now.
+"""
 
 import argparse
 import dataclasses
@@ -7,14 +10,9 @@ import re
 from pathlib import Path
 
 import onnxferry
-from onnxferry import ops
-from onnxferry.checks.findings import Finding, Report, Verdict
+from onnxferry import Finding, Part, Report, Stop, Trace, Verdict, View, ops
 from onnxferry.checks.rules import all_rules
 from onnxferry.cli import build_parser
-from onnxferry.debug.extraction import Part
-from onnxferry.debug.tracing import Trace
-from onnxferry.debug.view.views import View
-from onnxferry.debug.watching import Stop
 from onnxferry.tensorflow import backend
 
 PINNED = Path(__file__).with_name("public_interface.txt")
@@ -44,7 +42,8 @@ def python_lines():
     for module in (onnxferry, ops):
         for name in module.__all__:
             thing, label = getattr(module, name), f"{module.__name__}.{name}"
-            is_made_by_users = callable(thing) and thing not in (onnxferry.OnnxferryError, ops.Body, ops.Node)
+            is_made_by_users = inspect.isfunction(thing) or (module is ops and callable(thing))
+            is_made_by_users &= thing not in (ops.Body, ops.Node)
             yield signature(label, thing) if is_made_by_users else label
     for name in ("prepare", "run_model", "run_node", "supports_device", "is_compatible"):
         yield signature(f"{backend.__name__}.{name}", getattr(backend, name))
@@ -64,10 +63,12 @@ def commands():
 def command_lines():
     for name, parser in commands().items():
         for action in parser._actions:
-            if not isinstance(action, argparse._HelpAction):
-                value = f"{{{','.join(action.choices)}}}" if action.choices else action.metavar or ""
-                words = [*action.option_strings, value, "(required)" * action.required]
-                yield " ".join(["onnxferry", name, *filter(None, words)])
+            if action.option_strings and not isinstance(action, argparse._HelpAction):
+                flag = f"onnxferry {name} {action.option_strings[0]}"
+                if action.choices:
+                    yield from (f"{flag} {choice}" for choice in action.choices)
+                else:
+                    yield flag if action.nargs == 0 else f"{flag} VALUE"
 
 
 def current():
@@ -78,8 +79,18 @@ def current():
     ]
 
 
-def test_the_interface_is_the_pinned_one():
-    assert current() == PINNED.read_text().splitlines()
+def promises(lines):
+    """A signature promises the place of each positional argument, and each keyword with its default."""
+    for line in lines:
+        name, _, arguments = line.removesuffix(")").partition("(")
+        positional, _, keywords = arguments.partition("*, ")
+        yield name
+        yield from ((name, place, each) for place, each in enumerate(positional.split(", ")) if each)
+        yield from ((name, each) for each in keywords.split(", ") if each)
+
+
+def test_all_that_is_pinned_is_still_there():
+    assert set(promises(PINNED.read_text().splitlines())) - set(promises(current())) == set()
 
 
 def test_each_function_documents_its_arguments():
@@ -95,3 +106,7 @@ def test_the_examples_in_each_help_text_parse():
         for words in examples:
             assert words[0] == name
             build_parser().parse_args(words)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in current()))

@@ -6,7 +6,15 @@ The names in `__all__` are the public interface. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import (
+    InputError,
+    MismatchError,
+    OnnxferryError,
+    OutputError,
+    RunError,
+    UnsupportedError,
+    UsageError,
+)
 from onnxferry.version import __version__
 
 if TYPE_CHECKING:
@@ -21,9 +29,27 @@ if TYPE_CHECKING:
     from onnxferry.api.to_tensorflow import to_tensorflow
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
+    from onnxferry.checks.findings import Finding, Report, Verdict
+    from onnxferry.debug.extraction import Part
+    from onnxferry.debug.tracing import Trace
+    from onnxferry.debug.view.views import View
+    from onnxferry.debug.watching import Stop
 
 __all__ = [
+    "Finding",
+    "InputError",
+    "MismatchError",
     "OnnxferryError",
+    "OutputError",
+    "Part",
+    "Report",
+    "RunError",
+    "Stop",
+    "Trace",
+    "UnsupportedError",
+    "UsageError",
+    "Verdict",
+    "View",
     "__version__",
     "adapt",
     "check",
@@ -38,12 +64,24 @@ __all__ = [
     "view",
 ]
 
+# Where each result type is defined. A function is in the module of its own name in `api/`.
+_MODULE_OF_TYPE = {
+    "Finding": "checks.findings",
+    "Part": "debug.extraction",
+    "Report": "checks.findings",
+    "Stop": "debug.watching",
+    "Trace": "debug.tracing",
+    "Verdict": "checks.findings",
+    "View": "debug.view.views",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """Imports a function on first use, so that the command starts without loading onnx."""
+    """Imports a name on first use, so that the command starts without loading onnx."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"onnxferry.api.{name}"), name)
+    module = _MODULE_OF_TYPE.get(name, f"api.{name}")
+    return getattr(importlib.import_module(f"onnxferry.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,11 +1,43 @@
-"""The exception behind every refusal, and helpers that word its message."""
+"""The exceptions behind every refusal, and helpers that word their messages."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class OnnxferryError(Exception):
-    """An input was refused. The message names the place, the cause and what to do."""
+    """Any refusal. The message names the place, the cause and what to do. Each one is of a kind below."""
+
+
+class UsageError(OnnxferryError):
+    """The arguments are wrong or contradict each other, whatever the files hold. The command exits with 2."""
+
+
+class InputError(OnnxferryError):
+    """A model, file, array or plug-in is missing or damaged, or does not fit what else was given."""
+
+
+class UnsupportedError(OnnxferryError):
+    """The input may be sound, but there is no exact way to do the job, or it is past a stated limit."""
+
+
+class RunError(OnnxferryError):
+    """A runtime refused to load the model, failed while it ran, crashed, or ran out of time."""
+
+
+class MismatchError(OnnxferryError):
+    """Results differ from what they were compared with, or a required comparison could not be made.
+
+    Attributes:
+        result: What the function had computed by then, where it has something to show.
+    """
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class OutputError(OnnxferryError):
+    """An output could not be written, or would have replaced something that must be kept."""
 
 
 def listed(names: Iterable[object], limit: int = 8) -> str:

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxferry
-from onnxferry.api.runtimes import RUNTIMES
+from onnxferry.api.targets import RUNTIMES
 from onnxferry.debug import recording
 from onnxferry.debug.series import Series
 from onnxferry.graph.data import flatten

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnxferry.api.runtimes import runtime_named
+from onnxferry.api.targets import runtime_named
 from onnxferry.api.trace import checked_iteration
 from onnxferry.debug.cutting import find_cut
 from onnxferry.debug.extraction import Part, Seen, make_part

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxferry.api.runtimes import runtime_named
+from onnxferry.api.targets import runtime_named
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph.comparison import Comparison, compare_results
 from onnxferry.graph.data import Data, flatten

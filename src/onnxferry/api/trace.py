@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.api.runtimes import runtime_named
+from onnxferry.api.targets import runtime_named
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.recording import Settings
 from onnxferry.debug.tracing import Trace, TracedModel, record

@@ -41,7 +41,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Report:
-    """The findings that are not ignored, and a verdict for each target."""
+    """The findings that are not ignored, and a verdict for each target. It is true only if it is `ok`."""
 
     findings: list[Finding]
     verdicts: list[Verdict]
@@ -50,3 +50,6 @@ class Report:
     def ok(self) -> bool:
         """Whether no finding is an error."""
         return all(finding.severity != "error" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok

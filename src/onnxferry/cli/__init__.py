@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from onnxferry.cli import adapt, check, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, trace, view
-from onnxferry.cli.startup import import_onnx_ir
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, UsageError
 from onnxferry.version import __version__
 
 _COMMANDS = (
@@ -61,12 +60,14 @@ def build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when done and 1 for a refusal. A wrong command line exits with 2."""
     options = build_parser().parse_args(arguments)
+    parser: argparse.ArgumentParser = options.parser
     try:
         with terminal.attached(), _termination_as_interrupt():
-            import_onnx_ir()
             status: int = options.execute(options)
             sys.stdout.flush()
             return status
+    except UsageError as error:
+        parser.error(terminal.printable(str(error), sys.stderr))
     except KeyboardInterrupt:
         terminal.print_error("interrupted.")
         return _INTERRUPTED
@@ -91,13 +92,16 @@ def _message(error: Exception) -> str:
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """A batch system ends a job with SIGTERM. Treated as Ctrl-C, it leaves no half-written file behind."""
+    """A batch system ends a job with SIGTERM, a closed terminal with SIGHUP. As Ctrl-C, they leave no draft."""
 
     def interrupt(*_: object) -> NoReturn:
         raise KeyboardInterrupt
 
-    earlier = signal.signal(signal.SIGTERM, interrupt)
+    # Windows has no SIGHUP, and under nohup it must stay ignored.
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    earlier = {n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
+from onnxferry.api.targets import TARGETS
 from onnxferry.cli.crosscheck import add_comparison, crosscheck
-from onnxferry.cli.options import TARGETS, add_ops, add_timeout, dim
+from onnxferry.cli.options import add_ops, add_timeout, dim
 from onnxferry.cli.terminal import print_result
 from onnxferry.io.files import check_output
 

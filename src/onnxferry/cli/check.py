@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import TARGETS, add_ops, add_timeout
+from onnxferry.api.targets import TARGETS
+from onnxferry.cli.options import add_ops, add_timeout
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import OnnxferryError, listed
 

@@ -18,10 +18,10 @@ def add_comparison(parser: argparse.ArgumentParser) -> None:
 def crosscheck(options: argparse.Namespace) -> "Crosscheck | None":
     check_inputs(options)
     if options.no_compare:
-        if options.inputs or options.dim or options.rtol is not None or options.atol is not None:
+        if options.inputs or options.dims or options.rtol is not None or options.atol is not None:
             options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare omits")
         return None
 
     from onnxferry.proof.crosscheck import Crosscheck
 
-    return Crosscheck(options.inputs, options.seed, dict(options.dim), options.rtol, options.atol)
+    return Crosscheck(options.inputs, options.seed, options.dims or {}, options.rtol, options.atol)

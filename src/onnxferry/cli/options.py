@@ -2,11 +2,38 @@
 
 import argparse
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-RUNTIMES = ("ort", "reference", "tensorflow")
-TARGETS = ("onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorflow", "lbann")
+from onnxferry.api.targets import RUNTIMES
+
+# What the namespace holds beside the function's arguments.
+_NOT_KEYWORDS = ("debug", "execute", "parser")
+
+
+def keywords(options: argparse.Namespace, *, but: Collection[str] = ()) -> dict[str, Any]:
+    """The arguments of the command's function. Each flag's `dest` is a keyword, and None leaves it at its default.
+
+    Args:
+        options: The parsed command line.
+        but: The flags that only say how to print.
+    """
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    return {name: value for name, value in given.items() if name not in _NOT_KEYWORDS and name not in but}
+
+
+class Pairs(argparse.Action):
+    """Collects a repeated NAME=VALUE flag in a dict. Its `type` returns the pair."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, pair: Any, flag: str | None = None
+    ) -> None:
+        name, value = pair
+        pairs = dict(getattr(namespace, self.dest) or {})
+        if pairs.setdefault(name, value) != value:
+            parser.error(f"{flag} gives two values for {name!r}")
+        setattr(namespace, self.dest, pairs)
 
 
 def add_ops(parser: argparse.ArgumentParser) -> None:
@@ -15,15 +42,15 @@ def add_ops(parser: argparse.ArgumentParser) -> None:
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
-    """`--inputs`, and `--seed` and `--dim` for made-up ones. Pass them on as `inputs, seed, dict(dim)`."""
+    """`--inputs`, and `--seed` and `--dim` for made-up ones. The keywords are `inputs`, `seed` and `dims`."""
     add = parser.add_argument_group("inputs").add_argument
     add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of a named dimension in them")
+    add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension in them")
 
 
 def check_inputs(options: argparse.Namespace) -> None:
-    if options.inputs and options.dim:
+    if options.inputs and options.dims:
         options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
 
 
@@ -40,7 +67,7 @@ def stepping(options: argparse.Namespace) -> dict[str, Any]:
     check_inputs(options)
     limit = {} if options.max_iterations is None else {"max_iterations": options.max_iterations}
     shared = {name: getattr(options, name) for name in ("inputs", "seed", "runtime", "ops")}
-    return shared | {"dims": dict(options.dim)} | limit
+    return shared | {"dims": options.dims} | limit
 
 
 def add_tolerances(parser: argparse.ArgumentParser, atol: str = "1e-5") -> None:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import RUNTIMES, add_inputs, add_ops, add_tolerances, check_inputs
+from onnxferry.api.targets import RUNTIMES
+from onnxferry.cli.options import add_inputs, add_ops, add_tolerances, check_inputs
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import OnnxferryError
 from onnxferry.io.files import check_output
@@ -52,7 +53,7 @@ def execute(options: argparse.Namespace) -> int:
     from onnxferry.proof.inputs import feeds_for
 
     model, registry = load_model(options.model), load_registry(options.ops)
-    feeds = feeds_for(model, options.inputs, options.seed, dict(options.dim))
+    feeds = feeds_for(model, options.inputs, options.seed, options.dims)
     references = references_for(model, registry, feeds, options.expect, options.compare)
     if options.inputs is None and feeds:
         _print_values(f"Inputs, made up from seed {options.seed}:", feeds)

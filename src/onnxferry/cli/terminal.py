@@ -18,7 +18,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u20
 
 
 def print_result(text: str = "") -> None:
-    print(_printable(text, sys.stdout))
+    print(printable(text, sys.stdout))
 
 
 def print_error(message: str) -> None:
@@ -27,7 +27,7 @@ def print_error(message: str) -> None:
 
 def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
     """Prints rows with their columns aligned."""
-    table = [[_printable(cell, sys.stdout).replace("\n", "\\x0a") for cell in row] for row in rows]
+    table = [[printable(cell, sys.stdout).replace("\n", "\\x0a") for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 60) for column in zip(*table, strict=True)]
     for row in table:
         print_result(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -74,7 +74,7 @@ class _Bars:
         columns: list[Any] = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
         columns += [bars.TaskProgressColumn(), bars.TimeRemainingColumn()]
         bar = bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-        task = bar.add_task(_printable(description, sys.stderr), total=total)
+        task = bar.add_task(printable(description, sys.stderr), total=total)
         timer = threading.Timer(_BAR_DELAY_SECONDS, bar.start)
         self._busy = True
         timer.start()
@@ -91,10 +91,10 @@ class _Bars:
 def _print_labelled(label: str, message: str) -> None:
     coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
     head = f"\x1b[{_COLOURS[label]}m{label}:\x1b[0m" if coloured else f"{label}:"
-    print(head, _printable(message, sys.stderr), file=sys.stderr)
+    print(head, printable(message, sys.stderr), file=sys.stderr)
 
 
-def _printable(text: str, stream: TextIO) -> str:
+def printable(text: str, stream: TextIO) -> str:
     """Text from a user's files must not steer the terminal, or fail in its encoding."""
     text = _CONTROL_CHARACTERS.sub(lambda match: _escaped(ord(match[0])), text)
     encoding = getattr(stream, "encoding", None) or "utf-8"

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxferry.cli.options import RUNTIMES, add_ops, add_stepping, add_tolerances, iteration, stepping
+from onnxferry.api.targets import RUNTIMES
+from onnxferry.cli.options import add_ops, add_stepping, add_tolerances, iteration, stepping
 from onnxferry.cli.terminal import print_error, print_result, print_table
 from onnxferry.io.files import check_output
 

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from onnxferry.api.targets import TARGETS
 from onnxferry.cli import trace
 from onnxferry.cli.from_lbann import input_shape
-from onnxferry.cli.options import TARGETS, add_ops
+from onnxferry.cli.options import add_ops
 from onnxferry.cli.terminal import print_result
 from onnxferry.errors import OnnxferryError
 from onnxferry.io.files import check_output
