@@ -249,7 +249,7 @@ def test_any_runtime_serves_and_its_first_wrong_value_is_named(monkeypatch):
         with ort_session(model, registry) as session:
             yield lambda feeds: {name: np.asarray(np.nan_to_num(array)) for name, array in session(feeds).items()}
 
-    monkeypatch.setitem(RUNTIMES, "unsigned", unsigned)
+    monkeypatch.setitem(RUNTIMES, "unsigned", lambda: unsigned)
     stop = onnxferry.trace(countdown(), COUNTDOWN_INPUTS, compare="unsigned").stop
     assert (stop.reason, stop.path, stop.iteration) == ("difference", ROOT, (2, 3))
     assert "nan at [0], expected 0.0" in stop.message

@@ -1,6 +1,5 @@
 """The targets and runtimes that commands can name. Nothing heavy is imported until one is used."""
 
-import functools
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,28 +13,29 @@ if TYPE_CHECKING:
 _Entry = TypeVar("_Entry")
 
 
-def _lazy(name: str) -> Callable[..., Any]:
-    """Stands for the function or class "module:name" of this package, and imports it when it is called."""
-    return functools.partial(_call, f"onnxferry.{name}")
+def _imported(name: str) -> Callable[[], Any]:
+    """A factory that imports "module:name" of this package, and returns it."""
+    return lambda: pkgutil.resolve_name(f"onnxferry.{name}")
 
 
-def _call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
-    return pkgutil.resolve_name(name)(*arguments, **keywords)
+def _called(name: str) -> Callable[[], Any]:
+    """A factory that imports that class or function, and calls it."""
+    return lambda: _imported(name)()()
 
 
 TARGETS: dict[str, Callable[[], "Target"]] = {
-    "onnx": _lazy("targets.standard:Standard"),
-    "ort-cpu": _lazy("targets.ort_cpu:OrtCpu"),
-    "ort-cuda": _lazy("targets.ort_cuda:OrtCuda"),
-    "tensorrt": _lazy("targets.tensorrt:TensorRt"),
-    "tensorflow": _lazy("tensorflow.target:target"),
-    "lbann": _lazy("lbann.from_onnx.target:target"),
+    "onnx": _called("targets.standard:Standard"),
+    "ort-cpu": _called("targets.ort_cpu:OrtCpu"),
+    "ort-cuda": _called("targets.ort_cuda:OrtCuda"),
+    "tensorrt": _called("targets.tensorrt:TensorRt"),
+    "tensorflow": _called("tensorflow.target:target"),
+    "lbann": _called("lbann.from_onnx.target:target"),
 }
 
-RUNTIMES: dict[str, "Runtime"] = {
-    "ort": _lazy("runtime.sessions:ort_session"),
-    "reference": _lazy("runtime.sessions:reference_session"),
-    "tensorflow": _lazy("tensorflow.target:runtime"),
+RUNTIMES: dict[str, Callable[[], "Runtime"]] = {
+    "ort": _imported("runtime.sessions:ort_session"),
+    "reference": _imported("runtime.sessions:reference_session"),
+    "tensorflow": _imported("tensorflow.target:runtime"),
 }
 
 
@@ -44,7 +44,7 @@ def target_named(name: str) -> "Target":
 
 
 def runtime_named(name: str) -> "Runtime":
-    return _entry(RUNTIMES, "runtime", name)
+    return _entry(RUNTIMES, "runtime", name)()
 
 
 def _entry(table: Mapping[str, _Entry], kind: str, name: str) -> _Entry:
