@@ -11,7 +11,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.io.files import PathLike
 from onnxferry.io.saving import note_sources
-from onnxferry.lbann.run import RunLocation, open_run
+from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, Converter, Settings
 from onnxferry.lbann.verify.compare import Verification
 from onnxferry.lbann.verify.compare import verify as compare_with_dumps
@@ -88,8 +88,6 @@ def from_lbann(
         inputs=inputs or {},
         outputs=[outputs] if isinstance(outputs, str) else outputs,
         with_losses=with_losses,
-        device=device,
-        no_inplace=no_inplace,
         no_weights=no_weights,
         initial_weights=initial_weights,
         mean_noise=mean_noise,
@@ -97,7 +95,8 @@ def from_lbann(
         lbann_attributes=lbann_attributes,
     )
     dumps = None if verify is None else Path(verify)
-    conversion = convert_run(location, settings, lbann_version, dumps, tolerance, _log_verification)
+    stated = StatedFacts(device, lbann_version, no_inplace)
+    conversion = convert_run(location, settings, stated, dumps, tolerance, _log_verification)
     logger.info(f"weights: {conversion.weights}")
     return conversion.model
 
@@ -105,7 +104,7 @@ def from_lbann(
 def convert_run(
     location: RunLocation,
     settings: Settings,
-    release: str | None,
+    stated: StatedFacts,
     dumps: Path | None,
     tolerance: float | None,
     report: Callable[[Verification], None],
@@ -116,7 +115,7 @@ def convert_run(
     if tolerance is not None and not tolerance > 0:
         raise OnnxferryError(f"the tolerance must be above 0, not {tolerance}.")
     with collector_paused():
-        converter = Converter(open_run(location, release=release, with_weights=not settings.no_weights), settings)
+        converter = Converter(open_run(location, stated, with_weights=not settings.no_weights), settings)
         conversion = converter.convert()
     if dumps is not None:
         snapshot = converter.run.snapshot

@@ -79,7 +79,7 @@ def execute(options: argparse.Namespace) -> int:
     from onnxferry.api.from_lbann import convert_run
     from onnxferry.graph.collector import collector_paused
     from onnxferry.io.saving import save_model
-    from onnxferry.lbann.run import RunLocation
+    from onnxferry.lbann.run import RunLocation, StatedFacts
     from onnxferry.lbann.to_onnx.convert import Settings
 
     location = RunLocation(
@@ -95,18 +95,15 @@ def execute(options: argparse.Namespace) -> int:
         inputs=dict(options.input),
         outputs=options.output,
         with_losses=options.with_losses,
-        device=options.device,
-        no_inplace=options.no_inplace,
         no_weights=options.no_weights,
         initial_weights=options.initial_weights,
         mean_noise=options.mean_noise,
         fold_preprocessing=options.fold_preprocessing,
         lbann_attributes=options.lbann_attributes,
     )
+    stated = StatedFacts(options.device, options.lbann_version, options.no_inplace)
     with collector_paused():
-        conversion = convert_run(
-            location, settings, options.lbann_version, options.verify, options.tolerance, _print_verification
-        )
+        conversion = convert_run(location, settings, stated, options.verify, options.tolerance, _print_verification)
         written = save_model(
             conversion.model, options.out, check=not options.lbann_attributes, sample=conversion.sample
         )

@@ -1,15 +1,20 @@
 """Opens an LBANN run: its model, what its readers say, and the snapshot of weights to use."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.lbann.data import DataSource
+from onnxferry.lbann.facts import ASSUMED, LBANN_DEFAULT, Fact, RunFacts
 from onnxferry.lbann.model import releases
 from onnxferry.lbann.model.files import read_run
+from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.interpret import interpret
-from onnxferry.lbann.model.network import Network
+from onnxferry.lbann.model.network import Device, Network
 from onnxferry.lbann.weights import Snapshot, choose_snapshot, find_snapshots
 
 logger = logging.getLogger(__name__)
@@ -17,12 +22,21 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
+    facts: RunFacts
+    # As the model file describes it.
     network: Network
     data: DataSource
     # The chosen weights, or why there are none. A model may need none, so that is no error yet.
     snapshot: Snapshot | OnnxferryError
     folder: Path
     files: list[Path]
+
+    def as_executed(self) -> Network:
+        """The network with what its layers really read, where LBANN ran some in place."""
+        return as_run_in_place(self.network, self.facts.device.value) if self.facts.in_place.value else self.network
+
+    def with_facts(self, **facts: Fact[Any]) -> "Run":
+        return replace(self, facts=replace(self.facts, **facts))
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,17 @@ class RunLocation:
     model_name: str | None = None
 
 
-def open_run(location: RunLocation, *, release: str | None, with_weights: bool) -> Run:
+@dataclass(frozen=True)
+class StatedFacts:
+    """What the user says of a run. It overrides what the run left."""
+
+    device: Device | None = None
+    release: str | None = None
+    no_inplace: bool = False
+
+
+def open_run(location: RunLocation, flags: StatedFacts, *, with_weights: bool) -> Run:
+    release = flags.release
     stated = None if release is None else releases.release_span(release)
     found = read_run(location.model, reader=location.reader, metadata=location.metadata, model_name=location.model_name)
     experiment = found.experiment
@@ -62,7 +86,16 @@ def open_run(location: RunLocation, *, release: str | None, with_weights: bool) 
         folders,
         before_0_100=None if modern is None else not modern,
     )
-    return Run(network, data, snapshot, folder, found.files)
+    device = Fact[Device]("cpu", found.model_file.name) if network.cpu_only else Fact[Device]("gpu", ASSUMED)
+    in_place = Fact(bool(network.runs_in_place), ASSUMED if network.runs_in_place is None else LBANN_DEFAULT)
+    facts = RunFacts(
+        device=Fact(flags.device, "--device") if flags.device else device,
+        release=Fact(span, "--lbann-version" if stated else found.model_file.name),
+        data_type=Fact(np.dtype(np.float32), LBANN_DEFAULT),
+        in_place=Fact(False, "--no-inplace") if flags.no_inplace else in_place,
+        model_file=Fact(found.model_file, "the run's folder" if location.model.is_dir() else "the command line"),
+    )
+    return Run(facts, network, data, snapshot, folder, found.files)
 
 
 def _snapshot(location: RunLocation, own_name: str) -> Snapshot | OnnxferryError:

@@ -8,7 +8,7 @@ import pytest
 
 import onnxferry
 from onnxferry.lbann.model.in_place import as_run_in_place
-from onnxferry.lbann.run import RunLocation, open_run
+from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
 from tests.lbann.from_onnx.rules import RELEASES, check_rules, kind_of, parse
 from tests.lbann.from_onnx.support import RETURNING, assert_close, run_onnx
 from tests.lbann.models import layer, normal, operator, run, sample_input, weights, write_model
@@ -20,7 +20,7 @@ ADDED = {"identity", "dummy"}
 
 
 def network_of(path):
-    return open_run(RunLocation(path), release=None, with_weights=False).network
+    return open_run(RunLocation(path), StatedFacts(), with_weights=False).network
 
 
 def layers_in(model):

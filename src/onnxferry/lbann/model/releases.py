@@ -82,6 +82,16 @@ class Span:
     def __and__(self, other: "Span") -> "Span":
         return Span(max(self.start, other.start), min(self.end, other.end))
 
+    def __str__(self) -> str:
+        """The releases that lie in the span, or else the two that it lies between."""
+        inside = [name for name, day in RELEASES.items() if self.start <= day < self.end]
+        if not self.is_possible:
+            return "unknown"
+        if not inside:
+            earlier = [name for name, day in RELEASES.items() if day < self.start]
+            return f"a build after {earlier[-1]}" if earlier else "a build before 0.97"
+        return inside[0] if len(inside) == 1 else f"{inside[0]} to {inside[-1]}"
+
     @property
     def is_possible(self) -> bool:
         return self.start < self.end

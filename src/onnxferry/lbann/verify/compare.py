@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from onnxferry import progress
 from onnxferry.errors import OnnxferryError, listed
+from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx.assemble import assemble
 from onnxferry.lbann.to_onnx.convert import Converter
@@ -63,7 +64,7 @@ class Verification:
 def verify(converter: Converter, dumps: Dumps, tolerance: float | None = None) -> Verification:
     if converter.settings.mean_noise:
         # LBANN drew its noise, so only the layers around it can be proved.
-        converter = converter.varied(mean_noise=False)
+        converter = Converter(converter.run, replace(converter.settings, mean_noise=False))
     results, samples = _compare(converter, dumps, tolerance)
     compared = {result.tensor for result in results}
     if unproven := [tensor for tensor in converter.outputs if tensor not in compared]:
@@ -75,9 +76,13 @@ def verify(converter: Converter, dumps: Dumps, tolerance: float | None = None) -
 
 def _explain(first: LayerResult, converter: Converter, dumps: Dumps, tolerance: float | None) -> str:
     other = "cpu" if converter.device == "gpu" else "gpu"
-    remedies = {f"With --device {other}": converter.varied(device=other)}
+    remedies = {
+        f"With --device {other}": Converter(converter.run.with_facts(device=Fact(other, "")), converter.settings)
+    }
     if converter.network is not converter.run.network:
-        remedies["With --no-inplace"] = converter.varied(no_inplace=True)
+        remedies["With --no-inplace"] = Converter(
+            converter.run.with_facts(in_place=Fact(False, "")), converter.settings
+        )
     digits = dumps.batches[0].digits(*first.tensor)
     rounding = f" Text dumps keep {digits} digits, which can tip a layer that rounds or compares: dump as npy."
     rounding = rounding if digits else ""
