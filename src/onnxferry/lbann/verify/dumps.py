@@ -48,6 +48,17 @@ class DumpedBatch:
             return _read_text(path)
         return _read_binary(path, f"{layer}_output{index}" if path.suffix == ".npz" else None)
 
+    def dims(self, layer: str, index: int) -> tuple[int, ...] | None:
+        """The shape of one sample, or None for a text dump, which keeps only the number of entries."""
+        path = self._file(layer, index)
+        if path.suffix in _DELIMITERS:
+            return None
+        try:
+            with npy.open_array(path, f"{layer}_output{index}" if path.suffix == ".npz" else None) as stream:
+                return npy.read_header(stream).shape[1:]
+        except npy.NpyError as error:
+            raise _damaged(path, str(error)) from error
+
     def digits(self, layer: str, index: int) -> int | None:
         """How many significant digits the dump kept, or None if it is exact."""
         return _TEXT_DIGITS if self._file(layer, index).suffix in _DELIMITERS else None

@@ -65,6 +65,10 @@ class Snapshot:
     def has(self, name: str) -> bool:
         return name in self.store.names()
 
+    def shape(self, name: str) -> tuple[int, int] | None:
+        """The height and width of the weights `name`, if they are here and the files tell."""
+        return self.store.shape(name) if self.has(name) else None
+
     def matrix(self, name: str, height: int, width: int, declared: DTypeLike = np.float32) -> Matrix:
         """The weights `name`, which must be `height` x `width`.
 

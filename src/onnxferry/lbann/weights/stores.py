@@ -20,7 +20,7 @@ from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.grid import assemble
 from onnxferry.lbann.weights.matrix import Matrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, unreadable
-from onnxferry.lbann.weights.text import TextMatrix
+from onnxferry.lbann.weights.text import TextMatrix, text_shape
 
 SIZED_FILE = re.compile(r"model_weights_(?P<name>.+)_(?P<height>[0-9]+)x(?P<width>[0-9]+)\.(?P<suffix>bin|txt)")
 ARCHIVE_FILE = "model.bin"
@@ -49,6 +49,10 @@ class Store(ABC):
     @abstractmethod
     def missing(self, name: str, height: int, width: int) -> OnnxferryError:
         """The refusal for a name that is not one of `names`."""
+
+    def shape(self, name: str) -> tuple[int, int] | None:
+        """The height and width of one of `names`, if the files tell them."""
+        return None
 
     def narrow_releases(self, releases: tuple[str, str]) -> tuple[str, str]:
         """What the files' contents leave of the releases that their names allow."""
@@ -112,6 +116,17 @@ class FileStore(Store):
         check_element_type(matrix, declared)
         return matrix
 
+    def shape(self, name: str) -> tuple[int, int] | None:
+        file, *others = self._files[name]
+        if others:
+            return None
+        if "<height>" in self._template and (sized := SIZED_FILE.fullmatch(file)):
+            return int(sized["height"]), int(sized["width"])
+        if self.format == "text":
+            return text_shape(self.folder / file)
+        matrix = open_binary(self.folder / file)
+        return matrix.height, matrix.width
+
     def some_file(self) -> Path:
         return self.folder / next(iter(self._files.values()))[0]
 
@@ -146,6 +161,13 @@ class RankFileStore(Store):
         place = self.folder / f"{name}_rank*.bin"
         return assemble(pieces, len(pieces), height, width, [("MC", "MR")], place=place, name=name)
 
+    def shape(self, name: str) -> tuple[int, int] | None:
+        # Several pieces do not show how they were dealt.
+        if list(self._files[name]) != [0]:
+            return None
+        matrix = open_binary(self.folder / self._files[name][0])
+        return matrix.height, matrix.width
+
     def some_file(self) -> Path:
         return self.folder / next(iter(next(iter(self._files.values())).values()))
 
@@ -176,6 +198,9 @@ class RankFolderStore(Store):
         pieces = {rank: self._piece(rank, name, (height, width), declared) for rank in ranks}
         distributions = [("MC", "MR"), ("MC", "STAR")]
         return assemble(pieces, len(self._folders), height, width, distributions, place=self.folder, name=name)
+
+    def shape(self, name: str) -> tuple[int, int] | None:
+        return open_rank_piece(self._folders[0] / self._listing(0)[name][0])[1]
 
     def some_file(self) -> Path:
         return self.folder
@@ -223,6 +248,9 @@ class ArchiveStore(Store):
             )
         pieces = {rank: self._record(archive, name, first.shape).piece for rank, archive in self._all.items()}
         return assemble(pieces, len(pieces), height, width, [first.distribution], place=self._first.path, name=name)
+
+    def shape(self, name: str) -> tuple[int, int] | None:
+        return self._first.records[name].shape
 
     def some_file(self) -> Path:
         return self._files[min(self._files)]

@@ -1,6 +1,7 @@
 """A matrix in LBANN's text format: one row a line, with no header."""
 
 import codecs
+import io
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -148,6 +149,16 @@ class TextMatrix(Matrix):
             f"{self._path}: {finding}, but the model needs {self.height} x {self.width}, one row a line. "
             "Check that the file is whole, that it belongs to this model, and the input's shape."
         )
+
+
+def text_shape(path: Path) -> tuple[int, int]:
+    """The number of rows, and of values in the first."""
+    with opened(path) as file:
+        encoding, start = _encoding(file.read(3))
+        file.seek(start)
+        rows = filter(str.strip, io.TextIOWrapper(file, encoding, errors="replace"))
+        width = len(next(rows, "").split())
+        return 1 + sum(1 for _ in rows), width
 
 
 def is_text_matrix(path: Path, *, as_lbann_writes: bool) -> bool:
