@@ -10,7 +10,7 @@ from onnxferry import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.io.loading import load_model
 from onnxferry.ops import Attribute, Input, Op, Output
-from onnxferry.ops.lowering import lower_ops
+from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.registry import load_registry
 from onnxferry.ops.samples import example_model
 from onnxferry.ops.schemas import infer_shapes
@@ -51,7 +51,8 @@ Block <factor> (p) => (q) { q = acme.Scale <by: float = @factor> (p) }
 
 def lowered(model, **options):
     own = load_model(model)
-    lower_ops(own, load_registry(SCALE), **options)
+    if refused := lower_ops(own, load_registry(SCALE), early_ops=True, **options).refused:
+        raise OnnxferryError(describe_refusals(own, refused))
     proto = ir.to_proto(own)
     onnx.checker.check_model(proto, full_check=True)
     return proto

@@ -91,7 +91,8 @@ def test_a_type_without_a_kernel_is_cast_and_reported():
     model, feeds = Case("MatMul", [x, np.uint32([[1, 0], [5, 1]])]).model()
     conversion = converted(model)
     np.testing.assert_array_equal(conversion.run(feeds)["out0"], x @ feeds["in1"], strict=True)
-    ((node, text),) = conversion.casts
+    (cast,) = conversion.casts
+    node, text = cast.place, cast.message
     assert (node.op_type, text) == ("MatMul", "TensorFlow has no kernel for uint32, so it is computed in int64.")
     with pytest.raises(OnnxferryError, match=r"MatMul at MatMul#0: TensorFlow has no kernel for uint32.*forbidden"):
         converted(model, casts=False)

@@ -2,8 +2,7 @@
 
 import onnx
 
-from onnxferry.graph.schemas import STANDARD_OPS
-from onnxferry.ops.definition import qualified
+from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.opsets.schema_functions import has_schema_function
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 

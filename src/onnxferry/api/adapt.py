@@ -16,8 +16,9 @@ from onnxferry.checks.rule import CheckContext, Effect, Objection
 from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.labels import label
+from onnxferry.graph.schemas import qualified
 from onnxferry.io.loading import ModelSource
-from onnxferry.ops.definition import Op, qualified
+from onnxferry.ops.definition import Op
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.crosscheck import Crosscheck, Unchecked

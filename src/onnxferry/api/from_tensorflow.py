@@ -80,9 +80,9 @@ def read_tensorflow(
         model = source.to_onnx()
         set_label(model, str(path))
         note_sources(model, source.files)
-        lowering = lower_ops(model, registry, strict=False)
+        lowering = lower_ops(model, registry, early_ops=True)
         if lowering.refused:
-            refusals = describe_refusals(model, registry, lowering.refused)
+            refusals = describe_refusals(model, lowering.refused)
             raise OnnxferryError(f"{refusals}\nAn op without a domain is one of TensorFlow's that tf2onnx lacks.")
         settle(model)
         with shapes_restored(model):

@@ -15,6 +15,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import Data
+from onnxferry.graph.diagnostics import format_diagnostics
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.loading import ModelSource, load_model
@@ -87,7 +88,7 @@ def write_tensorflow(
     """What the command and the function share. Returns the signature's description, and the comparison in words."""
     model, registry = load_model(source), load_registry(ops)
 
-    from onnxferry.tensorflow.conversion import convert, describe
+    from onnxferry.tensorflow.conversion import convert
     from onnxferry.tensorflow.saving import is_earlier_output, is_pattern, write_saved_model
 
     check_output_folder(path, is_earlier_output, sources_of(model))
@@ -104,7 +105,7 @@ def write_tensorflow(
             gc.collect()
             advance(1)
             verdict = _compare(model, registry, conversion, draft, device, feeds, check) if check else None
-    for line in describe(model, conversion.casts, limit=8):
+    for line in format_diagnostics(conversion.casts, most_paths=8):
         logger.warning(line)
     if is_pattern(path):
         logger.warning(f"TensorFlow cannot load a model whose path holds [ or \\. Rename or move {path} first.")
@@ -154,7 +155,7 @@ def _compare(
 def _require_an_end(model: ir.Model, registry: Registry, feeds: dict[str, Data]) -> None:
     """Made-up inputs can make a Loop endless, so the model is first tried in a process that can be stopped."""
     # That process knows nothing of the caller's ops.
-    lower_ops(own := copy_model(model), registry, strict=False)
+    lower_ops(own := copy_model(model), registry, early_ops=True)
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
         file = save_model(own, Path(folder, "model.onnx"), check=False)[0]
         with isolation.time_limit(LOOP_SECONDS):

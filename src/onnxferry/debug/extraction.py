@@ -74,7 +74,7 @@ def make_part(
             "Give --inputs with which this part runs, or declare it in the model's value_info."
         )
     # onnx's checker refuses an op of the default domain that it does not know.
-    lower_ops(model, registry, lambda node: not node.domain, strict=False)
+    lower_ops(model, registry, lambda node: not node.domain)
     forget_origins(model)
     return Part(model, None if replayed is None else feeds)
 

@@ -12,8 +12,8 @@ from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.origins import track_origins
 from onnxferry.graph.paths import Paths, Thing
-from onnxferry.ops.lowering import note_paths
 from onnxferry.runtime.control import can_step_through
 
 #: The index of each loop around a value, from 0, the outermost first.
@@ -44,7 +44,7 @@ class Flat:
 
     def __init__(self, given: ir.Model) -> None:
         self.given, self.paths, self.model = given, Paths(given), copy_model(given)
-        note_paths(self.model)
+        track_origins(self.model)
         for graph, copied in zip(scopes.graphs(given), scopes.graphs(self.model), strict=True):
             for node, own in zip(graph, copied, strict=True):
                 own.meta[_PLACE] = Place(self.paths.of(node))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
+from onnxferry.graph import scopes
 from onnxferry.graph.tensors import shared_copy
 
 
@@ -25,6 +26,8 @@ class Copier:
         arguments: Mapping[str, ir.Attr] | None = None,
     ) -> None:
         self.values = {} if values is None else values
+        #: The nodes and values that it has made, at any depth.
+        self.made: list[ir.Node | ir.Value] = []
         self._rename, self._arguments = rename, arguments
 
     def graph(self, graph: ir.Graph) -> ir.Graph:
@@ -70,6 +73,7 @@ class Copier:
         )
         made.metadata_props.update(value.metadata_props)
         made.meta.update(value.meta)
+        self.made.append(made)
         return made
 
     def _name(self, name: str | None) -> str | None:
@@ -89,6 +93,7 @@ class Copier:
             metadata_props=dict(node.metadata_props),
         )
         made.meta.update(node.meta)
+        self.made.append(made)
         return made
 
     def _attribute(self, attribute: ir.Attr) -> ir.Attr | None:
@@ -98,6 +103,10 @@ class Copier:
             given = self._arguments.get(str(attribute.ref_attr_name))
             if given is None:
                 return None
+            if given.type == ir.AttributeType.GRAPH and not given.is_ref():
+                # A body belongs to one node, and goes on reading the caller's values.
+                outer: dict[ir.Value, ir.Value | None] = {value: value for value in scopes.captured(given.value)}
+                return ir.Attr(attribute.name, given.type, Copier(outer, self._rename).graph(given.value))
             return ir.Attr(attribute.name, given.type, given.value, given.ref_attr_name)
         if attribute.type == ir.AttributeType.GRAPH:
             value = self.graph(attribute.value)

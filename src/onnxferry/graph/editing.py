@@ -7,12 +7,13 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.origins import inherit_origin, merge_values
 
 
 def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) -> None:
     """Puts the builder's nodes in a node's place. `outputs` take over the names and users of the node's outputs.
 
-    The builder's constants are left to the caller: see `hold_constants`.
+    The new nodes inherit the node's origin and metadata. The builder's constants are left to `hold_constants`.
     """
     graph = node.graph
     assert graph is not None
@@ -27,8 +28,11 @@ def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) 
         new.type = old.type or new.type
         new.shape = new.shape if old.shape is None else old.shape
         new.metadata_props.update(old.metadata_props)
-        new.meta.update(old.meta)
+        merge_values(new, old)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+    for made in b.nodes:
+        made.metadata_props.update({**node.metadata_props, **made.metadata_props})
+    inherit_origin(b.nodes, node)
     graph.insert_before(node, b.nodes)
     graph.remove(node)
     detach([node])

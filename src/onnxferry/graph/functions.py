@@ -9,6 +9,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.editing import replace_node
+from onnxferry.graph.origins import enter_call
 from onnxferry.graph.paths import function_label
 
 # Each level of calls can multiply a model's size.
@@ -57,8 +58,7 @@ def inline_call(model: ir.Model, call: ir.Node, function: ir.Function, taken: se
         {**defaults, **call.attributes},
     )
     b.nodes += copier.nodes(function)
-    for node in b.nodes:
-        node.metadata_props.update({**call.metadata_props, **node.metadata_props})
+    enter_call(copier.made, call)
     outputs = [copier.value(value) for value in list(function.outputs)[: len(call.outputs)]]
     replace_node(call, b, outputs)
     for domain, version in function.opset_imports.items():

@@ -11,6 +11,10 @@ def op_names(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+def qualified(domain: str, name: str) -> str:
+    return f"{domain}::{name}" if domain else name
+
+
 def opset_of(model: ir.Model) -> int | None:
     """The version of the default domain, if the model imports it."""
     return model.opset_imports.get("")

@@ -14,6 +14,7 @@ from onnxferry.errors import OnnxferryError, root_cause
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.labels import label, set_label
+from onnxferry.graph.origins import forget_origins
 from onnxferry.graph.tensors import StoredTensor, details, shared_copy
 from onnxferry.io.files import PathLike, reading
 from onnxferry.io.lazy_proto import IN_MODEL_FILE, CutShortError, skim
@@ -41,6 +42,7 @@ def load_model(
     with collector_paused():
         if isinstance(source, ir.Model):
             model, path = copy_model(source), None
+            forget_origins(model)
         elif isinstance(source, onnx.ModelProto):
             model, path = _deserialize(mend(source), "the model"), None
             for slot in tensor_slots(model):

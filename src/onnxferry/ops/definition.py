@@ -38,6 +38,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.graph.schemas import qualified
 
 #: Element types go by ONNX's names: float, double, float16, bfloat16, int8, uint4, bool, string and so on.
 FLOATS = ("float", "float16", "bfloat16", "double")
@@ -263,10 +264,6 @@ class Op:
                 raise OnnxferryError(f"{self}: the default of attribute {attribute.name} is not of its type.")
         if not self.outputs:
             raise OnnxferryError(f"{self}: an op needs at least one output.")
-
-
-def qualified(domain: str, name: str) -> str:
-    return f"{domain}::{name}" if domain else name
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -1,25 +1,26 @@
 """Puts standard ops in place of custom ones, at every depth and in functions."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.onnx_inference import shapes_restored
-from onnxferry.errors import OnnxferryError, counted, did_you_mean, listed
+from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
 from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node, sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
-from onnxferry.graph.paths import Paths
-from onnxferry.graph.schemas import opset_of
+from onnxferry.graph.origins import track_origins
+from onnxferry.graph.schemas import opset_of, qualified
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
-from onnxferry.ops.definition import FormError, Op, UnknownInputError, qualified
+from onnxferry.ops.definition import FormError, Op, UnknownInputError
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
@@ -27,24 +28,13 @@ from onnxferry.opsets.raising import raise_ir_version, raise_opset
 
 logger = logging.getLogger(__name__)
 
-_PATH = "onnxferry.path"
+#: The codes of the diagnostics: the op has no definition, or it has none for this node.
+UNDEFINED_OP, UNSUPPORTED_FORM = "undefined-op", "unsupported-form"
+_HOW_TO_DEFINE = "To define an op, start a file with `onnxferry ops new DOMAIN::NAME`, and pass it with --ops FILE.py."
 # Before this opset no axis could be negative, which shape inference does not notice.
 _OLDEST_HOST = 11
 # ONNX Runtime takes these at any opset, and its optimizers write them there. The standard has them from this one.
 _EARLY_OPS = {"LayerNormalization": 17, "ThresholdedRelu": 10}
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """A node that stays as it is."""
-
-    node: ir.Node
-    #: In the model as it was given.
-    path: str
-    #: None if the op has no definition.
-    reason: str | None
-    #: Whether only an input's type or rank is lacking, as it is after a node that is refused.
-    uninformed: bool = False
 
 
 @dataclass
@@ -53,7 +43,7 @@ class Lowering:
 
     #: The number of nodes, by "domain::Name".
     replaced: Counter[str] = field(default_factory=Counter)
-    refused: list[Refusal] = field(default_factory=list)
+    refused: list[Diagnostic] = field(default_factory=list)
     #: The opset before and after, if it had to rise.
     opsets: tuple[int | None, int] | None = None
     inlined_calls: int = 0
@@ -82,7 +72,7 @@ def lower_ops(
     select: Callable[[ir.Node], bool] | None = None,
     *,
     as_functions: bool = False,
-    strict: bool = True,
+    early_ops: bool = False,
 ) -> Lowering:
     """Replaces the custom nodes that `select` picks, or all, by their bodies, in place.
 
@@ -93,16 +83,16 @@ def lower_ops(
         registry: The definitions.
         select: Asked once before functions are inlined, and once after, when the nodes' inputs have their types.
         as_functions: Keep each node, and give the model a function that defines it.
-        strict: Refuse if any of the nodes cannot be replaced, naming them all. The model is then of no further use.
+        early_ops: Also raise the opset for ops that ONNX Runtime had before the standard, if no node is picked.
     """
 
     def chosen(node: ir.Node) -> bool:
         return is_custom(model, node) and (select is None or select(node))
 
     lowering = Lowering(as_functions=as_functions)
-    if not any(map(chosen, scopes.nodes(model))) and not (select is None and opset_of_early_ops(model)):
+    if not any(map(chosen, scopes.nodes(model))) and not (early_ops and opset_of_early_ops(model)):
         return lowering
-    note_paths(model)
+    track_origins(model)
     before = opset_of(model)
     for node in scopes.nodes(model):
         if op := registry.find(model, node):
@@ -121,8 +111,6 @@ def lower_ops(
             rewriter.finish()
     if (after := opset_of(model)) is not None and after != before:
         lowering.opsets = before, after
-    if strict and lowering.refused:
-        raise OnnxferryError(describe_refusals(model, registry, lowering.refused))
     return lowering
 
 
@@ -146,37 +134,17 @@ def warn_of_fusion(lowering: Lowering) -> None:
         )
 
 
-def note_paths(model: ir.Model) -> None:
-    """Makes each custom node remember its path, for `original_path` to tell after the model has been rewritten."""
-    paths = Paths(model)
-    for node in scopes.nodes(model):
-        if is_custom(model, node):
-            node.meta.setdefault(_PATH, paths.of(node))
+def undefined_op(node: ir.Node, registry: Registry) -> Diagnostic:
+    name, same = qualified(node.domain, node.op_type), str(node.op_type).lower()
+    near = [qualified(*other) for op in registry for other in op.names if other[1].lower() == same]
+    if name in near:
+        return Diagnostic(node, "the op has no definition at this version.", UNDEFINED_OP, _HOW_TO_DEFINE)
+    return Diagnostic(node, f"the op has no definition.{did_you_mean(name, near)}", UNDEFINED_OP, _HOW_TO_DEFINE)
 
 
-def original_path(node: ir.Node) -> str:
-    return str(node.meta.get(_PATH, node.name or node.op_type))
-
-
-def describe_refusals(model: ir.Model, registry: Registry, refusals: Sequence[Refusal]) -> str:
-    """One message for them all: a line for each op and cause, with the count and the paths."""
-    if not all(refusal.uninformed for refusal in refusals):
-        refusals = [refusal for refusal in refusals if not refusal.uninformed]
-    groups: Mapping[tuple[str, str | None], list[str]] = defaultdict(list)
-    for refusal in refusals:
-        groups[qualified(refusal.node.domain, refusal.node.op_type), refusal.reason].append(refusal.path)
-    known = [qualified(*name) for op in registry for name in op.names]
-    lines = [f"{label(model)}: custom ops stand in the way, at {counted(len(refusals), 'node')}:"]
-    for (name, reason), paths in groups.items():
-        near = [other for other in known if other.rpartition("::")[2].lower() == name.rpartition("::")[2].lower()]
-        cause = reason or f"the op has no definition{' at this version' * (name in known)}."
-        hint = "" if reason or name in known or not near else did_you_mean(name, near)
-        lines.append(f"  {name} ({counted(len(paths), 'node')}, at {listed(dict.fromkeys(paths), 3)}): {cause}{hint}")
-    if any(refusal.reason is None for refusal in refusals):
-        lines.append(
-            "To define an op, start a file with `onnxferry ops new DOMAIN::NAME`, and pass it with --ops FILE.py."
-        )
-    return "\n".join(lines)
+def describe_refusals(model: ir.Model, refused: Sequence[Diagnostic]) -> str:
+    causes = root_causes(refused)
+    return format_refusal(f"{label(model)}: custom ops stand in the way, at {counted(len(causes), 'node')}:", causes)
 
 
 class _Rewriter:
@@ -192,7 +160,7 @@ class _Rewriter:
         name = qualified(node.domain, node.op_type)
         try:
             if op is None:
-                self._lowering.refused.append(Refusal(node, original_path(node), None))
+                self._lowering.refused.append(undefined_op(node, self._registry))
                 return
             bind(op, node)
             may_stay = self._functions is None and opset_of(self._model)
@@ -205,8 +173,8 @@ class _Rewriter:
                 except NewerOpsetNeededError as needed:
                     opset = needed.opset
         except FormError as error:
-            refusal = Refusal(node, original_path(node), str(error), isinstance(error, UnknownInputError))
-            self._lowering.refused.append(refusal)
+            code = UNKNOWN_INPUT if isinstance(error, UnknownInputError) else UNSUPPORTED_FORM
+            self._lowering.refused.append(Diagnostic(node, str(error), code))
             return
         self._lowering.replaced[name] += 1
         self._lowering.four_bit |= any(map(_dequantizes_blocks, made))
@@ -243,8 +211,6 @@ class _Rewriter:
         except (FormError, NewerOpsetNeededError):
             detach(b.nodes)
             raise
-        for made in b.nodes:
-            made.metadata_props.update(node.metadata_props)
         replace_node(node, b, outputs)
         # Weights go where every body sees them. Small constants go where shape inference reads them.
         read = [value for made in scopes.nodes(b.nodes) for value in made.inputs if value is not None]

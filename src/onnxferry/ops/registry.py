@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean
-from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops import builtin
-from onnxferry.ops.definition import Op, qualified
+from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
 from onnxferry.ops.plugins import OpSource, installed_ops, ops_from
 

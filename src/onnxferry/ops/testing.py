@@ -115,9 +115,9 @@ def _sources(
 
     def body(opset: int, shapes: Mapping[str, Sequence[Dim]] | None = None) -> Results | None:
         lowered, _ = example_model(op, example, opset, shapes=shapes)
-        if refused := lower_ops(lowered, _registry_of(op), strict=False).refused:
+        if refused := lower_ops(lowered, _registry_of(op)).refused:
             if shapes is None:
-                raise OnnxferryError(refused[0].reason)
+                raise OnnxferryError(refused[0].message)
             # A body may need fixed sizes, as long as it says so.
             return None
         results = _tensors(judge.run(lowered, feeds))

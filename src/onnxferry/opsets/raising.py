@@ -4,6 +4,8 @@ onnx's version converter needs the weights in one protobuf message and loses a m
 an op's meaning or signature is undone by a rule in `upgrades`. A node that no rule makes valid is refused.
 """
 
+from collections.abc import Callable
+
 import onnx
 import onnx_ir as ir
 
@@ -11,16 +13,22 @@ from onnxferry.analysis.onnx_inference import infer_shapes, shapes_restored
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.origins import inherit_origin, mark_rewritten
 from onnxferry.graph.paths import Paths
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.opsets.upgrades import NEED_TYPES, RULES, Upgrade, UpgradeError
 
 # Before this IR version each initializer had to be an input too.
 _FREE_INITIALIZERS = 4
+#: Writes types and shapes onto a model.
+Infer = Callable[[ir.Model], None]
 
 
-def raise_opset(model: ir.Model, opset: int, refused: dict[ir.Node, str] | None = None) -> bool:
+def raise_opset(
+    model: ir.Model, opset: int, refused: list[Diagnostic] | None = None, infer: Infer = infer_shapes
+) -> bool:
     """Brings the model to at least this opset, and to the IR version that goes with it. Returns whether it moved.
 
     Given `refused`, a node that cannot move is noted there with the reason, and left invalid.
@@ -31,7 +39,7 @@ def raise_opset(model: ir.Model, opset: int, refused: dict[ir.Node, str] | None 
     if current is not None and current >= opset:
         return False
     if current is not None:
-        _upgrade_nodes(model, current, opset, refused)
+        _upgrade_nodes(model, current, opset, refused, infer)
     model.opset_imports[""] = opset
     for function in model.functions.values():
         if function.opset_imports.get("", opset) < opset:
@@ -48,7 +56,7 @@ def raise_ir_version(model: ir.Model, version: int) -> None:
     model.ir_version = max(model.ir_version, version)
 
 
-def _upgrade_nodes(model: ir.Model, current: int, opset: int, refused: dict[ir.Node, str] | None) -> None:
+def _upgrade_nodes(model: ir.Model, current: int, opset: int, refused: list[Diagnostic] | None, infer: Infer) -> None:
     def changes(node: ir.Node) -> bool:
         return not node.domain and any(current < version <= opset for version in RULES.get(node.op_type, ()))
 
@@ -58,18 +66,18 @@ def _upgrade_nodes(model: ir.Model, current: int, opset: int, refused: dict[ir.N
     inline_functions(model, needs_caller)
     with shapes_restored(model):
         if any(node.op_type in NEED_TYPES and changes(node) for node in scopes.nodes(model)):
-            infer_shapes(model)
-        paths, taken, faults = Paths(model), scopes.taken_names(model), []
+            infer(model)
+        taken, faults = scopes.taken_names(model), []
         for node in list(scopes.nodes(model)):
             if not node.domain and standard_schema(node.op_type, current) is not None:
                 try:
                     upgrade_node(node, current, opset, taken)
                 except UpgradeError as error:
-                    faults.append(f"  {paths.of(node)} ({node.op_type}): {error}")
-                    if refused is not None:
-                        refused[node] = str(error)
-    if faults and refused is None:
-        raise OnnxferryError("\n".join([f"the model cannot move from opset {current} to {opset}:", *faults]))
+                    faults.append(Diagnostic(node, f"it cannot be upgraded from opset {current}: {error}"))
+    if refused is not None:
+        refused += faults
+    elif faults:
+        raise OnnxferryError(format_refusal(f"the model cannot move to opset {opset}:", faults, Paths(model)))
 
 
 def upgrade_node(node: ir.Node, current: int, opset: int, taken: set[str]) -> None:
@@ -79,7 +87,9 @@ def upgrade_node(node: ir.Node, current: int, opset: int, taken: set[str]) -> No
     node.version = None
     for version in range(current + 1, opset + 1):
         if rule := RULES.get(node.op_type, {}).get(version):
-            rule(Upgrade(node, Builder(taken), opset))
+            rule(Upgrade(node, b := Builder(taken), opset))
+            mark_rewritten(node)
+            inherit_origin(b.nodes, node)
         if version == 6:
             node.attributes.pop("consumed_inputs", None)
     new = standard_schema(node.op_type, opset)

@@ -5,38 +5,38 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.onnx_inference import infer_shapes
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
+from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic
 from onnxferry.graph.editing import replace_node
 from onnxferry.graph.schemas import opset_of, standard_schema
-from onnxferry.opsets.raising import raise_opset
+from onnxferry.opsets.raising import Infer, raise_opset
 
 
 def has_schema_function(schema: onnx.defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def expand_schema_functions(model: ir.Model, select: Callable[[ir.Node], bool]) -> dict[ir.Node, str]:
+def expand_schema_functions(model: ir.Model, select: Callable[[ir.Node], bool], infer: Infer) -> list[Diagnostic]:
     """Expands the nodes of the main graph and its bodies that `select` picks, and then those in the expansions.
 
     Types and shapes are inferred on the way, and stay. Returns the nodes that could not be expanded, with the reasons.
     """
-    refused: dict[ir.Node, str] = {}
     while pending := [node for node in scopes.nodes(model.graph) if _schema(model, node) and select(node)]:
-        infer_shapes(model)
-        taken, refused = scopes.taken_names(model), {}
+        infer(model)
+        taken, refused = scopes.taken_names(model), []
         # Inner nodes first, since an expansion copies a node's bodies.
         for node in reversed(pending):
             try:
                 expand_node(model, node, taken)
             except OnnxferryError as error:
-                refused[node] = str(error)
+                untyped = any(value is not None and value.type is None for value in node.inputs)
+                refused.append(Diagnostic(node, str(error), UNKNOWN_INPUT if untyped else ""))
         if len(refused) == len(pending):
             return refused
-    return {}
+    return []
 
 
 def expand_node(model: ir.Model, node: ir.Node, taken: set[str]) -> list[ir.Node]:
@@ -68,8 +68,6 @@ def expand_node(model: ir.Model, node: ir.Node, taken: set[str]) -> list[ir.Node
     b.prefix = f"{node.name or node.op_type}."
     copier = Copier(inputs, lambda name: b.fresh_name(b.prefix + name))
     b.nodes += copier.nodes(body)
-    for made in scopes.nodes(b.nodes):
-        made.metadata_props.update({**node.metadata_props, **made.metadata_props})
     results = dict(zip(wanted.values(), body.outputs, strict=True))
     replace_node(node, b, [copier.value(results.get(place)) for place in range(len(node.outputs))])
     return b.nodes

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxferry.ops.lowering import lower_ops, warn_of_fusion
+from onnxferry.errors import OnnxferryError
+from onnxferry.ops.lowering import describe_refusals, lower_ops, warn_of_fusion
 from onnxferry.rewrites.context import RewriteContext
 
 
@@ -15,5 +16,7 @@ def lower_custom_ops(job: RewriteContext) -> None:
         return job.is_marked(node) or not node.domain
 
     lowering = lower_ops(job.model, job.registry, lacking, as_functions=job.as_functions)
+    if lowering.refused:
+        raise OnnxferryError(describe_refusals(job.model, lowering.refused))
     job.changes += lowering.changes()
     warn_of_fusion(lowering)

@@ -13,8 +13,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import hold_constants, replace_node
 from onnxferry.graph.functions import inline_call
-from onnxferry.graph.schemas import opset_of, standard_schema
-from onnxferry.ops.definition import qualified
+from onnxferry.graph.schemas import opset_of, qualified, standard_schema
 from onnxferry.opsets.raising import upgrade_node
 from onnxferry.opsets.upgrades import UpgradeError
 from onnxferry.rewrites.context import RewriteContext, name_of, restart

@@ -15,10 +15,10 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.data import Data
+from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
-from onnxferry.ops.lowering import original_path
 from onnxferry.runtime.control import CONTROL_FLOW, check_form, is_control_flow
 from onnxferry.runtime.pieces import fixed_tensor, known_sizes, piece
 
@@ -181,7 +181,7 @@ class Interpreter:
                 results = run_kernel(op, bound, inputs)
                 check_types(op, inputs, results)
             except FormError as error:
-                raise OnnxferryError(f"{original_path(node)} ({op}): {error}") from error
+                raise OnnxferryError(f"{origin_path(node)} ({op}): {error}") from error
             scope.update(zip(node.outputs, results, strict=False))
 
         return step

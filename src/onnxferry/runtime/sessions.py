@@ -7,15 +7,14 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.copying import copy_model
-from onnxferry.graph.editing import sort_nodes
-from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.labels import label
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
-from onnxferry.ops.lowering import Refusal, describe_refusals, lower_ops, note_paths, original_path
+from onnxferry.ops.lowering import describe_refusals
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
+from onnxferry.prepare import is_standard, prepare
 from onnxferry.runtime import ort, reference
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session
 
@@ -70,10 +69,7 @@ def ort_session(
 @contextmanager
 def reference_session(model: ir.Model, registry: Registry, observer: Observer | None = None) -> Iterator[Session]:
     """A custom op runs on its NumPy kernel if it has one, else through its body."""
-    own = copy_model(model)
-    note_paths(own)
-    inline_functions(own)
-    own, kernels = _prepare(own, registry, lambda node: True, kernels_first=True)
+    own, kernels = _prepare(model, registry, lambda node: True, kernels_first=True)
     # The evaluator's own Loop and Scan get the shapes of their stacked outputs wrong.
     yield Interpreter(own, kernels, reference.load, step_control_flow=True, observer=observer)
 
@@ -102,32 +98,26 @@ def _prepare(
     model: ir.Model, registry: Registry, lacking: Callable[[ir.Node], bool], kernels_first: bool
 ) -> tuple[ir.Model, dict[ir.Node, Op]]:
     """A typed copy. Each custom node that the runtime lacks is replaced by its body, or listed for its kernel."""
-    model = copy_model(model)
-    note_paths(model)
-    inline_functions(model, lambda node: is_custom(model, node))
-    sort_nodes(model)
-    forget_wrong_shapes(model, registry)
-    infer_shapes(model, registry)
-    wanted = [node for node in scopes.nodes(model) if is_custom(model, node) and lacking(node)]
-    kept = [node for node in wanted if kernels_first and (op := registry.find(model, node)) and op.kernel_function]
-    refused = lower_ops(model, registry, (set(wanted) - set(kept)).__contains__, strict=False).refused
-    kernels = _kernels(model, registry, [*refused, *(Refusal(node, original_path(node), None) for node in kept)])
-    return model, kernels
 
+    def has_kernel(node: ir.Node) -> bool:
+        op = registry.find(model, node)
+        return op is not None and op.kernel_function is not None
 
-def _kernels(model: ir.Model, registry: Registry, left: list[Refusal]) -> dict[ir.Node, Op]:
-    """The op of each node that is left, which must have a kernel."""
-    kernels, refused = {}, []
-    for refusal in left:
-        op = registry.find(model, refusal.node)
-        if op is None or op.kernel_function is None:
-            refused.append(refusal)
-            continue
-        try:
-            bind(op, refusal.node)
-        except FormError as error:
-            refused.append(Refusal(refusal.node, refusal.path, str(error)))
-        kernels[refusal.node] = op
+    def accepts(node: ir.Node) -> bool:
+        return is_standard(node) or not lacking(node) or (kernels_first and has_kernel(node))
+
+    prepared = prepare(model, registry, accepts=accepts)
+    own, kernels = prepared.model, {}
+    forget_wrong_shapes(own, registry)
+    infer_shapes(own, registry)
+    refused = [item for node, item in prepared.refused.items() if not has_kernel(node)]
+    for node in scopes.nodes(own):
+        if (op := registry.find(own, node)) and op.kernel_function and (node in prepared.refused or lacking(node)):
+            kernels[node] = op
+            try:
+                bind(op, node)
+            except FormError as error:
+                refused.append(Diagnostic(node, str(error)))
     if refused:
-        raise OnnxferryError(describe_refusals(model, registry, refused))
-    return kernels
+        raise OnnxferryError(describe_refusals(own, refused))
+    return own, kernels

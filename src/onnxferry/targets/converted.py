@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 from onnxferry.version import __version__
 
-#: Gives each node of the model that cannot be converted, or None, with the reason. It leaves the model unchanged.
-Unsupported = Callable[[ir.Model, Registry], Iterable[tuple[ir.Node | None, str]]]
+#: Tells all that cannot be converted. It leaves the model unchanged.
+Unsupported = Callable[[ir.Model, Registry], Iterable[Diagnostic]]
 
 
 class Converted(Target):
@@ -27,4 +28,5 @@ class Converted(Target):
         return (domain, op_type) in STANDARD_OPS
 
     def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
-        return list(self._unsupported(model, registry))
+        found = self._unsupported(model, registry)
+        return [(item.place if isinstance(item.place, ir.Node) else None, item.message) for item in found]

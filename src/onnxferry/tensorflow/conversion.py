@@ -1,32 +1,28 @@
 """Turns an ONNX model into one TensorFlow function, which the backend runs and a SavedModel holds."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph import scopes
+from onnxferry.errors import OnnxferryError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.data import Data
+from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
-from onnxferry.graph.paths import Paths
 from onnxferry.graph.randomness import random_outputs
-from onnxferry.ops.definition import qualified
+from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.call import AbandonedError, Context
 from onnxferry.tensorflow.containers import Item, Kind, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
-from onnxferry.tensorflow.preparation import origin, prepare
+from onnxferry.tensorflow.preparation import prepare_for_tensorflow
+from onnxferry.tensorflow.registry import OLDEST_OPSET
 from onnxferry.tensorflow.signature import Port, output_kind, ports
 from onnxferry.tensorflow.tensors import Computed, Tensor, Weights
 from onnxferry.tensorflow.tracing import Tracer
 from onnxferry.tensorflow.types import UnsupportedError
-
-#: A node of the model as it was given, or None for the model as a whole, and what there is to say of it.
-Remark = tuple[ir.Node | None, str]
 
 
 @dataclass
@@ -36,9 +32,9 @@ class Conversion:
     #: Takes the inputs' tensors in order, and returns the outputs' by key.
     function: Any = None
     variables: list[Any] = field(default_factory=list)
-    refusals: list[Remark] = field(default_factory=list)
+    refusals: list[Diagnostic] = field(default_factory=list)
     #: Where a type is computed in another.
-    casts: list[Remark] = field(default_factory=list)
+    casts: list[Diagnostic] = field(default_factory=list)
     #: The outputs that depend on random numbers.
     random_outputs: set[str] = field(default_factory=set)
 
@@ -64,20 +60,13 @@ def convert(
     if device not in ("cpu", "gpu"):
         raise OnnxferryError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
     conversion = trace(model, registry, device, Weights(), overridden)
-    forbidden = [] if casts else [(node, f"{text} Casts are forbidden.") for node, text in conversion.casts]
+    forbidden = (
+        [] if casts else [replace(cast, message=f"{cast.message} Casts are forbidden.") for cast in conversion.casts]
+    )
     if faults := conversion.refusals + forbidden:
-        lines = [f"  {line}" for line in describe(model, faults, limit=50)]
-        raise OnnxferryError("\n".join([f"{label(model)}: cannot be converted to TensorFlow:", *lines]))
+        heading = f"{label(model)}: cannot be converted to TensorFlow:"
+        raise OnnxferryError(format_refusal(heading, faults, most_paths=50))
     return conversion
-
-
-def describe(model: ir.Model, remarks: Iterable[Remark], limit: int) -> list[str]:
-    """A line for each op and remark, with the paths of up to `limit` nodes."""
-    paths, groups = Paths(model), defaultdict[tuple[str | None, str], list[str]](list)
-    for node, text in remarks:
-        op = None if node is None else qualified(node.domain, node.op_type)
-        groups[op, text] += [] if node is None else [paths.of(node)]
-    return [f"{op} at {listed(places, limit)}: {text}" if op else text for (op, text), places in groups.items()]
 
 
 def trace(
@@ -85,17 +74,17 @@ def trace(
 ) -> Conversion:
     """Converts as much as it can. The function is of use only if there are no refusals."""
     with working(), collector_paused():
-        prepared = prepare(given, registry)
+        prepared = prepare_for_tensorflow(given, registry)
         graph, conversion = prepared.model.graph, Conversion()
         weights.dry |= bool(prepared.refused)
-        tracer = Tracer(prepared, Context(weights, device, prepared.opset))
+        tracer = Tracer(prepared, Context(weights, device, opset_of(given) or OLDEST_OPSET))
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
         kinds = {}
         for value in fed:
             try:
                 kinds[value] = Kind.declared(value.type, value.shape)
             except UnsupportedError as error:
-                conversion.refusals.append((None, f"input {value.name!r}: {error}"))
+                conversion.refusals.append(Diagnostic(None, f"input {value.name!r}: {error}"))
         conversion.inputs = ports([(str(value.name), kind) for value, kind in kinds.items()], inputs=True)
 
         def serve(*tensors: TfTensor) -> dict[str, TfTensor]:
@@ -104,24 +93,25 @@ def trace(
             try:
                 return _send(conversion, graph.outputs, tracer.run(graph, dict.fromkeys(fed) | inputs))
             except AbandonedError:
-                assert tracer.refused or conversion.refusals
+                assert prepared.refused or tracer.refused or conversion.refusals
             except UnsupportedError as error:
-                conversion.refusals.append((None, str(error)))
+                conversion.refusals.append(Diagnostic(None, str(error)))
             return {}
 
         specs = [spec for port in conversion.inputs for spec in port.specs()]
         conversion.function = tf.function(serve, autograph=False).get_concrete_function(*specs)
     conversion.variables = list(weights.variables.values())
     conversion.random_outputs = random_outputs(graph)
-    conversion.refusals += _at_given_nodes(given, tracer.refused.items())
-    casts = [
-        (node, f"TensorFlow has no kernel for {old}, so it is computed in {new}.") for node, old, new in tracer.casts
-    ]
-    conversion.casts = _at_given_nodes(given, casts)
+    refusals = [Diagnostic(node, reason) for node, reason in tracer.refused.items()]
+    conversion.refusals += prepared.in_original([*prepared.diagnostics, *refusals])
+    conversion.casts = prepared.in_original(
+        Diagnostic(node, f"TensorFlow has no kernel for {old}, so it is computed in {new}.")
+        for node, old, new in tracer.casts
+    )
     for port in [*conversion.inputs, *conversion.outputs]:
         if port.kind.narrow and port.dtype == port.kind.dtype:
             text = f"TensorFlow cannot cast {port.kind.narrow.name.lower()}, so {port.name!r} is {port.dtype.name}."
-            conversion.casts.append((None, text))
+            conversion.casts.append(Diagnostic(None, text))
     return conversion
 
 
@@ -145,15 +135,3 @@ def _as_inferred(item: Item, value: ir.Value) -> Item:
     if not known.is_compatible_with(kind.shape) or known.merge_with(kind.shape) == known:
         return item
     return Computed(tf.ensure_shape(item.get(), kind.shape), narrow=item.narrow)
-
-
-def _at_given_nodes(given: ir.Model, remarks: Iterable[tuple[ir.Node, str]]) -> list[Remark]:
-    found: dict[Remark, None] = {}
-    paths = None
-    for node, text in remarks:
-        paths = paths or Paths(given)
-        source = None if (path := origin(node)) is None else paths.node(path)
-        same = source is not None and source.op_type == node.op_type
-        found[source, text if same else f"in the {node.op_type} that it is rewritten to, {text}"] = None
-    order = {node: place for place, node in enumerate(scopes.nodes(given))} if found else {}
-    return sorted(found, key=lambda remark: -1 if remark[0] is None else order[remark[0]])

@@ -1,83 +1,35 @@
-"""Rewrites a copy of a model until it has only ops with converters, and notes the nodes for which that fails."""
-
-from dataclasses import dataclass, field
+"""What the conversion to TensorFlow asks of the front end, and what it adds to it."""
 
 import onnx
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.copying import copy_model
-from onnxferry.graph.editing import sort_nodes
-from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.labels import label
-from onnxferry.graph.paths import Paths
-from onnxferry.graph.schemas import opset_of, standard_schema
-from onnxferry.ops.lowering import lower_ops
-from onnxferry.ops.registry import Registry, is_custom
+from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.origins import mark_rewritten
+from onnxferry.graph.schemas import standard_schema
+from onnxferry.ops.registry import Registry
 from onnxferry.ops.schemas import infer_shapes
-from onnxferry.opsets.raising import raise_opset
-from onnxferry.opsets.schema_functions import expand_schema_functions
+from onnxferry.prepare import Prepared, prepare
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 
-# Every rewrite hands a node's metadata on to the nodes that replace it.
-_PATH = "onnxferry.path"
 _DECLARED = "onnxferry.declared_shape"
-_UNDEFINED = "the op has no definition. Start one with `onnxferry ops new`, and pass it with --ops FILE.py."
 
 
-@dataclass
-class Prepared:
-    model: ir.Model
-    #: The opset of the model as it was given.
-    opset: int
-    #: With the reason, or None for a node that is held up only by another.
-    refused: dict[ir.Node, str | None] = field(default_factory=dict)
-
-
-def prepare(given: ir.Model, registry: Registry) -> Prepared:
-    if (opset := opset_of(given) or OLDEST_OPSET) > (newest := onnx.defs.onnx_opset_version()):
-        raise OnnxferryError(
-            f"{label(given)}: it has opset {opset}, but the installed onnx knows opsets up to {newest}."
-        )
-    model = copy_model(given)
-    paths = Paths(model)
-    for node in scopes.nodes(model):
-        node.metadata_props[_PATH] = paths.of(node)
-    prepared = Prepared(model, opset)
-    inline_functions(model)
-    sort_nodes(model)
-    too_old: dict[ir.Node, str] = {}
-    raise_opset(model, OLDEST_OPSET, too_old)
-    prepared.refused |= {
-        node: f"it cannot be upgraded from opset {prepared.opset}: {why}" for node, why in too_old.items()
-    }
-    refusals = lower_ops(model, registry, strict=False).refused
-    undefined = any(refusal.reason is None for refusal in refusals)
-    for refusal in refusals:
-        prepared.refused[refusal.node] = None if undefined and refusal.uninformed else refusal.reason or _UNDEFINED
-
-    def lacks_converter(node: ir.Node) -> bool:
-        return (node.domain, node.op_type) not in converters() and node not in prepared.refused
-
-    _set_declared_shapes_aside(model)
-    for node, reason in expand_schema_functions(model, lacks_converter).items():
-        # After a node that is refused, types are unknown.
-        uninformed = bool(prepared.refused) and any(value and value.type is None for value in node.inputs)
-        prepared.refused[node] = None if uninformed else reason
-    _join_log_sums(model)
-    infer_shapes(model, registry)
-    for node in scopes.nodes(model):
-        if node not in prepared.refused and (fault := _fault(model, node)):
-            prepared.refused[node] = fault
+def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
+    """A copy in which each node has a converter, or is refused."""
+    prepared = prepare(model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter)
+    own = prepared.model
+    _set_declared_shapes_aside(own)
+    _join_log_sums(own)
+    infer_shapes(own, registry)
+    for node in scopes.nodes(own):
+        if node not in prepared.refused and (fault := _fault(own, node)):
+            prepared.refused[node] = Diagnostic(node, fault)
     return prepared
 
 
-def origin(node: ir.Node) -> str | None:
-    """The path, in the model as it was given, of the node that this one comes from."""
-    # An upgrade puts unmarked nodes beside the one that it changes.
-    near = [node, *node.successors(), *node.predecessors()] if _PATH not in node.metadata_props else [node]
-    return next((other.metadata_props[_PATH] for other in near if _PATH in other.metadata_props), None)
+def _has_converter(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in converters()
 
 
 def declared_shape(value: ir.Value | None) -> ir.Shape | None:
@@ -107,6 +59,8 @@ def _join_log_sums(model: ir.Model) -> None:
             continue
         if summing.inputs[0] is not None and _is(summing.inputs[0].producer(), "Exp"):
             summing.op_type, log.op_type = "ReduceLogSum", "Identity"
+            mark_rewritten(summing)
+            mark_rewritten(log)
 
 
 def _is(node: ir.Node | None, op_type: str) -> bool:
@@ -114,11 +68,9 @@ def _is(node: ir.Node | None, op_type: str) -> bool:
 
 
 def _fault(model: ir.Model, node: ir.Node) -> str | None:
-    if is_custom(model, node):
-        return _UNDEFINED
     if (schema := schema_of(model, node)) is None:
         return "the op does not exist at the model's opset."
-    if (node.domain, node.op_type) not in converters():
+    if not _has_converter(node):
         return "there is no converter for the op."
     if schema.since_version > NEWEST_OPSETS[node.domain]:
         return f"the op changed at opset {schema.since_version}, after its converter was written."

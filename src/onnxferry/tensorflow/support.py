@@ -3,11 +3,12 @@
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 
 
-def unsupported(model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
-    """The nodes that `to-tf` refuses, or None for the model as a whole, each with the reason.
+def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
+    """All that `to-tf` refuses.
 
     The converters themselves are asked, without the weights. The model is left unchanged.
 
@@ -20,4 +21,4 @@ def unsupported(model: ir.Model, registry: Registry) -> list[tuple[ir.Node | Non
     try:
         return trace(model, registry, "cpu", Weights(dry=True), ()).refusals
     except OnnxferryError as error:
-        return [(None, str(error))]
+        return [Diagnostic(None, str(error))]

@@ -11,10 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
+from onnxferry.graph.origins import origin_path
+from onnxferry.prepare import Prepared
 from onnxferry.tensorflow.call import AbandonedError, Call, Context
 from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, shielded
 from onnxferry.tensorflow.library import cause_of, tf
-from onnxferry.tensorflow.preparation import Prepared, origin, schema_of
+from onnxferry.tensorflow.preparation import schema_of
 from onnxferry.tensorflow.ranks import at_any_rank
 from onnxferry.tensorflow.registry import Converter, converters
 from onnxferry.tensorflow.tensors import SMALL, UNKNOWN, Computed, Constant, Tensor, Widened
@@ -31,7 +33,7 @@ class Tracer:
     def __init__(self, prepared: Prepared, context: Context) -> None:
         self._model, self._context = prepared.model, context
         self._unfit = set(prepared.refused)
-        self.refused = {node: reason for node, reason in prepared.refused.items() if reason}
+        self.refused: dict[ir.Node, str] = {}
         #: Each node that computes one type in another, with the names of both.
         self.casts: dict[tuple[ir.Node, str, str], None] = {}
         self._initializers = {
@@ -61,7 +63,7 @@ class Tracer:
             if node in self._constants:
                 return self._constants[node]
             if node not in self._unfit and all(scope[value] is not None for value in given):
-                with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin(node) or "")[-80:].strip("_") or "node"):
+                with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin_path(node))[-80:].strip("_") or "node"):
                     outputs = self._convert(node, scope)
                 # An earlier trace of its loop may have assumed too much.
                 self.refused.pop(node, None)

@@ -8,9 +8,9 @@ from onnxferry.analysis.result import type_name, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops.calls import bind
-from onnxferry.ops.definition import FormError, qualified
+from onnxferry.ops.definition import FormError
 from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, types
 from onnxferry.rewrites.type_plans import plans_for
 

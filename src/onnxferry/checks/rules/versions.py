@@ -7,8 +7,7 @@ import onnx
 from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
-from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
-from onnxferry.ops.definition import qualified
+from onnxferry.graph.schemas import STANDARD_OPS, qualified, standard_schema
 from onnxferry.rewrites import opsets, versions
 
 

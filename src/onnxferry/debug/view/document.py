@@ -22,7 +22,7 @@ from onnxferry.debug.view.picture import asset
 from onnxferry.debug.view.sheets import Layout, Sheet
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
-from onnxferry.ops.definition import qualified
+from onnxferry.graph.schemas import qualified
 from onnxferry.ops.registry import Registry, is_custom
 
 _SCRIPTS = ("model.js", "geometry.js", "steps.js", "drawing.js", "panel.js", "camera.js", "controls.js")

@@ -6,7 +6,7 @@ from onnxferry.debug.view.boxes import Box, Wire
 from onnxferry.debug.view.cards import clipped
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
-from onnxferry.ops.definition import qualified
+from onnxferry.graph.schemas import qualified
 
 _LONGEST_LINE = 2000
 

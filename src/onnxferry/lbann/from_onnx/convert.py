@@ -1,20 +1,19 @@
 """Converts an ONNX model to an LBANN experiment, and tells the user what they should know of the result."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, listed
+from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
-from onnxferry.graph.paths import Paths
 from onnxferry.lbann.from_onnx import wiring
 from onnxferry.lbann.from_onnx.experiment import Experiment
 from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
-from onnxferry.lbann.from_onnx.support import Fault, Translated, translate
+from onnxferry.lbann.from_onnx.support import Translated, translate
 from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims, shape_text
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device
@@ -106,16 +105,13 @@ def _needs_gpu(step: Step) -> bool:
     )
 
 
-def _describe(model: ir.Model, faults: Sequence[Fault]) -> str:
-    """One message for them all: a line for each op and cause, with the paths."""
-    paths, groups = Paths(model), defaultdict(list)
-    for node, reason in faults:
-        if node is not None:
-            groups[f"{node.domain}::{node.op_type}".removeprefix("::"), reason].append(paths.of(node))
-    lines = [f"{label(model)}: LBANN cannot express this model, so nothing was written:"]
-    lines += [f"  {reason}" for node, reason in faults if node is None]
-    lines += [f"  {', '.join(places)} ({op_type}): {reason}" for (op_type, reason), places in groups.items()]
-    if any("mixes the samples" in reason for _, reason in faults):
+def _describe(model: ir.Model, faults: Sequence[Diagnostic]) -> str:
+    lines = [
+        format_refusal(
+            f"{label(model)}: LBANN cannot express this model, so nothing was written:", faults, most_paths=50
+        )
+    ]
+    if any("mixes the samples" in fault.message for fault in faults):
         lines.append('The batch is taken to be an input\'s first axis, unless another has "batch" in its name.')
     return "\n".join(lines)
 

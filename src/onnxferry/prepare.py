@@ -1,0 +1,106 @@
+"""The front end: turns any ONNX model into the plain form that a converter or a runtime works on."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+import onnx
+import onnx_ir as ir
+
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.walk import analyse
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph import scopes
+from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.diagnostics import Diagnostic, root_causes
+from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.labels import label
+from onnxferry.graph.origins import Origin, origin_of, tracked_copy
+from onnxferry.graph.schemas import STANDARD_OPS, opset_of
+from onnxferry.ops.lowering import lower_ops
+from onnxferry.ops.registry import Registry
+from onnxferry.ops.schemas import infer_shapes
+from onnxferry.opsets.raising import raise_opset
+from onnxferry.opsets.schema_functions import expand_schema_functions
+
+
+@dataclass
+class Prepared:
+    """A sorted copy of a model, without functions. Its weights are shared with the original."""
+
+    model: ir.Model
+    original: ir.Model
+    registry: Registry
+    #: The nodes of `model` that could not be prepared, each with the cause.
+    refused: dict[ir.Node, Diagnostic] = field(default_factory=dict)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """The causes in `refused`, but for those of nodes that are only held up by others."""
+        return root_causes(list(self.refused.values()))
+
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        """Made on first use, which also writes each value's type and shape onto it."""
+        return analyse(self.model, self.registry)
+
+    def origin(self, node: ir.Node) -> Origin:
+        """Where a node of `model` comes from. Its `source` is the node of `original`."""
+        origin = origin_of(node)
+        assert origin is not None, "every step hands origins on"
+        return origin
+
+    def in_original(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+        """The same for the nodes of `original`, in its order and once each."""
+        found: dict[Diagnostic, None] = {}
+        for item in diagnostics:
+            if isinstance(node := item.place, ir.Node) and isinstance(source := self.origin(node).source, ir.Node):
+                within = "" if source.op_type == node.op_type else f"in the {node.op_type} that it is rewritten to, "
+                found[replace(item, place=source, message=within + item.message)] = None
+            else:
+                found[item] = None
+        order: dict[object, int] = {node: n for n, node in enumerate(scopes.nodes(self.original))} if found else {}
+        return sorted(found, key=lambda item: order.get(item.place, -1))
+
+
+def is_standard(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in STANDARD_OPS
+
+
+def prepare(
+    model: ir.Model,
+    registry: Registry,
+    *,
+    least_opset: int | None = None,
+    accepts: Callable[[ir.Node], bool] = is_standard,
+) -> Prepared:
+    """Copies, inlines, sorts, raises and lowers a model, which is left unchanged.
+
+    Args:
+        model: The model.
+        registry: The definitions of custom ops.
+        least_opset: The model is raised to this opset if it has an older one.
+        accepts: Whether the caller takes a node as it is. Another is replaced by its body if its op is a custom one,
+            and else by the function that the standard defines for the op. A standard op without a function stays.
+
+    Raises:
+        OnnxferryError: The model as a whole is unusable: it has a cycle, say, or its functions expand too far.
+    """
+    opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
+    if least_opset is not None and opset is not None and opset > newest:
+        raise UnsupportedError(
+            f"{label(model)}: it has opset {opset}, but the installed onnx knows opsets up to {newest}."
+        )
+    with collector_paused():
+        own = tracked_copy(model)
+        inline_functions(own)
+        sort_nodes(own)
+        infer = functools.partial(infer_shapes, registry=registry)
+        found: list[Diagnostic] = []
+        if least_opset is not None:
+            raise_opset(own, least_opset, found, infer)
+        found += lower_ops(own, registry, lambda node: not accepts(node), early_ops=least_opset is not None).refused
+        refused = {item.place for item in found}
+        found += expand_schema_functions(own, lambda node: node not in refused and not accepts(node), infer)
+    return Prepared(own, model, registry, {item.place: item for item in found if isinstance(item.place, ir.Node)})
