@@ -90,5 +90,5 @@ def test_bodies_and_functions_move_too():
 
 def test_a_node_with_no_equal_is_refused():
     model = load_model(model_of(constant("s", 1, 1, 0.6, 2) + "[mixed] y = Resize(x, s)", 10))
-    with pytest.raises(OnnxferryError, match=r"mixed \(Resize\): nearest resizing needs"):
+    with pytest.raises(OnnxferryError, match=r"Resize \(1 node, at mixed\): .* nearest resizing needs"):
         raise_opset(model, 13)
