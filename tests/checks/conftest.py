@@ -5,6 +5,7 @@ import pytest
 
 from onnxferry.api.targets import TARGETS
 from onnxferry.graph import scopes
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.runtime import isolation
 from onnxferry.targets import tensorrt
 from onnxferry.targets.converted import Converted
@@ -50,8 +51,10 @@ def fake_tensorrt(tmp_path, monkeypatch):
 def fake_converter(monkeypatch):
     def unsupported(model, registry):
         refused = [
-            (node, "there is no such layer") for node in scopes.nodes(model) if node.op_type in ("Erf", "Softsign")
+            Diagnostic(node, "there is no such layer")
+            for node in scopes.nodes(model)
+            if node.op_type in ("Erf", "Softsign")
         ]
-        return refused + [(None, "it has too many inputs")] * (len(model.graph.inputs) > 2)
+        return refused + [Diagnostic(None, "it has too many inputs")] * (len(model.graph.inputs) > 2)
 
     monkeypatch.setitem(TARGETS, "lbann", lambda: Converted("lbann", "LBANN", unsupported, has_sequences=False))

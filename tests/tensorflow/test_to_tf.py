@@ -136,9 +136,9 @@ def test_all_that_is_unsupported_is_listed_at_once(ferry, write, tmp_path):
     outcome = ferry("to-tf", model, "-o", tmp_path / "out")
     assert (outcome.status, outcome.out, list(tmp_path.iterdir())) == (1, "", [model])
     assert [line.partition(": ")[0] for line in outcome.err.splitlines()[1:]] == [
-        "  example::Strange at strange, choice/else_branch/again",
-        "  StringNormalizer at words",
-        "  Cast at choice/then_branch/first, choice/else_branch/second",
+        "  example::Strange (2 nodes, at strange, choice/else_branch/again)",
+        "  StringNormalizer (1 node, at words)",
+        "  Cast (2 nodes, at choice/then_branch/first, choice/else_branch/second)",
     ]
 
 
@@ -167,7 +167,7 @@ def test_adapt_says_what_it_cannot_repair(ferry, write, tmp_path):
 def test_unsupported_names_the_nodes_of_the_given_model():
     model = ir.from_proto(parse(FAULTY, domains=', "example" : 1'))
     before = ir.to_proto(model)
-    found = {Paths(model).of(node): reason for node, reason in unsupported(model, REGISTRY)}
+    found = {Paths(model).of(fault.place): fault.message for fault in unsupported(model, REGISTRY)}
     assert len(found) == 5
     assert found["words"] == "there is no converter for the op."
     assert ir.to_proto(model) == before
@@ -181,7 +181,7 @@ def test_a_fault_in_a_function_or_an_old_node_is_named_where_it_stands():
         opset=7,
         domains=', "local" : 1',
     )
-    with pytest.raises(OnnxferryError, match=r"(?s)at old: it cannot be upgraded.*Cast at local::Text/inner"):
+    with pytest.raises(OnnxferryError, match=r"(?s)at old\): it cannot be upgraded.*Cast .* > local::Text/inner"):
         backend.prepare(model)
 
 
@@ -201,7 +201,7 @@ def test_casts_are_reported_or_refused(ferry, write, tmp_path):
     assert (refused.status, (tmp_path / "out").exists()) == (1, False)
     allowed = ferry("to-tf", model, "-o", tmp_path / "out")
     assert allowed.status == 0
-    assert all("MatMul at product: TensorFlow has no kernel for uint32" in o.err for o in (refused, allowed))
+    assert all("MatMul (1 node, at product): TensorFlow has no kernel for uint32" in o.err for o in (refused, allowed))
 
 
 def test_a_wrong_result_is_refused_and_the_earlier_output_stays(ferry, write, tmp_path, monkeypatch):

@@ -29,4 +29,7 @@ class Converted(Target):
 
     def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
         found = self._unsupported(model, registry)
-        return [(item.place if isinstance(item.place, ir.Node) else None, item.message) for item in found]
+        return [
+            (item.place if isinstance(item.place, ir.Node) else None, f"{item.message} {item.fix}".strip())
+            for item in found
+        ]

@@ -1,5 +1,6 @@
 import contextlib
 import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -21,7 +22,8 @@ MIXES = "mixes the samples"
 
 
 def faults_of(model):
-    return {node and node.name: reason for node, reason in unsupported(load_model(model), load_registry())}
+    faults = unsupported(load_model(model), load_registry())
+    return {fault.place and fault.place.name: f"{fault.message} {fault.fix}" for fault in faults}
 
 
 @pytest.mark.parametrize("batch", ["N", "4"])
@@ -92,7 +94,7 @@ def test_everything_is_listed_at_once_and_nothing_is_written(tmp_path):
     e = ReduceSum<keepdims=0>(d); f = Less(e, k); g = {BRANCHES}(f); y = NonZero(g)"""
     with pytest.raises(onnxferry.OnnxferryError) as refusal:
         onnxferry.to_lbann(model_of("[N,4] x", body, n=3, zero=[0], k=1.0), tmp_path / "out")
-    named = [line.split()[0] for line in str(refusal.value).splitlines() if line.startswith("  ")]
+    named = re.findall(r"node, at (\w+)\)", str(refusal.value))
     assert named == ["loop0", "reducemean1", "softmax3", "reducesum4", "nonzero7"]
     assert not list(tmp_path.iterdir())
 
@@ -125,10 +127,10 @@ def test_a_fault_in_a_function_is_at_its_node_of_the_given_model(tmp_path):
         )
     )
     before = ir.to_proto(model)
-    ((node, _),) = unsupported(model, load_registry())
-    assert node is list(scopes.nodes(model))[1]
+    (fault,) = unsupported(model, load_registry())
+    assert fault.place is list(scopes.nodes(model))[1]
     assert ir.to_proto(model) == before
-    with pytest.raises(onnxferry.OnnxferryError, match=r"own::F/across \(Softmax\)"):
+    with pytest.raises(onnxferry.OnnxferryError, match=r"Softmax \(1 node, at .* > own::F/across\)"):
         onnxferry.to_lbann(model, tmp_path)
 
 
