@@ -23,7 +23,7 @@ MIXES = "mixes the samples"
 
 def faults_of(model):
     faults = unsupported(load_model(model), load_registry())
-    return {fault.place and fault.place.name: f"{fault.message} {fault.fix}" for fault in faults}
+    return {fault.place and fault.place.name: f"{fault.message} {fault.fix}".strip() for fault in faults}
 
 
 @pytest.mark.parametrize("batch", ["N", "4"])
