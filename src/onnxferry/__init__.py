@@ -20,13 +20,14 @@ from onnxferry.version import __version__
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
     from onnxferry.api.check import check
+    from onnxferry.api.converted import ConvertedModel
     from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.from_tensorflow import from_tensorflow
     from onnxferry.api.run import run
     from onnxferry.api.save import save
     from onnxferry.api.to_lbann import to_lbann
-    from onnxferry.api.to_tensorflow import to_tensorflow
+    from onnxferry.api.to_tensorflow import SavedModel, to_tensorflow
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
     from onnxferry.checks.findings import Finding, Report, Verdict
@@ -34,16 +35,20 @@ if TYPE_CHECKING:
     from onnxferry.debug.tracing import Trace
     from onnxferry.debug.view.views import View
     from onnxferry.debug.watching import Stop
+    from onnxferry.proof.result import Proof
 
 __all__ = [
+    "ConvertedModel",
     "Finding",
     "InputError",
     "MismatchError",
     "OnnxferryError",
     "OutputError",
     "Part",
+    "Proof",
     "Report",
     "RunError",
+    "SavedModel",
     "Stop",
     "Trace",
     "UnsupportedError",
@@ -66,9 +71,12 @@ __all__ = [
 
 # Where each result type is defined. A function is in the module of its own name in `api/`.
 _MODULE_OF_TYPE = {
+    "ConvertedModel": "api.converted",
     "Finding": "checks.findings",
     "Part": "debug.extraction",
+    "Proof": "proof.result",
     "Report": "checks.findings",
+    "SavedModel": "api.to_tensorflow",
     "Stop": "debug.watching",
     "Trace": "debug.tracing",
     "Verdict": "checks.findings",

@@ -229,8 +229,8 @@ def test_a_users_folder_is_never_replaced(ferry, write, tmp_path, file):
 @pytest.mark.parametrize(
     ("body", "warning"),
     [
-        ("s = Constant<value_ints=[5, -1]>() y = Reshape(x, s)", "NOT compared"),
-        ("r = RandomUniformLike(x) y = Add(x, r)", "depend on random numbers: y"),
+        ("s = Constant<value_ints=[5, -1]>() y = Reshape(x, s)", "not compared"),
+        ("r = RandomUniformLike(x) y = Add(x, r)", "random numbers"),
     ],
 )
 def test_what_cannot_be_compared_is_said(ferry, write, tmp_path, body, warning):
@@ -251,15 +251,14 @@ def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(
 
 
 def test_a_loop_that_made_up_inputs_make_endless_is_not_waited_for(ferry, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules[onnxferry.to_tensorflow.__module__], "LOOP_SECONDS", 3)
     model = write("""g (int64 x) => (int64 y) <bool yes = {1}, int64 ten = {10}> {
         y = Loop(, yes, x) <body = b (int64 i, bool c, int64 old) => (bool g, int64 new) {
             new = Div(old, ten)
             g = Less(new, ten)
         }>
     }""")
-    outcome = ferry("to-tf", model, "-o", tmp_path / "out")
-    assert (outcome.status, "NOT compared" in outcome.err, "no answer after 3 seconds" in outcome.err) == (
+    outcome = ferry("to-tf", model, "-o", tmp_path / "out", "--timeout", "3")
+    assert (outcome.status, "not compared" in outcome.err, "no answer after 3 seconds" in outcome.err) == (
         0,
         True,
         True,
@@ -314,4 +313,4 @@ def test_both_branches_of_a_flag_are_compared(ferry, write, tmp_path, monkeypatc
     }""")
     monkeypatch.setitem(converters(), ("", "Neg"), replace(converters()["", "Neg"], convert=lambda n: n[0]))
     outcome = ferry("to-tf", model, "-o", tmp_path / "out")
-    assert (outcome.status, "with every flag false" in outcome.err) == (1, True)
+    assert (outcome.status, "the results differ" in outcome.err) == (1, True)

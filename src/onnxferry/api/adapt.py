@@ -1,34 +1,35 @@
 """The public `adapt`: check, rewrite what was found, check again, and compare."""
 
+import functools
 import logging
-import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.api.converted import ConvertedModel, write
 from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.examine import examine, finding_of
 from onnxferry.checks.rule import CheckContext, Effect, Objection
-from onnxferry.errors import OnnxferryError, counted, listed
+from onnxferry.errors import OnnxferryError, UnsupportedError, counted, listed
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.data import flatten
 from onnxferry.graph.labels import label
+from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.graph.schemas import qualified
+from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource
-from onnxferry.ops.definition import Op
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.crosscheck import Crosscheck, Unchecked
-from onnxferry.proof.inputs import Arrays
-from onnxferry.proof.rounding import coarse_outputs
-from onnxferry.proof.trial import Trial
+from onnxferry.proof.prove import prove, skipped
+from onnxferry.proof.settings import Arrays, Settings
 from onnxferry.rewrites.context import Rewrite, RewriteContext
 from onnxferry.rewrites.order import OF_FORM, OF_NODES
 from onnxferry.rewrites.pins import apply_pins
 from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import Side, Values, op_sources
 from onnxferry.targets.base import Target
 
 logger = logging.getLogger(__name__)
@@ -38,105 +39,106 @@ _MOST_ROUNDS = 12
 _MOST_LINES = 20
 
 
-@dataclass(frozen=True)
-class Adapted:
-    model: ir.Model
-    changes: list[str]
-    #: What is known of the result, in sentences.
-    proof: list[str]
-
-
 def adapt(
     model: ModelSource,
     target: str,
     *,
+    out: PathLike | None = None,
     ops: OpSource | Iterable[OpSource] = (),
     as_functions: bool = False,
     pin: Mapping[str, int] | None = None,
     compare: bool = True,
-    inputs: Arrays | None = None,
-    seed: int = 0,
+    inputs: Arrays | Sequence[Arrays] | None = None,
+    expect: Arrays | Sequence[Arrays] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
+    seed: int = 0,
     rtol: float | None = None,
     atol: float | None = None,
+    require_proof: bool = False,
+    proof_json: PathLike | None = None,
     timeout: float = isolation.DEFAULT_SECONDS,
-) -> ir.Model:
-    """Rewrites a model as far as it must for the standard and the target to take it. Write the result with `save`.
+) -> ConvertedModel:
+    """Rewrites a model as far as it must for the standard and the target to take it, and compares the two.
 
-    The changes are logged as information. Lost precision, and a comparison that could not be made, are warnings.
+    The changes and the verdict are logged as information. Lost precision and an incomplete proof are warnings.
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
         target: "onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorflow" or "lbann".
+        out: The file to write. Without it, write the result with `save`.
         ops: Further custom ops: definitions, or Python files that hold them.
         as_functions: Keep custom ops, and put their definitions into the model as functions.
         pin: Sizes to fix in the result: those of named dimensions, and the lengths of sequence inputs.
         compare: Run the model before and after, and compare the results.
-        inputs: For that, the inputs by name, or an .npz file. By default they are made up from `seed`.
-        seed: For inputs that are made up.
+        inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
+        expect: The right outputs for each set of inputs.
+        shape: The whole shapes of inputs.
         dims: The sizes of their named dimensions.
-        rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit outputs.
-        atol: The absolute tolerance. By default 1e-5 of each output's largest value, and at least 1e-5. For an
-            output that follows from quantized or 16-bit results it is 2% of that value.
-        timeout: The seconds that a runtime may take to load a model, and that a run of the comparison may take.
+        seed: For inputs that are made up.
+        rtol: The relative tolerance for floats. By default 1e-4.
+        atol: The absolute tolerance. By default it is measured from the model.
+        require_proof: Refuse unless all of the results could be compared.
+        proof_json: A file for the `Proof`, which is written whatever its verdict.
+        timeout: The seconds that a runtime may take to load a model, or to run it once.
 
     Raises:
-        OnnxferryError: The target cannot be reached, or the results differ. The message says what remains.
+        UnsupportedError: The target cannot be reached. The message says what remains.
+        MismatchError: The results differ.
     """
-    check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
-    adapted = adapt_model(model, target, ops, as_functions, pin or {}, check, timeout)
-    for line in [*adapted.changes, *adapted.proof]:
-        logger.info(line)
-    return adapted.model
-
-
-def adapt_model(
-    source: ModelSource,
-    target_name: str,
-    ops: OpSource | Iterable[OpSource],
-    as_functions: bool,
-    pins: Mapping[str, int],
-    check: Crosscheck | None,
-    timeout: float,
-) -> Adapted:
-    """What the command and the function share."""
-    sources = [ops] if isinstance(ops, Op | str | os.PathLike) else list(ops)
-    target, registry = target_named(target_name), load_registry(sources)
-    subject = CheckedModel.read(source, lambda: registry)
-    trial = None if check is None else Trial(**vars(check))
-    job = RewriteContext(subject.model, registry, target, as_functions)
-    originals: list[Path | ir.Model] = [subject.file or copy_model(subject.model)] if trial else []
-    split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pins]
+    settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
+    ops, pin = op_sources(ops), pin or {}
+    sources = settings.check_outputs(out, [model, *ops])
+    if out is not None:
+        check_output(Path(out), sources)
+    chosen, registry = target_named(target), load_registry(ops)
+    subject = CheckedModel.read(model, lambda: registry)
+    job = RewriteContext(subject.model, registry, chosen, as_functions)
+    originals = [tracked_copy(job.model)] if compare else []
+    track_origins(job.model)
+    split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pin]
     with isolation.time_limit(timeout):
-        if pins:
-            apply_pins(job, pins)
+        if pin:
+            apply_pins(job, pin)
             subject = CheckedModel(job.model, subject.registry, subject.flaws)
-        inquiry = examine(subject, target)
-        coarse = coarse_outputs(job.model) if trial else set()
-        suspect = [objection for objection in inquiry.objections if objection.rule.code == "nan-weights"]
-        job.warnings += _lines(inquiry, suspect)
-        for _ in range(_MOST_ROUNDS):
-            if not _rewrite(job, inquiry, originals):
-                break
-            inquiry = examine(CheckedModel(job.model, subject.registry), target, skipped=["nan-weights"])
-        job.mark({})
-        if remaining := _blocking(inquiry):
-            raise _refusal(target, inquiry, remaining)
-        job.warnings += _lines(
-            inquiry, [o for o in inquiry.objections if o.effect is not Effect.NOTE and o not in suspect]
-        )
-        proof = [f"It is valid ONNX, and {target.name} takes it ({target.basis})."]
-        if trial is not None and (job.changes or trial.inputs is not None):
-            outcome = trial.run(
-                originals, job.model, sources, split=split, coarse=coarse, must_run_on_ort=target.name == "ort-cpu"
-            )
-            (job.warnings if isinstance(outcome, Unchecked) else proof).append(outcome)
+        _reach(job, subject, chosen, originals)
+    accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
+    for line in [*job.changes, accepted]:
+        logger.info(line, extra={"in_result": True})
     for warning in dict.fromkeys(job.warnings):
         logger.warning(warning)
-    return Adapted(job.model, job.changes, proof)
+    if compare and (job.changes or settings.input_sets or require_proof):
+        split_inputs = functools.partial(_split_sequences, split)
+        after = Side.onnx(job.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
+        proof = prove(Side.onnx(*originals), after, settings.with_sizes(pin), ops=ops, narrowed_to=job.narrowed_to)
+    else:
+        proof = skipped("nothing had to change." if compare else "the comparison was turned off.", settings)
+    forget_origins(job.model)
+    return write(ConvertedModel(job.model, job.changes, proof, accepted), out, sources)
 
 
-def _rewrite(job: RewriteContext, inquiry: CheckContext, originals: list[Path | ir.Model]) -> bool:
+def _reach(job: RewriteContext, subject: CheckedModel, target: Target, originals: list[ir.Model]) -> None:
+    """Checks and rewrites in turn, until the target takes the model."""
+    inquiry = examine(subject, target)
+    suspect = [objection for objection in inquiry.objections if objection.rule.code == "nan-weights"]
+    job.warnings += _lines(inquiry, suspect)
+    for _ in range(_MOST_ROUNDS):
+        if not _rewrite(job, inquiry, originals):
+            break
+        inquiry = examine(CheckedModel(job.model, subject.registry), target, skipped=["nan-weights"])
+    job.mark({})
+    if remaining := _blocking(inquiry):
+        raise _refusal(target, inquiry, remaining)
+    job.warnings += _lines(inquiry, [o for o in inquiry.objections if o.effect is not Effect.NOTE and o not in suspect])
+
+
+def _split_sequences(names: Sequence[str], feeds: Values) -> Values:
+    """A sequence input whose length was pinned has become tensors, named as in an .npz file."""
+    kept = {name: data for name, data in feeds.items() if name not in names}
+    return kept | flatten({name: feeds[name] for name in names if feeds.get(name)})
+
+
+def _rewrite(job: RewriteContext, inquiry: CheckContext, originals: list[ir.Model]) -> bool:
     """One round: runs each rewrite that an objection asks for. Returns whether the model changed."""
     beyond_repair = [objection for objection in _blocking(inquiry) if objection.rewrite is None]
     # What a target lacks may yet go with a branch or a sequence. These will not.
@@ -173,7 +175,7 @@ def _refusal(target: Target, inquiry: CheckContext, objections: list[Objection])
     lines = _lines(inquiry, objections, with_fix=True)
     more = [f"and {len(lines) - _MOST_LINES:,} more, which `onnxferry check` lists"] * (len(lines) > _MOST_LINES)
     head = f"{label(inquiry.subject.model)} cannot be adapted to {target.name}. What remains:"
-    return OnnxferryError("\n  ".join([head, *lines[:_MOST_LINES], *more]))
+    return UnsupportedError("\n  ".join([head, *lines[:_MOST_LINES], *more]))
 
 
 def _lines(inquiry: CheckContext, objections: list[Objection], *, with_fix: bool = False) -> list[str]:

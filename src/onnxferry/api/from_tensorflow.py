@@ -1,31 +1,29 @@
 """The public `from_tensorflow`."""
 
+import functools
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.onnx_inference import infer_shapes, shapes_restored
+from onnxferry.api.converted import ConvertedModel, write
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.data import Data
 from onnxferry.graph.labels import set_label
-from onnxferry.graph.randomness import random_outputs
-from onnxferry.io.files import PathLike
+from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
-from onnxferry.ops.registry import Registry, load_registry
-from onnxferry.proof.crosscheck import Crosscheck, run_onnx
-from onnxferry.proof.inputs import Arrays
-from onnxferry.proof.rounding import coarse_outputs
-
-if TYPE_CHECKING:
-    from onnxferry.tensorflow.from_tf.importing import Source
+from onnxferry.ops.registry import load_registry
+from onnxferry.proof.prove import prove
+from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import Side, Values, op_sources
 
 logger = logging.getLogger(__name__)
 
@@ -33,81 +31,77 @@ logger = logging.getLogger(__name__)
 def from_tensorflow(
     model: PathLike,
     *,
+    out: PathLike | None = None,
     signature: str | None = None,
     ops: OpSource | Iterable[OpSource] = (),
     compare: bool = True,
-    inputs: Arrays | None = None,
-    seed: int = 0,
+    inputs: Arrays | Sequence[Arrays] | None = None,
+    expect: Arrays | Sequence[Arrays] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
+    seed: int = 0,
     rtol: float | None = None,
     atol: float | None = None,
-) -> ir.Model:
-    """Converts a TensorFlow model to ONNX of standard ops, by way of tf2onnx. Write the result with `save`.
+    require_proof: bool = False,
+    proof_json: PathLike | None = None,
+    timeout: float = isolation.DEFAULT_SECONDS,
+) -> ConvertedModel:
+    """Converts a TensorFlow model to ONNX of standard ops, by way of tf2onnx.
 
     Args:
         model: A SavedModel's folder, or a Keras file (.keras or .h5).
+        out: The file to write. Without it, write the result with `save`.
         signature: The SavedModel's signature to convert. By default its only one, or "serving_default".
         ops: Definitions of ops that tf2onnx leaves as they are, or Python files that hold them.
-        compare: Run both models, and refuse if their results differ.
-        inputs: The inputs for that, by name or as an .npz file. By default they are made up from `seed`.
-        seed: For inputs that are made up.
+        compare: Run the model before and after, and compare the results.
+        inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
+        expect: The right outputs for each set of inputs.
+        shape: The whole shapes of inputs.
         dims: The sizes of their named dimensions.
-        rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
-        atol: The absolute tolerance. By default it follows each output's size, as for `adapt`.
+        seed: For inputs that are made up.
+        rtol: The relative tolerance for floats. By default 1e-4.
+        atol: The absolute tolerance. By default it is measured from the model.
+        require_proof: Refuse unless all of the results could be compared.
+        proof_json: A file for the `Proof`, which is written whatever its verdict.
+        timeout: The seconds that a runtime may take to load a model, or to run it once.
 
     Raises:
         OnnxferryError: The model cannot be read or converted, or the results differ.
     """
     if not isinstance(model, str | os.PathLike):
         raise OnnxferryError(f"give the path of a SavedModel or a Keras file, not a {type(model).__name__}.")
-    check = Crosscheck(inputs, seed, dims, rtol, atol) if compare else None
-    converted, changes, verdict = read_tensorflow(Path(model), signature, ops, check)
-    for line in [*changes, *filter(None, [verdict])]:
-        logger.info(line)
-    return converted
+    settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
+    path, ops = Path(model), op_sources(ops)
+    sources = settings.check_outputs(out, [model, *ops])
+    if out is not None:
+        check_output(Path(out), sources)
 
-
-def read_tensorflow(
-    path: Path, signature: str | None, ops: OpSource | Iterable[OpSource], check: Crosscheck | None
-) -> tuple[ir.Model, list[str], str | None]:
-    """What the command and the function share: the model, what was rewritten, and the comparison in words."""
     from onnxferry.tensorflow.from_tf.canonicalize import settle
     from onnxferry.tensorflow.from_tf.importing import Source
 
     registry = load_registry(ops)
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:
         source = Source(path, signature, Path(scratch))
-        model = source.to_onnx()
-        set_label(model, str(path))
-        note_sources(model, source.files)
-        lowering = lower_ops(model, registry, early_ops=True)
+        converted = source.to_onnx()
+        set_label(converted, str(path))
+        note_sources(converted, source.files)
+        lowering = lower_ops(converted, registry, early_ops=True)
         if lowering.refused:
-            refusals = describe_refusals(model, lowering.refused)
+            refusals = describe_refusals(converted, lowering.refused)
             raise OnnxferryError(f"{refusals}\nAn op without a domain is one of TensorFlow's that tf2onnx lacks.")
-        settle(model)
-        with shapes_restored(model):
-            infer_shapes(model)
-        return model, lowering.changes(), None if check is None else _compare(source, model, registry, check)
+        settle(converted)
+        with shapes_restored(converted):
+            infer_shapes(converted)
+        for line in lowering.changes():
+            logger.info(line, extra={"in_result": True})
+        before = replace(source.side(), usual_outputs=functools.partial(_declare_ranks, converted))
+        proof = prove(before, Side.onnx(converted), settings, ops=ops)
+    return write(ConvertedModel(converted, lowering.changes(), proof), out, sources)
 
 
-def _compare(source: "Source", model: ir.Model, registry: Registry, check: Crosscheck) -> str | None:
-    feeds = check.feeds(model)
-    try:
-        expected = source.run(feeds)
-    except OnnxferryError as error:
-        check.give_up(error)
-        return None
-    results, runtime = run_onnx(model, registry, feeds)
-    _declare_ranks(model, expected)
-    where = f"TensorFlow before, {runtime} after"
-    verdict = check.require(results, expected, where, coarse_outputs(model), random_outputs(model.graph))
-    if verdict and (second := check.second(feeds)):
-        return _compare(source, model, registry, second) and verdict
-    return verdict
-
-
-def _declare_ranks(model: ir.Model, results: Mapping[str, Data]) -> None:
+def _declare_ranks(model: ir.Model, results: Values) -> Values:
     """ONNX demands a rank of each output, which TensorFlow does not always know before a run."""
     for value in model.graph.outputs:
         if value.shape is None and isinstance(result := results.get(str(value.name)), np.ndarray):
             value.shape = ir.Shape([None] * result.ndim)
+    return results

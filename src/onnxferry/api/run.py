@@ -1,6 +1,7 @@
 """The public `run`."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
@@ -11,8 +12,9 @@ from onnxferry.graph.comparison import Comparison, compare_results
 from onnxferry.graph.data import Data, flatten
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
-from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.proof.inputs import Arrays, arrays_from, feeds_for
+from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import RemoteSession, Side, op_sources
 
 logger = logging.getLogger(__name__)
 
@@ -49,17 +51,17 @@ def run(
     Raises:
         OnnxferryError: The model or the inputs are refused, or the results differ.
     """
-    own, registry = load_model(model), load_registry(ops)
+    own, ops = load_model(model), op_sources(ops)
     feeds = feeds_for(own, inputs, seed, dims)
-    references = references_for(own, registry, feeds, expect, compare)
-    results = run_model(own, registry, feeds, runtime)
+    references = references_for(own, ops, feeds, expect, compare)
+    results = run_model(own, ops, feeds, runtime)
     for name, reference in references.items():
         require_agreement(name, compare_results(*reference(results), rtol, atol))
     return results
 
 
-def run_model(model: ir.Model, registry: Registry, feeds: Mapping[str, Data], runtime: str = "ort") -> dict[str, Data]:
-    with runtime_named(runtime)(model, registry) as session:
+def run_model(model: ir.Model, ops: list[OpSource], feeds: Mapping[str, Data], runtime: str = "ort") -> dict[str, Data]:
+    with isolation.time_limit(math.inf), RemoteSession(Side(runtime, model, runtime_named(runtime)), ops) as session:
         return session(feeds)
 
 
@@ -67,7 +69,7 @@ _Results = dict[str, Data]
 
 
 def references_for(
-    model: ir.Model, registry: Registry, feeds: Mapping[str, Data], expect: Arrays | None, compare: str | None
+    model: ir.Model, ops: list[OpSource], feeds: Mapping[str, Data], expect: Arrays | None, compare: str | None
 ) -> dict[str, Callable[[_Results], tuple[_Results, _Results]]]:
     """What the results are to be held to, by name. Each gives the results that it covers and their expected values."""
     references: dict[str, Callable[[_Results], tuple[_Results, _Results]]] = {}
@@ -87,7 +89,7 @@ def references_for(
         references[source] = covered
     if compare is not None:
         runtime_named(compare)
-        references[f"the {compare} runtime"] = lambda results: (results, run_model(model, registry, feeds, compare))
+        references[f"the {compare} runtime"] = lambda results: (results, run_model(model, ops, feeds, compare))
     return references
 
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from onnxferry.cli.crosscheck import add_comparison, crosscheck
-from onnxferry.cli.options import add_ops
+import onnxferry
+from onnxferry.cli.options import add_ops, keywords
+from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.io.files import check_output
 
 NAME = "from-tf"
 SUMMARY = "convert a TensorFlow SavedModel or a Keras file to ONNX of standard ops"
@@ -22,23 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
     add("--signature", metavar="NAME", help="the signature to convert (default: the only one, or serving_default)")
     add_ops(parser)
-    add_comparison(parser)
+    add_proof(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    check = crosscheck(options)
-    check_output(options.out, filter(None, [options.model, options.inputs, *options.ops]))
+    check_proof(options)
+    model = onnxferry.from_tensorflow(**keywords(options))
 
-    from onnxferry.api.from_tensorflow import read_tensorflow
-    from onnxferry.io.saving import save_model
     from onnxferry.runtime.feeds import describe_type
 
-    model, changes, verdict = read_tensorflow(options.model, options.signature, options.ops, check)
-    print_result(f"Wrote {' and '.join(map(str, save_model(model, options.out)))}")
+    print_result(f"Wrote {' and '.join(map(str, model.written))}")
     sides = ("input", model.graph.inputs), ("output", model.graph.outputs)
     print_table([(side, str(v.name), describe_type(v)) for side, values in sides for v in values], indent="  ")
-    for change in changes:
+    for change in model.changes:
         print_result(f"  {change}")
-    if verdict:
-        print_result(verdict)
+    print_proof(model.proof, options)
     return 0

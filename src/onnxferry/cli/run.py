@@ -49,16 +49,15 @@ def execute(options: argparse.Namespace) -> int:
     from onnxferry.io.arrays import write_arrays
     from onnxferry.io.loading import load_model
     from onnxferry.io.saving import sources_of
-    from onnxferry.ops.registry import load_registry
     from onnxferry.proof.inputs import feeds_for
 
-    model, registry = load_model(options.model), load_registry(options.ops)
+    model = load_model(options.model)
     feeds = feeds_for(model, options.inputs, options.seed, options.dims)
-    references = references_for(model, registry, feeds, options.expect, options.compare)
+    references = references_for(model, options.ops, feeds, options.expect, options.compare)
     if options.inputs is None and feeds:
         _print_values(f"Inputs, made up from seed {options.seed}:", feeds)
     try:
-        results = run_model(model, registry, feeds, options.runtime)
+        results = run_model(model, options.ops, feeds, options.runtime)
     except OnnxferryError as error:
         if options.inputs or not feeds or "cannot run the model" not in str(error):
             raise

@@ -54,6 +54,9 @@ def attached() -> Iterator[None]:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        # The command prints such a line with its result.
+        if getattr(record, "in_result", False):
+            return
         _print_labelled("warning" if record.levelno >= logging.WARNING else "note", record.getMessage())
 
 

@@ -1,7 +1,7 @@
 """Makes up inputs for a model: the same for the same seed, and such that most models accept them."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,19 @@ _WORDS = np.array(["ferry", "Harbour", "tide 7", "a b c", "fjørd"], object)
 _INDICES = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4}}
 
 
-def seeded_inputs(model: ir.Model, seed: int = 0, sizes: Mapping[str, int] | None = None) -> dict[str, Data]:
+def seeded_inputs(
+    model: ir.Model,
+    seed: int = 0,
+    sizes: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> dict[str, Data]:
     """Floats are standard normal. Integers are valid indices where that shows, ones in a mask, else 0 or 1.
 
     `sizes` gives named dimensions their sizes. Dimensions of one name are equal.
     """
     inputs = fed_inputs(model)
     names = {str(size) for value in inputs for size in value.shape or () if not isinstance(size, int)} - {"None"}
+    names |= {str(value.name) for value in inputs if isinstance(value.type, ir.SequenceType)}
     chosen = dict(sizes or {})
     for name in chosen:
         if name not in names:
@@ -35,7 +41,8 @@ def seeded_inputs(model: ir.Model, seed: int = 0, sizes: Mapping[str, int] | Non
         if value.dtype is None:
             raise OnnxferryError(f"input {value.name!r} has no tensor type, so none can be made up. Give the inputs.")
         random = np.random.default_rng([seed, zlib.crc32(str(value.name).encode())])
-        feeds[str(value.name)] = _data(value, value.type, _shape(value, chosen), random)
+        shape = list((shapes or {}).get(str(value.name), _shape(value, chosen)))
+        feeds[str(value.name)] = _data(value, value.type, shape, random, chosen.get(str(value.name), SEQUENCE_LENGTH))
     return feeds
 
 
@@ -50,11 +57,13 @@ def _shape(value: ir.Value, chosen: dict[str, int]) -> list[int]:
     return shape
 
 
-def _data(value: ir.Value, kind: Any, shape: list[int], random: np.random.Generator) -> Data:
+def _data(
+    value: ir.Value, kind: Any, shape: list[int], random: np.random.Generator, length: int = SEQUENCE_LENGTH
+) -> Data:
     if isinstance(kind, ir.OptionalType):
         return _data(value, kind.elem_type, shape, random)
     if isinstance(kind, ir.SequenceType):
-        return [_data(value, kind.elem_type, shape, random) for _ in range(SEQUENCE_LENGTH)]
+        return [_data(value, kind.elem_type, shape, random) for _ in range(length)]
     return np.asarray(_tensor(value, kind.dtype, shape, random), kind.dtype.numpy())
 
 

@@ -45,6 +45,8 @@ class RewriteContext:
     as_functions: bool = False
     changes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: The narrowest type in which a wider one is now computed at a loss. The proof allows its rounding.
+    narrowed_to: ir.DataType | None = None
     #: The rewrite that is running.
     rewrite: "Rewrite | None" = None
 

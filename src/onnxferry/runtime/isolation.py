@@ -1,33 +1,87 @@
-"""Keeps runtimes in other processes. One worker loads every model, and is replaced after a crash or a hang."""
+"""The one worker: a process that runs all that may crash or hang. It is replaced after either."""
 
 import atexit
 import contextlib
+import logging
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
-from onnxferry.targets.base import Failure
+from onnxferry.errors import OnnxferryError, RunError
 
 DEFAULT_SECONDS = 300.0
+# A worker that has closed its pipes gets this long to end by itself, so that its status tells why.
+_SECONDS_TO_END = 5.0
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 _SCRIPT = Path(__file__).with_name("worker.py")
 _seconds = ContextVar("seconds", default=DEFAULT_SECONDS)
-_lock = threading.Lock()
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a runtime did not load a model."""
+
+    kind: Literal["refused", "crashed", "hung"]
+    message: str
+
+
+class WorkerLostError(RunError):
+    """The worker crashed or ran out of time. All that it held is gone."""
+
+    def __init__(self, failure: Failure, runtime: str = "the runtime") -> None:
+        super().__init__(f"{runtime} {failure.kind}: {failure.message}.")
+        self.failure = failure
+
+
+class _Worker:
+    def __init__(self) -> None:
+        #: The worker's temporary files go here, so that they can be removed after it was killed.
+        self.scratch = tempfile.mkdtemp(prefix="onnxferry-")
+        theirs, self._lifeline = os.pipe()
+        passed = [theirs] if os.name == "posix" else []
+        # -P keeps the script's neighbours from hiding the modules that it imports.
+        command = [sys.executable, "-P", str(_SCRIPT), str(theirs if passed else -1), self.scratch]
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, pass_fds=passed)
+        os.close(theirs)
+
+    def exchange(self, request: bytes) -> Any:
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
+        for part in (sys.path, str(Path.cwd())), request:
+            pickle.dump(part, self.process.stdin, pickle.HIGHEST_PROTOCOL)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+    def end(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(OSError), self.process:
+            pass
+        self.process.wait()
+        os.close(self._lifeline)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
 # By process id, since a forked child must not share its parent's.
-_workers: dict[int, subprocess.Popen[bytes]] = {}
+_workers: dict[int, _Worker] = {}
 
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Inside, a load that takes longer counts as a hang."""
+    """Inside, a request that takes longer counts as a hang."""
     token = _seconds.set(seconds)
     try:
         yield
@@ -35,29 +89,48 @@ def time_limit(seconds: float) -> Iterator[None]:
         _seconds.reset(token)
 
 
+def call(function: Callable[_P, _T], *arguments: _P.args, **_: _P.kwargs) -> _T:
+    """Calls a module's top-level function in the worker. Its log and its refusals arrive here.
+
+    Raises:
+        WorkerLostError: It crashed or hung.
+    """
+    result: _T = _request(function, arguments)
+    return result
+
+
 def ask(function: str, *arguments: object) -> Any:
     """What a function of `worker` returns, or a `Failure`."""
+    try:
+        return _request(function, arguments)
+    except WorkerLostError as error:
+        return error.failure
+    except (OnnxferryError, RuntimeError, MemoryError) as error:
+        return Failure("refused", str(error) or type(error).__name__)
+
+
+def _request(function: object, arguments: tuple[object, ...]) -> Any:
+    request = pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)
     with _lock:
-        worker, seconds, late = _worker(), _seconds.get(), threading.Event()
-        assert worker.stdin is not None
-        assert worker.stdout is not None
+        worker, seconds, late = current(), _seconds.get(), threading.Event()
 
         def give_up() -> None:
             late.set()
-            worker.kill()
+            worker.process.kill()
 
         timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
         timer.start()
         try:
-            pickle.dump((function, arguments), worker.stdin)
-            worker.stdin.flush()
-            returned, result = pickle.load(worker.stdout)
+            error, result, records = worker.exchange(request)
         except (EOFError, OSError, pickle.UnpicklingError):
-            status = worker.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.process.wait(_SECONDS_TO_END)
             stop()
             if late.is_set():
-                return Failure("hung", f"no answer after {seconds:g} seconds")
-            return Failure("crashed", f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}")
+                raise WorkerLostError(Failure("hung", f"no answer after {seconds:g} seconds")) from None
+            status = worker.process.returncode
+            cause = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            raise WorkerLostError(Failure("crashed", cause)) from None
         except BaseException:
             stop()
             raise
@@ -65,7 +138,11 @@ def ask(function: str, *arguments: object) -> Any:
             timer.cancel()
         if late.is_set():
             stop()
-        return result if returned else Failure("refused", result)
+    for name, level, message in records:
+        logging.getLogger(name).log(level, message)
+    if error is not None:
+        raise error
+    return result
 
 
 @contextlib.contextmanager
@@ -78,7 +155,7 @@ def meanwhile(asking: Callable[[], _T]) -> Iterator[Callable[[], _T]]:
         finally:
             while not future.done():
                 if (worker := _workers.get(os.getpid())) is not None:
-                    worker.kill()
+                    worker.process.kill()
                 wait([future], 0.05)
 
 
@@ -86,15 +163,18 @@ def meanwhile(asking: Callable[[], _T]) -> Iterator[Callable[[], _T]]:
 def stop() -> None:
     """Ends the worker, if there is one."""
     if (worker := _workers.pop(os.getpid(), None)) is not None:
-        worker.kill()
-        with contextlib.suppress(OSError), worker:
-            pass
+        worker.end()
 
 
-def _worker() -> subprocess.Popen[bytes]:
-    if (worker := _workers.get(os.getpid())) is None or worker.poll() is not None:
-        stop()
-        # -P keeps the script's neighbours from hiding the modules that it imports.
-        command, pipe = [sys.executable, "-P", str(_SCRIPT)], subprocess.PIPE
-        worker = _workers[os.getpid()] = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-    return worker
+def current() -> _Worker:
+    """The worker, which is started if there is none."""
+    with _lock:
+        if (worker := _workers.get(os.getpid())) is None or worker.process.poll() is not None:
+            stop()
+            worker = _workers[os.getpid()] = _Worker()
+        return worker
+
+
+def is_alive(worker: object) -> bool:
+    """Whether what `current` gave earlier still runs."""
+    return isinstance(worker, _Worker) and worker is _workers.get(os.getpid()) and worker.process.poll() is None

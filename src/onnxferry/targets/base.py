@@ -1,22 +1,14 @@
 """What can be asked of a target."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis, type_string
 from onnxferry.ops.registry import Registry
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a runtime did not load a model."""
-
-    kind: Literal["refused", "crashed", "hung"]
-    message: str
+from onnxferry.runtime.isolation import Failure as Failure
 
 
 class Signature(NamedTuple):

@@ -9,25 +9,23 @@ import subprocess
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.data import Data
 from onnxferry.graph.editing import replace_node
 from onnxferry.io.files import reading
 from onnxferry.io.loading import load_model
 from onnxferry.io.saving import tensor_slots
+from onnxferry.runtime.remote import Side
 from onnxferry.tensorflow.library import MissingExtraError, cause_of, tf, working
 from onnxferry.tensorflow.saving import SIGNATURE, loadable
-from onnxferry.tensorflow.signature import argument_name, decoded
+from onnxferry.tensorflow.sessions import signature_side
 
 _OPSET = 17
 # tf2onnx converts these ops only when it may use a domain, which it then also uses for ops that the standard has.
@@ -120,14 +118,8 @@ class Source:
         model.meta.clear()
         return model
 
-    def run(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
-        try:
-            with working():
-                arguments = {argument_name(name): tf.constant(data) for name, data in feeds.items()}
-                results = self._loaded.signatures[self._signature](**arguments)
-        except (tf.errors.OpError, TypeError, ValueError) as error:
-            raise OnnxferryError(f"TensorFlow cannot run the model: {cause_of(error)}") from error
-        return {name: decoded(np.asarray(y.numpy(), y.dtype.as_numpy_dtype)) for name, y in results.items()}
+    def side(self) -> Side:
+        return signature_side(self._folder, self._signature)
 
 
 def _export_keras(path: Path, folder: Path) -> Path:

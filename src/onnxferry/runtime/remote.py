@@ -1,0 +1,171 @@
+"""Opens a model or a converted file in the worker, and runs it there."""
+
+import functools
+import itertools
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, Self
+
+import onnx_ir as ir
+
+from onnxferry.errors import InputError
+from onnxferry.graph.data import Data
+from onnxferry.graph.labels import label, set_label
+from onnxferry.io.loading import load_model
+from onnxferry.io.saving import save_model
+from onnxferry.ops.definition import Op
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.runtime import isolation
+from onnxferry.runtime.sessions import Session, ort_session, reference_session
+
+Values = dict[str, Data]
+#: Takes a side's source and the custom ops.
+Opener = Callable[[Any, Registry], AbstractContextManager[Session]]
+
+ORT, REFERENCE = "ONNX Runtime", "onnx's reference evaluator"
+
+_keys = itertools.count()
+# In the worker: the open sessions, each with what closes it.
+_sessions: dict[int, tuple[Session, ExitStack]] = {}
+
+
+@dataclass(frozen=True)
+class Side:
+    """Something that can be run: an ONNX model, or a file or folder of another format."""
+
+    #: As messages name it, such as "TensorFlow".
+    runtime: str
+    source: ir.Model | Path
+    #: Is called in the worker, so it is a module's top-level function, or a `functools.partial` of one.
+    open: Opener
+    #: Turns the inputs that it is given into its own, where their names or layouts differ. Is called here.
+    own_inputs: Callable[[Values], Values] | None = None
+    #: Turns its own outputs into those that are expected of it.
+    usual_outputs: Callable[[Values], Values] | None = None
+    #: What stands in for it if its runtime does not take it.
+    fallback: "Side | None" = None
+
+    @staticmethod
+    def onnx(*models: ir.Model, only_ort: bool = False, own_inputs: Callable[[Values], Values] | None = None) -> "Side":
+        """The first of these forms of one model that ONNX Runtime takes, or else the reference evaluator.
+
+        A custom op runs on a kernel wherever it has one, since a conversion puts its body on the other side.
+        """
+        openers: dict[str, Opener] = {ORT: functools.partial(ort_session, kernels_first=True)}
+        if not only_ort:
+            openers[REFERENCE] = reference_session
+        side = None
+        for runtime, model in reversed(list(itertools.product(openers, models))):
+            side = Side(runtime, model, openers[runtime], own_inputs, fallback=side)
+        assert side is not None
+        return side
+
+    def with_fallbacks(self) -> list["Side"]:
+        return [self, *(self.fallback.with_fallbacks() if self.fallback else ())]
+
+
+class RemoteSession:
+    """A `Session` in the worker, under `isolation.time_limit`. After a crash or a hang it opens its side again."""
+
+    def __init__(self, side: Side, ops: OpSource | Iterable[OpSource] = ()) -> None:
+        self.side, self._ops, self._key = side, op_sources(ops), next(_keys)
+        self._worker: object = None
+        self._folder: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def open(self) -> None:
+        """Loads the side, unless it is loaded. A run does that too."""
+        if isolation.is_alive(self._worker):
+            return
+        worker, source, name = isolation.current(), self.side.source, None
+        if isinstance(source, ir.Model):
+            self._folder, name = tempfile.mkdtemp(dir=worker.scratch), label(source)
+            source = save_model(source, Path(self._folder, "model.onnx"), check=False, external_data=True)[0]
+        self._call(_open, self._key, self.side.open, source, name, _packed(self._ops))
+        self._worker = worker
+
+    def __call__(self, feeds: Mapping[str, Data]) -> Values:
+        self.open()
+        own = self.side.own_inputs(dict(feeds)) if self.side.own_inputs else dict(feeds)
+        results: Values = self._call(_run, self._key, own)
+        return self.side.usual_outputs(results) if self.side.usual_outputs else results
+
+    def close(self) -> None:
+        if isolation.is_alive(self._worker):
+            with suppress(isolation.WorkerLostError):
+                isolation.call(_close, self._key)
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._worker = self._folder = None
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return isolation.call(function, *arguments)
+        except isolation.WorkerLostError as error:
+            raise isolation.WorkerLostError(error.failure, self.side.runtime) from None
+
+
+def op_sources(ops: OpSource | Iterable[OpSource]) -> list[OpSource]:
+    """The `ops` of a public function as a list, which can be read more than once."""
+    return [ops] if isinstance(ops, Op | str | os.PathLike) else list(ops)
+
+
+def _packed(ops: Sequence[OpSource]) -> bytes:
+    """Files go by name. An `Op` goes with its functions, since the worker may be unable to import them."""
+    objects = [op for op in ops if isinstance(op, Op)]
+    if not objects:
+        return pickle.dumps(ops)
+    import cloudpickle
+
+    names = {getattr(function, "__module__", None) for op in objects for function in vars(op).values()}
+    modules = [sys.modules[name] for name in names if name in sys.modules and not _is_importable(name)]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        packed: bytes = cloudpickle.dumps(ops)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(
+            f"an Op that was passed as an object cannot be sent to the process that runs models: {error}. "
+            "Define it in a Python file, and pass that file."
+        ) from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    return packed
+
+
+def _is_importable(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in (*sys.stdlib_module_names, "onnxferry") or PathFinder.find_spec(package) is not None
+
+
+def _open(key: int, opener: Opener, source: Path, model_name: str | None, ops: bytes) -> None:
+    """`model_name` is given for an ONNX model, which came by way of a file."""
+    given: ir.Model | Path = source
+    if model_name is not None:
+        given = load_model(source)
+        set_label(given, model_name)
+    stack = ExitStack()
+    _sessions[key] = stack.enter_context(opener(given, load_registry(pickle.loads(ops)))), stack
+
+
+def _run(key: int, feeds: Values) -> Values:
+    return _sessions[key][0](feeds)
+
+
+def _close(key: int) -> None:
+    _sessions.pop(key)[1].close()
