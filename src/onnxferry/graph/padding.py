@@ -1,0 +1,90 @@
+"""Where the windows of a convolution or a pool lie along one axis.
+
+The arithmetic uses only `+`, `-`, `*`, `//` and a `maximum` that the caller gives. So a size may be an int, a symbolic
+size, or a tensor of the framework that a model is converted to.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+@dataclass(frozen=True)
+class Window:
+    """A kernel that stops `count` times on an axis of `size` elements, which is padded `before` and `after`."""
+
+    size: Any
+    kernel: Any
+    stride: int
+    dilation: int
+    before: Any
+    after: Any
+    count: Any
+
+    @property
+    def reach(self) -> Any:
+        """From the kernel's first element to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def extent(self) -> Any:
+        """From the start of the first window to the end of the last."""
+        return (self.count - 1) * self.stride + self.reach
+
+
+def sliding_window(
+    size: Any,
+    kernel: Any,
+    stride: int = 1,
+    dilation: int = 1,
+    pads: tuple[int, int] = (0, 0),
+    auto_pad: str = "NOTSET",
+    *,
+    ceil_mode: bool = False,
+    maximum: Callable[[Any, Any], Any] = max,
+) -> Window:
+    """The windows of Conv and of the pools. `count` is the size of the output."""
+    reach = (kernel - 1) * dilation + 1
+    if auto_pad.startswith("SAME"):
+        count = (size + (stride - 1)) // stride
+        total = reach - 1 if stride == 1 else maximum((count - 1) * stride + reach - size, 0)
+        return Window(size, kernel, stride, dilation, *_halves(total, auto_pad), count)
+    before, after = pads if auto_pad == "NOTSET" else (0, 0)
+    unused = reach - after
+    if ceil_mode:
+        # The last window may stick out, but must not start in the padding at the end.
+        unused = maximum(unused - (stride - 1), 1)
+    return Window(size, kernel, stride, dilation, before, after, (size + (before - unused)) // stride + 1)
+
+
+def transposed_window(
+    count: Any,
+    kernel: Any,
+    stride: int = 1,
+    dilation: int = 1,
+    pads: tuple[int, int] = (0, 0),
+    auto_pad: str = "NOTSET",
+    *,
+    output_padding: int = 0,
+    output_size: int | None = None,
+    maximum: Callable[[Any, Any], Any] = max,
+) -> Window:
+    """The windows of the Conv whose gradient a ConvTranspose is. `count` is the input's size, and `size` the output's."""
+    reach = (kernel - 1) * dilation + 1
+    unpadded = (count - 1) * stride + reach + output_padding
+    if output_size is not None:
+        before, after = _halves(maximum(unpadded - output_size, 0), auto_pad)
+        return Window(output_size, kernel, stride, dilation, before, after, count)
+    if auto_pad.startswith("SAME"):
+        before, after = _halves(maximum(reach + output_padding - stride, 0), auto_pad)
+    else:
+        before, after = pads if auto_pad == "NOTSET" else (0, 0)
+    return Window(unpadded - before - after, kernel, stride, dilation, before, after, count)
+
+
+def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:
+    """The padding before and after. Only SAME_UPPER puts an odd element at the end."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else (total + 1) // 2
+    return before, total - before
