@@ -71,7 +71,7 @@ def transposed_window(
     output_size: int | None = None,
     maximum: Callable[[Any, Any], Any] = max,
 ) -> Window:
-    """The windows of the Conv whose gradient a ConvTranspose is. `count` is the input's size, and `size` the output's."""
+    """The windows of the Conv whose gradient a ConvTranspose is. Its input has `count` elements, its output `size`."""
     reach = (kernel - 1) * dilation + 1
     unpadded = (count - 1) * stride + reach + output_padding
     if output_size is not None:
