@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
     from onnxferry.api.from_tensorflow import from_tensorflow
-    from onnxferry.api.run import run
+    from onnxferry.api.ops import list_ops, new_op, verify_ops
+    from onnxferry.api.run import Outputs, run
     from onnxferry.api.save import save
     from onnxferry.api.to_lbann import to_lbann
     from onnxferry.api.to_tensorflow import SavedModel, to_tensorflow
@@ -44,6 +45,7 @@ __all__ = [
     "MismatchError",
     "OnnxferryError",
     "OutputError",
+    "Outputs",
     "Part",
     "Proof",
     "Report",
@@ -61,18 +63,22 @@ __all__ = [
     "extract",
     "from_lbann",
     "from_tensorflow",
+    "list_ops",
+    "new_op",
     "run",
     "save",
     "to_lbann",
     "to_tensorflow",
     "trace",
+    "verify_ops",
     "view",
 ]
 
-# Where each result type is defined. A function is in the module of its own name in `api/`.
+# Where a name is defined, unless that is the module of the same name in `api/`.
 _MODULE_OF_TYPE = {
     "ConvertedModel": "api.converted",
     "Finding": "checks.findings",
+    "Outputs": "api.run",
     "Part": "debug.extraction",
     "Proof": "proof.result",
     "Report": "checks.findings",
@@ -81,6 +87,9 @@ _MODULE_OF_TYPE = {
     "Trace": "debug.tracing",
     "Verdict": "checks.findings",
     "View": "debug.view.views",
+    "list_ops": "api.ops",
+    "new_op": "api.ops",
+    "verify_ops": "api.ops",
 }
 
 

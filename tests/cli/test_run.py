@@ -29,7 +29,7 @@ def test_recorded_models(case, runtime, ferry, tmp_path):
     ("arrays", "fault"),
     [
         ({"xx": np.zeros((2, 3), np.float32), "i": [0, 1]}, "it has no input 'xx'. Did you mean 'x'?"),
-        ({"x": np.zeros((2, 3)), "i": [0, 1]}, "'x' is of type float64, not float32"),
+        ({"x": np.zeros((2, 3), np.int32), "i": [0, 1]}, "'x' is of type int32, not float32"),
         ({"x": np.zeros((2, 4), np.float32), "i": [0, 1]}, "'x' has the shape [2, 4]"),
         ({"x[0]": np.zeros((2, 3), np.float32), "i": [0, 1]}, "'x' must be one tensor"),
         ({"x": np.zeros((2, 3), np.float32)}, "'i' is missing"),

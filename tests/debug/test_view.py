@@ -38,7 +38,7 @@ def test_every_node_of_every_case_is_in_each_form(case, capfd):
             yield from [node.name] if node.name and node.op_type != "Constant" else []
             yield from (name for attribute in node.attribute for name in names(attribute.g))
 
-    view = onnxferry.view(case / "model.onnx")
+    view = onnxferry.view(case / "model.onnx", findings=())
     tree, paths = str(view), [box.get("path", "") for box in data_of(view)["boxes"]]
     titles = [title.text for title in ET.fromstring(view.svg()).iter(f"{SVG}title")]
     for name in names(onnx.load(case / "model.onnx", load_external_data=False).graph):

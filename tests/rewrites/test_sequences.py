@@ -6,8 +6,7 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.graph.data import flatten
-from onnxferry.io.arrays import read_arrays
+from onnxferry.graph.data import flatten, unflatten
 from tests.checks.support import adapted, branches, graph, loop, op_types
 from tests.onnx_models import CASES, normal, on_ort
 
@@ -81,7 +80,7 @@ def test_what_a_loop_cannot_stack_remains(step):
     ],
 )
 def test_recorded_models(name, pins, tmp_path):
-    inputs, expected = read_arrays(CASES / name / "inputs.npz"), np.load(CASES / name / "expected.npz")
+    inputs, expected = unflatten(np.load(CASES / name / "inputs.npz")), np.load(CASES / name / "expected.npz")
     lengths = {key: len(data) for key, data in inputs.items() if isinstance(data, list)}
     result = adapted(CASES / name / "model.onnx", "tensorrt", tmp_path, pin=pins or lengths, inputs=inputs)
     assert "If" not in op_types(result.graph)

@@ -1,24 +1,23 @@
 """The public `extract`."""
 
-import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
-from onnxferry.api.trace import checked_iteration
 from onnxferry.debug.cutting import find_cut
-from onnxferry.debug.extraction import Part, Seen, make_part
+from onnxferry.debug.extraction import Part, make_part
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.replaying import Replayer, run_bounded, warn_of_chance
+from onnxferry.debug.part_files import check_part_files, save_part
+from onnxferry.debug.replaying import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_of_chance
+from onnxferry.debug.tracing import checked_iteration
 from onnxferry.debug.watching import MAX_ITERATIONS
-from onnxferry.errors import OnnxferryError
+from onnxferry.io.files import PathLike
 from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.inputs import Arrays, feeds_for
-
-# A run that only has to show some ranks is not worth waiting for.
-_SAMPLE_ITERATIONS = 10_000
+from onnxferry.proof.inputs import feeds_for
 
 
 def extract(
@@ -34,8 +33,9 @@ def extract(
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
     max_iterations: int = MAX_ITERATIONS,
+    out: PathLike | None = None,
 ) -> Part:
-    """Makes a model of a body, a function, a node, or the part between values. Write it with `save`.
+    """Makes a model of a body, a function, a node, or the part between values.
 
     What the part captures from outer scopes becomes its inputs, and the initializers that it reads come along.
     With `inputs` or `iteration`, the result also has the inputs that the part had then, for `run` to replay it.
@@ -45,32 +45,31 @@ def extract(
         path: A body, function or node, at any depth. By default the main graph.
         start: Values that are to be inputs, by their paths or their names within `path`.
         end: Values that are to be the outputs. By default those of `path`.
-        inputs: The whole model's inputs by name, or an .npz file. By default they are made up from `seed`.
+        inputs: The whole model's inputs by name, or files of them. By default they are made up from `seed`.
         iteration: An index from 0 for each loop around the part, the outermost first. By default its first run.
         runtime: What runs the whole model: "ort", "reference" or "tensorflow".
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
         max_iterations: Give up when the model's Loop nodes have run this many iterations in all.
+        out: The file to write. The part's inputs, if it has them, go beside it: OUT.onnx gets OUT.inputs.npz.
 
     Raises:
         OnnxferryError: There is no such part, or it does not run in that iteration.
     """
+    sources, replays = files_in(model, inputs, ops), inputs is not None or iteration is not None
+    if out is not None:
+        check_part_files(Path(out), sources, with_inputs=replays)
     own, registry, runner = load_model(model), load_registry(ops), runtime_named(runtime)
     flat = Flat(own)
     cut = find_cut(flat, path, *([names] if isinstance(names, str) else names for names in (start, end)))
+    feeds = functools.cache(lambda: feeds_for(own, inputs, seed, dims))
     replayed = None
-    if inputs is not None or iteration is not None:
+    if replays:
         replayer = Replayer(flat, cut, None if iteration is None else checked_iteration(iteration), max_iterations)
-        replayed = replayer.inputs(runner, registry, feeds_for(own, inputs, seed, dims))
+        replayed = replayer.inputs(runner, registry, feeds())
         warn_of_chance(flat, cut)
-
-    @functools.cache
-    def sample() -> Seen:
-        sampler = Replayer(flat, cut, None, _SAMPLE_ITERATIONS)
-        with contextlib.suppress(OnnxferryError):
-            sampler.inputs(runner, registry, feeds_for(own, inputs, seed, dims))
-        return sampler.latest
-
-    limit = _SAMPLE_ITERATIONS if replayed is None else max_iterations
-    return make_part(flat, cut, registry, replayed, sample, functools.partial(run_bounded, runner, registry, limit))
+    sample = functools.cache(lambda: sample_values(flat, cut, runner, registry, feeds))
+    limit = max_iterations if replays else SAMPLE_ITERATIONS
+    part = make_part(flat, cut, registry, replayed, sample, functools.partial(run_bounded, runner, registry, limit))
+    return part if out is None else save_part(part, Path(out), sources)

@@ -1,22 +1,39 @@
 """The public `run`."""
 
-import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
-
-import onnx_ir as ir
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
-from onnxferry.errors import OnnxferryError, listed
-from onnxferry.graph.comparison import Comparison, compare_results
-from onnxferry.graph.data import Data, flatten
+from onnxferry.errors import OnnxferryError, RunError, listed
+from onnxferry.graph.comparison import compare_results
+from onnxferry.graph.data import Data
+from onnxferry.io.arrays import check_room_for, write_arrays
+from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.saving import sources_of
+from onnxferry.io.sources import Arrays, files_in
+from onnxferry.io.values import describe_sources
 from onnxferry.ops.plugins import OpSource
-from onnxferry.proof.inputs import Arrays, arrays_from, feeds_for
+from onnxferry.proof.expected import covered_by, expected_outputs, require_agreement
+from onnxferry.proof.inputs import feeds_for
 from onnxferry.runtime import isolation
+from onnxferry.runtime.feeds import describe_data
 from onnxferry.runtime.remote import RemoteSession, Side, op_sources
 
-logger = logging.getLogger(__name__)
+
+class Outputs(dict[str, Data]):
+    """What `run` gives: a dict of the model's outputs by name.
+
+    Attributes:
+        inputs: What the model ran on, by name.
+        matches: The largest difference from each thing that the outputs were compared with, and matched.
+    """
+
+    def __init__(self, outputs: Mapping[str, Data], inputs: Mapping[str, Data]) -> None:
+        super().__init__(outputs)
+        self.inputs = dict(inputs)
+        self.matches: dict[str, float] = {}
 
 
 def run(
@@ -31,70 +48,62 @@ def run(
     compare: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-) -> dict[str, Data]:
+    out: PathLike | None = None,
+) -> Outputs:
     """Runs a model, custom ops included, and returns its outputs by name.
 
     A tensor is a NumPy array, a sequence is a list, and an absent optional is None.
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
-        inputs: The inputs by name, or an .npz file. By default they are made up from `seed`.
+        inputs: Arrays by name, or files of them. By default they are made up from `seed`.
         runtime: "ort", "reference" or "tensorflow".
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
-        expect: Outputs by name, or an .npz file, that the results must match.
+        expect: The outputs that the results must match, in any form that `inputs` may have.
         compare: Another runtime, whose results they must match.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
         atol: The absolute tolerance. By default 1e-5, and wider for 16-bit floats.
+        out: An .npz, .npy, .pb or .json file for the outputs. It is written even if they differ.
 
     Raises:
-        OnnxferryError: The model or the inputs are refused, or the results differ.
+        MismatchError: The results differ. Its `result` has them.
+        OnnxferryError: The model or the inputs are refused, or the run fails.
     """
-    own, ops = load_model(model), op_sources(ops)
+    ops = op_sources(ops)
+    sources = files_in(model, inputs, expect, ops)
+    if out is not None:
+        check_output(Path(out), sources)
+    own = load_model(model)
+    sides = {name: Side(name, own, runtime_named(name)) for name in (runtime, compare) if name is not None}
+    if out is not None and len(own.graph.outputs) > 1:
+        check_room_for(Path(out), dict.fromkeys(value.name for value in own.graph.outputs))
     feeds = feeds_for(own, inputs, seed, dims)
-    references = references_for(own, ops, feeds, expect, compare)
-    results = run_model(own, ops, feeds, runtime)
-    for name, reference in references.items():
-        require_agreement(name, compare_results(*reference(results), rtol, atol))
-    return results
+    expected = None if expect is None else expected_outputs(own, expect)
+    with isolation.time_limit(math.inf), RemoteSession(sides[runtime], ops) as session:
+        session.open()
+        try:
+            outputs = Outputs(session(feeds), feeds)
+        except OnnxferryError as error:
+            if inputs is not None or not feeds:
+                raise
+            made_up = listed(f"{name} {describe_data(data)}" for name, data in feeds.items())
+            raise RunError(
+                f"{error}\nThe made-up inputs may not fit each other: {made_up}. "
+                "Size them with --dim NAME=SIZE, or give --inputs."
+            ) from error
+    if out is not None:
+        write_arrays(Path(out), outputs, [*sources, *sources_of(own)])
 
+    def require_match(source: str, got: Mapping[str, Data], wanted: Mapping[str, Data]) -> None:
+        comparison = compare_results(got, wanted, rtol, atol)
+        require_agreement(source, comparison, outputs)
+        outputs.matches[source] = comparison.largest
 
-def run_model(model: ir.Model, ops: list[OpSource], feeds: Mapping[str, Data], runtime: str = "ort") -> dict[str, Data]:
-    with isolation.time_limit(math.inf), RemoteSession(Side(runtime, model, runtime_named(runtime)), ops) as session:
-        return session(feeds)
-
-
-_Results = dict[str, Data]
-
-
-def references_for(
-    model: ir.Model, ops: list[OpSource], feeds: Mapping[str, Data], expect: Arrays | None, compare: str | None
-) -> dict[str, Callable[[_Results], tuple[_Results, _Results]]]:
-    """What the results are to be held to, by name. Each gives the results that it covers and their expected values."""
-    references: dict[str, Callable[[_Results], tuple[_Results, _Results]]] = {}
-    if expect is not None:
-        source = "the expected values" if isinstance(expect, Mapping) else str(expect)
-        expected = arrays_from(expect, {value.name for value in model.graph.outputs})
-        if not expected:
-            raise OnnxferryError(f"{source}: there is nothing in it to compare with.")
-
-        def covered(results: _Results) -> tuple[_Results, _Results]:
-            keys = flatten(expected).keys()
-            kept = {name: data for name, data in results.items() if name in expected or keys & flatten({name: data})}
-            if skipped := [name for name, data in results.items() if name not in kept and data is not None]:
-                logger.warning(f"not compared, for lack of expected values: {listed(skipped)}.")
-            return kept, expected
-
-        references[source] = covered
+    if expected is not None:
+        require_match(describe_sources(expect, "output"), covered_by(expected, outputs), expected)
     if compare is not None:
-        runtime_named(compare)
-        references[f"the {compare} runtime"] = lambda results: (results, run_model(model, ops, feeds, compare))
-    return references
-
-
-def require_agreement(source: str, comparison: Comparison) -> None:
-    if not comparison.agrees:
-        lines = [f"  {problem}" for problem in comparison.problems[:12]]
-        more = [f"  and {len(comparison.problems) - 12:,} more"] if len(comparison.problems) > 12 else []
-        raise OnnxferryError("\n".join([f"the results differ from {source}:", *lines, *more]))
+        with isolation.time_limit(math.inf), RemoteSession(sides[compare], ops) as session:
+            require_match(f"the {compare} runtime", outputs, session(feeds))
+    return outputs

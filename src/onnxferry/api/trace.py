@@ -1,24 +1,21 @@
 """The public `trace`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-
-import numpy as np
-import onnx_ir as ir
+from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
-from onnxferry.debug.flat import Flat, Iteration
+from onnxferry.debug.flat import Flat
 from onnxferry.debug.recording import Settings
-from onnxferry.debug.tracing import Trace, TracedModel, record
+from onnxferry.debug.tracing import Trace, TracedModel, checked_iteration, record, refitted_feeds
 from onnxferry.debug.watching import MAX_ITERATIONS
-from onnxferry.errors import OnnxferryError
-from onnxferry.graph import scopes
-from onnxferry.graph.data import Data
 from onnxferry.graph.labels import label
+from onnxferry.io.arrays import write_arrays
+from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.inputs import Arrays, feeds_for
-from onnxferry.runtime.feeds import checked_feeds
+from onnxferry.proof.inputs import feeds_for
 
 
 def trace(
@@ -38,6 +35,7 @@ def trace(
     rtol: float | None = None,
     atol: float | None = None,
     max_iterations: int = MAX_ITERATIONS,
+    out: PathLike | None = None,
 ) -> Trace:
     """Runs a model and records every value in every iteration, at any depth.
 
@@ -45,7 +43,7 @@ def trace(
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
-        inputs: The inputs by name, or an .npz file. By default they are made up from `seed`.
+        inputs: Arrays by name, or files of them. By default they are made up from `seed`.
         runtime: "ort", "reference" or "tensorflow".
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
@@ -59,44 +57,30 @@ def trace(
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
         atol: The absolute tolerance. By default 1e-5, and wider for 16-bit floats.
         max_iterations: Stop when the model's Loop nodes have run this many iterations in all.
+        out: A file for the trace's `arrays()`. It is not written if there are none.
 
     Raises:
         OnnxferryError: The model, the inputs or a path is refused.
     """
+    sources = files_in(model, inputs, compare_model, ops)
+    if out is not None:
+        check_output(Path(out), sources)
     own, registry = load_model(model), load_registry(ops)
     flat = Flat(own)
     paths = [values] if isinstance(values, str) else values
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
     settings = Settings(chosen, checked_iteration(iteration), stop_at_nan, allow_infinity, max_iterations)
-    depth = max(len(flat.loops(graph)) for graph in scopes.graphs(flat.model))
-    if len(settings.iteration) > depth:
-        raise OnnxferryError(f"the iteration has {len(settings.iteration)} indices, but loops nest only {depth} deep.")
     subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims))
     other = None
     if compare_model is not None:
         second = load_model(compare_model)
-        name = (label(second) if label(second) != "the model" else "the other model") + f" on {compare}" * bool(compare)
-        other = TracedModel(Flat(second), runtime_named(compare or runtime), _refitted(second, subject.feeds), name)
+        name = label(second) if files_in(compare_model) else "the other model"
+        name = f"{name} on {compare}" if compare else name
+        feeds = refitted_feeds(second, subject.feeds)
+        other = TracedModel(Flat(second), runtime_named(compare or runtime), feeds, name)
     elif compare is not None:
         other = subject._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
-    return record(subject, registry, settings, other, rtol, atol)
-
-
-def checked_iteration(iteration: Sequence[int] | int) -> Iteration:
-    indices = tuple(iteration) if isinstance(iteration, Iterable) else (iteration,)
-    if not all(isinstance(index, int | np.integer) and index >= 0 for index in indices):
-        raise OnnxferryError(f"an iteration is an index from 0 for each loop, such as (2, 5), not {iteration!r}.")
-    return tuple(map(int, indices))
-
-
-def _refitted(model: ir.Model, feeds: Mapping[str, Data]) -> dict[str, Data]:
-    """The same inputs for a rewritten model, whose types may be narrower."""
-    types = {value.name: value.dtype for value in model.graph.inputs if isinstance(value.type, ir.TensorType)}
-    given = {
-        name: data.astype(dtype.numpy()) if isinstance(data, np.ndarray) and (dtype := types.get(name)) else data
-        for name, data in feeds.items()
-    }
-    try:
-        return checked_feeds(model, given)
-    except OnnxferryError as error:
-        raise OnnxferryError(f"{label(model)}, to compare with: {error}") from error
+    traced = record(subject, registry, settings, other, rtol, atol)
+    if out is not None and (arrays := traced.arrays()):
+        write_arrays(Path(out), arrays, [*sources, *traced.sources])
+    return traced

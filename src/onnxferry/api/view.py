@@ -5,24 +5,30 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
+from onnxferry.api import trace as tracing
 from onnxferry.api.check import check
-from onnxferry.checks.sanitize_proto import mended, take_flaws
+from onnxferry.checks.findings import Finding
+from onnxferry.checks.sanitize_proto import load_sanitized
 from onnxferry.debug.tracing import Trace
-from onnxferry.debug.view.boxes import Finding
-from onnxferry.debug.view.views import View
-from onnxferry.errors import OnnxferryError
+from onnxferry.debug.view.views import View, is_page
+from onnxferry.debug.watching import MAX_ITERATIONS
+from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
-from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.files import PathLike, check_output
+from onnxferry.io.loading import ModelSource
+from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 
 logger = logging.getLogger(__name__)
 
-MOST_CHECKED_UNASKED = 2000
+#: A model of more nodes is checked only if a target is named.
+MOST_NODES_CHECKED = 2000
 _LBANN_SUFFIXES = (".prototext", ".protobin", ".pbtext", ".pbtxt", ".txt")
 
 
@@ -30,8 +36,25 @@ def view(
     model: ModelSource,
     *,
     ops: OpSource | Iterable[OpSource] = (),
-    findings: Iterable[Finding] = (),
-    trace: Trace | None = None,
+    findings: Iterable[Finding] | None = None,
+    target: str | Iterable[str] = (),
+    trace: Trace | bool | None = None,
+    inputs: Arrays | None = None,
+    runtime: str = "ort",
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    iteration: Sequence[int] = (),
+    stop_at_nan: bool = False,
+    allow_infinity: bool = False,
+    compare: str | None = None,
+    compare_model: ModelSource | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_iterations: int = MAX_ITERATIONS,
+    weights: PathLike | None = None,
+    reader: PathLike | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    out: PathLike | None = None,
 ) -> View:
     """Draws a model, with its bodies and functions nested in place. The model need not be valid.
 
@@ -40,56 +63,105 @@ def view(
     Args:
         model: A path, a ModelProto or an onnx_ir.Model, which is left unchanged; or an LBANN model or run.
         ops: Further custom ops: definitions, or Python files that hold them.
-        findings: What `check` found, to be marked on the nodes.
-        trace: What `trace` recorded of this model, to step through.
+        findings: What `check` found, to be marked on the nodes. By default an ONNX file is checked for "ort-cpu".
+        target: One or more targets to check the model for.
+        trace: What `trace` recorded of this model, to step through; or True, to record it now. Each argument from
+            `inputs` to `max_iterations` is passed to `trace`, and implies True.
+        inputs: As for `trace`.
+        runtime: As for `trace`.
+        seed: As for `trace`.
+        dims: As for `trace`.
+        iteration: As for `trace`.
+        stop_at_nan: As for `trace`.
+        allow_infinity: As for `trace`.
+        compare: As for `trace`.
+        compare_model: As for `trace`.
+        rtol: As for `trace`.
+        atol: As for `trace`.
+        max_iterations: As for `trace`.
+        weights: The weights of an LBANN model, for their statistics.
+        reader: Its data reader, which can tell shapes.
+        input_shapes: The shape of one sample, for each of its input layers.
+        out: An .html or .svg file to write.
 
     Raises:
         OnnxferryError: The file is not a model.
     """
-    return draw(open_model(model), title_of(model), ops, findings, trace)
-
-
-def draw(
-    model: ir.Model, title: str, ops: OpSource | Iterable[OpSource], findings: Iterable[Finding], trace: Trace | None
-) -> View:
-    """What the command and the function share. It takes the model over."""
-    if trace is not None and not trace.is_of(model):
-        raise OnnxferryError(f"{label(model)}: the trace is of another model. Trace this one.")
-    return View(model, load_registry(ops), title, list(findings), trace)
-
-
-def findings_for(
-    path: Path, opened: ir.Model, targets: Sequence[str], ops: OpSource | Iterable[OpSource]
-) -> Sequence[Finding]:
-    """With no targets, those of `check`'s default, where that is quick. A file is checked as it is, unmended."""
-    is_file = label(opened) == str(path)
-    if targets:
-        return check(path if is_file else opened, targets, ops=ops).findings
-    if is_file and sum(1 for _ in scopes.nodes(opened)) > MOST_CHECKED_UNASKED:
-        logger.info("a model this large is not checked unasked. To mark its faults, add --target ort-cpu.")
-        return ()
-    return check(path, ops=ops).findings if is_file else ()
-
-
-def title_of(model: ModelSource) -> str:
-    return Path(model).absolute().name if isinstance(model, str | os.PathLike) else "model"
-
-
-def open_model(
-    model: ModelSource,
-    weights: Path | None = None,
-    reader: Path | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> ir.Model:
-    """An LBANN model is converted, with its weights if they can be had."""
+    settings = _not_default(
+        inputs=inputs,
+        runtime=runtime,
+        seed=seed,
+        dims=dims,
+        iteration=iteration,
+        stop_at_nan=stop_at_nan,
+        allow_infinity=allow_infinity,
+        compare=compare,
+        compare_model=compare_model,
+        rtol=rtol,
+        atol=atol,
+        max_iterations=max_iterations,
+    )
+    must_trace = trace is True or bool(settings)
+    if must_trace and (isinstance(trace, Trace) or trace is False):
+        raise UsageError(f"{next(iter(settings))} is for a new trace, so it cannot be combined with `trace`.")
+    if out is not None:
+        if not is_page(Path(out)) and must_trace:
+            raise UsageError("a trace is shown in a page: add -o OUT.html, or use `onnxferry trace` for a table.")
+        check_output(Path(out), files_in(model, inputs, compare_model, ops, reader))
     path = Path(model) if isinstance(model, str | os.PathLike) else None
-    if path is None or not (weights or reader or shapes or is_lbann(path)):
-        opened = load_model(model, need_data=False, mend=lambda proto: mended(proto, path))
-        take_flaws(opened)
-        return opened
+    if path is not None and (weights or reader or input_shapes or _is_lbann(path)):
+        if must_trace:
+            raise UnsupportedError(f"{path}: to trace an LBANN model, convert it with `onnxferry from-lbann` first.")
+        opened, file = _converted(path, weights, reader, input_shapes), None
+    else:
+        opened, file = load_sanitized(model)[0], path
+    # Tracing and checking start from the original, since the model to draw may have been sanitized.
+    recorded = tracing.trace(model, ops=ops, **settings) if must_trace else trace if isinstance(trace, Trace) else None
+    if recorded is not None and not recorded.is_of(opened):
+        raise InputError(f"{label(opened)}: the trace is of another model. Trace this one.")
+    marks = list(findings or ())
+    if target:
+        marks += check(model if path == file else opened, target, ops=ops).findings
+    elif findings is None and file is not None:
+        marks += _default_findings(file, opened, ops)
+    drawn = View(opened, load_registry(ops), path.absolute().name if path else "model", marks, recorded)
+    if out is not None:
+        drawn.save(out)
+    return drawn
+
+
+def _not_default(**given: Any) -> dict[str, Any]:
+    defaults = view.__kwdefaults__ or {}
+    return {
+        name: value
+        for name, value in given.items()
+        if type(value) is not type(defaults[name]) or value != defaults[name]
+    }
+
+
+def _default_findings(file: Path, model: ir.Model, ops: OpSource | Iterable[OpSource]) -> list[Finding]:
+    """Nobody asked for them, so they must neither delay the drawing much nor prevent it."""
+    if sum(1 for _ in scopes.nodes(model)) > MOST_NODES_CHECKED:
+        logger.info("a model this large is not checked by default. To mark its faults, add --target ort-cpu.")
+        return []
+    try:
+        return check(file, ops=ops).findings
+    except OnnxferryError as error:
+        logger.warning(f"its faults are not marked, since it cannot be checked: {error}")
+        return []
+
+
+def _is_lbann(path: Path) -> bool:
+    return path.suffix.lower() in _LBANN_SUFFIXES or os.path.isdir(path)  # noqa: PTH112  is_dir raises for a long name.
+
+
+def _converted(
+    path: Path, weights: PathLike | None, reader: PathLike | None, shapes: Mapping[str, Sequence[int]] | None
+) -> ir.Model:
+    """An LBANN model as ONNX, with its weights if they can be had."""
     from onnxferry.api.from_lbann import from_lbann
 
-    # Its remarks are about exact results, and about flags of another command.
+    # Its warnings are about exact results, and about flags of another command.
     with _silenced("onnxferry.lbann", "onnxferry.api.from_lbann"):
         if weights or path.is_dir():
             try:
@@ -100,10 +172,6 @@ def open_model(
         converted = from_lbann(path, reader=reader, inputs=shapes, no_weights=True)
     logger.info("drawn without its weights. For their statistics, name their folder with --weights.")
     return converted
-
-
-def is_lbann(path: Path) -> bool:
-    return path.suffix in _LBANN_SUFFIXES or os.path.isdir(path)  # noqa: PTH112  Path.is_dir raises for a long name.
 
 
 @contextmanager

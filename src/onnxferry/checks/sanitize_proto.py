@@ -4,6 +4,7 @@ Each flaw is noted in the metadata of the node or graph that has it, from where 
 """
 
 import itertools
+import os
 from collections import ChainMap, Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ import onnx_ir as ir
 from onnxferry.graph import scopes
 from onnxferry.graph.scopes import bodies_in
 from onnxferry.io.lazy_proto import IN_MODEL_FILE
-from onnxferry.io.loading import file_within
+from onnxferry.io.loading import ModelSource, file_within, load_model
 
 _KEY = "onnxferry.flaw."
 # The fields that hold an attribute's value, in the order of their types' numbers.
@@ -29,6 +30,13 @@ class Flaw(NamedTuple):
     #: A node, an initializer, or None for the main graph.
     place: ir.Node | ir.Value | ir.Graph | None
     message: str
+
+
+def load_sanitized(source: ModelSource) -> tuple[ir.Model, list[Flaw]]:
+    """Loads a model whatever its faults, and lists those that had to be repaired for that."""
+    file = Path(source) if isinstance(source, str | os.PathLike) else None
+    model = load_model(source, need_data=False, mend=lambda proto: mended(proto, file))
+    return model, take_flaws(model)
 
 
 def mended(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:

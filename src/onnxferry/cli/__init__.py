@@ -8,11 +8,12 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from onnxferry.cli import adapt, check, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, trace, view
 from onnxferry.errors import OnnxferryError, UsageError
+from onnxferry.io.files import ENDING_SIGNALS
 from onnxferry.version import __version__
 
 _COMMANDS = (
@@ -69,7 +70,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UsageError as error:
         parser.error(terminal.printable(str(error), sys.stderr))
     except KeyboardInterrupt:
-        terminal.print_error("interrupted.")
+        # After SIGHUP there is no terminal to print to.
+        with suppress(OSError):
+            terminal.print_error("interrupted.")
         return _INTERRUPTED
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would fail again when it flushes at exit.
@@ -97,9 +100,9 @@ def _termination_as_interrupt() -> Iterator[None]:
     def interrupt(*_: object) -> NoReturn:
         raise KeyboardInterrupt
 
-    # Windows has no SIGHUP, and under nohup it must stay ignored.
-    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-    earlier = {n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
+    # Under nohup, SIGHUP must stay ignored.
+    numbers = [number for number in ENDING_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+    earlier = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield
     finally:

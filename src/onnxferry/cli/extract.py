@@ -4,9 +4,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from onnxferry.cli.options import add_ops, add_stepping, iteration, stepping
+import onnxferry
+from onnxferry.cli.options import add_ops, add_stepping, check_inputs, iteration, keywords
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.io.files import check_output
 
 NAME = "extract"
 SUMMARY = "cut a body, or the part between values, out as a model that runs"
@@ -34,25 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if not (options.path or options.start or options.end):
         options.parser.error("give a PATH, or --from or --to. `onnxferry view MODEL` prints the paths")
-    settings = stepping(options)
-    sources = [path for path in (options.model, options.inputs, *options.ops) if path]
-    check_output(options.out, sources)
-    arrays = options.out.with_name(f"{options.out.stem}.inputs.npz")
-    if options.inputs or options.iteration is not None:
-        check_output(arrays, sources)
+    check_inputs(options)
+    part = onnxferry.extract(**keywords(options))
 
-    from onnxferry.api.extract import extract
-    from onnxferry.io.arrays import write_arrays
-    from onnxferry.io.saving import save_model, sources_of
     from onnxferry.runtime.feeds import describe_type, fed_inputs
 
-    model, inputs = extract(
-        options.model, options.path, start=options.start, end=options.end, iteration=options.iteration, **settings
-    )
-    written = save_model(model, options.out)
-    if inputs is not None:
-        write_arrays(arrays, inputs, [*sources, *sources_of(model)])
-    print_result(f"Wrote {' and '.join(map(str, written + [arrays] * (inputs is not None)))}")
+    model = part.model
+    print_result(f"Wrote {' and '.join(map(str, part.written))}")
     rows = []
     for title, values in (("inputs", fed_inputs(model)), ("outputs", list(model.graph.outputs))):
         shown = [(str(value.name), describe_type(value)) for value in values[:_VALUES_SHOWN]]
@@ -60,9 +48,8 @@ def execute(options: argparse.Namespace) -> int:
         rows += [("" if place else title, *row) for place, row in enumerate([*shown, *more] or [("none", "")])]
     counts = f"{len(model.graph):,}, with {len(model.graph.initializers):,} initializers"
     print_table([*rows, ("nodes", counts, "")], indent="  ")
-    if inputs is not None:
-        ops = [part for file in options.ops for part in ("--ops", str(file))]
-        print_result(
-            f"To replay it: {shlex.join(['onnxferry', 'trace', str(options.out), '--inputs', str(arrays), *ops])}"
-        )
+    if part.inputs is not None:
+        ops = [word for file in options.ops for word in ("--ops", str(file))]
+        command = ["onnxferry", "trace", str(options.out), "--inputs", str(part.written[-1]), *ops]
+        print_result(f"To replay it: {shlex.join(command)}")
     return 0

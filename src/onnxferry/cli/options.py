@@ -44,7 +44,8 @@ def add_ops(parser: argparse.ArgumentParser) -> None:
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     """`--inputs`, and `--seed` and `--dim` for made-up ones. The keywords are `inputs`, `seed` and `dims`."""
     add = parser.add_argument_group("inputs").add_argument
-    add("--inputs", type=Path, metavar="IN.npz", help="arrays by input name (default: made up from the seed)")
+    text = ".npz, .npy, .pb, .json, an image or a test_data_set folder (repeatable; default: made up from the seed)"
+    add("--inputs", action="append", metavar="[NAME=]FILE", help=text)
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
     add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension in them")
 
@@ -55,19 +56,11 @@ def check_inputs(options: argparse.Namespace) -> None:
 
 
 def add_stepping(parser: argparse.ArgumentParser) -> None:
-    """How a model is run iteration by iteration. Pass them on, and `--ops`, with `stepping`."""
+    """How a model is run iteration by iteration."""
     add_inputs(parser)
     parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
     text = "stop when its loops have run this many in all (default: 2000000)"
     parser.add_argument("--max-iterations", type=count, metavar="N", help=text)
-
-
-def stepping(options: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments that `trace` and `extract` share."""
-    check_inputs(options)
-    limit = {} if options.max_iterations is None else {"max_iterations": options.max_iterations}
-    shared = {name: getattr(options, name) for name in ("inputs", "seed", "runtime", "ops")}
-    return shared | {"dims": options.dims} | limit
 
 
 def add_tolerances(parser: argparse.ArgumentParser, atol: str = "1e-5") -> None:

@@ -16,9 +16,9 @@ def add_proof(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the comparison with the original").add_argument
     add("--no-compare", dest="compare", action="store_false", help="do not run both models and compare their results")
     add("--require-proof", action="store_true", help="write nothing unless all of the results could be compared")
-    text = "arrays by input name (repeatable; default: made up from the seed)"
-    add("--inputs", type=Path, action="append", metavar="IN.npz", help=text)
-    add("--expect", type=Path, action="append", metavar="FILE.npz", help="the right outputs, one for each --inputs")
+    text = "a set of inputs, in any form that `run` takes (repeatable; default: made up from the seed)"
+    add("--inputs", action="append", metavar="[NAME=]FILE", help=text)
+    add("--expect", action="append", metavar="[NAME=]FILE", help="the right outputs, one for each --inputs")
     add("--shape", type=shape, action=Pairs, metavar="NAME=D1,D2,...", help="the whole shape of an input")
     add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension")
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")

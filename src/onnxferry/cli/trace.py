@@ -2,15 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+import onnxferry
 from onnxferry.api.targets import RUNTIMES
-from onnxferry.cli.options import add_ops, add_stepping, add_tolerances, iteration, stepping
+from onnxferry.cli.options import add_ops, add_stepping, add_tolerances, check_inputs, iteration, keywords
 from onnxferry.cli.terminal import print_error, print_result, print_table
-from onnxferry.io.files import check_output
-
-if TYPE_CHECKING:
-    from onnxferry.debug.tracing import Trace
 
 NAME = "trace"
 SUMMARY = "record the values inside nested loops, iteration by iteration"
@@ -26,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.onnx", help="the model")
     add("-o", dest="out", type=Path, metavar="OUT.npz", help="where to write the outputs and the chosen values")
-    add("--value", action="append", default=[], metavar="PATH", help="show and save its iterations (repeatable)")
+    add("--value", dest="values", action="append", metavar="PATH", help="show and save its iterations (repeatable)")
     add_ops(parser)
     add_tracing(parser)
 
 
 def add_tracing(parser: argparse.ArgumentParser) -> None:
-    """The options that `view` shares. Pass them on with `tracing`."""
+    """The options that `view` shares. `check_tracing` refuses those that do not go together."""
     add_stepping(parser)
     add = parser.add_argument_group("tracing").add_argument
     add("--iteration", type=iteration, default=(), metavar="I,J", help="record only this one, counted from 0")
@@ -43,46 +39,33 @@ def add_tracing(parser: argparse.ArgumentParser) -> None:
     add_tolerances(parser)
 
 
-def tracing(options: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `trace`."""
+def check_tracing(options: argparse.Namespace) -> None:
+    check_inputs(options)
     if options.compare == options.runtime and not options.compare_model:
         options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
     if options.allow_infinity and not options.stop_at_nan:
         options.parser.error("--allow-infinity has a meaning only with --stop-at-nan")
     if (options.rtol, options.atol) != (None, None) and not (options.compare or options.compare_model):
         options.parser.error("--rtol and --atol have a meaning only with --compare or --compare-model")
-    names = "iteration", "stop_at_nan", "allow_infinity", "compare", "compare_model", "rtol", "atol"
-    return stepping(options) | {name: getattr(options, name) for name in names}
-
-
-def sources(options: argparse.Namespace) -> list[Path]:
-    return [path for path in (options.model, options.inputs, options.compare_model, *options.ops) if path]
 
 
 def execute(options: argparse.Namespace) -> int:
-    settings = tracing(options)
-    if options.out:
-        check_output(options.out, sources(options))
-
-    from onnxferry.api.trace import trace
-    from onnxferry.io.arrays import write_arrays
-
-    traced = trace(options.model, values=options.value, **settings)
+    check_tracing(options)
+    traced = onnxferry.trace(**keywords(options))
     if options.inputs is None:
         print_result(f"The inputs are made up from seed {options.seed}.")
-    if options.value:
+    if options.values:
         for name in traced.values:
             print_result(name if traced.values[name] else f"{name} was not computed.")
             print_table(traced.rows(name) if traced.values[name] else [], indent="  ")
     else:
         print_table(traced.rows())
-    if options.out and (arrays := traced.arrays()):
-        write_arrays(options.out, arrays, [*sources(options), *traced.sources])
+    if options.out and traced.arrays():
         print_result(f"Wrote {options.out}")
     return conclude(traced)
 
 
-def conclude(traced: "Trace") -> int:
+def conclude(traced: "onnxferry.Trace") -> int:
     if traced.agreement:
         print_result(traced.agreement)
     if traced.stop is not None:

@@ -3,13 +3,12 @@
 import argparse
 from pathlib import Path
 
+import onnxferry
 from onnxferry.api.targets import TARGETS
 from onnxferry.cli import trace
 from onnxferry.cli.from_lbann import input_shape
-from onnxferry.cli.options import add_ops
+from onnxferry.cli.options import Pairs, add_ops, keywords
 from onnxferry.cli.terminal import print_result
-from onnxferry.errors import OnnxferryError
-from onnxferry.io.files import check_output
 
 NAME = "view"
 SUMMARY = "draw a model with its loops and branches nested in place"
@@ -18,6 +17,9 @@ EXAMPLES = """\
   onnxferry view model.onnx -o graph.html
   onnxferry view model.onnx --trace --inputs in.npz --stop-at-nan -o graph.html
   onnxferry view my_lbann_run/ -o graph.svg"""
+
+# Every other flag is for a trace.
+_OF_THE_DRAWING = {"model", "out", "target", "ops", "weights", "reader", "input_shapes"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,38 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "mark what `check` finds for it (repeatable; default: ort-cpu)"
     add("--target", action="append", default=[], choices=TARGETS, metavar="T", help=text)
     add_ops(parser)
-    add("--trace", action="store_true", help="run the model as `trace` does, and put its iterations in the page")
+    text = "run the model as `trace` does, and put its iterations in the page"
+    add("--trace", action="store_const", const=True, help=text)
     trace.add_tracing(parser)
     add = parser.add_argument_group("an LBANN model, as for from-lbann").add_argument
     add("--weights", type=Path, metavar="PATH", help="its weights, for their statistics")
     add("--reader", type=Path, metavar="FILE", help="the data reader, which can tell shapes")
-    add("--input", type=input_shape, action="append", default=[], metavar="LAYER=D1,D2,...", help="one sample's shape")
+    text = "one sample's shape"
+    add("--input", dest="input_shapes", type=input_shape, action=Pairs, metavar="LAYER=D1,D2,...", help=text)
 
 
 def execute(options: argparse.Namespace) -> int:
-    settings, suffix = trace.tracing(options), options.out.suffix.lower() if options.out else None
-    if suffix not in (None, ".html", ".htm", ".svg"):
-        options.parser.error("-o takes the name of an .html or .svg file")
-    defaults = trace.tracing(options.parser.parse_args(["MODEL"])) | {"ops": options.ops}
-    tracing = options.trace or settings != defaults
-    if tracing and suffix in (None, ".svg"):
+    trace.check_tracing(options)
+    arguments, defaults = keywords(options), keywords(options.parser.parse_args(["MODEL"]))
+    is_traced = any(arguments.get(name) != defaults.get(name) for name in arguments.keys() - _OF_THE_DRAWING)
+    if is_traced and options.out is None:
         options.parser.error("a trace is shown in a page: add -o OUT.html, or use `onnxferry trace` for a table")
-    if options.out:
-        check_output(options.out, trace.sources(options))
-
-    from onnxferry.api.trace import trace as run_trace
-    from onnxferry.api.view import draw, findings_for, is_lbann, open_model, title_of
-
-    if tracing and (is_lbann(options.model) or options.weights or options.reader or options.input):
-        raise OnnxferryError(f"{options.model}: to trace an LBANN model, convert it with `onnxferry from-lbann` first.")
-    model = open_model(options.model, options.weights, options.reader, dict(options.input))
-    # From the file, since the model to draw may have been mended.
-    traced = run_trace(options.model, **settings) if tracing else None
-    findings = findings_for(options.model, model, options.target, options.ops)
-    drawn = draw(model, title_of(options.model), options.ops, findings, traced)
-    if options.out is None:
-        print_result(str(drawn))
-        return 0
-    drawn.save(options.out)
-    print_result(f"Wrote {options.out}")
-    return 0 if traced is None else trace.conclude(traced)
+    drawn = onnxferry.view(**arguments)
+    print_result(str(drawn) if options.out is None else f"Wrote {options.out}")
+    return 0 if drawn.trace is None else trace.conclude(drawn.trace)

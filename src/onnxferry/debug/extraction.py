@@ -1,8 +1,10 @@
 """Makes a valid model of a part of another."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -26,16 +28,22 @@ from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_we
 Seen = Mapping[ir.Value, Data]
 
 
-class Part(NamedTuple):
-    """What `extract` gives.
+@dataclass(frozen=True)
+class Part:
+    """What `extract` gives. It unpacks as `model, inputs`.
 
     Attributes:
         model: The part, as a model of its own.
         inputs: What it read in the chosen iteration, by name. None unless that was asked for.
+        written: The files that `out` asked for. That of the inputs comes last.
     """
 
     model: ir.Model
     inputs: dict[str, Data] | None
+    written: tuple[Path, ...] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.inputs))
 
 
 def make_part(

@@ -1,7 +1,8 @@
 """Runs a model up to one iteration, and takes the values that a part of it then read."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
@@ -17,6 +18,9 @@ from onnxferry.runtime.interpreter import Scope, Step, read_all
 from onnxferry.runtime.sessions import Runtime
 
 logger = logging.getLogger(__name__)
+
+#: A run that only has to show some ranks is not worth waiting for.
+SAMPLE_ITERATIONS = 10_000
 
 
 class Replayer(Watcher):
@@ -98,3 +102,13 @@ def warn_of_chance(flat: Flat, cut: Cut) -> None:
         logger.warning(
             f"the part draws random numbers, at {listed(drawing)}. A replay may draw others than the run did."
         )
+
+
+def sample_values(
+    flat: Flat, cut: Cut, runtime: Runtime, registry: Registry, feeds: Callable[[], Mapping[str, Data]]
+) -> Mapping[ir.Value, Data]:
+    """What the part's inputs hold in a short run of the whole model, as far as that run gets."""
+    sampler = Replayer(flat, cut, None, SAMPLE_ITERATIONS)
+    with contextlib.suppress(OnnxferryError):
+        sampler.inputs(runtime, registry, feeds())
+    return sampler.latest

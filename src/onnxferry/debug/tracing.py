@@ -2,11 +2,12 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.debug.comparing import Comparer, Spool, counterparts
@@ -14,12 +15,14 @@ from onnxferry.debug.flat import Flat, Iteration, Place
 from onnxferry.debug.recording import Recorder, Settings
 from onnxferry.debug.series import Series, number
 from onnxferry.debug.watching import Stop
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError, OutputError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data
+from onnxferry.graph.labels import label
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
+from onnxferry.runtime.feeds import checked_feeds
 from onnxferry.runtime.sessions import Runtime, ort_session
 
 logger = logging.getLogger(__name__)
@@ -136,6 +139,9 @@ def record(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Trace:
+    depth = max(len(subject.flat.loops(graph)) for graph in scopes.graphs(subject.flat.model))
+    if len(settings.iteration) > depth:
+        raise InputError(f"the iteration has {len(settings.iteration)} indices, but loops nest only {depth} deep.")
     if other is None:
         recorder, agreement = Recorder(subject.flat, settings), ""
         outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
@@ -181,7 +187,7 @@ def _compare(
 ) -> tuple[Recorder, dict[str, Data], Stop | None, str]:
     pairs = counterparts(subject.flat, other.flat)
     if all(value.producer() is None for value in pairs):
-        raise OnnxferryError(f"{other.name} computes no value of the same name, so there is nothing to compare.")
+        raise InputError(f"{other.name} computes no value of the same name, so there is nothing to compare.")
     try:
         with tempfile.TemporaryFile(prefix="onnxferry-") as file:
             spool = Spool(other.flat, settings.max_iterations, set(pairs.values()), file)
@@ -192,7 +198,7 @@ def _compare(
             outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
             stop = stop or _unmatched(comparer, recorder, other.name, its_stop)
     except OSError as error:
-        raise OnnxferryError(
+        raise OutputError(
             f"the values to compare cannot be kept in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
         ) from error
     if stop is not None:
@@ -214,3 +220,23 @@ def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop
         message = f"{name} computes {place}{f' at {when}' if when else ''}, which this run does not."
         return Stop("difference", place.path, iteration, message, place.calls)
     return its_stop and Stop("difference", "", (), f"{name} did not finish: {its_stop.message}")
+
+
+def checked_iteration(iteration: Sequence[int] | int) -> Iteration:
+    indices = tuple(iteration) if isinstance(iteration, Iterable) else (iteration,)
+    if not all(isinstance(index, int | np.integer) and index >= 0 for index in indices):
+        raise UsageError(f"an iteration is an index from 0 for each loop, such as (2, 5), not {iteration!r}.")
+    return tuple(map(int, indices))
+
+
+def refitted_feeds(model: ir.Model, feeds: Mapping[str, Data]) -> dict[str, Data]:
+    """The same inputs for a rewritten model, whose types may be narrower."""
+    types = {value.name: value.dtype for value in model.graph.inputs if isinstance(value.type, ir.TensorType)}
+    given = {
+        name: data.astype(dtype.numpy()) if isinstance(data, np.ndarray) and (dtype := types.get(name)) else data
+        for name, data in feeds.items()
+    }
+    try:
+        return checked_feeds(model, given)
+    except OnnxferryError as error:
+        raise InputError(f"{label(model)}, to compare with: {error}") from error

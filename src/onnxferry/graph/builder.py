@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 # A Python number takes the type of the operands beside it; a list of integers is int64.
 Operand = ir.Value | NDArray[Any] | np.generic | float | Sequence[int] | None
@@ -17,6 +17,16 @@ _RESULT_TYPES = {
     **dict.fromkeys(["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"], _INT64),
 }
 _SECOND_RESULT_TYPES = {"TopK": _INT64, "MaxPool": _INT64}
+
+
+def ir_type(dtype: Any) -> ir.DataType:
+    """The element type that an onnx_ir.DataType, ONNX's number for one, or a NumPy type stands for."""
+    if isinstance(dtype, int | np.integer):
+        return ir.DataType(int(dtype))
+    if dtype is None or isinstance(dtype, str):
+        # NumPy would take both None and ONNX's name "float" for float64.
+        raise TypeError(f"give a type as an onnx_ir.DataType or a NumPy type, not as {dtype!r}")
+    return ir.DataType.STRING if np.dtype(dtype).kind in "OUS" else ir.DataType.from_numpy(np.dtype(dtype))
 
 
 class Builder:
@@ -54,7 +64,8 @@ class Builder:
         dtype = _first_type(typed)
         inputs = [item if item is None or type(item) is ir.Value else self._operand(item, dtype) for item in operands]
         if op_type == "Cast" and attributes:
-            dtype = ir.DataType(attributes["to"])
+            dtype = ir_type(attributes["to"])
+            attributes = attributes | {"to": int(dtype)}
         name = self.fresh_name(self.prefix + op_type)
         values = [_value(name, _RESULT_TYPES.get(op_type, dtype))]
         for index in range(1, outputs):
@@ -65,10 +76,10 @@ class Builder:
         self.nodes.append(node)
         return node
 
-    def constant(self, value: Any, dtype: ir.DataType | None = None) -> ir.Value:
+    def constant(self, value: Any, dtype: ir.DataType | DTypeLike | None = None) -> ir.Value:
         """A constant, made once however often it is asked for."""
         with np.errstate(over="ignore"):
-            array = np.asarray(value, None if dtype is None else dtype.numpy())
+            array = np.asarray(value, None if dtype is None else ir_type(dtype).numpy())
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
             tensor = ir.Tensor(array, name=self.fresh_name("constant"))
@@ -77,8 +88,9 @@ class Builder:
             self.constants.append(made)
         return self._constants[key]
 
-    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    def cast(self, value: ir.Value, dtype: ir.DataType | DTypeLike) -> ir.Value:
         """The value in that type, without a node if it has that type already."""
+        dtype = ir_type(dtype)
         return value if value.dtype == dtype else self.op("Cast", value, to=int(dtype))
 
     def restart(self, prefix: str) -> None:

@@ -1,61 +1,178 @@
-"""A model's inputs and outputs in .npz files. Nothing is ever pickled.
+"""Files of arrays: NumPy's .npz and .npy, ONNX's .pb, and JSON. Nothing is ever pickled.
 
-Element i of a sequence is `name[i]`, an empty sequence is `name[]`, and an absent optional is left out. A map is
-`name.keys` and `name.values`. Types that NumPy's files lack, such as bfloat16, are stored in a wider one.
+In an .npz file, element i of a sequence is `name[i]`, an empty sequence is `name[]`, and an absent optional is left
+out. A map is `name.keys` and `name.values`. Types that NumPy's files lack, such as bfloat16, are stored in a wider one.
 """
 
+import json
+import math
+import tokenize
 import zipfile
 import zlib
-from collections.abc import Container, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from onnx import numpy_helper
 
-from onnxferry.errors import OnnxferryError
-from onnxferry.graph.data import Data, flatten, storable, unflatten
+from onnxferry.errors import InputError, OutputError, UnsupportedError, counted, listed
+from onnxferry.graph.data import Data, flatten, storable
+from onnxferry.graph.tensors import tensor_of
 from onnxferry.io.files import check_output, reading, replacing
 
+NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
-def read_arrays(path: Path, whole_names: Container[str | None] = ()) -> dict[str, Data]:
-    """The values in a file. A key among `whole_names` is a tensor's name, even if it ends like an element's."""
+
+def read_npz(path: Path) -> dict[str, NDArray[Any]]:
+    arrays = {}
     try:
         with reading(path), zipfile.ZipFile(path) as archive:
-            flat = {}
-            for member in archive.namelist():
+            for member in archive.infolist():
+                key = member.filename.removesuffix(".npy")
                 with archive.open(member) as file:
-                    flat[member.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
-        raise OnnxferryError(f"{path}: this is not a whole .npz file. Write one with numpy.savez.") from error
-    except ValueError as error:
-        if "pickle" in str(error):
-            raise OnnxferryError(
-                f"{path}: {member.removesuffix('.npy')!r} holds Python objects, which are never loaded. "
-                "Store strings as str arrays, and a sequence as name[0], name[1] and so on."
-            ) from error
-        raise OnnxferryError(f"{path}: {member!r} is not a whole NumPy array.") from error
+                    arrays[key] = _read_array(file, member.file_size, f"{path}: the array {key!r}")
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path}: this is not a whole .npz file. Write one with numpy.savez.") from error
+    return arrays
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    with reading(path), path.open("rb") as file:
+        return _read_array(file, path.stat().st_size, f"{path}: the array")
+
+
+def read_json(path: Path) -> Any:
+    """Python's own numbers, strings, lists and dicts."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise InputError(f"{path}: it gives {repeated[0]!r} twice. Remove one.")
+        return dict(pairs)
+
     try:
-        return unflatten({key: _native(array) for key, array in flat.items()}, whole_names)
-    except UnicodeDecodeError as error:
-        raise OnnxferryError(f"{path}: it holds bytes that are not UTF-8, as ONNX's strings must be.") from error
-    except OnnxferryError as error:
-        raise OnnxferryError(f"{path}: {error}") from error
+        with reading(path):
+            return json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except ValueError as error:
+        raise InputError(f"{path}: this is not valid JSON: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: its lists nest too deep to be arrays.") from error
 
 
-def write_arrays(path: Path, values: Mapping[str, Data], sources: Iterable[Path] = ()) -> None:
-    """Writes the file whole or not at all, and never over one of `sources`."""
+def read_pb(path: Path, kind: ir.TypeProtocol | None) -> tuple[str, Data]:
+    """The name and contents of a TensorProto, SequenceProto or OptionalProto. Only `kind` can tell which it is."""
+    messages: dict[type, Any] = {ir.SequenceType: onnx.SequenceProto, ir.OptionalType: onnx.OptionalProto}
+    message = messages.get(type(kind), onnx.TensorProto)
+    try:
+        with reading(path):
+            proto = message.FromString(path.read_bytes())
+        return proto.name, _contents(proto, path)
+    except (DecodeError, ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"{path}: this is not a whole {message.__name__}, or it declares more data than it holds."
+        ) from error
+
+
+def write_arrays(path: Path, values: Mapping[str, Data], sources: Iterable[Path] = (), *, comment: bytes = b"") -> None:
+    """Writes the file whole or not at all, and never over one of `sources`. An unknown suffix gets an .npz file."""
     check_output(path, sources)
-    with replacing(path) as (draft,), zipfile.ZipFile(draft, "x") as archive:
-        for key, array in flatten(values).items():
-            if "\0" in key:
-                raise OnnxferryError(f"{path}: an .npz file cannot hold the name {key!r}. Rename it in the model.")
-            # An entry of its own making has a fixed date, so equal results give equal files.
-            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, storable(array), allow_pickle=False)
+    arrays, suffix = flatten(values), path.suffix.lower()
+    check_room_for(path, arrays)
+    with replacing(path) as (draft,), draft.open("wb") as file:
+        if suffix == ".npy":
+            (array,) = arrays.values()
+            np.lib.format.write_array(file, storable(array), allow_pickle=False)
+        elif suffix == ".pb":
+            ((name, array),) = arrays.items()
+            file.write(ir.serde.serialize_tensor(tensor_of(array, name)).SerializeToString())
+        elif suffix == ".json":
+            file.write(json.dumps({key: _as_json(path, key, array) for key, array in arrays.items()}).encode())
+        else:
+            _write_npz(path, file, arrays, comment)
 
 
-def _native(array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype.kind == "S":
-        return np.asarray(np.char.decode(array, "utf-8")).astype(object)
+def comment_of(path: Path) -> bytes:
+    """The comment that `write_arrays` gave an .npz file. Empty for any other file."""
+    try:
+        with reading(path), zipfile.ZipFile(path) as archive:
+            return archive.comment
+    except zipfile.BadZipFile:
+        return b""
+
+
+def check_room_for(path: Path, names: Iterable[object]) -> None:
+    """Refuses a format of one array for any other number of them."""
+    names = list(names)
+    if path.suffix.lower() in (".npy", ".pb") and len(names) != 1:
+        raise OutputError(
+            f"{path}: such a file holds one array, but there are {counted(len(names), 'array')} to write: "
+            f"{listed(names)}. Name an .npz or a .json file."
+        )
+
+
+def _read_array(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
+    """Reads the header first, since NumPy allocates all that it declares."""
+    try:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise InputError(
+                f"{what} holds Python objects, which are never loaded. "
+                "Store strings as str arrays, and a sequence as name[0], name[1] and so on."
+            )
+        declared, held = math.prod(shape) * dtype.itemsize, size - file.tell()
+        if declared > held:
+            raise InputError(
+                f"{what} declares more than it holds: {dtype.name}{list(shape)} needs {declared:,} bytes, "
+                f"and there are {held:,}. Save or copy it again."
+            )
+        file.seek(0)
+        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+        if array.dtype.kind == "S":
+            array = np.asarray(np.char.decode(array, "utf-8"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{what} holds bytes that are not UTF-8, as ONNX's strings must be.") from error
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise InputError(f"{what} is not a whole NumPy array.") from error
+    except MemoryError as error:
+        raise UnsupportedError(f"{what} declares more bytes than fit in memory.") from error
     return array.astype(object if array.dtype.kind == "U" else array.dtype.newbyteorder("="), copy=False)
+
+
+def _contents(proto: Any, path: Path) -> Data:
+    if isinstance(proto, onnx.SequenceProto):
+        if proto.elem_type not in (proto.UNDEFINED, proto.TENSOR, proto.SEQUENCE, proto.OPTIONAL):
+            raise UnsupportedError(f"{path}: a sequence of maps or sparse tensors is not read. Give an .npz file.")
+        items = [*proto.tensor_values, *proto.sequence_values, *proto.optional_values]
+        return [_contents(item, path) for item in items]
+    if isinstance(proto, onnx.OptionalProto):
+        held = [value for field, value in proto.ListFields() if field.message_type is not None]
+        return _contents(held[0], path) if held else None
+    if not isinstance(proto, onnx.TensorProto) or min(proto.dims, default=0) < 0:
+        raise ValueError("not a tensor")
+    if proto.data_location == proto.EXTERNAL:
+        raise UnsupportedError(f"{path}: its data is in another file, which is not read. Save it with its data.")
+    return numpy_helper.to_array(proto)
+
+
+def _as_json(path: Path, key: str, array: NDArray[Any]) -> Any:
+    if array.dtype.kind == "c":
+        raise OutputError(f"{path}: JSON cannot hold the complex numbers of {key!r}. Name an .npz file.")
+    return storable(array).tolist()
+
+
+def _write_npz(path: Path, file: IO[bytes], arrays: Mapping[str, NDArray[Any]], comment: bytes) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        for key, array in arrays.items():
+            if "\0" in key:
+                raise OutputError(f"{path}: an .npz file cannot hold the name {key!r}. Rename it in the model.")
+            # An entry of its own making has a fixed date, so equal results give equal files.
+            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, storable(array), allow_pickle=False)

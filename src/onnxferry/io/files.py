@@ -5,13 +5,19 @@ import os
 import secrets
 import shutil
 import signal
+import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OutputError
 
 PathLike = str | os.PathLike[str]
+
+# Nobody else may read a draft, until it gets the permissions of the file that it replaces.
+_PRIVATE = 0o600
+#: What ends a command. Windows has no SIGHUP.
+ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 @contextlib.contextmanager
@@ -20,37 +26,43 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OnnxferryError(f"{error.filename or path}: cannot be read: {_cause(error)}.") from error
+        raise InputError(f"{error.filename or path}: cannot be read: {_cause(error)}.") from error
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuses an output that cannot be written or that is one of the inputs."""
     try:
         if path.is_dir():
-            raise OnnxferryError(f"{path}: this is a folder. Give the name of a file to write.")
+            raise OutputError(f"{path}: this is a folder. Give the name of a file to write.")
         if not path.parent.is_dir():
-            raise OnnxferryError(f"{path}: the folder {path.parent} does not exist. Create it first.")
+            raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
         if path.exists() and not path.is_file():
-            raise OnnxferryError(f"{path}: this is not an ordinary file. Choose another output.")
+            raise OutputError(f"{path}: this is not an ordinary file. Choose another output.")
         if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-            raise OnnxferryError(f"{path}: the output would replace an input. Choose another name.")
+            raise OutputError(f"{path}: the output would replace an input. Choose another name.")
     except OSError as error:
-        raise OnnxferryError(f"{path}: cannot be written: {_cause(error)}.") from error
+        raise OutputError(f"{path}: cannot be written: {_cause(error)}.") from error
 
 
 @contextlib.contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
     """Yields a scratch file for each path, and moves them all into place if the block succeeds.
 
-    The first path is the one that refers to the others, as a model does to its external data.
+    The first path is the one that refers to the others, as a model does to its external data. A link is written
+    through, and a file that is replaced hands on its permissions.
     """
-    drafts = [_scratch_name(path) for path in paths]
+    targets = [Path(os.path.realpath(path)) for path in paths]
+    drafts = [_scratch_name(target) for target in targets]
     try:
+        for draft, target in zip(drafts, targets, strict=True):
+            draft.touch(_PRIVATE if target.exists() else 0o666, exist_ok=False)
         yield drafts
         with uninterrupted():
-            _swap(drafts, paths)
+            for draft, target in zip(drafts, targets, strict=True):
+                _inherit_permissions(draft, target)
+            _swap(drafts, targets)
     except OSError as error:
-        raise OnnxferryError(f"{paths[0]}: cannot be written: {_cause(error)}. Nothing was changed.") from error
+        raise OutputError(f"{paths[0]}: cannot be written: {_cause(error)}. Nothing was changed.") from error
     finally:
         for draft in drafts:
             with contextlib.suppress(OSError):
@@ -64,23 +76,23 @@ def check_output_folder(path: Path, owned: Callable[[Path], bool], inputs: Itera
     """
     try:
         if not path.parent.is_dir():
-            raise OnnxferryError(f"{path}: the folder {path.parent} does not exist. Create it first.")
+            raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
         if not os.path.lexists(path):
             return
         if not path.is_dir():
-            raise OnnxferryError(f"{path}: this is not a folder. Give the name of a folder to write.")
+            raise OutputError(f"{path}: this is not a folder. Give the name of a folder to write.")
         folder = path.resolve()
         if any(source.resolve().is_relative_to(folder) for source in inputs):
-            raise OnnxferryError(f"{path}: the output would replace an input. Choose another name.")
+            raise OutputError(f"{path}: the output would replace an input. Choose another name.")
         if Path.cwd().is_relative_to(folder):
-            raise OnnxferryError(f"{path}: the output would replace the current folder. Name a new folder.")
+            raise OutputError(f"{path}: the output would replace the current folder. Name a new folder.")
         if any(folder.iterdir()) and not owned(folder):
-            raise OnnxferryError(
+            raise OutputError(
                 f"{path}: this folder holds other files, which would be lost. "
                 "Name a new folder, or move them away first."
             )
     except OSError as error:
-        raise OnnxferryError(f"{path}: cannot be written: {_cause(error)}.") from error
+        raise OutputError(f"{path}: cannot be written: {_cause(error)}.") from error
 
 
 @contextlib.contextmanager
@@ -94,9 +106,11 @@ def replacing_folder(path: Path, owned: Callable[[Path], bool]) -> Iterator[Path
     draft, earlier = _scratch_name(target), _scratch_name(target)
     try:
         draft.mkdir()
+        _inherit_permissions(draft, target, adding=stat.S_IRWXU)
         yield draft
         with uninterrupted():
             check_output_folder(path, owned)  # files may have arrived while the block ran
+            _inherit_permissions(draft, target)
             if target.exists():
                 target.rename(earlier)
             try:
@@ -107,9 +121,20 @@ def replacing_folder(path: Path, owned: Callable[[Path], bool]) -> Iterator[Path
                 raise
             shutil.rmtree(earlier, ignore_errors=True)
     except OSError as error:
-        raise OnnxferryError(f"{path}: cannot be written: {_cause(error)}. Nothing was changed.") from error
+        raise OutputError(f"{path}: cannot be written: {_cause(error)}. Nothing was changed.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _inherit_permissions(draft: Path, target: Path, adding: int = 0) -> None:
+    if not target.exists():
+        return
+    earlier = target.stat()
+    # Only a member may choose a group, and some file systems have neither groups nor modes.
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(draft, -1, earlier.st_gid)
+    with contextlib.suppress(OSError):
+        draft.chmod(stat.S_IMODE(earlier.st_mode) | adding)
 
 
 def _swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
@@ -139,7 +164,7 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     received: list[int] = []
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
+    numbers = [number for number in ENDING_SIGNALS if signal.getsignal(number) is not None]
     handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield

@@ -98,7 +98,7 @@ class _Output(io.BufferedRandom):
     """A new file. A tensor that takes long to write reports its progress through `advance`."""
 
     def __init__(self, path: Path, advance: progress.Advance) -> None:
-        super().__init__(io.FileIO(path, "x+"))
+        super().__init__(io.FileIO(path, "w+"))
         self._show = advance
         self._reported: list[int] = []
 

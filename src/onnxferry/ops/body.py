@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxferry.graph.builder import Builder, Operand
+from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
@@ -136,7 +136,7 @@ class Body(Builder):
 
     def weight(
         self,
-        dtype: ir.DataType,
+        dtype: Any,
         shape: Sequence[int],
         compute: Callable[..., Array],
         *sources: ir.Value,
@@ -148,6 +148,7 @@ class Body(Builder):
         elements, or as uint8 the bytes that ONNX packs them into. Nodes that give the same sources, type, shape and
         `key` (other than None) share one weight.
         """
+        dtype = ir_type(dtype)
         identity = (key, dtype, tuple(shape), *sources)
         if key is not None and identity in self._weights:
             return self._weights[identity]
@@ -284,7 +285,7 @@ def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
         return value
     kind = ir.AttributeType(schema.attributes[name].type.value)  # type: ignore[attr-defined]
     if kind == ir.AttributeType.INT:
-        return int(value)
+        return int(ir_type(value) if isinstance(value, type | np.dtype) else value)
     converters: dict[ir.AttributeType, Callable[[Any], Any]] = {
         ir.AttributeType.FLOAT: float,
         ir.AttributeType.INTS: lambda items: [int(item) for item in items],

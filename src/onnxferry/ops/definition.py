@@ -28,6 +28,7 @@ want may be None, or left off the end.
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
@@ -37,7 +38,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, UnsupportedError, did_you_mean
+from onnxferry.graph.builder import ir_type
 from onnxferry.graph.schemas import qualified
 
 #: Element types go by ONNX's names: float, double, float16, bfloat16, int8, uint4, bool, string and so on.
@@ -59,7 +61,7 @@ _ATTRIBUTE_TYPES: dict[Any, ir.AttributeType] = {
 }
 
 
-class FormError(OnnxferryError):
+class FormError(UnsupportedError):
     """A node uses its op in a way that the definition does not allow or cover. The caller adds which node."""
 
 
@@ -120,7 +122,7 @@ class Example:
     constants: Sequence[str] = ()
     rtol: float = 1e-4
     atol: float = 1e-5
-    #: Why ONNX Runtime's own kernel is no judge of this example, if it is not.
+    #: Why ONNX Runtime's own kernel is not compared on this example, if it is not.
     not_on_ort: str = ""
 
 
@@ -128,12 +130,16 @@ class Example:
 class TensorInfo:
     """What is known of a tensor before the model runs."""
 
-    #: An output's may be None where the op's type constraints settle it.
+    #: A NumPy type may be given too. An output's may be None where the op's type constraints settle it.
     dtype: ir.DataType | None = None
     #: None if even the rank is unknown.
     shape: Sequence[Dim] | None = None
     #: The contents of a small constant.
     value: Array | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", ir_type(self.dtype))
 
     def with_shape(self, shape: Sequence[Dim] | None) -> "TensorInfo":
         return TensorInfo(self.dtype, shape)
@@ -209,6 +215,9 @@ class Op:
         self.shapes_function: Callable[..., Any] | None = None
         self.kernel_function: Callable[..., Any] | None = None
         self.body_function: Callable[..., Any] | None = None
+        caller = sys._getframe(1)
+        #: The file and line that made it.
+        self.defined_at = f"{caller.f_code.co_filename}, line {caller.f_lineno}"
         self._check_declaration()
 
     def shapes(self, function: _Function) -> _Function:
@@ -248,22 +257,22 @@ class Op:
         known = [dtype.name.lower() for dtype in ir.DataType]
         for parameters in (self.inputs, self.outputs):
             if any(parameter.variadic for parameter in parameters[:-1]):
-                raise OnnxferryError(f"{self}: only the last input or output can be variadic.")
+                raise InputError(f"{self}: only the last input or output can be variadic.")
             for parameter in parameters:
                 for name in self.types.get(parameter.type, (parameter.type,)):
                     if name not in known:
                         hint = did_you_mean(str(name), [*known, *self.types])
-                        raise OnnxferryError(f"{self}: {parameter.name} has the unknown type {name!r}.{hint}")
+                        raise InputError(f"{self}: {parameter.name} has the unknown type {name!r}.{hint}")
         for attribute in self.attributes.values():
             if attribute.type not in _ATTRIBUTE_TYPES:
-                raise OnnxferryError(
+                raise InputError(
                     f"{self}: the type of attribute {attribute.name} must be int, float, str, "
                     "list[int], list[float], list[str] or np.ndarray."
                 )
             if attribute.default is not None and not _is_of_type(attribute.default, attribute.type):
-                raise OnnxferryError(f"{self}: the default of attribute {attribute.name} is not of its type.")
+                raise InputError(f"{self}: the default of attribute {attribute.name} is not of its type.")
         if not self.outputs:
-            raise OnnxferryError(f"{self}: an op needs at least one output.")
+            raise InputError(f"{self}: an op needs at least one output.")
 
 
 def split_name(name: str) -> tuple[str, str]:

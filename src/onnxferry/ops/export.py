@@ -11,22 +11,22 @@ from onnxferry.graph.tensors import tensor_of
 from onnxferry.io.files import check_output_folder, replacing_folder
 from onnxferry.io.saving import save_model
 from onnxferry.ops.definition import Op
-from onnxferry.ops.testing import Verdict, declared_model
+from onnxferry.ops.testing import ExampleResult, OpTest, declared_model
 
 
 def check_folder(folder: Path) -> None:
     check_output_folder(folder, _never_replaced)
 
 
-def export_cases(cases: Sequence[tuple[Op, Verdict]], folder: Path) -> None:
+def export_cases(tests: Sequence[OpTest], folder: Path) -> None:
     """Writes a folder for each case, all of them or none."""
     with replacing_folder(folder, _never_replaced) as draft:
-        for op, verdict in cases:
-            words = f"test {op.domain} {op.name} {f'v{op.version}' * (op.version > 1)} {verdict.example.name}"
+        for op, result in [(test.op, result) for test in tests for result in test.examples]:
+            words = f"test {op.domain} {op.name} {f'v{op.version}' if op.version > 1 else ''} {result.example.name}"
             name = re.sub(r"\W+", "_", words, flags=re.ASCII)[:200]
             while (draft / name).exists():
                 name += "_"
-            _write_case(op, verdict, draft / name)
+            _write_case(op, result, draft / name)
 
 
 def _never_replaced(folder: Path) -> bool:
@@ -34,13 +34,13 @@ def _never_replaced(folder: Path) -> bool:
     return False
 
 
-def _write_case(op: Op, verdict: Verdict, folder: Path) -> None:
-    model, feeds = declared_model(op, verdict.example, verdict.results)
+def _write_case(op: Op, result: ExampleResult, folder: Path) -> None:
+    model, feeds = declared_model(op, result.example, result.results)
     data = folder / "test_data_set_0"
     data.mkdir(parents=True)
     save_model(model, folder / "model.onnx", check=False)
-    (folder / "data.json").write_text(json.dumps({"rtol": verdict.example.rtol, "atol": verdict.example.atol}))
-    for kind, arrays in (("input", feeds), ("output", verdict.results)):
+    (folder / "data.json").write_text(json.dumps({"rtol": result.example.rtol, "atol": result.example.atol}))
+    for kind, arrays in (("input", feeds), ("output", result.results)):
         for place, (name, array) in enumerate(arrays.items()):
             tensor = ir.serde.serialize_tensor(tensor_of(array, name))
             (data / f"{kind}_{place}.pb").write_bytes(tensor.SerializeToString())

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import os
 import sys
 import traceback
@@ -10,10 +11,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.io.files import PathLike, reading
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
+
+logger = logging.getLogger(__name__)
 
 OpSource = Op | PathLike
 ENTRY_POINT_GROUP = "onnxferry.ops"
@@ -21,7 +24,10 @@ ENTRY_POINT_GROUP = "onnxferry.ops"
 
 @functools.cache
 def installed_ops() -> list[tuple[Op, str]]:
-    """The ops behind each entry point, which names a module, a package, an op or a list of ops."""
+    """The ops behind each entry point, which names a module, a package, an op or a list of ops.
+
+    A broken plug-in is left out with a warning, since most work needs none of its ops.
+    """
     found = []
     for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: (entry.name, entry.value)):
         origin = f"the plug-in {entry.name} ({entry.value})"
@@ -29,15 +35,22 @@ def installed_ops() -> list[tuple[Op, str]]:
             loaded = entry.load()
             if isinstance(loaded, ModuleType):
                 loaded = [op for module in modules_below(loaded) for op in ops_in(module)]
-        except Exception as error:
-            raise OnnxferryError(
-                f"{origin} fails to load: {describe_failure(error)}. Repair or uninstall it."
-            ) from error
+        except (Exception, SystemExit) as error:
+            cause = describe_failure(error)
+            logger.warning(f"{origin} fails to load, so its ops are left out: {cause}. Repair or uninstall it.")
+            continue
         ops = loaded if isinstance(loaded, list | tuple) else [loaded]
-        if not ops or not all(isinstance(op, Op) for op in ops):
-            raise OnnxferryError(f"{origin} defines no Op. Repair or uninstall it.")
-        found += [(op, origin) for op in ops]
+        if ops and all(isinstance(op, Op) for op in ops):
+            found += [(op, origin) for op in ops]
+        else:
+            logger.warning(f"{origin} defines no Op. Repair or uninstall it.")
     return found
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """A command may load the ops several times."""
+    logger.warning(message)
 
 
 def ops_from(sources: OpSource | Iterable[OpSource]) -> list[tuple[Op, str]]:
@@ -72,7 +85,7 @@ def _run_file(path: Path, code: bytes) -> list[Op]:
     try:
         exec(compile(code, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise OnnxferryError(f"{path}: fails to load: {describe_failure(error)}.") from error
+        raise InputError(f"{path}: fails to load: {describe_failure(error)}.") from error
     if not (ops := ops_in(module)):
-        raise OnnxferryError(f"{path}: it defines no Op at its top level. `onnxferry ops new` writes a starting file.")
+        raise InputError(f"{path}: it defines no Op at its top level. `onnxferry ops new` writes a starting file.")
     return ops

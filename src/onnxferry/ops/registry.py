@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, did_you_mean
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops import builtin
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
-from onnxferry.ops.plugins import OpSource, installed_ops, ops_from
+from onnxferry.ops.plugins import OpSource, installed_ops, ops_from, warn_once
 
 BUILT_IN = "built in"
 
@@ -21,21 +21,39 @@ class Registry:
     def __init__(self) -> None:
         self._origins: dict[Op, str] = {}
         self._by_name: dict[tuple[str, str], list[Op]] = {}
+        #: The names that installed plug-ins define twice, each with the message for whoever needs that op.
+        self._ambiguous: dict[tuple[str, str], str] = {}
+        #: The ops that were passed as `ops`.
+        self.given: list[Op] = []
 
     def add(self, op: Op, origin: str) -> None:
         if op in self._origins:
             return
-        for name in op.names:
-            if name in STANDARD_OPS:
-                raise OnnxferryError(f"{origin}: {qualified(*name)} is a standard op. Give yours a domain of its own.")
-            for other in self._by_name.get(name, ()):
-                if other.version == op.version:
-                    raise OnnxferryError(
-                        f"{qualified(*name)} is defined twice: {self._origins[other]}, and {origin}. Remove one."
-                    )
+        for message in self._conflicts(op, origin).values():
+            raise InputError(message)
         self._origins[op] = origin
         for name in op.names:
             self._by_name.setdefault(name, []).append(op)
+
+    def add_installed(self, op: Op, origin: str) -> None:
+        """The user did not ask for this op, so a conflict stops only the work that needs it."""
+        if not (conflicts := self._conflicts(op, origin)):
+            self.add(op, origin)
+        for name, message in conflicts.items():
+            warn_once(message)
+            if name not in STANDARD_OPS:
+                self._ambiguous[name] = message
+
+    def _conflicts(self, op: Op, origin: str) -> dict[tuple[str, str], str]:
+        conflicts = {}
+        for name in op.names:
+            if name in STANDARD_OPS:
+                conflicts[name] = f"{origin}: {qualified(*name)} is a standard op. Give yours a domain of its own."
+            for other in self._by_name.get(name, ()):
+                if other is not op and other.version == op.version:
+                    places = f"{self._origins[other]} at {other.defined_at}, and {origin} at {op.defined_at}"
+                    conflicts[name] = f"{qualified(*name)} is defined twice: {places}. Remove one."
+        return conflicts
 
     def __iter__(self) -> Iterator[Op]:
         return iter(sorted(self._origins, key=lambda op: (op.domain, op.name, op.version)))
@@ -45,6 +63,8 @@ class Registry:
 
     def lookup(self, domain: str, name: str, version: int | None = None) -> Op | None:
         """The newest definition that applies at this version of the domain."""
+        if (domain, name) in self._ambiguous:
+            raise InputError(self._ambiguous[domain, name])
         candidates = [op for op in self._by_name.get((domain, name), ()) if version is None or op.version <= version]
         return max(candidates, key=lambda op: op.version, default=None)
 
@@ -57,7 +77,7 @@ class Registry:
             if found := [op for op, known in spellings.items() if fold(text) in map(fold, known)]:
                 return found
         hint = did_you_mean(text, {spelling for known in spellings.values() for spelling in known})
-        raise OnnxferryError(f"no custom op or domain is called {text!r}.{hint} `onnxferry ops` lists them.")
+        raise InputError(f"no custom op or domain is called {text!r}.{hint} `onnxferry ops` lists them.")
 
     def find(self, model: ir.Model, node: ir.Node) -> Op | None:
         """The definition of a custom node. None for a standard op, and for a call of the model's own function."""
@@ -73,8 +93,14 @@ def is_custom(model: ir.Model, node: ir.Node) -> bool:
 def load_registry(ops: OpSource | Iterable[OpSource] = ()) -> Registry:
     """The built-in ops, those of installed plug-ins, and `ops`: definitions, or Python files that hold them."""
     registry = Registry()
-    for op, origin in [*builtin_ops(), *installed_ops(), *ops_from(ops)]:
+    for op, origin in builtin_ops():
         registry.add(op, origin)
+    for op, origin in installed_ops():
+        registry.add_installed(op, origin)
+    given = ops_from(ops)
+    for op, origin in given:
+        registry.add(op, origin)
+    registry.given = list(dict(given))
     return registry
 
 

@@ -1,4 +1,4 @@
-"""Holds an op's schema, examples, kernel and body against each other, and against a runtime's own kernel."""
+"""Compares an op's schema, examples, kernel and body with each other, and with a runtime's own kernel."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type
@@ -29,7 +29,7 @@ Results = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Judge:
+class OpRunner:
     """A runtime to test on."""
 
     name: str
@@ -39,7 +39,7 @@ class Judge:
 
 
 @dataclass
-class Verdict:
+class ExampleResult:
     """What one example showed."""
 
     example: Example
@@ -50,35 +50,66 @@ class Verdict:
     results: Results = field(default_factory=dict)
 
 
-def examine(op: Op, example: Example, judge: Judge) -> Verdict:
-    verdict = Verdict(example)
+@dataclass(frozen=True)
+class OpTest:
+    """What the examples of one op showed. It is true only if it is `ok`."""
+
+    op: Op
+    examples: list[ExampleResult] = field(repr=False)
+
+    @property
+    def problems(self) -> list[str]:
+        if not self.examples:
+            return ["it has no examples."]
+        return [f"{result.example.name}: {problem}" for result in self.examples for problem in result.problems]
+
+    @property
+    def sources(self) -> list[str]:
+        """All that computed an example, such as the kernel and the body."""
+        return list(dict.fromkeys(source for result in self.examples for source in result.sources))
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def run_examples(op: Op, runner: OpRunner) -> OpTest:
+    return OpTest(op, [_run_example(op, example, runner) for example in op.examples])
+
+
+def _run_example(op: Op, example: Example, runner: OpRunner) -> ExampleResult:
+    result = ExampleResult(example)
     try:
         model, feeds = example_model(op, example, OLDEST_OPSET)
         bind(op, model.graph[0])
     except (FormError, TypeError, ValueError, IndexError) as error:
-        verdict.problems.append(f"the example breaks the declaration: {error}")
-        return verdict
-    for source, detail, compute in _sources(op, example, judge, model, feeds):
+        result.problems.append(f"the example breaks the declaration: {error}")
+        return result
+    for source, detail, compute in _sources(op, example, runner, model, feeds):
         try:
             results = compute()
         except OnnxferryError as error:
-            verdict.problems.append(f"{source}{detail}: {error}")
+            result.problems.append(f"{source}{detail}: {error}")
             continue
         if results is None:
             continue
-        if verdict.sources:
-            problems = compare_results(results, verdict.results, example.rtol, example.atol).problems
-            verdict.problems += [f"{source}{detail} differs from {verdict.sources[0]}: {item}" for item in problems]
+        if result.sources:
+            problems = compare_results(results, result.results, example.rtol, example.atol).problems
+            result.problems += [f"{source}{detail} differs from {result.sources[0]}: {item}" for item in problems]
         else:
-            verdict.results = results
-        verdict.sources += [] if source in verdict.sources else [source]
-    if verdict.sources:
-        verdict.problems += _schema_problems(op, example, verdict.results)
-    if len(verdict.sources) < 2 and not verdict.problems:
-        verdict.problems.append(
+            result.results = results
+        if source not in result.sources:
+            result.sources.append(source)
+    if result.sources:
+        result.problems += _schema_problems(op, example, result.results)
+    if len(result.sources) < 2 and not result.problems:
+        result.problems.append(
             "there is nothing to compare. Give the example its outputs, or the op a kernel and a body."
         )
-    return verdict
+    return result
 
 
 def declared_model(op: Op, example: Example, results: Results) -> tuple[ir.Model, Results]:
@@ -90,7 +121,7 @@ def declared_model(op: Op, example: Example, results: Results) -> tuple[ir.Model
     return model, feeds
 
 
-def misfit(info: TensorInfo, array: Array) -> str | None:
+def contradiction(info: TensorInfo, array: Array) -> str | None:
     """How an array contradicts what was inferred of it."""
     if info.dtype not in (None, element_type(array)):
         return f"type {info.dtype}, but it is {element_type(array)}"
@@ -106,7 +137,7 @@ def misfit(info: TensorInfo, array: Array) -> str | None:
 
 
 def _sources(
-    op: Op, example: Example, judge: Judge, model: ir.Model, feeds: Results
+    op: Op, example: Example, runner: OpRunner, model: ir.Model, feeds: Results
 ) -> Iterator[tuple[str, str, Callable[[], Results | None]]]:
     node, names = model.graph[0], [str(value.name) for value in model.graph.outputs]
 
@@ -117,10 +148,10 @@ def _sources(
         lowered, _ = example_model(op, example, opset, shapes=shapes)
         if refused := lower_ops(lowered, _registry_of(op)).refused:
             if shapes is None:
-                raise OnnxferryError(refused[0].message)
+                raise UnsupportedError(refused[0].message)
             # A body may need fixed sizes, as long as it says so.
             return None
-        results = _tensors(judge.run(lowered, feeds))
+        results = _tensors(runner.run(lowered, feeds))
         for value in lowered.graph.outputs:
             array = results[str(value.name)]
             value.shape = ir.Shape([None] * array.ndim) if value.shape is None else value.shape
@@ -129,8 +160,8 @@ def _sources(
 
     if isinstance(expected := example.outputs, Sequence):
         yield _EXPECTED, "", lambda: named(expected)
-    if judge.has_kernel(node) and not example.not_on_ort:
-        yield judge.name, "", lambda: _tensors(judge.run(model, feeds))
+    if runner.has_kernel(node) and not example.not_on_ort:
+        yield runner.name, "", lambda: _tensors(runner.run(model, feeds))
     if op.kernel_function:
         inputs = [None if array is None else as_input(array) for array in example.inputs]
         yield _KERNEL, "", lambda: named(run_kernel(op, bind(op, node), inputs))
@@ -152,7 +183,7 @@ def _schema_problems(op: Op, example: Example, results: Results) -> list[str]:
                 array = results[str(value.name)]
                 if element_type(array) not in op.allowed_types(parameter_at(op.outputs, place)):
                     problems.append(f"{value.name} is of type {element_type(array)}, which its declaration excludes.")
-                elif problem := misfit(info, array):
+                elif problem := contradiction(info, array):
                     problems.append(f"the declaration and shape inference give {value.name} the {problem}.")
         if not problems:
             with registered(model, _registry_of(op)):
@@ -166,7 +197,7 @@ def _full_check(model: ir.Model) -> None:
     try:
         onnx.checker.check_model(skeleton(model), full_check=True, check_custom_domain=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise OnnxferryError(f"it fails onnx's full check: {' '.join(str(error).split())}") from error
+        raise InputError(f"it fails onnx's full check: {' '.join(str(error).split())}") from error
 
 
 def _registry_of(op: Op) -> Registry:

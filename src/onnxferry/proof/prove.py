@@ -14,7 +14,8 @@ from onnxferry.graph.randomness import draws
 from onnxferry.io.files import replacing
 from onnxferry.ops.plugins import OpSource
 from onnxferry.proof.crosscheck import Crosscheck
-from onnxferry.proof.inputs import arrays_from, feeds_for
+from onnxferry.proof.expected import expected_outputs
+from onnxferry.proof.inputs import feeds_for
 from onnxferry.proof.result import ComparedOutput, Gap, Proof
 from onnxferry.proof.rounding import coarse_outputs
 from onnxferry.proof.sample_inputs import seeded_inputs
@@ -115,7 +116,7 @@ def _compare(before: Side, after: Side, settings: Settings, ops: list[OpSource],
         for item in comparison.differences:
             largest[item.name] = max(largest.get(item.name, 0), item.largest)
         if settings.expected_sets:
-            wanted = arrays_from(settings.expected_sets[place], set(got))
+            wanted = expected_outputs(model, settings.expected_sets[place])
             problems += check.compare({name: got[name] for name in wanted if name in got}, wanted, coarse).problems
     outputs = tuple(ComparedOutput(name, len(all_feeds), size) for name, size in largest.items())
     return Proof(first, second, which, len(all_feeds), outputs, 0, tuple(gaps), tuple(problems))

@@ -1,17 +1,14 @@
 """How a conversion is to be compared with its original."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from onnxferry.errors import UsageError
 from onnxferry.io.files import PathLike, check_output
+from onnxferry.io.sources import Arrays as Arrays
+from onnxferry.io.sources import files_in, sets_in
 from onnxferry.runtime.isolation import DEFAULT_SECONDS
-
-#: Values by name, or an .npz file.
-Arrays = PathLike | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,17 +35,16 @@ class Settings:
 
     @property
     def input_sets(self) -> list[Arrays]:
-        return _several(self.inputs)
+        return sets_in(self.inputs)
 
     @property
     def expected_sets(self) -> list[Arrays]:
-        return _several(self.expect)
+        return sets_in(self.expect)
 
     @property
     def files(self) -> list[Path]:
         """Those that the comparison reads, which no output may replace."""
-        sources = [*self.input_sets, *self.expected_sets]
-        return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+        return files_in(*self.input_sets, *self.expected_sets)
 
     def with_sizes(self, sizes: Mapping[str, int]) -> "Settings":
         """For a result in which these dimensions, or lengths of sequence inputs, are fixed."""
@@ -59,18 +55,9 @@ class Settings:
 
     def check_outputs(self, out: PathLike | None, sources: Sequence[object]) -> list[Path]:
         """Refuses a `proof_json` in the place of `out` or of one of `sources`. Returns all files that are read."""
-        read = [*self.files, *(Path(source) for source in sources if isinstance(source, str | os.PathLike))]
+        read = [*self.files, *files_in(*sources)]
         if self.proof_json is not None:
             check_output(Path(self.proof_json), read)
             if out is not None and Path(self.proof_json).resolve().is_relative_to(Path(out).resolve()):
                 raise UsageError("--proof-json needs a place of its own, outside the output.")
         return read
-
-
-def _several(given: Arrays | Sequence[Arrays] | None) -> list[Arrays]:
-    if given is None:
-        return []
-    if isinstance(given, list | tuple) and given and all(isinstance(s, str | os.PathLike | Mapping) for s in given):
-        return list(given)
-    # Anything else is one set, or is refused when it is read.
-    return [given]  # type: ignore[list-item]

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 import onnx_ir as ir
 
+from onnxferry.checks.findings import Finding
 from onnxferry.debug.flat import Place
 
 #: Those from "model" on hold other boxes.
@@ -15,23 +16,6 @@ Kind = Literal[
 ]  # fmt: skip
 #: "captured" crosses into a body that is not handed the value. "carried" runs back up, to the next iteration.
 Line = Literal["plain", "captured", "carried", "condition"]
-
-
-class Finding(Protocol):
-    """What `check` reports."""
-
-    @property
-    def code(self) -> str: ...
-    @property
-    def severity(self) -> str: ...
-    @property
-    def path(self) -> str: ...
-    @property
-    def target(self) -> str: ...
-    @property
-    def message(self) -> str: ...
-    @property
-    def fix(self) -> str: ...
 
 
 @dataclass(eq=False)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxferry.checks.findings import Finding
 from onnxferry.debug.flat import Flat, Place
 from onnxferry.debug.shapes import carried_by, infer_through_loops
-from onnxferry.debug.view.boxes import Box, Finding, Kind, Line, Scene, Wire
+from onnxferry.debug.view.boxes import Box, Kind, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes

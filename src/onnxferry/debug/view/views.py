@@ -6,19 +6,26 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.checks.findings import Finding
 from onnxferry.debug.tracing import Trace
-from onnxferry.debug.view.boxes import Finding
 from onnxferry.debug.view.document import document
 from onnxferry.debug.view.grouping import cut_into_sections, group_layers, unfold
 from onnxferry.debug.view.picture import picture
 from onnxferry.debug.view.scene import build_scene
 from onnxferry.debug.view.sheets import Layout
 from onnxferry.debug.view.tree import tree
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UsageError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.io.files import PathLike, check_output, replacing
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
+
+
+def is_page(path: Path) -> bool:
+    """Whether a view in this file is a page, and not a picture."""
+    if path.suffix.lower() not in (".html", ".htm", ".svg"):
+        raise UsageError(f"{path}: a view is written as an .html or .svg file.")
+    return path.suffix.lower() != ".svg"
 
 
 class View:
@@ -27,7 +34,9 @@ class View:
     def __init__(
         self, model: ir.Model, registry: Registry, title: str, findings: Sequence[Finding], trace: Trace | None
     ) -> None:
-        self._registry, self._trace = registry, trace
+        self._registry = registry
+        #: The trace that the page steps through, if there is one.
+        self.trace = trace
         self._sources = [*sources_of(model), *(trace.sources if trace else ())]
         with collector_paused():
             self._scene = build_scene(model, registry, title, findings)
@@ -38,7 +47,7 @@ class View:
     def html(self) -> str:
         """One page that works offline. The weights are read for their statistics."""
         with collector_paused():
-            return document(self._scene, Layout(self._scene, self._trace is not None), self._registry, self._trace)
+            return document(self._scene, Layout(self._scene, self.trace is not None), self._registry, self.trace)
 
     def svg(self) -> str:
         """A picture of what the page shows at first, without the trace."""
@@ -48,10 +57,8 @@ class View:
     def save(self, path: PathLike) -> None:
         """Writes an .html or .svg file, whole or not at all."""
         path = Path(path)
-        if path.suffix.lower() not in (".html", ".htm", ".svg"):
-            raise OnnxferryError(f"{path}: a view is written as .html or .svg.")
         check_output(path, self._sources)
-        text = self.svg() if path.suffix.lower() == ".svg" else self.html()
+        text = self.html() if is_page(path) else self.svg()
         with replacing(path) as (draft,):
             draft.write_text(text, encoding="utf-8", newline="\n")
 
