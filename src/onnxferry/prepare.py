@@ -21,8 +21,8 @@ from onnxferry.graph.schemas import STANDARD_OPS, opset_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.ops.schemas import infer_shapes
-from onnxferry.opsets.raising import raise_opset
-from onnxferry.opsets.schema_functions import expand_schema_functions
+from onnxferry.opsets.moving import move_opset
+from onnxferry.opsets.standard_functions import expand_standard_functions
 
 
 @dataclass
@@ -98,9 +98,10 @@ def prepare(
         sort_nodes(own)
         infer = functools.partial(infer_shapes, registry=registry)
         found: list[Diagnostic] = []
-        if least_opset is not None:
-            raise_opset(own, least_opset, found, infer)
+        # Even a model that keeps its opset may have had functions that were written for another.
+        if 0 < (wanted := max(opset_of(own) or 0, least_opset or 0)) <= newest:
+            found += move_opset(own, wanted, infer)
         found += lower_ops(own, registry, lambda node: not accepts(node), early_ops=least_opset is not None).refused
         refused = {item.place for item in found}
-        found += expand_schema_functions(own, lambda node: node not in refused and not accepts(node), infer)
+        found += expand_standard_functions(own, lambda node: node not in refused and not accepts(node), infer)
     return Prepared(own, model, registry, {item.place: item for item in found if isinstance(item.place, ir.Node)})

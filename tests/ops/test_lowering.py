@@ -179,7 +179,7 @@ def test_a_wrongly_declared_constant_does_not_stand_in_the_way():
 
 def test_a_cast_that_does_not_suit_its_old_opset_is_refused():
     model = parse("g (int64[3] x) => (float[3] y) { a = Cast <to = 1> (x)  y = acme.Scale(a) }", 5, acme=1)
-    with pytest.raises(OnnxferryError, match="must be the name of a type"):
+    with pytest.raises(OnnxferryError, match="is of type INT, not STRING"):
         lowered(model)
 
 

@@ -1,7 +1,6 @@
 """Moving between opsets. Expected values come from NumPy."""
 
 import numpy as np
-import onnx
 import pytest
 
 import onnxferry
@@ -52,21 +51,14 @@ def test_log1p_and_expm1_stay_accurate(op_type, exact, dtype, tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "kind", "cause"),
     [
-        ("y = Mod(x, x)", "float", "its meaning for this node changed in opset 28"),
+        ("y = Mod(x, x)", "float", "fmod=0 for floats came with opset 28"),
         ('y = SpaceToDepth<blocksize = 1, mode = "CRD">(x)  z = Mod(x, x)', "float", "Mod"),
-        ('y = BitShift<direction = "LEFT">(x, x)', "uint8", "changed in opset 28"),
+        ('y = BitShift<direction = "LEFT">(x, x)', "uint8", "defined only in opset 28"),
     ],
 )
 def test_a_node_whose_meaning_would_change_is_refused(nodes, kind, cause):
-    with pytest.raises(OnnxferryError, match=f"(?s)cannot leave 28.*{cause}"):
+    with pytest.raises(OnnxferryError, match=f"(?s)cannot move to opset.*{cause}"):
         onnxferry.adapt(graph(nodes, f"{kind}[1, 1, 2, 2] x", f"{kind}[1, 1, 2, 2] y", opset=28), "tensorrt")
-
-
-def test_a_tanh_gelu_stays_accurate_in_its_tail(tmp_path):
-    model = graph('y = Gelu<approximate = "tanh">(x)', "float[N] x", "float[N] y", opset=29)
-    x = np.linspace(-5, 5, 41)
-    exact = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
-    np.testing.assert_allclose(on_ort(adapted(model, "ort-cpu", tmp_path), {"x": x.astype("f4")})[0], exact, rtol=1e-5)
 
 
 def test_a_gap_in_the_kernels_is_left_by_the_nearest_opset(tmp_path):
@@ -86,10 +78,10 @@ def test_an_old_opset_is_raised(target, reached, tmp_path):
     np.testing.assert_array_equal(on_ort(result, {"x": x, "b": b})[0], x + b[:, None])
 
 
-def test_an_opset_that_onnx_does_not_know_warns(tmp_path, caplog):
+def test_an_opset_that_onnx_does_not_know_is_refused():
     model = edited(graph("y = Relu(x)"), lambda model: setattr(model.opset_import[0], "version", 99))
-    assert opset(adapted(model, "onnx", tmp_path)) == onnx.defs.onnx_opset_version()
-    assert "does not know opset 99" in caplog.text
+    with pytest.raises(OnnxferryError, match="opset 99"):
+        onnxferry.adapt(model, "onnx")
 
 
 def test_a_retired_op_gets_its_successor(tmp_path):

@@ -3,7 +3,6 @@
 import onnx
 
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
-from onnxferry.opsets.schema_functions import has_schema_function
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 
 # Deprecated ops, with what an upgrade makes of them.
@@ -23,7 +22,7 @@ def pages() -> dict[str, str]:
         name = qualified(domain, op_type)
         if declared := converters().get((domain, op_type)):
             rows.append(f"| `{name}` | converter | {declared.note} |")
-        elif has_schema_function(onnx.defs.get_schema(op_type, domain)):
+        elif onnx.defs.get_schema(op_type, domain).all_function_opset_versions:  # type: ignore[attr-defined]
             rows.append(f"| `{name}` | function | |")
         elif op_type in UPGRADED:
             rows.append(f"| `{name}` | upgrade | It becomes `{UPGRADED[op_type]}`. |")

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from onnxferry.api.converted import ConvertedModel, write
@@ -13,7 +14,7 @@ from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.examine import examine, finding_of
 from onnxferry.checks.rule import CheckContext, Effect, Objection
-from onnxferry.errors import OnnxferryError, UnsupportedError, counted, listed
+from onnxferry.errors import OnnxferryError, UnsupportedError, UsageError, counted, listed
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import flatten
 from onnxferry.graph.labels import label
@@ -23,10 +24,11 @@ from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
+from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.proof.prove import prove, skipped
 from onnxferry.proof.settings import Arrays, Settings
 from onnxferry.rewrites.context import Rewrite, RewriteContext
-from onnxferry.rewrites.order import OF_FORM, OF_NODES
+from onnxferry.rewrites.passes import run_passes
 from onnxferry.rewrites.pins import apply_pins
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values, op_sources
@@ -46,6 +48,7 @@ def adapt(
     out: PathLike | None = None,
     ops: OpSource | Iterable[OpSource] = (),
     as_functions: bool = False,
+    opset: int | None = None,
     pin: Mapping[str, int] | None = None,
     compare: bool = True,
     inputs: Arrays | Sequence[Arrays] | None = None,
@@ -69,6 +72,7 @@ def adapt(
         out: The file to write. Without it, write the result with `save`.
         ops: Further custom ops: definitions, or Python files that hold them.
         as_functions: Keep custom ops, and put their definitions into the model as functions.
+        opset: The opset of the result, from 11 on. By default the nearest that serves.
         pin: Sizes to fix in the result: those of named dimensions, and the lengths of sequence inputs.
         compare: Run the model before and after, and compare the results.
         inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
@@ -87,13 +91,17 @@ def adapt(
         MismatchError: The results differ.
     """
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
+    if opset is not None and opset not in range(OLDEST_REACHED, (newest := onnx.defs.onnx_opset_version()) + 1):
+        raise UsageError(f"the opset must be a whole number from {OLDEST_REACHED} to {newest}, not {opset!r}.")
     ops, pin = op_sources(ops), pin or {}
     sources = settings.check_outputs(out, [model, *ops])
     if out is not None:
         check_output(Path(out), sources)
     chosen, registry = target_named(target), load_registry(ops)
+    if opset is not None and opset not in (taken := chosen.opsets.get("", [opset])):
+        raise UsageError(f"{chosen.title} takes opsets {taken[0]} to {taken[-1]}, not {opset}.")
     subject = CheckedModel.read(model, lambda: registry)
-    job = RewriteContext(subject.model, registry, chosen, as_functions)
+    job = RewriteContext(subject.model, registry, chosen, as_functions, opset)
     originals = [tracked_copy(job.model)] if compare else []
     track_origins(job.model)
     split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pin]
@@ -149,19 +157,15 @@ def _rewrite(job: RewriteContext, inquiry: CheckContext, originals: list[ir.Mode
     for objection in inquiry.objections:
         if objection.rewrite is not None and isinstance(objection.place, ir.Node):
             marks[objection.place].add(objection.rewrite)
-    before = len(job.changes)
-    job.note("shadowing names changed at", (flaw.place and flaw.place.name for flaw in inquiry.subject.flaws))
+    renamed = job.note("shadowing names changed at", (flaw.place and flaw.place.name for flaw in inquiry.subject.flaws))
     job.mark(marks)
-    for job.rewrite in OF_FORM:
-        if job.rewrite in wanted:
-            job.rewrite(job)
-    if len(originals) == 1 and len(job.changes) > before and wanted & set(OF_NODES):
-        # No runtime may take the model as it came, but one may now.
-        originals.append(copy_model(job.model))
-    for job.rewrite in OF_NODES:
-        if job.rewrite in wanted:
-            job.rewrite(job)
-    return len(job.changes) > before
+
+    def keep_repaired() -> None:
+        # No runtime may take the original model, but one may take it now.
+        if len(originals) == 1:
+            originals.append(copy_model(job.model))
+
+    return run_passes(job, wanted, keep_repaired) or renamed
 
 
 def _blocking(inquiry: CheckContext) -> list[Objection]:

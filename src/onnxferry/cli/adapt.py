@@ -14,6 +14,7 @@ SUMMARY = "rewrite a model so that a target takes it"
 EXAMPLES = """\
   onnxferry adapt model.onnx --target ort-cpu -o adapted.onnx
   onnxferry adapt model.onnx --target tensorrt --pin channels=1 --pin items=3 -o adapted.onnx
+  onnxferry adapt model.onnx --target onnx --opset 13 -o opset13.onnx
   onnxferry adapt optimized.onnx --target onnx --inputs in.npz -o standard.onnx
   onnxferry adapt model.onnx --target onnx --ops my_ops.py --as-functions -o portable.onnx"""
 
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL.onnx", help="the model")
     add("--target", required=True, choices=TARGETS, metavar="T", help=f"what must take it: {', '.join(TARGETS)}")
     add("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
+    add("--opset", type=int, metavar="N", help="the opset of the result, from 11 on (default: the nearest that serves)")
     pins = "fix a named dimension, or the length of a sequence input, in the result (repeatable)"
     add("--pin", type=dim, action=Pairs, metavar="NAME=N", help=pins)
     add("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")

@@ -8,6 +8,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.origins import inherit_origin, merge_values
+from onnxferry.graph.tensors import shared_copy
 
 
 def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) -> None:
@@ -43,6 +44,16 @@ def hold_constants(graph: ir.Graph, constants: Iterable[ir.Value]) -> None:
     for value in constants:
         if value.uses() and not value.is_initializer():
             graph.register_initializer(value)
+
+
+def constant_nodes(constants: Iterable[ir.Value]) -> list[ir.Node]:
+    """Makes Constant nodes of those of a builder's constants that are read, as a function has no initializers."""
+    nodes = []
+    for value in constants:
+        if value.uses() and value.const_value is not None:
+            tensor, value.const_value = ir.AttrTensor("value", shared_copy(value.const_value)), None
+            nodes.append(ir.Node("", "Constant", [], [tensor], outputs=[value], name=value.name))
+    return nodes
 
 
 def detach(nodes: Iterable[ir.Node]) -> None:

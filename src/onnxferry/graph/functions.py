@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
@@ -32,7 +32,7 @@ def inline_functions(
     chosen = {key: model.functions[key] for key, size in sizes.items() if size is not None}
     pending = [node for node in scopes.nodes(model.graph) if node.op_identifier() in chosen] if chosen else []
     if sum(sizes[node.op_identifier()] or 0 for node in pending) > MOST_INLINED_NODES:
-        raise OnnxferryError(f"the model's functions expand to more than {MOST_INLINED_NODES:,} nodes.")
+        raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED_NODES:,} nodes.")
     taken = scopes.taken_names(model) if pending else set()
     for call in pending:
         made = inline_call(model, call, chosen[call.op_identifier()], taken)
@@ -46,24 +46,31 @@ def inline_functions(
 
 def inline_call(model: ir.Model, call: ir.Node, function: ir.Function, taken: set[str]) -> Sequence[ir.Node]:
     """Replaces one call by a copy of the function's nodes, which it returns. `taken` is `scopes.taken_names`."""
-    if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
-        raise OnnxferryError(f"node {call.name!r} has more inputs or outputs than {function_label(function)}.")
     b = Builder(taken)
     b.prefix = f"{call.name or call.op_type}."
-    defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
-    inputs = [*call.inputs, *[None] * (len(function.inputs) - len(call.inputs))]
-    copier = Copier(
-        dict(zip(function.inputs, inputs, strict=True)),
-        lambda name: b.fresh_name(b.prefix + name),
-        {**defaults, **call.attributes},
-    )
-    b.nodes += copier.nodes(function)
-    enter_call(copier.made, call)
-    outputs = [copier.value(value) for value in list(function.outputs)[: len(call.outputs)]]
-    replace_node(call, b, outputs)
+    b.nodes, outputs = copy_for_call(call, function, lambda name: b.fresh_name(b.prefix + name))
     for domain, version in function.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
+    if (version := function.opset_imports.get("", 0)) and version != model.opset_imports[""]:
+        # `opsets.moving.move_opset` brings these nodes to the model's opset.
+        for node in scopes.nodes(b.nodes):
+            node.version = None if node.domain else node.version or version
+    replace_node(call, b, outputs)
     return b.nodes
+
+
+def copy_for_call(
+    call: ir.Node, function: ir.Function, rename: Callable[[str], str] | None = None
+) -> tuple[list[ir.Node], list[ir.Value | None]]:
+    """A copy of the function's nodes with the call's inputs and attributes, and their value for each of its outputs."""
+    if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
+        raise InputError(f"node {call.name!r} has more inputs or outputs than {function_label(function)}.")
+    defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
+    inputs = [*call.inputs, *[None] * (len(function.inputs) - len(call.inputs))]
+    copier = Copier(dict(zip(function.inputs, inputs, strict=True)), rename, {**defaults, **call.attributes})
+    nodes = copier.nodes(function)
+    enter_call(copier.made, call)
+    return nodes, [copier.value(value) for value in list(function.outputs)[: len(call.outputs)]]
 
 
 def _measure(
@@ -75,7 +82,7 @@ def _measure(
 ) -> int | None:
     """How many nodes the function expands to, or None if it is to stay."""
     if function in callers:
-        raise OnnxferryError(f"the function {function_label(function)} calls itself, which ONNX forbids.")
+        raise InputError(f"the function {function_label(function)} calls itself, which ONNX forbids.")
     if function.identifier() not in sizes:
         size, chosen = 0, holding is None
         for node in scopes.nodes(function):

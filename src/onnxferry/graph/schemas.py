@@ -28,6 +28,13 @@ def standard_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpS
     return onnx.defs.get_schema(op_type, opset, domain)
 
 
+@functools.cache
+def known_opsets(domain: str) -> range | None:
+    """The versions that onnx has of one of the standard's domains."""
+    limits = onnx.defs.C.schema_version_map().get(domain)
+    return range(limits[0], limits[1] + 1) if limits and any(domain == each for each, _ in STANDARD_OPS) else None
+
+
 #: The domain and name of each op that onnx itself defines. The schemas that Python registers have no source file.
 STANDARD_OPS = frozenset(
     (schema.domain, schema.name) for schema in onnx.defs.get_all_schemas() if schema.file.endswith((".cc", ".h"))

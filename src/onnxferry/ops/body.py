@@ -12,7 +12,7 @@ from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
-from onnxferry.opsets.upgrades import RULES
+from onnxferry.opsets.moving import means_the_same
 
 OLDEST_OPSET = 13
 # Shape inference reads constants of up to this many elements.
@@ -212,7 +212,7 @@ class Body(Builder):
 
         def holds(node: ir.Node) -> bool:
             schema = standard_schema(node.op_type, opset)
-            changed = any(opset < version <= self.opset for version in RULES.get(node.op_type, ()))
+            changed = not means_the_same(node, self.opset, opset)
             if schema is None or changed or any(value is not None and value.type is None for value in node.inputs):
                 return False
             # Shape inference does not see that a scale for each channel came later, nor does it look into bodies.

@@ -8,16 +8,17 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.editing import constant_nodes
 from onnxferry.graph.schemas import opset_of
-from onnxferry.graph.tensors import shared_copy
 from onnxferry.ops.body import OLDEST_OPSET, Body
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.ort_kernels import is_known, runs_custom_node
 from onnxferry.ops.samples import input_name
-from onnxferry.opsets.raising import raise_ir_version
+from onnxferry.opsets.moving import raise_ir_version
 
-_WITH_FUNCTIONS, _WITH_OVERLOADS = 8, 10
+#: The IR versions that brought functions, and their overloads.
+WITH_FUNCTIONS, WITH_OVERLOADS = 8, 10
 
 
 class LocalFunctions:
@@ -51,7 +52,7 @@ class LocalFunctions:
             node.domain, node.overload = function.domain, function.overload
             self._model.functions[function.identifier()] = function
             self._model.opset_imports.setdefault(function.domain, 1)
-            raise_ir_version(self._model, _WITH_OVERLOADS if function.overload else _WITH_FUNCTIONS)
+            raise_ir_version(self._model, WITH_OVERLOADS if function.overload else WITH_FUNCTIONS)
         self._calls.clear()
 
     def _graph(self, op: Op, node: ir.Node, *, with_constants: bool) -> ir.Graph:
@@ -64,11 +65,7 @@ class LocalFunctions:
         inputs = [actual and value for value, actual in zip(formal, node.inputs, strict=True)]
         made = build_body(op, bind(op, node), inputs, b)
         outputs = [value or b.op("Identity", np.zeros(0, np.float32)) for value in made]
-        constants = []
-        for value in b.constants:
-            if value.uses() and value.const_value is not None:
-                tensor, value.const_value = ir.AttrTensor("value", shared_copy(value.const_value)), None
-                constants.append(ir.Node("", "Constant", [], [tensor], outputs=[value], name=value.name))
+        constants = constant_nodes(b.constants)
         for value in formal:
             value.const_value = None
         graph = ir.Graph(

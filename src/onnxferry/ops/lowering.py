@@ -1,5 +1,6 @@
 """Puts standard ops in place of custom ones, at every depth and in functions."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -24,7 +25,7 @@ from onnxferry.ops.definition import FormError, Op, UnknownInputError
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
-from onnxferry.opsets.raising import raise_ir_version, raise_opset
+from onnxferry.opsets.moving import raise_ir_version, raise_opset
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def lower_ops(
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
         if needed := opset_of_early_ops(model):
-            raise_opset(model, needed)
+            raise_opset(model, needed, functools.partial(infer_shapes, registry=registry))
         lowering.wrong_shapes = [str(value.name) for value in forget_wrong_shapes(model, registry)]
         with shapes_restored(model):
             infer_shapes(model, registry)
@@ -195,7 +196,7 @@ class _Rewriter:
         if opset > (opset_of(self._model) or 0):
             if self._functions is not None:
                 self._functions.add_to_model()
-            raise_opset(self._model, opset)
+            raise_opset(self._model, opset, functools.partial(infer_shapes, registry=self._registry))
             self._taken |= scopes.taken_names(self._model)
 
     def _replace(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:

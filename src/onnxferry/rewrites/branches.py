@@ -9,9 +9,9 @@ from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 
 
-def fold_ifs(job: RewriteContext) -> None:
+def fold_ifs(job: RewriteContext) -> bool:
     """Puts the branch that is taken in place of the If."""
-    job.inline()
+    inlined = job.inline()
     b, folded = job.builder(), []
     while True:
         with job.analysed() as facts:
@@ -32,7 +32,7 @@ def fold_ifs(job: RewriteContext) -> None:
             folded.append(name_of(node))
         if not known:
             break
-    job.note("Ifs whose condition is fixed replaced by their branch", folded)
+    return job.note("Ifs whose condition is fixed replaced by their branch", folded) or inlined
 
 
 def copy_body(body: ir.Graph, inputs: list[ir.Value], b: Builder) -> list[ir.Value]:

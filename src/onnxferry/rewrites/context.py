@@ -1,38 +1,21 @@
 """What a rewrite works on, and what it reports."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
-from onnxferry.analysis.walk import analysed
+from onnxferry.analysis.walk import analyse, analysed
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.functions import inline_functions
 from onnxferry.ops.registry import Registry
+from onnxferry.targets.base import Target
 
 _MARK = "onnxferry.objected"
-
-
-class Taker(Protocol):
-    """What rewrites ask of a target. `targets.base.Target` says what each means."""
-
-    title: str
-    rounds_doubles: bool
-    has_rough_gelu: bool
-
-    @property
-    def opsets(self) -> Mapping[str, range]: ...
-    @property
-    def ir_versions(self) -> range: ...
-    def has_op(self, domain: str, op_type: str, opset: int) -> bool: ...
-    def takes(
-        self, node: ir.Node, opset: int, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None
-    ) -> bool: ...
 
 
 @dataclass
@@ -41,8 +24,10 @@ class RewriteContext:
 
     model: ir.Model
     registry: Registry
-    target: Taker
+    target: Target
     as_functions: bool = False
+    #: The opset that the user has chosen.
+    opset: int | None = None
     changes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     #: The narrowest type in which a wider one is now computed at a loss. The proof allows its rounding.
@@ -60,10 +45,14 @@ class RewriteContext:
     def is_marked(self, node: ir.Node) -> bool:
         return self.rewrite in node.meta.get(_MARK, ())
 
-    def inline(self, holding: Callable[[ir.Node], bool] | None = None) -> None:
+    def inline(self, holding: Callable[[ir.Node], bool] | None = None) -> bool:
         """Inlines the functions that hold such a node, by default a marked one: its rewrite depends on the caller."""
         if calls := inline_functions(self.model, holding or self.is_marked):
             self.changes.append(f"functions whose nodes must change: {counted(calls, 'call')} inlined")
+        return bool(calls)
+
+    def infer(self, model: ir.Model) -> Analysis:
+        return analyse(model, self.registry)
 
     def analysed(self) -> AbstractContextManager[Analysis]:
         return analysed(self.model, self.registry)
@@ -71,14 +60,16 @@ class RewriteContext:
     def builder(self) -> Builder:
         return Builder(scopes.taken_names(self.model))
 
-    def note(self, what: str, names: Iterable[object]) -> None:
-        """Lists a change, if it was made to anything."""
+    def note(self, what: str, names: Iterable[object]) -> bool:
+        """Lists a change if it was made to anything, and returns whether it was."""
         if items := list(names):
             self.changes.append(f"{what}: {listed(items, 4)}")
+        return bool(items)
 
 
-#: Changes the job's model as far as it can. The first line of its docstring tells users what it does.
-Rewrite = Callable[[RewriteContext], None]
+#: Changes the job's model as far as it can, and returns whether it modified it.
+#: The first line of its docstring tells users what it does.
+Rewrite = Callable[[RewriteContext], bool]
 
 
 def name_of(node: ir.Node) -> str:

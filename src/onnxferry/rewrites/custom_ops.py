@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.ops.lowering import describe_refusals, lower_ops, warn_of_fusion
 from onnxferry.rewrites.context import RewriteContext
 
 
-def lower_custom_ops(job: RewriteContext) -> None:
+def lower_custom_ops(job: RewriteContext) -> bool:
     """Rewrites the op in standard ops."""
 
     def lacking(node: ir.Node) -> bool:
@@ -17,6 +17,7 @@ def lower_custom_ops(job: RewriteContext) -> None:
 
     lowering = lower_ops(job.model, job.registry, lacking, as_functions=job.as_functions)
     if lowering.refused:
-        raise OnnxferryError(describe_refusals(job.model, lowering.refused))
+        raise UnsupportedError(describe_refusals(job.model, lowering.refused))
     job.changes += lowering.changes()
     warn_of_fusion(lowering)
+    return bool(lowering.changes())

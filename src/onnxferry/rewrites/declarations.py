@@ -9,7 +9,7 @@ from onnxferry.ops.schemas import infer_shapes
 from onnxferry.rewrites.context import RewriteContext
 
 
-def declare_outputs(job: RewriteContext) -> None:
+def declare_outputs(job: RewriteContext) -> bool:
     """Declares an output's type and shape, as far as they follow."""
     outputs = job.model.graph.outputs
     before = [TypeAndShape.of(value) for value in outputs]
@@ -25,10 +25,12 @@ def declare_outputs(job: RewriteContext) -> None:
                 inferred.shape if value.shape is None else value.shape,
             )
     pairs = zip(outputs, before, strict=True)
-    job.note("outputs declared", (f"{v.name} as {TypeAndShape.of(v)}" for v, old in pairs if TypeAndShape.of(v) != old))
+    return job.note(
+        "outputs declared", (f"{v.name} as {TypeAndShape.of(v)}" for v, old in pairs if TypeAndShape.of(v) != old)
+    )
 
 
-def correct_declarations(job: RewriteContext) -> None:
+def correct_declarations(job: RewriteContext) -> bool:
     """Corrects or drops the declaration."""
     with job.analysed() as facts:
         pass
@@ -47,13 +49,14 @@ def correct_declarations(job: RewriteContext) -> None:
         else:
             continue
         corrected.append(value.name)
-    job.note("wrong declarations corrected", dict.fromkeys(corrected))
+    return job.note("wrong declarations corrected", dict.fromkeys(corrected))
 
 
-def drop_declarations(job: RewriteContext) -> None:
+def drop_declarations(job: RewriteContext) -> bool:
     """Drops the declared shapes inside the model, if they are the cause."""
-    if forget_inner(job.model):
+    if modified := forget_inner(job.model):
         job.changes.append("declared shapes inside the model dropped, since onnx finds that they contradict each other")
+    return modified
 
 
 def forget_inner(model: ir.Model) -> bool:

@@ -1,6 +1,5 @@
 """Equivalents for the standard ops, and forms of them, that the standard gives no function."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -48,12 +47,6 @@ def _expm1(b: Builder, x: ir.Value) -> ir.Value:
     return b.Where(b.Less(b.Abs(x), 0.5), near, less_one)
 
 
-def _tanh_gelu(b: Builder, x: ir.Value) -> ir.Value:
-    """(1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which does not cancel where x is negative."""
-    exponent = b.Mul(b.Mul(x, -2 * math.sqrt(2 / math.pi)), b.Add(b.Mul(b.Mul(x, x), 0.044715), 1.0))
-    return b.Div(x, b.Add(b.Exp(exponent), 1.0))
-
-
 def _attributes(node: ir.Node, *without: str) -> dict[str, ir.Attr]:
     return {name: attribute for name, attribute in node.attributes.items() if name not in without}
 
@@ -95,7 +88,6 @@ def _time_first(b: Builder, node: ir.Node) -> list[ir.Value]:
     ]
 
 
-tanh_gelu = _in_float(_tanh_gelu)
 relu_as_max = Formula(lambda b, node: [b.Max(node.inputs[0], 0.0)])
 
 FORMULAS: dict[str, Formula] = {

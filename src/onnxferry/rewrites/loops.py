@@ -55,7 +55,6 @@ def rebuild(
     b = restart(ops.b, node)
     made = b.node(node.op_type, inputs, dict(node.attributes), outputs=count)
     made.name, made.doc_string = node.name, node.doc_string
-    made.metadata_props.update(node.metadata_props)
     for value in made.outputs:
         value.type = None
     node.attributes.clear()

@@ -1,104 +1,113 @@
-"""Chooses the opset that the standard and the target leave, and moves the model to it."""
+"""Moves a model to the opset that the user has chosen, or else to one that the standard and the target leave."""
 
-import functools
-
-import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import type_problem
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
-from onnxferry.graph.schemas import STANDARD_OPS, opset_of, standard_schema
-from onnxferry.opsets.raising import raise_opset, upgrade_node
-from onnxferry.opsets.upgrades import UpgradeError
+from onnxferry.graph.labels import label
+from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, opset_of, standard_schema
+from onnxferry.opsets import moving
 from onnxferry.rewrites.context import RewriteContext, name_of
-from onnxferry.rewrites.downgrades import OLDEST_REACHED, lower_opset
-from onnxferry.rewrites.equivalents import has_equivalent
+from onnxferry.rewrites.equivalents import Replacer, has_equivalent
+from onnxferry.rewrites.versions import lower_ir_version
 
 # Ops that left the standard, each with its last opset. Raising the opset gives them their successors.
 _RETIRED = {"Upsample": 9, "Scatter": 10}
+# Unless the user asks for it, an op that the target lacks is no reason to go further down.
+_OLDEST_SOUGHT = 21
+# An op's function may use ops that are functions themselves.
+_DEEPEST_FUNCTION = 8
 
 
-@functools.cache
-def known_opsets(domain: str) -> range | None:
-    """The versions that onnx has of one of the standard's domains."""
-    limits = onnx.defs.C.schema_version_map().get(domain)
-    return range(limits[0], limits[1] + 1) if limits and any(domain == each for each, _ in STANDARD_OPS) else None
-
-
-def move_opset(job: RewriteContext) -> None:
+def move_opset(job: RewriteContext) -> bool:
     """Moves the model to the nearest opset that serves, keeping each node's meaning."""
-    model = job.model
+    model, modified = job.model, False
     for domain, version in list(model.opset_imports.items()):
         if (known := known_opsets(domain)) is not None and version > known[-1]:
-            job.warnings.append(
-                f"onnx does not know opset {version} yet, so the nodes are read as of opset {known[-1]}."
+            raise UnsupportedError(
+                f"{label(model)}: it has opset {version}{f' of {domain}' if domain else ''}, and onnx knows only up "
+                f"to {known[-1]}, so what its ops mean is unknown. Upgrade onnxferry, or export at an older opset."
             )
-            _restamp(job, domain, known[-1])
-        if (
-            domain
-            and domain in job.target.opsets
-            and model.opset_imports[domain] > (newest := job.target.opsets[domain][-1])
-        ):
-            schemas = [standard_schema(n.op_type, version, domain) for n in scopes.nodes(model) if n.domain == domain]
-            if all(schema is None or schema.since_version <= newest for schema in schemas):
-                _restamp(job, domain, newest)
+        if domain and domain in job.target.opsets:
+            modified |= _lower_import(job, domain, job.target.opsets[domain][-1])
     if (current := opset_of(model)) is None:
-        return
-    _replace_retired(job, current)
-    if (best := _best_opset(job, current)) > current:
-        raise_opset(model, best)
-        job.changes.append(f"opset raised from {current} to {best}")
-    elif best < current:
-        lower_opset(job, current, best)
-        _restamp(job, "", best)
+        return modified
+    modified |= _replace_retired(job, current)
+    opset = job.opset or _best_opset(job, current)
+    if opset < current:
+        _replace_obstacles(job, current, opset)
+    if opset != current:
+        _move(job, opset)
+        job.changes.append(f"opset {'raised' if opset > current else 'lowered'} from {current} to {opset}")
+    if job.opset is not None and opset < current:
+        lower_ir_version(model)
+    return modified or opset != current
 
 
-def upgrade_functions(job: RewriteContext) -> None:
+def upgrade_functions(job: RewriteContext) -> bool:
     """Raises the function's opset to the model's."""
-    opset, taken, raised = opset_of(job.model) or 0, scopes.taken_names(job.model), []
-    for function in job.model.functions.values():
-        own, nodes = function.opset_imports.get("", opset), [node for node in scopes.nodes(function) if not node.domain]
-        if own < opset and not any(
-            item.is_ref() for node in nodes if job.is_marked(node) for item in node.attributes.values()
-        ):
-            _upgrade(nodes, own, opset, taken)
-            function.opset_imports[""] = opset
-            raised.append(function.name)
-    job.note(f"functions raised to opset {opset}", raised)
+    opset = opset_of(job.model) or 0
+    older = [
+        function.name for function in job.model.functions.values() if function.opset_imports.get("", opset) < opset
+    ]
+    if older:
+        _move(job, opset)
+    return job.note(f"functions raised to opset {opset}", older)
 
 
-def _restamp(job: RewriteContext, domain: str, version: int) -> None:
-    job.changes.append(
-        f"opset{f' of {domain}' * bool(domain)} lowered from {job.model.opset_imports[domain]} to {version}"
-    )
-    for imports in [job.model.opset_imports, *(function.opset_imports for function in job.model.functions.values())]:
+def _move(job: RewriteContext, opset: int) -> None:
+    moving.require_moved(job.model, opset, moving.move_opset(job.model, opset, job.infer))
+
+
+def _lower_import(job: RewriteContext, domain: str, newest: int) -> bool:
+    """The nodes of other domains are never rewritten, so this is done only if none of their ops has changed since."""
+    model, version = job.model, job.model.opset_imports[domain]
+    schemas = [standard_schema(node.op_type, version, domain) for node in scopes.nodes(model) if node.domain == domain]
+    if version <= newest or any(schema is not None and schema.since_version > newest for schema in schemas):
+        return False
+    for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if domain in imports:
-            imports[domain] = min(imports[domain], version)
+            imports[domain] = min(imports[domain], newest)
+    job.changes.append(f"opset of {domain} lowered from {version} to {newest}")
+    return True
 
 
-def _replace_retired(job: RewriteContext, opset: int) -> None:
+def _replace_retired(job: RewriteContext, opset: int) -> bool:
     nodes = [node for node in scopes.nodes(job.model) if not node.domain and _RETIRED.get(node.op_type, opset) < opset]
-    taken = scopes.taken_names(job.model)
-    job.note("ops that left the standard replaced by their successors", map(name_of, nodes))
+    modified = job.note("ops that left the standard replaced by their successors", map(name_of, nodes))
     for node in nodes:
-        _upgrade([node], _RETIRED[node.op_type], opset, taken)
+        node.version = _RETIRED[node.op_type]
+    if nodes:
+        _move(job, opset)
+    return modified
 
 
-def _upgrade(nodes: list[ir.Node], current: int, opset: int, taken: set[str]) -> None:
-    for node in nodes:
-        try:
-            if standard_schema(node.op_type, current) is not None:
-                upgrade_node(node, current, opset, taken)
-        except UpgradeError as error:
-            raise OnnxferryError(f"{name_of(node)} cannot move from opset {current} to {opset}: {error}") from error
+def _replace_obstacles(job: RewriteContext, current: int, opset: int) -> None:
+    """Writes the nodes that have no equal in the older opset in other ops, as far as that goes."""
+
+    def has_changed(node: ir.Node) -> bool:
+        schema = None if node.domain else standard_schema(node.op_type, current)
+        return schema is not None and schema.since_version > opset
+
+    job.inline(has_changed)
+    for _ in range(_DEEPEST_FUNCTION):
+        replacer = Replacer(job)
+        with job.analysed() as facts:
+            stuck = {item.place for item in moving.obstacles(job.model, opset, lambda _: facts)}
+            for node in [node for node in scopes.nodes(job.model.graph) if has_changed(node)]:
+                # Its function is a way round a missing kernel too, and older opsets may not have that function.
+                if node in stuck or not job.target.takes(node, opset):
+                    replacer.replace(node, current)
+        if not replacer.finish():
+            return
 
 
 def _best_opset(job: RewriteContext, current: int) -> int:
     """Of those at which the fewest kinds of node do not fit, the nearest."""
     known = known_opsets("") or range(0)
     taken = job.target.opsets.get("", known)
-    candidates = [version for version in known if version in taken and version >= min(current, OLDEST_REACHED)]
+    candidates = [version for version in known if version in taken and version >= min(current, _OLDEST_SOUGHT)]
 
     def misfit(node: ir.Node, opset: int) -> bool:
         if node.op_type in _RETIRED or (opset < current and has_equivalent(node, current)):

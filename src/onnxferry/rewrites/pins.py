@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxferry.analysis.result import dims
-from onnxferry.errors import OnnxferryError, counted, did_you_mean
+from onnxferry.errors import InputError, counted, did_you_mean
 from onnxferry.graph.labels import label
 from onnxferry.rewrites.context import RewriteContext
 
@@ -19,11 +19,9 @@ def apply_pins(job: RewriteContext, pins: Mapping[str, int]) -> None:
     for name, size in pins.items():
         if name not in names and name not in sequences:
             hint = did_you_mean(str(name), [*sorted(names), *sequences])
-            raise OnnxferryError(
-                f"{label(job.model)}: {name!r} is no sequence input, and no dimension of an input.{hint}"
-            )
+            raise InputError(f"{label(job.model)}: {name!r} is no sequence input, and no dimension of an input.{hint}")
         if not isinstance(size, int) or not 0 <= size <= (LONGEST_SEQUENCE if name in sequences else 2**63 - 1):
-            raise OnnxferryError(
+            raise InputError(
                 f"{name!r} cannot be pinned to {size!r}. A sequence may have up to {LONGEST_SEQUENCE:,} tensors."
             )
     sizes = {name: size for name, size in pins.items() if name not in sequences}
@@ -41,7 +39,7 @@ def _split_input(job: RewriteContext, value: ir.Value, length: int) -> None:
     assert isinstance(kind, ir.SequenceType)
     names = [f"{value.name}[{place}]" for place in range(length)]
     if taken := [name for name in names if b.fresh_name(name) != name]:
-        raise OnnxferryError(f"{label(job.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
+        raise InputError(f"{label(job.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
     fixed = None if shape is None else [size if isinstance(size, int) else None for size in shape]
     items = [ir.Value(name=n, type=kind.elem_type, shape=None if fixed is None else ir.Shape(fixed)) for n in names]
     whole = b.SequenceConstruct(*items) if items else b.SequenceEmpty(dtype=int(kind.dtype or ir.DataType.FLOAT))

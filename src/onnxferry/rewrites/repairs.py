@@ -8,20 +8,22 @@ from onnxferry.analysis.forms import LBANN_ATTRIBUTES
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import STANDARD_OPS
-from onnxferry.opsets.raising import raise_ir_version
+from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext, name_of
 
 _NODE_METADATA_SINCE = 10
 
 
-def sort(job: RewriteContext) -> None:
+def sort(job: RewriteContext) -> bool:
     """Sorts the nodes."""
-    if sort_nodes(job.model):
+    if modified := sort_nodes(job.model):
         job.changes.append("nodes sorted")
+    return modified
 
 
-def rename_shadows(job: RewriteContext) -> None:
+def rename_shadows(job: RewriteContext) -> bool:
     """Renames the inner value."""
     b, renamed = job.builder(), []
     for body, _, outer in scopes.nested(job.model):
@@ -29,21 +31,22 @@ def rename_shadows(job: RewriteContext) -> None:
             if value.name in outer:
                 old, value.name = value.name, b.fresh_name(str(value.name))
                 renamed.append(f"{old} to {value.name}")
-    job.note("shadowing names changed", renamed)
+    return job.note("shadowing names changed", renamed)
 
 
-def return_through_identity(job: RewriteContext) -> None:
+def return_through_identity(job: RewriteContext) -> bool:
     """Adds an Identity node."""
     b, returned = job.builder(), []
-    for body, _, outer in scopes.nested(job.model):
+    for body, owner, outer in scopes.nested(job.model):
         for place, value in enumerate(list(body.outputs)):
             if scopes.is_undefined(value) and value.name in outer:
                 node = b.node("Identity", [outer[value.name]])
                 node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
                 body.append(node)
+                inherit_origin([node], owner)
                 body.outputs[place] = node.outputs[0]
                 returned.append(value.name)
-    job.note("outer values returned through Identity", returned)
+    return job.note("outer values returned through Identity", returned)
 
 
 def nodes_named_twice(model: ir.Model) -> Iterator[ir.Node]:
@@ -55,15 +58,15 @@ def nodes_named_twice(model: ir.Model) -> Iterator[ir.Node]:
             seen.add(node.name)
 
 
-def rename_nodes(job: RewriteContext) -> None:
+def rename_nodes(job: RewriteContext) -> bool:
     """Renames the later node."""
     b, nodes = job.builder(), list(nodes_named_twice(job.model))
     for node in nodes:
         node.name = b.fresh_name(str(node.name))
-    job.note("nodes whose names were taken, now", map(name_of, nodes))
+    return job.note("nodes whose names were taken, now", map(name_of, nodes))
 
 
-def name_graphs(job: RewriteContext) -> None:
+def name_graphs(job: RewriteContext) -> bool:
     """Names the graph."""
     unnamed = [
         graph for graph in [job.model.graph, *(body for body, _, _ in scopes.nested(job.model))] if not graph.name
@@ -72,6 +75,7 @@ def name_graphs(job: RewriteContext) -> None:
         graph.name = "main" if graph is job.model.graph else "body"
     if unnamed:
         job.changes.append(f"{counted(len(unnamed), 'graph')} named")
+    return bool(unnamed)
 
 
 def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
@@ -81,7 +85,7 @@ def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
             yield node, names
 
 
-def move_lbann_attributes(job: RewriteContext) -> None:
+def move_lbann_attributes(job: RewriteContext) -> bool:
     """Moves the attributes to the node's metadata."""
     found = list(lbann_attributes(job.model))
     for node, names in found:
@@ -92,3 +96,4 @@ def move_lbann_attributes(job: RewriteContext) -> None:
             f"IR version raised from {job.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"
         )
         raise_ir_version(job.model, _NODE_METADATA_SINCE)
+    return bool(found)

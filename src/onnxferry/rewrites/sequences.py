@@ -12,7 +12,9 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis, TypeAndShape, dims, join_shapes
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.origins import inherit_origin, mark_rewritten
 from onnxferry.graph.schemas import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
@@ -29,9 +31,9 @@ _APPENDING = ("SequenceInsert", "Identity", "Loop")
 _Parts = list[Part]
 
 
-def remove_sequences(job: RewriteContext) -> None:
+def remove_sequences(job: RewriteContext) -> bool:
     """Turns the sequence into tensors, if its length is static or a Loop only appends to it."""
-    job.inline(lambda node: node.op_type in SEQUENCE_OPS)
+    inlined = job.inline(lambda node: node.op_type in SEQUENCE_OPS)
 
     def count() -> int:
         return sum(node.op_type in SEQUENCE_OPS for node in scopes.nodes(job.model))
@@ -46,11 +48,11 @@ def remove_sequences(job: RewriteContext) -> None:
         job.changes.append(
             f"sequences turned into tensors at {counted(max(before - count(), rewriter.replaced), 'node')}"
         )
-    else:
-        _unroll_loops(job)
+        return True
+    return _unroll_loops(job) or rewriter.split or inlined
 
 
-def _unroll_loops(job: RewriteContext) -> None:
+def _unroll_loops(job: RewriteContext) -> bool:
     """The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index."""
     chosen: dict[ir.Node, int] = {}
     with job.analysed() as facts:
@@ -66,7 +68,7 @@ def _unroll_loops(job: RewriteContext) -> None:
         )
         for node in outermost:
             unroll(node, chosen[node], ops)
-    job.note("Loops over sequences unrolled", map(name_of, outermost))
+    return job.note("Loops over sequences unrolled", map(name_of, outermost))
 
 
 class _Rewriter:
@@ -76,7 +78,9 @@ class _Rewriter:
         self._parts: dict[ir.Value | None, _Parts] = {}
         #: All that was added or followed, to be dropped if nothing reads it.
         self._spare: list[ir.Value] = []
-        self.replaced = 0
+        self.replaced, self.split = 0, False
+        #: The node for which the builder is making nodes.
+        self._node: ir.Node | None = None
 
     def walk(self, graph: ir.Graph | Sequence[ir.Node]) -> None:
         for node in list(graph):
@@ -96,7 +100,7 @@ class _Rewriter:
             elif node.op_type in ("SequenceAt", "SequenceLength", "ConcatFromSequence"):
                 self._read(node)
             else:
-                restart(self._b, node)
+                self._restart(node)
                 if (parts := parts_made_by(node, self._parts, self._facts, self._ops)) is not None:
                     self._parts[node.outputs[0]] = parts
                 self._place(node.graph, node)
@@ -107,6 +111,7 @@ class _Rewriter:
         for value in list(graph.outputs):
             if (parts := self._parts.get(value)) and all(part.is_single for part in parts):
                 self._b.restart(f"{value.name}.")
+                self._node, self.split = value.producer(), True
                 place = graph.outputs.index(value)
                 graph.outputs.pop(place)
                 for number, part in enumerate(parts):
@@ -123,6 +128,10 @@ class _Rewriter:
             if not [node for node in nodes if node.graph is not None and self._drop_dead_output(node)]:
                 return
 
+    def _restart(self, node: ir.Node) -> Builder:
+        self._node = node
+        return restart(self._b, node)
+
     def _place(self, graph: ir.Graph | None, before: ir.Node | None) -> None:
         assert graph is not None
         if before is None:
@@ -130,6 +139,8 @@ class _Rewriter:
         else:
             graph.insert_before(before, self._b.nodes)
         hold_constants(graph, self._b.constants)
+        if self._node is not None:
+            inherit_origin(self._b.nodes, self._node)
         self._spare += [value for node in self._b.nodes for value in node.outputs]
 
     def _copy(self, part: Part, sequence: ir.Value) -> ir.Value:
@@ -141,7 +152,7 @@ class _Rewriter:
         parts, graph = self._parts.get(node.inputs[0]), node.graph
         if parts is None or _CARRIED in parts or graph is None:
             return
-        b, result, reads = restart(self._b, node), None, list(node.inputs)
+        b, result, reads = self._restart(node), None, list(node.inputs)
         if node.op_type == "SequenceLength":
             result = self._ops.length(parts)
         elif node.op_type == "ConcatFromSequence":
@@ -173,7 +184,7 @@ class _Rewriter:
         self.walk(body)
         if len(known) < len(lists) or len(lengths) != 1 or max(lengths) > MOST_ELEMENTS:
             return
-        b, rows = restart(self._b, node), []
+        b, rows = self._restart(node), []
         for place in range(max(lengths)):
             inputs = [known[value][place].value if value in known else value for value in node.inputs]
             rows.append(copy_body(body, [value for value in inputs if value is not None], b))
@@ -195,7 +206,7 @@ class _Rewriter:
             ):
                 continue
             for branch, parts in zip(branches, (first, second), strict=True):
-                restart(self._b, node)
+                self._restart(node)
                 branch.outputs.extend(self._copy(part, output) for part in parts)
                 self._place(branch, None)
             shapes = [join_shapes(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
@@ -225,7 +236,7 @@ class _Rewriter:
     def _carry_elements(self, node: ir.Node, place: int, start: _Parts) -> ir.Node:
         """Each element becomes a carried value, after the others."""
         body, carried, count = node.attributes["body"].as_graph(), len(node.inputs) - 2, len(start)
-        restart(self._b, node)
+        self._restart(node)
         for number, part in enumerate(self._parts[body.outputs[1 + place]]):
             body.outputs.insert(1 + carried + number, self._copy(part, node.outputs[place]))
         self._place(body, None)
@@ -250,12 +261,12 @@ class _Rewriter:
             uniform = (is_settled(shape) and are_alike(added)) or _is_stacked(sequence)
             if count is None or not uniform or (shape is None and not single):
                 continue
-            restart(self._b, node)
+            self._restart(node)
             block = Part(added[0].value, shape) if single else Part(self._ops.stack(added), (count, *(shape or ())))
             body.outputs.append(self._copy(block, sequence))
             self._place(body, None)
             stacked = self._add_output(node, sequence)
-            restart(self._b, node)
+            self._restart(node)
             if not single:
                 stacked = self._ops.merged(stacked, len(shape or ()) + 2, 0)
                 self._place_after(node)
@@ -271,6 +282,7 @@ class _Rewriter:
 
     def _add_output(self, node: ir.Node, sequence: ir.Value) -> ir.Value:
         node.resize_outputs(len(node.outputs) + 1)
+        mark_rewritten(node)
         made = node.outputs[-1]
         made.name, made.type = (
             self._b.fresh_name(f"{sequence.name}.tensor"),

@@ -10,11 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import type_name
-from onnxferry.errors import OnnxferryError, counted, listed
+from onnxferry.errors import UnsupportedError, counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused_constants
 from onnxferry.graph.labels import label
+from onnxferry.graph.origins import inherit_origin, mark_rewritten
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.rewrites.context import RewriteContext, name_of
 from onnxferry.rewrites.equivalents import Replacer
@@ -35,9 +36,9 @@ from onnxferry.rewrites.type_plans import (
 _Change = tuple[ir.DataType, ir.DataType]
 
 
-def convert_types(job: RewriteContext) -> None:
+def convert_types(job: RewriteContext) -> bool:
     """Computes the node in a type that the target has, between casts."""
-    job.inline()
+    inlined = job.inline()
     opset, replacer = opset_of(job.model) or 1, Replacer(job)
     with job.analysed() as facts:
         nodes = [n for n in scopes.nodes(job.model.graph) if not n.domain and n not in facts.problems]
@@ -52,7 +53,7 @@ def convert_types(job: RewriteContext) -> None:
             if node not in plans:
                 replacer.replace(node, opset)
     _report(job, plans, casts)
-    replacer.report()
+    return replacer.finish() or bool(plans) or inlined
 
 
 def _best_plan(job: RewriteContext, node: ir.Node, opset: int) -> Plan | None:
@@ -63,7 +64,7 @@ def _best_plan(job: RewriteContext, node: ir.Node, opset: int) -> Plan | None:
                 return plan
             obstacle = obstacle or cause
     if obstacle:
-        raise OnnxferryError(
+        raise UnsupportedError(
             f"{label(job.model)}: {job.target.title} has {node.op_type} only in other types than {name_of(node)} has, "
             f"and {obstacle}. Change that constant, or the model around it."
         )
@@ -138,16 +139,21 @@ class _Converter:
     def apply(self, plans: Mapping[ir.Node, Plan]) -> int:
         """Returns the number of casts added."""
         for node, plan in plans.items():
+            first = len(self._casts)
             for slot, new in plan.items():
                 if slot.writes:
                     self._retype(node, slot, new)
             self._set_attributes(node)
+            mark_rewritten(node)
+            inherit_origin(self._casts[first:], node)
         for node, plan in plans.items():
+            first = len(self._casts)
             for slot, new in plan.items():
                 if slot.kind == "input":
                     node.replace_input_with(slot.place, self._as_type(node.inputs[slot.place], new))
                 elif slot.kind == "body output" and slot.body is not None:
-                    self._return(slot.body, slot.place, new)
+                    self._return(node, slot.body, slot.place, new)
+            inherit_origin(self._casts[first:], node)
             if node.op_type == "Cast" and node.inputs[0] is not None and node.inputs[0].dtype == node.outputs[0].dtype:
                 node.op_type = "Identity"
                 node.attributes.clear()
@@ -178,12 +184,13 @@ class _Converter:
         if node.op_type == "ConstantOfShape" and (tensor := node.attributes.get_tensor("value")) is not None:
             node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
 
-    def _return(self, body: ir.Graph, place: int, new: ir.DataType) -> None:
+    def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:
         value = self._as_type(body.outputs[place], new)
         if value.producer() is None or value.graph is not body or value.is_graph_output():
             shape, value = value.shape, self._b.op("Identity", value)
             value.shape = shape
             body.append(self._b.nodes[-1])
+            inherit_origin([body[-1]], owner)
         body.outputs[place] = value
 
     def _as_type(self, value: ir.Value | None, new: ir.DataType) -> ir.Value:

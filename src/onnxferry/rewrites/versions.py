@@ -4,13 +4,13 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.result import innermost
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
-from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
-from onnxferry.opsets.raising import raise_ir_version
+from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, standard_schema
+from onnxferry.ops.local_functions import WITH_FUNCTIONS, WITH_OVERLOADS
+from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
-from onnxferry.rewrites.opsets import known_opsets
 
 # The last element type that each IR version added. Types are numbered in the order in which they came.
 _LAST_TYPES = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26}
@@ -24,7 +24,17 @@ def oldest_ir_version(model: ir.Model) -> int:
     return 4 if any(not value.is_graph_input() for value in weights) else 3 if model.opset_imports else 1
 
 
-def set_ir_version(job: RewriteContext) -> None:
+def lower_ir_version(model: ir.Model) -> None:
+    """To the oldest that its opsets, functions and types allow, since a runtime that needs an old opset is old."""
+    imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+    needed = [onnx.helper.find_min_ir_version_for(imports, True), oldest_ir_version(model)]
+    needed += [WITH_OVERLOADS if function.overload else WITH_FUNCTIONS for function in model.functions.values()]
+    for dtype in {value.dtype for value in scopes.values(model) if isinstance(innermost(value.type), ir.TensorType)}:
+        needed.append(min((v for v, last in _LAST_TYPES.items() if (dtype or 0) <= last), default=model.ir_version))
+    model.ir_version = min(model.ir_version, max(needed))
+
+
+def set_ir_version(job: RewriteContext) -> bool:
     """Sets the IR version, unless the model has a type that it lacks."""
     model, before = job.model, job.model.ir_version
     newest = min(onnx.IR_VERSION, job.target.ir_versions[-1])
@@ -33,7 +43,7 @@ def set_ir_version(job: RewriteContext) -> None:
         for value in scopes.values(model) if newest < onnx.IR_VERSION else ():
             if isinstance(kind := innermost(value.type), ir.TensorType) and kind.dtype > last:
                 cause = f"{value.name!r} is of type {kind.dtype.name.lower()}, which IR version {newest} lacks"
-                raise OnnxferryError(f"{label(model)}: {cause}.")
+                raise UnsupportedError(f"{label(model)}: {cause}.")
         model.ir_version = newest
     elif before < 1:
         imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
@@ -44,9 +54,10 @@ def set_ir_version(job: RewriteContext) -> None:
         job.changes.append(
             f"IR version {'lowered' if before > newest else 'raised'} from {before} to {model.ir_version}"
         )
+    return model.ir_version != before
 
 
-def import_domains(job: RewriteContext) -> None:
+def import_domains(job: RewriteContext) -> bool:
     """Imports the domain."""
     model, added = job.model, []
     for owner in [model.graph, *(function.graph for function in model.functions.values())]:
@@ -58,7 +69,7 @@ def import_domains(job: RewriteContext) -> None:
             if version is not None:
                 owner.opset_imports[domain] = version
                 added.append(f"{domain or 'the standard'} {version}")
-    job.note("imported", dict.fromkeys(added))
+    return job.note("imported", dict.fromkeys(added))
 
 
 def _only_version(job: RewriteContext, domain: str, nodes: list[ir.Node]) -> int | None:

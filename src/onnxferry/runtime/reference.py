@@ -12,7 +12,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.io.saving import tensor_slots
-from onnxferry.opsets.raising import raise_opset
+from onnxferry.opsets.moving import raise_opset
 from onnxferry.runtime.interpreter import Session
 
 

@@ -39,8 +39,6 @@ class Target:
     builds_both_branches = False
     #: Whether it takes float64 but computes in float32.
     rounds_doubles = False
-    #: Whether its Gelu of the tanh form misses the standard's own tests where the input is negative.
-    has_rough_gelu = False
     needs_unique_node_names = False
     #: The ops that it may load on types that it refuses when they run.
     refuses_late: tuple[str, ...] = ()

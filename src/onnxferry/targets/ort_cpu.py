@@ -29,7 +29,6 @@ _NOISE = re.compile(
 class OrtCpu(Target):
     name = "ort-cpu"
     title = "ONNX Runtime"
-    has_rough_gelu = True
     needs_unique_node_names = True
     refuses_late = probes.TRIED_OPS
 

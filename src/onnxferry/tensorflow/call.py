@@ -27,8 +27,6 @@ class Context:
 
     weights: Weights
     device: str
-    #: The model's own, before it was raised.
-    opset: int
     #: What earlier attempts have learnt of each loop's values.
     loops: dict[ir.Node, Any] = field(default_factory=dict)
 

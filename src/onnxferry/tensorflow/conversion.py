@@ -12,13 +12,11 @@ from onnxferry.graph.data import Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs
-from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.call import AbandonedError, Context
 from onnxferry.tensorflow.containers import Item, Kind, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
 from onnxferry.tensorflow.preparation import prepare_for_tensorflow
-from onnxferry.tensorflow.registry import OLDEST_OPSET
 from onnxferry.tensorflow.signature import Port, output_kind, ports
 from onnxferry.tensorflow.tensors import Computed, Tensor, Weights
 from onnxferry.tensorflow.tracing import Tracer
@@ -77,7 +75,7 @@ def trace(
         prepared = prepare_for_tensorflow(given, registry)
         graph, conversion = prepared.model.graph, Conversion()
         weights.dry |= bool(prepared.refused)
-        tracer = Tracer(prepared, Context(weights, device, opset_of(given) or OLDEST_OPSET))
+        tracer = Tracer(prepared, Context(weights, device))
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
         kinds = {}
         for value in fed:

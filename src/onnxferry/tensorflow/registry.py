@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 Convert = Callable[["Call"], Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-#: Models are raised to this opset at least. From there on, ops have only gained attributes and types.
-OLDEST_OPSET = 23
+#: Models are raised to this opset at least. The converters take each later version as it is.
+OLDEST_OPSET = 24
 #: By domain, the last opset that the converters were written for. An op that changed later is refused.
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 

@@ -7,7 +7,7 @@ import onnx
 from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
-from onnxferry.graph.schemas import STANDARD_OPS, qualified, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, qualified, standard_schema
 from onnxferry.rewrites import opsets, versions
 
 
@@ -38,7 +38,7 @@ def opset_version(q: CheckContext) -> Iterator[Fault]:
     onnx's newest opset is usually ahead of the runtimes. The nodes are still judged, at the nearest opset.
     """
     for domain, version in q.subject.model.opset_imports.items():
-        what, known = f"the opset{f' of {domain}' * bool(domain)} is {version}", opsets.known_opsets(domain)
+        what, known = f"the opset{f' of {domain}' * bool(domain)} is {version}", known_opsets(domain)
         taken = None if q.loaded else q.target.opsets.get(domain)
         if taken is not None and version not in taken:
             yield Fault(None, f"{what}, and {q.target.title} takes {taken[0]} to {taken[-1]}.")

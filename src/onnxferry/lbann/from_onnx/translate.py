@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
@@ -11,10 +12,10 @@ from onnxferry.analysis.onnx_inference import infer_shapes
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.functions import copy_for_call
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation
 from onnxferry.lbann.from_onnx.context import NodeContext
-from onnxferry.lbann.from_onnx.definitions import definition_of
 from onnxferry.lbann.from_onnx.inputs import Inputs
 from onnxferry.lbann.from_onnx.moves import with_size
 from onnxferry.lbann.from_onnx.net import Net, Step, UnsupportedError, plain_name
@@ -23,6 +24,7 @@ from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
 from onnxferry.lbann.from_onnx.registry import why_missing
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Const, Flow, Known, Operand, Sizes, Unknown
+from onnxferry.opsets.standard_functions import standard_function
 
 _RANDOM = frozenset({"Bernoulli", "Multinomial"})
 
@@ -153,13 +155,16 @@ class Translation:
     def _by_definition(self, node: ir.Node, operands: Sequence[Known | None]) -> list[Operand]:
         """Converts the nodes by which the ONNX standard defines the op."""
         c, opset = self._context, self._context.opset
-        nodes, outputs, c.opset = definition_of(node, operands, opset)
+        types = [onnx.helper.make_tensor_type_proto(int(x.dtype), x.shape) if x else onnx.TypeProto() for x in operands]
+        function = standard_function(node, opset, types)
+        nodes, outputs = copy_for_call(node, function)
+        c.opset = function.opset_imports.get("", opset)
         try:
             for inner in _leading_to(nodes, filter(None, outputs)):
                 self._bind(inner, self._results(inner, []))
         finally:
             c.opset = opset
-        return [self.value(value) if value else Unknown() for value in outputs]
+        return [self.value(value) if value and value.name else Unknown() for value in outputs]
 
     def _declared_types(self, node: ir.Node) -> list[Unknown]:
         """Those of a node with bodies, as far as the model tells. A loop usually keeps the types that it carries."""

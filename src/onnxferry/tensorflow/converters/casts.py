@@ -70,12 +70,8 @@ def _rounded(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     nan, zero = as_type(math.nan, tf.float64), as_type(0.0, tf.float64)
     if to.bitwidth < 8:
         return tf.where(tf.math.is_nan(y), zero, tf.clip_by_value(y, -most, most))
-    if not n.attr("saturate", 1):
-        beyond = y * math.inf if to == ir.DataType.FLOAT8E5M2 else nan
-    elif unsigned_zero and n.context.opset < 24:
-        beyond = tf.where(tf.math.is_inf(x), nan, tf.sign(y) * most)
-    else:
-        beyond = tf.sign(y) * most
+    unsaturated = y * math.inf if to == ir.DataType.FLOAT8E5M2 else nan
+    beyond = tf.sign(y) * most if n.attr("saturate", 1) else unsaturated
     y = tf.where(tf.abs(y) > most, beyond, y)
     return tf.where(y == 0, zero, y) if unsigned_zero else y
 

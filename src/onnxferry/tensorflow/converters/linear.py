@@ -42,7 +42,7 @@ def matmul(n: Call) -> TfTensor:
 
 @converter("Gemm", precise=True)
 def gemm(n: Call) -> TfTensor:
-    a, b = n.ranked(0, 2 if n.context.opset < 29 else None), n.ranked(1, 2)
+    a, b = n.ranked(0, 2 if n.schema.since_version < 29 else None), n.ranked(1, 2)
     a = a.transposed(_last_swapped(a.rank)) if n.attr("transA") and a.rank > 1 else a
     y = multiply(n, a, Computed(b.get(), (1, 0)) if n.attr("transB") else b)
     terms = [(n.attr("alpha"), y), *([(n.attr("beta"), n[2])] if n.has(2) and n.attr("beta") else [])]

@@ -1,0 +1,59 @@
+"""The one list of `adapt`'s passes. Each may leave work only for those after it, or for the next round."""
+
+from collections.abc import Callable, Collection
+
+from onnxferry.graph.schemas import opset_of
+from onnxferry.rewrites import (
+    branches,
+    custom_ops,
+    declarations,
+    equivalents,
+    opsets,
+    repairs,
+    sequences,
+    types,
+    versions,
+)
+from onnxferry.rewrites.context import Rewrite, RewriteContext
+
+PASSES: tuple[Rewrite, ...] = (
+    # These change how a model is written down, and leave its nodes as they are.
+    repairs.return_through_identity,
+    repairs.sort,
+    repairs.rename_shadows,
+    repairs.rename_nodes,
+    repairs.name_graphs,
+    versions.set_ir_version,
+    versions.import_domains,
+    repairs.move_lbann_attributes,
+    declarations.declare_outputs,
+    declarations.correct_declarations,
+    declarations.drop_declarations,
+    # From here on they rewrite nodes.
+    opsets.upgrade_functions,
+    custom_ops.lower_custom_ops,
+    branches.fold_ifs,
+    sequences.remove_sequences,
+    opsets.move_opset,
+    equivalents.replace_ops,
+    types.convert_types,
+    equivalents.dodge_optimizer,
+)
+_OF_NODES = PASSES[PASSES.index(opsets.upgrade_functions) :]
+
+
+def run_passes(job: RewriteContext, wanted: Collection[Rewrite | None], on_repaired: Callable[[], None]) -> bool:
+    """Runs the wanted passes in order, and returns whether any modified the model.
+
+    `on_repaired` is called if the model's form has been repaired and its nodes are about to be rewritten.
+    """
+    if job.opset is not None and opset_of(job.model) not in (None, job.opset):
+        wanted = {*wanted, opsets.move_opset}
+    chosen = [rewrite for rewrite in PASSES if rewrite in wanted]
+    first_of_nodes, modified = next((rewrite for rewrite in chosen if rewrite in _OF_NODES), None), False
+    for rewrite in chosen:
+        if modified and rewrite is first_of_nodes:
+            on_repaired()
+        job.rewrite = rewrite
+        modified |= rewrite(job)
+    return modified
