@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from onnxferry.debug.tracing import Trace
     from onnxferry.debug.view.views import View
     from onnxferry.debug.watching import Stop
+    from onnxferry.lbann.to_onnx.outline import ModelPart
     from onnxferry.proof.result import Proof
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Finding",
     "InputError",
     "MismatchError",
+    "ModelPart",
     "OnnxferryError",
     "OutputError",
     "Outputs",
@@ -79,6 +81,7 @@ _MODULE_OF_TYPE = {
     "ConvertedModel": "api.converted",
     "Finding": "checks.findings",
     "Outputs": "api.run",
+    "ModelPart": "lbann.to_onnx.outline",
     "Part": "debug.extraction",
     "Proof": "proof.result",
     "Report": "checks.findings",

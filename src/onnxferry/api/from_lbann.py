@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, overload
 
 import onnx_ir as ir
 
@@ -13,13 +14,20 @@ from onnxferry.io.files import PathLike
 from onnxferry.io.saving import note_sources
 from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, Converter, Settings
+from onnxferry.lbann.to_onnx.metadata import record_verification
+from onnxferry.lbann.to_onnx.outline import ModelPart
 from onnxferry.lbann.verify.compare import Verification
 from onnxferry.lbann.verify.compare import verify as compare_with_dumps
 from onnxferry.lbann.verify.dumps import find_dumps
+from onnxferry.lbann.verify.shapes import DumpedShapes
 
 logger = logging.getLogger(__name__)
 
 
+@overload
+def from_lbann(model: PathLike, *, list: Literal[True], **options: Any) -> Sequence[ModelPart]: ...
+@overload
+def from_lbann(model: PathLike, *, list: Literal[False] = False, **options: Any) -> ir.Model: ...
 def from_lbann(
     model: PathLike,
     *,
@@ -29,6 +37,9 @@ def from_lbann(
     inputs: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] = (),
     with_losses: bool = False,
+    start: str | Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    list: bool = False,
     device: Literal["cpu", "gpu"] | None = None,
     lbann_version: str | None = None,
     no_inplace: bool = False,
@@ -42,7 +53,7 @@ def from_lbann(
     lbann_attributes: bool = False,
     verify: PathLike | None = None,
     tolerance: float | None = None,
-) -> ir.Model:
+) -> ir.Model | Sequence[ModelPart]:
     """Converts an LBANN model to ONNX. Write the result with `save`.
 
     The weights are read when they are first needed, so their files must stay until the model is saved.
@@ -56,6 +67,9 @@ def from_lbann(
         inputs: The shape of one sample, without the batch, by input layer, tensor, or child that reads it.
         outputs: Layers or tensors to compute. By default, the model's predictions.
         with_losses: Also compute the layers of the objective function and the metrics.
+        start: Layers or tensors whose values become inputs, as a generator's noise. The command's flag is `--from`.
+        rename: New names for inputs and outputs, by their default names.
+        list: Convert nothing, and return the model's parts and candidate outputs.
         device: What trained the model. By default what the file says, else "gpu".
         lbann_version: The release whose meanings apply, such as "0.102". By default the file's syntax tells.
         no_inplace: LBANN ran with `--no_inplace`, so no layer overwrote an input that another had yet to read.
@@ -88,6 +102,8 @@ def from_lbann(
         inputs=inputs or {},
         outputs=[outputs] if isinstance(outputs, str) else outputs,
         with_losses=with_losses,
+        start=[start] if isinstance(start, str) else start,
+        rename=rename or {},
         no_weights=no_weights,
         initial_weights=initial_weights,
         mean_noise=mean_noise,
@@ -96,9 +112,17 @@ def from_lbann(
     )
     dumps = None if verify is None else Path(verify)
     stated = StatedFacts(device, lbann_version, no_inplace)
+    if list:
+        return open_converter(location, settings, stated, dumps).list_parts()
     conversion = convert_run(location, settings, stated, dumps, tolerance, _log_verification)
     logger.info(f"weights: {conversion.weights}")
     return conversion.model
+
+
+def open_converter(location: RunLocation, settings: Settings, stated: StatedFacts, dumps: Path | None) -> Converter:
+    if folder := dumps or (location.model if location.model.is_dir() else None):
+        settings = replace(settings, dumped_shapes=DumpedShapes(folder, location.trainer, location.model_name))
+    return Converter(open_run(location, stated, with_weights=not settings.no_weights), settings)
 
 
 def convert_run(
@@ -115,7 +139,7 @@ def convert_run(
     if tolerance is not None and not tolerance > 0:
         raise OnnxferryError(f"the tolerance must be above 0, not {tolerance}.")
     with collector_paused():
-        converter = Converter(open_run(location, stated, with_weights=not settings.no_weights), settings)
+        converter = open_converter(location, settings, stated, dumps)
         conversion = converter.convert()
     if dumps is not None:
         snapshot = converter.run.snapshot
@@ -128,6 +152,10 @@ def convert_run(
         report(verification)
         if verification.failure:
             raise OnnxferryError(verification.failure)
+        errors = {str(result.tensor): result.relative_error for result in verification.results}
+        record_verification(
+            conversion.model, found.label, verification.samples, errors, verification.results[0].tolerance
+        )
     return conversion
 
 

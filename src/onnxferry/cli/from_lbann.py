@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxferry.cli.lbann_parts import print_parts
+from onnxferry.cli.options import Pairs
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.io.files import check_output
 
@@ -28,9 +30,9 @@ _VERSIONS = ("0.97", "0.98", "0.99", "0.100", "0.101", "0.102", "0.103", "0.104"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL -o OUT.onnx [options]"
+    parser.usage = "%(prog)s MODEL -o OUT.onnx [options]\n       %(prog)s MODEL --list [options]"
     parser.add_argument("model", type=Path, metavar="MODEL", help="a model file, or the folder of a run")
-    parser.add_argument("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
+    parser.add_argument("-o", dest="out", type=Path, metavar="OUT.onnx", help="the file to write")
 
     add = parser.add_argument_group("weights").add_argument
     add("--weights", type=Path, metavar="PATH", help="what dump_weights, save_model or a checkpoint wrote")
@@ -54,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fold-preprocessing", action="store_true", help="put the reader's scaling and layout into the graph")
     add("--output", action="append", default=[], metavar="LAYER", help="a layer to compute (default: the predictions)")
     add("--with-losses", action="store_true", help="also compute the objective's and the metrics' layers")
+    add("--from", dest="start", action="append", default=[], metavar="LAYER", help="make this layer's output an input")
+    add("--rename", type=_renaming, action=Pairs, metavar="OLD=NEW", help="give an input or output another name")
+    add("--list", action="store_true", help="show the parts and candidate outputs, and write nothing")
 
     add = parser.add_argument_group("meaning").add_argument
     add("--device", choices=("cpu", "gpu"), help="what trained the model (default: what the file says, else gpu)")
@@ -74,9 +79,12 @@ def execute(options: argparse.Namespace) -> int:
         options.parser.error("--input gives two shapes for one name")
     if options.no_weights and (options.weights or options.snapshot or options.verify):
         options.parser.error("--no-weights cannot be combined with --weights, --snapshot or --verify")
-    check_output(options.out, [options.model])
+    if options.list == (options.out is not None):
+        options.parser.error("give either -o OUT.onnx or --list")
+    if options.out is not None:
+        check_output(options.out, [options.model])
 
-    from onnxferry.api.from_lbann import convert_run
+    from onnxferry.api.from_lbann import convert_run, open_converter
     from onnxferry.graph.collector import collector_paused
     from onnxferry.io.saving import save_model
     from onnxferry.lbann.run import RunLocation, StatedFacts
@@ -95,6 +103,8 @@ def execute(options: argparse.Namespace) -> int:
         inputs=dict(options.input),
         outputs=options.output,
         with_losses=options.with_losses,
+        start=options.start,
+        rename=options.rename or {},
         no_weights=options.no_weights,
         initial_weights=options.initial_weights,
         mean_noise=options.mean_noise,
@@ -102,11 +112,12 @@ def execute(options: argparse.Namespace) -> int:
         lbann_attributes=options.lbann_attributes,
     )
     stated = StatedFacts(options.device, options.lbann_version, options.no_inplace)
+    if options.list:
+        print_parts(open_converter(location, settings, stated, options.verify).list_parts())
+        return 0
     with collector_paused():
         conversion = convert_run(location, settings, stated, options.verify, options.tolerance, _print_verification)
-        written = save_model(
-            conversion.model, options.out, check=not options.lbann_attributes, sample=conversion.sample
-        )
+        written = save_model(conversion.model, options.out, check=not options.lbann_attributes)
         # The process ends next, so nothing is gained by searching a large graph for garbage.
         gc.freeze()
     _print_summary(conversion, written, default_outputs=not options.output and not options.with_losses)
@@ -119,6 +130,13 @@ def input_shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not name or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and positive sizes, as in data=3,224,224")
     return name, tuple(map(int, sizes))
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = text.rpartition("=")
+    if not old or not new:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an old and a new name, as in prob_0=probabilities")
+    return old, new
 
 
 def _version(text: str) -> str:
@@ -173,7 +191,7 @@ def _print_summary(conversion: "Conversion", written: list[Path], *, default_out
     rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]
     print_table(rows, indent="  ")
     if default_outputs:
-        print_result("For other outputs, add --output LAYER or --with-losses.")
+        print_result("For other outputs, add --output LAYER or --with-losses. --list shows the candidates.")
 
 
 def _described(value: "ir.Value") -> str:

@@ -44,18 +44,8 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
         return _serialized(model)
 
 
-def save_model(
-    model: ir.Model,
-    path: Path,
-    *,
-    check: bool = True,
-    external_data: bool | None = None,
-    sample: ir.Model | None = None,
-) -> list[Path]:
-    """Writes the model, and returns the files written. `external_data` None decides by size.
-
-    The check's shape inference runs on `sample` instead, if given: a smaller model that fails it if this one does.
-    """
+def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data: bool | None = None) -> list[Path]:
+    """Writes the model, and returns the files written. `external_data` None decides by size."""
     with collector_paused(), _large_tensors_set_aside(model) as tensors:
         proto = _serialized(model)
     stubs = [(stub, tensors[int(_entry(stub, "offset"))]) for stub in _stubs(proto)] if tensors else []
@@ -64,9 +54,7 @@ def save_model(
     if proto.ByteSize() > SINGLE_FILE_BYTES:
         raise OnnxferryError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
     if check:
-        _check(proto, path, infer=sample is None)
-        if sample is not None:
-            _check(skeleton(sample), path, infer=True)
+        _check(proto, path)
     total = sum(tensor.nbytes for _, tensor in stubs)
     if external_data is None:
         external_data = proto.ByteSize() + total > SINGLE_FILE_BYTES
@@ -188,9 +176,9 @@ def _entry(tensor: onnx.TensorProto, key: str) -> str:
     return next((entry.value for entry in tensor.external_data if entry.key == key), "")
 
 
-def _check(proto: onnx.ModelProto, path: Path, *, infer: bool) -> None:
+def _check(proto: onnx.ModelProto, path: Path) -> None:
     try:
-        onnx.checker.check_model(proto, full_check=infer)
+        onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         cause = " ".join(str(error).split())[:600]
         raise OnnxferryError(f"{path}: not written, because the model fails onnx's full check: {cause}") from error

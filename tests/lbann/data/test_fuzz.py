@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.lbann.provenance import preprocessing_in_words
 from tests.lbann.data.sources import reader, source_of, transforms
 from tests.lbann.data.test_jag import MAPS, metadata
 
@@ -64,7 +65,7 @@ def test_odd_readers_and_data_files_are_only_ever_refused(tmp_path):
             source.slice_points("dependent")
         if preprocessing := source.preprocessing(dims):
             json.loads(preprocessing.to_json(folded=False), parse_constant=pytest.fail)
-            described += len(preprocessing.describe(folded=True)) > 2
+            described += len(preprocessing_in_words(preprocessing.to_json(folded=True))) > 2
             with contextlib.suppress(OnnxferryError):
                 preprocessing.fold(lambda *_, **__: None, None)
     assert described > 50

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.lbann.provenance import preprocessing_in_words
 from tests.lbann.data.sources import reader, run_folded, source, source_of, transforms
 
 DIGITS = Path(__file__).parents[3] / "examples/digits"
@@ -112,7 +113,7 @@ def test_cifar10_with_augmentations():
     steps = ["pad { pad: 4 }", "random_crop { height: 32 width: 32 }", "horizontal_flip { p: 0.5 }"]
     data = source("cifar10", transforms(*steps, f"normalize_to_lbann_layout {NUMBERS}"))
     check(data, pixels(32, 32, 3), lambda image: column_major(image, MEANS, STDDEVS))
-    text = "\n".join(data.preprocessing((3, 32, 32)).describe(folded=False))
+    text = "\n".join(preprocessing_in_words(data.preprocessing((3, 32, 32)).to_json(folded=False)))
     assert "order RGB" in text
     assert "Leave out horizontal_flip, which is for training only" in text
 
@@ -192,7 +193,7 @@ def test_only_int16_archives_are_scaled(tmp_path, dtype, factor):
 def test_other_readers_ignore_their_transforms():
     data = source("synthetic", 'synth_dimensions: "4" ' + transforms("scale { scale: 2 }"))
     check(data, pixels(4), lambda values: values)
-    assert "ignores" in data.preprocessing((4,)).describe(folded=False)[1]
+    assert "ignores" in preprocessing_in_words(data.preprocessing((4,)).to_json(folded=False))[1]
 
 
 def test_nothing_known():
@@ -264,8 +265,12 @@ IMAGENET = transforms(
 
 def test_the_description_tells_every_step_and_who_does_it():
     preprocessing = source("imagenet", IMAGENET).preprocessing((3, 224, 224))
-    plain, folded = preprocessing.describe(folded=False), preprocessing.describe(folded=True)
-    facts = ["[3, 224, 224]", "order BGR", "central 224 by 224", "swaps height and width", "divide by 255"]
+    plain, folded = (
+        preprocessing_in_words(preprocessing.to_json(folded=False)),
+        preprocessing_in_words(preprocessing.to_json(folded=True)),
+    )
+    facts = ["[3, 224, 224]", "order BGR", "224 z columns (rounded down), and resize that to 224 rows"]
+    facts += ["swaps height and width", "divide by 255"]
     facts += ["subtract [0.4, 0.5, 0.6]", "divide by [0.2, 0.25, 0.3]"]
     for fact, line in zip(facts, plain, strict=True):
         assert fact in line

@@ -98,14 +98,14 @@ def _geometry(preprocessor: ImagePreprocessor) -> Iterator[Step]:
 
 
 def _crop(cropper: Cropper) -> Step:
-    text = f"cut out the central {cropper.crop_height} rows by {cropper.crop_width} columns"
+    pixels = f"{cropper.crop_height} rows by {cropper.crop_width} columns"
+    place = " (the place is random for training only)" if cropper.crop_randomly else ""
+    text = f"cut out the central {pixels}{place}"
     if cropper.resized_height or cropper.resized_width:
-        text = (
-            f"resize, {_interpolation(cropper)} and keeping the proportions, to just cover "
-            f"{cropper.resized_height} rows by {cropper.resized_width} columns, and {text}"
+        region = steps.scaled_crop(
+            cropper.resized_height, cropper.resized_width, cropper.crop_height, cropper.crop_width
         )
-    if cropper.crop_randomly:
-        text += " (the place is random for training only)"
+        text = f"{region}{place}, and resize that to {pixels}, {_interpolation(cropper)}"
     sizes = {"height": cropper.resized_height, "width": cropper.resized_width}
     return steps.manual("cropper", text, **sizes, crop_height=cropper.crop_height, crop_width=cropper.crop_width)
 

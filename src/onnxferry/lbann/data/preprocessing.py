@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.lbann.model.schema import Place
 
 
@@ -55,25 +55,8 @@ class Preprocessing:
     raw_dims: tuple[int, ...]
     dims: tuple[int, ...]
 
-    def describe(self, folded: bool) -> list[str]:
-        """Tells a user how to make the graph's input."""
-        origin = f"LBANN's {self.reader} reader" + (f" ({self.role})" if self.role else "")
-        lines = [
-            f"Make each sample, of shape {list(self._input_dims(folded))}, as {origin} did.",
-            f"Start from {self.sample}.",
-        ]
-        for step in self.steps:
-            if step.kind is Kind.AUGMENTATION:
-                lines.append(f"Leave out {step.name}, which is for training only: {step.text}.")
-            elif step.kind is Kind.UNKNOWN:
-                lines.append(f"Unknown step: {step.text}.")
-            elif folded and step.build:
-                lines.append(f"The graph does this itself: {step.text}.")
-            else:
-                lines.append(f"Then {step.text}.")
-        return lines
-
     def to_json(self, folded: bool) -> str:
+        """The form in which a model stores this. `provenance.preprocessing_in_words` reads it."""
         steps = [
             {
                 "name": step.name,
@@ -99,7 +82,7 @@ class Preprocessing:
     def fold(self, emit: Emit, x: ir.Value) -> ir.Value:
         """Takes a batch of `raw_dims` to a batch of `dims`. A refusal comes before anything is emitted."""
         if obstacle := self._obstacle():
-            raise OnnxferryError(
+            raise UnsupportedError(
                 f"{self.place}: the {self.reader} reader's preprocessing cannot be put into the graph: {obstacle}. "
                 "Convert without --fold-preprocessing, and prepare the input yourself."
             )

@@ -17,6 +17,14 @@ def manual(name: str, text: str, **parameters: object) -> Step:
     return Step(name, Kind.MANUAL, text, parameters)
 
 
+def scaled_crop(height: int, width: int, crop_height: int, crop_width: int) -> str:
+    """A crop whose size follows the image's. LBANN cuts and then resizes; the other order gives other pixels."""
+    return (
+        f"with z = min(rows / {height}, columns / {width}), cut out the central {crop_height} z rows by "
+        f"{crop_width} z columns (rounded down)"
+    )
+
+
 def augmentation(name: str, text: str) -> Step:
     return Step(name, Kind.AUGMENTATION, text)
 

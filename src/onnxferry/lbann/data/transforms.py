@@ -137,15 +137,13 @@ def _sizing(name: str, size: ImageSize) -> Step:
 
 
 def _resized_crop(name: str, crop: ResizedCrop) -> Step:
-    text = (
-        f"resize, bilinearly and keeping the proportions, to just cover {crop.height} rows by {crop.width} columns, "
-        f"and cut out the central {crop.crop_height} by {crop.crop_width}"
-    )
+    text = steps.scaled_crop(crop.height, crop.width, crop.crop_height, crop.crop_width)
     if name != "resized_center_crop":
         text += " (the place is random for training only)"
     if crop.crop_height != crop.crop_width:
         text += (
-            f"; but from that region's top left corner LBANN takes {crop.crop_width} rows by {crop.crop_height} "
-            f"columns, and stretches them to {crop.crop_height} by {crop.crop_width}"
+            f"; but from that region's top left corner LBANN takes {crop.crop_width} z rows by "
+            f"{crop.crop_height} z columns"
         )
+    text += f", and resize that to {crop.crop_height} rows by {crop.crop_width} columns, bilinearly"
     return steps.manual(name, text, **{key: getattr(crop, key) for key in crop.FIELDS})

@@ -21,7 +21,7 @@ from onnxferry.lbann.model.operator_messages import (
 )
 from onnxferry.lbann.model.schema import Ignored
 from onnxferry.lbann.model.writing import block_text
-from onnxferry.lbann.to_onnx.outputs import predictions
+from onnxferry.lbann.to_onnx.predictions import Candidates
 
 WEIGHTS_FOLDER = "weights"
 MINI_BATCH_SIZE = 8
@@ -77,7 +77,7 @@ class Experiment:
         if types := [f"{self.inputs[name].step.name}={text}" for name, text in self.input_types.items()]:
             yield f"{STATED_TYPES} {' '.join(types)}\n"
         outputs = [Tensor(y.step.name, y.output) for y in self.outputs.values()]
-        if predictions(self.network()) != outputs:
+        if Candidates(self.network()).defaults != outputs:
             yield f"{STATED_OUTPUTS} {' '.join(map(str, outputs))}\n"
 
     def _frame(self) -> Iterator[str]:

@@ -45,6 +45,7 @@ def assemble(
     c = translation.context
     results = [translation.value(tensor) for tensor in outputs]
     candidates = {tensor: translation.inputs[tensor] for tensor in c.shapes.fields if tensor in translation.inputs}
+    candidates |= translation.inputs
     for tensor, value in (fed or {}).items():
         candidates[tensor] = ir.Value(name=value.name, type=value.type, shape=value.shape)
         value.replace_all_uses_with(candidates[tensor])
@@ -82,7 +83,9 @@ def assemble(
         name=re.sub(r"\W", "_", c.network.name) or "model",
     )
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="onnxferry", producer_version=__version__)
-    kept = {translation.layer_of.get(node) for node in nodes} | {c.network.layers[tensor.layer] for tensor in inputs}
+    kept: set[Layer | None] = {c.network.layers[tensor.layer] for tensor in inputs}
+    kept -= {c.network.layers[tensor.layer] for tensor in translation.inputs if tensor not in c.shapes.fields}
+    kept.update(translation.layer_of.get(node) for node in nodes)
     return Assembly(model, [layer for layer in c.network.order if layer in kept], inputs, parameters, batch_input)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, UnsupportedError
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES, MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor
@@ -22,12 +22,12 @@ BATCH = ir.SymbolicDim("batch")
 _onnx_type = functools.cache(ir.DataType.from_numpy)
 
 
-class ShapeError(OnnxferryError):
+class ShapeError(InputError):
     """A layer does not fit its parents. LBANN would refuse the model too."""
 
 
 @dataclass(frozen=True)
-class Remark:
+class LayerWarning:
     """Something that the user should know, if the layer turns out to be needed."""
 
     layer: Layer
@@ -50,7 +50,7 @@ class LayerContext(Builder):
         # What each pooling layer read, for the unpooling layer that is paired with it.
         self.pooled: dict[str, ir.Value] = {}
         self.parameters: list[Parameter] = []
-        self.remarks: list[Remark] = []
+        self.remarks: list[LayerWarning] = []
         self.device_dependent: list[Layer] = []
         self.random: list[Layer] = []
         # [batch size]. Its producer is added once it is known which inputs the graph keeps.
@@ -184,10 +184,10 @@ class LayerContext(Builder):
         return self.cast(value, self.dtype)
 
     def remark(self, text: str) -> None:
-        self.remarks.append(Remark(self.layer, text))
+        self.remarks.append(LayerWarning(self.layer, text))
 
     def refuse(self, cause: str) -> NoReturn:
-        raise self.layer.error(cause)
+        raise UnsupportedError(f"{self.layer}: {cause}")
 
     def mismatch(self, cause: str) -> NoReturn:
         raise ShapeError(f"{self.layer}: {cause}")

@@ -10,21 +10,26 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, listed
 from onnxferry.io.saving import note_sources
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.provenance import feeding_instructions
 from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.assemble import Assembly, assemble
 from onnxferry.lbann.to_onnx.context import LayerContext, ShapeError
-from onnxferry.lbann.to_onnx.inputs import InputShapes
-from onnxferry.lbann.to_onnx.outputs import choose_outputs
+from onnxferry.lbann.to_onnx.inputs import InputShapes, input_flag
+from onnxferry.lbann.to_onnx.metadata import record_provenance
+from onnxferry.lbann.to_onnx.outline import ModelPart, outline
+from onnxferry.lbann.to_onnx.outputs import choose_outputs, choose_starts
 from onnxferry.lbann.to_onnx.parameters import WeightSource
-from onnxferry.lbann.to_onnx.preprocessing import folded_input, record_preprocessing
-from onnxferry.lbann.to_onnx.repeats import without_repeats
+from onnxferry.lbann.to_onnx.preprocessing import folded_input
+from onnxferry.lbann.to_onnx.renaming import rename_signature
+from onnxferry.lbann.to_onnx.shape_evidence import DumpLookup, ShapeEvidence
 from onnxferry.lbann.to_onnx.stated_types import restore_input_types
-from onnxferry.lbann.to_onnx.translate import Feed, Translation, needed_layers, plain_input
+from onnxferry.lbann.to_onnx.translate import Feed, Translation, needed_layers, plain_input, tensors_read
+from onnxferry.lbann.weights import Snapshot
 from onnxferry.runtime.ort import has_kernel
 
 logger = logging.getLogger(__name__)
@@ -42,6 +47,10 @@ class Settings:
     mean_noise: bool = False
     fold_preprocessing: bool = False
     lbann_attributes: bool = False
+    # The layers whose outputs become inputs.
+    start: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    dumped_shapes: DumpLookup | None = None
 
 
 @dataclass(frozen=True)
@@ -58,18 +67,17 @@ class Conversion:
     input_notes: dict[str, list[str]]
     # The graph inputs that stand for weights.
     parameter_inputs: frozenset[str]
-    # For a model of many like layers: a smaller one that stands for it in shape inference.
-    sample: ir.Model | None
 
 
 class Converter:
     def __init__(self, run: Run, settings: Settings) -> None:
         self.run, self.settings = run, settings
         self.device = run.facts.device.value
-        self.shapes = InputShapes(run.network, run.data, settings.inputs)
-        self.outputs = choose_outputs(run.network, settings.outputs, with_losses=settings.with_losses)
         self.network = run.as_executed()
+        self.starts = choose_starts(run.network, settings.start)
+        self.outputs = choose_outputs(run.network, settings.outputs, self.starts, with_losses=settings.with_losses)
         self.needed = needed_layers(self.network, self.outputs)
+        self.shapes = self._input_shapes({*self.outputs, *tensors_read(self.network, self.needed)})
         self.weights = None
         if not settings.no_weights:
             self.weights = WeightSource(run.network, run.snapshot, run.folder, initial_values=settings.initial_weights)
@@ -78,34 +86,61 @@ class Converter:
     def _default_dtype(self) -> np.dtype[Any]:
         return self.run.facts.data_type.value
 
-    def translate(self, layers: Collection[str], feed: Feed = plain_input) -> Translation:
-        context = LayerContext(
-            self.network,
-            self.shapes,
-            device=self.device,
-            default_dtype=self._default_dtype,
-            mean_noise=self.settings.mean_noise,
+    def _input_shapes(self, wanted: Collection[Tensor]) -> InputShapes:
+        run, settings = self.run, self.settings
+        snapshot = run.snapshot if isinstance(run.snapshot, Snapshot) else None
+        evidence = ShapeEvidence(run.network, snapshot, settings.dumped_shapes)
+        return InputShapes(run.network, run.data, settings.inputs, self.starts, evidence, wanted)
+
+    def _context(self, shapes: InputShapes) -> LayerContext:
+        mean_noise = self.settings.mean_noise
+        return LayerContext(
+            self.network, shapes, device=self.device, default_dtype=self._default_dtype, mean_noise=mean_noise
         )
-        return Translation(context, layers, feed)
+
+    def translate(
+        self, layers: Collection[str], feed: Feed = plain_input, starts: Sequence[Tensor] = ()
+    ) -> Translation:
+        return Translation(self._context(self.shapes), layers, feed, starts)
+
+    def list_parts(self) -> list[ModelPart]:
+        """The whole model's parts and candidate outputs. It needs neither the weights nor every shape."""
+        layers = self.network.layers
+        shapes = self._input_shapes({tensor for layer in layers.values() for tensor in layer.outputs()})
+        return outline(Translation(self._context(shapes), layers, starts=self.starts), self.outputs)
 
     def convert(self) -> Conversion:
+        try:
+            return self._convert()
+        except InputError as error:
+            doubts = [
+                f" The shape {list(shape.value)} of {tensor} was inferred from {shape.source}. If it is another, "
+                f"add {input_flag(tensor)}."
+                for tensor, shape in self.shapes.inferred.items()
+            ]
+            if doubts:
+                raise InputError(f"{error}{''.join(doubts)}") from error
+            raise
+
+    def _convert(self) -> Conversion:
         network, settings = self.network, self.settings
         # With outputs of the user's choice, the rest of the model is not looked at. Inputs can give the batch size.
-        layers = self.needed | {tensor.layer for tensor in self.shapes.fields} if settings.outputs else network.layers
-        translation = self.translate(layers, folded_input if settings.fold_preprocessing else plain_input)
+        layers = self.needed | {tensor.layer for tensor in self.shapes.fields} if self._is_a_part else network.layers
+        translation = self.translate(layers, folded_input if settings.fold_preprocessing else plain_input, self.starts)
         self._refuse_failures(translation)
         assembly = assemble(translation, self.outputs, self.weights, self._unpacked(translation))
         if self._was_built_for_doubles(assembly):
             logger.warning("the weights are stored as doubles, so LBANN was built for them. The model keeps that type.")
             self.run = self.run.with_facts(data_type=Fact(_DOUBLE, "the stored weights"))
-            return self.convert()
-        model = assembly.model
+            return self._convert()
+        self._refuse_unread_starts(assembly)
+        model, c = assembly.model, translation.context
         if not settings.fold_preprocessing:
-            restore_input_types(translation.context, assembly)
+            restore_input_types(c, assembly)
+        rename_signature(model.graph, settings.rename)
         self._warn(translation, assembly)
-        input_notes = record_preprocessing(translation.context, assembly, folded=settings.fold_preprocessing)
         weights = "left out; the parameters are inputs" if self.weights is None else self.weights.description
-        model.metadata_props.update({marks.DEVICE: self.device, "lbann.weights": weights})
+        record_provenance(c, assembly, self.outputs, self.run.facts, weights, folded=settings.fold_preprocessing)
         note_sources(model, [*self.run.files, *(self.weights.files if self.weights else ())])
         if settings.lbann_attributes:
             _marks_to_attributes(model)
@@ -113,15 +148,27 @@ class Converter:
         as_inputs = frozenset(str(each.value.name) for each in assembly.parameters if self.weights is None)
         kept = len(assembly.layers)
         counts = kept, len(network.layers) - kept, sum(sizes.values())
-        return Conversion(
-            model, assembly.layers, *counts, weights, input_notes, as_inputs, without_repeats(translation, assembly)
-        )
+        input_notes = feeding_instructions(model.metadata_props)
+        return Conversion(model, assembly.layers, *counts, weights, input_notes, as_inputs)
+
+    @property
+    def _is_a_part(self) -> bool:
+        return bool(self.settings.outputs or self.starts)
+
+    def _refuse_unread_starts(self, assembly: Assembly) -> None:
+        read = {tensor.layer for tensor, value in assembly.inputs.items() if value is not assembly.batch_input}
+        if unread := [tensor for tensor in self.starts if tensor.layer not in read]:
+            raise InputError(
+                f"{self.network.layers[unread[0].layer]}: --from names it, but the outputs ({listed(self.outputs)}) "
+                "are not computed from it. Choose other outputs with --output, or leave it out."
+            )
 
     def _unpacked(self, translation: Translation) -> dict[Tensor, ir.Value]:
         """The inputs that `to-lbann` packed into the samples, which become inputs of their own again."""
         tensors, values = [Tensor(name) for name in self.network.stated_inputs], translation.context.values
         if self.settings.fold_preprocessing or any(each not in values or each in self.outputs for each in tensors):
             return {}
+        tensors = [tensor for tensor in tensors if tensor not in self.starts]
         return {tensor: values[tensor] for tensor in tensors}
 
     def _refuse_failures(self, translation: Translation) -> None:
@@ -129,9 +176,9 @@ class Converter:
             translation.value(tensor)
         for error in translation.failures.values():
             # LBANN would not have run this model, so an input's shape or the file is probably not the one meant.
-            if isinstance(error, ShapeError) and not self.settings.outputs:
+            if isinstance(error, ShapeError) and not self._is_a_part:
                 flags = " ".join(f"--output {name}" for name in dict.fromkeys(t.layer for t in self.outputs[:8]))
-                raise OnnxferryError(f"{error} To convert the predictions without this layer, add {flags}")
+                raise InputError(f"{error} To convert the predictions without this layer, add {flags}")
 
     def _was_built_for_doubles(self, assembly: Assembly) -> bool:
         if self.weights is None or self._default_dtype == _DOUBLE:

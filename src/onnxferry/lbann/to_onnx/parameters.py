@@ -71,7 +71,9 @@ class WeightSource:
     def description(self) -> str:
         """Where the values that were asked for came from."""
         embedded = {embedded for _, embedded in self._matrices.values()}
-        origins = [self._snapshot.label] if False in embedded and isinstance(self._snapshot, Snapshot) else []
+        origins = (
+            [_without_folders(self._snapshot)] if False in embedded and isinstance(self._snapshot, Snapshot) else []
+        )
         origins += ["the model file's initializers"] if True in embedded else []
         # It goes into the model, which cannot hold a folder's name that is not UTF-8.
         return " and ".join(origins).encode(errors="replace").decode() or "none needed"
@@ -158,6 +160,11 @@ class WeightSource:
             logger.warning(f"{path} does not exist, so {beside} is used.")
             return beside
         return path
+
+
+def _without_folders(snapshot: Snapshot) -> str:
+    """A snapshot outside the folder that was searched is labelled with the whole path of its root."""
+    return snapshot.label.removeprefix(f"{snapshot.root}/")
 
 
 def _is_file(path: Path) -> bool:

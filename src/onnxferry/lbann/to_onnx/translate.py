@@ -1,7 +1,7 @@
 """Runs the converters over a network's layers, and names and marks the nodes that each one makes."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -27,6 +27,11 @@ def needed_layers(network: Network, outputs: Iterable[Tensor]) -> set[str]:
     return needed
 
 
+def tensors_read(network: Network, layers: Iterable[str]) -> set[Tensor]:
+    """The tensors whose values or shapes these layers read."""
+    return {tensor for name in layers for tensor in _needs(network.layers[name])}
+
+
 def plain_input(c: LayerContext, tensor: Tensor) -> tuple[ir.Value, ir.Value]:
     value = c.shaped(ir.Value(name=str(tensor), type=ir.TensorType(c.dtype)), c.shapes.of(tensor))
     return value, value
@@ -35,7 +40,10 @@ def plain_input(c: LayerContext, tensor: Tensor) -> tuple[ir.Value, ir.Value]:
 class Translation:
     """The nodes of the layers that were asked for, and why each of the others has none."""
 
-    def __init__(self, context: LayerContext, layers: Collection[str], feed: Feed = plain_input) -> None:
+    def __init__(
+        self, context: LayerContext, layers: Collection[str], feed: Feed = plain_input, starts: Sequence[Tensor] = ()
+    ) -> None:
+        """The tensors in `starts` become inputs. The layers before them are converted for their shapes alone."""
         self.context = context
         self.inputs: dict[Tensor, ir.Value] = {}
         # The first error on the way to each tensor that could not be made.
@@ -47,6 +55,9 @@ class Translation:
             for layer in context.network.order:
                 if layer.name in layers:
                     self._translate(layer)
+                    for tensor in starts:
+                        if tensor.layer == layer.name and layer.kind != "input":
+                            self._start_at(tensor)
                     advance(1)
 
     def value(self, tensor: Tensor) -> ir.Value:
@@ -81,6 +92,21 @@ class Translation:
             props = node.metadata_props
             props[marks.KIND], props[marks.LAYOUT] = layer.kind, layer.data_layout
             self.layer_of[node] = layer
+
+    def _start_at(self, tensor: Tensor) -> None:
+        c = self.context
+        # What was to be said of the layer no longer applies.
+        c.remarks = [remark for remark in c.remarks if remark.layer is not c.layer]
+        try:
+            dims = c.shapes.of(tensor) if tensor in self.failures else c.dims(c.values[tensor])
+            if c.shapes.given.get(tensor, dims) != dims:
+                c.mismatch(f"its output has the shape {list(dims)}, but --input gives {list(c.shapes.given[tensor])}.")
+            self.inputs[tensor] = c.shaped(ir.Value(type=ir.TensorType(c.dtype)), dims)
+        except OnnxferryError as error:
+            self.failures[tensor] = error
+        else:
+            self.failures.pop(tensor, None)
+            self._publish(tensor, self.inputs[tensor])
 
     def _convert(self, layer: Layer, layer_type: LayerType, first: int) -> None:
         c = self.context

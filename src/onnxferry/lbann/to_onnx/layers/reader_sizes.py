@@ -11,8 +11,7 @@ from onnxferry.lbann.to_onnx.inputs import input_flag
 
 
 def sample_size(c: LayerContext) -> int:
-    with _asking(c, "its size", _advice(c, "samples")):
-        return math.prod(c.shapes.of_field("samples"))
+    return _field_size(c, "samples")
 
 
 def slice_points(c: LayerContext, params: messages.Slice) -> tuple[int, ...]:
@@ -27,8 +26,7 @@ def slice_points(c: LayerContext, params: messages.Slice) -> tuple[int, ...]:
 
 def neuron_count(c: LayerContext, params: messages.FullyConnected) -> int:
     if params.num_neurons_is_num_labels:
-        with _asking(c, "its size", _advice(c, "labels")):
-            return math.prod(c.shapes.of_field("labels"))
+        return _field_size(c, "labels")
     images = params.get_image_dimension_from_reader + params.get_image_and_scalar_dimension_from_reader
     scalars = params.get_scalar_dimension_from_reader + params.get_image_and_scalar_dimension_from_reader
     with _asking(c, "its size"):
@@ -43,6 +41,16 @@ def neuron_count(c: LayerContext, params: messages.FullyConnected) -> int:
                 c.refuse(f"it asks for the slices {list(pieces)}, but the reader has 1 to {len(points) - 1}.")
             return sum(points[piece] - points[piece - 1] for piece in pieces)
     return sample_size(c) if c.layer.sized_by_reader else params.num_neurons
+
+
+def _field_size(c: LayerContext, field: str) -> int:
+    with _asking(c, "its size", _advice(c, field)):
+        try:
+            return math.prod(c.shapes.of_field(field))
+        except UnknownShapeError:
+            if c.shapes.evidence and (stored := c.shapes.evidence.output_size(c.layer)):
+                return stored.value
+            raise
 
 
 def _advice(c: LayerContext, field: str) -> str:
