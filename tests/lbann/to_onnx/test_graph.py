@@ -67,8 +67,9 @@ class TestInputs:
 
     @pytest.mark.parametrize(("inputs", "flag"), [({}, "data"), ({"data": [1, 3, 3]}, "data_1")])
     def test_a_missing_shape_shows_the_flag(self, inputs, flag, tmp_path):
+        sized_by_labels = OLD_CLASSIFIER.replace('data_layout: "model_parallel"', 'hint_layer: "label"')
         with pytest.raises(OnnxferryError, match=f"layer 'data'.*--input {flag}=D1"):
-            structure(tmp_path, OLD_CLASSIFIER, inputs=inputs, with_losses=True)
+            structure(tmp_path, sized_by_labels, inputs=inputs, with_losses=True)
 
     @pytest.mark.parametrize(
         ("inputs", "cause"),
