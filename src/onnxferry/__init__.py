@@ -19,7 +19,7 @@ from onnxferry.version import __version__
 
 if TYPE_CHECKING:
     from onnxferry.api.adapt import adapt
-    from onnxferry.api.check import check
+    from onnxferry.api.check import check, explain
     from onnxferry.api.converted import ConvertedModel
     from onnxferry.api.extract import extract
     from onnxferry.api.from_lbann import from_lbann
@@ -62,6 +62,7 @@ __all__ = [
     "__version__",
     "adapt",
     "check",
+    "explain",
     "extract",
     "from_lbann",
     "from_tensorflow",
@@ -90,6 +91,7 @@ _MODULE_OF_TYPE = {
     "Trace": "debug.tracing",
     "Verdict": "checks.findings",
     "View": "debug.view.views",
+    "explain": "api.check",
     "list_ops": "api.ops",
     "new_op": "api.ops",
     "verify_ops": "api.ops",

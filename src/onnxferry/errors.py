@@ -42,7 +42,7 @@ class OutputError(OnnxferryError):
 
 def listed(names: Iterable[object], limit: int = 8) -> str:
     """Joins names with commas, cutting a long list short."""
-    items = [str(name) for name in names]
+    items = [printable(str(name)) for name in names]
     if len(items) <= limit:
         return ", ".join(items)
     return f"{', '.join(items[:limit])} and {len(items) - limit} more"
@@ -63,3 +63,10 @@ def root_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return " ".join(str(error).split())[:300]
+
+
+def printable(text: str) -> str:
+    """Escapes line breaks and control characters, so that a name in a model cannot forge a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -19,8 +19,7 @@ FAKE_TENSORRT = """
         def __init__(self, level): pass
     class Builder:
         def __init__(self, logger): pass
-        def create_network(self, flags): return flags
-    NetworkDefinitionCreationFlag = types.SimpleNamespace()
+        def create_network(self): return None
     def init_libnvinfer_plugins(logger, namespace): pass
     class OnnxParser:
         num_errors = 1
@@ -53,7 +52,7 @@ def fake_converter(monkeypatch):
         refused = [
             Diagnostic(node, "there is no such layer")
             for node in scopes.nodes(model)
-            if node.op_type in ("Erf", "Softsign")
+            if node.op_type in ("Erf", "Softsign", "SequenceConstruct")
         ]
         return refused + [Diagnostic(None, "it has too many inputs")] * (len(model.graph.inputs) > 2)
 

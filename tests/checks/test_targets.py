@@ -161,3 +161,17 @@ def test_the_refresh_script_reads_the_vendors_formats():
 @pytest.mark.parametrize("target", ["ort-cuda", "tensorrt"])
 def test_the_data_is_as_the_script_writes_it(target):
     assert refresh_targets.as_text(table(target)) == (refresh_targets.DATA / f"{target}.json").read_text()
+
+
+def test_what_a_converter_takes_is_no_error_for_its_target():
+    """onnx's inference demands a signal of rank 3, which neither ONNX Runtime nor the converter does."""
+    model = graph(
+        "y = STFT(x, step, window)", "float[2, 40] x, float[20] window", "float[2, 5, 11, 2] y", held="int64 step = {5}"
+    )
+    assert found(model, "tensorflow") == [("invalid-node", "warning", "STFT#0")]
+    assert found(model, "onnx") == [("invalid-node", "error", "STFT#0")]
+
+
+def test_a_fault_of_names_hides_no_other_at_its_node():
+    model = graph("[n] a = Neg(x)  [n] b = com.example.Odd(a)  [n] y = Conv(b, nowhere)", com_example=1)
+    assert ("undefined-op", "error") in [(code, severity) for code, severity, _ in found(model, "ort-cpu")]

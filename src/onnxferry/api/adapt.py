@@ -1,5 +1,6 @@
 """The public `adapt`: check, rewrite what was found, check again, and compare."""
 
+import dataclasses
 import functools
 import logging
 from collections import defaultdict
@@ -12,14 +13,14 @@ import onnx_ir as ir
 from onnxferry.api.converted import ConvertedModel, write
 from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
-from onnxferry.checks.examine import examine, finding_of
-from onnxferry.checks.rule import CheckContext, Effect, Objection
-from onnxferry.errors import OnnxferryError, UnsupportedError, UsageError, counted, listed
+from onnxferry.checks.examine import examine
+from onnxferry.checks.rule import CheckContext, Effect, Violation
+from onnxferry.errors import UnsupportedError, UsageError
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import flatten
+from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
-from onnxferry.graph.schemas import qualified
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource
 from onnxferry.ops.plugins import OpSource
@@ -108,7 +109,7 @@ def adapt(
     with isolation.time_limit(timeout):
         if pin:
             apply_pins(job, pin)
-            subject = CheckedModel(job.model, subject.registry, subject.flaws)
+            subject = CheckedModel(job.model, subject.registry, subject.load_faults)
         _reach(job, subject, chosen, originals)
     accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
     for line in [*job.changes, accepted]:
@@ -127,17 +128,17 @@ def adapt(
 
 def _reach(job: RewriteContext, subject: CheckedModel, target: Target, originals: list[ir.Model]) -> None:
     """Checks and rewrites in turn, until the target takes the model."""
-    inquiry = examine(subject, target)
-    suspect = [objection for objection in inquiry.objections if objection.rule.code == "nan-weights"]
-    job.warnings += _lines(inquiry, suspect)
+    context = examine(subject, target)
+    suspect = [violation for violation in context.violations if violation.code == "nan-weights"]
+    job.warnings += _lines(context, suspect)
     for _ in range(_MOST_ROUNDS):
-        if not _rewrite(job, inquiry, originals):
+        if not _rewrite(job, context, originals):
             break
-        inquiry = examine(CheckedModel(job.model, subject.registry), target, skipped=["nan-weights"])
+        context = examine(CheckedModel(job.model, subject.registry), target, skipped=["nan-weights"])
     job.mark({})
-    if remaining := _blocking(inquiry):
-        raise _refusal(target, inquiry, remaining)
-    job.warnings += _lines(inquiry, [o for o in inquiry.objections if o.effect is not Effect.NOTE and o not in suspect])
+    if remaining := _blocking(context):
+        raise _refusal(context, remaining)
+    job.warnings += _lines(context, [o for o in context.violations if o.effect is not Effect.NOTE and o not in suspect])
 
 
 def _split_sequences(names: Sequence[str], feeds: Values) -> Values:
@@ -146,18 +147,20 @@ def _split_sequences(names: Sequence[str], feeds: Values) -> Values:
     return kept | flatten({name: feeds[name] for name in names if feeds.get(name)})
 
 
-def _rewrite(job: RewriteContext, inquiry: CheckContext, originals: list[ir.Model]) -> bool:
-    """One round: runs each rewrite that an objection asks for. Returns whether the model changed."""
-    beyond_repair = [objection for objection in _blocking(inquiry) if objection.rewrite is None]
+def _rewrite(job: RewriteContext, context: CheckContext, originals: list[ir.Model]) -> bool:
+    """One round: runs each rewrite that a violation asks for. Returns whether the model changed."""
+    beyond_repair = [violation for violation in _blocking(context) if violation.rewrite is None]
     # What a target lacks may yet go with a branch or a sequence. These will not.
-    if any(o.effect.breaks_standard or o.rule.code in ("undefined-op", "custom-op") for o in beyond_repair):
-        raise _refusal(inquiry.target, inquiry, beyond_repair)
-    wanted = {objection.rewrite for objection in inquiry.objections}
+    if any(o.breaks_standard or o.code in ("undefined-op", "custom-op") for o in beyond_repair):
+        raise _refusal(context, beyond_repair)
+    wanted = {violation.rewrite for violation in context.violations}
     marks: dict[ir.Node, set[Rewrite]] = defaultdict(set)
-    for objection in inquiry.objections:
-        if objection.rewrite is not None and isinstance(objection.place, ir.Node):
-            marks[objection.place].add(objection.rewrite)
-    renamed = job.note("shadowing names changed at", (flaw.place and flaw.place.name for flaw in inquiry.subject.flaws))
+    for violation in context.violations:
+        if violation.rewrite is not None and isinstance(violation.place, ir.Node):
+            marks[violation.place].add(violation.rewrite)
+    renamed = job.note(
+        "shadowing names changed at", (fault.place and fault.place.name for fault in context.subject.load_faults)
+    )
     job.mark(marks)
 
     def keep_repaired() -> None:
@@ -168,28 +171,19 @@ def _rewrite(job: RewriteContext, inquiry: CheckContext, originals: list[ir.Mode
     return run_passes(job, wanted, keep_repaired) or renamed
 
 
-def _blocking(inquiry: CheckContext) -> list[Objection]:
+def _blocking(context: CheckContext) -> list[Violation]:
     """The errors, and what the target tolerates if onnx's checker does not."""
-    errors = inquiry.errors()
-    tolerated = [o for o in inquiry.objections if o.effect.breaks_standard and inquiry.severity(o) != "error"]
-    return errors + tolerated if tolerated and inquiry.subject.checker_complaint else errors
+    errors = context.errors()
+    tolerated = [o for o in context.violations if o.breaks_standard and context.severity(o) != "error"]
+    return errors + tolerated if tolerated and context.subject.checker_complaint else errors
 
 
-def _refusal(target: Target, inquiry: CheckContext, objections: list[Objection]) -> OnnxferryError:
-    lines = _lines(inquiry, objections, with_fix=True)
-    more = [f"and {len(lines) - _MOST_LINES:,} more, which `onnxferry check` lists"] * (len(lines) > _MOST_LINES)
-    head = f"{label(inquiry.subject.model)} cannot be adapted to {target.name}. What remains:"
-    return UnsupportedError("\n  ".join([head, *lines[:_MOST_LINES], *more]))
+def _refusal(context: CheckContext, violations: list[Violation]) -> UnsupportedError:
+    heading = f"{label(context.subject.model)} cannot be adapted to {context.target.name}. What remains:"
+    paths = context.subject.paths
+    return UnsupportedError(format_refusal(heading, violations, paths, most_lines=_MOST_LINES, with_codes=True))
 
 
-def _lines(inquiry: CheckContext, objections: list[Objection], *, with_fix: bool = False) -> list[str]:
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for objection in objections:
-        finding, node = finding_of(inquiry, objection), objection.place
-        fix = f" {objection.fault.fix or objection.rule.fix}" * with_fix
-        op = qualified(node.domain, node.op_type) if isinstance(node, ir.Node) else ""
-        groups[op, f"{finding.message}{fix} [{finding.code}]"].append(finding.path)
-    return [
-        f"{op} ({counted(len(paths), 'node')}, at {listed(paths, 3)}): {text}" if op else text
-        for (op, text), paths in groups.items()
-    ]
+def _lines(context: CheckContext, violations: list[Violation]) -> list[str]:
+    without_fixes = [dataclasses.replace(violation, fix="") for violation in violations]
+    return format_diagnostics(without_fixes, context.subject.paths, with_codes=True)

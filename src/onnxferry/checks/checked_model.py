@@ -12,13 +12,14 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse
-from onnxferry.checks.sanitize_proto import Flaw, mended, take_flaws
+from onnxferry.checks.sanitize_proto import load_sanitized
 from onnxferry.checks.weights import data_problem, holds_nan
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Paths, Thing
-from onnxferry.io.loading import ModelSource, load_model
+from onnxferry.io.loading import ModelSource
 from onnxferry.io.saving import TensorSlot, save_model, skeleton, tensor_slots
 from onnxferry.ops.registry import Registry
 
@@ -29,21 +30,26 @@ class CheckedModel:
     Args:
         model: The model.
         registry: Gives the op library. It is slow to load, so that waits until a runtime is at work.
-        flaws: What had to be mended before the model could be read.
+        load_faults: What had to be repaired before the model could be read.
         file: The file that it was read from, while it is unchanged.
     """
 
     def __init__(
-        self, model: ir.Model, registry: Callable[[], Registry], flaws: Sequence[Flaw] = (), file: Path | None = None
+        self,
+        model: ir.Model,
+        registry: Callable[[], Registry],
+        load_faults: Sequence[Diagnostic] = (),
+        file: Path | None = None,
     ) -> None:
-        self.model, self.registry, self.flaws, self.file = model, functools.cache(registry), flaws, file
+        self.model, self.registry = model, functools.cache(registry)
+        self.load_faults, self.file = load_faults, file
         self._originals: dict[Thing, Thing] = {}
 
     @staticmethod
     def read(source: ModelSource, registry: Callable[[], Registry]) -> "CheckedModel":
         file = Path(source) if isinstance(source, str | os.PathLike) else None
-        model = load_model(source, need_data=False, mend=lambda proto: mended(proto, file))
-        return CheckedModel(model, registry, take_flaws(model), file)
+        model, faults = load_sanitized(source)
+        return CheckedModel(model, registry, faults, file)
 
     @functools.cached_property
     def nodes(self) -> list[ir.Node]:
@@ -82,8 +88,8 @@ class CheckedModel:
     def loadable(self) -> Iterator[Path | None]:
         """A file for a runtime to load. None if there is none that is both true to the model and safe."""
         if self.file is not None:
-            yield None if any(flaw.code == "outside-data" for flaw in self.flaws) else self.file
-        elif self.flaws or self.broken_tensors:
+            yield None if any(fault.code == "outside-data" for fault in self.load_faults) else self.file
+        elif self.load_faults or self.broken_tensors:
             yield None
         else:
             with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:

@@ -8,50 +8,66 @@ import onnx_ir as ir
 
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Finding
-from onnxferry.checks.rule import CheckContext, Objection, repair_by
+from onnxferry.checks.rule import CheckContext, Rule, Violation, repair_by
 from onnxferry.checks.rules import all_rules
+from onnxferry.graph.paths import Thing
 from onnxferry.runtime import isolation
 from onnxferry.targets.base import Target
+
+# Faults that a function may have for one call and not for another.
+_OF_CALLS = ("type-mismatch", "wrong-type", "shape-mismatch", "impossible-reshape", "index-out-of-range", "no-kernel")
 
 
 def examine(subject: CheckedModel, target: Target, skipped: Container[str] = ()) -> CheckContext:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(subject.loadable()) if target.can_load else None
         verdict = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
-        inquiry, seen = CheckContext(subject, target, verdict or None), set()
-        for rule in all_rules():
-            for fault in () if rule.code in skipped else rule.find(inquiry):
-                place = None if fault.place is None else subject.original(fault.place)
+        context, seen = CheckContext(subject, target, verdict or None), set()
+        for rule in (rule for rule in all_rules() if rule.code not in skipped):
+            for found in rule.find(context):
+                place = None if found.place is None else subject.original(found.place)
                 # Each call of a function finds the function's faults again.
-                if (rule.code, place, fault.message) not in seen:
-                    seen.add((rule.code, place, fault.message))
-                    inquiry.objections.append(Objection(rule, fault, place))
-        _ = inquiry.failure
-    return inquiry
+                if (rule.code, place, found.message) not in seen:
+                    seen.add((rule.code, place, found.message))
+                    violation = _completed(found, rule, place, subject)
+                    context.violations.append(violation)
+                    context.found_at[violation] = found.place
+        _ = context.failure
+    return context
 
 
-def findings(inquiry: CheckContext) -> list[Finding]:
+def findings(context: CheckContext) -> list[Finding]:
     """Those for the model as a whole, then those at nodes, in the model's order."""
-    order = {node: place for place, node in enumerate(inquiry.subject.nodes)}
-    ordered = sorted(inquiry.objections, key=lambda o: order.get(o.place, -1) if isinstance(o.place, ir.Node) else -1)
-    return [finding_of(inquiry, objection) for objection in ordered]
+    order: dict[Thing | None, int] = {node: place for place, node in enumerate(context.subject.nodes)}
+    ordered = sorted(context.violations, key=lambda violation: order.get(violation.place, -1))
+    return [_finding(context, violation) for violation in ordered]
 
 
-def finding_of(inquiry: CheckContext, objection: Objection) -> Finding:
-    rule, fault, place, target = objection.rule, objection.fault, objection.place, inquiry.target
-    fix = fault.fix or rule.fix
-    if objection.rewrite is not None:
-        fix = f"`onnxferry adapt` {repair_by(objection.rewrite)} By hand: {fix[:1].lower()}{fix[1:]}"
+def _completed(found: Violation, rule: Rule, place: Thing | None, subject: CheckedModel) -> Violation:
+    message = found.message
+    if rule.code in _OF_CALLS and isinstance(found.place, ir.Node) and found.place in subject.facts.origins:
+        call = subject.original(subject.facts.origins[found.place][1])
+        message = f"{message} The function is called at {subject.paths.of(call)}."
+    rewrite = found.rewrite or (rule.rewrite if found.repairable else None)
+    effect = found.effect or rule.effect
+    return Violation(place, message, rule.code, found.fix or rule.fix, effect=effect, rewrite=rewrite)
+
+
+def _finding(context: CheckContext, violation: Violation) -> Finding:
+    place, fix = violation.place, violation.fix
+    if violation.rewrite is not None:
+        fix = f"`onnxferry adapt` {repair_by(violation.rewrite)} By hand: {fix[:1].lower()}{fix[1:]}"
     name: str | bytes | None = (place.name or None) if isinstance(place, ir.Node) else None
     # protobuf gives a name that is not UTF-8 as bytes.
     node = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
-    path = "" if place is None else inquiry.subject.paths.of(place)
-    message = fault.message
-    if isinstance(fault.place, ir.Node) and fault.place in inquiry.subject.facts.origins and rule.code in _OF_CALLS:
-        call = inquiry.subject.original(inquiry.subject.facts.origins[fault.place][1])
-        message = f"{message} The function is called at {inquiry.subject.paths.of(call)}."
-    return Finding(rule.code, inquiry.severity(objection), node, path, target.name, message, fix)
-
-
-# Faults that a function may have for one call and not for another.
-_OF_CALLS = ("type-mismatch", "wrong-type", "shape-mismatch", "impossible-reshape", "index-out-of-range", "no-kernel")
+    return Finding(
+        None,
+        violation.message,
+        violation.code,
+        fix,
+        path="" if place is None else context.subject.paths.of(place),
+        op=violation.op,
+        severity=context.severity(violation),
+        node=node,
+        target=context.target.name,
+    )

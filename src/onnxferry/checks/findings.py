@@ -1,14 +1,20 @@
 """What a check reports."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from typing import Literal
+
+from onnxferry.graph.diagnostics import Diagnostic
 
 Severity = Literal["error", "warning", "note"]
 
+_JSON_VERSION = 1
+_JSON_KEYS = ("code", "severity", "node", "path", "target", "message", "fix")
 
-@dataclass(frozen=True)
-class Finding:
-    """One fault, for one target.
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(Diagnostic):
+    """One fault, for one target. It refers to the model by `path`, and its `place` is None.
 
     Attributes:
         code: The rule's code.
@@ -16,18 +22,14 @@ class Finding:
             suspect but the target tolerates it, or "note".
         node: The node's name. None if it has none, or if the fault is in no node.
         path: The path of the node or value. Empty for the model as a whole.
-        target: Who objects.
+        target: The target for which it holds.
         message: The cause.
         fix: What to do.
     """
 
-    code: str
     severity: Severity
     node: str | None
-    path: str
     target: str
-    message: str
-    fix: str
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,9 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def to_json(self) -> str:
+        """What `check --json` prints."""
+        findings = [{key: getattr(finding, key) for key in _JSON_KEYS} for finding in self.findings]
+        verdicts = [asdict(verdict) for verdict in self.verdicts]
+        return json.dumps({"version": _JSON_VERSION, "findings": findings, "verdicts": verdicts}, indent=1)

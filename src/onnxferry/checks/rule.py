@@ -11,10 +11,24 @@ import onnx_ir as ir
 
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Severity
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Thing
 from onnxferry.rewrites.context import Rewrite
 from onnxferry.rewrites.equivalents import has_equivalent
 from onnxferry.targets.base import Failure, Target
+
+# Faults of names, of order and of stray attributes. They must not hide what else is wrong with the node.
+_BESIDE_THE_OP = (
+    "duplicate-name",
+    "duplicate-node-name",
+    "lbann-attribute",
+    "outer-value-returned",
+    "shadowed-name",
+    "unknown-attribute",
+    "unnamed-graph",
+    "unsorted-nodes",
+)
 
 
 class Effect(enum.Enum):
@@ -27,31 +41,23 @@ class Effect(enum.Enum):
     SUSPECT = "warning"
     NOTE = "note"
 
-    def severity(self, target: Target, loaded: bool) -> Severity:
-        if self is Effect.NOTE:
-            return "note"
-        mild = {Effect.SUSPECT: True, Effect.INVALID: loaded, Effect.TOLERATED: not target.strict}
-        return "warning" if mild.get(self) else "error"
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Violation(Diagnostic):
+    """A diagnostic of a rule, with what decides its severity and its repair.
+
+    A rule gives the place, in the model or in its typed copy, and the message. `examine` then moves the place into
+    the model, and takes from the rule its code and whatever else is left open.
+    """
+
+    effect: Effect | None = None
+    rewrite: Rewrite | None = None
+    #: False if the rule's rewrite does not reach this case.
+    repairable: bool = True
 
     @property
     def breaks_standard(self) -> bool:
-        return self in (Effect.BROKEN, Effect.INVALID, Effect.TOLERATED)
-
-
-@dataclass(frozen=True)
-class Fault:
-    """One place that breaks a rule."""
-
-    #: In the model or in its typed copy. None for the model as a whole.
-    place: Thing | None
-    message: str
-    #: These two replace the rule's own.
-    effect: Effect | None = None
-    fix: str | None = None
-    #: False if the rule's rewrite does not reach this case.
-    repairable: bool = True
-    #: Another rewrite than the rule's.
-    rewrite: Rewrite | None = None
+        return self.effect in (Effect.BROKEN, Effect.INVALID, Effect.TOLERATED)
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class Rule:
     rewrite: Rewrite | None
     #: Its first paragraph is the summary.
     doc: str
-    find: Callable[["CheckContext"], Iterable[Fault]]
+    find: Callable[["CheckContext"], Iterable[Violation]]
 
     @property
     def summary(self) -> str:
@@ -77,22 +83,6 @@ class Rule:
         return "\n\n".join(textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs)
 
 
-@dataclass(frozen=True, eq=False)
-class Objection:
-    rule: Rule
-    fault: Fault
-    #: In the model as it was given.
-    place: Thing | None
-
-    @property
-    def effect(self) -> Effect:
-        return self.fault.effect or self.rule.effect
-
-    @property
-    def rewrite(self) -> Rewrite | None:
-        return self.fault.rewrite or (self.rule.rewrite if self.fault.repairable else None)
-
-
 @dataclass(eq=False)
 class CheckContext:
     """One model before one target. Each rule sees what those before it found."""
@@ -101,30 +91,55 @@ class CheckContext:
     target: Target
     #: Waits for the runtime's verdict. None if no runtime was given the whole model.
     verdict: Callable[[], Failure | None] | None
-    objections: list[Objection] = field(default_factory=list)
+    violations: list[Violation] = field(default_factory=list)
+    #: For each violation, the place that its rule named, which may be in the typed copy.
+    found_at: dict[Violation, Thing | None] = field(default_factory=dict)
 
     @functools.cached_property
     def failure(self) -> Failure | None:
         return None if self.verdict is None else self.verdict()
 
+    @functools.cached_property
+    def refusals(self) -> list[Diagnostic] | Exception:
+        """What the target's converter refuses. On an invalid model it may fail in any way."""
+        try:
+            return self.target.refusals(self.subject.model, self.subject.registry())
+        except OnnxferryError as error:
+            return [Diagnostic(None, str(error))]
+        except Exception as error:
+            return error
+
     @property
     def loaded(self) -> bool:
+        """Whether the target's runtime or converter was given the whole model, and took it."""
+        if self.target.converts:
+            return not self.subject.load_faults and not self.subject.broken_tensors and self.refusals == []
         return self.verdict is not None and self.failure is None
 
-    def severity(self, objection: Objection) -> Severity:
-        return objection.effect.severity(self.target, self.loaded)
+    def severity(self, violation: Violation) -> Severity:
+        if violation.effect is Effect.NOTE:
+            return "note"
+        is_tolerated = (
+            violation.effect is Effect.SUSPECT
+            or (violation.effect is Effect.INVALID and self.loaded)
+            or (violation.effect is Effect.TOLERATED and not self.target.strict)
+        )
+        return "warning" if is_tolerated else "error"
 
-    def errors(self) -> list[Objection]:
-        return [objection for objection in self.objections if self.severity(objection) == "error"]
+    def errors(self) -> list[Violation]:
+        return [violation for violation in self.violations if self.severity(violation) == "error"]
+
+    def faulty_places(self) -> set[Thing | None]:
+        """Those with an error that leaves nothing more to be said about their op and types."""
+        return {self.found_at[error] for error in self.errors() if error.code not in _BESIDE_THE_OP}
 
     def has_equivalent(self, node: ir.Node | None) -> bool:
         return node is not None and has_equivalent(node, self.subject.model.opset_imports.get(node.domain, 1))
 
-    def sound_nodes(self) -> Iterator[tuple[ir.Node, int]]:
-        """The typed nodes that call no function and have no error yet, each with the opset to ask the target about."""
+    def sound_nodes(self, *, with_faulty: bool = False) -> Iterator[tuple[ir.Node, int]]:
+        """The typed nodes that call no function and are not faulty, each with the opset to ask the target about."""
         facts, functions = self.subject.facts, self.subject.model.functions
-        # A stray attribute leaves the rest of the node to be judged.
-        faulty = {o.fault.place for o in self.errors() if o.rule.code not in ("lbann-attribute", "unknown-attribute")}
+        faulty = set() if with_faulty else self.faulty_places()
         for node, opset in facts.opsets.items():
             sound = node not in faulty and self.subject.original(node) not in faulty
             if sound and node.op_identifier() not in functions and (opset is not None or node.domain):
@@ -138,7 +153,7 @@ def repair_by(rewrite: Rewrite) -> str:
 
 
 RULES: dict[str, Rule] = {}
-_Find = Callable[[CheckContext], Iterable[Fault]]
+_Find = Callable[[CheckContext], Iterable[Violation]]
 
 
 def rule(effect: Effect, fix: str, rewrite: Rewrite | None = None) -> Callable[[_Find], _Find]:

@@ -1,6 +1,6 @@
-"""Finds the flaws that a graph cannot hold, such as a name defined twice, and mends them so that checking goes on.
+"""Finds the faults that a graph cannot hold, such as a name defined twice, and repairs them so that checking goes on.
 
-Each flaw is noted in the metadata of the node or graph that has it, from where `take_flaws` collects it.
+Each fault is noted in the metadata of the node or graph that has it, from where `_take_faults` collects it.
 """
 
 import itertools
@@ -8,67 +8,61 @@ import os
 from collections import ChainMap, Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.scopes import bodies_in
 from onnxferry.io.lazy_proto import IN_MODEL_FILE
 from onnxferry.io.loading import ModelSource, file_within, load_model
 
-_KEY = "onnxferry.flaw."
+_KEY = "onnxferry.fault."
 # The fields that hold an attribute's value, in the order of their types' numbers.
 _VALUE_FIELDS = "f i s t g floats ints strings tensors graphs sparse_tensor sparse_tensors tp type_protos"
 _FIELD_TYPES = {name: number for number, name in enumerate(_VALUE_FIELDS.split(), 1)}
 _Found = Iterator[tuple[Any, str, str]]
 
 
-class Flaw(NamedTuple):
-    code: str
-    #: A node, an initializer, or None for the main graph.
-    place: ir.Node | ir.Value | ir.Graph | None
-    message: str
-
-
-def load_sanitized(source: ModelSource) -> tuple[ir.Model, list[Flaw]]:
+def load_sanitized(source: ModelSource) -> tuple[ir.Model, list[Diagnostic]]:
     """Loads a model whatever its faults, and lists those that had to be repaired for that."""
     file = Path(source) if isinstance(source, str | os.PathLike) else None
-    model = load_model(source, need_data=False, mend=lambda proto: mended(proto, file))
-    return model, take_flaws(model)
+    model = load_model(source, need_data=False, mend=lambda proto: _sanitized(proto, file))
+    return model, _take_faults(model)
 
 
-def mended(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
-    """The model itself if it has no such flaw, else a mended copy."""
-    if next(_Mender(path).model(proto), None) is None:
+def _sanitized(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
+    """The model itself if it has no such fault, else a repaired copy."""
+    if next(_Sanitizer(path).model(proto), None) is None:
         return proto
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    for number, (holder, code, message) in enumerate(_Mender(path).model(copy)):
+    for number, (holder, code, message) in enumerate(_Sanitizer(path).model(copy)):
         holder.metadata_props.add(key=f"{_KEY}{number}", value=f"{code} {message}")
     return copy
 
 
-def take_flaws(model: ir.Model) -> list[Flaw]:
+def _take_faults(model: ir.Model) -> list[Diagnostic]:
     holders: list[tuple[Any, Any]] = [(node, node) for node in scopes.nodes(model)]
     for graph in scopes.graphs(model):
         holders.append((graph, None if graph is model.graph else graph))
         holders += [
             (value.const_value, value) for value in graph.initializers.values() if value.const_value is not None
         ]
-    flaws = []
+    faults = []
     for holder, place in holders:
         for key in [key for key in holder.metadata_props if key.startswith(_KEY)]:
             code, _, message = holder.metadata_props.pop(key).partition(" ")
             if isinstance(place, ir.Value):
                 place.metadata_props.pop(key, None)
-            flaws.append(Flaw(code, place, message))
-    return flaws
+            faults.append(Diagnostic(place, message, code))
+    return faults
 
 
-class _Mender:
-    """Each flaw is mended only after it has been yielded, so looking for the first one changes nothing."""
+class _Sanitizer:
+    """Each fault is repaired only after it has been yielded, so looking for the first one changes nothing."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._numbers = path, itertools.count(2)

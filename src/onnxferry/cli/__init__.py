@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
             return status
     except UsageError as error:
-        parser.error(terminal.printable(str(error), sys.stderr))
+        parser.error(terminal.for_stream(str(error), sys.stderr))
     except KeyboardInterrupt:
         # After SIGHUP there is no terminal to print to.
         with suppress(OSError):

@@ -1,20 +1,19 @@
 """`onnxferry check`."""
 
 import argparse
-import dataclasses
-import json
 import textwrap
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import onnxferry
 from onnxferry.api.targets import TARGETS
-from onnxferry.cli.options import add_ops, add_timeout
+from onnxferry.cli.options import add_ops, add_timeout, keywords
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import listed, printable
 
 if TYPE_CHECKING:
-    from onnxferry.checks.findings import Report
+    from onnxferry import Report
 
 NAME = "check"
 SUMMARY = "find what is wrong with a model, where, and for which target"
@@ -23,8 +22,6 @@ EXAMPLES = """\
   onnxferry check model.onnx --target ort-cpu --target tensorrt
   onnxferry check model.onnx --json --ignore unsorted-nodes
   onnxferry check --explain no-kernel"""
-
-_JSON_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,21 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if (options.model is None) == (options.explain is None):
         options.parser.error("give either a model or --explain CODE")
-
-    from onnxferry.api.check import check
-    from onnxferry.checks.rules import rule_named
-
-    try:
-        rules = [rule_named(code) for code in ([options.explain] if options.model is None else options.ignore)]
-    except OnnxferryError as error:
-        options.parser.error(str(error))
-    if options.model is None:
-        print_result(rules[0].explanation)
+    if options.explain is not None:
+        print_result(onnxferry.explain(options.explain))
         return 0
-    targets = options.target or ["ort-cpu"]
-    report = check(options.model, targets, ops=options.ops, ignore=options.ignore, timeout=options.timeout)
+    report = onnxferry.check(**keywords(options, but=["json"]))
     if options.json:
-        print_result(json.dumps({"version": _JSON_VERSION, **dataclasses.asdict(report)}, indent=1))
+        print_result(report.to_json())
     else:
         _print_findings(report)
         _print_verdicts(report)
@@ -85,11 +73,11 @@ def _print_findings(report: "Report") -> None:
         paths[*fault, ", ".join(names)].append(path or "the model")
     rank = {"error": 0, "warning": 1, "note": 2}
     for (severity, code, message, fix, who), places in sorted(paths.items(), key=lambda item: rank[item[0][0]]):
-        print_result(f"{severity} [{code}] at {listed(places, 6)} ({who})")
+        print_result(printable(f"{severity} [{code}] at {listed(places, 6)} ({who})"))
         for text in (message, f"Fix: {fix}"):
             print_result(
                 textwrap.fill(
-                    text,
+                    printable(text),
                     110,
                     initial_indent="  ",
                     subsequent_indent="  ",

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,15 +9,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
 from onnxferry import progress
+from onnxferry.errors import printable
 
 # Work that ends sooner shows no bar.
 _BAR_DELAY_SECONDS = 0.7
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def print_result(text: str = "") -> None:
-    print(printable(text, sys.stdout))
+    print(for_stream(text, sys.stdout))
 
 
 def print_error(message: str) -> None:
@@ -27,7 +26,7 @@ def print_error(message: str) -> None:
 
 def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
     """Prints rows with their columns aligned."""
-    table = [[printable(cell, sys.stdout).replace("\n", "\\x0a") for cell in row] for row in rows]
+    table = [[for_stream(printable(cell), sys.stdout) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 60) for column in zip(*table, strict=True)]
     for row in table:
         print_result(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -77,7 +76,7 @@ class _Bars:
         columns: list[Any] = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
         columns += [bars.TaskProgressColumn(), bars.TimeRemainingColumn()]
         bar = bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-        task = bar.add_task(printable(description, sys.stderr), total=total)
+        task = bar.add_task(for_stream(description, sys.stderr), total=total)
         timer = threading.Timer(_BAR_DELAY_SECONDS, bar.start)
         self._busy = True
         timer.start()
@@ -94,15 +93,11 @@ class _Bars:
 def _print_labelled(label: str, message: str) -> None:
     coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
     head = f"\x1b[{_COLOURS[label]}m{label}:\x1b[0m" if coloured else f"{label}:"
-    print(head, printable(message, sys.stderr), file=sys.stderr)
+    print(head, for_stream(message, sys.stderr), file=sys.stderr)
 
 
-def printable(text: str, stream: TextIO) -> str:
+def for_stream(text: str, stream: TextIO) -> str:
     """Text from a user's files must not steer the terminal, or fail in its encoding."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: _escaped(ord(match[0])), text)
+    text = "\n".join(map(printable, text.split("\n")))
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _escaped(code: int) -> str:
-    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"

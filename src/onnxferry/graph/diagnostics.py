@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxferry.errors import counted, listed
+from onnxferry.errors import counted, listed, printable
 from onnxferry.graph.origins import origin_of
 from onnxferry.graph.paths import Paths, Thing
 from onnxferry.graph.schemas import qualified
@@ -87,13 +87,6 @@ def format_refusal(
     if len(lines) > most_lines:
         lines[most_lines:] = [f"and {len(lines) - most_lines:,} more, which `onnxferry check` lists"]
     return "\n  ".join([printable(heading), *lines])
-
-
-def printable(text: str) -> str:
-    """Escapes line breaks and control characters, so that a name in a model cannot forge a line or steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _path(diagnostic: Diagnostic, paths: Paths | None) -> str:

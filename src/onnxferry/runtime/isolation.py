@@ -36,6 +36,8 @@ class Failure:
 
     kind: Literal["refused", "crashed", "hung"]
     message: str
+    #: For a refusal, the name of the runtime's exception class, such as "NotImplemented".
+    code: str = ""
 
 
 class WorkerLostError(RunError):
@@ -106,7 +108,7 @@ def ask(function: str, *arguments: object) -> Any:
     except WorkerLostError as error:
         return error.failure
     except (OnnxferryError, RuntimeError, MemoryError) as error:
-        return Failure("refused", str(error) or type(error).__name__)
+        return Failure("refused", str(error) or type(error).__name__, getattr(error, "code", ""))
 
 
 def _request(function: object, arguments: tuple[object, ...]) -> Any:

@@ -54,9 +54,7 @@ def tensorrt_parse(model: str | bytes) -> None:
     logger = tensorrt.Logger(tensorrt.Logger.INTERNAL_ERROR)
     tensorrt.init_libnvinfer_plugins(logger, "")
     builder = tensorrt.Builder(logger)
-    # Before version 10 the parser needs this flag. Later it means nothing, and then it is gone.
-    flag = getattr(tensorrt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
-    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    network = builder.create_network()
     parser = tensorrt.OnnxParser(network, logger)
     if not (parser.parse(model) if isinstance(model, bytes) else parser.parse_from_file(model)):
         raise RuntimeError("; ".join(parser.get_error(place).desc() for place in range(parser.num_errors)))
@@ -111,6 +109,7 @@ def _sendable(error: Exception) -> Exception:
         sendable: Exception = kind(str(error))
     else:
         sendable = RuntimeError(" ".join(str(error).split()) or type(error).__name__)
+    vars(sendable)["code"] = type(error).__name__
     sendable.add_note("In the worker:\n" + "".join(traceback.format_exception(error)))
     return sendable
 

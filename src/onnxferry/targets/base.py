@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis, type_string
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.isolation import Failure as Failure
 
@@ -28,7 +29,7 @@ class Target:
     """Something that must take a model. This base takes everything."""
 
     name: str
-    #: Who objects, in a sentence.
+    #: What a sentence calls it.
     title: str
     has_sequences = True
     #: Whether any breach of the standard is an error, even one that runtimes pass over.
@@ -96,6 +97,6 @@ class Target:
         """False for a node that the target takes, but the runtime that stands in for it does not."""
         return True
 
-    def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
-        """For a target that `converts`: the nodes that the converter refuses, and why."""
+    def refusals(self, model: ir.Model, registry: Registry) -> list[Diagnostic]:
+        """For a target that `converts`: all that the converter refuses, and why."""
         return []

@@ -27,9 +27,5 @@ class Converted(Target):
     def has_op(self, domain: str, op_type: str, opset: int) -> bool:
         return (domain, op_type) in STANDARD_OPS
 
-    def unconverted(self, model: ir.Model, registry: Registry) -> list[tuple[ir.Node | None, str]]:
-        found = self._unsupported(model, registry)
-        return [
-            (item.place if isinstance(item.place, ir.Node) else None, f"{item.message} {item.fix}".strip())
-            for item in found
-        ]
+    def refusals(self, model: ir.Model, registry: Registry) -> list[Diagnostic]:
+        return list(self._unsupported(model, registry))

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import detach
 from onnxferry.graph.schemas import standard_schema
@@ -18,6 +18,8 @@ from onnxferry.targets import probes
 from onnxferry.targets.base import Failure, Signature, Target
 
 _LIMITED_DOMAINS = ("", "ai.onnx.ml")
+# Its exceptions for a kernel that it lacks, and for a type that an op's schema excludes.
+_LACKING = ("NotImplemented", "InvalidGraph")
 # Its status code, the model's file, and the place in its own source with the function's signature.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|Exception during initialization: "
@@ -71,11 +73,24 @@ class OrtCpu(Target):
             return not kernels.of(node.domain, node.op_type, opset)
         if any(attribute.is_ref() for attribute in node.attributes.values()):
             return True
-        if (alone := probes.retyped(node, signature)) is None:
+        return self._loads_alone(node, opset, signature)
+
+    def _loads_alone(self, node: ir.Node, opset: int, signature: Signature) -> bool:
+        """False only if the types are the cause. Any other fault of the node is found when the model is loaded."""
+        failure = self._probe(node, opset, signature)
+        if failure is None:
             return True
+        if failure.kind != "refused" or failure.code in _LACKING:
+            return False
+        in_float32 = [kind and re.sub(r"double|b?float16", "float", kind) for kind in signature.inputs]
+        return self._probe(node, opset, signature._replace(inputs=tuple(in_float32))) is not None
+
+    def _probe(self, node: ir.Node, opset: int, signature: Signature) -> Failure | None:
+        if (alone := probes.retyped(node, signature)) is None:
+            return None
         probe = probes.piece([alone], {"": self.opsets[""][-1], node.domain: opset}, self.ir_versions[-1])
         detach([alone])
-        return _has_kernels(probe)
+        return _load_failure(probe)
 
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
         source = model if isinstance(model, bytes) else str(model.absolute())
@@ -94,17 +109,15 @@ def expands(domain: str, op_type: str, opset: int) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _has_kernels(probe: bytes) -> bool:
-    """Any other complaint about the node is found when the model is loaded."""
-    failure = isolation.ask("ort_load", probe, CPU, False)
-    return failure is None or not re.search("NOT_IMPLEMENTED|Type Error", failure.message)
+def _load_failure(probe: bytes) -> Failure | None:
+    failure: Failure | None = isolation.ask("ort_load", probe, CPU, False)
+    return failure
 
 
 @functools.lru_cache(maxsize=256)
 def _runs(probe: bytes | None) -> bool:
     """Some kernels are listed for a type, and load, but only to refuse it when they run: a float64 LSTM does."""
-    failure = None if probe is None else isolation.ask("ort_run", probe)
-    return failure is None or not re.search("while running .* not support", failure.message)
+    return probe is None or isolation.ask("ort_run", probe) is None
 
 
 @functools.cache
@@ -129,4 +142,4 @@ def _newest(guess: int, probe: Callable[[int], bytes]) -> int:
                 return version
             if failure.kind != "refused":
                 break
-    raise OnnxferryError(f"the installed ONNX Runtime loads no model at all: {failure and failure.message}")
+    raise RunError(f"the installed ONNX Runtime loads no model at all: {failure and failure.message}")

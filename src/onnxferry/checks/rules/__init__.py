@@ -3,7 +3,7 @@
 import importlib
 
 from onnxferry.checks.rule import RULES, Rule
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import UsageError, did_you_mean
 
 #: Each module with its heading in the docs.
 FAMILIES = {
@@ -29,5 +29,5 @@ def all_rules() -> list[Rule]:
 def rule_named(code: str) -> Rule:
     rules = {rule.code: rule for rule in all_rules()}
     if code not in rules:
-        raise OnnxferryError(f"no rule has the code {code!r}.{did_you_mean(str(code), rules)}")
+        raise UsageError(f"no rule has the code {code!r}.{did_you_mean(str(code), rules)}")
     return rules[code]

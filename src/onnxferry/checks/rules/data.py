@@ -5,42 +5,42 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.paths import Thing
 from onnxferry.graph.tensors import StoredTensor
 
 
 @rule(Effect.BROKEN, "Move the data into the model's folder, and save the model so that it names it there.")
-def outside_data(q: CheckContext) -> Iterator[Fault]:
+def outside_data(q: CheckContext) -> Iterator[Violation]:
     """A tensor's external data lies outside the model's folder.
 
     That would let a model read any file, so the data is never opened and no runtime is given the model.
     """
-    return _mended(q, "outside-data")
+    return _found_on_loading(q, "outside-data")
 
 
 @rule(Effect.BROKEN, "Put the model's whole data beside it. If it was downloaded, download it again.")
-def external_data(q: CheckContext) -> Iterator[Fault]:
+def external_data(q: CheckContext) -> Iterator[Violation]:
     """The file that holds a tensor's data is missing, or too short.
 
     A large model keeps its weights in files beside it, which are easily left behind or cut off.
     """
-    yield from _mended(q, "external-data")
+    yield from _found_on_loading(q, "external-data")
     yield from _broken(q, external=True)
 
 
 @rule(Effect.BROKEN, "Export the model again.")
-def tensor_data(q: CheckContext) -> Iterator[Fault]:
+def tensor_data(q: CheckContext) -> Iterator[Violation]:
     """A tensor in the model's file holds more or less data than its shape and type need.
 
     It happens when a script changes a tensor's type or shape and not its bytes.
     """
-    yield from _mended(q, "tensor-data")
+    yield from _found_on_loading(q, "tensor-data")
     yield from _broken(q, external=False)
 
 
 @rule(Effect.SUSPECT, "Export the model from a checkpoint that is sound.")
-def nan_weights(q: CheckContext) -> Iterator[Fault]:
+def nan_weights(q: CheckContext) -> Iterator[Violation]:
     """A weight holds NaN.
 
     Every runtime takes it, and the results are NaN too. It usually comes from training that diverged, or from a cast
@@ -48,22 +48,22 @@ def nan_weights(q: CheckContext) -> Iterator[Fault]:
     """
     for slot in q.subject.nan_tensors:
         if isinstance(slot.holder, ir.Value):
-            yield Fault(_reader(slot.holder), f"the weight {slot.holder.name!r} holds NaN.")
+            yield Violation(_reader(slot.holder), f"the weight {slot.holder.name!r} holds NaN.")
         elif slot.tensor.size > 1:
-            yield Fault(slot.holder, "its tensor holds NaN.")
+            yield Violation(slot.holder, "its tensor holds NaN.")
 
 
-def _mended(q: CheckContext, code: str) -> Iterator[Fault]:
-    return (Fault(_reader(flaw.place), flaw.message) for flaw in q.subject.flaws if flaw.code == code)
+def _found_on_loading(q: CheckContext, code: str) -> Iterator[Violation]:
+    return (Violation(_reader(fault.place), fault.message) for fault in q.subject.load_faults if fault.code == code)
 
 
-def _broken(q: CheckContext, external: bool) -> Iterator[Fault]:
-    emptied = {flaw.place for flaw in q.subject.flaws if flaw.code.endswith("-data")}
+def _broken(q: CheckContext, external: bool) -> Iterator[Violation]:
+    emptied = {fault.place for fault in q.subject.load_faults if fault.code.endswith("-data")}
     own = q.subject.file and q.subject.file.resolve()
     for slot, problem in q.subject.broken_tensors:
         beside = isinstance(slot.tensor, StoredTensor) and Path(slot.tensor.path) != own
         if slot.holder not in emptied and beside == external:
-            yield Fault(_reader(slot.holder), f"{problem}.")
+            yield Violation(_reader(slot.holder), f"{problem}.")
 
 
 def _reader(place: Thing | None) -> Thing | None:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxferry.analysis.result import TypeAndShape, type_string
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.rewrites import declarations
 
 
 @rule(Effect.TOLERATED, "Declare it. A size may be a name, or be left open.", declarations.declare_outputs)
-def missing_shape(q: CheckContext) -> Iterator[Fault]:
+def missing_shape(q: CheckContext) -> Iterator[Violation]:
     """An input or output of the model has no shape, or no type.
 
     The standard demands at least the type and the number of axes. ONNX Runtime needs only an input's type.
@@ -20,13 +20,15 @@ def missing_shape(q: CheckContext) -> Iterator[Fault]:
         declared, is_input = TypeAndShape.of(value), value.is_graph_input()
         what = f"the {'input' if is_input else 'output'} {value.name!r}"
         if declared.type is None:
-            yield Fault(value, f"{what} has no type.", Effect.INVALID if is_input else None, repairable=not is_input)
+            yield Violation(
+                value, f"{what} has no type.", effect=Effect.INVALID if is_input else None, repairable=not is_input
+            )
         elif isinstance(declared.type, ir.TensorType) and declared.shape is None:
-            yield Fault(value, f"{what} has no shape.", repairable=not is_input)
+            yield Violation(value, f"{what} has no shape.", repairable=not is_input)
 
 
 @rule(Effect.TOLERATED, "Correct the declaration, or remove it from value_info.", declarations.correct_declarations)
-def wrong_declaration(q: CheckContext) -> Iterator[Fault]:
+def wrong_declaration(q: CheckContext) -> Iterator[Violation]:
     """A value is declared with another type or shape than it has.
 
     Declarations go stale when a script edits the nodes. ONNX Runtime passes over most wrong shapes, but refuses a
@@ -45,4 +47,4 @@ def wrong_declaration(q: CheckContext) -> Iterator[Fault]:
         effect = None if same_type and value.producer() else Effect.INVALID
         message = f"{value.name!r} is declared {declared}, but it is {found}."
         if value.producer() not in facts.dead or not same_type:
-            yield Fault(value.producer() or value, message, effect, repairable=same_type or not public)
+            yield Violation(value.producer() or value, message, effect=effect, repairable=same_type or not public)

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import type_problem
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites import branches, opsets, repairs
 
@@ -14,25 +14,25 @@ from onnxferry.rewrites import branches, opsets, repairs
 _AT_RUN_TIME = ("shape-mismatch", "impossible-reshape", "index-out-of-range", "invalid-node")
 
 
-def _noted(q: CheckContext, code: str) -> Iterator[Fault]:
+def _noted(q: CheckContext, code: str) -> Iterator[Violation]:
     facts = q.subject.facts
     for node, problems in facts.problems.items():
         if code not in _AT_RUN_TIME or node not in facts.dead:
-            yield from (Fault(node, problem.message) for problem in problems if problem.code == code)
+            yield from (Violation(node, problem.message) for problem in problems if problem.code == code)
 
 
 @rule(Effect.INVALID, "Remove them.", repairs.move_lbann_attributes)
-def lbann_attribute(q: CheckContext) -> Iterator[Fault]:
+def lbann_attribute(q: CheckContext) -> Iterator[Violation]:
     """A standard node has the attributes `lbannOp` or `lbannDataLayout`.
 
     LBANN's own exporter wrote them on every node. They only tell where the node came from.
     """
     for node, names in repairs.lbann_attributes(q.subject.model):
-        yield Fault(node, f"it has LBANN's {' and '.join(names)}, which the standard does not allow.")
+        yield Violation(node, f"it has LBANN's {' and '.join(names)}, which the standard does not allow.")
 
 
 @rule(Effect.INVALID, "Remove or correct the attribute, or export the model at the opset that it was written for.")
-def unknown_attribute(q: CheckContext) -> Iterator[Fault]:
+def unknown_attribute(q: CheckContext) -> Iterator[Violation]:
     """A node has an attribute that its op lacks at the model's opset.
 
     Often the opset's number was changed without the nodes: `axes`, for one, became an input.
@@ -41,7 +41,7 @@ def unknown_attribute(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Give the attribute as the op's documentation has it.")
-def bad_attribute(q: CheckContext) -> Iterator[Fault]:
+def bad_attribute(q: CheckContext) -> Iterator[Violation]:
     """A required attribute is missing, or an attribute has the wrong type.
 
     An integer where a float belongs is the usual case.
@@ -53,11 +53,13 @@ def bad_attribute(q: CheckContext) -> Iterator[Fault]:
             dtype, fmod = node.outputs[0].dtype if node.outputs else None, node.attributes.get("fmod")
             if dtype and dtype.is_floating_point() and (fmod is None or fmod.value == 0) and node not in facts.dead:
                 # ONNX Runtime loads it, and fails when it runs.
-                yield Fault(node, "before opset 28, a Mod of floats needs the attribute fmod=1.", Effect.BROKEN)
+                yield Violation(
+                    node, "before opset 28, a Mod of floats needs the attribute fmod=1.", effect=Effect.BROKEN
+                )
 
 
 @rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.")
-def wrong_arity(q: CheckContext) -> Iterator[Fault]:
+def wrong_arity(q: CheckContext) -> Iterator[Violation]:
     """A node has too many or too few inputs or outputs.
 
     Several ops took attributes as inputs in later opsets, so the number depends on the opset.
@@ -66,7 +68,7 @@ def wrong_arity(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Cast one input to the other's type.")
-def type_mismatch(q: CheckContext) -> Iterator[Fault]:
+def type_mismatch(q: CheckContext) -> Iterator[Violation]:
     """Inputs that must have one type have two.
 
     ONNX never converts a type by itself. Scripts that convert a model to float16 or int32 often leave such nodes.
@@ -75,7 +77,7 @@ def type_mismatch(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Cast the value to a type that the op takes.", opsets.move_opset)
-def wrong_type(q: CheckContext) -> Iterator[Fault]:
+def wrong_type(q: CheckContext) -> Iterator[Violation]:
     """An op is given a type that the standard does not allow it at the model's opset.
 
     Later opsets often allow more types, and only then can `adapt` repair it.
@@ -85,11 +87,11 @@ def wrong_type(q: CheckContext) -> Iterator[Fault]:
         assert isinstance(node, ir.Node)
         newest = standard_schema(node.op_type, onnx.defs.onnx_opset_version(), node.domain)
         allowed = newest and not type_problem(node, newest) and not type_problem(node, newest, outputs=True)
-        yield Fault(node, fault.message, repairable=bool(allowed and not node.domain))
+        yield Violation(node, fault.message, repairable=bool(allowed and not node.domain))
 
 
 @rule(Effect.BROKEN, "Correct the shapes of the node's inputs.")
-def shape_mismatch(q: CheckContext) -> Iterator[Fault]:
+def shape_mismatch(q: CheckContext) -> Iterator[Violation]:
     """A node's inputs have sizes that do not fit each other.
 
     Such as sizes that do not broadcast, or a convolution whose weights are for another number of channels. A runtime
@@ -99,7 +101,7 @@ def shape_mismatch(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Correct the new shape. Write -1 or 0 for a size that depends on the input.")
-def impossible_reshape(q: CheckContext) -> Iterator[Fault]:
+def impossible_reshape(q: CheckContext) -> Iterator[Violation]:
     """A Reshape asks for another number of elements than it is given.
 
     Both onnx's checker and ONNX Runtime take the model. It fails when the node runs, which in a branch may be rare.
@@ -108,7 +110,7 @@ def impossible_reshape(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.BROKEN, "Correct the index or the axis.")
-def index_out_of_range(q: CheckContext) -> Iterator[Fault]:
+def index_out_of_range(q: CheckContext) -> Iterator[Violation]:
     """A Gather has a constant index past the end of its axis.
 
     It fails when the node runs, or on a GPU gives a wrong value.
@@ -117,7 +119,7 @@ def index_out_of_range(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Correct the node's attributes or inputs.")
-def invalid_node(q: CheckContext) -> Iterator[Fault]:
+def invalid_node(q: CheckContext) -> Iterator[Violation]:
     """onnx's inference rejects the node for the types, shapes and constants that it is given.
 
     Such as an axis that the input lacks. The cause is in onnx's own words.
@@ -126,7 +128,7 @@ def invalid_node(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Make both branches give the same number of values, of the same types.")
-def branch_mismatch(q: CheckContext) -> Iterator[Fault]:
+def branch_mismatch(q: CheckContext) -> Iterator[Violation]:
     """The branches of an If differ in the number or the types of their outputs.
 
     Their shapes may differ.
@@ -137,7 +139,7 @@ def branch_mismatch(q: CheckContext) -> Iterator[Fault]:
 @rule(
     Effect.BROKEN, "Make the body take and give what its node passes it. Cast a carried value back before returning it."
 )
-def loop_mismatch(q: CheckContext) -> Iterator[Fault]:
+def loop_mismatch(q: CheckContext) -> Iterator[Violation]:
     """The body of a Loop, Scan or SequenceMap does not fit its node, or a carried value changes its type.
 
     A carried value is fed back into the body, so a runtime that loads the model fails in the second iteration.
@@ -146,7 +148,7 @@ def loop_mismatch(q: CheckContext) -> Iterator[Fault]:
 
 
 @rule(Effect.INVALID, "Remove the branch.", branches.fold_ifs)
-def dead_branch(q: CheckContext) -> Iterator[Fault]:
+def dead_branch(q: CheckContext) -> Iterator[Violation]:
     """A node would fail, but it is in a branch that constants and fixed sizes rule out.
 
     PyTorch writes `squeeze` as an If on a size. Once that size is fixed, one branch no longer makes sense.
@@ -155,4 +157,4 @@ def dead_branch(q: CheckContext) -> Iterator[Fault]:
     for node, problems in facts.problems.items():
         for problem in problems if node in facts.dead else ():
             if problem.code in _AT_RUN_TIME:
-                yield Fault(node, f"it never runs, but would fail: {problem.message}")
+                yield Violation(node, f"it never runs, but would fail: {problem.message}")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
@@ -17,30 +17,30 @@ _T = TypeVar("_T")
 _MOST_HINTS = 20
 
 
-def mended(q: CheckContext, code: str) -> Iterator[Fault]:
-    return (Fault(flaw.place, flaw.message) for flaw in q.subject.flaws if flaw.code == code)
+def _found_on_loading(q: CheckContext, code: str) -> Iterator[Violation]:
+    return (Violation(fault.place, fault.message) for fault in q.subject.load_faults if fault.code == code)
 
 
 @rule(Effect.BROKEN, "Export the model again.")
-def malformed(q: CheckContext) -> Iterator[Fault]:
+def malformed(q: CheckContext) -> Iterator[Violation]:
     """A part of the file lacks a field that it must have, or has one twice.
 
     Such as an attribute without a type, or an input without a name. Checking goes on without that part.
     """
-    return mended(q, "malformed")
+    return _found_on_loading(q, "malformed")
 
 
 @rule(Effect.BROKEN, "Give each value a name of its own, and make each reader name the one that it means.")
-def duplicate_name(q: CheckContext) -> Iterator[Fault]:
+def duplicate_name(q: CheckContext) -> Iterator[Violation]:
     """Two values in one graph, or two functions, have the same name.
 
     A name is defined once in ONNX, so nothing tells which of the two a reader means.
     """
-    return mended(q, "duplicate-name")
+    return _found_on_loading(q, "duplicate-name")
 
 
 @rule(Effect.BROKEN, "Correct the name, or add the input, initializer or node that defines it.")
-def undefined_value(q: CheckContext) -> Iterator[Fault]:
+def undefined_value(q: CheckContext) -> Iterator[Violation]:
     """A node reads, or a graph returns, a name that nothing defines.
 
     A node sees its own graph and those around it. It cannot see into a body, nor out of a function.
@@ -49,20 +49,20 @@ def undefined_value(q: CheckContext) -> Iterator[Fault]:
     reads = [(node, value) for node in q.subject.nodes for value in node.inputs if value and scopes.is_undefined(value)]
     names = scopes.taken_names(model) - {value.name for _, value in reads} if 0 < len(reads) <= _MOST_HINTS else ()
     for node, value in reads:
-        yield Fault(
+        yield Violation(
             node, f"it reads {value.name!r}, which nothing in its scope defines.{did_you_mean(str(value.name), names)}"
         )
     for graph in [model.graph, *(function.graph for function in model.functions.values())]:
         for value in filter(scopes.is_undefined, graph.outputs):
-            yield Fault(graph, f"nothing computes the output {value.name!r}.")
+            yield Violation(graph, f"nothing computes the output {value.name!r}.")
     for body, node, outer in scopes.nested(model):
         for value in filter(scopes.is_undefined, body.outputs):
             if value.name not in outer:
-                yield Fault(node, f"nothing computes {value.name!r}, which its body returns.")
+                yield Violation(node, f"nothing computes {value.name!r}, which its body returns.")
 
 
 @rule(Effect.INVALID, "Return the value through an Identity node.", repairs.return_through_identity)
-def outer_value_returned(q: CheckContext) -> Iterator[Fault]:
+def outer_value_returned(q: CheckContext) -> Iterator[Violation]:
     """A body returns a value of an outer graph as it is.
 
     Each output of a body must be defined in that body.
@@ -70,11 +70,11 @@ def outer_value_returned(q: CheckContext) -> Iterator[Fault]:
     for body, node, outer in scopes.nested(q.subject.model):
         for value in filter(scopes.is_undefined, body.outputs):
             if value.name in outer:
-                yield Fault(node, f"its body returns the outer value {value.name!r}, which no node in it gives.")
+                yield Violation(node, f"its body returns the outer value {value.name!r}, which no node in it gives.")
 
 
 @rule(Effect.BROKEN, "Break the cycle. A value that depends on its own past belongs in a Loop.")
-def cycle(q: CheckContext) -> Iterator[Fault]:
+def cycle(q: CheckContext) -> Iterator[Violation]:
     """A node depends on its own output.
 
     No order of the nodes computes such a graph.
@@ -86,70 +86,74 @@ def cycle(q: CheckContext) -> Iterator[Fault]:
             for ring in _cycles(sources):
                 ring.sort(key=order.__getitem__)
                 through = listed(q.subject.paths.of(node) for node in ring[1:])
-                yield Fault(ring[0], f"it depends on its own output{f', through {through}' if through else ''}.")
+                yield Violation(ring[0], f"it depends on its own output{f', through {through}' if through else ''}.")
 
 
 @rule(Effect.TOLERATED, "List each node after those that it reads from.", repairs.sort)
-def unsorted_nodes(q: CheckContext) -> Iterator[Fault]:
+def unsorted_nodes(q: CheckContext) -> Iterator[Violation]:
     """A node comes before a node that it reads from.
 
     ONNX Runtime sorts the main graph itself, but onnx's checker and many other tools stop here. In a body or a
     function it stops ONNX Runtime too, and is an error.
     """
-    cyclic = {o.place.graph for o in q.objections if o.rule.code == "cycle" and isinstance(o.place, ir.Node)}
+    cyclic = {o.place.graph for o in q.violations if o.code == "cycle" and isinstance(o.place, ir.Node)}
     for graph in scopes.graphs(q.subject.model):
         for node, value in () if graph in cyclic else _late_reads(graph):
             effect = None if graph is q.subject.model.graph else Effect.INVALID
-            yield Fault(node, f"it reads {value.name!r}, which a later node computes.", effect)
+            yield Violation(node, f"it reads {value.name!r}, which a later node computes.", effect=effect)
 
 
 @rule(Effect.TOLERATED, "Rename the inner value.", repairs.rename_shadows)
-def shadowed_name(q: CheckContext) -> Iterator[Fault]:
+def shadowed_name(q: CheckContext) -> Iterator[Violation]:
     """A body defines a name that an outer graph has already defined.
 
     The standard forbids it, though onnx's checker misses it for a body's inputs. Runtimes differ in which of the two
     values they read.
     """
-    yield from (Fault(fault.place, fault.message, Effect.INVALID) for fault in mended(q, "shadowed-name"))
+    yield from (
+        Violation(fault.place, fault.message, effect=Effect.INVALID) for fault in _found_on_loading(q, "shadowed-name")
+    )
     for body, node, outer in scopes.nested(q.subject.model):
         for value in scopes.defined(body):
             if value.name in outer and (producer := value.producer()) is not None:
-                yield Fault(producer, f"its output {value.name!r} has the name of an outer value.", Effect.INVALID)
+                yield Violation(
+                    producer, f"its output {value.name!r} has the name of an outer value.", effect=Effect.INVALID
+                )
             elif value.name in outer:
                 kind = "input" if value.is_graph_input() else "initializer"
-                yield Fault(
+                yield Violation(
                     node,
                     f"its body's {kind} {value.name!r} has the name of an outer value.",
-                    None if value.is_graph_input() else Effect.INVALID,
+                    effect=None if value.is_graph_input() else Effect.INVALID,
                 )
 
 
 @rule(Effect.SUSPECT, "Give each node a name of its own, or none.", repairs.rename_nodes)
-def duplicate_node_name(q: CheckContext) -> Iterator[Fault]:
+def duplicate_node_name(q: CheckContext) -> Iterator[Violation]:
     """Two nodes in one graph have the same name.
 
     onnx's checker lets it pass. For ONNX Runtime it is an error.
     """
     effect = Effect.INVALID if q.target.needs_unique_node_names else None
     for node in repairs.nodes_named_twice(q.subject.model):
-        yield Fault(node, f"an earlier node is named {node.name!r} too.", effect)
+        yield Violation(node, f"an earlier node is named {node.name!r} too.", effect=effect)
 
 
 @rule(Effect.TOLERATED, "Give the graph any name.", repairs.name_graphs)
-def unnamed_graph(q: CheckContext) -> Iterator[Fault]:
+def unnamed_graph(q: CheckContext) -> Iterator[Violation]:
     """The graph, or a body, has no name.
 
     Nothing uses the name, but the standard demands one.
     """
     if not q.subject.model.graph.name:
-        yield Fault(None, "the graph has no name.")
+        yield Violation(None, "the graph has no name.")
     for body, node, _ in scopes.nested(q.subject.model):
         if not body.name:
-            yield Fault(node, "its body has no name.")
+            yield Violation(node, "its body has no name.")
 
 
 @rule(Effect.BROKEN, "Write the repetition as a Loop.")
-def recursive_function(q: CheckContext) -> Iterator[Fault]:
+def recursive_function(q: CheckContext) -> Iterator[Violation]:
     """A function calls itself, directly or through others.
 
     Runtimes put a function's body in place of each call, which would never end.
@@ -161,7 +165,7 @@ def recursive_function(q: CheckContext) -> Iterator[Fault]:
     }
     for ring in _cycles({key: list(called) for key, called in calls.items()}):
         call = next(node for key, node in calls[ring[0]].items() if key in ring)
-        yield Fault(call, f"this call makes {function_label(functions[ring[0]])} call itself.")
+        yield Violation(call, f"this call makes {function_label(functions[ring[0]])} call itself.")
 
 
 def _late_reads(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value]]:

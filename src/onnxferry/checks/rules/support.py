@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxferry.analysis.result import type_name, type_string
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
-from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
+from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops.calls import bind
@@ -20,21 +20,23 @@ _LBANN_OPS = {
 }
 
 
-def _judged(q: CheckContext, *, standard: bool) -> Iterator[tuple[ir.Node, int]]:
-    for node, opset in () if q.loaded else q.sound_nodes():
+def _judged(q: CheckContext, *, standard: bool, with_faulty: bool = False) -> Iterator[tuple[ir.Node, int]]:
+    if q.loaded:
+        return
+    for node, opset in q.sound_nodes(with_faulty=with_faulty):
         if ((node.domain, node.op_type) in STANDARD_OPS) == standard:
             yield node, opset
 
 
 @rule(Effect.REFUSED, "Define the op: `onnxferry ops new DOMAIN::NAME` starts a file, and --ops FILE.py passes it.")
-def undefined_op(q: CheckContext) -> Iterator[Fault]:
+def undefined_op(q: CheckContext) -> Iterator[Violation]:
     """A node's op is not standard, the target lacks it, and no plug-in defines it.
 
     `from-lbann` writes two such ops, `lbann::External` and `lbann::UniformHash`. Checking goes on past the node, with
     the types that the model declares for its outputs.
     """
     registry = q.subject.registry()
-    for node, opset in _judged(q, standard=False):
+    for node, opset in _judged(q, standard=False, with_faulty=True):
         if registry.lookup(node.domain, node.op_type, opset) or q.target.has_op(node.domain, node.op_type, opset):
             continue
         name = qualified(node.domain, node.op_type)
@@ -44,11 +46,11 @@ def undefined_op(q: CheckContext) -> Iterator[Fault]:
         hint = f" {about}" if about else did_you_mean(name, near or (known if not node.domain else ()))
         fix = f"Define the op: `onnxferry ops new {name}` starts a file, and --ops FILE.py passes it."
         message = f"{name} is not in {q.target.title}, and no plug-in defines it yet.{hint}"
-        yield Fault(node, message, None if node.domain else Effect.INVALID, fix)
+        yield Violation(node, message, effect=None if node.domain else Effect.INVALID, fix=fix)
 
 
 @rule(Effect.REFUSED, "Export the model without this op.", custom_ops.lower_custom_ops)
-def custom_op(q: CheckContext) -> Iterator[Fault]:
+def custom_op(q: CheckContext) -> Iterator[Violation]:
     """The target lacks a custom op that the op library defines, or lacks it for these types.
 
     `onnxferry ops` lists the library.
@@ -65,26 +67,26 @@ def custom_op(q: CheckContext) -> Iterator[Fault]:
             obstacle = "" if op.body_function else " The op has no body in standard ops: only `onnxferry run` runs it."
         except FormError as error:
             obstacle = f" The node does not fit the op's definition: {error}"
-        yield Fault(node, cause + obstacle, repairable=not obstacle)
+        yield Violation(node, cause + obstacle, repairable=not obstacle)
 
 
 @rule(Effect.TOLERATED, "Export the model without this op.", custom_ops.lower_custom_ops)
-def nonstandard_op(q: CheckContext) -> Iterator[Fault]:
+def nonstandard_op(q: CheckContext) -> Iterator[Violation]:
     """An op that only some runtimes know is in the standard's own domain.
 
     ONNX Runtime puts SimplifiedLayerNormalization and a few others there. onnx's checker then refuses the model.
     """
-    faulty = {objection.place for objection in q.objections if objection.rule.code in ("undefined-op", "custom-op")}
+    faulty = {violation.place for violation in q.violations if violation.code in ("undefined-op", "custom-op")}
     for node in q.subject.nodes:
         is_own = node.op_identifier() in q.subject.model.functions or ("", node.op_type) in STANDARD_OPS
         if not node.domain and not is_own and node not in faulty:
             op = q.subject.registry().lookup("", node.op_type)
             cause = f"{node.op_type} is in the standard's domain, but is no standard op."
-            yield Fault(node, cause, repairable=op is not None)
+            yield Violation(node, cause, repairable=op is not None)
 
 
 @rule(Effect.REFUSED, "Export the model with tensors in place of lists.", sequences.remove_sequences)
-def sequence(q: CheckContext) -> Iterator[Fault]:
+def sequence(q: CheckContext) -> Iterator[Violation]:
     """The model uses sequences, and the target has none.
 
     They come from Python lists in the exported code. For a sequence input, `adapt` needs `--pin NAME=LENGTH`.
@@ -94,15 +96,15 @@ def sequence(q: CheckContext) -> Iterator[Fault]:
     graph = q.subject.model.graph
     for value in dict.fromkeys([*graph.inputs, *graph.outputs]):
         if isinstance(value.type, ir.SequenceType):
-            fix = f"Give its length to `adapt`, as --pin {value.name}=N." if value.is_graph_input() else None
-            yield Fault(value, f"{value.name!r} is a sequence, which {q.target.title} lacks.", fix=fix)
+            fix = f"Give its length to `adapt`, as --pin {value.name}=N." if value.is_graph_input() else ""
+            yield Violation(value, f"{value.name!r} is a sequence, which {q.target.title} lacks.", fix=fix)
     for node, _ in _judged(q, standard=True):
         if node.op_type in sequences.SEQUENCE_OPS:
-            yield Fault(node, f"{node.op_type} works on a sequence, which {q.target.title} lacks.")
+            yield Violation(node, f"{node.op_type} works on a sequence, which {q.target.title} lacks.")
 
 
 @rule(Effect.REFUSED, "Export the model without this op, or at another opset.", equivalents.replace_ops)
-def unsupported_op(q: CheckContext) -> Iterator[Fault]:
+def unsupported_op(q: CheckContext) -> Iterator[Violation]:
     """The target lacks a standard op, at least at the model's opset.
 
     TensorRT has no training ops, for one, and ONNX Runtime has gaps in its newest and oldest opsets.
@@ -112,13 +114,13 @@ def unsupported_op(q: CheckContext) -> Iterator[Fault]:
             elsewhere = any(q.target.has_op(node.domain, node.op_type, v) for v in q.target.opsets.get(node.domain, ()))
             name = "the training op " * node.domain.endswith("training") + qualified(node.domain, node.op_type)
             cause = f"{q.target.title} lacks {name}{f' at opset {opset}' * elsewhere}."
-            yield Fault(
+            yield Violation(
                 node, cause, repairable=q.has_equivalent(node), rewrite=opsets.move_opset if elsewhere else None
             )
 
 
 @rule(Effect.REFUSED, "Cast the node's inputs to a type that the target has for this op.", types.convert_types)
-def no_kernel(q: CheckContext) -> Iterator[Fault]:
+def no_kernel(q: CheckContext) -> Iterator[Violation]:
     """The target has the op, but not for these types.
 
     The standard allows more types than any runtime has: ONNX Runtime has no float64 Conv and no Where on bool.
@@ -131,11 +133,11 @@ def no_kernel(q: CheckContext) -> Iterator[Fault]:
         if not passes_sequence and not q.target.converts and not q.target.takes(node, opset):
             cause = f"{q.target.title} has no {qualified(node.domain, node.op_type)} for {_types(node)}."
             convertible = any(plans_for(node, opset, q.target.rounds_doubles)) or q.has_equivalent(node)
-            yield Fault(node, cause, repairable=convertible)
+            yield Violation(node, cause, repairable=convertible)
 
 
 @rule(Effect.REFUSED, "Export the model so that the node keeps this condition.", equivalents.replace_ops)
-def restriction(q: CheckContext) -> Iterator[Fault]:
+def restriction(q: CheckContext) -> Iterator[Violation]:
     """The target has the op, but not in this form.
 
     TensorRT needs the branches of an If to agree in rank, a Loop's carried values to keep their shapes, and many axes
@@ -147,16 +149,15 @@ def restriction(q: CheckContext) -> Iterator[Fault]:
         if opset is None or node in facts.problems or unread:
             continue
         for text in q.target.restrictions(node, facts):
-            fix = (
-                "If its condition is on a size, fix that size with `adapt --pin NAME=SIZE`." if "rank" in text else None
-            )
-            yield Fault(
+            is_if = node.op_type == "If"
+            fix = "If its condition is on a size, fix that size with `adapt --pin NAME=SIZE`." if is_if else ""
+            yield Violation(
                 node, f"for {node.op_type}, {q.target.title} {text}.", fix=fix, repairable=q.has_equivalent(node)
             )
 
 
 @rule(Effect.NOTE, "Export the model without the test.", branches.fold_ifs)
-def foldable_if(q: CheckContext) -> Iterator[Fault]:
+def foldable_if(q: CheckContext) -> Iterator[Violation]:
     """The condition of an If follows from fixed sizes, but TensorRT would build both branches.
 
     It then holds the branch that never runs to all its rules too.
@@ -166,11 +167,11 @@ def foldable_if(q: CheckContext) -> Iterator[Fault]:
         if node.op_identifier()[:2] == ("", "If") and node not in facts.problems:
             condition = facts.scalar(node.inputs[0])
             if condition is not None and constant_tensor(node.inputs[0]) is None:
-                yield Fault(node, f"its condition is always {str(bool(condition)).lower()}.")
+                yield Violation(node, f"its condition is always {str(bool(condition)).lower()}.")
 
 
 @rule(Effect.SUSPECT, "Check that float32 is enough, and that no value passes its range.")
-def lost_precision(q: CheckContext) -> Iterator[Fault]:
+def lost_precision(q: CheckContext) -> Iterator[Violation]:
     """The model has float64 values, and the target computes them in float32.
 
     TensorRT does so without failing, and clamps constants that float32 cannot hold.
@@ -179,11 +180,11 @@ def lost_precision(q: CheckContext) -> Iterator[Fault]:
         nodes = [node for node in q.subject.facts.opsets if "double" in "".join(_spellings(node))]
         for node in nodes[:1]:
             others = f", here and at {len(nodes) - 1:,} more nodes" * (len(nodes) > 1)
-            yield Fault(node, f"{q.target.title} computes float64 in float32{others}.")
+            yield Violation(node, f"{q.target.title} computes float64 in float32{others}.")
 
 
 @rule(Effect.NOTE, "If it is slow, export the model at another opset or with other types.")
-def cpu_fallback(q: CheckContext) -> Iterator[Fault]:
+def cpu_fallback(q: CheckContext) -> Iterator[Violation]:
     """The CUDA provider has no kernel for a node, so it runs on the CPU.
 
     The result is the same, but the node's inputs and outputs are copied between the devices.
@@ -197,7 +198,7 @@ def cpu_fallback(q: CheckContext) -> Iterator[Fault]:
             and q.target.falls_back(node, opset)
             and facts.array(node.outputs[0]) is None
         ):
-            yield Fault(
+            yield Violation(
                 node, f"{qualified(node.domain, node.op_type)} for {_types(node)} runs on the CPU at opset {opset}."
             )
 
@@ -207,7 +208,7 @@ def cpu_fallback(q: CheckContext) -> Iterator[Fault]:
     "Give any flag that the cause names to `to-tf` or `to-lbann`. Otherwise export the model without that part.",
     equivalents.replace_ops,
 )
-def unconverted(q: CheckContext) -> Iterator[Fault]:
+def unconverted(q: CheckContext) -> Iterator[Violation]:
     """The converter to TensorFlow or to LBANN refuses a node, or the model.
 
     The cause is in the converter's own words.
@@ -215,18 +216,19 @@ def unconverted(q: CheckContext) -> Iterator[Fault]:
     if not q.target.converts:
         return
     errors = q.errors()
-    faulty = {objection.place for objection in errors}
-    invalid = any(objection.effect.breaks_standard for objection in errors)
-    try:
-        refusals = q.target.unconverted(q.subject.model, q.subject.registry())
-    except Exception as error:
+    is_invalid = any(violation.breaks_standard for violation in errors)
+    if isinstance(q.refusals, Exception):
         # A converter need not make sense of an invalid model, whose faults are told already.
-        if not invalid and not isinstance(error, OnnxferryError):
-            raise
-        refusals = [(None, str(error))]
-    for node, reason in refusals:
-        if not invalid if node is None else node not in faulty:
-            yield Fault(node, f"{reason.rstrip('.')}.", repairable=q.has_equivalent(node))
+        if is_invalid:
+            return
+        raise q.refusals
+    faulty = {place and q.subject.original(place) for place in q.faulty_places()}
+    for refusal in q.refusals:
+        node = refusal.place if isinstance(refusal.place, ir.Node) else None
+        is_told = is_invalid if node is None else node in faulty
+        if not is_told:
+            cause = f"{refusal.message} {refusal.fix}".rstrip(". ")
+            yield Violation(node, f"{cause}.", repairable=q.has_equivalent(node))
 
 
 def _spellings(node: ir.Node) -> list[str]:

@@ -8,31 +8,31 @@ import onnx_ir as ir
 from onnxferry.analysis.nodes import tidy
 from onnxferry.checks.bisect_load import culprits
 from onnxferry.checks.checked_model import full_check
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.copying import copy_model
 from onnxferry.rewrites import declarations, equivalents
 
 
 @rule(Effect.INVALID, "Correct the model as onnx's message says.", declarations.drop_declarations)
-def onnx_checker(q: CheckContext) -> Iterator[Fault]:
+def onnx_checker(q: CheckContext) -> Iterator[Violation]:
     """onnx's full check refuses the model for a reason that no other rule has found.
 
     It stops at its first complaint, so there may be more. `adapt` repairs it only if inner declarations are the cause.
     """
     # A custom op in the standard's domain stops the checker too.
     in_default = (
-        o for o in q.objections if o.rule.code == "custom-op" and isinstance(o.place, ir.Node) and not o.place.domain
+        o for o in q.violations if o.code == "custom-op" and isinstance(o.place, ir.Node) and not o.place.domain
     )
-    if any(in_default) or any(objection.effect.breaks_standard for objection in q.objections):
+    if any(in_default) or any(violation.breaks_standard for violation in q.violations):
         return
     if complaint := q.subject.checker_complaint:
         bare = copy_model(q.subject.model)
         declarations.forget_inner(bare)
-        yield Fault(_named_in(q, complaint), f"{tidy(complaint).rstrip('.')}.", repairable=full_check(bare) is None)
+        yield Violation(_named_in(q, complaint), f"{tidy(complaint).rstrip('.')}.", repairable=full_check(bare) is None)
 
 
 @rule(Effect.REFUSED, "Load the model with the optimizer off.", equivalents.dodge_optimizer)
-def optimizer_fails(q: CheckContext) -> Iterator[Fault]:
+def optimizer_fails(q: CheckContext) -> Iterator[Violation]:
     """ONNX Runtime takes each node, but its graph optimizer fails on some together.
 
     A float64 Relu before a Clip is one case. Parts of the graph are loaded until the nodes are found.
@@ -41,20 +41,20 @@ def optimizer_fails(q: CheckContext) -> Iterator[Fault]:
         if culprit.optimizer and culprit.failure.kind == "refused":
             *before, node = culprit.nodes
             company = f" after {' and '.join(other.op_type for other in before[-3:])}" if before else ""
-            yield Fault(
+            yield Violation(
                 node, f"the optimizer of {q.target.title} fails on {node.op_type}{company}: {culprit.failure.message}"
             )
 
 
 @rule(Effect.REFUSED, "Change the node as the message says.", equivalents.replace_ops)
-def runtime_refuses(q: CheckContext) -> Iterator[Fault]:
+def runtime_refuses(q: CheckContext) -> Iterator[Violation]:
     """The runtime refuses the model for a reason that no other rule has found.
 
     Often a kernel lacks one value of an attribute. Parts of the graph are loaded until the node is found.
     """
     for culprit in culprits(q):
         if not culprit.optimizer and culprit.failure.kind == "refused":
-            yield Fault(
+            yield Violation(
                 culprit.nodes[-1],
                 f"{q.target.title} refuses it: {culprit.failure.message}",
                 repairable=q.has_equivalent(culprit.nodes[-1]),
@@ -63,30 +63,30 @@ def runtime_refuses(q: CheckContext) -> Iterator[Fault]:
         return
     if all(q.target.load_judges(node, opset) for node, opset in q.sound_nodes()):
         place, cause = _named_in(q, q.failure.message), f"{q.target.title} refuses the model: {q.failure.message}"
-        yield Fault(place, cause, repairable=q.has_equivalent(place))
+        yield Violation(place, cause, repairable=q.has_equivalent(place))
 
 
 @rule(Effect.REFUSED, "Try another version of the runtime, and report it to the runtime's makers.")
-def runtime_crashes(q: CheckContext) -> Iterator[Fault]:
+def runtime_crashes(q: CheckContext) -> Iterator[Violation]:
     """The runtime crashes while it loads the model.
 
     It runs in a process of its own, so the check goes on. Running out of memory can look the same.
     """
     found = [culprit for culprit in culprits(q) if culprit.failure.kind == "crashed"]
     for culprit in found:
-        yield Fault(culprit.nodes[-1], f"{q.target.title} crashes on it ({culprit.failure.message}).")
+        yield Violation(culprit.nodes[-1], f"{q.target.title} crashes on it ({culprit.failure.message}).")
     if q.failure is not None and q.failure.kind == "crashed" and not found:
-        yield Fault(None, f"{q.target.title} crashes on the model ({q.failure.message}).")
+        yield Violation(None, f"{q.target.title} crashes on the model ({q.failure.message}).")
 
 
 @rule(Effect.REFUSED, "If the model is merely large, allow more time with --timeout.")
-def runtime_hangs(q: CheckContext) -> Iterator[Fault]:
+def runtime_hangs(q: CheckContext) -> Iterator[Violation]:
     """The runtime does not finish loading the model in the time allowed.
 
     Its process is then ended.
     """
     if q.failure is not None and q.failure.kind == "hung":
-        yield Fault(None, f"{q.target.title} hangs on the model: {q.failure.message}.")
+        yield Violation(None, f"{q.target.title} hangs on the model: {q.failure.message}.")
 
 
 def _named_in(q: CheckContext, message: str) -> ir.Node | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from onnxferry.checks.rule import CheckContext, Effect, Fault, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
 from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, qualified, standard_schema
@@ -12,7 +12,7 @@ from onnxferry.rewrites import opsets, versions
 
 
 @rule(Effect.INVALID, "Save the model with an IR version that the target takes.", versions.set_ir_version)
-def ir_version(q: CheckContext) -> Iterator[Fault]:
+def ir_version(q: CheckContext) -> Iterator[Violation]:
     """The file's IR version is newer than the target or onnx knows, or too old for what the file holds.
 
     onnx stamps each model with its own newest version, whether the model needs it or not.
@@ -21,18 +21,22 @@ def ir_version(q: CheckContext) -> Iterator[Fault]:
     version = model.ir_version
     if not q.loaded and version > (newest := q.target.ir_versions[-1]):
         effect = Effect.INVALID if version > onnx.IR_VERSION else Effect.REFUSED
-        yield Fault(None, f"the IR version is {version}, and {q.target.title} takes up to {newest}.", effect)
+        yield Violation(None, f"the IR version is {version}, and {q.target.title} takes up to {newest}.", effect=effect)
     elif version > onnx.IR_VERSION:
-        yield Fault(None, f"the IR version is {version}, and onnx knows up to {onnx.IR_VERSION}.", Effect.TOLERATED)
+        yield Violation(
+            None, f"the IR version is {version}, and onnx knows up to {onnx.IR_VERSION}.", effect=Effect.TOLERATED
+        )
     elif version < 1:
-        yield Fault(None, "the model states no IR version.")
+        yield Violation(None, "the model states no IR version.")
     elif version < versions.oldest_ir_version(model):
         needed = versions.oldest_ir_version(model)
-        yield Fault(None, f"the IR version is {version}, but the model's form needs {needed}.", Effect.TOLERATED)
+        yield Violation(
+            None, f"the IR version is {version}, but the model's form needs {needed}.", effect=Effect.TOLERATED
+        )
 
 
 @rule(Effect.REFUSED, "Export the model at an opset that the target takes.", opsets.move_opset)
-def opset_version(q: CheckContext) -> Iterator[Fault]:
+def opset_version(q: CheckContext) -> Iterator[Violation]:
     """The model imports an opset that the target does not take, or that onnx does not know.
 
     onnx's newest opset is usually ahead of the runtimes. The nodes are still judged, at the nearest opset.
@@ -41,13 +45,13 @@ def opset_version(q: CheckContext) -> Iterator[Fault]:
         what, known = f"the opset{f' of {domain}' * bool(domain)} is {version}", known_opsets(domain)
         taken = None if q.loaded else q.target.opsets.get(domain)
         if taken is not None and version not in taken:
-            yield Fault(None, f"{what}, and {q.target.title} takes {taken[0]} to {taken[-1]}.")
+            yield Violation(None, f"{what}, and {q.target.title} takes {taken[0]} to {taken[-1]}.")
         elif known is not None and version not in known:
-            yield Fault(None, f"{what}, and onnx knows {known[0]} to {known[-1]}.", Effect.INVALID)
+            yield Violation(None, f"{what}, and onnx knows {known[0]} to {known[-1]}.", effect=Effect.INVALID)
 
 
 @rule(Effect.INVALID, "Add the domain to opset_import.", versions.import_domains)
-def missing_opset(q: CheckContext) -> Iterator[Fault]:
+def missing_opset(q: CheckContext) -> Iterator[Violation]:
     """A node is of a domain that the model, or its function, does not import.
 
     The version of the standard's own domains is never guessed, unless each version gives the node the same meaning.
@@ -55,15 +59,15 @@ def missing_opset(q: CheckContext) -> Iterator[Fault]:
     facts = q.subject.facts
     lacking = [node for node, opset in facts.opsets.items() if opset is None]
     if any(not node.domain for node in lacking):
-        yield Fault(None, "no opset is imported for the standard's ops.", Effect.BROKEN, repairable=False)
+        yield Violation(None, "no opset is imported for the standard's ops.", effect=Effect.BROKEN, repairable=False)
     for node in lacking:
         if node.domain:
             effect = Effect.TOLERATED if not q.target.strict and q.target.has_op(node.domain, node.op_type, 1) else None
-            yield Fault(node, f"its domain {node.domain} is not imported.", effect)
+            yield Violation(node, f"its domain {node.domain} is not imported.", effect=effect)
 
 
 @rule(Effect.INVALID, "Export the model at an opset that has the op.", opsets.move_opset)
-def op_not_in_opset(q: CheckContext) -> Iterator[Fault]:
+def op_not_in_opset(q: CheckContext) -> Iterator[Violation]:
     """A standard op is not in the model's opset yet, or no longer.
 
     ONNX Runtime has a few, such as LayerNormalization, at opsets before the standard had them.
@@ -82,11 +86,11 @@ def op_not_in_opset(q: CheckContext) -> Iterator[Fault]:
         else:
             continue
         has_it = q.target.can_load and (q.loaded or q.target.has_op(node.domain, node.op_type, opset))
-        yield Fault(node, cause, Effect.TOLERATED if has_it else None, repairable=not node.domain)
+        yield Violation(node, cause, effect=Effect.TOLERATED if has_it else None, repairable=not node.domain)
 
 
 @rule(Effect.INVALID, "Write the function for the model's opset.", opsets.upgrade_functions)
-def function_opset(q: CheckContext) -> Iterator[Fault]:
+def function_opset(q: CheckContext) -> Iterator[Violation]:
     """A function imports another opset than the model, and one of its ops differs between the two.
 
     Runtimes put the function's nodes into the model, where they are read by the model's opset.
@@ -99,4 +103,6 @@ def function_opset(q: CheckContext) -> Iterator[Fault]:
                 other = standard_schema(node.op_type, outer, node.domain)
                 if other is None or other.since_version != schema.since_version:
                     cause = f"{function_label(function)} has opset {inner} and the model {outer}"
-                    yield Fault(node, f"{cause}, and {node.op_type} differs between them.", repairable=inner < outer)
+                    yield Violation(
+                        node, f"{cause}, and {node.op_type} differs between them.", repairable=inner < outer
+                    )
