@@ -1,4 +1,4 @@
-"""Types a model node by node, so that a fault is known with its node and spoils nothing after it.
+"""The one inference of types, symbolic shapes and small values, and the folding of constants.
 
-onnx's own inference, in `graph.inference`, takes a model as a whole: it stops at the first fault or says nothing.
+It goes node by node, so that a fault is known with its node and spoils nothing after it. Start at `walk.analyse`.
 """

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, Dim, TypeAndShape, contradict, join_shapes, type_name, type_string
+from onnxferry.analysis.result import Analysis, Shape, TypeAndShape, contradict, dims, join_shapes, type_name, type_string
+from onnxferry.analysis.symbolic import Dim, Expr, maximum
 from onnxferry.graph import scopes
 
 _INT64, _BOOL = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
@@ -16,9 +17,11 @@ _DEEPEST_SETTLED = 4
 class Walker(Protocol):
     facts: Analysis
     loops_around: int
+    unnamed: list[str]
 
     def body(self, graph: ir.Graph, inputs: Sequence[TypeAndShape]) -> list[TypeAndShape]: ...
     def declared(self, value: ir.Value) -> TypeAndShape: ...
+    def believed(self, value: ir.Value) -> TypeAndShape: ...
     def forget_since(self, count: int) -> None: ...
 
 
@@ -56,12 +59,11 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body, carried = node.attributes["body"].as_graph(), [TypeAndShape.of(value) for value in node.inputs[2:]]
     if not _counts_fit(w, node, body, 2 + len(carried), 1 + len(node.outputs), 1 + len(carried)):
         return []
-    heads = [
-        TypeAndShape(kind, w.declared(value).shape) for kind, value in zip((_INT64, _BOOL), body.inputs, strict=False)
-    ]
+    # The counter is a scalar, unless the body takes it as a vector of one element.
+    heads = [TypeAndShape(_INT64, w.declared(body.inputs[0]).shape or ()), TypeAndShape(_BOOL, _condition(w, node, body))]
     given = _agreed(w, node, body, [*heads, *carried])
     state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
-    before, first_problems = len(w.facts.opsets), None
+    before, first_problems, symbols_before = len(w.facts.opsets), None, len(w.unnamed)
     while True:
         w.loops_around += 1
         going, *results = w.body(body, [*given[:2], *state])
@@ -79,16 +81,35 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     w.facts.problems.update(first_problems or {})
     if _clash(going, TypeAndShape(_BOOL)):
         w.facts.note(node, "loop-mismatch", f"the body's condition is {type_name(going.type)}, not bool.")
-    trips = w.facts.scalar(node.inputs[0]) if w.facts.counts_trips(node) else None
-    count: Dim = max(trips, 0) if isinstance(trips, int) and trips < 2**31 - 1 else None
-    stacked = [_with_axis(typing, 0, count) for typing in results[len(state) :]]
+    stacked = [_with_axis(_outside(w, typing, symbols_before), 0, _trips(w, node)) for typing in results[len(state) :]]
     return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
+
+
+def _condition(w: Walker, node: ir.Node, body: ir.Graph) -> Shape | None:
+    if (declared := w.declared(body.inputs[1]).shape) is not None:
+        return declared
+    return dims(node.inputs[1]) if any(node.inputs[1:2]) else ()
+
+
+def _trips(w: Walker, node: ir.Node) -> Dim:
+    if node.inputs[0] is None or not w.facts.counts_trips(node):
+        return None
+    known = w.facts.contents.get(node.inputs[0])
+    trips = known.item() if known is not None and known.size == 1 else w.facts.scalar(node.inputs[0])
+    return maximum(trips, 0) if isinstance(trips, Expr) or (isinstance(trips, int) and trips < 2**31 - 1) else None
+
+
+def _outside(w: Walker, typing: TypeAndShape, symbols_before: int) -> TypeAndShape:
+    """Without the sizes that were named inside a body, since each iteration has its own."""
+    local = set(w.unnamed[symbols_before:])
+    shape = typing.shape and tuple(None if isinstance(s, Expr) and s.symbols & local else s for s in typing.shape)
+    return TypeAndShape(typing.type, shape)
 
 
 def _start(w: Walker, typing: TypeAndShape, value: ir.Value) -> TypeAndShape:
     if not isinstance(typing.type, ir.TensorType):
         return TypeAndShape(typing.type)
-    shape = w.declared(value).shape if typing.shape is None else typing.shape
+    shape = w.believed(value).shape if typing.shape is None else typing.shape
     return TypeAndShape(typing.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
 
 
@@ -123,8 +144,8 @@ def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         given[place] = TypeAndShape(given[place].type, tuple(shape) if known else None)
     if len(fixed := sorted({length for length in lengths if isinstance(length, int)})) > 1:
         w.facts.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
-    given = _agreed(w, node, body, given)
-    results = w.body(body, given)
+    given, symbols_before = _agreed(w, node, body, given), len(w.unnamed)
+    results = [_outside(w, typing, symbols_before) for typing in w.body(body, given)]
     axes = [*get.get_ints("scan_output_axes", []), *[0] * len(results)]
     stacked = [_with_axis(typing, axis, lengths[0]) for typing, axis in zip(results[split:], axes, strict=False)]
     return [*_carried(w, node, body.inputs, given[:split], results), *stacked]
@@ -136,7 +157,8 @@ def _sequence_map(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         return []
     given = [TypeAndShape.of(value) for value in node.inputs]
     elements = [TypeAndShape(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
-    results = w.body(body, _agreed(w, node, body, elements))
+    symbols_before = len(w.unnamed)
+    results = [_outside(w, typing, symbols_before) for typing in w.body(body, _agreed(w, node, body, elements))]
     return [TypeAndShape(result.type and ir.SequenceType(result.type), result.shape) for result in results]
 
 
@@ -174,7 +196,7 @@ def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndSha
             types = f"{type_name(declared.type)}, but is given {type_name(typing.type)}"
             w.facts.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
         agreed.append(
-            declared if clash or typing.type is None else TypeAndShape(declared.type or typing.type, typing.shape)
+            w.believed(value) if clash or typing.type is None else TypeAndShape(declared.type or typing.type, typing.shape)
         )
     return agreed
 

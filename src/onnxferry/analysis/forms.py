@@ -1,7 +1,6 @@
 """Holds a node to its op's schema: attributes, the number of inputs and outputs, and types."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import onnx
@@ -14,6 +13,8 @@ from onnxferry.graph.schemas import standard_schema
 
 #: LBANN's own exporter put these on every node.
 LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
+# onnx's checker lets these ops have any attribute, which their schemas do not tell.
+_TAKE_ANY_ATTRIBUTE = ("LayerNormalization", "RMSNormalization")
 _T = TypeVar("_T")
 
 
@@ -27,7 +28,7 @@ def by_parameter(parameters: Sequence[Any], items: Sequence[_T | None]) -> Itera
 def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
     known = schema.attributes if node.attributes else {}
     for name in node.attributes:
-        if name not in known and name not in LBANN_ATTRIBUTES and _checks_attributes(schema, name):
+        if name not in known and name not in LBANN_ATTRIBUTES and schema.name not in _TAKE_ANY_ATTRIBUTE:
             later = range(schema.since_version + 1, onnx.defs.onnx_opset_version() + 1)
             versions = (
                 v for v in later if (s := standard_schema(schema.name, v, schema.domain)) and name in s.attributes
@@ -67,34 +68,28 @@ def bound_types(node: ir.Node, schema: OpSchema) -> dict[str, Any]:
     return {parameter.type_str: value.type for parameter, value in reversed(given) if parameter.is_homogeneous}
 
 
-def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool = False) -> Problem | None:
-    """The first of the inputs' types, or of the outputs', that the schema does not allow."""
-    bound = {} if outputs else bound_types(node, schema)
-    given = list(by_parameter(schema.outputs, node.outputs) if outputs else by_parameter(schema.inputs, node.inputs))
+def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool | Sequence[Any] = False) -> Problem | None:
+    """The first of the inputs' types that the schema does not allow. With `outputs`, the first of the outputs' types.
+
+    Those are the ones that the outputs have, unless a list gives others.
+    """
+    if outputs is not False:
+        kinds = [value.type for value in node.outputs] if outputs is True else outputs
+        return _disallowed(node, "output", by_parameter(schema.outputs, kinds))
+    bound, given = bound_types(node, schema), list(by_parameter(schema.inputs, node.inputs))
     for parameter, value in given:
         first = bound.get(parameter.type_str) if parameter.is_homogeneous and "(" not in parameter.type_str else None
         if first is not None and type_string(value.type) not in (None, type_string(first)):
             other = next(item for each, item in given if each.type_str == parameter.type_str and item.type == first)
             types = f"{other.name!r} is {type_name(first)} and {value.name!r} is {type_name(value.type)}"
             return Problem("type-mismatch", f"{node.op_type} needs inputs of one type, but {types}.")
-    for parameter, value in given:
-        if (kind := type_string(value.type)) is not None and kind not in parameter.types:
+    return _disallowed(node, "input", ((parameter, value.type) for parameter, value in given))
+
+
+def _disallowed(node: ir.Node, side: str, types: Iterable[tuple[Any, Any]]) -> Problem | None:
+    for parameter, given in types:
+        if (kind := type_string(given)) is not None and kind not in parameter.types:
             allowed = listed(sorted(map(type_name, parameter.types)), 6)
-            place = f"{'output' if outputs else 'input'} {parameter.name} of {node.op_type}"
+            place = f"{side} {parameter.name} of {node.op_type}"
             return Problem("wrong-type", f"{place} is {type_name(kind)}, but at this opset must be {allowed}.")
     return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _checks_attributes(schema: OpSchema, name: str) -> bool:
-    """A few ops allow any attribute, which only the checker tells."""
-    inputs, outputs = ["x"] * schema.min_input, [f"y{place}" for place in range(schema.min_output)]
-    node = onnx.helper.make_node(schema.name, inputs, outputs, domain=schema.domain)
-    node.attribute.append(onnx.helper.make_attribute(name or "?", 1))
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {schema.domain: schema.since_version}
-    try:
-        onnx.checker.check_node(node, context)
-    except onnx.checker.ValidationError as error:
-        return "Unrecognized attribute" in str(error)
-    return False

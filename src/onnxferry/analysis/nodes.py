@@ -1,19 +1,47 @@
-"""Infers the outputs of one standard node that has no body."""
+"""Infers the outputs of one standard node that has no body: their types, their shapes, and small values.
 
+onnx gives the types, and says whether the node is valid. The rules in `shapes` add the symbolic sizes.
+"""
+
+import contextlib
 import functools
+import math
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.forms import bound_types, by_parameter
-from onnxferry.analysis.result import Analysis, TypeAndShape, dims, shape_text, type_from, type_string
-from onnxferry.analysis.sizes import computed_shape, size_problem
+from onnxferry.analysis import values
+from onnxferry.analysis.constraints import Constraint
+from onnxferry.analysis.forms import bound_types, by_parameter, form_problems, type_problem, unknown_attributes
+from onnxferry.analysis.operands import Operands, UnknownOperandError
+from onnxferry.analysis.result import (
+    SMALL,
+    Array,
+    Problem,
+    Shape,
+    TypeAndShape,
+    declared_dims,
+    fixed_sizes,
+    shape_text,
+    small_constant,
+    type_from,
+    type_string,
+)
+from onnxferry.analysis.shapes import RULES
+from onnxferry.analysis.size_checks import size_problem
+from onnxferry.analysis.symbolic import Dim, Expr, never_negative
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.schemas import op_names
+from onnxferry.graph.schemas import op_names, standard_schema
 
+# Floats are read only where they decide a shape, or where all of a node's inputs are known.
+_SHAPED_BY_FLOATS = op_names("OneHot Range Resize Upsample")
+_FLOATS = frozenset(dtype for dtype in ir.DataType if dtype.is_floating_point())
+# A size whose text is longer counts as unknown, so that expressions cannot grow with a model's depth.
+_LONGEST_SIZE = 240
 # No runtime can compute these on shapes that inference rejects. For other ops, some runtimes are more lenient.
 _RIGID = op_names(
     "Add And BitwiseAnd BitwiseOr BitwiseXor Concat Div Equal Expand Greater GreaterOrEqual Less LessOrEqual MatMul "
@@ -22,46 +50,151 @@ _RIGID = op_names(
 _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context.*", re.DOTALL)
 
 
-def infer_outputs(node: ir.Node, schema: OpSchema, opset: int, facts: Analysis) -> list[TypeAndShape]:
-    """For a node whose form is sound. A problem is noted, and leaves the outputs unknown."""
+class Inferred(NamedTuple):
+    """What follows for one node. With a problem, that is at most the types of its outputs."""
+
+    outputs: Sequence[TypeAndShape] = ()
+    #: An array for each output, or none at all.
+    contents: Sequence[Array] = ()
+    constraints: Sequence[Constraint] = ()
+    problems: Sequence[Problem] = ()
+
+
+def input_contents(node: ir.Node, known: Mapping[ir.Value, Array]) -> list[Array | None]:
+    """The small inputs that bear on a node's outputs: constants, and those whose contents are `known`."""
+    is_constant = [value is None or value in known or constant_tensor(value) is not None for value in node.inputs]
+    reads_floats = node.op_type in _SHAPED_BY_FLOATS or (node.op_type in values.OPS and all(is_constant))
+    contents: list[Array | None] = []
+    for value, constant in zip(node.inputs, is_constant, strict=True):
+        if value is None or not constant or value.dtype == ir.DataType.STRING:
+            contents.append(None)
+        elif value.dtype in _FLOATS and not reads_floats:
+            contents.append(None)
+        else:
+            contents.append(known[value] if value in known else small_constant(value))
+    return contents
+
+
+def detached(node: ir.Node, inputs: Sequence[TypeAndShape | None]) -> ir.Node:
+    """A copy of a node that belongs to no graph, and has inputs of these types and shapes."""
+    made = []
+    for place, typing in enumerate(inputs):
+        made.append(None if typing is None else ir.Value(name=f"input{place}"))
+        if typing is not None and (value := made[-1]) is not None:
+            typing.apply(value)
+    count = max((place + 1 for place, value in enumerate(node.outputs) if value.name), default=1)
+    outputs = [ir.Value(name=f"output{place}") for place in range(count)]
+    return ir.Node(node.domain, node.op_type, made, list(node.attributes.values()), outputs=outputs)
+
+
+def infer_node(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Inferred:
+    """From the types and shapes that its inputs have, and their `contents`. The op must exist at this opset."""
+    schema = standard_schema(node.op_type, opset, node.domain)
+    assert schema is not None
+    unknown = list(unknown_attributes(node, schema))
+    if unsound := invalid_form(node, schema):
+        return Inferred(problems=[*unknown, *unsound])
     if any(attribute.is_ref() for attribute in node.attributes.values()):
-        return []
+        return Inferred(problems=unknown)
+    n = Operands(node, opset, contents)
+    outputs = _outputs(n, schema)
+    if isinstance(outputs, Problem):
+        return Inferred(_from_constraints(node, schema), problems=[*unknown, outputs])
+    if unknown:
+        return Inferred(outputs, problems=unknown)
+    if wrong := type_problem(node, schema, outputs=[typing.type for typing in outputs]):
+        return Inferred(outputs, problems=[wrong])
+    return Inferred(outputs, _small_values(n, outputs), n.constraints)
+
+
+def invalid_form(node: ir.Node, schema: OpSchema) -> list[Problem]:
+    """What leaves a node without a meaning: its attributes, its numbers of inputs and outputs, or else its types."""
+    return list(form_problems(node, schema)) or list(filter(None, [type_problem(node, schema)]))
+
+
+def _outputs(n: Operands, schema: OpSchema) -> list[TypeAndShape] | Problem:
+    node = n.node
     if node.op_type == "Constant" and (tensor := constant_tensor(node.outputs[0])) is not None:
         return [TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
-    if problem := size_problem(node, facts):
-        facts.note(node, *problem)
-        return _from_constraints(node, schema)
-    bound = bound_types(node, schema)
+    if not node.domain and (problem := size_problem(n)):
+        return problem
+    outputs = _from_onnx(n, schema)
+    if isinstance(outputs, str):
+        shapes = [shape for shape in n.shapes if shape is not None]
+        given = f" Its inputs' shapes are {', '.join(map(shape_text, shapes[:6]))}." if shapes else ""
+        rigid = node.op_type in _RIGID and not any(0 in shape for shape in shapes)
+        return Problem("shape-mismatch" if rigid else "invalid-node", f"{outputs.rstrip('.')}.{given}")
+    if not node.domain and (rule := RULES.get(node.op_type)):
+        # onnx lets some malformed nodes pass, such as one with too few strides.
+        with contextlib.suppress(UnknownOperandError, ArithmeticError, IndexError, ValueError):
+            found = rule(n)
+            shapes = found if isinstance(found, list) else [found] * len(outputs)
+            for place, (output, shape) in enumerate(zip(outputs, shapes, strict=False)):
+                outputs[place] = TypeAndShape(output.type, _merged(shape, output.shape))
+    return outputs
+
+
+def _merged(own: Shape, from_onnx: Shape | None) -> Shape:
+    if from_onnx is None or len(from_onnx) != len(own):
+        from_onnx = (None,) * len(own)
+    sizes: list[Dim] = []
+    for size, other in zip(own, from_onnx, strict=True):
+        if isinstance(size, Expr) and not isinstance(other, int) and len(size.text) <= _LONGEST_SIZE:
+            sizes.append(never_negative(size))
+        else:
+            sizes.append(size if isinstance(size, int) and 0 <= size < 2**63 else other)
+    return tuple(sizes)
+
+
+def _small_values(n: Operands, outputs: Sequence[TypeAndShape]) -> Sequence[Array]:
+    if n.node.domain or n.node.op_type not in values.OPS or not isinstance(outputs[0].type, ir.TensorType):
+        return ()
+    if n.node.op_type not in ("Shape", "Size") and all(array is None for array in n.contents):
+        return ()
+    shapes = [shape for output in outputs if (shape := fixed_sizes(output.shape)) is not None]
+    if len(shapes) < len(outputs) or any(math.prod(shape) > SMALL for shape in shapes):
+        return ()
+    try:
+        arrays = values.compute_values(n, shapes, outputs[0].type.dtype) or ()
+    except (UnknownOperandError, ArithmeticError, IndexError, ValueError):
+        return ()
+    symbolic = (item for array in arrays if array.dtype == object for item in array.flat if isinstance(item, Expr))
+    return () if any(len(size.text) > _LONGEST_SIZE for size in symbolic) else arrays
+
+
+def _from_onnx(n: Operands, schema: OpSchema) -> list[TypeAndShape] | str:
+    """What onnx infers, or its complaint."""
+    node, bound = n.node, bound_types(n.node, schema)
     kinds = {
-        v: type_string(v.type) or type_string(bound.get(p.type_str))
-        for p, v in by_parameter(schema.inputs, node.inputs)
+        value: type_string(value.type) or type_string(bound.get(parameter.type_str))
+        for parameter, value in by_parameter(schema.inputs, node.inputs)
     }
     if None in kinds.values():
         return _from_constraints(node, schema)
+    # onnx sees each symbolic size under a name of ours, so that nodes of the same form share an answer.
+    names: dict[Dim, str] = {}
+    inputs = []
+    for place, (value, shape) in enumerate(zip(node.inputs, n.shapes, strict=True)):
+        sizes = shape and tuple(names.setdefault(s, f"size{len(names)}") if isinstance(s, Expr) else s for s in shape)
+        inputs.append(value and (kinds[value], sizes, _serialized(n.array(place))))
     known = schema.attributes if node.attributes else {}
     attributes = [ir.serde.serialize_attribute(item) for name, item in node.attributes.items() if name in known]
-    inferred = _ask_onnx(
+    answer = _ask_onnx(
         schema,
-        opset,
+        n.opset,
         tuple(attribute.SerializeToString() for attribute in attributes),
-        tuple(value and (kinds[value], dims(value), _data(value, facts)) for value in node.inputs),
+        tuple(inputs),
         tuple(bool(value.name) for value in node.outputs),
     )
-    if isinstance(inferred, str):
-        shapes = [shape for value in node.inputs if (shape := dims(value)) is not None]
-        given = f" Its inputs' shapes are {', '.join(map(shape_text, shapes[:6]))}." if shapes else ""
-        rigid = node.op_type in _RIGID and not any(0 in shape for shape in shapes)
-        facts.note(node, "shape-mismatch" if rigid else "invalid-node", f"{inferred.rstrip('.')}.{given}")
-        return _from_constraints(node, schema)
-    pairs = zip(inferred, _from_constraints(node, schema) if (None, None) in inferred else inferred, strict=True)
-    results = [
-        TypeAndShape(type_from(found[0]), found[1]) if found[0] else TypeAndShape(*other) for found, other in pairs
-    ]
-    if (shape := computed_shape(node, facts)) is not None:
-        fixed = results[0].shape if results[0].shape is not None else shape
-        merged = (a if isinstance(a, int) or b is None else b for a, b in zip(fixed, shape, strict=False))
-        results[0] = TypeAndShape(results[0].type, tuple(merged))
-    return results
+    if isinstance(answer, str):
+        return answer
+    by_name = {name: size for size, name in names.items()}
+    outputs = _from_constraints(node, schema) if (None, None) in answer else [TypeAndShape()] * len(answer)
+    for place, (kind, shape) in enumerate(answer):
+        if kind:
+            found = shape and tuple(by_name.get(str(size)) if isinstance(size, Expr) else size for size in shape)
+            outputs[place] = TypeAndShape(type_from(kind), found)
+    return outputs
 
 
 def tidy(message: object) -> str:
@@ -69,9 +202,8 @@ def tidy(message: object) -> str:
     return " ".join(_NOISE.sub("", str(message)).split())[:400]
 
 
-def _data(value: ir.Value, facts: Analysis) -> bytes | None:
-    array = None if value.dtype == ir.DataType.STRING else facts.array(value)
-    return None if array is None else onnx.numpy_helper.from_array(array).SerializeToString()
+def _serialized(array: Array | None) -> bytes | None:
+    return None if array is None or array.size > SMALL else onnx.numpy_helper.from_array(array).SerializeToString()
 
 
 def _from_constraints(node: ir.Node, schema: OpSchema) -> list[TypeAndShape]:
@@ -89,7 +221,7 @@ def _from_constraints(node: ir.Node, schema: OpSchema) -> list[TypeAndShape]:
 def _ask_onnx(
     schema: OpSchema, opset: int, attributes: tuple[bytes, ...], inputs: tuple[Any, ...], outputs: tuple[bool, ...]
 ) -> tuple[Any, ...] | str:
-    """Each output's spelled type and its shape, or the complaint. The layers of a model repeat their questions."""
+    """Each output's type string and its shape, or the complaint. The layers of a model repeat their questions."""
     node = onnx.NodeProto(op_type=schema.name, domain=schema.domain)
     node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
     node.input.extend(f"input{place}" if given else "" for place, given in enumerate(inputs))
@@ -136,4 +268,4 @@ def _read(proto: onnx.TypeProto) -> tuple[Any, Any]:
     except (ir.serde.SerdeError, NotImplementedError):
         # onnx-ir has no type for maps.
         return None, None
-    return (type_string(kind), dims(ir.Value(shape=shape))) if type_string(kind) else (None, None)
+    return (type_string(kind), declared_dims(ir.Value(shape=shape))) if type_string(kind) else (None, None)

@@ -1,36 +1,60 @@
 """What an analysis finds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.constraints import Constraint
+from onnxferry.analysis.symbolic import Dim, Expr, symbol
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
 
 #: Contents are followed for tensors of up to this many elements.
 SMALL = 256
-#: A size, the name of a size, or None.
-Dim = int | str | None
+Shape = tuple[Dim, ...]
+Array = NDArray[Any]
+
+# Exporters write these for sizes that have nothing to do with each other.
+_NO_NAMES = (None, "", "?", "None", "-1")
+_TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType if dtype}
+
+
+class _InferredDim(ir.SymbolicDim):
+    """Carries an expression in a value's shape. All else sees its text, or None if it has an unnamed symbol."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, size: Expr) -> None:
+        super().__init__(str(size) if size.is_named else None)
+        self.size = size
 
 
 class TypeAndShape(NamedTuple):
     """A value's type, and the shape of the tensor in it. Either may be unknown."""
 
     type: Any = None
-    shape: tuple[Dim, ...] | None = None
+    shape: Shape | None = None
 
     @staticmethod
     def of(value: ir.Value | None) -> "TypeAndShape":
-        if value is None:
-            return TypeAndShape()
+        return TypeAndShape() if value is None else TypeAndShape(TypeAndShape.type_of(value), dims(value))
+
+    @staticmethod
+    def type_of(value: ir.Value) -> Any:
+        """None for a type without an element type too."""
         known = value.type is not None and (isinstance(innermost(value.type), ir.OpaqueType) or bool(value.dtype))
-        return TypeAndShape(value.type if known else None, dims(value))
+        return value.type if known else None
 
     def apply(self, value: ir.Value) -> None:
-        value.type, value.shape = self.type, None if self.shape is None else ir.Shape(self.shape)
+        # Setting a value's dtype changes its type in place, so no two values may share one.
+        value.type = ir.TensorType(self.type.dtype) if type(self.type) is ir.TensorType else self.type
+        if self.shape is None:
+            value.shape = None
+        else:
+            value.shape = ir.Shape([_InferredDim(size) if isinstance(size, Expr) else size for size in self.shape])
 
     def __str__(self) -> str:
         return type_name(self.type) + ("" if self.shape is None else shape_text(self.shape))
@@ -53,8 +77,12 @@ class Analysis:
     declared: dict[ir.Value, TypeAndShape] = field(default_factory=dict)
     #: What follows for the values whose declarations it contradicts.
     conflicts: dict[ir.Value, TypeAndShape] = field(default_factory=dict)
-    #: The elements of small integer and boolean tensors, each a `Dim`.
-    contents: dict[ir.Value, NDArray[np.object_]] = field(default_factory=dict)
+    #: The elements of small tensors. One that is only partly known holds objects: numbers, `Expr`s and None.
+    contents: dict[ir.Value, Array] = field(default_factory=dict)
+    #: What each node demands of the symbolic sizes.
+    constraints: dict[ir.Node, list[Constraint]] = field(default_factory=dict)
+    #: The nodes that a run may pass by: those in bodies, and in functions that nothing calls.
+    conditional: set[ir.Node] = field(default_factory=set)
     #: For the copy of a function's node: the node itself, and the call.
     origins: dict[ir.Node, tuple[ir.Node, ir.Node]] = field(default_factory=dict)
     #: The nodes in branches that no input can reach, each with the If that rules it out.
@@ -68,17 +96,23 @@ class Analysis:
     def original(self, node: ir.Node) -> ir.Node:
         return self.origins[node][0] if node in self.origins else node
 
-    def array(self, value: ir.Value | None) -> NDArray[Any] | None:
+    def violations(self, sizes: Mapping[str, int]) -> list[tuple[ir.Node, Constraint]]:
+        """The constraints that these values of the symbols break, at nodes that every run reaches."""
+        return [
+            (node, constraint)
+            for node, constraints in self.constraints.items()
+            if node not in self.conditional
+            for constraint in constraints
+            if constraint.holds(sizes) is False
+        ]
+
+    def array(self, value: ir.Value | None) -> Array | None:
         """The contents of a small tensor that is a constant, or follows from constants and fixed sizes."""
         if value is None or not isinstance(value.type, ir.TensorType):
             return None
         if (known := self.contents.get(value)) is not None:
-            return known.astype(value.type.dtype.numpy()) if all(isinstance(item, int) for item in known.flat) else None
-        try:
-            return constant_array(value, SMALL)
-        except (OnnxferryError, ValueError, TypeError, AssertionError):
-            # Broken data is a fault of its own.
-            return None
+            return None if known.dtype == object else known
+        return small_constant(value)
 
     def scalar(self, value: ir.Value | None) -> Any:
         array = self.array(value)
@@ -95,23 +129,47 @@ class Analysis:
         return bool(loop.inputs[0] is not None and starts and (going is body.inputs[1] or self.scalar(going)))
 
 
-def dims(value: ir.Value | None) -> tuple[Dim, ...] | None:
-    """Exporters write an unknown size as -1 or "?" too."""
+def small_constant(value: ir.Value) -> Array | None:
+    try:
+        return constant_array(value, SMALL)
+    except (OnnxferryError, ValueError, TypeError, AssertionError):
+        # Broken data is a fault of its own.
+        return None
+
+
+def dims(value: ir.Value | None) -> Shape | None:
+    """A value's sizes: those that the analysis has written onto it, or else those that it declares."""
     if value is None or value.shape is None:
         return None
-    sizes = (size if isinstance(size, int) else size.value for size in value.shape)
-    return tuple(None if size in ("", "?") or (isinstance(size, int) and size < 0) else size for size in sizes)
+    return tuple([size.size if type(size) is _InferredDim else _declared_size(size) for size in value.shape.dims])
+
+
+def declared_dims(value: ir.Value) -> Shape | None:
+    """A value's sizes as a file would have them: numbers, and names of which nothing more is known."""
+    return None if value.shape is None else tuple(map(_declared_size, value.shape.dims))
+
+
+def _declared_size(size: int | ir.SymbolicDim) -> Dim:
+    if isinstance(size, int):
+        return size if size >= 0 else None
+    return None if size.value in _NO_NAMES else symbol(str(size.value))
+
+
+def fixed_sizes(shape: Shape | None) -> tuple[int, ...] | None:
+    """The shape, if all of its sizes are numbers."""
+    sizes = tuple(size for size in shape or () if isinstance(size, int))
+    return sizes if shape is not None and len(sizes) == len(shape) else None
 
 
 def differ(first: Dim, second: Dim) -> bool:
     return isinstance(first, int) and isinstance(second, int) and first != second
 
 
-def contradict(first: tuple[Dim, ...] | None, second: tuple[Dim, ...] | None) -> bool:
+def contradict(first: Shape | None, second: Shape | None) -> bool:
     return first is not None and second is not None and (len(first) != len(second) or any(map(differ, first, second)))
 
 
-def join_shapes(first: tuple[Dim, ...] | None, second: tuple[Dim, ...] | None) -> tuple[Dim, ...] | None:
+def join_shapes(first: Shape | None, second: Shape | None) -> Shape | None:
     """What holds for a tensor that has one shape or the other."""
     if first is None or second is None or len(first) != len(second):
         return None
@@ -126,10 +184,12 @@ def innermost(kind: Any) -> Any:
 
 def type_string(kind: Any) -> str | None:
     """An element type or a type as schemas spell it, such as `seq(tensor(float))`. None if unknown, and for a map."""
+    if type(kind) is ir.TensorType:
+        return _TENSOR_TYPES.get(kind.dtype)
     if kind is None or isinstance(kind, ir.OpaqueType):
         return None
     if isinstance(kind, ir.DataType):
-        return f"tensor({kind.name.lower()})" if kind else None
+        return _TENSOR_TYPES.get(kind)
     inner = type_string(kind.elem_type)
     if inner is None or isinstance(kind, ir.TensorType):
         return inner
@@ -155,4 +215,5 @@ def type_name(kind: Any) -> str:
 
 
 def shape_text(shape: Any) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    texts = ("?" if size is None or (isinstance(size, Expr) and not size.is_named) else str(size) for size in shape)
+    return f"[{', '.join(texts)}]"

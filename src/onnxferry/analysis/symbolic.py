@@ -5,6 +5,7 @@ and `broadcast`. Arithmetic keeps it in a normal form, and gives an int whenever
 of sizes that are always equal, though two that are always equal may still be written differently.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -104,6 +105,7 @@ class Expr:
         return other - other // self * self
 
 
+@functools.lru_cache(maxsize=4096)
 def symbol(name: str) -> Expr:
     """A size of this name. The name is never parsed: exporters write `past + 1` on axes of any length."""
     text = name if _PLAIN_NAME.fullmatch(name) else repr(name)

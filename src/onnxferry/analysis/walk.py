@@ -3,37 +3,40 @@
 import contextlib
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import onnx_ir as ir
 
-from onnxferry.analysis.contents import contents_of, follow_contents
 from onnxferry.analysis.control import CONTROL_FLOW, any_node
-from onnxferry.analysis.forms import form_problems, type_problem, unknown_attributes
-from onnxferry.analysis.nodes import infer_outputs
-from onnxferry.analysis.onnx_inference import shapes_restored
-from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, type_string
-from onnxferry.errors import OnnxferryError
+from onnxferry.analysis.forms import type_problem, unknown_attributes
+from onnxferry.analysis.nodes import Inferred, infer_node, input_contents, invalid_form
+from onnxferry.analysis.result import Analysis, Array, TypeAndShape, contradict, declared_dims, dims, type_string
+from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
-from onnxferry.ops.inference import infer_node
-from onnxferry.ops.registry import Registry
 
 # Past these, a call's outputs count as unknown.
 MOST_NODES_IN_CALLS, DEEPEST_CALL = 500_000, 60
 
 
-def analyse(model: ir.Model, registry: Registry) -> Analysis:
+class CustomOps(Protocol):
+    def infer(self, node: ir.Node, version: int | None) -> Sequence[TypeAndShape]:
+        """The outputs of a node of this version of its domain, as far as they are known."""
+
+
+def analyse(model: ir.Model, custom_ops: CustomOps | None = None, *, trust_declarations: bool = False) -> Analysis:
     """Writes each value's type and shape onto it. The model may be faulty in any way.
 
-    A declaration inside the model is believed only where nothing follows from the model's inputs.
+    A size that only a run can tell gets a symbol. The shapes follow from those of the model's inputs alone, since
+    other declarations go stale. With `trust_declarations`, a declared shape stands in where nothing follows.
     """
-    walker = _Walker(model, registry)
+    walker = _Walker(model, custom_ops, trust_declarations)
     with collector_paused():
-        walker.body(model.graph, [])
+        walker.body(model.graph, [walker.model_input(value) for value in model.graph.inputs], is_conditional=False)
         for function in model.functions.values():
             if function not in walker.called:
                 walker.imports, walker.callers = function.opset_imports, (function,)
@@ -42,14 +45,33 @@ def analyse(model: ir.Model, registry: Registry) -> Analysis:
 
 
 @contextlib.contextmanager
-def analysed(model: ir.Model, registry: Registry) -> Iterator[Analysis]:
+def analysed(
+    model: ir.Model, custom_ops: CustomOps | None = None, *, trust_declarations: bool = False
+) -> Iterator[Analysis]:
     """For a rewrite: afterwards, values declare what they declared before."""
     with shapes_restored(model):
-        facts = analyse(model, registry)
-        yield facts
-        for value, declared in facts.declared.items():
-            if value.type is None:
-                value.type = declared.type
+        yield analyse(model, custom_ops, trust_declarations=trust_declarations)
+
+
+@contextlib.contextmanager
+def shapes_restored(model: ir.Model) -> Iterator[None]:
+    """Afterwards, inner values declare only what they declared before, so that a rewrite adds no value_info."""
+    before = {
+        (graph, value.name): (value.type, value.shape)
+        for graph in scopes.graphs(model)
+        for value in scopes.defined(graph)
+    }
+    yield
+    for graph in scopes.graphs(model):
+        for value in scopes.defined(graph):
+            kind, shape = before.get((graph, value.name), (None, None))
+            if value.is_graph_input() or value.is_graph_output():
+                if shape is None and (graph is model.graph or (graph, value.name) not in before):
+                    TypeAndShape(value.type or kind, declared_dims(value)).apply(value)
+                else:
+                    value.type, value.shape = value.type or kind, shape
+            elif not value.is_initializer():
+                value.type, value.shape = kind, shape
 
 
 def in_order(graph: ir.Graph) -> list[ir.Node]:
@@ -72,28 +94,49 @@ def in_order(graph: ir.Graph) -> list[ir.Node]:
 
 
 class _Walker:
-    def __init__(self, model: ir.Model, registry: Registry) -> None:
-        self._model, self._registry = model, registry
+    def __init__(self, model: ir.Model, custom_ops: CustomOps | None, trusts_declarations: bool) -> None:
+        self._model, self._custom_ops, self._trusts_declarations = model, custom_ops, trusts_declarations
         self.facts, self.loops_around = Analysis(), 0
         self.imports: Mapping[str, int] = model.opset_imports
         self.called: set[ir.Function] = set()
         self.callers: tuple[ir.Function, ...] = ()
+        #: The symbols made so far for sizes that only a run can tell.
+        self.unnamed: list[str] = []
+        self._is_conditional = False
+        # The layers of a model repeat the same nodes on the same shapes.
+        self._answers: dict[Hashable, Inferred] = {}
 
     def declared(self, value: ir.Value) -> TypeAndShape:
-        if value not in self.facts.declared:
-            self.facts.declared[value] = TypeAndShape.of(value)
-        return self.facts.declared[value]
+        if (found := self.facts.declared.get(value)) is None:
+            found = self.facts.declared[value] = TypeAndShape(TypeAndShape.type_of(value), declared_dims(value))
+        return found
 
-    def body(self, graph: ir.Graph, inputs: Sequence[TypeAndShape]) -> list[TypeAndShape]:
+    def believed(self, value: ir.Value) -> TypeAndShape:
+        declared = self.declared(value)
+        return declared if self._trusts_declarations else TypeAndShape(declared.type)
+
+    def model_input(self, value: ir.Value) -> TypeAndShape:
+        kind, shape = self.declared(value)
+        if shape and isinstance(kind, ir.TensorType):
+            shape = tuple(symbol(f"{UNNAMED}{value.name}[{a}]") if s is None else s for a, s in enumerate(shape))
+        return TypeAndShape(kind, shape)
+
+    def body(
+        self, graph: ir.Graph, inputs: Sequence[TypeAndShape], *, is_conditional: bool = True
+    ) -> list[TypeAndShape]:
         """Inputs beyond those given have what they declare."""
         for place, value in enumerate(graph.inputs):
-            declared = self.declared(value)
-            (inputs[place] if place < len(inputs) else declared).apply(value)
+            believed = self.believed(value)
+            self._with_symbols(inputs[place] if place < len(inputs) else believed).apply(value)
         for value in graph.initializers.values():
             self._initializer(value)
+        outer, self._is_conditional = self._is_conditional, self._is_conditional or is_conditional
         for node in in_order(graph):
             self.facts.opsets[node] = self.imports.get(node.domain)
+            if self._is_conditional:
+                self.facts.conditional.add(node)
             self._settle(node, self._infer(node))
+        self._is_conditional = outer
         return [TypeAndShape.of(value) for value in graph.outputs]
 
     def forget_since(self, count: int) -> None:
@@ -103,6 +146,7 @@ class _Walker:
             node, _ = facts.opsets.popitem()
             facts.problems.pop(node, None)
             facts.dead.pop(node, None)
+            facts.constraints.pop(node, None)
             for value in node.outputs:
                 facts.conflicts.pop(value, None)
                 facts.contents.pop(value, None)
@@ -116,75 +160,80 @@ class _Walker:
         self._conflict(value, real)
         real.apply(value)
 
-    def _infer(self, node: ir.Node) -> list[TypeAndShape]:
-        function = self._model.functions.get(node.op_identifier())
-        if function is not None and not self._is_standard(node):
-            return self._call(node, function)
+    def _infer(self, node: ir.Node) -> Sequence[TypeAndShape]:
         opset = self.facts.opsets[node]
-        if not self._is_standard(node):
-            return [*any_node(self, node), *self._custom(node)]
+        if (node.domain, node.op_type) not in STANDARD_OPS:
+            if (function := self._model.functions.get(node.op_identifier())) is not None:
+                return self._call(node, function)
+            any_node(self, node)
+            return self._custom_ops.infer(node, opset) if self._custom_ops else []
         if opset is None or (schema := standard_schema(node.op_type, opset, node.domain)) is None or schema.deprecated:
             return any_node(self, node)
-        unsound = list(form_problems(node, schema))
-        if not unsound and (wrong := type_problem(node, schema)):
-            unsound.append(wrong)
+        walks, has_bodies = CONTROL_FLOW.get(node.op_type), any(scopes.bodies(node))
+        if not walks and not has_bodies:
+            return self._standard(node, opset)
+        unsound = invalid_form(node, schema)
         for problem in [*unknown_attributes(node, schema), *unsound]:
             self.facts.note(node, *problem)
-        walks = CONTROL_FLOW.get(node.op_type)
-        if unsound or (any(scopes.bodies(node)) and not walks) or (walks and not any(scopes.bodies(node))):
+        if not walks:
             any_node(self, node)
-            return (
-                [] if unsound or walks else [TypeAndShape(TypeAndShape.of(node.inputs[0]).type)] if node.inputs else []
-            )
-        if walks and any(attribute.is_ref() for attribute in node.attributes.values()):
+            return [] if unsound else [TypeAndShape(TypeAndShape.of(value).type) for value in node.inputs[:1]]
+        if unsound or not has_bodies or any(attribute.is_ref() for attribute in node.attributes.values()):
             return any_node(self, node)
-        return walks(self, node) if walks else infer_outputs(node, schema, opset, self.facts)
+        outputs = walks(self, node)
+        if node not in self.facts.problems and (wrong := type_problem(node, schema, outputs=[y.type for y in outputs])):
+            self.facts.note(node, *wrong)
+        return outputs
 
-    def _is_standard(self, node: ir.Node) -> bool:
-        return (node.domain, node.op_type) in STANDARD_OPS
+    def _standard(self, node: ir.Node, opset: int) -> Sequence[TypeAndShape]:
+        contents = input_contents(node, self.facts.contents)
+        question = _question(node, opset, contents)
+        if (inferred := self._answers.get(question)) is None:
+            inferred = infer_node(node, opset, contents)
+            # A problem's message has the names of the node's own values.
+            if not inferred.problems:
+                self._answers[question] = inferred
+        for problem in inferred.problems:
+            self.facts.note(node, *problem)
+        if inferred.constraints:
+            self.facts.constraints[node] = list(inferred.constraints)
+        self.facts.contents.update(zip(node.outputs, inferred.contents, strict=False))
+        return inferred.outputs
 
     def _settle(self, node: ir.Node, inferred: Sequence[TypeAndShape]) -> None:
         for place, value in enumerate(node.outputs):
-            found, declared = inferred[place] if place < len(inferred) else TypeAndShape(), self.declared(value)
-            if self._conflict(value, found) and type_string(found.type) != type_string(declared.type or found.type):
+            found, believed = inferred[place] if place < len(inferred) else TypeAndShape(), self.believed(value)
+            if self._conflict(value, found) and type_string(found.type) != type_string(believed.type or found.type):
                 # Either could be the mistake, so the nodes after it are held to neither.
                 TypeAndShape().apply(value)
-            else:
-                TypeAndShape(found.type or declared.type, declared.shape if found.shape is None else found.shape).apply(
-                    value
-                )
-        opset = self.facts.opsets[node]
-        schema = None if opset is None else standard_schema(node.op_type, opset, node.domain)
-        if schema is None or not inferred or node in self.facts.problems:
-            return
-        if all(typing.type for typing in inferred) and (wrong := type_problem(node, schema, outputs=True)):
-            self.facts.note(node, *wrong)
-        elif not node.domain and node.op_type != "Constant":
-            follow_contents(node, self.facts)
+                self.facts.contents.pop(value, None)
+                continue
+            shape = believed.shape if found.shape is None else found.shape
+            if shape and believed.shape and len(shape) == len(believed.shape):
+                # A declared name is taken, but not a number: exporters leave those of their example behind.
+                pairs = zip(shape, believed.shape, strict=True)
+                shape = tuple(name if size is None and isinstance(name, Expr) else size for size, name in pairs)
+            self._with_symbols(TypeAndShape(found.type or believed.type, shape)).apply(value)
+
+    def _with_symbols(self, typing: TypeAndShape) -> TypeAndShape:
+        """With a new symbol for each unknown size of a tensor. The elements of a sequence may differ in theirs."""
+        if not typing.shape or None not in typing.shape or not isinstance(typing.type, ir.TensorType):
+            return typing
+        return TypeAndShape(typing.type, tuple(self._new_symbol() if size is None else size for size in typing.shape))
+
+    def _new_symbol(self) -> Expr:
+        self.unnamed.append(f"{UNNAMED}{len(self.unnamed) + 1}")
+        return symbol(self.unnamed[-1])
 
     def _conflict(self, value: ir.Value, found: TypeAndShape) -> bool:
         declared = self.declared(value)
+        if declared.type is None and declared.shape is None:
+            return False
         kinds = type_string(declared.type), type_string(found.type)
         is_tensor = isinstance(found.type, ir.TensorType)
         if (None not in kinds and kinds[0] != kinds[1]) or (is_tensor and contradict(declared.shape, found.shape)):
             self.facts.conflicts[value] = found
         return value in self.facts.conflicts
-
-    def _custom(self, node: ir.Node) -> list[TypeAndShape]:
-        op = self._registry.lookup(node.domain, node.op_type, self.facts.opsets[node])
-        try:
-            infos = [] if op is None else infer_node(op, node)
-        except OnnxferryError:
-            # A runtime's own kernel may take a form that the definition does not.
-            return []
-        shapes = [None if info is None or info.shape is None else info.shape for info in infos]
-        sizes = [s and tuple(d if d is None or isinstance(d, str) else int(d) for d in s) for s in shapes]
-        return [
-            TypeAndShape(ir.TensorType(info.dtype), None if shape is None else tuple(shape))
-            if info and info.dtype
-            else TypeAndShape()
-            for info, shape in zip(infos, sizes, strict=True)
-        ]
 
     def _call(self, call: ir.Node, function: ir.Function) -> list[TypeAndShape]:
         if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
@@ -210,13 +259,18 @@ class _Walker:
             self.facts.origins[made] = source, call
         outer = self.imports, self.callers
         self.imports, self.callers = function.opset_imports, (*self.callers, function)
-        self.body(graph, [])
+        self.body(graph, [], is_conditional=False)
         self.imports, self.callers = outer
         results = [copier.value(value) for value in function.outputs]
         for output, result in zip(call.outputs, results, strict=False):
-            if (known := contents_of(result, self.facts)) is not None:
+            if result is not None and (known := self._contents(result)) is not None:
                 self.facts.contents[output] = known
         return [TypeAndShape.of(result) for result in results]
+
+    def _contents(self, value: ir.Value) -> Array | None:
+        if value in self.facts.contents or value.dtype == ir.DataType.STRING:
+            return self.facts.contents.get(value)
+        return self.facts.array(value)
 
     def _argument(self, formal: ir.Value, actual: ir.Value) -> ir.Value:
         made = ir.Value(name=formal.name, const_value=constant_tensor(actual))
@@ -224,3 +278,24 @@ class _Walker:
         if actual in self.facts.contents:
             self.facts.contents[made] = self.facts.contents[actual]
         return made
+
+
+def _question(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Hashable:
+    """All that the inference of a standard node depends on."""
+    parts: list[Hashable] = [node.domain, node.op_type, opset, tuple([bool(value.name) for value in node.outputs])]
+    for name, attribute in node.attributes.items():
+        content = attribute.value
+        if node.op_type == "Constant" and attribute.type == ir.AttributeType.TENSOR and content is not None:
+            content = content.dtype, content.shape.dims
+        elif isinstance(content, list):
+            content = tuple(content)
+        parts.append((name, attribute.type, content if isinstance(content, Hashable) else id(content)))
+    for value, array in zip(node.inputs, contents, strict=True):
+        if array is None:
+            elements: Hashable = None
+        elif array.dtype == object:
+            elements = tuple([(item, item.low) if isinstance(item, Expr) else repr(item) for item in array.flat])
+        else:
+            elements = array.tobytes()
+        parts.append(value and (type_string(value.type), dims(value), elements))
+    return tuple(parts)

@@ -1,4 +1,4 @@
-"""What onnx's inference overlooks: sizes that no input can satisfy, and shapes that follow from other shapes."""
+"""Finds the fixed sizes that no run can satisfy, where onnx's inference overlooks them."""
 
 import math
 from collections import Counter
@@ -6,19 +6,18 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from onnxferry.analysis.contents import contents_of
-from onnxferry.analysis.result import Analysis, Dim, Problem, contradict, differ, dims, shape_text
+from onnxferry.analysis.operands import Operands
+from onnxferry.analysis.result import Problem, Shape, contradict, differ, shape_text
+from onnxferry.analysis.symbolic import Dim
 
-_Shape = tuple[Dim, ...]
 
-
-def size_problem(node: ir.Node, facts: Analysis) -> Problem | None:
-    shapes = [*map(dims, node.inputs), None, None]
+def size_problem(n: Operands) -> Problem | None:
+    node, shapes = n.node, [*n.shapes, None, None]
     if node.op_type == "Reshape":
-        cause = _reshape(node, facts)[1]
+        cause = _reshape(n)
         return Problem("impossible-reshape", cause) if cause else None
     if node.op_type in ("Gather", "GatherElements"):
-        cause = _index(node, facts)
+        cause = _index(n)
         return Problem("index-out-of-range", cause) if cause else None
     if node.op_type == "Transpose" and shapes[0] is not None and "perm" in node.attributes:
         perm = node.attributes["perm"].as_ints()
@@ -30,7 +29,7 @@ def size_problem(node: ir.Node, facts: Analysis) -> Problem | None:
             Problem("shape-mismatch", f"a bound has the shape {shape_text(wide[0])}, not one value.") if wide else None
         )
     # Before opset 7 a slope was for the channels.
-    if node.op_type == "PRelu" and (facts.opsets[node] or 0) < 7:
+    if node.op_type == "PRelu" and n.opset < 7:
         return None
     if node.op_type not in _CHECKS or shapes[0] is None or shapes[1] is None:
         return None
@@ -38,71 +37,40 @@ def size_problem(node: ir.Node, facts: Analysis) -> Problem | None:
     return Problem("shape-mismatch", cause) if cause else None
 
 
-def computed_shape(node: ir.Node, facts: Analysis) -> _Shape | None:
-    """The output's shape where an input gives it, as far as that input is known."""
-    if node.op_type == "Reshape":
-        return _reshape(node, facts)[0]
-    if node.op_type == "ConstantOfShape":
-        return _asked(node.inputs[0], facts)
-    if node.op_type == "Expand":
-        have, asked = dims(node.inputs[0]), _asked(node.inputs[1], facts)
-        if have is not None and asked is not None:
-            pairs = zip((1,) * (len(asked) - len(have)) + have, (1,) * (len(have) - len(asked)) + asked, strict=True)
-            return tuple(_broadcast(*pair) for pair in pairs)
-    return None
-
-
-def _broadcast(a: Dim, b: Dim) -> Dim:
-    if a == b or 1 in (a, b):
-        return b if a == 1 else a
-    return next((size for size in (a, b) if isinstance(size, int)), None)
-
-
-def _asked(value: ir.Value | None, facts: Analysis) -> _Shape | None:
-    if (known := contents_of(value, facts)) is not None:
-        return tuple(known) if known.ndim == 1 else None
-    shape = dims(value)
-    return (None,) * shape[0] if shape and len(shape) == 1 and isinstance(shape[0], int) and shape[0] < 64 else None
-
-
-def _reshape(node: ir.Node, facts: Analysis) -> tuple[_Shape | None, str | None]:
-    """The new shape, and why it is impossible if it is."""
-    have, asked = dims(node.inputs[0]), _asked(node.inputs[1], facts) if len(node.inputs) > 1 else None
-    if asked is None:
-        return None, None
+def _reshape(n: Operands) -> str | None:
+    have = n.shapes[0]
+    if not n.has(1) or n.contents[1] is None or len(n.shape(1)) != 1:
+        return None
+    asked = n.sizes(1)
     if asked.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in asked):
-        return None, f"the new shape {shape_text(asked)} may have one -1, and no other negative size."
-    copied = [] if node.attributes.get_int("allowzero", 0) else [axis for axis, size in enumerate(asked) if size == 0]
+        return f"the new shape {shape_text(asked)} may have one -1, and no other negative size."
+    copied = [] if n.attribute("allowzero") else [axis for axis, size in enumerate(asked) if size == 0]
     if have is None:
-        return tuple(None if size == -1 or axis in copied else size for axis, size in enumerate(asked)), None
+        return None
     cause = f"a tensor of shape {shape_text(have)} cannot take the shape {shape_text(asked)}"
     if copied and copied[-1] >= len(have):
-        return None, f"{cause}: it has no axis {copied[-1]} to copy."
+        return f"{cause}: it has no axis {copied[-1]} to copy."
     old, old_open = _factors([size for axis, size in enumerate(have) if axis not in copied])
     new, new_open = _factors([size for axis, size in enumerate(asked) if axis not in copied and size != -1])
     shared = old_open & new_open
     # Two unknown sizes need not be equal.
     del shared[None]
-    old_open, new_open, rest = old_open - shared, new_open - shared, None
+    old_open, new_open = old_open - shared, new_open - shared
     # Without elements, any shape that has none will do.
     if old and new and 0 not in have:
         free = bool(new_open) or -1 in asked
         if (not old_open and old % new) or (not free and new % old):
             exact = not (old_open or free or copied or shared)
-            return None, f"{cause}: " + (f"{old:,} elements are not {new:,}." if exact else "the sizes cannot agree.")
-        if not new_open and not old_open:
-            rest = old // new
-    return tuple(
-        have[axis] if axis in copied else rest if size == -1 else size for axis, size in enumerate(asked)
-    ), None
+            return f"{cause}: " + (f"{old:,} elements are not {new:,}." if exact else "the sizes cannot agree.")
+    return None
 
 
 def _factors(sizes: Sequence[Dim]) -> tuple[int, Counter[Dim]]:
     return math.prod(s for s in sizes if isinstance(s, int)), Counter(s for s in sizes if not isinstance(s, int))
 
 
-def _index(node: ir.Node, facts: Analysis) -> str | None:
-    shape, indices, axis = dims(node.inputs[0]), facts.array(node.inputs[1]), node.attributes.get_int("axis", 0)
+def _index(n: Operands) -> str | None:
+    shape, indices, axis = n.shapes[0], n.array(1), n.attribute("axis", 0)
     if shape is None or indices is None or not -len(shape) <= axis < len(shape):
         return None
     size = shape[axis]
@@ -110,7 +78,7 @@ def _index(node: ir.Node, facts: Analysis) -> str | None:
     return f"it takes index {wrong[0]} on axis {axis} of a tensor of shape {shape_text(shape)}." if wrong else None
 
 
-def _convolution(node: ir.Node, x: _Shape, w: _Shape, bias: _Shape | None) -> str | None:
+def _convolution(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str | None:
     if len(x) != len(w) or len(x) < 3:
         return f"its input {shape_text(x)} and weights {shape_text(w)} need the same number of axes, 3 or more."
     group = node.attributes.get_int("group", 1)
@@ -132,12 +100,12 @@ def _convolution(node: ir.Node, x: _Shape, w: _Shape, bias: _Shape | None) -> st
     return None
 
 
-def _slope(node: ir.Node, x: _Shape, slope: _Shape, _: _Shape | None) -> str | None:
+def _slope(node: ir.Node, x: Shape, slope: Shape, _: Shape | None) -> str | None:
     wrong = any(differ(a, b) and 1 not in (a, b) for a, b in zip(x[::-1], slope[::-1], strict=False))
     return f"its slope {shape_text(slope)} does not broadcast to {shape_text(x)}." if wrong else None
 
 
-def _gemm(node: ir.Node, a: _Shape, b: _Shape, bias: _Shape | None) -> str | None:
+def _gemm(node: ir.Node, a: Shape, b: Shape, bias: Shape | None) -> str | None:
     if len(a) != 2 or len(b) != 2:
         return None
     a, b = (shape[::-1] if node.attributes.get_int(f"trans{key}", 0) else shape for key, shape in (("A", a), ("B", b)))
@@ -148,23 +116,23 @@ def _gemm(node: ir.Node, a: _Shape, b: _Shape, bias: _Shape | None) -> str | Non
     return None
 
 
-def _by_channel(node: ir.Node, x: _Shape, scale: _Shape, bias: _Shape | None) -> str | None:
+def _by_channel(node: ir.Node, x: Shape, scale: Shape, bias: Shape | None) -> str | None:
     for shape in (scale, bias):
         if len(x) > 1 and shape is not None and len(shape) == 1 and differ(shape[0], x[1]):
             return f"its input {shape_text(x)} has {x[1]} channels, but its scale or bias is for {shape[0]}."
     return None
 
 
-def _layer_norm(node: ir.Node, x: _Shape, scale: _Shape, bias: _Shape | None) -> str | None:
+def _layer_norm(node: ir.Node, x: Shape, scale: Shape, bias: Shape | None) -> str | None:
     wrong = [shape for shape in (scale, bias) if shape is not None and not _stretches(shape, x)]
     return f"its scale or bias {shape_text(wrong[0])} does not broadcast to {shape_text(x)}." if wrong else None
 
 
-def _stretches(shape: _Shape, to: _Shape) -> bool:
+def _stretches(shape: Shape, to: Shape) -> bool:
     return not any(size != 1 and differ(size, other) for size, other in zip(shape[::-1], to[::-1], strict=False))
 
 
-_CHECKS: dict[str, Callable[[ir.Node, _Shape, _Shape, _Shape | None], str | None]] = {
+_CHECKS: dict[str, Callable[[ir.Node, Shape, Shape, Shape | None], str | None]] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "Gemm": _gemm,

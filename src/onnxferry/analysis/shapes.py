@@ -1,0 +1,350 @@
+"""The shapes of outputs in terms of symbolic sizes, for the ops where onnx's inference only copies or forgets them.
+
+A rule runs on a node that onnx accepts. It returns one shape for all outputs, or a list with one for each.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from onnxferry.analysis.operands import Operands, UnknownOperandError
+from onnxferry.analysis.result import Shape
+from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, highest, lowest, maximum, minimum
+from onnxferry.graph.padding import sliding_window, transposed_window
+
+Rule = Callable[[Operands], Shape | list[Shape]]
+_R = TypeVar("_R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+# A slice's bound from here on means "to the end".
+_ENDLESS = 2**31 - 1
+# With scales that are multiples of one over this, a float32 holds the scaled size exactly.
+_FINEST_SCALE = 64
+
+
+def _rule(op_types: str) -> Callable[[_R], _R]:
+    def declare(rule: _R) -> _R:
+        RULES.update(dict.fromkeys(op_types.split(), rule))
+        return rule
+
+    return declare
+
+
+def product(sizes: Sequence[Any]) -> Dim:
+    return None if None in sizes else math.prod(sizes)
+
+
+def _total(sizes: Sequence[Any]) -> Dim:
+    return None if None in sizes else sum(sizes)
+
+
+def _with_size(shape: Shape, axis: int, size: Dim) -> Shape:
+    changed = list(shape)
+    changed[axis] = size
+    return tuple(changed)
+
+
+@_rule(
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min "
+    "Mod Mul Or Pow StringConcat Sub Sum Where Xor"
+)
+def _elementwise(n: Operands) -> Shape:
+    # Before opset 7, the result had the shape of the first input.
+    return n.shape() if n.opset < 7 else n.broadcast(*map(n.shape, range(len(n.shapes))))
+
+
+@_rule("MatMul MatMulInteger QLinearMatMul")
+def _matmul(n: Operands) -> Shape:
+    a, b = n.shape(), n.shape(3 if n.node.op_type == "QLinearMatMul" else 1)
+    n.same(a[-1], b[-2 if len(b) > 1 else 0])
+    return (*n.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+@_rule("Gemm")
+def _gemm(n: Operands) -> Shape:
+    rows, inner = n.shape(0)[:: -1 if n.attribute("transA") else 1]
+    other, columns = n.shape(1)[:: -1 if n.attribute("transB") else 1]
+    n.same(inner, other)
+    return rows, columns
+
+
+@_rule("Concat")
+def _concat(n: Operands) -> Shape:
+    shapes = [shape for shape in n.shapes if shape is not None]
+    axis = range(len(shapes[0]))[n.attribute("axis", 1)]
+    length = _total([None if shape is None else shape[axis] for shape in n.shapes])
+    # Runtimes pass over an empty input, whatever its other sizes are.
+    filled = [shape for shape in shapes if 0 not in shape] or shapes
+    return tuple(length if place == axis else n.same(*sizes) for place, sizes in enumerate(zip(*filled, strict=True)))
+
+
+@_rule("Split")
+def _split(n: Operands) -> list[Shape]:
+    shape, axis, count = n.shape(), n.attribute("axis", 0), len(n.node.outputs)
+    whole = shape[axis]
+    if lengths := n.sizes(1, "split"):
+        n.same(whole, _total(lengths))
+    elif whole is None:
+        lengths = [None] * count
+    elif "num_outputs" in n.node.attributes:
+        each = (whole + (count - 1)) // count
+        lengths = [*[each] * (count - 1), whole - each * (count - 1)]
+        n.require(lengths[-1], "at least", 0)
+    else:
+        n.require(whole, "divisible by", count)
+        lengths = [whole // count] * count
+    return [_with_size(shape, axis, length) for length in lengths]
+
+
+def slices(n: Operands, rank: int) -> Iterator[tuple[int, Dim, Dim, Dim]]:
+    """The axis, start, end and step of each of a Slice's cuts."""
+    starts, ends = n.sizes(1, "starts"), n.sizes(2, "ends")
+    axes = n.axes(3, rank) or range(len(starts))
+    return zip(axes, starts, ends, n.sizes(4) or [1] * len(starts), strict=True)
+
+
+def slice_range(size: Dim, start: Dim, end: Dim, step: Dim) -> range | None:
+    """The indices that a cut takes, if all of it is fixed."""
+    if not (isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
+        return None
+    if step > 0:
+        return range(size)[start:end:step]
+    # ONNX Runtime reads the largest end as the start of the axis, and the standard does not. Python would not clamp.
+    return None if end >= _ENDLESS else range(size)[max(start, -size) : end : step]
+
+
+@_rule("Slice")
+def _slice(n: Operands) -> Shape:
+    shape = n.shape()
+    for axis, start, end, step in slices(n, len(shape)):
+        size, length = shape[axis], None
+        if (indices := slice_range(size, start, end, step)) is not None:
+            length = len(indices)
+        elif size is not None and start is not None and end is not None and isinstance(step, int) and step:
+            span = _span(size, start, end) if step > 0 else _reversed_span(size, start, end)
+            length = None if span is None else (span + (abs(step) - 1)) // abs(step)
+        shape = _with_size(shape, axis, length)
+    return shape
+
+
+def _span(size: Size, start: Size, end: Size) -> Dim:
+    """How many elements lie between two bounds, once they are clamped. None if a bound's sign is unknown."""
+    if lowest(end) >= 0:
+        last = size if lowest(end) >= _ENDLESS else minimum(end, size)
+    elif highest(end) < 0:
+        last = size + end
+    else:
+        return None
+    if lowest(start) >= 0:
+        return maximum(last - start, 0)
+    if highest(start) <= -_ENDLESS:
+        return maximum(last, 0)
+    return maximum(minimum(last - (size + start), last), 0) if highest(start) < 0 else None
+
+
+def _reversed_span(size: Size, start: Size, end: Size) -> Dim:
+    return size if (start == -1 or lowest(start) >= _ENDLESS) and highest(end) <= -_ENDLESS else None
+
+
+@_rule("Reshape")
+def _reshape(n: Operands) -> Shape:
+    have, asked = n.shapes[0], n.sizes(1, "shape")
+    copies = not n.attribute("allowzero")
+    for axis, size in enumerate(asked):
+        own = have[axis] if have is not None and axis < len(have) else None
+        if size == 0 and copies:
+            asked[axis] = own
+        elif size != own:
+            n.require(size, "at least", int(copies), assumed=True)
+    count = None if have is None else product(have)
+    if -1 not in asked:
+        n.same(count, product(asked))
+        return tuple(asked)
+    axis, rest = asked.index(-1), None
+    if count is not None and (others := product(asked[:axis] + asked[axis + 1 :])):
+        if (rest := exact_quotient(count, others)) is None:
+            count, others = _cancelled(have or (), asked[:axis] + asked[axis + 1 :])
+            n.require(count, "divisible by", others)
+            rest = count // others
+    return _with_size(tuple(asked), axis, rest)
+
+
+def _cancelled(first: Sequence[Any], second: Sequence[Any]) -> tuple[Size, Size]:
+    """The products of two lists of sizes, without those that they share."""
+    left, right = list(first), []
+    for size in second:
+        if size in left:
+            left.remove(size)
+        else:
+            right.append(size)
+    return math.prod(left), math.prod(right)
+
+
+@_rule("Flatten")
+def _flatten(n: Operands) -> Shape:
+    axis = n.attribute("axis", 1)
+    return product(n.shape()[:axis]), product(n.shape()[axis:])
+
+
+@_rule("Squeeze")
+def _squeeze(n: Operands) -> Shape:
+    if not (axes := n.axes(1, len(n.shape()))):
+        raise UnknownOperandError
+    for axis in axes:
+        n.same(n.shape()[axis], 1)
+    return tuple(size for axis, size in enumerate(n.shape()) if axis not in axes)
+
+
+@_rule("Expand")
+def _expand(n: Operands) -> Shape:
+    return n.broadcast(n.shape(), n.sizes(1))
+
+
+@_rule("ConstantOfShape")
+def _constant_of_shape(n: Operands) -> Shape:
+    return tuple(n.sizes(0))
+
+
+@_rule("Tile")
+def _tile(n: Operands) -> Shape:
+    if n.opset < 6:
+        raise UnknownOperandError
+    return tuple(product(pair) for pair in zip(n.shape(), n.sizes(1), strict=True))
+
+
+@_rule("Pad")
+def _pad(n: Operands) -> Shape:
+    shape = n.shape()
+    axes = n.axes(3, len(shape)) or range(len(shape))
+    pads = n.sizes(1, "pads")
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if n.attribute("mode") == "reflect" and isinstance(before, int) and isinstance(after, int) and (before or after):
+            n.require(shape[axis], "at least", max(before, after) + 1)
+        shape = _with_size(shape, axis, _total([shape[axis], before, after]))
+        n.require(shape[axis], "at least", 0)
+    return shape
+
+
+@_rule("Range")
+def _range(n: Operands) -> Shape:
+    (start,), (limit,), (step,) = map(n.sizes, range(3))
+    if start is None or limit is None or not isinstance(step, int) or not step:
+        return (None,)
+    return (maximum(-((start - limit) // step), 0),)
+
+
+@_rule("Gather")
+def _gather(n: Operands) -> Shape:
+    shape, indices = n.shape(), n.array(1)
+    axis = range(len(shape))[n.attribute("axis", 0)]
+    if indices is not None and indices.size:
+        n.require(shape[axis], "at least", max(int(indices.max()) + 1, -int(indices.min())))
+    return (*shape[:axis], *n.shape(1), *shape[axis + 1 :])
+
+
+@_rule("TopK")
+def _top_k(n: Operands) -> Shape:
+    axis, (count,) = n.attribute("axis", -1), n.sizes(1) or [n.attribute("k")]
+    n.require(n.shape()[axis], "at least", count)
+    return _with_size(n.shape(), axis, count)
+
+
+@_rule("DepthToSpace SpaceToDepth")
+def _blocks(n: Operands) -> Shape:
+    (batch, *sizes), block = n.shape(), n.attribute("blocksize")
+    grows = n.node.op_type == "DepthToSpace"
+    result = [batch]
+    for size, factor, is_multiplied in zip(sizes, (block**2, block, block), (not grows, grows, grows), strict=True):
+        if not is_multiplied:
+            n.require(size, "divisible by", factor)
+        result.append(None if size is None else size * factor if is_multiplied else size // factor)
+    return tuple(result)
+
+
+@_rule("Resize Upsample")
+def _resize(n: Operands) -> Shape:
+    shape = n.shape()
+    axes = n.attribute("axes") or range(len(shape))
+    if not (sizes := n.sizes(3)):
+        scales = n.attribute("scales") or n.array(2 if n.opset > 10 else 1)
+        if scales is None or n.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
+            scales = [math.nan] * len(axes)
+        sizes = [_scaled(shape[axis], float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+    elif n.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        sizes = [None] * len(axes)
+    for axis, size in zip(axes, sizes, strict=True):
+        shape = _with_size(shape, axis, size)
+    return shape
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """onnx's inference scales a fixed size."""
+    steps = scale * _FINEST_SCALE
+    return size * int(steps) // _FINEST_SCALE if isinstance(size, Expr) and steps.is_integer() else None
+
+
+@_rule("Conv ConvInteger QLinearConv ConvTranspose")
+def _convolution(n: Operands) -> Shape:
+    x, weights = n.shape(), n.shape(3 if n.node.op_type == "QLinearConv" else 1)
+    taken, given = product([weights[1], n.attribute("group", 1)]), weights[0]
+    if n.node.op_type == "ConvTranspose":
+        taken, given = given, taken
+    n.same(x[1], taken)
+    return (x[0], given, *_windowed(n, x[2:], n.attribute("kernel_shape") or weights[2:]))
+
+
+@_rule("AveragePool LpPool MaxPool")
+def _pool(n: Operands) -> Shape:
+    if n.attribute("ceil_mode") and n.attribute("auto_pad") == "VALID":
+        # The standard and ONNX Runtime disagree.
+        raise UnknownOperandError
+    return (*n.shape()[:2], *_windowed(n, n.shape()[2:], n.attribute("kernel_shape", ())))
+
+
+def _windowed(n: Operands, sizes: Shape, kernel: Sequence[Dim]) -> Iterator[Dim]:
+    rank, auto_pad = len(sizes), n.attribute("auto_pad") or "NOTSET"
+    strides, dilations = (n.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = n.attribute("pads") or [0] * 2 * rank
+    for axis, (size, width) in enumerate(zip(sizes, kernel, strict=True)):
+        if size is None or width is None:
+            yield None
+            continue
+        layout = size, width, strides[axis], dilations[axis], (pads[axis], pads[rank + axis]), auto_pad
+        if n.node.op_type == "ConvTranspose":
+            extra = (n.attribute("output_padding") or [0] * rank)[axis]
+            asked = (n.attribute("output_shape") or [None] * rank)[axis - rank]
+            result = transposed_window(*layout, output_padding=extra, output_size=asked, maximum=maximum).size
+        else:
+            result = sliding_window(*layout, ceil_mode=bool(n.attribute("ceil_mode")), maximum=maximum).count
+        # Runtimes differ on a pool whose window is larger than its input.
+        n.require(result, "at least", 1, assumed=n.node.op_type.endswith("Pool"))
+        yield result if isinstance(result, Expr) or result > 0 else None
+
+
+@_rule("STFT")
+def _stft(n: Operands) -> Shape:
+    (batch, length, *_), (step,) = n.shape(), n.sizes(1)
+    (frame,) = n.sizes(3) or n.shape(2)
+    if length is None or frame is None or not isinstance(step, int):
+        return batch, None, None, 2
+    n.require(length, "at least", frame)
+    return batch, sliding_window(length, frame, step).count, frame // 2 + 1 if n.attribute("onesided", 1) else frame, 2
+
+
+@_rule("Attention")
+def _attention(n: Operands) -> list[Shape]:
+    """The result, the keys and values with their past, and the scores. With three axes, the heads are merged."""
+    query, key, value = (
+        _by_head(n.shape(place), n.attribute("kv_num_heads" if place else "q_num_heads")) for place in range(3)
+    )
+    batch, heads, length, _ = query
+    total = _total([n.same(key[2], value[2]), n.shape(4)[2] if n.has(4) else 0])
+    result = (batch, heads, length, value[3]) if len(n.shape()) == 4 else (batch, length, product([heads, value[3]]))
+    return [result, _with_size(key, 2, total), _with_size(value, 2, total), (batch, heads, length, total)]
+
+
+def _by_head(shape: Shape, heads: int | None) -> Shape:
+    if len(shape) == 4:
+        return shape
+    batch, length, width = shape
+    return batch, heads, length, None if width is None or not heads else width // heads
