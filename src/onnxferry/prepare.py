@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
-from onnxferry.analysis.walk import analyse
+from onnxferry.analysis.walk import analyse, trusting_analysis
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
@@ -20,7 +20,6 @@ from onnxferry.graph.origins import Origin, origin_of, tracked_copy
 from onnxferry.graph.schemas import STANDARD_OPS, opset_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
-from onnxferry.ops.schemas import infer_shapes
 from onnxferry.opsets.moving import move_opset
 from onnxferry.opsets.standard_functions import expand_standard_functions
 
@@ -96,7 +95,7 @@ def prepare(
         own = tracked_copy(model)
         inline_functions(own)
         sort_nodes(own)
-        infer = functools.partial(infer_shapes, registry=registry)
+        infer = trusting_analysis(registry)
         found: list[Diagnostic] = []
         # Even a model that keeps its opset may have had functions that were written for another.
         if 0 < (wanted := max(opset_of(own) or 0, least_opset or 0)) <= newest:

@@ -7,13 +7,13 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
+from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
 from onnxferry.io.loading import load_model
 from onnxferry.ops import Attribute, Input, Op, Output
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.registry import load_registry
 from onnxferry.ops.samples import example_model
-from onnxferry.ops.schemas import infer_shapes
 from tests.onnx_models import cases, normal, on_ort, parse
 
 SCALE = Op(
@@ -109,7 +109,7 @@ def test_unknown_ops_are_reported_at_once_and_nothing_is_written(ferry, tmp_path
 
 def test_shape_inference_goes_on_past_an_op():
     model = load_model(parse("g (float[N, 3] x) => (y) { a = acme.Scale(x)  y = Transpose(a) }", acme=1))
-    infer_shapes(model, load_registry(SCALE))
+    analyse(model, load_registry(SCALE))
     assert (model.graph.outputs[0].dtype, model.graph.outputs[0].shape) == (ir.DataType.FLOAT, [3, "N"])
     assert not onnx.defs.has("Scale", "acme")
 

@@ -5,7 +5,16 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, Shape, TypeAndShape, contradict, dims, join_shapes, type_name, type_string
+from onnxferry.analysis.result import (
+    Analysis,
+    Shape,
+    TypeAndShape,
+    contradict,
+    dims,
+    join_shapes,
+    type_name,
+    type_string,
+)
 from onnxferry.analysis.symbolic import Dim, Expr, maximum
 from onnxferry.graph import scopes
 
@@ -60,7 +69,10 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     if not _counts_fit(w, node, body, 2 + len(carried), 1 + len(node.outputs), 1 + len(carried)):
         return []
     # The counter is a scalar, unless the body takes it as a vector of one element.
-    heads = [TypeAndShape(_INT64, w.declared(body.inputs[0]).shape or ()), TypeAndShape(_BOOL, _condition(w, node, body))]
+    heads = [
+        TypeAndShape(_INT64, w.declared(body.inputs[0]).shape or ()),
+        TypeAndShape(_BOOL, _condition(w, node, body)),
+    ]
     given = _agreed(w, node, body, [*heads, *carried])
     state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
     before, first_problems, symbols_before = len(w.facts.opsets), None, len(w.unnamed)
@@ -196,7 +208,9 @@ def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndSha
             types = f"{type_name(declared.type)}, but is given {type_name(typing.type)}"
             w.facts.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
         agreed.append(
-            w.believed(value) if clash or typing.type is None else TypeAndShape(declared.type or typing.type, typing.shape)
+            w.believed(value)
+            if clash or typing.type is None
+            else TypeAndShape(declared.type or typing.type, typing.shape)
         )
     return agreed
 

@@ -84,7 +84,7 @@ def _run(node: ir.Node, opset: int, inputs: Sequence[Array | None]) -> list[Arra
         results = session.run(None, {name: np.asarray(x, order="C") for name, x in feeds.items()})
     except MemoryError:
         raise
-    except Exception:  # noqa: BLE001
+    except Exception:
         # ONNX Runtime's errors share no other base class.
         return None
     # It hands back the bytes of a type that NumPy lacks.

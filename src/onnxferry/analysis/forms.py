@@ -7,14 +7,15 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.result import Problem, type_name, type_string
+from onnxferry.analysis.result import type_name, type_string
 from onnxferry.errors import counted, did_you_mean, listed
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import standard_schema
 
 #: LBANN's own exporter put these on every node.
 LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
-# onnx's checker lets these ops have any attribute, which their schemas do not tell.
-_TAKE_ANY_ATTRIBUTE = ("LayerNormalization", "RMSNormalization")
+# onnx's checker lets this op have any attribute, which its schema does not tell.
+_TAKE_ANY_ATTRIBUTE = ("LayerNormalization",)
 _T = TypeVar("_T")
 
 
@@ -25,7 +26,7 @@ def by_parameter(parameters: Sequence[Any], items: Sequence[_T | None]) -> Itera
             yield parameters[min(place, len(parameters) - 1)], item
 
 
-def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
+def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
     known = schema.attributes if node.attributes else {}
     for name in node.attributes:
         if name not in known and name not in LBANN_ATTRIBUTES and schema.name not in _TAKE_ANY_ATTRIBUTE:
@@ -34,17 +35,21 @@ def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
                 v for v in later if (s := standard_schema(schema.name, v, schema.domain)) and name in s.attributes
             )
             hint = f" It has it from opset {since} on." if (since := next(versions, 0)) else did_you_mean(name, known)
-            yield Problem("unknown-attribute", f"{node.op_type} has no attribute {name!r} at this opset.{hint}")
+            yield Diagnostic(
+                node, f"{node.op_type} has no attribute {name!r} at this opset.{hint}", "unknown-attribute"
+            )
 
 
-def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
+def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
     """What leaves the node without a meaning."""
     for name, declared in schema.attributes.items():
         if (given := node.attributes.get(name)) is None:
             if declared.required:
-                yield Problem("bad-attribute", f"{node.op_type} needs the attribute {name!r}.")
+                yield Diagnostic(node, f"{node.op_type} needs the attribute {name!r}.", "bad-attribute")
         elif given.type != (wanted := ir.AttributeType[str(declared.type).rpartition(".")[2]]):
-            yield Problem("bad-attribute", f"attribute {name!r} is of type {given.type.name}, not {wanted.name}.")
+            yield Diagnostic(
+                node, f"attribute {name!r} is of type {given.type.name}, not {wanted.name}.", "bad-attribute"
+            )
     inputs, outputs = [value is not None for value in node.inputs], [bool(value.name) for value in node.outputs]
     for kind, present, parameters, least, most in [
         ("input", inputs, schema.inputs, schema.min_input, schema.max_input),
@@ -53,11 +58,11 @@ def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Problem]:
         if not least <= len(present) <= most:
             limit = least if least == most else f"at least {least}" if len(present) < least else f"at most {most}"
             count = counted(len(present), kind)
-            yield Problem("wrong-arity", f"it has {count}, but {node.op_type} has {limit} at this opset.")
+            yield Diagnostic(node, f"it has {count}, but {node.op_type} has {limit} at this opset.", "wrong-arity")
             continue
         for parameter, there in zip(parameters, present, strict=False):
             if not there and parameter.option == OpSchema.FormalParameterOption.Single:
-                yield Problem("wrong-arity", f"its {kind} {parameter.name} is left empty, but is required.")
+                yield Diagnostic(node, f"its {kind} {parameter.name} is left empty, but is required.", "wrong-arity")
 
 
 def bound_types(node: ir.Node, schema: OpSchema) -> dict[str, Any]:
@@ -68,7 +73,7 @@ def bound_types(node: ir.Node, schema: OpSchema) -> dict[str, Any]:
     return {parameter.type_str: value.type for parameter, value in reversed(given) if parameter.is_homogeneous}
 
 
-def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool | Sequence[Any] = False) -> Problem | None:
+def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool | Sequence[Any] = False) -> Diagnostic | None:
     """The first of the inputs' types that the schema does not allow. With `outputs`, the first of the outputs' types.
 
     Those are the ones that the outputs have, unless a list gives others.
@@ -82,14 +87,14 @@ def type_problem(node: ir.Node, schema: OpSchema, *, outputs: bool | Sequence[An
         if first is not None and type_string(value.type) not in (None, type_string(first)):
             other = next(item for each, item in given if each.type_str == parameter.type_str and item.type == first)
             types = f"{other.name!r} is {type_name(first)} and {value.name!r} is {type_name(value.type)}"
-            return Problem("type-mismatch", f"{node.op_type} needs inputs of one type, but {types}.")
+            return Diagnostic(node, f"{node.op_type} needs inputs of one type, but {types}.", "type-mismatch")
     return _disallowed(node, "input", ((parameter, value.type) for parameter, value in given))
 
 
-def _disallowed(node: ir.Node, side: str, types: Iterable[tuple[Any, Any]]) -> Problem | None:
+def _disallowed(node: ir.Node, side: str, types: Iterable[tuple[Any, Any]]) -> Diagnostic | None:
     for parameter, given in types:
         if (kind := type_string(given)) is not None and kind not in parameter.types:
             allowed = listed(sorted(map(type_name, parameter.types)), 6)
             place = f"{side} {parameter.name} of {node.op_type}"
-            return Problem("wrong-type", f"{place} is {type_name(kind)}, but at this opset must be {allowed}.")
+            return Diagnostic(node, f"{place} is {type_name(kind)}, but at this opset must be {allowed}.", "wrong-type")
     return None

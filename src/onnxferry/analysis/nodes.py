@@ -21,7 +21,6 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.result import (
     SMALL,
     Array,
-    Problem,
     Shape,
     TypeAndShape,
     declared_dims,
@@ -35,6 +34,7 @@ from onnxferry.analysis.shapes import RULES
 from onnxferry.analysis.size_checks import size_problem
 from onnxferry.analysis.symbolic import Dim, Expr, never_negative
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import op_names, standard_schema
 
 # Floats are read only where they decide a shape, or where all of a node's inputs are known.
@@ -57,22 +57,28 @@ class Inferred(NamedTuple):
     #: An array for each output, or none at all.
     contents: Sequence[Array] = ()
     constraints: Sequence[Constraint] = ()
-    problems: Sequence[Problem] = ()
+    problems: Sequence[Diagnostic] = ()
 
 
 def input_contents(node: ir.Node, known: Mapping[ir.Value, Array]) -> list[Array | None]:
     """The small inputs that bear on a node's outputs: constants, and those whose contents are `known`."""
-    is_constant = [value is None or value in known or constant_tensor(value) is not None for value in node.inputs]
-    reads_floats = node.op_type in _SHAPED_BY_FLOATS or (node.op_type in values.OPS and all(is_constant))
+    reads_floats = node.op_type in _SHAPED_BY_FLOATS or (
+        node.op_type in values.OPS
+        and all(value is None or value in known or _is_stored(value) for value in node.inputs)
+    )
     contents: list[Array | None] = []
-    for value, constant in zip(node.inputs, is_constant, strict=True):
-        if value is None or not constant or value.dtype == ir.DataType.STRING:
+    for value in node.inputs:
+        if value is None or not (value in known or _is_stored(value)):
             contents.append(None)
-        elif value.dtype in _FLOATS and not reads_floats:
-            contents.append(None)
-        else:
-            contents.append(known[value] if value in known else small_constant(value))
+            continue
+        is_read = value.dtype != ir.DataType.STRING and (reads_floats or value.dtype not in _FLOATS)
+        contents.append(None if not is_read else known[value] if value in known else small_constant(value))
     return contents
+
+
+def _is_stored(value: ir.Value) -> bool:
+    producer = value.producer()
+    return value.const_value is not None if producer is None else producer.op_type == "Constant"
 
 
 def detached(node: ir.Node, inputs: Sequence[TypeAndShape | None]) -> ir.Node:
@@ -98,7 +104,7 @@ def infer_node(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> I
         return Inferred(problems=unknown)
     n = Operands(node, opset, contents)
     outputs = _outputs(n, schema)
-    if isinstance(outputs, Problem):
+    if isinstance(outputs, Diagnostic):
         return Inferred(_from_constraints(node, schema), problems=[*unknown, outputs])
     if unknown:
         return Inferred(outputs, problems=unknown)
@@ -107,14 +113,15 @@ def infer_node(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> I
     return Inferred(outputs, _small_values(n, outputs), n.constraints)
 
 
-def invalid_form(node: ir.Node, schema: OpSchema) -> list[Problem]:
+def invalid_form(node: ir.Node, schema: OpSchema) -> list[Diagnostic]:
     """What leaves a node without a meaning: its attributes, its numbers of inputs and outputs, or else its types."""
     return list(form_problems(node, schema)) or list(filter(None, [type_problem(node, schema)]))
 
 
-def _outputs(n: Operands, schema: OpSchema) -> list[TypeAndShape] | Problem:
+def _outputs(n: Operands, schema: OpSchema) -> list[TypeAndShape] | Diagnostic:
     node = n.node
-    if node.op_type == "Constant" and (tensor := constant_tensor(node.outputs[0])) is not None:
+    is_constant = node.op_type == "Constant" and node.attributes.keys() <= schema.attributes.keys()
+    if is_constant and (tensor := constant_tensor(node.outputs[0])) is not None:
         return [TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
     if not node.domain and (problem := size_problem(n)):
         return problem
@@ -123,7 +130,7 @@ def _outputs(n: Operands, schema: OpSchema) -> list[TypeAndShape] | Problem:
         shapes = [shape for shape in n.shapes if shape is not None]
         given = f" Its inputs' shapes are {', '.join(map(shape_text, shapes[:6]))}." if shapes else ""
         rigid = node.op_type in _RIGID and not any(0 in shape for shape in shapes)
-        return Problem("shape-mismatch" if rigid else "invalid-node", f"{outputs.rstrip('.')}.{given}")
+        return Diagnostic(node, f"{outputs.rstrip('.')}.{given}", "shape-mismatch" if rigid else "invalid-node")
     if not node.domain and (rule := RULES.get(node.op_type)):
         # onnx lets some malformed nodes pass, such as one with too few strides.
         with contextlib.suppress(UnknownOperandError, ArithmeticError, IndexError, ValueError):

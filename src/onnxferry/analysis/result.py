@@ -11,6 +11,7 @@ from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.symbolic import Dim, Expr, symbol
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
+from onnxferry.graph.diagnostics import Diagnostic
 
 #: Contents are followed for tensors of up to this many elements.
 SMALL = 256
@@ -60,19 +61,14 @@ class TypeAndShape(NamedTuple):
         return type_name(self.type) + ("" if self.shape is None else shape_text(self.shape))
 
 
-class Problem(NamedTuple):
-    #: The code of the rule that reports it.
-    code: str
-    message: str
-
-
 @dataclass
 class Analysis:
     """A function is analysed for each call, on a copy of its nodes. Those copies appear here too."""
 
     #: Every node that was analysed, each after those that it reads from, with the version of its domain.
     opsets: dict[ir.Node, int | None] = field(default_factory=dict)
-    problems: dict[ir.Node, list[Problem]] = field(default_factory=dict)
+    #: Each with the code of the rule of `check` that reports it.
+    problems: dict[ir.Node, list[Diagnostic]] = field(default_factory=dict)
     #: What the model declared, before the analysis wrote its own findings onto the values.
     declared: dict[ir.Value, TypeAndShape] = field(default_factory=dict)
     #: What follows for the values whose declarations it contradicts.
@@ -91,7 +87,7 @@ class Analysis:
     reshaped: set[ir.Value] = field(default_factory=set)
 
     def note(self, node: ir.Node, code: str, message: str) -> None:
-        self.problems.setdefault(node, []).append(Problem(code, message))
+        self.problems.setdefault(node, []).append(Diagnostic(node, message, code))
 
     def original(self, node: ir.Node) -> ir.Node:
         return self.origins[node][0] if node in self.origins else node

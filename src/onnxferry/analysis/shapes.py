@@ -160,12 +160,14 @@ def _reshape(n: Operands) -> Shape:
     if -1 not in asked:
         n.same(count, product(asked))
         return tuple(asked)
-    axis, rest = asked.index(-1), None
-    if count is not None and (others := product(asked[:axis] + asked[axis + 1 :])):
-        if (rest := exact_quotient(count, others)) is None:
-            count, others = _cancelled(have or (), asked[:axis] + asked[axis + 1 :])
-            n.require(count, "divisible by", others)
-            rest = count // others
+    axis = asked.index(-1)
+    given = asked[:axis] + asked[axis + 1 :]
+    if have is None or count is None or not (others := product(given)):
+        rest = None
+    elif (rest := exact_quotient(count, others)) is None:
+        count, others = _cancelled(have, given)
+        n.require(count, "divisible by", others)
+        rest = count // others
     return _with_size(tuple(asked), axis, rest)
 
 
@@ -218,7 +220,12 @@ def _pad(n: Operands) -> Shape:
     axes = n.axes(3, len(shape)) or range(len(shape))
     pads = n.sizes(1, "pads")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if n.attribute("mode") == "reflect" and isinstance(before, int) and isinstance(after, int) and (before or after):
+        if (
+            n.attribute("mode") == "reflect"
+            and isinstance(before, int)
+            and isinstance(after, int)
+            and (before or after)
+        ):
             n.require(shape[axis], "at least", max(before, after) + 1)
         shape = _with_size(shape, axis, _total([shape[axis], before, after]))
         n.require(shape[axis], "at least", 0)

@@ -7,26 +7,29 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.operands import Operands
-from onnxferry.analysis.result import Problem, Shape, contradict, differ, shape_text
+from onnxferry.analysis.result import Shape, contradict, differ, shape_text
 from onnxferry.analysis.symbolic import Dim
+from onnxferry.graph.diagnostics import Diagnostic
 
 
-def size_problem(n: Operands) -> Problem | None:
+def size_problem(n: Operands) -> Diagnostic | None:
     node, shapes = n.node, [*n.shapes, None, None]
     if node.op_type == "Reshape":
         cause = _reshape(n)
-        return Problem("impossible-reshape", cause) if cause else None
+        return Diagnostic(node, cause, "impossible-reshape") if cause else None
     if node.op_type in ("Gather", "GatherElements"):
         cause = _index(n)
-        return Problem("index-out-of-range", cause) if cause else None
+        return Diagnostic(node, cause, "index-out-of-range") if cause else None
     if node.op_type == "Transpose" and shapes[0] is not None and "perm" in node.attributes:
         perm = node.attributes["perm"].as_ints()
         cause = f"its perm {shape_text(perm)} does not name each axis of its input {shape_text(shapes[0])}."
-        return Problem("shape-mismatch", cause) if 0 < len(perm) < len(shapes[0]) else None
+        return Diagnostic(node, cause, "shape-mismatch") if 0 < len(perm) < len(shapes[0]) else None
     if node.op_type == "Clip":
         wide = [shape for shape in shapes[1:] if any(differ(size, 1) for size in shape or ())]
         return (
-            Problem("shape-mismatch", f"a bound has the shape {shape_text(wide[0])}, not one value.") if wide else None
+            Diagnostic(node, f"a bound has the shape {shape_text(wide[0])}, not one value.", "shape-mismatch")
+            if wide
+            else None
         )
     # Before opset 7 a slope was for the channels.
     if node.op_type == "PRelu" and n.opset < 7:
@@ -34,7 +37,7 @@ def size_problem(n: Operands) -> Problem | None:
     if node.op_type not in _CHECKS or shapes[0] is None or shapes[1] is None:
         return None
     cause = _CHECKS[node.op_type](node, shapes[0], shapes[1], shapes[2])
-    return Problem("shape-mismatch", cause) if cause else None
+    return Diagnostic(node, cause, "shape-mismatch") if cause else None
 
 
 def _reshape(n: Operands) -> str | None:

@@ -62,7 +62,9 @@ def _typed(array: Array, dtype: ir.DataType) -> Array | None:
     if dtype == ir.DataType.BOOL:
         items = [None if isinstance(item, Expr) else item for item in items]
     elif dtype.is_integer():
-        items = [item if not isinstance(item, int | float) or dtype.min <= item < dtype.max + 1 else None for item in items]
+        items = [
+            item if not isinstance(item, int | float) or dtype.min <= item < dtype.max + 1 else None for item in items
+        ]
     if not any(item is None or isinstance(item, Expr) for item in items):
         return np.array(items, object).astype(dtype.numpy())
     if dtype not in _SIZE_TYPES or all(item is None for item in items):

@@ -1,17 +1,27 @@
 """Walks a model once, into every body and through every call of a function."""
 
 import contextlib
+import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
 from onnxferry.analysis.control import CONTROL_FLOW, any_node
 from onnxferry.analysis.forms import type_problem, unknown_attributes
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents, invalid_form
-from onnxferry.analysis.result import Analysis, Array, TypeAndShape, contradict, declared_dims, dims, type_string
+from onnxferry.analysis.result import (
+    Analysis,
+    Array,
+    TypeAndShape,
+    contradict,
+    declared_dims,
+    dims,
+    small_constant,
+    type_string,
+)
 from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
@@ -44,6 +54,11 @@ def analyse(model: ir.Model, custom_ops: CustomOps | None = None, *, trust_decla
     return walker.facts
 
 
+def trusting_analysis(custom_ops: CustomOps | None) -> Callable[[ir.Model], Analysis]:
+    """`analyse` for a step that refuses a node whose rank is unknown, and tells the user to declare it."""
+    return functools.partial(analyse, custom_ops=custom_ops, trust_declarations=True)
+
+
 @contextlib.contextmanager
 def analysed(
     model: ir.Model, custom_ops: CustomOps | None = None, *, trust_declarations: bool = False
@@ -54,14 +69,21 @@ def analysed(
 
 
 @contextlib.contextmanager
-def shapes_restored(model: ir.Model) -> Iterator[None]:
-    """Afterwards, inner values declare only what they declared before, so that a rewrite adds no value_info."""
-    before = {
+def shapes_restored(model: ir.Model) -> Iterator[Callable[[ir.Value], None]]:
+    """Afterwards, inner values declare only what they declared before, so that a rewrite adds no value_info.
+
+    It gives a function that keeps a value's declared shape from coming back.
+    """
+    before: dict[Hashable, tuple[Any, ir.Shape | None]] = {
         (graph, value.name): (value.type, value.shape)
         for graph in scopes.graphs(model)
         for value in scopes.defined(graph)
     }
-    yield
+
+    def forget(value: ir.Value) -> None:
+        before[value.graph, value.name] = before.get((value.graph, value.name), (None, None))[0], None
+
+    yield forget
     for graph in scopes.graphs(model):
         for value in scopes.defined(graph):
             kind, shape = before.get((graph, value.name), (None, None))
@@ -126,8 +148,8 @@ class _Walker:
     ) -> list[TypeAndShape]:
         """Inputs beyond those given have what they declare."""
         for place, value in enumerate(graph.inputs):
-            believed = self.believed(value)
-            self._with_symbols(inputs[place] if place < len(inputs) else believed).apply(value)
+            declared = self.declared(value)
+            self._with_symbols(inputs[place] if place < len(inputs) else declared).apply(value)
         for value in graph.initializers.values():
             self._initializer(value)
         outer, self._is_conditional = self._is_conditional, self._is_conditional or is_conditional
@@ -159,6 +181,10 @@ class _Walker:
             return
         self._conflict(value, real)
         real.apply(value)
+        # Before IR version 4 every initializer had to be an input, and runtimes take it for a constant all the same.
+        is_old_weight = value.is_graph_input() and self._model.ir_version < 4 and tensor.dtype != ir.DataType.STRING
+        if is_old_weight and (array := small_constant(ir.Value(const_value=tensor))) is not None:
+            self.facts.contents[value] = array
 
     def _infer(self, node: ir.Node) -> Sequence[TypeAndShape]:
         opset = self.facts.opsets[node]
@@ -173,8 +199,8 @@ class _Walker:
         if not walks and not has_bodies:
             return self._standard(node, opset)
         unsound = invalid_form(node, schema)
-        for problem in [*unknown_attributes(node, schema), *unsound]:
-            self.facts.note(node, *problem)
+        if problems := [*unknown_attributes(node, schema), *unsound]:
+            self.facts.problems[node] = problems
         if not walks:
             any_node(self, node)
             return [] if unsound else [TypeAndShape(TypeAndShape.of(value).type) for value in node.inputs[:1]]
@@ -182,7 +208,7 @@ class _Walker:
             return any_node(self, node)
         outputs = walks(self, node)
         if node not in self.facts.problems and (wrong := type_problem(node, schema, outputs=[y.type for y in outputs])):
-            self.facts.note(node, *wrong)
+            self.facts.problems[node] = [wrong]
         return outputs
 
     def _standard(self, node: ir.Node, opset: int) -> Sequence[TypeAndShape]:
@@ -193,8 +219,8 @@ class _Walker:
             # A problem's message has the names of the node's own values.
             if not inferred.problems:
                 self._answers[question] = inferred
-        for problem in inferred.problems:
-            self.facts.note(node, *problem)
+        if inferred.problems:
+            self.facts.problems[node] = list(inferred.problems)
         if inferred.constraints:
             self.facts.constraints[node] = list(inferred.constraints)
         self.facts.contents.update(zip(node.outputs, inferred.contents, strict=False))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.onnx_inference import infer_shapes, shapes_restored
+from onnxferry.analysis.walk import analysed
 from onnxferry.api.converted import ConvertedModel, write
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.labels import set_label
@@ -90,8 +90,9 @@ def from_tensorflow(
             refusals = describe_refusals(converted, lowering.refused)
             raise OnnxferryError(f"{refusals}\nAn op without a domain is one of TensorFlow's that tf2onnx lacks.")
         settle(converted)
-        with shapes_restored(converted):
-            infer_shapes(converted)
+        # The analysis leaves what it finds on the outputs that declare no shape.
+        with analysed(converted, trust_declarations=True):
+            pass
         for line in lowering.changes():
             logger.info(line, extra={"in_result": True})
         before = replace(source.side(), usual_outputs=functools.partial(_declare_ranks, converted))

@@ -65,7 +65,7 @@ class CheckedModel:
             typed = copy_model(self.model)
             self._originals.update(zip(scopes.nodes(typed), self.nodes, strict=True))
             self._originals.update(zip(scopes.values(typed), scopes.values(self.model), strict=False))
-        return analyse(typed, self.registry())
+        return analyse(typed, self.registry(), trust_declarations=True)
 
     def original(self, thing: Thing) -> Thing:
         thing = self.facts.original(thing) if isinstance(thing, ir.Node) else thing

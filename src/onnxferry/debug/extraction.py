@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.walk import analyse
+from onnxferry.debug.carried import carried_by
 from onnxferry.debug.cutting import Cut
 from onnxferry.debug.flat import Flat, forget_origins
-from onnxferry.debug.shapes import carried_by, infer_through_loops
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
@@ -20,7 +21,6 @@ from onnxferry.graph.data import Data
 from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
-from onnxferry.ops.schemas import forget_wrong_shapes
 from onnxferry.proof.sample_inputs import seeded_inputs
 from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
 
@@ -55,8 +55,7 @@ def make_part(
     run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]],
 ) -> Part:
     """ONNX wants the rank of each input and output. Where inference cannot tell it, `sample` and `run` show it."""
-    forget_wrong_shapes(flat.model, registry)
-    infer_through_loops(flat.model, registry)
+    analyse(flat.model, registry, trust_declarations=True)
     copier = Copier()
     model = _copied(flat, cut, copier)
     graph, own = model.graph, dict(zip(cut.inputs, model.graph.inputs, strict=True))
@@ -69,7 +68,7 @@ def make_part(
         # The sizes declared further on are then those of some iteration, not of all.
         for value in scopes.values(graph):
             value.shape = value.shape if value.producer() is None else None
-    infer_through_loops(model, registry)
+    analyse(model, registry, trust_declarations=True)
     for value, shape in declared.items():
         if value.shape is None and shape is not None:
             value.shape = ir.Shape([None] * len(shape))

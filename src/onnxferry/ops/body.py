@@ -8,6 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
+from onnxferry.analysis.result import dims
+from onnxferry.analysis.symbolic import Expr
 from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import standard_schema
@@ -15,8 +18,8 @@ from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
 from onnxferry.opsets.moving import means_the_same
 
 OLDEST_OPSET = 13
-# Shape inference reads constants of up to this many elements.
-SMALL_CONSTANT = 64
+# A branch that no run takes may hold such a node.
+_FAIL_ONLY_WHEN_RUN = ("impossible-reshape", "index-out-of-range")
 _GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
@@ -29,7 +32,7 @@ class NewerOpsetNeededError(Exception):
 
 
 class Body(Builder):
-    """Builds standard nodes, as in `b.Mul(x, b.Sigmoid(x))`, each with the type and shape that ONNX infers.
+    """Builds standard nodes, as in `b.Mul(x, b.Sigmoid(x))`, each with the type and shape that follows.
 
     Give axes by keyword, as in `b.ReduceMean(x, axes=[-1])`: they become an attribute or an input, as the opset has
     it. An op, attribute or type that the model's opset lacks makes the model move to the first opset that has it.
@@ -42,6 +45,7 @@ class Body(Builder):
         #: The model's opset. Read it to use a newer op where there is one, without demanding it.
         self.opset = opset
         self._weights = {} if weights is None else weights
+        self._contents: dict[ir.Value, Array] = {}
 
     def require(self, opset: int) -> None:
         """Demands at least this opset."""
@@ -77,7 +81,7 @@ class Body(Builder):
             operands.pop()
         converted = {key: _attribute(schema, key, value) for key, value in given.items()}
         node = super().node(op_type, operands, converted, outputs=outputs)
-        self._infer(node, schema)
+        self._infer(node)
         return node
 
     def outputs(self, op_type: str, count: int, *operands: Operand, **attributes: Any) -> Sequence[ir.Value]:
@@ -156,7 +160,7 @@ class Body(Builder):
         if len(tensors) < len(sources):
             raise FormError("its weights must be initializers or Constant nodes.")
         name = self.fresh_name(f"{sources[0].name}.rewritten" if sources else f"{self.prefix}weight")
-        dims = ir.Shape([int(size) for size in shape])
+        sizes = ir.Shape([int(size) for size in shape])
 
         def read() -> ir.TensorProtocol:
             array = np.asarray(compute(*(tensor.numpy() for tensor in tensors)))
@@ -165,11 +169,11 @@ class Body(Builder):
                 and array.dtype == np.uint8
                 and array.size == math.ceil(math.prod(shape) * dtype.itemsize)
             ):
-                return ir.PackedTensor(np.ascontiguousarray(array).ravel(), dtype, shape=dims, name=name)
+                return ir.PackedTensor(np.ascontiguousarray(array).ravel(), dtype, shape=sizes, name=name)
             return ir.Tensor(np.ascontiguousarray(array, dtype.numpy()).reshape(shape), dtype, name=name)
 
-        lazy = ir.LazyTensor(read, dtype, dims, cache=False, name=name)
-        made = ir.Value(name=name, type=ir.TensorType(dtype), shape=dims, const_value=lazy)
+        lazy = ir.LazyTensor(read, dtype, sizes, cache=False, name=name)
+        made = ir.Value(name=name, type=ir.TensorType(dtype), shape=sizes, const_value=lazy)
         self.constants.append(made)
         self._weights[identity] = made
         return made
@@ -217,7 +221,7 @@ class Body(Builder):
                 return False
             # Shape inference does not see that a scale for each channel came later, nor does it look into bodies.
             unseen = node.op_type in ("QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan", "Constant")
-            return not unseen and not isinstance(_inferred(node, schema, opset), str)
+            return not unseen and not self._inferred(node, opset).problems
 
         return all(map(holds, self.nodes))
 
@@ -242,41 +246,29 @@ class Body(Builder):
                 return schema
         raise TypeError(f"{op_type} is not a standard op")
 
-    def _infer(self, node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+    def _infer(self, node: ir.Node) -> None:
         """Types and shapes the outputs. If only a later version of the op takes this node, demands that version."""
         if any(value is not None and value.type is None for value in node.inputs):
             return
-        inferred = _inferred(node, schema, self.opset)
-        if isinstance(inferred, str):
+        inferred = self._inferred(node, self.opset)
+        if inferred.problems and inferred.problems[0].code not in _FAIL_ONLY_WHEN_RUN:
             for opset in range(self.opset + 1, onnx.defs.onnx_opset_version() + 1):
                 later = standard_schema(node.op_type, opset)
-                if later and later.since_version == opset and not isinstance(_inferred(node, later, opset), str):
+                if later and later.since_version == opset and not self._inferred(node, opset).problems:
                     self.require(opset)
-            raise FormError(f"its {node.op_type} node is invalid for these inputs: {inferred}")
-        for value in node.outputs:
-            if (found := inferred.get(str(value.name))) is not None and found.WhichOneof("value"):
-                value.type = ir.serde.deserialize_type_proto_for_type(found)
-                value.shape = ir.serde.deserialize_type_proto_for_shape(found)
+            raise FormError(f"its {node.op_type} node is invalid for these inputs: {inferred.problems[0].message}")
+        for value, typing in zip(node.outputs, inferred.outputs, strict=False):
+            typing.apply(value)
+        self._contents.update(zip(node.outputs, inferred.contents, strict=False))
 
-
-def _inferred(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> dict[str, onnx.TypeProto] | str:
-    """The types of the outputs, or why the node is invalid."""
-    inputs = [value for value in node.inputs if value is not None]
-    types = {str(value.name): ir.serde.serialize_value(value).type for value in inputs}
-    data = {
-        str(value.name): ir.serde.serialize_tensor(tensor)
-        for value in inputs
-        if (tensor := constant_tensor(value)) is not None and tensor.size <= SMALL_CONSTANT
-    }
-    proto, imports = ir.serde.serialize_node(node), [onnx.helper.make_opsetid("", opset)]
-    try:
-        return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        return " ".join(str(error).split())
+    def _inferred(self, node: ir.Node, opset: int) -> Inferred:
+        return infer_node(node, opset, input_contents(node, self._contents))
 
 
 def known_shape(value: ir.Value) -> list[Dim] | None:
-    return None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
+    """The sizes as an op's definition sees them: a symbolic one is its text."""
+    shape = dims(value)
+    return None if shape is None else [str(size) if isinstance(size, Expr) else size for size in shape]
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:

@@ -4,21 +4,41 @@ import contextlib
 
 import onnx_ir as ir
 
-from onnxferry.graph.constants import constant_array
+from onnxferry.analysis.result import TypeAndShape, dims, small_constant
+from onnxferry.analysis.symbolic import Dim, Expr
+from onnxferry.errors import OnnxferryError
 from onnxferry.ops import calls
-from onnxferry.ops.body import OLDEST_OPSET, SMALL_CONSTANT, Body, NewerOpsetNeededError, known_shape
+from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError, known_shape
 from onnxferry.ops.definition import FormError, Node, Op, TensorInfo
 
 
-def infer_node(op: Op, node: ir.Node) -> list[TensorInfo | None]:
+def analysed_outputs(op: Op, node: ir.Node) -> list[TypeAndShape]:
+    """The outputs in the analysis's terms. Empty if the definition does not cover the node."""
+    try:
+        infos = infer_custom(op, node)
+    except OnnxferryError:
+        # A runtime's own kernel may take a form that the definition does not.
+        return []
+    # A name that the definition makes up would stand for the same size at every node, so it counts as unknown.
+    by_text = {str(size): size for value in node.inputs for size in dims(value) or () if isinstance(size, Expr)}
+
+    def size_of(size: int | str | None) -> Dim:
+        return by_text.get(size or "") if size is None or isinstance(size, str) else int(size) if size >= 0 else None
+
+    return [
+        TypeAndShape(ir.TensorType(info.dtype), None if info.shape is None else tuple(map(size_of, info.shape)))
+        if info and info.dtype
+        else TypeAndShape()
+        for info in infos
+    ]
+
+
+def infer_custom(op: Op, node: ir.Node) -> list[TensorInfo | None]:
     """From the op's shape inference, or else its body, and its type constraints. None for an unwanted output."""
     bound = calls.bind(op, node)
     infos: list[TensorInfo | None] = [TensorInfo() if wanted else None for wanted in bound.outputs]
     if op.shapes_function is not None:
-        inputs = [
-            value and TensorInfo(value.dtype, known_shape(value), constant_array(value, SMALL_CONSTANT))
-            for value in node.inputs
-        ]
+        inputs = [value and TensorInfo(value.dtype, known_shape(value), small_constant(value)) for value in node.inputs]
         with calls.guarded("shape inference"):
             returned = op.shapes_function(bound, *calls.arguments(op, inputs))
         infos = calls.results(op, bound, returned, "shape inference", TensorInfo)

@@ -1,6 +1,5 @@
 """Puts standard ops in place of custom ones, at every depth and in functions."""
 
-import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +8,8 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.onnx_inference import shapes_restored
+from onnxferry.analysis.result import contradict
+from onnxferry.analysis.walk import analyse, shapes_restored, trusting_analysis
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
@@ -24,7 +24,6 @@ from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op, UnknownInputError
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
-from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 
 logger = logging.getLogger(__name__)
@@ -102,10 +101,11 @@ def lower_ops(
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
         if needed := opset_of_early_ops(model):
-            raise_opset(model, needed, functools.partial(infer_shapes, registry=registry))
-        lowering.wrong_shapes = [str(value.name) for value in forget_wrong_shapes(model, registry)]
-        with shapes_restored(model):
-            infer_shapes(model, registry)
+            raise_opset(model, needed, trusting_analysis(registry))
+        with shapes_restored(model) as forget:
+            for value in _wrongly_shaped(model, registry):
+                lowering.wrong_shapes.append(str(value.name))
+                forget(value)
             rewriter = _Rewriter(model, registry, lowering, as_functions)
             for node in [node for node in scopes.nodes(model.graph) if chosen(node)]:
                 rewriter.rewrite(node)
@@ -113,6 +113,23 @@ def lower_ops(
     if (after := opset_of(model)) is not None and after != before:
         lowering.opsets = before, after
     return lowering
+
+
+def _wrongly_shaped(model: ir.Model, registry: Registry) -> list[ir.Value]:
+    """Analyses the model, and gives the inner values and custom nodes' outputs whose declared shapes are false.
+
+    Nothing has held the exporter of a model with custom ops to its shapes. tf2onnx declares CropAndResize's in the
+    wrong layout, and onnxruntime-genai declares each Constant a scalar.
+    """
+    analysis = analyse(model, registry, trust_declarations=True)
+    return [
+        value
+        for value, found in analysis.conflicts.items()
+        if (node := value.producer()) is not None
+        and node not in analysis.origins
+        and contradict(analysis.declared[value].shape, found.shape)
+        and (not value.is_graph_output() or registry.find(model, node))
+    ]
 
 
 def opset_of_early_ops(model: ir.Model) -> int | None:
@@ -196,7 +213,7 @@ class _Rewriter:
         if opset > (opset_of(self._model) or 0):
             if self._functions is not None:
                 self._functions.add_to_model()
-            raise_opset(self._model, opset, functools.partial(infer_shapes, registry=self._registry))
+            raise_opset(self._model, opset, trusting_analysis(self._registry))
             self._taken |= scopes.taken_names(self._model)
 
     def _replace(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import TypeAndShape
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops import builtin
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
+from onnxferry.ops.inference import analysed_outputs
 from onnxferry.ops.plugins import OpSource, installed_ops, ops_from, warn_once
 
 BUILT_IN = "built in"
@@ -78,6 +80,11 @@ class Registry:
                 return found
         hint = did_you_mean(text, {spelling for known in spellings.values() for spelling in known})
         raise InputError(f"no custom op or domain is called {text!r}.{hint} `onnxferry ops` lists them.")
+
+    def infer(self, node: ir.Node, version: int | None) -> list[TypeAndShape]:
+        """For the analysis: the outputs of a custom node, as far as its definition tells."""
+        op = self.lookup(node.domain, node.op_type, version)
+        return [] if op is None else analysed_outputs(op, node)
 
     def find(self, model: ir.Model, node: ir.Node) -> Op | None:
         """The definition of a custom node. None for a standard op, and for a call of the model's own function."""

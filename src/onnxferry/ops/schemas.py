@@ -1,4 +1,4 @@
-"""Gives onnx a schema for each custom op, so that its checker and shape inference go on past them."""
+"""Gives onnx a schema for each custom op, so that its checker goes on past them."""
 
 import contextlib
 import functools
@@ -10,53 +10,14 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis import onnx_inference
 from onnxferry.graph import scopes
 from onnxferry.ops.definition import FormError, Op, Parameter
-from onnxferry.ops.inference import infer_node
+from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.registry import Registry
 from onnxferry.ops.samples import make_attribute
 
 # onnx has one table of schemas for the whole process.
 _lock = threading.RLock()
-
-
-def infer_shapes(model: ir.Model, registry: Registry) -> None:
-    """Adds the types and shapes that follow, past custom ops too."""
-    with registered(model, registry):
-        onnx_inference.infer_shapes(model)
-
-
-def forget_wrong_shapes(model: ir.Model, registry: Registry) -> list[ir.Value]:
-    """Forgets each shape of an inner value or a custom node's output that inference contradicts, and returns those.
-
-    Nothing has held the exporter of a model with custom ops to its shapes. tf2onnx declares CropAndResize's in the
-    wrong layout, and onnxruntime-genai declares each Constant a scalar.
-    """
-    outputs = (
-        value
-        for node in scopes.nodes(model.graph)
-        for value in node.outputs
-        if not value.is_graph_output() or registry.find(model, node)
-    )
-    declared = {value: value.shape for value in outputs if value.shape is not None}
-    if not declared:
-        return []
-    with onnx_inference.shapes_restored(model):
-        for value in declared:
-            value.shape = None
-        infer_shapes(model, registry)
-        wrong = [value for value, shape in declared.items() if _contradict(shape, value.shape)]
-    for value in wrong:
-        value.shape = None
-    return wrong
-
-
-def _contradict(declared: ir.Shape, inferred: ir.Shape | None) -> bool:
-    return inferred is not None and (
-        len(declared) != len(inferred)
-        or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(declared, inferred, strict=True))
-    )
 
 
 @contextlib.contextmanager
@@ -113,7 +74,7 @@ def _infer(op: Op, domain: str, name: str, context: Any) -> None:
     ]
     outputs = [ir.Value(name="output" * context.has_output(place)) for place in range(context.get_num_outputs())]
     try:
-        infos = infer_node(op, ir.Node(domain, name, inputs, attributes, outputs=outputs))
+        infos = infer_custom(op, ir.Node(domain, name, inputs, attributes, outputs=outputs))
     except FormError as error:
         raise onnx.shape_inference.InferenceError(str(error)) from None
     for place, info in enumerate(infos):

@@ -15,7 +15,7 @@ from onnxferry.io.saving import skeleton
 from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.calls import bind, parameter_at, run_kernel
 from onnxferry.ops.definition import Array, Dim, Example, FormError, Op, TensorInfo
-from onnxferry.ops.inference import infer_node
+from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.ops.samples import as_input, example_model
@@ -177,7 +177,7 @@ def _schema_problems(op: Op, example: Example, results: Results) -> list[str]:
     try:
         for shapes in (None, _symbolic(feeds)):
             node = example_model(op, example, OLDEST_OPSET, shapes=shapes)[0].graph[0]
-            for place, (value, info) in enumerate(zip(node.outputs, infer_node(op, node), strict=True)):
+            for place, (value, info) in enumerate(zip(node.outputs, infer_custom(op, node), strict=True)):
                 if info is None:
                     continue
                 array = results[str(value.name)]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.analysis.forms import form_problems, type_problem
-from onnxferry.analysis.onnx_inference import infer_shapes, shapes_restored
+from onnxferry.analysis.walk import shapes_restored, trusting_analysis
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
@@ -29,9 +29,10 @@ from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
 _FREE_INITIALIZERS = 4
 #: Writes types and shapes onto a model.
 Infer = Callable[[ir.Model], KnownValues | None]
+_STANDARD_ONLY = trusting_analysis(None)
 
 
-def raise_opset(model: ir.Model, opset: int, infer: Infer = infer_shapes) -> bool:
+def raise_opset(model: ir.Model, opset: int, infer: Infer = _STANDARD_ONLY) -> bool:
     """Brings the model to at least this opset, or refuses. Returns whether it moved."""
     if opset <= (opset_of(model) or 0):
         return False
@@ -44,7 +45,7 @@ def require_moved(model: ir.Model, opset: int, refused: list[Diagnostic]) -> Non
         raise UnsupportedError(format_refusal(f"{label(model)} cannot move to opset {opset}:", refused, Paths(model)))
 
 
-def move_opset(model: ir.Model, opset: int, infer: Infer = infer_shapes) -> list[Diagnostic]:
+def move_opset(model: ir.Model, opset: int, infer: Infer = _STANDARD_ONLY) -> list[Diagnostic]:
     """Rewrites each standard node for this opset, and returns those that have no equal there. They are left invalid.
 
     A node is taken to be written for its `version` if it has one, and else for the opset of its function or model.
@@ -67,7 +68,7 @@ def move_opset(model: ir.Model, opset: int, infer: Infer = infer_shapes) -> list
     return refused
 
 
-def obstacles(model: ir.Model, opset: int, infer: Infer = infer_shapes) -> list[Diagnostic]:
+def obstacles(model: ir.Model, opset: int, infer: Infer = _STANDARD_ONLY) -> list[Diagnostic]:
     """What `move_opset` would refuse. Functions whose nodes depend on their callers are inlined, as they are there."""
     with _planned(model, opset, infer) as (edits, refused):
         for edit in edits:

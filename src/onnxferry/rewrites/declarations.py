@@ -4,8 +4,6 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import TypeAndShape, type_string
 from onnxferry.graph import scopes
-from onnxferry.graph.copying import copy_model
-from onnxferry.ops.schemas import infer_shapes
 from onnxferry.rewrites.context import RewriteContext
 
 
@@ -16,14 +14,6 @@ def declare_outputs(job: RewriteContext) -> bool:
     # The analysis leaves what it finds on the model's outputs.
     with job.analysed():
         pass
-    if any(value.shape is None for value in outputs):
-        other = copy_model(job.model)
-        infer_shapes(other, job.registry)
-        for value, inferred in zip(outputs, other.graph.outputs, strict=True):
-            value.type, value.shape = (
-                value.type or inferred.type,
-                inferred.shape if value.shape is None else value.shape,
-            )
     pairs = zip(outputs, before, strict=True)
     return job.note(
         "outputs declared", (f"{v.name} as {TypeAndShape.of(v)}" for v, old in pairs if TypeAndShape.of(v) != old)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.result import TypeAndShape, dims
+from onnxferry.analysis.symbolic import Expr
 from onnxferry.errors import InputError, counted, did_you_mean
 from onnxferry.graph.labels import label
 from onnxferry.rewrites.context import RewriteContext
@@ -15,7 +16,7 @@ LONGEST_SEQUENCE = 10_000
 def apply_pins(job: RewriteContext, pins: Mapping[str, int]) -> None:
     graph = job.model.graph
     sequences = {str(value.name): value for value in graph.inputs if isinstance(value.type, ir.SequenceType)}
-    names = {size for value in graph.inputs for size in dims(value) or () if isinstance(size, str)}
+    names = {str(size) for value in graph.inputs for size in dims(value) or () if isinstance(size, Expr)}
     for name, size in pins.items():
         if name not in names and name not in sequences:
             hint = did_you_mean(str(name), [*sorted(names), *sequences])
@@ -27,7 +28,8 @@ def apply_pins(job: RewriteContext, pins: Mapping[str, int]) -> None:
     sizes = {name: size for name, size in pins.items() if name not in sequences}
     for value in [*graph.inputs, *graph.outputs] if sizes else ():
         if (shape := dims(value)) is not None:
-            value.shape = ir.Shape([sizes.get(size, size) if isinstance(size, str) else size for size in shape])
+            pinned = tuple(sizes.get(str(size), size) if isinstance(size, Expr) else size for size in shape)
+            TypeAndShape(value.type, pinned).apply(value)
     job.note("dimensions pinned", (f"{name} to {size}" for name, size in sizes.items()))
     for name in [name for name in pins if name in sequences]:
         _split_input(job, sequences[name], pins[name])

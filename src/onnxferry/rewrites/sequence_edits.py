@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, dims
+from onnxferry.analysis.result import Analysis, Shape, dims
 from onnxferry.rewrites.sequence_parts import Part, TensorOps
 
 #: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
@@ -46,7 +46,7 @@ def _split(node: ir.Node, facts: Analysis, ops: TensorOps) -> _Parts | None:
     axis = node.attributes.get_int("axis", 0) % len(shape)
     size, squeezes = shape[axis], given is None and not node.attributes.get_int("keepdims", 1)
 
-    def element(length: int) -> tuple[int | str | None, ...]:
+    def element(length: int) -> Shape:
         return (*shape[:axis], *[length] * (not squeezes), *shape[axis + 1 :])
 
     if split.ndim == 0 and not (isinstance(size, int) and 0 < size <= MOST_ELEMENTS * int(split)):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Dim, dims
+from onnxferry.analysis.result import dims
+from onnxferry.analysis.symbolic import Dim
 from onnxferry.graph.builder import Builder, Operand
 
 _Shape = tuple[Dim, ...] | None
@@ -34,7 +35,7 @@ class Part:
 
 def is_settled(shape: _Shape) -> bool:
     """Whether each size is fixed or has a name, which means that it cannot vary from one element to the next."""
-    return shape is not None and None not in shape
+    return shape is not None and all(isinstance(size, int) or (size and size.is_named) for size in shape)
 
 
 def are_alike(parts: Sequence[Part]) -> bool:

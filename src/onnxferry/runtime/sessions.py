@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import onnx_ir as ir
 
+from onnxferry.analysis.walk import analyse
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
@@ -13,7 +14,6 @@ from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import describe_refusals
 from onnxferry.ops.registry import Registry, is_custom
-from onnxferry.ops.schemas import forget_wrong_shapes, infer_shapes
 from onnxferry.prepare import is_standard, prepare
 from onnxferry.runtime import ort, reference
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session
@@ -108,8 +108,7 @@ def _prepare(
 
     prepared = prepare(model, registry, accepts=accepts)
     own, kernels = prepared.model, {}
-    forget_wrong_shapes(own, registry)
-    infer_shapes(own, registry)
+    analyse(own, registry, trust_declarations=True)
     refused = [item for node, item in prepared.refused.items() if not has_kernel(node)]
     for node in scopes.nodes(own):
         if (op := registry.find(own, node)) and op.kernel_function and (node in prepared.refused or lacking(node)):

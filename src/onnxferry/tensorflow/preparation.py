@@ -3,12 +3,12 @@
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.origins import mark_rewritten
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.registry import Registry
-from onnxferry.ops.schemas import infer_shapes
 from onnxferry.prepare import Prepared, prepare
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 
@@ -21,7 +21,7 @@ def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
     own = prepared.model
     _set_declared_shapes_aside(own)
     _join_log_sums(own)
-    infer_shapes(own, registry)
+    analyse(own, registry)
     for node in scopes.nodes(own):
         if node not in prepared.refused and (fault := _fault(own, node)):
             prepared.refused[node] = Diagnostic(node, fault)
@@ -33,7 +33,7 @@ def _has_converter(node: ir.Node) -> bool:
 
 
 def declared_shape(value: ir.Value | None) -> ir.Shape | None:
-    """The shape that onnx infers, or else the one that the model declares."""
+    """The shape that is inferred, or else the one that the model declares."""
     if value is None:
         return None
     return value.meta.get(_DECLARED) if value.shape is None else value.shape

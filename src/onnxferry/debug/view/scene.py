@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
+from onnxferry.debug.carried import carried_by
 from onnxferry.debug.flat import Flat, Place
-from onnxferry.debug.shapes import carried_by, infer_through_loops
 from onnxferry.debug.view.boxes import Box, Kind, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
@@ -35,7 +36,7 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
         sort_nodes(model)
     # Text that is not UTF-8 can be read and drawn, but not handed to onnx again.
     with contextlib.suppress(OnnxferryError):
-        infer_through_loops(model, registry)
+        analyse(model, registry, trust_declarations=True)
     builder = _Builder(model, registry, paths, {finding.path for finding in findings})
     scene = builder.build(title)
     typed: dict[Place, ir.Value] = {}
@@ -43,7 +44,7 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
         # The types in a function are those of each call.
         with contextlib.suppress(OnnxferryError):
             flat = Flat(as_given)
-            infer_through_loops(flat.model, registry)
+            analyse(flat.model, registry, trust_declarations=True)
             typed = flat.values
     for wire in scene.wires:
         passed = wire

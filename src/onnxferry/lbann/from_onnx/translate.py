@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.analysis.onnx_inference import infer_shapes
+from onnxferry.analysis.walk import analyse
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
@@ -169,7 +169,7 @@ class Translation:
     def _declared_types(self, node: ir.Node) -> list[Unknown]:
         """Those of a node with bodies, as far as the model tells. A loop usually keeps the types that it carries."""
         if not self._is_inferred:
-            infer_shapes(self._model)
+            analyse(self._model, trust_declarations=True)
             self._is_inferred = True
         carried = [self._values.get(value) if value else None for value in node.inputs[2:]]
         types = []
