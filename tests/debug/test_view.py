@@ -136,10 +136,10 @@ def test_functions_that_call_themselves_or_multiply_are_drawn_within_limits(monk
         return f"{head} {name} (a) => (c) {{ b = lab.{callee} (a) c = lab.{callee} (b) }}"
 
     monkeypatch.setattr("onnxferry.debug.view.scene.MOST_CALLED_NODES", 200)
-    functions = [function(f"F{level}", f"F{min(level + 1, 24)}") for level in range(25)]
+    functions = [function(f"F{level}", f"F{min(level + 1, 14)}") for level in range(15)]
     data = data_of(onnxferry.view(parse("g (float x) => (float y) { y = lab.F0 (x) }" + "".join(functions), lab=1)))
     assert len(data["boxes"]) < 500
-    assert "not unfolded here" in box_at(data, "lab::F24/F24#0")["lines"]
+    assert "not unfolded here" in box_at(data, "lab::F14/F14#0")["lines"]
 
 
 def test_weight_statistics_are_numpys():

@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.graph.tensors import StoredTensor
 from onnxferry.io.loading import load_model
+from onnxferry.io.tensor_data import StoredTensor
 from tests.onnx_models import CASES, cases, normal, on_ort, parse, saved
 
 WEIGHT = normal(40, 40)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.sanitize_proto import load_sanitized
-from onnxferry.checks.weights import data_problem, holds_nan
+from onnxferry.checks.weights import holds_nan
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
@@ -21,6 +21,7 @@ from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Paths, Thing
 from onnxferry.io.loading import ModelSource
 from onnxferry.io.saving import TensorSlot, save_model, skeleton, tensor_slots
+from onnxferry.io.tensor_data import data_problem
 from onnxferry.ops.registry import Registry
 
 

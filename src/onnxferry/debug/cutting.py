@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxferry.debug.flat import Flat, Place
+from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
+from onnxferry.graph.origins import Origin
 from onnxferry.runtime.pieces import fixed_tensor
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
         raise OnnxferryError(
             f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells."
         )
-    body = flat.bodies.get(Place(flat.paths.of(thing), calls)) if isinstance(thing, ir.Graph) else None
+    body = flat.bodies.get(Origin(flat.paths.of(thing), calls)) if isinstance(thing, ir.Graph) else None
     graph = body if body is not None and not ends else outputs[0].graph
     if graph is None or any(value.graph is not graph for value in outputs):
         raise OnnxferryError(f"the values {listed(ends)} are in different bodies. Choose values of one.")
@@ -85,7 +86,7 @@ def _one_call(choices: list[list[_Calls]]) -> _Calls:
     if len(shared) > 1:
         logger.info(
             f"the function is called in {len(shared):,} places, and this is the first. "
-            f"For another, put its call before the path, as in {str(Place('PATH', shared[1]))!r}."
+            f"For another, put its call before the path, as in {str(Origin('PATH', shared[1]))!r}."
         )
     return shared[0]
 

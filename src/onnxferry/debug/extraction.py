@@ -12,12 +12,13 @@ import onnx_ir as ir
 from onnxferry.analysis.walk import analyse
 from onnxferry.debug.carried import carried_by
 from onnxferry.debug.cutting import Cut
-from onnxferry.debug.flat import Flat, forget_origins
+from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.data import Data
+from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry

@@ -2,18 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.copying import copy_model
-from onnxferry.graph.editing import sort_nodes
-from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.origins import track_origins
+from onnxferry.graph.origins import CALL_SEPARATOR, Origin, origin_of, origins_of
 from onnxferry.graph.paths import Paths, Thing
+from onnxferry.ops.registry import Registry
+from onnxferry.prepare import prepare
 from onnxferry.runtime.control import can_step_through
 
 #: The index of each loop around a value, from 0, the outermost first.
@@ -21,52 +20,26 @@ Iteration = tuple[int, ...]
 
 _T = TypeVar("_T", ir.Node, ir.Value)
 _Found = TypeVar("_Found", bound=Thing)
-_CALLS = " > "
-_PLACE, _ORIGIN = "onnxferry.place", "onnxferry.origin"
-
-
-class Place(NamedTuple):
-    """A path, and for one inside a function the calls that lead there."""
-
-    path: str
-    calls: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return _CALLS.join([*self.calls, self.path])
-
-    def inside(self) -> tuple[str, ...]:
-        """The calls of all that is in the function which the node at this place calls."""
-        return (*self.calls, self.path)
 
 
 class Flat:
     """`model` is sorted and has no functions. `paths` are those of the model that was given, which is unchanged."""
 
     def __init__(self, given: ir.Model) -> None:
-        self.given, self.paths, self.model = given, Paths(given), copy_model(given)
-        track_origins(self.model)
-        for graph, copied in zip(scopes.graphs(given), scopes.graphs(self.model), strict=True):
-            for node, own in zip(graph, copied, strict=True):
-                own.meta[_PLACE] = Place(self.paths.of(node))
-        # A function's output and its caller's become one value, so each keeps its place under a key of its own.
-        roots = [(_key(name), f.graph, self.model.functions[name].graph) for name, f in given.functions.items()]
-        for key, root, own_root in [(_key(None), given.graph, self.model.graph), *roots]:
-            for value, own_value in zip(scopes.values(root), scopes.values(own_root), strict=True):
-                own_value.meta[key] = Place(self.paths.of(value))
-        inline_functions(self.model, inlined=_note_call)
-        sort_nodes(self.model)
-        self.values: dict[Place, ir.Value] = {}
-        self.nodes: dict[Place, ir.Node] = {}
-        self.bodies: dict[Place, ir.Graph] = {}
+        self.given, self.paths = given, Paths(given)
+        self.model = prepare(given, Registry(), accepts=lambda node: True).model
+        self.values: dict[Origin, ir.Value] = {}
+        self.nodes: dict[Origin, ir.Node] = {}
+        self.bodies: dict[Origin, ir.Graph] = {}
         self.owners: dict[ir.Graph, ir.Node] = {}
-        self._places: defaultdict[ir.Value | ir.Node | ir.Graph, list[Place]] = defaultdict(list)
+        self._places: defaultdict[ir.Value | ir.Node | ir.Graph, list[Origin]] = defaultdict(list)
         self._collect()
 
-    def place(self, thing: ir.Value | ir.Node | ir.Graph) -> Place:
+    def place(self, thing: ir.Value | ir.Node | ir.Graph) -> Origin:
         """Where a thing of the flat model was. A function's output goes by its caller's name for it."""
-        return min(self.places(thing), key=lambda place: len(place.calls), default=Place(thing.name or ""))
+        return min(self.places(thing), key=lambda place: len(place.calls), default=Origin(thing.name or ""))
 
-    def places(self, thing: ir.Value | ir.Node | ir.Graph) -> list[Place]:
+    def places(self, thing: ir.Value | ir.Node | ir.Graph) -> list[Origin]:
         return self._places.get(thing, [])
 
     def enclosing(self, graph: ir.Graph | None) -> list[ir.Node]:
@@ -113,7 +86,7 @@ class Flat:
         """The flat value that one of the given model stands for, in this call."""
         if value is None:
             return None
-        if (found := self.values.get(Place(self.paths.of(value), calls))) is not None or not calls:
+        if (found := self.values.get(Origin(self.paths.of(value), calls))) is not None or not calls:
             return found
         call = self.paths.node(calls[-1])
         parameters = list(self.given.functions[call.op_identifier()].inputs)
@@ -122,7 +95,7 @@ class Flat:
         return self.find(call.inputs[parameters.index(value)], calls[:-1])
 
     def locate(self, text: str, resolve: Callable[[str], _Found]) -> tuple[_Found, list[tuple[str, ...]]]:
-        """What a path or a printed `Place` names, and in which calls: all that reach it, unless it names one."""
+        """What a path or a printed `Origin` names, and in which calls: all that reach it, unless it names one."""
 
         def contexts(thing: Thing) -> list[tuple[str, ...]]:
             return self.contexts(thing if isinstance(thing, ir.Graph) else thing.graph)
@@ -133,13 +106,13 @@ class Flat:
         except OnnxferryError as error:
             refusal = error
         # A name may hold the separator too, so each split is tried.
-        for match in re.finditer(_CALLS, text):
+        for match in re.finditer(CALL_SEPARATOR, text):
             path = text[match.end() :]
             try:
                 thing = resolve(path)
             except OnnxferryError:
                 continue
-            places = [Place(path, calls) for calls in contexts(thing)]
+            places = [Origin(path, calls) for calls in contexts(thing)]
             if named := [place.calls for place in places if str(place) == text]:
                 return thing, named
             if places:
@@ -148,7 +121,7 @@ class Flat:
                 )
         raise refusal
 
-    def chosen(self, path: str) -> dict[Place, ir.Value]:
+    def chosen(self, path: str) -> dict[Origin, ir.Value]:
         """The value at this path, a node's outputs, or all that a body or function computes; in each call."""
         thing, contexts = self.locate(path, self.paths.resolve)
         if isinstance(thing, ir.Graph):
@@ -156,7 +129,7 @@ class Flat:
         else:
             values = [thing] if isinstance(thing, ir.Value) else list(thing.outputs)
         found = {
-            Place(self.paths.of(value), calls): own
+            Origin(self.paths.of(value), calls): own
             for calls in contexts
             for value in values
             if (own := self.find(value, calls)) is not None
@@ -169,44 +142,24 @@ class Flat:
 
     def _collect(self) -> None:
         for value in scopes.values(self.model):
-            value.meta[_ORIGIN] = value
-            for key in [key for key in value.meta if key.startswith(_PLACE)]:
-                place = value.meta.pop(key)
+            for place in origins_of(value):
                 self.values[place] = value
                 self._places[value].append(place)
         for node in scopes.nodes(self.model):
-            if (place := node.meta.pop(_PLACE, None)) is None:
+            if (place := origin_of(node)) is None or (source := origin(node)) is None:
                 continue
-            node.meta[_ORIGIN], self.nodes[place], self._places[node] = node, node, [place]
-            originals = dict(scopes.bodies(self.paths.node(place.path)))
+            self.nodes[place], self._places[node] = node, [place]
+            originals = dict(scopes.bodies(source))
             for label, body in scopes.bodies(node):
                 self.owners[body] = node
                 path = self.paths.of(originals[label]) if label in originals else f"{place.path}/{label}"
-                self.bodies[Place(path, place.calls)], self._places[body] = body, [Place(path, place.calls)]
+                self.bodies[Origin(path, place.calls)], self._places[body] = body, [Origin(path, place.calls)]
 
 
 def origin(thing: _T) -> _T | None:
-    """The flat model's node or value of which this is a copy. None for what a custom op's body has added."""
-    found: _T | None = thing.meta.get(_ORIGIN)
-    return found
-
-
-def forget_origins(model: ir.Model) -> None:
-    for value in scopes.values(model):
-        value.meta.clear()
-    for node in scopes.nodes(model):
-        node.meta.clear()
-
-
-def _key(function: ir.OperatorIdentifier | None) -> str:
-    return f"{_PLACE}{function!r}"
-
-
-def _note_call(call: ir.Node, made: Sequence[ir.Node]) -> None:
-    calls, key = call.meta[_PLACE].inside(), _key(call.op_identifier())
-    for node in scopes.nodes(made):
-        inner = [value for _, body in scopes.bodies(node) for value in (*body.inputs, *body.initializers.values())]
-        holders: list[tuple[ir.Node | ir.Value, str]] = [(value, key) for value in (*node.outputs, *inner)]
-        for holder, name in [(node, _PLACE), *holders]:
-            if name in holder.meta:
-                holder.meta[name] = holder.meta[name]._replace(calls=calls)
+    """The node or value of which this is a copy, as a runtime's is of the flat model's. None for one that was added."""
+    found = origin_of(thing)
+    source = None if found is None else found.source
+    if isinstance(thing, ir.Node) and isinstance(source, ir.Node) and source.op_type != thing.op_type:
+        return None
+    return source if isinstance(source, type(thing)) else None

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.flat import Flat, Iteration, Place
+from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.series import LAST_KEPT, Series
 from onnxferry.debug.watching import MAX_ITERATIONS, Watcher
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.data import Data, flatten, storable
+from onnxferry.graph.origins import Origin
 from onnxferry.runtime.interpreter import Scope, Step, read_all
 
 MOST_SAVED_ARRAYS, MOST_SAVED_BYTES = 100_000, 2**31
@@ -28,7 +29,7 @@ Test = Callable[[ir.Value, Iteration, Data], str | None]
 @dataclass(frozen=True)
 class Settings:
     #: The values to keep whole.
-    chosen: Mapping[Place, ir.Value] = field(default_factory=dict)
+    chosen: Mapping[Origin, ir.Value] = field(default_factory=dict)
     #: Record only the iterations that begin so.
     iteration: Iteration = ()
     stop_at_nan: bool = False
@@ -60,8 +61,8 @@ class Recorder(Watcher):
         super().__init__(flat, settings.max_iterations)
         self._settings, self._differs = settings, differs
         self.series: dict[ir.Value | ir.Graph, Series] = {}
-        self.saved: dict[Place, dict[Iteration, Data]] = {place: {} for place in settings.chosen}
-        self._chosen: defaultdict[ir.Value, list[Place]] = defaultdict(list)
+        self.saved: dict[Origin, dict[Iteration, Data]] = {place: {} for place in settings.chosen}
+        self._chosen: defaultdict[ir.Value, list[Origin]] = defaultdict(list)
         for place, value in settings.chosen.items():
             self._chosen[value].append(place)
         self._saved_arrays = self._saved_bytes = 0
@@ -115,7 +116,7 @@ class Recorder(Watcher):
     def _is_asked_for(self) -> bool:
         return all(asked == index for asked, index in zip(self._settings.iteration, self.iteration, strict=False))
 
-    def _save(self, place: Place, data: Data) -> None:
+    def _save(self, place: Origin, data: Data) -> None:
         arrays = flatten({"": data}).values()
         self._saved_arrays += len(arrays) or 1
         self._saved_bytes += sum(array.nbytes for array in arrays)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.debug.comparing import Comparer, Spool, counterparts
-from onnxferry.debug.flat import Flat, Iteration, Place
+from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.recording import Recorder, Settings
 from onnxferry.debug.series import Series, number
 from onnxferry.debug.watching import Stop
@@ -20,6 +20,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data
 from onnxferry.graph.labels import label
+from onnxferry.graph.origins import Origin
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.feeds import checked_feeds
@@ -59,7 +60,7 @@ class Trace:
     #: The files that the models came from.
     sources: list[Path] = field(repr=False)
     #: The loops that were running when it stopped.
-    last_loops: list[Place] = field(repr=False)
+    last_loops: list[Origin] = field(repr=False)
 
     def rows(self, value: str | None = None) -> list[tuple[str, ...]]:
         """A table of each value's shape, range and mean, and of how often each body ran. The first row is its head.
@@ -90,7 +91,7 @@ class Trace:
             rows.append((when, sample.form, str(sample.range), number(sample.mean)))
         return rows
 
-    def by_place(self) -> dict[Place, tuple[Series, list[Place]]]:
+    def by_place(self) -> dict[Origin, tuple[Series, list[Origin]]]:
         """The series of each value and body that ran, with the loops around it."""
         flat = self._flat
         return {
@@ -106,7 +107,7 @@ class Trace:
         return ours == theirs
 
     def _add_rows(self, graph: ir.Graph, indent: str, rows: list[tuple[str, ...]]) -> None:
-        home = self._flat.place(graph) if indent else Place("")
+        home = self._flat.place(graph) if indent else Origin("")
 
         def add(values: list[ir.Value]) -> None:
             for value in values:

@@ -1,6 +1,8 @@
 """Puts the bodies of a model's own functions in place of their calls."""
 
-from collections.abc import Callable, Sequence
+import graphlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -9,35 +11,62 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.editing import replace_node
+from onnxferry.graph.labels import label
 from onnxferry.graph.origins import enter_call
 from onnxferry.graph.paths import function_label
 
 # Each level of calls can multiply a model's size.
-MOST_INLINED_NODES = 2_000_000
+MOST_INLINED_NODES, MOST_REPEATED_BYTES, DEEPEST_CALL = 2_000_000, 2**30, 100
 
 
-def inline_functions(
-    model: ir.Model,
-    holding: Callable[[ir.Node], bool] | None = None,
-    inlined: Callable[[ir.Node, Sequence[ir.Node]], None] | None = None,
-) -> int:
+class _Expansion(NamedTuple):
+    nodes: int
+    #: The size of the tensors in those nodes.
+    nbytes: int
+    depth: int
+
+
+def check_expansion(model: ir.Model) -> None:
+    """Refuses a model whose functions expand past the limits. A call that closes a cycle counts as one node."""
+    if not model.functions:
+        return
+    known: dict[ir.OperatorIdentifier, _Expansion] = {}
+
+    def expand(graph: ir.Graph, level: int) -> _Expansion:
+        nodes = nbytes = depth = 0
+        for node in scopes.nodes(graph):
+            if (key := node.op_identifier()) in model.functions and key not in known and level <= DEEPEST_CALL:
+                known[key] = _Expansion(1, 0, 0)
+                known[key] = expand(model.functions[key].graph, level + 1)
+            if inner := known.get(key):
+                nodes, nbytes, depth = nodes + max(inner.nodes, 1), nbytes + inner.nbytes, max(depth, inner.depth + 1)
+            elif level:
+                nodes, nbytes = nodes + 1, nbytes + _tensor_bytes([node])
+        return _Expansion(nodes, nbytes, depth)
+
+    whole = expand(model.graph, 0)
+    if whole.depth > DEEPEST_CALL:
+        cause = f"call each other more than {DEEPEST_CALL} deep"
+    elif whole.nodes > MOST_INLINED_NODES:
+        cause = f"expand to more than {MOST_INLINED_NODES:,} nodes"
+    elif whole.nbytes - sum(_tensor_bytes(scopes.nodes(f)) for f in model.functions.values()) > MOST_REPEATED_BYTES:
+        cause = f"repeat more than {MOST_REPEATED_BYTES:,} bytes of constants"
+    else:
+        return
+    raise UnsupportedError(f"{label(model)}: its functions {cause}, which is the limit.")
+
+
+def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] | None = None) -> int:
     """Inlines and removes functions, and returns the number of calls replaced.
 
     With `holding`, only the functions that hold such a node, themselves or through the functions that they call.
-    `inlined` is told of each call and the nodes that took its place, outer calls first.
     """
-    sizes: dict[ir.OperatorIdentifier, int | None] = {}
-    for function in model.functions.values():
-        _measure(model, function, holding, sizes, ())
-    chosen = {key: model.functions[key] for key, size in sizes.items() if size is not None}
+    check_expansion(model)
+    chosen = _chosen(model, holding)
     pending = [node for node in scopes.nodes(model.graph) if node.op_identifier() in chosen] if chosen else []
-    if sum(sizes[node.op_identifier()] or 0 for node in pending) > MOST_INLINED_NODES:
-        raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED_NODES:,} nodes.")
     taken = scopes.taken_names(model) if pending else set()
     for call in pending:
         made = inline_call(model, call, chosen[call.op_identifier()], taken)
-        if inlined is not None:
-            inlined(call, made)
         pending += [node for node in scopes.nodes(made) if node.op_identifier() in chosen]
     for key in chosen:
         del model.functions[key]
@@ -73,22 +102,24 @@ def copy_for_call(
     return nodes, [copier.value(value) for value in list(function.outputs)[: len(call.outputs)]]
 
 
-def _measure(
-    model: ir.Model,
-    function: ir.Function,
-    holding: Callable[[ir.Node], bool] | None,
-    sizes: dict[ir.OperatorIdentifier, int | None],
-    callers: tuple[ir.Function, ...],
-) -> int | None:
-    """How many nodes the function expands to, or None if it is to stay."""
-    if function in callers:
-        raise InputError(f"the function {function_label(function)} calls itself, which ONNX forbids.")
-    if function.identifier() not in sizes:
-        size, chosen = 0, holding is None
-        for node in scopes.nodes(function):
-            callee = model.functions.get(node.op_identifier())
-            inner = None if callee is None else _measure(model, callee, holding, sizes, (*callers, function))
-            size += inner or 1
-            chosen = chosen or inner is not None or (callee is None and holding is not None and holding(node))
-        sizes[function.identifier()] = size if chosen else None
-    return sizes[function.identifier()]
+def _chosen(model: ir.Model, holding: Callable[[ir.Node], bool] | None) -> dict[ir.OperatorIdentifier, ir.Function]:
+    functions = model.functions
+    callees = {key: {n.op_identifier() for n in scopes.nodes(f)} & functions.keys() for key, f in functions.items()}
+    try:
+        order = list(graphlib.TopologicalSorter(callees).static_order())
+    except graphlib.CycleError as error:
+        name = function_label(functions[error.args[1][0]])
+        raise InputError(f"{label(model)}: the function {name} calls itself, which ONNX forbids.") from error
+    chosen: dict[ir.OperatorIdentifier, ir.Function] = {}
+    for key in order:
+        own = (node for node in scopes.nodes(functions[key]) if node.op_identifier() not in functions)
+        if holding is None or callees[key] & chosen.keys() or any(map(holding, own)):
+            chosen[key] = functions[key]
+    return chosen
+
+
+def _tensor_bytes(nodes: Iterable[ir.Node]) -> int:
+    attributes = (item for node in nodes for item in node.attributes.values())
+    tensors = (item.value for item in attributes if item.type == ir.AttributeType.TENSOR and not item.is_ref())
+    # A damaged tensor may have no size in bytes, so each element counts as a float.
+    return sum(4 * abs(tensor.size) for tensor in tensors)

@@ -1,58 +1,14 @@
-"""Tensors that stay on disk, and copies of tensors that share their data."""
+"""Copies of tensors that share their data, and the way between tensors and arrays."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.errors import OnnxferryError
-from onnxferry.io.files import reading
-
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_TENSOR_BYTES = 4096
-_CHUNK_BYTES = 2**22
-
-
-class StoredTensor(ir.ExternalTensor):
-    """A range of a file, read anew each time. A mapped file would stay in the process's memory once read."""
-
-    def problem(self) -> str | None:
-        """Why the data cannot be read, if it cannot."""
-        path = Path(self.path)
-        if not path.is_file():
-            return f"the data of tensor {self.name!r} is missing: there is no file {path}"
-        if self.length not in (None, self.nbytes):
-            return f"tensor {self.name!r} holds {self.length} bytes, but its shape needs {self.nbytes}"
-        if (size := path.stat().st_size) < (end := (self.offset or 0) + self.nbytes):
-            return f"{path} is cut short: it has {size} bytes, but tensor {self.name!r} ends at byte {end}"
-        return None
-
-    def numpy(self) -> NDArray[Any]:
-        data = self._read(0, self.nbytes)
-        if self.dtype.bitwidth < 8:
-            proto = onnx.TensorProto(data_type=int(self.dtype), dims=self.shape.numpy(), raw_data=data.tobytes())
-            return ir.serde.TensorProtoTensor(proto).numpy()
-        return data.view(self.dtype.numpy()).reshape(self.shape.numpy())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.numpy(), dtype)
-
-    def tobytes(self) -> bytes:
-        return self._read(0, self.nbytes).tobytes()
-
-    def tofile(self, file: Any) -> None:
-        for start in range(0, self.nbytes, _CHUNK_BYTES):
-            file.write(self._read(start, min(_CHUNK_BYTES, self.nbytes - start)).data)
-
-    def _read(self, start: int, count: int) -> NDArray[np.uint8]:
-        with reading(Path(self.path)):
-            if problem := self.problem():
-                raise OnnxferryError(f"{problem}.")
-            return np.fromfile(self.path, np.uint8, count, offset=(self.offset or 0) + start)
 
 
 def shared_copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -10,16 +10,18 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxferry.errors import OnnxferryError, root_cause
+from onnxferry.errors import InputError, UnsupportedError, UsageError, root_cause
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.functions import check_expansion
 from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.origins import forget_origins
-from onnxferry.graph.tensors import StoredTensor, details, shared_copy
+from onnxferry.graph.tensors import details, shared_copy
 from onnxferry.io.files import PathLike, reading
 from onnxferry.io.lazy_proto import IN_MODEL_FILE, CutShortError, skim
 from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
+from onnxferry.io.tensor_data import StoredTensor, data_problem
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
@@ -36,7 +38,8 @@ def load_model(
 ) -> ir.Model:
     """A model that the caller may change. Tensors in files become `StoredTensor`s, and are read when needed.
 
-    Without `need_data`, a model loads even if its external data is missing or short: see `StoredTensor.problem`.
+    Every command loads its model here, so the limits on sparse constants and on functions stand here.
+    Without `need_data`, a model loads even if a tensor's data is missing or damaged: see `data_problem`.
     `mend` may give another message in place of the model's, before that is turned into a graph.
     """
     with collector_paused():
@@ -45,40 +48,42 @@ def load_model(
             forget_origins(model)
         elif isinstance(source, onnx.ModelProto):
             model, path = _deserialize(mend(source), "the model"), None
-            for slot in tensor_slots(model):
-                slot.put(shared_copy(slot.tensor))
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
             model = _deserialize(mend(read_proto(path)), str(path))
             set_label(model, str(path))
             note_sources(model, [path])
         else:
-            raise OnnxferryError(f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
+            raise UsageError(f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}.")
+        check_expansion(model)
         _locate_data(model, path, need_data)
+        if isinstance(source, onnx.ModelProto):
+            for slot in tensor_slots(model):
+                slot.put(shared_copy(slot.tensor))
     return model
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
-    """The file's message. A large tensor is marked as external data at `skimming.IN_MODEL_FILE`."""
+    """The file's message. A large tensor is marked as external data at `lazy_proto.IN_MODEL_FILE`."""
     with reading(path):
         if path.is_dir():
-            raise OnnxferryError(f"{path}: this is a folder. Give an ONNX file.")
+            raise InputError(f"{path}: this is a folder. Give an ONNX file.")
         if path.exists() and not path.is_file():
-            raise OnnxferryError(f"{path}: this is not an ordinary file. Save the model to one first.")
+            raise InputError(f"{path}: this is not an ordinary file. Save the model to one first.")
         with path.open("rb") as file:
             head = file.read(len(_LFS_POINTER))
             if not head:
-                raise OnnxferryError(f"{path}: the file is empty.")
+                raise InputError(f"{path}: the file is empty.")
             if head == _LFS_POINTER:
-                raise OnnxferryError(f"{path}: this is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
+                raise InputError(f"{path}: this is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
             try:
                 proto = onnx.ModelProto.FromString(skim(file))
             except (ValueError, DecodeError) as error:
                 if isinstance(error, CutShortError) and head.startswith(_FIRST_BYTE):
-                    raise OnnxferryError(f"{path}: the file is cut short. Copy or download it again.") from error
-                raise OnnxferryError(f"{path}: this is not an ONNX model, or it is damaged.") from error
+                    raise InputError(f"{path}: the file is cut short. Copy or download it again.") from error
+                raise InputError(f"{path}: this is not an ONNX model, or it is damaged.") from error
     if not proto.HasField("graph"):
-        raise OnnxferryError(f"{path}: this is not an ONNX model, or it is cut short: it holds no graph.")
+        raise InputError(f"{path}: this is not an ONNX model, or it is cut short: it holds no graph.")
     return proto
 
 
@@ -86,8 +91,10 @@ def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
     try:
         with _quiet("onnx_ir.serde"):
             model = ir.serde.deserialize_model(with_stand_ins(proto))
-    except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        raise OnnxferryError(f"{name}: the graph is malformed: {root_cause(error)}") from error
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name}: {error}") from error
+    except (ir.serde.SerdeError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{name}: the graph is malformed: {root_cause(error)}") from error
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
@@ -110,6 +117,8 @@ def _locate_data(model: ir.Model, path: Path | None, need_data: bool) -> None:
     for slot in list(tensor_slots(model)):
         tensor = slot.tensor
         if not isinstance(tensor, ir.ExternalTensor):
+            if need_data and (problem := data_problem(tensor)):
+                raise InputError(f"{label(model)}: {problem}. Export the model again.")
             continue
         if not isinstance(tensor, StoredTensor):
             key = os.fspath(tensor.base_dir), os.fspath(tensor.location)
@@ -117,13 +126,13 @@ def _locate_data(model: ir.Model, path: Path | None, need_data: bool) -> None:
                 files[key] = _data_file(tensor, path, label(model))
             file = files[key]
             if min(tensor.offset or 0, tensor.length or 0, *tensor.shape.numpy()) < 0:
-                raise OnnxferryError(f"{label(model)}: tensor {tensor.name!r} has a negative size or offset.")
+                raise InputError(f"{label(model)}: tensor {tensor.name!r} has a negative size or offset.")
             place = file.name, tensor.offset, tensor.length
             tensor = StoredTensor(*place, tensor.dtype, shape=tensor.shape, base_dir=file.parent, **details(tensor))
             slot.put(tensor)
         with reading(Path(tensor.path)):
             if need_data and (problem := tensor.problem()):
-                raise OnnxferryError(f"{label(model)}: {problem}. Put the model's whole data beside it.")
+                raise InputError(f"{label(model)}: {problem}. Put the model's whole data beside it.")
     note_sources(model, files.values())
 
 
@@ -132,14 +141,14 @@ def _data_file(tensor: ir.ExternalTensor, path: Path | None, name: str) -> Path:
     if path is not None and location == IN_MODEL_FILE:
         return path.resolve()
     if path is None and not tensor.base_dir:
-        raise OnnxferryError(
+        raise InputError(
             f"{name}: the data of tensor {tensor.name!r} is in the file {location!r}, in an unknown folder. "
             "Give the model's path instead."
         )
     folder = Path(tensor.base_dir) if path is None else path.parent
     if (file := file_within(folder, location, path)) is not None:
         return file
-    raise OnnxferryError(
+    raise InputError(
         f"{name}: tensor {tensor.name!r} takes its data from {location!r}, outside the model's folder. "
         "That is refused, since it would let a model read any file."
     )

@@ -14,9 +14,10 @@ from onnxferry import progress
 from onnxferry.errors import OnnxferryError, root_cause
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, StoredTensor
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
 from onnxferry.io.files import check_output, replacing
 from onnxferry.io.sparse_and_maps import restore_maps
+from onnxferry.io.tensor_data import StoredTensor
 
 # A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
 SINGLE_FILE_BYTES = 2**31 - 2**24

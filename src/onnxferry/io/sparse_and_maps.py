@@ -9,16 +9,19 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.scopes import bodies_in
 
 _MAP_DOMAIN = "onnxferry.map"
-MOST_DENSE_ELEMENTS = 2**28
+#: Made dense, all sparse constants together may take this many bytes, and this many more for each byte in the file.
+MOST_DENSE_BYTES, MOST_GROWTH = 2**27, 100
 
 
 def with_stand_ins(proto: onnx.ModelProto) -> onnx.ModelProto:
     """The model itself if it needs none, else a copy that has them. ValueError for a malformed sparse tensor."""
     if not any(_needs_stand_ins(graph) for graph in _graphs(proto)):
         return proto
+    _check_dense_size(proto)
     model = onnx.ModelProto()
     model.CopyFrom(proto)
     for info in [*model.graph.input, *model.graph.output]:
@@ -73,10 +76,25 @@ def _leaf(kind: onnx.TypeProto) -> onnx.TypeProto:
     return kind
 
 
+def _check_dense_size(model: onnx.ModelProto) -> None:
+    dense = stored = 0
+    for graph in _graphs(model):
+        constants = (attribute.sparse_tensor for attribute in _sparse_values(graph))
+        for sparse in [*getattr(graph, "sparse_initializer", ()), *constants]:
+            itemsize = onnx.helper.tensor_dtype_to_np_dtype(sparse.values.data_type).itemsize
+            dense += abs(math.prod(sparse.dims)) * itemsize
+            stored += sparse.values.ByteSize() + sparse.indices.ByteSize()
+    if dense > (limit := MOST_DENSE_BYTES + MOST_GROWTH * stored):
+        raise UnsupportedError(
+            f"its sparse constants would take {dense:,} bytes in all when made dense, and the limit on constants is "
+            f"{limit:,} for this file. Save the model with dense weights."
+        )
+
+
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     name, shape = sparse.values.name, tuple(sparse.dims)
-    if math.prod(shape) > MOST_DENSE_ELEMENTS or sparse.values.external_data or sparse.indices.external_data:
-        raise ValueError(f"sparse tensor {name!r} has external data, or over {MOST_DENSE_ELEMENTS:,} elements")
+    if sparse.values.external_data or sparse.indices.external_data:
+        raise UnsupportedError(f"the sparse tensor {name!r} has external data. Save the model with dense weights.")
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.full(shape, "" if values.dtype == object else 0, values.dtype)
     grid = shape if indices.ndim == 2 else (dense.size,)

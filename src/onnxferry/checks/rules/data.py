@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.paths import Thing
-from onnxferry.graph.tensors import StoredTensor
+from onnxferry.io.tensor_data import StoredTensor
 
 
 @rule(Effect.BROKEN, "Move the data into the model's folder, and save the model so that it names it there.")

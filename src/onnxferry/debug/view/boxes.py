@@ -7,7 +7,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxferry.checks.findings import Finding
-from onnxferry.debug.flat import Place
+from onnxferry.graph.origins import Origin
 
 #: Those from "model" on hold other boxes.
 Kind = Literal[
@@ -23,7 +23,7 @@ class Wire:
     """A value. In a function, there is one for each call."""
 
     value: ir.Value
-    place: Place
+    place: Origin
     type: str = "?"
     #: An If's output has one in each branch.
     sources: list["Box"] = field(default_factory=list)
@@ -39,9 +39,9 @@ class Box:
     subtitle: str = ""
     #: Further lines, such as a node's weights.
     rows: list[str] = field(default_factory=list)
-    place: Place | None = None
+    place: Origin | None = None
     #: The other things that it stands for: a Loop's body, a node's outputs, and the weights in its rows.
-    aliases: list[Place] = field(default_factory=list)
+    aliases: list[Origin] = field(default_factory=list)
     node: ir.Node | None = None
     #: The graph whose nodes it holds.
     graph: ir.Graph | None = None

@@ -10,7 +10,6 @@ from string import Template
 from typing import Any
 
 from onnxferry import progress
-from onnxferry.debug.flat import Place
 from onnxferry.debug.series import Range, Series, number
 from onnxferry.debug.tracing import Trace
 from onnxferry.debug.view import geometry
@@ -22,6 +21,7 @@ from onnxferry.debug.view.picture import asset
 from onnxferry.debug.view.sheets import Layout, Sheet
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
+from onnxferry.graph.origins import Origin
 from onnxferry.graph.schemas import qualified
 from onnxferry.ops.registry import Registry, is_custom
 
@@ -144,7 +144,7 @@ class _Data:
         stop = trace.stop
         described = None
         if stop is not None:
-            at = Place(stop.path, stop.calls)
+            at = Origin(stop.path, stop.calls)
             holders = (index for box, index in self._boxes.items() if at in box.aliases)
             described = {
                 "message": stop.message,

@@ -9,13 +9,14 @@ import onnx_ir as ir
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
 from onnxferry.debug.carried import carried_by
-from onnxferry.debug.flat import Flat, Place
+from onnxferry.debug.flat import Flat
 from onnxferry.debug.view.boxes import Box, Kind, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.origins import Origin
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.runtime.control import is_control_flow
@@ -39,7 +40,7 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
         analyse(model, registry, trust_declarations=True)
     builder = _Builder(model, registry, paths, {finding.path for finding in findings})
     scene = builder.build(title)
-    typed: dict[Place, ir.Value] = {}
+    typed: dict[Origin, ir.Value] = {}
     if as_given is not None and builder.drew_all_calls:
         # The types in a function are those of each call.
         with contextlib.suppress(OnnxferryError):
@@ -80,11 +81,11 @@ class _Builder:
         self._called_nodes, self.drew_all_calls = 0, True
 
     def build(self, title: str) -> Scene:
-        root = Box("model", title, place=Place(""), is_open=True)
+        root = Box("model", title, place=Origin(""), is_open=True)
         self._fill(root, self._model.graph, ())
         for function in self._model.functions.values():
             if function not in self._drawn:
-                box = root.add(Box("function", function.name, "never called", place=Place(self._paths.of(function))))
+                box = root.add(Box("function", function.name, "never called", place=Origin(self._paths.of(function))))
                 self._fill(box, function.graph, ("",))
         for wire in self._wires.values():
             if wire.targets and not wire.sources:
@@ -94,7 +95,7 @@ class _Builder:
 
     def _wire(self, value: ir.Value, calls: _Calls) -> Wire:
         if (value, calls) not in self._wires:
-            self._wires[value, calls] = Wire(value, Place(self._paths.of(value), calls))
+            self._wires[value, calls] = Wire(value, Origin(self._paths.of(value), calls))
         return self._wires[value, calls]
 
     def _pill(self, kind: Kind, wire: Wire, role: str) -> Box:
@@ -161,7 +162,7 @@ class _Builder:
         path, home = self._paths.of(node), self._paths.of(node.graph or self._model.graph)
         kind: Kind = "custom" if is_custom(self._model, node) else "node"
         box = parent.add(Box(kind, node.op_type, path.removeprefix(f"{home}/") if home else path, node=node))
-        box.place = Place(path, calls)
+        box.place = Origin(path, calls)
         input_names, output_names = parameter_names(self._model, self._registry, node)
         box.reads = [(name, self._wire(v, calls)) for name, v in zip(input_names, node.inputs, strict=True) if v]
         box.writes = [
@@ -172,7 +173,9 @@ class _Builder:
         for place, value in enumerate(node.inputs):
             if value in self._in_rows and value is not None:
                 producer = value.producer()
-                box.aliases += [Place(self._paths.of(thing), calls) for thing in (value, producer) if thing is not None]
+                box.aliases += [
+                    Origin(self._paths.of(thing), calls) for thing in (value, producer) if thing is not None
+                ]
             elif value is not None:
                 for target in takers.get(place, [box]):
                     line: Line = "condition" if target.kind == "branch" else "plain"
@@ -197,7 +200,7 @@ class _Builder:
             return self._add_loop(box, node, bodies[0][1], calls)
         givers: dict[int, list[Box]] = {}
         for label, body in bodies:
-            branch = box.add(Box("branch", label, place=Place(self._paths.of(body), calls)))
+            branch = box.add(Box("branch", label, place=Origin(self._paths.of(body), calls)))
             for place, pill in enumerate(self._fill(branch, body, calls)[1]):
                 givers.setdefault(place, []).append(pill)
         return ({0: list(box.children)}, givers) if is_control_flow(node) else ({}, {})
@@ -205,7 +208,7 @@ class _Builder:
     def _add_loop(
         self, box: Box, node: ir.Node, body: ir.Graph, calls: _Calls
     ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
-        box.aliases.append(Place(self._paths.of(body), calls))
+        box.aliases.append(Origin(self._paths.of(body), calls))
         inputs, outputs = self._fill(box, body, calls)
         is_loop, is_map = node.op_type == "Loop", node.op_type == "SequenceMap"
         for pill in inputs:
@@ -238,7 +241,7 @@ class _Builder:
         self._drawn.add(function)
         self._called_nodes += sum(1 for _ in scopes.nodes(function)) + len(function.inputs) + 1
         inside = (*calls, self._paths.of(node))
-        box.aliases.append(Place(self._paths.of(function), inside))
+        box.aliases.append(Origin(self._paths.of(function), inside))
         inputs, outputs = self._fill(box, function.graph, inside)
         for parameter, given in zip(function.inputs, node.inputs, strict=False):
             self._wire(parameter, inside).argument = None if given is None else self._wire(given, calls)
