@@ -17,7 +17,8 @@ def save(
 
     Args:
         model: The model. It is left unchanged.
-        path: The file to write. It may not be one that the model was made from.
+        path: The file to write. It may not be one that the model was made from. A suffix of one of ONNX's
+            text formats, such as .onnxtxt, .txtpb or .json, chooses that format.
         check: Refuse a model that fails onnx's full check.
         external_data: Put the weights in `<path>.data`. By default that happens only past protobuf's 2 GiB limit.
 

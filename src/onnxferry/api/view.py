@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, Usage
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output
-from onnxferry.io.loading import ModelSource
+from onnxferry.io.loading import ModelSource, read_proto
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
@@ -152,6 +152,11 @@ def _default_findings(file: Path, model: ir.Model, ops: OpSource | Iterable[OpSo
 
 
 def _is_lbann(path: Path) -> bool:
+    if path.suffix.lower() == ".pbtxt":
+        # ONNX's text format has this suffix too.
+        with suppress(OnnxferryError):
+            read_proto(path)
+            return False
     return path.suffix.lower() in _LBANN_SUFFIXES or os.path.isdir(path)  # noqa: PTH112  is_dir raises for a long name.
 
 

@@ -22,6 +22,7 @@ from onnxferry.graph.paths import Paths, Thing
 from onnxferry.io.loading import ModelSource
 from onnxferry.io.saving import TensorSlot, save_model, skeleton, tensor_slots
 from onnxferry.io.tensor_data import data_problem
+from onnxferry.io.text_formats import is_text_model
 from onnxferry.ops.registry import Registry
 
 
@@ -88,7 +89,7 @@ class CheckedModel:
     @contextlib.contextmanager
     def loadable(self) -> Iterator[Path | None]:
         """A file for a runtime to load. None if there is none that is both true to the model and safe."""
-        if self.file is not None:
+        if self.file is not None and not is_text_model(self.file):
             yield None if any(fault.code == "outside-data" for fault in self.load_faults) else self.file
         elif self.load_faults or self.broken_tensors:
             yield None

@@ -108,3 +108,29 @@ def nested(model: ir.Model) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | N
 def is_undefined(value: ir.Value) -> bool:
     """Whether a value that is read or returned is no input, initializer or node's output."""
     return value.producer() is None and not value.is_graph_input() and not value.is_initializer()
+
+
+def nodes_in_proto(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Every node of a message, at any depth and in its functions too."""
+
+    def below(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        for node in nodes:
+            yield node
+            for attribute in node.attribute:
+                for graph in bodies_in(attribute):
+                    yield from below(graph.node)
+
+    yield from below(proto.graph.node)
+    for function in proto.functions:
+        yield from below(function.node)
+
+
+def tensors_in_proto(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The initializers and tensor attributes at any depth. The main graph's initializers come first."""
+    yield from proto.graph.initializer
+    for node in nodes_in_proto(proto):
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            for graph in bodies_in(attribute):
+                yield from graph.initializer

@@ -1,13 +1,17 @@
 """Reads a model file without its weights, by walking protobuf's wire format."""
 
 import os
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import onnx
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
-from onnxferry.io.saving import field_header
 
+#: A model's first field is its IR version.
+FIRST_BYTE = b"\x08"
 #: The location given to a tensor whose data was left in the model file. No real file has this name.
 IN_MODEL_FILE = "\0"
 # The fields of each message that can lead to a tensor.
@@ -34,6 +38,22 @@ def skim(file: BinaryIO) -> bytes:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     return _message(file, size, "model", 0)
+
+
+def nests_too_deep(data: bytes, message: Any = onnx.ModelProto.DESCRIPTOR, depth: int = 0) -> bool:
+    """Whether protobuf's limit on nesting is why it refuses these bytes. Its error does not tell that by its type."""
+    if depth > _DEEPEST:
+        return True
+    try:
+        fields: Any = UnknownFieldSet(Empty.FromString(data))
+    except DecodeError:
+        return False
+    for field in fields:
+        known = message.fields_by_number.get(field.field_number)
+        inner = known.message_type if known is not None and field.wire_type == _LENGTH else None
+        if inner is not None and nests_too_deep(field.data, inner, depth + 1):
+            return True
+    return False
 
 
 def _message(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
@@ -83,3 +103,14 @@ def _varint(file: BinaryIO) -> int:
         if byte[0] < 0x80:
             return number
     raise ValueError("not protobuf")
+
+
+def field_header(field: int, length: int) -> bytes:
+    """The tag and length that come before a message or bytes field."""
+    header = []
+    for number in (field << 3 | 2, length):
+        while number >= 0x80:
+            header.append(number & 0x7F | 0x80)
+            number >>= 7
+        header.append(number)
+    return bytes(header)

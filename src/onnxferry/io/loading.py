@@ -18,16 +18,15 @@ from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.origins import forget_origins
 from onnxferry.graph.tensors import details, shared_copy
 from onnxferry.io.files import PathLike, reading
-from onnxferry.io.lazy_proto import IN_MODEL_FILE, CutShortError, skim
+from onnxferry.io.lazy_proto import FIRST_BYTE, IN_MODEL_FILE, CutShortError, nests_too_deep, skim
 from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
 from onnxferry.io.tensor_data import StoredTensor, data_problem
+from onnxferry.io.text_formats import is_text_model, read_text_model
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
 _LFS_POINTER = b"version https://git-lfs"
-# A model's first field is its IR version.
-_FIRST_BYTE = b"\x08"
 
 
 def load_model(
@@ -77,14 +76,27 @@ def read_proto(path: Path) -> onnx.ModelProto:
             if head == _LFS_POINTER:
                 raise InputError(f"{path}: this is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
             try:
-                proto = onnx.ModelProto.FromString(skim(file))
+                data = read_text_model(path) if is_text_model(path) else skim(file)
+                proto = _parse(data, path)
             except (ValueError, DecodeError) as error:
-                if isinstance(error, CutShortError) and head.startswith(_FIRST_BYTE):
+                if isinstance(error, CutShortError) and head.startswith(FIRST_BYTE):
                     raise InputError(f"{path}: the file is cut short. Copy or download it again.") from error
                 raise InputError(f"{path}: this is not an ONNX model, or it is damaged.") from error
     if not proto.HasField("graph"):
         raise InputError(f"{path}: this is not an ONNX model, or it is cut short: it holds no graph.")
     return proto
+
+
+def _parse(data: bytes, path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        if nests_too_deep(data):
+            raise UnsupportedError(
+                f"{path}: the model nests too deep. protobuf reads 100 levels, which is about 30 bodies inside each "
+                "other. Export it with less nesting."
+            ) from error
+        raise
 
 
 def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
@@ -127,7 +139,8 @@ def _locate_data(model: ir.Model, path: Path | None, need_data: bool) -> None:
             file = files[key]
             if min(tensor.offset or 0, tensor.length or 0, *tensor.shape.numpy()) < 0:
                 raise InputError(f"{label(model)}: tensor {tensor.name!r} has a negative size or offset.")
-            place = file.name, tensor.offset, tensor.length
+            # ONNX Runtime reads a length of 0 as none.
+            place = file.name, tensor.offset, tensor.length or None
             tensor = StoredTensor(*place, tensor.dtype, shape=tensor.shape, base_dir=file.parent, **details(tensor))
             slot.put(tensor)
         with reading(Path(tensor.path)):

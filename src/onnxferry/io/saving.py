@@ -1,6 +1,8 @@
 """Writes a model: checked first, whole or not at all, with its tensors streamed so that memory stays small."""
 
 import io
+import mmap
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,13 +13,15 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.errors import OnnxferryError, root_cause
+from onnxferry.errors import InputError, OutputError, UnsupportedError, root_cause
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
-from onnxferry.io.files import check_output, replacing
+from onnxferry.io.files import check_output, reading, replacing
+from onnxferry.io.lazy_proto import field_header
 from onnxferry.io.sparse_and_maps import restore_maps
 from onnxferry.io.tensor_data import StoredTensor
+from onnxferry.io.text_formats import as_text, format_for
 
 # A model that would pass this size gets its weights in a second file. protobuf stops at 2 GiB.
 SINGLE_FILE_BYTES = 2**31 - 2**24
@@ -46,23 +50,27 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
 
 
 def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data: bool | None = None) -> list[Path]:
-    """Writes the model, and returns the files written. `external_data` None decides by size."""
+    """Writes the model in the format of the path's suffix, and returns the files written.
+
+    `external_data` None decides by size.
+    """
     with collector_paused(), _large_tensors_set_aside(model) as tensors:
         proto = _serialized(model)
     stubs = [(stub, tensors[int(_entry(stub, "offset"))]) for stub in _stubs(proto)] if tensors else []
     sources = [*sources_of(model), *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))]
     check_output(path, sources)
     if proto.ByteSize() > SINGLE_FILE_BYTES:
-        raise OnnxferryError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
+        raise UnsupportedError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
     if check:
         _check(proto, path)
     total = sum(tensor.nbytes for _, tensor in stubs)
     if external_data is None:
         external_data = proto.ByteSize() + total > SINGLE_FILE_BYTES
     elif not external_data and proto.ByteSize() + total > SINGLE_FILE_BYTES:
-        raise OnnxferryError(f"{path}: the model passes protobuf's limit of 2 GiB, so it needs external data.")
+        raise UnsupportedError(f"{path}: the model passes protobuf's limit of 2 GiB, so it needs external data.")
     paths = [path, path.with_name(f"{path.name}.data")] if external_data and stubs else [path]
-    check_output(paths[-1], sources)
+    if len(paths) > 1:
+        _check_data_file(paths[1], path, sources)
     with replacing(*paths) as drafts, progress.task(f"Writing {path.name}", total) as advance:
         if len(paths) == 1:
             with _Output(drafts[0], advance) as file:
@@ -71,14 +79,34 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
             with _Output(drafts[1], advance) as file:
                 _write_external_data(file, paths[1].name, stubs)
             drafts[0].write_bytes(proto.SerializeToString())
+        if format_for(path) is not None:
+            drafts[0].write_bytes(as_text(onnx.ModelProto.FromString(drafts[0].read_bytes()), path))
     return paths
+
+
+def _check_data_file(data: Path, path: Path, sources: Iterable[Path]) -> None:
+    """The user named only the model's file, so a data file is replaced only along with a model that refers to it."""
+    check_output(data, sources)
+    if data.exists() and not _mentions(path, os.fsencode(data.name)):
+        raise OutputError(
+            f"{data}: the weights would replace this file, which does not belong to an earlier {path.name}. "
+            "Move it away, or choose another name for the model."
+        )
+
+
+def _mentions(path: Path, text: bytes) -> bool:
+    with reading(path):
+        if not path.exists() or not path.stat().st_size:
+            return False
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(text) >= 0
 
 
 def _serialized(model: ir.Model) -> onnx.ModelProto:
     try:
         proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
-        raise OnnxferryError(f"the model is damaged, as by a name that is not UTF-8: {root_cause(error)}") from error
+        raise InputError(f"the model is damaged, as by a name that is not UTF-8: {root_cause(error)}") from error
     restore_maps(proto)
     return proto
 
@@ -100,7 +128,7 @@ class _Output(io.BufferedRandom):
         self._reported.clear()
         tensor.tofile(self)
         if self.tell() - start != tensor.nbytes:
-            raise OnnxferryError(
+            raise InputError(
                 f"tensor {tensor.name!r} holds {self.tell() - start} bytes, but its shape needs {tensor.nbytes}."
             )
         self._show(tensor.nbytes - sum(self._reported))
@@ -160,17 +188,7 @@ def _large_tensors_set_aside(model: ir.Model) -> Iterator[list[ir.TensorProtocol
 
 
 def _stubs(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    def in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-        for node in nodes:
-            for attribute in node.attribute:
-                if attribute.HasField("t"):
-                    yield attribute.t
-                for graph in scopes.bodies_in(attribute):
-                    yield from graph.initializer
-                    yield from in_nodes(graph.node)
-
-    everywhere = [proto.graph.initializer, in_nodes(proto.graph.node), *(in_nodes(f.node) for f in proto.functions)]
-    return (tensor for tensors in everywhere for tensor in tensors if _entry(tensor, "location") == _PLACEHOLDER)
+    return (tensor for tensor in scopes.tensors_in_proto(proto) if _entry(tensor, "location") == _PLACEHOLDER)
 
 
 def _entry(tensor: onnx.TensorProto, key: str) -> str:
@@ -182,7 +200,7 @@ def _check(proto: onnx.ModelProto, path: Path) -> None:
         onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         cause = " ".join(str(error).split())[:600]
-        raise OnnxferryError(f"{path}: not written, because the model fails onnx's full check: {cause}") from error
+        raise InputError(f"{path}: not written, because the model fails onnx's full check: {cause}") from error
 
 
 def _write_external_data(file: _Output, location: str, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
@@ -221,14 +239,3 @@ def _write_single_file(file: _Output, proto: onnx.ModelProto, stubs: list[tuple[
         file.write(head)
         if tensor is not None:
             file.write_tensor(tensor)
-
-
-def field_header(field: int, length: int) -> bytes:
-    """The tag and length that come before a message or bytes field."""
-    header = []
-    for number in (field << 3 | 2, length):
-        while number >= 0x80:
-            header.append(number & 0x7F | 0x80)
-            number >>= 7
-        header.append(number)
-    return bytes(header)

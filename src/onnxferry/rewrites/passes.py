@@ -23,6 +23,7 @@ PASSES: tuple[Rewrite, ...] = (
     repairs.rename_shadows,
     repairs.rename_nodes,
     repairs.name_graphs,
+    repairs.drop_data_keys,
     versions.set_ir_version,
     versions.import_domains,
     repairs.move_lbann_attributes,

@@ -66,6 +66,13 @@ def rename_nodes(job: RewriteContext) -> bool:
     return job.note("nodes whose names were taken, now", map(name_of, nodes))
 
 
+def drop_data_keys(job: RewriteContext) -> bool:
+    """Writes the weights anew, without the keys that a runtime refuses."""
+    # Loading has dropped them already.
+    job.changes.append("unknown keys of external data dropped")
+    return True
+
+
 def name_graphs(job: RewriteContext) -> bool:
     """Names the graph."""
     unnamed = [

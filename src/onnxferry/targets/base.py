@@ -41,6 +41,8 @@ class Target:
     #: Whether it takes float64 but computes in float32.
     rounds_doubles = False
     needs_unique_node_names = False
+    #: The keys that a tensor's external data may have, as a regular expression.
+    external_data_keys = ".*"
     #: The ops that it may load on types that it refuses when they run.
     refuses_late: tuple[str, ...] = ()
 

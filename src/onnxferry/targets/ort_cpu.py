@@ -32,6 +32,7 @@ class OrtCpu(Target):
     name = "ort-cpu"
     title = "ONNX Runtime"
     needs_unique_node_names = True
+    external_data_keys = "location|offset|length|checksum|prepacked.*"
     refuses_late = probes.TRIED_OPS
 
     @property

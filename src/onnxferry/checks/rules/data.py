@@ -1,13 +1,19 @@
 """Rules on the data of weights. Each finding is at the first node that reads the tensor."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
+from onnxferry.errors import listed
 from onnxferry.graph.paths import Thing
+from onnxferry.graph.scopes import tensors_in_proto
+from onnxferry.io.loading import read_proto
+from onnxferry.io.saving import sources_of
 from onnxferry.io.tensor_data import StoredTensor
+from onnxferry.rewrites import repairs
 
 
 @rule(Effect.BROKEN, "Move the data into the model's folder, and save the model so that it names it there.")
@@ -21,12 +27,14 @@ def outside_data(q: CheckContext) -> Iterator[Violation]:
 
 @rule(Effect.BROKEN, "Put the model's whole data beside it. If it was downloaded, download it again.")
 def external_data(q: CheckContext) -> Iterator[Violation]:
-    """The file that holds a tensor's data is missing, or too short.
+    """The file that holds a tensor's data is missing or too short, or the target cannot follow the reference to it.
 
-    A large model keeps its weights in files beside it, which are easily left behind or cut off.
+    A large model keeps its weights in files beside it, which are easily left behind or cut off. ONNX Runtime
+    refuses a reference with a key that it does not know, such as `basepath`, and `adapt` repairs that.
     """
     yield from _found_on_loading(q, "external-data")
     yield from _broken(q, external=True)
+    yield from _unknown_keys(q)
 
 
 @rule(Effect.BROKEN, "Export the model again.")
@@ -64,6 +72,21 @@ def _broken(q: CheckContext, external: bool) -> Iterator[Violation]:
         beside = isinstance(slot.tensor, StoredTensor) and Path(slot.tensor.path) != own
         if slot.holder not in emptied and beside == external:
             yield Violation(_reader(slot.holder), f"{problem}.")
+
+
+def _unknown_keys(q: CheckContext) -> Iterator[Violation]:
+    """A loaded model has dropped them, so the file is read again."""
+    if q.subject.file is None or len(set(sources_of(q.subject.model))) < 2 or not q.target.can_load or q.loaded:
+        return
+    keys = {entry.key for tensor in tensors_in_proto(read_proto(q.subject.file)) for entry in tensor.external_data}
+    if unknown := sorted(key for key in keys if not re.fullmatch(q.target.external_data_keys, key, re.DOTALL)):
+        yield Violation(
+            None,
+            f"{q.target.title} refuses external data that has the key {listed(map(repr, unknown))}.",
+            fix="Remove that key from each tensor's external_data.",
+            effect=Effect.REFUSED,
+            rewrite=repairs.drop_data_keys,
+        )
 
 
 def _reader(place: Thing | None) -> Thing | None:
