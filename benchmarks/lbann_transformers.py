@@ -62,7 +62,7 @@ class Run:
         matrix, *bias = self.matrices[name]
         matrix = matrix.T if self.network.layers[name].params.transpose else matrix
         module = torch.nn.Linear(matrix.shape[1], matrix.shape[0], bias=bool(bias))
-        module.load_state_dict({"weight": matrix} | {"bias": each.ravel() for each in bias})
+        module.load_state_dict({"weight": matrix} | ({"bias": bias[0].ravel()} if bias else {}))
         return module
 
     def embedding(self, name: str) -> torch.nn.Embedding:
@@ -116,7 +116,9 @@ class Roberta(torch.nn.Module):
 class Gpt(torch.nn.Module):
     def __init__(self, run: Run) -> None:
         super().__init__()
-        by_parent = {run.network.layers[run.network.layers[name].parents[0]].kind: name for name in run.layers("embedding")}
+        by_parent = {
+            run.network.layers[run.network.layers[name].parents[0]].kind: name for name in run.layers("embedding")
+        }
         self.words, self.positions = run.embedding(by_parent["input"]), run.embedding(by_parent["weights_layer"])
         self.heads, length, _ = run.dims[run.layers("channelwise_softmax")[0]]
         self.register_buffer("mask", torch.full((length, length), -1e9).triu(1))
@@ -136,7 +138,9 @@ class Gpt(torch.nn.Module):
 def write_both(file: Path, network: type[Roberta | Gpt], folder: Path) -> np.ndarray:
     """Writes converted.onnx and native.onnx, and returns a sample for them."""
     run = Run(file, folder)
-    onnxferry.save(onnxferry.from_lbann(run.model, weights=run.weights, device="gpu"), folder / "converted.onnx")
+    # In place, LBANN would overwrite an operand of RoBERTa's GELU, and so compute another network.
+    converted = onnxferry.from_lbann(run.model, weights=run.weights, device="gpu", no_inplace=True)
+    onnxferry.save(converted, folder / "converted.onnx")
     module, (size,) = network(run).eval(), run.dims[run.layers("input")[0]]
     sample = np.random.default_rng(1).integers(module.words.num_embeddings, size=(1, size)).astype(np.float32)
     with warnings.catch_warnings(action="ignore"):

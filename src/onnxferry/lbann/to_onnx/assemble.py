@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
+from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
+from onnxferry.lbann.to_onnx.permutations import skip_flattening
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.version import __version__
 
@@ -50,6 +52,8 @@ def assemble(
         candidates[tensor] = ir.Value(name=value.name, type=value.type, shape=value.shape)
         value.replace_all_uses_with(candidates[tensor])
     nodes, used = _live_nodes(c.nodes, results)
+    if skip_flattening(c, nodes, translation.layer_of, set(results)):
+        nodes, used = _live_nodes(nodes, results)
     inputs = {tensor: value for tensor, value in candidates.items() if value in used}
     extra_inputs, batch_input = [], None
     if c.batch_size in used:
@@ -61,7 +65,8 @@ def assemble(
         else:
             c.batch_size.shape = ir.Shape([1])
             extra_inputs = [batch_input := c.batch_size]
-    parameters, aliases = _distinct([parameter for parameter in c.parameters if parameter.value in used])
+    parameters, aliases = _distinct(c, [parameter for parameter in c.parameters if parameter.value in used])
+    used.update(value for node in aliases for value in node.inputs)
     _check_shared_sizes(parameters, strict=weights is not None)
     initializers = [value for value in c.constants if value in used]
     for parameter in parameters:
@@ -112,17 +117,26 @@ def _batch_size_nodes(translation: Translation, source: ir.Value, used: set[ir.V
     return nodes
 
 
-def _distinct(parameters: list[Parameter]) -> tuple[list[Parameter], list[ir.Node]]:
-    """Weights that layers share are stored once. The later layers' names for them come from Identity nodes."""
+def _distinct(c: LayerContext, parameters: list[Parameter]) -> tuple[list[Parameter], list[ir.Node]]:
+    """Weights that layers share are stored once. Nodes give them the later layers' names and forms."""
     first_use: dict[object, Parameter] = {}
-    aliases = []
+    aliases: list[ir.Node] = []
     for parameter in parameters:
-        name, layer = parameter.names[0], parameter.layer
-        first = first_use.setdefault((name, parameter.shape, parameter.column_major), parameter)
+        first = first_use.setdefault((parameter.names[0], parameter.height, parameter.width), parameter)
         if first is not parameter:
-            label = f"{parameter.value.name} (shared)"
-            aliases.append(ir.Node("", "Identity", [first.value], outputs=[parameter.value], name=label))
-            aliases[-1].metadata_props.update({marks.KIND: layer.kind, marks.LAYOUT: layer.data_layout})
+            layer, value = parameter.layer, first.value
+            c.prefix, start = f"{parameter.value.name}.", len(c.nodes)
+            shape = first.shape
+            if first.column_major != parameter.column_major and min(first.height, first.width) > 1:
+                stored = (first.width, first.height) if first.column_major else (first.height, first.width)
+                value, shape = c.Transpose(value if shape == stored else c.Reshape(value, stored)), stored[::-1]
+            if shape != parameter.shape:
+                value = c.Reshape(value, parameter.shape)
+            last = ir.Node("", "Identity", [value], outputs=[parameter.value], name=parameter.value.name)
+            for node in (*c.nodes[start:], last):
+                node.name = f"{node.name} (shared)"
+                node.metadata_props.update({marks.KIND: layer.kind, marks.LAYOUT: layer.data_layout})
+                aliases.append(node)
     return list(first_use.values()), aliases
 
 

@@ -8,13 +8,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from onnxferry.errors import InputError, UnsupportedError
+from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES, MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor
 from onnxferry.lbann.to_onnx.inputs import InputShapes
-from onnxferry.lbann.to_onnx.parameters import Parameter
+from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
 
 BATCH = ir.SymbolicDim("batch")
 
@@ -38,8 +39,16 @@ class LayerContext(Builder):
     """Converts one layer after another. Dims never include the batch, so ONNX's axis is LBANN's plus one."""
 
     def __init__(
-        self, network: Network, shapes: InputShapes, *, device: Device, default_dtype: np.dtype[Any], mean_noise: bool
+        self,
+        network: Network,
+        shapes: InputShapes,
+        *,
+        device: Device,
+        default_dtype: np.dtype[Any],
+        mean_noise: bool,
+        weights: WeightSource | None = None,
     ) -> None:
+        """With `weights`, converters can look at fixed tables."""
         super().__init__(set(network.layers))
         self.network = network
         self.shapes = shapes
@@ -59,6 +68,8 @@ class LayerContext(Builder):
         self.dtype = ir.DataType.from_numpy(default_dtype)
         self.main_node: ir.Node | None = None
         self.parameter_count = 0
+        self._weights = weights
+        self._last_parameter: dict[str, Parameter] = {}
         self._dims: dict[ir.Value, Dims] = {}
         self._shapes: dict[Dims, ir.Shape] = {}
 
@@ -181,7 +192,20 @@ class LayerContext(Builder):
                 changes_without_optimizer,
             )
         )
+        self._last_parameter[layer.name] = self.parameters[-1]
         return self.cast(value, self.dtype)
+
+    def fixed_values(self, layer: Layer) -> NDArray[Any] | None:
+        """The values of a weights layer that is never trained, if they can be had."""
+        parameter = self._last_parameter.get(layer.name)
+        declared = self.network.weights.get(parameter.names[0]) if parameter else None
+        if self._weights is None or parameter is None or declared is None or declared.has_optimizer or declared.dtype:
+            return None
+        try:
+            return self._weights.tensor(parameter).numpy()
+        except OnnxferryError:
+            # It is raised again if the outputs need these weights.
+            return None
 
     def remark(self, text: str) -> None:
         self.remarks.append(LayerWarning(self.layer, text))

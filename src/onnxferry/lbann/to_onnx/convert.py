@@ -93,9 +93,13 @@ class Converter:
         return InputShapes(run.network, run.data, settings.inputs, self.starts, evidence, wanted)
 
     def _context(self, shapes: InputShapes) -> LayerContext:
-        mean_noise = self.settings.mean_noise
         return LayerContext(
-            self.network, shapes, device=self.device, default_dtype=self._default_dtype, mean_noise=mean_noise
+            self.network,
+            shapes,
+            device=self.device,
+            default_dtype=self._default_dtype,
+            mean_noise=self.settings.mean_noise,
+            weights=self.weights,
         )
 
     def translate(

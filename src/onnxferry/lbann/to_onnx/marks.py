@@ -13,6 +13,8 @@ from onnxferry.lbann.model.writing import inline_text
 KIND, LAYOUT = "lbannOp", "lbannDataLayout"
 # On a layer's main node, unless empty: fields as a model file has them, and the weights that have no optimizer.
 PARAMETERS, SETTINGS, FIXED_WEIGHTS = "lbannParameters", "lbannSettings", "lbannFixedWeights"
+# On the Transpose that stands for a gather: the weights layer that held the indices, and its weights.
+INDICES = "lbannIndices"
 # On a graph input.
 DATA_FIELD = "lbannDataField"
 # On the model.

@@ -49,9 +49,8 @@ class Matcher:
         return True
 
     def _same_constant(self, pattern: ir.Value, actual: ir.Value) -> bool:
-        if actual.producer() in self._nodes:
-            return False
-        found = self._known(actual)
+        node = actual.producer()
+        found = self._transposed_weights(node) if node in self._nodes else self._known(actual)
         if pattern is self._batch[0]:
             is_size = isinstance(found, Const) or (isinstance(found, Sizes) and found.is_a_shape)
             return is_size and isinstance(found, Const | Sizes) and np.array_equal(found.array(), [self._batch[1]])
@@ -60,6 +59,14 @@ class Matcher:
         if pattern in self._parameters:
             return self.weights.setdefault(pattern, found) is found
         return pattern.const_value is not None and pattern.const_value.tobytes() == found.tensor.tobytes()
+
+    def _transposed_weights(self, node: ir.Node) -> Const | None:
+        """In the files of release 0.1.0, the matrix of a channel-wise fully connected layer passes a Transpose."""
+        source = node.inputs[0] if node.op_type == "Transpose" and node.inputs and not node.attributes else None
+        if source is None or source.producer() in self._nodes or not isinstance(stored := self._known(source), Const):
+            return None
+        tensor = ir.LazyTensor(lambda: ir.Tensor(stored.array().T), stored.dtype, ir.Shape(stored.shape[::-1]))
+        return Const(tensor, stored.name, stored.stored)
 
 
 def _same_op(pattern: ir.Node, actual: ir.Node) -> bool:

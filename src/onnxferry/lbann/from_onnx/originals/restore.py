@@ -20,6 +20,7 @@ from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_in
 from onnxferry.lbann.from_onnx.originals.groups import Group
 from onnxferry.lbann.from_onnx.originals.matching import Matcher
 from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, Original, Pattern, Source, pattern_of
+from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Operand, Unknown, sample_dims
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model import meanings, releases
@@ -44,6 +45,7 @@ class Restorer:
         self._batch = None if batch_size == 1 else Batch(0)
         self._originals = {step.name: Original.for_its_shape(step) for step in net.steps if step.named}
         self._weights: dict[str, Stored] = {}
+        self._index_tables: dict[str, Sample] = {}
 
     def restore(self, group: Group) -> dict[ir.Value, Flow]:
         """Adds the layer and returns its outputs, or returns nothing if the nodes are not that layer's."""
@@ -53,6 +55,8 @@ class Restorer:
             return {}
         if (flows := self._flows(group)) is None:
             return {}
+        if moved := self._restore_permutation(group, flows):
+            return moved
         settings, orders = recorded_settings(group), self._orders(group, flows)
         devices: list[Device] = ["cpu", "gpu"] if self._net.device == "cpu" else ["gpu", "cpu"]
         for hint in self._hints(group, settings.hint_layer):
@@ -76,6 +80,51 @@ class Restorer:
         step.data_layout = abilities.layout_for(step.kind, step.params, group.data_layout)
         self._originals[group.name] = Original.for_its_shape(step)
         return replace(y, sample=sample.view(*y.dims))
+
+    def _restore_permutation(self, group: Group, flows: dict[ir.Value, Flow]) -> dict[ir.Value, Flow]:
+        """A gather that was written as a Transpose, or a reshape beside it that was written as an Identity.
+
+        The layer gets LBANN's shape again, and its output is viewed in the shape that the ONNX value has.
+        """
+        record, op_types = group.main.metadata_props, [node.op_type for node in group.nodes]
+        table = record.get(marks.INDICES, "").split()
+        is_gather = group.kind == "gather" and len(table) == 2
+        is_reshape = group.kind == "reshape" and op_types == ["Identity"] and marks.PARAMETERS in record
+        if not (is_gather or is_reshape) or len(flows) != 1 or group.outputs != list(group.nodes[-1].outputs):
+            return {}
+        ((value, x),) = flows.items()
+        if (indices := moved_indices(group.nodes, value, x.dims[1:])) is None:
+            return {}
+        settings, params, dims = recorded_settings(group), next(candidates(group), None), (indices.size,)
+        if params is None or settings.datatype or not all(name.isprintable() for name in record.values()):
+            return {}
+        if is_gather:
+            step = Step(group.name, "gather", _as_written(params), [], [dims])
+            self._net.append(step, [x.sample.view(*dims), self._index_table(table[0], table[1], indices.ravel())])
+        else:
+            try:
+                source = Source(value, dims, x.dtype, x.sample.step.kind)
+                layer = self._layer(group, params, settings)
+                pattern = pattern_of(layer, [source], None, "cpu", {"": self._default_dtype})
+            except OnnxferryError:
+                return {}
+            step = Step(group.name, "reshape", _as_written(params), [], [pattern.context.dims(pattern.outputs[0])])
+            self._net.append(step, [x.sample.as_made])
+        step.named = step.original = True
+        step.data_layout, step.frozen = abilities.layout_for(step.kind, params, group.data_layout), settings.freeze
+        step.pinned_to_cpu = settings.device_allocation == "cpu" and self._net.device != "cpu"
+        self._originals[group.name] = Original.for_its_shape(step)
+        sample = Sample(step, (1, *indices.shape))
+        return {group.outputs[0]: Flow(sample, (self._batch_size, *indices.shape), x.dtype, self._batch)}
+
+    def _index_table(self, layer: str, weights: str, indices: Array) -> Sample:
+        """The weights layer of a gather, made once for all the gathers that still have the same indices."""
+        known = self._index_tables.get(layer)
+        if known is None or not np.array_equal(known.step.weights[0].read(), indices):
+            known = self._net.held(Stored(weights, lambda: indices, indices.size, trained=False), indices.shape)
+            known.step.name, known.step.named, known.step.original = layer, True, True
+            self._index_tables[layer] = known
+        return known
 
     def _flows(self, group: Group) -> dict[ir.Value, Flow] | None:
         """The computed tensors that the nodes read, if each is a plain batch of samples."""

@@ -19,7 +19,7 @@ _GATE_ORDER = [1, 0, 2]
 def fully_connected(c: LayerContext, params: messages.FullyConnected, x: ir.Value) -> ir.Value:
     dims = c.output_dims([] if c.layer.hint else [reader_sizes.neuron_count(c, params)])
     flat, size = c.flat(x), math.prod(dims)
-    linearity = _linearity(c, c.dims(x), dims, params.transpose)
+    linearity = _linearity(c, c.dims(x), dims, params.transpose, inputs_first=params.transpose)
     bias = [c.parameter("_bias_weights", [size], rows=dims)] if params.has_bias else []
     return c.reshape(c.shaped(c.main("Gemm", flat, linearity, *bias, transB=int(not params.transpose)), [size]), dims)
 
@@ -29,9 +29,9 @@ def channelwise_fully_connected(c: LayerContext, params: messages.ChannelwiseFul
     channels, *source = c.dims(x)
     target = c.output_dims([channels, *params.output_channel_dims])[1:]
     c.expect(bool(source and target), "an input and an output of at least two dimensions")
-    linearity = _linearity(c, tuple(source), target, bool(params.transpose))
+    linearity = _linearity(c, tuple(source), target, bool(params.transpose), inputs_first=True)
     rows = c.reshape(x, [channels, math.prod(source)])
-    y = c.main("MatMul", rows, linearity if params.transpose else c.Transpose(linearity))
+    y = c.main("MatMul", rows, linearity)
     if params.bias is not False:
         y = c.Add(y, c.parameter("_bias_weights", [math.prod(target)], rows=target))
     return c.reshape(c.shaped(y, [channels, math.prod(target)]), [channels, *target])
@@ -100,9 +100,11 @@ def _gates(c: LayerContext, name: str, cell: int, hidden: int, *columns: int) ->
     return c.Reshape(c.Gather(c.Reshape(weights, [3, -1]), _GATE_ORDER), [1, 3 * hidden, *columns])
 
 
-def _linearity(c: LayerContext, source: Dims, target: Dims, transpose: bool) -> ir.Value:
-    rows, columns = (source, target) if transpose else (target, source)
-    return c.parameter("_linearity_weights", [math.prod(rows), math.prod(columns)], rows=rows, column_major=False)
+def _linearity(c: LayerContext, source: Dims, target: Dims, transpose: bool, *, inputs_first: bool) -> ir.Value:
+    """LBANN's matrix has a row for each output, or with `transpose` for each input. It is stored as the op reads it."""
+    sizes = [math.prod(source), math.prod(target)]
+    shape, rows = sizes if inputs_first else sizes[::-1], source if transpose else target
+    return c.parameter("_linearity_weights", shape, rows=rows, column_major=inputs_first != transpose)
 
 
 def _transposed_if(c: LayerContext, x: ir.Value, transpose: bool) -> ir.Value:

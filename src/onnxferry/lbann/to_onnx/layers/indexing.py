@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.to_onnx.context import LayerContext
+from onnxferry.lbann.to_onnx.permutations import transposed
 from onnxferry.lbann.to_onnx.registry import converts
 
 
@@ -28,9 +29,11 @@ def one_hot(c: LayerContext, params: messages.OneHot, x: ir.Value) -> ir.Value:
     return c.reshape(c.shaped(hot, [math.prod(dims)]), dims)
 
 
-@converts("gather", parents=2)
+@converts("gather", parents=2, note="A Transpose, where fixed indices permute axes.")
 def gather(c: LayerContext, params: messages.Gather, x: ir.Value, indices: ir.Value) -> ir.Value:
     axis = _axis(c, params.axis, x, indices)
+    if (moved := transposed(c, x)) is not None:
+        return moved
     dims = [c.size(indices) if at == axis else size for at, size in enumerate(c.dims(x))]
     index, valid = _spread_indices(c, indices, c.dims(x)[axis], axis, dims)
     return c.shaped(c.Where(valid, c.main("GatherElements", x, index, axis=axis + 1), 0.0), dims)
