@@ -1,16 +1,19 @@
-"""`from-tf` and `from_tensorflow`. Each conversion starts tf2onnx anew, so few tests get that far."""
+"""`from-tf` and `from_tensorflow` on saved files. test_from_tf_ops.py has the single ops."""
+
+import copy
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.tensorflow.from_tf import importing
-from onnxferry.tensorflow.from_tf.canonicalize import settle
+from onnxferry.ops import Input, Op, Output
+from onnxferry.tensorflow.from_tf.registry import CONVERTERS
 from onnxferry.tensorflow.library import tf
-from tests.tensorflow.support import on_ort, parse
+from tests.tensorflow.support import on_ort
 
 X = np.float32([[[2, 1], [1, 3]], [[0, 1], [4, 0]]])
 
@@ -27,13 +30,12 @@ def saved(folder, **functions):
     return folder
 
 
-def test_ops_of_onnx_runtime_become_standard_ones(ferry, tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "LARGE_BYTES", 0)
+def test_ops_of_onnx_runtime_become_standard_ones(ferry, tmp_path):
     model = saved(tmp_path / "modèle [1]", solve=lambda x, w: tf.linalg.inv(x) @ w, other=lambda x, w: -x)
     outcome = ferry("from-tf", model, "--signature", "solve", "-o", out := tmp_path / "out.onnx")
     assert (outcome.status, outcome.err) == (0, "")
     assert "com.microsoft::Inverse: 1 node rewritten" in outcome.out
-    assert "(TensorFlow before, ONNX Runtime after)" in outcome.out
+    assert "The results match" in outcome.out
     onnx.checker.check_model(out, full_check=True)
     proto = onnx.load(out)
     assert {node.domain for node in proto.graph.node} == {""}
@@ -55,33 +57,135 @@ def test_a_keras_file(tmp_path):
         onnxferry.save(model, tmp_path / "network.keras")
 
 
-def test_an_op_that_tf2onnx_lacks_is_named(ferry, tmp_path):
-    model = saved(tmp_path / "model", only=lambda x, w: tf.math.digamma(x))
+def test_all_that_is_missing_is_named_at_once(ferry, tmp_path):
+    def several(x, w):
+        inner = tf.while_loop(lambda y: y[0, 0, 0] < 1, lambda y: [tf.math.lgamma(y)], [tf.math.digamma(x)])[0]
+        # No output needs this one.
+        tf.math.zeta(x, x)
+        return inner + tf.math.top_k(x, 2, sorted=False)[0] + tf.raw_ops.Cast(x=x, DstT=tf.float32, Truncate=True)
+
+    model = saved(tmp_path / "model", only=several)
     outcome = ferry("from-tf", model, "-o", tmp_path / "out.onnx")
-    assert (outcome.status, "Digamma" in outcome.err, list(tmp_path.iterdir())) == (1, True, [model])
+    assert (outcome.status, list(tmp_path.iterdir())) == (1, [model])
+    named = [word for word in ("Digamma", "Lgamma", "Zeta", "sorted=False", "Truncate=True") if word in outcome.err]
+    assert named == ["Digamma", "Lgamma", "sorted=False", "Truncate=True"]
+
+
+def test_a_user_defines_an_op_that_has_no_converter(tmp_path):
+    op = Op(
+        "",
+        "Zeta",
+        doc="Near enough for large x.",
+        inputs=[Input("x", "float"), Input("q", "float")],
+        outputs=[Output("z", "float")],
+    )
+    op.body(lambda b, node, x, q: b.Pow(q, b.Neg(x)))
+    model = saved(tmp_path / "model", only=lambda x, w: tf.math.zeta(x * 0 + 40, tf.ones_like(x)))
+    assert onnxferry.from_tensorflow(model, ops=op).changes
 
 
 def test_a_wrong_result_is_refused(ferry, tmp_path, monkeypatch):
-    wrong = parse("g (float[n, 2, 2] x) => (float[n, 2, 2] y) { y = Abs(x) }")
-    monkeypatch.setattr(importing.Source, "to_onnx", lambda self: importing.load_model(wrong))
+    monkeypatch.setitem(CONVERTERS, "Neg", CONVERTERS["Square"])
     outcome = ferry("from-tf", saved(tmp_path / "model", only=lambda x, w: -x), "-o", tmp_path / "out.onnx")
-    assert (outcome.status, "differ from those of the original" in outcome.err) == (1, True)
+    assert (outcome.status, "differ" in outcome.err) == (1, True)
     assert not (tmp_path / "out.onnx").exists()
 
 
-def test_names_and_order_do_not_depend_on_the_run():
-    text = """g (float[{0}, 2] x, bool c) => (float[{0}, 2] y) <float[1] {1} = {{2}}, float[1] {2} = {{3}}> {{
-        {3}
-        y = If(c) <then_branch = {1} () => (float[{0}, 2] t{0}) {{ t{0} = Add(p{0}, q{0}) }},
-                   else_branch = {2} () => (float[{0}, 2] e{0}) {{ e{0} = Mul(q{0}, {2}) }}>
-    }}"""
-    forms = ("n", "a", "b", "pn = Mul(x, a) qn = Neg(x)"), ("m", "d", "b2", "qm = Neg(x) pm = Mul(x, d)")
-    first, second = (importing.load_model(parse(text.format(*form))) for form in forms)
-    settle(first)
-    settle(second)
-    assert ir.to_proto(first) == ir.to_proto(second)
-    onnx.checker.check_model(ir.to_proto(first), full_check=True)
-    np.testing.assert_array_equal(onnxferry.run(first, {"x": X[0], "c": False})["y"], -3 * X[0])
+def test_the_opset_is_the_oldest_that_will_do_and_the_file_is_always_the_same(tmp_path):
+    functions = {"plain": lambda x, w: x @ w, "bits": lambda x, w: tf.cast(x * 9, tf.int32) & 5}
+    model = saved(tmp_path / "model", **functions)
+    plain, again, bits = (
+        ir.to_proto(onnxferry.from_tensorflow(model, signature=name, compare=False)) for name in ("plain", *functions)
+    )
+    assert plain == again
+    assert [proto.opset_import[0].version for proto in (plain, bits)] == [17, 18]
+
+
+def test_state_becomes_inputs_and_outputs(tmp_path):
+    module = tf.Module()
+    module.mean, module.count = tf.Variable([1.0, 2.0], name="mean"), tf.Variable(0, name="count")
+
+    @tf.function(input_signature=[tf.TensorSpec([2], name="x")], autograph=False)
+    def update(x):
+        before = module.mean.read_value()
+        tf.cond(x[0] > 0, lambda: module.mean.assign(0.9 * module.mean + 0.1 * x), lambda: module.mean * 1)
+        tf.while_loop(lambda i: i < 3, lambda i: [i + 1 + 0 * module.count.assign_add(i)], [0])
+        module.mean.scatter_add(tf.IndexedSlices([0.5], [1]))
+        return {"change": module.mean - before, "count": module.count + 0}
+
+    tf.saved_model.save(module, str(tmp_path / "model"), update)
+    model = onnxferry.from_tensorflow(tmp_path / "model")
+    assert model.proof
+    assert "The variable mean is state: feed each run's next_state_mean to the next as state_mean." in model.changes
+    state = {}
+    for x in np.float32([[3, 4], [-1, 5], [2, -6]]):
+        results = onnxferry.run(model, {"x": x, **state})
+        state = {name: results[f"next_{name}"] for name in ("state_mean", "state_count")}
+        for name, expected in update(x).items():
+            np.testing.assert_allclose(results[name], expected, atol=1e-6)
+
+
+def test_a_table_that_is_written_to_is_refused(tmp_path):
+    module = tf.Module()
+    module.seen = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+
+    @tf.function(input_signature=[tf.TensorSpec([2], tf.int64, "x")], autograph=False)
+    def count(x):
+        before = module.seen.lookup(x)
+        module.seen.insert(x, before + 1)
+        return before
+
+    tf.saved_model.save(module, str(tmp_path), count)
+    with pytest.raises(onnxferry.UnsupportedError, match="LookupTableInsertV2"):
+        onnxferry.from_tensorflow(tmp_path)
+
+
+def test_random_numbers_are_drawn_anew_with_the_right_distribution(tmp_path):
+    count = 40_000
+    draws = [
+        lambda: tf.random.truncated_normal([count], seed=1),
+        lambda: tf.random.normal([count], 2, 3, seed=1),
+        lambda: tf.random.uniform([count], -1, 4),
+        lambda: tf.random.uniform([count], -3, 4, tf.int32),
+        lambda: tf.random.shuffle(tf.range(count) % 5),
+        lambda: tf.random.categorical([[0.0, -np.inf, 1.0]], count)[0],
+    ]
+    model = saved(tmp_path, only=lambda x, w: tf.stack([tf.cast(draw(), tf.float32) for draw in draws]))
+    session = onnxruntime.InferenceSession(ir.to_proto(onnxferry.from_tensorflow(model)).SerializeToString())
+    (first,), (second,) = (session.run(None, {"x": X}) for _ in range(2))
+    assert (first != second).any(axis=1).all()
+    assert np.abs(np.corrcoef(first) - np.eye(len(draws))).max() < 0.05
+    assert np.abs(first[0]).max() < 2
+    for got, draw in zip(first, draws, strict=True):
+        expected = np.float32(draw())
+        np.testing.assert_allclose(
+            [got.mean(), got.std()], [expected.mean(), expected.std()], atol=0.07 * expected.std()
+        )
+
+
+def test_the_tables_of_tf2onnx_stay_as_they_were(tmp_path):
+    import tf2onnx.onnx_opset
+    from tf2onnx.handler import tf_op
+
+    assert tf2onnx.onnx_opset
+    before = copy.deepcopy((tf_op.get_opsets(), tf_op._MAPPING))
+    onnxferry.from_tensorflow(saved(tmp_path, only=lambda x, w: tf.linalg.det(x) // 2), compare=False)
+    assert (tf_op.get_opsets(), tf_op._MAPPING) == before
+
+
+def test_a_saved_model_of_tensorflow_1(tmp_path):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, z = v1.placeholder(tf.float32, [None, 2], "first"), v1.placeholder(tf.int64, [None], "second")
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(np.int64([1, 5]), [0.5, 2.0]), -1.0)
+        y = x * v1.Variable([2.0, 3.0], use_resource=False) + table.lookup(z)[:, None]
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(
+            session, str(tmp_path / "model"), {"x": x, "key": z}, {"y": y}, v1.tables_initializer()
+        )
+    feeds = {"x": X[0], "key": np.int64([5, 2])}
+    model = onnxferry.from_tensorflow(tmp_path / "model", inputs=feeds, require_proof=True)
+    np.testing.assert_array_equal(onnxferry.run(model, feeds)["y"], [[6, 5], [1, 8]])
 
 
 def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar(tmp_path):

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.walk import analysed
 from onnxferry.api.converted import ConvertedModel, write
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError, UsageError
 from onnxferry.graph.labels import set_label
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources
@@ -46,13 +46,13 @@ def from_tensorflow(
     proof_json: PathLike | None = None,
     timeout: float = isolation.DEFAULT_SECONDS,
 ) -> ConvertedModel:
-    """Converts a TensorFlow model to ONNX of standard ops, by way of tf2onnx.
+    """Converts a TensorFlow model to ONNX of standard ops.
 
     Args:
-        model: A SavedModel's folder, or a Keras file (.keras or .h5).
+        model: A SavedModel's folder, a Keras file (.keras or .h5), or a .tflite file.
         out: The file to write. Without it, write the result with `save`.
-        signature: The SavedModel's signature to convert. By default its only one, or "serving_default".
-        ops: Definitions of ops that tf2onnx leaves as they are, or Python files that hold them.
+        signature: The signature to convert. By default its only one, or "serving_default".
+        ops: Definitions of TensorFlow's ops that have no converter, or Python files that hold them.
         compare: Run the model before and after, and compare the results.
         inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
         expect: The right outputs for each set of inputs.
@@ -69,39 +69,47 @@ def from_tensorflow(
         OnnxferryError: The model cannot be read or converted, or the results differ.
     """
     if not isinstance(model, str | os.PathLike):
-        raise OnnxferryError(f"give the path of a SavedModel or a Keras file, not a {type(model).__name__}.")
+        raise UsageError(
+            f"give the path of a SavedModel, a Keras file or a .tflite file, not a {type(model).__name__}."
+        )
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
     path, ops = Path(model), op_sources(ops)
     sources = settings.check_outputs(out, [model, *ops])
     if out is not None:
         check_output(Path(out), sources)
 
-    from onnxferry.tensorflow.from_tf.canonicalize import settle
+    from onnxferry.tensorflow.from_tf.canonicalize import canonicalize
+    from onnxferry.tensorflow.from_tf.conversion import convert_function
     from onnxferry.tensorflow.from_tf.importing import Source
 
     registry = load_registry(ops)
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:
         source = Source(path, signature, Path(scratch))
-        converted = source.to_onnx()
+        converted, states = convert_function(source.function, str(path), registry)
         set_label(converted, str(path))
         note_sources(converted, source.files)
         lowering = lower_ops(converted, registry, early_ops=True)
         if lowering.refused:
-            refusals = describe_refusals(converted, lowering.refused)
-            raise OnnxferryError(f"{refusals}\nAn op without a domain is one of TensorFlow's that tf2onnx lacks.")
-        settle(converted)
+            raise UnsupportedError(describe_refusals(converted, lowering.refused))
+        canonicalize(converted)
         # The analysis leaves what it finds on the outputs that declare no shape.
         with analysed(converted, trust_declarations=True):
             pass
-        for line in lowering.changes():
+        changes = [*lowering.changes(), *map(str, states)]
+        for line in changes:
             logger.info(line, extra={"in_result": True})
-        before = replace(source.side(), usual_outputs=functools.partial(_declare_ranks, converted))
+        before = replace(source.side(states), usual_outputs=functools.partial(_as_outputs_of, converted))
         proof = prove(before, Side.onnx(converted), settings, ops=ops)
-    return write(ConvertedModel(converted, lowering.changes(), proof), out, sources)
+    return write(ConvertedModel(converted, changes, proof), out, sources)
 
 
-def _declare_ranks(model: ir.Model, results: Values) -> Values:
-    """ONNX demands a rank of each output, which TensorFlow does not always know before a run."""
+def _as_outputs_of(model: ir.Model, results: Values) -> Values:
+    """Gives TensorFlow's results the names that they have in the model."""
+    from onnxferry.tensorflow.from_tf.conversion import output_name
+
+    input_names = [str(value.name) for value in model.graph.inputs]
+    results = {output_name(key, input_names): result for key, result in results.items()}
+    # ONNX demands a rank of each output, which TensorFlow does not always know before a run.
     for value in model.graph.outputs:
         if value.shape is None and isinstance(result := results.get(str(value.name)), np.ndarray):
             value.shape = ir.Shape([None] * result.ndim)

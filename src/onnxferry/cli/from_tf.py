@@ -9,7 +9,7 @@ from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
 
 NAME = "from-tf"
-SUMMARY = "convert a TensorFlow SavedModel or a Keras file to ONNX of standard ops"
+SUMMARY = "convert a TensorFlow SavedModel, a Keras file or a .tflite file to ONNX of standard ops"
 EXAMPLES = """\
   onnxferry from-tf serving/1 -o model.onnx
   onnxferry from-tf classifier.keras --inputs sample.npz -o classifier.onnx"""
@@ -18,7 +18,7 @@ EXAMPLES = """\
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL -o OUT.onnx [options]"
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="a SavedModel's folder, or a .keras or .h5 file")
+    add("model", type=Path, metavar="MODEL", help="a SavedModel's folder, or a .keras, .h5 or .tflite file")
     add("-o", dest="out", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
     add("--signature", metavar="NAME", help="the signature to convert (default: the only one, or serving_default)")
     add_ops(parser)

@@ -1,23 +1,19 @@
 """Runs models on TensorFlow: an ONNX model through the function that a SavedModel would get, or a SavedModel."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, RunError
+from onnxferry.errors import InputError
 from onnxferry.graph.data import Data
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.conversion import Conversion, convert
-from onnxferry.tensorflow.library import cause_of, tf, working
 from onnxferry.tensorflow.saving import load_function
-from onnxferry.tensorflow.signature import argument_name, decoded
 
 
 class TensorFlowSession:
@@ -54,31 +50,9 @@ def saved_side(conversion: Conversion, folder: Path, channels_last: ir.Model | N
     return Side("TensorFlow", folder, functools.partial(_open_saved, ports), own_inputs, fallback=fallback)
 
 
-def signature_side(folder: Path, signature: str) -> Side:
-    """A signature of any SavedModel, whose keys are the names of its inputs and outputs."""
-    return Side("TensorFlow", folder, functools.partial(_open_signature, signature))
-
-
 def _open_converted(model: ir.Model, registry: Registry) -> nullcontext[Session]:
     return nullcontext(TensorFlowSession(model, registry))
 
 
 def _open_saved(ports: Conversion, folder: Path, registry: Registry) -> nullcontext[Session]:
     return nullcontext(functools.partial(ports.run, function=load_function(ports, folder)))
-
-
-@contextmanager
-def _open_signature(signature: str, folder: Path, registry: Registry) -> Iterator[Session]:
-    with working():
-        loaded: Any = tf.saved_model.load(str(folder))
-
-    def run(feeds: Mapping[str, Data]) -> Values:
-        try:
-            with working():
-                arguments = {argument_name(name): tf.constant(data) for name, data in feeds.items()}
-                results = loaded.signatures[signature](**arguments)
-        except (tf.errors.OpError, TypeError, ValueError) as error:
-            raise RunError(f"TensorFlow cannot run the model: {cause_of(error)}") from error
-        return {name: decoded(np.asarray(y.numpy(), y.dtype.as_numpy_dtype)) for name, y in results.items()}
-
-    yield run

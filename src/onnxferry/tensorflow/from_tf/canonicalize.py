@@ -1,4 +1,4 @@
-"""Takes the chance out of tf2onnx's output, whose names and order change from one run to the next."""
+"""Gives a model plain names and a fixed order, and drops what no output needs."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.graph import scopes
 
 
-def settle(model: ir.Model) -> None:
+def canonicalize(model: ir.Model) -> None:
     """Orders the nodes as the outputs need them, and numbers all names but those of the inputs and outputs."""
     graph = model.graph
     for values in (graph.inputs, graph.outputs):

@@ -1,0 +1,21 @@
+"""One function for each of TensorFlow's ops. Importing this package registers them all."""
+
+from onnxferry.tensorflow.from_tf.converters import (  # noqa: F401
+    arithmetic,
+    detection,
+    images,
+    indexing,
+    lists,
+    matrices,
+    quantization,
+    random,
+    reductions,
+    resources,
+    scatters,
+    shapes,
+    signal,
+    sparse,
+    special,
+    strings,
+    windows,
+)

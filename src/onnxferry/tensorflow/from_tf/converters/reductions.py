@@ -1,0 +1,166 @@
+"""Reductions, running sums, and searches for the largest."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.tensorflow.from_tf.context import BOOL, END, INT32, INT64, Context
+from onnxferry.tensorflow.from_tf.registry import converts
+
+
+def extreme(dtype: ir.DataType, *, highest: bool) -> float:
+    """What no value of the type exceeds, or falls below."""
+    if dtype.is_floating_point():
+        return np.inf if highest else -np.inf
+    return int(dtype.max if highest else dtype.min)
+
+
+def _as_rows(b: Context, x: ir.Value, axes: list[int], neutral: float) -> ir.Value:
+    """Merges these axes into the first one, and begins it with the neutral element, so that it is never empty."""
+    kept = [axis for axis in range(b.rank(x)) if axis not in axes]
+    rows = b.reshape(b.transpose(x, [*axes, *kept]), b.product(b.sizes(x, axes)), b.sizes(x, kept))
+    return b.Concat(b.full(b.ints(1, b.sizes(x, kept)), neutral, b.dtype(x)), rows, axis=0)
+
+
+def _running_product(b: Context, rows: ir.Value) -> ir.Value:
+    def step(index: ir.Value, product: ir.Value) -> list[ir.Value]:
+        return [b.Mul(product, b.Gather(rows, index))] * 2
+
+    return b.loop(b.scalar(b.dim(rows, 0)), [b.Gather(rows, np.int64(0))], step)[1]
+
+
+def _reduce_integers(b: Context, kind: str, x: ir.Value, axes: list[int]) -> ir.Value:
+    """ONNX Runtime reduces integers by way of floats, which loses digits and does not wrap around."""
+    if kind in ("Max", "Min"):
+        own = ir.DataType.from_numpy(np.dtype(b.source.outputs[0].dtype.as_numpy_dtype))
+        rows = _as_rows(b, x, axes, extreme(own, highest=kind == "Min"))
+        return b.Squeeze(b.GatherElements(rows, b.op(f"Arg{kind}", rows, axis=0), axis=0), axes=[0])
+    if kind == "Prod":
+        return b.Gather(_running_product(b, _as_rows(b, x, axes, 1)), np.int64(-1))
+    if kind == "Sum":
+        return b.Gather(b.CumSum(_as_rows(b, x, axes, 0), np.int64(0)), np.int64(-1))
+    count = b.Max(b.scalar(b.product(b.sizes(x, axes))), 1)
+    return b.Div(_reduce_integers(b, "Sum", b.cast(x, INT64), axes), count)
+
+
+def _reduce_floats(b: Context, kind: str, x: ir.Value, axes: list[int], keep_dims: bool) -> ir.Value:
+    if kind == "Mean" and not all(b.size(x, axis) for axis in axes):
+        # The mean of nothing is NaN.
+        count = b.cast(b.scalar(b.product(b.sizes(x, axes))), b.dtype(x := b.precise(x)))
+        return b.Div(b.ReduceSum(x, axes=axes, keepdims=keep_dims), count)
+    result = b.op(f"Reduce{kind}", x, axes=axes, keepdims=keep_dims)
+    if kind in ("Max", "Min"):
+        # ONNX leaves open whether NaN wins. The sum of the sizes is NaN only if one of them is.
+        sizes = b.ReduceL1(x, axes=axes, keepdims=keep_dims)
+        result = b.Where(b.IsNaN(sizes), sizes, result)
+    return result
+
+
+@converts("Sum Mean", widens=True, linear=True)
+@converts("Prod Max Min", widens=True)
+def reduce(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
+    kind, axes = b.source.type, sorted(set(b.axes(axis, x)))
+    if not axes or not b.rank(x):
+        return x
+    if not b.is_float(x):
+        result = _reduce_integers(b, kind, x, axes)
+        return b.Unsqueeze(result, axes=axes) if keep_dims else result
+    if "channels_first" in x.meta and axes == list(range(1, b.rank(x) - 1)):
+        result = _reduce_floats(b, kind, b.channels_first(x), [axis + 1 for axis in axes], keep_dims)
+        return b.channels_last(result) if keep_dims else result
+    return _reduce_floats(b, kind, x, axes, keep_dims)
+
+
+@converts("All Any")
+def reduce_logic(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
+    axes = sorted(set(b.axes(axis, x)))
+    if not axes or not b.rank(x):
+        return x
+    is_all = b.source.type == "All"
+    found = b.cast(b.ReduceSum(b.cast(b.Not(x) if is_all else x, INT32), axes=axes, keepdims=keep_dims), BOOL)
+    return b.Not(found) if is_all else found
+
+
+@converts("EuclideanNorm", widens=True)
+def norm(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
+    if not b.is_float(x):
+        b.refuse("it is converted only for floats.")
+    axes = sorted(set(b.axes(axis, x)))
+    return b.ReduceL2(x, axes=axes, keepdims=keep_dims) if axes else b.Abs(x)
+
+
+@converts("L2Loss", widens=True)
+def half_sum_of_squares(b: Context, x: ir.Value) -> ir.Value:
+    return b.Mul(b.ReduceSumSquare(x, keepdims=0), 0.5)
+
+
+@converts("ArgMax ArgMin", widens=True)
+def place_of_extreme(b: Context, x: ir.Value, axis: ir.Value) -> ir.Value:
+    (along,) = b.axes(axis, x)
+    if b.is_float(x):
+        # TensorFlow passes over NaN.
+        x = b.Where(b.IsNaN(x), extreme(b.dtype(x), highest=b.source.type == "ArgMin"), x)
+    return b.op(b.source.type, b.cast(x, INT32) if x.dtype == BOOL else x, axis=along, keepdims=0)
+
+
+@converts("Cumsum", widens=True, linear=True)
+def running_sum(b: Context, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
+    return b.CumSum(b.precise(x), axis, exclusive=exclusive, reverse=reverse)
+
+
+@converts("Cumprod", widens=True)
+def running_product(b: Context, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
+    def flipped(value: ir.Value) -> ir.Value:
+        return b.Slice(value, [-1], [-END], [along], [-1]) if reverse else value
+
+    (along,) = b.axes(axis, x)
+    products = _running_product(b, _as_rows(b, flipped(x), [along], 1))
+    products = b.Slice(products, [0], [-1]) if exclusive else b.Slice(products, [1], [END])
+    return flipped(b.move_axis(products, 0, along))
+
+
+@converts("TopKV2", widens=True)
+def top_k(b: Context, x: ir.Value, k: ir.Value, *, sorted: bool) -> list[ir.Value]:
+    if not sorted:
+        b.refuse("with sorted=False, TensorFlow leaves the order of the results open. Use sorted=True.")
+    return list(b.outputs("TopK", 2, x, b.vector(k), axis=-1))
+
+
+@converts("InTopKV2")
+def in_top_k(b: Context, scores: ir.Value, targets: ir.Value, k: ir.Value) -> ir.Value:
+    is_target = b.Equal(b.Unsqueeze(b.cast(targets, INT64), axes=[1]), b.count_to(b.dim(scores, 1)))
+
+    def count(marks: ir.Value) -> ir.Value:
+        return b.ReduceSum(b.cast(marks, INT64), axes=[1], keepdims=0)
+
+    better = count(b.Greater(scores, b.ReduceSum(b.Where(is_target, scores, 0), axes=[1])))
+    are_finite = b.Equal(count(b.Not(b.Less(b.Abs(scores), np.inf))), 0)
+    return b.And(b.And(are_finite, b.Equal(count(is_target), 1)), b.Less(better, b.cast(k, INT64)))
+
+
+@converts("LowerBound UpperBound", widens=True)
+def search_sorted(b: Context, rows: ir.Value, values: ir.Value) -> ir.Value:
+    """A binary search, in as many steps as the length of the rows has bits."""
+    length = b.dim(rows, 1)
+    rows = b.pad(rows, b.ints(0, 0), b.ints(0, 1))
+
+    def step(_: ir.Value, low: ir.Value, high: ir.Value) -> list[ir.Value]:
+        middle = b.Div(b.Add(low, high), 2)
+        met = b.GatherElements(rows, middle, axis=1)
+        is_after = b.Less(met, values) if b.source.type == "LowerBound" else b.Not(b.Less(values, met))
+        is_after = b.And(is_after, b.Less(low, high))
+        return [b.Where(is_after, b.Add(middle, 1), low), b.Where(is_after, high, middle)]
+
+    bits = b.ReduceSum(b.cast(b.GreaterOrEqual(length, 2 ** np.arange(31)), INT64), keepdims=0)
+    return b.loop(bits, [b.full(b.sizes(values), 0, INT64), b.Expand(length, b.sizes(values))], step)[0]
+
+
+@converts("Unique UniqueWithCounts", widens=True)
+def unique(b: Context, x: ir.Value) -> list[ir.Value]:
+    keys = b.cast(x, INT64) if b.dtype(x).is_integer() or x.dtype == BOOL else x
+    if b.is_float(x):
+        # NaN equals nothing, and would upset the runtime's sorting: each gets a number of its own.
+        is_nan = b.IsNaN(x)
+        numbers = b.outputs("Unique", 3, b.Where(is_nan, 0, b.precise(x)))[2]
+        keys = b.Where(is_nan, b.Sub(-1, b.count_to(b.dim(x, 0))), numbers)
+    _, firsts, numbers, counts = b.outputs("Unique", 4, keys, sorted=0)
+    return [b.Gather(x, firsts), numbers, counts]

@@ -1,0 +1,108 @@
+"""Functions that ONNX lacks, in forms that keep their relative accuracy, and the losses."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.tensorflow.from_tf.context import DOUBLE, INT64, Context
+from onnxferry.tensorflow.from_tf.registry import converts, pointwise
+
+# Past this argument, erfc is below the smallest normal double.
+_ERFC_END = 26.5
+
+
+@pointwise("Log1p")
+def log1p(b: Context, x: ir.Value) -> ir.Value:
+    # The second factor undoes the rounding of 1 + x.
+    rounded = b.Add(x := b.precise(x), 1)
+    corrected = b.Mul(b.Log(rounded), b.Div(x, b.Sub(rounded, 1)))
+    return b.Where(b.Or(b.Equal(rounded, 1), b.Equal(x, np.inf)), x, corrected)
+
+
+@pointwise("Expm1")
+def expm1(b: Context, x: ir.Value) -> ir.Value:
+    power = b.Exp(x := b.precise(x))
+    return b.Where(b.Less(b.Abs(x), 1), b.Mul(b.Tanh(b.Mul(x, 0.5)), b.Add(power, 1)), b.Sub(power, 1))
+
+
+@pointwise("Xlogy Xlog1py Xdivy")
+def unless_zero(b: Context, x: ir.Value, y: ir.Value) -> ir.Value:
+    x, y = b.precise(x), b.precise(y)
+    if b.source.type == "Xdivy":
+        return b.Where(b.Equal(x, 0), 0, b.Div(x, y))
+    return b.Where(b.Equal(x, 0), 0, b.Mul(x, b.Log(y) if b.source.type == "Xlogy" else log1p(b, y)))
+
+
+@pointwise("Erfc")
+def erfc(b: Context, x: ir.Value) -> ir.Value:
+    """1 - Erf is zero from 4 on. This is t * exp(p(t) - x^2) with t = 2 / (2 + |x|), for a fitted polynomial p."""
+    if _is_in_gelu(b.source):
+        return b.Sub(1, b.Erf(x))
+    size = b.Abs(x := b.precise(x))
+    t = b.Div(2, b.Add(size, 2))
+    centred = b.Sub(b.Mul(t, 2), 1)
+    highest, *others = _erfc_polynomial(24 if x.dtype == DOUBLE else 10)
+    exponent = b.constant(highest, b.dtype(x))
+    for coefficient in others:
+        exponent = b.Add(b.Mul(exponent, centred), coefficient)
+    tail = b.Mul(t, b.Exp(b.Sub(exponent, b.Mul(x, x))))
+    return b.Where(b.Less(x, 0), b.Sub(2, tail), tail)
+
+
+@functools.cache
+def _erfc_polynomial(degree: int) -> list[float]:
+    """The coefficients of p in 2t - 1, highest first."""
+    least = 2 / (2 + _ERFC_END)
+    t = least + (1 - least) * (np.polynomial.chebyshev.chebpts1(200) + 1) / 2
+    x = 2 / t - 2
+    exponents = np.log(np.array([math.erfc(each) for each in x]) / t) + x * x
+    series = np.polynomial.chebyshev.chebfit(2 * t - 1, exponents, degree)
+    return [float(coefficient) for coefficient in np.polynomial.chebyshev.cheb2poly(series)[::-1]]
+
+
+def _is_in_gelu(op: Any) -> bool:
+    """Whether this is the Erfc of 0.5 * x * erfc(-x / sqrt(2)), which ONNX itself defines by Erf."""
+    scaled, users = op.inputs[0].op, op.outputs[0].consumers()
+    if scaled.type != "Mul" or scaled.inputs[0].op.type != "Neg" or [user.type for user in users] != ["Mul"]:
+        return False
+    halved, x = users[0].inputs[0].op, scaled.inputs[0].op.inputs[0]
+    return bool(halved.type == "Mul" and halved.inputs[1] is x)
+
+
+@pointwise("Atan2")
+def atan2(b: Context, y: ir.Value, x: ir.Value) -> ir.Value:
+    y, x = b.precise(y), b.precise(x)
+
+    def has_minus(value: ir.Value) -> ir.Value:
+        """True for -0.0 too, whose reciprocal is negative."""
+        return b.Or(b.Less(value, 0), b.Less(b.Reciprocal(value), 0))
+
+    height, width = b.Abs(y), b.Abs(x)
+    # The ratio of two zeros or of two infinities would be NaN.
+    ratio = b.Where(b.Equal(height, width), b.Sign(height), b.Div(height, width))
+    angle = b.Atan(ratio)
+    angle = b.Where(has_minus(x), b.Sub(math.pi, angle), angle)
+    return b.Where(has_minus(y), b.Neg(angle), angle)
+
+
+@converts("Softmax LogSoftmax", widens=True)
+def softmax(b: Context, x: ir.Value) -> ir.Value:
+    return b.op(b.source.type, x, axis=-1)
+
+
+@converts("SoftmaxCrossEntropyWithLogits", widens=True)
+def cross_entropy(b: Context, logits: ir.Value, labels: ir.Value) -> list[ir.Value]:
+    logits, labels = b.precise(logits), b.precise(labels)
+    loss = b.ReduceSum(b.Mul(labels, b.Neg(b.LogSoftmax(logits, axis=-1))), axes=[-1], keepdims=0)
+    return [loss, b.Sub(b.Softmax(logits, axis=-1), labels)]
+
+
+@converts("SparseSoftmaxCrossEntropyWithLogits", widens=True)
+def sparse_cross_entropy(b: Context, logits: ir.Value, labels: ir.Value) -> list[ir.Value]:
+    logits, labels = b.precise(logits), b.Unsqueeze(b.cast(labels, INT64), axes=[1])
+    loss = b.Neg(b.Squeeze(b.GatherElements(b.LogSoftmax(logits, axis=-1), labels, axis=1), axes=[1]))
+    is_label = b.Equal(labels, b.count_to(b.dim(logits, 1)))
+    return [loss, b.Sub(b.Softmax(logits, axis=-1), b.cast(is_label, b.dtype(logits)))]

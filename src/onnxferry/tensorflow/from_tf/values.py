@@ -1,0 +1,57 @@
+"""What stands for a TensorFlow value that is no plain ONNX tensor."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from onnxferry.graph.diagnostics import Diagnostic
+
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor, as two real ones: ONNX's ops do not compute with complex numbers."""
+
+    real: ir.Value
+    imag: ir.Value
+
+
+@dataclass(frozen=True, eq=False)
+class Resource:
+    """A variable or a lookup table of the loaded model."""
+
+    handle: Any
+    name: str
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """A TensorArray. `items` is a sequence, or one tensor for as long as the list is only read."""
+
+    items: ir.Value
+    dtype: ir.DataType
+    #: What is known of each element's shape, with -1 for an unknown size.
+    element_shape: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Unconverted:
+    """The result of an op that was refused, or that follows from one. It does no harm unless an output needs it."""
+
+    causes: frozenset[Diagnostic]
+
+
+Value: TypeAlias = ir.Value | Complex | Resource | TensorList | Unconverted
+
+
+class UnconvertedError(Exception):
+    """Values that were refused are needed."""
+
+    def __init__(self, causes: frozenset[Diagnostic]) -> None:
+        super().__init__()
+        self.causes = causes
+
+
+def causes_of(values: Iterable[Value]) -> frozenset[Diagnostic]:
+    return frozenset().union(*(value.causes for value in values if isinstance(value, Unconverted)))
