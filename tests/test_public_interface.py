@@ -4,16 +4,21 @@
 """
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import re
+from collections import defaultdict
 from pathlib import Path
+
+import pytest
 
 import onnxferry
 from onnxferry import Finding, Part, Report, Stop, Trace, Verdict, View, ops
 from onnxferry.checks.rules import all_rules
-from onnxferry.cli import build_parser
+from onnxferry.cli import build_parser, main
 from onnxferry.tensorflow import backend
+from tests.onnx_models import parse
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 # The members that the docs name. Users get these objects, but never make them.
@@ -106,6 +111,84 @@ def test_the_examples_in_each_help_text_parse():
         for words in examples:
             assert words[0] == name
             build_parser().parse_args(words)
+
+
+def functions_of(command):
+    several = {"ops": ["list_ops", "verify_ops", "new_op"], "check": ["check", "explain"]}
+    return several.get(command, [re.sub(r"_tf$", "_tensorflow", command.replace("-", "_"))])
+
+
+@pytest.mark.parametrize("command", commands())
+def test_each_flag_is_a_keyword(command):
+    keywords = {key for name in functions_of(command) for key in inspect.signature(getattr(onnxferry, name)).parameters}
+    # These choose what is printed, or which function is called.
+    of_the_command = {"help", "debug", "json", "explain"}
+    assert {action.dest for action in commands()[command]._actions} - of_the_command - keywords == set()
+
+
+class CalledError(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("command", commands())
+def test_each_command_leaves_its_work_to_one_public_function(command, monkeypatch, tmp_path):
+    """None of the examples' files exists, so a command that did any work first would fail."""
+
+    def stand_in(function):
+        def call(*arguments, **keywords):
+            inspect.signature(function).bind(*arguments, **keywords)
+            raise CalledError
+
+        return call
+
+    monkeypatch.chdir(tmp_path)
+    for name in functions_of(command):
+        monkeypatch.setitem(vars(onnxferry), name, stand_in(getattr(onnxferry, name)))
+    for line in commands()[command].epilog.splitlines()[1:]:
+        with pytest.raises(CalledError):
+            main(line.split()[1:])
+
+
+def test_a_report_is_true_only_if_it_is_ok():
+    assert onnxferry.check(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), "onnx")
+    assert not onnxferry.check(parse("g (float[2] x) => (float[2] y) { y = Neg(z) }"), "onnx")
+
+
+def test_refusals_can_be_caught_by_kind(tmp_path):
+    model = parse("g (float[2] x, int64 i) => (float y) { y = Gather(x, i) }")
+    inputs = {"x": [1, 2], "i": 0}
+    for kind, arguments in {
+        onnxferry.UsageError: {"runtime": "abacus"},
+        onnxferry.InputError: {"inputs": {"x": [1, 2]}},
+        onnxferry.RunError: {"inputs": inputs | {"i": 9}},
+        onnxferry.MismatchError: {"inputs": inputs, "expect": {"y": 2.0}},
+        onnxferry.OutputError: {"out": tmp_path},
+    }.items():
+        with pytest.raises(kind):
+            onnxferry.run(model, **arguments)
+    with pytest.raises(onnxferry.UnsupportedError):
+        onnxferry.to_lbann(parse("g (float[n, 2] x) => (int64[2, ?] y) { y = NonZero(x) }"), tmp_path / "out")
+
+
+def source_nodes():
+    for file in Path(onnxferry.__file__).parent.rglob("*.py"):
+        yield from ((f"{file.parent.name}/{file.name}", node) for node in ast.walk(ast.parse(file.read_bytes())))
+
+
+def test_every_refusal_has_a_kind():
+    def makes_or_extends_the_base(node):
+        named = [node.func] if isinstance(node, ast.Call) else node.bases if isinstance(node, ast.ClassDef) else []
+        return any(getattr(each, "id", "") == "OnnxferryError" for each in named)
+
+    assert {file for file, node in source_nodes() if makes_or_extends_the_base(node)} == {"onnxferry/errors.py"}
+
+
+def test_no_type_name_is_defined_twice():
+    files = defaultdict(list)
+    for file, node in source_nodes():
+        if isinstance(node, ast.ClassDef):
+            files[node.name].append(file)
+    assert {name: places for name, places in files.items() if len(places) > 1} == {}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -7,6 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxferry
+from onnxferry.ops import Example, Input, Op, Output, TensorInfo
 from onnxferry.ops.plugins import installed_ops
 from tests.onnx_models import on_ort, parse, saved
 
@@ -86,18 +89,66 @@ def test_exported_cases_run_on_another_runtime(ferry, tmp_path):
             np.testing.assert_allclose(got, expected, **json.loads((folder / "data.json").read_text()))
 
 
-def test_an_installed_package_adds_its_ops(ferry, tmp_path, monkeypatch):
-    ((group, entries),) = tomllib.loads((SNAKE / "pyproject.toml").read_text())["project"]["entry-points"].items()
-    (info := tmp_path / "snake_op-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: snake-op\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[{group}]\nsnake = {entries['snake']}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(SNAKE)
-    installed_ops.cache_clear()
-    try:
-        assert "ok      com.example::Snake: 2 examples" in ferry("ops", "test", "Snake").out
-    finally:
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes a package look installed, with these entry points."""
+
+    def with_entries(group="onnxferry.ops", **entries):
+        (info := tmp_path / "some_ops-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: some-ops\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, entries.items())]))
+        monkeypatch.syspath_prepend(tmp_path)
         installed_ops.cache_clear()
+
+    yield with_entries
+    installed_ops.cache_clear()
+
+
+def test_an_installed_package_adds_its_ops(ferry, install, monkeypatch):
+    ((group, entries),) = tomllib.loads((SNAKE / "pyproject.toml").read_text())["project"]["entry-points"].items()
+    monkeypatch.syspath_prepend(SNAKE)
+    install(group, **entries)
+    assert "ok      com.example::Snake: 2 examples" in ferry("ops", "test", "Snake").out
+
+
+@pytest.mark.parametrize("code", ["import a_missing_module", "raise SystemExit(3)", "def (", "nothing = 0"])
+def test_a_broken_plug_in_is_named_and_stops_no_other_work(code, ferry, install, tmp_path):
+    (tmp_path / f"broken{len(code)}.py").write_text(code)
+    install(shaky=f"broken{len(code)}")
+    outcome = ferry("check", saved(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"), tmp_path / "model.onnx"))
+    assert (outcome.status, outcome.err.count("the plug-in shaky")) == (0, 1)
+
+
+def test_an_op_that_two_plug_ins_define_stops_only_what_needs_it(ferry, install, tmp_path):
+    for name in ("first_twin", "second_twin"):
+        onnxferry.new_op("acme::Twin", out=tmp_path / f"{name}.py")
+    install(one="first_twin", two="second_twin")
+    assert onnxferry.check(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"), "onnx")
+    with pytest.raises(onnxferry.InputError, match=r"defined twice: .*first_twin.py, line .*second_twin.py, line"):
+        onnxferry.check(parse("g (float[1] x) => (float[1] y) { y = acme.Twin(x) }", acme=1), "onnx")
+
+
+def test_two_objects_for_one_op_are_told_apart_by_their_lines():
+    first = Op("acme", "Twin", doc="One.", inputs=[], outputs=[Output("y", "float")])
+    second = Op("acme", "Twin", doc="Two.", inputs=[], outputs=[Output("y", "float")])
+    with pytest.raises(onnxferry.InputError) as caught:
+        onnxferry.list_ops(ops=[first, second])
+    earlier, later = map(int, re.findall(r"test_ops.py, line (\d+)", str(caught.value)))
+    assert later == earlier + 1
+
+
+def test_a_body_takes_numpy_types():
+    example = Example([np.float32([1.5, 2])], outputs=[np.int64([5, 7])])
+    op = Op("acme", "Count", doc="A.", inputs=[Input("x", "float")], outputs=[Output("y", "int64")], examples=[example])
+    op.shapes(lambda node, x: TensorInfo(np.int64, x.shape))
+
+    @op.body
+    def body(b, node, x):
+        two = b.weight(np.int64, [1], lambda: np.int64([2]))
+        return b.Add(b.Add(b.cast(x, np.int64), b.Cast(x, to=np.dtype("int64"))), b.Add(two, b.constant(1, np.int64)))
+
+    (result,) = onnxferry.verify_ops(ops=op)
+    assert result, result.problems
 
 
 def test_a_model_never_loads_code(ferry, tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import add_ops, dim
+import onnxferry
+from onnxferry.cli.options import Pairs, add_ops, dim, keywords
 from onnxferry.cli.terminal import print_result, print_table
 
 if TYPE_CHECKING:
@@ -27,23 +28,19 @@ _BUILDS = {None: "a CPU or a GPU build", "cpu": "the CPU, in any build", "gpu": 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.onnx", help="the model")
-    add("-o", dest="out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add("-o", dest="folder", type=Path, required=True, metavar="DIR", help="the folder to write")
     add("--device", choices=("cpu", "gpu"), help="the build of LBANN to write for (default: one that runs on both)")
     add("--objective", choices=("classification", "regression"), help="add targets and a loss, for fine-tuning")
-    add("--dim", type=dim, action="append", default=[], metavar="NAME=N", help="the size of an input's named dimension")
+    add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of an input's named dimension")
     add_ops(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from onnxferry.api.to_lbann import write_experiment
-    from onnxferry.lbann.from_onnx.folder import MODEL_FILE
-
-    out = options.out
-    experiment = write_experiment(options.model, out, options.device, options.objective, dict(options.dim), options.ops)
-    print_result(f"Wrote {out / MODEL_FILE}")
-    _print_summary(experiment)
-    print_result(f"To start it: cd {shlex.quote(str(out))} && lbann --prototext={MODEL_FILE}")
-    _print_replacements(experiment)
+    file = onnxferry.to_lbann(**keywords(options))
+    print_result(f"Wrote {file}")
+    _print_summary(file.experiment)
+    print_result(f"To start it: cd {shlex.quote(str(options.folder))} && lbann --prototext={file.name}")
+    _print_replacements(file.experiment)
     return 0
 
 
