@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.recording import Settings
+from onnxferry.debug.recording import TraceSettings
 from onnxferry.debug.tracing import Trace, TracedModel, checked_iteration, record, refitted_feeds
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.graph.labels import label
@@ -69,7 +69,7 @@ def trace(
     flat = Flat(own)
     paths = [values] if isinstance(values, str) else values
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
-    settings = Settings(chosen, checked_iteration(iteration), stop_at_nan, allow_infinity, max_iterations)
+    settings = TraceSettings(chosen, checked_iteration(iteration), stop_at_nan, allow_infinity, max_iterations)
     subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims))
     other = None
     if compare_model is not None:

@@ -23,7 +23,7 @@ _KEY = "onnxferry.fault."
 # The fields that hold an attribute's value, in the order of their types' numbers.
 _VALUE_FIELDS = "f i s t g floats ints strings tensors graphs sparse_tensor sparse_tensors tp type_protos"
 _FIELD_TYPES = {name: number for number, name in enumerate(_VALUE_FIELDS.split(), 1)}
-_Found = Iterator[tuple[Any, str, str]]
+_Faults = Iterator[tuple[Any, str, str]]
 
 
 def load_sanitized(source: ModelSource) -> tuple[ir.Model, list[Diagnostic]]:
@@ -68,7 +68,7 @@ class _Sanitizer:
         self._path, self._numbers = path, itertools.count(2)
         self._inside: dict[str, bool] = {IN_MODEL_FILE: True}
 
-    def model(self, proto: onnx.ModelProto) -> _Found:
+    def model(self, proto: onnx.ModelProto) -> _Faults:
         yield from self._graph(proto.graph, proto.graph, ChainMap())
         counts = Counter((function.domain, function.name, function.overload) for function in proto.functions)
         for (domain, name, _), count in counts.items():
@@ -77,7 +77,7 @@ class _Sanitizer:
         for function in proto.functions:
             yield from self._nodes(function.node, ChainMap({name: name for name in function.input}))
 
-    def _graph(self, graph: onnx.GraphProto, holder: Any, outer: ChainMap[str, str]) -> _Found:
+    def _graph(self, graph: onnx.GraphProto, holder: Any, outer: ChainMap[str, str]) -> _Faults:
         named: dict[str, Any] = {"input": graph.input, "initializer": graph.initializer}
         for kind, items in named.items():
             seen: set[str] = set()
@@ -102,7 +102,7 @@ class _Sanitizer:
             if scope.get(info.name, info.name) != info.name:
                 info.name = scope[info.name]
 
-    def _nodes(self, nodes: Any, scope: ChainMap[str, str]) -> _Found:
+    def _nodes(self, nodes: Any, scope: ChainMap[str, str]) -> _Faults:
         own: dict[str, str] = scope.maps[0]  # type: ignore[assignment]
         for count, node in enumerate(nodes, 1):
             for place, name in enumerate(node.input):
@@ -119,7 +119,7 @@ class _Sanitizer:
                 if name:
                     own[name] = node.output[place]
 
-    def _attributes(self, node: onnx.NodeProto, scope: ChainMap[str, str]) -> _Found:
+    def _attributes(self, node: onnx.NodeProto, scope: ChainMap[str, str]) -> _Faults:
         seen = set()
         for attribute in list(node.attribute):
             if attribute.name in seen or not attribute.name or not attribute.type:
@@ -141,7 +141,7 @@ class _Sanitizer:
             for graph in bodies_in(attribute):
                 yield from self._graph(graph, node, scope)
 
-    def _tensor(self, tensor: onnx.TensorProto, holder: Any) -> _Found:
+    def _tensor(self, tensor: onnx.TensorProto, holder: Any) -> _Faults:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "") if tensor.data_location == onnx.TensorProto.EXTERNAL else IN_MODEL_FILE
         if location not in self._inside:

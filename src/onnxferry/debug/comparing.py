@@ -13,7 +13,7 @@ from onnxferry.debug.watching import Watcher
 from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data, flatten
-from onnxferry.runtime.interpreter import Scope, Step, read_all
+from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
 _CHUNK_ITEMS, _CHUNK_BYTES = 256, 2**16
 _Item = tuple[Iteration, Data]
@@ -50,7 +50,7 @@ class Spool(Watcher):
     def wants(self, value: ir.Value) -> bool:
         return value in self.watched
 
-    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Instruction:
         def step(scope: Scope) -> None:
             for value, data in zip(originals, read_all(scope, values), strict=True):
                 waiting = self._waiting[value]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxferry.debug.flat import Flat
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, OnnxferryError, UsageError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import Origin
 from onnxferry.runtime.pieces import fixed_tensor
@@ -33,9 +33,9 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
     """Inside a function, the part is that of the call that is named, or else of the first."""
     thing, contexts = flat.locate(path, flat.paths.resolve)
     if isinstance(thing, ir.Value):
-        raise OnnxferryError(f"{path!r} is a value. Give a body or a node, or ask for the value with --to.")
+        raise InputError(f"{path!r} is a value. Give a body or a node, or ask for the value with --to.")
     if not (path or starts or ends):
-        raise OnnxferryError("name a body, a node, or the values at the part's ends. `onnxferry view` lists them.")
+        raise UsageError("name a body, a node, or the values at the part's ends. `onnxferry view` lists them.")
     home = thing if isinstance(thing, ir.Graph) else thing.graph
     located = {name: _value_named(flat, name, flat.paths.of(home or flat.given.graph)) for name in (*ends, *starts)}
     named = {name: value for name, (value, _) in located.items()}
@@ -46,24 +46,22 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
         return list(dict.fromkeys(value for value in found if value is not None))
 
     if missing := [name for name, value in named.items() if not own([value])]:
-        raise OnnxferryError(f"{listed(map(repr, missing))} and the rest of the part are in different functions.")
+        raise InputError(f"{listed(map(repr, missing))} and the rest of the part are in different functions.")
     read = scopes.reads(thing) if isinstance(thing, ir.Node) else thing.inputs
     border, outputs = own(read), own([named[name] for name in ends] or thing.outputs)
     lacks_outputs = not ends and not calls and len(outputs) < len({value for value in thing.outputs if value.name})
     returns_outer = not ends and isinstance(thing, ir.Graph) and not set(thing.outputs) <= set(scopes.defined(thing))
     if not outputs or lacks_outputs or returns_outer:
-        raise OnnxferryError(
-            f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells."
-        )
+        raise InputError(f"{path or 'the model'} returns a value that it does not compute. `onnxferry check` tells.")
     body = flat.bodies.get(Origin(flat.paths.of(thing), calls)) if isinstance(thing, ir.Graph) else None
     graph = body if body is not None and not ends else outputs[0].graph
     if graph is None or any(value.graph is not graph for value in outputs):
-        raise OnnxferryError(f"the values {listed(ends)} are in different bodies. Choose values of one.")
+        raise InputError(f"the values {listed(ends)} are in different bodies. Choose values of one.")
     given = own([named[name] for name in starts])
     cut = _walk_back(flat, graph, outputs, given, border, whole=not (starts or ends))
     if idle := [name for name in starts if own([named[name]])[0] not in cut.inputs]:
         hint = " What a loop hands to its body has another name there." if flat.loops(graph) else ""
-        raise OnnxferryError(f"within the part, the outputs do not depend on {listed(map(repr, idle))}.{hint}")
+        raise InputError(f"within the part, the outputs do not depend on {listed(map(repr, idle))}.{hint}")
     return cut
 
 
@@ -79,10 +77,10 @@ def _one_call(choices: list[list[_Calls]]) -> _Calls:
     """The first call that suits all that was named. What is outside functions suits any."""
     first, *others = [contexts for contexts in choices if contexts != [()]] or [[()]]
     if not all([first, *others]):
-        raise OnnxferryError("the model never calls that function, so its types and attributes are unknown.")
+        raise InputError("the model never calls that function, so its types and attributes are unknown.")
     shared = [calls for calls in first if all(calls in contexts for contexts in others)]
     if not shared:
-        raise OnnxferryError("the path and the values are in different functions, or in different calls of one.")
+        raise InputError("the path and the values are in different functions, or in different calls of one.")
     if len(shared) > 1:
         logger.info(
             f"the function is called in {len(shared):,} places, and this is the first. "
@@ -112,7 +110,7 @@ def _walk_back(
             nodes.add(node)
             pending += scopes.reads(node)
     if loose := [value.name for value in reached if value.graph is None]:
-        raise OnnxferryError(f"the part reads {listed(map(repr, loose))}, which nothing computes.")
+        raise InputError(f"the part reads {listed(map(repr, loose))}, which nothing computes.")
     weights = [value for value in reached if value not in starts and fixed_tensor(flat.model, value) is not None]
     used_starts = [value for value in starts if value in reached]
     first = [value for value in border if value in reached or (whole and value.is_graph_input())]

@@ -13,7 +13,7 @@ from onnxferry.analysis.walk import analyse
 from onnxferry.debug.carried import carried_by
 from onnxferry.debug.cutting import Cut
 from onnxferry.debug.flat import Flat
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
@@ -77,7 +77,7 @@ def make_part(
     if any(map(_is_vague, graph.outputs)) and not any(map(_is_vague, graph.inputs)):
         _fit_outputs(model, feeds, lambda: {str(own[value].name): data for value, data in sample().items()}, run)
     if vague := [value.name for value in (*graph.inputs, *graph.outputs) if _is_vague(value)]:
-        raise OnnxferryError(
+        raise UnsupportedError(
             f"the type or rank of {listed(map(repr, vague))} is unknown, and a valid model must declare it. "
             "Give --inputs with which this part runs, or declare it in the model's value_info."
         )

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import CALL_SEPARATOR, Origin, origin_of, origins_of
 from onnxferry.graph.paths import Paths, Thing
@@ -56,7 +56,7 @@ class Flat:
 
     def check_visible(self, graph: ir.Graph | None) -> None:
         if (node := self.opaque_around(graph)) is not None:
-            raise OnnxferryError(
+            raise UnsupportedError(
                 f"{self.place(node)} runs as one node, so the values within it cannot be seen. "
                 "Only If, Loop, SequenceMap, and Scan from opset 9 on are stepped through."
             )
@@ -116,7 +116,7 @@ class Flat:
             if named := [place.calls for place in places if str(place) == text]:
                 return thing, named
             if places:
-                refusal = OnnxferryError(
+                refusal = InputError(
                     f"no call leads to {text!r}. Choose one of {listed(repr(str(p)) for p in places)}."
                 )
         raise refusal
@@ -135,7 +135,7 @@ class Flat:
             if (own := self.find(value, calls)) is not None
         }
         if not found:
-            raise OnnxferryError(f"{path!r} has no value when the model runs.")
+            raise InputError(f"{path!r} has no value when the model runs.")
         for own in found.values():
             self.check_visible(own.graph)
         return found

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.series import LAST_KEPT, Series
 from onnxferry.debug.watching import MAX_ITERATIONS, Watcher
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.data import Data, flatten, storable
 from onnxferry.graph.origins import Origin
-from onnxferry.runtime.interpreter import Scope, Step, read_all
+from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
 MOST_SAVED_ARRAYS, MOST_SAVED_BYTES = 100_000, 2**31
 #: Iterations kept for each value, and for all of them together.
@@ -27,7 +27,7 @@ Test = Callable[[ir.Value, Iteration, Data], str | None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class TraceSettings:
     #: The values to keep whole.
     chosen: Mapping[Origin, ir.Value] = field(default_factory=dict)
     #: Record only the iterations that begin so.
@@ -57,7 +57,7 @@ class _Batch:
 class Recorder(Watcher):
     """After `finish`, `series` has each value and each body that ran, in the order in which they first did."""
 
-    def __init__(self, flat: Flat, settings: Settings, differs: Test | None = None) -> None:
+    def __init__(self, flat: Flat, settings: TraceSettings, differs: Test | None = None) -> None:
         super().__init__(flat, settings.max_iterations)
         self._settings, self._differs = settings, differs
         self.series: dict[ir.Value | ir.Graph, Series] = {}
@@ -85,7 +85,7 @@ class Recorder(Watcher):
         if len(batch.iterations) == _BATCH_ROWS:
             batch.flush()
 
-    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Instruction:
         saving = [(at, place) for at, value in enumerate(originals) for place in self._chosen.get(value, ())]
         testing, filtering = self._settings.stop_at_nan or self._differs is not None, bool(self._settings.iteration)
 
@@ -121,7 +121,7 @@ class Recorder(Watcher):
         self._saved_arrays += len(arrays) or 1
         self._saved_bytes += sum(array.nbytes for array in arrays)
         if self._saved_arrays > MOST_SAVED_ARRAYS or self._saved_bytes > MOST_SAVED_BYTES:
-            raise OnnxferryError(
+            raise UnsupportedError(
                 f"the values to save pass the limit of {MOST_SAVED_ARRAYS:,} arrays or {MOST_SAVED_BYTES >> 30} GiB. "
                 "Choose fewer values, or narrow them with --iteration."
             )

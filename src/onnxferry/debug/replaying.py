@@ -9,12 +9,12 @@ import onnx_ir as ir
 from onnxferry.debug.cutting import Cut
 from onnxferry.debug.flat import Flat, Iteration, origin
 from onnxferry.debug.watching import StoppedError, Watcher
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, OnnxferryError, RunError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.data import Data
 from onnxferry.graph.randomness import draws
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.interpreter import Scope, Step, read_all
+from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 from onnxferry.runtime.sessions import Runtime
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Replayer(Watcher):
         loops = [flat.short_name(loop) for loop in flat.loops(cut.graph)]
         if iteration is not None and len(iteration) != len(loops):
             wanted = f"one index for each loop around it: {listed(loops)}" if loops else "none: it is in no loop"
-            raise OnnxferryError(f"the iteration has {len(iteration)} indices, but the part needs {wanted}.")
+            raise InputError(f"the iteration has {len(iteration)} indices, but the part needs {wanted}.")
 
     def inputs(self, runtime: Runtime, registry: Registry, feeds: Mapping[str, Data]) -> dict[ir.Value, Data]:
         self.flat.check_visible(self._cut.graph)
@@ -44,11 +44,11 @@ class Replayer(Watcher):
         if self._is_complete():
             return self.latest
         if stop is not None:
-            raise OnnxferryError(f"the run did not reach that iteration: {stop.message}")
+            raise RunError(f"the run did not reach that iteration: {stop.message}")
         flat, graph = self.flat, self._cut.graph
         if self._last_run is None or self._target is None:
-            raise OnnxferryError(f"with these inputs, {flat.place(graph)} never runs. Give others, or none.")
-        raise OnnxferryError(
+            raise InputError(f"with these inputs, {flat.place(graph)} never runs. Give others, or none.")
+        raise InputError(
             f"with these inputs, {flat.place(graph)} does not run at {flat.describe(graph, self._target)}. "
             f"It runs last at {flat.describe(graph, self._last_run)}."
         )
@@ -66,7 +66,7 @@ class Replayer(Watcher):
                 self.latest = {value: data for value, data in self.latest.items() if value.graph is not body}
                 self._stop_if_complete()
 
-    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Instruction:
         def step(scope: Scope) -> None:
             self.latest.update(zip(originals, read_all(scope, values), strict=True))
             self._stop_if_complete()
@@ -92,7 +92,7 @@ def run_bounded(
     """A plain run, except that an endless loop ends."""
     outputs, stop = _Timekeeper(Flat(model), limit).run(runtime, registry, feeds)
     if stop is not None:
-        raise OnnxferryError(stop.message)
+        raise RunError(stop.message)
     return outputs
 
 

@@ -46,7 +46,7 @@ class Range:
 
 
 @dataclass
-class Sample:
+class IterationSample:
     """One iteration."""
 
     #: How many came before it.
@@ -69,8 +69,8 @@ class Series:
         self.changes_form = False
         self._total, self._numbers = 0.0, 0
         self._keep, self._stride = keep, 1
-        self._spaced: list[Sample] = []
-        self._last: deque[Sample] = deque(maxlen=LAST_KEPT)
+        self._spaced: list[IterationSample] = []
+        self._last: deque[IterationSample] = deque(maxlen=LAST_KEPT)
 
     @property
     def mean(self) -> float:
@@ -87,7 +87,7 @@ class Series:
         )
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[IterationSample]:
         kept = {sample.ordinal: sample for sample in (*self._last, *self._spaced)}
         return [kept[ordinal] for ordinal in sorted(kept)]
 
@@ -101,10 +101,10 @@ class Series:
         self._total += sum(figures.total.tolist())
         self._numbers += int(figures.finite.sum())
 
-        def sample(at: int, end: int) -> Sample:
+        def sample(at: int, end: int) -> IterationSample:
             mean = float(figures.total[at] / figures.finite[at]) if figures.finite[at] else math.nan
             own = _range(figures, at, at + 1)
-            return Sample(self.count + at, iterations[at], forms[at], own, mean, _range(figures, at, end))
+            return IterationSample(self.count + at, iterations[at], forms[at], own, mean, _range(figures, at, end))
 
         while self.count + size > self._keep * self._stride:
             self._stride *= 2

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxferry.debug.comparing import Comparer, Spool, counterparts
 from onnxferry.debug.flat import Flat, Iteration
-from onnxferry.debug.recording import Recorder, Settings
+from onnxferry.debug.recording import Recorder, TraceSettings
 from onnxferry.debug.series import Series, number
 from onnxferry.debug.watching import Stop
 from onnxferry.errors import InputError, OnnxferryError, OutputError, UsageError
@@ -135,7 +135,7 @@ class Trace:
 def record(
     subject: TracedModel,
     registry: Registry,
-    settings: Settings,
+    settings: TraceSettings,
     other: TracedModel | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -183,7 +183,7 @@ def _compare(
     subject: TracedModel,
     other: TracedModel,
     registry: Registry,
-    settings: Settings,
+    settings: TraceSettings,
     tolerances: tuple[float | None, float | None],
 ) -> tuple[Recorder, dict[str, Data], Stop | None, str]:
     pairs = counterparts(subject.flat, other.flat)

@@ -16,7 +16,7 @@ from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.control import can_step_through
-from onnxferry.runtime.interpreter import Scope, Step
+from onnxferry.runtime.interpreter import Instruction, Scope
 from onnxferry.runtime.sessions import Runtime, observed_session
 
 #: Of all the model's Loop nodes together. Scan and SequenceMap always end.
@@ -90,7 +90,7 @@ class Watcher:
         """By default all that is computed, and the constants that a graph returns."""
         return constant_tensor(value) is None or value.is_graph_output()
 
-    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Step:
+    def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Instruction:
         """`values` are the keys in the scope, and `originals` what they are in the flat model."""
         raise NotImplementedError
 
@@ -138,7 +138,7 @@ class Watcher:
         halves = (value.dtype == ir.DataType.FLOAT16 for node in stretch for value in node.outputs)
         return len(stretch) % _LONGEST_STRETCH == 0 and not any(halves)
 
-    def listener(self, values: list[ir.Value]) -> Step:
+    def listener(self, values: list[ir.Value]) -> Instruction:
         self.saw_float16 |= any(value.dtype == ir.DataType.FLOAT16 for value in values)
         return self.listen([own for value in values if (own := origin(value)) is not None], values)
 

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, UnsupportedError
 
+Array = NDArray[Any]
 #: A tensor (strings are objects), a sequence, a map, or an absent optional.
 Data: TypeAlias = "NDArray[Any] | list[Data] | dict[Any, Any] | None"
 
@@ -27,7 +28,7 @@ def flatten(values: Mapping[str, Data]) -> dict[str, NDArray[Any]]:
         else:
             parts = {} if value is None else {name: np.asarray(value)}
         if clash := flat.keys() & parts.keys():
-            raise OnnxferryError(f"two values would both be stored as {min(clash)!r}. Rename one in the model.")
+            raise UnsupportedError(f"two values would both be stored as {min(clash)!r}. Rename one in the model.")
         flat.update(parts)
     return flat
 
@@ -43,9 +44,9 @@ def unflatten(flat: Mapping[str, Data], whole_names: Container[str | None] = ())
             sequences.setdefault(match[1], {}).update({} if match[2] is None else {int(match[2]): array})
     for name, elements in sequences.items():
         if name in values:
-            raise OnnxferryError(f"{name!r} is given both as a tensor and as a sequence.")
+            raise InputError(f"{name!r} is given both as a tensor and as a sequence.")
         if gaps := [place for place in range(len(elements)) if place not in elements]:
-            raise OnnxferryError(f"the sequence {name!r} lacks its element {name}[{gaps[0]}].")
+            raise InputError(f"the sequence {name!r} lacks its element {name}[{gaps[0]}].")
         values[name] = [elements[place] for place in range(len(elements))]
     return unflatten(values, whole_names) if sequences else values
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.origins import inherit_origin, merge_values
@@ -85,7 +85,7 @@ def sort_nodes(model: ir.Model) -> bool:
                 try:
                     graph.sort()
                 except ValueError as error:
-                    raise OnnxferryError(f"the graph has a cycle, at or after node {node.name!r}.") from error
+                    raise InputError(f"the graph has a cycle, at or after node {node.name!r}.") from error
                 changed = True
                 break
             later.remove(node)

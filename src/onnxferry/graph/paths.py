@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.errors import InputError, did_you_mean, listed
 from onnxferry.graph import scopes
 
 Thing = ir.Node | ir.Value | ir.Graph
@@ -75,7 +75,7 @@ class Paths:
         if len(matches) == 1:
             return matches[0]
         if matches:
-            raise OnnxferryError(f"{path!r} is ambiguous. Choose one of {listed(map(self.of, matches))}.")
+            raise InputError(f"{path!r} is ambiguous. Choose one of {listed(map(self.of, matches))}.")
         # Trees and tables print a body with a closing slash.
         if (
             ir.Graph in kinds
@@ -87,7 +87,7 @@ class Paths:
         known = [known for known, thing in self._things.items() if known and isinstance(thing, kinds)]
         deeper = [other for other in known if other.endswith(f"/{path}") or other.startswith(f"{path}/")]
         hint = f" Did you mean {listed(deeper, 4)}?" if deeper else did_you_mean(path, known)
-        raise OnnxferryError(f"the model has no {' or '.join(_KINDS[kind] for kind in kinds)} at {path!r}.{hint}")
+        raise InputError(f"the model has no {' or '.join(_KINDS[kind] for kind in kinds)} at {path!r}.{hint}")
 
     def _add_nodes(self, graph: ir.Graph) -> None:
         prefix, counts = self._prefix(graph), Counter(node.name for node in graph)

@@ -19,7 +19,7 @@ from onnxferry.io.sources import Arrays, sources_in
 
 logger = logging.getLogger(__name__)
 
-Side = Literal["input", "output"]
+InputOrOutput = Literal["input", "output"]
 
 # What follows a value's name in the key of one of its parts.
 _PART = re.compile(r"(\[\d*\]|\.keys|\.values)$")
@@ -27,7 +27,7 @@ _UNNAMED_IN_NPZ = re.compile(r"arr_\d+")
 
 
 @dataclass
-class _Entry:
+class _GivenArray:
     """One array that was given."""
 
     #: None until the value is known for which it stands.
@@ -39,7 +39,7 @@ class _Entry:
     is_json: bool = False
 
 
-def read_values(arrays: Arrays, model: ir.Model, side: Side = "input") -> dict[str, Data]:
+def read_values(arrays: Arrays, model: ir.Model, side: InputOrOutput = "input") -> dict[str, Data]:
     """The given inputs, or expected outputs, by the model's names. The caller checks that they fit, and are all there.
 
     An array without a name goes to the one value that it can be. Keys of a file that the model lacks are left out with
@@ -60,14 +60,14 @@ def read_values(arrays: Arrays, model: ir.Model, side: Side = "input") -> dict[s
         raise InputError(f"{describe_sources(arrays, side)}: {error}") from error
 
 
-def describe_sources(arrays: Arrays, side: Side = "input") -> str:
+def describe_sources(arrays: Arrays, side: InputOrOutput = "input") -> str:
     """What messages call the arrays: their files, if they have any."""
     files = [source for _, source in sources_in(arrays) if isinstance(source, Path)]
     return listed(dict.fromkeys(files)) or ("the given inputs" if side == "input" else "the expected values")
 
 
 class _Reader:
-    def __init__(self, model: ir.Model, side: Side) -> None:
+    def __init__(self, model: ir.Model, side: InputOrOutput) -> None:
         graph = model.graph
         own, other = (graph.inputs, graph.outputs) if side == "input" else (graph.outputs, graph.inputs)
         self._model, self._side = model, side
@@ -76,9 +76,9 @@ class _Reader:
         #: Those that need an array, in the order by which test_data_set folders count.
         self._needed = [str(value.name) for value in own if side == "output" or not value.is_initializer()]
 
-    def entries(self, name: str | None, source: Any) -> list[_Entry]:
+    def entries(self, name: str | None, source: Any) -> list[_GivenArray]:
         if not isinstance(source, Path):
-            return [_Entry(name, source)]
+            return [_GivenArray(name, source)]
         entries = list(self._in_path(source, name))
         if name is None:
             return entries
@@ -92,7 +92,7 @@ class _Reader:
         entries[0].key = name
         return entries
 
-    def name_unnamed(self, entries: list[_Entry]) -> None:
+    def name_unnamed(self, entries: list[_GivenArray]) -> None:
         taken = {self._value_name(entry.key) for entry in entries if entry.key is not None}
         free = [name for name in dict.fromkeys(self._needed) if name not in taken]
         unnamed = [entry for entry in entries if entry.key is None]
@@ -119,7 +119,7 @@ class _Reader:
                 f"The {self._side}s are {listed(self._needed)}."
             )
 
-    def without_extras(self, entries: list[_Entry]) -> list[_Entry]:
+    def without_extras(self, entries: list[_GivenArray]) -> list[_GivenArray]:
         extras = [entry for entry in entries if entry.file and self._value_name(str(entry.key)) is None]
         given = {self._value_name(str(entry.key)) for entry in entries}
         absent = [name for name in self.values if name not in given]
@@ -135,7 +135,7 @@ class _Reader:
             logger.warning(f"{files}: left out, since the model has no such {self._side}: {keys}.")
         return [entry for entry in entries if not (entry.file and entry.key in left_out)]
 
-    def typed(self, entry: _Entry) -> Any:
+    def typed(self, entry: _GivenArray) -> Any:
         key = str(entry.key)
         value, place = self.values.get(self._value_name(key) or ""), f"{entry.file}: " if entry.file else ""
         if value is None:
@@ -148,7 +148,7 @@ class _Reader:
             return from_json(entry.data, kind, f"{place}{key!r}")
         return narrowed(entry.data, kind, f"{place}{key!r}") if self._side == "input" else entry.data
 
-    def _in_path(self, path: Path, name: str | None) -> Iterator[_Entry]:
+    def _in_path(self, path: Path, name: str | None) -> Iterator[_GivenArray]:
         with reading(path):
             if path.is_dir():
                 yield from (self._in_pb(file, None) for file in self._test_data_files(path))
@@ -161,20 +161,20 @@ class _Reader:
         if not head:
             raise InputError(f"{path}: the file is empty.")
         if head == NPY_MAGIC:
-            yield _Entry(own_name, read_npy(path), path)
+            yield _GivenArray(own_name, read_npy(path), path)
         elif head.startswith(ZIP_MAGIC) or suffix == ".npz":
             for key, array in read_npz(path).items():
                 is_unnamed = _UNNAMED_IN_NPZ.fullmatch(key) and key not in self.values
-                yield _Entry(None if is_unnamed else key, array, path, f"the array {key}")
+                yield _GivenArray(None if is_unnamed else key, array, path, f"the array {key}")
         elif suffix == ".pb":
             yield self._in_pb(path, name or own_name)
         elif suffix == ".json":
             content = read_json(path)
             is_by_name = isinstance(content, Mapping) and (name is None or any(map(self._value_name, content)))
             for own_key, data in content.items() if is_by_name else [(own_name, content)]:
-                yield _Entry(own_key, data, path, is_json=True)
+                yield _GivenArray(own_key, data, path, is_json=True)
         elif suffix in IMAGE_SUFFIXES and self._side == "input":
-            yield _Entry(*read_image(path, self._model, name), path)
+            yield _GivenArray(*read_image(path, self._model, name), path)
         else:
             raise InputError(
                 f"{path}: this is not a file of arrays. Give an .npz, .npy, .pb or .json file, "
@@ -194,14 +194,14 @@ class _Reader:
         match = re.fullmatch(rf"{self._side}_([0-9]+)\.pb", file.name, re.IGNORECASE)
         return None if match is None else int(match[1])
 
-    def _in_pb(self, path: Path, name: str | None) -> _Entry:
+    def _in_pb(self, path: Path, name: str | None) -> _GivenArray:
         """The name inside counts if the model has it. Otherwise the number in the file's name does."""
         number = self._number(path)
         if name is None and number is not None and number < len(self._needed):
             name = self._needed[number]
         likely = self.values.get(name or (self._needed[0] if len(self._needed) == 1 else ""))
         inner, data = read_pb(path, None if likely is None else likely.type)
-        return _Entry(inner if inner in self.values or inner in self._other_side else name, data, path)
+        return _GivenArray(inner if inner in self.values or inner in self._other_side else name, data, path)
 
     def _value_name(self, key: str) -> str | None:
         """The value that a key stands for, as a whole or in part."""
@@ -209,7 +209,7 @@ class _Reader:
             key = shorter
         return key if key in self.values else None
 
-    def _might_mean(self, entry: _Entry, name: str) -> bool:
+    def _might_mean(self, entry: _GivenArray, name: str) -> bool:
         return bool(did_you_mean(str(entry.key).lower(), [name.lower()])) or may_be(entry.data, self.values[name])
 
     def _unknown(self, name: str) -> str:

@@ -13,15 +13,15 @@ from onnxferry.opsets.edit import Edit
 #: No model is lowered past this opset: before it no axis could be negative, and most bounds were attributes.
 OLDEST_REACHED = 11
 
-Rule = Callable[[Edit], None]
+EditFunction = Callable[[Edit], None]
 
 
 @dataclass
 class Change:
     """`up` rewrites a node of the version before for this one, and `down` the reverse. None leaves it as it is."""
 
-    up: Rule | None = None
-    down: Rule | None = None
+    up: EditFunction | None = None
+    down: EditFunction | None = None
 
 
 #: By op and version. The modules `changes_*` fill it.
@@ -91,11 +91,11 @@ SCHEMA_CHANGES = {
 }
 
 
-def up(version: int, op_types: str) -> Callable[[Rule], Rule]:
+def up(version: int, op_types: str) -> Callable[[EditFunction], EditFunction]:
     return _declare("up", version, op_types)
 
 
-def down(version: int, op_types: str) -> Callable[[Rule], Rule]:
+def down(version: int, op_types: str) -> Callable[[EditFunction], EditFunction]:
     return _declare("down", version, op_types)
 
 
@@ -103,8 +103,8 @@ def is_read(op_type: str, version: int) -> bool:
     return (op_type, version) in CHANGES or op_type in SCHEMA_CHANGES.get(version, "").split()
 
 
-def _declare(direction: Literal["up", "down"], version: int, op_types: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _declare(direction: Literal["up", "down"], version: int, op_types: str) -> Callable[[EditFunction], EditFunction]:
+    def register(rule: EditFunction) -> EditFunction:
         for op_type in op_types.split():
             setattr(CHANGES.setdefault((op_type, version), Change()), direction, rule)
         return rule

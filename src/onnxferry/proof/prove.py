@@ -26,7 +26,7 @@ from onnxferry.runtime.remote import RemoteSession, Side, Values, op_sources
 logger = logging.getLogger(__name__)
 
 #: Converts another ONNX model as the original was converted. It may write to the path, which does not exist yet.
-Converter = Callable[[ir.Model, Path], Side]
+PartConverter = Callable[[ir.Model, Path], Side]
 
 
 def prove(
@@ -35,7 +35,7 @@ def prove(
     settings: Settings,
     *,
     ops: OpSource | Iterable[OpSource] = (),
-    convert: Converter | None = None,
+    convert: PartConverter | None = None,
     narrowed_to: ir.DataType | None = None,
 ) -> Proof:
     """Compares a conversion with its original, logs the verdict, and writes it as JSON if the settings ask for that.

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, UnsupportedError, did_you_mean
 from onnxferry.graph.data import Data
 from onnxferry.runtime.feeds import fed_inputs
 
@@ -35,11 +35,11 @@ def seeded_inputs(
     chosen = dict(sizes or {})
     for name in chosen:
         if name not in names:
-            raise OnnxferryError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
+            raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
     feeds = {}
     for value in inputs:
         if value.dtype is None:
-            raise OnnxferryError(f"input {value.name!r} has no tensor type, so none can be made up. Give the inputs.")
+            raise UnsupportedError(f"input {value.name!r} has no tensor type, so none can be made up. Give the inputs.")
         random = np.random.default_rng([seed, zlib.crc32(str(value.name).encode())])
         shape = list((shapes or {}).get(str(value.name), _shape(value, chosen)))
         feeds[str(value.name)] = _data(value, value.type, shape, random, chosen.get(str(value.name), SEQUENCE_LENGTH))

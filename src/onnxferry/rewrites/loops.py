@@ -10,7 +10,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import restart
-from onnxferry.rewrites.sequence_parts import Part, TensorOps
+from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps
 
 _GROWTH = {"SequenceInsert": 1, "SequenceErase": -1, "Identity": 0}
 
@@ -73,7 +73,7 @@ def unroll(loop: ir.Node, trips: int, ops: TensorOps) -> None:
         state = results[: len(state)]
         rows.append(results[len(state) :])
     replace_node(
-        loop, b, [*state, *(ops.stack([Part(value) for value in column]) for column in zip(*rows, strict=True))]
+        loop, b, [*state, *(ops.stack([SequencePart(value) for value in column]) for column in zip(*rows, strict=True))]
     )
     hold_constants(graph, b.constants)
     drop_unused([*reads, *(value for node in b.nodes for value in node.outputs)])

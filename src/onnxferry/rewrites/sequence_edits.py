@@ -6,25 +6,25 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis, Shape, dims
-from onnxferry.rewrites.sequence_parts import Part, TensorOps
+from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps
 
 #: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
 MOST_ELEMENTS = 1000
-_Parts = list[Part]
+_PartList = list[SequencePart]
 
 
 def parts_made_by(
-    node: ir.Node, known: Mapping[ir.Value | None, _Parts], facts: Analysis, ops: TensorOps
-) -> _Parts | None:
+    node: ir.Node, known: Mapping[ir.Value | None, _PartList], facts: Analysis, ops: TensorOps
+) -> _PartList | None:
     """None if they cannot be told. The nodes that the parts need are added to the builder of `ops`."""
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
-        return [Part.of(value) for value in node.inputs]
+        return [SequencePart.of(value) for value in node.inputs]
     if node.op_type == "SplitToSequence":
         return _split(node, facts, ops)
     if (parts := known.get(node.inputs[0])) is None or node.op_type == "Identity":
         return parts
     inserts = node.op_type == "SequenceInsert"
-    new, where = ([Part.of(node.inputs[1])], node.inputs[2:]) if inserts else ([], node.inputs[1:])
+    new, where = ([SequencePart.of(node.inputs[1])], node.inputs[2:]) if inserts else ([], node.inputs[1:])
     if inserts and not any(where):
         return [*parts, *new]
     position = facts.scalar(where[0]) if any(where) else -1
@@ -38,7 +38,7 @@ def parts_made_by(
     return [*parts[:position], *new, *parts[position + (not inserts) :]]
 
 
-def _split(node: ir.Node, facts: Analysis, ops: TensorOps) -> _Parts | None:
+def _split(node: ir.Node, facts: Analysis, ops: TensorOps) -> _PartList | None:
     x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
     split = np.array(1) if given is None else facts.array(given)
     if x is None or not shape or split is None or (split.ndim == 0 and split < 1):
@@ -54,8 +54,8 @@ def _split(node: ir.Node, facts: Analysis, ops: TensorOps) -> _Parts | None:
             return None
         stacked = ops.moved(x, len(shape), axis, 0)
         stacked = stacked if squeezes else ops.with_axes("Unsqueeze", stacked, axis + 1)
-        return [Part(stacked, element(1), stacked=True, count=size if isinstance(size, int) else None)]
+        return [SequencePart(stacked, element(1), stacked=True, count=size if isinstance(size, int) else None)]
     step, total = int(split.flat[0]), size if isinstance(size, int) else 0
     sizes = split.tolist() if split.ndim else [min(step, total - start) for start in range(0, total, step)]
     pieces = [ops.with_axes("Squeeze", piece, axis) if squeezes else piece for piece in ops.split(x, sizes, axis)]
-    return [Part(piece, element(length)) for piece, length in zip(pieces, sizes, strict=True)]
+    return [SequencePart(piece, element(length)) for piece, length in zip(pieces, sizes, strict=True)]

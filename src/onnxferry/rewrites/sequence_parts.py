@@ -14,7 +14,7 @@ _Shape = tuple[Dim, ...] | None
 
 
 @dataclass(frozen=True)
-class Part:
+class SequencePart:
     """One element, or a run of elements that are stacked on a first axis."""
 
     #: None for whatever a Loop carried in.
@@ -25,8 +25,8 @@ class Part:
     count: int | None = 1
 
     @staticmethod
-    def of(value: ir.Value | None) -> "Part":
-        return Part(value, dims(value))
+    def of(value: ir.Value | None) -> "SequencePart":
+        return SequencePart(value, dims(value))
 
     @property
     def is_single(self) -> bool:
@@ -38,11 +38,11 @@ def is_settled(shape: _Shape) -> bool:
     return shape is not None and all(isinstance(size, int) or (size and size.is_named) for size in shape)
 
 
-def are_alike(parts: Sequence[Part]) -> bool:
+def are_alike(parts: Sequence[SequencePart]) -> bool:
     return len(parts) == 1 or all(is_settled(part.shape) and part.shape == parts[0].shape for part in parts)
 
 
-def length_of(parts: Sequence[Part]) -> int | None:
+def length_of(parts: Sequence[SequencePart]) -> int | None:
     counts = [part.count for part in parts if part.count is not None]
     return sum(counts) if len(counts) == len(parts) else None
 
@@ -64,7 +64,7 @@ class TensorOps:
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.b.Concat(*values, axis=axis)
 
-    def stack(self, parts: Sequence[Part]) -> ir.Value:
+    def stack(self, parts: Sequence[SequencePart]) -> ir.Value:
         return self.concat(
             [
                 part.value if part.stacked and part.value else self.with_axes("Unsqueeze", part.value, 0)
@@ -73,7 +73,7 @@ class TensorOps:
             0,
         )
 
-    def length(self, parts: Sequence[Part]) -> ir.Value:
+    def length(self, parts: Sequence[SequencePart]) -> ir.Value:
         total = self.b.constant(np.int64(sum(part.count or 0 for part in parts)))
         for part in parts:
             if part.count is None:
@@ -98,7 +98,7 @@ class TensorOps:
         shape = self.concat([piece for piece in pieces if piece is not None], 0)
         return self.b.Reshape(value, shape, allowzero=1 if self._opset >= 14 else None)
 
-    def joined(self, parts: Sequence[Part], axis: int, new_axis: bool) -> ir.Value | None:
+    def joined(self, parts: Sequence[SequencePart], axis: int, new_axis: bool) -> ir.Value | None:
         """What ConcatFromSequence gives. None if that needs a rank that is unknown."""
         rank = next((len(part.shape) for part in parts if part.shape is not None), None)
         if not parts or (rank is None and any(part.stacked for part in parts) and (axis or not new_axis)):

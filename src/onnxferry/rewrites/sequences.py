@@ -20,15 +20,15 @@ from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
-from onnxferry.rewrites.sequence_parts import Part, TensorOps, are_alike, is_settled, length_of
+from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps, are_alike, is_settled, length_of
 
 SEQUENCE_OPS = op_names(
     "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
     "SequenceMap SplitToSequence"
 )
-_CARRIED = Part(None, count=None)
+_CARRIED = SequencePart(None, count=None)
 _APPENDING = ("SequenceInsert", "Identity", "Loop")
-_Parts = list[Part]
+_Parts = list[SequencePart]
 
 
 def remove_sequences(job: RewriteContext) -> bool:
@@ -40,7 +40,7 @@ def remove_sequences(job: RewriteContext) -> bool:
 
     before = count()
     with job.analysed() as facts:
-        rewriter = _Rewriter(job, facts)
+        rewriter = _SequenceRewriter(job, facts)
         rewriter.walk(job.model.graph)
         rewriter.split_outputs()
         rewriter.sweep()
@@ -71,7 +71,7 @@ def _unroll_loops(job: RewriteContext) -> bool:
     return job.note("Loops over sequences unrolled", map(name_of, outermost))
 
 
-class _Rewriter:
+class _SequenceRewriter:
     def __init__(self, job: RewriteContext, facts: Analysis) -> None:
         self._job, self._facts, self._b = job, facts, job.builder()
         self._ops = TensorOps(self._b, opset_of(job.model) or 11)
@@ -143,7 +143,7 @@ class _Rewriter:
             inherit_origin(self._b.nodes, self._node)
         self._spare += [value for node in self._b.nodes for value in node.outputs]
 
-    def _copy(self, part: Part, sequence: ir.Value) -> ir.Value:
+    def _copy(self, part: SequencePart, sequence: ir.Value) -> ir.Value:
         made = self._b.Identity(part.value)
         TypeAndShape(_element_type(sequence), part.shape).apply(made)
         return made
@@ -190,7 +190,7 @@ class _Rewriter:
             rows.append(copy_body(body, [value for value in inputs if value is not None], b))
         self._place(graph, node)
         for place, output in enumerate(node.outputs):
-            self._parts[output] = [Part.of(row[place]) for row in rows]
+            self._parts[output] = [SequencePart.of(row[place]) for row in rows]
 
     def _if(self, node: ir.Node) -> None:
         branches = [body for _, body in scopes.bodies(node)]
@@ -210,7 +210,7 @@ class _Rewriter:
                 branch.outputs.extend(self._copy(part, output) for part in parts)
                 self._place(branch, None)
             shapes = [join_shapes(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
-            self._parts[output] = [Part(self._add_output(node, output), shape) for shape in shapes]
+            self._parts[output] = [SequencePart(self._add_output(node, output), shape) for shape in shapes]
 
     def _loop(self, node: ir.Node) -> None:
         body, appended, edited = node.attributes["body"].as_graph(), {}, {}
@@ -226,7 +226,7 @@ class _Rewriter:
                 kind = _element_type(carried)
                 items = [ir.Value(name=self._b.fresh_name(f"{carried.name}.item"), type=kind) for _ in start]
                 body.inputs.extend(items)
-                edited[place], self._parts[carried] = start, [Part(item) for item in items]
+                edited[place], self._parts[carried] = start, [SequencePart(item) for item in items]
         self.walk(body)
         trips = self._facts.scalar(node.inputs[0]) if self._facts.counts_trips(node) else None
         for place, start in edited.items():
@@ -242,7 +242,7 @@ class _Rewriter:
         self._place(body, None)
         places = [old + count * (old >= carried) for old in range(len(node.outputs))]
         made = self._rebuild(node, [*node.inputs, *(part.value for part in start)], places, len(places) + count)
-        self._parts[made.outputs[place]] = [Part(value) for value in made.outputs[carried : carried + count]]
+        self._parts[made.outputs[place]] = [SequencePart(value) for value in made.outputs[carried : carried + count]]
         return made
 
     def _stack_additions(self, node: ir.Node, starts: dict[int, _Parts], trips: int | None) -> None:
@@ -262,7 +262,11 @@ class _Rewriter:
             if count is None or not uniform or (shape is None and not single):
                 continue
             self._restart(node)
-            block = Part(added[0].value, shape) if single else Part(self._ops.stack(added), (count, *(shape or ())))
+            block = (
+                SequencePart(added[0].value, shape)
+                if single
+                else SequencePart(self._ops.stack(added), (count, *(shape or ())))
+            )
             body.outputs.append(self._copy(block, sequence))
             self._place(body, None)
             stacked = self._add_output(node, sequence)
@@ -271,7 +275,7 @@ class _Rewriter:
                 stacked = self._ops.merged(stacked, len(shape or ()) + 2, 0)
                 self._place_after(node)
             total = max(trips, 0) * count if isinstance(trips, int) else None
-            self._parts[sequence] = [*start, Part(stacked, shape, stacked=True, count=total)]
+            self._parts[sequence] = [*start, SequencePart(stacked, shape, stacked=True, count=total)]
 
     def _place_after(self, node: ir.Node) -> None:
         assert node.graph is not None

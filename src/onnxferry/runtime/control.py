@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import RunError, UnsupportedError
 from onnxferry.graph import scopes
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
@@ -27,10 +27,10 @@ class _Stack:
 
     def add(self, row: Any) -> None:
         if not isinstance(row, np.ndarray):
-            raise OnnxferryError(f"node {self._node.name!r}: {self._value.name!r} is no tensor, so it cannot stack.")
+            raise RunError(f"node {self._node.name!r}: {self._value.name!r} is no tensor, so it cannot stack.")
         if row.shape != self._shape:
             if self._shape is not None:
-                raise OnnxferryError(
+                raise RunError(
                     f"node {self._node.name!r}: {self._value.name!r} changes shape between iterations, "
                     "so it cannot stack."
                 )
@@ -45,9 +45,7 @@ class _Stack:
             return np.concatenate([*self._blocks, np.stack(self._rows)]) if self._blocks else np.stack(self._rows)
         value = self._value
         if value.dtype is None:
-            raise OnnxferryError(
-                f"node {self._node.name!r} ran no iteration, and the type of {value.name!r} is unknown."
-            )
+            raise RunError(f"node {self._node.name!r} ran no iteration, and the type of {value.name!r} is unknown.")
         sizes = [size if isinstance(size, int) else 0 for size in value.shape or ()]
         return np.zeros([0, *sizes], value.dtype.numpy())
 
@@ -56,7 +54,7 @@ def _single(node: ir.Node, array: Any) -> Any:
     try:
         return array.item()
     except (ValueError, AttributeError):
-        raise OnnxferryError(f"node {node.name!r}: a condition or a trip count must be one number.") from None
+        raise RunError(f"node {node.name!r}: a condition or a trip count must be one number.") from None
 
 
 def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
@@ -85,14 +83,14 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     count = node.attributes.get_int("num_scan_inputs") or 0
     split = len(inputs) - count
     if len(inputs) != len(body.inputs):
-        raise OnnxferryError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
+        raise UnsupportedError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
     if not 0 < count <= len(inputs):
-        raise OnnxferryError(f"node {node.name!r}: its num_scan_inputs is missing or does not fit its inputs.")
+        raise RunError(f"node {node.name!r}: its num_scan_inputs is missing or does not fit its inputs.")
 
     def setting(name: str, place: int, limit: int = 2) -> int:
         listed = node.attributes.get_ints(name) or [0] * (place + 1)
         if place >= len(listed) or not -limit <= listed[place] < limit:
-            raise OnnxferryError(f"node {node.name!r}: its {name} do not fit its values.")
+            raise RunError(f"node {node.name!r}: its {name} do not fit its values.")
         return listed[place]
 
     state, scanned = inputs[:split], []
@@ -100,7 +98,7 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
         step = -1 if setting("scan_input_directions", place) else 1
         scanned.append(np.moveaxis(array, setting("scan_input_axes", place, array.ndim), 0)[::step])
     if len({len(array) for array in scanned}) > 1:
-        raise OnnxferryError(f"node {node.name!r}: the inputs that it scans differ in length.")
+        raise RunError(f"node {node.name!r}: the inputs that it scans differ in length.")
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     for index in range(len(scanned[0])):
         results = run(body, [*state, *(array[index, ...] for array in scanned)])
@@ -117,7 +115,7 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 def _sequence_map(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body = node.attributes["body"].as_graph()
     if any(isinstance(item, list) and len(item) != len(inputs[0]) for item in inputs):
-        raise OnnxferryError(f"node {node.name!r}: its sequences differ in length.")
+        raise RunError(f"node {node.name!r}: its sequences differ in length.")
     rows = [
         run(body, [item[at] if isinstance(item, list) else item for item in inputs]) for at in range(len(inputs[0]))
     ]
@@ -154,4 +152,4 @@ def check_form(node: ir.Node) -> None:
         least = taken - (node.op_type == "Scan")
         fed = 0 if body is None else sum(not value.is_initializer() for value in body.inputs)
         if body is None or not node.inputs or len(body.inputs) < least or fed > taken or len(body.outputs) < given:
-            raise OnnxferryError(f"node {node.name!r}: its {label} is missing or does not fit its inputs and outputs.")
+            raise RunError(f"node {node.name!r}: its {label} is missing or does not fit its inputs and outputs.")

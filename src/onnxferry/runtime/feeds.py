@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, did_you_mean
 from onnxferry.graph.data import Data, storable
 from onnxferry.io.sparse_and_maps import is_map
 
@@ -57,7 +57,7 @@ def checked_feeds(model: ir.Model, given: Mapping[str, Any]) -> dict[str, Data]:
     if faults:
         wanted = [f"  {value.name}  {describe_type(value)}" for value in fed_inputs(model)] or ["  nothing"]
         lines = ["the inputs do not fit the model:", *(f"  {fault}" for fault in faults), "The model takes:", *wanted]
-        raise OnnxferryError("\n".join(lines))
+        raise InputError("\n".join(lines))
     return feeds
 
 

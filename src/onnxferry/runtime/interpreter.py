@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError, RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.data import Data
@@ -26,7 +26,7 @@ from onnxferry.runtime.pieces import fixed_tensor, known_sizes, piece
 Session = Callable[[Mapping[str, Data]], dict[str, Data]]
 #: The values that are alive, at every depth.
 Scope = dict[ir.Value, Data]
-Step = Callable[[Scope], None]
+Instruction = Callable[[Scope], None]
 
 
 class Observer(Protocol):
@@ -40,7 +40,7 @@ class Observer(Protocol):
     def stretches(self, nodes: list[ir.Node]) -> list[list[ir.Node]]:
         """Cuts nodes that could run as one piece wherever it wants to see values before the rest runs."""
 
-    def listener(self, values: list[ir.Value]) -> Step:
+    def listener(self, values: list[ir.Value]) -> Instruction:
         """What to call each time that these values are new. What they were computed from is still in the scope."""
 
     def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:
@@ -55,7 +55,7 @@ class Observer(Protocol):
 @dataclass(frozen=True)
 class _Plan:
     inputs: list[ir.Value]
-    steps: list[Step]
+    steps: list[Instruction]
     outputs: list[ir.Value]
 
 
@@ -100,7 +100,7 @@ class Interpreter:
     def _make_plan(self, graph: ir.Graph) -> _Plan:
         observer, own = self._observer, set(scopes.defined(graph))
         needed = set(graph.outputs)
-        steps: list[Step] = []
+        steps: list[Instruction] = []
         for group in reversed(self._groups(graph)):
             read = list(dict.fromkeys(value for node in group for value in scopes.reads(node)))
             made = {value: None for node in group for value in node.outputs if value.name}
@@ -148,7 +148,7 @@ class Interpreter:
             return True
         return any(inner in self._kernels for inner in scopes.nodes([node]))
 
-    def _control_step(self, node: ir.Node) -> Step:
+    def _control_step(self, node: ir.Node) -> Instruction:
         check_form(node)
         control, inputs, outputs = CONTROL_FLOW[node.op_type], list(node.inputs), list(node.outputs)
         observer = self._observer if self._observer and self._observer.steps_through(node) else None
@@ -171,7 +171,7 @@ class Interpreter:
 
         return step
 
-    def _kernel_step(self, node: ir.Node) -> Step:
+    def _kernel_step(self, node: ir.Node) -> Instruction:
         op = self._kernels[node]
         bound = bind(op, node)
 
@@ -181,12 +181,12 @@ class Interpreter:
                 results = run_kernel(op, bound, inputs)
                 check_types(op, inputs, results)
             except FormError as error:
-                raise OnnxferryError(f"{origin_path(node)} ({op}): {error}") from error
+                raise RunError(f"{origin_path(node)} ({op}): {error}") from error
             scope.update(zip(node.outputs, results, strict=False))
 
         return step
 
-    def _stretch_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Step:
+    def _stretch_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Instruction:
         whole, observer = self._runtime_step(nodes, read, outputs), self._observer
         if observer is None:
             return whole
@@ -212,7 +212,7 @@ class Interpreter:
             if watched := list(filter(observer.watches, made)):
                 observer.listener(watched)(scope)
 
-    def _runtime_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Step:
+    def _runtime_step(self, nodes: list[ir.Node], read: list[ir.Value], outputs: list[ir.Value]) -> Instruction:
         fed = [value for value in read if fixed_tensor(self._model, value) is None]
         input_names, output_names = ([str(value.name) for value in values] for values in (fed, outputs))
         sessions: dict[object, Session] = {}
@@ -240,7 +240,7 @@ def _constant(scope: Scope, value: ir.Value | None) -> Data:
         return None
     tensor = constant_tensor(value) if value.const_value is None else value.const_value
     if tensor is None:
-        raise OnnxferryError(f"the value {value.name!r} is read, but nothing computes it.")
+        raise InputError(f"the value {value.name!r} is read, but nothing computes it.")
     scope[value] = array_of(tensor)
     return scope[value]
 

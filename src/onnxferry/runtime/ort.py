@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import RunError
 from onnxferry.graph.data import Data
 from onnxferry.io.saving import save_model
 from onnxferry.ops.ort_kernels import CPU, installed_kernels
@@ -26,7 +26,7 @@ def ort_errors(doing: str) -> Iterator[None]:
     except Exception as error:
         if not type(error).__module__.startswith("onnxruntime") and not isinstance(error, RuntimeError):
             raise
-        raise OnnxferryError(f"ONNX Runtime cannot {doing}: {' '.join(str(error).split())}") from error
+        raise RunError(f"ONNX Runtime cannot {doing}: {' '.join(str(error).split())}") from error
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
@@ -83,4 +83,4 @@ def type_of(value: ir.Value, data: Data) -> Any:
         return ir.TensorType(element_type(data))
     if isinstance(data, list) and data and isinstance(data[0], np.ndarray):
         return ir.SequenceType(ir.TensorType(element_type(data[0])))
-    raise OnnxferryError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")
+    raise UnsupportedError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")

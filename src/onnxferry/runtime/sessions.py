@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import onnx_ir as ir
 
 from onnxferry.analysis.walk import analyse
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, RunError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.labels import label
@@ -90,7 +90,7 @@ def observed_session(runtime: Runtime, model: ir.Model, registry: Registry, obse
         yield Interpreter(own, kernels, load, observer=observer, needs_shapes=lambda node: True)
 
 
-class _LoadError(OnnxferryError):
+class _LoadError(RunError):
     pass
 
 
@@ -118,5 +118,5 @@ def _prepare(
             except FormError as error:
                 refused.append(Diagnostic(node, str(error)))
     if refused:
-        raise OnnxferryError(describe_refusals(own, refused))
+        raise UnsupportedError(describe_refusals(own, refused))
     return own, kernels

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, UsageError
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
@@ -46,7 +46,7 @@ class TensorFlowRep(BackendRep):
             values = fed_inputs(self._model)
             values = values if len(given) <= len(values) else list(self._model.graph.inputs)
             if len(given) > len(values):
-                raise OnnxferryError(f"the model takes {len(values)} inputs, not {len(given)}.")
+                raise InputError(f"the model takes {len(values)} inputs, not {len(given)}.")
             inputs = {str(value.name): data for value, data in zip(values, given, strict=False)}
         with tf.device(self._place):
             results = self.session(checked_feeds(self._model, inputs))
@@ -67,7 +67,7 @@ class TensorFlowBackend(Backend):
         cls, model: ModelSource, device: str = "CPU", ops: OpSource | Iterable[OpSource] = (), **kwargs: Any
     ) -> TensorFlowRep:
         if not cls.supports_device(device):
-            raise OnnxferryError(f'TensorFlow sees no device {device!r}. Choose "CPU", or "CUDA" if there is a GPU.')
+            raise UsageError(f'TensorFlow sees no device {device!r}. Choose "CPU", or "CUDA" if there is a GPU.')
         return TensorFlowRep(load_model(model), load_registry(ops), device)
 
     @classmethod
@@ -86,7 +86,7 @@ class TensorFlowBackend(Backend):
         """`inputs` has a value for each input that the node names. `opset_version` is that of the node's domain."""
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
-            raise OnnxferryError(f"the node takes {len(names)} inputs, not {len(inputs)}.")
+            raise InputError(f"the node takes {len(names)} inputs, not {len(inputs)}.")
         feeds = dict(inputs if isinstance(inputs, Mapping) else zip(names, inputs, strict=True))
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         graph = onnx.helper.make_graph([node], "node", [_info(*pair) for pair in feeds.items()], outputs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, RunError, UsageError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.data import Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
@@ -44,7 +44,7 @@ class Conversion:
                 results = (function or self.function)(*map(tf.constant, arrays))
         except tf.errors.OpError as error:
             place = f" at {error.node_def.name}" if error.node_def is not None and error.node_def.name else ""
-            raise OnnxferryError(f"TensorFlow cannot run the model{place}: {cause_of(error)}") from error
+            raise RunError(f"TensorFlow cannot run the model{place}: {cause_of(error)}") from error
         return {port.name: port.decode([results[key].numpy() for key in port.keys]) for port in self.outputs}
 
 
@@ -56,7 +56,7 @@ def convert(
     An input with an initializer is a weight, unless it is among `overridden`.
     """
     if device not in ("cpu", "gpu"):
-        raise OnnxferryError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
+        raise UsageError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
     conversion = trace(model, registry, device, Weights(), overridden)
     forbidden = (
         [] if casts else [replace(cast, message=f"{cast.message} Casts are forbidden.") for cast in conversion.casts]

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.io.files import uninterrupted
 
 #: A tf.Tensor. TensorFlow has no type annotations.
@@ -20,7 +20,7 @@ _STDERR = 2
 _FRAMES = 10_000
 
 
-class MissingExtraError(OnnxferryError, ImportError):
+class MissingExtraError(UnsupportedError, ImportError):
     """A package of the extra is not installed."""
 
     def __init__(self, package: str) -> None:
@@ -65,7 +65,7 @@ def _import() -> Any:
         except ImportError as error:
             if error.name == "tensorflow":
                 raise MissingExtraError("TensorFlow") from error
-            raise OnnxferryError(f"TensorFlow is installed, but fails to load: {cause_of(error)}") from error
+            raise UnsupportedError(f"TensorFlow is installed, but fails to load: {cause_of(error)}") from error
 
 
 @contextmanager

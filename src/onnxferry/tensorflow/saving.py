@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import RunError
 from onnxferry.tensorflow.conversion import Conversion
 from onnxferry.tensorflow.library import cause_of, tf, working
 from onnxferry.tensorflow.signature import argument_name
@@ -45,7 +45,7 @@ def load_function(conversion: Conversion, folder: Path) -> Callable[..., Any]:
         with working(), tempfile.TemporaryDirectory(prefix="onnxferry-") as scratch:
             loaded = tf.saved_model.load(str(loadable(folder, Path(scratch))))
     except (tf.errors.OpError, OSError, ValueError) as error:
-        raise OnnxferryError(f"TensorFlow cannot load the model that it saved: {cause_of(error)}") from error
+        raise RunError(f"TensorFlow cannot load the model that it saved: {cause_of(error)}") from error
     names = [argument_name(key) for port in conversion.inputs for key in port.keys]
     return lambda *tensors: loaded.signatures[SIGNATURE](**dict(zip(names, tensors, strict=True)))
 

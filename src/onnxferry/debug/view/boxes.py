@@ -10,7 +10,7 @@ from onnxferry.checks.findings import Finding
 from onnxferry.graph.origins import Origin
 
 #: Those from "model" on hold other boxes.
-Kind = Literal[
+BoxKind = Literal[
     "node", "custom", "input", "output", "carried", "weight", "undefined",
     "model", "control", "branch", "function", "layer", "section",
 ]  # fmt: skip
@@ -34,7 +34,7 @@ class Wire:
 
 @dataclass(eq=False)
 class Box:
-    kind: Kind
+    kind: BoxKind
     title: str
     subtitle: str = ""
     #: Further lines, such as a node's weights.

@@ -10,7 +10,7 @@ from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
 from onnxferry.debug.carried import carried_by
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.view.boxes import Box, Kind, Line, Scene, Wire
+from onnxferry.debug.view.boxes import Box, BoxKind, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
@@ -26,7 +26,7 @@ from onnxferry.runtime.feeds import describe_type
 MOST_CALLED_NODES = 50_000
 DEEPEST_CALL = 32
 _LBANN_PARAMETER = re.compile(r".+_p[0-9]+", re.DOTALL)
-_Calls = tuple[str, ...]
+_CallPath = tuple[str, ...]
 
 
 def build_scene(model: ir.Model, registry: Registry, title: str, findings: Sequence[Finding]) -> Scene:
@@ -73,7 +73,7 @@ def _mark(root: Box, findings: Sequence[Finding]) -> None:
 class _Builder:
     def __init__(self, model: ir.Model, registry: Registry, paths: Paths, marked: set[str]) -> None:
         self._model, self._registry, self._paths, self._marked = model, registry, paths, marked
-        self._wires: dict[tuple[ir.Value, _Calls], Wire] = {}
+        self._wires: dict[tuple[ir.Value, _CallPath], Wire] = {}
         self._returns: list[tuple[Box, Box, Wire]] = []
         self._in_rows: set[ir.Value] = set()
         self._around: list[ir.Graph] = []
@@ -93,15 +93,15 @@ class _Builder:
                 wire.sources.append(home.add(self._pill("undefined", wire, "nothing computes it")))
         return Scene(self._model, root, list(self._wires.values()), self._returns)
 
-    def _wire(self, value: ir.Value, calls: _Calls) -> Wire:
+    def _wire(self, value: ir.Value, calls: _CallPath) -> Wire:
         if (value, calls) not in self._wires:
             self._wires[value, calls] = Wire(value, Origin(self._paths.of(value), calls))
         return self._wires[value, calls]
 
-    def _pill(self, kind: Kind, wire: Wire, role: str) -> Box:
+    def _pill(self, kind: BoxKind, wire: Wire, role: str) -> Box:
         return Box(kind, str(wire.value.name), role, place=wire.place, writes=[("", wire)])
 
-    def _fill(self, box: Box, graph: ir.Graph, calls: _Calls) -> tuple[list[Box], list[Box]]:
+    def _fill(self, box: Box, graph: ir.Graph, calls: _CallPath) -> tuple[list[Box], list[Box]]:
         """Draws a graph into a box, and returns the boxes of its inputs and of its outputs."""
         box.graph = graph
         self._around.append(graph)
@@ -158,9 +158,9 @@ class _Builder:
         captured = wire.value.graph is not None and wire.value.graph is not graph
         wire.targets.append((target, "captured" if captured and line == "plain" else line))
 
-    def _add_node(self, parent: Box, node: ir.Node, calls: _Calls) -> None:
+    def _add_node(self, parent: Box, node: ir.Node, calls: _CallPath) -> None:
         path, home = self._paths.of(node), self._paths.of(node.graph or self._model.graph)
-        kind: Kind = "custom" if is_custom(self._model, node) else "node"
+        kind: BoxKind = "custom" if is_custom(self._model, node) else "node"
         box = parent.add(Box(kind, node.op_type, path.removeprefix(f"{home}/") if home else path, node=node))
         box.place = Origin(path, calls)
         input_names, output_names = parameter_names(self._model, self._registry, node)
@@ -188,7 +188,9 @@ class _Builder:
             if value.name:
                 self._wire(value, calls).sources += givers.get(place, [box])
 
-    def _add_insides(self, box: Box, node: ir.Node, calls: _Calls) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
+    def _add_insides(
+        self, box: Box, node: ir.Node, calls: _CallPath
+    ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
         """Returns the boxes within that take each of the node's inputs, and those that give each of its outputs."""
         bodies = sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch")
         if (function := self._model.functions.get(node.op_identifier())) is not None:
@@ -206,7 +208,7 @@ class _Builder:
         return ({0: list(box.children)}, givers) if is_control_flow(node) else ({}, {})
 
     def _add_loop(
-        self, box: Box, node: ir.Node, body: ir.Graph, calls: _Calls
+        self, box: Box, node: ir.Node, body: ir.Graph, calls: _CallPath
     ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
         box.aliases.append(Origin(self._paths.of(body), calls))
         inputs, outputs = self._fill(box, body, calls)
@@ -230,7 +232,7 @@ class _Builder:
         return _by_place(inputs, skipped), _by_place(outputs[is_loop:])
 
     def _add_call(
-        self, box: Box, node: ir.Node, function: ir.Function, calls: _Calls
+        self, box: Box, node: ir.Node, function: ir.Function, calls: _CallPath
     ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
         box.kind = "function"
         too_many = function in self._drawn and self._called_nodes > MOST_CALLED_NODES

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onnxferry.lbann.data import npy
-from onnxferry.lbann.data.stated_shapes import Dims, not_delivered
+from onnxferry.lbann.data.stated_shapes import not_delivered
 from onnxferry.lbann.data.unknown import UnknownShapeError
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.reader_messages import Reader
 
 _MAX_LINE_BYTES = 1 << 28

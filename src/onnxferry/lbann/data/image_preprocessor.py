@@ -9,11 +9,11 @@ from pathlib import Path
 from onnxferry.lbann.data import steps
 from onnxferry.lbann.data.image_dims import ImageDims, enabled
 from onnxferry.lbann.data.mean_image import pixelwise_step
-from onnxferry.lbann.data.preprocessing import Kind, Step
+from onnxferry.lbann.data.preprocessing import PreprocessingStep, StepKind
 from onnxferry.lbann.model.reader_messages import Augmenter, Cropper, ImagePreprocessor, Normalizer, Resizer, Subtractor
 
 
-def builtin_steps(given: ImagePreprocessor | None) -> Iterator[Step]:
+def builtin_steps(given: ImagePreprocessor | None) -> Iterator[PreprocessingStep]:
     """For mnist and cifar10, which skip a stage that has a name, and scale unless a normalizer says otherwise."""
     preprocessor = enabled(given) or ImagePreprocessor()
     yield from _unknown_stages(preprocessor)
@@ -26,7 +26,9 @@ def builtin_steps(given: ImagePreprocessor | None) -> Iterator[Step]:
         yield steps.clip_to_unit_range("noiser")
 
 
-def image_file_steps(given: ImagePreprocessor | None, image: ImageDims, folders: Sequence[Path]) -> Iterator[Step]:
+def image_file_steps(
+    given: ImagePreprocessor | None, image: ImageDims, folders: Sequence[Path]
+) -> Iterator[PreprocessingStep]:
     preprocessor = enabled(given) or ImagePreprocessor()
     yield from _unknown_stages(preprocessor)
     geometry, colour = list(_geometry(preprocessor)), list(_colour(preprocessor))
@@ -47,13 +49,13 @@ def image_file_steps(given: ImagePreprocessor | None, image: ImageDims, folders:
         yield from _normalize(normalizer.replace(scale=scale))
 
 
-def _unknown_stages(preprocessor: ImagePreprocessor) -> Iterator[Step]:
+def _unknown_stages(preprocessor: ImagePreprocessor) -> Iterator[PreprocessingStep]:
     stages = [stage for stage in preprocessor.given().values() if getattr(stage, "disable", True) is False]
     for name in sorted(preprocessor.skipped.union(*(stage.skipped for stage in stages))):
         yield steps.unknown(name, f"{name} is not a part of the image_preprocessor of LBANN 0.98 or 0.99")
 
 
-def _normalize(normalizer: Normalizer) -> Iterator[Step]:
+def _normalize(normalizer: Normalizer) -> Iterator[PreprocessingStep]:
     if normalizer.z_score or (normalizer.subtract_mean and normalizer.unit_variance):
         yield steps.standardize_channels("normalizer", keep_mean=False)
         return
@@ -70,11 +72,13 @@ def _is_channelwise(subtractor: Subtractor) -> bool:
     return has_numbers and not subtractor.image_to_sub and not subtractor.image_to_div
 
 
-def _subtract(subtractor: Subtractor, image: ImageDims, folders: Sequence[Path], later: list[Step]) -> Iterator[Step]:
+def _subtract(
+    subtractor: Subtractor, image: ImageDims, folders: Sequence[Path], later: list[PreprocessingStep]
+) -> Iterator[PreprocessingStep]:
     if not (subtractor.image_to_sub or subtractor.image_to_div or _is_channelwise(subtractor)):
         return
     # Before a crop or a resize, the mean image's size is the only word on the sample's.
-    expected = None if any(step.kind is Kind.MANUAL for step in later) else image
+    expected = None if any(step.kind is StepKind.MANUAL for step in later) else image
     yield steps.unit_scale("subtractor")
     if subtractor.image_to_sub:
         yield pixelwise_step("Sub", subtractor.image_to_sub, expected, folders)
@@ -86,7 +90,7 @@ def _subtract(subtractor: Subtractor, image: ImageDims, folders: Sequence[Path],
         yield steps.divide_by_channel("subtractor", subtractor.channel_stddev, image.channels)
 
 
-def _geometry(preprocessor: ImagePreprocessor) -> Iterator[Step]:
+def _geometry(preprocessor: ImagePreprocessor) -> Iterator[PreprocessingStep]:
     if cropper := enabled(preprocessor.cropper):
         yield _crop(cropper)
     if resizer := enabled(preprocessor.resizer):
@@ -97,7 +101,7 @@ def _geometry(preprocessor: ImagePreprocessor) -> Iterator[Step]:
         yield from _augment(augmenter)
 
 
-def _crop(cropper: Cropper) -> Step:
+def _crop(cropper: Cropper) -> PreprocessingStep:
     pixels = f"{cropper.crop_height} rows by {cropper.crop_width} columns"
     place = " (the place is random for training only)" if cropper.crop_randomly else ""
     text = f"cut out the central {pixels}{place}"
@@ -114,12 +118,12 @@ def _interpolation(stage: Cropper | Resizer) -> str:
     return "bilinearly (by area when shrinking)" if stage.adaptive_interpolation else "bilinearly"
 
 
-def _augment(augmenter: Augmenter) -> Iterator[Step]:
+def _augment(augmenter: Augmenter) -> Iterator[PreprocessingStep]:
     if any(value for name, value in augmenter.given().items() if name != "name"):
         yield steps.augmentation("augmenter", "it mirrors, rotates, shifts or shears at random")
 
 
-def _colour(preprocessor: ImagePreprocessor) -> Iterator[Step]:
+def _colour(preprocessor: ImagePreprocessor) -> Iterator[PreprocessingStep]:
     if decolorizer := enabled(preprocessor.decolorizer):
         how = "by keeping its green channel" if decolorizer.pick_1ch else "as OpenCV's COLOR_BGR2GRAY does"
         yield steps.manual("decolorizer", f"turn a colour image grey, {how}")

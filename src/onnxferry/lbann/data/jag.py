@@ -7,8 +7,9 @@ import re
 from dataclasses import dataclass
 
 from onnxferry.lbann.data.image_dims import ImageDims, stated_dims
-from onnxferry.lbann.data.stated_shapes import Dims, not_delivered
+from onnxferry.lbann.data.stated_shapes import not_delivered
 from onnxferry.lbann.data.unknown import UnknownShapeError
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.reader_messages import DataSetMetadata, JagSchema, Reader
 
 JAG_READERS = ("jag_conduit", "jag_conduit_hdf5")

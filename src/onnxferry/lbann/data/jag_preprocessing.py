@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.lbann.data import steps
 from onnxferry.lbann.data.image_dims import enabled
 from onnxferry.lbann.data.jag import Jag, Piece
-from onnxferry.lbann.data.preprocessing import Emit, Kind, Step
+from onnxferry.lbann.data.preprocessing import Emit, PreprocessingStep, StepKind
 from onnxferry.lbann.model.reader_messages import ImagePreprocessor, JagLinear, JagNormalization, Reader
 
 _NOUNS = {Piece.JAG_Image: "image", Piece.JAG_Scalar: "scalar", Piece.JAG_Input: "input"}
@@ -44,7 +44,7 @@ def jag_sample(jag: Jag) -> str:
     return "one vector of the simulation's own values: " + "; then ".join(_told(jag, piece) for piece in _pieces(jag))
 
 
-def jag_steps(jag: Jag, reader: Reader, normalization: JagNormalization | None) -> Iterator[Step]:
+def jag_steps(jag: Jag, reader: Reader, normalization: JagNormalization | None) -> Iterator[PreprocessingStep]:
     parts = [_part(jag, piece, normalization or JagNormalization()) for piece in _pieces(jag)]
     distinct = list({part.noun: part for part in parts}.values())
     preprocessor = enabled(reader.image_preprocessor) or ImagePreprocessor()
@@ -59,7 +59,9 @@ def jag_steps(jag: Jag, reader: Reader, normalization: JagNormalization | None) 
     if texts := [text for part in distinct for text in _instructions(part)]:
         parameters = {part.noun: {"scales": part.scales, "biases": part.biases} for part in distinct if part.maps}
         text = "; ".join(texts)
-        yield Step("jag_normalization", Kind.ARITHMETIC, text, parameters, lambda emit, x: _build(emit, x, parts))
+        yield PreprocessingStep(
+            "jag_normalization", StepKind.ARITHMETIC, text, parameters, lambda emit, x: _build(emit, x, parts)
+        )
 
 
 def _pieces(jag: Jag) -> list[Piece]:

@@ -11,7 +11,7 @@ import numpy as np
 from onnxferry.lbann.data import steps
 from onnxferry.lbann.data.file_shapes import find_files
 from onnxferry.lbann.data.image_dims import ImageDims
-from onnxferry.lbann.data.preprocessing import Kind, Step
+from onnxferry.lbann.data.preprocessing import PreprocessingStep, StepKind
 
 # The file has no header: its name gives rows, columns, channels and OpenCV's number for the type.
 _RAW_NAME = re.compile(r"[^-]*-(\d{1,9})x(\d{1,9})x(\d{1,9})-([0256])\.bin", re.ASCII | re.IGNORECASE)
@@ -22,7 +22,7 @@ class _UnusableError(Exception):
     pass
 
 
-def pixelwise_step(op_type: str, file: str, expected: ImageDims | None, folders: Sequence[Path]) -> Step:
+def pixelwise_step(op_type: str, file: str, expected: ImageDims | None, folders: Sequence[Path]) -> PreprocessingStep:
     """`expected` is None when a crop or a resize follows. Nothing can be folded then, so the file is not read."""
     name = Path(file).name
     text = f"{'subtract' if op_type == 'Sub' else 'divide by'} the image {name!r} (as 0 to 1), pixel by pixel"
@@ -34,7 +34,9 @@ def pixelwise_step(op_type: str, file: str, expected: ImageDims | None, folders:
             raise _UnusableError("holds zeros, by which OpenCV's releases divide differently")
     except _UnusableError as error:
         return steps.unknown("subtractor", f"LBANN would {text}, but that file {error}")
-    return Step("subtractor", Kind.ARITHMETIC, text, {"file": name}, lambda emit, x: emit(op_type, x, image))
+    return PreprocessingStep(
+        "subtractor", StepKind.ARITHMETIC, text, {"file": name}, lambda emit, x: emit(op_type, x, image)
+    )
 
 
 def _read(file: str, expected: ImageDims, folders: Sequence[Path]) -> np.ndarray:

@@ -12,10 +12,11 @@ from onnxferry.lbann.data.image_dims import ImageDims, enabled
 from onnxferry.lbann.data.image_preprocessor import builtin_steps, image_file_steps
 from onnxferry.lbann.data.jag import Jag
 from onnxferry.lbann.data.jag_preprocessing import jag_sample, jag_steps
-from onnxferry.lbann.data.preprocessing import Kind, Preprocessing, Step
-from onnxferry.lbann.data.stated_shapes import IMAGE_FILE_READERS, STATED_SHAPES, Dims, images_per_sample
+from onnxferry.lbann.data.preprocessing import Preprocessing, PreprocessingStep, StepKind
+from onnxferry.lbann.data.stated_shapes import IMAGE_FILE_READERS, STATED_SHAPES, images_per_sample
 from onnxferry.lbann.data.transforms import float_steps, image_steps
 from onnxferry.lbann.data.unknown import UnknownShapeError
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.reader_messages import DataSetMetadata, Reader
 
 _UNCHANGING_READERS = ("csv", "numpy", "numpy_npz", "numpy_npz_conduit_reader", "python", "python_dataset", "synthetic")
@@ -23,7 +24,7 @@ _UNCHANGING_READERS = ("csv", "numpy", "numpy_npz", "numpy_npz_conduit_reader", 
 
 class _Pipeline(NamedTuple):
     sample: str
-    steps: Iterable[Step]
+    steps: Iterable[PreprocessingStep]
     raw_dims: Dims
     dims: Dims
 
@@ -77,7 +78,7 @@ class Pipelines:
         return True if self.reader.image_preprocessor else self.before_0_100
 
     def _mnist(self) -> _Pipeline:
-        chain: Iterable[Step]
+        chain: Iterable[PreprocessingStep]
         if self._has_old_pipeline() is None:
             reason = "LBANN divides by 255 here up to 0.99 and not after, so give the release with --lbann-version"
             chain = [steps.unknown("scale", reason)]
@@ -113,9 +114,14 @@ class Pipelines:
         # The images of a sample go through the steps as a larger batch.
         first = next((index for index, step in enumerate(chain) if step.build), len(chain))
         apart = "take the images one by one"
-        chain.insert(first, Step("unstack", Kind.ARITHMETIC, apart, {}, lambda e, x: steps.reshaped(e, x, raw_dims)))
+        chain.insert(
+            first,
+            PreprocessingStep("unstack", StepKind.ARITHMETIC, apart, {}, lambda e, x: steps.reshaped(e, x, raw_dims)),
+        )
         together = "join the images along the channel axis"
-        chain.append(Step("stack", Kind.ARITHMETIC, together, {}, lambda e, x: steps.reshaped(e, x, dims)))
+        chain.append(
+            PreprocessingStep("stack", StepKind.ARITHMETIC, together, {}, lambda e, x: steps.reshaped(e, x, dims))
+        )
         return _Pipeline(_image_sample(f"{count} images, each", "BGR"), chain, (count, *raw_dims), dims)
 
     def _jag(self) -> _Pipeline:
@@ -124,7 +130,7 @@ class Pipelines:
         normalization = self.metadata.normalization if self.metadata else None
         return _Pipeline(jag_sample(jag), list(jag_steps(jag, self.reader, normalization)), dims, dims)
 
-    def _int16_scaling(self) -> Step | None:
+    def _int16_scaling(self) -> PreprocessingStep | None:
         name, factor = "scaling_factor_int16", self.reader.scaling_factor_int16
         try:
             types = {array_header(path, "data").dtype for path in data_files(self.reader, self.folders)}

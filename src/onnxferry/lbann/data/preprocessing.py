@@ -24,7 +24,7 @@ class Emit(Protocol):
 Build = Callable[[Emit, ir.Value], ir.Value]
 
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     ARITHMETIC = "arithmetic"
     # Work on images of any size or on 8-bit pixels, which a graph cannot repeat exactly.
     MANUAL = "manual"
@@ -33,9 +33,9 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class PreprocessingStep:
     name: str
-    kind: Kind
+    kind: StepKind
     # An instruction, or for an unknown step the reason; without a capital or a full stop.
     text: str
     parameters: Mapping[str, object] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Preprocessing:
     role: str
     # What the first step starts from.
     sample: str
-    steps: tuple[Step, ...]
+    steps: tuple[PreprocessingStep, ...]
     # One sample once the manual steps are done, which is the graph's input when the others are folded.
     raw_dims: tuple[int, ...]
     dims: tuple[int, ...]
@@ -97,10 +97,10 @@ class Preprocessing:
     def _obstacle(self) -> str | None:
         arithmetic = None
         for step in self.steps:
-            if step.kind is Kind.UNKNOWN:
+            if step.kind is StepKind.UNKNOWN:
                 return step.text
-            if step.kind is Kind.MANUAL and arithmetic:
+            if step.kind is StepKind.MANUAL and arithmetic:
                 return f"its {step.name} has no exact form in ONNX, and comes after its {arithmetic.name}"
-            if step.kind is Kind.ARITHMETIC:
+            if step.kind is StepKind.ARITHMETIC:
                 arithmetic = arithmetic or step
         return None

@@ -7,8 +7,9 @@ from onnxferry.lbann.data.file_shapes import FILE_READERS, file_dims
 from onnxferry.lbann.data.jag import JAG_READERS, Jag, JagSizes
 from onnxferry.lbann.data.pipelines import Pipelines
 from onnxferry.lbann.data.preprocessing import Preprocessing
-from onnxferry.lbann.data.stated_shapes import STATED_SHAPES, Dims
+from onnxferry.lbann.data.stated_shapes import STATED_SHAPES
 from onnxferry.lbann.data.unknown import UnknownShapeError
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata, Reader
 
 # LBANN takes shapes from the first of these roles that has a reader.

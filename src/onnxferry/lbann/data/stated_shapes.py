@@ -7,9 +7,8 @@ from typing import NamedTuple
 from onnxferry.lbann.data.image_dims import stated_dims
 from onnxferry.lbann.data.unknown import UnknownShapeError
 from onnxferry.lbann.model.literals import spaced_ints
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.reader_messages import Node2Vec, Reader
-
-Dims = tuple[int, ...]
 
 
 class _ImageDefaults(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from onnxferry.errors import listed
 from onnxferry.lbann.data import steps
 from onnxferry.lbann.data.image_dims import ImageDims, after_transform
-from onnxferry.lbann.data.preprocessing import Step
+from onnxferry.lbann.data.preprocessing import PreprocessingStep
 from onnxferry.lbann.model.literals import spaced_floats
 from onnxferry.lbann.model.reader_messages import Flip, ImageSize, Normalize, ResizedCrop, Transform
 
@@ -16,7 +16,7 @@ _AUGMENTATIONS = {
 }
 
 
-def float_steps(transforms: Sequence[Transform], channels: int) -> Iterator[Step]:
+def float_steps(transforms: Sequence[Transform], channels: int) -> Iterator[PreprocessingStep]:
     """For a sample that is already floats, channels first."""
     for transform in transforms:
         if unreadable := _unreadable(transform):
@@ -31,7 +31,7 @@ def float_steps(transforms: Sequence[Transform], channels: int) -> Iterator[Step
             yield _misplaced(transform, "an 8-bit image", "floats")
 
 
-def image_steps(transforms: Sequence[Transform], start: ImageDims, final: ImageDims) -> Iterator[Step]:
+def image_steps(transforms: Sequence[Transform], start: ImageDims, final: ImageDims) -> Iterator[PreprocessingStep]:
     """For a sample that starts as an 8-bit image, whose size may be open."""
     image = start
     for position, transform in enumerate(transforms):
@@ -51,7 +51,7 @@ def _name(transform: Transform) -> str:
     return next(iter(transform.given()))
 
 
-def _unreadable(transform: Transform) -> Step | None:
+def _unreadable(transform: Transform) -> PreprocessingStep | None:
     if transform.skipped:
         names = listed(sorted(transform.skipped))
         return steps.unknown(names, f"the transform {names} is not one of LBANN 0.100 to 0.105")
@@ -60,7 +60,7 @@ def _unreadable(transform: Transform) -> Step | None:
     return None
 
 
-def _misplaced(transform: Transform, wanted: str, found: str) -> Step:
+def _misplaced(transform: Transform, wanted: str, found: str) -> PreprocessingStep:
     return steps.unknown(_name(transform), f"{_name(transform)} needs {wanted}, but stands where the sample is {found}")
 
 
@@ -71,7 +71,7 @@ def _true_dims(image: ImageDims, transform: Transform) -> ImageDims:
     return image._replace(channels=3) if transform.colorize else after_transform(image, transform)
 
 
-def _to_floats(transform: Transform, image: ImageDims, final: ImageDims) -> Iterator[Step]:
+def _to_floats(transform: Transform, image: ImageDims, final: ImageDims) -> Iterator[PreprocessingStep]:
     name = _name(transform)
     if any(size not in (0, wanted) for size, wanted in zip(image, final, strict=True)):
         yield steps.unknown(name, f"the transforms do not end in the shape {list(final)} that the reader announces")
@@ -81,7 +81,7 @@ def _to_floats(transform: Transform, image: ImageDims, final: ImageDims) -> Iter
         yield from _normalize(name, transform.normalize_to_lbann_layout, final.channels)
 
 
-def _normalize(name: str, normalize: Normalize, channels: int) -> Iterator[Step]:
+def _normalize(name: str, normalize: Normalize, channels: int) -> Iterator[PreprocessingStep]:
     try:
         means, stddevs = spaced_floats(normalize.means), spaced_floats(normalize.stddevs)
     except ValueError:
@@ -91,7 +91,7 @@ def _normalize(name: str, normalize: Normalize, channels: int) -> Iterator[Step]
     yield steps.divide_by_channel(name, stddevs, channels)
 
 
-def _pixel_steps(transform: Transform) -> Iterator[Step]:
+def _pixel_steps(transform: Transform) -> Iterator[PreprocessingStep]:
     name = _name(transform)
     if flip := transform.horizontal_flip or transform.vertical_flip:
         yield from _flip(name, flip)
@@ -114,7 +114,7 @@ def _pixel_steps(transform: Transform) -> Iterator[Step]:
         yield _misplaced(transform, "floats", "an 8-bit image")
 
 
-def _flip(name: str, flip: Flip) -> Iterator[Step]:
+def _flip(name: str, flip: Flip) -> Iterator[PreprocessingStep]:
     direction = "left to right" if name == "horizontal_flip" else "top to bottom"
     if flip.p >= 1:
         yield steps.manual(name, f"mirror the image {direction}")
@@ -122,7 +122,7 @@ def _flip(name: str, flip: Flip) -> Iterator[Step]:
         yield steps.augmentation(name, f"it mirrors the image {direction} at random")
 
 
-def _sizing(name: str, size: ImageSize) -> Step:
+def _sizing(name: str, size: ImageSize) -> PreprocessingStep:
     pixels = f"{size.height} rows by {size.width} columns"
     if name in ("center_crop", "random_crop") and size.height != size.width:
         # It cuts a region with the sides exchanged, and OpenCV then copies that to a buffer that LBANN never reads.
@@ -136,7 +136,7 @@ def _sizing(name: str, size: ImageSize) -> Step:
     return steps.manual(name, texts[name], height=size.height, width=size.width)
 
 
-def _resized_crop(name: str, crop: ResizedCrop) -> Step:
+def _resized_crop(name: str, crop: ResizedCrop) -> PreprocessingStep:
     text = steps.scaled_crop(crop.height, crop.width, crop.crop_height, crop.crop_width)
     if name != "resized_center_crop":
         text += " (the place is random for training only)"

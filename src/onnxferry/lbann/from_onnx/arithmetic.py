@@ -10,7 +10,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample
 
 # A sample, or one number for all of its entries.
 Term = Sample | float
-Reduction = Literal["sum", "mean", "max", "min", "product"]
+ReductionName = Literal["sum", "mean", "max", "min", "product"]
 
 # Each operator's form with a constant on the right, and with one on the left.
 _WITH_CONSTANT = {
@@ -61,7 +61,7 @@ def truncated(net: Net, x: Sample) -> Sample:
     return combine(net, "multiply", net.entrywise("sign", x), net.entrywise("floor", net.entrywise("abs", x)))
 
 
-def reduce(net: Net, x: Sample, axes: Iterable[int], how: Reduction) -> Sample:
+def reduce(net: Net, x: Sample, axes: Iterable[int], how: ReductionName) -> Sample:
     """The reduced axes stay, with size 1."""
     chosen = set(axes)
     runs = [list(run) for inside, run in itertools.groupby(range(len(x.dims)), chosen.__contains__) if inside]
@@ -71,7 +71,7 @@ def reduce(net: Net, x: Sample, axes: Iterable[int], how: Reduction) -> Sample:
     return x
 
 
-def _reduce_middle(net: Net, x: Sample, how: Reduction) -> Sample:
+def _reduce_middle(net: Net, x: Sample, how: ReductionName) -> Sample:
     outer, count, inner = x.dims
     if count == 1:
         return x

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import Term
-from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored, UnsupportedError, plain_name
+from onnxferry.lbann.from_onnx.net import Array, InexpressibleError, Net, Sample, Step, Stored, plain_name
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Const, Flow, Known, Unknown, shape_text
 from onnxferry.lbann.model.network import Dims
 
@@ -33,7 +33,7 @@ class NodeContext:
         self.node, self.operands, self.types = node, operands, types
 
     def refuse(self, cause: str) -> NoReturn:
-        raise UnsupportedError(cause)
+        raise InexpressibleError(cause)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes[name].value if name in self.node.attributes else default

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
-from onnxferry.lbann.from_onnx.net import UnsupportedError
+from onnxferry.lbann.from_onnx.net import InexpressibleError
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, TRIAL_BATCHES, Const, Operand, Sizes, Unknown, shape_text
 from onnxferry.runtime import reference
 
@@ -26,7 +26,7 @@ def result_types(node: ir.Node, operands: Sequence[Operand | None], opset: int) 
     """The type of each output. Refuses a node that is not valid for these operands."""
     schema = standard_schema(_TYPED_LIKE.get(node.op_type, node.op_type), opset, node.domain)
     if schema is None:
-        raise UnsupportedError(f"opset {opset} has no such op.")
+        raise InexpressibleError(f"opset {opset} has no such op.")
     lone = _lone_copy(node, operands)
     lone.op_type = schema.name
     types, data = {}, {}
@@ -40,7 +40,7 @@ def result_types(node: ir.Node, operands: Sequence[Operand | None], opset: int) 
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         cause = re.sub(r"\[\w+Error\] ", "", " ".join(str(error).split())).replace(str(ANY_BATCH), "batch")
         shapes = ", ".join(shape_text(x.shape) for x in operands if x is not None and x.shape is not None)
-        raise UnsupportedError(f"it is not valid for its operands {shapes}: {cause[:200].rstrip('.')}.") from error
+        raise InexpressibleError(f"it is not valid for its operands {shapes}: {cause[:200].rstrip('.')}.") from error
     return [_type_of(found.get(str(value.name))) for value in lone.outputs]
 
 
@@ -74,9 +74,9 @@ def from_trials(trials: Sequence[object], origin: Const | None = None) -> Const 
     """A constant, if every trial batch gave the same."""
     arrays = [trial for trial in trials if isinstance(trial, np.ndarray)]
     if len(arrays) < len(trials):
-        raise UnsupportedError("LBANN has tensors alone, and no sequences or optional values.")
+        raise InexpressibleError("LBANN has tensors alone, and no sequences or optional values.")
     if any(array.shape != arrays[0].shape for array in arrays):
-        raise UnsupportedError("the shape of its result depends on the batch size.")
+        raise InexpressibleError("the shape of its result depends on the batch size.")
     if all(np.array_equal(array, arrays[0]) for array in arrays[1:]):
         return Const(tensor_of(arrays[0]), origin.name if origin else "", origin is not None)
     return Sizes(tuple(arrays))

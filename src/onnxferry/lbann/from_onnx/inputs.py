@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.lbann.from_onnx import moves
-from onnxferry.lbann.from_onnx.net import Net, Sample, UnsupportedError, plain_name
+from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
 from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Flow, Operand, Unknown, sample_dims
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
@@ -17,7 +17,7 @@ from onnxferry.runtime.feeds import fed_inputs
 
 
 @dataclass
-class Inputs:
+class ModelInputs:
     """`batch_size` is ANY_BATCH for a symbolic one."""
 
     batch_size: int = ANY_BATCH
@@ -31,11 +31,11 @@ class Inputs:
     problems: list[str] = field(default_factory=list)
 
 
-def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fields: bool) -> Inputs:
+def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fields: bool) -> ModelInputs:
     """With `keep_fields`, a model that came from LBANN reads the labels or responses that it read there."""
     fed = fed_inputs(model)
     _check_names(fed, sizes)
-    inputs = Inputs()
+    inputs = ModelInputs()
     shapes: dict[ir.Value, tuple[Dims, Batch | None]] = {}
     for value in fed:
         try:
@@ -44,7 +44,7 @@ def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fie
             if not shapes:
                 inputs.batch_size = shape[axis] if shape else 1
             shapes[value] = shape, _batch(shape, axis, inputs.batch_size, next(iter(shapes), value))
-        except UnsupportedError as error:
+        except InexpressibleError as error:
             inputs.problems.append(f"input {value.name!r}: {error}")
             inputs.values[value] = Unknown()
     if not fed:
@@ -69,27 +69,29 @@ def _check_names(fed: list[ir.Value], sizes: Mapping[str, int]) -> None:
     names = {size.value for value in fed for size in value.shape or () if not isinstance(size, int) and size.value}
     for name, size in sizes.items():
         if name not in names:
-            raise OnnxferryError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
+            raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
         if not isinstance(size, int) or size < 1:
-            raise OnnxferryError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
+            raise UsageError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
 
 
 def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Dims, int]:
     """The shape in numbers, and the axis of the batch: the one that is named so, or else the first."""
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or not (dtype.is_floating_point() or dtype.is_integer() or dtype == ir.DataType.BOOL):
-        raise UnsupportedError("LBANN reads tensors of real numbers alone.")
+        raise InexpressibleError("LBANN reads tensors of real numbers alone.")
     if value.shape is None:
-        raise UnsupportedError("it declares no shape, and LBANN's shapes are fixed. Export it with one.")
+        raise InexpressibleError("it declares no shape, and LBANN's shapes are fixed. Export it with one.")
     names = ["" if isinstance(size, int) else size.value or "" for size in value.shape]
     axis = next((axis for axis, name in enumerate(names) if "batch" in name.lower()), 0)
     declared = [size if isinstance(size, int) else sizes.get(size.value or "", -1) for size in value.shape]
     if dynamic := [place for place, size in enumerate(declared) if size < 0 and place != axis]:
         flags = " ".join(f"--dim {names[place]}=N" for place in dynamic)
         advice = f"Add {flags}" if all(names[place] for place in dynamic) else "Export it with fixed sizes"
-        raise UnsupportedError(f"its shape {value.shape} is dynamic beyond the batch, and LBANN's are fixed. {advice}.")
+        raise InexpressibleError(
+            f"its shape {value.shape} is dynamic beyond the batch, and LBANN's are fixed. {advice}."
+        )
     if 0 in declared:
-        raise UnsupportedError("LBANN has no empty tensors.")
+        raise InexpressibleError("LBANN has no empty tensors.")
     return tuple(ANY_BATCH if size < 0 else size for size in declared), axis
 
 
@@ -97,14 +99,14 @@ def _batch(shape: Dims, axis: int, batch_size: int, first: ir.Value) -> Batch | 
     if batch_size == 1 and ANY_BATCH not in shape:
         return None
     if shape[axis : axis + 1] != (batch_size,):
-        raise UnsupportedError(
+        raise InexpressibleError(
             f"it lacks the batch of {first.name!r}, and LBANN reads every input once for each sample. "
             "Make it a constant, or export the model with a batch of 1."
         )
     return Batch(axis)
 
 
-def _layers(net: Net, inputs: Inputs, dims: dict[ir.Value, Dims], keep_fields: bool) -> dict[ir.Value, Sample]:
+def _layers(net: Net, inputs: ModelInputs, dims: dict[ir.Value, Dims], keep_fields: bool) -> dict[ir.Value, Sample]:
     if not dims:
         return {}
     fields = {value: value.metadata_props.get(marks.DATA_FIELD, "") for value in dims}

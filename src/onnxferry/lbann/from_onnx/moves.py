@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxferry.lbann.from_onnx.net import Array, Net, Sample, UnsupportedError, without_leading_ones
+from onnxferry.lbann.from_onnx.net import Array, InexpressibleError, Net, Sample, without_leading_ones
 from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 
@@ -32,9 +32,11 @@ def with_size(dims: Dims, axis: int, size: int) -> Dims:
 
 def check_table(choices: int, entries: int) -> None:
     if choices > MAX_INDEX:
-        raise UnsupportedError(f"it must tell {choices:,} places apart, and LBANN's floats count up to {MAX_INDEX:,}.")
+        raise InexpressibleError(
+            f"it must tell {choices:,} places apart, and LBANN's floats count up to {MAX_INDEX:,}."
+        )
     if entries > MAX_TABLE_ENTRIES:
-        raise UnsupportedError(f"it needs a table of {entries:,} entries, past the limit of {MAX_TABLE_ENTRIES:,}.")
+        raise InexpressibleError(f"it needs a table of {entries:,} entries, past the limit of {MAX_TABLE_ENTRIES:,}.")
 
 
 def gather(net: Net, x: Sample, first: int, last: int, table: Array) -> Sample:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims
@@ -21,7 +21,7 @@ Array = NDArray[Any]
 _LONGEST_NAME = 100
 
 
-class UnsupportedError(OnnxferryError):
+class InexpressibleError(UnsupportedError):
     """LBANN cannot express a node. The message is a sentence on why, without the node's path."""
 
 
@@ -112,9 +112,9 @@ class Net:
 
     def append(self, step: Step, inputs: Sequence[Sample]) -> None:
         if max(map(math.prod, step.shapes)) > MAX_SAMPLE_ENTRIES:
-            raise UnsupportedError(f"it needs a tensor of more than {MAX_SAMPLE_ENTRIES:,} entries for one sample.")
+            raise InexpressibleError(f"it needs a tensor of more than {MAX_SAMPLE_ENTRIES:,} entries for one sample.")
         if len(self.steps) >= MAX_LAYERS:
-            raise UnsupportedError(f"the model would pass the limit of {MAX_LAYERS:,} layers.")
+            raise InexpressibleError(f"the model would pass the limit of {MAX_LAYERS:,} layers.")
         step.inputs = [self.made(x) for x in inputs]
         self.steps.append(step)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UnsupportedError
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import Net, Sample, Step
 
@@ -43,7 +43,7 @@ def add_objective(net: Net, task: Task, outputs: Sequence[Sample]) -> Objective:
         loss = _named(net.add("reduction", [losses.as_made], (1,), mode="mean"), "loss")
         return Objective(loss, None, "responses", y.size, "0 or 1 for each entry of the output")
     if max(outputs[0].dims) != y.size:
-        raise OnnxferryError(
+        raise UnsupportedError(
             f"classification needs a score for each class, but the first output is {list(outputs[0].dims)} for one "
             "sample. Choose --objective regression, or add a loss to the model file."
         )

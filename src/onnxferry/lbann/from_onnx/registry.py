@@ -7,14 +7,14 @@ from typing import Any
 from onnxferry.lbann.from_onnx.values import Known
 
 # Called with the node's context.
-Converter = Callable[[Any], Known | Sequence[Known]]
+NodeConverter = Callable[[Any], Known | Sequence[Known]]
 
 
 @dataclass(frozen=True)
 class OpType:
     name: str
     # None if the op is replaced by its definition in the ONNX standard.
-    convert: Converter | None
+    convert: NodeConverter | None
     # The places of the operands that are shapes, and so may count the batch.
     shapes: tuple[int, ...] = ()
     # Whether a node that reads constants alone is computed at once, without its converter.
@@ -33,10 +33,10 @@ _IMPOSSIBLE = {
 }
 
 
-def converts(*names: str, **traits: Any) -> Callable[[Converter], Converter]:
+def converts(*names: str, **traits: Any) -> Callable[[NodeConverter], NodeConverter]:
     """Registers a converter for these ops. `traits` are the other fields of OpType."""
 
-    def register(convert: Converter) -> Converter:
+    def register(convert: NodeConverter) -> NodeConverter:
         CONVERTERS.update({name: OpType(name, convert, **traits) for name in names})
         return convert
 

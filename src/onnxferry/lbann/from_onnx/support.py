@@ -10,10 +10,10 @@ from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
-from onnxferry.lbann.from_onnx.inputs import Inputs, read_inputs
-from onnxferry.lbann.from_onnx.net import Net, UnsupportedError
+from onnxferry.lbann.from_onnx.inputs import ModelInputs, read_inputs
+from onnxferry.lbann.from_onnx.net import InexpressibleError, Net
 from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
-from onnxferry.lbann.from_onnx.translate import Translation
+from onnxferry.lbann.from_onnx.translate import NetTranslation
 from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
 from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.to_onnx import marks
@@ -27,7 +27,7 @@ _OLDEST_OPSET = 13
 @dataclass(frozen=True)
 class Translated:
     net: Net
-    inputs: Inputs
+    inputs: ModelInputs
     outputs: dict[ir.Value, Flow]
     # The nodes are those of the original model.
     faults: list[Diagnostic]
@@ -48,7 +48,7 @@ def translate(
     try:
         prepared = prepare(given, registry, least_opset=_OLDEST_OPSET)
     except OnnxferryError as error:
-        return Translated(net, Inputs(), {}, [Diagnostic(None, str(error))])
+        return Translated(net, ModelInputs(), {}, [Diagnostic(None, str(error))])
     model = prepared.model
     marks_to_metadata(model)
     for node in scopes.nodes(model):
@@ -59,7 +59,7 @@ def translate(
     faults = [item for node, item in prepared.refused.items() if is_standard(node)]
     if faults:
         return Translated(net, inputs, {}, prepared.in_original(faults))
-    translation = Translation(model, net, inputs)
+    translation = NetTranslation(model, net, inputs)
     by_origin: dict[Origin, Diagnostic] = {}
     for node, reason in translation.faults.items():
         by_origin.setdefault(prepared.origin(node), prepared.refused.get(node) or Diagnostic(node, reason))
@@ -68,12 +68,12 @@ def translate(
     return Translated(net, inputs, outputs, prepared.in_original(faults), translation.computed_types)
 
 
-def _outputs(graph: ir.Graph, translation: Translation) -> tuple[dict[ir.Value, Flow], list[str]]:
+def _outputs(graph: ir.Graph, translation: NetTranslation) -> tuple[dict[ir.Value, Flow], list[str]]:
     outputs, problems = {}, [] if graph.outputs else ["the model has no outputs."]
     for value in graph.outputs:
         try:
             y = translation.value(value)
-        except UnsupportedError:
+        except InexpressibleError:
             problems.append(f"output {value.name!r}: nothing defines it.")
             continue
         if isinstance(y, Flow):

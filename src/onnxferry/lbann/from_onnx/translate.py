@@ -16,9 +16,9 @@ from onnxferry.graph.functions import copy_for_call
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation
 from onnxferry.lbann.from_onnx.context import NodeContext
-from onnxferry.lbann.from_onnx.inputs import Inputs
+from onnxferry.lbann.from_onnx.inputs import ModelInputs
 from onnxferry.lbann.from_onnx.moves import with_size
-from onnxferry.lbann.from_onnx.net import Net, Step, UnsupportedError, plain_name
+from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Step, plain_name
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
@@ -29,8 +29,8 @@ from onnxferry.opsets.standard_functions import standard_function
 _RANDOM = frozenset({"Bernoulli", "Multinomial"})
 
 
-class Translation:
-    def __init__(self, model: ir.Model, net: Net, inputs: Inputs) -> None:
+class NetTranslation:
+    def __init__(self, model: ir.Model, net: Net, inputs: ModelInputs) -> None:
         self.net = net
         # Why each refused node was.
         self.faults: dict[ir.Node, str] = {}
@@ -59,7 +59,7 @@ class Translation:
         if value not in self._values:
             tensor = value.const_value if value.is_initializer() else None
             if tensor is None:
-                raise UnsupportedError(f"it reads {value.name!r}, which nothing defines.")
+                raise InexpressibleError(f"it reads {value.name!r}, which nothing defines.")
             self._values[value] = Const(tensor, str(value.name), stored=True)
         return self._values[value]
 
@@ -99,32 +99,32 @@ class Translation:
         """`types` is filled as soon as they are known, so that it has them after a refusal too."""
         c, op_type = self._context, node.op_type
         if (node.domain, op_type) not in STANDARD_OPS:
-            raise UnsupportedError("the op has no definition. Define it in a file, and pass that with --ops FILE.py.")
+            raise InexpressibleError("the op has no definition. Define it in a file, and pass that with --ops FILE.py.")
         if op_type == "Constant":
             if (tensor := constant_tensor(node.outputs[0])) is None:
-                raise UnsupportedError("only a dense constant can be converted.")
+                raise InexpressibleError("only a dense constant can be converted.")
             return [Const(tensor)]
         if op_type == "If":
             return self._branch(node)
         operands = [None if value is None or not value.name else self.value(value) for value in node.inputs]
         declared, is_typed = CONVERTERS.get(op_type), all(x is None or x.shape is not None for x in operands)
         if node.domain or any(scopes.bodies(node)):
-            raise UnsupportedError(why_missing(op_type))
+            raise InexpressibleError(why_missing(op_type))
         types += evaluation.result_types(node, operands, c.opset) if is_typed else []
         known = [x for x in operands if not isinstance(x, Unknown)]
         if len(known) < len(operands):
             # A Range is most often shape arithmetic, which would have been folded.
             if declared is None and op_type != "Range":
-                raise UnsupportedError(why_missing(op_type))
+                raise InexpressibleError(why_missing(op_type))
             return [self._stand_in(kind) for kind in types]
         static = [x for x in known if not isinstance(x, Flow)]
         if len(static) == len(known) and (declared is None or declared.folds) and self._can_fold(node, types):
             return evaluation.fold(node, static, c.opset)
         if declared is None:
-            raise UnsupportedError(why_missing(op_type))
+            raise InexpressibleError(why_missing(op_type))
         for place, x in enumerate(known):
             if isinstance(x, Sizes) and not (place in declared.shapes and (x.is_a_shape or not declared.folds)):
-                raise UnsupportedError("it computes with the batch size, which one sample does not know.")
+                raise InexpressibleError("it computes with the batch size, which one sample does not know.")
         if declared.convert is None:
             return self._by_definition(node, known)
         c.begin(node, known, types)
@@ -136,7 +136,7 @@ class Translation:
         if node.op_type in _RANDOM or any(size and size % ANY_BATCH == 0 for shape in shapes for size in shape):
             return False
         if any(math.prod(shape) > evaluation.MAX_FOLDED_ENTRIES for shape in shapes):
-            raise UnsupportedError(f"it makes a constant of more than {evaluation.MAX_FOLDED_ENTRIES:,} entries.")
+            raise InexpressibleError(f"it makes a constant of more than {evaluation.MAX_FOLDED_ENTRIES:,} entries.")
         return True
 
     def _branch(self, node: ir.Node) -> list[Operand]:
@@ -144,10 +144,10 @@ class Translation:
         if isinstance(condition, Unknown):
             return []
         if not isinstance(condition, Const) or condition.tensor.size != 1:
-            raise UnsupportedError("LBANN has no branches, and the condition is not a constant.")
+            raise InexpressibleError("LBANN has no branches, and the condition is not a constant.")
         label = "then_branch" if condition.array().item() else "else_branch"
         if (body := dict(scopes.bodies(node)).get(label)) is None:
-            raise UnsupportedError(f"it has no {label}.")
+            raise InexpressibleError(f"it has no {label}.")
         for inner in _needed(body):
             self._convert(inner)
         return [self.value(value) for value in body.outputs]
@@ -191,7 +191,7 @@ class Translation:
         dims = shape if size == 1 else with_size(shape, 0, 1)
         try:
             return Flow(self.net.filled(0, dims), shape, dtype, None if size == 1 else Batch(0))
-        except UnsupportedError:
+        except InexpressibleError:
             return kind
 
 

@@ -8,7 +8,7 @@ from onnxferry.lbann.from_onnx.net import Sample, Step
 from onnxferry.lbann.model import in_place
 from onnxferry.lbann.model.schema import Empty
 
-Port = tuple[Step, int]
+StepOutput = tuple[Step, int]
 
 
 def needed(steps: Sequence[Step], ends: Iterable[Step]) -> list[Step]:
@@ -21,7 +21,7 @@ def needed(steps: Sequence[Step], ends: Iterable[Step]) -> list[Step]:
     return [step for step in steps if step.kind == "input"] + [s for s in steps if s in wanted and s.kind != "input"]
 
 
-def readers_of(steps: Sequence[Step]) -> dict[Port, list[Step]]:
+def readers_of(steps: Sequence[Step]) -> dict[StepOutput, list[Step]]:
     readers = defaultdict(list)
     for step in steps:
         for x in step.inputs:

@@ -119,11 +119,11 @@ class Upsample(Message):
     scale_factors_i: int = wire(5)
 
 
-class Dims(Message):
+class DimsMessage(Message):
     dims: tuple[int, ...] = wire(1)
 
 
-class Reshape(Dims):
+class Reshape(DimsMessage):
     num_dims: int = wire()
 
 
@@ -131,7 +131,7 @@ class Crop(Message):
     dims: tuple[int, ...] = wire(3)
 
 
-class Scatter(Dims):
+class Scatter(DimsMessage):
     axis: int | None = wire(2)
 
 
@@ -326,8 +326,8 @@ LAYER_TYPES: dict[str, tuple[type[Message], int | None]] = {
     "stop_gradient": (Empty, 69),
     "in_top_k": (TopK, 70),
     "sort": (Sort, 71),
-    "weights_layer": (Dims, 72),
-    "tessellate": (Dims, 73),
+    "weights_layer": (DimsMessage, 72),
+    "tessellate": (DimsMessage, 73),
     "scatter": (Scatter, 74),
     "gather": (Gather, 75),
     "batchwise_reduce_sum": (Empty, 76),

@@ -23,7 +23,7 @@ DEVICE = "lbann.device"
 DATATYPES: dict[np.dtype[Any], str] = {np.dtype("f4"): "FLOAT", np.dtype("f8"): "DOUBLE", np.dtype("f2"): "FP16"}
 
 
-class Recorder:
+class MarkWriter:
     """Writes the marks of main nodes."""
 
     def __init__(self, network: Network) -> None:

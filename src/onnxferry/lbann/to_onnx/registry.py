@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from onnxferry.lbann.to_onnx.context import LayerContext
 
 # Called with the context, the layer's parameters and one value for each parent.
-Converter = Callable[..., "ir.Value | Sequence[ir.Value]"]
+LayerConverter = Callable[..., "ir.Value | Sequence[ir.Value]"]
 
 
 @dataclass(frozen=True)
 class LayerType:
     kind: str
-    convert: Converter
+    convert: LayerConverter
     # How many parents it takes; None is one or more.
     parents: int | None = 1
     same_shapes: bool = False
@@ -37,10 +37,10 @@ class LayerType:
 CONVERTERS: dict[str, LayerType] = {}
 
 
-def converts(*kinds: str, **traits: Any) -> Callable[[Converter], Converter]:
+def converts(*kinds: str, **traits: Any) -> Callable[[LayerConverter], LayerConverter]:
     """Registers a converter for these layer types. `traits` are the other fields of LayerType."""
 
-    def register(convert: Converter) -> Converter:
+    def register(convert: LayerConverter) -> LayerConverter:
         CONVERTERS.update({kind: LayerType(kind, convert, **traits) for kind in kinds})
         return convert
 

@@ -50,7 +50,7 @@ class Translation:
         self.failures: dict[Tensor, OnnxferryError] = {}
         self.layer_of: dict[ir.Node, Layer] = {}
         self._feed = feed
-        self._recorder = marks.Recorder(context.network)
+        self._recorder = marks.MarkWriter(context.network)
         with progress.task("Converting layers", len(layers)) as advance:
             for layer in context.network.order:
                 if layer.name in layers:

@@ -21,7 +21,7 @@ _STACK = "".join(map(chr, range(0x100, 0x140)))
 
 
 @dataclass(frozen=True)
-class _Factor:
+class _LabelledOperand:
     """An operand with a label for each axis, but for those of size 1."""
 
     value: Sample | Const
@@ -98,28 +98,28 @@ def _contract(c: NodeContext, labels: Sequence[str], result: str) -> Flow:
     return c.result(moved, Batch(result.index(label), before) if label in result else None)
 
 
-def _factor(c: NodeContext, x: Known, labels: str, batch: Batch) -> _Factor:
+def _factor(c: NodeContext, x: Known, labels: str, batch: Batch) -> _LabelledOperand:
     if isinstance(x, Const):
         x = c.one_samples_share(x, batch)
-        return _Factor(x, {label: size for label, size in zip(labels, x.shape, strict=True) if size != 1})
+        return _LabelledOperand(x, {label: size for label, size in zip(labels, x.shape, strict=True) if size != 1})
     assert isinstance(x, Flow)
-    return _Factor(x.sample, {label: size for label, size in zip(labels, x.dims, strict=True) if size != 1})
+    return _LabelledOperand(x.sample, {label: size for label, size in zip(labels, x.dims, strict=True) if size != 1})
 
 
-def _as_sample(c: NodeContext, factor: _Factor) -> Sample:
+def _as_sample(c: NodeContext, factor: _LabelledOperand) -> Sample:
     value = factor.value
     return (c.sample(value, None) if isinstance(value, Const) else value).view(*factor.sizes.values())
 
 
-def _summed(c: NodeContext, factor: _Factor, needed: str) -> _Factor:
+def _summed(c: NodeContext, factor: _LabelledOperand, needed: str) -> _LabelledOperand:
     """Sums over the labels that nothing else has."""
     if not (axes := [axis for axis, label in enumerate(factor.sizes) if label not in needed]):
         return factor
     total = reduce(c.net, _as_sample(c, factor), axes, "sum")
-    return _Factor(total, {label: size for label, size in factor.sizes.items() if label in needed})
+    return _LabelledOperand(total, {label: size for label, size in factor.sizes.items() if label in needed})
 
 
-def _product(c: NodeContext, a: _Factor, b: _Factor, result: str) -> _Factor:
+def _product(c: NodeContext, a: _LabelledOperand, b: _LabelledOperand, result: str) -> _LabelledOperand:
     stack = [label for label in a.sizes if label in b.sizes and label in result]
     inner = [label for label in a.sizes if label in b.sizes and label not in result]
     rows, columns = ([label for label in x.sizes if label not in stack + inner] for x in (a, b))
@@ -128,15 +128,17 @@ def _product(c: NodeContext, a: _Factor, b: _Factor, result: str) -> _Factor:
     sizes = {label: (a.sizes | b.sizes)[label] for label in stack + rows + columns}
     if isinstance(b.value, Const) and not stack:
         x = moves.transpose(c.net, _as_sample(c, a), a.order(rows, inner)).view(a.count(rows), a.count(inner))
-        return _Factor(_dense(c, x, b, inner, columns), sizes)
+        return _LabelledOperand(_dense(c, x, b, inner, columns), sizes)
     left, transpose_a = _matrices(c.net, _as_sample(c, a), a, stack, rows, inner)
     right, transpose_b = _matrices(c.net, _as_sample(c, b), b, stack, inner, columns)
     dims = a.count(stack), a.count(rows), b.count(columns)
-    return _Factor(c.net.add("matmul", [left, right], dims, transpose_a=transpose_a, transpose_b=transpose_b), sizes)
+    return _LabelledOperand(
+        c.net.add("matmul", [left, right], dims, transpose_a=transpose_a, transpose_b=transpose_b), sizes
+    )
 
 
 def _matrices(
-    net: Net, x: Sample, factor: _Factor, stack: list[str], rows: list[str], columns: list[str]
+    net: Net, x: Sample, factor: _LabelledOperand, stack: list[str], rows: list[str], columns: list[str]
 ) -> tuple[Sample, bool]:
     """A stack of matrices, and whether each is transposed."""
     transposed = not factor.is_in_order(stack, rows, columns) and factor.is_in_order(stack, columns, rows)
@@ -144,7 +146,7 @@ def _matrices(
     return moves.transpose(net, x, factor.order(*groups)).view(*map(factor.count, groups)), transposed
 
 
-def _dense(c: NodeContext, x: Sample, factor: _Factor, inner: list[str], columns: list[str]) -> Sample:
+def _dense(c: NodeContext, x: Sample, factor: _LabelledOperand, inner: list[str], columns: list[str]) -> Sample:
     assert isinstance(factor.value, Const)
     # The matrix stays as it is stored, so that weights that are tied through a transpose stay tied.
     transpose = not factor.is_in_order(columns, inner)

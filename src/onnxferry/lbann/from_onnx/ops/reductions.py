@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxferry.lbann.from_onnx import moves
-from onnxferry.lbann.from_onnx.arithmetic import Reduction, combine, reduce, truncated
+from onnxferry.lbann.from_onnx.arithmetic import ReductionName, combine, reduce, truncated
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Sample
 from onnxferry.lbann.from_onnx.ops.activations import below_maximum
@@ -11,7 +11,7 @@ from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Flow
 
 # What is done to each entry, how they are reduced, and what is done to the result.
-_REDUCTIONS: dict[str, tuple[str, Reduction, str]] = {
+_REDUCTIONS: dict[str, tuple[str, ReductionName, str]] = {
     "ReduceSum": ("", "sum", ""),
     "ReduceMean": ("", "mean", ""),
     "ReduceMax": ("", "max", ""),

@@ -5,13 +5,13 @@ import onnx_ir as ir
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers import reader_sizes
-from onnxferry.lbann.to_onnx.layers.windows import Window
+from onnxferry.lbann.to_onnx.layers.windows import LayerWindow
 from onnxferry.lbann.to_onnx.registry import converts
 
 
 @converts("convolution", has_weights=True, note="Groups and dilation are not compared with LBANN.")
 def convolution(c: LayerContext, params: messages.Convolution, x: ir.Value) -> ir.Value:
-    window = Window(params.kernel_size, params.padding, params.stride, params.dilation).checked(c, x)
+    window = LayerWindow(params.kernel_size, params.padding, params.stride, params.dilation).checked(c, x)
     channels, groups = c.dims(x)[0], params.groups or 0
     if groups < 1 or params.out_channels % groups:
         c.refuse(f"{params.out_channels} output channels cannot form {groups} groups.")
@@ -24,7 +24,7 @@ def convolution(c: LayerContext, params: messages.Convolution, x: ir.Value) -> i
 
 @converts("deconvolution", has_weights=True)
 def deconvolution(c: LayerContext, params: messages.Deconvolution, x: ir.Value) -> ir.Value:
-    window = Window(params.kernel_size, params.padding, params.stride, params.dilation).checked(c, x)
+    window = LayerWindow(params.kernel_size, params.padding, params.stride, params.dilation).checked(c, x)
     if params.groups != 1 or set(window.dilation) != {1}:
         c.refuse("no release of LBANN runs a deconvolution with groups or dilation.")
     extra, (channels, *source) = params.output_padding, c.dims(x)

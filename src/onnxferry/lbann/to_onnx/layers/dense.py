@@ -61,7 +61,7 @@ def scale_bias(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
 
 
 @converts("weights_layer", parents=0, has_weights=True, hint="size")
-def weights_layer(c: LayerContext, params: messages.Dims) -> ir.Value:
+def weights_layer(c: LayerContext, params: messages.DimsMessage) -> ir.Value:
     dims = c.output_dims(params.dims)
     return c.for_each_sample(c.parameter("_weights", dims), dims)
 

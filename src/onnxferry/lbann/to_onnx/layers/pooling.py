@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.network import Dims, Tensor
 from onnxferry.lbann.to_onnx.context import LayerContext
-from onnxferry.lbann.to_onnx.layers.windows import Window
+from onnxferry.lbann.to_onnx.layers.windows import LayerWindow
 from onnxferry.lbann.to_onnx.registry import converts
 
 _NEVER_NEGATIVE = frozenset({"relu", "abs", "square", "sigmoid", "exp", "softmax"})
@@ -31,7 +31,7 @@ def pooling(c: LayerContext, params: messages.Pooling, x: ir.Value) -> ir.Value:
             c.refuse("its padding is as wide as its window, which only LBANN's CPU code runs. Add --device cpu.")
         # Runtimes refuse such padding in a pooling node. The negations keep them from moving it there.
         x = c.Neg(c.Pad(c.Neg(x), [0, 0, *window.padding] * 2))
-        window = Window(window.size, (0,) * len(source), window.stride, window.dilation)
+        window = LayerWindow(window.size, (0,) * len(source), window.stride, window.dilation)
     if params.pool_mode != "max":
         return c.shaped(c.AveragePool(x, count_include_pad=int(pads_are_zeros), **window.attributes), dims)
     y = c.main("MaxPool", x, **window.attributes)
@@ -74,8 +74,8 @@ def upsample(c: LayerContext, params: messages.Upsample, x: ir.Value) -> ir.Valu
     return c.shaped(c.Resize(x, None, scales, mode="nearest", coordinate_transformation_mode="half_pixel"), dims)
 
 
-def _window(params: messages.Pooling) -> Window:
-    return Window(params.pool_dims, params.pool_pads, params.pool_strides, (1,) * len(params.pool_dims))
+def _window(params: messages.Pooling) -> LayerWindow:
+    return LayerWindow(params.pool_dims, params.pool_pads, params.pool_strides, (1,) * len(params.pool_dims))
 
 
 def _ceil_divide(a: int, b: int) -> int:
@@ -87,7 +87,7 @@ def _with_zero(c: LayerContext, x: ir.Value) -> ir.Value:
     return c.Pad(x, [0, 0, 0, 0, 0, 1])
 
 
-def _window_members(window: Window, source: Dims) -> NDArray[np.int64]:
+def _window_members(window: LayerWindow, source: Dims) -> NDArray[np.int64]:
     """[window, entry] of the flat position in a channel. Padding is the position after the last."""
     members, inside = np.zeros((1, 1), np.int64), np.ones((1, 1), bool)
     for at, size in zip(window.positions(source), source, strict=True):

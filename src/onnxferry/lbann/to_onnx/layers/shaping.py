@@ -67,7 +67,7 @@ def permute(c: LayerContext, params: messages.Permute, x: ir.Value) -> ir.Value:
 
 
 @converts("tessellate", hint="size")
-def tessellate(c: LayerContext, params: messages.Dims, x: ir.Value) -> ir.Value:
+def tessellate(c: LayerContext, params: messages.DimsMessage, x: ir.Value) -> ir.Value:
     source, dims = c.dims(x), c.output_dims(params.dims or c.dims(x))
     c.expect(len(source) == len(dims), f"an input with as many dimensions as {list(dims)}")
     pairs = list(zip(source, dims, strict=True))

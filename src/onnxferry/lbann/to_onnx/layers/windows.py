@@ -13,7 +13,7 @@ from onnxferry.lbann.to_onnx.context import LayerContext
 
 
 @dataclass(frozen=True)
-class Window:
+class LayerWindow:
     size: Dims
     padding: Dims
     stride: Dims

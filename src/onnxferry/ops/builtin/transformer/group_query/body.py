@@ -12,13 +12,13 @@ from onnxferry.ops.builtin.transformer.group_query import coding, declaration
 from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize
 from onnxferry.ops.definition import Node
 
-Inputs = declaration.Inputs[ir.Value]
+ValueInputs = declaration.Inputs[ir.Value]
 
 
 class _Rows:
     """Where each row's tokens lie. A number that differs between rows has the shape (batch, 1)."""
 
-    def __init__(self, b: Body, given: Inputs) -> None:
+    def __init__(self, b: Body, given: ValueInputs) -> None:
         def column(value: ir.Value) -> ir.Value:
             return b.Reshape(b.cast(value, INT64), [-1, 1])
 
@@ -42,7 +42,7 @@ class _Rows:
 
 @declaration.GROUP_QUERY_ATTENTION.body
 def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
-    given = Inputs(*inputs)
+    given = ValueInputs(*inputs)
     declaration.check_form(node, given)
     declaration.check_cache(node, b.dtype(given.query), None if given.past_key is None else given.past_key.dtype)
     dtype, rows = b.dtype(given.query), _Rows(b, given)
@@ -79,7 +79,7 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     return [b.cast(heads.merge_heads(b, output, node["num_heads"]), dtype), *presents, shown]
 
 
-def _embedded(b: Body, node: Node, given: Inputs, rows: _Rows) -> list[ir.Value]:
+def _embedded(b: Body, node: Node, given: ValueInputs, rows: _Rows) -> list[ir.Value]:
     """The queries, new keys and new values in heads, normalized and turned."""
     counts = [node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]]
     if given.key is None or given.value is None:
@@ -102,7 +102,7 @@ def _embedded(b: Body, node: Node, given: Inputs, rows: _Rows) -> list[ir.Value]
     return parts
 
 
-def _positions(b: Body, given: Inputs, rows: _Rows) -> ir.Value:
+def _positions(b: Body, given: ValueInputs, rows: _Rows) -> ir.Value:
     """The rows of the rotary caches: (batch, sequence)."""
     if given.position_ids is None:
         return rows.places if rows.added is None else b.Min(rows.places, rows.last)

@@ -10,12 +10,12 @@ from onnxferry.ops.builtin.transformer.normalize import standardize_array
 from onnxferry.ops.builtin.transformer.rotary import rotate_array
 from onnxferry.ops.definition import Array, Node
 
-Inputs = declaration.Inputs[Array]
+ArrayInputs = declaration.Inputs[Array]
 
 
 @declaration.GROUP_QUERY_ATTENTION.kernel
 def _kernel(node: Node, *inputs: Array) -> list[Array]:
-    given = Inputs(*inputs)
+    given = ArrayInputs(*inputs)
     declaration.check_form(node, given)
     stored = None if given.past_key is None else ir.DataType.from_numpy(given.past_key.dtype)
     declaration.check_cache(node, ir.DataType.from_numpy(given.query.dtype), stored)
@@ -65,7 +65,7 @@ def _kernel(node: Node, *inputs: Array) -> list[Array]:
     return [heads.merge_heads_array(weights @ values).astype(query.dtype), *caches, shown.astype(query.dtype)]
 
 
-def _embedded(node: Node, given: Inputs, places: Array, lengths: Array, prompt: bool) -> list[Array]:
+def _embedded(node: Node, given: ArrayInputs, places: Array, lengths: Array, prompt: bool) -> list[Array]:
     """The queries, new keys and new values in heads, normalized and turned."""
     count, kv_count = node["num_heads"], node["kv_num_heads"]
     if given.key is None or given.value is None:
@@ -97,7 +97,7 @@ def _evicted(node: Node, capacity: int, tokens: Array) -> Array:
     return np.asarray(gap * np.ceil(np.maximum(tokens - capacity, 0) / gap), np.int64)
 
 
-def _cache(node: Node, given: Inputs, past: Array | None, new: Array, starts: Array, lengths: Array) -> Array:
+def _cache(node: Node, given: ArrayInputs, past: Array | None, new: Array, starts: Array, lengths: Array) -> Array:
     batch, count, length, head = new.shape
     capacity = max(given.total_sequence_length.item(), 0 if past is None else past.shape[2])
     if node["sliding_window_cache"] and past is not None:
