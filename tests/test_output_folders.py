@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxferry.errors import OnnxferryError
+from onnxferry import OutputError
 from onnxferry.io.files import check_output_folder, replacing_folder
 
 
@@ -54,19 +54,19 @@ def test_a_link_leads_to_the_new_folder(tmp_path, earlier):
 
 def test_a_folder_with_other_files_is_refused(tmp_path, earlier):
     (earlier / "results").write_text("precious")
-    with pytest.raises(OnnxferryError, match="would be lost"):
+    with pytest.raises(OutputError, match="would be lost"):
         write(earlier)
     assert contents(tmp_path) == {"out": False, "out/ours": "old", "out/results": "precious"}
 
 
 def test_files_that_arrive_meanwhile_are_kept(tmp_path, earlier):
-    with pytest.raises(OnnxferryError, match="would be lost"):
+    with pytest.raises(OutputError, match="would be lost"):
         write(earlier, then=lambda: (earlier / "results").write_text("precious"))
     assert contents(tmp_path) == {"out": False, "out/ours": "old", "out/results": "precious"}
 
 
 @pytest.mark.parametrize(
-    ("error", "seen"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), OnnxferryError)]
+    ("error", "seen"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), OutputError)]
 )
 def test_a_failure_leaves_the_earlier_output(tmp_path, earlier, error, seen):
     def fail():
@@ -86,7 +86,7 @@ def test_a_failed_move_puts_the_earlier_output_back(tmp_path, earlier, monkeypat
         return rename(source, target)
 
     monkeypatch.setattr(Path, "rename", refuse_the_draft)
-    with pytest.raises(OnnxferryError, match="Nothing was changed"):
+    with pytest.raises(OutputError, match="Nothing was changed"):
         write(earlier)
     assert contents(tmp_path) == {"out": False, "out/ours": "old"}
 
@@ -103,5 +103,5 @@ def test_a_failed_move_puts_the_earlier_output_back(tmp_path, earlier, monkeypat
 )
 def test_the_early_check_says_why(earlier, monkeypatch, path, inputs, cause):
     monkeypatch.chdir(earlier)
-    with pytest.raises(OnnxferryError, match=cause):
+    with pytest.raises(OutputError, match=cause):
         check_output_folder(Path(path), only_ours, map(Path, inputs))

@@ -69,7 +69,7 @@ def test_the_callers_model_is_left_unchanged(make):
 def test_other_files_get_one_line(content, cause, tmp_path):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(OnnxferryError, match=rf"^[^\n]*model\.onnx: [^\n]*{cause}[^\n]*$"):
-        load_model(tmp_path / "model.onnx")
+        onnxferry.run(tmp_path / "model.onnx")
 
 
 def test_damaged_files_load_or_are_refused(tmp_path):
@@ -98,17 +98,17 @@ def test_external_data_outside_the_folder_is_refused(way, tmp_path):
     (secret := tmp_path / "secret").write_bytes(WEIGHT.tobytes())
     (folder / "link").symlink_to(secret)
     with pytest.raises(OnnxferryError, match="outside the model's folder"):
-        load_model(with_external_data(folder, {"parent": "../secret", "absolute": str(secret), "link": "link"}[way]))
+        onnxferry.run(with_external_data(folder, {"parent": "../secret", "absolute": str(secret), "link": "link"}[way]))
 
 
 def test_short_or_missing_external_data_is_refused(tmp_path):
     path = with_external_data(tmp_path)
     (tmp_path / "weights").write_bytes(bytes(10))
     with pytest.raises(OnnxferryError, match="cut short: it has 10 bytes"):
-        load_model(path)
+        onnxferry.run(path)
     (tmp_path / "weights").unlink()
     with pytest.raises(OnnxferryError, match="'w' is missing"):
-        load_model(path)
+        onnxferry.run(path)
 
 
 def test_a_sparse_initializer_keeps_its_values():

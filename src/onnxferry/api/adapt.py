@@ -101,16 +101,16 @@ def adapt(
     chosen, registry = target_named(target), load_registry(ops)
     if opset is not None and opset not in (taken := chosen.opsets.get("", [opset])):
         raise UsageError(f"{chosen.title} takes opsets {taken[0]} to {taken[-1]}, not {opset}.")
-    subject = CheckedModel.read(model, lambda: registry)
-    job = RewriteContext(subject.model, registry, chosen, as_functions, opset)
+    checked = CheckedModel.read(model, lambda: registry)
+    job = RewriteContext(checked.model, registry, chosen, as_functions, opset)
     originals = [tracked_copy(job.model)] if compare else []
     track_origins(job.model)
     split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pin]
     with isolation.time_limit(timeout):
         if pin:
             apply_pins(job, pin)
-            subject = CheckedModel(job.model, subject.registry, subject.load_faults)
-        _reach(job, subject, chosen, originals)
+            checked = CheckedModel(job.model, checked.registry, checked.load_faults)
+        _reach(job, checked, chosen, originals)
     accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
     for line in [*job.changes, accepted]:
         logger.info(line, extra={"in_result": True})
@@ -126,15 +126,15 @@ def adapt(
     return write(ConvertedModel(job.model, job.changes, proof, accepted), out, sources)
 
 
-def _reach(job: RewriteContext, subject: CheckedModel, target: Target, originals: list[ir.Model]) -> None:
+def _reach(job: RewriteContext, checked: CheckedModel, target: Target, originals: list[ir.Model]) -> None:
     """Checks and rewrites in turn, until the target takes the model."""
-    context = examine(subject, target)
+    context = examine(checked, target)
     suspect = [violation for violation in context.violations if violation.code == "nan-weights"]
     job.warnings += _lines(context, suspect)
     for _ in range(_MOST_ROUNDS):
         if not _rewrite(job, context, originals):
             break
-        context = examine(CheckedModel(job.model, subject.registry), target, skipped=["nan-weights"])
+        context = examine(CheckedModel(job.model, checked.registry), target, skipped=["nan-weights"])
     job.mark({})
     if remaining := _blocking(context):
         raise _refusal(context, remaining)
@@ -159,7 +159,7 @@ def _rewrite(job: RewriteContext, context: CheckContext, originals: list[ir.Mode
         if violation.rewrite is not None and isinstance(violation.place, ir.Node):
             marks[violation.place].add(violation.rewrite)
     renamed = job.note(
-        "shadowing names changed at", (fault.place and fault.place.name for fault in context.subject.load_faults)
+        "shadowing names changed at", (fault.place and fault.place.name for fault in context.checked.load_faults)
     )
     job.mark(marks)
 
@@ -175,15 +175,15 @@ def _blocking(context: CheckContext) -> list[Violation]:
     """The errors, and what the target tolerates if onnx's checker does not."""
     errors = context.errors()
     tolerated = [o for o in context.violations if o.breaks_standard and context.severity(o) != "error"]
-    return errors + tolerated if tolerated and context.subject.checker_complaint else errors
+    return errors + tolerated if tolerated and context.checked.checker_error else errors
 
 
 def _refusal(context: CheckContext, violations: list[Violation]) -> UnsupportedError:
-    heading = f"{label(context.subject.model)} cannot be adapted to {context.target.name}. What remains:"
-    paths = context.subject.paths
+    heading = f"{label(context.checked.model)} cannot be adapted to {context.target.name}. What remains:"
+    paths = context.checked.paths
     return UnsupportedError(format_refusal(heading, violations, paths, most_lines=_MOST_LINES, with_codes=True))
 
 
 def _lines(context: CheckContext, violations: list[Violation]) -> list[str]:
     without_fixes = [dataclasses.replace(violation, fix="") for violation in violations]
-    return format_diagnostics(without_fixes, context.subject.paths, with_codes=True)
+    return format_diagnostics(without_fixes, context.checked.paths, with_codes=True)

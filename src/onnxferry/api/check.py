@@ -41,10 +41,10 @@ def check(
     ignored = {rule_named(code).code for code in ([ignore] if isinstance(ignore, str) else ignore)}
     if not targets:
         raise UsageError("name at least one target.")
-    subject, report = CheckedModel.read(model, lambda: load_registry(ops)), Report([], [])
+    checked, report = CheckedModel.read(model, lambda: load_registry(ops)), Report([], [])
     with isolation.time_limit(timeout):
         for each in targets:
-            context = examine(subject, each)
+            context = examine(checked, each)
             report.findings.extend(finding for finding in findings(context) if finding.code not in ignored)
             report.verdicts.append(Verdict(each.name, not context.errors(), each.basis))
     return report

@@ -9,7 +9,7 @@ from onnxferry.debug.cutting import find_cut
 from onnxferry.debug.extraction import Part, make_part
 from onnxferry.debug.flat import Flat
 from onnxferry.debug.part_files import check_part_files, save_part
-from onnxferry.debug.replaying import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_of_chance
+from onnxferry.debug.replaying import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_if_random
 from onnxferry.debug.tracing import checked_iteration
 from onnxferry.debug.watching import MAX_ITERATIONS
 from onnxferry.io.files import PathLike
@@ -68,7 +68,7 @@ def extract(
     if replays:
         replayer = Replayer(flat, cut, None if iteration is None else checked_iteration(iteration), max_iterations)
         replayed = replayer.inputs(runner, registry, feeds())
-        warn_of_chance(flat, cut)
+        warn_if_random(flat, cut)
     sample = functools.cache(lambda: sample_values(flat, cut, runner, registry, feeds))
     limit = max_iterations if replays else SAMPLE_ITERATIONS
     part = make_part(flat, cut, registry, replayed, sample, functools.partial(run_bounded, runner, registry, limit))

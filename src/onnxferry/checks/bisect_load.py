@@ -20,7 +20,9 @@ MOST_SEARCHES = 25
 
 
 @dataclass(frozen=True)
-class Culprit:
+class FailingPart:
+    """A few nodes on which the runtime fails."""
+
     #: Sorted. Without the last of them the others load.
     nodes: Sequence[ir.Node]
     failure: Failure
@@ -28,24 +30,28 @@ class Culprit:
     optimizer: bool
 
 
-def culprits(q: CheckContext) -> list[Culprit]:
+def failing_parts(context: CheckContext) -> list[FailingPart]:
     """Among the nodes against which nothing had been found when this was first asked."""
-    if q not in _found:
-        asks = q.target.can_load and not q.loaded and (q.failure is None or q.failure.kind != "hung")
-        _found[q] = list(_Search(q).run()) if asks else []
-    return _found[q]
+    if context not in _found:
+        asks = (
+            context.target.can_load
+            and not context.loaded
+            and (context.failure is None or context.failure.kind != "hung")
+        )
+        _found[context] = list(_Search(context).run()) if asks else []
+    return _found[context]
 
 
-_found: weakref.WeakKeyDictionary[CheckContext, list[Culprit]] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[CheckContext, list[FailingPart]] = weakref.WeakKeyDictionary()
 
 
 class _Search:
-    def __init__(self, q: CheckContext) -> None:
-        self._q, self._searches = q, 0
-        self._opsets = {node: opset for node, opset in q.sound_nodes() if self._can_stand_alone(node, opset)}
+    def __init__(self, context: CheckContext) -> None:
+        self._context, self._searches = context, 0
+        self._opsets = {node: opset for node, opset in context.valid_nodes() if self._can_stand_alone(node, opset)}
         self._answers: dict[tuple[bytes, bool], Failure | None] = {}
 
-    def run(self) -> Iterator[Culprit]:
+    def run(self) -> Iterator[FailingPart]:
         graphs = defaultdict(list)
         for node in self._opsets:
             graphs[node.graph].append(node)
@@ -54,21 +60,21 @@ class _Search:
                 self._searches += 1
                 found = self._smallest(nodes)
                 groups = [found, *self._alike(found, nodes)]
-                yield from (culprit for group in groups if (culprit := self._culprit(group)))
+                yield from (part for group in groups if (part := self._failing_part(group)))
                 lasts = {group[-1] for group in groups}
                 nodes = [node for node in nodes if node not in lasts]
 
     def _can_stand_alone(self, node: ir.Node, opset: int) -> bool:
-        facts = self._q.subject.facts
-        own = facts.opsets[node] or opset
+        analysis = self._context.checked.analysis
+        own = analysis.opsets[node] or opset
         return (
             node.op_type != "Constant"
-            and node not in facts.dead
+            and node not in analysis.dead
             and not any(scopes.bodies(node))
             and not any(attribute.is_ref() for attribute in node.attributes.values())
             and all(value is None or type_string(value.type) for value in node.inputs)
             and _since(node, own) == _since(node, opset)
-            and self._q.target.load_judges(node, opset)
+            and self._context.target.load_applies_to(node, opset)
         )
 
     def _smallest(self, nodes: list[ir.Node]) -> list[ir.Node]:
@@ -93,20 +99,20 @@ class _Search:
                 ):
                     yield group
 
-    def _culprit(self, nodes: list[ir.Node]) -> Culprit | None:
-        failure, whole = self._load(nodes), self._q.failure
+    def _failing_part(self, nodes: list[ir.Node]) -> FailingPart | None:
+        failure, whole = self._load(nodes), self._context.failure
         if failure is None:
             return None
         # Where a weight was left out, the part may fail for that alone.
         partial = any(probes.is_left_out(value) for node in nodes for value in node.inputs)
         if partial and (whole is None or failure.message[-40:] not in whole.message):
             return None
-        return Culprit(nodes, failure, self._load(nodes, optimize=False) is None)
+        return FailingPart(nodes, failure, self._load(nodes, optimize=False) is None)
 
     def _load(self, nodes: Sequence[ir.Node], *, optimize: bool = True) -> Failure | None:
         if not nodes:
             return None
-        model, target = self._q.subject.model, self._q.target
+        model, target = self._context.checked.model, self._context.target
         opsets = {"": target.nearest_opset("", model.opset_imports.get("", 13))}
         opsets.update((node.domain, self._opsets[node]) for node in nodes)
         key = probes.piece(nodes, opsets, min(max(model.ir_version, 4), target.ir_versions[-1])), optimize

@@ -27,7 +27,7 @@ from onnxferry.ops.registry import Registry
 
 
 class CheckedModel:
-    """The model stays as it is. `facts` are about a typed copy, and `original` leads back from that.
+    """The model stays as it is. `analysis` is about a typed copy, and `original` leads back from that.
 
     Args:
         model: The model.
@@ -62,7 +62,7 @@ class CheckedModel:
         return Paths(self.model)
 
     @functools.cached_property
-    def facts(self) -> Analysis:
+    def analysis(self) -> Analysis:
         with collector_paused():
             typed = copy_model(self.model)
             self._originals.update(zip(scopes.nodes(typed), self.nodes, strict=True))
@@ -70,7 +70,7 @@ class CheckedModel:
         return analyse(typed, self.registry(), trust_declarations=True)
 
     def original(self, thing: Thing) -> Thing:
-        thing = self.facts.original(thing) if isinstance(thing, ir.Node) else thing
+        thing = self.analysis.original(thing) if isinstance(thing, ir.Node) else thing
         return self._originals.get(thing, thing)
 
     @functools.cached_property
@@ -83,7 +83,7 @@ class CheckedModel:
         return [slot for slot in tensor_slots(self.model) if slot.holder not in broken and holds_nan(slot.tensor)]
 
     @functools.cached_property
-    def checker_complaint(self) -> str | None:
+    def checker_error(self) -> str | None:
         return None if self.broken_tensors else full_check(self.model)
 
     @contextlib.contextmanager

@@ -18,18 +18,18 @@ from onnxferry.targets.base import Target
 _OF_CALLS = ("type-mismatch", "wrong-type", "shape-mismatch", "impossible-reshape", "index-out-of-range", "no-kernel")
 
 
-def examine(subject: CheckedModel, target: Target, skipped: Container[str] = ()) -> CheckContext:
+def examine(checked: CheckedModel, target: Target, skipped: Container[str] = ()) -> CheckContext:
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(subject.loadable()) if target.can_load else None
-        verdict = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
-        context, seen = CheckContext(subject, target, verdict or None), set()
+        file = stack.enter_context(checked.loadable()) if target.can_load else None
+        wait_for_load = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
+        context, seen = CheckContext(checked, target, wait_for_load or None), set()
         for rule in (rule for rule in all_rules() if rule.code not in skipped):
             for found in rule.find(context):
-                place = None if found.place is None else subject.original(found.place)
+                place = None if found.place is None else checked.original(found.place)
                 # Each call of a function finds the function's faults again.
                 if (rule.code, place, found.message) not in seen:
                     seen.add((rule.code, place, found.message))
-                    violation = _completed(found, rule, place, subject)
+                    violation = _completed(found, rule, place, checked)
                     context.violations.append(violation)
                     context.found_at[violation] = found.place
         _ = context.failure
@@ -38,16 +38,16 @@ def examine(subject: CheckedModel, target: Target, skipped: Container[str] = ())
 
 def findings(context: CheckContext) -> list[Finding]:
     """Those for the model as a whole, then those at nodes, in the model's order."""
-    order: dict[Thing | None, int] = {node: place for place, node in enumerate(context.subject.nodes)}
+    order: dict[Thing | None, int] = {node: place for place, node in enumerate(context.checked.nodes)}
     ordered = sorted(context.violations, key=lambda violation: order.get(violation.place, -1))
     return [_finding(context, violation) for violation in ordered]
 
 
-def _completed(found: Violation, rule: Rule, place: Thing | None, subject: CheckedModel) -> Violation:
+def _completed(found: Violation, rule: Rule, place: Thing | None, checked: CheckedModel) -> Violation:
     message = found.message
-    if rule.code in _OF_CALLS and isinstance(found.place, ir.Node) and found.place in subject.facts.origins:
-        call = subject.original(subject.facts.origins[found.place][1])
-        message = f"{message} The function is called at {subject.paths.of(call)}."
+    if rule.code in _OF_CALLS and isinstance(found.place, ir.Node) and found.place in checked.analysis.origins:
+        call = checked.original(checked.analysis.origins[found.place][1])
+        message = f"{message} The function is called at {checked.paths.of(call)}."
     rewrite = found.rewrite or (rule.rewrite if found.repairable else None)
     effect = found.effect or rule.effect
     return Violation(place, message, rule.code, found.fix or rule.fix, effect=effect, rewrite=rewrite)
@@ -65,7 +65,7 @@ def _finding(context: CheckContext, violation: Violation) -> Finding:
         violation.message,
         violation.code,
         fix,
-        path="" if place is None else context.subject.paths.of(place),
+        path="" if place is None else context.checked.paths.of(place),
         op=violation.op,
         severity=context.severity(violation),
         node=node,

@@ -87,23 +87,23 @@ class Rule:
 class CheckContext:
     """One model before one target. Each rule sees what those before it found."""
 
-    subject: CheckedModel
+    checked: CheckedModel
     target: Target
-    #: Waits for the runtime's verdict. None if no runtime was given the whole model.
-    verdict: Callable[[], Failure | None] | None
+    #: Waits until the runtime has loaded the model or failed. None if no runtime was given the whole model.
+    wait_for_load: Callable[[], Failure | None] | None
     violations: list[Violation] = field(default_factory=list)
     #: For each violation, the place that its rule named, which may be in the typed copy.
     found_at: dict[Violation, Thing | None] = field(default_factory=dict)
 
     @functools.cached_property
     def failure(self) -> Failure | None:
-        return None if self.verdict is None else self.verdict()
+        return None if self.wait_for_load is None else self.wait_for_load()
 
     @functools.cached_property
     def refusals(self) -> list[Diagnostic] | Exception:
         """What the target's converter refuses. On an invalid model it may fail in any way."""
         try:
-            return self.target.refusals(self.subject.model, self.subject.registry())
+            return self.target.refusals(self.checked.model, self.checked.registry())
         except OnnxferryError as error:
             return [Diagnostic(None, str(error))]
         except Exception as error:
@@ -113,8 +113,8 @@ class CheckContext:
     def loaded(self) -> bool:
         """Whether the target's runtime or converter was given the whole model, and took it."""
         if self.target.converts:
-            return not self.subject.load_faults and not self.subject.broken_tensors and self.refusals == []
-        return self.verdict is not None and self.failure is None
+            return not self.checked.load_faults and not self.checked.broken_tensors and self.refusals == []
+        return self.wait_for_load is not None and self.failure is None
 
     def severity(self, violation: Violation) -> Severity:
         if violation.effect is Effect.NOTE:
@@ -134,15 +134,15 @@ class CheckContext:
         return {self.found_at[error] for error in self.errors() if error.code not in _BESIDE_THE_OP}
 
     def has_equivalent(self, node: ir.Node | None) -> bool:
-        return node is not None and has_equivalent(node, self.subject.model.opset_imports.get(node.domain, 1))
+        return node is not None and has_equivalent(node, self.checked.model.opset_imports.get(node.domain, 1))
 
-    def sound_nodes(self, *, with_faulty: bool = False) -> Iterator[tuple[ir.Node, int]]:
-        """The typed nodes that call no function and are not faulty, each with the opset to ask the target about."""
-        facts, functions = self.subject.facts, self.subject.model.functions
+    def valid_nodes(self, *, with_faulty: bool = False) -> Iterator[tuple[ir.Node, int]]:
+        """The typed nodes that call no function and have no error yet, each with the opset to ask the target about."""
+        analysis, functions = self.checked.analysis, self.checked.model.functions
         faulty = set() if with_faulty else self.faulty_places()
-        for node, opset in facts.opsets.items():
-            sound = node not in faulty and self.subject.original(node) not in faulty
-            if sound and node.op_identifier() not in functions and (opset is not None or node.domain):
+        for node, opset in analysis.opsets.items():
+            is_valid = node not in faulty and self.checked.original(node) not in faulty
+            if is_valid and node.op_identifier() not in functions and (opset is not None or node.domain):
                 yield node, self.target.nearest_opset(node.domain, opset or 1)
 
 

@@ -29,7 +29,7 @@ _Faults = Iterator[tuple[Any, str, str]]
 def load_sanitized(source: ModelSource) -> tuple[ir.Model, list[Diagnostic]]:
     """Loads a model whatever its faults, and lists those that had to be repaired for that."""
     file = Path(source) if isinstance(source, str | os.PathLike) else None
-    model = load_model(source, need_data=False, mend=lambda proto: _sanitized(proto, file))
+    model = load_model(source, need_data=False, sanitize=lambda proto: _sanitized(proto, file))
     return model, _take_faults(model)
 
 

@@ -59,7 +59,9 @@ def _print_summary(experiment: "Experiment") -> None:
 
 def _described(values: Mapping[str, "Sample"]) -> list[str]:
     lines = [f"{name}: layer {x.step.name!r}, {list(x.dims)}" for name, x in values.items()]
-    return lines[:_VALUES_SHOWN] + [f"and {len(lines) - _VALUES_SHOWN:,} more"] * (len(lines) > _VALUES_SHOWN)
+    if len(lines) > _VALUES_SHOWN:
+        lines[_VALUES_SHOWN:] = [f"and {len(lines) - _VALUES_SHOWN:,} more"]
+    return lines
 
 
 def _print_replacements(experiment: "Experiment") -> None:

@@ -96,7 +96,7 @@ def run_bounded(
     return outputs
 
 
-def warn_of_chance(flat: Flat, cut: Cut) -> None:
+def warn_if_random(flat: Flat, cut: Cut) -> None:
     """A generator's state is no input, so not even a seed makes a later iteration repeat."""
     if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if draws(node)]:
         logger.warning(

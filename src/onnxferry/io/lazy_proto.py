@@ -33,7 +33,7 @@ class CutShortError(ValueError):
     """A field runs past the end of what holds it."""
 
 
-def skim(file: BinaryIO) -> bytes:
+def without_weights(file: BinaryIO) -> bytes:
     """The model's bytes, each large tensor's data replaced by its place in the file. ValueError if it is no model."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)

@@ -18,7 +18,7 @@ from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.origins import forget_origins
 from onnxferry.graph.tensors import details, shared_copy
 from onnxferry.io.files import PathLike, reading
-from onnxferry.io.lazy_proto import FIRST_BYTE, IN_MODEL_FILE, CutShortError, nests_too_deep, skim
+from onnxferry.io.lazy_proto import FIRST_BYTE, IN_MODEL_FILE, CutShortError, nests_too_deep, without_weights
 from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
 from onnxferry.io.tensor_data import StoredTensor, data_problem
@@ -33,23 +33,23 @@ def load_model(
     source: ModelSource,
     *,
     need_data: bool = True,
-    mend: Callable[[onnx.ModelProto], onnx.ModelProto] = lambda proto: proto,
+    sanitize: Callable[[onnx.ModelProto], onnx.ModelProto] = lambda proto: proto,
 ) -> ir.Model:
     """A model that the caller may change. Tensors in files become `StoredTensor`s, and are read when needed.
 
     Every command loads its model here, so the limits on sparse constants and on functions stand here.
     Without `need_data`, a model loads even if a tensor's data is missing or damaged: see `data_problem`.
-    `mend` may give another message in place of the model's, before that is turned into a graph.
+    `sanitize` may give another message in place of the model's, before that is turned into a graph.
     """
     with collector_paused():
         if isinstance(source, ir.Model):
             model, path = copy_model(source), None
             forget_origins(model)
         elif isinstance(source, onnx.ModelProto):
-            model, path = _deserialize(mend(source), "the model"), None
+            model, path = _deserialize(sanitize(source), "the model"), None
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
-            model = _deserialize(mend(read_proto(path)), str(path))
+            model = _deserialize(sanitize(read_proto(path)), str(path))
             set_label(model, str(path))
             note_sources(model, [path])
         else:
@@ -76,7 +76,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
             if head == _LFS_POINTER:
                 raise InputError(f"{path}: this is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
             try:
-                data = read_text_model(path) if is_text_model(path) else skim(file)
+                data = read_text_model(path) if is_text_model(path) else without_weights(file)
                 proto = _parse(data, path)
             except (ValueError, DecodeError) as error:
                 if isinstance(error, CutShortError) and head.startswith(FIRST_BYTE):

@@ -1,4 +1,4 @@
-"""Holds a node to its op's declaration, and calls the op's kernel and body for it."""
+"""Validates a node against its op's declaration, and calls the op's kernel and body for it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -102,7 +102,7 @@ def run_kernel(op: Op, node: Node, inputs: Sequence[Array | None]) -> list[Array
 
 
 def check_types(op: Op, inputs: Sequence[Array | None], outputs: Sequence[Array | None]) -> None:
-    """Holds the arrays that a kernel took and gave to the declaration."""
+    """Validates the arrays that a kernel took and gave against the declaration."""
     bound = bound_types(op, [None if array is None else element_type(array) for array in inputs])
     for place, array in enumerate(outputs):
         parameter = parameter_at(op.outputs, place)

@@ -53,8 +53,8 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _parameter_row(parameter: Parameter) -> tuple[str, ...]:
-    marks = ", optional" * parameter.optional + ", variadic" * parameter.variadic
-    return parameter.name, parameter.type + marks, parameter.doc
+    marks = [mark for mark in ("optional", "variadic") if getattr(parameter, mark)]
+    return parameter.name, ", ".join([parameter.type, *marks]), parameter.doc
 
 
 def _attribute_row(attribute: Attribute) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ class Kernel:
     #: It serves the versions of its op that came in these opsets.
     first: int
     last: int
-    #: By the name of a type variable or of a parameter: types as schemas spell them.
+    #: By the name of a type variable or of a parameter: types in the notation of schemas.
     types: Mapping[str, Collection[str]]
 
 

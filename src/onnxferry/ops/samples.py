@@ -55,7 +55,7 @@ def example_model(
     outputs = []
     for place, is_wanted in enumerate(wanted_outputs(op, example) if wanted is None else wanted):
         label = output_name(op, place)
-        label += "_out" * (label in taken)
+        label = f"{label}_out" if label in taken else label
         outputs.append(ir.Value(name=label if is_wanted else ""))
     domain, op_type = name or (op.domain, op.name)
     attributes = [make_attribute(op, key, value) for key, value in example.attributes.items() if value is not None]

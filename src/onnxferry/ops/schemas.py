@@ -72,7 +72,9 @@ def _infer(op: Op, domain: str, name: str, context: Any) -> None:
     attributes = [
         ir.serde.deserialize_attribute(found) for key in op.attributes if (found := context.get_attribute(key))
     ]
-    outputs = [ir.Value(name="output" * context.has_output(place)) for place in range(context.get_num_outputs())]
+    outputs = [
+        ir.Value(name="output" if context.has_output(place) else "") for place in range(context.get_num_outputs())
+    ]
     try:
         infos = infer_custom(op, ir.Node(domain, name, inputs, attributes, outputs=outputs))
     except FormError as error:

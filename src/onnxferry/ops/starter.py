@@ -47,7 +47,7 @@ def kernel(node, x):
 
 @OP.body
 def body(b, node, x):
-    """The op in standard ONNX ops, which `onnxferry adapt` needs. Turn a form down with node.refuse(name, why)."""
+    """The op in standard ONNX ops, which `onnxferry adapt` needs. Refuse a form with node.refuse(name, why)."""
     return b.Mul(b.Tanh(x), node["alpha"])
 '''
 

@@ -13,7 +13,7 @@ from onnxferry.runtime.isolation import Failure as Failure
 
 
 class Signature(NamedTuple):
-    """The types of a node's inputs and outputs as schemas spell them. None for one that is absent or unknown."""
+    """The types of a node's inputs and outputs in the notation of schemas. None for one that is absent or unknown."""
 
     inputs: tuple[str | None, ...]
     outputs: tuple[str | None, ...]
@@ -83,7 +83,7 @@ class Target:
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         return True
 
-    def restrictions(self, node: ir.Node, facts: Analysis) -> Iterator[str]:
+    def restrictions(self, node: ir.Node, analysis: Analysis) -> Iterator[str]:
         """Each condition that a sound node breaks, other than on its op and types."""
         return iter(())
 
@@ -95,7 +95,7 @@ class Target:
         """Has the runtime load a model, in a process of its own. Only if `can_load`."""
         raise NotImplementedError
 
-    def load_judges(self, node: ir.Node, opset: int) -> bool:
+    def load_applies_to(self, node: ir.Node, opset: int) -> bool:
         """False for a node that the target takes, but the runtime that stands in for it does not."""
         return True
 

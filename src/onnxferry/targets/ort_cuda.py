@@ -46,7 +46,7 @@ class OrtCuda(OrtCpu):
             node, opset, *signature
         )
 
-    def load_judges(self, node: ir.Node, opset: int) -> bool:
+    def load_applies_to(self, node: ir.Node, opset: int) -> bool:
         return self.provider == CUDA or OrtCpu().takes(node, opset)
 
     @property

@@ -15,5 +15,5 @@ def table(target: str) -> dict[str, Any]:
 
 @functools.cache
 def types_in(names: str) -> frozenset[str]:
-    """`float seq(bool)` as schemas spell it."""
+    """`float seq(bool)` in the notation of schemas."""
     return frozenset(re.sub(r"(\w+)(?=\)|$)", r"tensor(\1)", name) for name in names.split())

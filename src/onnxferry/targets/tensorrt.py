@@ -70,9 +70,9 @@ class TensorRt(Target):
             for parameter, kind in given
         )
 
-    def restrictions(self, node: ir.Node, facts: Analysis) -> Iterator[str]:
-        for limit in LIMITS.get(node.op_type, ()) if not node.domain else ():
-            if limit.broken(node, facts):
+    def restrictions(self, node: ir.Node, analysis: Analysis) -> Iterator[str]:
+        for limit in LIMITS.get(node.op_type, ()):
+            if not node.domain and limit.broken(node, analysis):
                 yield limit.text
 
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:

@@ -1,4 +1,4 @@
-"""Rules that hold a node to the standard. The analysis finds most of these faults, and names the rule for each."""
+"""Rules that validate a node against the standard. The analysis finds most of these faults, each with its code."""
 
 from collections.abc import Iterator
 
@@ -14,44 +14,44 @@ from onnxferry.rewrites import branches, opsets, repairs
 _AT_RUN_TIME = ("shape-mismatch", "impossible-reshape", "index-out-of-range", "invalid-node")
 
 
-def _noted(q: CheckContext, code: str) -> Iterator[Violation]:
-    facts = q.subject.facts
-    for node, problems in facts.problems.items():
-        if code not in _AT_RUN_TIME or node not in facts.dead:
+def _noted(context: CheckContext, code: str) -> Iterator[Violation]:
+    analysis = context.checked.analysis
+    for node, problems in analysis.problems.items():
+        if code not in _AT_RUN_TIME or node not in analysis.dead:
             yield from (Violation(node, problem.message) for problem in problems if problem.code == code)
 
 
 @rule(Effect.INVALID, "Remove them.", repairs.move_lbann_attributes)
-def lbann_attribute(q: CheckContext) -> Iterator[Violation]:
+def lbann_attribute(context: CheckContext) -> Iterator[Violation]:
     """A standard node has the attributes `lbannOp` or `lbannDataLayout`.
 
     LBANN's own exporter wrote them on every node. They only tell where the node came from.
     """
-    for node, names in repairs.lbann_attributes(q.subject.model):
+    for node, names in repairs.lbann_attributes(context.checked.model):
         yield Violation(node, f"it has LBANN's {' and '.join(names)}, which the standard does not allow.")
 
 
 @rule(Effect.INVALID, "Remove or correct the attribute, or export the model at the opset that it was written for.")
-def unknown_attribute(q: CheckContext) -> Iterator[Violation]:
+def unknown_attribute(context: CheckContext) -> Iterator[Violation]:
     """A node has an attribute that its op lacks at the model's opset.
 
     Often the opset's number was changed without the nodes: `axes`, for one, became an input.
     """
-    return _noted(q, "unknown-attribute")
+    return _noted(context, "unknown-attribute")
 
 
 @rule(Effect.INVALID, "Give the attribute as the op's documentation has it.")
-def bad_attribute(q: CheckContext) -> Iterator[Violation]:
+def bad_attribute(context: CheckContext) -> Iterator[Violation]:
     """A required attribute is missing, or an attribute has the wrong type.
 
     An integer where a float belongs is the usual case.
     """
-    yield from _noted(q, "bad-attribute")
-    facts = q.subject.facts
-    for node, opset in facts.opsets.items():
-        if node.op_identifier()[:2] == ("", "Mod") and (opset or 0) < 28 and node not in facts.problems:
+    yield from _noted(context, "bad-attribute")
+    analysis = context.checked.analysis
+    for node, opset in analysis.opsets.items():
+        if node.op_identifier()[:2] == ("", "Mod") and (opset or 0) < 28 and node not in analysis.problems:
             dtype, fmod = node.outputs[0].dtype if node.outputs else None, node.attributes.get("fmod")
-            if dtype and dtype.is_floating_point() and (fmod is None or fmod.value == 0) and node not in facts.dead:
+            if dtype and dtype.is_floating_point() and (fmod is None or fmod.value == 0) and node not in analysis.dead:
                 # ONNX Runtime loads it, and fails when it runs.
                 yield Violation(
                     node, "before opset 28, a Mod of floats needs the attribute fmod=1.", effect=Effect.BROKEN
@@ -59,30 +59,30 @@ def bad_attribute(q: CheckContext) -> Iterator[Violation]:
 
 
 @rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.")
-def wrong_arity(q: CheckContext) -> Iterator[Violation]:
+def wrong_arity(context: CheckContext) -> Iterator[Violation]:
     """A node has too many or too few inputs or outputs.
 
     Several ops took attributes as inputs in later opsets, so the number depends on the opset.
     """
-    return _noted(q, "wrong-arity")
+    return _noted(context, "wrong-arity")
 
 
 @rule(Effect.INVALID, "Cast one input to the other's type.")
-def type_mismatch(q: CheckContext) -> Iterator[Violation]:
+def type_mismatch(context: CheckContext) -> Iterator[Violation]:
     """Inputs that must have one type have two.
 
     ONNX never converts a type by itself. Scripts that convert a model to float16 or int32 often leave such nodes.
     """
-    return _noted(q, "type-mismatch")
+    return _noted(context, "type-mismatch")
 
 
 @rule(Effect.INVALID, "Cast the value to a type that the op takes.", opsets.move_opset)
-def wrong_type(q: CheckContext) -> Iterator[Violation]:
+def wrong_type(context: CheckContext) -> Iterator[Violation]:
     """An op is given a type that the standard does not allow it at the model's opset.
 
     Later opsets often allow more types, and only then can `adapt` repair it.
     """
-    for fault in _noted(q, "wrong-type"):
+    for fault in _noted(context, "wrong-type"):
         node = fault.place
         assert isinstance(node, ir.Node)
         newest = standard_schema(node.op_type, onnx.defs.onnx_opset_version(), node.domain)
@@ -91,70 +91,70 @@ def wrong_type(q: CheckContext) -> Iterator[Violation]:
 
 
 @rule(Effect.BROKEN, "Correct the shapes of the node's inputs.")
-def shape_mismatch(q: CheckContext) -> Iterator[Violation]:
+def shape_mismatch(context: CheckContext) -> Iterator[Violation]:
     """A node's inputs have sizes that do not fit each other.
 
     Such as sizes that do not broadcast, or a convolution whose weights are for another number of channels. A runtime
     may load the model, but it fails when the node runs.
     """
-    return _noted(q, "shape-mismatch")
+    return _noted(context, "shape-mismatch")
 
 
 @rule(Effect.BROKEN, "Correct the new shape. Write -1 or 0 for a size that depends on the input.")
-def impossible_reshape(q: CheckContext) -> Iterator[Violation]:
+def impossible_reshape(context: CheckContext) -> Iterator[Violation]:
     """A Reshape asks for another number of elements than it is given.
 
     Both onnx's checker and ONNX Runtime take the model. It fails when the node runs, which in a branch may be rare.
     """
-    return _noted(q, "impossible-reshape")
+    return _noted(context, "impossible-reshape")
 
 
 @rule(Effect.BROKEN, "Correct the index or the axis.")
-def index_out_of_range(q: CheckContext) -> Iterator[Violation]:
+def index_out_of_range(context: CheckContext) -> Iterator[Violation]:
     """A Gather has a constant index past the end of its axis.
 
     It fails when the node runs, or on a GPU gives a wrong value.
     """
-    return _noted(q, "index-out-of-range")
+    return _noted(context, "index-out-of-range")
 
 
 @rule(Effect.INVALID, "Correct the node's attributes or inputs.")
-def invalid_node(q: CheckContext) -> Iterator[Violation]:
+def invalid_node(context: CheckContext) -> Iterator[Violation]:
     """onnx's inference rejects the node for the types, shapes and constants that it is given.
 
     Such as an axis that the input lacks. The cause is in onnx's own words.
     """
-    return _noted(q, "invalid-node")
+    return _noted(context, "invalid-node")
 
 
 @rule(Effect.INVALID, "Make both branches give the same number of values, of the same types.")
-def branch_mismatch(q: CheckContext) -> Iterator[Violation]:
+def branch_mismatch(context: CheckContext) -> Iterator[Violation]:
     """The branches of an If differ in the number or the types of their outputs.
 
     Their shapes may differ.
     """
-    return _noted(q, "branch-mismatch")
+    return _noted(context, "branch-mismatch")
 
 
 @rule(
     Effect.BROKEN, "Make the body take and give what its node passes it. Cast a carried value back before returning it."
 )
-def loop_mismatch(q: CheckContext) -> Iterator[Violation]:
+def loop_mismatch(context: CheckContext) -> Iterator[Violation]:
     """The body of a Loop, Scan or SequenceMap does not fit its node, or a carried value changes its type.
 
     A carried value is fed back into the body, so a runtime that loads the model fails in the second iteration.
     """
-    return _noted(q, "loop-mismatch")
+    return _noted(context, "loop-mismatch")
 
 
 @rule(Effect.INVALID, "Remove the branch.", branches.fold_ifs)
-def dead_branch(q: CheckContext) -> Iterator[Violation]:
+def dead_branch(context: CheckContext) -> Iterator[Violation]:
     """A node would fail, but it is in a branch that constants and fixed sizes rule out.
 
     PyTorch writes `squeeze` as an If on a size. Once that size is fixed, one branch no longer makes sense.
     """
-    facts = q.subject.facts
-    for node, problems in facts.problems.items():
-        for problem in problems if node in facts.dead else ():
-            if problem.code in _AT_RUN_TIME:
+    analysis = context.checked.analysis
+    for node, problems in analysis.problems.items():
+        for problem in problems:
+            if node in analysis.dead and problem.code in _AT_RUN_TIME:
                 yield Violation(node, f"it never runs, but would fail: {problem.message}")

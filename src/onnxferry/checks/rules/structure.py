@@ -17,36 +17,38 @@ _T = TypeVar("_T")
 _MOST_HINTS = 20
 
 
-def _found_on_loading(q: CheckContext, code: str) -> Iterator[Violation]:
-    return (Violation(fault.place, fault.message) for fault in q.subject.load_faults if fault.code == code)
+def _found_on_loading(context: CheckContext, code: str) -> Iterator[Violation]:
+    return (Violation(fault.place, fault.message) for fault in context.checked.load_faults if fault.code == code)
 
 
 @rule(Effect.BROKEN, "Export the model again.")
-def malformed(q: CheckContext) -> Iterator[Violation]:
+def malformed(context: CheckContext) -> Iterator[Violation]:
     """A part of the file lacks a field that it must have, or has one twice.
 
     Such as an attribute without a type, or an input without a name. Checking goes on without that part.
     """
-    return _found_on_loading(q, "malformed")
+    return _found_on_loading(context, "malformed")
 
 
 @rule(Effect.BROKEN, "Give each value a name of its own, and make each reader name the one that it means.")
-def duplicate_name(q: CheckContext) -> Iterator[Violation]:
+def duplicate_name(context: CheckContext) -> Iterator[Violation]:
     """Two values in one graph, or two functions, have the same name.
 
     A name is defined once in ONNX, so nothing tells which of the two a reader means.
     """
-    return _found_on_loading(q, "duplicate-name")
+    return _found_on_loading(context, "duplicate-name")
 
 
 @rule(Effect.BROKEN, "Correct the name, or add the input, initializer or node that defines it.")
-def undefined_value(q: CheckContext) -> Iterator[Violation]:
+def undefined_value(context: CheckContext) -> Iterator[Violation]:
     """A node reads, or a graph returns, a name that nothing defines.
 
     A node sees its own graph and those around it. It cannot see into a body, nor out of a function.
     """
-    model = q.subject.model
-    reads = [(node, value) for node in q.subject.nodes for value in node.inputs if value and scopes.is_undefined(value)]
+    model = context.checked.model
+    reads = [
+        (node, value) for node in context.checked.nodes for value in node.inputs if value and scopes.is_undefined(value)
+    ]
     names = scopes.taken_names(model) - {value.name for _, value in reads} if 0 < len(reads) <= _MOST_HINTS else ()
     for node, value in reads:
         yield Violation(
@@ -62,58 +64,61 @@ def undefined_value(q: CheckContext) -> Iterator[Violation]:
 
 
 @rule(Effect.INVALID, "Return the value through an Identity node.", repairs.return_through_identity)
-def outer_value_returned(q: CheckContext) -> Iterator[Violation]:
+def outer_value_returned(context: CheckContext) -> Iterator[Violation]:
     """A body returns a value of an outer graph as it is.
 
     Each output of a body must be defined in that body.
     """
-    for body, node, outer in scopes.nested(q.subject.model):
+    for body, node, outer in scopes.nested(context.checked.model):
         for value in filter(scopes.is_undefined, body.outputs):
             if value.name in outer:
                 yield Violation(node, f"its body returns the outer value {value.name!r}, which no node in it gives.")
 
 
 @rule(Effect.BROKEN, "Break the cycle. A value that depends on its own past belongs in a Loop.")
-def cycle(q: CheckContext) -> Iterator[Violation]:
+def cycle(context: CheckContext) -> Iterator[Violation]:
     """A node depends on its own output.
 
     No order of the nodes computes such a graph.
     """
-    for graph in scopes.graphs(q.subject.model):
+    for graph in scopes.graphs(context.checked.model):
         if any(_late_reads(graph)):
             order = {node: place for place, node in enumerate(graph)}
             sources = {node: [p for v in scopes.reads(node) if (p := v.producer()) in order] for node in graph}
             for ring in _cycles(sources):
                 ring.sort(key=order.__getitem__)
-                through = listed(q.subject.paths.of(node) for node in ring[1:])
+                through = listed(context.checked.paths.of(node) for node in ring[1:])
                 yield Violation(ring[0], f"it depends on its own output{f', through {through}' if through else ''}.")
 
 
 @rule(Effect.TOLERATED, "List each node after those that it reads from.", repairs.sort)
-def unsorted_nodes(q: CheckContext) -> Iterator[Violation]:
+def unsorted_nodes(context: CheckContext) -> Iterator[Violation]:
     """A node comes before a node that it reads from.
 
     ONNX Runtime sorts the main graph itself, but onnx's checker and many other tools stop here. In a body or a
     function it stops ONNX Runtime too, and is an error.
     """
-    cyclic = {o.place.graph for o in q.violations if o.code == "cycle" and isinstance(o.place, ir.Node)}
-    for graph in scopes.graphs(q.subject.model):
-        for node, value in () if graph in cyclic else _late_reads(graph):
-            effect = None if graph is q.subject.model.graph else Effect.INVALID
+    cyclic = {o.place.graph for o in context.violations if o.code == "cycle" and isinstance(o.place, ir.Node)}
+    for graph in scopes.graphs(context.checked.model):
+        if graph in cyclic:
+            continue
+        for node, value in _late_reads(graph):
+            effect = None if graph is context.checked.model.graph else Effect.INVALID
             yield Violation(node, f"it reads {value.name!r}, which a later node computes.", effect=effect)
 
 
 @rule(Effect.TOLERATED, "Rename the inner value.", repairs.rename_shadows)
-def shadowed_name(q: CheckContext) -> Iterator[Violation]:
+def shadowed_name(context: CheckContext) -> Iterator[Violation]:
     """A body defines a name that an outer graph has already defined.
 
     The standard forbids it, though onnx's checker misses it for a body's inputs. Runtimes differ in which of the two
     values they read.
     """
     yield from (
-        Violation(fault.place, fault.message, effect=Effect.INVALID) for fault in _found_on_loading(q, "shadowed-name")
+        Violation(fault.place, fault.message, effect=Effect.INVALID)
+        for fault in _found_on_loading(context, "shadowed-name")
     )
-    for body, node, outer in scopes.nested(q.subject.model):
+    for body, node, outer in scopes.nested(context.checked.model):
         for value in scopes.defined(body):
             if value.name in outer and (producer := value.producer()) is not None:
                 yield Violation(
@@ -129,36 +134,36 @@ def shadowed_name(q: CheckContext) -> Iterator[Violation]:
 
 
 @rule(Effect.SUSPECT, "Give each node a name of its own, or none.", repairs.rename_nodes)
-def duplicate_node_name(q: CheckContext) -> Iterator[Violation]:
+def duplicate_node_name(context: CheckContext) -> Iterator[Violation]:
     """Two nodes in one graph have the same name.
 
     onnx's checker lets it pass. For ONNX Runtime it is an error.
     """
-    effect = Effect.INVALID if q.target.needs_unique_node_names else None
-    for node in repairs.nodes_named_twice(q.subject.model):
+    effect = Effect.INVALID if context.target.needs_unique_node_names else None
+    for node in repairs.nodes_named_twice(context.checked.model):
         yield Violation(node, f"an earlier node is named {node.name!r} too.", effect=effect)
 
 
 @rule(Effect.TOLERATED, "Give the graph any name.", repairs.name_graphs)
-def unnamed_graph(q: CheckContext) -> Iterator[Violation]:
+def unnamed_graph(context: CheckContext) -> Iterator[Violation]:
     """The graph, or a body, has no name.
 
     Nothing uses the name, but the standard demands one.
     """
-    if not q.subject.model.graph.name:
+    if not context.checked.model.graph.name:
         yield Violation(None, "the graph has no name.")
-    for body, node, _ in scopes.nested(q.subject.model):
+    for body, node, _ in scopes.nested(context.checked.model):
         if not body.name:
             yield Violation(node, "its body has no name.")
 
 
 @rule(Effect.BROKEN, "Write the repetition as a Loop.")
-def recursive_function(q: CheckContext) -> Iterator[Violation]:
+def recursive_function(context: CheckContext) -> Iterator[Violation]:
     """A function calls itself, directly or through others.
 
     Runtimes put a function's body in place of each call, which would never end.
     """
-    functions = q.subject.model.functions
+    functions = context.checked.model.functions
     calls = {
         key: {node.op_identifier(): node for node in scopes.nodes(f) if node.op_identifier() in functions}
         for key, f in functions.items()

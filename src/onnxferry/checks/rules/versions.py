@@ -12,16 +12,18 @@ from onnxferry.rewrites import opsets, versions
 
 
 @rule(Effect.INVALID, "Save the model with an IR version that the target takes.", versions.set_ir_version)
-def ir_version(q: CheckContext) -> Iterator[Violation]:
+def ir_version(context: CheckContext) -> Iterator[Violation]:
     """The file's IR version is newer than the target or onnx knows, or too old for what the file holds.
 
     onnx stamps each model with its own newest version, whether the model needs it or not.
     """
-    model = q.subject.model
+    model = context.checked.model
     version = model.ir_version
-    if not q.loaded and version > (newest := q.target.ir_versions[-1]):
+    if not context.loaded and version > (newest := context.target.ir_versions[-1]):
         effect = Effect.INVALID if version > onnx.IR_VERSION else Effect.REFUSED
-        yield Violation(None, f"the IR version is {version}, and {q.target.title} takes up to {newest}.", effect=effect)
+        yield Violation(
+            None, f"the IR version is {version}, and {context.target.title} takes up to {newest}.", effect=effect
+        )
     elif version > onnx.IR_VERSION:
         yield Violation(
             None, f"the IR version is {version}, and onnx knows up to {onnx.IR_VERSION}.", effect=Effect.TOLERATED
@@ -36,43 +38,48 @@ def ir_version(q: CheckContext) -> Iterator[Violation]:
 
 
 @rule(Effect.REFUSED, "Export the model at an opset that the target takes.", opsets.move_opset)
-def opset_version(q: CheckContext) -> Iterator[Violation]:
+def opset_version(context: CheckContext) -> Iterator[Violation]:
     """The model imports an opset that the target does not take, or that onnx does not know.
 
-    onnx's newest opset is usually ahead of the runtimes. The nodes are still judged, at the nearest opset.
+    onnx's newest opset is usually ahead of the runtimes. The nodes are still checked, at the nearest opset.
     """
-    for domain, version in q.subject.model.opset_imports.items():
-        what, known = f"the opset{f' of {domain}' * bool(domain)} is {version}", known_opsets(domain)
-        taken = None if q.loaded else q.target.opsets.get(domain)
+    for domain, version in context.checked.model.opset_imports.items():
+        what = f"the opset of {domain} is {version}" if domain else f"the opset is {version}"
+        known = known_opsets(domain)
+        taken = None if context.loaded else context.target.opsets.get(domain)
         if taken is not None and version not in taken:
-            yield Violation(None, f"{what}, and {q.target.title} takes {taken[0]} to {taken[-1]}.")
+            yield Violation(None, f"{what}, and {context.target.title} takes {taken[0]} to {taken[-1]}.")
         elif known is not None and version not in known:
             yield Violation(None, f"{what}, and onnx knows {known[0]} to {known[-1]}.", effect=Effect.INVALID)
 
 
 @rule(Effect.INVALID, "Add the domain to opset_import.", versions.import_domains)
-def missing_opset(q: CheckContext) -> Iterator[Violation]:
+def missing_opset(context: CheckContext) -> Iterator[Violation]:
     """A node is of a domain that the model, or its function, does not import.
 
     The version of the standard's own domains is never guessed, unless each version gives the node the same meaning.
     """
-    facts = q.subject.facts
-    lacking = [node for node, opset in facts.opsets.items() if opset is None]
+    analysis = context.checked.analysis
+    lacking = [node for node, opset in analysis.opsets.items() if opset is None]
     if any(not node.domain for node in lacking):
         yield Violation(None, "no opset is imported for the standard's ops.", effect=Effect.BROKEN, repairable=False)
     for node in lacking:
         if node.domain:
-            effect = Effect.TOLERATED if not q.target.strict and q.target.has_op(node.domain, node.op_type, 1) else None
+            effect = (
+                Effect.TOLERATED
+                if not context.target.strict and context.target.has_op(node.domain, node.op_type, 1)
+                else None
+            )
             yield Violation(node, f"its domain {node.domain} is not imported.", effect=effect)
 
 
 @rule(Effect.INVALID, "Export the model at an opset that has the op.", opsets.move_opset)
-def op_not_in_opset(q: CheckContext) -> Iterator[Violation]:
+def op_not_in_opset(context: CheckContext) -> Iterator[Violation]:
     """A standard op is not in the model's opset yet, or no longer.
 
     ONNX Runtime has a few, such as LayerNormalization, at opsets before the standard had them.
     """
-    for node, opset in q.subject.facts.opsets.items():
+    for node, opset in context.checked.analysis.opsets.items():
         if opset is None or (node.domain, node.op_type) not in STANDARD_OPS:
             continue
         schema, name = standard_schema(node.op_type, opset, node.domain), qualified(node.domain, node.op_type)
@@ -85,17 +92,17 @@ def op_not_in_opset(q: CheckContext) -> Iterator[Violation]:
             cause = f"{name} was taken out of the standard at opset {schema.since_version}."
         else:
             continue
-        has_it = q.target.can_load and (q.loaded or q.target.has_op(node.domain, node.op_type, opset))
+        has_it = context.target.can_load and (context.loaded or context.target.has_op(node.domain, node.op_type, opset))
         yield Violation(node, cause, effect=Effect.TOLERATED if has_it else None, repairable=not node.domain)
 
 
 @rule(Effect.INVALID, "Write the function for the model's opset.", opsets.upgrade_functions)
-def function_opset(q: CheckContext) -> Iterator[Violation]:
+def function_opset(context: CheckContext) -> Iterator[Violation]:
     """A function imports another opset than the model, and one of its ops differs between the two.
 
     Runtimes put the function's nodes into the model, where they are read by the model's opset.
     """
-    model = q.subject.model
+    model = context.checked.model
     for function in model.functions.values():
         for node in scopes.nodes(function):
             inner, outer = function.opset_imports.get(node.domain), model.opset_imports.get(node.domain)
