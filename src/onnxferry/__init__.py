@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from onnxferry.api.check import check, explain
     from onnxferry.api.converted import ConvertedModel
     from onnxferry.api.extract import extract
-    from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.from_lbann import LbannModel, from_lbann
     from onnxferry.api.from_tensorflow import from_tensorflow
     from onnxferry.api.ops import list_ops, new_op, verify_ops
     from onnxferry.api.run import Outputs, run
@@ -43,6 +43,7 @@ __all__ = [
     "ConvertedModel",
     "Finding",
     "InputError",
+    "LbannModel",
     "MismatchError",
     "ModelPart",
     "OnnxferryError",
@@ -82,6 +83,7 @@ _MODULE_OF_TYPE = {
     "ConvertedModel": "api.converted",
     "Finding": "checks.findings",
     "Outputs": "api.run",
+    "LbannModel": "api.from_lbann",
     "ModelPart": "lbann.to_onnx.outline",
     "Part": "debug.extraction",
     "Proof": "proof.result",

@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from onnxferry.cli import from_lbann
-from onnxferry.lbann.model.releases import RELEASES
 from tests.lbann.models import layer, write_model
 from tests.lbann.recordings import DIGITS
 
@@ -86,10 +84,6 @@ def test_a_refusal_is_one_clean_line_and_debug_shows_more(tmp_path, ferry):
 def test_help_loads_nothing_heavy():
     code = "import sys, onnxferry.cli as c; c.build_parser(); print({'numpy', 'onnx', 'rich'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
-
-
-def test_the_flag_lists_the_known_releases():
-    assert tuple(RELEASES) == from_lbann._VERSIONS
 
 
 def test_long_work_shows_a_bar_on_a_terminal():

@@ -169,7 +169,9 @@ UNRECORDED = {
     "layer_norm by n - 1": Case("layer_norm {}", [IMAGE], lambda x: standardized(x, (1, 2, 3), 1), options=OLD),
     "instance_norm by n - 1": Case("instance_norm {}", [IMAGE], lambda x: standardized(x, (2, 3), 1), options=OLD),
     "layer_norm from a dimension": Case("layer_norm { start_dim: -2 }", [IMAGE], lambda x: standardized(x, (2, 3), 0)),
-    "instance_norm of single entries": Case("instance_norm {}", [TABLE], np.zeros_like),
+    "instance_norm of single entries": Case(
+        "instance_norm {}", [TABLE], np.zeros_like, options={"lbann_version": "0.105"}
+    ),
     "categorical_random": Case("categorical_random {}", [TABLE], lambda x: np.eye(5)[x.argmax(1)]),
     "discrete_random": Case(
         "discrete_random { values: [5, 6, 7, 8, 9] dims: [2, 2] }",

@@ -10,17 +10,10 @@ from onnxferry.io.saving import note_sources, save_model
 from onnxferry.proof.result import Proof
 
 
-class ConvertedModel(ir.Model):
-    """An `onnx_ir.Model` that tells how it came about.
+class ResultModel(ir.Model):
+    """Takes over a model's parts, so that a subclass can add what a function has to tell about it."""
 
-    Attributes:
-        changes: Each change, in words.
-        proof: How it compares with the original.
-        accepted: That it is valid and that its target takes it, in words. Empty without a target.
-        written: The files that it was written to, if `out` was given.
-    """
-
-    def __init__(self, model: ir.Model, changes: Sequence[str], proof: Proof, accepted: str = "") -> None:
+    def __init__(self, model: ir.Model) -> None:
         super().__init__(
             model.graph,
             ir_version=model.ir_version,
@@ -33,8 +26,22 @@ class ConvertedModel(ir.Model):
             metadata_props=model.metadata_props,
         )
         self.meta.update(model.meta)
-        self.changes, self.proof, self.accepted = list(changes), proof, accepted
         self.written: list[Path] = []
+
+
+class ConvertedModel(ResultModel):
+    """An `onnx_ir.Model` that tells how it came about.
+
+    Attributes:
+        changes: Each change, in words.
+        proof: How it compares with the original.
+        accepted: That it is valid and that its target takes it, in words. Empty without a target.
+        written: The files that it was written to, if `out` was given.
+    """
+
+    def __init__(self, model: ir.Model, changes: Sequence[str], proof: Proof, accepted: str = "") -> None:
+        super().__init__(model)
+        self.changes, self.proof, self.accepted = list(changes), proof, accepted
 
 
 def write(model: ConvertedModel, out: PathLike | None, sources: Iterable[Path]) -> ConvertedModel:

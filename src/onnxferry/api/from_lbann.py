@@ -1,33 +1,57 @@
 """The public `from_lbann`."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.api.converted import ResultModel
+from onnxferry.errors import InputError, MismatchError, UsageError
 from onnxferry.graph.collector import collector_paused
-from onnxferry.io.files import PathLike
-from onnxferry.io.saving import note_sources
-from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
+from onnxferry.io.files import PathLike, check_output
+from onnxferry.io.saving import note_sources, save_model
+from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
+from onnxferry.lbann.facts import LBANN_DEFAULT, RunFacts
+from onnxferry.lbann.run import Run, RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, Converter, Settings
 from onnxferry.lbann.to_onnx.metadata import record_verification
 from onnxferry.lbann.to_onnx.outline import ModelPart
 from onnxferry.lbann.verify.compare import Verification
 from onnxferry.lbann.verify.compare import verify as compare_with_dumps
-from onnxferry.lbann.verify.dumps import find_dumps
+from onnxferry.lbann.verify.dumps import Dumps, find_dumps
 from onnxferry.lbann.verify.shapes import DumpedShapes
+from onnxferry.lbann.weights import Snapshot
 
-logger = logging.getLogger(__name__)
+
+class LbannModel(ResultModel):
+    """An `onnx_ir.Model` that was converted from LBANN.
+
+    Attributes:
+        facts: What is known of the run, by name. Each has a `value` and its `source`.
+        weights: Where the weights came from.
+        layer_count: How many layers it computes. `layers_left_out` counts the others.
+        parameter_count: How many values its weights have.
+        parameter_inputs: With `no_weights`, the names of the inputs that stand for weights.
+        input_notes: By input, how to prepare the data.
+        verification: With `verify`, the comparison with the dumps.
+        written: The files that it was written to, if `out` was given.
+    """
+
+    def __init__(self, conversion: Conversion, facts: RunFacts, verification: Verification | None) -> None:
+        super().__init__(conversion.model)
+        self.facts, self.weights, self.verification = facts.described(), conversion.weights, verification
+        self.layer_count, self.layers_left_out = conversion.layer_count, conversion.layers_left_out
+        self.parameter_count, self.parameter_inputs = conversion.parameter_count, conversion.parameter_inputs
+        self.input_notes = conversion.input_notes
 
 
 @overload
 def from_lbann(model: PathLike, *, list: Literal[True], **options: Any) -> Sequence[ModelPart]: ...
 @overload
-def from_lbann(model: PathLike, *, list: Literal[False] = False, **options: Any) -> ir.Model: ...
+def from_lbann(model: PathLike, *, list: Literal[False] = False, **options: Any) -> LbannModel: ...
 def from_lbann(
     model: PathLike,
     *,
@@ -53,11 +77,12 @@ def from_lbann(
     lbann_attributes: bool = False,
     verify: PathLike | None = None,
     tolerance: float | None = None,
-) -> ir.Model | Sequence[ModelPart]:
-    """Converts an LBANN model to ONNX. Write the result with `save`.
+    out: PathLike | None = None,
+) -> LbannModel | Sequence[ModelPart]:
+    """Converts an LBANN model to ONNX. Write the result with `out` or `save`.
 
     The weights are read when they are first needed, so their files must stay until the model is saved.
-    Assumptions and warnings go to the `onnxferry` logger.
+    Warnings go to the `onnxferry` logger.
 
     Args:
         model: A model file, or the folder of a run.
@@ -70,10 +95,10 @@ def from_lbann(
         start: Layers or tensors whose values become inputs, as a generator's noise. The command's flag is `--from`.
         rename: New names for inputs and outputs, by their default names.
         list: Convert nothing, and return the model's parts and candidate outputs.
-        device: What trained the model. By default what the file says, else "gpu".
-        lbann_version: The release whose meanings apply, such as "0.102". By default the file's syntax tells.
+        device: What trained the model. By default the run's files tell.
+        lbann_version: The release whose meanings apply, such as "0.102". By default the run's files tell.
         no_inplace: LBANN ran with `--no_inplace`, so no layer overwrote an input that another had yet to read.
-        snapshot: The weights to take: an epoch, a hook or a label. By default, the latest trained ones.
+        snapshot: The weights to take: an epoch, a hook or a label. By default, the last that the run saved.
         trainer: The trainer whose weights to take, if there are several.
         model_name: The model whose weights to take, if there are several.
         no_weights: Convert the structure alone, with the parameters as inputs.
@@ -83,19 +108,30 @@ def from_lbann(
         lbann_attributes: Also write lbannOp and lbannDataLayout as attributes. Save the result with `check=False`.
         verify: A folder that dump_outputs wrote. The conversion is refused unless it reproduces those values.
         tolerance: The error that `verify` allows, as a share of each layer's largest value.
+        out: A file to write the model to.
 
     Raises:
-        OnnxferryError: The model cannot be converted exactly. The message says where and why.
+        MismatchError: The model does not reproduce the dumps of `verify`. Its `result` has each layer's error.
+        OnnxferryError: The model cannot be converted exactly, or the run does not show a fact that changes its
+            results. The message says where and why.
     """
     if device not in (None, "cpu", "gpu"):
-        raise OnnxferryError(f'device must be "cpu" or "gpu", not {device!r}.')
+        raise UsageError(f'device must be "cpu" or "gpu", not {device!r}.')
+    if no_weights and (weights or snapshot is not None or verify):
+        raise UsageError("--no-weights cannot be combined with --weights, --snapshot or --verify.")
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise UsageError(f"the tolerance must be a number above 0, not {tolerance}.")
+    if list and out is not None:
+        raise UsageError("--list writes nothing, so it cannot be combined with -o.")
+    if out is not None:
+        check_output(Path(out), [Path(model)])
     location = RunLocation(
         Path(model),
         weights=None if weights is None else Path(weights),
         reader=None if reader is None else Path(reader),
         metadata=None if metadata is None else Path(metadata),
         snapshot=None if snapshot is None else str(snapshot),
-        trainer=trainer,
+        trainer=None if trainer is None else str(trainer),
         model_name=model_name,
     )
     settings = Settings(
@@ -111,54 +147,66 @@ def from_lbann(
         lbann_attributes=lbann_attributes,
     )
     dumps = None if verify is None else Path(verify)
-    stated = StatedFacts(device, lbann_version, no_inplace)
-    if list:
-        return open_converter(location, settings, stated, dumps).list_parts()
-    conversion = convert_run(location, settings, stated, dumps, tolerance, _log_verification)
-    logger.info(f"weights: {conversion.weights}")
-    return conversion.model
+    with collector_paused():
+        run = open_run(location, StatedFacts(device, lbann_version, no_inplace), with_weights=not no_weights)
+        converter = _converter(run, location, settings, dumps)
+        if list:
+            return converter.list_parts()
+        converted = _convert(converter, _dumps(dumps, run, location), tolerance, may_assume=no_weights)
+        if out is not None:
+            converted.written = save_model(converted, Path(out), check=not lbann_attributes)
+    return converted
 
 
-def open_converter(location: RunLocation, settings: Settings, stated: StatedFacts, dumps: Path | None) -> Converter:
+def convert_to_draw(
+    model: Path,
+    *,
+    weights: PathLike | None = None,
+    reader: PathLike | None = None,
+    inputs: Mapping[str, Sequence[int]] | None = None,
+    no_weights: bool = False,
+) -> ir.Model:
+    """For `view`. A drawing computes nothing, so unknown facts are assumed and weights may be NaN."""
+    location = RunLocation(model, weights=Path(weights) if weights else None, reader=Path(reader) if reader else None)
+    with collector_paused():
+        run = open_run(location, StatedFacts(), with_weights=not no_weights)
+        if isinstance(run.snapshot, Snapshot):
+            run = replace(run, snapshot=replace(run.snapshot, alternatives=None))
+        converter = _converter(run, location, Settings(inputs=inputs or {}, no_weights=no_weights), None)
+        return _convert(converter, None, None, may_assume=True)
+
+
+def _converter(run: Run, location: RunLocation, settings: Settings, dumps: Path | None) -> Converter:
     if folder := dumps or (location.model if location.model.is_dir() else None):
         settings = replace(settings, dumped_shapes=DumpedShapes(folder, location.trainer, location.model_name))
-    return Converter(open_run(location, stated, with_weights=not settings.no_weights), settings)
+    return Converter(run, settings)
 
 
-def convert_run(
-    location: RunLocation,
-    settings: Settings,
-    stated: StatedFacts,
-    dumps: Path | None,
-    tolerance: float | None,
-    report: Callable[[Verification], None],
-) -> Conversion:
-    """What the command and the function share. `report` gets the comparison with the dumps, passed or not."""
-    if settings.no_weights and (location.weights or location.snapshot or dumps):
-        raise OnnxferryError("--no-weights cannot be combined with --weights, --snapshot or --verify.")
-    if tolerance is not None and not tolerance > 0:
-        raise OnnxferryError(f"the tolerance must be above 0, not {tolerance}.")
-    with collector_paused():
-        converter = open_converter(location, settings, stated, dumps)
-        conversion = converter.convert()
-    if dumps is not None:
-        snapshot = converter.run.snapshot
-        trainer, model = location.trainer, location.model_name
-        if not isinstance(snapshot, OnnxferryError):
-            trainer, model = snapshot.trainer or trainer, snapshot.model or model
-        found = find_dumps(dumps, trainer=trainer, model=model)
-        note_sources(conversion.model, (file for batch in found.batches for file in batch.files.values()))
-        verification = compare_with_dumps(converter, found, tolerance)
-        report(verification)
-        if verification.failure:
-            raise OnnxferryError(verification.failure)
-        errors = {str(result.tensor): result.relative_error for result in verification.results}
-        record_verification(
-            conversion.model, found.label, verification.samples, errors, verification.results[0].tolerance
+def _dumps(path: Path | None, run: Run, location: RunLocation) -> Dumps | None:
+    trainer, model = location.trainer, location.model_name
+    if isinstance(run.snapshot, Snapshot):
+        trainer, model = run.snapshot.trainer or trainer, run.snapshot.model or model
+    return None if path is None else find_dumps(path, trainer=trainer, model=model)
+
+
+def _convert(converter: Converter, dumps: Dumps | None, tolerance: float | None, *, may_assume: bool) -> LbannModel:
+    converter = settle_doubts(converter, dumps, tolerance, may_assume=may_assume)
+    data_type = converter.run.facts.data_type
+    conversion = converter.convert()
+    if data_type.source != LBANN_DEFAULT and data_type.value != converter.run.facts.data_type.value:
+        raise InputError(
+            f"{converter.run.folder}: the run's files contradict each other: {data_type.source} shows a build for "
+            f"{data_type.value.name}, but {conversion.weights} holds doubles. Remove what is of another run."
         )
-    return conversion
-
-
-def _log_verification(verification: Verification) -> None:
-    for result in verification.results:
-        logger.info(f"{result.tensor}: relative error {result.relative_error:.2g}")
+    refuse_changed_layers(converter, dumps, tolerance, may_assume=may_assume)
+    warn_of_overwriting(converter)
+    if dumps is None:
+        return LbannModel(conversion, converter.run.facts, None)
+    note_sources(conversion.model, (file for batch in dumps.batches for file in batch.files.values()))
+    verification = compare_with_dumps(converter, dumps, tolerance)
+    if verification.failure:
+        raise MismatchError(verification.failure, verification)
+    errors = {str(result.tensor): result.relative_error for result in verification.results}
+    allowed = verification.results[0].tolerance
+    record_verification(conversion.model, dumps.label, verification.samples, errors, allowed, verification.gaps)
+    return LbannModel(conversion, converter.run.facts, verification)

@@ -164,17 +164,17 @@ def _converted(
     path: Path, weights: PathLike | None, reader: PathLike | None, shapes: Mapping[str, Sequence[int]] | None
 ) -> ir.Model:
     """An LBANN model as ONNX, with its weights if they can be had."""
-    from onnxferry.api.from_lbann import from_lbann
+    from onnxferry.api.from_lbann import convert_to_draw
 
     # Its warnings are about exact results, and about flags of another command.
-    with _silenced("onnxferry.lbann", "onnxferry.api.from_lbann"):
+    with _silenced("onnxferry.lbann"):
         if weights or path.is_dir():
             try:
-                return from_lbann(path, weights=weights, reader=reader, inputs=shapes)
+                return convert_to_draw(path, weights=weights, reader=reader, inputs=shapes)
             except OnnxferryError:
                 if weights:
                     raise
-        converted = from_lbann(path, reader=reader, inputs=shapes, no_weights=True)
+        converted = convert_to_draw(path, reader=reader, inputs=shapes, no_weights=True)
     logger.info("drawn without its weights. For their statistics, name their folder with --weights.")
     return converted
 

@@ -1,21 +1,19 @@
 """`onnxferry from-lbann`."""
 
 import argparse
-import gc
-import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+import onnxferry
 from onnxferry.cli.lbann_parts import print_parts
-from onnxferry.cli.options import Pairs
+from onnxferry.cli.options import Pairs, keywords
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.io.files import check_output
+from onnxferry.errors import MismatchError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from onnxferry.lbann.to_onnx.convert import Conversion
     from onnxferry.lbann.verify.compare import Verification
 
 NAME = "from-lbann"
@@ -26,7 +24,6 @@ EXAMPLES = """\
   onnxferry from-lbann my_run/ --verify my_run/outputs -o model.onnx"""
 
 _VALUES_SHOWN = 12
-_VERSIONS = ("0.97", "0.98", "0.99", "0.100", "0.101", "0.102", "0.103", "0.104", "0.105")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("weights").add_argument
     add("--weights", type=Path, metavar="PATH", help="what dump_weights, save_model or a checkpoint wrote")
-    add("--snapshot", metavar="WHICH", help="an epoch, a hook or a label (default: the latest trained)")
+    add("--snapshot", metavar="WHICH", help="an epoch, a hook or a label (default: the last that was saved)")
     add("--trainer", metavar="NAME", help="the trainer to take, if there are several")
     add("--model-name", metavar="NAME", help="the model to take, if there are several")
     add("--initial-weights", action="store_true", help="accept values in the model file that training would change")
@@ -47,22 +44,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metadata", type=Path, metavar="FILE", help="the data set's metadata, for JAG models")
     add(
         "--input",
+        dest="inputs",
         type=input_shape,
-        action="append",
-        default=[],
+        action=Pairs,
         metavar="LAYER=D1,D2,...",
         help="one sample's shape, for an input layer, its tensor (data_1) or the child that reads it",
     )
     add("--fold-preprocessing", action="store_true", help="put the reader's scaling and layout into the graph")
-    add("--output", action="append", default=[], metavar="LAYER", help="a layer to compute (default: the predictions)")
+    add(
+        "--output",
+        dest="outputs",
+        action="append",
+        metavar="LAYER",
+        help="a layer to compute (default: the predictions)",
+    )
     add("--with-losses", action="store_true", help="also compute the objective's and the metrics' layers")
     add("--from", dest="start", action="append", default=[], metavar="LAYER", help="make this layer's output an input")
     add("--rename", type=_renaming, action=Pairs, metavar="OLD=NEW", help="give an input or output another name")
     add("--list", action="store_true", help="show the parts and candidate outputs, and write nothing")
 
-    add = parser.add_argument_group("meaning").add_argument
-    add("--device", choices=("cpu", "gpu"), help="what trained the model (default: what the file says, else gpu)")
-    add("--lbann-version", type=_version, metavar="0.N", help="the release that ran it (default: told by its syntax)")
+    add = parser.add_argument_group("how LBANN ran").add_argument
+    add("--device", choices=("cpu", "gpu"), help="what trained the model (default: the run's files tell)")
+    add("--lbann-version", metavar="0.N", help="the release that ran it (default: the run's files tell)")
     add("--no-inplace", action="store_true", help="LBANN ran with --no_inplace, so no layer overwrote another's input")
     add("--mean-noise", action="store_true", help="replace noise that stays random at inference by its mean")
     add(
@@ -71,56 +74,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("proof").add_argument
     add("--verify", type=Path, metavar="DIR", help="compare every layer with what dump_outputs wrote there")
-    add("--tolerance", type=_tolerance, metavar="X", help="allowed error, as a share of a layer's largest value")
+    add("--tolerance", type=float, metavar="X", help="allowed error, as a share of a layer's largest value")
 
 
 def execute(options: argparse.Namespace) -> int:
-    if len(dict(options.input)) < len(set(options.input)):
-        options.parser.error("--input gives two shapes for one name")
-    if options.no_weights and (options.weights or options.snapshot or options.verify):
-        options.parser.error("--no-weights cannot be combined with --weights, --snapshot or --verify")
-    if options.list == (options.out is not None):
+    if not options.list and options.out is None:
         options.parser.error("give either -o OUT.onnx or --list")
-    if options.out is not None:
-        check_output(options.out, [options.model])
-
-    from onnxferry.api.from_lbann import convert_run, open_converter
-    from onnxferry.graph.collector import collector_paused
-    from onnxferry.io.saving import save_model
-    from onnxferry.lbann.run import RunLocation, StatedFacts
-    from onnxferry.lbann.to_onnx.convert import Settings
-
-    location = RunLocation(
-        options.model,
-        weights=options.weights,
-        reader=options.reader,
-        metadata=options.metadata,
-        snapshot=options.snapshot,
-        trainer=options.trainer,
-        model_name=options.model_name,
-    )
-    settings = Settings(
-        inputs=dict(options.input),
-        outputs=options.output,
-        with_losses=options.with_losses,
-        start=options.start,
-        rename=options.rename or {},
-        no_weights=options.no_weights,
-        initial_weights=options.initial_weights,
-        mean_noise=options.mean_noise,
-        fold_preprocessing=options.fold_preprocessing,
-        lbann_attributes=options.lbann_attributes,
-    )
-    stated = StatedFacts(options.device, options.lbann_version, options.no_inplace)
     if options.list:
-        print_parts(open_converter(location, settings, stated, options.verify).list_parts())
+        print_parts(onnxferry.from_lbann(list=True, **keywords(options, but=["list"])))
         return 0
-    with collector_paused():
-        conversion = convert_run(location, settings, stated, options.verify, options.tolerance, _print_verification)
-        written = save_model(conversion.model, options.out, check=not options.lbann_attributes)
-        # The process ends next, so nothing is gained by searching a large graph for garbage.
-        gc.freeze()
-    _print_summary(conversion, written, default_outputs=not options.output and not options.with_losses)
+    try:
+        model = onnxferry.from_lbann(**keywords(options))
+    except MismatchError as error:
+        _print_verification(cast("Verification", error.result))
+        raise
+    if model.verification:
+        _print_verification(model.verification)
+    _print_summary(model, default_outputs=not options.outputs and not options.with_losses)
     return 0
 
 
@@ -139,22 +109,6 @@ def _renaming(text: str) -> tuple[str, str]:
     return old, new
 
 
-def _version(text: str) -> str:
-    release = ".".join(text.removeprefix("v").split(".")[:2])
-    if release not in _VERSIONS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(_VERSIONS)}")
-    return release
-
-
-def _tolerance(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-
-
 def _print_verification(verification: "Verification") -> None:
     print_result(f"Compared with {verification.dumps}, {verification.samples} samples:")
     rows = [
@@ -170,24 +124,25 @@ def _print_verification(verification: "Verification") -> None:
     print_table([("layer", "type", "largest error", "relative", ""), *rows], indent="  ")
 
 
-def _print_summary(conversion: "Conversion", written: list[Path], *, default_outputs: bool) -> None:
-    graph = conversion.model.graph
-    inputs = [value for value in graph.inputs if value.name not in conversion.parameter_inputs]
+def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool) -> None:
+    graph = model.graph
+    inputs = [value for value in graph.inputs if value.name not in model.parameter_inputs]
     input_lines = [
         line
         for value in inputs[:_VALUES_SHOWN]
-        for line in (_described(value), *(f"  {note}" for note in conversion.input_notes.get(str(value.name), ())))
+        for line in (_described(value), *(f"  {note}" for note in model.input_notes.get(str(value.name), ())))
     ]
     output_lines = [_described(value) for value in list(graph.outputs)[:_VALUES_SHOWN]]
-    left_out = f" ({conversion.layers_left_out:,} more that no output needs)" if conversion.layers_left_out else ""
+    left_out = f" ({model.layers_left_out:,} more that no output needs)" if model.layers_left_out else ""
     sections = {
         "inputs": [*input_lines, *_more(len(inputs))] or ["none"],
         "outputs": [*output_lines, *_more(len(graph.outputs))],
-        "layers": [f"{conversion.layer_count:,}{left_out}"],
-        "parameters": [f"{conversion.parameter_count:,}"],
-        "weights": [conversion.weights],
+        "layers": [f"{model.layer_count:,}{left_out}"],
+        "parameters": [f"{model.parameter_count:,}"],
+        "weights": [model.weights],
+        "run": [f"{name.replace('_', ' ')}: {fact.value} ({fact.source})" for name, fact in model.facts.items()],
     }
-    print_result(f"Wrote {' and '.join(map(str, written))}")
+    print_result(f"Wrote {' and '.join(map(str, model.written))}")
     rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]
     print_table(rows, indent="  ")
     if default_outputs:

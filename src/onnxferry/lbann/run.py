@@ -1,42 +1,25 @@
-"""Opens an LBANN run: its model, what its readers say, and the snapshot of weights to use."""
+"""Opens an LBANN run: its facts, its model, what its readers say, and the snapshot of weights to use."""
 
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError, UsageError
+from onnxferry.lbann import evidence
 from onnxferry.lbann.data import DataSource
-from onnxferry.lbann.facts import ASSUMED, LBANN_DEFAULT, Fact, RunFacts
+from onnxferry.lbann.facts import Fact, RunFacts
 from onnxferry.lbann.model import releases
-from onnxferry.lbann.model.files import read_run
+from onnxferry.lbann.model.files import refuse_archive
+from onnxferry.lbann.model.folder import RunFiles, read_run
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.interpret import interpret
 from onnxferry.lbann.model.network import Device, Network
+from onnxferry.lbann.model.releases import Span
+from onnxferry.lbann.model.training import Training, training_of
 from onnxferry.lbann.weights import Snapshot, choose_snapshot, find_snapshots
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Run:
-    facts: RunFacts
-    # As the model file describes it.
-    network: Network
-    data: DataSource
-    # The chosen weights, or why there are none. A model may need none, so that is no error yet.
-    snapshot: Snapshot | OnnxferryError
-    folder: Path
-    files: list[Path]
-
-    def as_executed(self) -> Network:
-        """The network with what its layers really read, where LBANN ran some in place."""
-        return as_run_in_place(self.network, self.facts.device.value) if self.facts.in_place.value else self.network
-
-    def with_facts(self, **facts: Fact[Any]) -> "Run":
-        return replace(self, facts=replace(self.facts, **facts))
 
 
 @dataclass(frozen=True)
@@ -61,61 +44,115 @@ class StatedFacts:
     no_inplace: bool = False
 
 
+@dataclass(frozen=True)
+class Run:
+    facts: RunFacts
+    # As the model file describes it.
+    network: Network
+    data: DataSource
+    # The chosen weights, or why there are none. A model may need none, so that is no error yet.
+    snapshot: Snapshot | OnnxferryError
+    training: Training
+    found: RunFiles
+
+    @property
+    def folder(self) -> Path:
+        return self.found.model_file.parent
+
+    @property
+    def files(self) -> list[Path]:
+        """What an output must not replace."""
+        return [*self.found.files, *(self.folder / launch.source for launch in self.found.launches)]
+
+    def as_executed(self) -> Network:
+        """The network with what its layers really read, where LBANN ran some in place."""
+        return as_run_in_place(self.network, self.facts.device.value) if self.facts.in_place.value else self.network
+
+    def with_facts(self, **facts: Fact[Any]) -> "Run":
+        """The same run with other facts. For the release, use `with_release`."""
+        return replace(self, facts=replace(self.facts, **facts))
+
+    def with_release(self, release: Fact[Span]) -> "Run":
+        """The same run, known to lie within a narrower span."""
+        span = release.value
+        if any(layer.doubt for layer in self.network.order):
+            network = interpret(self.found.experiment, span, self.training, _steps(self.snapshot, self.training))
+        else:
+            network = replace(self.network, splits_keep_type=span.is_after(releases.SPLITS_KEEP_TYPE) is not False)
+        in_place = evidence.default_in_place(span) if self.facts.in_place.is_assumed else self.facts.in_place
+        return replace(self.with_facts(release=release, in_place=in_place), network=network)
+
+
 def open_run(location: RunLocation, flags: StatedFacts, *, with_weights: bool) -> Run:
-    release = flags.release
-    stated = None if release is None else releases.release_span(release)
-    found = read_run(location.model, reader=location.reader, metadata=location.metadata, model_name=location.model_name)
-    experiment = found.experiment
-    own_name = experiment.model.name if experiment.model else ""
-    snapshot = _snapshot(location, own_name) if with_weights else OnnxferryError("No weights were asked for.")
-    span = marked = releases.span_of(experiment)
-    if stated is not None:
-        span = stated
-        if marked.is_possible and not (marked & stated).is_possible:
-            logger.warning(f"{found.model_file} has syntax that LBANN {release} does not read. Its meanings are used.")
-    elif isinstance(snapshot, Snapshot):
-        narrowed = marked & releases.span_of_releases(*snapshot.releases)
-        span = narrowed if narrowed.is_possible else marked
-    network = interpret(experiment, span)
-    folder = found.model_file.parent
-    folders = [folder, *([location.reader.parent] if location.reader else [])]
-    modern = span.is_after(releases.TRANSFORMS)
+    found = read_run(
+        location.model,
+        reader=location.reader,
+        metadata=location.metadata,
+        model_name=location.model_name,
+        trainer=location.trainer,
+    )
+    experiment, training = found.experiment, training_of(found.experiment, found.launches)
+    snapshot = _snapshot(location, found, training) if with_weights else InputError("No weights were asked for.")
+    chosen = snapshot if isinstance(snapshot, Snapshot) else None
+    # Weights that the run only loaded say nothing of the LBANN that it ran in.
+    written = chosen if training.trains or not training.loaded else None
+    release = evidence.release_of(found, written, flags.release)
+    network = interpret(experiment, release.value, training, _steps(snapshot, training))
+    loaded = training.loaded[-1] if training.loaded else None
+    facts = RunFacts(
+        device=evidence.device_of(found, network, written, flags.device),
+        release=release,
+        data_type=evidence.data_type_of(found, release.value),
+        in_place=evidence.in_place_of(found, release, flags.no_inplace) or evidence.default_in_place(release.value),
+        model_file=Fact(found.model_file, found.model_source),
+        reader=Fact(*found.reader) if found.reader else None,
+        started_from=Fact(loaded.name, loaded.source) if loaded else None,
+    )
+    modern = release.value.is_after(releases.TRANSFORMS)
     data = DataSource(
         experiment.data_reader,
         experiment.data_set_metadata,
-        folders,
+        [found.model_file.parent, *([location.reader.parent] if location.reader else [])],
         before_0_100=None if modern is None else not modern,
     )
-    device = Fact[Device]("cpu", found.model_file.name) if network.cpu_only else Fact[Device]("gpu", ASSUMED)
-    in_place = Fact(bool(network.runs_in_place), ASSUMED if network.runs_in_place is None else LBANN_DEFAULT)
-    facts = RunFacts(
-        device=Fact(flags.device, "--device") if flags.device else device,
-        release=Fact(span, "--lbann-version" if stated else found.model_file.name),
-        data_type=Fact(np.dtype(np.float32), LBANN_DEFAULT),
-        in_place=Fact(False, "--no-inplace") if flags.no_inplace else in_place,
-        model_file=Fact(found.model_file, "the run's folder" if location.model.is_dir() else "the command line"),
-    )
-    return Run(facts, network, data, snapshot, folder, found.files)
+    return Run(facts, network, data, snapshot, training, found)
 
 
-def _snapshot(location: RunLocation, own_name: str) -> Snapshot | OnnxferryError:
+def _steps(snapshot: Snapshot | OnnxferryError, training: Training) -> int | None:
+    """How many steps of one unbroken training lie before the snapshot, if that is known."""
+    if isinstance(snapshot, OnnxferryError) or training.restarts_counters or training.may_have_resumed:
+        return None
+    return None if snapshot.moment.in_evaluation else snapshot.moment.step
+
+
+def _snapshot(location: RunLocation, found: RunFiles, training: Training) -> Snapshot | OnnxferryError:
     folder = location.weights or (location.model if location.model.is_dir() else None)
     if folder is None:
         if location.snapshot is not None:
-            raise OnnxferryError("--snapshot chooses among the weights in a folder. Name that folder with --weights.")
-        return OnnxferryError(
+            raise UsageError("--snapshot chooses among the weights in a folder. Name that folder with --weights.")
+        return InputError(
             "Name the folder of the trained weights with --weights, give the run's folder in place of the model "
             "file, or convert the structure alone with --no-weights."
         )
+    own_name = found.experiment.model.name if found.experiment.model else ""
     try:
+        refuse_archive(folder)
         snapshots = find_snapshots(folder)
         if not snapshots:
-            raise OnnxferryError(
+            raise InputError(
                 f"{folder}: no weights were found here. Name the folder that dump_weights, save_model or a checkpoint "
                 "wrote with --weights, or convert the structure alone with --no-weights."
             )
-        model = location.model_name or (own_name if own_name in {each.model for each in snapshots} else None)
-        chosen = choose_snapshot(snapshots, snapshot=location.snapshot, trainer=location.trainer, model=model)
+        has_one_model = not found.other_trainers or location.model.is_file()
+        chosen = choose_snapshot(
+            snapshots,
+            snapshot=location.snapshot,
+            trainer=location.trainer or (found.trainer if has_one_model else None),
+            model=location.model_name or (own_name if own_name in {each.model for each in snapshots} else None),
+            training=training,
+            run_folder=found.model_file.parent,
+            folder_was_named=location.weights is not None,
+        )
     except OnnxferryError as error:
         if location.weights or location.snapshot or location.trainer:
             raise

@@ -1,7 +1,6 @@
 """Graph rules, and meanings that differ between releases."""
 
 import csv
-import logging
 import re
 
 import numpy as np
@@ -18,7 +17,7 @@ from onnxferry.lbann.model.releases import release_span, span_of
 from onnxferry.lbann.model.schema import Ignored, Message
 from onnxferry.lbann.model.text import parse_text
 from tests.lbann.models import layer, operator, run, sample_input, write_model
-from tests.lbann.recordings import RECORDINGS, ROOT
+from tests.lbann.recordings import ROOT
 
 
 def layers(text, release=None):
@@ -78,7 +77,7 @@ def test_has_bias_defaults_by_the_layers_own_dialect():
 )
 def test_the_variance_follows_the_markers(marker, release, unbiased, assumed):
     norm = layers(marker + layer("n", "", "layer_norm {}"), release)["n"]
-    assert (norm.params.unbiased, "--lbann-version" in (norm.assumption or "")) == (unbiased, assumed)
+    assert (norm.params.unbiased, norm.doubt is not None) == (unbiased, assumed)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_the_variance_follows_the_markers(marker, release, unbiased, assumed):
 def test_a_bare_input_follows_the_markers(marker, release, second, assumed):
     text = f'{marker} layer {{ name: "x" input {{}} }}' + layer("a", "x", "relu {}") + layer("b", "x", "relu {}")
     found = layers(text, release)
-    assert (str(found["b"].inputs[0]), found["x"].assumption is not None) == (second, assumed)
+    assert (str(found["b"].inputs[0]), found["x"].doubt is not None) == (second, assumed)
 
 
 @pytest.mark.parametrize(("marker", "epsilon"), [("procs_per_model: 0", 0), ("procs_per_trainer: 0", 1e-5), ("", 1e-5)])
@@ -100,17 +99,16 @@ def test_batch_normalization_had_no_default_epsilon_before_0_98(marker, epsilon)
     ("marker", "release", "dtype", "assumed"),
     [("", None, "f8", True), ("", "0.104", "f2", False), ("amp {}", None, "f8", False)],
 )
-def test_numbered_data_types_follow_the_release(marker, release, dtype, assumed, caplog):
-    assert layers(marker + layer("a", "", "datatype: 2 relu {}"), release)["a"].dtype == dtype
-    assert ("--lbann-version 0.104" in caplog.text) == assumed
+def test_numbered_data_types_follow_the_release(marker, release, dtype, assumed):
+    found = layers(marker + layer("a", "", "datatype: 2 relu {}"), release)["a"]
+    assert (found.dtype, found.doubt is not None) == (dtype, assumed)
 
 
-def test_an_assumption_is_said_only_if_its_layer_is_used(tmp_path, caplog):
+def test_an_unknown_meaning_is_refused_only_if_its_layer_is_used(tmp_path):
     path = write_model(tmp_path, sample_input(), layer("n", "x", "instance_norm {}"), layer("r", "x", "elu {}"))
     onnxferry.from_lbann(path, inputs={"x": [2, 2]}, outputs=["r"])
-    assert "assumed" not in caplog.text
-    onnxferry.from_lbann(path, inputs={"x": [2, 2]})
-    assert "layer 'n': assumed that the variance divides by n," in caplog.text
+    with pytest.raises(OnnxferryError, match=r"layer 'n'.*divides by n - 1.*--lbann-version"):
+        onnxferry.from_lbann(path, inputs={"x": [2, 2]})
 
 
 class TestInPlace:
@@ -131,9 +129,17 @@ class TestInPlace:
         assert self.second_reader(tmp_path, **options) == "intact"
         assert "in place" not in caplog.text
 
-    def test_an_unknown_release_is_taken_as_written_and_said(self, tmp_path, caplog):
-        assert self.second_reader(tmp_path, lbann_version=None) == "intact"
-        assert "--lbann-version 0.105" in caplog.text
+    @pytest.mark.parametrize(("unknown", "flag"), [("lbann_version", "--lbann-version"), ("device", "--device")])
+    def test_is_not_guessed(self, unknown, flag, tmp_path):
+        with pytest.raises(OnnxferryError, match=f"layer 'b'.*layer 'a' runs in place.*{flag}"):
+            self.second_reader(tmp_path, **{unknown: None})
+
+    def test_the_children_of_a_split_that_copies_share_the_copy(self, tmp_path):
+        bodies = [("s", "x", "split {}"), ("a", "s", operator("Negative")), ("b", "s", "elu {}")]
+        parts = [layer(name, parent, f'data_layout: "model_parallel" {body}') for name, parent, body in bodies]
+        path = write_model(tmp_path, sample_input(), *parts)
+        model = onnxferry.from_lbann(path, inputs={"x": [1]}, outputs=["b"], lbann_version="0.105")
+        assert run(model, {"x_0": np.float32([[-2]])})["b_0"] == 2
 
     def test_the_launchers_script_can_switch_it_off(self, tmp_path):
         (tmp_path / "batch.sh").write_text("export LBANN_NO_INPLACE=1\n")
@@ -164,19 +170,6 @@ class TestInPlace:
             onnxferry.from_lbann(
                 write_model(tmp_path, sample_input(), *parts), inputs={"x": [2]}, lbann_version="0.105"
             )
-
-
-@pytest.mark.parametrize(
-    ("setting", "options", "level"),
-    [("", {}, "WARNING"), ("disable_cuda: true", {}, "INFO"), ("", {"device": "cpu"}, "INFO")],
-)
-def test_the_device_is_said_in_one_line(setting, options, level, tmp_path, caplog):
-    caplog.set_level(logging.INFO)
-    recording = RECORDINGS["pooling-max-padded"]
-    (tmp_path / "model.prototext").write_text(recording.model.read_text().replace("model {", f"model {{ {setting}"))
-    model = onnxferry.from_lbann(tmp_path, inputs=recording.facts["input_shapes"], **options)
-    assert [record.levelname for record in caplog.records if "CPU and GPU" in record.message] == [level]
-    assert model.metadata_props["lbann.device"] == ("gpu" if level == "WARNING" else "cpu")
 
 
 FIELDS = ROOT.parent / "shared/lbann/fields.tsv"

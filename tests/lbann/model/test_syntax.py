@@ -11,7 +11,8 @@ import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.lbann.model import files
 from onnxferry.lbann.model.experiment_messages import Experiment
-from onnxferry.lbann.model.files import read_experiment, read_run
+from onnxferry.lbann.model.files import read_experiment
+from onnxferry.lbann.model.folder import read_run
 from onnxferry.lbann.model.text import parse_text
 from tests.lbann.models import operator
 from tests.lbann.recordings import DIGITS, RECORDINGS
@@ -79,8 +80,7 @@ def test_bulk_values_across_chunks():
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: f"# note\n{text}".replace("\n", "\r").encode(),
         lambda text: text.encode("utf-16"),
-        lambda text: text.encode("utf-16-be"),
-        lambda text: text.encode("utf-32"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: f"# café \x01\n{text}".encode("latin-1"),
         lambda text: " ".join(text.split()).encode(),
     ],
@@ -128,6 +128,7 @@ def test_faults_name_the_line_and_the_layer(text, message):
         (b"", "no model with layers"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\x1f\x8b\x08", "compressed"),
+        ("model {}".encode("utf-16-le"), "save it as UTF-8"),
         (RECORDINGS["store-protobin"].model.read_bytes()[:-3], "cut short"),
     ],
 )

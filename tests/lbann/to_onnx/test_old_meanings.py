@@ -14,23 +14,21 @@ NOISES = [
 
 @pytest.mark.parametrize(("body", "mean"), NOISES)
 @pytest.mark.parametrize(
-    ("marker", "release", "is_random", "advice"),
-    [
-        ("block_size: 256", None, False, None),
-        ("procs_per_model: 0", None, False, None),
-        ("", "0.99", False, None),
-        ("", "0.100", True, None),
-        ("mini_batch_size: 8", None, False, "--lbann-version 0.100"),
-        ("", None, True, "--lbann-version 0.99"),
-    ],
+    ("marker", "release", "is_random"),
+    [("block_size: 256", None, False), ("procs_per_model: 0", None, False), ("", "0.99", False), ("", "0.100", True)],
 )
-def test_noise_is_its_mean_up_to_0_99(body, mean, marker, release, is_random, advice, tmp_path, caplog):
+def test_noise_is_its_mean_up_to_0_99(body, mean, marker, release, is_random, tmp_path, caplog):
     path = write_model(tmp_path, marker + "\n", layer("noise", "", body))
     drawn = run(onnxferry.from_lbann(path, lbann_version=release), {"batch_size": np.array([5])})["noise_0"]
     assert drawn.shape == (5, 4)
     assert (drawn != mean).any() == is_random
     assert ("random at inference" in caplog.text) == is_random
-    assert advice in caplog.text if advice else "assumed" not in caplog.text
+
+
+@pytest.mark.parametrize("marker", ["", "mini_batch_size: 8"])
+def test_noise_of_an_unknown_release_is_refused(marker, tmp_path):
+    with pytest.raises(onnxferry.OnnxferryError, match=r"layer 'noise'.*--lbann-version"):
+        onnxferry.from_lbann(write_model(tmp_path, marker + "\n", layer("noise", "", NOISES[0][0])))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +53,7 @@ def test_the_readers_size_replaces_num_neurons_up_to_0_99(release, size, tmp_pat
 
 
 @pytest.mark.parametrize("reader", ["", 'data_reader { reader { name: "mnist" role: "train" } }'])
-def test_a_refusal_that_may_come_from_the_assumed_labels_says_so(reader, tmp_path, caplog):
+def test_what_the_second_child_of_a_bare_input_reads_is_not_guessed(reader, tmp_path):
     parts = [
         layer("x", "", "input {}"),
         layer("a", "x", "relu {}"),
@@ -63,8 +61,7 @@ def test_a_refusal_that_may_come_from_the_assumed_labels_says_so(reader, tmp_pat
         'layer { name: "y" parents: "a b" sum {} }',
     ]
     path = write_model(tmp_path, *parts, around=reader)
-    with pytest.raises(onnxferry.OnnxferryError, match=r"shape mismatch|labels is unknown"):
+    with pytest.raises(onnxferry.OnnxferryError, match=r"second child, 'b'.*--lbann-version"):
         onnxferry.from_lbann(path, inputs={"x": [3]})
-    assert "add --lbann-version 0.102" in caplog.text
     model = onnxferry.from_lbann(path, inputs={"x": [3]}, lbann_version="0.102")
     assert run(model, {"x_0": np.float32([[1, 2, 3]])})["y_0"].tolist() == [[2, 4, 6]]

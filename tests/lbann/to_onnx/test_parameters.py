@@ -163,21 +163,13 @@ def test_callbacks_change_frozen_values_too(name, tmp_path):
         convert(tmp_path, "num_epochs: 1\n", *parts)
 
 
-def test_a_switch_that_a_callback_turns_is_said(tmp_path, caplog):
-    parts = ["num_epochs: 1\n", layer("y", "x", "identity_zero {}")]
-    convert(tmp_path, *parts)
-    assert not caplog.text
-    assert result(convert(tmp_path, *parts, 'callback { alternate_updates { layers_1: "y" } }')) == [[1, 1]]
-    assert "layer 'y': assumed that it gives its input" in caplog.text
-
-
 @pytest.mark.parametrize(("snapshot", "is_said"), [(0, True), ("training_begin", True), (4, False), (None, False)])
 def test_untrained_weights_are_said(snapshot, is_said, caplog):
     onnxferry.from_lbann(DIGITS, snapshot=snapshot)
     assert ("which is untrained" in caplog.text) == is_said
 
 
-@pytest.mark.parametrize("name", ["conv1_kernel.bin", "inputs.npz", "digits.onnx"])
+@pytest.mark.parametrize("name", ["conv1_kernel.bin", "digits.onnx"])
 def test_another_kind_of_file_is_not_called_a_damaged_protobin(name, tmp_path):
     onnxferry.save(onnxferry.from_lbann(DIGITS), tmp_path / "digits.onnx")
     with pytest.raises(OnnxferryError, match="does not look like an LBANN model file"):

@@ -83,8 +83,8 @@ def test_a_run_without_in_place_layers_is_recognized(tmp_path):
     )
     x = np.float32([[-30, 1]])
     dumps = write_dumps(tmp_path, x=x, b=np.float32([[1, 1]]))
-    with pytest.raises(OnnxferryError, match="With --no-inplace, every layer agrees"):
-        onnxferry.from_lbann(path, inputs={"x": [2]}, lbann_version="0.105", verify=dumps)
+    in_place = onnxferry.from_lbann(path, inputs={"x": [2]}, lbann_version="0.105", verify=dumps).facts["in_place"]
+    assert (in_place.value, in_place.source) == ("no", "the test dumps")
 
 
 def test_dumps_that_were_copied_out_of_their_folders(tmp_path, ferry):

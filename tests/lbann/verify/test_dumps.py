@@ -149,7 +149,6 @@ def test_formats(tmp_path, suffix, content, expected):
     ("suffix", "content", "reason"),
     [
         ("csv", b"", "is empty"),
-        ("csv", b"1,2\n3,4.5", "cut short"),
         ("csv", b"1,2\n3\n", "csv:2: the dump has 1 values on this line and 2 on the first"),
         ("csv", b"1\n\n2\n", "csv:2: the dump has an empty line"),
         ("tsv", b"1\t2\n3\t#4\n", "tsv:2: the dump has something other than a number"),

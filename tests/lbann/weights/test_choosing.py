@@ -96,11 +96,13 @@ def test_save_model_never_silently_beats_a_later_snapshot(tmp_path, caplog):
     assert [chosen(tmp_path, snapshot=name) for name in ("save_model", "9")] == [0, 1]
 
 
-@pytest.mark.parametrize(("epoch", "warning"), [(2, ""), (1, "reused by a shorter run"), (3, "the run went on")])
-def test_lbanns_own_note_of_the_last_snapshot_is_checked(tmp_path, caplog, epoch, warning):
+@pytest.mark.parametrize(
+    ("epoch", "expected", "warning"), [(2, 0, ""), (1, 1, "of an earlier run"), (3, 0, "training went on to epoch 3")]
+)
+def test_lbanns_own_note_of_the_last_snapshot_decides(tmp_path, caplog, epoch, expected, warning):
     make(tmp_path, at("epoch_end", 2, 20), at("epoch_end", 1, 10))
     note(tmp_path, f"hook=epoch_end epoch={epoch} step={epoch}0\n")
-    assert chosen(tmp_path) == 0
+    assert chosen(tmp_path) == expected
     assert warning in caplog.text if warning else not caplog.text
 
 

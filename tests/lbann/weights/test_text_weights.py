@@ -1,12 +1,11 @@
 import io
-import os
 import sys
 
 import numpy as np
 import pytest
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.lbann.weights import numbers, second_core, text
+from onnxferry.lbann.weights import text
 from tests.lbann.weights import writers
 from tests.lbann.weights.writers import EPOCH_END, latest, put, sample
 
@@ -40,15 +39,29 @@ def test_spellings_that_json_lacks(read):
     np.testing.assert_array_equal(values, [[nan, nan, inf, -inf], [0.5, 5, 1, 7], [nan, inf, 100, 0]])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("layout", ["1 2.5 \r\n-3 4 \r\n\r\n", "1 2.5\n-3 4\n", "\n  1\t 2.5\n\n-3   4 "])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "layout", ["1 2.5 \r\n-3 4 \r\n\r\n", "1 2.5\n-3 4\n", "1 2.5\n-3 4", "\n  1\t 2.5\n\n-3   4 "]
+)
 def test_resaved_files_read_like_clean_ones(read, encoding, layout):
     assert read(layout.encode(encoding), 2, 2).tolist() == [[1, 2.5], [-3, 4]]
 
 
-def test_every_cut_before_the_end_of_the_last_number_is_refused(read):
+def test_a_file_that_ends_in_a_number_is_read_with_a_warning(read, caplog):
+    assert read(b"1 2 \n3 4 ", 2, 2).tolist() == [[1, 2], [3, 4]]
+    assert not caplog.text
+    assert read(b"1 2 \n3 4", 2, 2).tolist() == [[1, 2], [3, 4]]
+    assert "Check that its last number is whole" in caplog.text
+
+
+def test_utf_16_without_its_mark_is_refused_with_the_remedy(read):
+    with pytest.raises(OnnxferryError, match="save it as UTF-8"):
+        read("1 2 \n".encode("utf-16-le"), 1, 2)
+
+
+def test_every_cut_before_the_last_number_is_refused(read):
     data = b"1.25 2.5 \n-3.75 4.125 \n\n"
-    for length in range(len(data) - 2):
+    for length in range(data.index(b"4.125") + 1):
         with pytest.raises(OnnxferryError, match=r"w\.txt"):
             read(data[:length], 2, 2)
 
@@ -73,38 +86,3 @@ def test_other_shapes_are_refused(read, data, shape, message):
 def test_a_word_that_is_no_number_is_refused_with_its_line(read, word):
     with pytest.raises(OnnxferryError, match=r"w\.txt:2: .* is not a number"):
         read(f"1 2 \n3 {word} \n\n".encode(), 2, 2)
-
-
-@pytest.fixture
-def parsed_here(monkeypatch):
-    """Makes small files use the second process, and lists the blocks that this one parses."""
-    monkeypatch.setattr(text, "BLOCK_BYTES", 500)
-    monkeypatch.setattr(text, "TWO_CORE_BYTES", 0)
-    monkeypatch.setattr(second_core, "HEAD_START", 2)
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    blocks, parse = [], numbers.NumberParser.parse
-    monkeypatch.setattr(numbers.NumberParser, "parse", lambda *args, **kw: blocks.append(args[1]) or parse(*args, **kw))
-    return blocks
-
-
-@pytest.mark.parametrize("shape", [(60, 70), (4200, 1)])
-def test_a_second_process_takes_its_share(parsed_here, tmp_path, shape):
-    data = writers.text(sample(*shape))
-    put(tmp_path / EPOCH_END / "w.txt", data)
-    assert latest(tmp_path).matrix("w", *shape).read("f8").tobytes() == np.loadtxt(io.BytesIO(data)).tobytes()
-    assert sum(map(len, parsed_here)) < 0.7 * len(data)
-
-
-@pytest.mark.usefixtures("parsed_here")
-@pytest.mark.parametrize("trouble", ["byte order mark", "no interpreter", "bad word"])
-def test_trouble_in_the_second_process_changes_nothing(tmp_path, monkeypatch, trouble):
-    data = b"".join(b"%d \n" % number for number in range(1000, 2000))
-    path = put(tmp_path / EPOCH_END / "w.txt", b"\xef\xbb\xbf" * (trouble == "byte order mark") + data)
-    if trouble == "no interpreter":
-        monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    if trouble == "bad word":
-        put(path, data.replace(b"1360", b"13x0"))
-        with pytest.raises(OnnxferryError, match=":361: '13x0'"):
-            latest(tmp_path).matrix("w", 1000, 1).read("f4")
-    else:
-        assert latest(tmp_path).matrix("w", 1000, 1).read("f4").ravel().tolist() == list(range(1000, 2000))

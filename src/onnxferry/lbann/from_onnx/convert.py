@@ -15,6 +15,7 @@ from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.support import Translated, translate
 from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims, shape_text
+from onnxferry.lbann.model import devices
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device
 from onnxferry.ops.registry import Registry
@@ -100,7 +101,7 @@ def _wire(experiment: Experiment, net: Net) -> None:
 
 
 def _needs_gpu(step: Step) -> bool:
-    return abilities.needs_gpu(step.kind, step.params) or (
+    return devices.needs_gpu(step.kind, step.params) or (
         abilities.differs_on_cpu(step.params) and not step.pinned_to_cpu
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 from onnxferry import progress
 from onnxferry.io.files import replacing_folder
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, Experiment
+from onnxferry.lbann.model.files import WRITTEN_BY_TO_LBANN
 
 MODEL_FILE = "experiment.prototext"
 
@@ -37,4 +38,4 @@ def is_untouched_output(folder: Path) -> bool:
 
 
 def _first_line(body: bytes) -> bytes:
-    return f"# Written by `onnxferry to-lbann`, with the checksum {zlib.crc32(body):08x}.\n".encode()
+    return f"{WRITTEN_BY_TO_LBANN}, with the checksum {zlib.crc32(body):08x}.\n".encode()

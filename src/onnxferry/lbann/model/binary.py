@@ -6,7 +6,7 @@ import numpy as np
 from google.protobuf import empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, did_you_mean
 from onnxferry.lbann.model.limits import MAX_LAYERS
 from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Field, Message, Packed, Place
 
@@ -24,15 +24,16 @@ def parse_binary(data: bytes, root: type[M], file: str) -> M:
     try:
         return _message(data, root, Place(file))
     except WireError as error:
-        raise OnnxferryError(f"{file}: {error}") from error
+        raise InputError(f"{file}: {error}") from error
 
 
 def unpack(packed: Packed) -> None:
     """Fills in the content of an Any that was given as a type URL and bytes."""
     packed.type_name = packed.type_name or packed.type_url.rpartition("/")[2].removeprefix("lbann_data.")
-    if packed.type_name not in packed.TYPES:
+    if packed.type_name in packed.TYPES:
+        packed.content = _message(packed.value, packed.TYPES[packed.type_name], packed.place)
+    elif not packed.LENIENT:
         raise WireError(unknown_type(packed))
-    packed.content = _message(packed.value, packed.TYPES[packed.type_name], packed.place)
 
 
 def unknown_type(packed: Packed) -> str:

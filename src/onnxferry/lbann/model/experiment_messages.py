@@ -3,6 +3,7 @@
 from onnxferry.lbann.model.layer_messages import LayerMessage
 from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata
 from onnxferry.lbann.model.schema import Choice, Ignored, Message, Numbers, message_field, wire
+from onnxferry.lbann.model.training_messages import Callback, Trainer
 
 
 class ConstantInitializer(Message):
@@ -70,16 +71,6 @@ class Metric(Message, lenient=True):
     layer_metric: LayerMetric | None = wire(11)
 
 
-class Callback(Message, lenient=True):
-    """Those that change weights, or which layers are frozen."""
-
-    replace_weights: Ignored | None = wire(31)
-    load_model: Ignored | None = wire(46)
-    set_weights_value: Ignored | None = wire(47)
-    perturb_weights: Ignored | None = wire(52)
-    alternate_updates: Ignored | None = wire(54)
-
-
 class ModelMessage(Message, lenient=True):
     objective_function: ObjectiveFunction | None = wire(2)
     name: str = wire(3)
@@ -95,20 +86,16 @@ class ModelMessage(Message, lenient=True):
     type: str = wire()
 
 
-class Trainer(Message, lenient=True):
-    training_algorithm: Ignored | None = wire(300)
-
-
 class Experiment(Message, lenient=True):
     data_reader: DataReader | None = wire(1)
     model: ModelMessage | None = wire(2)
     data_set_metadata: DataSetMetadata | None = wire(5)
     trainer: Trainer | None = wire(6)
 
-    # The release that a comment in the file names, as LBANN writes it into the files that it saves.
+    # What the comments say with which LBANN starts the copy that it saves.
     stated_release: str | None = None
-    # Whether that comment, or the launcher's script, shows that in-place layers were switched off.
-    states_no_in_place: bool = False
+    stated_command: str | None = None
+    written_by_to_lbann: bool = False
     # What the comments of `to-lbann` name: layers that unpack inputs, output tensors, and inputs' types.
     stated_inputs: tuple[str, ...] = ()
     stated_outputs: tuple[str, ...] = ()

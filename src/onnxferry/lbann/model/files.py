@@ -1,98 +1,72 @@
-"""Reads model files, and finds those of a run in its folder."""
+"""Reads one model file."""
 
-import codecs
-import logging
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
-from onnxferry.errors import OnnxferryError, listed
+import webencodings
+
+from onnxferry.errors import InputError, UnsupportedError
 from onnxferry.io.files import reading
 from onnxferry.lbann.model.binary import parse_binary
 from onnxferry.lbann.model.experiment_messages import Experiment
 from onnxferry.lbann.model.limits import MAX_FILE_BYTES
 from onnxferry.lbann.model.text import parse_text
 
-logger = logging.getLogger(__name__)
-
-_SUFFIXES = (".prototext", ".protobin", ".prototxt", ".pbtxt", ".textproto", ".txtpb")
+# The comments with which LBANN starts the merged copy that it saves.
+_STATED_COMMAND = re.compile(r"\s*# cmd line for original experiment:\s+# +\$ (.*)")
 _STATED_RELEASE = re.compile(r"^# Experiment was run with lbann version: *\"?v?(0\.\d+)", re.MULTILINE)
+WRITTEN_BY_TO_LBANN = "# Written by `onnxferry to-lbann`"
 # Comments in which `to-lbann` names the layers that stand for an ONNX model's inputs, and the tensors for its outputs.
 STATED_INPUTS, STATED_OUTPUTS = "# onnxferry inputs:", "# onnxferry outputs:"
 # The inputs that LBANN reads in another form, as `<layer>=<type>`, with `[]` after it if a sample has no axes.
 STATED_TYPES = "# onnxferry input types:"
 _STATED_ENDS = re.compile(rf"^({STATED_INPUTS}|{STATED_OUTPUTS}|{STATED_TYPES}) (.*)", re.MULTILINE)
-_NO_IN_PLACE = re.compile(r"^[^#\n]*(?:--no_inplace|LBANN_NO_INPLACE=[\"']?(?:[1-9]|true))", re.MULTILINE)
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19]")
+# How each kind of archive starts, and what unpacks it.
+_ARCHIVES = {
+    rb"PK\x03\x04": ("a zip archive", "unzip"),
+    rb".{257}ustar[\0 ]": ("a tar archive", "`tar -xf`"),
+    rb"\x1f\x8b": ("compressed", "`tar -xf` or gunzip"),
+    rb"BZh[1-9]": ("compressed", "`tar -xf` or bunzip2"),
+    rb"\xfd7zXZ": ("compressed", "`tar -xf` or unxz"),
+    rb"\x28\xb5\x2f\xfd": ("compressed", "`tar -xf` or unzstd"),
 }
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
-@dataclass(frozen=True)
-class RunFiles:
-    """A run's experiment, joined from all its files."""
-
-    experiment: Experiment
-    model_file: Path
-    files: list[Path]
-
-
-def read_run(
-    model: Path, *, reader: Path | None = None, metadata: Path | None = None, model_name: str | None = None
-) -> RunFiles:
-    """Reads a model file, or the files in a run's folder. `reader` and `metadata` replace what those hold."""
-    with reading(model):
-        parts = _read_folder(model) if model.is_dir() else {model: read_experiment(model)}
-    model_file = _choose_model(model, parts, model_name) if model.is_dir() else model
-    experiment = parts[model_file]
-    for field, given, flag in (("data_reader", reader, "--reader"), ("data_set_metadata", metadata, "--metadata")):
-        if given is not None:
-            parts = {given: read_experiment(given), **parts}
-            if getattr(parts[given], field) is None:
-                raise OnnxferryError(f"{given}: {flag} needs a file with a `{field}` block, and this has none.")
-            experiment = experiment.replace(**{field: getattr(parts[given], field)})
-        elif getattr(experiment, field) is None:
-            holders = [path for path, part in parts.items() if getattr(part, field) and not _has_layers(part)]
-            if len(holders) == 1:
-                experiment = experiment.replace(**{field: getattr(parts[holders[0]], field)})
-            elif holders:
-                logger.warning(f"{listed(holders)} each hold a {field}, so none is used. Choose one with {flag}.")
-    if experiment.trainer is None:
-        trainers = (part.trainer for part in parts.values() if part.trainer and not _has_layers(part))
-        experiment = experiment.replace(trainer=next(trainers, None))
-    script = model_file.with_name("batch.sh")
-    with reading(script):
-        if script.is_file() and script.stat().st_size < 2**20 and _NO_IN_PLACE.search(script.read_text("latin-1")):
-            experiment = experiment.replace(states_no_in_place=True)
-    return RunFiles(experiment, model_file, list(parts))
+def refuse_archive(path: Path) -> None:
+    """Weights stream from their own files, so a packed run has to be unpacked first."""
+    with reading(path):
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            head = file.read(512)
+    for start, (kind, tool) in _ARCHIVES.items():
+        if re.match(start, head, re.DOTALL):
+            raise InputError(f"{path}: the file is {kind}. Unpack it with {tool}, and name what that gives.")
 
 
 def read_experiment(path: Path) -> Experiment:
+    refuse_archive(path)
     with reading(path):
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise OnnxferryError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
+            raise UnsupportedError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
         data = path.read_bytes()
     if data.startswith(b"version https://git-lfs"):
-        raise OnnxferryError(f"{path}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    if data.startswith(b"\x1f\x8b"):
-        raise OnnxferryError(f"{path}: the file is compressed. Unpack it with gunzip.")
-    encoding = _wide_encoding(data)
-    if encoding is None and (".protobin" in path.suffixes or _CONTROL_BYTES.search(data.partition(b"#")[0][:4096])):
+        raise InputError(f"{path}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if ".protobin" in map(str.lower, path.suffixes) or _CONTROL_CHARACTERS.search(_text(data[:4096]).partition("#")[0]):
         return _binary_experiment(data, path)
-    text = data.decode(encoding, "replace") if encoding else data.decode("utf-8-sig", "surrogateescape")
+    text = _text(data)
     del data
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined with `cat` have a byte order mark at the start of each part.
     text = text.replace("\n\ufeff", "\n").rstrip("\x1a")
     experiment = parse_text(text, Experiment, str(path))
-    if stated := _STATED_RELEASE.search(text, 0, 100_000):
-        experiment.stated_release = stated[1]
-        experiment.states_no_in_place = "--no_inplace" in text[: stated.start()]
+    if release := _STATED_RELEASE.search(text, 0, 100_000):
+        experiment.stated_release = release[1]
+    if command := _STATED_COMMAND.match(text):
+        experiment.stated_command = command[1]
+    experiment.written_by_to_lbann = text.startswith(WRITTEN_BY_TO_LBANN)
     ends = dict(_STATED_ENDS.findall(text, 0, 1_000_000))
     experiment.stated_inputs = tuple(ends.get(STATED_INPUTS, "").split())
     experiment.stated_outputs = tuple(ends.get(STATED_OUTPUTS, "").split())
@@ -100,66 +74,22 @@ def read_experiment(path: Path) -> Experiment:
     return experiment
 
 
+def _text(data: bytes) -> str:
+    """Bytes that are not UTF-8 are kept, because a string of protobuf may hold any."""
+    try:
+        return str(webencodings.decode(data, "utf-8", "surrogateescape")[0])
+    except UnicodeDecodeError:
+        # UTF-16 that is cut inside a character. The parser says where.
+        return str(webencodings.decode(data, "utf-8")[0])
+
+
 def _binary_experiment(data: bytes, path: Path) -> Experiment:
     try:
         return parse_binary(data, Experiment, str(path))
-    except OnnxferryError as error:
-        if "protobin" in path.name:
+    except InputError as error:
+        if "protobin" in path.name.lower():
             raise
-        raise OnnxferryError(
+        raise InputError(
             f"{path}: this does not look like an LBANN model file (.prototext or .protobin). It holds bytes that are "
-            f"not text, and read as a protobin, {str(error).removeprefix(f'{path}: ')}"
+            f"not text, and read as a protobin, {str(error).removeprefix(f'{path}: ')} If it is text, save it as UTF-8."
         ) from error
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by a zero beside each ASCII character.
-    even, odd = data[0:16:2], data[1:16:2]
-    if len(odd) == 8 and not any(odd) and all(even):
-        return "utf-16-le"
-    if len(odd) == 8 and not any(even) and all(odd):
-        return "utf-16-be"
-    return None
-
-
-def _read_folder(folder: Path) -> dict[Path, Experiment]:
-    # A name that starts with "._" is the metadata that macOS adds to a copied file.
-    paths = sorted(p for p in folder.iterdir() if p.suffix in _SUFFIXES and not p.name.startswith(".") and p.is_file())
-    launched = [path for path in paths if path.stem == "experiment"]
-    parts = {}
-    for path in paths:
-        try:
-            parts[path] = read_experiment(path)
-        except OnnxferryError as error:
-            # The unreadable file could be the model that is meant.
-            if path in launched or not launched:
-                raise
-            logger.warning(f"left out {error}")
-    return parts
-
-
-def _choose_model(folder: Path, parts: dict[Path, Experiment], name: str | None) -> Path:
-    models = {path: part.model for path, part in parts.items() if part.model and part.model.layer}
-    if not models:
-        raise OnnxferryError(
-            f"{folder}: there is no model file (*.prototext or *.protobin with layers) directly in this folder. "
-            "Name the model file itself, and give the weights with --weights."
-        )
-    named = {path: model for path, model in models.items() if model.name == name}
-    launched = {path: model for path, model in models.items() if path.stem == "experiment"}
-    models = named or launched or models
-    # LBANN saves a merged copy of the files that it was started with. That copy says the most.
-    first = next(iter(models.values()))
-    if all(model.layer == first.layer and model.weights == first.weights for model in models.values()):
-        return max(models, key=lambda path: (parts[path].stated_release is not None, len(parts[path].given())))
-    raise OnnxferryError(
-        f"{folder}: there are several models here: {listed(path.name for path in models)}. "
-        f"Name one of these files instead, and add --weights {folder}"
-    )
-
-
-def _has_layers(experiment: Experiment) -> bool:
-    return experiment.model is not None and bool(experiment.model.layer)

@@ -91,6 +91,9 @@ def as_run_in_place(network: Network, device: Device) -> Network:
                     reader = changed.setdefault(layer.name, replace(layer, overwritten={}))
                     reader.overwritten[index] = buffer.content()
         shared = _shared_buffer(step, inputs, device)
+        if shared is None and step.kind == "split":
+            # It copied its input, but its children still share that one copy.
+            shared = _Buffer()
         whole = _sliced_buffer(step, inputs, device)
         for child in step.children:
             buffers[step, child] = shared or _Buffer(whole=whole, whole_writer=whole.writer if whole else None)

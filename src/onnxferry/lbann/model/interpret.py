@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, did_you_mean
 from onnxferry.lbann.model import meanings, releases, topology
 from onnxferry.lbann.model.experiment_messages import (
     Experiment,
@@ -17,10 +17,11 @@ from onnxferry.lbann.model.experiment_messages import (
     WeightsMessage,
 )
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES, RETIRED_LAYER_TYPES, LayerMessage, Unpooling
-from onnxferry.lbann.model.network import Layer, Network, Weights
+from onnxferry.lbann.model.network import Layer, Network, UnknownMeaning, Weights
 from onnxferry.lbann.model.operator_messages import KIND_BY_OLD_FIELD, KIND_BY_TYPE_NAME, OperatorLayer
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.model.schema import Message
+from onnxferry.lbann.model.training import Training, frozen_after, training_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,13 @@ _NUMBERED_TYPES = {"1": "FLOAT", "2": "DOUBLE", "3": "FP16"}
 _OLD_NUMBERED_TYPES = {"1": "DOUBLE", "2": "FP16"}
 
 
-def interpret(experiment: Experiment, span: Span) -> Network:
-    """The experiment's model, as LBANN understood it at some time in `span`."""
+def interpret(
+    experiment: Experiment, span: Span, training: Training | None = None, steps: int | None = None
+) -> Network:
+    """The experiment's model, as LBANN understood it at some time in `span`, and after `steps` of training."""
     model = experiment.model
     if model is None or not model.layer:
-        raise OnnxferryError(f"{experiment.place.file}: there is no model with layers in this file.")
+        raise InputError(f"{experiment.place.file}: there is no model with layers in this file.")
     _check_model(model)
     types = _Types(span)
     layers: dict[str, Layer] = {}
@@ -47,12 +50,8 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         meanings.settle(layer, span)
         _pair(layer, layers)
     topology.assign_tensors(layers)
-    algorithm = experiment.trainer and experiment.trainer.training_algorithm
-    trains = max(model.num_epochs, model.num_batches, model.super_steps) > 0 or algorithm is not None
-    # Only load_model acts without training.
-    callbacks = [name for each in model.callback for name in each.given() if trains or name == "load_model"]
-    if "alternate_updates" in callbacks:
-        _note_switches(layers)
+    training = training or training_of(experiment)
+    _switch(layers, training, steps)
     return Network(
         name=model.name if model.name.isprintable() else "",
         place=model.place,
@@ -60,10 +59,9 @@ def interpret(experiment: Experiment, span: Span) -> Network:
         order=topology.execution_order(layers),
         weights=weights,
         terms=_terms(model, layers),
-        trains=trains,
-        weights_callback=next(iter(callbacks), None),
+        trains=training.trains,
+        weights_changed_by=training.weights_changed_by,
         cpu_only=model.disable_cuda,
-        runs_in_place=False if experiment.states_no_in_place else span.is_after(releases.IN_PLACE_LAYERS),
         stated_inputs=experiment.stated_inputs,
         stated_outputs=experiment.stated_outputs,
         stated_types=experiment.stated_types,
@@ -81,29 +79,34 @@ class _Types:
         name: str = owner.datatype
         if name in ("", "0"):
             return None
-        if self._renumbered is None and name in _OLD_NUMBERED_TYPES:
-            self._renumbered = True
-            logger.warning(
-                f"{owner.place}: assumed that data type {name} is {_NUMBERED_TYPES[name]}, as in LBANN 0.105. "
-                f"If it is {_OLD_NUMBERED_TYPES[name]}, add --lbann-version 0.104."
-            )
         name = (_OLD_NUMBERED_TYPES if self._renumbered is False else _NUMBERED_TYPES).get(name, name)
         if name not in _DTYPES:
-            raise OnnxferryError(
+            raise InputError(
                 f"{owner.place}: {owner.NOUN} {owner.name!r}: datatype {name} is not FLOAT, DOUBLE or FP16."
             )
         return _DTYPES[name]
 
+    def doubt(self, owner: LayerMessage | WeightsMessage) -> UnknownMeaning | None:
+        number = owner.datatype
+        if self._renumbered is not None or number not in _OLD_NUMBERED_TYPES:
+            return None
+        old, new = _OLD_NUMBERED_TYPES[number], _NUMBERED_TYPES[number]
+        return UnknownMeaning(
+            f"data type {number} is {old} in LBANN 0.104 and {new} in 0.105",
+            "Add --lbann-version 0.104 or --lbann-version 0.105.",
+            releases.DATATYPES_RENUMBERED,
+        )
+
 
 def _check_model(model: ModelMessage) -> None:
     if model.type == "sequential_model":
-        raise OnnxferryError(
+        raise InputError(
             f"{model.place}: sequential models ended before LBANN 0.98. Give each layer its parents and remove `type`."
         )
     for name in sorted(model.skipped):
         # Any other unknown field is harmless, but a skipped layer could change a sum without a trace.
         if suggestion := did_you_mean(name.lower(), ["layer"]) if len(name) <= 7 else "":
-            raise OnnxferryError(f"{model.place}: the model has an unknown field {name!r}.{suggestion}")
+            raise InputError(f"{model.place}: the model has an unknown field {name!r}.{suggestion}")
 
 
 def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
@@ -129,7 +132,9 @@ def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
         raise layer.error(f"data_layout must be data_parallel or model_parallel, not {message.data_layout!r}.")
     if (strategy := message.parallel_strategy) is not None:
         layer.grid = strategy.grid_tag or 0
-        layer.split_over_ranks = any(count > 1 for name, count in strategy.given().items() if name.endswith("groups"))
+        groups = [count for name, count in strategy.given().items() if name.endswith("groups")]
+        layer.split_over_ranks, layer.uses_distconv = any(count > 1 for count in groups), any(groups)
+    layer.doubt = types.doubt(message)
     layer.grid = max(message.grid_tag or layer.grid, 0)
     if isinstance(params, Unpooling):
         layer.hint = params.pooling_layer or layer.hint
@@ -137,8 +142,8 @@ def _layer(message: LayerMessage, index: int, types: _Types) -> Layer:
 
 
 def _kind(message: LayerMessage, name: str) -> tuple[str, Message]:
-    def refusal(cause: str) -> OnnxferryError:
-        return OnnxferryError(f"{message.place}: layer {name!r}: {cause}")
+    def refusal(cause: str) -> InputError:
+        return InputError(f"{message.place}: layer {name!r}: {cause}")
 
     fields = [field for field in vars(message) if field in LAYER_TYPES or field in RETIRED_LAYER_TYPES]
     if len(fields) != 1:
@@ -158,7 +163,7 @@ def _kind(message: LayerMessage, name: str) -> tuple[str, Message]:
 
 def _checked_name(message: LayerMessage | WeightsMessage) -> str:
     if " " in message.name or not message.name.isprintable():
-        raise OnnxferryError(
+        raise InputError(
             f"{message.place}: {message.NOUN} {message.name!r}: a name must be printable UTF-8 without white space."
         )
     return message.name
@@ -170,16 +175,18 @@ def _all_weights(model: ModelMessage, layers: dict[str, Layer], types: _Types) -
         name = _checked_name(message) or f"weights{index}"
         where = f"{message.place}: weights {name!r}"
         if name in declared:
-            raise OnnxferryError(f"{where}: the weights at {declared[name].place} have the same name. Rename one.")
+            raise InputError(f"{where}: the weights at {declared[name].place} have the same name. Rename one.")
         given = [*message.given().items(), *(message.initializer or Initializer()).given().items()]
         initializers = [(field, value) for field, value in given if field in Initializer.FIELDS]
         if len(initializers) > 1:
-            raise OnnxferryError(f"{where}: there are two initializers. Remove one.")
+            raise InputError(f"{where}: there are two initializers. Remove one.")
         optimizer = message.optimizer
         has_optimizer = optimizer is None or bool(optimizer.skipped)
         declared[name] = Weights(name, message.place, types.of(message), next(iter(initializers), None), has_optimizer)
+    doubts = {name: types.doubt(message) for name, message in zip(declared, model.weights, strict=True)}
     for layer in layers.values():
         for name in layer.weights:
+            layer.doubt = layer.doubt or doubts.get(name)
             if name not in declared:
                 raise layer.error(f"its weights {name!r} are not declared in the model.{did_you_mean(name, declared)}")
     return declared
@@ -197,14 +204,21 @@ def _pair(layer: Layer, layers: dict[str, Layer]) -> None:
         layer.hint = next((user.name for user in users), None)
 
 
-def _note_switches(layers: dict[str, Layer]) -> None:
-    for layer in layers.values():
-        if layer.kind == "identity_zero":
-            now, other = ("zeros", "remove") if layer.frozen else ("its input", "add")
-            layer.assumption = (
-                f"assumed that it gives {now}. An alternate_updates callback can switch it between its input and "
-                f"zeros, and the last training step decides. For the other result, {other} `freeze: true`"
-            )
+def _switch(layers: dict[str, Layer], training: Training, steps: int | None) -> None:
+    """An identity_zero layer gives zeros while it is frozen, and alternate_updates freezes layers in turn."""
+    seen: set[str] = set()
+    for alternation in training.alternations:
+        names = {*alternation.layers_1.split(), *alternation.layers_2.split()}
+        frozen = frozen_after(steps or 0, alternation)
+        for layer in (layers[name] for name in names if name in layers and layers[name].kind == "identity_zero"):
+            if steps is None or layer.name in seen:
+                layer.doubt = UnknownMeaning(
+                    "an alternate_updates callback switches it between its input and zeros, and the run does not "
+                    "show which came last",
+                    "Leave it out of the outputs, or remove the callback and set `freeze: true` if it gives zeros.",
+                )
+            layer.frozen = frozen.get(layer.name, layer.frozen)
+        seen |= names
 
 
 def _terms(model: ModelMessage, layers: dict[str, Layer]) -> list[str]:

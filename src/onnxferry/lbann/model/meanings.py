@@ -1,13 +1,14 @@
 """Rewrites each layer's parameters into today's fields, with defaults filled in and changed meanings settled."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model import releases
 from onnxferry.lbann.model.limits import MAX_RANK
-from onnxferry.lbann.model.network import Layer
+from onnxferry.lbann.model.network import Layer, UnknownMeaning
 from onnxferry.lbann.model.operator_messages import OPERATORS, NotEqual
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.model.schema import Message
@@ -44,10 +45,8 @@ def _input(layer: Layer, params: messages.Input, span: Span) -> Message:
         one_output = span.is_after(releases.BARE_INPUT_HAS_ONE_OUTPUT)
         # Only a second child shows the difference, and a third was legal with one output alone.
         if one_output is None and len(layer.children) == 2:
-            layer.assumption = (
-                f"assumed that its second child, {layer.children[1]!r}, reads the labels, as up to LBANN 0.101. "
-                "If it reads the samples too, add --lbann-version 0.102"
-            )
+            cause = f"its second child, {layer.children[1]!r}, reads the labels up to LBANN 0.101, and then the samples"
+            layer.doubt = _unknown_release(cause, releases.BARE_INPUT_HAS_ONE_OUTPUT, "0.101", "0.102")
         mode = "na" if one_output or (one_output is None and len(layer.children) != 2) else "classification"
     if mode in _NO_TARGET:
         return params.replace(output_fields=("samples",))
@@ -137,10 +136,8 @@ def _batch_normalization(layer: Layer, params: messages.BatchNormalization, span
         return params
     has_default = span.is_after(releases.BATCH_NORM_EPSILON_DEFAULT)
     if has_default is None and span.is_after(releases.RELEASES["0.98"]) is False:
-        layer.assumption = (
-            "assumed that the absent epsilon is 0, as it was until shortly before LBANN 0.98. "
-            "If it is 1e-5, add --lbann-version 0.98"
-        )
+        cause = "its absent epsilon is 0 until shortly before LBANN 0.98, and then 1e-5"
+        layer.doubt = _unknown_release(cause, releases.BATCH_NORM_EPSILON_DEFAULT, "0.97", "0.98")
         has_default = False
     return params if has_default is False else params.replace(epsilon=1e-5)
 
@@ -150,8 +147,8 @@ def _sample_norm(layer: Layer, params: messages.InstanceNorm, span: Span) -> Mes
     if biased is None:
         # Without an input's data_field or an operator layer, the file is most likely from an older release.
         biased = span.start > releases.RELEASES["0.102"]
-        assumed, other = ("n, as from LBANN 0.103 on", "0.102") if biased else ("n - 1, as up to LBANN 0.102", "0.103")
-        layer.assumption = f"assumed that the variance divides by {assumed}. If not, add --lbann-version {other}"
+        cause = "its variance divides by n - 1 up to LBANN 0.102, and then by n"
+        layer.doubt = _unknown_release(cause, releases.BIASED_VARIANCE, "0.102", "0.103")
     return params.replace(unbiased=not biased, epsilon=1e-5 if params.epsilon is None else params.epsilon)
 
 
@@ -163,25 +160,30 @@ def _softmax(layer: Layer, params: messages.Softmax, span: Span) -> Message:
 def _noise(layer: Layer, params: messages.Gaussian | messages.Uniform, span: Span) -> Message:
     if params.has("training_only"):
         return params
-    old, new = "it gives its mean at inference", "it draws noise at inference"
-    return params.replace(training_only=_as_in_0_99(layer, span, releases.NOISE_AT_INFERENCE, old, new))
+    cause = "it gives its mean at inference up to LBANN 0.99, and then draws noise"
+    return params.replace(training_only=_as_in_0_99(layer, span, releases.NOISE_AT_INFERENCE, cause))
 
 
 def _not_equal(layer: Layer, params: NotEqual, span: Span) -> Message:
     if layer.is_operator:
         return params
-    old, new = "its GPU code gives 1 for equal entries", "its GPU code gives 0 for equal entries"
-    return params.replace(inverted_on_gpu=_as_in_0_99(layer, span, releases.GPU_NOT_EQUAL_CORRECTED, old, new))
+    cause = "on a GPU it gives 1 for equal entries up to LBANN 0.99, and then 0"
+    inverted = _as_in_0_99(layer, span, releases.GPU_NOT_EQUAL_CORRECTED, cause)
+    if layer.doubt and layer.doubt.change == releases.GPU_NOT_EQUAL_CORRECTED:
+        layer.doubt = replace(layer.doubt, only_on_gpu=True)
+    return params.replace(inverted_on_gpu=inverted)
 
 
-def _as_in_0_99(layer: Layer, span: Span, change: date, old: str, new: str) -> bool:
-    """Whether a meaning that changed between 0.99 and 0.100 is the old one. If unknown, the layer notes the guess."""
+def _as_in_0_99(layer: Layer, span: Span, change: date, cause: str) -> bool:
+    """Whether a meaning that changed between 0.99 and 0.100 is the old one. If unknown, the layer notes that."""
     if (changed := span.is_after(change)) is not None:
         return not changed
-    is_old = span.start <= releases.RELEASES["0.99"] and span.end <= releases.RELEASES["0.100"]
-    assumed, other = (f"{old}, as up to LBANN 0.99", "0.100") if is_old else (f"{new}, as from LBANN 0.100 on", "0.99")
-    layer.assumption = f"assumed that {assumed}. If not, add --lbann-version {other}"
-    return is_old
+    layer.doubt = _unknown_release(cause, change, "0.99", "0.100")
+    return span.start <= releases.RELEASES["0.99"] and span.end <= releases.RELEASES["0.100"]
+
+
+def _unknown_release(cause: str, change: date, before: str, after: str) -> UnknownMeaning:
+    return UnknownMeaning(cause, f"Add --lbann-version with that release, such as {before} or {after}.", change)
 
 
 def _per_dimension(values: tuple[int, ...], count: int, default: int) -> tuple[int, ...]:

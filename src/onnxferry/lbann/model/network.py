@@ -1,11 +1,12 @@
 """An LBANN model with one meaning, whichever release wrote it. Converters see nothing else."""
 
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError
 from onnxferry.lbann.model.schema import Message, Place
 
 Device = Literal["cpu", "gpu"]
@@ -22,6 +23,17 @@ class Tensor(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.layer}_{self.output}"
+
+
+@dataclass(frozen=True)
+class UnknownMeaning:
+    """Why the model file does not settle what a layer computes. The layer then holds the likelier meaning."""
+
+    cause: str
+    remedy: str
+    # The day on which LBANN changed the meaning, if it is the release that is unknown.
+    change: date | None = None
+    only_on_gpu: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -46,8 +58,9 @@ class Layer:
     # The subgrid that it runs on, and whether one sample is spread over several ranks.
     grid: int = 0
     split_over_ranks: bool = False
-    # What the reader had to assume about this layer, to be said if the layer is used.
-    assumption: str | None = None
+    # Whether a build with Distconv gives the layer to that library, which takes other shapes.
+    uses_distconv: bool = False
+    doubt: UnknownMeaning | None = None
     # Set with the graph's edges: the tensor that each parent supplies, and how many outputs there are.
     inputs: list[Tensor] = field(default_factory=list)
     output_count: int = 1
@@ -57,8 +70,8 @@ class Layer:
     def __str__(self) -> str:
         return f"{self.place}: layer {self.name!r} ({self.kind})"
 
-    def error(self, cause: str) -> OnnxferryError:
-        return OnnxferryError(f"{self}: {cause}")
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self}: {cause}")
 
     def outputs(self) -> list[Tensor]:
         return [Tensor(self.name, index) for index in range(self.output_count)]
@@ -87,12 +100,10 @@ class Network:
     weights: dict[str, Weights]
     # The layer that each term of the objective function, and each metric, reads.
     terms: list[str]
-    trains: bool
-    # A callback that can change weights, frozen or not.
-    weights_callback: str | None
-    cpu_only: bool
-    # Whether LBANN ran layers in place; None if the release is unknown.
-    runs_in_place: bool | None
+    trains: bool = False
+    # Why any weights, frozen or not, may differ from their initializers.
+    weights_changed_by: str | None = None
+    cpu_only: bool = False
     # What `to-lbann` noted in the file. The names may be stale.
     stated_inputs: tuple[str, ...] = ()
     stated_outputs: tuple[str, ...] = ()

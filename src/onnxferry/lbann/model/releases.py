@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import UsageError
 from onnxferry.lbann.model.experiment_messages import Experiment
 from onnxferry.lbann.model.layer_messages import LayerMessage, OldConvolution
 from onnxferry.lbann.model.operator_messages import KIND_BY_OLD_FIELD
@@ -26,11 +26,25 @@ RELEASES = {
     "0.105": date(2024, 10, 17),
 }
 
+# The day from which builds report each number. Since 0.102 it is raised as soon as the release before is out.
+_NUMBERED_FROM = {
+    "0.97": date(2018, 11, 14),
+    "0.98": date(2019, 2, 8),
+    "0.99": date(2019, 2, 11),
+    "0.100": date(2020, 7, 30),
+    "0.101": date(2020, 9, 29),
+    "0.102": date(2020, 10, 2),
+    "0.103": date(2021, 5, 28),
+    "0.104": date(2023, 3, 26),
+    "0.105": date(2023, 11, 9),
+}
+
 # The day on which each meaning changed on LBANN's main line.
 BATCH_NORM_EPSILON_DEFAULT = date(2019, 1, 17)
 TRANSFORMS = date(2019, 6, 12)
 FULLY_CONNECTED_IGNORES_READER = date(2019, 9, 20)
 GPU_NOT_EQUAL_CORRECTED = date(2019, 10, 1)
+LAYER_DATATYPES = date(2019, 12, 20)
 NOISE_AT_INFERENCE = date(2020, 2, 6)
 RELU_TAKES_HINTS = date(2020, 4, 15)
 BARE_INPUT_HAS_ONE_OUTPUT = date(2020, 10, 21)
@@ -105,7 +119,7 @@ class Span:
 def release_span(release: str) -> Span:
     match = re.fullmatch(r"v?(0\.\d+)(?:\.\d+)?", release.strip())
     if match is None or match[1] not in RELEASES:
-        raise OnnxferryError(f"unknown LBANN release {release!r}. Choose one of {', '.join(RELEASES)}.")
+        raise UsageError(f"unknown LBANN release {release!r}. Choose one of {', '.join(RELEASES)}.")
     day = RELEASES[match[1]]
     return Span(day, date.fromordinal(day.toordinal() + 1))
 
@@ -114,6 +128,13 @@ def span_of_releases(oldest: str, newest: str) -> Span:
     """What is known from something that these releases, and builds from their development, wrote."""
     names, days = list(RELEASES), [date.min, *RELEASES.values(), date.max]
     return Span(days[names.index(oldest)], days[names.index(newest) + 2])
+
+
+def span_of_version(version: str) -> Span:
+    """The builds that report this number as their version."""
+    days = list(_NUMBERED_FROM.values())
+    following = [day for day in days if day > _NUMBERED_FROM[version]]
+    return Span(_NUMBERED_FROM[version], following[0] if following else date.max)
 
 
 def span_of(experiment: Experiment) -> Span:
@@ -125,8 +146,6 @@ def span_of(experiment: Experiment) -> Span:
 
 
 def _markers(experiment: Experiment) -> Iterator[Span]:
-    if experiment.stated_release in RELEASES:
-        yield span_of_releases(experiment.stated_release, experiment.stated_release)
     if experiment.place.line is None:
         yield Span(start=_BINARY_FILES)
     if experiment.trainer is not None:

@@ -146,7 +146,10 @@ class Ignored(Message, lenient=True):
 
 
 class Packed(Message):
-    """protobuf's Any. Readers unpack it, whichever way it was written, into `type_name` and `content`."""
+    """protobuf's Any. Readers unpack it, whichever way it was written, into `type_name` and `content`.
+
+    A lenient one has no content if its type is unknown.
+    """
 
     # The messages that it may hold, by their names in LBANN's schema.
     TYPES: ClassVar[Mapping[str, type[Message]]] = {}

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from onnxferry import progress
-from onnxferry.errors import OnnxferryError, did_you_mean
+from onnxferry.errors import InputError, did_you_mean
 from onnxferry.lbann.model import binary, literals
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_NESTING
 from onnxferry.lbann.model.literals import DECIMAL, GAP, SCALAR
@@ -116,7 +116,8 @@ class _Parser:
             message.type_name = "".join(name[1:-1].split()).rpartition("/")[2].removeprefix("lbann_data.")
             if message.type_name in message.TYPES:
                 return Field("content", message.TYPES[message.type_name], Cardinality.ONE, None)
-            self._refuse(position, binary.unknown_type(message))
+            if not message.LENIENT:
+                self._refuse(position, binary.unknown_type(message))
         elif message.LENIENT:
             if name not in message.skipped and len(message.skipped) < 1000:
                 message.skipped |= {name}
@@ -250,7 +251,7 @@ class _Parser:
     def _fail(self, position: int, cause: str) -> NoReturn:
         place = Place(self._file, self._text.count("\n", 0, position) + 1)
         owners = (f"{m.NOUN} {m.__dict__['name']!r}: " for m in reversed(self._open) if m.NOUN and m.has("name"))
-        raise OnnxferryError(f"{place}: {next(owners, '')}{cause}")
+        raise InputError(f"{place}: {next(owners, '')}{cause}")
 
 
 def _spaced_numbers(field: Field, text: str) -> list[int] | list[float] | list[Numbers]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.errors import InputError, did_you_mean, listed
 from onnxferry.lbann.model.layer_messages import Input, Slice
 from onnxferry.lbann.model.network import SINKS, Layer, Tensor
 
@@ -26,7 +26,7 @@ def complete_edges(layers: dict[str, Layer]) -> None:
         layer.parents, layer.children = [*dict.fromkeys(layer.parents)], [*dict.fromkeys(layer.children)]
 
 
-def _bad_edge(layer: Layer, other: str, layers: dict[str, Layer]) -> OnnxferryError:
+def _bad_edge(layer: Layer, other: str, layers: dict[str, Layer]) -> InputError:
     role = "parent" if other in layer.parents else "child" if other in layer.children else "hint layer"
     if other == layer.name:
         return layer.error(f"it is its own {role}, which makes a cycle. Remove that entry.")
@@ -87,6 +87,6 @@ def execution_order(layers: dict[str, Layer]) -> list[Layer]:
     return order
 
 
-def _cycle(layer: Layer, path: list[str]) -> OnnxferryError:
+def _cycle(layer: Layer, path: list[str]) -> InputError:
     members = [layer.name, *reversed(path[path.index(layer.name) + 1 :])]
     return layer.error(f"it depends on itself, through the cycle {listed(members)}. Remove one of those edges.")

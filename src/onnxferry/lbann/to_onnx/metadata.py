@@ -50,7 +50,7 @@ def record_provenance(
 
 
 def record_verification(
-    model: ir.Model, dumps: str, samples: int, errors: Mapping[str, float], tolerance: float
+    model: ir.Model, dumps: str, samples: int, errors: Mapping[str, float], tolerance: float, gaps: Sequence[str]
 ) -> None:
     """Adds a comparison that passed. `errors` has the relative error of each tensor that was compared."""
     record = json.loads(model.metadata_props[provenance.PROVENANCE])
@@ -61,6 +61,7 @@ def record_verification(
         "largest_relative_error": float(f"{max(errors.values(), default=0):.2g}"),
         "tolerance": tolerance,
         "outputs_not_compared": [name for name, each in record["outputs"].items() if each["tensor"] not in errors],
+        "gaps": list(gaps),
     }
     _store(model, record)
 

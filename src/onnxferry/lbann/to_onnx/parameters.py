@@ -126,8 +126,8 @@ class WeightSource:
         return self._embedded(declared, parameter.height, parameter.width), True
 
     def _why_not_final(self, parameter: Parameter, weights: Weights) -> str | None:
-        if callback := self._network.weights_callback:
-            return f"the {callback} callback can change them"
+        if reason := self._network.weights_changed_by:
+            return reason
         fixed = not weights.has_optimizer or all(layer.frozen for layer in self._users[weights.name])
         if self._network.trains and (parameter.changes_without_optimizer or not fixed):
             return "the model trains them"

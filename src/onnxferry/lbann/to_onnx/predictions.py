@@ -60,10 +60,19 @@ class Candidates:
         into_sinks = [tensor for layer in network.order if layer.kind in SINKS for tensor in layer.inputs]
         self.defaults = (
             self._in_file_order([*main, *unread])
+            or self._computed_operands()
             or list(dict.fromkeys(terms))
             or self._in_file_order(into_sinks)
             or [Tensor(name) for name in network.layers]
         )
+
+    def _computed_operands(self) -> list[Tensor]:
+        """In a model without weights: what the terms compare with a target, unless it is a mere piece of the data."""
+        rearranging = _COPIES | {"input", "slice"}
+        computed = self._after(layer.name for layer in self._network.order if layer.kind not in rearranging)
+        losses = [self._layers[name] for name in self._network.terms if CONVERTERS[self._layers[name].kind].is_loss]
+        operands = [layer.inputs[0] for layer in losses if len(layer.inputs) == 2]
+        return self._in_file_order([tensor for tensor in operands if tensor.layer in computed])
 
     def _mark_dependencies(self) -> None:
         order = self._network.order

@@ -1,7 +1,8 @@
-"""Holds a conversion against the outputs that LBANN dumped, layer by layer."""
+"""Compares a conversion with the outputs that LBANN dumped, layer by layer."""
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry import progress
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, OnnxferryError, listed
 from onnxferry.lbann.facts import Fact
+from onnxferry.lbann.model.layer_messages import BatchNormalization
 from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.model.topology import prerequisites
 from onnxferry.lbann.to_onnx.assemble import assemble
 from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.to_onnx.translate import Translation
@@ -26,13 +29,18 @@ TOLERANCE = 1e-4
 HALF_PRECISION_TOLERANCE = 1e-2
 
 
-@dataclass
+@dataclass(frozen=True)
 class LayerResult:
     layer: Layer
     tensor: Tensor
     tolerance: float
-    largest_error: float = 0.0
-    largest_value: float = 0.0
+    # For each batch, the largest error of each sample.
+    errors: list[NDArray[np.float64]]
+    largest_value: float
+
+    @property
+    def largest_error(self) -> float:
+        return max(float(errors.max()) for errors in self.errors)
 
     @property
     def relative_error(self) -> float:
@@ -42,13 +50,9 @@ class LayerResult:
     def agrees(self) -> bool:
         return self.relative_error <= self.tolerance
 
-    def add(self, computed: NDArray[Any], dumped: NDArray[Any]) -> None:
-        computed, dumped = computed.reshape(dumped.shape).astype(np.float64), dumped.astype(np.float64)
-        with np.errstate(invalid="ignore", over="ignore"):
-            error = np.nan_to_num(np.abs(computed - dumped), nan=np.inf, posinf=np.inf)
-        error[(computed == dumped) | (np.isnan(computed) & np.isnan(dumped))] = 0
-        self.largest_error = max(self.largest_error, float(error.max(initial=0)))
-        self.largest_value = max(self.largest_value, float(np.abs(dumped[np.isfinite(dumped)]).max(initial=0)))
+    def of_first_rank(self, ranks: int) -> "LayerResult":
+        """LBANN deals the samples of a batch to its ranks in turn."""
+        return replace(self, errors=[errors[::ranks] for errors in self.errors])
 
 
 @dataclass(frozen=True)
@@ -57,59 +61,117 @@ class Verification:
     samples: int
     # In the order of execution.
     results: list[LayerResult]
+    # What could not be compared, and why.
+    gaps: list[str]
     # Why the conversion is refused, if it is.
-    failure: str | None
+    failure: str | None = None
 
 
 def verify(converter: Converter, dumps: Dumps, tolerance: float | None = None) -> Verification:
+    verification = _verification(converter, dumps, tolerance)
+    for gap in verification.gaps:
+        logger.warning(gap)
+    first = next((result for result in verification.results if not result.agrees), None)
+    return (
+        verification if first is None else replace(verification, failure=_explain(first, converter, dumps, tolerance))
+    )
+
+
+def agrees_with(converter: Converter, dumps: Dumps, tolerance: float | None, *, every_output: bool = False) -> bool:
+    try:
+        results = _verification(converter, dumps, tolerance).results
+    except OnnxferryError:
+        return False
+    is_covered = not every_output or {result.tensor for result in results}.issuperset(converter.outputs)
+    return is_covered and all(result.agrees for result in results)
+
+
+def _verification(converter: Converter, dumps: Dumps, tolerance: float | None) -> Verification:
     if converter.settings.mean_noise:
         # LBANN drew its noise, so only the layers around it can be proved.
         converter = Converter(converter.run, replace(converter.settings, mean_noise=False))
-    results, samples = _compare(converter, dumps, tolerance)
-    compared = {result.tensor for result in results}
+    results, gaps = _compare(converter, dumps, tolerance), []
+    samples, compared = sum(map(len, results[0].errors)), {result.tensor for result in results}
     if unproven := [tensor for tensor in converter.outputs if tensor not in compared]:
-        logger.warning(f"not verified, for lack of dumps of it or of what it needs: {listed(unproven)}.")
-    first = next((result for result in results if not result.agrees), None)
-    failure = None if first is None else _explain(first, converter, dumps, tolerance)
-    return Verification(dumps.label, samples, results, failure)
+        gaps.append(f"not verified, for lack of dumps of it or of what it needs: {listed(unproven)}.")
+    if not all(each.agrees for each in results) and (by_rank := _by_rank(converter, dumps, tolerance, results)):
+        results, ranks, partial = by_rank
+        gaps.append(
+            f"the dumps show {ranks} ranks that each kept their own batch statistics, and only rank 0's are saved. "
+            f"So {listed(partial)} could not be compared on the samples of the other ranks, where LBANN's results "
+            "differ from the model's."
+        )
+    return Verification(dumps.label, samples, results, gaps)
+
+
+def _by_rank(
+    converter: Converter, dumps: Dumps, tolerance: float | None, results: list[LayerResult]
+) -> tuple[list[LayerResult], int, list[Tensor]] | None:
+    """If each rank's own batch statistics explain every difference: the results without it, and what it touches."""
+    local = {
+        layer for layer in converter.network.order if layer.name in converter.needed and _has_local_statistics(layer)
+    }
+    downstream: set[str] = set()
+    for layer in converter.network.order:
+        if layer in local or not downstream.isdisjoint(prerequisites(layer)):
+            downstream.add(layer.name)
+    if not all(result.agrees for result in results if result.layer.name not in downstream):
+        return None
+    # With LBANN's own outputs of those layers fed in, all the others must agree on every sample.
+    try:
+        whole = {result.tensor: result for result in _compare(converter, dumps, tolerance, fed_layers=local)}
+    except InputError:
+        whole = {}
+    if not all(result.agrees for result in whole.values()):
+        return None
+    partial = [result for result in results if result.tensor not in whole]
+    counts = {launch.ranks for launch in converter.run.found.launches if launch.ranks}
+    if not counts and all(result.layer in local for result in partial):
+        counts = set(range(2, len(results[0].errors[0]) + 1))
+    for ranks in sorted(counts):
+        if all(result.of_first_rank(ranks).agrees for result in results):
+            merged = [whole.get(result.tensor) or result.of_first_rank(ranks) for result in results]
+            return merged, ranks, [result.tensor for result in partial]
+    return None
+
+
+def _has_local_statistics(layer: Layer) -> bool:
+    params = layer.params
+    if not isinstance(params, BatchNormalization):
+        return False
+    return not (params.global_stats or params.stats_aggregation == "global" or params.statistics_group_size < 0)
 
 
 def _explain(first: LayerResult, converter: Converter, dumps: Dumps, tolerance: float | None) -> str:
-    other = "cpu" if converter.device == "gpu" else "gpu"
-    remedies = {
-        f"With --device {other}": Converter(converter.run.with_facts(device=Fact(other, "")), converter.settings)
-    }
-    if converter.network is not converter.run.network:
-        remedies["With --no-inplace"] = Converter(
-            converter.run.with_facts(in_place=Fact(False, "")), converter.settings
+    run, other = converter.run, "cpu" if converter.device == "gpu" else "gpu"
+    remedies = {f"With --device {other}": run.with_facts(device=Fact(other, "--device"))}
+    if converter.network is not run.network:
+        remedies["With --no-inplace"] = run.with_facts(in_place=Fact(False, "--no-inplace"))
+    for remedy, varied in remedies.items():
+        if agrees_with(Converter(varied, converter.settings), dumps, tolerance):
+            advice = f"{remedy}, every layer agrees."
+            break
+    else:
+        advice = (
+            "Check that the weights are the ones that LBANN had when it wrote the dumps (--snapshot), and the release "
+            "(--lbann-version). If a GPU computed with fewer digits, raise --tolerance."
         )
-    digits = dumps.batches[0].digits(*first.tensor)
-    rounding = f" Text dumps keep {digits} digits, which can tip a layer that rounds or compares: dump as npy."
-    rounding = rounding if digits else ""
-    advice = next(
-        (f"{remedy}, every layer agrees." for remedy, varied in remedies.items() if _agrees(varied, dumps, tolerance)),
-        "Check that the weights are the ones that LBANN had when it wrote the dumps (--snapshot), and the release "
-        "(--lbann-version). If a GPU computed with fewer digits, raise --tolerance." + rounding,
-    )
+        if digits := dumps.batches[0].digits(*first.tensor):
+            advice += f" Text dumps keep {digits} digits, which can tip a layer that rounds or compares: dump as npy."
     return (
         f"{first.layer}: the first layer that differs from LBANN's dump, by up to {first.largest_error:.3g} "
         f"where values reach {first.largest_value:.3g}. {advice}"
     )
 
 
-def _agrees(converter: Converter, dumps: Dumps, tolerance: float | None) -> bool:
-    try:
-        return all(result.agrees for result in _compare(converter, dumps, tolerance)[0])
-    except OnnxferryError:
-        return False
-
-
-def _compare(converter: Converter, dumps: Dumps, tolerance: float | None) -> tuple[list[LayerResult], int]:
+def _compare(
+    converter: Converter, dumps: Dumps, tolerance: float | None, fed_layers: Collection[Layer] = ()
+) -> list[LayerResult]:
     dumped = {Tensor(*key) for key in set.intersection(*(set(batch.files) for batch in dumps.batches))}
     translation = converter.translate(converter.needed | {t.layer for t in converter.shapes.fields})
-    fed, compared = _plan(translation, converter.needed, dumped)
+    fed, compared = _plan(translation, converter.needed, dumped, fed_layers)
     if not compared:
-        raise OnnxferryError(
+        raise InputError(
             f"{dumps.label}: nothing can be compared. The dumps hold {listed(sorted({t.layer for t in dumped}))}, "
             "and need an input and a later layer of the converted model. For losses, add --with-losses."
         )
@@ -117,11 +179,8 @@ def _compare(converter: Converter, dumps: Dumps, tolerance: float | None) -> tup
     translation.inputs = {tensor: value for tensor, value in translation.inputs.items() if tensor in dumped}
     c = translation.context
     assembly = assemble(translation, compared, converter.weights, {tensor: c.values[tensor] for tensor in fed})
-    layers = c.network.layers
-    is_half = any(c.values[tensor].dtype == ir.DataType.FLOAT16 for tensor in c.values)
-    tolerance = tolerance or (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE)
-    results = [LayerResult(layers[tensor.layer], tensor, tolerance) for tensor in compared]
-    samples = 0
+    errors: dict[Tensor, list[NDArray[np.float64]]] = {tensor: [] for tensor in compared}
+    largest = dict.fromkeys(compared, 0.0)
     with ort.session(assembly.model) as session, progress.task("Verifying", len(dumps.batches)) as advance:
         for batch in dumps.batches:
             count = len(batch.read(*compared[0]))
@@ -131,17 +190,30 @@ def _compare(converter: Converter, dumps: Dumps, tolerance: float | None) -> tup
                 feeds[str(value.name)] = array.reshape(count, *c.dims(c.values[tensor])).astype(dtype.numpy())
             with ort.ort_errors("run the converted model"):
                 computed = session.run(None, feeds)
-            for result, array in zip(results, computed, strict=True):
-                result.add(array, _read(translation, batch, result.tensor, count))
-            samples += count
+            for tensor, array in zip(compared, computed, strict=True):
+                expected = _read(translation, batch, tensor, count).astype(np.float64)
+                errors[tensor].append(_sample_errors(array, expected))
+                largest[tensor] = max(largest[tensor], float(np.abs(expected[np.isfinite(expected)]).max(initial=0)))
             advance(1)
-    return results, samples
+    is_half = any(value.dtype == ir.DataType.FLOAT16 for value in c.values.values())
+    tolerance = tolerance or (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE)
+    return [LayerResult(c.network.layers[x.layer], x, tolerance, errors[x], largest[x]) for x in compared]
 
 
-def _plan(translation: Translation, needed: set[str], dumped: set[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _sample_errors(computed: NDArray[Any], dumped: NDArray[np.float64]) -> NDArray[np.float64]:
+    computed = computed.reshape(dumped.shape).astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.nan_to_num(np.abs(computed - dumped), nan=np.inf, posinf=np.inf)
+    error[(computed == dumped) | (np.isnan(computed) & np.isnan(dumped))] = 0
+    return np.asarray(error.max(axis=1, initial=0))
+
+
+def _plan(
+    translation: Translation, needed: set[str], dumped: set[Tensor], fed_layers: Collection[Layer]
+) -> tuple[list[Tensor], list[Tensor]]:
     """The dumps that are fed in, because they cannot be computed, and those that are compared."""
     c = translation.context
-    opaque = {*c.random, *(layer for node, layer in translation.layer_of.items() if node.domain)}
+    opaque = {*fed_layers, *c.random, *(layer for node, layer in translation.layer_of.items() if node.domain)}
     known: set[Tensor] = set()
     fed, compared = [], []
     for layer in c.network.order:

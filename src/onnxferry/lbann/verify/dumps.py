@@ -1,6 +1,5 @@
 """Finds and reads the layer outputs that LBANN's dump_outputs callback wrote."""
 
-import codecs
 import logging
 import os
 import re
@@ -11,10 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import webencodings
 from numpy.typing import NDArray
 
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, listed
 from onnxferry.lbann.data import npy
+from onnxferry.lbann.model.files import refuse_archive
 
 logger = logging.getLogger(__name__)
 
@@ -44,17 +45,17 @@ class DumpedBatch:
     def read(self, layer: str, index: int) -> NDArray[Any]:
         """The output as [samples, entries]. Text is read as doubles, and a binary dump keeps its type."""
         path = self._file(layer, index)
-        if path.suffix in _DELIMITERS:
+        if path.suffix.lower() in _DELIMITERS:
             return _read_text(path)
-        return _read_binary(path, f"{layer}_output{index}" if path.suffix == ".npz" else None)
+        return _read_binary(path, f"{layer}_output{index}" if path.suffix.lower() == ".npz" else None)
 
     def dims(self, layer: str, index: int) -> tuple[int, ...] | None:
         """The shape of one sample, or None for a text dump, which keeps only the number of entries."""
         path = self._file(layer, index)
-        if path.suffix in _DELIMITERS:
+        if path.suffix.lower() in _DELIMITERS:
             return None
         try:
-            with npy.open_array(path, f"{layer}_output{index}" if path.suffix == ".npz" else None) as stream:
+            with npy.open_array(path, f"{layer}_output{index}" if path.suffix.lower() == ".npz" else None) as stream:
                 return npy.read_header(stream).shape[1:]
         except npy.NpyError as error:
             raise _damaged(path, str(error)) from error
@@ -65,7 +66,7 @@ class DumpedBatch:
 
     def _file(self, layer: str, index: int) -> Path:
         if (layer, index) not in self.files:
-            raise OnnxferryError(
+            raise InputError(
                 f"Step {self.step} has no dump of output {index} of layer {layer!r}. "
                 "Add the layer to dump_outputs' `layers`, or leave that field out."
             )
@@ -100,15 +101,17 @@ class _Dump(NamedTuple):
 
 def find_dumps(path: Path, *, trainer: str | None = None, model: str | None = None) -> Dumps:
     """The last pass at or below `path` that ran in inference mode after the last weight update."""
+    if path.suffix.lower() not in _FORMATS:
+        refuse_archive(path)
     by_owner: dict[_Owner, list[_Dump]] = defaultdict(list)
     for owner, dump in _scan(path):
         by_owner[owner].append(dump)
     if not by_owner:
-        raise OnnxferryError(f"{path}: there are no files of LBANN's dump_outputs callback here. {_HOW_TO_DUMP}")
+        raise InputError(f"{path}: there are no files of LBANN's dump_outputs callback here. {_HOW_TO_DUMP}")
     owner = _choose_owner(path, list(by_owner), trainer, model)
     dumps = _last_pass(owner, by_owner[owner])
     files: dict[int, dict[tuple[str, int], Path]] = defaultdict(dict)
-    for dump in sorted(dumps, key=lambda dump: (dump.step, dump.output, _FORMATS.index(dump.path.suffix))):
+    for dump in sorted(dumps, key=lambda dump: (dump.step, dump.output, _FORMATS.index(dump.path.suffix.lower()))):
         files[dump.step].setdefault(dump.output, dump.path)
     label = f"{owner}, {dumps[0].mode} epoch {dumps[0].epoch}"
     return Dumps(label, [DumpedBatch(step, outputs) for step, outputs in files.items()])
@@ -120,7 +123,7 @@ def _scan(path: Path) -> Iterator[tuple[_Owner, _Dump]]:
         for name in sorted(names):
             stem, dot, extension = name.rpartition(".")
             # Archives made on macOS put a "._" twin beside every file.
-            if dot + extension not in _FORMATS or name.startswith("._"):
+            if dot + extension.lower() not in _FORMATS or name.startswith("._"):
                 continue
             if match := _NAME_SINCE_0_100.fullmatch(stem):
                 owner = _Owner(folder, absolute.parent.name, absolute.name)
@@ -135,8 +138,8 @@ def _scan(path: Path) -> Iterator[tuple[_Owner, _Dump]]:
 def _folders(path: Path) -> Iterator[tuple[Path, list[str]]]:
     def refuse(error: OSError) -> None:
         if isinstance(error, NotADirectoryError):
-            raise OnnxferryError(f"{path} is not a folder. Give the folder that holds the dumps.") from error
-        raise OnnxferryError(f"{error.filename}: cannot look for dumps here ({error.strerror}).") from error
+            raise InputError(f"{path} is not a folder. Give the folder that holds the dumps.") from error
+        raise InputError(f"{error.filename}: cannot look for dumps here ({error.strerror}).") from error
 
     if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises on a path that is out of reach)
         yield path.parent, [path.name]
@@ -160,16 +163,16 @@ def _choose_owner(path: Path, owners: list[_Owner], trainer: str | None, model: 
             # Owners are named by folders, which change when files are copied. The comparison shows a wrong one.
             logger.warning(f"{path}: the weights are named for {wanted}, and the only dumps for {owners[0]}.")
             return owners[0]
-        raise OnnxferryError(f"{path}: there are no dumps of {wanted}, only of {_names(owners)}.")
+        raise InputError(f"{path}: there are no dumps of {wanted}, only of {_names(owners)}.")
     flags = []
     if len({owner.trainer for owner in matching} - {None}) > 1:
         flags.append("--trainer NAME")
     if len({owner.model for owner in matching}) > 1:
         flags.append("--model-name NAME")
     if flags:
-        raise OnnxferryError(f"{path}: there are dumps of {_names(matching)}. Pick one with {' and '.join(flags)}.")
+        raise InputError(f"{path}: there are dumps of {_names(matching)}. Pick one with {' and '.join(flags)}.")
     folders = listed(owner.folder for owner in matching)
-    raise OnnxferryError(f"{path}: there are dumps of several runs, in {folders}. Give the folder of one.")
+    raise InputError(f"{path}: there are dumps of several runs, in {folders}. Give the folder of one.")
 
 
 def _names(owners: Iterable[_Owner]) -> str:
@@ -182,7 +185,7 @@ def _last_pass(owner: _Owner, dumps: list[_Dump]) -> list[_Dump]:
         last_epoch[dump.mode] = max(dump.epoch, last_epoch.get(dump.mode, 0))
     candidates = [mode for mode in ("testing", "validation") if mode in last_epoch]
     if not candidates:
-        raise OnnxferryError(
+        raise InputError(
             f"{owner.folder}: there are only dumps from {listed(sorted(last_epoch))}, which come from other weights "
             f"than the final ones. {_HOW_TO_DUMP}"
         )
@@ -194,7 +197,7 @@ def _last_pass(owner: _Owner, dumps: list[_Dump]) -> list[_Dump]:
             mode for mode in candidates if last_epoch[mode] >= finished or (mode, last_epoch[mode]) == ("testing", 0)
         ]
         if not candidates:
-            raise OnnxferryError(f"{owner.folder}: training went on after the last evaluation dumps. {_HOW_TO_DUMP}")
+            raise InputError(f"{owner.folder}: training went on after the last evaluation dumps. {_HOW_TO_DUMP}")
     mode = candidates[0]
     if mode == "validation":
         logger.warning(
@@ -205,8 +208,8 @@ def _last_pass(owner: _Owner, dumps: list[_Dump]) -> list[_Dump]:
     return [dump for dump in dumps if (dump.mode, dump.epoch) == (mode, last_epoch[mode])]
 
 
-def _damaged(place: object, cause: str) -> OnnxferryError:
-    return OnnxferryError(f"{place}: the dump {cause}. Copy it again from LBANN's run, or dump it anew.")
+def _damaged(place: object, cause: str) -> InputError:
+    return InputError(f"{place}: the dump {cause}. Copy it again from LBANN's run, or dump it anew.")
 
 
 def _read_binary(path: Path, key: str | None) -> NDArray[Any]:
@@ -223,7 +226,7 @@ def _read_binary(path: Path, key: str | None) -> NDArray[Any]:
 
 
 def _read_text(path: Path) -> NDArray[np.float64]:
-    delimiter = _DELIMITERS[path.suffix]
+    delimiter = _DELIMITERS[path.suffix.lower()]
     lines = _lines(path)
     width = lines[0].count(delimiter) + 1
     rows = []
@@ -247,11 +250,7 @@ def _lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise _damaged(path, f"cannot be read ({error.strerror})") from error
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = data.decode(encoding, errors="replace").replace("\r\n", "\n")
+    text: str = webencodings.decode(data, "utf-8")[0].replace("\r\n", "\n")
     if not text.strip():
         raise _damaged(path, "is empty")
-    # LBANN ends every line, and a number that was cut off would still read as a number.
-    if not text.endswith("\n"):
-        raise _damaged(path, "is cut short in its last line")
     return text.rstrip("\n").split("\n")

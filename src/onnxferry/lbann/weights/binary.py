@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, size_of
 
@@ -24,18 +24,18 @@ def open_binary(path: Path) -> DenseMatrix:
         if (dtype := _element_type(size - offset, height * width)) is not None:
             return DenseMatrix(path, offset, height, width, dtype)
     if head.startswith(b"version https://"):
-        raise OnnxferryError(f"{path}: is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+        raise InputError(f"{path}: is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
     for offset, height, width in claims:
         if height * width:
             raise _wrong_length(path, height, width, size - offset)
-    raise OnnxferryError(f"{path}: its {size} bytes do not start with a matrix's height and width. {COPY_AGAIN}")
+    raise InputError(f"{path}: its {size} bytes do not start with a matrix's height and width. {COPY_AGAIN}")
 
 
 def open_rank_piece(path: Path) -> tuple[DenseMatrix, tuple[int, int]]:
     """One rank's piece in a distributed checkpoint of 0.101 or older, and the shape of the whole matrix."""
     head, size = _head_and_size(path, _RANK_HEADER.size)
     if len(head) < _RANK_HEADER.size:
-        raise OnnxferryError(f"{path}: is cut off inside its header, after {size} bytes. {COPY_AGAIN}")
+        raise InputError(f"{path}: is cut off inside its header, after {size} bytes. {COPY_AGAIN}")
     _rank, whole_width, whole_height, width, height, _leading_dimension = _RANK_HEADER.unpack(head)
     dtype = _element_type(size - len(head), height * width)
     if dtype is None:
@@ -46,7 +46,7 @@ def open_rank_piece(path: Path) -> tuple[DenseMatrix, tuple[int, int]]:
 def check_element_type(matrix: DenseMatrix, declared: np.dtype[Any]) -> None:
     """Refuses elements narrower than the model declares, because a file cut in half looks just like that."""
     if matrix.height * matrix.width and matrix.dtype.itemsize < declared.itemsize:
-        raise OnnxferryError(
+        raise InputError(
             f"{matrix.files[0]}: has {matrix.dtype.itemsize} bytes for each of its {matrix.height} x {matrix.width} "
             f"values, but the model's weights are {declared.name}, so it is truncated or from another model. "
             f"{COPY_AGAIN}"
@@ -70,8 +70,8 @@ def _element_type(nbytes: int, count: int) -> np.dtype[Any] | None:
     return next((dtype for dtype in _ELEMENT_TYPES if nbytes == count * dtype.itemsize), None)
 
 
-def _wrong_length(path: Path, height: int, width: int, nbytes: int) -> OnnxferryError:
-    return OnnxferryError(
+def _wrong_length(path: Path, height: int, width: int, nbytes: int) -> InputError:
+    return InputError(
         f"{path}: is truncated or damaged: its header says {height} x {width} values, which take "
         f"{4 * height * width} bytes as float32, but {nbytes} bytes follow. {COPY_AGAIN}"
     )

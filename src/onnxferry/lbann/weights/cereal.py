@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.grid import Distribution
 from onnxferry.lbann.weights.reading import opened, read_at, size_of
@@ -22,7 +22,7 @@ _NEW_ID = 0x8000_0000
 _ID_AND_LENGTH = struct.Struct("<IQ")
 # The id's top byte, then a length below 65,536. A look-ahead, so that a false start cannot hide a true one.
 _NEW_ID_AND_STRING = re.compile(rb"\x80(?=..\0{6})", re.DOTALL)
-_MATRIX_TYPE = re.compile(rb"DistMatrix\(([\w:]+),(STAR|MC|MR|VC|VR),(STAR|MC|MR|VC|VR),\w+\)")
+_MATRIX_TYPE = re.compile(rb"DistMatrix\(([\w:]+),(STAR|MC|MR|VC|VR),(STAR|MC|MR|VC|VR),(\w+)\)")
 _WEIGHTS_TYPE = re.compile(rb"data_type_weights\([\w:]+\)")
 _SIZES = (struct.Struct("<4I"), struct.Struct("<4Q"))
 _WINDOW_BYTES = 1 << 14
@@ -36,12 +36,14 @@ class Record:
     shape: tuple[int, int]
     distribution: Distribution
     piece: DenseMatrix
+    on_gpu: bool
 
 
 @dataclass(frozen=True)
 class _MatrixType:
     dtype: np.dtype[np.floating]
     distribution: Distribution
+    on_gpu: bool
 
 
 class Archive:
@@ -107,7 +109,8 @@ class Archive:
             nbytes = piece_height * piece_width * matrix_type.dtype.itemsize
             if start + nbytes <= size:
                 piece = DenseMatrix(self.path, start, piece_height, piece_width, matrix_type.dtype)
-                self._add(name.decode(errors="replace"), Record((height, width), matrix_type.distribution, piece))
+                record = Record((height, width), matrix_type.distribution, piece, matrix_type.on_gpu)
+                self._add(name.decode(errors="replace"), record)
                 self.knows_sharding = flags == 2
             return start + nbytes, header, nbytes
         return None
@@ -123,7 +126,7 @@ class Archive:
 
     def _add(self, name: str, record: Record) -> None:
         if name in self.records:
-            raise OnnxferryError(
+            raise InputError(
                 f"{self.path}: holds two weights objects named {name!r}, and nothing tells which is the model's. "
                 "Use a dump_weights or save_model snapshot of this run."
             )
@@ -156,9 +159,9 @@ def _parse_matrix_type(text: bytes) -> _MatrixType | None:
     match = _MATRIX_TYPE.fullmatch(text)
     if not match:
         return None
-    element, rows, columns = (group.decode() for group in match.groups())
+    element, rows, columns, device = (group.decode() for group in match.groups())
     code = "<f2" if "half" in element or "fp16" in element else {"float": "<f4", "double": "<f8"}.get(element)
-    return _MatrixType(np.dtype(code), (rows, columns)) if code else None
+    return _MatrixType(np.dtype(code), (rows, columns), device == "GPU") if code else None
 
 
 def _sizes_at(file: io.FileIO, at: int) -> tuple[bytes, tuple[int, ...]] | None:

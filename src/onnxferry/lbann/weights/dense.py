@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError
 from onnxferry.lbann.weights.matrix import Array, SeekableMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened
 
@@ -85,19 +85,7 @@ class DenseMatrix(SeekableMatrix):
                 lines[top : top + strip_lines, left : left + width] = values[: count - top]
 
     def _read_into(self, file: io.FileIO, target: memoryview, offset: int) -> None:
-        while (done := _read_some(file, target, offset)) < len(target):
+        while (done := os.preadv(file.fileno(), (target,), offset)) < len(target):
             if not done:
-                raise OnnxferryError(f"{self.files[0]}: the file shrank while it was being read. {COPY_AGAIN}")
+                raise InputError(f"{self.files[0]}: the file shrank while it was being read. {COPY_AGAIN}")
             target, offset = target[done:], offset + done
-
-
-if hasattr(os, "preadv"):
-
-    def _read_some(file: io.FileIO, target: memoryview, offset: int) -> int:
-        return os.preadv(file.fileno(), (target,), offset)
-
-else:
-
-    def _read_some(file: io.FileIO, target: memoryview, offset: int) -> int:
-        file.seek(offset)
-        return file.readinto(target) or 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import InputError, listed
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import Array, SeekableMatrix
 
@@ -55,20 +55,18 @@ def assemble(
                     deals.append(deal)
     sizes = listed(f"rank {rank}: {piece.height} x {piece.width}" for rank, piece in sorted(pieces.items()))
     if not deals:
-        raise OnnxferryError(
+        raise InputError(
             f"{place}: the pieces of {name!r} ({sizes}) do not make up the {height} x {width} matrix that the model "
             f"needs, on any grid of ranks. A rank is missing, or they belong to another model or input shape. {_GATHER}"
         )
     if len(deals) > 1:
-        raise OnnxferryError(
+        raise InputError(
             f"{place}: the pieces of {name!r} ({sizes}) fit several grids of ranks, which order the values "
             "differently. Use a shared checkpoint or a text or binary dump of this run."
         )
     chosen = {share: pieces[rank] for share, rank in deals[0].items()}
     if len({piece.dtype for piece in chosen.values()}) > 1:
-        raise OnnxferryError(
-            f"{place}: the pieces of {name!r} differ in bytes per value, so one is truncated. {_GATHER}"
-        )
+        raise InputError(f"{place}: the pieces of {name!r} differ in bytes per value, so one is truncated. {_GATHER}")
     if any(set(distribution) == {"MR", "STAR"} for distribution in distributions):
         _refuse_copies(list(chosen.values()), place, name)
     return DealtMatrix(height, width, chosen)
@@ -113,7 +111,7 @@ def _refuse_copies(pieces: Sequence[DenseMatrix], place: Path, name: str) -> Non
         for piece, corner in zip(pieces, corners, strict=False):
             piece.fill(corner, 0, 0)
     if np.array_equal(first, second) and not np.isin(first, (0, 1)).all():
-        raise OnnxferryError(
+        raise InputError(
             f"{place}: two shards of {name!r} hold the same values, so the folders of the last ranks are "
             f"probably missing. {_GATHER}"
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import Array, Matrix, SeekableMatrix
 from onnxferry.lbann.weights.reading import opened, size_of
@@ -26,7 +26,7 @@ class _ArrayMatrix(SeekableMatrix):
 def values_matrix(flat_column_major: Array, height: int, width: int) -> Matrix:
     """The matrix of a value_initializer."""
     if flat_column_major.size != height * width:
-        raise OnnxferryError(
+        raise InputError(
             f"the value_initializer lists {flat_column_major.size} values, but the model needs {height * width} "
             f"({height} x {width}). Check the list, and the input's shape."
         )
@@ -36,7 +36,7 @@ def values_matrix(flat_column_major: Array, height: int, width: int) -> Matrix:
 def constant_matrix(value: float, height: int, width: int) -> Matrix:
     """The matrix of a constant_initializer. It takes no memory until it is read."""
     if height * width >= 1 << 59:
-        raise OnnxferryError(f"{height} x {width} weights fit in no file. Check the layer's and the input's sizes.")
+        raise InputError(f"{height} x {width} weights fit in no file. Check the layer's and the input's sizes.")
     return _ArrayMatrix(np.broadcast_to(np.float64(value), (height, width)))
 
 
@@ -45,20 +45,20 @@ def numpy_matrix(path: Path, height: int, width: int) -> Matrix:
     shape, fortran_order, dtype, offset, size = _read_npy_header(path)
     # LBANN looks at the item size alone, so it takes the bits of integers or big-endian floats for its own floats.
     if dtype not in (np.dtype("<f4"), np.dtype("<f8")):
-        raise OnnxferryError(
+        raise InputError(
             f"{path}: holds {dtype.str} values, which LBANN rejects or misreads. "
             "Save the array as little-endian float32 or float64."
         )
     if fortran_order:
-        raise OnnxferryError(f"{path}: is in Fortran order, which LBANN rejects. Save numpy.ascontiguousarray of it.")
+        raise InputError(f"{path}: is in Fortran order, which LBANN rejects. Save numpy.ascontiguousarray of it.")
     if min(shape, default=1) < 0 or (math.prod(shape) != height if width == 1 else shape != (height, width)):
         needed = f"{height} values" if width == 1 else f"the shape ({height}, {width})"
-        raise OnnxferryError(
+        raise InputError(
             f"{path}: has the shape {shape}, but the model needs {needed}. "
             "Check that it belongs to this model, and the input's shape."
         )
     if size - offset < height * width * dtype.itemsize:
-        raise OnnxferryError(
+        raise InputError(
             f"{path}: is truncated: its shape {shape} takes {height * width * dtype.itemsize} bytes, "
             f"but {size - offset} follow the header. Copy it again."
         )
@@ -68,7 +68,7 @@ def numpy_matrix(path: Path, height: int, width: int) -> Matrix:
 def _read_npy_header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any], int, int]:
     """The shape, whether it is in Fortran order, the type, where the values start, and the file's size."""
     if not path.is_file():
-        raise OnnxferryError(f"{path}: no such file. Copy the numpy_initializer's file there.")
+        raise InputError(f"{path}: no such file. Copy the numpy_initializer's file there.")
     with opened(path) as file:
         try:
             # LBANN's reader knows only the first version's 16-bit header length.
@@ -77,7 +77,7 @@ def _read_npy_header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any], 
             with warnings.catch_warnings(action="ignore"):
                 shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
         except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-            raise OnnxferryError(
+            raise InputError(
                 f"{path}: is not a .npy file that LBANN reads ({str(error)[:80]}). Write it with numpy.save."
             ) from error
         return shape, fortran_order, dtype, file.tell(), size_of(file)

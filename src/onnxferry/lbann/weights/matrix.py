@@ -11,10 +11,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError
 from onnxferry.lbann.weights.tiles import write_in_tiles
 
 Array = NDArray[Any]
+FIRST_VALUES = 256
 
 
 class Matrix(ABC):
@@ -38,6 +39,10 @@ class Matrix(ABC):
         return _StreamedTensor(self, shape, np.dtype(dtype), column_major)
 
     @abstractmethod
+    def first_values(self) -> Array:
+        """Some values from the start, which cost one short read."""
+
+    @abstractmethod
     def ordered(self, dtype: np.dtype[Any], *, column_major: bool) -> Array:
         """A new C-contiguous array: the matrix, or its transpose if `column_major`."""
 
@@ -55,7 +60,7 @@ class Matrix(ABC):
                 yield
         except FloatingPointError:
             source = self.files[0] if self.files else "the initializer"
-            raise OnnxferryError(
+            raise InputError(
                 f"{source}: holds a value too large for {dtype.name}. "
                 "Check that the weights belong to this model, and the layer's datatype."
             ) from None
@@ -69,6 +74,12 @@ class SeekableMatrix(Matrix):
     @abstractmethod
     def fill(self, block: Array, row: int, column: int) -> None:
         """Copies the values from (row, column) on into `block`, which may have any strides and float type."""
+
+    def first_values(self) -> Array:
+        values = np.empty((min(self.height, FIRST_VALUES), min(self.width, 1)), np.float64)
+        with self._casting_to(values.dtype):
+            self.fill(values, 0, 0)
+        return values
 
     def ordered(self, dtype: np.dtype[Any], *, column_major: bool) -> Array:
         values = np.empty(self._shape(column_major), dtype)

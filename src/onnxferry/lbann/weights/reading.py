@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError
 
 COPY_AGAIN = "Copy it from the run again, or pick another snapshot with --snapshot."
 
 
-def unreadable(path: Path, error: OSError) -> OnnxferryError:
-    return OnnxferryError(f"{path}: cannot be read: {error.strerror or error}. Check the path and its permissions.")
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot be read: {error.strerror or error}. Check the path and its permissions.")
 
 
 @contextmanager

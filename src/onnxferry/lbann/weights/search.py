@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.lbann.weights.binary import is_binary_matrix
 from onnxferry.lbann.weights.cereal import is_archive
 from onnxferry.lbann.weights.reading import unreadable
@@ -23,6 +23,7 @@ from onnxferry.lbann.weights.stores import (
     RankFolderStore,
     Store,
     list_folder,
+    lower_suffix,
     sized_files,
 )
 from onnxferry.lbann.weights.text import is_text_matrix
@@ -39,14 +40,14 @@ _EPOCH_AND_STEP = r"epoch\.(?P<epoch>[0-9]+)\.step\.(?P<step>[0-9]+)"
 _RANK = r"rank\.(?P<rank>[0-9]+)"
 _FOLDER = re.compile(rf"(?P<algorithm>[^.]+)\.(?:shared|{_RANK}\.distributed)\.(?P<hook>\w+)\.{_EPOCH_AND_STEP}")
 _FOLDER_098 = re.compile(rf"(?P<model>.+)\.(?P<trainer>[0-9]+)\.(?:shared|{_RANK})\.{_EPOCH_AND_STEP}")
-_DUMP_0100 = re.compile(rf"(?P<stem>[^.]+\.(?P<hook>\w+)\.{_EPOCH_AND_STEP})-(?P<name>.+)-Weights\.txt")
+_DUMP_0100 = re.compile(rf"(?P<stem>[^.]+\.(?P<hook>\w+)\.{_EPOCH_AND_STEP})-(?P<name>.+)-Weights\.(?i:txt)")
 _DUMP_098 = re.compile(
-    r"(?P<stem>(?P<basename>.*?)model(?P<trainer>[0-9]+)-(?:initial|epoch(?P<epoch>[0-9]+)))-(?P<name>.+)-Weights\.txt"
+    r"(?P<stem>(?P<basename>.*?)model(?P<trainer>[0-9]+)-(?:initial|epoch(?P<epoch>[0-9]+)))-(?P<name>.+)-Weights\.(?i:txt)"
 )
-_RANK_FILE = re.compile(r"(?P<name>.+)_rank(?P<rank>0|[1-9][0-9]*)\.bin")
+_RANK_FILE = re.compile(r"(?P<name>.+)_rank(?P<rank>0|[1-9][0-9]*)\.(?i:bin)")
 # Other callbacks write activations and gradients in the format of weights.
 _OTHER_DUMP = re.compile(r"epoch\.?[0-9]+[-.]step\.?[0-9]+")
-_MODEL_FILE = re.compile(r"prototext|protobin")
+_MODEL_FILE = re.compile(r"prototext|protobin", re.IGNORECASE)
 
 
 def find_snapshots(path: Path) -> list[Snapshot]:
@@ -62,7 +63,7 @@ def find_snapshots(path: Path) -> list[Snapshot]:
     if own := _enclosing(path):
         return own
     snapshots = _below(path)
-    if len({snapshot.root for snapshot in snapshots}) > 1:
+    if len({snapshot.root for snapshot in snapshots if not snapshot.renamed}) > 1:
         return [replace(snapshot, location=_location_from(path, snapshot)) for snapshot in snapshots]
     return snapshots
 
@@ -80,9 +81,9 @@ def _location_from(path: Path, snapshot: Snapshot) -> str:
 def _of_file(path: Path) -> list[Snapshot]:
     if not path.is_file():
         return []
-    if path.name == ARCHIVE_FILE and (own := _enclosing(path.parent)):
+    if lower_suffix(path.name) == ARCHIVE_FILE and (own := _enclosing(path.parent)):
         return [snapshot for snapshot in own if isinstance(snapshot.store, ArchiveStore)] or own
-    if path.name != ARCHIVE_FILE and not is_archive(path):
+    if lower_suffix(path.name) != ARCHIVE_FILE and not is_archive(path):
         return []
     store = ArchiveStore({0: path}, distributed=False)
     return [Snapshot(store, "checkpoint", path.name, path.parent, ("0.102", "0.105"), named_by_path=True)]
@@ -111,7 +112,7 @@ def _folder_key(name: str) -> str | None:
 
 
 def _below(top: Path) -> list[Snapshot]:
-    """Searches breadth first. Folders of plain files count only if there is nothing under LBANN's own names."""
+    """Searches breadth first. Beside LBANN's own names, a folder of plain files counts as a renamed snapshot."""
     found: list[Snapshot] = []
     plain: list[tuple[Path, list[str], Path | None]] = []
     queue: deque[tuple[Path, int, Path | None]] = deque([(top, 0, None)])
@@ -131,7 +132,7 @@ def _below(top: Path) -> list[Snapshot]:
         here = [*_text_dumps(folder, files), *_saved_models(folder, files)]
         if not here:
             entries += len(files)
-            plain.append((folder, [file for file in files if file.endswith((".txt", ".bin"))], run))
+            plain.append((folder, [file for file in files if file.lower().endswith((".txt", ".bin"))], run))
 
         ranks: defaultdict[tuple[Path, str], list[str]] = defaultdict(list)
         for name in folders if depth < MAX_DEPTH else ():
@@ -151,15 +152,37 @@ def _below(top: Path) -> list[Snapshot]:
             here += _in_snapshot_folders(parent, names)
         found += [replace(snapshot, run=run) for snapshot in here]
         if entries > MAX_ENTRIES:
-            raise OnnxferryError(
+            raise InputError(
                 f"{top}: holds over {MAX_ENTRIES:,} files, too many to search for weights. "
                 "Name the weights' own folder with --weights."
             )
-    return found or [
+    if found:
+        return [*found, *_renamed(top, found, [(folder, files) for folder, files, _ in plain])]
+    return [
         replace(snapshot, run=run)
         for folder, files, run in plain
         for snapshot in _plain_files(folder, files, strict=folder != top or run is not None)
     ]
+
+
+def _renamed(top: Path, found: list[Snapshot], plain: list[tuple[Path, list[str]]]) -> Iterator[Snapshot]:
+    """The folders that hold files with the same names as one of the snapshots that were found."""
+    by_file = {each.store.some_file().name: each for each in found}
+    trainers, models = {each.trainer for each in found}, {each.model for each in found}
+    for folder, files in plain:
+        if like := next((by_file[file] for file in files if file in by_file), None):
+            root = next((each for each in (like.root, top) if folder.is_relative_to(each)), folder.parent)
+            parts = folder.relative_to(root).parts
+            for snapshot in _plain_files(folder, files, strict=True):
+                yield replace(
+                    snapshot,
+                    location="/".join(parts) or ".",
+                    root=root,
+                    layout_releases=like.layout_releases,
+                    trainer=next((part for part in parts if part in trainers), None),
+                    model=folder.name if folder.name in models else None,
+                    renamed=True,
+                )
 
 
 def _in_snapshot_folders(parent: Path, names: list[str]) -> list[Snapshot]:
@@ -201,9 +224,13 @@ def _model_stores(folders: Mapping[int, Path], distributed: bool) -> list[Store]
     files = list_folder(folder)[0]
     if not distributed:
         return _sized_stores(folder, files) or _named_stores(folder, files)
-    if ARCHIVE_FILE in files:
-        return [ArchiveStore({rank: path / ARCHIVE_FILE for rank, path in folders.items()}, distributed=True)]
+    if archive := _archive_among(files):
+        return [ArchiveStore({rank: path / archive for rank, path in folders.items()}, distributed=True)]
     return [RankFolderStore(folders)] if sized_files(files, "bin") else []
+
+
+def _archive_among(files: list[str]) -> str | None:
+    return next((file for file in files if lower_suffix(file) == ARCHIVE_FILE), None)
 
 
 def _sized_stores(folder: Path, files: list[str]) -> list[Store]:
@@ -218,14 +245,14 @@ def _sized_stores(folder: Path, files: list[str]) -> list[Store]:
 def _named_stores(folder: Path, files: list[str]) -> list[Store]:
     """The stores whose files carry just the weights' names, and `model.bin` unless it is weights named "model"."""
     stores: list[Store] = []
-    if ARCHIVE_FILE in files and not is_binary_matrix(folder / ARCHIVE_FILE):
-        stores.append(ArchiveStore({0: folder / ARCHIVE_FILE}, distributed=False))
-        files = [file for file in files if file != ARCHIVE_FILE]
+    if (archive := _archive_among(files)) and not is_binary_matrix(folder / archive):
+        stores.append(ArchiveStore({0: folder / archive}, distributed=False))
+        files = [file for file in files if file != archive]
     pieces: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for match in filter(None, map(_RANK_FILE.fullmatch, files)):
         pieces[match["name"]][int(match["rank"])] = match.string
     for suffix in (".bin", ".txt"):
-        whole = {file.removesuffix(suffix): [file] for file in files if file.endswith(suffix)}
+        whole = {file[: -len(suffix)]: [file] for file in files if file.lower().endswith(suffix)}
         if any(not _RANK_FILE.fullmatch(file) for (file,) in whole.values()):
             stores.append(FileStore(folder, whole, f"<name>{suffix}"))
     if pieces:
@@ -237,7 +264,9 @@ def _text_dumps(folder: Path, files: list[str]) -> Iterator[Snapshot]:
     """dump_weights up to 0.101, which puts all its snapshots in one folder."""
     groups: dict[str, tuple[re.Match[str], dict[str, list[str]]]] = {}
     for file in files:
-        if file.endswith("-Weights.txt") and (match := _DUMP_0100.fullmatch(file) or _DUMP_098.fullmatch(file)):
+        if lower_suffix(file).endswith("-Weights.txt") and (
+            match := _DUMP_0100.fullmatch(file) or _DUMP_098.fullmatch(file)
+        ):
             groups.setdefault(match["stem"], (match, {}))[1][match["name"]] = [file]
     for stem, (match, found) in groups.items():
         store = FileStore(folder, found, f"{stem}-<name>-Weights.txt")
@@ -275,6 +304,7 @@ def _plain_files(folder: Path, files: list[str], *, strict: bool) -> Iterator[Sn
                 yield Snapshot(store, "checkpoint", folder.name, folder.parent, ("0.102", "0.105"))
             continue
         suffix = ".txt" if store.format == "text" else ".bin"
-        sample = [folder / file for file in files if file.endswith(suffix) and file != ARCHIVE_FILE][:_FILES_SAMPLED]
+        own = [file for file in files if file.lower().endswith(suffix) and lower_suffix(file) != ARCHIVE_FILE]
+        sample = [folder / file for file in own[:_FILES_SAMPLED]]
         if any(is_text_matrix(p, as_lbann_writes=strict) if suffix == ".txt" else is_binary_matrix(p) for p in sample):
             yield Snapshot(store, "weights files", folder.name, folder.parent, ("0.98", "0.105"))

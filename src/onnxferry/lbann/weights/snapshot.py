@@ -1,13 +1,22 @@
 """One saved state of one model's weights."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from onnxferry.errors import InputError
 from onnxferry.lbann.weights.matrix import Matrix
 from onnxferry.lbann.weights.stores import Store
+
+logger = logging.getLogger(__name__)
+
+#: Among equally late snapshots, the first format wins. Text has only 8 digits.
+_FORMATS = ("binary", "shared", "distributed_binary", "distributed", "text", "empty")
+_LABELS_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,16 @@ class Snapshot:
     run: Path | None = None
     #: Whether the search started at this very snapshot.
     named_by_path: bool = False
+    #: Whether it lies beside LBANN's own folders under another name, as a copy or a renamed one.
+    renamed: bool = False
+    #: If nobody asked for this one: the others, to offer should its values be NaN.
+    alternatives: Sequence["Snapshot"] | None = None
+    _with_nan: list[str] = field(default_factory=list, init=False)
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        step = -1 if self.moment.step is None else self.moment.step
+        return self.moment.epochs_done, step, -_FORMATS.index(self.store.format)
 
     @property
     def label(self) -> str:
@@ -77,4 +96,29 @@ class Snapshot:
         """
         if not self.has(name):
             raise self.store.missing(name, height, width)
-        return self.store.open(name, height, width, np.dtype(declared))
+        matrix = self.store.open(name, height, width, np.dtype(declared))
+        self._check_for_nan(name, matrix)
+        return matrix
+
+    def _check_for_nan(self, name: str, matrix: Matrix) -> None:
+        """Divergence spreads to whole matrices within a step, so the start of each one shows it."""
+        is_nan = np.isnan(matrix.first_values())
+        if not is_nan.any():
+            return
+        finding = f"{self.label}: the weights {name!r} hold NaN, so training has diverged."
+        if is_nan.all() and self.alternatives is not None:
+            raise InputError(
+                f"{finding} Give --snapshot the label of an earlier one, or of this one to convert it anyway:"
+                f"{labels(self.alternatives)}"
+            )
+        if not self._with_nan:
+            logger.warning(finding)
+        self._with_nan.append(name)
+
+
+def labels(snapshots: Sequence[Snapshot]) -> str:
+    """One label a line, the latest last, without the middle of a long list."""
+    lines = [each.label for each in sorted(snapshots, key=lambda each: each.order)]
+    if len(lines) > _LABELS_SHOWN:
+        lines[2 : 3 - _LABELS_SHOWN] = [f"... and {len(lines) - _LABELS_SHOWN + 1} more"]
+    return "".join(f"\n  {line}" for line in lines)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.errors import InputError, did_you_mean, listed
 from onnxferry.lbann.weights.binary import check_element_type, open_binary, open_rank_piece
 from onnxferry.lbann.weights.cereal import Archive, Record
 from onnxferry.lbann.weights.dense import DenseMatrix
@@ -22,7 +22,7 @@ from onnxferry.lbann.weights.matrix import Matrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, unreadable
 from onnxferry.lbann.weights.text import TextMatrix, text_shape
 
-SIZED_FILE = re.compile(r"model_weights_(?P<name>.+)_(?P<height>[0-9]+)x(?P<width>[0-9]+)\.(?P<suffix>bin|txt)")
+SIZED_FILE = re.compile(r"model_weights_(?P<name>.+)_(?P<height>[0-9]+)x(?P<width>[0-9]+)\.(?P<suffix>(?i:bin|txt))")
 ARCHIVE_FILE = "model.bin"
 
 
@@ -47,7 +47,7 @@ class Store(ABC):
         """A file whose modification time stands for the snapshot's."""
 
     @abstractmethod
-    def missing(self, name: str, height: int, width: int) -> OnnxferryError:
+    def missing(self, name: str, height: int, width: int) -> InputError:
         """The refusal for a name that is not one of `names`."""
 
     def shape(self, name: str) -> tuple[int, int] | None:
@@ -58,9 +58,13 @@ class Store(ABC):
         """What the files' contents leave of the releases that their names allow."""
         return releases
 
-    def _lacks(self, place: Path, what: str, name: str) -> OnnxferryError:
+    def devices(self) -> dict[str, str]:
+        """By weights name, the device that held them, if the files tell."""
+        return {}
+
+    def _lacks(self, place: Path, what: str, name: str) -> InputError:
         names = sorted(self.names())
-        return OnnxferryError(
+        return InputError(
             f"{place}: {what}. The snapshot has {listed(names) or 'no weights'}.{did_you_mean(name, names)} "
             "If it is incomplete, pick another with --snapshot; else check that it belongs to this model."
         )
@@ -80,8 +84,8 @@ class EmptyStore(Store):
     def some_file(self) -> Path:
         return self.folder
 
-    def missing(self, name: str, height: int, width: int) -> OnnxferryError:
-        return OnnxferryError(
+    def missing(self, name: str, height: int, width: int) -> InputError:
+        return InputError(
             f"{self.folder}: this snapshot is incomplete: it holds no weights. Pick an earlier one with --snapshot."
         )
 
@@ -102,12 +106,13 @@ class FileStore(Store):
     def open(self, name: str, height: int, width: int, declared: np.dtype[Any]) -> Matrix:
         # Where file names hold the size, a run with other sizes leaves its files beside the new ones.
         wanted = self._file_name(name, height, width)
-        if wanted not in self._files[name]:
+        file = next((file for file in self._files[name] if lower_suffix(file) == wanted), None)
+        if file is None:
             path = self.folder / self._files[name][0]
             sized = SIZED_FILE.fullmatch(path.name)
             assert sized
             raise _wrong_shape(path, name, (int(sized["height"]), int(sized["width"])), (height, width))
-        path = self.folder / wanted
+        path = self.folder / file
         if self.format == "text":
             return TextMatrix(path, height, width)
         matrix = open_binary(path)
@@ -130,7 +135,7 @@ class FileStore(Store):
     def some_file(self) -> Path:
         return self.folder / next(iter(self._files.values()))[0]
 
-    def missing(self, name: str, height: int, width: int) -> OnnxferryError:
+    def missing(self, name: str, height: int, width: int) -> InputError:
         return self._lacks(self.folder, f"{self._file_name(name, height, width)} is missing", name)
 
     def _file_name(self, name: str, height: int, width: int) -> str:
@@ -153,7 +158,7 @@ class RankFileStore(Store):
     def open(self, name: str, height: int, width: int, declared: np.dtype[Any]) -> Matrix:
         files = self._files[name]
         if (gap := _first_gap(files)) is not None:
-            raise OnnxferryError(f"{self.folder}: {name}_rank{gap}.bin is missing. {COPY_AGAIN}")
+            raise InputError(f"{self.folder}: {name}_rank{gap}.bin is missing. {COPY_AGAIN}")
         pieces = {rank: open_binary(self.folder / file) for rank, file in files.items()}
         for piece in pieces.values():
             check_element_type(piece, declared)
@@ -171,7 +176,7 @@ class RankFileStore(Store):
     def some_file(self) -> Path:
         return self.folder / next(iter(next(iter(self._files.values())).values()))
 
-    def missing(self, name: str, height: int, width: int) -> OnnxferryError:
+    def missing(self, name: str, height: int, width: int) -> InputError:
         return self._lacks(self.folder, f"{name}_rank0.bin is missing", name)
 
 
@@ -205,7 +210,7 @@ class RankFolderStore(Store):
     def some_file(self) -> Path:
         return self.folder
 
-    def missing(self, name: str, height: int, width: int) -> OnnxferryError:
+    def missing(self, name: str, height: int, width: int) -> InputError:
         return self._lacks(self.folder, f"model_weights_{name}_*.bin is missing", name)
 
     def _listing(self, rank: int) -> dict[str, list[str]]:
@@ -216,7 +221,7 @@ class RankFolderStore(Store):
     def _piece(self, rank: int, name: str, shape: tuple[int, int], declared: np.dtype[Any]) -> DenseMatrix:
         files = self._listing(rank)[name]
         if len(files) > 1:
-            raise OnnxferryError(
+            raise InputError(
                 f"{self._folders[rank]}: {listed(files)} come from different runs. Remove those of the older run."
             )
         piece, whole = open_rank_piece(self._folders[rank] / files[0])
@@ -242,7 +247,7 @@ class ArchiveStore(Store):
         if (first.piece.height, first.piece.width) == first.shape:
             return first.piece
         if self.format == "shared":
-            raise OnnxferryError(
+            raise InputError(
                 f"{self._first.path}: holds only one rank's piece of {name!r}. Pass the folder that holds the "
                 "checkpoint folders of all ranks, under the names that LBANN gave them."
             )
@@ -255,11 +260,14 @@ class ArchiveStore(Store):
     def some_file(self) -> Path:
         return self._files[min(self._files)]
 
-    def missing(self, name: str, height: int, width: int) -> OnnxferryError:
+    def missing(self, name: str, height: int, width: int) -> InputError:
         return self._not_in(self._first, name)
 
     def narrow_releases(self, releases: tuple[str, str]) -> tuple[str, str]:
         return {True: ("0.105", "0.105"), False: ("0.102", "0.104"), None: releases}[self._first.knows_sharding]
+
+    def devices(self) -> dict[str, str]:
+        return {name: "gpu" if record.on_gpu else "cpu" for name, record in self._first.records.items()}
 
     @cached_property
     def _first(self) -> Archive:
@@ -279,9 +287,9 @@ class ArchiveStore(Store):
             raise _wrong_shape(archive.path, name, record.shape, shape)
         return record
 
-    def _not_in(self, archive: Archive, name: str) -> OnnxferryError:
+    def _not_in(self, archive: Archive, name: str) -> InputError:
         if archive.truncated or archive is not self._first:
-            return OnnxferryError(f"{archive.path}: is truncated: it ends before the values of {name!r}. {COPY_AGAIN}")
+            return InputError(f"{archive.path}: is truncated: it ends before the values of {name!r}. {COPY_AGAIN}")
         return self._lacks(archive.path, f"holds no weights named {name!r}", name)
 
 
@@ -302,11 +310,17 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     return sorted(files), sorted(folders)
 
 
+def lower_suffix(file: str) -> str:
+    """Copies by way of some file systems have their suffixes in capitals."""
+    stem, dot, suffix = file.rpartition(".")
+    return f"{stem}{dot}{suffix.lower()}" if dot else file
+
+
 def sized_files(files: Collection[str], suffix: str) -> dict[str, list[str]]:
     """The files named `model_weights_<name>_<H>x<W>.<suffix>`, by weights name."""
     found: dict[str, list[str]] = {}
     for file in files:
-        if (match := SIZED_FILE.fullmatch(file)) and match["suffix"] == suffix:
+        if (match := SIZED_FILE.fullmatch(file)) and match["suffix"].lower() == suffix:
             found.setdefault(match["name"], []).append(file)
     return found
 
@@ -319,14 +333,14 @@ def _require_ranks(paths: Mapping[int, Path], *, everyone: bool) -> None:
     """Requires rank 0, which has all replicated weights, or every rank up to the last."""
     gap = _first_gap(paths)
     if gap == 0 or (everyone and gap is not None):
-        raise OnnxferryError(
+        raise InputError(
             f"{paths[min(paths)]}: this distributed checkpoint is incomplete: the folder of rank {gap} is missing. "
             "Gather the folders of all ranks side by side, or pick another snapshot with --snapshot."
         )
 
 
-def _wrong_shape(path: Path, name: str, found: tuple[int, int], needed: tuple[int, int]) -> OnnxferryError:
-    return OnnxferryError(
+def _wrong_shape(path: Path, name: str, found: tuple[int, int], needed: tuple[int, int]) -> InputError:
+    return InputError(
         f"{path}: {name!r} is {found[0]} x {found[1]}, but the model needs {needed[0]} x {needed[1]}. "
         "Check that the weights belong to this model, and the input's shape."
     )

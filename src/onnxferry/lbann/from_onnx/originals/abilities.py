@@ -7,11 +7,6 @@ from onnxferry.lbann.model.schema import Message
 # `external` would make LBANN load a library that the ONNX model names. The cross-grid layers need subgrids, which the
 # ONNX model does not record, `dist_embedding` a special build, and `zero` ended with 0.98.
 NEVER_WRITTEN = frozenset({"input", "external", "cross_grid_sum", "cross_grid_sum_slice", "dist_embedding", "zero"})
-CPU_ONLY = frozenset(
-    """argmax argmin unpooling rotation cutout composite_image_transformation categorical_random
-    discrete_random""".split()  # noqa: SIM905
-)
-_GPU_ONLY = frozenset({"upsample", "uniform_hash", "permute", "multidim_reduction", "gru"})
 _MODEL_PARALLEL = OPERATORS.keys() | set(
     """batchwise_reduce_sum bernoulli categorical_accuracy concatenation constant covariance cross_entropy dropout dummy
     elu entrywise_batch_normalization entrywise_scale_bias evaluation fully_connected gaussian hadamard identity
@@ -20,14 +15,6 @@ _MODEL_PARALLEL = OPERATORS.keys() | set(
     split stop_gradient sum tessellate top_k_categorical_accuracy uniform uniform_hash variance weighted_sum
     weights_layer""".split()  # noqa: SIM905
 )
-
-
-def needs_gpu(kind: str, params: Message) -> bool:
-    if isinstance(params, messages.Convolution):
-        return params.groups not in (None, 1) or any(step != 1 for step in params.dilation)
-    if isinstance(params, messages.Pooling):
-        return params.pool_mode == "average_no_pad"
-    return kind in _GPU_ONLY or (isinstance(params, messages.Softmax) and params.softmax_mode == "channel")
 
 
 def differs_on_cpu(params: Message) -> bool:

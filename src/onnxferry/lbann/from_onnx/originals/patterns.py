@@ -66,18 +66,7 @@ def pattern_of(
     layer.parents, layer.inputs = [each.name for each in parents], [Tensor(each.name) for each in parents]
     layers = {each.name: each for each in [*parents, *([hint.layer] if hint else []), layer]}
     weights = {name: Weights(name, NOWHERE, types.get(name), None, True) for name in layer.weights}
-    network = Network(
-        "",
-        NOWHERE,
-        layers,
-        [layer],
-        weights,
-        [],
-        trains=False,
-        weights_callback=None,
-        cpu_only=False,
-        runs_in_place=None,
-    )
+    network = Network("", NOWHERE, layers, [layer], weights, [])
     shapes = InputShapes(network, DataSource(None, None, []), {})
     c = LayerContext(network, shapes, device=device, default_dtype=types[""], mean_noise=False)
     placeholders: dict[ir.Value, ir.Value] = {}

@@ -22,8 +22,8 @@ from onnxferry.lbann.from_onnx.originals.matching import Matcher
 from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, Original, Pattern, Source, pattern_of
 from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Operand, Unknown, sample_dims
+from onnxferry.lbann.model import devices, meanings, releases
 from onnxferry.lbann.model import layer_messages as messages
-from onnxferry.lbann.model import meanings, releases
 from onnxferry.lbann.model.network import SINKS, Device, Layer
 from onnxferry.lbann.model.operator_messages import OPERATORS
 from onnxferry.lbann.model.schema import Message
@@ -176,8 +176,8 @@ class Restorer:
         pairs = {pattern.outputs[index]: value for index, value in zip(indices, group.outputs, strict=True)}
         if not matcher.matches(pairs, pattern.operands) or len(matcher.weights) < len(parameters):
             return {}
-        pinned = layer.pinned_to_cpu or group.kind in abilities.CPU_ONLY or bool(c.device_dependent and c.on_cpu)
-        if abilities.needs_gpu(layer.kind, layer.params) and (pinned or target != "gpu"):
+        pinned = layer.pinned_to_cpu or group.kind in devices.CPU_ONLY or bool(c.device_dependent and c.on_cpu)
+        if devices.needs_gpu(layer.kind, layer.params) and (pinned or target != "gpu"):
             return {}
         if c.device_dependent and not c.on_cpu and target != "gpu":
             return {}

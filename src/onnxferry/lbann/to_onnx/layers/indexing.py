@@ -15,7 +15,8 @@ from onnxferry.lbann.to_onnx.registry import converts
 @converts("dist_embedding", has_weights=True, compared=False)
 def embedding(c: LayerContext, params: messages.Embedding | messages.DistEmbedding, x: ir.Value) -> ir.Value:
     count, width = params.num_embeddings, params.embedding_dim
-    table = c.parameter("_weights", [count, width], rows=(width,))
+    trains_itself = isinstance(params, messages.DistEmbedding) and params.sparse_sgd
+    table = c.parameter("_weights", [count, width], rows=(width,), changes_without_optimizer=trains_itself)
     index, valid = _indices(c, x, count)
     return c.shaped(c.Where(c.Unsqueeze(valid, [-1]), c.main("Gather", table, index), 0.0), [*c.dims(x), width])
 
@@ -89,6 +90,12 @@ def _spread_indices(
 
 
 def _axis(c: LayerContext, axis: int | None, x: ir.Value, indices: ir.Value) -> int:
+    if c.layer.uses_distconv and len(c.dims(x)) == 3:
+        fits = c.dims(x)[2] == 1 and c.dims(indices)[1:] == (1, 1)
+        c.expect(fits, "with Distconv, values of the shape [rows, columns, 1] and indices of [count, 1, 1]")
+        if axis != 0:
+            c.refuse("with Distconv it needs an axis of 0.")
+        return 0
     c.expect(len(c.dims(x)) <= 2 and len(c.dims(indices)) == 1, "1-D or 2-D values and 1-D indices")
     if len(c.dims(x)) == 1:
         return 0

@@ -1,9 +1,12 @@
 """Losses and accuracies. Each gives a value for every sample; none reduces the batch."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.lbann.model import layer_messages as messages
+from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.model.schema import Empty
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers.functions import softplus
@@ -16,6 +19,7 @@ _PAIR = {"parents": 2, "same_shapes": True, "is_loss": True}
 @converts("cross_entropy", parents=2, is_loss=True, note="Takes probabilities.")
 def cross_entropy(c: LayerContext, params: messages.CrossEntropy, prediction: ir.Value, truth: ir.Value) -> ir.Value:
     dims = c.dims(prediction)
+    truth = _as_distconv_reads(c, truth, (1, *dims[1:]) if params.use_labels else dims)
     if params.use_labels:
         c.expect(len(dims) > 1 and c.dims(truth) == (1, *dims[1:]), "probabilities [C, ...] and labels [1, ...]")
         classes = c.Reshape(c.positions(dims[0]), [dims[0], *[1] * (len(dims) - 1)])
@@ -25,8 +29,10 @@ def cross_entropy(c: LayerContext, params: messages.CrossEntropy, prediction: ir
     return sum_of(c, c.shaped(_weighted_surprise(c, prediction, truth), dims))
 
 
-@converts("mean_squared_error", **_PAIR)
+@converts("mean_squared_error", parents=2, is_loss=True)
 def mean_squared_error(c: LayerContext, params: Empty, x: ir.Value, y: ir.Value) -> ir.Value:
+    y = _as_distconv_reads(c, y, c.dims(x))
+    c.expect(c.dims(x) == c.dims(y), "parents of one shape")
     difference = c.Sub(x, y)
     return mean_of(c, c.shaped(c.Mul(difference, difference), c.dims(x)))
 
@@ -60,6 +66,11 @@ def top_k_accuracy(c: LayerContext, params: messages.TopK, prediction: ir.Value,
     label = c.ReduceMax(c.Where(c.Greater(c.flat(truth), 0.0), c.positions(c.size(truth)), np.int64(-1)), axes=[1])
     hits = c.Equal(top_k_indices(c, prediction, params.k), label)
     return c.shaped(c.ReduceMax(c.as_number(hits), axes=[1]), [1])
+
+
+def _as_distconv_reads(c: LayerContext, truth: ir.Value, dims: Dims) -> ir.Value:
+    """With Distconv, LBANN does not check the truth's shape, and pairs entries by position."""
+    return c.reshape(truth, dims) if c.layer.uses_distconv and c.size(truth) == math.prod(dims) else truth
 
 
 def _weighted_surprise(c: LayerContext, probability: ir.Value, weight: ir.Value) -> ir.Value:
