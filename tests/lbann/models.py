@@ -16,6 +16,11 @@ def sample_input(name="x"):
     return f'layer {{ name: "{name}" input {{ data_field: "samples" }} }}\n'
 
 
+def term(*names):
+    terms = "".join(f'layer_term {{ layer: "{name}" }} ' for name in names)
+    return f"objective_function {{ {terms}}}\n"
+
+
 def operator(name, fields=""):
     packed = f"[type.googleapis.com/lbann_data.{name}Operator] {{ {fields} }}"
     return f"operator_layer {{ ops {{ parameters {{ {packed} }} }} }}"

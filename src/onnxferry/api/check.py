@@ -8,6 +8,7 @@ from onnxferry.checks.examine import examine, findings
 from onnxferry.checks.findings import Report, Verdict
 from onnxferry.checks.rules import rule_named
 from onnxferry.errors import UsageError
+from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.loading import ModelSource
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
@@ -42,6 +43,7 @@ def check(
     if not targets:
         raise UsageError("name at least one target.")
     checked, report = CheckedModel.read(model, lambda: load_registry(ops)), Report([], [])
+    report.feeding.update(feeding_instructions(checked.model.metadata_props))
     with isolation.time_limit(timeout):
         for each in targets:
             context = examine(checked, each)

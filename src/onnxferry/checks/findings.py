@@ -1,7 +1,7 @@
 """What a check reports."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from onnxferry.graph.diagnostics import Diagnostic
@@ -47,6 +47,8 @@ class Report:
 
     findings: list[Finding]
     verdicts: list[Verdict]
+    #: For a model from LBANN, the sentences that tell how to make the data of each input.
+    feeding: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:

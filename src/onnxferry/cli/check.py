@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import onnxferry
 from onnxferry.api.targets import TARGETS
+from onnxferry.cli.feeding import print_feeding
 from onnxferry.cli.options import add_ops, add_timeout, keywords
 from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import listed, printable
@@ -56,6 +57,7 @@ def execute(options: argparse.Namespace) -> int:
     else:
         _print_findings(report)
         _print_verdicts(report)
+        print_feeding(report.feeding)
     return 0 if report.ok else 1
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnxferry
 from onnxferry.api.targets import TARGETS
 from onnxferry.cli import trace
+from onnxferry.cli.feeding import print_feeding
 from onnxferry.cli.from_lbann import input_shape
 from onnxferry.cli.options import Pairs, add_ops, keywords
 from onnxferry.cli.terminal import print_result
@@ -48,4 +49,5 @@ def execute(options: argparse.Namespace) -> int:
         options.parser.error("a trace is shown in a page: add -o OUT.html, or use `onnxferry trace` for a table")
     drawn = onnxferry.view(**arguments)
     print_result(str(drawn) if options.out is None else f"Wrote {options.out}")
+    print_feeding(drawn.feeding)
     return 0 if drawn.trace is None else trace.conclude(drawn.trace)

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from onnxferry.errors import InputError, UnsupportedError, listed
 from onnxferry.graph.labels import label
+from onnxferry.io.lbann_metadata import PREPROCESSING_PREFIX
 
 logger = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")
-_RECORD = "lbann.preprocessing."
 _READERS_OF_ONE_IMAGE = ("mnist", "cifar10", "imagenet")
 
 Pixels = NDArray[Any]
@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Callable[[Pixels, Any], Pixels]] = {
 
 def read_image(path: Path, model: ir.Model, name: str | None) -> tuple[str, Pixels]:
     """The input that the image is for, and a batch of that one sample."""
-    described = [value for value in model.graph.inputs if f"{_RECORD}{value.name}" in model.metadata_props]
+    described = [value for value in model.graph.inputs if f"{PREPROCESSING_PREFIX}{value.name}" in model.metadata_props]
     candidates = [value for value in described if name in (None, value.name)]
     if not candidates:
         raise InputError(
@@ -47,7 +47,7 @@ def read_image(path: Path, model: ir.Model, name: str | None) -> tuple[str, Pixe
         raise InputError(f"{path}: give it as NAME=FILE, for one of {listed(value.name for value in candidates)}.")
     (value,) = candidates
     try:
-        sample = _prepared(path, json.loads(model.metadata_props[f"{_RECORD}{value.name}"]))
+        sample = _prepared(path, json.loads(model.metadata_props[f"{PREPROCESSING_PREFIX}{value.name}"]))
     except (KeyError, TypeError, ValueError, IndexError, ArithmeticError) as error:
         raise InputError(
             f"{path}: it does not fit the preprocessing that {label(model)} records for {value.name!r}: {error}."

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.lbann.provenance import preprocessing_in_words
+from onnxferry.io.lbann_metadata import preprocessing_in_words
 from tests.lbann.data.sources import reader, source_of, transforms
 from tests.lbann.data.test_jag import MAPS, metadata
 

@@ -7,7 +7,7 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from tests.lbann.models import layer, normal, operator, run, sample_input, write_model
+from tests.lbann.models import layer, normal, operator, run, sample_input, term, write_model
 from tests.lbann.recordings import DIGITS
 
 OLD_CLASSIFIER = """
@@ -30,10 +30,6 @@ def structure(tmp_path, *parts, inputs=None, **options):
 
 def names(values):
     return [value.name for value in values]
-
-
-def term(name):
-    return f'objective_function {{ layer_term {{ layer: "{name}" }} }}\n'
 
 
 def test_alexnets_fc6(tmp_path):

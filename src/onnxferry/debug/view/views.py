@@ -17,6 +17,7 @@ from onnxferry.debug.view.tree import tree
 from onnxferry.errors import UsageError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.io.files import PathLike, check_output, replacing
+from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
 
@@ -37,6 +38,8 @@ class View:
         self._registry = registry
         #: The trace that the page steps through, if there is one.
         self.trace = trace
+        #: For a model from LBANN, the sentences that tell how to make the data of each input.
+        self.feeding = feeding_instructions(model.metadata_props)
         self._sources = [*sources_of(model), *(trace.sources if trace else ())]
         with collector_paused():
             self._scene = build_scene(model, registry, title, findings)

@@ -56,7 +56,7 @@ class Preprocessing:
     dims: tuple[int, ...]
 
     def to_json(self, folded: bool) -> str:
-        """The form in which a model stores this. `provenance.preprocessing_in_words` reads it."""
+        """The form in which a model stores this. `lbann_metadata.preprocessing_in_words` reads it."""
         steps = [
             {
                 "name": step.name,

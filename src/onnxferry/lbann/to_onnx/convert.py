@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import InputError, listed
+from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.saving import note_sources
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.network import Layer, Tensor
-from onnxferry.lbann.provenance import feeding_instructions
 from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.assemble import Assembly, assemble

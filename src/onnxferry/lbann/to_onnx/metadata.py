@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import InputError, listed
 from onnxferry.graph.constants import constant_array
-from onnxferry.lbann import provenance
+from onnxferry.io import lbann_metadata
 from onnxferry.lbann.facts import RunFacts
 from onnxferry.lbann.model.network import Tensor
 from onnxferry.lbann.model.writing import inline_text
@@ -40,12 +40,12 @@ def record_provenance(
         "inputs": inputs,
         "outputs": {str(value.name): {"tensor": str(t)} for t, value in zip(outputs, model.graph.outputs, strict=True)},
     }
-    model.metadata_props.update({marks.DEVICE: c.device, provenance.WEIGHTS: weights})
+    model.metadata_props.update({marks.DEVICE: c.device, lbann_metadata.WEIGHTS: weights})
     for tensor, value in assembly.inputs.items():
         if value is not batch and c.shapes.fields.get(tensor) == "samples":
             known = c.shapes.source.preprocessing(c.shapes.of(tensor))
             if known is not None:
-                model.metadata_props[f"{provenance.PREPROCESSING_PREFIX}{value.name}"] = known.to_json(folded)
+                model.metadata_props[f"{lbann_metadata.PREPROCESSING_PREFIX}{value.name}"] = known.to_json(folded)
     _store(model, record)
 
 
@@ -53,7 +53,7 @@ def record_verification(
     model: ir.Model, dumps: str, samples: int, errors: Mapping[str, float], tolerance: float, gaps: Sequence[str]
 ) -> None:
     """Adds a comparison that passed. `errors` has the relative error of each tensor that was compared."""
-    record = json.loads(model.metadata_props[provenance.PROVENANCE])
+    record = json.loads(model.metadata_props[lbann_metadata.PROVENANCE])
     record["verification"] = {
         "dumps": dumps.encode(errors="replace").decode(),
         "samples": samples,
@@ -67,7 +67,7 @@ def record_verification(
 
 
 def _store(model: ir.Model, record: dict[str, Any]) -> None:
-    model.metadata_props[provenance.PROVENANCE] = json.dumps(record)
+    model.metadata_props[lbann_metadata.PROVENANCE] = json.dumps(record)
     file, facts = record["model_file"], record["facts"]
     ran = ", ".join(f"{name} {facts[name]['value']} ({facts[name]['source']})" for name in ("release", "device"))
     lines = [
@@ -75,7 +75,7 @@ def _store(model: ir.Model, record: dict[str, Any]) -> None:
         f"Weights: {record['weights']}.",
         _verification_in_words(record["verification"]),
     ]
-    instructions = provenance.feeding_instructions(model.metadata_props)
+    instructions = lbann_metadata.feeding_instructions(model.metadata_props)
     model.doc_string = "\n".join([*lines, *(f"Input {name}: {' '.join(said)}" for name, said in instructions.items())])
 
 

@@ -1,4 +1,4 @@
-"""What a converted model says of itself in its metadata: where it came from, and how to feed it.
+"""What a model from LBANN says of itself in its metadata: where it came from, and how to feed it.
 
 The readers here take any ONNX file's metadata, so they pass over whatever is missing or damaged.
 """

@@ -1,0 +1,146 @@
+"""Weights and permutations take the forms of a native export, and `to-lbann` still finds the layers."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime.quantization
+import pytest
+
+import onnxferry
+from tests.lbann.from_onnx.rules import kind_of, parse
+from tests.lbann.from_onnx.test_originals import network_of
+from tests.lbann.models import layer, normal, run, sample_input, weights, write_model
+from tests.lbann.to_onnx.test_metadata import OF_FIRST_RELEASE
+
+FIXED = "optimizer { no_optimizer {} }"
+
+
+def convert(folder, shape, *parts, **options):
+    return onnxferry.from_lbann(write_model(folder, sample_input(), *parts), inputs={"x": shape}, **options)
+
+
+def op_types(model):
+    return [node.op_type for node in model.graph]
+
+
+def returned(model, folder, x):
+    """The layers that `to-lbann` writes, once they have shown that they compute the same."""
+    onnxferry.to_lbann(model, folder / "back")
+    back = onnxferry.from_lbann(folder / "back")
+    before, after = (list(run(each, dict.fromkeys(["x_0", "image_0"], x)).values()) for each in (model, back))
+    np.testing.assert_allclose(after, before, rtol=1e-5, atol=1e-6)
+    return {each.name: each for each in parse(folder / "back").model.layer}
+
+
+def projection(name, parent, size, extra=""):
+    return layer(
+        name, parent, f'weights: "w" channelwise_fully_connected {{ output_channel_dims: {size} bias {{}} {extra} }}'
+    )
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_quantizer_finds_the_weights_of_a_channelwise_layer(transpose, tmp_path):
+    matrix, x = normal(3, 5), normal(2, 4, 5)
+    stored = weights("w", matrix.T if transpose else matrix)
+    model = convert(tmp_path, [4, 5], projection("y", "x", 3, f"transpose {{ value: {transpose} }}"), stored)
+    np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], x @ matrix.T, rtol=1e-4)
+    onnxferry.save(model, tmp_path / "model.onnx")
+    onnxruntime.quantization.quantize_dynamic(tmp_path / "model.onnx", tmp_path / "small.onnx")
+    assert "MatMulInteger" in op_types(ir.load(tmp_path / "small.onnx"))
+
+
+def test_tied_weights_are_stored_once_and_return_tied(tmp_path):
+    table, x = normal(7, 3), np.float32([[0, 6, 2]])
+    parts = [
+        layer("e", "x", 'weights: "w" embedding { num_embeddings: 7 embedding_dim: 3 }'),
+        projection("y", "e", 7, "transpose { value: true }"),
+        weights("w", table.T),
+    ]
+    model = convert(tmp_path, [3], *parts)
+    np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], table[x.astype(int)] @ table.T, rtol=1e-4)
+    assert [value.const_value.size for value in model.graph.initializers.values()].count(21) == 1
+    layers = returned(model, tmp_path, x)
+    assert layers["e"].weights == layers["y"].weights == ["w"]
+    assert layers["y"].channelwise_fully_connected.transpose.value
+
+
+def permutation(name, parent, dims, axes):
+    """As LBANN's Python front end writes it."""
+    indices = np.arange(np.prod(dims)).reshape(dims).transpose(axes)
+    return "".join(
+        [
+            layer(f"{name}_flat", parent, f"reshape {{ dims: {indices.size} }}"),
+            layer(f"{name}_table", "", f'weights: "{name}_order" weights_layer {{ dims: {indices.size} }}'),
+            layer(f"{name}_gather", f"{name}_flat {name}_table", "gather {}"),
+            layer(name, f"{name}_gather", f"reshape {{ dims: {list(indices.shape)} }}"),
+            weights(f"{name}_order", indices.ravel(), FIXED),
+        ]
+    )
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(4)))[1:], ids=str)
+def test_a_gather_that_permutes_axes_is_a_transpose(axes, tmp_path):
+    x = normal(2, 2, 3, 2, 4)
+    model = convert(tmp_path, x.shape[1:], permutation("y", "x", x.shape[1:], axes))
+    assert set(op_types(model)) <= {"Identity", "Reshape", "Transpose"}
+    np.testing.assert_array_equal(run(model, {"x_0": x})["y_0"], x.transpose(0, *np.add(axes, 1)))
+
+
+@pytest.mark.parametrize(
+    ("indices", "declared"),
+    [([0, 3, 1, 4, 2, 5], ""), ([0, 3, 1, 4, 5, 2], FIXED), ([0, 2, 4, 0, 2, 4], FIXED), ([0, 3, 1, 4, 2, 6], FIXED)],
+)
+def test_other_indices_and_trainable_ones_stay_a_gather(indices, declared, tmp_path):
+    parts = [layer("table", "", 'weights: "w" weights_layer { dims: 6 }'), layer("y", "x table", "gather {}")]
+    model, x = convert(tmp_path, [6], *parts, weights("w", indices, declared)), normal(2, 6)
+    assert "Transpose" not in op_types(model)
+    np.testing.assert_array_equal(run(model, {"x_0": x})["y_0"], np.pad(x, [(0, 0), (0, 1)])[:, indices])
+
+
+class TestTwoPermutations:
+    SCALE_AND_BIAS = normal(4, 2)
+    PARTS = (
+        permutation("turned", "x", (2, 3, 4), (2, 1, 0)),
+        layer("scaled", "turned", 'weights: "w" channelwise_scale_bias {}'),
+        permutation("y", "scaled", (4, 3, 2), (2, 1, 0)),
+        weights("w", SCALE_AND_BIAS),
+    )
+
+    def test_no_reshape_stands_between_them(self, tmp_path):
+        model, x = convert(tmp_path, [2, 3, 4], *self.PARTS), normal(5, 2, 3, 4)
+        assert "Reshape" not in op_types(model)
+        scale, bias = self.SCALE_AND_BIAS.T
+        np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], x * scale + bias, rtol=1e-5, atol=1e-6)
+
+    def test_a_chosen_output_keeps_the_shape_that_it_has_in_lbann(self, tmp_path):
+        model, x = convert(tmp_path, [2, 3, 4], *self.PARTS, outputs=["turned_gather", "y"]), normal(5, 2, 3, 4)
+        np.testing.assert_array_equal(run(model, {"x_0": x})["turned_gather_0"], x.transpose(0, 3, 2, 1).reshape(5, 24))
+
+    def test_every_layer_returns(self, tmp_path):
+        returned(convert(tmp_path, [2, 3, 4], *self.PARTS), tmp_path, normal(5, 2, 3, 4))
+        before, after = (network_of(path).layers for path in (tmp_path / "model.prototext", tmp_path / "back"))
+        forms = [
+            {name: (x.kind, x.params, x.parents, x.weights) for name, x in each.items()} for each in (before, after)
+        ]
+        assert forms[1] == forms[0]
+
+    def test_an_edited_transpose_wins(self, tmp_path):
+        model = convert(tmp_path, [2, 3, 2], permutation("y", "x", (2, 3, 2), (2, 1, 0)))
+        (node,) = [node for node in model.graph if node.op_type == "Transpose"]
+        node.attributes["perm"] = ir.AttrInt64s("perm", [0, 1, 2, 3])
+        assert kind_of(returned(model, tmp_path, normal(5, 2, 3, 2))["y_gather"]) == "gather"
+
+
+def test_the_layers_of_a_file_of_the_first_release_return(tmp_path):
+    layers = returned(ir.load(OF_FIRST_RELEASE), tmp_path, normal(2, 1, 28, 28))
+    assert {name: kind_of(each) for name, each in layers.items()} == {
+        "image": "input",
+        "rows": "reshape",
+        "project": "channelwise_fully_connected",
+        "flat": "reshape",
+        "table": "weights_layer",
+        "permuted": "gather",
+        "columns": "reshape",
+    }
+    assert layers["project"].weights == ["w", "b"]
