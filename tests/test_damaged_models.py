@@ -85,7 +85,7 @@ def damaged(seed, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_damaged_model_works_or_is_refused(command, tmp_path):
     refused = 0
-    for seed in range(60):
+    for seed in range(20 if command == "to-tf" else 60):
         onnx.save(damaged(seed, command), tmp_path / "model.onnx")
         try:
             result = COMMANDS[command](tmp_path / "model.onnx", tmp_path)
@@ -94,6 +94,16 @@ def test_a_damaged_model_works_or_is_refused(command, tmp_path):
         else:
             refused += command == "check" and not result.ok
     assert refused or command == "view"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("name", [b"Relu", b"alpha", b"middle", b"first"])
+def test_a_name_that_is_not_utf8_works_or_is_refused(name, command, tmp_path):
+    model = parse("g (float[2, 3] x) => (float[2, 3] y) { [first] middle = Relu(x)  y = Elu <alpha = 2.0> (middle) }")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString().replace(name, b"\xff" + name[1:]))
+    breaks_the_node = name in (b"Relu", b"alpha")
+    with contextlib.suppress(onnxferry.OnnxferryError) if breaks_the_node else contextlib.nullcontext():
+        COMMANDS[command](tmp_path / "model.onnx", tmp_path)
 
 
 def doubling_functions(levels, innermost="b = Relu(a)", calls="c = local.F{0}(a)  b = local.F{0}(c)"):

@@ -425,7 +425,7 @@ def test_a_tolerance_without_a_comparison_is_a_mistake(ferry):
 
 
 @pytest.mark.parametrize("command", [["trace"], ["run"], ["extract", "outer/body"]])
-def test_a_name_that_is_not_utf8_is_refused_in_words(ferry, tmp_path, command):
+def test_a_name_that_is_not_utf8_is_no_obstacle(ferry, tmp_path, command):
     (tmp_path / "m.onnx").write_bytes(countdown().SerializeToString().replace(b"roots", b"ro\xff\xfes"))
     done = ferry(command[0], tmp_path / "m.onnx", *command[1:], "-o", tmp_path / "out")
-    assert (done.status, "not UTF-8" in done.err) == (1, True)
+    assert done.status == 0

@@ -127,6 +127,10 @@ def test_bodies_and_functions_move_too():
         "d, m = Dropout(x)  f = Cast <to = 1> (m)  y = Add(d, f)",
         "c = Constant <value_float = 2.0> ()  y = Mul(x, c)",
         "y = Gelu(x)",
+        "y = Trilu(x)",
+        "k = Constant <value_int = -2> ()  y = Trilu <upper = 0> (x, k)",
+        constant("s", 1, 2, 3, 4, 5, 6) + "y = RMSNormalization(x, s)",
+        "y = Attention <is_causal = 1> (x, x, x)",
         "y = HardSwish(x)",
         constant("s", 1, 2, 3, 4, 5, 6) + "y = LayerNormalization(x, s)",
         constant("s", 1, 2, 3, 4) + "y = GroupNormalization <num_groups = 2> (x, s, s)",
@@ -197,7 +201,7 @@ def test_a_reduction_that_lost_its_integer_types_gets_casts():
             "constant",
         ),
         (22, 21, "[bad] y = MaxPool <kernel_shape = [1, 1], strides = [3, 3], ceil_mode = 1> (x)", "in the padding"),
-        (14, 13, "[bad] y = Trilu(x)", "not in that opset"),
+        (26, 25, ints("a", 1) + "s = Squeeze(a)  [bad] y = CumProd(x, s)", "not in that opset"),
     ],
 )
 def test_a_node_with_no_equal_is_refused_by_name(opset, target, nodes, cause):

@@ -57,9 +57,7 @@ def _finding(context: CheckContext, violation: Violation) -> Finding:
     place, fix = violation.place, violation.fix
     if violation.rewrite is not None:
         fix = f"`onnxferry adapt` {repair_by(violation.rewrite)} By hand: {fix[:1].lower()}{fix[1:]}"
-    name: str | bytes | None = (place.name or None) if isinstance(place, ir.Node) else None
-    # protobuf gives a name that is not UTF-8 as bytes.
-    node = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
+    node = (place.name or None) if isinstance(place, ir.Node) else None
     return Finding(
         None,
         violation.message,

@@ -109,7 +109,7 @@ def _walk_back(
         elif node not in nodes:
             nodes.add(node)
             pending += scopes.reads(node)
-    if loose := [value.name for value in reached if value.graph is None]:
+    if loose := [value.name for value in reached if scopes.is_undefined(value)]:
         raise InputError(f"the part reads {listed(map(repr, loose))}, which nothing computes.")
     weights = [value for value in reached if value not in starts and fixed_tensor(flat.model, value) is not None]
     used_starts = [value for value in starts if value in reached]

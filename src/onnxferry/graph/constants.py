@@ -18,9 +18,13 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     if producer.op_type != "Constant" or producer.domain or len(producer.attributes) != 1:
         return None
     (attribute,) = producer.attributes.values()
-    if attribute.is_ref() or attribute.name == "sparse_value":
+    if attribute.is_ref():
         return None
-    return ir.convenience.get_const_tensor(value)
+    try:
+        return ir.convenience.get_const_tensor(value)
+    except (TypeError, ValueError):
+        # The node is malformed, which is for `check` or the runtime to report.
+        return None
 
 
 def constant_array(value: ir.Value | None, largest: int | None = None) -> NDArray[Any] | None:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import InputError, UnsupportedError, UsageError, root_cause
+from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.functions import check_expansion
@@ -107,10 +108,32 @@ def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
         raise UnsupportedError(f"{name}: {error}") from error
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError) as error:
         raise InputError(f"{name}: the graph is malformed: {root_cause(error)}") from error
+    _decode_names(model)
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
     return model
+
+
+def _decode_names(model: ir.Model) -> None:
+    """protobuf hands over a name that is not UTF-8 as bytes. It becomes text, with those bytes escaped."""
+
+    def decode(holder: object, *fields: str) -> None:
+        for field in fields:
+            if isinstance(name := getattr(holder, field), bytes):
+                setattr(holder, field, name.decode(errors="backslashreplace"))
+
+    for graph in scopes.graphs(model):
+        decode(graph, "name")
+        for value in [*graph.inputs, *graph.initializers.values(), *graph.outputs]:
+            decode(value, "name")
+        for node in graph:
+            decode(node, "name", "op_type", "domain")
+            for value in filter(None, (*node.inputs, *node.outputs)):
+                decode(value, "name")
+            for name in [name for name in node.attributes if isinstance(name, bytes)]:
+                decode(attribute := node.attributes.pop(name), "name")
+                node.attributes.add(attribute)
 
 
 @contextmanager

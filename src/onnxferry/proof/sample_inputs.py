@@ -38,7 +38,7 @@ def seeded_inputs(
             raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
     feeds = {}
     for value in inputs:
-        if value.dtype is None:
+        if not value.dtype:
             raise UnsupportedError(f"input {value.name!r} has no tensor type, so none can be made up. Give the inputs.")
         random = np.random.default_rng([seed, zlib.crc32(str(value.name).encode())])
         shape = list((shapes or {}).get(str(value.name), _shape(value, chosen)))

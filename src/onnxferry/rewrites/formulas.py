@@ -88,9 +88,22 @@ def _time_first(b: Builder, node: ir.Node) -> list[ir.Value]:
     ]
 
 
+def _triangle(b: Builder, node: ir.Node) -> list[ir.Value]:
+    """Trilu keeps the elements whose column is at least, or at most, `k` past their row."""
+    x, *offset = (value for value in node.inputs if value is not None)
+    shape = b.Shape(x)
+    rows, columns = (b.Range(np.int64(0), b.Gather(shape, np.int64(axis)), np.int64(1)) for axis in (-2, -1))
+    distance, k = b.Sub(columns, b.Reshape(rows, [-1, 1])), offset[0] if offset else 0
+    dropped = b.Less(distance, k) if node.attributes.get_int("upper", 1) else b.Greater(distance, k)
+    if x.dtype == ir.DataType.BOOL:
+        return [b.And(x, b.Not(dropped))]
+    return [b.Where(dropped, 0, x)]
+
+
 relu_as_max = Formula(lambda b, node: [b.Max(node.inputs[0], 0.0)])
 
 FORMULAS: dict[str, Formula] = {
+    "Trilu": Formula(_triangle, lambda node: node.outputs[0].dtype != ir.DataType.STRING),
     "Log1p": _in_float(_log1p),
     "Expm1": _in_float(_expm1),
     **dict.fromkeys(

@@ -15,18 +15,20 @@ from onnxferry.io.saving import tensor_slots
 from onnxferry.opsets.moving import raise_opset
 from onnxferry.runtime.interpreter import Session
 
+# The evaluator lacks the earlier versions of these ops, or gives them the later meaning.
+_LEAST_OPSETS = {
+    **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], 13),
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], 19),
+    "Attention": 24,
+}
+
 
 def load(model: ir.Model) -> Session:
     """Takes the model over. Its initializers go in as arrays, so protobuf's size limit does not apply."""
     from onnx.reference import ReferenceEvaluator
 
     graph = model.graph
-    if any(node.op_type in ("DequantizeLinear", "QuantizeLinear") for node in graph):
-        # The evaluator lacks their earlier versions.
-        raise_opset(model, 19)
-    if any(node.op_type in ("Softmax", "LogSoftmax", "Hardmax") for node in graph):
-        # It gives their earlier versions the later meaning.
-        raise_opset(model, 13)
+    raise_opset(model, max((_LEAST_OPSETS.get(node.op_type, 0) for node in graph), default=0))
     weights = {
         name: array_of(value.const_value) for name, value in graph.initializers.items() if value.const_value is not None
     }

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.tensorflow.containers import Item, SequenceValue
+from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.preparation import declared_shape
 from onnxferry.tensorflow.sizes import Size
 from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Constant, Order, Tensor, Weights, aligned, channels_last
 from onnxferry.tensorflow.types import DType, UnknownRankError, UnsupportedError, kernel_type

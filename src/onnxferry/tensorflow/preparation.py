@@ -10,16 +10,15 @@ from onnxferry.graph.origins import mark_rewritten
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import Prepared, prepare
+from onnxferry.tensorflow.declared_shapes import set_declared_shapes_aside
 from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
-
-_DECLARED = "onnxferry.declared_shape"
 
 
 def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
     """A copy in which each node has a converter, or is refused."""
     prepared = prepare(model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter)
     own = prepared.model
-    _set_declared_shapes_aside(own)
+    set_declared_shapes_aside(own)
     _join_log_sums(own)
     analyse(own, registry)
     for node in scopes.nodes(own):
@@ -32,22 +31,8 @@ def _has_converter(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in converters()
 
 
-def declared_shape(value: ir.Value | None) -> ir.Shape | None:
-    """The shape that is inferred, or else the one that the model declares."""
-    if value is None:
-        return None
-    return value.meta.get(_DECLARED) if value.shape is None else value.shape
-
-
 def schema_of(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
     return standard_schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
-
-
-def _set_declared_shapes_aside(model: ir.Model) -> None:
-    """Exporters leave stale shapes behind, which runtimes overlook. Nothing may be computed from those."""
-    for value in scopes.values(model):
-        if not value.is_initializer() and not (value.is_graph_input() and value.graph is model.graph):
-            value.meta[_DECLARED], value.shape = value.shape, None
 
 
 def _join_log_sums(model: ir.Model) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
@@ -51,9 +50,6 @@ def translate(
         return Translated(net, ModelInputs(), {}, [Diagnostic(None, str(error))])
     model = prepared.model
     marks_to_metadata(model)
-    for node in scopes.nodes(model):
-        # Protobuf hands over a name that is not UTF-8 as bytes.
-        node.name = node.name and str(node.name)
     inputs = read_inputs(net, model, sizes, keep_fields=keep_fields)
     # A node that could not be raised would be read with another meaning than it has.
     faults = [item for node, item in prepared.refused.items() if is_standard(node)]

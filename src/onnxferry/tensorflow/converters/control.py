@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import AbandonedError, Call
 from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, kind_of
+from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.preparation import declared_shape
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, positive, shaped, size_of
 from onnxferry.tensorflow.tensors import Computed, Tensor
