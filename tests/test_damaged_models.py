@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,9 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxferry
-from tests.onnx_models import parse
-
-DATA = Path(__file__).parent / "data" / "onnx"
+from tests.onnx_models import CASES, parse
 
 COMMANDS = {
     "check": lambda path, out: onnxferry.check(path, "onnx"),
@@ -76,7 +73,7 @@ def damage(model, draw):
 def damaged(seed, command):
     draw = random.Random(seed)
     name = draw.choice([None, *WITHOUT_LOOPS, *(WITH_LOOPS if command != "run" else ())])
-    model = parse(WITH_FUNCTIONS, 11, local=1) if name is None else onnx.load(DATA / name / "model.onnx")
+    model = parse(WITH_FUNCTIONS, 11, local=1) if name is None else onnx.load(CASES / name / "model.onnx")
     for _ in range(draw.choice([1, 1, 2])):
         damage(model, draw)
     return model

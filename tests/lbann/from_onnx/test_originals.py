@@ -176,7 +176,7 @@ def test_damaged_marks_change_no_result(key, text, small, tmp_path):
 
 def test_no_model_makes_lbann_load_a_library(tmp_path):
     path = write_model(tmp_path, sample_input(), layer("y", "x", 'external { filename: "lib.so" layer_name: "f" }'))
-    with pytest.raises(onnxferry.OnnxferryError, match=r"y \(lbann::External\): the op has no definition"):
+    with pytest.raises(onnxferry.OnnxferryError, match=r"lbann::External \(1 node, at y\): the op has no definition"):
         onnxferry.to_lbann(onnxferry.from_lbann(path, inputs={"x": [3]}), tmp_path / "out")
 
 
