@@ -23,7 +23,7 @@ from torch.nn import functional
 
 import onnxferry
 from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
-from onnxferry.lbann.to_onnx.convert import Converter, Settings
+from onnxferry.lbann.to_onnx.convert import ConversionSettings, Converter
 
 TARGET = 1.1
 ROUNDS = 60
@@ -38,7 +38,7 @@ class Run:
         self.weights.mkdir()
         run = open_run(RunLocation(self.model), StatedFacts(), with_weights=False)
         self.network, draw = run.network, np.random.default_rng(0)
-        context = Converter(run, Settings(no_weights=True)).translate(self.network.layers).context
+        context = Converter(run, ConversionSettings(no_weights=True)).translate(self.network.layers).context
         self.dims = {tensor.layer: context.dims(value) for tensor, value in context.values.items()}
         # By layer, in LBANN's order.
         self.matrices: dict[str, list[torch.Tensor]] = {}

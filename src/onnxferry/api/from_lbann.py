@@ -16,7 +16,7 @@ from onnxferry.io.saving import note_sources, save_model
 from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
 from onnxferry.lbann.facts import LBANN_DEFAULT, RunFacts
 from onnxferry.lbann.run import Run, RunLocation, StatedFacts, open_run
-from onnxferry.lbann.to_onnx.convert import Conversion, Converter, Settings
+from onnxferry.lbann.to_onnx.convert import Conversion, ConversionSettings, Converter
 from onnxferry.lbann.to_onnx.metadata import record_verification
 from onnxferry.lbann.to_onnx.outline import ModelPart
 from onnxferry.lbann.verify.compare import Verification
@@ -134,7 +134,7 @@ def from_lbann(
         trainer=None if trainer is None else str(trainer),
         model_name=model_name,
     )
-    settings = Settings(
+    settings = ConversionSettings(
         inputs=inputs or {},
         outputs=[outputs] if isinstance(outputs, str) else outputs,
         with_losses=with_losses,
@@ -172,11 +172,11 @@ def convert_to_draw(
         run = open_run(location, StatedFacts(), with_weights=not no_weights)
         if isinstance(run.snapshot, Snapshot):
             run = replace(run, snapshot=replace(run.snapshot, alternatives=None))
-        converter = _converter(run, location, Settings(inputs=inputs or {}, no_weights=no_weights), None)
+        converter = _converter(run, location, ConversionSettings(inputs=inputs or {}, no_weights=no_weights), None)
         return _convert(converter, None, None, may_assume=True)
 
 
-def _converter(run: Run, location: RunLocation, settings: Settings, dumps: Path | None) -> Converter:
+def _converter(run: Run, location: RunLocation, settings: ConversionSettings, dumps: Path | None) -> Converter:
     if folder := dumps or (location.model if location.model.is_dir() else None):
         settings = replace(settings, dumped_shapes=DumpedShapes(folder, location.trainer, location.model_name))
     return Converter(run, settings)

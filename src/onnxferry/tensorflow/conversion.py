@@ -24,7 +24,7 @@ from onnxferry.tensorflow.types import UnsupportedError
 
 
 @dataclass
-class Conversion:
+class TfConversion:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     #: Takes the inputs' tensors in order, and returns the outputs' by key.
@@ -50,7 +50,7 @@ class Conversion:
 
 def convert(
     model: ir.Model, registry: Registry, device: str = "cpu", *, casts: bool = True, overridden: Collection[str] = ()
-) -> Conversion:
+) -> TfConversion:
     """Converts a model, which it leaves unchanged, or refuses with all that stands in the way.
 
     An input with an initializer is a weight, unless it is among `overridden`.
@@ -69,11 +69,11 @@ def convert(
 
 def trace(
     given: ir.Model, registry: Registry, device: str, weights: Weights, overridden: Collection[str]
-) -> Conversion:
+) -> TfConversion:
     """Converts as much as it can. The function is of use only if there are no refusals."""
     with working(), collector_paused():
         prepared = prepare_for_tensorflow(given, registry)
-        graph, conversion = prepared.model.graph, Conversion()
+        graph, conversion = prepared.model.graph, TfConversion()
         weights.dry |= bool(prepared.refused)
         tracer = Tracer(prepared, Context(weights, device))
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
@@ -113,7 +113,7 @@ def trace(
     return conversion
 
 
-def _send(conversion: Conversion, values: Sequence[ir.Value], items: list[Item]) -> dict[str, TfTensor]:
+def _send(conversion: TfConversion, values: Sequence[ir.Value], items: list[Item]) -> dict[str, TfTensor]:
     if not values:
         raise UnsupportedError("the model has no outputs.")
     outputs = {value: _as_inferred(item, value) for value, item in zip(values, items, strict=True)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxferry.errors import RunError
-from onnxferry.tensorflow.conversion import Conversion
+from onnxferry.tensorflow.conversion import TfConversion
 from onnxferry.tensorflow.library import cause_of, tf, working
 from onnxferry.tensorflow.signature import argument_name
 
@@ -23,7 +23,7 @@ def is_earlier_output(folder: Path) -> bool:
     return _KEYS in files and all(_WRITTEN.fullmatch(path.as_posix()) for path in files - {_KEYS})
 
 
-def write_saved_model(conversion: Conversion, folder: Path) -> None:
+def write_saved_model(conversion: TfConversion, folder: Path) -> None:
     """Raises OSError if the files cannot be written."""
     root = tf.Module()
     root.weights = conversion.variables
@@ -39,7 +39,7 @@ def write_saved_model(conversion: Conversion, folder: Path) -> None:
     (folder / _KEYS).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
 
 
-def load_function(conversion: Conversion, folder: Path) -> Callable[..., Any]:
+def load_function(conversion: TfConversion, folder: Path) -> Callable[..., Any]:
     """The saved signature, in the form of `Conversion.function`."""
     try:
         with working(), tempfile.TemporaryDirectory(prefix="onnxferry-") as scratch:

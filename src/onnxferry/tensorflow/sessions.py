@@ -12,7 +12,7 @@ from onnxferry.graph.data import Data
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
-from onnxferry.tensorflow.conversion import Conversion, convert
+from onnxferry.tensorflow.conversion import TfConversion, convert
 from onnxferry.tensorflow.saving import load_function
 
 
@@ -32,12 +32,12 @@ class TensorFlowSession:
         return self._conversions[given].run(feeds)
 
 
-def saved_side(conversion: Conversion, folder: Path, channels_last: ir.Model | None = None) -> Side:
+def saved_side(conversion: TfConversion, folder: Path, channels_last: ir.Model | None = None) -> Side:
     """The SavedModel that a conversion was written as.
 
     One for a GPU may not run without one. The model `channels_last` is then converted for the CPU in its place.
     """
-    ports = Conversion(conversion.inputs, conversion.outputs)
+    ports = TfConversion(conversion.inputs, conversion.outputs)
 
     def own_inputs(feeds: Values) -> Values:
         if weights := feeds.keys() - {port.name for port in ports.inputs}:
@@ -54,5 +54,5 @@ def _open_converted(model: ir.Model, registry: Registry) -> nullcontext[Session]
     return nullcontext(TensorFlowSession(model, registry))
 
 
-def _open_saved(ports: Conversion, folder: Path, registry: Registry) -> nullcontext[Session]:
+def _open_saved(ports: TfConversion, folder: Path, registry: Registry) -> nullcontext[Session]:
     return nullcontext(functools.partial(ports.run, function=load_function(ports, folder)))

@@ -7,7 +7,7 @@ from onnxferry.lbann.model.operator_messages import KIND_BY_OLD_FIELD, OPERATORS
 from onnxferry.lbann.model.schema import Choice, Empty, Ignored, Message, message_field, wire
 
 
-class Input(Message):
+class InputLayer(Message):
     data_field: str = wire(1)
     target_mode: str = wire()
     io_buffer: str = wire()
@@ -302,7 +302,7 @@ class External(Message):
 
 # Each layer type's parameters, and its field number in a binary file.
 LAYER_TYPES: dict[str, tuple[type[Message], int | None]] = {
-    "input": (Input, 20),
+    "input": (InputLayer, 20),
     "operator_layer": (OperatorLayer, 21),
     "reshape": (Reshape, 50),
     "pooling": (Pooling, 51),

@@ -37,7 +37,7 @@ def _ignores_hints(layer: Layer, span: Span) -> bool:
     return layer.kind in OPERATORS and not layer.is_operator
 
 
-def _input(layer: Layer, params: messages.Input, span: Span) -> Message:
+def _input(layer: Layer, params: messages.InputLayer, span: Span) -> Message:
     if params.data_field:
         return params.replace(output_fields=(params.data_field,))
     mode = params.target_mode

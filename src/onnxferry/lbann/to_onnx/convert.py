@@ -38,7 +38,7 @@ _DOUBLE = np.dtype(np.float64)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConversionSettings:
     inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
     outputs: Sequence[str] = ()
     with_losses: bool = False
@@ -70,7 +70,7 @@ class Conversion:
 
 
 class Converter:
-    def __init__(self, run: Run, settings: Settings) -> None:
+    def __init__(self, run: Run, settings: ConversionSettings) -> None:
         self.run, self.settings = run, settings
         self.device = run.facts.device.value
         self.network = run.as_executed()

@@ -7,7 +7,7 @@ from typing import Protocol
 from onnxferry.errors import InputError, UsageError, did_you_mean, listed
 from onnxferry.lbann.data import DataSource, UnknownShapeError
 from onnxferry.lbann.facts import Fact
-from onnxferry.lbann.model.layer_messages import Input
+from onnxferry.lbann.model.layer_messages import InputLayer
 from onnxferry.lbann.model.limits import MAX_RANK
 from onnxferry.lbann.model.network import Dims, Layer, Network, Tensor
 
@@ -53,7 +53,7 @@ class InputShapes:
         self.fields = {
             Tensor(layer.name, index): field
             for layer in network.layers.values()
-            if isinstance(layer.params, Input)
+            if isinstance(layer.params, InputLayer)
             for index, field in enumerate(layer.params.output_fields)
         }
         self.given: dict[Tensor, Dims] = {}

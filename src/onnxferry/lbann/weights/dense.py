@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxferry.errors import InputError
-from onnxferry.lbann.weights.matrix import Array, SeekableMatrix
+from onnxferry.graph.data import Array
+from onnxferry.lbann.weights.matrix import SeekableMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened
 
 #: Values pass through a strip that stays in the cache while it is transposed.

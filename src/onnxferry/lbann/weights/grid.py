@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxferry.errors import InputError, listed
+from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.dense import DenseMatrix
-from onnxferry.lbann.weights.matrix import Array, SeekableMatrix
+from onnxferry.lbann.weights.matrix import SeekableMatrix
 
 Distribution = tuple[str, str]
 #: The rows and the columns of the whole matrix that one piece holds.

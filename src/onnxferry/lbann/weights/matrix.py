@@ -9,12 +9,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from onnxferry.errors import InputError
+from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.tiles import write_in_tiles
 
-Array = NDArray[Any]
 FIRST_VALUES = 256
 
 

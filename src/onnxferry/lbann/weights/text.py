@@ -11,8 +11,9 @@ import numpy as np
 import webencodings
 
 from onnxferry.errors import InputError, OnnxferryError
+from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.dense import DenseMatrix
-from onnxferry.lbann.weights.matrix import FIRST_VALUES, Array, Matrix
+from onnxferry.lbann.weights.matrix import FIRST_VALUES, Matrix
 from onnxferry.lbann.weights.numbers import Block, NotANumberError, NumberParser
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, read_at, size_of
 

@@ -20,7 +20,7 @@ NOWHERE = Place("the ONNX model")
 
 
 @dataclass(frozen=True)
-class Source:
+class LayerSource:
     """A value of the model that a layer reads."""
 
     value: ir.Value
@@ -36,7 +36,7 @@ class Original:
 
     layer: Layer
     step: Step
-    sources: Sequence[Source] = ()
+    sources: Sequence[LayerSource] = ()
     parameters: Sequence[Parameter] = ()
 
     @classmethod
@@ -54,7 +54,11 @@ class Pattern:
 
 
 def pattern_of(
-    layer: Layer, sources: Sequence[Source], hint: Original | None, device: Device, types: Mapping[str, np.dtype[Any]]
+    layer: Layer,
+    sources: Sequence[LayerSource],
+    hint: Original | None,
+    device: Device,
+    types: Mapping[str, np.dtype[Any]],
 ) -> Pattern:
     """Raises OnnxferryError if the layer does not fit these sources.
 
@@ -71,7 +75,7 @@ def pattern_of(
     c = LayerContext(network, shapes, device=device, default_dtype=types[""], mean_noise=False)
     placeholders: dict[ir.Value, ir.Value] = {}
 
-    def placeholder(source: Source) -> ir.Value:
+    def placeholder(source: LayerSource) -> ir.Value:
         made = c.shaped(ir.Value(name="operand", type=ir.TensorType(source.dtype)), source.dims)
         return placeholders.setdefault(source.value, made)
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices, recorded_settings
 from onnxferry.lbann.from_onnx.originals.groups import Group
 from onnxferry.lbann.from_onnx.originals.matching import Matcher
-from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, Original, Pattern, Source, pattern_of
+from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, LayerSource, Original, Pattern, pattern_of
 from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Operand, Unknown, sample_dims
 from onnxferry.lbann.model import devices, meanings, releases
@@ -103,7 +103,7 @@ class Restorer:
             self._net.append(step, [x.sample.view(*dims), self._index_table(table[0], table[1], indices.ravel())])
         else:
             try:
-                source = Source(value, dims, x.dtype, x.sample.step.kind)
+                source = LayerSource(value, dims, x.dtype, x.sample.step.kind)
                 layer = self._layer(group, params, settings)
                 pattern = pattern_of(layer, [source], None, "cpu", {"": self._default_dtype})
             except OnnxferryError:
@@ -136,8 +136,8 @@ class Restorer:
         is_plain = all(x.batch == self._batch and len(x.dims) > 1 and x.dims[0] == 1 for x in flows.values())
         return flows if is_plain and not any(isinstance(x, Unknown) for x in known.values()) else None
 
-    def _orders(self, group: Group, flows: dict[ir.Value, Flow]) -> list[Sequence[Source]]:
-        sources = {value: Source(value, x.dims[1:], x.dtype, x.sample.step.kind) for value, x in flows.items()}
+    def _orders(self, group: Group, flows: dict[ir.Value, Flow]) -> list[Sequence[LayerSource]]:
+        sources = {value: LayerSource(value, x.dims[1:], x.dtype, x.sample.step.kind) for value, x in flows.items()}
         count = CONVERTERS[group.kind].parents
         if count is not None:
             # Two parents are one tensor where a layer that ran in place overwrote the other.
@@ -164,7 +164,7 @@ class Restorer:
         return not is_padded or pool.step.pinned_to_cpu or self._net.device == "cpu"
 
     def _attempt(
-        self, group: Group, layer: Layer, sources: Sequence[Source], hint: Original | None, device: Device
+        self, group: Group, layer: Layer, sources: Sequence[LayerSource], hint: Original | None, device: Device
     ) -> dict[ir.Value, Flow]:
         indices = output_indices(group)
         if len(set(indices)) < len(indices) or max(indices) >= layer.output_count:
@@ -217,7 +217,7 @@ class Restorer:
             frozen=settings.freeze,
         )
         if (settings.datatype and layer.dtype is None) or not all(name.isprintable() for name in layer.weights):
-            raise OnnxferryError("the record is damaged.")
+            raise UnsupportedError("the record is damaged.")
         meanings.settle(layer, _TODAY)
         if isinstance(params, messages.Slice):
             layer.output_count = max(len(params.slice_points) - 1, 1)
@@ -237,7 +237,7 @@ class Restorer:
         params = parameter.layer.params
         padding = params.padding_idx if isinstance(params, messages.Embedding) else None
         if padding is not None and 0 <= padding < min(values.shape) and values.floats()[padding].any():
-            raise OnnxferryError("LBANN would clear the embedding at the padding index.")
+            raise UnsupportedError("LBANN would clear the embedding at the padding index.")
         name = parameter.names[0]
         made = Stored(name, matrix, values.tensor.size, name not in fixed and not parameter.changes_without_optimizer)
         made.datatype = "" if parameter.dtype == self._default_dtype else marks.DATATYPES[parameter.dtype]

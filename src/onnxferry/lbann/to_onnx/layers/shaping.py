@@ -13,7 +13,7 @@ from onnxferry.lbann.to_onnx.registry import converts
 
 
 @converts("input", parents=0, note="A graph input with a symbolic batch.")
-def graph_input(c: LayerContext, params: messages.Input) -> ir.Value:
+def graph_input(c: LayerContext, params: messages.InputLayer) -> ir.Value:
     raise AssertionError("input layers have no nodes, and are made by the translation itself")
 
 
