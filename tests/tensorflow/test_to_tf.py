@@ -247,7 +247,7 @@ def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(
         }>
     }""")
     outcome = ferry("to-tf", model, "-o", tmp_path / "out")
-    assert (outcome.status, "float32[?, 3]" in outcome.out, "results match" in outcome.out) == (0, True, True)
+    assert (outcome.status, "float32[0, 3]" in outcome.out, "results match" in outcome.out) == (0, True, True)
 
 
 def test_a_loop_that_made_up_inputs_make_endless_is_not_waited_for(ferry, write, tmp_path, monkeypatch):

@@ -35,8 +35,7 @@ def fold(
     None if the node cannot be folded: it is no valid standard node, has a body, draws random numbers, fails on these
     inputs, lacks a kernel for their types, or gives something other than tensors of at most `limit` elements.
     """
-    schema = standard_schema(node.op_type, opset, node.domain)
-    if schema is None or any(scopes.bodies(node)):
+    if standard_schema(node.op_type, opset, node.domain) is None or any(scopes.bodies(node)):
         return None
     types = [None if x is None else TypeAndShape(ir.TensorType(element_type(x)), x.shape) for x in inputs]
     lone = detached(node, types)
@@ -62,31 +61,44 @@ def fold(
         except (ArithmeticError, IndexError, ValueError):
             return None
     if not results or any(array.dtype == object for array in results):
-        results = _run(lone, schema.since_version, inputs) or []
+        results = _run(lone, opset, inputs, [output.type.dtype for output in inferred.outputs]) or []
     return list(results) if results and all(array.size <= limit for array in results) else None
 
 
-def _run(node: ir.Node, opset: int, inputs: Sequence[Array | None]) -> list[Array] | None:
+def _run(
+    node: ir.Node, opset: int, inputs: Sequence[Array | None], dtypes: Sequence[ir.DataType]
+) -> list[Array] | None:
+    """On ONNX Runtime, which neither takes nor gives the types that NumPy lacks. Float32 holds all their values."""
     import onnxruntime
 
-    feeds = {str(value.name): x for value, x in zip(node.inputs, inputs, strict=True) if value and x is not None}
-    given = [value for value in node.inputs if value is not None]
-    # ONNX Runtime has no kernels for most ops as they were before opset 7.
-    imports = {"": max(opset, 7)} if not node.domain else {node.domain: opset}
-    graph = ir.Graph(given, node.outputs, nodes=[node], opset_imports=imports, name="folded")
+    feeds, stored, nodes, outputs = {}, [], [node], []
+    for value, array in zip(node.inputs, inputs, strict=True):
+        if value is None or array is None:
+            continue
+        if array.dtype.type.__module__ == "numpy":
+            feeds[value] = np.asarray(array, order="C")
+        else:
+            value.const_value = tensor_of(array)
+            stored.append(value)
+    for value, dtype in zip(node.outputs, dtypes, strict=True):
+        if dtype.numpy().type.__module__ != "numpy":
+            nodes.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
+        outputs.append(value if dtype.numpy().type.__module__ == "numpy" else nodes[-1].outputs[0])
+    # The oldest opset that means the same: ONNX Runtime lags behind onnx, but lacks most ops from before opset 7.
+    versions = [schema.since_version for n in nodes if (schema := standard_schema(n.op_type, opset, n.domain))]
+    imports = {node.domain: max(*versions, 1 if node.domain else 7)}
+    graph = ir.Graph(list(feeds), outputs, nodes=nodes, initializers=stored, opset_imports=imports, name="folded")
     least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid(*item) for item in imports.items()], True)
+    model = ir.to_proto(ir.Model(graph, ir_version=max(least, 4))).SerializeToString()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, 1
-    model = ir.to_proto(ir.Model(graph, ir_version=max(least, 4))).SerializeToString()
     try:
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
-        results = session.run(None, {name: np.asarray(x, order="C") for name, x in feeds.items()})
+        results = session.run(None, {value.name: array for value, array in feeds.items()})
     except MemoryError:
         raise
     except Exception:
         # ONNX Runtime's errors share no other base class.
         return None
-    # It hands back the bytes of a type that NumPy lacks.
-    wanted = [output.type for output in session.get_outputs()]
-    return results if wanted == [f"tensor({element_type(array).name.lower()})" for array in results] else None
+    return [array.astype(dtype.numpy(), copy=False) for array, dtype in zip(results, dtypes, strict=True)]

@@ -51,7 +51,7 @@ _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> 
 
 
 class Inferred(NamedTuple):
-    """What follows for one node. With a problem, that is at most the types of its outputs."""
+    """What follows for one node. With a problem, there are no contents and no constraints."""
 
     outputs: Sequence[TypeAndShape] = ()
     #: An array for each output, or none at all.
@@ -105,7 +105,9 @@ def infer_node(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> I
     n = Operands(node, opset, contents)
     outputs = _outputs(n, schema)
     if isinstance(outputs, Diagnostic):
-        return Inferred(_from_constraints(node, schema), problems=[*unknown, outputs])
+        types = _from_constraints(node, schema)
+        # ONNX Runtime also takes a signal without its last axis, and exporters write it so.
+        return Inferred(_with_rule(n, types) if node.op_type == "STFT" else types, problems=[*unknown, outputs])
     if unknown:
         return Inferred(outputs, problems=unknown)
     if wrong := type_problem(node, schema, outputs=[typing.type for typing in outputs]):
@@ -131,7 +133,11 @@ def _outputs(n: Operands, schema: OpSchema) -> list[TypeAndShape] | Diagnostic:
         given = f" Its inputs' shapes are {', '.join(map(shape_text, shapes[:6]))}." if shapes else ""
         rigid = node.op_type in _RIGID and not any(0 in shape for shape in shapes)
         return Diagnostic(node, f"{outputs.rstrip('.')}.{given}", "shape-mismatch" if rigid else "invalid-node")
-    if not node.domain and (rule := RULES.get(node.op_type)):
+    return _with_rule(n, outputs)
+
+
+def _with_rule(n: Operands, outputs: list[TypeAndShape]) -> list[TypeAndShape]:
+    if rule := RULES.get(n.node.op_type):
         # onnx lets some malformed nodes pass, such as one with too few strides.
         with contextlib.suppress(UnknownOperandError, ArithmeticError, IndexError, ValueError):
             found = rule(n)

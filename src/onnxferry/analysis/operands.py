@@ -10,8 +10,8 @@ from onnxferry.analysis.constraints import Constraint, Relation
 from onnxferry.analysis.result import Array, Shape, dims
 from onnxferry.analysis.symbolic import Dim, Expr
 
-# A vector of unknown sizes that is longer than this is no shape.
-_HIGHEST_RANK = 64
+#: A vector of unknown sizes that is longer than this is no shape.
+HIGHEST_RANK = 64
 
 
 class UnknownOperandError(Exception):
@@ -50,7 +50,7 @@ class Operands:
         if (found := self.contents[place]) is not None:
             return [as_size(item) for item in found.ravel().tolist()]
         (count,) = self.shape(place) or (1,)
-        if not isinstance(count, int) or count > _HIGHEST_RANK:
+        if not isinstance(count, int) or count > HIGHEST_RANK:
             raise UnknownOperandError
         return [None] * count
 

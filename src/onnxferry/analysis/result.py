@@ -14,7 +14,7 @@ from onnxferry.graph.constants import constant_array
 from onnxferry.graph.diagnostics import Diagnostic
 
 #: Contents are followed for tensors of up to this many elements.
-SMALL = 256
+SMALL = 1024
 Shape = tuple[Dim, ...]
 Array = NDArray[Any]
 

@@ -184,8 +184,22 @@ def _cancelled(first: Sequence[Any], second: Sequence[Any]) -> tuple[Size, Size]
 
 @_rule("Flatten")
 def _flatten(n: Operands) -> Shape:
-    axis = n.attribute("axis", 1)
-    return product(n.shape()[:axis]), product(n.shape()[axis:])
+    axis, shape = n.attribute("axis", 1), n.shapes[0]
+    return (None, None) if shape is None else (product(shape[:axis]), product(shape[axis:]))
+
+
+@_rule("Binarizer Imputer Normalizer Scaler")
+def _same_shape(n: Operands) -> Shape:
+    return n.shape()
+
+
+@_rule("StringNormalizer")
+def _string_normalizer(n: Operands) -> Shape:
+    """Stop words are taken out, and an empty input gives one empty string."""
+    if n.attribute("stopwords"):
+        raise UnknownOperandError
+    n.require(n.shape()[-1], "at least", 1, assumed=True)
+    return n.shape()
 
 
 @_rule("Squeeze")
@@ -302,9 +316,6 @@ def _convolution(n: Operands) -> Shape:
 
 @_rule("AveragePool LpPool MaxPool")
 def _pool(n: Operands) -> Shape:
-    if n.attribute("ceil_mode") and n.attribute("auto_pad") == "VALID":
-        # The standard and ONNX Runtime disagree.
-        raise UnknownOperandError
     return (*n.shape()[:2], *_windowed(n, n.shape()[2:], n.attribute("kernel_shape", ())))
 
 

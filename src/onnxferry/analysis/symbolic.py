@@ -106,10 +106,10 @@ class Expr:
 
 
 @functools.lru_cache(maxsize=4096)
-def symbol(name: str) -> Expr:
+def symbol(name: str, low: int = 0, high: float = math.inf) -> Expr:
     """A size of this name. The name is never parsed: exporters write `past + 1` on axes of any length."""
     text = name if _PLAIN_NAME.fullmatch(name) else repr(name)
-    return Expr({(_Factor(text, "symbol", (), 0, math.inf, frozenset([name])),): 1})
+    return Expr({(_Factor(text, "symbol", (), low, high, frozenset([name])),): 1})
 
 
 def lowest(size: Size) -> float:

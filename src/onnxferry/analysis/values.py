@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
-from onnxferry.analysis.operands import Operands, as_size
-from onnxferry.analysis.result import SMALL, Array, fixed_sizes
+from onnxferry.analysis.operands import HIGHEST_RANK, Operands, as_size
+from onnxferry.analysis.result import Array, fixed_sizes
 from onnxferry.analysis.shapes import product, slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
 from onnxferry.graph.schemas import op_names
@@ -50,7 +50,12 @@ def _contents(n: Operands, place: int) -> Array | None:
     value, shape = n.node.inputs[place], fixed_sizes(n.shapes[place])
     if value is None or value.dtype == ir.DataType.STRING:
         return None
-    if n.contents[place] is None and shape is not None and math.prod(shape) <= SMALL and value.dtype in _SIZE_TYPES:
+    if (
+        n.contents[place] is None
+        and shape is not None
+        and math.prod(shape) <= HIGHEST_RANK
+        and value.dtype in _SIZE_TYPES
+    ):
         return np.full(shape, None, object)
     return n.contents[place]
 

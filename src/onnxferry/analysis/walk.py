@@ -34,8 +34,8 @@ MOST_NODES_IN_CALLS, DEEPEST_CALL = 500_000, 60
 
 
 class CustomOps(Protocol):
-    def infer(self, node: ir.Node, version: int | None) -> Sequence[TypeAndShape]:
-        """The outputs of a node of this version of its domain, as far as they are known."""
+    def infer(self, node: ir.Node, version: int | None, analysis: Analysis) -> Sequence[TypeAndShape]:
+        """The outputs of a node of this version of its domain, as far as they follow from the analysis so far."""
 
 
 def analyse(model: ir.Model, custom_ops: CustomOps | None = None, *, trust_declarations: bool = False) -> Analysis:
@@ -192,7 +192,7 @@ class _Walker:
             if (function := self._model.functions.get(node.op_identifier())) is not None:
                 return self._call(node, function)
             any_node(self, node)
-            return self._custom_ops.infer(node, opset) if self._custom_ops else []
+            return self._custom_ops.infer(node, opset, self.facts) if self._custom_ops else []
         if opset is None or (schema := standard_schema(node.op_type, opset, node.domain)) is None or schema.deprecated:
             return any_node(self, node)
         walks, has_bodies = CONTROL_FLOW.get(node.op_type), any(scopes.bodies(node))

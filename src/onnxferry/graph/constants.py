@@ -20,6 +20,9 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     (attribute,) = producer.attributes.values()
     if attribute.is_ref():
         return None
+    if attribute.name == "value" and isinstance(attribute.value, ir.serde.TensorProtoTensor):
+        # onnx-ir's own look-up takes a hundred times as long, to check the tensor's protocol.
+        return attribute.value
     try:
         return ir.convenience.get_const_tensor(value)
     except (TypeError, ValueError):

@@ -56,7 +56,7 @@ def sliding_window(
     if ceil_mode:
         # The last window may stick out, but must not start in the padding at the end.
         unused = maximum(unused - (stride - 1), 1)
-    return Window(size, kernel, stride, dilation, before, after, (size + (before - unused)) // stride + 1)
+    return Window(size, kernel, stride, dilation, before, after, (size + (before - unused + stride)) // stride)
 
 
 def transposed_window(

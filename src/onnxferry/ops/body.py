@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
 from onnxferry.analysis.result import dims
-from onnxferry.analysis.symbolic import Expr
 from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
+from onnxferry.ops.sizes import to_definition
 from onnxferry.opsets.moving import means_the_same
 
 OLDEST_OPSET = 13
@@ -266,9 +266,8 @@ class Body(Builder):
 
 
 def known_shape(value: ir.Value) -> list[Dim] | None:
-    """The sizes as an op's definition sees them: a symbolic one is its text."""
     shape = dims(value)
-    return None if shape is None else [str(size) if isinstance(size, Expr) else size for size in shape]
+    return None if shape is None else list(map(to_definition, shape))
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:

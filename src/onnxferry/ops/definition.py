@@ -136,6 +136,8 @@ class TensorInfo:
     shape: Sequence[Dim] | None = None
     #: The contents of a small constant.
     value: Array | None = None
+    #: The elements of a small integer tensor that follows from shapes, as far as they are known.
+    elements: Sequence[Dim] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None:

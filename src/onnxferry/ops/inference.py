@@ -4,41 +4,35 @@ import contextlib
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import TypeAndShape, dims, small_constant
-from onnxferry.analysis.symbolic import Dim, Expr
+from onnxferry.analysis.result import Analysis, TypeAndShape
 from onnxferry.errors import OnnxferryError
 from onnxferry.ops import calls
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError, known_shape
 from onnxferry.ops.definition import FormError, Node, Op, TensorInfo
+from onnxferry.ops.sizes import from_definition, to_definition
 
 
-def analysed_outputs(op: Op, node: ir.Node) -> list[TypeAndShape]:
+def analysed_outputs(op: Op, node: ir.Node, analysis: Analysis) -> list[TypeAndShape]:
     """The outputs in the analysis's terms. Empty if the definition does not cover the node."""
     try:
-        infos = infer_custom(op, node)
+        infos = infer_custom(op, node, analysis)
     except OnnxferryError:
         # A runtime's own kernel may take a form that the definition does not.
         return []
-    # A name that the definition makes up would stand for the same size at every node, so it counts as unknown.
-    by_text = {str(size): size for value in node.inputs for size in dims(value) or () if isinstance(size, Expr)}
-
-    def size_of(size: int | str | None) -> Dim:
-        return by_text.get(size or "") if size is None or isinstance(size, str) else int(size) if size >= 0 else None
-
     return [
-        TypeAndShape(ir.TensorType(info.dtype), None if info.shape is None else tuple(map(size_of, info.shape)))
+        TypeAndShape(ir.TensorType(info.dtype), None if info.shape is None else tuple(map(from_definition, info.shape)))
         if info and info.dtype
         else TypeAndShape()
         for info in infos
     ]
 
 
-def infer_custom(op: Op, node: ir.Node) -> list[TensorInfo | None]:
+def infer_custom(op: Op, node: ir.Node, analysis: Analysis | None = None) -> list[TensorInfo | None]:
     """From the op's shape inference, or else its body, and its type constraints. None for an unwanted output."""
     bound = calls.bind(op, node)
     infos: list[TensorInfo | None] = [TensorInfo() if wanted else None for wanted in bound.outputs]
     if op.shapes_function is not None:
-        inputs = [value and TensorInfo(value.dtype, known_shape(value), small_constant(value)) for value in node.inputs]
+        inputs = [value and _info(value, analysis or Analysis()) for value in node.inputs]
         with calls.guarded("shape inference"):
             returned = op.shapes_function(bound, *calls.arguments(op, inputs))
         infos = calls.results(op, bound, returned, "shape inference", TensorInfo)
@@ -54,6 +48,13 @@ def infer_custom(op: Op, node: ir.Node) -> list[TensorInfo | None]:
             dtype = info.dtype or types.get(parameter.type) or (allowed[0] if len(allowed) == 1 else None)
             infos[place] = TensorInfo(dtype, info.shape)
     return infos
+
+
+def _info(value: ir.Value, analysis: Analysis) -> TensorInfo:
+    array = analysis.array(value)
+    known = analysis.contents.get(value, array) if value.dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
+    elements = None if known is None else [to_definition(item) for item in known.ravel().tolist()]
+    return TensorInfo(value.dtype, known_shape(value), array, elements)
 
 
 def _from_body(op: Op, bound: Node, node: ir.Node, opset: int) -> list[TensorInfo | None]:

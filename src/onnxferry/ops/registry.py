@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import TypeAndShape
+from onnxferry.analysis.result import Analysis, TypeAndShape
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops import builtin
@@ -81,10 +81,10 @@ class Registry:
         hint = did_you_mean(text, {spelling for known in spellings.values() for spelling in known})
         raise InputError(f"no custom op or domain is called {text!r}.{hint} `onnxferry ops` lists them.")
 
-    def infer(self, node: ir.Node, version: int | None) -> list[TypeAndShape]:
+    def infer(self, node: ir.Node, version: int | None, analysis: Analysis) -> list[TypeAndShape]:
         """For the analysis: the outputs of a custom node, as far as its definition tells."""
         op = self.lookup(node.domain, node.op_type, version)
-        return [] if op is None else analysed_outputs(op, node)
+        return [] if op is None else analysed_outputs(op, node, analysis)
 
     def find(self, model: ir.Model, node: ir.Node) -> Op | None:
         """The definition of a custom node. None for a standard op, and for a call of the model's own function."""

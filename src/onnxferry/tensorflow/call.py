@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from onnxferry.tensorflow.containers import Item, SequenceValue
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import Size
-from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Constant, Order, Tensor, Weights, aligned, channels_last
+from onnxferry.tensorflow.tensors import Computed, Constant, Order, Tensor, Weights, aligned, channels_last
 from onnxferry.tensorflow.types import DType, UnknownRankError, UnsupportedError, kernel_type
 
 
@@ -104,9 +103,9 @@ class Call:
         count = count if tensor.count is None else tensor.count
         if count is None:
             raise UnsupportedError(f"the length of input {place} is unknown.")
-        found = np.full(count, UNKNOWN) if tensor.known is None else tensor.known.ravel()
+        found = [None] * count if tensor.known is None else tensor.known.ravel().tolist()
         items = tf.unstack(tf.cast(tf.reshape(tensor.get(), [count]), tf.int64)) if count else []
-        return [item if known == UNKNOWN else int(known) for item, known in zip(items, found, strict=True)]
+        return [item if known is None else int(known) for item, known in zip(items, found, strict=True)]
 
     def attr(self, name: str, default: Any = None) -> Any:
         """An attribute, or else the schema's default, or else `default`. Lists are lists."""

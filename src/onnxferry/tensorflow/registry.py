@@ -28,11 +28,6 @@ class Converter:
     note: str = ""
     #: It has several steps, so 16-bit floats go through it as float32 and are rounded once.
     precise: bool = False
-    #: With small constants for inputs, it is run while converting.
-    folds: bool = True
-    #: It only rearranges these inputs' elements, so sizes that are known stay known through it.
-    moves: slice | None = None
-    random: bool = False
 
 
 _CONVERTERS: dict[tuple[str, str], Converter] = {}

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.result import SMALL
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, Size, reshape, shaped, sizes, tiled_to
@@ -21,11 +22,6 @@ from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
 Shape = tuple[int | None, ...] | None
 #: For each axis as it is held, the ONNX axis that it is. None is ONNX's own order.
 Order = tuple[int, ...] | None
-
-#: Constants of at most this many elements are computed with while converting.
-SMALL = 1024
-#: Marks the elements of a partly known vector of sizes that only a run can tell.
-UNKNOWN = -(2**63) + 7
 
 
 class Tensor:
@@ -36,8 +32,8 @@ class Tensor:
     order: Order = None
     #: The ONNX type, if `dtype` is a wider one that carries it.
     narrow: ir.DataType | None = None
-    #: For a small integer tensor, the elements that are known, among `UNKNOWN`s.
-    known: NDArray[np.int64] | None = None
+    #: For a small integer tensor, the elements that are known, as objects among Nones.
+    known: NDArray[Any] | None = None
 
     def get(self, order: Sequence[int] | None = None) -> TfTensor:
         """The tensor with its axes in this order."""
@@ -210,6 +206,12 @@ class Constant(Tensor):
         made = Constant(self._weights, load, self.dtype, shape)
         made.narrow, made._identity = self.narrow, (self._identity, step)
         return made
+
+
+def onnx_type(tensor: Tensor) -> ir.DataType:
+    if tensor.dtype == tf.string:
+        return ir.DataType.STRING
+    return tensor.narrow or ir.DataType.from_numpy(tensor.dtype.as_numpy_dtype(0).dtype)
 
 
 def channels_last(rank: int) -> tuple[int, ...]:

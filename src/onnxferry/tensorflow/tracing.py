@@ -5,13 +5,17 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis import values
+from onnxferry.analysis.folding import fold
+from onnxferry.analysis.nodes import detached, infer_node
+from onnxferry.analysis.operands import HIGHEST_RANK
+from onnxferry.analysis.result import SMALL, Array, TypeAndShape
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
+from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared
 from onnxferry.tensorflow.call import AbandonedError, Call, Context
 from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, shielded
@@ -19,12 +23,11 @@ from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import schema_of
 from onnxferry.tensorflow.ranks import at_any_rank
 from onnxferry.tensorflow.registry import Converter, converters
-from onnxferry.tensorflow.tensors import SMALL, UNKNOWN, Computed, Constant, Tensor, Widened
+from onnxferry.tensorflow.tensors import Computed, Constant, Tensor, Widened, onnx_type
 from onnxferry.tensorflow.types import HALVES, INVALID, UnsupportedError
 
 #: None stands for a value that is missing because its node was refused.
 _Scope = MutableMapping[ir.Value, Item | None]
-_MOST_SIZES = 64
 
 
 class Tracer:
@@ -97,10 +100,8 @@ class Tracer:
         inputs = [None if value is None else scope[value] for value in node.inputs]
         call = Call(node, schema, inputs, self._context, run, note_cast)
         given = [item for item in inputs if item is not None]
-        outputs = None
-        if declared.folds and not declared.random and given and all(isinstance(i, Constant) and i.small for i in given):
-            outputs = _folded(declared, call)
-        outputs = outputs or at_any_rank(functools.partial(_with_known_sizes, declared), call)
+        opset = self._model.opset_imports[node.domain]
+        outputs = _folded(call, opset) or at_any_rank(functools.partial(_with_known_sizes, declared, opset), call)
         for item in [*given, *outputs] if node.op_type != "Constant" else ():
             if isinstance(item, Tensor) and item.narrow:
                 note_cast(item.narrow.name.lower(), item.dtype.name)
@@ -136,54 +137,49 @@ def _applied(declared: Converter, call: Call) -> list[Item | None]:
     return outputs
 
 
-def _folded(declared: Converter, call: Call) -> list[Item | None] | None:
-    """The outputs as constants. None if one is large, or if the node fails: it may never be reached."""
-    try:
-        with tf.init_scope():
-            outputs = _applied(declared, call)
-            for place, item in enumerate(outputs):
-                if isinstance(item, Tensor) and not isinstance(item, Constant):
-                    if (item.count or 0) > SMALL:
-                        return None
-                    outputs[place] = made = call.constant(item.get().numpy(), item.dtype)
-                    made.narrow = item.narrow
-    except INVALID:
+def _folded(call: Call, opset: int) -> list[Item | None] | None:
+    """The outputs as constants, if the inputs are small ones. None too if the node fails: it may never be reached."""
+    constants = [item for item in call.inputs if isinstance(item, Constant) and item.small]
+    if not constants or len(constants) < sum(item is not None for item in call.inputs):
         return None
-    return outputs
+    arrays = fold(call.node, opset, [_contents(item) for item in call.inputs], SMALL)
+    return None if arrays is None else _constants(call, arrays)
 
 
-def _with_known_sizes(declared: Converter, call: Call) -> list[Item | None]:
-    """Converts the node. If it rearranges a shape, it is also run on what is known of that shape."""
-    moved = call.inputs[declared.moves] if declared.moves else []
-    partly = [_partly(item) for item in moved]
-    settings = call.inputs[len(moved) :]
-    if (
-        all(item is None or isinstance(item, Constant) for item in moved)
-        or any(known is None for known in partly)
-        or all((known == UNKNOWN).all() for known in partly)
-        or not all(item is None or (isinstance(item, Constant) and item.small) for item in settings)
-    ):
-        return _applied(declared, call)
-    hints = _folded(declared, replace(call, inputs=[*map(call.constant, partly), *settings])) or []
-    arrays = [hint.array() for hint in hints if isinstance(hint, Constant)]
-    if arrays and all(UNKNOWN not in array for array in arrays):
-        return [call.constant(array, call.tensor(0).dtype) for array in arrays]
+def _constants(call: Call, arrays: Sequence[Array]) -> list[Item | None]:
+    made = [Constant.of(call.context.weights, tensor_of(array)) for array in arrays]
+    return [*made, *[None] * (len(call.node.outputs) - len(made))]
+
+
+def _contents(item: Item | None) -> Array | None:
+    if isinstance(item, Constant) and item.small:
+        return item.array().astype(item.narrow.numpy()) if item.narrow else item.array()
+    return item.known if isinstance(item, Tensor) else None
+
+
+def _with_known_sizes(declared: Converter, opset: int, call: Call) -> list[Item | None]:
+    """Converts the node. If it computes with a shape, its outputs keep what is known of that shape."""
+    arrays = _known_sizes(call, opset)
+    if arrays and all(array.dtype != object for array in arrays):
+        return _constants(call, arrays)
     outputs = _applied(declared, call)
     for output, array in zip(outputs, arrays, strict=False):
-        if isinstance(output, Computed):
+        if isinstance(output, Computed) and output.dtype.is_integer:
             output.known = array
     return outputs
 
 
-def _partly(item: Item | None) -> Any:
-    if (
-        not isinstance(item, Tensor)
-        or item.dtype not in (tf.int32, tf.int64)
-        or not 0 < (item.count or 0) <= _MOST_SIZES
-    ):
-        return None
-    found = item.array() if item.known is None else item.known
-    return np.full(item.sizes(), UNKNOWN) if found is None else found.astype(np.int64)
+def _known_sizes(call: Call, opset: int) -> Sequence[Array]:
+    """The analysis of this node on TensorFlow's shapes, which may tell more than the model's, as in `at_any_rank`."""
+    tensors = [item for item in call.inputs if isinstance(item, Tensor)]
+    if call.node.domain or call.node.op_type not in values.OPS or len(tensors) < sum(map(bool, call.inputs)):
+        return ()
+    are_sizes = (x.dtype in (tf.int32, tf.int64) and x.count is not None and x.count <= HIGHEST_RANK for x in tensors)
+    if call.node.op_type != "Shape" and not all(are_sizes):
+        return ()
+    types = [TypeAndShape(ir.TensorType(onnx_type(x)), x.shape) if isinstance(x, Tensor) else None for x in call.inputs]
+    contents = [None if call.node.op_type == "Shape" else _contents(item) for item in call.inputs]
+    return infer_node(detached(call.node, types), opset, contents).contents
 
 
 def _stand_in(value: ir.Value) -> Item | None:

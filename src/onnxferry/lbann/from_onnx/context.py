@@ -7,10 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.nodes import Inferred
+from onnxferry.analysis.result import fixed_sizes, shape_text
+from onnxferry.analysis.symbolic import Size
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import Term
 from onnxferry.lbann.from_onnx.net import Array, InexpressibleError, Net, Sample, Step, Stored, plain_name
-from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Const, Flow, Known, Unknown, shape_text
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, Shape, Unknown
 from onnxferry.lbann.model.network import Dims
 
 MIXES = "it mixes the samples of a batch"
@@ -20,17 +23,18 @@ _NOT_NUMBERS = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX12
 class NodeContext:
     """Converts one node after another."""
 
-    def __init__(self, net: Net, batch_size: int, opset: int) -> None:
+    def __init__(self, net: Net, batch_size: Size, opset: int) -> None:
         self.net, self.batch_size, self.opset = net, batch_size, opset
         self.node: ir.Node
         self.operands: Sequence[Known | None] = ()
         self.types: list[Unknown] = []
+        self.inferred = Inferred()
         # The dense layers without a bias, by their ONNX values. An Add that follows can become that bias.
         self.unbiased: dict[ir.Value, Step] = {}
         self._shared: dict[tuple[Const, Hashable], Stored] = {}
 
-    def begin(self, node: ir.Node, operands: Sequence[Known | None], types: list[Unknown]) -> None:
-        self.node, self.operands, self.types = node, operands, types
+    def begin(self, node: ir.Node, operands: Sequence[Known | None], types: list[Unknown], inferred: Inferred) -> None:
+        self.node, self.operands, self.types, self.inferred = node, operands, types, inferred
 
     def refuse(self, cause: str) -> NoReturn:
         raise InexpressibleError(cause)
@@ -67,18 +71,14 @@ class NodeContext:
         return any(value.uses() or value.is_graph_output() for value in values)
 
     @property
-    def shape(self) -> Dims:
+    def shape(self) -> Shape:
         """Of the first result, with the batch."""
         return self.shape_of(0)
 
-    def shape_of(self, output: int) -> Dims:
+    def shape_of(self, output: int) -> Shape:
         if (shape := self.types[output].shape) is None:
             self.refuse("the shape of its result depends on the data, and LBANN's shapes are fixed.")
         return shape
-
-    def retype(self, shape: Dims) -> None:
-        """Corrects the first result's shape, where inference and runtimes disagree."""
-        self.types[0] = Unknown(shape, self.types[0].dtype)
 
     @property
     def is_integer(self) -> bool:
@@ -94,16 +94,16 @@ class NodeContext:
             self.refuse(f"{MIXES}: it works along axis {axis} of {shape_text(x.shape)}, which holds the batch.")
         return axis
 
-    def dims(self, batch: Batch | None, shape: Dims | None = None) -> Dims:
+    def dims(self, batch: Batch | None, shape: Shape | None = None) -> Dims:
         """One sample's share of a shape; by default, of the first result's."""
-        shape = dims = self.shape if shape is None else shape
+        shape = share = self.shape if shape is None else shape
         if batch is not None:
             if shape[batch.axis] % (self.batch_size * batch.before):
                 self.refuse(f"{MIXES}: it changes the size of the axis that holds the batch.")
-            dims = moves.with_size(shape, batch.axis, shape[batch.axis] // self.batch_size)
-        if 0 in dims:
+            share = (*shape[: batch.axis], shape[batch.axis] // self.batch_size, *shape[batch.axis + 1 :])
+        if 0 in share:
             self.refuse(f"LBANN has no empty tensors, such as {shape_text(shape)}.")
-        if self.batch_size == ANY_BATCH and any(size % ANY_BATCH == 0 for size in dims):
+        if (dims := fixed_sizes(share)) is None:
             self.refuse(f"{MIXES}: the shape {shape_text(shape)} counts the batch twice.")
         return dims
 
@@ -120,7 +120,9 @@ class NodeContext:
     def empty(self, output: int = 0) -> Const:
         """LBANN has no empty tensors, but a Concat may pass over one."""
         dtype = self.types[output].dtype or ir.DataType.FLOAT
-        return Const(ir.Tensor(np.empty(self.shape_of(output), dtype.numpy()), dtype))
+        # It has no entries for any batch size, so any will do for its shape.
+        shape = [size if isinstance(size, int) else 1 for size in self.shape_of(output)]
+        return Const(ir.Tensor(np.empty(shape, dtype.numpy()), dtype))
 
     def new_batch(self) -> Batch | None:
         """Where the batch lies in a result that is made of constants alone."""
@@ -175,6 +177,7 @@ class NodeContext:
         if batch is None or batch.axis < 0 or x.shape[batch.axis] == 1:
             return x
         dims = self.dims(batch, x.shape)
+        assert isinstance(self.batch_size, int), "a constant's size is no multiple of a symbolic batch"
         values = x.array().reshape(math.prod(dims[: batch.axis]) * batch.before, self.batch_size, -1)
         if not ((values == values[:, :1]) | (values != values)).all():
             self.refuse(f"its constant {shape_text(x.shape)} treats the samples of a batch differently.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import shape_text
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
@@ -14,7 +15,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.support import Translated, translate
-from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims, shape_text
+from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims
 from onnxferry.lbann.model import devices
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device

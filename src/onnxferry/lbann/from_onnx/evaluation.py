@@ -1,92 +1,77 @@
-"""Works out one node's types with onnx's inference, and its values if its operands are constants."""
+"""Asks the analysis for one node's types, and for its values if its operands are known while converting."""
 
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS, fold
+from onnxferry.analysis.nodes import Inferred, detached, infer_node
+from onnxferry.analysis.result import SMALL, TypeAndShape, fixed_sizes
+from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.lbann.from_onnx.net import InexpressibleError
-from onnxferry.lbann.from_onnx.values import ANY_BATCH, TRIAL_BATCHES, Const, Operand, Sizes, Unknown, shape_text
-from onnxferry.runtime import reference
-
-MAX_FOLDED_ENTRIES = 2**28
-# Inference reads constants up to this size.
-_SMALL = 4096
-_IR_VERSION = 10
-# Up to opset 15, these have no inference of their own.
-_TYPED_LIKE = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
+from onnxferry.lbann.from_onnx.values import Const, Operand, Sizes, Unknown
 
 
-def result_types(node: ir.Node, operands: Sequence[Operand | None], opset: int) -> list[Unknown]:
-    """The type of each output. Refuses a node that is not valid for these operands."""
-    schema = standard_schema(_TYPED_LIKE.get(node.op_type, node.op_type), opset, node.domain)
-    if schema is None:
+def infer(node: ir.Node, operands: Sequence[Operand | None], opset: int) -> Inferred:
+    """Refuses a node that is not valid for these operands."""
+    if standard_schema(node.op_type, opset, node.domain) is None:
         raise InexpressibleError(f"opset {opset} has no such op.")
-    lone = _lone_copy(node, operands)
-    lone.op_type = schema.name
-    types, data = {}, {}
-    for value, operand in zip(lone.inputs, operands, strict=True):
-        if value is not None and operand is not None and operand.dtype is not None and operand.shape is not None:
-            types[str(value.name)] = onnx.helper.make_tensor_type_proto(int(operand.dtype), operand.shape)
-            if isinstance(operand, Const | Sizes) and math.prod(operand.shape) <= _SMALL:
-                data[str(value.name)] = ir.serde.serialize_tensor(tensor_of(operand.array()))
-    try:
-        found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(lone), types, data)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
-        cause = re.sub(r"\[\w+Error\] ", "", " ".join(str(error).split())).replace(str(ANY_BATCH), "batch")
-        shapes = ", ".join(shape_text(x.shape) for x in operands if x is not None and x.shape is not None)
-        raise InexpressibleError(f"it is not valid for its operands {shapes}: {cause[:200].rstrip('.')}.") from error
-    return [_type_of(found.get(str(value.name))) for value in lone.outputs]
+    types = [x and TypeAndShape(x.dtype and ir.TensorType(x.dtype), x.shape) for x in operands]
+    contents = [x.array() if isinstance(x, Const | Sizes) and _is_read(x) else None for x in operands]
+    inferred = infer_node(detached(node, types), opset, contents)
+    if inferred.problems:
+        raise InexpressibleError(f"it is not valid for its operands: {inferred.problems[0].message}")
+    return inferred
 
 
-def _type_of(proto: onnx.TypeProto | None) -> Unknown:
-    if proto is None or not proto.HasField("tensor_type"):
-        return Unknown()
-    tensor = proto.tensor_type
-    sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
-    is_known = tensor.HasField("shape") and min(sizes, default=0) >= 0
-    return Unknown(tuple(sizes) if is_known else None, ir.DataType(tensor.elem_type) if tensor.elem_type else None)
+def _is_read(x: Const | Sizes) -> bool:
+    return math.prod(x.shape) <= SMALL and x.dtype != ir.DataType.STRING
 
 
-def fold(node: ir.Node, operands: Sequence[Const | Sizes | None], opset: int) -> list[Const | Sizes]:
-    """Runs the node now: once, or for each trial batch if an operand counts the batch."""
-    lone = _lone_copy(node, operands)
-    inputs = [value for value in lone.inputs if value is not None]
-    graph = ir.Graph(inputs, lone.outputs, nodes=[lone], opset_imports={"": opset}, name="folded")
-    run = reference.load(ir.Model(graph, ir_version=_IR_VERSION))
-    given = {str(value.name): x for value, x in zip(lone.inputs, operands, strict=True) if value and x}
-    count = len(TRIAL_BATCHES) if any(isinstance(x, Sizes) for x in operands) else 1
-    runs = [
-        run({name: x.trials[trial] if isinstance(x, Sizes) else x.array() for name, x in given.items()})
-        for trial in range(count)
-    ]
+def types_of(inferred: Inferred) -> list[Unknown]:
+    types = []
+    for kind, shape in inferred.outputs:
+        sizes = tuple(size for size in shape or () if size is not None)
+        is_tensor = isinstance(kind, ir.TensorType)
+        types.append(Unknown(sizes if sizes == shape else None, kind.dtype) if is_tensor else Unknown())
+    return types
+
+
+def folded(
+    node: ir.Node, operands: Sequence[Const | Sizes | None], opset: int, inferred: Inferred
+) -> list[Const | Sizes] | None:
+    """The node's results. None if LBANN must compute them: they are random, or their shapes count the batch."""
+    types = types_of(inferred)
+    shapes = [fixed_sizes(kind.shape) for kind in types if kind.shape is not None]
+    if None in shapes or (draws(node) and node.op_type != "Dropout"):
+        return None
+    if any(math.prod(shape or ()) > MOST_FOLDED_ELEMENTS for shape in shapes):
+        raise InexpressibleError(f"it makes a constant of more than {MOST_FOLDED_ELEMENTS:,} entries.")
+    if any(kind.dtype is None for kind in types):
+        raise InexpressibleError("LBANN has tensors alone, and no sequences or optional values.")
+    if any(isinstance(x, Sizes) for x in operands):
+        if len(shapes) < len(types):
+            raise InexpressibleError("the shape of its result depends on the batch size.")
+        return results_of(inferred)
+    arrays = fold(node, opset, [x and x.array() for x in operands])
+    if arrays is None:
+        raise InexpressibleError(
+            "its operands are constants, but its result is none: it fails on them, draws random numbers, or has no "
+            "kernel for their types in ONNX Runtime."
+        )
     floats = (x for x in operands if isinstance(x, Const) and x.dtype.is_floating_point())
     origin = next((x for x in floats if x.stored and x.tensor.size > 1), None)
-    return [from_trials([each[str(value.name)] for each in runs], origin) for value in lone.outputs]
+    return [Const(tensor_of(array), origin.name if origin else "", origin is not None) for array in arrays]
 
 
-def from_trials(trials: Sequence[object], origin: Const | None = None) -> Const | Sizes:
-    """A constant, if every trial batch gave the same."""
-    arrays = [trial for trial in trials if isinstance(trial, np.ndarray)]
-    if len(arrays) < len(trials):
-        raise InexpressibleError("LBANN has tensors alone, and no sequences or optional values.")
-    if any(array.shape != arrays[0].shape for array in arrays):
-        raise InexpressibleError("the shape of its result depends on the batch size.")
-    if all(np.array_equal(array, arrays[0]) for array in arrays[1:]):
-        return Const(tensor_of(arrays[0]), origin.name if origin else "", origin is not None)
-    return Sizes(tuple(arrays))
-
-
-def _lone_copy(node: ir.Node, operands: Sequence[Operand | None]) -> ir.Node:
-    inputs = [
-        None if x is None else ir.Value(name=f"input{place}", type=None if x.dtype is None else ir.TensorType(x.dtype))
-        for place, x in enumerate(operands)
+def results_of(inferred: Inferred) -> list[Const | Sizes]:
+    """The results of shape arithmetic, whose own shapes are fixed."""
+    arrays = inferred.contents or [np.full(fixed_sizes(y.shape) or (), None, object) for y in inferred.outputs]
+    return [
+        Sizes(array, output.type.dtype) if array.dtype == object else Const(tensor_of(array))
+        for array, output in zip(arrays, inferred.outputs, strict=True)
     ]
-    count = max((place + 1 for place, value in enumerate(node.outputs) if value.name), default=1)
-    outputs = [ir.Value(name=f"output{place}") for place in range(count)]
-    return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs)

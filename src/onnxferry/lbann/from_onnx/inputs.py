@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxferry.analysis.symbolic import Expr, Size
 from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
-from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Flow, Operand, Unknown, sample_dims
+from onnxferry.lbann.from_onnx.values import BATCH, Batch, Flow, Operand, Shape, Unknown, sample_dims
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.runtime.feeds import fed_inputs
@@ -18,16 +19,14 @@ from onnxferry.runtime.feeds import fed_inputs
 
 @dataclass
 class ModelInputs:
-    """`batch_size` is ANY_BATCH for a symbolic one."""
-
-    batch_size: int = ANY_BATCH
+    batch_size: Size = BATCH
     values: dict[ir.Value, Operand] = field(default_factory=dict)
     # The dims of each field that the data reader must deliver.
     fields: dict[str, Dims] = field(default_factory=dict)
     # Whether the inputs lie one after another in the samples.
     packed: bool = False
     # The size behind each name in the inputs' shapes.
-    sizes: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, Size] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
 
@@ -36,7 +35,7 @@ def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fie
     fed = fed_inputs(model)
     _check_names(fed, sizes)
     inputs = ModelInputs()
-    shapes: dict[ir.Value, tuple[Dims, Batch | None]] = {}
+    shapes: dict[ir.Value, tuple[Shape, Batch | None]] = {}
     for value in fed:
         try:
             shape, axis = _shape(value, sizes)
@@ -50,7 +49,10 @@ def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fie
     if not fed:
         inputs.problems.append("the model has no inputs.")
     dims = {
-        value: moves.with_size(shape, batch.axis, 1) if batch else shape for value, (shape, batch) in shapes.items()
+        value: tuple(
+            1 if isinstance(size, Expr) or (batch and axis == batch.axis) else size for axis, size in enumerate(shape)
+        )
+        for value, (shape, batch) in shapes.items()
     }
     own = {value: sample_dims(dims[value], shapes[value][1]) for value in shapes}
     from_lbann = any(marks.KIND in node.metadata_props for node in model.graph)
@@ -74,8 +76,8 @@ def _check_names(fed: list[ir.Value], sizes: Mapping[str, int]) -> None:
             raise UsageError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
 
 
-def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Dims, int]:
-    """The shape in numbers, and the axis of the batch: the one that is named so, or else the first."""
+def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Shape, int]:
+    """The shape, and the axis of the batch: the one that is named so, or else the first."""
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or not (dtype.is_floating_point() or dtype.is_integer() or dtype == ir.DataType.BOOL):
         raise InexpressibleError("LBANN reads tensors of real numbers alone.")
@@ -92,11 +94,11 @@ def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Dims, int]:
         )
     if 0 in declared:
         raise InexpressibleError("LBANN has no empty tensors.")
-    return tuple(ANY_BATCH if size < 0 else size for size in declared), axis
+    return tuple(BATCH if size < 0 else size for size in declared), axis
 
 
-def _batch(shape: Dims, axis: int, batch_size: int, first: ir.Value) -> Batch | None:
-    if batch_size == 1 and ANY_BATCH not in shape:
+def _batch(shape: Shape, axis: int, batch_size: Size, first: ir.Value) -> Batch | None:
+    if batch_size == 1 and BATCH not in shape:
         return None
     if shape[axis : axis + 1] != (batch_size,):
         raise InexpressibleError(

@@ -1,13 +1,15 @@
 """Walks a graph once, and gives each value what is known of it. A refused node does not end the walk."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.analysis.nodes import Inferred, type_proto
+from onnxferry.analysis.result import TypeAndShape
+from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.walk import analyse
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
@@ -17,16 +19,13 @@ from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.inputs import ModelInputs
-from onnxferry.lbann.from_onnx.moves import with_size
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Step, plain_name
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
 from onnxferry.lbann.from_onnx.registry import why_missing
-from onnxferry.lbann.from_onnx.values import ANY_BATCH, Batch, Const, Flow, Known, Operand, Sizes, Unknown
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, Operand, Sizes, Unknown
 from onnxferry.opsets.standard_functions import standard_function
-
-_RANDOM = frozenset({"Bernoulli", "Multinomial"})
 
 
 class NetTranslation:
@@ -110,16 +109,27 @@ class NetTranslation:
         declared, is_typed = CONVERTERS.get(op_type), all(x is None or x.shape is not None for x in operands)
         if node.domain or any(scopes.bodies(node)):
             raise InexpressibleError(why_missing(op_type))
-        types += evaluation.result_types(node, operands, c.opset) if is_typed else []
+        inferred = evaluation.infer(node, operands, c.opset) if is_typed else Inferred()
+        types += evaluation.types_of(inferred)
         known = [x for x in operands if not isinstance(x, Unknown)]
         if len(known) < len(operands):
             # A Range is most often shape arithmetic, which would have been folded.
             if declared is None and op_type != "Range":
                 raise InexpressibleError(why_missing(op_type))
             return [self._stand_in(kind) for kind in types]
+        results = self._converted(node, known, inferred, types)
+        if demands := [constraint for constraint in inferred.constraints if not constraint.assumed]:
+            raise InexpressibleError(f"it does not hold for every batch size: {demands[0]}.")
+        return results
+
+    def _converted(
+        self, node: ir.Node, known: Sequence[Known | None], inferred: Inferred, types: list[Unknown]
+    ) -> Sequence[Operand]:
+        c, op_type, declared = self._context, node.op_type, CONVERTERS.get(node.op_type)
         static = [x for x in known if not isinstance(x, Flow)]
-        if len(static) == len(known) and (declared is None or declared.folds) and self._can_fold(node, types):
-            return evaluation.fold(node, static, c.opset)
+        may_fold = len(static) == len(known) and (declared is None or declared.folds)
+        if may_fold and (results := evaluation.folded(node, static, c.opset, inferred)):
+            return results
         if declared is None:
             raise InexpressibleError(why_missing(op_type))
         for place, x in enumerate(known):
@@ -127,17 +137,9 @@ class NetTranslation:
                 raise InexpressibleError("it computes with the batch size, which one sample does not know.")
         if declared.convert is None:
             return self._by_definition(node, known)
-        c.begin(node, known, types)
+        c.begin(node, known, types, inferred)
         converted = declared.convert(c)
         return converted if isinstance(converted, Sequence) else [converted]
-
-    def _can_fold(self, node: ir.Node, types: list[Unknown]) -> bool:
-        shapes = [kind.shape for kind in types if kind.shape is not None]
-        if node.op_type in _RANDOM or any(size and size % ANY_BATCH == 0 for shape in shapes for size in shape):
-            return False
-        if any(math.prod(shape) > evaluation.MAX_FOLDED_ENTRIES for shape in shapes):
-            raise InexpressibleError(f"it makes a constant of more than {evaluation.MAX_FOLDED_ENTRIES:,} entries.")
-        return True
 
     def _branch(self, node: ir.Node) -> list[Operand]:
         condition = self.value(node.inputs[0]) if node.inputs and node.inputs[0] else None
@@ -155,7 +157,7 @@ class NetTranslation:
     def _by_definition(self, node: ir.Node, operands: Sequence[Known | None]) -> list[Operand]:
         """Converts the nodes by which the ONNX standard defines the op."""
         c, opset = self._context, self._context.opset
-        types = [onnx.helper.make_tensor_type_proto(int(x.dtype), x.shape) if x else onnx.TypeProto() for x in operands]
+        types = [type_proto(TypeAndShape(ir.TensorType(x.dtype), x.shape)) if x else onnx.TypeProto() for x in operands]
         function = standard_function(node, opset, types)
         nodes, outputs = copy_for_call(node, function)
         c.opset = function.opset_imports.get("", opset)
@@ -186,11 +188,11 @@ class NetTranslation:
         shape, dtype, size = kind.shape, kind.dtype, self._context.batch_size
         if not shape or dtype is None or not dtype.is_floating_point() or 0 in shape:
             return kind
-        if size != 1 and (shape[0] != size or any(other % ANY_BATCH == 0 for other in shape[1:])):
+        if size != 1 and (shape[0] != size or any(isinstance(other, Expr) for other in shape[1:])):
             return kind
-        dims = shape if size == 1 else with_size(shape, 0, 1)
+        batch = None if size == 1 else Batch(0)
         try:
-            return Flow(self.net.filled(0, dims), shape, dtype, None if size == 1 else Batch(0))
+            return Flow(self.net.filled(0, self._context.dims(batch, shape)), shape, dtype, batch)
         except InexpressibleError:
             return kind
 

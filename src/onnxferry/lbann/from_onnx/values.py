@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
 from onnxferry.graph.tensors import array_of
 from onnxferry.lbann.from_onnx.net import Array, Sample
 from onnxferry.lbann.model.network import Dims
 
-# Stands for a symbolic batch size, so that every shape is made of numbers. It is a prime that no model has as a size.
-ANY_BATCH = 1_000_003
-# Shape arithmetic is done for each of these batch sizes, to see what depends on the batch and how.
-TRIAL_BATCHES = (ANY_BATCH, 1, 2, 7)
+#: A symbolic batch size. tf2onnx ends a slice at 10**9 where it means the whole axis, and no mini-batch is larger.
+BATCH = symbol("batch", low=1, high=10**9)
+#: The sizes of a tensor. Those that count a symbolic batch are expressions in BATCH.
+Shape = tuple[Size, ...]
 
 
 class Batch(NamedTuple):
@@ -64,31 +65,26 @@ class Const:
 
 @dataclass(frozen=True, eq=False)
 class Sizes:
-    """A result of shape arithmetic that depends on a symbolic batch: its value for each of TRIAL_BATCHES."""
+    """A result of shape arithmetic that depends on a symbolic batch."""
 
-    trials: tuple[Array, ...]
+    #: Objects: numbers, expressions in BATCH, and None for what no expression gives.
+    elements: Array
+    dtype: ir.DataType
 
     @property
     def shape(self) -> Dims:
-        return self.trials[0].shape
-
-    @property
-    def dtype(self) -> ir.DataType:
-        return ir.DataType.from_numpy(self.trials[0].dtype)
+        return self.elements.shape
 
     def array(self) -> Array:
-        return self.trials[0]
-
-    @property
-    def varying(self) -> Array:
-        return np.any([trial != self.trials[0] for trial in self.trials], axis=0)  # type: ignore[no-any-return]
+        return self.elements
 
     @property
     def is_a_shape(self) -> bool:
         """Whether each entry is fixed, or a multiple of the batch size."""
-        unit = self.trials[TRIAL_BATCHES.index(1)]
-        multiples = np.all([trial == unit * size for trial, size in zip(self.trials, TRIAL_BATCHES, strict=True)], 0)
-        return bool((multiples | ~self.varying).all())
+        return all(
+            isinstance(exact_quotient(item, BATCH), int) if isinstance(item, Expr) else item is not None
+            for item in self.elements.flat
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +92,7 @@ class Flow:
     """A tensor that LBANN computes. The sample has its rank, and is what it would be with a batch of one."""
 
     sample: Sample
-    shape: Dims
+    shape: Shape
     dtype: ir.DataType
     # None in a model with a fixed batch of one, where every tensor is a single sample's.
     batch: Batch | None
@@ -110,7 +106,7 @@ class Flow:
 class Unknown:
     """What follows a refused node. Its type, if known, lets later nodes be examined."""
 
-    shape: Dims | None = None
+    shape: Shape | None = None
     dtype: ir.DataType | None = None
 
 
@@ -122,12 +118,3 @@ def sample_dims(dims: Dims, batch: Batch | None) -> Dims:
     """A sample's dims as LBANN has them: without an axis that holds the batch alone."""
     axis = batch.axis if batch else 0
     return (dims[:axis] + dims[axis + 1 :] if dims[axis : axis + 1] == (1,) else dims) or (1,)
-
-
-def shape_text(shape: Dims) -> str:
-    def size_text(size: int) -> str:
-        if size % ANY_BATCH or not size:
-            return str(size)
-        return "batch" if size == ANY_BATCH else f"{size // ANY_BATCH}*batch"
-
-    return f"[{', '.join(map(size_text, shape))}]"

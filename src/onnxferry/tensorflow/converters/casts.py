@@ -3,24 +3,17 @@
 import math
 
 import ml_dtypes
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import as_type
-from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Tensor
+from onnxferry.tensorflow.tensors import Computed, Tensor, onnx_type
 from onnxferry.tensorflow.types import UnsupportedError, carrier, narrow
 
 _NOTE = "Not to float8e8m0, and not from floats to strings."
 _DOUBLE_MANTISSA, _DOUBLE_BIAS = 52, 1023
-
-
-def onnx_type(tensor: Tensor) -> ir.DataType:
-    if tensor.dtype == tf.string:
-        return ir.DataType.STRING
-    return tensor.narrow or ir.DataType.from_numpy(tensor.dtype.as_numpy_dtype(0).dtype)
 
 
 @converter("Cast CastLike", note=_NOTE)
@@ -35,11 +28,7 @@ def cast(n: Call) -> Tensor:
             made: Tensor = n.constant(converted(n, tf.constant(given, x.dtype), to).numpy(), carrier(to))
         made.narrow = narrow(to)
         return made
-    made = Computed(converted(n, x.get(x.order), to), x.order, narrow=narrow(to))
-    if x.known is not None and made.dtype in (tf.int32, tf.int64):
-        fits = (x.known >= made.dtype.min) & (x.known <= made.dtype.max)
-        made.known = np.where(fits, x.known, UNKNOWN)
-    return made
+    return Computed(converted(n, x.get(x.order), to), x.order, narrow=narrow(to))
 
 
 def converted(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:

@@ -26,7 +26,7 @@ def _unflattened(parts: Sequence[TfTensor], kinds: Sequence[Kind]) -> list[Item]
     return [containers.unflatten(remaining, kind) for kind in kinds]
 
 
-@converter("If", folds=False)
+@converter("If")
 def branch(n: Call) -> tuple[Item, ...]:
     bodies = n.attr("then_branch"), n.attr("else_branch")
     if (known := n.const(0)) is not None:
@@ -147,7 +147,7 @@ def _stacked(rows: SequenceValue, value: ir.Value) -> TfTensor:
     return containers.stack_list(rows.handle(), kind.dtype, kind.shape, declared)
 
 
-@converter("Loop", folds=False)
+@converter("Loop")
 def loop(n: Call) -> tuple[Item, ...]:
     body, trips = n.attr("body"), n.scalar(0)
     start = [n.item(place) for place in range(2, len(n.inputs))]
@@ -182,7 +182,7 @@ def _common_length(lengths: Sequence[Size], what: str) -> Size:
         return tf.identity(tf.cast(lengths[0], tf.int64))
 
 
-@converter("Scan", folds=False, note="From opset 9.")
+@converter("Scan", note="From opset 9.")
 def scan(n: Call) -> tuple[Item, ...]:
     body, states = n.attr("body"), len(n.inputs) - n.attr("num_scan_inputs")
     collected = list(body.outputs)[states:]
@@ -219,7 +219,7 @@ def scan(n: Call) -> tuple[Item, ...]:
     return tuple(results)
 
 
-@converter("SequenceMap", folds=False)
+@converter("SequenceMap")
 def sequence_map(n: Call) -> tuple[Item, ...]:
     body = n.attr("body")
     inputs = [n.sequence(0), *(n.item(place) for place in range(1, len(n.inputs)))]

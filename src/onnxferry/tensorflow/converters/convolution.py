@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnxferry.graph.padding import Window, transposed_window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.converters.windows import (
-    Window,
     around,
-    auto_pad,
     cropped,
     data_format,
+    layouts,
     padded,
     settings,
     windows,
@@ -134,22 +134,17 @@ def _dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
 def conv_transpose(n: Call) -> Tensor:
     w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
     x = n.ranked(0, w.rank)
-    rank, mode = x.rank - 2, auto_pad(n)
-    strides, dilations = settings(n, "strides", rank, 1), settings(n, "dilations", rank, 1)
-    pads = settings(n, "pads", 2 * rank, 0) if mode == "NOTSET" else [0] * 2 * rank
-    extra, wanted = settings(n, "output_padding", rank, 0), n.attr("output_shape", [])[-rank:]
-    cuts, full = [], []
-    for axis, (size, width) in enumerate(zip(x.sizes()[2:], w.sizes()[2:], strict=True)):
-        reach = (width - 1) * dilations[axis] + 1
-        full.append((size - 1) * strides[axis] + reach)
-        before, after = pads[axis], pads[rank + axis]
-        if wanted or mode.startswith("SAME"):
-            total = (
-                full[axis] + extra[axis] - wanted[axis] if wanted else larger(reach + extra[axis] - strides[axis], 0)
-            )
-            before = larger(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
-            after = total - before
-        cuts.append((before, after - extra[axis]))
+    rank = x.rank - 2
+    extra, wanted = settings(n, "output_padding", rank, 0), n.attr("output_shape", [None] * rank)[-rank:]
+    slides = [
+        transposed_window(*layout, output_padding=padding, output_size=size, maximum=larger)
+        for layout, padding, size in zip(layouts(n, x.sizes()[2:], w.sizes()[2:]), extra, wanted, strict=True)
+    ]
+    full, strides, dilations = [s.extent for s in slides], [s.stride for s in slides], [s.dilation for s in slides]
+    cuts = []
+    for slide, padding, size in zip(slides, extra, wanted, strict=True):
+        # A cut is negative where the result reaches past the last window.
+        cuts.append((slide.before, slide.after - padding if size is None else slide.extent - slide.before - size))
     if rank == 1:
         cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], strides * 2, [1, *dilations]
 

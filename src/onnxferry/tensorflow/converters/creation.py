@@ -69,7 +69,7 @@ def _seed(n: Call) -> int | None:
     return None if n.attr("seed") is None else int(np.float32(n.attr("seed")).view(np.int32))
 
 
-@converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", random=True, note=_OWN_NUMBERS)
+@converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", note=_OWN_NUMBERS)
 def random(n: Call) -> TfTensor:
     shape = tf.shape(n[0]) if n.has(0) else vector(n.attr("shape"))
     if "Normal" in n.node.op_type:
@@ -79,18 +79,18 @@ def random(n: Call) -> TfTensor:
     return tf.ensure_shape(y, n[0].shape) if n.has(0) and n[0].shape.rank is not None else y
 
 
-@converter("Bernoulli", random=True, note=_OWN_NUMBERS)
+@converter("Bernoulli", note=_OWN_NUMBERS)
 def bernoulli(n: Call) -> TfTensor:
     chances = tf.cast(n[0], tf.float32)
     return tf.cast(tf.random.uniform(tf.shape(chances), seed=_seed(n)) < chances, _wanted_type(n))
 
 
-@converter("Multinomial", random=True, note=_OWN_NUMBERS)
+@converter("Multinomial", note=_OWN_NUMBERS)
 def multinomial(n: Call) -> TfTensor:
     return tf.random.categorical(tf.cast(n[0], tf.float64), n.attr("sample_size"), _wanted_type(n), _seed(n))
 
 
-@converter("Dropout", folds=False, note="In training mode, TensorFlow draws its own mask.")
+@converter("Dropout", note="In training mode, TensorFlow draws its own mask.")
 def dropout(n: Call) -> tuple[Any, Any]:
     x, training = n.tensor(0), n.const(2)
     if not n.has(2) or (training is not None and not training.any()):

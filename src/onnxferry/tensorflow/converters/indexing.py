@@ -6,7 +6,6 @@ from typing import Any
 
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import held_axis, ranked_first
-from onnxferry.tensorflow.converters.shapes import FIRST
 from onnxferry.tensorflow.converters.windows import cropped, padded
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
@@ -34,7 +33,7 @@ from onnxferry.tensorflow.types import UnsupportedError
 _END = 2**62 - 1
 
 
-@converter("Slice", moves=FIRST)
+@converter("Slice")
 def slice_of(n: Call) -> Tensor:
     count = next((n.tensor(place).count for place in range(1, 5) if n.has(place) and n.tensor(place).count), None)
     starts, ends = n.ints(1, count), n.ints(2, count)
@@ -91,7 +90,7 @@ def pad(n: Call) -> Tensor:
     return Computed(y, x.order)
 
 
-@converter("Gather", moves=FIRST)
+@converter("Gather")
 def gather(n: Call) -> Tensor:
     x, indices = n.tensor(0), n.tensor(1)
     order = x.order if indices.shape is not None and indices.rank == 1 else None

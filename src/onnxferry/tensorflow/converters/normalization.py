@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.padding import Window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.pooling import gathered
 from onnxferry.tensorflow.converters.reduction import axis_by_axis, held_axis
-from onnxferry.tensorflow.converters.windows import Window
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, positive, reshape, size_of, sizes

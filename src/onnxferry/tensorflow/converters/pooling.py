@@ -3,9 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 
+from onnxferry.graph.padding import Window, transposed_window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import axis_by_axis, opaque
-from onnxferry.tensorflow.converters.windows import Window, around, data_format, padded, settings, windows
+from onnxferry.tensorflow.converters.windows import (
+    around,
+    data_format,
+    layouts,
+    overhang,
+    padded,
+    settings,
+    window_indices,
+    windows,
+)
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, shaped, sizes, vector
@@ -20,8 +30,8 @@ def _geometry(n: Call) -> tuple[Tensor, list[Window]]:
 
 def gathered(x: TfTensor, axis: int, slide: Window, fill: float) -> TfTensor:
     """The windows along one axis. A new axis after it holds their elements."""
-    pads = [(slide.before, slide.overhang) if other == axis else (0, 0) for other in range(x.shape.rank)]
-    return tf.gather(padded(x, pads, fill), slide.taps() + slide.before, axis=axis)
+    pads = [(slide.before, overhang(slide)) if other == axis else (0, 0) for other in range(x.shape.rank)]
+    return tf.gather(padded(x, pads, fill), window_indices(slide) + slide.before, axis=axis)
 
 
 def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: Callable[..., TfTensor]) -> Tensor:
@@ -33,7 +43,7 @@ def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: C
         return Computed(y, x.order)
     order = n.image_order(x.rank, x.dtype)
     last = order is not None
-    y = padded(x.get(order), around([(slide.before, slide.overhang) for slide in slides], (0, 0), last), fill)
+    y = padded(x.get(order), around([(slide.before, overhang(slide)) for slide in slides], (0, 0), last), fill)
     pool = tf.nn.max_pool if reduce is tf.reduce_max else tf.nn.avg_pool
     kernel, strides = [slide.kernel for slide in slides], [slide.stride for slide in slides]
     y = pool(y, around(kernel, 1, last), around(strides, 1, last), "VALID", data_format(len(slides), last))
@@ -64,14 +74,16 @@ def max_pool(n: Call) -> Tensor | tuple[Tensor, TfTensor]:
 def average_pool(n: Call) -> Tensor:
     x, slides = _geometry(n)
     dilated = [slide for slide in slides if slide.dilation > 1 and n.attr("ceil_mode") and n.attr("count_include_pad")]
-    if not all(is_exactly(larger(slide.overhang - slide.after, 0), 0) for slide in dilated):
+    if not all(is_exactly(larger(overhang(slide) - slide.after, 0), 0) for slide in dilated):
         raise UnsupportedError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
     means = _pooled(n, x, slides, 0, tf.reduce_mean)
     y, with_pads = means.get(means.order), n.attr("count_include_pad")
     for axis, slide in enumerate(slides, 2):
-        if not (is_exactly(slide.before, 0) and is_exactly(slide.overhang, 0)):
+        if not (is_exactly(slide.before, 0) and is_exactly(overhang(slide), 0)):
             low, high = (-slide.before, slide.size + slide.after) if with_pads else (0, slide.size)
-            counted = tf.reduce_sum(tf.cast((slide.taps() >= low) & (slide.taps() < high), y.dtype), 1)
+            counted = tf.reduce_sum(
+                tf.cast((window_indices(slide) >= low) & (window_indices(slide) < high), y.dtype), 1
+            )
             y *= along(slide.kernel / tf.maximum(counted, 1), means.axes.index(axis), x.rank)
     return Computed(y, means.order)
 
@@ -98,9 +110,8 @@ def global_pool(n: Call) -> Tensor:
 def max_unpool(n: Call) -> TfTensor:
     kernel = n.attr("kernel_shape")
     x, rank = n.ranked(0, len(kernel) + 2).get(), len(kernel)
-    strides, pads = settings(n, "strides", rank, 1), settings(n, "pads", 2 * rank, 0)
     batch, channels, *spatial = sizes(x)
-    grown = [(size - 1) * strides[a] + kernel[a] - pads[a] - pads[rank + a] for a, size in enumerate(spatial)]
+    grown = [transposed_window(*layout).size for layout in layouts(n, spatial, kernel)]
     shape = n.ints(2, rank + 2) or [batch, channels, *grown]
     zeros = tf.zeros(vector([product(shape)]), x.dtype)
     return reshape(tf.tensor_scatter_nd_update(zeros, tf.reshape(n[1], [-1, 1]), tf.reshape(x, [-1])), shape)
@@ -113,10 +124,10 @@ def col2im(n: Call) -> TfTensor:
     # For each element of a block and each block, its place in the image, or a negative number outside it.
     places, inside = tf.zeros([1, 1], tf.int64), tf.ones([1, 1], tf.bool)
     for slide in slides:
-        taps, (elements, blocks) = tf.transpose(slide.taps())[None, :, None, :], sizes(places)
+        read, (elements, blocks) = tf.transpose(window_indices(slide))[None, :, None, :], sizes(places)
         shape = [elements * slide.kernel, blocks * slide.count]
-        places = reshape(places[:, None, :, None] * slide.size + taps, shape)
-        inside = reshape(inside[:, None, :, None] & (taps >= 0) & (taps < slide.size), shape)
+        places = reshape(places[:, None, :, None] * slide.size + read, shape)
+        inside = reshape(inside[:, None, :, None] & (read >= 0) & (read < slide.size), shape)
     (batch, rows, blocks), elements = sizes(x), sizes(places)[0]
     columns = tf.transpose(reshape(x, [batch * (rows // elements), elements, blocks]), [1, 2, 0])
     sums = tf.math.unsorted_segment_sum(columns, tf.where(inside, places, -1), vector([product(image)])[0])

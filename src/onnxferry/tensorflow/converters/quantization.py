@@ -3,13 +3,13 @@
 import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.converters.casts import converted, onnx_type
+from onnxferry.tensorflow.converters.casts import converted
 from onnxferry.tensorflow.converters.convolution import convolve
 from onnxferry.tensorflow.converters.linear import multiply
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, divide, positive
-from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.tensors import Computed, Tensor, onnx_type
 from onnxferry.tensorflow.types import DType, carrier, narrow
 
 

@@ -104,7 +104,7 @@ def _over_time(cell: _Cell, gates: TfTensor, start: list[TfTensor], lengths: TfT
     return [stacked, *(state if lengths is None else tf.where(lengths > 0, state, zero) for state in states)]
 
 
-@converter("RNN", precise=True, folds=False)
+@converter("RNN", precise=True)
 def rnn(n: Call) -> tuple[Any, ...]:
     def cell(d: _Direction) -> _Cell:
         return lambda x, states: [d.activations[0](d.clipped(x + d.recur(states[0])))]
@@ -112,7 +112,7 @@ def rnn(n: Call) -> tuple[Any, ...]:
     return _layer(n, ["Tanh"], [5], cell)
 
 
-@converter("GRU", precise=True, folds=False)
+@converter("GRU", precise=True)
 def gru(n: Call) -> tuple[Any, ...]:
     def cell(d: _Direction) -> _Cell:
         (gate, candidate), weights, biases = d.activations, tf.split(d.recurrence, 3), tf.split(d.bias, 3)
@@ -131,7 +131,7 @@ def gru(n: Call) -> tuple[Any, ...]:
     return _layer(n, ["Sigmoid", "Tanh"], [5], cell)
 
 
-@converter("LSTM", precise=True, folds=False)
+@converter("LSTM", precise=True)
 def lstm(n: Call) -> tuple[Any, ...]:
     def cell(d: _Direction) -> _Cell:
         gate, candidate, output = d.activations

@@ -18,17 +18,17 @@ from onnxferry.tensorflow.types import UnsupportedError
 _MOST_LISTED = 64
 
 
-@converter("SequenceEmpty", folds=False)
+@converter("SequenceEmpty")
 def empty(n: Call) -> SequenceValue:
     return SequenceValue.of([], Kind.declared(ir.TensorType(ir.DataType(n.attr("dtype", ir.DataType.FLOAT))), None))
 
 
-@converter("SequenceConstruct", folds=False)
+@converter("SequenceConstruct")
 def construct(n: Call) -> SequenceValue:
     return SequenceValue.of(n.tensors(), kind_of(n.tensor(0)))
 
 
-@converter("SequenceLength", folds=False)
+@converter("SequenceLength")
 def length(n: Call) -> Any:
     count = n.sequence(0).length()
     return count if tf.is_tensor(count) else n.constant(count)
@@ -48,7 +48,7 @@ def _checked(place: Size, count: Size, last: int) -> TfTensor:
         return tf.identity(place)
 
 
-@converter("SequenceAt", folds=False)
+@converter("SequenceAt")
 def at(n: Call) -> Tensor:
     sequence, place = n.sequence(0), n.scalar(1)
     if sequence.elements is not None and _is_listed(sequence, place, -1):
@@ -56,7 +56,7 @@ def at(n: Call) -> Tensor:
     return sequence.kind.tensor(element_at(sequence.handle(), from_end(place, sequence.length()), sequence.kind.dtype))
 
 
-@converter("SequenceInsert", folds=False)
+@converter("SequenceInsert")
 def insert(n: Call) -> SequenceValue:
     sequence, x = n.sequence(0), n.tensor(1)
     count, kind = sequence.length(), sequence.kind.joined(replace(kind_of(x), sequence=True))
@@ -74,7 +74,7 @@ def insert(n: Call) -> SequenceValue:
     return SequenceValue(kind, build_lists(count + 1, [kind.dtype], moved)[0])
 
 
-@converter("SequenceErase", folds=False)
+@converter("SequenceErase")
 def erase(n: Call) -> SequenceValue:
     sequence, place = n.sequence(0), n.scalar(1, -1)
     count, kind = sequence.length(), sequence.kind
@@ -88,7 +88,7 @@ def erase(n: Call) -> SequenceValue:
     return SequenceValue(kind, build_lists(count - 1, [kind.dtype], moved)[0])
 
 
-@converter("SplitToSequence", folds=False)
+@converter("SplitToSequence")
 def split(n: Call) -> SequenceValue:
     x = n.ranked(0)
     held, axis = x.get(), positive(n.attr("axis"), x.rank)
@@ -116,7 +116,7 @@ def split(n: Call) -> SequenceValue:
     return SequenceValue(Kind(x.dtype, tuple(shape), x.narrow, sequence=True), handle)
 
 
-@converter("ConcatFromSequence", folds=False)
+@converter("ConcatFromSequence")
 def concat(n: Call) -> Tensor:
     sequence, axis, stacks = n.sequence(0), n.attr("axis"), n.attr("new_axis")
     kind = sequence.kind
@@ -148,7 +148,7 @@ def _swapped(x: TfTensor, axis: int) -> TfTensor:
     return tf.transpose(x, tf.where(axes == 0, other, tf.where(axes == other, 0, axes)))
 
 
-@converter("Optional", folds=False)
+@converter("Optional")
 def optional(n: Call) -> Item:
     if n.has(0):
         kind = replace(kind_of(n.item(0)), optional=True)
@@ -162,13 +162,13 @@ def optional(n: Call) -> Item:
     return OptionalValue(kind, payload, tf.constant(False))
 
 
-@converter("OptionalHasElement", folds=False)
+@converter("OptionalHasElement")
 def has_element(n: Call) -> Any:
     item = n.item(0) if n.has(0) else None
     return item.present if isinstance(item, OptionalValue) else n.constant(item is not None, tf.bool)
 
 
-@converter("OptionalGetElement", folds=False)
+@converter("OptionalGetElement")
 def get_element(n: Call) -> Item:
     item = n.item(0)
     return item.value() if isinstance(item, OptionalValue) else item

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import held_axis
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -21,10 +19,8 @@ from onnxferry.tensorflow.sizes import (
     tiled_to,
     vector,
 )
-from onnxferry.tensorflow.tensors import UNKNOWN, Computed, Tensor
+from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import UnsupportedError
-
-FIRST, ALL = slice(1), slice(None)
 
 
 def known_sizes(tensor: Tensor) -> list[int | None] | None:
@@ -32,7 +28,7 @@ def known_sizes(tensor: Tensor) -> list[int | None] | None:
     found = tensor.array() if tensor.known is None else tensor.known
     if found is None:
         return None if tensor.count is None else [None] * tensor.count
-    return [None if size == UNKNOWN else int(size) for size in found.ravel()]
+    return [None if size is None else int(size) for size in found.ravel()]
 
 
 @converter("Shape")
@@ -40,11 +36,7 @@ def shape(n: Call) -> Tensor:
     x, part = n.tensor(0), slice(n.attr("start"), n.attr("end"))
     if x.shape is None:
         return Computed(tf.shape(x.get(), tf.int64)[part])
-    if None not in x.shape[part]:
-        return n.constant(x.shape[part])
-    made = Computed(vector(x.sizes()[part]))
-    made.known = np.array([UNKNOWN if size is None else size for size in x.shape[part]], np.int64)
-    return made
+    return Computed(vector(x.sizes()[part]))
 
 
 @converter("Size")
@@ -53,7 +45,7 @@ def size(n: Call) -> Any:
     return tf.size(x.get(x.order), tf.int64) if x.count is None else n.constant(x.count)
 
 
-@converter("Reshape", moves=FIRST)
+@converter("Reshape")
 def reshape_to(n: Call) -> TfTensor:
     x, wanted, copies = n.tensor(0), known_sizes(n.tensor(1)), not n.attr("allowzero")
     target = n[1]
@@ -83,7 +75,7 @@ def flatten(n: Call) -> TfTensor:
     return reshape(x.get(), [product(x.sizes()[:axis]), product(x.sizes()[axis:])])
 
 
-@converter("Squeeze", moves=FIRST)
+@converter("Squeeze")
 def squeeze(n: Call) -> TfTensor:
     x = n[0]
     if not n.has(1) or n.tensor(1).count == 0:
@@ -96,7 +88,7 @@ def squeeze(n: Call) -> TfTensor:
     return y if x.shape.rank is None or count is None else shaped(y, [None] * (x.shape.rank - count))
 
 
-@converter("Unsqueeze", moves=FIRST)
+@converter("Unsqueeze")
 def unsqueeze(n: Call) -> TfTensor:
     x, count = n[0], n.tensor(1).count
     if n.const(1) is not None and (x.shape.rank is not None or count == 1):
@@ -124,7 +116,7 @@ def transpose(n: Call) -> Tensor:
     return n.ranked(0, len(axes)).transposed(axes)
 
 
-@converter("Concat", moves=ALL)
+@converter("Concat")
 def concat(n: Call) -> Tensor:
     parts = n.tensors()
     lead = next((part for part in parts if part.order), None)
@@ -134,7 +126,7 @@ def concat(n: Call) -> Tensor:
     return Computed(tf.concat(held, held_axis(lead, n.attr("axis"))), lead.order)
 
 
-@converter("Split", moves=FIRST)
+@converter("Split")
 def split(n: Call) -> tuple[Tensor, ...]:
     x, count = n.tensor(0), len(n.node.outputs)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.resizing import cubic_weight
-from onnxferry.tensorflow.converters.windows import windows
+from onnxferry.tensorflow.converters.windows import window_indices, windows
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, as_type, count_to, divide, larger, product, reshape, shaped, sizes, vector
@@ -81,15 +81,15 @@ def deform_conv(n: Call) -> Tensor:
     slides, rank = windows(n, spatial, kernel), len(spatial)
     counts = [slide.count for slide in slides]
     images, elements, positions = batch * offset_groups, product(kernel), product(counts)
-    offsets, taps = reshape(n[2], [images, elements, rank, positions]), []
+    offsets, neighbours = reshape(n[2], [images, elements, rank, positions]), []
     for axis, slide in enumerate(slides):
         shape = [1] * 2 * rank
         shape[axis], shape[rank + axis] = slide.kernel, slide.count
-        regular = tf.broadcast_to(reshape(tf.transpose(slide.taps()), shape), vector([*kernel, *counts]))
+        regular = tf.broadcast_to(reshape(tf.transpose(window_indices(slide)), shape), vector([*kernel, *counts]))
         places = tf.cast(reshape(regular, [elements, positions]), x.dtype) + offsets[:, :, axis]
-        taps.append(_taps(places, slide.size, "linear"))
+        neighbours.append(_taps(places, slide.size, "linear"))
     split = Computed(reshape(x.get(), [images, channels // offset_groups, *spatial]))
-    samples = _sampled(split.get(channels_last(x.rank)), taps)
+    samples = _sampled(split.get(channels_last(x.rank)), neighbours)
     if n.has(4):
         samples *= reshape(n[4], [images, elements, positions, 1])
     columns = reshape(tf.transpose(samples, [0, 3, 1, 2]), [batch, groups, each * elements, positions])
@@ -98,7 +98,7 @@ def deform_conv(n: Call) -> Tensor:
     return Computed(reshape(y + n[3][:, None] if n.has(3) else y, [batch, filters, *counts]))
 
 
-@converter("RoiAlign", precise=True, folds=False)
+@converter("RoiAlign", precise=True)
 def roi_align(n: Call) -> Tensor:
     order = channels_last(4)
     images, boxes, sources = n.ranked(0, 4).get(order), n.ranked(1, 2).get() * n.attr("spatial_scale"), n[2]
@@ -132,7 +132,7 @@ def roi_align(n: Call) -> Tensor:
     return Computed(reshape(containers.stack_list(rows, dtype, None), [count, *bins, channels]), order)
 
 
-@converter("NonMaxSuppression", folds=False)
+@converter("NonMaxSuppression")
 def non_max_suppression(n: Call) -> TfTensor:
     boxes, scores = n.ranked(0, 3).get(), n.ranked(1, 3).get()
     if n.attr("center_point_box"):

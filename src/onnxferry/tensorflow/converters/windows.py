@@ -1,15 +1,14 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
+from onnxferry.graph.padding import AUTO_PADS, Window, sliding_window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import (
     Size,
     all_known,
-    ceiling,
-    choose,
     count_to,
     is_exactly,
     larger,
@@ -20,31 +19,15 @@ from onnxferry.tensorflow.sizes import (
 from onnxferry.tensorflow.types import UnsupportedError
 
 
-@dataclass(frozen=True)
-class Window:
-    """How a kernel slides along one axis."""
+def overhang(window: Window) -> Size:
+    """How far the last position reaches past the input. With `ceil_mode`, that may be more than `after`."""
+    return larger(window.extent - window.before - window.size, 0)
 
-    size: Size
-    kernel: Size
-    stride: int
-    dilation: int
-    before: Size
-    after: Size
-    #: The number of positions.
-    count: Size
 
-    @property
-    def reach(self) -> Size:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def overhang(self) -> Size:
-        """How far the last position reaches past the input. With `ceil_mode`, that may be more than `after`."""
-        return larger((self.count - 1) * self.stride + self.reach - self.before - self.size, 0)
-
-    def taps(self) -> TfTensor:
-        """The input's index for each position and each element of the kernel."""
-        return (count_to(self.count) * self.stride - self.before)[:, None] + count_to(self.kernel) * self.dilation
+def window_indices(window: Window) -> TfTensor:
+    """The input's index for each position and each element of the kernel."""
+    starts = count_to(window.count) * window.stride - window.before
+    return starts[:, None] + count_to(window.kernel) * window.dilation
 
 
 def settings(n: Call, name: str, count: int, default: int) -> list[int]:
@@ -56,31 +39,27 @@ def settings(n: Call, name: str, count: int, default: int) -> list[int]:
 
 
 def auto_pad(n: Call) -> str:
-    return str(n.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    return str(n.choice("auto_pad", *AUTO_PADS))
+
+
+def layouts(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[tuple[Any, ...]]:
+    """For each axis, the first arguments of `sliding_window` and `transposed_window`."""
+    rank, mode = len(spatial), auto_pad(n)
+    strides, dilations = settings(n, "strides", rank, 1), settings(n, "dilations", rank, 1)
+    pads = settings(n, "pads", 2 * rank, 0) if mode == "NOTSET" else [0] * 2 * rank
+    pairs = zip(pads[:rank], pads[rank:], strict=True)
+    return list(zip(spatial, kernel, strides, dilations, pairs, [mode] * rank, strict=True))
 
 
 def windows(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[Window]:
-    rank, mode, made = len(spatial), auto_pad(n), []
-    strides, dilations = settings(n, "strides", rank, 1), settings(n, "dilations", rank, 1)
-    pads = settings(n, "pads", 2 * rank, 0) if mode == "NOTSET" else [0] * 2 * rank
-    if min(pads) < 0:
-        raise UnsupportedError(f"pads={pads} holds a negative number.")
-    for axis, (size, width, stride, dilation) in enumerate(zip(spatial, kernel, strides, dilations, strict=True)):
-        reach, before, after = (width - 1) * dilation + 1, pads[axis], pads[rank + axis]
-        if mode.startswith("SAME"):
-            count = ceiling(size, stride)
-            total = reach - 1 if stride == 1 else larger((count - 1) * stride + reach - size, 0)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-            after = total - before
-        elif n.attr("ceil_mode") and stride > 1:
-            if mode == "VALID" and not is_exactly((size - reach) % stride, 0):
-                raise UnsupportedError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")
-            count = ceiling(size + before + after - reach, stride) + 1
-            # A window may not start in the padding at the end.
-            count = choose((count - 1) * stride >= size + before, count - 1, count)
-        else:
-            count = (size + before + after - reach) // stride + 1
-        made.append(Window(size, width, stride, dilation, before, after, count))
+    ceil_mode = bool(n.attr("ceil_mode"))
+    made = [sliding_window(*layout, ceil_mode=ceil_mode, maximum=larger) for layout in layouts(n, spatial, kernel)]
+    if auto_pad(n) == "NOTSET" and min(n.attr("pads") or [0]) < 0:
+        raise UnsupportedError(f"pads={n.attr('pads')} holds a negative number.")
+    if ceil_mode and auto_pad(n) == "VALID":
+        strided = [window for window in made if window.stride > 1]
+        if not all(is_exactly((window.size - window.reach) % window.stride, 0) for window in strided):
+            raise UnsupportedError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")
     return made
 
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from onnxferry.analysis.result import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample, Stored
 from onnxferry.lbann.from_onnx.ops.windows import Slide, for_device, images, slides, unfolding_table
 from onnxferry.lbann.from_onnx.registry import converts
-from onnxferry.lbann.from_onnx.values import Const, Flow, shape_text
+from onnxferry.lbann.from_onnx.values import Const, Flow
 
 
 @converts("Conv", note="Groups and dilation are one layer with `--device gpu`, and else a gather and a product.")
@@ -23,7 +24,7 @@ def convolution(c: NodeContext) -> Flow:
     net, x, kernel, groups = c.net, images(c), c.const(1, "kernel"), c.attribute("group", 1)
     channels, *counts = c.dims(x.batch)[1:]
     weights = _weights(c, kernel, kernel.shape[1] * groups, channels)
-    window = slides(c, x.dims[2:], tuple(counts), kernel.shape[2:])
+    window = slides(c, x, kernel.shape[2:])
 
     def by_layer(image: Sample) -> Sample:
         own = [slide if slide.is_symmetric else _after_padding(slide) for slide in window]
@@ -36,7 +37,7 @@ def convolution(c: NodeContext) -> Flow:
         columns = moves.gather(net, image, 1, len(image.dims), unfolding_table(window))
         columns = columns.view(groups, columns.size // (groups * places), places)
         if groups == 1:
-            pointwise = [Slide(places, places, 1, 1, 1, 0, 0), Slide(1, 1, 1, 1, 1, 0, 0)]
+            pointwise = [Slide(size, 1, 1, 1, 0, 0, size) for size in (places, 1)]
             return _layer(
                 net, "convolution", columns.view(*columns.dims[1:], 1), [channels, places, 1], pointwise, weights
             )
@@ -57,16 +58,16 @@ def transposed_convolution(c: NodeContext) -> Flow:
     channels, *lengths = c.dims(x.batch)[1:]
     weights = _weights(c, kernel, kernel.shape[0], channels)
     # It is the gradient of the convolution that leads from its result to its operand.
-    window = slides(c, tuple(lengths), x.dims[2:], kernel.shape[2:], c.attribute("output_padding", ()))
+    window = slides(c, x, kernel.shape[2:])
     if any(
-        s.length + s.before + s.after - s.span >= (s.count - 1) * s.stride + max(s.stride, s.dilation) for s in window
+        s.size + s.before + s.after - s.reach >= (s.count - 1) * s.stride + max(s.stride, s.dilation) for s in window
     ):
         c.refuse("its output_shape or output_padding reaches further than a stride beyond its last window.")
 
     def by_layer(image: Sample) -> Sample:
         image, shaped = for_device(net, image, window)
-        extra = tuple(s.length + 2 * s.before - (s.count - 1) * s.stride - s.size for s in shaped)
-        dims = [channels, *(slide.length for slide in shaped)]
+        extra = tuple(s.size + 2 * s.before - (s.count - 1) * s.stride - s.kernel for s in shaped)
+        dims = [channels, *(slide.size for slide in shaped)]
         return _layer(net, "deconvolution", image, dims, shaped, weights, output_padding=extra if any(extra) else ())
 
     def by_product(image: Sample) -> Sample:
@@ -96,13 +97,18 @@ def _weights(c: NodeContext, kernel: Const, in_channels: int, out_channels: int)
 
 
 def _after_padding(slide: Slide) -> Slide:
-    return replace(slide, length=len(slide.covered()), before=0, after=0)
+    return replace(slide, size=len(slide.covered()), before=0, after=0)
 
 
 def _layer(
     net: Net, kind: str, x: Sample, dims: list[int], window: Sequence[Slide], weights: list[Stored], **params: Any
 ) -> Sample:
-    for field, name in (("kernel_size", "size"), ("stride", "stride"), ("padding", "before"), ("dilation", "dilation")):
+    for field, name in (
+        ("kernel_size", "kernel"),
+        ("stride", "stride"),
+        ("padding", "before"),
+        ("dilation", "dilation"),
+    ):
         params[field] = tuple(getattr(slide, name) for slide in window)
     return net.add(
         kind, [x], dims, weights, num_dims=len(window), out_channels=dims[0], has_bias=len(weights) > 1, **params

@@ -4,30 +4,32 @@ import math
 
 import numpy as np
 
+from onnxferry.analysis.result import fixed_sizes, shape_text
+from onnxferry.analysis.shapes import slice_range
+from onnxferry.analysis.symbolic import Expr, always_at_least
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample
 from onnxferry.lbann.from_onnx.registry import converts
-from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Sizes, shape_text
-from onnxferry.lbann.model.network import Dims
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Shape
 
 
 @converts("Slice", shapes=(2,))
 def slice_op(c: NodeContext) -> Flow | Const:
     x, starts, ends = c.flow(), c.ints(1, "starts"), c.ints(2, "ends")
     axes, steps = c.ints(3, "axes", range(len(starts))), c.ints(4, "steps", [1] * len(starts))
-    last = c.known(2)
-    counts_batch = last.varying.ravel().tolist() if isinstance(last, Sizes) else [False] * len(ends)
     wanted = {}
-    for start, end, axis, step, by_batch in zip(starts, ends, axes, steps, counts_batch, strict=True):
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         axis = c.axis(axis, x, within_sample=False)
-        size, holds_batch = x.shape[axis], x.batch is not None and x.batch.axis == axis
-        # Unlike Python, ONNX clamps a start that lies before the first entry to that entry when it steps back.
-        kept = range(*slice(max(start, -size), end, step).indices(size))
-        if by_batch and not holds_batch:
-            c.refuse(f"where it ends on axis {axis} depends on the batch size.")
-        if kept != range(size):
+        size = x.shape[axis]
+        if isinstance(size, Expr):
+            if step != 1 or c.inferred.outputs[0].shape is None or c.inferred.outputs[0].shape[axis] != size:
+                c.axis(axis, x)
+        elif (kept := slice_range(size, start, end, step)) is None:
+            cause = "depends on the batch size" if isinstance(end, Expr) else "differs between runtimes"
+            c.refuse(f"where it ends on axis {axis} {cause}.")
+        elif kept != range(size):
             wanted[c.axis(axis, x)] = kept
     if 0 in c.shape:
         return c.empty()
@@ -76,7 +78,7 @@ def gather_elements(c: NodeContext) -> Flow:
     net, x, indices = c.net, c.flow(), c.known(1)
     axis = c.axis(c.attribute("axis", 0), x)
     pairs = list(enumerate(zip(indices.shape, x.shape, strict=True)))
-    if any(wanted > size for place, (wanted, size) in pairs if place != axis):
+    if any(not always_at_least(size, wanted) for place, (wanted, size) in pairs if place != axis):
         c.refuse(f"its indices {shape_text(indices.shape)} do not fit {shape_text(x.shape)}.")
     if (batch := c.common_batch([x, indices])) and indices.shape[batch.axis] != x.shape[batch.axis]:
         c.refuse(f"{MIXES}: it takes a part of axis {batch.axis}, which holds the batch.")
@@ -91,10 +93,11 @@ def gather_elements(c: NodeContext) -> Flow:
 @converts("OneHot")
 def one_hot(c: NodeContext) -> Flow:
     net, x, (off, on) = c.net, c.flow(), c.const(2, "values").floats().ravel().tolist()
-    count = c.shape[axis := c.attribute("axis", -1) % len(c.shape)]
-    moves.check_table(count, count)
+    axis = c.attribute("axis", -1) % len(c.shape)
     batch = x.batch and x.batch._replace(axis=x.batch.axis + (x.batch.axis >= axis))
     dims, indices = c.dims(batch), truncated(net, x.sample) if x.dtype.is_floating_point() else x.sample
+    count = dims[axis]
+    moves.check_table(count, count)
     chosen = _from_the_front(net, indices, count).view(*moves.with_size(dims, axis, 1))
     places = net.table(np.arange(count)).view(count, *[1] * len(dims[axis + 1 :]))
     hits = combine(net, "equal", moves.repeat(net, chosen, dims), moves.repeat(net, places, dims))
@@ -132,12 +135,12 @@ def scatter_by_coordinates(c: NodeContext) -> Flow:
     return c.result(moves.pick(c.net, moves.join(c.net, [old, new], 0), {0: rows}), batch)
 
 
-def _flat_coordinates(c: NodeContext, shape: Dims, batch: Batch | None) -> tuple[Array, int]:
+def _flat_coordinates(c: NodeContext, shape: Shape, batch: Batch | None) -> tuple[Array, int]:
     """The node's coordinates as flat indices into the first axes, and the number of those axes."""
     coordinates = c.const(1, "indices").array()
-    sizes = shape[: coordinates.shape[-1]]
-    if batch and batch.axis < len(sizes):
-        c.refuse(f"{MIXES}: its indices reach axis {batch.axis} of {shape_text(shape)}, which holds the batch.")
+    sizes = fixed_sizes(shape[: coordinates.shape[-1]])
+    if sizes is None or (batch and batch.axis < len(sizes)):
+        c.refuse(f"{MIXES}: its indices reach the axis of {shape_text(shape)} that holds the batch.")
     if ((coordinates < np.negative(sizes)) | (coordinates >= sizes)).any():
         c.refuse(f"an index lies outside {shape_text(shape)}.")
     return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(coordinates % sizes, -1, 0)), sizes)), len(sizes)

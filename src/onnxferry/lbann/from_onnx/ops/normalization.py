@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from onnxferry.analysis.result import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, pool_middle, reduce
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample, Stored
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
-from onnxferry.lbann.from_onnx.values import Const, Flow, shape_text
+from onnxferry.lbann.from_onnx.values import Const, Flow
 
 by_definition("GroupNormalization", "MeanVarianceNormalization", "RMSNormalization")
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxferry.lbann.from_onnx.arithmetic import Term, choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import NodeContext
+from onnxferry.lbann.from_onnx.evaluation import results_of
 from onnxferry.lbann.from_onnx.net import Sample
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, Sizes
@@ -142,7 +143,7 @@ def cast(c: NodeContext) -> Known:
     if isinstance(x, Const):
         return Const(ir.Tensor(x.array().astype(dtype.numpy()), dtype), x.name, x.stored)
     if isinstance(x, Sizes):
-        return Sizes(tuple(trial.astype(dtype.numpy()) for trial in x.trials))
+        return results_of(c.inferred)[0]
     if dtype == ir.DataType.BOOL:
         return c.result(x.sample if x.dtype == dtype else combine(c.net, "not_equal", x.sample, 0), x.batch)
     if dtype.is_floating_point() and dtype.bitwidth < 16:

@@ -32,7 +32,7 @@ def max_pool(c: NodeContext) -> Flow:
 @converts("AveragePool")
 def average_pool(c: NodeContext) -> Flow:
     net, (x, window), with_padding = c.net, _window(c), c.attribute("count_include_pad", 0)
-    counts = [(slide.positions() < slide.length + slide.after if with_padding else _inside(slide)) for slide in window]
+    counts = [(slide.positions() < slide.size + slide.after if with_padding else _inside(slide)) for slide in window]
     if all(counted.all() for counted in counts):
         return c.result(_pooled(net, x, window, "average"), c.flow().batch)
     if net.device == "gpu" and not with_padding and all(map(_is_plain, window)):
@@ -49,7 +49,7 @@ def average_pool(c: NodeContext) -> Flow:
 def norm_pool(c: NodeContext) -> Flow:
     net, (x, window), power = c.net, _window(c), c.attribute("p", 2)
     means = _pooled(net, combine(net, "pow", net.entrywise("abs", x), power), window, "average")
-    sums = combine(net, "multiply", means, math.prod(slide.size for slide in window))
+    sums = combine(net, "multiply", means, math.prod(slide.kernel for slide in window))
     return c.result(combine(net, "pow", sums, 1 / power), c.flow().batch)
 
 
@@ -62,23 +62,19 @@ def global_pool(c: NodeContext) -> Flow:
 
 def _window(c: NodeContext) -> tuple[Sample, list[Slide]]:
     x = images(c)
-    window = slides(c, x.dims[2:], c.dims(x.batch)[2:], c.attribute("kernel_shape"))
+    window = slides(c, x, c.attribute("kernel_shape"))
     if c.attribute("ceil_mode", 0) not in (0, 1):
         c.refuse("ceil_mode must be 0 or 1.")
-    # With ceil_mode, runtimes drop a last window that starts in the padding. Inference does so only in newer opsets.
-    if c.attribute("ceil_mode", 0):
-        window = [replace(s, count=min(s.count, (s.length + s.before - 1) // s.stride + 1)) for s in window]
-        c.retype((*c.shape[:2], *(slide.count for slide in window)))
     return x.sample.view(x.dims[0] * x.dims[1], *x.dims[2:]), window
 
 
 def _inside(slide: Slide) -> Array:
     positions = slide.positions()
-    return (positions >= 0) & (positions < slide.length)
+    return (positions >= 0) & (positions < slide.size)
 
 
 def _is_plain(slide: Slide) -> bool:
-    return slide.dilation == 1 and slide.is_symmetric and slide.before < slide.size
+    return slide.dilation == 1 and slide.is_symmetric and slide.before < slide.kernel
 
 
 def _pooled(net: Net, x: Sample, window: Sequence[Slide], mode: str, *, pads_itself: bool = True) -> Sample:
@@ -90,12 +86,12 @@ def _pooled(net: Net, x: Sample, window: Sequence[Slide], mode: str, *, pads_its
         if slide.dilation == 1:
             indices, own[axis] = slide.covered(), replace(slide, before=0)
             # An entry that a window holds anyway does not change its maximum.
-            wanted[axis + 1] = indices.clip(0, slide.length - 1) if mode == "max" else indices
+            wanted[axis + 1] = indices.clip(0, slide.size - 1) if mode == "max" else indices
         else:
             indices, inside = slide.positions(), _inside(slide)
             held = np.where(inside, indices, -1).max(axis=1, keepdims=True)
             wanted[axis + 1] = (np.where(inside, indices, held) if mode == "max" else indices).ravel()
-            own[axis] = replace(slide, stride=slide.size, before=0)
+            own[axis] = replace(slide, stride=slide.kernel, before=0)
     x, shaped = for_device(net, moves.pick(net, x, wanted), own)
     return net.add(
         "pooling",
@@ -104,7 +100,7 @@ def _pooled(net: Net, x: Sample, window: Sequence[Slide], mode: str, *, pads_its
         pool_mode=mode,
         num_dims=len(shaped),
         has_vectors=True,
-        pool_dims=tuple(slide.size for slide in shaped),
+        pool_dims=tuple(slide.kernel for slide in shaped),
         pool_pads=tuple(slide.before for slide in shaped),
         pool_strides=tuple(slide.stride for slide in shaped),
     ).view(*dims)

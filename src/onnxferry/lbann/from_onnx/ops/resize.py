@@ -32,9 +32,6 @@ def resize(c: NodeContext) -> Flow:
         c.refuse("only the aspect ratio policy `stretch` can be converted. Give the sizes themselves.")
     axes = [c.axis(axis, x, within_sample=False) for axis in c.attribute("axes", range(len(x.shape)))]
     scales = dict(zip(axes, c.ints(2, "scales", ()), strict=False))
-    if x.batch and scales.get(x.batch.axis) == 1:
-        # Inference multiplies in single precision, which cannot hold every size.
-        c.retype(moves.with_size(c.shape, x.batch.axis, x.shape[x.batch.axis]))
     changed = [c.axis(axis, x) for axis in axes if c.shape[axis] != x.shape[axis] or scales.get(axis, 1) != 1]
     taps = {axis: _taps(c, x.dims[axis], c.dims(x.batch)[axis], scales.get(axis)) for axis in changed}
     if mode == "nearest":

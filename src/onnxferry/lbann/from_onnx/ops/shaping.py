@@ -3,13 +3,12 @@
 import itertools
 import math
 
-import numpy as np
-
+from onnxferry.analysis.result import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
-from onnxferry.lbann.from_onnx.evaluation import from_trials
+from onnxferry.lbann.from_onnx.evaluation import results_of
 from onnxferry.lbann.from_onnx.registry import converts
-from onnxferry.lbann.from_onnx.values import ANY_BATCH, TRIAL_BATCHES, Batch, Flow, Known, shape_text
+from onnxferry.lbann.from_onnx.values import Batch, Flow, Known
 
 
 @converts("Identity", shapes=(0,), folds=False)
@@ -19,14 +18,7 @@ def identity(c: NodeContext) -> Known:
 
 @converts("Shape", "Size", shapes=(0,), folds=False, note="Worked out during the conversion.")
 def shape(c: NodeContext) -> Known:
-    x, trials = c.known(0), []
-    for size in TRIAL_BATCHES:
-        sizes = x.shape
-        if isinstance(x, Flow) and x.batch and c.batch_size == ANY_BATCH:
-            sizes = moves.with_size(x.dims, x.batch.axis, x.dims[x.batch.axis] * size)
-        part = sizes[c.attribute("start", 0) : c.attribute("end")]
-        trials.append(np.array(part if c.node.op_type == "Shape" else math.prod(sizes), np.int64))
-    return from_trials(trials)
+    return results_of(c.inferred)[0]
 
 
 @converts("Reshape", shapes=(1,))
@@ -69,7 +61,8 @@ def concat(c: NodeContext) -> Flow:
 def split(c: NodeContext) -> list[Known]:
     x = c.flow()
     axis, shapes = c.axis(c.attribute("axis", 0), x), [c.shape_of(output) for output in range(len(c.types))]
-    points = [0, *itertools.accumulate(shape[axis] for shape in shapes if shape[axis])]
+    lengths = (c.dims(x.batch, shape)[axis] for shape in shapes if shape[axis])
+    points = [0, *itertools.accumulate(lengths)]
     if points[-1] != x.dims[axis]:
         c.refuse(f"its pieces do not add up to the {x.dims[axis]} entries of axis {axis}.")
     pieces = iter(moves.split(c.net, x.sample, axis, points))

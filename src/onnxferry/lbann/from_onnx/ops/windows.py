@@ -1,51 +1,40 @@
 """The sliding window of convolution and pooling. LBANN pads both ends alike, and never rounds a count up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 
 import numpy as np
 
+from onnxferry.analysis.result import shape_text
+from onnxferry.graph.padding import Window, sliding_window, transposed_window
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample
-from onnxferry.lbann.from_onnx.values import Flow, shape_text
-from onnxferry.lbann.model.network import Dims
+from onnxferry.lbann.from_onnx.values import Flow
 
 
-@dataclass(frozen=True)
-class Slide:
-    """A window's way along one axis of `length` entries, on which it stops `count` times."""
-
-    length: int
-    count: int
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
+class Slide(Window):
+    """A window with fixed sizes."""
 
     @property
     def is_symmetric(self) -> bool:
         """Whether padding both ends by `before` gives the same windows."""
-        return (self.length + 2 * self.before - self.span) // self.stride + 1 == self.count
+        pads = self.before, self.before
+        return bool(sliding_window(self.size, self.kernel, self.stride, self.dilation, pads).count == self.count)
 
     def covered(self) -> Array:
         """The indices from the first window's start to the last one's end. Those outside the axis are padding."""
-        moves.check_table(self.length, (self.count - 1) * self.stride + self.span)
-        return np.arange((self.count - 1) * self.stride + self.span) - self.before
+        moves.check_table(self.size, self.extent)
+        return np.arange(self.extent) - self.before
 
     def positions(self) -> Array:
         """[window, entry] of the index that is read."""
-        moves.check_table(self.length, self.count * self.size)
-        return np.add.outer(np.arange(self.count) * self.stride, np.arange(self.size) * self.dilation) - self.before
+        moves.check_table(self.size, self.count * self.kernel)
+        return np.add.outer(np.arange(self.count) * self.stride, np.arange(self.kernel) * self.dilation) - self.before
 
 
 # An axis of length 1, which makes a signal an image: cuDNN has no one-dimensional windows.
-_FLAT = Slide(1, 1, 1, 1, 1, 0, 0)
+_FLAT = Slide(size=1, kernel=1, stride=1, dilation=1, before=0, after=0, count=1)
 
 
 def images(c: NodeContext) -> Flow:
@@ -58,22 +47,24 @@ def images(c: NodeContext) -> Flow:
     return x
 
 
-def slides(c: NodeContext, lengths: Dims, counts: Dims, sizes: Sequence[int], extra: Sequence[int] = ()) -> list[Slide]:
-    """Reads a node's strides, dilations and pads. `extra` is a transposed convolution's output padding."""
+def slides(c: NodeContext, x: Flow, sizes: Sequence[int]) -> list[Slide]:
+    """Reads a node's strides, dilations and pads. A ConvTranspose gets the windows that lead from its result to `x`."""
+    lengths, results = x.dims[2:], c.dims(x.batch)[2:]
     rank, mode = len(lengths), c.attribute("auto_pad", "NOTSET")
     strides, dilations = (c.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = c.attribute("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
     if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank} or min(pads) < 0:
         c.refuse(f"its window, strides, dilations and pads do not describe {rank} axes.")
     made = []
-    for axis, shared in enumerate(zip(lengths, counts, sizes, strides, dilations, strict=True)):
-        length, count, size, stride, dilation = shared
-        before, after = pads[axis], pads[axis + rank]
-        if mode.startswith("SAME") or c.attribute("output_shape"):
-            total = max((count - 1) * stride + (size - 1) * dilation + 1 + (extra[axis] if extra else 0) - length, 0)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-            after = total - before
-        made.append(Slide(length, count, size, stride, dilation, before, after))
+    for axis, along in enumerate(zip(lengths, sizes, strides, dilations, strict=True)):
+        layout = *along, (pads[axis], pads[axis + rank]), mode
+        if c.node.op_type == "ConvTranspose":
+            extra = c.attribute("output_padding", [0] * rank)[axis]
+            asked = results[axis] if c.attribute("output_shape") else None
+            window = transposed_window(*layout, output_padding=extra, output_size=asked)
+        else:
+            window = sliding_window(*layout, ceil_mode=bool(c.attribute("ceil_mode")))
+        made.append(Slide(**asdict(window)))
     return made
 
 
@@ -84,6 +75,6 @@ def for_device(net: Net, x: Sample, window: Sequence[Slide]) -> tuple[Sample, Se
 
 def unfolding_table(window: Sequence[Slide]) -> Array:
     """[entry of the window, place of the window] of the flat index into a channel."""
-    table = moves.flat_indices([slide.positions() for slide in window], tuple(slide.length for slide in window))
+    table = moves.flat_indices([slide.positions() for slide in window], tuple(slide.size for slide in window))
     table = table.transpose([*range(1, table.ndim, 2), *range(0, table.ndim, 2)])
     return table.reshape(int(np.prod(table.shape[: len(window)])), -1)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.padding import AUTO_PADS, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide
@@ -66,7 +67,7 @@ NHWC_CONV = Op(
 
 def _auto_pad(node: Node) -> str:
     mode: str = node["auto_pad"] or "NOTSET"
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+    if mode not in AUTO_PADS:
         node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
     return mode
 
@@ -80,14 +81,11 @@ def _conv(b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | 
 def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Array:
     axes, groups, mode = x.ndim - 2, node["group"], _auto_pad(node)
     strides, dilations = (np.array(node[name] or [1] * axes) for name in ("strides", "dilations"))
-    space, reach = np.array(x.shape[2:]), (np.array(weights.shape[2:]) - 1) * dilations + 1
-    before, after = np.reshape((mode == "NOTSET" and node["pads"]) or [0] * 2 * axes, (2, axes))
-    if mode.startswith("SAME"):
-        missing = np.maximum((-(-space // strides) - 1) * strides + reach - space, 0)
-        before = (missing + (mode == "SAME_LOWER")) // 2
-        after = missing - before
-    padded = np.pad(wide(x), [(0, 0), (0, 0), *zip(before, after, strict=True)])
-    sizes = (space + before + after - reach) // strides + 1
+    pads = np.reshape((mode == "NOTSET" and node["pads"]) or [0] * 2 * axes, (2, axes)).T.tolist()
+    layouts = zip(x.shape[2:], weights.shape[2:], strides, dilations, pads, strict=True)
+    windows = [sliding_window(*layout, mode) for layout in layouts]
+    padded = np.pad(wide(x), [(0, 0), (0, 0), *((window.before, window.after) for window in windows)])
+    sizes = np.array([window.count for window in windows])
     filters = wide(weights).reshape(groups, -1, *weights.shape[1:])
     result = np.zeros((len(x), *filters.shape[:2], sizes.prod()), padded.dtype)
     for tap in np.ndindex(weights.shape[2:]):

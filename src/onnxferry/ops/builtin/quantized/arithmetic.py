@@ -4,12 +4,12 @@ A result near the middle of two steps depends on the order of the float operatio
 therefore keep the order of ONNX Runtime's x86-64 kernels, whose results they then equal.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis import folding
 from onnxferry.graph.constants import constant_array
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import Array, Input
@@ -19,14 +19,6 @@ FLOAT, DOUBLE, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType
 
 # Scales are one number, or one a channel. Anything larger is a weight, and is not read.
 _LARGEST_FOLDED = 4096
-_NUMPY: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": lambda x, y: x / y if x.dtype.kind == "f" else np.trunc(x / y).astype(x.dtype),
-    "Min": np.minimum,
-    "Floor": np.floor,
-}
 
 
 def quantization(tensor: str, integer_type: str = "T", *, optional: bool = True) -> list[Input]:
@@ -78,10 +70,9 @@ def fold(b: Body, op_type: str, *operands: ir.Value | float) -> ir.Value:
     dtype = next(b.dtype(operand) for operand in operands if isinstance(operand, ir.Value))
     values = [operand if isinstance(operand, ir.Value) else b.constant(operand, dtype) for operand in operands]
     arrays = [constant_array(value, _LARGEST_FOLDED) for value in values]
-    if any(array is None for array in arrays):
-        return b.op(op_type, *values)
-    with np.errstate(all="ignore"):
-        return b.constant(_NUMPY[op_type](*arrays), dtype)
+    node = ir.node(op_type, [], outputs=[ir.Value(name="folded")])
+    folded = None if any(array is None for array in arrays) else folding.fold(node, b.opset, arrays)
+    return b.op(op_type, *values) if folded is None else b.constant(folded[0], dtype)
 
 
 def fold_cast(b: Body, value: ir.Value, dtype: ir.DataType) -> ir.Value:

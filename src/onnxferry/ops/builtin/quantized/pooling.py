@@ -2,16 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis import symbolic
+from onnxferry.graph.padding import AUTO_PADS, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.activations import unary_op
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT32, INT64, fold, fold_cast
 from onnxferry.ops.definition import Array, Attribute, Dim, Node, TensorInfo
+from onnxferry.ops.sizes import from_definition, to_definition
 
 _CHANNELS_LAST = Attribute("channels_last", int, 0, "1 if the channels are the last axis, not the second.")
 
@@ -46,6 +51,23 @@ POOL = unary_op(
 
 
 @dataclass(frozen=True)
+class _BuiltSize:
+    """A size in a body, whose arithmetic builds nodes. Div truncates, so no negative size may be divided."""
+
+    b: Body
+    value: ir.Value
+
+    def apply(self, op_type: str, other: "int | _BuiltSize") -> "_BuiltSize":
+        operand = other.value if isinstance(other, _BuiltSize) else other
+        return _BuiltSize(self.b, fold(self.b, op_type, self.value, operand))
+
+    __add__ = functools.partialmethod(apply, "Add")
+    __sub__ = functools.partialmethod(apply, "Sub")
+    __mul__ = functools.partialmethod(apply, "Mul")
+    __floordiv__ = functools.partialmethod(apply, "Div")
+
+
+@dataclass(frozen=True)
 class _Axis:
     """How the windows lie along one axis."""
 
@@ -57,33 +79,31 @@ class _Axis:
     auto_pad: str
     ceil: bool
 
-    def layout(self, size: int) -> tuple[int, int, int]:
+    def layout(self, size: Any, maximum: Callable[[Any, Any], Any] = max) -> tuple[Any, Any, Any]:
         """The number of windows, and the padding before and after."""
-        before, after = self.before, self.after
-        if self.auto_pad.startswith("SAME"):
-            total = (math.ceil(size / self.stride) - 1) * self.stride + self.kernel - size
-            before = int((total + (self.auto_pad == "SAME_LOWER")) / 2)
-            after = total - before
-        count = (size + before + after - self.kernel + self.ceil * (self.stride - 1)) // self.stride + 1
-        return min(count, (size + before - 1) // self.stride + 1), before, after
+        pads = self.before, self.after
+        window = sliding_window(
+            size, self.kernel, self.stride, 1, pads, self.auto_pad, ceil_mode=self.ceil, maximum=maximum
+        )
+        if not self.auto_pad.startswith("SAME") or self.kernel >= self.stride:
+            return window.count, window.before, window.after
+        # Where the windows do not cover the input, ONNX Runtime's kernel centres them by a negative padding.
+        total = window.extent - size
+        before = window.before - maximum(total * -1 - int(self.auto_pad == "SAME_LOWER"), 0) // 2
+        return window.count, before, total - before
 
-    def build_layout(self, b: Body, size: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-        f = functools.partial(fold, b)
-        before, after = b.constant(self.before, INT64), b.constant(self.after, INT64)
-        if self.auto_pad.startswith("SAME"):
-            last_start = f("Mul", f("Div", f("Sub", size, 1), self.stride), self.stride)
-            total = f("Sub", f("Add", last_start, self.kernel), size)
-            before = f("Div", f("Add", total, int(self.auto_pad == "SAME_LOWER")), 2)
-            after = f("Sub", total, before)
-        end = f("Add", size, before)
-        room = f("Add", f("Add", end, after), self.stride - self.kernel + self.ceil * (self.stride - 1))
-        return f("Div", f("Min", room, f("Add", end, self.stride - 1)), self.stride), before, after
+    def build_layout(self, b: Body, size: ir.Value) -> list[ir.Value]:
+        def maximum(first: int | _BuiltSize, second: int) -> int | _BuiltSize:
+            return max(first, second) if isinstance(first, int) else first.apply("Max", second)
+
+        layout = self.layout(_BuiltSize(b, size), maximum)
+        return [b.constant(item, INT64) if isinstance(item, int) else item.value for item in layout]
 
 
 def _axes(node: Node) -> list[_Axis]:
     kernel, mode = node["kernel_shape"], node["auto_pad"]
     rank = len(kernel)
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+    if mode not in AUTO_PADS:
         node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
     strides, pads = node["strides"] or [1] * rank, (mode == "NOTSET" and node["pads"]) or [0] * 2 * rank
     if len(strides) != rank or min(strides) < 1:
@@ -141,8 +161,8 @@ def _pool_shapes(node: Node, x: TensorInfo, *parameters: TensorInfo) -> TensorIn
     if len(shape) != len(axes) + 2:
         node.refuse("kernel_shape", f"it does not suit an input of rank {len(shape)}")
     for axis in axes:
-        size = shape[axis.index]
-        shape[axis.index] = axis.layout(size)[0] if isinstance(size, int) else None
+        size = from_definition(shape[axis.index])
+        shape[axis.index] = None if size is None else to_definition(axis.layout(size, symbolic.maximum)[0])
     return x.with_shape(shape)
 
 

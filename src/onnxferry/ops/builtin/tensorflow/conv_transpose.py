@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.padding import AUTO_PADS, transposed_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import Array, Attribute, Dim, Example, Input, Node, Op, Output, TensorInfo
 
@@ -38,7 +39,7 @@ CONV_TRANSPOSE = Op(
 
 
 def _is_same(node: Node) -> bool:
-    if node["auto_pad"] not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+    if node["auto_pad"] not in AUTO_PADS:
         node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
     return bool(node["auto_pad"].startswith("SAME"))
 
@@ -49,14 +50,11 @@ def _along(node: Node, name: str, axis: int) -> int:
 
 def _extent(node: Node, axis: int, size: int, kernel: int, pads: Array | None) -> tuple[int, int, int]:
     """The size of an axis of the uncut result, and how much is cut from its beginning and its end."""
-    stride = _along(node, "strides", axis)
-    full = (size - 1) * stride + (kernel - 1) * _along(node, "dilations", axis) + 1
-    full += _along(node, "output_padding", axis)
-    if _is_same(node):
-        total = max(full - size * stride, 0)
-        before = (total + (node["auto_pad"] == "SAME_LOWER")) // 2
-        return full, before, total - before
-    return (full, 0, 0) if pads is None else (full, int(pads[axis]), int(pads[len(pads) // 2 + axis]))
+    stride, dilation, extra = (_along(node, name, axis) for name in ("strides", "dilations", "output_padding"))
+    own = (0, 0) if pads is None else (int(pads[axis]), int(pads[len(pads) // 2 + axis]))
+    mode = node["auto_pad"] if _is_same(node) else "NOTSET"
+    window = transposed_window(size, kernel, stride, dilation, own, mode, output_padding=extra)
+    return window.extent + extra, window.before, window.after
 
 
 @CONV_TRANSPOSE.shapes

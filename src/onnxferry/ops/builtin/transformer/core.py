@@ -4,6 +4,7 @@ A masked key is not left out: `mask_filter_value` is added to its score. A row w
 still attends to them, as it does in ONNX Runtime.
 """
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer import heads
 from onnxferry.ops.builtin.transformer.common import INT64, LOWEST, count_to, wide, widen
 from onnxferry.ops.definition import Array, Attribute, Dim, Input, Node, TensorInfo
+from onnxferry.ops.sizes import combined
 
 #: The attributes that the functions here read.
 ATTRIBUTES = (
@@ -111,7 +113,7 @@ def self_attention_shapes(
 
 
 def add_dims(first: Dim, second: Dim) -> Dim:
-    return first + second if isinstance(first, int) and isinstance(second, int) else None
+    return combined(operator.add, first, second)
 
 
 def _hidden_sizes(node: Node, width: Dim) -> list[int]:

@@ -5,10 +5,12 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.symbolic import maximum
 from onnxferry.ops.builtin.transformer import core, heads
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp
 from onnxferry.ops.builtin.transformer.group_query import coding
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.sizes import combined
 
 _T = TypeVar("_T")
 _HEADS = {"num_heads": 2, "kv_num_heads": 1}
@@ -168,12 +170,11 @@ def _shapes(node: Node, *inputs: TensorInfo) -> list[TensorInfo]:
     given = Inputs(*inputs)
     query, count, kv_count = given.query, node["num_heads"], node["kv_num_heads"]
     head = heads.head_size(query.dim(2), count if given.key else count + 2 * kv_count)
-    stated = given.total_sequence_length.value
-    total = None if stated is None else int(stated.item())
+    total, *_ = given.total_sequence_length.elements or [None]
     past = given.past_key or query.with_shape([None, None, 0, head])
     capacity = past.dim(2)
     if not node["sliding_window_cache"]:
-        capacity = max(capacity, total) if isinstance(capacity, int) and total is not None else None
+        capacity = combined(maximum, capacity, total)
     cache = past.with_shape([query.dim(0), kv_count, capacity, past.dim(3)])
     output = query.with_shape([query.dim(0), query.dim(1), head and head * count])
     return [output, cache, cache, query.with_shape([query.dim(0), count, query.dim(1), total])]
