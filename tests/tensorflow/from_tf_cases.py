@@ -9,6 +9,7 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
+import onnxruntime
 
 from onnxferry.tensorflow.library import tf
 
@@ -37,11 +38,29 @@ class Case:
             sizes = [each[0] if len(set(each)) == 1 else None for each in zip(*(x.shape for x in arrays), strict=True)]
             yield tf.TensorSpec(sizes, tf.as_dtype(arrays[0].dtype), f"x{place}")
 
-    def traced(self, name):
-        def flat(*arguments):
-            return {f"y{place}": y for place, y in enumerate(tf.nest.flatten(self.function(*arguments)))}
+    def flat(self, *arguments):
+        return {f"y{place}": y for place, y in enumerate(tf.nest.flatten(self.function(*arguments)))}
 
-        return tf.function(flat, autograph=False).get_concrete_function(*self.specs(name))
+    def traced(self, name):
+        return tf.function(self.flat, autograph=False).get_concrete_function(*self.specs(name))
+
+
+def assert_equal_to_tensorflow(case, name, function, model):
+    """In a session with the default optimizations, as users have."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for arrays in case.draws(name):
+        expected = function(*map(tf.constant, arrays))
+        feeds = {value.name: arrays[int(value.name[1:])] for value in session.get_inputs()}
+        for key, got in zip(expected, session.run(list(expected), feeds), strict=True):
+            wanted, where = np.asarray(expected[key]), f"{key}, for inputs of shapes {[x.shape for x in arrays]}"
+            if expected[key].dtype == tf.string:
+                wanted = np.vectorize(bytes.decode, [object])(wanted)
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), where
+            if wanted.dtype.kind == "f":
+                rtol = {2: 2e-3, 4: 2e-5, 8: 1e-11}[wanted.itemsize]
+                np.testing.assert_allclose(got, wanted, rtol, case.atol, err_msg=where)
+            else:
+                np.testing.assert_array_equal(got, wanted, err_msg=where)
 
 
 CASES = {}
@@ -863,3 +882,55 @@ case("map of no rows", lambda x: tf.map_fn(tf.negative, x), floats("n", 3))
 case("concat of an array", prefixes, floats("n"))
 case("array with gaps", with_gaps, floats("n", 2))
 case("assertion", lambda x: [tf.debugging.assert_less(x, 99.0), tf.debugging.check_numerics(x, "x")][1], floats("n"))
+case(
+    "segments with NaN",
+    each(lambda x, i, f: f(x, i, 3), [tf.math.unsorted_segment_max, tf.math.unsorted_segment_min]),
+    among(EDGES, "n", 9),
+    ints(0, 3, "n"),
+)
+case("select uint64", lambda x: tf.where(x > 2, x, x * x), among(integer_edges("uint64"), "n", dtype="uint64"))
+
+
+def partly_filled(x, count):
+    array = tf.TensorArray(x.dtype, 4, element_shape=[2])
+    last = tf.TensorArray(x.dtype, 1, element_shape=[2])
+
+    def step(i, array, last):
+        return (
+            i + 1,
+            array.write(i, x * tf.cast(i + 1, x.dtype)),
+            last.write(0, x + tf.cast(i, x.dtype)),
+        )
+
+    return [each.stack() for each in tf.while_loop(lambda i, *_: i < count, step, (0, array, last))[1:]]
+
+
+case("arrays that a loop fills in part", partly_filled, floats(2), ints("n", "n+1"), sizes=range(5))
+case(
+    "branch with a result that nothing needs",
+    lambda x: tf.cond(x[0] > 0, lambda: (x, tf.math.zeta(x, x)), lambda: (-x, x))[0],
+    floats(2),
+)
+
+
+def well_conditioned(x):
+    return tf.matmul(x, x, True) + tf.eye(3)
+
+
+SYSTEMS = floats("n", 3, 3), floats("n", 3, 2)
+filled("solve", each(lambda x, y, adjoint: tf.linalg.solve(x + 5 * tf.eye(3), y, adjoint), BOTH), *SYSTEMS)
+filled(
+    "solve triangular",
+    each(lambda x, y, *options: tf.linalg.triangular_solve(x + 5 * tf.eye(3), y, *options), BOTH, BOTH),
+    *SYSTEMS,
+)
+filled("cholesky", lambda x: tf.linalg.cholesky(well_conditioned(x)), SYSTEMS[0])
+summed("nth element", each(lambda x, reverse: raw.NthElement(input=x, n=1, reverse=reverse), BOTH), floats("n", 4))
+case("unravel", lambda x: [tf.unravel_index(x, [2, 3, 4]), tf.unravel_index(x[0], [6, 4])], ints(0, 24, "n+1"))
+case("sparse transpose", lambda x: sparse(tf.sparse.transpose(tf.sparse.from_dense(x))), among([0, 0, 1, 2], "n", 3, 2))
+summed(
+    "conv of any rank",
+    lambda x: raw.Conv(input=x, filter=weights(3, 2, 4, 2), strides=[1, 2, 1, 1], padding="SAME"),
+    IMAGE,
+)
+summed("lgamma", tf.math.lgamma, exactly([*EDGES, 2, 0.1, 3.7, -0.3, -4.75, 1234.5]), sizes=ONCE)

@@ -59,7 +59,7 @@ def test_a_keras_file(tmp_path):
 
 def test_all_that_is_missing_is_named_at_once(ferry, tmp_path):
     def several(x, w):
-        inner = tf.while_loop(lambda y: y[0, 0, 0] < 1, lambda y: [tf.math.lgamma(y)], [tf.math.digamma(x)])[0]
+        inner = tf.while_loop(lambda y: y[0, 0, 0] < 1, lambda y: [tf.math.erfinv(y)], [tf.math.digamma(x)])[0]
         # No output needs this one.
         tf.math.zeta(x, x)
         return inner + tf.math.top_k(x, 2, sorted=False)[0] + tf.raw_ops.Cast(x=x, DstT=tf.float32, Truncate=True)
@@ -67,8 +67,8 @@ def test_all_that_is_missing_is_named_at_once(ferry, tmp_path):
     model = saved(tmp_path / "model", only=several)
     outcome = ferry("from-tf", model, "-o", tmp_path / "out.onnx")
     assert (outcome.status, list(tmp_path.iterdir())) == (1, [model])
-    named = [word for word in ("Digamma", "Lgamma", "Zeta", "sorted=False", "Truncate=True") if word in outcome.err]
-    assert named == ["Digamma", "Lgamma", "sorted=False", "Truncate=True"]
+    named = [word for word in ("Digamma", "Erfinv", "Zeta", "sorted=False", "Truncate=True") if word in outcome.err]
+    assert named == ["Digamma", "Erfinv", "sorted=False", "Truncate=True"]
 
 
 def test_a_user_defines_an_op_that_has_no_converter(tmp_path):
@@ -186,6 +186,38 @@ def test_a_saved_model_of_tensorflow_1(tmp_path):
     feeds = {"x": X[0], "key": np.int64([5, 2])}
     model = onnxferry.from_tensorflow(tmp_path / "model", inputs=feeds, require_proof=True)
     np.testing.assert_array_equal(onnxferry.run(model, feeds)["y"], [[6, 5], [1, 8]])
+
+
+def test_the_control_flow_of_tensorflow_1(tmp_path):
+    v1 = tf.compat.v1
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [None, 2])
+            scale = v1.Variable([2.0, 3.0], use_resource=False)
+
+            def step(total, row):
+                inner = tf.while_loop(lambda y: y[0] < 4, lambda y: [y + scale], [row])[0]
+                return tf.cond(
+                    row[0] > 0,
+                    lambda: total + inner * scale,
+                    lambda: tf.cond(row[1] > 0, lambda: -total, lambda: tf.ones(2)),
+                )
+
+            first, second = tf.cond(x[0, 0] > 0, lambda: (x * scale, 1.0), lambda: (x[1:], x[0, 1]))
+            training = v1.placeholder_with_default(False, [])
+            outputs = {"y": tf.scan(step, x, tf.zeros(2)), "z": tf.cond(training, lambda: x, lambda: first + second)}
+            session.run(v1.global_variables_initializer())
+            v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, outputs)
+            samples = np.random.default_rng(0).normal(size=(4, 5, 2)).astype("f")
+            expected = [session.run(outputs, {x: sample}) for sample in samples]
+            assert "Merge" in {op.type for op in x.graph.get_operations()}
+    finally:
+        v1.enable_control_flow_v2()
+    model = onnxferry.from_tensorflow(tmp_path / "model", compare=False)
+    for sample, wanted in zip(samples, expected, strict=True):
+        for name, got in onnxferry.run(model, {"x": sample}).items():
+            np.testing.assert_allclose(got, wanted[name], rtol=1e-6)
 
 
 def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar(tmp_path):

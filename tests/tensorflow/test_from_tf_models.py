@@ -73,6 +73,12 @@ def test_a_convolutional_network_moves_its_channels_once(tmp_path):
     assert op_types.count("Transpose") == 1
 
 
+def test_a_recurrent_network_needs_no_sequences(tmp_path):
+    network(recurrent, STEPS).export(str(tmp_path), verbose=False)
+    op_types = {node.op_type for node in onnxferry.from_tensorflow(tmp_path, compare=False).graph.all_nodes()}
+    assert not [op_type for op_type in op_types if "Sequence" in op_type]
+
+
 def lite_file(folder, build, x, **options):
     network(build, x).export(str(folder / "saved"), verbose=False)
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved"))

@@ -206,6 +206,8 @@ class Context(Body):
         """Where, for every type."""
         if x.dtype == BOOL:
             return self.Or(self.And(condition, x), self.And(self.Not(condition), y))
+        if x.dtype == ir.DataType.UINT64:
+            return self.cast(self.Where(condition, self.cast(x, INT64), self.cast(y, INT64)), x.dtype)
         return self.cast(self.Where(condition, self.widened(x), self.widened(y)), self.dtype(x))
 
     def transpose(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
@@ -250,6 +252,20 @@ class Context(Body):
 
     def subgraph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
         return self._graph(inputs, build)
+
+    def add_outputs(self, graph: ir.Graph, build: Callable[[], Sequence[ir.Value]]) -> None:
+        """Goes on with a subgraph that has no outputs yet."""
+        outer, self.nodes = self.nodes, []
+        try:
+            outputs = [self.Identity(value) for value in build()]
+            graph.extend(self.nodes)
+            graph.outputs.extend(outputs)
+        finally:
+            self.nodes = outer
+
+    def loop_counters(self) -> list[ir.Value]:
+        """The first two inputs of a Loop's body."""
+        return [self._input(dtype, ir.Shape([])) for dtype in (INT64, BOOL)]
 
 
 def _before_layout(value: ir.Value) -> tuple[ir.Value, list[int]]:

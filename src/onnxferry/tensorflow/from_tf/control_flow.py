@@ -1,15 +1,25 @@
 """If, Case and While. Variables that are assigned to pass through each of them as further values."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
-from onnxferry.tensorflow.from_tf.context import BOOL, INT64, STRING, Context
+from onnxferry.tensorflow.from_tf.collecting import Collector, find_collectors, origin
+from onnxferry.tensorflow.from_tf.context import BOOL, STRING, Context
 from onnxferry.tensorflow.from_tf.converters.lists import sequence_of
-from onnxferry.tensorflow.from_tf.values import Complex, TensorList, UnconvertedError, Value, causes_of
+from onnxferry.tensorflow.from_tf.values import (
+    Collected,
+    Complex,
+    TensorList,
+    Unconverted,
+    UnconvertedError,
+    Value,
+    causes_of,
+)
 
 if TYPE_CHECKING:
     from onnxferry.tensorflow.from_tf.walking import Walker
@@ -25,9 +35,9 @@ def functions_of(op: Any) -> list[str]:
 
 def _if(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
     then, otherwise = functions_of(op)
-    return _choose(
+    return choose(
         walker.b,
-        _truth(walker.b, inputs[0]),
+        truth(walker.b, inputs[0]),
         lambda: walker.call(op, then, op.inputs[1:], inputs[1:]),
         lambda: walker.call(op, otherwise, op.inputs[1:], inputs[1:]),
     )
@@ -43,50 +53,67 @@ def _case(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
         # The last branch also takes every index that is out of range.
         if index == len(names) - 1:
             return branch()
-        return _choose(b, b.Equal(inputs[0], index), branch, lambda: starting_at(index + 1))
+        return choose(b, b.Equal(inputs[0], index), branch, lambda: starting_at(index + 1))
 
     return starting_at(0)
 
 
-def _choose(b: Context, condition: ir.Value, *branches: Callable[[], list[Value]]) -> list[Value]:
+def choose(b: Context, condition: ir.Value, *branches: Callable[[], list[Value]]) -> list[Value]:
+    """An If. A result that one branch lacks is left out of it, and does no harm unless it is needed."""
     if (known := b.known(condition)) is not None:
         return branches[0 if known else 1]()
-    state, results = dict(b.state), []
+    state, results, graphs = dict(b.state), [], []
 
-    def graph(branch: Callable[[], list[Value]]) -> ir.Graph:
-        def build() -> list[ir.Value]:
-            b.state = dict(state)
-            results.append(branch())
-            return [] if causes_of(results[-1]) else _parts(b, [*results[-1], *b.state.values()])
+    def run(branch: Callable[[], list[Value]]) -> list[ir.Value]:
+        results.append([*branch(), *b.state.values()])
+        return []
 
+    for branch in branches:
         try:
-            return b.subgraph([], build)
+            graphs.append(b.subgraph([], functools.partial(run, branch)))
         finally:
             b.state = dict(state)
-
-    then, otherwise = map(graph, branches)
-    if causes := causes_of([*results[0], *results[1]]):
-        raise UnconvertedError(causes)
+    causes = [causes_of(pair) for pair in zip(*results, strict=True)]
+    kept = [[value for value, cause in zip(values, causes, strict=True) if not cause] for values in results]
+    for graph, values in zip(graphs, kept, strict=True):
+        b.add_outputs(graph, functools.partial(_parts, b, values))
+    then, otherwise = graphs
     attributes = {"then_branch": then, "else_branch": otherwise}
     outputs = Builder.node(b, "If", [condition], attributes, outputs=len(then.outputs)).outputs
     for output, first, second in zip(outputs, then.outputs, otherwise.outputs, strict=False):
         output.type, output.shape = first.type, _common_shape(first.shape, second.shape)
-    templates = [
-        x
-        if not isinstance(x, TensorList) or x.element_shape == getattr(y, "element_shape", None)
-        else replace(x, element_shape=None)
-        for x, y in zip(*results, strict=True)
-    ]
-    return _restore(b, templates, outputs)
+    templates = [_common_list(x, y) for x, y in zip(*kept, strict=True)]
+    restored = iter(_restore(b, templates[: len(templates) - len(state)], outputs))
+    return [Unconverted(cause) if cause else next(restored) for cause in causes[: len(causes) - len(state)]]
+
+
+def _common_list(first: Value, second: Value) -> Value:
+    if isinstance(first, TensorList) and first.element_shape != getattr(second, "element_shape", None):
+        return replace(first, element_shape=None)
+    return first
 
 
 def _while(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
     b, shapes = walker.b, [tensor.shape for tensor in op.outputs]
     condition, body = (walker.function(op, name, shapes) for name in functions_of(op))
+    collectors = find_collectors(b, op, condition, body, inputs)
     # What the body hands on unchanged is read from outside, where constants are still known as such.
-    changing = [
-        place for place, (x, y) in enumerate(zip(body.inputs, body.outputs, strict=True)) if _origin(y) is not x
-    ]
+    ends = enumerate(zip(body.inputs, body.outputs, strict=True))
+    changing = {place: shapes[place] for place, (x, y) in ends if origin(y) is not x and place not in collectors}
+    inputs = [Collected() if place in collectors else value for place, value in enumerate(inputs)]
+    run_condition, run_body = (functools.partial(walker.run, graph) for graph in (condition, body))
+    return loop(b, inputs, changing, lambda values: run_condition(values)[0], run_body, collectors)
+
+
+def loop(
+    b: Context,
+    inputs: Sequence[Value],
+    changing: Mapping[int, Any],
+    condition: Callable[[Sequence[Value]], Value],
+    body: Callable[[Sequence[Value]], Sequence[Value]],
+    collectors: Mapping[int, Collector],
+) -> list[Value]:
+    """A Loop. `changing` has the places of the values that it carries, each with a shape that always holds."""
     templates = [inputs[place] for place in changing]
 
     def all_values(parts: Sequence[ir.Value]) -> list[Value]:
@@ -94,39 +121,41 @@ def _while(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
         return [changed.get(place, value) for place, value in enumerate(inputs)]
 
     def goes_on(values: Sequence[Value]) -> ir.Value:
-        return _truth(b, *_parts(b, walker.run(condition, values)))
+        return truth(b, *_parts(b, [condition(values)]))
 
     start, state = goes_on(inputs), dict(b.state)
     initial = _parts(b, [*templates, *state.values()])
     carried = [ir.Value(name=b.fresh_name("carried"), type=part.type, shape=part.shape) for part in initial]
     rest = iter(carried)
-    for place in changing:
+    for place, shape in changing.items():
         for part in [next(rest) for _ in range(1 + isinstance(inputs[place], Complex))]:
-            is_ranked = shapes[place].rank is not None and not isinstance(inputs[place], TensorList)
-            part.shape = ir.Shape(shapes[place].as_list()) if is_ranked else None
+            is_ranked = shape.rank is not None and not isinstance(inputs[place], TensorList)
+            part.shape = ir.Shape(shape.as_list()) if is_ranked else None
 
     def step() -> list[ir.Value]:
-        values = walker.run(body, all_values(carried))
-        return [goes_on(values), *_parts(b, [*(values[place] for place in changing), *b.state.values()])]
+        values = body(all_values(carried))
+        if causes := causes_of(values):
+            raise UnconvertedError(causes | causes_of([condition(values)]))
+        again = goes_on(values)
+        rows = [getattr(values[place], "row") for place in collectors]  # noqa: B009
+        return [again, *_parts(b, [*(values[place] for place in changing), *b.state.values(), *rows])]
 
-    counters = [ir.Value(name=b.fresh_name("loop"), type=ir.TensorType(t), shape=ir.Shape([])) for t in (INT64, BOOL)]
     try:
-        graph = b.subgraph([*counters, *carried], step)
+        graph = b.subgraph([*b.loop_counters(), *carried], step)
     finally:
         b.state = state
-    outputs = Builder.node(b, "Loop", [None, start, *initial], {"body": graph}, outputs=len(initial)).outputs
-    for output, inner in zip(outputs, carried, strict=False):
+    node = Builder.node(b, "Loop", [None, start, *initial], {"body": graph}, outputs=len(graph.outputs) - 1)
+    for output, inner in zip(node.outputs, carried, strict=False):
         output.type, output.shape = inner.type, inner.shape
-    return all_values(outputs)
+    results = all_values(node.outputs)
+    for at, (place, collector) in enumerate(collectors.items(), len(carried)):
+        rows, row = node.outputs[at], graph.outputs[at + 1]
+        rows.type, rows.shape = row.type, None if row.shape is None else ir.Shape([None, *row.shape])
+        results[place] = collector.filled(b, rows, start)
+    return results
 
 
-def _origin(tensor: Any) -> Any:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor
-
-
-def _truth(b: Context, value: ir.Value) -> ir.Value:
+def truth(b: Context, value: ir.Value) -> ir.Value:
     if value.dtype == STRING or (value.shape is not None and len(value.shape)):
         b.refuse("its condition must be one number or bool.")
     return b.cast(value, BOOL) if value.shape is not None else b.scalar(b.cast(value, BOOL))
@@ -157,7 +186,7 @@ def _restore(b: Context, templates: Sequence[Value], parts: Sequence[ir.Value]) 
         if isinstance(template, Complex):
             values.append(Complex(next(rest), next(rest)))
         else:
-            values.append(replace(template, items=next(rest)) if isinstance(template, TensorList) else next(rest))
+            values.append(template.holding(next(rest)) if isinstance(template, TensorList) else next(rest))
     b.state = {variable: next(rest) for variable in b.state}
     return values
 

@@ -33,6 +33,19 @@ class TensorList:
     dtype: ir.DataType
     #: What is known of each element's shape, with -1 for an unknown size.
     element_shape: tuple[int, ...] | None
+    #: For a list that nothing was written to yet, what stacking it gives.
+    unwritten: ir.Value | None = None
+
+    def holding(self, items: ir.Value) -> "TensorList":
+        """The list after a change."""
+        return TensorList(items, self.dtype, self.element_shape)
+
+
+@dataclass(frozen=True)
+class Collected:
+    """Within one iteration, a list that becomes a scan output: the row that was written, if one was."""
+
+    row: ir.Value | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Unconverted:
     causes: frozenset[Diagnostic]
 
 
-Value: TypeAlias = ir.Value | Complex | Resource | TensorList | Unconverted
+Value: TypeAlias = ir.Value | Complex | Resource | TensorList | Collected | Unconverted
 
 
 class UnconvertedError(Exception):

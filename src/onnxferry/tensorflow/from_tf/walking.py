@@ -1,6 +1,7 @@
 """Converts a TensorFlow function op by op. Calls are inlined, and TensorFlow itself computes what is constant."""
 
 import importlib
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.registry import Registry
-from onnxferry.tensorflow.from_tf import control_flow, converters, tf2onnx_handlers  # noqa: F401
+from onnxferry.tensorflow.from_tf import control_flow, converters, dataflow, tf2onnx_handlers  # noqa: F401
 from onnxferry.tensorflow.from_tf.context import Context, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import COMPLEX_CONVERTERS, CONVERTERS, Converter
@@ -26,7 +27,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _PASSING = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics", "CheckNumericsV2")
 _PASSING_FIRST = ("PlaceholderWithDefault", "GuaranteeConst", "Print", "DeepCopy")
 _WITHOUT_RESULT = ("NoOp", "Assert", "PrintV2")
-WITHOUT_CONVERTER = ("Const", *_CALLS, *_PASSING, *_PASSING_FIRST, *_WITHOUT_RESULT)
+WITHOUT_CONVERTER = ("Const", *_CALLS, *_PASSING, *_PASSING_FIRST, *_WITHOUT_RESULT, *dataflow.OP_TYPES)
 # Attributes that do not bear on the results of a call that succeeds.
 _HINTS = {
     *("use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "validate_indices", "validate_shape", "seed"),
@@ -47,11 +48,28 @@ class Walker:
     def run(self, graph: Any, arguments: Sequence[Value]) -> list[Value]:
         """The results of a FuncGraph."""
         values = {tensor.name: value for tensor, value in zip(graph.inputs, arguments, strict=True)}
+        if any(op.type in dataflow.OP_TYPES for op in graph.get_operations()):
+            return self._run_dataflow(graph, values)
         for op in graph.get_operations():
             if op.type not in _WITHOUT_RESULT and not (op.outputs and op.outputs[0].name in values):
                 results = self._results(op, [values[tensor.name] for tensor in op.inputs])
                 values.update((tensor.name, result) for tensor, result in zip(op.outputs, results, strict=True))
         return [values[tensor.name] for tensor in graph.outputs]
+
+    def _run_dataflow(self, graph: Any, values: dict[str, Value]) -> list[Value]:
+        operations = graph.get_operations()
+        for op in operations:
+            is_write = (not op.outputs and op.type not in _WITHOUT_RESULT) or _takes_reference(op)
+            if is_write and op.type not in dataflow.OP_TYPES:
+                self.b.lost_effects.add(self._refusal(op, "state is not converted beside TensorFlow 1's control flow."))
+        try:
+            return dataflow.Dataflow(self.b, graph, self._results).values(graph.outputs, ChainMap(values))
+        except FormError as error:
+            first = next(op for op in operations if op.type in dataflow.OP_TYPES)
+            causes = frozenset([self._refusal(first, str(error))])
+        except UnconvertedError as error:
+            causes = error.causes
+        return [Unconverted(causes)] * len(graph.outputs)
 
     def function(self, op: Any, name: str, shapes: Sequence[Any]) -> Any:
         """The graph of a function that the op calls, for arguments of these shapes."""

@@ -197,3 +197,17 @@ def difference(b: Context, x: ir.Value, y: ir.Value) -> list[ir.Value]:
     matches = b.ReduceSum(b.cast(b.Equal(b.Unsqueeze(x, axes=[1]), y), INT64), axes=[1], keepdims=0)
     places = b.Squeeze(b.NonZero(b.Equal(matches, 0)), axes=[0])
     return [b.Gather(x, places), places]
+
+
+def strides_of(b: Context, sizes: ir.Value) -> ir.Value:
+    """How many elements lie between neighbours along each axis of a tensor of this shape."""
+    rank = b.size(sizes, 0)
+    if rank is None:
+        b.refuse("the number of its axes is unknown.")
+    return b.ints(*(b.product(b.Gather(b.vector(sizes), np.arange(axis + 1, rank))) for axis in range(rank)))
+
+
+@converts("UnravelIndex")
+def unravel(b: Context, places: ir.Value, sizes: ir.Value) -> ir.Value:
+    strides, sizes = (b.reshape(each, -1, *[1] * b.rank(places)) for each in (strides_of(b, sizes), b.vector(sizes)))
+    return b.Mod(b.Div(b.cast(places, INT64), strides), sizes)

@@ -1,6 +1,5 @@
 """TensorArrays, as sequences. An element that was never written holds zeros, with size 1 where its shape is open."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,9 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
 from onnxferry.tensorflow.from_tf.context import END, INT64, Context, element_type
+from onnxferry.tensorflow.from_tf.converters.scatters import count_of, scatter_rows
 from onnxferry.tensorflow.from_tf.registry import converts
-from onnxferry.tensorflow.from_tf.values import TensorList
+from onnxferry.tensorflow.from_tf.values import Collected, TensorList
 
 
 def _sequence_op(b: Context, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
@@ -78,7 +78,8 @@ def _real_type(b: Context, dtype: Any) -> ir.DataType:
 @converts("TensorListReserve")
 def reserve(b: Context, shape: ir.Value, count: ir.Value, *, element_dtype: Any) -> TensorList:
     made = _new(b, _zeros(b, b.vector(count), shape, _real_type(b, element_dtype)), shape)
-    return replace(made, items=sequence_of(b, made))
+    unwritten = _zeros(b, b.vector(count), shape, made.dtype, open_size=0)
+    return TensorList(sequence_of(b, made), made.dtype, made.element_shape, unwritten)
 
 
 @converts("EmptyTensorList")
@@ -119,11 +120,7 @@ def _grown(b: Context, items: TensorList, count: ir.Value) -> ir.Value:
 
 
 def _repeat(b: Context, count: ir.Value, sequence: ir.Value, change: Any) -> ir.Value:
-    inputs = [
-        ir.Value(name=b.fresh_name("loop"), type=ir.TensorType(t), shape=ir.Shape([]))
-        for t in (INT64, ir.DataType.BOOL)
-    ]
-    inputs.append(ir.Value(name=b.fresh_name("carried"), type=sequence.type))
+    inputs = [*b.loop_counters(), ir.Value(name=b.fresh_name("carried"), type=sequence.type)]
     body = b.subgraph(inputs, lambda: [inputs[1], change(inputs[2])])
     (result,) = Builder.node(b, "Loop", [b.Max(count, 0), b.constant(True), sequence], {"body": body}).outputs
     result.type = sequence.type
@@ -134,28 +131,30 @@ def _repeat(b: Context, count: ir.Value, sequence: ir.Value, change: Any) -> ir.
 def resize(b: Context, items: TensorList, count: ir.Value) -> TensorList:
     surplus = b.Sub(_length(b, _checked(b, items)), b.cast(count, INT64))
     shorter = _repeat(b, surplus, _grown(b, items, count), lambda sequence: _sequence_op(b, "SequenceErase", sequence))
-    return replace(items, items=shorter)
+    return items.holding(shorter)
 
 
 @converts("TensorListSetItem")
 def write(
-    b: Context, items: TensorList, index: ir.Value, item: ir.Value, *, resize_if_index_out_of_bounds: bool = False
-) -> TensorList:
+    b: Context, items: TensorList | Collected, index: ir.Value, item: ir.Value, *, resize_if_index_out_of_bounds: bool
+) -> TensorList | Collected:
+    if isinstance(items, Collected):
+        return Collected(item)
     items = _checked(b, items)
     sequence = _grown(b, items, b.Add(index, 1)) if resize_if_index_out_of_bounds else sequence_of(b, items)
     sequence = _sequence_op(b, "SequenceInsert", sequence, item, index)
-    return replace(items, items=_sequence_op(b, "SequenceErase", sequence, b.Add(index, 1)))
+    return items.holding(_sequence_op(b, "SequenceErase", sequence, b.Add(index, 1)))
 
 
 @converts("TensorListPushBack")
 def append(b: Context, items: TensorList, item: ir.Value) -> TensorList:
-    return replace(items, items=_sequence_op(b, "SequenceInsert", sequence_of(b, _checked(b, items)), item))
+    return items.holding(_sequence_op(b, "SequenceInsert", sequence_of(b, _checked(b, items)), item))
 
 
 @converts("TensorListPopBack")
 def pop(b: Context, items: TensorList, shape: ir.Value) -> list[Any]:
     rest = _sequence_op(b, "SequenceErase", sequence_of(b, _checked(b, items)))
-    return [replace(items, items=rest), read(b, items, b.constant(-1), shape)]
+    return [items.holding(rest), read(b, items, b.constant(-1), shape)]
 
 
 def _unless_empty(b: Context, items: TensorList, nothing: ir.Value, join: Any) -> ir.Value:
@@ -204,3 +203,54 @@ def concatenate(b: Context, items: TensorList, shape: ir.Value, leading_sizes: i
 @converts("TensorListSplit")
 def split(b: Context, rows: ir.Value, shape: ir.Value, lengths: ir.Value) -> TensorList:
     return _new(b, _sequence_op(b, "SplitToSequence", rows, lengths), shape)
+
+
+# TensorFlow 1 threads a "flow" through each use of an array. That holds the list here, and the handle nothing.
+
+
+def _declared(b: Context, shape: Any) -> ir.Value:
+    return b.constant(-1 if shape.unknown_rank else [axis.size for axis in shape.dim], INT64)
+
+
+@converts("TensorArrayV3")
+def make_array(
+    b: Context,
+    count: ir.Value,
+    *,
+    dtype: Any,
+    element_shape: Any,
+    dynamic_size: bool,
+    clear_after_read: bool,
+    identical_element_shapes: bool,
+    tensor_array_name: str,
+) -> list[Any]:
+    return [Collected(), reserve(b, _declared(b, element_shape), count, element_dtype=dtype)]
+
+
+@converts("TensorArraySizeV3")
+def array_length(b: Context, handle: Any, items: TensorList) -> ir.Value:
+    return length(b, items)
+
+
+@converts("TensorArrayReadV3")
+def read_array(b: Context, handle: Any, index: ir.Value, items: TensorList) -> ir.Value:
+    return read(b, items, index, b.constant(-1))
+
+
+@converts("TensorArrayWriteV3")
+def write_array(b: Context, handle: Any, index: ir.Value, item: ir.Value, items: TensorList) -> Any:
+    return write(b, items, index, item, resize_if_index_out_of_bounds=True)
+
+
+@converts("TensorArrayScatterV3")
+def unstack_into_array(b: Context, handle: Any, indices: ir.Value, rows: ir.Value, items: TensorList) -> TensorList:
+    if _checked(b, items).unwritten is None:
+        b.refuse("it is converted only for a new array.")
+    count = b.Max(b.reshape(_length(b, items), 1), count_of(b, indices))
+    zeros = b.Expand(b.zero(items.dtype), b.ints(count, b.sizes(rows, range(1, b.rank(rows)))))
+    return items.holding(scatter_rows(b, zeros, b.vector(indices), rows, "none"))
+
+
+@converts("TensorArrayGatherV3")
+def gather_array(b: Context, handle: Any, indices: ir.Value, items: TensorList, *, element_shape: Any) -> ir.Value:
+    return gather(b, items, indices, _declared(b, element_shape))

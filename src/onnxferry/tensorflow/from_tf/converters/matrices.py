@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import END, INT64, Context, element_type
+from onnxferry.tensorflow.from_tf.context import DOUBLE, END, INT64, Context, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
 
@@ -121,3 +121,57 @@ def tensor_from_diagonal(b: Context, x: ir.Value) -> ir.Value:
 def tensor_diagonal(b: Context, x: ir.Value) -> ir.Value:
     half = b.sizes(x, range(b.rank(x) // 2))
     return b.reshape(diagonal(b, b.reshape(x, b.product(half), b.product(half))), half)
+
+
+def _lower_rows(b: Context, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The lower triangle of square matrices, and the index of each row and of each column."""
+    row, column = _grid(b, b.dim(x, -1), b.dim(x, -1))
+    return b.Where(b.GreaterOrEqual(row, column), x, 0), row, column
+
+
+def _line(b: Context, x: ir.Value, index: ir.Value, axis: int) -> ir.Value:
+    return b.Gather(x, b.Unsqueeze(index, axes=[0]), axis=axis)
+
+
+@converts("MatrixSolve")
+def solve(b: Context, x: ir.Value, y: ir.Value, *, adjoint: bool) -> ir.Value:
+    # In double, the inverse is as accurate as TensorFlow's elimination is in float.
+    if x.dtype == DOUBLE:
+        b.refuse("it is not converted for double.")
+    (inverse,) = custom_node(b, "com.microsoft", "Inverse", [b.cast(_flipped(b, x, adjoint), DOUBLE)])
+    inverse.type, inverse.shape = ir.TensorType(DOUBLE), x.shape
+    return b.MatMul(inverse, b.cast(y, DOUBLE))
+
+
+@converts("MatrixTriangularSolve")
+def substitute(b: Context, x: ir.Value, y: ir.Value, *, lower: bool, adjoint: bool) -> ir.Value:
+    def backward(value: ir.Value, axes: list[int]) -> ir.Value:
+        return (
+            value if lower != adjoint else b.Slice(value, [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
+        )
+
+    x, row, _ = _lower_rows(b, backward(_flipped(b, x, adjoint), [-2, -1]))
+
+    def step(index: ir.Value, rest: ir.Value) -> list[ir.Value]:
+        column = _line(b, x, index, -1)
+        solved = b.Div(_line(b, rest, index, -2), _line(b, column, index, -2))
+        return [
+            b.Where(b.Equal(row, index), solved, b.Where(b.Less(row, index), rest, b.Sub(rest, b.Mul(column, solved))))
+        ]
+
+    start = b.Expand(backward(y, [-2]), b.ints(b.sizes(x, range(b.rank(x) - 1)), 1))
+    return backward(b.loop(b.scalar(b.dim(row, 0)), [start], step)[0], [-2])
+
+
+@converts("Cholesky")
+def cholesky(b: Context, x: ir.Value) -> ir.Value:
+    x, row, column = _lower_rows(b, x)
+
+    def step(index: ir.Value, rest: ir.Value) -> list[ir.Value]:
+        line = _line(b, rest, index, -1)
+        line = b.Div(line, b.Sqrt(_line(b, line, index, -2)))
+        is_later = b.And(b.Greater(column, index), b.GreaterOrEqual(row, column))
+        reduced = b.Where(is_later, b.Sub(rest, b.Mul(line, b.move_axis(line, -1, -2))), rest)
+        return [b.Where(b.Equal(column, index), line, reduced)]
+
+    return b.loop(b.scalar(b.dim(row, 0)), [x], step)[0]

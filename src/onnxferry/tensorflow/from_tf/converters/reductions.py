@@ -164,3 +164,8 @@ def unique(b: Context, x: ir.Value) -> list[ir.Value]:
         keys = b.Where(is_nan, b.Sub(-1, b.count_to(b.dim(x, 0))), numbers)
     _, firsts, numbers, counts = b.outputs("Unique", 4, keys, sorted=0)
     return [b.Gather(x, firsts), numbers, counts]
+
+
+@converts("NthElement", widens=True)
+def nth_element(b: Context, x: ir.Value, n: ir.Value, *, reverse: bool) -> ir.Value:
+    return b.Gather(b.outputs("TopK", 2, x, b.Add(b.vector(n), 1), largest=reverse)[0], np.int64(-1), axis=-1)

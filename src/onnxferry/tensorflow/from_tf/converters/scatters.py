@@ -18,7 +18,12 @@ def scatter_rows(b: Context, x: ir.Value, rows: ir.Value, updates: ir.Value, red
         rows = b.Expand(b.Unsqueeze(rows, axes=list(range(1, b.rank(x)))), b.sizes(updates))
     if reduction != "none":
         x, updates = b.precise(b.widened(x)), b.precise(b.widened(updates))
-    return b.ScatterElements(x, rows, updates, axis=0, reduction=reduction)
+    result = b.ScatterElements(x, rows, updates, axis=0, reduction=reduction)
+    if reduction in ("max", "min") and b.is_float(x):
+        # ONNX leaves open whether NaN wins. The sum of the sizes is NaN only if one of them is.
+        sizes = b.ScatterElements(b.Abs(x), rows, b.Abs(updates), axis=0, reduction="add")
+        return b.Where(b.IsNaN(sizes), sizes, result)
+    return result
 
 
 def scatter_nd(b: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, kind: str) -> ir.Value:

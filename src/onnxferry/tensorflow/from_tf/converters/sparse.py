@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.from_tf.context import END, INT32, INT64, Context
-from onnxferry.tensorflow.from_tf.converters.indexing import marked_rows
+from onnxferry.tensorflow.from_tf.converters.indexing import marked_rows, strides_of
 from onnxferry.tensorflow.from_tf.converters.scatters import bincount_rows, count_of, scatter_nd, segments
 from onnxferry.tensorflow.from_tf.registry import converts
 
@@ -163,3 +163,10 @@ def ragged_bincount(
 ) -> ir.Value:
     shape = b.ints(b.Sub(b.dim(splits, 0), 1), b.vector(size))
     return bincount_rows(b, x, _rows_of(b, splits), shape, weights, binary_output)
+
+
+@converts("SparseReorder")
+def reorder(b: Context, indices: ir.Value, values: ir.Value, shape: ir.Value) -> list[ir.Value]:
+    places = b.Gather(b.CumSum(b.Mul(indices, strides_of(b, shape)), np.int64(1)), np.int64(-1), axis=1)
+    order = b.outputs("TopK", 2, places, b.dim(places, 0), largest=0)[1]
+    return [b.Gather(indices, order), b.Gather(values, order)]

@@ -72,6 +72,24 @@ def _is_in_gelu(op: Any) -> bool:
     return bool(halved.type == "Mul" and halved.inputs[1] is x)
 
 
+@pointwise("Lgamma")
+def log_gamma(b: Context, x: ir.Value) -> ir.Value:
+    """Stirling's series at x + 10, and the reflection for negative x. In double, since its terms cancel."""
+    x = b.cast(x, DOUBLE)
+    is_reflected = b.Less(x, 0)
+    z = b.Where(is_reflected, b.Sub(1, x), x)
+    skipped = functools.reduce(b.Add, (b.Log(b.Add(z, step)) for step in range(10)))
+    z = b.Add(z, 10)
+    series = b.constant(1 / 156, DOUBLE)
+    for coefficient in (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
+        series = b.Add(b.Div(series, b.Mul(z, z)), coefficient)
+    result = b.Add(b.Sub(b.Mul(b.Sub(z, 0.5), b.Log(z)), z), b.Add(b.Div(series, z), math.log(2 * math.pi) / 2))
+    result = b.Sub(result, skipped)
+    sine = b.Abs(b.Sin(b.Mul(b.Sub(x, b.Round(x)), math.pi)))
+    result = b.Where(is_reflected, b.Sub(b.Sub(math.log(math.pi), b.Log(sine)), result), result)
+    return b.Where(b.Equal(b.Abs(x), np.inf), np.inf, b.Where(b.Or(b.Equal(x, 1), b.Equal(x, 2)), 0, result))
+
+
 @pointwise("Atan2")
 def atan2(b: Context, y: ir.Value, x: ir.Value) -> ir.Value:
     y, x = b.precise(y), b.precise(x)

@@ -138,6 +138,24 @@ def convolve(
     return result
 
 
+@converts("Conv")
+def convolve_any_rank(
+    b: Context,
+    x: ir.Value,
+    weights: ir.Value,
+    *,
+    strides: list[int],
+    padding: str,
+    data_format: str,
+    dilations: list[int],
+    explicit_paddings: list[int],
+    groups: int,
+) -> ir.Value:
+    attributes: dict[str, Any] = {"strides": strides, "padding": padding, "explicit_paddings": explicit_paddings}
+    data_format = "NHWC" if data_format == "CHANNELS_LAST" else "NCHW"
+    return convolve(b, x, weights, data_format=data_format, dilations=dilations or [1] * len(strides), **attributes)
+
+
 @converts("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput")
 def convolve_transposed(
     b: Context,
