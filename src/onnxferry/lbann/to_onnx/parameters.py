@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.lbann.model.experiment_messages import ConstantInitializer, NumpyInitializer, ValueInitializer
 from onnxferry.lbann.model.layer_messages import Embedding
 from onnxferry.lbann.model.network import Dims, Layer, Network, Weights
@@ -117,9 +117,9 @@ class WeightSource:
             # A snapshot holds every weights object of its model, so a gap in one is damage.
             return snapshot.matrix(name, parameter.height, parameter.width, parameter.dtype), False
         if declared is None or not _is_reproducible(declared):
-            raise OnnxferryError(f"there are no values for its weights {parameter.names[0]!r}. {snapshot}")
+            raise InputError(f"there are no values for its weights {parameter.names[0]!r}. {snapshot}")
         if (reason := self._why_not_final(parameter, declared)) and not self._initial_values:
-            raise OnnxferryError(
+            raise InputError(
                 f"the values of {declared.name!r} in the model file are only a starting point, because {reason}. "
                 f"To convert those anyway, add --initial-weights. {snapshot}"
             )
@@ -142,10 +142,10 @@ class WeightSource:
         assert isinstance(initializer, ValueInitializer)
         where = f"{weights.place}: weights {weights.name!r}"
         if initializer.values.size and initializer.values_d.size:
-            raise OnnxferryError(f"{where} have both values and values_d. Remove one.")
+            raise InputError(f"{where} have both values and values_d. Remove one.")
         values = initializer.values_d if initializer.values_d.size else initializer.values
         if values.size != height * width:
-            raise OnnxferryError(
+            raise InputError(
                 f"{where} have {values.size:,} values, but the layer needs {height} x {width} = {height * width:,}. "
                 "Check the input's shape."
             )
@@ -153,7 +153,7 @@ class WeightSource:
 
     def _numpy_file(self, name: str) -> Path:
         if not name or not name.isprintable():
-            raise OnnxferryError(f"{name!r} is not the name of a file.")
+            raise InputError(f"{name!r} is not the name of a file.")
         path, beside = self._folder / name, self._folder / Path(name).name
         # The path is usually one of the cluster where the model was trained.
         if not _is_file(path) and _is_file(beside):
