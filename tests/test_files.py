@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import xml.etree.ElementTree as ET
 import zipfile
 from pathlib import Path
 
@@ -365,3 +366,12 @@ def test_control_characters_in_a_model_stay_text(command, where, ferry):
     assert "internal error" not in printed
     assert not set(printed) & set("\x1b\r\x85")
     assert not [line for line in printed.split("\n") if line.strip().startswith("error: forged")]
+
+
+def test_control_characters_stay_text_in_the_page_and_the_picture():
+    model = parse(NEG)
+    model.graph.node[0].op_type = "Odd\n\x1b\x00</script>"
+    view = onnxferry.view(saved(model, "m.onnx"))
+    assert "Odd" in "".join(ET.fromstring(view.svg()).itertext())
+    assert not set(view.html()) & set("\x1b\x00")
+    assert view.html().count("</script>") == onnxferry.view(parse(NEG)).html().count("</script>")

@@ -52,10 +52,16 @@ def attached() -> Iterator[None]:
 
 
 class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        # A command may load its plug-ins, or read its inputs, more than once.
+        self._printed: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         # The command prints such a line with its result.
-        if getattr(record, "in_result", False):
+        if getattr(record, "in_result", False) or record.getMessage() in self._printed:
             return
+        self._printed.add(record.getMessage())
         _print_labelled("warning" if record.levelno >= logging.WARNING else "note", record.getMessage())
 
 

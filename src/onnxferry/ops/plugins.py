@@ -47,12 +47,6 @@ def installed_ops() -> list[tuple[Op, str]]:
     return found
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    """A command may load the ops several times."""
-    logger.warning(message)
-
-
 def ops_from(sources: OpSource | Iterable[OpSource]) -> list[tuple[Op, str]]:
     found = []
     for source in [sources] if isinstance(sources, Op | str | os.PathLike) else sources:

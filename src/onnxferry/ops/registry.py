@@ -1,6 +1,7 @@
 """Finds the definition of a node's op among the built-in ops and the user's plug-ins."""
 
 import functools
+import logging
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
@@ -12,7 +13,9 @@ from onnxferry.ops import builtin
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
 from onnxferry.ops.inference import analysed_outputs
-from onnxferry.ops.plugins import OpSource, installed_ops, ops_from, warn_once
+from onnxferry.ops.plugins import OpSource, installed_ops, ops_from
+
+logger = logging.getLogger(__name__)
 
 BUILT_IN = "built in"
 
@@ -42,7 +45,7 @@ class Registry:
         if not (conflicts := self._conflicts(op, origin)):
             self.add(op, origin)
         for name, message in conflicts.items():
-            warn_once(message)
+            logger.warning(message)
             if name not in STANDARD_OPS:
                 self._ambiguous[name] = message
 
