@@ -52,7 +52,7 @@ class LbannModel(ResultModel):
 def from_lbann(model: PathLike, *, list: Literal[True], **options: Any) -> Sequence[ModelPart]: ...
 @overload
 def from_lbann(model: PathLike, *, list: Literal[False] = False, **options: Any) -> LbannModel: ...
-def from_lbann(
+def from_lbann(  # type: ignore[misc]
     model: PathLike,
     *,
     weights: PathLike | None = None,

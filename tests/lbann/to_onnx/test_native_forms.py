@@ -132,6 +132,33 @@ class TestTwoPermutations:
         assert kind_of(returned(model, tmp_path, normal(5, 2, 3, 2))["y_gather"]) == "gather"
 
 
+class TestConstantsOfEverySample:
+    MASK = normal(3, 3)
+    PARTS = (
+        layer("table", "", 'weights: "w" weights_layer { dims: 9 }'),
+        layer("mask", "table", "reshape { dims: [3, 3] }"),
+        layer("masked", "x mask", "sum {}"),
+        layer("two", "", "constant { value: 2 num_neurons: [3, 3] }"),
+        layer("doubled", "mask two", "hadamard {}"),
+        layer("y", "masked doubled", "matmul {}"),
+        weights("w", MASK.ravel(), FIXED),
+    )
+
+    def test_they_do_not_depend_on_the_batch_size_and_still_return(self, tmp_path):
+        model, x = convert(tmp_path, [3, 3], *self.PARTS), normal(4, 3, 3)
+        assert "Shape" not in op_types(model)
+        np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], (x + self.MASK) @ (2 * self.MASK), rtol=1e-4)
+        assert list(returned(model, tmp_path, x)) == ["x", "table", "mask", "masked", "two", "doubled", "y"]
+
+    @pytest.mark.parametrize("output", ["table", "mask", "two", "doubled", "joined"])
+    def test_an_output_or_a_reader_that_cannot_broadcast_gets_the_whole_batch(self, output, tmp_path):
+        joined = layer("joined", "x two", "concatenation {}")
+        model, x = convert(tmp_path, [3, 3], *self.PARTS, joined, outputs=[output, "y"]), normal(4, 3, 3)
+        computed = run(model, {"x_0": x})
+        assert len(computed[f"{output}_0"]) == 4
+        np.testing.assert_allclose(computed["y_0"], (x + self.MASK) @ (2 * self.MASK), rtol=1e-4)
+
+
 def test_the_layers_of_a_file_of_the_first_release_return(tmp_path):
     layers = returned(ir.load(OF_FIRST_RELEASE), tmp_path, normal(2, 1, 28, 28))
     assert {name: kind_of(each) for name, each in layers.items()} == {

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
+from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
 from onnxferry.lbann.to_onnx.permutations import skip_flattening
@@ -52,7 +53,8 @@ def assemble(
         candidates[tensor] = ir.Value(name=value.name, type=value.type, shape=value.shape)
         value.replace_all_uses_with(candidates[tensor])
     nodes, used = _live_nodes(c.nodes, results)
-    if skip_flattening(c, nodes, translation.layer_of, set(results)):
+    unflattened = skip_flattening(c, nodes, translation.layer_of, set(results))
+    if broadcast_constants(c, nodes, translation.layer_of, {*outputs, *candidates}) or unflattened:
         nodes, used = _live_nodes(nodes, results)
     inputs = {tensor: value for tensor, value in candidates.items() if value in used}
     extra_inputs, batch_input = [], None

@@ -40,7 +40,9 @@ def transposed(c: LayerContext, x: ir.Value) -> ir.Value | None:
 
 def _as_permutation(indices: NDArray[Any]) -> _Permutation | None:
     """The result's last axis is the first run of evenly spaced indices, and so on outwards."""
-    sizes, strides, rest = [], [], indices.astype(np.float64)
+    sizes: list[int] = []
+    strides: list[float] = []
+    rest = indices.astype(np.float64)
     if not np.isfinite(rest).all():
         return None
     while len(rest) > 1 and len(sizes) < _MOST_AXES:

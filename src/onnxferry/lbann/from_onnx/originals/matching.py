@@ -52,8 +52,9 @@ class Matcher:
         node = actual.producer()
         found = self._transposed_weights(node) if node in self._nodes else self._known(actual)
         if pattern is self._batch[0]:
+            # A constant that its readers broadcast is made for one sample.
             is_size = isinstance(found, Const) or (isinstance(found, Sizes) and found.is_a_shape)
-            return is_size and isinstance(found, Const | Sizes) and found.array().tolist() == [self._batch[1]]
+            return is_size and isinstance(found, Const | Sizes) and found.array().tolist() in ([self._batch[1]], [1])
         if not isinstance(found, Const) or found.dtype != pattern.dtype or list(found.shape) != pattern.shape:
             return False
         if pattern in self._parameters:

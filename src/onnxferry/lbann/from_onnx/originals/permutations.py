@@ -28,7 +28,9 @@ def moved_indices(nodes: Sequence[ir.Node], source: ir.Value, dims: Dims) -> Arr
             return None
         if node.op_type == "Reshape" and len(node.inputs) == 2 and not node.attributes:
             shape = constant_array(node.inputs[1], MAX_RANK + 1)
-            batch, *sizes = [None] if shape is None or not shape.size else shape.ravel().tolist()
+            if shape is None or shape.ndim != 1 or not shape.size or shape.dtype != np.int64:
+                return None
+            batch, *sizes = shape.tolist()
             if batch != 0 or min(sizes, default=0) < 1 or math.prod(sizes) != indices.size:
                 return None
             indices = indices.reshape(sizes)
