@@ -11,7 +11,7 @@ from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
 from onnxferry.io.sources import files_in
 from onnxferry.lbann.from_onnx.convert import convert
-from onnxferry.lbann.from_onnx.experiment import Experiment
+from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.folder import MODEL_FILE, is_untouched_output, write_folder
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
@@ -22,7 +22,7 @@ class ExperimentFile(type(Path())):  # type: ignore[misc]
     """The path of an `experiment.prototext` that `to_lbann` wrote."""
 
     #: Its inputs, outputs, layers and weights, which the command prints.
-    experiment: Experiment
+    experiment: ExperimentPlan
 
 
 def to_lbann(

@@ -11,7 +11,7 @@ from onnxferry.cli.options import Pairs, add_ops, dim, keywords
 from onnxferry.cli.terminal import print_result, print_table
 
 if TYPE_CHECKING:
-    from onnxferry.lbann.from_onnx.experiment import Experiment
+    from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
     from onnxferry.lbann.from_onnx.net import Sample
 
 NAME = "to-lbann"
@@ -44,7 +44,7 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _print_summary(experiment: "Experiment") -> None:
+def _print_summary(experiment: "ExperimentPlan") -> None:
     trained, fixed = (sum(each.size for each in experiment.weights if each.trained is kind) for kind in (True, False))
     sections = {
         "inputs": _described(experiment.inputs),
@@ -64,7 +64,7 @@ def _described(values: Mapping[str, "Sample"]) -> list[str]:
     return lines
 
 
-def _print_replacements(experiment: "Experiment") -> None:
+def _print_replacements(experiment: "ExperimentPlan") -> None:
     rows = [(field, str(list(dims)), "") for field, dims in experiment.fields.items()]
     if experiment.packed:
         rows[0] = (*rows[0][:2], "the inputs above, flattened, one after another")

@@ -13,7 +13,7 @@ from onnxferry.analysis.result import dims
 from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import standard_schema
-from onnxferry.ops.definition import Array, Dim, FormError, UnknownInputError
+from onnxferry.ops.definition import Array, DeclaredDim, FormError, UnknownInputError
 from onnxferry.ops.sizes import to_definition
 from onnxferry.opsets.moving import means_the_same
 
@@ -99,7 +99,7 @@ class Body(Builder):
             raise UnknownInputError(f"the type of {value.name!r} is unknown. Declare it in the model's value_info.")
         return value.dtype
 
-    def shape(self, value: ir.Value) -> list[Dim] | None:
+    def shape(self, value: ir.Value) -> list[DeclaredDim] | None:
         """What is known of the shape. None if even the rank is unknown."""
         return known_shape(value)
 
@@ -265,7 +265,7 @@ class Body(Builder):
         return infer_node(node, opset, input_contents(node, self._contents))
 
 
-def known_shape(value: ir.Value) -> list[Dim] | None:
+def known_shape(value: ir.Value) -> list[DeclaredDim] | None:
     shape = dims(value)
     return None if shape is None else list(map(to_definition, shape))
 

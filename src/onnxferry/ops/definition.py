@@ -46,7 +46,7 @@ from onnxferry.graph.schemas import qualified
 FLOATS = ("float", "float16", "bfloat16", "double")
 
 #: A size, the name of a size, or None if nothing is known.
-Dim = int | str | None
+DeclaredDim = int | str | None
 Array = NDArray[Any]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -133,20 +133,20 @@ class TensorInfo:
     #: A NumPy type may be given too. An output's may be None where the op's type constraints settle it.
     dtype: ir.DataType | None = None
     #: None if even the rank is unknown.
-    shape: Sequence[Dim] | None = None
+    shape: Sequence[DeclaredDim] | None = None
     #: The contents of a small constant.
     value: Array | None = None
     #: The elements of a small integer tensor that follows from shapes, as far as they are known.
-    elements: Sequence[Dim] | None = None
+    elements: Sequence[DeclaredDim] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", ir_type(self.dtype))
 
-    def with_shape(self, shape: Sequence[Dim] | None) -> "TensorInfo":
+    def with_shape(self, shape: Sequence[DeclaredDim] | None) -> "TensorInfo":
         return TensorInfo(self.dtype, shape)
 
-    def dim(self, axis: int) -> Dim:
+    def dim(self, axis: int) -> DeclaredDim:
         return None if self.shape is None else self.shape[axis]
 
 

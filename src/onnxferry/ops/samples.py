@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.ops.calls import parameter_at
-from onnxferry.ops.definition import Array, Dim, Example, Op, Parameter
+from onnxferry.ops.definition import Array, DeclaredDim, Example, Op, Parameter
 
 
 def as_input(array: Any) -> Array:
@@ -30,7 +30,7 @@ def example_model(
     example: Example,
     opset: int,
     *,
-    shapes: Mapping[str, Sequence[Dim] | None] | None = None,
+    shapes: Mapping[str, Sequence[DeclaredDim] | None] | None = None,
     wanted: Sequence[bool] | None = None,
     name: tuple[str, str] | None = None,
 ) -> tuple[ir.Model, dict[str, Array]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnxferry.analysis import symbolic
 from onnxferry.analysis.symbolic import Expr, Size
-from onnxferry.ops.definition import Dim
+from onnxferry.ops.definition import DeclaredDim
 
 
 class _Text(str):
@@ -12,7 +12,7 @@ class _Text(str):
     size: Expr
 
 
-def to_definition(size: symbolic.Dim) -> Dim:
+def to_definition(size: symbolic.Dim) -> DeclaredDim:
     if not isinstance(size, Expr):
         return size
     text = _Text(size)
@@ -20,14 +20,14 @@ def to_definition(size: symbolic.Dim) -> Dim:
     return text
 
 
-def from_definition(size: Dim) -> symbolic.Dim:
+def from_definition(size: DeclaredDim) -> symbolic.Dim:
     """A name that a definition makes up would stand for the same size at every node, so it counts as unknown."""
     if size is None or isinstance(size, str):
         return size.size if isinstance(size, _Text) else None
     return int(size) if size >= 0 else None
 
 
-def combined(combine: Callable[[Size, Size], Size], first: Dim, second: Dim) -> Dim:
+def combined(combine: Callable[[Size, Size], Size], first: DeclaredDim, second: DeclaredDim) -> DeclaredDim:
     """Arithmetic on two sizes, such as `combined(operator.add, past, new)`. None if either is unknown."""
     a, b = from_definition(first), from_definition(second)
     return None if a is None or b is None else to_definition(combine(a, b))

@@ -14,7 +14,7 @@ from onnxferry.graph.tensors import element_type
 from onnxferry.io.saving import skeleton
 from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.calls import bind, parameter_at, run_kernel
-from onnxferry.ops.definition import Array, Dim, Example, FormError, Op, TensorInfo
+from onnxferry.ops.definition import Array, DeclaredDim, Example, FormError, Op, TensorInfo
 from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
@@ -144,7 +144,7 @@ def _sources(
     def named(arrays: Sequence[Array | None]) -> Results:
         return dict(zip(names, (as_input(array) for array in arrays if array is not None), strict=True))
 
-    def body(opset: int, shapes: Mapping[str, Sequence[Dim]] | None = None) -> Results | None:
+    def body(opset: int, shapes: Mapping[str, Sequence[DeclaredDim]] | None = None) -> Results | None:
         lowered, _ = example_model(op, example, opset, shapes=shapes)
         if refused := lower_ops(lowered, _registry_of(op)).refused:
             if shapes is None:
@@ -206,7 +206,7 @@ def _registry_of(op: Op) -> Registry:
     return registry
 
 
-def _symbolic(feeds: Results) -> dict[str, list[Dim]]:
+def _symbolic(feeds: Results) -> dict[str, list[DeclaredDim]]:
     return {name: [f"{name}_{axis}" for axis in range(array.ndim)] for name, array in feeds.items()}
 
 

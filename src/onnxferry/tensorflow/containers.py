@@ -10,18 +10,18 @@ from typing import Any, TypeAlias, overload
 import onnx_ir as ir
 
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.tensors import Computed, Shape, Tensor
+from onnxferry.tensorflow.tensors import Computed, Tensor, TfShape
 from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
 
 _ANY_SHAPE = -1
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueSpec:
     """All that is known of a value before a run. For a sequence, `dtype` and `shape` are its elements'."""
 
     dtype: DType
-    shape: Shape = None
+    shape: TfShape = None
     narrow: ir.DataType | None = None
     sequence: bool = False
     optional: bool = False
@@ -29,7 +29,7 @@ class Kind:
     vacant: bool = False
 
     @classmethod
-    def declared(cls, onnx_type: Any, shape: ir.Shape | None) -> "Kind":
+    def declared(cls, onnx_type: Any, shape: ir.Shape | None) -> "ValueSpec":
         optional = isinstance(onnx_type, ir.OptionalType)
         inner = onnx_type.elem_type if optional else onnx_type
         sequence = isinstance(inner, ir.SequenceType)
@@ -41,11 +41,11 @@ class Kind:
         dims = None if shape is None else tuple(s if isinstance(s, int) and s >= 0 else None for s in shape)
         return cls(carrier(inner.dtype), dims, narrow(inner.dtype), sequence, optional)
 
-    def joined(self, other: "Kind") -> "Kind":
+    def joined(self, other: "ValueSpec") -> "ValueSpec":
         """What holds for the values of both."""
         if (self.dtype, self.narrow, self.sequence) != (other.dtype, other.narrow, other.sequence):
             raise UnsupportedError(f"a value is {self} in one place and {other} in another.")
-        shape: Shape = None
+        shape: TfShape = None
         if self.vacant or other.vacant:
             shape = other.shape if self.vacant else self.shape
         elif self.shape is not None and other.shape is not None and len(self.shape) == len(other.shape):
@@ -69,11 +69,11 @@ class Kind:
 class SequenceValue:
     """A sequence: a TensorList, or, while their number is known, the elements themselves."""
 
-    kind: Kind
+    kind: ValueSpec
     content: TfTensor | list[Tensor]
 
     @classmethod
-    def of(cls, elements: Sequence[Tensor], kind: Kind) -> "SequenceValue":
+    def of(cls, elements: Sequence[Tensor], kind: ValueSpec) -> "SequenceValue":
         kind = replace(kind, shape=None, sequence=True, optional=False, vacant=True)
         for element in elements:
             kind = kind.joined(replace(kind_of(element), sequence=True))
@@ -99,7 +99,7 @@ class SequenceValue:
 class OptionalValue:
     """An optional. While it is absent, its payload is any tensor or TensorList of the type."""
 
-    kind: Kind
+    kind: ValueSpec
     payload: TfTensor
     present: TfTensor
 
@@ -113,18 +113,18 @@ class OptionalValue:
 Item: TypeAlias = Tensor | SequenceValue | OptionalValue
 
 
-def kind_of(item: Item) -> Kind:
-    return Kind(item.dtype, item.shape, item.narrow) if isinstance(item, Tensor) else item.kind
+def kind_of(item: Item) -> ValueSpec:
+    return ValueSpec(item.dtype, item.shape, item.narrow) if isinstance(item, Tensor) else item.kind
 
 
-def flatten(item: Item, kind: Kind) -> list[TfTensor]:
+def flatten(item: Item, kind: ValueSpec) -> list[TfTensor]:
     """The tensors that stand for a value of this kind, or of a narrower one."""
     if isinstance(item, OptionalValue):
         return [item.payload, item.present]
     return [item.get() if isinstance(item, Tensor) else item.handle(), *[tf.constant(True)] * kind.optional]
 
 
-def unflatten(parts: Iterator[TfTensor], kind: Kind) -> Item:
+def unflatten(parts: Iterator[TfTensor], kind: ValueSpec) -> Item:
     payload = next(parts)
     if kind.optional:
         return OptionalValue(kind, payload, next(parts))
@@ -185,7 +185,7 @@ def build_lists(count: Any, dtypes: Sequence[DType], make: Callable[[TfTensor], 
     return list(tf.while_loop(lambda place, _: place < count, step, start)[1])
 
 
-def stack_list(handle: TfTensor, dtype: DType, shape: Shape, declared: Shape = None) -> TfTensor:
+def stack_list(handle: TfTensor, dtype: DType, shape: TfShape, declared: TfShape = None) -> TfTensor:
     """The elements along a new first axis. With none, their sizes are the known ones, else the declared, else 0."""
     known = tf.TensorShape(shape)
     empty = known.merge_with(declared) if known.is_compatible_with(declared) else known

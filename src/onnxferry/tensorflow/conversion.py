@@ -14,7 +14,7 @@ from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.call import AbandonedError, Context
-from onnxferry.tensorflow.containers import Item, Kind, kind_of
+from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
 from onnxferry.tensorflow.preparation import prepare_for_tensorflow
 from onnxferry.tensorflow.signature import Port, output_kind, ports
@@ -80,7 +80,7 @@ def trace(
         kinds = {}
         for value in fed:
             try:
-                kinds[value] = Kind.declared(value.type, value.shape)
+                kinds[value] = ValueSpec.declared(value.type, value.shape)
             except UnsupportedError as error:
                 conversion.refusals.append(Diagnostic(None, f"input {value.name!r}: {error}"))
         conversion.inputs = ports([(str(value.name), kind) for value, kind in kinds.items()], inputs=True)
@@ -126,7 +126,7 @@ def _as_inferred(item: Item, value: ir.Value) -> Item:
     """Holds an output to its declared type, and gives it the sizes that onnx can infer and TensorFlow cannot."""
     if not isinstance(value.type, ir.TensorType) or not value.dtype:
         return item
-    kind, made = Kind.declared(value.type, value.shape), kind_of(item)
+    kind, made = ValueSpec.declared(value.type, value.shape), kind_of(item)
     if not isinstance(item, Tensor) or (kind.dtype, kind.narrow) != (made.dtype, made.narrow):
         raise UnsupportedError(f"output {value.name!r} is declared as {kind}, but computed as {made}.")
     known = tf.TensorShape(made.shape)

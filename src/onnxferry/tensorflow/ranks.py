@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.containers import Item, Kind, kind_of, shielded
+from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of, shielded
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.tensors import Computed
 from onnxferry.tensorflow.types import INVALID, UnknownRankError, UnsupportedError
@@ -37,14 +37,14 @@ def _by_rank(convert: _Convert, call: Call, place: int) -> list[Item | None] | N
         inputs = [ranked if item is x else item and shielded(item) for item in call.inputs]
         return at_any_rank(convert, replace(call, inputs=inputs))
 
-    found: dict[int, list[Kind | None]] = {}
+    found: dict[int, list[ValueSpec | None]] = {}
     for rank in range(HIGHEST_RANK + 1):
         with contextlib.suppress(UnsupportedError, *INVALID), tf.__internal__.FuncGraph("trial").as_default():
             found[rank] = [None if item is None else kind_of(item) for item in assuming(rank)]
     if len(found) <= 1:
         return assuming(*found) if found else None
     columns = [[kind for kind in column if kind] for column in zip(*found.values(), strict=True)]
-    kinds = [functools.reduce(Kind.joined, column) if column else None for column in columns]
+    kinds = [functools.reduce(ValueSpec.joined, column) if column else None for column in columns]
 
     def branch(rank: int) -> list[TfTensor]:
         pairs = zip(assuming(rank), kinds, strict=True)

@@ -22,7 +22,7 @@ NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 
 
 @dataclass(frozen=True)
-class Converter:
+class OpConverter:
     convert: Convert
     #: What it refuses, or does otherwise than one would think. For the docs.
     note: str = ""
@@ -30,16 +30,16 @@ class Converter:
     precise: bool = False
 
 
-_CONVERTERS: dict[tuple[str, str], Converter] = {}
+_CONVERTERS: dict[tuple[str, str], OpConverter] = {}
 
 
 def converter(op_types: str, *, domain: str = "", **traits: Any) -> Callable[[_F], _F]:
-    """Declares a function as the converter of these ops. `traits` are the fields of `Converter`."""
+    """Declares a function as the converter of these ops. `traits` are the fields of `OpConverter`."""
 
     def declare(convert: _F) -> _F:
         for op_type in op_types.split():
             assert (domain, op_type) not in _CONVERTERS, f"{op_type} has two converters"
-            _CONVERTERS[domain, op_type] = Converter(convert, **traits)
+            _CONVERTERS[domain, op_type] = OpConverter(convert, **traits)
         return convert
 
     return declare
@@ -56,7 +56,7 @@ def pointwise(op_types: str, **traits: Any) -> Callable[[_F], _F]:
 
 
 @functools.cache
-def converters() -> Mapping[tuple[str, str], Converter]:
+def converters() -> Mapping[tuple[str, str], OpConverter]:
     """By domain and op."""
     list(modules_below(importlib.import_module("onnxferry.tensorflow.converters")))
     return _CONVERTERS

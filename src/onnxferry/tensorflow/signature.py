@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from onnxferry.graph.data import Data
 from onnxferry.tensorflow import containers
-from onnxferry.tensorflow.containers import Item, Kind, kind_of
+from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.types import DType, signature_type
 
@@ -29,7 +29,7 @@ class Port:
     """One input or output of the ONNX model, with the keys of the tensors that stand for it."""
 
     name: str
-    kind: Kind
+    kind: ValueSpec
     keys: tuple[str, ...]
 
     @property
@@ -100,7 +100,7 @@ def decoded(array: NDArray[Any]) -> NDArray[Any]:
     return np.array([text.decode(errors="replace") for text in array.ravel()], object).reshape(array.shape)
 
 
-def ports(kinds: Sequence[tuple[str, Kind]], *, inputs: bool) -> list[Port]:
+def ports(kinds: Sequence[tuple[str, ValueSpec]], *, inputs: bool) -> list[Port]:
     """Gives out the keys. Names that need no change come first, so that they never yield to one that was changed."""
 
     def identity(key: str) -> str:
@@ -130,10 +130,10 @@ def argument_name(key: str) -> str:
     return name if name[0].isalpha() else f"arg_{name}"
 
 
-def output_kind(item: Item, value: ir.Value) -> Kind:
+def output_kind(item: Item, value: ir.Value) -> ValueSpec:
     kind = kind_of(item)
     optional = kind.optional or isinstance(value.type, ir.OptionalType)
-    return Kind(kind.dtype, kind.shape, kind.narrow, kind.sequence, optional)
+    return ValueSpec(kind.dtype, kind.shape, kind.narrow, kind.sequence, optional)
 
 
 def _accepted(name: str, is_input: bool) -> str:

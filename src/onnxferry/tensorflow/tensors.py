@@ -19,7 +19,7 @@ from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, Size, reshape, shaped, sizes, tiled_to
 from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
 
-Shape = tuple[int | None, ...] | None
+TfShape = tuple[int | None, ...] | None
 #: For each axis as it is held, the ONNX axis that it is. None is ONNX's own order.
 Order = tuple[int, ...] | None
 
@@ -28,7 +28,7 @@ class Tensor:
     """What converters see of a tensor. `shape` is in ONNX's order."""
 
     dtype: DType
-    shape: Shape
+    shape: TfShape
     order: Order = None
     #: The ONNX type, if `dtype` is a wider one that carries it.
     narrow: ir.DataType | None = None
@@ -114,7 +114,7 @@ class Computed(Tensor):
         return Computed(self._held, order, narrow=self.narrow)
 
 
-class Widened(Tensor):
+class WidenedTensor(Tensor):
     """A tensor of 16-bit floats, read as float32."""
 
     def __init__(self, source: Tensor) -> None:

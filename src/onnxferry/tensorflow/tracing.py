@@ -18,12 +18,12 @@ from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared
 from onnxferry.tensorflow.call import AbandonedError, Call, Context
-from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, shielded
+from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec, shielded
 from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import schema_of
 from onnxferry.tensorflow.ranks import at_any_rank
-from onnxferry.tensorflow.registry import Converter, converters
-from onnxferry.tensorflow.tensors import Computed, Constant, Tensor, Widened, onnx_type
+from onnxferry.tensorflow.registry import OpConverter, converters
+from onnxferry.tensorflow.tensors import Computed, Constant, Tensor, WidenedTensor, onnx_type
 from onnxferry.tensorflow.types import HALVES, INVALID, UnsupportedError
 
 #: None stands for a value that is missing because its node was refused.
@@ -108,7 +108,7 @@ class Tracer:
         return outputs
 
 
-def _applied(declared: Converter, call: Call) -> list[Item | None]:
+def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
     """The converter's results, one for each output, in the types that the schema ties to the inputs'."""
     formal = call.schema.inputs
     by_type = {
@@ -117,7 +117,9 @@ def _applied(declared: Converter, call: Call) -> list[Item | None]:
         if isinstance(item, Tensor) and formal[min(place, len(formal) - 1)].is_homogeneous
     }
     if declared.precise:
-        wide = [Widened(item) if isinstance(item, Tensor) and item.dtype in HALVES else item for item in call.inputs]
+        wide = [
+            WidenedTensor(item) if isinstance(item, Tensor) and item.dtype in HALVES else item for item in call.inputs
+        ]
         call = replace(call, inputs=wide)
     results = declared.convert(call)
     results = [*results, *[None] * len(call.node.outputs)] if isinstance(results, tuple) else [results]
@@ -157,7 +159,7 @@ def _contents(item: Item | None) -> Array | None:
     return item.known if isinstance(item, Tensor) else None
 
 
-def _with_known_sizes(declared: Converter, opset: int, call: Call) -> list[Item | None]:
+def _with_known_sizes(declared: OpConverter, opset: int, call: Call) -> list[Item | None]:
     """Converts the node. If it computes with a shape, its outputs keep what is known of that shape."""
     arrays = _known_sizes(call, opset)
     if arrays and all(array.dtype != object for array in arrays):
@@ -186,5 +188,5 @@ def _stand_in(value: ir.Value) -> Item | None:
     """Something of the value's type and shape, if those are known, with which to try the nodes that follow."""
     if not isinstance(value.type, ir.TensorType) or not value.dtype or value.shape is None:
         return None
-    kind = Kind.declared(value.type, value.shape)
+    kind = ValueSpec.declared(value.type, value.shape)
     return Computed(tf.raw_ops.Placeholder(dtype=kind.dtype, shape=kind.shape), narrow=kind.narrow)

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.result import shape_text
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.lbann.from_onnx import wiring
-from onnxferry.lbann.from_onnx.experiment import Experiment
+from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
@@ -28,14 +28,14 @@ _OTHER_FLOATS = (ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 def convert(
     model: ir.Model, registry: Registry, *, device: Device | None, task: Task | None, sizes: Mapping[str, int]
-) -> Experiment:
+) -> ExperimentPlan:
     translated = translate(model, registry, device, sizes, keep_fields=task is None)
     if translated.faults:
-        raise OnnxferryError(_describe(model, translated.faults))
+        raise UnsupportedError(_describe(model, translated.faults))
     net, flows = translated.net, translated.inputs.values
     value, y = next(iter(translated.outputs.items()))
     if task == "classification" and not y.dtype.is_floating_point():
-        raise OnnxferryError(
+        raise UnsupportedError(
             f"{label(model)}: classification needs scores, but the first output {value.name!r} is "
             f"{y.dtype.name.lower()}, which has no gradient. Export the model with its scores as the first output."
         )
@@ -44,7 +44,7 @@ def convert(
     outputs = {
         str(value.name): _output(net, value, y, inputs, packed=packed) for value, y in translated.outputs.items()
     }
-    experiment = Experiment(
+    experiment = ExperimentPlan(
         name=plain_name(str(model.graph.name or "")) or "model",
         device=net.device,
         steps=[],
@@ -85,7 +85,7 @@ def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample], *,
     return made
 
 
-def _wire(experiment: Experiment, net: Net) -> None:
+def _wire(experiment: ExperimentPlan, net: Net) -> None:
     ends = [x.step for x in (*experiment.inputs.values(), *experiment.outputs.values())] + experiment.terms
     steps = wiring.connected(wiring.needed(net.steps, ends))
     experiment.steps = wiring.guarded(steps, experiment.terms, lambda step: not step.original)
@@ -118,7 +118,7 @@ def _describe(model: ir.Model, faults: Sequence[Diagnostic]) -> str:
     return "\n".join(lines)
 
 
-def _warn(translated: Translated, experiment: Experiment) -> None:
+def _warn(translated: Translated, experiment: ExperimentPlan) -> None:
     ends = {value: x for value, x in (translated.inputs.values | translated.outputs).items() if isinstance(x, Flow)}
     for value, x in ends.items():
         if x.batch and (x.batch.axis or x.batch.before > 1):

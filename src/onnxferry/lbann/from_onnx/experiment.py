@@ -29,7 +29,7 @@ _TYPE_NAMES = {kind: name for name, kind in KIND_BY_TYPE_NAME.items()}
 
 
 @dataclass
-class Experiment:
+class ExperimentPlan:
     name: str
     device: Device | None
     steps: list[Step]

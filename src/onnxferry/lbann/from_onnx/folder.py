@@ -8,13 +8,13 @@ import numpy as np
 
 from onnxferry import progress
 from onnxferry.io.files import replacing_folder
-from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, Experiment
+from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, ExperimentPlan
 from onnxferry.lbann.model.files import WRITTEN_BY_TO_LBANN
 
 MODEL_FILE = "experiment.prototext"
 
 
-def write_folder(experiment: Experiment, path: Path) -> None:
+def write_folder(experiment: ExperimentPlan, path: Path) -> None:
     files, body = experiment.weights_files(), experiment.text().encode()
     with replacing_folder(path, is_untouched_output) as draft:
         (draft / MODEL_FILE).write_bytes(_first_line(body) + body)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import AbandonedError, Call
-from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, kind_of
+from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec, kind_of
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
@@ -17,11 +17,11 @@ from onnxferry.tensorflow.tensors import Computed, Tensor
 from onnxferry.tensorflow.types import UnsupportedError
 
 
-def _flattened(items: Sequence[Item], kinds: Sequence[Kind]) -> list[TfTensor]:
+def _flattened(items: Sequence[Item], kinds: Sequence[ValueSpec]) -> list[TfTensor]:
     return [part for item, kind in zip(items, kinds, strict=True) for part in containers.flatten(item, kind)]
 
 
-def _unflattened(parts: Sequence[TfTensor], kinds: Sequence[Kind]) -> list[Item]:
+def _unflattened(parts: Sequence[TfTensor], kinds: Sequence[ValueSpec]) -> list[Item]:
     remaining = iter(parts)
     return [containers.unflatten(remaining, kind) for kind in kinds]
 
@@ -36,7 +36,7 @@ def branch(n: Call) -> tuple[Item, ...]:
         any(isinstance(v.type, ir.OptionalType) for v in pair)
         for pair in zip(*(b.outputs for b in bodies), strict=True)
     ]
-    found: list[list[Kind]] = []
+    found: list[list[ValueSpec]] = []
 
     def traced(body: ir.Graph) -> list[TfTensor]:
         try:
@@ -61,9 +61,9 @@ def branch(n: Call) -> tuple[Item, ...]:
 class _Assumed:
     """What holds for a loop's values in every iteration."""
 
-    carried: list[Kind]
+    carried: list[ValueSpec]
     #: Those of the values that each iteration adds to a list.
-    collected: list[Kind]
+    collected: list[ValueSpec]
 
 
 class _WidenedError(Exception):
@@ -71,13 +71,13 @@ class _WidenedError(Exception):
 
 
 #: Takes the iteration's number and the carried values. Returns the next ones, then the values to collect.
-_Step = Callable[[TfTensor, list[Item]], list[Item]]
+_BodyFunction = Callable[[TfTensor, list[Item]], list[Item]]
 
 
 def _iterate(
     n: Call,
     going: Callable[[TfTensor, list[Item]], TfTensor],
-    step: _Step,
+    step: _BodyFunction,
     start: list[Item],
     outputs: Sequence[ir.Value],
 ) -> tuple[list[Item], list[SequenceValue]]:
@@ -85,12 +85,15 @@ def _iterate(
 
     What is learnt is kept, so that a loop within a loop does not start anew each time that the outer one is traced.
     """
-    guesses = [Kind.declared(v.type, None) if isinstance(v.type, ir.TensorType) else Kind(tf.float32) for v in outputs]
+    guesses = [
+        ValueSpec.declared(v.type, None) if isinstance(v.type, ir.TensorType) else ValueSpec(tf.float32)
+        for v in outputs
+    ]
     earlier = n.context.loops.get(n.node, _Assumed([kind_of(item) for item in start], guesses))
     assumed = replace(
         earlier, carried=[a.joined(kind_of(item)) for a, item in zip(earlier.carried, start, strict=True)]
     )
-    lists, results = len(outputs), list[Kind]()
+    lists, results = len(outputs), list[ValueSpec]()
 
     def condition(index: TfTensor, *parts: TfTensor) -> TfTensor:
         return going(index, _unflattened(parts[lists:], assumed.carried))
@@ -143,7 +146,7 @@ def _iterate(
 
 def _stacked(rows: SequenceValue, value: ir.Value) -> TfTensor:
     kind = rows.kind
-    declared = Kind.declared(ir.TensorType(ir.DataType.FLOAT), declared_shape(value)).shape
+    declared = ValueSpec.declared(ir.TensorType(ir.DataType.FLOAT), declared_shape(value)).shape
     return containers.stack_list(rows.handle(), kind.dtype, kind.shape, declared)
 
 

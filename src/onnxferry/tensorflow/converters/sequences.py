@@ -7,7 +7,15 @@ import onnx_ir as ir
 
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.containers import Item, Kind, OptionalValue, SequenceValue, build_lists, element_at, kind_of
+from onnxferry.tensorflow.containers import (
+    Item,
+    OptionalValue,
+    SequenceValue,
+    ValueSpec,
+    build_lists,
+    element_at,
+    kind_of,
+)
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import Size, all_known, ceiling, count_to, from_end, positive, size_of, vector
@@ -20,7 +28,9 @@ _MOST_LISTED = 64
 
 @converter("SequenceEmpty")
 def empty(n: Call) -> SequenceValue:
-    return SequenceValue.of([], Kind.declared(ir.TensorType(ir.DataType(n.attr("dtype", ir.DataType.FLOAT))), None))
+    return SequenceValue.of(
+        [], ValueSpec.declared(ir.TensorType(ir.DataType(n.attr("dtype", ir.DataType.FLOAT))), None)
+    )
 
 
 @converter("SequenceConstruct")
@@ -113,7 +123,7 @@ def split(n: Call) -> SequenceValue:
     shape = held.shape.as_list()
     shape[axis : axis + 1] = [] if drops else [None if n.has(1) else 1]
     (handle,) = build_lists(tf.size(lengths, tf.int64), [x.dtype], piece)
-    return SequenceValue(Kind(x.dtype, tuple(shape), x.narrow, sequence=True), handle)
+    return SequenceValue(ValueSpec(x.dtype, tuple(shape), x.narrow, sequence=True), handle)
 
 
 @converter("ConcatFromSequence")
@@ -155,7 +165,7 @@ def optional(n: Call) -> Item:
         return containers.unflatten(iter(containers.flatten(n.item(0), kind)), kind)
     if (declared := n.attr("type")) is None:
         raise UnsupportedError("it has neither an input nor a type.")
-    kind = replace(Kind.declared(declared.type, None), optional=True, vacant=True)
+    kind = replace(ValueSpec.declared(declared.type, None), optional=True, vacant=True)
     payload = containers.empty_list(kind.dtype) if kind.sequence else tf.zeros([0], kind.dtype)
     # Its shape must not be taken for that of the element.
     payload = payload if kind.sequence else tf.raw_ops.PlaceholderWithDefault(input=payload, shape=None)

@@ -15,7 +15,7 @@ from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.activations import unary_op
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT32, INT64, fold, fold_cast
-from onnxferry.ops.definition import Array, Attribute, Dim, Node, TensorInfo
+from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Node, TensorInfo
 from onnxferry.ops.sizes import from_definition, to_definition
 
 _CHANNELS_LAST = Attribute("channels_last", int, 0, "1 if the channels are the last axis, not the second.")
@@ -157,7 +157,7 @@ def _whole_image_mean(b: Body, axes: list[int] | ir.Value, *inputs: ir.Value) ->
 @POOL.shapes
 def _pool_shapes(node: Node, x: TensorInfo, *parameters: TensorInfo) -> TensorInfo:
     axes = _axes(node)
-    shape: list[Dim] = [None] * (len(axes) + 2) if x.shape is None else list(x.shape)
+    shape: list[DeclaredDim] = [None] * (len(axes) + 2) if x.shape is None else list(x.shape)
     if len(shape) != len(axes) + 2:
         node.refuse("kernel_shape", f"it does not suit an input of rank {len(shape)}")
     for axis in axes:

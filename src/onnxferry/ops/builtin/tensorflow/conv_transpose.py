@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.padding import AUTO_PADS, transposed_window
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Attribute, Dim, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _X, _W = np.sin(np.arange(24, dtype=np.float32)).reshape(1, 2, 3, 4), np.cos(np.arange(54, dtype=np.float32))
 
@@ -63,7 +63,7 @@ def _shapes(node: Node, x: TensorInfo, w: TensorInfo, pads: TensorInfo | None, b
     if known is None:
         return TensorInfo(x.dtype)
     maps = w.dim(1)
-    shape: list[Dim] = [x.dim(0), maps * node["group"] if isinstance(maps, int) else None]
+    shape: list[DeclaredDim] = [x.dim(0), maps * node["group"] if isinstance(maps, int) else None]
     for axis in range(len(known) - 2):
         size, kernel = x.dim(2 + axis), w.dim(2 + axis)
         if isinstance(size, int) and isinstance(kernel, int) and (pads is None or pads.value is not None):

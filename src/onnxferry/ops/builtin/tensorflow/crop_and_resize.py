@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Attribute, Dim, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _INPUTS = [
     np.sin(np.arange(120, dtype=np.float32)).reshape(2, 3, 4, 5),
@@ -55,7 +55,7 @@ def _is_nearest(node: Node) -> bool:
 
 @CROP_AND_RESIZE.shapes
 def _shapes(node: Node, x: TensorInfo, boxes: TensorInfo, images: TensorInfo, size: TensorInfo) -> TensorInfo:
-    crop: list[Dim] = [None, None] if size.value is None else size.value.tolist()
+    crop: list[DeclaredDim] = [None, None] if size.value is None else size.value.tolist()
     return x.with_shape([boxes.dim(0), x.dim(1), *crop])
 
 

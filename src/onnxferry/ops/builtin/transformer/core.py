@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer import heads
 from onnxferry.ops.builtin.transformer.common import INT64, LOWEST, count_to, wide, widen
-from onnxferry.ops.definition import Array, Attribute, Dim, Input, Node, TensorInfo
+from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Input, Node, TensorInfo
 from onnxferry.ops.sizes import combined
 
 #: The attributes that the functions here read.
@@ -112,11 +112,11 @@ def self_attention_shapes(
     return [TensorInfo(dtype, [x.dim(0), x.dim(1), hidden]), TensorInfo(dtype, present)]
 
 
-def add_dims(first: Dim, second: Dim) -> Dim:
+def add_dims(first: DeclaredDim, second: DeclaredDim) -> DeclaredDim:
     return combined(operator.add, first, second)
 
 
-def _hidden_sizes(node: Node, width: Dim) -> list[int]:
+def _hidden_sizes(node: Node, width: DeclaredDim) -> list[int]:
     """Those of the queries, keys and values. Empty if they are equal and unknown."""
     sizes: list[int] | None = node.attributes.get("qkv_hidden_sizes")
     if sizes:

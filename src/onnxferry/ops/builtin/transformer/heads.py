@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import FLOAT
-from onnxferry.ops.definition import Array, Attribute, Dim, FormError, Node
+from onnxferry.ops.definition import Array, Attribute, DeclaredDim, FormError, Node
 
 SCALE = Attribute("scale", float, 0.0, "Multiplies the scores. 0 stands for `1 / sqrt(head)`.")
 
 
-def head_size(hidden: Dim, heads: int) -> int | None:
+def head_size(hidden: DeclaredDim, heads: int) -> int | None:
     """The size of one head, if `hidden` is a number."""
     if heads < 1:
         raise FormError(f"attribute num_heads: there must be at least one head, not {heads}.")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer import core, heads
 from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, count_to, ramp, wide
-from onnxferry.ops.definition import Array, Dim, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Array, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _QKV = [ramp(2, 2, 4), ramp(2, 3, 4), -ramp(2, 3, 4)]
 
@@ -66,7 +66,7 @@ def _shapes(node: Node, query: TensorInfo, *rest: TensorInfo | None) -> list[Ten
     key, value, _, _, _, past_key, _, filled, _ = rest
     count, batch = node["num_heads"], query.dim(0)
 
-    def length_and_head(info: TensorInfo) -> tuple[Dim, Dim]:
+    def length_and_head(info: TensorInfo) -> tuple[DeclaredDim, DeclaredDim]:
         if info.shape is None:
             return None, None
         if len(info.shape) == 3:
