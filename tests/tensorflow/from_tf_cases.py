@@ -934,3 +934,14 @@ summed(
     IMAGE,
 )
 summed("lgamma", tf.math.lgamma, exactly([*EDGES, 2, 0.1, 3.7, -0.3, -4.75, 1234.5]), sizes=ONCE)
+HASHED = [
+    0,
+    -(2**63),
+    2**63 - 1,
+    *(sign * (9876543210123456789 // 10**cut) for cut in range(1, 19) for sign in (1, -1)),
+]
+case(
+    "hash integers",
+    lambda x: tf.strings.to_hash_bucket_fast(tf.as_string(x), 1000003),
+    among(HASHED, "n", 40, dtype="int64"),
+)

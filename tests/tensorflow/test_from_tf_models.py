@@ -37,7 +37,7 @@ def lookups(x):
     modes = [{"num_oov_indices": 3}, {"mask_token": 0}, {"output_mode": "multi_hot"}, {"output_mode": "one_hot"}]
     found = [layers.IntegerLookup(vocabulary=[12, 3, 2**40], **mode)(x) for mode in modes]
     buckets = layers.Discretization([0.0, 3.0, 10.0])(x)
-    return [*found, layers.CategoryEncoding(4, "count")(buckets), layers.Embedding(4, 2)(buckets)]
+    return [*found, layers.Hashing(7)(x), layers.CategoryEncoding(4, "count")(buckets), layers.Embedding(4, 2)(buckets)]
 
 
 def texts(x):

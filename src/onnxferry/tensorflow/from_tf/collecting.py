@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import END, Context
+from onnxferry.tensorflow.from_tf.builder import END, TfBuilder
 from onnxferry.tensorflow.from_tf.values import TensorList, Value
 from onnxferry.tensorflow.library import tf
 
@@ -23,7 +23,7 @@ class Collector:
     #: Whether each iteration writes to the array's only element.
     overwrites: bool
 
-    def filled(self, b: Context, rows: ir.Value, has_run: ir.Value) -> TensorList:
+    def filled(self, b: TfBuilder, rows: ir.Value, has_run: ir.Value) -> TensorList:
         """After no iterations, a runtime can only guess the shape of the rows."""
         if rows.shape is None:
             rows.shape = ir.Shape([None] * b.rank(self.unwritten))
@@ -53,7 +53,7 @@ def origin(tensor: Any) -> Any:
     return tensor
 
 
-def find_collectors(b: Context, op: Any, condition: Any, body: Any, inputs: Sequence[Value]) -> dict[int, Collector]:
+def find_collectors(b: TfBuilder, op: Any, condition: Any, body: Any, inputs: Sequence[Value]) -> dict[int, Collector]:
     """By their places among the values of a While: new arrays that are written once an iteration, and then stacked."""
     collectors = {}
     for place, items in enumerate(inputs):
@@ -91,7 +91,7 @@ def _is_constant(tensor: Any, number: int) -> bool:
     return bool(tensor.op.type == "Const" and tf.make_ndarray(tensor.op.get_attr("value")).tolist() == number)
 
 
-def _counts_iterations(b: Context, index: Any, body: Any, inputs: Sequence[Value]) -> bool:
+def _counts_iterations(b: TfBuilder, index: Any, body: Any, inputs: Sequence[Value]) -> bool:
     for x, y, start in zip(body.inputs, body.outputs, inputs, strict=True):
         if x is index and (known := b.known(start)) is not None and known.tolist() == 0:
             step = origin(y).op

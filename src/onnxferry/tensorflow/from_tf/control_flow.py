@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
+from onnxferry.tensorflow.from_tf.builder import BOOL, STRING, TfBuilder
 from onnxferry.tensorflow.from_tf.collecting import Collector, find_collectors, origin
-from onnxferry.tensorflow.from_tf.context import BOOL, STRING, Context
 from onnxferry.tensorflow.from_tf.converters.lists import sequence_of
 from onnxferry.tensorflow.from_tf.values import (
     Collected,
@@ -22,7 +22,7 @@ from onnxferry.tensorflow.from_tf.values import (
 )
 
 if TYPE_CHECKING:
-    from onnxferry.tensorflow.from_tf.walking import Walker
+    from onnxferry.tensorflow.from_tf.walking import FunctionWalker
 
 
 def functions_of(op: Any) -> list[str]:
@@ -33,7 +33,7 @@ def functions_of(op: Any) -> list[str]:
     return [op.get_attr(name).name for name in names]
 
 
-def _if(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
+def _if(walker: "FunctionWalker", op: Any, inputs: list[Any]) -> list[Value]:
     then, otherwise = functions_of(op)
     return choose(
         walker.b,
@@ -43,7 +43,7 @@ def _if(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
     )
 
 
-def _case(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
+def _case(walker: "FunctionWalker", op: Any, inputs: list[Any]) -> list[Value]:
     b, names = walker.b, functions_of(op)
 
     def starting_at(index: int) -> list[Value]:
@@ -58,7 +58,7 @@ def _case(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
     return starting_at(0)
 
 
-def choose(b: Context, condition: ir.Value, *branches: Callable[[], list[Value]]) -> list[Value]:
+def choose(b: TfBuilder, condition: ir.Value, *branches: Callable[[], list[Value]]) -> list[Value]:
     """An If. A result that one branch lacks is left out of it, and does no harm unless it is needed."""
     if (known := b.known(condition)) is not None:
         return branches[0 if known else 1]()
@@ -93,7 +93,7 @@ def _common_list(first: Value, second: Value) -> Value:
     return first
 
 
-def _while(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
+def _while(walker: "FunctionWalker", op: Any, inputs: list[Any]) -> list[Value]:
     b, shapes = walker.b, [tensor.shape for tensor in op.outputs]
     condition, body = (walker.function(op, name, shapes) for name in functions_of(op))
     collectors = find_collectors(b, op, condition, body, inputs)
@@ -106,7 +106,7 @@ def _while(walker: "Walker", op: Any, inputs: list[Any]) -> list[Value]:
 
 
 def loop(
-    b: Context,
+    b: TfBuilder,
     inputs: Sequence[Value],
     changing: Mapping[int, Any],
     condition: Callable[[Sequence[Value]], Value],
@@ -155,13 +155,13 @@ def loop(
     return results
 
 
-def truth(b: Context, value: ir.Value) -> ir.Value:
+def truth(b: TfBuilder, value: ir.Value) -> ir.Value:
     if value.dtype == STRING or (value.shape is not None and len(value.shape)):
         b.refuse("its condition must be one number or bool.")
     return b.cast(value, BOOL) if value.shape is not None else b.scalar(b.cast(value, BOOL))
 
 
-def _parts(b: Context, values: Sequence[Value]) -> list[ir.Value]:
+def _parts(b: TfBuilder, values: Sequence[Value]) -> list[ir.Value]:
     """The ONNX values that carry these into or out of a subgraph."""
     if causes := causes_of(values):
         raise UnconvertedError(causes)
@@ -178,7 +178,7 @@ def _parts(b: Context, values: Sequence[Value]) -> list[ir.Value]:
     return parts
 
 
-def _restore(b: Context, templates: Sequence[Value], parts: Sequence[ir.Value]) -> list[Value]:
+def _restore(b: TfBuilder, templates: Sequence[Value], parts: Sequence[ir.Value]) -> list[Value]:
     """Undoes `_parts`. The parts that are left over become the values of the variables."""
     rest: Iterator[ir.Value] = iter(parts)
     values: list[Value] = []
@@ -197,7 +197,7 @@ def _common_shape(first: ir.Shape | None, second: ir.Shape | None) -> ir.Shape |
     return ir.Shape([x if isinstance(x, int) and x == y else None for x, y in zip(first, second, strict=True)])
 
 
-CONVERTERS: dict[str, Callable[["Walker", Any, list[Any]], list[Value]]] = {
+CONVERTERS: dict[str, Callable[["FunctionWalker", Any, list[Any]], list[Value]]] = {
     f"{prefix}{name}": function
     for name, function in {"If": _if, "Case": _case, "While": _while}.items()
     for prefix in ("", "Stateless")

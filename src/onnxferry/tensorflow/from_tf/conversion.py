@@ -14,10 +14,10 @@ from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.ops.body import NewerOpsetNeededError
 from onnxferry.ops.definition import Array, FormError
 from onnxferry.ops.registry import Registry
+from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.canonicalize import canonicalize
-from onnxferry.tensorflow.from_tf.context import Context, element_type
 from onnxferry.tensorflow.from_tf.values import Resource, Unconverted, Value, causes_of
-from onnxferry.tensorflow.from_tf.walking import Walker
+from onnxferry.tensorflow.from_tf.walking import FunctionWalker
 from onnxferry.tensorflow.library import tf, working
 
 LEAST_OPSET = 17
@@ -53,7 +53,7 @@ def convert_function(function: Any, label: str, registry: Registry) -> tuple[ir.
     opset, state = LEAST_OPSET, dict[Resource, Array]()
     # A converter may need a newer opset, and a variable may turn out to be assigned to after it was read.
     while True:
-        b = Context(opset, {*input_names, *output_names})
+        b = TfBuilder(opset, {*input_names, *output_names})
         inputs = {name: _input(name, x.dtype, x.shape) for name, x in zip(input_names, explicit, strict=True)}
         names = {variable: b.fresh_name(f"state_{variable.name}") for variable in state}
         b.state = {key: _input(names[key], tf.as_dtype(array.dtype), array.shape) for key, array in state.items()}
@@ -61,7 +61,7 @@ def convert_function(function: Any, label: str, registry: Registry) -> tuple[ir.
         captured = [resources[id(x)] if id(x) in resources else _captured(b, x) for x in function.captured_inputs]
         try:
             with working():
-                results = Walker(b, registry, resources).run(function.graph, [*inputs.values(), *captured])
+                results = FunctionWalker(b, registry, resources).run(function.graph, [*inputs.values(), *captured])
         except NewerOpsetNeededError as needed:
             opset = needed.opset
             continue
@@ -106,7 +106,7 @@ def _captured_resources(function: Any) -> dict[Any, Resource]:
     return {id(handle): Resource(handle, names.get(id(handle), "variable")) for handle in handles}
 
 
-def _captured(b: Context, tensor: Any) -> Value:
+def _captured(b: TfBuilder, tensor: Any) -> Value:
     try:
         element_type(tensor.dtype)
     except FormError as error:
@@ -119,7 +119,7 @@ def _input(name: str, dtype: Any, shape: Any) -> ir.Value:
 
 
 def _model(
-    b: Context, inputs: Sequence[ir.Value], results: Mapping[str, ir.Value], defaults: Mapping[ir.Value, Array]
+    b: TfBuilder, inputs: Sequence[ir.Value], results: Mapping[str, ir.Value], defaults: Mapping[ir.Value, Array]
 ) -> ir.Model:
     outputs: list[ir.Value] = []
     for name, result in results.items():

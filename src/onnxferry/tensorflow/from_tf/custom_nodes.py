@@ -6,11 +6,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
-from onnxferry.tensorflow.from_tf.context import Context, element_type
+from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 
 
 def custom_node(
-    b: Context, domain: str, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any] | None = None
+    b: TfBuilder, domain: str, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any] | None = None
 ) -> Sequence[ir.Value]:
     """Its outputs have the types of the op that is being converted."""
     if not all(isinstance(value, ir.Value) for value in inputs):

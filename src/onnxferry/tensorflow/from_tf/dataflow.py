@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from onnxferry.ops.definition import FormError
+from onnxferry.tensorflow.from_tf.builder import TfBuilder
 from onnxferry.tensorflow.from_tf.collecting import origin
-from onnxferry.tensorflow.from_tf.context import Context
 from onnxferry.tensorflow.from_tf.control_flow import choose, loop, truth
 from onnxferry.tensorflow.from_tf.values import Unconverted, UnconvertedError, Value, causes_of
 
@@ -19,7 +19,7 @@ _Condition = tuple[str, int]
 class Dataflow:
     """Converts the ops that a tensor needs, each in the scope of the If or Loop that it belongs to."""
 
-    def __init__(self, b: Context, graph: Any, convert: Callable[[Any, list[Value]], list[Value]]) -> None:
+    def __init__(self, b: TfBuilder, graph: Any, convert: Callable[[Any, list[Value]], list[Value]]) -> None:
         self._b, self._graph, self._convert = b, graph, convert
         self._conditions: dict[Any, frozenset[_Condition]] = {}
         self._enters, self._merges = defaultdict(list), defaultdict(list)

@@ -9,7 +9,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Converter:
+class TfOpConverter:
     """`function` takes the builder, then the op's inputs, then by keyword the attributes that it honours.
 
     An op that sets any other attribute is refused. Results are cast to the types that the op declares.
@@ -25,9 +25,9 @@ class Converter:
     linear: bool = False
 
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, TfOpConverter] = {}
 #: For ops with a complex input that are not linear.
-COMPLEX_CONVERTERS: dict[str, Converter] = {}
+COMPLEX_CONVERTERS: dict[str, TfOpConverter] = {}
 
 
 def converts(
@@ -39,7 +39,7 @@ def converts(
         parameters = inspect.signature(function).parameters.values()
         attributes = tuple(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
         table = COMPLEX_CONVERTERS if on_complex else CONVERTERS
-        table.update(dict.fromkeys(op_types.split(), Converter(function, attributes, pointwise, widens, linear)))
+        table.update(dict.fromkeys(op_types.split(), TfOpConverter(function, attributes, pointwise, widens, linear)))
         return function
 
     return register

@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.opsets.moving import raise_opset
-from onnxferry.tensorflow.from_tf.context import Context, element_type
-from onnxferry.tensorflow.from_tf.registry import CONVERTERS, Converter
+from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
+from onnxferry.tensorflow.from_tf.registry import CONVERTERS, TfOpConverter
 from onnxferry.tensorflow.library import MissingExtraError, cause_of, tf
 
 _NEWEST_OPSET = 18
@@ -26,7 +26,7 @@ HANDLED = {
 }
 
 
-def _convert(b: Context, *arguments: Any, **_: Any) -> list[ir.Value]:
+def _convert(b: TfBuilder, *arguments: Any, **_: Any) -> list[ir.Value]:
     inputs = tf.nest.flatten(arguments)
     fragment = ir.serde.deserialize_model(_handled(b, inputs))
     raise_opset(fragment, b.opset)
@@ -46,7 +46,7 @@ def _convert(b: Context, *arguments: Any, **_: Any) -> list[ir.Value]:
     return results
 
 
-def _handled(b: Context, inputs: list[ir.Value]) -> onnx.ModelProto:
+def _handled(b: TfBuilder, inputs: list[ir.Value]) -> onnx.ModelProto:
     try:
         from tf2onnx import graph, handler, onnx_opset, tf_utils  # type: ignore[import-untyped]  # noqa: F401
     except ImportError as error:
@@ -84,4 +84,4 @@ def _handled(b: Context, inputs: list[ir.Value]) -> onnx.ModelProto:
         logger.setLevel(level)
 
 
-CONVERTERS.update({op_type: Converter(_convert, attributes) for op_type, attributes in HANDLED.items()})
+CONVERTERS.update({op_type: TfOpConverter(_convert, attributes) for op_type, attributes in HANDLED.items()})

@@ -13,9 +13,9 @@ from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.from_tf import control_flow, converters, dataflow, tf2onnx_handlers  # noqa: F401
-from onnxferry.tensorflow.from_tf.context import Context, element_type
+from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
-from onnxferry.tensorflow.from_tf.registry import COMPLEX_CONVERTERS, CONVERTERS, Converter
+from onnxferry.tensorflow.from_tf.registry import COMPLEX_CONVERTERS, CONVERTERS, TfOpConverter
 from onnxferry.tensorflow.from_tf.values import Complex, Resource, Unconverted, UnconvertedError, Value, causes_of
 from onnxferry.tensorflow.library import tf
 
@@ -38,10 +38,10 @@ _LARGEST_FOLDED = 4096
 _NO_CONVERTER = "there is no converter for this op."
 
 
-class Walker:
+class FunctionWalker:
     """Goes through a function's ops in an order that keeps reads and writes of variables as they were."""
 
-    def __init__(self, b: Context, registry: Registry, resources: dict[Any, Resource]) -> None:
+    def __init__(self, b: TfBuilder, registry: Registry, resources: dict[Any, Resource]) -> None:
         self.b, self._registry, self._resources = b, registry, resources
         self._scope = ""
 
@@ -186,7 +186,7 @@ class Walker:
         )
         return [Complex(x, y) if z.dtype.is_complex else x for x, y, z in zip(real, imag, op.outputs, strict=True)]
 
-    def _apply(self, converter: Converter, op: Any, inputs: list[Any]) -> list[Any]:
+    def _apply(self, converter: TfOpConverter, op: Any, inputs: list[Any]) -> list[Any]:
         b = self.b
         defaults = {attribute.name: attribute.default_value for attribute in op.op_def.attr}
         for name in _own_attributes(op):

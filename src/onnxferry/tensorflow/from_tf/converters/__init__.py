@@ -2,11 +2,14 @@
 
 from onnxferry.tensorflow.from_tf.converters import (  # noqa: F401
     arithmetic,
+    convolution,
     detection,
+    hashing,
     images,
     indexing,
     lists,
     matrices,
+    pooling,
     quantization,
     random,
     reductions,
@@ -17,5 +20,4 @@ from onnxferry.tensorflow.from_tf.converters import (  # noqa: F401
     sparse,
     special,
     strings,
-    windows,
 )

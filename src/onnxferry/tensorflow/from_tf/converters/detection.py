@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import FLOAT, INT64, Context
+from onnxferry.tensorflow.from_tf.builder import FLOAT, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.sparse import to_sparse
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
 def _survivors(
-    b: Context, boxes: ir.Value, scores: ir.Value, most: ir.Value, overlap: ir.Value, least: ir.Value
+    b: TfBuilder, boxes: ir.Value, scores: ir.Value, most: ir.Value, overlap: ir.Value, least: ir.Value
 ) -> ir.Value:
     # One more box, whose score is above no threshold, keeps the list from being empty.
     boxes = b.Concat(b.cast(boxes, FLOAT), np.zeros((1, 4), np.float32), axis=0)
@@ -21,7 +21,7 @@ def _survivors(
     return b.Gather(kept, np.int64(2), axis=1)
 
 
-def _filled(b: Context, x: ir.Value, length: ir.Value) -> ir.Value:
+def _filled(b: TfBuilder, x: ir.Value, length: ir.Value) -> ir.Value:
     """With rows of zeros up to this length."""
     others = [0] * (b.rank(x) - 1)
     return b.pad(x, b.ints(0, *others), b.ints(b.Sub(length, b.dim(x, 0)), *others))
@@ -29,7 +29,7 @@ def _filled(b: Context, x: ir.Value, length: ir.Value) -> ir.Value:
 
 @converts("NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5")
 def suppress(
-    b: Context,
+    b: TfBuilder,
     boxes: ir.Value,
     scores: ir.Value,
     most: ir.Value,
@@ -50,7 +50,7 @@ def suppress(
 
 @converts("CombinedNonMaxSuppression")
 def suppress_by_class(
-    b: Context,
+    b: TfBuilder,
     boxes: ir.Value,
     scores: ir.Value,
     most_each: ir.Value,
@@ -88,7 +88,7 @@ def suppress_by_class(
 
 @converts("CTCGreedyDecoder")
 def decode_greedily(
-    b: Context, logits: ir.Value, lengths: ir.Value, *, merge_repeated: bool, blank_index: int
+    b: TfBuilder, logits: ir.Value, lengths: ir.Value, *, merge_repeated: bool, blank_index: int
 ) -> list[ir.Value]:
     logits = b.transpose(logits, [1, 0, 2])
     labels = b.ArgMax(logits, axis=2, keepdims=0)

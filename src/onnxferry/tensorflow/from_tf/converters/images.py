@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import FLOAT, INT64, Context
+from onnxferry.tensorflow.from_tf.builder import FLOAT, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
 
@@ -14,11 +14,11 @@ from onnxferry.tensorflow.from_tf.registry import converts
 _CUBIC_STEPS = 1024
 
 
-def _lengths(b: Context, x: ir.Value, size: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
+def _lengths(b: TfBuilder, x: ir.Value, size: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
     return b.dim(x, axis), b.Gather(b.vector(size), [axis - 1])
 
 
-def _steps(b: Context, old: ir.Value, new: ir.Value, align_corners: bool) -> tuple[ir.Value, ir.Value]:
+def _steps(b: TfBuilder, old: ir.Value, new: ir.Value, align_corners: bool) -> tuple[ir.Value, ir.Value]:
     """The index of each new pixel, and how many old pixels one new pixel spans, as floats."""
     indices = b.cast(b.count_to(new), FLOAT)
     if align_corners:
@@ -26,11 +26,11 @@ def _steps(b: Context, old: ir.Value, new: ir.Value, align_corners: bool) -> tup
     return indices, b.Div(b.cast(old, FLOAT), b.cast(new, FLOAT))
 
 
-def _within(b: Context, pixels: ir.Value, length: ir.Value) -> ir.Value:
+def _within(b: TfBuilder, pixels: ir.Value, length: ir.Value) -> ir.Value:
     return b.Max(b.Min(b.cast(pixels, INT64), b.Sub(length, 1)), 0)
 
 
-def _resize(b: Context, x: ir.Value, size: ir.Value, **attributes: str) -> ir.Value:
+def _resize(b: TfBuilder, x: ir.Value, size: ir.Value, **attributes: str) -> ir.Value:
     x = b.channels_first(x)
     sizes = b.ints(b.sizes(x, [0, 1]), b.vector(size))
     old, new = b.known(b.sizes(x, [2, 3])), b.known(size)
@@ -43,7 +43,7 @@ def _resize(b: Context, x: ir.Value, size: ir.Value, **attributes: str) -> ir.Va
 
 @converts("ResizeBilinear")
 def resize_linear(
-    b: Context, x: ir.Value, size: ir.Value, *, align_corners: bool, half_pixel_centers: bool
+    b: TfBuilder, x: ir.Value, size: ir.Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> ir.Value:
     mode = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
     return _resize(b, b.cast(x, FLOAT), size, mode="linear", coordinate_transformation_mode=mode)
@@ -51,7 +51,7 @@ def resize_linear(
 
 @converts("ResizeNearestNeighbor")
 def resize_nearest(
-    b: Context, x: ir.Value, size: ir.Value, *, align_corners: bool, half_pixel_centers: bool
+    b: TfBuilder, x: ir.Value, size: ir.Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> ir.Value:
     old, new = b.known(b.sizes(x, [1, 2])), b.known(size)
     if (
@@ -70,14 +70,14 @@ def resize_nearest(
     return x
 
 
-def _blend(b: Context, x: ir.Value, axis: int, pixels: ir.Value, weights: ir.Value) -> ir.Value:
+def _blend(b: TfBuilder, x: ir.Value, axis: int, pixels: ir.Value, weights: ir.Value) -> ir.Value:
     """`pixels` and `weights` have a row for each new pixel along the axis."""
     weights = b.Unsqueeze(weights, axes=list(range(2, 5 - axis)))
     terms = b.Mul(b.Gather(x, _within(b, pixels, b.dim(x, axis)), axis=axis), weights)
     return b.ReduceSum(b.Where(b.Equal(weights, 0), 0, terms), axes=[axis + 1], keepdims=0)
 
 
-def _inside_only(b: Context, pixels: ir.Value, weights: ir.Value, length: ir.Value) -> ir.Value:
+def _inside_only(b: TfBuilder, pixels: ir.Value, weights: ir.Value, length: ir.Value) -> ir.Value:
     """Takes the weight off pixels outside the image, and makes each row add up to one."""
     is_inside = b.And(b.GreaterOrEqual(pixels, 0), b.Less(pixels, b.cast(length, FLOAT)))
     weights = b.Where(is_inside, weights, 0)
@@ -85,20 +85,22 @@ def _inside_only(b: Context, pixels: ir.Value, weights: ir.Value, length: ir.Val
     return b.Where(b.Equal(total, 0), 0, b.Div(weights, total))
 
 
-def _polynomial(b: Context, x: ir.Value, highest: float, *others: float) -> ir.Value:
+def _polynomial(b: TfBuilder, x: ir.Value, highest: float, *others: float) -> ir.Value:
     result = b.constant(highest, FLOAT)
     for coefficient in others:
         result = b.Add(b.Mul(result, x), coefficient)
     return result
 
 
-def _cubic(b: Context, distance: ir.Value, a: float = -0.5) -> ir.Value:
+def _cubic(b: TfBuilder, distance: ir.Value, a: float = -0.5) -> ir.Value:
     near, far = _polynomial(b, distance, a + 2, -(a + 3), 0, 1), _polynomial(b, distance, a, -5 * a, 8 * a, -4 * a)
     return b.Where(b.Less(distance, 1), near, far)
 
 
 @converts("ResizeBicubic")
-def resize_cubic(b: Context, x: ir.Value, size: ir.Value, *, align_corners: bool, half_pixel_centers: bool) -> ir.Value:
+def resize_cubic(
+    b: TfBuilder, x: ir.Value, size: ir.Value, *, align_corners: bool, half_pixel_centers: bool
+) -> ir.Value:
     x, offsets = b.cast(x, FLOAT), np.arange(-1, 3, dtype=np.float32)
     for axis in (1, 2):
         length, count = _lengths(b, x, size, axis)
@@ -112,13 +114,13 @@ def resize_cubic(b: Context, x: ir.Value, size: ir.Value, *, align_corners: bool
     return x
 
 
-def _run_of(b: Context, first: ir.Value, width: ir.Value) -> ir.Value:
+def _run_of(b: TfBuilder, first: ir.Value, width: ir.Value) -> ir.Value:
     """For each first pixel, enough pixels to cover this width."""
     return b.Add(first, b.cast(b.count_to(b.Add(b.cast(b.Ceil(width), INT64), 1)), FLOAT))
 
 
 @converts("ResizeArea")
-def resize_by_area(b: Context, x: ir.Value, size: ir.Value, *, align_corners: bool) -> ir.Value:
+def resize_by_area(b: TfBuilder, x: ir.Value, size: ir.Value, *, align_corners: bool) -> ir.Value:
     x = b.cast(x, FLOAT)
     for axis in (1, 2):
         length, count = _lengths(b, x, size, axis)
@@ -134,19 +136,19 @@ def resize_by_area(b: Context, x: ir.Value, size: ir.Value, *, align_corners: bo
     return x
 
 
-def _lanczos(b: Context, distance: ir.Value, radius: float) -> ir.Value:
+def _lanczos(b: TfBuilder, distance: ir.Value, radius: float) -> ir.Value:
     angle = b.Mul(distance, math.pi)
     wave = b.Div(b.Mul(b.Mul(b.Sin(angle), b.Sin(b.Div(angle, radius))), radius), b.Mul(angle, angle))
     return b.Where(b.Greater(distance, 1e-3), wave, 1)
 
 
-def _mitchell(b: Context, distance: ir.Value) -> ir.Value:
+def _mitchell(b: TfBuilder, distance: ir.Value) -> ir.Value:
     near, far = _polynomial(b, distance, 7 / 6, -2, 0, 8 / 9), _polynomial(b, distance, -7 / 18, 2, -10 / 3, 16 / 9)
     return b.Where(b.Less(distance, 1), near, far)
 
 
 # The radius of each filter, and its weight at a distance below that.
-_FILTERS: dict[str, tuple[float, Callable[[Context, ir.Value], ir.Value]]] = {
+_FILTERS: dict[str, tuple[float, Callable[[TfBuilder, ir.Value], ir.Value]]] = {
     "triangle": (1, lambda b, distance: b.Sub(1, distance)),
     "keyscubic": (2, _cubic),
     "mitchellcubic": (2, _mitchell),
@@ -159,7 +161,7 @@ _FILTERS: dict[str, tuple[float, Callable[[Context, ir.Value], ir.Value]]] = {
 
 @converts("ScaleAndTranslate")
 def scale_and_translate(
-    b: Context, x: ir.Value, size: ir.Value, scales: ir.Value, shifts: ir.Value, *, kernel_type: str, antialias: bool
+    b: TfBuilder, x: ir.Value, size: ir.Value, scales: ir.Value, shifts: ir.Value, *, kernel_type: str, antialias: bool
 ) -> ir.Value:
     if kernel_type not in _FILTERS:
         b.refuse(f"the filter {kernel_type} is not converted.")
@@ -181,7 +183,7 @@ def scale_and_translate(
 
 @converts("CropAndResize")
 def crop_and_resize(
-    b: Context,
+    b: TfBuilder,
     x: ir.Value,
     boxes: ir.Value,
     images: ir.Value,
@@ -197,12 +199,12 @@ def crop_and_resize(
     return b.channels_last(crops)
 
 
-def _planes(b: Context, x: ir.Value) -> list[ir.Value]:
+def _planes(b: TfBuilder, x: ir.Value) -> list[ir.Value]:
     return list(b.split(b.precise(x), [1, 1, 1], -1))
 
 
 @converts("RGBToHSV", widens=True)
-def to_hsv(b: Context, x: ir.Value) -> ir.Value:
+def to_hsv(b: TfBuilder, x: ir.Value) -> ir.Value:
     red, green, blue = _planes(b, x)
     value = b.Max(red, green, blue)
     spread = b.Sub(value, b.Min(red, green, blue))
@@ -217,7 +219,7 @@ def to_hsv(b: Context, x: ir.Value) -> ir.Value:
 
 
 @converts("HSVToRGB", widens=True)
-def to_rgb(b: Context, x: ir.Value) -> ir.Value:
+def to_rgb(b: TfBuilder, x: ir.Value) -> ir.Value:
     hue, saturation, value = _planes(b, x)
     distances = b.Abs(b.Sub(b.Mul(hue, 6), b.constant([3, 2, 4], hue.dtype)))
     shares = b.Add(b.Mul(distances, b.constant([1, -1, -1], hue.dtype)), b.constant([-1, 2, 2], hue.dtype))
@@ -225,6 +227,6 @@ def to_rgb(b: Context, x: ir.Value) -> ir.Value:
 
 
 @converts("AdjustSaturation")
-def saturate(b: Context, x: ir.Value, factor: ir.Value) -> ir.Value:
+def saturate(b: TfBuilder, x: ir.Value, factor: ir.Value) -> ir.Value:
     hue, saturation, value = _planes(b, to_hsv(b, x))
     return to_rgb(b, b.Concat(hue, b.Clip(b.Mul(saturation, factor), 0, 1), value, axis=-1))

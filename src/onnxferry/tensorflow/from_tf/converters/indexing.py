@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import BOOL, END, INT64, Context
+from onnxferry.tensorflow.from_tf.builder import BOOL, END, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.scatters import scatter_rows
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
 @converts("Slice", linear=True)
-def slice_by_size(b: Context, x: ir.Value, begin: ir.Value, size: ir.Value) -> ir.Value:
+def slice_by_size(b: TfBuilder, x: ir.Value, begin: ir.Value, size: ir.Value) -> ir.Value:
     begin, size = b.vector(begin), b.vector(size)
     if (known := b.known(size)) is not None:
         return b.Slice(x, begin, b.Add(begin, np.where(known < 0, END, known))) if known.size else x
@@ -18,7 +18,7 @@ def slice_by_size(b: Context, x: ir.Value, begin: ir.Value, size: ir.Value) -> i
 
 @converts("StridedSlice", linear=True)
 def strided_slice(
-    b: Context,
+    b: TfBuilder,
     x: ir.Value,
     begin: ir.Value,
     end: ir.Value,
@@ -60,14 +60,14 @@ def strided_slice(
     return b.Unsqueeze(x, axes=added) if added else x
 
 
-def _after(b: Context, index: ir.Value) -> ir.Value:
+def _after(b: TfBuilder, index: ir.Value) -> ir.Value:
     if (known := b.known(index)) is not None:
         return b.ints(int(known.item()) + 1 or END)
     return b.Where(b.Equal(index, -1), END, b.Add(index, 1))
 
 
 def _bounds(
-    b: Context, x: ir.Value, axis: int, first: ir.Value | None, last: ir.Value | None, step: ir.Value
+    b: TfBuilder, x: ir.Value, axis: int, first: ir.Value | None, last: ir.Value | None, step: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
     known = b.known(step)
     if known is not None and known > 0:
@@ -82,7 +82,7 @@ def _bounds(
     return first, b.Where(b.And(backward, b.Less(first, b.Neg(length))), 0, last)
 
 
-def _slice(b: Context, x: ir.Value, *arguments: ir.Value) -> ir.Value:
+def _slice(b: TfBuilder, x: ir.Value, *arguments: ir.Value) -> ir.Value:
     known = [array.item() for value in arguments if (array := b.known(value)) is not None and array.size == 1]
     if "sizes" in x.meta and len(known) == len(arguments):
         first, last, _, step = known
@@ -93,7 +93,7 @@ def _slice(b: Context, x: ir.Value, *arguments: ir.Value) -> ir.Value:
 
 @converts("TensorStridedSliceUpdate", linear=True)
 def update_slice(
-    b: Context,
+    b: TfBuilder,
     x: ir.Value,
     begin: ir.Value,
     end: ir.Value,
@@ -115,7 +115,7 @@ def update_slice(
 
 @converts("Gather GatherV2", linear=True)
 def gather(
-    b: Context, x: ir.Value, indices: ir.Value, axis: ir.Value | None = None, *, batch_dims: int = 0
+    b: TfBuilder, x: ir.Value, indices: ir.Value, axis: ir.Value | None = None, *, batch_dims: int = 0
 ) -> ir.Value:
     along, indices = 0 if axis is None else b.fixed(axis, "axis"), b.widened(indices)
     if batch_dims < 0:
@@ -130,19 +130,19 @@ def gather(
     return b.transpose(result, [*range(batch_dims), *range(last, last + between), *range(batch_dims, last), *rest])
 
 
-def _gather_nd(b: Context, x: ir.Value, indices: ir.Value, batch_dims: int) -> ir.Value:
+def _gather_nd(b: TfBuilder, x: ir.Value, indices: ir.Value, batch_dims: int) -> ir.Value:
     return b.GatherND(x, b.cast(indices, INT64), batch_dims=batch_dims)
 
 
 @converts("GatherNd", linear=True)
-def gather_nd(b: Context, x: ir.Value, indices: ir.Value) -> ir.Value:
+def gather_nd(b: TfBuilder, x: ir.Value, indices: ir.Value) -> ir.Value:
     if b.size(indices, -1) == 0:
         return b.Expand(x, b.ints(b.sizes(indices, range(b.rank(indices) - 1)), b.sizes(x)))
     return _gather_nd(b, x, indices, 0)
 
 
 @converts("OneHot")
-def one_hot(b: Context, indices: ir.Value, depth: ir.Value, on: ir.Value, off: ir.Value, *, axis: int) -> ir.Value:
+def one_hot(b: TfBuilder, indices: ir.Value, depth: ir.Value, on: ir.Value, off: ir.Value, *, axis: int) -> ir.Value:
     """ONNX's OneHot counts a negative index from the end, where TensorFlow gives a row without `on`."""
     classes = b.count_to(b.cast(depth, INT64))
     if axis != -1:
@@ -151,20 +151,20 @@ def one_hot(b: Context, indices: ir.Value, depth: ir.Value, on: ir.Value, off: i
 
 
 @converts("Where", widens=True)
-def where(b: Context, x: ir.Value) -> ir.Value:
+def where(b: TfBuilder, x: ir.Value) -> ir.Value:
     if b.shape(x) == []:
         return b.full(b.ints(b.vector(b.cast(x, BOOL)), 0), 0, INT64)
     return b.Transpose(b.NonZero(b.cast(x, BOOL)), perm=[1, 0])
 
 
 @converts("ReverseV2", linear=True)
-def reverse(b: Context, x: ir.Value, axis: ir.Value) -> ir.Value:
+def reverse(b: TfBuilder, x: ir.Value, axis: ir.Value) -> ir.Value:
     axes = b.axes(axis, x)
     return b.Slice(x, [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes)) if axes else x
 
 
 @converts("ReverseSequence", linear=True)
-def reverse_sequence(b: Context, x: ir.Value, lengths: ir.Value, *, seq_dim: int, batch_dim: int) -> ir.Value:
+def reverse_sequence(b: TfBuilder, x: ir.Value, lengths: ir.Value, *, seq_dim: int, batch_dim: int) -> ir.Value:
     steps, lengths = b.count_to(b.dim(x, seq_dim)), b.Unsqueeze(b.vector(lengths), axes=[1])
     sources = b.Where(b.Less(steps, lengths), b.Sub(b.Sub(lengths, 1), steps), steps)
     perm = [batch_dim, seq_dim, *(axis for axis in range(b.rank(x)) if axis not in (batch_dim, seq_dim))]
@@ -173,7 +173,7 @@ def reverse_sequence(b: Context, x: ir.Value, lengths: ir.Value, *, seq_dim: int
 
 
 @converts("Roll", linear=True)
-def roll(b: Context, x: ir.Value, shifts: ir.Value, axis: ir.Value) -> ir.Value:
+def roll(b: TfBuilder, x: ir.Value, shifts: ir.Value, axis: ir.Value) -> ir.Value:
     for place, along in enumerate(b.axes(axis, x)):
         length = b.dim(x, along)
         cut = b.Sub(length, b.Mod(b.Gather(b.vector(shifts), [place]), b.Max(length, 1)))
@@ -181,25 +181,25 @@ def roll(b: Context, x: ir.Value, shifts: ir.Value, axis: ir.Value) -> ir.Value:
     return x
 
 
-def marked_rows(b: Context, x: ir.Value, marks: ir.Value) -> ir.Value:
+def marked_rows(b: TfBuilder, x: ir.Value, marks: ir.Value) -> ir.Value:
     """The rows for which a vector is true."""
     return b.gather(x, b.Squeeze(b.NonZero(marks), axes=[0]))
 
 
 @converts("DynamicPartition")
-def partition(b: Context, x: ir.Value, numbers: ir.Value) -> list[ir.Value]:
+def partition(b: TfBuilder, x: ir.Value, numbers: ir.Value) -> list[ir.Value]:
     rows = b.reshape(x, b.product(b.sizes(numbers)), b.sizes(x, range(b.rank(numbers), b.rank(x))))
     return [marked_rows(b, rows, b.Equal(b.vector(numbers), number)) for number in range(len(b.source.outputs))]
 
 
 @converts("ListDiff", widens=True)
-def difference(b: Context, x: ir.Value, y: ir.Value) -> list[ir.Value]:
+def difference(b: TfBuilder, x: ir.Value, y: ir.Value) -> list[ir.Value]:
     matches = b.ReduceSum(b.cast(b.Equal(b.Unsqueeze(x, axes=[1]), y), INT64), axes=[1], keepdims=0)
     places = b.Squeeze(b.NonZero(b.Equal(matches, 0)), axes=[0])
     return [b.Gather(x, places), places]
 
 
-def strides_of(b: Context, sizes: ir.Value) -> ir.Value:
+def strides_of(b: TfBuilder, sizes: ir.Value) -> ir.Value:
     """How many elements lie between neighbours along each axis of a tensor of this shape."""
     rank = b.size(sizes, 0)
     if rank is None:
@@ -208,6 +208,6 @@ def strides_of(b: Context, sizes: ir.Value) -> ir.Value:
 
 
 @converts("UnravelIndex")
-def unravel(b: Context, places: ir.Value, sizes: ir.Value) -> ir.Value:
+def unravel(b: TfBuilder, places: ir.Value, sizes: ir.Value) -> ir.Value:
     strides, sizes = (b.reshape(each, -1, *[1] * b.rank(places)) for each in (strides_of(b, sizes), b.vector(sizes)))
     return b.Mod(b.Div(b.cast(places, INT64), strides), sizes)

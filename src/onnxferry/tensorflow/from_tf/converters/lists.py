@@ -6,20 +6,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
-from onnxferry.tensorflow.from_tf.context import END, INT64, Context, element_type
+from onnxferry.tensorflow.from_tf.builder import END, INT64, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.converters.scatters import count_of, scatter_rows
 from onnxferry.tensorflow.from_tf.registry import converts
 from onnxferry.tensorflow.from_tf.values import Collected, TensorList
 
 
-def _sequence_op(b: Context, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
+def _sequence_op(b: TfBuilder, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
     """Elements may differ in shape, so none is claimed for them."""
     result = b.op(op_type, *operands, **attributes)
     result.shape = None
     return result
 
 
-def sequence_of(b: Context, items: TensorList) -> ir.Value:
+def sequence_of(b: TfBuilder, items: TensorList) -> ir.Value:
     if isinstance(items.items.type, ir.SequenceType):
         return items.items
     # ONNX Runtime cannot split a tensor without rows.
@@ -33,14 +33,14 @@ def sequence_of(b: Context, items: TensorList) -> ir.Value:
     return result
 
 
-def _static_shape(b: Context, shape: ir.Value) -> tuple[int, ...] | None:
+def _static_shape(b: TfBuilder, shape: ir.Value) -> tuple[int, ...] | None:
     if (known := b.known(shape)) is not None:
         return tuple(known.tolist()) if known.ndim else None
     rank = b.size(shape, 0) if b.shape(shape) else None
     return None if rank is None else (-1,) * rank
 
 
-def _zeros(b: Context, count: ir.Value, shape: ir.Value, dtype: ir.DataType, open_size: int = 1) -> ir.Value:
+def _zeros(b: TfBuilder, count: ir.Value, shape: ir.Value, dtype: ir.DataType, open_size: int = 1) -> ir.Value:
     """This many unwritten elements, as one tensor."""
     if _static_shape(b, shape) is None:
         return b.Expand(b.zero(dtype), count)
@@ -54,51 +54,51 @@ def _zeros(b: Context, count: ir.Value, shape: ir.Value, dtype: ir.DataType, ope
     return b.Expand(b.zero(dtype), b.ints(count, sizes))
 
 
-def _length(b: Context, items: TensorList) -> ir.Value:
+def _length(b: TfBuilder, items: TensorList) -> ir.Value:
     is_sequence = isinstance(items.items.type, ir.SequenceType)
     return b.SequenceLength(items.items) if is_sequence else b.scalar(b.dim(items.items, 0))
 
 
-def _checked(b: Context, items: Any) -> TensorList:
+def _checked(b: TfBuilder, items: Any) -> TensorList:
     if not isinstance(items, TensorList):
         b.refuse("its list is not one of plain tensors.")
     return items
 
 
-def _new(b: Context, rows: ir.Value, shape: ir.Value) -> TensorList:
+def _new(b: TfBuilder, rows: ir.Value, shape: ir.Value) -> TensorList:
     return TensorList(rows, b.dtype(rows), _static_shape(b, shape))
 
 
-def _real_type(b: Context, dtype: Any) -> ir.DataType:
+def _real_type(b: TfBuilder, dtype: Any) -> ir.DataType:
     if dtype.is_complex:
         b.refuse("lists of complex tensors are not converted.")
     return element_type(dtype)
 
 
 @converts("TensorListReserve")
-def reserve(b: Context, shape: ir.Value, count: ir.Value, *, element_dtype: Any) -> TensorList:
+def reserve(b: TfBuilder, shape: ir.Value, count: ir.Value, *, element_dtype: Any) -> TensorList:
     made = _new(b, _zeros(b, b.vector(count), shape, _real_type(b, element_dtype)), shape)
     unwritten = _zeros(b, b.vector(count), shape, made.dtype, open_size=0)
     return TensorList(sequence_of(b, made), made.dtype, made.element_shape, unwritten)
 
 
 @converts("EmptyTensorList")
-def empty(b: Context, shape: ir.Value, most: ir.Value, *, element_dtype: Any) -> TensorList:
+def empty(b: TfBuilder, shape: ir.Value, most: ir.Value, *, element_dtype: Any) -> TensorList:
     return _new(b, _sequence_op(b, "SequenceEmpty", dtype=_real_type(b, element_dtype)), shape)
 
 
 @converts("TensorListFromTensor")
-def from_tensor(b: Context, rows: ir.Value, shape: ir.Value) -> TensorList:
+def from_tensor(b: TfBuilder, rows: ir.Value, shape: ir.Value) -> TensorList:
     return _new(b, rows, shape)
 
 
 @converts("TensorListLength")
-def length(b: Context, items: TensorList) -> ir.Value:
+def length(b: TfBuilder, items: TensorList) -> ir.Value:
     return _length(b, _checked(b, items))
 
 
 @converts("TensorListGetItem")
-def read(b: Context, items: TensorList, index: ir.Value, shape: ir.Value) -> ir.Value:
+def read(b: TfBuilder, items: TensorList, index: ir.Value, shape: ir.Value) -> ir.Value:
     if not isinstance(_checked(b, items).items.type, ir.SequenceType):
         return b.gather(items.items, index)
     item = b.SequenceAt(items.items, index)
@@ -107,11 +107,11 @@ def read(b: Context, items: TensorList, index: ir.Value, shape: ir.Value) -> ir.
     return b.Expand(item, b.Where(b.Less(b.vector(shape), 0), 1, b.vector(shape)))
 
 
-def _unwritten(b: Context, items: TensorList) -> ir.Value:
+def _unwritten(b: TfBuilder, items: TensorList) -> ir.Value:
     return b.Expand(b.zero(items.dtype), [abs(size) for size in items.element_shape or ()])
 
 
-def _grown(b: Context, items: TensorList, count: ir.Value) -> ir.Value:
+def _grown(b: TfBuilder, items: TensorList, count: ir.Value) -> ir.Value:
     """The sequence, with unwritten elements up to this length."""
     missing, filler = b.Sub(b.cast(count, INT64), _length(b, items)), _unwritten(b, items)
     return _repeat(
@@ -119,7 +119,7 @@ def _grown(b: Context, items: TensorList, count: ir.Value) -> ir.Value:
     )
 
 
-def _repeat(b: Context, count: ir.Value, sequence: ir.Value, change: Any) -> ir.Value:
+def _repeat(b: TfBuilder, count: ir.Value, sequence: ir.Value, change: Any) -> ir.Value:
     inputs = [*b.loop_counters(), ir.Value(name=b.fresh_name("carried"), type=sequence.type)]
     body = b.subgraph(inputs, lambda: [inputs[1], change(inputs[2])])
     (result,) = Builder.node(b, "Loop", [b.Max(count, 0), b.constant(True), sequence], {"body": body}).outputs
@@ -128,7 +128,7 @@ def _repeat(b: Context, count: ir.Value, sequence: ir.Value, change: Any) -> ir.
 
 
 @converts("TensorListResize")
-def resize(b: Context, items: TensorList, count: ir.Value) -> TensorList:
+def resize(b: TfBuilder, items: TensorList, count: ir.Value) -> TensorList:
     surplus = b.Sub(_length(b, _checked(b, items)), b.cast(count, INT64))
     shorter = _repeat(b, surplus, _grown(b, items, count), lambda sequence: _sequence_op(b, "SequenceErase", sequence))
     return items.holding(shorter)
@@ -136,7 +136,7 @@ def resize(b: Context, items: TensorList, count: ir.Value) -> TensorList:
 
 @converts("TensorListSetItem")
 def write(
-    b: Context, items: TensorList | Collected, index: ir.Value, item: ir.Value, *, resize_if_index_out_of_bounds: bool
+    b: TfBuilder, items: TensorList | Collected, index: ir.Value, item: ir.Value, *, resize_if_index_out_of_bounds: bool
 ) -> TensorList | Collected:
     if isinstance(items, Collected):
         return Collected(item)
@@ -147,17 +147,17 @@ def write(
 
 
 @converts("TensorListPushBack")
-def append(b: Context, items: TensorList, item: ir.Value) -> TensorList:
+def append(b: TfBuilder, items: TensorList, item: ir.Value) -> TensorList:
     return items.holding(_sequence_op(b, "SequenceInsert", sequence_of(b, _checked(b, items)), item))
 
 
 @converts("TensorListPopBack")
-def pop(b: Context, items: TensorList, shape: ir.Value) -> list[Any]:
+def pop(b: TfBuilder, items: TensorList, shape: ir.Value) -> list[Any]:
     rest = _sequence_op(b, "SequenceErase", sequence_of(b, _checked(b, items)))
     return [items.holding(rest), read(b, items, b.constant(-1), shape)]
 
 
-def _unless_empty(b: Context, items: TensorList, nothing: ir.Value, join: Any) -> ir.Value:
+def _unless_empty(b: TfBuilder, items: TensorList, nothing: ir.Value, join: Any) -> ir.Value:
     """ConcatFromSequence takes no empty sequence."""
     (result,) = b.branch(b.Equal(_length(b, items), 0), lambda: [nothing], lambda: [join()])
     result.shape = None
@@ -165,7 +165,7 @@ def _unless_empty(b: Context, items: TensorList, nothing: ir.Value, join: Any) -
 
 
 @converts("TensorListStack")
-def stack(b: Context, items: TensorList, shape: ir.Value, *, num_elements: int = -1) -> ir.Value:
+def stack(b: TfBuilder, items: TensorList, shape: ir.Value, *, num_elements: int = -1) -> ir.Value:
     sequence = _checked(b, items).items
     if not isinstance(sequence.type, ir.SequenceType):
         return sequence
@@ -185,12 +185,12 @@ def stack(b: Context, items: TensorList, shape: ir.Value, *, num_elements: int =
 
 
 @converts("TensorListGather")
-def gather(b: Context, items: TensorList, indices: ir.Value, shape: ir.Value) -> ir.Value:
+def gather(b: TfBuilder, items: TensorList, indices: ir.Value, shape: ir.Value) -> ir.Value:
     return b.Gather(stack(b, items, shape), indices)
 
 
 @converts("TensorListConcatV2")
-def concatenate(b: Context, items: TensorList, shape: ir.Value, leading_sizes: ir.Value) -> ir.Value:
+def concatenate(b: TfBuilder, items: TensorList, shape: ir.Value, leading_sizes: ir.Value) -> ir.Value:
     if b.size(leading_sizes, 0) != 0:
         b.refuse("its leading_dims are not converted.")
     sequence = sequence_of(b, _checked(b, items))
@@ -201,20 +201,20 @@ def concatenate(b: Context, items: TensorList, shape: ir.Value, leading_sizes: i
 
 
 @converts("TensorListSplit")
-def split(b: Context, rows: ir.Value, shape: ir.Value, lengths: ir.Value) -> TensorList:
+def split(b: TfBuilder, rows: ir.Value, shape: ir.Value, lengths: ir.Value) -> TensorList:
     return _new(b, _sequence_op(b, "SplitToSequence", rows, lengths), shape)
 
 
 # TensorFlow 1 threads a "flow" through each use of an array. That holds the list here, and the handle nothing.
 
 
-def _declared(b: Context, shape: Any) -> ir.Value:
+def _declared(b: TfBuilder, shape: Any) -> ir.Value:
     return b.constant(-1 if shape.unknown_rank else [axis.size for axis in shape.dim], INT64)
 
 
 @converts("TensorArrayV3")
 def make_array(
-    b: Context,
+    b: TfBuilder,
     count: ir.Value,
     *,
     dtype: Any,
@@ -228,22 +228,22 @@ def make_array(
 
 
 @converts("TensorArraySizeV3")
-def array_length(b: Context, handle: Any, items: TensorList) -> ir.Value:
+def array_length(b: TfBuilder, handle: Any, items: TensorList) -> ir.Value:
     return length(b, items)
 
 
 @converts("TensorArrayReadV3")
-def read_array(b: Context, handle: Any, index: ir.Value, items: TensorList) -> ir.Value:
+def read_array(b: TfBuilder, handle: Any, index: ir.Value, items: TensorList) -> ir.Value:
     return read(b, items, index, b.constant(-1))
 
 
 @converts("TensorArrayWriteV3")
-def write_array(b: Context, handle: Any, index: ir.Value, item: ir.Value, items: TensorList) -> Any:
+def write_array(b: TfBuilder, handle: Any, index: ir.Value, item: ir.Value, items: TensorList) -> Any:
     return write(b, items, index, item, resize_if_index_out_of_bounds=True)
 
 
 @converts("TensorArrayScatterV3")
-def unstack_into_array(b: Context, handle: Any, indices: ir.Value, rows: ir.Value, items: TensorList) -> TensorList:
+def unstack_into_array(b: TfBuilder, handle: Any, indices: ir.Value, rows: ir.Value, items: TensorList) -> TensorList:
     if _checked(b, items).unwritten is None:
         b.refuse("it is converted only for a new array.")
     count = b.Max(b.reshape(_length(b, items), 1), count_of(b, indices))
@@ -252,5 +252,5 @@ def unstack_into_array(b: Context, handle: Any, indices: ir.Value, rows: ir.Valu
 
 
 @converts("TensorArrayGatherV3")
-def gather_array(b: Context, handle: Any, indices: ir.Value, items: TensorList, *, element_shape: Any) -> ir.Value:
+def gather_array(b: TfBuilder, handle: Any, indices: ir.Value, items: TensorList, *, element_shape: Any) -> ir.Value:
     return gather(b, items, indices, _declared(b, element_shape))

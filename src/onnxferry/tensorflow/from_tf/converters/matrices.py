@@ -3,18 +3,18 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import DOUBLE, END, INT64, Context, element_type
+from onnxferry.tensorflow.from_tf.builder import DOUBLE, END, INT64, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
-def _flipped(b: Context, x: ir.Value, wanted: bool) -> ir.Value:
+def _flipped(b: TfBuilder, x: ir.Value, wanted: bool) -> ir.Value:
     return b.move_axis(x, -1, -2) if wanted else x
 
 
 @converts("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def multiply(
-    b: Context,
+    b: TfBuilder,
     x: ir.Value,
     y: ir.Value,
     *,
@@ -28,7 +28,7 @@ def multiply(
 
 
 @converts("Einsum", widens=True)
-def einsum(b: Context, operands: list[ir.Value], *, equation: str) -> ir.Value:
+def einsum(b: TfBuilder, operands: list[ir.Value], *, equation: str) -> ir.Value:
     terms, result = equation.split("->")
     if len(set(labels := result.replace("...", ""))) < len(labels):
         b.refuse("its result names an axis twice.")
@@ -43,24 +43,24 @@ def einsum(b: Context, operands: list[ir.Value], *, equation: str) -> ir.Value:
 
 
 @converts("MatrixInverse")
-def invert(b: Context, x: ir.Value, *, adjoint: bool) -> ir.Value:
+def invert(b: TfBuilder, x: ir.Value, *, adjoint: bool) -> ir.Value:
     return custom_node(b, "com.microsoft", "Inverse", [_flipped(b, x, adjoint)])[0]
 
 
 @converts("Cross", widens=True)
-def cross(b: Context, x: ir.Value, y: ir.Value) -> ir.Value:
+def cross(b: TfBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     def term(first: list[int], second: list[int]) -> ir.Value:
         return b.Mul(b.Gather(x, first, axis=-1), b.Gather(y, second, axis=-1))
 
     return b.Sub(term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
 
 
-def _grid(b: Context, rows: ir.Value, columns: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _grid(b: TfBuilder, rows: ir.Value, columns: ir.Value) -> tuple[ir.Value, ir.Value]:
     return b.Unsqueeze(b.count_to(rows), axes=[1]), b.count_to(columns)
 
 
 @converts("MatrixBandPart", linear=True)
-def band(b: Context, x: ir.Value, lower: ir.Value, upper: ir.Value) -> ir.Value:
+def band(b: TfBuilder, x: ir.Value, lower: ir.Value, upper: ir.Value) -> ir.Value:
     row, column = _grid(b, b.dim(x, -2), b.dim(x, -1))
 
     def within(distance: ir.Value, limit: ir.Value) -> ir.Value:
@@ -70,7 +70,7 @@ def band(b: Context, x: ir.Value, lower: ir.Value, upper: ir.Value) -> ir.Value:
     return b.select(is_kept, x, b.zero(b.dtype(x)))
 
 
-def _offset(b: Context, k: ir.Value | None) -> int:
+def _offset(b: TfBuilder, k: ir.Value | None) -> int:
     offsets = {0} if k is None else set(np.ravel(b.fixed(k, "k")).tolist())
     if len(offsets) > 1:
         b.refuse("it is converted only for one diagonal.")
@@ -79,7 +79,7 @@ def _offset(b: Context, k: ir.Value | None) -> int:
 
 @converts("MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3", linear=True)
 def diagonal(
-    b: Context, x: ir.Value, k: ir.Value | None = None, filler: ir.Value | None = None, *, align: str = ""
+    b: TfBuilder, x: ir.Value, k: ir.Value | None = None, filler: ir.Value | None = None, *, align: str = ""
 ) -> ir.Value:
     offset, rows, columns = _offset(b, k), b.dim(x, -2), b.dim(x, -1)
     length = b.Max(b.Min(b.Add(rows, min(offset, 0)), b.Sub(columns, max(offset, 0))), 0)
@@ -88,7 +88,7 @@ def diagonal(
 
 
 def _with_diagonal(
-    b: Context, x: ir.Value, values: ir.Value, offset: int, rows: ir.Value, columns: ir.Value
+    b: TfBuilder, x: ir.Value, values: ir.Value, offset: int, rows: ir.Value, columns: ir.Value
 ) -> ir.Value:
     row, column = _grid(b, rows, columns)
     places = b.Min(b.Min(row, column), b.Sub(b.dim(values, -1), 1))
@@ -96,12 +96,14 @@ def _with_diagonal(
 
 
 @converts("MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3", linear=True)
-def set_diagonal(b: Context, x: ir.Value, values: ir.Value, k: ir.Value | None = None, *, align: str = "") -> ir.Value:
+def set_diagonal(
+    b: TfBuilder, x: ir.Value, values: ir.Value, k: ir.Value | None = None, *, align: str = ""
+) -> ir.Value:
     return _with_diagonal(b, x, values, _offset(b, k), b.dim(x, -2), b.dim(x, -1))
 
 
 @converts("MatrixDiag MatrixDiagV2 MatrixDiagV3", linear=True)
-def from_diagonal(b: Context, values: ir.Value, *options: ir.Value, align: str = "") -> ir.Value:
+def from_diagonal(b: TfBuilder, values: ir.Value, *options: ir.Value, align: str = "") -> ir.Value:
     k, rows, columns, filler = options or (b.constant(0), b.constant(-1), b.constant(-1), b.zero(b.dtype(values)))
     offset, length = _offset(b, k), b.dim(values, -1)
     least = b.Sub(length, min(offset, 0)), b.Add(length, max(offset, 0))
@@ -113,28 +115,28 @@ def from_diagonal(b: Context, values: ir.Value, *options: ir.Value, align: str =
 
 
 @converts("Diag", linear=True)
-def tensor_from_diagonal(b: Context, x: ir.Value) -> ir.Value:
+def tensor_from_diagonal(b: TfBuilder, x: ir.Value) -> ir.Value:
     return b.reshape(from_diagonal(b, b.reshape(x, b.product(b.sizes(x)))), b.sizes(x), b.sizes(x))
 
 
 @converts("DiagPart", linear=True)
-def tensor_diagonal(b: Context, x: ir.Value) -> ir.Value:
+def tensor_diagonal(b: TfBuilder, x: ir.Value) -> ir.Value:
     half = b.sizes(x, range(b.rank(x) // 2))
     return b.reshape(diagonal(b, b.reshape(x, b.product(half), b.product(half))), half)
 
 
-def _lower_rows(b: Context, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+def _lower_rows(b: TfBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
     """The lower triangle of square matrices, and the index of each row and of each column."""
     row, column = _grid(b, b.dim(x, -1), b.dim(x, -1))
     return b.Where(b.GreaterOrEqual(row, column), x, 0), row, column
 
 
-def _line(b: Context, x: ir.Value, index: ir.Value, axis: int) -> ir.Value:
+def _line(b: TfBuilder, x: ir.Value, index: ir.Value, axis: int) -> ir.Value:
     return b.Gather(x, b.Unsqueeze(index, axes=[0]), axis=axis)
 
 
 @converts("MatrixSolve")
-def solve(b: Context, x: ir.Value, y: ir.Value, *, adjoint: bool) -> ir.Value:
+def solve(b: TfBuilder, x: ir.Value, y: ir.Value, *, adjoint: bool) -> ir.Value:
     # In double, the inverse is as accurate as TensorFlow's elimination is in float.
     if x.dtype == DOUBLE:
         b.refuse("it is not converted for double.")
@@ -144,7 +146,7 @@ def solve(b: Context, x: ir.Value, y: ir.Value, *, adjoint: bool) -> ir.Value:
 
 
 @converts("MatrixTriangularSolve")
-def substitute(b: Context, x: ir.Value, y: ir.Value, *, lower: bool, adjoint: bool) -> ir.Value:
+def substitute(b: TfBuilder, x: ir.Value, y: ir.Value, *, lower: bool, adjoint: bool) -> ir.Value:
     def backward(value: ir.Value, axes: list[int]) -> ir.Value:
         return (
             value if lower != adjoint else b.Slice(value, [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
@@ -164,7 +166,7 @@ def substitute(b: Context, x: ir.Value, y: ir.Value, *, lower: bool, adjoint: bo
 
 
 @converts("Cholesky")
-def cholesky(b: Context, x: ir.Value) -> ir.Value:
+def cholesky(b: TfBuilder, x: ir.Value) -> ir.Value:
     x, row, column = _lower_rows(b, x)
 
     def step(index: ir.Value, rest: ir.Value) -> list[ir.Value]:

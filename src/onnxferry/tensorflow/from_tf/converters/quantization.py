@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import FLOAT, INT32, Context
+from onnxferry.tensorflow.from_tf.builder import FLOAT, INT32, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
-def _fake_quantized(b: Context, x: ir.Value, low: Any, high: Any, bits: int, narrow: bool) -> ir.Value:
+def _fake_quantized(b: TfBuilder, x: ir.Value, low: Any, high: Any, bits: int, narrow: bool) -> ir.Value:
     """TensorFlow moves the range so that zero is a step, and rounds ties up where QuantizeLinear rounds to even."""
     low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
     if not (low < high).all():
@@ -28,20 +28,20 @@ def _fake_quantized(b: Context, x: ir.Value, low: Any, high: Any, bits: int, nar
 
 
 @converts("FakeQuantWithMinMaxArgs")
-def fake_quantize(b: Context, x: ir.Value, *, min: float, max: float, num_bits: int, narrow_range: bool) -> ir.Value:
+def fake_quantize(b: TfBuilder, x: ir.Value, *, min: float, max: float, num_bits: int, narrow_range: bool) -> ir.Value:
     return _fake_quantized(b, x, min, max, num_bits, narrow_range)
 
 
 @converts("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
 def fake_quantize_learned(
-    b: Context, x: ir.Value, low: ir.Value, high: ir.Value, *, num_bits: int, narrow_range: bool
+    b: TfBuilder, x: ir.Value, low: ir.Value, high: ir.Value, *, num_bits: int, narrow_range: bool
 ) -> ir.Value:
     return _fake_quantized(b, x, b.fixed(low, "range"), b.fixed(high, "range"), num_bits, narrow_range)
 
 
 @converts("QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4")
 def quantize_symmetrically(
-    b: Context,
+    b: TfBuilder,
     x: ir.Value,
     *limits: ir.Value,
     signed_input: bool,
@@ -76,7 +76,7 @@ def quantize_symmetrically(
 
 @converts("UniformQuantize UniformDequantize")
 def change_grid(
-    b: Context,
+    b: TfBuilder,
     x: ir.Value,
     scales: ir.Value,
     zeros: ir.Value,
@@ -97,7 +97,7 @@ def change_grid(
 
 
 @converts("Bitcast")
-def reinterpret(b: Context, x: ir.Value) -> ir.Value:
+def reinterpret(b: TfBuilder, x: ir.Value) -> ir.Value:
     before, after = b.source.inputs[0].dtype, b.source.outputs[0].dtype
     are_integers = all(dtype.is_integer or dtype.is_quantized for dtype in (before, after))
     if before != after and (before.size != after.size or not are_integers):

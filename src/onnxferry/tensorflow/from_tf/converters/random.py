@@ -4,19 +4,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import DOUBLE, FLOAT, INT64, Context, element_type
+from onnxferry.tensorflow.from_tf.builder import DOUBLE, FLOAT, INT64, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.registry import converts
 
 # After this many draws, fewer than one number in 10^20 is still out of range.
 _DRAWS = 16
 
 
-def _draw(b: Context, kind: str, shape: ir.Value, dtype: ir.DataType) -> ir.Value:
+def _draw(b: TfBuilder, kind: str, shape: ir.Value, dtype: ir.DataType) -> ir.Value:
     return b.op(f"Random{kind}Like", b.full(b.vector(shape), 0, DOUBLE if dtype == DOUBLE else FLOAT))
 
 
 @converts("RandomUniform")
-def uniform(b: Context, shape: ir.Value, *, dtype: Any) -> ir.Value:
+def uniform(b: TfBuilder, shape: ir.Value, *, dtype: Any) -> ir.Value:
     numbers = _draw(b, "Uniform", shape, element_type(dtype))
     # Rounding to 16 bits must not reach 1.
     steps = {"float16": 2**10, "bfloat16": 2**7}.get(dtype.name)
@@ -24,12 +24,12 @@ def uniform(b: Context, shape: ir.Value, *, dtype: Any) -> ir.Value:
 
 
 @converts("RandomStandardNormal")
-def normal(b: Context, shape: ir.Value, *, dtype: Any) -> ir.Value:
+def normal(b: TfBuilder, shape: ir.Value, *, dtype: Any) -> ir.Value:
     return _draw(b, "Normal", shape, element_type(dtype))
 
 
 @converts("TruncatedNormal")
-def truncated_normal(b: Context, shape: ir.Value, *, dtype: Any) -> ir.Value:
+def truncated_normal(b: TfBuilder, shape: ir.Value, *, dtype: Any) -> ir.Value:
     def redraw(_: ir.Value, numbers: ir.Value) -> list[ir.Value]:
         return [b.Where(b.Less(b.Abs(numbers), 2), numbers, b.RandomNormalLike(numbers))]
 
@@ -38,7 +38,7 @@ def truncated_normal(b: Context, shape: ir.Value, *, dtype: Any) -> ir.Value:
 
 
 @converts("RandomUniformInt")
-def uniform_integers(b: Context, shape: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
+def uniform_integers(b: TfBuilder, shape: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
     def bits(count: int) -> ir.Value:
         return b.cast(b.Mul(_draw(b, "Uniform", shape, DOUBLE), 2**count), INT64)
 
@@ -47,14 +47,14 @@ def uniform_integers(b: Context, shape: ir.Value, low: ir.Value, high: ir.Value)
 
 
 @converts("RandomShuffle")
-def shuffle(b: Context, x: ir.Value) -> ir.Value:
+def shuffle(b: TfBuilder, x: ir.Value) -> ir.Value:
     if not b.rank(x):
         return x
     return b.gather(x, b.outputs("TopK", 2, _draw(b, "Uniform", b.dim(x, 0), DOUBLE), b.dim(x, 0))[1])
 
 
 @converts("Multinomial", widens=True)
-def choose(b: Context, logits: ir.Value, count: ir.Value) -> ir.Value:
+def choose(b: TfBuilder, logits: ir.Value, count: ir.Value) -> ir.Value:
     """The largest of the logits after Gumbel noise, which needs no constant count."""
     chances = _draw(b, "Uniform", b.ints(b.dim(logits, 0), b.vector(count), b.dim(logits, 1)), FLOAT)
     noisy = b.Sub(b.Unsqueeze(b.cast(logits, FLOAT), axes=[1]), b.Log(b.Neg(b.Log(chances))))

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import BOOL, END, INT32, INT64, Context
+from onnxferry.tensorflow.from_tf.builder import BOOL, END, INT32, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
@@ -14,21 +14,21 @@ def extreme(dtype: ir.DataType, *, highest: bool) -> float:
     return int(dtype.max if highest else dtype.min)
 
 
-def _as_rows(b: Context, x: ir.Value, axes: list[int], neutral: float) -> ir.Value:
+def _as_rows(b: TfBuilder, x: ir.Value, axes: list[int], neutral: float) -> ir.Value:
     """Merges these axes into the first one, and begins it with the neutral element, so that it is never empty."""
     kept = [axis for axis in range(b.rank(x)) if axis not in axes]
     rows = b.reshape(b.transpose(x, [*axes, *kept]), b.product(b.sizes(x, axes)), b.sizes(x, kept))
     return b.Concat(b.full(b.ints(1, b.sizes(x, kept)), neutral, b.dtype(x)), rows, axis=0)
 
 
-def _running_product(b: Context, rows: ir.Value) -> ir.Value:
+def _running_product(b: TfBuilder, rows: ir.Value) -> ir.Value:
     def step(index: ir.Value, product: ir.Value) -> list[ir.Value]:
         return [b.Mul(product, b.Gather(rows, index))] * 2
 
     return b.loop(b.scalar(b.dim(rows, 0)), [b.Gather(rows, np.int64(0))], step)[1]
 
 
-def _reduce_integers(b: Context, kind: str, x: ir.Value, axes: list[int]) -> ir.Value:
+def _reduce_integers(b: TfBuilder, kind: str, x: ir.Value, axes: list[int]) -> ir.Value:
     """ONNX Runtime reduces integers by way of floats, which loses digits and does not wrap around."""
     if kind in ("Max", "Min"):
         own = ir.DataType.from_numpy(np.dtype(b.source.outputs[0].dtype.as_numpy_dtype))
@@ -42,7 +42,7 @@ def _reduce_integers(b: Context, kind: str, x: ir.Value, axes: list[int]) -> ir.
     return b.Div(_reduce_integers(b, "Sum", b.cast(x, INT64), axes), count)
 
 
-def _reduce_floats(b: Context, kind: str, x: ir.Value, axes: list[int], keep_dims: bool) -> ir.Value:
+def _reduce_floats(b: TfBuilder, kind: str, x: ir.Value, axes: list[int], keep_dims: bool) -> ir.Value:
     if kind == "Mean" and not all(b.size(x, axis) for axis in axes):
         # The mean of nothing is NaN.
         count = b.cast(b.scalar(b.product(b.sizes(x, axes))), b.dtype(x := b.precise(x)))
@@ -57,7 +57,7 @@ def _reduce_floats(b: Context, kind: str, x: ir.Value, axes: list[int], keep_dim
 
 @converts("Sum Mean", widens=True, linear=True)
 @converts("Prod Max Min", widens=True)
-def reduce(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
+def reduce(b: TfBuilder, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
     kind, axes = b.source.type, sorted(set(b.axes(axis, x)))
     if not axes or not b.rank(x):
         return x
@@ -71,7 +71,7 @@ def reduce(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Va
 
 
 @converts("All Any")
-def reduce_logic(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
+def reduce_logic(b: TfBuilder, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
     axes = sorted(set(b.axes(axis, x)))
     if not axes or not b.rank(x):
         return x
@@ -81,7 +81,7 @@ def reduce_logic(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) ->
 
 
 @converts("EuclideanNorm", widens=True)
-def norm(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
+def norm(b: TfBuilder, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Value:
     if not b.is_float(x):
         b.refuse("it is converted only for floats.")
     axes = sorted(set(b.axes(axis, x)))
@@ -89,12 +89,12 @@ def norm(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool) -> ir.Valu
 
 
 @converts("L2Loss", widens=True)
-def half_sum_of_squares(b: Context, x: ir.Value) -> ir.Value:
+def half_sum_of_squares(b: TfBuilder, x: ir.Value) -> ir.Value:
     return b.Mul(b.ReduceSumSquare(x, keepdims=0), 0.5)
 
 
 @converts("ArgMax ArgMin", widens=True)
-def place_of_extreme(b: Context, x: ir.Value, axis: ir.Value) -> ir.Value:
+def place_of_extreme(b: TfBuilder, x: ir.Value, axis: ir.Value) -> ir.Value:
     (along,) = b.axes(axis, x)
     if b.is_float(x):
         # TensorFlow passes over NaN.
@@ -103,12 +103,12 @@ def place_of_extreme(b: Context, x: ir.Value, axis: ir.Value) -> ir.Value:
 
 
 @converts("Cumsum", widens=True, linear=True)
-def running_sum(b: Context, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
+def running_sum(b: TfBuilder, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
     return b.CumSum(b.precise(x), axis, exclusive=exclusive, reverse=reverse)
 
 
 @converts("Cumprod", widens=True)
-def running_product(b: Context, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
+def running_product(b: TfBuilder, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
     def flipped(value: ir.Value) -> ir.Value:
         return b.Slice(value, [-1], [-END], [along], [-1]) if reverse else value
 
@@ -119,14 +119,14 @@ def running_product(b: Context, x: ir.Value, axis: ir.Value, *, exclusive: bool,
 
 
 @converts("TopKV2", widens=True)
-def top_k(b: Context, x: ir.Value, k: ir.Value, *, sorted: bool) -> list[ir.Value]:
+def top_k(b: TfBuilder, x: ir.Value, k: ir.Value, *, sorted: bool) -> list[ir.Value]:
     if not sorted:
         b.refuse("with sorted=False, TensorFlow leaves the order of the results open. Use sorted=True.")
     return list(b.outputs("TopK", 2, x, b.vector(k), axis=-1))
 
 
 @converts("InTopKV2")
-def in_top_k(b: Context, scores: ir.Value, targets: ir.Value, k: ir.Value) -> ir.Value:
+def in_top_k(b: TfBuilder, scores: ir.Value, targets: ir.Value, k: ir.Value) -> ir.Value:
     is_target = b.Equal(b.Unsqueeze(b.cast(targets, INT64), axes=[1]), b.count_to(b.dim(scores, 1)))
 
     def count(marks: ir.Value) -> ir.Value:
@@ -138,7 +138,7 @@ def in_top_k(b: Context, scores: ir.Value, targets: ir.Value, k: ir.Value) -> ir
 
 
 @converts("LowerBound UpperBound", widens=True)
-def search_sorted(b: Context, rows: ir.Value, values: ir.Value) -> ir.Value:
+def search_sorted(b: TfBuilder, rows: ir.Value, values: ir.Value) -> ir.Value:
     """A binary search, in as many steps as the length of the rows has bits."""
     length = b.dim(rows, 1)
     rows = b.pad(rows, b.ints(0, 0), b.ints(0, 1))
@@ -155,7 +155,7 @@ def search_sorted(b: Context, rows: ir.Value, values: ir.Value) -> ir.Value:
 
 
 @converts("Unique UniqueWithCounts", widens=True)
-def unique(b: Context, x: ir.Value) -> list[ir.Value]:
+def unique(b: TfBuilder, x: ir.Value) -> list[ir.Value]:
     keys = b.cast(x, INT64) if b.dtype(x).is_integer() or x.dtype == BOOL else x
     if b.is_float(x):
         # NaN equals nothing, and would upset the runtime's sorting: each gets a number of its own.
@@ -167,5 +167,5 @@ def unique(b: Context, x: ir.Value) -> list[ir.Value]:
 
 
 @converts("NthElement", widens=True)
-def nth_element(b: Context, x: ir.Value, n: ir.Value, *, reverse: bool) -> ir.Value:
+def nth_element(b: TfBuilder, x: ir.Value, n: ir.Value, *, reverse: bool) -> ir.Value:
     return b.Gather(b.outputs("TopK", 2, x, b.Add(b.vector(n), 1), largest=reverse)[0], np.int64(-1), axis=-1)

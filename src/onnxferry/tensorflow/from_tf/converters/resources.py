@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
 from onnxferry.ops.definition import Array
-from onnxferry.tensorflow.from_tf.context import INT64, STRING, Context
+from onnxferry.tensorflow.from_tf.builder import INT64, STRING, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.indexing import gather, gather_nd
 from onnxferry.tensorflow.from_tf.converters.scatters import scatter_nd
 from onnxferry.tensorflow.from_tf.registry import converts
@@ -15,7 +15,7 @@ from onnxferry.tensorflow.from_tf.values import Resource
 from onnxferry.tensorflow.library import cause_of, tf
 
 
-def _saved(b: Context, variable: Resource, dtype: Any) -> Array:
+def _saved(b: TfBuilder, variable: Resource, dtype: Any) -> Array:
     try:
         return np.asarray(
             tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=dtype).numpy(), dtype.as_numpy_dtype
@@ -25,7 +25,7 @@ def _saved(b: Context, variable: Resource, dtype: Any) -> Array:
 
 
 @converts("ReadVariableOp")
-def read(b: Context, variable: Resource, *, dtype: Any) -> Any:
+def read(b: TfBuilder, variable: Resource, *, dtype: Any) -> Any:
     if variable in b.state:
         return b.state[variable]
     if variable not in b.weights:
@@ -33,13 +33,13 @@ def read(b: Context, variable: Resource, *, dtype: Any) -> Any:
     return b.weights[variable]
 
 
-def _real(b: Context, variable: Resource, dtype: Any) -> ir.Value:
+def _real(b: TfBuilder, variable: Resource, dtype: Any) -> ir.Value:
     if dtype.is_complex:
         b.refuse("it is not converted for a complex variable.")
     return read(b, variable, dtype=dtype)  # type: ignore[no-any-return]
 
 
-def _write(b: Context, variable: Resource, value: ir.Value, dtype: Any) -> list[ir.Value]:
+def _write(b: TfBuilder, variable: Resource, value: ir.Value, dtype: Any) -> list[ir.Value]:
     old = _real(b, variable, dtype)
     if variable not in b.assigned:
         b.assigned[variable] = _saved(b, variable, dtype)
@@ -56,12 +56,12 @@ def _write(b: Context, variable: Resource, value: ir.Value, dtype: Any) -> list[
 
 
 @converts("AssignVariableOp")
-def assign(b: Context, variable: Resource, value: ir.Value, *, dtype: Any) -> list[ir.Value]:
+def assign(b: TfBuilder, variable: Resource, value: ir.Value, *, dtype: Any) -> list[ir.Value]:
     return _write(b, variable, value, dtype)
 
 
 @converts("AssignAddVariableOp AssignSubVariableOp", widens=True)
-def add_to(b: Context, variable: Resource, change: ir.Value, *, dtype: Any) -> list[ir.Value]:
+def add_to(b: TfBuilder, variable: Resource, change: ir.Value, *, dtype: Any) -> list[ir.Value]:
     old = b.widened(_real(b, variable, dtype))
     return _write(b, variable, b.op("Add" if "Add" in b.source.type else "Sub", old, change), dtype)
 
@@ -70,7 +70,7 @@ def add_to(b: Context, variable: Resource, change: ir.Value, *, dtype: Any) -> l
     " ".join(f"ResourceScatter{nd}{kind}" for nd in ("", "Nd") for kind in ("Update", "Add", "Sub", "Max", "Min"))
 )
 def scatter_into(
-    b: Context, variable: Resource, indices: ir.Value, updates: ir.Value, *, use_locking: bool = True
+    b: TfBuilder, variable: Resource, indices: ir.Value, updates: ir.Value, *, use_locking: bool = True
 ) -> list[ir.Value]:
     dtype, kind = b.source.inputs[2].dtype, b.source.type.removeprefix("ResourceScatter")
     old = _real(b, variable, dtype)
@@ -81,17 +81,17 @@ def scatter_into(
 
 
 @converts("ResourceGather")
-def gather_rows(b: Context, variable: Resource, indices: ir.Value, *, batch_dims: int, dtype: Any) -> ir.Value:
+def gather_rows(b: TfBuilder, variable: Resource, indices: ir.Value, *, batch_dims: int, dtype: Any) -> ir.Value:
     return gather(b, _real(b, variable, dtype), indices, b.constant(batch_dims), batch_dims=batch_dims)
 
 
 @converts("ResourceGatherNd")
-def gather_elements(b: Context, variable: Resource, indices: ir.Value, *, dtype: Any) -> ir.Value:
+def gather_elements(b: TfBuilder, variable: Resource, indices: ir.Value, *, dtype: Any) -> ir.Value:
     return gather_nd(b, _real(b, variable, dtype), indices)
 
 
 @converts("VariableV2")
-def read_reference(b: Context, *, shape: Any, dtype: Any, container: str, shared_name: str) -> Any:
+def read_reference(b: TfBuilder, *, shape: Any, dtype: Any, container: str, shared_name: str) -> Any:
     """A variable of TensorFlow 1. It can only be read inside a graph."""
 
     def fetch() -> Any:
@@ -106,22 +106,22 @@ def read_reference(b: Context, *, shape: Any, dtype: Any, container: str, shared
 
 
 @converts("VarIsInitializedOp")
-def has_value(b: Context, variable: Resource) -> ir.Value:
+def has_value(b: TfBuilder, variable: Resource) -> ir.Value:
     return b.constant(tf.raw_ops.VarIsInitializedOp(resource=variable.handle).numpy())
 
 
 @converts("VariableShape")
-def shape(b: Context, variable: Resource) -> ir.Value:
+def shape(b: TfBuilder, variable: Resource) -> ir.Value:
     return b.constant(tf.raw_ops.VariableShape(input=variable.handle, out_type=tf.int64).numpy())
 
 
 @converts("LookupTableSizeV2")
-def table_size(b: Context, table: Resource) -> ir.Value:
+def table_size(b: TfBuilder, table: Resource) -> ir.Value:
     return b.constant(tf.raw_ops.LookupTableSizeV2(table_handle=table.handle).numpy())
 
 
 @converts("LookupTableFindV2")
-def look_up(b: Context, table: Resource, x: ir.Value, default: ir.Value) -> ir.Value:
+def look_up(b: TfBuilder, table: Resource, x: ir.Value, default: ir.Value) -> ir.Value:
     types = {"Tkeys": b.source.inputs[1].dtype, "Tvalues": b.source.outputs[0].dtype}
     try:
         keys, values = (each.numpy() for each in tf.raw_ops.LookupTableExportV2(table_handle=table.handle, **types))
@@ -136,7 +136,7 @@ def look_up(b: Context, table: Resource, x: ir.Value, default: ir.Value) -> ir.V
     return b.select(b.Less(rows, 0), default, b.Gather(b.constant(values[order]), rows))
 
 
-def _row_of_text(b: Context, x: ir.Value, keys: Array) -> ir.Value:
+def _row_of_text(b: TfBuilder, x: ir.Value, keys: Array) -> ir.Value:
     try:
         texts = [key.decode() for key in keys]
     except UnicodeDecodeError:
@@ -147,7 +147,7 @@ def _row_of_text(b: Context, x: ir.Value, keys: Array) -> ir.Value:
     return rows
 
 
-def _row_of_number(b: Context, x: ir.Value, keys: Array) -> ir.Value:
+def _row_of_number(b: TfBuilder, x: ir.Value, keys: Array) -> ir.Value:
     """A binary search in sorted keys, which needs no op of ai.onnx.ml. -1 for a number that is no key."""
     table, rows = b.constant(keys, INT64), b.full(b.sizes(x), 0, INT64)
     for bit in reversed(range((len(keys) - 1).bit_length())):

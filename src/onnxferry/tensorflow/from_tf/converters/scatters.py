@@ -3,14 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import INT64, Context
+from onnxferry.tensorflow.from_tf.builder import INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
 _REDUCTIONS = {"Update": "none", "Add": "add", "Sub": "add", "Sum": "add", "Mean": "add", "SqrtN": "add"}
 _REDUCTIONS |= {"Prod": "mul", "Mul": "mul", "Max": "max", "Min": "min"}
 
 
-def scatter_rows(b: Context, x: ir.Value, rows: ir.Value, updates: ir.Value, reduction: str) -> ir.Value:
+def scatter_rows(b: TfBuilder, x: ir.Value, rows: ir.Value, updates: ir.Value, reduction: str) -> ir.Value:
     """Puts each row of `updates` into `x`. ONNX Runtime's ScatterND would race on a row that is named twice."""
     if reduction in ("max", "min"):
         b.require(18)
@@ -26,7 +26,7 @@ def scatter_rows(b: Context, x: ir.Value, rows: ir.Value, updates: ir.Value, red
     return result
 
 
-def scatter_nd(b: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, kind: str) -> ir.Value:
+def scatter_nd(b: TfBuilder, x: ir.Value, indices: ir.Value, updates: ir.Value, kind: str) -> ir.Value:
     """`kind` is the end of the name of TensorFlow's op."""
     if b.rank(indices) == 1:
         indices = b.Unsqueeze(indices, axes=[1])
@@ -44,23 +44,23 @@ def scatter_nd(b: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, ki
 
 
 @converts(" ".join(f"TensorScatter{kind}" for kind in ("Update", "Add", "Sub", "Max", "Min")))
-def tensor_scatter(b: Context, x: ir.Value, indices: ir.Value, updates: ir.Value) -> ir.Value:
+def tensor_scatter(b: TfBuilder, x: ir.Value, indices: ir.Value, updates: ir.Value) -> ir.Value:
     return scatter_nd(b, x, indices, updates, b.source.type.removeprefix("TensorScatter"))
 
 
 @converts("ScatterNd", linear=True)
-def scatter_into_zeros(b: Context, indices: ir.Value, updates: ir.Value, shape: ir.Value) -> ir.Value:
+def scatter_into_zeros(b: TfBuilder, indices: ir.Value, updates: ir.Value, shape: ir.Value) -> ir.Value:
     if updates.dtype == ir.DataType.BOOL:
         updates = b.cast(updates, INT64)
     return scatter_nd(b, b.Expand(b.zero(b.dtype(updates)), b.vector(shape)), indices, updates, "Add")
 
 
-def count_of(b: Context, numbers: ir.Value) -> ir.Value:
+def count_of(b: TfBuilder, numbers: ir.Value) -> ir.Value:
     """One more than the largest of a vector of indices, and 0 if there are none."""
     return b.Add(b.ReduceMax(b.Concat(b.vector(numbers), [-1], axis=0), axes=[0]), 1)
 
 
-def segments(b: Context, x: ir.Value, numbers: ir.Value, count: ir.Value, reduction: str, start: float) -> ir.Value:
+def segments(b: TfBuilder, x: ir.Value, numbers: ir.Value, count: ir.Value, reduction: str, start: float) -> ir.Value:
     """Reduces the rows of each segment. Rows whose number is out of range go to a spare segment, which is cut off."""
     rest = b.sizes(x, range(b.rank(numbers), b.rank(x)))
     rows, numbers = b.reshape(x, b.product(b.sizes(numbers)), rest), b.vector(numbers)
@@ -69,19 +69,19 @@ def segments(b: Context, x: ir.Value, numbers: ir.Value, count: ir.Value, reduct
     return b.Slice(result, [0], [-1])
 
 
-def _start(b: Context, kind: str) -> float:
+def _start(b: TfBuilder, kind: str) -> float:
     dtype = b.source.outputs[0].dtype
     return {"Max": dtype.min, "Min": dtype.max, "Prod": 1}.get(kind, 0)  # type: ignore[no-any-return]
 
 
 @converts(" ".join(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")), widens=True)
-def unsorted_segments(b: Context, x: ir.Value, numbers: ir.Value, count: ir.Value) -> ir.Value:
+def unsorted_segments(b: TfBuilder, x: ir.Value, numbers: ir.Value, count: ir.Value) -> ir.Value:
     kind = b.source.type.removeprefix("UnsortedSegment")
     return segments(b, x, numbers, b.vector(count), _REDUCTIONS[kind], _start(b, kind))
 
 
 @converts(" ".join(f"Segment{kind}" for kind in ("Sum", "Prod", "Max", "Min", "Mean")), widens=True)
-def sorted_segments(b: Context, x: ir.Value, numbers: ir.Value, count: ir.Value | None = None) -> ir.Value:
+def sorted_segments(b: TfBuilder, x: ir.Value, numbers: ir.Value, count: ir.Value | None = None) -> ir.Value:
     kind = b.source.type.removeprefix("Sparse").removeprefix("Segment").removesuffix("WithNumSegments")
     count, x = count_of(b, numbers) if count is None else b.vector(count), b.precise(x)
     start = _start(b, kind)
@@ -102,12 +102,12 @@ def sorted_segments(b: Context, x: ir.Value, numbers: ir.Value, count: ir.Value 
     " ".join(f"SparseSegment{kind}{end}" for kind in ("Sum", "Mean", "SqrtN") for end in ("", "WithNumSegments")),
     widens=True,
 )
-def sparse_segments(b: Context, x: ir.Value, rows: ir.Value, numbers: ir.Value, *count: ir.Value) -> ir.Value:
+def sparse_segments(b: TfBuilder, x: ir.Value, rows: ir.Value, numbers: ir.Value, *count: ir.Value) -> ir.Value:
     return sorted_segments(b, b.Gather(x, rows), numbers, *count)
 
 
 def bincount_rows(
-    b: Context, x: ir.Value, rows: ir.Value, shape: ir.Value, weights: ir.Value, binary_output: bool
+    b: TfBuilder, x: ir.Value, rows: ir.Value, shape: ir.Value, weights: ir.Value, binary_output: bool
 ) -> ir.Value:
     """Counts each number in its row of a result of this shape, unless it is too large for that."""
     size, numbers = b.Gather(shape, [-1]), b.cast(x, INT64)
@@ -120,7 +120,7 @@ def bincount_rows(
 
 
 @converts("Bincount DenseBincount")
-def bincount(b: Context, x: ir.Value, size: ir.Value, weights: ir.Value, *, binary_output: bool = False) -> ir.Value:
+def bincount(b: TfBuilder, x: ir.Value, size: ir.Value, weights: ir.Value, *, binary_output: bool = False) -> ir.Value:
     if b.source.type == "Bincount" or b.rank(x) < 2:
         return bincount_rows(b, x, b.ints(0), b.vector(size), weights, binary_output)
     rows = b.Unsqueeze(b.count_to(b.dim(x, 0)), axes=[1])
@@ -128,7 +128,7 @@ def bincount(b: Context, x: ir.Value, size: ir.Value, weights: ir.Value, *, bina
 
 
 @converts("HistogramFixedWidth")
-def histogram(b: Context, x: ir.Value, limits: ir.Value, bins: ir.Value) -> ir.Value:
+def histogram(b: TfBuilder, x: ir.Value, limits: ir.Value, bins: ir.Value) -> ir.Value:
     double = ir.DataType.DOUBLE
     low, high = (b.Gather(limits, np.int64(side)) for side in (0, 1))
     count = b.cast(bins, double)
@@ -139,7 +139,7 @@ def histogram(b: Context, x: ir.Value, limits: ir.Value, bins: ir.Value) -> ir.V
 
 
 @converts("DynamicStitch ParallelDynamicStitch")
-def stitch(b: Context, indices: list[ir.Value], parts: list[ir.Value]) -> ir.Value:
+def stitch(b: TfBuilder, indices: list[ir.Value], parts: list[ir.Value]) -> ir.Value:
     rest = b.sizes(parts[0], range(b.rank(indices[0]), b.rank(parts[0])))
     rows = [b.reshape(part, b.product(b.sizes(index)), rest) for index, part in zip(indices, parts, strict=True)]
     numbers = b.Concat(*map(b.vector, indices), axis=0)
@@ -148,6 +148,6 @@ def stitch(b: Context, indices: list[ir.Value], parts: list[ir.Value]) -> ir.Val
 
 
 @converts("InvertPermutation")
-def invert_permutation(b: Context, x: ir.Value) -> ir.Value:
+def invert_permutation(b: TfBuilder, x: ir.Value) -> ir.Value:
     places = b.count_to(b.dim(x, 0))
     return b.ScatterElements(places, x, places)

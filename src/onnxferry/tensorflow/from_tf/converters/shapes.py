@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import INT64, Context, element_type
+from onnxferry.tensorflow.from_tf.builder import INT64, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
 @converts("Shape", linear=True)
-def shape(b: Context, x: ir.Value) -> ir.Value:
+def shape(b: TfBuilder, x: ir.Value) -> ir.Value:
     result = b.cast(b.sizes(x), element_type(b.source.outputs[0].dtype))
     if x.shape is not None and b.known(result) is None:
         # A slice of it may still be constant.
@@ -20,57 +20,57 @@ def shape(b: Context, x: ir.Value) -> ir.Value:
 
 
 @converts("ShapeN")
-def shapes(b: Context, tensors: list[ir.Value]) -> list[ir.Value]:
+def shapes(b: TfBuilder, tensors: list[ir.Value]) -> list[ir.Value]:
     return [b.sizes(x) for x in tensors]
 
 
 @converts("Size", linear=True)
-def size(b: Context, x: ir.Value) -> ir.Value:
+def size(b: TfBuilder, x: ir.Value) -> ir.Value:
     known = b.known(b.sizes(x))
     return b.Size(x) if known is None else b.constant(known.prod())
 
 
 @converts("Rank", linear=True)
-def rank(b: Context, x: ir.Value) -> ir.Value:
+def rank(b: TfBuilder, x: ir.Value) -> ir.Value:
     return b.Size(b.Shape(x)) if x.shape is None else b.constant(b.rank(x))
 
 
 @converts("EnsureShape", linear=True)
-def ensure_shape(b: Context, x: ir.Value, *, shape: Any) -> ir.Value:
+def ensure_shape(b: TfBuilder, x: ir.Value, *, shape: Any) -> ir.Value:
     # The new node can have the shape that TensorFlow vouches for.
     return b.Identity(x)
 
 
 @converts("BroadcastArgs")
-def broadcast_shapes(b: Context, first: ir.Value, second: ir.Value) -> ir.Value:
+def broadcast_shapes(b: TfBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     length = b.Max(b.dim(first, 0), b.dim(second, 0))
     first, second = (b.pad(x, b.Sub(length, b.dim(x, 0)), b.ints(0), b.constant(1, x.dtype)) for x in (first, second))
     return b.Where(b.Equal(first, 1), second, first)
 
 
 @converts("Reshape", linear=True)
-def reshape(b: Context, x: ir.Value, sizes: ir.Value) -> ir.Value:
+def reshape(b: TfBuilder, x: ir.Value, sizes: ir.Value) -> ir.Value:
     return b.reshape(x, b.vector(sizes))
 
 
 @converts("ExpandDims", linear=True)
-def expand_dims(b: Context, x: ir.Value, axis: ir.Value) -> ir.Value:
+def expand_dims(b: TfBuilder, x: ir.Value, axis: ir.Value) -> ir.Value:
     return b.Unsqueeze(x, b.vector(axis))
 
 
 @converts("Squeeze", linear=True)
-def squeeze(b: Context, x: ir.Value, *, squeeze_dims: list[int]) -> ir.Value:
+def squeeze(b: TfBuilder, x: ir.Value, *, squeeze_dims: list[int]) -> ir.Value:
     return b.Squeeze(x, axes=squeeze_dims or None)
 
 
 @converts("Transpose", linear=True)
-def transpose(b: Context, x: ir.Value, perm: ir.Value) -> ir.Value:
+def transpose(b: TfBuilder, x: ir.Value, perm: ir.Value) -> ir.Value:
     axes = b.fixed(perm, "permutation")
     return b.transpose(x, [axis % len(axes) for axis in axes])
 
 
 @converts("ConcatV2", linear=True)
-def concatenate(b: Context, parts: list[ir.Value], axis: ir.Value) -> ir.Value:
+def concatenate(b: TfBuilder, parts: list[ir.Value], axis: ir.Value) -> ir.Value:
     along = b.fixed(axis, "axis")
     if any("channels_first" in part.meta for part in parts) and all(part.shape is not None for part in parts):
         count = b.rank(parts[0])
@@ -80,28 +80,28 @@ def concatenate(b: Context, parts: list[ir.Value], axis: ir.Value) -> ir.Value:
 
 
 @converts("Concat", linear=True)
-def concatenate_v1(b: Context, axis: ir.Value, parts: list[ir.Value]) -> ir.Value:
+def concatenate_v1(b: TfBuilder, axis: ir.Value, parts: list[ir.Value]) -> ir.Value:
     return concatenate(b, parts, axis)
 
 
 @converts("Pack", linear=True)
-def stack(b: Context, parts: list[ir.Value], *, axis: int) -> ir.Value:
+def stack(b: TfBuilder, parts: list[ir.Value], *, axis: int) -> ir.Value:
     return b.Concat(*(b.reshape(x, 1) if b.shape(x) == [] else b.Unsqueeze(x, axes=[axis]) for x in parts), axis=axis)
 
 
 @converts("Unpack", linear=True)
-def unstack(b: Context, x: ir.Value, *, axis: int) -> list[ir.Value]:
+def unstack(b: TfBuilder, x: ir.Value, *, axis: int) -> list[ir.Value]:
     sizes = x.meta.get("sizes") or [None] * len(b.source.outputs)
     return [b.gather(x, np.int64(at), axis) if size is None else b.constant(size) for at, size in enumerate(sizes)]
 
 
 @converts("Split", linear=True)
-def split(b: Context, axis: ir.Value, x: ir.Value) -> Sequence[ir.Value]:
+def split(b: TfBuilder, axis: ir.Value, x: ir.Value) -> Sequence[ir.Value]:
     return b.split(x, len(b.source.outputs), b.fixed(axis, "axis"))
 
 
 @converts("SplitV", linear=True)
-def split_by_sizes(b: Context, x: ir.Value, sizes: ir.Value, axis: ir.Value) -> Sequence[ir.Value]:
+def split_by_sizes(b: TfBuilder, x: ir.Value, sizes: ir.Value, axis: ir.Value) -> Sequence[ir.Value]:
     along, sizes = b.fixed(axis, "axis"), b.vector(sizes)
     if (known := b.known(sizes)) is None or -1 in known:
         rest = b.Sub(b.dim(x, along), b.ReduceSum(b.Max(sizes, 0)))
@@ -110,34 +110,34 @@ def split_by_sizes(b: Context, x: ir.Value, sizes: ir.Value, axis: ir.Value) -> 
 
 
 @converts("Tile", linear=True)
-def tile(b: Context, x: ir.Value, repeats: ir.Value) -> ir.Value:
+def tile(b: TfBuilder, x: ir.Value, repeats: ir.Value) -> ir.Value:
     return x if b.shape(x) == [] else b.Tile(b.widened(x), b.vector(repeats))
 
 
 @converts("BroadcastTo", linear=True)
-def broadcast(b: Context, x: ir.Value, sizes: ir.Value) -> ir.Value:
+def broadcast(b: TfBuilder, x: ir.Value, sizes: ir.Value) -> ir.Value:
     return b.Expand(x, b.vector(sizes))
 
 
 @converts("Fill", linear=True)
-def fill(b: Context, sizes: ir.Value, filler: ir.Value) -> ir.Value:
+def fill(b: TfBuilder, sizes: ir.Value, filler: ir.Value) -> ir.Value:
     return b.Expand(filler, b.vector(sizes))
 
 
 @converts("ZerosLike", linear=True)
-def zeros_like(b: Context, x: ir.Value) -> ir.Value:
+def zeros_like(b: TfBuilder, x: ir.Value) -> ir.Value:
     if not isinstance(x, ir.Value):
         b.refuse("it is converted only for tensors.")
     return b.Expand(b.zero(b.dtype(x)), b.sizes(x))
 
 
 @converts("OnesLike")
-def ones_like(b: Context, x: ir.Value) -> ir.Value:
+def ones_like(b: TfBuilder, x: ir.Value) -> ir.Value:
     return b.full(b.sizes(x), 1, b.dtype(x))
 
 
 @converts("Range", widens=True)
-def arange(b: Context, start: ir.Value, limit: ir.Value, step: ir.Value) -> ir.Value:
+def arange(b: TfBuilder, start: ir.Value, limit: ir.Value, step: ir.Value) -> ir.Value:
     if not b.is_float(start):
         return b.Range(start, limit, step)
     # ONNX Runtime adds the step again and again, so that its errors grow.
@@ -147,19 +147,19 @@ def arange(b: Context, start: ir.Value, limit: ir.Value, step: ir.Value) -> ir.V
 
 
 @converts("LinSpace", widens=True)
-def linspace(b: Context, start: ir.Value, stop: ir.Value, count: ir.Value) -> ir.Value:
+def linspace(b: TfBuilder, start: ir.Value, stop: ir.Value, count: ir.Value) -> ir.Value:
     steps = b.cast(b.count_to(b.cast(count, INT64)), b.dtype(start))
     return b.Add(start, b.Mul(steps, b.Div(b.Sub(stop, start), b.cast(b.Max(b.Sub(count, 1), 1), b.dtype(start)))))
 
 
-def pad_sides(b: Context, paddings: ir.Value) -> tuple[ir.Value, ir.Value]:
+def pad_sides(b: TfBuilder, paddings: ir.Value) -> tuple[ir.Value, ir.Value]:
     """The two columns of TensorFlow's table of paddings."""
     paddings = b.cast(paddings, INT64)
     return b.Gather(paddings, np.int64(0), axis=1), b.Gather(paddings, np.int64(1), axis=1)
 
 
 @converts("Pad PadV2", linear=True)
-def pad(b: Context, x: ir.Value, paddings: ir.Value, filler: ir.Value | None = None) -> ir.Value:
+def pad(b: TfBuilder, x: ir.Value, paddings: ir.Value, filler: ir.Value | None = None) -> ir.Value:
     before, after = pad_sides(b, paddings)
     if "channels_first" not in x.meta:
         return b.pad(x, before, after, filler)
@@ -168,7 +168,7 @@ def pad(b: Context, x: ir.Value, paddings: ir.Value, filler: ir.Value | None = N
 
 
 @converts("MirrorPad", linear=True)
-def mirror_pad(b: Context, x: ir.Value, paddings: ir.Value, *, mode: str) -> ir.Value:
+def mirror_pad(b: TfBuilder, x: ir.Value, paddings: ir.Value, *, mode: str) -> ir.Value:
     before, after = pad_sides(b, paddings)
     if mode == "REFLECT" and b.is_float(x):
         return b.Pad(b.widened(x), b.ints(before, after), mode="reflect")
@@ -183,7 +183,7 @@ def mirror_pad(b: Context, x: ir.Value, paddings: ir.Value, *, mode: str) -> ir.
 
 
 @converts("SpaceToDepth DepthToSpace")
-def move_blocks(b: Context, x: ir.Value, *, block_size: int, data_format: str) -> ir.Value:
+def move_blocks(b: TfBuilder, x: ir.Value, *, block_size: int, data_format: str) -> ir.Value:
     if data_format not in ("NHWC", "NCHW"):
         b.refuse(f"the format {data_format} is not converted.")
     x = b.move_axis(x, 1, -1) if data_format == "NCHW" else x
@@ -200,7 +200,7 @@ def move_blocks(b: Context, x: ir.Value, *, block_size: int, data_format: str) -
 
 
 @converts("SpaceToBatchND")
-def space_to_batch(b: Context, x: ir.Value, block_shape: ir.Value, paddings: ir.Value) -> ir.Value:
+def space_to_batch(b: TfBuilder, x: ir.Value, block_shape: ir.Value, paddings: ir.Value) -> ir.Value:
     blocks = b.fixed(block_shape, "block shape")
     count, rest = len(blocks), range(len(blocks) + 1, b.rank(x))
     before, after = (b.ints(0, side, *[0] * len(rest)) for side in pad_sides(b, paddings))
@@ -217,7 +217,7 @@ def space_to_batch(b: Context, x: ir.Value, block_shape: ir.Value, paddings: ir.
 
 
 @converts("BatchToSpaceND")
-def batch_to_space(b: Context, x: ir.Value, block_shape: ir.Value, crops: ir.Value) -> ir.Value:
+def batch_to_space(b: TfBuilder, x: ir.Value, block_shape: ir.Value, crops: ir.Value) -> ir.Value:
     blocks = b.fixed(block_shape, "block shape")
     count, rest = len(blocks), range(len(blocks) + 1, b.rank(x))
     space = list(range(1, count + 1))

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import END, INT32, INT64, Context
+from onnxferry.tensorflow.from_tf.builder import END, INT32, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.indexing import marked_rows, strides_of
 from onnxferry.tensorflow.from_tf.converters.scatters import bincount_rows, count_of, scatter_nd, segments
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
-def to_sparse(b: Context, table: ir.Value, is_kept: ir.Value) -> list[ir.Value]:
+def to_sparse(b: TfBuilder, table: ir.Value, is_kept: ir.Value) -> list[ir.Value]:
     """The kept entries of each row, moved to its front, as indices, values and shape."""
     kept = b.reshape(is_kept, -1)
     rows = marked_rows(
@@ -20,11 +20,11 @@ def to_sparse(b: Context, table: ir.Value, is_kept: ir.Value) -> list[ir.Value]:
     return [indices, marked_rows(b, b.reshape(table, -1), kept), b.ints(b.dim(table, 0), count_of(b, places))]
 
 
-def _row_sizes(b: Context, rows: ir.Value, count: ir.Value) -> ir.Value:
+def _row_sizes(b: TfBuilder, rows: ir.Value, count: ir.Value) -> ir.Value:
     return segments(b, b.full(b.sizes(rows), 1, INT64), rows, count, "add", 0)
 
 
-def _shaped(b: Context, x: ir.Value, sizes: ir.Value) -> ir.Value:
+def _shaped(b: TfBuilder, x: ir.Value, sizes: ir.Value) -> ir.Value:
     """Gives the rank to a value whose shape is this vector."""
     rank = b.size(sizes, 0)
     if rank is None:
@@ -34,7 +34,7 @@ def _shaped(b: Context, x: ir.Value, sizes: ir.Value) -> ir.Value:
 
 
 @converts("SparseToDense")
-def to_dense(b: Context, indices: ir.Value, shape: ir.Value, values: ir.Value, default: ir.Value) -> ir.Value:
+def to_dense(b: TfBuilder, indices: ir.Value, shape: ir.Value, values: ir.Value, default: ir.Value) -> ir.Value:
     if not b.rank(indices):
         indices = b.reshape(indices, 1)
     dense = _shaped(b, b.Expand(default, b.vector(shape)), shape)
@@ -46,7 +46,7 @@ def to_dense(b: Context, indices: ir.Value, shape: ir.Value, values: ir.Value, d
 
 @converts("SparseFillEmptyRows")
 def fill_empty_rows(
-    b: Context, indices: ir.Value, values: ir.Value, shape: ir.Value, default: ir.Value
+    b: TfBuilder, indices: ir.Value, values: ir.Value, shape: ir.Value, default: ir.Value
 ) -> list[ir.Value]:
     rows = b.Gather(indices, np.int64(0), axis=1)
     is_empty = b.Equal(_row_sizes(b, rows, b.Gather(shape, [0])), 0)
@@ -62,7 +62,7 @@ def fill_empty_rows(
 
 @converts("SparseTensorDenseMatMul", widens=True)
 def sparse_product(
-    b: Context,
+    b: TfBuilder,
     indices: ir.Value,
     values: ir.Value,
     shape: ir.Value,
@@ -76,13 +76,13 @@ def sparse_product(
     return segments(b, terms, rows, b.Gather(shape, [int(adjoint_a)]), "add", 0)
 
 
-def _rows_of(b: Context, splits: ir.Value) -> ir.Value:
+def _rows_of(b: TfBuilder, splits: ir.Value) -> ir.Value:
     """The row of each value, from the places where rows begin."""
     marks = _row_sizes(b, b.Slice(splits, [1], [END]), b.Gather(splits, [-1]))
     return b.CumSum(marks, np.int64(0))
 
 
-def _ragged_indices(b: Context, count: ir.Value, levels: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
+def _ragged_indices(b: TfBuilder, count: ir.Value, levels: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
     """The index of each value in the dense tensor, and its shape. Each level has the row of each of its items."""
     indices, shape = b.Unsqueeze(b.count_to(count), axes=[1]), [count]
     for rows in levels:
@@ -93,12 +93,12 @@ def _ragged_indices(b: Context, count: ir.Value, levels: list[ir.Value]) -> tupl
     return indices, b.ints(*shape)
 
 
-def _from_splits(b: Context, splits: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
+def _from_splits(b: TfBuilder, splits: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
     return _ragged_indices(b, b.Sub(b.dim(splits[0], 0), 1), [_rows_of(b, b.vector(each)) for each in splits])
 
 
 @converts("RaggedTensorToSparse")
-def ragged_to_sparse(b: Context, splits: list[ir.Value], values: ir.Value) -> list[ir.Value]:
+def ragged_to_sparse(b: TfBuilder, splits: list[ir.Value], values: ir.Value) -> list[ir.Value]:
     if b.rank(values) != 1:
         b.refuse("its values must be a vector.")
     indices, shape = _from_splits(b, splits)
@@ -107,7 +107,7 @@ def ragged_to_sparse(b: Context, splits: list[ir.Value], values: ir.Value) -> li
 
 @converts("RaggedTensorToTensor")
 def ragged_to_dense(
-    b: Context,
+    b: TfBuilder,
     wanted: ir.Value,
     values: ir.Value,
     default: ir.Value,
@@ -128,7 +128,7 @@ def ragged_to_dense(
 
 
 @converts("RaggedRange")
-def ragged_range(b: Context, starts: ir.Value, limits: ir.Value, steps: ir.Value) -> list[ir.Value]:
+def ragged_range(b: TfBuilder, starts: ir.Value, limits: ir.Value, steps: ir.Value) -> list[ir.Value]:
     spans = b.reshape(b.Add(b.Sub(limits, starts), b.Mul(steps, 0)), -1)
     if b.is_float(starts):
         lengths = b.cast(b.Ceil(b.Div(spans, steps)), INT64)
@@ -142,7 +142,7 @@ def ragged_range(b: Context, starts: ir.Value, limits: ir.Value, steps: ir.Value
 
 
 @converts("DenseToDenseSetOperation", widens=True)
-def combine_sets(b: Context, x: ir.Value, y: ir.Value, *, set_operation: str) -> list[ir.Value]:
+def combine_sets(b: TfBuilder, x: ir.Value, y: ir.Value, *, set_operation: str) -> list[ir.Value]:
     if b.rank(x) != 2 or not b.dtype(x).is_integer():
         b.refuse("it is converted only for matrices of integers.")
     both = b.Concat(x, y, axis=1)
@@ -159,14 +159,14 @@ def combine_sets(b: Context, x: ir.Value, y: ir.Value, *, set_operation: str) ->
 
 @converts("RaggedBincount")
 def ragged_bincount(
-    b: Context, splits: ir.Value, x: ir.Value, size: ir.Value, weights: ir.Value, *, binary_output: bool
+    b: TfBuilder, splits: ir.Value, x: ir.Value, size: ir.Value, weights: ir.Value, *, binary_output: bool
 ) -> ir.Value:
     shape = b.ints(b.Sub(b.dim(splits, 0), 1), b.vector(size))
     return bincount_rows(b, x, _rows_of(b, splits), shape, weights, binary_output)
 
 
 @converts("SparseReorder")
-def reorder(b: Context, indices: ir.Value, values: ir.Value, shape: ir.Value) -> list[ir.Value]:
+def reorder(b: TfBuilder, indices: ir.Value, values: ir.Value, shape: ir.Value) -> list[ir.Value]:
     places = b.Gather(b.CumSum(b.Mul(indices, strides_of(b, shape)), np.int64(1)), np.int64(-1), axis=1)
     order = b.outputs("TopK", 2, places, b.dim(places, 0), largest=0)[1]
     return [b.Gather(indices, order), b.Gather(values, order)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.context import DOUBLE, INT64, Context
+from onnxferry.tensorflow.from_tf.builder import DOUBLE, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts, pointwise
 
 # Past this argument, erfc is below the smallest normal double.
@@ -15,7 +15,7 @@ _ERFC_END = 26.5
 
 
 @pointwise("Log1p")
-def log1p(b: Context, x: ir.Value) -> ir.Value:
+def log1p(b: TfBuilder, x: ir.Value) -> ir.Value:
     # The second factor undoes the rounding of 1 + x.
     rounded = b.Add(x := b.precise(x), 1)
     corrected = b.Mul(b.Log(rounded), b.Div(x, b.Sub(rounded, 1)))
@@ -23,13 +23,13 @@ def log1p(b: Context, x: ir.Value) -> ir.Value:
 
 
 @pointwise("Expm1")
-def expm1(b: Context, x: ir.Value) -> ir.Value:
+def expm1(b: TfBuilder, x: ir.Value) -> ir.Value:
     power = b.Exp(x := b.precise(x))
     return b.Where(b.Less(b.Abs(x), 1), b.Mul(b.Tanh(b.Mul(x, 0.5)), b.Add(power, 1)), b.Sub(power, 1))
 
 
 @pointwise("Xlogy Xlog1py Xdivy")
-def unless_zero(b: Context, x: ir.Value, y: ir.Value) -> ir.Value:
+def unless_zero(b: TfBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     x, y = b.precise(x), b.precise(y)
     if b.source.type == "Xdivy":
         return b.Where(b.Equal(x, 0), 0, b.Div(x, y))
@@ -37,7 +37,7 @@ def unless_zero(b: Context, x: ir.Value, y: ir.Value) -> ir.Value:
 
 
 @pointwise("Erfc")
-def erfc(b: Context, x: ir.Value) -> ir.Value:
+def erfc(b: TfBuilder, x: ir.Value) -> ir.Value:
     """1 - Erf is zero from 4 on. This is t * exp(p(t) - x^2) with t = 2 / (2 + |x|), for a fitted polynomial p."""
     if _is_in_gelu(b.source):
         return b.Sub(1, b.Erf(x))
@@ -73,7 +73,7 @@ def _is_in_gelu(op: Any) -> bool:
 
 
 @pointwise("Lgamma")
-def log_gamma(b: Context, x: ir.Value) -> ir.Value:
+def log_gamma(b: TfBuilder, x: ir.Value) -> ir.Value:
     """Stirling's series at x + 10, and the reflection for negative x. In double, since its terms cancel."""
     x = b.cast(x, DOUBLE)
     is_reflected = b.Less(x, 0)
@@ -91,7 +91,7 @@ def log_gamma(b: Context, x: ir.Value) -> ir.Value:
 
 
 @pointwise("Atan2")
-def atan2(b: Context, y: ir.Value, x: ir.Value) -> ir.Value:
+def atan2(b: TfBuilder, y: ir.Value, x: ir.Value) -> ir.Value:
     y, x = b.precise(y), b.precise(x)
 
     def has_minus(value: ir.Value) -> ir.Value:
@@ -107,19 +107,19 @@ def atan2(b: Context, y: ir.Value, x: ir.Value) -> ir.Value:
 
 
 @converts("Softmax LogSoftmax", widens=True)
-def softmax(b: Context, x: ir.Value) -> ir.Value:
+def softmax(b: TfBuilder, x: ir.Value) -> ir.Value:
     return b.op(b.source.type, x, axis=-1)
 
 
 @converts("SoftmaxCrossEntropyWithLogits", widens=True)
-def cross_entropy(b: Context, logits: ir.Value, labels: ir.Value) -> list[ir.Value]:
+def cross_entropy(b: TfBuilder, logits: ir.Value, labels: ir.Value) -> list[ir.Value]:
     logits, labels = b.precise(logits), b.precise(labels)
     loss = b.ReduceSum(b.Mul(labels, b.Neg(b.LogSoftmax(logits, axis=-1))), axes=[-1], keepdims=0)
     return [loss, b.Sub(b.Softmax(logits, axis=-1), labels)]
 
 
 @converts("SparseSoftmaxCrossEntropyWithLogits", widens=True)
-def sparse_cross_entropy(b: Context, logits: ir.Value, labels: ir.Value) -> list[ir.Value]:
+def sparse_cross_entropy(b: TfBuilder, logits: ir.Value, labels: ir.Value) -> list[ir.Value]:
     logits, labels = b.precise(logits), b.Unsqueeze(b.cast(labels, INT64), axes=[1])
     loss = b.Neg(b.Squeeze(b.GatherElements(b.LogSoftmax(logits, axis=-1), labels, axis=1), axes=[1]))
     is_label = b.Equal(labels, b.count_to(b.dim(logits, 1)))

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.ops.definition import FormError
-from onnxferry.tensorflow.from_tf.context import BOOL, INT64, STRING, Context, element_type
+from onnxferry.tensorflow.from_tf.builder import BOOL, INT64, STRING, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.converters.sparse import to_sparse
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
@@ -19,7 +19,7 @@ _CONTRIB = "ai.onnx.contrib"
 _CHARACTER_SET = re.compile(r"\[(?!\^)(\\\W|[^\\\[\]])+\]")
 
 
-def _pieces(b: Context, texts: ir.Value, separator: str, most_cuts: int | None = None) -> tuple[ir.Value, ir.Value]:
+def _pieces(b: TfBuilder, texts: ir.Value, separator: str, most_cuts: int | None = None) -> tuple[ir.Value, ir.Value]:
     """A table of the pieces of each string of a vector, and which of its entries are in use."""
     # One more string keeps the table from being empty, which runtimes handle differently.
     texts = b.Concat(texts, b.constant(["-"]), axis=0)
@@ -28,7 +28,7 @@ def _pieces(b: Context, texts: ir.Value, separator: str, most_cuts: int | None =
     return table, b.Less(b.count_to(b.dim(table, 1)), b.Unsqueeze(counts, axes=[1]))
 
 
-def _replaced(b: Context, x: ir.Value, pairs: Iterable[tuple[str, str]]) -> ir.Value:
+def _replaced(b: TfBuilder, x: ir.Value, pairs: Iterable[tuple[str, str]]) -> ir.Value:
     """Replaces each first text by the second."""
     texts = b.reshape(x, -1)
     for old, new in pairs:
@@ -36,7 +36,7 @@ def _replaced(b: Context, x: ir.Value, pairs: Iterable[tuple[str, str]]) -> ir.V
     return b.reshape(texts, b.sizes(x))
 
 
-def _joined(b: Context, table: ir.Value, in_use: ir.Value, separator: str) -> ir.Value:
+def _joined(b: TfBuilder, table: ir.Value, in_use: ir.Value, separator: str) -> ir.Value:
     table = b.StringConcat(b.Where(in_use, b.constant(separator), b.zero(STRING)), later := table)
 
     def append(index: ir.Value, joined: ir.Value) -> list[ir.Value]:
@@ -45,7 +45,7 @@ def _joined(b: Context, table: ir.Value, in_use: ir.Value, separator: str) -> ir
     return b.loop(b.scalar(b.Sub(b.dim(later, 1), 1)), [b.Gather(later, np.int64(0), axis=1)], append)[0]
 
 
-def _text(b: Context, value: ir.Value, what: str) -> str:
+def _text(b: TfBuilder, value: ir.Value, what: str) -> str:
     data = b.fixed(value, what)
     try:
         return str(data.decode())
@@ -53,14 +53,14 @@ def _text(b: Context, value: ir.Value, what: str) -> str:
         b.refuse(f"its {what} is not UTF-8.")
 
 
-def _split_at_any(b: Context, x: ir.Value, marks: str, skip_empty: bool) -> list[ir.Value]:
+def _split_at_any(b: TfBuilder, x: ir.Value, marks: str, skip_empty: bool) -> list[ir.Value]:
     table, in_use = _pieces(b, _replaced(b, x, [(mark, marks[0]) for mark in marks[1:]]), marks[0])
     is_empty = b.Equal(table if skip_empty else b.Unsqueeze(x, axes=[1]), b.zero(STRING))
     return to_sparse(b, table, b.And(in_use, b.Not(is_empty)))
 
 
 @converts("StringSplit")
-def split_at_bytes(b: Context, x: ir.Value, delimiter: ir.Value, *, skip_empty: bool) -> list[ir.Value]:
+def split_at_bytes(b: TfBuilder, x: ir.Value, delimiter: ir.Value, *, skip_empty: bool) -> list[ir.Value]:
     marks = _text(b, delimiter, "delimiter")
     if not marks or not marks.isascii():
         b.refuse("this split could cut a character in two, which ONNX's strings do not allow.")
@@ -68,7 +68,7 @@ def split_at_bytes(b: Context, x: ir.Value, delimiter: ir.Value, *, skip_empty: 
 
 
 @converts("StringSplitV2")
-def split(b: Context, x: ir.Value, separator: ir.Value, *, maxsplit: int) -> list[ir.Value]:
+def split(b: TfBuilder, x: ir.Value, separator: ir.Value, *, maxsplit: int) -> list[ir.Value]:
     if text := _text(b, separator, "separator"):
         return to_sparse(b, *_pieces(b, x, text, maxsplit if maxsplit > 0 else None))
     if maxsplit > 0:
@@ -77,14 +77,14 @@ def split(b: Context, x: ir.Value, separator: ir.Value, *, maxsplit: int) -> lis
 
 
 @converts("StringLower StringUpper")
-def change_case(b: Context, x: ir.Value) -> ir.Value:
+def change_case(b: TfBuilder, x: ir.Value) -> ir.Value:
     """What StringNormalizer does to letters beyond ASCII depends on the runtime's locale."""
     letters = string.ascii_uppercase if b.source.type == "StringLower" else string.ascii_lowercase
     return _replaced(b, x, [(letter, letter.swapcase()) for letter in letters])
 
 
 @converts("StaticRegexReplace")
-def replace_matches(b: Context, x: ir.Value, *, pattern: str, rewrite: str) -> ir.Value:
+def replace_matches(b: TfBuilder, x: ir.Value, *, pattern: str, rewrite: str) -> ir.Value:
     if "\\" not in rewrite and pattern and re.escape(pattern).replace("\\ ", " ") == pattern:
         return _replaced(b, x, [(pattern, rewrite)])
     if "\\" not in rewrite and pattern.isascii() and _CHARACTER_SET.fullmatch(pattern):
@@ -99,12 +99,12 @@ def replace_matches(b: Context, x: ir.Value, *, pattern: str, rewrite: str) -> i
 
 
 @converts("StaticRegexFullMatch")
-def matches(b: Context, x: ir.Value, *, pattern: str) -> ir.Value:
+def matches(b: TfBuilder, x: ir.Value, *, pattern: str) -> ir.Value:
     return b.RegexFullMatch(x, pattern=pattern)
 
 
 @converts("StringJoin")
-def join(b: Context, parts: list[ir.Value], *, separator: str) -> ir.Value:
+def join(b: TfBuilder, parts: list[ir.Value], *, separator: str) -> ir.Value:
     result = parts[0]
     for part in parts[1:]:
         result = b.StringConcat(b.StringConcat(result, b.constant(separator)) if separator else result, part)
@@ -112,7 +112,7 @@ def join(b: Context, parts: list[ir.Value], *, separator: str) -> ir.Value:
 
 
 @converts("ReduceJoin")
-def join_along(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool, separator: str) -> ir.Value:
+def join_along(b: TfBuilder, x: ir.Value, axis: ir.Value, *, keep_dims: bool, separator: str) -> ir.Value:
     axes = b.axes(axis, x)
     kept = [each for each in range(b.rank(x)) if each not in axes]
     # The first of the axes runs fastest.
@@ -123,19 +123,19 @@ def join_along(b: Context, x: ir.Value, axis: ir.Value, *, keep_dims: bool, sepa
     return b.Unsqueeze(joined, axes=axes) if keep_dims else joined
 
 
-@converts("StringToHashBucketFast")
-def hash_bucket(b: Context, x: ir.Value, *, num_buckets: int) -> ir.Value:
-    return custom_node(b, _CONTRIB, "StringToHashBucketFast", [x, b.ints(num_buckets)])[0]
-
-
 @converts("AsString")
-def to_text(b: Context, x: ir.Value) -> ir.Value:
+def to_text(b: TfBuilder, x: ir.Value) -> ir.Value:
     if b.is_float(x):
         b.refuse("ONNX leaves open how a float is written.")
-    return b.Where(x, b.constant("true"), b.constant("false")) if x.dtype == BOOL else b.cast(x, STRING)
+    if x.dtype == BOOL:
+        return b.Where(x, b.constant("true"), b.constant("false"))
+    text = b.Cast(x, to=STRING)
+    if x.dtype != ir.DataType.UINT64:
+        text.meta["digits_of"] = x
+    return text
 
 
 @converts("StringToNumber")
-def to_number(b: Context, x: ir.Value) -> ir.Value:
+def to_number(b: TfBuilder, x: ir.Value) -> ir.Value:
     dtype = element_type(b.source.outputs[0].dtype)
     return b.cast(x, dtype if dtype.is_floating_point() or dtype.bitwidth == 64 else INT64)

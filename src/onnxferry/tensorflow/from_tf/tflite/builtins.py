@@ -130,7 +130,7 @@ def _gelu(o: Any, x: TfTensor) -> TfTensor:
 
 
 _RESIZING = {"align_corners": "alignCorners", "half_pixel_centers": "halfPixelCenters"}
-BUILTINS: dict[str, Callable[..., Any]] = {
+BUILTINS: dict[str, Any] = {
     "ADD_N": lambda o, *terms: tf.add_n(terms),
     "AVERAGE_POOL_2D": _pool(tf.nn.avg_pool2d),
     "BATCH_MATMUL": _raw_op("BatchMatMulV2", adj_x="adjX", adj_y="adjY"),

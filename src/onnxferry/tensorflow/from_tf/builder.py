@@ -37,7 +37,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-class Context(Body):
+class TfBuilder(Body):
     """Builds the nodes of one model. An op that the opset lacks raises `NewerOpsetNeededError`."""
 
     def __init__(self, opset: int, taken_names: set[str]) -> None:
