@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
+from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.result import (
     Analysis,
     Shape,
@@ -24,7 +25,7 @@ _DEEPEST_SETTLED = 4
 
 
 class Walker(Protocol):
-    facts: Analysis
+    analysis: Analysis
     loops_around: int
     unnamed: list[str]
 
@@ -35,26 +36,26 @@ class Walker(Protocol):
 
 
 def _if(w: Walker, node: ir.Node) -> list[TypeAndShape]:
-    condition, branches = w.facts.scalar(node.inputs[0]), []
+    condition, branches = w.analysis.scalar(node.inputs[0]), []
     for name, taken in (("then_branch", True), ("else_branch", False)):
-        graph, before = node.attributes[name].as_graph(), len(w.facts.opsets)
+        graph, before = node.attributes[name].as_graph(), len(w.analysis.opsets)
         branches.append(w.body(graph, []))
         if condition is not None and bool(condition) != taken:
-            w.facts.dead.update(dict.fromkeys(list(w.facts.opsets)[before:], node))
+            w.analysis.dead.update(dict.fromkeys(list(w.analysis.opsets)[before:], node))
         if graph.inputs:
-            w.facts.note(node, "branch-mismatch", f"its {name} takes inputs, which no branch may.")
+            w.analysis.note(node, "branch-mismatch", f"its {name} takes inputs, which no branch may.")
     if not len(branches[0]) == len(branches[1]) == len(node.outputs):
         counts = f"its branches give {len(branches[0])} and {len(branches[1])} values"
-        w.facts.note(node, "branch-mismatch", f"{counts}, and the node has {len(node.outputs)} outputs.")
+        w.analysis.note(node, "branch-mismatch", f"{counts}, and the node has {len(node.outputs)} outputs.")
         return []
     shape = TypeAndShape.of(node.inputs[0]).shape
     if any(isinstance(size, int) and size != 1 for size in shape or ()):
-        w.facts.note(node, "shape-mismatch", f"its condition is {TypeAndShape.of(node.inputs[0])}, not one value.")
+        w.analysis.note(node, "shape-mismatch", f"its condition is {TypeAndShape.of(node.inputs[0])}, not one value.")
     results = []
     for output, first, second in zip(node.outputs, *branches, strict=True):
         if _clash(first, second):
             types = f"{type_name(first.type)} in then_branch and {type_name(second.type)} in else_branch"
-            w.facts.note(node, "branch-mismatch", f"its output {output.name!r} is {types}.")
+            w.analysis.note(node, "branch-mismatch", f"its output {output.name!r} is {types}.")
             results.append(TypeAndShape())
         else:
             shape = (
@@ -75,7 +76,7 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     ]
     given = _agreed(w, node, body, [*heads, *carried])
     state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
-    before, first_problems, symbols_before = len(w.facts.opsets), None, len(w.unnamed)
+    before, first_problems, symbols_before = len(w.analysis.opsets), None, len(w.unnamed)
     while True:
         w.loops_around += 1
         going, *results = w.body(body, [*given[:2], *state])
@@ -87,13 +88,17 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
             break
         # The first iteration does have the first shapes, so what fails outside its own bodies fails.
         if first_problems is None:
-            first_problems = {inner: w.facts.problems[inner] for inner in body if inner in w.facts.problems}
+            first_problems = {inner: w.analysis.problems[inner] for inner in body if inner in w.analysis.problems}
         w.forget_since(before)
         state = widened
-    w.facts.problems.update(first_problems or {})
+    w.analysis.problems.update(first_problems or {})
     if _clash(going, TypeAndShape(_BOOL)):
-        w.facts.note(node, "loop-mismatch", f"the body's condition is {type_name(going.type)}, not bool.")
-    stacked = [_with_axis(_outside(w, typing, symbols_before), 0, _trips(w, node)) for typing in results[len(state) :]]
+        w.analysis.note(node, "loop-mismatch", f"the body's condition is {type_name(going.type)}, not bool.")
+    trips = _trips(w, node)
+    if isinstance(trips, Expr) and len(results) > len(state):
+        # Runtimes make up the other sizes of what no iteration has stacked.
+        w.analysis.constraints[node] = [Constraint(trips, "at least", 1, assumed=True)]
+    stacked = [_with_axis(_outside(w, typing, symbols_before), 0, trips) for typing in results[len(state) :]]
     return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
 
 
@@ -104,10 +109,10 @@ def _condition(w: Walker, node: ir.Node, body: ir.Graph) -> Shape | None:
 
 
 def _trips(w: Walker, node: ir.Node) -> Dim:
-    if node.inputs[0] is None or not w.facts.counts_trips(node):
+    if node.inputs[0] is None or not w.analysis.counts_trips(node):
         return None
-    known = w.facts.contents.get(node.inputs[0])
-    trips = known.item() if known is not None and known.size == 1 else w.facts.scalar(node.inputs[0])
+    known = w.analysis.contents.get(node.inputs[0])
+    trips = known.item() if known is not None and known.size == 1 else w.analysis.scalar(node.inputs[0])
     return maximum(trips, 0) if isinstance(trips, Expr) or (isinstance(trips, int) and trips < 2**31 - 1) else None
 
 
@@ -132,17 +137,17 @@ def _widened(w: Walker, value: ir.Value, before: TypeAndShape, after: TypeAndSha
         producer is not None and producer.op_type == "Concat" and len(producer.inputs) > 1 and value in producer.inputs
     )
     if isinstance(before.type, ir.TensorType) and (grows or contradict(before.shape, after.shape)):
-        w.facts.reshaped.add(value)
+        w.analysis.reshaped.add(value)
     return TypeAndShape(before.type, join_shapes(before.shape, after.shape))
 
 
 def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body, get = node.attributes["body"].as_graph(), node.attributes
-    if (w.facts.opsets[node] or 0) < 9:
+    if (w.analysis.opsets[node] or 0) < 9:
         return any_node(w, node)
     split = len(node.inputs) - get["num_scan_inputs"].as_int()
     if not 0 <= split < len(node.inputs):
-        w.facts.note(node, "loop-mismatch", f"num_scan_inputs does not fit its {len(node.inputs)} inputs.")
+        w.analysis.note(node, "loop-mismatch", f"num_scan_inputs does not fit its {len(node.inputs)} inputs.")
         return any_node(w, node)
     if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), split):
         return []
@@ -155,7 +160,7 @@ def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         lengths.append(shape.pop(axis) if known else None)
         given[place] = TypeAndShape(given[place].type, tuple(shape) if known else None)
     if len(fixed := sorted({length for length in lengths if isinstance(length, int)})) > 1:
-        w.facts.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
+        w.analysis.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
     given, symbols_before = _agreed(w, node, body, given), len(w.unnamed)
     results = [_outside(w, typing, symbols_before) for typing in w.body(body, given)]
     axes = [*get.get_ints("scan_output_axes", []), *[0] * len(results)]
@@ -194,7 +199,7 @@ def _counts_fit(w: Walker, node: ir.Node, body: ir.Graph, inputs: int, outputs: 
         cause = f"its body gives {len(body.outputs)} values and it has {len(node.outputs)} outputs, which do not fit."
     else:
         return True
-    w.facts.note(node, "loop-mismatch", cause)
+    w.analysis.note(node, "loop-mismatch", cause)
     any_node(w, node)
     return False
 
@@ -206,7 +211,7 @@ def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndSha
         declared = w.declared(value)
         if clash := _clash(declared, typing):
             types = f"{type_name(declared.type)}, but is given {type_name(typing.type)}"
-            w.facts.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
+            w.analysis.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
         agreed.append(
             w.believed(value)
             if clash or typing.type is None
@@ -222,10 +227,12 @@ def _carried(
     for value, before, after in zip(inputs, state, results, strict=False):
         if _clash(before, after):
             types = f"as {type_name(before.type)} and leaves it as {type_name(after.type)}"
-            w.facts.note(node, "loop-mismatch", f"the carried value {value.name!r} enters the body {types}.")
+            w.analysis.note(node, "loop-mismatch", f"the carried value {value.name!r} enters the body {types}.")
         kind = after.type or before.type
         final.append(
-            TypeAndShape() if node in w.facts.problems else TypeAndShape(kind, join_shapes(before.shape, after.shape))
+            TypeAndShape()
+            if node in w.analysis.problems
+            else TypeAndShape(kind, join_shapes(before.shape, after.shape))
         )
     return final
 

@@ -13,9 +13,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis.nodes import detached, infer_node
 from onnxferry.analysis.operands import Operands, UnknownOperandError
-from onnxferry.analysis.result import Array, TypeAndShape, fixed_sizes
+from onnxferry.analysis.result import TypeAndShape, fixed_sizes
 from onnxferry.analysis.values import compute_values
 from onnxferry.graph import scopes
+from onnxferry.graph.data import Array
 from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of

@@ -5,18 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.symbolic import Dim, Expr, symbol
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
+from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic
 
 #: Contents are followed for tensors of up to this many elements.
 SMALL = 1024
 Shape = tuple[Dim, ...]
-Array = NDArray[Any]
 
 # Exporters write these for sizes that have nothing to do with each other.
 _NO_NAMES = (None, "", "?", "None", "-1")

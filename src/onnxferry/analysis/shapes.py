@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 
 from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.result import Shape
-from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, highest, lowest, maximum, minimum
+from onnxferry.analysis.slices import slice_length, slices
+from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, maximum
 from onnxferry.graph.padding import sliding_window, transposed_window
 
-Rule = Callable[[Operands], Shape | list[Shape]]
-_R = TypeVar("_R", bound=Rule)
+_ShapeRule = Callable[[Operands], Shape | list[Shape]]
+_R = TypeVar("_R", bound=_ShapeRule)
 
-RULES: dict[str, Rule] = {}
-# A slice's bound from here on means "to the end".
-_ENDLESS = 2**31 - 1
+RULES: dict[str, _ShapeRule] = {}
 # With scales that are multiples of one over this, a float32 holds the scaled size exactly.
 _FINEST_SCALE = 64
 
@@ -96,54 +95,12 @@ def _split(n: Operands) -> list[Shape]:
     return [_with_size(shape, axis, length) for length in lengths]
 
 
-def slices(n: Operands, rank: int) -> Iterator[tuple[int, Dim, Dim, Dim]]:
-    """The axis, start, end and step of each of a Slice's cuts."""
-    starts, ends = n.sizes(1, "starts"), n.sizes(2, "ends")
-    axes = n.axes(3, rank) or range(len(starts))
-    return zip(axes, starts, ends, n.sizes(4) or [1] * len(starts), strict=True)
-
-
-def slice_range(size: Dim, start: Dim, end: Dim, step: Dim) -> range | None:
-    """The indices that a cut takes, if all of it is fixed."""
-    if not (isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
-        return None
-    if step > 0:
-        return range(size)[start:end:step]
-    # ONNX Runtime reads the largest end as the start of the axis, and the standard does not. Python would not clamp.
-    return None if end >= _ENDLESS else range(size)[max(start, -size) : end : step]
-
-
 @_rule("Slice")
 def _slice(n: Operands) -> Shape:
     shape = n.shape()
     for axis, start, end, step in slices(n, len(shape)):
-        size, length = shape[axis], None
-        if (indices := slice_range(size, start, end, step)) is not None:
-            length = len(indices)
-        elif size is not None and start is not None and end is not None and isinstance(step, int) and step:
-            span = _span(size, start, end) if step > 0 else _reversed_span(size, start, end)
-            length = None if span is None else (span + (abs(step) - 1)) // abs(step)
-        shape = _with_size(shape, axis, length)
+        shape = _with_size(shape, axis, slice_length(shape[axis], start, end, step))
     return shape
-
-
-def _span(size: Size, start: Size, end: Size) -> Dim:
-    """How many elements lie between two bounds, once they are clamped. None if a bound's sign is unknown."""
-    if lowest(end) >= 0:
-        last = size if lowest(end) >= _ENDLESS else minimum(end, size)
-    elif highest(end) < 0:
-        last = size + end
-    else:
-        return None
-    if lowest(start) >= 0:
-        return maximum(last - start, 0)
-    if highest(start) <= -_ENDLESS:
-        return maximum(last, 0)
-    return maximum(minimum(last - (size + start), last), 0) if highest(start) < 0 else None
-
-
-def _reversed_span(size: Size, start: Size, end: Size) -> Dim:
-    return size if (start == -1 or lowest(start) >= _ENDLESS) and highest(end) <= -_ENDLESS else None
 
 
 @_rule("Reshape")

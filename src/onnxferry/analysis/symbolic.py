@@ -17,6 +17,8 @@ Dim: TypeAlias = "int | Expr | None"
 
 #: The name of a symbol starts with this if the model has no name for the size.
 UNNAMED = "?"
+# A product of n sums has up to 2**n terms.
+_MOST_TERMS = 1024
 _PLAIN_NAME = re.compile(r"[A-Za-z_?][\w.:\[\]]*")
 
 
@@ -75,6 +77,8 @@ class Expr:
 
     def __mul__(self, other: Size) -> Size:
         theirs = _terms(other).items()
+        if len(self.terms) * len(theirs) > _MOST_TERMS:
+            raise OverflowError("the product of these sizes has too many terms")
         return _from_terms((tuple(sorted(a + b)), m * n) for a, m in self.terms.items() for b, n in theirs)
 
     def __radd__(self, other: int) -> Size:

@@ -14,9 +14,11 @@ import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
 from onnxferry.analysis.operands import HIGHEST_RANK, Operands, as_size
-from onnxferry.analysis.result import Array, fixed_sizes
-from onnxferry.analysis.shapes import product, slice_range, slices
+from onnxferry.analysis.result import fixed_sizes
+from onnxferry.analysis.shapes import product
+from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
+from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import op_names
 
 _RESHAPING = op_names("Identity Reshape Squeeze Unsqueeze Flatten")

@@ -11,22 +11,14 @@ import onnx_ir as ir
 
 from onnxferry.analysis.control import CONTROL_FLOW, any_node
 from onnxferry.analysis.forms import type_problem, unknown_attributes
-from onnxferry.analysis.nodes import Inferred, infer_node, input_contents, invalid_form
-from onnxferry.analysis.result import (
-    Analysis,
-    Array,
-    TypeAndShape,
-    contradict,
-    declared_dims,
-    dims,
-    small_constant,
-    type_string,
-)
+from onnxferry.analysis.nodes import Inferred, infer_node, inference_key, input_contents, invalid_form
+from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, declared_dims, small_constant, type_string
 from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
+from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
 
 # Past these, a call's outputs count as unknown.
@@ -51,7 +43,7 @@ def analyse(model: ir.Model, custom_ops: CustomOps | None = None, *, trust_decla
             if function not in walker.called:
                 walker.imports, walker.callers = function.opset_imports, (function,)
                 walker.body(function.graph, [])
-    return walker.facts
+    return walker.analysis
 
 
 def trusting_analysis(custom_ops: CustomOps | None) -> Callable[[ir.Model], Analysis]:
@@ -118,7 +110,7 @@ def in_order(graph: ir.Graph) -> list[ir.Node]:
 class _Walker:
     def __init__(self, model: ir.Model, custom_ops: CustomOps | None, trusts_declarations: bool) -> None:
         self._model, self._custom_ops, self._trusts_declarations = model, custom_ops, trusts_declarations
-        self.facts, self.loops_around = Analysis(), 0
+        self.analysis, self.loops_around = Analysis(), 0
         self.imports: Mapping[str, int] = model.opset_imports
         self.called: set[ir.Function] = set()
         self.callers: tuple[ir.Function, ...] = ()
@@ -129,8 +121,8 @@ class _Walker:
         self._answers: dict[Hashable, Inferred] = {}
 
     def declared(self, value: ir.Value) -> TypeAndShape:
-        if (found := self.facts.declared.get(value)) is None:
-            found = self.facts.declared[value] = TypeAndShape(TypeAndShape.type_of(value), declared_dims(value))
+        if (found := self.analysis.declared.get(value)) is None:
+            found = self.analysis.declared[value] = TypeAndShape(TypeAndShape.type_of(value), declared_dims(value))
         return found
 
     def believed(self, value: ir.Value) -> TypeAndShape:
@@ -154,24 +146,24 @@ class _Walker:
             self._initializer(value)
         outer, self._is_conditional = self._is_conditional, self._is_conditional or is_conditional
         for node in in_order(graph):
-            self.facts.opsets[node] = self.imports.get(node.domain)
+            self.analysis.opsets[node] = self.imports.get(node.domain)
             if self._is_conditional:
-                self.facts.conditional.add(node)
+                self.analysis.conditional.add(node)
             self._settle(node, self._infer(node))
         self._is_conditional = outer
         return [TypeAndShape.of(value) for value in graph.outputs]
 
     def forget_since(self, count: int) -> None:
         """Drops what was found at all but the first `count` nodes."""
-        facts = self.facts
-        while len(facts.opsets) > count:
-            node, _ = facts.opsets.popitem()
-            facts.problems.pop(node, None)
-            facts.dead.pop(node, None)
-            facts.constraints.pop(node, None)
+        analysis = self.analysis
+        while len(analysis.opsets) > count:
+            node, _ = analysis.opsets.popitem()
+            analysis.problems.pop(node, None)
+            analysis.dead.pop(node, None)
+            analysis.constraints.pop(node, None)
             for value in node.outputs:
-                facts.conflicts.pop(value, None)
-                facts.contents.pop(value, None)
+                analysis.conflicts.pop(value, None)
+                analysis.contents.pop(value, None)
 
     def _initializer(self, value: ir.Value) -> None:
         if (tensor := value.const_value) is None:
@@ -184,15 +176,15 @@ class _Walker:
         # Before IR version 4 every initializer had to be an input, and runtimes take it for a constant all the same.
         is_old_weight = value.is_graph_input() and self._model.ir_version < 4 and tensor.dtype != ir.DataType.STRING
         if is_old_weight and (array := small_constant(ir.Value(const_value=tensor))) is not None:
-            self.facts.contents[value] = array
+            self.analysis.contents[value] = array
 
     def _infer(self, node: ir.Node) -> Sequence[TypeAndShape]:
-        opset = self.facts.opsets[node]
+        opset = self.analysis.opsets[node]
         if (node.domain, node.op_type) not in STANDARD_OPS:
             if (function := self._model.functions.get(node.op_identifier())) is not None:
                 return self._call(node, function)
             any_node(self, node)
-            return self._custom_ops.infer(node, opset, self.facts) if self._custom_ops else []
+            return self._custom_ops.infer(node, opset, self.analysis) if self._custom_ops else []
         if opset is None or (schema := standard_schema(node.op_type, opset, node.domain)) is None or schema.deprecated:
             return any_node(self, node)
         walks, has_bodies = CONTROL_FLOW.get(node.op_type), any(scopes.bodies(node))
@@ -200,30 +192,32 @@ class _Walker:
             return self._standard(node, opset)
         unsound = invalid_form(node, schema)
         if problems := [*unknown_attributes(node, schema), *unsound]:
-            self.facts.problems[node] = problems
+            self.analysis.problems[node] = problems
         if not walks:
             any_node(self, node)
             return [] if unsound else [TypeAndShape(TypeAndShape.of(value).type) for value in node.inputs[:1]]
         if unsound or not has_bodies or any(attribute.is_ref() for attribute in node.attributes.values()):
             return any_node(self, node)
         outputs = walks(self, node)
-        if node not in self.facts.problems and (wrong := type_problem(node, schema, outputs=[y.type for y in outputs])):
-            self.facts.problems[node] = [wrong]
+        if node not in self.analysis.problems and (
+            wrong := type_problem(node, schema, outputs=[y.type for y in outputs])
+        ):
+            self.analysis.problems[node] = [wrong]
         return outputs
 
     def _standard(self, node: ir.Node, opset: int) -> Sequence[TypeAndShape]:
-        contents = input_contents(node, self.facts.contents)
-        question = _question(node, opset, contents)
-        if (inferred := self._answers.get(question)) is None:
+        contents = input_contents(node, self.analysis.contents)
+        key = inference_key(node, opset, contents)
+        if (inferred := self._answers.get(key)) is None:
             inferred = infer_node(node, opset, contents)
             # A problem's message has the names of the node's own values.
             if not inferred.problems:
-                self._answers[question] = inferred
+                self._answers[key] = inferred
         if inferred.problems:
-            self.facts.problems[node] = list(inferred.problems)
+            self.analysis.problems[node] = list(inferred.problems)
         if inferred.constraints:
-            self.facts.constraints[node] = list(inferred.constraints)
-        self.facts.contents.update(zip(node.outputs, inferred.contents, strict=False))
+            self.analysis.constraints[node] = list(inferred.constraints)
+        self.analysis.contents.update(zip(node.outputs, inferred.contents, strict=False))
         return inferred.outputs
 
     def _settle(self, node: ir.Node, inferred: Sequence[TypeAndShape]) -> None:
@@ -232,7 +226,7 @@ class _Walker:
             if self._conflict(value, found) and type_string(found.type) != type_string(believed.type or found.type):
                 # Either could be the mistake, so the nodes after it are held to neither.
                 TypeAndShape().apply(value)
-                self.facts.contents.pop(value, None)
+                self.analysis.contents.pop(value, None)
                 continue
             shape = believed.shape if found.shape is None else found.shape
             if shape and believed.shape and len(shape) == len(believed.shape):
@@ -258,18 +252,18 @@ class _Walker:
         kinds = type_string(declared.type), type_string(found.type)
         is_tensor = isinstance(found.type, ir.TensorType)
         if (None not in kinds and kinds[0] != kinds[1]) or (is_tensor and contradict(declared.shape, found.shape)):
-            self.facts.conflicts[value] = found
-        return value in self.facts.conflicts
+            self.analysis.conflicts[value] = found
+        return value in self.analysis.conflicts
 
     def _call(self, call: ir.Node, function: ir.Function) -> list[TypeAndShape]:
         if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
             counts = f"{len(function.inputs)} inputs and {len(function.outputs)} outputs"
-            self.facts.note(call, "wrong-arity", f"the function {function.name} has only {counts}.")
+            self.analysis.note(call, "wrong-arity", f"the function {function.name} has only {counts}.")
             return []
         if (
             function in self.callers
             or len(self.callers) > DEEPEST_CALL
-            or len(self.facts.origins) > MOST_NODES_IN_CALLS
+            or len(self.analysis.origins) > MOST_NODES_IN_CALLS
         ):
             return []
         self.called.add(function)
@@ -282,7 +276,7 @@ class _Walker:
         copier = Copier(arguments, None, {**defaults, **call.attributes})
         graph = ir.Graph([], [], nodes=copier.nodes(function))
         for made, source in zip(scopes.nodes(graph), scopes.nodes(function), strict=False):
-            self.facts.origins[made] = source, call
+            self.analysis.origins[made] = source, call
         outer = self.imports, self.callers
         self.imports, self.callers = function.opset_imports, (*self.callers, function)
         self.body(graph, [], is_conditional=False)
@@ -290,38 +284,17 @@ class _Walker:
         results = [copier.value(value) for value in function.outputs]
         for output, result in zip(call.outputs, results, strict=False):
             if result is not None and (known := self._contents(result)) is not None:
-                self.facts.contents[output] = known
+                self.analysis.contents[output] = known
         return [TypeAndShape.of(result) for result in results]
 
     def _contents(self, value: ir.Value) -> Array | None:
-        if value in self.facts.contents or value.dtype == ir.DataType.STRING:
-            return self.facts.contents.get(value)
-        return self.facts.array(value)
+        if value in self.analysis.contents or value.dtype == ir.DataType.STRING:
+            return self.analysis.contents.get(value)
+        return self.analysis.array(value)
 
     def _argument(self, formal: ir.Value, actual: ir.Value) -> ir.Value:
         made = ir.Value(name=formal.name, const_value=constant_tensor(actual))
         TypeAndShape.of(actual).apply(made)
-        if actual in self.facts.contents:
-            self.facts.contents[made] = self.facts.contents[actual]
+        if actual in self.analysis.contents:
+            self.analysis.contents[made] = self.analysis.contents[actual]
         return made
-
-
-def _question(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Hashable:
-    """All that the inference of a standard node depends on."""
-    parts: list[Hashable] = [node.domain, node.op_type, opset, tuple([bool(value.name) for value in node.outputs])]
-    for name, attribute in node.attributes.items():
-        content = attribute.value
-        if node.op_type == "Constant" and attribute.type == ir.AttributeType.TENSOR and content is not None:
-            content = content.dtype, content.shape.dims
-        elif isinstance(content, list):
-            content = tuple(content)
-        parts.append((name, attribute.type, content if isinstance(content, Hashable) else id(content)))
-    for value, array in zip(node.inputs, contents, strict=True):
-        if array is None:
-            elements: Hashable = None
-        elif array.dtype == object:
-            elements = tuple([(item, item.low) if isinstance(item, Expr) else repr(item) for item in array.flat])
-        else:
-            elements = array.tobytes()
-        parts.append(value and (type_string(value.type), dims(value), elements))
-    return tuple(parts)

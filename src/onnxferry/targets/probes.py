@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxferry.analysis.nodes import type_proto
+from onnxferry.analysis.onnx_node import type_proto
 from onnxferry.analysis.result import TypeAndShape, dims, type_from, type_string
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor

@@ -103,9 +103,9 @@ class Call:
         count = count if tensor.count is None else tensor.count
         if count is None:
             raise UnsupportedError(f"the length of input {place} is unknown.")
-        found = [None] * count if tensor.known is None else tensor.known.ravel().tolist()
+        elements = [None] * count if tensor.known is None else tensor.known.ravel().tolist()
         items = tf.unstack(tf.cast(tf.reshape(tensor.get(), [count]), tf.int64)) if count else []
-        return [item if known is None else int(known) for item, known in zip(items, found, strict=True)]
+        return [item if known is None else int(known) for item, known in zip(items, elements, strict=True)]
 
     def attr(self, name: str, default: Any = None) -> Any:
         """An attribute, or else the schema's default, or else `default`. Lists are lists."""

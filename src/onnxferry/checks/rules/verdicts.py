@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.nodes import tidy
+from onnxferry.analysis.onnx_node import tidy
 from onnxferry.checks.bisect_load import failing_parts
 from onnxferry.checks.checked_model import full_check
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule

@@ -13,7 +13,7 @@ from onnxferry.analysis.symbolic import Size
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import Term
 from onnxferry.lbann.from_onnx.net import Array, InexpressibleError, Net, Sample, Step, Stored, plain_name
-from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, Shape, Unknown
+from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow, Known, Unknown
 from onnxferry.lbann.model.network import Dims
 
 MIXES = "it mixes the samples of a batch"
@@ -71,11 +71,11 @@ class NodeContext:
         return any(value.uses() or value.is_graph_output() for value in values)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> BatchedDims:
         """Of the first result, with the batch."""
         return self.shape_of(0)
 
-    def shape_of(self, output: int) -> Shape:
+    def shape_of(self, output: int) -> BatchedDims:
         if (shape := self.types[output].shape) is None:
             self.refuse("the shape of its result depends on the data, and LBANN's shapes are fixed.")
         return shape
@@ -94,7 +94,7 @@ class NodeContext:
             self.refuse(f"{MIXES}: it works along axis {axis} of {shape_text(x.shape)}, which holds the batch.")
         return axis
 
-    def dims(self, batch: Batch | None, shape: Shape | None = None) -> Dims:
+    def dims(self, batch: Batch | None, shape: BatchedDims | None = None) -> Dims:
         """One sample's share of a shape; by default, of the first result's."""
         shape = share = self.shape if shape is None else shape
         if batch is not None:

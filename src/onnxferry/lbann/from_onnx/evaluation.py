@@ -20,7 +20,7 @@ def infer(node: ir.Node, operands: Sequence[Operand | None], opset: int) -> Infe
     """Refuses a node that is not valid for these operands."""
     if standard_schema(node.op_type, opset, node.domain) is None:
         raise InexpressibleError(f"opset {opset} has no such op.")
-    types = [x and TypeAndShape(x.dtype and ir.TensorType(x.dtype), x.shape) for x in operands]
+    types = [None if x is None else TypeAndShape(x.dtype and ir.TensorType(x.dtype), x.shape) for x in operands]
     contents = [x.array() if isinstance(x, Const | Sizes) and _is_read(x) else None for x in operands]
     inferred = infer_node(detached(node, types), opset, contents)
     if inferred.problems:
@@ -57,11 +57,11 @@ def folded(
         if len(shapes) < len(types):
             raise InexpressibleError("the shape of its result depends on the batch size.")
         return results_of(inferred)
-    arrays = fold(node, opset, [x and x.array() for x in operands])
+    arrays = fold(node, opset, [None if x is None else x.array() for x in operands])
     if arrays is None:
         raise InexpressibleError(
-            "its operands are constants, but its result is none: it fails on them, draws random numbers, or has no "
-            "kernel for their types in ONNX Runtime."
+            "its operands are constants, but it cannot be computed now: it fails on them, draws random numbers, or "
+            "has no kernel for their types in ONNX Runtime."
         )
     floats = (x for x in operands if isinstance(x, Const) and x.dtype.is_floating_point())
     origin = next((x for x in floats if x.stored and x.tensor.size > 1), None)

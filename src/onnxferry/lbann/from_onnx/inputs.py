@@ -11,7 +11,7 @@ from onnxferry.analysis.symbolic import Expr, Size
 from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
-from onnxferry.lbann.from_onnx.values import BATCH, Batch, Flow, Operand, Shape, Unknown, sample_dims
+from onnxferry.lbann.from_onnx.values import BATCH, Batch, BatchedDims, Flow, Operand, Unknown, sample_dims
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.runtime.feeds import fed_inputs
@@ -35,7 +35,7 @@ def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fie
     fed = fed_inputs(model)
     _check_names(fed, sizes)
     inputs = ModelInputs()
-    shapes: dict[ir.Value, tuple[Shape, Batch | None]] = {}
+    shapes: dict[ir.Value, tuple[BatchedDims, Batch | None]] = {}
     for value in fed:
         try:
             shape, axis = _shape(value, sizes)
@@ -76,7 +76,7 @@ def _check_names(fed: list[ir.Value], sizes: Mapping[str, int]) -> None:
             raise UsageError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
 
 
-def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Shape, int]:
+def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[BatchedDims, int]:
     """The shape, and the axis of the batch: the one that is named so, or else the first."""
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or not (dtype.is_floating_point() or dtype.is_integer() or dtype == ir.DataType.BOOL):
@@ -97,7 +97,7 @@ def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[Shape, int]:
     return tuple(BATCH if size < 0 else size for size in declared), axis
 
 
-def _batch(shape: Shape, axis: int, batch_size: Size, first: ir.Value) -> Batch | None:
+def _batch(shape: BatchedDims, axis: int, batch_size: Size, first: ir.Value) -> Batch | None:
     if batch_size == 1 and BATCH not in shape:
         return None
     if shape[axis : axis + 1] != (batch_size,):

@@ -7,7 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.analysis.nodes import Inferred, type_proto
+from onnxferry.analysis.nodes import Inferred
+from onnxferry.analysis.onnx_node import type_proto
 from onnxferry.analysis.result import TypeAndShape
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.walk import analyse

@@ -15,7 +15,7 @@ from onnxferry.lbann.model.network import Dims
 #: A symbolic batch size. tf2onnx ends a slice at 10**9 where it means the whole axis, and no mini-batch is larger.
 BATCH = symbol("batch", low=1, high=10**9)
 #: The sizes of a tensor. Those that count a symbolic batch are expressions in BATCH.
-Shape = tuple[Size, ...]
+BatchedDims = tuple[Size, ...]
 
 
 class Batch(NamedTuple):
@@ -92,7 +92,7 @@ class Flow:
     """A tensor that LBANN computes. The sample has its rank, and is what it would be with a batch of one."""
 
     sample: Sample
-    shape: Shape
+    shape: BatchedDims
     dtype: ir.DataType
     # None in a model with a fixed batch of one, where every tensor is a single sample's.
     batch: Batch | None
@@ -106,7 +106,7 @@ class Flow:
 class Unknown:
     """What follows a refused node. Its type, if known, lets later nodes be examined."""
 
-    shape: Shape | None = None
+    shape: BatchedDims | None = None
     dtype: ir.DataType | None = None
 
 

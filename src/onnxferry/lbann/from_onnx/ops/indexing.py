@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from onnxferry.analysis.result import fixed_sizes, shape_text
-from onnxferry.analysis.shapes import slice_range
+from onnxferry.analysis.slices import slice_range
 from onnxferry.analysis.symbolic import Expr, always_at_least
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample
 from onnxferry.lbann.from_onnx.registry import converts
-from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Shape
+from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow
 
 
 @converts("Slice", shapes=(2,))
@@ -135,7 +135,7 @@ def scatter_by_coordinates(c: NodeContext) -> Flow:
     return c.result(moves.pick(c.net, moves.join(c.net, [old, new], 0), {0: rows}), batch)
 
 
-def _flat_coordinates(c: NodeContext, shape: Shape, batch: Batch | None) -> tuple[Array, int]:
+def _flat_coordinates(c: NodeContext, shape: BatchedDims, batch: Batch | None) -> tuple[Array, int]:
     """The node's coordinates as flat indices into the first axes, and the number of those axes."""
     coordinates = c.const(1, "indices").array()
     sizes = fixed_sizes(shape[: coordinates.shape[-1]])

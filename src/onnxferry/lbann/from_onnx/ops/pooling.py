@@ -70,7 +70,7 @@ def _window(c: NodeContext) -> tuple[Sample, list[Slide]]:
 
 def _inside(slide: Slide) -> Array:
     positions = slide.positions()
-    return (positions >= 0) & (positions < slide.size)
+    return (positions >= 0) & (positions < int(slide.size))
 
 
 def _is_plain(slide: Slide) -> bool:

@@ -30,9 +30,11 @@ def reshape(c: NodeContext) -> Flow:
     if x.batch is None:
         return c.result(x.sample, None)
     # In the flat order of entries, the batch must stay in one piece and in the same place.
-    before = math.prod(x.shape[: x.batch.axis]) * x.batch.before
+    before = math.prod(x.dims[: x.batch.axis]) * x.batch.before
     for axis in range(len(c.shape)):
         leading = math.prod(c.shape[:axis])
+        if not isinstance(leading, int):
+            break
         if before % leading == 0 and (leading * c.shape[axis]) % (before * c.batch_size) == 0:
             return c.result(x.sample, Batch(axis, before // leading))
     return c.refuse(f"{MIXES}: from {shape_text(x.shape)} to {shape_text(c.shape)}, no axis keeps them apart.")

@@ -25,12 +25,13 @@ class Slide(Window):
     def covered(self) -> Array:
         """The indices from the first window's start to the last one's end. Those outside the axis are padding."""
         moves.check_table(self.size, self.extent)
-        return np.arange(self.extent) - self.before
+        return np.arange(-self.before, self.extent - self.before)
 
     def positions(self) -> Array:
         """[window, entry] of the index that is read."""
         moves.check_table(self.size, self.count * self.kernel)
-        return np.add.outer(np.arange(self.count) * self.stride, np.arange(self.kernel) * self.dilation) - self.before
+        starts = np.arange(self.count) * self.stride - self.before
+        return np.asarray(np.add.outer(starts, np.arange(self.kernel) * self.dilation))
 
 
 # An axis of length 1, which makes a signal an image: cuDNN has no one-dimensional windows.

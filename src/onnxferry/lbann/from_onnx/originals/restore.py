@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.symbolic import Size
 from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored
 from onnxferry.lbann.from_onnx.originals import abilities
@@ -38,7 +39,7 @@ _FEW_PARENTS = 4
 
 
 class Restorer:
-    def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: int, *, doubles: bool) -> None:
+    def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: Size, *, doubles: bool) -> None:
         """`doubles` says that the model's inputs are, as are those of an LBANN that was built for them."""
         self._default_dtype = np.dtype(np.float64 if doubles else np.float32)
         self._net, self._known, self._batch_size = net, known, batch_size
