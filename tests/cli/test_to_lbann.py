@@ -162,7 +162,7 @@ def test_stale_notes_on_the_outputs_are_passed_over(tmp_path):
     assert [value.name for value in onnxferry.from_lbann(path).graph.inputs] == ["x_0", "z_0"]
     path.write_text(path.read_text().replace('"y"', '"renamed"').replace('"z"', '"other"'))
     back = onnxferry.from_lbann(path)
-    assert [value.name for value in (*back.graph.inputs, *back.graph.outputs)] == ["samples_0", "responses_0", "loss_0"]
+    assert [value.name for value in (*back.graph.inputs, *back.graph.outputs)] == ["samples_0", "renamed_0"]
 
 
 @pytest.mark.parametrize("inputs", ["int64[N,3] x", "int32[N] x", "[N] x", "bool[N,3] x; int64[N] z; [N,2] w"])

@@ -54,6 +54,11 @@ class TestInferredShapes:
             (layer("y", "a", FC) + layer("loss", "y a", "mean_squared_error {}"), [4]),
             (
                 layer("e", "a", "embedding { num_embeddings: 9 embedding_dim: 2 }")
+                + layer("y", "e", "reshape { dims: 10 }"),
+                [5],
+            ),
+            (
+                layer("e", "a", "embedding { num_embeddings: 9 embedding_dim: 2 }")
                 + layer("y", "e", "slice { slice_points: [0, 1, 3] }"),
                 [3],
             ),
@@ -117,6 +122,15 @@ class TestInferredShapes:
         model = onnxferry.from_lbann(write_model(tmp_path, term("loss"), *parts), weights=tmp_path / "weights")
         x = normal(2, 5)
         np.testing.assert_allclose(run(model, {"data_0": x})["fc_0"], x @ matrix.T, rtol=1e-5)
+
+    def test_normalized_channels_must_be_the_entries_of_a_vector(self, tmp_path):
+        path = write_model(tmp_path, sample_input(), layer("n", "x", "channelwise_scale_bias {}"), layer("y", "n", FC))
+        write_binary(tmp_path / "weights", "y_linearity_weights", normal(4, 6))
+        write_binary(tmp_path / "weights", "n_weights", normal(6, 2))
+        assert signature(onnxferry.from_lbann(path, weights=tmp_path / "weights").graph.inputs) == {"x_0": [6]}
+        write_binary(tmp_path / "weights", "n_weights", normal(3, 2))
+        with pytest.raises(InputError, match="was inferred from the weights of 'y'"):
+            onnxferry.from_lbann(path, weights=tmp_path / "weights")
 
     @pytest.mark.parametrize("name", ["verify-npy", "verify-npz"])
     def test_dumps_in_the_run_tell_the_whole_shape(self, name, tmp_path):

@@ -25,6 +25,8 @@ _ANY_SHAPE = ({kind for kind, declared in CONVERTERS.items() if declared.hint ==
     *("leaky_relu", "elu", "softmax", "log_softmax", "sum", "weighted_sum", "hadamard"),
     *("entrywise_batch_normalization", "entrywise_scale_bias"),
 }
+# Layers that keep the shape too, and have weights for each channel.
+_BY_CHANNEL = frozenset({"batch_normalization", "channelwise_scale_bias"})
 # Layers that read their parents as one row of entries.
 _FLATTENING = frozenset({"fully_connected", "reduction", "variance", "l1_norm", "l2_norm2", "one_hot"})
 _EMBEDDINGS = frozenset({"embedding", "dist_embedding"})
@@ -52,7 +54,7 @@ class ShapeEvidence:
         for each in same_shape.tensors:
             if isinstance(dims := self._dumped(each), tuple):
                 return Fact(dims, f"the dump of {each.layer!r}")
-        particular = [layer for layer in same_shape.readers if not _takes_any_shape(layer)]
+        particular = [layer for layer in same_shape.readers if not self._takes_a_vector(layer)]
         for each in same_shape.tensors:
             declared = self._declared_dims(self._network.layers[each.layer])
             if declared and (each == tensor or len(declared) > 1 or not particular):
@@ -60,13 +62,20 @@ class ShapeEvidence:
         size = next(self._sizes(self._group(tensor, through_reshapes=True)), None)
         if size is not None and not particular:
             return Fact((size.value,), size.source)
-        return self._from_slices(particular, size)
+        return self._from_slices(particular, size) or self._from_embeddings(particular)
 
     def output_size(self, layer: Layer) -> Fact[int] | None:
         """The number of neurons of a fully connected layer, as its stored weights show it."""
         if not isinstance(layer.params, messages.FullyConnected) or not (shape := self._linearity_shape(layer)):
             return None
         return Fact(shape[1] if layer.params.transpose else shape[0], f"the weights of {layer.name!r}")
+
+    def _takes_a_vector(self, layer: Layer) -> bool:
+        """Whether it is safe to give the layer a vector in place of a sample of unknown shape."""
+        if layer.kind in _BY_CHANNEL:
+            # If the sample had fewer channels than entries, the stored weights would not fit.
+            return self._snapshot is not None
+        return _passes_on(layer, through_reshapes=True) or _compares(layer) or layer.kind in _FLATTENING
 
     def _group(self, start: Tensor, *, through_reshapes: bool) -> _Group:
         """All tensors that have the shape of `start`, or else as many entries. The nearest come first."""
@@ -161,13 +170,29 @@ class ShapeEvidence:
             return Fact((size.value,), size.source) if is_vector else None
         return Fact((_last_point(last),), f"the slice points of {last.name!r}")
 
+    def _from_embeddings(self, readers: list[Layer]) -> Fact[Dims] | None:
+        """The number of tokens, where their embeddings are read as one vector of a known size."""
+        if not readers or any(layer.kind not in _EMBEDDINGS for layer in readers):
+            return None
+        later = (each for layer in readers for each in self._group(Tensor(layer.name), through_reshapes=False).readers)
+        size = next(self._sizes(self._group(Tensor(readers[0].name), through_reshapes=True)), None)
+        width = readers[0].params.embedding_dim  # type: ignore[attr-defined]
+        if size is None or width < 1 or size.value % width:
+            return None
+        if any(layer.kind in _BY_CHANNEL or not self._takes_a_vector(layer) for layer in later):
+            return None
+        return Fact((size.value // width,), size.source)
+
 
 def _passes_on(layer: Layer, through_reshapes: bool) -> bool:
     """Whether the output is like the parents: in shape, or with `through_reshapes` in its number of entries."""
     if layer.kind == "reshape":
         return through_reshapes or not _gives_new_shape(layer)
-    is_by_channel = isinstance(layer.params, messages.Softmax) and layer.params.softmax_mode == "channel"
-    return layer.kind in _ANY_SHAPE and not is_by_channel and (through_reshapes or layer.hint is None)
+    if isinstance(layer.params, messages.Softmax):
+        return layer.params.softmax_mode != "channel"
+    if isinstance(layer.params, messages.LayerNorm):
+        return layer.params.start_dim == 0
+    return (layer.kind in _ANY_SHAPE or layer.kind in _BY_CHANNEL) and (through_reshapes or layer.hint is None)
 
 
 def _gives_new_shape(layer: Layer) -> bool:
@@ -179,11 +204,7 @@ def _compares(layer: Layer) -> bool:
     """Whether its parents have one shape."""
     if isinstance(layer.params, messages.CrossEntropy):
         return not layer.params.use_labels
-    return CONVERTERS[layer.kind].same_shapes
-
-
-def _takes_any_shape(layer: Layer) -> bool:
-    return _passes_on(layer, through_reshapes=True) or _compares(layer) or layer.kind in _FLATTENING
+    return CONVERTERS[layer.kind].same_shapes or layer.kind == "mean_squared_error"
 
 
 def _states_its_size(params: messages.FullyConnected) -> bool:
