@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 # What C++ streams and NumPy print. Python's float() alone would also take "1_0".
 _NUMBER = re.compile(rb"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE)
 _PLAIN_CHARACTERS = b"0123456789+-.eEnaif \t\r\n"
-_TAB, _NEWLINE, _RETURN, _SPACE, _COMMA, _MINUS = b"\t\n\r ,-"
+_NEWLINE, _SPACE, _COMMA, _MINUS = b"\n ,-"
 
 Flags = NDArray[np.bool_]
 
@@ -43,10 +43,9 @@ class NumberParser:
         blank = characters <= _SPACE
         after_word = np.zeros_like(blank)
         np.greater(blank[1:], blank[:-1], out=after_word[1:])
-        controls = np.flatnonzero(characters < _SPACE)
-        found = characters[controls]
-        newlines = controls[found == _NEWLINE]
-        is_plain = len(controls) == len(newlines) + np.count_nonzero((found == _RETURN) | (found == _TAB))
+        newlines = np.flatnonzero(characters == _NEWLINE)
+        controls = np.count_nonzero(characters < _SPACE) - len(newlines)
+        is_plain = not controls or controls == text.count(b"\r") + text.count(b"\t")
         values = None
         if self._json and is_plain and b"[" not in text and b"," not in text:
             values = self._parse_as_json(characters, after_word)
@@ -67,11 +66,10 @@ class NumberParser:
 
 
 def _words_before(newlines: NDArray[np.intp], after_word: Flags) -> NDArray[np.intp]:
-    ends = np.flatnonzero(after_word)
-    # Most weights are a single column, where each newline follows one more word and nothing need be searched.
-    if len(ends) == len(newlines) and (ends <= newlines).all() and (ends[1:] > newlines[:-1]).all():
-        return np.arange(1, len(ends) + 1)
-    return np.searchsorted(ends, newlines, side="right")
+    # Most weights are a single column. There a word and a space precede each newline, so nothing need be searched.
+    if 0 < len(newlines) == np.count_nonzero(after_word) and newlines[0] and after_word.take(newlines - 1).all():
+        return np.arange(1, len(newlines) + 1)
+    return np.searchsorted(np.flatnonzero(after_word), newlines, side="right")
 
 
 def _with_negative_zeros(
