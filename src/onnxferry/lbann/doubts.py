@@ -85,7 +85,8 @@ def refuse_changed_layers(
 
 def _checked_against_dumps(converter: Converter, dumps: Dumps | None, tolerance: float | None) -> Converter:
     """Dumps that fit only the other device or in-place mode overrule LBANN's default, and contradict any file."""
-    run, rivals = converter.run, {}
+    run = converter.run
+    rivals: dict[str, tuple[Fact[object], Run]] = {}
     device, in_place = run.facts.device, run.facts.in_place
     if not (dumps or run.training.dump_directories):
         return converter
