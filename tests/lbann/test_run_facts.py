@@ -119,6 +119,7 @@ def test_sources_that_contradict_each_other_are_named_until_a_flag_decides(tmp_p
     with pytest.raises(InputError, match=r"batch\.sh:1 has --disable_cuda, but out\.log shows a GPU"):
         pooled(tmp_path)
     assert result(pooled(tmp_path, device="gpu")) == ON_GPU
+    assert onnxferry.view(tmp_path, input_shapes={"x": [1, 2]}, out=tmp_path / "graph.svg")
 
 
 def test_two_jobs_in_one_log_must_agree(tmp_path):
@@ -213,6 +214,7 @@ def second_reader(folder, *parts):
         ("batch.sh", "export LBANN_NO_INPLACE=False\nlbann --prototext=model.prototext", "overwritten"),
         ("batch.sh", "export LBANN_NO_INPLACE=1; unset LBANN_NO_INPLACE\nlbann --prototext=a", "overwritten"),
         ("batch.sh", "lbann --prototext=model.prototext\nexport LBANN_NO_INPLACE=1", "overwritten"),
+        ("batch.sh", "LBANN_NO_INPLACE=1\nlbann --prototext=model.prototext", "overwritten"),
         ("out.log", START.format("--no_inplace"), "intact"),
         ("out.log", "      Data layout: data-parallel\n", "intact"),
         ("out.log", "      Data layout: data-parallel\n      In-place\n", "overwritten"),

@@ -99,6 +99,7 @@ class TestAFileForEachTrainer:
         assert computed(folder / "experiment.prototext.trainer1", weights=folder) == -3
         with pytest.raises(InputError, match="--trainer"):
             computed(folder)
+        assert onnxferry.from_lbann(folder, inputs={"x": [1]}, no_weights=True).facts["model_file"].is_assumed
 
     def test_is_refused_where_tournaments_exchange_whole_models(self, tmp_path):
         assert computed(self.folder(tmp_path, LTFB % "exchange_strategy { sendrecv_weights {} }"), trainer="1") == -3

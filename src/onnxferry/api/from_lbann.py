@@ -14,6 +14,7 @@ from onnxferry.graph.collector import collector_paused
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources, save_model
 from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
+from onnxferry.lbann.evidence import ContradictionError
 from onnxferry.lbann.facts import LBANN_DEFAULT, RunFacts
 from onnxferry.lbann.run import Run, RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, ConversionSettings, Converter
@@ -169,7 +170,10 @@ def convert_to_draw(
     """For `view`. A drawing computes nothing, so unknown facts are assumed and weights may be NaN."""
     location = RunLocation(model, weights=Path(weights) if weights else None, reader=Path(reader) if reader else None)
     with collector_paused():
-        run = open_run(location, StatedFacts(), with_weights=not no_weights)
+        try:
+            run = open_run(location, StatedFacts(), with_weights=not no_weights)
+        except ContradictionError:
+            run = open_run(location, StatedFacts(), with_weights=not no_weights, with_evidence=False)
         if isinstance(run.snapshot, Snapshot):
             run = replace(run, snapshot=replace(run.snapshot, alternatives=None))
         converter = _converter(run, location, ConversionSettings(inputs=inputs or {}, no_weights=no_weights), None)

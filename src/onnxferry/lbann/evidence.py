@@ -26,6 +26,10 @@ _TO_LBANN = "to-lbann's comment"
 _OWN = ("linearity_weights", "kernel", "scale", "weights")
 
 
+class ContradictionError(InputError):
+    """Two things that a run left cannot both be true of it."""
+
+
 @dataclass(frozen=True)
 class _Claim(Generic[T]):
     value: T
@@ -42,8 +46,9 @@ def _agreed(claims: Sequence[_Claim[T]], files: RunFiles, remedy: str) -> Fact[T
     return Fact(claims[0].value, " and ".join(dict.fromkeys(claim.source for claim in claims)))
 
 
-def _contradiction(one: str, other: str, files: RunFiles, remedy: str) -> InputError:
-    return InputError(f"{files.model_file.parent}: the run's files contradict each other: {one}, but {other}. {remedy}")
+def _contradiction(one: str, other: str, files: RunFiles, remedy: str) -> ContradictionError:
+    folder = files.model_file.parent
+    return ContradictionError(f"{folder}: the run's files contradict each other: {one}, but {other}. {remedy}")
 
 
 def release_of(files: RunFiles, snapshot: Snapshot | None, flag: str | None) -> Fact[Span]:

@@ -6,13 +6,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from onnxferry.lbann.model.folder import ASSUMED as ASSUMED
 from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.model.releases import Span
 
 T_co = TypeVar("T_co", covariant=True)
 
-# The source of a fact that nothing shows. Such a fact changes no result, unless only the structure was asked for.
-ASSUMED = "assumed"
 LBANN_DEFAULT = "LBANN's default"
 
 

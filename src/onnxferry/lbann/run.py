@@ -83,19 +83,23 @@ class Run:
         return replace(self.with_facts(release=release, in_place=in_place), network=network)
 
 
-def open_run(location: RunLocation, flags: StatedFacts, *, with_weights: bool) -> Run:
+def open_run(location: RunLocation, flags: StatedFacts, *, with_weights: bool, with_evidence: bool = True) -> Run:
+    """Without evidence, the facts come from the flags and the model file alone."""
     found = read_run(
         location.model,
         reader=location.reader,
         metadata=location.metadata,
         model_name=location.model_name,
         trainer=location.trainer,
+        any_trainer=not with_weights,
     )
+    if not with_evidence:
+        found = replace(found, launches=[])
     experiment, training = found.experiment, training_of(found.experiment, found.launches)
     snapshot = _snapshot(location, found, training) if with_weights else InputError("No weights were asked for.")
     chosen = snapshot if isinstance(snapshot, Snapshot) else None
     # Weights that the run only loaded say nothing of the LBANN that it ran in.
-    written = chosen if training.trains or not training.loaded else None
+    written = chosen if with_evidence and (training.trains or not training.loaded) else None
     release = evidence.release_of(found, written, flags.release)
     network = interpret(experiment, release.value, training, _steps(snapshot, training))
     loaded = training.loaded[-1] if training.loaded else None

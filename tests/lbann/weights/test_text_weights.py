@@ -41,7 +41,7 @@ def test_spellings_that_json_lacks(read):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    "layout", ["1 2.5 \r\n-3 4 \r\n\r\n", "1 2.5\n-3 4\n", "1 2.5\n-3 4", "\n  1\t 2.5\n\n-3   4 "]
+    "layout", ["1 2.5 \r\n-3 4 \r\n\r\n", "1 2.5\n-3 4\n", "1 2.5\r-3 4", "\n  1\t 2.5\n\n-3   4 "]
 )
 def test_resaved_files_read_like_clean_ones(read, encoding, layout):
     assert read(layout.encode(encoding), 2, 2).tolist() == [[1, 2.5], [-3, 4]]

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 _MODEL_FILE = re.compile(r"[^.].*\.(prototext|protobin|prototxt|pbtxt|textproto|txtpb)(\.trainer\d+)?", re.IGNORECASE)
 # With --generate_multi_proto, each trainer reads the file that ends in its own name.
 _TRAINER_SUFFIX = re.compile(r"\.(trainer\d+)$", re.IGNORECASE)
+# The source of a fact that nothing shows. Such a fact changes no result, unless only the structure was asked for.
+ASSUMED = "assumed"
 _COMMAND_LINE, _FOLDER = "the command line", "the run's folder"
 
 Parts = Mapping[Path, Experiment]
@@ -46,13 +48,17 @@ def read_run(
     metadata: Path | None = None,
     model_name: str | None = None,
     trainer: str | None = None,
+    any_trainer: bool = False,
 ) -> RunFiles:
-    """Reads a model file, or the files in a run's folder. `reader` and `metadata` replace what those hold."""
+    """Reads a model file, or the files in a run's folder. `reader` and `metadata` replace what those hold.
+
+    Where each trainer has a model of its own and none is named, `any_trainer` takes the first.
+    """
     with reading(model):
         if model.is_dir():
             launches = read_launches(model)
             parts = _read_folder(model, launches)
-            model_file, source = _choose_model(model, parts, launches, model_name, trainer)
+            model_file, source = _choose_model(model, parts, launches, model_name, trainer, any_trainer)
         else:
             parts, model_file, source = {model: read_experiment(model)}, model, _COMMAND_LINE
             launches = read_launches(model.parent)
@@ -116,7 +122,7 @@ def _read_folder(folder: Path, launches: Sequence[Launch]) -> dict[Path, Experim
 
 
 def _choose_model(
-    folder: Path, parts: Parts, launches: Sequence[Launch], name: str | None, trainer: str | None
+    folder: Path, parts: Parts, launches: Sequence[Launch], name: str | None, trainer: str | None, any_trainer: bool
 ) -> tuple[Path, str]:
     models = [path for path, part in parts.items() if _has_layers(part)]
     if not models:
@@ -142,10 +148,13 @@ def _choose_model(
             return max(saved or models, key=lambda path: (len(parts[path].given()), _copy_number(path))), source
     names = listed(path.name for path in models)
     if all(map(_trainer_of, models)):
+        if any_trainer:
+            logger.warning(f"each trainer has its own model, and {models[0].name} is assumed. Pick with --trainer.")
+            return models[0], ASSUMED
         raise InputError(f"{folder}: each trainer has its own model: {names}. Pick one, as in: --trainer trainer0")
-    rerun = f" LBANN numbers the copy of each further run, so the last ran {max(saved, key=_copy_number).name}." if (
-        len(saved) > 1
-    ) else ""  # fmt: skip
+    rerun = ""
+    if len(saved) > 1:
+        rerun = f" LBANN numbers the copy of each further run, so the last ran {max(saved, key=_copy_number).name}."
     raise InputError(
         f"{folder}: there are several models here: {names}.{rerun} "
         f"Name the file that the weights belong to instead, and add --weights {folder}"

@@ -18,7 +18,9 @@ _OPTIONS = frozenset(
     {"prototext", "model", "reader", "metadata", "optimizer", "num_epochs"}
     | {"ckpt_dir", "checkpoint_dir", "restart_dir", "load_model_weights_dir"}
 )
-_NO_INPLACE = re.compile(r"(?:^|[,=])LBANN_NO_INPLACE=([^,]*)")
+_VARIABLE = "LBANN_NO_INPLACE"
+# It may be set for one command, also through an option of srun or mpiexec.
+_NO_INPLACE = re.compile(rf"(?:^|[,=]){_VARIABLE}=([^,]*)")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 # A shell's word, its comment, or the end of a command. Unlike shlex, this accepts a quote that is never closed.
 _SHELL_TOKEN = re.compile(r"""(?P<word>(?:[^\s;&|#'"]|(?<=\S)#|"[^"]*+"|'[^']*+')++)|#.*|(?P<end>[;&|\n])""")
@@ -72,7 +74,8 @@ class Launch:
         self.flags = _flags(list(words))
         # Up to 0.102, several models are given as {first,second}.
         paths = re.split("[{},]", self.flag("prototext") or self.flag("model") or "")
-        self.model_files = [PurePosixPath(path).name for path in paths if path and "$" not in PurePosixPath(path).name]
+        names = (PurePosixPath(path).name for path in paths)
+        self.model_files = [name for name in names if name and "$" not in name]
 
 
 def read_launches(folder: Path) -> list[Launch]:
@@ -123,7 +126,10 @@ def _script_launches(lines: Iterable[str], source: str) -> list[Launch]:
     """Follows plain commands and variables. Nothing is run, and both branches of a condition count."""
     variables: dict[str, str] = {}
     launches = []
+    is_exported = False
     for number, command in _commands(lines):
+        names = [word.partition("=")[0] for word in command]
+        is_exported |= ("export" in names and _VARIABLE in names) or command[:2] == ["set", "-a"]
         if command[0] == "unset":
             variables = {name: value for name, value in variables.items() if name not in command}
             continue
@@ -141,10 +147,11 @@ def _script_launches(lines: Iterable[str], source: str) -> list[Launch]:
         launch = Launch(source, number)
         launch.take_command(words)
         if _starts_lbann(words, launch):
-            settings = [variables.get("LBANN_NO_INPLACE", ""), *(v for w in words for v in _NO_INPLACE.findall(w))]
+            settings = [variables.get(_VARIABLE, "") if is_exported else ""]
+            settings += [value for word in words for value in _NO_INPLACE.findall(word)]
             launch.no_inplace_variable = _is_true(settings[-1])
             launches.append(launch)
-    if not launches and _is_true(variables.get("LBANN_NO_INPLACE", "")):
+    if not launches and is_exported and _is_true(variables.get(_VARIABLE, "")):
         return [Launch(source, no_inplace_variable=True)]
     return launches
 

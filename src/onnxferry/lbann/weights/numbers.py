@@ -45,7 +45,7 @@ class NumberParser:
         np.greater(blank[1:], blank[:-1], out=after_word[1:])
         newlines = np.flatnonzero(characters == _NEWLINE)
         controls = np.count_nonzero(characters < _SPACE) - len(newlines)
-        is_plain = not controls or controls == text.count(b"\r") + text.count(b"\t")
+        is_plain = not controls or controls == text.count(b"\t")
         values = None
         if self._json and is_plain and b"[" not in text and b"," not in text:
             values = self._parse_as_json(characters, after_word)

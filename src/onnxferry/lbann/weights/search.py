@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from onnxferry.errors import InputError, OnnxferryError
+from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.lbann.weights.binary import is_binary_matrix
 from onnxferry.lbann.weights.cereal import is_archive
 from onnxferry.lbann.weights.reading import unreadable
@@ -152,7 +152,7 @@ def _below(top: Path) -> list[Snapshot]:
             here += _in_snapshot_folders(parent, names)
         found += [replace(snapshot, run=run) for snapshot in here]
         if entries > MAX_ENTRIES:
-            raise InputError(
+            raise UnsupportedError(
                 f"{top}: holds over {MAX_ENTRIES:,} files, too many to search for weights. "
                 "Name the weights' own folder with --weights."
             )

@@ -145,6 +145,8 @@ def _blocks(path: Path) -> Iterator[bytes]:
     with opened(path) as file:
         for decoded in webencodings.iter_decode(iter(lambda: file.read(BLOCK_BYTES), b""), "utf-8")[0]:
             text = rest + decoded.encode()
+            if b"\r" in text:
+                text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             tail = text[-_LONGEST_WORD - 1 :]
             end = len(text) - len(tail) + len(tail.rstrip(_NOT_WHITESPACE))
             rest = text[end:]
