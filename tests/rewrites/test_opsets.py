@@ -31,6 +31,16 @@ def test_a_gemm_on_three_axes_is_expanded(tmp_path):
     np.testing.assert_allclose(on_ort(adapted(model, "ort-cpu", tmp_path), {"x": x, "w": w})[0], 2 * x @ w, atol=1e-5)
 
 
+@pytest.mark.parametrize(("op_type", "shape"), [("ScatterElements", "4"), ("ScatterND", "4, 1")])
+def test_a_mean_of_integers_rounds_down_and_does_not_overflow(op_type, shape, tmp_path):
+    inputs = f"int64[3] x, int64[{shape}] i, int64[4] u"
+    model = graph(f'y = {op_type}<reduction = "mean">(x, i, u)', inputs, "int64[3] y", opset=29)
+    big = 2**63 - 1
+    indices = np.array([0, 0, 1, -2]).reshape(-1, *[1] * shape.count(","))
+    feeds = {"x": np.array([big, -7, -5]), "i": indices, "u": np.array([big, big - 1, 2, -2])}
+    assert on_ort(adapted(model, "ort-cpu", tmp_path), feeds)[0].tolist() == [(3 * big - 1) // 3, -7 // 3, -5]
+
+
 def test_a_changed_default_is_kept(tmp_path):
     result = adapted(
         graph("y = HammingWindow<periodic = 0>(n)", "int64 n", "float[?] y", opset=29), "ort-cpu", tmp_path

@@ -57,25 +57,39 @@ def _narrow_indices(node: ir.Node) -> bool:
     )
 
 
-def _is_float_mean(node: ir.Node) -> bool:
+def _is_mean(node: ir.Node) -> bool:
     dtype = node.outputs[0].dtype
-    return node.attributes.get_string("reduction") == "mean" and dtype is not None and dtype.is_floating_point()
+    return node.attributes.get_string("reduction") == "mean" and dtype not in (None, ir.DataType.UINT64)
 
 
 def _indexed(b: Builder, node: ir.Node) -> list[ir.Value]:
     """Before opset 29 the indices of these are int64, and no reduction is a mean."""
     data, indices, *updates = (value for value in node.inputs if value is not None)
     indices = b.cast(indices, _INT64) if _narrow_indices(node) else indices
-    if not _is_float_mean(node):
+    if not _is_mean(node):
         return [b.op(node.op_type, data, indices, *updates, **_attributes(node))]
 
     def summed(start: ir.Value, more: ir.Value) -> ir.Value:
         return b.op(node.op_type, start, indices, more, reduction="add", **_attributes(node, "reduction"))
 
+    if data.dtype is not None and data.dtype.is_integer():
+        count = summed(*(b.Expand(np.int64(1), b.Shape(value)) for value in (data, updates[0])))
+        gather = node.op_type.replace("Scatter", "Gather")
+        counts = count, b.op(gather, count, indices, **_attributes(node, "reduction"))
+        # Quotients and remainders are summed apart, so that nothing overflows. Mod rounds down, as the mean must.
+        terms = [b.cast(value, _INT64) for value in (data, updates[0])]
+        rests = [b.Mod(term, n) for term, n in zip(terms, counts, strict=True)]
+        wholes = [_floor_quotient(b, term, n, rest) for term, n, rest in zip(terms, counts, rests, strict=True)]
+        return [b.cast(b.Add(summed(*wholes), b.Div(summed(*rests), count)), data.dtype)]
     # In float64 a sum does not overflow where the mean would not.
     total = summed(b.cast(data, _DOUBLE), b.cast(updates[0], _DOUBLE))
     count = summed(*(b.Expand(np.float64(1), b.Shape(value)) for value in (data, updates[0])))
     return [b.cast(b.Div(total, count), data.dtype or _DOUBLE)]
+
+
+def _floor_quotient(b: Builder, x: ir.Value, n: ir.Value, rest: ir.Value) -> ir.Value:
+    """Div rounds towards zero, which is one too many for a negative number that leaves a remainder."""
+    return b.Sub(b.Div(x, n), b.cast(b.And(b.Less(x, 0), b.Greater(rest, 0)), _INT64))
 
 
 def _time_first(b: Builder, node: ir.Node) -> list[ir.Value]:
@@ -108,7 +122,7 @@ FORMULAS: dict[str, Formula] = {
     "Expm1": _in_float(_expm1),
     **dict.fromkeys(
         ["GatherND", "ScatterND", "ScatterElements"],
-        Formula(_indexed, lambda node: _narrow_indices(node) or _is_float_mean(node)),
+        Formula(_indexed, lambda node: _narrow_indices(node) or _is_mean(node)),
     ),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], Formula(_time_first, lambda node: node.attributes.get_int("layout", 0))),
 }
