@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from onnxferry.api.save import save
     from onnxferry.api.to_lbann import to_lbann
     from onnxferry.api.to_tensorflow import SavedModel, to_tensorflow
+    from onnxferry.api.to_torch import TorchFolder, to_torch
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
     from onnxferry.checks.findings import Finding, Report, Verdict
@@ -55,6 +56,7 @@ __all__ = [
     "RunError",
     "SavedModel",
     "Stop",
+    "TorchFolder",
     "Trace",
     "UnsupportedError",
     "UsageError",
@@ -73,6 +75,7 @@ __all__ = [
     "save",
     "to_lbann",
     "to_tensorflow",
+    "to_torch",
     "trace",
     "verify_ops",
     "view",
@@ -90,6 +93,7 @@ _MODULE_OF_TYPE = {
     "Report": "checks.findings",
     "SavedModel": "api.to_tensorflow",
     "Stop": "debug.watching",
+    "TorchFolder": "api.to_torch",
     "Trace": "debug.tracing",
     "Verdict": "checks.findings",
     "View": "debug.view.views",

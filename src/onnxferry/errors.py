@@ -20,6 +20,17 @@ class UnsupportedError(OnnxferryError):
     """The input may be sound, but there is no exact way to do the job, or it is past a stated limit."""
 
 
+class MissingExtraError(UnsupportedError, ImportError):
+    """A package of an optional extra is not installed."""
+
+    def __init__(self, package: str, extra: str = "tensorflow") -> None:
+        super().__init__(package, extra)
+
+    def __str__(self) -> str:
+        package, extra = self.args
+        return f"this needs {package}, which is not installed. Install it with: pip install 'onnxferry[{extra}]'"
+
+
 class RunError(OnnxferryError):
     """A runtime refused to load the model, failed while it ran, crashed, or ran out of time."""
 

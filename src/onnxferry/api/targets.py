@@ -29,6 +29,7 @@ TARGETS: dict[str, Callable[[], "Target"]] = {
     "ort-cuda": _called("targets.ort_cuda:OrtCuda"),
     "tensorrt": _called("targets.tensorrt:TensorRt"),
     "tensorflow": _called("tensorflow.target:target"),
+    "torch": _called("torch.sessions:target"),
     "lbann": _called("lbann.from_onnx.target:target"),
 }
 
@@ -36,6 +37,7 @@ RUNTIMES: dict[str, Callable[[], "Runtime"]] = {
     "ort": _imported("runtime.sessions:ort_session"),
     "reference": _imported("runtime.sessions:reference_session"),
     "tensorflow": _imported("tensorflow.target:runtime"),
+    "torch": _imported("torch.sessions:runtime"),
 }
 
 

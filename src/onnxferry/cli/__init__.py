@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from onnxferry.cli import adapt, check, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, trace, view
+from onnxferry.cli import adapt, check, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, to_torch, trace, view
 from onnxferry.errors import OnnxferryError, UsageError
 from onnxferry.io.files import ENDING_SIGNALS
 from onnxferry.version import __version__
@@ -20,6 +20,7 @@ _COMMANDS = (
     from_lbann,
     to_lbann,
     to_tf,
+    to_torch,
     from_tf,
     check,
     adapt,

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxferry.errors import UnsupportedError
+from onnxferry.errors import MissingExtraError, UnsupportedError
 from onnxferry.io.files import uninterrupted
 
 #: A tf.Tensor. TensorFlow has no type annotations.
@@ -18,15 +18,6 @@ TfTensor: TypeAlias = Any
 _STDERR = 2
 # Tracing and saving take about 40 of Python's frames for each level of nested control flow.
 _FRAMES = 10_000
-
-
-class MissingExtraError(UnsupportedError, ImportError):
-    """A package of the extra is not installed."""
-
-    def __init__(self, package: str) -> None:
-        super().__init__(
-            f"this needs {package}, which is not installed. Install it with: pip install 'onnxferry[tensorflow]'"
-        )
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""ONNX to PyTorch source. Only `sessions` and `helpers` import torch."""

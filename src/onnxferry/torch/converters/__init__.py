@@ -1,0 +1,1 @@
+"""One function for each op. It returns the Python code of the outputs."""

@@ -1,0 +1,152 @@
+"""Ops that pick elements by index, and that put them there."""
+
+import re
+
+from onnxferry.errors import UnsupportedError
+from onnxferry.torch.call import Call, argument, option
+from onnxferry.torch.converters.shapes import fixed_ints
+from onnxferry.torch.dtypes import T
+from onnxferry.torch.registry import converter
+from onnxferry.torch.values import Number, Term, code_of
+
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+# Exporters write the largest int32 or int64 for "to the end".
+_FAR = 2**31 - 1
+
+
+def _subscript(x: str, parts: dict[int, str], rank: int | None) -> str | None:
+    """`x[:, a, b]`, with these parts at these axes. None if that takes a rank that is not known."""
+    if rank is not None:
+        parts = {axis % rank: part for axis, part in parts.items()}
+        if min(parts) > 1 and min(parts) == rank - 1:
+            parts = {-1: parts[rank - 1]}
+    if min(parts) >= 0:
+        return f"{x}[{', '.join(parts.get(axis, ':') for axis in range(max(parts) + 1))}]"
+    return f"{x}[..., {', '.join(parts.get(axis, ':') for axis in range(min(parts), 0))}]" if max(parts) < 0 else None
+
+
+def _rank(n: Call) -> int | None:
+    return None if n.shape(0) is None else n.rank(0)
+
+
+@converter("Slice", is_modular=True)
+def slice_(n: Call) -> str:
+    axes, steps = fixed_ints(n, 3), fixed_ints(n, 4)
+    starts, ends = (n.numbers(place, None if axes is None else len(axes)) for place in (1, 2))
+    is_plain = (axes is not None or not n.has(3)) and (min(steps or [1]) > 0 if steps is not None else not n.has(4))
+    if starts is not None and ends is not None and is_plain:
+        rows = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+        parts = {axis: _range(start, end, step) for axis, start, end, step in rows}
+        parts = {axis: part for axis, part in parts.items() if part != ":"}
+        if not parts:
+            return n[0]
+        if (code := _subscript(n[0], parts, _rank(n))) is not None:
+            return code
+    if axes and starts and ends and steps and all(_reverses(*row) for row in zip(starts, ends, steps, strict=True)):
+        return f"{n[0]}.flip({code_of(axes)})"
+    return f"slice_axes({n[0]}, {', '.join(n.listed(place) for place in range(1, 5))})"
+
+
+def _range(start: Number, end: Number, step: int) -> str:
+    is_open = not isinstance(end, Term) and end >= _FAR
+    return f"{'' if start == 0 else start}:{'' if is_open else end}" + (f":{min(step, _FAR)}" if step != 1 else "")
+
+
+def _reverses(start: Number, end: Number, step: int) -> bool:
+    return isinstance(start, int) and isinstance(end, int) and step == -1 and (start == -1 or start >= _FAR) and end <= -_FAR
+
+
+@converter("Gather", is_modular=True, note="A table of weights becomes `nn.Embedding`, which rejects negative indices.")
+def gather(n: Call) -> str:
+    axis, table = n.attr("axis"), n.constant(0)
+    if table is not None and axis == 0 and len(table.stored.shape) == 2 and isinstance(n.held[1], str):
+        rows, width = table.stored.shape
+        arguments = [argument("num_embeddings", rows), argument("embedding_dim", width)]
+        arguments.append(option("padding_idx", n.training.get("padding_idx"), None))
+        if n.training or re.search(r"(?i)embed|\.weight", table.name):
+            if layer := n.layer("nn.Embedding", arguments, {"weight": 0}):
+                return f"{layer}({n[1]})"
+    known = n.known(1)
+    index = code_of(known[0]) if known and n.shape(1) == () else n[1]
+    if known and n.shape(1) == (1,) and isinstance(known[0], int):
+        index = f"[{known[0]}]"
+    return str(_subscript(n[0], {axis: index}, _rank(n)))
+
+
+@converter("GatherElements", is_modular=True)
+def gather_elements(n: Call) -> str:
+    return f"{n[0]}.gather({n.attr('axis')}, from_start({n[1]}, {n.size(0, n.attr('axis'))}))"
+
+
+@converter("GatherND", is_modular=True)
+def gather_nd(n: Call) -> str:
+    if n.attr("batch_dims") == 0 and (n.shape(1) or [0])[-1] != 0:
+        return f"{n[0]}[{n[1]}.unbind(-1)]"
+    return f"gather_nd({n[0]}, {n[1]}, {n.attr('batch_dims')})"
+
+
+def _reduction(n: Call) -> str | None:
+    reduction = _REDUCTIONS[n.choice("reduction", *_REDUCTIONS)]
+    if reduction == "mean" and not n.is_float():
+        raise UnsupportedError("PyTorch rounds the mean of integers otherwise.")
+    if T.UINT64 in n.widened and reduction in ("amax", "amin"):
+        raise UnsupportedError("PyTorch cannot compute it in uint64.")
+    return reduction
+
+
+@converter("ScatterElements", is_modular=True, note="Not the mean of integers.")
+def scatter_elements(n: Call) -> str:
+    arguments = f"{n.attr('axis')}, from_start({n[1]}, {n.size(0, n.attr('axis'))}), {n[2]}"
+    reduction = _reduction(n)
+    return f'{n[0]}.scatter_reduce({arguments}, "{reduction}")' if reduction else f"{n[0]}.scatter({arguments})"
+
+
+@converter("ScatterND", is_modular=True, note="Not the mean of integers.")
+def scatter_nd(n: Call) -> str:
+    reduction, depth = _reduction(n), (n.shape(1) or [None])[-1]
+    if reduction is None and isinstance(depth, int) and depth > 0:
+        return f"{n[0]}.index_put({n[1]}.unbind(-1), {n[2]})"
+    return f"scatter_nd({n[0]}, {n[1]}, {n[2]}, {reduction!r})"
+
+
+@converter("TensorScatter", is_modular=True)
+def tensor_scatter(n: Call) -> str:
+    wraps = n.choice("mode", "linear", "circular") == "circular"
+    return f"write_to_cache({n[0]}, {n[1]}, {n.optional(2)}, {n.attr('axis')}, wraps={wraps})"
+
+
+@converter("Compress", is_modular=True)
+def compress(n: Call) -> str:
+    axis = n.attr("axis")
+    return f"{n[0]}{'.flatten()' if axis is None else ''}.index_select({axis or 0}, {n[1]}.nonzero()[:, 0])"
+
+
+@converter("NonZero", is_modular=True)
+def non_zero(n: Call) -> str:
+    if n.shape(0) == ():
+        raise UnsupportedError("runtimes differ in the shape that they give for a scalar.")
+    return f"{n[0]}.nonzero().T"
+
+
+@converter("ReverseSequence", is_modular=True)
+def reverse_sequence(n: Call) -> str:
+    if n.attr("time_axis") == 0:
+        return f"reverse_prefixes({n[0]}, {n[1]})"
+    return f"reverse_prefixes({n[0]}.transpose(0, 1), {n[1]}).transpose(0, 1)"
+
+
+@converter("TopK", is_modular=True)
+def top_k(n: Call) -> tuple[str, ...]:
+    x = f"{n[0]} ^ -(2**63)" if T.UINT64 in n.widened else n[0]
+    values, indices = n.unpack(f"stable_top_k({x}, {n.number(1)}, {n.attr('axis')}, {bool(n.attr('largest'))})", 2)
+    return f"{values} ^ -(2**63)" if T.UINT64 in n.widened else values, indices
+
+
+@converter("Unique")
+def unique(n: Call) -> tuple[str, ...]:
+    return n.unpack(f"unique_slices({n[0]}, {n.attr('axis')}, {bool(n.attr('sorted'))})", 4)
+
+
+@converter("ArrayFeatureExtractor", domain="ai.onnx.ml")
+def array_feature_extractor(n: Call) -> str:
+    return f"torch.atleast_2d({n[0]}[..., {n[1]}.flatten()])"

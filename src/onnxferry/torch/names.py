@@ -1,0 +1,103 @@
+"""A model's names as Python's. Nothing of a name but ASCII letters, digits and underscores reaches the code."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from onnxferry.graph.origins import origin_of
+
+#: The names that lead from the model to one of its modules or tensors.
+Path = tuple[str, ...]
+
+_LONGEST_NAME, _DEEPEST_PATH = 60, 16
+# What nn.Module, nn.ModuleDict and nn.ModuleList define themselves.
+_MODULE_ATTRIBUTES = re.compile(
+    r"add_module|append|apply|bfloat16|buffers|call_super_init|children|clear|compile|cpu|cuda|double|dump_patches"
+    r"|eval|extend|extra_repr|float|forward|get_(buffer|extra_state|parameter|submodule)|half|insert|ipu|items|keys"
+    r"|load_state_dict|modules|mtia|named_(buffers|children|modules|parameters)|parameters|pop|register_\w+[^_]"
+    r"|requires_grad_|set_(extra_state|submodule)|share_memory|state_dict|T_destination|to|to_empty|train|training"
+    r"|type|update|values|xpu|zero_grad"
+)
+#: No variable and no class may have one of these names.
+RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tensor", "l", "load", "load_file"}) - {"input"}
+_DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")
+_QUOTED = re.compile(r"'([^']*)'")
+
+
+def identifier(text: str | None, fallback: str = "value") -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text or "")[:_LONGEST_NAME].strip("_") or fallback
+    name = f"{fallback}_{name}" if name[0].isdigit() else name
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+def attribute(text: str) -> str:
+    """The name of a submodule or a tensor. A number stays one, as the place in a list."""
+    if re.fullmatch(r"0|[1-9][0-9]{0,5}", text):
+        return text
+    name = identifier(text, "layer")
+    return f"{name}_" if _MODULE_ATTRIBUTES.fullmatch(name) else name
+
+
+def snake_case(text: str | None, fallback: str = "value") -> str:
+    return identifier(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text or "").lower(), fallback)
+
+
+def camel_case(text: str) -> str:
+    return "".join(word[:1].upper() + word[1:] for word in identifier(text, "block").split("_"))
+
+
+def unique(wanted: str, taken: Container[str], separator: str = "_") -> str:
+    """The name, or else the name with a free number. The search takes logarithmic time."""
+    if wanted not in taken:
+        return wanted
+    stem, used, free = wanted.rstrip("_") + separator, 1, 2
+    while f"{stem}{free}" in taken:
+        used, free = free, 2 * free
+    while free - used > 1:
+        middle = (used + free) // 2
+        used, free = (middle, free) if f"{stem}{middle}" in taken else (used, middle)
+    return f"{stem}{free}"
+
+
+def is_dotted(name: str | None) -> bool:
+    """Whether a tensor is named as frameworks name their parameters: `encoder.0.weight`."""
+    return bool(name and _DOTTED.fullmatch(name) and re.search(r"\..*[A-Za-z]|^[^.]+\.[^.]+\.", name))
+
+
+def path_of(parts: list[str]) -> Path:
+    path = tuple(attribute(part) for part in parts[:_DEEPEST_PATH] if part)
+    return ("layers", *path) if path and path[0].isdigit() else path
+
+
+def source_of(node: ir.Node) -> ir.Node:
+    """The node of the user's model that this one is, or was made for."""
+    origin = origin_of(node)
+    return origin.source if origin is not None and isinstance(origin.source, ir.Node) else node
+
+
+def scope_of(node: ir.Node) -> Path | None:
+    """The module that a node belonged to before it was exported, if its name or its metadata tells."""
+    source = source_of(node)
+    if (scopes := source.metadata_props.get("pkg.torch.onnx.name_scopes")) is not None:
+        return path_of(["", *_QUOTED.findall(scopes)[:-1]][-1].split("."))
+    for name in (source.name, *(value.name for value in source.outputs[:1])):
+        if name and "/" in name:
+            parts, outer = [], ""
+            for segment in name.split("/")[:-1]:
+                # PyTorch names the first block of `layer1` as layer1/layer1.0.
+                own = segment.removeprefix(f"{outer}.") if outer else segment
+                parts += own.split(".") if re.fullmatch(r"\w+(\.\w+)*", own) and name[0] == "/" else [own]
+                outer = segment
+            return path_of(parts)
+    return None
+
+
+def exported_classes(node: ir.Node) -> dict[Path, str]:
+    """The classes of the modules around a node, which PyTorch's newer exporter notes."""
+    notes = source_of(node).metadata_props
+    scopes, classes = (_QUOTED.findall(notes.get(f"pkg.torch.onnx.{key}", "")) for key in ("name_scopes", "class_hierarchy"))
+    pairs = zip(scopes[:-1], classes, strict=False)
+    return {path_of(scope.split(".")): camel_case(name.rpartition(".")[2]) for scope, name in pairs}

@@ -1,0 +1,215 @@
+"""Finds the layers that exporters write as several nodes, so that each becomes one layer again."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.result import Analysis, dims
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.torch.dtypes import FLOATS
+from onnxferry.torch.values import Constant
+
+#: The key in a node's `meta` for what its layer does in training, which ONNX cannot say. Such a node is never fused.
+TRAINING = "onnxferry.training"
+
+
+@dataclass
+class Step:
+    """A node, or several nodes as one op. `node` is the last of them, and has the outputs."""
+
+    node: ir.Node
+    op_type: str
+    inputs: list[ir.Value | None]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    #: The node that gives the layer its name, if that is not the last.
+    named: ir.Node | None = None
+
+
+# A pattern is a name to bind, a number, a list of alternatives, or a tuple of an op and the patterns of its first
+# inputs. "Op:name" also binds the node's output.
+Pattern = Any
+Found = dict[str, ir.Value]
+_Build = Callable[[Analysis, ir.Node, Found], Step | None]
+_RULES: dict[str, list[tuple[Pattern, _Build]]] = {}
+
+
+def step_for(node: ir.Node, analysis: Analysis) -> Step:
+    """The layer that ends with this node, or else the node itself."""
+    if not node.domain and node.op_type in _RULES and node.outputs[0].dtype in FLOATS:
+        for pattern, build in _RULES[node.op_type]:
+            for found in _matches(analysis, pattern, node.outputs[0], {}):
+                # A constant of a higher rank would have added axes.
+                keeps_rank = "x" not in found or _rank(found["x"]) == _rank(node.outputs[0])
+                if keeps_rank and (step := build(analysis, node, found)) is not None:
+                    return step
+    return Step(node, node.op_type, list(node.inputs))
+
+
+def _rule(*patterns: Pattern) -> Callable[[_Build], _Build]:
+    def declare(build: _Build) -> _Build:
+        for pattern in patterns:
+            _RULES.setdefault(pattern[0], []).append((pattern, build))
+        return build
+
+    return declare
+
+
+def _matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    while value is not None and (node := value.producer()) is not None and _does_nothing(node):
+        value = node.inputs[0]
+    if value is None:
+        return
+    if isinstance(pattern, str):
+        if found.get(pattern, value) is value:
+            yield {**found, pattern: value}
+    elif isinstance(pattern, list):
+        for alternative in pattern:
+            yield from _matches(analysis, alternative, value, found)
+    elif not isinstance(pattern, tuple):
+        if (number := _fixed_number(analysis, value)) is not None and _is_rounding_of(number, pattern):
+            yield found
+    elif (node := value.producer()) is not None and not node.domain and node not in analysis.problems:
+        op_type, _, name = pattern[0].partition(":")
+        if node.op_type == op_type and len(node.inputs) >= len(pattern) - 1 and TRAINING not in node.meta:
+            orders = [node.inputs, node.inputs[::-1]] if op_type in ("Add", "Mul") else [node.inputs]
+            for inputs in orders:
+                partial = [{**found, name: value} if name else found]
+                for part, operand in zip(pattern[1:], inputs, strict=False):
+                    partial = [more for so_far in partial for more in _matches(analysis, part, operand, so_far)]
+                yield from partial
+
+
+def _does_nothing(node: ir.Node) -> bool:
+    if node.domain or node.op_type not in ("Cast", "Identity") or TRAINING in node.meta or not node.inputs:
+        return False
+    x = node.inputs[0]
+    return x is not None and x.dtype == node.outputs[0].dtype and constant_tensor(x) is None
+
+
+def _fixed_number(analysis: Analysis, value: ir.Value) -> Any:
+    """The only element of a constant that is not trained."""
+    if (array := analysis.array(value)) is None or array.size != 1:
+        return None
+    tensor = constant_tensor(value)
+    return array.ravel()[0] if tensor is None or Constant.of_value(value, tensor).role == "buffer" else None
+
+
+def _is_rounding_of(number: Any, exact: float) -> bool:
+    return bool(number == type(number)(exact)) if isinstance(number, np.floating) else bool(number == exact)
+
+
+def _rank(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
+
+
+def _producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def _is_read_once(value: ir.Value) -> bool:
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
+@_rule(("Add", ("MatMul:product", "x", "weight"), "bias"))
+def _linear(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+    x, weight, bias = found["x"], found["weight"], found["bias"]
+    if constant_tensor(weight) is None or constant_tensor(bias) is None or not _is_read_once(found["product"]):
+        return None
+    if len(shape := dims(weight) or ()) != 2 or dims(bias) != shape[1:]:
+        return None
+    attributes = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
+    return Step(node, "Gemm", [x, weight, bias], attributes, _producer(found["product"]))
+
+
+@_rule(("Add", ("Conv:plain", "x", "weight"), ("Reshape:column", "bias")))
+def _convolution_with_bias(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+    convolution, shape = _producer(found["plain"]), dims(found["weight"])
+    if not shape or any(convolution.inputs[2:]) or not _is_read_once(found["plain"]):
+        return None
+    if dims(found["bias"]) != shape[:1] or dims(found["column"]) != (1, shape[0], *[1] * (len(shape) - 2)):
+        return None
+    attributes = {name: attribute.value for name, attribute in convolution.attributes.items()}
+    return Step(node, "Conv", [found["x"], found["weight"], found["bias"]], attributes, convolution)
+
+
+def _deviation(x: Pattern) -> Pattern:
+    return "Sqrt", ("Add", ("ReduceMean:variance", [("Pow", x, 2), ("Mul", x, x)]), "epsilon")
+
+
+def _normalized(x: Pattern) -> Pattern:
+    return [("Div", x, _deviation(x)), ("Mul", x, [("Reciprocal", _deviation(x)), ("Div", 1, _deviation(x))])]
+
+
+_SCALED = ("Mul", _normalized(("Sub", "x", ("ReduceMean:mean", "x"))), "weight")
+
+
+@_rule(("Add", _SCALED, "bias"), _SCALED, ("Mul", _normalized("x"), "weight"))
+def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+    shape, count, epsilon = dims(found["x"]), _rank(found["weight"]), _fixed_number(analysis, found["epsilon"])
+    if not shape or not count or epsilon is None:
+        return None
+    weights = [found[name] for name in ("weight", "bias") if name in found]
+    if any(constant_tensor(weight) is None or dims(weight) != shape[-count:] for weight in weights):
+        return None
+    for mean in (_producer(found[name]) for name in ("mean", "variance") if name in found):
+        axes = analysis.array(mean.inputs[1]) if len(mean.inputs) > 1 else None
+        if axes is None or not mean.attributes.get_int("keepdims", 1):
+            return None
+        if sorted(axes.ravel() % len(shape)) != list(range(len(shape) - count, len(shape))):
+            return None
+    op_type = "LayerNormalization" if "mean" in found else "RMSNormalization"
+    return Step(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon, "stash_type": 1})
+
+
+def _halved(gate: Pattern) -> list[Pattern]:
+    """The ways to write x * (1 + gate) / 2."""
+    opening = ("Add", gate, 1)
+    return [
+        ("Mul", ("Mul", "x", opening), 0.5),
+        ("Mul", ("Mul", "x", 0.5), opening),
+        ("Mul", "x", ("Mul", opening, 0.5)),
+    ]
+
+
+@_rule(*_halved(("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])))
+def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
+    return Step(node, "Gelu", [found["x"]], {"approximate": "none"})
+
+
+_CUBE = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
+
+
+@_rule(*_halved(("Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))))
+def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
+    return Step(node, "Gelu", [found["x"]], {"approximate": "tanh"})
+
+
+@_rule(("Mul", "x", ("Sigmoid", "x")))
+def _silu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
+    return Step(node, "Swish", [found["x"]], {"alpha": 1.0})
+
+
+@_rule(("Div", ("Mul", "x", ("Clip", ("Add", "x", 3), 0, 6)), 6))
+def _hard_swish(analysis: Analysis, node: ir.Node, found: Found) -> Step:
+    return Step(node, "HardSwish", [found["x"]])
+
+
+@_rule(("Concat", ("Unsqueeze",)))
+def _stack(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+    rank, axis, parts = _rank(node.outputs[0]), node.attributes.get_int("axis"), []
+    if rank is None or rank < 2 or axis is None or node in analysis.problems:
+        return None
+    for value in node.inputs:
+        source = None if value is None else value.producer()
+        if source is None or (source.domain, source.op_type, len(source.inputs)) != ("", "Unsqueeze", 2):
+            return None
+        if (added := analysis.scalar(source.inputs[1])) is None or added % rank != axis % rank:
+            return None
+        parts.append(source.inputs[0])
+    return Step(node, "Concat", parts, {"axis": axis, "new_axis": 1})

@@ -1,0 +1,120 @@
+"""Runs a folder that `to-torch` wrote, or an ONNX model through the source that it would get."""
+
+import functools
+import tempfile
+import types
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import InputError, RunError
+from onnxferry.graph.data import Data
+from onnxferry.graph.tensors import element_type
+from onnxferry.ops.registry import Registry
+from onnxferry.runtime.remote import Side, Values
+from onnxferry.runtime.sessions import Session
+from onnxferry.targets.base import Target
+from onnxferry.targets.converted import Converted
+from onnxferry.torch.folder import MODEL_FILE, Conversion, convert, require_torch, unsupported
+from onnxferry.torch.dtypes import carrier, torch_name
+from onnxferry.torch.writing.source import WEIGHTS_FILE
+from onnxferry.torch.writing.weights import write_weights
+
+_Outputs = Sequence[tuple[str, ir.DataType | None]]
+
+
+def target() -> Target:
+    return Converted("torch", "the PyTorch converter", unsupported)
+
+
+@contextmanager
+def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
+    require_torch()
+    defaulted = frozenset(str(value.name) for value in model.graph.inputs if value.is_initializer())
+
+    # An input with a default is a weight until a caller gives it.
+    @functools.cache
+    def session(overridden: frozenset[str]) -> Session:
+        conversion = convert(model, registry, overridden)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            (folder / MODEL_FILE).write_text(conversion.source, encoding="utf-8")
+            write_weights(folder / WEIGHTS_FILE, conversion.tensors, {})
+            return functools.partial(_run, _load(folder), *_signature(conversion))
+
+    session(frozenset())
+    yield lambda feeds: session(defaulted.intersection(feeds))(feeds)
+
+
+def written_side(conversion: Conversion, folder: Path) -> Side:
+    inputs, outputs = _signature(conversion)
+
+    def own_inputs(feeds: Values) -> Values:
+        if weights := feeds.keys() - set(inputs):
+            raise InputError(f"the input {min(weights)!r} has a default, which becomes a weight. Leave it out.")
+        return feeds
+
+    return Side("PyTorch", folder, functools.partial(_open, inputs, outputs), own_inputs)
+
+
+def _signature(conversion: Conversion) -> tuple[list[str], _Outputs]:
+    outputs = [(name, dtype) for (name, _), dtype in zip(conversion.outputs, conversion.output_dtypes, strict=True)]
+    return [name for name, _ in conversion.inputs], outputs
+
+
+def _open(inputs: Sequence[str], outputs: _Outputs, folder: Path, registry: Registry) -> nullcontext[Session]:
+    return nullcontext(functools.partial(_run, _load(folder), inputs, outputs))
+
+
+@contextmanager
+def _failing_to(action: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (RuntimeError, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise RunError(f"PyTorch cannot {action} the model: {' '.join(str(error).split())[:300]}") from error
+
+
+def _load(folder: Path) -> Any:
+    """Imports the file without leaving bytecode in the folder."""
+    module, path = types.ModuleType("model"), folder / MODEL_FILE
+    module.__file__ = str(path)
+    with _failing_to("load"):
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        return module.load()
+
+
+def _run(module: Any, inputs: Sequence[str], outputs: _Outputs, feeds: Mapping[str, Data]) -> Values:
+    import torch
+
+    with _failing_to("run"), torch.no_grad():
+        results = module(*(_to_torch(feeds.get(name)) for name in inputs))
+        results = results if isinstance(results, tuple) else (results,)
+        return {name: _to_numpy(result, dtype) for (name, dtype), result in zip(outputs, results, strict=True)}
+
+
+def _to_torch(data: Data) -> Any:
+    import torch
+
+    if not isinstance(data, np.ndarray):
+        return None if data is None else [_to_torch(item) for item in data]
+    dtype = carrier(element_type(data))
+    array = np.array(data, dtype.numpy(), order="C")
+    # PyTorch does not know NumPy's bfloat16 and 8-bit floats, but takes their bits.
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, torch_name(dtype)))
+
+
+def _to_numpy(result: Any, dtype: ir.DataType | None) -> Data:
+    import torch
+
+    if result is None or isinstance(result, list):
+        return None if result is None else [_to_numpy(item, dtype) for item in result]
+    if not dtype or result.dtype != getattr(torch, torch_name(dtype)):
+        return np.array(result.detach().numpy())
+    bits = result.detach().view(getattr(torch, f"int{8 * result.element_size()}")).numpy()
+    return np.array(bits.view(carrier(dtype).numpy()), dtype.numpy())

@@ -1,0 +1,1 @@
+"""From a flat program to the files of the folder."""
