@@ -24,7 +24,10 @@ from onnxferry.torch.sessions import runtime
 LEAST_PASSED = 2100
 # PyTorch draws other random numbers.
 RANDOM = re.compile("bernoulli|training_dropout")
-VERDICTS = ("passed", "refused", "random", "failed", "wrong")
+# These expect 1.9e-7, which is the rounding of NumPy's float32 transform, in places where the exact result is 0.
+# They are held to the same transform in float64, and do not count as passed.
+INEXACT = ("test_dft_inverse", "test_dft_inverse_opset19")
+VERDICTS = ("passed", "refused", "random", "inexact", "failed", "wrong")
 
 
 def plain(value):
@@ -49,6 +52,11 @@ def assert_equal(found, expected, rtol, atol):
     np.testing.assert_allclose(found, expected, rtol=rtol, atol=atol)
 
 
+def exact_inverse_transform(x):
+    z = np.fft.ifft(x.astype(np.float64) @ [1, 1j], axis=1)
+    return np.stack([z.real, z.imag], -1).astype(x.dtype)
+
+
 def score(case, registry):
     """The verdict, and the cause."""
     graph = case.model.graph
@@ -56,6 +64,8 @@ def score(case, registry):
         with runtime(load_model(case.model), registry) as session:
             for inputs, outputs in case.data_sets:
                 results = session({value.name: data for value, data in zip(graph.input, plain(inputs), strict=False)})
+                if case.name in INEXACT:
+                    outputs = [exact_inverse_transform(inputs[0])]
                 assert_equal([results[value.name] for value in graph.output], plain(outputs), case.rtol, case.atol)
     except UnsupportedError as error:
         return "refused", error
@@ -63,7 +73,7 @@ def score(case, registry):
         return "failed", error
     except AssertionError as error:
         return "random" if RANDOM.search(case.name) else "wrong", error
-    return "passed", None
+    return "inexact" if case.name in INEXACT else "passed", None
 
 
 def main():

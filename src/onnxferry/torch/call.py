@@ -36,6 +36,7 @@ class Call:
         self.held: list[Held | None] = [None if value is None else translation.held(value) for value in step.inputs]
         #: Types that PyTorch has no kernels for, with the types that this node is computed in.
         self.widened: dict[ir.DataType, ir.DataType] = {}
+        self._wide: dict[str, str] = {}
         #: What the layer does in training, by the word of whoever made the model.
         self.training: Mapping[str, Any] = step.node.meta.get(TRAINING, {})
 
@@ -44,7 +45,12 @@ class Call:
         assert held is not None, "the analysis reports a missing input"
         value = self.inputs[place]
         wide = self.widened.get(value.dtype) if value is not None and value.dtype is not None else None
-        return self.b.tensor(held) if wide is None else self.b.let(f"{self.b.tensor(held)}.long()")
+        return self.b.tensor(held) if wide is None else self._widened(self.b.tensor(held), wide)
+
+    def _widened(self, code: str, dtype: ir.DataType) -> str:
+        if code not in self._wide:
+            self._wide[code] = self.b.let(f"{code}.long()" if dtype == T.INT64 else f"{code}.to({dtype_code(dtype)})")
+        return self._wide[code]
 
     def has(self, place: int) -> bool:
         return place < len(self.inputs) and self.inputs[place] is not None
@@ -199,7 +205,7 @@ class Call:
         key = constructor, tuple(arguments), tuple(constants.items()), transposed
         if constants and key in self.b.layers:
             return self.b.layers[key]
-        if len(set(constants.values())) < len(places) or len({self.dtype(place) for place in places.values()}) > 1:
+        if self.widened or len(set(constants.values())) < len(places) or len({self.dtype(place) for place in places.values()}) > 1:
             return None
         for name, constant in constants.items():
             is_statistic = name.startswith("running_")
@@ -227,7 +233,8 @@ class Call:
     def stateless(self, constructor: str, arguments: Sequence[Argument], call: str) -> str:
         """`call`, or the same as a layer where the node is an element of an `nn.Sequential` by itself."""
         if self.b.scope[-1:] and self.b.scope[-1].isdigit() and self.translation.steps_in[self.b.scope] == 1:
-            return f"{self.layer(constructor, arguments)}({self[0]})"
+            layer = self.layer(constructor, arguments)
+            return f"{layer}({self[0]})" if layer else call
         return call
 
     def _layer_path(self, constructor: str) -> Path:

@@ -112,6 +112,15 @@ def _producer(value: ir.Value) -> ir.Node:
     return node
 
 
+def _kept_axes(analysis: Analysis, reduced: ir.Value) -> list[int] | None:
+    """The axes of a reduction that keeps them, counted from the first."""
+    node, rank = _producer(reduced), _rank(reduced)
+    axes = analysis.array(node.inputs[1]) if len(node.inputs) > 1 else None
+    if axes is None or not rank or not node.attributes.get_int("keepdims", 1):
+        return None
+    return sorted(axis % rank for axis in axes.ravel().tolist())
+
+
 def _is_read_once(value: ir.Value) -> bool:
     return len(value.uses()) == 1 and not value.is_graph_output()
 
@@ -157,12 +166,9 @@ def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> Step | No
     weights = [found[name] for name in ("weight", "bias") if name in found]
     if any(constant_tensor(weight) is None or dims(weight) != shape[-count:] for weight in weights):
         return None
-    for mean in (_producer(found[name]) for name in ("mean", "variance") if name in found):
-        axes = analysis.array(mean.inputs[1]) if len(mean.inputs) > 1 else None
-        if axes is None or not mean.attributes.get_int("keepdims", 1):
-            return None
-        if sorted(axes.ravel() % len(shape)) != list(range(len(shape) - count, len(shape))):
-            return None
+    last_axes = list(range(len(shape) - count, len(shape)))
+    if any(_kept_axes(analysis, found[name]) != last_axes for name in ("mean", "variance") if name in found):
+        return None
     op_type = "LayerNormalization" if "mean" in found else "RMSNormalization"
     return Step(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon, "stash_type": 1})
 
@@ -188,6 +194,18 @@ _CUBE = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
 @_rule(*_halved(("Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))))
 def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
     return Step(node, "Gelu", [found["x"]], {"approximate": "tanh"})
+
+
+_SHIFTED = ("Sub", "x", ("ReduceMax:largest", "x"))
+_TOTAL = ("ReduceSum:total", ("Exp", _SHIFTED))
+
+
+@_rule(("Div", ("Exp", _SHIFTED), _TOTAL), ("Sub", _SHIFTED, ("Log", _TOTAL)))
+def _softmax(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+    first, second = (_kept_axes(analysis, found[name]) for name in ("largest", "total"))
+    if first is None or first != second or len(first) != 1:
+        return None
+    return Step(node, "Softmax" if node.op_type == "Div" else "LogSoftmax", [found["x"]], {"axis": first[0]})
 
 
 @_rule(("Mul", "x", ("Sigmoid", "x")))

@@ -26,6 +26,8 @@ class Converter:
     is_modular: bool = False
     #: It takes uint16, uint32 and uint64 as they are. Other converters get them as int64.
     takes_any_type: bool = False
+    #: It has several steps, so 16-bit floats go through it as float32 and are rounded once.
+    is_precise: bool = False
 
 
 _CONVERTERS: dict[tuple[str, str], Converter] = {}

@@ -14,7 +14,7 @@ from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, root_causes
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
-from onnxferry.torch.builder import ProgramBuilder, check_type
+from onnxferry.torch.builder import ProgramBuilder, check_type, dtype_code
 from onnxferry.torch.call import Call, UnknownInputError
 from onnxferry.torch.names import Path, exported_classes, scope_of, snake_case
 from onnxferry.torch.patterns import Step, step_for
@@ -127,6 +127,8 @@ class Translation:
         if (results := without_tensors(n)) is None:
             if not converter.takes_any_type:
                 n.widened = {value.dtype: T.INT64 for value in values if value.dtype in STORAGE_ONLY}
+            if converter.is_precise:
+                n.widened |= {value.dtype: T.FLOAT for value in values if value.dtype in (T.FLOAT16, T.BFLOAT16)}
             if T.UINT64 in n.widened and not converter.is_modular:
                 raise UnsupportedError("PyTorch cannot compute it in uint64.")
             result = converter.convert(n)
@@ -134,7 +136,7 @@ class Translation:
         for value, held in zip(node.outputs, results, strict=False):
             if isinstance(held, str):
                 if value.dtype in n.widened:
-                    held = f"({held}).to(torch.{torch_name(value.dtype)})"
+                    held = f"({held}).to({dtype_code(value.dtype)})"
                 if (held := b.let(held, snake_case(step.op_type))) in b.program.variables:
                     b.describe(held, value)
             self._held[value] = held

@@ -209,10 +209,17 @@ def prelu(n: Call) -> str:
     return f"torch.where({n[0]} < 0, {n[0]} * {n[1]}, {n[0]})"
 
 
-@converter("Softmax LogSoftmax")
+@converter("Softmax")
 def softmax(n: Call) -> str:
-    name, dim = "softmax" if n.op_type == "Softmax" else "log_softmax", last_as_negative(n, n.attr("axis"))
-    return n.stateless(f"nn.{n.op_type}", [option("dim", dim, None)], f"F.{name}({n[0]}, dim={dim})")
+    dim = last_as_negative(n, n.attr("axis"))
+    if n.dtype(0) == T.FLOAT16:
+        return f"half_softmax({n[0]}, dim={dim})"
+    return n.stateless("nn.Softmax", [option("dim", dim, None)], f"F.softmax({n[0]}, dim={dim})")
+
+
+@converter("LogSoftmax", is_precise=True)
+def log_softmax(n: Call) -> str:
+    return f"log_softmax({n[0]}, dim={last_as_negative(n, n.attr('axis'))})"
 
 
 def last_as_negative(n: Call, axis: int) -> int:

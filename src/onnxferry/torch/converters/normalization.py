@@ -90,13 +90,13 @@ def layer_normalization(n: Call) -> tuple[str, ...]:
     return y, *n.unpack(f"layer_statistics({x}, {axis}, {literal(n.attr('epsilon'))})", 2)
 
 
-@converter("LpNormalization")
+@converter("LpNormalization", is_precise=True)
 def lp_normalization(n: Call) -> str:
     norm = n.let(f"torch.linalg.vector_norm({n[0]}, {n.choice('p', 2, 1)}, {n.attr('axis')}, keepdim=True)", "norm")
     return f"{n[0]} / torch.where({norm} == 0, 1, {norm})"
 
 
-@converter("LRN")
+@converter("LRN", is_precise=True)
 def local_response_normalization(n: Call) -> str:
     size = n.attr("size")
     options = [option("alpha", n.attr("alpha"), 1e-4), option("beta", n.attr("beta"), 0.75), option("k", n.attr("bias"), 1.0)]

@@ -31,7 +31,8 @@ _FOR_INTEGERS = {
 }
 
 
-@converter(" ".join(_REDUCTIONS))
+@converter("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL1")
+@converter("ReduceProd ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp", is_precise=True)
 def reduce(n: Call) -> str:
     formula = _REDUCTIONS[n.op_type] if n.is_float() else _FOR_INTEGERS.get(n.op_type, _REDUCTIONS[n.op_type])
     axes, shape = fixed_ints(n, 1) if n.has(1) else [], n.shape(0)
@@ -64,7 +65,7 @@ def cumulative(n: Call) -> str:
     return f"{y}.flip({axis})" if n.attr("reverse") else y
 
 
-@converter("LogCumSumExp")
+@converter("LogCumSumExp", is_precise=True)
 def log_cumsum_exp(n: Call) -> str:
     return f"{n[0]}.logcumsumexp({n.attr('axis')})"
 
@@ -116,8 +117,6 @@ def einsum(n: Call) -> str:
     return code if n.is_float() else f"{code}.to({n[0]}.dtype)"
 
 
-@converter("Det")
+@converter("Det", is_precise=True)
 def determinant(n: Call) -> str:
-    if n.dtype(0).bitwidth == 16:
-        return f"torch.linalg.det({n[0]}.double()).to({n[0]}.dtype)"
     return f"torch.linalg.det({n[0]})"

@@ -84,7 +84,7 @@ def grid_sample(n: Call) -> str:
     return f"F.grid_sample({n[0]}.double(), {n[1]}.double(){options}).to({n[0]}.dtype)"
 
 
-@converter("RoiAlign")
+@converter("RoiAlign", is_precise=True)
 def roi_align(n: Call) -> str:
     is_centred = n.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel") == "half_pixel"
     bins = code_of((n.attr("output_height"), n.attr("output_width")))

@@ -172,7 +172,7 @@ def average_pool(n: Call) -> str:
     return f"average_pool({n[0]}, {_geometry(n, slides)}, counted={code_of(counted)})"
 
 
-@converter("LpPool")
+@converter("LpPool", is_precise=True)
 def lp_pool(n: Call) -> str:
     elements = f"window_elements({n[0]}, {_geometry(n, windows(n, n.attr('kernel_shape')))}, 0)"
     return f"torch.linalg.vector_norm({elements}, {literal(n.attr('p'))}, dim=-1)"
@@ -200,7 +200,7 @@ def max_unpool(n: Call) -> str:
     return f"unpool({n[0]}, {n[1]}, {shape})"
 
 
-@converter("Col2Im")
+@converter("Col2Im", is_precise=True)
 def col2im(n: Call) -> str:
     image = n.numbers(1)
     if image is None or (block := n.numbers(2, len(image))) is None:
@@ -209,7 +209,7 @@ def col2im(n: Call) -> str:
     return f"columns_to_image({n[0]}, {', '.join(map(code_of, (image, block, strides, dilations, pads)))})"
 
 
-@converter("DeformConv", note="2 spatial axes.")
+@converter("DeformConv", is_precise=True, note="2 spatial axes.")
 def deformable_convolution(n: Call) -> str:
     if n.rank(1) != 4:
         raise UnsupportedError("only a deformable convolution over 2 axes is converted.")

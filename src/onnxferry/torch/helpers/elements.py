@@ -23,6 +23,24 @@ def unsigned_right_shift(x: Tensor, bits: Tensor) -> Tensor:
     return torch.where(bits == 0, x, halved >> (bits - 1))
 
 
+def half_softmax(x: Tensor, dim: int) -> Tensor:
+    """Rounds after each step, as ONNX defines it. Only a sum that would overflow stays wider."""
+    if x.dtype != torch.float16 or x.numel() == 0:
+        return F.softmax(x, dim)
+    powers = (x - x.amax(dim, keepdim=True)).exp()
+    total = powers.sum(dim, keepdim=True, dtype=torch.float32)
+    return (powers / torch.where(total.half().isinf(), total, total.half())).half()
+
+
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    """Unlike F.log_softmax, it does not round the log of a probability near 1 to 0."""
+    if x.numel() == 0:
+        return x
+    largest, place = x.max(dim, keepdim=True)
+    x = x - largest
+    return x - x.exp().scatter(dim, place, 0).sum(dim, keepdim=True).log1p()
+
+
 def to_float8(x: Tensor, dtype: torch.dtype, saturate: bool) -> Tensor:
     """Without `saturate`, what is too large becomes infinite, or NaN if the type has no infinity."""
     largest, x = torch.finfo(dtype).max, x.float()

@@ -73,7 +73,7 @@ def join_expressions(tree: Tree, module: Module) -> None:
         return module.code_for(tree.modules[found[0]]) if module.holds(tree.modules[found[0]]) else "weight"
 
     def fits(code: str, depth: int) -> bool:
-        if len(re.findall(r"m\d+\(", code)) > _MOST_LAYERS or len(code) > 4 * _WIDEST:
+        if len(re.findall(r"\bm\d+\(", code)) > _MOST_LAYERS or len(code) > 4 * _WIDEST:
             return False
         return len(ast.unparse(ast.parse(PLACEHOLDER.sub(likely_name, code)))) + len(_INDENT) * depth <= _WIDEST
 
@@ -171,7 +171,7 @@ class Method:
         if variable.annotation != "Tensor":
             return variable.hint
         tensors = {name for name in statement.reads() if name in self._variables and self._variables[name].dtype}
-        called = [self._tree.modules[name] for name in re.findall(r"(m\d+)\(", statement.code)]
+        called = [self._tree.modules[name] for name in re.findall(r"\b(m\d+)\(", statement.code)]
         names = [self._names[name] for name in freed if name in tensors and self._names[name] not in self]
         if generic := [name for name in _GENERIC if name in names and variable.dtype in FLOATS]:
             return generic[0]
