@@ -2,8 +2,8 @@
 
 usage: python -m tools.torch_node_tests [PATTERN] [--verbose]
 
-A case passes if the outputs' count, lengths, shapes, types and values all match. It exits with 1 if one is wrong, if one
-fails without being refused beforehand, or if too few pass.
+A case passes if the outputs' count, lengths, shapes, types and values all match. It exits with 1 if one is wrong,
+if one fails without being refused beforehand, or if too few pass.
 """
 
 import argparse

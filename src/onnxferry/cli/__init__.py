@@ -11,7 +11,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from onnxferry.cli import adapt, check, extract, from_lbann, from_tf, ops, run, terminal, to_lbann, to_tf, to_torch, trace, view
+from onnxferry.cli import (
+    adapt,
+    check,
+    extract,
+    from_lbann,
+    from_tf,
+    ops,
+    run,
+    terminal,
+    to_lbann,
+    to_tf,
+    to_torch,
+    trace,
+    view,
+)
 from onnxferry.errors import OnnxferryError, UsageError
 from onnxferry.io.files import ENDING_SIGNALS
 from onnxferry.version import __version__

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Shape, innermost
 from onnxferry.analysis.symbolic import Dim, Expr
 from onnxferry.errors import UnsupportedError
+from onnxferry.torch.dtypes import FLOATS, T, torch_name
 from onnxferry.torch.names import Path, attribute, is_dotted, path_of, snake_case
 from onnxferry.torch.program import DEVICE, PLACEHOLDER, Program, Statement, Variable, Weight
-from onnxferry.torch.dtypes import FLOATS, T, torch_name
-from onnxferry.torch.values import Constant, Held, Number, Numbers, Term, code_of
+from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 
 #: Python compiles no more than 20 loops within each other, and no more than 100 levels of indentation.
 DEEPEST_LOOP, DEEPEST_BLOCK = 18, 90
@@ -103,7 +103,7 @@ class ProgramBuilder:
             return f"torch.empty({code_of(items.shape)}, {options}device={DEVICE})"
         return f"torch.tensor({code_of(items)}, {options}device={DEVICE})"
 
-    def _weight_path(self, constant: Constant) -> Path:
+    def _weight_path(self, constant: ConstantTensor) -> Path:
         if not is_dotted(constant.name):
             own = re.sub(r"^onnx::|(_output_\d+|:\d+)$", "", constant.name).rpartition("/")[2]
             if not own or re.fullmatch(r"(?i)(val|const|constant)?[_.\d]*|[A-Z][A-Za-z]+_\d+", own):

@@ -13,24 +13,24 @@ from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.symbolic import lowest
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.torch.builder import dtype_code
-from onnxferry.torch.names import Path, is_dotted, path_of, scope_of, snake_case, source_of
-from onnxferry.torch.patterns import TRAINING, Step
-from onnxferry.torch.program import DEVICE, Argument, Layer, Statement, Stored
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
-from onnxferry.torch.values import Constant, Held, Number, Numbers, Term, code_of
+from onnxferry.torch.names import Path, is_dotted, path_of, scope_of, snake_case, source_of
+from onnxferry.torch.patterns import TRAINING, OpStep
+from onnxferry.torch.program import DEVICE, Argument, StateEntry, Statement, TorchLayer
+from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 
 if TYPE_CHECKING:
-    from onnxferry.torch.translation import Translation
+    from onnxferry.torch.translation import ProgramTranslation
 
 
-class UnknownInputError(UnsupportedError):
+class UnknownFormError(UnsupportedError):
     """An input's type or rank is not known, which may be because an earlier node was refused."""
 
 
-class Call:
+class TorchCall:
     """`n[0]` is the code of the first input, as a tensor."""
 
-    def __init__(self, translation: "Translation", step: Step, schema: onnx.defs.OpSchema) -> None:
+    def __init__(self, translation: "ProgramTranslation", step: OpStep, schema: onnx.defs.OpSchema) -> None:
         self.translation, self.b, self.step, self._schema = translation, translation.builder, step, schema
         self.node, self.op_type, self.inputs = step.node, step.op_type, step.inputs
         self.held: list[Held | None] = [None if value is None else translation.held(value) for value in step.inputs]
@@ -87,7 +87,7 @@ class Call:
 
     def _dtype_of(self, value: ir.Value | None) -> ir.DataType:
         if value is None or not value.dtype:
-            raise UnknownInputError("the type of an input is not known.")
+            raise UnknownFormError("the type of an input is not known.")
         return self.widened.get(value.dtype, value.dtype)
 
     def is_float(self, place: int = 0) -> bool:
@@ -98,7 +98,7 @@ class Call:
 
     def ranked(self, place: int) -> Shape:
         if (shape := self.shape(place)) is None:
-            raise UnknownInputError("the rank of an input is not known. Declare the shapes of the model's inputs.")
+            raise UnknownFormError("the rank of an input is not known. Declare the shapes of the model's inputs.")
         return shape
 
     def rank(self, place: int) -> int:
@@ -110,11 +110,13 @@ class Call:
         shape, named = dims(value), self.b.named_shapes.get(value)
         if shape and isinstance(shape[axis], int):
             return shape[axis]
-        return self.b.number(f"{self[place]}.shape[{axis}]", shape[axis] if shape else None, named[axis] if named else None)
+        return self.b.number(
+            f"{self[place]}.shape[{axis}]", shape[axis] if shape else None, named[axis] if named else None
+        )
 
-    def constant(self, place: int) -> Constant | None:
+    def constant(self, place: int) -> ConstantTensor | None:
         held = self.held[place] if self.has(place) else None
-        return held if isinstance(held, Constant) else None
+        return held if isinstance(held, ConstantTensor) else None
 
     def array(self, place: int) -> NDArray[Any] | None:
         """The contents of a small constant."""
@@ -161,7 +163,7 @@ class Call:
         held, shape, other = self.held[place], self.shape(place), self.shape(beside)
         if shape is None or any(size != 1 for size in shape) or len(shape) > len(other or ()) or self.widened:
             return None
-        if isinstance(held, str) or (isinstance(held, Constant) and held.role != "buffer"):
+        if isinstance(held, str) or (isinstance(held, ConstantTensor) and held.role != "buffer"):
             return None
         return code_of(self.number(place))
 
@@ -194,7 +196,7 @@ class Call:
         *,
         transposed: bool = False,
         flattened: bool = False,
-        further: Mapping[str, Stored] | None = None,
+        further: Mapping[str, StateEntry] | None = None,
     ) -> str | None:
         """A layer that holds these inputs under these names. None if they are not constants that it can have.
 
@@ -205,7 +207,11 @@ class Call:
         key = constructor, tuple(arguments), tuple(constants.items()), transposed
         if constants and key in self.b.layers:
             return self.b.layers[key]
-        if self.widened or len(set(constants.values())) < len(places) or len({self.dtype(place) for place in places.values()}) > 1:
+        if (
+            self.widened
+            or len(set(constants.values())) < len(places)
+            or len({self.dtype(place) for place in places.values()}) > 1
+        ):
             return None
         for name, constant in constants.items():
             is_statistic = name.startswith("running_")
@@ -223,7 +229,9 @@ class Call:
         arguments = [*arguments, *(Argument("dtype", code, "torch.float32") for code in dtypes)]
         frozen = tuple(name for name, constant in constants.items() if constant.role == "frozen")
         path = self._layer_path(constructor)
-        member = self.b.layers[key] = self.b.program.add_member(Layer(path, constructor, arguments, entries, frozen))
+        member = self.b.layers[key] = self.b.program.add_member(
+            TorchLayer(path, constructor, arguments, entries, frozen)
+        )
         for name, constant in constants.items():
             constant.code = f"{member}.{name}"
         if transposed or flattened:
@@ -253,8 +261,8 @@ class Call:
         return (*self.b.scope, *path_of([name]))
 
 
-def rearranged(stored: Stored, shape: Sequence[int], change: Callable[[NDArray[Any]], NDArray[Any]]) -> Stored:
-    return Stored(stored.dtype, tuple(shape), lambda: change(stored.read()))
+def rearranged(stored: StateEntry, shape: Sequence[int], change: Callable[[NDArray[Any]], NDArray[Any]]) -> StateEntry:
+    return StateEntry(stored.dtype, tuple(shape), lambda: change(stored.read()))
 
 
 def argument(name: str, value: Any) -> Argument:

@@ -15,8 +15,8 @@ from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.ops.registry import Registry
-from onnxferry.torch.program import Stored
-from onnxferry.torch.translation import Translation
+from onnxferry.torch.program import StateEntry
+from onnxferry.torch.translation import ProgramTranslation
 from onnxferry.torch.writing.methods import LINE_LENGTH
 from onnxferry.torch.writing.source import WEIGHTS_FILE, describe, model_source
 from onnxferry.torch.writing.weights import read_metadata, write_weights
@@ -26,10 +26,10 @@ _DIGEST = "onnxferry.sha256."
 
 
 @dataclass(frozen=True)
-class Conversion:
+class TorchSource:
     source: str
     #: The state dict.
-    tensors: dict[str, Stored]
+    tensors: dict[str, StateEntry]
     #: By their ONNX names and in order: the arguments of `forward` and its results, each with its type and shape.
     inputs: list[tuple[str, str]]
     outputs: list[tuple[str, str]]
@@ -43,27 +43,33 @@ def require_torch() -> None:
             raise MissingExtraError(package, "torch")
 
 
-def convert(model: ir.Model, registry: Registry, overridden: Collection[str] = (), notes: Sequence[str] = ()) -> Conversion:
+def convert(
+    model: ir.Model, registry: Registry, overridden: Collection[str] = (), notes: Sequence[str] = ()
+) -> TorchSource:
     """Refuses with all that cannot be converted. The model is left unchanged."""
     with collector_paused():
-        translation = Translation(model, registry, overridden)
+        translation = ProgramTranslation(model, registry, overridden)
         if translation.refusals:
-            raise UnsupportedError(format_refusal(f"{label(model)} cannot be converted to PyTorch:", translation.refusals))
+            raise UnsupportedError(
+                format_refusal(f"{label(model)} cannot be converted to PyTorch:", translation.refusals)
+            )
         source, tensors = model_source(translation, notes)
     graph = translation.model.graph
-    inputs, outputs = ([(str(v.name), describe(translation, v)) for v in side] for side in (graph.inputs, graph.outputs))
-    return Conversion(source, tensors, inputs, outputs, [value.dtype for value in graph.outputs])
+    inputs, outputs = (
+        [(str(v.name), describe(translation, v)) for v in side] for side in (graph.inputs, graph.outputs)
+    )
+    return TorchSource(source, tensors, inputs, outputs, [value.dtype for value in graph.outputs])
 
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
     """All that `to-torch` refuses. It needs no PyTorch."""
     try:
-        return Translation(model, registry).refusals
+        return ProgramTranslation(model, registry).refusals
     except OnnxferryError as error:
         return [Diagnostic(None, str(error))]
 
 
-def write_folder(conversion: Conversion, folder: Path, further: Mapping[str, str] | None = None) -> None:
+def write_folder(conversion: TorchSource, folder: Path, further: Mapping[str, str] | None = None) -> None:
     """`further` has the source of more Python files, by name."""
     folder.mkdir(exist_ok=True)
     digests = {}
@@ -85,7 +91,17 @@ def is_earlier_output(folder: Path) -> bool:
 
 def _formatted(source: str) -> bytes:
     # -P keeps a ruff.py in the current folder from running.
-    command = [sys.executable, "-P", "-m", "ruff", "format", "--isolated", "--no-cache", f"--line-length={LINE_LENGTH}", "-"]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "ruff",
+        "format",
+        "--isolated",
+        "--no-cache",
+        f"--line-length={LINE_LENGTH}",
+        "-",
+    ]
     done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if done.returncode:
         raise OutputError(f"ruff could not format the source: {done.stderr.decode(errors='replace').strip()}")

@@ -22,7 +22,9 @@ _MODULE_ATTRIBUTES = re.compile(
     r"|type|update|values|xpu|zero_grad"
 )
 #: No variable and no class may have one of these names.
-RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tensor", "l", "load", "load_file"}) - {"input"}
+RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tensor", "l", "load", "load_file"}) - {
+    "input"
+}
 _DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")
 _QUOTED = re.compile(r"'([^']*)'")
 
@@ -98,6 +100,8 @@ def scope_of(node: ir.Node) -> Path | None:
 def exported_classes(node: ir.Node) -> dict[Path, str]:
     """The classes of the modules around a node, which PyTorch's newer exporter notes."""
     notes = source_of(node).metadata_props
-    scopes, classes = (_QUOTED.findall(notes.get(f"pkg.torch.onnx.{key}", "")) for key in ("name_scopes", "class_hierarchy"))
+    scopes, classes = (
+        _QUOTED.findall(notes.get(f"pkg.torch.onnx.{key}", "")) for key in ("name_scopes", "class_hierarchy")
+    )
     pairs = zip(scopes[:-1], classes, strict=False)
     return {path_of(scope.split(".")): camel_case(name.rpartition(".")[2]) for scope, name in pairs}

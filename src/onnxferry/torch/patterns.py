@@ -11,14 +11,14 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis, dims
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.torch.dtypes import FLOATS
-from onnxferry.torch.values import Constant
+from onnxferry.torch.values import ConstantTensor
 
 #: The key in a node's `meta` for what its layer does in training, which ONNX cannot say. Such a node is never fused.
 TRAINING = "onnxferry.training"
 
 
 @dataclass
-class Step:
+class OpStep:
     """A node, or several nodes as one op. `node` is the last of them, and has the outputs."""
 
     node: ir.Node
@@ -33,11 +33,11 @@ class Step:
 # inputs. "Op:name" also binds the node's output.
 Pattern = Any
 Found = dict[str, ir.Value]
-_Build = Callable[[Analysis, ir.Node, Found], Step | None]
+_Build = Callable[[Analysis, ir.Node, Found], OpStep | None]
 _RULES: dict[str, list[tuple[Pattern, _Build]]] = {}
 
 
-def step_for(node: ir.Node, analysis: Analysis) -> Step:
+def step_for(node: ir.Node, analysis: Analysis) -> OpStep:
     """The layer that ends with this node, or else the node itself."""
     if not node.domain and node.op_type in _RULES and node.outputs[0].dtype in FLOATS:
         for pattern, build in _RULES[node.op_type]:
@@ -46,7 +46,7 @@ def step_for(node: ir.Node, analysis: Analysis) -> Step:
                 keeps_rank = "x" not in found or _rank(found["x"]) == _rank(node.outputs[0])
                 if keeps_rank and (step := build(analysis, node, found)) is not None:
                     return step
-    return Step(node, node.op_type, list(node.inputs))
+    return OpStep(node, node.op_type, list(node.inputs))
 
 
 def _rule(*patterns: Pattern) -> Callable[[_Build], _Build]:
@@ -95,7 +95,7 @@ def _fixed_number(analysis: Analysis, value: ir.Value) -> Any:
     if (array := analysis.array(value)) is None or array.size != 1:
         return None
     tensor = constant_tensor(value)
-    return array.ravel()[0] if tensor is None or Constant.of_value(value, tensor).role == "buffer" else None
+    return array.ravel()[0] if tensor is None or ConstantTensor.of_value(value, tensor).role == "buffer" else None
 
 
 def _is_rounding_of(number: Any, exact: float) -> bool:
@@ -126,25 +126,25 @@ def _is_read_once(value: ir.Value) -> bool:
 
 
 @_rule(("Add", ("MatMul:product", "x", "weight"), "bias"))
-def _linear(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+def _linear(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     x, weight, bias = found["x"], found["weight"], found["bias"]
     if constant_tensor(weight) is None or constant_tensor(bias) is None or not _is_read_once(found["product"]):
         return None
     if len(shape := dims(weight) or ()) != 2 or dims(bias) != shape[1:]:
         return None
     attributes = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
-    return Step(node, "Gemm", [x, weight, bias], attributes, _producer(found["product"]))
+    return OpStep(node, "Gemm", [x, weight, bias], attributes, _producer(found["product"]))
 
 
 @_rule(("Add", ("Conv:plain", "x", "weight"), ("Reshape:column", "bias")))
-def _convolution_with_bias(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+def _convolution_with_bias(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     convolution, shape = _producer(found["plain"]), dims(found["weight"])
     if not shape or any(convolution.inputs[2:]) or not _is_read_once(found["plain"]):
         return None
     if dims(found["bias"]) != shape[:1] or dims(found["column"]) != (1, shape[0], *[1] * (len(shape) - 2)):
         return None
     attributes = {name: attribute.value for name, attribute in convolution.attributes.items()}
-    return Step(node, "Conv", [found["x"], found["weight"], found["bias"]], attributes, convolution)
+    return OpStep(node, "Conv", [found["x"], found["weight"], found["bias"]], attributes, convolution)
 
 
 def _deviation(x: Pattern) -> Pattern:
@@ -159,7 +159,7 @@ _SCALED = ("Mul", _normalized(("Sub", "x", ("ReduceMean:mean", "x"))), "weight")
 
 
 @_rule(("Add", _SCALED, "bias"), _SCALED, ("Mul", _normalized("x"), "weight"))
-def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     shape, count, epsilon = dims(found["x"]), _rank(found["weight"]), _fixed_number(analysis, found["epsilon"])
     if not shape or not count or epsilon is None:
         return None
@@ -170,7 +170,7 @@ def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> Step | No
     if any(_kept_axes(analysis, found[name]) != last_axes for name in ("mean", "variance") if name in found):
         return None
     op_type = "LayerNormalization" if "mean" in found else "RMSNormalization"
-    return Step(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon, "stash_type": 1})
+    return OpStep(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon, "stash_type": 1})
 
 
 def _halved(gate: Pattern) -> list[Pattern]:
@@ -184,16 +184,16 @@ def _halved(gate: Pattern) -> list[Pattern]:
 
 
 @_rule(*_halved(("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])))
-def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
-    return Step(node, "Gelu", [found["x"]], {"approximate": "none"})
+def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "Gelu", [found["x"]], {"approximate": "none"})
 
 
 _CUBE = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
 
 
 @_rule(*_halved(("Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))))
-def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
-    return Step(node, "Gelu", [found["x"]], {"approximate": "tanh"})
+def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "Gelu", [found["x"]], {"approximate": "tanh"})
 
 
 _SHIFTED = ("Sub", "x", ("ReduceMax:largest", "x"))
@@ -201,25 +201,25 @@ _TOTAL = ("ReduceSum:total", ("Exp", _SHIFTED))
 
 
 @_rule(("Div", ("Exp", _SHIFTED), _TOTAL), ("Sub", _SHIFTED, ("Log", _TOTAL)))
-def _softmax(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+def _softmax(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     first, second = (_kept_axes(analysis, found[name]) for name in ("largest", "total"))
     if first is None or first != second or len(first) != 1:
         return None
-    return Step(node, "Softmax" if node.op_type == "Div" else "LogSoftmax", [found["x"]], {"axis": first[0]})
+    return OpStep(node, "Softmax" if node.op_type == "Div" else "LogSoftmax", [found["x"]], {"axis": first[0]})
 
 
 @_rule(("Mul", "x", ("Sigmoid", "x")))
-def _silu(analysis: Analysis, node: ir.Node, found: Found) -> Step:
-    return Step(node, "Swish", [found["x"]], {"alpha": 1.0})
+def _silu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "Swish", [found["x"]], {"alpha": 1.0})
 
 
 @_rule(("Div", ("Mul", "x", ("Clip", ("Add", "x", 3), 0, 6)), 6))
-def _hard_swish(analysis: Analysis, node: ir.Node, found: Found) -> Step:
-    return Step(node, "HardSwish", [found["x"]])
+def _hard_swish(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "HardSwish", [found["x"]])
 
 
 @_rule(("Concat", ("Unsqueeze",)))
-def _stack(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
+def _stack(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     rank, axis, parts = _rank(node.outputs[0]), node.attributes.get_int("axis"), []
     if rank is None or rank < 2 or axis is None or node in analysis.problems:
         return None
@@ -230,4 +230,4 @@ def _stack(analysis: Analysis, node: ir.Node, found: Found) -> Step | None:
         if (added := analysis.scalar(source.inputs[1])) is None or added % rank != axis % rank:
             return None
         parts.append(source.inputs[0])
-    return Step(node, "Concat", parts, {"axis": axis, "new_axis": 1})
+    return OpStep(node, "Concat", parts, {"axis": axis, "new_axis": 1})

@@ -91,7 +91,7 @@ def remove_unused(block: list[Statement], needed: set[str]) -> None:
     block[:] = reversed(kept)
 
 
-class Stored(NamedTuple):
+class StateEntry(NamedTuple):
     """A tensor of the weights file. It is read only when it is written."""
 
     dtype: ir.DataType
@@ -108,7 +108,7 @@ class Argument(NamedTuple):
 
 
 @dataclass
-class Layer:
+class TorchLayer:
     """An instance of a class of `torch.nn`, or of a helper class."""
 
     #: Where the model's names would put it.
@@ -116,7 +116,7 @@ class Layer:
     constructor: str
     arguments: list[Argument]
     #: Its entries in the state dict.
-    tensors: dict[str, Stored] = field(default_factory=dict)
+    tensors: dict[str, StateEntry] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
 
 
@@ -125,7 +125,7 @@ class Weight:
     """A parameter or a buffer that belongs to no layer."""
 
     path: Path
-    stored: Stored
+    stored: StateEntry
     role: Role
 
 
@@ -135,7 +135,7 @@ class Program:
     #: It ends with the "return".
     body: list[Statement] = field(default_factory=list)
     variables: dict[str, Variable] = field(default_factory=dict)
-    members: dict[str, Layer | Weight] = field(default_factory=dict)
+    members: dict[str, TorchLayer | Weight] = field(default_factory=dict)
     #: The names that the exporter noted for the modules' classes.
     class_names: dict[Path, str] = field(default_factory=dict)
 
@@ -143,6 +143,6 @@ class Program:
         self.variables[name := f"v{len(self.variables)}"] = variable
         return name
 
-    def add_member(self, member: Layer | Weight) -> str:
+    def add_member(self, member: TorchLayer | Weight) -> str:
         self.members[name := f"m{len(self.members)}"] = member
         return name

@@ -17,8 +17,8 @@ NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 
 
 @dataclass(frozen=True)
-class Converter:
-    #: Takes a `Call`, and returns the output or a tuple of the outputs: code, `Numbers` or a `Constant`.
+class OpConverter:
+    #: Takes a `TorchCall`, and returns the output or a tuple of the outputs: code, `Numbers` or a `ConstantTensor`.
     convert: Callable[..., Any]
     #: What it refuses, or does otherwise than one would think. For the docs.
     note: str = ""
@@ -30,23 +30,23 @@ class Converter:
     is_precise: bool = False
 
 
-_CONVERTERS: dict[tuple[str, str], Converter] = {}
+_CONVERTERS: dict[tuple[str, str], OpConverter] = {}
 
 
 def converter(op_types: str, *, domain: str = "", **traits: Any) -> Callable[[_F], _F]:
-    """Declares a function as the converter of these ops. `traits` are the fields of `Converter`."""
+    """Declares a function as the converter of these ops. `traits` are the fields of `OpConverter`."""
 
     def declare(convert: _F) -> _F:
         for op_type in op_types.split():
             assert (domain, op_type) not in _CONVERTERS, f"{op_type} has two converters"
-            _CONVERTERS[domain, op_type] = Converter(convert, **traits)
+            _CONVERTERS[domain, op_type] = OpConverter(convert, **traits)
         return convert
 
     return declare
 
 
 @functools.cache
-def converters() -> Mapping[tuple[str, str], Converter]:
+def converters() -> Mapping[tuple[str, str], OpConverter]:
     """By domain and op."""
     list(modules_below(importlib.import_module("onnxferry.torch.converters")))
     return _CONVERTERS

@@ -20,8 +20,8 @@ from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.targets.base import Target
 from onnxferry.targets.converted import Converted
-from onnxferry.torch.folder import MODEL_FILE, Conversion, convert, require_torch, unsupported
 from onnxferry.torch.dtypes import carrier, torch_name
+from onnxferry.torch.folder import MODEL_FILE, TorchSource, convert, require_torch, unsupported
 from onnxferry.torch.writing.source import WEIGHTS_FILE
 from onnxferry.torch.writing.weights import write_weights
 
@@ -51,7 +51,7 @@ def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
     yield lambda feeds: session(defaulted.intersection(feeds))(feeds)
 
 
-def written_side(conversion: Conversion, folder: Path) -> Side:
+def written_side(conversion: TorchSource, folder: Path) -> Side:
     inputs, outputs = _signature(conversion)
 
     def own_inputs(feeds: Values) -> Values:
@@ -62,7 +62,7 @@ def written_side(conversion: Conversion, folder: Path) -> Side:
     return Side("PyTorch", folder, functools.partial(_open, inputs, outputs), own_inputs)
 
 
-def _signature(conversion: Conversion) -> tuple[list[str], _Outputs]:
+def _signature(conversion: TorchSource) -> tuple[list[str], _Outputs]:
     outputs = [(name, dtype) for (name, _), dtype in zip(conversion.outputs, conversion.output_dtypes, strict=True)]
     return [name for name, _ in conversion.inputs], outputs
 

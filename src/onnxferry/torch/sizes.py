@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, dims, fixed_sizes
 from onnxferry.analysis.symbolic import Expr
-from onnxferry.torch.call import Call, rearranged
-from onnxferry.torch.names import is_dotted
+from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
-from onnxferry.torch.values import ROLE, Constant, Held, Number, Numbers, Term, code_of
+from onnxferry.torch.names import is_dotted
+from onnxferry.torch.values import ROLE, ConstantTensor, Held, Number, Numbers, Term, code_of
 
 # The ops that only rearrange elements, with the inputs that hold those.
 _MOVES = {
@@ -44,33 +44,33 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 _WHOLE = (T.INT64, T.INT32, T.BOOL)
 
 
-def without_tensors(n: Call) -> list[Held] | None:
+def without_tensors(n: TorchCall) -> list[Held] | None:
     """The outputs of a node, if it takes no tensor op to compute them."""
     given = [held for held in n.held if held is not None]
     if n.node.domain or n.step.attributes or n.op_type != n.node.op_type or n.training:
         return None
     if any(isinstance(held, str) for held in given):
         return None
-    if any(isinstance(held, Constant) and (held.role != "buffer" or held.size > SMALL) for held in given):
+    if any(isinstance(held, ConstantTensor) and (held.role != "buffer" or held.size > SMALL) for held in given):
         return _rearranged_weight(n)
-    if all(isinstance(held, Constant) for held in given):
+    if all(isinstance(held, ConstantTensor) for held in given):
         return _folded(n)
     if any(_items(n, place) is None for place in range(len(n.held)) if n.has(place)):
         return None
     return _moved(n) or _computed(n)
 
 
-def shape_items(n: Call, sizes: Number | list[Number]) -> Held:
+def shape_items(n: TorchCall, sizes: Number | list[Number]) -> Held:
     return _held(np.array(sizes, object), n.result_dtype())
 
 
 def _held(items: NDArray[Any], dtype: T) -> Held:
     if any(isinstance(item, Term) for item in items.flat):
         return Numbers(items, dtype)
-    return Constant.of_array(items.astype(dtype.numpy()))
+    return ConstantTensor.of_array(items.astype(dtype.numpy()))
 
 
-def _items(n: Call, place: int) -> NDArray[Any] | None:
+def _items(n: TorchCall, place: int) -> NDArray[Any] | None:
     held = n.held[place]
     if isinstance(held, Numbers):
         return held.items
@@ -80,23 +80,23 @@ def _items(n: Call, place: int) -> NDArray[Any] | None:
     return np.array(n.known(place), object).reshape(array.shape)
 
 
-def _folded(n: Call) -> list[Held] | None:
+def _folded(n: TorchCall) -> list[Held] | None:
     analysis = n.translation.analysis
     known = [analysis.array(value) for value in n.node.outputs]
     arrays = [array for array in known if array is not None]
     if len(arrays) < len(known):
         arrays = fold(n.node, n.translation.opset, [n.array(place) for place in range(len(n.held))], SMALL) or []
-    return [Constant.of_array(array) for array in arrays] or None
+    return [ConstantTensor.of_array(array) for array in arrays] or None
 
 
-def _rearranged_weight(n: Call) -> list[Held] | None:
+def _rearranged_weight(n: TorchCall) -> list[Held] | None:
     """A weight that is only ever read in another shape is stored in that shape."""
     weight, source, result = n.constant(0), n.inputs[0] if n.inputs else None, n.node.outputs[0]
     if weight is None or source is None or ROLE in source.meta:
         return None
     if n.op_type == "Identity" and is_dotted(result.name) and is_dotted(source.name):
         # PyTorch's exporter stores parameters that happen to be equal only once.
-        return [Constant(weight.stored, str(result.name), weight.role, weight.is_table)]
+        return [ConstantTensor(weight.stored, str(result.name), weight.role, weight.is_table)]
     shape, is_stored = fixed_sizes(dims(result)), source.const_value is not None or not source.producer().inputs  # type: ignore[union-attr]
     if shape is None or not is_stored or len(source.uses()) > 1 or source.is_graph_output():
         return None
@@ -106,10 +106,10 @@ def _rearranged_weight(n: Call) -> list[Held] | None:
         stored = rearranged(weight.stored, shape, lambda array: array.reshape(shape))
     else:
         return None
-    return [Constant(stored, weight.name, weight.role, weight.is_table)]
+    return [ConstantTensor(stored, weight.name, weight.role, weight.is_table)]
 
 
-def _moved(n: Call) -> list[Held] | None:
+def _moved(n: TorchCall) -> list[Held] | None:
     """Folds the node on the elements' places, which tells where each one goes."""
     if n.op_type not in _MOVES:
         return None
@@ -127,7 +127,7 @@ def _moved(n: Call) -> list[Held] | None:
     return [_held(np.array(np.array(pool, object)[where], object), n.result_dtype()) for where in places] or None
 
 
-def _computed(n: Call) -> list[Held] | None:
+def _computed(n: TorchCall) -> list[Held] | None:
     dtype, inputs = n.result_dtype(), [_items(n, place) for place in range(len(n.held))]
     if n.op_type == "ReduceProd" and dtype in _WHOLE and inputs[0] is not None and inputs[0].ndim == 1:
         if (shape := fixed_sizes(dims(n.node.outputs[0]))) is None or math.prod(shape) != 1:
@@ -151,7 +151,7 @@ def _computed(n: Call) -> list[Held] | None:
     return [_held(results, dtype)]
 
 
-def _formula(n: Call) -> Callable[..., Any] | None:
+def _formula(n: TorchCall) -> Callable[..., Any] | None:
     """Floats are left to tensors, since Python would round them otherwise."""
     if any(n.dtype(place) not in _WHOLE for place in range(len(n.held)) if n.has(place)):
         return None
@@ -177,7 +177,7 @@ def _cast(source: T, to: T) -> Callable[[Number], Any] | None:
     return cast
 
 
-def _never_negative(n: Call) -> bool:
+def _never_negative(n: TorchCall) -> bool:
     analysis = n.translation.analysis
     for value in n.inputs:
         contents = None if value is None else analysis.contents.get(value, analysis.array(value))

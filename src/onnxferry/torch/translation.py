@@ -15,17 +15,17 @@ from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
 from onnxferry.torch.builder import ProgramBuilder, check_type, dtype_code
-from onnxferry.torch.call import Call, UnknownInputError
+from onnxferry.torch.call import TorchCall, UnknownFormError
+from onnxferry.torch.dtypes import STORAGE_ONLY, T
 from onnxferry.torch.names import Path, exported_classes, scope_of, snake_case
-from onnxferry.torch.patterns import Step, step_for
+from onnxferry.torch.patterns import OpStep, step_for
 from onnxferry.torch.program import Program, remove_unused
 from onnxferry.torch.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
 from onnxferry.torch.sizes import without_tensors
-from onnxferry.torch.dtypes import STORAGE_ONLY, T, torch_name
-from onnxferry.torch.values import Constant, Held
+from onnxferry.torch.values import ConstantTensor, Held
 
 
-class Translation:
+class ProgramTranslation:
     """The `program` for a model, which is of use only if there are no `refusals`. No large weight is read.
 
     An input with a default becomes a weight, unless it is `overridden`.
@@ -51,7 +51,7 @@ class Translation:
         if value not in self._held:
             if (tensor := constant_tensor(value)) is None:
                 raise UnsupportedError(f"nothing gives its input {value.name!r}.")
-            self._held[value] = Constant.of_value(value, tensor)
+            self._held[value] = ConstantTensor.of_value(value, tensor)
         return self._held[value]
 
     def body(self, graph: ir.Graph, inputs: Sequence[Held]) -> list[Held]:
@@ -63,7 +63,7 @@ class Translation:
             try:
                 self._convert(step)
             except UnsupportedError as error:
-                code = UNKNOWN_INPUT if isinstance(error, UnknownInputError) else ""
+                code = UNKNOWN_INPUT if isinstance(error, UnknownFormError) else ""
                 self._refuse(step.node, Diagnostic(step.node, str(error), code))
         self.builder.scope = outer
         return [self.held(value) for value in graph.outputs]
@@ -85,7 +85,7 @@ class Translation:
         remove_unused(b.program.body, set())
         return b.program
 
-    def _steps(self, graph: ir.Graph, outer: Path) -> list[tuple[Step, Path]]:
+    def _steps(self, graph: ir.Graph, outer: Path) -> list[tuple[OpStep, Path]]:
         """What the outputs need, each with its module. A node that names none joins the first that reads it."""
         self.needed.update(graph.outputs)
         steps, readers_scope = [], dict[ir.Value, Path]()
@@ -109,9 +109,13 @@ class Translation:
         self._faults.append(fault)
         self._held.update((value, self.builder.variable(value)) for value in node.outputs)
 
-    def _convert(self, step: Step) -> None:
+    def _convert(self, step: OpStep) -> None:
         node, b = step.node, self.builder
-        if fault := self._prepared.refused.get(node) or next(iter(self.analysis.problems.get(node, [])), None):
+        problems = self.analysis.problems.get(node, [])
+        if node.op_type == "STFT" and node.outputs[0].shape is not None:
+            # ONNX Runtime also takes a signal without its last axis, and the analysis then still gives the shape.
+            problems = []
+        if fault := self._prepared.refused.get(node) or next(iter(problems), None):
             return self._refuse(node, Diagnostic(node, fault.message, fault.code, fault.fix))
         schema = standard_schema(step.op_type, self.model.opset_imports.get(node.domain, 0), node.domain)
         if (converter := converters().get((node.domain, step.op_type))) is None:
@@ -123,7 +127,7 @@ class Translation:
         values = [value for value in [*step.inputs, *node.outputs] if value is not None]
         for value in values:
             check_type(value)
-        n = Call(self, step, schema)
+        n = TorchCall(self, step, schema)
         if (results := without_tensors(n)) is None:
             if not converter.takes_any_type:
                 n.widened = {value.dtype: T.INT64 for value in values if value.dtype in STORAGE_ONLY}

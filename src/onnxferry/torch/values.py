@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
 from onnxferry.graph.tensors import array_of, element_type
-from onnxferry.torch.names import is_dotted
-from onnxferry.torch.program import Role, Stored
 from onnxferry.torch.dtypes import FLOATS, literal
+from onnxferry.torch.names import is_dotted
+from onnxferry.torch.program import Role, StateEntry
 
 #: The key in a value's `meta` by which whoever made the model can state a weight's `Role`.
 ROLE = "onnxferry.role"
@@ -66,7 +66,9 @@ Number: TypeAlias = Any
 
 
 def larger(first: Number, second: Number) -> Number:
-    return Term(f"max({first}, {second})") if isinstance(first, Term) or isinstance(second, Term) else max(first, second)
+    return (
+        Term(f"max({first}, {second})") if isinstance(first, Term) or isinstance(second, Term) else max(first, second)
+    )
 
 
 def code_of(item: Any) -> str:
@@ -89,8 +91,8 @@ class Numbers:
 
 
 @dataclass(eq=False)
-class Constant:
-    stored: Stored
+class ConstantTensor:
+    stored: StateEntry
     name: str = ""
     role: Role = "buffer"
     #: Its name says that it is no parameter, wherever it is used.
@@ -99,20 +101,20 @@ class Constant:
     code: str = ""
 
     @staticmethod
-    def of_array(array: NDArray[Any]) -> "Constant":
-        return Constant(Stored(element_type(array), array.shape, lambda: array))
+    def of_array(array: NDArray[Any]) -> "ConstantTensor":
+        return ConstantTensor(StateEntry(element_type(array), array.shape, lambda: array))
 
     @staticmethod
-    def of_value(value: ir.Value, tensor: ir.TensorProtocol) -> "Constant":
-        stored, name = Stored(tensor.dtype, tensor.shape.numpy(), lambda: array_of(tensor)), value.name or ""
+    def of_value(value: ir.Value, tensor: ir.TensorProtocol) -> "ConstantTensor":
+        stored, name = StateEntry(tensor.dtype, tensor.shape.numpy(), lambda: array_of(tensor)), value.name or ""
         if role := value.meta.get(ROLE):
-            return Constant(stored, name, role, is_table=role == "buffer")
+            return ConstantTensor(stored, name, role, is_table=role == "buffer")
         if tensor.dtype not in FLOATS or _BUFFER_NAME.search(name):
             # A layer may well call its weight a scale.
-            return Constant(stored, name, is_table=not name.endswith("scale"))
+            return ConstantTensor(stored, name, is_table=not name.endswith("scale"))
         is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
         is_weight = is_weight and not _MADE_UP_NAME.search(name) and not _is_mask(stored)
-        return Constant(stored, name, "parameter" if is_weight else "buffer")
+        return ConstantTensor(stored, name, "parameter" if is_weight else "buffer")
 
     @property
     def size(self) -> int:
@@ -122,7 +124,7 @@ class Constant:
         return self.stored.read() if self.size <= SMALL else None
 
 
-def _is_mask(stored: Stored) -> bool:
+def _is_mask(stored: StateEntry) -> bool:
     """Whether it is square, and holds only 0 and one other value: 1, or one that a softmax turns to 0."""
     if len(stored.shape) < 2 or stored.shape[-1] != stored.shape[-2] or not 1 < np.prod(stored.shape) <= _LARGEST_MASK:
         return False
@@ -133,4 +135,4 @@ def _is_mask(stored: Stored) -> bool:
 
 
 #: A str is the code of a tensor, a list of tensors or None. It is safe before a dot.
-Held: TypeAlias = str | Numbers | Constant
+Held: TypeAlias = str | Numbers | ConstantTensor

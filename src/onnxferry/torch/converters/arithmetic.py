@@ -6,14 +6,24 @@ import numpy as np
 
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.builder import dtype_code
-from onnxferry.torch.call import Call, argument, keywords, option
+from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import T, literal
 from onnxferry.torch.registry import converter
 
-_FUNCTIONS = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Round Sin Sinh Sqrt Tan"
+_FUNCTIONS = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Round Sin Sinh Sqrt Tan"
+)
 _OPERATORS = {
-    **{"Add": "+", "Sub": "-", "Mul": "*", "Equal": "==", "And": "&", "Or": "|", "Xor": "^"},
-    **{"BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"},
+    "Add": "+",
+    "Sub": "-",
+    "Mul": "*",
+    "Equal": "==",
+    "And": "&",
+    "Or": "|",
+    "Xor": "^",
+    "BitwiseAnd": "&",
+    "BitwiseOr": "|",
+    "BitwiseXor": "^",
 }
 _ORDERINGS = {"Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="}
 _ACTIVATIONS = {
@@ -34,50 +44,50 @@ _WITH_ALPHA = {
 _SELU = np.float32(1.6732632423543772), np.float32(1.0507009873554805)
 
 
-def operands(n: Call, first: int = 0, second: int = 1) -> tuple[str, str]:
+def operands(n: TorchCall, first: int = 0, second: int = 1) -> tuple[str, str]:
     """Two inputs of one type. One of them may be a Python number."""
     if (number := n.scalar(second, beside=first)) is not None:
         return n[first], number
     return n.scalar(first, beside=second) or n[first], n[second]
 
 
-def _is_number(n: Call, place: int) -> bool:
+def _is_number(n: TorchCall, place: int) -> bool:
     return n.scalar(place, beside=1 - place) is not None
 
 
 @converter(_FUNCTIONS)
-def function(n: Call) -> str:
+def function(n: TorchCall) -> str:
     call = f"torch.{n.op_type.lower()}({n[0]})"
     return f"{call}.to({n[0]}.dtype)" if n.op_type == "Erf" and not n.is_float() else call
 
 
 @converter("Sign")
-def sign(n: Call) -> str:
+def sign(n: TorchCall) -> str:
     return f"torch.where({n[0]}.isnan(), {n[0]}, {n[0]}.sign())" if n.is_float() else f"{n[0]}.sign()"
 
 
 @converter("Neg Reciprocal Not BitwiseNot", is_modular=True)
-def prefix(n: Call) -> str:
+def prefix(n: TorchCall) -> str:
     return {"Neg": "-", "Reciprocal": "1 / "}.get(n.op_type, "~") + n[0]
 
 
 @converter(" ".join(_OPERATORS), is_modular=True)
-def operator(n: Call) -> str:
+def operator(n: TorchCall) -> str:
     return f" {_OPERATORS[n.op_type]} ".join(operands(n))
 
 
 @converter(" ".join(_ORDERINGS), is_modular=True)
-def ordering(n: Call) -> str:
+def ordering(n: TorchCall) -> str:
     return f" {_ORDERINGS[n.op_type]} ".join(_ordered(n, code) for code in operands(n))
 
 
-def _ordered(n: Call, code: str) -> str:
+def _ordered(n: TorchCall, code: str) -> str:
     """Flips the highest bit of a uint64, which makes its order that of an int64, and back."""
     return f"({code} ^ -(2**63))" if T.UINT64 in n.widened else code
 
 
 @converter("Div")
-def divide(n: Call) -> str:
+def divide(n: TorchCall) -> str:
     a, b = operands(n)
     if not n.is_float():
         return f'torch.div({a}, {b}, rounding_mode="trunc")'
@@ -86,7 +96,7 @@ def divide(n: Call) -> str:
 
 
 @converter("Mod")
-def modulo(n: Call) -> str:
+def modulo(n: TorchCall) -> str:
     divisor = n.scalar(1, beside=0) or n[1]
     if n.attr("fmod"):
         return f"torch.fmod({n[0]}, {divisor})"
@@ -94,7 +104,7 @@ def modulo(n: Call) -> str:
 
 
 @converter("Pow")
-def power(n: Call) -> str:
+def power(n: TorchCall) -> str:
     if not n.is_float():
         return f"integer_power({n[0]}, {n[1]})"
     if (exponent := n.scalar(1, beside=0)) is not None:
@@ -103,14 +113,14 @@ def power(n: Call) -> str:
 
 
 @converter("Sum Mean")
-def total(n: Call) -> str:
+def total(n: TorchCall) -> str:
     terms = [n[place] for place in range(len(n.inputs))]
     code = " + ".join(terms) if len(terms) <= 8 else f"sum([{', '.join(terms[1:])}], {terms[0]})"
     return f"({code}) / {len(terms)}" if n.op_type == "Mean" else code
 
 
 @converter("Max Min", is_modular=True)
-def extreme(n: Call) -> str:
+def extreme(n: TorchCall) -> str:
     if len(n.inputs) == 2 and (_is_number(n, 0) or _is_number(n, 1)) and "nan" not in "".join(pair := operands(n)):
         tensor, bound = pair if _is_number(n, 1) else pair[::-1]
         return f"{tensor}.clamp({'min' if n.op_type == 'Max' else 'max'}={bound})"
@@ -119,7 +129,7 @@ def extreme(n: Call) -> str:
 
 
 @converter("Clip")
-def clip(n: Call) -> str:
+def clip(n: TorchCall) -> str:
     places = [place for place in (1, 2) if n.has(place)]
     bounds = {place: n.scalar(place, beside=0) for place in places}
     if None in bounds.values():
@@ -132,12 +142,12 @@ def clip(n: Call) -> str:
 
 
 @converter("Where", is_modular=True)
-def where(n: Call) -> str:
+def where(n: TorchCall) -> str:
     return f"torch.where({n[0]}, {', '.join(operands(n, 1, 2))})"
 
 
 @converter("IsInf")
-def is_infinite(n: Call) -> str:
+def is_infinite(n: TorchCall) -> str:
     x = n[0] if n.is_float() else f"{n[0]}.float()"
     names = {(1, 1): "isinf", (1, 0): "isposinf", (0, 1): "isneginf"}
     name = names.get((bool(n.attr("detect_positive")), bool(n.attr("detect_negative"))))
@@ -145,7 +155,7 @@ def is_infinite(n: Call) -> str:
 
 
 @converter("BitShift", is_modular=True)
-def bit_shift(n: Call) -> str:
+def bit_shift(n: TorchCall) -> str:
     declared = n.node.outputs[0].dtype
     if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
         return f"{n[0]} << {n[1]}"
@@ -153,40 +163,40 @@ def bit_shift(n: Call) -> str:
 
 
 @converter(" ".join(_ACTIVATIONS))
-def activation(n: Call) -> str:
+def activation(n: TorchCall) -> str:
     name, layer = _ACTIVATIONS[n.op_type]
     return n.stateless(layer, [], f"{name}({n[0]})")
 
 
 @converter(" ".join(_WITH_ALPHA))
-def activation_with_alpha(n: Call) -> str:
+def activation_with_alpha(n: TorchCall) -> str:
     name, layer, keyword, default = _WITH_ALPHA[n.op_type]
     alpha = option(keyword, n.attr("alpha"), default)
     return n.stateless(layer, [alpha], f"{name}({n[0]}{keywords(alpha)})")
 
 
 @converter("Selu")
-def selu(n: Call) -> str:
+def selu(n: TorchCall) -> str:
     if np.allclose((n.attr("alpha"), n.attr("gamma")), _SELU, rtol=1e-7, atol=0):
         return n.stateless("nn.SELU", [], f"F.selu({n[0]})")
     return f"{literal(n.attr('gamma'))} * F.elu({n[0]}, alpha={literal(n.attr('alpha'))})"
 
 
 @converter("Gelu")
-def gelu(n: Call) -> str:
+def gelu(n: TorchCall) -> str:
     approximate = option("approximate", n.choice("approximate", "none", "tanh"), "none")
     return n.stateless("nn.GELU", [approximate], f"F.gelu({n[0]}{keywords(approximate)})")
 
 
 @converter("Swish")
-def swish(n: Call) -> str:
+def swish(n: TorchCall) -> str:
     if n.attr("alpha") == 1:
         return n.stateless("nn.SiLU", [], f"F.silu({n[0]})")
     return f"{n[0]} * torch.sigmoid({literal(n.attr('alpha'))} * {n[0]})"
 
 
 @converter("HardSigmoid")
-def hard_sigmoid(n: Call) -> str:
+def hard_sigmoid(n: TorchCall) -> str:
     alpha, beta = n.attr("alpha"), n.attr("beta")
     if (alpha, beta) == (np.float32(1 / 6), 0.5):
         return n.stateless("nn.Hardsigmoid", [], f"F.hardsigmoid({n[0]})")
@@ -194,12 +204,12 @@ def hard_sigmoid(n: Call) -> str:
 
 
 @converter("ThresholdedRelu")
-def thresholded_relu(n: Call) -> str:
+def thresholded_relu(n: TorchCall) -> str:
     return f"torch.where({n[0]} > {literal(n.attr('alpha'))}, {n[0]}, 0)"
 
 
 @converter("PRelu")
-def prelu(n: Call) -> str:
+def prelu(n: TorchCall) -> str:
     slope, shape = n.constant(1), n.shape(0) or ()
     if slope is not None and len(shape) >= 2 and n.is_float():
         full = (1,) * (len(shape) - len(slope.stored.shape)) + slope.stored.shape
@@ -210,7 +220,7 @@ def prelu(n: Call) -> str:
 
 
 @converter("Softmax")
-def softmax(n: Call) -> str:
+def softmax(n: TorchCall) -> str:
     dim = last_as_negative(n, n.attr("axis"))
     if n.dtype(0) == T.FLOAT16:
         return f"half_softmax({n[0]}, dim={dim})"
@@ -218,26 +228,26 @@ def softmax(n: Call) -> str:
 
 
 @converter("LogSoftmax", is_precise=True)
-def log_softmax(n: Call) -> str:
+def log_softmax(n: TorchCall) -> str:
     return f"log_softmax({n[0]}, dim={last_as_negative(n, n.attr('axis'))})"
 
 
-def last_as_negative(n: Call, axis: int) -> int:
+def last_as_negative(n: TorchCall, axis: int) -> int:
     return -1 if axis > 1 and axis == len(n.shape(0) or ()) - 1 else axis
 
 
 @converter("Hardmax")
-def hardmax(n: Call) -> str:
+def hardmax(n: TorchCall) -> str:
     axis = n.attr("axis")
     return f"torch.zeros_like({n[0]}).scatter({axis}, {n[0]}.argmax({axis}, keepdim=True), 1)"
 
 
 @converter("Cast CastLike", takes_any_type=True, note="Not from or to strings, and not to 6-bit floats.")
-def cast(n: Call) -> str:
+def cast(n: TorchCall) -> str:
     return converted(n, n[0], n.dtype(0), n.result_dtype())
 
 
-def converted(n: Call, x: str, source: T, to: T) -> str:
+def converted(n: TorchCall, x: str, source: T, to: T) -> str:
     """`x` as values of an ONNX type, in the type that holds it. The node may have an attribute `saturate`."""
     if to == source:
         return x
@@ -258,7 +268,7 @@ def converted(n: Call, x: str, source: T, to: T) -> str:
 
 
 @converter("BitCast", takes_any_type=True, note="Not between types of fewer than 8 bits.")
-def bit_cast(n: Call) -> str:
+def bit_cast(n: TorchCall) -> str:
     if n.dtype(0).bitwidth < 8:
         raise UnsupportedError("PyTorch has no tensors of fewer than 8 bits.")
     return f"{n[0]}.to({fixed_dtype(n.dtype(0))}).view({fixed_dtype(n.result_dtype())})"

@@ -7,23 +7,23 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import dims
 from onnxferry.torch.builder import dtype_code
-from onnxferry.torch.call import Call
+from onnxferry.torch.call import TorchCall
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.program import DEVICE, Statement
 from onnxferry.torch.registry import converter
-from onnxferry.torch.values import Constant, Held, Numbers, Term, code_of
+from onnxferry.torch.values import ConstantTensor, Held, Numbers, Term, code_of
 
 _ENDLESS = 2**62
 
 
-def _truth(n: Call, held: Held) -> str:
-    if isinstance(held, Constant):
+def _truth(n: TorchCall, held: Held) -> str:
+    if isinstance(held, ConstantTensor):
         return str(bool(held.stored.read().item()))
     return str(held.items.item()) if isinstance(held, Numbers) else held
 
 
 @converter("If", takes_any_type=True)
-def branch(n: Call) -> Sequence[Held]:
+def branch(n: TorchCall) -> Sequence[Held]:
     condition, graphs = _truth(n, n.held[0] or ""), [n.attr("then_branch"), n.attr("else_branch")]
     if condition in ("True", "False"):
         return n.translation.body(graphs[condition == "False"], [])
@@ -44,14 +44,14 @@ def _counter(name: str) -> Numbers:
     return Numbers(np.array(Term(name), object), T.INT64)
 
 
-def _update(n: Call, targets: Sequence[str], codes: Sequence[str]) -> None:
+def _update(n: TorchCall, targets: Sequence[str], codes: Sequence[str]) -> None:
     """Assigns all at once, since one new value may be another's old one."""
     changed = {target: code for target, code in zip(targets, codes, strict=True) if target != code}
     if changed:
         n.b.pin("assign", list(changed), ", ".join(changed.values()))
 
 
-def _stacked(n: Call, rows: str, element: ir.Value, axis: int = 0, *, may_be_empty: bool = True) -> str:
+def _stacked(n: TorchCall, rows: str, element: ir.Value, axis: int = 0, *, may_be_empty: bool = True) -> str:
     if not may_be_empty:
         return f"torch.stack({rows}, dim={axis})" if axis else f"torch.stack({rows})"
     shape = [size if isinstance(size, int) else 0 for size in dims(element) or ()]
@@ -60,24 +60,27 @@ def _stacked(n: Call, rows: str, element: ir.Value, axis: int = 0, *, may_be_emp
     return f"{_stacked(n, rows, element, axis, may_be_empty=False)} if {rows} else {empty}"
 
 
-def _lists(n: Call, count: int) -> list[str]:
+def _lists(n: TorchCall, count: int) -> list[str]:
     names = [n.b.variable(hint="rows", annotation="list[Tensor]") for _ in range(count)]
     for name in names:
         n.b.pin("assign", [name], "[]")
     return names
 
 
-def _carried(n: Call, first: int, count: int) -> tuple[list[str], list[str]]:
+def _carried(n: TorchCall, first: int, count: int) -> tuple[list[str], list[str]]:
     """The variables that go around a loop, and the code of their first values."""
     names = [n.b.variable(value, "state") for value in n.node.outputs[:count]]
     return names, [n[first + place] for place in range(count)]
 
 
 @converter("Loop", takes_any_type=True)
-def loop(n: Call) -> Sequence[str]:
+def loop(n: TorchCall) -> Sequence[str]:
     graph, b = n.attr("body"), n.b
     trips, start = n.number(0), _truth(n, n.held[1] or "") if n.has(1) else "True"
-    (states, firsts), counts_trips = _carried(n, 2, max(len(n.inputs) - 2, 0)), n.translation.analysis.counts_trips(n.node)
+    (states, firsts), counts_trips = (
+        _carried(n, 2, max(len(n.inputs) - 2, 0)),
+        n.translation.analysis.counts_trips(n.node),
+    )
     step, going = b.variable(hint="step", annotation="int"), b.variable(hint="keep_going", annotation="bool")
     with b.nested() as group:
         for state, first in zip(states, firsts, strict=True):
@@ -89,7 +92,9 @@ def loop(n: Call) -> Sequence[str]:
         if not is_counted:
             b.pin("assign", [step], "0")
         with b.nested(is_loop=True) as block:
-            condition, *results = n.translation.body(graph, [_counter(step), Constant.of_array(np.array(True)), *states])
+            condition, *results = n.translation.body(
+                graph, [_counter(step), ConstantTensor.of_array(np.array(True)), *states]
+            )
             codes = [b.tensor(held) for held in results]
             for name, code in zip(rows, codes[len(states) :], strict=True):
                 b.pin("assign", [], f"{name}.append({code})")
@@ -97,7 +102,9 @@ def loop(n: Call) -> Sequence[str]:
                 _update(n, states, codes[: len(states)])
             else:
                 new = _truth(n, condition)
-                _update(n, [going, *states], [f"bool({new})" if isinstance(condition, str) else new, *codes[: len(states)]])
+                _update(
+                    n, [going, *states], [f"bool({new})" if isinstance(condition, str) else new, *codes[: len(states)]]
+                )
             if not is_counted:
                 b.pin("assign", [step], f"{step} + 1")
             elif not counts_trips:
@@ -109,11 +116,14 @@ def loop(n: Call) -> Sequence[str]:
     b.block.append(Statement("group", [*states, *rows], "", b.scope, [group]))
     runs = start == "True" and not isinstance(trips, Term) and (trips is None or trips > 0)
     elements = graph.outputs[1 + len(states) :]
-    return [*states, *(_stacked(n, name, value, may_be_empty=not runs) for name, value in zip(rows, elements, strict=True))]
+    return [
+        *states,
+        *(_stacked(n, name, value, may_be_empty=not runs) for name, value in zip(rows, elements, strict=True)),
+    ]
 
 
 @converter("Scan", takes_any_type=True)
-def scan(n: Call) -> Sequence[str]:
+def scan(n: TorchCall) -> Sequence[str]:
     graph, b, scanned = n.attr("body"), n.b, n.attr("num_scan_inputs")
     count = len(n.inputs) - scanned
     (states, firsts), elements = _carried(n, 0, count), graph.outputs[count:]
@@ -134,43 +144,49 @@ def scan(n: Call) -> Sequence[str]:
     length = (n.shape(count) or [None] * (abs(axes[0]) + 1))[axes[0]]
     axes, backwards = (n.attr(f"scan_output_{name}") or [0] * len(rows) for name in ("axes", "directions"))
     return states + [
-        _stacked(n, f"{name}[::-1]" if backwards[k] else name, elements[k], axes[k], may_be_empty=not isinstance(length, int) or not length)
+        _stacked(
+            n,
+            f"{name}[::-1]" if backwards[k] else name,
+            elements[k],
+            axes[k],
+            may_be_empty=not isinstance(length, int) or not length,
+        )
         for k, name in enumerate(rows)
     ]
 
 
 @converter("SequenceEmpty SequenceConstruct", takes_any_type=True)
-def sequence(n: Call) -> str:
+def sequence(n: TorchCall) -> str:
     return f"[{', '.join(n[place] for place in range(len(n.inputs)))}]"
 
 
 @converter("SequenceAt", takes_any_type=True)
-def sequence_at(n: Call) -> str:
+def sequence_at(n: TorchCall) -> str:
     return f"{n[0]}[{n.number(1)}]"
 
 
 @converter("SequenceLength", takes_any_type=True)
-def sequence_length(n: Call) -> Held:
+def sequence_length(n: TorchCall) -> Held:
     return _counter(n.b.number(f"len({n[0]})").code)
 
 
 @converter("SequenceInsert", takes_any_type=True)
-def sequence_insert(n: Call) -> str:
+def sequence_insert(n: TorchCall) -> str:
     return f"inserted({n[0]}, {n.number(2)}, {n[1]})" if n.has(2) else f"[*{n[0]}, {n[1]}]"
 
 
 @converter("SequenceErase", takes_any_type=True)
-def sequence_erase(n: Call) -> str:
+def sequence_erase(n: TorchCall) -> str:
     return f"erased({n[0]}, {n.number(1, -1)})"
 
 
 @converter("ConcatFromSequence", takes_any_type=True)
-def concat_from_sequence(n: Call) -> str:
+def concat_from_sequence(n: TorchCall) -> str:
     return f"torch.{'stack' if n.attr('new_axis') else 'cat'}({n[0]}, dim={n.attr('axis')})"
 
 
 @converter("SplitToSequence", takes_any_type=True)
-def split_to_sequence(n: Call) -> str:
+def split_to_sequence(n: TorchCall) -> str:
     axis = n.attr("axis")
     if not n.has(1) and not n.attr("keepdims"):
         return f"list({n[0]}.unbind({axis}))"
@@ -182,12 +198,12 @@ def split_to_sequence(n: Call) -> str:
 
 
 @converter("Optional OptionalGetElement", takes_any_type=True)
-def optional(n: Call) -> str:
+def optional(n: TorchCall) -> str:
     return n.optional(0)
 
 
 @converter("OptionalHasElement", takes_any_type=True)
-def has_element(n: Call) -> Held:
+def has_element(n: TorchCall) -> Held:
     if not n.has(0):
-        return Constant.of_array(np.array(False))
+        return ConstantTensor.of_array(np.array(False))
     return Numbers(np.array(n.b.number(f"{n[0]} is not None", annotation="bool"), object), T.BOOL)

@@ -3,7 +3,7 @@
 import re
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.torch.call import Call, argument, option
+from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.converters.shapes import fixed_ints
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.registry import converter
@@ -25,12 +25,12 @@ def _subscript(x: str, parts: dict[int, str], rank: int | None) -> str | None:
     return f"{x}[..., {', '.join(parts.get(axis, ':') for axis in range(min(parts), 0))}]" if max(parts) < 0 else None
 
 
-def _rank(n: Call) -> int | None:
+def _rank(n: TorchCall) -> int | None:
     return None if n.shape(0) is None else n.rank(0)
 
 
 @converter("Slice", is_modular=True)
-def slice_(n: Call) -> str:
+def slice_(n: TorchCall) -> str:
     axes, steps = fixed_ints(n, 3), fixed_ints(n, 4)
     starts, ends = (n.numbers(place, None if axes is None else len(axes)) for place in (1, 2))
     is_plain = (axes is not None or not n.has(3)) and (min(steps or [1]) > 0 if steps is not None else not n.has(4))
@@ -53,19 +53,27 @@ def _range(start: Number, end: Number, step: int) -> str:
 
 
 def _reverses(start: Number, end: Number, step: int) -> bool:
-    return isinstance(start, int) and isinstance(end, int) and step == -1 and (start == -1 or start >= _FAR) and end <= -_FAR
+    return (
+        isinstance(start, int)
+        and isinstance(end, int)
+        and step == -1
+        and (start == -1 or start >= _FAR)
+        and end <= -_FAR
+    )
 
 
 @converter("Gather", is_modular=True, note="A table of weights becomes `nn.Embedding`, which rejects negative indices.")
-def gather(n: Call) -> str:
+def gather(n: TorchCall) -> str:
     axis, table = n.attr("axis"), n.constant(0)
     if table is not None and axis == 0 and len(table.stored.shape) == 2 and isinstance(n.held[1], str):
         rows, width = table.stored.shape
         arguments = [argument("num_embeddings", rows), argument("embedding_dim", width)]
         arguments.append(option("padding_idx", n.training.get("padding_idx"), None))
-        if n.training or re.search(r"(?i)embed|\.weight", table.name):
-            if layer := n.layer("nn.Embedding", arguments, {"weight": 0}):
-                return f"{layer}({n[1]})"
+        is_embedding = n.training or re.search(r"(?i)embed|\.weight", table.name)
+        if is_embedding and (layer := n.layer("nn.Embedding", arguments, {"weight": 0})):
+            return f"{layer}({n[1]})"
+    if n.training:
+        return f"F.embedding({n[1]}, {n[0]}{keywords(option('padding_idx', n.training['padding_idx'], None))})"
     known = n.known(1)
     index = code_of(known[0]) if known and n.shape(1) == () else n[1]
     if known and n.shape(1) == (1,) and isinstance(known[0], int):
@@ -74,18 +82,18 @@ def gather(n: Call) -> str:
 
 
 @converter("GatherElements", is_modular=True)
-def gather_elements(n: Call) -> str:
+def gather_elements(n: TorchCall) -> str:
     return f"{n[0]}.gather({n.attr('axis')}, from_start({n[1]}, {n.size(0, n.attr('axis'))}))"
 
 
 @converter("GatherND", is_modular=True)
-def gather_nd(n: Call) -> str:
+def gather_nd(n: TorchCall) -> str:
     if n.attr("batch_dims") == 0 and (n.shape(1) or [0])[-1] != 0:
         return f"{n[0]}[{n[1]}.unbind(-1)]"
     return f"gather_nd({n[0]}, {n[1]}, {n.attr('batch_dims')})"
 
 
-def _reduction(n: Call) -> str | None:
+def _reduction(n: TorchCall) -> str | None:
     reduction = _REDUCTIONS[n.choice("reduction", *_REDUCTIONS)]
     if reduction == "mean" and not n.is_float():
         raise UnsupportedError("PyTorch rounds the mean of integers otherwise.")
@@ -95,14 +103,14 @@ def _reduction(n: Call) -> str | None:
 
 
 @converter("ScatterElements", is_modular=True, note="Not the mean of integers.")
-def scatter_elements(n: Call) -> str:
+def scatter_elements(n: TorchCall) -> str:
     arguments = f"{n.attr('axis')}, from_start({n[1]}, {n.size(0, n.attr('axis'))}), {n[2]}"
     reduction = _reduction(n)
     return f'{n[0]}.scatter_reduce({arguments}, "{reduction}")' if reduction else f"{n[0]}.scatter({arguments})"
 
 
 @converter("ScatterND", is_modular=True, note="Not the mean of integers.")
-def scatter_nd(n: Call) -> str:
+def scatter_nd(n: TorchCall) -> str:
     reduction, depth = _reduction(n), (n.shape(1) or [None])[-1]
     if reduction is None and isinstance(depth, int) and depth > 0:
         return f"{n[0]}.index_put({n[1]}.unbind(-1), {n[2]})"
@@ -110,43 +118,43 @@ def scatter_nd(n: Call) -> str:
 
 
 @converter("TensorScatter", is_modular=True)
-def tensor_scatter(n: Call) -> str:
+def tensor_scatter(n: TorchCall) -> str:
     wraps = n.choice("mode", "linear", "circular") == "circular"
     return f"write_to_cache({n[0]}, {n[1]}, {n.optional(2)}, {n.attr('axis')}, wraps={wraps})"
 
 
 @converter("Compress", is_modular=True)
-def compress(n: Call) -> str:
+def compress(n: TorchCall) -> str:
     axis = n.attr("axis")
     return f"{n[0]}{'.flatten()' if axis is None else ''}.index_select({axis or 0}, {n[1]}.nonzero()[:, 0])"
 
 
 @converter("NonZero", is_modular=True)
-def non_zero(n: Call) -> str:
+def non_zero(n: TorchCall) -> str:
     if n.shape(0) == ():
         raise UnsupportedError("runtimes differ in the shape that they give for a scalar.")
     return f"{n[0]}.nonzero().T"
 
 
 @converter("ReverseSequence", is_modular=True)
-def reverse_sequence(n: Call) -> str:
+def reverse_sequence(n: TorchCall) -> str:
     if n.attr("time_axis") == 0:
         return f"reverse_prefixes({n[0]}, {n[1]})"
     return f"reverse_prefixes({n[0]}.transpose(0, 1), {n[1]}).transpose(0, 1)"
 
 
 @converter("TopK", is_modular=True)
-def top_k(n: Call) -> tuple[str, ...]:
+def top_k(n: TorchCall) -> tuple[str, ...]:
     x = f"{n[0]} ^ -(2**63)" if T.UINT64 in n.widened else n[0]
     values, indices = n.unpack(f"stable_top_k({x}, {n.number(1)}, {n.attr('axis')}, {bool(n.attr('largest'))})", 2)
     return f"{values} ^ -(2**63)" if T.UINT64 in n.widened else values, indices
 
 
 @converter("Unique")
-def unique(n: Call) -> tuple[str, ...]:
+def unique(n: TorchCall) -> tuple[str, ...]:
     return n.unpack(f"unique_slices({n[0]}, {n.attr('axis')}, {bool(n.attr('sorted'))})", 4)
 
 
 @converter("ArrayFeatureExtractor", domain="ai.onnx.ml")
-def array_feature_extractor(n: Call) -> str:
+def array_feature_extractor(n: TorchCall) -> str:
     return f"torch.atleast_2d({n[0]}[..., {n[1]}.flatten()])"

@@ -4,31 +4,31 @@ import numpy as np
 
 from onnxferry.analysis.result import fixed_sizes
 from onnxferry.torch.builder import dtype_code
-from onnxferry.torch.call import Call, argument, keywords, option
+from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import T, literal
-from onnxferry.torch.program import Argument, Stored
+from onnxferry.torch.program import Argument, StateEntry
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import code_of
 
-_NO_BATCHES_YET = {"num_batches_tracked": Stored(T.INT64, (), lambda: np.zeros((), np.int64))}
+_NO_BATCHES_YET = {"num_batches_tracked": StateEntry(T.INT64, (), lambda: np.zeros((), np.int64))}
 
 
-def _epsilon(n: Call) -> Argument:
+def _epsilon(n: TorchCall) -> Argument:
     return option("eps", n.attr("epsilon"), 1e-5)
 
 
-def _like_input(n: Call, place: int) -> str:
+def _like_input(n: TorchCall, place: int) -> str:
     return n[place] if n.dtype(place) == n.dtype(0) else f"{n[place]}.to({n[0]}.dtype)"
 
 
-def _channels(n: Call) -> int | None:
+def _channels(n: TorchCall) -> int | None:
     """The count of channels, if a layer could hold the scale."""
     scale = n.constant(1)
     return scale.size if scale is not None and n.dtype(1) == n.dtype(0) else None
 
 
 @converter("BatchNormalization", note="It follows `train()` and `eval()`, unless the node has `training_mode`.")
-def batch_normalization(n: Call) -> str | tuple[str, ...]:
+def batch_normalization(n: TorchCall) -> str | tuple[str, ...]:
     rank, channels = n.rank(0), _channels(n)
     if n.attr("training_mode"):
         inputs = ", ".join(n[place] for place in range(5))
@@ -48,18 +48,18 @@ def batch_normalization(n: Call) -> str | tuple[str, ...]:
 
 
 @converter("InstanceNormalization")
-def instance_normalization(n: Call) -> str:
+def instance_normalization(n: TorchCall) -> str:
     shape, channels = n.shape(0) or (), _channels(n)
     arguments = [argument("num_features", channels), _epsilon(n), option("affine", True, False)]
     # PyTorch's layer refuses a single position.
-    if channels and 3 <= len(shape) <= 5 and any(size != 1 for size in shape[2:]):
-        if layer := n.layer(f"nn.InstanceNorm{len(shape) - 2}d", arguments, {"weight": 1, "bias": 2}):
-            return f"{layer}({n[0]})"
+    fits = channels and 3 <= len(shape) <= 5 and any(size != 1 for size in shape[2:])
+    if fits and (layer := n.layer(f"nn.InstanceNorm{len(shape) - 2}d", arguments, {"weight": 1, "bias": 2})):
+        return f"{layer}({n[0]})"
     return f"torch.group_norm({n[0]}, {n.size(0, 1)}, {n[1]}, {n[2]}{keywords(_epsilon(n))})"
 
 
 @converter("GroupNormalization")
-def group_normalization(n: Call) -> str:
+def group_normalization(n: TorchCall) -> str:
     groups, channels = n.attr("num_groups"), _channels(n)
     arguments = [argument("num_groups", groups), argument("num_channels", channels), _epsilon(n)]
     if channels and (layer := n.layer("nn.GroupNorm", arguments, {"weight": 1, "bias": 2})):
@@ -68,7 +68,7 @@ def group_normalization(n: Call) -> str:
 
 
 @converter("LayerNormalization RMSNormalization")
-def layer_normalization(n: Call) -> tuple[str, ...]:
+def layer_normalization(n: TorchCall) -> tuple[str, ...]:
     axis, is_rms = n.attr("axis"), n.op_type == "RMSNormalization"
     epsilon = option("eps", n.attr("epsilon"), None) if is_rms else _epsilon(n)
     function, sizes = "F.rms_norm" if is_rms else "F.layer_norm", fixed_sizes(n.shape(1))
@@ -91,15 +91,19 @@ def layer_normalization(n: Call) -> tuple[str, ...]:
 
 
 @converter("LpNormalization", is_precise=True)
-def lp_normalization(n: Call) -> str:
+def lp_normalization(n: TorchCall) -> str:
     norm = n.let(f"torch.linalg.vector_norm({n[0]}, {n.choice('p', 2, 1)}, {n.attr('axis')}, keepdim=True)", "norm")
     return f"{n[0]} / torch.where({norm} == 0, 1, {norm})"
 
 
 @converter("LRN", is_precise=True)
-def local_response_normalization(n: Call) -> str:
+def local_response_normalization(n: TorchCall) -> str:
     size = n.attr("size")
-    options = [option("alpha", n.attr("alpha"), 1e-4), option("beta", n.attr("beta"), 0.75), option("k", n.attr("bias"), 1.0)]
+    options = [
+        option("alpha", n.attr("alpha"), 1e-4),
+        option("beta", n.attr("beta"), 0.75),
+        option("k", n.attr("bias"), 1.0),
+    ]
     if size % 2:
         call = f"F.local_response_norm({n[0]}, {size}{keywords(*options)})"
         return n.stateless("nn.LocalResponseNorm", [argument("size", size), *options], call)
@@ -108,11 +112,14 @@ def local_response_normalization(n: Call) -> str:
 
 
 @converter("Scaler", domain="ai.onnx.ml")
-def scaler(n: Call) -> str:
-    offset, scale = (f"torch.tensor({code_of(n.attr(name, [default]))}, {n.options()})" for name, default in (("offset", 0), ("scale", 1)))
+def scaler(n: TorchCall) -> str:
+    offset, scale = (
+        f"torch.tensor({code_of(n.attr(name, [default]))}, {n.options()})"
+        for name, default in (("offset", 0), ("scale", 1))
+    )
     return f"(({n[0]} - {offset}) * {scale}).to({dtype_code(T.FLOAT)})"
 
 
 @converter("Binarizer", domain="ai.onnx.ml")
-def binarizer(n: Call) -> str:
+def binarizer(n: TorchCall) -> str:
     return f"({n[0]}.double() > {literal(float(n.attr('threshold')))}).to({n[0]}.dtype)"

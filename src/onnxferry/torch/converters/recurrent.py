@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.torch.call import Call, argument, option
+from onnxferry.torch.call import TorchCall, argument, option
 from onnxferry.torch.dtypes import literal
-from onnxferry.torch.program import Stored
+from onnxferry.torch.program import StateEntry
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import code_of
 
@@ -32,8 +32,10 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
 }
 
 
-@converter("RNN GRU LSTM", note="A layer of `torch.nn` unless it has clipping, peepholes, lengths or other activations.")
-def recurrent(n: Call) -> tuple[str, ...]:
+@converter(
+    "RNN GRU LSTM", note="A layer of `torch.nn` unless it has clipping, peepholes, lengths or other activations."
+)
+def recurrent(n: TorchCall) -> tuple[str, ...]:
     direction, usual = n.choice("direction", "forward", "reverse", "bidirectional"), _USUAL[n.op_type]
     count = 2 if direction == "bidirectional" else 1
     names = [name.lower() for name in n.attr("activations", usual * count)][: len(usual) * count]
@@ -43,7 +45,13 @@ def recurrent(n: Call) -> tuple[str, ...]:
     states = [f"{n[place]}{swap}" if n.has(place) else "None" for place in ((5, 6) if n.op_type == "LSTM" else (5,))]
     is_plain = names == usual * count or (n.op_type == "RNN" and set(names) == {"relu"})
     is_plain = is_plain and n.attr("clip") is None and not n.attr("input_forget") and n.attr("linear_before_reset", 1)
-    is_plain = is_plain and direction != "reverse" and not n.has(4) and not n.has(7) and len({s == "None" for s in states}) == 1
+    is_plain = (
+        is_plain
+        and direction != "reverse"
+        and not n.has(4)
+        and not n.has(7)
+        and len({s == "None" for s in states}) == 1
+    )
     if is_plain and (layer := _layer(n, count, names[0])):
         start = "" if states[0] == "None" else f", ({', '.join(states)})"
         y, last = n.unpack(f"{layer}({n[0]}{start})", 2)
@@ -53,12 +61,13 @@ def recurrent(n: Call) -> tuple[str, ...]:
     variant = bool(n.attr("linear_before_reset") or n.attr("input_forget"))
     weights = ", ".join([n[1], n[2], n.optional(3), n.optional(7)])
     settings = f"[{', '.join(_activations(n, names))}], {code_of(n.attr('clip'))}, {variant}, {direction == 'reverse'}"
-    code = f"recur({n.op_type.lower()}_cell, {n[0]}{swap}, ({weights}), {n.optional(4)}, [{', '.join(states)}], {settings})"
+    settings = f"{n.optional(4)}, [{', '.join(states)}], {settings}"
+    code = f"recur({n.op_type.lower()}_cell, {n[0]}{swap}, ({weights}), {settings})"
     y, *rest = n.unpack(code, 1 + len(states))
     return f"{y}.permute(2, 0, 1, 3)" if swap else y, *(state + swap for state in rest)
 
 
-def _activations(n: Call, names: list[str]) -> Iterator[str]:
+def _activations(n: TorchCall, names: list[str]) -> Iterator[str]:
     given = iter(n.attr("activation_alpha", [])), iter(n.attr("activation_beta", []))
     for name in names:
         if name not in _ACTIVATIONS:
@@ -67,7 +76,7 @@ def _activations(n: Call, names: list[str]) -> Iterator[str]:
         yield code.format(*(literal(next(source, default)) for source, default in zip(given, defaults, strict=False)))
 
 
-def _layer(n: Call, directions: int, activation: str) -> str | None:
+def _layer(n: TorchCall, directions: int, activation: str) -> str | None:
     """The weights are stored in another order, so no other node may read them."""
     places, stored = [place for place in (1, 2, 3) if n.has(place)], []
     for place in places:
@@ -77,19 +86,23 @@ def _layer(n: Call, directions: int, activation: str) -> str | None:
         stored.append(constant.stored)
     gates, (_, rows, hidden) = _GATES[n.op_type], stored[1].shape
 
-    def part(source: Stored, direction: int, half: int | None = None) -> Stored:
+    def part(source: StateEntry, direction: int, half: int | None = None) -> StateEntry:
         def read() -> NDArray[Any]:
             array = source.read()[direction]
             blocks = np.split(array if half is None else np.split(array, 2)[half], len(gates))
             return np.concatenate([blocks[gate] for gate in gates])
 
-        return Stored(source.dtype, (rows, *source.shape[2:]), read)
+        return StateEntry(source.dtype, (rows, *source.shape[2:]), read)
 
     tensors = {}
     for direction, suffix in enumerate(["l0", "l0_reverse"][:directions]):
-        tensors[f"weight_ih_{suffix}"], tensors[f"weight_hh_{suffix}"] = (part(matrix, direction) for matrix in stored[:2])
+        tensors[f"weight_ih_{suffix}"], tensors[f"weight_hh_{suffix}"] = (
+            part(matrix, direction) for matrix in stored[:2]
+        )
         if n.has(3):
-            tensors[f"bias_ih_{suffix}"], tensors[f"bias_hh_{suffix}"] = (part(stored[2], direction, half) for half in (0, 1))
+            tensors[f"bias_ih_{suffix}"], tensors[f"bias_hh_{suffix}"] = (
+                part(stored[2], direction, half) for half in (0, 1)
+            )
     arguments = [argument("input_size", stored[0].shape[2]), argument("hidden_size", hidden)]
     arguments += [option("nonlinearity", activation, "tanh")] if n.op_type == "RNN" else []
     arguments += [option("bias", n.has(3), True), option("batch_first", bool(n.attr("layout")), False)]

@@ -3,7 +3,7 @@
 import re
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.torch.call import Call, argument, keywords, option
+from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative
 from onnxferry.torch.converters.shapes import fixed_ints
 from onnxferry.torch.dtypes import T, literal
@@ -33,13 +33,18 @@ _FOR_INTEGERS = {
 
 @converter("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL1")
 @converter("ReduceProd ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp", is_precise=True)
-def reduce(n: Call) -> str:
+def reduce(n: TorchCall) -> str:
     formula = _REDUCTIONS[n.op_type] if n.is_float() else _FOR_INTEGERS.get(n.op_type, _REDUCTIONS[n.op_type])
     axes, shape = fixed_ints(n, 1) if n.has(1) else [], n.shape(0)
     keeps, is_extreme = bool(n.attr("keepdims")), n.op_type in ("ReduceMax", "ReduceMin")
     if axes == [] and shape and not n.attr("noop_with_empty_axes"):
         axes = list(range(len(shape)))
-    if axes and shape != () and (len(axes) == 1 or n.op_type != "ReduceProd") and not (is_extreme and 0 in (shape or ())):
+    if (
+        axes
+        and shape != ()
+        and (len(axes) == 1 or n.op_type != "ReduceProd")
+        and not (is_extreme and 0 in (shape or ()))
+    ):
         dim = last_as_negative(n, axes[0]) if len(axes) == 1 else tuple(axes)
         code = formula.format(x=n[0], over=f"dim={code_of(dim)}{keywords(option('keepdim', keeps, False))}")
     else:
@@ -49,14 +54,14 @@ def reduce(n: Call) -> str:
 
 
 @converter("ArgMax ArgMin")
-def arg_extreme(n: Call) -> str:
+def arg_extreme(n: TorchCall) -> str:
     axis = n.attr("axis")
     call = f"{n.op_type.lower()}(dim={axis}{keywords(option('keepdim', bool(n.attr('keepdims')), False))})"
     return f"{n.size(0, axis) - 1} - {n[0]}.flip({axis}).{call}" if n.attr("select_last_index") else f"{n[0]}.{call}"
 
 
 @converter("CumSum CumProd", is_modular=True)
-def cumulative(n: Call) -> str:
+def cumulative(n: TorchCall) -> str:
     name, axis = n.op_type.lower(), n.number(1)
     x = f"{n[0]}.flip({axis})" if n.attr("reverse") else n[0]
     if n.attr("exclusive"):
@@ -66,16 +71,18 @@ def cumulative(n: Call) -> str:
 
 
 @converter("LogCumSumExp", is_precise=True)
-def log_cumsum_exp(n: Call) -> str:
+def log_cumsum_exp(n: TorchCall) -> str:
     return f"{n[0]}.logcumsumexp({n.attr('axis')})"
 
 
-def linear_layer(n: Call, *, transposed: bool, has_bias: bool) -> str | None:
+def linear_layer(n: TorchCall, *, transposed: bool, has_bias: bool) -> str | None:
     if (weight := n.constant(1)) is None or len(weight.stored.shape) != 2 or not isinstance(n.held[0], str):
         return None
     outputs, inputs = weight.stored.shape[::-1] if transposed else weight.stored.shape
     arguments = [argument("in_features", inputs), argument("out_features", outputs), option("bias", has_bias, True)]
-    return n.layer("nn.Linear", arguments, {"weight": 1, "bias": 2} if has_bias else {"weight": 1}, transposed=transposed)
+    return n.layer(
+        "nn.Linear", arguments, {"weight": 1, "bias": 2} if has_bias else {"weight": 1}, transposed=transposed
+    )
 
 
 def transposed_matrix(code: str) -> str:
@@ -83,13 +90,13 @@ def transposed_matrix(code: str) -> str:
 
 
 @converter("MatMul", is_modular=True, note="PyTorch multiplies integer matrices only on the CPU.")
-def matmul(n: Call) -> str:
+def matmul(n: TorchCall) -> str:
     layer = linear_layer(n, transposed=True, has_bias=False)
     return f"{layer}({n[0]})" if layer else f"{n[0]} @ {n[1]}"
 
 
 @converter("Gemm", note="Integers only with whole `alpha` and `beta`.")
-def gemm(n: Call) -> str:
+def gemm(n: TorchCall) -> str:
     alpha, beta = n.attr("alpha"), n.attr("beta") if n.has(2) else 0
     a = f"{n[0]}.mT" if n.attr("transA") and n.rank(0) > 1 else n[0]
     weight = n.shape(1)
@@ -109,7 +116,7 @@ def gemm(n: Call) -> str:
 
 
 @converter("Einsum", is_modular=True)
-def einsum(n: Call) -> str:
+def einsum(n: TorchCall) -> str:
     equation = n.attr("equation").replace(" ", "")
     if not re.fullmatch(r"[A-Za-z.,]*(->[A-Za-z.]*)?", equation):
         raise UnsupportedError("its equation is not valid.")
@@ -118,5 +125,5 @@ def einsum(n: Call) -> str:
 
 
 @converter("Det", is_precise=True)
-def determinant(n: Call) -> str:
+def determinant(n: TorchCall) -> str:
     return f"torch.linalg.det({n[0]})"

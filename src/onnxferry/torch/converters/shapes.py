@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnxferry.analysis.result import dims
 from onnxferry.errors import UnsupportedError
-from onnxferry.torch.call import Call, keywords, option
+from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative
 from onnxferry.torch.dtypes import T, literal
 from onnxferry.torch.program import DEVICE
@@ -20,13 +20,13 @@ def spread(items: Sequence[Number]) -> str:
     return ", ".join(map(code_of, items)) or "()"
 
 
-def fixed_ints(n: Call, place: int) -> list[int] | None:
+def fixed_ints(n: TorchCall, place: int) -> list[int] | None:
     array = n.array(place)
     return None if array is None else [int(item) for item in array.flat]
 
 
 @converter("Identity", takes_any_type=True)
-def identity(n: Call) -> Held | None:
+def identity(n: TorchCall) -> Held | None:
     if "dropout" in n.training:
         kind = "nn.AlphaDropout" if n.training.get("is_alpha") else "nn.Dropout"
         return f"{n.layer(kind, [option('p', n.training['dropout'], None)])}({n[0]})"
@@ -34,12 +34,12 @@ def identity(n: Call) -> Held | None:
 
 
 @converter("Constant", note="Not a sparse one.")
-def constant(n: Call) -> str:
+def constant(n: TorchCall) -> str:
     raise UnsupportedError("sparse constants are not converted.")
 
 
 @converter("Shape", takes_any_type=True)
-def shape(n: Call) -> Held:
+def shape(n: TorchCall) -> Held:
     start, end = n.attr("start"), n.attr("end")
     if (sizes := n.shape(0)) is None:
         return f"torch.tensor({n[0]}.shape[{start}:{end}], {n.options()})"
@@ -47,13 +47,13 @@ def shape(n: Call) -> Held:
 
 
 @converter("Size", takes_any_type=True)
-def size(n: Call) -> Held:
+def size(n: TorchCall) -> Held:
     known = n.translation.analysis.scalar(n.node.outputs[0])
     return shape_items(n, n.b.number(f"{n[0]}.numel()", known))
 
 
 @converter("Reshape", takes_any_type=True)
-def reshape(n: Call) -> str:
+def reshape(n: TorchCall) -> str:
     old, new, sizes = n.shape(0), dims(n.node.outputs[0]), n.known(1)
     if old and new and None not in new:
         kept = min(len(old), len(new)) - 1
@@ -64,14 +64,16 @@ def reshape(n: Call) -> str:
         if kept and old[:kept] == new[:kept] and len(old) < len(new) and sizes and 0 not in sizes[kept:]:
             return f"{n[0]}.unflatten(-1, {code_of(tuple(sizes[kept:]))})"
     if sizes is None:
-        return f"{n[0]}.reshape({n.listed(1)})" if n.attr("allowzero") else f"reshape_keeping_zeros({n[0]}, {n.listed(1)})"
+        return (
+            f"{n[0]}.reshape({n.listed(1)})" if n.attr("allowzero") else f"reshape_keeping_zeros({n[0]}, {n.listed(1)})"
+        )
     if not n.attr("allowzero"):
         sizes = [n.size(0, axis) if item == 0 else item for axis, item in enumerate(sizes)]
     return f"{n[0]}.reshape({spread(sizes)})"
 
 
 @converter("Flatten", takes_any_type=True)
-def flatten(n: Call) -> str:
+def flatten(n: TorchCall) -> str:
     axis, rank = n.attr("axis"), len(n.shape(0) or ())
     if axis == 1 and rank > 1:
         return n.stateless("nn.Flatten", [], f"{n[0]}.flatten(1)")
@@ -79,7 +81,7 @@ def flatten(n: Call) -> str:
 
 
 @converter("Squeeze", takes_any_type=True)
-def squeeze(n: Call) -> str:
+def squeeze(n: TorchCall) -> str:
     if not n.has(1):
         return f"{n[0]}.squeeze()"
     axes = n.known(1)
@@ -87,7 +89,7 @@ def squeeze(n: Call) -> str:
 
 
 @converter("Unsqueeze", takes_any_type=True)
-def unsqueeze(n: Call) -> str:
+def unsqueeze(n: TorchCall) -> str:
     axes, rank = fixed_ints(n, 1), None if n.shape(0) is None else n.rank(0)
     if axes is not None and len(axes) == 1:
         return f"{n[0]}.unsqueeze({axes[0]})"
@@ -98,25 +100,35 @@ def unsqueeze(n: Call) -> str:
 
 
 @converter("Transpose", takes_any_type=True)
-def transpose(n: Call) -> str:
+def transpose(n: TorchCall) -> str:
     if (order := n.attr("perm")) is None:
         return f"{n[0]}.permute(list(reversed(range({n[0]}.ndim))))"
     moved = [axis for axis, source in enumerate(order) if axis != source]
     if order == [1, 0]:
         return f"{n[0]}.T"
-    return f"{n[0]}.transpose({spread(moved)})" if len(moved) == 2 else f"{n[0]}.permute({spread(order)})" if moved else n[0]
+    return (
+        f"{n[0]}.transpose({spread(moved)})"
+        if len(moved) == 2
+        else f"{n[0]}.permute({spread(order)})"
+        if moved
+        else n[0]
+    )
 
 
 @converter("Concat", takes_any_type=True)
-def concat(n: Call) -> str:
+def concat(n: TorchCall) -> str:
     parts = ", ".join(n[place] for place in range(len(n.inputs)))
     if n.step.attributes.get("new_axis"):
         return f"torch.stack([{parts}]{keywords(option('dim', n.attr('axis'), 0))})"
-    return f"torch.cat([{parts}]{keywords(option('dim', last_as_negative(n, n.attr('axis')), 0))})" if "," in parts else parts
+    return (
+        f"torch.cat([{parts}]{keywords(option('dim', last_as_negative(n, n.attr('axis')), 0))})"
+        if "," in parts
+        else parts
+    )
 
 
 @converter("Split", takes_any_type=True)
-def split(n: Call) -> tuple[str, ...]:
+def split(n: TorchCall) -> tuple[str, ...]:
     axis, count = n.attr("axis"), len(n.node.outputs)
     sizes, dim = fixed_ints(n, 1), keywords(option("dim", last_as_negative(n, axis), 0))
     total = sum(sizes) if sizes else n.ranked(0)[axis] if n.shape(0) and not n.has(1) else None
@@ -128,7 +140,7 @@ def split(n: Call) -> tuple[str, ...]:
 
 
 @converter("Expand", takes_any_type=True)
-def expand(n: Call) -> str:
+def expand(n: TorchCall) -> str:
     old, new, wanted = n.shape(0), dims(n.node.outputs[0]), n.known(1)
     if old is None or new is None or wanted is None:
         return f"expand_with({n[0]}, {n.listed(1)})"
@@ -145,13 +157,13 @@ def expand(n: Call) -> str:
 
 
 @converter("Tile", is_modular=True)
-def tile(n: Call) -> str:
+def tile(n: TorchCall) -> str:
     repeats = n.known(1)
     return f"{n[0]}.repeat({n.listed(1) if repeats is None else spread(repeats)})"
 
 
 @converter("Pad", is_modular=True)
-def pad(n: Call) -> str:
+def pad(n: TorchCall) -> str:
     mode, pads = n.choice("mode", *_PAD_MODES), n.known(1)
     axes, value = fixed_ints(n, 3), n.number(2, 0)
     if pads is not None and n.shape(0) is not None and (axes is not None or not n.has(3)):
@@ -177,13 +189,13 @@ def pad(n: Call) -> str:
 
 
 @converter("Trilu", is_modular=True)
-def trilu(n: Call) -> str:
+def trilu(n: TorchCall) -> str:
     diagonal = option("diagonal", n.number(1, 0), 0)
     return f"torch.{'triu' if n.attr('upper') else 'tril'}({n[0]}{keywords(diagonal)})"
 
 
 @converter("DepthToSpace SpaceToDepth", is_modular=True)
-def shuffle(n: Call) -> str:
+def shuffle(n: TorchCall) -> str:
     block, is_channel_major = n.attr("blocksize"), n.choice("mode", "DCR", "CRD") == "CRD"
     if n.op_type == "DepthToSpace":
         x = n[0] if is_channel_major else f"{n[0]}.unflatten(1, ({block**2}, -1)).transpose(1, 2).flatten(1, 2)"
@@ -193,7 +205,7 @@ def shuffle(n: Call) -> str:
 
 
 @converter("ConstantOfShape", takes_any_type=True)
-def constant_of_shape(n: Call) -> str:
+def constant_of_shape(n: TorchCall) -> str:
     tensor, sizes = n.attr("value"), n.known(0)
     value = 0 if tensor is None else tensor.numpy().ravel()[0]
     shape = n.listed(0) if sizes is None else code_of(tuple(sizes))
@@ -203,7 +215,7 @@ def constant_of_shape(n: Call) -> str:
 
 
 @converter("Range")
-def arange(n: Call) -> str:
+def arange(n: TorchCall) -> str:
     start, limit, delta = (n.number(place) for place in range(3))
     options = f"device={DEVICE}" if n.result_dtype() == T.INT64 else n.options()
     if start == 0 and delta == 1 and (n.is_size(1) if isinstance(limit, Term) else limit >= 0):
@@ -212,17 +224,17 @@ def arange(n: Call) -> str:
 
 
 @converter("EyeLike")
-def eye_like(n: Call) -> str:
+def eye_like(n: TorchCall) -> str:
     return f"torch.ones({n[0]}.shape, {n.options()}).triu({n.attr('k')}).tril({n.attr('k')})"
 
 
 @converter("OneHot", is_modular=True)
-def one_hot(n: Call) -> str:
+def one_hot(n: TorchCall) -> str:
     return f"one_hot_with({n[0]}, int({code_of(n.number(1))}), {n[2]}, {n.attr('axis')})"
 
 
 @converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", note="`seed` is not used.")
-def random(n: Call) -> str:
+def random(n: TorchCall) -> str:
     shape = f"{n[0]}.shape" if n.inputs else code_of(n.attr("shape"))
     if "Normal" in n.op_type:
         code, scale, shift = f"torch.randn({shape}, {n.options()})", n.attr("scale"), n.attr("mean")
@@ -232,17 +244,17 @@ def random(n: Call) -> str:
 
 
 @converter("Bernoulli", note="`seed` is not used.")
-def bernoulli(n: Call) -> str:
+def bernoulli(n: TorchCall) -> str:
     return f"torch.bernoulli({n[0]}).to({n.options()})"
 
 
 @converter("Multinomial", note="`seed` is not used.")
-def multinomial(n: Call) -> str:
+def multinomial(n: TorchCall) -> str:
     return f"torch.multinomial({n[0]}.softmax(1), {n.attr('sample_size')}, replacement=True).to({n.options()})"
 
 
 @converter("Dropout", note="Unless the model says when it drops, it does so in training mode. `seed` is not used.")
-def dropout(n: Call) -> tuple[str, ...]:
+def dropout(n: TorchCall) -> tuple[str, ...]:
     ratio, is_training = n.number(1, 0.5), n.number(2, False)
     if is_training is not False:
         return n.unpack(f"dropout_with_mask({n[0]}, {code_of(ratio)} if {is_training} else 0)", 2)

@@ -2,18 +2,28 @@
 
 from onnxferry.analysis.result import dims
 from onnxferry.errors import UnsupportedError
-from onnxferry.torch.call import Call, keywords, option
+from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import Term, code_of
 
-_MAPPINGS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
+_MAPPINGS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_crop_and_resize",
+)
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
 @converter("Resize", note="Integers only with `mode=nearest`.")
-def resize(n: Call) -> str:
-    mode, mapping = n.choice("mode", "nearest", "linear", "cubic"), n.choice("coordinate_transformation_mode", *_MAPPINGS)
+def resize(n: TorchCall) -> str:
+    mode, mapping = (
+        n.choice("mode", "nearest", "linear", "cubic"),
+        n.choice("coordinate_transformation_mode", *_MAPPINGS),
+    )
     if mode != "nearest" and not n.is_float():
         raise UnsupportedError("runtimes differ in how they round interpolated integers.")
     has_sizes = n.has(3) and n.shape(3) != (0,)
@@ -23,24 +33,33 @@ def resize(n: Call) -> str:
         option("axes", n.attr("axes"), None),
         option("mode", mode, "nearest"),
         option("mapping", mapping, "half_pixel"),
-        option("rounding", n.choice("nearest_mode", *_ROUNDINGS) if mode == "nearest" else _ROUNDINGS[0], _ROUNDINGS[0]),
+        option(
+            "rounding", n.choice("nearest_mode", *_ROUNDINGS) if mode == "nearest" else _ROUNDINGS[0], _ROUNDINGS[0]
+        ),
         option("policy", n.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller"), "stretch"),
         option("antialias", bool(n.attr("antialias")), False),
         option("exclude_outside", bool(n.attr("exclude_outside")), False),
         option("cubic", n.attr("cubic_coeff_a"), -0.75),
     ]
     target = f"sizes={n.listed(3)}" if has_sizes else f"scales={n.listed(2)}"
-    region = f", region={n.listed(1)}, outside={literal(n.attr('extrapolation_value'))}" if mapping == _MAPPINGS[-1] else ""
+    region = (
+        f", region={n.listed(1)}, outside={literal(n.attr('extrapolation_value'))}" if mapping == _MAPPINGS[-1] else ""
+    )
     return f"resize({n[0]}, {target}{keywords(*options)}{region})"
 
 
-def _interpolation(n: Call, mode: str, mapping: str, has_sizes: bool) -> str | None:
+def _interpolation(n: TorchCall, mode: str, mapping: str, has_sizes: bool) -> str | None:
     """`F.interpolate`, where it takes its samples from the same places."""
     old, new, given = n.shape(0), dims(n.node.outputs[0]), n.known(3 if has_sizes else 2)
     if not old or not new or not given or not 3 <= len(old) <= 5 or old[:2] != new[:2] or not n.is_float():
         return None
-    is_plain = not n.attr("antialias") and not n.attr("exclude_outside") and n.attr("keep_aspect_ratio_policy") == "stretch"
-    if not is_plain or [axis % len(old) for axis in n.attr("axes") or range(len(old))] != list(range(len(old)))[-len(given) :]:
+    is_plain = (
+        not n.attr("antialias") and not n.attr("exclude_outside") and n.attr("keep_aspect_ratio_policy") == "stretch"
+    )
+    if (
+        not is_plain
+        or [axis % len(old) for axis in n.attr("axes") or range(len(old))] != list(range(len(old)))[-len(given) :]
+    ):
         return None
     spatial = given[2 - len(old) :]
     if len(spatial) != len(old) - 2 or (not has_sizes and any(item != 1 for item in given[: 2 - len(old)])):
@@ -61,7 +80,12 @@ def _interpolation(n: Call, mode: str, mapping: str, has_sizes: bool) -> str | N
             return None
         options = [target]
     else:
-        name = {("linear", 3): "linear", ("linear", 4): "bilinear", ("linear", 5): "trilinear", ("cubic", 4): "bicubic"}.get((mode, len(old)))
+        name = {
+            ("linear", 3): "linear",
+            ("linear", 4): "bilinear",
+            ("linear", 5): "trilinear",
+            ("cubic", 4): "bicubic",
+        }.get((mode, len(old)))
         never_one = is_whole or all(isinstance(size, int) and size > 1 for size in spatial)
         if name is None or (mode == "cubic" and n.attr("cubic_coeff_a") != -0.75):
             return None
@@ -73,19 +97,25 @@ def _interpolation(n: Call, mode: str, mapping: str, has_sizes: bool) -> str | N
 
 
 @converter("GridSample", note="2 spatial axes, or 3 unless `mode=cubic`. Not integers.")
-def grid_sample(n: Call) -> str:
-    mode = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}[n.choice("mode", "linear", "nearest", "cubic")]
+def grid_sample(n: TorchCall) -> str:
+    mode = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}[
+        n.choice("mode", "linear", "nearest", "cubic")
+    ]
     if n.rank(0) not in ((4,) if mode == "bicubic" else (4, 5)) or not n.is_float():
-        raise UnsupportedError(f"PyTorch has no {mode} sampling of {n.dtype(0).name.lower()} over {n.rank(0) - 2} axes.")
+        raise UnsupportedError(
+            f"PyTorch has no {mode} sampling of {n.dtype(0).name.lower()} over {n.rank(0) - 2} axes."
+        )
     padding = option("padding_mode", n.choice("padding_mode", "zeros", "border", "reflection"), "zeros")
-    options = keywords(option("mode", mode, "bilinear"), padding, option("align_corners", bool(n.attr("align_corners")), None))
+    options = keywords(
+        option("mode", mode, "bilinear"), padding, option("align_corners", bool(n.attr("align_corners")), None)
+    )
     if n.dtype(0) == n.dtype(1) and n.dtype(0).bitwidth > 16:
         return f"F.grid_sample({n[0]}, {n[1]}{options})"
     return f"F.grid_sample({n[0]}.double(), {n[1]}.double(){options}).to({n[0]}.dtype)"
 
 
 @converter("RoiAlign", is_precise=True)
-def roi_align(n: Call) -> str:
+def roi_align(n: TorchCall) -> str:
     is_centred = n.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel") == "half_pixel"
     bins = code_of((n.attr("output_height"), n.attr("output_width")))
     boxes = f"{n[1]} * {literal(n.attr('spatial_scale'))}"
@@ -94,17 +124,17 @@ def roi_align(n: Call) -> str:
 
 
 @converter("NonMaxSuppression")
-def non_max_suppression(n: Call) -> str:
+def non_max_suppression(n: TorchCall) -> str:
     limits = ", ".join(code_of(n.number(place, default)) for place, default in ((2, 0), (3, 0.0), (4, None)))
     return f"non_max_suppression({n[0]}, {n[1]}, {limits}, centred={bool(n.attr('center_point_box'))})"
 
 
 @converter("DFT")
-def fourier_transform(n: Call) -> str:
+def fourier_transform(n: TorchCall) -> str:
     flags = f"inverse={bool(n.attr('inverse'))}, onesided={bool(n.attr('onesided'))}"
     return f"fourier_transform({n[0]}, {n.number(1)}, {n.number(2, -2)}, {flags})"
 
 
 @converter("STFT")
-def short_time_transform(n: Call) -> str:
+def short_time_transform(n: TorchCall) -> str:
     return f"short_time_transform({n[0]}, {n.number(1)}, {n.optional(2)}, {n.number(3)}, {bool(n.attr('onesided'))})"

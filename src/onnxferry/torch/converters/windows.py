@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.padding import AUTO_PADS, Window, sliding_window, transposed_window
-from onnxferry.torch.call import Call, argument, keywords, option
+from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import Argument
 from onnxferry.torch.registry import converter
@@ -15,14 +15,14 @@ from onnxferry.torch.values import Number, Term, code_of, larger
 _UP_TO_THREE = "Up to 3 spatial axes."
 
 
-def _settings(n: Call, count: int) -> list[tuple[int, int, tuple[int, int], str]]:
+def _settings(n: TorchCall, count: int) -> list[tuple[int, int, tuple[int, int], str]]:
     """For each axis: the stride, the dilation, the pads and `auto_pad`."""
     pads, auto_pad = n.attr("pads") or [0] * 2 * count, n.choice("auto_pad", *AUTO_PADS)
     strides, dilations = (n.attr(name) or [1] * count for name in ("strides", "dilations"))
     return [(strides[axis], dilations[axis], (pads[axis], pads[count + axis]), auto_pad) for axis in range(count)]
 
 
-def windows(n: Call, kernel: Sequence[Number]) -> list[Window]:
+def windows(n: TorchCall, kernel: Sequence[Number]) -> list[Window]:
     ceil_mode = bool(n.attr("ceil_mode"))
     return [
         sliding_window(n.size(0, axis + 2), kernel[axis], *settings, ceil_mode=ceil_mode, maximum=larger)
@@ -45,14 +45,14 @@ def _padded(x: str, pairs: Sequence[tuple[Number, Number]], value: float = 0) ->
     return f"F.pad({x}, {code_of(amounts)}{keywords(option('value', value, 0))})" if any(amounts) else x
 
 
-def _kernel(n: Call, place: int) -> list[Number]:
+def _kernel(n: TorchCall, place: int) -> list[Number]:
     kernel = n.attr("kernel_shape") or [n.size(place, axis) for axis in range(2, n.rank(place))]
     if not 1 <= len(kernel) <= 3:
         raise UnsupportedError(f"PyTorch has no convolution over {len(kernel)} axes.")
     return list(kernel)
 
 
-def convolution_settings(n: Call, x: str, weight: int) -> tuple[str, list[Window], list[Argument]]:
+def convolution_settings(n: TorchCall, x: str, weight: int) -> tuple[str, list[Window], list[Argument]]:
     """The input, padded if PyTorch's own padding will not do, and the options of the convolution."""
     slides = windows(n, _kernel(n, weight))
     is_symmetric = _is_symmetric(slides)
@@ -65,7 +65,7 @@ def convolution_settings(n: Call, x: str, weight: int) -> tuple[str, list[Window
     return x if is_symmetric else _padded(x, [(slide.before, slide.after) for slide in slides]), slides, options
 
 
-def _convolved(n: Call, kind: str, x: str, slides: Sequence[Window], options: list[Argument]) -> str:
+def _convolved(n: TorchCall, kind: str, x: str, slides: Sequence[Window], options: list[Argument]) -> str:
     if (weight := n.constant(1)) is not None:
         first, second = weight.stored.shape[0], weight.stored.shape[1] * n.attr("group")
         inputs, outputs = (second, first) if kind == "Conv" else (first, second)
@@ -78,21 +78,26 @@ def _convolved(n: Call, kind: str, x: str, slides: Sequence[Window], options: li
 
 
 @converter("Conv", note=_UP_TO_THREE)
-def convolution(n: Call) -> str:
+def convolution(n: TorchCall) -> str:
     return _convolved(n, "Conv", *convolution_settings(n, n[0], 1))
 
 
 @converter("ConvTranspose", note=_UP_TO_THREE)
-def transposed_convolution(n: Call) -> str:
+def transposed_convolution(n: TorchCall) -> str:
     kernel = _kernel(n, 1)
     count = len(kernel)
     extra, sizes = n.attr("output_padding") or [0] * count, (n.attr("output_shape") or [None] * count)[-count:]
     slides = [
-        transposed_window(n.size(0, a + 2), kernel[a], *settings, output_padding=extra[a], output_size=sizes[a], maximum=larger)
+        transposed_window(
+            n.size(0, a + 2), kernel[a], *settings, output_padding=extra[a], output_size=sizes[a], maximum=larger
+        )
         for a, settings in enumerate(_settings(n, count))
     ]
     # What is added after the last window, or cut off if it is negative.
-    ends = [more - s.after if size is None else size + s.before - s.extent for s, more, size in zip(slides, extra, sizes, strict=True)]
+    ends = [
+        more - s.after if size is None else size + s.before - s.extent
+        for s, more, size in zip(slides, extra, sizes, strict=True)
+    ]
     surplus = [end + slide.before for end, slide in zip(ends, slides, strict=True)]
     is_native = all(
         isinstance(more, int) and isinstance(s.before, int) and s.before >= 0 and 0 <= more < s.stride
@@ -114,40 +119,44 @@ def transposed_convolution(n: Call) -> str:
     return f"{y} + {n[2]}.reshape(-1{', 1' * count})"
 
 
-def _native_pool(n: Call, kind: str, x: str, slides: Sequence[Window], options: list[Argument]) -> str:
+def _native_pool(n: TorchCall, kind: str, x: str, slides: Sequence[Window], options: list[Argument]) -> str:
     kernel, stride = _each(slides, "kernel"), _each(slides, "stride")
     options = [option("stride", stride, kernel), *options]
     call = f"F.{kind.lower()}_pool{len(slides)}d({x}, {code_of(kernel)}{keywords(*options)})"
     if x != n[0]:
         return call
-    return n.stateless(f"nn.{kind}Pool{len(slides)}d", [argument("kernel_size", kernel), option("stride", stride, None), *options[1:]], call)
+    return n.stateless(
+        f"nn.{kind}Pool{len(slides)}d",
+        [argument("kernel_size", kernel), option("stride", stride, None), *options[1:]],
+        call,
+    )
 
 
-def _has_native_padding(n: Call, slides: Sequence[Window]) -> bool:
+def _has_native_padding(n: TorchCall, slides: Sequence[Window]) -> bool:
     fits = _is_symmetric(slides) and all(2 * slide.before <= slide.kernel for slide in slides)
     return fits and len(slides) <= 3 and n.is_float()
 
 
-def _native_options(n: Call, slides: Sequence[Window]) -> list[Argument]:
+def _native_options(n: TorchCall, slides: Sequence[Window]) -> list[Argument]:
     rounds_up = bool(n.attr("ceil_mode")) and not n.attr("auto_pad").startswith("SAME")
     return [option("padding", _each(slides, "before"), 0), option("ceil_mode", rounds_up, False)]
 
 
-def _overhangs(n: Call, slides: Sequence[Window]) -> list[tuple[Number, Number]]:
+def _overhangs(n: TorchCall, slides: Sequence[Window]) -> list[tuple[Number, Number]]:
     """The padding that the windows reach."""
     if not n.attr("ceil_mode"):
         return [(slide.before, slide.after) for slide in slides]
     return [(slide.before, slide.extent - slide.before - slide.size) for slide in slides]
 
 
-def _geometry(n: Call, slides: Sequence[Window]) -> str:
+def _geometry(n: TorchCall, slides: Sequence[Window]) -> str:
     """The arguments of `window_elements`."""
     lists = [[getattr(slide, field) for slide in slides] for field in ("kernel", "stride", "dilation")]
     return ", ".join(map(code_of, [*lists, _overhangs(n, slides)]))
 
 
 @converter("MaxPool")
-def max_pool(n: Call) -> str | tuple[str, ...]:
+def max_pool(n: TorchCall) -> str | tuple[str, ...]:
     slides = windows(n, n.attr("kernel_shape"))
     dilation = option("dilation", _each(slides, "dilation"), 1)
     if n.wants(1) or len(slides) > 3 or not n.is_float():
@@ -158,10 +167,15 @@ def max_pool(n: Call) -> str | tuple[str, ...]:
 
 
 @converter("AveragePool", note="Not where a dilated window passes the pads and `count_include_pad=1`.")
-def average_pool(n: Call) -> str:
+def average_pool(n: TorchCall) -> str:
     slides, counts_pads = windows(n, n.attr("kernel_shape")), bool(n.attr("count_include_pad"))
     for slide, (_, reached) in zip(slides, _overhangs(n, slides), strict=True):
-        if slide.dilation > 1 and counts_pads and n.attr("ceil_mode") and (isinstance(reached, Term) or reached > slide.after):
+        if (
+            slide.dilation > 1
+            and counts_pads
+            and n.attr("ceil_mode")
+            and (isinstance(reached, Term) or reached > slide.after)
+        ):
             raise UnsupportedError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
     # In three dimensions, PyTorch wants an input that is no smaller than the kernel, and no 16-bit floats.
     is_native = len(slides) < 3 or (n.dtype(0).bitwidth > 16 and not any(slide.before for slide in slides))
@@ -173,13 +187,13 @@ def average_pool(n: Call) -> str:
 
 
 @converter("LpPool", is_precise=True)
-def lp_pool(n: Call) -> str:
+def lp_pool(n: TorchCall) -> str:
     elements = f"window_elements({n[0]}, {_geometry(n, windows(n, n.attr('kernel_shape')))}, 0)"
     return f"torch.linalg.vector_norm({elements}, {literal(n.attr('p'))}, dim=-1)"
 
 
 @converter("GlobalAveragePool GlobalMaxPool GlobalLpPool")
-def global_pool(n: Call) -> str:
+def global_pool(n: TorchCall) -> str:
     shape = n.shape(0)
     axes = f"tuple(range(2, {n[0]}.ndim))" if shape is None else code_of(tuple(range(2, len(shape))))
     if axes == "()":
@@ -193,15 +207,17 @@ def global_pool(n: Call) -> str:
 
 
 @converter("MaxUnpool")
-def max_unpool(n: Call) -> str:
+def max_unpool(n: TorchCall) -> str:
     kernel = n.attr("kernel_shape")
-    grown = [transposed_window(n.size(0, a + 2), kernel[a], *rest).size for a, rest in enumerate(_settings(n, len(kernel)))]
+    grown = [
+        transposed_window(n.size(0, a + 2), kernel[a], *rest).size for a, rest in enumerate(_settings(n, len(kernel)))
+    ]
     shape = n.listed(2) if n.has(2) else code_of([n.size(0, 0), n.size(0, 1), *grown])
     return f"unpool({n[0]}, {n[1]}, {shape})"
 
 
 @converter("Col2Im", is_precise=True)
-def col2im(n: Call) -> str:
+def col2im(n: TorchCall) -> str:
     image = n.numbers(1)
     if image is None or (block := n.numbers(2, len(image))) is None:
         raise UnsupportedError("the number of the image's axes is not known.")
@@ -210,7 +226,7 @@ def col2im(n: Call) -> str:
 
 
 @converter("DeformConv", is_precise=True, note="2 spatial axes.")
-def deformable_convolution(n: Call) -> str:
+def deformable_convolution(n: TorchCall) -> str:
     if n.rank(1) != 4:
         raise UnsupportedError("only a deformable convolution over 2 axes is converted.")
     strides, dilations, pads, _ = zip(*_settings(n, 2), strict=True)

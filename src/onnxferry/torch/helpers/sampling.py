@@ -91,7 +91,9 @@ def resize(
     return x
 
 
-def region_taps(start: Tensor, end: Tensor, bins: int, ratio: int, size: int, centred: bool) -> list[tuple[Tensor, Tensor]]:
+def region_taps(
+    start: Tensor, end: Tensor, bins: int, ratio: int, size: int, centred: bool
+) -> list[tuple[Tensor, Tensor]]:
     """For each bin's samples along one axis: the two elements beside them, with their weights."""
     step = (end - start if centred else (end - start).clamp(min=1)) / bins
     count = ratio if ratio > 0 else max(int(step.ceil()), 0)
@@ -108,11 +110,13 @@ def roi_align(
     """Pools each box of its image. A maximum is that of the weighted corners of the samples."""
     pooled = x.new_zeros(len(boxes), x.shape[1], *bins)
     for place, (left, top, right, bottom) in enumerate(boxes - (0.5 if centred else 0)):
-        corners = torch.stack([
-            x[images[place]][:, rows][..., columns] * row_weights[..., None, None] * weights
-            for rows, row_weights in region_taps(top, bottom, bins[0], ratio, x.shape[2], centred)
-            for columns, weights in region_taps(left, right, bins[1], ratio, x.shape[3], centred)
-        ])
+        corners = torch.stack(
+            [
+                x[images[place]][:, rows][..., columns] * row_weights[..., None, None] * weights
+                for rows, row_weights in region_taps(top, bottom, bins[0], ratio, x.shape[2], centred)
+                for columns, weights in region_taps(left, right, bins[1], ratio, x.shape[3], centred)
+            ]
+        )
         if corners.numel():
             pooled[place] = corners.sum(0).mean((2, 4)) if averages else corners.amax((0, 3, 5))
     return pooled

@@ -27,7 +27,9 @@ def split_evenly(x: Tensor, count: int, dim: int) -> tuple[Tensor, ...]:
     return tuple(x.tensor_split([size * part for part in range(1, count)], dim))
 
 
-def slice_axes(x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None, steps: list[int] | None) -> Tensor:
+def slice_axes(
+    x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None, steps: list[int] | None
+) -> Tensor:
     """Slices, with steps that may be negative."""
     for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis, step = axes[place] if axes else place, steps[place] if steps else 1

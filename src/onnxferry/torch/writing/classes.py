@@ -2,13 +2,13 @@
 
 import ast
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from onnxferry.torch.names import RESERVED, camel_case, snake_case, unique
-from onnxferry.torch.program import PLACEHOLDER, Argument, Layer, Weight, mentions, walk
 from onnxferry.torch.dtypes import torch_name
+from onnxferry.torch.names import RESERVED, camel_case, snake_case, unique
+from onnxferry.torch.program import PLACEHOLDER, Argument, TorchLayer, Weight, walk
 from onnxferry.torch.values import code_of
 from onnxferry.torch.writing.methods import Method, join_expressions
 from onnxferry.torch.writing.tree import Module, Tree
@@ -32,7 +32,9 @@ class _Class:
         parts = ["self"]
         for name, codes in self.parameters.items():
             kinds = " | ".join(dict.fromkeys(map(_type_of, codes)))
-            parts.append(f"{name}: {kinds} = {_tidy(self.defaults[name])}" if name in self.defaults else f"{name}: {kinds}")
+            parts.append(
+                f"{name}: {kinds} = {_tidy(self.defaults[name])}" if name in self.defaults else f"{name}: {kinds}"
+            )
         return ", ".join(parts)
 
 
@@ -64,7 +66,7 @@ class Classes:
         """All that decides how a module is built, but for the values of its arguments."""
         if isinstance(module.member, Weight):
             return module.member.role, module.member.stored.dtype, len(module.member.stored.shape)
-        if isinstance(module.member, Layer):
+        if isinstance(module.member, TorchLayer):
             return module.member.constructor, module.member.frozen, tuple(a.name for a in module.member.arguments)
         return (module.is_sequential, self._members_form(module)) if module.is_container else self._class_of[module][0]
 
@@ -80,7 +82,13 @@ class Classes:
             return numbers.setdefault(name, f"#{len(numbers)}")
 
         form = tuple(
-            (s.kind, s.unpacks, *map(len, s.blocks), PLACEHOLDER.sub(lambda m: plain(m[0]), s.code), *map(plain, s.targets))
+            (
+                s.kind,
+                s.unpacks,
+                *map(len, s.blocks),
+                PLACEHOLDER.sub(lambda m: plain(m[0]), s.code),
+                *map(plain, s.targets),
+            )
             for s in walk(module.forward.body)
         )
         return (len(module.forward.parameters), form), list(numbers)
@@ -89,7 +97,7 @@ class Classes:
         """Those that build a module. A container has those of all its children."""
         if isinstance(module.member, Weight):
             return [Argument("size", str(size)) for size in module.member.stored.shape]
-        if isinstance(module.member, Layer):
+        if isinstance(module.member, TorchLayer):
             return module.member.arguments
         if module.is_container:
             return [argument for child in module.children.values() for argument in self._arguments(child)]
@@ -132,7 +140,7 @@ class Classes:
         elif words[-1] == "self" and len(words) > 1:
             choices = [camel_case(f"self_{words[-2]}")]
         else:
-            kinds = [c.member.constructor for c in first.children.values() if isinstance(c.member, Layer)]
+            kinds = [c.member.constructor for c in first.children.values() if isinstance(c.member, TorchLayer)]
             choices = [camel_case(re.sub(r"^nn\.|\dd$", "", "".join(kinds[:1])) + "_block")]
         taken = self._reserved | RESERVED
         return next((name for name in choices if name not in taken), unique(choices[0], taken, separator=""))
@@ -172,7 +180,9 @@ class Classes:
         if not module.is_container:
             given = [next(arguments) for _ in self._arguments(module)]
             codes = [code if default is None else f"{name}={code}" for name, code, default in given if code != default]
-            name = module.member.constructor if isinstance(module.member, Layer) else self._class_of[module][0].name
+            name = (
+                module.member.constructor if isinstance(module.member, TorchLayer) else self._class_of[module][0].name
+            )
             return f"{name}({', '.join(_tidy(code) for code in codes)})"
         items = {name: self._construction(child, arguments) for name, child in module.children.items()}
         if not module.is_list:
@@ -201,7 +211,7 @@ def _height(module: Module) -> int:
 
 
 def _freezing(owner: Module, module: Module) -> Iterator[str]:
-    if isinstance(module.member, Layer):
+    if isinstance(module.member, TorchLayer):
         yield from (f"{owner.code_for(module)}.{name}.requires_grad_(False)" for name in module.member.frozen)
     elif module.is_container:
         for child in module.children.values():

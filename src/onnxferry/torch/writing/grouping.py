@@ -108,7 +108,9 @@ class _Grouping:
             outside.pop(name, None)
         members = [name for name in outside if name in self._tree.modules]
         foreign = [name for name in members if module is None or not module.holds(self._tree.modules[name])]
-        variables = sorted((name for name in outside if name in self._variables), key=lambda v: self._variables[v].is_number)
+        variables = sorted(
+            (name for name in outside if name in self._variables), key=lambda v: self._variables[v].is_number
+        )
         return variables + foreign, [name for name in targets if self._uses[name] > inside[name]]
 
     def _in_order(self, statements: list[Statement], path: Path) -> list[_Unit]:
@@ -176,7 +178,9 @@ class _Grouping:
 
     def _joined(self, calls: list[Statement], chain: Module, block: list[Statement]) -> Statement | None:
         matches = [match for s in calls if s.kind == "assign" and (match := _CALL.fullmatch(s.code))]
-        if [self._tree.modules[match[1]] for match in matches] != [chain.children[str(n)] for n in range(len(chain.children))]:
+        if [self._tree.modules[match[1]] for match in matches] != [
+            chain.children[str(n)] for n in range(len(chain.children))
+        ]:
             return None
         if any(len(s.targets) != 1 or s.unpacks or s.is_pinned for s in calls):
             return None

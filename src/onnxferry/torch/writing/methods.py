@@ -8,9 +8,9 @@ from collections.abc import Callable, Container, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.torch.names import RESERVED, snake_case, unique
-from onnxferry.torch.program import DEVICE, PLACEHOLDER, Statement, Stored, Variable, Weight, mentions, walk
 from onnxferry.torch.dtypes import FLOATS, torch_name
+from onnxferry.torch.names import RESERVED, snake_case, unique
+from onnxferry.torch.program import DEVICE, PLACEHOLDER, StateEntry, Statement, Variable, Weight, mentions, walk
 from onnxferry.torch.writing.tree import Module, Tree
 
 LINE_LENGTH = 100
@@ -58,7 +58,7 @@ def _example(tree: Tree, module: Module, dtype: ir.DataType | None) -> str:
             if dtype in (None, stored.dtype):
                 return tree.placeholder(inner) + suffix
     kind = dtype or ir.DataType.FLOAT
-    empty = Stored(kind, (0,), lambda: np.zeros(0, kind.numpy()))
+    empty = StateEntry(kind, (0,), lambda: np.zeros(0, kind.numpy()))
     return tree.placeholder(module.add("type_and_device", Weight((), empty, "buffer")))
 
 
@@ -161,7 +161,9 @@ class Method:
         if variable.annotation != "Tensor":
             return variable.hint
         if variable.dtype is not None and variable.dtype not in FLOATS:
-            return "mask" if variable.dtype == ir.DataType.BOOL else "indices" if variable.dtype.bitwidth > 16 else "codes"
+            return (
+                "mask" if variable.dtype == ir.DataType.BOOL else "indices" if variable.dtype.bitwidth > 16 else "codes"
+            )
         return next((name for name in _GENERIC if name not in self), variable.hint)
 
     def _wanted_name(self, target: str, statement: Statement, freed: list[str]) -> str:
@@ -220,7 +222,11 @@ class Method:
         elif not statement.targets:
             yield indent + code
         elif targets != code:
-            line = f"{indent}({targets},) = {code}" if statement.unpacks and "," not in targets else f"{indent}{targets} = {code}"
+            line = (
+                f"{indent}({targets},) = {code}"
+                if statement.unpacks and "," not in targets
+                else f"{indent}{targets} = {code}"
+            )
             yield self._commented(line, statement)
 
     def _expression(self, code: str) -> str:
@@ -235,4 +241,6 @@ class Method:
         shape = self._shapes.get(statement.targets[0], "") if len(statement.targets) == 1 else ""
         is_news, self._last_shape = shape != self._last_shape, shape or self._last_shape
         tells_something = shape.count("?") * 2 < shape.count(",") + 1 and shape not in ("", "[]")
-        return f"{line}  # {shape}" if is_news and tells_something and len(line) + len(shape) + 4 <= LINE_LENGTH else line
+        return (
+            f"{line}  # {shape}" if is_news and tells_something and len(line) + len(shape) + 4 <= LINE_LENGTH else line
+        )

@@ -12,9 +12,9 @@ import onnx_ir as ir
 from onnxferry.analysis.result import innermost
 from onnxferry.graph.diagnostics import printable
 from onnxferry.torch.builder import shape_note
-from onnxferry.torch.program import Stored
-from onnxferry.torch.translation import Translation
 from onnxferry.torch.dtypes import torch_name
+from onnxferry.torch.program import StateEntry
+from onnxferry.torch.translation import ProgramTranslation
 from onnxferry.torch.writing.classes import ROOT_CLASS, Classes
 from onnxferry.torch.writing.grouping import group
 from onnxferry.torch.writing.methods import LINE_LENGTH, Method, settle_devices
@@ -31,7 +31,7 @@ def load(path: str | Path | None = None) -> {ROOT_CLASS}:
     return model.eval()'''
 
 
-def model_source(translation: Translation, notes: Sequence[str] = ()) -> tuple[str, dict[str, Stored]]:
+def model_source(translation: ProgramTranslation, notes: Sequence[str] = ()) -> tuple[str, dict[str, StateEntry]]:
     """The source, and the tensors of its state dict. `notes` become comments at the top."""
     tree = Tree(translation.program)
     group(tree)
@@ -45,7 +45,9 @@ def model_source(translation: Translation, notes: Sequence[str] = ()) -> tuple[s
 
 def comments(texts: Iterable[str]) -> str:
     """The text as comments that no tool takes for an instruction, such as an encoding or a linter's."""
-    lines = [line for text in texts for part in text.splitlines() for line in textwrap.wrap(printable(part), LINE_LENGTH - 4)]
+    lines = [
+        line for text in texts for part in text.splitlines() for line in textwrap.wrap(printable(part), LINE_LENGTH - 4)
+    ]
     return "\n".join(f"# > {line.replace('#', '[hash]')}" for line in lines[:_MOST_NOTE_LINES])
 
 
@@ -85,7 +87,7 @@ def _imports(source: str) -> str:
     return "\n".join([*lines, "from torch import Tensor, nn" if "Tensor" in names else "from torch import nn"])
 
 
-def describe(translation: Translation, value: ir.Value) -> str:
+def describe(translation: ProgramTranslation, value: ir.Value) -> str:
     """Such as `float32 [batch, 3]` or `list of int64`."""
     words, kind = "", value.type
     while isinstance(kind, ir.SequenceType | ir.OptionalType):
@@ -95,7 +97,7 @@ def describe(translation: Translation, value: ir.Value) -> str:
     return f"{words}{dtype} {shape_note(translation.builder.named_shapes.get(value))}".strip()
 
 
-def _docstring(translation: Translation, method: Method) -> list[str]:
+def _docstring(translation: ProgramTranslation, method: Method) -> list[str]:
     graph, lines = translation.model.graph, ['"""Runs the model.']
     inputs = [method.name_of(name) for name in translation.program.inputs]
     outputs = [re.sub(r"[^\w./-]", "_", value.name or "", flags=re.ASCII)[:60] for value in graph.outputs]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from onnxferry.torch.names import Path, snake_case, unique
-from onnxferry.torch.program import Layer, Program, Statement, Stored, Weight, mentions
+from onnxferry.torch.program import Program, StateEntry, Statement, TorchLayer, Weight, mentions
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Module:
 
     name: str = ""
     parent: "Module | None" = None
-    member: Layer | Weight | None = None
+    member: TorchLayer | Weight | None = None
     children: dict[str, "Module"] = field(default_factory=dict)
     forward: Function | None = None
     #: Its children are called one after the other.
@@ -50,8 +50,10 @@ class Module:
             self.children[name] = Module(name, self)
         return self.children[name]
 
-    def add(self, name: str, member: Layer | Weight) -> "Module":
-        module = self.child(unique(f"layer_{name}" if name.isdigit() and name in self.children else name, self.children))
+    def add(self, name: str, member: TorchLayer | Weight) -> "Module":
+        module = self.child(
+            unique(f"layer_{name}" if name.isdigit() and name in self.children else name, self.children)
+        )
         module.member = member
         return module
 
@@ -71,7 +73,7 @@ class Module:
         step = f"[{other.name}]" if other.parent.is_list else f"[{other.name!r}]" if other.name.isdigit() else None
         return self.code_for(other.parent) + (step or f".{other.name}")
 
-    def state(self) -> Iterator[tuple[str, Stored]]:
+    def state(self) -> Iterator[tuple[str, StateEntry]]:
         """The entries of the state dict."""
         for module in self.walk():
             if isinstance(module.member, Weight):
@@ -89,14 +91,14 @@ class Tree:
         self.modules: dict[str, Module] = {}
         self._count = len(program.members)
         members = {name: program.members[name] for name in mentions(program.body) if name in program.members}
-        layers = [member.path for member in members.values() if isinstance(member, Layer)]
+        layers = [member.path for member in members.values() if isinstance(member, TorchLayer)]
         inner = {path[:length] for path in layers for length in range(len(path))}
         paths = {}
         for name, member in members.items():
-            is_inner = isinstance(member, Layer) and member.path in inner
-            kind = snake_case(member.constructor.removeprefix("nn.")) if isinstance(member, Layer) else ""
+            is_inner = isinstance(member, TorchLayer) and member.path in inner
+            kind = snake_case(member.constructor.removeprefix("nn.")) if isinstance(member, TorchLayer) else ""
             paths[name] = (*member.path, kind) if is_inner else member.path
-        leaves = {path for name, path in paths.items() if isinstance(members[name], Layer)}
+        leaves = {path for name, path in paths.items() if isinstance(members[name], TorchLayer)}
         for name, path in paths.items():
             # Nothing can be put inside one of PyTorch's layers, so it goes beside it.
             depth = next((length for length in range(1, len(path)) if path[:length] in leaves), len(path))

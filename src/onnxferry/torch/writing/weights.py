@@ -8,20 +8,31 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxferry.torch.program import Stored
 from onnxferry.torch.dtypes import T, carrier
+from onnxferry.torch.program import StateEntry
 
 _CODES = {
-    **{T.DOUBLE: "F64", T.FLOAT: "F32", T.FLOAT16: "F16", T.BFLOAT16: "BF16", T.BOOL: "BOOL"},
-    **{T.INT64: "I64", T.INT32: "I32", T.INT16: "I16", T.INT8: "I8"},
-    **{T.UINT64: "U64", T.UINT32: "U32", T.UINT16: "U16", T.UINT8: "U8"},
-    **{T.FLOAT8E4M3FN: "F8_E4M3", T.FLOAT8E5M2: "F8_E5M2"},
+    T.DOUBLE: "F64",
+    T.FLOAT: "F32",
+    T.FLOAT16: "F16",
+    T.BFLOAT16: "BF16",
+    T.BOOL: "BOOL",
+    T.INT64: "I64",
+    T.INT32: "I32",
+    T.INT16: "I16",
+    T.INT8: "I8",
+    T.UINT64: "U64",
+    T.UINT32: "U32",
+    T.UINT16: "U16",
+    T.UINT8: "U8",
+    T.FLOAT8E4M3FN: "F8_E4M3",
+    T.FLOAT8E5M2: "F8_E5M2",
 }
 _LENGTH = struct.Struct("<Q")
 _CHUNK_ELEMENTS, _LONGEST_HEADER = 2**20, 100_000_000
 
 
-def write_weights(path: Path, tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> None:
+def write_weights(path: Path, tensors: Mapping[str, StateEntry], metadata: Mapping[str, str]) -> None:
     # The other 8-bit floats are stored as float32, and narrow again when they are loaded.
     dtypes = {name: carrier(t.dtype) if carrier(t.dtype) in _CODES else T.FLOAT for name, t in tensors.items()}
     # Wide types come first, so that each tensor is aligned.
