@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.graph.data import Array
 from onnxferry.graph.tensors import element_type
 from onnxferry.ops.body import Body, NewerOpsetNeededError
-from onnxferry.ops.definition import Array, FormError, Node, Op, Parameter
+from onnxferry.ops.definition import FormError, Node, Op, Parameter
 from onnxferry.ops.plugins import describe_failure
 
 _T = TypeVar("_T")

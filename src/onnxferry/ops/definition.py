@@ -36,10 +36,10 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnxferry.errors import InputError, UnsupportedError, did_you_mean
 from onnxferry.graph.builder import ir_type
+from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import qualified
 
 #: Element types go by ONNX's names: float, double, float16, bfloat16, int8, uint4, bool, string and so on.
@@ -47,7 +47,6 @@ FLOATS = ("float", "float16", "bfloat16", "double")
 
 #: A size, the name of a size, or None if nothing is known.
 DeclaredDim = int | str | None
-Array = NDArray[Any]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ATTRIBUTE_TYPES: dict[Any, ir.AttributeType] = {

@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.data import Data
+from onnxferry.graph.data import Array, Data
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.saving import skeleton
 from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.calls import bind, parameter_at, run_kernel
-from onnxferry.ops.definition import Array, DeclaredDim, Example, FormError, Op, TensorInfo
+from onnxferry.ops.definition import DeclaredDim, Example, FormError, Op, TensorInfo
 from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry

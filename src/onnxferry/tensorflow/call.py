@@ -11,9 +11,17 @@ from numpy.typing import NDArray
 from onnxferry.tensorflow.containers import Item, SequenceValue
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.sizes import Size
-from onnxferry.tensorflow.tensors import Computed, Constant, Order, Tensor, Weights, aligned, channels_last
-from onnxferry.tensorflow.types import DType, UnknownRankError, UnsupportedError, kernel_type
+from onnxferry.tensorflow.sizes import TfSize
+from onnxferry.tensorflow.tensors import (
+    Computed,
+    Order,
+    TensorOperand,
+    TfConstant,
+    VariableFactory,
+    aligned,
+    channels_last,
+)
+from onnxferry.tensorflow.types import DType, UnconvertibleError, UnknownRankError, kernel_type
 
 
 class AbandonedError(Exception):
@@ -24,7 +32,7 @@ class AbandonedError(Exception):
 class Context:
     """What all nodes of one conversion share."""
 
-    weights: Weights
+    weights: VariableFactory
     device: str
     #: What earlier attempts have learnt of each loop's values.
     loops: dict[ir.Node, Any] = field(default_factory=dict)
@@ -56,23 +64,23 @@ class Call:
     def item(self, place: int) -> Item:
         item = self.inputs[place] if self.has(place) else None
         if item is None:
-            raise UnsupportedError(f"input {place} is missing.")
+            raise UnconvertibleError(f"input {place} is missing.")
         return item
 
-    def tensor(self, place: int) -> Tensor:
-        if not isinstance(item := self.item(place), Tensor):
-            raise UnsupportedError(f"input {place} is not a tensor.")
+    def tensor(self, place: int) -> TensorOperand:
+        if not isinstance(item := self.item(place), TensorOperand):
+            raise UnconvertibleError(f"input {place} is not a tensor.")
         return item
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[TensorOperand]:
         return [self.tensor(place) for place in range(len(self.inputs))]
 
     def sequence(self, place: int) -> SequenceValue:
         if not isinstance(item := self.item(place), SequenceValue):
-            raise UnsupportedError(f"input {place} is not a sequence.")
+            raise UnconvertibleError(f"input {place} is not a sequence.")
         return item
 
-    def ranked(self, place: int, rank: int | None = None) -> Tensor:
+    def ranked(self, place: int, rank: int | None = None) -> TensorOperand:
         """An input of known rank. If TensorFlow cannot tell, it is `rank` or the model's word, checked in each run."""
         tensor, value = self.tensor(place), self.node.inputs[place]
         if tensor.shape is not None:
@@ -86,14 +94,14 @@ class Call:
     def const(self, place: int) -> NDArray[Any] | None:
         return self.tensor(place).array() if self.has(place) else None
 
-    def scalar(self, place: int, default: Any = None) -> Size:
+    def scalar(self, place: int, default: Any = None) -> TfSize:
         """An integer input of one element."""
         if not self.has(place):
             return default
         found = self.const(place)
         return tf.cast(tf.reshape(self[place], []), tf.int64) if found is None else int(found.item())
 
-    def ints(self, place: int, count: int | None = None) -> list[Size]:
+    def ints(self, place: int, count: int | None = None) -> list[TfSize]:
         """The elements of an integer input: Python's integers where they are known. Empty if it is left out."""
         if not self.has(place):
             return []
@@ -102,7 +110,7 @@ class Call:
             return [int(item) for item in found.ravel()]
         count = count if tensor.count is None else tensor.count
         if count is None:
-            raise UnsupportedError(f"the length of input {place} is unknown.")
+            raise UnconvertibleError(f"the length of input {place} is unknown.")
         elements = [None] * count if tensor.known is None else tensor.known.ravel().tolist()
         items = tf.unstack(tf.cast(tf.reshape(tensor.get(), [count]), tf.int64)) if count else []
         return [item if known is None else int(known) for item, known in zip(items, elements, strict=True)]
@@ -114,7 +122,7 @@ class Call:
         elif name in self.schema.attributes and self.schema.attributes[name].default_value.type:
             value = ir.serde.deserialize_attribute(self.schema.attributes[name].default_value).value
         elif name in self.schema.attributes and self.schema.attributes[name].required:
-            raise UnsupportedError(f"attribute {name} is missing.")
+            raise UnconvertibleError(f"attribute {name} is missing.")
         else:
             return default
         return list(value) if isinstance(value, tuple) else value
@@ -122,13 +130,13 @@ class Call:
     def choice(self, name: str, *allowed: Any) -> Any:
         """An attribute that has one of these values. The first is its default, if the schema has none."""
         if (value := self.attr(name, allowed[0])) not in allowed:
-            raise UnsupportedError(f"{name}={value!r} is not one of {', '.join(map(str, allowed))}.")
+            raise UnconvertibleError(f"{name}={value!r} is not one of {', '.join(map(str, allowed))}.")
         return value
 
-    def constant(self, data: Any, dtype: DType = tf.int64) -> Constant:
-        return Constant.holding(self.context.weights, data, dtype)
+    def constant(self, data: Any, dtype: DType = tf.int64) -> TfConstant:
+        return TfConstant.holding(self.context.weights, data, dtype)
 
-    def pointwise(self, compute: Callable[..., TfTensor]) -> Tensor:
+    def pointwise(self, compute: Callable[..., TfTensor]) -> TensorOperand:
         """Applies a function to the inputs in the layout at hand."""
         given = [place for place in range(len(self.inputs)) if self.has(place)]
         operands, order = aligned([self.tensor(place) for place in given])

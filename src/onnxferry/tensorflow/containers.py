@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, overload
 import onnx_ir as ir
 
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.tensors import Computed, Tensor, TfShape
-from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfShape
+from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier, narrow
 
 _ANY_SHAPE = -1
 
@@ -35,16 +35,18 @@ class ValueSpec:
         sequence = isinstance(inner, ir.SequenceType)
         inner = inner.elem_type if sequence else inner
         if inner is None:
-            raise UnsupportedError("it has no type.")
+            raise UnconvertibleError("it has no type.")
         if not isinstance(inner, ir.TensorType):
-            raise UnsupportedError("only tensors, sequences of tensors and optionals of those have a TensorFlow form.")
+            raise UnconvertibleError(
+                "only tensors, sequences of tensors and optionals of those have a TensorFlow form."
+            )
         dims = None if shape is None else tuple(s if isinstance(s, int) and s >= 0 else None for s in shape)
         return cls(carrier(inner.dtype), dims, narrow(inner.dtype), sequence, optional)
 
     def joined(self, other: "ValueSpec") -> "ValueSpec":
         """What holds for the values of both."""
         if (self.dtype, self.narrow, self.sequence) != (other.dtype, other.narrow, other.sequence):
-            raise UnsupportedError(f"a value is {self} in one place and {other} in another.")
+            raise UnconvertibleError(f"a value is {self} in one place and {other} in another.")
         shape: TfShape = None
         if self.vacant or other.vacant:
             shape = other.shape if self.vacant else self.shape
@@ -57,7 +59,7 @@ class ValueSpec:
         payload = tf.TensorShape([] if self.sequence else None if self.optional else self.shape)
         return [payload, tf.TensorShape([])] if self.optional else [payload]
 
-    def tensor(self, x: TfTensor) -> Tensor:
+    def tensor(self, x: TfTensor) -> TensorOperand:
         """An element or a payload, whose shape TensorFlow has lost."""
         return Computed(x if self.shape is None else tf.ensure_shape(x, self.shape), narrow=self.narrow)
 
@@ -70,17 +72,17 @@ class SequenceValue:
     """A sequence: a TensorList, or, while their number is known, the elements themselves."""
 
     kind: ValueSpec
-    content: TfTensor | list[Tensor]
+    content: TfTensor | list[TensorOperand]
 
     @classmethod
-    def of(cls, elements: Sequence[Tensor], kind: ValueSpec) -> "SequenceValue":
+    def of(cls, elements: Sequence[TensorOperand], kind: ValueSpec) -> "SequenceValue":
         kind = replace(kind, shape=None, sequence=True, optional=False, vacant=True)
         for element in elements:
             kind = kind.joined(replace(kind_of(element), sequence=True))
         return cls(kind, list(elements))
 
     @property
-    def elements(self) -> list[Tensor] | None:
+    def elements(self) -> list[TensorOperand] | None:
         return self.content if isinstance(self.content, list) else None
 
     def handle(self) -> TfTensor:
@@ -103,25 +105,25 @@ class OptionalValue:
     payload: TfTensor
     present: TfTensor
 
-    def value(self) -> Tensor | SequenceValue:
+    def value(self) -> TensorOperand | SequenceValue:
         with tf.control_dependencies([tf.debugging.Assert(self.present, ["an optional that is absent was read"])]):
             payload = tf.identity(self.payload)
         kind = replace(self.kind, optional=False)
         return SequenceValue(kind, payload) if kind.sequence else kind.tensor(payload)
 
 
-Item: TypeAlias = Tensor | SequenceValue | OptionalValue
+Item: TypeAlias = TensorOperand | SequenceValue | OptionalValue
 
 
 def kind_of(item: Item) -> ValueSpec:
-    return ValueSpec(item.dtype, item.shape, item.narrow) if isinstance(item, Tensor) else item.kind
+    return ValueSpec(item.dtype, item.shape, item.narrow) if isinstance(item, TensorOperand) else item.kind
 
 
 def flatten(item: Item, kind: ValueSpec) -> list[TfTensor]:
     """The tensors that stand for a value of this kind, or of a narrower one."""
     if isinstance(item, OptionalValue):
         return [item.payload, item.present]
-    return [item.get() if isinstance(item, Tensor) else item.handle(), *[tf.constant(True)] * kind.optional]
+    return [item.get() if isinstance(item, TensorOperand) else item.handle(), *[tf.constant(True)] * kind.optional]
 
 
 def unflatten(parts: Iterator[TfTensor], kind: ValueSpec) -> Item:
@@ -151,7 +153,7 @@ def element_at(handle: TfTensor, place: Any, dtype: DType) -> TfTensor:
 
 
 @overload
-def shielded(item: Tensor) -> Tensor: ...
+def shielded(item: TensorOperand) -> TensorOperand: ...
 @overload
 def shielded(item: Item) -> Item: ...
 def shielded(item: Item) -> Item:

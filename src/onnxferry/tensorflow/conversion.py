@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, RunError, UsageError
+from onnxferry.errors import RunError, UnsupportedError, UsageError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.data import Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
@@ -18,9 +18,9 @@ from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
 from onnxferry.tensorflow.preparation import prepare_for_tensorflow
 from onnxferry.tensorflow.signature import Port, output_kind, ports
-from onnxferry.tensorflow.tensors import Computed, Tensor, Weights
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, VariableFactory
 from onnxferry.tensorflow.tracing import Tracer
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.types import UnconvertibleError
 
 
 @dataclass
@@ -57,18 +57,18 @@ def convert(
     """
     if device not in ("cpu", "gpu"):
         raise UsageError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
-    conversion = trace(model, registry, device, Weights(), overridden)
+    conversion = trace(model, registry, device, VariableFactory(), overridden)
     forbidden = (
         [] if casts else [replace(cast, message=f"{cast.message} Casts are forbidden.") for cast in conversion.casts]
     )
     if faults := conversion.refusals + forbidden:
         heading = f"{label(model)}: cannot be converted to TensorFlow:"
-        raise OnnxferryError(format_refusal(heading, faults, most_paths=50))
+        raise UnsupportedError(format_refusal(heading, faults, most_paths=50))
     return conversion
 
 
 def trace(
-    given: ir.Model, registry: Registry, device: str, weights: Weights, overridden: Collection[str]
+    given: ir.Model, registry: Registry, device: str, weights: VariableFactory, overridden: Collection[str]
 ) -> TfConversion:
     """Converts as much as it can. The function is of use only if there are no refusals."""
     with working(), collector_paused():
@@ -81,7 +81,7 @@ def trace(
         for value in fed:
             try:
                 kinds[value] = ValueSpec.declared(value.type, value.shape)
-            except UnsupportedError as error:
+            except UnconvertibleError as error:
                 conversion.refusals.append(Diagnostic(None, f"input {value.name!r}: {error}"))
         conversion.inputs = ports([(str(value.name), kind) for value, kind in kinds.items()], inputs=True)
 
@@ -92,7 +92,7 @@ def trace(
                 return _send(conversion, graph.outputs, tracer.run(graph, dict.fromkeys(fed) | inputs))
             except AbandonedError:
                 assert prepared.refused or tracer.refused or conversion.refusals
-            except UnsupportedError as error:
+            except UnconvertibleError as error:
                 conversion.refusals.append(Diagnostic(None, str(error)))
             return {}
 
@@ -115,7 +115,7 @@ def trace(
 
 def _send(conversion: TfConversion, values: Sequence[ir.Value], items: list[Item]) -> dict[str, TfTensor]:
     if not values:
-        raise UnsupportedError("the model has no outputs.")
+        raise UnconvertibleError("the model has no outputs.")
     outputs = {value: _as_inferred(item, value) for value, item in zip(values, items, strict=True)}
     conversion.outputs = ports([(str(v.name), output_kind(item, v)) for v, item in outputs.items()], inputs=False)
     pairs = zip(conversion.outputs, outputs.values(), strict=True)
@@ -127,8 +127,8 @@ def _as_inferred(item: Item, value: ir.Value) -> Item:
     if not isinstance(value.type, ir.TensorType) or not value.dtype:
         return item
     kind, made = ValueSpec.declared(value.type, value.shape), kind_of(item)
-    if not isinstance(item, Tensor) or (kind.dtype, kind.narrow) != (made.dtype, made.narrow):
-        raise UnsupportedError(f"output {value.name!r} is declared as {kind}, but computed as {made}.")
+    if not isinstance(item, TensorOperand) or (kind.dtype, kind.narrow) != (made.dtype, made.narrow):
+        raise UnconvertibleError(f"output {value.name!r} is declared as {kind}, but computed as {made}.")
     known = tf.TensorShape(made.shape)
     if not known.is_compatible_with(kind.shape) or known.merge_with(kind.shape) == known:
         return item

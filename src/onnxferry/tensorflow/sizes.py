@@ -6,55 +6,55 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.types import DType, UnsupportedError
+from onnxferry.tensorflow.types import DType, UnconvertibleError
 
 #: An int, or a scalar int64 tensor.
-Size: TypeAlias = Any
+TfSize: TypeAlias = Any
 
 #: TensorFlow's kernels broadcast over this many axes, after joining neighbours that are broadcast alike.
 MOST_BROADCAST_AXES = 5
 
 
-def sizes(x: TfTensor) -> list[Size]:
+def sizes(x: TfTensor) -> list[TfSize]:
     """The size of each axis of a tensor of known rank."""
     if x.shape.rank is None:
-        raise UnsupportedError("the rank of an input is unknown. Declare it in the model's value_info.")
+        raise UnconvertibleError("the rank of an input is unknown. Declare it in the model's value_info.")
     known = x.shape.as_list()
     found = tf.unstack(tf.shape(x, tf.int64), len(known)) if None in known else known
     return [found[axis] if size is None else size for axis, size in enumerate(known)]
 
 
-def size_of(x: TfTensor, axis: int) -> Size:
+def size_of(x: TfTensor, axis: int) -> TfSize:
     known = None if x.shape.rank is None else x.shape[axis]
     return tf.shape(x, tf.int64)[axis] if known is None else known
 
 
-def vector(items: Iterable[Size], dtype: DType = tf.int64) -> TfTensor:
+def vector(items: Iterable[TfSize], dtype: DType = tf.int64) -> TfTensor:
     listed = list(items)
     return tf.constant(listed, dtype, [len(listed)]) if all_known(listed) else tf.cast(tf.stack(listed), dtype)
 
 
-def all_known(items: Iterable[Size]) -> bool:
+def all_known(items: Iterable[TfSize]) -> bool:
     return not any(tf.is_tensor(item) for item in items)
 
 
-def static(items: Iterable[Size]) -> list[int | None]:
+def static(items: Iterable[TfSize]) -> list[int | None]:
     return [None if tf.is_tensor(item) else item for item in items]
 
 
-def is_exactly(size: Size, number: float) -> bool:
+def is_exactly(size: TfSize, number: float) -> bool:
     return not tf.is_tensor(size) and bool(size == number)
 
 
-def product(items: Iterable[Size]) -> Size:
+def product(items: Iterable[TfSize]) -> TfSize:
     return functools.reduce(operator.mul, sorted(items, key=tf.is_tensor), 1)
 
 
-def larger(a: Size, b: Size) -> Size:
+def larger(a: TfSize, b: TfSize) -> TfSize:
     return max(a, b) if all_known((a, b)) else tf.maximum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
 
 
-def ceiling(a: Size, b: Size) -> Size:
+def ceiling(a: TfSize, b: TfSize) -> TfSize:
     """The quotient, rounded up."""
     return (a + b - 1) // b
 
@@ -70,17 +70,17 @@ def as_type(number: Any, dtype: DType) -> TfTensor:
     return tf.cast(number, dtype) if tf.is_tensor(number) else tf.constant(number, dtype)
 
 
-def count_to(size: Size) -> TfTensor:
+def count_to(size: TfSize) -> TfTensor:
     return shaped(tf.range(as_type(size, tf.int64)), [size])
 
 
-def shaped(x: TfTensor, shape: Iterable[Size | None]) -> TfTensor:
+def shaped(x: TfTensor, shape: Iterable[TfSize | None]) -> TfTensor:
     """Tells TensorFlow the sizes that it cannot work out."""
     x.set_shape(static(shape))
     return x
 
 
-def reshape(x: TfTensor, shape: Sequence[Size]) -> TfTensor:
+def reshape(x: TfTensor, shape: Sequence[TfSize]) -> TfTensor:
     return shaped(tf.reshape(x, vector(shape)), [None if is_exactly(size, -1) else size for size in shape])
 
 
@@ -96,7 +96,9 @@ def tiled_to(x: TfTensor, shape: TfTensor) -> TfTensor:
     return tf.tile(tf.reshape(x, own), tf.where(own == 1, shape, 1))
 
 
-def by_axis(items: Sequence[Any], axes: Sequence[Size], defaults: Sequence[Any], dtype: DType = tf.int64) -> list[Any]:
+def by_axis(
+    items: Sequence[Any], axes: Sequence[TfSize], defaults: Sequence[Any], dtype: DType = tf.int64
+) -> list[Any]:
     """The defaults, one for each axis, with the items in the places that `axes` name."""
     rank, spread = len(defaults), list(defaults)
     for item, axis in zip(items, axes, strict=True):
@@ -109,11 +111,11 @@ def by_axis(items: Sequence[Any], axes: Sequence[Size], defaults: Sequence[Any],
 
 def positive(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise UnsupportedError(f"there is no axis {axis} at rank {rank}.")
+        raise UnconvertibleError(f"there is no axis {axis} at rank {rank}.")
     return axis % rank
 
 
-def from_end(indices: TfTensor, size: Size) -> TfTensor:
+def from_end(indices: TfTensor, size: TfSize) -> TfTensor:
     """Indices as int64, with the negative ones counted from the end."""
     indices = tf.cast(indices, tf.int64)
     return tf.where(indices < 0, indices + size, indices)

@@ -16,9 +16,9 @@ def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
         OnnxferryError: TensorFlow is not installed.
     """
     from onnxferry.tensorflow.conversion import trace
-    from onnxferry.tensorflow.tensors import Weights
+    from onnxferry.tensorflow.tensors import VariableFactory
 
     try:
-        return trace(model, registry, "cpu", Weights(dry=True), ()).refusals
+        return trace(model, registry, "cpu", VariableFactory(dry=True), ()).refusals
     except OnnxferryError as error:
         return [Diagnostic(None, str(error))]

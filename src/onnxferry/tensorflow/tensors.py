@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from onnxferry.analysis.result import SMALL
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, Size, reshape, shaped, sizes, tiled_to
-from onnxferry.tensorflow.types import DType, UnsupportedError, carrier, narrow
+from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, TfSize, reshape, shaped, sizes, tiled_to
+from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier, narrow
 
 TfShape = tuple[int | None, ...] | None
 #: For each axis as it is held, the ONNX axis that it is. None is ONNX's own order.
 Order = tuple[int, ...] | None
 
 
-class Tensor:
+class TensorOperand:
     """What converters see of a tensor. `shape` is in ONNX's order."""
 
     dtype: DType
@@ -43,10 +43,10 @@ class Tensor:
         """The contents of a constant."""
         return None
 
-    def transposed(self, axes: Sequence[int]) -> "Tensor":
+    def transposed(self, axes: Sequence[int]) -> "TensorOperand":
         return Computed(self.get(axes), narrow=self.narrow)
 
-    def expanded(self, rank: int) -> "Tensor":
+    def expanded(self, rank: int) -> "TensorOperand":
         """With axes of size 1 in front, as broadcasting adds them."""
         added = rank - self.rank
         if not added:
@@ -58,7 +58,7 @@ class Tensor:
     @property
     def rank(self) -> int:
         if self.shape is None:
-            raise UnsupportedError("the rank of an input is unknown. Declare it in the model's value_info.")
+            raise UnconvertibleError("the rank of an input is unknown. Declare it in the model's value_info.")
         return len(self.shape)
 
     @property
@@ -71,7 +71,7 @@ class Tensor:
         """The number of elements, if it is known."""
         return None if self.shape is None or None in self.shape else math.prod(size or 0 for size in self.shape)
 
-    def sizes(self) -> list[Size]:
+    def sizes(self) -> list[TfSize]:
         """In ONNX's order."""
         if self.shape is not None and None not in self.shape:
             return list(self.shape)
@@ -79,7 +79,7 @@ class Tensor:
         return [held[self.axes.index(axis)] for axis in range(self.rank)]
 
 
-class Computed(Tensor):
+class Computed(TensorOperand):
     """The result of TensorFlow's ops."""
 
     def __init__(
@@ -109,15 +109,15 @@ class Computed(Tensor):
                 self._copies[key] = tf.transpose(self._held, moves)
         return self._copies[key]
 
-    def transposed(self, axes: Sequence[int]) -> Tensor:
+    def transposed(self, axes: Sequence[int]) -> TensorOperand:
         order = [axes.index(axis) for axis in self.order or range(len(axes))]
         return Computed(self._held, order, narrow=self.narrow)
 
 
-class WidenedTensor(Tensor):
+class WidenedTensor(TensorOperand):
     """A tensor of 16-bit floats, read as float32."""
 
-    def __init__(self, source: Tensor) -> None:
+    def __init__(self, source: TensorOperand) -> None:
         self._source, self.dtype, self.shape, self.order = source, tf.float32, source.shape, source.order
 
     def get(self, order: Sequence[int] | None = None) -> TfTensor:
@@ -128,7 +128,7 @@ class WidenedTensor(Tensor):
         return None if found is None else found.astype(np.float32)
 
 
-class Weights:
+class VariableFactory:
     """Makes the variables. With `dry`, placeholders stand for them, and no large tensor is read."""
 
     def __init__(self, *, dry: bool = False) -> None:
@@ -148,11 +148,11 @@ class Weights:
         return tf.convert_to_tensor(self.variables[key])
 
 
-class Constant(Tensor):
+class TfConstant(TensorOperand):
     """An initializer, or what follows from initializers alone. A large one is read each time that it is needed."""
 
     def __init__(
-        self, weights: Weights, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[int | None]
+        self, weights: VariableFactory, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[int | None]
     ) -> None:
         self._weights, self._load, self.dtype, self.shape = weights, load, dtype, tuple(shape)
         self.small = (self.count or 0) <= SMALL
@@ -161,14 +161,14 @@ class Constant(Tensor):
         self._identity: Hashable = self
 
     @classmethod
-    def of(cls, weights: Weights, tensor: ir.TensorProtocol) -> "Constant":
+    def of(cls, weights: VariableFactory, tensor: ir.TensorProtocol) -> "TfConstant":
         dtype = carrier(tensor.dtype)
         made = cls(weights, lambda: np.asarray(array_of(tensor), dtype.as_numpy_dtype), dtype, tensor.shape.numpy())
         made.narrow = narrow(tensor.dtype)
         return made
 
     @classmethod
-    def holding(cls, weights: Weights, data: Any, dtype: DType) -> "Constant":
+    def holding(cls, weights: VariableFactory, data: Any, dtype: DType) -> "TfConstant":
         array = np.asarray(data, dtype.as_numpy_dtype)
         made = cls(weights, lambda: array, dtype, array.shape)
         made._identity = made if made.small else (dtype, array.shape, array.tobytes())
@@ -194,21 +194,21 @@ class Constant(Tensor):
         key = (self.dtype, shape, load().tobytes()) if self.small else (self._identity, axes)
         return self._weights.read(key, load, self.dtype, shape)
 
-    def transposed(self, axes: Sequence[int]) -> Tensor:
+    def transposed(self, axes: Sequence[int]) -> TensorOperand:
         assert self.shape is not None
         return self._like(lambda: self.array().transpose(axes), [self.shape[axis] for axis in axes], tuple(axes))
 
-    def expanded(self, rank: int) -> Tensor:
+    def expanded(self, rank: int) -> TensorOperand:
         shape = [1] * (rank - self.rank) + self.sizes()
         return self if rank == self.rank else self._like(lambda: self.array().reshape(shape), shape, rank)
 
-    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None], step: Hashable) -> Tensor:
-        made = Constant(self._weights, load, self.dtype, shape)
+    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None], step: Hashable) -> TensorOperand:
+        made = TfConstant(self._weights, load, self.dtype, shape)
         made.narrow, made._identity = self.narrow, (self._identity, step)
         return made
 
 
-def onnx_type(tensor: Tensor) -> ir.DataType:
+def onnx_type(tensor: TensorOperand) -> ir.DataType:
     if tensor.dtype == tf.string:
         return ir.DataType.STRING
     return tensor.narrow or ir.DataType.from_numpy(tensor.dtype.as_numpy_dtype(0).dtype)
@@ -218,7 +218,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def aligned(tensors: Sequence[Tensor]) -> tuple[list[TfTensor], Order]:
+def aligned(tensors: Sequence[TensorOperand]) -> tuple[list[TfTensor], Order]:
     """Tensors that broadcast against each other, in an order in which one of them is held already."""
     if any(tensor.shape is None for tensor in tensors):
         return [tensor.get() for tensor in tensors], None

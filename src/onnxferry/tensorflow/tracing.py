@@ -24,8 +24,8 @@ from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import schema_of
 from onnxferry.tensorflow.ranks import at_any_rank
 from onnxferry.tensorflow.registry import OpConverter, converters
-from onnxferry.tensorflow.tensors import Computed, Constant, Tensor, WidenedTensor, onnx_type
-from onnxferry.tensorflow.types import HALVES, INVALID, UnsupportedError
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant, WidenedTensor, onnx_type
+from onnxferry.tensorflow.types import HALVES, INVALID, UnconvertibleError
 
 #: None stands for a value that is missing because its node was refused.
 _Scope = MutableMapping[ir.Value, Item | None]
@@ -41,7 +41,7 @@ class Tracer:
         #: Each node that computes one type in another, with the names of both.
         self.casts: dict[tuple[ir.Node, str, str], None] = {}
         self._initializers = {
-            value: Constant.of(context.weights, value.const_value)
+            value: TfConstant.of(context.weights, value.const_value)
             for graph in scopes.graphs(self._model)
             for value in graph.initializers.values()
             if value.const_value is not None
@@ -53,7 +53,7 @@ class Tracer:
         for node in graph:
             scope.update(zip(node.outputs, self._outputs(node, scope), strict=True))
         if undefined := [value.name for value in graph.outputs if value not in scope]:
-            raise UnsupportedError(f"nothing computes the output {undefined[0]!r}.")
+            raise UnconvertibleError(f"nothing computes the output {undefined[0]!r}.")
         results = [item for value in graph.outputs if (item := scope[value]) is not None]
         if len(results) < len(graph.outputs):
             raise AbandonedError
@@ -63,7 +63,7 @@ class Tracer:
         given = [value for value in node.inputs if value is not None]
         try:
             if undefined := [value.name for value in given if value not in scope]:
-                raise UnsupportedError(f"nothing computes its input {undefined[0]!r}.")
+                raise UnconvertibleError(f"nothing computes its input {undefined[0]!r}.")
             if node in self._constants:
                 return self._constants[node]
             if node not in self._unfit and all(scope[value] is not None for value in given):
@@ -77,7 +77,7 @@ class Tracer:
                 return outputs
         except AbandonedError:
             pass
-        except UnsupportedError as error:
+        except UnconvertibleError as error:
             self.refused[node] = str(error)
         except INVALID as error:
             self.refused[node] = f"its inputs or attributes do not fit: {cause_of(error)}"
@@ -86,7 +86,7 @@ class Tracer:
     def _convert(self, node: ir.Node, scope: _Scope) -> list[Item | None]:
         def run(body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
             if len(inputs) != len(body.inputs):
-                raise UnsupportedError(f"its body takes {len(body.inputs)} inputs, but is given {len(inputs)}.")
+                raise UnconvertibleError(f"its body takes {len(body.inputs)} inputs, but is given {len(inputs)}.")
             read = dict.fromkeys(value for inner in body for value in inner.inputs if value is not None)
             given = {value: scope[value] for value in read if value in scope} | dict(
                 zip(body.inputs, inputs, strict=True)
@@ -104,7 +104,7 @@ class Tracer:
         opset = self._model.opset_imports[node.domain]
         outputs = _folded(call, opset) or at_any_rank(functools.partial(_with_known_sizes, declared, opset), call)
         for item in [*given, *outputs] if node.op_type != "Constant" else ():
-            if isinstance(item, Tensor) and item.narrow:
+            if isinstance(item, TensorOperand) and item.narrow:
                 note_cast(item.narrow.name.lower(), item.dtype.name)
         return outputs
 
@@ -115,11 +115,12 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
     by_type = {
         formal[min(place, len(formal) - 1)].type_str: item
         for place, item in enumerate(call.inputs)
-        if isinstance(item, Tensor) and formal[min(place, len(formal) - 1)].is_homogeneous
+        if isinstance(item, TensorOperand) and formal[min(place, len(formal) - 1)].is_homogeneous
     }
     if declared.precise:
         wide = [
-            WidenedTensor(item) if isinstance(item, Tensor) and item.dtype in HALVES else item for item in call.inputs
+            WidenedTensor(item) if isinstance(item, TensorOperand) and item.dtype in HALVES else item
+            for item in call.inputs
         ]
         call = replace(call, inputs=wide)
     results = declared.convert(call)
@@ -128,11 +129,11 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
     for place in range(len(call.node.outputs)):
         item = results[place] if place < len(results) else None
         if item is None and call.wants(place):
-            raise UnsupportedError(f"output {place} does not exist with these inputs and attributes.")
-        if item is not None and not isinstance(item, Tensor | SequenceValue | OptionalValue):
+            raise UnconvertibleError(f"output {place} does not exist with these inputs and attributes.")
+        if item is not None and not isinstance(item, TensorOperand | SequenceValue | OptionalValue):
             item = Computed(item)
         source = by_type.get(call.schema.outputs[min(place, len(call.schema.outputs) - 1)].type_str)
-        if isinstance(item, Tensor) and source is not None:
+        if isinstance(item, TensorOperand) and source is not None:
             if declared.precise and source.dtype in HALVES:
                 item = Computed(tf.cast(item.get(item.order), source.dtype), item.order)
             item.narrow = source.narrow
@@ -142,7 +143,7 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
 
 def _folded(call: Call, opset: int) -> list[Item | None] | None:
     """The outputs as constants, if the inputs are small ones. None too if the node fails: it may never be reached."""
-    constants = [item for item in call.inputs if isinstance(item, Constant) and item.small]
+    constants = [item for item in call.inputs if isinstance(item, TfConstant) and item.small]
     if not constants or len(constants) < sum(item is not None for item in call.inputs):
         return None
     arrays = fold(call.node, opset, [_contents(item) for item in call.inputs], SMALL)
@@ -150,14 +151,14 @@ def _folded(call: Call, opset: int) -> list[Item | None] | None:
 
 
 def _constants(call: Call, arrays: Sequence[Array]) -> list[Item | None]:
-    made = [Constant.of(call.context.weights, tensor_of(array)) for array in arrays]
+    made = [TfConstant.of(call.context.weights, tensor_of(array)) for array in arrays]
     return [*made, *[None] * (len(call.node.outputs) - len(made))]
 
 
 def _contents(item: Item | None) -> Array | None:
-    if isinstance(item, Constant) and item.small:
+    if isinstance(item, TfConstant) and item.small:
         return item.array().astype(item.narrow.numpy()) if item.narrow else item.array()
-    return item.known if isinstance(item, Tensor) else None
+    return item.known if isinstance(item, TensorOperand) else None
 
 
 def _with_known_sizes(declared: OpConverter, opset: int, call: Call) -> list[Item | None]:
@@ -174,13 +175,16 @@ def _with_known_sizes(declared: OpConverter, opset: int, call: Call) -> list[Ite
 
 def _known_sizes(call: Call, opset: int) -> Sequence[Array]:
     """The analysis of this node on TensorFlow's shapes, which may tell more than the model's, as in `at_any_rank`."""
-    tensors = [item for item in call.inputs if isinstance(item, Tensor)]
+    tensors = [item for item in call.inputs if isinstance(item, TensorOperand)]
     if call.node.domain or call.node.op_type not in values.OPS or len(tensors) < sum(map(bool, call.inputs)):
         return ()
     are_sizes = (x.dtype in (tf.int32, tf.int64) and x.count is not None and x.count <= HIGHEST_RANK for x in tensors)
     if call.node.op_type != "Shape" and not all(are_sizes):
         return ()
-    types = [TypeAndShape(ir.TensorType(onnx_type(x)), x.shape) if isinstance(x, Tensor) else None for x in call.inputs]
+    types = [
+        TypeAndShape(ir.TensorType(onnx_type(x)), x.shape) if isinstance(x, TensorOperand) else None
+        for x in call.inputs
+    ]
     contents = [None if call.node.op_type == "Shape" else _contents(item) for item in call.inputs]
     return infer_node(detached(call.node, types), opset, contents).contents
 

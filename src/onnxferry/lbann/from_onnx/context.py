@@ -10,9 +10,10 @@ import onnx_ir as ir
 from onnxferry.analysis.nodes import Inferred
 from onnxferry.analysis.result import fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Size
+from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import Term
-from onnxferry.lbann.from_onnx.net import Array, InexpressibleError, Net, Sample, Step, Stored, plain_name
+from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, Step, Stored, plain_name
 from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow, Known, Unknown
 from onnxferry.lbann.model.network import Dims
 

@@ -15,7 +15,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import Task, add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.support import Translated, translate
-from onnxferry.lbann.from_onnx.values import Flow, Operand, sample_dims
+from onnxferry.lbann.from_onnx.values import Flow, NodeInput, sample_dims
 from onnxferry.lbann.model import devices
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.network import Device
@@ -62,7 +62,7 @@ def convert(
     return experiment
 
 
-def _input_types(flows: Mapping[ir.Value, Operand]) -> dict[str, str]:
+def _input_types(flows: Mapping[ir.Value, NodeInput]) -> dict[str, str]:
     return {
         str(value.name): x.dtype.name.lower() + "[]" * (len(x.shape) == 1)
         for value, x in flows.items()

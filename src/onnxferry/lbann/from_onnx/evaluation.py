@@ -13,10 +13,10 @@ from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.lbann.from_onnx.net import InexpressibleError
-from onnxferry.lbann.from_onnx.values import Const, Operand, Sizes, Unknown
+from onnxferry.lbann.from_onnx.values import Const, NodeInput, Sizes, Unknown
 
 
-def infer(node: ir.Node, operands: Sequence[Operand | None], opset: int) -> Inferred:
+def infer(node: ir.Node, operands: Sequence[NodeInput | None], opset: int) -> Inferred:
     """Refuses a node that is not valid for these operands."""
     if standard_schema(node.op_type, opset, node.domain) is None:
         raise InexpressibleError(f"opset {opset} has no such op.")

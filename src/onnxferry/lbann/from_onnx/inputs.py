@@ -11,7 +11,7 @@ from onnxferry.analysis.symbolic import Expr, Size
 from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
-from onnxferry.lbann.from_onnx.values import BATCH, Batch, BatchedDims, Flow, Operand, Unknown, sample_dims
+from onnxferry.lbann.from_onnx.values import BATCH, Batch, BatchedDims, Flow, NodeInput, Unknown, sample_dims
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.runtime.feeds import fed_inputs
@@ -20,7 +20,7 @@ from onnxferry.runtime.feeds import fed_inputs
 @dataclass
 class ModelInputs:
     batch_size: Size = BATCH
-    values: dict[ir.Value, Operand] = field(default_factory=dict)
+    values: dict[ir.Value, NodeInput] = field(default_factory=dict)
     # The dims of each field that the data reader must deliver.
     fields: dict[str, Dims] = field(default_factory=dict)
     # Whether the inputs lie one after another in the samples.

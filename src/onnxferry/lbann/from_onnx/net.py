@@ -8,16 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.data import Array
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims
 from onnxferry.lbann.model.operator_messages import OPERATORS
 from onnxferry.lbann.model.schema import Message
 
-Array = NDArray[Any]
 _LONGEST_NAME = 100
 
 

@@ -25,7 +25,7 @@ from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
 from onnxferry.lbann.from_onnx.registry import why_missing
-from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, Operand, Sizes, Unknown
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, NodeInput, Sizes, Unknown
 from onnxferry.opsets.standard_functions import standard_function
 
 
@@ -55,7 +55,7 @@ class NetTranslation:
         """The ONNX types that LBANN's default type stands in for."""
         return {x.dtype for x in self._values.values() if isinstance(x, Flow) and not x.sample.step.datatype}
 
-    def value(self, value: ir.Value) -> Operand:
+    def value(self, value: ir.Value) -> NodeInput:
         if value not in self._values:
             tensor = value.const_value if value.is_initializer() else None
             if tensor is None:
@@ -91,11 +91,11 @@ class NetTranslation:
         if step := _main_step(results, self.net.steps[first:]):
             step.name = self.net.prefix
 
-    def _bind(self, node: ir.Node, results: Sequence[Operand]) -> None:
+    def _bind(self, node: ir.Node, results: Sequence[NodeInput]) -> None:
         for place, value in enumerate(node.outputs):
             self._values[value] = results[place] if place < len(results) else Unknown()
 
-    def _results(self, node: ir.Node, types: list[Unknown]) -> Sequence[Operand]:
+    def _results(self, node: ir.Node, types: list[Unknown]) -> Sequence[NodeInput]:
         """`types` is filled as soon as they are known, so that it has them after a refusal too."""
         c, op_type = self._context, node.op_type
         if (node.domain, op_type) not in STANDARD_OPS:
@@ -125,7 +125,7 @@ class NetTranslation:
 
     def _converted(
         self, node: ir.Node, known: Sequence[Known | None], inferred: Inferred, types: list[Unknown]
-    ) -> Sequence[Operand]:
+    ) -> Sequence[NodeInput]:
         c, op_type, declared = self._context, node.op_type, CONVERTERS.get(node.op_type)
         static = [x for x in known if not isinstance(x, Flow)]
         may_fold = len(static) == len(known) and (declared is None or declared.folds)
@@ -142,7 +142,7 @@ class NetTranslation:
         converted = declared.convert(c)
         return converted if isinstance(converted, Sequence) else [converted]
 
-    def _branch(self, node: ir.Node) -> list[Operand]:
+    def _branch(self, node: ir.Node) -> list[NodeInput]:
         condition = self.value(node.inputs[0]) if node.inputs and node.inputs[0] else None
         if isinstance(condition, Unknown):
             return []
@@ -155,7 +155,7 @@ class NetTranslation:
             self._convert(inner)
         return [self.value(value) for value in body.outputs]
 
-    def _by_definition(self, node: ir.Node, operands: Sequence[Known | None]) -> list[Operand]:
+    def _by_definition(self, node: ir.Node, operands: Sequence[Known | None]) -> list[NodeInput]:
         """Converts the nodes by which the ONNX standard defines the op."""
         c, opset = self._context, self._context.opset
         types = [type_proto(TypeAndShape(ir.TensorType(x.dtype), x.shape)) if x else onnx.TypeProto() for x in operands]
@@ -184,7 +184,7 @@ class NetTranslation:
                 types.append(Unknown(start.shape, start.dtype) if start and node.op_type == "Loop" else Unknown())
         return types
 
-    def _stand_in(self, kind: Unknown) -> Operand:
+    def _stand_in(self, kind: Unknown) -> NodeInput:
         """Something of a refused node's type, so that the faults of later nodes show in the same run."""
         shape, dtype, size = kind.shape, kind.dtype, self._context.batch_size
         if not shape or dtype is None or not dtype.is_floating_point() or 0 in shape:
@@ -211,7 +211,7 @@ def _leading_to(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[i
     return kept[::-1]
 
 
-def _main_step(results: Sequence[Operand], made: list[Step]) -> Step | None:
+def _main_step(results: Sequence[NodeInput], made: list[Step]) -> Step | None:
     """The layer that gets the node's name."""
     steps = (y.sample.step for y in results if isinstance(y, Flow))
     return next((step for step in steps if step in made), None)

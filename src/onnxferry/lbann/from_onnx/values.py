@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
+from onnxferry.graph.data import Array
 from onnxferry.graph.tensors import array_of
-from onnxferry.lbann.from_onnx.net import Array, Sample
+from onnxferry.lbann.from_onnx.net import Sample
 from onnxferry.lbann.model.network import Dims
 
 #: A symbolic batch size. tf2onnx ends a slice at 10**9 where it means the whole axis, and no mini-batch is larger.
@@ -111,7 +112,7 @@ class Unknown:
 
 
 Known = Const | Sizes | Flow
-Operand = Known | Unknown
+NodeInput = Known | Unknown
 
 
 def sample_dims(dims: Dims, batch: Batch | None) -> Dims:

@@ -11,7 +11,7 @@ from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
 from onnxferry.lbann.to_onnx.context import LayerContext
-from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
+from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
 from onnxferry.lbann.to_onnx.permutations import skip_flattening
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.version import __version__
@@ -33,7 +33,7 @@ class Assembly:
     layers: list[Layer]
     inputs: dict[Tensor, ir.Value]
     # One for each tensor of weights in the graph.
-    parameters: list[Parameter]
+    parameters: list[LayerParameter]
     # The input that is there only to give the batch size, if any.
     batch_input: ir.Value | None
 
@@ -119,9 +119,9 @@ def _batch_size_nodes(translation: Translation, source: ir.Value, used: set[ir.V
     return nodes
 
 
-def _distinct(c: LayerContext, parameters: list[Parameter]) -> tuple[list[Parameter], list[ir.Node]]:
+def _distinct(c: LayerContext, parameters: list[LayerParameter]) -> tuple[list[LayerParameter], list[ir.Node]]:
     """Weights that layers share are stored once. Nodes give them the later layers' names and forms."""
-    first_use: dict[object, Parameter] = {}
+    first_use: dict[object, LayerParameter] = {}
     aliases: list[ir.Node] = []
     for parameter in parameters:
         first = first_use.setdefault((parameter.names[0], parameter.height, parameter.width), parameter)
@@ -142,9 +142,9 @@ def _distinct(c: LayerContext, parameters: list[Parameter]) -> tuple[list[Parame
     return list(first_use.values()), aliases
 
 
-def _check_shared_sizes(parameters: list[Parameter], *, strict: bool) -> None:
+def _check_shared_sizes(parameters: list[LayerParameter], *, strict: bool) -> None:
     """LBANN sets such a model up and fails only when it runs, so its structure alone can still be converted."""
-    first_use: dict[str, Parameter] = {}
+    first_use: dict[str, LayerParameter] = {}
     for parameter in parameters:
         other = first_use.setdefault(parameter.names[0], parameter)
         if (other.height, other.width) != (parameter.height, parameter.width):

@@ -15,7 +15,7 @@ from onnxferry.graph.builder import Builder, Operand
 from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES, MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor
 from onnxferry.lbann.to_onnx.inputs import InputShapes
-from onnxferry.lbann.to_onnx.parameters import Parameter, WeightSource
+from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
 
 BATCH = ir.SymbolicDim("batch")
 
@@ -58,7 +58,7 @@ class LayerContext(Builder):
         self.values: dict[Tensor, ir.Value] = {}
         # What each pooling layer read, for the unpooling layer that is paired with it.
         self.pooled: dict[str, ir.Value] = {}
-        self.parameters: list[Parameter] = []
+        self.parameters: list[LayerParameter] = []
         self.remarks: list[LayerWarning] = []
         self.device_dependent: list[Layer] = []
         self.random: list[Layer] = []
@@ -69,7 +69,7 @@ class LayerContext(Builder):
         self.main_node: ir.Node | None = None
         self.parameter_count = 0
         self._weights = weights
-        self._last_parameter: dict[str, Parameter] = {}
+        self._last_parameter: dict[str, LayerParameter] = {}
         self._dims: dict[ir.Value, Dims] = {}
         self._shapes: dict[Dims, ir.Shape] = {}
 
@@ -182,7 +182,7 @@ class LayerContext(Builder):
             name=f"{layer.name}_p{index}", type=ir.TensorType(ir.DataType.from_numpy(dtype)), shape=ir.Shape(shape)
         )
         self.parameters.append(
-            Parameter(
+            LayerParameter(
                 value,
                 layer,
                 names,

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Parameter:
+class LayerParameter:
     """One layer's use of a weights object, which LBANN keeps as a matrix."""
 
     value: ir.Value
@@ -78,12 +78,12 @@ class WeightSource:
         # It goes into the model, which cannot hold a folder's name that is not UTF-8.
         return " and ".join(origins).encode(errors="replace").decode() or "none needed"
 
-    def stored_dtype(self, parameter: Parameter) -> np.dtype[Any] | None:
+    def stored_dtype(self, parameter: LayerParameter) -> np.dtype[Any] | None:
         """The type in which LBANN wrote these weights, if a snapshot tells."""
         matrix, embedded = self._matrix(parameter)
         return None if embedded else matrix.dtype
 
-    def tensor(self, parameter: Parameter) -> ir.TensorProtocol:
+    def tensor(self, parameter: LayerParameter) -> ir.TensorProtocol:
         matrix, embedded = self._matrix(parameter)
         if embedded and (padding := self._padding_columns(parameter)):
             values = matrix.read(parameter.dtype)
@@ -92,7 +92,7 @@ class WeightSource:
         tensor = matrix.tensor(parameter.shape, parameter.dtype, column_major=parameter.column_major)
         return _Attributed(tensor, parameter.layer)
 
-    def _padding_columns(self, parameter: Parameter) -> list[int]:
+    def _padding_columns(self, parameter: LayerParameter) -> list[int]:
         """Embedding layers clear these after the initializer has run, and so for every layer that shares them."""
         embeddings = (layer.params for layer in self._users[parameter.names[0]] if isinstance(layer.params, Embedding))
         # LBANN compares the index with the embedding's width, not with their number.
@@ -101,7 +101,7 @@ class WeightSource:
             each.padding_idx for each in embeddings if each.padding_idx is not None and 0 <= each.padding_idx < limit
         ]
 
-    def _matrix(self, parameter: Parameter) -> tuple[Matrix, bool]:
+    def _matrix(self, parameter: LayerParameter) -> tuple[Matrix, bool]:
         key = parameter.names[0], parameter.height, parameter.width
         if key not in self._matrices:
             try:
@@ -110,7 +110,7 @@ class WeightSource:
                 raise parameter.layer.error(str(error)) from error
         return self._matrices[key]
 
-    def _find(self, parameter: Parameter) -> tuple[Matrix, bool]:
+    def _find(self, parameter: LayerParameter) -> tuple[Matrix, bool]:
         snapshot, declared = self._snapshot, self._network.weights.get(parameter.names[0])
         if isinstance(snapshot, Snapshot):
             name = next(filter(snapshot.has, parameter.names), parameter.names[0])
@@ -125,7 +125,7 @@ class WeightSource:
             )
         return self._embedded(declared, parameter.height, parameter.width), True
 
-    def _why_not_final(self, parameter: Parameter, weights: Weights) -> str | None:
+    def _why_not_final(self, parameter: LayerParameter, weights: Weights) -> str | None:
         if reason := self._network.weights_changed_by:
             return reason
         fixed = not weights.has_optimizer or all(layer.frozen for layer in self._users[weights.name])

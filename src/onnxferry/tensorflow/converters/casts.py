@@ -9,15 +9,15 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import as_type
-from onnxferry.tensorflow.tensors import Computed, Tensor, onnx_type
-from onnxferry.tensorflow.types import UnsupportedError, carrier, narrow
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, onnx_type
+from onnxferry.tensorflow.types import UnconvertibleError, carrier, narrow
 
 _NOTE = "Not to float8e8m0, and not from floats to strings."
 _DOUBLE_MANTISSA, _DOUBLE_BIAS = 52, 1023
 
 
 @converter("Cast CastLike", note=_NOTE)
-def cast(n: Call) -> Tensor:
+def cast(n: Call) -> TensorOperand:
     x = n.tensor(0)
     to = onnx_type(n.tensor(1)) if n.node.op_type == "CastLike" else ir.DataType(n.attr("to"))
     if to == onnx_type(x):
@@ -25,7 +25,7 @@ def cast(n: Call) -> Tensor:
     if n.node.op_type == "CastLike" and (given := x.array() if x.count == 1 else None) is not None:
         # The second input is rarely a constant, but only its type counts.
         with tf.init_scope():
-            made: Tensor = n.constant(converted(n, tf.constant(given, x.dtype), to).numpy(), carrier(to))
+            made: TensorOperand = n.constant(converted(n, tf.constant(given, x.dtype), to).numpy(), carrier(to))
         made.narrow = narrow(to)
         return made
     return Computed(converted(n, x.get(x.order), to), x.order, narrow=narrow(to))
@@ -35,7 +35,7 @@ def converted(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     """`x` as values of an ONNX type, in the type that carries it. The node may have an attribute `saturate`."""
     if to == ir.DataType.STRING:
         if not x.dtype.is_integer:
-            raise UnsupportedError(f"runtimes differ in how they write {x.dtype.name} as text.")
+            raise UnconvertibleError(f"runtimes differ in how they write {x.dtype.name} as text.")
         return tf.strings.as_string(x)
     if x.dtype == tf.string:
         whole = tf.uint64 if to == ir.DataType.UINT64 else tf.int64
@@ -45,7 +45,7 @@ def converted(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     if to.is_integer():
         return tf.cast((tf.cast(x, tf.int64) - int(to.min)) % 2**to.bitwidth + int(to.min), carrier(to))
     if to == ir.DataType.FLOAT8E8M0:
-        raise UnsupportedError("casts to float8e8m0 are not converted.")
+        raise UnconvertibleError("casts to float8e8m0 are not converted.")
     return tf.cast(_rounded(n, tf.cast(x, tf.float64), to), tf.float32)
 
 
@@ -66,10 +66,10 @@ def _rounded(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
 
 
 @converter("BitCast", note="Not between types of fewer than 8 bits, 8-bit floats or complex numbers.")
-def bit_cast(n: Call) -> Tensor:
+def bit_cast(n: Call) -> TensorOperand:
     x, to = n.tensor(0), ir.DataType(n.attr("to"))
     dtype, held = carrier(to), x.get(x.order)
     if x.narrow or narrow(to) or x.dtype.is_complex or dtype.is_complex or dtype.size != x.dtype.size:
-        raise UnsupportedError(f"{onnx_type(x).name.lower()} cannot be read as {to.name.lower()}.")
+        raise UnconvertibleError(f"{onnx_type(x).name.lower()} cannot be read as {to.name.lower()}.")
     held = tf.cast(held, tf.uint8) if held.dtype == tf.bool else held
     return Computed(tf.cast(held, tf.bool) if dtype == tf.bool else tf.bitcast(held, dtype), x.order)

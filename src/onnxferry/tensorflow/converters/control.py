@@ -12,9 +12,9 @@ from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, 
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import Size, positive, shaped, size_of
-from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.sizes import TfSize, positive, shaped, size_of
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.types import UnconvertibleError
 
 
 def _flattened(items: Sequence[Item], kinds: Sequence[ValueSpec]) -> list[TfTensor]:
@@ -102,9 +102,12 @@ def _iterate(
         nonlocal assumed
         items = step(index, _unflattened(parts[lists:], assumed.carried))
         results[:] = map(kind_of, items)
-        carried, collected = items[: len(start)], [item for item in items[len(start) :] if isinstance(item, Tensor)]
+        carried, collected = (
+            items[: len(start)],
+            [item for item in items[len(start) :] if isinstance(item, TensorOperand)],
+        )
         if len(collected) != lists or len(carried) != len(start):
-            raise UnsupportedError("its body's outputs are not the carried values, followed by tensors.")
+            raise UnconvertibleError("its body's outputs are not the carried values, followed by tensors.")
         wider = [old.joined(new) for old, new in zip(assumed.carried, results, strict=False)]
         stable = wider == assumed.carried and [t.dtype for t in collected] == [k.dtype for k in assumed.collected]
         n.context.loops[n.node] = assumed = _Assumed(wider, results[len(start) :])
@@ -131,7 +134,7 @@ def _iterate(
             looser = [replace(kind, shape=kind.shape and (None,) * len(kind.shape)) for kind in assumed.carried]
             if looser == assumed.carried:
                 # Nor the rank of an empty tensor that only stands in until the first iteration.
-                blank = [isinstance(item, Tensor) and item.count == 0 for item in start]
+                blank = [isinstance(item, TensorOperand) and item.count == 0 for item in start]
                 looser = [replace(kind, shape=None) if e else kind for kind, e in zip(looser, blank, strict=True)]
             if looser == assumed.carried:
                 raise
@@ -158,8 +161,8 @@ def loop(n: Call) -> tuple[Item, ...]:
     collected = list(body.outputs)[1 + len(start) :]
 
     def flag(item: Item) -> TfTensor:
-        if not isinstance(item, Tensor):
-            raise UnsupportedError("its condition is not a tensor.")
+        if not isinstance(item, TensorOperand):
+            raise UnconvertibleError("its condition is not a tensor.")
         return tf.reshape(item.get(), [])
 
     # As in ONNX Runtime, the body's condition counts even where the node gives none.
@@ -177,7 +180,7 @@ def loop(n: Call) -> tuple[Item, ...]:
     return *carried, *(Computed(_stacked(rows, value), narrow=rows.kind.narrow) for rows, value in pairs)
 
 
-def _common_length(lengths: Sequence[Size], what: str) -> Size:
+def _common_length(lengths: Sequence[TfSize], what: str) -> TfSize:
     if len(lengths) == 1:
         return lengths[0]
     equal = tf.reduce_all([tf.cast(length, tf.int64) == tf.cast(lengths[0], tf.int64) for length in lengths[1:]])
@@ -215,7 +218,7 @@ def scan(n: Call) -> tuple[Item, ...]:
         if y.shape.rank is not None:
             y = shaped(y, [lengths[0], *y.shape[1:]])
         elif axis:
-            raise UnsupportedError(f"the rank of scan output {place} is unknown.")
+            raise UnconvertibleError(f"the rank of scan output {place} is unknown.")
         axis = axis and positive(axis, y.shape.rank)
         order = [axis, *(other for other in range(y.shape.rank) if other != axis)] if axis else None
         results.append(Computed(y, order, narrow=rows.kind.narrow))

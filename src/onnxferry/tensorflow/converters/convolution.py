@@ -18,7 +18,7 @@ from onnxferry.tensorflow.converters.windows import (
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
-    Size,
+    TfSize,
     all_known,
     along,
     is_exactly,
@@ -29,24 +29,24 @@ from onnxferry.tensorflow.sizes import (
     sizes,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, Order, Tensor
-from onnxferry.tensorflow.types import HALVES, UnsupportedError
+from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand
+from onnxferry.tensorflow.types import HALVES, UnconvertibleError
 
 _NOTE = "Up to 3 spatial axes."
 _UNIT = Window(1, 1, 1, 1, 0, 0, 1)
 
 
 @converter("Conv", note=_NOTE)
-def conv(n: Call) -> Tensor:
+def conv(n: Call) -> TensorOperand:
     w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
     return convolve(n, n.ranked(0, w.rank), w, n[2])
 
 
-def convolve(n: Call, x: Tensor, w: Tensor, bias: TfTensor) -> Tensor:
+def convolve(n: Call, x: TensorOperand, w: TensorOperand, bias: TfTensor) -> TensorOperand:
     slides, groups = windows(n, x.sizes()[2:], w.sizes()[2:]), n.attr("group")
     channels, each = x.sizes()[1], w.sizes()[1]
     if all_known((channels, each)) and channels != each * groups:
-        raise UnsupportedError(f"the input has {channels} channels, but the weights are for {each * groups}.")
+        raise UnconvertibleError(f"the input has {channels} channels, but the weights are for {each * groups}.")
     planes = [_UNIT, *slides] if len(slides) == 1 else slides
 
     def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:
@@ -58,11 +58,11 @@ def convolve(n: Call, x: Tensor, w: Tensor, bias: TfTensor) -> Tensor:
 
 
 def _in_layout(
-    n: Call, x: Tensor, w: Tensor, bias: TfTensor, compute: Callable[[TfTensor, TfTensor, bool], TfTensor]
+    n: Call, x: TensorOperand, w: TensorOperand, bias: TfTensor, compute: Callable[[TfTensor, TfTensor, bool], TfTensor]
 ) -> tuple[TfTensor, Order]:
     """Gives `compute` an image in the device's layout, a kernel in TensorFlow's, and whether channels are last."""
     if not 3 <= x.rank <= 5:
-        raise UnsupportedError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
+        raise UnconvertibleError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
     order = n.image_order(x.rank, x.dtype)
     last = order is not None
     # Only on a GPU are 16-bit convolutions worth their lower precision.
@@ -131,7 +131,7 @@ def _dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
 
 
 @converter("ConvTranspose", note=_NOTE)
-def conv_transpose(n: Call) -> Tensor:
+def conv_transpose(n: Call) -> TensorOperand:
     w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
     x = n.ranked(0, w.rank)
     rank = x.rank - 2
@@ -156,7 +156,7 @@ def conv_transpose(n: Call) -> Tensor:
     return Computed(*_in_layout(n, x, w, n[2], compute))
 
 
-def _spread(x: TfTensor, kernel: TfTensor, full: list[Size], strides: list[int], groups: int, last: bool) -> TfTensor:
+def _spread(x: TfTensor, kernel: TfTensor, full: list[TfSize], strides: list[int], groups: int, last: bool) -> TfTensor:
     """The transposed convolution without pads, whose spatial sizes are `full`."""
     form = {"strides": around(strides, 1, last), "padding": "VALID", "data_format": data_format(len(full), last)}
     batch, (*window, filters, channels) = size_of(x, 0), sizes(kernel)

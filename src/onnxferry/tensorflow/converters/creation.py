@@ -11,26 +11,26 @@ from onnxferry.tensorflow.converters.shapes import known_sizes
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, from_end, larger, positive, shaped, vector
-from onnxferry.tensorflow.tensors import Computed, Constant, Tensor
-from onnxferry.tensorflow.types import DType, UnsupportedError, carrier
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant
+from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier
 
 _OWN_NUMBERS = "TensorFlow draws other numbers than any ONNX runtime, whatever the seed."
 
 
 @converter("Constant")
-def constant(n: Call) -> Tensor:
+def constant(n: Call) -> TensorOperand:
     if len(n.node.attributes) != 1:
-        raise UnsupportedError("a Constant has exactly one attribute.")
+        raise UnconvertibleError("a Constant has exactly one attribute.")
     (name,) = n.node.attributes
     value = n.attr(name)
     if name != "value":
         value = tensor_of(np.array(value, np.float32 if "float" in name else np.int64 if "int" in name else object))
-    return Constant.of(n.context.weights, value)
+    return TfConstant.of(n.context.weights, value)
 
 
 @converter("ConstantOfShape")
-def constant_of_shape(n: Call) -> Tensor:
-    value = Constant.of(n.context.weights, n.attr("value", ir.Tensor(np.zeros(1, np.float32))))
+def constant_of_shape(n: Call) -> TensorOperand:
+    value = TfConstant.of(n.context.weights, n.attr("value", ir.Tensor(np.zeros(1, np.float32))))
     y, shape = tf.fill(n[0], tf.reshape(value.get(), [])), known_sizes(n.tensor(0))
     return Computed(y if shape is None else shaped(y, shape), narrow=value.narrow)
 

@@ -10,7 +10,7 @@ from onnxferry.tensorflow.converters.windows import cropped, padded
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
-    Size,
+    TfSize,
     all_known,
     along,
     by_axis,
@@ -26,15 +26,15 @@ from onnxferry.tensorflow.sizes import (
     sizes,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.types import UnconvertibleError
 
 # Beyond any axis, and far from overflowing.
 _END = 2**62 - 1
 
 
 @converter("Slice")
-def slice_of(n: Call) -> Tensor:
+def slice_of(n: Call) -> TensorOperand:
     count = next((n.tensor(place).count for place in range(1, 5) if n.has(place) and n.tensor(place).count), None)
     starts, ends = n.ints(1, count), n.ints(2, count)
     axes, steps = n.ints(3, count) or list(range(len(starts))), n.ints(4, count) or [1] * len(starts)
@@ -64,12 +64,12 @@ def slice_of(n: Call) -> Tensor:
     return Computed(y if x.shape is None else shaped(y, shape), x.order)
 
 
-def _bounded(index: Size) -> Size:
+def _bounded(index: TfSize) -> TfSize:
     return tf.clip_by_value(index, -_END, _END) if tf.is_tensor(index) else min(max(index, -_END), _END)
 
 
 @converter("Pad")
-def pad(n: Call) -> Tensor:
+def pad(n: Call) -> TensorOperand:
     x, mode = n.ranked(0), n.choice("mode", "constant", "reflect", "edge", "wrap")
     axes = n.ints(3) if n.has(3) else list(range(x.rank))
     amounts = n.ints(1, 2 * len(axes))
@@ -91,7 +91,7 @@ def pad(n: Call) -> Tensor:
 
 
 @converter("Gather")
-def gather(n: Call) -> Tensor:
+def gather(n: Call) -> TensorOperand:
     x, indices = n.tensor(0), n.tensor(1)
     order = x.order if indices.shape is not None and indices.rank == 1 else None
     held, axis = x.get(order), held_axis(x, n.attr("axis")) if order else n.attr("axis")
@@ -101,7 +101,7 @@ def gather(n: Call) -> Tensor:
     return Computed(tf.raw_ops.GatherV2(params=held, indices=places, axis=axis), order)
 
 
-def _flat_places(coordinates: Sequence[TfTensor], shape: Sequence[Size]) -> TfTensor:
+def _flat_places(coordinates: Sequence[TfTensor], shape: Sequence[TfSize]) -> TfTensor:
     """Places in the flattened tensor. One that is outside stays so, for the kernel to refuse."""
     flat, inside = tf.constant(0, tf.int64), tf.constant(True)
     for coordinate, size in zip(coordinates, shape, strict=True):
@@ -109,7 +109,7 @@ def _flat_places(coordinates: Sequence[TfTensor], shape: Sequence[Size]) -> TfTe
     return tf.where(inside, flat, -1)
 
 
-def _element_places(n: Call) -> tuple[Tensor, TfTensor]:
+def _element_places(n: Call) -> tuple[TensorOperand, TfTensor]:
     x = n.ranked(0, n.tensor(1).rank if n.tensor(1).shape is not None else None)
     indices, axis = n.ranked(1, x.rank).get(), positive(n.attr("axis"), x.rank)
     shape = x.sizes()
@@ -127,12 +127,12 @@ def gather_elements(n: Call) -> TfTensor:
     return tf.gather(tf.reshape(x.get(), [-1]), places)
 
 
-def _tuple_places(n: Call, batch_axes: int) -> tuple[TfTensor, TfTensor, list[Size]]:
+def _tuple_places(n: Call, batch_axes: int) -> tuple[TfTensor, TfTensor, list[TfSize]]:
     """Input 0 as a matrix, the row that each tuple of input 1 names, and the shape of a row."""
     x, indices = n.ranked(0), n.ranked(1).get()
     *outer, depth = sizes(indices)
     if tf.is_tensor(depth):
-        raise UnsupportedError("the length of the index tuples is unknown.")
+        raise UnconvertibleError("the length of the index tuples is unknown.")
     shape, end = x.sizes(), batch_axes + depth
     batches = [along(count_to(size), axis, len(outer)) for axis, size in enumerate(outer[:batch_axes])]
     given = [from_end(indices[..., axis], shape[batch_axes + axis]) for axis in range(depth)]
@@ -182,7 +182,7 @@ def scatter_nd(n: Call) -> TfTensor:
 
 
 @converter("TensorScatter")
-def tensor_scatter(n: Call) -> Tensor:
+def tensor_scatter(n: Call) -> TensorOperand:
     cache = n.ranked(0)
     axis, shape = positive(n.attr("axis"), cache.rank), cache.sizes()
     order = [0, axis, *(other for other in range(1, cache.rank) if other != axis)]
@@ -231,7 +231,7 @@ def unique(n: Call) -> tuple[Any, ...]:
     first = tf.math.unsorted_segment_min(count_to(length), inverse, count)
     if n.attr("sorted"):
         if x.dtype == tf.string:
-            raise UnsupportedError("TensorFlow cannot sort strings.")
+            raise UnconvertibleError("TensorFlow cannot sort strings.")
         order = _sorted_rows(tf.gather(tf.cast(rows, tf.uint8) if x.dtype == tf.bool else rows, first))
         first, counts = tf.gather(first, order), tf.gather(counts, order)
         inverse = tf.gather(tf.math.invert_permutation(order), inverse)

@@ -7,10 +7,10 @@ from onnxferry.tensorflow.converters.arithmetic import add
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
 
 
-def multiply(n: Call, a: Tensor, b: Tensor) -> TfTensor:
+def multiply(n: Call, a: TensorOperand, b: TensorOperand) -> TfTensor:
     """NumPy's matmul. An operand that is held with its last two axes swapped is used as it is."""
     swapped = [t.rank > 1 and t.order == _last_swapped(t.rank) for t in (a, b)]
     x, y = (t.get(t.order if swap else None) for t, swap in zip((a, b), swapped, strict=True))

@@ -12,7 +12,7 @@ from onnxferry.tensorflow.converters.reduction import axis_by_axis, held_axis
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, positive, reshape, size_of, sizes
-from onnxferry.tensorflow.tensors import Computed, Tensor, aligned
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, aligned
 from onnxferry.tensorflow.types import carrier
 
 
@@ -24,13 +24,13 @@ def _standardized(x: TfTensor, axes: Sequence[int], epsilon: float) -> tuple[TfT
     return centred * tf.math.rsqrt(variance + epsilon), mean, variance
 
 
-def _by_channel(x: Tensor, y: TfTensor, scale: TfTensor, bias: TfTensor) -> Tensor:
+def _by_channel(x: TensorOperand, y: TfTensor, scale: TfTensor, bias: TfTensor) -> TensorOperand:
     scale, bias = (along(tf.cast(item, y.dtype), x.axes.index(min(1, x.rank - 1)), x.rank) for item in (scale, bias))
     return Computed(y * scale + bias, x.order)
 
 
 @converter("BatchNormalization", precise=True)
-def batch_normalization(n: Call) -> Tensor | tuple[Tensor, TfTensor, TfTensor]:
+def batch_normalization(n: Call) -> TensorOperand | tuple[TensorOperand, TfTensor, TfTensor]:
     x, epsilon = n.ranked(0), n.attr("epsilon")
     held, constants = x.get(x.order), [n.const(place) for place in range(1, 5)]
     if n.attr("training_mode"):
@@ -52,14 +52,14 @@ def batch_normalization(n: Call) -> Tensor | tuple[Tensor, TfTensor, TfTensor]:
 
 
 @converter("InstanceNormalization", precise=True)
-def instance_normalization(n: Call) -> Tensor:
+def instance_normalization(n: Call) -> TensorOperand:
     x = n.ranked(0)
     y, _, _ = _standardized(x.get(x.order), [x.axes.index(axis) for axis in range(2, x.rank)], n.attr("epsilon"))
     return _by_channel(x, y, n[1], n[2])
 
 
 @converter("GroupNormalization", precise=True)
-def group_normalization(n: Call) -> Tensor:
+def group_normalization(n: Call) -> TensorOperand:
     x, groups = n.ranked(0), n.attr("num_groups")
     held, channel = x.get(x.order), x.axes.index(1)
     shape = sizes(held)
@@ -69,7 +69,7 @@ def group_normalization(n: Call) -> Tensor:
 
 
 @converter("LayerNormalization", precise=True)
-def layer_normalization(n: Call) -> tuple[Tensor, ...]:
+def layer_normalization(n: Call) -> tuple[TensorOperand, ...]:
     first, epsilon = n.attr("axis"), n.attr("epsilon")
     x = n.tensor(0) if first < 0 else n.ranked(0)
     axes = range(first, 0) if first < 0 else range(positive(first, x.rank), x.rank)
@@ -82,7 +82,7 @@ def layer_normalization(n: Call) -> tuple[Tensor, ...]:
 
 
 @converter("LpNormalization", precise=True)
-def lp_normalization(n: Call) -> Tensor:
+def lp_normalization(n: Call) -> TensorOperand:
     x = n.tensor(0)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
     if n.choice("p", 1, 2) == 1:
@@ -91,7 +91,7 @@ def lp_normalization(n: Call) -> Tensor:
 
 
 @converter("LRN", precise=True)
-def lrn(n: Call) -> Tensor:
+def lrn(n: Call) -> TensorOperand:
     x, width = n.ranked(0), n.attr("size")
     held, axis = x.get(x.order), x.axes.index(1)
     channels = size_of(held, axis)

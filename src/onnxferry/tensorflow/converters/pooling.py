@@ -19,11 +19,11 @@ from onnxferry.tensorflow.converters.windows import (
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, shaped, sizes, vector
-from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.types import UnconvertibleError
 
 
-def _geometry(n: Call) -> tuple[Tensor, list[Window]]:
+def _geometry(n: Call) -> tuple[TensorOperand, list[Window]]:
     x = n.ranked(0, len(n.attr("kernel_shape")) + 2)
     return x, windows(n, x.sizes()[2:], settings(n, "kernel_shape", x.rank - 2, 1))
 
@@ -34,7 +34,9 @@ def gathered(x: TfTensor, axis: int, slide: Window, fill: float) -> TfTensor:
     return tf.gather(padded(x, pads, fill), window_indices(slide) + slide.before, axis=axis)
 
 
-def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: Callable[..., TfTensor]) -> Tensor:
+def _pooled(
+    n: Call, x: TensorOperand, slides: Sequence[Window], fill: float, reduce: Callable[..., TfTensor]
+) -> TensorOperand:
     """The largest element or the mean of each window, with `fill` for the padding."""
     if x.dtype != tf.float32 or not 2 <= len(slides) <= 3 or any(slide.dilation > 1 for slide in slides):
         y = x.get(x.order)
@@ -51,7 +53,7 @@ def _pooled(n: Call, x: Tensor, slides: Sequence[Window], fill: float, reduce: C
 
 
 @converter("MaxPool", precise=True)
-def max_pool(n: Call) -> Tensor | tuple[Tensor, TfTensor]:
+def max_pool(n: Call) -> TensorOperand | tuple[TensorOperand, TfTensor]:
     x, slides = _geometry(n)
     lowest = -math.inf if x.dtype.is_floating else x.dtype.min
     if not n.wants(1):
@@ -71,11 +73,11 @@ def max_pool(n: Call) -> Tensor | tuple[Tensor, TfTensor]:
 
 
 @converter("AveragePool", precise=True, note="Not where a dilated window passes the pads and `count_include_pad=1`.")
-def average_pool(n: Call) -> Tensor:
+def average_pool(n: Call) -> TensorOperand:
     x, slides = _geometry(n)
     dilated = [slide for slide in slides if slide.dilation > 1 and n.attr("ceil_mode") and n.attr("count_include_pad")]
     if not all(is_exactly(larger(overhang(slide) - slide.after, 0), 0) for slide in dilated):
-        raise UnsupportedError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
+        raise UnconvertibleError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
     means = _pooled(n, x, slides, 0, tf.reduce_mean)
     y, with_pads = means.get(means.order), n.attr("count_include_pad")
     for axis, slide in enumerate(slides, 2):
@@ -89,14 +91,14 @@ def average_pool(n: Call) -> Tensor:
 
 
 @converter("LpPool", precise=True)
-def lp_pool(n: Call) -> Tensor:
+def lp_pool(n: Call) -> TensorOperand:
     (x, slides), p = _geometry(n), n.attr("p")
     means = _pooled(n, Computed(tf.abs(x.get(x.order)) ** p, x.order), slides, 0, tf.reduce_mean)
     return Computed((means.get(means.order) * math.prod(n.attr("kernel_shape"))) ** (1 / p), means.order)
 
 
 @converter("GlobalAveragePool GlobalMaxPool GlobalLpPool", precise=True)
-def global_pool(n: Call) -> Tensor:
+def global_pool(n: Call) -> TensorOperand:
     x = n.ranked(0)
     y, axes = x.get(x.order), [x.axes.index(axis) for axis in range(2, x.rank)]
     if n.node.op_type == "GlobalLpPool":

@@ -9,7 +9,7 @@ from onnxferry.tensorflow.converters.linear import multiply
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import along, count_to, divide, positive
-from onnxferry.tensorflow.tensors import Computed, Tensor, onnx_type
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, onnx_type
 from onnxferry.tensorflow.types import DType, carrier, narrow
 
 
@@ -33,7 +33,7 @@ def _saturated(x: TfTensor, zero: TfTensor, to: ir.DataType) -> TfTensor:
 
 
 @converter("QuantizeLinear")
-def quantize(n: Call) -> Tensor:
+def quantize(n: Call) -> TensorOperand:
     x, scale = n.tensor(0), n.tensor(1)
     to = onnx_type(n.tensor(2)) if n.has(2) else ir.DataType(n.attr("output_dtype") or ir.DataType.UINT8)
     precision = carrier(ir.DataType(n.attr("precision"))) if n.attr("precision") else scale.dtype
@@ -46,7 +46,7 @@ def quantize(n: Call) -> Tensor:
 
 
 @converter("DequantizeLinear")
-def dequantize(n: Call) -> Tensor:
+def dequantize(n: Call) -> TensorOperand:
     x = n.tensor(0)
     y = tf.cast(x.get(x.order), tf.float32)
     y = (y - _spread(n, 2, tf.float32) if n.has(2) else y) * _spread(n, 1, tf.float32)
@@ -55,7 +55,7 @@ def dequantize(n: Call) -> Tensor:
 
 
 @converter("DynamicQuantizeLinear")
-def dynamic_quantize(n: Call) -> tuple[Tensor, TfTensor, TfTensor]:
+def dynamic_quantize(n: Call) -> tuple[TensorOperand, TfTensor, TfTensor]:
     x = n.tensor(0)
     held = x.get(x.order)
     low, high = tf.minimum(tf.reduce_min(held), 0.0), tf.maximum(tf.reduce_max(held), 0.0)
@@ -64,7 +64,7 @@ def dynamic_quantize(n: Call) -> tuple[Tensor, TfTensor, TfTensor]:
     return Computed(_saturated(held / scale, zero, ir.DataType.UINT8), x.order), scale, zero
 
 
-def _centred(n: Call, place: int, zero: int, axis: int) -> Tensor:
+def _centred(n: Call, place: int, zero: int, axis: int) -> TensorOperand:
     """An operand less its zero point, which is one number, a vector along `axis`, or of the operand's rank."""
     x = n.ranked(place)
     if n.has(zero) and n.tensor(zero).count != 1:
@@ -84,7 +84,7 @@ def _to_int32(sums: TfTensor) -> TfTensor:
     return tf.cast(tf.cast(sums, tf.int64), tf.int32)
 
 
-def _requantized(n: Call, sums: TfTensor, scale: TfTensor) -> Tensor:
+def _requantized(n: Call, sums: TfTensor, scale: TfTensor) -> TensorOperand:
     to, y = onnx_type(n.tensor(7)), tf.cast(sums, tf.float32) * (scale / _lined_up(n, 6, -1, 1))
     zero = _lined_up(n, 7, -1, 1)
     return Computed(_saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to))
@@ -96,19 +96,19 @@ def matmul_integer(n: Call) -> TfTensor:
 
 
 @converter("QLinearMatMul")
-def qlinear_matmul(n: Call) -> Tensor:
+def qlinear_matmul(n: Call) -> TensorOperand:
     sums = multiply(n, _centred(n, 0, 2, -2), _centred(n, 3, 5, -1))
     return _requantized(n, sums, _lined_up(n, 1, -2, 2) * _lined_up(n, 4, -1, 1))
 
 
 @converter("ConvInteger", note="Up to 3 spatial axes.")
-def conv_integer(n: Call) -> Tensor:
+def conv_integer(n: Call) -> TensorOperand:
     y = convolve(n, _centred(n, 0, 2, 1), _centred(n, 1, 3, 0), None)
     return Computed(_to_int32(y.get(y.order)), y.order)
 
 
 @converter("QLinearConv", note="Up to 3 spatial axes.")
-def qlinear_conv(n: Call) -> Tensor:
+def qlinear_conv(n: Call) -> TensorOperand:
     y = convolve(n, _centred(n, 0, 2, 1), _centred(n, 3, 5, 0), tf.cast(n[8], tf.float64) if n.has(8) else None)
     scale = _lined_up(n, 1, 0, 1) * _lined_up(n, 4, y.axes.index(1), y.rank)
     return Computed(_requantized(n, y.get(y.order), scale).get(), y.order)

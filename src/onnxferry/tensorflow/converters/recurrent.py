@@ -7,7 +7,7 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import reshape, shaped, sizes, vector
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.types import UnconvertibleError
 
 _Activation = Callable[[TfTensor], TfTensor]
 # By name: the defaults of the parameters that it takes, alpha and then beta, and the function.
@@ -48,7 +48,7 @@ def _activations(n: Call, names: Sequence[str]) -> Iterator[_Activation]:
     given = iter(n.attr("activation_alpha", [])), iter(n.attr("activation_beta", []))
     for name in names:
         if name.lower() not in _ACTIVATIONS:
-            raise UnsupportedError(f"there is no activation {name!r}.")
+            raise UnconvertibleError(f"there is no activation {name!r}.")
         defaults, function = _ACTIVATIONS[name.lower()]
         parameters = [next(source, default) for source, default in zip(given, defaults, strict=False)]
         yield lambda x, function=function, parameters=parameters: function(x, *parameters)  # type: ignore[misc]
@@ -61,7 +61,7 @@ def _layer(
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     names = n.attr("activations", defaults * len(backwards))
     if len(names) < len(defaults) * len(backwards):
-        raise UnsupportedError(f"it needs {len(defaults) * len(backwards)} activations, not {len(names)}.")
+        raise UnconvertibleError(f"it needs {len(defaults) * len(backwards)} activations, not {len(names)}.")
     activations, order = list(_activations(n, names)), (1, 0, 2) if batch_first else None
     x, weights = n.ranked(0, 3).get(order), n.ranked(1, 3).get()
     (steps, batch, features), hidden = sizes(x), n.ranked(2, 3).sizes()[2]

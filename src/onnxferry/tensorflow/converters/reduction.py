@@ -8,7 +8,7 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import positive, shaped, size_of, vector
-from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
 from onnxferry.tensorflow.types import HALVES
 
 
@@ -17,7 +17,7 @@ def opaque(x: TfTensor) -> TfTensor:
     return tf.raw_ops.DeepCopy(x=x) if x.shape.rank is None else tf.ensure_shape(x, [None] * x.shape.rank)
 
 
-def held_axis(x: Tensor, axis: int) -> int:
+def held_axis(x: TensorOperand, axis: int) -> int:
     """Where an ONNX axis is in the tensor as it is held."""
     return axis if x.shape is None else x.axes.index(positive(axis, x.rank))
 
@@ -27,7 +27,7 @@ def axis_by_axis(reduce: Callable[..., TfTensor], x: TfTensor, axes: Sequence[in
     return functools.reduce(lambda y, axis: reduce(y, [axis], True), sorted(axes), x)
 
 
-def _without(x: Tensor, axes: list[int]) -> list[int] | None:
+def _without(x: TensorOperand, axes: list[int]) -> list[int] | None:
     """The order that is left when these held axes are gone."""
     if x.order is None:
         return None
@@ -74,7 +74,7 @@ _REDUCTIONS: dict[str, Callable[..., TfTensor]] = {
 
 
 @converter(" ".join(_REDUCTIONS), precise=True)
-def reduce(n: Call) -> Tensor:
+def reduce(n: Call) -> TensorOperand:
     x, keep, compute = n.tensor(0), bool(n.attr("keepdims")), _REDUCTIONS[n.node.op_type]
     none_is_all = not n.attr("noop_with_empty_axes")
     if n.has(1) and n.const(1) is None and n.tensor(1).count != 0:
@@ -99,7 +99,7 @@ def reduce(n: Call) -> Tensor:
 
 
 @converter("ArgMax ArgMin")
-def arg_extreme(n: Call) -> Tensor:
+def arg_extreme(n: Call) -> TensorOperand:
     x = n.tensor(0)
     held, axis = opaque(x.get(x.order)), held_axis(x, n.attr("axis"))
     find = tf.argmax if n.node.op_type == "ArgMax" else tf.argmin
@@ -130,7 +130,7 @@ def _ordered_bits(x: TfTensor) -> TfTensor:
 
 
 @converter("TopK")
-def top_k(n: Call) -> tuple[Tensor, ...]:
+def top_k(n: Call) -> tuple[TensorOperand, ...]:
     x, axis, count = n.tensor(0), n.attr("axis"), n.scalar(1)
     order = None
     if axis != -1:
@@ -148,7 +148,7 @@ def accumulate(n: Call) -> TfTensor:
 
 
 @converter("Softmax")
-def softmax(n: Call) -> Tensor:
+def softmax(n: Call) -> TensorOperand:
     x = n.tensor(0)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
     if x.shape is not None and axis == x.rank - 1 and x.dtype not in HALVES:
@@ -163,7 +163,7 @@ def softmax(n: Call) -> Tensor:
 
 
 @converter("LogSoftmax", precise=True)
-def log_softmax(n: Call) -> Tensor:
+def log_softmax(n: Call) -> TensorOperand:
     x = n.tensor(0)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
     shifted = held - tf.reduce_max(held, axis, keepdims=True)
@@ -171,7 +171,7 @@ def log_softmax(n: Call) -> Tensor:
 
 
 @converter("Hardmax", precise=True)
-def hardmax(n: Call) -> Tensor:
+def hardmax(n: Call) -> TensorOperand:
     x = n.ranked(0)
     held, axis = opaque(x.get(x.order)), held_axis(x, n.attr("axis"))
     y = tf.one_hot(tf.argmax(held, axis), tf.cast(size_of(held, axis), tf.int32), axis=axis, dtype=x.dtype)

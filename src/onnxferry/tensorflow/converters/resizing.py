@@ -8,9 +8,9 @@ import numpy as np
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import Size, all_known, along, as_type, count_to, divide, positive, shaped
-from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.sizes import TfSize, all_known, along, as_type, count_to, divide, positive, shaped
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.types import UnconvertibleError
 
 _MAPPINGS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
 
@@ -26,7 +26,7 @@ def _float(number: Any) -> Any:
     return tf.cast(number, tf.float32) if tf.is_tensor(number) else np.float32(number)
 
 
-def _whole(number: Any) -> Size:
+def _whole(number: Any) -> TfSize:
     return tf.cast(number, tf.int64) if tf.is_tensor(number) else int(number)
 
 
@@ -41,7 +41,7 @@ def _floats(n: Call, place: int, count: int) -> list[Any]:
     return tf.unstack(tf.cast(n[place], tf.float32), count) if found is None else list(found.astype(np.float32))
 
 
-def _targets(n: Call, old: list[Size], axes: list[int]) -> tuple[list[Size], list[Any]]:
+def _targets(n: Call, old: list[TfSize], axes: list[int]) -> tuple[list[TfSize], list[Any]]:
     """The new size and the scale of each of the axes."""
     if not n.has(3) or n.tensor(3).count == 0:
         scales = _floats(n, 2, len(axes))
@@ -59,11 +59,11 @@ def _targets(n: Call, old: list[Size], axes: list[int]) -> tuple[list[Size], lis
 
 
 @converter("Resize", precise=True, note="Integers only with `mode=nearest`.")
-def resize(n: Call) -> Tensor:
+def resize(n: Call) -> TensorOperand:
     rank = next((n.tensor(place).count for place in (2, 3) if n.has(place) and n.tensor(place).count), None)
     x = n.ranked(0, None if n.attr("axes") else rank)
     if n.choice("mode", "nearest", "linear", "cubic") != "nearest" and not x.dtype.is_floating:
-        raise UnsupportedError("runtimes differ in how they round interpolated integers.")
+        raise UnconvertibleError("runtimes differ in how they round interpolated integers.")
     axes = [positive(axis, x.rank) for axis in n.attr("axes") or range(x.rank)]
     old = [x.sizes()[axis] for axis in axes]
     crops = n.choice("coordinate_transformation_mode", *_MAPPINGS.split()) == "tf_crop_and_resize"
@@ -89,7 +89,7 @@ def resize(n: Call) -> Tensor:
     return Computed(y, x.order)
 
 
-def _sources(n: Call, size: Size, new: Size, scale: TfTensor, start: Any, end: Any) -> TfTensor:
+def _sources(n: Call, size: TfSize, new: TfSize, scale: TfTensor, start: Any, end: Any) -> TfTensor:
     """Where in the input each element of the output lies."""
     mapping, places = n.attr("coordinate_transformation_mode"), tf.cast(count_to(new), tf.float32)
     old, count = as_type(_float(size), tf.float32), as_type(_float(new), tf.float32)
@@ -106,7 +106,7 @@ def _sources(n: Call, size: Size, new: Size, scale: TfTensor, start: Any, end: A
     return tf.where(count > 1, centres, 0.0) if mapping == "pytorch_half_pixel" else centres
 
 
-def _resized(n: Call, x: TfTensor, axis: int, size: Size, sources: TfTensor, scale: TfTensor) -> TfTensor:
+def _resized(n: Call, x: TfTensor, axis: int, size: TfSize, sources: TfTensor, scale: TfTensor) -> TfTensor:
     def taken(places: TfTensor) -> TfTensor:
         return tf.gather(x, tf.maximum(tf.minimum(tf.cast(places, tf.int64), size - 1), 0), axis=axis)
 

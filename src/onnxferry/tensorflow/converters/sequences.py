@@ -18,9 +18,9 @@ from onnxferry.tensorflow.containers import (
 )
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import Size, all_known, ceiling, count_to, from_end, positive, size_of, vector
-from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.sizes import TfSize, all_known, ceiling, count_to, from_end, positive, size_of, vector
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.types import UnconvertibleError
 
 # Up to this many, the pieces of a tensor are traced one by one, and keep their own static shapes.
 _MOST_LISTED = 64
@@ -44,14 +44,14 @@ def length(n: Call) -> Any:
     return count if tf.is_tensor(count) else n.constant(count)
 
 
-def _is_listed(sequence: SequenceValue, place: Size, last: int) -> bool:
+def _is_listed(sequence: SequenceValue, place: TfSize, last: int) -> bool:
     """Whether both the elements and a valid place are known. `last` is the highest place, counted from the length."""
     return (
         sequence.elements is not None and all_known([place]) and -sequence.length() <= place <= sequence.length() + last
     )
 
 
-def _checked(place: Size, count: Size, last: int) -> TfTensor:
+def _checked(place: TfSize, count: TfSize, last: int) -> TfTensor:
     place = from_end(place, count)
     inside = (place >= 0) & (place <= count + last)
     with tf.control_dependencies([tf.debugging.Assert(inside, ["a position lies outside its sequence"])]):
@@ -59,7 +59,7 @@ def _checked(place: Size, count: Size, last: int) -> TfTensor:
 
 
 @converter("SequenceAt")
-def at(n: Call) -> Tensor:
+def at(n: Call) -> TensorOperand:
     sequence, place = n.sequence(0), n.scalar(1)
     if sequence.elements is not None and _is_listed(sequence, place, -1):
         return sequence.elements[int(place)]
@@ -127,7 +127,7 @@ def split(n: Call) -> SequenceValue:
 
 
 @converter("ConcatFromSequence")
-def concat(n: Call) -> Tensor:
+def concat(n: Call) -> TensorOperand:
     sequence, axis, stacks = n.sequence(0), n.attr("axis"), n.attr("new_axis")
     kind = sequence.kind
     if sequence.elements:
@@ -164,7 +164,7 @@ def optional(n: Call) -> Item:
         kind = replace(kind_of(n.item(0)), optional=True)
         return containers.unflatten(iter(containers.flatten(n.item(0), kind)), kind)
     if (declared := n.attr("type")) is None:
-        raise UnsupportedError("it has neither an input nor a type.")
+        raise UnconvertibleError("it has neither an input nor a type.")
     kind = replace(ValueSpec.declared(declared.type, None), optional=True, vacant=True)
     payload = containers.empty_list(kind.dtype) if kind.sequence else tf.zeros([0], kind.dtype)
     # Its shape must not be taken for that of the element.

@@ -19,11 +19,11 @@ from onnxferry.tensorflow.sizes import (
     tiled_to,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, Tensor
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.types import UnconvertibleError
 
 
-def known_sizes(tensor: Tensor) -> list[int | None] | None:
+def known_sizes(tensor: TensorOperand) -> list[int | None] | None:
     """What is known of the elements of a vector of sizes. None if not even their number is."""
     found = tensor.array() if tensor.known is None else tensor.known
     if found is None:
@@ -32,7 +32,7 @@ def known_sizes(tensor: Tensor) -> list[int | None] | None:
 
 
 @converter("Shape")
-def shape(n: Call) -> Tensor:
+def shape(n: Call) -> TensorOperand:
     x, part = n.tensor(0), slice(n.attr("start"), n.attr("end"))
     if x.shape is None:
         return Computed(tf.shape(x.get(), tf.int64)[part])
@@ -107,17 +107,17 @@ def _marked(axes: TfTensor, rank: TfTensor) -> TfTensor:
 
 
 @converter("Transpose")
-def transpose(n: Call) -> Tensor:
+def transpose(n: Call) -> TensorOperand:
     x, axes = n.tensor(0), n.attr("perm")
     if axes is None:
         return Computed(tf.transpose(x.get())) if x.shape is None else x.transposed(range(x.rank)[::-1])
     if sorted(axes) != list(range(n.ranked(0, len(axes)).rank)):
-        raise UnsupportedError(f"perm={axes} is no order of the input's axes.")
+        raise UnconvertibleError(f"perm={axes} is no order of the input's axes.")
     return n.ranked(0, len(axes)).transposed(axes)
 
 
 @converter("Concat")
-def concat(n: Call) -> Tensor:
+def concat(n: Call) -> TensorOperand:
     parts = n.tensors()
     lead = next((part for part in parts if part.order), None)
     if lead is None:
@@ -127,7 +127,7 @@ def concat(n: Call) -> Tensor:
 
 
 @converter("Split")
-def split(n: Call) -> tuple[Tensor, ...]:
+def split(n: Call) -> tuple[TensorOperand, ...]:
     x, count = n.tensor(0), len(n.node.outputs)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
     lengths = n.ints(1, count)
@@ -167,7 +167,7 @@ def tile(n: Call) -> TfTensor:
 
 
 @converter("DepthToSpace")
-def depth_to_space(n: Call) -> Tensor:
+def depth_to_space(n: Call) -> TensorOperand:
     x, block = n.ranked(0, 4), n.attr("blocksize")
     batch, depth, height, width = x.sizes()
     depth //= block * block

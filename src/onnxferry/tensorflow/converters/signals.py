@@ -6,8 +6,19 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.windows import cropped, padded
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import Size, as_type, count_to, divide, larger, positive, shaped, size_of, sizes, vector
-from onnxferry.tensorflow.tensors import Computed, Tensor
+from onnxferry.tensorflow.sizes import (
+    TfSize,
+    as_type,
+    count_to,
+    divide,
+    larger,
+    positive,
+    shaped,
+    size_of,
+    sizes,
+    vector,
+)
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
 from onnxferry.tensorflow.types import DType, carrier
 
 
@@ -21,14 +32,14 @@ def _parts(z: TfTensor, dtype: DType) -> TfTensor:
     return tf.cast(tf.stack([tf.math.real(z), tf.math.imag(z)], -1), dtype)
 
 
-def _fitted(z: TfTensor, length: Size) -> TfTensor:
+def _fitted(z: TfTensor, length: TfSize) -> TfTensor:
     """Cut or padded to a length along the last axis."""
     others, surplus = [(0, 0)] * (z.shape.rank - 1), size_of(z, -1) - length
     z = cropped(padded(z, [*others, (0, larger(-surplus, 0))]), [*others, (0, larger(surplus, 0))])
     return shaped(z, [*z.shape[:-1], length])
 
 
-def _transform(n: Call, x: Tensor, axis: int) -> Tensor:
+def _transform(n: Call, x: TensorOperand, axis: int) -> TensorOperand:
     order = [*(other for other in range(x.rank - 1) if other != axis), axis, x.rank - 1]
     inverse, onesided = n.attr("inverse"), n.attr("onesided")
     # These are the precisions of the results that ONNX's tests expect, down to the rounding around zero.
@@ -43,7 +54,7 @@ def _transform(n: Call, x: Tensor, axis: int) -> Tensor:
 
 
 @converter("DFT", precise=True)
-def dft(n: Call) -> Tensor:
+def dft(n: Call) -> TensorOperand:
     x, axis = n.ranked(0), n.scalar(2, -2)
     if not tf.is_tensor(axis):
         return _transform(n, x, positive(axis, x.rank))

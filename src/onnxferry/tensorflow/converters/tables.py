@@ -7,8 +7,8 @@ import numpy as np
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter, pointwise
-from onnxferry.tensorflow.tensors import Constant
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.tensors import TfConstant
+from onnxferry.tensorflow.types import UnconvertibleError
 
 _ML = "ai.onnx.ml"
 _LISTS = {"strings": tf.string, "int64s": tf.int64, "floats": tf.float32}
@@ -41,19 +41,19 @@ def string_split(n: Call) -> tuple[TfTensor, TfTensor]:
     return tf.reshape(parts, tf.concat([tf.shape(x), tf.shape(parts)[1:]], 0)), tf.reshape(counts, tf.shape(x))
 
 
-def _listed(n: Call, prefix: str) -> Constant:
+def _listed(n: Call, prefix: str) -> TfConstant:
     if n.attr(f"{prefix}_tensor") is not None:
-        return Constant.of(n.context.weights, n.attr(f"{prefix}_tensor"))
+        return TfConstant.of(n.context.weights, n.attr(f"{prefix}_tensor"))
     for suffix, dtype in _LISTS.items():
         if n.attr(f"{prefix}_{suffix}") is not None:
             return n.constant(n.attr(f"{prefix}_{suffix}"), dtype)
-    raise UnsupportedError(f"it has no {prefix}.")
+    raise UnconvertibleError(f"it has no {prefix}.")
 
 
-def _looked_up(n: Call, x: TfTensor, keys: Constant, values: Constant) -> TfTensor:
+def _looked_up(n: Call, x: TfTensor, keys: TfConstant, values: TfConstant) -> TfTensor:
     """Numbers the keys and then the inputs by first occurrence, which is a hash table without state."""
     if keys.count != values.count or len(set(keys.array().tolist())) != keys.count:
-        raise UnsupportedError("its keys must all differ, and have one value each.")
+        raise UnconvertibleError("its keys must all differ, and have one value each.")
     joined = tf.concat([keys.get(), tf.reshape(x, [-1])], 0)
     if joined.dtype.is_floating:
         # NaN is a key like any other.
@@ -68,7 +68,7 @@ def _looked_up(n: Call, x: TfTensor, keys: Constant, values: Constant) -> TfTens
         else "default_float"
     )
     if n.attr("default_tensor") is not None:
-        default = Constant.of(n.context.weights, n.attr("default_tensor")).array()
+        default = TfConstant.of(n.context.weights, n.attr("default_tensor")).array()
     table = tf.concat([values.get(), tf.reshape(n.constant(default, values.dtype).get(), [1])], 0)
     places = tf.minimum(tf.unique(joined, tf.int64).idx[keys.count :], keys.count)
     return tf.gather(table, tf.reshape(places, tf.shape(x)))

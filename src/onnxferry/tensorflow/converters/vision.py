@@ -11,8 +11,19 @@ from onnxferry.tensorflow.converters.resizing import cubic_weight
 from onnxferry.tensorflow.converters.windows import window_indices, windows
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import Size, as_type, count_to, divide, larger, product, reshape, shaped, sizes, vector
-from onnxferry.tensorflow.tensors import Computed, Tensor, channels_last
+from onnxferry.tensorflow.sizes import (
+    TfSize,
+    as_type,
+    count_to,
+    divide,
+    larger,
+    product,
+    reshape,
+    shaped,
+    sizes,
+    vector,
+)
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, channels_last
 
 #: Along one axis, the indices that a sample reads, each with its weight.
 _Taps = list[tuple[TfTensor, TfTensor]]
@@ -23,7 +34,7 @@ def _reflected(x: TfTensor, low: float, high: TfTensor) -> TfTensor:
     return tf.where(span > 0, high - tf.abs((x - low) % (2 * span) - span), tf.zeros_like(x))
 
 
-def _taps(places: TfTensor, size: Size, mode: str, padding: str = "zeros", margin: float = 0.0) -> _Taps:
+def _taps(places: TfTensor, size: TfSize, mode: str, padding: str = "zeros", margin: float = 0.0) -> _Taps:
     """`margin` is how far beyond the outer elements' centres the mirrors stand."""
     last = as_type(size, places.dtype) - 1
     if mode != "cubic" and padding != "zeros":
@@ -59,7 +70,7 @@ def _sampled(images: TfTensor, taps: Sequence[_Taps]) -> TfTensor:
 
 
 @converter("GridSample", precise=True)
-def grid_sample(n: Call) -> Tensor:
+def grid_sample(n: Call) -> TensorOperand:
     x = n.ranked(0, n.tensor(1).rank if n.tensor(1).shape is not None else None)
     mode = n.choice("mode", "linear", "nearest", "cubic")
     padding, corners = n.choice("padding_mode", "zeros", "border", "reflection"), n.attr("align_corners")
@@ -74,7 +85,7 @@ def grid_sample(n: Call) -> Tensor:
 
 
 @converter("DeformConv", precise=True)
-def deform_conv(n: Call) -> Tensor:
+def deform_conv(n: Call) -> TensorOperand:
     w = n.ranked(1)
     x, groups, offset_groups = n.ranked(0, w.rank), n.attr("group", 1), n.attr("offset_group", 1)
     (batch, channels, *spatial), (filters, each, *kernel) = x.sizes(), w.sizes()
@@ -99,14 +110,14 @@ def deform_conv(n: Call) -> Tensor:
 
 
 @converter("RoiAlign", precise=True)
-def roi_align(n: Call) -> Tensor:
+def roi_align(n: Call) -> TensorOperand:
     order = channels_last(4)
     images, boxes, sources = n.ranked(0, 4).get(order), n.ranked(1, 2).get() * n.attr("spatial_scale"), n[2]
     bins, average = (n.attr("output_height"), n.attr("output_width")), n.choice("mode", "avg", "max") == "avg"
     centred = n.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel") == "half_pixel"
     (_, height, width, channels), dtype = sizes(images), images.dtype
 
-    def axis_taps(start: TfTensor, end: TfTensor, count: int, size: Size) -> _Taps:
+    def axis_taps(start: TfTensor, end: TfTensor, count: int, size: TfSize) -> _Taps:
         step = divide(end - start if centred else tf.maximum(end - start, 1), count)
         samples = as_type(n.attr("sampling_ratio"), dtype) if n.attr("sampling_ratio") > 0 else tf.math.ceil(step)
         within = divide((tf.range(tf.maximum(samples, 0)) + 0.5) * step, samples)

@@ -7,7 +7,7 @@ from onnxferry.graph.padding import AUTO_PADS, Window, sliding_window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import (
-    Size,
+    TfSize,
     all_known,
     count_to,
     is_exactly,
@@ -16,10 +16,10 @@ from onnxferry.tensorflow.sizes import (
     sizes,
     vector,
 )
-from onnxferry.tensorflow.types import UnsupportedError
+from onnxferry.tensorflow.types import UnconvertibleError
 
 
-def overhang(window: Window) -> Size:
+def overhang(window: Window) -> TfSize:
     """How far the last position reaches past the input. With `ceil_mode`, that may be more than `after`."""
     return larger(window.extent - window.before - window.size, 0)
 
@@ -34,7 +34,7 @@ def settings(n: Call, name: str, count: int, default: int) -> list[int]:
     """An attribute with `count` numbers."""
     found: list[int] = n.attr(name) or [default] * count
     if len(found) != count or (name != "pads" and min(found, default=default) < default):
-        raise UnsupportedError(f"{name}={found} is not {count} numbers from {default} up.")
+        raise UnconvertibleError(f"{name}={found} is not {count} numbers from {default} up.")
     return found
 
 
@@ -42,7 +42,7 @@ def auto_pad(n: Call) -> str:
     return str(n.choice("auto_pad", *AUTO_PADS))
 
 
-def layouts(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[tuple[Any, ...]]:
+def layouts(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize]) -> list[tuple[Any, ...]]:
     """For each axis, the first arguments of `sliding_window` and `transposed_window`."""
     rank, mode = len(spatial), auto_pad(n)
     strides, dilations = settings(n, "strides", rank, 1), settings(n, "dilations", rank, 1)
@@ -51,19 +51,19 @@ def layouts(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[tu
     return list(zip(spatial, kernel, strides, dilations, pairs, [mode] * rank, strict=True))
 
 
-def windows(n: Call, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[Window]:
+def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize]) -> list[Window]:
     ceil_mode = bool(n.attr("ceil_mode"))
     made = [sliding_window(*layout, ceil_mode=ceil_mode, maximum=larger) for layout in layouts(n, spatial, kernel)]
     if auto_pad(n) == "NOTSET" and min(n.attr("pads") or [0]) < 0:
-        raise UnsupportedError(f"pads={n.attr('pads')} holds a negative number.")
+        raise UnconvertibleError(f"pads={n.attr('pads')} holds a negative number.")
     if ceil_mode and auto_pad(n) == "VALID":
         strided = [window for window in made if window.stride > 1]
         if not all(is_exactly((window.size - window.reach) % window.stride, 0) for window in strided):
-            raise UnsupportedError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")
+            raise UnconvertibleError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")
     return made
 
 
-def padded(x: TfTensor, pads: Sequence[tuple[Size, Size]], value: TfTensor = 0) -> TfTensor:
+def padded(x: TfTensor, pads: Sequence[tuple[TfSize, TfSize]], value: TfTensor = 0) -> TfTensor:
     """With a pair of sizes for each axis."""
     flat = [size for pair in pads for size in pair]
     if all(is_exactly(size, 0) for size in flat):
@@ -74,7 +74,7 @@ def padded(x: TfTensor, pads: Sequence[tuple[Size, Size]], value: TfTensor = 0) 
     return shaped(y, [None if size is None or not all_known(pair) else size + sum(pair) for size, pair in known])
 
 
-def cropped(x: TfTensor, cuts: Sequence[tuple[Size, Size]]) -> TfTensor:
+def cropped(x: TfTensor, cuts: Sequence[tuple[TfSize, TfSize]]) -> TfTensor:
     """Without so many elements at the start and the end of each axis."""
     if all(is_exactly(size, 0) for pair in cuts for size in pair):
         return x
@@ -82,7 +82,7 @@ def cropped(x: TfTensor, cuts: Sequence[tuple[Size, Size]]) -> TfTensor:
     return shaped(tf.slice(x, vector(before for before, _ in cuts), vector(left)), left)
 
 
-def around(spatial: Sequence[Size], other: Size, last: bool) -> list[Size]:
+def around(spatial: Sequence[TfSize], other: TfSize, last: bool) -> list[TfSize]:
     """A list for all axes of an image, channels-last or channels-first."""
     return [other, *spatial, other] if last else [other, other, *spatial]
 

@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Operand
+from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, FormError
+from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.values import Complex, Resource, Value
 
 BOOL, FLOAT, DOUBLE, STRING = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.STRING

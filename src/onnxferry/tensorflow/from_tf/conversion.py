@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph import scopes
+from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.ops.body import NewerOpsetNeededError
-from onnxferry.ops.definition import Array, FormError
+from onnxferry.ops.definition import FormError
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.canonicalize import canonicalize

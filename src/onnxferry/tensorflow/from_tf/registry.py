@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ COMPLEX_CONVERTERS: dict[str, TfOpConverter] = {}
 
 def converts(
     op_types: str, *, pointwise: bool = False, widens: bool = False, linear: bool = False, on_complex: bool = False
-) -> Callable[[_Function], _Function]:
+) -> Callable[[_Decorated], _Decorated]:
     """Registers a function for these ops, which are separated by spaces."""
 
-    def register(function: _Function) -> _Function:
+    def register(function: _Decorated) -> _Decorated:
         parameters = inspect.signature(function).parameters.values()
         attributes = tuple(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
         table = COMPLEX_CONVERTERS if on_complex else CONVERTERS
@@ -45,6 +45,6 @@ def converts(
     return register
 
 
-def pointwise(op_types: str, *, linear: bool = False) -> Callable[[_Function], _Function]:
+def pointwise(op_types: str, *, linear: bool = False) -> Callable[[_Decorated], _Decorated]:
     """Registers arithmetic that works element by element."""
     return converts(op_types, pointwise=True, widens=True, linear=linear)

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
-from onnxferry.lbann.from_onnx.net import Array, Net, Sample
+from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.ops.windows import Slide, for_device, images, slides
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Flow

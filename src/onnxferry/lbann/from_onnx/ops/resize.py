@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine
 from onnxferry.lbann.from_onnx.context import NodeContext
-from onnxferry.lbann.from_onnx.net import Array
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Flow
 from onnxferry.runtime import ort

@@ -6,10 +6,11 @@ from dataclasses import asdict
 import numpy as np
 
 from onnxferry.analysis.result import shape_text
+from onnxferry.graph.data import Array
 from onnxferry.graph.padding import Window, sliding_window, transposed_window
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
-from onnxferry.lbann.from_onnx.net import Array, Net, Sample
+from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.values import Flow
 
 

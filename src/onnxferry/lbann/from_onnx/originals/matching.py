@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.lbann.from_onnx.values import Const, Operand, Sizes
+from onnxferry.lbann.from_onnx.values import Const, NodeInput, Sizes
 
 
 class Matcher:
@@ -20,7 +20,7 @@ class Matcher:
 
     def __init__(
         self,
-        known: Callable[[ir.Value], Operand],
+        known: Callable[[ir.Value], NodeInput],
         nodes: Collection[ir.Node],
         parameters: Collection[ir.Value],
         batch: tuple[ir.Value, int],

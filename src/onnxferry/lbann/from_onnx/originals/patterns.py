@@ -13,7 +13,7 @@ from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor, 
 from onnxferry.lbann.model.schema import Empty, Place
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.inputs import InputShapes
-from onnxferry.lbann.to_onnx.parameters import Parameter
+from onnxferry.lbann.to_onnx.parameters import LayerParameter
 from onnxferry.lbann.to_onnx.translate import Translation
 
 NOWHERE = Place("the ONNX model")
@@ -37,7 +37,7 @@ class Original:
     layer: Layer
     step: Step
     sources: Sequence[LayerSource] = ()
-    parameters: Sequence[Parameter] = ()
+    parameters: Sequence[LayerParameter] = ()
 
     @classmethod
     def for_its_shape(cls, step: Step) -> "Original":
@@ -50,7 +50,7 @@ class Pattern:
     outputs: list[ir.Value]
     # The model's value behind each of the pattern's operands.
     operands: Mapping[ir.Value, ir.Value]
-    parameters: Sequence[Parameter]
+    parameters: Sequence[LayerParameter]
 
 
 def pattern_of(

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.constants import constant_array
-from onnxferry.lbann.from_onnx.net import Array
+from onnxferry.graph.data import Array
 from onnxferry.lbann.model.limits import MAX_RANK
 from onnxferry.lbann.model.network import Dims
 

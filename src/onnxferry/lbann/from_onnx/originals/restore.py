@@ -15,14 +15,15 @@ import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Size
 from onnxferry.errors import OnnxferryError, UnsupportedError
-from onnxferry.lbann.from_onnx.net import Array, Net, Sample, Step, Stored
+from onnxferry.graph.data import Array
+from onnxferry.lbann.from_onnx.net import Net, Sample, Step, Stored
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices, recorded_settings
 from onnxferry.lbann.from_onnx.originals.groups import Group
 from onnxferry.lbann.from_onnx.originals.matching import Matcher
 from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, LayerSource, Original, Pattern, pattern_of
 from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
-from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Operand, Unknown, sample_dims
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, NodeInput, Unknown, sample_dims
 from onnxferry.lbann.model import devices, meanings, releases
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.network import SINKS, Device, Layer
@@ -30,7 +31,7 @@ from onnxferry.lbann.model.operator_messages import OPERATORS
 from onnxferry.lbann.model.schema import Message
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
-from onnxferry.lbann.to_onnx.parameters import Parameter
+from onnxferry.lbann.to_onnx.parameters import LayerParameter
 
 _TODAY = releases.release_span("0.105")
 _DTYPES = {name: dtype for dtype, name in marks.DATATYPES.items()}
@@ -39,7 +40,7 @@ _FEW_PARENTS = 4
 
 
 class Restorer:
-    def __init__(self, net: Net, known: Callable[[ir.Value], Operand], batch_size: Size, *, doubles: bool) -> None:
+    def __init__(self, net: Net, known: Callable[[ir.Value], NodeInput], batch_size: Size, *, doubles: bool) -> None:
         """`doubles` says that the model's inputs are, as are those of an LBANN that was built for them."""
         self._default_dtype = np.dtype(np.float64 if doubles else np.float32)
         self._net, self._known, self._batch_size = net, known, batch_size
@@ -228,7 +229,7 @@ class Restorer:
         dims, dtype = step.shapes[index], pattern.outputs[index].dtype or ir.DataType.FLOAT
         return Flow(Sample(step, (1, *dims), index), (self._batch_size, *dims), dtype, self._batch)
 
-    def _stored(self, parameter: Parameter, values: Const, fixed: list[str]) -> Stored:
+    def _stored(self, parameter: LayerParameter, values: Const, fixed: list[str]) -> Stored:
         def matrix() -> Array:
             array, height, width = values.floats(), parameter.height, parameter.width
             if width == 1:

@@ -3,11 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.graph.padding import AUTO_PADS, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _CONV = [
     Attribute("auto_pad", str, "NOTSET", "As in Conv."),

@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, sigmoid, wide, widen
 from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize, standardize_array
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _TYPES = {"T": ("float", "float16"), "M": ("float", "float16")}
 _INPUTS = [

@@ -5,10 +5,11 @@ from collections.abc import Sized
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide
-from onnxferry.ops.definition import FLOATS, Array, Attribute, Example, Input, Node, Op, Output
+from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output
 
 _PRODUCT = [
     Attribute("alpha", float, 1.0, "Multiplies the product."),

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, fold, scattered, single
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 
 def unary_op(name: str, doc: str, attributes: Sequence[Attribute], y_scale: float, *forms: dict[str, Any]) -> Op:

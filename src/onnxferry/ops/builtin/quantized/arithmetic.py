@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis import folding
 from onnxferry.graph.constants import constant_array
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Input
+from onnxferry.ops.definition import Input
 
 BYTES = ("uint8", "int8")
 FLOAT, DOUBLE, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64

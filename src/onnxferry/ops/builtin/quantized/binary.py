@@ -3,11 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, DOUBLE, FLOAT, fold, fold_cast, scattered, single
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
-from onnxferry.ops.definition import Array, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo
 
 
 def _declare(name: str, doc: str) -> Op:

@@ -5,10 +5,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT64, fold, scalar, scattered
 from onnxferry.ops.builtin.quantized.packing import block_numbers, byte_table, decode, packed, unpacked
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _SMALL_FLOATS = ("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "float4e2m1")
 _INDICES, _SCALES = np.array([[0, 4], [-2, 1]]), scattered(np.uint8, 5, 2) / np.float32(1000)

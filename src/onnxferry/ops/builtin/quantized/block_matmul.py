@@ -5,10 +5,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, scattered
 from onnxferry.ops.builtin.quantized.packing import block_numbers, byte_table, decode, packed, unpacked
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _FLOATS = ("float", "float16", "bfloat16")
 _SIZES = [

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, saturated, scattered, single
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INTEGERS = (*BYTES, "uint16", "int16", "uint4", "int4")
 _AXIS = Attribute("axis", int, 1, "The axis along which a scale and zero point of several elements vary.")

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scalar, scattered
 from onnxferry.ops.builtin.quantized.integer_matmul import (
@@ -12,7 +13,7 @@ from onnxferry.ops.builtin.quantized.integer_matmul import (
     float_product,
 )
 from onnxferry.ops.builtin.transformer.common import ramp, sigmoid
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _STATE = "[directions, batch, hidden]."

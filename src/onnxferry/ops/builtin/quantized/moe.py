@@ -5,12 +5,13 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, scattered
 from onnxferry.ops.builtin.quantized.packing import byte_table, decode, unpacked
 from onnxferry.ops.builtin.transformer import moe
 from onnxferry.ops.builtin.transformer.common import UP_TO_FLOAT, ramp
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _T = TypeVar("_T")
 _UNCOVERED = [

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import INT32, INT64, fold, scalar
-from onnxferry.ops.definition import Array
 
 
 def unpacked(packed: Array, bits: int) -> Array:

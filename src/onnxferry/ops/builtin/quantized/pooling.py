@@ -10,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
+from onnxferry.graph.data import Array
 from onnxferry.graph.padding import AUTO_PADS, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.activations import unary_op
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT32, INT64, fold, fold_cast
-from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Node, TensorInfo
+from onnxferry.ops.definition import Attribute, DeclaredDim, Node, TensorInfo
 from onnxferry.ops.sizes import from_definition, to_definition
 
 _CHANNELS_LAST = Attribute("channels_last", int, 0, "1 if the channels are the last axis, not the second.")

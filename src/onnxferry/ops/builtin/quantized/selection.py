@@ -6,11 +6,12 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, scattered, single
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _T = TypeVar("_T")
 _FIRST = [scattered(np.uint8, 2, 3), single(0.021), single(100, np.uint8)]

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, scattered, single
@@ -10,7 +11,7 @@ from onnxferry.ops.builtin.quantized.integer_matmul import SATURATION, build_flo
 from onnxferry.ops.builtin.transformer import core, embed
 from onnxferry.ops.builtin.transformer.common import count_to, ramp
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, standardize_array
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _TABLES = ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta")
 _IDS = scattered(np.int32, 2, 3, low=0, high=2)

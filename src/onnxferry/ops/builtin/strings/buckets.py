@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.builtin.strings.common import CONTRIB, each, only, texts
 from onnxferry.ops.builtin.strings.fingerprints import fingerprint64, murmur64
-from onnxferry.ops.definition import Array, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo
 
 
 def _bucket_op(name: str, doc: str, hashed: Callable[[bytes], int], expected: list[int]) -> Op:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.ops.definition import Array, Node
+from onnxferry.graph.data import Array
+from onnxferry.ops.definition import Node
 
 CONTRIB = "ai.onnx.contrib"
 

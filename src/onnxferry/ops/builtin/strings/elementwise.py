@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
 from onnxferry.ops.builtin.strings.common import CONTRIB, each, texts
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _UPPER = str.maketrans(string.ascii_lowercase, string.ascii_uppercase)
 _CAPITALS = [(0x41, 0x5A), (0xC0, 0xD6), (0xD8, 0xDE), (0x410, 0x42F)]

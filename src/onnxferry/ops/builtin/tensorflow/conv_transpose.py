@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.graph.padding import AUTO_PADS, transposed_window
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _X, _W = np.sin(np.arange(24, dtype=np.float32)).reshape(1, 2, 3, 4), np.cos(np.arange(54, dtype=np.float32))
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _INPUTS = [
     np.sin(np.arange(120, dtype=np.float32)).reshape(2, 3, 4, 5),

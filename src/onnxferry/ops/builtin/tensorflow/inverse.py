@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo
 
 _LARGEST_UNROLLED = 8
 

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import FLOATS, Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 _MATRICES = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array
 
 MICROSOFT = "com.microsoft"
 FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64

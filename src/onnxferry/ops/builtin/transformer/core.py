@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer import heads
 from onnxferry.ops.builtin.transformer.common import INT64, LOWEST, count_to, wide, widen
-from onnxferry.ops.definition import Array, Attribute, DeclaredDim, Input, Node, TensorInfo
+from onnxferry.ops.definition import Attribute, DeclaredDim, Input, Node, TensorInfo
 from onnxferry.ops.sizes import combined
 
 #: The attributes that the functions here read.

@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, count_to, ramp, wide, widen
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, standardize_array
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _IDS = np.array([[1, 4, 0], [2, 2, 3]], np.int32)
 _MASK = np.array([[1, 1, 0], [1, 1, 1]], np.int32)

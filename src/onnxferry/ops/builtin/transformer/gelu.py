@@ -5,9 +5,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, sigmoid, wide, widen
-from onnxferry.ops.definition import FLOATS, Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _CUBIC = 0.044715
 _BIAS_DOC = "One number for each place on the last axis."

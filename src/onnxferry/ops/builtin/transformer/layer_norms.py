@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import FLOAT, MICROSOFT, ramp, wide, widen
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, scale_and_shift, standardize, standardize_array
-from onnxferry.ops.definition import FLOATS, Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _SKIP_INPUTS = [
     Input("input", "T", "(batch, sequence, hidden) or (tokens, hidden)."),

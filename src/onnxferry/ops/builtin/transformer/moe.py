@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import END, MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
 from onnxferry.ops.builtin.transformer.gelu import tanh_gelu, tanh_gelu_array
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _ACTIVATIONS: dict[str, tuple[Callable[[Body, ir.Value], ir.Value], Callable[[Array], Array]]] = {
     "relu": (lambda b, x: b.Relu(x), lambda x: np.maximum(x, 0)),

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import FLOAT, widen
-from onnxferry.ops.definition import Array
 
 
 def standardize(

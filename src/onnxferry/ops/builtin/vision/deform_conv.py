@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.vision.sampling import sample
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _IMAGES = Input("input", "T", "[N, C, H, W].")
 _OFFSET = Input("offset", "T", "[N, deform_groups * kH * kW * 2, height, width]: y and x for each tap, in pixels.")

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 # The plug-in looks at this many of an image's best scores.

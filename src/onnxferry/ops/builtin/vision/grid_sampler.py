@@ -2,9 +2,10 @@
 
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.vision import sampling
-from onnxferry.ops.definition import Array, Attribute, Example, Input, Node, Op, Output
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 GRID_SAMPLER = Op(
     "mmdeploy",

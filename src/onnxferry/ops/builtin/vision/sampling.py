@@ -5,7 +5,8 @@ import itertools
 
 import numpy as np
 
-from onnxferry.ops.definition import Array, Attribute, Node, TensorInfo
+from onnxferry.graph.data import Array
+from onnxferry.ops.definition import Attribute, Node, TensorInfo
 
 # In the order of PyTorch's numbers for them.
 MODES = ("bilinear", "nearest", "bicubic")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxferry.errors import InputError, UnsupportedError
+from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
-from onnxferry.ops.definition import Array, FormError
+from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.tflite.builtins import BUILTINS, activated
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf
 from onnxferry.tensorflow.litert import litert_module

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import END, FLOAT, wide, widen
-from onnxferry.ops.definition import Array, Node
+from onnxferry.ops.definition import Node
 
 #: The type of a quantized cache, by bit width.
 STORAGE = {8: ir.DataType.INT8, 4: ir.DataType.UINT8}
