@@ -8,14 +8,14 @@ import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
 
-_Build = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
+_Formula = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 
 
 @dataclass(frozen=True)
 class Formula:
     #: Gives the node's outputs. Its inputs have their types.
-    build: _Build
+    build: _Formula
     applies: Callable[[ir.Node], object] = lambda node: True
 
 

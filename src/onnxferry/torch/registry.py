@@ -17,7 +17,7 @@ NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 
 
 @dataclass(frozen=True)
-class OpConverter:
+class TorchConverter:
     #: Takes a `TorchCall`, and returns the output or a tuple of the outputs: code, `Numbers` or a `ConstantTensor`.
     convert: Callable[..., Any]
     #: What it refuses, or does otherwise than one would think. For the docs.
@@ -30,23 +30,23 @@ class OpConverter:
     is_precise: bool = False
 
 
-_CONVERTERS: dict[tuple[str, str], OpConverter] = {}
+_CONVERTERS: dict[tuple[str, str], TorchConverter] = {}
 
 
 def converter(op_types: str, *, domain: str = "", **traits: Any) -> Callable[[_F], _F]:
-    """Declares a function as the converter of these ops. `traits` are the fields of `OpConverter`."""
+    """Declares a function as the converter of these ops. `traits` are the fields of `TorchConverter`."""
 
     def declare(convert: _F) -> _F:
         for op_type in op_types.split():
             assert (domain, op_type) not in _CONVERTERS, f"{op_type} has two converters"
-            _CONVERTERS[domain, op_type] = OpConverter(convert, **traits)
+            _CONVERTERS[domain, op_type] = TorchConverter(convert, **traits)
         return convert
 
     return declare
 
 
 @functools.cache
-def converters() -> Mapping[tuple[str, str], OpConverter]:
+def converters() -> Mapping[tuple[str, str], TorchConverter]:
     """By domain and op."""
     list(modules_below(importlib.import_module("onnxferry.torch.converters")))
     return _CONVERTERS

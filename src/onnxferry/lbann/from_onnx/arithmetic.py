@@ -9,7 +9,7 @@ from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import Net, Sample
 
 # A sample, or one number for all of its entries.
-Term = Sample | float
+SampleOrNumber = Sample | float
 ReductionName = Literal["sum", "mean", "max", "min", "product"]
 
 # Each operator's form with a constant on the right, and with one on the left.
@@ -30,7 +30,7 @@ _NEUTRAL = {"add_constant": 0, "subtract_constant": 0, "scale": 1, "max_constant
 _POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
-def combine(net: Net, kind: str, left: Term, right: Term) -> Sample:
+def combine(net: Net, kind: str, left: SampleOrNumber, right: SampleOrNumber) -> Sample:
     """A binary operator, of which at least one operand is a sample."""
     x = left if isinstance(left, Sample) else right
     assert isinstance(x, Sample)
@@ -48,7 +48,7 @@ def combine(net: Net, kind: str, left: Term, right: Term) -> Sample:
     return net.entrywise(kind, *operands).view(*x.dims)
 
 
-def choose(net: Net, condition: Sample, if_true: Term, if_false: Term) -> Sample:
+def choose(net: Net, condition: Sample, if_true: SampleOrNumber, if_false: SampleOrNumber) -> Sample:
     """Unlike a product with the condition, it keeps out an infinity or a NaN that is not chosen."""
     params: dict[str, float] = {"value": 1.0, "epsilon": 0.5}
     for case, term in (("true", if_true), ("false", if_false)):

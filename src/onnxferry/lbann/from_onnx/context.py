@@ -12,7 +12,7 @@ from onnxferry.analysis.result import fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Size
 from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx import moves
-from onnxferry.lbann.from_onnx.arithmetic import Term
+from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, Step, Stored, plain_name
 from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow, Known, Unknown
 from onnxferry.lbann.model.network import Dims
@@ -141,12 +141,12 @@ class NodeContext:
             self.refuse(f"{MIXES}: they lie differently in its operands {shapes}.")
         return batches.pop() if batches else self.new_batch()
 
-    def terms(self, *operands: Known) -> tuple[list[Term], Batch | None]:
+    def terms(self, *operands: Known) -> tuple[list[SampleOrNumber], Batch | None]:
         """The operands, each broadcast to the result or else a single number."""
         batch = self.common_batch(operands)
         return [self.term(x, batch) for x in operands], batch
 
-    def term(self, x: Known, batch: Batch | None) -> Term:
+    def term(self, x: Known, batch: Batch | None) -> SampleOrNumber:
         dims = self.dims(batch)
         if isinstance(x, Const) and x.is_uniform and not x.looks_learned:
             return float(x.floats().flat[0])

@@ -2,7 +2,7 @@
 
 from onnxferry.lbann.model.layer_messages import LayerMessage
 from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata
-from onnxferry.lbann.model.schema import Choice, Ignored, Message, Numbers, message_field, wire
+from onnxferry.lbann.model.schema import Choice, Ignored, Message, NumberArray, message_field, wire
 from onnxferry.lbann.model.training_messages import Callback, Trainer
 
 
@@ -11,8 +11,8 @@ class ConstantInitializer(Message):
 
 
 class ValueInitializer(Message):
-    values: Numbers = wire(1, single_precision=True)
-    values_d: Numbers = wire(2)
+    values: NumberArray = wire(1, single_precision=True)
+    values_d: NumberArray = wire(2)
 
 
 class NumpyInitializer(Message):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxferry.lbann.model.schema import Choice, Numbers
+from onnxferry.lbann.model.schema import Choice, NumberArray
 
 GAP = r"\s*+(?:\#[^\n]*+\s*+)*+"
 STRING = r"""(?:"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"|'[^'\\\n]*+(?:\\.[^'\\\n]*+)*+')"""
@@ -91,7 +91,7 @@ def spaced_ints(text: str) -> list[int]:
     return [_in_range(int(word)) for word in words]
 
 
-def spaced_floats(text: str) -> Numbers:
+def spaced_floats(text: str) -> NumberArray:
     """The numbers of a list in its older form, "0.5 -1"."""
     try:
         if _NUMBER_LIST.fullmatch(text):

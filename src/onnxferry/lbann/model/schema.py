@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A list of numbers that may hold millions, so it is read in bulk.
-Numbers = NDArray[np.float64]
+NumberArray = NDArray[np.float64]
 
 
 class Choice(str):
@@ -66,7 +66,7 @@ class Place:
 class Message:
     """A parsed message. An absent field reads as protobuf's default; an absent wrapper or message as None.
 
-    Annotate a field as `T`, `T | None` (a wrapper or a message), `tuple[T, ...]` or `Numbers`. A `lenient` message
+    Annotate a field as `T`, `T | None` (a wrapper or a message), `tuple[T, ...]` or `NumberArray`. A `lenient` message
     skips the fields that it does not declare, and any other refuses them.
     """
 
@@ -117,7 +117,7 @@ class Message:
 
 def _field(name: str, annotation: Any, declared: _Wire) -> Field:
     item, cardinality = annotation, Cardinality.ONE
-    if annotation == Numbers:
+    if annotation == NumberArray:
         item, cardinality = float, Cardinality.BULK
     elif typing.get_origin(annotation) is tuple:
         item, cardinality = typing.get_args(annotation)[0], Cardinality.REPEATED

@@ -13,7 +13,7 @@ from onnxferry.errors import InputError, did_you_mean
 from onnxferry.lbann.model import binary, literals
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_NESTING
 from onnxferry.lbann.model.literals import DECIMAL, GAP, SCALAR
-from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Field, Ignored, Message, Numbers, Packed, Place
+from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Field, Ignored, Message, NumberArray, Packed, Place
 
 M = TypeVar("M", bound=Message)
 
@@ -254,7 +254,7 @@ class _Parser:
         raise InputError(f"{place}: {next(owners, '')}{cause}")
 
 
-def _spaced_numbers(field: Field, text: str) -> list[int] | list[float] | list[Numbers]:
+def _spaced_numbers(field: Field, text: str) -> list[int] | list[float] | list[NumberArray]:
     if field.item is int:
         return literals.spaced_ints(text)
     numbers = literals.spaced_floats(text)

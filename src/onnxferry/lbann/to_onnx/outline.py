@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnxferry.lbann.model.network import Dims, Network, Tensor
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
-from onnxferry.lbann.to_onnx.predictions import NOISE, Candidates, Role
+from onnxferry.lbann.to_onnx.predictions import NOISE, Candidates, LayerRole
 from onnxferry.lbann.to_onnx.reach import after, before
 from onnxferry.lbann.to_onnx.translate import Translation
 
@@ -44,9 +44,9 @@ def outline(translation: Translation, defaults: Sequence[Tensor]) -> list[ModelP
     c, network = translation.context, translation.context.network
     dims = {tensor: c.dims(value) for tensor, value in c.values.items()}
     found = Candidates(network).roles
-    predicted = [tensor for tensor, role in found.items() if role is Role.PREDICTION]
-    roles = dict.fromkeys(defaults, Role.PREDICTION.value)
-    roles |= dict.fromkeys(_bottlenecks(network, predicted, dims), Role.CODE.value)
+    predicted = [tensor for tensor, role in found.items() if role is LayerRole.PREDICTION]
+    roles = dict.fromkeys(defaults, LayerRole.PREDICTION.value)
+    roles |= dict.fromkeys(_bottlenecks(network, predicted, dims), LayerRole.CODE.value)
     roles |= {tensor: role.value for tensor, role in found.items()}
     roles |= {Tensor(layer.name): "noise" for layer in network.order if layer.kind in NOISE}
     roles |= {tensor: f"input ({field})" for tensor, field in c.shapes.fields.items()}

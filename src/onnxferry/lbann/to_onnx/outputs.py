@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnxferry.errors import InputError, did_you_mean, listed
 from onnxferry.lbann.model.network import Network, Tensor
-from onnxferry.lbann.to_onnx.predictions import Candidates, Role
+from onnxferry.lbann.to_onnx.predictions import Candidates, LayerRole
 from onnxferry.lbann.to_onnx.reach import after
 
 
@@ -25,7 +25,7 @@ def _defaults(network: Network, starts: Sequence[Tensor]) -> list[Tensor]:
         return _stated(network) or Candidates(network).defaults
     readers = (layer.name for layer in network.order if not set(starts).isdisjoint(layer.inputs))
     later, candidates = after(network, readers), Candidates(network)
-    others = [tensor for tensor, role in candidates.roles.items() if role is not Role.LOSS]
+    others = [tensor for tensor, role in candidates.roles.items() if role is not LayerRole.LOSS]
     for choices in (_stated(network), candidates.defaults, others):
         if chosen := [tensor for tensor in choices if tensor.layer in later]:
             return chosen

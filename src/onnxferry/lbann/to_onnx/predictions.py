@@ -28,7 +28,7 @@ _RESCALING = frozenset({"scale", "add_constant", "subtract_constant", "weighted_
 _COPIES = frozenset({"identity", "split", "reshape"})
 
 
-class Role(enum.Enum):
+class LayerRole(enum.Enum):
     PREDICTION = "prediction"
     SAMPLE = "generated sample"
     UNREAD = "read by no layer"
@@ -53,10 +53,12 @@ class Candidates:
         self._mark_losses()
         self.roles = self._loss_operands()
         self._find_generators()
-        main = self._having(Role.PREDICTION, Role.SAMPLE) or self._having(Role.SCORE, Role.PENALIZED)
+        main = self._having(LayerRole.PREDICTION, LayerRole.SAMPLE) or self._having(
+            LayerRole.SCORE, LayerRole.PENALIZED
+        )
         unread = self._unread(only_results=bool(main and network.terms))
         terms = [Tensor(name) for name in network.terms]
-        self.roles = dict.fromkeys(terms, Role.LOSS) | dict.fromkeys(unread, Role.UNREAD) | self.roles
+        self.roles = dict.fromkeys(terms, LayerRole.LOSS) | dict.fromkeys(unread, LayerRole.UNREAD) | self.roles
         into_sinks = [tensor for layer in network.order if layer.kind in SINKS for tensor in layer.inputs]
         self.defaults = (
             self._in_file_order([*main, *unread])
@@ -131,7 +133,7 @@ class Candidates:
         """The parents that come from the data without passing any weights."""
         return [name for name in layer.parents if name in self._from_input and name not in self._learned]
 
-    def _loss_operands(self) -> dict[Tensor, Role]:
+    def _loss_operands(self) -> dict[Tensor, LayerRole]:
         results = self._after(self._applying - self._inner)
         found = [
             (tensor, layer)
@@ -148,12 +150,12 @@ class Candidates:
         # Operators can read a prediction and also a function of it, such as its exponential.
         readers = (child for tensor, _ in predicted for child in self._layers[tensor.layer].children)
         derived = self._after(set(readers) - self._applying, stop_at=self._applying)
-        roles = {tensor: Role.PENALIZED for tensor, _ in found if tensor.layer not in results}
+        roles = {tensor: LayerRole.PENALIZED for tensor, _ in found if tensor.layer not in results}
         for tensor, reader in predicted:
             is_stated = reader.name in self._comparisons or CONVERTERS[reader.kind].is_loss
             if is_stated or tensor.layer not in derived:
                 roles.pop(tensor, None)
-                roles[self._uncut(tensor, reader)] = Role.PREDICTION
+                roles[self._uncut(tensor, reader)] = LayerRole.PREDICTION
         return roles
 
     def _uncut(self, tensor: Tensor, reader: Layer) -> Tensor:
@@ -196,12 +198,12 @@ class Candidates:
         ]
         for tensor in self.roles:
             if tensor.layer in self._judging:
-                self.roles[tensor] = Role.SCORE
-        encoding = self._strictly_before(tensor.layer for tensor in self._having(Role.PREDICTION))
+                self.roles[tensor] = LayerRole.SCORE
+        encoding = self._strictly_before(tensor.layer for tensor in self._having(LayerRole.PREDICTION))
         for name in sorted(last):
             sample = Tensor(self._last_activation(name, rescalings))
-            if self.roles.get(sample) is not Role.PREDICTION:
-                self.roles[sample] = Role.CODE if sample.layer in encoding else Role.SAMPLE
+            if self.roles.get(sample) is not LayerRole.PREDICTION:
+                self.roles[sample] = LayerRole.CODE if sample.layer in encoding else LayerRole.SAMPLE
 
     def _discriminator_layers(self, candidates: set[str]) -> tuple[set[str], set[str]]:
         """Those that see the real samples, and those that see the generated ones."""
@@ -264,7 +266,7 @@ class Candidates:
     def _strictly_before(self, names: Iterable[str]) -> set[str]:
         return self._before(parent for name in names for parent in self._layers[name].parents)
 
-    def _having(self, *roles: Role) -> list[Tensor]:
+    def _having(self, *roles: LayerRole) -> list[Tensor]:
         return [tensor for tensor, role in self.roles.items() if role in roles]
 
     def _in_file_order(self, tensors: Iterable[Tensor]) -> list[Tensor]:

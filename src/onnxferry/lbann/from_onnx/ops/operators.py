@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from onnxferry.lbann.from_onnx.arithmetic import Term, choose, combine, truncated
+from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber, choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of
 from onnxferry.lbann.from_onnx.net import Sample
@@ -119,7 +119,7 @@ def where(c: NodeContext) -> Flow:
     (condition, if_true, if_false), batch = c.terms(*map(c.known, range(3)))
     if isinstance(condition, Sample):
         return c.result(choose(c.net, condition, if_true, if_false), batch)
-    chosen: Term = if_true if condition else if_false
+    chosen: SampleOrNumber = if_true if condition else if_false
     return c.result(chosen if isinstance(chosen, Sample) else c.net.filled(chosen, c.dims(batch)), batch)
 
 

@@ -45,7 +45,7 @@ class Original:
 
 
 @dataclass(frozen=True)
-class Pattern:
+class LayerPattern:
     context: LayerContext
     outputs: list[ir.Value]
     # The model's value behind each of the pattern's operands.
@@ -59,7 +59,7 @@ def pattern_of(
     hint: Original | None,
     device: Device,
     types: Mapping[str, np.dtype[Any]],
-) -> Pattern:
+) -> LayerPattern:
     """Raises OnnxferryError if the layer does not fit these sources.
 
     `types` has those of the layer's weights by their names, and LBANN's default type under the empty name.
@@ -88,4 +88,4 @@ def pattern_of(
     earlier = len(c.parameters)
     translation = Translation(c, [layer.name])
     outputs = [translation.value(tensor) for tensor in layer.outputs()]
-    return Pattern(c, outputs, {made: value for value, made in placeholders.items()}, c.parameters[earlier:])
+    return LayerPattern(c, outputs, {made: value for value, made in placeholders.items()}, c.parameters[earlier:])

@@ -21,7 +21,7 @@ from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices, recorded_settings
 from onnxferry.lbann.from_onnx.originals.groups import Group
 from onnxferry.lbann.from_onnx.originals.matching import Matcher
-from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, LayerSource, Original, Pattern, pattern_of
+from onnxferry.lbann.from_onnx.originals.patterns import NOWHERE, LayerPattern, LayerSource, Original, pattern_of
 from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, NodeInput, Unknown, sample_dims
 from onnxferry.lbann.model import devices, meanings, releases
@@ -225,7 +225,7 @@ class Restorer:
             layer.output_count = max(len(params.slice_points) - 1, 1)
         return layer
 
-    def _flow(self, pattern: Pattern, step: Step, index: int) -> Flow:
+    def _flow(self, pattern: LayerPattern, step: Step, index: int) -> Flow:
         dims, dtype = step.shapes[index], pattern.outputs[index].dtype or ir.DataType.FLOAT
         return Flow(Sample(step, (1, *dims), index), (self._batch_size, *dims), dtype, self._batch)
 
