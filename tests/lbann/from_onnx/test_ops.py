@@ -95,3 +95,21 @@ def test_one_of_several_inputs_may_be_an_output(tmp_path):
     model = model_of("[N,3] x; [N,3] z", "y = Add(x, z)")
     model.graph.output.append(model.graph.input[0])
     check_conversion(model, tmp_path)
+
+
+def test_a_constant_is_folded_as_onnx_runtime_computes_it(tmp_path):
+    """onnx's reference evaluator takes the statistics of this old BatchNormalization from its input."""
+    body = "n = BatchNormalization(p, s, b, m, v); y = Add(x, n)"
+    constants = {"p": (1, 3, 4, 4), "s": (3,), "b": (3,), "m": (3,), "v": [1.9, 1.4, 0.3]}
+    check_conversion(model_of("[N,3,4,4] x", body, opset=11, **constants), tmp_path)
+
+
+def test_no_fixed_size_is_taken_for_the_batch(tmp_path):
+    experiment = check_conversion(model_of("[N,1000003] x", "y = Relu(x)"), tmp_path)
+    assert "relu" in kinds(experiment)
+
+
+@pytest.mark.parametrize("body", ["y = Add(x, c)", "y = Concat<axis=1>(x, c)", "y = Reshape(x, s)"])
+def test_a_node_that_fits_one_batch_size_alone_is_refused(body, tmp_path):
+    with pytest.raises(onnxferry.OnnxferryError, match="batch"):
+        onnxferry.to_lbann(model_of("[N,4] x", body, c=(3, 4), s=[3, 4]), tmp_path / "out")
