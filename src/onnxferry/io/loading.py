@@ -127,13 +127,18 @@ def _decode_names(model: ir.Model) -> None:
         decode(graph, "name")
         for value in [*graph.inputs, *graph.initializers.values(), *graph.outputs]:
             decode(value, "name")
-        for node in graph:
+        for node in filter(_has_bytes, graph):
             decode(node, "name", "op_type", "domain")
             for value in filter(None, (*node.inputs, *node.outputs)):
                 decode(value, "name")
             for name in [name for name in node.attributes if isinstance(name, bytes)]:
                 decode(attribute := node.attributes.pop(name), "name")
                 node.attributes.add(attribute)
+
+
+def _has_bytes(node: ir.Node) -> bool:
+    names = [value.name for value in (*node.inputs, *node.outputs) if value is not None]
+    return bytes in map(type, (node.name, node.op_type, node.domain, *node.attributes, *names))
 
 
 @contextmanager
