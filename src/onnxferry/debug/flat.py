@@ -142,9 +142,8 @@ class Flat:
 
     def _collect(self) -> None:
         for value in scopes.values(self.model):
-            for place in origins_of(value):
-                self.values[place] = value
-                self._places[value].append(place)
+            self._places[value] = list(origins_of(value))
+            self.values.update(dict.fromkeys(origins_of(value), value))
         for node in scopes.nodes(self.model):
             if (place := origin_of(node)) is None or (source := origin(node)) is None:
                 continue
