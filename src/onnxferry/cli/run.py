@@ -63,7 +63,7 @@ def _print_outputs(outputs: "onnxferry.Outputs", options: argparse.Namespace) ->
 
 def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
     from onnxferry.debug.series import range_of
-    from onnxferry.runtime.feeds import describe_data
+    from onnxferry.graph.data import describe_data
 
     print_result(title)
     rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]

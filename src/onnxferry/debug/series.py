@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxferry.debug.flat import Iteration
-from onnxferry.graph.data import Data, storable
-from onnxferry.runtime.feeds import describe_data
+from onnxferry.graph.data import Data, describe_data, storable
 
 # What went wrong is most often at the end, so these are always kept.
 LAST_KEPT = 8

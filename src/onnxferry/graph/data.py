@@ -58,3 +58,13 @@ def storable(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.type.__module__ == "numpy":
         return array
     return array.astype({"i": np.int8, "u": np.uint8}.get(array.dtype.name[0], np.float32))
+
+
+def describe_data(data: Data) -> str:
+    if isinstance(data, np.ndarray):
+        return f"{dtype_name(data.dtype)}{list(data.shape)}"
+    return "absent" if data is None else f"{'sequence' if isinstance(data, list) else 'map'} of {len(data)}"
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OUS" else dtype.name

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.graph.data import Array, describe_data
 from onnxferry.graph.schemas import qualified
 from onnxferry.ops.definition import Attribute, Example, Op, Parameter
 from onnxferry.ops.samples import as_input, input_name, output_name
-from onnxferry.runtime.feeds import describe_data
 
 Table = list[tuple[str, ...]]
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import InputError, did_you_mean
-from onnxferry.graph.data import Data, storable
+from onnxferry.graph.data import Data, dtype_name, storable
+from onnxferry.graph.data import describe_data as describe_data
 from onnxferry.io.sparse_and_maps import is_map
 
 
@@ -24,14 +25,8 @@ def describe_type(value: ir.Value) -> str:
         kind = kind.elem_type
     sizes = ["?" if size == ir.SymbolicDim(None) else str(size) for size in value.shape or ()]
     known = kind is not None and not isinstance(kind, ir.OpaqueType) and kind.dtype
-    name = _type_name(known.numpy()) if known else "map" if is_map(kind) else "?"
+    name = dtype_name(known.numpy()) if known else "map" if is_map(kind) else "?"
     return words + name + ("" if value.shape is None else f"[{', '.join(sizes)}]")
-
-
-def describe_data(data: Data) -> str:
-    if isinstance(data, np.ndarray):
-        return f"{_type_name(data.dtype)}{list(data.shape)}"
-    return "absent" if data is None else f"{'sequence' if isinstance(data, list) else 'map'} of {len(data)}"
 
 
 def checked_feeds(model: ir.Model, given: Mapping[str, Any]) -> dict[str, Data]:
@@ -78,10 +73,10 @@ def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: lis
     try:
         array = _converted(data, wanted)
     except (ValueError, TypeError, OverflowError):
-        faults.append(f"{name!r} cannot be made an array of {_type_name(wanted)}.")
+        faults.append(f"{name!r} cannot be made an array of {dtype_name(wanted)}.")
         return None
     if array.dtype != wanted:
-        faults.append(f"{name!r} is of type {_type_name(array.dtype)}, not {_type_name(wanted)}.")
+        faults.append(f"{name!r} is of type {dtype_name(array.dtype)}, not {dtype_name(wanted)}.")
     if shape is not None and (
         len(shape) != array.ndim
         or any(isinstance(size, int) and 0 <= size != real for size, real in zip(shape, array.shape, strict=True))
@@ -100,7 +95,3 @@ def _converted(data: Any, wanted: np.dtype[Any]) -> np.ndarray[Any, Any]:
     converted = array.astype(wanted)
     rounds = not typed and "float" in wanted.name
     return converted if rounds or np.array_equal(converted.astype(array.dtype), array, equal_nan=True) else array
-
-
-def _type_name(dtype: np.dtype[Any]) -> str:
-    return "string" if dtype.kind in "OUS" else dtype.name
