@@ -87,7 +87,7 @@ def test_a_body_that_reads_a_name_and_then_hides_it(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "cause"),
     [
-        ("y = Add(a, x)  a = RandomUniformLike(x)", "RandomUniformLike gives random numbers"),
+        ("y = Cast<to = 1>(a)  a = Multinomial<sample_size = 3>(x)", "y: it depends on random numbers"),
         (loop("t = Neg(x)", "float[2, 3] x", trips='""'), "hung: no answer after 3 seconds"),
     ],
 )
@@ -140,25 +140,6 @@ def test_a_mask_does_not_hide_wrong_results(fill):
     onnxferry.adapt(model, "onnx", ops=scaled(2.0))
     with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
         onnxferry.adapt(model, "onnx", ops=scaled(2.01))
-
-
-def test_only_outputs_that_follow_from_16_bit_results_get_the_wide_tolerance():
-    def model(nodes):
-        return graph(nodes, "float[2, 3] x, float16[2, 3] h", "float[2, 3] y, float16[2, 3] z", acme=1)
-
-    onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(z)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
-    with pytest.raises(onnxferry.OnnxferryError, match="the results differ"):
-        onnxferry.adapt(model("z = Neg(h)  a = Cast<to = 1>(h)  y = acme.Twice(a)"), "onnx", ops=scaled(2.01))
-
-
-@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "y holds only NaN"), (1e-9, "as small as the tolerance")])
-def test_it_says_when_agreement_shows_nothing(factor, cause, caplog):
-    model = graph("a = acme.Twice(x)  y = Mul(a, k)", "float[2, 3] x, float k", acme=1)
-    inputs = {"x": np.ones((2, 3), "f4"), "k": np.array(factor, "f4")}
-    with caplog.at_level("INFO", "onnxferry"):
-        onnxferry.adapt(model, "onnx", ops=scaled(-7.0), inputs=inputs)
-    assert cause in caplog.text
-    assert "results match" not in caplog.text
 
 
 @pytest.mark.parametrize("flag", ["bool c", "bool[1] c"])

@@ -89,8 +89,9 @@ def test_a_failure_at_run_time_is_a_refusal(model, ferry, tmp_path):
     assert (outcome.status, "ONNX Runtime cannot run the model" in outcome.err) == (1, True)
 
 
-def test_made_up_inputs_that_do_not_fit_each_other_get_advice(ferry, tmp_path):
+def test_made_up_sizes_fit_each_other_or_get_advice(ferry, tmp_path):
     text = "g (float[2, a] x, float[b, 2] w) => (float[2, 2] y) { y = MatMul(x, w) }"
     path = saved(parse(text), tmp_path / "model.onnx")
-    assert "--dim NAME=SIZE" in ferry("run", path).err
+    assert ferry("run", path).status == 0
+    assert "--dim NAME=SIZE" in ferry("run", path, "--dim", "a=2", "--dim", "b=3").err
     assert ferry("run", path, "--dim", "b=3").status == 0

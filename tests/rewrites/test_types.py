@@ -110,7 +110,6 @@ def test_a_constant_is_not_rounded_to_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("model", "target", "warning"),
     [
-        (graph("y = Gemm(x, x)", "uint32[2, 2] x", "uint32[2, 2] y"), "ort-cpu", "range of uint32 does not wrap"),
         (graph("y = ReduceMax(x)", "bool[N] x", "bool[1] y", opset=20), "tensorrt", "an empty input"),
         (graph("y = ReduceMax(x)", "bool[3] x", "bool[1] y", opset=20), "tensorrt", ""),
     ],

@@ -117,7 +117,7 @@ def adapt(
     for warning in dict.fromkeys(job.warnings):
         logger.warning(warning)
     if compare and (job.changes or settings.input_sets or require_proof):
-        split_inputs = functools.partial(_split_sequences, split)
+        split_inputs = functools.partial(_split_sequences, split) if split else None
         after = Side.onnx(job.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
         proof = prove(Side.onnx(*originals), after, settings.with_sizes(pin), ops=ops, narrowed_to=job.narrowed_to)
     else:

@@ -1,11 +1,10 @@
 """The public `run`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
-from onnxferry.errors import OnnxferryError, RunError, listed
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data
 from onnxferry.io.arrays import check_room_for, write_arrays
@@ -15,10 +14,11 @@ from onnxferry.io.saving import sources_of
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.io.values import describe_sources
 from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import load_registry
 from onnxferry.proof.expected import covered_by, expected_outputs, require_agreement
-from onnxferry.proof.inputs import feeds_for
+from onnxferry.proof.inputs import given_inputs, working_inputs
+from onnxferry.proof.search import Draw
 from onnxferry.runtime import isolation
-from onnxferry.runtime.feeds import describe_data
 from onnxferry.runtime.remote import RemoteSession, Side, op_sources
 
 
@@ -44,6 +44,7 @@ def run(
     ops: OpSource | Iterable[OpSource] = (),
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
     expect: Arrays | None = None,
     compare: str | None = None,
     rtol: float | None = None,
@@ -61,6 +62,7 @@ def run(
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
+        shape: The whole shapes of inputs.
         expect: The outputs that the results must match, in any form that `inputs` may have.
         compare: Another runtime, whose results they must match.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
@@ -79,20 +81,15 @@ def run(
     sides = {name: Side(name, own, runtime_named(name)) for name in (runtime, compare) if name is not None}
     if out is not None and len(own.graph.outputs) > 1:
         check_room_for(Path(out), dict.fromkeys(value.name for value in own.graph.outputs))
-    feeds = feeds_for(own, inputs, seed, dims)
+    feeds = None if inputs is None else given_inputs(own, inputs, shape)
     expected = None if expect is None else expected_outputs(own, expect)
     with isolation.time_limit(math.inf), RemoteSession(sides[runtime], ops) as session:
         session.open()
-        try:
-            outputs = Outputs(session(feeds), feeds)
-        except OnnxferryError as error:
-            if inputs is not None or not feeds:
-                raise
-            made_up = listed(f"{name} {describe_data(data)}" for name, data in feeds.items())
-            raise RunError(
-                f"{error}\nThe made-up inputs may not fit each other: {made_up}. "
-                "Size them with --dim NAME=SIZE, or give --inputs."
-            ) from error
+        if feeds is None:
+            draw = working_inputs(own, load_registry(ops), session, seed, dims, shape)
+        else:
+            draw = Draw(feeds, session(feeds))
+    outputs, feeds = Outputs(draw.results, draw.feeds), draw.feeds
     if out is not None:
         write_arrays(Path(out), outputs, [*sources, *sources_of(own)])
 

@@ -22,7 +22,7 @@ from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
-from onnxferry.proof.sample_inputs import seeded_inputs
+from onnxferry.proof.inputs import feeds_for
 from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
 
 #: What values of the flat model hold in one run.
@@ -174,7 +174,9 @@ def _fit_outputs(
     for is_second_try in (False, True):
         with contextlib.suppress(OnnxferryError):
             given = sample() if is_second_try else feeds
-            results = run(model, given if len(given) == len(model.graph.inputs) else {**seeded_inputs(model), **given})
+            results = run(
+                model, given if len(given) == len(model.graph.inputs) else {**feeds_for(model, None), **given}
+            )
             for value in filter(_is_vague, model.graph.outputs):
                 _fit(value, results[str(value.name)])
             return

@@ -55,8 +55,13 @@ def compare_results(
 
 
 def compare_arrays(
-    name: str, got: NDArray[Any], expected: NDArray[Any], rtol: float | None = None, atol: float | None = None
+    name: str,
+    got: NDArray[Any],
+    expected: NDArray[Any],
+    rtol: float | None = None,
+    atol: float | NDArray[Any] | None = None,
 ) -> Difference:
+    """`atol` may be an array with a tolerance for each element."""
     coarse = _COARSE.get(got.dtype.name)
     rtol, atol = (coarse or RTOL) if rtol is None else rtol, (coarse or ATOL) if atol is None else atol
     if got.shape != expected.shape:
@@ -75,7 +80,7 @@ def compare_arrays(
             gaps = np.nan_to_num(np.abs(have.astype(wide) - want.astype(wide)), nan=np.inf, posinf=np.inf)
             gaps[~wrong | (np.isnan(have) & np.isnan(want))] = 0
             if have.dtype.kind in "fc":
-                wrong = (gaps > atol + rtol * np.abs(want.astype(wide))) | np.isinf(gaps)
+                wrong = (gaps > np.ravel(atol) + rtol * np.abs(want.astype(wide))) | np.isinf(gaps)
     if not wrong.any():
         return Difference(name, float(gaps.max()))
     worst = int(np.where(wrong, gaps, -1).argmax())

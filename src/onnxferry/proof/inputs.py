@@ -1,28 +1,66 @@
 """The inputs on which a command runs a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, OnnxferryError
-from onnxferry.graph.data import Data
+from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.io.sources import Arrays as Arrays
 from onnxferry.io.sources import files_in
 from onnxferry.io.values import describe_sources, read_values
-from onnxferry.proof.sample_inputs import seeded_inputs
+from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.sample_inputs import Sampler, Style
+from onnxferry.proof.search import Draw, Run, first_draw
 from onnxferry.runtime.feeds import checked_feeds
+from onnxferry.runtime.remote import Values
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 def feeds_for(
-    model: ir.Model, inputs: Arrays | None, seed: int = 0, sizes: Mapping[str, int] | None = None
-) -> dict[str, Data]:
-    """The given inputs, validated against the model, or else seeded ones."""
-    if inputs is None:
-        return seeded_inputs(model, seed, sizes)
+    model: ir.Model,
+    inputs: Arrays | None,
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    shape: Shapes | None = None,
+    registry: Registry | None = None,
+) -> Values:
+    """The given inputs, validated against the model, or else made-up ones that no run has tried."""
+    if inputs is not None:
+        return given_inputs(model, inputs, shape)
+    sampler = Sampler(AnalysedModel(model, registry or load_registry()), seed, dims, shape)
+    return sampler.feeds(next(sampler.sizes.near(sampler.sizes.by_axis())), Style())
+
+
+def working_inputs(
+    model: ir.Model,
+    registry: Registry,
+    run: Run,
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    shape: Shapes | None = None,
+) -> Draw:
+    """Made-up inputs on which `run` succeeds, with its results. They are those of `feeds_for` if it takes those.
+
+    Raises:
+        RunError: None were found.
+    """
+    return first_draw(Sampler(AnalysedModel(model, registry), seed, dims, shape), run)
+
+
+def given_inputs(model: ir.Model, inputs: Arrays, shape: Shapes | None = None) -> Values:
     given = read_values(inputs, model)
     try:
-        return checked_feeds(model, given)
+        feeds = checked_feeds(model, given)
     except OnnxferryError as error:
         if not files_in(inputs):
             raise
         raise InputError(f"{describe_sources(inputs)}: {error}") from error
+    for name, sizes in (shape or {}).items():
+        if name not in feeds:
+            raise InputError(f"--shape: the model has no input {name!r}.")
+        if isinstance(array := feeds[name], np.ndarray) and array.shape != tuple(sizes):
+            raise UsageError(f"--shape gives {name!r} the shape {list(sizes)}, but --inputs has {list(array.shape)}.")
+    return feeds

@@ -81,7 +81,7 @@ class Proof:
         scope += f" on {counted(self.draws, 'draw')}"
         if self.nodes:
             scope += f", and {counted(self.nodes, 'node')} in isolation"
-        details = [f"Compared: {scope}.", f"The largest difference is {self.largest_difference:.2g}.", *self.notes]
+        details = [f"Compared: {scope}.", *self.notes, f"The largest difference is {self.largest_difference:.2g}."]
         if self.verdict == "match":
             return " ".join([f"The results match on {self.inputs} ({self._runtimes}).", *details])
         head = " ".join([f"only a part was compared, and it agrees ({self._how}).", *details, "Not compared:"])

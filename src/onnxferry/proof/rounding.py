@@ -1,36 +1,163 @@
-"""Where a model rounds coarsely, so that two correct runs of it may differ by more than float32's last bits."""
+"""A copy of a model that rounds at random, and more coarsely than any runtime. Each run of it gives other last bits.
 
+How far its outputs move is how far two correct runs of the model may be apart.
+"""
+
+import math
 import re
 
 import onnx_ir as ir
 
-from onnxferry.analysis.walk import in_order
 from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.copying import copy_model
+from onnxferry.graph.editing import hold_constants
+from onnxferry.graph.schemas import op_names
+from onnxferry.opsets.moving import raise_ir_version, raise_opset
+from onnxferry.proof.analysed import AnalysedModel, is_float
 
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_FLOAT, _DOUBLE, _HALF = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16
+# The gap between 1 and the next number. Narrower floats are only ever stored, and their casts round what comes in.
+_EPSILONS = {_DOUBLE: 2.0**-52, _FLOAT: 2.0**-23, _HALF: 2.0**-10, ir.DataType.BFLOAT16: 2.0**-7}
+# Sums of thousands of terms are off by many gaps. 16-bit sums are made in float32, and rounded once.
+_GAPS_IN_WIDE_TYPES = 16
+_LEAST_OPSET = 11
+_LARGEST_CONSTANT = 4096
+
+_EXACT = op_names(
+    "Abs Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand EyeLike Flatten Floor "
+    "Gather GatherElements GatherND GlobalMaxPool Hardmax Identity If Loop Max MaxPool MaxUnpool Min Neg OneHot "
+    "OptionalGetElement Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Round Scan SequenceAt ConcatFromSequence "
+    "Shape Sign Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unique Unsqueeze Where ArgMax ArgMin "
+    "Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN NonZero SequenceConstruct SequenceInsert "
+    "SplitToSequence Optional Cast CastLike"
+)
+# These round their result, and nothing else.
+_ROUNDED_ONCE = op_names("Add Sub Mul Div Sqrt Reciprocal")
+# The error of these is relative to their terms, and does not stay when the result nears zero.
+_RELATIVE = _ROUNDED_ONCE | op_names(
+    "AveragePool Conv ConvTranspose CumSum DequantizeLinear Einsum Exp Gemm GlobalAveragePool LeakyRelu MatMul Mean "
+    "PRelu Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Softmax Sum"
+)
+# Runtimes compute these by way of numbers near 1, so their error stays however small the result is.
+_ABSOLUTE = op_names(
+    "Acos Acosh Asinh Atanh Celu Cos Elu Erf GRU Gelu HardSigmoid HardSwish LSTM Log LogSoftmax Mish RNN "
+    "ReduceLogSum ReduceLogSumExp Selu Sigmoid Sin Sinh Softplus Swish Tanh"
+)
+# Any other op may compute a part of its float64 result in float32, as one with a float attribute must.
+_PRECISE = _RELATIVE | op_names("Cos Log LogSoftmax Sigmoid Sin Tanh")
+_QUANTIZING = re.compile(r"(Dynamic)?Quantize|Q[A-Z]")
 
 
-def coarse_outputs(model: ir.Model) -> set[str]:
-    """Those that follow from values that are quantized or computed in 16 bits. A last bit's difference grows there."""
-    in_functions = any(_rounds(node) for function in model.functions.values() for node in scopes.nodes(function))
-
-    def is_source(node: ir.Node) -> bool:
-        return _rounds(node) or (in_functions and node.op_identifier() in model.functions)
-
-    return scopes.outputs_following(model.graph, in_order(model.graph), is_source)
-
-
-def _rounds(node: ir.Node) -> bool:
-    if node.op_type == "Cast":
-        return _number(node, "to") in _HALVES
-    if re.match(r"(Dynamic)?Quantize|Q[A-Z]", node.op_type):
-        return True
-    if node.op_type == "MatMulNBits" and _number(node, "accuracy_level") > 1:
-        return True
-    return any(v and isinstance(v.type, ir.TensorType) and v.dtype in _HALVES for v in [*node.inputs, *node.outputs])
+def rounding_model(subject: AnalysedModel, narrowed_to: ir.DataType | None = None) -> ir.Model:
+    """With `narrowed_to`, every float is rounded at least as coarsely as that type rounds it, the inputs too."""
+    model = copy_model(subject.model)
+    raise_opset(model, _LEAST_OPSET)
+    raise_ir_version(model, 4)
+    jitter = _Jitter(subject, scopes.taken_names(model), narrowed_to)
+    for graph in list(scopes.graphs(model)):
+        for node in list(graph):
+            jitter.add_to(node)
+    hold_constants(model.graph, jitter.constants)
+    for value in scopes.defined(model.graph):
+        if value.producer() is not None:
+            value.shape = None
+    return model
 
 
-def _number(node: ir.Node, name: str) -> int:
-    """The node may be faulty, or take the attribute from a function's caller."""
-    value = node.attributes[name].value if name in node.attributes else None
-    return value if isinstance(value, int) else 0
+class _Jitter:
+    def __init__(self, subject: AnalysedModel, taken: set[str], narrowed_to: ir.DataType | None) -> None:
+        self._subject, self._b = subject, Builder(taken)
+        self._b.prefix = "rounding."
+        self._least = _EPSILONS.get(narrowed_to, 0.0) if narrowed_to else 0.0
+        self._rounded: set[ir.Value] = set()
+        self._seeds = 0
+        self.constants = self._b.constants
+
+    def add_to(self, node: ir.Node) -> None:
+        assert node.graph is not None
+        original = next((self._subject.values.get(str(value.name)) for value in node.outputs if value.name), None)
+        source = original.producer() if original is not None else None
+        is_custom = source is not None and self._subject.custom_op(source) is not None
+        is_users = source is not None and self._subject.is_users(source)
+        op = "" if is_custom else node.op_type
+        quantizes = bool(_QUANTIZING.match(node.op_type)) and not is_users
+        narrows = op in ("Cast", "CastLike") and _narrows(node)
+        if (op in _EXACT and not narrows and not self._least) or not self._is_worth_it(original):
+            return
+        is_precise = (op in _PRECISE or is_users) and not any(
+            a.type == ir.AttributeType.FLOAT for a in node.attributes.values()
+        )
+        if op not in _ROUNDED_ONCE or self._least:
+            for place, value in enumerate(node.inputs):
+                if value is not None and self._can_round(value) and self._reads_rounded(value, quantizes):
+                    spares_exact = not quantizes or op == "QuantizeLinear"
+                    node.replace_input_with(place, self._moved(value, is_precise or op in _EXACT, spares_exact))
+            node.graph.insert_before(node, self._take())
+        if op in _EXACT and not narrows:
+            return
+        for value in filter(self._can_round, node.outputs):
+            users, name = list(value.uses()), value.name
+            moved = self._moved(value, is_precise, True, absolute=op not in _RELATIVE and not narrows, op=op)
+            node.graph.insert_after(node, self._take())
+            for user, place in users:
+                user.replace_input_with(place, moved)
+            for place, output in enumerate(node.graph.outputs):
+                if output is value:
+                    node.graph.outputs[place] = moved
+            value.name, moved.name = moved.name, name
+            self._rounded.add(moved)
+
+    def _is_worth_it(self, output: ir.Value | None) -> bool:
+        """Rounding the values that a weight meets does as much as rounding that weight."""
+        if output is None or output in self._subject.variable or output.is_graph_output():
+            return True
+        shape = output.shape
+        return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _LARGEST_CONSTANT
+
+    def _can_round(self, value: ir.Value) -> bool:
+        return bool(value.name) and is_float(value) and value.dtype in _EPSILONS
+
+    def _reads_rounded(self, value: ir.Value, quantizes: bool) -> bool:
+        """A sum is off by as much as if its terms were. For whole numbers, their scale stands in."""
+        original = self._subject.values.get(str(value.name))
+        if value in self._rounded or original is None:
+            return False
+        return original in self._subject.from_data or (quantizes and self._subject.constant(original, 1) is not None)
+
+    def _moved(
+        self, value: ir.Value, is_precise: bool, spares_exact: bool, absolute: bool = False, op: str = ""
+    ) -> ir.Value:
+        b, dtype = self._b, value.dtype
+        assert dtype is not None
+        epsilon = _EPSILONS[_FLOAT if dtype == _DOUBLE and not is_precise else dtype]
+        epsilon = max(epsilon, self._least)
+        wide = b.cast(value, dtype if dtype == _DOUBLE else _FLOAT)
+        width = epsilon * (_GAPS_IN_WIDE_TYPES if epsilon < 1e-4 else 1)
+        noise = self._noise(wide)
+        moved = b.Mul(wide, b.Add(b.Mul(noise, width), 1.0))
+        if spares_exact and dtype.bitwidth > 16:
+            # A number as round as 2.5 is the result of no rounding. Ties between such numbers must stay ties.
+            moved = b.Where(b.Equal(b.cast(b.cast(wide, _HALF), dtype), wide), wide, moved)
+        if absolute:
+            size: ir.Value | float = epsilon * 2
+            if op not in _ABSOLUTE:
+                largest = b.ReduceMax(b.Abs(wide), keepdims=0)
+                size = b.Mul(b.Where(b.Less(largest, 1.0), largest, 1.0), epsilon * 2)
+            moved = b.Add(moved, b.Mul(noise, size))
+        return b.cast(moved, dtype)
+
+    def _noise(self, like: ir.Value) -> ir.Value:
+        self._seeds += 1
+        return self._b.RandomUniformLike(like, low=-1.0, high=1.0, seed=float(self._seeds * 7919 % 2**24))
+
+    def _take(self) -> list[ir.Node]:
+        nodes, self._b.nodes = self._b.nodes, []
+        return nodes
+
+
+def _narrows(cast: ir.Node) -> bool:
+    source, target = cast.inputs[0], cast.outputs[0]
+    if source is None or not source.dtype or not target.dtype or not is_float(target):
+        return False
+    return is_float(source) and target.dtype.bitwidth < source.dtype.bitwidth

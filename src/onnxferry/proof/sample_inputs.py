@@ -1,94 +1,252 @@
-"""Makes up inputs for a model: the same for the same seed, and such that most models accept them."""
+"""Makes up the values of a model's inputs: the same for the same seed, and within the domains that their uses allow."""
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.errors import InputError, UnsupportedError, did_you_mean
+from onnxferry.analysis.symbolic import Dim, evaluate
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.data import Data
-from onnxferry.runtime.feeds import fed_inputs
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.domains import Domain, Domains
+from onnxferry.proof.sizes import InputSizes, Sizes
 
-# Sizes of 1 would hide mistakes in broadcasting.
-FIRST_AXIS, OTHER_AXES, SEQUENCE_LENGTH, SCALAR_COUNT = 2, 3, 3, 3
-_WORDS = np.array(["ferry", "Harbour", "tide 7", "a b c", "fjørd"], object)
-# The inputs of each op that are indices, with the input whose rows they choose.
-_INDICES = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4}}
+Kind = Literal["plain", "wide", "large", "huge", "tiny", "tied", "negative", "positive", "borderline"]
+
+_SEQUENCE_LENGTH = 3
+_WORDS = ["ferry", "Harbour", "tide 7", "a b c", "fjørd"]
+# The standard deviation of each kind of floats, and that in a model that computes in 16 bits or fewer.
+_SPREADS: dict[Kind, tuple[float, float]] = {
+    "wide": (4, 2),
+    "large": (100, 6),
+    "huge": (3e4, 10),
+    "tiny": (1e-4, 0.02),
+    "negative": (3, 2),
+}
+# The bounds of whole numbers that nothing restricts. Huge ones are beyond what float32 or int32 can hold.
+_WHOLE_NUMBERS: dict[Kind, tuple[int, int]] = {
+    "plain": (0, 9),
+    "wide": (-20, 20),
+    "large": (-1000, 1000),
+    "tiny": (0, 1),
+    "tied": (-2, 2),
+    "negative": (-9, -1),
+    "positive": (1, 300),
+    "borderline": (-9, 9),
+}
+_BEYOND_FLOAT32, _BEYOND_INT32 = 2**26, 2**34
 
 
-def seeded_inputs(
-    model: ir.Model,
-    seed: int = 0,
-    sizes: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> dict[str, Data]:
-    """Floats are standard normal. Integers are valid indices where that shows, ones in a mask, else 0 or 1.
+@dataclass(frozen=True)
+class Style:
+    """What the values of one draw are like."""
 
-    `sizes` gives named dimensions their sizes. Dimensions of one name are equal.
+    kind: Kind = "plain"
+    #: Tells draws apart. In the first, masks are all ones and flags are true.
+    number: int = 0
+    #: A single whole number, such as a trip count.
+    count: int = 3
+    #: What all whole numbers are that steer the model in an unknown way, if they are not random.
+    steering: int | None = None
+
+
+class Sampler:
+    """Makes up inputs for one model.
+
+    Args:
+        subject: The model.
+        seed: For the values.
+        dims: The sizes of named dimensions, and the lengths of sequence inputs.
+        shapes: The whole shapes of inputs.
+        thresholds: Numbers at which the model or its conversion changes its behaviour.
+        is_narrowed: Whether a narrower type computes the model, so that extreme values would overflow.
     """
-    inputs = fed_inputs(model)
-    names = {str(size) for value in inputs for size in value.shape or () if not isinstance(size, int)} - {"None"}
-    names |= {str(value.name) for value in inputs if isinstance(value.type, ir.SequenceType)}
-    chosen = dict(sizes or {})
-    for name in chosen:
-        if name not in names:
-            raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
-    feeds = {}
-    for value in inputs:
-        if not value.dtype:
-            raise UnsupportedError(f"input {value.name!r} has no tensor type, so none can be made up. Give the inputs.")
-        random = np.random.default_rng([seed, zlib.crc32(str(value.name).encode())])
-        shape = list((shapes or {}).get(str(value.name), _shape(value, chosen)))
-        feeds[str(value.name)] = _data(value, value.type, shape, random, chosen.get(str(value.name), SEQUENCE_LENGTH))
-    return feeds
 
+    def __init__(
+        self,
+        subject: AnalysedModel,
+        seed: int = 0,
+        dims: Mapping[str, int] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        thresholds: Sequence[float] = (),
+        is_narrowed: bool = False,
+    ) -> None:
+        self.subject, self.sizes = subject, InputSizes(subject, dims or {}, shapes or {})
+        self._seed, self._thresholds = seed, thresholds
+        domains = Domains(subject)
+        self.domains = {str(value.name): domains.of(value) for value in subject.inputs}
+        types = {value.type.dtype for value in subject.values.values() if isinstance(value.type, ir.TensorType)}
+        self._is_narrow = is_narrowed or any(dtype.is_floating_point() and dtype.bitwidth <= 16 for dtype in types)
 
-def _shape(value: ir.Value, chosen: dict[str, int]) -> list[int]:
-    shape = []
-    for axis, size in enumerate([None, None] if value.shape is None else value.shape):
-        default = OTHER_AXES if axis else FIRST_AXIS
-        if isinstance(size, int):
-            shape.append(size if size >= 0 else default)
+    def feeds(self, sizes: Sizes, style: Style) -> dict[str, Data]:
+        feeds = {}
+        for value in self.subject.inputs:
+            name = str(value.name)
+            if not value.dtype:
+                raise UnsupportedError(f"input {name!r} has no tensor type, so none can be made up. Give the inputs.")
+            feeds[name] = self._data(name, value.type, sizes, style, self._generator(name, style))
+        return feeds
+
+    def like(self, name: str, array: Data, style: Style) -> Data:
+        """Other values for an input that has held this array. Whole numbers stay, unless their use is understood."""
+        domain, dtype = self.domains[name], self.subject.values[name].dtype
+        if not dtype or not isinstance(array, np.ndarray) or domain.span or domain.fixed or domain.decides_sizes:
+            return array
+        if dtype.is_integer() and not domain.is_opaque and not (domain.is_fragile and dtype.bitwidth <= 8 < array.size):
+            return array
+        return self._tensor(domain, dtype, list(array.shape), {}, style, self._generator(name, style))
+
+    def _generator(self, name: str, style: Style) -> np.random.Generator:
+        return np.random.default_rng([self._seed, zlib.crc32(name.encode(errors="replace")), style.number])
+
+    def _data(self, name: str, kind: Any, sizes: Sizes, style: Style, random: np.random.Generator) -> Data:
+        if isinstance(kind, ir.OptionalType):
+            return None if style.kind == "tiny" else self._data(name, kind.elem_type, sizes, style, random)
+        if isinstance(kind, ir.SequenceType):
+            length = self.sizes.fixed.get(name, min(max(style.count, 1), 2 * _SEQUENCE_LENGTH))
+            return [self._data(name, kind.elem_type, sizes, style, random) for _ in range(length)]
+        return self._tensor(self.domains[name], kind.dtype, self.sizes.shape(name, sizes), sizes, style, random)
+
+    def _tensor(
+        self,
+        domain: Domain,
+        dtype: ir.DataType,
+        shape: list[int],
+        sizes: Sizes,
+        style: Style,
+        random: np.random.Generator,
+    ) -> NDArray[Any]:
+        array: Any
+        if dtype == ir.DataType.STRING:
+            return _texts(domain, shape, style, random)
+        if domain.fixed is not None and [len(domain.fixed)] == shape and style.steering is None:
+            array = domain.fixed
+        elif domain.span is not None and style.steering is None:
+            array = random.integers(domain.span[0], domain.span[1] + 1, shape)
+        elif domain.is_mask and shape and not domain.lengths:
+            array = _mask(domain, shape, style, random)
+        elif dtype == ir.DataType.BOOL:
+            is_flag = math.prod(shape) == 1 and style.number < 2
+            array = np.full(shape, style.number == 0) if is_flag else random.integers(0, 2, shape)
+        elif dtype.is_integer():
+            array = np.clip(self._integers(domain, dtype, shape, sizes, style, random), *_limits(dtype))
+        elif dtype.is_floating_point():
+            array = np.clip(self._floats(domain, shape, style, random), dtype.min, dtype.max)
         else:
-            shape.append(default if size is None or size.value is None else chosen.setdefault(size.value, default))
-    return shape
+            array = self._floats(domain, shape, style, random) + 1j * self._floats(domain, shape, style, random)
+        return np.asarray(array).astype(dtype.numpy())
+
+    def _integers(
+        self,
+        domain: Domain,
+        dtype: ir.DataType,
+        shape: list[int],
+        sizes: Sizes,
+        style: Style,
+        random: np.random.Generator,
+    ) -> Any:
+        is_single = math.prod(shape) == 1
+        notable = [number for number in domain.notable if isinstance(number, int | float) and abs(number) < 2**62]
+        if domain.lengths:
+            longest = max(_smallest(domain.lengths, sizes), 1)
+            return random.integers(1 if style.number else longest, longest + 1, shape)
+        if domain.tables:
+            rows = 1 if style.steering is not None else max(_smallest(domain.tables, sizes), 1)
+            notable = [number for number in [0, rows - 1, *notable] if 0 <= number < rows]
+            return _sprinkled(random.integers(0, rows, shape), notable if style.number else [], random)
+        if is_single and style.number % (len(notable) + 1) < len(notable):
+            # Each number that a branch tests for gets its turn, and then another.
+            return np.full(shape, notable[style.number % (len(notable) + 1)])
+        if style.steering is not None:
+            return np.full(shape, style.steering)
+        if dtype.bitwidth <= 8 and not domain.decides_sizes and style.kind != "tied":
+            numbers = random.integers(int(dtype.min), int(dtype.max) + 1, shape)
+        elif domain.is_restricted or domain.is_fragile or (is_single and style.kind == "plain"):
+            is_count = not shape or (is_single and not domain.is_fragile)
+            return np.full(shape, style.count) if is_count else random.integers(0, 2, shape)
+        else:
+            low, high = _WHOLE_NUMBERS.get(style.kind, _WHOLE_NUMBERS["large"])
+            if style.kind == "huge" and not self._is_narrow and not (is_single and domain.is_opaque):
+                low, high = 0, _BEYOND_INT32 if dtype.bitwidth == 64 else _BEYOND_FLOAT32
+            numbers = random.integers(low, high + 1, shape)
+            numbers = numbers if dtype.is_signed() and domain.low < 0 else np.abs(numbers)
+        if style.kind == "borderline":
+            notable += [number + step for number in self._thresholds if abs(number) < 2**31 for step in (-1, 0, 1)]
+        numbers = _sprinkled(numbers, notable, random)
+        return np.where(numbers == 0, 1, numbers) if domain.is_divisor else numbers
+
+    def _floats(self, domain: Domain, shape: list[int], style: Style, random: np.random.Generator) -> Any:
+        if domain.decides_sizes and math.prod(shape) <= 4:
+            # Such as the speed of a speech synthesizer.
+            return random.uniform(0.8, 1.25, shape)
+        is_mild = domain.is_restricted or domain.fan_in > 1
+        spread = _SPREADS.get(style.kind, (1, 1))[self._is_narrow]
+        spread = min(max(spread, 1), 2) if is_mild else spread
+        numbers = random.standard_normal(shape) * spread
+        if style.kind == "tied":
+            numbers = np.round(numbers * 2) / 2 + 0.0
+        elif style.kind == "negative" and domain.fan_in == 1:
+            numbers = -np.abs(numbers)
+        elif style.kind == "positive" and domain.fan_in == 1:
+            numbers = random.uniform(0, 1, shape)
+        elif style.kind == "borderline" and not is_mild:
+            edges = [
+                edge for edge in [*domain.notable, *self._thresholds] if abs(edge) < (30 if self._is_narrow else 1e7)
+            ]
+            numbers = _sprinkled(
+                numbers, [0, *(edge * factor for edge in edges for factor in (1, 0.9, 1.1, 2))], random
+            )
+        if domain.is_divisor:
+            numbers = np.where(numbers == 0, 1, numbers)
+        if math.isfinite(domain.high):
+            return domain.low + (domain.high - domain.low) * (0.5 + 0.49 * np.tanh(numbers))
+        if math.isfinite(domain.low):
+            return domain.low + np.abs(numbers) + spread / 8
+        return numbers / math.sqrt(max(domain.fan_in, 1))
 
 
-def _data(
-    value: ir.Value, kind: Any, shape: list[int], random: np.random.Generator, length: int = SEQUENCE_LENGTH
-) -> Data:
-    if isinstance(kind, ir.OptionalType):
-        return _data(value, kind.elem_type, shape, random)
-    if isinstance(kind, ir.SequenceType):
-        return [_data(value, kind.elem_type, shape, random) for _ in range(length)]
-    return np.asarray(_tensor(value, kind.dtype, shape, random), kind.dtype.numpy())
+def _limits(dtype: ir.DataType) -> tuple[int, int]:
+    return int(dtype.min), min(int(dtype.max), 2**63 - 1)
 
 
-def _tensor(value: ir.Value, dtype: ir.DataType, shape: list[int], random: np.random.Generator) -> NDArray[Any]:
-    if dtype == ir.DataType.STRING:
-        return np.asarray(random.choice(_WORDS, shape), object)
-    if dtype != ir.DataType.BOOL and not dtype.is_integer():
-        return np.asarray(random.standard_normal(shape))
-    if (rows := _rows_indexed(value)) is not None:
-        return np.asarray(random.integers(0, min(rows, int(dtype.max) + 1), shape))
-    if "mask" in str(value.name).lower() or (dtype == ir.DataType.BOOL and not shape):
-        return np.ones(shape, np.int8)
-    if dtype in (ir.DataType.INT8, ir.DataType.UINT8):
-        return np.asarray(random.integers(int(dtype.min), int(dtype.max) + 1, shape))
-    return np.asarray(random.integers(0, 2, shape)) if shape else np.asarray(min(SCALAR_COUNT, int(dtype.max)))
+def _smallest(limits: list[Dim], sizes: Sizes) -> int:
+    """Of an unknown size it is assumed that it is at least 2."""
+    known = [size for limit in limits if (size := evaluate(limit, sizes)) is not None]
+    return min(known, default=2)
 
 
-def _rows_indexed(value: ir.Value) -> int | None:
-    """The smallest table that the value indexes, if it is used for nothing else that could mind."""
-    tables = []
-    for node, place in value.uses():
-        if node.op_type in ("Cast", "Reshape", "Identity") and place == 0:
-            tables.append(_rows_indexed(node.outputs[0]))
-        elif (source := _INDICES.get(node.op_type, {}).get(place)) is not None and source < len(node.inputs):
-            table, axis = node.inputs[source], node.attributes.get_int("axis", 0)
-            if table is not None and table.shape is not None and -len(table.shape) <= axis < len(table.shape):
-                tables.append(size if isinstance(size := table.shape[axis], int) else None)
-    return min((rows for rows in tables if rows), default=None)
+def _sprinkled(numbers: Any, others: Sequence[Any], random: np.random.Generator) -> Any:
+    """With some of the numbers replaced by some of the others."""
+    if not others:
+        return numbers
+    shape = np.shape(numbers)
+    chosen = np.asarray(random.choice(others, shape)).astype(np.asarray(numbers).dtype)
+    return np.where(random.random(shape) < 1 / 3, chosen, numbers)
+
+
+def _mask(domain: Domain, shape: list[int], style: Style, random: np.random.Generator) -> Any:
+    """Each row starts with a one, since what attention gives without any is not defined."""
+    if not style.number or not math.prod(shape):
+        return np.ones(shape)
+    places = np.arange(shape[-1])
+    if style.number % 2 or domain.is_fragile or domain.is_restricted:
+        return places < random.integers(1, shape[-1] + 1, [*shape[:-1], 1])
+    return (random.random(shape) < 0.6) | (places == 0)
+
+
+def _texts(domain: Domain, shape: list[int], style: Style, random: np.random.Generator) -> NDArray[Any]:
+    """Single words, or sentences of them, that the model knows and that it does not."""
+
+    def word() -> str:
+        words = domain.notable if domain.notable and random.random() < 0.8 else _WORDS
+        return str(words[random.integers(len(words))])
+
+    length = 6 if style.number % 3 == 1 else 1
+    texts = [" ".join(word() for _ in range(length)) for _ in range(math.prod(shape))]
+    return np.array(texts, object).reshape(shape)

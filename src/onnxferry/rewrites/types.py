@@ -241,8 +241,7 @@ def _report(job: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) -> N
         what = f"{type_name(old)} computed in {type_name(new)}"
         job.changes.append(f"{what} at {counted(len(names), 'node')}: {listed(names, 4)}")
         if not is_exact(old, new):
-            if new.is_floating_point():
-                job.narrowed_to = min(new, job.narrowed_to or new, key=lambda dtype: dtype.itemsize)
+            job.narrowed_to = min(new, job.narrowed_to or new, key=lambda dtype: (dtype.is_integer(), dtype.itemsize))
             limit = f"{int(new.max):,}" if new.is_integer() else f"2^{np.finfo(new.numpy()).nmant + 1}"
             loss = "precision is lost" if old.is_floating_point() else f"numbers beyond {limit} come out wrong"
             job.warnings.append(f"{what} at {listed(names, 4)}: {loss}.")

@@ -69,6 +69,7 @@ class Interpreter:
         step_control_flow: Step through all control flow, whether it holds a kernel or not.
         observer: Is shown the values that it asks for.
         needs_shapes: A piece with such a node declares its inputs' ranks and fixed sizes, and reloads if they change.
+        stands_alone: Such a node is a piece of its own.
     """
 
     def __init__(
@@ -80,9 +81,10 @@ class Interpreter:
         step_control_flow: bool = False,
         observer: Observer | None = None,
         needs_shapes: Callable[[ir.Node], bool] = lambda node: False,
+        stands_alone: Callable[[ir.Node], bool] = lambda node: False,
     ) -> None:
         self._model, self._kernels, self._load, self._step_all = model, kernels, load, step_control_flow
-        self._observer, self._needs_shapes = observer, needs_shapes
+        self._observer, self._needs_shapes, self._stands_alone = observer, needs_shapes, stands_alone
         self._plan = functools.cache(self._make_plan)
 
     def __call__(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
@@ -133,9 +135,9 @@ class Interpreter:
         """Constant nodes are in none: each piece that reads one holds it as a weight, as the whole model would."""
         computing = (node for node in graph if not node.outputs or constant_tensor(node.outputs[0]) is None)
         groups: list[list[ir.Node]] = []
-        for here, run in itertools.groupby(computing, self._runs_here):
+        for alone, run in itertools.groupby(computing, lambda node: self._runs_here(node) or self._stands_alone(node)):
             nodes = list(run)
-            if here:
+            if alone:
                 groups += [[node] for node in nodes]
             else:
                 groups += self._observer.stretches(nodes) if self._observer else [nodes]

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Self
@@ -25,17 +25,19 @@ from onnxferry.ops.definition import Op
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.runtime import isolation
-from onnxferry.runtime.sessions import Session, ort_session, reference_session
+from onnxferry.runtime.mixed import mixed_session
+from onnxferry.runtime.sessions import ort_session
 
 Values = dict[str, Data]
-#: Takes a side's source and the custom ops.
-Opener = Callable[[Any, Registry], AbstractContextManager[Session]]
+Adapter = Callable[[Values], Values]
+#: Takes a side's source and the custom ops, and gives a `Session`.
+Opener = Callable[[Any, Registry], AbstractContextManager[Callable[..., Any]]]
 
-ORT, REFERENCE = "ONNX Runtime", "onnx's reference evaluator"
+ORT, REFERENCE = "ONNX Runtime", "ONNX Runtime with onnx's reference evaluator"
 
 _keys = itertools.count()
 # In the worker: the open sessions, each with what closes it.
-_sessions: dict[int, tuple[Session, ExitStack]] = {}
+_sessions: dict[int, tuple[Callable[..., Any], ExitStack]] = {}
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,36 @@ class Side:
     #: Is called in the worker, so it is a module's top-level function, or a `functools.partial` of one.
     open: Opener
     #: Turns the inputs that it is given into its own, where their names or layouts differ. Is called here.
-    own_inputs: Callable[[Values], Values] | None = None
+    own_inputs: Adapter | None = None
     #: Turns its own outputs into those that are expected of it.
-    usual_outputs: Callable[[Values], Values] | None = None
+    usual_outputs: Adapter | None = None
     #: What stands in for it if its runtime does not take it.
     fallback: "Side | None" = None
 
     @staticmethod
-    def onnx(*models: ir.Model, only_ort: bool = False, own_inputs: Callable[[Values], Values] | None = None) -> "Side":
-        """The first of these forms of one model that ONNX Runtime takes, or else the reference evaluator.
+    def onnx(*models: ir.Model, only_ort: bool = False, own_inputs: Adapter | None = None) -> "Side":
+        """The first of these forms of one model that ONNX Runtime takes, or else `mixed_session`.
 
         A custom op runs on a kernel wherever it has one, since a conversion puts its body on the other side.
         """
         openers: dict[str, Opener] = {ORT: functools.partial(ort_session, kernels_first=True)}
         if not only_ort:
-            openers[REFERENCE] = reference_session
+            openers[REFERENCE] = mixed_session
         side = None
         for runtime, model in reversed(list(itertools.product(openers, models))):
             side = Side(runtime, model, openers[runtime], own_inputs, fallback=side)
         assert side is not None
         return side
+
+    def with_models(self, change: Callable[[ir.Model], ir.Model]) -> "Side":
+        """With other models in place of those that it and its fallbacks run."""
+        source = change(self.source) if isinstance(self.source, ir.Model) else self.source
+        return replace(self, source=source, fallback=self.fallback and self.fallback.with_models(change))
+
+    def adapted(self, own_inputs: Adapter | None, usual_outputs: Adapter | None) -> "Side":
+        """With these in place of its own and those of its fallbacks."""
+        fallback = self.fallback and self.fallback.adapted(own_inputs, usual_outputs)
+        return replace(self, own_inputs=own_inputs, usual_outputs=usual_outputs, fallback=fallback)
 
     def with_fallbacks(self) -> list["Side"]:
         return [self, *(self.fallback.with_fallbacks() if self.fallback else ())]
@@ -103,6 +115,11 @@ class RemoteSession:
         own = self.side.own_inputs(dict(feeds)) if self.side.own_inputs else dict(feeds)
         results: Values = self._call(_run, self._key, own)
         return self.side.usual_outputs(results) if self.side.usual_outputs else results
+
+    def ask(self, *arguments: object) -> Any:
+        """For a side whose opener gives another function than a `Session`: calls that function."""
+        self.open()
+        return self._call(_run, self._key, *arguments)
 
     def close(self) -> None:
         if isolation.is_alive(self._worker):
@@ -163,8 +180,8 @@ def _open(key: int, opener: Opener, source: Path, model_name: str | None, ops: b
     _sessions[key] = stack.enter_context(opener(given, load_registry(pickle.loads(ops)))), stack
 
 
-def _run(key: int, feeds: Values) -> Values:
-    return _sessions[key][0](feeds)
+def _run(key: int, *arguments: Any) -> Any:
+    return _sessions[key][0](*arguments)
 
 
 def _close(key: int) -> None:

@@ -45,7 +45,7 @@ def ort_session(
             return not ort.runs_custom_node(node)
 
         def prepared(kernels_first: bool) -> Session:
-            own, kernels = _prepare(model, registry, lacks_kernel, kernels_first)
+            own, kernels = prepare_to_run(model, registry, lacks_kernel, kernels_first)
             if not kernels and observer is None:
                 return load(own)
             if not kernels and has_custom_ops and not kernels_first:
@@ -69,7 +69,7 @@ def ort_session(
 @contextmanager
 def reference_session(model: ir.Model, registry: Registry, observer: Observer | None = None) -> Iterator[Session]:
     """A custom op runs on its NumPy kernel if it has one, else through its body."""
-    own, kernels = _prepare(model, registry, lambda node: True, kernels_first=True)
+    own, kernels = prepare_to_run(model, registry, lambda node: True, kernels_first=True)
     # The evaluator's own Loop and Scan get the shapes of their stacked outputs wrong.
     yield Interpreter(own, kernels, reference.load, step_control_flow=True, observer=observer)
 
@@ -86,7 +86,7 @@ def observed_session(runtime: Runtime, model: ir.Model, registry: Registry, obse
         def load(piece: ir.Model) -> Session:
             return stack.enter_context(runtime(piece, registry))
 
-        own, kernels = _prepare(model, registry, lambda node: True, kernels_first=False)
+        own, kernels = prepare_to_run(model, registry, lambda node: True, kernels_first=False)
         yield Interpreter(own, kernels, load, observer=observer, needs_shapes=lambda node: True)
 
 
@@ -94,7 +94,7 @@ class _LoadError(RunError):
     pass
 
 
-def _prepare(
+def prepare_to_run(
     model: ir.Model, registry: Registry, lacking: Callable[[ir.Node], bool], kernels_first: bool
 ) -> tuple[ir.Model, dict[ir.Node, Op]]:
     """A typed copy. Each custom node that the runtime lacks is replaced by its body, or listed for its kernel."""

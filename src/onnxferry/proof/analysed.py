@@ -1,0 +1,106 @@
+"""A model as the proof looks at it: without functions, with its types and shapes, and with what depends on data."""
+
+import functools
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxferry.graph import scopes
+from onnxferry.graph.copying import copy_model
+from onnxferry.graph.origins import origin_path
+from onnxferry.graph.schemas import qualified
+from onnxferry.graph.tensors import array_of
+from onnxferry.ops.definition import Op
+from onnxferry.ops.registry import BUILT_IN, Registry
+from onnxferry.prepare import prepare
+from onnxferry.runtime.feeds import fed_inputs
+from onnxferry.runtime.pieces import fixed_tensor
+
+#: The ops that read a tensor's shape and none of its elements.
+SHAPE_READERS = frozenset(["Shape", "Size"])
+
+
+class AnalysedModel:
+    """A sorted copy in which no two values share a name."""
+
+    def __init__(self, model: ir.Model, registry: Registry) -> None:
+        prepared = prepare(model, registry, accepts=lambda node: True)
+        self.model, self.registry = prepared.model, registry
+        _make_names_unique(self.model)
+        self.analysis = prepared.analysis
+        self.nodes = list(scopes.nodes(self.model))
+        self.inputs = fed_inputs(self.model)
+        self.values = {str(value.name): value for value in scopes.values(self.model)}
+        #: The node that holds each body.
+        self.owners = {body: node for node in self.nodes for _, body in scopes.bodies(node)}
+
+    @functools.cached_property
+    def from_data(self) -> set[ir.Value]:
+        """The values that depend on the elements of the inputs, and not on their shapes alone."""
+        return self._reached(through_shapes=False)
+
+    @functools.cached_property
+    def variable(self) -> set[ir.Value]:
+        """The values that depend on the inputs in any way."""
+        return self._reached(through_shapes=True)
+
+    def constant(self, value: ir.Value | None, largest: int = 256) -> NDArray[np.generic] | None:
+        """The contents of a value that is the same in every run, if it has at most `largest` elements."""
+        if value is None:
+            return None
+        if (array := self.analysis.array(value)) is not None:
+            return array if array.size <= largest else None
+        tensor = fixed_tensor(self.model, value)
+        return None if tensor is None or tensor.size > largest else array_of(tensor)
+
+    def custom_op(self, node: ir.Node) -> Op | None:
+        return self.registry.find(self.model, node)
+
+    def is_users(self, node: ir.Node) -> bool:
+        """Whether the node's op is a custom one that is not built in."""
+        op = self.custom_op(node)
+        return op is not None and not self.registry.origin(op).startswith(BUILT_IN)
+
+    def runnable_copy(self) -> ir.Model:
+        """Without the inferred shapes, on which a runtime would rely."""
+        copy = copy_model(self.model)
+        for value in scopes.values(copy):
+            if value.producer() is not None and value.graph is copy.graph:
+                value.shape = None
+        return copy
+
+    def _reached(self, *, through_shapes: bool) -> set[ir.Value]:
+        reached = {*self.inputs, *(value for body in self.owners for value in body.inputs)}
+
+        def visit(graph: ir.Graph) -> None:
+            for node in graph:
+                bodies = [body for _, body in scopes.bodies(node)]
+                for body in bodies:
+                    visit(body)
+                read = [*node.inputs, *(value for body in bodies for value in body.outputs)]
+                if (through_shapes or node.op_type not in SHAPE_READERS) and not reached.isdisjoint(read):
+                    reached.update(node.outputs)
+
+        visit(self.model.graph)
+        return reached
+
+
+def describe_node(node: ir.Node) -> str:
+    return f"{qualified(node.domain, node.op_type)} at {origin_path(node)}"
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def _make_names_unique(model: ir.Model) -> None:
+    """Sibling bodies may use the same names. Those get their body's place, which a rewrite mostly keeps."""
+    counts = Counter(value.name for value in scopes.values(model))
+    for node in scopes.nodes(model):
+        for label, body in scopes.bodies(node):
+            owner = next((value.name for value in node.outputs if value.name), node.op_type)
+            for value in scopes.defined(body):
+                if counts[value.name] > 1:
+                    value.name = f"{owner}/{label}/{value.name}"

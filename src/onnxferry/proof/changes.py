@@ -1,0 +1,104 @@
+"""Which nodes a rewrite has changed. The two models are compared, so that a change that nobody noted is found too."""
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from onnxferry.analysis.result import contradict, dims
+from onnxferry.graph import scopes
+from onnxferry.graph.schemas import standard_schema
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.runtime.pieces import fixed_tensor
+
+# The constants of these ops tell what size a tensor has, not what is done to it.
+_SHAPING = ("Reshape", "Expand", "ConstantOfShape")
+_LARGEST_SETTING = 8
+
+
+def changed_nodes(before: AnalysedModel, after: AnalysedModel) -> list[ir.Node]:
+    """The nodes of `before` that have no equal in `after` with outputs of the same names. Bodies do not count."""
+    changed = []
+    for node in before.nodes:
+        output = next((value for value in node.outputs if value.name), None)
+        if output is None or fixed_tensor(before.model, output) is not None:
+            continue
+        counterpart = after.values.get(str(output.name))
+        other = None if counterpart is None else counterpart.producer()
+        if other is None or not _are_equal(before, node, after, other):
+            changed.append(node)
+    return changed
+
+
+def counterpart(value: ir.Value, other: AnalysedModel) -> ir.Value | None:
+    """The value of the other model that should hold the same, if in another element type."""
+    found = other.values.get(str(value.name))
+    if found is None or value.type is None or type(found.type) is not type(value.type):
+        return None
+    if not isinstance(value.type, ir.TensorType) and found.type != value.type:
+        return None
+    return None if contradict(dims(value), dims(found)) else found
+
+
+def form_of(subject: AnalysedModel, node: ir.Node) -> Hashable:
+    """Nodes of one form are converted alike: they differ only in their weights and sizes."""
+
+    def operand(value: ir.Value | None) -> Hashable:
+        if value is None:
+            return None
+        setting = None if node.op_type in _SHAPING else subject.constant(value, _LARGEST_SETTING)
+        is_whole = setting is not None and setting.dtype.kind in "iub" and setting.dtype.itemsize > 1
+        rank = None if value.shape is None else len(value.shape)
+        return (
+            str(value.type),
+            rank,
+            value in subject.variable,
+            setting.tobytes() if setting is not None and is_whole else None,
+        )
+
+    attributes = tuple(sorted((name, _contents(attribute)) for name, attribute in node.attributes.items()))
+    bodies = node if any(scopes.bodies(node)) else None
+    return node.domain, node.op_type, attributes, tuple(map(operand, node.inputs)), len(node.outputs), bodies
+
+
+def _are_equal(before: AnalysedModel, node: ir.Node, after: AnalysedModel, other: ir.Node) -> bool:
+    if _outline(before, node) != _outline(after, other):
+        return False
+    pairs = zip(_operands(node), _operands(other), strict=True)
+    return all(
+        _same_tensor(fixed_tensor(before.model, ours), fixed_tensor(after.model, theirs))
+        for ours, theirs in pairs
+        if ours is not None and theirs is not None
+    )
+
+
+def _operands(node: ir.Node) -> list[ir.Value | None]:
+    return [
+        *node.inputs,
+        *(value for _, body in sorted(scopes.bodies(node)) for value in [*body.inputs, *body.outputs]),
+    ]
+
+
+def _outline(subject: AnalysedModel, node: ir.Node) -> object:
+    schema = standard_schema(node.op_type, subject.model.opset_imports.get(node.domain, 0), node.domain)
+    attributes = {name: _contents(attribute) for name, attribute in node.attributes.items()}
+    values = [(value.name, value.type) if value else None for value in [*_operands(node), *node.outputs]]
+    return node.domain, node.op_type, schema and schema.since_version, attributes, values, len(node.inputs)
+
+
+def _contents(attribute: ir.Attr) -> str:
+    if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+        return ""
+    if attribute.type == ir.AttributeType.TENSOR:
+        return f"{attribute.value.dtype}{attribute.value.shape}{hash(attribute.value.numpy().tobytes())}"
+    return repr(attribute.value)
+
+
+def _same_tensor(ours: ir.TensorProtocol | None, theirs: ir.TensorProtocol | None) -> bool:
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return ours is theirs
+    places = [(tensor.path, tensor.offset) for tensor in (ours, theirs) if isinstance(tensor, ir.ExternalTensor)]
+    if len(places) == 2 and places[0] == places[1]:
+        return True
+    if ours.dtype == ir.DataType.STRING:
+        return bool((ours.numpy() == theirs.numpy()).all())
+    return bool(ours.tobytes() == theirs.tobytes())

@@ -1,0 +1,119 @@
+"""Which nodes a comparison of outputs has exercised: those that ran on something, and whose results reached one."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import onnx_ir as ir
+
+from onnxferry.graph import scopes
+from onnxferry.graph.schemas import op_names
+from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel, is_float
+from onnxferry.proof.survey import Shown
+
+# These keep little of a float, as do the ops that turn one into a label, a truth value or an index.
+_COARSENING = op_names("Ceil Floor Hardmax Round Sign")
+_QUANTIZING = op_names("QuantizeLinear DynamicQuantizeLinear")
+
+
+class Coverage:
+    """Follows values back from the outputs that were compared and showed something.
+
+    Args:
+        subject: The original.
+        shown: What each value has shown in the runs that were compared.
+        outputs: The names of those outputs.
+    """
+
+    def __init__(self, subject: AnalysedModel, shown: Mapping[str, Shown], outputs: Iterable[str]) -> None:
+        self._subject, self._shown = subject, shown
+        self._visible = {subject.values[name] for name in outputs if name in subject.values}
+        self._spread(lambda value: False)
+        #: The nodes on whose elements an output depends, if they run.
+        self.live = self._live()
+
+    def has_run(self, node: ir.Node) -> bool:
+        """Whether it has computed something, and not only empty tensors."""
+        return any(self._state(value) > Shown.EMPTY for value in node.outputs)
+
+    def is_exercised(self, node: ir.Node) -> bool:
+        reads_nothing = any(
+            self._state(value) == Shown.EMPTY for value in node.inputs if value in self._subject.variable
+        )
+        return not reads_nothing and any(value in self._visible and self._tells(value) for value in node.outputs)
+
+    def hidden_values(self, changed: set[ir.Node], can_compare: Callable[[ir.Value], bool]) -> list[ir.Value]:
+        """The last values of the main graph that show what changed nodes compute, where no output does."""
+        graph, after_change = self._subject.model.graph, set[ir.Value]()
+        for node in graph:
+            is_hidden = any(n in changed and n in self.live and not self.is_exercised(n) for n in scopes.nodes([node]))
+            if is_hidden or not after_change.isdisjoint(scopes.reads(node)):
+                after_change.update(value for value in node.outputs if value not in self._visible)
+
+        def is_wanted(value: ir.Value) -> bool:
+            is_telling = is_float(value) and value in self._subject.from_data and self._tells(value)
+            return value in after_change and is_telling and value.producer() in self.live and can_compare(value)
+
+        earlier = self._visible
+        self._visible = set(earlier)
+        found = self._spread(is_wanted)
+        self._visible = earlier
+        return found
+
+    def add(self, outputs: Iterable[str]) -> None:
+        """Further values have been compared."""
+        self._visible.update(self._subject.values[name] for name in outputs if name in self._subject.values)
+        self._spread(lambda value: False)
+
+    def _state(self, value: ir.Value | None) -> Shown:
+        if value is not None and value not in self._subject.variable and str(value.name) not in self._shown:
+            return Shown.VARIED if self._has_body_run(value.graph) else Shown.NEVER_COMPUTED
+        return self._shown.get(str(value and value.name), Shown.NEVER_COMPUTED)
+
+    def _has_body_run(self, graph: ir.Graph | None) -> bool:
+        return graph not in self._subject.owners or any(
+            str(value.name) in self._shown for value in scopes.defined(graph)
+        )
+
+    def _tells(self, value: ir.Value) -> bool:
+        """A value that follows from shapes alone is what it is, even if it is constant."""
+        return self._state(value) >= (Shown.VARIED if value in self._subject.from_data else Shown.CONSTANT)
+
+    def _spread(self, is_wanted: Callable[[ir.Value], bool]) -> list[ir.Value]:
+        """Makes visible what visible values show. Wanted values that are not visible become so, and are returned."""
+        added = []
+        for node in _backwards(self._subject.model.graph):
+            for value in node.outputs:
+                if value not in self._visible and is_wanted(value):
+                    added.append(value)
+                    self._visible.add(value)
+            seen = [value for value in node.outputs if value in self._visible and self._tells(value)]
+            if not seen:
+                continue
+            bodies = [body for _, body in scopes.bodies(node)]
+            for body in bodies:
+                places = [value.index() for value in seen] if node.op_type == "If" else range(len(body.outputs))
+                self._visible.update(body.outputs[place] for place in places if place is not None)
+            is_coarse = not bodies and node.op_type not in _QUANTIZING and not any(map(is_float, seen))
+            is_coarse = node.op_type in _COARSENING or (is_coarse and isinstance(seen[0].type, ir.TensorType))
+            for value in filter(None, node.inputs):
+                loses = node.op_type in SHAPE_READERS or (is_coarse and is_float(value))
+                if not (loses and value in self._subject.from_data):
+                    self._visible.add(value)
+        return added
+
+    def _live(self) -> set[ir.Node]:
+        needed, live = set(self._subject.model.graph.outputs), set()
+        for node in _backwards(self._subject.model.graph):
+            if not needed.isdisjoint(node.outputs) and node not in self._subject.analysis.dead:
+                live.add(node)
+                needed.update(value for _, body in scopes.bodies(node) for value in body.outputs)
+                if node.op_type not in SHAPE_READERS:
+                    needed.update(value for value in node.inputs if value is not None)
+        return live
+
+
+def _backwards(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Each node before those that it reads from, and before those in its bodies."""
+    for node in reversed(graph):
+        yield node
+        for _, body in scopes.bodies(node):
+            yield from _backwards(body)

@@ -1,0 +1,81 @@
+"""The made-up draws of one comparison: how many there are, and what they aim at."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.data import flatten
+from onnxferry.io.saving import tensor_slots
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.domains import thresholds
+from onnxferry.proof.runner import Runner
+from onnxferry.proof.sample_inputs import Sampler
+from onnxferry.proof.search import RECIPES, Draw, Recipe, first_draw, further_draws
+from onnxferry.proof.trial import Terms
+from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import Values
+
+# A model beyond one of these is dear to run, and gets fewer draws. One whose first run is slow gets fewer still.
+_MOST_NODES, _MOST_WEIGHTS, _MOST_ELEMENTS = 500, 2_000_000, 100_000
+_FURTHER_IF_DEAR, _FURTHER_IF_SLOW, _SLOW_SECONDS = 7, 2, 10.0
+# Sizes that a model tests for get draws of their own.
+_MOST_TESTED_SIZES, _LARGEST_TESTED_SIZE = 4, 5000
+
+
+def sampler_for(
+    subject: AnalysedModel, result: AnalysedModel | None, terms: Terms, *, with_sizes: bool = True
+) -> tuple[Sampler, list[Recipe]]:
+    """What makes inputs for the original. They aim at the numbers that it or the result tests for."""
+    numbers, counts = thresholds(subject, subject.nodes)
+    if result is not None:
+        new_numbers, new_counts = thresholds(result, result.nodes)
+        numbers = [number for number in new_numbers if number not in numbers] + numbers
+        counts = [count for count in new_counts if count not in counts] + counts
+    settings = terms.settings
+    dims, shapes = (settings.dims, settings.shape) if with_sizes else (None, None)
+    sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], terms.narrowed_to is not None)
+    weights = sum(slot.tensor.size for slot in tensor_slots(subject.model))
+    if len(subject.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:
+        return sampler, list(RECIPES[:_FURTHER_IF_DEAR])
+    tested = [count for count in counts if 1 < count <= _LARGEST_TESTED_SIZE][:_MOST_TESTED_SIZES]
+    symbols = max(min(len(sampler.sizes.free), 4), 1)
+    aimed = [
+        Recipe("wide", tuple(size if place == chosen else 2 for place in range(symbols)), count=size + 1)
+        for count in tested
+        for size in (count, count + 1)
+        for chosen in range(symbols)
+    ]
+    return sampler, [*RECIPES, *aimed]
+
+
+def made_up_draws(original: Runner, sampler: Sampler, recipes: Sequence[Recipe], terms: Terms) -> Iterator[Draw]:
+    """Raises OnnxferryError if the original takes none."""
+    has_loop = any(node.op_type == "Loop" for node in sampler.subject.nodes)
+    limit, took = terms.inquiry_seconds if has_loop else terms.settings.timeout, 0.0
+
+    def run(feeds: Values) -> Values:
+        nonlocal took
+        original.open()
+        start = time.monotonic()
+        with isolation.time_limit(limit):
+            results = original.on_this_runtime(feeds)
+        took = time.monotonic() - start
+        return results
+
+    errors: list[OnnxferryError] = []
+    original.open()
+    while True:
+        try:
+            first = first_draw(sampler, run)
+            break
+        except OnnxferryError as error:
+            errors.append(error)
+            if original.is_lost or not original.move_on():
+                raise errors[0] from None
+    if took > _SLOW_SECONDS:
+        recipes = recipes[:_FURTHER_IF_SLOW]
+    elif sum(array.size for array in flatten(first.feeds).values()) > _MOST_ELEMENTS:
+        recipes = recipes[:_FURTHER_IF_DEAR]
+    limit = min(terms.settings.timeout, max(limit if has_loop else terms.inquiry_seconds, 20 * took))
+    yield first
+    yield from further_draws(sampler, first, recipes, run)

@@ -1,0 +1,246 @@
+"""Compares changed nodes on their own, with inputs made for them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.symbolic import Dim
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.data import flatten
+from onnxferry.proof.analysed import AnalysedModel, describe_node
+from onnxferry.proof.changes import counterpart, form_of
+from onnxferry.proof.coverage import Coverage
+from onnxferry.proof.draws import made_up_draws, sampler_for
+from onnxferry.proof.parts import Cut, matching_cuts, node_cut, used_outputs
+from onnxferry.proof.sample_inputs import Sampler, Style
+from onnxferry.proof.search import RECIPES, Draw
+from onnxferry.proof.trial import Terms, Trial
+from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import Side, Values
+
+# How many nodes are compared because the outputs did not show them, and how many more for good measure.
+_MOST_NEEDED, _MOST_FURTHER = 200, 24
+_MOST_FURTHER_BYTES = 2**24
+_MOST_SAMPLES, _MOST_CAPTURED_BYTES = 16, 2**28
+_TRIVIAL = ("Constant", "Identity")
+
+
+@dataclass
+class NodeResults:
+    compared: int = 0
+    differences: list[str] = field(default_factory=list)
+    #: The nodes that the outputs did not show and that could not be compared either, each with the cause.
+    missed: dict[ir.Node, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    node: ir.Node
+    ours: Cut
+    #: None if the result is made by converting `ours`.
+    theirs: Cut | None
+    is_needed: bool
+
+
+class NodeTrials:
+    """For the nodes that a comparison of the whole models has not exercised, and for a sample of the others.
+
+    Args:
+        whole: That comparison.
+        result: The result, if it is a rewrite of the original.
+        convert: Else, what converts a part of the original.
+        terms: The settings.
+        fixed: The sizes that the user has fixed.
+    """
+
+    def __init__(
+        self,
+        whole: Trial,
+        result: AnalysedModel | None,
+        convert: Callable[[ir.Model], Side] | None,
+        terms: Terms,
+        fixed: dict[str, int],
+    ) -> None:
+        self._whole, self._subject, self._result = whole, whole.subject, result
+        self._convert, self._terms, self._fixed = convert, terms, fixed
+        self._results = NodeResults()
+
+    def run(self, changed: Sequence[ir.Node], coverage: Coverage) -> NodeResults:
+        plans = self._plans([node for node in changed if node in coverage.live and used_outputs(node)], coverage)
+        samples = self._samples({str(value.name) for plan in plans for value in plan.ours.inputs})
+        for plan in plans:
+            why = self._compare(plan, samples)
+            if self._results.differences:
+                break
+            self._results.compared += why is None
+            if why is not None and plan.is_needed:
+                self._results.missed[plan.node] = why
+        return self._results
+
+    def _plans(self, nodes: list[ir.Node], coverage: Coverage) -> list[_Plan]:
+        subject = self._subject
+        forms = {node: form_of(subject, node) for node in nodes}
+        needed = [node for node in nodes if not coverage.is_exercised(node)]
+        if self._result is None:
+            # A converter treats all nodes of one form alike.
+            shown = {forms[node] for node in nodes if coverage.is_exercised(node)}
+            needed = [node for node in needed if forms[node] not in shown and node.op_type not in _TRIVIAL]
+        if self._result is None or len(needed) > _MOST_NEEDED:
+            needed = _one_of_each(needed, forms)
+        self._results.missed |= dict.fromkeys(needed[_MOST_NEEDED:], "there are too many such nodes to compare each.")
+        plans: list[_Plan] = []
+        covered: set[ir.Node] = set()
+
+        def plan(node: ir.Node, is_needed: bool, most_bytes: float) -> int:
+            cuts = (
+                (node_cut(subject, node), None) if self._result is None else matching_cuts(subject, self._result, node)
+            )
+            if cuts is None or cuts[0].weight_bytes > most_bytes:
+                return 0
+            plans.append(_Plan(node, cuts[0], cuts[1], is_needed))
+            covered.update(cuts[0].nodes)
+            return cuts[0].weight_bytes
+
+        # From the last, since a cut may have to take in the nodes before its own.
+        for node in reversed(needed[:_MOST_NEEDED]):
+            if node not in covered:
+                plan(node, True, np.inf)
+            if node not in covered and self._is_still_there(node):
+                self._results.missed[node] = "the result has no part that corresponds to it."
+        room, count = _MOST_FURTHER_BYTES, len(plans) + _MOST_FURTHER
+        further = self._further(nodes)
+        first = set(_one_of_each(further, forms))
+        for node in sorted(further, key=lambda node: node not in first):
+            if node in covered or (self._result is None and node not in first):
+                continue
+            if node in first and subject.is_users(node):
+                plan(node, False, np.inf)
+            elif len(plans) < count:
+                room -= plan(node, False, room)
+        return plans
+
+    def _further(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        """The nodes that are worth comparing though the outputs showed them, those that changed most first."""
+        custom = [node for node in nodes if self._subject.custom_op(node) is not None]
+        if self._result is None:
+            return custom
+        others = [node for node in nodes if not self._subject.from_data.isdisjoint(node.outputs)]
+        return list(dict.fromkeys([*custom, *sorted(others, key=self._keeps_its_op)]))
+
+    def _keeps_its_op(self, node: ir.Node) -> bool:
+        assert self._result is not None
+        other = counterpart(used_outputs(node)[0], self._result)
+        return other is not None and (producer := other.producer()) is not None and producer.op_type == node.op_type
+
+    def _is_still_there(self, node: ir.Node) -> bool:
+        """Whether anything stands for it: constants are folded, and a branch that cannot be taken is dropped."""
+        if self._subject.from_data.isdisjoint(node.outputs):
+            return False
+        if self._result is None or node.graph is None or (owner := self._subject.owners.get(node.graph)) is None:
+            return True
+        others = (self._result.values.get(str(value.name)) for value in owner.outputs)
+        producers = (other.producer() for other in others if other is not None)
+        return any(producer and any(scopes.bodies(producer)) for producer in producers) and self._is_still_there(owner)
+
+    def _samples(self, names: set[str]) -> list[tuple[Draw, Values]]:
+        """What those values held in the runs of the whole model."""
+        samples, room = [], _MOST_CAPTURED_BYTES
+        for draw in self._whole.compared[:_MOST_SAMPLES] if names else ():
+            if room > 0 and (sighting := self._whole.survey(draw.feeds, names)) is not None:
+                samples.append((draw, sighting.captured))
+                room -= sum(array.nbytes for array in flatten(sighting.captured).values())
+        return samples
+
+    def _compare(self, plan: _Plan, samples: list[tuple[Draw, Values]]) -> str | None:
+        """Returns why it could not."""
+        names = [str(value.name) for value in plan.ours.inputs]
+        seen = [(draw, {n: held[n] for n in names}) for draw, held in samples if held.keys() >= set(names)]
+        shapes = plan.ours.input_shapes(self._fixed, seen[0][1] if seen else {})
+        seen = [(draw, held) for draw, held in seen if all(array.size for array in flatten(held).values())]
+        try:
+            trial, result = self._trial(plan, shapes)
+        except OnnxferryError as error:
+            return f"it cannot be converted on its own. {_first_line(error)}"
+        why = "on its own it shows nothing either."
+        with trial:
+            try:
+                trial.before.open()
+                trial.after.open()
+                sampler, recipes = sampler_for(trial.subject, result, self._terms, with_sizes=False)
+                trial.compare_all(_varied(trial, sampler, seen, self._terms))
+                if not trial.differences and (not _shows_something(trial) or self._subject.is_users(plan.node)):
+                    trial.compare_all(made_up_draws(trial.before, sampler, recipes, self._terms))
+            except OnnxferryError as error:
+                why = f"it does not run on its own. {_first_line(error)}"
+        if trial.differences:
+            self._results.differences += [f"{describe_node(plan.node)}, compared in isolation:", *trial.differences]
+        return None if _shows_something(trial) else why
+
+    def _trial(self, plan: _Plan, shapes: dict[str, Sequence[Dim] | None]) -> tuple[Trial, AnalysedModel | None]:
+        model = plan.ours.model(shapes)
+        part = AnalysedModel(model, self._subject.registry)
+        if plan.theirs is None:
+            assert self._convert is not None
+            return Trial(part, Side.onnx(model), self._convert(model), self._terms), None
+        rewritten = plan.theirs.model(shapes)
+        result = AnalysedModel(rewritten, self._subject.registry)
+        return Trial(part, Side.onnx(model), retyped(Side.onnx(rewritten), part, result), self._terms), result
+
+
+def retyped(side: Side, original: AnalysedModel, result: AnalysedModel) -> Side:
+    """For inner values of a rewritten model, which may have kept their names and changed their element types."""
+
+    def cast(model: AnalysedModel, values: Values) -> Values:
+        kept = {name: data for name, data in values.items() if name in model.values}
+        for name, data in kept.items():
+            if isinstance(data, np.ndarray) and (dtype := model.values[name].dtype) and data.dtype != object:
+                with np.errstate(all="ignore"):
+                    kept[name] = data.astype(dtype.numpy(), copy=False)
+        return kept
+
+    own_inputs = side.own_inputs or functools.partial(cast, result)
+    return side.adapted(own_inputs, functools.partial(cast, original))
+
+
+def _varied(trial: Trial, sampler: Sampler, seen: list[tuple[Draw, Values]], terms: Terms) -> Iterator[Draw]:
+    """The inputs that the part had in the whole model, and then other values in their shapes."""
+    if not seen:
+        return
+    kinds = list(dict.fromkeys(recipe.kind for recipe in RECIPES)) if sampler.subject.inputs else []
+    styles = [
+        Style(kinds[place % len(kinds)], place + 1) for place in range(max(len(kinds), len(seen)) if kinds else 0)
+    ]
+    variations = (
+        (style, {name: sampler.like(name, data, style) for name, data in held.items()})
+        for style, (_, held) in zip(styles, itertools.cycle(seen), strict=False)
+    )
+    for style, feeds in itertools.chain([(seen[0][0].style or Style(), seen[0][1])], variations):
+        try:
+            with isolation.time_limit(terms.inquiry_seconds):
+                results = trial.before(feeds)
+        except isolation.WorkerLostError:
+            return
+        except OnnxferryError:
+            continue
+        yield Draw(feeds, results, style)
+
+
+def _first_line(error: OnnxferryError) -> str:
+    return " ".join(str(error).splitlines()[:2])
+
+
+def _shows_something(trial: Trial) -> bool:
+    """A node may well give a constant, as IsNaN does."""
+    return any(trial.doubt(key) in (None, "constant") for key in list(trial.outputs))
+
+
+def _one_of_each(nodes: Sequence[ir.Node], forms: dict[ir.Node, Hashable]) -> list[ir.Node]:
+    first: dict[Hashable, ir.Node] = {}
+    for node in nodes:
+        first.setdefault(forms[node], node)
+    return list(first.values())

@@ -1,0 +1,73 @@
+"""Gives the random nodes of two models the same noise, so that the models can be compared."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.editing import hold_constants, replace_node
+from onnxferry.graph.randomness import draws
+from onnxferry.opsets.moving import raise_ir_version, raise_opset
+from onnxferry.proof.analysed import AnalysedModel
+
+_FLOAT = ir.DataType.FLOAT
+_LEAST_OPSET = 11
+# A prime, so that the noise repeats along no axis.
+_TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
+
+
+def random_nodes(subject: AnalysedModel) -> list[ir.Node]:
+    """Those that can be given noise. What a Multinomial makes of its noise is up to the runtime."""
+    return [node for node in subject.nodes if not node.domain and draws(node) and node.op_type != "Multinomial"]
+
+
+def with_shared_noise(subject: AnalysedModel) -> ir.Model:
+    """A copy in which the random nodes read a table. Where each starts in it follows from their order."""
+    model = subject.runnable_copy()
+    raise_opset(model, _LEAST_OPSET)
+    raise_ir_version(model, 4)
+    taken = scopes.taken_names(model)
+    nodes = [node for node in scopes.nodes(model) if not node.domain and draws(node) and node.op_type != "Multinomial"]
+    for number, node in enumerate(nodes):
+        b = Builder(taken)
+        b.prefix = f"noise{number}."
+        assert node.graph is not None
+        graph = node.graph
+        replace_node(node, b, _outputs(b, node, number)[: len(node.outputs)])
+        hold_constants(graph, b.constants)
+    return model
+
+
+def _outputs(b: Builder, node: ir.Node, number: int) -> list[ir.Value]:
+    attributes, dtype = node.attributes, node.outputs[0].dtype or _FLOAT
+    like = node.inputs[0] if node.inputs else None
+    shape = b.constant(attributes.get_ints("shape") or [], ir.DataType.INT64) if like is None else b.Shape(like)
+    count = b.ReduceProd(shape, keepdims=0) if like is None else b.Size(like)
+    table = np.roll(_table("Normal" in node.op_type), number * _STEP_BETWEEN_NODES)
+    places = b.Mod(b.Range(np.int64(0), count, np.int64(1)), np.int64(_TABLE_SIZE))
+    noise = b.Reshape(b.Gather(table, places), shape)
+    if "Normal" in node.op_type:
+        return [
+            b.cast(b.Add(b.Mul(noise, attributes.get_float("scale", 1.0)), attributes.get_float("mean", 0.0)), dtype)
+        ]
+    if "Uniform" in node.op_type:
+        low, high = attributes.get_float("low", 0.0), attributes.get_float("high", 1.0)
+        return [b.cast(b.Add(b.Mul(noise, high - low), low), dtype)]
+    assert like is not None
+    if node.op_type == "Bernoulli":
+        return [b.cast(b.Less(noise, b.cast(like, _FLOAT)), dtype)]
+    ratio, training = [*node.inputs[1:], None, None][:2]
+    assert training is not None
+    dropped = b.Mul(b.cast(training, _FLOAT), 0.5 if ratio is None else b.cast(ratio, _FLOAT))
+    kept = b.Not(b.Less(noise, dropped))
+    return [b.Mul(like, b.cast(b.Div(b.cast(kept, _FLOAT), b.Sub(1.0, dropped)), dtype)), kept]
+
+
+@functools.cache
+def _table(is_normal: bool) -> np.ndarray[tuple[int], np.dtype[np.float32]]:
+    random = np.random.default_rng(0)
+    # Every float type holds these uniform numbers exactly, so a cast moves none of them across a threshold.
+    numbers = random.standard_normal(_TABLE_SIZE) if is_normal else (random.integers(0, 128, _TABLE_SIZE) + 0.5) / 128
+    return numbers.astype(np.float32)

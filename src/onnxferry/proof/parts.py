@@ -1,0 +1,142 @@
+"""Cuts the nodes that compute some values out of a model, as a model that can be run and converted on its own."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.result import dims
+from onnxferry.analysis.symbolic import Dim, evaluate
+from onnxferry.graph import scopes
+from onnxferry.graph.copying import Copier
+from onnxferry.graph.labels import label, set_label
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.changes import counterpart
+from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight
+
+# How often a cut moves back by a node, in search of values that both models have.
+_MOST_STEPS_BACK = 12
+
+
+@dataclass(frozen=True)
+class Cut:
+    subject: AnalysedModel
+    #: In the order of the model.
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    weights: list[ir.Value]
+    outputs: list[ir.Value]
+
+    @property
+    def weight_bytes(self) -> int:
+        tensors = (_tensor_of(self.subject, value) for value in self.weights)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype != ir.DataType.STRING)
+
+    def model(self, shapes: Mapping[str, Sequence[Dim] | None]) -> ir.Model:
+        """`shapes` are those of its inputs."""
+        source, copier = self.subject.model, Copier()
+        graph = ir.Graph([], [], nodes=copier.nodes(self.nodes), opset_imports=dict(source.opset_imports), name="part")
+        for value in scopes.defined(graph):
+            value.shape = None
+        for value in [*self.inputs, *self.weights]:
+            own = copier.value(value)
+            assert own is not None
+            if value in self.inputs:
+                shape = shapes[str(value.name)]
+                own.shape = None if shape is None else ir.Shape([_declared(size) for size in shape])
+                graph.inputs.append(own)
+            else:
+                hold_as_weight(graph, own, _tensor_of(self.subject, value))
+        graph.outputs.extend(own for value in self.outputs if (own := copier.value(value)) is not None)
+        model = ir.Model(graph, ir_version=max(source.ir_version, FREE_INITIALIZERS))
+        set_label(model, label(source))
+        return model
+
+    def input_shapes(self, fixed: Mapping[str, int], samples: Mapping[str, object]) -> dict[str, Sequence[Dim] | None]:
+        """As the analysis has them, given the sizes that are fixed. A rank that it lacks is that of the sample."""
+        shapes: dict[str, Sequence[Dim] | None] = {}
+        for value in self.inputs:
+            shape, sample = dims(value), samples.get(str(value.name))
+            if shape is None and isinstance(sample, np.ndarray):
+                shape = (None,) * sample.ndim
+            known = [(evaluate(size, fixed), size) for size in shape or ()]
+            shapes[str(value.name)] = None if shape is None else [size if n is None else n for n, size in known]
+        return shapes
+
+
+def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[[ir.Value], bool]) -> Cut:
+    """Goes back from the outputs, up to values that are to be inputs, and to those that no node computes."""
+    nodes: set[ir.Node] = set()
+    inputs: list[ir.Value] = []
+    weights: list[ir.Value] = []
+    pending, seen = list(outputs), set(outputs)
+    while pending:
+        value = pending.pop()
+        producer = value.producer()
+        if value not in outputs and _tensor_of(subject, value) is not None:
+            weights.append(value)
+        elif producer is None or (value not in outputs and is_input(value)):
+            inputs.append(value)
+        elif producer not in nodes:
+            nodes.add(producer)
+            pending += [read for read in scopes.reads(producer) if read not in seen]
+            seen.update(pending)
+    inputs = [value for value in inputs if value.producer() not in nodes]
+    return Cut(subject, [node for node in subject.nodes if node in nodes], inputs, weights, list(outputs))
+
+
+def node_cut(subject: AnalysedModel, node: ir.Node) -> Cut:
+    """One node, with those that compute its constants and the shapes that it reads."""
+    return cut(subject, used_outputs(node), subject.from_data.__contains__)
+
+
+def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) -> tuple[Cut, Cut] | None:
+    """The smallest cuts around a node of `before` that compute the same values from the same values in both models."""
+    pairs = [(value, other) for value in used_outputs(node) if (other := counterpart(value, after)) is not None]
+    pairs = [(value, other) for value, other in pairs if other.producer() is not None]
+    if not pairs:
+        return None
+    passed: set[str | None] = set()
+
+    def is_input(value: ir.Value) -> bool:
+        ours = before.values.get(str(value.name))
+        if ours not in before.from_data or value.name in passed:
+            return False
+        return ours is not None and counterpart(ours, after) in after.from_data
+
+    for _ in range(_MOST_STEPS_BACK):
+        ours = cut(before, [value for value, _ in pairs], is_input)
+        theirs = cut(after, [other for _, other in pairs], is_input)
+        if not all(map(is_input, [*ours.inputs, *theirs.inputs])):
+            return None
+        further = [before.values[str(value.name)] for value in theirs.inputs]
+        further = [value for value in further if value not in ours.inputs]
+        if not further:
+            return ours, theirs
+        # The rewrite reads something else. Whichever of the two comes later is computed from the other, or should be.
+        if (latest := _latest(before, [*ours.inputs, *further])) is None:
+            return None
+        passed.add(latest.name)
+    return None
+
+
+def used_outputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.outputs if value.name and (value.uses() or value.is_graph_output())]
+
+
+def _tensor_of(subject: AnalysedModel, value: ir.Value) -> ir.TensorProtocol | None:
+    """The default of an input counts too."""
+    return value.const_value if value.is_initializer() else fixed_tensor(subject.model, value)
+
+
+def _latest(subject: AnalysedModel, values: Collection[ir.Value]) -> ir.Value | None:
+    for node in reversed(subject.nodes):
+        if found := [value for value in node.outputs if value in values]:
+            return found[0]
+    return None
+
+
+def _declared(size: Dim) -> int | str | None:
+    """Sizes of one name stay equal, also those that the model has no name for."""
+    return size if size is None or isinstance(size, int) else str(size).replace("?", "size ")

@@ -1,0 +1,145 @@
+"""Looks inside a model while it runs: which values are computed, whether they vary, and what some of them hold."""
+
+import enum
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.data import Data, storable
+from onnxferry.ops.registry import Registry
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.tolerance import why_it_shows_nothing
+from onnxferry.runtime.control import can_step_through
+from onnxferry.runtime.interpreter import Instruction, Scope
+from onnxferry.runtime.mixed import mixed_session
+from onnxferry.runtime.remote import ORT, REFERENCE, Side, Values
+from onnxferry.runtime.sessions import ort_session
+
+_SAMPLE_SIZE = 1021
+# Loops are stepped through in Python. A survey ends after this many iterations in all.
+_MOST_ITERATIONS = 3000
+# The results of these ops tell nothing of their inputs when they are this near to 0 or 1.
+_SQUASHING, _SATURATED = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax"), 1e-3
+
+
+class Shown(enum.IntEnum):
+    """The most that a value has shown."""
+
+    NEVER_COMPUTED = 0
+    EMPTY = 1
+    CONSTANT = 2
+    VARIED = 3
+
+
+@dataclass
+class Sighting:
+    """What one run showed, by the names of values."""
+
+    shown: dict[str, Shown] = field(default_factory=dict)
+    #: What the values that were asked for held, when the first of their readers could run on something.
+    captured: Values = field(default_factory=dict)
+    #: Whether a NaN arose, or a float was cast to an integer type that cannot hold it. Runtimes differ in what follows.
+    is_undefined: bool = False
+    is_complete: bool = True
+
+
+def survey_side(subject: AnalysedModel) -> Side:
+    """Ask its session with the inputs, the names of the values to capture, and whether to look for undefined values."""
+    model = subject.runnable_copy()
+    mixed = Side(REFERENCE, model, functools.partial(_open, True))
+    return Side(ORT, model, functools.partial(_open, False), fallback=mixed)
+
+
+@contextmanager
+def _open(is_mixed: bool, model: ir.Model, registry: Registry) -> Iterator[Callable[..., Sighting]]:
+    watcher = _Watcher()
+    opener = mixed_session if is_mixed else functools.partial(ort_session, kernels_first=True)
+    with opener(model, registry, watcher) as session:
+
+        def survey(feeds: Values, captured: Collection[str], looks_for_undefined: bool) -> Sighting:
+            watcher.start(captured, looks_for_undefined)
+            try:
+                session(feeds)
+            except _EnoughError:
+                watcher.sighting.is_complete = False
+            return watcher.sighting
+
+        yield survey
+
+
+class _EnoughError(Exception):
+    pass
+
+
+class _Watcher:
+    """An `Observer` of every value."""
+
+    def __init__(self) -> None:
+        self.start((), False)
+
+    def start(self, captured: Collection[str], looks_for_undefined: bool) -> None:
+        self.sighting, self._wanted, self._looks, self._iterations = Sighting(), set(captured), looks_for_undefined, 0
+
+    def steps_through(self, node: ir.Node) -> bool:
+        return can_step_through(node)
+
+    def watches(self, value: ir.Value) -> bool:
+        return not value.is_initializer() and constant_tensor(value) is None
+
+    def stretches(self, nodes: list[ir.Node]) -> list[list[ir.Node]]:
+        return [nodes]
+
+    def listener(self, values: list[ir.Value]) -> Instruction:
+        def listen(scope: Scope) -> None:
+            sighting = self.sighting
+            for value in values:
+                name, data = str(value.name), scope.get(value)
+                if (earlier := sighting.shown.get(name, Shown.NEVER_COMPUTED)) < Shown.VARIED:
+                    sighting.shown[name] = max(earlier, _shown_by(value, data))
+                if name in self._wanted and earlier <= Shown.EMPTY:
+                    sighting.captured[name] = data
+                if self._looks and isinstance(data, np.ndarray):
+                    sighting.is_undefined |= _is_undefined(value, data)
+
+        return listen
+
+    def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:
+        self._iterations += 1
+        if self._iterations > _MOST_ITERATIONS:
+            raise _EnoughError
+
+    def leave(self, node: ir.Node) -> None:
+        pass
+
+    def failed(self, node: ir.Node, error: OnnxferryError, scope: Scope) -> None:
+        pass
+
+
+def _shown_by(value: ir.Value, data: Data) -> Shown:
+    if not isinstance(data, np.ndarray):
+        return Shown.VARIED if data else Shown.EMPTY
+    if not data.size:
+        return Shown.EMPTY
+    sample = data.ravel()
+    if sample.size > _SAMPLE_SIZE:
+        sample = sample[np.linspace(0, sample.size - 1, _SAMPLE_SIZE).astype(int)]
+    if (producer := value.producer()) is not None and producer.op_type in _SQUASHING:
+        sizes = np.abs(storable(sample))
+        if not ((sizes > _SATURATED) & (sizes < 1 - _SATURATED)).any():
+            return Shown.CONSTANT
+    why = why_it_shows_nothing([sample]) and why_it_shows_nothing([data])
+    return Shown.VARIED if why is None else Shown.CONSTANT if why == "constant" else Shown.EMPTY
+
+
+def _is_undefined(value: ir.Value, data: np.ndarray[tuple[int, ...], np.dtype[np.generic]]) -> bool:
+    if data.dtype.kind == "O" or (numbers := storable(data)).dtype.kind != "f" or not data.size:
+        return False
+    low, high = float(numbers.min()), float(numbers.max())
+    targets = (user.outputs[0].dtype for user in value.consumers() if user.op_type in ("Cast", "CastLike"))
+    return bool(np.isnan(low)) or any(t and t.is_integer() and not t.min - 1 < low <= high < t.max + 1 for t in targets)
