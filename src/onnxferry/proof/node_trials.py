@@ -16,7 +16,7 @@ from onnxferry.proof.analysed import AnalysedModel, describe_node
 from onnxferry.proof.changes import counterpart, form_of
 from onnxferry.proof.coverage import Coverage
 from onnxferry.proof.draws import made_up_draws, sampler_for
-from onnxferry.proof.parts import Cut, matching_cuts, node_cut, used_outputs
+from onnxferry.proof.parts import ModelCut, matching_cuts, node_cut, used_outputs
 from onnxferry.proof.sample_inputs import Sampler, Style
 from onnxferry.proof.search import RECIPES, Draw
 from onnxferry.proof.trial import Terms, Trial
@@ -39,11 +39,11 @@ class NodeResults:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _NodePlan:
     node: ir.Node
-    ours: Cut
+    ours: ModelCut
     #: None if the result is made by converting `ours`.
-    theirs: Cut | None
+    theirs: ModelCut | None
     is_needed: bool
 
 
@@ -82,7 +82,7 @@ class NodeTrials:
                 self._results.missed[plan.node] = why
         return self._results
 
-    def _plans(self, nodes: list[ir.Node], coverage: Coverage) -> list[_Plan]:
+    def _plans(self, nodes: list[ir.Node], coverage: Coverage) -> list[_NodePlan]:
         subject = self._subject
         forms = {node: form_of(subject, node) for node in nodes}
         needed = [node for node in nodes if not coverage.is_exercised(node)]
@@ -93,7 +93,7 @@ class NodeTrials:
         if self._result is None or len(needed) > _MOST_NEEDED:
             needed = _one_of_each(needed, forms)
         self._results.missed |= dict.fromkeys(needed[_MOST_NEEDED:], "there are too many such nodes to compare each.")
-        plans: list[_Plan] = []
+        plans: list[_NodePlan] = []
         covered: set[ir.Node] = set()
 
         def plan(node: ir.Node, is_needed: bool, most_bytes: float) -> int:
@@ -102,7 +102,7 @@ class NodeTrials:
             )
             if cuts is None or cuts[0].weight_bytes > most_bytes:
                 return 0
-            plans.append(_Plan(node, cuts[0], cuts[1], is_needed))
+            plans.append(_NodePlan(node, cuts[0], cuts[1], is_needed))
             covered.update(cuts[0].nodes)
             return cuts[0].weight_bytes
 
@@ -156,7 +156,7 @@ class NodeTrials:
                 room -= sum(array.nbytes for array in flatten(sighting.captured).values())
         return samples
 
-    def _compare(self, plan: _Plan, samples: list[tuple[Draw, Values]]) -> str | None:
+    def _compare(self, plan: _NodePlan, samples: list[tuple[Draw, Values]]) -> str | None:
         """Returns why it could not."""
         names = [str(value.name) for value in plan.ours.inputs]
         seen = [(draw, {n: held[n] for n in names}) for draw, held in samples if held.keys() >= set(names)]
@@ -181,7 +181,7 @@ class NodeTrials:
             self._results.differences += [f"{describe_node(plan.node)}, compared in isolation:", *trial.differences]
         return None if _shows_something(trial) else why
 
-    def _trial(self, plan: _Plan, shapes: dict[str, Sequence[Dim] | None]) -> tuple[Trial, AnalysedModel | None]:
+    def _trial(self, plan: _NodePlan, shapes: dict[str, Sequence[Dim] | None]) -> tuple[Trial, AnalysedModel | None]:
         model = plan.ours.model(shapes)
         part = AnalysedModel(model, self._subject.registry)
         if plan.theirs is None:

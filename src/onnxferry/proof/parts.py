@@ -20,7 +20,7 @@ _MOST_STEPS_BACK = 12
 
 
 @dataclass(frozen=True)
-class Cut:
+class ModelCut:
     subject: AnalysedModel
     #: In the order of the model.
     nodes: list[ir.Node]
@@ -65,7 +65,7 @@ class Cut:
         return shapes
 
 
-def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[[ir.Value], bool]) -> Cut:
+def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[[ir.Value], bool]) -> ModelCut:
     """Goes back from the outputs, up to values that are to be inputs, and to those that no node computes."""
     nodes: set[ir.Node] = set()
     inputs: list[ir.Value] = []
@@ -83,15 +83,15 @@ def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[
             pending += [read for read in scopes.reads(producer) if read not in seen]
             seen.update(pending)
     inputs = [value for value in inputs if value.producer() not in nodes]
-    return Cut(subject, [node for node in subject.nodes if node in nodes], inputs, weights, list(outputs))
+    return ModelCut(subject, [node for node in subject.nodes if node in nodes], inputs, weights, list(outputs))
 
 
-def node_cut(subject: AnalysedModel, node: ir.Node) -> Cut:
+def node_cut(subject: AnalysedModel, node: ir.Node) -> ModelCut:
     """One node, with those that compute its constants and the shapes that it reads."""
     return cut(subject, used_outputs(node), subject.from_data.__contains__)
 
 
-def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) -> tuple[Cut, Cut] | None:
+def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) -> tuple[ModelCut, ModelCut] | None:
     """The smallest cuts around a node of `before` that compute the same values from the same values in both models."""
     pairs = [(value, other) for value in used_outputs(node) if (other := counterpart(value, after)) is not None]
     pairs = [(value, other) for value, other in pairs if other.producer() is not None]
