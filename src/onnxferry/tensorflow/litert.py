@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.errors import RunError
+from onnxferry.errors import MissingExtraError, RunError
 from onnxferry.graph.data import Data
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
-from onnxferry.tensorflow.library import MissingExtraError, cause_of
+from onnxferry.tensorflow.library import cause_of
 from onnxferry.tensorflow.signature import decoded
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxferry.errors import MissingExtraError
 from onnxferry.opsets.moving import raise_opset
 from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.registry import CONVERTERS, TfOpConverter
-from onnxferry.tensorflow.library import MissingExtraError, cause_of, tf
+from onnxferry.tensorflow.library import cause_of, tf
 
 _NEWEST_OPSET = 18
 #: Each op, with the attributes that its handler honours.
