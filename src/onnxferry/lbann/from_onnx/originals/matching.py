@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.symbolic import Size
 from onnxferry.lbann.from_onnx.values import Const, NodeInput, Sizes
 
 
@@ -23,7 +24,7 @@ class Matcher:
         known: Callable[[ir.Value], NodeInput],
         nodes: Collection[ir.Node],
         parameters: Collection[ir.Value],
-        batch: tuple[ir.Value, int],
+        batch: tuple[ir.Value, Size],
     ) -> None:
         self._known, self._nodes, self._parameters, self._batch = known, set(nodes), set(parameters), batch
         # The constant that each parameter has met.
