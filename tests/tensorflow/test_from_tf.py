@@ -114,7 +114,8 @@ def test_state_becomes_inputs_and_outputs(tmp_path):
         return {"change": module.mean - before, "count": module.count + 0}
 
     tf.saved_model.save(module, str(tmp_path / "model"), update)
-    model = onnxferry.from_tensorflow(tmp_path / "model")
+    inputs = [{"x": X[0, 0]}, {"x": -X[0, 1], "state_mean": X[1, 1], "state_count": np.array(5, np.int32)}]
+    model = onnxferry.from_tensorflow(tmp_path / "model", inputs=inputs)
     assert model.proof
     assert "The variable mean is state: feed each run's next_state_mean to the next as state_mean." in model.changes
     state = {}
