@@ -9,8 +9,9 @@ from typing import Any, Literal, overload
 import onnx_ir as ir
 
 from onnxferry.api.converted import ResultModel
-from onnxferry.errors import InputError, MismatchError, UsageError
+from onnxferry.errors import InputError, MismatchError, UnsupportedError, UsageError
 from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.training import TrainingPlan
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources, save_model
 from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
@@ -20,6 +21,8 @@ from onnxferry.lbann.run import Run, RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, ConversionSettings, Converter
 from onnxferry.lbann.to_onnx.metadata import record_verification
 from onnxferry.lbann.to_onnx.outline import ModelPart
+from onnxferry.lbann.to_onnx.outputs import choose_outputs, choose_starts
+from onnxferry.lbann.to_onnx.training import objective_of, plan_training
 from onnxferry.lbann.verify.compare import Verification
 from onnxferry.lbann.verify.compare import verify as compare_with_dumps
 from onnxferry.lbann.verify.dumps import Dumps, find_dumps
@@ -46,7 +49,7 @@ class LbannModel(ResultModel):
         self.facts, self.weights, self.verification = facts.described(), conversion.weights, verification
         self.layer_count, self.layers_left_out = conversion.layer_count, conversion.layers_left_out
         self.parameter_count, self.parameter_inputs = conversion.parameter_count, conversion.parameter_inputs
-        self.input_notes = conversion.input_notes
+        self.input_notes, self._conversion = conversion.input_notes, conversion
 
 
 @overload
@@ -157,6 +160,23 @@ def from_lbann(  # type: ignore[misc]
         if out is not None:
             converted.written = save_model(converted, Path(out), check=not lbann_attributes)
     return converted
+
+
+def convert_to_train(model: PathLike, **options: Any) -> tuple[ir.Model, TrainingPlan]:
+    """For `to_torch`: what `from_lbann` gives with these keywords, and how LBANN trained it."""
+    try:
+        conversion, failure = from_lbann(model, **{**options, "with_losses": True})._conversion, None
+    except (InputError, UnsupportedError) as error:
+        # The predictions may not need what fails.
+        conversion, failure = from_lbann(model, **options)._conversion, error
+    network, outputs, start = conversion.run.network, options.get("outputs", ()), options.get("start", ())
+    starts = choose_starts(network, [start] if isinstance(start, str) else start)
+    names = [outputs] if isinstance(outputs, str) else outputs
+    predictions = choose_outputs(network, names, starts, with_losses=options.get("with_losses", False))
+    converted, plan = plan_training(conversion, len(predictions))
+    if failure is not None and plan.with_terms is None and objective_of(conversion.run).layer_term:
+        plan.left_out.append(f"There is no training step, since the objective or a metric is not converted: {failure}")
+    return converted, plan
 
 
 def convert_to_draw(

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.api import trace as tracing
 from onnxferry.api.check import check
+from onnxferry.api.formats import is_lbann
 from onnxferry.checks.findings import Finding
 from onnxferry.checks.sanitize_proto import load_sanitized
 from onnxferry.debug.tracing import Trace
@@ -20,7 +21,7 @@ from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, Usage
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output
-from onnxferry.io.loading import ModelSource, read_proto
+from onnxferry.io.loading import ModelSource
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
@@ -29,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 #: A model of more nodes is checked only if a target is named.
 MOST_NODES_CHECKED = 2000
-_LBANN_SUFFIXES = (".prototext", ".protobin", ".pbtext", ".pbtxt", ".txt")
 
 
 def view(
@@ -109,7 +109,7 @@ def view(
             raise UsageError("a trace is shown in a page: add -o OUT.html, or use `onnxferry trace` for a table.")
         check_output(Path(out), files_in(model, inputs, compare_model, ops, reader))
     path = Path(model) if isinstance(model, str | os.PathLike) else None
-    if path is not None and (weights or reader or input_shapes or _is_lbann(path)):
+    if path is not None and (weights or reader or input_shapes or is_lbann(path)):
         if must_trace:
             raise UnsupportedError(f"{path}: to trace an LBANN model, convert it with `onnxferry from-lbann` first.")
         opened, file = _converted(path, weights, reader, input_shapes), None
@@ -149,15 +149,6 @@ def _default_findings(file: Path, model: ir.Model, ops: OpSource | Iterable[OpSo
     except OnnxferryError as error:
         logger.warning(f"its faults are not marked, since it cannot be checked: {error}")
         return []
-
-
-def _is_lbann(path: Path) -> bool:
-    if path.suffix.lower() == ".pbtxt":
-        # ONNX's text format has this suffix too.
-        with suppress(OnnxferryError):
-            read_proto(path)
-            return False
-    return path.suffix.lower() in _LBANN_SUFFIXES or os.path.isdir(path)  # noqa: PTH112  is_dir raises for a long name.
 
 
 def _converted(

@@ -30,21 +30,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL -o OUT.onnx [options]\n       %(prog)s MODEL --list [options]"
     parser.add_argument("model", type=Path, metavar="MODEL", help="a model file, or the folder of a run")
     parser.add_argument("-o", dest="out", type=Path, metavar="OUT.onnx", help="the file to write")
+    add = parser.add_argument
+    add("--list", action="store_true", help="show the parts and candidate outputs, and write nothing")
+    add("--no-weights", action="store_true", help="convert the structure alone, with the parameters as inputs")
+    text = "write lbannOp and lbannDataLayout as attributes (invalid ONNX)"
+    add("--lbann-attributes", action="store_true", help=text)
+    add_run(parser)
 
-    add = parser.add_argument_group("weights").add_argument
+
+def add_run(parser: argparse.ArgumentParser, shapes: str = "inputs") -> None:
+    """The flags that say what to take of a run. `shapes` is the keyword of `--input`."""
+    add = parser.add_argument_group("LBANN's weights").add_argument
     add("--weights", type=Path, metavar="PATH", help="what dump_weights, save_model or a checkpoint wrote")
     add("--snapshot", metavar="WHICH", help="an epoch, a hook or a label (default: the last that was saved)")
     add("--trainer", metavar="NAME", help="the trainer to take, if there are several")
     add("--model-name", metavar="NAME", help="the model to take, if there are several")
     add("--initial-weights", action="store_true", help="accept values in the model file that training would change")
-    add("--no-weights", action="store_true", help="convert the structure alone, with the parameters as inputs")
 
-    add = parser.add_argument_group("inputs and outputs").add_argument
+    add = parser.add_argument_group("LBANN's inputs and outputs").add_argument
     add("--reader", type=Path, metavar="FILE", help="the data reader, which can tell shapes and preprocessing")
     add("--metadata", type=Path, metavar="FILE", help="the data set's metadata, for JAG models")
     add(
         "--input",
-        dest="inputs",
+        dest=shapes,
         type=input_shape,
         action=Pairs,
         metavar="LAYER=D1,D2,...",
@@ -61,18 +69,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-losses", action="store_true", help="also compute the objective's and the metrics' layers")
     add("--from", dest="start", action="append", default=[], metavar="LAYER", help="make this layer's output an input")
     add("--rename", type=_renaming, action=Pairs, metavar="OLD=NEW", help="give an input or output another name")
-    add("--list", action="store_true", help="show the parts and candidate outputs, and write nothing")
 
     add = parser.add_argument_group("how LBANN ran").add_argument
     add("--device", choices=("cpu", "gpu"), help="what trained the model (default: the run's files tell)")
     add("--lbann-version", metavar="0.N", help="the release that ran it (default: the run's files tell)")
     add("--no-inplace", action="store_true", help="LBANN ran with --no_inplace, so no layer overwrote another's input")
     add("--mean-noise", action="store_true", help="replace noise that stays random at inference by its mean")
-    add(
-        "--lbann-attributes", action="store_true", help="write lbannOp and lbannDataLayout as attributes (invalid ONNX)"
-    )
 
-    add = parser.add_argument_group("proof").add_argument
+    add = parser.add_argument_group("the comparison with LBANN").add_argument
     add("--verify", type=Path, metavar="DIR", help="compare every layer with what dump_outputs wrote there")
     add("--tolerance", type=float, metavar="X", help="allowed error, as a share of a layer's largest value")
 

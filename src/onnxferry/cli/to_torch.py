@@ -4,9 +4,11 @@ import argparse
 from pathlib import Path
 
 import onnxferry
+from onnxferry.cli.from_lbann import add_run
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.errors import listed
 
 NAME = "to-torch"
 SUMMARY = "convert an ONNX model or an LBANN run to PyTorch source"
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", dest="folder", type=Path, required=True, metavar="DIR", help="the folder to write")
     add_ops(parser)
     add_proof(parser)
+    add_run(parser, shapes="input_shapes")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -36,5 +39,9 @@ def execute(options: argparse.Namespace) -> int:
         if len(tensors) > _TENSORS_SHOWN:
             table.append(("", f"and {len(tensors) - _TENSORS_SHOWN:,} more", ""))
     print_table(table, indent="  ")
+    if written.training_inputs is not None:
+        print_result(
+            f"`train_step` in its train.py takes a batch of {listed(written.training_inputs, _TENSORS_SHOWN)}."
+        )
     print_proof(written.proof, options)
     return 0

@@ -106,7 +106,7 @@ class ProgramBuilder:
     def _weight_path(self, constant: ConstantTensor) -> Path:
         if not is_dotted(constant.name):
             own = re.sub(r"^onnx::|(_output_\d+|:\d+)$", "", constant.name).rpartition("/")[2]
-            if not own or re.fullmatch(r"(?i)(val|const|constant)?[_.\d]*|[A-Z][A-Za-z]+_\d+", own):
+            if not own or re.fullmatch(r"(?i)(val|const|constant|const_fold_opt)?[_.\d]*|[A-Z][A-Za-z]+_\d+", own):
                 own = "constant" if constant.role == "buffer" else "weight"
             return (*self.scope, attribute(own))
         parts = re.sub(r"\.(\d+)$", r"_\1", constant.name).split(".")

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import Shape, dims
-from onnxferry.analysis.symbolic import lowest
+from onnxferry.analysis.symbolic import Dim, lowest
 from onnxferry.errors import UnsupportedError, listed
+from onnxferry.graph.training import LAYER_NAME, TRAINING
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
 from onnxferry.torch.names import Path, is_dotted, path_of, scope_of, snake_case, source_of
-from onnxferry.torch.patterns import TRAINING, OpStep
+from onnxferry.torch.patterns import OpStep
 from onnxferry.torch.program import DEVICE, Argument, StateEntry, Statement, TorchLayer
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 
@@ -167,6 +168,12 @@ class TorchCall:
             return None
         return code_of(self.number(place))
 
+    def symbolic(self, place: int) -> Dim:
+        """What the analysis knows of a scalar that is a whole number."""
+        value, analysis = self.inputs[place], self.translation.analysis
+        contents = None if value is None else analysis.contents.get(value, analysis.array(value))
+        return None if contents is None else contents.item()
+
     def is_size(self, place: int) -> bool:
         """Whether a scalar is a size that is never negative, or such a size as a float."""
         value = self.inputs[place]
@@ -197,6 +204,7 @@ class TorchCall:
         transposed: bool = False,
         flattened: bool = False,
         further: Mapping[str, StateEntry] | None = None,
+        adjustments: Sequence[str] = (),
     ) -> str | None:
         """A layer that holds these inputs under these names. None if they are not constants that it can have.
 
@@ -227,10 +235,10 @@ class TorchCall:
         entries.update(further or {})
         dtypes = [f"torch.{torch_name(entry.dtype)}" for entry in entries.values()][:1]
         arguments = [*arguments, *(Argument("dtype", code, "torch.float32") for code in dtypes)]
-        frozen = tuple(name for name, constant in constants.items() if constant.role == "frozen")
+        frozen = [f"{name}.requires_grad_(False)" for name, constant in constants.items() if constant.role == "frozen"]
         path = self._layer_path(constructor)
         member = self.b.layers[key] = self.b.program.add_member(
-            TorchLayer(path, constructor, arguments, entries, frozen)
+            TorchLayer(path, constructor, arguments, entries, (*frozen, *adjustments))
         )
         for name, constant in constants.items():
             constant.code = f"{member}.{name}"
@@ -247,6 +255,8 @@ class TorchCall:
 
     def _layer_path(self, constructor: str) -> Path:
         node = self.step.named or self.node
+        if LAYER_NAME in node.meta:
+            return path_of(re.split(r"[./]", node.meta[LAYER_NAME])) or ("layer",)
         scope, weights = scope_of(node) or (), [self.constant(place) for place in range(len(self.inputs))]
         for name in (weight.name for weight in weights if weight and is_dotted(weight.name)):
             *parts, last = name.replace(".MatMul.", ".").split(".")
@@ -257,7 +267,7 @@ class TorchCall:
             return scope
         kind, own = snake_case(re.sub(r"^nn\.|\dd$", "", constructor)), source_of(node).name or ""
         is_made_up = re.match(rf"(?i)node_|n?\d|(\w+\.)?{re.escape(source_of(node).op_type)}([_.@]|$)", own)
-        name = self.training.get("name") or (kind if is_made_up or not own or "/" in own else own)
+        name = kind if is_made_up or not own or "/" in own else own
         return (*self.b.scope, *path_of([name]))
 
 

@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,29 +12,42 @@ import onnx_ir as ir
 
 from onnxferry.errors import MissingExtraError, OnnxferryError, OutputError, UnsupportedError
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.diagnostics import Diagnostic, format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
+from onnxferry.graph.training import TrainingPlan
 from onnxferry.ops.registry import Registry
 from onnxferry.torch.program import StateEntry
 from onnxferry.torch.translation import ProgramTranslation
 from onnxferry.torch.writing.methods import LINE_LENGTH
-from onnxferry.torch.writing.source import WEIGHTS_FILE, describe, model_source
+from onnxferry.torch.writing.objective import OBJECTIVE_METHOD
+from onnxferry.torch.writing.source import WEIGHTS_FILE, ModelFile, describe
+from onnxferry.torch.writing.training import training_source
 from onnxferry.torch.writing.weights import read_metadata, write_weights
 
-MODEL_FILE = "model.py"
+MODEL_FILE, TRAINING_FILE = "model.py", "train.py"
 _DIGEST = "onnxferry.sha256."
 
 
 @dataclass(frozen=True)
+class MethodSignature:
+    name: str
+    #: By their ONNX names and in order: the arguments and the results, each with its type and shape in words.
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    #: Each result's name and ONNX type, which PyTorch may hold in a wider one. A name may occur twice.
+    results: list[tuple[str, ir.DataType | None]]
+
+
+@dataclass(frozen=True)
 class TorchSource:
-    source: str
+    #: The text of each Python file, by name.
+    files: dict[str, str]
     #: The state dict.
     tensors: dict[str, StateEntry]
-    #: By their ONNX names and in order: the arguments of `forward` and its results, each with its type and shape.
-    inputs: list[tuple[str, str]]
-    outputs: list[tuple[str, str]]
-    #: The ONNX type of each output, which PyTorch may hold in a wider one.
-    output_dtypes: list[ir.DataType | None]
+    forward: MethodSignature
+    objective: MethodSignature | None
+    #: What the training had that has no counterpart.
+    left_out: list[str]
 
 
 def require_torch() -> None:
@@ -44,21 +57,40 @@ def require_torch() -> None:
 
 
 def convert(
-    model: ir.Model, registry: Registry, overridden: Collection[str] = (), notes: Sequence[str] = ()
+    model: ir.Model, registry: Registry, overridden: Collection[str] = (), plan: TrainingPlan | None = None
 ) -> TorchSource:
     """Refuses with all that cannot be converted. The model is left unchanged."""
+    plan = plan or TrainingPlan()
     with collector_paused():
-        translation = ProgramTranslation(model, registry, overridden)
+        translation = ProgramTranslation(plan.with_terms or model, registry, overridden)
+        if translation.refusals and plan.with_terms is not None:
+            cause = format_diagnostics(translation.refusals)[0]
+            left_out = [*plan.left_out, f"There is no training step, since the objective is not converted: {cause}"]
+            return convert(model, registry, overridden, TrainingPlan(left_out=left_out))
         if translation.refusals:
-            raise UnsupportedError(
-                format_refusal(f"{label(model)} cannot be converted to PyTorch:", translation.refusals)
-            )
-        source, tensors = model_source(translation, notes)
-    graph = translation.model.graph
-    inputs, outputs = (
-        [(str(v.name), describe(translation, v)) for v in side] for side in (graph.inputs, graph.outputs)
-    )
-    return TorchSource(source, tensors, inputs, outputs, [value.dtype for value in graph.outputs])
+            heading = f"{label(model)} cannot be converted to PyTorch:"
+            raise UnsupportedError(format_refusal(heading, translation.refusals))
+        inputs, outputs = (
+            {str(v.name): v for v in side} for side in (translation.model.graph.inputs, translation.model.graph.outputs)
+        )
+        taken = [inputs[str(value.name)] for value in model.graph.inputs if value.name in inputs]
+        given = (
+            [outputs[str(v.name)] for v in model.graph.outputs]
+            if plan.with_terms
+            else list(translation.model.graph.outputs)
+        )
+        terms = [outputs[name] for name in dict(plan.terms)]
+        written = ModelFile(translation, taken, given, terms)
+    files = {MODEL_FILE: written.text([] if plan.rules else plan.left_out)}
+    if parameters := written.parameters(plan.rules):
+        files[TRAINING_FILE] = training_source(plan, list(inputs), parameters)
+
+    def signature(name: str, takes: Iterable[ir.Value], gives: list[ir.Value]) -> MethodSignature:
+        sides = ({str(value.name): describe(translation, value) for value in side} for side in (takes, gives))
+        return MethodSignature(name, next(sides), next(sides), [(str(value.name), value.dtype) for value in gives])
+
+    objective = signature(OBJECTIVE_METHOD, inputs.values(), terms) if terms else None
+    return TorchSource(files, written.tensors(), signature("forward", taken, given), objective, plan.left_out)
 
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
@@ -69,11 +101,10 @@ def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
         return [Diagnostic(None, str(error))]
 
 
-def write_folder(conversion: TorchSource, folder: Path, further: Mapping[str, str] | None = None) -> None:
-    """`further` has the source of more Python files, by name."""
+def write_folder(conversion: TorchSource, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     digests = {}
-    for name, source in {MODEL_FILE: conversion.source, **(further or {})}.items():
+    for name, source in conversion.files.items():
         (folder / name).write_bytes(text := _formatted(source))
         digests[_DIGEST + name] = hashlib.sha256(text).hexdigest()
     write_weights(folder / WEIGHTS_FILE, conversion.tensors, digests)

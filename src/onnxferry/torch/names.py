@@ -13,13 +13,13 @@ from onnxferry.graph.origins import origin_of
 Path = tuple[str, ...]
 
 _LONGEST_NAME, _DEEPEST_PATH = 60, 16
-# What nn.Module, nn.ModuleDict and nn.ModuleList define themselves.
+# What nn.Module, nn.ModuleDict and nn.ModuleList define themselves, and the methods that a model may get.
 _MODULE_ATTRIBUTES = re.compile(
     r"add_module|append|apply|bfloat16|buffers|call_super_init|children|clear|compile|cpu|cuda|double|dump_patches"
     r"|eval|extend|extra_repr|float|forward|get_(buffer|extra_state|parameter|submodule)|half|insert|ipu|items|keys"
     r"|load_state_dict|modules|mtia|named_(buffers|children|modules|parameters)|parameters|pop|register_\w+[^_]"
     r"|requires_grad_|set_(extra_state|submodule)|share_memory|state_dict|T_destination|to|to_empty|train|training"
-    r"|type|update|values|xpu|zero_grad"
+    r"|type|update|values|xpu|zero_grad|activations|objective_terms"
 )
 #: No variable and no class may have one of these names.
 RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tensor", "l", "load", "load_file"}) - {

@@ -10,11 +10,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis, dims
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.training import TRAINING
 from onnxferry.torch.dtypes import FLOATS
 from onnxferry.torch.values import ConstantTensor
-
-#: The key in a node's `meta` for what its layer does in training, which ONNX cannot say. Such a node is never fused.
-TRAINING = "onnxferry.training"
 
 
 @dataclass
@@ -134,6 +132,18 @@ def _linear(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
         return None
     attributes = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
     return OpStep(node, "Gemm", [x, weight, bias], attributes, _producer(found["product"]))
+
+
+@_rule(("Reshape", ("Gemm:rows", ("Reshape:flat", "x"), "weight", "bias")))
+def _linear_on_rows(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
+    """Gemm took only matrices, so exporters join the leading axes before it, and part them again."""
+    gemm, (old, flat, new) = _producer(found["rows"]), map(dims, (found["x"], found["flat"], node.outputs[0]))
+    if not old or not flat or not new or None in old or (old[:-1], old[-1]) != (new[:-1], flat[-1]):
+        return None
+    if gemm.attributes.get_int("transA", 0) or _rank(found["bias"]) != 1 or not _is_read_once(found["rows"]):
+        return None
+    attributes = {name: attribute.value for name, attribute in gemm.attributes.items()}
+    return OpStep(node, "Gemm", [found["x"], found["weight"], found["bias"]], attributes, gemm)
 
 
 @_rule(("Add", ("Conv:plain", "x", "weight"), ("Reshape:column", "bias")))

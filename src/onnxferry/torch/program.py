@@ -13,12 +13,11 @@ from typing import Any, Literal, NamedTuple
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph.training import WeightRole
 from onnxferry.torch.names import Path
 
 PLACEHOLDER = re.compile(r"\b[vm]\d+\b")
 DEVICE = "DEVICE"
-#: A frozen weight is a parameter that needs no gradient.
-Role = Literal["parameter", "frozen", "buffer"]
 
 
 @dataclass
@@ -117,7 +116,8 @@ class TorchLayer:
     arguments: list[Argument]
     #: Its entries in the state dict.
     tensors: dict[str, StateEntry] = field(default_factory=dict)
-    frozen: tuple[str, ...] = ()
+    #: What follows its name in statements after the constructor, such as `weight.requires_grad_(False)`.
+    adjustments: tuple[str, ...] = ()
 
 
 @dataclass
@@ -126,12 +126,13 @@ class Weight:
 
     path: Path
     stored: StateEntry
-    role: Role
+    role: WeightRole
 
 
 @dataclass
 class Program:
     inputs: list[str] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
     #: It ends with the "return".
     body: list[Statement] = field(default_factory=list)
     variables: dict[str, Variable] = field(default_factory=dict)

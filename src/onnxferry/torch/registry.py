@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import onnx_ir as ir
+
 from onnxferry.ops.discovery import modules_below
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -28,6 +30,8 @@ class TorchConverter:
     takes_any_type: bool = False
     #: It has several steps, so 16-bit floats go through it as float32 and are rounded once.
     is_precise: bool = False
+    #: A node that it does not accept is replaced by the standard's function.
+    accepts: Callable[[ir.Node], bool] = lambda node: True
 
 
 _CONVERTERS: dict[tuple[str, str], TorchConverter] = {}

@@ -21,11 +21,9 @@ from onnxferry.runtime.sessions import Session
 from onnxferry.targets.base import Target
 from onnxferry.targets.converted import Converted
 from onnxferry.torch.dtypes import carrier, torch_name
-from onnxferry.torch.folder import MODEL_FILE, TorchSource, convert, require_torch, unsupported
+from onnxferry.torch.folder import MODEL_FILE, MethodSignature, convert, require_torch, unsupported
 from onnxferry.torch.writing.source import WEIGHTS_FILE
 from onnxferry.torch.writing.weights import write_weights
-
-_Outputs = Sequence[tuple[str, ir.DataType | None]]
 
 
 def target() -> Target:
@@ -43,32 +41,28 @@ def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
         conversion = convert(model, registry, overridden)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            (folder / MODEL_FILE).write_text(conversion.source, encoding="utf-8")
+            (folder / MODEL_FILE).write_text(conversion.files[MODEL_FILE], encoding="utf-8")
             write_weights(folder / WEIGHTS_FILE, conversion.tensors, {})
-            return functools.partial(_run, _load(folder), *_signature(conversion))
+            return functools.partial(_run, _load(folder), [conversion.forward])
 
     session(frozenset())
     yield lambda feeds: session(defaulted.intersection(feeds))(feeds)
 
 
-def written_side(conversion: TorchSource, folder: Path) -> Side:
-    inputs, outputs = _signature(conversion)
+def written_side(forward: MethodSignature, folder: Path, objective: MethodSignature | None = None) -> Side:
+    """With `objective`, it gives the results of both methods."""
+    methods = [forward] if objective is None else [forward, objective]
 
     def own_inputs(feeds: Values) -> Values:
-        if weights := feeds.keys() - set(inputs):
+        if weights := feeds.keys() - methods[-1].inputs.keys():
             raise InputError(f"the input {min(weights)!r} has a default, which becomes a weight. Leave it out.")
         return feeds
 
-    return Side("PyTorch", folder, functools.partial(_open, inputs, outputs), own_inputs)
+    return Side("PyTorch", folder, functools.partial(_open, methods), own_inputs)
 
 
-def _signature(conversion: TorchSource) -> tuple[list[str], _Outputs]:
-    outputs = [(name, dtype) for (name, _), dtype in zip(conversion.outputs, conversion.output_dtypes, strict=True)]
-    return [name for name, _ in conversion.inputs], outputs
-
-
-def _open(inputs: Sequence[str], outputs: _Outputs, folder: Path, registry: Registry) -> nullcontext[Session]:
-    return nullcontext(functools.partial(_run, _load(folder), inputs, outputs))
+def _open(methods: Sequence[MethodSignature], folder: Path, registry: Registry) -> nullcontext[Session]:
+    return nullcontext(functools.partial(_run, _load(folder), methods))
 
 
 @contextmanager
@@ -89,13 +83,17 @@ def _load(folder: Path) -> Any:
         return module.load()
 
 
-def _run(module: Any, inputs: Sequence[str], outputs: _Outputs, feeds: Mapping[str, Data]) -> Values:
+def _run(module: Any, methods: Sequence[MethodSignature], feeds: Mapping[str, Data]) -> Values:
     import torch
 
+    outputs = {}
     with _failing_to("run"), torch.no_grad():
-        results = module(*(_to_torch(feeds.get(name)) for name in inputs))
-        results = results if isinstance(results, tuple) else (results,)
-        return {name: _to_numpy(result, dtype) for (name, dtype), result in zip(outputs, results, strict=True)}
+        for method in methods:
+            results = getattr(module, method.name)(*(_to_torch(feeds.get(name)) for name in method.inputs))
+            results = results if isinstance(results, tuple) else (results,)
+            for (name, dtype), result in zip(method.results, results, strict=True):
+                outputs[name] = _to_numpy(result, dtype)
+    return outputs
 
 
 def _to_torch(data: Data) -> Any:

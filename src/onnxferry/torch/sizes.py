@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, dims, fixed_sizes
 from onnxferry.analysis.symbolic import Expr
+from onnxferry.graph.training import ROLE
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.names import is_dotted
-from onnxferry.torch.values import ROLE, ConstantTensor, Held, Number, Numbers, Term, code_of
+from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 
 # The ops that only rearrange elements, with the inputs that hold those.
 _MOVES = {
@@ -92,7 +93,7 @@ def _folded(n: TorchCall) -> list[Held] | None:
 def _rearranged_weight(n: TorchCall) -> list[Held] | None:
     """A weight that is only ever read in another shape is stored in that shape."""
     weight, source, result = n.constant(0), n.inputs[0] if n.inputs else None, n.node.outputs[0]
-    if weight is None or source is None or ROLE in source.meta:
+    if weight is None or source is None or source.meta.get(ROLE, "buffer") != "buffer":
         return None
     if n.op_type == "Identity" and is_dotted(result.name) and is_dotted(source.name):
         # PyTorch's exporter stores parameters that happen to be equal only once.

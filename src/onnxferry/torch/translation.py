@@ -54,6 +54,10 @@ class ProgramTranslation:
             self._held[value] = ConstantTensor.of_value(value, tensor)
         return self._held[value]
 
+    def held_weights(self) -> dict[str, str]:
+        """The code that reads each initializer that the model holds."""
+        return {held.name: held.code for held in self._held.values() if isinstance(held, ConstantTensor) and held.code}
+
     def body(self, graph: ir.Graph, inputs: Sequence[Held]) -> list[Held]:
         """Adds the statements of a graph to the current block, and returns its outputs."""
         self._held.update(zip(graph.inputs, inputs, strict=True))
@@ -81,6 +85,7 @@ class ProgramTranslation:
         for name, value in zip([*results, *b.program.inputs], [*graph.outputs, *graph.inputs], strict=True):
             if name in b.program.variables:
                 b.program.variables[name].name = snake_case(value.name, "input" if value in graph.inputs else "output")
+        b.program.results = results
         b.pin("return", [], ", ".join(results) or "()")
         remove_unused(b.program.body, set())
         return b.program
@@ -118,7 +123,7 @@ class ProgramTranslation:
         if fault := self._prepared.refused.get(node) or next(iter(problems), None):
             return self._refuse(node, Diagnostic(node, fault.message, fault.code, fault.fix))
         schema = standard_schema(step.op_type, self.model.opset_imports.get(node.domain, 0), node.domain)
-        if (converter := converters().get((node.domain, step.op_type))) is None:
+        if (converter := converters().get((node.domain, step.op_type))) is None or not converter.accepts(node):
             raise UnsupportedError("there is no converter for the op.")
         if schema is None:
             raise UnsupportedError("the op does not exist at the model's opset.")
@@ -150,7 +155,8 @@ class ProgramTranslation:
 
 
 def _has_converter(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) in converters()
+    converter = converters().get((node.domain, node.op_type))
+    return converter is not None and converter.accepts(node)
 
 
 def _settle_defaults(graph: ir.Graph, overridden: Collection[str]) -> None:

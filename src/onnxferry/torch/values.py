@@ -9,19 +9,18 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.graph.origins import origin_of
 from onnxferry.graph.tensors import array_of, element_type
+from onnxferry.graph.training import ROLE, WeightRole
 from onnxferry.torch.dtypes import FLOATS, literal
 from onnxferry.torch.names import is_dotted
-from onnxferry.torch.program import Role, StateEntry
-
-#: The key in a value's `meta` by which whoever made the model can state a weight's `Role`.
-ROLE = "onnxferry.role"
+from onnxferry.torch.program import StateEntry
 
 _BUFFER_NAME = re.compile(
     r"(?i)(^|[._/])(mask|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe)($|[._/:\d])"
     r"|_(scales?|zero_point)$"
 )
-_MADE_UP_NAME = re.compile(r"(?i)(^|/)(val|const|constant|scalar)($|[_.:\d])")
+_MADE_UP_NAME = re.compile(r"(?i)(^|/)(val|const(?!_fold)|constant|scalar)($|[_.:\d])")
 _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
 
@@ -78,7 +77,7 @@ def code_of(item: Any) -> str:
     if isinstance(item, list):
         return f"[{', '.join(map(code_of, item))}]"
     if isinstance(item, tuple):
-        return f"({''.join(f'{code_of(part)}, ' for part in item)})"
+        return f"({', '.join(map(code_of, item))}{',' if len(item) == 1 else ''})"
     return literal(item)
 
 
@@ -94,7 +93,7 @@ class Numbers:
 class ConstantTensor:
     stored: StateEntry
     name: str = ""
-    role: Role = "buffer"
+    role: WeightRole = "buffer"
     #: Its name says that it is no parameter, wherever it is used.
     is_table: bool = False
     #: The code that reads it, once a layer or the model holds it.
@@ -113,6 +112,8 @@ class ConstantTensor:
             # A layer may well call its weight a scale.
             return ConstantTensor(stored, name, is_table=not name.endswith("scale"))
         is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
+        # The bodies of ops bring small constants of their own.
+        is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
         is_weight = is_weight and not _MADE_UP_NAME.search(name) and not _is_mask(stored)
         return ConstantTensor(stored, name, "parameter" if is_weight else "buffer")
 

@@ -38,8 +38,37 @@ _RANDOM_INITIALIZERS = {
 Initializer.FIELDS.update({name: message_field(name, Ignored, number) for name, number in _RANDOM_INITIALIZERS.items()})
 
 
+class SgdOptimizer(Message, lenient=True):
+    learn_rate: float = wire(1)
+    momentum: float = wire(2)
+    nesterov: bool = wire(4)
+
+
+class AdamOptimizer(Message, lenient=True):
+    learn_rate: float = wire(1)
+    beta1: float = wire(6)
+    beta2: float = wire(7)
+    eps: float = wire(8)
+    adamw_weight_decay: float = wire(9)
+
+
+class AdagradOptimizer(Message, lenient=True):
+    learn_rate: float = wire(1)
+    eps: float = wire(2)
+
+
+class RmspropOptimizer(Message, lenient=True):
+    learn_rate: float = wire(1)
+    decay_rate: float = wire(2)
+    eps: float = wire(3)
+
+
 class Optimizer(Message, lenient=True):
     no_optimizer: Ignored | None = wire(1)
+    adagrad: AdagradOptimizer | None = wire(2)
+    adam: AdamOptimizer | None = wire(3)
+    rmsprop: RmspropOptimizer | None = wire(5)
+    sgd: SgdOptimizer | None = wire(6)
 
 
 class WeightsMessage(Initializer):
@@ -55,12 +84,19 @@ class WeightsMessage(Initializer):
     sharding_strategy: Choice = wire(6)
 
 
+class L2Term(Message, lenient=True):
+    scale_factor: float = wire(1)
+    weights: tuple[str, ...] = wire(2, spaced=True)
+
+
 class LayerTerm(Message, lenient=True):
+    scale_factor: float = wire(1)
     layer: str = wire(2)
 
 
 class ObjectiveFunction(Message, lenient=True):
     layer_term: tuple[LayerTerm, ...] = wire(1)
+    l2_weight_regularization: tuple[L2Term, ...] = wire(2)
 
 
 class LayerMetric(Message, lenient=True):
@@ -89,6 +125,7 @@ class ModelMessage(Message, lenient=True):
 class Experiment(Message, lenient=True):
     data_reader: DataReader | None = wire(1)
     model: ModelMessage | None = wire(2)
+    optimizer: Optimizer | None = wire(3)
     data_set_metadata: DataSetMetadata | None = wire(5)
     trainer: Trainer | None = wire(6)
 

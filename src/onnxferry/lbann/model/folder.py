@@ -82,6 +82,9 @@ def read_run(
     if experiment.trainer is None:
         trainers = (part.trainer for part in parts.values() if part.trainer and not _has_layers(part))
         experiment = experiment.replace(trainer=next(trainers, None))
+    optimizers = [part.optimizer for part in parts.values() if part.optimizer and not _has_layers(part)]
+    if experiment.optimizer is None and len(optimizers) == 1:
+        experiment = experiment.replace(optimizer=optimizers[0])
     reader_origin = origins.get("data_reader")
     return RunFiles(experiment, model_file, source, reader_origin, launches, own_trainer, others, list(parts))
 

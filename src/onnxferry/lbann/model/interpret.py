@@ -181,7 +181,7 @@ def _all_weights(model: ModelMessage, layers: dict[str, Layer], types: _Types) -
         if len(initializers) > 1:
             raise InputError(f"{where}: there are two initializers. Remove one.")
         optimizer = message.optimizer
-        has_optimizer = optimizer is None or bool(optimizer.skipped)
+        has_optimizer = optimizer is None or bool(optimizer.skipped or optimizer.given().keys() - {"no_optimizer"})
         declared[name] = Weights(name, message.place, types.of(message), next(iter(initializers), None), has_optimizer)
     doubts = {name: types.doubt(message) for name, message in zip(declared, model.weights, strict=True)}
     for layer in layers.values():

@@ -23,7 +23,7 @@ from onnxferry.lbann.to_onnx.inputs import InputShapes, input_flag
 from onnxferry.lbann.to_onnx.metadata import record_provenance
 from onnxferry.lbann.to_onnx.outline import ModelPart, outline
 from onnxferry.lbann.to_onnx.outputs import choose_outputs, choose_starts
-from onnxferry.lbann.to_onnx.parameters import WeightSource
+from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
 from onnxferry.lbann.to_onnx.preprocessing import folded_input
 from onnxferry.lbann.to_onnx.renaming import rename_signature
 from onnxferry.lbann.to_onnx.shape_evidence import DumpLookup, ShapeEvidence
@@ -67,6 +67,11 @@ class Conversion:
     input_notes: dict[str, list[str]]
     # The graph inputs that stand for weights.
     parameter_inputs: frozenset[str]
+    # What the model's outputs, weights and nodes are in the run.
+    run: Run
+    outputs: list[Tensor]
+    parameters: list[LayerParameter]
+    layer_of: Mapping[ir.Node, Layer]
 
 
 class Converter:
@@ -153,7 +158,8 @@ class Converter:
         kept = len(assembly.layers)
         counts = kept, len(network.layers) - kept, sum(sizes.values())
         input_notes = feeding_instructions(model.metadata_props)
-        return Conversion(model, assembly.layers, *counts, weights, input_notes, as_inputs)
+        origins = self.run, self.outputs, assembly.parameters, translation.layer_of
+        return Conversion(model, assembly.layers, *counts, weights, input_notes, as_inputs, *origins)
 
     @property
     def _is_a_part(self) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from onnxferry.analysis.result import fixed_sizes
+from onnxferry.errors import UnsupportedError
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import T, literal
@@ -37,13 +38,20 @@ def batch_normalization(n: TorchCall) -> str | tuple[str, ...]:
     momentum = round(1 - float(literal(n.training.get("decay", n.attr("momentum")))), 12)
     arguments = [argument("num_features", channels), _epsilon(n), option("momentum", momentum, 0.1)]
     tensors = {"weight": 1, "bias": 2, "running_mean": 3, "running_var": 4}
-    kind = f"nn.BatchNorm{max(rank - 2, 1)}d"
-    if channels and rank <= 5 and (layer := n.layer(kind, arguments, tensors, further=_NO_BATCHES_YET)):
-        y = f"{layer}({x})"
+    if n.training.get("is_entrywise"):
+        arguments.append(option("affine", False, True))
+        tensors = {"running_mean": 3, "running_var": 4}
+    # The layers have no form for more than three spatial axes, so those are joined.
+    shape, x = (f".view_as({x})", f"{x}.flatten(2)") if rank > 5 else ("", x)
+    kind = f"{'Lbann' if n.training else 'nn.'}BatchNorm{rank - 2 if 3 <= rank <= 5 else 1}d"
+    biased = ["unbiased = False"] if n.training and not n.training["is_unbiased"] else []
+    if channels and (layer := n.layer(kind, arguments, tensors, further=_NO_BATCHES_YET, adjustments=biased)):
+        y = f"{layer}({x}){shape}"
+    elif n.training:
+        raise UnsupportedError("it shares only some of its weights, or has them in another type than its input.")
     else:
         mean, variance, scale, bias = (_like_input(n, place) for place in (3, 4, 1, 2))
-        mode = f", training=self.training{keywords(arguments[2])}" if n.training else ""
-        y = f"F.batch_norm({x}, {mean}.detach(), {variance}.detach(), {scale}, {bias}{mode}{keywords(_epsilon(n))})"
+        y = f"F.batch_norm({x}, {mean}.detach(), {variance}.detach(), {scale}, {bias}{keywords(_epsilon(n))}){shape}"
     return y if rank > 1 else f"{y}[:, 0]"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from onnxferry.analysis.result import dims
+from onnxferry.analysis.symbolic import always_at_least
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative
@@ -30,6 +31,15 @@ def identity(n: TorchCall) -> Held | None:
     if "dropout" in n.training:
         kind = "nn.AlphaDropout" if n.training.get("is_alpha") else "nn.Dropout"
         return f"{n.layer(kind, [option('p', n.training['dropout'], None)])}({n[0]})"
+    if "noise" in n.training:
+        kind, first, *rest = n.training["noise"]
+        if kind == "bernoulli":
+            drawn = f"torch.bernoulli({n[0]}, {literal(first)})"
+        elif kind == "gaussian":
+            drawn = f"torch.randn_like({n[0]}) * {literal(rest[0])} + {literal(first)}"
+        else:
+            drawn = f"torch.rand_like({n[0]}) * {literal(rest[0] - first)} + {literal(first)}"
+        return f"{drawn} if self.training else {n[0]}"
     return f"{n[0]}.detach()" if n.training.get("stops_gradient") else n.held[0]
 
 
@@ -220,6 +230,9 @@ def arange(n: TorchCall) -> str:
     options = f"device={DEVICE}" if n.result_dtype() == T.INT64 else n.options()
     if start == 0 and delta == 1 and (n.is_size(1) if isinstance(limit, Term) else limit >= 0):
         return f"torch.arange({code_of(limit)}, {options})"
+    first, last = (n.symbolic(place) for place in (0, 1))
+    if delta == 1 and not n.is_float() and first is not None and last is not None and always_at_least(last, first):
+        return f"torch.arange({spread([start, limit])}, {options})"
     return f"counted_range({spread([start, limit, delta])}, {n.options()})"
 
 

@@ -132,3 +132,21 @@ def batch_norm_step(
     y = ((rows - new_mean) * torch.rsqrt(new_var + eps) * scale + bias).to(x.dtype)
     y = y.movedim(-1, 1) if x.ndim > 1 else y[:, 0]
     return y, new_mean.to(mean.dtype).lerp(mean, decay), new_var.to(var.dtype).lerp(var, decay)
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    num_heads: int | None = None,
+    width: int | None = None,
+    interleaved: bool = False,
+) -> Tensor:
+    """Rotates the first `width` features of [batch, heads, time, size], or of [batch, time, heads * size]."""
+    heads = x.transpose(1, 2) if num_heads is None else x.unflatten(-1, (num_heads, -1))
+    width = width or heads.shape[-1]
+    cos, sin = cos[:, :, None, : width // 2], sin[:, :, None, : width // 2]
+    a, b = (heads[..., 0:width:2], heads[..., 1:width:2]) if interleaved else heads[..., :width].chunk(2, -1)
+    turned = torch.stack([cos * a - sin * b, sin * a + cos * b], -1 if interleaved else -2).flatten(-2)
+    y = torch.cat([turned, heads[..., width:]], -1)
+    return y.transpose(1, 2) if num_heads is None else y.flatten(2)

@@ -3,14 +3,14 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnxferry.torch.dtypes import torch_name
 from onnxferry.torch.names import RESERVED, camel_case, snake_case, unique
 from onnxferry.torch.program import PLACEHOLDER, Argument, TorchLayer, Weight, walk
 from onnxferry.torch.values import code_of
-from onnxferry.torch.writing.methods import Method, join_expressions
+from onnxferry.torch.writing.methods import Describe, Method, join_expressions
 from onnxferry.torch.writing.tree import Module, Tree
 
 ROOT_CLASS = "Model"
@@ -33,7 +33,7 @@ class _Class:
         for name, codes in self.parameters.items():
             kinds = " | ".join(dict.fromkeys(map(_type_of, codes)))
             parts.append(
-                f"{name}: {kinds} = {_tidy(self.defaults[name])}" if name in self.defaults else f"{name}: {kinds}"
+                f"{name}: {kinds} = {self.defaults[name]}" if name in self.defaults else f"{name}: {kinds}"
             )
         return ", ".join(parts)
 
@@ -54,7 +54,7 @@ class Classes:
             for instances in alike.values():
                 self._add(instances)
 
-    def sources(self, docstring: Callable[[Method], list[str]]) -> list[str]:
+    def sources(self, docstring: Describe) -> list[str]:
         """Each class after those that it uses. `docstring` is for the root's `forward`."""
         # Callers come first, so that a method's parameters can be named after what it is given.
         return [self._source(made, docstring) for made in reversed(self._classes)][::-1]
@@ -67,14 +67,14 @@ class Classes:
         if isinstance(module.member, Weight):
             return module.member.role, module.member.stored.dtype, len(module.member.stored.shape)
         if isinstance(module.member, TorchLayer):
-            return module.member.constructor, module.member.frozen, tuple(a.name for a in module.member.arguments)
+            return module.member.constructor, module.member.adjustments, tuple(a.name for a in module.member.arguments)
         return (module.is_sequential, self._members_form(module)) if module.is_container else self._class_of[module][0]
 
     def _forward_form(self, module: Module) -> tuple[Hashable, list[str]]:
         """The method with its variables numbered in order, and those variables."""
-        if module.forward is None:
+        if module.parent is None or (function := module.methods.get("forward")) is None:
             return None, []
-        numbers = {name: f"#{place}" for place, name in enumerate(module.forward.parameters)}
+        numbers = {name: f"#{place}" for place, name in enumerate(function.parameters)}
 
         def plain(name: str) -> str:
             if name in self._tree.modules and name not in numbers:
@@ -89,9 +89,9 @@ class Classes:
                 PLACEHOLDER.sub(lambda m: plain(m[0]), s.code),
                 *map(plain, s.targets),
             )
-            for s in walk(module.forward.body)
+            for s in walk(function.body)
         )
-        return (len(module.forward.parameters), form), list(numbers)
+        return (len(function.parameters), form), list(numbers)
 
     def _arguments(self, module: Module) -> list[Argument]:
         """Those that build a module. A container has those of all its children."""
@@ -130,6 +130,7 @@ class Classes:
         first = instances[0]
         if first.parent is None:
             return ROOT_CLASS
+        has_layers = [c.member.constructor for c in first.children.values() if isinstance(c.member, TorchLayer)]
         words = [re.sub(r"[_\d]+$", "", word) for word in first.path if not word.isdigit()]
         own = {re.sub(r"[_\d]+$", "", module.name) for module in instances}
         if exported := self._tree.program.class_names.get(first.path):
@@ -140,12 +141,12 @@ class Classes:
         elif words[-1] == "self" and len(words) > 1:
             choices = [camel_case(f"self_{words[-2]}")]
         else:
-            kinds = [c.member.constructor for c in first.children.values() if isinstance(c.member, TorchLayer)]
-            choices = [camel_case(re.sub(r"^nn\.|\dd$", "", "".join(kinds[:1])) + "_block")]
+            kind = has_layers[0] if len(has_layers) == len(first.children) == 1 else ""
+            choices = [camel_case(re.sub(r"^nn\.|\dd$", "", kind) + "_block")]
         taken = self._reserved | RESERVED
         return next((name for name in choices if name not in taken), unique(choices[0], taken, separator=""))
 
-    def _source(self, made: _Class, docstring: Callable[[Method], list[str]]) -> str:
+    def _source(self, made: _Class, docstring: Describe) -> str:
         module, arguments = made.instances[0], iter(made.arguments)
         parts = []
         if module.children:
@@ -153,16 +154,17 @@ class Classes:
             for name, child in module.children.items():
                 lines.append(f"        {self._assignment(name, child, arguments)}")
             for child in module.children.values():
-                lines += (f"        {line}" for line in _freezing(module, child))
+                lines += (f"        {line}" for line in _adjustments(module, child))
             parts.append("\n".join(lines))
-        if module.forward is not None:
+        for name, function in module.methods.items():
             variables = self._tree.program.variables
             # A shape is noted only if it holds for every instance.
             columns = zip(*(self._forward_form(instance)[1] for instance in made.instances), strict=True)
             notes = {column[0]: {variables[name].shape for name in column if name in variables} for column in columns}
             shapes = {name: found.pop() for name, found in notes.items() if len(found) == 1}
-            join_expressions(self._tree, module)
-            method = Method(self._tree, module, self._reserved, shapes)
+            shapes = shapes if module.parent else {name: variable.shape for name, variable in variables.items()}
+            join_expressions(self._tree, module, function)
+            method = Method(self._tree, module, name, self._reserved, shapes)
             parts.append("\n".join(method.lines(docstring if module.parent is None else None)))
         return f"class {made.name}(nn.Module):\n" + "\n\n".join(parts)
 
@@ -183,7 +185,7 @@ class Classes:
             name = (
                 module.member.constructor if isinstance(module.member, TorchLayer) else self._class_of[module][0].name
             )
-            return f"{name}({', '.join(_tidy(code) for code in codes)})"
+            return f"{name}({', '.join(codes)})"
         items = {name: self._construction(child, arguments) for name, child in module.children.items()}
         if not module.is_list:
             return "nn.ModuleDict({" + ", ".join(f'"{name}": {code}' for name, code in items.items()) + "})"
@@ -192,11 +194,6 @@ class Classes:
             return f"nn.Sequential(*[{repeated}])" if module.is_sequential else f"nn.ModuleList({repeated})"
         codes = list(items.values())
         return f"nn.Sequential({', '.join(codes)})" if module.is_sequential else f"nn.ModuleList([{', '.join(codes)}])"
-
-
-def _tidy(code: str) -> str:
-    """Without the comma after a tuple's last element, which would spread it over several lines."""
-    return code[:-3] + ")" if code.endswith(", )") and code.count(",") > 1 else code
 
 
 def _type_of(code: str) -> str:
@@ -210,9 +207,9 @@ def _height(module: Module) -> int:
     return 1 + max(map(_height, module.children.values()), default=0)
 
 
-def _freezing(owner: Module, module: Module) -> Iterator[str]:
+def _adjustments(owner: Module, module: Module) -> Iterator[str]:
     if isinstance(module.member, TorchLayer):
-        yield from (f"{owner.code_for(module)}.{name}.requires_grad_(False)" for name in module.member.frozen)
+        yield from (f"{owner.code_for(module)}.{line}" for line in module.member.adjustments)
     elif module.is_container:
         for child in module.children.values():
-            yield from _freezing(owner, child)
+            yield from _adjustments(owner, child)

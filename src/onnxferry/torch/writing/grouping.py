@@ -30,16 +30,16 @@ class _Unit:
 
 
 def group(tree: Tree) -> None:
-    """Gives the root, and each module that is to have one, its `forward`."""
-    tree.root.forward = Function(tree.program.inputs, tree.program.body[-1].reads())
-    tree.root.forward.body = _Grouping(tree).arrange(tree.program.body, tree.root)
+    """Moves statements out of the root's methods, into the `forward` of each module that is to have one."""
+    for function in tree.root.methods.values():
+        function.body = _Grouping(tree, function.body).arrange(function.body, tree.root)
     tree.finish()
 
 
 class _Grouping:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, body: list[Statement]) -> None:
         self._tree, self._variables = tree, tree.program.variables
-        self._uses = Counter(mentions(tree.program.body))
+        self._uses = Counter(mentions(body))
 
     def arrange(self, block: list[Statement], owner: Module) -> list[Statement]:
         """The block as code of this module, with a call for each module below it."""
@@ -85,7 +85,7 @@ class _Grouping:
     def _stays_together(self, statements: list[Statement], path: Path) -> bool:
         """Whether the statements deserve a method, or may be a chain."""
         module = self._module_at(path)
-        if module is not None and (module.member is not None or module.forward is not None):
+        if module is not None and (module.member is not None or module.methods):
             return False
         if module is not None and module.is_numbered:
             return len(self._interface(statements, module)[1]) == 1
@@ -156,8 +156,8 @@ class _Grouping:
             module = module.child(name)
         parameters, results = self._interface(statements, module)
         returning = Statement("return", [], ", ".join(results), is_pinned=True)
-        module.forward = Function(parameters, results)
-        module.forward.body = self.arrange([*statements, returning], module)
+        module.methods["forward"] = function = Function(parameters, results)
+        function.body = self.arrange([*statements, returning], module)
         return Statement("assign", results, f"{self._tree.placeholder(module)}({', '.join(parameters)})", path[:-1])
 
     def _chained(self, block: list[Statement], owner: Module) -> list[Statement] | None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.torch.dtypes import FLOATS, torch_name
 from onnxferry.torch.names import RESERVED, snake_case, unique
 from onnxferry.torch.program import DEVICE, PLACEHOLDER, StateEntry, Statement, Variable, Weight, mentions, walk
-from onnxferry.torch.writing.tree import Module, Tree
+from onnxferry.torch.writing.tree import Function, Module, Tree
 
 LINE_LENGTH = 100
 _INDENT = "    "
@@ -19,15 +19,15 @@ _INDENT = "    "
 _WIDEST, _MOST_LAYERS = 62, 2
 _SETTING = re.compile(rf"\b(?:{DEVICE}|DTYPE_\w+)\b")
 _GENERIC = ("x", "y", "z")
+#: Gives the lines of a method's docstring, from its name and those of its arguments.
+Describe = Callable[[str, list[str]], list[str]]
 
 
 def settle_devices(tree: Tree) -> None:
     """Has each method take its device and its float types from an argument or from a weight."""
     dtypes = {stored.dtype for _, stored in tree.root.state()}
     dtypes |= {ir.DataType.FLOAT, *(tree.program.variables[name].dtype for name in tree.program.inputs)}  # type: ignore[misc]
-    for module in list(tree.root.walk()):
-        if (function := module.forward) is None:
-            continue
+    for module, function in [(owner, each) for owner in tree.root.walk() for each in owner.methods.values()]:
         names = {}
         for setting in sorted({found for s in walk(function.body) for found in _SETTING.findall(s.code)}):
             dtype = next((dtype for dtype in FLOATS if setting == f"DTYPE_{torch_name(dtype)}"), None)
@@ -37,15 +37,16 @@ def settle_devices(tree: Tree) -> None:
                 continue
             word = "device" if dtype is None else "dtype"
             names[setting] = tree.program.add_variable(Variable(name=word, annotation=f"torch.{word}"))
-            function.body.insert(0, Statement("assign", [names[setting]], f"{_example(tree, module, dtype)}.{word}"))
+            function.body.insert(
+                0, Statement("assign", [names[setting]], f"{_example(tree, module, function, dtype)}.{word}")
+            )
         for statement in walk(function.body):
             statement.code = _SETTING.sub(lambda found, names=names: names[found[0]], statement.code)  # type: ignore[misc]
 
 
-def _example(tree: Tree, module: Module, dtype: ir.DataType | None) -> str:
+def _example(tree: Tree, module: Module, function: Function, dtype: ir.DataType | None) -> str:
     """The code of a tensor that moves with the model, and has this type if one is given."""
-    assert module.forward is not None
-    for name in module.forward.parameters:
+    for name in function.parameters:
         variable = tree.program.variables.get(name)
         if variable and variable.dtype and (variable.dtype == dtype if dtype else variable.shape != "[]"):
             return name
@@ -62,10 +63,9 @@ def _example(tree: Tree, module: Module, dtype: ir.DataType | None) -> str:
     return tree.placeholder(module.add("type_and_device", Weight((), empty, "buffer")))
 
 
-def join_expressions(tree: Tree, module: Module) -> None:
+def join_expressions(tree: Tree, module: Module, function: Function) -> None:
     """Puts the code of a variable that is read once in the place where it is read, while lines stay short."""
-    assert module.forward is not None
-    uses, variables = Counter(mentions(module.forward.body)), tree.program.variables
+    uses, variables = Counter(mentions(function.body)), tree.program.variables
 
     def likely_name(found: re.Match[str]) -> str:
         if found[0] in variables:
@@ -97,15 +97,14 @@ def join_expressions(tree: Tree, module: Module) -> None:
                 candidates[statement.targets[0]] = statement
         block[:] = [statement for statement in block if statement not in joined]
 
-    join(module.forward.body, 0)
+    join(function.body, 0)
 
 
 class Method:
-    """The lines of a module's `forward`."""
+    """The lines of a module's method."""
 
-    def __init__(self, tree: Tree, module: Module, reserved: Container[str], shapes: dict[str, str]) -> None:
-        assert module.forward is not None
-        self._tree, self._module, self._function = tree, module, module.forward
+    def __init__(self, tree: Tree, module: Module, name: str, reserved: Container[str], shapes: dict[str, str]) -> None:
+        self._tree, self._module, self._name, self._function = tree, module, name, module.methods[name]
         self._variables, self._reserved, self._shapes = tree.program.variables, reserved, shapes
         self._read = set(mentions(self._function.body))
         self._names: dict[str, str] = {}
@@ -116,18 +115,18 @@ class Method:
         """Whether a name is not to be had."""
         return name in self._taken or name in RESERVED or name in self._reserved
 
-    def lines(self, describe: Callable[["Method"], list[str]] | None) -> list[str]:
+    def lines(self, describe: Describe | None) -> list[str]:
         parameters = [self._parameter(name) for name in self._function.parameters]
         results = [self._annotation(name) for name in self._function.results]
         returns = results[0] if len(results) == 1 else f"tuple[{', '.join(results) or '()'}]"
         if len(results) > 3 and set(results) == {"Tensor"}:
             returns = "tuple[Tensor, ...]"
-        head = f"{_INDENT}def forward({', '.join(['self', *parameters])}) -> {returns}:"
-        docstring = describe(self) if describe else []
+        head = f"{_INDENT}def {self._name}({', '.join(['self', *parameters])}) -> {returns}:"
+        docstring = describe(self._name, [self._names[name] for name in self._function.parameters]) if describe else []
         body = self._block(self._function.body, 2, self._function.parameters)
         return [head, *(_INDENT * 2 + line if line else "" for line in docstring), *body]
 
-    def name_of(self, placeholder: str) -> str:
+    def _name_of(self, placeholder: str) -> str:
         if placeholder in self._names:
             return self._names[placeholder]
         return self._module.code_for(self._tree.modules[placeholder])
@@ -178,7 +177,9 @@ class Method:
         if generic := [name for name in _GENERIC if name in names and variable.dtype in FLOATS]:
             return generic[0]
         if names and len(tensors) == 1 and not called and len(statement.targets) == 1:
-            return names[0]
+            source = self._variables[tensors.pop()]
+            if source.name or (source.dtype in FLOATS) == (variable.dtype in FLOATS):
+                return names[0]
         if called and "x" in self and not called[0].name.isdigit() and len(statement.targets) == 1:
             return called[0].name
         return self._free_name(variable)
@@ -232,7 +233,7 @@ class Method:
     def _expression(self, code: str) -> str:
         if not code:
             return ""
-        tree = ast.parse(PLACEHOLDER.sub(lambda found: self.name_of(found[0]), code), mode="eval").body
+        tree = ast.parse(PLACEHOLDER.sub(lambda found: self._name_of(found[0]), code), mode="eval").body
         text = ast.unparse(tree)
         return text[1:-1] if isinstance(tree, ast.Tuple) and len(tree.elts) > 1 else text
 

@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from importlib import resources
 
 import onnx_ir as ir
@@ -13,11 +13,12 @@ from onnxferry.analysis.result import innermost
 from onnxferry.graph.diagnostics import printable
 from onnxferry.torch.builder import shape_note
 from onnxferry.torch.dtypes import torch_name
-from onnxferry.torch.program import StateEntry
+from onnxferry.torch.program import StateEntry, TorchLayer
 from onnxferry.torch.translation import ProgramTranslation
 from onnxferry.torch.writing.classes import ROOT_CLASS, Classes
 from onnxferry.torch.writing.grouping import group
-from onnxferry.torch.writing.methods import LINE_LENGTH, Method, settle_devices
+from onnxferry.torch.writing.methods import LINE_LENGTH, settle_devices
+from onnxferry.torch.writing.objective import OBJECTIVE_METHOD, root_methods
 from onnxferry.torch.writing.tree import Tree
 from onnxferry.version import __version__
 
@@ -31,24 +32,61 @@ def load(path: str | Path | None = None) -> {ROOT_CLASS}:
     return model.eval()'''
 
 
-def model_source(translation: ProgramTranslation, notes: Sequence[str] = ()) -> tuple[str, dict[str, StateEntry]]:
-    """The source, and the tensors of its state dict. `notes` become comments at the top."""
-    tree = Tree(translation.program)
-    group(tree)
-    settle_devices(tree)
-    classes = Classes(tree, helpers()).sources(functools.partial(_docstring, translation))
-    definitions = [*used_helpers(classes), *classes, _LOAD]
-    head = f'"""A PyTorch model, written by onnxferry {__version__}. `load()` returns it with its weights."""'
-    top = [head, comments([*notes, translation.model.doc_string or ""]), _imports("\n".join(definitions))]
-    return "\n\n".join(filter(None, top)) + "\n\n\n" + "\n\n\n".join(definitions) + "\n", dict(tree.root.state())
+class ModelFile:
+    """`forward` takes and gives these values of the translated model. A further method gives the objective's terms."""
+
+    def __init__(
+        self, translation: ProgramTranslation, inputs: list[ir.Value], outputs: list[ir.Value], terms: list[ir.Value]
+    ) -> None:
+        self._translation, self._inputs, self._outputs = translation, inputs, outputs
+        graph, self._tree = translation.model.graph, Tree(translation.program)
+        places = [{value: place for place, value in enumerate(side)} for side in (graph.outputs, graph.inputs)]
+        given, summed = ([places[0][value] for value in values] for values in (outputs, terms))
+        self._tree.root.methods = root_methods(translation.program, given, summed, [places[1][x] for x in inputs])
+        group(self._tree)
+        settle_devices(self._tree)
+        self._classes = Classes(self._tree, helpers()).sources(self._docstring)
+
+    def text(self, notes: Sequence[str]) -> str:
+        """`notes` become comments at the top."""
+        definitions = [*used_helpers(self._classes), *self._classes, _LOAD]
+        head = f'"""A PyTorch model, written by onnxferry {__version__}. `load()` returns it with its weights."""'
+        remarks = comments([*notes, self._translation.model.doc_string or ""])
+        top = "\n\n".join(filter(None, [head, remarks, _imports("\n".join(definitions))]))
+        return "\n\n\n".join([top, *definitions]) + "\n"
+
+    def tensors(self) -> dict[str, StateEntry]:
+        return dict(self._tree.root.state())
+
+    def parameters(self, names: Container[str]) -> dict[str, str]:
+        """The code for those of these initializers that the model holds."""
+        found = {}
+        for name, code in self._translation.held_weights().items():
+            member, *rest = code.split(".")
+            if name in names and (module := self._tree.modules.get(member)) is not None:
+                own = rest[:1] if isinstance(module.member, TorchLayer) else []
+                found[name] = ".".join([self._tree.root.code_for(module), *own])
+        return found
+
+    def _docstring(self, name: str, arguments: list[str]) -> list[str]:
+        if name == OBJECTIVE_METHOD:
+            return ['"""The layers that the objective function adds up, for each sample."""']
+        if name != "forward":
+            return ['"""The outputs, and then what else the objective function needs."""']
+        lines = ['"""Runs the model.']
+        outputs = [re.sub(r"[^\w./-]", "_", value.name or "", flags=re.ASCII)[:60] for value in self._outputs]
+        for title, names, values in (("Args", arguments, self._inputs), ("Returns", outputs, self._outputs)):
+            rows = [f"    {name}: {describe(self._translation, x)}" for name, x in zip(names, values, strict=True)]
+            lines += ["", f"{title}:", *rows] if rows else []
+        return [*lines, '"""']
 
 
-def comments(texts: Iterable[str]) -> str:
+def comments(texts: Iterable[str], most_lines: int | None = _MOST_NOTE_LINES) -> str:
     """The text as comments that no tool takes for an instruction, such as an encoding or a linter's."""
     lines = [
         line for text in texts for part in text.splitlines() for line in textwrap.wrap(printable(part), LINE_LENGTH - 4)
     ]
-    return "\n".join(f"# > {line.replace('#', '[hash]')}" for line in lines[:_MOST_NOTE_LINES])
+    return "\n".join(f"# > {line.replace('#', '[hash]')}" for line in lines[:most_lines])
 
 
 @functools.cache
@@ -95,13 +133,3 @@ def describe(translation: ProgramTranslation, value: ir.Value) -> str:
         kind = kind.elem_type
     dtype = torch_name(kind.dtype) if innermost(kind) is not None and kind and kind.dtype else "tensor"
     return f"{words}{dtype} {shape_note(translation.builder.named_shapes.get(value))}".strip()
-
-
-def _docstring(translation: ProgramTranslation, method: Method) -> list[str]:
-    graph, lines = translation.model.graph, ['"""Runs the model.']
-    inputs = [method.name_of(name) for name in translation.program.inputs]
-    outputs = [re.sub(r"[^\w./-]", "_", value.name or "", flags=re.ASCII)[:60] for value in graph.outputs]
-    for title, names, values in (("Args", inputs, graph.inputs), ("Returns", outputs, graph.outputs)):
-        rows = [f"    {name}: {describe(translation, value)}" for name, value in zip(names, values, strict=True)]
-        lines += ["", f"{title}:", *rows] if rows else []
-    return [*lines, '"""']

@@ -17,13 +17,14 @@ class Function:
 
 @dataclass(eq=False)
 class Module:
-    """A module, or a tensor of one. With neither a member nor a `forward`, it only holds its children."""
+    """A module, or a tensor of one. With neither a member nor a method, it only holds its children."""
 
     name: str = ""
     parent: "Module | None" = None
     member: TorchLayer | Weight | None = None
     children: dict[str, "Module"] = field(default_factory=dict)
-    forward: Function | None = None
+    #: By name. Only the root has others than `forward`.
+    methods: dict[str, Function] = field(default_factory=dict)
     #: Its children are called one after the other.
     is_sequential: bool = False
 
@@ -35,7 +36,7 @@ class Module:
     def is_container(self) -> bool:
         """Whether one of PyTorch's containers can stand for it."""
         holds_tensors = any(isinstance(child.member, Weight) for child in self.children.values())
-        return self.member is None and self.forward is None and not holds_tensors
+        return self.member is None and not self.methods and not holds_tensors
 
     @property
     def is_numbered(self) -> bool:

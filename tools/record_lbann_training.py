@@ -1,0 +1,37 @@
+"""Has a real LBANN train each network of tests/data/lbann-training for five steps, and keeps the weights that it dumps.
+
+usage: LBANN_EXE=/path/to/lbann python -m tools.record_lbann_training
+
+The batches are the 50 images of the digits example, ten at a time and in order.
+"""
+
+import os
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+
+
+def write_mnist_files(folder):
+    arrays = np.load(ROOT / "examples/digits/inputs.npz")
+    images, labels = np.rint(arrays["image_0"] * 255).astype(np.uint8), arrays["label_0"].argmax(1).astype(np.uint8)
+    (folder / "images").write_bytes(struct.pack(">4i", 2051, len(images), 28, 28) + images.tobytes())
+    (folder / "labels").write_bytes(struct.pack(">2i", 2049, len(labels)) + labels.tobytes())
+
+
+def main():
+    for experiment in sorted(ROOT.glob("tests/data/lbann-training/*/experiment.prototext")):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_mnist_files(Path(scratch))
+            subprocess.run([os.environ["LBANN_EXE"], f"--prototext={experiment}"], cwd=scratch, check=True)
+            shutil.rmtree(experiment.parent / "weights", ignore_errors=True)
+            shutil.copytree(Path(scratch, "weights"), experiment.parent / "weights")
+
+
+if __name__ == "__main__":
+    main()
