@@ -28,9 +28,14 @@ def main():
     for experiment in sorted(ROOT.glob("tests/data/lbann-training/*/experiment.prototext")):
         with tempfile.TemporaryDirectory() as scratch:
             write_mnist_files(Path(scratch))
+            shutil.copytree(next(ROOT.glob("examples/digits/weights/*/*epoch_end*/model0")), Path(scratch, "trained"))
             subprocess.run([os.environ["LBANN_EXE"], f"--prototext={experiment}"], cwd=scratch, check=True)
             shutil.rmtree(experiment.parent / "weights", ignore_errors=True)
-            shutil.copytree(Path(scratch, "weights"), experiment.parent / "weights")
+            # The digits start from the example's weights, which need no second copy.
+            unneeded = ["*.checkpoint", *(["*training_begin*"] if experiment.parent.name == "digits" else [])]
+            shutil.copytree(
+                Path(scratch, "weights"), experiment.parent / "weights", ignore=shutil.ignore_patterns(*unneeded)
+            )
 
 
 if __name__ == "__main__":

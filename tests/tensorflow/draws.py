@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.tensorflow.support import Case
+from tests.onnx_models import Case
 
 DRAWS = {}
 BIG = 2**63 - 1

@@ -8,8 +8,9 @@ import pytest
 
 from onnxferry import OnnxferryError
 from onnxferry.graph.comparison import compare_results
+from tests.onnx_models import Case
 from tests.tensorflow.draws import DRAWS, Dice
-from tests.tensorflow.support import DEVICES, Case, assert_agree, converted, on_ort
+from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "10"))
 

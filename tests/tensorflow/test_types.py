@@ -11,7 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from onnxferry import OnnxferryError
 from onnxferry.graph.comparison import compare_results
 from onnxferry.tensorflow.registry import converters
-from tests.tensorflow.support import Case, converted, op_types
+from tests.onnx_models import Case
+from tests.tensorflow.support import converted, op_types
 
 TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float double string"
 X = np.arange(1, 9).reshape(1, 2, 2, 2) % 5 + 1

@@ -126,11 +126,25 @@ def to_torch(
     check_output_folder(path, is_earlier_output, settings.check_outputs(folder, [model, *ops]))
     require_torch()
     of_run = {
-        "weights": weights, "snapshot": snapshot, "trainer": trainer, "model_name": model_name,
-        "initial_weights": initial_weights, "reader": reader, "metadata": metadata, "inputs": input_shapes,
-        "fold_preprocessing": fold_preprocessing, "outputs": outputs, "with_losses": with_losses,
-        "start": start, "rename": rename, "device": device, "lbann_version": lbann_version,
-        "no_inplace": no_inplace, "mean_noise": mean_noise, "verify": verify, "tolerance": tolerance,
+        "weights": weights,
+        "snapshot": snapshot,
+        "trainer": trainer,
+        "model_name": model_name,
+        "initial_weights": initial_weights,
+        "reader": reader,
+        "metadata": metadata,
+        "inputs": input_shapes,
+        "fold_preprocessing": fold_preprocessing,
+        "outputs": outputs,
+        "with_losses": with_losses,
+        "start": start,
+        "rename": rename,
+        "device": device,
+        "lbann_version": lbann_version,
+        "no_inplace": no_inplace,
+        "mean_noise": mean_noise,
+        "verify": verify,
+        "tolerance": tolerance,
     }
     (original, plan), registry = _read(model, of_run), load_registry(ops)
     check_output_folder(path, is_earlier_output, sources_of(original))

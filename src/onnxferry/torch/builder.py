@@ -6,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Shape, innermost
@@ -92,8 +91,7 @@ class ProgramBuilder:
         if not held.code:
             torch_name(held.stored.dtype)
             if held.role == "buffer" and 0 < held.size <= _MOST_LITERAL_ELEMENTS and not is_dotted(held.name):
-                array = held.stored.read()
-                return self._literal_tensor(array if array.dtype.isbuiltin == 1 else _widened(array), held.stored.dtype)
+                return self._literal_tensor(held.stored.read(), held.stored.dtype)
             held.code = self.program.add_member(Weight(self._weight_path(held), held.stored, held.role))
         return held.code
 
@@ -113,10 +111,6 @@ class ProgramBuilder:
         path = path_of(parts)
         # A name that disagrees with the nodes' names would put the tensor out of this module's reach.
         return path if not self.scope or path[:1] == self.scope[:1] else (*self.scope, path[-1])
-
-
-def _widened(array: Any) -> Any:
-    return array.astype(np.int64 if "int" in array.dtype.name else np.float64)
 
 
 def dtype_code(dtype: ir.DataType) -> str:

@@ -23,12 +23,28 @@ from onnxferry.lbann.to_onnx.parameters import LayerParameter
 
 # The callbacks that change what a step does, with their numbers in a binary file.
 _CALLBACKS = {
-    "adaptive_learning_rate": 12, "step_learning_rate": 13, "custom_learning_rate": 14,
-    "drop_fixed_learning_rate": 19, "linear_growth_learning_rate": 20, "poly_learning_rate": 30,
-    "optimizerwise_adaptive_learning_rate": 27, "set_learning_rate": 55, "cosine_decay_learning_rate": 57,
-    "step_minibatch": 22, "minibatch_schedule": 26, "ltfb": 24, "replace_weights": 31, "mixup": 41,
-    "perturb_adam": 38, "perturb_dropout": 39, "perturb_learning_rate": 50, "perturb_weights": 52,
-    "early_stopping": 43, "set_weights_value": 47, "alternate_updates": 54, "clip_gradient_norm": 59,
+    "adaptive_learning_rate": 12,
+    "step_learning_rate": 13,
+    "custom_learning_rate": 14,
+    "drop_fixed_learning_rate": 19,
+    "linear_growth_learning_rate": 20,
+    "poly_learning_rate": 30,
+    "optimizerwise_adaptive_learning_rate": 27,
+    "set_learning_rate": 55,
+    "cosine_decay_learning_rate": 57,
+    "step_minibatch": 22,
+    "minibatch_schedule": 26,
+    "ltfb": 24,
+    "replace_weights": 31,
+    "mixup": 41,
+    "perturb_adam": 38,
+    "perturb_dropout": 39,
+    "perturb_learning_rate": 50,
+    "perturb_weights": 52,
+    "early_stopping": 43,
+    "set_weights_value": 47,
+    "alternate_updates": 54,
+    "clip_gradient_norm": 59,
 }
 _DEFAULT_DECAY = 0.9
 

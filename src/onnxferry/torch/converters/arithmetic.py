@@ -73,12 +73,14 @@ def prefix(n: TorchCall) -> str:
 
 @converter(" ".join(_OPERATORS), is_modular=True)
 def operator(n: TorchCall) -> str:
-    return f" {_OPERATORS[n.op_type]} ".join(operands(n))
+    pair = operands(n)
+    return f" {_OPERATORS[n.op_type]} ".join(pair[::-1] if n.op_type == "Equal" and _is_number(n, 0) else pair)
 
 
 @converter(" ".join(_ORDERINGS), is_modular=True)
 def ordering(n: TorchCall) -> str:
-    return f" {_ORDERINGS[n.op_type]} ".join(_ordered(n, code) for code in operands(n))
+    sign, (a, b) = _ORDERINGS[n.op_type], (_ordered(n, code) for code in operands(n))
+    return f"{b} {sign.translate(str.maketrans('<>', '><'))} {a}" if _is_number(n, 0) else f"{a} {sign} {b}"
 
 
 def _ordered(n: TorchCall, code: str) -> str:

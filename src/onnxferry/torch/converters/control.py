@@ -139,7 +139,7 @@ def scan(n: TorchCall) -> Sequence[str]:
             for name, code in zip(rows, codes[count:], strict=True):
                 b.pin("assign", [], f"{name}.append({code})")
             _update(n, states, codes[:count])
-        b.pin("for", items, sources[0] if scanned == 1 else f"zip({', '.join(sources)}, strict=True)", block)
+        b.pin("for", items, _zipped(sources), block)
     b.block.append(Statement("group", [*states, *rows], "", b.scope, [group]))
     length = (n.shape(count) or [None] * (abs(axes[0]) + 1))[axes[0]]
     axes, backwards = (n.attr(f"scan_output_{name}") or [0] * len(rows) for name in ("axes", "directions"))
@@ -153,6 +153,26 @@ def scan(n: TorchCall) -> Sequence[str]:
         )
         for k, name in enumerate(rows)
     ]
+
+
+@converter("SequenceMap", takes_any_type=True)
+def sequence_map(n: TorchCall) -> Sequence[str]:
+    graph, b = n.attr("body"), n.b
+    mapped = [place for place, value in enumerate(n.inputs) if value and isinstance(value.type, ir.SequenceType)]
+    items = {place: b.variable(graph.inputs[place], "item") for place in mapped}
+    with b.nested() as group:
+        rows = _lists(n, len(graph.outputs))
+        with b.nested(is_loop=True) as block:
+            results = n.translation.body(graph, [items.get(place) or n[place] for place in range(len(n.inputs))])
+            for name, code in zip(rows, [b.tensor(held) for held in results], strict=True):
+                b.pin("assign", [], f"{name}.append({code})")
+        b.pin("for", list(items.values()), _zipped([n[place] for place in mapped]), block)
+    b.block.append(Statement("group", rows, "", b.scope, [group]))
+    return rows
+
+
+def _zipped(sources: Sequence[str]) -> str:
+    return sources[0] if len(sources) == 1 else f"zip({', '.join(sources)}, strict=True)"
 
 
 @converter("SequenceEmpty SequenceConstruct", takes_any_type=True)

@@ -42,7 +42,7 @@ def log_softmax(x: Tensor, dim: int) -> Tensor:
 
 
 def to_float8(x: Tensor, dtype: torch.dtype, saturate: bool) -> Tensor:
-    """Without `saturate`, what is too large becomes infinite, or NaN if the type has no infinity."""
+    """Without `saturate`, what is too large becomes infinite, or NaN if the type lacks that."""
     largest, x = torch.finfo(dtype).max, x.float()
     if saturate:
         return x.clamp(-largest, largest).to(dtype)
@@ -142,7 +142,7 @@ def apply_rotary(
     width: int | None = None,
     interleaved: bool = False,
 ) -> Tensor:
-    """Rotates the first `width` features of [batch, heads, time, size], or of [batch, time, heads * size]."""
+    """Rotates `width` features of [batch, heads, time, size], or [batch, time, heads * size]."""
     heads = x.transpose(1, 2) if num_heads is None else x.unflatten(-1, (num_heads, -1))
     width = width or heads.shape[-1]
     cos, sin = cos[:, :, None, : width // 2], sin[:, :, None, : width // 2]

@@ -50,7 +50,7 @@ def recur(
     variant: bool,
     reverse: bool,
 ) -> tuple[Tensor, ...]:
-    """Returns [time, direction, batch, hidden] and the last states. Past a sample's length it is 0."""
+    """Returns [time, direction, batch, hidden], which is 0 past a length, and the last states."""
     w, r, biases, peepholes = weights
     (directions, rows, hidden), results = r.shape, []
     biases = x.new_zeros(directions, 2 * rows) if biases is None else biases

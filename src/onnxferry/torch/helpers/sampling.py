@@ -59,7 +59,7 @@ def resize(
     region: list[float] | None = None,
     outside: float = 0.0,
 ) -> Tensor:
-    """ONNX's Resize, one axis after the other. Coordinates are float32, so ties fall the same way."""
+    """ONNX's Resize, axis by axis. Coordinates are float32, so that ties fall the same way."""
     axes = axes or list(range(x.ndim))
     old = torch.tensor([x.shape[axis] for axis in axes], dtype=torch.float32)
     if sizes is None:

@@ -32,9 +32,7 @@ class _Class:
         parts = ["self"]
         for name, codes in self.parameters.items():
             kinds = " | ".join(dict.fromkeys(map(_type_of, codes)))
-            parts.append(
-                f"{name}: {kinds} = {self.defaults[name]}" if name in self.defaults else f"{name}: {kinds}"
-            )
+            parts.append(f"{name}: {kinds} = {self.defaults[name]}" if name in self.defaults else f"{name}: {kinds}")
         return ", ".join(parts)
 
 

@@ -83,6 +83,10 @@ def join_expressions(tree: Tree, module: Module, function: Function) -> None:
         for statement in block:
             for inner in statement.blocks:
                 join(inner, depth + (statement.kind != "group"))
+            if statement.kind == "if" and [len(inner) for inner in statement.blocks] == [1, 1]:
+                (first,), (second,) = statement.blocks
+                if fits(code := f"({first.code}) if {statement.code} else ({second.code})", depth - 3):
+                    statement.kind, statement.code, statement.blocks = "assign", code, []
             # A condition of `while` is evaluated more than once, and several results read best by name.
             if statement.kind == "while" or (statement.kind == "return" and "," in statement.code):
                 continue

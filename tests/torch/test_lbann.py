@@ -1,0 +1,116 @@
+"""An LBANN run gives LBANN's outputs in PyTorch, and trains as LBANN did."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import onnxferry
+from tests.lbann.recordings import DIGITS, RECORDINGS, ROOT
+from tests.torch.support import called, imported, written
+
+TRAINED = ROOT / "tests/data/lbann-training"
+IMAGES, LABELS = (torch.from_numpy(np.load(DIGITS / "inputs.npz")[name]) for name in ("image_0", "label_0"))
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_a_recorded_run_gives_lbann_s_outputs_and_gradients(name, tmp_path):
+    recording = RECORDINGS[name]
+    expected, inputs, options = recording.arrays("expected"), recording.arrays("inputs"), recording.arguments()
+    options |= {"input_shapes": options.pop("inputs"), "outputs": list(expected)}
+    result = onnxferry.to_torch(folder=tmp_path, compare=False, **options)
+    module = imported(tmp_path / "model.py").load()
+    results = module(*(torch.from_numpy(inputs[name]) for name, _ in result.inputs))
+    results = results if isinstance(results, tuple) else (results,)
+    tolerance = {"rtol": recording.facts.get("rtol", 1e-4), "atol": recording.facts.get("atol", 1e-5)}
+    for (output, _), found in zip(result.outputs, results, strict=True):
+        np.testing.assert_allclose(found.detach().numpy(), expected[output], **tolerance)
+    if trained := [weight for weight in module.parameters() if weight.requires_grad]:
+        sum((found * torch.rand_like(found)).sum() for found in results).backward()
+        assert all(weight.grad is not None and weight.grad.isfinite().all() and weight.grad.any() for weight in trained)
+
+
+@pytest.mark.parametrize("name", ["digits", "batch-normalization", "shared-weights"])
+def test_five_steps_reach_the_weights_that_lbann_reached(name, tmp_path):
+    run, snapshot = (DIGITS, None) if name == "digits" else (TRAINED / name, "training_begin")
+    start = onnxferry.to_torch(run, tmp_path / "start", snapshot=snapshot, device="cpu")
+    assert (start.training_inputs, start.left_out) == (["image_0", "label_0"], [])
+    model, train = imported(start.folder / "model.py").load(), imported(start.folder / "train.py")
+    reached, _ = written(TRAINED / name, tmp_path / "end", device="cpu")
+    moved = [
+        (a - b).abs().max() for a, b in zip(model.parameters(), reached.parameters(), strict=True) if a.requires_grad
+    ]
+    assert min(moved) > 1e-3
+    if name == "digits":
+        model.drop3.p = 0
+    optimizer = train.make_optimizer(model)
+    for images, labels in zip(IMAGES.split(10), LABELS.split(10), strict=True):
+        train.train_step(model, optimizer, images, labels)
+    torch.testing.assert_close(model.state_dict(), reached.state_dict(), rtol=0, atol=1e-4)
+
+
+def edited_digits(folder, *edits):
+    shutil.copytree(DIGITS, folder)
+    text = (folder / "experiment.prototext").read_text()
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "experiment.prototext").write_text(text)
+    return folder
+
+
+def test_the_layers_keep_their_names_and_their_settings(tmp_path):
+    run = edited_digits(tmp_path / "run", ('name: "conv1"', 'name: "conv1" freeze: true'))
+    model, _ = written(run, tmp_path / "out")
+    assert isinstance(model.bn1, torch.nn.BatchNorm2d)
+    assert (model.bn1.momentum, model.drop3.p) == (0.1, 0.1)
+    assert [name for name, weight in model.named_parameters() if not weight.requires_grad] == ["conv1.weight"]
+    assert torch.equal(model(IMAGES), model(IMAGES))
+    model.train()
+    assert not torch.equal(model(IMAGES), model(IMAGES))
+
+
+def test_shared_weights_are_one_parameter(tmp_path):
+    model, _ = written(TRAINED / "shared-weights", tmp_path, device="cpu")
+    shapes = sorted(tuple(weight.shape) for weight in model.parameters())
+    assert shapes == [(6,), (6,), (6, 6), (6, 16), (10,), (10, 6), (10, 6)]
+
+
+def test_what_has_no_counterpart_is_listed(ferry, tmp_path):
+    run = edited_digits(
+        tmp_path / "run", ("num_epochs: 4", "num_epochs: 4 callback { step_learning_rate { step: 2 } }")
+    )
+    done = ferry("to-torch", run, "-o", tmp_path / "out")
+    assert done.status == 0
+    assert "The results match" in done.out
+    assert "step_learning_rate callback" in done.err
+    assert "step_learning_rate callback" in (tmp_path / "out/train.py").read_text()
+
+
+def test_an_optimizer_without_a_counterpart_leaves_the_objective(tmp_path):
+    run = edited_digits(tmp_path / "run", ("adam {", "hypergradient_adam {"), (" learn_rate", " init_learning_rate"))
+    result = onnxferry.to_torch(run, tmp_path / "out", compare=False)
+    assert result.training_inputs is None
+    assert "hypergradient Adam" in result.left_out[0]
+    losses = imported(tmp_path / "out/model.py").load().objective_terms(IMAGES, LABELS)
+    np.testing.assert_allclose(losses.detach(), np.load(DIGITS / "expected.npz")["loss_0"], rtol=1e-4, atol=1e-5)
+
+
+def test_noise_for_training_is_drawn_only_in_training_mode(tmp_path):
+    (tmp_path / "model.prototext").write_text("""model {
+        layer { name: "x" input { data_field: "samples" } }
+        layer { name: "noise" gaussian { mean: 3 stdev: 2 neuron_dims: 1000 training_only: true } }
+        layer { name: "y" parents: "x" parents: "noise" sum { } }
+    }""")
+    model, _ = written(tmp_path / "model.prototext", tmp_path / "out", input_shapes={"x": [1000]}, outputs=["y"])
+    zeros = np.zeros((10, 1000), np.float32)
+    assert (called(model, [zeros])[0] == 3).all()
+    torch.manual_seed(0)
+    (drawn,) = called(model.train(), [zeros])
+    np.testing.assert_allclose([drawn.mean(), drawn.std()], [3, 2], atol=0.1)
+
+
+def test_an_onnx_model_takes_no_flags_of_lbann(ferry, tmp_path):
+    done = ferry("to-torch", ROOT / "examples/bert/model.onnx", "-o", tmp_path, "--snapshot", "0")
+    assert (done.status, "--snapshot" in done.err) == (2, True)
