@@ -24,11 +24,19 @@ def write_mnist_files(folder):
     (folder / "labels").write_bytes(struct.pack(">2i", 2049, len(labels)) + labels.tobytes())
 
 
+def write_trained_digits(folder):
+    """The example's weights, under the names that the load_model callback looks for."""
+    folder.mkdir()
+    for path in ROOT.glob("examples/digits/weights/*/*epoch_end*/model0/*.bin"):
+        height, width = struct.unpack_from("<2q", path.read_bytes())
+        shutil.copyfile(path, folder / f"model_weights_{path.stem}_{height}x{width}.bin")
+
+
 def main():
     for experiment in sorted(ROOT.glob("tests/data/lbann-training/*/experiment.prototext")):
         with tempfile.TemporaryDirectory() as scratch:
             write_mnist_files(Path(scratch))
-            shutil.copytree(next(ROOT.glob("examples/digits/weights/*/*epoch_end*/model0")), Path(scratch, "trained"))
+            write_trained_digits(Path(scratch, "trained"))
             subprocess.run([os.environ["LBANN_EXE"], f"--prototext={experiment}"], cwd=scratch, check=True)
             shutil.rmtree(experiment.parent / "weights", ignore_errors=True)
             # The digits start from the example's weights, which need no second copy.

@@ -41,7 +41,8 @@ def test_five_steps_reach_the_weights_that_lbann_reached(name, tmp_path):
     moved = [
         (a - b).abs().max() for a, b in zip(model.parameters(), reached.parameters(), strict=True) if a.requires_grad
     ]
-    assert min(moved) > 1e-3
+    # A bias that another normalization follows has no gradient.
+    assert sorted(moved)[1] > 1e-3
     if name == "digits":
         model.drop3.p = 0
     optimizer = train.make_optimizer(model)

@@ -114,7 +114,7 @@ def _moved(n: TorchCall) -> list[Held] | None:
     """Folds the node on the elements' places, which tells where each one goes."""
     if n.op_type not in _MOVES:
         return None
-    moving, pool = range(len(n.held))[_MOVES[n.op_type]], []
+    moving, pool = range(len(n.held))[_MOVES[n.op_type]], list[Number]()
     arrays: list[NDArray[Any] | None] = []
     for place in range(len(n.held)):
         if place in moving and (items := _items(n, place)) is not None:

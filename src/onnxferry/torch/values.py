@@ -105,7 +105,7 @@ class ConstantTensor:
 
     @staticmethod
     def of_value(value: ir.Value, tensor: ir.TensorProtocol) -> "ConstantTensor":
-        stored, name = StateEntry(tensor.dtype, tensor.shape.numpy(), lambda: array_of(tensor)), value.name or ""
+        stored, name = StateEntry(tensor.dtype, tuple(tensor.shape.numpy()), lambda: array_of(tensor)), value.name or ""
         if role := value.meta.get(ROLE):
             return ConstantTensor(stored, name, role, is_table=role == "buffer")
         if tensor.dtype not in FLOATS or _BUFFER_NAME.search(name):

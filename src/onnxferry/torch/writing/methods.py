@@ -25,8 +25,8 @@ Describe = Callable[[str, list[str]], list[str]]
 
 def settle_devices(tree: Tree) -> None:
     """Has each method take its device and its float types from an argument or from a weight."""
-    dtypes = {stored.dtype for _, stored in tree.root.state()}
-    dtypes |= {ir.DataType.FLOAT, *(tree.program.variables[name].dtype for name in tree.program.inputs)}  # type: ignore[misc]
+    dtypes: set[ir.DataType | None] = {stored.dtype for _, stored in tree.root.state()}
+    dtypes |= {ir.DataType.FLOAT, *(tree.program.variables[name].dtype for name in tree.program.inputs)}
     for module, function in [(owner, each) for owner in tree.root.walk() for each in owner.methods.values()]:
         names = {}
         for setting in sorted({found for s in walk(function.body) for found in _SETTING.findall(s.code)}):

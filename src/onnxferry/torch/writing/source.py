@@ -10,7 +10,7 @@ from importlib import resources
 import onnx_ir as ir
 
 from onnxferry.analysis.result import innermost
-from onnxferry.graph.diagnostics import printable
+from onnxferry.errors import printable
 from onnxferry.torch.builder import shape_note
 from onnxferry.torch.dtypes import torch_name
 from onnxferry.torch.program import StateEntry, TorchLayer
@@ -103,7 +103,7 @@ def helpers() -> dict[str, str]:
 
 
 def used_helpers(sources: Iterable[str]) -> list[str]:
-    used, pending = set(), list(sources)
+    used, pending = set[str](), list(sources)
     while pending:
         for name in (_global_names(pending.pop()) & helpers().keys()) - used:
             used.add(name)
