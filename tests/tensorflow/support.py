@@ -1,6 +1,5 @@
 """Builds small models, and holds their conversions to ONNX Runtime."""
 
-
 import onnx
 import onnx.parser
 import onnxruntime
