@@ -32,6 +32,7 @@ def extract(
     ops: OpSource | Iterable[OpSource] = (),
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
     max_iterations: int = MAX_ITERATIONS,
     out: PathLike | None = None,
 ) -> Part:
@@ -51,6 +52,7 @@ def extract(
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
+        shape: The whole shapes of inputs.
         max_iterations: Give up when the model's Loop nodes have run this many iterations in all.
         out: The file to write. The part's inputs, if it has them, go beside it: OUT.onnx gets OUT.inputs.npz.
 
@@ -63,7 +65,7 @@ def extract(
     own, registry, runner = load_model(model), load_registry(ops), runtime_named(runtime)
     flat = Flat(own)
     cut = find_cut(flat, path, *([names] if isinstance(names, str) else names for names in (start, end)))
-    feeds = functools.cache(lambda: feeds_for(own, inputs, seed, dims))
+    feeds = functools.cache(lambda: feeds_for(own, inputs, seed, dims, shape, registry))
     replayed = None
     if replays:
         replayer = Replayer(flat, cut, None if iteration is None else checked_iteration(iteration), max_iterations)

@@ -1,11 +1,12 @@
 """The public `run`."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
-from onnxferry.graph.comparison import compare_results
+from onnxferry.errors import listed
 from onnxferry.graph.data import Data
 from onnxferry.io.arrays import check_room_for, write_arrays
 from onnxferry.io.files import PathLike, check_output
@@ -15,11 +16,15 @@ from onnxferry.io.sources import Arrays, files_in
 from onnxferry.io.values import describe_sources
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.expected import covered_by, expected_outputs, require_agreement
+from onnxferry.proof.expected import compare_runs, covered_by, expected_outputs
 from onnxferry.proof.inputs import given_inputs, working_inputs
 from onnxferry.proof.search import Draw
+from onnxferry.proof.settings import Settings
+from onnxferry.proof.trial import Terms
 from onnxferry.runtime import isolation
-from onnxferry.runtime.remote import RemoteSession, Side, op_sources
+from onnxferry.runtime.remote import RemoteSession, Side, Values, op_sources
+
+logger = logging.getLogger(__name__)
 
 
 class Outputs(dict[str, Data]):
@@ -93,14 +98,21 @@ def run(
     if out is not None:
         write_arrays(Path(out), outputs, [*sources, *sources_of(own)])
 
-    def require_match(source: str, got: Mapping[str, Data], wanted: Mapping[str, Data]) -> None:
-        comparison = compare_results(got, wanted, rtol, atol)
-        require_agreement(source, comparison, outputs)
-        outputs.matches[source] = comparison.largest
+    terms = Terms(Settings(rtol=rtol, atol=atol), ops)
+
+    def require_match(source: str, got: Values, wanted: Values, *, is_given: bool) -> None:
+        comparison = compare_runs(own, feeds, got, wanted, terms)
+        comparison.require_agreement(source, outputs)
+        # What the user expects may well be constant or empty.
+        if doubts := [f"{key} is {why}" for key, why in comparison.doubts.items() if not is_given or why == "all NaN"]:
+            logger.warning(f"nothing differs from {source}, but that shows little: {listed(doubts, 4)}.")
+        else:
+            outputs.matches[source] = comparison.largest
 
     if expected is not None:
-        require_match(describe_sources(expect, "output"), covered_by(expected, outputs), expected)
+        require_match(describe_sources(expect, "output"), covered_by(expected, outputs), expected, is_given=True)
     if compare is not None:
         with isolation.time_limit(math.inf), RemoteSession(sides[compare], ops) as session:
-            require_match(f"the {compare} runtime", outputs, session(feeds))
+            other = session(feeds)
+        require_match(f"the {compare} runtime", dict(outputs), other, is_given=False)
     return outputs

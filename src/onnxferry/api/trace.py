@@ -26,6 +26,7 @@ def trace(
     ops: OpSource | Iterable[OpSource] = (),
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
     values: Sequence[str] = (),
     iteration: Sequence[int] = (),
     stop_at_nan: bool = False,
@@ -48,6 +49,7 @@ def trace(
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
+        shape: The whole shapes of inputs.
         values: The paths of values to keep whole. A node stands for its outputs, and a body for all its values.
         iteration: Record only this iteration: an index from 0 for each loop, the outermost first, or the first few.
         stop_at_nan: Stop at the first NaN or infinity.
@@ -70,7 +72,7 @@ def trace(
     paths = [values] if isinstance(values, str) else values
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
     settings = TraceSettings(chosen, checked_iteration(iteration), stop_at_nan, allow_infinity, max_iterations)
-    subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims))
+    subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims, shape, registry))
     other = None
     if compare_model is not None:
         second = load_model(compare_model)

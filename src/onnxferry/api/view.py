@@ -43,6 +43,7 @@ def view(
     runtime: str = "ort",
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
+    shape: Mapping[str, Sequence[int]] | None = None,
     iteration: Sequence[int] = (),
     stop_at_nan: bool = False,
     allow_infinity: bool = False,
@@ -71,6 +72,7 @@ def view(
         runtime: As for `trace`.
         seed: As for `trace`.
         dims: As for `trace`.
+        shape: As for `trace`.
         iteration: As for `trace`.
         stop_at_nan: As for `trace`.
         allow_infinity: As for `trace`.
@@ -92,6 +94,7 @@ def view(
         runtime=runtime,
         seed=seed,
         dims=dims,
+        shape=shape,
         iteration=iteration,
         stop_at_nan=stop_at_nan,
         allow_infinity=allow_infinity,

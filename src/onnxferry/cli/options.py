@@ -48,6 +48,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--inputs", action="append", metavar="[NAME=]FILE", help=text)
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
     add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension in them")
+    add("--shape", type=shape, action=Pairs, metavar="NAME=D1,D2,...", help="the whole shape of an input")
 
 
 def check_inputs(options: argparse.Namespace) -> None:
@@ -91,6 +92,13 @@ def dim(text: str) -> tuple[str, int]:
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")
     return name, count(size)
+
+
+def shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a shape, as in image=1,3,224,224")
+    return name, tuple(count(size.strip()) for size in sizes.split(",")) if sizes else ()
 
 
 def _seconds(text: str) -> float:

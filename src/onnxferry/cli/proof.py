@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import Pairs, add_timeout, add_tolerances, count, dim
+from onnxferry.cli.options import Pairs, add_timeout, add_tolerances, count, dim, shape
 from onnxferry.cli.terminal import print_result
 
 if TYPE_CHECKING:
@@ -42,10 +42,3 @@ def print_proof(proof: "Proof", options: argparse.Namespace) -> None:
         print_result(str(proof))
     elif not options.compare:
         print_result("The results were not compared.")
-
-
-def shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a shape, as in image=1,3,224,224")
-    return name, tuple(count(size.strip()) for size in sizes.split(",")) if sizes else ()

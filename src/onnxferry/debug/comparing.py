@@ -106,7 +106,7 @@ class Comparer:
             # A rewrite has turned a sequence into a tensor of the same name.
             return None
         self.compared.add(value)
-        comparison = compare_results(*_in_one_type(flatten({"": data}), flatten({"": expected})), *self._tolerances)
+        comparison = compare_results(*in_one_type(flatten({"": data}), flatten({"": expected})), *self._tolerances)
         if comparison.agrees:
             self.largest = max(self.largest, comparison.largest)
             return None
@@ -118,7 +118,7 @@ class Comparer:
         return next(((value, item[0]) for value, item in items if item is not None), None)
 
 
-def _in_one_type(got: dict[str, Any], expected: dict[str, Any]) -> tuple[dict[str, Data], dict[str, Data]]:
+def in_one_type(got: dict[str, Any], expected: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A rewrite may change a value's type and keep its name. Floats are then compared in the narrower one."""
     for key in got.keys() & expected.keys():
         types = got[key].dtype, expected[key].dtype

@@ -10,23 +10,27 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.comparing import Comparer, Spool, counterparts
+from onnxferry.debug.comparing import Comparer, Spool, counterparts, in_one_type
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.recording import Recorder, TraceSettings
 from onnxferry.debug.series import Series, number
 from onnxferry.debug.watching import Stop
-from onnxferry.errors import InputError, OnnxferryError, OutputError, UsageError
+from onnxferry.errors import InputError, OnnxferryError, OutputError, UsageError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.data import Data
+from onnxferry.graph.data import Data, flatten
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import Origin
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
+from onnxferry.proof.tolerance import Allowance, judge, size_of, why_it_shows_nothing
 from onnxferry.runtime.feeds import checked_feeds
 from onnxferry.runtime.sessions import Runtime, ort_session
 
 logger = logging.getLogger(__name__)
+
+# Values below this size would agree within the usual absolute tolerance, whatever they are.
+_TINY = 1e-3
 
 
 class TracedModel(NamedTuple):
@@ -192,7 +196,7 @@ def _compare(
     try:
         with tempfile.TemporaryFile(prefix="onnxferry-") as file:
             spool = Spool(other.flat, settings.max_iterations, set(pairs.values()), file)
-            _, its_stop = spool.run(other.runtime, registry, other.feeds)
+            its_outputs, its_stop = spool.run(other.runtime, registry, other.feeds)
             comparer = Comparer(pairs, spool, other.name, *tolerances)
             comparer.cut_short = its_stop.message if its_stop else ""
             recorder = Recorder(subject.flat, settings, comparer)
@@ -202,6 +206,8 @@ def _compare(
         raise OutputError(
             f"the values to compare cannot be kept in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
         ) from error
+    doubts: list[str] = []
+    stop = stop or _compare_outputs(outputs, its_outputs, other.name, tolerances, doubts)
     if stop is not None:
         return recorder, {}, stop, ""
     recorded = sum(isinstance(thing, ir.Value) for thing in recorder.series)
@@ -210,7 +216,35 @@ def _compare(
         f"{len(comparer.compared):,} values match {other.name} in every iteration. "
         f"The largest difference is {comparer.largest:.2g}."
     ) + (f" {unmatched:,} more have no counterpart there." if unmatched else "")
+    if doubts:
+        agreement += f" That shows little of the outputs: {listed(doubts, 4)}."
     return recorder, outputs, None, agreement
+
+
+def _compare_outputs(
+    ours: dict[str, Data],
+    theirs: dict[str, Data],
+    name: str,
+    tolerances: tuple[float | None, float | None],
+    doubts: list[str],
+) -> Stop | None:
+    """Outputs that were renamed are paired in their order. Those whose agreement shows nothing go into `doubts`."""
+    only_ours, only_theirs = ([key for key in a if key not in b] for a, b in ((ours, theirs), (theirs, ours)))
+    renamed = dict(zip(only_ours, only_theirs, strict=True)) if len(only_ours) == len(only_theirs) else {}
+    for output, data in ours.items():
+        if (other := renamed.get(output, output)) not in theirs:
+            doubts.append(f"the output {output} has no counterpart")
+            continue
+        got, expected = in_one_type(flatten({output: data}), flatten({output: theirs[other]}))
+        for key in got.keys() & expected.keys():
+            problem = judge(key, got[key], expected[key], Allowance(*tolerances, is_recorded=True)).difference.problem
+            if problem and (other != output or size_of(expected[key]) < _TINY):
+                message = f"the output {output} differs from the output {other} of {name}: {problem}"
+                return Stop("difference", output, (), message)
+        why = why_it_shows_nothing(list(expected.values()))
+        if why in ("empty", "all NaN"):
+            doubts.append(f"{output} is {why}")
+    return None
 
 
 def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop | None) -> Stop | None:

@@ -54,6 +54,10 @@ def compare_results(
     return Comparison(differences + [Difference(name, np.inf, "not expected") for name in have if name not in want])
 
 
+def default_atol(dtype: np.dtype[Any]) -> float:
+    return _COARSE.get(dtype.name, ATOL)
+
+
 def compare_arrays(
     name: str,
     got: NDArray[Any],
@@ -63,7 +67,7 @@ def compare_arrays(
 ) -> Difference:
     """`atol` may be an array with a tolerance for each element."""
     coarse = _COARSE.get(got.dtype.name)
-    rtol, atol = (coarse or RTOL) if rtol is None else rtol, (coarse or ATOL) if atol is None else atol
+    rtol, atol = (coarse or RTOL) if rtol is None else rtol, default_atol(got.dtype) if atol is None else atol
     if got.shape != expected.shape:
         return Difference(name, np.inf, f"shape {list(got.shape)}, expected {list(expected.shape)}")
     have, want = (array.astype(object) if array.dtype.kind in "OU" else storable(array) for array in (got, expected))

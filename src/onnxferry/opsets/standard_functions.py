@@ -55,6 +55,9 @@ def standard_function(node: ir.Node, opset: int, types: Sequence[onnx.TypeProto]
     for inner in scopes.nodes(function):
         # With a name, each copy tells in its path which node it stands for.
         inner.name = inner.name or inner.op_type
+        if (node.op_type, inner.op_type) == ("Bernoulli", "Greater") and inner.inputs[1] is function.inputs[0]:
+            # onnx's function gives 1 with the probability 1 - p, where the standard says p.
+            inner.op_type = "Less"
     for name, declared in schema.attributes.items():
         if declared.default_value.type:
             function.attributes[name] = ir.serde.deserialize_attribute(declared.default_value)

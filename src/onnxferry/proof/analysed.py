@@ -84,11 +84,15 @@ class AnalysedModel:
                     reached.update(node.outputs)
 
         visit(self.model.graph)
-        return reached
+        return reached if through_shapes else {value for value in reached if not is_always_empty(value)}
 
 
 def describe_node(node: ir.Node) -> str:
     return f"{qualified(node.domain, node.op_type)} at {origin_path(node)}"
+
+
+def is_always_empty(value: ir.Value) -> bool:
+    return value.shape is not None and 0 in value.shape.dims
 
 
 def is_float(value: ir.Value | None) -> bool:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.schemas import op_names
-from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel, is_float
+from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel, is_always_empty, is_float
 from onnxferry.proof.survey import Shown
 
 # These keep little of a float, as do the ops that turn one into a label, a truth value or an index.
@@ -64,7 +64,8 @@ class Coverage:
         self._spread(lambda value: False)
 
     def _state(self, value: ir.Value | None) -> Shown:
-        if value is not None and value not in self._subject.variable and str(value.name) not in self._shown:
+        is_unwatched = value not in self._subject.variable and str(value and value.name) not in self._shown
+        if value is not None and (is_unwatched or is_always_empty(value)):
             return Shown.VARIED if self._has_body_run(value.graph) else Shown.NEVER_COMPUTED
         return self._shown.get(str(value and value.name), Shown.NEVER_COMPUTED)
 

@@ -1,15 +1,21 @@
-"""Compares a model's results with values that the user gives."""
+"""Compares a model's results with values that the user gives, or with those of another run."""
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxferry.errors import InputError, MismatchError, listed
-from onnxferry.graph.comparison import Comparison
 from onnxferry.graph.data import Data, flatten
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import describe_sources, read_values
+from onnxferry.ops.registry import load_registry
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.search import Draw
+from onnxferry.proof.tolerance import Allowance, judge, why_it_shows_nothing
+from onnxferry.proof.trial import Terms, Trial
+from onnxferry.runtime.remote import Side, Values
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +38,39 @@ def covered_by(expected: Mapping[str, Data], results: Mapping[str, Data]) -> dic
     return kept
 
 
-def require_agreement(source: str, comparison: Comparison, result: object = None) -> None:
-    if comparison.agrees:
-        return
-    lines = [f"the results differ from {source}:", *comparison.problems[:_PROBLEMS_SHOWN]]
-    if len(comparison.problems) > _PROBLEMS_SHOWN:
-        lines.append(f"and {len(comparison.problems) - _PROBLEMS_SHOWN:,} more")
-    raise MismatchError("\n  ".join(lines), result)
+@dataclass(frozen=True)
+class RunComparison:
+    """How the outputs of one run agree with those of another, or with recorded ones."""
+
+    problems: list[str]
+    largest: float
+    #: The outputs whose agreement shows nothing, each with the cause.
+    doubts: dict[str, str]
+
+    def require_agreement(self, source: str, result: object = None) -> None:
+        if not self.problems:
+            return
+        lines = [f"the results differ from {source}:", *self.problems[:_PROBLEMS_SHOWN]]
+        if len(self.problems) > _PROBLEMS_SHOWN:
+            lines.append(f"and {len(self.problems) - _PROBLEMS_SHOWN:,} more")
+        raise MismatchError("\n  ".join(lines), result)
+
+
+def compare_runs(model: ir.Model, feeds: Values, got: Values, expected: Values, terms: Terms) -> RunComparison:
+    """By the rules of a proof. The model runs again only to measure its rounding, where the two seem to differ."""
+    have, want, settings = flatten(got), flatten(expected), terms.settings
+    allowance = Allowance(settings.rtol, settings.atol, is_recorded=True)
+    agreements = {key: judge(key, have[key], want[key], allowance) for key in want if key in have}
+    doubts = {key: why for key, array in want.items() if (why := why_it_shows_nothing([array]))}
+    if have.keys() != want.keys() or doubts or any(each.difference.problem for each in agreements.values()):
+        side = Side.onnx(model)
+        with Trial(AnalysedModel(model, load_registry(terms.ops)), side, side, terms) as trial:
+            agreements = trial.agreements(got, expected, Draw(feeds, expected), is_recorded=True)
+            doubts = {key: why for key, why in doubts.items() if why == "all NaN" or trial.follows_from_data(key)}
+    doubts |= {key: "unstable under rounding" for key, each in agreements.items() if each.is_unstable}
+    differences = [each.difference for each in agreements.values()]
+    return RunComparison(
+        [f"{each.name}: {each.problem}" for each in differences if each.problem],
+        max((each.largest for each in differences), default=0.0),
+        doubts,
+    )

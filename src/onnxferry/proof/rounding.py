@@ -1,4 +1,4 @@
-"""A copy of a model that rounds at random, and more coarsely than any runtime. Each run of it gives other last bits.
+"""A copy of a model that rounds at random, and more coarsely than any runtime. Each noise gives other last bits.
 
 How far its outputs move is how far two correct runs of the model may be apart.
 """
@@ -6,11 +6,13 @@ How far its outputs move is how far two correct runs of the model may be apart.
 import math
 import re
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.data import Array
 from onnxferry.graph.editing import hold_constants
 from onnxferry.graph.schemas import op_names
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
@@ -23,6 +25,10 @@ _EPSILONS = {_DOUBLE: 2.0**-52, _FLOAT: 2.0**-23, _HALF: 2.0**-10, ir.DataType.B
 _GAPS_IN_WIDE_TYPES = 16
 _LEAST_OPSET = 11
 _LARGEST_CONSTANT = 4096
+#: The further input that tells how to round. ONNX Runtime lacks random ops in the newest opsets.
+NOISE = "onnxferry.rounding_noise"
+# Primes, so that the noise repeats along no axis.
+_TABLE_SIZE, _STEP_BETWEEN_VALUES = 65521, 7919
 
 _EXACT = op_names(
     "Abs Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand EyeLike Flatten Floor "
@@ -58,11 +64,17 @@ def rounding_model(subject: AnalysedModel, narrowed_to: ir.DataType | None = Non
     for graph in list(scopes.graphs(model)):
         for node in list(graph):
             jitter.add_to(node)
+    model.graph.inputs.append(jitter.table)
     hold_constants(model.graph, jitter.constants)
     for value in scopes.defined(model.graph):
         if value.producer() is not None:
             value.shape = None
     return model
+
+
+def rounding_noise(run: int) -> Array:
+    """Each second run rounds the other way than the one before, so that a tie falls both ways."""
+    return np.random.default_rng(run // 2).uniform(-1, 1, _TABLE_SIZE).astype(np.float32) * (1 - 2 * (run % 2))
 
 
 class _Jitter:
@@ -71,7 +83,8 @@ class _Jitter:
         self._b.prefix = "rounding."
         self._least = _EPSILONS.get(narrowed_to, 0.0) if narrowed_to else 0.0
         self._rounded: set[ir.Value] = set()
-        self._seeds = 0
+        self._start = 0
+        self.table = ir.Value(name=NOISE, type=ir.TensorType(_FLOAT), shape=ir.Shape([_TABLE_SIZE]))
         self.constants = self._b.constants
 
     def add_to(self, node: ir.Node) -> None:
@@ -148,8 +161,11 @@ class _Jitter:
         return b.cast(moved, dtype)
 
     def _noise(self, like: ir.Value) -> ir.Value:
-        self._seeds += 1
-        return self._b.RandomUniformLike(like, low=-1.0, high=1.0, seed=float(self._seeds * 7919 % 2**24))
+        """From the table, which each value starts to read at another place."""
+        b, self._start = self._b, (self._start + _STEP_BETWEEN_VALUES) % _TABLE_SIZE
+        places = b.Range(np.int64(self._start), b.Add(b.Size(like), self._start), np.int64(1))
+        noise = b.Reshape(b.Gather(self.table, b.Mod(places, np.int64(_TABLE_SIZE))), b.Shape(like))
+        return b.cast(noise, like.dtype or _FLOAT)
 
     def _take(self) -> list[ir.Node]:
         nodes, self._b.nodes = self._b.nodes, []

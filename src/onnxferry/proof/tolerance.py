@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.comparison import RTOL, Difference, compare_arrays
+from onnxferry.graph.comparison import RTOL, Difference, compare_arrays, default_atol
 from onnxferry.graph.data import Array, storable
 
 # Types that hold more digits than float32, or fewer.
@@ -23,6 +23,8 @@ _RTOLS = {"float64": 1e-9, "complex128": 1e-9, "float16": 4e-3, "bfloat16": 3e-2
 _SHARE_OF_TYPICAL = 0.3
 # What is typical is at most this many times the size that a tenth of the elements stay below. So a mask's -1e9 is not.
 _MOST_ABOVE_SMALL, _LARGEST_TYPICAL = 30, 1e3
+# The usual absolute tolerance is at most this share of an output's largest value.
+_SHARE_OF_TINY = 0.02
 # How many times its measured movement an element may differ.
 _MARGIN = 4
 # Where rounding moves most elements by more than this share of their size, agreement shows nothing.
@@ -50,6 +52,8 @@ class Allowance:
     left_out: str = ""
     #: The narrowest type that the result may compute in, by the user's leave.
     narrowed_to: ir.DataType | None = None
+    #: Whether the expected values may come from any program. They then get the usual absolute tolerance, unless tiny.
+    is_recorded: bool = False
     movement: Movement | None = field(default=None, repr=False)
 
 
@@ -71,6 +75,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
             return Agreement(Difference(name, 0.0), is_unstable=reshaped)
         return Agreement(compare_arrays(name, got, expected))
     rtol = _RTOLS.get(got.dtype.name, RTOL) if allowance.rtol is None else allowance.rtol
+    rtol = max(rtol, RTOL) if allowance.is_recorded and allowance.rtol is None else rtol
     is_float = _numbers(got).dtype.kind in "fc" and _numbers(expected).dtype.kind in "fc"
     if is_float and allowance.left_out:
         undefined = np.isnan(storable(expected)) if allowance.left_out == "nan" else ~np.isfinite(storable(expected))
@@ -137,6 +142,8 @@ def _floor(got: Array, expected: Array, rtol: float, allowance: Allowance) -> ND
     # Some runtimes take numbers that are too small for a full mantissa for zero.
     least = min(float(limits.smallest_normal), 1e-7)
     least += 4 * min(float(limits.eps), 1e-3) * min(allowance.ordinary_size, 1)
+    if allowance.is_recorded:
+        least += min(default_atol(got.dtype), _SHARE_OF_TINY * size_of(expected) or math.inf)
     if not counted.any():
         return np.asarray(least)
     cap = min(_MOST_ABOVE_SMALL * float(np.quantile(sizes[counted], 0.1)), _LARGEST_TYPICAL)

@@ -17,7 +17,7 @@ from onnxferry.graph.data import Array, flatten
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.plugins import OpSource
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.proof.rounding import rounding_model
+from onnxferry.proof.rounding import NOISE, rounding_model, rounding_noise
 from onnxferry.proof.runner import Runner
 from onnxferry.proof.search import Draw
 from onnxferry.proof.settings import Settings
@@ -29,7 +29,7 @@ from onnxferry.runtime.remote import REFERENCE, Side, Values
 from onnxferry.runtime.sessions import reference_session
 
 # How many runs under other roundings there have been, each time that the difference is judged again.
-_ROUNDING_RUNS = (3, 8, 24)
+_ROUNDING_RUNS = (4, 10, 24)
 # For runs that only inquire, and for those on made-up inputs that may make a Loop endless.
 INQUIRY_SECONDS = 30.0
 
@@ -82,6 +82,7 @@ class Trial:
         self.subject, self._terms, self.left_out, self._stack = subject, terms, left_out, ExitStack()
         self.before, self.after = self._runner(before), self._runner(after)
         self._describes_after = not isinstance(before.source, ir.Model)
+        self._own_inputs = (after if self._describes_after else before).own_inputs or dict
         self.outputs: defaultdict[str, Tally] = defaultdict(Tally)
         self.differences: list[str] = []
         #: The draws that count, and why each of the others does not.
@@ -113,7 +114,7 @@ class Trial:
             else:
                 self.differences.append(f"the result fails on {draw}, and the original does not. {error}")
             return
-        agreements = self._agreements(got, draw.results, draw)
+        agreements = self.agreements(got, draw.results, draw)
         if problems := _problems(agreements):
             if excuse := self._excuse(draw, has_failed=False):
                 self.excuses.append(excuse)
@@ -121,7 +122,7 @@ class Trial:
             self.differences += [*problems, f"This was on {draw}."]
         if expected is not None:
             kept = {name: data for name, data in got.items() if name in expected}
-            problems = _problems(self._agreements(kept, expected, draw))
+            problems = _problems(self.agreements(kept, expected, draw, is_recorded=True))
             self.differences += [f"{problem} by --expect" for problem in problems]
         self.compared.append(draw)
         self._count(agreements, flatten(draw.results), draw)
@@ -152,7 +153,7 @@ class Trial:
     def survey(self, feeds: Values, captured: Collection[str] = (), *, for_undefined: bool = False) -> Sighting | None:
         """What happens inside `subject`. None if that cannot be seen."""
         try:
-            sighting: Sighting = self._surveyor.ask(feeds, list(captured), for_undefined)
+            sighting: Sighting = self._surveyor.ask(self._own_inputs(feeds), list(captured), for_undefined)
         except OnnxferryError:
             return None
         return sighting
@@ -177,8 +178,12 @@ class Trial:
 
     def doubt(self, key: str) -> str | None:
         """An output that follows from constants and shapes alone may well be constant or empty."""
-        value, tally = self.subject.values.get(_output_of(key, self.subject)), self.outputs[key]
-        return None if tally.draws and value is not None and value not in self.subject.from_data else tally.doubt
+        tally = self.outputs[key]
+        return None if tally.draws and not self.follows_from_data(key) else tally.doubt
+
+    def follows_from_data(self, key: str) -> bool:
+        value = self.subject.values.get(_output_of(key, self.subject))
+        return value is None or value in self.subject.from_data
 
     def _runner(self, side: Side) -> Runner:
         return Runner(side, self._terms.ops, self._stack)
@@ -201,11 +206,14 @@ class Trial:
 
         return scopes.outputs_following(self.subject.model.graph, self.subject.model.graph, is_unsorted)
 
-    def _agreements(self, got: Values, expected: Values, draw: Draw) -> dict[str, Agreement]:
+    def agreements(
+        self, got: Values, expected: Values, draw: Draw, *, is_recorded: bool = False
+    ) -> dict[str, Agreement]:
+        """For each tensor. With `is_recorded`, neither side need be what the original gives here."""
         have, want = (flatten({k: v for k, v in side.items() if k not in self.left_out}) for side in (got, expected))
         agreements = {key: Agreement(Difference(key, np.inf, "missing")) for key in want if key not in have}
         agreements |= {key: Agreement(Difference(key, np.inf, "not expected")) for key in have if key not in want}
-        allowances = {key: self._allowance(key, draw) for key in want if key in have}
+        allowances = {key: replace(self._allowance(key, draw), is_recorded=is_recorded) for key in want if key in have}
 
         def judged(key: str, movement: Movement | None = None) -> Agreement:
             allowance = replace(allowances[key], movement=movement)
@@ -222,7 +230,8 @@ class Trial:
             differing = [key for key in allowances if _is_wrong(agreements[key]) and key in center]
             if not differing or not self._run_rounded(draw.feeds, runs, count):
                 break
-            for key in differing:
+            center = dict(runs[0]) if is_recorded else center
+            for key in filter(center.__contains__, differing):
                 agreements[key] = judged(key, Movement(center[key], [run[key] for run in runs if key in run]))
         return agreements
 
@@ -241,7 +250,7 @@ class Trial:
             return False
         try:
             while len(runs) < count:
-                runs.append(flatten(self._rounding(feeds)))
+                runs.append(flatten(self._rounding(self._own_inputs(feeds) | {NOISE: rounding_noise(len(runs))})))
         except OnnxferryError:
             return False
         return True
@@ -303,7 +312,7 @@ class Trial:
             got = self.after(draw.feeds)
         except OnnxferryError:
             return False
-        return not _problems(self._agreements(got, second, replace(draw, results=second)))
+        return not _problems(self.agreements(got, second, replace(draw, results=second)))
 
 
 def _output_of(key: str, subject: AnalysedModel) -> str:

@@ -15,20 +15,19 @@ from onnxferry.io.saving import tensor_slots
 from onnxferry.opsets.moving import raise_opset
 from onnxferry.runtime.interpreter import Session
 
-# The evaluator lacks the earlier versions of these ops, or gives them the later meaning.
-_LEAST_OPSETS = {
-    **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], 13),
-    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], 19),
-    "Attention": 24,
-}
+# The evaluator lacks the earlier versions of many ops, or gives them the meaning and the defaults of the latest.
+_LEAST_OPSET, _LEAST_OPSET_OF_ATTENTION = 21, 24
 
 
 def load(model: ir.Model) -> Session:
     """Takes the model over. Its initializers go in as arrays, so protobuf's size limit does not apply."""
     from onnx.reference import ReferenceEvaluator
 
+    from onnxferry.runtime.corrections import CORRECTIONS
+
     graph = model.graph
-    raise_opset(model, max((_LEAST_OPSETS.get(node.op_type, 0) for node in graph), default=0))
+    has_attention = any(node.op_type == "Attention" for node in graph)
+    raise_opset(model, _LEAST_OPSET_OF_ATTENTION if has_attention else _LEAST_OPSET)
     weights = {
         name: array_of(value.const_value) for name, value in graph.initializers.items() if value.const_value is not None
     }
@@ -37,7 +36,7 @@ def load(model: ir.Model) -> Session:
         if isinstance(slot.tensor, ir.ExternalTensor):
             slot.put(ir.Tensor(slot.tensor.numpy(), slot.tensor.dtype))
     with _errors("load"):
-        evaluator = ReferenceEvaluator(ir.serde.serialize_model(model))
+        evaluator = ReferenceEvaluator(ir.serde.serialize_model(model), new_ops=CORRECTIONS)
     optionals = {value.name for value in graph.outputs if (node := value.producer()) and node.op_type == "Optional"}
 
     def run(feeds: Mapping[str, Data]) -> dict[str, Data]:

@@ -1,0 +1,92 @@
+"""The ops that onnx's reference evaluator gets wrong, computed as the standard defines them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from onnxferry.graph.data import Array, storable
+from onnxferry.graph.padding import Window, sliding_window, transposed_window
+from onnxferry.runtime.recurrent import GRU, LSTM, RNN
+
+
+class ConvTranspose(OpRun):
+    """The evaluator's own mixes up groups, and pads wrongly."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, w: Array, bias: Array | None = None, **a: Any) -> tuple[Array]:
+        rank, groups = x.ndim - 2, a.get("group") or 1
+        extra, sizes = a.get("output_padding") or [0] * rank, (a.get("output_shape") or [None] * rank)[-rank:]
+        windows = [
+            transposed_window(*_axis(x, w.shape[2:], axis, a), output_padding=extra[axis], output_size=sizes[axis])
+            for axis in range(rank)
+        ]
+        grouped = x.astype(np.float64).reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
+        kernels = w.astype(np.float64).reshape(groups, len(w) // groups, *w.shape[1:])
+        padded = [max(each.extent, each.before + each.size) for each in windows]
+        y = np.zeros((len(x), groups, w.shape[1], *padded))
+        for offset in np.ndindex(*w.shape[2:]):
+            y[..., *_taps(windows, offset)] += np.einsum("ngc...,gcm->ngm...", grouped, kernels[..., *offset])
+        y = y[..., *(slice(each.before, each.before + each.size) for each in windows)]
+        y = y.reshape(len(x), groups * w.shape[1], *y.shape[3:])
+        if bias is not None:
+            y = y + bias.astype(np.float64).reshape(-1, *[1] * rank)
+        return (y.astype(x.dtype),)
+
+
+class MaxPool(OpRun):
+    """The evaluator's own takes `pads` in another order, and pads SAME_LOWER at the end."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, **a: Any) -> tuple[Array, ...]:
+        kernel, sizes = a["kernel_shape"], x.shape[2:]
+        windows = [
+            sliding_window(*_axis(x, kernel, axis, a), ceil_mode=bool(a.get("ceil_mode"))) for axis in range(len(sizes))
+        ]
+        pads = [(0, 0), (0, 0), *((each.before, max(each.extent - each.before - each.size, 0)) for each in windows)]
+        within = np.arange(math.prod(sizes)).reshape(sizes, order="F" if a.get("storage_order") else "C")
+        starts = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes)) * within.size
+        values, places = np.pad(storable(x), pads), np.pad(starts + within, pads, constant_values=-1)
+        shape = (*x.shape[:2], *(each.count for each in windows))
+        y, chosen = np.zeros(shape, values.dtype), np.full(shape, -1, np.int64)
+        for offset in np.ndindex(*kernel):
+            value, place = (array[..., *_taps(windows, offset)] for array in (values, places))
+            wins = (place >= 0) & ((chosen < 0) | (value > y))
+            y, chosen = np.where(wins, value, y), np.where(wins, place, chosen)
+        return (y.astype(x.dtype), chosen)[: len(self.onnx_node.output)]
+
+
+class Slice(OpRun):
+    """The evaluator's own gives nothing for a backward slice that starts before the first element."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> tuple[Array]:
+        slices = [slice(None)] * x.ndim
+        for place, (start, end) in enumerate(zip(starts.ravel().tolist(), ends.ravel().tolist(), strict=True)):
+            axis = place if axes is None else int(axes.flat[place])
+            slices[axis] = slice(max(start, -x.shape[axis]), end, 1 if steps is None else int(steps.flat[place]))
+        return (x[tuple(slices)],)
+
+
+def _axis(
+    x: Array, kernel: Sequence[int], axis: int, a: dict[str, Any]
+) -> tuple[int, int, int, int, tuple[int, int], str]:
+    """The arguments that describe the windows along one spatial axis."""
+    rank = x.ndim - 2
+    stride, dilation = ((a.get(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
+    before, after = (a.get("pads") or [0] * 2 * rank)[axis::rank]
+    return x.shape[2 + axis], kernel[axis], stride, dilation, (before, after), a.get("auto_pad") or "NOTSET"
+
+
+def _taps(windows: Sequence[Window], offset: Sequence[int]) -> list[slice]:
+    """Where one element of the kernel lies in each window."""
+    starts = (place * each.dilation for each, place in zip(windows, offset, strict=True))
+    return [slice(at, at + each.count * each.stride, each.stride) for each, at in zip(windows, starts, strict=True)]
+
+
+CORRECTIONS: list[type[OpRun]] = [ConvTranspose, GRU, LSTM, MaxPool, RNN, Slice]

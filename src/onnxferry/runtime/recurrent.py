@@ -1,0 +1,120 @@
+"""RNN, GRU and LSTM in NumPy. The reference evaluator's own pass over most of their attributes, and over lengths."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from onnxferry.graph.data import Array
+
+_Activation = Callable[[Array], Array]
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))  # type: ignore[no-any-return]
+
+
+# Each function, with the defaults of as many of alpha and beta as it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
+    "relu": (lambda x: np.maximum(x, 0), ()),
+    "tanh": (np.tanh, ()),
+    "sigmoid": (_sigmoid, ()),
+    "softsign": (lambda x: x / (1 + np.abs(x)), ()),
+    "softplus": (lambda x: np.logaddexp(0, x), ()),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "leakyrelu": (lambda x, alpha: np.where(x >= 0, x, alpha * x), (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: np.where(x > alpha, x, 0), (1.0,)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * np.tanh(beta * x), (1.0, 1.0)),
+    "hardsigmoid": (lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
+    "elu": (lambda x, alpha: np.where(x >= 0, x, alpha * np.expm1(np.minimum(x, 0))), (1.0,)),
+}
+
+
+class _Recurrent(OpRun):
+    op_domain = ""
+    default_activations: tuple[str, ...]
+
+    def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **_: Any) -> list[Array]:
+        """The next state. `x` is the input times W with its bias; `weights` are R, its bias, and the peepholes."""
+        raise NotImplementedError
+
+    def _run(self, x: Array, w: Array, r: Array, *optional: Any, **attributes: Any) -> tuple[Array, ...]:
+        bias, lengths, first_h, first_c, peepholes = [*optional, *[None] * 5][:5]
+        dtype, batch_first = x.dtype, bool(attributes.get("layout"))
+        x, w, r = (array.astype(np.float64) for array in (x.swapaxes(0, 1) if batch_first else x, w, r))
+        (steps, batch, _), directions, hidden = x.shape, len(w), r.shape[-1]
+        bias = np.zeros((directions, 2 * w.shape[1])) if bias is None else bias.astype(np.float64)
+        lengths = np.full(batch, steps) if lengths is None else lengths
+        if lengths.size and not 0 <= lengths.min() <= lengths.max() <= steps:
+            raise ValueError(f"sequence_lens must be from 0 to {steps}")
+        states = [
+            np.zeros((directions, batch, hidden))
+            if first is None
+            else first.swapaxes(0, int(batch_first)).astype(float)
+            for first in (first_h, first_c)[: 2 if isinstance(self, LSTM) else 1]
+        ]
+        names = list(attributes.get("activations") or self.default_activations * directions)
+        functions = list(_functions(names, attributes.get("activation_alpha"), attributes.get("activation_beta")))
+        y, count = np.zeros((steps, directions, batch, hidden)), len(self.default_activations)
+        for d in range(directions):
+            input_bias, state_bias = np.split(bias[d], 2)
+            weights = [r[d], state_bias, None if peepholes is None else peepholes[d].astype(np.float64)]
+            is_reversed = d == 1 or attributes.get("direction") == "reverse"
+            state = [each[d] for each in states]
+            for t in range(steps)[:: -1 if is_reversed else 1]:
+                new = self.step(x[t] @ w[d].T + input_bias, state, weights, functions[d * count :], **attributes)
+                is_within = (t < lengths)[:, None]
+                state = [np.where(is_within, after, before) for after, before in zip(new, state, strict=True)]
+                y[t, d] = np.where(is_within, new[0], 0)
+            for whole, last in zip(states, state, strict=True):
+                whole[d] = np.where(lengths[:, None] > 0, last, 0)
+        results = (
+            [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in states)] if batch_first else [y, *states]
+        )
+        return tuple(result.astype(dtype) for result in results[: len(self.onnx_node.output)])
+
+
+class RNN(_Recurrent):
+    default_activations = ("Tanh",)
+
+    def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
+        return [f[0](_clipped(x + state[0] @ weights[0].T + weights[1], a))]
+
+
+class GRU(_Recurrent):
+    default_activations = ("Sigmoid", "Tanh")
+
+    def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
+        (h,), r, bias = state, np.split(weights[0], 3), np.split(weights[1], 3)
+        given = np.split(x, 3, axis=1)
+        update, reset = (f[0](_clipped(given[gate] + h @ r[gate].T + bias[gate], a)) for gate in (0, 1))
+        kept = reset * (h @ r[2].T + bias[2]) if a.get("linear_before_reset") else (reset * h) @ r[2].T + bias[2]
+        return [(1 - update) * f[1](_clipped(given[2] + kept, a)) + update * h]
+
+
+class LSTM(_Recurrent):
+    default_activations = ("Sigmoid", "Tanh", "Tanh")
+
+    def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
+        h, c = state
+        i, o, forget, candidate = np.split(x + h @ weights[0].T + weights[1], 4, axis=1)
+        peep_i, peep_o, peep_f = (0, 0, 0) if weights[2] is None else np.split(weights[2], 3)
+        i = f[0](_clipped(i + peep_i * c, a))
+        forget = 1 - i if a.get("input_forget") else f[0](_clipped(forget + peep_f * c, a))
+        c = forget * c + i * f[1](_clipped(candidate, a))
+        return [f[0](_clipped(o + peep_o * c, a)) * f[2](c), c]
+
+
+def _clipped(x: Array, attributes: dict[str, Any]) -> Array:
+    limit = attributes.get("clip")
+    return x if limit is None else np.clip(x, -limit, limit)
+
+
+def _functions(names: Sequence[str], alphas: Any, betas: Any) -> Iterator[_Activation]:
+    """Each function takes the next of the alphas and of the betas only if it needs one."""
+    given = [iter([] if numbers is None else numbers) for numbers in (alphas, betas)]
+    for name in names:
+        function, defaults = _ACTIVATIONS[name.lower()]
+        numbers = [float(next(source, default)) for source, default in zip(given, defaults, strict=False)]
+        yield lambda x, function=function, numbers=numbers: function(x, *numbers)  # type: ignore[misc]
