@@ -14,11 +14,33 @@ from onnxferry.graph.editing import hold_constants
 FAULTS = {}
 
 SIBLINGS = {
-    "Add": "Sub", "Sub": "Add", "Mul": "Div", "Div": "Mul", "Max": "Min", "Min": "Max", "And": "Or", "Or": "And",
-    "Less": "LessOrEqual", "Greater": "GreaterOrEqual", "LessOrEqual": "Less", "GreaterOrEqual": "Greater",
-    "Relu": "LeakyRelu", "Sigmoid": "HardSigmoid", "Tanh": "Softsign", "Erf": "Tanh", "Round": "Floor",
-    "ReduceMean": "ReduceMax", "ReduceSum": "ReduceMean", "Softmax": "Hardmax", "MaxPool": "AveragePool",
-    "ArgMax": "ArgMin", "Floor": "Ceil", "Sqrt": "Abs", "Neg": "Abs", "Sin": "Cos", "Exp": "Softplus",
+    "Add": "Sub",
+    "Sub": "Add",
+    "Mul": "Div",
+    "Div": "Mul",
+    "Max": "Min",
+    "Min": "Max",
+    "And": "Or",
+    "Or": "And",
+    "Less": "LessOrEqual",
+    "Greater": "GreaterOrEqual",
+    "LessOrEqual": "Less",
+    "GreaterOrEqual": "Greater",
+    "Relu": "LeakyRelu",
+    "Sigmoid": "HardSigmoid",
+    "Tanh": "Softsign",
+    "Erf": "Tanh",
+    "Round": "Floor",
+    "ReduceMean": "ReduceMax",
+    "ReduceSum": "ReduceMean",
+    "Softmax": "Hardmax",
+    "MaxPool": "AveragePool",
+    "ArgMax": "ArgMin",
+    "Floor": "Ceil",
+    "Sqrt": "Abs",
+    "Neg": "Abs",
+    "Sin": "Cos",
+    "Exp": "Softplus",
 }
 # Their results have no bound, so a fault that needs large or tiny values can be reached.
 UNBOUNDED = ("MatMul", "Gemm", "Conv", "Add", "Sub", "Mul")

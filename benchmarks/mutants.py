@@ -28,13 +28,16 @@ from onnxferry.runtime.remote import RemoteSession, Side
 CASES = Path(__file__).parents[1] / "tests/data/onnx"
 LEAST_SHARE = 0.95
 HIDING = {
-    "labels": """g (float[N, 6] x) => (int64[N] y) <float[6] w = {1, -2, 0.5, 3, -1, 2}, float[6] c = {1, 0, 2, -1, 1, 3}> {
+    "labels": """g (float[N, 6] x) => (int64[N] y)
+        <float[6] w = {1, -2, 0.5, 3, -1, 2}, float[6] c = {1, 0, 2, -1, 1, 3}> {
         a = Mul(x, w)  b = Add(a, c)  d = LeakyRelu<alpha = 0.1>(b)  e = Sub(d, x)  p = Softmax<axis = -1>(e)
         y = ArgMax<axis = 1, keepdims = 0, select_last_index = 0>(p) }""",
-    "detector": """g (float[N, 4] x, float[N] s) => (float[K, 4] y) <float bar = {0.5}, float k = {12}, float side = {640}> {
+    "detector": """g (float[N, 4] x, float[N] s) => (float[K, 4] y)
+        <float bar = {0.5}, float k = {12}, float side = {640}> {
         t = Tanh(s)  u = Sub(t, k)  p = Sigmoid(u)  keep = Greater(p, bar)  kept = Compress<axis = 0>(x, keep)
         e = Exp(kept)  f = Add(e, kept)  y = Mul(f, side) }""",
-    "decoder": """g (float[N, T] x, int64[N, T] mask) => (float[N, T] y) <int64[1] one = {1}, float low = {-1e4}, float k = {0.3}> {
+    "decoder": """g (float[N, T] x, int64[N, T] mask) => (float[N, T] y)
+        <int64[1] one = {1}, float low = {-1e4}, float k = {0.3}> {
         size = Shape<start = 1>(x)  prompt = Greater(size, one)  on = Cast<to = 9>(mask)  m = Where(on, x, low)
         y = If(prompt) <then_branch = t () => (float[N, T] a) { s = Mul(m, k)  a = Softmax<axis = 1>(s) },
                         else_branch = e () => (float[N, T] b) { u = Add(x, k)  v = Tanh(u)  b = Div(v, k) }> }""",

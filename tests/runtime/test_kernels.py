@@ -6,8 +6,12 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
+from onnxferry.io.loading import load_model
 from onnxferry.ops import Input, Op, Output
+from onnxferry.ops.registry import load_registry
+from onnxferry.proof.inputs import feeds_for
 from onnxferry.runtime import ort
+from onnxferry.runtime.sessions import ort_session
 from tests.onnx_models import normal, on_ort, parse
 
 
@@ -56,7 +60,10 @@ def test_a_kernel_runs_at_any_depth(name, count, runtime):
 def test_the_other_nodes_stay_on_onnx_runtime(monkeypatch):
     loaded, load = [], ort.exact_session
     monkeypatch.setattr(ort, "exact_session", lambda model: loaded.extend(model.graph) or load(model))
-    onnxferry.run(parse(MODELS["flat"], acme=1), ops=kernel_op(np.sin))
+    # In this process, since a patch does not reach the worker.
+    model = load_model(parse(MODELS["flat"], acme=1))
+    with ort_session(model, load_registry(kernel_op(np.sin))) as session:
+        session(feeds_for(model, None))
     assert [node.op_type for node in loaded] == ["Neg", "Add"]
 
 

@@ -82,6 +82,7 @@ def run(
     sources = files_in(model, inputs, expect, ops)
     if out is not None:
         check_output(Path(out), sources)
+    isolation.start_early()
     own = load_model(model)
     sides = {name: Side(name, own, runtime_named(name)) for name in (runtime, compare) if name is not None}
     if out is not None and len(own.graph.outputs) > 1:

@@ -89,6 +89,8 @@ def to_tensorflow(
     from onnxferry.tensorflow.sessions import saved_side
 
     check_output_folder(path, is_earlier_output, sources_of(original))
+    if compare:
+        isolation.start_early()
     lacks_gpu = compare and device == "gpu" and not sees_gpu()
 
     def convert_again(part: ir.Model, scratch: Path) -> Side:

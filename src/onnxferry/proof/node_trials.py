@@ -26,7 +26,7 @@ from onnxferry.runtime.remote import Side, Values
 # How many nodes are compared because the outputs did not show them, and how many more for good measure.
 _MOST_NEEDED, _MOST_FURTHER = 200, 24
 _MOST_FURTHER_BYTES = 2**24
-_MOST_SAMPLES, _MOST_CAPTURED_BYTES = 16, 2**28
+_MOST_SAMPLES, _MOST_CAPTURED_BYTES = 48, 2**28
 _TRIVIAL = ("Constant", "Identity")
 
 

@@ -14,6 +14,7 @@ from onnxferry.proof.analysed import AnalysedModel
 
 _FLOAT = ir.DataType.FLOAT
 _LEAST_OPSET = 11
+_MARK = "onnxferry.noise"
 # A prime, so that the noise repeats along no axis.
 _TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
 
@@ -21,6 +22,11 @@ _TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
 def random_nodes(subject: AnalysedModel) -> list[ir.Node]:
     """Those that can be given noise. What a Multinomial makes of its noise is up to the runtime."""
     return [node for node in subject.nodes if not node.domain and draws(node) and node.op_type != "Multinomial"]
+
+
+def is_noise(node: ir.Node) -> bool:
+    """Whether `with_shared_noise` has made the node."""
+    return _MARK in node.meta
 
 
 def with_shared_noise(subject: AnalysedModel) -> ir.Model:
@@ -37,6 +43,8 @@ def with_shared_noise(subject: AnalysedModel) -> ir.Model:
         graph = node.graph
         replace_node(node, b, _outputs(b, node, number)[: len(node.outputs)])
         hold_constants(graph, b.constants)
+        for made in b.nodes:
+            made.meta[_MARK] = True
     return model
 
 

@@ -101,9 +101,11 @@ def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) ->
 
     def is_input(value: ir.Value) -> bool:
         ours = before.values.get(str(value.name))
-        if ours not in before.from_data or value.name in passed:
+        if ours is None or value.name in passed or (theirs := counterpart(ours, after)) is None:
             return False
-        return ours is not None and counterpart(ours, after) in after.from_data
+        return (ours in before.from_data and theirs in after.from_data) or (
+            ours in before.inputs and theirs in after.inputs
+        )
 
     for _ in range(_MOST_STEPS_BACK):
         ours = cut(before, [value for value, _ in pairs], is_input)

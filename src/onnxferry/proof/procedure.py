@@ -25,15 +25,12 @@ from onnxferry.proof.draws import made_up_draws, sampler_for
 from onnxferry.proof.expected import expected_outputs
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.node_trials import NodeTrials, retyped
-from onnxferry.proof.noise import random_nodes, with_shared_noise
+from onnxferry.proof.noise import is_noise, random_nodes, with_shared_noise
 from onnxferry.proof.result import ComparedOutput, Gap, Proof
 from onnxferry.proof.search import Draw
 from onnxferry.proof.survey import Shown
 from onnxferry.proof.trial import Terms, Trial
 from onnxferry.runtime.remote import Side
-
-# Inner values are compared on this many of the draws.
-_INNER_DRAWS = 6
 
 
 class Procedure:
@@ -158,6 +155,7 @@ class Procedure:
         if self._result is not None:
             variants.forget_adapted_ends(self._result, self._after)
         changed = subject.nodes if self._result is None else changed_nodes(subject, self._result)
+        changed = [node for node in changed if not is_noise(node)]
         coverage = self._coverage(whole, changed)
         changed = [node for node in changed if node in coverage.live]
         if not can_cut:
@@ -213,8 +211,7 @@ class Procedure:
             before = self._before.with_models(lambda _: model).adapted(self._before.own_inputs, None)
             with Trial(inner, before, after, self._terms, random_outputs(model.graph)) as trial:
                 trial.after.open()
-                draws = whole.compared[:_INNER_DRAWS]
-                trial.compare_all(replace(draw, results=trial.before(draw.feeds)) for draw in draws)
+                trial.compare_all(replace(draw, results=trial.before(draw.feeds)) for draw in whole.compared)
         except OnnxferryError:
             return
         if trial.differences:
@@ -247,7 +244,7 @@ class Procedure:
             if whole.compared:
                 self._notes.append(text)
             else:
-                self._gaps.append(Gap("", text))
+                self._gaps.append(Gap("", f"{text} {whole.last_failure}".strip()))
         if whole.is_measured:
             self._notes.append("What rounding alone does to the original was measured, and allowed.")
         settings = self._terms.settings

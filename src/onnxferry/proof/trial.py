@@ -89,6 +89,8 @@ class Trial:
         self.compared: list[Draw] = []
         self.excuses: list[str] = []
         self.is_measured = False
+        #: How the result failed on a draw that did not count.
+        self.last_failure = ""
         self._ordinary_sizes: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -111,6 +113,7 @@ class Trial:
         except OnnxferryError as error:
             if excuse := self._excuse(draw, has_failed=True):
                 self.excuses.append(excuse)
+                self.last_failure = str(error)
             else:
                 self.differences.append(f"the result fails on {draw}, and the original does not. {error}")
             return

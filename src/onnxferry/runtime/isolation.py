@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from onnxferry.errors import OnnxferryError, RunError
+from onnxferry.runtime.forking import ForkedProcess, forked_worker
 
 DEFAULT_SECONDS = 300.0
 # A worker that has closed its pipes gets this long to end by itself, so that its status tells why.
@@ -49,16 +50,19 @@ class WorkerLostError(RunError):
 
 
 class _Worker:
-    def __init__(self) -> None:
-        #: The worker's temporary files go here, so that they can be removed after it was killed.
-        self.scratch = tempfile.mkdtemp(prefix="onnxferry-")
-        theirs, self._lifeline = os.pipe()
-        passed = [theirs] if os.name == "posix" else []
-        # -P keeps the script's neighbours from hiding the modules that it imports.
-        command = [sys.executable, "-P", str(_SCRIPT), str(theirs if passed else -1), self.scratch]
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, pass_fds=passed)
+    def __init__(self, process: "subprocess.Popen[bytes] | ForkedProcess", lifeline: int, scratch: str) -> None:
+        #: Its temporary files go into `scratch`, so that they can be removed after it was killed.
+        self.process, self._lifeline, self.scratch = process, lifeline, scratch
+
+    @staticmethod
+    def started(start: Callable[[int, str], "subprocess.Popen[bytes] | ForkedProcess | None"]) -> "_Worker | None":
+        scratch, (theirs, lifeline) = tempfile.mkdtemp(prefix="onnxferry-"), os.pipe()
+        process = start(theirs, scratch)
         os.close(theirs)
+        if process is None:
+            os.close(lifeline)
+            Path(scratch).rmdir()
+        return process and _Worker(process, lifeline, scratch)
 
     def exchange(self, request: bytes) -> Any:
         assert self.process.stdin is not None
@@ -70,8 +74,9 @@ class _Worker:
 
     def end(self) -> None:
         self.process.kill()
-        with contextlib.suppress(OSError), self.process:
-            pass
+        for pipe in filter(None, (self.process.stdin, self.process.stdout)):
+            with contextlib.suppress(OSError):
+                pipe.close()
         self.process.wait()
         os.close(self._lifeline)
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -173,8 +178,24 @@ def current() -> _Worker:
     with _lock:
         if (worker := _workers.get(os.getpid())) is None or worker.process.poll() is not None:
             stop()
-            worker = _workers[os.getpid()] = _Worker()
+            worker = _Worker.started(_spawned_worker)
+            assert worker is not None
+            _workers[os.getpid()] = worker
         return worker
+
+
+def start_early() -> None:
+    """Call this when the libraries that a job needs are imported. The worker is forked now, if that is safe."""
+    with _lock:
+        if os.getpid() not in _workers and (worker := _Worker.started(forked_worker)) is not None:
+            _workers[os.getpid()] = worker
+
+
+def _spawned_worker(lifeline: int, scratch: str) -> "subprocess.Popen[bytes]":
+    passed, pipe = [lifeline] if os.name == "posix" else [], subprocess.PIPE
+    # -P keeps the script's neighbours from hiding the modules that it imports.
+    command = [sys.executable, "-P", str(_SCRIPT), str(lifeline if passed else -1), scratch]
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, pass_fds=passed)
 
 
 def is_alive(worker: object) -> bool:

@@ -1,6 +1,6 @@
 """The process in which runtimes load and run models, so that a crash or a hang costs that process alone.
 
-It is run as a script and imports only what a request needs. `isolation` is the other end.
+It is forked, or else run as a script, and imports only what a request needs. `isolation` is the other end.
 """
 
 import logging
