@@ -82,6 +82,8 @@ def from_tensorflow(
     from onnxferry.tensorflow.from_tf.conversion import convert_function
     from onnxferry.tensorflow.from_tf.importing import Source
 
+    if compare:
+        isolation.start_early()
     registry = load_registry(ops)
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:
         source = Source(path, signature, Path(scratch))

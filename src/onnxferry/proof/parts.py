@@ -103,9 +103,9 @@ def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) ->
         ours = before.values.get(str(value.name))
         if ours is None or value.name in passed or (theirs := counterpart(ours, after)) is None:
             return False
-        return (ours in before.from_data and theirs in after.from_data) or (
-            ours in before.inputs and theirs in after.inputs
-        )
+        if ours in before.inputs and theirs in after.inputs:
+            return True
+        return ours in before.from_data and theirs in after.from_data
 
     for _ in range(_MOST_STEPS_BACK):
         ours = cut(before, [value for value, _ in pairs], is_input)

@@ -93,6 +93,15 @@ class Sampler:
             feeds[name] = self._data(name, value.type, sizes, style, self._generator(name, style))
         return feeds
 
+    @property
+    def guesses_integers(self) -> bool:
+        """Whether a whole number steers the model in a way that is not understood, and so may be out of range."""
+        return any(
+            (domain.is_restricted or domain.span or domain.fixed) and not domain.tables and not domain.lengths
+            for name, domain in self.domains.items()
+            if (dtype := self.subject.values[name].dtype) and dtype.is_integer()
+        )
+
     def like(self, name: str, array: Data, style: Style) -> Data:
         """Other values for an input that has held this array. Whole numbers stay, unless their use is understood."""
         domain, dtype = self.domains[name], self.subject.values[name].dtype

@@ -63,6 +63,7 @@ class Draw:
     #: None for inputs that the user gave.
     style: Style | None = None
     sizes: Sizes | None = None
+    has_guesses: bool = False
 
     def __str__(self) -> str:
         kind = "given" if self.style is None else "made-up" if self.style.kind == "plain" else self.style.kind
@@ -95,7 +96,7 @@ def first_draw(sampler: Sampler, run: Run) -> Draw:
         tried.add(key)
         feeds = sampler.feeds(sizes, style)
         try:
-            return Draw(feeds, run(feeds), style, sizes)
+            return Draw(feeds, run(feeds), style, sizes, sampler.guesses_integers)
         except OnnxferryError as error:
             first_error = first_error or f"{error}\nThe made-up inputs may not fit each other: {describe_feeds(feeds)}."
             wording = _NUMBER.sub("", str(error))
@@ -129,7 +130,7 @@ def further_draws(sampler: Sampler, first: Draw, recipes: Sequence[Recipe], run:
                 break
             except OnnxferryError:
                 continue
-            yield Draw(feeds, results, style, sizes)
+            yield Draw(feeds, results, style, sizes, sampler.guesses_integers)
             break
 
 

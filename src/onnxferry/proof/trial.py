@@ -280,9 +280,7 @@ class Trial:
                 return fault
             if draw.style is None:
                 return None
-            has_integers = any(value.dtype and value.dtype.is_integer() for value in self.subject.inputs)
-            is_guess = uses_reference or (draw.style.kind not in ("plain", "tiny") and self._has_users_ops)
-            if has_failed and has_integers and is_guess and (uses_reference or draw.style.number > 0):
+            if has_failed and ((uses_reference and draw.has_guesses) or self._has_odd_integers_for_users(draw)):
                 return "NumPy passes over whole numbers that are out of range, and the result refuses them."
             sighting = self.survey(draw.feeds, for_undefined=True)
             if sighting is not None and sighting.is_undefined and not self._describes_after:
@@ -291,9 +289,11 @@ class Trial:
                 return "ONNX Runtime and onnx's reference evaluator differ on the original."
         return None
 
-    @property
-    def _has_users_ops(self) -> bool:
-        return any(map(self.subject.is_users, self.subject.nodes))
+    def _has_odd_integers_for_users(self, draw: Draw) -> bool:
+        """A user's kernel may take a negative or a large number by accident."""
+        is_odd = draw.style is not None and draw.style.kind not in ("plain", "tiny")
+        has_integers = any(value.dtype and value.dtype.is_integer() for value in self.subject.inputs)
+        return is_odd and has_integers and any(map(self.subject.is_users, self.subject.nodes))
 
     def _fault_of_reference(self, draw: Draw) -> str | None:
         checked = replace(self.before.side, open=functools.partial(mixed_session, checked=True), fallback=None)
