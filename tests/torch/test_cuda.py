@@ -25,7 +25,7 @@ def inputs_of(path, graph):
     kinds, random = [value.type.tensor_type for value in graph.input], np.random.default_rng(0)
     sizes = [[size.dim_value or 2 for size in kind.shape.dim] for kind in kinds]
     dtypes = [onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) for kind in kinds]
-    return [(2 * random.random(shape)).astype(dtype) for shape, dtype in zip(sizes, dtypes, strict=True)]
+    return [(1 + 2 * random.random(shape)).astype(dtype) for shape, dtype in zip(sizes, dtypes, strict=True)]
 
 
 def on(device, data):
