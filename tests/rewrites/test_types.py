@@ -15,7 +15,7 @@ X, W = normal(1, 1, 2, 2).astype("f8"), np.full((1, 1, 1, 1), 0.5)
 
 
 def converted(model, folder, target="ort-cpu"):
-    result = adapted(model, target, folder)
+    result = adapted(model, target, folder, allow_lossy=True)
     assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
     return result
 
@@ -105,18 +105,6 @@ def test_a_constant_is_not_rounded_to_nothing(tmp_path):
     np.testing.assert_allclose(on_ort(result, {"x": X * 0})[0], np.log(1e-300) / 2, rtol=1e-6)
     with pytest.raises(OnnxferryError, match="constant 'w' holds 5e-61, which does not fit float32"):
         onnxferry.adapt(with_weights(graph("y = Conv(x, w)", *IMAGE), w=W * 1e-60), "ort-cpu")
-
-
-@pytest.mark.parametrize(
-    ("model", "target", "warning"),
-    [
-        (graph("y = ReduceMax(x)", "bool[N] x", "bool[1] y", opset=20), "tensorrt", "an empty input"),
-        (graph("y = ReduceMax(x)", "bool[3] x", "bool[1] y", opset=20), "tensorrt", ""),
-    ],
-)
-def test_a_wider_type_that_can_still_give_another_result_warns(model, target, warning, tmp_path, caplog):
-    converted(model, tmp_path, target)
-    assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3)])

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 import onnx
 import onnx_ir as ir
@@ -23,14 +25,19 @@ from onnxferry.graph.labels import label
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource
+from onnxferry.io.values import read_values
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.proof.prove import prove, skipped
 from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.context import Rewrite, RewriteContext
+from onnxferry.rewrites.fixed_inputs import fix_inputs
+from onnxferry.rewrites.half import convert_to_float16
 from onnxferry.rewrites.passes import run_passes
-from onnxferry.rewrites.pins import apply_pins
+from onnxferry.rewrites.pins import sort_pins, split_sequences
+from onnxferry.rewrites.types import ALLOW_LOSSY
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values, op_sources
 from onnxferry.targets.base import Target
@@ -50,7 +57,11 @@ def adapt(
     ops: OpSource | Iterable[OpSource] = (),
     as_functions: bool = False,
     opset: int | None = None,
+    precision: Literal["float16"] | None = None,
+    allow_lossy: bool = False,
     pin: Mapping[str, int] | None = None,
+    set: Mapping[str, Any] | None = None,
+    fold_defaults: bool = False,
     compare: bool = True,
     inputs: Arrays | Sequence[Arrays] | None = None,
     expect: Arrays | Sequence[Arrays] | None = None,
@@ -74,14 +85,18 @@ def adapt(
         ops: Further custom ops: definitions, or Python files that hold them.
         as_functions: Keep custom ops, and put their definitions into the model as functions.
         opset: The opset of the result, from 11 on. By default the nearest that serves.
+        precision: "float16", but for the nodes that are measured to need float32. It implies `allow_lossy`.
+        allow_lossy: Compute a node in a narrower type if the target has no exact form of it, and do not refuse.
         pin: Sizes to fix in the result: those of named dimensions, and the lengths of sequence inputs.
+        set: Inputs that become constants: arrays, numbers, lists, or as text their JSON or the name of a file.
+        fold_defaults: Make a constant of every input that has an initializer.
         compare: Run the model before and after, and compare the results.
         inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
         expect: The right outputs for each set of inputs.
-        shape: The whole shapes of inputs.
-        dims: The sizes of their named dimensions.
+        shape: The whole shapes of inputs, which are fixed in the result.
+        dims: The sizes of named dimensions, for inputs that are made up.
         seed: For inputs that are made up.
-        rtol: The relative tolerance for floats. By default 1e-4.
+        rtol: The relative tolerance for floats. By default 1e-4. With `precision`, also the error that may remain.
         atol: The absolute tolerance. By default it is measured from the model.
         require_proof: Refuse unless all of the results could be compared.
         proof_json: A file for the `Proof`, which is written whatever its verdict.
@@ -94,32 +109,47 @@ def adapt(
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
     if opset is not None and opset not in range(OLDEST_REACHED, (newest := onnx.defs.onnx_opset_version()) + 1):
         raise UsageError(f"the opset must be a whole number from {OLDEST_REACHED} to {newest}, not {opset!r}.")
-    ops, pin = op_sources(ops), pin or {}
-    sources = settings.check_outputs(out, [model, *ops])
+    if precision not in (None, "float16"):
+        raise UsageError(f"the precision must be float16, not {precision!r}.")
+    if precision and as_functions:
+        raise UsageError("--precision gives each node its own type, which the functions of --as-functions cannot have.")
+    ops, values = op_sources(ops), set or {}
+    sources = settings.check_outputs(
+        out, [model, *ops, *(v for v in values.values() if isinstance(v, str | os.PathLike))]
+    )
     if out is not None:
         check_output(Path(out), sources)
     chosen, registry = target_named(target), load_registry(ops)
     if opset is not None and opset not in (taken := chosen.opsets.get("", [opset])):
         raise UsageError(f"{chosen.title} takes opsets {taken[0]} to {taken[-1]}, not {opset}.")
     checked = CheckedModel.read(model, lambda: registry)
-    job = RewriteContext(checked.model, registry, chosen, as_functions, opset)
+    job = RewriteContext(checked.model, registry, chosen, as_functions, opset, allow_lossy or bool(precision))
+    sizes, lengths = sort_pins(job.model, pin or {})
+    # The original gets the same signature, so that the two are compared on the inputs that the result takes.
+    settings = fix_inputs(job, settings, sizes, values, fold_defaults)
     originals = [tracked_copy(job.model)] if compare else []
     track_origins(job.model)
-    split = [str(v.name) for v in job.model.graph.inputs if isinstance(v.type, ir.SequenceType) and v.name in pin]
+    measured_on = settings
+    if precision and lengths:
+        given = [_split_sequences(list(lengths), read_values(each, job.model)) for each in settings.input_sets]
+        measured_on = dataclasses.replace(settings, inputs=given, dims=None)
+    split_sequences(job, lengths)
+    split_inputs = functools.partial(_split_sequences, list(lengths)) if lengths else None
     with isolation.time_limit(timeout):
-        if pin:
-            apply_pins(job, pin)
+        if job.changes:
             checked = CheckedModel(job.model, checked.registry, checked.load_faults)
         _reach(job, checked, chosen, originals)
+        if precision:
+            convert_to_float16(job, Terms(measured_on, ops, ir.DataType.FLOAT16))
+            _reach(job, CheckedModel(job.model, checked.registry), chosen, originals)
     accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
     for line in [*job.changes, accepted]:
         logger.info(line, extra={"in_result": True})
     for warning in dict.fromkeys(job.warnings):
         logger.warning(warning)
     if compare and (job.changes or settings.input_sets or require_proof):
-        split_inputs = functools.partial(_split_sequences, split) if split else None
         after = Side.onnx(job.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
-        proof = prove(Side.onnx(*originals), after, settings.with_sizes(pin), ops=ops, narrowed_to=job.narrowed_to)
+        proof = prove(Side.onnx(*originals), after, settings.with_sizes(lengths), ops=ops, narrowed_to=job.narrowed_to)
     else:
         proof = skipped("nothing had to change." if compare else "the comparison was turned off.", settings)
     forget_origins(job.model)
@@ -138,6 +168,8 @@ def _reach(job: RewriteContext, checked: CheckedModel, target: Target, originals
     job.mark({})
     if remaining := _blocking(context):
         raise _refusal(context, remaining)
+    if not job.allow_lossy and (rounded := [each for each in context.violations if each.code == "lost-precision"]):
+        raise _refusal(context, [dataclasses.replace(violation, fix=ALLOW_LOSSY) for violation in rounded])
     job.warnings += _lines(context, [o for o in context.violations if o.effect is not Effect.NOTE and o not in suspect])
 
 

@@ -15,6 +15,8 @@ EXAMPLES = """\
   onnxferry adapt model.onnx --target ort-cpu -o adapted.onnx
   onnxferry adapt model.onnx --target tensorrt --pin channels=1 --pin items=3 -o adapted.onnx
   onnxferry adapt model.onnx --target onnx --opset 13 -o opset13.onnx
+  onnxferry adapt model.onnx --target onnx --shape image=1,3,224,224 --set training=false -o fixed.onnx
+  onnxferry adapt model.onnx --target ort-cuda --precision float16 --inputs in.npz -o half.onnx
   onnxferry adapt optimized.onnx --target onnx --inputs in.npz -o standard.onnx
   onnxferry adapt model.onnx --target onnx --ops my_ops.py --as-functions -o portable.onnx"""
 
@@ -28,13 +30,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--opset", type=int, metavar="N", help="the opset of the result, from 11 on (default: the nearest that serves)")
     pins = "fix a named dimension, or the length of a sequence input, in the result (repeatable)"
     add("--pin", type=dim, action=Pairs, metavar="NAME=N", help=pins)
+    text = "make an input a constant: a number, true or false, a list, or a file (repeatable)"
+    add("--set", type=_assignment, action=Pairs, metavar="NAME=VALUE", help=text)
+    add("--fold-defaults", action="store_true", help="make a constant of every input that has an initializer")
+    text = "compute in float16, but for the nodes that are measured to need float32 (implies --allow-lossy)"
+    add("--precision", choices=["float16"], help=text)
+    add("--allow-lossy", action="store_true", help="compute a node in a narrower type if it has no exact form")
     add("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")
     add_ops(parser)
     add_proof(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    check_proof(options)
+    # --precision measures on the inputs too.
+    if options.compare or not options.precision:
+        check_proof(options)
     adapted = onnxferry.adapt(**keywords(options))
     print_result(f"Wrote {' and '.join(map(str, adapted.written))}")
     for change in adapted.changes or ["nothing had to change"]:
@@ -42,3 +52,10 @@ def execute(options: argparse.Namespace) -> int:
     print_result(adapted.accepted)
     print_proof(adapted.proof, options)
     return 0
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a value, as in sample_rate=16000")
+    return name, value

@@ -50,8 +50,6 @@ class Lowering:
     #: The values whose declared shapes were dropped, since their ops give others.
     wrong_shapes: list[str] = field(default_factory=list)
     as_functions: bool = False
-    #: Whether a body dequantizes blocks of weights, which ONNX Runtime by default fuses into a less exact kernel.
-    four_bit: bool = False
     #: How many of the replaced nodes let ONNX Runtime's own kernel round their input to 8 bits.
     rounding: int = 0
 
@@ -138,13 +136,8 @@ def opset_of_early_ops(model: ir.Model) -> int | None:
     return needed if needed > (opset_of(model) or needed) else None
 
 
-def warn_of_fusion(lowering: Lowering) -> None:
-    """Tells the user of a file with quantized weights where ONNX Runtime is less exact than it."""
-    if lowering.four_bit:
-        logger.warning(
-            "by default ONNX Runtime fuses a blocked DequantizeLinear and a MatMul into a kernel that rounds its input "
-            'to 8 bits. For exact results, set the session\'s "session.qdq_matmulnbits_accuracy_level" to "1".'
-        )
+def warn_of_rounding(lowering: Lowering) -> None:
+    """Tells the user where ONNX Runtime was less exact on the original than on the result."""
     if lowering.rounding:
         logger.warning(
             f"with accuracy_level=4 ({counted(lowering.rounding, 'node')}) ONNX Runtime rounded the input to 8 bits. "
@@ -186,7 +179,7 @@ class _Rewriter:
             while True:
                 try:
                     self._move_to(opset)
-                    made = self._replace(op, node) if self._functions is None else self._functions.define(op, node)
+                    self._replace(op, node) if self._functions is None else self._functions.define(op, node)
                     break
                 except NewerOpsetNeededError as needed:
                     opset = needed.opset
@@ -195,7 +188,6 @@ class _Rewriter:
             self._lowering.refused.append(Diagnostic(node, str(error), code))
             return
         self._lowering.replaced[name] += 1
-        self._lowering.four_bit |= any(map(_dequantizes_blocks, made))
         self._lowering.rounding += self._functions is None and _rounds_input(node)
         self._domains.add(node.domain)
 
@@ -242,9 +234,3 @@ class _Rewriter:
 
 def _rounds_input(node: ir.Node) -> bool:
     return node.domain == "com.microsoft" and node.attributes.get_int("accuracy_level") == 4
-
-
-def _dequantizes_blocks(node: ir.Node) -> bool:
-    if node.op_type != "DequantizeLinear" or not node.attributes.get_int("block_size"):
-        return False
-    return any(user.op_type in ("MatMul", "Gemm") for user in node.successors())

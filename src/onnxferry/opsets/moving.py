@@ -26,7 +26,7 @@ from onnxferry.opsets.edit import Edit, KnownValues, NoEqualError
 from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
 
 # Before this IR version each initializer had to be an input too.
-_FREE_INITIALIZERS = 4
+FREE_INITIALIZERS = 4
 #: Writes types and shapes onto a model.
 Infer = Callable[[ir.Model], KnownValues | None]
 _STANDARD_ONLY = trusting_analysis(None)
@@ -88,7 +88,7 @@ def means_the_same(node: ir.Node, current: int, opset: int) -> bool:
 
 
 def raise_ir_version(model: ir.Model, version: int) -> None:
-    if model.ir_version < _FREE_INITIALIZERS <= version:
+    if model.ir_version < FREE_INITIALIZERS <= version:
         # Left among the inputs, the weights would stop being constants.
         for value in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(value)

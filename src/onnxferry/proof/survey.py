@@ -14,7 +14,7 @@ from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.data import Data, storable
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.proof.tolerance import why_it_shows_nothing
+from onnxferry.proof.tolerance import size_of, why_it_shows_nothing
 from onnxferry.runtime.control import can_step_through
 from onnxferry.runtime.interpreter import Instruction, Scope
 from onnxferry.runtime.mixed import mixed_session
@@ -46,6 +46,8 @@ class Sighting:
     captured: Values = field(default_factory=dict)
     #: Whether a NaN arose, or a float was cast to an integer type that cannot hold it. Runtimes differ in what follows.
     is_undefined: bool = False
+    #: The largest finite magnitude of each tensor of floats. It is looked for together with undefined values.
+    largest: dict[str, float] = field(default_factory=dict)
     is_complete: bool = True
 
 
@@ -106,6 +108,7 @@ class _Watcher:
                     sighting.captured[name] = data
                 if self._looks and isinstance(data, np.ndarray):
                     sighting.is_undefined |= _is_undefined(value, data)
+                    sighting.largest[name] = max(sighting.largest.get(name, 0.0), size_of(data))
 
         return listen
 

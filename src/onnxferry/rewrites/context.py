@@ -28,12 +28,20 @@ class RewriteContext:
     as_functions: bool = False
     #: The opset that the user has chosen.
     opset: int | None = None
+    #: Whether a node may be computed in a narrower type, where no exact form exists.
+    allow_lossy: bool = False
+    #: Whether the user has fixed sizes or inputs, so that what follows from them is to be folded.
+    is_specialized: bool = False
     changes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     #: The narrowest type in which a wider one is now computed at a loss. The proof allows its rounding.
     narrowed_to: ir.DataType | None = None
     #: The rewrite that is running.
     rewrite: "Rewrite | None" = None
+
+    def narrow_to(self, dtype: ir.DataType) -> None:
+        """Notes a loss. Floats count as narrower than integers, since only they round."""
+        self.narrowed_to = min(dtype, self.narrowed_to or dtype, key=lambda each: (each.is_integer(), each.itemsize))
 
     def mark(self, nodes: Mapping[ir.Node, set["Rewrite"]]) -> None:
         """Tells which rewrites are wanted at which nodes, and forgets earlier marks. A node's copies keep its mark."""

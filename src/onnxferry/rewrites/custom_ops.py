@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.ops.lowering import describe_refusals, lower_ops, warn_of_fusion
+from onnxferry.ops.lowering import describe_refusals, lower_ops, warn_of_rounding
 from onnxferry.rewrites.context import RewriteContext
 
 
@@ -19,5 +19,5 @@ def lower_custom_ops(job: RewriteContext) -> bool:
     if lowering.refused:
         raise UnsupportedError(describe_refusals(job.model, lowering.refused))
     job.changes += lowering.changes()
-    warn_of_fusion(lowering)
+    warn_of_rounding(lowering)
     return bool(lowering.changes())

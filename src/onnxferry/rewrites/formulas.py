@@ -31,7 +31,7 @@ def _in_float(compute: Callable[[Builder, ir.Value], ir.Value]) -> Formula:
     return Formula(build)
 
 
-def _log1p(b: Builder, x: ir.Value) -> ir.Value:
+def log1p(b: Builder, x: ir.Value) -> ir.Value:
     """log(u) / (u - 1) varies slowly, so the rounding of u = 1 + x hardly moves it."""
     u = b.Add(x, 1.0)
     logarithm = b.Log(u)
@@ -39,7 +39,7 @@ def _log1p(b: Builder, x: ir.Value) -> ir.Value:
     return b.Where(b.Less(b.Abs(x), 0.5), near, logarithm)
 
 
-def _expm1(b: Builder, x: ir.Value) -> ir.Value:
+def expm1(b: Builder, x: ir.Value) -> ir.Value:
     """Likewise (u - 1) / log(u), for u = exp(x)."""
     u = b.Exp(x)
     less_one = b.Sub(u, 1.0)
@@ -118,8 +118,8 @@ relu_as_max = Formula(lambda b, node: [b.Max(node.inputs[0], 0.0)])
 
 FORMULAS: dict[str, Formula] = {
     "Trilu": Formula(_triangle, lambda node: node.outputs[0].dtype != ir.DataType.STRING),
-    "Log1p": _in_float(_log1p),
-    "Expm1": _in_float(_expm1),
+    "Log1p": _in_float(log1p),
+    "Expm1": _in_float(expm1),
     **dict.fromkeys(
         ["GatherND", "ScatterND", "ScatterElements"],
         Formula(_indexed, lambda node: _narrow_indices(node) or _is_mean(node)),

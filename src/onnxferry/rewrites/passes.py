@@ -8,6 +8,7 @@ from onnxferry.rewrites import (
     custom_ops,
     declarations,
     equivalents,
+    folding,
     opsets,
     repairs,
     sequences,
@@ -33,6 +34,7 @@ PASSES: tuple[Rewrite, ...] = (
     # From here on they rewrite nodes.
     opsets.upgrade_functions,
     custom_ops.lower_custom_ops,
+    folding.fold_constants,
     branches.fold_ifs,
     sequences.remove_sequences,
     opsets.move_opset,
@@ -50,6 +52,8 @@ def run_passes(job: RewriteContext, wanted: Collection[Rewrite | None], on_repai
     """
     if job.opset is not None and opset_of(job.model) not in (None, job.opset):
         wanted = {*wanted, opsets.move_opset}
+    if job.is_specialized:
+        wanted = {*wanted, folding.fold_constants, branches.fold_ifs}
     chosen = [rewrite for rewrite in PASSES if rewrite in wanted]
     first_of_nodes, modified = next((rewrite for rewrite in chosen if rewrite in _OF_NODES), None), False
     for rewrite in chosen:

@@ -13,26 +13,38 @@ from onnxferry.rewrites.context import RewriteContext
 LONGEST_SEQUENCE = 10_000
 
 
-def apply_pins(job: RewriteContext, pins: Mapping[str, int]) -> None:
-    graph = job.model.graph
-    sequences = {str(value.name): value for value in graph.inputs if isinstance(value.type, ir.SequenceType)}
-    names = {str(size) for value in graph.inputs for size in dims(value) or () if isinstance(size, Expr)}
+def named_dimensions(model: ir.Model) -> set[str]:
+    return {str(size) for value in model.graph.inputs for size in dims(value) or () if isinstance(size, Expr)}
+
+
+def sort_pins(model: ir.Model, pins: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+    """The sizes of dimensions, and the lengths of sequences."""
+    sequences = [str(value.name) for value in model.graph.inputs if isinstance(value.type, ir.SequenceType)]
+    names = named_dimensions(model)
     for name, size in pins.items():
         if name not in names and name not in sequences:
             hint = did_you_mean(str(name), [*sorted(names), *sequences])
-            raise InputError(f"{label(job.model)}: {name!r} is no sequence input, and no dimension of an input.{hint}")
+            raise InputError(f"{label(model)}: {name!r} is no sequence input, and no dimension of an input.{hint}")
         if not isinstance(size, int) or not 0 <= size <= (LONGEST_SEQUENCE if name in sequences else 2**63 - 1):
             raise InputError(
                 f"{name!r} cannot be pinned to {size!r}. A sequence may have up to {LONGEST_SEQUENCE:,} tensors."
             )
-    sizes = {name: size for name, size in pins.items() if name not in sequences}
+    lengths = {name: size for name, size in pins.items() if name in sequences}
+    return {name: size for name, size in pins.items() if name not in lengths}, lengths
+
+
+def pin_dimensions(job: RewriteContext, sizes: Mapping[str, int]) -> None:
+    graph = job.model.graph
     for value in [*graph.inputs, *graph.outputs] if sizes else ():
         if (shape := dims(value)) is not None:
             pinned = tuple(sizes.get(str(size), size) if isinstance(size, Expr) else size for size in shape)
             TypeAndShape(value.type, pinned).apply(value)
     job.note("dimensions pinned", (f"{name} to {size}" for name, size in sizes.items()))
-    for name in [name for name in pins if name in sequences]:
-        _split_input(job, sequences[name], pins[name])
+
+
+def split_sequences(job: RewriteContext, lengths: Mapping[str, int]) -> None:
+    for value in [value for value in job.model.graph.inputs if value.name in lengths]:
+        _split_input(job, value, lengths[str(value.name)])
 
 
 def _split_input(job: RewriteContext, value: ir.Value, length: int) -> None:

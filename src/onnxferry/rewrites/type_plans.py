@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import by_parameter
-from onnxferry.analysis.result import dims, type_name, type_string
+from onnxferry.analysis.result import type_name, type_string
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import op_names, standard_schema
+from onnxferry.targets.base import Target
 
 _T = ir.DataType
 _SMALL = (_T.INT32, _T.INT64, _T.FLOAT)
@@ -44,6 +45,7 @@ _WHOLE = op_names(
     "ScatterND Sub"
 )
 _WHOLE_IN_INTEGERS = op_names("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range")
+_ORDERING = op_names("Abs Clip Max MaxPool Min PRelu ReduceL1 ReduceMax ReduceMin Relu Sign TopK Unique")
 # Their meaning lies in their types.
 _FIXED = op_names("BitCast BitShift CastLike Constant DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
 #: The attributes that set the type of an output.
@@ -80,6 +82,27 @@ def is_exact(old: ir.DataType, new: ir.DataType) -> bool:
 
 def is_selecting(node: ir.Node) -> bool:
     return node.op_type in _SELECTING and node.attributes.get_string("reduction", "none") in ("none", "max", "min")
+
+
+def ignores_sign(node: ir.Node, old: ir.DataType, new: ir.DataType) -> bool:
+    """Whether the node gives the same bits for uint64 as for int64. Casts between the two keep the bits."""
+    ordered = node.op_type in _ORDERING or node.attributes.get_string("reduction") in ("max", "min", "mean")
+    wraps = node.op_type in (*_SELECTING, *_WHOLE, "Equal", "NonZero") or node.op_type.startswith("Bitwise")
+    return (old, new) == (_T.UINT64, _T.INT64) and wraps and not ordered
+
+
+def stays_changed(node: ir.Node, old: ir.DataType, new: ir.DataType) -> bool:
+    """Whether the next node may read a result as it is. Whole numbers must first wrap as their own type does."""
+    return old.is_floating_point() or is_selecting(node) or not is_exact(old, new)
+
+
+def is_taken(target: Target, node: ir.Node, opset: int, plan: Plan) -> bool:
+    new = {(slot.kind, slot.place): dtype for slot, dtype in plan.items()}
+    inputs = [new.get(("input", place), value and value.type) for place, value in enumerate(node.inputs)]
+    outputs = [
+        new.get(("output", place), value.type if value.name else None) for place, value in enumerate(node.outputs)
+    ]
+    return target.takes(node, opset, inputs, outputs)
 
 
 def slots_of(node: ir.Node, opset: int) -> list[Slot]:
@@ -178,18 +201,6 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
         )
     # A float out of range does not wrap when it is cast back, and small types are often out of range.
     return is_selecting(node) or (whole and old.bitwidth >= 32)
-
-
-def caveat(node: ir.Node, plan: Plan) -> str | None:
-    """When the node's result is wrong although the new type holds all its inputs."""
-    for slot, new in plan.items():
-        if slot.writes and not slot.dtype.is_floating_point():
-            if new.is_floating_point() and is_exact(slot.dtype, new) and not is_selecting(node):
-                return f"a result beyond the range of {type_name(slot.dtype)} does not wrap as it did"
-            shape = dims(node.inputs[0]) if node.op_type in ("ReduceMax", "ReduceMin") else ()
-            if shape is None or not all(isinstance(size, int) for size in shape):
-                return "an empty input may give another result"
-    return None
 
 
 def misfit(node: ir.Node, plan: Plan) -> str | None:

@@ -1,83 +1,186 @@
-"""Computes nodes in types that the target has, with the fewest casts. The model's inputs and outputs keep theirs.
+"""Rewrites the nodes that the target lacks for their types. The model's inputs and outputs keep their types.
 
-The nodes that the target lacks must change. Those between them may, and a minimum cut tells which of those save casts.
+A node is computed in another type where that is exact, or else written in other ops that the target has for its type.
+Only with --allow-lossy is it computed in a type that loses digits. The nodes between those that change their type may
+change too, and a minimum cut tells which of them save casts.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import type_name
+from onnxferry.analysis.result import Analysis, dims, fixed_sizes, type_name
 from onnxferry.errors import UnsupportedError, counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.editing import drop_unused_constants
+from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.editing import detach, hold_constants, replace_node
 from onnxferry.graph.labels import label
-from onnxferry.graph.origins import inherit_origin, mark_rewritten
-from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.graph.schemas import opset_of
+from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
+from onnxferry.ops.definition import FormError
+from onnxferry.opsets.moving import raise_opset
 from onnxferry.rewrites.context import RewriteContext, name_of
 from onnxferry.rewrites.equivalents import Replacer
+from onnxferry.rewrites.exact_forms import exact_form
 from onnxferry.rewrites.min_cut import SINK, SOURCE, source_side
+from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
+from onnxferry.rewrites.retyping import Retyper
 from onnxferry.rewrites.type_plans import (
-    TYPE_ATTRIBUTES,
     Plan,
-    Slot,
-    caveat,
+    ignores_sign,
     is_exact,
     is_selecting,
+    is_taken,
     may_change,
     misfit,
     plans_for,
     slots_of,
+    stays_changed,
 )
 
+ALLOW_LOSSY = "If that does no harm, give --allow-lossy."
 _Change = tuple[ir.DataType, ir.DataType]
 
 
 def convert_types(job: RewriteContext) -> bool:
-    """Computes the node in a type that the target has, between casts."""
-    inlined = job.inline()
-    opset, replacer = opset_of(job.model) or 1, Replacer(job)
-    with job.analysed() as facts:
-        nodes = [n for n in scopes.nodes(job.model.graph) if not n.domain and n not in facts.problems]
-        lacking = [n for n in nodes if job.target.has_op("", n.op_type, opset) and not job.target.takes(n, opset)]
-        plans = {node: plan for node in lacking if (plan := _best_plan(job, node, opset))}
-        needed = dict(plans)
-        for change in dict.fromkeys((slot.dtype, new) for plan in needed.values() for slot, new in plan.items()):
-            plans.update(_cheaper_changed(job, [node for node in nodes if node not in plans], plans, change))
-        _warn_of_caveats(job, plans)
-        casts = _Converter(job, opset).apply(plans)
-        for node in lacking:
-            if node not in plans:
-                replacer.replace(node, opset)
+    """Computes the node exactly, in another type or by other ops, or else in a narrower type with --allow-lossy."""
+    modified = job.inline()
+    # Other types wait for the next round, since the casts for all of them are placed together.
+    if _write_exact_forms(job):
+        return True
+    opset = opset_of(job.model) or 1
+    with job.analysed() as analysis:
+        planner = _Planner(job, analysis)
+        plans, losses = {}, {}
+        for node in planner.lacking():
+            if plan := planner.exact_plan(node):
+                plans[node] = plan
+            elif plan := planner.lossy_plan(node):
+                plans[node], losses[node] = plan, str(planner.loss(node, plan))
+        _admit(job, losses, plans)
+        for change in dict.fromkeys((slot.dtype, new) for plan in plans.values() for slot, new in plan.items()):
+            plans.update(_cheaper_changed(job, [node for node in planner.nodes if node not in plans], plans, change))
+        retyper = Retyper(job, opset)
+        casts = retyper.apply(plans)
+    retyper.restore_names()
     _report(job, plans, casts)
-    return replacer.finish() or bool(plans) or inlined
+    return modified or bool(plans)
 
 
-def _best_plan(job: RewriteContext, node: ir.Node, opset: int) -> Plan | None:
-    obstacle = None
-    for plan in plans_for(node, opset, job.target.rounds_doubles):
-        if _is_taken(job, node, opset, plan) and all(_can_cast(job, opset, s.dtype, new) for s, new in plan.items()):
+def _write_exact_forms(job: RewriteContext) -> bool:
+    """For the nodes that no other type computes exactly: a form of ours, or else the standard's function."""
+    opset, replacer, written = opset_of(job.model) or 1, Replacer(job), Counter[str]()
+    with job.analysed() as analysis:
+        planner = _Planner(job, analysis)
+        stuck = [node for node in planner.lacking() if not planner.exact_plan(node)]
+        is_too_old = opset < OLDEST_OPSET and any(map(exact_form, stuck))
+        for node in () if is_too_old else stuck:
+            if planner.write_exact_form(node):
+                written[node.op_type] += 1
+            else:
+                replacer.replace(node, opset)
+    if is_too_old:
+        raise_opset(job.model, OLDEST_OPSET, job.infer)
+        job.changes.append(f"opset raised from {opset} to {OLDEST_OPSET}")
+        _write_exact_forms(job)
+    for op_type, count in written.items():
+        job.changes.append(f"{op_type}: {counted(count, 'node')} written in ops that the target has for that type")
+    return replacer.finish() or bool(written) or is_too_old
+
+
+class _Planner:
+    def __init__(self, job: RewriteContext, analysis: Analysis) -> None:
+        self._job, self._opset, self._ranges = job, opset_of(job.model) or 1, Ranges(analysis)
+        self._taken = scopes.taken_names(job.model)
+        self.nodes = [n for n in scopes.nodes(job.model.graph) if not n.domain and n not in analysis.problems]
+
+    def lacking(self) -> list[ir.Node]:
+        target, opset = self._job.target, self._opset
+        return [n for n in self.nodes if target.has_op("", n.op_type, opset) and not target.takes(n, opset)]
+
+    def exact_plan(self, node: ir.Node) -> Plan | None:
+        return next((plan for plan in self._plans(node) if self.loss(node, plan) is None), None)
+
+    def lossy_plan(self, node: ir.Node) -> Plan | None:
+        job, obstacle = self._job, None
+        for plan in self._plans(node):
             if (cause := misfit(node, plan)) is None:
                 return plan
             obstacle = obstacle or cause
-    if obstacle:
-        raise UnsupportedError(
-            f"{label(job.model)}: {job.target.title} has {node.op_type} only in other types than {name_of(node)} has, "
-            f"and {obstacle}. Change that constant, or the model around it."
-        )
-    return None
+        if obstacle:
+            raise UnsupportedError(
+                f"{label(job.model)}: {job.target.title} has {node.op_type} only in other types than {name_of(node)} "
+                f"has, and {obstacle}. Change that constant, or the model around it."
+            )
+        return None
+
+    def loss(self, node: ir.Node, plan: Plan) -> str | None:
+        """How the node's result may differ under this plan. None if it cannot."""
+        for slot, new in plan.items():
+            old, change = slot.dtype, f"computing {type_name(slot.dtype)} in {type_name(new)}"
+            if node.op_type in ("EyeLike", "Shape", "Size") or ignores_sign(node, old, new):
+                continue
+            if old.is_floating_point():
+                if not is_exact(old, new):
+                    return f"{change} loses precision"
+            elif not self._ranges.of(slot.value).is_within(held := whole_numbers_of(new)):
+                return f"{change} gets numbers beyond {held.high:,} wrong"
+            elif (
+                slot.writes and new.is_floating_point() and not (is_selecting(node) or self._ranges.proven(slot.value))
+            ):
+                return f"{change} does not wrap a result that is out of range"
+        return "another type gives another result for an empty input" if _may_be_empty(node, plan) else None
+
+    def write_exact_form(self, node: ir.Node) -> bool:
+        """Only if the target takes each of the new nodes, as it is or in a type that is exact."""
+        graph, target = node.graph, self._job.target
+        if (form := exact_form(node)) is None or graph is None:
+            return False
+        b = Body(self._opset, self._taken)
+        b.prefix = f"{name_of(node)}."
+        try:
+            made = form(b, node, *node.inputs)
+        except (FormError, NewerOpsetNeededError):
+            made = None
+        if made is None or not all(target.takes(new, self._opset) or self.exact_plan(new) for new in b.nodes):
+            detach(b.nodes)
+            return False
+        replace_node(node, b, [made] if isinstance(made, ir.Value) else made)
+        hold_constants(graph, b.constants)
+        return True
+
+    def _plans(self, node: ir.Node) -> Iterator[Plan]:
+        job, opset = self._job, self._opset
+        for plan in plans_for(node, opset, job.target.rounds_doubles):
+            if is_taken(job.target, node, opset, plan) and all(
+                _can_cast(job, opset, slot.dtype, new) for slot, new in plan.items()
+            ):
+                yield plan
 
 
-def _is_taken(job: RewriteContext, node: ir.Node, opset: int, plan: Plan) -> bool:
-    new = {(slot.kind, slot.place): dtype for slot, dtype in plan.items()}
-    inputs = [new.get(("input", place), value and value.type) for place, value in enumerate(node.inputs)]
-    outputs = [
-        new.get(("output", place), value.type if value.name else None) for place, value in enumerate(node.outputs)
-    ]
-    return job.target.takes(node, opset, inputs, outputs)
+def _may_be_empty(node: ir.Node, plan: Plan) -> bool:
+    """The largest or least of no whole numbers is the limit of their type."""
+    if node.op_type not in ("ReduceMax", "ReduceMin") or all(slot.dtype.is_floating_point() for slot in plan):
+        return False
+    shape = fixed_sizes(dims(node.inputs[0]))
+    return shape is None or 0 in shape
+
+
+def _admit(job: RewriteContext, losses: Mapping[ir.Node, str], plans: Mapping[ir.Node, Plan]) -> None:
+    """Refuses these losses, or if they are allowed, tells the user and the proof."""
+    if losses and not job.allow_lossy:
+        heading = f"{label(job.model)} cannot be adapted to {job.target.name} exactly:"
+        cause = f"{job.target.title} lacks it for this type, and"
+        items = [Diagnostic(node, f"{cause} {loss}.", fix=ALLOW_LOSSY) for node, loss in losses.items()]
+        raise UnsupportedError(format_refusal(heading, items))
+    places = defaultdict(list)
+    for node, loss in losses.items():
+        places[loss].append(name_of(node))
+        for new in plans[node].values():
+            job.narrow_to(new)
+    job.warnings += [f"at {listed(names, 4)}, {loss}." for loss, names in places.items()]
 
 
 def _can_cast(job: RewriteContext, opset: int, old: ir.DataType, new: ir.DataType) -> bool:
@@ -86,11 +189,6 @@ def _can_cast(job: RewriteContext, opset: int, old: ir.DataType, new: ir.DataTyp
         return job.target.takes(node, opset, [source], [to])
 
     return cast(old, new) and cast(new, old)
-
-
-def _stays_changed(node: ir.Node, old: ir.DataType, new: ir.DataType) -> bool:
-    """Whether the next node may read a result as it is. Whole numbers must first wrap as their own type does."""
-    return old.is_floating_point() or is_selecting(node) or not is_exact(old, new)
 
 
 def _cheaper_changed(
@@ -102,15 +200,15 @@ def _cheaper_changed(
     for node in free if old.is_floating_point() or is_exact(old, new) else ():
         slots = [slot for slot in slots_of(node, opset) if slot.dtype == old]
         group = [slot for slot in slots if slot.variable == slots[-1].variable]
-        harmless = not any(slot.writes for slot in group) or _stays_changed(node, old, new)
+        harmless = not any(slot.writes for slot in group) or stays_changed(node, old, new)
         if group and harmless and may_change(node, opset, group, new):
             plan = dict.fromkeys(group, new)
-            if _is_taken(job, node, opset, plan) and not (misfit(node, plan) or caveat(node, plan)):
+            if is_taken(job.target, node, opset, plan) and not (misfit(node, plan) or _may_be_empty(node, plan)):
                 optional[node] = plan
     sides: dict[tuple[object, str, int], Hashable] = {}
     for node, plan in [*plans.items(), *optional.items()]:
         for slot in (slot for slot, dtype in plan.items() if (slot.dtype, dtype) == change):
-            fixed = SOURCE if not slot.writes or _stays_changed(node, old, new) else SINK
+            fixed = SOURCE if not slot.writes or stays_changed(node, old, new) else SINK
             sides[node if slot.body is None else slot.body, slot.kind, slot.place] = node if node in optional else fixed
     groups = []
     for graph in scopes.graphs(job.model.graph):
@@ -129,109 +227,6 @@ def _cheaper_changed(
     return {node: plan for node, plan in optional.items() if node in joined}
 
 
-class _Converter:
-    def __init__(self, job: RewriteContext, opset: int) -> None:
-        self._b, self._opset = job.builder(), opset
-        #: What holds a value in another type.
-        self._stand_ins: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
-        self._casts: list[ir.Node] = []
-
-    def apply(self, plans: Mapping[ir.Node, Plan]) -> int:
-        """Returns the number of casts added."""
-        for node, plan in plans.items():
-            first = len(self._casts)
-            for slot, new in plan.items():
-                if slot.writes:
-                    self._retype(node, slot, new)
-            self._set_attributes(node)
-            mark_rewritten(node)
-            inherit_origin(self._casts[first:], node)
-        for node, plan in plans.items():
-            first = len(self._casts)
-            for slot, new in plan.items():
-                if slot.kind == "input":
-                    node.replace_input_with(slot.place, self._as_type(node.inputs[slot.place], new))
-                elif slot.kind == "body output" and slot.body is not None:
-                    self._return(node, slot.body, slot.place, new)
-            inherit_origin(self._casts[first:], node)
-            if node.op_type == "Cast" and node.inputs[0] is not None and node.inputs[0].dtype == node.outputs[0].dtype:
-                node.op_type = "Identity"
-                node.attributes.clear()
-        for cast in self._casts:
-            if cast.graph is not None and not cast.outputs[0].uses() and not cast.outputs[0].is_graph_output():
-                cast.graph.remove(cast, safe=True)
-        drop_unused_constants(dict.fromkeys(slot.value for plan in plans.values() for slot in plan if not slot.writes))
-        return sum(cast.graph is not None for cast in self._casts)
-
-    def _retype(self, node: ir.Node, slot: Slot, new: ir.DataType) -> None:
-        """A cast back to the old type takes over the value's name and its readers."""
-        value = slot.value
-        back = self._cast(value, slot.dtype, new)
-        cast = self._casts[-1]
-        value.replace_all_uses_with(back, replace_graph_outputs=True)
-        cast.replace_input_with(0, value)
-        value.name, back.name, value.type = back.name, value.name, ir.TensorType(new)
-        if _stays_changed(node, slot.dtype, new):
-            self._stand_ins[back, new] = value
-
-    def _set_attributes(self, node: ir.Node) -> None:
-        schema, dtype = standard_schema(node.op_type, self._opset), node.outputs[0].dtype
-        assert schema is not None
-        assert dtype is not None
-        # Where one is left out it follows the input's type, which may have changed.
-        for name in set(TYPE_ATTRIBUTES) & set(schema.attributes):
-            node.attributes[name] = ir.AttrInt64(name, int(dtype))
-        if node.op_type == "ConstantOfShape" and (tensor := node.attributes.get_tensor("value")) is not None:
-            node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
-
-    def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:
-        value = self._as_type(body.outputs[place], new)
-        if value.producer() is None or value.graph is not body or value.is_graph_output():
-            shape, value = value.shape, self._b.op("Identity", value)
-            value.shape = shape
-            body.append(self._b.nodes[-1])
-            inherit_origin([body[-1]], owner)
-        body.outputs[place] = value
-
-    def _as_type(self, value: ir.Value | None, new: ir.DataType) -> ir.Value:
-        assert value is not None
-        assert value.graph is not None
-        if (value, new) not in self._stand_ins:
-            if (tensor := constant_tensor(value)) is None:
-                made = self._cast(value, new, new)
-            else:
-                name, shape = self._b.fresh_name(f"{value.name}.{type_name(new)}"), ir.Shape(tensor.shape.numpy())
-                lazy = ir.LazyTensor(lambda: ir.Tensor(np.asarray(tensor.numpy(), new.numpy())), new, shape, name=name)
-                made = ir.Value(name=name, type=ir.TensorType(new), shape=shape, const_value=lazy)
-                value.graph.register_initializer(made)
-            self._stand_ins[value, new] = made
-        return self._stand_ins[value, new]
-
-    def _cast(self, value: ir.Value, to: ir.DataType, new: ir.DataType) -> ir.Value:
-        """Right where the value is defined, so that one cast serves every reader, in every iteration."""
-        graph, producer = value.graph, value.producer()
-        assert graph is not None
-        self._b.restart(f"{value.name}.{type_name(new)}.")
-        node = self._b.node("Cast", [value], {"to": int(to)})
-        node.outputs[0].shape = value.shape
-        if producer is not None:
-            graph.insert_after(producer, node)
-        elif len(graph):
-            graph.insert_before(graph[0], node)
-        else:
-            graph.append(node)
-        self._casts.append(node)
-        return node.outputs[0]
-
-
-def _warn_of_caveats(job: RewriteContext, plans: Mapping[ir.Node, Plan]) -> None:
-    nodes = defaultdict(list)
-    for node, plan in plans.items():
-        if text := caveat(node, plan):
-            nodes[text].append(name_of(node))
-    job.warnings += [f"computed in another type at {listed(names, 4)}: {text}." for text, names in nodes.items()]
-
-
 def _report(job: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) -> None:
     changed: dict[_Change, list[str]] = defaultdict(list)
     for node, plan in plans.items():
@@ -240,10 +235,5 @@ def _report(job: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) -> N
     for (old, new), names in changed.items():
         what = f"{type_name(old)} computed in {type_name(new)}"
         job.changes.append(f"{what} at {counted(len(names), 'node')}: {listed(names, 4)}")
-        if not is_exact(old, new):
-            job.narrowed_to = min(new, job.narrowed_to or new, key=lambda dtype: (dtype.is_integer(), dtype.itemsize))
-            limit = f"{int(new.max):,}" if new.is_integer() else f"2^{np.finfo(new.numpy()).nmant + 1}"
-            loss = "precision is lost" if old.is_floating_point() else f"numbers beyond {limit} come out wrong"
-            job.warnings.append(f"{what} at {listed(names, 4)}: {loss}.")
     if plans:
         job.changes.append(f"{counted(casts, 'Cast node')} added")

@@ -120,27 +120,24 @@ def test_n_bits_weights_stay_quantized_and_unread(bits, opset, stored):
     model, _ = lowered(N_BITS, inputs, attributes, constants=WEIGHTS, opset=opset)
     tensors = [value.const_value for value in model.graph.initializers.values()]
     assert all(isinstance(tensor, ir.LazyTensor) for tensor in tensors)
-    (matrix,) = [tensor for tensor in tensors if tensor.shape == [attributes["K"], attributes["N"]]]
+    (matrix,) = [tensor for tensor in tensors if tensor.shape == [attributes["N"], attributes["K"]]]
     assert matrix.dtype.bitwidth == stored
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
-def test_n_bits_survives_being_fused_again(bits):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+def test_n_bits_is_exact_in_a_default_session(bits):
     for rng in seeded(8):
         inputs, attributes = n_bits_case(rng, bits, pick(rng, "absent", "packed"))
         model, feeds = lowered(N_BITS, inputs, attributes, constants=WEIGHTS, opset=25)
-        got = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options).run(None, feeds)
+        got = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString()).run(None, feeds)
         np.testing.assert_allclose(got, run_native(N_BITS, inputs, attributes), 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize(("bits", "accuracy_level"), [(4, 0), (8, 4)])
-def test_adapt_tells_once_of_each_way_in_which_onnx_runtime_rounds(caplog, bits, accuracy_level):
+def test_adapt_tells_once_that_the_original_rounded(caplog, bits, accuracy_level):
     inputs, attributes = n_bits_case(np.random.default_rng(0), bits, "absent")
     model, _ = one_node(N_BITS, inputs, attributes | {"accuracy_level": accuracy_level}, constants=WEIGHTS)
     onnxferry.adapt(model, "onnx")
-    assert caplog.text.count("session.qdq_matmulnbits_accuracy_level") == 1
     assert caplog.text.count("accuracy_level=4") == (accuracy_level == 4)
 
 

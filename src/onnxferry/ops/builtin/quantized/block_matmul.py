@@ -33,12 +33,10 @@ N_BITS = Op(
     "MatMulNBits",
     doc="""Multiplies A by weights of 2, 4 or 8 bits, each block of which has its own scale and zero point.
 
-    The body is a blocked DequantizeLinear (opset 21) and a MatMul, so the weights stay quantized. 2-bit weights take 4
-    bits each in a model below opset 25, or if N is no multiple of 4. With float zero points, `g_idx`, or weights that
-    are not constants, the body keeps B as it is and unpacks it in the graph.
-
-    ONNX Runtime by default fuses DequantizeLinear and MatMul into a kernel that rounds A to 8 bits. For the exact
-    product, set the session option `session.qdq_matmulnbits_accuracy_level` to `1`.
+    The body is a blocked DequantizeLinear (opset 21), a Transpose and a MatMul, so the weights stay quantized. Without
+    the Transpose, ONNX Runtime would fuse the other two into a kernel that rounds A to 8 bits. 2-bit weights take 4
+    bits each in a model below opset 25. With float zero points, `g_idx`, or weights that are not constants, the body
+    keeps B as it is and unpacks it in the graph.
 
     Packed zero points count together with `g_idx` too, although ONNX Runtime's CPU kernel then ignores them.
     """,
@@ -168,25 +166,28 @@ def _check_size(node: Node, name: str, value: ir.Value | None, row_length: int) 
 
 
 def _dequantize_blocks(b: Body, node: Node, data: ir.Value, scales: ir.Value, zeros: ir.Value | None) -> ir.Value:
-    """The [K, N] weights, in the form that runtimes know as a weight-only quantized MatMul."""
+    """The [K, N] weights. They are stored as [N, K], which ONNX Runtime does not fuse into its inexact kernel."""
     b.require(21)
     blocks, rows, bits = _blocks(node), node["N"], node["bits"]
-    # ONNX Runtime's fusion misreads 2-bit weights whose rows do not fill whole bytes.
-    stored_bits = 4 if bits == 2 and (b.opset < 25 or rows % 4) else bits
+    stored_bits = 4 if bits == 2 and b.opset < 25 else bits
     dtype = ir.DataType[f"UINT{stored_bits}"]
 
-    def columns(source: ir.Value, length: int) -> ir.Value:
+    def without_padding(source: ir.Value, length: int) -> ir.Value:
         def repack(array: Array) -> Array:
-            return packed(unpacked(array.reshape(rows, -1), bits)[:, :length].T.ravel(), stored_bits)
+            return packed(unpacked(array.reshape(rows, -1), bits)[:, :length].ravel(), stored_bits)
 
-        return b.weight(dtype, [length, rows], repack, source, key=("columns", bits))
+        return b.weight(dtype, [rows, length], repack, source, key=("rows", bits))
 
     def middle() -> Array:
         return packed(np.full(blocks * rows, 2 ** (bits - 1), np.uint8), stored_bits)
 
-    scales = b.weight(b.dtype(scales), [blocks, rows], lambda array: array.reshape(rows, -1).T, scales, key="scales")
-    zeros = b.weight(dtype, [blocks, rows], middle, key=("middle", bits)) if zeros is None else columns(zeros, blocks)
-    return b.DequantizeLinear(columns(data, node["K"]), scales, zeros, axis=0, block_size=node["block_size"])
+    scales = b.weight(b.dtype(scales), [rows, blocks], lambda array: array, scales, key="scales")
+    if zeros is None:
+        zeros = b.weight(dtype, [rows, blocks], middle, key=("middle", bits))
+    else:
+        zeros = without_padding(zeros, blocks)
+    weights = b.DequantizeLinear(without_padding(data, node["K"]), scales, zeros, axis=1, block_size=node["block_size"])
+    return b.Transpose(weights, perm=[1, 0])
 
 
 def _unpack_in_graph(

@@ -1,0 +1,245 @@
+"""Standard ops in terms of others that runtimes have for float64 and 64-bit integers, so that no digit is lost.
+
+A form takes a builder, the node and its inputs, and is written for opset 13 on.
+It raises FormError where it does not apply.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.ops.body import Body
+from onnxferry.ops.definition import FormError
+from onnxferry.rewrites import exact_windows
+from onnxferry.rewrites.formulas import expm1, log1p
+from onnxferry.rewrites.ranges import whole_numbers_of
+
+ExactForm = Callable[..., ir.Value | Sequence[ir.Value]]
+
+_T = ir.DataType
+# Beyond this, erf rounds to 1. Up to it, a quadrature of that many points is right to the last bits.
+_ERF_LIMIT, _ERF_POINTS = 6.0, 24
+# Beyond this, adding 1 to the square of a number changes nothing.
+_LARGE = 2.0**28
+
+
+def exact_form(node: ir.Node) -> ExactForm | None:
+    dtype = next((value.dtype for value in node.inputs if value is not None), None)
+    if node.domain or dtype is None:
+        return None
+    if dtype == _T.UINT64 and node.op_type in ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Unique"):
+        return _in_signed_order
+    return _ANY_TYPE.get(node.op_type) or (_FLOAT64 if dtype == _T.DOUBLE else _INTEGERS).get(node.op_type)
+
+
+def _attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def _clip(b: Body, node: ir.Node, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None) -> ir.Value:
+    x = x if low is None else b.Max(x, low)
+    return x if high is None else b.Min(x, high)
+
+
+def _gemm(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, c: ir.Value | None = None) -> ir.Value:
+    def scaled(value: ir.Value, name: str) -> ir.Value:
+        factor = node.attributes.get_float(name, 1.0)
+        if b.dtype(x).is_integer() and not (factor.is_integer() and b.dtype(x).min <= factor <= b.dtype(x).max):
+            raise FormError(f"its {name} is no number of its type.")
+        return value if factor == 1 else b.Mul(value, factor)
+
+    x = b.Transpose(x, perm=[1, 0]) if node.attributes.get_int("transA", 0) else x
+    w = b.Transpose(w, perm=[1, 0]) if node.attributes.get_int("transB", 0) else w
+    product = scaled(b.MatMul(x, w), "alpha")
+    return product if c is None else b.Add(product, scaled(c, "beta"))
+
+
+def _one_hot(b: Body, node: ir.Node, indices: ir.Value, depth: ir.Value, values: ir.Value) -> ir.Value:
+    if (indices.dtype, depth.dtype, values.dtype) == (_T.INT64, _T.INT64, _T.FLOAT):
+        raise FormError("it has the plainest types already.")
+    hot = b.OneHot(b.cast(indices, _T.INT64), b.cast(depth, _T.INT64), np.float32([0, 1]), **_attributes(node))
+    return b.Gather(values, b.cast(hot, _T.INT64))
+
+
+def _non_zero(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    if x.dtype in (_T.BOOL, _T.STRING):
+        raise FormError("it is no number.")
+    return b.NonZero(b.cast(x, _T.BOOL))
+
+
+def _resize(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> ir.Value:
+    """The nearest neighbour only picks elements, so their positions can be resized in their place."""
+    mode = node.attributes.get_string("coordinate_transformation_mode")
+    if node.attributes.get_string("mode", "nearest") != "nearest" or mode == "tf_crop_and_resize":
+        raise FormError("it computes new elements.")
+    if x.dtype == _T.INT32:
+        raise FormError("it has the type of positions already.")
+    positions = b.Reshape(b.cast(b.Range(np.int64(0), b.Size(x), np.int64(1)), _T.INT32), b.Shape(x))
+    return b.Gather(b.Reshape(x, [-1]), b.Resize(positions, *others, **_attributes(node)))
+
+
+def _extreme(b: Body, node: ir.Node, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
+    """ReduceMax and ReduceMin in a wider type. Of no elements, they must give the narrow type's limit."""
+    dtype = b.dtype(x)
+    if dtype.bitwidth >= 32 and dtype != _T.UINT32:
+        raise FormError("no wider type is at hand.")
+    wide = b.op(node.op_type, b.cast(x, _T.INT64 if dtype == _T.UINT32 else _T.INT32), *axes, **_attributes(node))
+    low, high = whole_numbers_of(dtype)
+    return b.cast(b.Max(wide, low) if node.op_type == "ReduceMax" else b.Min(wide, high), dtype)
+
+
+def _in_signed_order(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> list[ir.Value]:
+    """Adding 2^63, which wraps, turns the order of uint64 into that of int64, and back."""
+    shift = np.int64(-(2**63))
+    signed = b.Add(b.cast(x, _T.INT64), shift)
+    results = list(b.outputs(node.op_type, len(node.outputs), signed, *others, **_attributes(node)))
+    if not node.op_type.startswith("Arg"):
+        results[0] = b.cast(b.Add(results[0], shift), _T.UINT64)
+    return results
+
+
+def _spatial_axes(b: Body, x: ir.Value) -> list[int]:
+    return list(range(2, b.rank(x)))
+
+
+def _global_lp_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    p = node.attributes.get_int("p", 2)
+    return b.Pow(b.ReduceSum(b.Pow(b.Abs(x), p), axes=_spatial_axes(b, x)), 1 / p)
+
+
+def _instance_norm(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir.Value) -> ir.Value:
+    axes = _spatial_axes(b, x)
+    centered = b.Sub(x, b.ReduceMean(x, axes=axes))
+    variance = b.Add(b.ReduceMean(b.Mul(centered, centered), axes=axes), _number(node, "epsilon", 1e-5))
+    scale, bias = (b.Reshape(each, [-1, *[1] * len(axes)]) for each in (scale, bias))
+    return b.Add(b.Mul(b.Div(centered, b.Sqrt(variance)), scale), bias)
+
+
+def _hardmax(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    axis = node.attributes.get_int("axis", -1)
+    is_largest = b.Equal(x, b.ReduceMax(x, axes=[axis]))
+    return b.cast(b.Hardmax(b.cast(is_largest, _T.FLOAT), axis=axis), _T.DOUBLE)
+
+
+def _number(node: ir.Node, name: str, default: float) -> float:
+    """A default is a float32, as a given attribute is."""
+    return node.attributes.get_float(name, float(np.float32(default)))
+
+
+def _elu(b: Body, x: ir.Value, alpha: float) -> ir.Value:
+    return b.Where(b.Less(x, 0.0), b.Mul(expm1(b, x), alpha), x)
+
+
+def _selu(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    return b.Mul(_elu(b, x, _number(node, "alpha", 1.6732632423)), _number(node, "gamma", 1.0507009873))
+
+
+def _hard_sigmoid(b: Body, x: ir.Value, alpha: float, beta: float) -> ir.Value:
+    return b.Min(b.Max(b.Add(b.Mul(x, alpha), beta), 0.0), 1.0)
+
+
+def _softplus(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    return b.Add(b.Max(x, 0.0), log1p(b, b.Exp(b.Neg(b.Abs(x)))))
+
+
+def _cosh(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    # The whole exponential would overflow a little before the result does.
+    root = b.Exp(b.Mul(b.Abs(x), 0.5))
+    return b.Add(b.Mul(b.Mul(root, 0.5), root), b.Mul(b.Exp(b.Neg(b.Abs(x))), 0.5))
+
+
+def _sinh(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    near = b.Mul(b.Sub(expm1(b, x), expm1(b, b.Neg(x))), 0.5)
+    return b.Where(b.Less(b.Abs(x), 20.0), near, b.Mul(b.Sign(x), _cosh(b, node, x)))
+
+
+def _asinh(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    size, square = b.Abs(x), b.Mul(x, x)
+    near = log1p(b, b.Add(size, b.Div(square, b.Add(b.Sqrt(b.Add(square, 1.0)), 1.0))))
+    return b.Mul(b.Sign(x), b.Where(b.Less(size, _LARGE), near, b.Add(b.Log(size), math.log(2))))
+
+
+def _acosh(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    above = b.Sub(x, 1.0)
+    near = log1p(b, b.Add(above, b.Mul(b.Sqrt(above), b.Sqrt(b.Add(x, 1.0)))))
+    return b.Where(b.Less(x, _LARGE), near, b.Add(b.Log(x), math.log(2)))
+
+
+def _angle(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    """Asin, Acos and Atan. The float32 result is corrected twice by the tangent of its error, which cubes it."""
+    angle = b.cast(b.op(node.op_type, b.cast(x, _T.FLOAT)), _T.DOUBLE)
+    if node.op_type == "Atan":
+        rise, run = b.Min(b.Max(x, -1e150), 1e150), b.constant(1.0, _T.DOUBLE)
+    else:
+        other = b.Sqrt(b.Mul(b.Sub(1.0, x), b.Add(1.0, x)))
+        rise, run = (x, other) if node.op_type == "Asin" else (other, x)
+    for _ in range(2):
+        sine, cosine = b.Sin(angle), b.Cos(angle)
+        across, along = b.Sub(b.Mul(rise, cosine), b.Mul(run, sine)), b.Add(b.Mul(run, cosine), b.Mul(rise, sine))
+        angle = b.Add(angle, b.Div(across, along))
+    return angle
+
+
+def _erf(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    """The integral that defines it, by Gauss-Legendre quadrature. Its integrand is even, so half the points do."""
+    points, weights = (each[_ERF_POINTS:] for each in np.polynomial.legendre.leggauss(2 * _ERF_POINTS))
+    bounded = b.Min(b.Max(x, -_ERF_LIMIT), _ERF_LIMIT)
+    terms = b.Exp(b.Mul(b.Unsqueeze(b.Mul(bounded, bounded), axes=[-1]), -(points**2)))
+    integral = b.ReduceSum(b.Mul(terms, weights / weights.sum() * 2 / math.sqrt(math.pi)), axes=[-1], keepdims=0)
+    return b.Where(
+        b.Less(b.Abs(x), _ERF_LIMIT), b.Min(b.Max(b.Mul(x, integral), -1.0), 1.0), b.Div(bounded, _ERF_LIMIT)
+    )
+
+
+_ANY_TYPE: dict[str, ExactForm] = {
+    "Clip": _clip,
+    "Gemm": _gemm,
+    "NonZero": _non_zero,
+    "OneHot": _one_hot,
+    "PRelu": lambda b, node, x, slope: b.Where(b.Less(x, 0), b.Mul(x, slope), x),
+    "Relu": lambda b, node, x: b.Max(x, 0),
+    "Resize": _resize,
+    "Sum": lambda b, node, *terms: functools.reduce(b.Add, terms),
+}
+_INTEGERS: dict[str, ExactForm] = {
+    "Abs": lambda b, node, x: b.Max(x, b.Neg(x)) if b.dtype(x).is_signed() else x,
+    "Neg": lambda b, node, x: b.Sub(0, x),
+    "ReduceMax": _extreme,
+    "ReduceMin": _extreme,
+    "Sign": lambda b, node, x: b.Sub(*(b.cast(test, b.dtype(x)) for test in (b.Greater(x, 0), b.Less(x, 0)))),
+}
+_FLOAT64: dict[str, ExactForm] = {
+    "Acos": _angle,
+    "Acosh": _acosh,
+    "Asin": _angle,
+    "Asinh": _asinh,
+    "Atan": _angle,
+    "Atanh": lambda b, node, x: b.Mul(b.Sub(log1p(b, x), log1p(b, b.Neg(x))), 0.5),
+    "AveragePool": exact_windows.average_pool,
+    "Conv": exact_windows.convolution,
+    "ConvTranspose": exact_windows.convolution,
+    "Cosh": _cosh,
+    "Elu": lambda b, node, x: _elu(b, x, _number(node, "alpha", 1.0)),
+    "Erf": _erf,
+    "GlobalAveragePool": lambda b, node, x: b.ReduceMean(x, axes=_spatial_axes(b, x)),
+    "GlobalLpPool": _global_lp_pool,
+    "GlobalMaxPool": lambda b, node, x: b.ReduceMax(x, axes=_spatial_axes(b, x)),
+    "HardSigmoid": lambda b, node, x: _hard_sigmoid(b, x, _number(node, "alpha", 0.2), _number(node, "beta", 0.5)),
+    "HardSwish": lambda b, node, x: b.Mul(x, _hard_sigmoid(b, x, 1 / 6, 0.5)),
+    "Hardmax": _hardmax,
+    "InstanceNormalization": _instance_norm,
+    "LRN": exact_windows.local_response_norm,
+    "LeakyRelu": lambda b, node, x: b.Where(b.Less(x, 0.0), b.Mul(x, _number(node, "alpha", 0.01)), x),
+    "LpPool": exact_windows.lp_pool,
+    "Mean": lambda b, node, *terms: b.Div(functools.reduce(b.Add, terms), len(terms)),
+    "Selu": _selu,
+    "Sinh": _sinh,
+    "Softplus": _softplus,
+    "Softsign": lambda b, node, x: b.Div(x, b.Add(b.Abs(x), 1.0)),
+    "Tan": lambda b, node, x: b.Div(b.Sin(x), b.Cos(x)),
+    "ThresholdedRelu": lambda b, node, x: b.Where(b.Greater(x, _number(node, "alpha", 1.0)), x, 0.0),
+}

@@ -1,0 +1,165 @@
+"""Convolutions and pools as Gather, MatMul and ReduceSum, which runtimes have for more types."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph.padding import Window, sliding_window, transposed_window
+from onnxferry.ops.body import Body
+from onnxferry.ops.definition import FormError
+
+
+@dataclass(frozen=True)
+class _RunTimeSize:
+    """An int64 tensor of one element, with the arithmetic that `padding` needs."""
+
+    b: Body
+    value: ir.Value
+
+    def with_op(self, op_type: str, other: "_RunTimeSize | int") -> "_RunTimeSize":
+        return _RunTimeSize(self.b, self.b.op(op_type, self.value, _operand(other)))
+
+    def __add__(self, other: "_RunTimeSize | int") -> "_RunTimeSize":
+        return self if other == 0 else self.with_op("Add", other)
+
+    def __sub__(self, other: "_RunTimeSize | int") -> "_RunTimeSize":
+        return self if other == 0 else self.with_op("Sub", other)
+
+    def __mul__(self, other: "_RunTimeSize | int") -> "_RunTimeSize":
+        return self if other == 1 else self.with_op("Mul", other)
+
+    def __floordiv__(self, other: int) -> "_RunTimeSize":
+        # Only a node that cannot run divides a negative size, so it does no harm that Div rounds towards zero.
+        return self if other == 1 else self.with_op("Div", other)
+
+
+def convolution(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None = None) -> ir.Value:
+    """Conv and ConvTranspose: each window becomes a row, and each group is one matrix product."""
+    shape = [b.size(w, axis) for axis in range(b.rank(w))]
+    if len(sizes := [size for size in shape if size]) < len(shape):
+        raise FormError("the shape of its weights is not fixed.")
+    groups, kernel, is_transposed = node.attributes.get_int("group", 1), sizes[2:], node.op_type == "ConvTranspose"
+    axes, taps = len(kernel), math.prod(kernel)
+    w = b.Reshape(w, [groups, sizes[0] // groups, sizes[1], taps])
+    w = b.Transpose(w, perm=[0, 1, 3, 2] if is_transposed else [0, 2, 3, 1])
+    reads, writes = (sizes[0] // groups, sizes[1]) if is_transposed else (sizes[1], sizes[0] // groups)
+    windows = _windows(b, node, x, kernel)
+    counts = [_operand(window.size if is_transposed else window.count) for window in windows]
+    x = _with_zeros(b, x, axes)
+    for axis, window in reversed(list(enumerate(windows, 2))):
+        x = b.Gather(
+            x, _sources(b, window) if is_transposed else _within(b, _places(b, window), window.size), axis=axis
+        )
+    # The axes are now the batch, the channels, and for each spatial one its windows and their elements.
+    x = b.Reshape(x, b.ints(-1, groups, reads, *(size for pair in zip(counts, kernel, strict=True) for size in pair)))
+    x = b.Transpose(x, perm=[1, 0, *range(3, 3 + 2 * axes, 2), 2, *range(4, 4 + 2 * axes, 2)])
+    y = b.MatMul(b.Reshape(x, [groups, -1, reads * taps]), b.Reshape(w, [groups, reads * taps, writes]))
+    y = b.Transpose(b.Reshape(y, b.ints(groups, -1, *counts, writes)), perm=[1, 0, axes + 2, *range(2, axes + 2)])
+    y = b.Reshape(y, b.ints(-1, groups * writes, *counts))
+    return y if bias is None else b.Add(y, b.Reshape(bias, [-1, *[1] * axes]))
+
+
+def average_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    windows = _windows(b, node, x, node.attributes.get_ints("kernel_shape", ()))
+    y = _window_sums(b, x, windows)
+    for axis, window in enumerate(windows):
+        places, end = _places(b, window), window.size
+        if node.attributes.get_int("count_include_pad", 0):
+            # What a window reaches beyond the padding, by `ceil_mode`, never counts.
+            places, end = b.Add(places, _operand(window.before)), window.size + window.before + window.after
+        count = b.ReduceSum(b.cast(_is_within(b, places, end), b.dtype(x)), axes=[1], keepdims=0)
+        y = b.Div(y, b.Reshape(count, [-1, *[1] * (len(windows) - axis - 1)]))
+    return y
+
+
+def lp_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    p, windows = node.attributes.get_int("p", 2), _windows(b, node, x, node.attributes.get_ints("kernel_shape", ()))
+    return b.Pow(_window_sums(b, b.Pow(b.Abs(x), p), windows), 1 / p)
+
+
+def local_response_norm(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    get, size = node.attributes.get_float, node.attributes.get_int("size", 1)
+    window = sliding_window(_size(b, x, 1), size, auto_pad="SAME_UPPER")
+    squares = b.Pad(b.Mul(x, x), [*[0] * (b.rank(x) + 1), 1, *[0] * (b.rank(x) - 2)])
+    sums = b.ReduceSum(b.Gather(squares, _within(b, _places(b, window), window.size), axis=1), axes=[2], keepdims=0)
+    scale = get("alpha", float(np.float32(1e-4))) / size
+    return b.Div(x, b.Pow(b.Add(b.Mul(sums, scale), get("bias", 1.0)), get("beta", 0.75)))
+
+
+def _windows(b: Body, node: ir.Node, x: ir.Value, kernel: Sequence[int]) -> list[Window]:
+    axes, given = len(kernel), node.attributes
+    strides, dilations = (given.get_ints(name, [1] * axes) for name in ("strides", "dilations"))
+    pads, auto_pad = given.get_ints("pads", [0] * 2 * axes), given.get_string("auto_pad", "NOTSET")
+    windows = []
+    for axis in range(axes):
+        form = kernel[axis], strides[axis], dilations[axis], (pads[axis], pads[axes + axis]), auto_pad
+        size = _size(b, x, axis + 2)
+        if node.op_type == "ConvTranspose":
+            extra, wanted = given.get_ints("output_padding", [0] * axes), given.get_ints("output_shape")
+            length = wanted[axis - axes] if wanted else None
+            window = transposed_window(size, *form, output_padding=extra[axis], output_size=length, maximum=_maximum)
+        else:
+            window = sliding_window(size, *form, ceil_mode=bool(given.get_int("ceil_mode", 0)), maximum=_maximum)
+        windows.append(window)
+    return windows
+
+
+def _window_sums(b: Body, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
+    x = _with_zeros(b, x, len(windows))
+    for axis, window in enumerate(windows, 2):
+        elements = b.Gather(x, _within(b, _places(b, window), window.size), axis=axis)
+        x = b.ReduceSum(elements, axes=[axis + 1], keepdims=0)
+    return x
+
+
+def _with_zeros(b: Body, x: ir.Value, axes: int) -> ir.Value:
+    """One zero at the end of each spatial axis stands for all the padding."""
+    return b.Pad(x, [*[0] * (axes + 4), *[1] * axes])
+
+
+def _places(b: Body, window: Window) -> ir.Value:
+    """[windows, kernel]: where each element of each window lies on the axis without its padding."""
+    starts = b.Sub(b.Mul(_column(b, window.count), window.stride), _operand(window.before))
+    return b.Add(starts, _offsets(window))
+
+
+def _sources(b: Body, window: Window) -> ir.Value:
+    """[outputs, kernel]: which input of a ConvTranspose each weight takes to each output."""
+    starts = b.Sub(b.Add(_column(b, window.size), _operand(window.before)), _offsets(window))
+    on_stride = b.Equal(b.Mod(starts, window.stride), 0)
+    return _within(b, b.Where(on_stride, b.Div(starts, window.stride), -1), window.count)
+
+
+def _offsets(window: Window) -> Any:
+    return np.arange(window.kernel, dtype=np.int64) * window.dilation
+
+
+def _column(b: Body, count: _RunTimeSize | int) -> ir.Value:
+    limit = np.int64(count) if isinstance(count, int) else b.Squeeze(count.value, axes=[0])
+    return b.Unsqueeze(b.Range(np.int64(0), limit, np.int64(1)), axes=[1])
+
+
+def _is_within(b: Body, places: ir.Value, size: _RunTimeSize | int) -> ir.Value:
+    return b.And(b.Greater(places, -1), b.Less(places, _operand(size)))
+
+
+def _within(b: Body, places: ir.Value, size: _RunTimeSize | int) -> ir.Value:
+    """Those outside the axis point at the zero after it."""
+    return b.Where(_is_within(b, places, size), places, _operand(size))
+
+
+def _size(b: Body, x: ir.Value, axis: int) -> _RunTimeSize | int:
+    size = b.size(x, axis)
+    return _RunTimeSize(b, b.dim(x, axis)) if size is None else size
+
+
+def _operand(size: _RunTimeSize | int) -> ir.Value | int:
+    return size if isinstance(size, int) else size.value
+
+
+def _maximum(size: _RunTimeSize | int, least: int) -> _RunTimeSize | int:
+    return max(size, least) if isinstance(size, int) else size.with_op("Max", least)

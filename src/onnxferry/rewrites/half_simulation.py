@@ -1,0 +1,191 @@
+"""Measures a model in float16 without hardware for it.
+
+On a CPU, ONNX Runtime computes most float16 nodes in float32 and does not round between them, which hides overflow. So
+a float32 copy rounds what each node reads and writes, and an input switches that on node by node.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.copying import copy_model
+from onnxferry.graph.data import Array, flatten, storable
+from onnxferry.graph.editing import hold_constants
+from onnxferry.graph.randomness import random_outputs
+from onnxferry.ops.registry import Registry
+from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version, raise_opset
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.draws import made_up_draws, sampler_for
+from onnxferry.proof.inputs import given_inputs
+from onnxferry.proof.noise import random_nodes, with_shared_noise
+from onnxferry.proof.runner import Runner
+from onnxferry.proof.survey import Sighting, survey_side
+from onnxferry.proof.trial import Terms
+from onnxferry.rewrites.type_plans import Plan
+from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import Side, Values
+
+_LEAST_OPSET = 11
+# A row, column or channel of at least this many elements is judged by its own size, down to a share of the whole's.
+_SMALLEST_PART, _LEAST_SHARE = 32, 1e-3
+
+
+class Deviation(NamedTuple):
+    """The largest error, as a share of the largest value in that part of the output."""
+
+    share: float
+    output: str
+
+
+class HalfSimulation:
+    """Of an analysed model without functions. `plans` has the float32 values that each node would have in float16."""
+
+    def __init__(
+        self, model: ir.Model, plans: Mapping[ir.Node, Plan], registry: Registry, terms: Terms, stack: ExitStack
+    ) -> None:
+        self._terms, self._stack, self._nodes = terms, stack, list(plans)
+        copy, taken = copy_model(model), scopes.taken_names(model)
+        b, copies = Builder(taken), dict(zip(scopes.nodes(model), scopes.nodes(copy), strict=True))
+        self._names = {}
+        for value, own in zip(scopes.values(model), scopes.values(copy), strict=True):
+            # Sibling bodies may use the same names.
+            if own.graph is not copy.graph and not own.is_initializer():
+                own.name = b.fresh_name(str(own.name))
+            self._names[value] = str(own.name)
+        self._subject = AnalysedModel(copy, registry)
+        self._switches = b.fresh_name("in_float16")
+        _add_rounding(copy, b, self._switches, {copies[node]: plan for node, plan in plans.items()})
+        self._unsteady = random_outputs(copy.graph)
+        if self._unsteady and random_nodes(noisy := AnalysedModel(copy, registry)):
+            copy = with_shared_noise(noisy)
+            self._unsteady = random_outputs(copy.graph)
+        self._rounded = Runner(Side.onnx(copy), terms.ops, stack)
+        self._largest: dict[str, float] = {}
+        self._computed: set[str] = set()
+        self._cases: list[tuple[Values, dict[str, Array]]] = []
+        #: How many sets of inputs were given, and how many were made up.
+        self.given = self.made_up = 0
+
+    def observe(self) -> None:
+        """Runs the model on the given inputs. Made-up ones stand in for those, or reach the nodes that they do not."""
+        settings, surveyor = self._terms.settings, Runner(survey_side(self._subject), self._terms.ops, self._stack)
+
+        def look(feeds: Values, is_needed: bool) -> bool:
+            sighting: Sighting = surveyor.ask(feeds, [], True)
+            if is_needed or not self._computed >= sighting.shown.keys():
+                self._cases.append((feeds, self._run(feeds, ())))
+            elif self.given:
+                return False
+            self._computed.update(sighting.shown)
+            self._largest |= {name: max(size, self._largest.get(name, 0)) for name, size in sighting.largest.items()}
+            return True
+
+        for inputs in settings.input_sets:
+            self.given += look(given_inputs(self._subject.model, inputs), True)
+        if self.given and all(map(self.has_run, self._nodes)):
+            return
+        try:
+            for feeds in self._made_up_inputs():
+                self.made_up += look(feeds, not self._cases)
+                if self.given and all(map(self.has_run, self._nodes)):
+                    return
+        except OnnxferryError:
+            if not self._cases:
+                raise
+
+    def has_run(self, node: ir.Node) -> bool:
+        return any(self._names.get(value) in self._computed for value in node.outputs)
+
+    def largest(self, value: ir.Value) -> float:
+        """The largest finite magnitude that a computed value or an input has held."""
+        return self._largest.get(self._names[value], 0.0)
+
+    def error(self, halved: Collection[ir.Node]) -> Deviation:
+        """With these nodes in float16. It is infinite if the model then fails, or gives another shape."""
+        errors = [Deviation(0.0, "")]
+        for feeds, expected in self._cases:
+            try:
+                # A rounded condition may never end its Loop.
+                with isolation.time_limit(self._limit):
+                    got = self._run(feeds, halved)
+            except OnnxferryError:
+                return Deviation(math.inf, "")
+            errors += [Deviation(_share(got.get(name), array), name) for name, array in expected.items()]
+        return max(errors)
+
+    @property
+    def _limit(self) -> float:
+        has_loop = any(node.op_type == "Loop" for node in self._subject.nodes)
+        return self._terms.inquiry_seconds if has_loop else self._terms.settings.timeout
+
+    def _made_up_inputs(self) -> Iterator[Values]:
+        plain = Runner(Side.onnx(self._subject.runnable_copy()), self._terms.ops, self._stack)
+        return (
+            draw.feeds for draw in made_up_draws(plain, *sampler_for(self._subject, None, self._terms), self._terms)
+        )
+
+    def _run(self, feeds: Values, halved: Collection[ir.Node]) -> dict[str, Array]:
+        results = self._rounded(feeds | {self._switches: np.array([node in halved for node in self._nodes])})
+        return flatten({name: data for name, data in results.items() if name not in self._unsteady})
+
+
+def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node, Plan]) -> None:
+    switches = ir.Value(name=name, type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([len(plans)]))
+    raise_ir_version(model, FREE_INITIALIZERS)
+    model.graph.inputs.append(switches)
+
+    def rounded(value: ir.Value | None, switch: ir.Value) -> ir.Value:
+        return b.Where(switch, b.Cast(b.Cast(value, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT), value)
+
+    def taken_nodes() -> Sequence[ir.Node]:
+        nodes, b.nodes = b.nodes, []
+        for each in nodes:
+            each.version = _LEAST_OPSET
+        return nodes
+
+    for number, (node, plan) in enumerate(plans.items()):
+        assert node.graph is not None
+        switch = b.Gather(switches, np.int64(number))
+        # Rounding the rows that a Gather picks is much less work than rounding its table.
+        for slot in (slot for slot in plan if not slot.writes and node.op_type != "Gather"):
+            node.replace_input_with(slot.place, rounded(node.inputs[slot.place], switch))
+        node.graph.insert_before(node, taken_nodes())
+        for value in (node.outputs[slot.place] for slot in plan if slot.writes):
+            users, result = list(value.uses()), rounded(value, switch)
+            node.graph.insert_after(node, taken_nodes())
+            for user, place in users:
+                user.replace_input_with(place, result)
+            for place in [place for place, output in enumerate(node.graph.outputs) if output is value]:
+                node.graph.outputs[place] = result
+            value.name, result.name = result.name, value.name
+    hold_constants(model.graph, b.constants)
+    for value in itertools.chain.from_iterable(node.outputs for node in scopes.nodes(model)):
+        value.shape = None
+    raise_opset(model, _LEAST_OPSET)
+
+
+def _share(got: Array | None, expected: Array) -> float:
+    """For floats the largest error relative to its part of the output. Else the share of the elements that differ."""
+    if got is None or got.shape != expected.shape:
+        return math.inf
+    if not expected.size:
+        return 0.0
+    if expected.dtype == object or storable(expected).dtype.kind != "f":
+        return float(np.mean(got != expected))
+    finite = np.isfinite(want := storable(expected))
+    have, want = (np.where(finite, array, 0).astype(float) for array in (storable(got), want))
+    sizes = np.abs(want)
+    scale = np.asarray(sizes.max())
+    for axis, length in enumerate(sizes.shape):
+        if sizes.size // length >= _SMALLEST_PART:
+            scale = np.minimum(scale, sizes.max(tuple(set(range(sizes.ndim)) - {axis}), keepdims=True))
+    scale = np.maximum(scale, max(_LEAST_SHARE * sizes.max(), np.finfo(np.float32).tiny))
+    return float(np.nan_to_num(np.abs(have - want) / scale, nan=math.inf, posinf=math.inf).max())

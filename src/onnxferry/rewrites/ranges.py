@@ -1,0 +1,158 @@
+"""Bounds on the whole numbers in a value, which tell whether a narrower type holds them."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxferry.analysis.result import Analysis, dims, fixed_sizes
+from onnxferry.graph.constants import constant_array
+from onnxferry.graph.schemas import op_names
+
+# No tensor that fits into memory has more elements.
+_LARGEST_SIZE = 2**48
+# Each element of the first result of these is one of the first input.
+_REARRANGING = op_names(
+    "Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape ReverseSequence Slice "
+    "SpaceToDepth Split Squeeze Tile TopK Transpose Unique Unsqueeze Cast CastLike"
+)
+
+
+class Interval(NamedTuple):
+    low: int
+    high: int
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high)
+
+    def is_within(self, other: "Interval") -> bool:
+        return other.low <= self.low and self.high <= other.high
+
+
+def whole_numbers_of(dtype: ir.DataType) -> Interval:
+    """The whole numbers that a type holds, without a gap."""
+    if dtype == ir.DataType.BOOL:
+        return Interval(0, 1)
+    if dtype.is_integer():
+        return Interval(int(dtype.min), int(dtype.max))
+    limit = 2 ** (dtype.mantissa_bitwidth + 1)
+    return Interval(-limit, limit)
+
+
+class Ranges:
+    """For the tensors of bools and integers in an analysed model."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+        self._proven: dict[ir.Value, Interval] | None = None
+
+    def of(self, value: ir.Value) -> Interval:
+        assert value.dtype is not None
+        return self.proven(value) or whole_numbers_of(value.dtype)
+
+    def proven(self, value: ir.Value) -> Interval | None:
+        """None if the value may be anything. Otherwise nothing wraps in its node, not even a partial sum."""
+        if self._proven is None:
+            self._proven = {}
+            for node in self._analysis.opsets:
+                if not node.domain and node not in self._analysis.problems:
+                    self._follow(node, self._proven)
+        if value not in self._proven and (array := constant_array(value)) is not None and array.size:
+            self._proven[value] = Interval(int(array.min()), int(array.max()))
+        return self._proven.get(value)
+
+    def _follow(self, node: ir.Node, proven: dict[ir.Value, Interval]) -> None:
+        for place, value in enumerate(node.outputs):
+            if _is_whole(value) and value.dtype is not None:
+                array = self._analysis.array(value) if node.op_type in ("Shape", "Size") else None
+                found = _hull([int(size) for size in array.ravel()] or [0]) if array is not None else None
+                found = found or self._of_result(node, place)
+                if found is not None and found.is_within(whole_numbers_of(value.dtype)):
+                    proven[value] = found
+
+    def _of_result(self, node: ir.Node, place: int) -> Interval | None:
+        op, first = node.op_type, next(iter(node.inputs), None)
+        if op in ("Shape", "Size", "ArgMax", "ArgMin", "NonZero") or (op in ("TopK", "Unique") and place):
+            shape = fixed_sizes(dims(first))
+            return Interval(0, _LARGEST_SIZE if shape is None else max(math.prod(shape), *shape, 1))
+        if op == "ConstantOfShape":
+            fill = node.attributes.get_tensor("value")
+            return None if fill is None else _hull([int(fill.numpy().item())])
+        if first is None or not _is_whole(first):
+            return None
+        if op in _REARRANGING:
+            return self.of(first)
+        if not all(value is None or _is_whole(value) for value in node.inputs):
+            return None
+        if op == "Clip" or op == "Relu":
+            return self._clipped(node, first)
+        return _arithmetic(node, [self.of(value) for value in node.inputs if value is not None])
+
+    def _clipped(self, node: ir.Node, x: ir.Value) -> Interval:
+        low, high = self.of(x)
+        _, least, most = [*node.inputs, None, None][:3]
+        floor = Interval(0, 0) if node.op_type == "Relu" else least and self.of(least)
+        if floor:
+            low, high = max(low, floor.low), max(high, floor.high)
+        if most is not None:
+            low, high = min(low, self.of(most).low), min(high, self.of(most).high)
+        return Interval(low, high)
+
+
+def _arithmetic(node: ir.Node, operands: list[Interval]) -> Interval | None:
+    a, b = operands[0], operands[-1]
+    lows, highs = [each.low for each in operands], [each.high for each in operands]
+    match node.op_type:
+        case "Concat":
+            return _hull([*lows, *highs])
+        case "Where":
+            return _hull([*lows[1:], *highs[1:]])
+        case "Range":
+            return _hull([*lows[:2], *highs[:2]])
+        case "Max":
+            return Interval(max(lows), max(highs))
+        case "Min":
+            return Interval(min(lows), min(highs))
+        case "Add":
+            return Interval(a.low + b.low, a.high + b.high)
+        case "Sub":
+            return Interval(a.low - b.high, a.high - b.low)
+        case "Mul":
+            return _hull(x * y for x in a for y in b)
+        case "Neg":
+            return Interval(-a.high, -a.low)
+        case "Abs":
+            return Interval(0, a.magnitude)
+        case "Sign":
+            return Interval(-1 if a.low < 0 else 0, 1)
+        case "Div":
+            return Interval(0 if min(lows) >= 0 else -a.magnitude, a.magnitude)
+        case "Mod":
+            return Interval(0 if min(lows) >= 0 else -b.magnitude, b.magnitude)
+        case "ReduceMax" | "ReduceMin":
+            # Of no elements, the result is the type's least or greatest.
+            return a if all(fixed_sizes(dims(node.inputs[0])) or [0]) else None
+        case "CumSum" | "ReduceSum":
+            return _sum(a, fixed_sizes(dims(node.inputs[0])))
+        case "MatMul":
+            shape = dims(node.inputs[0])
+            return _sum(_hull(x * y for x in a for y in b), fixed_sizes(shape and shape[-1:]))
+    return None
+
+
+def _sum(term: Interval, shape: tuple[int, ...] | None) -> Interval:
+    count = _LARGEST_SIZE if shape is None else math.prod(shape)
+    return _hull([0, term.low * count, term.high * count])
+
+
+def _hull(numbers: Iterable[int]) -> Interval:
+    ordered = sorted(numbers)
+    return Interval(ordered[0], ordered[-1])
+
+
+def _is_whole(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and (
+        value.type.dtype == ir.DataType.BOOL or value.type.dtype.is_integer()
+    )

@@ -1,0 +1,119 @@
+"""Gives nodes other types, with a Cast wherever two types meet. The model's inputs and outputs keep theirs."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.result import type_name
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.editing import drop_unused_constants
+from onnxferry.graph.origins import inherit_origin, mark_rewritten
+from onnxferry.graph.schemas import standard_schema
+from onnxferry.rewrites.context import RewriteContext
+from onnxferry.rewrites.type_plans import TYPE_ATTRIBUTES, Plan, Slot, stays_changed
+
+
+class Retyper:
+    """Carries out plans on an analysed model."""
+
+    def __init__(self, job: RewriteContext, opset: int) -> None:
+        self._b, self._opset = job.builder(), opset
+        #: What holds a value in another type.
+        self._stand_ins: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+        self._casts: list[ir.Node] = []
+        self._old_names: dict[ir.Value, ir.Value] = {}
+
+    def apply(self, plans: Mapping[ir.Node, Plan]) -> int:
+        """Returns the number of casts added."""
+        for node, plan in plans.items():
+            first = len(self._casts)
+            for slot, new in plan.items():
+                if slot.writes:
+                    self._retype(node, slot, new)
+            self._set_attributes(node)
+            mark_rewritten(node)
+            inherit_origin(self._casts[first:], node)
+        for node, plan in plans.items():
+            first = len(self._casts)
+            for slot, new in plan.items():
+                if slot.kind == "input":
+                    node.replace_input_with(slot.place, self._as_type(node.inputs[slot.place], new))
+                elif slot.kind == "body output" and slot.body is not None:
+                    self._return(node, slot.body, slot.place, new)
+            inherit_origin(self._casts[first:], node)
+            if node.op_type == "Cast" and node.inputs[0] is not None and node.inputs[0].dtype == node.outputs[0].dtype:
+                node.op_type = "Identity"
+                node.attributes.clear()
+        for cast in self._casts:
+            if cast.graph is not None and not cast.outputs[0].uses() and not cast.outputs[0].is_graph_output():
+                cast.graph.remove(cast, safe=True)
+        drop_unused_constants(dict.fromkeys(slot.value for plan in plans.values() for slot in plan if not slot.writes))
+        return sum(cast.graph is not None for cast in self._casts)
+
+    def restore_names(self) -> None:
+        """A value that is never cast back takes its name back. Call this once the declarations are restored."""
+        for value, back in self._old_names.items():
+            if (cast := back.producer()) is not None and cast.graph is None:
+                value.name = back.name
+
+    def _retype(self, node: ir.Node, slot: Slot, new: ir.DataType) -> None:
+        """A cast back to the old type takes over the value's name and its readers."""
+        value = slot.value
+        back = self._cast(value, slot.dtype, new)
+        cast = self._casts[-1]
+        value.replace_all_uses_with(back, replace_graph_outputs=True)
+        cast.replace_input_with(0, value)
+        value.name, back.name, value.type = back.name, value.name, ir.TensorType(new)
+        self._old_names[value] = back
+        if stays_changed(node, slot.dtype, new):
+            self._stand_ins[back, new] = value
+
+    def _set_attributes(self, node: ir.Node) -> None:
+        schema, dtype = standard_schema(node.op_type, self._opset, node.domain), node.outputs[0].dtype
+        if schema is None or dtype is None:
+            return
+        # Where one is left out it follows the input's type, which may have changed.
+        for name in set(TYPE_ATTRIBUTES) & set(schema.attributes):
+            node.attributes[name] = ir.AttrInt64(name, int(dtype))
+        if node.op_type == "ConstantOfShape" and (tensor := node.attributes.get_tensor("value")) is not None:
+            node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
+
+    def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:
+        value = self._as_type(body.outputs[place], new)
+        if value.producer() is None or value.graph is not body or value.is_graph_output():
+            shape, value = value.shape, self._b.op("Identity", value)
+            value.shape = shape
+            body.append(self._b.nodes[-1])
+            inherit_origin([body[-1]], owner)
+        body.outputs[place] = value
+
+    def _as_type(self, value: ir.Value | None, new: ir.DataType) -> ir.Value:
+        assert value is not None
+        assert value.graph is not None
+        if (value, new) not in self._stand_ins:
+            if (tensor := constant_tensor(value)) is None:
+                made = self._cast(value, new, new)
+            else:
+                name, shape = self._b.fresh_name(f"{value.name}.{type_name(new)}"), ir.Shape(tensor.shape.numpy())
+                lazy = ir.LazyTensor(lambda: ir.Tensor(np.asarray(tensor.numpy(), new.numpy())), new, shape, name=name)
+                made = ir.Value(name=name, type=ir.TensorType(new), shape=shape, const_value=lazy)
+                value.graph.register_initializer(made)
+            self._stand_ins[value, new] = made
+        return self._stand_ins[value, new]
+
+    def _cast(self, value: ir.Value, to: ir.DataType, new: ir.DataType) -> ir.Value:
+        """Right where the value is defined, so that one cast serves every reader, in every iteration."""
+        graph, producer = value.graph, value.producer()
+        assert graph is not None
+        self._b.restart(f"{value.name}.{type_name(new)}.")
+        node = self._b.node("Cast", [value], {"to": int(to)})
+        node.outputs[0].shape = value.shape
+        if producer is not None:
+            graph.insert_after(producer, node)
+        elif len(graph):
+            graph.insert_before(graph[0], node)
+        else:
+            graph.append(node)
+        self._casts.append(node)
+        return node.outputs[0]
