@@ -34,14 +34,16 @@ def test_recorded_faults_are_repaired(case, tmp_path):
 
 def test_each_change_and_the_largest_difference_are_printed(adapt):
     outcome = adapt(CONV / "model.onnx", "--inputs", CONV / "inputs.npz")
-    assert "\n  float64 computed in float32 at 1 node: conv\n  2 Cast nodes added\n" in outcome.out
+    assert "\n  Conv: 1 node written in ops that the target has for that type\n" in outcome.out
     assert "The results match on the given inputs" in outcome.out
-    assert 0 < float(outcome.out.split("The largest difference is ")[1].rstrip(".\n")) < 1e-5
-    assert "warning: float64 computed in float32 at conv: precision is lost." in outcome.err
+    assert float(outcome.out.split("The largest difference is ")[1].rstrip(".\n")) < 1e-14
+    assert not outcome.err
 
 
 def test_results_that_differ_are_refused(adapt):
-    outcome = adapt(CONV / "model.onnx", "--rtol", "0", "--atol", "1e-12")
+    outcome = adapt(
+        graph("y = Det(x)", "double[3, 3] x", "double y"), "--allow-lossy", "--rtol", "0", "--atol", "1e-12"
+    )
     assert outcome.status == 1
     assert "the results differ" in outcome.err
     assert "not compared" in adapt(CONV / "model.onnx", "--no-compare").out

@@ -1,5 +1,7 @@
 """Type conversion. Expected values come from NumPy."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -20,27 +22,33 @@ def converted(model, folder, target="ort-cpu"):
     return result
 
 
+def lossy(nodes, *signature, **options):
+    """`Same(x)` stands for a linear Resize to the same size, which has no exact form in float64."""
+    text = re.sub(r"Same\((\w+)\)", r'Resize<mode = "linear">(\1, "", ones)', nodes)
+    return with_weights(graph(text, *(signature or IMAGE), **options), ones=np.ones(4, "f4"))
+
+
 def test_nodes_between_two_that_must_change_change_too(tmp_path, caplog):
-    nodes = "a = Neg(x)  b = Conv(a, w)  c = Abs(b)  d = Add(c, b)  e = Conv(d, w)  y = Neg(e)"
-    result = converted(with_weights(graph(nodes, *IMAGE), w=W), tmp_path)
-    assert op_types(result.graph) == ["Neg", "Cast", "Conv", "Abs", "Add", "Conv", "Cast", "Neg"]
-    assert [tensor.data_type for tensor in result.graph.initializer] == [onnx.TensorProto.FLOAT]
-    np.testing.assert_allclose(on_ort(result, {"x": X})[0], -(np.abs(X / 2) - X / 2) / 2, atol=1e-6)
-    assert "precision is lost" in caplog.text
+    nodes = "a = Neg(x)  b = Same(a)  c = Mul(b, w)  d = Add(c, b)  e = Same(d)  y = Neg(e)"
+    result = converted(with_weights(lossy(nodes), w=W), tmp_path)
+    assert op_types(result.graph) == ["Neg", "Cast", "Resize", "Mul", "Add", "Resize", "Cast", "Neg"]
+    assert {tensor.data_type for tensor in result.graph.initializer} == {onnx.TensorProto.FLOAT}
+    np.testing.assert_allclose(on_ort(result, {"x": X})[0], 1.5 * X, atol=1e-6)
+    assert "loses precision" in caplog.text
 
 
 def test_a_loop_is_cast_outside_and_not_in_each_iteration(tmp_path):
-    nodes = loop("t = Conv(s, w)", "double[1, 1, 2, 2] s", "double[1, 1, 2, 2] t", start="a")
-    result = converted(with_weights(graph(f"a = Conv(x, w) {nodes}", f"int64 n, {IMAGE[0]}", IMAGE[1]), w=W), tmp_path)
-    assert op_types(result.graph) == ["Cast", "Conv", "Loop", "Cast", "Identity", "Conv"]
-    np.testing.assert_allclose(on_ort(result, {"n": np.array(2), "x": X})[0], X / 8, atol=1e-6)
+    nodes = loop("r = Same(s)  t = Mul(r, w)", "double[1, 1, 2, 2] s", "double[1, 1, 2, 2] t", start="a")
+    result = converted(with_weights(lossy(f"a = Same(x) {nodes}", f"int64 n, {IMAGE[0]}", IMAGE[1]), w=W), tmp_path)
+    assert op_types(result.graph) == ["Cast", "Resize", "Loop", "Cast", "Identity", "Resize", "Mul"]
+    np.testing.assert_allclose(on_ort(result, {"n": np.array(2), "x": X})[0], X / 4, atol=1e-6)
 
 
 def test_branches_and_functions(tmp_path):
     nodes = branches("p = local.F(x, w)", "q = Neg(x)", "double[1, 1, 2, 2] p", "double[1, 1, 2, 2] q")
     after = function("b = Conv(a, k)", "F (a, k) => (b)")
     result = converted(with_weights(graph(nodes, f"bool c, {IMAGE[0]}", IMAGE[1], after=after, local=1), w=W), tmp_path)
-    np.testing.assert_allclose(on_ort(result, {"c": np.array(True), "x": X})[0], X / 2, atol=1e-6)
+    np.testing.assert_array_equal(on_ort(result, {"c": np.array(True), "x": X})[0], X / 2)
     np.testing.assert_array_equal(on_ort(result, {"c": np.array(False), "x": X})[0], -X)
 
 
@@ -57,7 +65,7 @@ def test_uint8_wraps_between_nodes_as_it_did(tmp_path):
     np.testing.assert_array_equal(on_ort(converted(model, tmp_path, "tensorrt"), {"x": x})[0], (x + x) // 3)
 
 
-def test_int64_is_exact_where_the_target_has_float64(tmp_path):
+def test_int64_is_exact(tmp_path):
     result = converted(graph("y = Gemm(x, x)", "int64[2, 2] x", "int64[2, 2] y"), tmp_path)
     x = np.array([[2**24 + 1, 1], [-3, 2]])
     np.testing.assert_array_equal(on_ort(result, {"x": x})[0], x @ x)
@@ -68,7 +76,7 @@ def test_int64_in_float32_warns(tmp_path, caplog):
     np.testing.assert_array_equal(
         on_ort(converted(model, tmp_path, "tensorrt"), {"x": np.array([4, -9, 2])})[0], [4, -5, -3]
     )
-    assert "numbers beyond 2^24 come out wrong" in caplog.text
+    assert "gets numbers beyond 16,777,216 wrong" in caplog.text
 
 
 def test_float16(tmp_path):
@@ -81,30 +89,22 @@ def test_float16(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("model", "target"),
-    [
-        (with_weights(graph("[n] y = Conv(x, w)", *IMAGE), w=W * 1e300), "ort-cpu"),
-        (with_weights(graph("[n] y = Clip(x, w)", "int64[2] x", "int64[2] y"), w=np.int64(2**40 + 1)), "tensorrt"),
-    ],
-)
-def test_a_constant_that_would_overflow_is_refused(model, target):
+@pytest.mark.parametrize("weight", [1e300, 1e-60])
+def test_a_constant_that_would_overflow_or_vanish_is_refused(weight):
+    model = graph("y = RNN<hidden_size = 1>(x, w, w)", "double[2, 1, 1] x", "double[2, 1, 1, 1] y")
     with pytest.raises(OnnxferryError, match=r"constant 'w' holds .*, which does not fit float32"):
-        onnxferry.adapt(model, target)
+        onnxferry.adapt(with_weights(model, w=np.full((1, 1, 1), weight)), "ort-cpu", allow_lossy=True)
 
 
 def test_a_free_node_with_such_a_constant_keeps_its_type(tmp_path):
-    nodes = "a = Conv(x, w)  b = Mul(a, big)  c = Div(b, big)  y = Conv(c, w)"
-    result = converted(with_weights(graph(nodes, *IMAGE), w=W, big=np.float64(1e300)), tmp_path)
-    np.testing.assert_allclose(on_ort(result, {"x": X})[0], X / 4, atol=1e-6)
+    model = with_weights(lossy("a = Same(x)  b = Mul(a, big)  c = Div(b, big)  y = Same(c)"), big=np.float64(1e300))
+    np.testing.assert_allclose(on_ort(converted(model, tmp_path), {"x": X})[0], X, atol=1e-6)
 
 
 def test_a_constant_is_not_rounded_to_nothing(tmp_path):
-    nodes = "a = Conv(x, w)  b = Abs(a)  c = Add(b, tiny)  d = Log(c)  y = Conv(d, w)"
-    result = converted(with_weights(graph(nodes, *IMAGE), w=W, tiny=np.float64(1e-300)), tmp_path)
-    np.testing.assert_allclose(on_ort(result, {"x": X * 0})[0], np.log(1e-300) / 2, rtol=1e-6)
-    with pytest.raises(OnnxferryError, match="constant 'w' holds 5e-61, which does not fit float32"):
-        onnxferry.adapt(with_weights(graph("y = Conv(x, w)", *IMAGE), w=W * 1e-60), "ort-cpu")
+    nodes = "a = Same(x)  b = Abs(a)  c = Add(b, tiny)  d = Log(c)  y = Same(d)"
+    result = converted(with_weights(lossy(nodes), tiny=np.float64(1e-300)), tmp_path)
+    np.testing.assert_allclose(on_ort(result, {"x": X * 0})[0], np.log(1e-300), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3)])

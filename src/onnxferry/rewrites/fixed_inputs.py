@@ -25,6 +25,7 @@ from onnxferry.io.values import read_values
 from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version
 from onnxferry.proof.settings import Arrays, Settings
 from onnxferry.rewrites.context import RewriteContext
+from onnxferry.rewrites.folding import declare_fixed_sizes
 from onnxferry.rewrites.pins import named_dimensions, pin_dimensions
 from onnxferry.runtime.feeds import describe_type
 
@@ -62,6 +63,8 @@ def fix_inputs(
     if job.note("inputs made constants", (value.name for value in constants)):
         raise_ir_version(model, FREE_INITIALIZERS)
     job.is_specialized = bool(pins or settings.shape or values)
+    if job.is_specialized:
+        declare_fixed_sizes(job)
     gone = named - named_dimensions(model)
     dims = {name: size for name, size in chosen.items() if name not in gone}
     return replace(settings, inputs=inputs, shape=None, dims=dims)

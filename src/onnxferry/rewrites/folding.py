@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxferry.analysis.folding import fold
-from onnxferry.analysis.result import SMALL, Analysis, TypeAndShape, declared_dims, dims, shape_text
+from onnxferry.analysis.result import SMALL, Analysis, Shape, TypeAndShape, declared_dims, dims, shape_text
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.data import Array
@@ -23,7 +23,7 @@ def fold_constants(job: RewriteContext) -> bool:
     while True:
         with job.analysed() as analysis:
             known = _known_values(job.model, analysis)
-            shapes = {value: dims(value) for value in scopes.defined(job.model.graph) if value.producer() is not None}
+            shapes = _computed_shapes(job.model)
         if not known:
             break
         raise_ir_version(job.model, FREE_INITIALIZERS)
@@ -31,6 +31,21 @@ def fold_constants(job: RewriteContext) -> bool:
         _replace(known)
     if count:
         job.changes.append(f"{counted(count, 'node')} folded into constants")
+    return _declare(job, shapes) or modified or bool(count)
+
+
+def declare_fixed_sizes(job: RewriteContext) -> None:
+    """Puts the numbers that follow from the inputs into the shapes that are declared."""
+    with job.analysed():
+        shapes = _computed_shapes(job.model)
+    _declare(job, shapes)
+
+
+def _computed_shapes(model: ir.Model) -> dict[ir.Value, Shape | None]:
+    return {value: dims(value) for value in scopes.defined(model.graph) if value.producer() is not None}
+
+
+def _declare(job: RewriteContext, shapes: dict[ir.Value, Shape | None]) -> bool:
     outputs = []
     for value, found in shapes.items():
         declared = declared_dims(value)
@@ -39,7 +54,7 @@ def fold_constants(job: RewriteContext) -> bool:
             if fixed != declared:
                 TypeAndShape(value.type, fixed).apply(value)
                 outputs += [f"{value.name} as {shape_text(fixed)}"] if value.is_graph_output() else []
-    return job.note("sizes of outputs fixed", outputs) or modified or bool(count)
+    return job.note("sizes of outputs fixed", outputs)
 
 
 def _known_values(model: ir.Model, analysis: Analysis) -> dict[ir.Value, Array]:
