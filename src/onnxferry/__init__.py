@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
     from onnxferry.checks.findings import Finding, Report, Verdict
-    from onnxferry.debug.extraction import Part
-    from onnxferry.debug.tracing import Trace
+    from onnxferry.debug.extract.part import Part
+    from onnxferry.debug.trace.result import Trace
     from onnxferry.debug.view.views import View
-    from onnxferry.debug.watching import Stop
+    from onnxferry.debug.watcher import Stop
     from onnxferry.lbann.to_onnx.outline import ModelPart
     from onnxferry.proof.result import Proof
 

@@ -10,8 +10,7 @@ from onnx import numpy_helper
 
 import onnxferry
 from onnxferry.api.targets import RUNTIMES
-from onnxferry.debug import recording
-from onnxferry.debug.series import Series
+from onnxferry.debug.trace import recorder
 from onnxferry.graph.data import flatten
 from onnxferry.ops import Input, Op, Output
 from onnxferry.runtime.sessions import ort_session
@@ -207,28 +206,55 @@ def test_memory_does_not_grow_with_the_iterations():
     assert (peak(24_000) - peak(4_000)) / 20_000 < 24
 
 
-@pytest.mark.parametrize("seed", range(8))
+def samples_of(traced, path):
+    return next(series.samples for place, (series, _) in traced.by_place().items() if place.path == path)
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_a_long_series_keeps_few_samples_whose_spans_miss_nothing(seed):
     numbers = np.random.default_rng(seed)
-    values = numbers.standard_normal((numbers.integers(100, 3000), 3))
-    values[numbers.integers(len(values)), 0] = np.nan
-    series, start = Series(keep=32), 0
-    while start < len(values):
-        batch = values[start : start + numbers.integers(1, 200)]
-        series.extend([(start + at,) for at in range(len(batch))], list(batch))
-        start += len(batch)
-    samples = series.samples
-    assert len(samples) <= 40
+    values = numbers.standard_normal((numbers.integers(300, 4000), 3)).astype(np.float32)
+    values[first := numbers.integers(len(values)), 0] = np.nan
+    model = parse("""g (float[n, 3] x) => (float[n, 3] y) {
+        [scan] y = Scan (x) <num_scan_inputs = 1, body = b (float[3] row) => (float[3] same) { same = Identity (row) }>
+    }""")
+    samples = samples_of(onnxferry.trace(model, {"x": values}), "scan/body/same")
+    assert len(samples) <= 256 + 8 + 1
     assert [sample.iteration for sample in samples[-8:]] == [(at,) for at in range(len(values) - 8, len(values))]
-    assert series.mean == pytest.approx(np.nanmean(values))
+    assert [sample.iteration for sample in samples if sample.span.nonfinite] == [(first,)]
     for sample, following in zip(samples, [*(each.ordinal for each in samples[1:]), len(values)], strict=True):
         assert sample.range.high == np.nanmax(values[sample.ordinal])
-        assert sample.span.high >= np.nanmax(values[sample.ordinal : following])
-        assert sample.span.nonfinite >= np.isnan(values[sample.ordinal : following]).sum()
+        assert sample.span.high == np.nanmax(values[sample.ordinal : following])
+
+
+def test_a_kept_iteration_has_the_last_of_the_loop_within_it():
+    model = countdown()
+    model.graph.initializer[0].int64_data[0], model.graph.initializer[1].int64_data[0] = 300, 7
+    traced = onnxferry.trace(model, {"x": [1000.5, 5000]})
+    outer, inner = ({each.iteration for each in samples_of(traced, path)} for path in ("outer/body/a", ROOT))
+    assert len(outer) < 300
+    assert {(*each, 6) for each in outer} <= inner
+    assert {each[:1] for each in inner} == outer
+    assert [(first.path, first.iteration) for first in traced.nonfinite] == [(ROOT, divmod(1000, 7))]
+
+
+def test_the_first_infinity_and_the_first_nan_are_named_without_a_stop(ferry, tmp_path):
+    model = parse("g (float x) => (float y) { z = Sub (x, x) huge = Div (x, z) none = Mul (huge, z) y = Neg (none) }")
+    done = ferry("trace", saved(model, tmp_path / "m.onnx"))
+    assert done.status == 0
+    assert done.out.endswith("The first infinity is in huge.\nThe first NaN is in none.\n")
+
+
+def test_a_range_of_iterations_is_recorded(ferry, tmp_path):
+    traced = onnxferry.trace(countdown(), COUNTDOWN_INPUTS, values=[ROOT], iteration=(range(1, 3), 4))
+    assert list(traced.values[ROOT]) == [(1, 4), (2, 4)]
+    model = saved(countdown(), tmp_path / "m.onnx")
+    assert ferry("trace", model, "--value", ROOT, "--iteration", "1,2-4").out.count("  outer 1, inner") == 3
+    assert ferry("trace", model, "--iteration", "4-2").status == 2
 
 
 def test_too_many_values_to_save_end_the_trace_with_advice(monkeypatch):
-    monkeypatch.setattr(recording, "MOST_SAVED_ARRAYS", 10)
+    monkeypatch.setattr(recorder, "MOST_SAVED_ARRAYS", 10)
     traced = onnxferry.trace(counter(), {"count": 50}, values=["loop/body/next"])
     assert "--iteration" in traced.stop.message
     assert len(traced.values["loop/body/next"]) == 10
@@ -416,7 +442,7 @@ def test_a_name_that_an_npz_file_would_cut_short_is_refused(ferry, tmp_path):
 def test_a_name_can_neither_start_a_row_nor_turn_one_around(ferry, tmp_path):
     model = countdown()
     model.graph.node[0].attribute[0].g.node[0].output[1] = "ro\nots\u202e"
-    assert r"ro\x0aots\u202e  " in ferry("trace", saved(model, tmp_path / "m.onnx")).out
+    assert r"ro\nots\u202e  " in ferry("trace", saved(model, tmp_path / "m.onnx")).out
 
 
 def test_a_tolerance_without_a_comparison_is_a_mistake(ferry):

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
-from onnxferry.debug.cutting import find_cut
-from onnxferry.debug.extraction import Part, make_part
+from onnxferry.debug.extract.cut import find_cut
+from onnxferry.debug.extract.files import check_part_files, save_part
+from onnxferry.debug.extract.part import Part, make_part
+from onnxferry.debug.extract.replay import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_if_random
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.part_files import check_part_files, save_part
-from onnxferry.debug.replaying import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_if_random
-from onnxferry.debug.tracing import checked_iteration
-from onnxferry.debug.watching import MAX_ITERATIONS
+from onnxferry.debug.trace.result import checked_iteration
+from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.io.files import PathLike
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.sources import Arrays, files_in

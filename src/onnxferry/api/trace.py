@@ -5,9 +5,10 @@ from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.recording import TraceSettings
-from onnxferry.debug.tracing import Trace, TracedModel, checked_iteration, record, refitted_feeds
-from onnxferry.debug.watching import MAX_ITERATIONS
+from onnxferry.debug.trace.command_line import command_line
+from onnxferry.debug.trace.recorder import TraceSettings
+from onnxferry.debug.trace.result import Trace, TracedModel, checked_ranges, record, refitted_feeds
+from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.graph.labels import label
 from onnxferry.io.arrays import write_arrays
 from onnxferry.io.files import PathLike, check_output
@@ -28,7 +29,7 @@ def trace(
     dims: Mapping[str, int] | None = None,
     shape: Mapping[str, Sequence[int]] | None = None,
     values: Sequence[str] = (),
-    iteration: Sequence[int] = (),
+    iteration: Sequence[int | range] = (),
     stop_at_nan: bool = False,
     allow_infinity: bool = False,
     compare: str | None = None,
@@ -52,6 +53,7 @@ def trace(
         shape: The whole shapes of inputs.
         values: The paths of values to keep whole. A node stands for its outputs, and a body for all its values.
         iteration: Record only this iteration: an index from 0 for each loop, the outermost first, or the first few.
+            A `range` may stand for an index.
         stop_at_nan: Stop at the first NaN or infinity.
         allow_infinity: With `stop_at_nan`, go on past infinities, such as those of an attention mask.
         compare: Another runtime. Stop at the first value that differs there.
@@ -71,7 +73,23 @@ def trace(
     flat = Flat(own)
     paths = [values] if isinstance(values, str) else values
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
-    settings = TraceSettings(chosen, checked_iteration(iteration), stop_at_nan, allow_infinity, max_iterations)
+    arguments = command_line(
+        model,
+        inputs,
+        ops,
+        compare_model,
+        runtime=None if runtime == "ort" else runtime,
+        seed=seed or None,
+        dim=dims,
+        shape=shape,
+        stop_at_nan=stop_at_nan,
+        allow_infinity=allow_infinity,
+        compare=compare,
+        rtol=rtol,
+        atol=atol,
+        max_iterations=None if max_iterations == MAX_ITERATIONS else max_iterations,
+    )
+    settings = TraceSettings(chosen, checked_ranges(iteration), stop_at_nan, allow_infinity, max_iterations, arguments)
     subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims, shape, registry))
     other = None
     if compare_model is not None:

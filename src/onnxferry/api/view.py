@@ -14,9 +14,9 @@ from onnxferry.api.check import check
 from onnxferry.api.formats import is_lbann
 from onnxferry.checks.findings import Finding
 from onnxferry.checks.sanitize_proto import load_sanitized
-from onnxferry.debug.tracing import Trace
+from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view.views import View, is_page
-from onnxferry.debug.watching import MAX_ITERATIONS
+from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
@@ -44,7 +44,7 @@ def view(
     seed: int = 0,
     dims: Mapping[str, int] | None = None,
     shape: Mapping[str, Sequence[int]] | None = None,
-    iteration: Sequence[int] = (),
+    iteration: Sequence[int | range] = (),
     stop_at_nan: bool = False,
     allow_infinity: bool = False,
     compare: str | None = None,

@@ -7,6 +7,7 @@ import onnxferry
 from onnxferry.api.targets import RUNTIMES
 from onnxferry.cli.options import add_ops, add_stepping, add_tolerances, check_inputs, iteration, keywords
 from onnxferry.cli.terminal import print_error, print_result, print_table
+from onnxferry.errors import printable
 
 NAME = "trace"
 SUMMARY = "record the values inside nested loops, iteration by iteration"
@@ -31,12 +32,26 @@ def add_tracing(parser: argparse.ArgumentParser) -> None:
     """The options that `view` shares. `check_tracing` refuses those that do not go together."""
     add_stepping(parser)
     add = parser.add_argument_group("tracing").add_argument
-    add("--iteration", type=iteration, default=(), metavar="I,J", help="record only this one, counted from 0")
+    text = "record only this one, counted from 0, or a range such as 2,100-200"
+    add("--iteration", type=_iterations, default=(), metavar="I,J", help=text)
     add("--stop-at-nan", action="store_true", help="stop at the first NaN or infinity")
     add("--allow-infinity", action="store_true", help="with --stop-at-nan, go on past infinities")
     add("--compare", choices=RUNTIMES, help="stop at the first value that differs on this runtime")
     add("--compare-model", type=Path, metavar="OTHER.onnx", help="stop at the first value that differs in this model")
     add_tolerances(parser)
+
+
+def _iterations(text: str) -> tuple[int | range, ...]:
+    chosen: list[int | range] = []
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        if not (dash and first.strip()):
+            chosen += iteration(part)
+        elif span := range(iteration(first)[0], iteration(last)[0] + 1):
+            chosen.append(span)
+        else:
+            raise argparse.ArgumentTypeError(f"{part!r} ends before it begins")
+    return tuple(chosen)
 
 
 def check_tracing(options: argparse.Namespace) -> None:
@@ -68,6 +83,9 @@ def execute(options: argparse.Namespace) -> int:
 def conclude(traced: "onnxferry.Trace") -> int:
     if traced.agreement:
         print_result(traced.agreement)
+    if traced.stop is None or traced.stop.reason != "nonfinite":
+        for first in traced.nonfinite:
+            print_result(printable(f"T{first.message[1:]}"))
     if traced.stop is not None:
         print_error(traced.stop.message)
     return int(traced.stop is not None)

@@ -1,8 +1,8 @@
 """What one value held over its iterations, in bounded memory."""
 
+import itertools
 import math
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,18 +12,16 @@ from numpy.typing import NDArray
 from onnxferry.debug.flat import Iteration
 from onnxferry.graph.data import Data, describe_data, storable
 
-# What went wrong is most often at the end, so these are always kept.
-LAST_KEPT = 8
-
 
 class Figures(NamedTuple):
-    """Each is an array with one entry for each iteration. All but `nonfinite` are of the finite numbers."""
+    """Each is an array with one entry for each iteration. All but the last two are of the finite numbers."""
 
     low: NDArray[Any]
     high: NDArray[Any]
     total: NDArray[Any]
     finite: NDArray[Any]
     nonfinite: NDArray[Any]
+    has_nan: NDArray[Any]
 
 
 @dataclass
@@ -58,18 +56,35 @@ class IterationSample:
     span: Range
 
 
-class Series:
-    """Totals over all iterations, and up to `keep` of them, evenly spaced, with the last few."""
+class _Chunk(NamedTuple):
+    """Iterations of which it is not yet known whether they are kept."""
 
-    def __init__(self, keep: int) -> None:
+    first_ordinal: int
+    iterations: Sequence[Iteration]
+    forms: list[str]
+    figures: Figures
+
+    def sample(self, at: int, end: int) -> IterationSample:
+        figures = self.figures
+        mean = float(figures.total[at] / figures.finite[at]) if figures.finite[at] else math.nan
+        own, span = _range(figures, at, at + 1), _range(figures, at, end)
+        return IterationSample(self.first_ordinal + at, self.iterations[at], self.forms[at], own, mean, span)
+
+
+class Series:
+    """Totals over all iterations, and the figures of each iteration that `thin` has not dropped."""
+
+    def __init__(self) -> None:
         self.count, self.range = 0, Range()
         #: The type and shape in the first and the last iteration, and whether any two differed.
         self.first_form = self.last_form = ""
         self.changes_form = False
+        self.first: Iteration | None = None
+        self.first_nonfinite: Iteration | None = None
+        self.first_nan: Iteration | None = None
         self._total, self._numbers = 0.0, 0
-        self._keep, self._stride = keep, 1
-        self._spaced: list[IterationSample] = []
-        self._last: deque[IterationSample] = deque(maxlen=LAST_KEPT)
+        self._kept: list[IterationSample] = []
+        self._chunks: list[_Chunk] = []
 
     @property
     def mean(self) -> float:
@@ -86,9 +101,19 @@ class Series:
         )
 
     @property
+    def landmarks(self) -> set[Iteration]:
+        """The iterations that are never dropped."""
+        return {each for each in (self.first, self.first_nonfinite, self.first_nan) if each is not None}
+
+    @property
     def samples(self) -> list[IterationSample]:
-        kept = {sample.ordinal: sample for sample in (*self._last, *self._spaced)}
-        return [kept[ordinal] for ordinal in sorted(kept)]
+        waiting = (chunk.sample(at, at + 1) for chunk in self._chunks for at in range(len(chunk.iterations)))
+        return [*self._kept, *waiting]
+
+    def iterations(self) -> list[Iteration]:
+        """Those of `samples`."""
+        waiting = (iteration for chunk in self._chunks for iteration in chunk.iterations)
+        return [*(sample.iteration for sample in self._kept), *waiting]
 
     def extend(self, iterations: Sequence[Iteration], values: Sequence[Data] | None) -> None:
         """Without values it only notes the iterations, as for a body."""
@@ -96,26 +121,33 @@ class Series:
         forms, figures = ([""] * size, _nothing(size)) if values is None else measure(values)
         self.first_form, self.last_form = self.first_form or forms[0], forms[-1]
         self.changes_form = self.changes_form or set(forms) != {self.first_form}
-        self.range.widen(_range(figures, 0, size))
+        self.range.widen(whole := _range(figures, 0, size))
         self._total += sum(figures.total.tolist())
         self._numbers += int(figures.finite.sum())
-
-        def sample(at: int, end: int) -> IterationSample:
-            mean = float(figures.total[at] / figures.finite[at]) if figures.finite[at] else math.nan
-            own = _range(figures, at, at + 1)
-            return IterationSample(self.count + at, iterations[at], forms[at], own, mean, _range(figures, at, end))
-
-        while self.count + size > self._keep * self._stride:
-            self._stride *= 2
-            for kept, dropped in zip(self._spaced[::2], self._spaced[1::2], strict=False):
-                kept.span.widen(dropped.span)
-            del self._spaced[1::2]
-        if first := -self.count % self._stride:
-            self._spaced[-1].span.widen(_range(figures, 0, first))
-        self._spaced += [sample(at, at + self._stride) for at in range(first, size, self._stride)]
-        if self.count + size > self._keep - LAST_KEPT:
-            self._last.extend(sample(at, at + 1) for at in range(max(size - LAST_KEPT, 0), size))
+        if self.first is None:
+            self.first = iterations[0]
+        if whole.nonfinite and self.first_nonfinite is None:
+            self.first_nonfinite = iterations[int(np.argmax(figures.nonfinite > 0))]
+        if whole.nonfinite and self.first_nan is None and figures.has_nan.any():
+            self.first_nan = iterations[int(np.argmax(figures.has_nan))]
+        self._chunks.append(_Chunk(self.count, iterations, forms, figures))
         self.count += size
+
+    def thin(self, kept: Container[Iteration]) -> None:
+        """Drops all but these iterations and the landmarks. The span of the sample before takes each one in."""
+        landmarks, samples = self.landmarks, []
+        for sample in self._kept:
+            if sample.iteration in kept or sample.iteration in landmarks:
+                samples.append(sample)
+            else:
+                samples[-1].span.widen(sample.span)
+        for chunk in self._chunks:
+            places = [at for at, each in enumerate(chunk.iterations) if each in kept or each in landmarks]
+            bounds = [*places, len(chunk.iterations)]
+            if bounds[0]:
+                samples[-1].span.widen(_range(chunk.figures, 0, bounds[0]))
+            samples += [chunk.sample(at, end) for at, end in itertools.pairwise(bounds)]
+        self._kept, self._chunks = samples, []
 
 
 def measure(values: Sequence[Data]) -> tuple[list[str], Figures]:
@@ -160,16 +192,18 @@ def _figures(rows: NDArray[Any]) -> Figures:
     with np.errstate(all="ignore"):
         total = rows.sum(axis=1, dtype=np.float64)
         if np.isfinite(total).all():
-            return Figures(rows.min(axis=1).astype(float), rows.max(axis=1).astype(float), total, count, count * 0)
+            zeros = count * 0
+            return Figures(rows.min(axis=1).astype(float), rows.max(axis=1).astype(float), total, count, zeros, zeros)
         finite = np.isfinite(rows)
         low, high = rows.min(axis=1, where=finite, initial=np.inf), rows.max(axis=1, where=finite, initial=-np.inf)
         total = rows.sum(axis=1, dtype=np.float64, where=finite)
-    return Figures(low.astype(float), high.astype(float), total, finite.sum(axis=1), count - finite.sum(axis=1))
+    numbers = finite.sum(axis=1)
+    return Figures(low.astype(float), high.astype(float), total, numbers, count - numbers, np.isnan(rows).any(axis=1))
 
 
 def _nothing(size: int) -> Figures:
     zeros = np.zeros(size, np.int64)
-    return Figures(np.full(size, np.inf), np.full(size, -np.inf), np.zeros(size), zeros, zeros)
+    return Figures(np.full(size, np.inf), np.full(size, -np.inf), np.zeros(size), zeros, zeros, zeros)
 
 
 def _range(figures: Figures, start: int, end: int) -> Range:

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnxferry import progress
 from onnxferry.debug.series import Range, Series, number
-from onnxferry.debug.tracing import Trace
+from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view import geometry
 from onnxferry.debug.view.boxes import Box, Scene, Wire
 from onnxferry.debug.view.cards import clipped, label_of

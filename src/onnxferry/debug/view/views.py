@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.checks.findings import Finding
-from onnxferry.debug.tracing import Trace
+from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view.document import document
 from onnxferry.debug.view.grouping import cut_into_sections, group_layers, unfold
 from onnxferry.debug.view.picture import picture

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.walk import analyse
 from onnxferry.debug.carried import carried_by
-from onnxferry.debug.cutting import Cut
+from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes

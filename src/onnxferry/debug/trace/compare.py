@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.debug.flat import Flat, Iteration
-from onnxferry.debug.watching import Watcher
+from onnxferry.debug.watcher import Watcher
 from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data, flatten

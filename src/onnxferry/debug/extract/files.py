@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxferry.debug.extraction import Part
+from onnxferry.debug.extract.part import Part
 from onnxferry.errors import OutputError
 from onnxferry.io.arrays import comment_of, write_arrays
 from onnxferry.io.files import check_output

@@ -9,18 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.debug.flat import Flat, Iteration
-from onnxferry.debug.series import LAST_KEPT, Series
-from onnxferry.debug.watching import MAX_ITERATIONS, Watcher
+from onnxferry.debug.series import Series
+from onnxferry.debug.trace.sampling import Sampler
+from onnxferry.debug.watcher import MAX_ITERATIONS, Watcher
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph import scopes
 from onnxferry.graph.data import Data, flatten, storable
 from onnxferry.graph.origins import Origin
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
 MOST_SAVED_ARRAYS, MOST_SAVED_BYTES = 100_000, 2**31
-#: Iterations kept for each value, and for all of them together.
-MOST_SAMPLES, MOST_SAMPLES_IN_ALL = 256, 200_000
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**18
+# The series are thinned when this many figures wait, and this many more for each node in a loop.
+_MOST_WAITING, _WAITING_PER_NODE = 4096, 256
+# What a batch takes in memory apart from its rows, in rows.
+_BATCH_OVERHEAD = 8
 
 #: Looks at a value of the flat model as it is computed, and returns what is wrong with it, if anything.
 Test = Callable[[ir.Value, Iteration, Data], str | None]
@@ -31,10 +33,12 @@ class TraceSettings:
     #: The values to keep whole.
     chosen: Mapping[Origin, ir.Value] = field(default_factory=dict)
     #: Record only the iterations that begin so.
-    iteration: Iteration = ()
+    iteration: tuple[range, ...] = ()
     stop_at_nan: bool = False
     allow_infinity: bool = False
     max_iterations: int = MAX_ITERATIONS
+    #: The command-line arguments that repeat the run, without --iteration. The model comes first.
+    arguments: tuple[str, ...] = ()
 
 
 class _Batch:
@@ -67,23 +71,35 @@ class Recorder(Watcher):
             self._chosen[value].append(place)
         self._saved_arrays = self._saved_bytes = 0
         self._batches: dict[object, _Batch] = {}
-        in_loops = sum(len(graph) for graph in scopes.graphs(flat.model) if flat.loops(graph))
-        self._keep = max(2 * LAST_KEPT, min(MOST_SAMPLES, MOST_SAMPLES_IN_ALL // (in_loops or 1)))
+        self._sampler, self._waiting = Sampler(flat), 0
+        #: Where only some iterations are asked for, the highest index that each loop's body reached.
+        self.reach: dict[ir.Graph, int] = {}
 
     def finish(self) -> None:
         for batch in self._batches.values():
             batch.flush()
+        self._sampler.thin(self.series)
+        self._waiting = 0
+
+    def _flush(self, batch: _Batch) -> None:
+        if self.iteration:
+            self._waiting += len(batch.series) * (len(batch.iterations) + _BATCH_OVERHEAD)
+        batch.flush()
+        if self._waiting > _MOST_WAITING + _WAITING_PER_NODE * self._sampler.repeated:
+            self.finish()
 
     def wants(self, value: ir.Value) -> bool:
         return super().wants(value) or value in self._chosen
 
     def entered(self, body: ir.Graph) -> None:
-        if self._settings.iteration and not self._is_asked_for():
-            return
+        if self._settings.iteration and self.iteration:
+            self.reach[body] = max(self.reach.get(body, 0), self.iteration[-1])
+            if not self._is_asked_for():
+                return
         batch = self._batches.get(body) or self._start(body, [body])
         batch.iterations.append(self.iteration)
         if len(batch.iterations) == _BATCH_ROWS:
-            batch.flush()
+            self._flush(batch)
 
     def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Instruction:
         saving = [(at, place) for at, value in enumerate(originals) for place in self._chosen.get(value, ())]
@@ -98,7 +114,7 @@ class Recorder(Watcher):
                 for data in row:
                     batch.bytes += getattr(data, "nbytes", _BATCH_BYTES)
                 if batch.bytes >= _BATCH_BYTES or len(batch.rows) == _BATCH_ROWS:
-                    batch.flush()
+                    self._flush(batch)
                 for at, place in saving:
                     self._save(place, row[at])
             if testing:
@@ -110,11 +126,11 @@ class Recorder(Watcher):
         if any(thing in self.series for thing in things):
             # A stretch that failed is run again in parts. Its earlier iterations must come first.
             self.finish()
-        self._batches[key] = _Batch([self.series.setdefault(thing, Series(self._keep)) for thing in things])
+        self._batches[key] = _Batch([self.series.setdefault(thing, Series()) for thing in things])
         return self._batches[key]
 
     def _is_asked_for(self) -> bool:
-        return all(asked == index for asked, index in zip(self._settings.iteration, self.iteration, strict=False))
+        return all(index in asked for asked, index in zip(self._settings.iteration, self.iteration, strict=False))
 
     def _save(self, place: Origin, data: Data) -> None:
         arrays = flatten({"": data}).values()

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.comparing import Comparer, Spool, counterparts, in_one_type
 from onnxferry.debug.flat import Flat, Iteration
-from onnxferry.debug.recording import Recorder, TraceSettings
 from onnxferry.debug.series import Series, number
-from onnxferry.debug.watching import Stop
+from onnxferry.debug.trace.compare import Comparer, Spool, counterparts, in_one_type
+from onnxferry.debug.trace.nonfinite import first_nonfinite
+from onnxferry.debug.trace.recorder import Recorder, TraceSettings
+from onnxferry.debug.watcher import Stop
 from onnxferry.errors import InputError, OnnxferryError, OutputError, UsageError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
@@ -52,12 +53,14 @@ class Trace:
         values: The chosen values by path, each by iteration. Outside all loops, that is the empty tuple.
         stop: Why the trace ended early. None if it did not.
         agreement: How closely the run matched the other, in words, if it was compared and did match.
+        nonfinite: Where the first NaN or infinity was computed, and after an infinity the first NaN. Empty if nowhere.
     """
 
     outputs: dict[str, Data] = field(repr=False)
     values: dict[str, dict[Iteration, Data]] = field(repr=False)
     stop: Stop | None
     agreement: str
+    nonfinite: tuple[Stop, ...]
     _flat: Flat = field(repr=False)
     _series: dict[ir.Value | ir.Graph, Series] = field(repr=False)
     _chosen: dict[str, ir.Value] = field(repr=False)
@@ -65,6 +68,9 @@ class Trace:
     sources: list[Path] = field(repr=False)
     #: The loops that were running when it stopped.
     last_loops: list[Origin] = field(repr=False)
+    settings: TraceSettings = field(repr=False)
+    #: If only some iterations were recorded, the highest index that each loop's body reached.
+    reach: dict[Origin, int] = field(repr=False)
 
     def rows(self, value: str | None = None) -> list[tuple[str, ...]]:
         """A table of each value's shape, range and mean, and of how often each body ran. The first row is its head.
@@ -159,7 +165,7 @@ def record(
         if isinstance(body, ir.Graph)
     ):
         logger.warning(
-            f"the run had no iteration {','.join(map(str, settings.iteration))}, so none is recorded. "
+            f"the run had no iteration {_written(settings.iteration)}, so none is recorded. "
             "Without --iteration, the table tells how often each body ran."
         )
     if stop is None and recorder.saw_float16 and subject.runtime is ort_session and subject.flat.owners:
@@ -168,7 +174,24 @@ def record(
     chosen = {str(place): value for place, value in settings.chosen.items()}
     sources = [file for each in (subject, other) if each for file in sources_of(each.flat.given)]
     loops = [subject.flat.place(loop) for loop in subject.flat.loops(recorder.running[-1])]
-    return Trace(outputs, values, stop, agreement, subject.flat, recorder.series, chosen, sources, loops)
+    return Trace(
+        outputs=outputs,
+        values=values,
+        stop=stop,
+        agreement=agreement,
+        nonfinite=first_nonfinite(subject.flat, recorder.series),
+        _flat=subject.flat,
+        _series=recorder.series,
+        _chosen=chosen,
+        sources=sources,
+        last_loops=loops,
+        settings=settings,
+        reach={subject.flat.place(body): index for body, index in recorder.reach.items()},
+    )
+
+
+def _written(ranges: Sequence[range]) -> str:
+    return ",".join(str(each[0]) if len(each) == 1 else f"{each[0]}-{each[-1]}" for each in ranges)
 
 
 def _as_in_one_piece(subject: TracedModel, registry: Registry, traced: dict[str, Data]) -> dict[str, Data]:
@@ -262,6 +285,21 @@ def checked_iteration(iteration: Sequence[int] | int) -> Iteration:
     if not all(isinstance(index, int | np.integer) and index >= 0 for index in indices):
         raise UsageError(f"an iteration is an index from 0 for each loop, such as (2, 5), not {iteration!r}.")
     return tuple(map(int, indices))
+
+
+def checked_ranges(iteration: Sequence[int | range] | int | range) -> tuple[range, ...]:
+    """For each loop, the indices to record."""
+    items = iteration if isinstance(iteration, Iterable) and not isinstance(iteration, range) else (iteration,)
+    ranges = []
+    for item in items:
+        if not isinstance(item, range):
+            (index,) = checked_iteration([item])
+            ranges.append(range(index, index + 1))
+        elif item and item.start >= 0 and item.step == 1:
+            ranges.append(item)
+        else:
+            raise UsageError(f"a range of iterations counts up by 1 from 0 or more, and is not empty, unlike {item!r}.")
+    return tuple(ranges)
 
 
 def refitted_feeds(model: ir.Model, feeds: Mapping[str, Data]) -> dict[str, Data]:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from onnxferry.debug.cutting import Cut
+from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat, Iteration, origin
-from onnxferry.debug.watching import StoppedError, Watcher
+from onnxferry.debug.watcher import StoppedError, Watcher
 from onnxferry.errors import InputError, OnnxferryError, RunError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.data import Data

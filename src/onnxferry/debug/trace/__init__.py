@@ -1,0 +1,1 @@
+"""Records what a model computes, and compares it with another run."""
