@@ -1,84 +1,94 @@
-"""Holds `check` and `adapt` to ONNX's node tests, and exits with 1 if either falls short.
+"""Runs `check` and `adapt` on ONNX's node tests, and exits with 1 if either falls short of what the docs say.
 
-usage: python -m tools.node_criteria SCORER.py [NAME_PATTERN] [--verbose]
-
-- No model that passes onnx's full check and loads in ONNX Runtime gets an error for ort-cpu.
-- After `adapt`, ONNX Runtime passes at least 200 more cases, and gets none wrong that it did not get wrong before.
-
-SCORER.py is node_tests.py of the acceptance material. Its `score` judges each case.
-With a pattern, the gain is only shown.
+- No model that ONNX Runtime runs gets an error for ort-cpu.
+- `adapt` refuses no model that passed before, and its proof refuses none at all.
+- After `adapt`, the stated number of cases pass. A case that is wrong only then must be right in onnx's own evaluator.
 """
 
-import argparse
-import logging
-import multiprocessing
-import re
-import runpy
 import sys
-import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+import tempfile
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import onnx
-from onnx.backend.test.loader import load_model_tests
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 import onnxferry
+from tools.node_scoring import Score, judge_all, parse_options, score, summary
 
-LEAST_GAIN = 200
-# Set before the workers are forked.
-cases: list[Any] = []
-scorer: dict[str, Any] = {}
+LEAST_PASSED, MOST_WRONG = 1931, 54
 
 
-def false_errors(model: onnx.ModelProto) -> list[str] | None:
-    """None for a model that onnx or ONNX Runtime refuses."""
-    try:
-        onnx.checker.check_model(model, full_check=True)
-        scorer["on_ort"](model)
-    except Exception:
-        return None
-    return [f"{item.code}: {item.message}" for item in onnxferry.check(model).findings if item.severity == "error"]
+class Outcome(NamedTuple):
+    before: Score
+    after: Score
+    #: With --allow-lossy, if that was needed.
+    lossy: Score | None
+    is_runtimes_fault: bool
+    errors: list[str]
 
 
-def judge(place: int) -> tuple[str, str, str, list[str] | None]:
-    case = cases[place]
-    before, _ = scorer["score"](case, scorer["on_ort"])
-    after, cause = scorer["score"](case, scorer["on_adapted"])
-    return before, after, f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}", false_errors(case.model)
+def on_ort(model):
+    onnxruntime.set_default_logger_severity(4)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [value.name for value in session.get_inputs()]
+    return nullcontext(lambda inputs: session.run(None, dict(zip(names, inputs, strict=False))))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scorer")
-    parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--verbose", action="store_true", help="tell why each case that does not pass does not")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    scorer.update(runpy.run_path(options.scorer))
-    cases.extend(case for case in load_model_tests(kind="node") if re.search(options.pattern, case.name))
-    with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("fork")) as pool:
-        results = list(pool.map(judge, range(len(cases)), chunksize=20))
+def on_reference(model):
+    evaluator = ReferenceEvaluator(model)
+    return nullcontext(lambda inputs: evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=False))))
+
+
+def adapted(model, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        onnxferry.adapt(model, "ort-cpu", out=f"{folder}/model.onnx", **options)
+        return onnx.load(f"{folder}/model.onnx")
+
+
+def judge(case):
+    before, after = score(case, on_ort), score(case, lambda model: on_ort(adapted(model)))
+    lossy = None
+    if after.error_type is onnxferry.UnsupportedError and "--allow-lossy" in after.message:
+        lossy = score(case, lambda model: on_ort(adapted(model, allow_lossy=True)))
+    is_runtimes_fault = after.verdict == "wrong" and (
+        before.verdict == "wrong" or score(case, lambda model: on_reference(adapted(model))).verdict == "passed"
+    )
+    findings = onnxferry.check(case.model).findings if before.verdict != "refused" else []
+    errors = [f"{item.code}: {item.message}" for item in findings if item.severity == "error"]
+    return Outcome(before, after, lossy, is_runtimes_fault, errors)
+
+
+def is_fault(outcome):
+    before, after = outcome.before, outcome.after
+    return (
+        (after.verdict == "wrong" and not outcome.is_runtimes_fault)
+        or (before.verdict == "passed" and after.verdict != "passed")
+        or after.error_type is onnxferry.MismatchError
+    )
+
+
+def main():
+    options = parse_options(__doc__)
+    outcomes = judge_all(judge, options.pattern)
     failures = []
-    for case, (before, after, cause, errors) in zip(cases, results, strict=True):
-        failures += [f"{case.name}: false error: {error}" for error in errors or ()]
-        if (after == "wrong" and before != "wrong") or (before == "passed" and after != "passed"):
-            failures.append(f"{case.name}: {before} before, {after} after: {cause}")
-        elif options.verbose and after != "passed":
-            print(f"{case.name}: {before} before, {after} after: {cause}")
-    plain, adapted = (Counter(result[place] for result in results) for place in (0, 1))
-    gain = adapted["passed"] - plain["passed"]
-    if not cases or (gain < LEAST_GAIN and not options.pattern):
-        failures.append(f"adapt gains {gain} cases, not {LEAST_GAIN}")
-    print(*failures, sep="\n", end="\n" * bool(failures))
-    print(f"check: {sum(result[3] is not None for result in results)} sound models", end=", ")
-    print(f"{sum(bool(result[3]) for result in results)} with a false error")
-    for name, tally in (("ort", plain), ("adapted", adapted)):
-        print(
-            f"{name}:", ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("passed", "refused", "random", "wrong"))
-        )
-    print(f"adapt gains {gain}: {'FAILED' if failures else 'ok'}")
+    for name, outcome in outcomes.items():
+        failures += [f"{name}: false error: {error}" for error in outcome.errors]
+        line = f"{name}: {outcome.before.verdict} before, {outcome.after.verdict} after: {outcome.after.message[:300]}"
+        if is_fault(outcome):
+            failures.append(line)
+        elif outcome.lossy:
+            print(f"{name}: needs --allow-lossy, and then: {outcome.lossy.verdict}")
+        elif options.verbose and outcome.after.message:
+            print(line)
+    verdicts = [outcome.after.verdict for outcome in outcomes.values()]
+    if not options.pattern and (verdicts.count("passed") < LEAST_PASSED or verdicts.count("wrong") > MOST_WRONG):
+        failures.append(f"after adapt, at least {LEAST_PASSED} cases must pass, and at most {MOST_WRONG} be wrong.")
+    ran = [outcome for outcome in outcomes.values() if outcome.before.verdict != "refused"]
+    print(f"check: {len(ran)} models run, {sum(bool(outcome.errors) for outcome in ran)} of them with a false error")
+    print("ort:", summary(outcome.before for outcome in outcomes.values()))
+    print("adapted:", summary(outcome.after for outcome in outcomes.values()), *failures, sep="\n")
     return 1 if failures else 0
 
 

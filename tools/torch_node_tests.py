@@ -1,55 +1,34 @@
 """Scores ONNX's node tests through the PyTorch source that `to-torch` writes.
 
-usage: python -m tools.torch_node_tests [PATTERN] [--verbose]
-
-A case passes if the outputs' count, lengths, shapes, types and values all match. It exits with 1 if one is wrong,
-if one fails without being refused beforehand, or if too few pass.
+It exits with 1 if a case is wrong, if one fails without being refused beforehand, or if fewer pass than the docs say.
 """
 
-import argparse
-import re
+import dataclasses
 import sys
-import warnings
-from collections import Counter
+from contextlib import contextmanager
 
 import numpy as np
-import onnx
-from onnx.backend.test.loader import load_model_tests
 
-from onnxferry.errors import RunError, UnsupportedError
+from onnxferry.errors import UnsupportedError
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.torch.sessions import runtime
+from tools.node_scoring import Score, judge_all, parse_options, score, summary
 
 LEAST_PASSED = 2100
-# PyTorch draws other random numbers.
-RANDOM = re.compile("bernoulli|training_dropout")
 # These expect 1.9e-7, which is the rounding of NumPy's float32 transform, in places where the exact result is 0.
-# They are held to the same transform in float64, and do not count as passed.
+# They are compared with the same transform in float64, and do not count as passed.
 INEXACT = ("test_dft_inverse", "test_dft_inverse_opset19")
-VERDICTS = ("passed", "refused", "random", "inexact", "failed", "wrong")
 
 
-def plain(value):
-    if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if value is None else np.asarray(value)
+@contextmanager
+def on_torch(model):
+    def run(inputs):
+        results = session({value.name: data for value, data in zip(model.graph.input, inputs, strict=False)})
+        return [results[value.name] for value in model.graph.output]
 
-
-def assert_equal(found, expected, rtol, atol):
-    if not isinstance(expected, np.ndarray):
-        assert type(found) is type(expected), f"expected {type(expected).__name__}"
-        assert len(found or ()) == len(expected or ()), "the lengths differ"
-        for pair in zip(found or (), expected or (), strict=True):
-            assert_equal(*pair, rtol, atol)
-        return
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), f"{found.dtype}{found.shape} is not expected"
-    if expected.dtype.isbuiltin == 2:
-        # bfloat16 and the narrower types, for which the cases' tolerance is below one rounding step.
-        found, expected, rtol = found.astype(float), expected.astype(float), max(rtol, 2**-6)
-    np.testing.assert_allclose(found, expected, rtol=rtol, atol=atol)
+    with runtime(load_model(model), load_registry(())) as session:
+        yield run
 
 
 def exact_inverse_transform(x):
@@ -57,41 +36,26 @@ def exact_inverse_transform(x):
     return np.stack([z.real, z.imag], -1).astype(x.dtype)
 
 
-def score(case, registry):
-    """The verdict, and the cause."""
-    graph = case.model.graph
-    try:
-        with runtime(load_model(case.model), registry) as session:
-            for inputs, outputs in case.data_sets:
-                results = session({value.name: data for value, data in zip(graph.input, plain(inputs), strict=False)})
-                if case.name in INEXACT:
-                    outputs = [exact_inverse_transform(inputs[0])]
-                assert_equal([results[value.name] for value in graph.output], plain(outputs), case.rtol, case.atol)
-    except UnsupportedError as error:
-        return "refused", error
-    except RunError as error:
-        return "failed", error
-    except AssertionError as error:
-        return "random" if RANDOM.search(case.name) else "wrong", error
-    return "inexact" if case.name in INEXACT else "passed", None
+def judge(case):
+    if case.name in INEXACT:
+        data_sets = [(inputs, [exact_inverse_transform(inputs[0])]) for inputs, _ in case.data_sets]
+        found = score(dataclasses.replace(case, data_sets=data_sets), on_torch)
+        return Score("inexact") if found.verdict == "passed" else found
+    found = score(case, on_torch)
+    is_late = found.error_type is not None and not issubclass(found.error_type, UnsupportedError)
+    return found._replace(verdict="failed") if is_late else found
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--verbose", action="store_true", help="also tell why each refused case is")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    registry, tally = load_registry(()), Counter()
-    for case in load_model_tests(kind="node"):
-        if re.search(options.pattern, case.name):
-            verdict, cause = score(case, registry)
-            tally[verdict] += 1
-            if verdict in ("failed", "wrong") or (cause and options.verbose):
-                print(f"{case.name}: {verdict}: {' '.join(str(cause).split())[:300]}", flush=True)
-    print(", ".join(f"{tally[verdict]} {verdict}" for verdict in VERDICTS))
-    too_few = tally["passed"] < (1 if options.pattern else LEAST_PASSED)
-    return int(too_few or tally["failed"] > 0 or tally["wrong"] > 0)
+    options = parse_options(__doc__)
+    scores = judge_all(judge, options.pattern)
+    verdicts = [found.verdict for found in scores.values()]
+    for name, found in scores.items():
+        if found.verdict in ("failed", "wrong") or (found.message and options.verbose):
+            print(f"{name}: {found.verdict}: {found.message[:300]}")
+    print(summary(scores.values()))
+    too_few = not options.pattern and verdicts.count("passed") < LEAST_PASSED
+    return int(too_few or "failed" in verdicts or "wrong" in verdicts)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ class Recording:
         return self.arguments() | {"weights": None, "no_weights": True, "outputs": layers}
 
 
-RECORDINGS = {
-    path.parent.name: Recording(path.parent, json.loads(path.read_text()))
-    for path in sorted([*ROOT.glob("tests/data/lbann/*/case.json"), DIGITS / "case.json"])
-}
+def recordings_in(*folders):
+    paths = sorted(path for folder in folders for path in folder.glob("*/case.json"))
+    return {path.parent.name: Recording(path.parent, json.loads(path.read_text())) for path in paths}
+
+
+RECORDINGS = recordings_in(DIGITS.parent, ROOT / "tests/data/lbann")

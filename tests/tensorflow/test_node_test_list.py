@@ -2,6 +2,7 @@
 
 import pytest
 
+from tools.node_scoring import Score
 from tools.tensorflow_node_tests import changes
 
 CAUSES = [
@@ -23,4 +24,6 @@ AS_LISTED = {"test_a": ("refused", "there is no converter")}
     ],
 )
 def test_changes(failures, changed):
-    assert [line.partition(":")[0] for line in changes(failures, CAUSES, "")] == changed
+    scores = dict.fromkeys(["test_a", "test_b"], Score("passed"))
+    scores |= {name: Score(verdict, message=text) for name, (verdict, text) in failures.items()}
+    assert [line.partition(":")[0] for line in changes(scores, CAUSES)] == changed

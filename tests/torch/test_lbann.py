@@ -1,22 +1,26 @@
 """An LBANN run gives LBANN's outputs in PyTorch, and trains as LBANN did."""
 
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import onnxferry
-from tests.lbann.recordings import DIGITS, RECORDINGS, ROOT
+from tests.lbann.recordings import DIGITS, RECORDINGS, ROOT, recordings_in
 from tests.torch.support import called, imported, written
 
+# LBANN_RECORDINGS names a folder of further recorded runs, to test in place of the project's own.
+RUNS = recordings_in(Path(os.environ["LBANN_RECORDINGS"])) if "LBANN_RECORDINGS" in os.environ else RECORDINGS
 TRAINED = ROOT / "tests/data/lbann-training"
 IMAGES, LABELS = (torch.from_numpy(np.load(DIGITS / "inputs.npz")[name]) for name in ("image_0", "label_0"))
 
 
-@pytest.mark.parametrize("name", RECORDINGS)
+@pytest.mark.parametrize("name", RUNS)
 def test_a_recorded_run_gives_lbann_s_outputs_and_gradients(name, tmp_path):
-    recording = RECORDINGS[name]
+    recording = RUNS[name]
     expected, inputs, options = recording.arrays("expected"), recording.arrays("inputs"), recording.arguments()
     options |= {"input_shapes": options.pop("inputs"), "outputs": list(expected)}
     result = onnxferry.to_torch(folder=tmp_path, compare=False, **options)
