@@ -20,12 +20,12 @@ from onnxferry.graph.data import Array
 from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of
+from onnxferry.onnx_runtime import open_session
 
 #: No constant of more elements is made.
 MOST_FOLDED_ELEMENTS = 2**28
 # Their sizes depend on the data, but cannot outgrow it by much.
 _SELECTING = ("Compress", "NonZero", "Unique")
-_FATAL_ONLY = 4
 
 
 def fold(
@@ -70,8 +70,6 @@ def _run(
     node: ir.Node, opset: int, inputs: Sequence[Array | None], dtypes: Sequence[ir.DataType]
 ) -> list[Array] | None:
     """On ONNX Runtime, which neither takes nor gives the types that NumPy lacks. Float32 holds all their values."""
-    import onnxruntime
-
     feeds, stored, nodes, outputs = {}, [], [node], []
     for value, array in zip(node.inputs, inputs, strict=True):
         if value is None or array is None:
@@ -91,12 +89,8 @@ def _run(
     graph = ir.Graph(list(feeds), outputs, nodes=nodes, initializers=stored, opset_imports=imports, name="folded")
     least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid(*item) for item in imports.items()], True)
     model = ir.to_proto(ir.Model(graph, ir_version=max(least, 4))).SerializeToString()
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, 1
     try:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
-        results = session.run(None, {value.name: array for value, array in feeds.items()})
+        results = open_session(model).run(None, {value.name: array for value, array in feeds.items()})
     except MemoryError:
         raise
     except Exception:

@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-CPU = "CPUExecutionProvider"
+from onnxferry.onnx_runtime import CPU
+
 # The last version of a kernel that is still current.
 _OPEN_ENDED = 2**31 - 1
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from onnxferry import onnx_runtime  # noqa: F401 - its logger drops what a later worker says again
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.runtime.forking import ForkedProcess, forked_worker
 

@@ -15,7 +15,8 @@ from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_arrays
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import Data, flatten
-from onnxferry.ops.ort_kernels import CPU, installed_kernels
+from onnxferry.onnx_runtime import CPU
+from onnxferry.ops.ort_kernels import installed_kernels
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime import ort, reference
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session

@@ -8,59 +8,40 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import RunError
 from onnxferry.graph.data import Data
 from onnxferry.io.saving import save_model
-from onnxferry.ops.ort_kernels import CPU, installed_kernels
+from onnxferry.onnx_runtime import CPU, open_session, ort_errors
+from onnxferry.ops.ort_kernels import installed_kernels
 from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
 from onnxferry.runtime.widening import Widened
 
-_FATAL_ONLY = 4
-
-
-@contextmanager
-def ort_errors(doing: str) -> Iterator[None]:
-    """Turns ONNX Runtime's exceptions, which have no common base, into refusals."""
-    try:
-        yield
-    except Exception as error:
-        if not type(error).__module__.startswith("onnxruntime") and not isinstance(error, RuntimeError):
-            raise
-        raise RunError(f"ONNX Runtime cannot {doing}: {' '.join(str(error).split())}") from error
+# A model with fewer nodes and weights is not worth starting threads for.
+_FEW_NODES, _FEW_BYTES = 50, 2**16
 
 
 @contextmanager
 def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
     """An InferenceSession."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        save_model(model, path, check=False, external_data=True)
+        files = save_model(model, path, check=False, external_data=True)
+        is_small = len(model.graph) < _FEW_NODES and sum(file.stat().st_size for file in files) < _FEW_BYTES
         with ort_errors("load the model"):
-            loaded = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            loaded = open_session(path, optimize=optimize, threads=1 if is_small else 0)
         yield loaded
 
 
 @contextmanager
 def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], dict[str, Data]]]:
     """Runs the graph as it is written. The optimizer stays off, since some of its fusions change results."""
-    import onnxruntime
-
     names = [str(value.name) for value in model.graph.outputs]
     wide = Widened(model)
     wanted = [str(value.name) for value in wide.model.graph.outputs]
-    quiet = onnxruntime.RunOptions()
-    quiet.log_severity_level = _FATAL_ONLY
     with session(wide.model, optimize=False) as loaded:
 
         def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
             try:
-                results = loaded.run(wanted, wide.feeds(feeds), quiet)
+                results = loaded.run(wanted, wide.feeds(feeds))
             except Exception:
                 # Entered only now, since a loop that is stepped through calls this a million times.
                 with ort_errors("run the model"):

@@ -13,31 +13,18 @@ import threading
 import traceback
 from typing import Any, BinaryIO
 
-_FATAL_ONLY = 4
-
 
 def ort_load(model: str | bytes, provider: str, optimize: bool) -> None:
-    import onnxruntime
+    from onnxferry.onnx_runtime import open_session
 
-    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
-    if provider not in session.get_providers():
-        raise RuntimeError(f"{provider} does not start")
+    open_session(model, provider, optimize=optimize)
 
 
 def ort_run(model: bytes) -> None:
     """Runs a model without inputs on the CPU."""
-    import onnxruntime
+    from onnxferry.onnx_runtime import open_session
 
-    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(None, {})
+    open_session(model).run(None, {})
 
 
 def tensorrt_version() -> str:

@@ -12,7 +12,8 @@ from onnxferry.errors import RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import detach
 from onnxferry.graph.schemas import standard_schema
-from onnxferry.ops.ort_kernels import CPU, installed_kernels, newest_version, runtime_schema
+from onnxferry.onnx_runtime import CPU
+from onnxferry.ops.ort_kernels import installed_kernels, newest_version, runtime_schema
 from onnxferry.runtime import isolation
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure, Signature, Target

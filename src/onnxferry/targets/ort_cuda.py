@@ -7,15 +7,14 @@ import functools
 
 import onnx_ir as ir
 
+from onnxferry.onnx_runtime import CPU, CUDA
 from onnxferry.ops.definition import split_name
-from onnxferry.ops.ort_kernels import CPU, Kernel, Kernels, installed_kernels
+from onnxferry.ops.ort_kernels import Kernel, Kernels, installed_kernels
 from onnxferry.runtime import isolation
 from onnxferry.targets import probes
 from onnxferry.targets.base import Signature
 from onnxferry.targets.ort_cpu import OrtCpu
 from onnxferry.targets.tables import table, types_in
-
-CUDA = "CUDAExecutionProvider"
 
 
 class OrtCuda(OrtCpu):

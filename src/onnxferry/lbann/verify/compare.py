@@ -20,6 +20,7 @@ from onnxferry.lbann.to_onnx.assemble import assemble
 from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.lbann.verify.dumps import DumpedBatch, Dumps
+from onnxferry.onnx_runtime import ort_errors
 from onnxferry.runtime import ort
 
 logger = logging.getLogger(__name__)
@@ -188,7 +189,7 @@ def _compare(
             for tensor, value in assembly.inputs.items():
                 array, dtype = _read(translation, batch, tensor, count), value.dtype or ir.DataType.FLOAT
                 feeds[str(value.name)] = array.reshape(count, *c.dims(c.values[tensor])).astype(dtype.numpy())
-            with ort.ort_errors("run the converted model"):
+            with ort_errors("run the converted model"):
                 computed = session.run(None, feeds)
             for tensor, array in zip(compared, computed, strict=True):
                 expected = _read(translation, batch, tensor, count).astype(np.float64)

@@ -1,0 +1,77 @@
+"""The one place where ONNX Runtime's sessions are created. It imports nothing heavy until one is."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from onnxferry.errors import RunError
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+
+logger = logging.getLogger(__name__)
+
+
+def open_session(model: bytes | str | Path, provider: str = CPU, *, optimize: bool = False, threads: int = 1) -> Any:
+    """A silent InferenceSession on that provider and no other. With 0 `threads` it takes all cores."""
+    import onnxruntime
+
+    _warn_of_overwritten_cuda()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
+    # Many sessions are open at a time, and the idle threads of one would take the cores from the next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} does not start")
+    return session
+
+
+@contextmanager
+def ort_errors(doing: str) -> Iterator[None]:
+    """Turns ONNX Runtime's exceptions, which have no common base, into refusals."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith("onnxruntime") and not isinstance(error, RuntimeError):
+            raise
+        raise RunError(f"ONNX Runtime cannot {doing}: {' '.join(str(error).split())}") from error
+
+
+@functools.cache
+def _warn_of_overwritten_cuda() -> None:
+    from importlib import metadata
+
+    import onnxruntime
+
+    if CUDA in onnxruntime.get_available_providers():
+        return
+    with suppress(metadata.PackageNotFoundError):
+        version, _ = metadata.version("onnxruntime-gpu"), metadata.version("onnxruntime")
+        logger.warning(
+            "onnxruntime has overwritten the files of onnxruntime-gpu, so this environment has no CUDA provider. "
+            "To get it back, run `pip uninstall onnxruntime onnxruntime-gpu` and then "
+            f"`pip install onnxruntime-gpu=={version}`, with which onnxferry works too. "
+            "An install with pipx or `uv tool` keeps the two apart."
+        )
+
+
+class _Once(logging.Filter):
+    """Each worker finds the same, and what it logs is logged again here."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return is_new
+
+
+logger.addFilter(_Once())

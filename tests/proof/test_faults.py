@@ -1,0 +1,104 @@
+"""Wrong bodies that a weak comparison would pass, each beside the right one."""
+
+import numpy as np
+import pytest
+
+from tests.proof.support import op, proof_of, tanh
+
+PLAIN = "(float[N, T] x) => (float[N, T] y) { y = lab.F(x) }"
+HIDING = {
+    "an ArgMax": "(float[N, 5] x) => (int64[N] y) { h = lab.F(x)  y = ArgMax<axis = 1, keepdims = 0>(h) }",
+    "a threshold that nothing passes": """(float[N, 4] x, float[N] s) => (float[K, 4] y) <float bar = {2}> {
+        t = Tanh(s)  keep = Greater(t, bar)  kept = Compress<axis = 0>(x, keep)  y = lab.F(kept) }""",
+    "a saturation": """(float[N, 4] x) => (float[N, 4] y) <float far = {50}> {
+        h = lab.F(x)  a = Add(h, far)  s = Sigmoid(a)  y = Add(s, x) }""",
+    "a branch that is not taken": """(float[N, 4] x) => (float[N, 4] y) <float bar = {2}> {
+        t = Tanh(x)  m = ReduceMax<keepdims = 0>(t)  c = Greater(m, bar)
+        y = If(c) <then_branch = t () => (float[N, 4] a) { a = lab.F(x) },
+                   else_branch = e () => (float[N, 4] b) { b = Neg(x) }> }""",
+    "boxes in the same tensor": """(float[N, 4] x) => (float[N, 8] y) <float side = {640}> {
+        h = Cast<to = 10>(x)  d = Cast<to = 1>(h)  boxes = Mul(d, side)  scores = lab.F(d)
+        y = Concat<axis = 1>(boxes, scores) }""",
+    "a tiny factor": "(float[N, 4] x) => (float[N, 4] y) <float k = {1e-9}> { h = lab.F(x)  y = Mul(h, k) }",
+    "noise": "(float[N, 4] x) => (float[N, 4] y) { n = RandomNormalLike(x)  h = Add(x, n)  y = lab.F(h) }",
+}
+
+
+@pytest.mark.parametrize("place", HIDING)
+def test_a_fault_cannot_hide_behind(place):
+    assert proof_of(HIDING[place], tanh()).verdict == "match"
+    assert proof_of(HIDING[place], tanh(lambda b, x: b.Mul(b.Tanh(x), 1.02))).verdict == "differ"
+
+
+def size(b, x, axis):
+    return b.Gather(b.Shape(x), np.int64(axis))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda b, x: b.Where(b.Equal(size(b, x, 1), 1), x, b.Tanh(x)),
+        lambda b, x: b.Where(b.Equal(size(b, x, 1), 23), x, b.Tanh(x)),
+        lambda b, x: b.Where(b.Greater(size(b, x, 0), size(b, x, 1)), x, b.Tanh(x)),
+        lambda b, x: b.Where(b.Equal(x, 17.25), x, b.Tanh(x)),
+        lambda b, x: b.Div(b.Sub(b.Exp(b.Mul(x, 2.0)), 1.0), b.Add(b.Exp(b.Mul(x, 2.0)), 1.0)),
+        lambda b, x: b.Where(b.Less(b.Abs(x), 1e-3), 0.0, b.Tanh(x)),
+    ],
+    ids=["size 1", "size 23", "more rows than columns", "one value", "overflow", "tiny values"],
+)
+def test_a_fault_that_needs_certain_inputs(body):
+    assert proof_of(PLAIN, tanh(body)).verdict == "differ"
+
+
+def test_ties_are_broken_alike():
+    def labels(last):
+        def body(b, x):
+            return b.ArgMax(x, axis=1, keepdims=0, select_last_index=last)
+
+        return op(lambda x: x.argmax(1), body, result="int64")
+
+    text = "(float[N, 6] x) => (int64[N] y) { y = lab.F(x) }"
+    assert [proof_of(text, labels(last)).verdict for last in (0, 1)] == ["match", "differ"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "body"),
+    [(lambda n: n // 2, lambda b, n: b.Div(n, 2)), (lambda n: n, lambda b, n: b.Cast(b.Cast(n, to=1), to=7))],
+    ids=["negative", "beyond float32"],
+)
+def test_whole_numbers(kernel, body):
+    text = "(int64[N, 3] n) => (int64[N, 3] y) { y = lab.F(n) }"
+    assert proof_of(text, op(kernel, body, "int64", result="int64")).verdict == "differ"
+
+
+def test_masks_have_zeros():
+    text = "(float[N, T] x, int64[N, T] mask) => (float[N, T] y) { y = lab.F(x, mask) }"
+
+    def masked(body):
+        return op(lambda x, mask: x * mask.astype("f"), body, "float", "int64")
+
+    assert proof_of(text, masked(lambda b, x, mask: b.Mul(x, b.Cast(mask, to=1))))
+    assert proof_of(text, masked(lambda b, x, mask: b.Identity(x))).verdict == "differ"
+
+
+def test_float64_is_not_computed_in_float32():
+    text = "(double[N, 3] x) => (double[N, 3] y) { y = lab.F(x) }"
+
+    def squared(body):
+        return op(np.square, body, "double", result="double")
+
+    assert proof_of(text, squared(lambda b, x: b.Mul(x, x)))
+    assert proof_of(text, squared(lambda b, x: b.Cast(b.Cast(b.Mul(x, x), to=1), to=11))).verdict == "differ"
+
+
+def test_a_result_that_fails_is_a_failed_proof():
+    proof = proof_of(PLAIN, tanh(lambda b, x: b.Reshape(b.Reshape(b.Tanh(x), [6]), b.Shape(x))))
+    assert "the result fails" in proof.differences[0]
+
+
+def test_cancellation_in_the_original_is_allowed_for():
+    text = """(float[N, 64] x) => (float[N, 64] y) <float k = {1000}> {
+        h = lab.F(x)  a = Mul(h, k)  b = Mul(x, k)  y = Sub(a, b) }"""
+    near = op(lambda x: x * np.float32(1.0003), lambda b, x: b.Div(x, 1 / 1.0003))
+    proof = proof_of(text, near)
+    assert (proof.verdict, any("measured" in note for note in proof.notes)) == ("match", True)
