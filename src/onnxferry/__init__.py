@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from onnxferry.api.view import view
     from onnxferry.checks.findings import Finding, Report, Verdict
     from onnxferry.debug.extract.part import Part
+    from onnxferry.debug.trace.profile import Deviation
     from onnxferry.debug.trace.result import Trace
     from onnxferry.debug.view.views import View
     from onnxferry.debug.watcher import Stop
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConvertedModel",
+    "Deviation",
     "Finding",
     "InputError",
     "LbannModel",
@@ -84,17 +86,18 @@ __all__ = [
 # Where a name is defined, unless that is the module of the same name in `api/`.
 _MODULE_OF_TYPE = {
     "ConvertedModel": "api.converted",
+    "Deviation": "debug.trace.profile",
     "Finding": "checks.findings",
     "Outputs": "api.run",
     "LbannModel": "api.from_lbann",
     "ModelPart": "lbann.to_onnx.outline",
-    "Part": "debug.extraction",
+    "Part": "debug.extract.part",
     "Proof": "proof.result",
     "Report": "checks.findings",
     "SavedModel": "api.to_tensorflow",
-    "Stop": "debug.watching",
+    "Stop": "debug.watcher",
     "TorchFolder": "api.to_torch",
-    "Trace": "debug.tracing",
+    "Trace": "debug.trace.result",
     "Verdict": "checks.findings",
     "View": "debug.view.views",
     "explain": "api.check",

@@ -10,7 +10,7 @@ from onnxferry.debug.extract.files import check_part_files, save_part
 from onnxferry.debug.extract.part import Part, make_part
 from onnxferry.debug.extract.replay import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_if_random
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.trace.result import checked_iteration
+from onnxferry.debug.trace.record import checked_iteration
 from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.io.files import PathLike
 from onnxferry.io.loading import ModelSource, load_model

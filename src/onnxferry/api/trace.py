@@ -6,9 +6,11 @@ from pathlib import Path
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.flat import Flat
 from onnxferry.debug.trace.command_line import command_line
+from onnxferry.debug.trace.record import TracedModel, checked_ranges, record, refitted_feeds
 from onnxferry.debug.trace.recorder import TraceSettings
-from onnxferry.debug.trace.result import Trace, TracedModel, checked_ranges, record, refitted_feeds
+from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.watcher import MAX_ITERATIONS
+from onnxferry.errors import UsageError
 from onnxferry.graph.labels import label
 from onnxferry.io.arrays import write_arrays
 from onnxferry.io.files import PathLike, check_output
@@ -34,6 +36,7 @@ def trace(
     allow_infinity: bool = False,
     compare: str | None = None,
     compare_model: ModelSource | None = None,
+    profile: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     max_iterations: int = MAX_ITERATIONS,
@@ -58,6 +61,7 @@ def trace(
         allow_infinity: With `stop_at_nan`, go on past infinities, such as those of an attention mask.
         compare: Another runtime. Stop at the first value that differs there.
         compare_model: Another model, such as the adapted one. Stop at the first value of the same name that differs.
+        profile: With either, do not stop, but rank the nodes by the error that each adds itself.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
         atol: The absolute tolerance. By default 1e-5, and wider for 16-bit floats.
         max_iterations: Stop when the model's Loop nodes have run this many iterations in all.
@@ -66,6 +70,10 @@ def trace(
     Raises:
         OnnxferryError: The model, the inputs or a path is refused.
     """
+    if profile and compare is None and compare_model is None:
+        raise UsageError("--profile needs something to compare with: --compare or --compare-model.")
+    if profile and (rtol, atol) != (None, None):
+        raise UsageError("--profile measures errors and judges none, so --rtol and --atol have no meaning with it.")
     sources = files_in(model, inputs, compare_model, ops)
     if out is not None:
         check_output(Path(out), sources)
@@ -85,11 +93,13 @@ def trace(
         stop_at_nan=stop_at_nan,
         allow_infinity=allow_infinity,
         compare=compare,
+        profile=profile,
         rtol=rtol,
         atol=atol,
         max_iterations=None if max_iterations == MAX_ITERATIONS else max_iterations,
     )
-    settings = TraceSettings(chosen, checked_ranges(iteration), stop_at_nan, allow_infinity, max_iterations, arguments)
+    ranges = checked_ranges(iteration)
+    settings = TraceSettings(chosen, ranges, stop_at_nan, allow_infinity, max_iterations, arguments, profile)
     subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims, shape, registry))
     other = None
     if compare_model is not None:

@@ -49,6 +49,7 @@ def view(
     allow_infinity: bool = False,
     compare: str | None = None,
     compare_model: ModelSource | None = None,
+    profile: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     max_iterations: int = MAX_ITERATIONS,
@@ -78,6 +79,7 @@ def view(
         allow_infinity: As for `trace`.
         compare: As for `trace`.
         compare_model: As for `trace`.
+        profile: As for `trace`.
         rtol: As for `trace`.
         atol: As for `trace`.
         max_iterations: As for `trace`.
@@ -100,6 +102,7 @@ def view(
         allow_infinity=allow_infinity,
         compare=compare,
         compare_model=compare_model,
+        profile=profile,
         rtol=rtol,
         atol=atol,
         max_iterations=max_iterations,

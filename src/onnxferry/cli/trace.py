@@ -15,7 +15,10 @@ EXAMPLES = """\
   onnxferry trace model.onnx --inputs in.npz --stop-at-nan
   onnxferry trace model.onnx --inputs in.npz --value outer/body/inner/body/state -o values.npz
   onnxferry trace model.onnx --inputs in.npz --compare reference
-  onnxferry trace model.onnx --inputs in.npz --compare-model adapted.onnx"""
+  onnxferry trace model.onnx --inputs in.npz --compare-model adapted.onnx
+  onnxferry trace int8.onnx --inputs in.npz --compare-model model.onnx --profile"""
+
+_NODES_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +41,7 @@ def add_tracing(parser: argparse.ArgumentParser) -> None:
     add("--allow-infinity", action="store_true", help="with --stop-at-nan, go on past infinities")
     add("--compare", choices=RUNTIMES, help="stop at the first value that differs on this runtime")
     add("--compare-model", type=Path, metavar="OTHER.onnx", help="stop at the first value that differs in this model")
+    add("--profile", action="store_true", help="with either, go on, and rank the nodes by the error that each adds")
     add_tolerances(parser)
 
 
@@ -81,6 +85,12 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def conclude(traced: "onnxferry.Trace") -> int:
+    if traced.profile:
+        head, *rows = traced.profile_rows()
+        print_result("\nThe relative error that each node adds itself:" if rows else "\nNo node adds any error.")
+        print_table([head, *rows[:_NODES_SHOWN]] if rows else [], indent="  ")
+        if rows[_NODES_SHOWN:]:
+            print_result(f"  and {len(rows) - _NODES_SHOWN:,} more")
     if traced.agreement:
         print_result(traced.agreement)
     if traced.stop is None or traced.stop.reason != "nonfinite":

@@ -39,6 +39,7 @@ class TraceSettings:
     max_iterations: int = MAX_ITERATIONS
     #: The command-line arguments that repeat the run, without --iteration. The model comes first.
     arguments: tuple[str, ...] = ()
+    profile: bool = False
 
 
 class _Batch:

@@ -1,0 +1,258 @@
+"""Runs a model under a recorder, alone or against another run."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.debug.flat import Flat, Iteration
+from onnxferry.debug.trace.compare import Comparer, in_one_type
+from onnxferry.debug.trace.nonfinite import first_nonfinite
+from onnxferry.debug.trace.pairing import paired_names, pairs_by_evidence, pairs_by_name
+from onnxferry.debug.trace.profile import Deviation, Profiler, total_errors
+from onnxferry.debug.trace.recorder import Recorder, TraceSettings
+from onnxferry.debug.trace.result import Trace
+from onnxferry.debug.trace.spool import Spool, Spooler, scratch_file
+from onnxferry.debug.watcher import Stop
+from onnxferry.errors import InputError, OnnxferryError, UsageError, listed
+from onnxferry.graph import scopes
+from onnxferry.graph.comparison import compare_results
+from onnxferry.graph.data import Data, flatten
+from onnxferry.graph.labels import label
+from onnxferry.io.saving import sources_of
+from onnxferry.ops.registry import Registry
+from onnxferry.proof.tolerance import Allowance, judge, size_of, why_it_shows_nothing
+from onnxferry.runtime.feeds import checked_feeds, fed_inputs
+from onnxferry.runtime.sessions import Runtime, ort_session
+
+logger = logging.getLogger(__name__)
+
+# Values below this size would agree within the usual absolute tolerance, whatever they are.
+_TINY = 1e-3
+
+
+class TracedModel(NamedTuple):
+    """A model, what runs it, and on what."""
+
+    flat: Flat
+    runtime: Runtime
+    feeds: Mapping[str, Data]
+    #: What messages call it.
+    name: str = ""
+
+
+class _Recording(NamedTuple):
+    recorder: Recorder
+    outputs: dict[str, Data]
+    stop: Stop | None
+    agreement: str = ""
+    profile: tuple[Deviation, ...] = ()
+    errors: Mapping[ir.Value, float] = {}
+
+
+def record(
+    subject: TracedModel,
+    registry: Registry,
+    settings: TraceSettings,
+    other: TracedModel | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Trace:
+    depth = max(len(subject.flat.loops(graph)) for graph in scopes.graphs(subject.flat.model))
+    if len(settings.iteration) > depth:
+        raise InputError(f"the iteration has {len(settings.iteration)} indices, but loops nest only {depth} deep.")
+    if other is None:
+        recorder = Recorder(subject.flat, settings)
+        run = _Recording(recorder, *recorder.run(subject.runtime, registry, subject.feeds))
+    elif settings.profile:
+        run = _profile(subject, other, registry, settings)
+    else:
+        run = _compare(subject, other, registry, settings, (rtol, atol))
+    recorder, outputs, stop = run.recorder, run.outputs, run.stop
+    recorder.finish()
+    if settings.iteration and not any(
+        len(subject.flat.loops(body)) >= len(settings.iteration)
+        for body in recorder.series
+        if isinstance(body, ir.Graph)
+    ):
+        logger.warning(
+            f"the run had no iteration {_written(settings.iteration)}, so none is recorded. "
+            "Without --iteration, the table tells how often each body ran."
+        )
+    if stop is None and recorder.saw_float16 and subject.runtime is ort_session and subject.flat.owners:
+        outputs = _as_in_one_piece(subject, registry, outputs)
+    values = {str(place): by_iteration for place, by_iteration in recorder.saved.items()}
+    chosen = {str(place): value for place, value in settings.chosen.items()}
+    sources = [file for each in (subject, other) if each for file in sources_of(each.flat.given)]
+    loops = [subject.flat.place(loop) for loop in subject.flat.loops(recorder.running[-1])]
+    return Trace(
+        outputs=outputs,
+        values=values,
+        stop=stop,
+        agreement=run.agreement,
+        profile=run.profile,
+        errors={place: error for value, error in run.errors.items() for place in subject.flat.places(value)},
+        nonfinite=first_nonfinite(subject.flat, recorder.series),
+        _flat=subject.flat,
+        _series=recorder.series,
+        _chosen=chosen,
+        sources=sources,
+        last_loops=loops,
+        settings=settings,
+        reach={subject.flat.place(body): index for body, index in recorder.reach.items()},
+    )
+
+
+def _written(ranges: Sequence[range]) -> str:
+    return ",".join(str(each[0]) if len(each) == 1 else f"{each[0]}-{each[-1]}" for each in ranges)
+
+
+def _as_in_one_piece(subject: TracedModel, registry: Registry, traced: dict[str, Data]) -> dict[str, Data]:
+    """ONNX Runtime keeps a float16 value as float on its way past control flow, which stepping cannot repeat."""
+    with subject.runtime(subject.flat.given, registry) as session:
+        outputs = session(subject.feeds)
+    if not (comparison := compare_results(traced, outputs, rtol=0, atol=0)).agrees:
+        logger.warning(
+            "ONNX Runtime skips some roundings to float16 when it runs the model in one piece. The outputs are those "
+            f"of such a run, from which the recorded ones differ by up to {comparison.largest:.2g}."
+        )
+    return outputs
+
+
+def _profile(subject: TracedModel, other: TracedModel, registry: Registry, settings: TraceSettings) -> _Recording:
+    with scratch_file() as file:
+        ours, theirs = Spool(subject.flat, file), Spool(other.flat, file)
+        _, its_stop = Spooler(theirs, settings.max_iterations).run(other.runtime, registry, other.feeds)
+        recorder = Recorder(subject.flat, settings, ours.add)
+        outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
+        found = pairs_by_evidence(ours, theirs)
+        pairs = {value: found[value] for value in ours if value in found}
+        errors = total_errors(pairs, ours, theirs)
+        profiler = Profiler(subject.flat, settings.max_iterations, pairs, theirs)
+        _, last_stop = profiler.run(subject.runtime, registry, subject.feeds)
+    if its_stop is not None:
+        stop = stop or Stop("failure", "", (), f"{other.name} did not finish: {its_stop.message}")
+    if last_stop is not None:
+        message = f"the profile is incomplete. Given the values of {other.name}, the run ended: {last_stop.message}"
+        stop = stop or dataclasses.replace(last_stop, message=message)
+    ranking = profiler.ranking(errors)
+    if not (ranking or stop):
+        raise InputError(f"no value has a counterpart in {other.name}, so there is nothing to compare.")
+    computed = [value for value in ours if value.producer() is not None]
+    outs = subject.flat.model.graph.outputs
+    ends = {value.name: f"{errors[value]:.2g}" if value in errors else "no counterpart" for value in outs}
+    agreement = (
+        f"{sum(value in errors for value in computed):,} of {len(computed):,} computed values have a counterpart in "
+        f"{other.name}. The errors of the outputs: {listed(f'{name} {error}' for name, error in ends.items())}."
+    )
+    return _Recording(recorder, {} if stop else outputs, stop, "" if stop else agreement, ranking, errors)
+
+
+def _compare(
+    subject: TracedModel,
+    other: TracedModel,
+    registry: Registry,
+    settings: TraceSettings,
+    tolerances: tuple[float | None, float | None],
+) -> _Recording:
+    pairs = pairs_by_name(subject.flat, other.flat)
+    if all(value.producer() is None for value in pairs):
+        raise InputError(f"{other.name} computes no value of the same name, so there is nothing to compare.")
+    with scratch_file() as file:
+        spooler = Spooler(Spool(other.flat, file), settings.max_iterations, set(pairs.values()))
+        its_outputs, its_stop = spooler.run(other.runtime, registry, other.feeds)
+        comparer = Comparer(pairs, spooler, other.name, *tolerances)
+        comparer.cut_short = its_stop.message if its_stop else ""
+        recorder = Recorder(subject.flat, settings, comparer)
+        outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
+        stop = stop or _unmatched(comparer, recorder, other.name, its_stop)
+    doubts: list[str] = []
+    stop = stop or _compare_outputs(outputs, its_outputs, other.name, tolerances, doubts)
+    if stop is not None:
+        return _Recording(recorder, {}, stop)
+    recorded = sum(isinstance(thing, ir.Value) for thing in recorder.series)
+    unmatched = max(recorded - len(comparer.compared), 0)
+    agreement = (
+        f"{len(comparer.compared):,} values match {other.name} in every iteration. "
+        f"The largest difference is {comparer.largest:.2g}."
+    ) + (f" {unmatched:,} more have no counterpart there." if unmatched else "")
+    if doubts:
+        agreement += f" That shows little of the outputs: {listed(doubts, 4)}."
+    return _Recording(recorder, outputs, None, agreement)
+
+
+def _compare_outputs(
+    ours: dict[str, Data],
+    theirs: dict[str, Data],
+    name: str,
+    tolerances: tuple[float | None, float | None],
+    doubts: list[str],
+) -> Stop | None:
+    """Outputs that were renamed are paired in their order. Those whose agreement shows nothing go into `doubts`."""
+    names = paired_names(ours, theirs)
+    for output, data in ours.items():
+        if (other := names.get(output)) is None:
+            doubts.append(f"the output {output} has no counterpart")
+            continue
+        got, expected = in_one_type(flatten({output: data}), flatten({output: theirs[other]}))
+        for key in got.keys() & expected.keys():
+            problem = judge(key, got[key], expected[key], Allowance(*tolerances, is_recorded=True)).difference.problem
+            if problem and (other != output or size_of(expected[key]) < _TINY):
+                message = f"the output {output} differs from the output {other} of {name}: {problem}"
+                return Stop("difference", output, (), message)
+        why = why_it_shows_nothing(list(expected.values()))
+        if why in ("empty", "all NaN"):
+            doubts.append(f"{output} is {why}")
+    return None
+
+
+def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop | None) -> Stop | None:
+    """What is wrong although every value of our run has passed."""
+    if (left_over := comparer.left_over(recorder)) is not None:
+        value, iteration = left_over
+        place, when = recorder.flat.place(value), recorder.flat.describe(value.graph, iteration)
+        message = f"{name} computes {place}{f' at {when}' if when else ''}, which this run does not."
+        return Stop("difference", place.path, iteration, message, place.calls)
+    return its_stop and Stop("difference", "", (), f"{name} did not finish: {its_stop.message}")
+
+
+def checked_iteration(iteration: Sequence[int] | int) -> Iteration:
+    indices = tuple(iteration) if isinstance(iteration, Iterable) else (iteration,)
+    if not all(isinstance(index, int | np.integer) and index >= 0 for index in indices):
+        raise UsageError(f"an iteration is an index from 0 for each loop, such as (2, 5), not {iteration!r}.")
+    return tuple(map(int, indices))
+
+
+def checked_ranges(iteration: Sequence[int | range] | int | range) -> tuple[range, ...]:
+    """For each loop, the indices to record."""
+    items = iteration if isinstance(iteration, Iterable) and not isinstance(iteration, range) else (iteration,)
+    ranges = []
+    for item in items:
+        if not isinstance(item, range):
+            (index,) = checked_iteration([item])
+            ranges.append(range(index, index + 1))
+        elif item and item.start >= 0 and item.step == 1:
+            ranges.append(item)
+        else:
+            raise UsageError(f"a range of iterations counts up by 1 from 0 or more, and is not empty, unlike {item!r}.")
+    return tuple(ranges)
+
+
+def refitted_feeds(model: ir.Model, feeds: Mapping[str, Data]) -> dict[str, Data]:
+    """The same inputs for a rewritten model, whose types may be narrower, and whose names may be others."""
+    known = {value.name for value in model.graph.inputs}
+    if not feeds.keys() <= known:
+        names = paired_names(feeds, (str(value.name) for value in fed_inputs(model)))
+        feeds = {names.get(name, name): data for name, data in feeds.items()}
+    types = {value.name: value.dtype for value in model.graph.inputs if isinstance(value.type, ir.TensorType)}
+    given = {
+        name: data.astype(dtype.numpy()) if isinstance(data, np.ndarray) and (dtype := types.get(name)) else data
+        for name, data in feeds.items()
+    }
+    try:
+        return checked_feeds(model, given)
+    except OnnxferryError as error:
+        raise InputError(f"{label(model)}, to compare with: {error}") from error
