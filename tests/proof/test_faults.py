@@ -3,7 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.proof.support import op, proof_of, tanh
+from onnxferry import MismatchError
+from onnxferry.io.loading import load_model
+from onnxferry.proof.prove import prove
+from onnxferry.proof.settings import Settings
+from onnxferry.runtime.remote import Side
+from tests.proof.support import model, op, proof_of, tanh
 
 PLAIN = "(float[N, T] x) => (float[N, T] y) { y = lab.F(x) }"
 HIDING = {
@@ -102,3 +107,38 @@ def test_cancellation_in_the_original_is_allowed_for():
     near = op(lambda x: x * np.float32(1.0003), lambda b, x: b.Div(x, 1 / 1.0003))
     proof = proof_of(text, near)
     assert (proof.verdict, any("measured" in note for note in proof.notes)) == ("match", True)
+
+
+def test_a_nan_that_is_never_chosen_excuses_nothing():
+    text = """(float[N, 8] x) => (float[N, 8] y) <float zero = {0}> {
+        h = lab.F(x)  n = Neg(h)  a = Sub(n, zero)  l = Log(a)  c = Less(h, zero)  y = Where(c, l, h) }"""
+    assert proof_of(text, tanh()).verdict == "match"
+    assert proof_of(text, tanh(lambda b, x: b.Mul(b.Tanh(x), 1.02))).verdict == "differ"
+
+
+def test_one_node_among_many_alike_that_is_rewritten_in_another_way():
+    """The outputs hardly depend on it, and the others of its form are right."""
+    names = [f"h{place}" for place in range(40)]
+    nodes = "  ".join(f"{name} = lab.F({'odd' if name == 'h30' else 'x'})" for name in names)
+    text = f"""(float[N, 4] x, float[N, 4] odd) => (float[N, 4] y) <float k = {{1e-6}}> {{
+        {nodes}  faint = Mul(h30, k)  y = Sum(faint, {", ".join(set(names) - {"h30"})}) }}"""
+    assert proof_of(text, tanh(lambda b, x: b.Softsign(x) if x.name == "odd" else b.Tanh(x))).verdict == "differ"
+
+
+@pytest.mark.parametrize(("wrong", "verdict"), [(False, "match"), (True, "differ")])
+def test_a_converter_is_held_to_what_a_where_never_chooses(wrong, verdict):
+    text = """(float[N, 4] x) => (float[N, 4] y) <float bar = {2}> {
+        t = Tanh(x)  c = Greater(t, bar)  s = Sin(x)  y = Where(c, s, x) }"""
+
+    def convert(part, _):
+        part = load_model(part)
+        for node in part.graph:
+            node.op_type = "Cos" if wrong and node.op_type == "Sin" else node.op_type
+        return Side.onnx(part)
+
+    original = load_model(model(text))
+    try:
+        proof = prove(Side.onnx(original), convert(original, None), Settings(), convert=convert)
+    except MismatchError as error:
+        proof = error.result
+    assert proof.verdict == verdict

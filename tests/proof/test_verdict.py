@@ -92,3 +92,18 @@ def test_trace_compares_an_output_that_was_renamed(other, differs):
     ours = model("(float[N] x) => (float[N] y) { h = Abs(x)  y = Neg(h) }")
     theirs = model(f"(float[N] x) => (float[N] z) {{ h = Abs(x)  z = {other}(h) }}")
     assert (onnxferry.trace(ours, compare_model=theirs).stop is not None) == differs
+
+
+def test_expected_outputs_may_be_float64():
+    x = normal(2, 3)
+    right = np.tanh(x.astype(np.float64))
+    assert proof_of(PLAIN, tanh(), inputs={"x": x}, expect={"y": right})
+    assert proof_of(PLAIN, tanh(), inputs={"x": x}, expect={"y": right * 1.01}).verdict == "differ"
+    assert onnxferry.run(model(PLAIN), {"x": x}, ops=tanh(), expect={"y": right}).matches
+
+
+def test_trace_sees_a_difference_between_tiny_outputs():
+    ours, theirs = (
+        model(f"(float[4] x) => (float[4] y) <float k = {{{k}}}> {{ y = Mul(x, k) }}") for k in (1e-8, -1e-8)
+    )
+    assert onnxferry.trace(ours, compare_model=theirs).stop is not None

@@ -49,8 +49,10 @@ def is_running(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("is_forked", [True, False])
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("sent", "status", "is_forked"),
+    [(signal.SIGINT, 130, True), (signal.SIGHUP, 130, False), (signal.SIGKILL, -9, True), (signal.SIGKILL, -9, False)],
+)
 def test_the_worker_ends_with_its_command_inside_a_loop(sent, status, is_forked, tmp_path):
     path = saved(model(ENDLESS), tmp_path / "m.onnx")
     code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"

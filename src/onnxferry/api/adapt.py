@@ -119,6 +119,8 @@ def adapt(
     )
     if out is not None:
         check_output(Path(out), sources)
+    if compare:
+        isolation.start_early()
     chosen, registry = target_named(target), load_registry(ops)
     if opset is not None and opset not in (taken := chosen.opsets.get("", [opset])):
         raise UsageError(f"{chosen.title} takes opsets {taken[0]} to {taken[-1]}, not {opset}.")

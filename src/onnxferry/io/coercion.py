@@ -24,7 +24,7 @@ def narrowed(data: Any, kind: Any, what: str) -> Any:
     if not isinstance(data, np.ndarray | np.generic) or data.dtype != np.float64:
         return data
     rounded = _rounded(np.asarray(data), kind.dtype, what)
-    logger.info(f"{what} is float64, and was rounded to the {rounded.dtype.name} that the model takes.")
+    logger.info(f"{what} is float64, and was rounded to the {rounded.dtype.name} that the model has.")
     return rounded
 
 

@@ -43,7 +43,7 @@ def read_values(arrays: Arrays, model: ir.Model, side: InputOrOutput = "input") 
     """The given inputs, or expected outputs, by the model's names. The caller checks that they fit, and are all there.
 
     An array without a name goes to the one value that it can be. Keys of a file that the model lacks are left out with
-    a warning, unless one might be meant for a value that was not given. A float64 input is rounded to the model's type.
+    a warning, unless one might be meant for a value that was not given. A float64 array is rounded to the model's type.
     """
     reader = _Reader(model, side)
     entries = [entry for name, source in sources_in(arrays) for entry in reader.entries(name, source)]
@@ -146,7 +146,7 @@ class _Reader:
             kind = None if dtype is None else ir.TensorType(dtype)
         if entry.is_json:
             return from_json(entry.data, kind, f"{place}{key!r}")
-        return narrowed(entry.data, kind, f"{place}{key!r}") if self._side == "input" else entry.data
+        return narrowed(entry.data, kind, f"{place}{key!r}")
 
     def _in_path(self, path: Path, name: str | None) -> Iterator[_GivenArray]:
         with reading(path):

@@ -37,6 +37,11 @@ class AnalysedModel:
         self.owners = {body: node for node in self.nodes for _, body in scopes.bodies(node)}
 
     @functools.cached_property
+    def places(self) -> dict[ir.Node, int]:
+        """Where each node stands in `nodes`."""
+        return {node: place for place, node in enumerate(self.nodes)}
+
+    @functools.cached_property
     def from_data(self) -> set[ir.Value]:
         """The values that depend on the elements of the inputs, and not on their shapes alone."""
         return self._reached(through_shapes=False)

@@ -39,8 +39,11 @@ def counterpart(value: ir.Value, other: AnalysedModel) -> ir.Value | None:
     return None if contradict(dims(value), dims(found)) else found
 
 
-def form_of(subject: AnalysedModel, node: ir.Node) -> Hashable:
-    """Nodes of one form are converted alike: they differ only in their weights and sizes."""
+def form_of(subject: AnalysedModel, node: ir.Node, *, with_numbers: bool = False) -> Hashable:
+    """Nodes of one form are converted alike: they differ only in their weights and sizes.
+
+    `with_numbers` counts every small constant as a part of the form, and not only those that steer the op.
+    """
 
     def operand(value: ir.Value | None) -> Hashable:
         if value is None:
@@ -52,7 +55,7 @@ def form_of(subject: AnalysedModel, node: ir.Node) -> Hashable:
             str(value.type),
             rank,
             value in subject.variable,
-            setting.tobytes() if setting is not None and is_whole else None,
+            setting.tobytes() if setting is not None and (is_whole or with_numbers) else None,
         )
 
     attributes = tuple(sorted((name, _contents(attribute)) for name, attribute in node.attributes.items()))

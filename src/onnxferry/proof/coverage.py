@@ -21,10 +21,13 @@ class Coverage:
         subject: The original.
         shown: What each value has shown in the runs that were compared.
         outputs: The names of those outputs.
+        truths: The truth values that conditions have held in those runs.
     """
 
-    def __init__(self, subject: AnalysedModel, shown: Mapping[str, Shown], outputs: Iterable[str]) -> None:
-        self._subject, self._shown = subject, shown
+    def __init__(
+        self, subject: AnalysedModel, shown: Mapping[str, Shown], outputs: Iterable[str], truths: set[tuple[str, bool]]
+    ) -> None:
+        self._subject, self._shown, self._truths = subject, shown, truths
         self._visible = {subject.values[name] for name in outputs if name in subject.values}
         self._spread(lambda value: False)
         #: The nodes on whose elements an output depends, if they run.
@@ -97,9 +100,17 @@ class Coverage:
             is_coarse = node.op_type in _COARSENING or (is_coarse and isinstance(seen[0].type, ir.TensorType))
             for value in filter(None, node.inputs):
                 loses = node.op_type in SHAPE_READERS or (is_coarse and is_float(value))
-                if not (loses and value in self._subject.from_data):
+                if not ((loses or self._passes_over(node, value)) and value in self._subject.from_data):
                     self._visible.add(value)
         return added
+
+    def _passes_over(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether the node is a Where that has never chosen the value."""
+        if node.op_type != "Where" or node.inputs[0] is value or node.inputs[0] is None:
+            return False
+        condition = str(node.inputs[0].name)
+        chosen = [node.inputs[2 - truth] for truth in (False, True) if (condition, truth) in self._truths]
+        return bool(chosen) and value not in chosen
 
     def _live(self) -> set[ir.Node]:
         needed, live = set(self._subject.model.graph.outputs), set()

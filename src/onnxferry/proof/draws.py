@@ -18,8 +18,8 @@ from onnxferry.runtime.remote import Values
 # A model beyond one of these is dear to run, and gets fewer draws. One whose first run is slow gets fewer still.
 _MOST_NODES, _MOST_WEIGHTS, _MOST_ELEMENTS = 500, 2_000_000, 100_000
 _FURTHER_IF_DEAR, _FURTHER_IF_SLOW, _SLOW_SECONDS = 7, 2, 10.0
-# Sizes that a model tests for get draws of their own.
-_MOST_TESTED_SIZES, _LARGEST_TESTED_SIZE = 4, 5000
+# Sizes that a model tests for get draws of their own. In a dear one, only those that the conversion brought in.
+_MOST_TESTED_SIZES, _LARGEST_TESTED_SIZE, _LARGEST_IF_DEAR = 4, 5000, 130
 
 
 def sampler_for(
@@ -27,17 +27,17 @@ def sampler_for(
 ) -> tuple[Sampler, list[Recipe]]:
     """What makes inputs for the original. They aim at the numbers that it or the result tests for."""
     numbers, counts = thresholds(subject, subject.nodes)
-    if result is not None:
-        new_numbers, new_counts = thresholds(result, result.nodes)
-        numbers = [number for number in new_numbers if number not in numbers] + numbers
-        counts = [count for count in new_counts if count not in counts] + counts
+    new_numbers, new_counts = ([], []) if result is None else thresholds(result, result.nodes)
+    numbers = [number for number in new_numbers if number not in numbers] + numbers
+    new_counts = [count for count in new_counts if count not in counts]
     settings = terms.settings
     dims, shapes = (settings.dims, settings.shape) if with_sizes else (None, None)
     sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], terms.narrowed_to is not None)
     weights = sum(slot.tensor.size for slot in tensor_slots(subject.model))
+    recipes, counts, largest = RECIPES[:], new_counts + counts, _LARGEST_TESTED_SIZE
     if len(subject.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:
-        return sampler, list(RECIPES[:_FURTHER_IF_DEAR])
-    tested = [count for count in counts if 1 < count <= _LARGEST_TESTED_SIZE][:_MOST_TESTED_SIZES]
+        recipes, counts, largest = RECIPES[:_FURTHER_IF_DEAR], new_counts, _LARGEST_IF_DEAR
+    tested = [count for count in counts if 1 < count <= largest][:_MOST_TESTED_SIZES]
     symbols = max(min(len(sampler.sizes.free), 4), 1)
     aimed = [
         Recipe("wide", tuple(size if place == chosen else 2 for place in range(symbols)), count=size + 1)
@@ -45,7 +45,7 @@ def sampler_for(
         for size in (count, count + 1)
         for chosen in range(symbols)
     ]
-    return sampler, [*RECIPES, *aimed]
+    return sampler, [*recipes, *aimed]
 
 
 def made_up_draws(original: Runner, sampler: Sampler, recipes: Sequence[Recipe], terms: Terms) -> Iterator[Draw]:

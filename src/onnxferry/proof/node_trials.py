@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,8 @@ from onnxferry.runtime.remote import Side, Values
 
 # How many nodes are compared because the outputs did not show them, and how many more for good measure.
 _MOST_NEEDED, _MOST_FURTHER = 200, 24
+# Nodes that were rewritten just as another that is compared only fill the number up to this.
+_MOST_WITH_REPEATS, _MOST_LOOKED_AT = 4, 1000
 _MOST_FURTHER_BYTES = 2**24
 _MOST_SAMPLES, _MOST_CAPTURED_BYTES = 48, 2**28
 _TRIVIAL = ("Constant", "Identity")
@@ -96,33 +99,45 @@ class NodeTrials:
         plans: list[_NodePlan] = []
         covered: set[ir.Node] = set()
 
-        def plan(node: ir.Node, is_needed: bool, most_bytes: float) -> int:
-            cuts = (
-                (node_cut(subject, node), None) if self._result is None else matching_cuts(subject, self._result, node)
-            )
-            if cuts is None or cuts[0].weight_bytes > most_bytes:
-                return 0
-            plans.append(_NodePlan(node, cuts[0], cuts[1], is_needed))
-            covered.update(cuts[0].nodes)
-            return cuts[0].weight_bytes
+        def add(plan: _NodePlan) -> None:
+            plans.append(plan)
+            covered.update(plan.ours.nodes)
 
         # From the last, since a cut may have to take in the nodes before its own.
         for node in reversed(needed[:_MOST_NEEDED]):
-            if node not in covered:
-                plan(node, True, np.inf)
+            if node not in covered and (plan := self._plan(node, is_needed=True)) is not None:
+                add(plan)
             if node not in covered and self._is_still_there(node):
                 self._results.missed[node] = "the result has no part that corresponds to it."
         room, count = _MOST_FURTHER_BYTES, len(plans) + _MOST_FURTHER
-        further = self._further(nodes)
-        first = set(_one_of_each(further, forms))
-        for node in sorted(further, key=lambda node: node not in first):
-            if node in covered or (self._result is None and node not in first):
-                continue
-            if node in first and subject.is_users(node):
-                plan(node, False, np.inf)
-            elif len(plans) < count:
-                room -= plan(node, False, room)
+        for plan, is_repeat in self._further_plans(nodes, forms):
+            is_users = subject.is_users(plan.node) and not is_repeat
+            fits = plan.ours.weight_bytes <= room and len(plans) < (_MOST_WITH_REPEATS if is_repeat else count)
+            if plan.node not in covered and (fits or is_users):
+                add(plan)
+                room -= 0 if is_users else plan.ours.weight_bytes
         return plans
+
+    def _plan(self, node: ir.Node, *, is_needed: bool = False) -> _NodePlan | None:
+        if self._result is None:
+            return _NodePlan(node, node_cut(self._subject, node), None, is_needed)
+        cuts = matching_cuts(self._subject, self._result, node)
+        return cuts and _NodePlan(node, *cuts, is_needed)
+
+    def _further_plans(self, nodes: list[ir.Node], forms: dict[ir.Node, Hashable]) -> list[tuple[_NodePlan, bool]]:
+        """One node of each form, then one of each other way of rewriting it, the rarest first, then the repeats."""
+        further = self._further(nodes)
+        first = _one_of_each(further, forms)
+        ways: dict[Hashable, list[_NodePlan]] = {}
+        for node in first if self._result is None else list(dict.fromkeys([*first, *further]))[:_MOST_LOOKED_AT]:
+            if (plan := self._plan(node)) is not None:
+                theirs = plan.theirs
+                made = theirs and tuple(form_of(theirs.subject, each, with_numbers=True) for each in theirs.nodes)
+                ways.setdefault((forms[node], made), []).append(plan)
+        counts, leading = Counter(forms[node] for node in further), set(first)
+        groups = sorted(ways.values(), key=lambda same: len(same) / counts[forms[same[0].node]])
+        groups.sort(key=lambda same: same[0].node not in leading)
+        return [(plans[0], False) for plans in groups] + [(plan, True) for plans in groups for plan in plans[1:]]
 
     def _further(self, nodes: list[ir.Node]) -> list[ir.Node]:
         """The nodes that are worth comparing though the outputs showed them, those that changed most first."""

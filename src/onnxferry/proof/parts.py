@@ -83,7 +83,7 @@ def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[
             pending += [read for read in scopes.reads(producer) if read not in seen]
             seen.update(pending)
     inputs = [value for value in inputs if value.producer() not in nodes]
-    return ModelCut(subject, [node for node in subject.nodes if node in nodes], inputs, weights, list(outputs))
+    return ModelCut(subject, sorted(nodes, key=subject.places.__getitem__), inputs, weights, list(outputs))
 
 
 def node_cut(subject: AnalysedModel, node: ir.Node) -> ModelCut:
@@ -133,10 +133,8 @@ def _tensor_of(subject: AnalysedModel, value: ir.Value) -> ir.TensorProtocol | N
 
 
 def _latest(subject: AnalysedModel, values: Collection[ir.Value]) -> ir.Value | None:
-    for node in reversed(subject.nodes):
-        if found := [value for value in node.outputs if value in values]:
-            return found[0]
-    return None
+    computed = {value: subject.places[node] for value in values if (node := value.producer()) is not None}
+    return max(computed, key=computed.__getitem__, default=None)
 
 
 def _declared(size: Dim) -> int | str | None:

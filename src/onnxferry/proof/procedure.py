@@ -175,8 +175,8 @@ class Procedure:
         return len(self._gaps) == gaps
 
     def _coverage(self, whole: Trial, changed: list[ir.Node]) -> Coverage:
-        subject, shown = whole.subject, dict[str, Shown]()
-        coverage = Coverage(subject, shown, whole.telling_outputs())
+        subject, shown, truths = whole.subject, dict[str, Shown](), set[tuple[str, bool]]()
+        coverage = Coverage(subject, shown, whole.telling_outputs(), truths)
         for draw in whole.compared:
             if all(coverage.is_exercised(node) for node in changed if node in coverage.live):
                 break
@@ -189,7 +189,8 @@ class Procedure:
                 }
             for name, state in sighting.shown.items() if sighting else ():
                 shown[name] = max(state, shown.get(name, state))
-            coverage = Coverage(subject, shown, whole.telling_outputs())
+            truths.update(sighting.truths if sighting else ())
+            coverage = Coverage(subject, shown, whole.telling_outputs(), truths)
             if sighting is None:
                 break
         return coverage
@@ -241,7 +242,7 @@ class Procedure:
                 self._gaps.append(Gap(name, f"it is {doubt} on these inputs, which shows nothing."))
         for excuse, count in Counter(whole.excuses).items():
             text = f"{counted(count, 'draw')} did not count: {excuse}"
-            if whole.compared:
+            if len(whole.compared) >= len(whole.excuses):
                 self._notes.append(text)
             else:
                 self._gaps.append(Gap("", f"{text} {whole.last_failure}".strip()))

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.data import Data, storable
+from onnxferry.graph.schemas import op_names
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.tolerance import size_of, why_it_shows_nothing
@@ -26,6 +27,11 @@ _SAMPLE_SIZE = 1021
 _MOST_ITERATIONS = 3000
 # The results of these ops tell nothing of their inputs when they are this near to 0 or 1.
 _SQUASHING, _SATURATED = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax"), 1e-3
+# Every runtime does the same with a NaN in these: it stays in its own element, or is not chosen.
+_KEEPING_NAN = op_names(
+    "Abs Add Concat Div Exp Expand Flatten Gather Identity Log Mul Neg Reshape Slice Split Sqrt Squeeze Sub Transpose "
+    "Unsqueeze Where"
+)
 
 
 class Shown(enum.IntEnum):
@@ -42,9 +48,11 @@ class Sighting:
     """What one run showed, by the names of values."""
 
     shown: dict[str, Shown] = field(default_factory=dict)
+    #: The truth values that each tensor of them has held.
+    truths: set[tuple[str, bool]] = field(default_factory=set)
     #: What the values that were asked for held, when the first of their readers could run on something.
     captured: Values = field(default_factory=dict)
-    #: Whether a NaN arose, or a float was cast to an integer type that cannot hold it. Runtimes differ in what follows.
+    #: Whether a NaN went into an op that may drop it, or a float was cast to an integer type that cannot hold it.
     is_undefined: bool = False
     #: The largest finite magnitude of each tensor of floats. It is looked for together with undefined values.
     largest: dict[str, float] = field(default_factory=dict)
@@ -106,6 +114,8 @@ class _Watcher:
                     sighting.shown[name] = max(earlier, _shown_by(value, data))
                 if name in self._wanted and earlier <= Shown.EMPTY:
                     sighting.captured[name] = data
+                if isinstance(data, np.ndarray) and data.dtype == bool:
+                    sighting.truths.update((name, truth) for truth in (False, True) if (data == truth).any())
                 if self._looks and isinstance(data, np.ndarray):
                     sighting.is_undefined |= _is_undefined(value, data)
                     sighting.largest[name] = max(sighting.largest.get(name, 0.0), size_of(data))
@@ -145,4 +155,6 @@ def _is_undefined(value: ir.Value, data: np.ndarray[tuple[int, ...], np.dtype[np
         return False
     low, high = float(numbers.min()), float(numbers.max())
     targets = (user.outputs[0].dtype for user in value.consumers() if user.op_type in ("Cast", "CastLike"))
-    return bool(np.isnan(low)) or any(t and t.is_integer() and not t.min - 1 < low <= high < t.max + 1 for t in targets)
+    if np.isnan(low):
+        return any(user.domain or user.op_type not in _KEEPING_NAN for user in value.consumers())
+    return any(t and t.is_integer() and not t.min - 1 < low <= high < t.max + 1 for t in targets)
