@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import onnxferry
 from tests.lbann.from_onnx.rules import check_rules, kind_of
-from tests.lbann.from_onnx.support import EXPORTS, check_conversion, model_of, run_onnx
+from tests.lbann.from_onnx.support import DATA, EXPORTS, check_conversion, model_of, run_onnx
 from tests.lbann.models import normal
 
 CNN = EXPORTS["residual_cnn"]
@@ -21,6 +22,7 @@ def test_it_says_what_it_wrote_and_what_to_replace(ferry, tmp_path):
     outcome = ferry("to-lbann", CNN, "-o", tmp_path / "été 1")
     assert (outcome.status, outcome.err) == (0, "")
     assert f"cd '{tmp_path}/été 1' && lbann --prototext=experiment.prototext" in outcome.out
+    assert "The results match" in outcome.out
     assert "replace the synthetic readers" in outcome.out
     assert "samples  [3, 12, 12]" in outcome.out
     assert check_rules(tmp_path / "été 1", None).data_reader.reader[0].synth_dimensions == "3 12 12"
@@ -59,6 +61,42 @@ def test_a_users_work_is_never_replaced(file, ferry, tmp_path):
     assert "would be lost" in outcome.err
 
 
+@pytest.mark.parametrize("release", ["this", "0.1.0"])
+def test_edited_weights_are_never_replaced(release, ferry, tmp_path):
+    old, folder = DATA / "release_0_1_0", tmp_path / "out"
+    shutil.copytree(old / "experiment", folder)
+    if release == "this":
+        assert ferry("to-lbann", old / "dense.onnx", "-o", folder).status == 0
+    weights = np.load(folder / "weights/0_w.npy")
+    weights.flat[0] = np.nextafter(weights.flat[0], np.float32(9))
+    np.save(folder / "weights/0_w.npy", weights)
+    before = contents(tmp_path)
+    outcome = ferry("to-lbann", old / "dense.onnx", "-o", folder)
+    assert (outcome.status, contents(tmp_path)) == (1, before)
+    assert "weights/0_w.npy" in outcome.err
+
+
+def test_an_output_without_checksums_is_not_replaced_by_another_models(tmp_path):
+    folder = shutil.copytree(DATA / "release_0_1_0/experiment", tmp_path / "out")
+    with pytest.raises(onnxferry.OutputError, match="would be lost"):
+        onnxferry.to_lbann(CNN, folder)
+
+
+def test_the_notes_on_preprocessing_are_shown_and_come_back(ferry, tmp_path):
+    original = onnx.load(DATA / "release_0_1_0/from_lbann.onnx")
+    (record,) = (entry for entry in original.metadata_props if entry.key == "lbann.preprocessing.image_0")
+    stored = json.loads(record.value)
+    stored["sample"] += "\nlayer { a trap }"
+    record.value = json.dumps(stored)
+    onnx.save(original, tmp_path / "model.onnx")
+    outcome = ferry("to-lbann", tmp_path / "model.onnx", "-o", tmp_path / "out")
+    step = stored["steps"][-1]["description"]
+    assert step in outcome.out
+    assert f"#   Then {step}" in (tmp_path / "out/experiment.prototext").read_text()
+    check_rules(tmp_path / "out", None)
+    assert json.loads(onnxferry.from_lbann(tmp_path / "out").metadata_props[record.key]) == stored
+
+
 def test_the_model_is_not_replaced_with_its_folder(ferry, tmp_path):
     outcome = ferry("to-lbann", shutil.copy(CNN, tmp_path), "-o", tmp_path)
     assert outcome.status == 1
@@ -69,7 +107,7 @@ def test_the_model_is_not_replaced_with_its_folder(ferry, tmp_path):
     ("flags", "status", "cause"),
     [
         (["--dim", "bach=2"], 1, "Did you mean 'batch'"),
-        (["--dim", "batch=0"], 1, "from 1 up"),
+        (["--dim", "batch=0"], 2, "from 1 up"),
         (["--device", "tpu"], 2, "invalid choice"),
     ],
 )

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnxferry
-from onnxferry.cli.options import Pairs, add_ops, dim, keywords
+from onnxferry.cli.options import add_ops, keywords
+from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
 
 if TYPE_CHECKING:
@@ -26,19 +27,24 @@ _BUILDS = {None: "a CPU or a GPU build", "cpu": "the CPU, in any build", "gpu": 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL.onnx [--device {cpu,gpu}] [--objective KIND] [--dim NAME=N] -o DIR [options]"
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.onnx", help="the model")
     add("-o", dest="folder", type=Path, required=True, metavar="DIR", help="the folder to write")
     add("--device", choices=("cpu", "gpu"), help="the build of LBANN to write for (default: one that runs on both)")
     add("--objective", choices=("classification", "regression"), help="add targets and a loss, for fine-tuning")
-    add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of an input's named dimension")
+    add("--allow-lossy", action="store_true", help="let float32 round float64 values and integers past 16,777,216")
     add_ops(parser)
+    add_proof(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
+    # Here --dim sizes the experiment too, so it goes with any other flag.
+    check_proof(argparse.Namespace(**vars(options) | {"dims": None}))
     file = onnxferry.to_lbann(**keywords(options))
     print_result(f"Wrote {file}")
     _print_summary(file.experiment)
+    print_proof(file.proof, options)
     print_result(f"To start it: cd {shlex.quote(str(options.folder))} && lbann --prototext={file.name}")
     _print_replacements(file.experiment)
     return 0
@@ -72,6 +78,9 @@ def _print_replacements(experiment: "ExperimentPlan") -> None:
         rows.append((objective.field, f"[{objective.size}]", objective.targets))
     print_result("For real data, replace the synthetic readers in `data_reader` by ones that deliver, for each sample:")
     print_table(rows, indent="  ")
+    for name, lines in experiment.input_notes.items():
+        print_result(f"The data for {name}:")
+        print_table([(line,) for line in lines], indent="  ")
     if objective:
         print_result("Then set `mini_batch_size`, `num_epochs` and the `optimizer`. Weights are saved under trained/.")
     else:

@@ -25,6 +25,17 @@ def feeding_instructions(metadata: Mapping[str, str]) -> dict[str, list[str]]:
     return {name: lines for name, lines in instructions.items() if lines}
 
 
+def preprocessing_records(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """By input, the JSON object that describes its preprocessing."""
+    keys = (key for key in metadata if key.startswith(PREPROCESSING_PREFIX))
+    return {key.removeprefix(PREPROCESSING_PREFIX): record for key in keys if (record := _parsed(metadata[key]))}
+
+
+def stated_record(text: str, layer: str) -> str | None:
+    """One layer's record, from the JSON object in which `to-lbann` keeps them."""
+    return json.dumps(record) if (record := _object(_parsed(text).get(layer))) else None
+
+
 def preprocessing_in_words(text: str) -> list[str]:
     """`text` is what `Preprocessing.to_json` gave."""
     stored = _parsed(text)

@@ -32,7 +32,8 @@ def sampler_for(
     new_counts = [count for count in new_counts if count not in counts]
     settings = terms.settings
     dims, shapes = (settings.dims, settings.shape) if with_sizes else (None, None)
-    sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], terms.narrowed_to is not None)
+    is_narrowed = terms.narrowed_to is not None
+    sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], is_narrowed, terms.largest_integer)
     weights = sum(slot.tensor.size for slot in tensor_slots(subject.model))
     recipes, counts, largest = RECIPES[:], new_counts + counts, _LARGEST_TESTED_SIZE
     if len(subject.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:

@@ -66,6 +66,7 @@ class Sampler:
         shapes: The whole shapes of inputs.
         thresholds: Numbers at which the model or its conversion changes its behaviour.
         is_narrowed: Whether a narrower type computes the model, so that extreme values would overflow.
+        largest_integer: A bound on the whole numbers that nothing else restricts.
     """
 
     def __init__(
@@ -76,9 +77,10 @@ class Sampler:
         shapes: Mapping[str, Sequence[int]] | None = None,
         thresholds: Sequence[float] = (),
         is_narrowed: bool = False,
+        largest_integer: int | None = None,
     ) -> None:
         self.subject, self.sizes = subject, InputSizes(subject, dims or {}, shapes or {})
-        self._seed, self._thresholds = seed, thresholds
+        self._seed, self._thresholds, self._largest_integer = seed, thresholds, largest_integer
         domains = Domains(subject)
         self.domains = {str(value.name): domains.of(value) for value in subject.inputs}
         types = {value.type.dtype for value in subject.values.values() if isinstance(value.type, ir.TensorType)}
@@ -161,7 +163,8 @@ class Sampler:
         random: np.random.Generator,
     ) -> Any:
         is_single = math.prod(shape) == 1
-        notable = [number for number in domain.notable if isinstance(number, int | float) and abs(number) < 2**62]
+        largest = self._largest_integer or 2**62 - 1
+        notable = [number for number in domain.notable if isinstance(number, int | float) and abs(number) <= largest]
         if domain.lengths:
             longest = max(_smallest(domain.lengths, sizes), 1)
             return random.integers(1 if style.number else longest, longest + 1, shape)
@@ -183,11 +186,11 @@ class Sampler:
             low, high = _WHOLE_NUMBERS.get(style.kind, _WHOLE_NUMBERS["large"])
             if style.kind == "huge" and not self._is_narrow and not (is_single and domain.is_opaque):
                 low, high = 0, _BEYOND_INT32 if dtype.bitwidth == 64 else _BEYOND_FLOAT32
-            numbers = random.integers(low, high + 1, shape)
+            numbers = random.integers(low, min(high, largest) + 1, shape)
             numbers = numbers if dtype.is_signed() and domain.low < 0 else np.abs(numbers)
         if style.kind == "borderline":
             notable += [number + step for number in self._thresholds if abs(number) < 2**31 for step in (-1, 0, 1)]
-        numbers = _sprinkled(numbers, notable, random)
+        numbers = _sprinkled(numbers, [number for number in notable if abs(number) <= largest], random)
         return np.where(numbers == 0, 1, numbers) if domain.is_divisor else numbers
 
     def _floats(self, domain: Domain, shape: list[int], style: Style, random: np.random.Generator) -> Any:

@@ -19,6 +19,7 @@ from onnxferry.graph.data import Array, storable
 
 # Types that hold more digits than float32, or fewer.
 _RTOLS = {"float64": 1e-9, "complex128": 1e-9, "float16": 4e-3, "bfloat16": 3e-2}
+_FLOAT32_ROUNDING = 2**-21
 # An element near zero may be off by this share of what the relative tolerance allows the typical element around it.
 _SHARE_OF_TYPICAL = 0.3
 # What is typical is at most this many times the size that a tenth of the elements stay below. So a mask's -1e9 is not.
@@ -76,6 +77,8 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
         return Agreement(compare_arrays(name, got, expected))
     rtol = _RTOLS.get(got.dtype.name, RTOL) if allowance.rtol is None else allowance.rtol
     rtol = max(rtol, RTOL) if allowance.is_recorded and allowance.rtol is None else rtol
+    if allowance.narrowed_to == ir.DataType.FLOAT and allowance.rtol is None:
+        rtol = max(rtol, _FLOAT32_ROUNDING)
     is_float = _numbers(got).dtype.kind in "fc" and _numbers(expected).dtype.kind in "fc"
     if is_float and allowance.left_out:
         undefined = np.isnan(storable(expected)) if allowance.left_out == "nan" else ~np.isfinite(storable(expected))
@@ -90,7 +93,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
         floor = np.asarray(allowance.atol or 0.0)
     rounds_integers = allowance.narrowed_to == ir.DataType.FLOAT and got.dtype.kind in "iu"
     if plain.problem and rounds_integers and got.dtype == expected.dtype:
-        plain = compare_arrays(name, got.astype(float), expected.astype(float), 2**-21, 0.0)
+        plain = compare_arrays(name, got.astype(float), expected.astype(float), _FLOAT32_ROUNDING, 0.0)
     if not plain.problem or movement is None or (got.dtype != expected.dtype and not is_float):
         return Agreement(plain)
     if reshaped or movement.center.shape != got.shape:

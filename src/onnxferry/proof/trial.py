@@ -41,6 +41,7 @@ class Terms:
     settings: Settings
     ops: Sequence[OpSource]
     narrowed_to: ir.DataType | None = None
+    largest_integer: int | None = None
 
     @property
     def inquiry_seconds(self) -> float:

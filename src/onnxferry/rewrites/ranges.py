@@ -67,7 +67,7 @@ class Ranges:
         for place, value in enumerate(node.outputs):
             if _is_whole(value) and value.dtype is not None:
                 array = self._analysis.array(value) if node.op_type in ("Shape", "Size") else None
-                found = _hull([int(size) for size in array.ravel()] or [0]) if array is not None else None
+                found = hull([int(size) for size in array.ravel()] or [0]) if array is not None else None
                 found = found or self._of_result(node, place)
                 if found is not None and found.is_within(whole_numbers_of(value.dtype)):
                     proven[value] = found
@@ -79,7 +79,7 @@ class Ranges:
             return Interval(0, _LARGEST_SIZE if shape is None else max(math.prod(shape), *shape, 1))
         if op == "ConstantOfShape":
             fill = node.attributes.get_tensor("value")
-            return None if fill is None else _hull([int(fill.numpy().item())])
+            return None if fill is None else hull([int(fill.numpy().item())])
         if first is None or not _is_whole(first):
             return None
         if op in _REARRANGING:
@@ -88,7 +88,7 @@ class Ranges:
             return None
         if op == "Clip" or op == "Relu":
             return self._clipped(node, first)
-        return _arithmetic(node, [self.of(value) for value in node.inputs if value is not None])
+        return interval_of_result(node, [self.of(value) for value in node.inputs if value is not None])
 
     def _clipped(self, node: ir.Node, x: ir.Value) -> Interval:
         low, high = self.of(x)
@@ -101,16 +101,16 @@ class Ranges:
         return Interval(low, high)
 
 
-def _arithmetic(node: ir.Node, operands: list[Interval]) -> Interval | None:
+def interval_of_result(node: ir.Node, operands: list[Interval]) -> Interval | None:
     a, b = operands[0], operands[-1]
     lows, highs = [each.low for each in operands], [each.high for each in operands]
     match node.op_type:
         case "Concat":
-            return _hull([*lows, *highs])
+            return hull([*lows, *highs])
         case "Where":
-            return _hull([*lows[1:], *highs[1:]])
+            return hull([*lows[1:], *highs[1:]])
         case "Range":
-            return _hull([*lows[:2], *highs[:2]])
+            return hull([*lows[:2], *highs[:2]])
         case "Max":
             return Interval(max(lows), max(highs))
         case "Min":
@@ -120,7 +120,7 @@ def _arithmetic(node: ir.Node, operands: list[Interval]) -> Interval | None:
         case "Sub":
             return Interval(a.low - b.high, a.high - b.low)
         case "Mul":
-            return _hull(x * y for x in a for y in b)
+            return hull(x * y for x in a for y in b)
         case "Neg":
             return Interval(-a.high, -a.low)
         case "Abs":
@@ -138,16 +138,16 @@ def _arithmetic(node: ir.Node, operands: list[Interval]) -> Interval | None:
             return _sum(a, fixed_sizes(dims(node.inputs[0])))
         case "MatMul":
             shape = dims(node.inputs[0])
-            return _sum(_hull(x * y for x in a for y in b), fixed_sizes(shape and shape[-1:]))
+            return _sum(hull(x * y for x in a for y in b), fixed_sizes(shape and shape[-1:]))
     return None
 
 
 def _sum(term: Interval, shape: tuple[int, ...] | None) -> Interval:
     count = _LARGEST_SIZE if shape is None else math.prod(shape)
-    return _hull([0, term.low * count, term.high * count])
+    return hull([0, term.low * count, term.high * count])
 
 
-def _hull(numbers: Iterable[int]) -> Interval:
+def hull(numbers: Iterable[int]) -> Interval:
     ordered = sorted(numbers)
     return Interval(ordered[0], ordered[-1])
 

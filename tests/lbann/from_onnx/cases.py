@@ -37,6 +37,8 @@ each("Shrink ThresholdedRelu", VECTOR, "y = OP(x)")
 each("Acos Asin Atanh", VECTOR, "a = Tanh(x); y = OP(a)")
 each("Acosh Log Sqrt", VECTOR, "a = Cosh(x); y = OP(a)")
 each("LeakyRelu Elu", VECTOR, "y = OP<alpha=0.0>(x); y2 = OP<alpha=-0.5>(x); y3 = OP<alpha=2.0>(x)")
+case("celu", VECTOR, "y = Celu<alpha=-0.5>(x); y2 = Celu<alpha=2.0>(x)")
+case("gated far from zero", VECTOR, "a = Mul(x, k); b = Sigmoid(a); y = Mul(a, b)", k=1e5)
 case("swish", VECTOR, "y = Swish<alpha=1.5>(x)", 24)
 case("other activations", VECTOR, 'y = Selu<alpha=1.0, gamma=2.0>(x); y2 = Gelu<approximate="tanh">(x)')
 case("slopes", IMAGE, "y = PRelu(x, s); y2 = PRelu(x, t)", s=(4, 1, 1), t=(1,))
@@ -78,6 +80,36 @@ case("log of a sum", TOKENS, "a = Exp(x); y = ReduceLogSum<axes=[1]>(a)", 13)
 case("whole mean", WHOLE, "y = ReduceMean(x, a)", a=[1])
 each("ArgMax ArgMin", TOKENS, "a = Round(x); y = OP<axis=1>(a); y2 = OP<axis=2, keepdims=0, select_last_index=1>(a)")
 case("running sums", TOKENS, "y = CumSum(x, a); y2 = CumSum<exclusive=1, reverse=1>(x, b)", a=1, b=-1)
+case(
+    "infinities in a mask",
+    TOKENS,
+    """a = Where(m, x, k); y = CumSum(a, last); y2 = ReduceLogSumExp(a, rows); y3 = ReduceMax(a, rows);
+    b = Add(x, t); y4 = Softmax(b); y5 = LogSoftmax(b); y6 = IsInf<detect_negative=0>(a)""",
+    m=MASK,
+    k=-np.inf,
+    t=np.where(MASK, 0, -np.inf),
+    last=-1,
+    rows=[1],
+)
+case(
+    "row that is all masked",
+    TOKENS,
+    "a = Where(m, x, k); b = Softmax<axis=1>(a); c = IsNaN(b); y = Where(c, zero, b)",
+    m=MASK,
+    k=-np.inf,
+    zero=0.0,
+)
+case(
+    "large constants that round nothing",
+    WHOLE,
+    "y = Min(x, most); y2 = Less(x, odd); c = Less(x, one); y3 = Where(c, x, even)",
+    most=2**63 - 1,
+    odd=2**24 + 1,
+    even=2**40,
+    one=1,
+)
+case("small integers that fit", "bool[N,6] x", "a = Cast<to=2>(x); b = Add(a, a); y = Mul(b, b)")
+case("float64 that only moves", VECTOR, "a = Cast<to=11>(x); b = Relu(a); c = Concat<axis=1>(a, b); y = Cast<to=1>(c)")
 
 case("flatten", IMAGE, "a = Flatten<axis=2>(x); b = Softmax(a); c = Unsqueeze(b, one); y = Squeeze(c, one)", one=[1])
 case("transposes", IMAGE, "y = Transpose<perm=[0,2,1,3]>(x); y2 = Transpose<perm=[0,3,1,2]>(x)")
@@ -155,6 +187,21 @@ case(
     "elements",
     "[N,5,6] x; int64[N,2,3] z",
     "y = GatherElements<axis=1>(x, z); y2 = GatherElements<axis=-1>(x, z)",
+)
+_NUMBERS = "s = Shape<end=1>(x); n = Squeeze(s); r = Range(zero, n, one); b = Reshape(r, column);"
+_PAIRS = "t = Max(b, j); u = Shape(t); p = Expand(b, u); q = Expand(j, u); i = Concat<axis=2>(p, q); y = GatherND(x, i)"
+_FLAT = "p = Mul(b, three); i = Add(p, j); f = Flatten<axis=2>(x); y = Gather(f, i)"
+for _batch in "N13":
+    for _name, _body, _places in (("pairs", _PAIRS, [[[2], [-3]]]), ("flat indices", _FLAT, [[[2], [0]]])):
+        _constants = {"zero": 0, "one": 1, "three": 3, "column": [-1, 1, 1], "j": _places}
+        case(f"own entries by {_name}, batch {_batch}", f"[{_batch},3,4] x", _NUMBERS + _body, **_constants)
+case(
+    "own entries by computed places",
+    "[N,5,4] x; int64[N,1] z",
+    _NUMBERS + "i = Concat<axis=1>(b, z); y = GatherND(x, i)",
+    zero=0,
+    one=1,
+    column=[-1, 1],
 )
 case("elements of a fixed batch", "[2,3] x", "y = GatherElements<axis=1>(x, i)", i=[[2, -3], [2, -3]])
 case(
@@ -307,6 +354,8 @@ case(
     VECTOR,
     "a = Tanh(x); b = Relu(a); c = Neg(a); d = Softmax(a); e = Sum(b, c, d); y = Mul(e, a)",
 )
+case("children of a relu", VECTOR, "a = Relu(x); b = Mul(a, k); c = Softmax(a); d = Neg(a); y = Sum(b, c, d, a)", k=0.5)
+case("sum of one", VECTOR, "h = Tanh(x); s = Sum(h); y = Add(s, h)")
 case(
     "siblings through a view",
     TOKENS,

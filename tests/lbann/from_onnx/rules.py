@@ -112,6 +112,7 @@ def check_rules(folder, device, releases=RELEASES):
         if kind_of(layer) == "slice":
             assert sorted(layer.children) == sorted(readers[layer.name])
             assert len(layer.children) == len(layer.slice.slice_points) - 1
+        assert kind_of(layer) != "sum" or len(layer.parents) > 1, "LBANN stops at a sum of one parent"
         assert kind_of(layer) not in ("dummy", "evaluation") or not readers[layer.name]
     assert {name for layer in model.layer for name in layer.weights} == {weights.name for weights in model.weights}
     for weights in model.weights:

@@ -73,7 +73,8 @@ def check_conversion(model, folder, device=None, **options):
     """Converts the model, holds the result to LBANN's rules, and compares what `from-lbann` makes of it."""
     feeds = feeds_of(model)
     expected = run_onnx(model, feeds.values())
-    onnxferry.to_lbann(model, folder, device=device, **options)
+    # The proof's draws are dear, and this function compares too. One device's shows that it refuses nothing sound.
+    onnxferry.to_lbann(model, folder, device=device, compare=device is None, **options)
     experiment = check_rules(folder, device)
     # Without a device, the result has to mean the same on both. On a CPU, layers that run in place would show.
     for meant in [device] if device else ["cpu", "gpu"]:

@@ -67,7 +67,7 @@ def test_lbann_computes_what_onnx_runtime_computes(name, tmp_path):
     model = MODELS[name]()
     feeds, uses_device = feeds_of(model), re.search("LRN|Conv|Pool", " ".join(n.op_type for n in model.graph.node))
     for device in (None, "cpu") if uses_device else (None,):
-        onnxferry.to_lbann(model, folder := tmp_path / str(device), device=device)
+        onnxferry.to_lbann(model, folder := tmp_path / str(device), device=device, compare=False)
         tensors = [f"{plain_name(value.name)}_0" for value in model.graph.output]
         assert_close(outputs_in_lbann(folder, packed(feeds), tensors), run_onnx(model, feeds.values()))
 

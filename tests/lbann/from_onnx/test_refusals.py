@@ -44,6 +44,7 @@ def faults_of(model):
         ("a = Transpose(x); y = Reshape(a, rows)", MIXES),
         ("a = Unsqueeze(x, zero); b = Unsqueeze(x, one); y = Add(a, b)", MIXES),
         ("y, m, v = BatchNormalization<training_mode=1>(x, w, w, w, w)", MIXES),
+        ("y = Celu<alpha=0.0>(x)", "divides"),
         ("y = NonZero(x)", "depends on the data"),
         ("a = ArgMax<axis=1, keepdims=0>(x); y = Gather<axis=1>(x, a)", "needs a constant"),
         ("y, i = TopK(x, one)", "no form"),
@@ -89,6 +90,32 @@ def test_the_batch_size_is_no_number():
     )
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Identity(b)", "place in the batch"),
+        ("y = Cast<to=1>(b)", "place in the batch"),
+        ("y = Mul(b, b)", "place in the batch"),
+        ("y = Gather(table, b)", "other rows"),
+        ("i = Add(b, one); y = Gather(x, i)", MIXES),
+        ("i = Sub(b, one); y = GatherND(x, i)", MIXES),
+        ("i = Concat<axis=1>(b, b); y = GatherND(x, i)", MIXES),
+        ("i = Add(b, z); y = Gather(x, i)", MIXES),
+        ("f = Reshape(x, column); y = Gather(f, b)", MIXES),
+    ],
+)
+def test_a_samples_number_serves_only_to_pick_its_own_entries(body, cause):
+    numbers = "s = Shape<end=1>(x); n = Squeeze(s); r = Range(zero, n, one); b = Reshape(r, column);"
+    model = model_of("[N,4] x; int64[N,1] z", numbers + body, zero=0, one=1, column=[-1, 1], table=(9, 2))
+    (found,) = faults_of(model).values()
+    assert cause in found
+
+
+def test_an_input_that_is_too_large_is_named(tmp_path):
+    with pytest.raises(onnxferry.UnsupportedError, match=r"input 'tokens': .*2,147,483,647"):
+        onnxferry.to_lbann(model_of("[N,S] tokens", "y = Relu(tokens)"), tmp_path, dims={"S": 2**31})
+
+
 def test_everything_is_listed_at_once_and_nothing_is_written(tmp_path):
     body = f"""a = {LOOP}(n, , x); m = ReduceMean(a, zero); c = Sub(a, m); d = Softmax<axis=0>(c);
     e = ReduceSum<keepdims=0>(d); f = Less(e, k); g = {BRANCHES}(f); y = NonZero(g)"""
@@ -108,7 +135,7 @@ def test_a_branch_on_the_data_is_refused():
     ("inputs", "cause"),
     [
         ("[N,length] x", "Add --dim length=N"),
-        ("[N,?] x", "Export it with fixed sizes"),
+        ("[N,?] x", "Add --shape x="),
         ("float[] x", "declares no shape"),
         ("string[N,2] x", "real numbers"),
         ("[N,0] x", "no empty tensors"),
@@ -170,7 +197,7 @@ def test_a_mutated_model_is_converted_or_refused(tmp_path):
     for name in CASES:
         model = mutated(CASES[name](), choose)
         try:
-            outcomes.append(bool(onnxferry.to_lbann(model, tmp_path)))
+            outcomes.append(bool(onnxferry.to_lbann(model, tmp_path, compare=False)))
         except onnxferry.OnnxferryError:
             outcomes.append(False)
     assert 0.05 < np.mean(outcomes) < 0.95

@@ -7,29 +7,28 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import shape_text
 from onnxferry.errors import UnsupportedError, listed
-from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.diagnostics import Diagnostic, format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
+from onnxferry.io import lbann_metadata
 from onnxferry.lbann.from_onnx import wiring
 from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
-from onnxferry.lbann.from_onnx.objective import Task, add_objective
+from onnxferry.lbann.from_onnx.objective import add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
-from onnxferry.lbann.from_onnx.support import Translated, translate
+from onnxferry.lbann.from_onnx.precision import FLOAT_LIMIT
+from onnxferry.lbann.from_onnx.support import LbannOptions, Translated, translate
 from onnxferry.lbann.from_onnx.values import Flow, NodeInput, sample_dims
 from onnxferry.lbann.model import devices
 from onnxferry.lbann.model.in_place import as_run_in_place
-from onnxferry.lbann.model.network import Device
 from onnxferry.ops.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-_OTHER_FLOATS = (ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def convert(
-    model: ir.Model, registry: Registry, *, device: Device | None, task: Task | None, sizes: Mapping[str, int]
-) -> ExperimentPlan:
-    translated = translate(model, registry, device, sizes, keep_fields=task is None)
+def convert(model: ir.Model, registry: Registry, options: LbannOptions) -> tuple[Translated, ExperimentPlan]:
+    translated, task = translate(model, registry, options), options.objective
     if translated.faults:
         raise UnsupportedError(_describe(model, translated.faults))
     net, flows = translated.net, translated.inputs.values
@@ -53,13 +52,14 @@ def convert(
         fields=translated.inputs.fields,
         packed=packed,
         input_types=_input_types(flows),
+        preprocessing=lbann_metadata.preprocessing_records(model.metadata_props),
+        feeding=lbann_metadata.feeding_instructions(model.metadata_props),
         objective=add_objective(net, task, list(outputs.values())) if task else None,
     )
     _wire(experiment, net)
     if net.device == "gpu" and not any(map(_needs_gpu, experiment.steps)):
         experiment.device = None
-    _warn(translated, experiment)
-    return experiment
+    return translated, experiment
 
 
 def _input_types(flows: Mapping[ir.Value, NodeInput]) -> dict[str, str]:
@@ -118,16 +118,19 @@ def _describe(model: ir.Model, faults: Sequence[Diagnostic]) -> str:
     return "\n".join(lines)
 
 
-def _warn(translated: Translated, experiment: ExperimentPlan) -> None:
+def warn(translated: Translated, experiment: ExperimentPlan) -> None:
     ends = {value: x for value, x in (translated.inputs.values | translated.outputs).items() if isinstance(x, Flow)}
     for value, x in ends.items():
         if x.batch and (x.batch.axis or x.batch.before > 1):
             dims = list(sample_dims(x.dims, x.batch))
             logger.warning(f"{value.name!r} is {shape_text(x.shape)}. In LBANN the batch comes first, then {dims}.")
-    if types := [dtype.name.lower() for dtype in _OTHER_FLOATS if dtype in translated.computed_types]:
-        logger.warning(f"the model computes in {listed(types)}, and LBANN in the type that it was built with.")
-    if whole := [repr(value.name) for value, x in ends.items() if x.dtype.is_integer()]:
-        logger.info(f"LBANN holds the integers of {listed(whole, 4)} as floats, which are exact up to 16,777,216.")
+    for line in format_diagnostics(translated.losses):
+        logger.warning(line)
+    if types := [dtype.name.lower() for dtype in _HALF_TYPES if dtype in translated.computed_types]:
+        logger.warning(f"the model computes in {listed(types)}, and LBANN more precisely, in float32.")
+    limit = translated.integer_limit
+    if limit < FLOAT_LIMIT or any(x.dtype and x.dtype.is_integer() for x in translated.inputs.values.values()):
+        logger.info(f"LBANN holds integers as floats. That is exact while those in the data stay below {limit:,}.")
     if newer := [step for step in experiment.steps if abilities.needs_0_105(step.kind, step.params)]:
         logger.warning(f"LBANN 0.104 lacks the form that the model's own {_names(newer)} had. Use 0.105.")
     if experiment.device is None and (count := translated.net.faster_on_gpu):

@@ -1,14 +1,16 @@
 """An LBANN experiment, and the text of its model file."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxferry.graph.diagnostics import printable
 from onnxferry.lbann.from_onnx.net import Sample, Step, Stored, plain_name
 from onnxferry.lbann.from_onnx.objective import Objective
 from onnxferry.lbann.from_onnx.wiring import readers_of
 from onnxferry.lbann.model import experiment_messages as messages
 from onnxferry.lbann.model import releases
-from onnxferry.lbann.model.files import STATED_INPUTS, STATED_OUTPUTS, STATED_TYPES
+from onnxferry.lbann.model.files import STATED_INPUTS, STATED_OUTPUTS, STATED_PREPROCESSING, STATED_TYPES
 from onnxferry.lbann.model.interpret import interpret
 from onnxferry.lbann.model.layer_messages import LayerMessage
 from onnxferry.lbann.model.network import Device, Dims, Network, Tensor
@@ -42,7 +44,15 @@ class ExperimentPlan:
     packed: bool
     # The type of each input that is not a tensor of floats with axes beside the batch, by its name in the ONNX model.
     input_types: Mapping[str, str]
+    # For a model that came from LBANN, by input: the record of its preprocessing, and how to make its data in words.
+    preprocessing: Mapping[str, object]
+    feeding: Mapping[str, Sequence[str]]
     objective: Objective | None
+
+    @property
+    def input_notes(self) -> dict[str, Sequence[str]]:
+        """The model's metadata may still tell of inputs that an edit has removed."""
+        return {name: lines for name, lines in self.feeding.items() if name in self.inputs}
 
     @property
     def terms(self) -> list[Step]:
@@ -79,13 +89,22 @@ class ExperimentPlan:
         outputs = [Tensor(y.step.name, y.output) for y in self.outputs.values()]
         if Candidates(self.network()).defaults != outputs:
             yield f"{STATED_OUTPUTS} {' '.join(map(str, outputs))}\n"
+        records = {
+            x.step.name: self.preprocessing[name] for name, x in self.inputs.items() if name in self.preprocessing
+        }
+        if records:
+            yield f"{STATED_PREPROCESSING} {json.dumps(records)}\n"
 
     def _frame(self) -> Iterator[str]:
         fields = dict(self.fields) | ({self.objective.field: (self.objective.size,)} if self.objective else {})
         shapes = [f'synth_dimensions: "{" ".join(map(str, fields["samples"]))}"']
         shapes += [f"num_labels: {fields['labels'][0]}"] if "labels" in fields else []
         shapes += [f'synth_response_dimensions: "{fields["responses"][0]}"'] if "responses" in fields else []
-        yield "\n# Random data of the right shapes. Replace these readers by those of your data.\ndata_reader {\n"
+        yield "\n# Random data of the right shapes. Replace these readers by those of your data.\n"
+        for name, lines in self.input_notes.items():
+            yield f"# The data for layer {printable(self.inputs[name].step.name)}:\n"
+            yield from (f"#   {printable(line)}\n" for line in lines)
+        yield "data_reader {\n"
         for role in ("train", "test"):
             entries = ['name: "synthetic"', f'role: "{role}"', f"num_samples: {2 * MINI_BATCH_SIZE}", *shapes]
             yield "".join(["  reader {\n", *(f"    {entry}\n" for entry in entries)])

@@ -1,5 +1,6 @@
 """Writes an experiment's folder, and recognises one that is still as it was written."""
 
+import hashlib
 import re
 import zlib
 from pathlib import Path
@@ -7,34 +8,80 @@ from pathlib import Path
 import numpy as np
 
 from onnxferry import progress
-from onnxferry.io.files import replacing_folder
+from onnxferry.errors import OutputError, listed
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, ExperimentPlan
+from onnxferry.lbann.from_onnx.net import plain_name
 from onnxferry.lbann.model.files import WRITTEN_BY_TO_LBANN
 
 MODEL_FILE = "experiment.prototext"
+# The last line. It has a checksum for each file of weights, in the order in which the model names them.
+_CHECKSUMS = b"# onnxferry weights:"
 
 
-def write_folder(experiment: ExperimentPlan, path: Path) -> None:
-    files, body = experiment.weights_files(), experiment.text().encode()
-    with replacing_folder(path, is_untouched_output) as draft:
-        (draft / MODEL_FILE).write_bytes(_first_line(body) + body)
-        with progress.task("Writing weights", sum(weights.size for weights in files)) as advance:
-            for weights, name in files.items():
-                (draft / WEIGHTS_FOLDER).mkdir(exist_ok=True)
-                np.save(draft / name, np.ascontiguousarray(weights.read()), allow_pickle=False)
-                advance(weights.size)
+def write_folder(experiment: ExperimentPlan, folder: Path) -> None:
+    """The folder exists, and is empty."""
+    files, checksums = experiment.weights_files(), []
+    with progress.task("Writing weights", sum(weights.size for weights in files)) as advance:
+        for weights, name in files.items():
+            (folder / WEIGHTS_FOLDER).mkdir(exist_ok=True)
+            np.save(folder / name, np.ascontiguousarray(weights.read()), allow_pickle=False)
+            checksums.append(_checksum(folder / name))
+            advance(weights.size)
+    body = experiment.text().encode() + b" ".join([_CHECKSUMS, *checksums]) + b"\n"
+    (folder / MODEL_FILE).write_bytes(_first_line(body) + body)
 
 
-def is_untouched_output(folder: Path) -> bool:
-    """A model file that was edited is the user's work, as are the results of a run."""
+def is_untouched_output(folder: Path, experiment: ExperimentPlan) -> bool:
+    """Whether the experiment may replace the folder. What was edited is the user's work, as are the results of a run.
+
+    Raises:
+        OutputError: It is an earlier output whose weights were changed.
+    """
     model = folder / MODEL_FILE
     if not model.is_file():
         return False
     first, _, body = model.read_bytes().partition(b"\n")
     if first + b"\n" != _first_line(body):
         return False
-    names = (name.decode(errors="replace") for name in re.findall(rb'numpy_initializer \{ file: "(.*?)"', body))
-    return set(folder.rglob("*")) <= {folder / name for name in (MODEL_FILE, WEIGHTS_FOLDER, *names)}
+    names = [name.decode(errors="replace") for name in re.findall(rb'numpy_initializer \{ file: "(.*?)"', body)]
+    found = set(folder.rglob("*"))
+    if not found <= {folder / name for name in (MODEL_FILE, WEIGHTS_FOLDER, *names)}:
+        return False
+    _, has_checksums, last = body.rpartition(b"\n" + _CHECKSUMS)
+    names_left = [name for name in names if folder / name in found]
+    if has_checksums:
+        checksums = dict(zip(names, last.split(), strict=False))
+        changed = [name for name in names_left if _checksum(folder / name) != checksums.get(name)]
+        cause = "changed since they were written"
+    else:
+        # Release 0.1.0 wrote none.
+        changed = [name for name in names_left if not _is_written_again(folder / name, experiment)]
+        cause = "not those of this model, so they may have been edited"
+    if changed:
+        raise OutputError(
+            f"{folder}: the weights in {listed(changed, 3)} are {cause}, and would be lost. "
+            "Name a new folder, or move them away first."
+        )
+    return True
+
+
+def _is_written_again(file: Path, experiment: ExperimentPlan) -> bool:
+    try:
+        values = np.load(file, allow_pickle=False)
+    except (ValueError, EOFError):
+        return False
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
+        return False
+    # A table is named after the first node that needs it, which may now be another.
+    name = file.stem.partition("_")[2]
+    named = [each for each in experiment.weights if each.trained and plain_name(each.name) == name]
+    candidates = (each.read() for each in named or experiment.weights if each.size == values.size)
+    return any(np.array_equal(np.atleast_1d(array), values, equal_nan=True) for array in candidates)
+
+
+def _checksum(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:16].encode()
 
 
 def _first_line(body: bytes) -> bytes:

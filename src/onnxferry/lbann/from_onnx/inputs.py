@@ -2,19 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import shape_text
 from onnxferry.analysis.symbolic import Expr, Size
 from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
 from onnxferry.lbann.from_onnx.values import BATCH, Batch, BatchedDims, Flow, NodeInput, Unknown, sample_dims
+from onnxferry.lbann.model.limits import MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
-from onnxferry.runtime.feeds import fed_inputs
+from onnxferry.runtime.feeds import describe_type, fed_inputs
 
 
 @dataclass
@@ -30,16 +33,26 @@ class ModelInputs:
     problems: list[str] = field(default_factory=list)
 
 
-def read_inputs(net: Net, model: ir.Model, sizes: Mapping[str, int], *, keep_fields: bool) -> ModelInputs:
+def read_inputs(
+    net: Net, model: ir.Model, sizes: Mapping[str, int], whole: Mapping[str, Sequence[int]], *, keep_fields: bool
+) -> ModelInputs:
     """With `keep_fields`, a model that came from LBANN reads the labels or responses that it read there."""
     fed = fed_inputs(model)
     _check_names(fed, sizes)
-    inputs = ModelInputs()
+    sizes = _with_whole_shapes(fed, sizes, whole)
+    inputs, room = ModelInputs(), MAX_SAMPLE_ENTRIES
     shapes: dict[ir.Value, tuple[BatchedDims, Batch | None]] = {}
     for value in fed:
         try:
-            shape, axis = _shape(value, sizes)
-            inputs.sizes.update((str(name), size) for name, size in zip(value.shape or (), shape, strict=True))
+            shape, axis = _shape(value, sizes, whole.get(str(value.name)))
+            inputs.sizes.update((str(name), size) for name, size in zip(value.shape or (), shape, strict=False))
+            entries = math.prod(size for at, size in enumerate(shape) if at != axis and isinstance(size, int))
+            if entries > room:
+                raise InexpressibleError(
+                    f"with its shape {shape_text(shape)}, one sample has more than LBANN's limit of "
+                    f"{MAX_SAMPLE_ENTRIES:,} entries."
+                )
+            room -= entries
             if not shapes:
                 inputs.batch_size = shape[axis] if shape else 1
             shapes[value] = shape, _batch(shape, axis, inputs.batch_size, next(iter(shapes), value))
@@ -76,21 +89,46 @@ def _check_names(fed: list[ir.Value], sizes: Mapping[str, int]) -> None:
             raise UsageError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
 
 
-def _shape(value: ir.Value, sizes: Mapping[str, int]) -> tuple[BatchedDims, int]:
+def _with_whole_shapes(
+    fed: list[ir.Value], sizes: Mapping[str, int], whole: Mapping[str, Sequence[int]]
+) -> dict[str, int]:
+    """The sizes of the named dimensions, with those that follow from the shapes that were given."""
+    by_name, sizes = {str(value.name): value for value in fed}, dict(sizes)
+    for name, shape in whole.items():
+        if (value := by_name.get(name)) is None:
+            raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, by_name)}")
+        if not all(isinstance(size, Integral) and size >= 1 for size in shape):
+            raise UsageError(f"the shape of {name!r} must be of whole numbers from 1 up, not {list(shape)}.")
+        pairs = list(zip(value.shape or (), map(int, shape), strict=False))
+        has_rank = value.shape is None or len(value.shape) == len(shape)
+        if not has_rank or any(isinstance(size, int) and 0 <= size != given for size, given in pairs):
+            raise InputError(f"--shape: {name!r} is {describe_type(value)}, which {list(shape)} does not fit.")
+        for size, given in pairs:
+            # Some exporters call every unknown size "?".
+            symbol = None if isinstance(size, int) or size.value == "?" else size.value
+            if symbol and sizes.setdefault(symbol, given) != given:
+                raise UsageError(f"--shape gives {symbol!r} the size {given}, but it is also given as {sizes[symbol]}.")
+    return sizes
+
+
+def _shape(value: ir.Value, sizes: Mapping[str, int], whole: Sequence[int] | None) -> tuple[BatchedDims, int]:
     """The shape, and the axis of the batch: the one that is named so, or else the first."""
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or not (dtype.is_floating_point() or dtype.is_integer() or dtype == ir.DataType.BOOL):
         raise InexpressibleError("LBANN reads tensors of real numbers alone.")
-    if value.shape is None:
-        raise InexpressibleError("it declares no shape, and LBANN's shapes are fixed. Export it with one.")
-    names = ["" if isinstance(size, int) else size.value or "" for size in value.shape]
+    names = ["" if isinstance(size, int) else size.value or "" for size in value.shape or ()]
     axis = next((axis for axis, name in enumerate(names) if "batch" in name.lower()), 0)
+    if whole is not None:
+        return tuple(map(int, whole)), axis
+    give_shape = f"Add --shape {value.name}=D1,D2,..."
+    if value.shape is None:
+        raise InexpressibleError(f"it declares no shape, and LBANN's shapes are fixed. {give_shape}")
     declared = [size if isinstance(size, int) else sizes.get(size.value or "", -1) for size in value.shape]
     if dynamic := [place for place, size in enumerate(declared) if size < 0 and place != axis]:
         flags = " ".join(f"--dim {names[place]}=N" for place in dynamic)
-        advice = f"Add {flags}" if all(names[place] for place in dynamic) else "Export it with fixed sizes"
+        advice = f"Add {flags}." if all(names[place] not in ("", "?") for place in dynamic) else give_shape
         raise InexpressibleError(
-            f"its shape {value.shape} is dynamic beyond the batch, and LBANN's are fixed. {advice}."
+            f"its shape {value.shape} is dynamic beyond the batch, and LBANN's are fixed. {advice}"
         )
     if 0 in declared:
         raise InexpressibleError("LBANN has no empty tensors.")

@@ -29,7 +29,6 @@ _IMPOSSIBLE = {
     "Loop Scan SequenceMap": "LBANN has no loops. Export the model with the loop unrolled.",
     "RNN LSTM GRU": "it is a loop over time, which LBANN lacks. Export the model with the steps unrolled.",
     "NonZero Unique Compress NonMaxSuppression": "the shape of its result depends on the data, and LBANN's are fixed.",
-    "Range": "its length depends on the data or on the batch size, and LBANN's shapes are fixed.",
 }
 
 

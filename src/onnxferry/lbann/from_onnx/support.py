@@ -1,7 +1,7 @@
 """Prepares and translates a model, and tells what LBANN cannot express. The converter and `check` both start here."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -11,7 +11,10 @@ from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
 from onnxferry.lbann.from_onnx.inputs import ModelInputs, read_inputs
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net
+from onnxferry.lbann.from_onnx.numbering import Numbered
+from onnxferry.lbann.from_onnx.objective import Task
 from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
+from onnxferry.lbann.from_onnx.precision import FLOAT64, FLOAT_LIMIT
 from onnxferry.lbann.from_onnx.translate import NetTranslation
 from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
 from onnxferry.lbann.model.network import Device
@@ -21,6 +24,7 @@ from onnxferry.prepare import is_standard, prepare
 
 # From here on Softmax works along one axis, and bounds, pads and scales are inputs.
 _OLDEST_OPSET = 13
+_ALLOW_LOSSY = "Add --allow-lossy to accept that."
 
 
 @dataclass(frozen=True)
@@ -30,38 +34,58 @@ class Translated:
     outputs: dict[ir.Value, Flow]
     # The nodes are those of the original model.
     faults: list[Diagnostic]
+    # What LBANN's float32 would round.
+    losses: list[Diagnostic] = field(default_factory=list)
+    # The rest is exact if the integers in the data stay below this.
+    integer_limit: int = FLOAT_LIMIT
     computed_types: Collection[ir.DataType] = ()
+
+
+@dataclass(frozen=True)
+class LbannOptions:
+    """The keywords of `to_lbann` that decide what it writes."""
+
+    device: Device | None = None
+    objective: Task | None = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    allow_lossy: bool = False
 
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
     """Every reason for which `to-lbann` refuses the model, which is left unchanged."""
     with collector_paused():
-        return translate(model, registry, None, {}, keep_fields=True).faults
+        return translate(model, registry, LbannOptions()).faults
 
 
-def translate(
-    given: ir.Model, registry: Registry, device: Device | None, sizes: Mapping[str, int], *, keep_fields: bool
-) -> Translated:
+def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Translated:
     # Layers that a GPU computed differently, or that only a GPU has, need one again.
-    net = Net(device or ("gpu" if given.metadata_props.get(marks.DEVICE) == "gpu" else None))
+    net = Net(options.device or ("gpu" if given.metadata_props.get(marks.DEVICE) == "gpu" else None))
     try:
         prepared = prepare(given, registry, least_opset=_OLDEST_OPSET)
     except OnnxferryError as error:
         return Translated(net, ModelInputs(), {}, [Diagnostic(None, str(error))])
     model = prepared.model
     marks_to_metadata(model)
-    inputs = read_inputs(net, model, sizes, keep_fields=keep_fields)
+    inputs = read_inputs(net, model, options.dims, options.shape, keep_fields=options.objective is None)
     # A node that could not be raised would be read with another meaning than it has.
     faults = [item for node, item in prepared.refused.items() if is_standard(node)]
     if faults:
         return Translated(net, inputs, {}, prepared.in_original(faults))
     translation = NetTranslation(model, net, inputs)
+    precision = translation.precision.finish()
+    doubles = [value for value, x in inputs.values.items() if x.dtype == ir.DataType.DOUBLE]
+    losses = [Diagnostic(None, f"input {value.name!r}: {FLOAT64}") for value in doubles]
+    losses += prepared.in_original([Diagnostic(node, cause) for node, cause in precision.rounded.items()])
     by_origin: dict[Origin, Diagnostic] = {}
-    for node, reason in translation.faults.items():
+    for node, reason in (translation.faults | precision.wrapping).items():
         by_origin.setdefault(prepared.origin(node), prepared.refused.get(node) or Diagnostic(node, reason))
     outputs, problems = _outputs(model.graph, translation)
     faults = [Diagnostic(None, text) for text in inputs.problems + problems] + root_causes(list(by_origin.values()))
-    return Translated(net, inputs, outputs, prepared.in_original(faults), translation.computed_types)
+    faults = prepared.in_original(faults)
+    if not options.allow_lossy:
+        faults += [replace(loss, fix=_ALLOW_LOSSY) for loss in losses]
+    return Translated(net, inputs, outputs, faults, losses, precision.integer_limit, translation.computed_types)
 
 
 def _outputs(graph: ir.Graph, translation: NetTranslation) -> tuple[dict[ir.Value, Flow], list[str]]:
@@ -72,7 +96,11 @@ def _outputs(graph: ir.Graph, translation: NetTranslation) -> tuple[dict[ir.Valu
         except InexpressibleError:
             problems.append(f"output {value.name!r}: nothing defines it.")
             continue
-        if isinstance(y, Flow):
+        if isinstance(y, Numbered):
+            problems.append(
+                f"output {value.name!r}: it tells a sample's place in the batch, which LBANN's layers cannot."
+            )
+        elif isinstance(y, Flow):
             outputs[value] = y
         elif isinstance(y, Const | Sizes):
             problems.append(f"output {value.name!r}: it belongs to no sample, and LBANN computes for samples alone.")

@@ -17,13 +17,14 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.functions import copy_for_call
 from onnxferry.graph.schemas import STANDARD_OPS
-from onnxferry.lbann.from_onnx import evaluation
+from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.inputs import ModelInputs
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Step, plain_name
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
+from onnxferry.lbann.from_onnx.precision import PrecisionLog
 from onnxferry.lbann.from_onnx.registry import why_missing
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, NodeInput, Sizes, Unknown
 from onnxferry.opsets.standard_functions import standard_function
@@ -34,9 +35,12 @@ class NetTranslation:
         self.net = net
         # Why each refused node was.
         self.faults: dict[ir.Node, str] = {}
+        self.precision = PrecisionLog()
         self.has_unknown_inputs = bool(inputs.problems)
         self._model, self._is_inferred, self._sizes = model, False, inputs.sizes
         self._values = dict(inputs.values)
+        # The node of the model that is being converted, also while its definition is.
+        self._place: ir.Node
         self._context = NodeContext(net, inputs.batch_size, model.opset_imports.get("", 0))
         doubles = all(x.dtype == ir.DataType.DOUBLE for x in inputs.values.values())
         self._restorer = Restorer(net, self.value, inputs.batch_size, doubles=doubles)
@@ -68,6 +72,7 @@ class NetTranslation:
         self.net.prefix = plain_name(group.name)
         if restored := self._restorer.restore(group):
             self._values.update(restored)
+            self.precision.add_layer(group.main, [self.value(x) for x in group.sources], list(restored.values()))
             return
         first = len(self.net.steps)
         for node in group.nodes:
@@ -77,7 +82,7 @@ class NetTranslation:
 
     def _convert(self, node: ir.Node) -> None:
         self.net.prefix = plain_name(node.name or "") or node.op_type.lower()
-        first, types = len(self.net.steps), list[Unknown]()
+        first, types, self._place = len(self.net.steps), list[Unknown](), node
         try:
             results = self._results(node, types)
         except (OnnxferryError, ValueError, IndexError, ArithmeticError) as error:
@@ -114,8 +119,7 @@ class NetTranslation:
         types += evaluation.types_of(inferred)
         known = [x for x in operands if not isinstance(x, Unknown)]
         if len(known) < len(operands):
-            # A Range is most often shape arithmetic, which would have been folded.
-            if declared is None and op_type != "Range":
+            if declared is None:
                 raise InexpressibleError(why_missing(op_type))
             return [self._stand_in(kind) for kind in types]
         results = self._converted(node, known, inferred, types)
@@ -140,7 +144,9 @@ class NetTranslation:
             return self._by_definition(node, known)
         c.begin(node, known, types, inferred)
         converted = declared.convert(c)
-        return converted if isinstance(converted, Sequence) else [converted]
+        converted = numbering.follow(c, converted if isinstance(converted, Sequence) else [converted])
+        self.precision.add(self._place, node, known, converted)
+        return converted
 
     def _branch(self, node: ir.Node) -> list[NodeInput]:
         condition = self.value(node.inputs[0]) if node.inputs and node.inputs[0] else None

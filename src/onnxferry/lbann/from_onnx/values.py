@@ -88,7 +88,7 @@ class Sizes:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Flow:
     """A tensor that LBANN computes. The sample has its rank, and is what it would be with a batch of one."""
 

@@ -33,6 +33,9 @@ def connected(steps: Sequence[Step]) -> list[Step]:
     """LBANN counts a repeated parent once, and gives each piece of a slice to exactly one child."""
     readers, result = readers_of(steps), []
     for step in steps:
+        if step.kind == "sum" and len(step.inputs) == 1:
+            # It would run in place, and discard its input when it makes room for its output.
+            step.kind = "identity"
         seen = set()
         for place, x in enumerate(step.inputs):
             if x.step in seen:
@@ -54,17 +57,23 @@ def guarded(steps: Sequence[Step], also_read: Collection[Step], chosen: Callable
     readers, result = readers_of(steps), []
     # Whether something else needs the memory that holds a layer's output: a sibling, or the backward pass.
     is_needed: dict[Step, bool] = {}
+    # The layers with several children. LBANN puts a split after each, which is then those children's parent.
+    is_split: set[Step] = set()
     for step in steps:
         result.append(step)
         own = [reader for output in range(len(step.shapes)) for reader in readers[step, output]]
         parent = step.inputs[0].step if len(step.inputs) == 1 else None
         inherits = parent is not None and is_needed[parent]
-        is_exposed = inherits and parent is not None and in_place.may_overwrite(step.kind, parent.kind)
+        parent_kind = "split" if parent is None or parent in is_split else parent.kind
+        is_exposed = inherits and in_place.may_overwrite(step.kind, parent_kind)
         is_safe = step not in also_read and len(own) == 1 and in_place.prevents_in_place(own[0].kind)
+        has_several = len(own) + (step in also_read) > 1
         if is_exposed and not is_safe and chosen(step):
             result.append(guard := _between(Sample(step, step.shapes[0]), own, "identity"))
-            is_needed[guard] = len(own) + (step in also_read) > 1 or in_place.keeps_output(step.kind)
-        fans_out = len(own) + (step in also_read) > 1 and (step.kind != "slice" or step.data_layout != "data_parallel")
+            is_needed[guard] = has_several or in_place.keeps_output(step.kind)
+        if has_several and step.kind != "slice":
+            is_split.add(step)
+        fans_out = has_several and (step.kind != "slice" or step.data_layout != "data_parallel")
         passes_on = inherits and in_place.is_view(step.kind, step.data_layout)
         is_needed[step] = fans_out or passes_on or in_place.keeps_output(step.kind)
     return result

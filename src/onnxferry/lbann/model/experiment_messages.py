@@ -137,3 +137,4 @@ class Experiment(Message, lenient=True):
     stated_inputs: tuple[str, ...] = ()
     stated_outputs: tuple[str, ...] = ()
     stated_types: tuple[str, ...] = ()
+    stated_preprocessing: str = ""

@@ -20,7 +20,11 @@ WRITTEN_BY_TO_LBANN = "# Written by `onnxferry to-lbann`"
 STATED_INPUTS, STATED_OUTPUTS = "# onnxferry inputs:", "# onnxferry outputs:"
 # The inputs that LBANN reads in another form, as `<layer>=<type>`, with `[]` after it if a sample has no axes.
 STATED_TYPES = "# onnxferry input types:"
-_STATED_ENDS = re.compile(rf"^({STATED_INPUTS}|{STATED_OUTPUTS}|{STATED_TYPES}) (.*)", re.MULTILINE)
+# A JSON object, with the record of each input layer's preprocessing.
+STATED_PREPROCESSING = "# onnxferry preprocessing:"
+_STATED_ENDS = re.compile(
+    rf"^({STATED_INPUTS}|{STATED_OUTPUTS}|{STATED_TYPES}|{STATED_PREPROCESSING}) (.*)", re.MULTILINE
+)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19]")
 # How each kind of archive starts, and what unpacks it.
 _ARCHIVES = {
@@ -71,6 +75,7 @@ def read_experiment(path: Path) -> Experiment:
     experiment.stated_inputs = tuple(ends.get(STATED_INPUTS, "").split())
     experiment.stated_outputs = tuple(ends.get(STATED_OUTPUTS, "").split())
     experiment.stated_types = tuple(ends.get(STATED_TYPES, "").split())
+    experiment.stated_preprocessing = ends.get(STATED_PREPROCESSING, "")
     return experiment
 
 

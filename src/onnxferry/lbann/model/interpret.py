@@ -65,6 +65,7 @@ def interpret(
         stated_inputs=experiment.stated_inputs,
         stated_outputs=experiment.stated_outputs,
         stated_types=experiment.stated_types,
+        stated_preprocessing=experiment.stated_preprocessing,
         splits_keep_type=span.is_after(releases.SPLITS_KEEP_TYPE) is not False,
     )
 

@@ -108,5 +108,6 @@ class Network:
     stated_inputs: tuple[str, ...] = ()
     stated_outputs: tuple[str, ...] = ()
     stated_types: tuple[str, ...] = ()
+    stated_preprocessing: str = ""
     # Whether the split that LBANN inserts after a layer with several children has its type, or else the default.
     splits_keep_type: bool = True

@@ -42,11 +42,16 @@ def record_provenance(
     }
     model.metadata_props.update({marks.DEVICE: c.device, lbann_metadata.WEIGHTS: weights})
     for tensor, value in assembly.inputs.items():
-        if value is not batch and c.shapes.fields.get(tensor) == "samples":
-            known = c.shapes.source.preprocessing(c.shapes.of(tensor))
-            if known is not None:
-                model.metadata_props[f"{lbann_metadata.PREPROCESSING_PREFIX}{value.name}"] = known.to_json(folded)
+        if value is not batch and (text := _preprocessing(c, tensor, folded)):
+            model.metadata_props[f"{lbann_metadata.PREPROCESSING_PREFIX}{value.name}"] = text
     _store(model, record)
+
+
+def _preprocessing(c: LayerContext, tensor: Tensor, folded: bool) -> str | None:
+    """What `to-lbann` noted in the model file holds until a reader prepares the data in a way of its own."""
+    stated = lbann_metadata.stated_record(c.network.stated_preprocessing, tensor.layer)
+    known = c.shapes.source.preprocessing(c.shapes.of(tensor)) if c.shapes.fields.get(tensor) == "samples" else None
+    return stated if known is None or (stated and not known.steps) else known.to_json(folded)
 
 
 def record_verification(

@@ -1,9 +1,11 @@
 """Activations and softmaxes."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
+from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -13,13 +15,14 @@ from onnxferry.lbann.from_onnx.values import Flow
 
 _SELU_ALPHA, _SELU_SCALE = float(np.float32(1.6732632423543772)), float(np.float32(1.0507009873554805))
 # These make much of a tiny difference from 0 or 1, and those drown it in a sum.
-_MAGNIFYING = frozenset(
-    "Log Reciprocal Div Pow Sqrt Sign Floor Ceil Cast Equal Less LessOrEqual Greater GreaterOrEqual Atanh".split()  # noqa: SIM905
+_MAGNIFYING = op_names(
+    "Log Reciprocal Div Pow Sqrt Sign Floor Ceil Cast Equal Less LessOrEqual Greater GreaterOrEqual Atanh IsNaN"
 )
 _DROWNING = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Shape"})
 _NODES_SEARCHED = 64
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
-by_definition("Celu", "Mish", "Shrink", "Swish", "ThresholdedRelu")
+by_definition("Mish", "Shrink", "Swish", "ThresholdedRelu")
 
 
 @converts("LeakyRelu")
@@ -49,6 +52,20 @@ def _two_slopes(net: Net, x: Sample, slope: Sample | float) -> Sample:
 @converts("Elu")
 def elu(c: NodeContext) -> Flow:
     return c.result(_elu(c.net, c.flow().sample, c.attribute("alpha", 1.0)), c.flow().batch)
+
+
+@converts("Celu")
+def celu(c: NodeContext) -> Flow:
+    net, x, alpha = c.net, c.flow(), c.attribute("alpha", 1.0)
+    if not alpha:
+        c.refuse("its alpha is 0, by which it divides.")
+    if alpha > 0:
+        y = combine(net, "multiply", _elu(net, combine(net, "divide", x.sample, alpha), 1.0), alpha)
+    else:
+        # Dividing by alpha swaps the signs, so the form above would bend the wrong half.
+        bent = net.entrywise("expm1", combine(net, "divide", combine(net, "min", x.sample, 0), alpha))
+        y = combine(net, "add", combine(net, "max", x.sample, 0), combine(net, "multiply", bent, alpha))
+    return c.result(y, x.batch)
 
 
 @converts("Selu")
@@ -81,10 +98,11 @@ def hard_sigmoid(c: NodeContext) -> Flow:
     return c.result(combine(net, "multiply", x.sample, gate) if is_swish else gate, x.batch)
 
 
-@converts("Sigmoid", note="LBANN's `sigmoid` stays 1.2e-7 away from 0 and 1. Before a Log or the like, it is avoided.")
+@converts("Sigmoid", note="LBANN's `sigmoid` stays 1.2e-7 away from 0 and 1. Before a Mul or a Log, it is avoided.")
 def sigmoid(c: NodeContext) -> Flow:
     x = c.flow()
-    if _is_magnified(c):
+    # In x * Sigmoid(x), the floor would grow with x.
+    if _is_magnified(c, {*_MAGNIFYING, "Mul"}):
         return c.result(c.net.entrywise("exp", c.net.entrywise("log_sigmoid", x.sample)), x.batch)
     return c.result(c.net.entrywise("sigmoid", x.sample), x.batch)
 
@@ -94,7 +112,7 @@ def softmax(c: NodeContext) -> Flow:
     x = c.flow()
     outer, count, inner = moves.around(x.dims, c.axis(c.attribute("axis", -1), x))
     # On a GPU, `softmax` has a floor.
-    if outer == inner == 1 and not _is_magnified(c):
+    if outer == inner == 1 and not _is_magnified(c, _MAGNIFYING):
         return c.result(c.net.entrywise("softmax", x.sample), x.batch)
     rows = moves.transpose(c.net, x.sample.view(outer, count, inner), (0, 2, 1)).view(outer * inner, count)
     y = c.net.add("channelwise_softmax", [rows], rows.dims).view(outer, inner, count)
@@ -114,15 +132,17 @@ def log_softmax(c: NodeContext) -> Flow:
 
 def below_maximum(net: Net, x: Sample, axes: list[int]) -> tuple[Sample, Sample]:
     """The sample less its maximum along the axes, so that no exponential overflows; and that maximum."""
-    largest = net.entrywise("stop_gradient", reduce(net, x, axes, "max"))
+    # An infinite maximum would make NaN of itself.
+    finite = net.entrywise("clamp", reduce(net, x, axes, "max"), min=-_LARGEST_FLOAT, max=_LARGEST_FLOAT)
+    largest = net.entrywise("stop_gradient", finite)
     return combine(net, "subtract", x, moves.repeat(net, largest, x.dims)), largest
 
 
-def _is_magnified(c: NodeContext) -> bool:
+def _is_magnified(c: NodeContext, magnifying: Collection[str]) -> bool:
     """Whether a nearby op would turn a tiny error in the node's result into a large one."""
     found = list(c.node.successors())
     for node in found:
-        if node.op_type in _MAGNIFYING:
+        if node.op_type in magnifying:
             return True
         if node.op_type not in _DROWNING and len(found) < _NODES_SEARCHED:
             found += [later for later in node.successors() if later not in found]

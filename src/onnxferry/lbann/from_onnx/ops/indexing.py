@@ -12,6 +12,7 @@ from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample
+from onnxferry.lbann.from_onnx.numbering import Numbered, as_numbered
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow
 
@@ -48,8 +49,11 @@ def slice_op(c: NodeContext) -> Flow | Const:
 def gather(c: NodeContext) -> Flow:
     if isinstance(table := c.known(0), Const):
         return _embedding(c, table)
-    x, indices = c.flow(), c.const(1, "indices, unless they pick rows of a constant").array()
-    axis = c.axis(c.attribute("axis", 0), x)
+    x = c.flow()
+    axis = c.axis(c.attribute("axis", 0), x, within_sample=False)
+    if x.batch and x.batch.axis == axis:
+        return _gather_own_entries(c, x, axis, as_numbered(c, c.known(1)))
+    indices = c.const(1, "indices, unless they pick rows of a constant").array()
     batch = x.batch and x.batch._replace(axis=x.batch.axis + (indices.ndim - 1) * (x.batch.axis > axis))
     c.dims(batch)
     if indices.min() < -x.dims[axis] or indices.max() >= x.dims[axis]:
@@ -57,8 +61,20 @@ def gather(c: NodeContext) -> Flow:
     return c.result(moves.pick(c.net, x.sample, {axis: indices.ravel().astype(np.int64) % x.dims[axis]}), batch)
 
 
+def _gather_own_entries(c: NodeContext, x: Flow, axis: int, indices: Numbered) -> Flow:
+    """Along an axis on which the samples lie one after another."""
+    count = x.dims[axis]
+    is_own = (indices.step == count) & (indices.first >= 0) & (indices.first < count)
+    if x.batch != Batch(axis) or indices.batch is None or not is_own.all():
+        c.refuse(f"{MIXES}: its indices along axis {axis} may reach another sample's entries.")
+    y = moves.pick(c.net, x.sample, {axis: indices.first.ravel().astype(np.int64)})
+    return c.result(y, indices.batch._replace(axis=axis + indices.batch.axis))
+
+
 def _embedding(c: NodeContext, table: Const) -> Flow:
     net, indices, count = c.net, c.flow(1), table.shape[0]
+    if isinstance(indices, Numbered):
+        c.refuse("it picks other rows of its constant for each sample of a batch.")
     if c.attribute("axis", 0) % len(table.shape):
         c.refuse("computed indices can pick only along the first axis of a constant.")
     moves.check_table(count, 0)
@@ -105,15 +121,38 @@ def one_hot(c: NodeContext) -> Flow:
     return c.result(hits if (off, on) == (0, 1) else choose(net, hits, on, off), batch)
 
 
-@converts("GatherND", note="With constant indices and no batch dimensions.")
+@converts("GatherND", note="With no batch dimensions. Its indices are constants, or pair each sample with its number.")
 def gather_by_coordinates(c: NodeContext) -> Flow:
     x = c.flow()
     if c.attribute("batch_dims", 0):
         c.refuse("only the form without batch dimensions can be converted.")
+    if x.batch and isinstance(count := c.known(1).shape[-1], int) and x.batch.axis < count:
+        return _gather_own_coordinates(c, x, count, as_numbered(c, c.known(1)))
     table, count = _flat_coordinates(c, x.shape, x.batch)
     batch = x.batch and x.batch._replace(axis=x.batch.axis - count + table.ndim)
     c.dims(batch)
     return c.result(moves.gather(c.net, x.sample, 0, count, table), batch)
+
+
+def _gather_own_coordinates(c: NodeContext, x: Flow, count: int, indices: Numbered) -> Flow:
+    """The coordinate on the axis of the batch must be the sample's number."""
+    assert x.batch is not None
+    net, sizes, first, axis = c.net, x.dims[:count], indices.first, x.batch.axis
+    is_own = (indices.step == (np.arange(count) == axis)).all() and (first[..., axis] == 0).all()
+    if not is_own or sizes[axis] != 1 or indices.batch is None or indices.batch.axis == first.ndim - 1:
+        c.refuse(f"{MIXES}: its indices may reach another sample's entries of {shape_text(x.shape)}.")
+    if not np.isnan(first).any():
+        table = _flattened(c, first.astype(np.int64), sizes)
+        return c.result(moves.gather(net, x.sample, 0, count, table), indices.batch)
+    rows, width = moves.around(x.dims, 0, count)[1:]
+    moves.check_table(rows, 0)
+    coordinates = indices.sample.view(indices.sample.size // count, count)
+    terms = [
+        combine(net, "multiply", _from_the_front(net, column, sizes[place]), math.prod(sizes[place + 1 :]))
+        for place, column in enumerate(moves.split(net, coordinates, 1, range(count + 1)))
+    ]
+    flat = net.entrywise("sum", *terms).view(coordinates.dims[0])
+    return c.result(net.add("gather", [x.sample.view(rows, width), flat], (flat.size, width), axis=0), indices.batch)
 
 
 @converts("ScatterND", note="With constant indices and no reduction.")
@@ -142,9 +181,13 @@ def _flat_coordinates(c: NodeContext, shape: BatchedDims, batch: Batch | None) -
     sizes = fixed_sizes(shape[: coordinates.shape[-1]])
     if sizes is None or (batch and batch.axis < len(sizes)):
         c.refuse(f"{MIXES}: its indices reach the axis of {shape_text(shape)} that holds the batch.")
+    return _flattened(c, coordinates, sizes), len(sizes)
+
+
+def _flattened(c: NodeContext, coordinates: Array, sizes: tuple[int, ...]) -> Array:
     if ((coordinates < np.negative(sizes)) | (coordinates >= sizes)).any():
-        c.refuse(f"an index lies outside {shape_text(shape)}.")
-    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(coordinates % sizes, -1, 0)), sizes)), len(sizes)
+        c.refuse(f"an index lies outside {shape_text(c.known(0).shape)}.")
+    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(coordinates % sizes, -1, 0)), sizes))
 
 
 @converts("Pad")
@@ -173,6 +216,7 @@ def triangle(c: NodeContext) -> Flow:
     x, (offset,) = c.flow(), c.ints(1, "diagonal", [0])
     rows, columns = (x.dims[c.axis(axis, x)] for axis in (-2, -1))
     moves.check_table(0, rows * columns)
+    offset = min(max(offset, -rows), columns)
     mask = (np.triu if c.attribute("upper", 1) else np.tril)(np.ones((rows, columns), np.float32), offset)
     kept = moves.repeat(c.net, c.net.table(mask), x.dims)
     return c.result(choose(c.net, kept, x.sample, 0.0), x.batch)

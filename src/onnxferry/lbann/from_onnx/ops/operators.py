@@ -28,7 +28,6 @@ _BINARY = {
     "Or": "logical_or",
     "Xor": "logical_xor",
 }
-_OVERFLOWING = ("add", "subtract", "multiply")
 
 
 @converts(*_UNARY)
@@ -42,9 +41,6 @@ def binary(c: NodeContext) -> Flow:
 
 
 def _chained(c: NodeContext, kind: str) -> Flow:
-    dtype = c.types[0].dtype
-    if dtype and c.is_integer and kind in _OVERFLOWING and (dtype.bitwidth < 32 or not dtype.is_signed()):
-        c.refuse(f"{dtype.name} wraps around, which LBANN's floats cannot do.")
     terms, batch = c.terms(*map(c.known, range(len(c.operands))))
     if len(terms) > 2:
         # The ops with more than two operands take them in any order.
@@ -87,7 +83,7 @@ def modulo(c: NodeContext) -> Flow:
     rest = combine(c.net, "mod", x, y)
     if not c.attribute("fmod", 0):
         # The result takes the divisor's sign.
-        opposed = combine(c.net, "less", combine(c.net, "multiply", rest, y), 0)
+        opposed = combine(c.net, "less", combine(c.net, "multiply", c.net.entrywise("sign", rest), y), 0)
         rest = choose(c.net, opposed, combine(c.net, "add", rest, y), rest)
     return c.result(rest, batch)
 
@@ -148,10 +144,5 @@ def cast(c: NodeContext) -> Known:
         return c.result(x.sample if x.dtype == dtype else combine(c.net, "not_equal", x.sample, 0), x.batch)
     if dtype.is_floating_point() and dtype.bitwidth < 16:
         c.refuse(f"LBANN cannot round to {dtype.name}.")
-    if dtype.is_floating_point() or x.dtype == ir.DataType.BOOL or not dtype.is_integer():
-        return c.result(x.sample, x.batch)
-    if x.dtype.is_floating_point():
-        return c.result(truncated(c.net, x.sample), x.batch)
-    if max(x.dtype.min, -(2**24)) < dtype.min or min(x.dtype.max, 2**24) > dtype.max:
-        c.refuse(f"{dtype.name} wraps around where {x.dtype.name} does not, which LBANN's floats cannot do.")
-    return c.result(x.sample, x.batch)
+    drops_fraction = x.dtype.is_floating_point() and dtype.is_integer()
+    return c.result(truncated(c.net, x.sample) if drops_fraction else x.sample, x.batch)

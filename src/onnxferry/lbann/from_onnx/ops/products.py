@@ -52,6 +52,8 @@ def gemm(c: NodeContext) -> Flow:
     labels = left, "nk" if c.attribute("transB", 0) else "kn"
     product, addend = _contract(c, labels, left.replace("k", "") + "n"), c.operand(2)
     alpha, beta = c.attribute("alpha", 1.0), c.attribute("beta", 1.0)
+    if c.is_integer and (alpha % 1 or beta % 1):
+        c.refuse("it scales integers by a fraction, and the standard does not say how that is rounded.")
     if addend is None or not beta:
         return c.result(combine(c.net, "multiply", product.sample, alpha), product.batch)
     if alpha == beta == 1 and isinstance(addend, Const) and c.take_as_bias(c.node.outputs[0], product, addend):

@@ -57,16 +57,20 @@ def place_of_extreme(c: NodeContext) -> Flow:
     return _reduced(c, best if last else combine(net, "subtract", count - 1, best), [axis])
 
 
-@converts("CumSum", note="A product with a triangle of ones, so an infinite entry makes NaN of those before it.")
+@converts("CumSum", note="Adds shifted copies, each twice as far as the last.")
 def running_sum(c: NodeContext) -> Flow:
     x, (axis,) = c.flow(), c.ints(1, "axis")
     outer, count, inner = moves.around(x.dims, c.axis(axis, x))
-    moves.check_table(0, count * count)
-    triangle = np.tri(count, k=-c.attribute("exclusive", 0), dtype=np.float32)
-    ones = moves.repeat(
-        c.net, c.net.table(triangle.T if c.attribute("reverse", 0) else triangle), (outer, count, count)
-    )
-    return c.result(c.net.add("matmul", [ones, x.sample.view(outer, count, inner)], (outer, count, inner)), x.batch)
+    moves.check_table(count, count)
+
+    def shifted(y: Sample, distance: int) -> Sample:
+        return moves.pick(c.net, y, {1: np.arange(count) + (distance if c.attribute("reverse", 0) else -distance)})
+
+    # A product with a triangle of ones would be shorter, but its zeros make NaN of an infinite entry.
+    total = shifted(x.sample.view(outer, count, inner), 1 if c.attribute("exclusive", 0) else 0)
+    for power in range((count - 1).bit_length()):
+        total = combine(c.net, "add", total, shifted(total, 2**power))
+    return c.result(total, x.batch)
 
 
 def _axes(c: NodeContext) -> list[int]:

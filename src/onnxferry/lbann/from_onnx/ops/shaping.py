@@ -3,12 +3,15 @@
 import itertools
 import math
 
+import numpy as np
+
 from onnxferry.analysis.result import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of
+from onnxferry.lbann.from_onnx.numbering import numbered
 from onnxferry.lbann.from_onnx.registry import converts
-from onnxferry.lbann.from_onnx.values import Batch, Flow, Known
+from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known
 
 
 @converts("Identity", shapes=(0,), folds=False)
@@ -91,6 +94,16 @@ def tile(c: NodeContext) -> Flow:
 def constant_of_shape(c: NodeContext) -> Flow:
     batch, value = c.new_batch(), c.attribute("value")
     return c.result(c.net.filled(0.0 if value is None else float(value.numpy().item()), c.dims(batch)), batch)
+
+
+@converts("Range", shapes=(1,), note="Of constants, or over the batch, as indices that keep each sample to itself.")
+def count_samples(c: NodeContext) -> Flow:
+    start, step = c.known(0), c.known(2)
+    is_over_batch = c.types[0].shape == (c.batch_size,) and c.is_integer
+    if not is_over_batch or not isinstance(start, Const) or not isinstance(step, Const):
+        c.refuse("its length depends on the data or on the batch size, and LBANN's shapes are fixed.")
+    first = start.array().astype(np.float64)
+    return numbered(c.result(c.net.filled(first.item(), (1,)), Batch(0)), first, step.array().astype(np.float64))
 
 
 @converts("DepthToSpace", "SpaceToDepth")

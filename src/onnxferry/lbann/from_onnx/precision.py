@@ -1,0 +1,246 @@
+"""Finds the integers and the float64 values that LBANN's float32 would round.
+
+An integer that comes from the data has no bound of its own. So each node is examined for the largest such integers
+that keep it exact, and the least of those limits is the model's.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph.schemas import op_names
+from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
+from onnxferry.rewrites.ranges import Interval, hull, interval_of_result, whole_numbers_of
+
+#: Float32 holds every whole number below this one.
+FLOAT_LIMIT = 2**24
+#: A model is refused unless it is exact for all integers below this one in its data.
+LEAST_LIMIT = 2**16
+
+_ALL = slice(None)
+# Each entry of their results is an entry of these operands, or zero.
+_MOVED: dict[str, slice] = {
+    **dict.fromkeys(
+        op_names(
+            "Cast CastLike DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity "
+            "MaxPool ReduceMax ReduceMin Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"
+        ),
+        slice(1),
+    ),
+    "Concat": _ALL,
+    "OneHot": slice(2, 3),
+    "Pad": slice(0, 3, 2),
+    "ScatterND": slice(0, 3, 2),
+    "Where": slice(1, 3),
+}
+# These only compare, so rounding a constant that lies beyond the other operands changes nothing.
+_COMPARING = op_names("Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min")
+_NEVER_ROUNDING = (
+    _MOVED.keys() | _COMPARING | op_names("Abs ArgMax ArgMin Ceil ConstantOfShape Floor IsInf IsNaN Neg Relu Sign")
+)
+_SUMMING = op_names("CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare")
+
+FLOAT64 = "LBANN would round its float64 values to float32."
+
+
+@dataclass(frozen=True)
+class _Computation:
+    # The node to name in a message.
+    place: ir.Node
+    node: ir.Node
+    operands: Sequence[Known | None]
+    results: Sequence[Flow]
+
+    @functools.cached_property
+    def values(self) -> list[Flow | Const]:
+        """The operands that are numbers to compute with, and not shapes, axes or indices."""
+        op = self.node.op_type
+        if op == "ConstantOfShape":
+            fill = self.node.attributes.get_tensor("value")
+            return [] if fill is None else [Const(fill)]
+        chosen = _MOVED.get(op, slice(1) if op.startswith("Reduce") or op in ("CumSum", "Range", "Resize") else _ALL)
+        return [x for x in self.operands[chosen] if isinstance(x, Flow | Const) and 0 not in x.shape]
+
+
+@dataclass(frozen=True)
+class Precision:
+    #: The nodes whose results LBANN would round, and those in which an integer would not wrap around, with the causes.
+    rounded: dict[ir.Node, str]
+    wrapping: dict[ir.Node, str]
+    #: The other nodes are exact if the integers in the data stay below this.
+    integer_limit: int
+
+
+class PrecisionLog:
+    """Is told of each converted node in turn."""
+
+    def __init__(self) -> None:
+        self._on_integers: list[_Computation] = []
+        self._rounded: dict[ir.Node, str] = {}
+        # What is exact in float32, though its type is float64. Other such values have been reported.
+        self._narrow: set[Flow] = set()
+
+    def add(
+        self, place: ir.Node, node: ir.Node, operands: Sequence[Known | None], results: Sequence[NodeInput]
+    ) -> None:
+        if not (flows := [y for y in results if isinstance(y, Flow)]):
+            return
+        computation = _Computation(place, node, operands, flows)
+        types = {x.dtype for x in (*computation.values, *flows)}
+        if any(dtype.is_integer() for dtype in types):
+            self._on_integers.append(computation)
+        if ir.DataType.DOUBLE in types:
+            self._add_doubles(computation)
+
+    def add_layer(self, place: ir.Node, operands: Sequence[NodeInput], results: Sequence[Flow]) -> None:
+        """One of a model's own LBANN layers. With a `datatype`, it computes in that."""
+        is_reported = any(isinstance(x, Flow) and self._is_reported(x) for x in operands)
+        if not is_reported and any(map(self._is_reported, results)):
+            self._rounded[place] = FLOAT64
+
+    def finish(self) -> Precision:
+        rounded, wrapping = dict(self._rounded), dict[ir.Node, str]()
+        faults = list(self._integer_faults(LEAST_LIMIT))
+        for place, cause, wraps in faults:
+            (wrapping if wraps else rounded).setdefault(place, cause)
+        limit = FLOAT_LIMIT
+        while limit > LEAST_LIMIT and len(list(self._integer_faults(limit))) > len(faults):
+            limit //= 2
+        return Precision(rounded, wrapping, limit)
+
+    def _is_reported(self, x: Flow) -> bool:
+        return x.dtype == ir.DataType.DOUBLE and x not in self._narrow and x.sample.step.datatype != "DOUBLE"
+
+    def _add_doubles(self, computation: _Computation) -> None:
+        op, flows = computation.node.op_type, [x for x in computation.values if isinstance(x, Flow)]
+        if any(map(self._is_reported, flows)):
+            return
+        if any(x.sample.step.datatype == "DOUBLE" for x in flows):
+            is_exact = op == "Identity" or (op == "Cast" and computation.results[0].dtype == ir.DataType.FLOAT)
+        else:
+            constants = (x for x in computation.values if isinstance(x, Const))
+            is_exact = op in _NEVER_ROUNDING and all(_first_rounded(x) is None for x in constants)
+            self._narrow.update(computation.results if is_exact else ())
+        if not is_exact:
+            self._rounded.setdefault(computation.place, FLOAT64)
+
+    def _integer_faults(self, limit: int) -> Iterator[tuple[ir.Node, str, bool]]:
+        """With integers below `limit` in the data: each node at fault, the cause, and whether that is a wrap."""
+        known: dict[Flow, Interval] = {}
+
+        def interval(x: Flow | Const) -> Interval:
+            if isinstance(x, Const):
+                return _interval_of_constant(x)
+            whole = whole_numbers_of(x.dtype if not x.dtype.is_floating_point() else ir.DataType.INT64)
+            return known.get(x) or Interval(max(whole.low, 1 - limit), min(whole.high, limit - 1))
+
+        for each in self._on_integers:
+            operands, dtype = [interval(x) for x in each.values], each.results[0].dtype
+            result = _interval_of_result(each, operands) if dtype.is_integer() else None
+            if cause := _why_it_is_rounded(each, operands, result):
+                yield each.place, cause, False
+            elif result is not None and not result.is_within(whole_numbers_of(dtype)):
+                yield each.place, f"{dtype.name} wraps around, which LBANN's floats cannot do.", True
+            elif result is not None:
+                known.update(dict.fromkeys(each.results, result))
+
+
+def _why_it_is_rounded(computation: _Computation, operands: Sequence[Interval], result: Interval | None) -> str | None:
+    op, values, dtype = computation.node.op_type, computation.values, computation.results[0].dtype
+    if dtype.is_floating_point() and dtype != ir.DataType.DOUBLE:
+        return None
+    computed = [interval for x, interval in zip(values, operands, strict=True) if isinstance(x, Flow)]
+    largest = max((interval.magnitude for interval in [*computed, result] if interval is not None), default=0)
+    holds = f"LBANN's floats hold whole numbers up to {FLOAT_LIMIT:,}"
+    if largest >= FLOAT_LIMIT or op not in _COMPARING:
+        for x in values:
+            if isinstance(x, Const) and x.dtype.is_integer() and (number := _first_rounded(x)) is not None:
+                return f"{holds}, and would round its constant {number:,}."
+    if largest >= FLOAT_LIMIT and op not in _NEVER_ROUNDING:
+        return f"{holds}, and its own can be larger."
+    return None
+
+
+def _interval_of_result(computation: _Computation, operands: Sequence[Interval]) -> Interval | None:
+    """Bounds that hold for the steps on the way too. None if it is as unbounded as the data."""
+    node, op, values = computation.node, computation.node.op_type, computation.values
+    if op in ("ArgMax", "ArgMin"):
+        assert isinstance(values[0], Flow)
+        return Interval(0, values[0].sample.size // computation.results[0].sample.size - 1)
+    if not values or values[0].dtype.is_floating_point():
+        return None
+    if op in ("Pad", "Trilu"):
+        return hull([0, *(bound for interval in operands for bound in interval)])
+    if op in _MOVED or op in ("ConstantOfShape", "Range", "Resize"):
+        return hull(bound for interval in operands for bound in interval)
+    if op == "Clip":
+        return _clipped(computation, operands)
+    if op == "Relu":
+        return Interval(max(operands[0].low, 0), max(operands[0].high, 0))
+    if op == "Pow":
+        return _power(operands[0], operands[1].high)
+    if op in _SUMMING or op in ("ReduceProd", "MatMul", "Gemm", "Einsum"):
+        return _contracted(computation, operands)
+    return interval_of_result(node, list(operands))
+
+
+def _clipped(computation: _Computation, operands: Sequence[Interval]) -> Interval:
+    (low, high), *bounds = operands
+    if [*computation.operands, None][1] is not None:
+        least = bounds.pop(0)
+        low, high = max(low, least.low), max(high, least.high)
+    return Interval(min(low, bounds[0].low), min(high, bounds[0].high)) if bounds else Interval(low, high)
+
+
+def _power(base: Interval, exponent: int) -> Interval:
+    # Past this exponent, any base but 0 and 1 is too large anyway.
+    largest = max(base.magnitude, 1) ** min(max(exponent, 0), FLOAT_LIMIT.bit_length())
+    return Interval(0 if base.low >= 0 else -largest, largest)
+
+
+def _contracted(computation: _Computation, operands: Sequence[Interval]) -> Interval:
+    op, attributes = computation.node.op_type, computation.node.attributes
+    shapes = [x.dims if isinstance(x, Flow) else x.shape for x in computation.values]
+    count, term, others = math.prod(shapes[0]) // computation.results[0].sample.size, operands[0], operands[1:2]
+    if op == "ReduceProd":
+        return _power(term, count)
+    if op in ("CumSum", "Gemm"):
+        count = max(shapes[0])
+    elif op in ("MatMul", "Einsum"):
+        count = shapes[0][-1] if op == "MatMul" else math.prod(map(math.prod, shapes))
+    if op == "ReduceL1":
+        term = Interval(0, term.magnitude)
+    elif op in ("ReduceL2", "ReduceSumSquare"):
+        term = Interval(0, term.magnitude**2)
+    elif others:
+        term = hull(x * y for x in term for y in others[0])
+    total = hull([0, term.low * count, term.high * count])
+    if op != "Gemm":
+        return total
+    alpha, beta = (int(attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
+    added = operands[2] if len(operands) > 2 else Interval(0, 0)
+    return hull(alpha * x + beta * y for x in total for y in (0, *added))
+
+
+def _interval_of_constant(x: Const) -> Interval:
+    """A float counts only as an exponent, or as what a Cast makes an integer of."""
+    values = x.array()
+    if x.dtype.is_floating_point():
+        values = np.ceil(np.nan_to_num(values.astype(np.float64)))
+    return Interval(int(values.min()), int(values.max()))
+
+
+def _first_rounded(x: Const) -> int | float | None:
+    """An entry that float32 does not hold."""
+    values = x.array()
+    with np.errstate(all="ignore"):
+        narrowed = values.astype(np.float32)
+        # An integer that is rounded up past the end of its type would be cast back to that end.
+        differs = (narrowed.astype(values.dtype) != values) & (narrowed == narrowed)
+        if x.dtype.is_integer():
+            differs |= narrowed.astype(np.float64) >= float(x.dtype.max + 1)
+    return values[differs].flat[0].item() if differs.any() else None
