@@ -213,3 +213,34 @@ def through_float16(model, node, random):
         return b.cast(b.cast(y, ir.DataType.FLOAT16), ir.DataType.FLOAT)
 
     return node.op_type in UNBOUNDED and wrap(model, node, rounded)
+
+
+@fault
+def a_whole_number_off_by_one(model, node, random):
+    place = {"Gather": 1, "Trilu": 1, "Slice": 1, "Mod": 1, "Equal": 1, "Pow": 1}.get(node.op_type, len(node.inputs))
+    array = constant_array(node.inputs[place]) if place < len(node.inputs) else None
+    if array is None or array.dtype.kind != "i" or np.abs(array).max(initial=0) > 1000:
+        return False
+    return replace_input(model, node, place, np.asarray(array + 1))
+
+
+@fault
+def samples_that_mix(model, node, random):
+    batch = {str(value.shape[0]) for value in model.graph.inputs if value.shape and not isinstance(value.shape[0], int)}
+    if not node.outputs[0].shape or str(node.outputs[0].shape[0]) not in batch - {"None"}:
+        return False
+
+    def mixed(b, y):
+        first = b.Gather(y, np.int64([0]))
+        return b.Add(y, b.Mul(b.Sub(first, y), 0.02))
+
+    return wrap(model, node, mixed)
+
+
+@fault
+def a_stray_nan(model, node, random):
+    def spoiled(b, y):
+        return b.Add(y, b.Mul(b.Sqrt(b.Add(y, 3.0)), 0.0))
+
+    reads_input = any(value is not None and value.is_graph_input() for value in node.inputs)
+    return node.op_type in UNBOUNDED and reads_input and wrap(model, node, spoiled)

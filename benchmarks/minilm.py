@@ -1,10 +1,13 @@
 """Shows that all-MiniLM-L6-v2, fused and then quantized by ONNX Runtime's tools, comes back as standard ONNX.
 
-usage: python benchmarks/minilm.py
+usage: python benchmarks/minilm.py [--beside CHECKOUT]
 
 It downloads the model (90 MB) from Hugging Face, and exits with 1 if the embeddings do not match.
+With a checkout of another release, it also times `adapt` with its proof beside that release's.
 """
 
+import argparse
+import compileall
 import logging
 import subprocess
 import sys
@@ -16,7 +19,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from measure import ONNXFERRY
+from measure import ONNXFERRY, measure_in_turns
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
@@ -71,12 +74,21 @@ def custom_ops(path: Path) -> Counter[str]:
     return Counter(node.op_type for node in onnx.load(path).graph.node if node.domain)
 
 
+def time_beside(checkout: Path, command: list[str | Path]) -> str:
+    compileall.compile_dir(checkout / "src", quiet=1)
+    ours, theirs = measure_in_turns([command, ["env", f"PYTHONPATH={checkout / 'src'}", *command]], repeats=3)
+    return f"  adapt with its proof: {ours}; in {checkout}: {theirs}; {ours.seconds / theirs.seconds:.2f}x"
+
+
 def main() -> int:
-    passed = True
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
+    checkout, passed = parser.parse_args().beside, True
     with tempfile.TemporaryDirectory() as folder:
         for name, path in prepare(Path(folder)).items():
             out = path.with_suffix(".standard.onnx")
-            subprocess.run([ONNXFERRY, "adapt", path, "--target", "onnx", "-o", out], check=True)
+            command = [ONNXFERRY, "adapt", path, "--target", "onnx", "-o", out]
+            subprocess.run(command, check=True)
             onnx.checker.check_model(out, full_check=True)
             before, growth = custom_ops(path), out.stat().st_size / path.stat().st_size
             error = np.abs(embeddings(out) - embeddings(path)).max()
@@ -87,6 +99,8 @@ def main() -> int:
                 end="",
             )
             print(f"embeddings differ by {error:.1e}: {'ok' if met else 'FAILED'}", flush=True)
+            if checkout:
+                print(time_beside(checkout, command), flush=True)
             passed &= met
     return 0 if passed else 1
 
