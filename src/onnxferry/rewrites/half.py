@@ -16,7 +16,7 @@ from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version
 from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.half_rules import LARGEST_HALF, nodes_to_keep
-from onnxferry.rewrites.half_simulation import Deviation, HalfSimulation
+from onnxferry.rewrites.half_simulation import HalfSimulation, OutputDeviation
 from onnxferry.rewrites.retyping import Retyper
 from onnxferry.rewrites.type_plans import Plan, Slot, is_selecting, is_taken, may_change, slots_of
 
@@ -109,7 +109,7 @@ def _overflowing(plans: Mapping[ir.Node, Plan], simulation: HalfSimulation) -> d
 
 def _search(
     plans: Mapping[ir.Node, Plan], simulation: HalfSimulation, allowed: float
-) -> tuple[set[ir.Node], Deviation]:
+) -> tuple[set[ir.Node], OutputDeviation]:
     """The nodes to keep in float32, and the error with the others in float16.
 
     The group of nodes that does the most harm on its own is cut in two, until it is one node. That is kept.
@@ -155,7 +155,7 @@ def _report_kept(job: RewriteContext, kept: Collection[tuple[ir.Node, str]]) -> 
         )
 
 
-def _remaining_error(deviation: Deviation, simulation: HalfSimulation) -> str:
+def _remaining_error(deviation: OutputDeviation, simulation: HalfSimulation) -> str:
     sets = {"given": simulation.given, "made-up": simulation.made_up}
     inputs = " and ".join(f"{counted(count, 'set')} of {kind} inputs" for kind, count in sets.items() if count)
     where = f", in {deviation.output}" if deviation.output else ""

@@ -38,7 +38,7 @@ _LEAST_OPSET = 11
 _SMALLEST_PART, _LEAST_SHARE = 32, 1e-3
 
 
-class Deviation(NamedTuple):
+class OutputDeviation(NamedTuple):
     """The largest error, as a share of the largest value in that part of the output."""
 
     share: float
@@ -108,17 +108,17 @@ class HalfSimulation:
         """The largest finite magnitude that a computed value or an input has held."""
         return self._largest.get(self._names[value], 0.0)
 
-    def error(self, halved: Collection[ir.Node]) -> Deviation:
+    def error(self, halved: Collection[ir.Node]) -> OutputDeviation:
         """With these nodes in float16. It is infinite if the model then fails, or gives another shape."""
-        errors = [Deviation(0.0, "")]
+        errors = [OutputDeviation(0.0, "")]
         for feeds, expected in self._cases:
             try:
                 # A rounded condition may never end its Loop.
                 with isolation.time_limit(self._limit):
                     got = self._run(feeds, halved)
             except OnnxferryError:
-                return Deviation(math.inf, "")
-            errors += [Deviation(_share(got.get(name), array), name) for name, array in expected.items()]
+                return OutputDeviation(math.inf, "")
+            errors += [OutputDeviation(_share(got.get(name), array), name) for name, array in expected.items()]
         return max(errors)
 
     @property

@@ -1,8 +1,9 @@
 """Finds the values of two models that stand for the same thing: by name, by their numbers, and by their neighbours."""
 
 import functools
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +20,17 @@ from onnxferry.debug.trace.quantized import (
 )
 from onnxferry.debug.trace.spool import Spool
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import constant_array
 from onnxferry.graph.data import Array, storable
 
 Pairs = dict[ir.Value, ir.Value]
 
 # How many numbers of a value are looked at. Fewer than the least could be alike by chance.
 _MOST_NUMBERS, _LEAST_NUMBERS = 256, 4
-# Relative distances: beyond the first, two values are not the same thing, and within the second, two distances tie.
+# Distances are shares of how much the numbers vary. Beyond the first, two values differ; within the second, they tie.
 _FARTHEST, _TIE = 0.5, 1e-6
+# One distance must be this many times another to count as larger.
+_CLEARLY = 2
 # Attention masks would drown the other numbers.
 _LARGEST = 1e4
 # Names count as coincidences if the numbers contradict most of them, and at least this many.
@@ -81,12 +85,12 @@ def pairs_by_evidence(ours: Spool, theirs: Spool) -> Pairs:
     if all(value in pairs and _op_of(value) == _op_of(pairs[value]) for value in own):
         return pairs
     nearest = _nearest(own, other)
-    agreements = [_distance(own[v], other[named[v]]) <= 2 * d + _TIE for v, (_, d) in nearest.items() if v in named]
+    agreements = [
+        _distance(own[v], other[named[v]]) <= _CLEARLY * d + _TIE for v, (_, d) in nearest.items() if v in named
+    ]
     if agreements.count(False) >= max(_LEAST_CONTRADICTIONS, agreements.count(True) + 1):
         pairs = {value: twin for value, twin in pairs.items() if value in ends}
-    taken = set(pairs.values())
-    pairs |= {value: twin for value, (twin, _) in nearest.items() if value not in pairs and twin not in taken}
-    return _with_neighbours(pairs, own, other)
+    return _without_detours(_completed(pairs, nearest, own, other), pairs, own, other)
 
 
 def _op_of(value: ir.Value) -> str | None:
@@ -112,7 +116,8 @@ def _places(size: int) -> Array:
 def _distance(a: _Sketch, b: _Sketch) -> float:
     if a.numbers is None or b.numbers is None or a.shape != b.shape:
         return np.inf
-    return float(np.linalg.norm(a.numbers - b.numbers) / (max(map(np.linalg.norm, (a.numbers, b.numbers))) or 1))
+    spread = max(a.numbers.std(), b.numbers.std()) if a.numbers.size else 0
+    return float(np.linalg.norm(a.numbers - b.numbers) / (spread * a.numbers.size**0.5 or 1))
 
 
 def _ends(ours: ir.Graph, theirs: ir.Graph) -> Pairs:
@@ -159,10 +164,11 @@ def _nearest(own: _Sketches, other: _Sketches) -> dict[ir.Value, tuple[ir.Value,
     found = {}
     for ours, theirs in filter(all, groups.values()):
         twins, matrix = list(theirs), np.stack(list(theirs.values()))
-        squares, least, choices = np.square(matrix).sum(axis=1), np.full(len(twins), np.inf), {}
+        squares, variances = np.square(matrix).mean(axis=1), matrix.var(axis=1)
+        least, choices = np.full(len(twins), np.inf), {}
         for value, numbers in ours.items():
-            square = numbers @ numbers
-            distances = np.sqrt(np.abs(squares + square - 2 * matrix @ numbers) / np.maximum(squares, square))
+            gaps = squares + (numbers @ numbers - 2 * (matrix @ numbers)) / numbers.size
+            distances = np.sqrt(np.abs(gaps) / np.maximum(variances, numbers.var()))
             least = np.minimum(least, distances)
             choices[value] = np.flatnonzero(distances <= distances.min() + _TIE), float(distances.min())
         for value, (places, distance) in choices.items():
@@ -171,31 +177,47 @@ def _nearest(own: _Sketches, other: _Sketches) -> dict[ir.Value, tuple[ir.Value,
     return found
 
 
-def _with_neighbours(known: Pairs, own: _Sketches, other: _Sketches) -> Pairs:
-    """Adds the results of the same op on paired inputs, which a large fault leaves with nothing else in common."""
+def _completed(
+    known: Pairs, nearest: dict[ir.Value, tuple[ir.Value, float]], own: _Sketches, other: _Sketches
+) -> Pairs:
+    """A value pairs with the result of the same op on the same inputs, which a large fault leaves in common.
+
+    If the weights differ, the numbers must not clearly tell otherwise. Else it pairs with its nearest.
+    """
     pairs, taken = dict(known), set(known.values())
+    closest = {each: distance for value, (twin, distance) in nearest.items() for each in (value, twin)}
 
-    def floats_read(node: ir.Node, sketches: _Sketches) -> list[ir.Value]:
-        return [value for value in node.inputs if value and value in sketches and sketches[value].numbers is not None]
+    def choices(value: ir.Value, node: ir.Node) -> Iterator[list[ir.Value]]:
+        anchor = next((pairs[each] for each in node.inputs if each in pairs), None)
+        twins = {
+            twin: list(itertools.zip_longest(node.inputs, reader.inputs))
+            for reader in (anchor.consumers() if anchor is not None else ())
+            for twin in reader.outputs
+            if reader.op_type == node.op_type and twin.index() == value.index()
+            if twin in other and twin not in taken and _is_candidate(twin, other[twin])
+            if own[value][:2] == other[twin][:2]
+        }
+        twins = {t: read for t, read in twins.items() if all(pairs.get(a, b) is b for a, b in read)}
+        yield [twin for twin, read in twins.items() if all(a in pairs or _is_same_weight(a, b) for a, b in read)]
+        limits = {twin: min(closest.get(value, np.inf), closest.get(twin, np.inf)) for twin in twins}
+        yield [twin for twin in twins if _distance(own[value], other[twin]) <= _CLEARLY * limits[twin] + _TIE]
+        yield [nearest[value][0]] if value in nearest and nearest[value][0] not in taken else []
 
-    def results(like: ir.Value, read: list[ir.Value], sketches: _Sketches) -> list[ir.Value]:
-        nodes = (node for node in read[0].consumers() if node.op_type == _op_of(like))
-        made = (value for node in nodes if floats_read(node, sketches) == read for value in node.outputs)
-        return [
-            value
-            for value in made
-            if value.index() == like.index() and value in sketches and _is_candidate(value, sketches[value])
-            if sketches[value][:2] == own[like][:2] and value not in pairs and value not in taken
-        ]
+    for value, sketch in own.items():
+        if value not in pairs and (node := value.producer()) is not None and _is_candidate(value, sketch):
+            for twin in next((found for found in choices(value, node) if len(found) == 1), ()):
+                pairs[value] = twin
+                taken.add(twin)
+    return pairs
 
-    for value in own:
-        read = floats_read(node, own) if value not in pairs and (node := value.producer()) else []
-        if read and all(each in pairs for each in read) and results(value, read, own) == [value]:
-            twins = results(value, [pairs[each] for each in read], other)
-            if len(twins) == 1:
-                pairs[value] = twins[0]
-                taken.update(twins)
-    # A rewrite that moves a factor to another node changes the values between the two, and nothing after them.
+
+def _is_same_weight(a: ir.Value | None, b: ir.Value | None) -> bool:
+    first, second = constant_array(a), constant_array(b)
+    return a is b if first is None or second is None else np.array_equal(first, second)
+
+
+def _without_detours(pairs: Pairs, known: Pairs, own: _Sketches, other: _Sketches) -> Pairs:
+    """A rewrite that moves a factor to another node changes the values between the two, and nothing after them."""
     distances: dict[ir.Value, float] = {}
     for value in reversed(own):
         later = [distances[made] for node in value.consumers() for made in node.outputs if made in distances]

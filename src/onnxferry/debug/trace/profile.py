@@ -136,12 +136,17 @@ class Profiler(Watcher):
 
 def _measured_with(value: ir.Value, paired: Pairs | set[ir.Value]) -> list[ir.Node]:
     """The nodes between a value and the paired ones before it, the last first."""
+
+    def is_border(read: ir.Value) -> bool:
+        node = read.producer()
+        return node is None or node.op_type in ("Shape", "Size") or any(made in paired for made in node.outputs)
+
     nodes: dict[ir.Node, None] = {}
     pending = [value]
     for each in pending:
         if (node := each.producer()) is not None and node not in nodes and constant_tensor(each) is None:
             nodes[node] = None
-            pending += [read for read in scopes.reads(node) if read not in paired]
+            pending += [read for read in scopes.reads(node) if not is_border(read)]
     return list(nodes)
 
 

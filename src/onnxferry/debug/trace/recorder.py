@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.series import Series
-from onnxferry.debug.trace.sampling import Sampler
+from onnxferry.debug.trace.sampling import IterationChooser
 from onnxferry.debug.watcher import MAX_ITERATIONS, Watcher
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.data import Data, flatten, storable
@@ -72,21 +72,21 @@ class Recorder(Watcher):
             self._chosen[value].append(place)
         self._saved_arrays = self._saved_bytes = 0
         self._batches: dict[object, _Batch] = {}
-        self._sampler, self._waiting = Sampler(flat), 0
+        self._chooser, self._waiting = IterationChooser(flat), 0
         #: Where only some iterations are asked for, the highest index that each loop's body reached.
         self.reach: dict[ir.Graph, int] = {}
 
     def finish(self) -> None:
         for batch in self._batches.values():
             batch.flush()
-        self._sampler.thin(self.series)
+        self._chooser.thin(self.series)
         self._waiting = 0
 
     def _flush(self, batch: _Batch) -> None:
         if self.iteration:
             self._waiting += len(batch.series) * (len(batch.iterations) + _BATCH_OVERHEAD)
         batch.flush()
-        if self._waiting > _MOST_WAITING + _WAITING_PER_NODE * self._sampler.repeated:
+        if self._waiting > _MOST_WAITING + _WAITING_PER_NODE * self._chooser.repeated:
             self.finish()
 
     def wants(self, value: ir.Value) -> bool:

@@ -20,7 +20,7 @@ MOST_SAMPLES, MOST_SAMPLES_IN_ALL = 256, 200_000
 LAST_KEPT = 8
 
 
-class Sampler:
+class IterationChooser:
     def __init__(self, flat: Flat) -> None:
         # The bodies of the loops around each graph, the outermost first.
         self._around = {
