@@ -192,7 +192,7 @@ def test_json_and_ignoring(ferry, tmp_path):
     report = json.loads(ferry("check", model, "--json").out)
     (finding,) = report["findings"]
     assert report["version"] == 1
-    assert list(finding) == ["code", "severity", "node", "path", "target", "message", "fix"]
+    assert list(finding) == ["code", "severity", "node", "path", "target", "message", "fix", "file"]
     assert (finding["node"], finding["path"]) == (None, "Where#0")
     ignored = ferry("check", model, "--ignore", "cycle,no-kernel")
     assert ignored.status == 0

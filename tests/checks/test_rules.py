@@ -78,7 +78,78 @@ def recurrent(layout):
     return with_weights(model, w=normal(1, 2, 3), r=normal(1, 2, 2))
 
 
+def dilated(padding):
+    model = graph(f"[n] y = Conv<{padding}, dilations = [2, 2]>(x, w)", "float[N, 1, 8, 8] x", "float[N, 1, 8, 8] y")
+    return with_weights(model, w=normal(1, 1, 3, 3))
+
+
+def flattened(first):
+    model = graph("[n] a = Reshape(x, s)  y = MatMul(a, w)", "float[N, 2, 3] x", "float[N, 4] y")
+    return with_weights(model, s=np.int64([first, -1]), w=normal(6, 4))
+
+
+def two_lengths(second):
+    nodes = (
+        "a = Neg(x)  b = Relu(a)  q = ReduceSum(b, one)  c = Neg(z)  d = Tanh(c)  e = Mul(d, q)  y = ReduceSum(e, one)"
+    )
+    return graph(nodes, f"float[2, L, 4] x, float[2, {second}, 4] z", "float[2, 1, 4] y", "int64[1] one = {1}")
+
+
 CASES = {
+    "negative-size": Case(
+        lambda bad: graph(RELU, f"float[{-1 if bad else 'N'}, 3] x", "float[?, 3] y"), "x", "warning", repairable=True
+    ),
+    "loop-input-shape": Case(
+        changed(
+            lambda model: model.graph.node[0].attribute[0].g.input[0].type.tensor_type.ClearField("shape"),
+            loop("t = Neg(s)"),
+            inputs=COUNT,
+        ),
+        "loop",
+        repairable=True,
+    ),
+    "weights-as-inputs": Case(
+        lambda bad: with_weights(graph("y = Add(x, w)", f"float[2, 3] x{', float[3] w' * bad}"), w=normal(3)),
+        "",
+        "warning",
+    ),
+    "unused-import": Case(lambda bad: graph(RELU, com_microsoft=40 if bad else 1), "", repairable=True),
+    "run-fails": Case(lambda bad: dilated('auto_pad = "SAME_UPPER"' if bad else "pads = [2, 2, 2, 2]"), "n"),
+    "stale-shape": Case(
+        lambda bad: graph(
+            "[n] h = Relu(x)  s = Shape<end = 1>(h)  f = Cast<to = 1>(s)  y = Div(h, f)",
+            "float[N, 4] x",
+            "float[N, 4] y",
+            f"float[{2 if bad else 'N'}, 4] h",
+        ),
+        "n",
+        repairable=True,
+    ),
+    "shared-size-name": Case(lambda bad: two_lengths("L" if bad else "M"), "z", "warning", repairable=True),
+    "traced-size": Case(lambda bad: flattened(1 if bad else 0), "n", "warning", repairable=True),
+    "one-size-only": Case(
+        lambda bad: with_weights(
+            graph(
+                "[n] y = Concat<axis = 1>(x, w)" if bad else "y = Concat<axis = 0>(x, w)",
+                "float[N, 3] x",
+                "float[?, ?] y",
+            ),
+            w=normal(5, 3),
+        ),
+        "n",
+        "warning",
+    ),
+    "not-run": Case(
+        lambda bad: (
+            graph(
+                "s = Add(k, far)  [n] y = Gather(x, s)", "float[2, 3] x, int64 k", "float[3] y", "int64 far = {1000000}"
+            )
+            if bad
+            else graph(RELU)
+        ),
+        "n",
+        "note",
+    ),
     "malformed": Case(changed(attribute("alpha", 2.0), "[n] y = Elu<alpha = 1.0>(x)"), "n"),
     "duplicate-name": Case(either("a = Neg(x) [n] a = Abs(a) y = Neg(a)", "a = Neg(x) b = Abs(a) y = Neg(b)"), "n"),
     "undefined-value": Case(either("[n] a = Add(x, z) y = Neg(a)", "a = Add(x, x) y = Neg(a)"), "n"),
@@ -114,7 +185,7 @@ CASES = {
     "unknown-attribute": Case(either("[n] y = Elu<alfa = 1.0>(x)", "y = Elu<alpha = 1.0>(x)"), "n"),
     "bad-attribute": Case(either("[n] y = Concat(x)", "y = Concat<axis = 0>(x)"), "n"),
     "wrong-arity": Case(either("[n] y = Neg(x, x)", "y = Neg(x)"), "n"),
-    "type-mismatch": Case(either("[n] a = Add(x, n) y = Neg(a)", "y = Add(x, x)", COUNT), "n"),
+    "type-mismatch": Case(either("[n] a = Add(x, n) y = Neg(a)", "y = Add(x, x)", COUNT), "n", repairable=True),
     "wrong-type": Case(
         lambda bad: graph(RELU, "int32[3] x", "int32[3] y", opset=13 if bad else 14), "n", repairable=True
     ),
@@ -188,7 +259,7 @@ CASES = {
     ),
     "onnx-checker": Case(
         lambda bad: graph(
-            "a = Abs(x) [n] b = Neg(a) y = Neg(b)", "float[N] x", "float[N] y", f"float[2] a, float[{2 + bad}] b"
+            "a = Abs(x) [n] b = Neg(a) y = Neg(b)", "float[N] x", "float[N] y", "float[2] a, float[3] b" * bad
         ),
         "n",
         target="onnx",
@@ -204,7 +275,9 @@ CASES = {
 
 
 def test_every_rule_has_a_case():
-    assert sorted(CASES) == sorted(rule.code for rule in all_rules())
+    # These need a damaged file, given inputs, or a stand-in for the runtime: see test_trial.py.
+    elsewhere = ["unreadable", "fails-on-inputs", "optimized-run-fails"]
+    assert sorted([*CASES, *elsewhere]) == sorted(rule.code for rule in all_rules())
 
 
 @pytest.fixture(params=CASES)

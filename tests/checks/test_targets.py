@@ -112,9 +112,9 @@ def test_cuda_has_kernels_that_the_cpu_lacks():
 def test_an_installed_cuda_provider_is_asked(monkeypatch, request):
     asked, real = [], isolation.ask
 
-    def ask(function, model, provider, optimize):
-        asked.append(provider)
-        return real(function, model, "CPUExecutionProvider", optimize)
+    def ask(function, *arguments):
+        asked.extend(each for each in arguments if str(each).endswith("ExecutionProvider"))
+        return real(function, *("CPUExecutionProvider" if each == ort_cuda.CUDA else each for each in arguments))
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [ort_cuda.CUDA])
     monkeypatch.setattr(isolation, "ask", ask)
@@ -123,7 +123,7 @@ def test_an_installed_cuda_provider_is_asked(monkeypatch, request):
     (verdict,) = onnxferry.check(graph("y = Relu(x)"), "ort-cuda").verdicts
     assert verdict.takes
     assert verdict.basis.endswith("asked with its CUDA provider")
-    assert asked == [ort_cuda.CUDA] * 2
+    assert asked.count(ort_cuda.CUDA) == 2
 
 
 def test_a_converter_speaks_for_its_target(fake_converter, tmp_path):

@@ -78,8 +78,8 @@ class Analysis:
     constraints: dict[ir.Node, list[Constraint]] = field(default_factory=dict)
     #: The nodes that a run may pass by: those in bodies, and in functions that nothing calls.
     conditional: set[ir.Node] = field(default_factory=set)
-    #: For the copy of a function's node: the node itself, and the call.
-    origins: dict[ir.Node, tuple[ir.Node, ir.Node]] = field(default_factory=dict)
+    #: The copies of functions' nodes. In a tracked model, their origins tell the node and the call.
+    in_calls: set[ir.Node] = field(default_factory=set)
     #: The nodes in branches that no input can reach, each with the If that rules it out.
     dead: dict[ir.Node, ir.Node] = field(default_factory=dict)
     #: The carried inputs of Loop bodies that are seen to change their shape.
@@ -87,9 +87,6 @@ class Analysis:
 
     def note(self, node: ir.Node, code: str, message: str) -> None:
         self.problems.setdefault(node, []).append(Diagnostic(node, message, code))
-
-    def original(self, node: ir.Node) -> ir.Node:
-        return self.origins[node][0] if node in self.origins else node
 
     def violations(self, sizes: Mapping[str, int]) -> list[tuple[ir.Node, Constraint]]:
         """The constraints that these values of the symbols break, at nodes that every run reaches."""

@@ -19,6 +19,7 @@ from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.data import Array
+from onnxferry.graph.origins import enter_call
 from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
 
 # Past these, a call's outputs count as unknown.
@@ -263,7 +264,7 @@ class _Walker:
         if (
             function in self.callers
             or len(self.callers) > DEEPEST_CALL
-            or len(self.analysis.origins) > MOST_NODES_IN_CALLS
+            or len(self.analysis.in_calls) > MOST_NODES_IN_CALLS
         ):
             return []
         self.called.add(function)
@@ -275,8 +276,8 @@ class _Walker:
         defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
         copier = Copier(arguments, None, {**defaults, **call.attributes})
         graph = ir.Graph([], [], nodes=copier.nodes(function))
-        for made, source in zip(scopes.nodes(graph), scopes.nodes(function), strict=False):
-            self.analysis.origins[made] = source, call
+        enter_call(copier.made, call)
+        self.analysis.in_calls.update(scopes.nodes(graph))
         outer = self.imports, self.callers
         self.imports, self.callers = function.opset_imports, (*self.callers, function)
         self.body(graph, [], is_conditional=False)

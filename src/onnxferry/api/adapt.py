@@ -17,6 +17,7 @@ from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.examine import examine
 from onnxferry.checks.rule import CheckContext, Effect, Violation
+from onnxferry.checks.trial import TrialSettings
 from onnxferry.errors import UnsupportedError, UsageError
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import flatten
@@ -24,7 +25,7 @@ from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.io.files import PathLike, check_output
-from onnxferry.io.loading import ModelSource
+from onnxferry.io.loading import ModelSource, lost_on_loading
 from onnxferry.io.values import read_values
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
@@ -37,10 +38,10 @@ from onnxferry.rewrites.fixed_inputs import fix_inputs
 from onnxferry.rewrites.half import convert_to_float16
 from onnxferry.rewrites.passes import run_passes
 from onnxferry.rewrites.pins import sort_pins, split_sequences
+from onnxferry.rewrites.repairs import drop_placements
 from onnxferry.rewrites.types import ALLOW_LOSSY
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values, op_sources
-from onnxferry.targets.base import Target
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def adapt(
         pin: Sizes to fix in the result: those of named dimensions, and the lengths of sequence inputs.
         set: Inputs that become constants: arrays, numbers, lists, or as text their JSON or the name of a file.
         fold_defaults: Make a constant of every input that has an initializer.
-        compare: Run the model before and after, and compare the results.
+        compare: Run the model before and after, and compare the results. Without it, the model is never run.
         inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
         expect: The right outputs for each set of inputs.
         shape: The whole shapes of inputs, which are fixed in the result.
@@ -126,13 +127,15 @@ def adapt(
         raise UsageError(f"{chosen.title} takes opsets {taken[0]} to {taken[-1]}, not {opset}.")
     checked = CheckedModel.read(model, lambda: registry)
     job = RewriteContext(checked.model, registry, chosen, as_functions, opset, allow_lossy or bool(precision))
+    job.warnings += lost_on_loading(job.model)
+    drop_placements(job, model if isinstance(model, ir.Model) else job.model)
     sizes, lengths = sort_pins(job.model, pin or {})
     # The original gets the same signature, so that the two are compared on the inputs that the result takes.
     settings = fix_inputs(job, settings, sizes, values, fold_defaults)
     originals = [tracked_copy(job.model)] if compare else []
     track_origins(job.model)
     measured_on = settings
-    if precision and lengths:
+    if lengths and (precision or compare):
         given = [_split_sequences(list(lengths), read_values(each, job.model)) for each in settings.input_sets]
         measured_on = dataclasses.replace(settings, inputs=given, dims=None)
     split_sequences(job, lengths)
@@ -140,10 +143,11 @@ def adapt(
     with isolation.time_limit(timeout):
         if job.changes:
             checked = CheckedModel(job.model, checked.registry, checked.load_faults)
-        _reach(job, checked, chosen, originals)
+        trial = TrialSettings.of(job.model, measured_on) if compare and chosen.can_run else None
+        _reach(job, checked, trial, originals)
         if precision:
             convert_to_float16(job, Terms(measured_on, ops, ir.DataType.FLOAT16))
-            _reach(job, CheckedModel(job.model, checked.registry), chosen, originals)
+            _reach(job, CheckedModel(job.model, checked.registry), trial, originals)
     accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
     for line in [*job.changes, accepted]:
         logger.info(line, extra={"in_result": True})
@@ -158,15 +162,15 @@ def adapt(
     return write(ConvertedModel(job.model, job.changes, proof, accepted), out, sources)
 
 
-def _reach(job: RewriteContext, checked: CheckedModel, target: Target, originals: list[ir.Model]) -> None:
+def _reach(job: RewriteContext, checked: CheckedModel, trial: TrialSettings | None, originals: list[ir.Model]) -> None:
     """Checks and rewrites in turn, until the target takes the model."""
-    context = examine(checked, target)
+    context = examine(checked, job.target, trial)
     suspect = [violation for violation in context.violations if violation.code == "nan-weights"]
     job.warnings += _lines(context, suspect)
     for _ in range(_MOST_ROUNDS):
         if not _rewrite(job, context, originals):
             break
-        context = examine(CheckedModel(job.model, checked.registry), target, skipped=["nan-weights"])
+        context = examine(CheckedModel(job.model, checked.registry), job.target, trial, skipped=["nan-weights"])
     job.mark({})
     if remaining := _blocking(context):
         raise _refusal(context, remaining)

@@ -1,13 +1,16 @@
 """The public `save`."""
 
+import logging
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from onnxferry.io.files import PathLike
-from onnxferry.io.loading import load_model
+from onnxferry.io.loading import load_model, lost_on_loading
 from onnxferry.io.saving import save_model
+
+logger = logging.getLogger(__name__)
 
 
 def save(
@@ -25,5 +28,8 @@ def save(
     Raises:
         OnnxferryError: Nothing was written, and any earlier file is as it was.
     """
-    model = model if isinstance(model, ir.Model) else load_model(model)
+    if not isinstance(model, ir.Model):
+        model = load_model(model)
+        for warning in lost_on_loading(model):
+            logger.warning(warning)
     save_model(model, Path(path), check=check, external_data=external_data)

@@ -16,18 +16,19 @@ from onnxferry.checks.sanitize_proto import load_sanitized
 from onnxferry.checks.weights import holds_nan
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.copying import copy_model
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.graph.paths import Paths, Thing
 from onnxferry.io.loading import ModelSource
 from onnxferry.io.saving import TensorSlot, save_model, skeleton, tensor_slots
 from onnxferry.io.tensor_data import data_problem
 from onnxferry.io.text_formats import is_text_model
 from onnxferry.ops.registry import Registry
+from onnxferry.proof.analysed import AnalysedModel
 
 
 class CheckedModel:
-    """The model stays as it is. `analysis` is about a typed copy, and `original` leads back from that.
+    """The model stays as it is. `analysis` and `prepared` are about copies, and `original` leads back from those.
 
     Args:
         model: The model.
@@ -45,7 +46,6 @@ class CheckedModel:
     ) -> None:
         self.model, self.registry = model, functools.cache(registry)
         self.load_faults, self.file = load_faults, file
-        self._originals: dict[Thing, Thing] = {}
 
     @staticmethod
     def read(source: ModelSource, registry: Callable[[], Registry]) -> "CheckedModel":
@@ -64,14 +64,22 @@ class CheckedModel:
     @functools.cached_property
     def analysis(self) -> Analysis:
         with collector_paused():
-            typed = copy_model(self.model)
-            self._originals.update(zip(scopes.nodes(typed), self.nodes, strict=True))
-            self._originals.update(zip(scopes.values(typed), scopes.values(self.model), strict=False))
+            typed = tracked_copy(self.model)
         return analyse(typed, self.registry(), trust_declarations=True)
 
+    @functools.cached_property
+    def prepared(self) -> AnalysedModel:
+        """As the proof sees it, with no trust in declarations. Only for a model that keeps the standard."""
+        return AnalysedModel(self.model, self.registry())
+
     def original(self, thing: Thing) -> Thing:
-        thing = self.analysis.original(thing) if isinstance(thing, ir.Node) else thing
-        return self._originals.get(thing, thing)
+        is_copy = isinstance(thing, ir.Node | ir.Value) and thing not in self._own
+        return (is_copy and source_of(thing)) or thing  # type: ignore[type-var]
+
+    @functools.cached_property
+    def _own(self) -> set[Thing]:
+        """These may have origins too, in a model that `adapt` is rewriting."""
+        return {*self.nodes, *scopes.values(self.model)}
 
     @functools.cached_property
     def broken_tensors(self) -> list[tuple[TensorSlot, str]]:

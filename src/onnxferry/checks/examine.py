@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Container
+import shlex
+from collections.abc import Callable, Container
 
 import onnx_ir as ir
 
@@ -10,29 +11,41 @@ from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Finding
 from onnxferry.checks.rule import CheckContext, Rule, Violation, repair_by
 from onnxferry.checks.rules import all_rules
+from onnxferry.checks.trial import TrialSettings
+from onnxferry.graph.origins import origin_of
 from onnxferry.graph.paths import Thing
 from onnxferry.runtime import isolation
-from onnxferry.targets.base import Target
+from onnxferry.targets.base import Failure, Target
 
 # Faults that a function may have for one call and not for another.
 _OF_CALLS = ("type-mismatch", "wrong-type", "shape-mismatch", "impossible-reshape", "index-out-of-range", "no-kernel")
+# The target lacks the node's op.
+_OF_OPS = ("undefined-op", "custom-op", "unsupported-op", "unconverted")
 
 
-def examine(checked: CheckedModel, target: Target, skipped: Container[str] = ()) -> CheckContext:
+def examine(
+    checked: CheckedModel, target: Target, settings: TrialSettings | None, skipped: Container[str] = ()
+) -> CheckContext:
+    """Without `settings`, the model is not run."""
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(checked.loadable()) if target.can_load else None
-        wait_for_load = file and stack.enter_context(isolation.meanwhile(functools.partial(target.load, file)))
-        context, seen = CheckContext(checked, target, wait_for_load or None), set()
+        context, seen = CheckContext(checked, target, settings), set()
+        if target.can_load and (file := stack.enter_context(checked.loadable())):
+            load: Callable[[], Failure | None] = functools.partial(target.load, file)
+            if settings is not None and target.can_run:
+                # The session that tells whether the model loads also serves the trial.
+                context.session = stack.enter_context(contextlib.closing(target.session(file)))
+                load = context.session.open
+            context.wait_for_load = stack.enter_context(isolation.meanwhile(load))
         for rule in (rule for rule in all_rules() if rule.code not in skipped):
             for found in rule.find(context):
                 place = None if found.place is None else checked.original(found.place)
                 # Each call of a function finds the function's faults again.
                 if (rule.code, place, found.message) not in seen:
                     seen.add((rule.code, place, found.message))
-                    violation = _completed(found, rule, place, checked)
+                    violation = _completed(found, rule, place)
                     context.violations.append(violation)
                     context.found_at[violation] = found.place
-        _ = context.failure
+        _ = context.failure, context.trial
     return context
 
 
@@ -43,11 +56,11 @@ def findings(context: CheckContext) -> list[Finding]:
     return [_finding(context, violation) for violation in ordered]
 
 
-def _completed(found: Violation, rule: Rule, place: Thing | None, checked: CheckedModel) -> Violation:
+def _completed(found: Violation, rule: Rule, place: Thing | None) -> Violation:
     message = found.message
-    if rule.code in _OF_CALLS and isinstance(found.place, ir.Node) and found.place in checked.analysis.origins:
-        call = checked.original(checked.analysis.origins[found.place][1])
-        message = f"{message} The function is called at {checked.paths.of(call)}."
+    origin = origin_of(found.place) if isinstance(found.place, ir.Node) else None
+    if rule.code in _OF_CALLS and origin is not None and origin.calls:
+        message = f"{message} The function is called at {origin.calls[-1]}."
     rewrite = found.rewrite or (rule.rewrite if found.repairable else None)
     effect = found.effect or rule.effect
     return Violation(place, message, rule.code, found.fix or rule.fix, effect=effect, rewrite=rewrite)
@@ -57,6 +70,13 @@ def _finding(context: CheckContext, violation: Violation) -> Finding:
     place, fix = violation.place, violation.fix
     if violation.rewrite is not None:
         fix = f"`onnxferry adapt` {repair_by(violation.rewrite)} By hand: {fix[:1].lower()}{fix[1:]}"
+    elif (
+        violation.code in _OF_OPS
+        and isinstance(place, ir.Node)
+        and (ends := _ends_before(context.checked.model, place))
+    ):
+        cut = " ".join(f"--to {shlex.quote(name)}" for name in ends)
+        fix = f"{fix} Or cut it off, since only outputs follow it: `onnxferry extract MODEL {cut} -o OUT.onnx`."
     node = (place.name or None) if isinstance(place, ir.Node) else None
     return Finding(
         None,
@@ -69,3 +89,12 @@ def _finding(context: CheckContext, violation: Violation) -> Finding:
         node=node,
         target=context.target.name,
     )
+
+
+def _ends_before(model: ir.Model, node: ir.Node) -> list[str]:
+    """The outputs that the model has without a last node, such as a ZipMap. Empty for any other node."""
+    read = [value for value in node.inputs if value and (p := value.producer()) and p.op_type != "Constant"]
+    if node.graph is not model.graph or not read or any(value.uses() for value in node.outputs):
+        return []
+    ends = (each for value in model.graph.outputs for each in (read if value.producer() is node else [value]))
+    return list(dict.fromkeys(str(value.name) for value in ends))

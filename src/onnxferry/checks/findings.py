@@ -9,7 +9,7 @@ from onnxferry.graph.diagnostics import Diagnostic
 Severity = Literal["error", "warning", "note"]
 
 _JSON_VERSION = 1
-_JSON_KEYS = ("code", "severity", "node", "path", "target", "message", "fix")
+_JSON_KEYS = ("code", "severity", "node", "path", "target", "message", "fix", "file")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +25,13 @@ class Finding(Diagnostic):
         target: The target for which it holds.
         message: The cause.
         fix: What to do.
+        file: The model's file. None for a model in memory.
     """
 
     severity: Severity
     node: str | None
     target: str
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,14 @@ class Verdict:
     target: str
     takes: bool
     basis: str
+    file: str | None = None
+    #: On how many sets of inputs the target's runtime has run the model.
+    runs: int = 0
 
 
 @dataclass(frozen=True)
 class Report:
-    """The findings that are not ignored, and a verdict for each target. It is true only if it is `ok`."""
+    """The findings that are not ignored, and a verdict for each model and target. It is true only if it is `ok`."""
 
     findings: list[Finding]
     verdicts: list[Verdict]

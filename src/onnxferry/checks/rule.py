@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import dims
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Severity
+from onnxferry.checks.trial import TrialResult, TrialSettings, run_trial
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Thing
 from onnxferry.rewrites.context import Rewrite
 from onnxferry.rewrites.equivalents import has_equivalent
 from onnxferry.targets.base import Failure, Target
+from onnxferry.targets.ort_session import FileSession
 
 # Faults of names, of order and of stray attributes. They must not hide what else is wrong with the node.
 _BESIDE_THE_OP = (
@@ -89,8 +92,12 @@ class CheckContext:
 
     checked: CheckedModel
     target: Target
+    #: None if the model is not to be run.
+    settings: TrialSettings | None
+    #: Has the model open for the trial, if the target can run it.
+    session: FileSession | None = None
     #: Waits until the runtime has loaded the model or failed. None if no runtime was given the whole model.
-    wait_for_load: Callable[[], Failure | None] | None
+    wait_for_load: Callable[[], Failure | None] | None = None
     violations: list[Violation] = field(default_factory=list)
     #: For each violation, the place that its rule named, which may be in the typed copy.
     found_at: dict[Violation, Thing | None] = field(default_factory=dict)
@@ -98,6 +105,20 @@ class CheckContext:
     @functools.cached_property
     def failure(self) -> Failure | None:
         return None if self.wait_for_load is None else self.wait_for_load()
+
+    @functools.cached_property
+    def trial(self) -> TrialResult:
+        """Empty unless the runtime has loaded the model, and the rules before have found no error."""
+        if self.session is None or self.settings is None or not self.loaded or self.errors():
+            return TrialResult()
+        return run_trial(self.checked.model, self.checked.prepared, self.target, self.session, self.settings)
+
+    @functools.cached_property
+    def has_open_sizes(self) -> bool:
+        """Whether an input has a symbolic size, in a model that is sound enough to follow it."""
+        shapes = (dims(value) or () for value in self.checked.model.graph.inputs)
+        is_sound = not any(error.breaks_standard for error in self.errors())
+        return is_sound and any(not isinstance(size, int) for shape in shapes for size in shape)
 
     @functools.cached_property
     def refusals(self) -> list[Diagnostic] | Exception:

@@ -6,6 +6,7 @@ Origins are kept in `meta`, which is copied with a node and never saved. Whateve
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.paths import Paths
 
+_Thing = TypeVar("_Thing", bound=ir.Node | ir.Value)
 _KEY = "onnxferry.origins"
 #: Stands between a call and a path within the function that it calls.
 CALL_SEPARATOR = " > "
@@ -62,6 +64,12 @@ def forget_origins(model: ir.Model) -> None:
 def origin_of(thing: ir.Node | ir.Value) -> Origin | None:
     """None if origins are not tracked, and for a value that a rewrite has added."""
     return next(iter(origins_of(thing)), None)
+
+
+def source_of(thing: _Thing) -> _Thing | None:
+    """What a node or value of a `tracked_copy` is the copy of."""
+    origin = origin_of(thing)
+    return origin.source if origin is not None and isinstance(origin.source, type(thing)) else None
 
 
 def origins_of(thing: ir.Node | ir.Value) -> tuple[Origin, ...]:

@@ -28,6 +28,7 @@ from onnxferry.io.text_formats import is_text_model, read_text_model
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
 _LFS_POINTER = b"version https://git-lfs"
+_HAD_TRAINING = "onnxferry.had_training_info"
 
 
 def load_model(
@@ -61,6 +62,12 @@ def load_model(
             for slot in tensor_slots(model):
                 slot.put(shared_copy(slot.tensor))
     return model
+
+
+def lost_on_loading(model: ir.Model) -> list[str]:
+    """A warning for each part of its source that a loaded model cannot hold."""
+    lost = "the model's training_info is dropped. The result is for inference, and computes what the main graph did."
+    return [lost] if model.meta.get(_HAD_TRAINING) else []
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
@@ -109,6 +116,8 @@ def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError) as error:
         raise InputError(f"{name}: the graph is malformed: {root_cause(error)}") from error
     _decode_names(model)
+    if proto.training_info:
+        model.meta[_HAD_TRAINING] = True
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))

@@ -124,7 +124,7 @@ def _wrongly_shaped(model: ir.Model, registry: Registry) -> list[ir.Value]:
         value
         for value, found in analysis.conflicts.items()
         if (node := value.producer()) is not None
-        and node not in analysis.origins
+        and node not in analysis.in_calls
         and contradict(analysis.declared[value].shape, found.shape)
         and (not value.is_graph_output() or registry.find(model, node))
     ]

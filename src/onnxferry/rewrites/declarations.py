@@ -1,10 +1,84 @@
 """Makes the declared types and shapes true."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
 import onnx_ir as ir
 
-from onnxferry.analysis.result import TypeAndShape, type_string
+from onnxferry.analysis.result import Shape, TypeAndShape, declared_dims, dims, type_string
+from onnxferry.analysis.symbolic import Dim, Expr, evaluate
+from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
+from onnxferry.graph.origins import source_of, tracked_copy
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.sizes import InputSizes, Sizes
 from onnxferry.rewrites.context import RewriteContext
+
+_FLAGGED = "onnxferry.flagged_sizes"
+# No two symbols get the same size, and the large ones outlast the strides of a network.
+_SAMPLES = (3, 5, 7, 11, 13, 17, 19), (64, 96, 160, 128, 224, 192, 256)
+
+
+class StaleSize(NamedTuple):
+    value: ir.Value
+    declared: Shape
+    axis: int
+    #: Continues "its axis 1".
+    truth: str
+
+
+def stale_sizes(subject: AnalysedModel, samples: Iterable[Sizes] | None = None) -> list[StaleSize]:
+    """The declared sizes that the analysis contradicts at some sizes of the inputs at which the model can run."""
+    declared = subject.analysis.declared
+    values = [value for value in _held_to_declarations(subject) if declared[value].shape != dims(value)]
+    if not values:
+        return []
+    shapes = [
+        {value: [evaluate(size, sizes) for size in dims(value) or ()] for value in _held_to_declarations(subject)}
+        for sizes in (_sample_sizes(subject) if samples is None else samples)
+        if not subject.analysis.violations(sizes)
+    ]
+    return contradicted_sizes(subject, shapes)
+
+
+def contradicted_sizes(
+    subject: AnalysedModel, runs: Iterable[Mapping[ir.Value, Sequence[int | None]]]
+) -> list[StaleSize]:
+    """Each run has the real shapes of values, those of inputs first. A name stands for the first size that has it."""
+    found: dict[tuple[ir.Value, int], StaleSize] = {}
+    for shapes in runs:
+        named: dict[Dim, int] = {}
+        for value, real in shapes.items():
+            declared, inferred = subject.analysis.declared[value].shape or (), dims(value) or ()
+            for axis, (size, actual) in enumerate(
+                zip(declared, real, strict=True) if len(real) == len(declared) else ()
+            ):
+                if size is None or actual is None:
+                    continue
+                meant = size if isinstance(size, int) else named.setdefault(size, actual)
+                if meant != actual and not value.is_graph_input():
+                    follows = inferred[axis] if len(inferred) == len(declared) else None
+                    truth = f"is {follows}" if isinstance(follows, Expr) and follows.is_named else f"can be {actual}"
+                    truth += "" if isinstance(size, int) or truth.startswith("is") else f" while {size} is {meant}"
+                    found.setdefault((value, axis), StaleSize(value, declared, axis, truth))
+    return list(found.values())
+
+
+def _held_to_declarations(subject: AnalysedModel) -> list[ir.Value]:
+    """The inputs, and what nodes compute outside bodies. In a body, a size may follow from when that body runs."""
+    computed = (value for node in subject.model.graph for value in node.outputs)
+    declared = subject.analysis.declared
+    return [
+        value
+        for value in [*subject.inputs, *computed]
+        if isinstance(value.type, ir.TensorType) and value in declared and declared[value].shape
+    ]
+
+
+def _sample_sizes(subject: AnalysedModel) -> list[Sizes]:
+    space = InputSizes(subject, {}, {})
+    wanted = ({name: sample[place % len(sample)] for place, name in enumerate(space.free)} for sample in _SAMPLES)
+    return [next(space.near(sizes)) for sizes in wanted]
 
 
 def declare_outputs(job: RewriteContext) -> bool:
@@ -22,24 +96,110 @@ def declare_outputs(job: RewriteContext) -> bool:
 
 def correct_declarations(job: RewriteContext) -> bool:
     """Corrects or drops the declaration."""
-    with job.analysed() as facts:
-        pass
-    corrected = []
-    for value, found in facts.conflicts.items():
-        producer, same_type = (
-            value.producer(),
-            type_string(facts.declared[value].type) in (None, type_string(found.type)),
-        )
-        if producer is not None and producer in facts.origins:
-            TypeAndShape().apply(facts.original(producer).outputs[value.index() or 0])
-        elif not (value.is_graph_input() or value.is_graph_output() or value.is_initializer()):
+    analysis, corrected = analyse(tracked_copy(job.model), job.registry), []
+    for copy, found in analysis.conflicts.items():
+        if (value := source_of(copy)) is None:
+            continue
+        is_end = value.is_graph_input() or value.is_graph_output()
+        same_type = type_string(analysis.declared[copy].type) in (None, type_string(found.type))
+        if copy.producer() in analysis.in_calls or not (is_end or value.is_initializer()):
             TypeAndShape().apply(value)
-        elif same_type or value.graph is not job.model.graph or not (value.is_graph_input() or value.is_graph_output()):
+        elif same_type or value.graph is not job.model.graph or not is_end:
             found.apply(value)
         else:
             continue
         corrected.append(value.name)
     return job.note("wrong declarations corrected", dict.fromkeys(corrected))
+
+
+def correct_sizes(job: RewriteContext) -> bool:
+    """Drops each declared size inside the model that does not follow from the inputs, and corrects the outputs."""
+    subject = AnalysedModel(job.model, job.registry)
+    wrong_outputs = {(stale.value, stale.axis) for stale in stale_sizes(subject)}
+    copy, changed = tracked_copy(job.model), []
+    analyse(copy, job.registry)
+    outputs = dict(zip(job.model.graph.outputs, subject.model.graph.outputs, strict=True))
+    for own in scopes.values(copy):
+        value = source_of(own)
+        if value is None or value.shape is None or value.is_initializer() or value in job.model.graph.inputs:
+            continue
+        declared, found = declared_dims(value) or (), declared_dims(own)
+        found = found if found is not None and len(found) == len(declared) else (None,) * len(declared)
+        if value in outputs:
+            is_read = bool(value.uses())
+            pairs = enumerate(zip(declared, found, strict=True))
+            sizes = tuple(
+                new if (outputs[value], axis) in wrong_outputs or (is_read and old != new) else old
+                for axis, (old, new) in pairs
+            )
+        else:
+            sizes = tuple(old if old == new else None for old, new in zip(declared, found, strict=True))
+        if sizes != declared or any(_is_placeholder(size) for size in value.shape):
+            TypeAndShape(value.type, sizes).apply(value)
+            changed.append(value.name)
+    return job.note("declared sizes that do not follow from the inputs dropped or corrected", changed)
+
+
+def _is_placeholder(size: int | ir.SymbolicDim) -> bool:
+    """A name such as `?`, which is meant for any size, and which a runtime takes for one and the same."""
+    named = isinstance(size, ir.SymbolicDim) and bool(size.value)
+    return named and declared_dims(ir.Value(shape=ir.Shape([size]))) == (None,)
+
+
+def flag_size(value: ir.Value, axis: int) -> None:
+    """Notes for `rename_sizes` that a run has had this axis of an input differ from others of its name."""
+    value.meta[_FLAGGED] = {*value.meta.get(_FLAGGED, ()), axis}
+
+
+def rename_sizes(job: RewriteContext) -> bool:
+    """Gives the axis a name of its own."""
+    taken, renamed = {str(size) for value in scopes.values(job.model) for size in value.shape or ()}, []
+    for value in job.model.graph.inputs:
+        sizes: list[int | str | ir.SymbolicDim] = list(value.shape or ())
+        for axis in sorted(value.meta.pop(_FLAGGED, ())):
+            name = f"{value.name}_{axis if _is_placeholder(value.shape[axis]) else sizes[axis]}"  # type: ignore[index]
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            renamed.append(f"{sizes[axis]} of {value.name} to {name}")
+            sizes[axis] = name
+            value.shape = ir.Shape(sizes)
+    # What was declared with the old name may have either size.
+    return job.note("sizes that share a name renamed", renamed) and (correct_sizes(job) or True)
+
+
+def with_negative_sizes(model: ir.Model) -> list[ir.Value]:
+    values = (value for value in scopes.values(model) if not value.is_initializer())
+    return [value for value in values if any(isinstance(size, int) and size < 0 for size in value.shape or ())]
+
+
+def open_negative_sizes(job: RewriteContext) -> bool:
+    """Leaves the size open."""
+    values = with_negative_sizes(job.model)
+    for value in values:
+        value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape or ()])
+    return job.note("negative sizes left open", (value.name for value in values))
+
+
+def shapeless_loop_inputs(model: ir.Model) -> list[tuple[ir.Node, ir.Value]]:
+    """The counters and conditions that the bodies of Loops take without a shape."""
+    loops = (node for node in scopes.nodes(model) if node.op_identifier()[:2] == ("", "Loop"))
+    bodies = ((node, body) for node in loops for _, body in scopes.bodies(node))
+    # A condition that the Loop is given has that one's shape.
+    taken = ((node, body.inputs[: 1 if any(node.inputs[1:2]) else 2]) for node, body in bodies)
+    return [(node, value) for node, values in taken for value in values if value.shape is None]
+
+
+def declare_loop_inputs(job: RewriteContext) -> bool:
+    """Declares them as scalars."""
+    found = shapeless_loop_inputs(job.model)
+    for _, value in found:
+        assert value.graph is not None
+        is_counter = value is value.graph.inputs[0]
+        TypeAndShape(value.type or ir.TensorType(ir.DataType.INT64 if is_counter else ir.DataType.BOOL), ()).apply(
+            value
+        )
+    return job.note("counters and conditions of Loops declared as scalars", (value.name for _, value in found))
 
 
 def drop_declarations(job: RewriteContext) -> bool:
@@ -50,9 +210,11 @@ def drop_declarations(job: RewriteContext) -> bool:
 
 
 def forget_inner(model: ir.Model) -> bool:
-    """Forgets all shapes but those of weights and of the model's inputs and outputs. Returns whether it had any."""
-    public = {*model.graph.inputs, *model.graph.outputs}
-    inner = [v for v in scopes.values(model) if v not in public and not v.is_initializer() and v.shape is not None]
+    """Forgets the shapes of inner and of carried values. Returns whether the model had any."""
+    kept = {*model.graph.inputs, *model.graph.outputs}
+    for body, node, _ in scopes.nested(model):
+        kept.update(body.inputs[:2] if node.op_type == "Loop" else ())
+    inner = [v for v in scopes.values(model) if v not in kept and not v.is_initializer() and v.shape is not None]
     for value in inner:
         value.shape = None
     return bool(inner)

@@ -73,6 +73,14 @@ def drop_data_keys(job: RewriteContext) -> bool:
     return True
 
 
+def drop_placements(job: RewriteContext, source: ir.Model) -> None:
+    """A plan that spreads the nodes over devices does not fit them once they are rewritten."""
+    if source.device_configurations or any(node.device_configurations for node in scopes.nodes(source)):
+        job.warnings.append("the model's configurations for several devices are dropped. No result depends on them.")
+        for holder in [job.model, *scopes.nodes(job.model)]:
+            holder.device_configurations = ()  # type: ignore[attr-defined]
+
+
 def name_graphs(job: RewriteContext) -> bool:
     """Names the graph."""
     unnamed = [

@@ -57,6 +57,21 @@ def set_ir_version(job: RewriteContext) -> bool:
     return model.ir_version != before
 
 
+def unused_imports(model: ir.Model) -> list[str]:
+    """Never the standard's own domain."""
+    used = {"", *(node.domain for node in scopes.nodes(model)), *(f.domain for f in model.functions.values())}
+    return [domain for domain in model.opset_imports if domain not in used]
+
+
+def drop_imports(job: RewriteContext) -> bool:
+    """Drops the imports that no node uses."""
+    unused = unused_imports(job.model)
+    for imports in [job.model.opset_imports, *(function.opset_imports for function in job.model.functions.values())]:
+        for domain in unused:
+            imports.pop(domain, None)
+    return job.note("unused imports dropped", unused)
+
+
 def import_domains(job: RewriteContext) -> bool:
     """Imports the domain."""
     model, added = job.model, []

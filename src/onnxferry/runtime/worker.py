@@ -13,6 +13,8 @@ import threading
 import traceback
 from typing import Any, BinaryIO
 
+_sessions: dict[int, Any] = {}
+
 
 def ort_load(model: str | bytes, provider: str, optimize: bool) -> None:
     from onnxferry.onnx_runtime import open_session
@@ -25,6 +27,20 @@ def ort_run(model: bytes) -> None:
     from onnxferry.onnx_runtime import open_session
 
     open_session(model).run(None, {})
+
+
+def ort_open(key: int, model: str, provider: str, optimize: bool) -> None:
+    from onnxferry.onnx_runtime import open_session
+
+    _sessions[key] = open_session(model, provider, optimize=optimize, threads=0)
+
+
+def ort_feed(key: int, feeds: dict[str, Any]) -> Any:
+    return _sessions[key].run(None, feeds)
+
+
+def ort_close(key: int) -> None:
+    _sessions.pop(key, None)
 
 
 def tensorrt_version() -> str:

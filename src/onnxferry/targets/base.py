@@ -10,6 +10,7 @@ from onnxferry.analysis.result import Analysis, type_string
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.isolation import Failure as Failure
+from onnxferry.targets.ort_session import FileSession
 
 
 class Signature(NamedTuple):
@@ -45,6 +46,13 @@ class Target:
     external_data_keys = ".*"
     #: The ops that it may load on types that it refuses when they run.
     refuses_late: tuple[str, ...] = ()
+    #: Whether `session` has a runtime to run a model on.
+    can_run = False
+
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether other kernels than its own run the model here."""
+        return False
 
     @property
     def basis(self) -> str:
@@ -94,6 +102,14 @@ class Target:
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
         """Has the runtime load a model, in a process of its own. Only if `can_load`."""
         raise NotImplementedError
+
+    def session(self, model: Path, *, optimize: bool = True) -> FileSession:
+        """A session that is not yet open. Only if `can_run`."""
+        raise NotImplementedError
+
+    def takes_import(self, domain: str, version: int) -> bool:
+        """Whether a model may import this, whichever ops it has."""
+        return version in self.opsets.get(domain, [version])
 
     def load_applies_to(self, node: ir.Node, opset: int) -> bool:
         """False for a node that the target takes, but the runtime that stands in for it does not."""

@@ -17,16 +17,11 @@ from onnxferry.ops.ort_kernels import installed_kernels, newest_version, runtime
 from onnxferry.runtime import isolation
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure, Signature, Target
+from onnxferry.targets.ort_session import FileSession, without_noise
 
 _LIMITED_DOMAINS = ("", "ai.onnx.ml")
 # Its exceptions for a kernel that it lacks, and for a type that an op's schema excludes.
 _LACKING = ("NotImplemented", "InvalidGraph")
-# Its status code, the model's file, and the place in its own source with the function's signature.
-_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|Exception during initialization: "
-    r"|This is an invalid model. (?:In Node, .*? , Error )?"
-    r"|\S+\.(?:cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
-)
 
 
 class OrtCpu(Target):
@@ -35,6 +30,7 @@ class OrtCpu(Target):
     needs_unique_node_names = True
     external_data_keys = "location|offset|length|checksum|prepacked.*"
     refuses_late = probes.TRIED_OPS
+    can_run = True
 
     @property
     def basis(self) -> str:
@@ -99,9 +95,11 @@ class OrtCpu(Target):
         failure: Failure | None = isolation.ask("ort_load", source, self.provider, optimize)
         return failure and Failure(failure.kind, without_noise(failure.message)[:600])
 
+    def session(self, model: Path, *, optimize: bool = True) -> FileSession:
+        return FileSession(model, self.provider, optimize)
 
-def without_noise(message: str) -> str:
-    return _NOISE.sub("", message)
+    def takes_import(self, domain: str, version: int) -> bool:
+        return _load_failure(probes.empty_model(domain=domain, opset=version)) is None
 
 
 def expands(domain: str, op_type: str, opset: int) -> bool:

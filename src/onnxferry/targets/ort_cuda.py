@@ -31,6 +31,10 @@ class OrtCuda(OrtCpu):
     def provider(self) -> str:
         return CUDA if cuda_starts() else CPU
 
+    @property
+    def has_stand_in(self) -> bool:
+        return self.provider != CUDA
+
     def has_op(self, domain: str, op_type: str, opset: int) -> bool:
         return bool(self._kernels.of(domain, op_type, opset)) or super().has_op(domain, op_type, opset)
 

@@ -14,6 +14,7 @@ FAMILIES = {
     "versions": "Versions",
     "support": "What the target lacks",
     "verdicts": "The checker's and the runtime's own words",
+    "trial": "When the model runs",
 }
 
 

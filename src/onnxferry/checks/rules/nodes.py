@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnxferry.analysis.forms import type_problem
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.schemas import standard_schema
-from onnxferry.rewrites import branches, opsets, repairs
+from onnxferry.rewrites import branches, node_forms, operand_types, opsets, repairs
+from onnxferry.rewrites.context import Rewrite
 
 # Faults that strike only when the node runs.
 _AT_RUN_TIME = ("shape-mismatch", "impossible-reshape", "index-out-of-range", "invalid-node")
@@ -21,6 +22,25 @@ def _noted(context: CheckContext, code: str) -> Iterator[Violation]:
             yield from (Violation(node, problem.message) for problem in problems if problem.code == code)
 
 
+def _of_form(context: CheckContext, code: str) -> Iterator[Violation]:
+    """Each with a repair, where the node is written for another opset, or has a whole number for a float."""
+    for fault in _noted(context, code):
+        node = fault.place
+        assert isinstance(node, ir.Node)
+        opset = context.checked.analysis.opsets[node]
+        if any(node_forms.integer_attributes(node, opset)):
+            yield Violation(node, fault.message, rewrite=node_forms.make_attributes_floats)
+        elif version := node_forms.opset_of_form(node, opset):
+            yield Violation(node, f"{fault.message} It has the form of opset {version}.")
+        else:
+            yield Violation(node, fault.message, repairable=False)
+
+
+def _casts(context: CheckContext, node: ir.Node) -> Rewrite | None:
+    analysis = context.checked.analysis
+    return operand_types.unify_types if operand_types.common_types(node, analysis.opsets[node] or 0, analysis) else None
+
+
 @rule(Effect.INVALID, "Remove them.", repairs.move_lbann_attributes)
 def lbann_attribute(context: CheckContext) -> Iterator[Violation]:
     """A standard node has the attributes `lbannOp` or `lbannDataLayout`.
@@ -31,22 +51,26 @@ def lbann_attribute(context: CheckContext) -> Iterator[Violation]:
         yield Violation(node, f"it has LBANN's {' and '.join(names)}, which the standard does not allow.")
 
 
-@rule(Effect.INVALID, "Remove or correct the attribute, or export the model at the opset that it was written for.")
+@rule(
+    Effect.INVALID,
+    "Remove or correct the attribute, or export the model at the opset that it was written for.",
+    node_forms.rewrite_forms,
+)
 def unknown_attribute(context: CheckContext) -> Iterator[Violation]:
     """A node has an attribute that its op lacks at the model's opset.
 
     Often the opset's number was changed without the nodes: `axes`, for one, became an input.
     """
-    return _noted(context, "unknown-attribute")
+    return _of_form(context, "unknown-attribute")
 
 
-@rule(Effect.INVALID, "Give the attribute as the op's documentation has it.")
+@rule(Effect.INVALID, "Give the attribute as the op's documentation has it.", node_forms.rewrite_forms)
 def bad_attribute(context: CheckContext) -> Iterator[Violation]:
     """A required attribute is missing, or an attribute has the wrong type.
 
     An integer where a float belongs is the usual case.
     """
-    yield from _noted(context, "bad-attribute")
+    yield from _of_form(context, "bad-attribute")
     analysis = context.checked.analysis
     for node, opset in analysis.opsets.items():
         if node.op_identifier()[:2] == ("", "Mod") and (opset or 0) < 28 and node not in analysis.problems:
@@ -54,40 +78,47 @@ def bad_attribute(context: CheckContext) -> Iterator[Violation]:
             if dtype and dtype.is_floating_point() and (fmod is None or fmod.value == 0) and node not in analysis.dead:
                 # ONNX Runtime loads it, and fails when it runs.
                 yield Violation(
-                    node, "before opset 28, a Mod of floats needs the attribute fmod=1.", effect=Effect.BROKEN
+                    node,
+                    "before opset 28, a Mod of floats needs the attribute fmod=1.",
+                    effect=Effect.BROKEN,
+                    repairable=False,
                 )
 
 
-@rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.")
+@rule(Effect.INVALID, "Give the node the inputs and outputs that its op has at this opset.", node_forms.rewrite_forms)
 def wrong_arity(context: CheckContext) -> Iterator[Violation]:
     """A node has too many or too few inputs or outputs.
 
     Several ops took attributes as inputs in later opsets, so the number depends on the opset.
     """
-    return _noted(context, "wrong-arity")
+    return _of_form(context, "wrong-arity")
 
 
-@rule(Effect.INVALID, "Cast one input to the other's type.")
+@rule(Effect.INVALID, "Cast one input to the other's type.", operand_types.unify_types)
 def type_mismatch(context: CheckContext) -> Iterator[Violation]:
     """Inputs that must have one type have two.
 
     ONNX never converts a type by itself. Scripts that convert a model to float16 or int32 often leave such nodes.
     """
-    return _noted(context, "type-mismatch")
+    for fault in _noted(context, "type-mismatch"):
+        assert isinstance(fault.place, ir.Node)
+        yield Violation(fault.place, fault.message, repairable=bool(_casts(context, fault.place)))
 
 
 @rule(Effect.INVALID, "Cast the value to a type that the op takes.", opsets.move_opset)
 def wrong_type(context: CheckContext) -> Iterator[Violation]:
     """An op is given a type that the standard does not allow it at the model's opset.
 
-    Later opsets often allow more types, and only then can `adapt` repair it.
+    Later opsets often allow more types. Otherwise `adapt` casts an operand such as a shape, if that loses nothing.
     """
     for fault in _noted(context, "wrong-type"):
         node = fault.place
         assert isinstance(node, ir.Node)
         newest = standard_schema(node.op_type, onnx.defs.onnx_opset_version(), node.domain)
         allowed = newest and not type_problem(node, newest) and not type_problem(node, newest, outputs=True)
-        yield Violation(node, fault.message, repairable=bool(allowed and not node.domain))
+        # A later opset takes the node as it is, so that comes before a cast.
+        rewrite = opsets.move_opset if allowed and not node.domain else _casts(context, node)
+        yield Violation(node, fault.message, rewrite=rewrite, repairable=False)
 
 
 @rule(Effect.BROKEN, "Correct the shapes of the node's inputs.")
@@ -118,13 +149,13 @@ def index_out_of_range(context: CheckContext) -> Iterator[Violation]:
     return _noted(context, "index-out-of-range")
 
 
-@rule(Effect.INVALID, "Correct the node's attributes or inputs.")
+@rule(Effect.INVALID, "Correct the node's attributes or inputs.", node_forms.rewrite_forms)
 def invalid_node(context: CheckContext) -> Iterator[Violation]:
     """onnx's inference rejects the node for the types, shapes and constants that it is given.
 
     Such as an axis that the input lacks. The cause is in onnx's own words.
     """
-    return _noted(context, "invalid-node")
+    return _of_form(context, "invalid-node")
 
 
 @rule(Effect.INVALID, "Make both branches give the same number of values, of the same types.")

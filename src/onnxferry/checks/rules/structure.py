@@ -21,6 +21,15 @@ def _found_on_loading(context: CheckContext, code: str) -> Iterator[Violation]:
     return (Violation(fault.place, fault.message) for fault in context.checked.load_faults if fault.code == code)
 
 
+@rule(Effect.BROKEN, "Do as the message says.")
+def unreadable(context: CheckContext) -> Iterator[Violation]:
+    """The file is missing, damaged, or no ONNX model, or it is past a limit.
+
+    Nothing else is checked. From Python this is a finding for a list of models, and an exception for a single one.
+    """
+    return iter(())
+
+
 @rule(Effect.BROKEN, "Export the model again.")
 def malformed(context: CheckContext) -> Iterator[Violation]:
     """A part of the file lacks a field that it must have, or has one twice.

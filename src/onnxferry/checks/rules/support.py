@@ -11,7 +11,7 @@ from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError
-from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, types
+from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, signs, types
 from onnxferry.rewrites.type_plans import plans_for
 
 _LBANN_OPS = {
@@ -47,6 +47,13 @@ def undefined_op(context: CheckContext) -> Iterator[Violation]:
         about = _LBANN_OPS.get(node.op_type) if node.domain == "lbann" else None
         hint = f" {about}" if about else did_you_mean(name, near or (known if not node.domain else ()))
         fix = f"Define the op: `onnxferry ops new {name}` starts a file, and --ops FILE.py passes it."
+        if (
+            node.op_type == "ATen"
+            and (inner := node.attributes.get("operator"))
+            and inner.type == ir.AttributeType.STRING
+        ):
+            hint = f" It stands for PyTorch's operator aten::{inner.value}."
+            fix = "Export the model again without the ATen fallback, as with `torch.onnx.export(dynamo=True)`."
         message = f"{name} is not in {context.target.title}, and no plug-in defines it yet.{hint}"
         yield Violation(node, message, effect=None if node.domain else Effect.INVALID, fix=fix)
 
@@ -144,7 +151,11 @@ def no_kernel(context: CheckContext) -> Iterator[Violation]:
         if not passes_sequence and not context.target.converts and not context.target.takes(node, opset):
             cause = f"{context.target.title} has no {qualified(node.domain, node.op_type)} for {_types(node)}."
             convertible = any(plans_for(node, opset, context.target.rounds_doubles)) or context.has_equivalent(node)
-            yield Violation(node, cause, repairable=convertible)
+            if (unsigned := signs.unsigned_types(node)) and context.target.takes(node, opset, *unsigned):
+                fix = "Quantize the model again with uint8 activations. A Cast would change the numbers."
+                yield Violation(node, cause, fix=fix, rewrite=signs.unify_signs)
+            else:
+                yield Violation(node, cause, repairable=convertible)
 
 
 @rule(Effect.REFUSED, "Export the model so that the node keeps this condition.", equivalents.replace_ops)

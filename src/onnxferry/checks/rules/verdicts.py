@@ -10,14 +10,15 @@ from onnxferry.checks.bisect_load import failing_parts
 from onnxferry.checks.checked_model import full_check
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.copying import copy_model
-from onnxferry.rewrites import declarations, equivalents
+from onnxferry.rewrites import declarations, equivalents, node_forms
 
 
 @rule(Effect.INVALID, "Correct the model as onnx's message says.", declarations.drop_declarations)
 def onnx_checker(context: CheckContext) -> Iterator[Violation]:
     """onnx's full check refuses the model for a reason that no other rule has found.
 
-    It stops at its first complaint, so there may be more. `adapt` repairs it only if inner declarations are the cause.
+    It stops at its first complaint, so there may be more. `adapt` repairs it only if inner declarations are the cause,
+    or a default attribute that onnx overlooks.
     """
     # A custom op in the standard's domain stops the checker too.
     in_default = (
@@ -26,11 +27,13 @@ def onnx_checker(context: CheckContext) -> Iterator[Violation]:
     if any(in_default) or any(violation.breaks_standard for violation in context.violations):
         return
     if message := context.checked.checker_error:
-        bare = copy_model(context.checked.model)
-        declarations.forget_inner(bare)
-        yield Violation(
-            _named_in(context, message), f"{tidy(message).rstrip('.')}.", repairable=full_check(bare) is None
-        )
+        place, cause = _named_in(context, message), f"{tidy(message).rstrip('.')}."
+        stated, bare = copy_model(context.checked.model), copy_model(context.checked.model)
+        if node_forms.write_out_defaults(stated) and full_check(stated) is None:
+            yield Violation(place, cause, rewrite=node_forms.state_defaults)
+        else:
+            declarations.forget_inner(bare)
+            yield Violation(place, cause, repairable=full_check(bare) is None)
 
 
 @rule(Effect.REFUSED, "Load the model with the optimizer off.", equivalents.dodge_optimizer)

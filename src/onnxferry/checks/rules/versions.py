@@ -37,13 +37,34 @@ def ir_version(context: CheckContext) -> Iterator[Violation]:
         )
 
 
+@rule(Effect.REFUSED, "Remove the domain from opset_import.", versions.drop_imports)
+def unused_import(context: CheckContext) -> Iterator[Violation]:
+    """The model imports a domain of which it has no op, at a version that the target does not take.
+
+    ONNX Runtime's tools import all of its domains, and an older release then refuses the file.
+    """
+    model = context.checked.model
+    for domain in versions.unused_imports(model):
+        if not context.loaded and not context.target.takes_import(domain, version := model.opset_imports[domain]):
+            yield Violation(
+                None, f"no node is of the domain {domain}, whose version {version} {context.target.title} lacks."
+            )
+        elif (version := model.opset_imports[domain]) not in (known_opsets(domain) or [version]):
+            yield Violation(
+                None, f"no node is of the domain {domain}, whose version {version} onnx lacks.", effect=Effect.INVALID
+            )
+
+
 @rule(Effect.REFUSED, "Export the model at an opset that the target takes.", opsets.move_opset)
 def opset_version(context: CheckContext) -> Iterator[Violation]:
     """The model imports an opset that the target does not take, or that onnx does not know.
 
     onnx's newest opset is usually ahead of the runtimes. The nodes are still checked, at the nearest opset.
     """
+    unused = versions.unused_imports(context.checked.model)
     for domain, version in context.checked.model.opset_imports.items():
+        if domain in unused:
+            continue
         what = f"the opset of {domain} is {version}" if domain else f"the opset is {version}"
         known = known_opsets(domain)
         taken = None if context.loaded else context.target.opsets.get(domain)

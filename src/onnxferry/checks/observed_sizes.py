@@ -1,0 +1,99 @@
+"""Holds the sizes that a model declares to those that its runs have."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.result import declared_dims
+from onnxferry.analysis.symbolic import Expr
+from onnxferry.checks.runs import RecordedSession, bare_copy
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.comparison import compare_arrays
+from onnxferry.graph.data import flatten
+from onnxferry.graph.randomness import random_outputs
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.rewrites.declarations import StaleSize, contradicted_sizes
+from onnxferry.runtime.remote import Values
+
+_MOST_AXES = 6
+# Without shapes the optimizer fuses other nodes, so only a difference far beyond rounding tells of a wrong size.
+_SHARE_OF_LARGEST = 0.02
+
+
+def clashing_axes(model: ir.Model, feeds: Values) -> list[tuple[ir.Value, int]]:
+    """The axes of inputs that have the name of an earlier axis, and another size."""
+    sizes: dict[str, int] = {}
+    axes = _named_axes(model, feeds)
+    return [(value, axis) for name, value, axis, size in axes if sizes.setdefault(name, size) != size]
+
+
+def with_one_axis_longer(model: ir.Model, feeds: Values) -> Iterator[Values]:
+    """For each axis that has the name of an earlier one, the same inputs with that axis repeated."""
+    axes, seen, count = list(_named_axes(model, feeds)), set(), 0
+    for name, value, axis, _ in axes:
+        if name in seen and (count := count + 1) <= _MOST_AXES:
+            yield feeds | {str(value.name): np.repeat(np.asarray(feeds[str(value.name)]), 2, axis)}
+        seen.add(name)
+
+
+def observed_stale_sizes(
+    subject: AnalysedModel, inputs: Sequence[Values], opened: Callable[..., RecordedSession]
+) -> list[StaleSize]:
+    """Runs a copy that gives the shapes of those values whose declared sizes no analysis can confirm."""
+    doubtful = _doubtful(subject)
+    if not doubtful or not inputs:
+        return []
+    model = bare_copy(subject)
+    b, own = Builder(scopes.taken_names(model)), {value.name: value for value in scopes.defined(model.graph)}
+    watched = [*(value for value in subject.inputs if isinstance(value.type, ir.TensorType)), *doubtful]
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(b.Shape(own[value.name]) for value in watched)
+    model.graph.extend(b.nodes)
+    session = opened(model, optimize=False)
+    runs = [[np.asarray(shape).tolist() for shape in session(feeds).values()] for feeds in inputs]
+    return contradicted_sizes(subject, [dict(zip(watched, shapes, strict=True)) for shapes in runs])
+
+
+def differing_output(subject: AnalysedModel, got: Values, expected: Values) -> str | None:
+    random = random_outputs(subject.model.graph)
+    have, want = (
+        flatten({name: data for name, data in side.items() if name not in random}) for side in (got, expected)
+    )
+    for name, array in want.items():
+        if name in have and have[name].shape != array.shape:
+            return f"{name!r} has the shape {list(have[name].shape)}, expected {list(array.shape)}"
+        if name in have and array.dtype.kind not in "OU":
+            largest = np.abs(np.nan_to_num(array.astype(float), posinf=0, neginf=0)).max(initial=0)
+            if problem := compare_arrays(name, have[name], array, 0, _SHARE_OF_LARGEST * largest + 1e-5).problem:
+                return f"{name!r} has {problem}"
+    return None
+
+
+def _named_axes(model: ir.Model, feeds: Values) -> Iterator[tuple[str, ir.Value, int, int]]:
+    """A runtime takes any text for a name, `?` too."""
+    for value in model.graph.inputs:
+        if isinstance(data := feeds.get(str(value.name)), np.ndarray):
+            for axis, (size, real) in enumerate(zip(value.shape or (), data.shape, strict=False)):
+                if isinstance(size, ir.SymbolicDim) and size.value:
+                    yield str(size.value), value, axis, real
+
+
+def _doubtful(subject: AnalysedModel) -> list[ir.Value]:
+    """The inner values that declare a number or a shared name where the analysis has no size in the inputs' terms."""
+    graph, declared = subject.model.graph, subject.analysis.declared
+    known = {size for value in subject.inputs for size in declared_dims(value) or () if isinstance(size, Expr)}
+    return [
+        value
+        for node in graph
+        for value in node.outputs
+        if isinstance(value.type, ir.TensorType)
+        and not value.is_graph_output()
+        and value in declared
+        and any(
+            (isinstance(size, int) or size in known)
+            and (value.shape is None or declared_dims(value)[axis : axis + 1] == (None,))  # type: ignore[index]
+            for axis, size in enumerate(declared[value].shape or ())
+        )
+    ]

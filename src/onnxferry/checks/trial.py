@@ -1,0 +1,299 @@
+"""The trial: runs a model as a user would, at several sizes, and works out the cause of each failure."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from onnxferry.checks import blame
+from onnxferry.checks.observed_sizes import (
+    clashing_axes,
+    differing_output,
+    observed_stale_sizes,
+    with_one_axis_longer,
+)
+from onnxferry.checks.runs import Attempt, Locator, RecordedSession, bare_copy
+from onnxferry.errors import OnnxferryError
+from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.inputs import given_inputs
+from onnxferry.proof.sample_inputs import Sampler, Style
+from onnxferry.proof.search import RECIPES, Draw, describe_feeds, first_draw, further_draws
+from onnxferry.proof.settings import Settings
+from onnxferry.proof.sizes import Sizes
+from onnxferry.proof.trial import INQUIRY_SECONDS
+from onnxferry.rewrites.declarations import StaleSize, stale_sizes
+from onnxferry.runtime import isolation
+from onnxferry.runtime.remote import Values
+from onnxferry.targets.base import Target
+from onnxferry.targets.ort_session import FileSession
+
+# After its first draw: other sizes, all sizes 1 with the other branches, and other sizes again.
+_RECIPES = [replace(recipe, kind="plain") for recipe in RECIPES[:3]]
+# Once the runs have taken this long, nothing optional is tried.
+_ENOUGH_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class TrialSettings:
+    """The inputs that the user gave, and how to make up others."""
+
+    given: Sequence[Values] = ()
+    seed: int = 0
+    dims: Mapping[str, int] | None = None
+    shape: Mapping[str, Sequence[int]] | None = None
+    timeout: float = isolation.DEFAULT_SECONDS
+
+    @staticmethod
+    def of(model: ir.Model, settings: Settings) -> "TrialSettings":
+        given = [given_inputs(model, each, settings.shape) for each in settings.input_sets]
+        return TrialSettings(given, settings.seed, settings.dims, settings.shape, settings.timeout)
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    """A run that failed, with the node of the analysed model at which it did, if that is known."""
+
+    node: ir.Node | None
+    attempt: Attempt
+
+    def __str__(self) -> str:
+        return f"on {describe_feeds(self.attempt.feeds)}: {self.attempt.cause}"
+
+
+@dataclass
+class TrialResult:
+    """All that a trial has seen. The rules in `rules/trial.py` put it into words."""
+
+    #: On how many sets of inputs the model has run.
+    runs: int = 0
+    #: Why it has not run on made-up inputs, where that is not known to be its own fault.
+    not_run: tuple[ir.Node | None, str] | None = None
+    #: Nodes that fail whatever they are given.
+    always: list[FailedRun] = field(default_factory=list)
+    on_given: list[FailedRun] = field(default_factory=list)
+    #: Failures that go with the optimizer off, and those that go without the declared sizes.
+    of_optimizer: list[FailedRun] = field(default_factory=list)
+    of_declarations: list[FailedRun] = field(default_factory=list)
+    #: Symbols that work at one size only, with that size, the others that were tried, and a failure.
+    fixed: list[tuple[str, int, list[int], FailedRun]] = field(default_factory=list)
+    stale: list[StaleSize] = field(default_factory=list)
+    #: How an output differs from that of the model without its declared sizes.
+    wrong_result: str | None = None
+    #: Axes of inputs that share a name with an earlier one, on what inputs they differ, and how that run fails.
+    clashes: list[tuple[ir.Value, int, Attempt]] = field(default_factory=list)
+
+
+def run_trial(
+    model: ir.Model, subject: AnalysedModel, target: Target, session: FileSession, settings: TrialSettings
+) -> TrialResult:
+    """`session` has the model open with default options, and `subject` is its analysed copy."""
+    with ExitStack() as stack:
+        trial = _Trial(model, subject, target, settings, stack, session)
+        try:
+            trial.run()
+        except OnnxferryError as error:
+            if not trial.result.runs:
+                trial.result.not_run = None, f"{str(error).rstrip('.')}."
+        return trial.result
+
+
+class _Trial:
+    def __init__(
+        self,
+        model: ir.Model,
+        subject: AnalysedModel,
+        target: Target,
+        settings: TrialSettings,
+        stack: ExitStack,
+        session: FileSession,
+    ) -> None:
+        self._model, self._subject, self._target, self._settings, self._stack = model, subject, target, settings, stack
+        self._sampler = Sampler(subject, settings.seed, settings.dims, settings.shape)
+        self._session, self._locator = session, Locator(subject, target)
+        self.result = TrialResult()
+
+    def run(self) -> None:
+        self._default.open()
+        for feeds in self._settings.given:
+            self._try_given(feeds)
+        has_loop = any(node.op_type == "Loop" for node in self._subject.nodes)
+        # Made-up inputs may make a Loop endless.
+        with isolation.time_limit(min(self._settings.timeout, INQUIRY_SECONDS) if has_loop else self._settings.timeout):
+            try:
+                self._try_made_up()
+            finally:
+                self.result.runs = sum(attempt.failure is None for attempt in self._default.attempts)
+            self._check_declared_sizes()
+
+    @functools.cached_property
+    def _default(self) -> RecordedSession:
+        return RecordedSession(self._model, self._target, self._stack, optimize=True, session=self._session)
+
+    @functools.cached_property
+    def _bare(self) -> RecordedSession:
+        """The nodes alone: without declared sizes, and without the optimizer."""
+        return self._opened(bare_copy(self._subject), optimize=False)
+
+    @functools.cached_property
+    def _undeclared(self) -> RecordedSession:
+        return self._opened(bare_copy(self._subject), optimize=True)
+
+    def _opened(self, model: ir.Model, *, optimize: bool) -> RecordedSession:
+        session = RecordedSession(model, self._target, self._stack, optimize=optimize)
+        session.open()
+        return session
+
+    @property
+    def _has_time(self) -> bool:
+        return self._default.seconds < _ENOUGH_SECONDS
+
+    def _try_given(self, feeds: Values) -> None:
+        attempt = self._default.attempt(feeds)
+        if attempt.failure is None:
+            self.result.clashes += [(*axis, attempt) for axis in clashing_axes(self._model, feeds)]
+        elif attempt.failure.kind == "hung":
+            self.result.on_given.append(FailedRun(None, attempt))
+        elif failed := self._failure_of_nodes(attempt):
+            if failed.node is not None:
+                self.result.on_given.append(failed)
+            else:
+                # No node is the cause, so the inputs or outputs could not be passed from Python.
+                self.result.not_run = None, f"it fails {failed}"
+
+    def _try_made_up(self) -> None:
+        start = len(self._default.attempts)
+        try:
+            first = first_draw(self._sampler, self._default)
+        except OnnxferryError:
+            if len(self._default.attempts) == start:
+                raise
+            self._explain_no_run(self._default.attempts[start:])
+            return
+        draws = [
+            first,
+            *further_draws(self._sampler, first, _RECIPES if self._has_time else _RECIPES[:1], self._default),
+        ]
+        self._find_fixed_sizes(draws)
+        failures = [attempt for attempt in self._default.attempts[start:] if attempt.failure is not None]
+        # The runtime's words tell the failures apart, and one of each kind is enough.
+        for attempt in {attempt.cause: attempt for attempt in reversed(failures)}.values():
+            if self._has_time and attempt.failure is not None and attempt.failure.kind == "refused":
+                failed = self._failure_of_nodes(attempt)
+                if failed and failed.node is not None and failed.node in self._subject.analysis.conditional:
+                    self._blame(failed, further=[each.feeds for each in failures])
+        self._try_axes_of_one_name(first.feeds)
+
+    def _failure_of_nodes(self, attempt: Attempt) -> FailedRun | None:
+        """Where the nodes alone fail on these inputs. If they do not, the other cause is noted."""
+        bare = self._bare.attempt(attempt.feeds)
+        if bare.failure is not None:
+            return FailedRun(self._locator.node_of(bare), bare)
+        undeclared = self._undeclared.attempt(attempt.feeds)
+        if undeclared.failure is not None:
+            self.result.of_optimizer.append(FailedRun(self._locator.node_of(undeclared), undeclared))
+        elif axes := clashing_axes(self._model, attempt.feeds):
+            self.result.clashes += [(*axis, attempt) for axis in axes]
+        else:
+            self.result.of_declarations.append(FailedRun(None, attempt))
+        return None
+
+    def _explain_no_run(self, attempts: Sequence[Attempt]) -> None:
+        if (last := attempts[-1]).failure is not None and last.failure.kind == "hung":
+            self.result.not_run = None, f"it does not finish {FailedRun(None, last)}"
+            return
+        self._bare.attempts.clear()
+        try:
+            works = first_draw(self._sampler, self._bare)
+        except OnnxferryError:
+            failures = [FailedRun(self._locator.node_of(attempt), attempt) for attempt in self._bare.attempts]
+            places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(self._subject.nodes)}
+            furthest = max(failures, key=lambda failed: places.get(failed.node, -1))
+            if not self._blame(furthest, further=[]):
+                self.result.not_run = furthest.node, f"it fails {furthest}"
+        else:
+            if (attempt := self._default.attempt(works.feeds)).failure is not None:
+                self._failure_of_nodes(attempt)
+
+    def _blame(self, failed: FailedRun, further: Sequence[Values]) -> bool:
+        """Notes the node as one that always fails, if other inputs bear that out. Returns whether they do."""
+        node = failed.node
+        if node is None or (guessed := blame.guessed_sizes(self._sampler, node)) is None:
+            return False
+        if any(other.node is node for other in self.result.always):
+            return True
+        start = self._sampler.sizes.by_axis() | blame.sizes_in(self._sampler, failed.attempt.feeds)
+        probes = [self._bare.attempt(feeds) for feeds in further]
+        for sizes in blame.probing_sizes(self._sampler, node, guessed, start):
+            probes.append(self._bare.attempt(self._with_sizes(failed.attempt.feeds, sizes)))
+            if (failure := probes[-1].failure) is not None and failure.kind == "hung":
+                return False
+        # A run that succeeds has passed the node, unless a branch took it round.
+        if node not in self._subject.analysis.conditional:
+            later = set(self._subject.nodes[self._subject.nodes.index(node) + 1 :])
+            if any(probe.failure is None or self._locator.node_of(probe) in later for probe in probes):
+                return False
+        there = [attempt for attempt in self._bare.attempts if self._locator.node_of(attempt) is node]
+        if blame.fails_at_any_size(self._sampler, node, guessed, there):
+            self.result.always.append(failed)
+            return True
+        return False
+
+    def _with_sizes(self, feeds: Values, sizes: Sizes) -> Values:
+        """Inputs that keep their shapes keep their values too, so that the same branches are taken."""
+        made = self._sampler.feeds(next(self._sampler.sizes.near(sizes)), Style())
+        same = {name for name, data in made.items() if getattr(data, "shape", 0) == getattr(feeds[name], "shape", 0)}
+        return made | {name: feeds[name] for name in same}
+
+    def _find_fixed_sizes(self, draws: Sequence[Draw]) -> None:
+        first = draws[0]
+        assert first.sizes is not None
+        assert first.style is not None
+        seen = [blame.sizes_in(self._sampler, draw.feeds) for draw in draws]
+        stuck = [name for name in seen[0] if name in self._sampler.sizes.free and len({s[name] for s in seen}) == 1]
+        for name in stuck:
+            size, failures = first.sizes[name], {}
+            for sizes in self._other_sizes(first.sizes, name, stuck):
+                if (
+                    not self._has_time
+                    or (attempt := self._default.attempt(self._sampler.feeds(sizes, first.style))).failure is None
+                ):
+                    break
+                failures.setdefault(sizes[name], attempt)
+                if attempt.failure.kind != "refused":
+                    break
+            else:
+                if failed := self._failure_of_nodes(next(iter(failures.values()))):
+                    self.result.fixed.append((name, size, sorted(failures), failed))
+
+    def _other_sizes(self, working: Sizes, name: str, stuck: Sequence[str]) -> Iterator[Sizes]:
+        """The symbol changes alone, with those that the analysis ties to it, and with those of its size."""
+        size, tried = working[name], []
+        alike = [other for other in stuck if working[other] == size]
+        for other in dict.fromkeys([size + 1, 2 * size, 3 * size, size + 32, max(size // 2, 1), 1]):
+            alone = working | {name: other}
+            for sizes in (alone, next(self._sampler.sizes.near(alone)), working | dict.fromkeys(alike, other)):
+                if sizes[name] != size and sizes not in tried:
+                    tried.append(sizes)
+                    yield sizes
+
+    def _try_axes_of_one_name(self, feeds: Values) -> None:
+        """Nothing holds a caller to the names, so the nodes may well be meant for sizes that differ."""
+        for longer in with_one_axis_longer(self._model, feeds):
+            attempt = self._default.attempt(longer) if self._has_time else None
+            # Nearly always a node refuses such inputs, and only the runtime's words spare a load to learn that.
+            if attempt and attempt.failure is not None and "re-use buffer" in attempt.cause:
+                self._failure_of_nodes(attempt)
+
+    def _check_declared_sizes(self) -> None:
+        worked = [attempt.feeds for attempt in self._default.attempts if attempt.failure is None]
+        inputs = [*worked, *(failed.attempt.feeds for failed in self.result.of_declarations)]
+        inputs = [feeds for feeds in inputs if not clashing_axes(self._model, feeds)]
+        with suppress(OnnxferryError):
+            self.result.stale = stale_sizes(self._subject, [blame.sizes_in(self._sampler, feeds) for feeds in inputs])
+            self.result.stale += observed_stale_sizes(self._subject, inputs[:4], self._opened)
+            for feeds in worked[:4] if self.result.stale else ():
+                if cause := differing_output(self._subject, self._default(feeds), self._undeclared(feeds)):
+                    self.result.wrong_result = f"on {describe_feeds(feeds)}, {cause}"
+                    return

@@ -1,0 +1,110 @@
+"""Repairs nodes that are written for another opset than the model's, or that lean on what onnx's checker lacks."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from onnxferry.analysis.forms import form_problems, unknown_attributes
+from onnxferry.errors import listed
+from onnxferry.graph import scopes
+from onnxferry.graph.origins import mark_rewritten
+from onnxferry.graph.schemas import known_opsets, opset_of, standard_schema
+from onnxferry.opsets import moving
+from onnxferry.opsets.table import OLDEST_REACHED
+from onnxferry.rewrites.context import RewriteContext, name_of
+
+
+def opset_of_form(node: ir.Node, opset: int | None) -> int | None:
+    """The nearest other opset in which a standard node has the attributes and the inputs of its op."""
+    if node.domain or opset is None or _fits(node, opset):
+        return None
+    schema = standard_schema(node.op_type, opset)
+    if schema is None or schema.deprecated or _lacks_only_attributes(node, schema):
+        return None
+    reachable = (version for version in known_opsets("") or () if version < opset or opset >= OLDEST_REACHED)
+    return min((v for v in reachable if _fits(node, v)), key=lambda version: abs(version - opset), default=None)
+
+
+def rewrite_forms(job: RewriteContext) -> bool:
+    """Rewrites a node that has the form of another opset for the model's."""
+    inlined, model, opset = job.inline(), job.model, opset_of(job.model)
+    versions = {n: v for n in scopes.nodes(model.graph) if job.is_marked(n) and (v := opset_of_form(n, opset))}
+    if not versions or opset is None:
+        return inlined
+    for node, version in versions.items():
+        node.version = version
+    refused = moving.move_opset(model, opset, job.infer)
+    # A node may have to wait for the types that follow from another one.
+    if len(refused) >= len(versions):
+        moving.require_moved(model, opset, refused)
+    with job.analysed():
+        others = (node for node in scopes.nodes(model.graph) if not node.domain and node not in versions)
+        other = min(versions.values(), key=lambda version: abs(version - opset))
+        both = (node for node in others if _fits(node, other) and _fits(node, opset))
+        unsure = [name_of(node) for node in both if not moving.means_the_same(node, other, opset)]
+    if unsure:
+        job.warnings.append(
+            f"some nodes were written for opset {other}. If {listed(unsure, 4)} were too, they meant something else "
+            f"than they do at the model's opset {opset}: then set its opset back, and use --opset {opset}."
+        )
+    done = (node for node in versions if node not in {item.place for item in refused})
+    return job.note(f"nodes rewritten for opset {opset}", (f"{name_of(n)} from {versions[n]}" for n in done))
+
+
+def _lacks_only_attributes(node: ir.Node, schema: OpSchema) -> bool:
+    """An early opset may have had a default for one, but nothing shows that the node is meant for that opset."""
+    missing = [
+        name for name, declared in schema.attributes.items() if declared.required and name not in node.attributes
+    ]
+    return bool(missing) and len([*form_problems(node, schema), *unknown_attributes(node, schema)]) == len(missing)
+
+
+def _fits(node: ir.Node, opset: int) -> bool:
+    schema = standard_schema(node.op_type, opset)
+    if schema is None or schema.deprecated or any(unknown_attributes(node, schema)) or any(form_problems(node, schema)):
+        return False
+    # From opset 18 a Split into equal parts must count them, which its schema does not tell.
+    is_uncounted = node.op_type == "Split" and not any(node.inputs[1:]) and "num_outputs" not in node.attributes
+    return not (is_uncounted and opset >= 18)
+
+
+def integer_attributes(node: ir.Node, opset: int | None) -> Iterator[ir.Attr]:
+    """In place of each whole number that a node has for a float attribute, the float."""
+    schema = standard_schema(node.op_type, opset or 0, node.domain)
+    for name, given in node.attributes.items() if schema else ():
+        wanted = str(schema.attributes[name].type) if schema and name in schema.attributes else ""
+        if not given.is_ref() and given.type == ir.AttributeType.INT and wanted.endswith(".FLOAT"):
+            yield ir.AttrFloat32(name, float(given.value))
+        elif not given.is_ref() and given.type == ir.AttributeType.INTS and wanted.endswith(".FLOATS"):
+            yield ir.AttrFloat32s(name, [float(number) for number in given.value])
+
+
+def make_attributes_floats(job: RewriteContext) -> bool:
+    """Writes the whole number as a float."""
+    changed = []
+    for node in filter(job.is_marked, scopes.nodes(job.model)):
+        for attribute in list(integer_attributes(node, job.model.opset_imports.get(node.domain))):
+            node.attributes.add(attribute)
+            changed.append(f"{attribute.name} of {name_of(node)}")
+    return job.note("attributes written as floats", changed)
+
+
+def write_out_defaults(model: ir.Model) -> list[ir.Node]:
+    """Gives their defaults to the nodes that onnx infers by their function, since it overlooks them there."""
+    changed = []
+    for node in scopes.nodes(model):
+        schema = standard_schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
+        if schema is None or schema.has_type_and_shape_inference_function:
+            continue
+        for name, declared in schema.attributes.items():
+            if name not in node.attributes and declared.default_value.type:
+                node.attributes.add(ir.serde.deserialize_attribute(declared.default_value))
+                mark_rewritten(node)
+                changed.append(node)
+    return changed
+
+
+def state_defaults(job: RewriteContext) -> bool:
+    """Writes out the defaults of the node's attributes."""
+    return job.note("default attributes written out", dict.fromkeys(map(name_of, write_out_defaults(job.model))))

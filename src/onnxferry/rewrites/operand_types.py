@@ -1,0 +1,235 @@
+"""Repairs nodes whose operands have types that the standard does not allow together. No operand is rounded.
+
+Such a node has no meaning in ONNX. It gets the one that the frameworks give it: it computes in a type that holds all
+of its operands, and a whole number beside a float becomes a float.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx.defs import OpSchema
+
+from onnxferry.analysis.forms import by_parameter, form_problems, type_problem
+from onnxferry.analysis.nodes import infer_node
+from onnxferry.analysis.result import Analysis, TypeAndShape, type_name, type_string
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.constants import constant_array
+from onnxferry.graph.editing import drop_unused, hold_constants
+from onnxferry.graph.origins import inherit_origin, mark_rewritten
+from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.tensors import tensor_of
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
+
+_T = ir.DataType
+_FLOATS = (_T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE)
+_INTEGERS = (_T.BOOL, _T.UINT8, _T.INT8, _T.UINT16, _T.INT16, _T.UINT32, _T.INT32, _T.UINT64, _T.INT64)
+_LARGEST_NARROWED = 2**20
+_NOT_COMPARED = "the original breaks the standard at {}, so no runtime gives results there that could be compared."
+
+
+def common_types(node: ir.Node, opset: int, analysis: Analysis) -> dict[str, ir.DataType] | None:
+    """The type that each of the schema's type variables must take, where that differs. None if there is none."""
+    schema = standard_schema(node.op_type, opset, node.domain)
+    if schema is None or any(form_problems(node, schema)) or any(scopes.bodies(node)):
+        return None
+    results, chosen = {parameter.type_str for parameter in schema.outputs}, {}
+    for variable, (allowed, values) in _groups(node, schema).items():
+        dtypes = {value.dtype for value in values if value.dtype}
+        if len(dtypes) == 1 and type_string(values[0].type) in allowed:
+            continue
+        is_tensors = all(type(value.type) is ir.TensorType for value in values)
+        # The bits of a quantized tensor mean other numbers in another type.
+        is_quantized = ("Linear" in node.op_type or "Integer" in node.op_type) and not dtypes <= set(_FLOATS)
+        if not is_tensors or is_quantized or not dtypes <= {*_FLOATS, *_INTEGERS}:
+            return None
+        family = _FLOATS if dtypes & set(_FLOATS) else _INTEGERS
+        fitting = [each for each in family if all(_holds(each, value, analysis) for value in values)]
+        # Only an operand that is no data may take a type that none has, or a float16 beside a whole number.
+        is_free = variable not in results or len(dtypes) > 1
+        options = [each for each in fitting if each in dtypes] + [each for each in fitting if is_free]
+        if (found := next((each for each in options if type_string(each) in allowed), None)) is None:
+            return None
+        chosen[variable] = found
+    return chosen or None
+
+
+def unify_types(job: RewriteContext) -> bool:
+    """Casts the operands to a type that holds them all, or corrects the Cast that gives one."""
+    inlined = job.inline()
+    outputs = {str(value.name): value.dtype for value in job.model.graph.outputs}
+    b, repaired, touched = job.builder(), [], set[ir.Value]()
+    with job.analysed() as analysis:
+        for node, opset in list(analysis.opsets.items()):
+            schema = standard_schema(node.op_type, opset or 0, node.domain)
+            if schema is None or node in analysis.in_calls or node.graph is None or any(scopes.bodies(node)):
+                continue
+            if node not in analysis.problems and touched.isdisjoint(node.inputs):
+                continue
+            assert opset is not None
+            if type_problem(node, schema) and (chosen := common_types(node, opset, analysis)):
+                repaired.append(node)
+                touched.update(_repair(restart(b, node), node, schema, chosen, analysis, outputs))
+            elif not touched.isdisjoint(node.inputs):
+                touched.update(node.outputs)
+                # The analysis has stopped at the fault, and what follows may have faults of its own.
+                inferred = infer_node(node, opset, [None] * len(node.inputs)).outputs
+                for value, typing in zip(node.outputs, inferred, strict=False):
+                    value.type = typing.type or value.type
+        for value in touched.intersection(job.model.graph.outputs):
+            if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (node := value.producer()):
+                _cast_result(restart(b, node), value, value.dtype or dtype, dtype)
+    if repaired:
+        job.warnings.append(_NOT_COMPARED.format(name_of(repaired[0]) + " and elsewhere" * (len(repaired) > 1)))
+    return job.note("operands of mixed types cast to one", map(name_of, repaired)) or inlined
+
+
+def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
+    """Whether a Cast gives another type than is declared, and all that reads it goes with the declaration.
+
+    A converter to float16 that changes all declarations and weights, and overlooks a Cast, leaves that.
+    """
+    node, declared = value.producer(), analysis.declared[value].type
+    if node is None or node.op_identifier()[:2] != ("", "Cast") or node in analysis.in_calls:
+        return False
+    to = node.attributes.get("to")
+    if to is None or to.value not in _FLOATS or type(declared) is not ir.TensorType:
+        return False
+    beside = {declared.dtype} if value.is_graph_output() else set()
+    for reader, place in value.uses():
+        schema = standard_schema(reader.op_type, analysis.opsets.get(reader) or 0, reader.domain)
+        if schema is None or not schema.inputs:
+            continue
+        variable = schema.inputs[min(place, len(schema.inputs) - 1)].type_str
+        for parameter, other in [
+            *by_parameter(schema.inputs, reader.inputs),
+            *by_parameter(schema.outputs, reader.outputs),
+        ]:
+            kind = analysis.declared.get(other, TypeAndShape()).type or other.type
+            if other is not value and parameter.type_str == variable and parameter.is_homogeneous and kind:
+                beside.add(kind.dtype)
+    return declared.dtype in _FLOATS and declared.dtype != to.value and beside == {declared.dtype}
+
+
+def correct_casts(job: RewriteContext) -> bool:
+    """Makes the Cast give the declared type, which its readers need."""
+    nodes = [node for node in scopes.nodes(job.model.graph) if job.is_marked(node) and node.outputs[0].dtype]
+    for node in nodes:
+        node.attributes.add(ir.AttrInt64("to", int(node.outputs[0].dtype or 0)))
+        mark_rewritten(node)
+    if nodes:
+        job.warnings.append(_NOT_COMPARED.format(name_of(nodes[0]) + " and elsewhere" * (len(nodes) > 1)))
+    return job.note(
+        "stale casts corrected", (f"{name_of(node)} to {type_name(node.outputs[0].type)}" for node in nodes)
+    )
+
+
+def _groups(node: ir.Node, schema: OpSchema) -> dict[str, tuple[Sequence[str], list[ir.Value]]]:
+    """The inputs that must have one type, with the types that they may have."""
+    values, allowed = defaultdict(list), {}
+    for parameter, value in by_parameter(schema.inputs, node.inputs):
+        if parameter.is_homogeneous and type_string(value.type):
+            # Inputs of one fixed type, such as `tensor(int64)`, have nothing to do with each other.
+            variable = parameter.name if "(" in parameter.type_str else parameter.type_str
+            values[variable].append(value)
+            allowed[variable] = list(parameter.types)
+    return {variable: (allowed[variable], group) for variable, group in values.items()}
+
+
+def _holds(dtype: ir.DataType, value: ir.Value, analysis: Analysis) -> bool:
+    """Whether the type holds each number that the operand can have. Whole numbers count as held by float32."""
+    own = value.dtype
+    assert own is not None
+    if own in (dtype, _T.BOOL):
+        return True
+    if (array := _known_elements(value, analysis)) is not None and dtype != _T.BOOL:
+        with np.errstate(all="ignore"):
+            narrow = array.astype(dtype.numpy())
+        if np.array_equal(narrow.astype(array.dtype), array) and np.array_equal(narrow < 0, array < 0):
+            return True
+    if dtype in _FLOATS:
+        return dtype.bitwidth > own.bitwidth if own in _FLOATS else dtype.bitwidth >= min(2 * own.bitwidth, 32)
+    return bool(np.can_cast(own.numpy(), dtype.numpy()))
+
+
+def _known_elements(value: ir.Value, analysis: Analysis) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]] | None:
+    if (node := value.producer()) is not None and node.op_identifier()[:2] == ("", "ConstantOfShape"):
+        fill = node.attributes.get("value")
+        return np.zeros(1, np.float32) if fill is None else None if fill.is_ref() else fill.as_tensor().numpy()
+    known = analysis.array(value)
+    return constant_array(value, _LARGEST_NARROWED) if known is None else known
+
+
+def _repair(
+    b: Builder,
+    node: ir.Node,
+    schema: OpSchema,
+    chosen: dict[str, ir.DataType],
+    analysis: Analysis,
+    public: dict[str, ir.DataType | None],
+) -> Iterator[ir.Value]:
+    """Yields the values that its readers now read."""
+    graph, groups, read = node.graph, _groups(node, schema), list(node.inputs)
+    assert graph is not None
+    meant = {variable: _meant_type(groups[variable][1], dtype, analysis) for variable, dtype in chosen.items()}
+    for place, value in enumerate(read):
+        parameter = schema.inputs[min(place, len(schema.inputs) - 1)]
+        if (
+            value is not None
+            and value.dtype
+            and (dtype := chosen.get(parameter.type_str) or chosen.get(parameter.name))
+        ):
+            node.replace_input_with(place, _converted(b, value, dtype))
+    graph.insert_before(node, b.nodes)
+    hold_constants(graph, b.constants)
+    inherit_origin(b.nodes, node)
+    mark_rewritten(node)
+    drop_unused(read)
+    inferred = infer_node(node, analysis.opsets[node] or 1, [None] * len(node.inputs)).outputs
+    for (parameter, value), typing in zip(by_parameter(schema.outputs, node.outputs), inferred, strict=False):
+        declared = public.get(str(value.name)) or ((kind := analysis.declared[value].type) and kind.dtype)
+        value.type = typing.type
+        dtype = chosen.get(parameter.type_str)
+        if dtype and value.name and (wanted := declared or meant[parameter.type_str]) != dtype:
+            yield _cast_result(restart(b, node), value, dtype, wanted)
+        else:
+            yield value
+
+
+def _meant_type(values: Sequence[ir.Value], common: ir.DataType, analysis: Analysis) -> ir.DataType:
+    """The result has the type of the floats that are data, as a framework's has beside constants and whole numbers."""
+    data = {value.dtype for value in values if value.dtype in _FLOATS and _known_elements(value, analysis) is None}
+    return (len(data) == 1 and data.pop()) or common
+
+
+def _converted(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    if value.dtype == dtype:
+        return value
+    if (array := constant_array(value, _LARGEST_NARROWED)) is not None:
+        return b.constant(array, dtype)
+    node = value.producer()
+    if node is not None and node.op_identifier()[:2] == ("", "ConstantOfShape") and dtype != _T.BFLOAT16:
+        fill = node.attributes.get("value")
+        if fill is None or not fill.is_ref():
+            number = np.zeros(1) if fill is None else fill.as_tensor().numpy()
+            made = b.ConstantOfShape(node.inputs[0], value=tensor_of(number.astype(dtype.numpy()), "value"))
+            made.dtype = dtype
+            return made
+    return b.cast(value, dtype)
+
+
+def _cast_result(b: Builder, value: ir.Value, computed: ir.DataType, wanted: ir.DataType) -> ir.Value:
+    """Puts a Cast after a node's output, which takes over its name and its readers."""
+    node, stand_in = value.producer(), ir.Value(name="", type=ir.TensorType(computed))
+    assert node is not None
+    assert node.graph is not None
+    result = b.cast(stand_in, wanted)
+    result.name, value.name = value.name, result.name
+    result.shape, value.type = value.shape, ir.TensorType(computed)
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    stand_in.replace_all_uses_with(value)
+    node.graph.insert_after(node, b.nodes)
+    inherit_origin(b.nodes, node)
+    return result

@@ -1,0 +1,70 @@
+"""Moves the int8 operands of a quantized op to uint8, which every runtime has.
+
+A quantized number is its distance from its zero point. So adding 128 to both changes nothing, and a result that
+saturates does so at the same place.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
+from onnxferry.graph.constants import constant_array
+from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
+
+_INT8, _UINT8, _INT32 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32
+# The place of each quantized operand with that of its zero point. The result's zero point has no operand.
+_QLINEAR, _INTEGER = ((0, 2), (3, 5), (None, 7)), ((0, 2), (1, 3))
+_PLACES = {"QLinearConv": _QLINEAR, "QLinearMatMul": _QLINEAR, "ConvInteger": _INTEGER, "MatMulInteger": _INTEGER}
+
+
+def unsigned_types(node: ir.Node) -> tuple[list[object], list[object]] | None:
+    """The types of the inputs and outputs of a quantized node with uint8 for int8. None for any other node."""
+    if node.domain or node.op_type not in _PLACES or all(v is None or v.dtype != _INT8 for v in node.inputs):
+        return None
+    inputs, outputs = (
+        [value and (ir.TensorType(_UINT8) if value.dtype == _INT8 else value.type) for value in side]
+        for side in (node.inputs, node.outputs)
+    )
+    return list(inputs), list(outputs)
+
+
+def unify_signs(job: RewriteContext) -> bool:
+    """Moves its int8 operands and their zero points by 128 to uint8, which keeps every number."""
+    inlined, b = job.inline(), job.builder()
+    with job.analysed():
+        nodes = [node for node in scopes.nodes(job.model.graph) if job.is_marked(node) and unsigned_types(node)]
+        for node in nodes:
+            graph, read = node.graph, list(node.inputs)
+            assert graph is not None
+            replace_node(node, restart(b, node), [_in_uint8(b, node)])
+            hold_constants(graph, b.constants)
+            drop_unused(read)
+    return job.note("int8 operands moved to uint8", map(name_of, nodes)) or inlined
+
+
+def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:
+    inputs: list[ir.Value | None] = list(node.inputs)
+    is_signed_result = False
+    for operand, zero in _PLACES[node.op_type]:
+        inputs += [None] * (zero + 1 - len(inputs))
+        if (value := inputs[zero if operand is None else operand]) is None or value.dtype != _INT8:
+            continue
+        if operand is None:
+            is_signed_result = True
+        else:
+            inputs[operand] = _moved(b, value, _UINT8)
+        inputs[zero] = _moved(b, inputs[zero] or b.constant(0, _INT8), _UINT8)
+    while inputs[-1] is None:
+        inputs.pop()
+    result = b.op(node.op_type, *inputs, **node.attributes)
+    result.dtype = _UINT8 if node.op_type.startswith("QLinear") else _INT32
+    return _moved(b, result, _INT8) if is_signed_result else result
+
+
+def _moved(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    step = 128 if dtype == _UINT8 else -128
+    if (array := constant_array(value)) is not None:
+        return b.constant(array.astype(np.int16) + step, dtype)
+    return b.cast(b.Add(b.cast(value, _INT32), step), dtype)

@@ -1,0 +1,254 @@
+"""Frees the sizes that tracing has left in a Reshape, where the model declares them dynamic.
+
+At the traced sizes each Reshape asks for the shape that it asked for before, so the results there stay the same. A
+size is freed only if its place in the new shape follows from the order of the elements, and if no node that is left
+demands the traced value.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.operands import as_size
+from onnxferry.analysis.result import Analysis, dims, shape_text
+from onnxferry.analysis.symbolic import Expr, Size, evaluate, exact_quotient, symbol
+from onnxferry.analysis.walk import analyse
+from onnxferry.errors import listed
+from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder, Operand
+from onnxferry.graph.editing import drop_unused, hold_constants
+from onnxferry.graph.origins import inherit_origin, mark_rewritten, source_of, tracked_copy
+from onnxferry.ops.registry import Registry
+from onnxferry.proof.sizes import Sizes
+from onnxferry.rewrites.context import RewriteContext, name_of
+
+# Each round frees the Reshapes that the one before has uncovered.
+_MOST_ROUNDS = 100
+
+
+@dataclass(frozen=True)
+class FreedShape:
+    have: tuple[Size, ...]
+    asked: tuple[Size, ...]
+    wanted: tuple[Size, ...]
+    #: The symbols that it gains, with their traced values.
+    traced: Sizes
+
+
+def freed_shapes(model: ir.Model, analysis: Analysis, registry: Registry) -> dict[ir.Node, FreedShape]:
+    """For each Reshape of the main graph that holds a traced size. `analysis` is of the model or of a copy."""
+    refused: set[str] = set()
+    while any(_traced_values(analysis, {}, refused)):
+        changes, traced, stuck = _attempt(model, registry, refused)
+        if not stuck:
+            return changes
+        refused |= stuck
+        if traced.keys() <= refused:
+            break
+    return {}
+
+
+def free_sizes(job: RewriteContext) -> bool:
+    """Makes the Reshape follow the size."""
+    copy = tracked_copy(job.model)
+    changes = freed_shapes(job.model, analyse(copy, job.registry), job.registry)
+    b = job.builder()
+    for node, change in changes.items():
+        _apply(b, node, change)
+    if traced := {name: size for change in changes.values() for name, size in change.traced.items()}:
+        sizes = listed(f"{name} = {size}" for name, size in traced.items())
+        job.warnings.append(f"the original runs only at {sizes}, so no other size can be compared with it.")
+    return job.note(
+        "traced sizes freed", (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
+    )
+
+
+def _attempt(
+    model: ir.Model, registry: Registry, refused: Collection[str]
+) -> tuple[dict[ir.Node, FreedShape], Sizes, set[str]]:
+    """Frees a copy. Returns the changes, the traced sizes, and those of them that some node still demands."""
+    copy, traced = tracked_copy(model), Sizes()
+    changes: dict[ir.Node, FreedShape] = {}
+    b = Builder(scopes.taken_names(copy))
+    for _ in range(_MOST_ROUNDS):
+        analysis = analyse(copy, registry)
+        traced |= _traced_values(analysis, traced, refused)
+        reshapes = (node for node in copy.graph if node.op_identifier()[:2] == ("", "Reshape"))
+        found = {node: change for node in reshapes if (change := _freed(node, analysis, traced))}
+        if not found:
+            break
+        for node, change in found.items():
+            _apply(b, node, change)
+            source = source_of(node)
+            assert source is not None
+            # A Reshape may gain one symbol in one round, and another in the next.
+            first = changes.get(source, change)
+            changes[source] = FreedShape(change.have, first.asked, change.wanted, first.traced | change.traced)
+    else:
+        return {}, traced, set(traced)
+    stuck = {name for name, size in traced.items() if _broken(analysis, traced | {name: 2 * size + 1})}
+    return changes, traced, set(traced) if analysis.problems or _broken(analysis, traced) else stuck
+
+
+def _broken(analysis: Analysis, sizes: Sizes) -> bool:
+    return any(not constraint.assumed for _, constraint in analysis.violations(sizes))
+
+
+def _traced_values(analysis: Analysis, known: Sizes, refused: Collection[str]) -> Sizes:
+    """The one value that a node allows a symbol of the inputs, where two sizes must be equal."""
+    found = dict(known)
+    for node, constraints in analysis.constraints.items():
+        for constraint in constraints if node not in analysis.conditional else ():
+            if constraint.relation != "equal to" or constraint.assumed:
+                continue
+            gap = constraint.left - constraint.right
+            # Symbols that only a run tells are numbered, and those of unnamed axes hold their input's name.
+            if not isinstance(gap, Expr) or () not in gap.terms or any(name[1:].isdecimal() for name in gap.symbols):
+                continue
+            guesses = _by_position(node, analysis) if node.op_type == "Reshape" else {}
+            for guess in ({}, guesses, dict(list(guesses.items())[:-1])):
+                if solved := _solved(gap, guess | found):
+                    found = solved
+                    break
+            else:
+                # The other symbols have no one value, as those of an image before a dense layer have not.
+                found = {name: 1 for name in list(guesses)[:1] if guesses[name] == 1} | found
+    return {name: size for name, size in found.items() if name not in refused}
+
+
+def _by_position(node: ir.Node, analysis: Analysis) -> Sizes:
+    """The leading symbols of a Reshape's input, each with what is asked for on the same axis."""
+    guesses = {}
+    for size, asked in zip(dims(node.inputs[0]) or (), _asked(node, analysis) or (), strict=False):
+        if not (isinstance(size, Expr) and size.name and isinstance(asked, int) and asked > 0):
+            break
+        guesses[size.name] = asked
+    return guesses
+
+
+def _solved(gap: Expr, sizes: Sizes) -> Sizes | None:
+    """With the value of the one symbol that is missing, at which `gap` is 0, if it is linear in that symbol."""
+    missing = sorted(gap.symbols - sizes.keys())
+    if len(missing) != 1:
+        return sizes if evaluate(gap, sizes) == 0 else None
+    zero, one, far = (evaluate(gap, sizes | {missing[0]: size}) for size in (0, 1, 1000))
+    if zero is None or one is None or one == zero or far != zero + 1000 * (one - zero) or zero % (zero - one):
+        return None
+    return sizes | {missing[0]: size} if (size := zero // (zero - one)) > 0 else None
+
+
+def _asked(node: ir.Node, analysis: Analysis) -> list[Size] | None:
+    operand = node.inputs[1] if len(node.inputs) == 2 and node not in analysis.problems else None
+    array = None if operand is None else analysis.contents.get(operand, analysis.array(operand))
+    sizes = [None] if array is None else [as_size(item) for item in array.ravel().tolist()]
+    return None if None in sizes else [size for size in sizes if size is not None]
+
+
+def _freed(node: ir.Node, analysis: Analysis, traced: Sizes) -> FreedShape | None:
+    asked, shape, result = _asked(node, analysis), dims(node.inputs[0]), dims(node.outputs[0])
+    if asked is None or shape is None or result is None:
+        return None
+    have, now = ([size for size in sizes if size is not None] for sizes in (shape, result))
+    # A size of -1 takes up whatever the others leave out.
+    stated = {name for size, own in zip(now, asked, strict=True) if own != -1 for name in _symbols(size)}
+    fixed = [evaluate(size, traced) for size in now]
+    wanted = [size if own != -1 or n is None else n for size, own, n in zip(now, asked, fixed, strict=True)]
+    if not any(name in traced and name not in stated for size in have for name in _symbols(size)):
+        return None
+    gained: Sizes = {}
+    for name, axis in _placed(have, fixed, traced, stated):
+        if axis is None or (rest := exact_quotient(wanted[axis], traced[name])) is None:
+            return None
+        wanted[axis], gained[name] = rest * symbol(name), traced[name]
+    for axis, own in enumerate(asked):
+        others = math.prod(size for place, size in enumerate(wanted) if place != axis)
+        if own == -1 and (rest := exact_quotient(math.prod(have), others)) is not None:
+            wanted[axis] = rest
+    if wanted == now or not gained:
+        return None
+    return FreedShape(tuple(have), tuple(asked), tuple(wanted), gained)
+
+
+def _placed(
+    have: list[Size], fixed: list[int | None], traced: Sizes, stated: set[str]
+) -> Iterator[tuple[str, int | None]]:
+    """Each traced symbol of the input, with the axis of the result that holds its elements. None if that is unclear.
+
+    An axis spans a range of the running product of the sizes. A symbol goes where its own range lies.
+    """
+    known = list(itertools.takewhile(lambda size: size is not None, fixed))
+    ends = list(itertools.accumulate(known, lambda a, b: a * b, initial=1))  # type: ignore[operator]
+    start, free = 1, list(range(len(known)))
+    for size in have:
+        if (length := evaluate(size, traced)) is None:
+            return
+        end, names = start * length, sorted(_symbols(size) - stated)
+        within = [axis for axis in free if start <= ends[axis] and ends[axis + 1] <= end]  # type: ignore[operator]
+        around = [axis for axis in range(len(known)) if start % ends[axis] == 0 and ends[axis + 1] % end == 0]  # type: ignore[operator]
+        is_product = isinstance(exact_quotient(size, math.prod(map(symbol, _symbols(size)))), int)
+        for name in names:
+            equal = [axis for axis in within if known[axis] == traced[name]]
+            if not is_product or (len(equal) > 1 and len(names) > 1 and traced[name] != 1):
+                yield name, None
+            elif equal:
+                free.remove(equal[0])
+                within.remove(equal[0])
+                yield name, equal[0]
+            else:
+                # A size of 1 between two axes could belong to either.
+                wide = [axis for axis in around if known[axis] != 1]
+                yield name, wide[0] if wide else None
+        if size == 1 and within:
+            free.remove(within[0])
+        start = end
+
+
+def _symbols(size: Size) -> frozenset[str]:
+    return size.symbols if isinstance(size, Expr) else frozenset()
+
+
+def _apply(b: Builder, node: ir.Node, change: FreedShape) -> None:
+    graph, old = node.graph, node.inputs[1]
+    assert graph is not None
+    b.restart(f"{name_of(node)}.")
+    copies = not node.attributes.get_int("allowzero", 0)
+    sizes: list[Size] = [
+        0 if copies and isinstance(size, Expr) and change.have[axis : axis + 1] == (size,) else size
+        for axis, size in enumerate(change.wanted)
+    ]
+    if open_axes := [axis for axis, size in enumerate(sizes) if isinstance(size, Expr)]:
+        sizes[next((axis for axis in open_axes if change.asked[axis] == -1), open_axes[-1])] = -1
+    if all(isinstance(size, int) for size in sizes):
+        shape = b.constant(sizes, ir.DataType.INT64)
+    else:
+        shape = b.Concat(*(_computed(b, node, change, axis, size) for axis, size in enumerate(sizes)), axis=0)
+    node.replace_input_with(1, shape)
+    graph.insert_before(node, b.nodes)
+    hold_constants(graph, b.constants)
+    inherit_origin(b.nodes, node)
+    mark_rewritten(node)
+    drop_unused([old])
+
+
+def _computed(b: Builder, node: ir.Node, change: FreedShape, axis: int, size: Size) -> Operand:
+    """One size as a vector: what was asked for, with each traced factor replaced by the size of an input."""
+    if isinstance(size, int):
+        return np.array([size], np.int64)
+    assert node.graph is not None
+    if size in change.have:
+        return b.Gather(b.Shape(node.inputs[0]), [change.have.index(size)])
+    names = sorted(size.symbols & change.traced.keys())
+    value = b.Gather(b.Shape(node.inputs[0]) if change.asked[axis] == 0 else node.inputs[1], [axis])
+    for name in names:
+        source, place = next(
+            (each, place)
+            for each in node.graph.inputs
+            for place, own in enumerate(dims(each) or ())
+            if own == symbol(name) or name == f"?{each.name}[{place}]"
+        )
+        value = b.Mul(b.Div(value, [change.traced[name]]), b.Gather(b.Shape(source), [place]))
+    return value
