@@ -39,12 +39,14 @@ def test_every_node_of_every_case_is_in_each_form(case, capfd):
             yield from (name for attribute in node.attribute for name in names(attribute.g))
 
     view = onnxferry.view(case / "model.onnx", findings=())
-    tree, paths = str(view), [box.get("path", "") for box in data_of(view)["boxes"]]
+    boxes = data_of(view)["boxes"]
+    tree, paths = str(view), [box.get("path", "") for box in boxes]
+    is_all_unfolded = all("open" in box for box in boxes if "sheet" in box)
     titles = [title.text for title in ET.fromstring(view.svg()).iter(f"{SVG}title")]
     for name in names(onnx.load(case / "model.onnx", load_external_data=False).graph):
         assert name in tree
         assert any(path.endswith(name) for path in paths)
-        assert any(title.endswith(name) for title in titles) or "lbann" in case.name
+        assert any(title.endswith(name) for title in titles) or not is_all_unfolded
     assert capfd.readouterr() == ("", "")
 
 

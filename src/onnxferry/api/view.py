@@ -14,6 +14,7 @@ from onnxferry.api.check import check
 from onnxferry.api.formats import is_lbann
 from onnxferry.checks.findings import Finding
 from onnxferry.checks.sanitize_proto import load_sanitized
+from onnxferry.debug.trace.command_line import command_line
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view.views import View, is_page
 from onnxferry.debug.watcher import MAX_ITERATIONS
@@ -130,7 +131,10 @@ def view(
         marks += check(model if path == file else opened, target, ops=ops).findings
     elif findings is None and file is not None:
         marks += _default_findings(file, opened, ops)
-    drawn = View(opened, load_registry(ops), path.absolute().name if path else "model", marks, recorded)
+    title = path.absolute().name if path else "model"
+    arguments = command_line(model, None, ops, None) if path == file else ()
+    named = files_in(model, inputs, compare_model, ops, reader, weights)
+    drawn = View(opened, load_registry(ops), title, marks, recorded, arguments, named)
     if out is not None:
         drawn.save(out)
     return drawn

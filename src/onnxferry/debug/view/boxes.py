@@ -1,8 +1,9 @@
 """What a view is made of: boxes within boxes, and the values that run between them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
@@ -12,8 +13,12 @@ from onnxferry.graph.origins import Origin
 #: Those from "model" on hold other boxes.
 BoxKind = Literal[
     "node", "custom", "input", "output", "carried", "weight", "undefined",
-    "model", "control", "branch", "function", "layer", "section",
+    "model", "control", "branch", "function", "layer", "module", "repeat", "section", "ends",
 ]  # fmt: skip
+#: The boxes that stand for a graph's inputs and outputs.
+ENDS = ("input", "output", "carried", "ends")
+#: The boxes that only fold others away.
+GROUPS = ("module", "repeat", "section", "ends")
 #: "captured" crosses into a body that is not handed the value. "carried" runs back up, to the next iteration.
 Line = Literal["plain", "captured", "carried", "condition"]
 
@@ -32,6 +37,15 @@ class Wire:
     argument: "Wire | None" = None
 
 
+class Body(NamedTuple):
+    """A graph that a node holds."""
+
+    place: Origin
+    captures: list[Wire]
+    #: Each as it starts, as an iteration receives it, as that hands it on, and as it ends.
+    carries: list[list[Wire | None]]
+
+
 @dataclass(eq=False)
 class Box:
     kind: BoxKind
@@ -45,6 +59,11 @@ class Box:
     node: ir.Node | None = None
     #: The graph whose nodes it holds.
     graph: ir.Graph | None = None
+    bodies: list[Body] = field(default_factory=list)
+    #: A module's whole name, such as `encoder/layer.3`.
+    module: str = ""
+    #: How many Constant nodes have no box, and are counted with this one, their first reader.
+    constants: int = 0
     #: Each with the name that the op has for it.
     reads: list[tuple[str, Wire]] = field(default_factory=list)
     writes: list[tuple[str, Wire]] = field(default_factory=list)
@@ -54,6 +73,8 @@ class Box:
     #: For a body's input or output, the edge of the body at which it is drawn.
     side: Literal["top", "bottom"] | None = None
     is_open: bool = False
+    #: Whether it is a Loop, Scan or SequenceMap whose iterations a trace sees.
+    is_loop: bool = False
 
     def add(self, child: "Box") -> "Box":
         child.parent = self
@@ -71,8 +92,14 @@ class Box:
         """From the outermost box down to this one."""
         return [*(self.parent.lineage() if self.parent else ()), self]
 
+    def ops(self) -> Counter[str]:
+        """The op types of the nodes within it. Those of a function count in each call."""
+        within = [box for child in self.children for box in child.walk()]
+        ops = Counter(str(box.node.op_type) for box in within if box.node is not None)
+        return ops + Counter(Constant=sum(box.constants for box in within))
+
     def node_count(self) -> int:
-        return sum(box.node is not None for box in self.walk()) - (self.node is not None)
+        return self.ops().total()
 
 
 @dataclass
@@ -88,3 +115,13 @@ class Scene:
             for source in wire.sources:
                 yield from ((source, target, wire, line) for target, line in wire.targets)
         yield from ((received, returned, wire, "carried") for received, returned, wire in self.returns)
+
+    def sibling_links(self, least: int) -> dict[Box, list[tuple[Box, Box]]]:
+        """For each box of more than `least` children, the pairs of them from the first of which a value runs."""
+        pairs: dict[Box, dict[tuple[Box, Box], None]] = {b: {} for b in self.root.walk() if len(b.children) > least}
+        for source, target, _, line in self.links() if pairs else ():
+            steps = zip(source.lineage(), target.lineage(), strict=False)
+            start, end = next(((one, other) for one, other in steps if one is not other), (self.root, self.root))
+            if start.parent in pairs and start.parent is not None and line != "carried":
+                pairs[start.parent][start, end] = None
+        return {holder: list(found) for holder, found in pairs.items()}

@@ -1,5 +1,6 @@
 """What a view says of nodes and weights."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnxferry.debug.series import measure, number
 from onnxferry.errors import OnnxferryError
@@ -17,11 +19,12 @@ from onnxferry.graph.tensors import array_of
 from onnxferry.ops import manual
 from onnxferry.ops.definition import Op
 from onnxferry.ops.registry import Registry
+from onnxferry.runtime.feeds import describe_type
 
 #: A larger weight is not read for its statistics.
 LARGEST_READ_BYTES = 2**30
 _SHOWN_IN_BOX, _SHOWN_IN_PANEL, _LONGEST_TEXT = 4, 32, 2000
-_MOST_ROWS, _BINS, _CHUNK = 5, 32, 2**20
+_FIRST_SHOWN, _MOST_ROWS, _BINS, _CHUNK = 8, 5, 32, 2**20
 # What reading a damaged tensor can raise.
 _DAMAGE = OnnxferryError, ValueError, TypeError, OSError
 
@@ -49,7 +52,7 @@ def _padded(parameters: Sequence[Any], count: int) -> list[str]:
 
 
 def weight_rows(weights: list[tuple[str, ir.Value]]) -> list[str]:
-    """Such as `scale, B [64]` and `axes = [0]`."""
+    """Such as `scale, B float32[64]` and `axes = [0]`."""
     runs = itertools.groupby(weights, lambda weight: _in_short(weight[1]))
     rows = [f"{', '.join(name for name, _ in run if name)} {short}".lstrip() for short, run in runs]
     return rows if len(rows) <= _MOST_ROWS else [*rows[: _MOST_ROWS - 1], "and more"]
@@ -62,8 +65,18 @@ def _in_short(value: ir.Value) -> str:
             return f"= {_literal(array_of(tensor).tolist(), digits=3)}"
         except _DAMAGE:
             pass
-    sizes = value.shape if tensor is None else tensor.shape
-    return f"[{', '.join(map(str, sizes or ()))}]"
+    return describe_type(value) if tensor is None else _type_of(tensor)
+
+
+def _type_of(tensor: ir.TensorProtocol) -> str:
+    return describe_type(ir.Value(type=ir.TensorType(tensor.dtype), shape=tensor.shape))
+
+
+def _values(array: NDArray[Any]) -> list[str]:
+    """All of them in their shape, or the first few."""
+    if 0 < array.size <= _SHOWN_IN_PANEL:
+        return ["values", _literal(array.tolist())]
+    return ["first values", _literal(array.flat[:_FIRST_SHOWN].tolist(), digits=4)]
 
 
 def weight_facts(tensor: ir.TensorProtocol) -> dict[str, Any]:
@@ -74,10 +87,10 @@ def weight_facts(tensor: ir.TensorProtocol) -> dict[str, Any]:
         array = array_of(tensor)
     except _DAMAGE as error:
         return {"facts": [["unreadable", str(error)]]}
-    facts = [["values", _literal(array.tolist())]] if array.size <= _SHOWN_IN_PANEL else []
+    facts = [_values(array)]
     if array.size <= 1 or array.dtype.kind in "Oc":
-        return {"facts": facts or [["first values", _literal(array.ravel()[:_SHOWN_IN_PANEL].tolist())]]}
-    low, high, total, count, nonfinite = (column[0].item() for column in measure([array])[1])
+        return {"facts": facts}
+    low, high, total, count, nonfinite = (column[0].item() for column in measure([array])[1][:5])
     facts += [["elements", f"{array.size:,}"], *([["NaN or infinite", f"{nonfinite:,}"]] if nonfinite else [])]
     if not count:
         return {"facts": facts}
@@ -117,7 +130,11 @@ def _attribute(attribute: ir.Attr) -> str:
     if attribute.is_ref():
         return f"the caller's {attribute.ref_attr_name}"
     if attribute.type == ir.AttributeType.TENSOR:
-        return _in_short(ir.Value(const_value=attribute.value)).removeprefix("= ")
+        tensor = attribute.value
+        with contextlib.suppress(*_DAMAGE):
+            if 0 < tensor.size <= _SHOWN_IN_PANEL:
+                return f"{_type_of(tensor)} = {_values(array_of(tensor))[1]}"
+        return f"a tensor, {_type_of(tensor)}"
     return _literal(attribute.value)[:_LONGEST_TEXT]
 
 

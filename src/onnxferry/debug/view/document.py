@@ -3,34 +3,42 @@
 import base64
 import hashlib
 import json
-import math
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from html import escape
 from string import Template
 from typing import Any
 
 from onnxferry import progress
-from onnxferry.debug.series import Range, Series, number
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view import geometry
-from onnxferry.debug.view.boxes import Box, Scene, Wire
+from onnxferry.debug.view.boxes import Body, Box, Scene, Wire
 from onnxferry.debug.view.cards import clipped, label_of
 from onnxferry.debug.view.details import attributes_of, op_manual, weight_facts, weight_of
 from onnxferry.debug.view.dot import SPACING
 from onnxferry.debug.view.picture import asset
+from onnxferry.debug.view.privacy import PathRemover
+from onnxferry.debug.view.recorded import Recorded
 from onnxferry.debug.view.sheets import Layout, Sheet
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
-from onnxferry.graph.origins import Origin
 from onnxferry.graph.schemas import qualified
 from onnxferry.ops.registry import Registry, is_custom
+from onnxferry.runtime.control import can_step_through
 
-_SCRIPTS = ("model.js", "geometry.js", "steps.js", "drawing.js", "panel.js", "camera.js", "controls.js")
+_SCRIPTS = "model geometry steps drawing chart panel camera controls search stepper address"
 
 
-def document(scene: Scene, layout: Layout, registry: Registry, trace: Trace | None) -> str:
-    data = json.dumps(_Data(scene, layout, registry, trace).whole(), separators=(",", ":"), default=str)
-    script = "\n".join(['"use strict";', *map(asset, _SCRIPTS)])
+def document(
+    scene: Scene,
+    layout: Layout,
+    registry: Registry,
+    trace: Trace | None,
+    shareable: PathRemover,
+    arguments: Sequence[str],
+) -> str:
+    whole = _Data(scene, layout, registry, trace, shareable).whole() | {"arguments": arguments or None}
+    data = json.dumps(whole, separators=(",", ":"), default=str)
+    script = "\n".join(['"use strict";', *(asset(f"{name}.js") for name in _SCRIPTS.split())])
     return Template(asset("page.html")).substitute(
         title=escape(clipped(scene.root.title, 200)),
         style=asset("graph.css") + asset("page.css"),
@@ -42,12 +50,14 @@ def document(scene: Scene, layout: Layout, registry: Registry, trace: Trace | No
 
 
 class _Data:
-    def __init__(self, scene: Scene, layout: Layout, registry: Registry, trace: Trace | None) -> None:
-        self._scene, self._layout, self._registry, self._trace = scene, layout, registry, trace
+    def __init__(
+        self, scene: Scene, layout: Layout, registry: Registry, trace: Trace | None, shareable: PathRemover
+    ) -> None:
+        self._shareable = shareable
+        self._scene, self._layout, self._registry = scene, layout, registry
         self._boxes = {box: index for index, box in enumerate(scene.root.walk())}
         self._wires = {wire: index for index, wire in enumerate(scene.wires)}
-        self._recorded = trace.by_place() if trace else {}
-        self._tracks = {place: index for index, place in enumerate(self._recorded)}
+        self._recorded = trace and Recorded(trace, self._boxes, shareable)
         self._manuals: dict[str, Any] = {}
 
     def whole(self) -> dict[str, Any]:
@@ -56,6 +66,7 @@ class _Data:
         with progress.task("Reading the weights", sum(tensor.size for tensor in weights.values())) as advance:
             for value, tensor in weights.items():
                 facts[value] = weight_facts(tensor)
+                facts[value]["facts"] = self._pairs(facts[value]["facts"])
                 advance(tensor.size)
         sizes = {
             "spacing": SPACING,
@@ -68,9 +79,11 @@ class _Data:
             "boxes": [self._box(box) for box in self._boxes],
             "wires": [self._wire(wire, facts.get(wire.value)) for wire in self._wires],
             "manuals": self._manuals,
-            "facts": _model_facts(self._scene),
-            "trace": None if self._trace is None else self._run(self._trace),
+            "trace": self._recorded and self._recorded.whole(),
         }
+
+    def _pairs(self, pairs: Iterable[Sequence[str]]) -> list[list[str]]:
+        return [list(map(self._shareable, pair)) for pair in pairs]
 
     def _box(self, box: Box) -> dict[str, Any]:
         card, node = self._layout.cards[box], box.node
@@ -80,7 +93,8 @@ class _Data:
             "name": box.title,
             "title": card.title if card.title != box.title else None,
             "subtitle": box.subtitle,
-            "lines": card.lines,
+            "module": box.module,
+            "lines": [self._shareable(line) if '"' in line else line for line in card.lines],
             "size": [card.width, card.height, card.heading_width],
             "parent": None if box.parent is None else self._boxes[box.parent],
             "open": box.is_open or None,
@@ -90,41 +104,51 @@ class _Data:
             "reads": [[name, self._wires[wire]] for name, wire in box.reads],
             "writes": [[name, self._wires[wire]] for name, wire in box.writes],
             "findings": [
-                {key: getattr(finding, key) for key in ("severity", "code", "target", "message", "fix")}
+                {
+                    key: self._shareable(getattr(finding, key))
+                    for key in ("severity", "code", "target", "message", "fix")
+                }
                 for finding in box.findings
             ],
             "sheet": self._sheet(self._layout.sheets[box]) if box in self._layout.sheets else None,
-            "doc": (node and node.doc_string) or (box.graph.doc_string if box.graph is not None else None),
-            "track": self._body_track(box),
+            "doc": self._shareable((node and node.doc_string) or (box.graph is not None and box.graph.doc_string)),
+            "bodies": [self._body(body) for body in box.bodies],
+            "facts": self._pairs(_counts(box) if box.parent else _model_facts(self._scene)),
+            "loop": box.is_loop or None,
+            "opaque": bool(node is not None and box.bodies and not can_step_through(node)) or None,
+            **(self._recorded.of_box(box) if self._recorded else {}),
         }
         if node is not None:
             name = qualified(node.domain, node.op_type)
-            described |= {"op": name, "attributes": attributes_of(node), "metadata": list(node.metadata_props.items())}
+            described |= {
+                "op": name,
+                "attributes": self._pairs(attributes_of(node)),
+                "metadata": self._pairs(node.metadata_props.items()),
+            }
             if name not in self._manuals and is_custom(self._scene.model, node):
                 op = self._registry.find(self._scene.model, node)
                 self._manuals[name] = op and op_manual(op)
         return _without_blanks(described)
 
-    def _body_track(self, box: Box) -> int | None:
-        if box.graph is None or box.place is None or box.kind not in ("branch", "control"):
-            return None
-        return self._tracks.get(box.place if box.kind == "branch" else box.aliases[len(box.writes)])
+    def _body(self, body: Body) -> dict[str, Any]:
+        return {
+            "place": str(body.place),
+            "captures": [self._wires[wire] for wire in body.captures],
+            "carries": [[wire and self._wires[wire] for wire in stages] for stages in body.carries],
+        }
 
     def _wire(self, wire: Wire, weight: dict[str, Any] | None) -> dict[str, Any]:
-        passed = wire
-        while passed.argument is not None:
-            passed = passed.argument
         return _without_blanks(
             {
                 "name": wire.value.name,
-                "path": wire.place.path if wire.place.path != wire.value.name else None,
+                "path": str(wire.place) if str(wire.place) != wire.value.name else None,
                 "type": wire.type,
                 "label": label_of(wire),
-                "doc": wire.value.doc_string,
-                "sources": [self._boxes[box] for box in wire.sources],
-                "targets": [self._boxes[box] for box, _ in wire.targets],
+                "doc": self._shareable(wire.value.doc_string),
+                "origin": None if wire.sources else _origin(wire),
                 "weight": weight,
-                "track": self._tracks.get(passed.place),
+                "argument": wire.argument and self._wires[wire.argument],
+                **(self._recorded.of_wire(wire) if self._recorded else {}),
             }
         )
 
@@ -139,37 +163,17 @@ class _Data:
             ],
         }
 
-    def _run(self, trace: Trace) -> dict[str, Any]:
-        by_place = {box.place: index for box, index in self._boxes.items()}
-        stop = trace.stop
-        described = None
-        if stop is not None:
-            at = Origin(stop.path, stop.calls)
-            holders = (index for box, index in self._boxes.items() if at in box.aliases)
-            described = {
-                "message": stop.message,
-                "box": by_place.get(at) or next(holders, 0),
-                "at": [
-                    [by_place.get(loop), index] for loop, index in zip(trace.last_loops, stop.iteration, strict=False)
-                ],
-            }
-        tracks = [_track(series, [by_place.get(loop) for loop in loops]) for series, loops in self._recorded.values()]
-        return {"tracks": tracks, "stop": described, "agreement": trace.agreement}
+
+def _origin(wire: Wire) -> str:
+    """Of a value that has no box."""
+    node = wire.value.producer()
+    return "an initializer" if node is None else f"the Constant {node.name or 'node'}"
 
 
-def _track(series: Series, loops: list[int | None]) -> dict[str, Any]:
-    samples = series.samples
-    forms = {form: index for index, form in enumerate(dict.fromkeys(sample.form for sample in samples))}
-    rows = [
-        [each.ordinal, each.iteration, forms[each.form], str(each.range), number(each.mean), *_ends(each.span)]
-        for each in samples
-    ]
-    return {"loops": loops, "count": series.count, "forms": list(forms), "samples": rows, "range": str(series.range)}
-
-
-def _ends(span: Range) -> list[float | None]:
-    rounded = (float(f"{end:.6g}") for end in (span.low, span.high))
-    return [*(end if math.isfinite(end) else None for end in rounded), span.nonfinite]
+def _counts(box: Box) -> list[tuple[str, str]]:
+    if not (ops := box.ops() if box.children else None):
+        return []
+    return [("nodes", f"{ops.total():,}"), ("commonest", ", ".join(f"{op} {n:,}" for op, n in ops.most_common(5)))]
 
 
 def _model_facts(scene: Scene) -> list[tuple[str, str]]:
@@ -177,10 +181,9 @@ def _model_facts(scene: Scene) -> list[tuple[str, str]]:
     weights = [
         tensor for value in scopes.values(model) if value.is_initializer() and (tensor := value.const_value) is not None
     ]
-    ops = Counter(node.op_type for node in scopes.nodes(model))
-    facts = {
-        "nodes": f"{ops.total():,}",
-        "commonest": ", ".join(f"{op} {count:,}" for op, count in ops.most_common(5)),
+    functions = f"{len(model.functions):,}, whose nodes count in each call" if model.functions else ""
+    facts = dict(_counts(scene.root)) | {
+        "functions": functions,
         "initializers": f"{len(weights):,}, with {counted(sum(tensor.size for tensor in weights), 'element')}",
         "opsets": ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()),
         "IR version": str(model.ir_version),

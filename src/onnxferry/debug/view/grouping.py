@@ -1,20 +1,20 @@
-"""Groups boxes by LBANN layer, cuts large graphs into sections, and decides what starts out unfolded."""
+"""Groups boxes by LBANN layer, gathers many inputs or outputs, and cuts large graphs into sections."""
 
 import itertools
 import math
-import os
 import re
-from collections import Counter, deque
+from collections import Counter, defaultdict
 
-from onnxferry.debug.view.boxes import Box, Scene
+from onnxferry.debug.view.boxes import ENDS, Box, Scene
+from onnxferry.debug.view.cards import FAMILY_OF, clipped
 from onnxferry.errors import counted
 
-#: A graph of more boxes than this is cut into sections.
-LARGEST_WHOLE = 400
-#: A view starts with about this many boxes in sight.
-MOST_IN_SIGHT = 600
-_SECTION, _MOST_SECTIONS = 80, 16
-# More inputs or outputs than this go into the sections too.
+#: A graph or module of more boxes than this is cut into sections.
+LARGEST_WHOLE = 120
+_SECTION, _MOST_SECTIONS = 48, 12
+# More inputs or outputs than the first are gathered by name, and more than the second all in one box.
+_MOST_APART, _MOST_ENDS = 4, 6
+# More carried values than this go into the sections too.
 _MOST_AT_BORDER = 24
 _LAYER_ROWS = 4
 
@@ -49,30 +49,41 @@ def _layer_of(box: Box) -> tuple[str, str] | None:
     return re.sub(suffix, "", str(box.node.name)), kind
 
 
+def gather_ends(scene: Scene) -> None:
+    """A decoder's `past_key_values.0.key` and its like would make the drawing wider than any window."""
+    for holder, kind in itertools.product([box for box in scene.root.walk() if box.children], ("input", "output")):
+        ends = [box for box in holder.children if box.kind == kind]
+        if len(ends) <= _MOST_APART:
+            continue
+        by_stem = defaultdict(list)
+        for box in ends:
+            by_stem[re.split(r"[0-9./:]", box.title)[0].rstrip("_")].append(box)
+        families = {f"{stem}…": boxes for stem, boxes in by_stem.items() if stem and len(boxes) > 2}
+        if len(ends) - sum(len(boxes) - 1 for boxes in families.values()) > _MOST_ENDS:
+            families = {f"{kind}s": ends}
+        gathered: dict[Box, Box] = {}
+        for title, boxes in families.items():
+            group = Box("ends", title, counted(len(boxes), kind), parent=holder, side=boxes[0].side)
+            for box in boxes:
+                gathered[group.add(box)], box.side = group, None
+        holder.children = list(dict.fromkeys(gathered.get(box, box) for box in holder.children))
+
+
 def cut_into_sections(scene: Scene) -> None:
-    large = [box for box in scene.root.walk() if len(box.children) > LARGEST_WHOLE]
-    if not large:
-        return
-    pairs: dict[Box, set[tuple[Box, Box]]] = {box: set() for box in large}
-    for source, target, _, line in scene.links():
-        for holder, start, end in _parting(source, target):
-            if holder in pairs and line != "carried":
-                pairs[holder].add((start, end))
-    for holder in large:
-        ends = [box for box in holder.children if box.kind in ("input", "output", "carried")]
+    for holder, pairs in scene.sibling_links(LARGEST_WHOLE).items():
+        ends = [box for box in holder.children if box.kind in ENDS]
         kept = set(ends) if len(ends) <= _MOST_AT_BORDER else set()
-        boxes = _in_order([box for box in holder.children if box not in kept], pairs[holder])
-        holder.children = [box for box in ends if box in kept]
-        _add_sections(holder, boxes, _crossings(boxes, pairs[holder]), 0, len(boxes))
+        boxes = _in_order([box for box in holder.children if box not in kept], pairs)
+        holder.children = [box for box in ends if box in kept and not _is_last(box)]
+        _add_sections(holder, boxes, _crossings(boxes, pairs), 0, len(boxes))
+        holder.children += [box for box in ends if box in kept and _is_last(box)]
 
 
-def _parting(source: Box, target: Box) -> list[tuple[Box, Box, Box]]:
-    """The innermost box around both, and its children that hold them."""
-    steps = zip(source.lineage(), target.lineage(), strict=False)
-    return next(([(one.parent, one, other)] for one, other in steps if one is not other and one.parent), [])
+def _is_last(end: Box) -> bool:
+    return any(box.reads for box in end.walk())
 
 
-def _in_order(boxes: list[Box], pairs: set[tuple[Box, Box]]) -> list[Box]:
+def _in_order(boxes: list[Box], pairs: list[tuple[Box, Box]]) -> list[Box]:
     """Each input or weight goes before its first reader, and each output after what computes it."""
     place = {box: float(index) for index, box in enumerate(boxes)}
     moved: dict[Box, float] = {}
@@ -87,7 +98,7 @@ def _in_order(boxes: list[Box], pairs: set[tuple[Box, Box]]) -> list[Box]:
     return sorted(boxes, key=(place | moved).__getitem__)
 
 
-def _crossings(boxes: list[Box], pairs: set[tuple[Box, Box]]) -> list[int]:
+def _crossings(boxes: list[Box], pairs: list[tuple[Box, Box]]) -> list[int]:
     """For the gap before each box, how many boxes before it are read after it."""
     place = {box: index for index, box in enumerate(boxes)}
     last: dict[int, int] = {}
@@ -111,7 +122,7 @@ def _add_sections(holder: Box, boxes: list[Box], crossings: list[int], start: in
         middle, reach = start + round(part * size), int(size / 5)
         cuts.append(min(range(middle - reach, middle + reach + 1), key=lambda at: (crossings[at], abs(at - middle))))
     for first, last in itertools.pairwise([*cuts, end]):
-        section = holder.add(Box("section", f"Part {first + 1:,} to {last:,}", _theme(boxes[first:last])))
+        section = holder.add(section_of(boxes[first:last]))
         if last - first > 2 * _SECTION:
             _add_sections(section, boxes, crossings, first, last)
         else:
@@ -119,21 +130,26 @@ def _add_sections(holder: Box, boxes: list[Box], crossings: list[int], start: in
                 section.add(box)
 
 
-def _theme(boxes: list[Box]) -> str:
-    """The module that all the names share, or else the commonest ops."""
-    shared = os.path.commonprefix([box.subtitle for box in boxes if box.node or box.children])  # noqa: RUF071
-    module = re.sub(r"[^/.]*$", "", shared).strip("/.")
-    return module or ", ".join(title for title, _ in Counter(box.title for box in boxes).most_common(3))
+def section_of(boxes: list[Box]) -> Box:
+    """An empty box for these, named by the first and the last, and by what they do."""
+    first, last = (clipped(b.subtitle if b.node is not None else b.title, 200) for b in (boxes[0], boxes[-1]))
+    span = f"{first.rpartition('/')[2]} to {last.rpartition('/')[2]}"
+    if all(box.module for box in (boxes[0], boxes[-1])):
+        return Box("section", span, rows=[main_ops(boxes)])
+    return Box("section", main_ops(boxes) or "values", span)
 
 
-def unfold(scene: Scene, most: int = MOST_IN_SIGHT) -> None:
-    """Unfolds bodies and functions, outer ones first, while there is room. Each box says how much it holds."""
+def main_ops(boxes: list[Box]) -> str:
+    """The three that tell most: layers before arithmetic, and that before ops that only move data."""
+    ops = Counter(each.title for box in boxes for each in box.walk() if each.node is not None)
+    ranks: dict[str | None, int] = {"layer": 0, "pooling": 1, "activation": 1, None: 2, "shaping": 3}
+    chosen = sorted(ops, key=lambda op: (ranks[FAMILY_OF.get(op)], -ops[op]))[:3]
+    while len(chosen) > 1 and len(", ".join(chosen)) > 32:
+        chosen.pop()
+    return ", ".join(map(str, chosen))
+
+
+def add_counts(scene: Scene) -> None:
     for box in scene.root.walk():
-        if box.children and box.kind != "model":
+        if box.children and box.kind not in ("model", "ends"):
             box.rows.append(counted(box.node_count(), "node"))
-    in_sight, pending = len(scene.root.children), deque(scene.root.children)
-    while pending:
-        box = pending.popleft()
-        if box.children and box.kind not in ("layer", "section") and in_sight + len(box.children) <= most:
-            box.is_open, in_sight = True, in_sight + len(box.children)
-            pending += box.children

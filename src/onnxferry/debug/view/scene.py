@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import dims
+from onnxferry.analysis.symbolic import UNNAMED, Expr
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
 from onnxferry.debug.carried import carried_by
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.view.boxes import Box, BoxKind, Line, Scene, Wire
+from onnxferry.debug.view.boxes import Body, Box, BoxKind, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
@@ -19,12 +21,14 @@ from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.origins import Origin
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.registry import Registry, is_custom
-from onnxferry.runtime.control import is_control_flow
+from onnxferry.runtime.control import can_step_through, is_control_flow
 from onnxferry.runtime.feeds import describe_type
 
 #: Past this many nodes drawn inside functions, a function that is drawn already is not drawn again.
 MOST_CALLED_NODES = 50_000
 DEEPEST_CALL = 32
+#: If more weights of one graph than this go into bodies or functions, their readers list them, and no edge is drawn.
+MOST_WEIGHT_EDGES = 6
 _LBANN_PARAMETER = re.compile(r".+_p[0-9]+", re.DOTALL)
 _CallPath = tuple[str, ...]
 
@@ -47,13 +51,33 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
             flat = Flat(as_given)
             analyse(flat.model, registry, trust_declarations=True)
             typed = flat.values
+    numbers: dict[str, int] = {}
+    repeated = (box for loop in scene.root.walk() if loop.is_loop for child in loop.children for box in child.walk())
+    in_loops = {wire for box in repeated for _, wire in box.writes}
     for wire in scene.wires:
         passed = wire
         while passed.argument is not None:
             passed = passed.argument
-        wire.type = describe_type(typed.get(passed.place, passed.value))
+        value = typed.get(passed.place, passed.value)
+        # In a loop, an unnamed size may be another in each iteration.
+        wire.type = describe_type(value) if wire in in_loops else _type_text(value, numbers)
     _mark(scene.root, findings)
     return scene
+
+
+def _type_text(value: ir.Value, numbers: dict[str, int]) -> str:
+    """Sizes that the model does not name are `?1`, `?2` and so on. A bare `?` has no symbol at all."""
+    text, sizes = describe_type(value), dims(value) or ()
+    if all(not isinstance(size, Expr) or size.is_named for size in sizes):
+        return text
+    texts = []
+    for size in sizes:
+        texts.append(UNNAMED if size is None else str(size))
+        unnamed = [name for name in size.symbols if name.startswith(UNNAMED)] if isinstance(size, Expr) else []
+        if unnamed:
+            names = "|".join(map(re.escape, sorted(unnamed, key=len, reverse=True)))
+            texts[-1] = re.sub(names, lambda name: f"?{numbers.setdefault(name[0], len(numbers) + 1)}", texts[-1])
+    return f"{text.partition('[')[0]}[{', '.join(texts)}]"
 
 
 def _mark(root: Box, findings: Sequence[Finding]) -> None:
@@ -76,6 +100,8 @@ class _Builder:
         self._wires: dict[tuple[ir.Value, _CallPath], Wire] = {}
         self._returns: list[tuple[Box, Box, Wire]] = []
         self._in_rows: set[ir.Value] = set()
+        outputs = (value for graph in scopes.graphs(model) for value in graph.outputs)
+        self._returned_as_is = {value.name for value in outputs if value.producer() is None}
         self._around: list[ir.Graph] = []
         self._drawn: set[ir.Function] = set()
         self._called_nodes, self.drew_all_calls = 0, True
@@ -106,7 +132,10 @@ class _Builder:
         box.graph = graph
         self._around.append(graph)
         inner = graph is not self._model.graph
-        self._in_rows.update(value for value in scopes.defined(graph) if self._fits_in_rows(value, graph))
+        weights = [value for value in scopes.defined(graph) if self._fits_in_rows(value, graph)]
+        crossing = {value for value in weights if self._crosses_a_border(value, graph)}
+        self._in_rows.update(set(weights) - crossing if len(crossing) <= MOST_WEIGHT_EDGES else weights)
+        uncounted = {value for value in weights if value in self._in_rows and value.producer() is not None}
         inputs = []
         for value in dict.fromkeys([*graph.inputs, *graph.initializers.values()]):
             if value not in self._in_rows:
@@ -123,6 +152,9 @@ class _Builder:
         for node in graph:
             if not (node.outputs and node.outputs[0] in self._in_rows):
                 self._add_node(box, node, calls)
+                first_read = uncounted.intersection(scopes.reads(node)) if uncounted else set()
+                box.children[-1].constants = len(first_read)
+                uncounted -= first_read
         outputs = []
         for returned in graph.outputs:
             wire = self._wire(self._meant(returned), calls)
@@ -141,17 +173,25 @@ class _Builder:
         return next((value for value in outer if value.name == returned.name), returned)
 
     def _fits_in_rows(self, value: ir.Value, graph: ir.Graph) -> bool:
-        """Whether it is a weight that only plain nodes beside it read. Those list it, and it gets no box."""
+        """Whether it is a weight that its readers can list, so that it needs no box."""
         producer = value.producer()
         if producer is not None and (producer.op_type != "Constant" or self._paths.of(producer) in self._marked):
             return False
         users = [usage.node for usage in value.uses()]
-        if not users or value.is_graph_output() or (value.is_graph_input() and graph is not self._model.graph):
+        if (
+            not users
+            or value.is_graph_output()
+            or value.name in self._returned_as_is
+            or (value.is_graph_input() and graph is not self._model.graph)
+        ):
             return False
         left_out = _LBANN_PARAMETER.fullmatch(str(value.name)) and all("lbannOp" in u.metadata_props for u in users)
-        return bool(weight_of(value) is not None or left_out) and all(
-            user.graph is graph and user.op_identifier() not in self._model.functions and not any(scopes.bodies(user))
-            for user in users
+        return bool(weight_of(value) is not None or left_out)
+
+    def _crosses_a_border(self, value: ir.Value, graph: ir.Graph) -> bool:
+        return any(
+            user.graph is not graph or user.op_identifier() in self._model.functions or any(scopes.bodies(user))
+            for user, _ in value.uses()
         )
 
     def _connect(self, wire: Wire, target: Box, graph: ir.Graph | None, line: Line = "plain") -> None:
@@ -198,6 +238,10 @@ class _Builder:
         if not bodies:
             return {}, {}
         box.kind = "control"
+        carries = [[value and self._wire(value, calls) for value in carried] for carried in carried_by(node)]
+        for _, body in bodies:
+            captures = [self._wire(value, calls) for value in scopes.captured(body) if value.graph is not body]
+            box.bodies.append(Body(Origin(self._paths.of(body), calls), captures, carries))
         if len(bodies) == 1 and is_control_flow(node) and node.op_type != "If":
             return self._add_loop(box, node, bodies[0][1], calls)
         givers: dict[int, list[Box]] = {}
@@ -211,6 +255,7 @@ class _Builder:
         self, box: Box, node: ir.Node, body: ir.Graph, calls: _CallPath
     ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
         box.aliases.append(Origin(self._paths.of(body), calls))
+        box.is_loop = can_step_through(node)
         inputs, outputs = self._fill(box, body, calls)
         is_loop, is_map = node.op_type == "Loop", node.op_type == "SequenceMap"
         for pill in inputs:

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from onnxferry.debug.view import dot
 from onnxferry.debug.view.boxes import Box, Line, Scene, Wire
-from onnxferry.debug.view.cards import MOST_LABELS, Card, card_of, label_width
+from onnxferry.debug.view.cards import Card, card_of, label_width
 
 #: On one sheet. Past this, the longest edges are drawn straight across, behind the boxes.
 MOST_WAYPOINTS = 1500
@@ -154,8 +154,8 @@ class Layout:
         """Orders the slots by where their edges lead, so that those do not cross at the box."""
         slots.sort(key=lambda edges: fmean(sheet.spots[edge.spots[-2 if end else 1]].x for edge in edges))
         firsts = [edges[0] for edges in slots]
-        has_labels = end == 0 and sum(not edge.upward for edge in firsts) <= MOST_LABELS
-        plain = min(16 if has_labels else _INLET_SPACING, (self.cards[box].width - 16) / len(slots))
+        has_labels = end == 0 and self.cards[box].has_labels
+        plain = min(_INLET_SPACING if end else 16, (self.cards[box].width - 16) / len(slots))
         plain = plain if len(slots) <= _MOST_SLOTS else 0
         rooms = [label_width(edge.wire) if has_labels and not edge.upward else plain for edge in firsts]
         left = -sum(rooms) / 2
@@ -175,11 +175,17 @@ def _add_ports(sheet: Sheet, wires: list[Wire], row: int) -> dict[Wire, int]:
 
 
 def _add_waypoints(sheet: Sheet) -> None:
-    """Gives each edge a spot in every row that it passes. The edges of one value share theirs until they part."""
+    """Gives each edge a spot in every row that it passes. The edges of one value share theirs until they part,
+    and so do those of values that run between the same boxes.
+    """
     lanes: defaultdict[object, list[Edge]] = defaultdict(list)
     many = len(sheet.edges) > MOST_WAYPOINTS // 4
+    ends: defaultdict[Wire, set[int]] = defaultdict(set)
     for edge in sheet.edges:
-        lanes[edge.spots[0], None if many else edge.wire, edge.upward].append(edge)
+        ends[edge.wire].add(edge.spots[1])
+    courses = {wire: None if many else frozenset(spots) for wire, spots in ends.items()}
+    for edge in sheet.edges:
+        lanes[edge.spots[0], courses[edge.wire], edge.upward].append(edge)
 
     def length(edges: list[Edge]) -> int:
         return max(sheet.spots[edge.spots[1]].row for edge in edges) - sheet.spots[edges[0].spots[0]].row - 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnxferry.debug.view.boxes import Box, Wire
+from onnxferry.debug.view.boxes import GROUPS, Box, Wire
 from onnxferry.debug.view.cards import clipped
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
@@ -12,14 +12,14 @@ _LONGEST_LINE = 2000
 
 
 def tree(root: Box) -> str:
-    """Sections are left out: text needs no folding."""
+    """Groups are left out: text needs no folding."""
     head = f"{root.title}: {counted(root.node_count(), 'node')}"
     return "\n".join(clipped(line, _LONGEST_LINE) for line in (head, *_findings(root, "  "), *_children(root, "  ")))
 
 
 def _children(holder: Box, indent: str) -> Iterator[str]:
     for box in holder.children:
-        yield from _children(box, indent) if box.kind == "section" else _box(box, indent)
+        yield from _children(box, indent) if box.kind in GROUPS else _box(box, indent)
 
 
 def _box(box: Box, indent: str) -> Iterator[str]:

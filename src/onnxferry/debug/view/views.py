@@ -9,8 +9,11 @@ import onnx_ir as ir
 from onnxferry.checks.findings import Finding
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view.document import document
-from onnxferry.debug.view.grouping import cut_into_sections, group_layers, unfold
+from onnxferry.debug.view.grouping import add_counts, cut_into_sections, gather_ends, group_layers
+from onnxferry.debug.view.modules import fold_modules
+from onnxferry.debug.view.opening import unfold
 from onnxferry.debug.view.picture import picture
+from onnxferry.debug.view.privacy import PathRemover
 from onnxferry.debug.view.scene import build_scene
 from onnxferry.debug.view.sheets import Layout
 from onnxferry.debug.view.tree import tree
@@ -33,9 +36,17 @@ class View:
     """A drawing of a model. `str` gives it as an indented tree, and Jupyter shows it as a page."""
 
     def __init__(
-        self, model: ir.Model, registry: Registry, title: str, findings: Sequence[Finding], trace: Trace | None
+        self,
+        model: ir.Model,
+        registry: Registry,
+        title: str,
+        findings: Sequence[Finding],
+        trace: Trace | None,
+        arguments: Sequence[str],
+        files: Sequence[Path],
     ) -> None:
-        self._registry = registry
+        """`arguments` name the model and its ops for `extract`, if that takes it. `files` are all that were named."""
+        self._registry, self._arguments = registry, arguments
         #: The trace that the page steps through, if there is one.
         self.trace = trace
         #: For a model from LBANN, the sentences that tell how to make the data of each input.
@@ -43,19 +54,25 @@ class View:
         self._sources = [*sources_of(model), *(trace.sources if trace else ())]
         with collector_paused():
             self._scene = build_scene(model, registry, title, findings)
-            group_layers(self._scene)
-            cut_into_sections(self._scene)
-            unfold(self._scene)
+            for step in (group_layers, fold_modules, gather_ends, cut_into_sections, add_counts):
+                step(self._scene)
+        self._shareable = PathRemover(self._scene, [*self._sources, *files])
 
     def html(self) -> str:
         """One page that works offline. The weights are read for their statistics."""
         with collector_paused():
-            return document(self._scene, Layout(self._scene, self.trace is not None), self._registry, self.trace)
+            layout = self._layout(self.trace is not None)
+            return document(self._scene, layout, self._registry, self.trace, self._shareable, self._arguments)
 
     def svg(self) -> str:
         """A picture of what the page shows at first, without the trace."""
         with collector_paused():
-            return picture(Layout(self._scene), self._scene.root)
+            return picture(self._layout(traced=False), self._scene.root, self._shareable)
+
+    def _layout(self, traced: bool) -> Layout:
+        layout = Layout(self._scene, traced)
+        unfold(layout, self._scene.root)
+        return layout
 
     def save(self, path: PathLike) -> None:
         """Writes an .html or .svg file, whole or not at all."""

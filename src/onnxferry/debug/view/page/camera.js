@@ -16,17 +16,20 @@ function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
   aim({ scale, x: x - (x - camera.x) * ratio, y: y - (y - camera.y) * ratio });
 }
 
-// Shows the whole drawing, or its top if that would make it smaller than `least`.
-function fit(least = 0) {
+// Shows the whole drawing. If it must be legible and is too large for that, it shows where the drawing begins.
+function fit(mustBeLegible) {
   const { width, height } = root.frame;
-  const across = (canvas.clientWidth - 32) / width;
-  const whole = Math.min(across, (canvas.clientHeight - 24) / height, 1.15);
-  const legible = Math.min(least, Math.max(across, least / 2));
-  const scale = Math.max(whole, legible, 1e-4);
+  const { clientWidth, clientHeight } = canvas;
+  const across = (clientWidth - 16) / width;
+  const whole = Math.max(Math.min(across, (clientHeight - 24) / height, 1.15), 1e-4);
+  const scale = mustBeLegible && whole < 0.85 ? Math.min(1, Math.max(across, 0.75)) : whole;
+  const first = inReadingOrder(root)[0];
+  const spare = clientWidth - width * scale;
+  const onFirst = first ? clientWidth / 2 - (first.left + shown(first).width / 2) * scale : 0;
   aim({
     scale,
-    x: (canvas.clientWidth - width * scale) / 2,
-    y: Math.max(12, (canvas.clientHeight - height * scale) / 2),
+    x: spare >= 0 ? spare / 2 : Math.max(spare, Math.min(0, onFirst)),
+    y: Math.max(12, (clientHeight - height * scale) / 2),
   });
 }
 

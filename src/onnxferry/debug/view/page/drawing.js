@@ -19,6 +19,7 @@ function draw() {
 
 function drawSheet(box) {
   const { spots, edges } = box.sheet;
+  const targets = [];
   const lines = [];
   const labels = [];
   // The edges of a bundle coincide, and share their elements.
@@ -37,14 +38,17 @@ function drawSheet(box) {
     if (edge.upward) arrow(`M${upper.join(" ")}l3.5 7h-7z`);
     else if (edge.arrives || (last.box && !last.box.open)) arrow(`M${lower.join(" ")}l3.5 -7h-7z`);
     lines.push(parts.map((part) => standingFor({ wire: edge.wire }, part)));
+    const hint = element("title", {}, `${edge.wire.name}: ${edge.wire.type}`);
+    targets.push(standingFor({ wire: edge.wire }, element("path", { class: "hit", d: path }, hint)));
     drawn.edges.push({ wire: edge.wire, parts });
     byCourse.set(course, parts);
     if (edge.labelled && first.box && (!first.box.open || edge.ports[0] === null)) {
-      labels.push(element("text", { class: "label", x: upper[0], y: upper[1] + 13 }, edge.wire.label));
+      const label = element("text", { class: "label", x: upper[0], y: upper[1] + 13 }, edge.wire.label);
+      labels.push(standingFor({ wire: edge.wire }, label));
       drawn.labels.push({ wire: edge.wire, text: labels.at(-1) });
     }
   }
-  return [lines, labels, spots.map((spot) => spot.box && drawBox(spot.box))];
+  return [targets, lines, labels, spots.map((spot) => spot.box && drawBox(spot.box))];
 }
 
 function drawBox(box) {
@@ -52,14 +56,19 @@ function drawBox(box) {
   const severity = box.open ? box.severity : box.severityWithin;
   const at = box.sheet ? { x: 12, "text-anchor": "start" } : { x: width / 2 };
   const lines = box.open ? box.lines.slice(0, box.subtitle ? 1 : 0) : box.lines;
-  const reading = mainWire(box) && element("text", { class: "reading", ...at, y: 30 + 13 * lines.length });
+  const inHeading = data.trace && box.kind === "control" && { x: box.headingWidth - 32, y: 17, "text-anchor": "end" };
+  const readingAt = mainWire(box) ? { ...at, y: 30 + 13 * lines.length } : inHeading;
+  const reading = readingAt && element("text", { class: "reading", ...readingAt });
+  const heat = !box.open && box.heat;
   const group = element(
     "g",
     {
-      class: ["box", box.style, box.open && "open", severity].filter(Boolean).join(" "),
+      class: ["box", box.style, box.open && "open", heat && "hot", severity].filter(Boolean).join(" "),
       transform: `translate(${box.left} ${box.top})`,
-      "data-path": box.path ?? "",
+      "data-path": box.path ?? box.module ?? "",
+      ...(heat && { style: `--heat: ${Math.round(10 + 65 * heat)}%` }),
     },
+    box.kind === "repeat" && !box.open && element("rect", { class: "stack", x: 4, y: 4, width, height, rx: 7 }),
     standingFor({ box }, element("rect", { class: "card", width, height, rx: PILLS.includes(box.kind) ? 14 : 7 })),
     element("text", { class: "title", ...at, y: 17 }, box.title),
     lines.map((line, place) =>
@@ -94,20 +103,11 @@ function foldButton(box) {
 function showReadings() {
   if (!data.trace) return;
   for (const [box, { group, reading }] of drawn.boxes) {
-    const wire = mainWire(box);
-    const idle = wire ? !wire.weight && isIdle(wire.track) : box.kind === "branch" && isIdle(box.track);
-    group.classList.toggle("idle", idle);
+    const { text, idle, nonfinite } = readingOf(box);
+    group.classList.toggle("idle", Boolean(idle));
     if (!reading) continue;
-    const sample = sampleNow(wire.track);
-    const nonfinite = sample?.range.match(/[\d,]+ NaN or infinite$/)?.[0];
-    const text = sample
-      ? (nonfinite ?? (sample.range || sample.form))
-      : idle
-        ? "not run"
-        : wire.weight
-          ? ""
-          : "not kept";
-    reading.textContent = shorten(text, Math.floor((box.width - 6) / 6.05));
+    const longest = Math.floor((box.width - 6) / 6.05);
+    reading.textContent = text.length > longest ? `${text.slice(0, longest - 1)}…` : text;
     reading.classList.toggle("nonfinite", Boolean(nonfinite));
   }
   for (const { wire, text } of drawn.labels)
@@ -122,6 +122,10 @@ function highlight(box, litWires) {
 }
 
 function drawLegend() {
+  if (profile.length) {
+    const [least, most] = data.trace.scale;
+    byId("legend").append(element("div", {}, `error added: ${least}`, element("span", { class: "heat" }), most));
+  }
   const used = new Set(boxes.flatMap((box) => box.sheet?.edges.map((edge) => edge.line) ?? []));
   const meaning = {
     captured: "captured from an outer scope",

@@ -1,6 +1,7 @@
 // The side panel: all that is known of the model, a box or a value.
 
 const MOST_LISTED = 100;
+const MOST_RANKED = 12;
 
 function section(title, ...content) {
   return content.flat(Infinity).some(Boolean) && [element("h3", {}, title), content];
@@ -21,12 +22,25 @@ function listed(items, show) {
   const more = items.length - MOST_LISTED;
   return [
     items.slice(0, MOST_LISTED).map(show),
-    more > 0 && element("p", { class: "faint" }, `and ${more.toLocaleString("en")} more`),
+    more > 0 && element("p", { class: "faint" }, `and ${thousands(more)} more`),
   ];
 }
 
-function link(text, box) {
-  return box ? element("button", { class: "link", click: () => reveal(box) }, text) : element("code", {}, text);
+function link(text, click) {
+  return element("button", { class: "link", click }, text);
+}
+
+function boxLink(box) {
+  return element(
+    "div",
+    {},
+    link(nameOf(box), () => reveal(box)),
+    box.op && element("span", { class: "faint" }, ` ${box.name}`),
+  );
+}
+
+function wireLink(wire) {
+  return link(wire.name || "(no name)", () => select({ wire }));
 }
 
 function breakable(path) {
@@ -34,7 +48,7 @@ function breakable(path) {
 }
 
 function nameOf(box) {
-  return box.path ?? (box.kind === "layer" ? box.subtitle : box.name);
+  return box.place ?? box.module ?? (box.kind === "layer" ? box.subtitle : box.name);
 }
 
 function prose(text) {
@@ -59,32 +73,33 @@ function histogram(counts) {
   );
 }
 
-function recorded(wire, withPlot) {
+function recorded(wire, withChart) {
+  if (!data.trace) return false;
   const { track } = wire;
-  if (!track) return data.trace && !wire.weight && element("div", { class: "faint" }, "not computed in this run");
   const sample = sampleNow(track);
-  const now = sample
+  const rows = sample
     ? [
-        ["at", describeIteration(track, sample)],
+        ["at", describeIteration(track.loop, sample.iteration)],
         ["shape", sample.form],
         ["range", sample.range],
         ["mean", sample.mean],
       ]
-    : [["now", isIdle(track) ? "not computed in this iteration" : "this iteration was not kept"]];
-  return [facts(now.filter(([, text]) => text)), withPlot && track.count > 1 && track.range && rangePlot(track, goTo)];
+    : [["now", wire.producer && whyNone(wire.producer, wire)]];
+  const hasChart = withChart && track?.count > 1 && track.range;
+  return [facts([...rows, ["error", wire.error]].filter(([, text]) => text)), hasChart && chart(track)];
 }
 
-function describeValue({ role, wire }, target, withPlot) {
+function describeValue({ role, wire }, withChart) {
   return element(
     "div",
     { class: "value" },
     role && element("span", { class: "faint" }, `${role} `),
-    link(wire.name, target),
+    selection.wire !== wire && wireLink(wire),
     element("div", {}, element("code", { class: "faint" }, wire.type)),
     prose(wire.doc),
     facts(wire.weight?.facts),
     wire.weight?.histogram && histogram(wire.weight.histogram),
-    recorded(wire, withPlot),
+    recorded(wire, withChart),
   );
 }
 
@@ -94,7 +109,7 @@ function describeFinding({ severity, code, target, message, fix }, box) {
     { class: `finding ${SEVERITIES.includes(severity) ? severity : "note"}` },
     element("b", {}, `${severity} ${code}`),
     target && element("span", { class: "faint" }, ` for ${target}`),
-    box && element("div", {}, link(nameOf(box), box)),
+    box && boxLink(box),
     prose(message),
     fix && element("p", { class: "faint" }, fix),
   );
@@ -116,47 +131,131 @@ function describeManual(op) {
   ];
 }
 
-function describeStop(box) {
-  const stop = data.trace?.stop;
-  if (!stop || (box !== root && box.id !== stop.box)) return false;
-  const where = box === root && stop.box > 0 && element("div", {}, link(nameOf(boxes[stop.box]), boxes[stop.box]));
-  const lines = stop.message.split("\n").map((line) => line.match(/^ {2}(\w+) {2,}(.*)$/)?.slice(1) ?? line);
+function describeMark(each) {
+  const lines = each.message.split("\n").map((line) => line.match(/^ {2}(\w+) {2,}(.*)$/)?.slice(1) ?? line);
   const [said, rows] = [lines.filter((line) => typeof line === "string"), lines.filter(Array.isArray)];
-  const heading = element(
-    "b",
-    { class: "prose" },
-    said.join("\n").replace(/^(stopped|the|in) /, (word) => word[0].toUpperCase() + word.slice(1)),
+  const heading = said.join("\n").replace(/^(stopped|the|in) /, (word) => word[0].toUpperCase() + word.slice(1));
+  return element(
+    "div",
+    { class: `finding ${each.stops ? "error" : "warning"}` },
+    element("b", { class: "prose" }, heading),
+    !each.stops && data.trace.asked.length > 0 && element("p", {}, "That is among the iterations that were recorded."),
+    each.box !== root &&
+      element(
+        "div",
+        {},
+        link("Go there", () => visit(each)),
+      ),
+    facts(rows),
   );
-  return element("div", { class: "finding error" }, heading, where, facts(rows));
+}
+
+function describeDeviation({ added, total, counterpart, boxes: members, loop, at }) {
+  const rows = [
+    ["adds", added],
+    ["with inherited", total],
+    ["worst at", loop && describeIteration(loop, at)],
+    ["measured over", members.length > 1 && `${members.length} nodes`],
+    ["counterpart", counterpart],
+  ];
+  return section("Relative error", facts(rows.filter(([, text]) => text)));
+}
+
+function ranking(box) {
+  const within = profile.filter((each) => each.added !== "0" && lineage(each.box.parent).includes(box));
+  const rows = within.slice(0, MOST_RANKED).map((each) => [each.added, link(nameOf(each.box), () => visit(each))]);
+  return section("Adds the most error", rows.length > 0 && element("div", { id: "ranking" }, facts(rows)));
+}
+
+function describeBody({ place, captures, carries }, box) {
+  const typed = (index) =>
+    element("div", {}, wireLink(wires[index]), element("code", { class: "faint" }, ` ${wires[index].type}`));
+  const stages = (indices) =>
+    ["starts as", "comes in as", "goes on as", "ends as"]
+      .map((stage, at) => [stage, wires[indices[at]]?.name && typed(indices[at])])
+      .filter(([, shownAs]) => shownAs);
+  return [
+    section("Body", element("code", { class: "path" }, breakable(place)), extraction(box, place)),
+    section(
+      "It carries",
+      listed(carries, (indices) => element("div", { class: "value" }, facts(stages(indices)))),
+    ),
+    section("It captures", listed(captures, typed)),
+  ];
+}
+
+function extraction(box, place) {
+  if (!data.arguments || box.calls.includes("")) return false;
+  const [model, ...flags] = data.arguments;
+  const words = [model, place].some((word) => word.startsWith("-"))
+    ? [...flags, "-o", "part.onnx", "--", model, place]
+    : [model, place, ...flags, "-o", "part.onnx"];
+  return element("code", { class: "command" }, commandLine("extract", ...words));
+}
+
+// What a box reads and writes. For a group, the values that cross its border.
+function endsOf(box) {
+  if (box.op || !box.sheet || box === root) return [box.reads, box.writes];
+  return [0, -1].map((end) => {
+    const crossing = box.sheet.edges.filter((edge) => !box.sheet.spots[edge.spots.at(end)].box);
+    return [...new Set(crossing.map((edge) => edge.wire))].map((wire) => ({ wire }));
+  });
+}
+
+function describeRuns(box) {
+  if (!data.trace || situation(box).gap === "not seen") return false;
+  const [recordedOnly, count] = [data.trace.asked.length > 0 && loopsAround(box).length > 0, box.track?.count ?? 0];
+  const times = `${thousands(count)} ${count === 1 ? "time" : "times"} in ${recordedOnly ? "what was recorded" : "this run"}`;
+  const taken = box.op === "If" && branchTaken(box);
+  const when = loopsAround(box).length ? ` at ${describeIteration(box, situation(box).iteration)}` : "";
+  if (taken) return element("p", {}, `It took ${taken.name}${when}.`);
+  return (box.loop || box.kind === "branch") && element("p", {}, `${box.loop ? "Its body ran" : "Taken"} ${times}.`);
+}
+
+function help() {
+  const rows = [
+    ["click", "a box or an edge for its details"],
+    ["double-click", "unfold and fold"],
+    ["drag, scroll", "move; with Ctrl, scrolling zooms"],
+    ["j, k, u", "the next, previous or enclosing box"],
+    ["Enter", "unfold and fold"],
+    ["p, Esc", "into this panel, and out"],
+    ["+, -, f", "zoom in, out, or to the whole"],
+    [time.loop ? "Shift arrows" : "arrows", "move"],
+    ...(time.loop ? [["←, →, i", "step through the iterations, or type one"]] : []),
+  ];
+  return section("Using this page", facts(rows));
 }
 
 function describeBox(box) {
   const within = box.sheet
     ? boxes.filter((each) => each !== box && each.findings.length && lineage(each).includes(box))
     : [];
-  const members = box.kind === "layer" ? box.sheet.spots.flatMap((spot) => spot.box ?? []) : [];
+  const members = ["layer", "module", "repeat", "section", "ends"].includes(box.kind) ? box.children : [];
   const weights = members.flatMap((member) => member.reads.filter(({ wire }) => wire.weight));
   const role = !box.op ? box.subtitle : !box.op.endsWith(box.name) && `${box.name} layer`;
-  const isValue = !box.op && !box.sheet;
-  const path = box.path ?? (isValue ? box.reads[0]?.wire.path : undefined);
+  const [reads, writes] = endsOf(box);
+  const value = !box.op && !box.sheet && (writes[0] ?? reads[0]).wire;
+  const path = box.place ?? box.module ?? value.path;
   const outputs = section(
-    isValue ? "Value" : "Outputs",
-    listed(box.writes, (end) => describeValue(end, end.wire.targets[0], true)),
+    "Outputs",
+    listed(writes, (end) => describeValue(end, true)),
   );
   const inputs = section(
-    isValue ? "Value" : "Inputs",
-    listed(box.reads, (end) => describeValue(end, end.wire.sources[0], isValue)),
+    "Inputs",
+    listed(reads, (end) => describeValue(end, false)),
   );
+  const body = box.kind === "branch" && box.parent.bodies.find(({ place }) => place === box.place);
   return [
     element("h2", {}, box.op ?? box.name),
     path && element("code", { class: "path" }, breakable(path)),
     role && element("p", { class: "faint" }, role),
-    box.calls.some(Boolean) && element("p", { class: "faint" }, `called by ${box.calls.join(" > ")}`),
-    describeStop(box),
-    box === root && [prose(data.trace?.agreement), facts(data.facts)],
-    data.trace &&
-      box.kind === "branch" &&
-      element("p", {}, `Taken ${(box.track?.count ?? 0).toLocaleString("en")} times in this run.`),
+    marks.filter((each) => box === root || lineage(each.box).includes(box)).map(describeMark),
+    box === root && prose(data.trace?.agreement),
+    describeRuns(box),
+    box.deviation && describeDeviation(box.deviation),
+    facts(box.facts),
+    ranking(box),
     prose(box.doc),
     section(
       "Findings",
@@ -164,37 +263,39 @@ function describeBox(box) {
       listed(within, (each) => each.findings.map((finding) => describeFinding(finding, each))),
     ),
     section("Attributes", facts(box.attributes)),
-    data.trace ? [outputs, inputs] : [inputs, outputs],
-    section(
-      "Nodes",
-      listed(members, (member) => element("div", {}, link(nameOf(member), member))),
-    ),
+    box.bodies.map((each) => describeBody(each, box)),
+    body && section("As a model of its own", extraction(box, body.place)),
+    value ? describeUse(value) : data.trace ? [outputs, inputs] : [inputs, outputs],
+    section("It holds", listed(members, boxLink)),
     section(
       "Weights",
       listed(weights, (end) => describeValue(end)),
     ),
     describeManual(box.op),
+    box.op && box.kind !== "weight" && section("As a model of its own", extraction(box, box.place)),
     section("Metadata", facts(box.metadata)),
-    box === root &&
-      section(
-        "Using this page",
-        facts([
-          ["click", "a box or an edge for its details"],
-          ["+ and −", "unfold and fold; so does a double click"],
-          ["drag, scroll", "move; with Ctrl, scrolling zooms"],
-          ...(byId("stepper").hidden ? [] : [["← and →", "step through the iterations"]]),
-        ]),
+    box === root && help(),
+  ];
+}
+
+function describeUse(wire) {
+  return [
+    describeValue({ wire }, true),
+    section(
+      "Producer",
+      wire.producer ? wire.producer !== selection.box && boxLink(wire.producer) : element("p", {}, wire.origin),
+    ),
+    section("Passed by the caller as", wire.argument && wireLink(wire.argument)),
+    section(
+      "Readers",
+      listed(
+        [...wire.readers].filter((box) => box !== selection.box),
+        boxLink,
       ),
+    ),
   ];
 }
 
 function describeWire(wire) {
-  const ends = (list) => listed([...new Set(list)], (box) => element("div", {}, link(nameOf(box), box)));
-  return [
-    element("h2", {}, "Value"),
-    element("code", { class: "path" }, breakable(wire.path)),
-    describeValue({ wire }, undefined, true),
-    section("From", ends(wire.sources)),
-    section("To", ends(wire.targets)),
-  ];
+  return [element("h2", {}, "Value"), element("code", { class: "path" }, breakable(wire.path)), describeUse(wire)];
 }

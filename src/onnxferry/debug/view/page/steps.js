@@ -1,27 +1,65 @@
-// The iteration that is shown, and what each value held then.
+// The iteration that is shown, and what each box and value did then.
 
-// The index of each loop that is pinned. The others show their last iteration.
-let pinned = new Map();
+// `at` has an index for `loop` and for each loop around it. All other loops show their last iteration.
+// `span` is the first and the last iteration that charts show, if not all.
+const time = { loop: undefined, at: [], span: undefined };
+const loops = boxes.filter((box) => box.loop && (box.track || box.reach !== undefined));
 
-function pin(track, sample) {
-  pinned = new Map(track.loops.map((loop, depth) => [loop, sample.iteration[depth]]));
+function loopsAround(box) {
+  return lineage(box).filter((each) => each.loop);
+}
+
+// Negative if the one comes first. An iteration equals those within it.
+function compare(one, other) {
+  return one.map((index, depth) => index - other[depth]).find(Boolean) ?? 0;
+}
+
+// The iteration within a box, and its `gap`: why nothing is known of it, if so.
+function situation(box, { loop, at } = time) {
+  const pinned = loopsAround(loop);
+  const iteration = [];
+  let gap;
+  let isLast = true;
+  for (const holder of lineage(box)) {
+    if (holder.opaque) gap ??= "not seen";
+    if (holder.kind === "function" && !holder.op) gap ??= "not run";
+    if (!holder.loop && holder.kind !== "branch") continue;
+    const { track } = holder;
+    const last = track?.lastIn.get(iteration.join());
+    const index = pinned.includes(holder) ? at[iteration.length] : last;
+    const asked = data.trace.asked[iteration.length];
+    if (holder.loop) iteration.push(index);
+    const sample = track?.at.get(iteration.join());
+    isLast &&= sample === track?.samples.at(-1);
+    if (sample) continue;
+    if (!holder.loop) gap ??= "not run";
+    else if (asked && (index ?? 0) <= holder.reach && !(index >= asked[0] && index < asked[1])) gap ??= "not recorded";
+    else gap ??= index < last ? "not kept" : "not run";
+  }
+  return { iteration, gap, isLast };
 }
 
 function sampleNow(track) {
-  const now = [];
-  const fits = ({ iteration }) => now.every((index, depth) => index === iteration[depth]);
-  for (const loop of track?.loops ?? [])
-    now.push(pinned.get(loop) ?? loop.track?.samples.findLast(fits)?.iteration[now.length]);
-  return track?.samples.findLast(fits);
+  return track?.at.get(situation(track.loop).iteration.join());
 }
 
-// Of a long run only some iterations are kept, so a missing one may still have run.
-function isIdle(track) {
-  return !track || (track.samples.length === track.count && !sampleNow(track));
+// Why a value that this box gives or takes has no sample now. Empty for a constant, which is never recorded.
+function whyNone(box, wire) {
+  const { gap, isLast } = situation(box.parent);
+  const isConstant = wire.weight || wire.producer?.op === "Constant";
+  if (gap || isConstant) return gap ?? "";
+  if (wire.argument?.producer) return whyNone(wire.argument.producer, wire.argument);
+  return wire.argument ? "" : stopMark && isLast ? "not run" : "not recorded";
 }
 
-function describeIteration(track, sample) {
-  return track.loops.map((loop, depth) => `${loop.subtitle} ${sample.iteration[depth]}`).join(", ");
+function branchTaken(box) {
+  return box.children.find((child) => child.kind === "branch" && !situation(child).gap);
+}
+
+function describeIteration(loop, iteration) {
+  return loopsAround(loop)
+    .map((each, depth) => `${each.subtitle} ${iteration[depth]}`)
+    .join(", ");
 }
 
 // The value whose range a box shows.
@@ -30,62 +68,41 @@ function mainWire(box) {
   return shows ? (box.writes[0] ?? box.reads[0])?.wire : undefined;
 }
 
-function shorten(text, longest) {
-  return text.length > longest ? `${text.slice(0, longest - 1)}…` : text;
+// What a box says of the iteration that is shown, and whether it did not run in it.
+function readingOf(box) {
+  const wire = mainWire(box);
+  if (!wire) {
+    const { gap, iteration } = situation(box);
+    const around = situation(box.parent).gap;
+    const text = box.loop
+      ? (gap ?? `iteration ${iteration.at(-1)}`)
+      : box.op === "If" && (around ?? branchTaken(box)?.name);
+    return { text: text || "", idle: (box.loop ? around : gap) === "not run" };
+  }
+  const sample = situation(box.parent).gap === "not run" ? undefined : sampleNow(wire.track);
+  if (!sample) return { text: whyNone(box, wire), idle: whyNone(box, wire) === "not run" };
+  if (sample.own.nonfinite) return { text: `${thousands(sample.own.nonfinite)} NaN or infinite`, nonfinite: true };
+  return { text: box.deviation?.heat ? `adds ${box.deviation.added}` : sample.range || sample.form };
 }
 
-// The range of a value over its iterations, as a band around its mean. A click goes to that iteration.
-function rangePlot(track, choose) {
-  const finite = track.samples.filter((sample) => sample.low !== null && sample.high !== null);
-  const [width, height, left, right, top, bottom] = [300, 78, 56, 292, 10, 60];
-  const low = Math.min(...finite.map((sample) => sample.low));
-  const high = Math.max(...finite.map((sample) => sample.high));
-  const x = (sample) => left + ((right - left) * sample.ordinal) / (track.count - 1);
-  const y = (value) =>
-    high > low ? bottom - (bottom - top) * ((value / 2 - low / 2) / (high / 2 - low / 2)) : (top + bottom) / 2;
-  const line = (samples, value) => samples.map((sample) => `${x(sample)} ${y(value(sample))}`).join("L");
-  const mean = (sample) => Math.min(high, Math.max(low, Number(sample.mean) || 0));
-  const upright = (sample, style) => element("path", { class: style, d: `M${x(sample)} ${top - 5}V${bottom + 3}` });
-  const note = (at, level, anchor, text) => element("text", { x: at, y: level, "text-anchor": anchor }, text);
-  const figure = (value) =>
-    String(Number(value.toPrecision(3))).length > 7 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
-  const now = sampleNow(track);
-  const click = (event) => {
-    const area = event.currentTarget.getBoundingClientRect();
-    const distance = (sample) => Math.abs(x(sample) - ((event.clientX - area.left) * width) / area.width);
-    choose(
-      track,
-      track.samples.reduce((best, sample) => (distance(sample) < distance(best) ? sample : best)),
-    );
-  };
-  return element(
-    "svg",
-    {
-      class: "plot steps",
-      viewBox: `0 0 ${width} ${height}`,
-      role: "img",
-      "aria-label": `Range over all iterations: ${track.range}`,
-      click,
-    },
-    finite.length > 0 && [
-      element("path", {
-        class: "band",
-        d: `M${line(finite, (s) => s.high)}L${line([...finite].reverse(), (s) => s.low)}z`,
-      }),
-      element("path", {
-        class: "mean",
-        d: `M${line(
-          finite.filter((s) => s.mean || s === finite[0]),
-          mean,
-        )}`,
-      }),
-      note(left - 6, top + 4, "end", figure(high)),
-      note(left - 6, bottom + 2, "end", figure(low)),
-    ],
-    track.samples.filter((sample) => sample.nonfinite).map((sample) => upright(sample, "nonfinite")),
-    now && upright(now, "cursor"),
-    note(left, height - 5, "start", track.samples[0].iteration.join(",")),
-    note((left + right) / 2, height - 5, "middle", `${track.count.toLocaleString("en")} iterations`),
-    note(right, height - 5, "end", track.samples.at(-1).iteration.join(",")),
-  );
+// As `--iteration` takes it: the indices that both share, and then a range.
+function iterationText(first, last = first) {
+  const depth = first.findIndex((index, at) => index !== last[at]);
+  return (depth < 0 ? first : [...first.slice(0, depth), `${first[depth]}-${last[depth]}`]).join();
+}
+
+function samplesInSpan(track) {
+  if (!time.span || !loopsAround(track.loop).some((loop) => loopsAround(time.loop).includes(loop)))
+    return track.samples;
+  const [first, last] = time.span;
+  return track.samples.filter(({ iteration }) => compare(iteration, first) >= 0 && compare(iteration, last) <= 0);
+}
+
+// What `--iteration` must be to keep what is asked for and missing. Nothing if it is all here.
+function missingIterations() {
+  const isMissing = (at) => ["not kept", "not recorded"].includes(situation(time.loop, { loop: time.loop, at }).gap);
+  const samples = time.span && time.loop.track ? samplesInSpan(time.loop.track) : [];
+  const hasHoles = samples.length > 0 && samples.at(-1).ordinal - samples[0].ordinal >= samples.length;
+  if (hasHoles || time.span?.some(isMissing)) return iterationText(...time.span);
+  return isMissing(time.at) ? iterationText(time.at) : undefined;
 }
