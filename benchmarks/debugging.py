@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from measure import ONNXFERRY, measure, print_header, print_row, python
+from measure import ONNXFERRY, measure, measure_in_turns, print_header, print_row, python
 from onnx import helper, numpy_helper
 from playwright.sync_api import sync_playwright
 
 NODES, OPENING_SECONDS = 10_000, 5.0
-ITERATIONS = 1_000_000
+ITERATIONS, IFS, APPENDS = 1_000_000, 300, 10_000
 BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 LOAD_AND_INFER = "import onnx, sys; onnx.shape_inference.infer_shapes(onnx.load(sys.argv[1]))"
 
@@ -31,6 +31,27 @@ recurrence (float[{rows}, {width}] x, int64 count) => (float[{rows}, {width}] y)
         again = Identity (go)
     }}>
 }}"""
+
+
+GROWING = """
+<ir_version: 9, opset_import: ["": 18]>
+growing (float[8] x, int64 count) => (float[n, 8] y) {
+    empty = SequenceEmpty ()
+    last, items = Loop (count, , x, empty) <body = step (int64 i, bool go, float[8] state, seq(float[8]) before)
+            => (bool again, float[8] next, seq(float[8]) after) {
+        next = Sin (state)
+        after = SequenceInsert (before, next)
+        again = Identity (go)
+    }>
+    y = ConcatFromSequence <axis = 0, new_axis = 1> (items)
+}"""
+
+BRANCH = """
+    sum{at} = ReduceSum <keepdims = 0> (v{at})
+    high{at} = Greater (sum{at}, zero)
+    v{next} = If (high{at}) <
+        then_branch = then{at} () => (float[8] cos{at}) {{ cos{at} = Cos (v{at}) }},
+        else_branch = else{at} () => (float[8] neg{at}) {{ neg{at} = Neg (v{at}) }}>"""
 
 
 def large_model(tangled):
@@ -90,21 +111,44 @@ def recurrence(folder, rows, width, count):
     return [folder / "loop.onnx", "--inputs", folder / "loop.npz"]
 
 
+def branches(folder):
+    nodes = "".join(BRANCH.format(at=at, next=at + 1) for at in range(IFS))
+    head = f'<ir_version: 9, opset_import: ["": 18]> g (float[8] v0) => (float[8] v{IFS}) <float zero = {{0}}>'
+    onnx.save(onnx.parser.parse_model(f"{head} {{ {nodes} }}"), folder / "ifs.onnx")
+    np.savez(folder / "ifs.npz", v0=np.linspace(-2, 1, 8, dtype=np.float32))
+    return [folder / "ifs.onnx", "--inputs", folder / "ifs.npz"]
+
+
+def growing(folder, count):
+    onnx.save(onnx.parser.parse_model(GROWING), folder / "growing.onnx")
+    np.savez(folder / f"{count}.npz", x=np.ones(8, np.float32), count=np.int64(count))
+    return [folder / "growing.onnx", "--inputs", folder / f"{count}.npz"]
+
+
+def against_run(work, arguments, most):
+    traced, plain = measure_in_turns([[ONNXFERRY, command, *arguments] for command in ("trace", "run")], repeats=2)
+    ratio = traced.seconds / plain.seconds
+    return print_row(work, traced, f"`run`: {plain}", f"{ratio:.1f} x the time", f"under {most} x", met=ratio < most)
+
+
 def tracing(folder):
     few = measure([ONNXFERRY, "trace", *recurrence(folder, 1, 8, ITERATIONS // 100)], repeats=1)
     arguments = recurrence(folder, 1, 8, ITERATIONS)
-    many, plain = (measure([ONNXFERRY, command, *arguments], repeats=1) for command in ("trace", "run"))
+    many = measure([ONNXFERRY, "trace", *arguments], repeats=1)
     growth = many.peak_mb / few.peak_mb
     work = f"Trace {ITERATIONS:,} iterations of 3 tiny nodes"
     yield print_row(
         work, many, f"a hundredth of them: {few}", f"{growth:.2f} x the memory", "under 1.2 x", met=growth < 1.2
     )
-    yield print_row(work, many, f"`run`: {plain}", f"{many.seconds / plain.seconds:.1f} x the time", "none", met=True)
-    arguments = recurrence(folder, 64, 1024, 1000)
-    traced, plain = (measure([ONNXFERRY, command, *arguments], repeats=2) for command in ("trace", "run"))
-    ratio = traced.seconds / plain.seconds
-    work = "Trace 1,000 iterations of a 64 x 1024 x 1024 product"
-    yield print_row(work, traced, f"`run`: {plain}", f"{ratio:.1f} x the time", "under 2 x", met=ratio < 2)
+    yield against_run(work, arguments, 5)
+    yield against_run("Trace 1,000 iterations of a 64 x 1024 x 1024 product", recurrence(folder, 64, 1024, 1000), 2)
+    yield against_run(f"Trace {IFS} Ifs in a row", branches(folder), 5)
+    commands = [[ONNXFERRY, "trace", *growing(folder, count)] for count in (1, APPENDS // 10, APPENDS)]
+    one, few, many = measure_in_turns(commands, repeats=2)
+    ratio = many.seconds / few.seconds
+    baseline = f"a tenth of them: {few}; one: {one}"
+    work = f"Trace {APPENDS:,} appends to a sequence"
+    yield print_row(work, many, baseline, f"{ratio:.1f} x the time", "under 10 x", met=ratio < 10)
 
 
 def main():

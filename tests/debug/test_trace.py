@@ -455,3 +455,70 @@ def test_a_name_that_is_not_utf8_is_no_obstacle(ferry, tmp_path, command):
     (tmp_path / "m.onnx").write_bytes(countdown().SerializeToString().replace(b"roots", b"ro\xff\xfes"))
     done = ferry(command[0], tmp_path / "m.onnx", *command[1:], "-o", tmp_path / "out")
     assert done.status == 0
+
+
+def long_loop(nodes, count=700, state="float[2]"):
+    """`nodes` make `next`, `shown` and `again` from `i`, `go`, `state` and the input `k`."""
+    return parse(f"""g (float[2] x, float k) => ({state} y, float[a, b, c] all)
+            <int64 count = {{{count}}}, int64[1] one = {{1}}, int64[1] rest = {{-1}}, int64 late = {{500}}> {{
+        [loop] y, all = Loop (count, , x) <body = b (int64 i, bool go, {state} state) => (again, next, shown) {{
+            {nodes}
+        }}>
+    }}""")
+
+
+LONG_LOOPS = {
+    "plain": "f = Cast <to = 1> (i) g = Mul (f, k) next = Sub (state, g) shown = Sqrt (next) again = Identity (go)",
+    "ends early": "next = Mul (state, k) shown = Neg (state) again = Less (i, late)",
+    "changes shape but not size": """next = Mul (state, k) shown = Neg (state) again = Identity (go)
+        past = Div (i, late) rows = Add (past, one) form = Concat <axis = 0> (rows, rest)
+        odd = Reshape (state, form)""",
+    "fails": """past = Div (i, late) at = Add (past, one) shown = Gather (state, at)
+        next = Neg (state) again = Identity (go)""",
+}
+
+
+@pytest.mark.parametrize("name", LONG_LOOPS)
+@pytest.mark.parametrize(
+    "options", [{}, {"stop_at_nan": True}, {"iteration": range(90, 510)}, {"max_iterations": 333}], ids=str
+)
+def test_iterations_that_run_in_batches_are_recorded_as_those_that_are_stepped_through(name, options, monkeypatch):
+    model, inputs = long_loop(LONG_LOOPS[name]), {"x": [40_000.5, 1e6], "k": 0.999}
+    taken, take = [], recorder.Recorder.take_batch
+    monkeypatch.setattr(recorder.Recorder, "take_batch", lambda *given: taken.append(given) or take(*given))
+    batched = onnxferry.trace(model, inputs, **options)
+    assert taken
+    # A chosen value makes its loop go step by step.
+    taken.clear()
+    stepped = onnxferry.trace(model, inputs, values=["loop/body/next"], **options)
+    assert not taken
+    assert (batched.stop, batched.nonfinite, batched.reach) == (stepped.stop, stepped.nonfinite, stepped.reach)
+    assert batched.rows() == stepped.rows()
+    assert repr(samples_of(batched, "loop/body/state")) == repr(samples_of(stepped, "loop/body/state"))
+    assert batched.stop or same_bits(batched.outputs, onnxferry.run(model, inputs))
+
+
+@pytest.mark.parametrize("position", [0, -1, 2, -3, 9])
+def test_sequence_ops_in_a_body_do_what_the_runtime_does(position):
+    model = parse("""g (float[2] x, int64 at) => (seq(float[2]) y, float[n, 2] picks) <int64 count = {5}> {
+        start = SequenceConstruct (x, x)
+        [loop] y, picks = Loop (count, , start) <body = b (int64 i, bool go, seq(float[2]) given)
+                => (bool again, seq(float[2]) kept, float[2] picked) {
+            length = SequenceLength (given) f = Cast <to = 1> (length) new = Mul (x, f) low = Neg (new)
+            longer = SequenceInsert (given, new)
+            mixed = SequenceInsert (longer, low, at)
+            picked = SequenceAt (mixed, at)
+            shorter = SequenceErase (mixed, i)
+            kept = Identity (shorter)
+            again = Identity (go)
+        }>
+    }""")
+    inputs = {"x": [1, 2], "at": position}
+    traced = onnxferry.trace(model, inputs, values=["loop/body"])
+    if position == 9:
+        assert (traced.stop.reason, traced.stop.iteration) == ("failure", (0,))
+        return
+    assert same_bits(traced.outputs, onnxferry.run(model, inputs))
+    for path, by_iteration in traced.values.items():
+        for sample, data in zip(samples_of(traced, path), by_iteration.values(), strict=True):
+            assert (sample.range.low, sample.range.high, sample.mean) == (np.min(data), np.max(data), np.mean(data))

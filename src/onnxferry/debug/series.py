@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxferry.debug.flat import Iteration
-from onnxferry.graph.data import Data, describe_data, storable
+from onnxferry.graph.data import Array, Data, describe_data, storable
+from onnxferry.runtime.sequences import GrowingSequence
 
 
 class Figures(NamedTuple):
@@ -115,7 +116,7 @@ class Series:
         waiting = (iteration for chunk in self._chunks for iteration in chunk.iterations)
         return [*(sample.iteration for sample in self._kept), *waiting]
 
-    def extend(self, iterations: Sequence[Iteration], values: Sequence[Data] | None) -> None:
+    def extend(self, iterations: Sequence[Iteration], values: Sequence[Data] | Array | None) -> None:
         """Without values it only notes the iterations, as for a body."""
         size = len(iterations)
         forms, figures = ([""] * size, _nothing(size)) if values is None else measure(values)
@@ -129,7 +130,7 @@ class Series:
         if whole.nonfinite and self.first_nonfinite is None:
             self.first_nonfinite = iterations[int(np.argmax(figures.nonfinite > 0))]
         if whole.nonfinite and self.first_nan is None and figures.has_nan.any():
-            self.first_nan = iterations[int(np.argmax(figures.has_nan))]
+            self.first_nan = iterations[int(np.argmax(figures.has_nan > 0))]
         self._chunks.append(_Chunk(self.count, iterations, forms, figures))
         self.count += size
 
@@ -150,14 +151,31 @@ class Series:
         self._kept, self._chunks = samples, []
 
 
-def measure(values: Sequence[Data]) -> tuple[list[str], Figures]:
+def measure(values: Sequence[Data] | Array) -> tuple[list[str], Figures]:
     """Each value's form and figures. Tensors of one shape are measured together, which is many times faster."""
-    first = values[0]
-    if isinstance(first, np.ndarray) and len({getattr(value, "shape", None) for value in values}) == 1:
-        rows = first if len(values) == 1 else np.array(values)
-        return [describe_data(first)] * len(values), _figures(rows.reshape(len(values), first.size))
-    each = [_figures(_numbers(value).reshape(1, -1)) for value in values]
-    return list(map(describe_data, values)), Figures(*map(np.concatenate, zip(*each, strict=True)))
+    if not isinstance(values, np.ndarray):
+        first = values[0]
+        if isinstance(first, np.ndarray) and len({getattr(value, "shape", None) for value in values}) == 1:
+            values = first[None] if len(values) == 1 else np.array(values)
+    if isinstance(values, np.ndarray):
+        first = values[0, ...]
+        return [describe_data(first)] * len(values), _figures(values.reshape(len(values), first.size))
+    each = [_figures_of(value) for value in values]
+    figures = Figures(*map(np.concatenate, zip(*each, strict=True))) if each[1:] else each[0]
+    return list(map(describe_data, values)), figures
+
+
+def _figures_of(data: Data) -> Figures:
+    """Of a sequence that grows, only the new elements are measured."""
+    if not isinstance(data, GrowingSequence):
+        return _figures(_numbers(data).reshape(1, -1))
+    count, known = data.note or (0, _nothing(1))
+    if count < len(data):
+        new = _figures_of(data[count:])
+        sums = (a + b for a, b in zip(known[2:], new[2:], strict=True))
+        known = Figures(np.minimum(known.low, new.low), np.maximum(known.high, new.high), *sums)
+        data.note = len(data), known
+    return known
 
 
 def summary(data: Data) -> str:

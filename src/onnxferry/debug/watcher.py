@@ -63,7 +63,7 @@ class Watcher:
         #: The flat model's graphs that are running.
         self.running = [flat.model.graph]
         self._bodies: dict[ir.Graph, tuple[ir.Graph, str]] = {}
-        self._loop_iterations = 0
+        self.iterations_left, self._unreported = limit, 0
         self.saw_float16 = False
         self._advance: progress.Advance = lambda amount: None
 
@@ -143,20 +143,27 @@ class Watcher:
         return self.listen([own for value in values if (own := origin(value)) is not None], values)
 
     def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:
-        if body not in self._bodies:
-            label = next(label for label, graph in scopes.bodies(node) if graph is body)
-            self._bodies[body] = dict(scopes.bodies(origin(node) or node))[label], node.op_type
-        own, kind = self._bodies[body]
+        own, kind = self._bodies.get(body) or self._look_up(node, body)
         self.running.append(own)
         if kind != "If":
             self.iteration = (*self.iteration, index)
         if kind == "Loop":
-            self._loop_iterations += 1
-            if self._loop_iterations > self._limit:
-                raise self._too_long()
-            if self._loop_iterations % _PROGRESS_STEP == 0:
-                self._advance(_PROGRESS_STEP)
+            self.count_iterations(1)
         self.entered(own)
+
+    def _look_up(self, node: ir.Node, body: ir.Graph) -> tuple[ir.Graph, str]:
+        label = next(label for label, graph in scopes.bodies(node) if graph is body)
+        self._bodies[body] = dict(scopes.bodies(origin(node) or node))[label], node.op_type
+        return self._bodies[body]
+
+    def count_iterations(self, count: int) -> None:
+        self.iterations_left -= count
+        if self.iterations_left < 0:
+            raise self._too_long()
+        self._unreported += count
+        if self._unreported >= _PROGRESS_STEP:
+            self._advance(self._unreported)
+            self._unreported = 0
 
     def leave(self, node: ir.Node) -> None:
         self.running.pop()

@@ -1,8 +1,8 @@
 """If, Loop, Scan and SequenceMap in Python, given a way to run a body."""
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,18 @@ RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
 # An array of its own costs over 100 bytes, which a million iterations would feel.
 _ROWS_A_BLOCK = 1024
+
+
+class LoopBatch(NamedTuple):
+    """Several iterations that have run at once."""
+
+    iterations: int
+    #: The body's outputs, each stacked.
+    outputs: list[Any]
+
+
+#: Takes the inputs of an iteration, and how many may follow from it on. None if it runs none of them.
+RunBatch = Callable[[Sequence[Any], float], LoopBatch | None]
 
 
 class _Stack:
@@ -40,9 +52,14 @@ class _Stack:
             self._rows = []
         self._rows.append(row)
 
+    def extend(self, rows: Any) -> None:
+        self.add(rows[0, ...])
+        self._blocks += [np.stack(self._rows), rows[1:].copy()]
+        self._rows = []
+
     def whole(self) -> Any:
-        if self._rows:
-            return np.concatenate([*self._blocks, np.stack(self._rows)]) if self._blocks else np.stack(self._rows)
+        if blocks := [*self._blocks, np.stack(self._rows)] if self._rows else self._blocks:
+            return np.concatenate(blocks) if blocks[1:] else blocks[0]
         value = self._value
         if value.dtype is None:
             raise RunError(f"node {self._node.name!r} ran no iteration, and the type of {value.name!r} is unknown.")
@@ -61,20 +78,27 @@ def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     return run(node.attributes["then_branch" if _single(node, inputs[0]) else "else_branch"].as_graph(), [])
 
 
-def _loop(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
+def run_loop(node: ir.Node, inputs: list[Any], run: RunBody, run_batch: RunBatch | None = None) -> list[Any]:
     body = node.attributes["body"].as_graph()
     trips, condition, carried = inputs[0], inputs[1] if len(inputs) > 1 else None, inputs[2:]
     going = np.array(True, ndmin=len(body.inputs[1].shape or ())) if condition is None else condition
     index_rank, split = len(body.inputs[0].shape or ()), 1 + len(carried)
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
-    for index in itertools.count() if trips is None else range(_single(node, trips)):
-        # ONNX Runtime obeys the body's condition even where the node gives none.
-        if not _single(node, going):
-            break
-        results = run(body, [np.array(index, np.int64, ndmin=index_rank), going, *carried])
+    index, end = 0, math.inf if trips is None else _single(node, trips)
+    # ONNX Runtime obeys the body's condition even where the node gives none.
+    while index < end and _single(node, going):
+        given = [np.array(index, np.int64, ndmin=index_rank), going, *carried]
+        if run_batch is not None and (batch := run_batch(given, end - index)) is not None:
+            going, *carried = (rows[-1, ...].copy() for rows in batch.outputs[:split])
+            for place, stack in enumerate(stacks, split):
+                stack.extend(batch.outputs[place])
+            index += batch.iterations
+            continue
+        results = run(body, given)
         going, carried = results[0], results[1:split]
         for place, stack in enumerate(stacks, split):
             stack.add(results[place])
+        index += 1
     return [*carried, *(stack.whole() for stack in stacks)]
 
 
@@ -124,7 +148,7 @@ def _sequence_map(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 
 CONTROL_FLOW: dict[str, Callable[[ir.Node, list[Any], RunBody], list[Any]]] = {
     "If": _if,
-    "Loop": _loop,
+    "Loop": run_loop,
     "Scan": _scan,
     "SequenceMap": _sequence_map,
 }

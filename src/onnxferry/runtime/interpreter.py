@@ -19,8 +19,10 @@ from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
-from onnxferry.runtime.control import CONTROL_FLOW, check_form, is_control_flow
+from onnxferry.runtime.control import CONTROL_FLOW, LoopBatch, check_form, is_control_flow, run_loop
+from onnxferry.runtime.loop_batches import BatchObserver, LoopBatcher, can_batch
 from onnxferry.runtime.pieces import fixed_tensor, known_sizes, piece
+from onnxferry.runtime.sequences import is_sequence_op, run_sequence_op
 
 #: Takes a model's inputs by name, and returns its outputs by name.
 Session = Callable[[Mapping[str, Data]], dict[str, Data]]
@@ -70,6 +72,7 @@ class Interpreter:
         observer: Is shown the values that it asks for.
         needs_shapes: A piece with such a node declares its inputs' ranks and fixed sizes, and reloads if they change.
         stands_alone: Such a node is a piece of its own.
+        batches_loops: The runtime's own Loop is exact, so it may run many iterations for a `BatchObserver`.
     """
 
     def __init__(
@@ -82,9 +85,11 @@ class Interpreter:
         observer: Observer | None = None,
         needs_shapes: Callable[[ir.Node], bool] = lambda node: False,
         stands_alone: Callable[[ir.Node], bool] = lambda node: False,
+        batches_loops: bool = False,
     ) -> None:
         self._model, self._kernels, self._load, self._step_all = model, kernels, load, step_control_flow
         self._observer, self._needs_shapes, self._stands_alone = observer, needs_shapes, stands_alone
+        self._batches_loops = batches_loops
         self._plan = functools.cache(self._make_plan)
 
     def __call__(self, feeds: Mapping[str, Data]) -> dict[str, Data]:
@@ -118,6 +123,8 @@ class Interpreter:
             given = [value for value in read if value not in made]
             if here:
                 steps.append(self._control_step(group[0]) if is_control_flow(group[0]) else self._kernel_step(group[0]))
+            elif self._passes_sequence(group[0]):
+                steps.append(self._sequence_step(group[0], given))
             elif watched and any(value.dtype == ir.DataType.FLOAT16 for value in made):
                 # Between nodes, ONNX Runtime keeps float16 as float unless it is asked for the value. So what goes on
                 # comes from a run of its own.
@@ -135,13 +142,19 @@ class Interpreter:
         """Constant nodes are in none: each piece that reads one holds it as a weight, as the whole model would."""
         computing = (node for node in graph if not node.outputs or constant_tensor(node.outputs[0]) is None)
         groups: list[list[ir.Node]] = []
-        for alone, run in itertools.groupby(computing, lambda node: self._runs_here(node) or self._stands_alone(node)):
+        for alone, run in itertools.groupby(computing, self._is_alone):
             nodes = list(run)
             if alone:
                 groups += [[node] for node in nodes]
             else:
                 groups += self._observer.stretches(nodes) if self._observer else [nodes]
         return groups
+
+    def _is_alone(self, node: ir.Node) -> bool:
+        return self._runs_here(node) or self._stands_alone(node) or self._passes_sequence(node)
+
+    def _passes_sequence(self, node: ir.Node) -> bool:
+        return self._observer is not None and node.graph is not self._model.graph and is_sequence_op(node)
 
     def _runs_here(self, node: ir.Node) -> bool:
         if not is_control_flow(node):
@@ -155,21 +168,51 @@ class Interpreter:
         control, inputs, outputs = CONTROL_FLOW[node.op_type], list(node.inputs), list(node.outputs)
         observer = self._observer if self._observer and self._observer.steps_through(node) else None
         inner = [value for _, body in scopes.bodies(node) for value in scopes.defined(body) if _is_border(value)]
+        batcher = self._batcher(node) if observer else None
 
         def step(scope: Scope) -> None:
-            counter = itertools.count()
+            index = 0
 
             def run(body: ir.Graph, given: Sequence[Data]) -> list[Data]:
+                nonlocal index
                 if observer is None:
                     return self._run(body, given, scope)
-                observer.enter(node, body, next(counter))
+                observer.enter(node, body, index)
+                index += 1
                 results = self._run(body, given, scope)
                 observer.leave(node)
                 return results
 
-            results = control(node, read_all(scope, inputs), run)
+            def run_batch(given: Sequence[Data], most: float) -> LoopBatch | None:
+                nonlocal index
+                batch = batcher.run(given, most, lambda: read_all(scope, batcher.captured)) if batcher else None
+                index += batch.iterations if batch else 0
+                return batch
+
+            given = read_all(scope, inputs)
+            results = run_loop(node, given, run, run_batch) if batcher else control(node, given, run)
             _forget(inner, scope)
             scope.update(zip(outputs, results, strict=False))
+
+        return step
+
+    def _batcher(self, node: ir.Node) -> LoopBatcher | None:
+        if not (self._batches_loops and node.op_type == "Loop" and isinstance(self._observer, BatchObserver)):
+            return None
+        body = node.attributes["body"].as_graph()
+        is_plain = can_batch(body) and not any(self._is_alone(each) or self._needs_shapes(each) for each in body)
+        fits = len(body.inputs) == len(node.inputs)
+        return LoopBatcher(self._model, node, self._load, self._observer) if is_plain and fits else None
+
+    def _sequence_step(self, node: ir.Node, read: list[ir.Value]) -> Instruction:
+        inputs, outputs = list(node.inputs), list(node.outputs)
+        on_runtime = self._stretch_step([node], read, outputs)
+
+        def step(scope: Scope) -> None:
+            if (result := run_sequence_op(node, read_all(scope, inputs))) is None:
+                on_runtime(scope)
+            else:
+                scope[outputs[0]] = result
 
         return step
 

@@ -52,7 +52,7 @@ def ort_session(
                 # Pieces load late. The whole tells now whether a plain run would take this way.
                 load(own)
             # ONNX Runtime expands an op that it has no kernel for, which some ops allow only if shapes are known.
-            return Interpreter(own, kernels, load, observer=observer, needs_shapes=lacks_kernel)
+            return Interpreter(own, kernels, load, observer=observer, needs_shapes=lacks_kernel, batches_loops=True)
 
         has_custom_ops = any(is_custom(model, node) for node in scopes.nodes(model))
         if not has_custom_ops and observer is None:

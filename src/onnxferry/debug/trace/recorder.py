@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.flat import Flat, Iteration
-from onnxferry.debug.series import Series
+from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.series import Series, measure
 from onnxferry.debug.trace.sampling import IterationChooser
 from onnxferry.debug.watcher import MAX_ITERATIONS, Watcher
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.data import Data, flatten, storable
+from onnxferry.graph.data import Array, Data, flatten, storable
 from onnxferry.graph.origins import Origin
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
@@ -45,8 +45,8 @@ class TraceSettings:
 class _Batch:
     """Iterations that wait to be measured together."""
 
-    def __init__(self, series: list[Series]) -> None:
-        self.series = series
+    def __init__(self, graph: ir.Graph, series: list[Series]) -> None:
+        self.graph, self.series = graph, series
         self.iterations: list[Iteration] = []
         self.rows: list[list[Data]] = []
         self.bytes = 0
@@ -70,6 +70,7 @@ class Recorder(Watcher):
         self._chosen: defaultdict[ir.Value, list[Origin]] = defaultdict(list)
         for place, value in settings.chosen.items():
             self._chosen[value].append(place)
+        self._chosen_graphs = {value.graph for value in self._chosen}
         self._saved_arrays = self._saved_bytes = 0
         self._batches: dict[object, _Batch] = {}
         self._chooser, self._waiting = IterationChooser(flat), 0
@@ -83,9 +84,13 @@ class Recorder(Watcher):
         self._waiting = 0
 
     def _flush(self, batch: _Batch) -> None:
-        if self.iteration:
-            self._waiting += len(batch.series) * (len(batch.iterations) + _BATCH_OVERHEAD)
+        rows = len(batch.iterations)
         batch.flush()
+        if self.iteration:
+            self._wait(len(batch.series), rows)
+
+    def _wait(self, series: int, rows: int) -> None:
+        self._waiting += series * (rows + _BATCH_OVERHEAD)
         if self._waiting > _MOST_WAITING + _WAITING_PER_NODE * self._chooser.repeated:
             self.finish()
 
@@ -123,11 +128,41 @@ class Recorder(Watcher):
 
         return step
 
+    def batch_limit(self, node: ir.Node) -> int:
+        body = (origin(node) or node).attributes["body"].as_graph()
+        return 0 if self._differs is not None or body in self._chosen_graphs else self.iterations_left
+
+    def take_batch(self, node: ir.Node, indices: range, columns: Mapping[ir.Value, Array]) -> bool:
+        settings, outer = self._settings, self.iteration
+        body = (origin(node) or node).attributes["body"].as_graph()
+        own = {source: rows for value, rows in columns.items() if (source := origin(value)) and source.graph is body}
+        if settings.stop_at_nan and any(_nonfinite(rows, settings.allow_infinity) for rows in own.values()):
+            return False
+        self.count_iterations(len(indices))
+        asked = indices
+        if settings.iteration:
+            self.reach[body] = max(self.reach.get(body, 0), indices[-1])
+            if not self._is_asked_for():
+                return True
+            for wanted in settings.iteration[len(outer) :][:1]:
+                asked = range(max(indices.start, wanted.start), min(indices.stop, wanted.stop))
+        if asked:
+            for batch in self._batches.values():
+                if batch.graph is body:
+                    self._flush(batch)
+            iterations = [(*outer, index) for index in asked]
+            part = slice(asked.start - indices.start, asked.stop - indices.start)
+            self.series.setdefault(body, Series()).extend(iterations, None)
+            for value in filter(self.wants, own):
+                self.series.setdefault(value, Series()).extend(iterations, own[value][part])
+            self._wait(len(own) + 1, len(iterations))
+        return True
+
     def _start(self, key: object, things: Sequence[ir.Value | ir.Graph]) -> _Batch:
         if any(thing in self.series for thing in things):
             # A stretch that failed is run again in parts. Its earlier iterations must come first.
             self.finish()
-        self._batches[key] = _Batch([self.series.setdefault(thing, Series()) for thing in things])
+        self._batches[key] = _Batch(self.running[-1], [self.series.setdefault(thing, Series()) for thing in things])
         return self._batches[key]
 
     def _is_asked_for(self) -> bool:
@@ -155,8 +190,8 @@ class Recorder(Watcher):
 
 def _nonfinite(data: Data, allow_infinity: bool) -> str | None:
     if isinstance(data, list | dict):
-        items = data if isinstance(data, list) else [np.array(list(data.values()))]
-        return next(filter(None, (_nonfinite(item, allow_infinity) for item in items)), None)
+        figures = measure([data])[1]
+        return "NaN" if figures.has_nan[0] else "infinity" if figures.nonfinite[0] and not allow_infinity else None
     if data is None or data.dtype.kind in "biuOUS":
         return None
     array = storable(data)
