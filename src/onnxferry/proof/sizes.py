@@ -1,7 +1,7 @@
 """Chooses sizes for the symbolic dimensions of a model's inputs, such that its nodes can run."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -30,23 +30,13 @@ class InputSizes:
     """
 
     def __init__(self, subject: AnalysedModel, given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> None:
+        #: What the user has chosen.
+        self.fixed = chosen_sizes(subject.inputs, given, shapes)
         inputs = {str(value.name): value for value in subject.inputs}
-        for name in shapes:
-            if name not in inputs:
-                raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, inputs)}")
         self._shapes = {name: _symbolic_shape(value, len(shapes.get(name, "??"))) for name, value in inputs.items()}
         self._axes: dict[str, int] = {}
         for shape in self._shapes.values():
             self._axes = {size: axis for axis, size in enumerate(shape) if isinstance(size, str)} | self._axes
-        sequences = [name for name, value in inputs.items() if isinstance(value.type, ir.SequenceType)]
-        named = [name for name in self._axes if not name.startswith(UNNAMED)]
-        for name in given:
-            if name not in named and name not in sequences:
-                raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, named)}")
-        #: What the user has chosen.
-        self.fixed: Sizes = dict(given)
-        for name, whole in shapes.items():
-            self._fix(inputs[name], whole)
         ordered = (size for shape in self._shapes.values() for size in shape if isinstance(size, str))
         self.free = [name for name in dict.fromkeys(ordered) if name not in self.fixed]
         self._always, self._in_bodies = _constraints(subject, set(self._axes))
@@ -67,17 +57,6 @@ class InputSizes:
         everything = [constraint for body in self._in_bodies for constraint in body]
         for further in ([], everything, *self._in_bodies[:_MOST_BRANCHES]) if everything else ([],):
             yield self._solved(wanted, [*self._always, *further])
-
-    def _fix(self, value: ir.Value, shape: Sequence[int]) -> None:
-        declared = self._shapes[str(value.name)]
-        pairs = list(zip(declared, shape, strict=False))
-        if len(declared) != len(shape) or any(isinstance(size, int) and size != given for size, given in pairs):
-            raise InputError(f"--shape: {value.name!r} is {describe_type(value)}, which {list(shape)} does not fit.")
-        for size, given in pairs:
-            if isinstance(size, str) and self.fixed.setdefault(size, given) != given:
-                raise UsageError(
-                    f"--shape gives {size!r} the size {given}, but it is also given as {self.fixed[size]}."
-                )
 
     def _with_sums(self, sizes: Sizes) -> Sizes:
         """Exporters name a size `past + new`, or `total_x` beside `past_x` and `x`."""
@@ -108,6 +87,27 @@ class InputSizes:
             else:
                 sizes = found
         return sizes
+
+
+def chosen_sizes(values: Iterable[ir.Value], given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Sizes:
+    """The size of each symbol that `--dim` and `--shape` fix in these inputs. Refuses what does not fit them."""
+    inputs, sizes = {str(value.name): value for value in values}, dict(given)
+    symbols = (size for value in inputs.values() for size in _symbolic_shape(value, 0) if isinstance(size, str))
+    named = [name for name in dict.fromkeys(symbols) if not name.startswith(UNNAMED)]
+    for name in given:
+        if name not in named and not (name in inputs and isinstance(inputs[name].type, ir.SequenceType)):
+            raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, named)}")
+    for name, shape in shapes.items():
+        if (value := inputs.get(name)) is None:
+            raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, inputs)}")
+        declared = _symbolic_shape(value, len(shape))
+        pairs = list(zip(declared, shape, strict=False))
+        if len(declared) != len(shape) or any(isinstance(size, int) and size != wanted for size, wanted in pairs):
+            raise InputError(f"--shape: {name!r} is {describe_type(value)}, which {list(shape)} does not fit.")
+        for size, wanted in pairs:
+            if isinstance(size, str) and sizes.setdefault(size, wanted) != wanted:
+                raise UsageError(f"--shape gives {size!r} the size {wanted}, but it is also given as {sizes[size]}.")
+    return sizes
 
 
 def _symbolic_shape(value: ir.Value, unknown_rank: int) -> list[int | str]:

@@ -87,18 +87,15 @@ class Ranges:
         if not all(value is None or _is_whole(value) for value in node.inputs):
             return None
         if op == "Clip" or op == "Relu":
-            return self._clipped(node, first)
+            least, most = (value and self.of(value) for value in [*node.inputs, None, None][1:3])
+            return clipped(self.of(first), Interval(0, 0) if op == "Relu" else least, most)
         return interval_of_result(node, [self.of(value) for value in node.inputs if value is not None])
 
-    def _clipped(self, node: ir.Node, x: ir.Value) -> Interval:
-        low, high = self.of(x)
-        _, least, most = [*node.inputs, None, None][:3]
-        floor = Interval(0, 0) if node.op_type == "Relu" else least and self.of(least)
-        if floor:
-            low, high = max(low, floor.low), max(high, floor.high)
-        if most is not None:
-            low, high = min(low, self.of(most).low), min(high, self.of(most).high)
-        return Interval(low, high)
+
+def clipped(x: Interval, least: Interval | None, most: Interval | None) -> Interval:
+    if least is not None:
+        x = Interval(max(x.low, least.low), max(x.high, least.high))
+    return x if most is None else Interval(min(x.low, most.low), min(x.high, most.high))
 
 
 def interval_of_result(node: ir.Node, operands: list[Interval]) -> Interval | None:

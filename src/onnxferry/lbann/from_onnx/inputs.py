@@ -8,16 +8,17 @@ from numbers import Integral
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.result import declared_dims, shape_text
 from onnxferry.analysis.symbolic import Expr, Size
-from onnxferry.errors import InputError, UsageError, did_you_mean
+from onnxferry.errors import UsageError
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
 from onnxferry.lbann.from_onnx.values import BATCH, Batch, BatchedDims, Flow, NodeInput, Unknown, sample_dims
 from onnxferry.lbann.model.limits import MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
-from onnxferry.runtime.feeds import describe_type, fed_inputs
+from onnxferry.proof.sizes import chosen_sizes
+from onnxferry.runtime.feeds import fed_inputs
 
 
 @dataclass
@@ -38,8 +39,10 @@ def read_inputs(
 ) -> ModelInputs:
     """With `keep_fields`, a model that came from LBANN reads the labels or responses that it read there."""
     fed = fed_inputs(model)
-    _check_names(fed, sizes)
-    sizes = _with_whole_shapes(fed, sizes, whole)
+    for name, given in [*sizes.items(), *((name, size) for name, shape in whole.items() for size in shape)]:
+        if not isinstance(given, Integral) or given < 1:
+            raise UsageError(f"a size of {name!r} must be a whole number from 1 up, not {given!r}.")
+    sizes = {name: int(size) for name, size in chosen_sizes(fed, sizes, whole).items()}
     inputs, room = ModelInputs(), MAX_SAMPLE_ENTRIES
     shapes: dict[ir.Value, tuple[BatchedDims, Batch | None]] = {}
     for value in fed:
@@ -80,43 +83,12 @@ def read_inputs(
     return inputs
 
 
-def _check_names(fed: list[ir.Value], sizes: Mapping[str, int]) -> None:
-    names = {size.value for value in fed for size in value.shape or () if not isinstance(size, int) and size.value}
-    for name, size in sizes.items():
-        if name not in names:
-            raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, names)}")
-        if not isinstance(size, int) or size < 1:
-            raise UsageError(f"the size of {name!r} must be a whole number from 1 up, not {size!r}.")
-
-
-def _with_whole_shapes(
-    fed: list[ir.Value], sizes: Mapping[str, int], whole: Mapping[str, Sequence[int]]
-) -> dict[str, int]:
-    """The sizes of the named dimensions, with those that follow from the shapes that were given."""
-    by_name, sizes = {str(value.name): value for value in fed}, dict(sizes)
-    for name, shape in whole.items():
-        if (value := by_name.get(name)) is None:
-            raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, by_name)}")
-        if not all(isinstance(size, Integral) and size >= 1 for size in shape):
-            raise UsageError(f"the shape of {name!r} must be of whole numbers from 1 up, not {list(shape)}.")
-        pairs = list(zip(value.shape or (), map(int, shape), strict=False))
-        has_rank = value.shape is None or len(value.shape) == len(shape)
-        if not has_rank or any(isinstance(size, int) and 0 <= size != given for size, given in pairs):
-            raise InputError(f"--shape: {name!r} is {describe_type(value)}, which {list(shape)} does not fit.")
-        for size, given in pairs:
-            # Some exporters call every unknown size "?".
-            symbol = None if isinstance(size, int) or size.value == "?" else size.value
-            if symbol and sizes.setdefault(symbol, given) != given:
-                raise UsageError(f"--shape gives {symbol!r} the size {given}, but it is also given as {sizes[symbol]}.")
-    return sizes
-
-
 def _shape(value: ir.Value, sizes: Mapping[str, int], whole: Sequence[int] | None) -> tuple[BatchedDims, int]:
     """The shape, and the axis of the batch: the one that is named so, or else the first."""
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or not (dtype.is_floating_point() or dtype.is_integer() or dtype == ir.DataType.BOOL):
         raise InexpressibleError("LBANN reads tensors of real numbers alone.")
-    names = ["" if isinstance(size, int) else size.value or "" for size in value.shape or ()]
+    names = [str(size) if isinstance(size, Expr) else "" for size in declared_dims(value) or ()]
     axis = next((axis for axis, name in enumerate(names) if "batch" in name.lower()), 0)
     if whole is not None:
         return tuple(map(int, whole)), axis
@@ -126,7 +98,7 @@ def _shape(value: ir.Value, sizes: Mapping[str, int], whole: Sequence[int] | Non
     declared = [size if isinstance(size, int) else sizes.get(size.value or "", -1) for size in value.shape]
     if dynamic := [place for place, size in enumerate(declared) if size < 0 and place != axis]:
         flags = " ".join(f"--dim {names[place]}=N" for place in dynamic)
-        advice = f"Add {flags}." if all(names[place] not in ("", "?") for place in dynamic) else give_shape
+        advice = f"Add {flags}." if all(names[place] for place in dynamic) else give_shape
         raise InexpressibleError(
             f"its shape {value.shape} is dynamic beyond the batch, and LBANN's are fixed. {advice}"
         )

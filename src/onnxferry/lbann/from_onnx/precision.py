@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
-from onnxferry.rewrites.ranges import Interval, hull, interval_of_result, whole_numbers_of
+from onnxferry.rewrites.ranges import Interval, clipped, hull, interval_of_result, whole_numbers_of
 
 #: Float32 holds every whole number below this one.
 FLOAT_LIMIT = 2**24
@@ -49,8 +49,6 @@ FLOAT64 = "LBANN would round its float64 values to float32."
 
 @dataclass(frozen=True)
 class _Computation:
-    # The node to name in a message.
-    place: ir.Node
     node: ir.Node
     operands: Sequence[Known | None]
     results: Sequence[Flow]
@@ -84,12 +82,10 @@ class PrecisionLog:
         # What is exact in float32, though its type is float64. Other such values have been reported.
         self._narrow: set[Flow] = set()
 
-    def add(
-        self, place: ir.Node, node: ir.Node, operands: Sequence[Known | None], results: Sequence[NodeInput]
-    ) -> None:
+    def add(self, node: ir.Node, operands: Sequence[Known | None], results: Sequence[NodeInput]) -> None:
         if not (flows := [y for y in results if isinstance(y, Flow)]):
             return
-        computation = _Computation(place, node, operands, flows)
+        computation = _Computation(node, operands, flows)
         types = {x.dtype for x in (*computation.values, *flows)}
         if any(dtype.is_integer() for dtype in types):
             self._on_integers.append(computation)
@@ -126,7 +122,7 @@ class PrecisionLog:
             is_exact = op in _NEVER_ROUNDING and all(_first_rounded(x) is None for x in constants)
             self._narrow.update(computation.results if is_exact else ())
         if not is_exact:
-            self._rounded.setdefault(computation.place, FLOAT64)
+            self._rounded.setdefault(computation.node, FLOAT64)
 
     def _integer_faults(self, limit: int) -> Iterator[tuple[ir.Node, str, bool]]:
         """With integers below `limit` in the data: each node at fault, the cause, and whether that is a wrap."""
@@ -142,9 +138,9 @@ class PrecisionLog:
             operands, dtype = [interval(x) for x in each.values], each.results[0].dtype
             result = _interval_of_result(each, operands) if dtype.is_integer() else None
             if cause := _why_it_is_rounded(each, operands, result):
-                yield each.place, cause, False
+                yield each.node, cause, False
             elif result is not None and not result.is_within(whole_numbers_of(dtype)):
-                yield each.place, f"{dtype.name} wraps around, which LBANN's floats cannot do.", True
+                yield each.node, f"{dtype.name} wraps around, which LBANN's floats cannot do.", True
             elif result is not None:
                 known.update(dict.fromkeys(each.results, result))
 
@@ -177,23 +173,15 @@ def _interval_of_result(computation: _Computation, operands: Sequence[Interval])
         return hull([0, *(bound for interval in operands for bound in interval)])
     if op in _MOVED or op in ("ConstantOfShape", "Range", "Resize"):
         return hull(bound for interval in operands for bound in interval)
-    if op == "Clip":
-        return _clipped(computation, operands)
-    if op == "Relu":
-        return Interval(max(operands[0].low, 0), max(operands[0].high, 0))
+    if op in ("Clip", "Relu"):
+        bounds = iter(operands[1:])
+        least, most = (x and next(bounds, None) for x in [*computation.operands, None, None][1:3])
+        return clipped(operands[0], Interval(0, 0) if op == "Relu" else least, most)
     if op == "Pow":
         return _power(operands[0], operands[1].high)
     if op in _SUMMING or op in ("ReduceProd", "MatMul", "Gemm", "Einsum"):
         return _contracted(computation, operands)
     return interval_of_result(node, list(operands))
-
-
-def _clipped(computation: _Computation, operands: Sequence[Interval]) -> Interval:
-    (low, high), *bounds = operands
-    if [*computation.operands, None][1] is not None:
-        least = bounds.pop(0)
-        low, high = max(low, least.low), max(high, least.high)
-    return Interval(min(low, bounds[0].low), min(high, bounds[0].high)) if bounds else Interval(low, high)
 
 
 def _power(base: Interval, exponent: int) -> Interval:

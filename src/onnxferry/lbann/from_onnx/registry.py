@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxferry.lbann.from_onnx.values import Known
+from onnxferry.prepare import is_standard
 
 # Called with the node's context.
 NodeConverter = Callable[[Any], Known | Sequence[Known]]
@@ -45,6 +48,11 @@ def converts(*names: str, **traits: Any) -> Callable[[NodeConverter], NodeConver
 def by_definition(*names: str) -> None:
     """Registers ops that the ONNX standard defines by simpler ones."""
     CONVERTERS.update({name: OpType(name, None) for name in names})
+
+
+def is_taken_as_it_is(node: ir.Node) -> bool:
+    declared = CONVERTERS.get(node.op_type)
+    return is_standard(node) and (declared is None or declared.convert is not None)
 
 
 def why_missing(name: str) -> str:

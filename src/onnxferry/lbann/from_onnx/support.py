@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
@@ -15,12 +16,14 @@ from onnxferry.lbann.from_onnx.numbering import Numbered
 from onnxferry.lbann.from_onnx.objective import Task
 from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
 from onnxferry.lbann.from_onnx.precision import FLOAT64, FLOAT_LIMIT
+from onnxferry.lbann.from_onnx.registry import is_taken_as_it_is
 from onnxferry.lbann.from_onnx.translate import NetTranslation
 from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
 from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.ops.registry import Registry
-from onnxferry.prepare import is_standard, prepare
+from onnxferry.opsets.standard_functions import function_version
+from onnxferry.prepare import prepare
 
 # From here on Softmax works along one axis, and bounds, pads and scales are inputs.
 _OLDEST_OPSET = 13
@@ -62,14 +65,14 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     # Layers that a GPU computed differently, or that only a GPU has, need one again.
     net = Net(options.device or ("gpu" if given.metadata_props.get(marks.DEVICE) == "gpu" else None))
     try:
-        prepared = prepare(given, registry, least_opset=_OLDEST_OPSET)
+        prepared = prepare(given, registry, least_opset=_least_opset(given), accepts=is_taken_as_it_is)
     except OnnxferryError as error:
         return Translated(net, ModelInputs(), {}, [Diagnostic(None, str(error))])
     model = prepared.model
     marks_to_metadata(model)
     inputs = read_inputs(net, model, options.dims, options.shape, keep_fields=options.objective is None)
     # A node that could not be raised would be read with another meaning than it has.
-    faults = [item for node, item in prepared.refused.items() if is_standard(node)]
+    faults = [item for node, item in prepared.refused.items() if is_taken_as_it_is(node)]
     if faults:
         return Translated(net, inputs, {}, prepared.in_original(faults))
     translation = NetTranslation(model, net, inputs)
@@ -86,6 +89,12 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     if not options.allow_lossy:
         faults += [replace(loss, fix=_ALLOW_LOSSY) for loss in losses]
     return Translated(net, inputs, outputs, faults, losses, precision.integer_limit, translation.computed_types)
+
+
+def _least_opset(model: ir.Model) -> int:
+    """Some ops got their definitions in a later opset than their own."""
+    defined = (node for node in scopes.nodes(model) if not node.domain and not is_taken_as_it_is(node))
+    return max([_OLDEST_OPSET, *(function_version(node, _OLDEST_OPSET) or 0 for node in defined)])
 
 
 def _outputs(graph: ir.Graph, translation: NetTranslation) -> tuple[dict[ir.Value, Flow], list[str]]:

@@ -1,21 +1,17 @@
 """Walks a graph once, and gives each value what is known of it. A refused node does not end the walk."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
 from onnxferry.analysis.nodes import Inferred
-from onnxferry.analysis.onnx_node import type_proto
-from onnxferry.analysis.result import TypeAndShape
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.walk import analyse
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.functions import copy_for_call
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -27,7 +23,6 @@ from onnxferry.lbann.from_onnx.originals.restore import Restorer
 from onnxferry.lbann.from_onnx.precision import PrecisionLog
 from onnxferry.lbann.from_onnx.registry import why_missing
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, NodeInput, Sizes, Unknown
-from onnxferry.opsets.standard_functions import standard_function
 
 
 class NetTranslation:
@@ -39,8 +34,6 @@ class NetTranslation:
         self.has_unknown_inputs = bool(inputs.problems)
         self._model, self._is_inferred, self._sizes = model, False, inputs.sizes
         self._values = dict(inputs.values)
-        # The node of the model that is being converted, also while its definition is.
-        self._place: ir.Node
         self._context = NodeContext(net, inputs.batch_size, model.opset_imports.get("", 0))
         doubles = all(x.dtype == ir.DataType.DOUBLE for x in inputs.values.values())
         self._restorer = Restorer(net, self.value, inputs.batch_size, doubles=doubles)
@@ -82,7 +75,7 @@ class NetTranslation:
 
     def _convert(self, node: ir.Node) -> None:
         self.net.prefix = plain_name(node.name or "") or node.op_type.lower()
-        first, types, self._place = len(self.net.steps), list[Unknown](), node
+        first, types = len(self.net.steps), list[Unknown]()
         try:
             results = self._results(node, types)
         except (OnnxferryError, ValueError, IndexError, ArithmeticError) as error:
@@ -135,17 +128,15 @@ class NetTranslation:
         may_fold = len(static) == len(known) and (declared is None or declared.folds)
         if may_fold and (results := evaluation.folded(node, static, c.opset, inferred)):
             return results
-        if declared is None:
+        if declared is None or declared.convert is None:
             raise InexpressibleError(why_missing(op_type))
         for place, x in enumerate(known):
             if isinstance(x, Sizes) and not (place in declared.shapes and (x.is_a_shape or not declared.folds)):
                 raise InexpressibleError("it computes with the batch size, which one sample does not know.")
-        if declared.convert is None:
-            return self._by_definition(node, known)
         c.begin(node, known, types, inferred)
         converted = declared.convert(c)
         converted = numbering.follow(c, converted if isinstance(converted, Sequence) else [converted])
-        self.precision.add(self._place, node, known, converted)
+        self.precision.add(node, known, converted)
         return converted
 
     def _branch(self, node: ir.Node) -> list[NodeInput]:
@@ -160,20 +151,6 @@ class NetTranslation:
         for inner in _needed(body):
             self._convert(inner)
         return [self.value(value) for value in body.outputs]
-
-    def _by_definition(self, node: ir.Node, operands: Sequence[Known | None]) -> list[NodeInput]:
-        """Converts the nodes by which the ONNX standard defines the op."""
-        c, opset = self._context, self._context.opset
-        types = [type_proto(TypeAndShape(ir.TensorType(x.dtype), x.shape)) if x else onnx.TypeProto() for x in operands]
-        function = standard_function(node, opset, types)
-        nodes, outputs = copy_for_call(node, function)
-        c.opset = function.opset_imports.get("", opset)
-        try:
-            for inner in _leading_to(nodes, filter(None, outputs)):
-                self._bind(inner, self._results(inner, []))
-        finally:
-            c.opset = opset
-        return [self.value(value) if value and value.name else Unknown() for value in outputs]
 
     def _declared_types(self, node: ir.Node) -> list[Unknown]:
         """Those of a node with bodies, as far as the model tells. A loop usually keeps the types that it carries."""
@@ -205,12 +182,8 @@ class NetTranslation:
 
 
 def _needed(graph: ir.Graph) -> list[ir.Node]:
-    return _leading_to(list(graph), graph.outputs)
-
-
-def _leading_to(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[ir.Node]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
+    wanted, kept = set(graph.outputs), []
+    for node in reversed(graph):
         if not wanted.isdisjoint(node.outputs):
             kept.append(node)
             wanted.update(scopes.reads(node))
