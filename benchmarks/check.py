@@ -1,9 +1,9 @@
-"""Times `onnxferry check` on a model of BERT-base's size, beside onnx's full check and one load in ONNX Runtime.
+"""Times `onnxferry check` with its trial, beside onnx's full check and one load and run in ONNX Runtime.
 
-usage: python benchmarks/check.py
+usage: python benchmarks/check.py [--quick]
 
-Then it checks a model over 2 GB, sound and with one NaN near its end. It needs 3 GB of disk, and exits with 1 if a
-target is missed.
+It checks all-MiniLM-L6-v2 (90 MB, from Hugging Face). Then, without --quick, it checks a model of BERT-base's size, and
+one over 2 GB, sound and with one NaN near its end, which needs 3 GB of disk. It exits with 1 if a target is missed.
 """
 
 import json
@@ -14,16 +14,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from measure import ONNXFERRY, measure, print_header, print_row, python
+from huggingface_hub import hf_hub_download
+from measure import ONNXFERRY, measure, measure_in_turns, print_header, print_row, python
 
 import onnxferry
 from onnxferry.graph.builder import Builder
 
-MOST_RATIO = 2.0
+MOST_RATIO = 3.0
 BASELINE = """
-import sys, onnx, onnxruntime
+import sys, numpy, onnx, onnxruntime
 onnx.checker.check_model(sys.argv[1], full_check=True)
-onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
+session.run(None, {value.name: numpy.ones((2, 3), "int64") for value in session.get_inputs()})
 """
 
 
@@ -76,15 +78,20 @@ def codes_found(path: Path) -> list[str]:
     return [finding["code"] for finding in json.loads(report)["findings"]]
 
 
+def within_ratio(work: str, path: Path | str) -> bool:
+    ours, baseline = measure_in_turns([[ONNXFERRY, "check", path], python(BASELINE, path)], repeats=3)
+    ratio, against = ours.seconds / baseline.seconds, f"full check, one load and one run: {baseline}"
+    return print_row(work, ours, against, f"{ratio:.2f}x", f"at most {MOST_RATIO:g}x", met=ratio <= MOST_RATIO)
+
+
 def main() -> int:
     print_header()
+    met = within_ratio("check, MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    if "--quick" in sys.argv:
+        return 0 if met else 1
     with tempfile.TemporaryDirectory() as folder:
         onnxferry.save(encoder(12, 768), path := Path(folder, "bert.onnx"))
-        ours, baseline = measure([ONNXFERRY, "check", path]), measure(python(BASELINE, path))
-        ratio, work = ours.seconds / baseline.seconds, f"check, BERT-base ({gigabytes(Path(folder)):.2f} GB)"
-        met = print_row(
-            work, ours, f"full check and one load: {baseline}", f"{ratio:.2f}x", "at most 2x", met=ratio <= MOST_RATIO
-        )
+        met &= within_ratio(f"check, BERT-base ({gigabytes(Path(folder)):.2f} GB)", path)
     with tempfile.TemporaryDirectory() as folder:
         onnxferry.save(encoder(18, 1536), path := Path(folder, "large.onnx"))
         ours, baseline = measure([ONNXFERRY, "check", path], repeats=1), measure(python(BASELINE, path), repeats=1)

@@ -36,7 +36,8 @@ from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.context import Rewrite, RewriteContext
 from onnxferry.rewrites.fixed_inputs import fix_inputs
 from onnxferry.rewrites.half import convert_to_float16
-from onnxferry.rewrites.passes import run_passes
+from onnxferry.rewrites.operand_types import cast_outputs
+from onnxferry.rewrites.passes import PASSES, RETYPING, run_passes
 from onnxferry.rewrites.pins import sort_pins, split_sequences
 from onnxferry.rewrites.repairs import drop_placements
 from onnxferry.rewrites.types import ALLOW_LOSSY
@@ -46,8 +47,9 @@ from onnxferry.runtime.remote import Side, Values, op_sources
 logger = logging.getLogger(__name__)
 
 # A rewrite can bring in nodes that need another, as a function's body does.
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 16
 _MOST_LINES = 20
+_OF_TYPES = ("wrong-declaration", "wrong-type", "type-mismatch", "branch-mismatch", "loop-mismatch", "no-kernel")
 
 
 def adapt(
@@ -155,6 +157,10 @@ def adapt(
         logger.warning(warning)
     if compare and (job.changes or settings.input_sets or require_proof):
         after = Side.onnx(job.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
+        if job.has_corrected_casts:
+            cast_outputs(originals[0])
+        # At other sizes the original fails, or mixes up its axes.
+        settings = dataclasses.replace(settings, dims={**(settings.dims or {}), **job.traced_sizes})
         proof = prove(Side.onnx(*originals), after, settings.with_sizes(lengths), ops=ops, narrowed_to=job.narrowed_to)
     else:
         proof = skipped("nothing had to change." if compare else "the comparison was turned off.", settings)
@@ -188,10 +194,13 @@ def _split_sequences(names: Sequence[str], feeds: Values) -> Values:
 def _rewrite(job: RewriteContext, context: CheckContext, originals: list[ir.Model]) -> bool:
     """One round: runs each rewrite that a violation asks for. Returns whether the model changed."""
     beyond_repair = [violation for violation in _blocking(context) if violation.rewrite is None]
-    # What a target lacks may yet go with a branch or a sequence. These will not.
-    if any(o.breaks_standard or o.code in ("undefined-op", "custom-op") for o in beyond_repair):
-        raise _refusal(context, beyond_repair)
     wanted = {violation.rewrite for violation in context.violations}
+    # A wrong type may only follow from a node that is about to be repaired.
+    if not wanted.isdisjoint(RETYPING) and all(each.code in _OF_TYPES for each in beyond_repair):
+        wanted &= set(PASSES[: PASSES.index(RETYPING[-1]) + 1])
+    # What a target lacks may yet go with a branch or a sequence. These will not.
+    elif any(o.breaks_standard or o.code in ("undefined-op", "custom-op") for o in beyond_repair):
+        raise _refusal(context, beyond_repair)
     marks: dict[ir.Node, set[Rewrite]] = defaultdict(set)
     for violation in context.violations:
         if violation.rewrite is not None and isinstance(violation.place, ir.Node):

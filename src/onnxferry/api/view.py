@@ -128,7 +128,7 @@ def view(
         raise InputError(f"{label(opened)}: the trace is of another model. Trace this one.")
     marks = list(findings or ())
     if target:
-        marks += check(model if path == file else opened, target, ops=ops).findings
+        marks += check(model if path == file else opened, target, ops=ops, run=False).findings
     elif findings is None and file is not None:
         marks += _default_findings(file, opened, ops)
     title = path.absolute().name if path else "model"
@@ -155,7 +155,7 @@ def _default_findings(file: Path, model: ir.Model, ops: OpSource | Iterable[OpSo
         logger.info("a model this large is not checked by default. To mark its faults, add --target ort-cpu.")
         return []
     try:
-        return check(file, ops=ops).findings
+        return check(file, ops=ops, run=False).findings
     except OnnxferryError as error:
         logger.warning(f"its faults are not marked, since it cannot be checked: {error}")
         return []

@@ -1,12 +1,15 @@
 """The trial: runs a model as a user would, at several sizes, and works out the cause of each failure."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import dims
+from onnxferry.analysis.symbolic import evaluate
 from onnxferry.checks import blame
 from onnxferry.checks.observed_sizes import (
     clashing_axes,
@@ -15,7 +18,7 @@ from onnxferry.checks.observed_sizes import (
     with_one_axis_longer,
 )
 from onnxferry.checks.runs import Attempt, Locator, RecordedSession, bare_copy
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.sample_inputs import Sampler, Style
@@ -33,6 +36,8 @@ from onnxferry.targets.ort_session import FileSession
 _RECIPES = [replace(recipe, kind="plain") for recipe in RECIPES[:3]]
 # Once the runs have taken this long, nothing optional is tried.
 _ENOUGH_SECONDS = 30.0
+# In elements, for inputs that are made up and for what follows from them.
+_LARGEST_INPUT, _LARGEST_VALUE = 2**26, 2**30
 
 
 @dataclass(frozen=True)
@@ -164,6 +169,7 @@ class _Trial:
 
     def _try_made_up(self) -> None:
         start = len(self._default.attempts)
+        self._require_modest_sizes()
         try:
             first = first_draw(self._sampler, self._default)
         except OnnxferryError:
@@ -184,6 +190,14 @@ class _Trial:
                 if failed and failed.node is not None and failed.node in self._subject.analysis.conditional:
                     self._blame(failed, further=[each.feeds for each in failures])
         self._try_axes_of_one_name(first.feeds)
+
+    def _require_modest_sizes(self) -> None:
+        """A lack of memory here would say nothing of the model."""
+        sizes = next(self._sampler.sizes.near(self._sampler.sizes.by_axis()))
+        for value in (value for value in self._subject.values.values() if value in self._subject.variable):
+            count = math.prod(evaluate(size, sizes) or 1 for size in dims(value) or ())
+            if count > (_LARGEST_INPUT if value in self._subject.inputs else _LARGEST_VALUE):
+                raise RunError(f"{value.name!r} would have {count:,} elements.")
 
     def _failure_of_nodes(self, attempt: Attempt) -> FailedRun | None:
         """Where the nodes alone fail on these inputs. If they do not, the other cause is noted."""
@@ -232,6 +246,8 @@ class _Trial:
         # A run that succeeds has passed the node, unless a branch took it round.
         if node not in self._subject.analysis.conditional:
             later = set(self._subject.nodes[self._subject.nodes.index(node) + 1 :])
+            if any(attempt.failure is None for attempt in self._default.attempts):
+                return False
             if any(probe.failure is None or self._locator.node_of(probe) in later for probe in probes):
                 return False
         there = [attempt for attempt in self._bare.attempts if self._locator.node_of(attempt) is node]

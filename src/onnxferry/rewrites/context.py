@@ -36,6 +36,10 @@ class RewriteContext:
     warnings: list[str] = field(default_factory=list)
     #: The narrowest type in which a wider one is now computed at a loss. The proof allows its rounding.
     narrowed_to: ir.DataType | None = None
+    #: Whether a Cast now gives the type that is declared for it, and so another than it gave.
+    has_corrected_casts: bool = False
+    #: The named dimensions that Reshapes now follow, with the sizes that they held.
+    traced_sizes: dict[str, int] = field(default_factory=dict)
     #: The rewrite that is running.
     rewrite: "Rewrite | None" = None
 

@@ -1,4 +1,4 @@
-"""Repairs nodes whose operands have types that the standard does not allow together. No operand is rounded.
+"""Repairs nodes whose operands have types that the standard does not allow together. No float is rounded.
 
 Such a node has no meaning in ONNX. It gets the one that the frameworks give it: it computes in a type that holds all
 of its operands, and a whole number beside a float becomes a float.
@@ -27,7 +27,6 @@ _T = ir.DataType
 _FLOATS = (_T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE)
 _INTEGERS = (_T.BOOL, _T.UINT8, _T.INT8, _T.UINT16, _T.INT16, _T.UINT32, _T.INT32, _T.UINT64, _T.INT64)
 _LARGEST_NARROWED = 2**20
-_NOT_COMPARED = "the original breaks the standard at {}, so no runtime gives results there that could be compared."
 
 
 def common_types(node: ir.Node, opset: int, analysis: Analysis) -> dict[str, ir.DataType] | None:
@@ -49,7 +48,13 @@ def common_types(node: ir.Node, opset: int, analysis: Analysis) -> dict[str, ir.
         fitting = [each for each in family if all(_holds(each, value, analysis) for value in values)]
         # Only an operand that is no data may take a type that none has, or a float16 beside a whole number.
         is_free = variable not in results or len(dtypes) > 1
-        options = [each for each in fitting if each in dtypes] + [each for each in fitting if is_free]
+        # Whole numbers would wrap in a narrower type. A result that is declared tells the type that was meant.
+        options = [each for each in (fitting if family is _FLOATS else reversed(fitting)) if each in dtypes]
+        outputs = (
+            value for parameter, value in by_parameter(schema.outputs, node.outputs) if parameter.type_str == variable
+        )
+        stated = {kind.dtype for value in outputs if (kind := analysis.declared[value].type)}
+        options = sorted(options, key=lambda each: each not in stated) + [each for each in fitting if is_free]
         if (found := next((each for each in options if type_string(each) in allowed), None)) is None:
             return None
         chosen[variable] = found
@@ -82,7 +87,7 @@ def unify_types(job: RewriteContext) -> bool:
             if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (node := value.producer()):
                 _cast_result(restart(b, node), value, value.dtype or dtype, dtype)
     if repaired:
-        job.warnings.append(_NOT_COMPARED.format(name_of(repaired[0]) + " and elsewhere" * (len(repaired) > 1)))
+        job.warnings.append("mixed types have no meaning in ONNX. They now compute in a type that holds each operand.")
     return job.note("operands of mixed types cast to one", map(name_of, repaired)) or inlined
 
 
@@ -119,11 +124,20 @@ def correct_casts(job: RewriteContext) -> bool:
     for node in nodes:
         node.attributes.add(ir.AttrInt64("to", int(node.outputs[0].dtype or 0)))
         mark_rewritten(node)
-    if nodes:
-        job.warnings.append(_NOT_COMPARED.format(name_of(nodes[0]) + " and elsewhere" * (len(nodes) > 1)))
+        job.narrow_to(node.outputs[0].dtype or _T.FLOAT)
+        job.has_corrected_casts = True
     return job.note(
         "stale casts corrected", (f"{name_of(node)} to {type_name(node.outputs[0].type)}" for node in nodes)
     )
+
+
+def cast_outputs(model: ir.Model) -> None:
+    """Makes a model with stale casts give the types that it declares, so that it can be compared with its repair."""
+    b = Builder(scopes.taken_names(model))
+    for value in list(dict.fromkeys(model.graph.outputs)):
+        if (dtype := value.dtype) in _FLOATS and type(value.type) is ir.TensorType and (node := value.producer()):
+            _cast_result(restart(b, node), value, dtype, dtype)
+            value.type = None
 
 
 def _groups(node: ir.Node, schema: OpSchema) -> dict[str, tuple[Sequence[str], list[ir.Value]]]:
@@ -222,7 +236,7 @@ def _converted(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 def _cast_result(b: Builder, value: ir.Value, computed: ir.DataType, wanted: ir.DataType) -> ir.Value:
     """Puts a Cast after a node's output, which takes over its name and its readers."""
-    node, stand_in = value.producer(), ir.Value(name="", type=ir.TensorType(computed))
+    node, stand_in = value.producer(), ir.Value(name="")
     assert node is not None
     assert node.graph is not None
     result = b.cast(stand_in, wanted)

@@ -60,6 +60,13 @@ PASSES: tuple[Rewrite, ...] = (
     types.convert_types,
     equivalents.dodge_optimizer,
 )
+#: They change what follows for other nodes, so the model is checked again before anything else is rewritten.
+RETYPING = (
+    node_forms.make_attributes_floats,
+    node_forms.rewrite_forms,
+    operand_types.correct_casts,
+    operand_types.unify_types,
+)
 _OF_NODES = PASSES[PASSES.index(opsets.upgrade_functions) :]
 
 
@@ -78,5 +85,8 @@ def run_passes(job: RewriteContext, wanted: Collection[Rewrite | None], on_repai
         if modified and rewrite is first_of_nodes:
             on_repaired()
         job.rewrite = rewrite
-        modified |= rewrite(job)
+        if rewrite(job):
+            modified = True
+            if rewrite in RETYPING:
+                break
     return modified

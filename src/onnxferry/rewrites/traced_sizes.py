@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.operands import as_size
 from onnxferry.analysis.result import Analysis, dims, shape_text
-from onnxferry.analysis.symbolic import Expr, Size, evaluate, exact_quotient, symbol
+from onnxferry.analysis.symbolic import UNNAMED, Expr, Size, evaluate, exact_quotient, symbol
 from onnxferry.analysis.walk import analyse
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
@@ -61,7 +61,11 @@ def free_sizes(job: RewriteContext) -> bool:
         _apply(b, node, change)
     if traced := {name: size for change in changes.values() for name, size in change.traced.items()}:
         sizes = listed(f"{name} = {size}" for name, size in traced.items())
-        job.warnings.append(f"the original runs only at {sizes}, so no other size can be compared with it.")
+        job.traced_sizes |= {name: size for name, size in traced.items() if not name.startswith(UNNAMED)}
+        job.warnings.append(
+            f"the original was traced at {sizes}, so no other size can be compared with it. A traced size that is "
+            "used as a number, such as a divisor, stays as it is: check one result at another size."
+        )
     return job.note(
         "traced sizes freed", (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
     )

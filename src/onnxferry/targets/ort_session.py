@@ -16,6 +16,7 @@ from onnxferry.runtime.isolation import Failure
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?|Exception during initialization: "
     r"|This is an invalid model. (?:In Node, .*? , Error )?"
+    r"|(?<![\w/])\w+\.(?:cc|h):\d+ \w+ (?![^()]*::)"
     r"|\S+\.(?:cc|h|cpp):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
 )
 _keys = itertools.count()

@@ -57,7 +57,8 @@ def nan_weights(context: CheckContext) -> Iterator[Violation]:
     for slot in context.checked.nan_tensors:
         if isinstance(slot.holder, ir.Value):
             yield Violation(_reader(slot.holder), f"the weight {slot.holder.name!r} holds NaN.")
-        elif slot.tensor.size > 1:
+        # NaN ends each set of a TreeEnsemble.
+        elif slot.tensor.size > 1 and slot.holder.op_type != "TreeEnsemble":
             yield Violation(slot.holder, "its tensor holds NaN.")
 
 
