@@ -193,10 +193,14 @@ def in_one_branch(model, node, random):
     return node.graph in branches and wrap(model, node, lambda b, y: b.Mul(y, 1.01))
 
 
+def scales_an_input(node):
+    return node.op_type in UNBOUNDED and any(value is not None and value.is_graph_input() for value in node.inputs)
+
+
 @fault
 def at_large_values(model, node, random):
-    reads_input = any(value is not None and value.is_graph_input() for value in node.inputs)
-    return node.op_type in UNBOUNDED and reads_input and wrap(model, node, lambda b, y: b.Clip(y, -50.0, 50.0))
+    saturates = any(user.op_type in ("Tanh", "Sigmoid") for user in node.outputs[0].consumers())
+    return scales_an_input(node) and not saturates and wrap(model, node, lambda b, y: b.Clip(y, -50.0, 50.0))
 
 
 @fault
@@ -242,5 +246,4 @@ def a_stray_nan(model, node, random):
     def spoiled(b, y):
         return b.Add(y, b.Mul(b.Sqrt(b.Add(y, 3.0)), 0.0))
 
-    reads_input = any(value is not None and value.is_graph_input() for value in node.inputs)
-    return node.op_type in UNBOUNDED and reads_input and wrap(model, node, spoiled)
+    return scales_an_input(node) and wrap(model, node, spoiled)

@@ -2,7 +2,7 @@
 
 usage: python benchmarks/mutants.py [--each N] [--seed N] [MODEL.onnx ...]
 
-Without models it takes the tests' small ones, and a few that hide their insides. Give real ones to add them.
+Without models it takes the tests' small ones, and a few that hide their insides.
 A mutant that ONNX Runtime does not load is left out, as too easy. One counts as caught only if the proof refuses it.
 """
 
@@ -47,12 +47,11 @@ HIDING = {
 }
 
 
-def originals(paths):
+def small_models():
     for name, text in HIDING.items():
         yield name, load_model(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> {text}'))
     for kind in ("plain", "control", "custom"):
         yield from ((case.name, load_model(case / "model.onnx")) for case in sorted((CASES / kind).iterdir()))
-    yield from ((path.stem if path.stem != "model" else path.parent.name, load_model(path)) for path in paths)
 
 
 def mutated(model, output, fault, seed):
@@ -102,7 +101,7 @@ def mutants(right, count, random, planted):
 
 def verdict(original, result, convert=None):
     try:
-        return prove(Side.onnx(original), Side.onnx(result), Settings(timeout=20), convert=convert).verdict
+        return prove(Side.onnx(original), Side.onnx(result), Settings(timeout=10), convert=convert).verdict
     except onnxferry.MismatchError:
         return "differ"
 
@@ -110,12 +109,13 @@ def verdict(original, result, convert=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", type=Path)
-    parser.add_argument("--each", type=int, default=8, help="mutants of each model (default: 8)")
+    parser.add_argument("--each", type=int, default=6, help="mutants of each model (default: 6)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable()
     random, planted, caught, refused = np.random.default_rng(options.seed), Counter(), Counter(), []
-    for name, original in originals(options.models):
+    given = ((path.stem if path.stem != "model" else path.parent.name, load_model(path)) for path in options.models)
+    for name, original in given if options.models else small_models():
         right = onnxferry.adapt(original, "onnx", compare=False)
         if (sound := verdict(original, right)) != "match":
             print(f"{name}: the right conversion gets the verdict {sound!r}", flush=True)
@@ -132,6 +132,7 @@ def main():
             caught[fault] += outcome == "differ"
             if outcome != "differ":
                 print(f"missed: {fault} at {output} in {name}{', opaque' * is_opaque}: {outcome}", flush=True)
+        print(f"after {name}: {caught.total()} of {planted.total()}", flush=True)
     print("\n| Fault | Mutants | Caught |\n|---|---|---|")
     for fault in FAULTS:
         print(f"| {fault.capitalize()} | {planted[fault]} | {caught[fault]} |")

@@ -62,7 +62,8 @@ def test_nan_shows_nothing():
 def test_several_inputs_and_their_expected_outputs():
     sets = [{"x": normal(2, 3)}, {"x": normal(1, 5, seed=1)}]
     right = [{"y": np.tanh(feeds["x"])} for feeds in sets]
-    assert proof_of(PLAIN, tanh(), inputs=sets, expect=right).draws == 2
+    proof = proof_of(PLAIN, tanh(), inputs=sets, expect=right)
+    assert (proof.draws, "expected outputs agree" in str(proof)) == (2, True)
     wrong = proof_of(PLAIN, tanh(), inputs=sets, expect=[right[0], {"y": -right[1]["y"]}])
     assert "--expect" in wrong.differences[0]
     with pytest.raises(onnxferry.UsageError, match="one --expect for each"):
@@ -107,3 +108,12 @@ def test_trace_sees_a_difference_between_tiny_outputs():
         model(f"(float[4] x) => (float[4] y) <float k = {{{k}}}> {{ y = Mul(x, k) }}") for k in (1e-8, -1e-8)
     )
     assert onnxferry.trace(ours, compare_model=theirs).stop is not None
+
+
+def test_the_bound_of_a_while_loop_is_never_huge():
+    text = """(float[2] x, int64 n) => (float[2] y) <bool yes = {1}> {
+        h = com.microsoft.Gelu(x)
+        y = Loop(, yes, h) <body = b (int64 i, bool c, float[2] old) => (bool g, float[2] new) {
+            g = Less(i, n)  new = Neg(old) }> }"""
+    plain = proof_of("(float[2] x) => (float[2] y) { y = com.microsoft.Gelu(x) }")
+    assert proof_of(text).draws >= plain.draws

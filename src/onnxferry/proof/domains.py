@@ -66,6 +66,8 @@ class Domains:
     def of(self, value: ir.Value) -> Domain:
         domain = Domain(is_mask="mask" in str(value.name).lower(), decides_sizes=value in self._sizing)
         domain.is_restricted = domain.decides_sizes or value in self._indexing
+        if value.dtype and value.dtype.is_integer() and set(dims(value) or ()) <= {1}:
+            domain.is_restricted |= value in self._ending_loops
         for node, place in _readers(value):
             if (op := self._subject.custom_op(node)) is not None:
                 domain.is_mask |= "mask" in parameter_at(op.inputs, place).name.lower()
@@ -129,6 +131,12 @@ class Domains:
     def _indexing(self) -> set[ir.Value]:
         return self._leading_to({*operands.SPANS, *operands.AXES, *operands.INDICES}, through_floats=False)
 
+    @functools.cached_property
+    def _ending_loops(self) -> set[ir.Value]:
+        """A `while` loop has no trip count, and compares its counter with one of these."""
+        bodies = (body for body, owner in self._subject.owners.items() if owner.op_type == "Loop")
+        return self._sources([value for body in bodies for value in body.outputs[:1]], through_floats=True)
+
     def _leading_to(self, uses: Iterable[tuple[str, int]], *, through_floats: bool) -> set[ir.Value]:
         """The values whose elements have a say in these operands, or in the integer inputs of a built-in custom op."""
         uses, pending = set(uses), []
@@ -137,6 +145,9 @@ class Domains:
             for place, value in enumerate(node.inputs):
                 if value is not None and ((node.op_type, place) in uses or (is_built_in and not is_float(value))):
                     pending.append(value)
+        return self._sources(pending, through_floats=through_floats)
+
+    def _sources(self, pending: list[ir.Value], *, through_floats: bool) -> set[ir.Value]:
         found: set[ir.Value] = set()
         while pending:
             if (value := pending.pop()) in found or (is_float(value) and not through_floats):

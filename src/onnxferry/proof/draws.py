@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph import scopes
 from onnxferry.graph.data import flatten
 from onnxferry.io.saving import tensor_slots
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.domains import thresholds
 from onnxferry.proof.runner import Runner
 from onnxferry.proof.sample_inputs import Sampler
-from onnxferry.proof.search import RECIPES, Draw, Recipe, first_draw, further_draws
+from onnxferry.proof.search import RECIPES, SIZE_RECIPES, Draw, Recipe, first_draw, further_draws
 from onnxferry.proof.trial import Terms
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Values
@@ -18,6 +20,7 @@ from onnxferry.runtime.remote import Values
 # A model beyond one of these is dear to run, and gets fewer draws. One whose first run is slow gets fewer still.
 _MOST_NODES, _MOST_WEIGHTS, _MOST_ELEMENTS = 500, 2_000_000, 100_000
 _FURTHER_IF_DEAR, _FURTHER_IF_SLOW, _SLOW_SECONDS = 7, 2, 10.0
+_LOOP_SECONDS, _MOST_NESTED_TRIPS = 5.0, 50
 # Sizes that a model tests for get draws of their own. In a dear one, only those that the conversion brought in.
 _MOST_TESTED_SIZES, _LARGEST_TESTED_SIZE, _LARGEST_IF_DEAR = 4, 5000, 130
 
@@ -35,7 +38,8 @@ def sampler_for(
     is_narrowed = terms.narrowed_to is not None
     sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], is_narrowed, terms.largest_integer)
     weights = sum(slot.tensor.size for slot in tensor_slots(subject.model))
-    recipes, counts, largest = RECIPES[:], new_counts + counts, _LARGEST_TESTED_SIZE
+    recipes = RECIPES + SIZE_RECIPES if sampler.sizes.free else RECIPES[:]
+    counts, largest = new_counts + counts, _LARGEST_TESTED_SIZE
     if len(subject.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:
         recipes, counts, largest = RECIPES[:_FURTHER_IF_DEAR], new_counts, _LARGEST_IF_DEAR
     tested = [count for count in counts if 1 < count <= largest][:_MOST_TESTED_SIZES]
@@ -51,8 +55,8 @@ def sampler_for(
 
 def made_up_draws(original: Runner, sampler: Sampler, recipes: Sequence[Recipe], terms: Terms) -> Iterator[Draw]:
     """Raises OnnxferryError if the original takes none."""
-    has_loop = any(node.op_type == "Loop" for node in sampler.subject.nodes)
-    limit, took = terms.inquiry_seconds if has_loop else terms.settings.timeout, 0.0
+    loops = [node for node in sampler.subject.nodes if node.op_type == "Loop"]
+    limit, took = terms.inquiry_seconds if loops else terms.settings.timeout, 0.0
 
     def run(feeds: Values) -> Values:
         nonlocal took
@@ -77,6 +81,10 @@ def made_up_draws(original: Runner, sampler: Sampler, recipes: Sequence[Recipe],
         recipes = recipes[:_FURTHER_IF_SLOW]
     elif sum(array.size for array in flatten(first.feeds).values()) > _MOST_ELEMENTS:
         recipes = recipes[:_FURTHER_IF_DEAR]
-    limit = min(terms.settings.timeout, max(limit if has_loop else terms.inquiry_seconds, 20 * took))
+    if any(inner.op_type == "Loop" and inner is not loop for loop in loops for inner in scopes.nodes([loop])):
+        recipes = [replace(recipe, count=min(recipe.count, _MOST_NESTED_TRIPS)) for recipe in recipes]
+    # Extreme values may make a Loop endless. Such a draw is given up soon.
+    patience = max(_LOOP_SECONDS, 100 * took) if loops else max(terms.inquiry_seconds, 20 * took)
+    limit = min(terms.settings.timeout, patience)
     yield first
     yield from further_draws(sampler, first, recipes, run)

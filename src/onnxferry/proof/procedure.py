@@ -142,6 +142,8 @@ class Procedure:
                     self._gaps.append(Gap("", f"the original does not run. {' '.join(str(error).splitlines())}"))
             else:
                 whole.compare(Draw(feeds, results), expected)
+        if settings.expected_sets and whole.compared and not whole.differences:
+            self._notes.append("The expected outputs agree too.")
 
     def _compare_as_written(self, whole: Trial, subject: AnalysedModel, before: Side, after: Side) -> None:
         """With its own noise, the result must still run, and agree in what does not depend on that noise."""

@@ -118,16 +118,16 @@ class Trial:
             else:
                 self.differences.append(f"the result fails on {draw}, and the original does not. {error}")
             return
+        if expected is not None:
+            kept = {name: data for name, data in got.items() if name in expected}
+            problems = _problems(self.agreements(kept, expected, draw, is_recorded=True))
+            self.differences += [f"{problem} by --expect" for problem in problems]
         agreements = self.agreements(got, draw.results, draw)
         if problems := _problems(agreements):
             if excuse := self._excuse(draw, has_failed=False):
                 self.excuses.append(excuse)
                 return
             self.differences += [*problems, f"This was on {draw}."]
-        if expected is not None:
-            kept = {name: data for name, data in got.items() if name in expected}
-            problems = _problems(self.agreements(kept, expected, draw, is_recorded=True))
-            self.differences += [f"{problem} by --expect" for problem in problems]
         self.compared.append(draw)
         self._count(agreements, flatten(draw.results), draw)
 
