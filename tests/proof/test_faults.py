@@ -142,3 +142,14 @@ def test_a_converter_is_held_to_what_a_where_never_chooses(wrong, verdict):
     except MismatchError as error:
         proof = error.result
     assert proof.verdict == verdict
+
+
+def test_a_row_of_zeros():
+    def unit(x):
+        return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), np.float32(1e-12))
+
+    def proof(guard):
+        body = op(unit, lambda b, x: b.Div(x, guard(b, b.ReduceL2(x, [1]))))
+        return proof_of("(float[N, 40] x) => (float[N, 40] y) { y = lab.F(x) }", body).verdict
+
+    assert (proof(lambda b, norm: b.Max(norm, 1e-12)), proof(lambda b, norm: norm)) == ("match", "differ")

@@ -42,7 +42,7 @@ def counterpart(value: ir.Value, other: AnalysedModel) -> ir.Value | None:
 def form_of(subject: AnalysedModel, node: ir.Node, *, with_numbers: bool = False) -> Hashable:
     """Nodes of one form are converted alike: they differ only in their weights and sizes.
 
-    `with_numbers` counts every small constant as a part of the form, and not only those that steer the op.
+    `with_numbers` makes the fixed sizes and all small constants a part of the form, not only those that steer the op.
     """
 
     def operand(value: ir.Value | None) -> Hashable:
@@ -50,10 +50,10 @@ def form_of(subject: AnalysedModel, node: ir.Node, *, with_numbers: bool = False
             return None
         setting = None if node.op_type in _SHAPING else subject.constant(value, _LARGEST_SETTING)
         is_whole = setting is not None and setting.dtype.kind in "iub" and setting.dtype.itemsize > 1
-        rank = None if value.shape is None else len(value.shape)
+        sizes = [size if with_numbers and isinstance(size, int) else None for size in value.shape or ()]
         return (
             str(value.type),
-            rank,
+            None if value.shape is None else tuple(sizes),
             value in subject.variable,
             setting.tobytes() if setting is not None and (is_whole or with_numbers) else None,
         )

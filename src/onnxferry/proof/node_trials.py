@@ -87,7 +87,8 @@ class NodeTrials:
 
     def _plans(self, nodes: list[ir.Node], coverage: Coverage) -> list[_NodePlan]:
         subject = self._subject
-        forms = {node: form_of(subject, node) for node in nodes}
+        # A user's body may be wrong for any one size or constant.
+        forms = {node: form_of(subject, node, with_numbers=subject.is_users(node)) for node in nodes}
         needed = [node for node in nodes if not coverage.is_exercised(node)]
         if self._result is None:
             # A converter treats all nodes of one form alike.
@@ -111,7 +112,7 @@ class NodeTrials:
                 self._results.missed[node] = "the result has no part that corresponds to it."
         room, count = _MOST_FURTHER_BYTES, len(plans) + _MOST_FURTHER
         for plan, is_repeat in self._further_plans(nodes, forms):
-            is_users = subject.is_users(plan.node) and not is_repeat
+            is_users = subject.is_users(plan.node) and not is_repeat and len(plans) < _MOST_NEEDED
             fits = plan.ours.weight_bytes <= room and len(plans) < (_MOST_WITH_REPEATS if is_repeat else count)
             if plan.node not in covered and (fits or is_users):
                 add(plan)

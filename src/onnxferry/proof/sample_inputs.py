@@ -203,6 +203,9 @@ class Sampler:
         numbers = random.standard_normal(shape) * spread
         if style.kind == "tied":
             numbers = np.round(numbers * 2) / 2 + 0.0
+            if domain.is_opaque and numbers.size > 1 and not style.number % 2:
+                # As padding is, which a body may divide by its norm.
+                numbers[(0,) * (numbers.ndim - 1)] = 0
         elif style.kind == "negative" and domain.fan_in == 1:
             numbers = -np.abs(numbers)
         elif style.kind == "positive" and domain.fan_in == 1:
