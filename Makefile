@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: setup example test lint docs
 
 setup: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml requirements-dev.txt
+# The product alone, without TensorFlow, PyTorch and the tools for development.
+$(VENV)/product: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e .
+	$(INSTALL) --no-compile -c requirements-dev.txt -e .
 	touch $@
 
-example: setup
+$(VENV)/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -r requirements-dev.txt -e .
+	touch $(VENV)/product $@
+
+example: $(VENV)/product
 	mkdir -p build
 	$(BIN)/onnxferry from-lbann examples/digits -o build/digits.onnx
 	$(BIN)/python examples/digits/classify.py build/digits.onnx
