@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.arrays import assert_same_array
 from tests.onnx_models import CASES, cases, parse, saved
 
 TWO_INPUTS = "g (float[batch, 3] x, int64[2] i) => (float[2, 3] y) { y = Gather(x, i) }"
@@ -22,7 +23,7 @@ def test_recorded_models(case, runtime, ferry, tmp_path):
     got, expected = np.load(out), np.load(case / "expected.npz")
     assert set(got) == set(expected)
     for name, array in expected.items():
-        np.testing.assert_allclose(got[name], array, facts.get("rtol", 1e-4), facts.get("atol", 1e-5), strict=True)
+        assert_same_array(got[name], array, facts.get("rtol", 1e-4), facts.get("atol", 1e-5))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from onnxferry.ops.registry import load_registry
 from onnxferry.proof.inputs import feeds_for
 from onnxferry.runtime import ort
 from onnxferry.runtime.sessions import ort_session
+from tests.arrays import assert_same_array
 from tests.onnx_models import normal, on_ort, parse
 
 
@@ -54,7 +55,7 @@ def test_a_kernel_runs_at_any_depth(name, count, runtime):
     got = onnxferry.run(parse(MODELS[name], acme=1, local=1), feeds, runtime=runtime, ops=kernel_op(np.sin))
     expected = on_ort(parse(MODELS[name].replace("acme.Sin", "Sin"), acme=1, local=1), feeds)
     for have, want in zip(got.values(), expected, strict=True):
-        np.testing.assert_allclose(have, want, atol=1e-6, strict=True)
+        assert_same_array(have, want, atol=1e-6)
 
 
 def test_the_other_nodes_stay_on_onnx_runtime(monkeypatch):

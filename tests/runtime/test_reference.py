@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import onnxferry
+from tests.arrays import assert_same_array
 from tests.onnx_models import normal, on_ort, parse
 from tests.tensorflow.draws import DRAWS, Dice
 
@@ -23,7 +24,7 @@ def test_the_ops_that_it_gets_wrong_are_corrected(family):
             continue
         compared += 1
         for got, want in zip(onnxferry.run(model, feeds, runtime="reference").values(), expected, strict=True):
-            np.testing.assert_allclose(got, want, 1e-3, 1e-4, strict=True)
+            assert_same_array(got, want, 1e-3, 1e-4)
     assert compared > 7
 
 

@@ -9,6 +9,7 @@ import pytest
 import onnxferry
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
+from tests.arrays import assert_same_array
 from tests.lbann.from_onnx.rules import RELEASES, check_rules, kind_of, parse
 from tests.lbann.from_onnx.support import RETURNING, assert_close, run_onnx
 from tests.lbann.models import layer, normal, operator, run, sample_input, weights, write_model
@@ -47,7 +48,7 @@ def assert_outputs_intact(recording, folder):
     assert list(computed) == list(expected)
     for key, array in expected.items():
         tolerances = {"rtol": facts.get("rtol", 1e-4), "atol": facts.get("atol", 1e-5)}
-        np.testing.assert_allclose(computed[key], array, **tolerances, strict=True, err_msg=key)
+        assert_same_array(computed[key], array, **tolerances, err_msg=key)
 
 
 def converted(recording, **options):

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import onnxferry
@@ -8,6 +7,7 @@ from onnxferry.lbann.model.layer_messages import LAYER_TYPES
 from onnxferry.lbann.model.operator_messages import KIND_BY_OLD_FIELD, OPERATORS
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
+from tests.arrays import assert_same_array
 from tests.lbann.models import run
 from tests.lbann.recordings import RECORDINGS
 
@@ -21,7 +21,7 @@ def test_computes_what_lbann_computed(name, tmp_path):
         computed = run(tmp_path / "model.onnx", {key: array[batch] for key, array in inputs.items()})
         for key, array in expected.items():
             tolerances = {"rtol": facts.get("rtol", 1e-4), "atol": facts.get("atol", 1e-5)}
-            np.testing.assert_allclose(computed[key], array[batch], **tolerances, strict=True, err_msg=key)
+            assert_same_array(computed[key], array[batch], **tolerances, err_msg=key)
 
 
 def test_every_layer_type_and_operator_has_a_converter():
