@@ -47,6 +47,11 @@ def adapted(model, **options):
         return onnx.load(f"{folder}/model.onnx")
 
 
+def fails_late(before):
+    """Whether a kernel has refused the case, and not the loading, or Python's lack of a type."""
+    return before.verdict == "refused" and "returned while running" in before.message
+
+
 def judge(case):
     before, after = score(case, on_ort), score(case, lambda model: on_ort(adapted(model)))
     lossy = None
@@ -55,7 +60,7 @@ def judge(case):
     is_runtimes_fault = after.verdict == "wrong" and (
         before.verdict == "wrong" or score(case, lambda model: on_reference(adapted(model))).verdict == "passed"
     )
-    findings = onnxferry.check(case.model).findings if before.verdict != "refused" else []
+    findings = onnxferry.check(case.model).findings if before.verdict != "refused" or fails_late(before) else []
     errors = [f"{item.code}: {item.message}" for item in findings if item.severity == "error"]
     return Outcome(before, after, lossy, is_runtimes_fault, errors)
 
@@ -74,7 +79,7 @@ def main():
     outcomes = judge_all(judge, options.pattern)
     failures = []
     for name, outcome in outcomes.items():
-        failures += [f"{name}: false error: {error}" for error in outcome.errors]
+        failures += [f"{name}: false error: {error}" for error in outcome.errors if not fails_late(outcome.before)]
         line = f"{name}: {outcome.before.verdict} before, {outcome.after.verdict} after: {outcome.after.message[:300]}"
         if is_fault(outcome):
             failures.append(line)
@@ -87,6 +92,10 @@ def main():
         failures.append(f"after adapt, at least {LEAST_PASSED} cases must pass, and at most {MOST_WRONG} be wrong.")
     ran = [outcome for outcome in outcomes.values() if outcome.before.verdict != "refused"]
     print(f"check: {len(ran)} models run, {sum(bool(outcome.errors) for outcome in ran)} of them with a false error")
+    late = [outcome for outcome in outcomes.values() if fails_late(outcome.before)]
+    print(
+        f"check: {len(late)} models load and then fail, {sum(bool(outcome.errors) for outcome in late)} of them found"
+    )
     print("ort:", summary(outcome.before for outcome in outcomes.values()))
     print("adapted:", summary(outcome.after for outcome in outcomes.values()), *failures, sep="\n")
     return 1 if failures else 0

@@ -114,7 +114,9 @@ CASES = {
         "warning",
     ),
     "unused-import": Case(lambda bad: graph(RELU, com_microsoft=40 if bad else 1), "", repairable=True),
-    "run-fails": Case(lambda bad: dilated('auto_pad = "SAME_UPPER"' if bad else "pads = [2, 2, 2, 2]"), "n"),
+    "run-fails": Case(
+        lambda bad: dilated('auto_pad = "SAME_UPPER"' if bad else "pads = [2, 2, 2, 2]"), "n", repairable=True
+    ),
     "stale-shape": Case(
         lambda bad: graph(
             "[n] h = Relu(x)  s = Shape<end = 1>(h)  f = Cast<to = 1>(s)  y = Div(h, f)",

@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxferry
-from tests.checks.support import adapted, graph, with_weights
+from tests.checks.support import adapted, function, graph, with_weights
 from tests.onnx_models import normal
 
 X = normal(2, 3)
@@ -44,6 +44,7 @@ def result(model, folder, feeds, **options):
         (graph("y = Clip<min = 0.0, max = 0.5>(x)"), X, X.clip(0, 0.5)),
         (graph("y = Unsqueeze(x, a)", outputs="float[1, 2, 3] y", held="int64[1] a = {0}", opset=11), X, X[None]),
         (graph("y, b = Split(x)", outputs="float[1, 3] y", opset=18), X, X[:1]),
+        (graph("y = Resize(x, s)", outputs="float[2, 6] y", held="float[2] s = {1, 2}"), X, X.repeat(2, 1)),
         (graph("y = LeakyRelu<alpha = 2>(x)"), X, np.where(X > 0, X, 2 * X)),
     ],
 )
@@ -74,6 +75,23 @@ def test_traced_sizes_are_freed(given, tmp_path):
     expected = (heads / heads.sum(-1, keepdims=True)).reshape(x.shape)
     options = {"inputs": {"x": x}} if given else {}
     np.testing.assert_allclose(result(model, tmp_path, {"x": x}, **options), expected, rtol=1e-5)
+
+
+def test_a_traced_size_in_a_function(tmp_path):
+    after = function("s = Constant<value_ints = [2, 6]>()  b = Reshape(a, s)")
+    model, x = graph("y = local.F(x)", "float[N, 2, 3] x", "float[N, 6] y", after=after, local=1), normal(5, 2, 3)
+    np.testing.assert_array_equal(result(model, tmp_path, {"x": x}), x.reshape(5, 6))
+
+
+def test_many_nodes_that_fail_only_when_they_run(tmp_path):
+    """A run shows only the first of them."""
+    nodes = "".join(f'v{i + 1} = Conv<auto_pad = "SAME_UPPER", dilations = [3]>(v{i}, w)  ' for i in range(20))
+    model = with_weights(graph(nodes, "float[1, 1, T] v0", "float[1, 1, T] v20"), w=np.float32([[[0.75, 0.25]]]))
+    x = expected = normal(1, 1, 9)
+    for _ in range(20):
+        padded = np.pad(expected, [(0, 0), (0, 0), (1, 2)])
+        expected = 0.75 * padded[..., :-3] + 0.25 * padded[..., 3:]
+    np.testing.assert_allclose(result(model, tmp_path, {"v0": x}), expected, atol=1e-6)
 
 
 def test_a_size_that_a_weight_fixes_is_not_freed():

@@ -252,7 +252,7 @@ class _Trial:
                 return False
         there = [attempt for attempt in self._bare.attempts if self._locator.node_of(attempt) is node]
         if blame.fails_at_any_size(self._sampler, node, guessed, there):
-            self.result.always.append(failed)
+            self.result.always += [FailedRun(other, failed.attempt) for other in blame.alike(self._subject, node)]
             return True
         return False
 
@@ -284,12 +284,14 @@ class _Trial:
                     self.result.fixed.append((name, size, sorted(failures), failed))
 
     def _other_sizes(self, working: Sizes, name: str, stuck: Sequence[str]) -> Iterator[Sizes]:
-        """The symbol changes alone, with those that the analysis ties to it, and with those of its size."""
-        size, tried = working[name], []
+        """The symbol changes alone, with those that are tied to it, with those of its size, and with all others at 1."""
+        size, tried, space = working[name], [], self._sampler.sizes
+        ones = {other: 1 for other in space.free if other not in stuck}
         alike = [other for other in stuck if working[other] == size]
         for other in dict.fromkeys([size + 1, 2 * size, 3 * size, size + 32, max(size // 2, 1), 1]):
             alone = working | {name: other}
-            for sizes in (alone, next(self._sampler.sizes.near(alone)), working | dict.fromkeys(alike, other)):
+            tied, small = (next(space.near(wanted)) for wanted in (alone, alone | ones))
+            for sizes in (alone, tied, working | dict.fromkeys(alike, other), small):
                 if sizes[name] != size and sizes not in tried:
                     tried.append(sizes)
                     yield sizes

@@ -1,4 +1,4 @@
-"""Repairs nodes that are written for another opset than the model's, or that lean on what onnx's checker lacks."""
+"""Repairs nodes that are written for another opset than the model's, or that lean on a form that a tool lacks."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,18 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.analysis.forms import form_problems, unknown_attributes
+from onnxferry.analysis.result import dims
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import mark_rewritten
+from onnxferry.graph.padding import sliding_window
 from onnxferry.graph.schemas import known_opsets, opset_of, standard_schema
 from onnxferry.opsets import moving
 from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.rewrites.context import RewriteContext, name_of
+
+# The place of each convolution's weights.
+_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 
 
 def opset_of_form(node: ir.Node, opset: int | None) -> int | None:
@@ -66,7 +71,9 @@ def _fits(node: ir.Node, opset: int) -> bool:
         return False
     # From opset 18 a Split into equal parts must count them, which its schema does not tell.
     is_uncounted = node.op_type == "Split" and not any(node.inputs[1:]) and "num_outputs" not in node.attributes
-    return not (is_uncounted and opset >= 18)
+    # Nor that a Resize needs more than its second input, from opset 11 on.
+    is_unscaled = node.op_type == "Resize" and len(node.inputs) == 2
+    return not (is_uncounted and opset >= 18) and not (is_unscaled and opset >= 11)
 
 
 def integer_attributes(node: ir.Node, opset: int | None) -> Iterator[ir.Attr]:
@@ -108,3 +115,31 @@ def write_out_defaults(model: ir.Model) -> list[ir.Node]:
 def state_defaults(job: RewriteContext) -> bool:
     """Writes out the defaults of the node's attributes."""
     return job.note("default attributes written out", dict.fromkeys(map(name_of, write_out_defaults(job.model))))
+
+
+def explicit_pads(node: ir.Node) -> list[int] | None:
+    """For a typed convolution with dilations and SAME padding, the pads, if they are the same for every input."""
+    attributes = node.attributes
+    if node.domain or node.op_type not in _WEIGHTS or max(attributes.get_ints("dilations", ()), default=1) == 1:
+        return None
+    auto_pad, kernel = attributes.get_string("auto_pad", ""), (dims(node.inputs[_WEIGHTS[node.op_type]]) or ())[2:]
+    strides, sizes = attributes.get_ints("strides", [1] * len(kernel)), (dims(node.inputs[0]) or ())[2:]
+    axes = list(zip(sizes, kernel, strides, attributes.get_ints("dilations", ()), strict=False))
+    is_known = all(isinstance(width, int) and (step == 1 or isinstance(size, int)) for size, width, step, _ in axes)
+    if not auto_pad.startswith("SAME") or not is_known or not 0 < len(axes) == len(kernel):
+        return None
+    windows = [sliding_window(size if isinstance(size, int) else 1, *rest, auto_pad=auto_pad) for size, *rest in axes]
+    return [*(window.before for window in windows), *(window.after for window in windows)]
+
+
+def write_out_pads(job: RewriteContext) -> bool:
+    """Writes the padding out as numbers."""
+    inlined = job.inline()
+    with job.analysed():
+        # A run has shown only the first of those that differ in their sizes.
+        found = {node: pads for node in scopes.nodes(job.model.graph) if (pads := explicit_pads(node))}
+    for node, pads in found.items():
+        del node.attributes["auto_pad"]
+        node.attributes.add(ir.AttrInt64s("pads", pads))
+        mark_rewritten(node)
+    return job.note("SAME padding written out", map(name_of, found)) or inlined

@@ -56,6 +56,7 @@ PASSES: tuple[Rewrite, ...] = (
     sequences.remove_sequences,
     opsets.move_opset,
     equivalents.replace_ops,
+    node_forms.write_out_pads,
     signs.unify_signs,
     types.convert_types,
     equivalents.dodge_optimizer,

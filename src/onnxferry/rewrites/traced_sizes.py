@@ -54,8 +54,8 @@ def freed_shapes(model: ir.Model, analysis: Analysis, registry: Registry) -> dic
 
 def free_sizes(job: RewriteContext) -> bool:
     """Makes the Reshape follow the size."""
-    copy = tracked_copy(job.model)
-    changes = freed_shapes(job.model, analyse(copy, job.registry), job.registry)
+    inlined = job.inline()
+    changes = freed_shapes(job.model, analyse(tracked_copy(job.model), job.registry), job.registry)
     b = job.builder()
     for node, change in changes.items():
         _apply(b, node, change)
@@ -66,9 +66,8 @@ def free_sizes(job: RewriteContext) -> bool:
             f"the original was traced at {sizes}, so no other size can be compared with it. A traced size that is "
             "used as a number, such as a divisor, stays as it is: check one result at another size."
         )
-    return job.note(
-        "traced sizes freed", (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
-    )
+    freed = (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
+    return job.note("traced sizes freed", freed) or inlined
 
 
 def _attempt(

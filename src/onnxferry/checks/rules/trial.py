@@ -10,7 +10,7 @@ from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.proof.search import describe_feeds
-from onnxferry.rewrites import custom_ops, declarations, equivalents, traced_sizes
+from onnxferry.rewrites import custom_ops, declarations, equivalents, node_forms, traced_sizes
 from onnxferry.rewrites.context import Rewrite
 
 
@@ -154,7 +154,7 @@ def _traced(context: CheckContext) -> dict[ir.Node, traced_sizes.FreedShape]:
     checked = context.checked
     if not context.has_open_sizes:
         return {}
-    return traced_sizes.freed_shapes(checked.model, checked.prepared.analysis, checked.registry())
+    return traced_sizes.freed_shapes(checked.prepared.model, checked.prepared.analysis, checked.registry())
 
 
 def _of_kernel(context: CheckContext) -> Effect | None:
@@ -168,6 +168,8 @@ def _is_in_branch(context: CheckContext, node: ir.Node) -> bool:
 
 
 def _way_round(context: CheckContext, node: ir.Node) -> Rewrite | None:
+    if node_forms.explicit_pads(node):
+        return node_forms.write_out_pads
     if (node.domain, node.op_type) in STANDARD_OPS:
         return equivalents.replace_ops if context.has_equivalent(node) else None
     op = context.checked.registry().find(context.checked.model, node)
