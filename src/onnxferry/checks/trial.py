@@ -269,7 +269,7 @@ class _Trial:
         seen = [blame.sizes_in(self._sampler, draw.feeds) for draw in draws]
         stuck = [name for name in seen[0] if name in self._sampler.sizes.free and len({s[name] for s in seen}) == 1]
         for name in stuck:
-            size, failures = first.sizes[name], {}
+            size, failures = first.sizes[name], dict[int, Attempt]()
             for sizes in self._other_sizes(first.sizes, name, stuck):
                 if (
                     not self._has_time
@@ -284,7 +284,7 @@ class _Trial:
                     self.result.fixed.append((name, size, sorted(failures), failed))
 
     def _other_sizes(self, working: Sizes, name: str, stuck: Sequence[str]) -> Iterator[Sizes]:
-        """The symbol changes alone, with those that are tied to it, with those of its size, and with all others at 1."""
+        """The symbol changes alone, with those tied to it, with those of its size, and with the others at 1."""
         size, tried, space = working[name], [], self._sampler.sizes
         ones = {other: 1 for other in space.free if other not in stuck}
         alike = [other for other in stuck if working[other] == size]

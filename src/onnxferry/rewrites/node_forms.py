@@ -128,7 +128,10 @@ def explicit_pads(node: ir.Node) -> list[int] | None:
     is_known = all(isinstance(width, int) and (step == 1 or isinstance(size, int)) for size, width, step, _ in axes)
     if not auto_pad.startswith("SAME") or not is_known or not 0 < len(axes) == len(kernel):
         return None
-    windows = [sliding_window(size if isinstance(size, int) else 1, *rest, auto_pad=auto_pad) for size, *rest in axes]
+    windows = [
+        sliding_window(size if isinstance(size, int) else 1, width, step, dilation, auto_pad=auto_pad)
+        for size, width, step, dilation in axes
+    ]
     return [*(window.before for window in windows), *(window.after for window in windows)]
 
 

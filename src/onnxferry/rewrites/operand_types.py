@@ -17,6 +17,7 @@ from onnxferry.analysis.result import Analysis, TypeAndShape, type_name, type_st
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
+from onnxferry.graph.data import Array
 from onnxferry.graph.editing import drop_unused, hold_constants
 from onnxferry.graph.origins import inherit_origin, mark_rewritten
 from onnxferry.graph.schemas import standard_schema
@@ -84,8 +85,8 @@ def unify_types(job: RewriteContext) -> bool:
                 for value, typing in zip(node.outputs, inferred, strict=False):
                     value.type = typing.type or value.type
         for value in touched.intersection(job.model.graph.outputs):
-            if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (node := value.producer()):
-                _cast_result(restart(b, node), value, value.dtype or dtype, dtype)
+            if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (last := value.producer()):
+                _cast_result(restart(b, last), value, value.dtype or dtype, dtype)
     if repaired:
         job.warnings.append("mixed types have no meaning in ONNX. They now compute in a type that holds each operand.")
     return job.note("operands of mixed types cast to one", map(name_of, repaired)) or inlined
@@ -102,7 +103,7 @@ def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
     to = node.attributes.get("to")
     if to is None or to.value not in _FLOATS or type(declared) is not ir.TensorType:
         return False
-    beside = {declared.dtype} if value.is_graph_output() else set()
+    beside: set[object] = {declared.dtype} if value.is_graph_output() else set()
     for reader, place in value.uses():
         schema = standard_schema(reader.op_type, analysis.opsets.get(reader) or 0, reader.domain)
         if schema is None or not schema.inputs:
@@ -168,7 +169,7 @@ def _holds(dtype: ir.DataType, value: ir.Value, analysis: Analysis) -> bool:
     return bool(np.can_cast(own.numpy(), dtype.numpy()))
 
 
-def _known_elements(value: ir.Value, analysis: Analysis) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]] | None:
+def _known_elements(value: ir.Value, analysis: Analysis) -> Array | None:
     if (node := value.producer()) is not None and node.op_identifier()[:2] == ("", "ConstantOfShape"):
         fill = node.attributes.get("value")
         return np.zeros(1, np.float32) if fill is None else None if fill.is_ref() else fill.as_tensor().numpy()

@@ -190,8 +190,8 @@ def _placed(
         if (length := evaluate(size, traced)) is None:
             return
         end, names = start * length, sorted(_symbols(size) - stated)
-        within = [axis for axis in free if start <= ends[axis] and ends[axis + 1] <= end]  # type: ignore[operator]
-        around = [axis for axis in range(len(known)) if start % ends[axis] == 0 and ends[axis + 1] % end == 0]  # type: ignore[operator]
+        within = [axis for axis in free if start <= ends[axis] and ends[axis + 1] <= end]
+        around = [axis for axis in range(len(known)) if start % ends[axis] == 0 and ends[axis + 1] % end == 0]
         is_product = isinstance(exact_quotient(size, math.prod(map(symbol, _symbols(size)))), int)
         for name in names:
             equal = [axis for axis in within if known[axis] == traced[name]]
