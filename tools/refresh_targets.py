@@ -1,91 +1,108 @@
-"""Rewrites a target's data from a local copy of its vendor's table of operators.
+"""Rewrites a target's table by asking the installed package. No GPU is needed.
 
-usage: python -m tools.refresh_targets ort-cuda OperatorKernels.md --version 1.32.0
-       python -m tools.refresh_targets tensorrt operators.md
-
-The tables are docs/OperatorKernels.md of microsoft/onnxruntime and docs/operators.md of onnx/onnx-tensorrt.
-TensorRT's restrictions are prose, so they are printed, to be held against targets/tensorrt_limits.py.
+usage: python -m tools.refresh_targets ort-cuda    with onnxruntime-gpu installed, and its CUDA provider loadable
+       python -m tools.refresh_targets tensorrt    with the extra `tensorrt` installed
 """
 
 import argparse
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from onnxferry.targets import tensorrt_builder
+from onnxferry.targets.ort_cuda import CUDA
+from tools.tensorrt_probes import TYPES, is_built, probes, tests_by_op
+
 DATA = Path(__file__).resolve().parent.parent / "src/onnxferry/targets/data"
-CUDA_HEADING = "## Operators implemented by CUDAExecutionProvider"
 # The other domains are made by ONNX Runtime's optimizer for its own use.
-CUDA_DOMAINS = {"ai.onnx": "", "ai.onnx.ml": "ai.onnx.ml::", "com.microsoft": "com.microsoft::"}
-TENSORRT_TYPES = {
-    **{name.upper(): name for name in ("bool", "int4", "int8", "int32", "int64", "uint8")},
-    "FP32": "float",
-    "FP16": "float16",
-    "BF16": "bfloat16",
-    "FP8": "float8e4m3fn",
-    "FP4": "float4e2m1",
+CUDA_DOMAINS = {"": "", "ai.onnx.ml": "ai.onnx.ml::", "com.microsoft": "com.microsoft::"}
+OPEN_ENDED = 2**31 - 1
+
+_FLOATS = "bfloat16 float float16"
+_CARRIED = f"bool {_FLOATS} int32 int64"
+#: The ops whose type no probe can change, since an attribute or a body sets it, or whose node tests it refuses.
+TENSORRT_STATED = {
+    **dict.fromkeys(["Attention", "TensorScatter"], _FLOATS),
+    "Mod": f"{_FLOATS} int32 int64",
+    "Constant": f"{_CARRIED} float4e2m1 float8e4m3fn int4 int8 uint8",
+    **dict.fromkeys(["Cast", "CastLike"], f"{_CARRIED} int8 uint8"),
+    **dict.fromkeys(["ConstantOfShape", "If", "Loop", "Scan"], _CARRIED),
+    **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], "float float16"),
+    **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], "float float16"),
+    # Their types are in targets/tensorrt_limits.py.
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], ""),
 }
 
 
-def rows(text: str) -> Iterator[list[str]]:
-    """The first four cells of each row of a Markdown table."""
-    for line in text.splitlines():
-        if line.startswith("|"):
-            yield [*(cell.strip() for cell in line[1:].split("|")), "", "", ""][:4]
-
-
-def cuda_data(text: str, version: str) -> dict[str, Any]:
+def cuda_data(kernels: Iterable[Any], version: str) -> dict[str, Any]:
     """Each kernel is the first and last version of the op that it serves, and what its type variables stand for."""
-    if CUDA_HEADING not in text:
-        raise ValueError("it has no table for the CUDA provider")
-    ops: dict[str, list[list[Any]]] = {}
-    prefix, name = None, ""
-    for first_cell, _, versions, types in rows(text.partition(CUDA_HEADING)[2].partition("\n## ")[0]):
-        if domain := re.fullmatch(r"\*\*Operator Domain:\*\* \*(.*)\*", first_cell):
-            prefix = CUDA_DOMAINS.get(domain[1])
-        elif prefix is not None and (numbers := [int(number) for number in re.findall(r"\d+", versions)]):
-            name = prefix + first_cell if first_cell else name
-            variables = {
-                variable: " ".join(sorted(re.sub(r"\btensor\((\w+)\)", r"\1", kinds).replace(",", " ").split()))
-                for variable, kinds in re.findall(r"\*\*(\w+)\*\* = ([^<]*)", types)
+    ops = defaultdict(list)
+    for kernel in kernels:
+        if kernel.provider == CUDA and kernel.domain in CUDA_DOMAINS:
+            first, last = kernel.version_range
+            types = {
+                variable: {re.sub(r"\btensor\((\w+)\)", r"\1", kind) for kind in kinds}
+                for variable, kinds in sorted(kernel.type_constraints.items())
             }
-            ops.setdefault(name, []).append([numbers[0], numbers[-1], variables])
-    return {"version": version, "ops": {name: joined(kernels) for name, kernels in ops.items()}}
+            # An open-ended kernel serves only the version that it was written for.
+            ops[CUDA_DOMAINS[kernel.domain] + kernel.op_name].append(
+                [first, first if last == OPEN_ENDED else last, types]
+            )
+    return {"version": version, "ops": {name: joined(merged(each)) for name, each in ops.items()}}
+
+
+def merged(kernels: list[list[Any]]) -> list[list[Any]]:
+    """Makes one of kernels that differ in a single type variable."""
+    result: list[list[Any]] = []
+    for first, last, types in sorted(kernels, key=lambda kernel: (kernel[:2], str(spelled(kernel[2])))):
+        for other in result:
+            if other[:2] == [first, last] and other[2].keys() == types.keys():
+                differing = [variable for variable in types if types[variable] != other[2][variable]]
+                if len(differing) <= 1:
+                    other[2] = {variable: kinds | other[2][variable] for variable, kinds in types.items()}
+                    break
+        else:
+            result.append([first, last, types])
+    return [[first, last, spelled(types)] for first, last, types in result]
+
+
+def spelled(types: dict[str, set[str]]) -> dict[str, str]:
+    return {variable: " ".join(sorted(kinds)) for variable, kinds in types.items()}
 
 
 def joined(kernels: list[list[Any]]) -> list[list[Any]]:
+    """Makes one of kernels that serve the same types in adjoining versions."""
     result: list[list[Any]] = []
-    for first, last, types in sorted(kernels, key=lambda kernel: kernel[:2]):
-        if result and result[-1][1] + 1 == first and result[-1][2] == types:
-            result[-1][1] = last
+    for first, last, types in kernels:
+        if earlier := next((other for other in result if other[1] + 1 == first and other[2] == types), None):
+            earlier[1] = last
         else:
             result.append([first, last, types])
     return result
 
 
-def tensorrt_data(text: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The data, and the vendor's restrictions by op."""
-    head = re.search(r"TensorRT ([\d.]+) supports [^.]*?opset (\d+) to opset (\d+)", text)
-    if head is None:
-        raise ValueError("it does not say which version and opsets it is for")
-    ops, restrictions = {}, {}
-    for name, supported, types, restriction in rows(text):
-        if supported.startswith("Y"):
-            spellings = types.replace(",", " ").split()
-            if unknown := [spelling for spelling in spellings if spelling not in TENSORRT_TYPES]:
-                raise ValueError(f"{name} has the unknown type {unknown[0]}")
-            ops[name] = " ".join(sorted(TENSORRT_TYPES[spelling] for spelling in spellings))
-            restrictions.update({name: restriction} if restriction else {})
-    data = {"version": head[1], "opsets": [int(head[2]), int(head[3])], "restricted": sorted(restrictions), "ops": ops}
-    return data, restrictions
+def installed_cuda_data() -> dict[str, Any]:
+    import onnxruntime
+    from onnxruntime.capi import _pybind_state
+
+    return cuda_data(_pybind_state.get_all_opkernel_def(), onnxruntime.__version__)
+
+
+def installed_tensorrt_data() -> dict[str, Any]:
+    """For each op, the types for which TensorRT for RTX builds an engine of some node test."""
+    version, ops = tensorrt_builder.version_of(tensorrt_builder.RTX), dict(TENSORRT_STATED)
+    for op_type in tests_by_op().keys() - ops.keys():
+        if built := [name for name in TYPES if any(map(is_built, probes(op_type, name)))]:
+            ops[op_type] = " ".join(built)
+    return {"version": version, "ops": {op_type: " ".join(sorted(names.split())) for op_type, names in ops.items()}}
 
 
 def as_text(data: dict[str, Any]) -> str:
     """JSON with a line for each op, so that a refresh gives a readable diff."""
-    if not data["ops"]:
-        raise ValueError("it lists no op")
     head = "".join(f" {json.dumps(key)}: {json.dumps(value)},\n" for key, value in data.items() if key != "ops")
     ops = ",\n".join(f"  {json.dumps(name)}: {json.dumps(facts)}" for name, facts in sorted(data["ops"].items()))
     return f'{{\n{head} "ops": {{\n{ops}\n }}\n}}\n'
@@ -94,20 +111,15 @@ def as_text(data: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target", choices=["ort-cuda", "tensorrt"])
-    parser.add_argument("table", type=Path)
-    parser.add_argument("--version", help="for ort-cuda: the release or commit that the table is from")
-    options = parser.parse_args()
-    if options.target == "ort-cuda" and not options.version:
-        parser.error("ONNX Runtime's table does not state its version: give --version")
+    target = parser.parse_args().target
     try:
-        text = options.table.read_text(encoding="utf-8")
-        data, notes = tensorrt_data(text) if options.target == "tensorrt" else (cuda_data(text, options.version), {})
-        (DATA / f"{options.target}.json").write_text(as_text(data), encoding="utf-8")
-    except (OSError, ValueError) as error:
-        sys.exit(f"{options.table}: {error}")
-    for name, note in notes.items():
-        print(f"{name}: {note}")
-    print(f"{options.target}: {len(data['ops'])} ops, for version {data['version']}")
+        data = installed_tensorrt_data() if target == "tensorrt" else installed_cuda_data()
+    except ImportError as error:
+        sys.exit(f"{error}. Install it, as --help says.")
+    if not data["ops"]:
+        sys.exit("The installed ONNX Runtime has no CUDA kernels. Install onnxruntime-gpu and the CUDA libraries.")
+    (DATA / f"{target}.json").write_text(as_text(data), encoding="utf-8")
+    print(f"{target}: {len(data['ops'])} ops, for version {data['version']}")
 
 
 if __name__ == "__main__":

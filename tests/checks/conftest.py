@@ -10,16 +10,13 @@ from onnxferry.runtime import isolation
 from onnxferry.targets import tensorrt
 from onnxferry.targets.converted import Converted
 
-# Stands in for TensorRT. What its parser does depends on the ops that the model has.
+# Stands in for full TensorRT, which needs a GPU. What its parser does depends on the ops that the model has.
 FAKE_TENSORRT = """
-    import os, time, types
+    import os, time
+    from unittest.mock import Mock
     __version__ = "99.1"
-    class Logger:
-        INTERNAL_ERROR = 0
-        def __init__(self, level): pass
-    class Builder:
-        def __init__(self, logger): pass
-        def create_network(self): return None
+    class ILogger: pass
+    def Builder(logger): return Mock(**{"create_network.return_value.num_inputs": 0})
     def init_libnvinfer_plugins(logger, namespace): pass
     class OnnxParser:
         num_errors = 1
@@ -30,13 +27,15 @@ FAKE_TENSORRT = """
             if b"Asinh" in data: os.abort()
             if b"Acosh" in data: time.sleep(60)
             return b"Atanh" not in data
-        def get_error(self, place): return types.SimpleNamespace(desc=lambda: "no importer for Atanh")
+        def get_error(self, place):
+            return Mock(desc=lambda: "no importer", node_name=lambda: "", node_operator=lambda: "Atanh", node=lambda: 1)
 """
 
 
 @pytest.fixture
 def fake_tensorrt(tmp_path, monkeypatch):
     (tmp_path / "tensorrt.py").write_text(textwrap.dedent(FAKE_TENSORRT))
+    monkeypatch.delenv("ONNXFERRY_TENSORRT")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     isolation.stop()

@@ -184,7 +184,7 @@ def test_the_command_prints_each_fault_once_and_a_table(ferry, tmp_path):
     assert "error [no-kernel] at n (ort-cpu)\n  ONNX Runtime has no Where for bool." in outcome.out
     rows = [line.split()[:3] for line in outcome.out.splitlines()[-3:]]
     assert rows == [["onnx", "yes", "0"], ["ort-cpu", "no", "1"], ["tensorrt", "yes", "0"]]
-    assert "not run: the table of TensorRT 10.15" in outcome.out
+    assert "not run: the table of TensorRT for RTX" in outcome.out
 
 
 def test_json_and_ignoring(ferry, tmp_path):

@@ -219,7 +219,7 @@ CASES = {
         repairable=True,
     ),
     "ir-version": Case(changed(lambda model: setattr(model, "ir_version", 99)), "", repairable=True),
-    "opset-version": Case(lambda bad: graph(RELU, opset=25 if bad else 24), "", target="tensorrt", repairable=True),
+    "opset-version": Case(lambda bad: graph(RELU, opset=25 if bad else 24), "", "warning", "tensorrt", repairable=True),
     "missing-opset": Case(
         lambda bad: graph("[n] y = ai.onnx.ml.Binarizer(x)", **{} if bad else {"ai_onnx_ml": 1}),
         "n",
@@ -249,9 +249,16 @@ CASES = {
     "unsupported-op": Case(either("[n] y = Swish(x)", RELU, opset=24), "n", target="tensorrt", repairable=True),
     "no-kernel": Case(lambda bad: convolution("double" if bad else "float"), "n", repairable=True),
     "restriction": Case(
-        lambda bad: graph("[n] y = CumSum(x, n)", COUNT) if bad else graph("y = CumSum(x, n)", held="int64 n = {0}"),
+        lambda bad: graph("[n] y = Dropout(x, r, c)", f"{FLAG}, float r") if bad else graph("y = Dropout(x)"),
         "n",
         target="tensorrt",
+    ),
+    "not-built": Case(
+        lambda bad: graph("[n] y = NonZero(x)", outputs="int64[2, ?] y") if bad else graph(RELU),
+        "n",
+        "warning",
+        "tensorrt",
+        fixture="builder",
     ),
     "foldable-if": Case(lambda bad: squeeze_if(1 if bad else "N"), "choose", "note", "tensorrt", repairable=True),
     "lost-precision": Case(lambda bad: graph(RELU, *DOUBLES * bad), "n", "warning", "tensorrt"),

@@ -28,6 +28,7 @@ TARGETS: dict[str, Callable[[], "Target"]] = {
     "ort-cpu": _called("targets.ort_cpu:OrtCpu"),
     "ort-cuda": _called("targets.ort_cuda:OrtCuda"),
     "tensorrt": _called("targets.tensorrt:TensorRt"),
+    "tensorrt-rtx": _called("targets.tensorrt:TensorRtRtx"),
     "tensorflow": _called("tensorflow.target:target"),
     "torch": _called("torch.sessions:target"),
     "lbann": _called("lbann.from_onnx.target:target"),

@@ -8,13 +8,15 @@ import onnx_ir as ir
 from onnxferry.errors import UnsupportedError, counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.editing import hold_constants, replace_node
+from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node
 from onnxferry.graph.functions import inline_call
 from onnxferry.graph.schemas import opset_of, qualified
-from onnxferry.opsets.moving import move_opset, require_moved
+from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
+from onnxferry.ops.definition import FormError
+from onnxferry.opsets.moving import move_opset, raise_opset, require_moved
 from onnxferry.opsets.standard_functions import function_version, standard_function
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
-from onnxferry.rewrites.formulas import FORMULAS, Formula, relu_as_max
+from onnxferry.rewrites.formulas import FORMULAS, BodyFormula, Formula, relu_as_max
 
 
 def has_equivalent(node: ir.Node, opset: int) -> bool:
@@ -25,11 +27,22 @@ def has_equivalent(node: ir.Node, opset: int) -> bool:
 def replace_ops(job: RewriteContext) -> bool:
     """Writes the op in terms of other standard ops."""
     inlined = job.inline()
+    marked = {node.op_type for node in scopes.nodes(job.model.graph) if job.is_marked(node)}
+    if any(isinstance(FORMULAS.get(op_type), BodyFormula) for op_type in marked):
+        inlined |= raise_for_bodies(job)
     replacer = Replacer(job)
     with job.analysed() as facts:
         for node in [node for node in scopes.nodes(job.model.graph) if job.is_marked(node)]:
             replacer.replace(node, facts.opsets[node] or 1)
     return replacer.finish() or inlined
+
+
+def raise_for_bodies(job: RewriteContext) -> bool:
+    """Raises the opset to the first that a `Body` is written for."""
+    old = opset_of(job.model)
+    if raised := raise_opset(job.model, OLDEST_OPSET, job.infer):
+        job.changes.append(f"opset raised from {old} to {OLDEST_OPSET}")
+    return raised
 
 
 def dodge_optimizer(job: RewriteContext) -> bool:
@@ -75,13 +88,26 @@ class Replacer:
             model.opset_imports.pop(node.domain, None)
         return True
 
-    def apply(self, node: ir.Node, formula: Formula) -> bool:
+    def apply(self, node: ir.Node, formula: Formula | BodyFormula) -> bool:
         graph, b = node.graph, restart(self._b, node)
         if graph is None or any(value is not None and value.dtype is None for value in node.inputs):
             return False
+        read = list(node.inputs)
+        if isinstance(formula, Formula):
+            made = formula.build(b, node)
+        else:
+            b = body = Body(opset_of(self._job.model) or 1, self._taken)
+            try:
+                body.require(OLDEST_OPSET)
+                result = formula.build(restart(body, node), node, *node.inputs)
+            except (FormError, NewerOpsetNeededError):
+                detach(b.nodes)
+                return False
+            made = [result] if isinstance(result, ir.Value) else result
         self._done[node.op_type].append(name_of(node))
-        replace_node(node, b, formula.build(b, node))
+        replace_node(node, b, made)
         hold_constants(graph, b.constants)
+        drop_unused_constants(read)
         return True
 
     def finish(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
+from onnxferry.rewrites import quantization, sampling
 
 _Formula = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
 _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
@@ -16,6 +17,15 @@ _FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT
 class Formula:
     #: Gives the node's outputs. Its inputs have their types.
     build: _Formula
+    applies: Callable[[ir.Node], object] = lambda node: True
+
+
+@dataclass(frozen=True)
+class BodyFormula:
+    """One that is written for the model's opset, from 13 on, and knows the shapes of what it has built."""
+
+    #: Takes a `Body`, the node and its inputs.
+    build: Callable[..., ir.Value | Sequence[ir.Value]]
     applies: Callable[[ir.Node], object] = lambda node: True
 
 
@@ -116,7 +126,14 @@ def _triangle(b: Builder, node: ir.Node) -> list[ir.Value]:
 
 relu_as_max = Formula(lambda b, node: [b.Max(node.inputs[0], 0.0)])
 
-FORMULAS: dict[str, Formula] = {
+FORMULAS: dict[str, Formula | BodyFormula] = {
+    "Col2Im": BodyFormula(sampling.col2im, sampling.has_known_axes),
+    "GridSample": BodyFormula(sampling.grid_sample, sampling.samples_volume),
+    "Resize": BodyFormula(sampling.resize, sampling.has_rare_filter),
+    "DynamicQuantizeLinear": BodyFormula(quantization.dynamic_quantize),
+    "MatMulInteger": BodyFormula(quantization.integer_matmul, quantization.inner_size),
+    "QLinearConv": BodyFormula(quantization.quantized_product, quantization.has_plain_scales),
+    "QLinearMatMul": BodyFormula(quantization.quantized_product, quantization.has_plain_scales),
     "Trilu": Formula(_triangle, lambda node: node.outputs[0].dtype != ir.DataType.STRING),
     "Log1p": _in_float(log1p),
     "Expm1": _in_float(expm1),

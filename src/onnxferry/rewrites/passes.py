@@ -16,6 +16,7 @@ from onnxferry.rewrites import (
     sequences,
     signs,
     traced_sizes,
+    tensorrt,
     types,
     versions,
 )
@@ -54,10 +55,15 @@ PASSES: tuple[Rewrite, ...] = (
     folding.fold_constants,
     branches.fold_ifs,
     sequences.remove_sequences,
+    tensorrt.rename_branch_outputs,
+    tensorrt.unroll_loops,
+    tensorrt.complete_loops,
     opsets.move_opset,
     equivalents.replace_ops,
     node_forms.write_out_pads,
     signs.unify_signs,
+    tensorrt.requantize,
+    tensorrt.widen_casts,
     types.convert_types,
     equivalents.dodge_optimizer,
 )

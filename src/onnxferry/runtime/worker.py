@@ -43,26 +43,6 @@ def ort_close(key: int) -> None:
     _sessions.pop(key, None)
 
 
-def tensorrt_version() -> str:
-    """Fails where TensorRT is installed but has no GPU to use."""
-    import tensorrt
-
-    tensorrt.Builder(tensorrt.Logger(tensorrt.Logger.INTERNAL_ERROR))
-    return str(tensorrt.__version__)
-
-
-def tensorrt_parse(model: str | bytes) -> None:
-    import tensorrt
-
-    logger = tensorrt.Logger(tensorrt.Logger.INTERNAL_ERROR)
-    tensorrt.init_libnvinfer_plugins(logger, "")
-    builder = tensorrt.Builder(logger)
-    network = builder.create_network()
-    parser = tensorrt.OnnxParser(network, logger)
-    if not (parser.parse(model) if isinstance(model, bytes) else parser.parse_from_file(model)):
-        raise RuntimeError("; ".join(parser.get_error(place).desc() for place in range(parser.num_errors)))
-
-
 class _Records(logging.Handler):
     """Keeps what is logged here, for the asker to log."""
 

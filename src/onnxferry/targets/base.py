@@ -1,12 +1,12 @@
 """What can be asked of a target."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, type_string
+from onnxferry.analysis.result import type_string
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.isolation import Failure as Failure
@@ -41,6 +41,8 @@ class Target:
     builds_both_branches = False
     #: Whether it takes float64 but computes in float32.
     rounds_doubles = False
+    #: Whether it takes a model of any opset, and reads its nodes as those of the nearest of its `opsets`.
+    reads_any_opset = False
     needs_unique_node_names = False
     #: The keys that a tensor's external data may have, as a regular expression.
     external_data_keys = ".*"
@@ -90,10 +92,6 @@ class Target:
 
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         return True
-
-    def restrictions(self, node: ir.Node, analysis: Analysis) -> Iterator[str]:
-        """Each condition that a sound node breaks, other than on its op and types."""
-        return iter(())
 
     def falls_back(self, node: ir.Node, opset: int) -> bool:
         """Whether a node that it takes runs on the CPU, not on the accelerator."""

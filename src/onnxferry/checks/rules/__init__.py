@@ -13,6 +13,7 @@ FAMILIES = {
     "declarations": "Declared types and shapes",
     "versions": "Versions",
     "support": "What the target lacks",
+    "tensorrt": "TensorRT's own limits",
     "verdicts": "The checker's and the runtime's own words",
     "trial": "When the model runs",
 }

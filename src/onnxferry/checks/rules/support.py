@@ -158,31 +158,6 @@ def no_kernel(context: CheckContext) -> Iterator[Violation]:
                 yield Violation(node, cause, repairable=convertible)
 
 
-@rule(Effect.REFUSED, "Export the model so that the node keeps this condition.", equivalents.replace_ops)
-def restriction(context: CheckContext) -> Iterator[Violation]:
-    """The target has the op, but not in this form.
-
-    TensorRT needs the branches of an If to agree in rank, a Loop's carried values to keep their shapes, and many axes
-    to be constants. An If on a size can be folded once `adapt --pin NAME=SIZE` fixes that size.
-    """
-    if context.loaded:
-        return
-    analysis, broken = context.checked.analysis, {slot.holder for slot, _ in context.checked.broken_tensors}
-    for node, opset in analysis.opsets.items():
-        unread = any(context.checked.original(value.producer() or value) in broken for value in node.inputs if value)
-        if opset is None or node in analysis.problems or unread:
-            continue
-        for text in context.target.restrictions(node, analysis):
-            is_if = node.op_type == "If"
-            fix = "If its condition is on a size, fix that size with `adapt --pin NAME=SIZE`." if is_if else ""
-            yield Violation(
-                node,
-                f"for {node.op_type}, {context.target.title} {text}.",
-                fix=fix,
-                repairable=context.has_equivalent(node),
-            )
-
-
 @rule(Effect.NOTE, "Export the model without the test.", branches.fold_ifs)
 def foldable_if(context: CheckContext) -> Iterator[Violation]:
     """The condition of an If follows from fixed sizes, but TensorRT would build both branches.

@@ -9,8 +9,10 @@ from onnxferry.analysis.onnx_node import tidy
 from onnxferry.checks.bisect_load import failing_parts
 from onnxferry.checks.checked_model import full_check
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
+from onnxferry.checks.rules import tensorrt
 from onnxferry.graph.copying import copy_model
 from onnxferry.rewrites import declarations, equivalents, node_forms
+from onnxferry.targets.tensorrt_builder import BuildFailure
 
 
 @rule(Effect.INVALID, "Correct the model as onnx's message says.", declarations.drop_declarations)
@@ -67,7 +69,9 @@ def runtime_refuses(context: CheckContext) -> Iterator[Violation]:
             )
     if context.failure is None or context.failure.kind != "refused" or context.errors() or failing_parts(context):
         return
-    if all(context.target.load_applies_to(node, opset) for node, opset in context.valid_nodes()):
+    if isinstance(context.failure, BuildFailure):
+        yield from tensorrt.refusals(context, context.failure)
+    elif all(context.target.load_applies_to(node, opset) for node, opset in context.valid_nodes()):
         place, cause = (
             _named_in(context, context.failure.message),
             f"{context.target.title} refuses the model: {context.failure.message}",

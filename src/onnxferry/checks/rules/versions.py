@@ -67,9 +67,14 @@ def opset_version(context: CheckContext) -> Iterator[Violation]:
             continue
         what = f"the opset of {domain} is {version}" if domain else f"the opset is {version}"
         known = known_opsets(domain)
-        taken = None if context.loaded else context.target.opsets.get(domain)
+        taken = None if context.loaded and not context.target.reads_any_opset else context.target.opsets.get(domain)
         if taken is not None and version not in taken:
-            yield Violation(None, f"{what}, and {context.target.title} takes {taken[0]} to {taken[-1]}.")
+            # Then `restriction` finds the nodes that it would misread.
+            effect = Effect.SUSPECT if context.target.reads_any_opset and version in (known or ()) else None
+            verb = "knows" if effect else "takes"
+            yield Violation(
+                None, f"{what}, and {context.target.title} {verb} {taken[0]} to {taken[-1]}.", effect=effect
+            )
         elif known is not None and version not in known:
             yield Violation(None, f"{what}, and onnx knows {known[0]} to {known[-1]}.", effect=Effect.INVALID)
 

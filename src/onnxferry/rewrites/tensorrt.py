@@ -1,0 +1,175 @@
+"""The passes for the limits of TensorRT that no formula for one node lifts."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.analysis.result import Analysis
+from onnxferry.errors import counted, listed
+from onnxferry.graph import scopes
+from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.origins import inherit_origin
+from onnxferry.graph.schemas import opset_of
+from onnxferry.ops.body import OLDEST_OPSET, Body
+from onnxferry.ops.definition import UnknownInputError
+from onnxferry.rewrites import quantization
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.rewrites.equivalents import raise_for_bodies
+from onnxferry.rewrites.loops import unroll
+from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
+from onnxferry.rewrites.sequence_parts import TensorOps
+from onnxferry.targets import tensorrt_limits
+
+_T = ir.DataType
+MOST_UNROLLED = 1024
+_CASTING = ("Cast", "CastLike", "Identity")
+
+
+def rename_branch_outputs(job: RewriteContext) -> bool:
+    """Renames the outputs of one branch."""
+    inlined, b, renamed = job.inline(), job.builder(), []
+    for node in _marked(job):
+        taken = {value.name for value in node.attributes["then_branch"].as_graph().outputs}
+        for value in node.attributes["else_branch"].as_graph().outputs:
+            if value.name in taken:
+                renamed.append(value.name)
+                value.name = b.fresh_name(f"{value.name}.else")
+    return job.note("outputs of else branches renamed", renamed) or inlined
+
+
+def complete_loops(job: RewriteContext) -> bool:
+    """Gives the Loop a condition, or carries the iteration number as a value."""
+    inlined, b, loops = job.inline(), job.builder(), _marked(job)
+    for loop in loops:
+        body, graph = loop.attributes["body"].as_graph(), loop.graph
+        assert graph is not None
+        restart(b, loop)
+        loop.resize_inputs(max(len(loop.inputs), 2))
+        if loop.inputs[1] is None:
+            loop.replace_input_with(1, b.constant(np.ones((1,) * len(body.inputs[1].shape or ()), bool)))
+        if not tensorrt_limits.lacks_counter(loop):
+            hold_constants(graph, b.constants)
+            continue
+        number, shape = body.inputs[0], (1,) * len(body.inputs[0].shape or ())
+        counter = ir.Value(
+            name=b.fresh_name(f"{number.name}.carried"), type=ir.TensorType(_T.INT64), shape=ir.Shape(shape)
+        )
+        number.replace_all_uses_with(counter, replace_graph_outputs=True)
+        following = b.Add(counter, 1)
+        following.shape = counter.shape
+        body.extend(b.nodes)
+        inherit_origin(b.nodes, loop)
+        body.inputs.insert(2, counter)
+        body.outputs.insert(1, following)
+        b.nodes = []
+        inputs = [*loop.inputs[:2], b.constant(np.zeros(shape, np.int64)), *loop.inputs[2:]]
+        made = b.node("Loop", inputs, dict(loop.attributes), outputs=len(loop.outputs) + 1)
+        made.name, made.doc_string = loop.name, loop.doc_string
+        for value in made.outputs:
+            value.type = None
+        loop.attributes.clear()
+        replace_node(loop, b, made.outputs[1:])
+        hold_constants(graph, b.constants)
+    return job.note("Loops given a condition or a counter of their own", map(name_of, loops)) or inlined
+
+
+def fixed_trips(loop: ir.Node, analysis: Analysis) -> int:
+    """0 if the Loop cannot be unrolled."""
+    trips = analysis.scalar(loop.inputs[0]) if analysis.counts_trips(loop) else None
+    return int(trips) if trips is not None and 0 < trips <= MOST_UNROLLED else 0
+
+
+def unroll_loops(job: RewriteContext) -> bool:
+    """Unrolls the Loop."""
+    inlined, ops = job.inline(), TensorOps(job.builder(), opset_of(job.model) or 11)
+    with job.analysed() as analysis:
+        loops = {loop: trips for loop in _marked(job) if (trips := fixed_trips(loop, analysis))}
+    # An inner one is copied with its outer one, and waits for the next round.
+    inner = {node for loop in loops for node in scopes.nodes(loop.attributes["body"].as_graph())}
+    outermost = [loop for loop in loops if loop not in inner]
+    for loop in outermost:
+        # Each copy of the body has other shapes.
+        for value in scopes.values(loop.attributes["body"].as_graph()):
+            if value.producer() is not None:
+                value.shape = None
+        unroll(loop, loops[loop], ops)
+    return job.note("Loops whose carried values change their shape unrolled", map(name_of, outermost)) or inlined
+
+
+def requantize(job: RewriteContext) -> bool:
+    """Changes to the signed type if the zero point is the middle of the range, and else computes in floats."""
+    modified = job.inline() | raise_for_bodies(job)
+    taken, signed, floats = scopes.taken_names(job.model), dict[ir.Node, str](), []
+    weights: dict[ir.Graph, dict[Hashable, ir.Value]] = {}
+    retyped = set()
+
+    def body_for(node: ir.Node) -> Body:
+        assert node.graph is not None
+        b = Body(opset_of(job.model) or OLDEST_OPSET, taken, weights.setdefault(node.graph, {}))
+        b.prefix = f"{name_of(node)}."
+        return b
+
+    with job.analysed():
+        for node in _marked(job):
+            group = [] if node in signed else quantization.symmetric_group(node)
+            for each in group or [node] * (node not in signed):
+                b, graph, read = body_for(each), each.graph, list(each.inputs)
+                assert graph is not None
+                if group:
+                    retyped.add(tensorrt_limits.quantized_value(each))
+                    quantization.to_signed(b, each)
+                    signed[each] = name_of(each)
+                else:
+                    try:
+                        replace_node(each, b, [quantization.in_floats(b, each, *each.inputs)])  # type: ignore[arg-type]
+                    except UnknownInputError:
+                        continue
+                    floats.append(name_of(each))
+                hold_constants(graph, b.constants)
+                drop_unused(read)
+    for value in retyped:
+        if value.producer() is not None and value.producer() in signed:
+            value.type = value.shape = None
+    job.note("unsigned quantization made signed at", signed.values())
+    job.note("quantization computed in floats at", floats)
+    if slower := [name for name in floats if name]:
+        job.warnings.append(
+            f"{job.target.title} lacks the quantization of {counted(len(slower), 'node')} ({listed(slower, 2)}). It is "
+            "computed in floats, with the same result but without the speed of integers."
+        )
+    return modified or bool(signed or floats)
+
+
+def widen_casts(job: RewriteContext) -> bool:
+    """Keeps the value in int32, wrapped to the range of its type."""
+    inlined, b, widened = job.inline(), job.builder(), []
+    with job.analysed() as analysis:
+        ranges = Ranges(analysis)
+        for node in _marked(job):
+            x, narrow, graph = node.inputs[0], node.outputs[0], node.graph
+            # Other readers get their casts from `convert_types`.
+            readers = [user for user, place in narrow.uses() if user.op_type in _CASTING and not place]
+            if x is None or x.dtype is None or narrow.dtype is None or graph is None or not readers:
+                continue
+            wide, held = restart(b, node).cast(x, _T.INT32), whole_numbers_of(narrow.dtype)
+            # The standard leaves a float that is out of range undefined.
+            if x.dtype.is_integer() and not ranges.of(x).is_within(held):
+                count = held.high - held.low + 1
+                rest = b.Sub(wide, b.Mul(b.Div(wide, count), count))
+                rest = b.Where(b.Less(rest, held.low), b.Add(rest, count), rest)
+                wide = b.Where(b.Greater(rest, held.high), b.Sub(rest, count), rest)
+            inherit_origin(b.nodes, node)
+            graph.insert_before(node, b.nodes)
+            hold_constants(graph, b.constants)
+            for reader in readers:
+                reader.replace_input_with(0, wide)
+                if reader.op_type == "Identity":
+                    reader.op_type, reader.attributes["to"] = "Cast", ir.AttrInt64("to", int(narrow.dtype))
+            drop_unused([narrow])
+            widened.append(name_of(node))
+    return job.note("narrow integers kept in int32 at", widened) or inlined
+
+
+def _marked(job: RewriteContext) -> list[ir.Node]:
+    return [node for node in scopes.nodes(job.model.graph) if job.is_marked(node)]
