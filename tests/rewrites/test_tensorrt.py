@@ -68,7 +68,15 @@ def n_bits(*zeros):
 def q_linear(op, x, w, zero, *bias):
     nodes = f"q = QuantizeLinear(x, s, z)  r = {op}(q, s, z, w, t, u, o, z{', b' * len(bias)})"
     channels = w.shape[0 if bias else -1]
-    weights = dict(w=w, s=F4(0.02), z=zero, t=np.linspace(0.001, 0.002, channels, dtype=F4), o=F4(0.0137), u=np.zeros(channels, w.dtype), **dict(zip("b", bias, strict=False)))
+    weights = dict(
+        w=w,
+        s=F4(0.02),
+        z=zero,
+        t=np.linspace(0.001, 0.002, channels, dtype=F4),
+        o=F4(0.0137),
+        u=np.zeros(channels, w.dtype),
+        **dict(zip("b", bias, strict=False)),
+    )
     return case(f"{nodes}  y = DequantizeLinear(r, o, z)", {"x": x}, x.ndim, 13, **weights)
 
 
@@ -143,8 +151,7 @@ CASES = {
         "q, y, z = DynamicQuantizeLinear(x)", {"x": np.zeros(3, F4)}, "uint8[3] q, float y, uint8 z"
     ),
     "wrapping-cast": case(
-        "a = Cast<to = 2>(x)  b = Cast<to = 5>(x) "
-        "c = Cast<to = 1>(a)  d = Cast<to = 1>(b)  y = Concat<axis = 0>(c, d)",
+        "a = Cast<to = 2>(x)  b = Cast<to = 5>(x) c = Cast<to = 1>(a)  d = Cast<to = 1>(b)  y = Concat<axis = 0>(c, d)",
         {"x": I8([-1, 256, 300, -40000, 32768, 2**33 + 5])},
         1,
     ),

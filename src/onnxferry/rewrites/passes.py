@@ -15,8 +15,8 @@ from onnxferry.rewrites import (
     repairs,
     sequences,
     signs,
-    traced_sizes,
     tensorrt,
+    traced_sizes,
     types,
     versions,
 )
