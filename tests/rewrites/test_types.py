@@ -72,10 +72,8 @@ def test_int64_is_exact(tmp_path):
 
 
 def test_int64_in_float32_warns(tmp_path, caplog):
-    model = graph("y = CumSum(x, axis)", "int64[3] x", "int64[3] y", "int64 axis = {0}")
-    np.testing.assert_array_equal(
-        on_ort(converted(model, tmp_path, "tensorrt"), {"x": np.array([4, -9, 2])})[0], [4, -5, -3]
-    )
+    model = graph("y = MatMul(x, x)", "int64[3] x", "int64 y")
+    assert on_ort(converted(model, tmp_path, "tensorrt"), {"x": np.array([4, -9, 2])})[0] == 101
     assert "gets numbers beyond 16,777,216 wrong" in caplog.text
 
 

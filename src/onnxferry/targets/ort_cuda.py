@@ -1,6 +1,6 @@
 """The `ort-cuda` target. A node that the CUDA provider lacks runs on the CPU, so either kernel will do.
 
-Without a GPU, the CUDA kernels come from ONNX Runtime's published table, and the CPU provider loads the model.
+Without a GPU, the CUDA kernels come from a table of onnxruntime-gpu's, and the CPU provider loads the model.
 """
 
 import functools

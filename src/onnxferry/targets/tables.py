@@ -1,4 +1,4 @@
-"""The data that tools/refresh_targets.py makes from the vendors' tables of operators."""
+"""The data that tools/refresh_targets.py makes by asking the vendors' packages."""
 
 import functools
 import json
