@@ -40,12 +40,13 @@ class Body(Builder):
     """
 
     def __init__(
-        self, opset: int, taken_names: set[str] | None = None, weights: dict[Hashable, ir.Value] | None = None
+        self, opset: int, taken_names: set[str] | None = None, shared: dict[Hashable, ir.Value] | None = None
     ) -> None:
         super().__init__(taken_names)
         #: The model's opset. Read it to use a newer op where there is one, without demanding it.
         self.opset = opset
-        self._weights = {} if weights is None else weights
+        #: Values that the bodies in one model leave for each other.
+        self.shared = {} if shared is None else shared
         self._contents: dict[ir.Value, Array] = {}
 
     def require(self, opset: int) -> None:
@@ -155,8 +156,8 @@ class Body(Builder):
         """
         dtype = ir_type(dtype)
         identity = (key, dtype, tuple(shape), *sources)
-        if key is not None and identity in self._weights:
-            return self._weights[identity]
+        if key is not None and identity in self.shared:
+            return self.shared[identity]
         tensors = [tensor for source in sources if (tensor := constant_tensor(source)) is not None]
         if len(tensors) < len(sources):
             raise FormError("its weights must be initializers or Constant nodes.")
@@ -176,7 +177,7 @@ class Body(Builder):
         lazy = ir.LazyTensor(read, dtype, sizes, cache=False, name=name)
         made = ir.Value(name=name, type=ir.TensorType(dtype), shape=sizes, const_value=lazy)
         self.constants.append(made)
-        self._weights[identity] = made
+        self.shared[identity] = made
         return made
 
     def branch(

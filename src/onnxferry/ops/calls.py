@@ -39,7 +39,7 @@ def bind(op: Op, node: ir.Node) -> Node:
     _check_count("input", op.inputs, [value is not None for value in node.inputs])
     _check_count("output", op.outputs, outputs)
     bound_types(op, [None if value is None else value.dtype for value in node.inputs])
-    return Node(attributes, outputs, node.domain, node.op_type)
+    return Node(attributes, outputs, node.domain, node.op_type, node)
 
 
 def parameter_at(parameters: Sequence[Parameter], place: int) -> Parameter:

@@ -160,6 +160,8 @@ class Node:
     #: The domain and name that the node uses, which may be an alias.
     domain: str = ""
     op_type: str = ""
+    #: The node in its graph, for the rare op whose meaning depends on its neighbours.
+    source: ir.Node | None = field(default=None, compare=False, repr=False)
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]

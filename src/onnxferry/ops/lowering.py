@@ -14,7 +14,7 @@ from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
-from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node, sort_nodes
+from onnxferry.graph.editing import detach, drop_unused, hold_constants, replace_node, sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import track_origins
@@ -163,7 +163,7 @@ class _Rewriter:
         self._model, self._registry, self._lowering = model, registry, lowering
         self._functions = LocalFunctions(model) if as_functions else None
         self._taken = scopes.taken_names(model)
-        self._weights: dict[Hashable, ir.Value] = {}
+        self._shared: dict[Hashable, ir.Value] = {}
         self._domains: set[str] = set()
 
     def rewrite(self, node: ir.Node) -> None:
@@ -212,7 +212,7 @@ class _Rewriter:
         graph, inputs = node.graph, list(node.inputs)
         assert graph is not None
         opset = opset_of(self._model) or OLDEST_OPSET
-        b = Body(max(opset, OLDEST_OPSET), self._taken, self._weights)
+        b = Body(max(opset, OLDEST_OPSET), self._taken, self._shared)
         b.prefix = f"{node.name or node.op_type}."
         try:
             outputs = build_body(op, bind(op, node), inputs, b)
@@ -228,7 +228,7 @@ class _Rewriter:
             self._model.graph, (v for v in read if isinstance(v.const_value, ir.LazyTensor) and v.graph is None)
         )
         hold_constants(graph, b.constants)
-        drop_unused_constants(inputs)
+        drop_unused(inputs)
         return b.nodes
 
 

@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
-from onnxferry.onnx_runtime import CPU
+from onnxferry.graph.nchwc import NCHWC, possible_block_sizes
+from onnxferry.onnx_runtime import CPU, open_session
 
 # The last version of a kernel that is still current.
 _OPEN_ENDED = 2**31 - 1
@@ -66,7 +69,23 @@ def is_known(node: ir.Node) -> bool:
 def runs_custom_node(node: ir.Node) -> bool:
     """Whether there is a CPU kernel for this node's op and, as far as they are known, its inputs' types."""
     types = [f"tensor({value.dtype.name.lower()})" if value and value.dtype else None for value in node.inputs]
-    return installed_kernels(CPU).match(node, _OPEN_ENDED, types)
+    return installed_kernels(CPU).match(node, _OPEN_ENDED, types) and not is_for_another_processor(node)
+
+
+def is_for_another_processor(node: ir.Node) -> bool:
+    """Whether an NCHWc node was saved with another block size than ONNX Runtime would read it with here."""
+    return node.domain == NCHWC and own_block_size() not in possible_block_sizes(node)
+
+
+@functools.cache
+def own_block_size() -> int | None:
+    """That of the NCHWc layout on this machine, to which ONNX Runtime pads channels. None if it has no such layout."""
+    if not installed_kernels(CPU).of(NCHWC, "ReorderInput", 1):
+        return None
+    header = f'<ir_version: 8, opset_import: ["" : 13, "{NCHWC}" : 1]>'
+    model = onnx.parser.parse_model(f"{header} g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{y = {NCHWC}.ReorderInput(x)}}")
+    session = open_session(model.SerializeToString())
+    return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].size)
 
 
 @functools.cache

@@ -66,7 +66,7 @@ NHWC_CONV = Op(
 )
 
 
-def _auto_pad(node: Node) -> str:
+def auto_pad(node: Node) -> str:
     mode: str = node["auto_pad"] or "NOTSET"
     if mode not in AUTO_PADS:
         node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
@@ -75,12 +75,12 @@ def _auto_pad(node: Node) -> str:
 
 def _conv(b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None) -> ir.Value:
     attributes = {attribute.name: node[attribute.name] or None for attribute in _CONV}
-    attributes["auto_pad" if _auto_pad(node) == "NOTSET" else "pads"] = None
+    attributes["auto_pad" if auto_pad(node) == "NOTSET" else "pads"] = None
     return b.Conv(x, weights, bias, **attributes)
 
 
 def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Array:
-    axes, groups, mode = x.ndim - 2, node["group"], _auto_pad(node)
+    axes, groups, mode = x.ndim - 2, node["group"], auto_pad(node)
     strides, dilations = (np.array(node[name] or [1] * axes) for name in ("strides", "dilations"))
     pads = np.reshape((mode == "NOTSET" and node["pads"]) or [0] * 2 * axes, (2, axes)).T.tolist()
     layouts = zip(x.shape[2:], weights.shape[2:], strides, dilations, pads, strict=True)
@@ -99,13 +99,13 @@ def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Arr
 
 
 @FUSED_CONV.kernel
-def _fused_kernel(node: Node, x: Array, weights: Array, bias: Array | None, residual: Array | None) -> Array:
+def fused_kernel(node: Node, x: Array, weights: Array, bias: Array | None, residual: Array | None) -> Array:
     result = _conv_array(node, x, weights, bias)
     return activate_array(node, result if residual is None else result + wide(residual)).astype(x.dtype)
 
 
 @FUSED_CONV.body
-def _fused_body(
+def fused_body(
     b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None, residual: ir.Value | None
 ) -> ir.Value:
     result = _conv(b, node, x, weights, bias)

@@ -9,6 +9,7 @@ from onnxferry.ops.body import Body
 MICROSOFT = "com.microsoft"
 FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 UP_TO_FLOAT = ("float", "float16", "bfloat16")
+NUMBERS = ("float", "float16", "double", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 LOWEST = float(np.finfo(np.float32).min)
 #: As the end of a Slice: to the last element.
 END = int(np.iinfo(np.int64).max)

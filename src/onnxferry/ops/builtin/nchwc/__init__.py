@@ -1,0 +1,1 @@
+"""The ops of the NCHWc layout, which ONNX Runtime writes when it saves a CNN at its default optimization level."""
