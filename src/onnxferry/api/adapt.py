@@ -19,6 +19,7 @@ from onnxferry.checks.examine import examine
 from onnxferry.checks.rule import CheckContext, Effect, Violation
 from onnxferry.checks.trial import TrialSettings
 from onnxferry.errors import UnsupportedError, UsageError
+from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import flatten
 from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
@@ -59,6 +60,7 @@ def adapt(
     out: PathLike | None = None,
     ops: OpSource | Iterable[OpSource] = (),
     as_functions: bool = False,
+    nchwc_block: int | None = None,
     opset: int | None = None,
     precision: Literal["float16"] | None = None,
     allow_lossy: bool = False,
@@ -87,6 +89,7 @@ def adapt(
         out: The file to write. Without it, write the result with `save`.
         ops: Further custom ops: definitions, or Python files that hold them.
         as_functions: Keep custom ops, and put their definitions into the model as functions.
+        nchwc_block: 8 or 16: the block size of the machine that saved NCHWc ops, if the file does not tell it.
         opset: The opset of the result, from 11 on. By default the nearest that serves.
         precision: "float16", but for the nodes that are measured to need float32. It implies `allow_lossy`.
         allow_lossy: Compute a node in a narrower type if the target has no exact form of it, and do not refuse.
@@ -132,6 +135,8 @@ def adapt(
     job.warnings += lost_on_loading(job.model)
     drop_placements(job, model if isinstance(model, ir.Model) else job.model)
     sizes, lengths = sort_pins(job.model, pin or {})
+    if nchwc_block is not None:
+        nchwc.note_block_size(scopes.nodes(job.model), nchwc_block)
     # The original gets the same signature, so that the two are compared on the inputs that the result takes.
     settings = fix_inputs(job, settings, sizes, values, fold_defaults)
     originals = [tracked_copy(job.model)] if compare else []

@@ -37,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=["float16"], help=text)
     add("--allow-lossy", action="store_true", help="compute a node in a narrower type if it has no exact form")
     add("--as-functions", action="store_true", help="keep custom ops, defined by functions in the file")
+    text = (
+        "the block size of the machine that saved NCHWc ops, if the file does not tell: 16 with AVX-512 or ARM, else 8"
+    )
+    add("--nchwc-block", type=int, choices=[8, 16], metavar="N", help=text)
     add_ops(parser)
     add_proof(parser)
 

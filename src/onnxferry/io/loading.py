@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import InputError, UnsupportedError, UsageError, root_cause
-from onnxferry.graph import scopes
+from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.functions import check_expansion
@@ -61,6 +61,10 @@ def load_model(
         if isinstance(source, onnx.ModelProto):
             for slot in tensor_slots(model):
                 slot.put(shared_copy(slot.tensor))
+        if nchwc.NCHWC in model.opset_imports:
+            # Damaged filters are reported where they are needed.
+            with suppress(InputError):
+                nchwc.note_block_size(scopes.nodes(model))
     return model
 
 

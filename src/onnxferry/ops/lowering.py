@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import contradict
 from onnxferry.analysis.walk import analyse, shapes_restored, trusting_analysis
 from onnxferry.errors import counted, did_you_mean, listed
-from onnxferry.graph import scopes
+from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
 from onnxferry.graph.editing import detach, drop_unused, hold_constants, replace_node, sort_nodes
@@ -221,6 +221,7 @@ class _Rewriter:
         except (FormError, NewerOpsetNeededError):
             detach(b.nodes)
             raise
+        node.metadata_props.pop(nchwc.NOTE, None)
         replace_node(node, b, outputs)
         # Weights go where every body sees them. Small constants go where shape inference reads them.
         read = [value for made in scopes.nodes(b.nodes) for value in made.inputs if value is not None]

@@ -83,7 +83,9 @@ def own_block_size() -> int | None:
     if not installed_kernels(CPU).of(NCHWC, "ReorderInput", 1):
         return None
     header = f'<ir_version: 8, opset_import: ["" : 13, "{NCHWC}" : 1]>'
-    model = onnx.parser.parse_model(f"{header} g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{y = {NCHWC}.ReorderInput(x)}}")
+    model = onnx.parser.parse_model(
+        f"{header} g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{y = {NCHWC}.ReorderInput(x)}}"
+    )
     session = open_session(model.SerializeToString())
     return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].size)
 

@@ -23,7 +23,9 @@ BUILT_IN = "built in"
 class Registry:
     """A set of definitions, at most one for each domain, name and version."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, built_in: bool = False) -> None:
+        # Most models have no custom op, so the library is imported only when it is first asked.
+        self._lacks_built_in = built_in
         self._origins: dict[Op, str] = {}
         self._by_name: dict[tuple[str, str], list[Op]] = {}
         #: The names that installed plug-ins define twice, each with the message for whoever needs that op.
@@ -31,7 +33,14 @@ class Registry:
         #: The ops that were passed as `ops`.
         self.given: list[Op] = []
 
+    def _complete(self) -> None:
+        if self._lacks_built_in:
+            self._lacks_built_in = False
+            for op, origin in builtin_ops():
+                self.add(op, origin)
+
     def add(self, op: Op, origin: str) -> None:
+        self._complete()
         if op in self._origins:
             return
         for message in self._conflicts(op, origin).values():
@@ -50,6 +59,7 @@ class Registry:
                 self._ambiguous[name] = message
 
     def _conflicts(self, op: Op, origin: str) -> dict[tuple[str, str], str]:
+        self._complete()
         conflicts = {}
         for name in op.names:
             if name in STANDARD_OPS:
@@ -61,13 +71,18 @@ class Registry:
         return conflicts
 
     def __iter__(self) -> Iterator[Op]:
+        self._complete()
         return iter(sorted(self._origins, key=lambda op: (op.domain, op.name, op.version)))
 
     def origin(self, op: Op) -> str:
+        self._complete()
         return self._origins[op]
 
     def lookup(self, domain: str, name: str, version: int | None = None) -> Op | None:
         """The newest definition that applies at this version of the domain."""
+        if (domain, name) in STANDARD_OPS:
+            return None
+        self._complete()
         if (domain, name) in self._ambiguous:
             raise InputError(self._ambiguous[domain, name])
         candidates = [op for op in self._by_name.get((domain, name), ()) if version is None or op.version <= version]
@@ -102,9 +117,7 @@ def is_custom(model: ir.Model, node: ir.Node) -> bool:
 
 def load_registry(ops: OpSource | Iterable[OpSource] = ()) -> Registry:
     """The built-in ops, those of installed plug-ins, and `ops`: definitions, or Python files that hold them."""
-    registry = Registry()
-    for op, origin in builtin_ops():
-        registry.add(op, origin)
+    registry = Registry(built_in=True)
     for op, origin in installed_ops():
         registry.add_installed(op, origin)
     given = ops_from(ops)

@@ -137,3 +137,12 @@ def test_uncovered_mixtures_are_refused(attributes):
 def test_bodies_leave_the_oldest_opset_as_it_is(op):
     example = op.examples[-1]
     assert lowered(op, example.inputs, example.attributes, opset=13)[0].opset_imports[""] == 13
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rotary_embedding_with_caches_as_wide_as_half_a_head(seed):
+    draw = Draw(seed)
+    x = draw.one_of(draw.floats(2, 3, 20), draw.floats(2, 2, 3, 10))
+    inputs = [x, draw.ints(0, 6, 2, 3, dtype=np.int64), draw.floats(7, 5), draw.floats(7, 5)]
+    attributes = {"num_heads": 2, "rotary_embedding_dim": 2 * draw.size(1, 4), "interleaved": draw.one_of(0, 1)}
+    check(ROTARY_EMBEDDING, inputs, attributes, **draw.form())

@@ -8,9 +8,11 @@ from onnxferry.analysis.result import type_name, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.nchwc import NCHWC
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError
+from onnxferry.ops.ort_kernels import is_for_another_processor
 from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, signs, types
 from onnxferry.rewrites.type_plans import plans_for
 
@@ -80,6 +82,22 @@ def custom_op(context: CheckContext) -> Iterator[Violation]:
         except FormError as error:
             obstacle = f" The node does not fit the op's definition: {error}"
         yield Violation(node, cause + obstacle, repairable=not obstacle)
+
+
+@rule(Effect.REFUSED, "Save the model again at the level ORT_ENABLE_EXTENDED.", custom_ops.lower_custom_ops)
+def another_processor(context: CheckContext) -> Iterator[Violation]:
+    """ONNX Runtime saved the model in the NCHWc layout of another kind of processor than this machine's.
+
+    It loads such a model, and then fails or computes wrong numbers.
+    """
+    if context.target.can_load and not context.checked.broken_tensors:
+        for node in context.checked.nodes:
+            if (
+                node.domain == NCHWC
+                and context.target.has_op(NCHWC, node.op_type, 1)
+                and is_for_another_processor(node)
+            ):
+                yield Violation(node, "its channels are not in blocks of the size that ONNX Runtime uses here.")
 
 
 @rule(Effect.TOLERATED, "Export the model without this op.", custom_ops.lower_custom_ops)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
 from onnxferry.graph.data import Array
+from onnxferry.graph.nchwc import BLOCK_SIZES, NCHWC, plain_filters
 from onnxferry.graph.padding import Window, sliding_window
-from onnxferry.ops.block_size import BLOCK_SIZES, NCHWC, plain_filters
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused import conv
 from onnxferry.ops.builtin.nchwc.layout import block_size, blocked, blocked_array, plain, plain_array
@@ -121,7 +121,9 @@ def _window(node: Node, axis: int, size: Any, kernel: int) -> Window:
     stride, dilation = ((node[name] or [1, 1])[axis] for name in ("strides", "dilations"))
     before, after = (node["pads"] or [0] * 4)[axis::2]
     mode, ceil = conv.auto_pad(node), bool(node.attributes.get("ceil_mode"))
-    return sliding_window(size, kernel, stride, dilation, (before, after), mode, ceil_mode=ceil, maximum=symbolic.maximum)
+    return sliding_window(
+        size, kernel, stride, dilation, (before, after), mode, ceil_mode=ceil, maximum=symbolic.maximum
+    )
 
 
 def _slid(node: Node, x: TensorInfo, channels: DeclaredDim, kernel: Sequence[DeclaredDim]) -> TensorInfo:

@@ -7,42 +7,35 @@ plain form, which the next body reads instead. The reordering between the two is
 
 import onnx_ir as ir
 
-from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.data import Array
-from onnxferry.ops.block_size import NCHWC, possible_block_sizes
+from onnxferry.graph.nchwc import NCHWC, block_size_matters, possible_block_sizes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError, Node
 
-# The standard ops that ONNX Runtime lets work on blocked values, and those in the bodies of its activations.
-_ELEMENTWISE = {"Add", "Clip", "Div", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mul"}
-_ELEMENTWISE |= {"Pow", "Relu", "Sigmoid", "Sub", "Sum", "Tanh"}
+# By domain: the ops that ONNX Runtime lets work on blocked values, and those in the bodies of its activations.
+_ACTIVATIONS = ("Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
+_BLIND = {
+    "": {*_ACTIVATIONS, "Add", "Concat", "Div", "Identity", "Mul", "Pow", "Reshape", "Sub", "Sum"},
+    "com.microsoft": {"FastGelu", "Gelu", "QuickGelu"},
+}
 # After more standard nodes in a row than this, the reordering stays.
 _LONGEST_CHAIN = 100
-_HAS_FILTERS = "onnxferry.nchwc_filters"
 
 
 def block_size(node: Node) -> int:
     assert node.source is not None
     sizes = possible_block_sizes(node.source)
     if not sizes:
-        raise FormError("the file's channels and filters fit no NCHWc block size, or not the one that was given.")
-    if len(sizes) > 1 and _has_filters(node.source):
+        raise FormError("the file's channels and filters fit no NCHWc block size.")
+    if len(sizes) > 1 and block_size_matters(node.source):
         raise FormError(
             "the order of the filters depends on the machine that saved the file, and the file does not tell it. "
             "Give `adapt` --nchwc-block 16 if that machine had AVX-512 or was an ARM, else --nchwc-block 8. "
             "Or save the model again at the level ORT_ENABLE_EXTENDED."
         )
     return sizes[0]
-
-
-def _has_filters(node: ir.Node) -> bool:
-    if _HAS_FILTERS not in node.meta:
-        own = [each for each in scopes.nodes([node] if node.graph is None else node.graph) if each.domain == NCHWC]
-        found = any(each.op_type == "Conv" for each in own)
-        for each in own:
-            each.meta[_HAS_FILTERS] = found
-    return bool(node.meta[_HAS_FILTERS])
 
 
 def blocked_array(x: Array, block: int) -> Array:
@@ -68,17 +61,15 @@ def _swapped(b: Body, x: ir.Value, first: int, second: int, block: int) -> ir.Va
     return b.Reshape(b.Transpose(parts, perm=[0, 1, 3, 2]), b.Shape(x))
 
 
-def _plain_form(
-    b: Body, x: ir.Value, block: int, seen: dict[ir.Value, ir.Value | None], depth: int
-) -> ir.Value | None:
+def _plain_form(b: Body, x: ir.Value, block: int, seen: dict[ir.Value, ir.Value | None], depth: int) -> ir.Value | None:
     """`x` in the plain layout, by doing to plain values what was done to blocked ones. None if that is unsafe."""
     known, node = b.shared.get((NCHWC, x)), x.producer()
     if known is not None and known.graph is x.graph:
         return known
-    if x in seen or node is None or node.domain or depth > _LONGEST_CHAIN:
+    if x in seen or node is None or depth > _LONGEST_CHAIN:
         return seen.get(x)
     seen[x] = None
-    if node.op_type not in {*_ELEMENTWISE, "Concat", "Reshape"}:
+    if node.op_type not in _BLIND.get(node.domain, ()):
         return None
     given = node.inputs[:1] if node.op_type == "Reshape" else node.inputs
     images = {v: _plain_form(b, v, block, seen, depth + 1) for v in given if v is not None and not _is_scalar(v)}
@@ -86,8 +77,13 @@ def _plain_form(
         return None
     operands = [images.get(value, value) if value else None for value in given]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    result = operands[0] if node.op_type == "Reshape" else b.op(node.op_type, *operands, **attributes)
-    assert result is not None
+    result = next(filter(None, images.values()))
+    if node.domain:
+        # The target has this op, or it would have been rewritten by now.
+        (made,) = Builder.node(b, node.op_type, operands, attributes, domain=node.domain).outputs
+        made.type, made.shape, result = result.type, result.shape, made
+    elif node.op_type != "Reshape":
+        result = b.op(node.op_type, *operands, **attributes)
     seen[x] = b.shared[NCHWC, x] = result
     return result
 

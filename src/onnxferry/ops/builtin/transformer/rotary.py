@@ -17,7 +17,8 @@ ROTARY_EMBEDDING = Op(
     doc="""Turns pairs of numbers in each head by angles that depend on the token's position.
 
     A pair `(x, y)` becomes `(x * cos - y * sin, y * cos + x * sin)`. What lies past `rotary_embedding_dim` in a head
-    stays as it is. Each cache must have one column for each pair.
+    stays as it is. A cache with more columns than there are pairs is read as ONNX Runtime reads it: as if its
+    elements were in rows of one for each pair.
     """,
     inputs=[
         Input("input", "T", "(batch, sequence, hidden) or (batch, heads, sequence, head)."),
@@ -89,8 +90,8 @@ def _pairs(node: Node, rank: int, columns: int | None) -> int | None:
     turning: int = node["rotary_embedding_dim"]
     if turning and not node["num_heads"] and rank == 3:
         node.refuse("num_heads", "it is needed with rotary_embedding_dim")
-    if turning % 2 or (turning and columns not in (None, turning // 2)):
-        node.refuse("rotary_embedding_dim", "it must be twice the number of columns of cos_cache")
+    if turning % 2 or (columns is not None and columns < turning // 2):
+        node.refuse("rotary_embedding_dim", "it must be even, and at most twice the number of columns of cos_cache")
     return turning // 2 or columns
 
 
@@ -101,10 +102,11 @@ def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
 
 @ROTARY_EMBEDDING.kernel
 def _kernel(node: Node, x: Array, positions: Array, cos: Array, sin: Array) -> Array:
-    _pairs(node, x.ndim, cos.shape[1])
+    pairs = _pairs(node, x.ndim, cos.shape[1]) or 0
     split = x if x.ndim == 4 else heads.split_heads_array(x, node["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
     if positions.ndim < 2:
         positions = positions.item() + np.arange(split.shape[2])[None]
+    cos, sin = (cache.ravel()[: len(cache) * pairs].reshape(-1, pairs) for cache in (cos, sin))
     turned = rotate_array(split, positions, cos, sin, node["interleaved"] == 1)
     return turned if x.ndim == 4 else heads.merge_heads_array(turned)
 
@@ -118,7 +120,11 @@ def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, 
         if positions.shape is None:
             steps = b.Mul(steps, b.cast(b.Equal(b.Size(positions), 1), INT64))
         positions = b.Add(positions, steps)
-    cosines, sines = angles(b, positions, [cos, sin], head_axis=1 if rank == 4 else 2)
+    caches = [cos, sin]
+    if pairs and b.size(cos, 1) != pairs:
+        used = b.Mul(b.dim(cos, 0), [pairs])
+        caches = [b.Reshape(b.Slice(b.Reshape(cache, [-1]), [0], used), [-1, pairs]) for cache in caches]
+    cosines, sines = angles(b, positions, caches, head_axis=1 if rank == 4 else 2)
     if rank == 4:
         return rotate(b, x, cosines, sines, node["interleaved"] == 1, pairs)
     if rank is None:

@@ -223,7 +223,12 @@ def _tensorrt(name: str, count_shape: list[int]) -> Op:
     def body(b: Body, node: Node, boxes: ir.Value, scores: ir.Value) -> list[ir.Value]:
         kept, labels, _ = _select(b, node, boxes, scores)
         count = b.ReduceSum(b.cast(b.Greater(labels, -1), _INT32), axes=[1], keepdims=len(count_shape))
-        return [count, b.Slice(kept, [0], [4], [2]), b.Gather(kept, np.int64(4), axis=2), b.cast(labels, b.dtype(boxes))]
+        return [
+            count,
+            b.Slice(kept, [0], [4], [2]),
+            b.Gather(kept, np.int64(4), axis=2),
+            b.cast(labels, b.dtype(boxes)),
+        ]
 
     return op
 
@@ -237,7 +242,9 @@ MMDEPLOY = Op(
     outputs=[
         Output("dets", "T", "[N, keep_topk, 5]: two corners and the score."),
         Output("labels", "int32", "[N, keep_topk]."),
-        Output("index", "int32", "[N, keep_topk]: which box, counted class by class if each has its own.", optional=True),
+        Output(
+            "index", "int32", "[N, keep_topk]: which box, counted class by class if each has its own.", optional=True
+        ),
     ],
     types={"T": ("float",)},
     attributes=[

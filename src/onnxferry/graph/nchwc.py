@@ -6,7 +6,7 @@ allows only one size.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -17,35 +17,37 @@ from onnxferry.graph.data import Array
 
 NCHWC = "com.microsoft.nchwc"
 BLOCK_SIZES = (8, 16)
-# In a node's metadata: the size that the user gave. In its `meta`: what was found.
-_KEY = "onnxferry.nchwc_block"
+#: In each NCHWc node's metadata, so that a part of the model keeps what the whole tells: the sizes that are possible.
+NOTE = "onnxferry.nchwc_block"
+# Without filters, all sizes give the same results.
+_ANY = "any"
 
 _Test = Callable[[int], bool]
 
 
-def state_block_size(model: ir.Model, size: int) -> None:
-    """Records the user's word on the model's NCHWc nodes. It is held against the evidence like the rest."""
-    if size not in BLOCK_SIZES:
-        raise UsageError(f"the NCHWc block size must be 8 or 16, not {size!r}.")
-    for node in scopes.nodes(model):
-        if node.domain == NCHWC:
-            node.metadata_props[_KEY] = str(size)
-            node.meta.pop(_KEY, None)
+def note_block_size(nodes: Iterable[ir.Node], stated: int | None = None) -> None:
+    """Notes on the NCHWc nodes what all these nodes tell. `stated` is the user's word, which must agree with that."""
+    if stated not in (None, *BLOCK_SIZES):
+        raise UsageError(f"the NCHWc block size must be 8 or 16, not {stated!r}.")
+    nodes = list(nodes)
+    own, tests = [node for node in nodes if node.domain == NCHWC], list(_tests(nodes))
+    sizes = tuple(size for size in BLOCK_SIZES if all(test(size) for test in tests))
+    if stated and stated not in sizes:
+        raise UsageError(f"the model's channels and filters do not fit an NCHWc block size of {stated}.")
+    matters = sizes != BLOCK_SIZES or any(n.op_type == "Conv" or n.metadata_props.get(NOTE, _ANY) != _ANY for n in own)
+    for node in own:
+        node.metadata_props[NOTE] = " ".join(map(str, [stated] if stated else sizes)) if matters else _ANY
 
 
 def possible_block_sizes(node: ir.Node) -> tuple[int, ...]:
-    """Those that the graph of an NCHWc node allows. Without a convolution in it, all that are allowed do the same."""
-    sizes, unshaped = node.meta.get(_KEY, (None, None))
-    # The analysis may since have found a number of channels that tells more.
-    if sizes is None or (len(sizes) > 1 and unshaped is not None and unshaped.shape is not None):
-        nodes = list(scopes.nodes([node] if node.graph is None else node.graph))
-        tests = list(_tests(nodes))
-        sizes = tuple(size for size in BLOCK_SIZES if all(test(size) for test in tests))
-        own = [each for each in nodes if each.domain == NCHWC]
-        entries = [x for each in own if each.op_type == "ReorderInput" for x in each.inputs if x and x.shape is None]
-        for each in own:
-            each.meta[_KEY] = sizes, entries[-1] if entries else None
-    return sizes
+    if NOTE not in node.metadata_props:
+        note_block_size(scopes.nodes([node] if node.graph is None else node.graph))
+    note = node.metadata_props[NOTE]
+    return tuple(size for size in BLOCK_SIZES if note == _ANY or str(size) in note.split())
+
+
+def block_size_matters(node: ir.Node) -> bool:
+    return node.metadata_props.get(NOTE) != _ANY
 
 
 def plain_filters(stored: Array, block: int) -> Array:
@@ -57,11 +59,13 @@ def plain_filters(stored: Array, block: int) -> Array:
 
 
 def _tests(nodes: list[ir.Node]) -> Iterator[_Test]:
-    # A part that was cut out of a model may begin with blocked values, which ONNX Runtime names so.
-    blocked = {x for node in nodes for x in node.inputs if x and not x.producer() and str(x.name).startswith("reorder")}
+    # A part that another tool cut out of a model may begin with blocked values, which ONNX Runtime names so.
+    blocked = {x for n in nodes for x in n.inputs[:1] if x and x.is_graph_input() and str(x.name).startswith("reorder")}
     for node in nodes:
         x = node.inputs[0] if node.inputs else None
-        if node.domain == NCHWC and x is not None:
+        if node.domain == NCHWC and NOTE in node.metadata_props:
+            yield possible_block_sizes(node).__contains__
+        elif node.domain == NCHWC and x is not None:
             yield from _node_tests(node, x, x in blocked)
         elif node.op_type == "Reshape" and x in blocked:
             target = constant_array(node.inputs[-1])
@@ -73,8 +77,6 @@ def _tests(nodes: list[ir.Node]) -> Iterator[_Test]:
 
 def _node_tests(node: ir.Node, x: ir.Value, is_blocked: bool) -> Iterator[_Test]:
     source = x.producer()
-    if _KEY in node.metadata_props:
-        yield lambda size: node.metadata_props[_KEY] == str(size)
     if (stored := _filters(node)) is not None:
         (filters, depth), groups = stored.shape.numpy()[:2], _integer(node, "group", 1)
         if groups == 1 and not is_blocked:
