@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 from onnxferry.checks.rules import all_rules
+from onnxferry.ops.ort_kernels import own_block_size
 from tests.checks.support import adapted, branches, edited, found, function, graph, loop, with_weights
 from tests.onnx_models import normal, saved
 
@@ -93,6 +94,22 @@ def two_lengths(second):
         "a = Neg(x)  b = Relu(a)  q = ReduceSum(b, one)  c = Neg(z)  d = Tanh(c)  e = Mul(d, q)  y = ReduceSum(e, one)"
     )
     return graph(nodes, f"float[2, L, 4] x, float[2, {second}, 4] z", "float[2, 1, 4] y", "int64[1] one = {1}")
+
+
+def blocked_convolution(bad):
+    depth, filters = (3, 8) if (own_block_size() == 16) == bad else (12, 16)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17, "com.microsoft.nchwc" : 1]>'
+        f"g (float[1, {depth}, 2, 2] x) => (float[1, {filters}, 2, 2] y) {{ [n] y = com.microsoft.nchwc.Conv(x, w) }}"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(filters, depth, 1, 1), "w"))
+    return model
+
+
+@pytest.fixture
+def nchwc():
+    if own_block_size() is None:
+        pytest.skip("ONNX Runtime has no NCHWc ops here")
 
 
 CASES = {
@@ -237,6 +254,7 @@ CASES = {
     "custom-op": Case(
         either("[n] y = com.microsoft.Gelu(x)", RELU, com_microsoft=1), "n", target="onnx", repairable=True
     ),
+    "another-processor": Case(blocked_convolution, "n", repairable=True, fixture="nchwc"),
     "nonstandard-op": Case(
         either(
             "[n] y = SimplifiedLayerNormalization(x, w)", "y = LayerNormalization(x, w)", held="float[3] w = {1, 2, 3}"

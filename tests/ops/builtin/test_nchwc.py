@@ -99,7 +99,7 @@ def result_of(model, x):
 @pytest.mark.parametrize(("channels", "filters"), [(3, 8), (8, 16), (3, 28), (24, 32), (28, 32)])
 def test_the_file_tells_the_block_size(channels, filters, block):
     model, x, expected = convolution(channels, filters, block)
-    np.testing.assert_allclose(result_of(onnxferry.adapt(model, "onnx", compare=False).model, x), expected, atol=1e-5)
+    np.testing.assert_allclose(result_of(onnxferry.adapt(model, "onnx", compare=False), x), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("block", [8, 16])
@@ -108,7 +108,7 @@ def test_a_file_that_does_not_tell_is_refused_until_the_user_does(block):
     with pytest.raises(UnsupportedError, match="--nchwc-block"):
         onnxferry.adapt(model, "onnx", compare=False)
     adapted = onnxferry.adapt(model, "onnx", nchwc_block=block, compare=False)
-    np.testing.assert_allclose(result_of(adapted.model, x), expected, atol=1e-5)
+    np.testing.assert_allclose(result_of(adapted, x), expected, atol=1e-5)
     with pytest.raises(UsageError, match="do not fit"):
         onnxferry.adapt(convolution(3, 8, block)[0], "onnx", nchwc_block=24 - block)
 
@@ -118,7 +118,7 @@ def test_a_file_from_another_processor_is_not_left_to_onnx_runtime():
     model, x, expected = convolution(3, 28, 24 - own_block_size())
     np.testing.assert_allclose(onnxferry.run(model, inputs={"x": x})["y"], expected, atol=1e-5)
     adapted = onnxferry.adapt(model, "ort-cpu", compare=False)
-    np.testing.assert_allclose(result_of(adapted.model, x), expected, atol=1e-5)
+    np.testing.assert_allclose(result_of(adapted, x), expected, atol=1e-5)
 
 
 @on_this_machine
@@ -140,8 +140,8 @@ def test_what_onnx_runtime_saves_comes_back_without_reordering(tmp_path):
     onnxruntime.InferenceSession(model.SerializeToString(), options)
     adapted = onnxferry.adapt(tmp_path / "saved.onnx", "onnx", compare=False)
     assert any("nchwc::Conv" in change for change in adapted.changes)
-    assert "Transpose" not in {node.op_type for node in adapted.model.graph}
-    np.testing.assert_allclose(result_of(adapted.model, x), on_ort(ir.from_proto(model), {"x": x})[0], atol=1e-3)
+    assert "Transpose" not in {node.op_type for node in adapted.graph}
+    np.testing.assert_allclose(result_of(adapted, x), on_ort(ir.from_proto(model), {"x": x})[0], atol=1e-3)
 
 
 @pytest.mark.parametrize("line", ["c = Softmax <axis = 1> (b)", "c = Add(b, k)", "c = Concat <axis = 2> (b, b)"])
@@ -157,4 +157,4 @@ def test_a_node_that_sees_the_layout_gets_the_blocked_order(line):
         node.op_type
     ]
     expected = np.moveaxis(c.reshape(2, -1, 4, 8), 3, 1)
-    np.testing.assert_allclose(result_of(onnxferry.adapt(model, "onnx", compare=False).model, x), expected, atol=1e-5)
+    np.testing.assert_allclose(result_of(onnxferry.adapt(model, "onnx", compare=False), x), expected, atol=1e-5)

@@ -67,5 +67,5 @@ def test_an_old_model_becomes_standard():
         }"""
     )
     adapted, x = onnxferry.adapt(model, "onnx", compare=False), np.ones((1, 2, 2, 3), np.float32)
-    assert [node.op_type for node in adapted.model.graph] == ["Mul", "Add", "Slice"]
-    assert onnxferry.run(adapted.model, inputs={"x": x})["y"].ravel().tolist() == [3] * 4 + [1] * 4
+    assert [node.op_type for node in adapted.graph] == ["Mul", "Add", "Slice"]
+    assert onnxferry.run(adapted, inputs={"x": x})["y"].ravel().tolist() == [3] * 4 + [1] * 4

@@ -93,9 +93,9 @@ def test_rotary_embedding(seed):
     check(ROTARY_EMBEDDING, [x, positions, np.cos(angles), np.sin(angles)], attributes, **form)
 
 
-def test_a_rotary_cache_of_another_width_is_refused():
+def test_a_rotary_cache_that_is_too_narrow_is_refused():
     draw = Draw(0)
-    inputs = [draw.floats(1, 1, 8), np.int64([1]), *draw.floats(2, 3, 4)]
+    inputs = [draw.floats(1, 1, 8), np.int64([1]), *draw.floats(2, 3, 1)]
     with pytest.raises(FormError, match="rotary_embedding_dim"):
         run_body(ROTARY_EMBEDDING, inputs, {"num_heads": 1, "rotary_embedding_dim": 4})
 

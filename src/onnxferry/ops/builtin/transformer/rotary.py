@@ -139,3 +139,49 @@ def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, 
         layout = b.ints(0, 0, -1, 2 * pairs if pairs else b.Mul(b.dim(cos, 1), [2]))
     turned = rotate(b, b.Reshape(x, layout), cosines, sines, node["interleaved"] == 1, pairs)
     return b.Reshape(turned, [0, 0, b.size(x, 2) or -1])
+
+
+M_ROTARY_EMBEDDING = Op(
+    MICROSOFT,
+    "MRotaryEmbedding",
+    doc="RotaryEmbedding in which each pair turns by one of a token's three positions: its time, row or column.",
+    inputs=[
+        ROTARY_EMBEDDING.inputs[0],
+        Input("position_ids", "int64", "(3, batch, sequence)."),
+        *ROTARY_EMBEDDING.inputs[2:],
+    ],
+    outputs=ROTARY_EMBEDDING.outputs,
+    types=ROTARY_EMBEDDING.types,
+    attributes=[
+        *(attribute for attribute in ROTARY_EMBEDDING.attributes.values() if attribute.name != "scale"),
+        Attribute("scale", float, 1.0, "Multiplies the cosines and the sines."),
+        Attribute("mrope_section", list[int], None, "How many pairs each position turns.", required=True),
+        Attribute("mrope_layout", int, 0, "0 if the three take their pairs in runs, 1 if they take turns."),
+    ],
+    examples=[
+        Example(
+            [ramp(1, 2, 8), np.array([[[0, 1]], [[2, 3]], [[5, 4]]]), *_CACHES],
+            {"mrope_section": [1, 0, 1], "num_heads": 2},
+        )
+    ],
+)
+M_ROTARY_EMBEDDING.shapes(_shapes)
+
+
+@M_ROTARY_EMBEDDING.body
+def _sections_body(b: Body, node: Node, x: ir.Value, positions: ir.Value, *caches: ir.Value) -> ir.Value:
+    """Makes caches with a row for each token, for the body of RotaryEmbedding."""
+    sections, pairs = node["mrope_section"], sum(node["mrope_section"])
+    if len(sections) != 3 or min(sections) < 0 or b.size(caches[0], 1) not in (None, pairs):
+        node.refuse("mrope_section", "it must be three numbers that sum to the number of columns of cos_cache")
+    if node["mrope_layout"] not in (0, 1):
+        node.refuse("mrope_layout", "it must be 0 or 1")
+    turns = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
+    streams = turns if node["mrope_layout"] else np.repeat(range(3), sections).tolist()
+    rows = b.Gather(b.Transpose(b.Flatten(positions, axis=1)), streams, axis=1)
+    cos, sin = (b.GatherElements(cache, rows) for cache in caches)
+    if node["scale"] != 1:
+        cos, sin = (b.Mul(widen(b, cache), node["scale"]) for cache in (cos, sin))
+    tokens = b.Reshape(count_to(b, b.dim(rows, 0)), b.ints(b.dim(positions, 1), b.dim(positions, 2)))
+    tokens.shape = ir.Shape([None, None])
+    return _body(b, node, x, tokens, cos, sin)
