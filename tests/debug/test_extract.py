@@ -278,3 +278,48 @@ def test_an_endless_loop_does_not_hang_the_run_that_looks_for_ranks():
     }""")
     with pytest.raises(OnnxferryError, match="rank of 'y' is unknown"):
         onnxferry.extract(model, end=["y"], inputs={"x": [1.0], "axes": [0]}, max_iterations=50)
+
+
+@pytest.mark.parametrize(
+    ("path", "iteration", "result"),
+    [
+        ("lab::Block/scale", (), -12),
+        ("lab::Block/scale > lab::Scale/multiply", (), -12),
+        ("lab::Block/repeat", (), -4),
+        ("lab::Block/repeat/body/add", (1,), -4),
+    ],
+)
+def test_a_node_in_the_second_call_of_a_function_is_that_of_the_second(path, iteration, result, tmp_path):
+    part = onnxferry.extract(with_functions(), f"second > {path}", inputs={"x": [[1.0, 2.0]]}, iteration=iteration)
+    (output,) = onnxferry.run(checked(part, tmp_path), part.inputs).values()
+    assert output.tolist() == [[result, 2 * result]]
+
+
+def test_a_node_that_only_the_runtime_takes_is_written_as_it_is(ferry, tmp_path):
+    model = parse("""g (float[1, 16] x) => (float[a, b, c, d] y) <int64 step = {4}, int64 length = {8}> {
+        [stft] y = STFT (x, step, "", length)
+    }""")
+    done = ferry("extract", saved(model, tmp_path / "m.onnx"), "stft", "-o", tmp_path / "part.onnx")
+    assert (done.status, "breaks the standard at stft" in done.err) == (0, True)
+    assert same_bits(onnxferry.run(tmp_path / "part.onnx"), onnxferry.run(model))
+
+
+def test_a_shape_sizes_the_inputs_that_each_command_makes_up():
+    model, shape = parse("g (float[n, ?] x) => (float[n, ?] y) { [neg] y = Neg (x) }"), {"x": (5, 7)}
+    outputs = onnxferry.run(model, shape=shape)
+    assert outputs["y"].shape == (5, 7)
+    assert same_bits(onnxferry.trace(model, shape=shape).outputs, outputs)
+    assert same_bits(onnxferry.view(model, shape=shape).trace.outputs, outputs)
+    assert same_bits(onnxferry.extract(model, "neg", iteration=(), shape=shape).inputs, outputs.inputs)
+
+
+def test_made_up_inputs_that_fail_give_way_to_those_that_run_finds():
+    model = parse("""g (float[n] x) => (float[a] y) <int64[1] zero = {0}> {
+        some = Abs (x) only = Squeeze (some) back = Unsqueeze (only, zero) pair = Concat <axis = 0> (back, x)
+        [last] y = Neg (pair)
+    }""")
+    outputs = onnxferry.run(model)
+    assert outputs.inputs["x"].shape == (1,)
+    assert onnxferry.trace(model, dims={"n": 2}).stop.reason == "failure"
+    assert same_bits(onnxferry.trace(model).outputs, outputs)
+    assert same_bits({"y": -onnxferry.extract(model, "last", iteration=()).inputs["pair"]}, outputs)

@@ -4,20 +4,22 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from onnxferry.api.search_inputs import other_inputs
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.extract.cut import find_cut
 from onnxferry.debug.extract.files import check_part_files, save_part
 from onnxferry.debug.extract.part import Part, make_part
 from onnxferry.debug.extract.replay import SAMPLE_ITERATIONS, Replayer, run_bounded, sample_values, warn_if_random
-from onnxferry.debug.flat import Flat
-from onnxferry.debug.trace.record import checked_iteration
+from onnxferry.debug.flat import Flat, checked_iteration
 from onnxferry.debug.watcher import MAX_ITERATIONS
+from onnxferry.errors import RunError
 from onnxferry.io.files import PathLike
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.inputs import feeds_for
+from onnxferry.runtime.remote import op_sources
 
 
 def extract(
@@ -59,6 +61,7 @@ def extract(
     Raises:
         OnnxferryError: There is no such part, or it does not run in that iteration.
     """
+    ops = op_sources(ops)
     sources, replays = files_in(model, inputs, ops), inputs is not None or iteration is not None
     if out is not None:
         check_part_files(Path(out), sources, with_inputs=replays)
@@ -68,8 +71,13 @@ def extract(
     feeds = functools.cache(lambda: feeds_for(own, inputs, seed, dims, shape, registry))
     replayed = None
     if replays:
-        replayer = Replayer(flat, cut, None if iteration is None else checked_iteration(iteration), max_iterations)
-        replayed = replayer.inputs(runner, registry, feeds())
+        when = None if iteration is None else checked_iteration(iteration)
+        try:
+            replayed = Replayer(flat, cut, when, max_iterations).inputs(runner, registry, feeds())
+        except RunError:
+            if inputs is not None or not (others := other_inputs(own, feeds(), runtime, ops, seed, dims, shape)):
+                raise
+            replayed = Replayer(flat, cut, when, max_iterations).inputs(runner, registry, others)
         warn_if_random(flat, cut)
     sample = functools.cache(lambda: sample_values(flat, cut, runner, registry, feeds))
     limit = max_iterations if replays else SAMPLE_ITERATIONS

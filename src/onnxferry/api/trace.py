@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from onnxferry.api.search_inputs import other_inputs
 from onnxferry.api.targets import runtime_named
-from onnxferry.debug.flat import Flat
+from onnxferry.debug.flat import Flat, checked_ranges
 from onnxferry.debug.trace.command_line import command_line
-from onnxferry.debug.trace.record import TracedModel, checked_ranges, record, refitted_feeds
+from onnxferry.debug.trace.record import TracedModel, record, refitted_feeds
 from onnxferry.debug.trace.recorder import TraceSettings
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.errors import UsageError
+from onnxferry.graph.data import Data
 from onnxferry.graph.labels import label
 from onnxferry.io.arrays import write_arrays
 from onnxferry.io.files import PathLike, check_output
@@ -19,6 +21,7 @@ from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.inputs import feeds_for
+from onnxferry.runtime.remote import op_sources
 
 
 def trace(
@@ -72,8 +75,9 @@ def trace(
     """
     if profile and compare is None and compare_model is None:
         raise UsageError("--profile needs something to compare with: --compare or --compare-model.")
-    if profile and (rtol, atol) != (None, None):
-        raise UsageError("--profile measures errors and judges none, so --rtol and --atol have no meaning with it.")
+    if profile and (stop_at_nan or (rtol, atol) != (None, None)):
+        raise UsageError("--profile stops at nothing, so --rtol, --atol and --stop-at-nan have no meaning with it.")
+    ops = op_sources(ops)
     sources = files_in(model, inputs, compare_model, ops)
     if out is not None:
         check_output(Path(out), sources)
@@ -100,17 +104,22 @@ def trace(
     )
     ranges = checked_ranges(iteration)
     settings = TraceSettings(chosen, ranges, stop_at_nan, allow_infinity, max_iterations, arguments, profile)
-    subject = TracedModel(flat, runtime_named(runtime), feeds_for(own, inputs, seed, dims, shape, registry))
-    other = None
-    if compare_model is not None:
-        second = load_model(compare_model)
-        name = label(second) if files_in(compare_model) else "the other model"
-        name = f"{name} on {compare}" if compare else name
-        feeds = refitted_feeds(second, subject.feeds)
-        other = TracedModel(Flat(second), runtime_named(compare or runtime), feeds, name)
-    elif compare is not None:
-        other = subject._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
-    traced = record(subject, registry, settings, other, rtol, atol)
+    second = None if compare_model is None else Flat(load_model(compare_model))
+
+    def record_on(feeds: Mapping[str, Data]) -> Trace:
+        subject, other = TracedModel(flat, runtime_named(runtime), feeds), None
+        if second is not None:
+            name = label(second.given) if files_in(compare_model) else "the other model"
+            name = f"{name} on {compare}" if compare else name
+            other = TracedModel(second, runtime_named(compare or runtime), refitted_feeds(second.given, feeds), name)
+        elif compare is not None:
+            other = subject._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
+        return record(subject, registry, settings, other, rtol, atol)
+
+    traced = record_on(feeds := feeds_for(own, inputs, seed, dims, shape, registry))
+    may_be_the_inputs = inputs is None and traced.stop is not None and traced.stop.reason == "failure"
+    if may_be_the_inputs and (others := other_inputs(own, feeds, runtime, ops, seed, dims, shape)):
+        traced = record_on(others)
     if out is not None and (arrays := traced.arrays()):
         write_arrays(Path(out), arrays, [*sources, *traced.sources])
     return traced

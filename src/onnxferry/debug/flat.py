@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, listed
+from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, UsageError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import CALL_SEPARATOR, Origin, origin_of, origins_of
 from onnxferry.graph.paths import Paths, Thing
@@ -153,6 +154,28 @@ class Flat:
                 self.owners[body] = node
                 path = self.paths.of(originals[label]) if label in originals else f"{place.path}/{label}"
                 self.bodies[Origin(path, place.calls)], self._places[body] = body, [Origin(path, place.calls)]
+
+
+def checked_iteration(iteration: Sequence[int] | int) -> Iteration:
+    indices = tuple(iteration) if isinstance(iteration, Iterable) else (iteration,)
+    if not all(isinstance(index, int | np.integer) and index >= 0 for index in indices):
+        raise UsageError(f"an iteration is an index from 0 for each loop, such as (2, 5), not {iteration!r}.")
+    return tuple(map(int, indices))
+
+
+def checked_ranges(iteration: Sequence[int | range] | int | range) -> tuple[range, ...]:
+    """For each loop, the indices to record."""
+    items = iteration if isinstance(iteration, Iterable) and not isinstance(iteration, range) else (iteration,)
+    ranges = []
+    for item in items:
+        if not isinstance(item, range):
+            (index,) = checked_iteration([item])
+            ranges.append(range(index, index + 1))
+        elif item and item.start >= 0 and item.step == 1:
+            ranges.append(item)
+        else:
+            raise UsageError(f"a range of iterations counts up by 1 from 0 or more, and is not empty, unlike {item!r}.")
+    return tuple(ranges)
 
 
 def origin(thing: _T) -> _T | None:

@@ -13,7 +13,7 @@ _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
     """The graphs in a node's attributes, each with its label: `body`, `then_branch`, or `cases[2]` in a list."""
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():
         if attribute.type == _GRAPH and not attribute.is_ref():
             yield attribute.name, attribute.value
         elif attribute.type == _GRAPHS and not attribute.is_ref():

@@ -49,6 +49,13 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
         return _serialized(model)
 
 
+def serialized_if_small(model: ir.Model) -> bytes | None:
+    """None if the model has a tensor that is to be streamed."""
+    with collector_paused(), _large_tensors_set_aside(model) as tensors:
+        proto = None if tensors else _serialized(model)
+    return proto.SerializeToString() if proto is not None and proto.ByteSize() <= SINGLE_FILE_BYTES else None
+
+
 def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data: bool | None = None) -> list[Path]:
     """Writes the model in the format of the path's suffix, and returns the files written.
 

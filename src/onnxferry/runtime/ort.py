@@ -2,14 +2,14 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxferry.graph.data import Data
-from onnxferry.io.saving import save_model
+from onnxferry.io.saving import save_model, serialized_if_small
 from onnxferry.onnx_runtime import CPU, open_session, ort_errors
 from onnxferry.ops.ort_kernels import installed_kernels
 from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
@@ -22,12 +22,17 @@ _FEW_NODES, _FEW_BYTES = 50, 2**16
 @contextmanager
 def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
     """An InferenceSession."""
-    with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        files = save_model(model, path, check=False, external_data=True)
-        is_small = len(model.graph) < _FEW_NODES and sum(file.stat().st_size for file in files) < _FEW_BYTES
+    with ExitStack() as stack:
+        source: bytes | Path
+        if (whole := serialized_if_small(model)) is not None:
+            source, size = whole, len(whole)
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True))
+            source = Path(folder, "model.onnx")
+            size = sum(file.stat().st_size for file in save_model(model, source, check=False, external_data=True))
+        is_small = len(model.graph) < _FEW_NODES and size < _FEW_BYTES
         with ort_errors("load the model"):
-            loaded = open_session(path, optimize=optimize, threads=1 if is_small else 0)
+            loaded = open_session(source, optimize=optimize, threads=1 if is_small else 0)
         yield loaded
 
 

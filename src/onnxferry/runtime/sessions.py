@@ -109,6 +109,9 @@ def prepare_to_run(
     prepared = prepare(model, registry, accepts=accepts)
     own, kernels = prepared.model, {}
     analyse(own, registry, trust_declarations=True)
+    for value in scopes.values(own):
+        # A file cannot hold a shape without a type.
+        value.shape = value.shape if value.type else None
     refused = [item for node, item in prepared.refused.items() if not has_kernel(node)]
     for node in scopes.nodes(own):
         if (op := registry.find(own, node)) and op.kernel_function and (node in prepared.refused or lacking(node)):

@@ -28,7 +28,7 @@ def check_part_files(out: Path, sources: Sequence[Path], *, with_inputs: bool) -
 
 def save_part(part: Part, out: Path, sources: Sequence[Path]) -> Part:
     check_part_files(out, [*sources, *sources_of(part.model)], with_inputs=part.inputs is not None)
-    written = save_model(part.model, out)
+    written = save_model(part.model, out, check=not part.faults)
     if part.inputs is not None:
         written.append(_inputs_file(out))
         write_arrays(written[-1], part.inputs, comment=_MARK)

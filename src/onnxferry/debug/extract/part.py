@@ -1,6 +1,7 @@
 """Makes a valid model of a part of another."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,8 @@ from onnxferry.ops.registry import Registry
 from onnxferry.proof.inputs import feeds_for
 from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
 
+logger = logging.getLogger(__name__)
+
 #: What values of the flat model hold in one run.
 Seen = Mapping[ir.Value, Data]
 
@@ -37,11 +40,13 @@ class Part:
         model: The part, as a model of its own.
         inputs: What it read in the chosen iteration, by name. None unless that was asked for.
         written: The files that `out` asked for. That of the inputs comes last.
+        faults: How its nodes break the standard, as they do in the whole model. onnx's full check may refuse it then.
     """
 
     model: ir.Model
     inputs: dict[str, Data] | None
     written: tuple[Path, ...] = ()
+    faults: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.model, self.inputs))
@@ -56,7 +61,8 @@ def make_part(
     run: Callable[[ir.Model, Mapping[str, Data]], Mapping[str, Data]],
 ) -> Part:
     """ONNX wants the rank of each input and output. Where inference cannot tell it, `sample` and `run` show it."""
-    analyse(flat.model, registry, trust_declarations=True)
+    found = analyse(flat.model, registry, trust_declarations=True).problems
+    faults = [f"{flat.place(node)}: {each.message}" for node in scopes.nodes(cut.nodes) for each in found.get(node, ())]
     copier = Copier()
     model = _copied(flat, cut, copier)
     graph, own = model.graph, dict(zip(cut.inputs, model.graph.inputs, strict=True))
@@ -84,7 +90,11 @@ def make_part(
     # onnx's checker refuses an op of the default domain that it does not know.
     lower_ops(model, registry, lambda node: not node.domain)
     forget_origins(model)
-    return Part(model, None if replayed is None else feeds)
+    for value in scopes.values(graph):
+        value.shape = value.shape if value.type else None
+    if faults:
+        logger.warning(f"the part is as the model has it, which breaks the standard at {faults[0]}")
+    return Part(model, None if replayed is None else feeds, faults=tuple(faults))
 
 
 def _copied(flat: Flat, cut: Cut, copier: Copier) -> ir.Model:

@@ -121,7 +121,7 @@ def _distance(a: _Sketch, b: _Sketch) -> float:
 
 
 def _ends(ours: ir.Graph, theirs: ir.Graph) -> Pairs:
-    pairs = {}
+    pairs: Pairs = {}
     for sides in ((ours.inputs, theirs.inputs), (ours.outputs, theirs.outputs)):
         own, other = ({str(value.name): value for value in side if not value.is_initializer()} for side in sides)
         pairs |= {own[name]: other[twin] for name, twin in paired_names(own, other).items()}
@@ -197,7 +197,7 @@ def _completed(
             if twin in other and twin not in taken and _is_candidate(twin, other[twin])
             if own[value][:2] == other[twin][:2]
         }
-        twins = {t: read for t, read in twins.items() if all(pairs.get(a, b) is b for a, b in read)}
+        twins = {t: read for t, read in twins.items() if all(pairs[a] is b for a, b in read if a in pairs)}
         yield [twin for twin, read in twins.items() if all(a in pairs or _is_same_weight(a, b) for a, b in read)]
         limits = {twin: min(closest.get(value, np.inf), closest.get(twin, np.inf)) for twin in twins}
         yield [twin for twin in twins if _distance(own[value], other[twin]) <= _CLEARLY * limits[twin] + _TIE]

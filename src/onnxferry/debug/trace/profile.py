@@ -188,7 +188,7 @@ def relative_error(got: Data, expected: Data) -> float:
     return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b)))
 
 
-def _like(data: Any, expected: Data, quantization: Quantization | None) -> Data:
+def _like(data: Data, expected: Data, quantization: Quantization | None) -> Data:
     """`expected` in the type of `data`, as closely as that holds it."""
     if isinstance(data, list) and isinstance(expected, list) and data:
         return [_like(data[0], item, None) for item in expected]
@@ -202,6 +202,6 @@ def _like(data: Any, expected: Data, quantization: Quantization | None) -> Data:
         steps = np.rint(np.nan_to_num(numbers.astype(np.float64) / quantization.scale)) + quantization.zero_point
         numbers = steps.clip(limits.min, limits.max)
     elif "float" in data.dtype.name:
-        most = float(ml_dtypes.finfo(data.dtype).max)
+        most = float(ml_dtypes.finfo(data.dtype).max)  # type: ignore[no-untyped-call]
         numbers = np.where(np.isfinite(numbers), numbers.astype(np.float64).clip(-most, most), numbers)
     return np.asarray(numbers).astype(data.dtype)

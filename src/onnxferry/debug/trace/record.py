@@ -2,13 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.flat import Flat, Iteration
+from onnxferry.debug.flat import Flat
 from onnxferry.debug.trace.compare import Comparer, in_one_type
 from onnxferry.debug.trace.nonfinite import first_nonfinite
 from onnxferry.debug.trace.pairing import paired_names, pairs_by_evidence, pairs_by_name
@@ -17,7 +17,7 @@ from onnxferry.debug.trace.recorder import Recorder, TraceSettings
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.trace.spool import Spool, Spooler, scratch_file
 from onnxferry.debug.watcher import Stop
-from onnxferry.errors import InputError, OnnxferryError, UsageError, listed
+from onnxferry.errors import InputError, OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Data, flatten
@@ -217,28 +217,6 @@ def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop
         message = f"{name} computes {place}{f' at {when}' if when else ''}, which this run does not."
         return Stop("difference", place.path, iteration, message, place.calls)
     return its_stop and Stop("difference", "", (), f"{name} did not finish: {its_stop.message}")
-
-
-def checked_iteration(iteration: Sequence[int] | int) -> Iteration:
-    indices = tuple(iteration) if isinstance(iteration, Iterable) else (iteration,)
-    if not all(isinstance(index, int | np.integer) and index >= 0 for index in indices):
-        raise UsageError(f"an iteration is an index from 0 for each loop, such as (2, 5), not {iteration!r}.")
-    return tuple(map(int, indices))
-
-
-def checked_ranges(iteration: Sequence[int | range] | int | range) -> tuple[range, ...]:
-    """For each loop, the indices to record."""
-    items = iteration if isinstance(iteration, Iterable) and not isinstance(iteration, range) else (iteration,)
-    ranges = []
-    for item in items:
-        if not isinstance(item, range):
-            (index,) = checked_iteration([item])
-            ranges.append(range(index, index + 1))
-        elif item and item.start >= 0 and item.step == 1:
-            ranges.append(item)
-        else:
-            raise UsageError(f"a range of iterations counts up by 1 from 0 or more, and is not empty, unlike {item!r}.")
-    return tuple(ranges)
 
 
 def refitted_feeds(model: ir.Model, feeds: Mapping[str, Data]) -> dict[str, Data]:
