@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -113,7 +113,7 @@ class Series:
 
     def iterations(self) -> list[Iteration]:
         """Those of `samples`."""
-        waiting = (iteration for chunk in self._chunks for iteration in chunk.iterations)
+        waiting = itertools.chain.from_iterable(chunk.iterations for chunk in self._chunks)
         return [*(sample.iteration for sample in self._kept), *waiting]
 
     def extend(self, iterations: Sequence[Iteration], values: Sequence[Data] | Array | None) -> None:
@@ -134,16 +134,16 @@ class Series:
         self._chunks.append(_Chunk(self.count, iterations, forms, figures))
         self.count += size
 
-    def thin(self, kept: Container[Iteration]) -> None:
+    def thin(self, kept: set[Iteration]) -> None:
         """Drops all but these iterations and the landmarks. The span of the sample before takes each one in."""
-        landmarks, samples = self.landmarks, []
+        kept, samples = kept if self.landmarks <= kept else kept | self.landmarks, []
         for sample in self._kept:
-            if sample.iteration in kept or sample.iteration in landmarks:
+            if sample.iteration in kept:
                 samples.append(sample)
             else:
                 samples[-1].span.widen(sample.span)
         for chunk in self._chunks:
-            places = [at for at, each in enumerate(chunk.iterations) if each in kept or each in landmarks]
+            places = list(itertools.compress(itertools.count(), map(kept.__contains__, chunk.iterations)))
             bounds = [*places, len(chunk.iterations)]
             if bounds[0]:
                 samples[-1].span.widen(_range(chunk.figures, 0, bounds[0]))

@@ -7,7 +7,7 @@ node computes on what the other run had, and whatever then differs is its own do
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
