@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from onnxferry.api.save import save
     from onnxferry.api.to_lbann import to_lbann
     from onnxferry.api.to_tensorflow import SavedModel, to_tensorflow
+    from onnxferry.api.to_tflite import TfliteFile, to_tflite
     from onnxferry.api.to_torch import TorchFolder, to_torch
     from onnxferry.api.trace import trace
     from onnxferry.api.view import view
@@ -58,6 +59,7 @@ __all__ = [
     "RunError",
     "SavedModel",
     "Stop",
+    "TfliteFile",
     "TorchFolder",
     "Trace",
     "UnsupportedError",
@@ -77,6 +79,7 @@ __all__ = [
     "save",
     "to_lbann",
     "to_tensorflow",
+    "to_tflite",
     "to_torch",
     "trace",
     "verify_ops",
@@ -96,6 +99,7 @@ _MODULE_OF_TYPE = {
     "Report": "checks.findings",
     "SavedModel": "api.to_tensorflow",
     "Stop": "debug.watcher",
+    "TfliteFile": "api.to_tflite",
     "TorchFolder": "api.to_torch",
     "Trace": "debug.trace.result",
     "Verdict": "checks.findings",

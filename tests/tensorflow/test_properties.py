@@ -10,7 +10,7 @@ from onnxferry import OnnxferryError
 from onnxferry.graph.comparison import compare_results
 from tests.onnx_models import Case
 from tests.tensorflow.draws import DRAWS, Dice
-from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort
+from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort, parse
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "10"))
 
@@ -51,6 +51,20 @@ CORNERS = {
         "Einsum", [Dice(0).floats(4, 2, 3), Dice(1).floats(1, 3, 1)], {"equation": "b...j,bjk->b...k"}
     ),
     "a row that is masked": Case("Softmax", [np.float32([[-np.inf, -np.inf], [0, -np.inf]])]),
+    "integers shrink by a fraction": Case("Shrink", [np.int32([-4, -1, 0, 1, 5])], {"bias": 0.5, "lambd": 0.5}),
+    "a long integer product": Case("MatMulInteger", [np.full((2, 999), 255, "u1"), np.full((999, 3), 253, "u1")]),
+    "a deep integer convolution": Case(
+        "ConvInteger", [np.full((1, 99, 4, 4), 255, "u1"), np.full((2, 99, 3, 3), 253, "u1")]
+    ),
+    **{
+        f"{op} of an empty batch over {axes} axes": Case(op, [np.ones((0, 2, *[5] * axes), "f"), *rest], form)
+        for axes in (1, 2, 3)
+        for op, rest, form in [
+            ("Conv", [np.ones((3, 2, *[2] * axes), "f"), np.ones(3, "f")], {}),
+            ("MaxPool", [], {"kernel_shape": [2] * axes}),
+            ("AveragePool", [], {"kernel_shape": [2] * axes}),
+        ]
+    },
     "numbers in strings": Case("Cast", [np.array(["1e3", "-INF", "NaN", "3.14"], object)], {"to": 1}),
 }
 
@@ -59,6 +73,15 @@ CORNERS = {
 @pytest.mark.parametrize("name", CORNERS)
 def test_corners_match_onnx_runtime(name, dynamic):
     assert_agree(*CORNERS[name].model(dynamic=dynamic))
+
+
+@pytest.mark.parametrize(("op", "groups", "shape"), [("Conv", 2, (0, 2, 4, 4)), ("ConvTranspose", 1, (0, 1, 6, 6))])
+def test_layers_follow_each_other_on_an_empty_batch(op, groups, shape):
+    text = f"""g (float[n, 2, 5, 5] x, float[2, 1, 2, 2] w) => (z) {{
+        y = {op}<group={groups}>(x, w)  r = Relu(y)  z = Add(r, y)
+    }}"""
+    feeds = {"x": np.ones((0, 2, 5, 5), "f"), "w": np.ones((2, 1, 2, 2), "f")}
+    assert converted(parse(text)).run(feeds)["z"].shape == shape
 
 
 @pytest.mark.parametrize("name", DRAWS)

@@ -30,6 +30,7 @@ TARGETS: dict[str, Callable[[], "Target"]] = {
     "tensorrt": _called("targets.tensorrt:TensorRt"),
     "tensorrt-rtx": _called("targets.tensorrt:TensorRtRtx"),
     "tensorflow": _called("tensorflow.target:target"),
+    "tflite": _called("tensorflow.to_tflite.conversion:target"),
     "torch": _called("torch.sessions:target"),
     "lbann": _called("lbann.from_onnx.target:target"),
 }
@@ -38,6 +39,7 @@ RUNTIMES: dict[str, Callable[[], "Runtime"]] = {
     "ort": _imported("runtime.sessions:ort_session"),
     "reference": _imported("runtime.sessions:reference_session"),
     "tensorflow": _imported("tensorflow.target:runtime"),
+    "tflite": _imported("tensorflow.to_tflite.conversion:runtime"),
     "torch": _imported("torch.sessions:runtime"),
 }
 

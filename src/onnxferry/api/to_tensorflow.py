@@ -43,6 +43,7 @@ def to_tensorflow(
     device: str = "cpu",
     ops: OpSource | Iterable[OpSource] = (),
     casts: bool = True,
+    channels_last: str | Iterable[str] = (),
     compare: bool = True,
     inputs: Arrays | Sequence[Arrays] | None = None,
     expect: Arrays | Sequence[Arrays] | None = None,
@@ -60,9 +61,10 @@ def to_tensorflow(
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
         folder: The folder to write. One that exists must be empty, or an earlier output.
-        device: "cpu" for channels-last inside, or "gpu" for channels-first. Inputs and outputs keep their layouts.
+        device: "cpu" for channels-last inside, or "gpu" for channels-first.
         ops: Further custom ops: definitions, or Python files that hold them.
         casts: Allow a type for which TensorFlow has no kernel to be computed in a wider one.
+        channels_last: The inputs and outputs whose channels come last in the signature, as in NHWC.
         compare: Run the model before and after, and compare the results.
         inputs: For that, the inputs by name or an .npz file, or a list of those. By default they are made up.
         expect: The right outputs for each set of inputs.
@@ -80,6 +82,7 @@ def to_tensorflow(
     """
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
     path, ops = Path(folder), op_sources(ops)
+    moved = [channels_last] if isinstance(channels_last, str) else list(channels_last)
     sources = settings.check_outputs(folder, [model, *ops])
     check_output_folder(path, lambda _: True, sources)
     original, registry = load_model(model), load_registry(ops)
@@ -99,7 +102,7 @@ def to_tensorflow(
         return saved_side(converted, scratch)
 
     with progress.task(f"Converting {label(original)}", 3) as advance:
-        conversion = convert(original, registry, device, casts=casts)
+        conversion = convert(original, registry, device, casts=casts, channels_last=moved)
         advance(1)
         with replacing_folder(path, is_earlier_output) as draft:
             write_saved_model(conversion, draft)

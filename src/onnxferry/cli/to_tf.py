@@ -25,19 +25,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=["cpu", "gpu"], default="cpu", help="channels-last or channels-first inside (default: cpu)")
     text = "refuse a type that TensorFlow has no kernel for, rather than cast it"
     add("--no-casts", dest="casts", action="store_false", help=text)
+    add_channels_last(parser)
     add_ops(parser)
     add_proof(parser)
+
+
+def add_channels_last(parser: argparse.ArgumentParser) -> None:
+    text = "that input or output has its channels last, as in NHWC (repeatable)"
+    parser.add_argument("--channels-last", action="append", default=[], metavar="NAME", help=text)
 
 
 def execute(options: argparse.Namespace) -> int:
     check_proof(options)
     saved = onnxferry.to_tensorflow(**keywords(options))
     print_result(f"Wrote {saved.folder}, with the signature serving_default")
+    print_signature(saved.inputs, saved.outputs)
+    print_proof(saved.proof, options)
+    return 0
+
+
+def print_signature(inputs: list[tuple[str, str, str]], outputs: list[tuple[str, str, str]]) -> None:
     table = []
-    for side, tensors in (("input", saved.inputs), ("output", saved.outputs)):
+    for side, tensors in (("input", inputs), ("output", outputs)):
         rows = [(side, *tensor) for tensor in tensors]
         more = [("", f"and {len(rows) - _PORTS_SHOWN:,} more", "", "")] if len(rows) > _PORTS_SHOWN else []
         table += [*rows[:_PORTS_SHOWN], *more]
     print_table(table, indent="  ")
-    print_proof(saved.proof, options)
-    return 0

@@ -1,7 +1,7 @@
 """What a converter is given: one node's inputs and attributes, and the means to convert its bodies."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from onnxferry.tensorflow.containers import Item, SequenceValue
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
+from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.sizes import TfSize
 from onnxferry.tensorflow.tensors import (
     Computed,
     Order,
     TensorOperand,
     TfConstant,
-    VariableFactory,
     aligned,
     channels_last,
 )
@@ -29,21 +29,11 @@ class AbandonedError(Exception):
 
 
 @dataclass
-class Context:
-    """What all nodes of one conversion share."""
-
-    weights: VariableFactory
-    device: str
-    #: What earlier attempts have learnt of each loop's values.
-    loops: dict[ir.Node, Any] = field(default_factory=dict)
-
-
-@dataclass
 class Call:
     node: ir.Node
     schema: onnx.defs.OpSchema
     inputs: list[Item | None]
-    context: Context
+    profile: TfProfile
     #: Converts a body, given its inputs, and returns its outputs.
     run: Callable[[ir.Graph, Sequence[Item]], list[Item]]
     #: Reports that a type is computed in another.
@@ -134,7 +124,7 @@ class Call:
         return value
 
     def constant(self, data: Any, dtype: DType = tf.int64) -> TfConstant:
-        return TfConstant.holding(self.context.weights, data, dtype)
+        return TfConstant.holding(self.profile.weights, data, dtype)
 
     def pointwise(self, compute: Callable[..., TfTensor]) -> TensorOperand:
         """Applies a function to the inputs in the layout at hand."""
@@ -155,4 +145,4 @@ class Call:
 
     def image_order(self, rank: int, dtype: DType) -> Order:
         """The layout of convolutions and pools. Only 32-bit and 16-bit floats have channels-first kernels."""
-        return None if self.context.device == "gpu" and dtype in (tf.float32, tf.float16) else channels_last(rank)
+        return None if self.profile.device == "gpu" and dtype in (tf.float32, tf.float16) else channels_last(rank)

@@ -133,8 +133,8 @@ def unflatten(parts: Iterator[TfTensor], kind: ValueSpec) -> Item:
     return SequenceValue(kind, payload) if kind.sequence else Computed(payload, narrow=kind.narrow)
 
 
-def empty_list(dtype: DType) -> TfTensor:
-    return tf.raw_ops.EmptyTensorList(element_shape=_ANY_SHAPE, max_num_elements=-1, element_dtype=dtype)
+def empty_list(dtype: DType, longest: int = -1) -> TfTensor:
+    return tf.raw_ops.EmptyTensorList(element_shape=_ANY_SHAPE, max_num_elements=longest, element_dtype=dtype)
 
 
 def append(handle: TfTensor, x: TfTensor) -> TfTensor:
@@ -164,7 +164,8 @@ def shielded(item: Item) -> Item:
     """
 
     def passed(x: TfTensor) -> TfTensor:
-        handle = append(empty_list(x.dtype), x)
+        # XLA needs a bound on the length.
+        handle = append(empty_list(x.dtype, 1), x)
         y = tf.raw_ops.TensorListGetItem(input_handle=handle, index=0, element_shape=_ANY_SHAPE, element_dtype=x.dtype)
         return y if x.shape.rank is None else tf.ensure_shape(y, x.shape)
 

@@ -1,24 +1,25 @@
 """Turns an ONNX model into one TensorFlow function, which the backend runs and a SavedModel holds."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import RunError, UnsupportedError, UsageError
+from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.data import Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
-from onnxferry.tensorflow.call import AbandonedError, Context
+from onnxferry.tensorflow.call import AbandonedError
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
 from onnxferry.tensorflow.preparation import prepare_for_tensorflow
+from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.signature import Port, output_kind, ports
-from onnxferry.tensorflow.tensors import Computed, TensorOperand, VariableFactory
+from onnxferry.tensorflow.tensors import Computed, TensorOperand
 from onnxferry.tensorflow.tracing import Tracer
 from onnxferry.tensorflow.types import UnconvertibleError
 
@@ -35,6 +36,8 @@ class TfConversion:
     casts: list[Diagnostic] = field(default_factory=list)
     #: The outputs that depend on random numbers.
     random_outputs: set[str] = field(default_factory=set)
+    #: Turns faults of the nodes that were traced into faults of the model's own nodes.
+    in_original: Callable[[Iterable[Diagnostic]], list[Diagnostic]] = list
 
     def run(self, feeds: Mapping[str, Data], function: Callable[..., Any] | None = None) -> dict[str, Data]:
         """Runs the function, or another with its signature, on inputs that `checked_feeds` has passed."""
@@ -49,7 +52,13 @@ class TfConversion:
 
 
 def convert(
-    model: ir.Model, registry: Registry, device: str = "cpu", *, casts: bool = True, overridden: Collection[str] = ()
+    model: ir.Model,
+    registry: Registry,
+    device: str = "cpu",
+    *,
+    casts: bool = True,
+    overridden: Collection[str] = (),
+    channels_last: Collection[str] = (),
 ) -> TfConversion:
     """Converts a model, which it leaves unchanged, or refuses with all that stands in the way.
 
@@ -57,7 +66,7 @@ def convert(
     """
     if device not in ("cpu", "gpu"):
         raise UsageError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
-    conversion = trace(model, registry, device, VariableFactory(), overridden)
+    conversion = trace(model, registry, TfProfile(device=device), overridden, channels_last)
     forbidden = (
         [] if casts else [replace(cast, message=f"{cast.message} Casts are forbidden.") for cast in conversion.casts]
     )
@@ -68,28 +77,38 @@ def convert(
 
 
 def trace(
-    given: ir.Model, registry: Registry, device: str, weights: VariableFactory, overridden: Collection[str]
+    given: ir.Model,
+    registry: Registry,
+    profile: TfProfile,
+    overridden: Collection[str] = (),
+    channels_last: Collection[str] = (),
 ) -> TfConversion:
     """Converts as much as it can. The function is of use only if there are no refusals."""
     with working(), collector_paused():
         prepared = prepare_for_tensorflow(given, registry)
-        graph, conversion = prepared.model.graph, TfConversion()
-        weights.dry |= bool(prepared.refused)
-        tracer = Tracer(prepared, Context(weights, device))
+        graph, conversion = prepared.model.graph, TfConversion(in_original=prepared.in_original)
+        profile.weights.dry |= bool(prepared.refused)
+        tracer = Tracer(prepared, profile)
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
+        names = [str(value.name) for value in (*fed, *graph.outputs)]
+        if unknown := [name for name in channels_last if name not in names]:
+            hint = did_you_mean(str(unknown[0]), names)
+            raise InputError(f"--channels-last: {label(given)} has no input or output {unknown[0]!r}.{hint}")
         kinds = {}
         for value in fed:
             try:
                 kinds[value] = ValueSpec.declared(value.type, value.shape)
             except UnconvertibleError as error:
                 conversion.refusals.append(Diagnostic(None, f"input {value.name!r}: {error}"))
-        conversion.inputs = ports([(str(value.name), kind) for value, kind in kinds.items()], inputs=True)
+        conversion.inputs = ports(
+            [(str(value.name), kind) for value, kind in kinds.items()], channels_last, inputs=True
+        )
 
         def serve(*tensors: TfTensor) -> dict[str, TfTensor]:
             parts = iter(tensors)
             inputs = {value: port.receive(parts) for value, port in zip(kinds, conversion.inputs, strict=True)}
             try:
-                return _send(conversion, graph.outputs, tracer.run(graph, dict.fromkeys(fed) | inputs))
+                return _send(conversion, graph.outputs, tracer.run(graph, dict.fromkeys(fed) | inputs), channels_last)
             except AbandonedError:
                 assert prepared.refused or tracer.refused or conversion.refusals
             except UnconvertibleError as error:
@@ -98,7 +117,7 @@ def trace(
 
         specs = [spec for port in conversion.inputs for spec in port.specs()]
         conversion.function = tf.function(serve, autograph=False).get_concrete_function(*specs)
-    conversion.variables = list(weights.variables.values())
+    conversion.variables = list(profile.weights.variables.values())
     conversion.random_outputs = random_outputs(graph)
     refusals = [Diagnostic(node, reason) for node, reason in tracer.refused.items()]
     conversion.refusals += prepared.in_original([*prepared.diagnostics, *refusals])
@@ -113,11 +132,15 @@ def trace(
     return conversion
 
 
-def _send(conversion: TfConversion, values: Sequence[ir.Value], items: list[Item]) -> dict[str, TfTensor]:
+def _send(
+    conversion: TfConversion, values: Sequence[ir.Value], items: list[Item], channels_last: Collection[str]
+) -> dict[str, TfTensor]:
     if not values:
         raise UnconvertibleError("the model has no outputs.")
     outputs = {value: _as_inferred(item, value) for value, item in zip(values, items, strict=True)}
-    conversion.outputs = ports([(str(v.name), output_kind(item, v)) for v, item in outputs.items()], inputs=False)
+    conversion.outputs = ports(
+        [(str(v.name), output_kind(item, v)) for v, item in outputs.items()], channels_last, inputs=False
+    )
     pairs = zip(conversion.outputs, outputs.values(), strict=True)
     return {key: tensor for port, item in pairs for key, tensor in port.send(item).items()}
 
@@ -132,4 +155,5 @@ def _as_inferred(item: Item, value: ir.Value) -> Item:
     known = tf.TensorShape(made.shape)
     if not known.is_compatible_with(kind.shape) or known.merge_with(kind.shape) == known:
         return item
-    return Computed(tf.ensure_shape(item.get(), kind.shape), narrow=item.narrow)
+    shape = kind.shape if kind.shape is None or item.order is None else [kind.shape[axis] for axis in item.order]
+    return Computed(tf.ensure_shape(item.get(item.order), shape), item.order, narrow=item.narrow)

@@ -4,7 +4,7 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -44,6 +44,17 @@ def cause_of(error: Exception) -> str:
     for mark in (" for '{{node", " for `{{node", " [Op:", " with input shapes"):
         gist = gist.partition(mark)[0]
     return gist[:300].rstrip(". ") + "."
+
+
+def execute(op: Any, tensors: Sequence[TfTensor]) -> list[TfTensor]:
+    """Runs the kernel of an op in a graph. tf.raw_ops would not do, since it renames some inputs and attributes."""
+    from tensorflow.python.eager import context, execute
+
+    attributes = []
+    for each in op.op_def.attr:
+        value = op.get_attr(each.name)
+        attributes += [each.name, tf.TensorShape(value) if each.type == "shape" else value]
+    return list(execute.execute(op.type.encode(), len(op.outputs), list(tensors), tuple(attributes), context.context()))
 
 
 def _import() -> Any:

@@ -7,7 +7,7 @@ A sequence `s` is three vectors: `s_values`, all elements flattened and joined; 
 import keyword
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.errors import InputError
 from onnxferry.graph.data import Data
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, tf
+from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, channels_last
 from onnxferry.tensorflow.types import DType, signature_type
 
 _SEQUENCE_PARTS = ("_values", "_dims", "_ranks")
@@ -31,13 +33,17 @@ class Port:
     name: str
     kind: ValueSpec
     keys: tuple[str, ...]
+    #: The order of a tensor's axes in the signature.
+    order: Order = None
 
     @property
     def dtype(self) -> DType:
         return signature_type(self.kind.narrow) if self.kind.narrow else self.kind.dtype
 
     def specs(self) -> list[Any]:
-        forms: list[tuple[Any, DType]] = [(None if self.kind.optional else self.kind.shape, self.dtype)]
+        shape = self.kind.shape
+        shape = tuple(shape[axis] for axis in self.order) if shape and self.order else shape
+        forms: list[tuple[Any, DType]] = [(None if self.kind.optional else shape, self.dtype)]
         if self.kind.sequence:
             forms = [([None], self.dtype), ([None], tf.int64), ([None], tf.int64)]
         forms += [([], tf.bool)] * self.kind.optional
@@ -50,20 +56,27 @@ class Port:
             shape = (
                 "" if spec.shape.rank is None else f"[{', '.join('?' if s is None else str(s) for s in spec.shape)}]"
             )
-            rows.append((spec.name, spec.dtype.name + shape, "" if spec.name == self.name else f"for {self.name}"))
+            notes = [f"for {self.name}"] * (spec.name != self.name) + ["channels last"] * bool(self.order)
+            rows.append((spec.name, spec.dtype.name + shape, ", ".join(notes)))
         return rows
 
     def receive(self, parts: Iterator[TfTensor]) -> Item:
         """In the graph: the value that the signature's tensors stand for."""
         payload, *rest = (next(parts) for _ in self.keys)
         payload = tf.cast(payload, self.kind.dtype) if self.kind.narrow else payload
+        if self.order:
+            return Computed(payload, self.order, narrow=self.kind.narrow)
         if self.kind.sequence:
             payload, rest = _to_list(payload, *rest[:2]), rest[2:]
         return containers.unflatten(iter([payload, *rest]), self.kind)
 
     def send(self, item: Item) -> dict[str, TfTensor]:
         """In the graph: the signature's tensors for a value."""
-        payload, *rest = containers.flatten(item, self.kind)
+        payload, *rest = (
+            [item.get(self.order)]
+            if isinstance(item, TensorOperand) and self.order
+            else containers.flatten(item, self.kind)
+        )
         if self.kind.sequence:
             payload, *rest = *_from_list(payload, self.kind.dtype), *rest
         return dict(zip(self.keys, [tf.cast(payload, self.dtype) if self.kind.narrow else payload, *rest], strict=True))
@@ -72,6 +85,8 @@ class Port:
         """What a caller sends."""
         dtype = self.dtype.as_numpy_dtype
         present = [np.array(data is not None)] * self.kind.optional
+        if self.order:
+            return [np.ascontiguousarray(np.asarray(data).transpose(self.order), dtype)]
         if not self.kind.sequence:
             return [np.asarray([] if data is None else data).astype(dtype, copy=False), *present]
         elements = [np.asarray(element) for element in data or ()]
@@ -87,7 +102,7 @@ class Port:
         if self.kind.narrow:
             values = values.astype(self.kind.narrow.numpy())
         if not self.kind.sequence:
-            return values
+            return values.transpose(np.argsort(self.order)) if self.order else values
         shapes = np.split(parts[1], np.cumsum(parts[2]))[:-1]
         pieces = np.split(values, np.cumsum([math.prod(shape) for shape in shapes], dtype=np.int64))
         return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False)]
@@ -100,8 +115,11 @@ def decoded(array: NDArray[Any]) -> NDArray[Any]:
     return np.array([text.decode(errors="replace") for text in array.ravel()], object).reshape(array.shape)
 
 
-def ports(kinds: Sequence[tuple[str, ValueSpec]], *, inputs: bool) -> list[Port]:
-    """Gives out the keys. Names that need no change come first, so that they never yield to one that was changed."""
+def ports(kinds: Sequence[tuple[str, ValueSpec]], moved: Collection[str], *, inputs: bool) -> list[Port]:
+    """Gives out the keys. Names that need no change come first, so that they never yield to one that was changed.
+
+    Those in `moved` get their channels last.
+    """
 
     def identity(key: str) -> str:
         # TensorFlow names its placeholders in lower case.
@@ -121,7 +139,21 @@ def ports(kinds: Sequence[tuple[str, ValueSpec]], *, inputs: bool) -> list[Port]
             key = f"{_accepted(name, inputs)}_{number}"
         keys[place, name] = key
         taken.add(identity(key))
-    return [Port(*pair, tuple(keys[key] for key in wanted if key[0] == place)) for place, pair in enumerate(kinds)]
+    return [
+        Port(
+            name,
+            kind,
+            tuple(keys[key] for key in wanted if key[0] == place),
+            _moved(name, kind) if name in moved else None,
+        )
+        for place, (name, kind) in enumerate(kinds)
+    ]
+
+
+def _moved(name: str, kind: ValueSpec) -> Order:
+    if kind.sequence or kind.optional or len(kind.shape or ()) < 3:
+        raise InputError(f"--channels-last: {name!r} is not a tensor that is known to have 3 axes or more.")
+    return channels_last(len(kind.shape or ()))
 
 
 def argument_name(key: str) -> str:

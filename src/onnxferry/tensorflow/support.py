@@ -16,9 +16,10 @@ def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
         OnnxferryError: TensorFlow is not installed.
     """
     from onnxferry.tensorflow.conversion import trace
+    from onnxferry.tensorflow.profile import TfProfile
     from onnxferry.tensorflow.tensors import VariableFactory
 
     try:
-        return trace(model, registry, "cpu", VariableFactory(dry=True), ()).refusals
+        return trace(model, registry, TfProfile(VariableFactory(dry=True))).refusals
     except OnnxferryError as error:
         return [Diagnostic(None, str(error))]

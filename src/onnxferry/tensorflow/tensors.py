@@ -39,6 +39,9 @@ class TensorOperand:
         """The tensor with its axes in this order."""
         raise NotImplementedError
 
+    def cast(self, dtype: DType, order: Sequence[int] | None = None) -> TfTensor:
+        return tf.cast(self.get(order), dtype)
+
     def array(self) -> NDArray[Any] | None:
         """The contents of a constant."""
         return None
@@ -112,6 +115,25 @@ class Computed(TensorOperand):
     def transposed(self, axes: Sequence[int]) -> TensorOperand:
         order = [axes.index(axis) for axis in self.order or range(len(axes))]
         return Computed(self._held, order, narrow=self.narrow)
+
+
+class Reshaped(Computed):
+    """The result of a kernel that gives an empty batch a wrong shape. An op that fuses with it reads `source`."""
+
+    def __init__(self, source: TfTensor, held_sizes: Sequence[TfSize], order: Order) -> None:
+        super().__init__(reshape(source, held_sizes), order)
+        self.source, self.held_sizes = source, held_sizes
+
+
+class WholeFloats(Computed):
+    """Integers that were computed in float32. An op that wants floats again is spared two casts."""
+
+    def __init__(self, floats: TfTensor, dtype: DType, order: Order) -> None:
+        super().__init__(tf.cast(floats, dtype), order)
+        self._floats = Computed(floats, order)
+
+    def cast(self, dtype: DType, order: Sequence[int] | None = None) -> TfTensor:
+        return self._floats.get(order) if dtype == tf.float32 else super().cast(dtype, order)
 
 
 class WidenedTensor(TensorOperand):

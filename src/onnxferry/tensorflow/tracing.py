@@ -18,10 +18,11 @@ from onnxferry.graph.data import Array
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared
-from onnxferry.tensorflow.call import AbandonedError, Call, Context
-from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec, shielded
+from onnxferry.tensorflow.call import AbandonedError, Call
+from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec
 from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import schema_of
+from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.ranks import at_any_rank
 from onnxferry.tensorflow.registry import OpConverter, converters
 from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant, WidenedTensor, onnx_type
@@ -34,14 +35,14 @@ _Scope = MutableMapping[ir.Value, Item | None]
 class Tracer:
     """Goes on past a node that it refuses, so that one pass finds them all."""
 
-    def __init__(self, prepared: Prepared, context: Context) -> None:
-        self._model, self._context = prepared.model, context
+    def __init__(self, prepared: Prepared, profile: TfProfile) -> None:
+        self._model, self._profile = prepared.model, profile
         self._unfit = set(prepared.refused)
         self.refused: dict[ir.Node, str] = {}
         #: Each node that computes one type in another, with the names of both.
         self.casts: dict[tuple[ir.Node, str, str], None] = {}
         self._initializers = {
-            value: TfConstant.of(context.weights, value.const_value)
+            value: TfConstant.of(profile.weights, value.const_value)
             for graph in scopes.graphs(self._model)
             for value in graph.initializers.values()
             if value.const_value is not None
@@ -67,7 +68,8 @@ class Tracer:
             if node in self._constants:
                 return self._constants[node]
             if node not in self._unfit and all(scope[value] is not None for value in given):
-                with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin_path(node))[-80:].strip("_") or "node"):
+                with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin_path(node))[-80:].strip("_") or "node") as name:
+                    self._profile.note_scope(name, node)
                     outputs = self._convert(node, scope)
                 # An earlier trace of its loop may have assumed too much.
                 self.refused.pop(node, None)
@@ -91,7 +93,9 @@ class Tracer:
             given = {value: scope[value] for value in read if value in scope} | dict(
                 zip(body.inputs, inputs, strict=True)
             )
-            return self.run(body, {value: item and shielded(item) for value, item in given.items()}, scope)
+            return self.run(
+                body, {value: item and self._profile.shielded(item) for value, item in given.items()}, scope
+            )
 
         def note_cast(source: str, target: str) -> None:
             self.casts[node, source, target] = None
@@ -99,7 +103,7 @@ class Tracer:
         declared, schema = converters()[node.domain, node.op_type], schema_of(self._model, node)
         assert schema is not None
         inputs = [None if value is None else scope[value] for value in node.inputs]
-        call = Call(node, schema, inputs, self._context, run, note_cast)
+        call = Call(node, schema, inputs, self._profile, run, note_cast)
         given = [item for item in inputs if item is not None]
         opset = self._model.opset_imports[node.domain]
         outputs = _folded(call, opset) or at_any_rank(functools.partial(_with_known_sizes, declared, opset), call)
@@ -151,7 +155,7 @@ def _folded(call: Call, opset: int) -> list[Item | None] | None:
 
 
 def _constants(call: Call, arrays: Sequence[Array]) -> list[Item | None]:
-    made = [TfConstant.of(call.context.weights, tensor_of(array)) for array in arrays]
+    made = [TfConstant.of(call.profile.weights, tensor_of(array)) for array in arrays]
     return [*made, *[None] * (len(call.node.outputs) - len(made))]
 
 

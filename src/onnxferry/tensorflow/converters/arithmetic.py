@@ -10,10 +10,11 @@ from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter, pointwise
 from onnxferry.tensorflow.sizes import divide
+from onnxferry.tensorflow.tensors import Reshaped, TensorOperand
 
 # The ops that are one op of TensorFlow's. Those with more than two inputs apply it in turn.
 _SAME_NAME = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Round Sin
-    Sinh Sqrt Tan Sub Equal Greater Less Relu BitwiseAnd BitwiseOr BitwiseXor"""
+    Sinh Sqrt Tan Sub Equal Greater Less BitwiseAnd BitwiseOr BitwiseXor"""
 _KERNELS = {
     **{name: name for name in _SAME_NAME.split()},
     "Max": "Maximum",
@@ -44,6 +45,21 @@ for _op, _kernel in _KERNELS.items():
     pointwise(_op)(_direct(_kernel))
 for _op in _SEVERAL_STEPS.split():
     pointwise(_op, precise=True)(_direct(_op))
+
+
+@converter("Relu")
+def relu(n: Call) -> TensorOperand:
+    if isinstance(x := n.tensor(0), Reshaped):
+        return Reshaped(tf.nn.relu(x.source), x.held_sizes, x.order)
+    return n.pointwise(functools.partial(_direct("Relu"), n))
+
+
+@pointwise("Shrink", precise=True)
+def shrink(n: Call, x: TfTensor) -> TfTensor:
+    """The standard's function would round the attributes to an integer input's type."""
+    wide = tf.float64 if x.dtype.is_integer else x.dtype
+    y, (bias, limit) = tf.cast(x, wide), (n.constant(n.attr(name), wide).get() for name in ("bias", "lambd"))
+    return tf.cast(tf.where(y < -limit, y + bias, tf.where(y > limit, y - bias, tf.zeros([], wide))), x.dtype)
 
 
 def add(x: TfTensor, y: TfTensor) -> TfTensor:
@@ -130,7 +146,7 @@ def power(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
         base, y = tf.cast(x, tf.int64), tf.cast(y, tf.int64)
         result = tf.pow(base, tf.where(y < 0, y % 2, y))
         return tf.cast(tf.where((y < 0) & (tf.abs(base) != 1), tf.constant(0, tf.int64), result), x.dtype)
-    common = x.dtype if x.dtype == y.dtype else tf.float64
+    common = x.dtype if x.dtype == y.dtype or (n.profile.built_in_only and x.dtype.is_floating) else tf.float64
     return tf.cast(tf.pow(tf.cast(x, common), tf.cast(y, common)), x.dtype)
 
 

@@ -9,7 +9,7 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import as_type
-from onnxferry.tensorflow.tensors import Computed, TensorOperand, onnx_type
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, WholeFloats, onnx_type
 from onnxferry.tensorflow.types import UnconvertibleError, carrier, narrow
 
 _NOTE = "Not to float8e8m0, and not from floats to strings."
@@ -28,6 +28,8 @@ def cast(n: Call) -> TensorOperand:
             made: TensorOperand = n.constant(converted(n, tf.constant(given, x.dtype), to).numpy(), carrier(to))
         made.narrow = narrow(to)
         return made
+    if to == ir.DataType.FLOAT and isinstance(x, WholeFloats):
+        return Computed(x.cast(tf.float32, x.order), x.order)
     return Computed(converted(n, x.get(x.order), to), x.order, narrow=narrow(to))
 
 

@@ -12,7 +12,7 @@ from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, 
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import TfSize, positive, shaped, size_of
+from onnxferry.tensorflow.sizes import TfSize, larger, positive, product, reshape, shaped, size_of
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
 from onnxferry.tensorflow.types import UnconvertibleError
 
@@ -80,16 +80,17 @@ def _iterate(
     step: _BodyFunction,
     start: list[Item],
     outputs: Sequence[ir.Value],
-) -> tuple[list[Item], list[SequenceValue]]:
+) -> tuple[list[Item], list[SequenceValue], TfTensor]:
     """Runs a While whose static shapes are as exact as the body allows. `outputs` are the values to collect.
 
+    Returns the carried values, the collected ones, and the number of iterations.
     What is learnt is kept, so that a loop within a loop does not start anew each time that the outer one is traced.
     """
     guesses = [
         ValueSpec.declared(v.type, None) if isinstance(v.type, ir.TensorType) else ValueSpec(tf.float32)
         for v in outputs
     ]
-    earlier = n.context.loops.get(n.node, _Assumed([kind_of(item) for item in start], guesses))
+    earlier = n.profile.loops.get(n.node, _Assumed([kind_of(item) for item in start], guesses))
     assumed = replace(
         earlier, carried=[a.joined(kind_of(item)) for a, item in zip(earlier.carried, start, strict=True)]
     )
@@ -110,7 +111,7 @@ def _iterate(
             raise UnconvertibleError("its body's outputs are not the carried values, followed by tensors.")
         wider = [old.joined(new) for old, new in zip(assumed.carried, results, strict=False)]
         stable = wider == assumed.carried and [t.dtype for t in collected] == [k.dtype for k in assumed.collected]
-        n.context.loops[n.node] = assumed = _Assumed(wider, results[len(start) :])
+        n.profile.loops[n.node] = assumed = _Assumed(wider, results[len(start) :])
         if not stable:
             raise _WidenedError
         grown = [containers.append(handle, item.get()) for handle, item in zip(parts, collected, strict=False)]
@@ -120,7 +121,7 @@ def _iterate(
         empty = [containers.empty_list(kind.dtype) for kind in assumed.collected]
         shapes = [tf.TensorShape([])] * (1 + lists) + [shape for kind in assumed.carried for shape in kind.invariants()]
         try:
-            _, *parts = tf.while_loop(
+            count, *parts = tf.while_loop(
                 condition,
                 body,
                 [tf.constant(0, tf.int64), *empty, *_flattened(start, assumed.carried)],
@@ -138,17 +139,25 @@ def _iterate(
                 looser = [replace(kind, shape=None) if e else kind for kind, e in zip(looser, blank, strict=True)]
             if looser == assumed.carried:
                 raise
-            n.context.loops[n.node] = assumed = replace(assumed, carried=looser)
+            n.profile.loops[n.node] = assumed = replace(assumed, carried=looser)
     # A value that starts as an optional and that the body always gives is no longer one.
     final = zip(_unflattened(parts[lists:], assumed.carried), results, strict=False)
     carried = [item.value() if isinstance(item, OptionalValue) and not kind.optional else item for item, kind in final]
-    return carried, [
-        SequenceValue(replace(kind, sequence=True), h) for kind, h in zip(assumed.collected, parts, strict=False)
-    ]
+    return (
+        carried,
+        [SequenceValue(replace(kind, sequence=True), h) for kind, h in zip(assumed.collected, parts, strict=False)],
+        count,
+    )
 
 
-def _stacked(rows: SequenceValue, value: ir.Value) -> TfTensor:
+def _stacked(n: Call, rows: SequenceValue, count: TfTensor, value: ir.Value) -> TfTensor:
     kind = rows.kind
+    if n.profile.built_in_only:
+        if kind.shape is None or kind.shape.count(None) > 1:
+            raise UnconvertibleError(f"LiteRT needs all sizes of {value.name!r} but one. Give the inputs' --shape.")
+        joined = containers.concat_list(rows.handle(), kind.dtype, ())
+        rest = tf.size(joined, tf.int64) // larger(count * product(size or 1 for size in kind.shape), 1)
+        return reshape(joined, [count, *(rest if size is None else size for size in kind.shape)])
     declared = ValueSpec.declared(ir.TensorType(ir.DataType.FLOAT), declared_shape(value)).shape
     return containers.stack_list(rows.handle(), kind.dtype, kind.shape, declared)
 
@@ -175,9 +184,9 @@ def loop(n: Call) -> tuple[Item, ...]:
         return [Computed(flag(condition)), *rest]
 
     first = Computed(flag(n.item(1)) if n.has(1) else tf.constant(True))
-    (_, *carried), lists = _iterate(n, going, step, [first, *start], collected)
+    (_, *carried), lists, count = _iterate(n, going, step, [first, *start], collected)
     pairs = zip(lists, collected, strict=True)
-    return *carried, *(Computed(_stacked(rows, value), narrow=rows.kind.narrow) for rows, value in pairs)
+    return *carried, *(Computed(_stacked(n, rows, count, value), narrow=rows.kind.narrow) for rows, value in pairs)
 
 
 def _common_length(lengths: Sequence[TfSize], what: str) -> TfSize:
@@ -211,9 +220,9 @@ def scan(n: Call) -> tuple[Item, ...]:
         return n.run(body, [*items, *(Computed(tf.gather(held, index), narrow=narrow) for held, narrow in scanned)])
 
     start = [n.item(place) for place in range(states)]
-    results, lists = _iterate(n, lambda index, _: index < length, step, start, collected)
+    results, lists, count = _iterate(n, lambda index, _: index < length, step, start, collected)
     for place, (rows, value) in enumerate(zip(lists, collected, strict=True)):
-        y, axis = _stacked(rows, value), setting("scan_output_axes", place)
+        y, axis = _stacked(n, rows, count, value), setting("scan_output_axes", place)
         y = tf.reverse(y, [0]) if setting("scan_output_directions", place) else y
         if y.shape.rank is not None:
             y = shaped(y, [lengths[0], *y.shape[1:]])

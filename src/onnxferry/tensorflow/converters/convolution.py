@@ -8,6 +8,7 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.converters.windows import (
     around,
+    batch_safe,
     cropped,
     data_format,
     layouts,
@@ -52,9 +53,9 @@ def convolve(n: Call, x: TensorOperand, w: TensorOperand, bias: TfTensor) -> Ten
     def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:
         return (_conv2d if len(planes) == 2 else _conv3d)(image, kernel, planes, groups, last)
 
-    y, order = _in_layout(n, x, w, bias, compute)
     shape = [x.sizes()[0], w.sizes()[0], *(slide.count for slide in slides)]
-    return Computed(shaped(y, [shape[axis] for axis in order or range(x.rank)]), order)
+    y, order = _in_layout(n, x, w, bias, compute)
+    return batch_safe(n, y, shape, order)
 
 
 def _in_layout(
@@ -104,7 +105,7 @@ def _conv3d(x: TfTensor, kernel: TfTensor, slides: Sequence[Window], groups: int
         "padding": "VALID",
         "data_format": data_format(3, last),
     }
-    kernel = _dilated(kernel, [slide.dilation for slide in slides])
+    kernel = dilated(kernel, [slide.dilation for slide in slides])
     return _by_group(
         lambda part, weights: tf.raw_ops.Conv3D(input=part, filter=weights, **form), x, kernel, groups, last
     )
@@ -119,7 +120,7 @@ def _by_group(
     return tf.concat(list(map(compute, tf.split(x, groups, axis), tf.split(kernel, groups, -1))), axis)
 
 
-def _dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
+def dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
     """With zeros between its elements."""
     for axis, dilation in enumerate(dilations):
         if dilation > 1:
@@ -149,7 +150,7 @@ def conv_transpose(n: Call) -> TensorOperand:
         cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], strides * 2, [1, *dilations]
 
     def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:
-        y = _spread(image, _dilated(kernel, dilations), full, strides, n.attr("group"), last)
+        y = _spread(image, dilated(kernel, dilations), full, strides, n.attr("group"), last)
         y = padded(y, around([(larger(-before, 0), larger(-after, 0)) for before, after in cuts], (0, 0), last))
         return cropped(y, around([(larger(before, 0), larger(after, 0)) for before, after in cuts], (0, 0), last))
 

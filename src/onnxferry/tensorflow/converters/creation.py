@@ -25,12 +25,12 @@ def constant(n: Call) -> TensorOperand:
     value = n.attr(name)
     if name != "value":
         value = tensor_of(np.array(value, np.float32 if "float" in name else np.int64 if "int" in name else object))
-    return TfConstant.of(n.context.weights, value)
+    return TfConstant.of(n.profile.weights, value)
 
 
 @converter("ConstantOfShape")
 def constant_of_shape(n: Call) -> TensorOperand:
-    value = TfConstant.of(n.context.weights, n.attr("value", ir.Tensor(np.zeros(1, np.float32))))
+    value = TfConstant.of(n.profile.weights, n.attr("value", ir.Tensor(np.zeros(1, np.float32))))
     y, shape = tf.fill(n[0], tf.reshape(value.get(), [])), known_sizes(n.tensor(0))
     return Computed(y if shape is None else shaped(y, shape), narrow=value.narrow)
 
@@ -42,7 +42,9 @@ def count(n: Call) -> TfTensor:
         start, limit, step = (n.scalar(place) for place in range(3))
         return tf.cast(start + count_to(larger(-((start - limit) // step), 0)) * step, dtype)
     start, limit, step = (tf.reshape(n[place], []) for place in range(3))
-    steps = tf.math.ceil(tf.cast(limit - start, tf.float64) / tf.cast(step, tf.float64))
+    # To divide by a power of two is exact.
+    wide = dtype if (known := n.const(2)) is not None and abs(np.frexp(known.item())[0]) == 0.5 else tf.float64
+    steps = tf.math.ceil(tf.cast(limit - start, wide) / tf.cast(step, wide))
     return start + tf.cast(count_to(larger(tf.cast(steps, tf.int64), 0)), dtype) * step
 
 

@@ -8,6 +8,7 @@ from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import axis_by_axis, opaque
 from onnxferry.tensorflow.converters.windows import (
     around,
+    batch_safe,
     data_format,
     layouts,
     overhang,
@@ -18,7 +19,7 @@ from onnxferry.tensorflow.converters.windows import (
 )
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, shaped, sizes, vector
+from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, sizes, vector
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
 from onnxferry.tensorflow.types import UnconvertibleError
 
@@ -38,7 +39,8 @@ def _pooled(
     n: Call, x: TensorOperand, slides: Sequence[Window], fill: float, reduce: Callable[..., TfTensor]
 ) -> TensorOperand:
     """The largest element or the mean of each window, with `fill` for the padding."""
-    if x.dtype != tf.float32 or not 2 <= len(slides) <= 3 or any(slide.dilation > 1 for slide in slides):
+    has_kernel = len(slides) == 2 or (len(slides) == 3 and not n.profile.built_in_only)
+    if x.dtype != tf.float32 or not has_kernel or any(slide.dilation > 1 for slide in slides):
         y = x.get(x.order)
         for axis, slide in enumerate(slides, 2):
             y = reduce(gathered(y, x.axes.index(axis), slide, fill), x.axes.index(axis) + 1)
@@ -49,7 +51,7 @@ def _pooled(
     pool = tf.nn.max_pool if reduce is tf.reduce_max else tf.nn.avg_pool
     kernel, strides = [slide.kernel for slide in slides], [slide.stride for slide in slides]
     y = pool(y, around(kernel, 1, last), around(strides, 1, last), "VALID", data_format(len(slides), last))
-    return Computed(shaped(y, around([slide.count for slide in slides], None, last)), order)
+    return batch_safe(n, y, [*x.sizes()[:2], *(slide.count for slide in slides)], order)
 
 
 @converter("MaxPool", precise=True)

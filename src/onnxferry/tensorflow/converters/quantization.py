@@ -1,5 +1,9 @@
-"""Quantizing, and the ops on quantized tensors. Integer products are summed in float64, which holds them exactly."""
+"""Quantizing, and the ops on quantized tensors. Integer products are summed in floats that hold them exactly."""
 
+import functools
+import itertools
+
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
@@ -8,9 +12,13 @@ from onnxferry.tensorflow.converters.convolution import convolve
 from onnxferry.tensorflow.converters.linear import multiply
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import along, count_to, divide, positive
-from onnxferry.tensorflow.tensors import Computed, TensorOperand, onnx_type
+from onnxferry.tensorflow.sizes import all_known, along, count_to, divide, positive, product
+from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, WholeFloats, onnx_type
 from onnxferry.tensorflow.types import DType, carrier, narrow
+
+# The largest difference of two 8-bit integers, and the number up to which float32 has every integer.
+_WIDEST, _EXACT = 255, 2**24
+_MOST_PARTS = 256
 
 
 def _spread(n: Call, place: int, dtype: DType) -> TfTensor:
@@ -40,9 +48,18 @@ def quantize(n: Call) -> TensorOperand:
     precision = precision if precision.is_floating else tf.float64
     y = tf.cast(tf.cast(x.get(x.order), precision) / _spread(n, 1, precision), tf.float32)
     zero = _spread(n, 2, tf.float32) if n.has(2) else 0.0
-    return Computed(
-        _saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to), x.order, narrow=narrow(to)
-    )
+    y = _saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to)
+    return Computed(_hinted(n, y, "QUANTIZE", to), x.order, narrow=narrow(to))
+
+
+def _hinted(n: Call, y: TfTensor, built_in: str, stored: ir.DataType) -> TfTensor:
+    """LiteRT has its own ops for 8 bits, with one constant scale and zero point."""
+    x, scale = n.tensor(0), n.const(1) if n.tensor(1).count == 1 and n.tensor(1).dtype == tf.float32 else None
+    zero = np.zeros(1) if not n.has(2) else n.const(2) if n.tensor(2).count == 1 else None
+    if stored not in (ir.DataType.INT8, ir.DataType.UINT8) or scale is None or zero is None or not scale > 0:
+        return y
+    form = {"scale": scale.item(), "zero_point": int(zero.item()), "unsigned": stored == ir.DataType.UINT8}
+    return n.profile.hint(y, built_in, x.get(x.order), **form)
 
 
 @converter("DequantizeLinear")
@@ -51,7 +68,7 @@ def dequantize(n: Call) -> TensorOperand:
     y = tf.cast(x.get(x.order), tf.float32)
     y = (y - _spread(n, 2, tf.float32) if n.has(2) else y) * _spread(n, 1, tf.float32)
     to = carrier(ir.DataType(n.attr("output_dtype"))) if n.attr("output_dtype") else n.tensor(1).dtype
-    return Computed(tf.cast(y, to), x.order)
+    return Computed(tf.cast(_hinted(n, y, "DEQUANTIZE", onnx_type(x)), to), x.order)
 
 
 @converter("DynamicQuantizeLinear")
@@ -61,16 +78,65 @@ def dynamic_quantize(n: Call) -> tuple[TensorOperand, TfTensor, TfTensor]:
     low, high = tf.minimum(tf.reduce_min(held), 0.0), tf.maximum(tf.reduce_max(held), 0.0)
     scale = tf.where(high == low, 1.0, divide(high - low, 255.0))
     zero = _saturated(-low / scale, 0.0, ir.DataType.UINT8)
-    return Computed(_saturated(held / scale, zero, ir.DataType.UINT8), x.order), scale, zero
+    y = tf.math.rint(held / scale) + tf.cast(zero, tf.float32)
+    return WholeFloats(tf.where(y > 0, tf.minimum(y, 255.0), 0.0), tf.uint8, x.order), scale, zero
 
 
-def _centred(n: Call, place: int, zero: int, axis: int) -> TensorOperand:
+def _centred(n: Call, place: int, zero: int, axis: int, dtype: DType, order: Order = None) -> TensorOperand:
     """An operand less its zero point, which is one number, a vector along `axis`, or of the operand's rank."""
     x = n.ranked(place)
-    if n.has(zero) and n.tensor(zero).count != 1:
-        return Computed(tf.cast(x.get(), tf.float64) - _lined_up(n, zero, axis, x.rank, tf.float64))
-    held = tf.cast(x.get(x.order), tf.float64)
-    return Computed(held - tf.cast(tf.reshape(n[zero], []), tf.float64) if n.has(zero) else held, x.order)
+    if not n.has(zero) or ((known := n.const(zero)) is not None and not known.any()):
+        return Computed(x.cast(dtype, order or x.order), order or x.order)
+    order = order or x.order if n.tensor(zero).count == 1 or n.ranked(zero).rank == 1 else None
+    held_axis = order.index(axis % x.rank) if order else axis
+    return Computed(x.cast(dtype, order) - _lined_up(n, zero, held_axis, x.rank, dtype), order)
+
+
+def _exact_parts(n: Call, places: tuple[int, int], is_matrix: bool) -> list[tuple[int, int]] | None:
+    """Ranges of the axis that is summed over, within each of which float32 holds every partial sum.
+
+    `places` are those of the weights and of their zero point. None if there are no such ranges.
+    """
+    w, zero = n.ranked(places[0]), n.const(places[1]) if n.has(places[1]) else np.zeros(1)
+    axis = max(w.rank - 2, 0) if is_matrix else 1
+    length, *others = (w.sizes()[axis], *w.sizes()[2:] * (not is_matrix))
+    if not all_known((length, *others)) or n.tensor(0).narrow or w.narrow or not w.dtype.is_integer:
+        return None
+    if length * product(others) * _WIDEST**2 <= _EXACT or n.profile.weights.dry:
+        return [(0, length)]
+    loads = np.full((length, 1), product(others) * _WIDEST)
+    if w.rank >= 2 and w.count and zero is not None and zero.ndim <= 1 and (weights := w.array()) is not None:
+        lined_up = zero.astype(np.int16).reshape(-1, *[1] * (0 if is_matrix else w.rank - 1))
+        sizes = np.abs(weights.astype(np.int16) - lined_up)
+        loads = np.moveaxis(sizes if is_matrix else sizes.sum(tuple(range(2, w.rank))), axis, 0).reshape(length, -1)
+    for count in range(1, 2 if n.attr("group", 1) > 1 else min(length, _MOST_PARTS) + 1):
+        ends = np.linspace(0, length, count + 1).astype(int).tolist()
+        if all(loads[start:end].sum(0).max() * _WIDEST <= _EXACT for start, end in itertools.pairwise(ends)):
+            return list(itertools.pairwise(ends))
+    return None
+
+
+def _integer_sums(n: Call, first: tuple[int, int], second: tuple[int, int]) -> TensorOperand:
+    """The exact product or convolution of two inputs, each given with its zero point. It is floats, or int32."""
+    is_matrix = "MatMul" in n.node.op_type
+    # A GPU's convolutions are not exact in float32.
+    parts = _exact_parts(n, second, is_matrix) if is_matrix or n.profile.device == "cpu" else None
+    dtype, rank = tf.float64 if parts is None else tf.float32, n.ranked(second[0]).rank
+    x = _centred(n, *first, -2 if is_matrix else 1, dtype)
+    w = _centred(n, *second, -1 if is_matrix else 0, dtype, None if is_matrix else (*range(2, rank), 1, 0))
+
+    def summed(x: TensorOperand, w: TensorOperand) -> TensorOperand:
+        return Computed(multiply(n, x, w)) if is_matrix else convolve(n, x, w, None)
+
+    if parts is None or len(parts) == 1:
+        return summed(x, w)
+    lengths, axes = [end - start for start, end in parts], (x.rank - 1, max(rank - 2, 0)) if is_matrix else (1, 1)
+    xs, ws = (
+        [Computed(part, t.order) for part in tf.split(t.get(t.order), lengths, t.axes.index(axis))]
+        for t, axis in zip((x, w), axes, strict=True)
+    )
+    sums = list(map(summed, xs, ws))
+    return Computed(functools.reduce(tf.add, (tf.cast(y.get(y.order), tf.int32) for y in sums)), sums[0].order)
 
 
 def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float32) -> TfTensor:
@@ -80,35 +146,33 @@ def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float
     return along(given, axis % rank, rank) if n.ranked(place).rank == 1 else given
 
 
-def _to_int32(sums: TfTensor) -> TfTensor:
-    return tf.cast(tf.cast(sums, tf.int64), tf.int32)
-
-
 def _requantized(n: Call, sums: TfTensor, scale: TfTensor) -> TensorOperand:
     to, y = onnx_type(n.tensor(7)), tf.cast(sums, tf.float32) * (scale / _lined_up(n, 6, -1, 1))
     zero = _lined_up(n, 7, -1, 1)
     return Computed(_saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to))
 
 
-@converter("MatMulInteger")
-def matmul_integer(n: Call) -> TfTensor:
-    return _to_int32(multiply(n, _centred(n, 0, 2, -2), _centred(n, 1, 3, -1)))
+def _to_int32(sums: TfTensor) -> TfTensor:
+    return tf.cast(tf.cast(sums, tf.int64) if sums.dtype == tf.float64 else sums, tf.int32)
+
+
+@converter("MatMulInteger ConvInteger", note="Up to 3 spatial axes.")
+def integer_product(n: Call) -> TensorOperand:
+    y = _integer_sums(n, (0, 2), (1, 3))
+    held = y.get(y.order)
+    return WholeFloats(held, tf.int32, y.order) if held.dtype == tf.float32 else Computed(_to_int32(held), y.order)
 
 
 @converter("QLinearMatMul")
 def qlinear_matmul(n: Call) -> TensorOperand:
-    sums = multiply(n, _centred(n, 0, 2, -2), _centred(n, 3, 5, -1))
+    sums = _integer_sums(n, (0, 2), (3, 5)).get()
     return _requantized(n, sums, _lined_up(n, 1, -2, 2) * _lined_up(n, 4, -1, 1))
-
-
-@converter("ConvInteger", note="Up to 3 spatial axes.")
-def conv_integer(n: Call) -> TensorOperand:
-    y = convolve(n, _centred(n, 0, 2, 1), _centred(n, 1, 3, 0), None)
-    return Computed(_to_int32(y.get(y.order)), y.order)
 
 
 @converter("QLinearConv", note="Up to 3 spatial axes.")
 def qlinear_conv(n: Call) -> TensorOperand:
-    y = convolve(n, _centred(n, 0, 2, 1), _centred(n, 3, 5, 0), tf.cast(n[8], tf.float64) if n.has(8) else None)
-    scale = _lined_up(n, 1, 0, 1) * _lined_up(n, 4, y.axes.index(1), y.rank)
-    return Computed(_requantized(n, y.get(y.order), scale).get(), y.order)
+    y = _integer_sums(n, (0, 2), (3, 5))
+    sums, channel = y.get(y.order), y.axes.index(1)
+    sums = _to_int32(sums) + along(n[8], channel, y.rank) if n.has(8) else sums
+    scale = _lined_up(n, 1, 0, 1) * _lined_up(n, 4, channel, y.rank)
+    return Computed(_requantized(n, sums, scale).get(), y.order)

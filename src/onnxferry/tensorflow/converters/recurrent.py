@@ -70,10 +70,10 @@ def _layer(
     for place, reverse in enumerate(backwards):
         part = _Direction(n, place, activations[place * len(defaults) : (place + 1) * len(defaults)])
         gates = tf.matmul(reshape(x, [steps * batch, features]), weights[place], transpose_b=True) + part.input_bias
-        zeros = tf.zeros(vector([batch, hidden]), x.dtype)
+        zeros = shaped(tf.zeros(vector([batch, hidden]), x.dtype), [batch, hidden])
         start = [n.ranked(source, 3).get(order)[place] if n.has(source) else zeros for source in state_inputs]
         rows, *states = _over_time(
-            cell(part), reshape(gates, [steps, batch, sizes(weights)[1]]), start, lengths, reverse
+            n, cell(part), reshape(gates, [steps, batch, sizes(weights)[1]]), start, lengths, reverse
         )
         results.append([reshape(rows, [steps, batch, hidden]), *(shaped(state, [batch, hidden]) for state in states)])
     rows, *states = zip(*results, strict=True)
@@ -83,9 +83,11 @@ def _layer(
     )
 
 
-def _over_time(cell: _Cell, gates: TfTensor, start: list[TfTensor], lengths: TfTensor, reverse: bool) -> list[TfTensor]:
+def _over_time(
+    n: Call, cell: _Cell, gates: TfTensor, start: list[TfTensor], lengths: TfTensor, reverse: bool
+) -> list[TfTensor]:
     """The output of each step, and the last states. Past a sample's length, its output is zero."""
-    steps, zero = tf.shape(gates)[0], tf.zeros([], gates.dtype)
+    steps, zero, has_lists = tf.shape(gates)[0], tf.zeros([], gates.dtype), not n.profile.built_in_only
 
     def step(count: TfTensor, rows: Any, *states: TfTensor) -> list[Any]:
         time = steps - 1 - count if reverse else count
@@ -94,12 +96,21 @@ def _over_time(cell: _Cell, gates: TfTensor, start: list[TfTensor], lengths: TfT
         if lengths is not None:
             live = tf.cast(time, tf.int64) < lengths
             row, new = tf.where(live, row, zero), [tf.where(live, *pair) for pair in zip(new, states, strict=True)]
-        return [count + 1, tf.raw_ops.TensorListSetItem(input_handle=rows, index=time, item=row), *new]
+        if has_lists:
+            rows = tf.raw_ops.TensorListSetItem(input_handle=rows, index=time, item=row)
+        else:
+            rows = tf.raw_ops.InplaceUpdate(x=rows, i=time[None], v=row[None])
+        return [count + 1, rows, *(shaped(state, each.shape) for state, each in zip(new, start, strict=True))]
 
-    rows = tf.raw_ops.TensorListReserve(element_shape=-1, num_elements=steps, element_dtype=gates.dtype)
-    shapes = [tf.TensorShape([])] * 2 + [tf.TensorShape([None, None])] * len(start)
-    _, rows, *states = tf.while_loop(lambda count, *_: count < steps, step, [0, rows, *start], shapes)
-    stacked = tf.raw_ops.TensorListStack(input_handle=rows, element_shape=tf.shape(start[0]), element_dtype=gates.dtype)
+    if has_lists:
+        rows = tf.raw_ops.TensorListReserve(element_shape=-1, num_elements=steps, element_dtype=gates.dtype)
+    else:
+        shape = [sizes(gates)[0], *sizes(start[0])]
+        rows = shaped(tf.zeros(vector(shape), gates.dtype), shape)
+    _, stacked, *states = tf.while_loop(lambda count, *_: count < steps, step, [0, rows, *start])
+    if has_lists:
+        form = {"element_shape": tf.shape(start[0]), "element_dtype": gates.dtype}
+        stacked = tf.raw_ops.TensorListStack(input_handle=stacked, **form)
     # ONNX Runtime gives a sample of no length zeros, not its initial state.
     return [stacked, *(state if lengths is None else tf.where(lengths > 0, state, zero) for state in states)]
 

@@ -1,6 +1,7 @@
 """Resize, one axis after the other. Coordinates are float32, as in ONNX Runtime, so that ties fall the same way."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import TfSize, all_known, along, as_type, count_to, divide, positive, shaped
+from onnxferry.tensorflow.sizes import TfSize, all_known, along, as_type, count_to, divide, positive, shaped, vector
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
 from onnxferry.tensorflow.types import UnconvertibleError
 
 _MAPPINGS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
+_NHWC = (0, 2, 3, 1)
 
 
 def cubic_weight(distance: TfTensor, a: float) -> TfTensor:
@@ -68,8 +70,11 @@ def resize(n: Call) -> TensorOperand:
     old = [x.sizes()[axis] for axis in axes]
     crops = n.choice("coordinate_transformation_mode", *_MAPPINGS.split()) == "tf_crop_and_resize"
     region = _floats(n, 1, 2 * len(axes)) if crops else [np.float32(0)] * len(axes) + [np.float32(1)] * len(axes)
+    targets = _targets(n, old, axes)
+    built_in = _built_in(n, x, dict(zip(axes, zip(old, *targets, strict=True), strict=True)))
+    x = x if built_in is None else Computed(x.get(_NHWC), _NHWC)
     y, outside = x.get(x.order), []
-    for place, (axis, size, new, scale) in enumerate(zip(axes, old, *_targets(n, old, axes), strict=True)):
+    for place, (axis, size, new, scale) in enumerate(zip(axes, old, *targets, strict=True)):
         held, start, end = x.axes.index(axis), region[place], region[len(axes) + place]
         if all_known((scale, start, end)) and (scale, start, end) == (1, 0, 1):
             continue
@@ -86,7 +91,35 @@ def resize(n: Call) -> TensorOperand:
     if outside:
         fill = tf.cast(n.attr("extrapolation_value"), y.dtype)
         y = tf.where(functools.reduce(tf.logical_or, outside), fill, y)
+    if built_in is not None:
+        y = n.profile.hint(y, built_in[0], x.get(_NHWC), vector(built_in[1], tf.int32), **built_in[2])
     return Computed(y, x.order)
+
+
+def _built_in(
+    n: Call, x: TensorOperand, changes: dict[int, tuple[TfSize, TfSize, Any]]
+) -> tuple[str, list[TfSize], dict[str, bool]] | None:
+    """LiteRT's own op, the new height and width, and options. `changes` has each old size, new size and scale."""
+    if not n.profile.built_in_only or (x.rank, x.dtype) != (4, tf.float32) or not changes.keys() >= {2, 3}:
+        return None
+    if any(tf.is_tensor(scale) or scale != 1 for axis, (_, _, scale) in changes.items() if axis < 2):
+        return None
+    (old, new, scales), mapping = zip(changes[2], changes[3], strict=True), n.attr("coordinate_transformation_mode")
+    is_whole = all_known(scales) and all(scale >= 2 and scale % 1 == 0 for scale in scales)
+    if n.attr("mode") == "nearest":
+        # Each of these repeats every pixel.
+        rounding = "floor" if mapping == "asymmetric" else "round_prefer_floor" if "half_pixel" in mapping else None
+        repeats = is_whole and n.attr("nearest_mode") == rounding and all(math.log2(s) % 1 == 0 for s in scales)
+        return ("RESIZE_NEAREST_NEIGHBOR", list(new), {"alignCorners": False}) if repeats else None
+    # LiteRT's scale is the ratio of the sizes.
+    by_sizes = n.has(3) and n.tensor(3).count != 0 and n.attr("keep_aspect_ratio_policy") == "stretch"
+    is_ratio = is_whole or by_sizes or (all_known((*old, *scales)) and all(np.multiply(old, scales) == new))
+    is_long = is_whole or (all_known(new) and min(new) > 1)
+    fits = mapping in ("half_pixel", "align_corners", "asymmetric") or (mapping == "pytorch_half_pixel" and is_long)
+    if n.attr("mode") != "linear" or n.attr("antialias") or not (is_ratio and fits):
+        return None
+    options = {"alignCorners": mapping == "align_corners", "halfPixelCenters": "half_pixel" in mapping}
+    return "RESIZE_BILINEAR", list(new), options
 
 
 def _sources(n: Call, size: TfSize, new: TfSize, scale: TfTensor, start: Any, end: Any) -> TfTensor:

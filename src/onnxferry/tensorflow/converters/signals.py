@@ -1,5 +1,6 @@
 """Fourier transforms and mel filters."""
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.call import Call
@@ -8,18 +9,23 @@ from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
     TfSize,
+    all_known,
     as_type,
     count_to,
     divide,
     larger,
     positive,
+    product,
+    reshape,
     shaped,
     size_of,
     sizes,
     vector,
 )
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import DType, carrier
+from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier
+
+_LONGEST_MATRIX = 4096
 
 
 def _complex(x: TfTensor, dtype: DType = tf.float64) -> TfTensor:
@@ -39,9 +45,26 @@ def _fitted(z: TfTensor, length: TfSize) -> TfTensor:
     return shaped(z, [*z.shape[:-1], length])
 
 
+def _by_matrix(x: TfTensor, length: TfSize, *, inverse: bool, onesided: bool) -> TfTensor:
+    """For LiteRT, which has no complex arithmetic. The last two axes are the samples and their parts."""
+    *outer, given, parts = sizes(x)
+    if not all_known((length, given, parts)) or length > _LONGEST_MATRIX or (inverse and onesided):
+        raise UnconvertibleError(
+            f"LiteRT needs a fixed length of up to {_LONGEST_MATRIX:,}, and has no inverse real FFT."
+        )
+    count = length // 2 + 1 if onesided else length
+    rows = (np.fft.ifft if inverse else np.fft.fft)(np.eye(given, length))[:, None, :count] * [[1], [1j]][:parts]
+    matrix = np.stack([rows.real, rows.imag], -1).reshape(given * parts, count * 2)
+    y = tf.matmul(reshape(x, [product(outer), given * parts]), tf.constant(matrix, x.dtype))
+    return reshape(y, [*outer, count, 2])
+
+
 def _transform(n: Call, x: TensorOperand, axis: int) -> TensorOperand:
     order = [*(other for other in range(x.rank - 1) if other != axis), axis, x.rank - 1]
     inverse, onesided = n.attr("inverse"), n.attr("onesided")
+    if n.profile.built_in_only:
+        length = n.scalar(1, x.sizes()[axis])
+        return Computed(_by_matrix(x.get(order), length, inverse=inverse, onesided=onesided), order)
     # These are the precisions of the results that ONNX's tests expect, down to the rounding around zero.
     z = _complex(x.get(order), x.dtype if inverse else tf.float64)
     if inverse and onesided:
@@ -65,11 +88,15 @@ def dft(n: Call) -> TensorOperand:
 @converter("STFT", precise=True)
 def stft(n: Call) -> TfTensor:
     x = n.ranked(0).get()
-    z, step = _complex(x if x.shape.rank == 3 else x[..., None]), n.scalar(1)
-    total = sizes(z)[1]
+    x, step, total = x if x.shape.rank == 3 else x[..., None], n.scalar(1), sizes(x)[1]
     length = n.scalar(3) if n.has(3) else size_of(n[2], 0) if n.has(2) else total
-    frames = tf.gather(z, count_to((total - length) // step + 1)[:, None] * step + count_to(length), axis=1)
-    z = tf.signal.fft(frames * tf.cast(tf.cast(n[2], tf.float64), z.dtype) if n.has(2) else frames)
+    places = count_to((total - length) // step + 1)[:, None] * step + count_to(length)
+    if n.profile.built_in_only:
+        frames = tf.gather(x, places, axis=1)
+        frames = frames * n[2][:, None] if n.has(2) else frames
+        return _by_matrix(frames, length, inverse=False, onesided=n.attr("onesided"))
+    frames = tf.gather(_complex(x), places, axis=1)
+    z = tf.signal.fft(frames * tf.cast(tf.cast(n[2], tf.float64), frames.dtype) if n.has(2) else frames)
     return _parts(_fitted(z, length // 2 + 1) if n.attr("onesided") else z, x.dtype)
 
 

@@ -43,7 +43,7 @@ def string_split(n: Call) -> tuple[TfTensor, TfTensor]:
 
 def _listed(n: Call, prefix: str) -> TfConstant:
     if n.attr(f"{prefix}_tensor") is not None:
-        return TfConstant.of(n.context.weights, n.attr(f"{prefix}_tensor"))
+        return TfConstant.of(n.profile.weights, n.attr(f"{prefix}_tensor"))
     for suffix, dtype in _LISTS.items():
         if n.attr(f"{prefix}_{suffix}") is not None:
             return n.constant(n.attr(f"{prefix}_{suffix}"), dtype)
@@ -68,7 +68,7 @@ def _looked_up(n: Call, x: TfTensor, keys: TfConstant, values: TfConstant) -> Tf
         else "default_float"
     )
     if n.attr("default_tensor") is not None:
-        default = TfConstant.of(n.context.weights, n.attr("default_tensor")).array()
+        default = TfConstant.of(n.profile.weights, n.attr("default_tensor")).array()
     table = tf.concat([values.get(), tf.reshape(n.constant(default, values.dtype).get(), [1])], 0)
     places = tf.minimum(tf.unique(joined, tf.int64).idx[keys.count :], keys.count)
     return tf.gather(table, tf.reshape(places, tf.shape(x)))

@@ -136,11 +136,11 @@ def roi_align(n: Call) -> TensorOperand:
         # The largest of the weighted corners, not of the samples, is what ONNX's runtimes take.
         samples = functools.reduce(tf.add if average else tf.maximum, terms)
         y = (tf.reduce_mean if average else tf.reduce_max)(samples, [1, 3])
-        return [tf.where(tf.size(samples) > 0, y, tf.zeros_like(y))]
+        return [tf.reshape(tf.where(tf.size(samples) > 0, y, tf.zeros_like(y)), [-1])]
 
     count = sizes(boxes)[0]
     (rows,) = containers.build_lists(count, [dtype], pooled)
-    return Computed(reshape(containers.stack_list(rows, dtype, None), [count, *bins, channels]), order)
+    return Computed(reshape(containers.concat_list(rows, dtype, ()), [count, *bins, channels]), order)
 
 
 @converter("NonMaxSuppression")

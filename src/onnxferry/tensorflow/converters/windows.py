@@ -16,6 +16,7 @@ from onnxferry.tensorflow.sizes import (
     sizes,
     vector,
 )
+from onnxferry.tensorflow.tensors import Computed, Order, Reshaped, TensorOperand
 from onnxferry.tensorflow.types import UnconvertibleError
 
 
@@ -80,6 +81,14 @@ def cropped(x: TfTensor, cuts: Sequence[tuple[TfSize, TfSize]]) -> TfTensor:
         return x
     left = [size - before - after for size, (before, after) in zip(sizes(x), cuts, strict=True)]
     return shaped(tf.slice(x, vector(before for before, _ in cuts), vector(left)), left)
+
+
+def batch_safe(n: Call, y: TfTensor, shape: Sequence[TfSize], order: Order) -> TensorOperand:
+    """A result that has this shape, in ONNX's order. Of an empty batch, oneDNN returns one of the input's shape."""
+    held = [shape[axis] for axis in order or range(len(shape))]
+    if n.profile.built_in_only or (all_known(shape[:1]) and shape[0]):
+        return Computed(shaped(y, held), order)
+    return Reshaped(y, held, order)
 
 
 def around(spatial: Sequence[TfSize], other: TfSize, last: bool) -> list[TfSize]:

@@ -17,11 +17,9 @@ from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import COMPLEX_CONVERTERS, CONVERTERS, TfOpConverter
 from onnxferry.tensorflow.from_tf.values import Complex, Resource, Unconverted, UnconvertedError, Value, causes_of
-from onnxferry.tensorflow.library import tf
+from onnxferry.tensorflow.library import execute, tf
 
 _functions = importlib.import_module("tensorflow.python.ops.control_flow_util_v2")
-_eager = importlib.import_module("tensorflow.python.eager.execute")
-_contexts = importlib.import_module("tensorflow.python.eager.context")
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _PASSING = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics", "CheckNumericsV2")
@@ -129,7 +127,7 @@ class FunctionWalker:
         if op.type in ("VarHandleOp", "HashTableV2") and (name := op.get_attr("shared_name").decode()):
             # TensorFlow 1 finds its variables and tables by name.
             if name not in self._resources:
-                self._resources[name] = Resource(_execute(op, [])[0], name)
+                self._resources[name] = Resource(execute(op, [])[0], name)
             return [self._resources[name]]
         arrays = [array for value in inputs if (array := self.b.known(value)) is not None]
         opaque = any(y.dtype in (tf.variant, tf.resource) or y.dtype.is_quantized for y in [*op.inputs, *op.outputs])
@@ -141,7 +139,7 @@ class FunctionWalker:
         if op.type in CONVERTERS and any((y.shape.num_elements() or 0) > limit for y in op.outputs):
             return None
         try:
-            results = _execute(
+            results = execute(
                 op, [tf.constant(array, x.dtype.base_dtype) for array, x in zip(arrays, op.inputs, strict=True)]
             )
         except tf.errors.OpError:
@@ -256,14 +254,3 @@ def _grouped(op: Any, values: Sequence[Any]) -> list[Any]:
         else:
             groups.append(next(rest))
     return groups
-
-
-def _execute(op: Any, tensors: Sequence[Any]) -> list[Any]:
-    """Runs the op's own kernel. tf.raw_ops would not do, since it renames some inputs and attributes."""
-    attributes = []
-    for each in op.op_def.attr:
-        value = op.get_attr(each.name)
-        attributes += [each.name, tf.TensorShape(value) if each.type == "shape" else value]
-    return list(
-        _eager.execute(op.type.encode(), len(op.outputs), list(tensors), tuple(attributes), _contexts.context())
-    )
