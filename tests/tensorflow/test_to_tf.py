@@ -26,7 +26,7 @@ SMALL = "g (float[n, 2] x) => (float[n, 2] y) <float[2] w = {2, 3}> { y = Mul(x,
 FAULTY = """g (float[2, 2] x, string[2] s, bool c) => (a, b, d, e) {
     [strange] a = example.Strange(x)
     [after] e = Relu(a)
-    [words] d = StringNormalizer(s)
+    [words] d = ai.onnx.ml.SVMRegressor(x)
     [choice] b = If(c) <
         then_branch = t () => (p) { [first] p = Cast<to=8>(x) },
         else_branch = f () => (q) { [again] r = example.Strange(x) [second] q = Cast<to=8>(x) }>
@@ -132,18 +132,20 @@ def test_weights_are_variables_and_the_model_is_left_unchanged(tmp_path):
 
 
 def test_all_that_is_unsupported_is_listed_at_once(ferry, write, tmp_path):
-    model = write(FAULTY, domains=', "example" : 1')
+    model = write(FAULTY, domains=', "example" : 1, "ai.onnx.ml" : 1')
     outcome = ferry("to-tf", model, "-o", tmp_path / "out")
     assert (outcome.status, outcome.out, list(tmp_path.iterdir())) == (1, "", [model])
     assert [line.partition(": ")[0] for line in outcome.err.splitlines()[1:]] == [
         "  example::Strange (2 nodes, at strange, choice/else_branch/again)",
-        "  StringNormalizer (1 node, at words)",
+        "  ai.onnx.ml::SVMRegressor (1 node, at words)",
         "  Cast (2 nodes, at choice/then_branch/first, choice/else_branch/second)",
     ]
 
 
 def test_check_lists_what_the_conversion_refuses(ferry, write):
-    outcome = ferry("check", write(FAULTY, domains=', "example" : 1'), "--target", "tensorflow", "--json")
+    outcome = ferry(
+        "check", write(FAULTY, domains=', "example" : 1, "ai.onnx.ml" : 1'), "--target", "tensorflow", "--json"
+    )
     errors = [found for found in json.loads(outcome.out)["findings"] if found["severity"] == "error"]
     assert outcome.status == 1
     assert {found["node"] for found in errors} == {"strange", "again", "words", "first", "second"}
@@ -158,14 +160,14 @@ def test_adapt_repairs_what_the_conversion_refuses(ferry, tmp_path):
 
 
 def test_adapt_says_what_it_cannot_repair(ferry, write, tmp_path):
-    model = write("g (string[2] s) => (string[?] y) { [words] y = StringNormalizer(s) }")
+    model = write("g (uint8[9] s) => (uint8[?, ?, 3] y) { [words] y = ImageDecoder(s) }")
     outcome = ferry("adapt", model, "--target", "tensorflow", "-o", tmp_path / "out.onnx")
     assert (outcome.status, list(tmp_path.iterdir())) == (1, [model])
     assert "at words): there is no converter for the op." in outcome.err
 
 
 def test_unsupported_names_the_nodes_of_the_given_model():
-    model = ir.from_proto(parse(FAULTY, domains=', "example" : 1'))
+    model = ir.from_proto(parse(FAULTY, domains=', "example" : 1, "ai.onnx.ml" : 1'))
     before = ir.to_proto(model)
     found = {Paths(model).of(fault.place): fault.message for fault in unsupported(model, REGISTRY)}
     assert len(found) == 5
@@ -283,7 +285,7 @@ def test_the_backend_takes_lists_mappings_and_nodes():
         assert prepared.run(inputs)[0].tolist() == prepared.run(inputs)["y"].tolist() == [[2, 6]]
     assert backend.run_node(onnx.helper.make_node("Sub", ["a", "b"], ["c"]), [x, 3 * x])[0].tolist() == [[-2, -4]]
     assert backend.is_compatible(parse(SMALL))
-    assert not backend.is_compatible(parse(FAULTY, domains=', "example" : 1'))
+    assert not backend.is_compatible(parse(FAULTY, domains=', "example" : 1, "ai.onnx.ml" : 1'))
     assert (backend.supports_device("CPU"), backend.supports_device("TPU")) == (True, False)
     with pytest.raises(OnnxferryError, match="'x' is of type float64"):
         prepared.run([x.astype("d")])

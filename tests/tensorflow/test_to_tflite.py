@@ -61,7 +61,7 @@ def checked(tmp_path):
 def test_a_cnn_of_any_size_is_fused(checked):
     written = checked(cnn(), {"x": normal(1, 3, 12, 12)}, {"x": normal(2, 3, 9, 17)}, atol=1e-4)
     assert {"CONV_2D", "DEPTHWISE_CONV_2D", "HARD_SWISH", "RESIZE_BILINEAR"} <= written.operators.keys()
-    assert not {"RELU", "MAXIMUM"} & written.operators.keys()
+    assert not {"RELU", "PADV2"} & written.operators.keys()
 
 
 def test_the_command_fixes_shapes_moves_channels_and_proves(tmp_path, capsys):

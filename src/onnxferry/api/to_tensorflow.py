@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.errors import listed
 from onnxferry.graph.diagnostics import format_diagnostics
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
@@ -34,6 +36,8 @@ class SavedModel:
     inputs: list[tuple[str, str, str]]
     outputs: list[tuple[str, str, str]]
     proof: Proof
+    #: The ONNX names of the inputs with defaults, which only the signature `all_inputs` takes.
+    optional_inputs: Sequence[str] = ()
 
 
 def to_tensorflow(
@@ -84,14 +88,16 @@ def to_tensorflow(
     path, ops = Path(folder), op_sources(ops)
     moved = [channels_last] if isinstance(channels_last, str) else list(channels_last)
     sources = settings.check_outputs(folder, [model, *ops])
-    check_output_folder(path, lambda _: True, sources)
+    # TensorFlow Serving wants a folder for the model, and in it a numbered one for each version.
+    missing = [parent for parent in path.parents if not os.path.lexists(parent)] if path.name.isdecimal() else []
+    check_output_folder(place := missing[-1] if missing else path, lambda _: True, sources)
     original, registry = load_model(model), load_registry(ops)
 
     from onnxferry.tensorflow.conversion import convert
     from onnxferry.tensorflow.saving import is_earlier_output, is_pattern, sees_gpu, write_saved_model
     from onnxferry.tensorflow.sessions import saved_side
 
-    check_output_folder(path, is_earlier_output, sources_of(original))
+    check_output_folder(place, is_earlier_output, sources_of(original))
     if compare:
         isolation.start_early()
     lacks_gpu = compare and device == "gpu" and not sees_gpu()
@@ -102,20 +108,26 @@ def to_tensorflow(
         return saved_side(converted, scratch)
 
     with progress.task(f"Converting {label(original)}", 3) as advance:
-        conversion = convert(original, registry, device, casts=casts, channels_last=moved)
+        conversion = convert(original, registry, device, casts=casts, channels_last=moved, optional=True)
         advance(1)
-        with replacing_folder(path, is_earlier_output) as draft:
+        with replacing_folder(place, is_earlier_output) as outer:
+            draft = outer / path.relative_to(place)
             write_saved_model(conversion, draft)
             # The comparison loads the weights again.
-            conversion.function, conversion.variables = None, []
+            has_defaults = conversion.with_defaults is not None
+            conversion.function, conversion.with_defaults, conversion.variables = None, None, []
             gc.collect()
             advance(1)
             after = saved_side(conversion, draft, original if lacks_gpu else None)
             proof = prove(Side.onnx(original), after, settings, ops=ops, convert=convert_again)
     for line in format_diagnostics(conversion.casts, most_paths=8):
         logger.warning(line)
+    if unfit := [f"{p.name} ({p.dtype.name})" for p in (*conversion.inputs, *conversion.outputs) if not p.fits_json]:
+        logger.warning(f"TensorFlow Serving's REST interface cannot carry {listed(unfit)}. Use gRPC.")
+    if conversion.defaults and not has_defaults:
+        logger.warning(f"the model converts only with {listed(conversion.defaults)} fixed at the default.")
     if is_pattern(path):
         logger.warning(f"TensorFlow cannot load a model whose path holds [ or \\. Rename or move {path} first.")
     takes = [row for port in conversion.inputs for row in port.describe()]
     gives = [row for port in conversion.outputs for row in port.describe()]
-    return SavedModel(path, takes, gives, proof)
+    return SavedModel(path, takes, gives, proof, list(conversion.defaults) if has_defaults else [])

@@ -7,6 +7,7 @@ import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.errors import listed
 
 NAME = "to-tf"
 SUMMARY = "convert an ONNX model to a TensorFlow SavedModel"
@@ -40,6 +41,10 @@ def execute(options: argparse.Namespace) -> int:
     saved = onnxferry.to_tensorflow(**keywords(options))
     print_result(f"Wrote {saved.folder}, with the signature serving_default")
     print_signature(saved.inputs, saved.outputs)
+    if saved.optional_inputs:
+        print_result(
+            f"It uses the default of {listed(saved.optional_inputs)}. To send another, use the signature all_inputs."
+        )
     print_proof(saved.proof, options)
     return 0
 

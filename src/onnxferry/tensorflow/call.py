@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph.origins import origin_path
 from onnxferry.tensorflow.containers import Item, SequenceValue
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -18,6 +19,7 @@ from onnxferry.tensorflow.tensors import (
     Order,
     TensorOperand,
     TfConstant,
+    WeightSource,
     aligned,
     channels_last,
 )
@@ -125,6 +127,12 @@ class Call:
 
     def constant(self, data: Any, dtype: DType = tf.int64) -> TfConstant:
         return TfConstant.holding(self.profile.weights, data, dtype)
+
+    def weight(self, name: str, data: Any, dtype: DType) -> TfTensor:
+        """A trainable constant that the node holds, or that follows from its weights."""
+        made, name = self.constant(data, dtype), f"{origin_path(self.node)}/{name}"
+        made.source = WeightSource((name, made.array().tobytes()), name, True, tuple(range(made.rank)))
+        return made.get()
 
     def pointwise(self, compute: Callable[..., TfTensor]) -> TensorOperand:
         """Applies a function to the inputs in the layout at hand."""

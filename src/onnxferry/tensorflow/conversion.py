@@ -6,20 +6,23 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import SMALL
 from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.data import Data
+from onnxferry.graph.data import Array, Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs
+from onnxferry.graph.tensors import array_of
 from onnxferry.ops.registry import Registry
+from onnxferry.opsets.moving import FREE_INITIALIZERS
 from onnxferry.tensorflow.call import AbandonedError
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working
 from onnxferry.tensorflow.preparation import prepare_for_tensorflow
 from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.signature import Port, output_kind, ports
-from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.tensors import Computed, Labelled, TensorOperand
 from onnxferry.tensorflow.tracing import Tracer
 from onnxferry.tensorflow.types import UnconvertibleError
 
@@ -36,6 +39,9 @@ class TfConversion:
     casts: list[Diagnostic] = field(default_factory=list)
     #: The outputs that depend on random numbers.
     random_outputs: set[str] = field(default_factory=set)
+    #: The same model with the inputs that have small defaults, and those defaults by name.
+    with_defaults: "TfConversion | None" = None
+    defaults: dict[str, Array] = field(default_factory=dict)
     #: Turns faults of the nodes that were traced into faults of the model's own nodes.
     in_original: Callable[[Iterable[Diagnostic]], list[Diagnostic]] = list
 
@@ -59,20 +65,31 @@ def convert(
     casts: bool = True,
     overridden: Collection[str] = (),
     channels_last: Collection[str] = (),
+    optional: bool = False,
 ) -> TfConversion:
     """Converts a model, which it leaves unchanged, or refuses with all that stands in the way.
 
-    An input with an initializer is a weight, unless it is among `overridden`.
+    An input with an initializer is a weight, unless it is among `overridden`. With `optional`, a second function
+    takes the small ones too, if the model converts without knowing them.
     """
     if device not in ("cpu", "gpu"):
         raise UsageError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
-    conversion = trace(model, registry, TfProfile(device=device), overridden, channels_last)
+    profile = TfProfile(device=device)
+    conversion = trace(model, registry, profile, overridden, channels_last)
     forbidden = (
         [] if casts else [replace(cast, message=f"{cast.message} Casts are forbidden.") for cast in conversion.casts]
     )
     if faults := conversion.refusals + forbidden:
         heading = f"{label(model)}: cannot be converted to TensorFlow:"
         raise UnsupportedError(format_refusal(heading, faults, most_paths=50))
+    if optional and model.ir_version >= FREE_INITIALIZERS:
+        given = {str(value.name): value.const_value for value in model.graph.inputs if value.is_initializer()}
+        conversion.defaults = {name: array_of(x) for name, x in given.items() if x is not None and x.size <= SMALL}
+    if (
+        conversion.defaults
+        and not (second := trace(model, registry, profile, conversion.defaults, channels_last)).refusals
+    ):
+        conversion.with_defaults, conversion.variables = second, second.variables
     return conversion
 
 
@@ -141,6 +158,10 @@ def _send(
     conversion.outputs = ports(
         [(str(v.name), output_kind(item, v)) for v, item in outputs.items()], channels_last, inputs=False
     )
+    conversion.outputs = [
+        replace(port, labels=item.labels) if isinstance(item, Labelled) else port
+        for port, item in zip(conversion.outputs, outputs.values(), strict=True)
+    ]
     pairs = zip(conversion.outputs, outputs.values(), strict=True)
     return {key: tensor for port, item in pairs for key, tensor in port.send(item).items()}
 

@@ -1,5 +1,7 @@
 """What the conversion to TensorFlow asks of the front end, and what it adds to it."""
 
+import functools
+
 import onnx
 import onnx_ir as ir
 
@@ -31,7 +33,22 @@ def _has_converter(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in converters()
 
 
+@functools.cache
+def _tokenizer_schema() -> onnx.defs.OpSchema:
+    """Of the one op outside the standard that scikit-learn's exporter writes. It has no body of standard ops."""
+    schema, kinds = onnx.defs.OpSchema, onnx.defs.OpSchema.AttrType
+    required = {"mark": kinds.INT, "mincharnum": kinds.INT, "pad_value": kinds.STRING}
+    optional = {"tokenexp": kinds.STRING, "separators": kinds.STRINGS}
+    attributes = [
+        schema.Attribute(name, kind, required=name in required) for name, kind in (required | optional).items()
+    ]
+    texts = [schema.FormalParameter("text", "tensor(string)")]
+    return schema("Tokenizer", "com.microsoft", 1, inputs=texts, outputs=texts, attributes=attributes)
+
+
 def schema_of(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
+    if (node.domain, node.op_type) == ("com.microsoft", "Tokenizer"):
+        return _tokenizer_schema()
     return standard_schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnxferry.tensorflow.containers import Item, shielded
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.tensors import VariableFactory
+from onnxferry.tensorflow.tensors import VariableFactory, WeightSource
 from onnxferry.tensorflow.types import DType
 
 
@@ -44,7 +44,17 @@ class ConstantFactory(VariableFactory):
         super().__init__()
         self.loaders: dict[Any, tuple[Hashable, Callable[[], NDArray[Any]]]] = {}
 
-    def read(self, key: Hashable, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[Any]) -> TfTensor:
+    def source_of(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+        return None
+
+    def read(
+        self,
+        key: Hashable,
+        load: Callable[[], NDArray[Any]],
+        dtype: DType,
+        shape: Sequence[Any],
+        source: WeightSource | None,
+    ) -> TfTensor:
         placeholder = tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
         self.loaders[placeholder.op] = key, load
         return placeholder

@@ -18,7 +18,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 #: Models are raised to this opset at least. The converters take each later version as it is.
 OLDEST_OPSET = 24
 #: By domain, the last opset that the converters were written for. An op that changed later is refused.
-NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
+NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from onnxferry.errors import RunError
+from onnxferry.graph.data import Array
 from onnxferry.tensorflow.conversion import TfConversion
 from onnxferry.tensorflow.library import cause_of, tf, working
-from onnxferry.tensorflow.signature import argument_name
+from onnxferry.tensorflow.signature import Port, argument_name
 
 SIGNATURE = "serving_default"
+#: It also takes the inputs that have defaults.
+FULL_SIGNATURE = "all_inputs"
 # Gives clients the keys of each ONNX input and output, and marks the folder as one that may be replaced.
 _KEYS = Path("assets.extra", "onnxferry.json")
 _WRITTEN = re.compile(r"(saved_model|fingerprint)\.pb|variables/variables\.(index|data-\d+-of-\d+)")
@@ -25,18 +28,37 @@ def is_earlier_output(folder: Path) -> bool:
 
 def write_saved_model(conversion: TfConversion, folder: Path) -> None:
     """Raises OSError if the files cannot be written."""
-    root = tf.Module()
-    root.weights = conversion.variables
+    root, full = tf.__internal__.tracking.AutoTrackable(), conversion.with_defaults
+    root.weights = root.variables = conversion.variables
+    root.trainable_variables = [variable for variable in conversion.variables if variable.trainable]
+    signatures = {SIGNATURE: conversion.function} | ({} if full is None else {FULL_SIGNATURE: full.function})
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     try:
         with working():
-            tf.saved_model.save(root, str(folder), {SIGNATURE: conversion.function}, options)
+            tf.saved_model.save(root, str(folder), signatures, options)
     except tf.errors.OpError as error:
         raise OSError(cause_of(error).rstrip(".")) from error
     sides = {"inputs": conversion.inputs, "outputs": conversion.outputs}
-    keys = {side: {port.name: port.keys for port in ports} for side, ports in sides.items()}
+    keys: dict[str, Any] = {side: {port.name: port.keys for port in ports} for side, ports in sides.items()}
+    if labels := {port.name: port.labels for port in conversion.outputs if port.labels is not None}:
+        keys["labels"] = labels
+    if full is not None:
+        keys[FULL_SIGNATURE] = {port.name: port.keys for port in full.inputs}
+        _note_defaults(folder / "saved_model.pb", full.inputs, conversion.defaults)
     (folder / _KEYS).parent.mkdir()
     (folder / _KEYS).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
+
+
+def _note_defaults(path: Path, inputs: list[Port], defaults: dict[str, Array]) -> None:
+    """A server fills these in for the inputs that a request leaves out."""
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    saved = SavedModel.FromString(path.read_bytes())
+    noted = saved.meta_graphs[0].signature_def[FULL_SIGNATURE].defaults
+    for port in inputs:
+        if port.name in defaults:
+            noted[port.keys[0]].CopyFrom(tf.make_tensor_proto(port.encode(defaults[port.name])[0], port.dtype))
+    path.write_bytes(saved.SerializeToString(deterministic=True))
 
 
 def load_function(conversion: TfConversion, folder: Path) -> Callable[..., Any]:

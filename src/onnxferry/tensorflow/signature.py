@@ -5,7 +5,6 @@ A sequence `s` is three vectors: `s_values`, all elements flattened and joined; 
 """
 
 import keyword
-import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,15 +14,17 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.errors import InputError
+from onnxferry.errors import InputError, listed
 from onnxferry.graph.data import Data
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, tf
+from onnxferry.tensorflow.packing import PARTS, pack_sequence, unpack_sequence
 from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, channels_last
 from onnxferry.tensorflow.types import DType, signature_type
 
-_SEQUENCE_PARTS = ("_values", "_dims", "_ranks")
+# What the REST interface of TensorFlow Serving reads and writes.
+_JSON_TYPES = {"float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64", "bool", "string"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Port:
     keys: tuple[str, ...]
     #: The order of a tensor's axes in the signature.
     order: Order = None
+    #: For a sequence of maps, the key of each column.
+    labels: tuple[int | str, ...] | None = None
+
+    @property
+    def fits_json(self) -> bool:
+        return self.dtype.name in _JSON_TYPES
 
     @property
     def dtype(self) -> DType:
@@ -57,6 +64,7 @@ class Port:
                 "" if spec.shape.rank is None else f"[{', '.join('?' if s is None else str(s) for s in spec.shape)}]"
             )
             notes = [f"for {self.name}"] * (spec.name != self.name) + ["channels last"] * bool(self.order)
+            notes += [] if self.labels is None else [f"a column for each of {listed(self.labels)}"]
             rows.append((spec.name, spec.dtype.name + shape, ", ".join(notes)))
         return rows
 
@@ -89,23 +97,20 @@ class Port:
             return [np.ascontiguousarray(np.asarray(data).transpose(self.order), dtype)]
         if not self.kind.sequence:
             return [np.asarray([] if data is None else data).astype(dtype, copy=False), *present]
-        elements = [np.asarray(element) for element in data or ()]
-        values = np.concatenate([np.zeros(0, dtype), *(element.astype(dtype).ravel() for element in elements)])
-        dims = np.array([size for element in elements for size in element.shape], np.int64)
-        return [values, dims, np.array([element.ndim for element in elements], np.int64), *present]
+        return [*pack_sequence("", map(np.asarray, data or ()), dtype).values(), *present]
 
     def decode(self, parts: Sequence[Any]) -> Data:
         """What a caller makes of the tensors that come back."""
         if self.kind.optional and not parts[-1]:
             return None
         values = decoded(np.asarray(parts[0], self.dtype.as_numpy_dtype))
+        if self.labels is not None:
+            return [dict(sorted(zip(self.labels, row.tolist(), strict=True))) for row in values]
         if self.kind.narrow:
             values = values.astype(self.kind.narrow.numpy())
         if not self.kind.sequence:
             return values.transpose(np.argsort(self.order)) if self.order else values
-        shapes = np.split(parts[1], np.cumsum(parts[2]))[:-1]
-        pieces = np.split(values, np.cumsum([math.prod(shape) for shape in shapes], dtype=np.int64))
-        return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False)]
+        return [*unpack_sequence("", dict(zip(PARTS, (values, *parts[1:3]), strict=True)))]
 
 
 def decoded(array: NDArray[Any]) -> NDArray[Any]:
@@ -128,7 +133,7 @@ def ports(kinds: Sequence[tuple[str, ValueSpec]], moved: Collection[str], *, inp
     wanted = [
         (place, name + suffix)
         for place, (name, kind) in enumerate(kinds)
-        for suffix in [*(_SEQUENCE_PARTS if kind.sequence else [""]), *["_present"] * kind.optional]
+        for suffix in [*(PARTS if kind.sequence else [""]), *["_present"] * kind.optional]
     ]
     keys: dict[tuple[int, str], str] = {}
     taken: set[str] = set()

@@ -6,7 +6,10 @@ A transpose is made only when an op needs another order than the one at hand, so
 import functools
 import itertools
 import math
+import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +17,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.analysis.weights import role_of
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, TfSize, reshape, shaped, sizes, tiled_to
+from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, TfSize, reshape, shaped, sizes, static, tiled_to, vector
 from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier, narrow
 
 TfShape = tuple[int | None, ...] | None
@@ -121,7 +125,9 @@ class Reshaped(Computed):
     """The result of a kernel that gives an empty batch a wrong shape. An op that fuses with it reads `source`."""
 
     def __init__(self, source: TfTensor, held_sizes: Sequence[TfSize], order: Order) -> None:
-        super().__init__(reshape(source, held_sizes), order)
+        # TensorFlow's optimizer would drop a reshape to sizes that it can follow.
+        y = tf.reshape(source, tf.maximum(vector(held_sizes), 0))
+        super().__init__(tf.ensure_shape(y, static(held_sizes)), order)
         self.source, self.held_sizes = source, held_sizes
 
 
@@ -150,24 +156,74 @@ class WidenedTensor(TensorOperand):
         return None if found is None else found.astype(np.float32)
 
 
+class Labelled(Computed):
+    """A sequence of maps that all have these keys, as a matrix of their values."""
+
+    def __init__(self, held: TfTensor, labels: Sequence[int | str]) -> None:
+        super().__init__(held)
+        self.labels = tuple(labels)
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    """The weight of the model that a constant is. In any layout, it has one variable."""
+
+    identity: Hashable
+    name: str
+    trainable: bool
+    #: The weight's axis for each of the constant's. None is an added axis.
+    axes: tuple[int | None, ...]
+
+    def transposed(self, axes: Sequence[int]) -> "WeightSource":
+        return replace(self, axes=tuple(self.axes[axis] for axis in axes))
+
+
 class VariableFactory:
     """Makes the variables. With `dry`, placeholders stand for them, and no large tensor is read."""
 
     def __init__(self, *, dry: bool = False) -> None:
         self.dry = dry
         self.variables: dict[Hashable, Any] = {}
+        self._layouts: dict[Hashable, tuple[int | None, ...]] = {}
+        self._names = Counter[str]()
 
-    def read(self, key: Hashable, load: Callable[[], NDArray[Any]], dtype: DType, shape: Sequence[Any]) -> TfTensor:
+    def source_of(self, value: ir.Value, tensor: ir.TensorProtocol) -> WeightSource | None:
+        """None for a small constant that training leaves alone, which may share its variable with equal ones."""
+        trainable = not self.dry and role_of(value, tensor) == "parameter"
+        if not trainable and tensor.size <= SMALL:
+            return None
+        return WeightSource(tensor, value.name or "weight", trainable, tuple(range(len(tensor.shape))))
+
+    def read(
+        self,
+        key: Hashable,
+        load: Callable[[], NDArray[Any]],
+        dtype: DType,
+        shape: Sequence[Any],
+        source: WeightSource | None,
+    ) -> TfTensor:
         if self.dry:
             return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
+        key = key if source is None else source.identity
         if key not in self.variables:
             from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+            name = re.sub(r"[^A-Za-z0-9_./-]", "_", source.name).lstrip("_/-").rstrip("/") if source else ""
+            self._names[name := name or "constant"] += 1
+            while self._names[name] > 1:
+                self._names[name := f"{name}_{self._names[name] - 1}"] += 1
             # A function in which tf.Variable is called gets traced twice.
             with tf.init_scope(), tf.name_scope(""):
-                name = f"weight_{len(self.variables)}"
-                self.variables[key] = ResourceVariable(load(), trainable=False, name=name, dtype=dtype)
-        return tf.convert_to_tensor(self.variables[key])
+                trainable = source is not None and source.trainable
+                self.variables[key] = ResourceVariable(load(), trainable=trainable, name=name, dtype=dtype)
+            self._layouts[key] = () if source is None else source.axes
+        x, held = tf.convert_to_tensor(self.variables[key]), self._layouts[key]
+        if source is None or source.axes == held:
+            return x
+        moves = [place for place, axis in enumerate(held) if axis is None]
+        moves += [held.index(axis) for axis in source.axes if axis is not None]
+        x = x if moves == sorted(moves) else tf.transpose(x, moves)
+        return x if x.shape == shape else tf.reshape(x, shape)
 
 
 class TfConstant(TensorOperand):
@@ -181,12 +237,13 @@ class TfConstant(TensorOperand):
         self._loaded: NDArray[Any] | None = None
         # Equal for constants that are derived in the same way, so that they share a variable.
         self._identity: Hashable = self
+        self.source: WeightSource | None = None
 
     @classmethod
-    def of(cls, weights: VariableFactory, tensor: ir.TensorProtocol) -> "TfConstant":
+    def of(cls, weights: VariableFactory, tensor: ir.TensorProtocol, value: ir.Value | None = None) -> "TfConstant":
         dtype = carrier(tensor.dtype)
         made = cls(weights, lambda: np.asarray(array_of(tensor), dtype.as_numpy_dtype), dtype, tensor.shape.numpy())
-        made.narrow = narrow(tensor.dtype)
+        made.narrow, made.source = narrow(tensor.dtype), None if value is None else weights.source_of(value, tensor)
         return made
 
     @classmethod
@@ -214,17 +271,23 @@ class TfConstant(TensorOperand):
         if tf.executing_eagerly() or (self.small and not self.dtype.is_floating):
             return tf.constant(load(), self.dtype)
         key = (self.dtype, shape, load().tobytes()) if self.small else (self._identity, axes)
-        return self._weights.read(key, load, self.dtype, shape)
+        return self._weights.read(key, load, self.dtype, shape, self.source and self.source.transposed(axes))
 
     def transposed(self, axes: Sequence[int]) -> TensorOperand:
         assert self.shape is not None
-        return self._like(lambda: self.array().transpose(axes), [self.shape[axis] for axis in axes], tuple(axes))
+        made = self._like(lambda: self.array().transpose(axes), [self.shape[axis] for axis in axes], tuple(axes))
+        made.source = self.source and self.source.transposed(axes)
+        return made
 
     def expanded(self, rank: int) -> TensorOperand:
         shape = [1] * (rank - self.rank) + self.sizes()
-        return self if rank == self.rank else self._like(lambda: self.array().reshape(shape), shape, rank)
+        if rank == self.rank:
+            return self
+        made = self._like(lambda: self.array().reshape(shape), shape, rank)
+        made.source = self.source and replace(self.source, axes=(None,) * (rank - self.rank) + self.source.axes)
+        return made
 
-    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None], step: Hashable) -> TensorOperand:
+    def _like(self, load: Callable[[], NDArray[Any]], shape: Sequence[int | None], step: Hashable) -> "TfConstant":
         made = TfConstant(self._weights, load, self.dtype, shape)
         made.narrow, made._identity = self.narrow, (self._identity, step)
         return made

@@ -42,7 +42,7 @@ class Tracer:
         #: Each node that computes one type in another, with the names of both.
         self.casts: dict[tuple[ir.Node, str, str], None] = {}
         self._initializers = {
-            value: TfConstant.of(profile.weights, value.const_value)
+            value: TfConstant.of(profile.weights, value.const_value, value)
             for graph in scopes.graphs(self._model)
             for value in graph.initializers.values()
             if value.const_value is not None
@@ -150,8 +150,17 @@ def _folded(call: Call, opset: int) -> list[Item | None] | None:
     constants = [item for item in call.inputs if isinstance(item, TfConstant) and item.small]
     if not constants or len(constants) < sum(item is not None for item in call.inputs):
         return None
+    # The gradient must reach a weight.
+    if any(item.source and item.source.trainable for item in constants) and not _is_setting(call.node):
+        return None
     arrays = fold(call.node, opset, [_contents(item) for item in call.inputs], SMALL)
     return None if arrays is None else _constants(call, arrays)
+
+
+def _is_setting(node: ir.Node) -> bool:
+    """Whether its result decides a shape, and so is of more use as a constant."""
+    users = [use for value in node.outputs for use in value.uses()]
+    return any(use.node.op_type in ("Resize", "Range") and use.idx > 0 for use in users) or node.op_type == "Shape"
 
 
 def _constants(call: Call, arrays: Sequence[Array]) -> list[Item | None]:

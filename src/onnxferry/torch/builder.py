@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Shape, innermost
 from onnxferry.analysis.symbolic import Dim, Expr
+from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
-from onnxferry.torch.names import Path, attribute, is_dotted, path_of, snake_case
+from onnxferry.torch.names import Path, attribute, path_of, snake_case
 from onnxferry.torch.program import DEVICE, PLACEHOLDER, Program, Statement, Variable, Weight
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 

@@ -25,7 +25,6 @@ _MODULE_ATTRIBUTES = re.compile(
 RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tensor", "l", "load", "load_file"}) - {
     "input"
 }
-_DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")
 _QUOTED = re.compile(r"'([^']*)'")
 
 
@@ -62,11 +61,6 @@ def unique(wanted: str, taken: Container[str], separator: str = "_") -> str:
         middle = (used + free) // 2
         used, free = (middle, free) if f"{stem}{middle}" in taken else (used, middle)
     return f"{stem}{free}"
-
-
-def is_dotted(name: str | None) -> bool:
-    """Whether a tensor is named as frameworks name their parameters: `encoder.0.weight`."""
-    return bool(name and _DOTTED.fullmatch(name) and re.search(r"\..*[A-Za-z]|^[^.]+\.[^.]+\.", name))
 
 
 def path_of(parts: list[str]) -> Path:

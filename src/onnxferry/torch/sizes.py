@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, dims, fixed_sizes
 from onnxferry.analysis.symbolic import Expr
+from onnxferry.analysis.weights import is_dotted
 from onnxferry.graph.training import ROLE
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
-from onnxferry.torch.names import is_dotted
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 
 # The ops that only rearrange elements, with the inputs that hold those.

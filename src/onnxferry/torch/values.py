@@ -1,6 +1,5 @@
 """What stands for a value of the graph while it is converted."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,19 +8,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
-from onnxferry.graph.origins import origin_of
+from onnxferry.analysis.weights import is_fixed_table, role_of
 from onnxferry.graph.tensors import array_of, element_type
 from onnxferry.graph.training import ROLE, WeightRole
-from onnxferry.torch.dtypes import FLOATS, literal
-from onnxferry.torch.names import is_dotted
+from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
-
-_BUFFER_NAME = re.compile(
-    r"(?i)(^|[._/])(mask|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe)($|[._/:\d])"
-    r"|_(scales?|zero_point)$"
-)
-_MADE_UP_NAME = re.compile(r"(?i)(^|/)(val|const(?!_fold)|constant|scalar)($|[_.:\d])")
-_LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
 
 class Term:
@@ -106,16 +97,12 @@ class ConstantTensor:
     @staticmethod
     def of_value(value: ir.Value, tensor: ir.TensorProtocol) -> "ConstantTensor":
         stored, name = StateEntry(tensor.dtype, tuple(tensor.shape.numpy()), lambda: array_of(tensor)), value.name or ""
-        if role := value.meta.get(ROLE):
-            return ConstantTensor(stored, name, role, is_table=role == "buffer")
-        if tensor.dtype not in FLOATS or _BUFFER_NAME.search(name):
-            # A layer may well call its weight a scale.
-            return ConstantTensor(stored, name, is_table=not name.endswith("scale"))
-        is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
-        # The bodies of ops bring small constants of their own.
-        is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
-        is_weight = is_weight and not _MADE_UP_NAME.search(name) and not _is_mask(stored)
-        return ConstantTensor(stored, name, "parameter" if is_weight else "buffer")
+        role = role_of(value, tensor)
+        # A layer may well call its weight a scale.
+        is_table = role == "buffer" and (
+            ROLE in value.meta or (is_fixed_table(name, tensor) and not name.endswith("scale"))
+        )
+        return ConstantTensor(stored, name, role, is_table=is_table)
 
     @property
     def size(self) -> int:
@@ -123,16 +110,6 @@ class ConstantTensor:
 
     def array(self) -> NDArray[Any] | None:
         return self.stored.read() if self.size <= SMALL else None
-
-
-def _is_mask(stored: StateEntry) -> bool:
-    """Whether it is square, and holds only 0 and one other value: 1, or one that a softmax turns to 0."""
-    if len(stored.shape) < 2 or stored.shape[-1] != stored.shape[-2] or not 1 < np.prod(stored.shape) <= _LARGEST_MASK:
-        return False
-    others = (array := stored.read())[array != 0]
-    if not 0 < others.size < array.size or not (others == others[0]).all():
-        return False
-    return bool(others[0] == 1 or others[0] <= -_MASKING_VALUE)
 
 
 #: A str is the code of a tensor, a list of tensors or None. It is safe before a dot.

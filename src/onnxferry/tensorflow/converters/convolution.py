@@ -30,8 +30,8 @@ from onnxferry.tensorflow.sizes import (
     sizes,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand
-from onnxferry.tensorflow.types import HALVES, UnconvertibleError
+from onnxferry.tensorflow.tensors import Computed, Order, Reshaped, TensorOperand
+from onnxferry.tensorflow.types import HALVES, DType, UnconvertibleError
 
 _NOTE = "Up to 3 spatial axes."
 _UNIT = Window(1, 1, 1, 1, 0, 0, 1)
@@ -54,12 +54,25 @@ def convolve(n: Call, x: TensorOperand, w: TensorOperand, bias: TfTensor) -> Ten
         return (_conv2d if len(planes) == 2 else _conv3d)(image, kernel, planes, groups, last)
 
     shape = [x.sizes()[0], w.sizes()[0], *(slide.count for slide in slides)]
-    y, order = _in_layout(n, x, w, bias, compute)
-    return batch_safe(n, y, shape, order)
+    y, order = _in_layout(n, x, w, compute)
+    result = batch_safe(n, y, shape, order)
+    if bias is None and y.dtype == x.dtype:
+        return result
+    if isinstance(result, Reshaped) and y.op.type == "Conv2D" and order and x.count is None and y.dtype == x.dtype:
+        # TensorFlow's optimizer fuses this bias into the kernel.
+        return Reshaped(tf.nn.bias_add(y, bias), result.held_sizes, order)
+    return Computed(_finished(result.get(order), bias, order, x.dtype), order)
+
+
+def _finished(y: TfTensor, bias: TfTensor, order: Order, dtype: DType) -> TfTensor:
+    if bias is not None:
+        bias = tf.cast(bias, y.dtype)
+        y = tf.nn.bias_add(y, bias) if order else y + along(bias, 1, y.shape.rank)
+    return tf.cast(y, dtype)
 
 
 def _in_layout(
-    n: Call, x: TensorOperand, w: TensorOperand, bias: TfTensor, compute: Callable[[TfTensor, TfTensor, bool], TfTensor]
+    n: Call, x: TensorOperand, w: TensorOperand, compute: Callable[[TfTensor, TfTensor, bool], TfTensor]
 ) -> tuple[TfTensor, Order]:
     """Gives `compute` an image in the device's layout, a kernel in TensorFlow's, and whether channels are last."""
     if not 3 <= x.rank <= 5:
@@ -71,11 +84,7 @@ def _in_layout(
     image, kernel = tf.cast(x.get(order), dtype), tf.cast(w.get((*range(2, w.rank), 1, 0)), dtype)
     added = 1 if last else 2
     y = compute(tf.expand_dims(image, added), kernel[None], last) if x.rank == 3 else compute(image, kernel, last)
-    y = tf.squeeze(y, [added]) if x.rank == 3 else y
-    if bias is not None:
-        bias = tf.cast(bias, dtype)
-        y = tf.nn.bias_add(y, bias) if last else y + along(bias, 1, x.rank)
-    return tf.cast(y, x.dtype), order
+    return tf.squeeze(y, [added]) if x.rank == 3 else y, order
 
 
 def _conv2d(x: TfTensor, kernel: TfTensor, slides: Sequence[Window], groups: int, last: bool) -> TfTensor:
@@ -154,7 +163,8 @@ def conv_transpose(n: Call) -> TensorOperand:
         y = padded(y, around([(larger(-before, 0), larger(-after, 0)) for before, after in cuts], (0, 0), last))
         return cropped(y, around([(larger(before, 0), larger(after, 0)) for before, after in cuts], (0, 0), last))
 
-    return Computed(*_in_layout(n, x, w, n[2], compute))
+    y, order = _in_layout(n, x, w, compute)
+    return Computed(_finished(y, n[2], order, x.dtype), order)
 
 
 def _spread(x: TfTensor, kernel: TfTensor, full: list[TfSize], strides: list[int], groups: int, last: bool) -> TfTensor:

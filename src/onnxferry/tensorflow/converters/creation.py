@@ -25,7 +25,7 @@ def constant(n: Call) -> TensorOperand:
     value = n.attr(name)
     if name != "value":
         value = tensor_of(np.array(value, np.float32 if "float" in name else np.int64 if "int" in name else object))
-    return TfConstant.of(n.profile.weights, value)
+    return TfConstant.of(n.profile.weights, value, n.node.outputs[0])
 
 
 @converter("ConstantOfShape")

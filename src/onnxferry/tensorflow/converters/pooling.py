@@ -47,7 +47,8 @@ def _pooled(
         return Computed(y, x.order)
     order = n.image_order(x.rank, x.dtype)
     last = order is not None
-    y = padded(x.get(order), around([(slide.before, overhang(slide)) for slide in slides], (0, 0), last), fill)
+    pads = [(slide.before, overhang(slide) if n.attr("ceil_mode") else slide.after) for slide in slides]
+    y = padded(x.get(order), around(pads, (0, 0), last), fill)
     pool = tf.nn.max_pool if reduce is tf.reduce_max else tf.nn.avg_pool
     kernel, strides = [slide.kernel for slide in slides], [slide.stride for slide in slides]
     y = pool(y, around(kernel, 1, last), around(strides, 1, last), "VALID", data_format(len(slides), last))

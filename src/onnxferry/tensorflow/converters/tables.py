@@ -10,7 +10,7 @@ from onnxferry.tensorflow.registry import converter, pointwise
 from onnxferry.tensorflow.tensors import TfConstant
 from onnxferry.tensorflow.types import UnconvertibleError
 
-_ML = "ai.onnx.ml"
+ML = "ai.onnx.ml"
 _LISTS = {"strings": tf.string, "int64s": tf.int64, "floats": tf.float32}
 
 
@@ -50,16 +50,22 @@ def _listed(n: Call, prefix: str) -> TfConstant:
     raise UnconvertibleError(f"it has no {prefix}.")
 
 
-def _looked_up(n: Call, x: TfTensor, keys: TfConstant, values: TfConstant) -> TfTensor:
-    """Numbers the keys and then the inputs by first occurrence, which is a hash table without state."""
-    if keys.count != values.count or len(set(keys.array().tolist())) != keys.count:
-        raise UnconvertibleError("its keys must all differ, and have one value each.")
+def places_among(x: TfTensor, keys: TfConstant) -> TfTensor:
+    """The place of each element among the keys, or their count. It is a hash table without state."""
+    if len(set(keys.array().tolist())) != keys.count:
+        raise UnconvertibleError("its keys must all differ.")
     joined = tf.concat([keys.get(), tf.reshape(x, [-1])], 0)
     if joined.dtype.is_floating:
         # NaN is a key like any other.
         joined = tf.cast(joined, tf.float64)
         joined = tf.where(joined == 0, np.float64(0), joined)
         joined = tf.where(tf.math.is_nan(joined), tf.constant(-1, tf.int64), tf.bitcast(joined, tf.int64))
+    return tf.reshape(tf.minimum(tf.unique(joined, tf.int64).idx[keys.count :], keys.count), tf.shape(x))
+
+
+def _looked_up(n: Call, x: TfTensor, keys: TfConstant, values: TfConstant) -> TfTensor:
+    if keys.count != values.count:
+        raise UnconvertibleError("its keys must have one value each.")
     default: Any = n.attr(
         "default_string"
         if values.dtype == tf.string
@@ -70,27 +76,30 @@ def _looked_up(n: Call, x: TfTensor, keys: TfConstant, values: TfConstant) -> Tf
     if n.attr("default_tensor") is not None:
         default = TfConstant.of(n.profile.weights, n.attr("default_tensor")).array()
     table = tf.concat([values.get(), tf.reshape(n.constant(default, values.dtype).get(), [1])], 0)
-    places = tf.minimum(tf.unique(joined, tf.int64).idx[keys.count :], keys.count)
-    return tf.gather(table, tf.reshape(places, tf.shape(x)))
+    return tf.gather(table, places_among(x, keys))
 
 
-@pointwise("LabelEncoder", domain=_ML, note="From opset 2 of its domain.")
+@pointwise("LabelEncoder", domain=ML)
 def label_encoder(n: Call, x: TfTensor) -> TfTensor:
+    if n.schema.since_version == 1:
+        texts = n.constant(n.attr("classes_strings", []), tf.string)
+        numbers = n.constant(range(texts.sizes()[0]))
+        return _looked_up(n, x, *((texts, numbers) if x.dtype == tf.string else (numbers, texts)))
     return _looked_up(n, x, _listed(n, "keys"), _listed(n, "values"))
 
 
-@pointwise("CategoryMapper", domain=_ML)
+@pointwise("CategoryMapper", domain=ML)
 def category_mapper(n: Call, x: TfTensor) -> TfTensor:
     texts, numbers = n.constant(n.attr("cats_strings", []), tf.string), n.constant(n.attr("cats_int64s", []))
     return _looked_up(n, x, *((texts, numbers) if x.dtype == tf.string else (numbers, texts)))
 
 
-@pointwise("Binarizer", domain=_ML)
+@pointwise("Binarizer", domain=ML)
 def binarizer(n: Call, x: TfTensor) -> TfTensor:
     return tf.cast(tf.cast(x, tf.float64) > n.attr("threshold"), x.dtype)
 
 
-@converter("Scaler", domain=_ML)
+@converter("Scaler", domain=ML)
 def scaler(n: Call) -> TfTensor:
     dtype = tf.float64 if n.tensor(0).dtype == tf.float64 else tf.float32
     offset, scale = (
@@ -99,7 +108,7 @@ def scaler(n: Call) -> TfTensor:
     return tf.cast((tf.cast(n[0], dtype) - offset) * scale, tf.float32)
 
 
-@converter("ArrayFeatureExtractor", domain=_ML)
+@converter("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(n: Call) -> TfTensor:
     x = n.ranked(0)
     y = tf.gather(x.get(), tf.reshape(n[1], [-1]), axis=x.rank - 1)

@@ -86,7 +86,9 @@ def cropped(x: TfTensor, cuts: Sequence[tuple[TfSize, TfSize]]) -> TfTensor:
 def batch_safe(n: Call, y: TfTensor, shape: Sequence[TfSize], order: Order) -> TensorOperand:
     """A result that has this shape, in ONNX's order. Of an empty batch, oneDNN returns one of the input's shape."""
     held = [shape[axis] for axis in order or range(len(shape))]
-    if n.profile.built_in_only or (all_known(shape[:1]) and shape[0]):
+    if is_exactly(shape[0], 0):
+        return Computed(shaped(tf.zeros(vector(held), y.dtype), held), order)
+    if n.profile.built_in_only or all_known(shape[:1]):
         return Computed(shaped(y, held), order)
     return Reshaped(y, held, order)
 

@@ -7,7 +7,16 @@ import numpy as np
 
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteTensor, constant, emit, emit_all, widened
-from onnxferry.tensorflow.to_tflite.kernels import as_index, cast, checked, elementwise, ints, kernel_dtype, narrowed, shape_of
+from onnxferry.tensorflow.to_tflite.kernels import (
+    as_index,
+    cast,
+    checked,
+    elementwise,
+    ints,
+    kernel_dtype,
+    narrowed,
+    shape_of,
+)
 from onnxferry.tensorflow.to_tflite.walking import TfOp, blank_like, expands, is_quantized_weight, lowers
 from onnxferry.tensorflow.types import UnconvertibleError
 

@@ -1,0 +1,49 @@
+"""Which of a model's constants training would change. ONNX does not say, so their names and forms must tell."""
+
+import re
+
+import onnx_ir as ir
+
+from onnxferry.analysis.result import SMALL
+from onnxferry.graph.origins import origin_of
+from onnxferry.graph.tensors import array_of
+from onnxferry.graph.training import ROLE, WeightRole
+
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")
+_BUFFER_NAME = re.compile(
+    r"(?i)(^|[._/])(mask|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe)($|[._/:\d])"
+    r"|_(scales?|zero_point)$"
+)
+_MADE_UP_NAME = re.compile(r"(?i)(^|/)(val|const(?!_fold)|constant|scalar)($|[_.:\d])")
+_LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
+
+
+def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
+    name = value.name or ""
+    role: WeightRole | None = value.meta.get(ROLE)
+    if role or is_fixed_table(name, tensor):
+        return role or "buffer"
+    is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
+    # The bodies of ops bring small constants of their own.
+    is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
+    return "parameter" if is_weight and not _MADE_UP_NAME.search(name) and not _is_mask(tensor) else "buffer"
+
+
+def is_fixed_table(name: str, tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype not in _FLOATS or bool(_BUFFER_NAME.search(name))
+
+
+def is_dotted(name: str | None) -> bool:
+    """Whether a tensor is named as frameworks name their parameters: `encoder.0.weight`."""
+    return bool(name and _DOTTED.fullmatch(name) and re.search(r"\..*[A-Za-z]|^[^.]+\.[^.]+\.", name))
+
+
+def _is_mask(tensor: ir.TensorProtocol) -> bool:
+    """Whether it is square, and holds only 0 and one other value: 1, or one that a softmax turns to 0."""
+    if len(tensor.shape) < 2 or tensor.shape[-1] != tensor.shape[-2] or not 1 < tensor.size <= _LARGEST_MASK:
+        return False
+    others = (array := array_of(tensor))[array != 0]
+    if not 0 < others.size < array.size or not (others == others[0]).all():
+        return False
+    return bool(others[0] == 1 or others[0] <= -_MASKING_VALUE)
