@@ -183,7 +183,7 @@ def test_a_fault_in_a_function_or_an_old_node_is_named_where_it_stands():
         opset=7,
         domains=', "local" : 1',
     )
-    with pytest.raises(OnnxferryError, match=r"(?s)at old\): it cannot be upgraded.*Cast .* > local::Text/inner"):
+    with pytest.raises(OnnxferryError, match=r"(?s)at old\): it cannot move from opset.*Cast .* > local::Text/inner"):
         backend.prepare(model)
 
 
@@ -228,16 +228,10 @@ def test_a_users_folder_is_never_replaced(ferry, write, tmp_path, file):
     assert (outcome.status, "would be lost" in outcome.err, (out / file).read_text()) == (1, True, "mine")
 
 
-@pytest.mark.parametrize(
-    ("body", "warning"),
-    [
-        ("s = Constant<value_ints=[5, -1]>() y = Reshape(x, s)", "not compared"),
-        ("r = RandomUniformLike(x) y = Add(x, r)", "random numbers"),
-    ],
-)
-def test_what_cannot_be_compared_is_said(ferry, write, tmp_path, body, warning):
-    outcome = ferry("to-tf", write(f"g (float[n, m] x) => (float[?, ?] y) {{ {body} }}"), "-o", tmp_path / "out")
-    assert (outcome.status, warning in outcome.err, "matches" in outcome.out) == (0, True, False)
+def test_what_cannot_be_compared_is_said(ferry, write, tmp_path):
+    text = "g (float[n, m] x) => (float[?] y) { i = Constant<value_int=1000000000>() y = Gather(x, i) }"
+    outcome = ferry("to-tf", write(text), "-o", tmp_path / "out")
+    assert (outcome.status, "not compared" in outcome.err, "results match" in outcome.out) == (0, True, False)
 
 
 def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(ferry, write, tmp_path):

@@ -16,10 +16,10 @@ from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.sizes import TfSize
 from onnxferry.tensorflow.tensors import (
     Computed,
+    NamedWeight,
     Order,
     TensorOperand,
     TfConstant,
-    WeightSource,
     aligned,
     channels_last,
 )
@@ -131,7 +131,7 @@ class Call:
     def weight(self, name: str, data: Any, dtype: DType) -> TfTensor:
         """A trainable constant that the node holds, or that follows from its weights."""
         made, name = self.constant(data, dtype), f"{origin_path(self.node)}/{name}"
-        made.source = WeightSource((name, made.array().tobytes()), name, True, tuple(range(made.rank)))
+        made.source = NamedWeight((name, made.array().tobytes()), name, True, tuple(range(made.rank)))
         return made.get()
 
     def pointwise(self, compute: Callable[..., TfTensor]) -> TensorOperand:

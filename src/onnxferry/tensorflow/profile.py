@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnxferry.tensorflow.containers import Item, shielded
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.tensors import VariableFactory, WeightSource
+from onnxferry.tensorflow.tensors import NamedWeight, VariableFactory
 from onnxferry.tensorflow.types import DType
 
 
@@ -53,7 +53,7 @@ class ConstantFactory(VariableFactory):
         load: Callable[[], NDArray[Any]],
         dtype: DType,
         shape: Sequence[Any],
-        source: WeightSource | None,
+        source: NamedWeight | None,
     ) -> TfTensor:
         placeholder = tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
         self.loaders[placeholder.op] = key, load

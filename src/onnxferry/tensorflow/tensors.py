@@ -165,7 +165,7 @@ class Labelled(Computed):
 
 
 @dataclass(frozen=True)
-class WeightSource:
+class NamedWeight:
     """The weight of the model that a constant is. In any layout, it has one variable."""
 
     identity: Hashable
@@ -174,7 +174,7 @@ class WeightSource:
     #: The weight's axis for each of the constant's. None is an added axis.
     axes: tuple[int | None, ...]
 
-    def transposed(self, axes: Sequence[int]) -> "WeightSource":
+    def transposed(self, axes: Sequence[int]) -> "NamedWeight":
         return replace(self, axes=tuple(self.axes[axis] for axis in axes))
 
 
@@ -187,12 +187,12 @@ class VariableFactory:
         self._layouts: dict[Hashable, tuple[int | None, ...]] = {}
         self._names = Counter[str]()
 
-    def source_of(self, value: ir.Value, tensor: ir.TensorProtocol) -> WeightSource | None:
+    def source_of(self, value: ir.Value, tensor: ir.TensorProtocol) -> NamedWeight | None:
         """None for a small constant that training leaves alone, which may share its variable with equal ones."""
         trainable = not self.dry and role_of(value, tensor) == "parameter"
         if not trainable and tensor.size <= SMALL:
             return None
-        return WeightSource(tensor, value.name or "weight", trainable, tuple(range(len(tensor.shape))))
+        return NamedWeight(tensor, value.name or "weight", trainable, tuple(range(len(tensor.shape))))
 
     def read(
         self,
@@ -200,7 +200,7 @@ class VariableFactory:
         load: Callable[[], NDArray[Any]],
         dtype: DType,
         shape: Sequence[Any],
-        source: WeightSource | None,
+        source: NamedWeight | None,
     ) -> TfTensor:
         if self.dry:
             return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
@@ -237,7 +237,7 @@ class TfConstant(TensorOperand):
         self._loaded: NDArray[Any] | None = None
         # Equal for constants that are derived in the same way, so that they share a variable.
         self._identity: Hashable = self
-        self.source: WeightSource | None = None
+        self.source: NamedWeight | None = None
 
     @classmethod
     def of(cls, weights: VariableFactory, tensor: ir.TensorProtocol, value: ir.Value | None = None) -> "TfConstant":
