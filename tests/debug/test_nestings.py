@@ -3,8 +3,9 @@ import onnx
 import pytest
 
 import onnxferry
+from onnxferry.runtime import loop_batches
 from tests.debug.nestings import Nesting
-from tests.debug.support import same_bits
+from tests.debug.support import NESTED_CASES, same_bits
 
 SEEDS = range(16)
 
@@ -46,3 +47,15 @@ def test_the_tree_prints_each_body_and_knows_each_shape(seed):
     tree = str(onnxferry.view(nesting.model))
     assert {line.split()[0][:-1] for line in tree.splitlines() if line.split()[0].endswith("/")} == set(nesting.runs)
     assert all(line.endswith("float32[2, 3]") for line in tree.splitlines() if "Tanh(" in line)
+
+
+@pytest.mark.parametrize("case", [*SEEDS, *NESTED_CASES], ids=lambda case: getattr(case, "name", case))
+def test_batches_from_the_first_iteration_on_change_no_figure(case, monkeypatch):
+    nesting = Nesting(case) if case in SEEDS else None
+    given = (nesting.model, nesting.inputs) if nesting else (case / "model.onnx", case / "inputs.npz")
+    stepped = onnxferry.trace(*given)
+    monkeypatch.setattr(loop_batches, "_STEPPED_FIRST", 0)
+    monkeypatch.setattr(loop_batches, "_FEWEST_ROWS", 1)
+    batched = onnxferry.trace(*given)
+    assert batched.rows() == stepped.rows()
+    assert same_bits(batched.outputs, stepped.outputs)
