@@ -269,6 +269,7 @@ case(
     w=(3, 2),
 )
 case("attention", "[N,2,3,4] x; [N,2,3,4] z", "y = Attention<is_causal=1>(x, z, z)", 23)
+case("empty piece", "[N,2,4] x", "a, b = Split<axis=2>(x, s); y = Concat<axis=2>(b, a)", s=[4, 0])
 case("rotary", "[1,2,3,4] x", "y = RotaryEmbedding(x, c, s)", 23, c=(1, 3, 2), s=(1, 3, 2))
 
 for _name, _attributes, _kernel in (

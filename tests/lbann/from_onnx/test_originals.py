@@ -77,7 +77,7 @@ def test_the_two_attributes_alone_are_enough(name, tmp_path):
     layers, model = layers_in(converted(recording)), converted(recording, lbann_attributes=True)
     for part in [model, *model.graph, *model.graph.inputs]:
         part.metadata_props.clear()
-    onnxferry.to_lbann(model, tmp_path)
+    onnxferry.to_lbann(model, tmp_path, compare=False)
     assert_outputs_intact(recording, tmp_path)
     # Nothing is left of their noise, their weights, their hint layer, or the field of the reader that they read.
     if name not in ("noise-training_only", "rowwise_weights_norms", "fully_connected-hint", "digits"):
@@ -117,7 +117,7 @@ def node_of(model, name):
 
 def returned(model, folder, **options):
     """The layers by name, once they have shown that they compute what the nodes do."""
-    onnxferry.to_lbann(model, folder / "out", **options)
+    onnxferry.to_lbann(model, folder / "out", compare=False, **options)
     x = normal(4, *model.graph.inputs[0].shape[1:])
     assert_close(run_onnx(onnxferry.from_lbann(folder / "out"), [x]), run_onnx(model, [x]))
     return {each.name: each for each in parse(folder / "out").model.layer}
@@ -236,7 +236,7 @@ def test_layers_that_need_a_gpu_return_to_one_and_never_to_a_cpu(name, tmp_path)
         with pytest.raises(onnxferry.OnnxferryError, match="cannot express"):
             onnxferry.to_lbann(model, tmp_path / "cpu", device="cpu")
     else:
-        onnxferry.to_lbann(model, tmp_path / "cpu", device="cpu")
+        onnxferry.to_lbann(model, tmp_path / "cpu", device="cpu", compare=False)
         check_rules(tmp_path / "cpu", "cpu", ["0.105"])
         arrays = [np.abs(normal(2, *value.shape[1:])) for value in model.graph.inputs]
         assert_close(run_onnx(onnxferry.from_lbann(tmp_path / "cpu"), arrays), run_onnx(model, arrays))

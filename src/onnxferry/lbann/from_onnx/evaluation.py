@@ -13,7 +13,7 @@ from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.lbann.from_onnx.net import InexpressibleError
-from onnxferry.lbann.from_onnx.values import Const, NodeInput, Sizes, Unknown
+from onnxferry.lbann.from_onnx.values import Const, Flow, NodeInput, Sizes, Unknown
 
 
 def infer(node: ir.Node, operands: Sequence[NodeInput | None], opset: int) -> Inferred:
@@ -21,11 +21,19 @@ def infer(node: ir.Node, operands: Sequence[NodeInput | None], opset: int) -> In
     if standard_schema(node.op_type, opset, node.domain) is None:
         raise InexpressibleError(f"opset {opset} has no such op.")
     types = [None if x is None else TypeAndShape(x.dtype and ir.TensorType(x.dtype), x.shape) for x in operands]
+    if node.op_type == "Concat" and any(isinstance(x, Flow) for x in operands):
+        types = [kind and _without_sizes_if_empty(kind) for kind in types]
     contents = [x.array() if isinstance(x, Const | Sizes) and _is_read(x) else None for x in operands]
     inferred = infer_node(detached(node, types), opset, contents)
     if inferred.problems:
         raise InexpressibleError(f"it is not valid for its operands: {inferred.problems[0].message}")
     return inferred
+
+
+def _without_sizes_if_empty(kind: TypeAndShape) -> TypeAndShape:
+    """The constant that stands for an empty tensor has 1 in place of the batch size."""
+    shape = kind.shape or ()
+    return TypeAndShape(kind.type, tuple(0 if size == 0 else None for size in shape)) if 0 in shape else kind
 
 
 def _is_read(x: Const | Sizes) -> bool:
