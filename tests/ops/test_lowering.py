@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -187,3 +189,13 @@ def test_the_nodes_after_a_refused_one_are_not_blamed():
     text = "g (float[3] x) => (float[3] y) { a = acme.Scale <bye = 1.0> (x)  y = com.microsoft.Gelu(a) }"
     with pytest.raises(OnnxferryError, match="at 1 node:\n  acme::Scale"):
         lowered(parse(text, acme=1, com_microsoft=1))
+
+
+def test_the_library_is_not_imported_for_a_model_without_custom_ops():
+    program = """if True:
+        import sys, onnx, onnxferry
+        text = '<ir_version: 8, opset_import: ["" : 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+        onnxferry.adapt(onnx.parser.parse_model(text), "onnx", compare=False)
+        print([name for name in sys.modules if name.startswith("onnxferry.ops.builtin.")])
+    """
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "[]\n"

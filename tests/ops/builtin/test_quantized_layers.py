@@ -59,14 +59,25 @@ def test_lstm(ragged):
         check(LSTM, inputs, attributes, outputs=outputs, **form(rng, LSTM, inputs))
 
 
+def test_lstm_with_other_activations():
+    names = ["Tanh", "Relu", "Softsign", "Softplus", "HardSigmoid", "LeakyRelu", "Elu", "Sigmoid"]
+    for rng in seeded(25):
+        inputs = [normal(rng, 2, 2, 3), *(integers(rng, np.int8, 2, 3, 12, bits=7) for _ in "WR"), None, None]
+        inputs += [*normal(rng, 2, 2, 2, 3), pick(rng, None, normal(rng, 2, 9))]
+        inputs += [scale(rng, 2, unit=0.002), np.zeros(2, np.int8)] * 2
+        attributes = {"hidden_size": 3, "direction": "bidirectional", "input_forget": pick(rng, 0, 1)}
+        attributes |= {"activations": rng.choice(names, 6), "clip": pick(rng, None, 1.5)}
+        attributes |= {"activation_alpha": pick(rng, None, [0.3, 0.1]), "activation_beta": pick(rng, None, [0.4])}
+        check(LSTM, inputs, attributes, outputs=3, **form(rng, LSTM, inputs))
+
+
 @pytest.mark.parametrize(
     ("op", "name", "value"),
     [
         (QUANTIZED_MOE, "normalize_routing_weights", 0),
         (QUANTIZED_MOE, "quant_type", "fp4"),
         (ATTENTION, "do_rotary", 1),
-        (LSTM, "input_forget", 1),
-        (LSTM, "activations", ["Relu", "Tanh", "Tanh"]),
+        (LSTM, "activations", ["Affine", "Tanh", "Tanh"]),
     ],
     ids=str,
 )

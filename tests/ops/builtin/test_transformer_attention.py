@@ -129,7 +129,17 @@ def test_attention_refuses_what_it_does_not_cover(run, rest, attributes, named):
         run(ATTENTION, [draw.floats(1, 3, 4), draw.floats(4, 12), None, *rest], {"num_heads": 2} | attributes)
 
 
-def test_beam_search_is_refused():
+@pytest.mark.parametrize("seed", range(12))
+def test_beam_search(seed):
+    draw = Draw(seed)
+    beams, length, filled = draw.size(1, 3), draw.one_of(1, 1, 2), draw.size(1, 4)
+    mask = draw.maybe(np.int32(np.arange(filled + length) >= draw.ints(0, 1, 2 * beams, 1)))
+    inputs = [*draw.floats(3, 2 * beams, length, 8), draw.maybe(draw.floats(24)), mask, None]
+    inputs += [*draw.floats(2, 2 * beams, 2, 6, 4), np.int32([filled]), draw.ints(0, beams - 1, 2, beams, 6)]
+    check(MULTI_HEAD_ATTENTION, inputs, {"num_heads": 2, "unidirectional": draw.one_of(0, 1)}, outputs=3)
+
+
+def test_beam_search_without_a_past_is_refused():
     inputs = [*Draw(0).floats(3, 1, 1, 4), *[None] * 6, np.zeros((1, 1, 4), np.int32)]
     with pytest.raises(FormError, match="cache_indirection"):
         run_body(MULTI_HEAD_ATTENTION, inputs, {"num_heads": 2})

@@ -52,9 +52,13 @@ ACTIVATIONS = {
 def activate(b: Body, node: Node, x: ir.Value) -> ir.Value:
     if not node["activation"]:
         return x
-    activation, parameters = _chosen(node)
+    return build_activation(b, node["activation"], x, _chosen(node)[1])
+
+
+def build_activation(b: Body, name: str, x: ir.Value, parameters: Sequence[float]) -> ir.Value:
+    activation = ACTIVATIONS[name]
     if activation.build is None:
-        return b.op(node["activation"], x, **dict(zip(activation.parameters, parameters, strict=True)))
+        return b.op(name, x, **dict(zip(activation.parameters, parameters, strict=True)))
     return activation.build(b, x, *parameters)
 
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, build_activation
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scalar, scattered
 from onnxferry.ops.builtin.quantized.integer_matmul import (
     SATURATION,
@@ -12,10 +13,14 @@ from onnxferry.ops.builtin.quantized.integer_matmul import (
     dynamically_quantized,
     float_product,
 )
-from onnxferry.ops.builtin.transformer.common import ramp, sigmoid
+from onnxferry.ops.builtin.transformer.common import ramp
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+# Each activation with the defaults of its parameters.
+_ACTIVATIONS = {"Sigmoid": [], "Tanh": [], "Relu": [], "Softsign": [], "Softplus": [], "HardSigmoid": [0.2, 0.5]}
+_ACTIVATIONS |= {"LeakyRelu": [0.01], "Elu": [1.0]}
+_Activations = list[tuple[str, list[float]]]
 _STATE = "[directions, batch, hidden]."
 _WEIGHT_PARAMETERS: list[Array] = [np.array([0.011], np.float32), np.array([0], np.int8)]
 
@@ -53,11 +58,11 @@ LSTM = Op(
     attributes=[
         Attribute("hidden_size", int, required=True),
         Attribute("direction", str, "forward", "forward, reverse or bidirectional."),
-        Attribute("activations", list[str], doc="Only Sigmoid, Tanh, Tanh is covered."),
-        Attribute("activation_alpha", list[float], doc="Those activations do not read it."),
-        Attribute("activation_beta", list[float], doc="Those activations do not read it."),
+        Attribute("activations", list[str], doc=f"As in LSTM, of {', '.join(_ACTIVATIONS)}."),
+        Attribute("activation_alpha", list[float], doc="As in LSTM."),
+        Attribute("activation_beta", list[float], doc="As in LSTM."),
         Attribute("clip", float, doc="A limit on the magnitude of each gate before its activation."),
-        Attribute("input_forget", int, 0, "Only 0 is covered."),
+        Attribute("input_forget", int, 0, "1 makes the forget gate one minus the input gate."),
     ],
     examples=[
         Example(
@@ -79,14 +84,19 @@ def _directions(node: Node, lengths: object) -> list[bool]:
     """For each direction, whether it runs backwards."""
     if node["direction"] not in _REVERSED:
         node.refuse("direction", "it must be forward, reverse or bidirectional")
-    directions = _REVERSED[node["direction"]]
-    if [name.lower() for name in node["activations"] or []] not in ([], ["sigmoid", "tanh", "tanh"] * len(directions)):
-        node.refuse("activations", "only Sigmoid, Tanh, Tanh is covered")
-    if node["input_forget"]:
-        node.refuse("input_forget", "only 0 is covered")
     if lengths is not None and not node.wants(0):
         node.refuse("sequence_lens", "without the output Y, ONNX Runtime rounds its states otherwise. Give Y a name")
-    return directions
+    return _REVERSED[node["direction"]]
+
+
+def _activations(node: Node, direction: int) -> _Activations:
+    """Those of the gates, the cell's input and the output. Each takes the next alpha and beta if it has them."""
+    known, count = {name.lower(): name for name in _ACTIVATIONS}, len(_REVERSED[node["direction"]])
+    names = [known.get(name.lower(), "") for name in node["activations"] or ["Sigmoid", "Tanh", "Tanh"] * count]
+    if len(names) != 3 * count or not all(names):
+        node.refuse("activations", f"it must be three for each direction, of {', '.join(_ACTIVATIONS)}")
+    given = [iter(node[name] or []) for name in ("activation_alpha", "activation_beta")]
+    return [(name, list(map(next, given, _ACTIVATIONS[name]))) for name in names][3 * direction :][:3]
 
 
 @LSTM.shapes
@@ -103,6 +113,10 @@ def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
         whole, whole_scale, whole_zero = dynamically_quantized(real)
         return float_product(whole, weights, whole_scale, scale, whole_zero, zero, None)
 
+    def act(place: int, x: Array) -> Array:
+        name, parameters = activations[place]
+        return ACTIVATIONS[name].compute(x, *parameters)
+
     lengths = np.full(x.shape[1], len(x)) if inputs[3] is None else inputs[3]
     times, rows = np.indices(x.shape[:2])
     going = times < lengths
@@ -110,6 +124,7 @@ def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
     for direction, backwards in enumerate(_directions(node, inputs[3])):
         own = (each if each is None else each[direction] for each in (*inputs[:3], *inputs[4:]))
         w, r, bias, h, c, peepholes, *parameters = own
+        activations = _activations(node, direction)
         order = np.where(going & backwards, lengths - 1 - times, times)
         h, c = (np.zeros((x.shape[1], size), np.float32) if state is None else state for state in (h, c))
         peep_i, peep_o, peep_f = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
@@ -119,8 +134,8 @@ def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
         for time, active in enumerate(going[: len(driven), :, None]):
             i, o, f, g = np.split(driven[time] + product(h, r, *parameters[2:]), 4, 1)
             i, f, g = (gate.clip(-limit, limit) for gate in (i + peep_i * c, f + peep_f * c, g))
-            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-            y[time] = h = np.where(active, sigmoid((o + peep_o * c).clip(-limit, limit)) * np.tanh(c), 0)
+            c = (1 - act(0, i) if node["input_forget"] else act(0, f)) * c + act(0, i) * act(1, g)
+            y[time] = h = np.where(active, act(0, (o + peep_o * c).clip(-limit, limit)) * act(2, c), 0)
             last_h, last_c = np.where(active, h, last_h), np.where(active, c, last_c)
         results.append((y[order, rows], last_h, last_c))
     return [np.stack(parts, axis) for parts, axis in zip(zip(*results, strict=True), (1, 0, 0), strict=True)]
@@ -132,7 +147,9 @@ def _body(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> list[ir.Value]
     for direction, backwards in enumerate(_directions(node, inputs[3])):
         given = (*inputs[:3], *inputs[4:])
         own = [each if each is None else b.Gather(each, b.constant(direction, INT64)) for each in given]
-        y, h, c = _one_direction(b, node, _flipped(b, x, lengths) if backwards else x, lengths, *own)
+        y, h, c = _one_direction(
+            b, node, _activations(node, direction), _flipped(b, x, lengths) if backwards else x, lengths, *own
+        )
         results.append((_flipped(b, y, lengths) if backwards else y, h, c))
     outputs = zip(zip(*results, strict=True), (1, 0, 0), strict=True)
     return [b.Concat(*(b.Unsqueeze(part, axes=[axis]) for part in parts), axis=axis) for parts, axis in outputs]
@@ -145,7 +162,7 @@ def _flipped(b: Body, sequence: ir.Value, lengths: ir.Value | None) -> ir.Value:
 
 
 def _one_direction(
-    b: Body, node: Node, x: ir.Value, lengths: ir.Value | None, *inputs: ir.Value
+    b: Body, node: Node, activations: _Activations, x: ir.Value, lengths: ir.Value | None, *inputs: ir.Value
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     w, r, bias, first_h, first_c, peepholes, *parameters = inputs
     size = node["hidden_size"]
@@ -155,16 +172,21 @@ def _one_direction(
         whole, whole_scale, whole_zero = b.outputs("DynamicQuantizeLinear", 3, real)
         return build_float_product(b, whole, weights, whole_scale, scale, whole_zero, zero, None)
 
+    def act(place: int, x: ir.Value) -> ir.Value:
+        name, parameters = activations[place]
+        return build_activation(b, name, x, parameters)
+
     def limited(gate: ir.Value) -> ir.Value:
         return gate if node["clip"] is None else b.Clip(gate, -node["clip"], node["clip"])
 
     def opening(gate: ir.Value, place: int, c: ir.Value) -> ir.Value:
-        return b.Sigmoid(limited(gate if peeps is None else b.Add(gate, b.Mul(peeps[place], c))))
+        return act(0, limited(gate if peeps is None else b.Add(gate, b.Mul(peeps[place], c))))
 
     def step(time: ir.Value, h: ir.Value, c: ir.Value, *last: ir.Value) -> list[ir.Value]:
         i, o, f, g = b.split(b.Add(b.Gather(driven, time), product(h, r, *parameters[2:])), [size] * 4, axis=1)
-        c = b.Add(b.Mul(opening(f, 2, c), c), b.Mul(opening(i, 0, c), b.Tanh(limited(g))))
-        h = b.Mul(opening(o, 1, c), b.Tanh(c))
+        i = opening(i, 0, c)
+        c = b.Add(b.Mul(b.Sub(1, i) if node["input_forget"] else opening(f, 2, c), c), b.Mul(i, act(1, limited(g))))
+        h = b.Mul(opening(o, 1, c), act(2, c))
         if lengths is None:
             return [h, c, h]
         active = b.Unsqueeze(b.Less(time, lengths), axes=[1])

@@ -24,7 +24,8 @@ MULTI_HEAD_ATTENTION = Op(
     | (batch, sequence, heads, 3, head) | absent | absent |
 
     Keys and values in the second form come from a cache, and get no bias. `total` is the length of the past plus
-    `new`. Masks act as in Attention. `cache_indirection` is refused.
+    `new`. Masks act as in Attention. In a beam search a single new token reads each earlier one from
+    the beam that `cache_indirection` names.
     """,
     inputs=[
         Input("query", "T"),
@@ -36,7 +37,12 @@ MULTI_HEAD_ATTENTION = Op(
         Input("past_key", "T", "(batch, heads, past, head).", optional=True),
         Input("past_value", "T", "(batch, heads, past, value head).", optional=True),
         Input("past_sequence_length", "int32", "How much of the past is filled, if it is a buffer.", optional=True),
-        Input("cache_indirection", "int32", "For beam search. Not covered.", optional=True),
+        Input(
+            "cache_indirection",
+            "int32",
+            "(batch / beams, beams, buffer). It needs a past that is a buffer.",
+            optional=True,
+        ),
     ],
     outputs=[
         Output("output", "T", "(batch, sequence, value hidden)."),
@@ -53,13 +59,17 @@ MULTI_HEAD_ATTENTION = Op(
 )
 
 
-def _check_form(node: Node, key: object, value: object, pasts: list[object], indirection: object) -> None:
-    if indirection is not None:
-        node.refuse("input cache_indirection", "beam search inside the op is not covered")
+def _check_form(node: Node, key: object, value: object, pasts: list[object]) -> None:
     if key is None and value is not None:
         node.refuse("input key", "it is required when value is given")
     if (pasts[0] is None) != (pasts[1] is None):
         node.refuse("input past_key", "it and past_value must be given together")
+
+
+def _check_beams(node: Node, past: object, filled: object, mask_rank: int, same_heads: bool) -> None:
+    if past is None or filled is None or mask_rank != 2 or not same_heads or node.wants(3):
+        needs = "a past with its length, heads of one size, no mask but one of two axes, and no output qk"
+        node.refuse("input cache_indirection", f"it is covered only with {needs}")
 
 
 @MULTI_HEAD_ATTENTION.shapes
@@ -91,7 +101,7 @@ def _shapes(node: Node, query: TensorInfo, *rest: TensorInfo | None) -> list[Ten
 @MULTI_HEAD_ATTENTION.kernel
 def _kernel(node: Node, query: Array, *rest: Array | None) -> list[Array]:
     key, value, bias, mask, attention_bias, past_key, past_value, filled, indirection = rest
-    _check_form(node, key, value, [past_key, past_value], indirection)
+    _check_form(node, key, value, [past_key, past_value])
     parts = [part for part in (query, key, value) if part is not None]
     if value is None:
         packed = parts.pop()
@@ -103,11 +113,18 @@ def _kernel(node: Node, query: Array, *rest: Array | None) -> list[Array]:
         for part, shift in zip(parts, shifts, strict=True)
     )
     seen, present = list(new), list(new)
+    if indirection is not None:
+        _check_beams(node, past_key, filled, 2 if mask is None else mask.ndim, new[0].shape == new[1].shape)
     for place, past in enumerate([past_key, past_value]):
         if past is not None:
             used = past.shape[2] if filled is None else filled.item()
             seen[place] = np.concatenate([past[:, :, :used], new[place]], 2)
             present[place] = np.concatenate([seen[place], past[:, :, seen[place].shape[2] :]], 2)
+            if indirection is not None and queries.shape[2] == 1 and (beams := indirection.shape[1]) > 1:
+                for row, time in np.ndindex(len(past), used):
+                    seen[place][row, :, time] = past[
+                        row - row % beams + indirection[*divmod(row, beams), time], :, time
+                    ]
     output, scores = core.attend_array(node, [queries, *seen, new[0]], mask, attention_bias)
     return [array.astype(query.dtype) for array in (output, *present, scores)]
 
@@ -115,7 +132,7 @@ def _kernel(node: Node, query: Array, *rest: Array | None) -> list[Array]:
 @MULTI_HEAD_ATTENTION.body
 def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[ir.Value | None]:
     key, value, bias, mask, attention_bias, past_key, past_value, filled, indirection = rest
-    _check_form(node, key, value, [past_key, past_value], indirection)
+    _check_form(node, key, value, [past_key, past_value])
     parts = [part for part in (query, key, value) if part is not None]
     cached = False
     if key is None or value is None:
@@ -132,17 +149,30 @@ def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[
     queries, *new = _in_heads(b, node, parts[:1] if cached else parts, bias)
     seen = list(parts[1:] if cached else new)
     new_key, present = seen[0], list(seen)
+    if indirection is not None:
+        sizes = {past and b.size(past, 3) for past in (past_key, past_value)}
+        _check_beams(node, past_key, filled, 2 if mask is None else b.rank(mask), len(sizes) == 1 and None not in sizes)
     for place, past in enumerate([past_key, past_value]):
         if past is not None and filled is None:
             present[place] = seen[place] = b.Concat(past, seen[place], axis=2)
         elif past is not None and filled is not None:
             used = b.Slice(past, [0], b.Reshape(b.cast(filled, INT64), [1]), [2])
-            seen[place] = b.Concat(used, seen[place], axis=2)
+            latest, seen[place] = seen[place], b.Concat(used, seen[place], axis=2)
             if node.wants(1 + place):
                 present[place] = b.Concat(seen[place], b.Slice(past, b.dim(seen[place], 2), [END], [2]), axis=2)
+            if indirection is not None:
+                seen[place] = b.Concat(_from_beams(b, used, indirection, b.dim(query, 1)), latest, axis=2)
     output, scores = core.attend(b, node, [queries, *seen, new_key], mask, attention_bias)
     dtype = b.dtype(query)
     return [b.cast(output, dtype), *present, b.cast(scores, dtype) if node.wants(3) else None]
+
+
+def _from_beams(b: Body, past: ir.Value, indirection: ir.Value, length: ir.Value) -> ir.Value:
+    beams, rows = b.dim(indirection, 1), b.Unsqueeze(count_to(b, b.dim(past, 0)), axes=[1])
+    named = b.Slice(b.Flatten(b.cast(indirection, INT64), axis=2), [0], b.dim(past, 2), [1])
+    applies = b.And(b.Equal(length, 1), b.Greater(beams, 1))
+    sources = b.Where(applies, b.Add(b.Sub(rows, b.Mod(rows, beams)), named), rows)
+    return b.GatherElements(past, b.Expand(b.Unsqueeze(sources, axes=[1, 3]), b.Shape(past)), axis=0)
 
 
 def _heads_merged(b: Body, x: ir.Value) -> ir.Value:
