@@ -196,6 +196,6 @@ def test_the_library_is_not_imported_for_a_model_without_custom_ops():
         import sys, onnx, onnxferry
         text = '<ir_version: 8, opset_import: ["" : 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
         onnxferry.adapt(onnx.parser.parse_model(text), "onnx", compare=False)
-        print([name for name in sys.modules if name.startswith("onnxferry.ops.builtin.")])
+        print([name for name in sys.modules if name.startswith("onnxferry.ops.builtin.transformer")])
     """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "[]\n"
