@@ -100,8 +100,10 @@ def mutants(right, count, random, planted):
 
 
 def verdict(original, result, convert=None):
+    # Only a Loop can be made endless. Elsewhere a short limit would let a busy machine pass for a caught fault.
+    settings = Settings(timeout=15) if any(node.op_type == "Loop" for node in scopes.nodes(original)) else Settings()
     try:
-        return prove(Side.onnx(original), Side.onnx(result), Settings(timeout=10), convert=convert).verdict
+        return prove(Side.onnx(original), Side.onnx(result), settings, convert=convert).verdict
     except onnxferry.MismatchError:
         return "differ"
 

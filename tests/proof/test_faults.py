@@ -97,8 +97,15 @@ def test_float64_is_not_computed_in_float32():
 
 
 def test_a_result_that_fails_is_a_failed_proof():
-    proof = proof_of(PLAIN, tanh(lambda b, x: b.Reshape(b.Reshape(b.Tanh(x), [6]), b.Shape(x))))
+    proof = proof_of(PLAIN, tanh(lambda b, x: b.Add(b.Tanh(x), b.Mul(b.Gather(x, np.int64([1])), 0.0))))
     assert "the result fails" in proof.differences[0]
+
+
+def test_a_fixed_size_in_a_body_is_not_taken_for_one_of_the_original():
+    def body(b, x):
+        return b.Reshape(b.Reshape(b.Tanh(x), [6]), b.Shape(x))
+
+    assert proof_of(PLAIN, op(lambda x: np.tanh(x) if x.shape[1] == 1 else x, body)).verdict == "differ"
 
 
 def test_cancellation_in_the_original_is_allowed_for():
@@ -153,3 +160,12 @@ def test_a_row_of_zeros():
         return proof_of("(float[N, 40] x) => (float[N, 40] y) { y = lab.F(x) }", body).verdict
 
     assert (proof(lambda b, norm: b.Max(norm, 1e-12)), proof(lambda b, norm: norm)) == ("match", "differ")
+
+
+def test_a_single_number_meets_each_threshold():
+    def proof(body):
+        above = op(lambda x: np.asarray(x > np.float32(0.375)), body, result="bool")
+        return proof_of("(float[N] x) => (bool y) { m = ReduceMax<keepdims = 0>(x)  y = lab.F(m) }", above).verdict
+
+    assert proof(lambda b, x: b.Greater(x, 0.375)) == "match"
+    assert proof(lambda b, x: b.GreaterOrEqual(x, 0.375)) == "differ"

@@ -18,7 +18,7 @@ from onnxferry.proof.changes import counterpart, form_of
 from onnxferry.proof.coverage import Coverage
 from onnxferry.proof.draws import made_up_draws, sampler_for
 from onnxferry.proof.parts import ModelCut, matching_cuts, node_cut, used_outputs
-from onnxferry.proof.sample_inputs import Sampler, Style
+from onnxferry.proof.sample_inputs import Kind, Sampler, Style
 from onnxferry.proof.search import RECIPES, Draw
 from onnxferry.proof.trial import Terms, Trial
 from onnxferry.runtime import isolation
@@ -30,6 +30,7 @@ _MOST_NEEDED, _MOST_FURTHER = 200, 24
 _MOST_WITH_REPEATS, _MOST_LOOKED_AT = 4, 1000
 _MOST_FURTHER_BYTES = 2**24
 _MOST_SAMPLES, _MOST_CAPTURED_BYTES = 48, 2**28
+_MOST_THRESHOLDS = 8
 _TRIVIAL = ("Constant", "Identity")
 
 
@@ -111,7 +112,7 @@ class NodeTrials:
             if node not in covered and self._is_still_there(node):
                 self._results.missed[node] = "the result has no part that corresponds to it."
         room, count = _MOST_FURTHER_BYTES, len(plans) + _MOST_FURTHER
-        for plan, is_repeat in self._further_plans(nodes, forms):
+        for plan, is_repeat in self._further_plans(self._further(nodes, coverage), forms):
             is_users = subject.is_users(plan.node) and not is_repeat and len(plans) < _MOST_NEEDED
             fits = plan.ours.weight_bytes <= room and len(plans) < (_MOST_WITH_REPEATS if is_repeat else count)
             if plan.node not in covered and (fits or is_users):
@@ -125,9 +126,8 @@ class NodeTrials:
         cuts = matching_cuts(self._subject, self._result, node)
         return cuts and _NodePlan(node, *cuts, is_needed)
 
-    def _further_plans(self, nodes: list[ir.Node], forms: dict[ir.Node, Hashable]) -> list[tuple[_NodePlan, bool]]:
+    def _further_plans(self, further: list[ir.Node], forms: dict[ir.Node, Hashable]) -> list[tuple[_NodePlan, bool]]:
         """One node of each form, then one of each other way of rewriting it, the rarest first, then the repeats."""
-        further = self._further(nodes)
         first = _one_of_each(further, forms)
         ways: dict[Hashable, list[_NodePlan]] = {}
         for node in first if self._result is None else list(dict.fromkeys([*first, *further]))[:_MOST_LOOKED_AT]:
@@ -140,11 +140,15 @@ class NodeTrials:
         groups.sort(key=lambda same: same[0].node not in leading)
         return [(plans[0], False) for plans in groups] + [(plan, True) for plans in groups for plan in plans[1:]]
 
-    def _further(self, nodes: list[ir.Node]) -> list[ir.Node]:
-        """The nodes that are worth comparing though the outputs showed them, those that changed most first."""
+    def _further(self, nodes: list[ir.Node], coverage: Coverage) -> list[ir.Node]:
+        """Those worth comparing though the outputs showed them or their like, those that changed most first."""
         custom = [node for node in nodes if self._subject.custom_op(node) is not None]
         if self._result is None:
-            return custom
+            unseen = [node for node in nodes if not coverage.is_exercised(node) and node.op_type not in _TRIVIAL]
+            return [
+                *custom,
+                *[node for node in unseen if node.outputs[0] in self._subject.from_data][:_MOST_WITH_REPEATS],
+            ]
         others = [node for node in nodes if not self._subject.from_data.isdisjoint(node.outputs)]
         return list(dict.fromkeys([*custom, *sorted(others, key=self._keeps_its_op)]))
 
@@ -227,10 +231,10 @@ def _varied(trial: Trial, sampler: Sampler, seen: list[tuple[Draw, Values]], ter
     """The inputs that the part had in the whole model, and then other values in their shapes."""
     if not seen:
         return
-    kinds = list(dict.fromkeys(recipe.kind for recipe in RECIPES)) if sampler.subject.inputs else []
-    styles = [
-        Style(kinds[place % len(kinds)], place + 1) for place in range(max(len(kinds), len(seen)) if kinds else 0)
-    ]
+    kinds: list[Kind] = [*dict.fromkeys(recipe.kind for recipe in RECIPES), "vanishing"]
+    kinds = list(itertools.islice(itertools.cycle(kinds), max(len(kinds), len(seen))))
+    kinds += ["borderline"] * min(len(sampler.thresholds), _MOST_THRESHOLDS)
+    styles = [Style(kind, number) for number, kind in enumerate(kinds if sampler.subject.inputs else (), 1)]
     variations = (
         (style, {name: sampler.like(name, data, style) for name, data in held.items()})
         for style, (_, held) in zip(styles, itertools.cycle(seen), strict=False)

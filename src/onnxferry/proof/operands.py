@@ -72,7 +72,8 @@ BOUNDS = _table(
     ("Sqrt:0 Log:0 Pow:0 ReduceLogSum:0 BatchNormalization:4 BeamSearch:5 BeamSearch:6", (0.0, math.inf)),
     ("QuantizeLinear:1 DequantizeLinear:1 NegativeLogLikelihoodLoss:2 SoftmaxCrossEntropyLoss:2", (0.0, math.inf)),
     ("QLinearConv:1 QLinearConv:4 QLinearConv:6 QLinearMatMul:1 QLinearMatMul:4 QLinearMatMul:6", (0.0, math.inf)),
-    ("Bernoulli:0 Dropout:1 NonMaxSuppression:3 NonMaxSuppression:4 Resize:1 CropAndResize:1", (0.0, 1.0)),
+    ("Bernoulli:0 Dropout:1 NonMaxSuppression:3 NonMaxSuppression:4 Resize:1", (0.0, 1.0)),
+    ("CropAndResize:1", (-0.25, 1.25)),
     ("Acos:0 Asin:0 Atanh:0", (-1.0, 1.0)),
     ("Acosh:0", (1.0, math.inf)),
 )

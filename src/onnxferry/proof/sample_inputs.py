@@ -17,7 +17,7 @@ from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.domains import Domain, Domains
 from onnxferry.proof.sizes import InputSizes, Sizes
 
-Kind = Literal["plain", "wide", "large", "huge", "tiny", "tied", "negative", "positive", "borderline"]
+Kind = Literal["plain", "wide", "large", "huge", "tiny", "vanishing", "tied", "negative", "positive", "borderline"]
 
 _SEQUENCE_LENGTH = 3
 _WORDS = ["ferry", "Harbour", "tide 7", "a b c", "fjørd"]
@@ -27,6 +27,7 @@ _SPREADS: dict[Kind, tuple[float, float]] = {
     "large": (100, 6),
     "huge": (3e4, 10),
     "tiny": (1e-4, 0.02),
+    "vanishing": (1e-6, 0.02),
     "negative": (3, 2),
 }
 # The bounds of whole numbers that nothing restricts. Huge ones are beyond what float32 or int32 can hold.
@@ -35,6 +36,7 @@ _WHOLE_NUMBERS: dict[Kind, tuple[int, int]] = {
     "wide": (-20, 20),
     "large": (-1000, 1000),
     "tiny": (0, 1),
+    "vanishing": (0, 1),
     "tied": (-2, 2),
     "negative": (-9, -1),
     "positive": (1, 300),
@@ -80,7 +82,7 @@ class Sampler:
         largest_integer: int | None = None,
     ) -> None:
         self.subject, self.sizes = subject, InputSizes(subject, dims or {}, shapes or {})
-        self._seed, self._thresholds, self._largest_integer = seed, thresholds, largest_integer
+        self._seed, self.thresholds, self._largest_integer = seed, thresholds, largest_integer
         domains = Domains(subject)
         self.domains = {str(value.name): domains.of(value) for value in subject.inputs}
         types = {value.type.dtype for value in subject.values.values() if isinstance(value.type, ir.TensorType)}
@@ -189,7 +191,7 @@ class Sampler:
             numbers = random.integers(low, min(high, largest) + 1, shape)
             numbers = numbers if dtype.is_signed() and domain.low < 0 else np.abs(numbers)
         if style.kind == "borderline":
-            notable += [number + step for number in self._thresholds if abs(number) < 2**31 for step in (-1, 0, 1)]
+            notable += [number + step for number in self.thresholds if abs(number) < 2**31 for step in (-1, 0, 1)]
         numbers = _sprinkled(numbers, [number for number in notable if abs(number) <= largest], random)
         return np.where(numbers == 0, 1, numbers) if domain.is_divisor else numbers
 
@@ -211,12 +213,13 @@ class Sampler:
         elif style.kind == "positive" and domain.fan_in == 1:
             numbers = random.uniform(0, 1, shape)
         elif style.kind == "borderline" and not is_mild:
-            edges = [
-                edge for edge in [*domain.notable, *self._thresholds] if abs(edge) < (30 if self._is_narrow else 1e7)
-            ]
-            numbers = _sprinkled(
-                numbers, [0, *(edge * factor for edge in edges for factor in (1, 0.9, 1.1, 2))], random
-            )
+            limit = 30 if self._is_narrow else 1e7
+            edges = [edge for edge in dict.fromkeys([*domain.notable, *self.thresholds]) if abs(edge) < limit]
+            near = [0, *(edge * factor for edge in edges for factor in (1, 0.9, 1.1, 2))]
+            numbers = np.array(_sprinkled(numbers, near, random))
+            if edges:
+                # Chance would hardly give a single number each of them.
+                numbers.flat[:1] = edges[style.number % len(edges)]
         if domain.is_divisor:
             numbers = np.where(numbers == 0, 1, numbers)
         if math.isfinite(domain.high):

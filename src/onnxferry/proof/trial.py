@@ -292,7 +292,7 @@ class Trial:
 
     def _has_odd_integers_for_users(self, draw: Draw) -> bool:
         """A user's kernel may take a negative or a large number by accident."""
-        is_odd = draw.style is not None and draw.style.kind not in ("plain", "tiny")
+        is_odd = draw.style is not None and draw.style.kind not in ("plain", "tiny", "vanishing")
         has_integers = any(value.dtype and value.dtype.is_integer() for value in self.subject.inputs)
         return is_odd and has_integers and any(map(self.subject.is_users, self.subject.nodes))
 

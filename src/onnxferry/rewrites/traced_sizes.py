@@ -59,7 +59,9 @@ def free_sizes(job: RewriteContext) -> bool:
     b = job.builder()
     for node, change in changes.items():
         _apply(b, node, change)
-    if traced := {name: size for change in changes.values() for name, size in change.traced.items()}:
+    # A Reshape that a rewrite brought in, as from an op's body, does not tie the original to any size.
+    own = [change for node, change in changes.items() if (source_of(node) or node).op_type == "Reshape"]
+    if traced := {name: size for change in own for name, size in change.traced.items()}:
         sizes = listed(f"{name} = {size}" for name, size in traced.items())
         job.traced_sizes |= {name: size for name, size in traced.items() if not name.startswith(UNNAMED)}
         job.warnings.append(
