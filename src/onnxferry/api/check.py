@@ -68,6 +68,8 @@ def check(
         raise UsageError("--inputs, --shape and --dim are for a run, which needs an ort target and no --no-run.")
     settings = Settings(inputs=inputs, shape=shape, dims=dims, seed=seed, timeout=timeout)
     registry, report = functools.cache(lambda: load_registry(ops)), Report([], [])
+    if runs:
+        isolation.start_early()
     for source in sources:
         file = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         try:

@@ -70,7 +70,8 @@ class CheckedModel:
     @functools.cached_property
     def prepared(self) -> AnalysedModel:
         """As the proof sees it, with no trust in declarations. Only for a model that keeps the standard."""
-        return AnalysedModel(self.model, self.registry())
+        with collector_paused():
+            return AnalysedModel(self.model, self.registry())
 
     def original(self, thing: Thing) -> Thing:
         is_copy = isinstance(thing, ir.Node | ir.Value) and thing not in self._own
