@@ -5,6 +5,7 @@ size nowhere. But it pads channels to whole blocks with zeros, and leaves some i
 allows only one size.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -86,9 +87,9 @@ def _node_tests(node: ir.Node, x: ir.Value, is_blocked: bool) -> Iterator[_Test]
         else:
             yield lambda size: filters % (size * max(groups, 1)) == 0 and depth % size == 0
         if source is not None and groups == 1 and (used := _entering_channels(source)):
-            yield lambda size: _is_padded(stored, 1, used, size)
+            yield functools.partial(_is_padded, stored, 1, used)
     elif node.op_type == "ReorderOutput" and (stored := _filters(source)) is not None:
-        yield lambda size: _is_padded(stored, 0, _integer(node, "channels", 0), size)
+        yield functools.partial(_is_padded, stored, 0, _integer(node, "channels", 0))
     elif node.op_type.endswith("Pool") and source is not None and (used := _entering_channels(source)):
         yield lambda size: used % size == 0
 

@@ -15,7 +15,7 @@ from onnxferry.graph.padding import Window, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused import conv
 from onnxferry.ops.builtin.nchwc.layout import block_size, blocked, blocked_array, plain, plain_array
-from onnxferry.ops.builtin.transformer.common import ramp
+from onnxferry.ops.builtin.transformer.common import LOWEST, ramp
 from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 from onnxferry.ops.sizes import combined, from_definition, to_definition
 
@@ -186,7 +186,7 @@ def _pool_array(node: Node, x: Array) -> Array:
         return padded[:, :, rows[:, None, :, None], columns[:, None]]
 
     if node.op_type == "MaxPool":
-        return np.asarray(taps(x, np.finfo(np.float32).min).max((4, 5)))
+        return np.asarray(taps(x, LOWEST).max((4, 5)))
     return np.asarray(taps(x, 0).sum((4, 5)) / taps(np.ones_like(x), node["count_include_pad"]).sum((4, 5)))
 
 
