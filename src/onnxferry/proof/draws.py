@@ -38,7 +38,7 @@ def sampler_for(
     is_narrowed = terms.narrowed_to is not None
     sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], is_narrowed, terms.largest_integer)
     weights = sum(slot.tensor.size for slot in tensor_slots(subject.model))
-    recipes = RECIPES + SIZE_RECIPES if sampler.sizes.free else RECIPES[:]
+    recipes = RECIPES + SIZE_RECIPES if sampler.sizes.free else RECIPES
     counts, largest = new_counts + counts, _LARGEST_TESTED_SIZE
     if len(subject.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:
         recipes, counts, largest = RECIPES[:_FURTHER_IF_DEAR], new_counts, _LARGEST_IF_DEAR

@@ -35,7 +35,7 @@ class Recipe:
 
 
 # The most telling come first, since a model that is dear to run gets only those.
-RECIPES = (
+RECIPES: tuple[Recipe, ...] = (
     Recipe("wide", (3, 7, 5, 4, 6), count=7),
     Recipe("plain", (1,), count=1),
     Recipe("large", (4, 2, 6, 9, 3), count=2),

@@ -29,8 +29,8 @@ class ConvTranspose(OpRun):
         padded = [max(each.extent, each.before + each.size) for each in windows]
         y = np.zeros((len(x), groups, w.shape[1], *padded))
         for offset in np.ndindex(*w.shape[2:]):
-            y[..., *_taps(windows, offset)] += np.einsum("ngc...,gcm->ngm...", grouped, kernels[..., *offset])
-        y = y[..., *(slice(each.before, each.before + each.size) for each in windows)]
+            y[_last_axes(_taps(windows, offset))] += np.einsum("ngc...,gcm->ngm...", grouped, kernels[..., *offset])
+        y = y[_last_axes([slice(each.before, each.before + each.size) for each in windows])]
         y = y.reshape(len(x), groups * w.shape[1], *y.shape[3:])
         if bias is not None:
             y = y + bias.astype(np.float64).reshape(-1, *[1] * rank)
@@ -54,7 +54,7 @@ class MaxPool(OpRun):
         shape = (*x.shape[:2], *(each.count for each in windows))
         y, chosen = np.zeros(shape, values.dtype), np.full(shape, -1, np.int64)
         for offset in np.ndindex(*kernel):
-            value, place = (array[..., *_taps(windows, offset)] for array in (values, places))
+            value, place = (array[_last_axes(_taps(windows, offset))] for array in (values, places))
             wins = (place >= 0) & ((chosen < 0) | (value > y))
             y, chosen = np.where(wins, value, y), np.where(wins, place, chosen)
         return (y.astype(x.dtype), chosen)[: len(self.onnx_node.output)]
@@ -81,6 +81,10 @@ def _axis(
     stride, dilation = ((a.get(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
     before, after = (a.get("pads") or [0] * 2 * rank)[axis::rank]
     return x.shape[2 + axis], kernel[axis], stride, dilation, (before, after), a.get("auto_pad") or "NOTSET"
+
+
+def _last_axes(slices: list[slice]) -> tuple[Any, ...]:
+    return ..., *slices
 
 
 def _taps(windows: Sequence[Window], offset: Sequence[int]) -> list[slice]:

@@ -63,7 +63,8 @@ class _Worker:
         if process is None:
             os.close(lifeline)
             Path(scratch).rmdir()
-        return process and _Worker(process, lifeline, scratch)
+            return None
+        return _Worker(process, lifeline, scratch)
 
     def exchange(self, request: bytes) -> Any:
         assert self.process.stdin is not None
@@ -136,7 +137,7 @@ def _request(function: object, arguments: tuple[object, ...]) -> Any:
             stop()
             if late.is_set():
                 raise WorkerLostError(Failure("hung", f"no answer after {seconds:g} seconds")) from None
-            status = worker.process.returncode
+            status = worker.process.wait()
             cause = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
             raise WorkerLostError(Failure("crashed", cause)) from None
         except BaseException:

@@ -12,7 +12,7 @@ _Activation = Callable[[Array], Array]
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))  # type: ignore[no-any-return]
+    return np.exp(-np.logaddexp(0, -x))
 
 
 # Each function, with the defaults of as many of alpha and beta as it takes.
