@@ -122,6 +122,10 @@ def test_boxes_are_suppressed(checked):
     checked(*Case("NonMaxSuppression", given).model(constants=[2, 3, 4]))
 
 
+def test_an_output_may_turn_out_empty(checked):
+    checked(*Case("Slice", [normal(5), *np.array([[6], [-1], [0], [2]])]).model())
+
+
 def test_quantized_convolutions_run_on_integers(checked):
     text = """g (float[1, 32, 6, 6] x) => (float[1, 64, 4, 4] y) <float s = {0.03}, float t = {0.5}, uint8 z = {120}> {
         a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  k = DequantizeLinear<axis=0>(w, scales)

@@ -43,15 +43,12 @@ def litert_session(content: bytes, signature: str) -> Session:
     except (RuntimeError, ValueError) as error:
         raise RunError(f"LiteRT cannot load the model: {cause_of(error)}") from error
 
-    ports = _main_ports(interpreter, signature)
-
     def run(feeds: Mapping[str, Data]) -> Values:
         try:
-            results = (
-                interpreter.get_signature_runner(signature)(**feeds)
-                if ports is None
-                else _run(interpreter, ports[0], ports[1], feeds)
-            )
+            if interpreter.get_signature_list():
+                results = interpreter.get_signature_runner(signature)(**feeds)
+            else:
+                results = _run_by_tensor_names(interpreter, feeds)
         except (RuntimeError, ValueError) as error:
             raise RunError(f"LiteRT cannot run the model: {cause_of(error)}") from error
         return {name: decoded(np.asarray(y)) for name, y in results.items()}
@@ -59,27 +56,15 @@ def litert_session(content: bytes, signature: str) -> Session:
     return run
 
 
-def _main_ports(interpreter: Any, signature: str) -> list[dict[str, int]] | None:
-    """The places of the inputs and of the outputs in the main graph. None if the file has several signatures."""
-    if len(interpreter.get_signature_list()) > 1:
-        return None
-    if interpreter.get_signature_list():
-        runner = interpreter.get_signature_runner(signature)
-        sides = runner.get_input_details(), runner.get_output_details()
-        return [{key: each["index"] for key, each in side.items()} for side in sides]
-    sides = interpreter.get_input_details(), interpreter.get_output_details()
-    return [{each["name"] or f"tensor_{each['index']}": each["index"] for each in side} for side in sides]
+def _run_by_tensor_names(interpreter: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def indices(details: list[dict[str, Any]]) -> dict[str, int]:
+        return {each["name"] or f"tensor_{each['index']}": each["index"] for each in details}
 
-
-def _run(interpreter: Any, inputs: dict[str, int], outputs: dict[str, int], feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """Unlike a signature's runner, this can return an empty output."""
+    inputs = indices(interpreter.get_input_details())
     for name, index in inputs.items():
         interpreter.resize_tensor_input(index, feeds[name].shape)
     interpreter.allocate_tensors()
     for name, index in inputs.items():
-        if feeds[name].size:
-            interpreter.set_tensor(index, feeds[name])
+        interpreter.set_tensor(index, feeds[name])
     interpreter.invoke()
-    details = interpreter.get_output_details()
-    empty = {each["index"]: np.zeros(each["shape"], each["dtype"]) for each in details if 0 in each["shape"]}
-    return {name: empty[index] if index in empty else interpreter.get_tensor(index) for name, index in outputs.items()}
+    return {name: interpreter.get_tensor(index) for name, index in indices(interpreter.get_output_details()).items()}

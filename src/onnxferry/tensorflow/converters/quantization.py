@@ -72,14 +72,17 @@ def dequantize(n: Call) -> TensorOperand:
 
 
 @converter("DynamicQuantizeLinear")
-def dynamic_quantize(n: Call) -> tuple[TensorOperand, TfTensor, TfTensor]:
+def dynamic_quantize(n: Call) -> tuple[TensorOperand, TfTensor, TensorOperand]:
+    """It has no comparison and no cast, each of which would interrupt LiteRT's delegate."""
     x = n.tensor(0)
     held = x.get(x.order)
     low, high = tf.minimum(tf.reduce_min(held), 0.0), tf.maximum(tf.reduce_max(held), 0.0)
-    scale = tf.where(high == low, 1.0, divide(high - low, 255.0))
-    zero = _saturated(-low / scale, 0.0, ir.DataType.UINT8)
-    y = tf.math.rint(held / scale) + tf.cast(zero, tf.float32)
-    return WholeFloats(tf.where(y > 0, tf.minimum(y, 255.0), 0.0), tf.uint8, x.order), scale, zero
+    scale = divide(high - low, 255.0)
+    # A scale of 0 becomes 1.
+    scale += tf.nn.relu(1 - tf.minimum(scale * 2.0**100, 1.0) * 2.0**100)
+    zero = tf.minimum(tf.math.rint(tf.abs(low) / scale), 255.0)
+    y = tf.minimum(tf.nn.relu(tf.math.rint(held / scale) + zero), 255.0)
+    return WholeFloats(y, tf.uint8, x.order), scale, WholeFloats(zero, tf.uint8, None)
 
 
 def _centred(n: Call, place: int, zero: int, axis: int, dtype: DType, order: Order = None) -> TensorOperand:
@@ -140,7 +143,7 @@ def _integer_sums(n: Call, first: tuple[int, int], second: tuple[int, int]) -> T
 
 
 def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float32) -> TfTensor:
-    given = tf.cast(n[place], dtype)
+    given = n.tensor(place).cast(dtype)
     if n.tensor(place).count == 1:
         return tf.reshape(given, [])
     return along(given, axis % rank, rank) if n.ranked(place).rank == 1 else given

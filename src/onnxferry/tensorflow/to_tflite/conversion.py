@@ -27,7 +27,7 @@ from onnxferry.tensorflow.signature import Port
 from onnxferry.tensorflow.to_tflite.flatbuffer import serialize
 from onnxferry.tensorflow.to_tflite.fusions import fuse
 from onnxferry.tensorflow.to_tflite.graph import LiteSubgraph, LiteTensor
-from onnxferry.tensorflow.to_tflite.kernels import STORABLE, cast
+from onnxferry.tensorflow.to_tflite.kernels import STORABLE, cast, copied
 from onnxferry.tensorflow.to_tflite.walking import REFUSED, GraphWalker, held_dtype, subgraph
 from onnxferry.tensorflow.types import UnconvertibleError
 
@@ -100,8 +100,12 @@ def _lowered(
     with working(), collector_paused():
         arguments = [(x, cast(given, held_dtype(x.dtype))) for x, given in pairs]
         results = GraphWalker(profile).walk(function.graph, arguments, [returned[p.keys[0]] for p in traced.outputs])
-    typed = [cast(y, port.dtype.as_numpy_dtype) for y, port in zip(results, traced.outputs, strict=True)]
-    conversion.graph = subgraph(inputs, typed)
+    typed = [
+        y if y.made_by(REFUSED) else cast(y, port.dtype.as_numpy_dtype)
+        for y, port in zip(results, traced.outputs, strict=True)
+    ]
+    # LiteRT's Python runner fails on an empty output, unless a reshape has given it memory.
+    conversion.graph = subgraph(inputs, [y if y.count or y.made_by("RESHAPE") else copied(y) for y in typed])
     refused = [op.options for graph in conversion.graph.nested() for op in graph.operators() if op.name == REFUSED]
     causes = {fault["node"]: fault["cause"] for fault in reversed(refused) if fault["cause"]}
     conversion.refusals += traced.in_original(Diagnostic(node, cause) for node, cause in causes.items())
