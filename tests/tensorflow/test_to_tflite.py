@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import onnx
 import pytest
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from onnx import numpy_helper
 
 import onnxferry
@@ -147,6 +147,18 @@ def test_integer_products_are_exact_and_their_weights_stay_small(checked, dtype)
     written = onnxferry.run(model, feeds, runtime="tflite")
     np.testing.assert_array_equal(written["out0"], (x.astype(int) - 1) @ (w.astype(int) - 2))
     assert checked(model).path.stat().st_size < 1.3 * w.size
+
+
+@pytest.mark.parametrize("resolver", [OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES])
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 77), (np.uint8, 255), (np.int8, -5)])
+def test_the_int8_kernel_rounds_nothing(checked, resolver, dtype, zero):
+    random = np.random.default_rng(0)
+    w, x = random.integers(-127, 128, (301, 40), np.int8), random.integers(3, 90, (2, 3, 301), dtype)
+    model, feeds = Case("MatMulInteger", [x, w, np.array(zero, dtype)]).model(constants=[1], dynamic=True)
+    written = checked(model)
+    serve = Interpreter(str(written.path), experimental_op_resolver_type=resolver).get_signature_runner()
+    np.testing.assert_array_equal(serve(**feeds)["out0"], (x.astype(int) - zero) @ w)
+    assert "DEQUANTIZE" not in written.operators
 
 
 def test_check_and_the_command_name_all_that_litert_lacks(tmp_path):

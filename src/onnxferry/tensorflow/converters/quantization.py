@@ -132,7 +132,8 @@ def _integer_sums(n: Call, first: tuple[int, int], second: tuple[int, int]) -> T
         return Computed(multiply(n, x, w)) if is_matrix else convolve(n, x, w, None)
 
     if parts is None or len(parts) == 1:
-        return summed(x, w)
+        y = summed(x, w)
+        return _on_int8_kernel(n, y, first, second) if is_matrix and parts and n.profile.built_in_only else y
     lengths, axes = [end - start for start, end in parts], (x.rank - 1, max(rank - 2, 0)) if is_matrix else (1, 1)
     xs, ws = (
         [Computed(part, t.order) for part in tf.split(t.get(t.order), lengths, t.axes.index(axis))]
@@ -140,6 +141,25 @@ def _integer_sums(n: Call, first: tuple[int, int], second: tuple[int, int]) -> T
     )
     sums = list(map(summed, xs, ws))
     return Computed(functools.reduce(tf.add, (tf.cast(y.get(y.order), tf.int32) for y in sums)), sums[0].order)
+
+
+def _on_int8_kernel(n: Call, y: TensorOperand, first: tuple[int, int], second: tuple[int, int]) -> TensorOperand:
+    """LiteRT multiplies floats by int8 weights after it has quantized each row by the row's range.
+
+    Two more columns, whose weights are 0, make that range the whole type's. Then nothing is rounded.
+    """
+    x, weights = n.ranked(first[0]), n.const(second[0])
+    zero = n.const(second[1]) if n.has(second[1]) else np.zeros(1)
+    if weights is None or zero is None or zero.any() or (weights.dtype, weights.ndim) != (np.int8, 2) or x.rank < 2:
+        return y
+    if weights.min(initial=0) < -127 or not weights.size or (n.has(first[1]) and n.tensor(first[1]).count != 1):
+        return y
+    ends = tf.constant([0] * len(weights) + [x.dtype.min, x.dtype.max], tf.float32)
+    ends -= _lined_up(n, first[1], -1, 1) if n.has(first[1]) else 0
+    rows = tf.pad(x.cast(tf.float32), [(0, 0)] * (x.rank - 1) + [(0, 2)]) + ends
+    kernel = n.constant(np.pad(weights.T, [(0, 0), (0, 2)]), tf.int8).get()
+    form = {"keepNumDims": True, "asymmetricQuantizeInputs": True}
+    return Computed(n.profile.hint(y.get(), "FULLY_CONNECTED", rows, kernel, **form))
 
 
 def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float32) -> TfTensor:

@@ -132,6 +132,8 @@ def _layer_arithmetic(operator: LiteOperator, source: _Source) -> None:
         inputs, bias = list(layer.inputs), layer.inputs[-1].data
         if bias is None or given.shape[-1:] not in ((), (1,), bias.shape) or math.prod(given.shape[:-1]) != 1:
             continue
+        if inputs[1].quantization is not None:
+            continue
         if operator.name == "ADD":
             inputs[-1] = constant(bias + given.ravel())
         elif (weights := inputs[1].data) is not None:

@@ -74,6 +74,10 @@ def hinted(op: TfOp, *inputs: LiteTensor) -> list[LiteTensor]:
     (name, options), (general, x, *rest) = op.walker.profile.hints[op.raw], inputs
     if x.is_fixed:
         return [general]
+    if name == "FULLY_CONNECTED":
+        assert rest[0].data is not None
+        whole = LiteQuantization(np.ones(1, np.float32), np.zeros(1, np.int64))
+        rest = [constant(rest[0].data, quantization=whole), constant(np.zeros(len(rest[0].data), np.float32))]
     if name not in ("QUANTIZE", "DEQUANTIZE"):
         return [emit(name, [x, *rest], op.shape, **options)]
     scale, zero, shift = options["scale"], options["zero_point"], 128 * options["unsigned"]
