@@ -15,6 +15,7 @@ from onnxferry.errors import (
     UnsupportedError,
     UsageError,
 )
+from onnxferry.graph.collector import collector_paused
 from onnxferry.version import __version__
 
 if TYPE_CHECKING:
@@ -116,7 +117,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULE_OF_TYPE.get(name, f"api.{name}")
-    return getattr(importlib.import_module(f"onnxferry.{module}"), name)
+    with collector_paused():
+        return getattr(importlib.import_module(f"onnxferry.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -4,6 +4,8 @@ Nothing heavy is imported until a subcommand runs, so that help and mistakes are
 """
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -47,6 +49,9 @@ _COMMANDS = (
     ops,
 )
 _REFUSED, _INTERRUPTED = 1, 130
+
+# Python's last collections would scan every module, which takes a fifth of a short command's time.
+atexit.register(gc.freeze)
 
 
 def build_parser() -> argparse.ArgumentParser:
