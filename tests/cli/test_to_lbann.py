@@ -82,6 +82,12 @@ def test_an_output_without_checksums_is_not_replaced_by_another_models(tmp_path)
         onnxferry.to_lbann(CNN, folder)
 
 
+def test_an_old_table_that_is_no_longer_written_is_no_edit(tmp_path):
+    folder = shutil.copytree(DATA / "release_0_1_0/running_sum", tmp_path / "out")
+    onnxferry.to_lbann(model_of("[N,5] x", "y = CumSum(x, one)", one=1), folder, compare=False)
+    assert "matmul" not in (folder / "experiment.prototext").read_text()
+
+
 def test_the_notes_on_preprocessing_are_shown_and_come_back(ferry, tmp_path):
     original = onnx.load(DATA / "release_0_1_0/from_lbann.onnx")
     (record,) = (entry for entry in original.metadata_props if entry.key == "lbann.preprocessing.image_0")

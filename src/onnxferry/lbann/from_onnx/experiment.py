@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxferry.graph.diagnostics import printable
+from onnxferry.errors import printable
 from onnxferry.lbann.from_onnx.net import Sample, Step, Stored, plain_name
 from onnxferry.lbann.from_onnx.objective import Objective
 from onnxferry.lbann.from_onnx.wiring import readers_of

@@ -1,6 +1,7 @@
 """Writes an experiment's folder, and recognises one that is still as it was written."""
 
 import hashlib
+import math
 import re
 import zlib
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from onnxferry import progress
 from onnxferry.errors import OutputError, listed
+from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, ExperimentPlan
 from onnxferry.lbann.from_onnx.net import plain_name
 from onnxferry.lbann.model.files import WRITTEN_BY_TO_LBANN
@@ -74,9 +76,18 @@ def _is_written_again(file: Path, experiment: ExperimentPlan) -> bool:
         return False
     # A table is named after the first node that needs it, which may now be another.
     name = file.stem.partition("_")[2]
+    if ".table" in name and _is_triangle_of_ones(values):
+        return True
     named = [each for each in experiment.weights if each.trained and plain_name(each.name) == name]
     candidates = (each.read() for each in named or experiment.weights if each.size == values.size)
     return any(np.array_equal(np.atleast_1d(array), values, equal_nan=True) for array in candidates)
+
+
+def _is_triangle_of_ones(values: Array) -> bool:
+    """Release 0.1.0 wrote one for a CumSum, which now has other layers."""
+    side = math.isqrt(values.size)
+    triangles = (np.tri(side, k=diagonal) for diagonal in (0, -1))
+    return any(np.array_equal(values.ravel(), form.ravel()) for each in triangles for form in (each, each.T))
 
 
 def _checksum(file: Path) -> bytes:

@@ -175,7 +175,7 @@ def _interval_of_result(computation: _Computation, operands: Sequence[Interval])
         return hull(bound for interval in operands for bound in interval)
     if op in ("Clip", "Relu"):
         bounds = iter(operands[1:])
-        least, most = (x and next(bounds, None) for x in [*computation.operands, None, None][1:3])
+        least, most = (None if x is None else next(bounds, None) for x in [*computation.operands, None, None][1:3])
         return clipped(operands[0], Interval(0, 0) if op == "Relu" else least, most)
     if op == "Pow":
         return _power(operands[0], operands[1].high)

@@ -15,7 +15,7 @@ from onnxferry.analysis.result import shape_text
 from onnxferry.errors import InputError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.data import Array
+from onnxferry.graph.data import Array, Data
 from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.folder import MODEL_FILE
 from onnxferry.lbann.from_onnx.net import Sample
@@ -68,7 +68,7 @@ def _read_back(opener: Opener, device: Device, folder: Path, registry: Registry)
     names = {str(tensor): str(value.name) for tensor, value in zip(converter.outputs, model.graph.outputs, strict=True)}
     with opener(model, registry) as session:
 
-        def compute(samples: Values) -> Values:
+        def compute(samples: Mapping[str, Data]) -> Values:
             results = session(
                 {str(value.name): _fitted(samples[str(value.name)], value) for value in model.graph.inputs}
             )
@@ -94,7 +94,8 @@ def _as_samples(inputs: Mapping[str, tuple[str, Flow]], feeds: Values) -> Values
         array = np.moveaxis(np.asarray(data), x.batch.axis, 0) if x.batch else np.asarray(data)[np.newaxis]
         counts.add(len(array))
         if array.size != len(array) * x.sample.size or len(counts) > 1 or not array.size:
-            raise InputError(f"the experiment reads {name!r} as {shape_text(x.shape)}, not {list(np.shape(data))}.")
+            given = list(np.asarray(data).shape)
+            raise InputError(f"the experiment reads {name!r} as {shape_text(x.shape)}, not {given}.")
         samples[tensor] = array
     return dict(samples)
 
