@@ -20,6 +20,7 @@ from onnxferry.targets.tensorrt import TYPED_BY_OUTPUT
 
 FLOATS = ("float", "float16", "bfloat16")
 TYPES = (*FLOATS, "int32", "int64", "int8", "uint8", "bool")
+KNOWN_OPSET = 24
 MOST_TESTS = 8
 
 
@@ -35,7 +36,7 @@ def tests_by_op() -> dict[str, list[TestCase]]:
     found = defaultdict(list)
     for case in node_tests().values():
         node, *others = case.model.graph.node
-        is_numeric = all(isinstance(data, np.ndarray | np.generic) for data in _inputs(case))
+        is_numeric = all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OUS" for x in _inputs(case))
         if is_numeric and not others and not node.domain:
             found[node.op_type].append(case)
     return {op_type: sorted(cases, key=_intricacy)[:MOST_TESTS] for op_type, cases in found.items()}
@@ -47,7 +48,9 @@ def probes(op_type: str, type_name: str) -> Iterator[onnx.ModelProto]:
     Beside its first input, only a grid and integers of that type stay inputs.
     """
     for case in tests_by_op().get(op_type, ()):
-        if (model := _retyped(case, type_name)) is not None:
+        # The standard both gains and loses types, and TensorRT takes its own at any opset.
+        opset = case.model.opset_import[0].version
+        if model := _retyped(case, type_name, opset) or _retyped(case, type_name, min(opset, KNOWN_OPSET)):
             yield model
 
 
@@ -69,8 +72,8 @@ def _intricacy(case: TestCase) -> tuple[int, int, str]:
     return len(node.output), len(node.attribute), case.name
 
 
-def _retyped(case: TestCase, type_name: str) -> onnx.ModelProto | None:
-    node, opset = case.model.graph.node[0], case.model.opset_import[0].version
+def _retyped(case: TestCase, type_name: str, opset: int) -> onnx.ModelProto | None:
+    node = case.model.graph.node[0]
     if (schema := standard_schema(node.op_type, opset)) is None or len(node.input) > schema.max_input:
         return None
     main = (schema.outputs if node.op_type in TYPED_BY_OUTPUT else schema.inputs)[0]

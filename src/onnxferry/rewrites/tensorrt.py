@@ -1,6 +1,8 @@
 """The passes for the limits of TensorRT that no formula for one node lifts."""
 
-from collections.abc import Hashable
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -99,46 +101,40 @@ def unroll_loops(job: RewriteContext) -> bool:
 
 def requantize(job: RewriteContext) -> bool:
     """Changes to the signed type if the zero point is the middle of the range, and else computes in floats."""
-    modified = job.inline() | raise_for_bodies(job)
-    taken, signed, floats = scopes.taken_names(job.model), dict[ir.Node, str](), []
-    weights: dict[ir.Graph, dict[Hashable, ir.Value]] = {}
-    retyped = set()
+    modified, taken = job.inline() | raise_for_bodies(job), scopes.taken_names(job.model)
+    signed, floats, biases = list[ir.Node](), list[str](), list[str]()
+    weights: dict[ir.Graph, dict[Hashable, ir.Value]] = defaultdict(dict)
 
-    def body_for(node: ir.Node) -> Body:
-        assert node.graph is not None
-        b = Body(opset_of(job.model) or OLDEST_OPSET, taken, weights.setdefault(node.graph, {}))
-        b.prefix = f"{name_of(node)}."
-        return b
+    @contextlib.contextmanager
+    def editing(node: ir.Node) -> Iterator[Body]:
+        graph, read = node.graph, list(node.inputs)
+        assert graph is not None
+        restart(b := Body(opset_of(job.model) or OLDEST_OPSET, taken, weights[graph]), node)
+        yield b
+        hold_constants(graph, b.constants)
+        drop_unused(read)
 
     with job.analysed():
-        for node in _marked(job):
-            group = [] if node in signed else quantization.symmetric_group(node)
-            for each in group or [node] * (node not in signed):
-                b, graph, read = body_for(each), each.graph, list(each.inputs)
-                assert graph is not None
-                if group:
-                    retyped.add(tensorrt_limits.quantized_value(each))
-                    quantization.to_signed(b, each)
-                    signed[each] = name_of(each)
-                else:
-                    try:
-                        replace_node(each, b, [quantization.in_floats(b, each, *each.inputs)])  # type: ignore[arg-type]
-                    except UnknownInputError:
-                        continue
-                    floats.append(name_of(each))
-                hold_constants(graph, b.constants)
-                drop_unused(read)
-    for value in retyped:
-        if value.producer() is not None and value.producer() in signed:
-            value.type = value.shape = None
-    job.note("unsigned quantization made signed at", signed.values())
-    job.note("quantization computed in floats at", floats)
-    if slower := [name for name in floats if name]:
+        groups = {node: quantization.symmetric_group(node) for node in _marked(job)}
+        for node in dict.fromkeys(node for group in groups.values() for node in group):
+            with editing(node) as b:
+                quantization.to_signed(b, node)
+            signed.append(node)
+        for node in [node for node, group in groups.items() if not group]:
+            is_bias = tensorrt_limits.quantized_value(node).dtype == _T.INT32
+            with contextlib.suppress(UnknownInputError), editing(node) as b:
+                replace_node(node, b, [quantization.in_floats(b, node, *filter(None, node.inputs))])
+                (biases if is_bias else floats).append(name_of(node))
+    for node in signed:
+        if node.op_type == "QuantizeLinear":
+            node.outputs[0].type = node.outputs[0].shape = None
+    if floats:
         job.warnings.append(
-            f"{job.target.title} lacks the quantization of {counted(len(slower), 'node')} ({listed(slower, 2)}). It is "
+            f"{job.target.title} lacks the quantization of {counted(len(floats), 'node')} ({listed(floats, 2)}). It is "
             "computed in floats, with the same result but without the speed of integers."
         )
-    return modified or bool(signed or floats)
+    modified |= job.note("unsigned quantization made signed at", map(name_of, signed))
+    return job.note("quantization computed in floats at", [*floats, *biases]) or modified
 
 
 def widen_casts(job: RewriteContext) -> bool:

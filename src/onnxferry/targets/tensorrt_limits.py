@@ -313,7 +313,7 @@ _limit(_QUANTIZING, "needs every scale to be positive", _has_bad_scale, remedy=R
 _limit(_QUANTIZING, "needs an even number of 4-bit elements", _has_odd_nibbles, remedy=Remedy.REQUANTIZE)
 
 _limit(_REDUCTIONS, "needs constant axes", _computed(1), remedy=Remedy.FOLD)
-_limit("Squeeze Unsqueeze", "needs constant axes", _varies(1))
+_limit("Squeeze Unsqueeze", "needs constant axes", _varies(1), remedy=Remedy.FOLD)
 _limit("OneHot", "needs a constant depth", _computed(1), Breach.REFUSED_BY_FULL, Remedy.FOLD)
 _limit("STFT", "needs a constant step and window", _computed(1, 2), remedy=Remedy.FOLD)
 _limit("Dropout", "needs training_mode to be a constant", _computed(2), remedy=Remedy.FOLD)

@@ -1,12 +1,13 @@
 """Rules on what TensorRT asks beyond ops and types, and on what its builder says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import detached
-from onnxferry.analysis.result import TypeAndShape, type_name
+from onnxferry.analysis.result import Analysis, TypeAndShape, type_name
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
+from onnxferry.graph import scopes
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.opsets.moving import means_the_same
 from onnxferry.rewrites import custom_ops, equivalents, folding, opsets, tensorrt
@@ -95,6 +96,7 @@ def _violation(context: CheckContext, node: ir.Node, limit: Limit) -> Violation:
         dtype = quantized_value(node).dtype
     is_repairable = {
         Remedy.OTHER_OPS: lambda: context.has_equivalent(node),
+        Remedy.FOLD: lambda: not _follow_inputs(node.inputs[1:], analysis),
         Remedy.UNROLL: lambda: tensorrt.fixed_trips(node, analysis),
         Remedy.REQUANTIZE: lambda: dtype is not None and dtype.is_integer(),
     }.get(limit.remedy, lambda: True)()
@@ -105,6 +107,18 @@ def _violation(context: CheckContext, node: ir.Node, limit: Limit) -> Violation:
         rewrite=_REWRITES[limit.remedy] if is_repairable else None,
         repairable=False,
     )
+
+
+def _follow_inputs(values: Iterable[ir.Value | None], analysis: Analysis) -> bool:
+    """Whether only a run tells what one of these holds."""
+    pending, seen = list(values), set()
+    while pending:
+        if (value := pending.pop()) is not None and value not in seen and analysis.array(value) is None:
+            if value.is_graph_input():
+                return True
+            seen.add(value)
+            pending += scopes.reads(producer) if (producer := value.producer()) else ()
+    return False
 
 
 @rule(Effect.SUSPECT, "Build the engine with full TensorRT, or fix the sizes with `adapt --shape`.")
