@@ -1,6 +1,7 @@
 """Rewrites a target's table by asking the installed package. No GPU is needed.
 
-usage: python -m tools.refresh_targets ort-cuda    with onnxruntime-gpu installed, and its CUDA provider loadable
+usage: python -m tools.refresh_targets ort-cpu
+       python -m tools.refresh_targets ort-cuda    with onnxruntime-gpu, and the libraries of CUDA and TensorRT 10
        python -m tools.refresh_targets tensorrt    with the extra `tensorrt` installed
 """
 
@@ -13,13 +14,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from onnxferry.graph.schemas import qualified
+from onnxferry.ops.ort_kernels import TABLES, lists_kernels
 from onnxferry.targets import tensorrt_builder
-from onnxferry.targets.ort_cuda import CUDA
 from tools.tensorrt_probes import TYPES, is_built, probes, tests_by_op
 
-DATA = Path(__file__).resolve().parent.parent / "src/onnxferry/targets/data"
-# The other domains are made by ONNX Runtime's optimizer for its own use.
-CUDA_DOMAINS = {"": "", "ai.onnx.ml": "ai.onnx.ml::", "com.microsoft": "com.microsoft::"}
+DATA = Path(__file__).resolve().parent.parent / "src/onnxferry/ops/data"
+# ONNX Runtime's optimizer makes these nodes for one session alone.
+INTERNAL_DOMAIN = "com.ms.internal.nhwc"
 OPEN_ENDED = 2**31 - 1
 
 _FLOATS = "bfloat16 float float16"
@@ -38,20 +40,18 @@ TENSORRT_STATED = {
 }
 
 
-def cuda_data(kernels: Iterable[Any], version: str) -> dict[str, Any]:
+def ort_data(kernels: Iterable[Any], provider: str, version: str) -> dict[str, Any]:
     """Each kernel is the first and last version of the op that it serves, and what its type variables stand for."""
     ops = defaultdict(list)
     for kernel in kernels:
-        if kernel.provider == CUDA and kernel.domain in CUDA_DOMAINS:
+        if kernel.provider == provider and kernel.domain != INTERNAL_DOMAIN:
             first, last = kernel.version_range
             types = {
                 variable: {re.sub(r"\btensor\((\w+)\)", r"\1", kind) for kind in kinds}
                 for variable, kinds in sorted(kernel.type_constraints.items())
             }
             # An open-ended kernel serves only the version that it was written for.
-            ops[CUDA_DOMAINS[kernel.domain] + kernel.op_name].append(
-                [first, first if last == OPEN_ENDED else last, types]
-            )
+            ops[qualified(kernel.domain, kernel.op_name)].append([first, first if last == OPEN_ENDED else last, types])
     return {"version": version, "ops": {name: joined(merged(each)) for name, each in ops.items()}}
 
 
@@ -85,11 +85,11 @@ def joined(kernels: list[list[Any]]) -> list[list[Any]]:
     return result
 
 
-def installed_cuda_data() -> dict[str, Any]:
+def installed_ort_data(provider: str) -> dict[str, Any]:
     import onnxruntime
     from onnxruntime.capi import _pybind_state
 
-    return cuda_data(_pybind_state.get_all_opkernel_def(), onnxruntime.__version__)
+    return ort_data(_pybind_state.get_all_opkernel_def() if lists_kernels() else [], provider, onnxruntime.__version__)
 
 
 def installed_tensorrt_data() -> dict[str, Any]:
@@ -110,14 +110,15 @@ def as_text(data: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("target", choices=["ort-cuda", "tensorrt"])
+    parser.add_argument("target", choices=[*TABLES.values(), "tensorrt"])
     target = parser.parse_args().target
     try:
-        data = installed_tensorrt_data() if target == "tensorrt" else installed_cuda_data()
+        providers = {name: provider for provider, name in TABLES.items()}
+        data = installed_ort_data(providers[target]) if target in providers else installed_tensorrt_data()
     except ImportError as error:
         sys.exit(f"{error}. Install it, as --help says.")
     if not data["ops"]:
-        sys.exit("The installed ONNX Runtime has no CUDA kernels. Install onnxruntime-gpu and the CUDA libraries.")
+        sys.exit("The installed ONNX Runtime lists no such kernels. Install what --help says.")
     (DATA / f"{target}.json").write_text(as_text(data), encoding="utf-8")
     print(f"{target}: {len(data['ops'])} ops, for version {data['version']}")
 

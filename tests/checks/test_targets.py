@@ -6,9 +6,10 @@ import onnxruntime
 import pytest
 
 import onnxferry
+from onnxferry.ops import ort_kernels
+from onnxferry.ops.tables import table
 from onnxferry.runtime import isolation
 from onnxferry.targets import ort_cuda
-from onnxferry.targets.tables import table
 from tests.checks.support import adapted, found, graph, op_types, with_weights
 from tests.onnx_models import normal
 from tools import refresh_targets
@@ -67,7 +68,19 @@ def test_the_refresh_script_joins_the_kernels_of_the_cuda_provider():
         kernel((1, 6), "tensor(float)", domain="com.ms.internal.nhwc"),
     ]
     joined = [[7, 13, {"T": "float int8"}], [14, 14, {"T": "seq(bool)"}]]
-    assert refresh_targets.cuda_data(kernels, "1.0") == {"version": "1.0", "ops": {"Foo": joined}}
+    assert refresh_targets.ort_data(kernels, ort_cuda.CUDA, "1.0") == {"version": "1.0", "ops": {"Foo": joined}}
+
+
+def test_a_gpu_wheel_that_crashes_when_it_lists_its_kernels_is_not_asked(monkeypatch, tmp_path, request):
+    (tmp_path / "onnxruntime.py").write_text("import os; os._exit(139)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [ort_cuda.CUDA])
+    monkeypatch.delattr(onnxruntime.capi._pybind_state, "get_all_opkernel_def")
+    for cached in ort_kernels.lists_kernels, ort_kernels.installed_kernels:
+        cached.cache_clear()
+        request.addfinalizer(cached.cache_clear)
+    (kernel,) = ort_kernels.installed_kernels(ort_kernels.CPU).of("", "Conv", 17)
+    assert kernel.types == {"T": {"tensor(float)"}}
 
 
 def test_a_cuda_kernel_without_type_constraints_is_no_fallback():
@@ -75,7 +88,7 @@ def test_a_cuda_kernel_without_type_constraints_is_no_fallback():
     assert found(model, "ort-cuda") == []
 
 
-@pytest.mark.parametrize("target", ["ort-cuda", "tensorrt"])
+@pytest.mark.parametrize("target", ["ort-cpu", "ort-cuda", "tensorrt"])
 def test_the_data_is_as_the_script_writes_it(target):
     assert refresh_targets.as_text(table(target)) == (refresh_targets.DATA / f"{target}.json").read_text()
 

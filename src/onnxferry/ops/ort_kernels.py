@@ -1,6 +1,8 @@
 """Asks the installed ONNX Runtime which ops it knows and has kernels for, and matches nodes to kernels as it does."""
 
 import functools
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +13,11 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.graph.nchwc import NCHWC, possible_block_sizes
-from onnxferry.onnx_runtime import CPU, open_session
+from onnxferry.onnx_runtime import CPU, CUDA, open_session
+from onnxferry.ops.definition import split_name
+from onnxferry.ops.tables import table, types_in
 
+TABLES = {CPU: "ort-cpu", CUDA: "ort-cuda"}
 # The last version of a kernel that is still current.
 _OPEN_ENDED = 2**31 - 1
 
@@ -94,6 +99,8 @@ def own_block_size() -> int | None:
 def installed_kernels(provider: str) -> Kernels:
     from onnxruntime.capi import _pybind_state
 
+    if not lists_kernels():
+        return recorded_kernels(provider)
     kernels = []
     for kernel in _pybind_state.get_all_opkernel_def():
         if kernel.provider == provider:
@@ -102,6 +109,26 @@ def installed_kernels(provider: str) -> Kernels:
             made = Kernel(first, first if last == _OPEN_ENDED else last, kernel.type_constraints)
             kernels.append((kernel.domain, kernel.op_name, made))
     return Kernels(kernels)
+
+
+@functools.cache
+def lists_kernels() -> bool:
+    """onnxruntime-gpu crashes when it lists its kernels, unless the libraries of both CUDA and TensorRT load."""
+    import onnxruntime
+
+    if CUDA not in onnxruntime.get_available_providers():
+        return True
+    script = "from onnxruntime.capi import _pybind_state as ort; ort.get_all_opkernel_def()"
+    return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, check=False).returncode == 0
+
+
+@functools.cache
+def recorded_kernels(provider: str) -> Kernels:
+    return Kernels(
+        (*split_name(name), Kernel(first, last, {variable: types_in(names) for variable, names in types.items()}))
+        for name, kernels in table(TABLES[provider])["ops"].items()
+        for first, last, types in kernels
+    )
 
 
 @functools.cache

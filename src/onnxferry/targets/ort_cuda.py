@@ -8,13 +8,12 @@ import functools
 import onnx_ir as ir
 
 from onnxferry.onnx_runtime import CPU, CUDA
-from onnxferry.ops.definition import split_name
-from onnxferry.ops.ort_kernels import Kernel, Kernels, installed_kernels
+from onnxferry.ops.ort_kernels import Kernels, installed_kernels, recorded_kernels
+from onnxferry.ops.tables import table
 from onnxferry.runtime import isolation
 from onnxferry.targets import probes
 from onnxferry.targets.base import Signature
 from onnxferry.targets.ort_cpu import OrtCpu
-from onnxferry.targets.tables import table, types_in
 
 
 class OrtCuda(OrtCpu):
@@ -54,7 +53,7 @@ class OrtCuda(OrtCpu):
 
     @property
     def _kernels(self) -> Kernels:
-        return (self.provider == CUDA and installed_kernels(CUDA)) or _published_kernels()
+        return (self.provider == CUDA and installed_kernels(CUDA)) or recorded_kernels(CUDA)
 
 
 @functools.cache
@@ -64,12 +63,3 @@ def cuda_starts() -> bool:
     with isolation.time_limit(isolation.DEFAULT_SECONDS):
         built_in = CUDA in onnxruntime.get_available_providers()
         return built_in and isolation.ask("ort_load", probes.empty_model(), CUDA, False) is None
-
-
-@functools.cache
-def _published_kernels() -> Kernels:
-    return Kernels(
-        (*split_name(name), Kernel(first, last, {variable: types_in(names) for variable, names in types.items()}))
-        for name, kernels in table(OrtCuda.name)["ops"].items()
-        for first, last, types in kernels
-    )

@@ -15,10 +15,10 @@ from onnxferry.errors import RunError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import STANDARD_OPS, op_names, standard_schema
+from onnxferry.ops.tables import table, types_in
 from onnxferry.runtime import isolation
 from onnxferry.targets import tensorrt_builder
 from onnxferry.targets.base import Failure, Signature, Target
-from onnxferry.targets.tables import table, types_in
 from onnxferry.targets.tensorrt_builder import FULL, RTX, Complaint
 
 #: The environment variable that, set to "table", keeps an installed TensorRT from being asked.
