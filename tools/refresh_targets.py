@@ -29,7 +29,6 @@ _CARRIED = f"bool {_FLOATS} int32 int64"
 #: The ops whose type no probe can change, since an attribute or a body sets it, or whose node tests it refuses.
 TENSORRT_STATED = {
     **dict.fromkeys(["Attention", "TensorScatter"], _FLOATS),
-    "Mod": f"{_FLOATS} int32 int64",
     "Constant": f"{_CARRIED} float4e2m1 float8e4m3fn int4 int8 uint8",
     **dict.fromkeys(["Cast", "CastLike"], f"{_CARRIED} int8 uint8"),
     **dict.fromkeys(["ConstantOfShape", "If", "Loop", "Scan"], _CARRIED),

@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -39,7 +40,7 @@ def tests_by_op() -> dict[str, list[TestCase]]:
         is_numeric = all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OUS" for x in _inputs(case))
         if is_numeric and not others and not node.domain:
             found[node.op_type].append(case)
-    return {op_type: sorted(cases, key=_intricacy)[:MOST_TESTS] for op_type, cases in found.items()}
+    return {op_type: _unlike(sorted(cases, key=_intricacy))[:MOST_TESTS] for op_type, cases in found.items()}
 
 
 def probes(op_type: str, type_name: str) -> Iterator[onnx.ModelProto]:
@@ -50,7 +51,7 @@ def probes(op_type: str, type_name: str) -> Iterator[onnx.ModelProto]:
     for case in tests_by_op().get(op_type, ()):
         # The standard both gains and loses types, and TensorRT takes its own at any opset.
         opset = case.model.opset_import[0].version
-        if model := _retyped(case, type_name, opset) or _retyped(case, type_name, min(opset, KNOWN_OPSET)):
+        if model := _retyped(case, type_name, min(opset, KNOWN_OPSET)) or _retyped(case, type_name, opset):
             yield model
 
 
@@ -63,8 +64,16 @@ def is_built(model: onnx.ModelProto) -> bool:
             return False
 
 
-def _inputs(case: TestCase) -> list[object]:
+def _inputs(case: TestCase) -> list[Any]:
     return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in case.data_sets[0][0]]
+
+
+def _unlike(cases: list[TestCase]) -> list[TestCase]:
+    """The first of those that have the same attributes and ranks."""
+    firsts: dict[str, TestCase] = {}
+    for case in cases:
+        firsts.setdefault(f"{case.model.graph.node[0].attribute} {[np.ndim(x) for x in _inputs(case)]}", case)
+    return list(firsts.values())
 
 
 def _intricacy(case: TestCase) -> tuple[int, int, str]:

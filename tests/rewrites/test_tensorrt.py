@@ -190,6 +190,13 @@ def test_quantization_that_becomes_floats_is_told(caplog):
     assert "computed in floats" in caplog.text
 
 
+def test_axes_that_are_all_named_by_a_question_mark_may_differ(builder):
+    model = graph("y = Relu(x)", "float[a, b] x", "float[?, ?] y")
+    for size in model.graph.input[0].type.tensor_type.shape.dim:
+        size.dim_param = "?"
+    assert [size.dim_param for size in rewritten(model).graph.input[0].type.tensor_type.shape.dim] == ["", ""]
+
+
 def test_col2im_of_a_line():
     """ONNX Runtime mixes up the channels of this one."""
     model, _ = folded("<strides = [2], dilations = [2]>", [5], [2], 2)

@@ -55,6 +55,7 @@ PASSES: tuple[Rewrite, ...] = (
     folding.fold_constants,
     branches.fold_ifs,
     sequences.remove_sequences,
+    tensorrt.drop_placeholders,
     tensorrt.rename_branch_outputs,
     tensorrt.unroll_loops,
     tensorrt.complete_loops,

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.result import Analysis, declared_dims
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
@@ -26,6 +26,24 @@ from onnxferry.targets import tensorrt_limits
 _T = ir.DataType
 MOST_UNROLLED = 1024
 _CASTING = ("Cast", "CastLike", "Identity")
+
+
+def placeholder_axes(graph: ir.Graph) -> list[tuple[ir.Value, int]]:
+    """The axes of inputs that share a name, such as `?`, by which exporters mean no size in particular."""
+    by_name = defaultdict(list)
+    for value in graph.inputs:
+        for axis, (size, meant) in enumerate(zip(value.shape or (), declared_dims(value) or (), strict=True)):
+            if meant is None and isinstance(size, ir.SymbolicDim) and size.value:
+                by_name[size.value].append((value, axis))
+    return [each for axes in by_name.values() if len(axes) > 1 for each in axes]
+
+
+def drop_placeholders(job: RewriteContext) -> bool:
+    """Leaves the axes without a name."""
+    axes = placeholder_axes(job.model.graph)
+    for value, axis in axes:
+        value.shape = ir.Shape([None if place == axis else size for place, size in enumerate(value.shape or ())])
+    return job.note("placeholders dropped from the shapes of", dict.fromkeys(value.name for value, _ in axes))
 
 
 def rename_branch_outputs(job: RewriteContext) -> bool:

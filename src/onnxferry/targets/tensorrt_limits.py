@@ -219,12 +219,15 @@ def _rounds_old_half_pixels(node: ir.Node, analysis: Analysis) -> bool:
 
 
 def _lacks_attention_kernel(node: ir.Node, analysis: Analysis) -> bool:
-    query, value = node.inputs[0], _input(node, 2)
-    if query is None or query.dtype is None or _rank(query) != 4 or _rank(value) != 4:
+    query, value = dims(node.inputs[0]), dims(_input(node, 2))
+    if not query or not value or node.outputs[0].dtype is None:
         return False
-    size, value_size = (dims(query) or ())[3], (dims(value) or ())[3]
-    is_odd = isinstance(size, int) and size not in range(16, 257, 8)
-    return query.dtype not in (_T.FLOAT16, _T.BFLOAT16) or is_odd or differ(size, value_size)
+    if len(query) == 3:
+        # TensorRT writes the plainest form out by itself.
+        is_grouped = _get(node, "q_num_heads") != _get(node, "kv_num_heads")
+        return bool(is_grouped or _input(node, 3) or _get(node, "is_causal") or differ(query[-1], value[-1]))
+    is_odd = isinstance(query[-1], int) and query[-1] not in range(16, 257, 8)
+    return node.outputs[0].dtype not in (_T.FLOAT16, _T.BFLOAT16) or is_odd or differ(query[-1], value[-1])
 
 
 def _broadcasts_rotation(node: ir.Node, analysis: Analysis) -> bool:
@@ -327,7 +330,7 @@ _limit(
 )
 _limit("LSTM", "has no input_forget", _sets("input_forget", 0))
 
-_limit("Attention", "needs 4 axes in Q, K, V and the mask", _rank_not((4,), 0, 1, 2, 3))
+_limit("Attention", "needs a mask of 4 axes", _rank_not((4,), 3))
 _limit("Attention", "takes no past keys and values, and no lengths", lambda node, analysis: any(node.inputs[4:]))
 _limit("Attention", "takes a mask or is_causal, not both", lambda n, a: _input(n, 3) and _get(n, "is_causal"))
 _limit(
@@ -335,7 +338,7 @@ _limit(
     "has no softcap, softmax_precision or qk_matmul_output_mode",
     lambda n, a: _get(n, "softcap") or _get(n, "softmax_precision") or _get(n, "qk_matmul_output_mode"),
 )
-_limit("Attention", "has kernels only for 16-bit floats, and one head size from 16 to 256", _lacks_attention_kernel)
+_limit("Attention", "has kernels only for 4 axes, 16-bit floats, and head sizes 16 to 256", _lacks_attention_kernel)
 _limit("RotaryEmbedding", "needs the caches to have the input's batch size", _broadcasts_rotation)
 _limit("TensorScatter", "needs 4 axes", _rank_not((4,), 0, 1))
 _limit("TensorScatter", "writes only along axis -2", _sets("axis", -2, 2))

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
+from onnx_ir.serde import deserialize_attribute
 
 from onnxferry.analysis.nodes import detached
 from onnxferry.analysis.result import Analysis, TypeAndShape, type_name
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
-from onnxferry.graph.schemas import STANDARD_OPS, qualified
+from onnxferry.graph.schemas import STANDARD_OPS, qualified, standard_schema
 from onnxferry.opsets.moving import means_the_same
 from onnxferry.rewrites import custom_ops, equivalents, folding, opsets, tensorrt
 from onnxferry.rewrites.context import Rewrite
@@ -56,6 +57,11 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
             yield Violation(
                 value, f"{value.name!r} is {type_name(value.type)}, which {target.title} lacks.", repairable=False
             )
+    if len(axes := tensorrt.placeholder_axes(graph)) > 1:
+        value, axis = axes[0]
+        cause = f"{len(axes)} axes of inputs have a name such as {str((value.shape or ())[axis])!r}"
+        message = f"{cause}, and {target.title} takes axes of one name to have one size."
+        yield Violation(value, message, fix="Give each its own name, or none.", rewrite=tensorrt.drop_placeholders)
     analysis, broken = checked.analysis, {slot.holder for slot, _ in checked.broken_tensors}
     for node, opset in analysis.opsets.items():
         unread = any(checked.original(value.producer() or value) in broken for value in node.inputs if value)
@@ -74,8 +80,17 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
 
 
 def _is_misread(node: ir.Node, opset: int, nearest: int) -> bool:
-    """Types are left out, since TensorRT takes its own at any opset."""
+    """Types and defaults are left out: TensorRT takes its own types at any opset, and skips unknown attributes."""
     untyped = detached(node, [value and TypeAndShape() for value in node.inputs])
+    schema = standard_schema(node.op_type, opset)
+    for name, attribute in schema.attributes.items() if schema else ():
+        default = attribute.default_value
+        if (
+            default.type
+            and name in node.attributes
+            and node.attributes[name].value == deserialize_attribute(default).value
+        ):
+            del untyped.attributes[name]
     return not (means_the_same(node, opset, nearest) or means_the_same(untyped, opset, nearest))
 
 
