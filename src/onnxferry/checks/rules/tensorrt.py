@@ -80,7 +80,7 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
 
 
 def _is_misread(node: ir.Node, opset: int, nearest: int) -> bool:
-    """Types and defaults are left out: TensorRT takes its own types at any opset, and skips unknown attributes."""
+    """Types and defaults do not count: TensorRT has its own types, and skips unknown attributes."""
     untyped = detached(node, [value and TypeAndShape() for value in node.inputs])
     schema = standard_schema(node.op_type, opset)
     for name, attribute in schema.attributes.items() if schema else ():
