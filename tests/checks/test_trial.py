@@ -57,6 +57,11 @@ def test_inputs_that_cannot_be_made_up_are_no_error():
     assert found(model, inputs={"x": normal(2, 3), "k": -999}) == []
 
 
+def test_an_operand_that_must_be_zero_is_no_error():
+    inputs = "float8e4m3fn[5] x, float s, float8e4m3fn[1] z"
+    assert onnxferry.check(graph("y = DequantizeLinear(x, s, z)", inputs, "float[5] y", opset=21))
+
+
 def test_inputs_that_would_fill_the_memory_are_not_made_up():
     kind = "float[100000, 100000, 100]"
     assert found(graph("y = Relu(x)", f"{kind} x", f"{kind} y")) == [("not-run", "note", "")]

@@ -72,6 +72,14 @@ def probing_sizes(sampler: Sampler, node: ir.Node, guessed: set[Expr], start: Si
     return [start | change for change in changes[:_MOST_PROBES] if change]
 
 
+def with_plain_values(feeds: Values) -> list[Values]:
+    """All zeros, and all ones. Some kernels take no other value for an operand, as for the zero point of float8."""
+    numeric = {
+        name: data for name, data in feeds.items() if isinstance(data, np.ndarray) and data.dtype.kind not in "OU"
+    }
+    return [feeds | {name: np.full_like(data, number) for name, data in numeric.items()} for number in (0, 1)]
+
+
 def fails_at_any_size(sampler: Sampler, node: ir.Node, guessed: set[Expr], failures: Sequence[Attempt]) -> bool:
     """Whether the node's failures, which are all the runs that are known to have reached it, look alike.
 

@@ -248,6 +248,7 @@ class _Trial:
             later = set(self._subject.nodes[self._subject.nodes.index(node) + 1 :])
             if any(attempt.failure is None for attempt in self._default.attempts):
                 return False
+            probes += [self._bare.attempt(feeds) for feeds in blame.with_plain_values(failed.attempt.feeds)]
             if any(probe.failure is None or self._locator.node_of(probe) in later for probe in probes):
                 return False
         there = [attempt for attempt in self._bare.attempts if self._locator.node_of(attempt) is node]
