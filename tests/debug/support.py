@@ -86,6 +86,21 @@ def chain(count):
     return parse(f"g (float[2] x) => (float[2] {names[-1]}) {{ {nodes} }}")
 
 
+def encoder(layers=4, fault=None):
+    """Named as PyTorch's older exporter does. The layer of index `fault` has another weight in its `mlp`."""
+    nodes, weights, last = ['["/embed/Tanh"] start = Tanh (x)'], [], "start"
+    for at in range(layers):
+        given = last
+        for module, ops in (("attention", "MatMul Softmax Mul Tanh Add"), ("mlp", "MatMul Relu Mul Tanh Add")):
+            for op in ops.split():
+                name, second = f"{module}{at}{op}", {"MatMul": f", w{module}{at}", "Mul": ", x", "Add": f", {given}"}
+                nodes.append(f'["/encoder/layer.{at}/{module}/{op}"] {name} = {op} ({last}{second.get(op, "")})')
+                last = name
+            corner = 0.6 if (module, at) == ("mlp", fault) else 0.5
+            weights.append(f"float[2, 2] w{module}{at} = {{{corner}, 0.25, 0.125, 0.75}}")
+    return parse(f"g (float[batch, 2] x) => (float[batch, 2] {last}) <{', '.join(weights)}> {{ {' '.join(nodes)} }}")
+
+
 @dataclass
 class Finding:
     path: str

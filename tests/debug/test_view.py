@@ -17,7 +17,7 @@ from onnxferry.debug.view.geometry import arrange, path_of
 from onnxferry.debug.view.sheets import Layout
 from onnxferry.io.loading import load_model
 from tests.debug.nestings import Nesting
-from tests.debug.support import EXAMPLES, INNER, LOOP_IN_LOOP, Finding, chain, countdown, with_functions
+from tests.debug.support import EXAMPLES, INNER, LOOP_IN_LOOP, Finding, chain, countdown, encoder, with_functions
 from tests.onnx_models import CASES, cases, parse, saved
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -288,3 +288,128 @@ def test_the_command_refuses(ferry, tmp_path):
         done = ferry("view", *arguments)
         assert (done.status, words in done.err) == (status, True), done.err
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def names_in(data, parent):
+    return [box["name"] for box in data["boxes"] if data["boxes"][box.get("parent", 0)] is parent and "parent" in box]
+
+
+def module_at(data, name):
+    return next(box for box in data["boxes"] if box.get("module") == name)
+
+
+@pytest.mark.parametrize("naming", ["names", "scopes", "outputs"])
+def test_modules_are_found_as_each_exporter_names_them(naming):
+    model = encoder()
+    renamed = {node.output[0]: f"{node.name}_output_0" for node in model.graph.node if naming == "outputs"}
+    for at, node in enumerate(model.graph.node if naming != "names" else ()):
+        *parts, op = node.name.split("/")[1:]
+        if naming == "scopes":
+            scopes = ["", *itertools.accumulate(parts, "{}.{}".format), op]
+            node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
+        node.name = f"node_{at}"
+        for names in (node.input, node.output):
+            names[:] = [renamed.get(name, name) for name in names]
+    model.graph.output[0].name = model.graph.node[-1].output[0]
+    data = data_of(onnxferry.view(model))
+    assert names_in(data, module_at(data, "encoder")) == [f"layer.{at}" for at in range(4)]
+    assert names_in(data, module_at(data, "encoder/layer.3/mlp")) == ["MatMul", "Relu", "Mul", "Tanh", "Add"]
+
+
+def test_a_block_with_other_ops_is_not_called_the_same():
+    model = encoder(5)
+    next(node for node in model.graph.node if node.name == "/encoder/layer.3/mlp/Relu").op_type = "Erf"
+    data = data_of(onnxferry.view(model))
+    assert names_in(data, module_at(data, "encoder")) == ["layer.0 to layer.2", "layer.3", "layer.4"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_however_modules_interleave_no_node_is_lost_and_no_edge_runs_up(seed):
+    chance, model = random.Random(seed), chain(150)
+    for at, node in enumerate(model.graph.node):
+        node.op_type, node.input[:] = "Add", [f"v{chance.randrange(at)}" if at else "x" for _ in range(2)]
+        modules = [f"/m{chance.randrange(2 + seed)}" for _ in range(chance.randrange(4))]
+        node.name = "".join([*modules, f"/n{at}"]) if chance.random() < 0.8 else f"n{at}"
+    boxes = data_of(onnxferry.view(model))["boxes"]
+    assert sorted(box["path"] for box in boxes if "op" in box) == sorted(node.name for node in model.graph.node)
+    assert any(box["kind"] == "module" for box in boxes)
+    assert not any(edge[6] for box in boxes if "sheet" in box for edge in box["sheet"]["edges"])
+
+
+def test_a_merged_decoder_opens_narrow_without_its_weights_and_caches():
+    def branch(name):
+        nodes = " ".join(f"{name}{at} = MatMul (past_{at}, w{at})" for at in range(12))
+        return f"{name} () => ({', '.join(f'float[n, 2] {name}{at}' for at in range(12))}) {{ {nodes} }}"
+
+    def each(text):
+        return ", ".join(text.format(at) for at in range(12))
+
+    model = parse(f"""g (bool c, {each("float[n, 2] past_{}")}) => ({each("float[n, 2] present_{}")})
+            <{each("float[2, 2] w{} = {{1, 2, 3, 4}}")}> {{
+        [if] {each("present_{}")} = If (c) <then_branch = {branch("a")}, else_branch = {branch("b")}>
+    }}""")
+    view = onnxferry.view(model)
+    data = data_of(view)
+    assert names_in(data, data["boxes"][0]) == ["c", "past…", "If", "present…"]
+    assert "B float32[2, 2]" in box_at(data, "if/then_branch/MatMul#3")["lines"]
+    assert float(ET.fromstring(view.svg()).get("width")) < 1300
+
+
+@pytest.mark.parametrize("name", ["control/torch_growing_loop_in_if", "custom/llama_transformer_optimizer"])
+def test_all_counts_of_nodes_are_the_files(name):
+    def count(graph):
+        return sum(1 + sum(count(attribute.g) for attribute in node.attribute) for node in graph.node)
+
+    graph, view = onnx.load(CASES / name / "model.onnx").graph, onnxferry.view(CASES / name / "model.onnx", findings=())
+    data = data_of(view)
+    assert any(node.op_type == "Constant" for node in graph.node) or "llama" in name
+    assert str(view).startswith(f"model.onnx: {count(graph)} nodes")
+    assert dict(data["boxes"][0]["facts"])["nodes"] == str(count(graph))
+    for node in graph.node:
+        for attribute in (attribute for attribute in node.attribute if attribute.g.node):
+            assert f"{count(attribute.g)} node" in box_at(data, f"{node.name}/{attribute.name}")["lines"][0]
+
+
+def test_a_constants_shape_cannot_be_taken_for_its_value():
+    model = parse(
+        """g () => (int64[2, 3] small, int64[40] large) {
+        [s] small = Constant <value = int64[2, 3] {1, 2, 3, 4, 5, 6}> ()
+        [l] large = Constant <value = int64[40] {%s}> ()
+    }""".replace("%s", ",".join("7" * 40))
+    )
+    data = data_of(onnxferry.view(model))
+    assert box_at(data, "s")["attributes"] == [["value", "int64[2, 3] = [[1, 2, 3], [4, 5, 6]]"]]
+    assert box_at(data, "l")["attributes"] == [["value", "a tensor, int64[40]"]]
+    assert box_at(data, "l")["lines"][-1] == "int64[40]"
+
+
+def test_sizes_without_a_name_are_numbered():
+    model = parse("g (float[?, ?] x) => (float[] y) { t = Transpose (x) y = Concat <axis = 0> (t, t) }")
+    assert re.findall(r"float32(\[.*?\])", str(onnxferry.view(model)))[:3] == ["[?1, ?2]", "[?2, ?1]", "[2*?2, ?1]"]
+
+
+@pytest.mark.parametrize("form", ["html", "svg"])
+def test_a_page_holds_no_absolute_path(tmp_path, form):
+    folder = tmp_path / "Jo Secret" / "runs"
+    folder.mkdir(parents=True)
+    model = onnx.load(CASES / "faulty/missing_external_data/model.onnx", load_external_data=False)
+    node = model.graph.node[0]
+    node.name, model.doc_string = "/encoder/dense/MatMul", "Trained on /data/secret/set.yaml, see https://a.org/b/c."
+    node.doc_string = "/home/secret/net.py(12): forward\nC:\\Users\\secret\\net.py(3): call"
+    node.metadata_props.add(key="stack_trace", value='File "/home/my secret/code/net.py", line 3')
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    findings = [*onnxferry.check(folder / "m.onnx").findings, Finding("", message="/encoder/dense/MatMul: wrong.")]
+    assert any(str(folder) in finding.message for finding in findings)
+    text = getattr(onnxferry.view(folder / "m.onnx", findings=findings), form)()
+    assert "secret" not in text.lower()
+    assert str(tmp_path) not in text
+    assert "is missing" in text
+    assert form == "svg" or all(kept in text for kept in ("https://a.org/b/c", "/encoder/dense/MatMul: wr", "net.py"))
+
+
+def test_a_traced_page_holds_no_absolute_path(tmp_path):
+    one, other = saved(encoder(1), tmp_path / "one.onnx"), saved(encoder(1, fault=0), tmp_path / "other.onnx")
+    for second in (one, other):
+        text = onnxferry.view(one, compare_model=second, findings=()).html()
+        assert second.name in text
+        assert tmp_path.name not in text

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,9 +121,9 @@ def attributes_of(node: ir.Node) -> list[tuple[str, str]]:
     ]
 
 
-def op_manual(op: Op) -> dict[str, Any]:
+def op_manual(op: Op, shareable: Callable[[str], str]) -> dict[str, Any]:
     tables = {title: rows[1:] for title, rows in manual.tables(op).items() if title != "Examples"}
-    return {"paragraphs": [*op.doc.split("\n\n"), " ".join(manual.facts(op))], "tables": tables}
+    return {"paragraphs": [*shareable(op.doc).split("\n\n"), " ".join(manual.facts(op))], "tables": tables}
 
 
 def _attribute(attribute: ir.Attr) -> str:

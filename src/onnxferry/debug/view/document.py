@@ -94,7 +94,7 @@ class _Data:
             "title": card.title if card.title != box.title else None,
             "subtitle": box.subtitle,
             "module": box.module,
-            "lines": [self._shareable(line) if '"' in line else line for line in card.lines],
+            "lines": card.lines,
             "size": [card.width, card.height, card.heading_width],
             "parent": None if box.parent is None else self._boxes[box.parent],
             "open": box.is_open or None,
@@ -127,7 +127,7 @@ class _Data:
             }
             if name not in self._manuals and is_custom(self._scene.model, node):
                 op = self._registry.find(self._scene.model, node)
-                self._manuals[name] = op and op_manual(op)
+                self._manuals[name] = op and op_manual(op, self._shareable)
         return _without_blanks(described)
 
     def _body(self, body: Body) -> dict[str, Any]:

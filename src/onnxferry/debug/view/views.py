@@ -57,6 +57,9 @@ class View:
             for step in (group_layers, fold_modules, gather_ends, cut_into_sections, add_counts):
                 step(self._scene)
         self._shareable = PathRemover(self._scene, [*self._sources, *files])
+        for box in self._scene.root.walk():
+            # A row can show a constant's text.
+            box.rows = [self._shareable(row) if '"' in row else row for row in box.rows]
 
     def html(self) -> str:
         """One page that works offline. The weights are read for their statistics."""

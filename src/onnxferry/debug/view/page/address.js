@@ -32,6 +32,7 @@ function address() {
   };
   const chosen = wire ? ["value", wire.path] : box.place || box === root ? ["node", box.place ?? ""] : ["box", box.id];
   const fields = new URLSearchParams([chosen, ...Object.entries(optional).filter(([, text]) => text)]);
+  if (box && box !== root && !drawn.boxes.has(box)) fields.set("fold", optional.fold);
   return `#${String(fields).replace(/%2F|%2C/g, decodeURIComponent)}`;
 }
 
@@ -64,8 +65,8 @@ function restore() {
   const wire = wires.find((each) => each.path === fields.get("value"));
   const box = boxes.find((each) => each.place === fields.get("node") || String(each.id) === fields.get("box"));
   selection = wire ? { wire } : { box: box ?? root };
-  // A link may name a node alone.
-  const hidden = fields.has("open") || fields.has("fold") || remembered ? [] : lineage(box?.parent);
+  // A link that says nothing of folding unfolds the way to its node.
+  const hidden = fields.has("open") || fields.has("fold") ? [] : lineage(box?.parent);
   for (const holder of hidden) holder.open = true;
   if (!remembered || folding !== runsOf((each) => each.open)) {
     draw();
