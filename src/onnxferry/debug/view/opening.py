@@ -1,6 +1,7 @@
 """Decides what starts out unfolded: as much as can be read in a usual window."""
 
-from collections import deque
+import re
+from collections import Counter, deque
 
 from onnxferry.debug.view.boxes import Box
 from onnxferry.debug.view.geometry import arrange
@@ -41,4 +42,8 @@ def unfold(layout: Layout, root: Box) -> None:
 
 def _foldable(holder: Box) -> list[Box]:
     boxes = [box for box in holder.children if box.children and box.kind not in ("layer", "section", "ends")]
+    # To unfold `layer.1` and not `layer.0` would suggest that they differ.
+    stems = {box: re.sub("[0-9]+", "", box.title) for box in boxes if box.kind == "module"}
+    counts = Counter(stems.values())
+    boxes = [box for box in boxes if box not in stems or counts[stems[box]] == 1]
     return sorted(boxes, key=Box.node_count, reverse=True)

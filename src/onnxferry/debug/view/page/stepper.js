@@ -77,6 +77,10 @@ byId("back").addEventListener("click", () => step(-1));
 byId("forward").addEventListener("click", () => step(1));
 byId("slider").addEventListener("input", () => goTo(time.loop, keptIterations()[byId("slider").value] ?? time.at));
 byId("iteration").addEventListener("change", takeTypedIteration);
+byId("iteration").addEventListener("keydown", (event) => {
+  if (event.key === "Enter") takeTypedIteration();
+  if (event.key === "Escape") canvas.focus();
+});
 byId("loop").addEventListener("change", () => {
   const loop = boxes[byId("loop").value];
   if (!stepThrough(loop)) goTo(loop, firstIteration(loop));
