@@ -238,7 +238,7 @@ class _Builder:
         if not bodies:
             return {}, {}
         box.kind = "control"
-        carries = [[value and self._wire(value, calls) for value in carried] for carried in carried_by(node)]
+        carries = [[self._wire(v, calls) if v else None for v in carried] for carried in carried_by(node)]
         for _, body in bodies:
             captures = [self._wire(value, calls) for value in scopes.captured(body) if value.graph is not body]
             box.bodies.append(Body(Origin(self._paths.of(body), calls), captures, carries))
