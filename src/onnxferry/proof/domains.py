@@ -51,6 +51,8 @@ class Domain:
     low: float = -math.inf
     high: float = math.inf
     is_divisor: bool = False
+    #: Whether it is a matrix that must not be singular.
+    is_inverted: bool = False
     #: For a weight, the number of products in each sum.
     fan_in: int = 1
     #: The constants that it is compared with, or the words that the model knows.
@@ -89,6 +91,7 @@ class Domains:
         low, high = operands.BOUNDS.get(use, (-math.inf, math.inf))
         domain.low, domain.high = max(domain.low, low), min(domain.high, high)
         domain.is_divisor |= use in operands.DIVISORS
+        domain.is_inverted |= use == ("Inverse", 0)
         domain.fan_in = max(domain.fan_in, operands.fan_in(node, place))
         if (op := self._subject.custom_op(node)) and parameter_at(op.inputs, place).name.lower().endswith("_scale"):
             domain.low = max(domain.low, 0)

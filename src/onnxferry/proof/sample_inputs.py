@@ -203,6 +203,9 @@ class Sampler:
         spread = _SPREADS.get(style.kind, (1, 1))[self._is_narrow]
         spread = min(max(spread, 1), 2) if is_mild else spread
         numbers = random.standard_normal(shape) * spread
+        if domain.is_inverted:
+            # Ties and zeros would make it singular.
+            return numbers
         if style.kind == "tied":
             numbers = np.round(numbers * 2) / 2 + 0.0
             if domain.is_opaque and numbers.size > 1 and not style.number % 2:
