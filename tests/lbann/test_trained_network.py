@@ -191,6 +191,14 @@ def test_a_diverged_snapshot_must_be_asked_for(tmp_path, caplog):
     assert "hold NaN" in caplog.text
 
 
+@pytest.mark.parametrize(("suffix", "writer"), [("bin", binary), ("txt", text)])
+def test_nan_is_found_anywhere_in_a_matrix(suffix, writer, tmp_path, caplog):
+    (tmp_path / "model.prototext").write_text(model_text())
+    put(tmp_path / f"saved/fc_linearity_weights.{suffix}", writer(np.float32([[1] * 999 + [np.nan]])))
+    onnxferry.from_lbann(tmp_path, inputs={"x": [1000]}, weights=tmp_path / "saved", out=tmp_path / "out.onnx")
+    assert caplog.text.count("hold NaN") == 1
+
+
 @pytest.mark.parametrize(
     ("name", "content", "warning"),
     [

@@ -1,5 +1,6 @@
 """An LBANN run gives LBANN's outputs in PyTorch, and trains as LBANN did."""
 
+import math
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import onnxferry
+from tests.lbann.models import layer, operator, sample_input, weights, write_model
 from tests.lbann.recordings import DIGITS, RECORDINGS, ROOT, recordings_in
 from tests.torch.support import called, imported, written
 
@@ -114,6 +116,66 @@ def test_noise_for_training_is_drawn_only_in_training_mode(tmp_path):
     torch.manual_seed(0)
     (drawn,) = called(model.train(), [zeros])
     np.testing.assert_allclose([drawn.mean(), drawn.std()], [3, 2], atol=0.1)
+
+
+def test_a_factor_of_zero_or_none_counts_as_one(tmp_path):
+    path = write_model(
+        tmp_path,
+        sample_input(),
+        layer("y", "x", 'weights: "w" fully_connected { num_neurons: 1 has_bias: false }'),
+        layer("square", "y", "l2_norm2 {}"),
+        layer("size", "y", "l1_norm {}"),
+        weights("w", [3]),
+        'objective_function { layer_term { layer: "square" } layer_term { layer: "size" scale_factor: 2 }',
+        " l2_weight_regularization { scale_factor: 0 } }",
+        around="optimizer { sgd { learn_rate: 0.1 } }",
+    )
+    model, _ = written(path, tmp_path / "out", input_shapes={"x": [1]})
+    assert imported(tmp_path / "out/train.py").objective(model, torch.tensor([[2.0]])) == 36 + 2 * 6 + 9 / 2
+
+
+# The expected values follow the formulas of LBANN's backward passes.
+@pytest.mark.parametrize(
+    ("body", "operands", "expected"),
+    [
+        ("cross_entropy {}", [[0, 0.5, 0.5], [0, 1, 0]], [0, -2, 0]),
+        (operator("BinaryCrossEntropy"), [[0, 1, 0.5], [0, 1, 1]], [1, -1, -2]),
+        (operator("SigmoidBinaryCrossEntropy"), [[0, 0, 200, -200], [0, 1, 0, 1]], [0.5, -0.5, 1, -1]),
+        (operator("Sigmoid"), [[-200, 0, 200]], [0, 0.25, 0]),
+        (operator("Softplus"), [[-200, 0, 200]], [0, 0.5, 1]),
+        (operator("LogSigmoid"), [[-200, 0, 200]], [1, 0.5, 0]),
+        (operator("Log1p"), [[0, 1e-6, 1]], [1, 1, 0.5]),
+        (operator("Expm1"), [[-200, 0, 1e-6]], [0, 1, 1]),
+        (operator("ErfInv"), [[0]], [math.sqrt(math.pi) / 2]),
+        (operator("SafeDivide"), [[1, 0, 1], [0, 0, 2]], [0, 0, 0.5]),
+        (operator("SafeReciprocal"), [[0, 2]], [0, -0.25]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_gradients_at_the_edges_are_lbann_s(body, operands, expected, dtype, tmp_path):
+    names, datatype = ["a", "b"][: len(operands)], "DOUBLE" if dtype == torch.float64 else "FLOAT"
+    path = write_model(tmp_path, *map(sample_input, names), layer("y", " ".join(names), f"datatype: {datatype} {body}"))
+    model, _ = written(path, tmp_path / "out", input_shapes=dict.fromkeys(names, (len(expected),)), outputs=["y"])
+    inputs = [torch.tensor([values], dtype=torch.float32, requires_grad=True) for values in operands]
+    model(*inputs).sum().backward()
+    np.testing.assert_allclose(inputs[0].grad[0], expected, atol=1e-5)
+
+
+def test_entrywise_normalization_after_an_operator(tmp_path):
+    body = 'weights: ["mean", "variance"] entrywise_batch_normalization { decay: 0.9 }'
+    parts = (
+        layer("a", "x", operator("Abs")),
+        layer("y", "a", body),
+        weights("mean", [1, 2]),
+        weights("variance", [4, 9]),
+    )
+    model, _ = written(write_model(tmp_path, sample_input(), *parts), tmp_path / "out", input_shapes={"x": [2]})
+    np.testing.assert_allclose(called(model, [np.float32([[-3, 8]])])[0], [[1, 2]])
+
+
+def test_lbann_s_gelu_is_one_call(tmp_path):
+    path = write_model(tmp_path, sample_input(), layer("y", "x", operator("Gelu")))
+    assert 'F.gelu(x_0, approximate="tanh")' in written(path, tmp_path / "out", input_shapes={"x": [2]})[1]
 
 
 def test_an_onnx_model_takes_no_flags_of_lbann(ferry, tmp_path):

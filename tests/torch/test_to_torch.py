@@ -168,6 +168,15 @@ def test_tied_weights_are_one_parameter(tmp_path):
     assert_agree(module, model, {"ids": np.array([4, 0])})
 
 
+def test_layers_that_share_a_bias_still_train_their_matrices(tmp_path):
+    model = parse("""g (float[n, 2, 3] x) => (float[n, 2, 3] y) {
+        a = MatMul(x, val_1)  b = Add(a, bias)  c = MatMul(b, val_2)  y = Add(c, bias)
+    }""")
+    module, _ = written(with_weights(model, val_1=normal(3, 3), val_2=normal(3, 3).T, bias=normal(3)), tmp_path)
+    assert sorted(weight.numel() for weight in module.parameters()) == [3, 9, 9]
+    assert_agree(module, model, {"x": normal(4, 2, 3)})
+
+
 LOOP = """g (float[2] a, float[2] b, int64 trips, bool go) => (float[2] c, float[2] d, float[?, 2] rows) {
     c, d, rows = Loop(%s, a, b) <body = body (int64 i, bool on, float[2] p, float[2] q)
         => (bool next, float[2] q2, float[2] s, float[2] row) {

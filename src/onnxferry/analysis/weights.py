@@ -22,7 +22,7 @@ _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
     name = value.name or ""
     role: WeightRole | None = value.meta.get(ROLE)
-    if role or is_fixed_table(name, tensor):
+    if role or not tensor.size or is_fixed_table(name, tensor):
         return role or "buffer"
     is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
     # The bodies of ops bring small constants of their own.

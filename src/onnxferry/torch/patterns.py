@@ -198,10 +198,13 @@ def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "Gelu", [found["x"]], {"approximate": "none"})
 
 
-_CUBE = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
+_CUBIC_TERM = [
+    ("Mul", [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))], 0.044715),
+    ("Mul", ("Mul", ("Mul", "x", 0.044715), "x"), "x"),
+]
 
 
-@_rule(*_halved(("Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))))
+@_rule(*_halved(("Tanh", ("Mul", ("Add", "x", _CUBIC_TERM), math.sqrt(2 / math.pi)))))
 def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "Gelu", [found["x"]], {"approximate": "tanh"})
 
@@ -216,6 +219,27 @@ def _softmax(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     if first is None or first != second or len(first) != 1:
         return None
     return OpStep(node, "Softmax" if node.op_type == "Div" else "LogSoftmax", [found["x"]], {"axis": first[0]})
+
+
+def _corrected_near_zero(near_one: Pattern, plain: Pattern, inverse: Pattern) -> Pattern:
+    corrected = "Where", ("Equal", near_one, 1), "x", ("Mul", plain, ("Div", "x", inverse))
+    return "Where", ("Less", ("Abs", "x"), 0.5), corrected, plain
+
+
+# Spelled out, the next three have a gradient of NaN for some finite numbers.
+@_rule(("Reciprocal", ("Add", ("Exp", ("Neg", "x")), 1)))
+def _sigmoid(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "Sigmoid", [found["x"]])
+
+
+@_rule(_corrected_near_zero(("Add", "x", 1), ("Log", ("Add", "x", 1)), ("Sub", ("Add", "x", 1), 1)))
+def _log1p(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "Log1p", [found["x"]])
+
+
+@_rule(_corrected_near_zero(("Exp", "x"), ("Sub", ("Exp", "x"), 1), ("Log", ("Exp", "x"))))
+def _expm1(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
+    return OpStep(node, "Expm1", [found["x"]])
 
 
 @_rule(("Mul", "x", ("Sigmoid", "x")))

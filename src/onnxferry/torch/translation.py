@@ -122,7 +122,9 @@ class ProgramTranslation:
             problems = []
         if fault := self._prepared.refused.get(node) or next(iter(problems), None):
             return self._refuse(node, Diagnostic(node, fault.message, fault.code, fault.fix))
-        schema = standard_schema(step.op_type, self.model.opset_imports.get(node.domain, 0), node.domain)
+        opset = self.model.opset_imports.get(node.domain, 0)
+        # Several nodes may stand for an op of a later opset.
+        schema = standard_schema(step.op_type, opset, node.domain) or standard_schema(node.op_type, opset, node.domain)
         if (converter := converters().get((node.domain, step.op_type))) is None or not converter.accepts(node):
             raise UnsupportedError("there is no converter for the op.")
         if schema is None:

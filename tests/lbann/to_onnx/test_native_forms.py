@@ -1,6 +1,7 @@
 """Weights and permutations take the forms of a native export, and `to-lbann` still finds the layers."""
 
 import itertools
+import math
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +11,7 @@ import pytest
 import onnxferry
 from tests.lbann.from_onnx.rules import kind_of, parse
 from tests.lbann.from_onnx.test_originals import network_of
-from tests.lbann.models import layer, normal, run, sample_input, weights, write_model
+from tests.lbann.models import layer, normal, operator, run, sample_input, weights, write_model
 from tests.lbann.to_onnx.test_metadata import OF_FIRST_RELEASE
 
 FIXED = "optimizer { no_optimizer {} }"
@@ -45,9 +46,7 @@ def test_a_quantizer_finds_the_weights_of_a_channelwise_layer(transpose, tmp_pat
     stored = weights("w", matrix.T if transpose else matrix)
     model = convert(tmp_path, [4, 5], projection("y", "x", 3, f"transpose {{ value: {transpose} }}"), stored)
     np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], x @ matrix.T, rtol=1e-4)
-    onnxferry.save(model, tmp_path / "model.onnx")
-    onnxruntime.quantization.quantize_dynamic(tmp_path / "model.onnx", tmp_path / "small.onnx")
-    assert "MatMulInteger" in op_types(ir.load(tmp_path / "small.onnx"))
+    assert "MatMulInteger" in quantized(model, tmp_path)
 
 
 def test_tied_weights_are_stored_once_and_return_tied(tmp_path):
@@ -63,6 +62,62 @@ def test_tied_weights_are_stored_once_and_return_tied(tmp_path):
     layers = returned(model, tmp_path, x)
     assert layers["e"].weights == layers["y"].weights == ["w"]
     assert layers["y"].channelwise_fully_connected.transpose.value
+
+
+def quantized(model, folder):
+    onnxferry.save(model, folder / "model.onnx")
+    onnxruntime.quantization.quantize_dynamic(folder / "model.onnx", folder / "small.onnx")
+    return op_types(ir.load(folder / "small.onnx"))
+
+
+def test_a_quantizer_finds_weights_that_layers_share(tmp_path):
+    matrix, x = normal(5, 5), normal(2, 4, 5)
+    model = convert(tmp_path, [4, 5], projection("h", "x", 5), projection("y", "h", 5), weights("w", matrix))
+    np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], x @ matrix.T @ matrix.T, rtol=1e-4)
+    assert (len(model.graph.initializers), quantized(model, tmp_path).count("MatMulInteger")) == (1, 2)
+    layers = returned(model, tmp_path, x)
+    assert layers["h"].weights == layers["y"].weights == ["w"]
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("rows", ["x", "fixed"])
+def test_a_quantizer_finds_the_weights_layer_of_a_matmul(transpose, rows, tmp_path):
+    matrix, x = normal(5, 3), normal(2, 4, 5)
+    stored = matrix.T if transpose else matrix
+    parts = [
+        layer("fixed", "", "constant { value: 2 num_neurons: [4, 5] }"),
+        layer("table", "", f'weights: "w" freeze: true weights_layer {{ dims: {list(stored.shape)} }}'),
+        layer("y", f"{rows} table", f"matmul {{ transpose_b: {transpose} }}"),
+        weights("w", stored.ravel()),
+    ]
+    model = convert(tmp_path, [4, 5], *parts, outputs=["y"])
+    expected = (x if rows == "x" else np.full_like(x, 2)) @ matrix
+    np.testing.assert_allclose(run(model, {"x_0": x})["y_0"], expected, rtol=1e-4, strict=True)
+    assert "MatMulInteger" in quantized(model, tmp_path)
+    if rows == "x":
+        layers = returned(model, tmp_path, x)
+        assert (layers["y"].matmul.transpose_b, layers["y"].parents[1]) == (transpose, "table")
+        assert (layers["table"].weights, layers["table"].freeze) == (["w"], True)
+
+
+@pytest.mark.parametrize("outputs", [["y"], ["y", "gate"]])
+def test_a_gelu_of_five_operators_is_fused_unless_a_step_is_an_output(outputs, tmp_path):
+    parts = [
+        layer("scaled", "x", operator("Scale", f"constant: {1 / math.sqrt(2)}")),
+        layer("erf", "scaled", operator("Erf")),
+        layer("shifted", "erf", operator("AddConstant", "constant: 1")),
+        layer("gate", "shifted", operator("Scale", "constant: 0.5")),
+        layer("y", "x gate", operator("Multiply")),
+    ]
+    model, x = convert(tmp_path, [6], *parts, outputs=outputs, no_inplace=True), normal(2, 6)
+    gate = (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+    for name, found in run(model, {"x_0": x}).items():
+        np.testing.assert_allclose(found, {"y_0": x * gate, "gate_0": gate}[name], atol=1e-6)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+    assert ("Gelu" in op_types(ir.load(tmp_path / "optimized.onnx"))) == (outputs == ["y"])
+    assert {"scaled", "erf", "shifted", "gate", "y"} <= returned(model, tmp_path, x).keys()
 
 
 def permutation(name, parent, dims, axes):

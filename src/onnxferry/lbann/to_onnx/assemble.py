@@ -11,8 +11,10 @@ from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
 from onnxferry.lbann.to_onnx.context import LayerContext
+from onnxferry.lbann.to_onnx.gelu import reorder_gelus
 from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
 from onnxferry.lbann.to_onnx.permutations import skip_flattening
+from onnxferry.lbann.to_onnx.products import multiply_by_weights
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.version import __version__
 
@@ -53,8 +55,13 @@ def assemble(
         candidates[tensor] = ir.Value(name=value.name, type=value.type, shape=value.shape)
         value.replace_all_uses_with(candidates[tensor])
     nodes, used = _live_nodes(c.nodes, results)
-    unflattened = skip_flattening(c, nodes, translation.layer_of, set(results))
-    if broadcast_constants(c, nodes, translation.layer_of, {*outputs, *candidates}) or unflattened:
+    changes = [
+        skip_flattening(c, nodes, translation.layer_of, set(results)),
+        broadcast_constants(c, nodes, translation.layer_of, {*outputs, *candidates}),
+        reorder_gelus(c, nodes, translation.layer_of, set(results)),
+        weights is not None and multiply_by_weights(c, nodes, translation.layer_of, set(results)),
+    ]
+    if any(changes):
         nodes, used = _live_nodes(nodes, results)
     inputs = {tensor: value for tensor, value in candidates.items() if value in used}
     extra_inputs, batch_input = [], None
@@ -92,7 +99,7 @@ def assemble(
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="onnxferry", producer_version=__version__)
     kept: set[Layer | None] = {c.network.layers[tensor.layer] for tensor in inputs}
     kept -= {c.network.layers[tensor.layer] for tensor in translation.inputs if tensor not in c.shapes.fields}
-    kept.update(translation.layer_of.get(node) for node in nodes)
+    kept.update((translation.layer_of.get(node) for node in nodes), (parameter.layer for parameter in parameters))
     return Assembly(model, [layer for layer in c.network.order if layer in kept], inputs, parameters, batch_input)
 
 
@@ -125,7 +132,13 @@ def _distinct(c: LayerContext, parameters: list[LayerParameter]) -> tuple[list[L
     aliases: list[ir.Node] = []
     for parameter in parameters:
         first = first_use.setdefault((parameter.names[0], parameter.height, parameter.width), parameter)
-        if first is not parameter:
+        if first is parameter:
+            continue
+        is_same_form = (first.shape, first.column_major) == (parameter.shape, parameter.column_major)
+        if is_same_form and all(node.op_type == "MatMul" for node in parameter.value.consumers()):
+            # Quantizers do not look through an Identity.
+            parameter.value.replace_all_uses_with(first.value)
+        else:
             layer, value = parameter.layer, first.value
             c.prefix, start = f"{parameter.value.name}.", len(c.nodes)
             shape = first.shape

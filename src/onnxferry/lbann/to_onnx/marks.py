@@ -15,6 +15,8 @@ KIND, LAYOUT = "lbannOp", "lbannDataLayout"
 PARAMETERS, SETTINGS, FIXED_WEIGHTS = "lbannParameters", "lbannSettings", "lbannFixedWeights"
 # On the Transpose that stands for a gather: the weights layer that held the indices, and its weights.
 INDICES = "lbannIndices"
+# On a MatMul that reads a weights layer's matrix itself: that layer, its weights, and trained, frozen or fixed.
+MATRIX = "lbannMatrix"
 # On a graph input.
 DATA_FIELD = "lbannDataField"
 # On the model.

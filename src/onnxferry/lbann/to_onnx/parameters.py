@@ -35,6 +35,8 @@ class LayerParameter:
     column_major: bool
     # Running statistics move in training even when they are frozen.
     changes_without_optimizer: bool
+    # Whether the value is the transpose of that tensor.
+    is_transposed: bool = False
 
     @property
     def height(self) -> int:
@@ -90,6 +92,9 @@ class WeightSource:
             values[:, padding] = 0
             matrix = values_matrix(values.ravel("F"), parameter.height, parameter.width)
         tensor = matrix.tensor(parameter.shape, parameter.dtype, column_major=parameter.column_major)
+        if parameter.is_transposed:
+            read, shape = tensor.numpy, ir.Shape(parameter.shape[::-1])
+            tensor = ir.LazyTensor(lambda: ir.Tensor(np.ascontiguousarray(read().T)), tensor.dtype, shape)
         return _Attributed(tensor, parameter.layer)
 
     def _padding_columns(self, parameter: LayerParameter) -> list[int]:

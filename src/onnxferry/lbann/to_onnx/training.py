@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,7 @@ from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.model.training_messages import Sgd
 from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx.convert import Conversion
+from onnxferry.lbann.to_onnx.gradients import mend_gradients
 from onnxferry.lbann.to_onnx.parameters import LayerParameter
 
 # The callbacks that change what a step does, with their numbers in a binary file.
@@ -68,16 +70,19 @@ def plan_training(conversion: Conversion, predictions: int) -> tuple[ir.Model, T
     trained = _give_roles(conversion)
     builder = Builder(scopes.taken_names(graph))
     for layer, nodes in by_layer.items():
-        plan.left_out += _mark(layer, nodes, builder)
-    terms = [term for term in objective_of(run).layer_term if term.scale_factor and term.layer in run.network.layers]
+        dtype = layer.dtype or run.facts.data_type.value
+        plan.left_out += _mark(layer, nodes, dtype, builder)
+        mend_gradients(layer, nodes, dtype, builder)
+    terms = [term for term in objective_of(run).layer_term if term.layer in run.network.layers]
     if terms and all(Tensor(term.layer) in outputs for term in terms):
-        plan.terms = [(outputs[Tensor(term.layer)], term.scale_factor) for term in terms]
+        # LBANN takes a factor of 0, which is also one that is left out, for 1.
+        plan.terms = [(outputs[Tensor(term.layer)], term.scale_factor or 1.0) for term in terms]
         plan.with_terms = _part(conversion.model, [*list(outputs.values())[:predictions], *(n for n, _ in plan.terms)])
         for penalty in objective_of(run).l2_weight_regularization:
             names = [
                 name for name, each in trained.items() if not penalty.weights or {*each.names} & {*penalty.weights}
             ]
-            plan.penalties += [(penalty.scale_factor, names)] if penalty.scale_factor and names else []
+            plan.penalties += [(penalty.scale_factor or 1.0, names)] if names else []
         _choose_rules(run, trained, plan)
         plan.left_out += _further_differences(run)
     return _part(conversion.model, list(outputs.values())[:predictions]), plan
@@ -102,7 +107,7 @@ def _give_roles(conversion: Conversion) -> dict[str, LayerParameter]:
     return trained
 
 
-def _mark(layer: Layer, nodes: list[ir.Node], builder: Builder) -> Iterator[str]:
+def _mark(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], builder: Builder) -> Iterator[str]:
     """Marks what the layer does otherwise in training, and yields what cannot be marked."""
     params, main = layer.params, next((node for node in nodes if node.name == layer.name), nodes[-1])
     settings = params.given()
@@ -117,7 +122,7 @@ def _mark(layer: Layer, nodes: list[ir.Node], builder: Builder) -> Iterator[str]
         is_unbiased = not settings.get("no_bessel_correction")
         main.meta[TRAINING] = {"decay": settings.get("decay") or _DEFAULT_DECAY, "is_unbiased": is_unbiased}
     elif layer.kind == "entrywise_batch_normalization":
-        _as_batch_normalization(layer, nodes, builder)
+        _as_batch_normalization(layer, nodes, dtype, builder)
     elif layer.kind in ("embedding", "dist_embedding"):
         row = settings.get("padding_idx")
         main.meta[TRAINING] = {
@@ -146,16 +151,15 @@ def _append(node: ir.Node, builder: Builder, **behaviour: object) -> None:
     replace_node(node, builder, [after])
 
 
-def _as_batch_normalization(layer: Layer, nodes: list[ir.Node], builder: Builder) -> None:
+def _as_batch_normalization(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], builder: Builder) -> None:
     """Each entry of a sample becomes a channel."""
     by_op = {node.op_type: node for node in nodes}
     (x, mean), (variance, _), last = by_op["Sub"].inputs, by_op["Add"].inputs, by_op["Div"]
     graph, settings = last.graph, layer.params.given()
     assert graph is not None
-    assert x is not None
     dims = next(value.shape.numpy() for value in (mean, variance) if value is not None and value.shape is not None)
     builder.restart(f"{layer.name}.")
-    fixed = [builder.constant(np.full(math.prod(dims), number), x.dtype) for number in (1, 0)]
+    fixed = [builder.constant(np.full(math.prod(dims), number), dtype) for number in (1, 0)]
     statistics = [builder.op("Reshape", value, [-1]) for value in (mean, variance)]
     flat = builder.op("Reshape", x, [0, math.prod(dims)])
     y = builder.op("BatchNormalization", flat, *fixed, *statistics, epsilon=float(settings.get("epsilon", 0.0)))

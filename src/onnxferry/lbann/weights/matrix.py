@@ -27,6 +27,8 @@ class Matrix(ABC):
         #: The element type as stored; None for text.
         self.dtype = dtype
         self.files = files
+        #: Called when a read meets NaN.
+        self.on_nan: Callable[[], None] | None = None
 
     def read(self, dtype: DTypeLike) -> Array:
         """All values, as a new array of shape (H, W)."""
@@ -51,6 +53,11 @@ class Matrix(ABC):
         self, file: BinaryIO, dtype: np.dtype[Any], *, column_major: bool, advance: Callable[[int], None]
     ) -> None:
         """Writes the bytes of `ordered` with bounded memory, and leaves the file's position after them."""
+
+    def _look_for_nan(self, values: Array) -> None:
+        # The least of the values is NaN if any is, and finding it needs no memory.
+        if self.on_nan is not None and values.size and np.isnan(values.min()):
+            self.on_nan()
 
     @contextmanager
     def _casting_to(self, dtype: np.dtype[Any]) -> Iterator[None]:
@@ -107,6 +114,7 @@ class SeekableMatrix(Matrix):
                 self.fill(tile.T, left, top)
             else:
                 self.fill(tile, top, left)
+            self._look_for_nan(tile)
 
 
 class _StreamedTensor(ir.LazyTensor):

@@ -65,7 +65,7 @@ class Snapshot:
     renamed: bool = False
     #: If nobody asked for this one: the others, to offer should its values be NaN.
     alternatives: Sequence["Snapshot"] | None = None
-    _with_nan: list[str] = field(default_factory=list, init=False)
+    _with_nan: set[str] = field(default_factory=set, init=False)
 
     @property
     def order(self) -> tuple[int, int, int]:
@@ -101,19 +101,22 @@ class Snapshot:
         return matrix
 
     def _check_for_nan(self, name: str, matrix: Matrix) -> None:
-        """Divergence spreads to whole matrices within a step, so the start of each one shows it."""
-        is_nan = np.isnan(matrix.first_values())
-        if not is_nan.any():
-            return
+        """Divergence spreads to whole matrices within a step, so their start shows it. The rest is seen when read."""
         finding = f"{self.label}: the weights {name!r} hold NaN, so training has diverged."
-        if is_nan.all() and self.alternatives is not None:
+
+        def warn() -> None:
+            if not self._with_nan:
+                logger.warning(finding)
+            self._with_nan.add(name)
+
+        is_nan, matrix.on_nan = np.isnan(matrix.first_values()), warn
+        if is_nan.any() and is_nan.all() and self.alternatives is not None:
             raise InputError(
                 f"{finding} Give --snapshot the label of an earlier one, or of this one to convert it anyway:"
                 f"{labels(self.alternatives)}"
             )
-        if not self._with_nan:
-            logger.warning(finding)
-        self._with_nan.append(name)
+        if is_nan.any():
+            warn()
 
 
 def labels(snapshots: Sequence[Snapshot]) -> str:

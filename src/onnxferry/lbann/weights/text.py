@@ -93,6 +93,7 @@ class TextMatrix(Matrix):
             total += len(block.values)
             if total > self.height * self.width:
                 raise self._wrong_size(f"has more than {self.height * self.width} values")
+            self._look_for_nan(block.values)
             yield block.values
         if total < self.height * self.width:
             raise self._wrong_size(f"ends after {total} values")

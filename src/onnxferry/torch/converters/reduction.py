@@ -103,6 +103,9 @@ def gemm(n: TorchCall) -> str:
     has_bias = beta == 1 and weight is not None and n.shape(2) == (weight[0 if n.attr("transB") else 1],)
     if alpha == 1 and (layer := linear_layer(n, transposed=not n.attr("transB"), has_bias=has_bias)):
         product, beta = f"{layer}({a})", 0 if has_bias else beta
+    elif alpha == 1 and has_bias and (layer := linear_layer(n, transposed=not n.attr("transB"), has_bias=False)):
+        # The bias is computed, or belongs to another layer: exporters store equal tensors once.
+        product = f"{layer}({a})"
     elif alpha == 1 and has_bias and n.attr("transB") and n.is_float():
         return f"F.linear({a}, {n[1]}, {n[2]})"
     else:

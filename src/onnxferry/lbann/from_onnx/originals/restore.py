@@ -48,6 +48,7 @@ class Restorer:
         self._originals = {step.name: Original.for_its_shape(step) for step in net.steps if step.named}
         self._weights: dict[str, Stored] = {}
         self._index_tables: dict[str, Sample] = {}
+        self._matrices: dict[object, Sample] = {}
 
     def restore(self, group: Group) -> dict[ir.Value, Flow]:
         """Adds the layer and returns its outputs, or returns nothing if the nodes are not that layer's."""
@@ -57,8 +58,8 @@ class Restorer:
             return {}
         if (flows := self._flows(group)) is None:
             return {}
-        if moved := self._restore_permutation(group, flows):
-            return moved
+        if rewritten := self._restore_permutation(group, flows) or self._restore_product(group, flows):
+            return rewritten
         settings, orders = recorded_settings(group), self._orders(group, flows)
         devices: list[Device] = ["cpu", "gpu"] if self._net.device == "cpu" else ["gpu", "cpu"]
         for hint in self._hints(group, settings.hint_layer):
@@ -118,6 +119,33 @@ class Restorer:
         self._originals[group.name] = Original.for_its_shape(step)
         sample = Sample(step, (1, *indices.shape))
         return {group.outputs[0]: Flow(sample, (self._batch_size, *indices.shape), x.dtype, self._batch)}
+
+    def _restore_product(self, group: Group, flows: dict[ir.Value, Flow]) -> dict[ir.Value, Flow]:
+        """A matmul that reads the matrix of a weights layer, which has no node of its own."""
+        node, params = group.main, next(candidates(group), None) if group.kind == "matmul" else None
+        record = node.metadata_props.get(marks.MATRIX, "")
+        if not isinstance(params, messages.MatMul) or params.transpose_a or len(record.split()) != 3:
+            return {}
+        if (node.domain, node.op_type, group.nodes) != ("", "MatMul", [node]) or len(group.sources) != 2:
+            return {}
+        x, matrix = flows.get(group.sources[0]), self._known(group.sources[1])
+        if x is None or not isinstance(matrix, Const) or (len(x.dims), len(matrix.shape)) != (3, 2):
+            return {}
+        if not matrix.dtype.numpy() == self._default_dtype == np.float32 or not record.isprintable():
+            return {}
+        (layer, weights, state), order = record.split(), -1 if params.transpose_b else 1
+        if (key := (record, group.sources[1], order)) not in self._matrices:
+            made = Stored(
+                weights, lambda: matrix.floats().T if order < 0 else matrix.floats(), matrix.tensor.size, True
+            )
+            made.trained = state != "fixed"
+            held = self._matrices[key] = self._net.held(self._shared(made), matrix.shape[::order])
+            held.step.name, held.step.named, held.step.original, held.step.frozen = layer, True, True, state == "frozen"
+        dims = x.dims[1], matrix.shape[1]
+        step = Step(group.name, "matmul", _as_written(params), [], [dims], named=True, original=True)
+        self._net.append(step, [x.sample.view(*x.dims[1:]), self._matrices[key]])
+        self._originals[group.name] = Original.for_its_shape(step)
+        return {node.outputs[0]: Flow(Sample(step, (1, *dims)), (self._batch_size, *dims), x.dtype, self._batch)}
 
     def _index_table(self, layer: str, weights: str, indices: Array) -> Sample:
         """The weights layer of a gather, made once for all the gathers that still have the same indices."""
@@ -243,9 +271,12 @@ class Restorer:
         name = parameter.names[0]
         made = Stored(name, matrix, values.tensor.size, name not in fixed and not parameter.changes_without_optimizer)
         made.datatype = "" if parameter.dtype == self._default_dtype else marks.DATATYPES[parameter.dtype]
-        first = self._weights.setdefault(name, made)
-        # Layers share weights only if their values are still the same.
-        return first if first is made or np.array_equal(first.read(), matrix(), equal_nan=True) else made
+        return self._shared(made)
+
+    def _shared(self, made: Stored) -> Stored:
+        """Layers share weights only if their values are still the same."""
+        first = self._weights.setdefault(made.name, made)
+        return first if first is made or np.array_equal(first.read(), made.read(), equal_nan=True) else made
 
 
 def _first_input(value: ir.Value | None) -> ir.Value | None:
