@@ -215,6 +215,9 @@ def second_reader(folder, *parts):
         ("batch.sh", "export LBANN_NO_INPLACE=1; unset LBANN_NO_INPLACE\nlbann --prototext=a", "overwritten"),
         ("batch.sh", "lbann --prototext=model.prototext\nexport LBANN_NO_INPLACE=1", "overwritten"),
         ("batch.sh", "LBANN_NO_INPLACE=1\nlbann --prototext=model.prototext", "overwritten"),
+        ("batch.sh", "declare -x LBANN_NO_INPLACE=1\nlbann --prototext=model.prototext", "intact"),
+        ("batch.sh", "LBANN_NO_INPLACE=1\nmpirun -x LBANN_NO_INPLACE lbann --prototext=model.prototext", "intact"),
+        ("batch.sh", "#SBATCH -J no_inplace\n# --no_inplace\nlbann --prototext=/no_inplace/a", "overwritten"),
         ("out.log", START.format("--no_inplace"), "intact"),
         ("out.log", "      Data layout: data-parallel\n", "intact"),
         ("out.log", "      Data layout: data-parallel\n      In-place\n", "overwritten"),
@@ -223,6 +226,23 @@ def second_reader(folder, *parts):
 def test_in_place_mode_is_read(name, text, expected, tmp_path):
     (tmp_path / name).write_text(text)
     assert second_reader(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "#SBATCH --export=ALL,LBANN_NO_INPLACE=1\nsrun lbann --prototext=model.prototext",
+        "export LBANN_NO_INPLACE=${SAFE:-1}\nlbann --prototext=model.prototext",
+        "mpiexec -genv LBANN_NO_INPLACE 1 lbann --prototext=model.prototext",
+        'FLAGS=(--no_inplace)\nlbann "${FLAGS[@]}" --prototext=model.prototext',
+        'bash -c "lbann --prototext=model.prototext --no_inplace"',
+    ],
+)
+def test_a_script_that_may_turn_in_place_mode_off_is_refused_where_that_matters(script, tmp_path):
+    (tmp_path / "batch.sh").write_text(script)
+    with pytest.raises(InputError, match=r"unless batch\.sh:1 .* --no-inplace"):
+        second_reader(tmp_path)
+    assert result(pooled(tmp_path, device="cpu", lbann_version="0.105")) == ON_CPU
 
 
 def test_the_runs_own_dumps_overrule_the_default_of_in_place(tmp_path):

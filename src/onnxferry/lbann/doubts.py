@@ -42,6 +42,7 @@ def settle_doubts(converter: Converter, dumps: Dumps | None, tolerance: float | 
     """A converter whose results rest on no guess. With `may_assume`, a guess is recorded in the facts instead."""
     if not may_assume:
         converter = _checked_against_dumps(converter, dumps, tolerance)
+        _refuse_unclear_script(converter, dumps, tolerance)
     run = converter.run
     possible = _possible_runs(run)
     is_certain = len(possible) == 1 and not any(layer.doubt for layer in run.network.order)
@@ -109,6 +110,21 @@ def _checked_against_dumps(converter: Converter, dumps: Dumps | None, tolerance:
                 f"{flag}, but {fact.source} shows otherwise. If the dumps are right, add that flag."
             )
     return converter
+
+
+def _refuse_unclear_script(converter: Converter, dumps: Dumps | None, tolerance: float | None) -> None:
+    run = converter.run
+    launch = next((launch for launch in run.found.launches if launch.unclear_no_inplace), None)
+    if launch is None or run.facts.in_place.source != LBANN_DEFAULT:
+        return
+    readers = _overwritten(converter.network, _computed_layers(converter))
+    if readers and not ((dumps := dumps or _own_dumps(run)) and agrees_with(converter, dumps, tolerance)):
+        reader = converter.network.layers[next(iter(readers))]
+        raise InputError(
+            f"{reader}: {_overwriting(reader, readers[reader.name])}, unless {launch.source}:"
+            f"{launch.unclear_no_inplace} turned that off, which only running it would tell. If it did, add "
+            "--no-inplace. If not, remove the setting from that line."
+        )
 
 
 def _differ(converter: Converter, rival: Run) -> bool:

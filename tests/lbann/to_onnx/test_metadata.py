@@ -39,6 +39,17 @@ def test_it_names_the_file_the_snapshot_the_facts_and_the_verification(tmp_path)
     assert tmp_path.name.encode() not in written
 
 
+@pytest.mark.parametrize("weights", ["private_run", "private_home/copy"])
+def test_files_that_were_moved_bring_no_folder_names(weights, tmp_path):
+    recording, folder = RECORDINGS["verify-npy"], tmp_path / "private_run"
+    shutil.copytree(max(recording.folder.glob("*/trainer0/*epoch_end*/model0")), tmp_path / weights)
+    shutil.copytree(next(recording.folder.glob("dumps/*/*")), tmp_path / "private_home/private_dumps")
+    folder.mkdir(exist_ok=True)
+    options = {"weights": tmp_path / weights, "verify": tmp_path / "private_home/private_dumps", "device": "cpu"}
+    model = onnxferry.from_lbann(shutil.copy(recording.model, folder), **options)
+    assert "private" not in str(model.metadata_props) + model.doc_string
+
+
 def test_a_model_that_was_not_verified_says_so():
     model = onnxferry.from_lbann(DIGITS)
     assert provenance(model)["verification"] is None

@@ -21,9 +21,13 @@ _OPTIONS = frozenset(
 _VARIABLE = "LBANN_NO_INPLACE"
 # It may be set for one command, also through an option of srun or mpiexec.
 _NO_INPLACE = re.compile(rf"(?:^|[,=]){_VARIABLE}=([^,]*)")
+# A word that names the flag or the variable, and does not plainly turn it off.
+_MAY_TURN_OFF = re.compile(rf"(?:--no_inplace|{_VARIABLE})(?!\w|=(?i:0+|false|)(?:,|$))")
+_SCHEDULER_OPTIONS = re.compile(r"^#\s?(?=SBATCH|BSUB|PBS|flux:)", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 # A shell's word, its comment, or the end of a command. Unlike shlex, this accepts a quote that is never closed.
 _SHELL_TOKEN = re.compile(r"""(?P<word>(?:[^\s;&|#'"]|(?<=\S)#|"[^"]*+"|'[^']*+')++)|#.*|(?P<end>[;&|\n])""")
+_BEFORE_ASSIGNMENTS = frozenset({"export", "declare", "readonly", "-x", "then", "else", "do"})
 _LONGEST_LINE = 1 << 16
 _BLOCK_BYTES = 1 << 20
 # Each line may follow a prefix, as mpiexec and srun add the rank.
@@ -50,6 +54,8 @@ class Launch:
     # LBANN's flags without their dashes. None if the file does not show the command line.
     flags: dict[str, str] | None = None
     no_inplace_variable: bool = False
+    # The line of a script that may turn in-place mode off, in a way that is not followed.
+    unclear_no_inplace: int | None = None
     version: str | None = None
     # Whether the build's `git describe` shows commits after a release.
     is_development_build: bool = False
@@ -126,15 +132,18 @@ def _script_launches(lines: Iterable[str], source: str) -> list[Launch]:
     """Follows plain commands and variables. Nothing is run, and both branches of a condition count."""
     variables: dict[str, str] = {}
     launches = []
-    is_exported = False
+    is_exported, unclear = False, None
     for number, command in _commands(lines):
         names = [word.partition("=")[0] for word in command]
-        is_exported |= ("export" in names and _VARIABLE in names) or command[:2] == ["set", "-a"]
+        is_exported |= (_VARIABLE in names and not {"export", "-x"}.isdisjoint(names)) or command[:2] == ["set", "-a"]
         if command[0] == "unset":
             variables = {name: value for name, value in variables.items() if name not in command}
+            unclear = None if _VARIABLE in command else unclear
             continue
         words = [string.Template(word).safe_substitute(variables)[:_LONGEST_LINE] for word in command]
-        assignments = [_ASSIGNMENT.fullmatch(word) for word in words if word not in ("export", "then", "else", "do")]
+        assignments = [_ASSIGNMENT.fullmatch(word) for word in words if word not in _BEFORE_ASSIGNMENTS]
+        if _may_turn_in_place_off(words, is_assignment=all(assignments)):
+            unclear = number
         if all(assignments):
             variables.update((each[1], each[2]) for each in assignments if each)
             continue
@@ -150,10 +159,18 @@ def _script_launches(lines: Iterable[str], source: str) -> list[Launch]:
             settings = [variables.get(_VARIABLE, "") if is_exported else ""]
             settings += [value for word in words for value in _NO_INPLACE.findall(word)]
             launch.no_inplace_variable = _is_true(settings[-1])
+            launch.unclear_no_inplace = unclear
             launches.append(launch)
     if not launches and is_exported and _is_true(variables.get(_VARIABLE, "")):
         return [Launch(source, no_inplace_variable=True)]
-    return launches
+    return launches or ([Launch(source, unclear_no_inplace=unclear)] if unclear else [])
+
+
+def _may_turn_in_place_off(words: list[str], *, is_assignment: bool) -> bool:
+    """A plain value that is given to a variable is followed, so it leaves no doubt."""
+    if is_assignment:
+        words = [word for word in words if not re.fullmatch(r"\w+=[-\w\s]*", word)]
+    return words[:1] not in (["echo"], ["printf"]) and any(map(_MAY_TURN_OFF.search, words))
 
 
 def _starts_lbann(words: list[str], launch: Launch) -> bool:
@@ -172,7 +189,7 @@ def _commands(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
             begun = (begun + line.rstrip()[:-1])[-_LONGEST_LINE:]
             continue
         words: list[str] = []
-        for token in _SHELL_TOKEN.finditer(f"{begun}{line}\n"):
+        for token in _SHELL_TOKEN.finditer(f"{begun}{_SCHEDULER_OPTIONS.sub('', line)}\n"):
             if token["word"]:
                 words.append(re.sub("[\"']", "", token["word"]))
             elif token["end"] and words:

@@ -1,10 +1,12 @@
 """Finds the values of a layer's weights: in a snapshot, or embedded in the model file. It never makes any up."""
 
+import itertools
 import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +76,9 @@ class WeightSource:
         """Where the values that were asked for came from."""
         embedded = {embedded for _, embedded in self._matrices.values()}
         origins = (
-            [_without_folders(self._snapshot)] if False in embedded and isinstance(self._snapshot, Snapshot) else []
+            [_without_folders(self._snapshot, self._folder)]
+            if False in embedded and isinstance(self._snapshot, Snapshot)
+            else []
         )
         origins += ["the model file's initializers"] if True in embedded else []
         # It goes into the model, which cannot hold a folder's name that is not UTF-8.
@@ -167,9 +171,13 @@ class WeightSource:
         return path
 
 
-def _without_folders(snapshot: Snapshot) -> str:
-    """A snapshot outside the folder that was searched is labelled with the whole path of its root."""
-    return snapshot.label.removeprefix(f"{snapshot.root}/")
+def _without_folders(snapshot: Snapshot, run_folder: Path) -> str:
+    """Its label, less the user's own folders around the run, or around a snapshot that lies elsewhere."""
+    *outer, own = snapshot.location.removeprefix(f"{snapshot.root}/").split("/")
+    if not snapshot.root.is_relative_to(run_folder.resolve()):
+        outer = list(itertools.dropwhile(lambda name: not re.search(r"^trainer\d+$|\.epoch\.\d", name), outer))
+        own = "." if not outer and snapshot.store.folder == run_folder.resolve() and not snapshot.moment.known else own
+    return replace(snapshot, location="/".join([*outer, own])).label
 
 
 def _is_file(path: Path) -> bool:

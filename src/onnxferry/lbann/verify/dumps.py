@@ -113,7 +113,10 @@ def find_dumps(path: Path, *, trainer: str | None = None, model: str | None = No
     files: dict[int, dict[tuple[str, int], Path]] = defaultdict(dict)
     for dump in sorted(dumps, key=lambda dump: (dump.step, dump.output, _FORMATS.index(dump.path.suffix.lower()))):
         files[dump.step].setdefault(dump.output, dump.path)
-    label = f"{owner}, {dumps[0].mode} epoch {dumps[0].epoch}"
+    label = f"{dumps[0].mode} epoch {dumps[0].epoch}"
+    # The label goes into the model, and dumps that were moved lie in folders of the user's own.
+    if owner.trainer is None or re.fullmatch(r"trainer\d+", owner.trainer):
+        label = f"{owner}, {label}"
     return Dumps(label, [DumpedBatch(step, outputs) for step, outputs in files.items()])
 
 
