@@ -14,6 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure
+from onnxferry.targets.tensorrt_builder import BuildFailure
 
 # Each search takes a few dozen loads. Nodes like one that was found take one load each, and are not counted.
 MOST_SEARCHES = 25
@@ -36,6 +37,8 @@ def failing_parts(context: CheckContext) -> list[FailingPart]:
         asks = (
             context.target.can_load
             and not context.loaded
+            # TensorRT names the node itself.
+            and not isinstance(context.failure, BuildFailure)
             and (context.failure is None or context.failure.kind != "hung")
         )
         _found[context] = list(_Search(context).run()) if asks else []
