@@ -159,4 +159,4 @@ def _middle(value: ir.Value) -> int:
 def _sizes(constant: ir.Value) -> tuple[int, ...]:
     tensor = constant_tensor(constant)
     assert tensor is not None
-    return tensor.shape.numpy()
+    return tuple(tensor.shape.numpy())

@@ -81,7 +81,7 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
 
 def _is_misread(node: ir.Node, opset: int, nearest: int) -> bool:
     """Types and defaults do not count: TensorRT has its own types, and skips unknown attributes."""
-    untyped = detached(node, [value and TypeAndShape() for value in node.inputs])
+    untyped = detached(node, [None if value is None else TypeAndShape() for value in node.inputs])
     schema = standard_schema(node.op_type, opset)
     for name, attribute in schema.attributes.items() if schema else ():
         default = attribute.default_value
@@ -106,15 +106,18 @@ def _taken_by_mistake(context: CheckContext, target: TensorRt, node: ir.Node, op
 
 
 def _violation(context: CheckContext, node: ir.Node, limit: Limit) -> Violation:
-    analysis, dtype = context.checked.analysis, None
-    if limit.remedy is Remedy.REQUANTIZE:
-        dtype = quantized_value(node).dtype
-    is_repairable = {
-        Remedy.OTHER_OPS: lambda: context.has_equivalent(node),
-        Remedy.FOLD: lambda: not _follow_inputs(node.inputs[1:], analysis),
-        Remedy.UNROLL: lambda: tensorrt.fixed_trips(node, analysis),
-        Remedy.REQUANTIZE: lambda: dtype is not None and dtype.is_integer(),
-    }.get(limit.remedy, lambda: True)()
+    analysis = context.checked.analysis
+    match limit.remedy:
+        case Remedy.OTHER_OPS:
+            is_repairable = context.has_equivalent(node)
+        case Remedy.FOLD:
+            is_repairable = not _follow_inputs(node.inputs[1:], analysis)
+        case Remedy.UNROLL:
+            is_repairable = tensorrt.fixed_trips(node, analysis) > 0
+        case Remedy.REQUANTIZE:
+            is_repairable = (dtype := quantized_value(node).dtype) is not None and dtype.is_integer()
+        case _:
+            is_repairable = True
     return Violation(
         node,
         f"for {node.op_type}, {context.target.title} {limit.text}.",
@@ -159,10 +162,10 @@ def not_built(context: CheckContext) -> Iterator[Violation]:
 def refusals(context: CheckContext, failure: BuildFailure) -> Iterator[Violation]:
     """What the builder holds against the model itself."""
     assert isinstance(context.target, TensorRt)
-    beyond = {context.checked.original(node) for node in _beyond_the_builder(context)}
+    beyond = {node.op_type for node in _beyond_the_builder(context)}
     for node, complaint in blamed_nodes(failure.complaints, context.checked.model) if failure.is_certain else ():
         # Only the parser's complaint about another op is surely no consequence of what the stand-in lacks.
-        if not beyond or (complaint.op_type and all(complaint.op_type != other.op_type for other in beyond)):
+        if not beyond or (complaint.op_type and complaint.op_type not in beyond):
             cause = f"{context.target.answerer} refuses {'it' if node else 'the model'}: {complaint.text}"
             yield Violation(node, cause, repairable=context.has_equivalent(node))
 
