@@ -87,7 +87,8 @@ class Ranges:
         if not all(value is None or _is_whole(value) for value in node.inputs):
             return None
         if op == "Clip" or op == "Relu":
-            least, most = (None if x is None else self.of(x) for x in [*node.inputs, None, None][1:3])
+            bounds = [None if x is None else self.of(x) for x in node.inputs[1:]]
+            least, most = [*bounds, None, None][:2]
             return clipped(self.of(first), Interval(0, 0) if op == "Relu" else least, most)
         return interval_of_result(node, [self.of(value) for value in node.inputs if value is not None])
 

@@ -144,7 +144,7 @@ class Concatenation(Message):
     concatenation_axis: int = wire()
 
 
-class Slice(Message):
+class SliceLayer(Message):
     axis: int = wire(1)
     slice_points: tuple[int, ...] = wire(2)
     get_slice_points_from_reader: str = wire(3)
@@ -307,7 +307,7 @@ LAYER_TYPES: dict[str, tuple[type[Message], int | None]] = {
     "reshape": (Reshape, 50),
     "pooling": (Pooling, 51),
     "concatenation": (Concatenation, 52),
-    "slice": (Slice, 53),
+    "slice": (SliceLayer, 53),
     "split": (Empty, 54),
     "sum": (Empty, 55),
     "cross_grid_sum_slice": (Empty, 56),

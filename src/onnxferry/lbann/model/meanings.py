@@ -124,7 +124,7 @@ def _upsample(layer: Layer, params: messages.Upsample, span: Span) -> Message:
     return params.replace(scale_factors=(params.scale_factors_i,) * _dimension_count(layer, params.num_dims))
 
 
-def _axis(layer: Layer, params: messages.Slice | messages.Concatenation, span: Span) -> Message:
+def _axis(layer: Layer, params: messages.SliceLayer | messages.Concatenation, span: Span) -> Message:
     axes = {value for name, value in params.given().items() if name.endswith("axis")}
     if len(axes) > 1:
         raise layer.error("it gives its axis twice, with different values. Remove one.")

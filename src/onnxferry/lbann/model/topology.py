@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from onnxferry.errors import InputError, did_you_mean, listed
-from onnxferry.lbann.model.layer_messages import InputLayer, Slice
+from onnxferry.lbann.model.layer_messages import InputLayer, SliceLayer
 from onnxferry.lbann.model.network import SINKS, Layer, Tensor
 
 _ONE_OUTPUT_PER_CHILD = frozenset({"slice", "cross_grid_sum", "cross_grid_sum_slice"})
@@ -41,7 +41,7 @@ def assign_tensors(layers: dict[str, Layer]) -> None:
             raise layer.error(f"it has no output, so it cannot be the parent of {layer.children[0]!r}.")
         if isinstance(layer.params, InputLayer):
             layer.output_count = len(layer.params.output_fields)
-        elif isinstance(layer.params, Slice) and not layer.children:
+        elif isinstance(layer.params, SliceLayer) and not layer.children:
             layer.output_count = max(len(layer.params.slice_points) - 1, 1)
         elif layer.kind in _ONE_OUTPUT_PER_CHILD:
             layer.output_count = len(layer.children) or 1

@@ -215,7 +215,7 @@ def _states_its_size(params: messages.FullyConnected) -> bool:
 def _last_point(layer: Layer) -> int:
     """Of a slice along the first axis whose points are in the file; 0 for any other layer."""
     params = layer.params
-    if not isinstance(params, messages.Slice) or params.axis != 0:
+    if not isinstance(params, messages.SliceLayer) or params.axis != 0:
         return 0
     is_from_reader = params.get_slice_points_from_reader or params.get_slice_points_from_reader_bool
     return 0 if is_from_reader else max([0, *params.slice_points])

@@ -30,5 +30,5 @@ def needs_0_105(kind: str, params: Message) -> bool:
 
 def layout_for(kind: str, params: Message, wanted: str) -> str:
     """The wanted data layout, if the layer has it."""
-    is_flat = not isinstance(params, messages.Slice | messages.Concatenation) or params.axis == 0
+    is_flat = not isinstance(params, messages.SliceLayer | messages.Concatenation) or params.axis == 0
     return wanted if wanted == "model_parallel" and kind in _MODEL_PARALLEL and is_flat else "data_parallel"

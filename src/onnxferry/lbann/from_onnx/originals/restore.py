@@ -249,7 +249,7 @@ class Restorer:
         if (settings.datatype and layer.dtype is None) or not all(name.isprintable() for name in layer.weights):
             raise UnsupportedError("the record is damaged.")
         meanings.settle(layer, _TODAY)
-        if isinstance(params, messages.Slice):
+        if isinstance(params, messages.SliceLayer):
             layer.output_count = max(len(params.slice_points) - 1, 1)
         return layer
 

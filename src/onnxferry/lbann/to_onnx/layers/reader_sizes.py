@@ -14,7 +14,7 @@ def sample_size(c: LayerContext) -> int:
     return _field_size(c, "samples")
 
 
-def slice_points(c: LayerContext, params: messages.Slice) -> tuple[int, ...]:
+def slice_points(c: LayerContext, params: messages.SliceLayer) -> tuple[int, ...]:
     with _asking(c, "its slice points"):
         if params.get_slice_points_from_reader_bool:
             sizes = c.shapes.source.jag_sizes()

@@ -46,7 +46,7 @@ def concatenation(c: LayerContext, params: messages.Concatenation, *operands: ir
 
 
 @converts("slice", note="Child k reads output k.")
-def slice_layer(c: LayerContext, params: messages.Slice, x: ir.Value) -> list[ir.Value]:
+def slice_layer(c: LayerContext, params: messages.SliceLayer, x: ir.Value) -> list[ir.Value]:
     dims, axis, points = c.dims(x), params.axis, reader_sizes.slice_points(c, params)
     c.expect(0 <= axis < len(dims), f"an input that has an axis {axis}")
     if len(points) <= c.layer.output_count:
