@@ -6,7 +6,7 @@ import pytest
 
 import onnxferry
 from onnxferry.graph import scopes
-from onnxferry.graph.origins import is_rewritten, origin_of
+from onnxferry.graph.origins import origin_of
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.prepare import is_standard, prepare
@@ -20,15 +20,15 @@ F (p) => (q) { [soft] s = Softmax(p)  [fused] g = com.microsoft.Gelu(s)  [plain]
 
 
 def origins(prepared):
-    return {(str(prepared.origin(node)), is_rewritten(node)) for node in prepared.model.graph}
+    return {str(prepared.origin(node)) for node in prepared.model.graph}
 
 
 def test_origins_survive_inlining_raising_and_lowering():
     model = load_model(parse(CALLED_TWICE, 11, local=1, com_microsoft=1))
     before = ir.to_proto(model)
     prepared = prepare(model, load_registry(), least_opset=18)
-    inner = [("soft", True), ("fused", True), ("plain", False)]
-    assert origins(prepared) == {(f"{call} > local::F/{n}", changed) for call in ("one", "two") for n, changed in inner}
+    inner = ["soft", "fused", "plain"]
+    assert origins(prepared) == {f"{call} > local::F/{n}" for call in ("one", "two") for n in inner}
     assert ir.to_proto(model) == before
     feeds = {"x": normal(2, 3, 4)}
     np.testing.assert_allclose(on_ort(ir.to_proto(prepared.model), feeds)[0], on_ort(before, feeds)[0], atol=1e-6)
@@ -38,7 +38,7 @@ def test_a_standard_op_that_is_not_accepted_is_expanded():
     model = load_model(parse("g (float[3] x) => (float[3] y) { [mish] a = Mish(x)  [sine] y = Sin(a) }", 22))
     prepared = prepare(model, load_registry(), accepts=lambda n: is_standard(n) and n.op_type not in ("Mish", "Sin"))
     assert [node.op_type for node in prepared.model.graph] == ["Softplus", "Tanh", "Mul", "Sin"]
-    assert origins(prepared) == {("mish", True), ("sine", False)}
+    assert origins(prepared) == {"mish", "sine"}
 
 
 def test_a_function_of_another_opset_keeps_its_meaning():

@@ -1,11 +1,11 @@
 """Where a node or value of a rewritten model comes from.
 
 Origins are kept in `meta`, which is copied with a node and never saved. Whatever puts new nodes in a node's place calls
-`inherit_origin`, as `editing.replace_node` does, and whatever edits a node in place calls `mark_rewritten`.
+`inherit_origin`, as `editing.replace_node` does.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -29,8 +29,6 @@ class Origin:
     calls: tuple[str, ...] = ()
     #: The node or value in the model of which `tracked_copy` made the copy.
     source: ir.Node | ir.Value | None = field(default=None, compare=False, repr=False)
-    #: Whether a rewrite has made or edited the node. Inlining is no rewrite.
-    rewritten: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return CALL_SEPARATOR.join(self.inside())
@@ -83,24 +81,11 @@ def origin_path(node: ir.Node) -> str:
     return str(origin_of(node) or node.name or node.op_type)
 
 
-def is_rewritten(node: ir.Node) -> bool:
-    """Whether a node of a tracked model differs from the one that the original model has."""
-    origin = origin_of(node)
-    return origin is None or origin.rewritten
-
-
-def mark_rewritten(node: ir.Node) -> None:
-    inherit_origin([node], node, keep=False)
-
-
-def inherit_origin(nodes: Iterable[ir.Node], old: ir.Node, *, keep: bool = True) -> None:
-    """Gives the origin of `old` to the nodes that are made for it. Those with an origin of their own `keep` it."""
-    if (origin := origin_of(old)) is None:
-        return
-    inherited = (replace(origin, rewritten=True),)
-    for node in scopes.nodes(nodes) if keep else nodes:
-        if not keep or _KEY not in node.meta:
-            node.meta[_KEY] = inherited
+def inherit_origin(nodes: Iterable[ir.Node], old: ir.Node) -> None:
+    """Gives the origin of `old` to the nodes that are made for it. Those with an origin of their own keep it."""
+    if (origin := origin_of(old)) is not None:
+        for node in scopes.nodes(nodes):
+            node.meta.setdefault(_KEY, (origin,))
 
 
 def merge_values(new: ir.Value, old: ir.Value) -> None:
@@ -118,14 +103,14 @@ def enter_call(things: Iterable[ir.Node | ir.Value], call: ir.Node) -> None:
     calls = caller.inside()
     for thing in things:
         if origins := origins_of(thing):
-            thing.meta[_KEY] = tuple(Origin(o.path, (*calls, *o.calls), o.source, o.rewritten) for o in origins)
+            thing.meta[_KEY] = tuple(Origin(o.path, (*calls, *o.calls), o.source) for o in origins)
 
 
 def _track(model: ir.Model, original: ir.Model) -> None:
     paths = None
     for thing, source in zip(_things(model), _things(original), strict=True):
         if earlier := origin_of(source):
-            thing.meta[_KEY] = (Origin(earlier.path, earlier.calls, source, earlier.rewritten),)
+            thing.meta[_KEY] = (Origin(earlier.path, earlier.calls, source),)
         else:
             paths = paths or Paths(original)
             thing.meta[_KEY] = (Origin(paths.of(source), (), source),)

@@ -11,7 +11,7 @@ from onnxferry.errors import UnsupportedError
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.editing import constant_nodes, detach
-from onnxferry.graph.origins import inherit_origin, mark_rewritten
+from onnxferry.graph.origins import inherit_origin
 
 # Before this opset a Constant could hold only floats.
 _INTEGER_CONSTANTS = 9
@@ -128,8 +128,6 @@ class Edit:
     def commit(self) -> None:
         node, draft, graph = self.node, self.draft, self.node.graph
         assert graph is not None
-        if self.changes_node():
-            mark_rewritten(node)
         node.op_type = draft.op_type
         node.attributes.clear()
         node.attributes.update(draft.attributes)

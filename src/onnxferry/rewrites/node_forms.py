@@ -9,7 +9,6 @@ from onnxferry.analysis.forms import form_problems, unknown_attributes
 from onnxferry.analysis.result import dims
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
-from onnxferry.graph.origins import mark_rewritten
 from onnxferry.graph.padding import sliding_window
 from onnxferry.graph.schemas import known_opsets, opset_of, standard_schema
 from onnxferry.opsets import moving
@@ -107,7 +106,6 @@ def write_out_defaults(model: ir.Model) -> list[ir.Node]:
         for name, declared in schema.attributes.items():
             if name not in node.attributes and declared.default_value.type:
                 node.attributes.add(ir.serde.deserialize_attribute(declared.default_value))
-                mark_rewritten(node)
                 changed.append(node)
     return changed
 
@@ -144,5 +142,4 @@ def write_out_pads(job: RewriteContext) -> bool:
     for node, pads in found.items():
         del node.attributes["auto_pad"]
         node.attributes.add(ir.AttrInt64s("pads", pads))
-        mark_rewritten(node)
     return job.note("SAME padding written out", map(name_of, found)) or inlined

@@ -19,7 +19,7 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.data import Array
 from onnxferry.graph.editing import drop_unused, hold_constants
-from onnxferry.graph.origins import inherit_origin, mark_rewritten
+from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
@@ -124,7 +124,6 @@ def correct_casts(job: RewriteContext) -> bool:
     nodes = [node for node in scopes.nodes(job.model.graph) if job.is_marked(node) and node.outputs[0].dtype]
     for node in nodes:
         node.attributes.add(ir.AttrInt64("to", int(node.outputs[0].dtype or 0)))
-        mark_rewritten(node)
         job.narrow_to(node.outputs[0].dtype or _T.FLOAT)
         job.has_corrected_casts = True
     return job.note(
@@ -200,7 +199,6 @@ def _repair(
     graph.insert_before(node, b.nodes)
     hold_constants(graph, b.constants)
     inherit_origin(b.nodes, node)
-    mark_rewritten(node)
     drop_unused(read)
     inferred = infer_node(node, analysis.opsets[node] or 1, [None] * len(node.inputs)).outputs
     for (parameter, value), typing in zip(by_parameter(schema.outputs, node.outputs), inferred, strict=False):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import type_name
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused_constants
-from onnxferry.graph.origins import inherit_origin, mark_rewritten
+from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.type_plans import TYPE_ATTRIBUTES, Plan, Slot, stays_changed
@@ -32,7 +32,6 @@ class Retyper:
                 if slot.writes:
                     self._retype(node, slot, new)
             self._set_attributes(node)
-            mark_rewritten(node)
             inherit_origin(self._casts[first:], node)
         for node, plan in plans.items():
             first = len(self._casts)

@@ -14,7 +14,7 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.graph.origins import inherit_origin, mark_rewritten
+from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
@@ -286,7 +286,6 @@ class _SequenceRewriter:
 
     def _add_output(self, node: ir.Node, sequence: ir.Value) -> ir.Value:
         node.resize_outputs(len(node.outputs) + 1)
-        mark_rewritten(node)
         made = node.outputs[-1]
         made.name, made.type = (
             self._b.fresh_name(f"{sequence.name}.tensor"),

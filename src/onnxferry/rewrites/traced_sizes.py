@@ -21,7 +21,7 @@ from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.editing import drop_unused, hold_constants
-from onnxferry.graph.origins import inherit_origin, mark_rewritten, source_of, tracked_copy
+from onnxferry.graph.origins import inherit_origin, source_of, tracked_copy
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.sizes import Sizes
 from onnxferry.rewrites.context import RewriteContext, name_of
@@ -235,7 +235,6 @@ def _apply(b: Builder, node: ir.Node, change: FreedShape) -> None:
     graph.insert_before(node, b.nodes)
     hold_constants(graph, b.constants)
     inherit_origin(b.nodes, node)
-    mark_rewritten(node)
     drop_unused([old])
 
 

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.origins import mark_rewritten
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import Prepared, prepare
@@ -61,8 +60,6 @@ def _join_log_sums(model: ir.Model) -> None:
             continue
         if summing.inputs[0] is not None and _is(summing.inputs[0].producer(), "Exp"):
             summing.op_type, log.op_type = "ReduceLogSum", "Identity"
-            mark_rewritten(summing)
-            mark_rewritten(log)
 
 
 def _is(node: ir.Node | None, op_type: str) -> bool:
