@@ -16,6 +16,7 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.result import TypeAndShape, fixed_sizes
 from onnxferry.analysis.values import compute_values
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.data import Array
 from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
@@ -88,7 +89,7 @@ def _run(
     imports = {node.domain: max(*versions, 1 if node.domain else 7)}
     graph = ir.Graph(list(feeds), outputs, nodes=nodes, initializers=stored, opset_imports=imports, name="folded")
     least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid(*item) for item in imports.items()], True)
-    model = ir.to_proto(ir.Model(graph, ir_version=max(least, 4))).SerializeToString()
+    model = ir.to_proto(ir.Model(graph, ir_version=max(least, FREE_INITIALIZERS))).SerializeToString()
     try:
         results = open_session(model).run(None, {value.name: array for value, array in feeds.items()})
     except MemoryError:

@@ -16,7 +16,7 @@ from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, declar
 from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.data import Array
 from onnxferry.graph.origins import enter_call
@@ -170,12 +170,13 @@ class _Walker:
         if (tensor := value.const_value) is None:
             return
         real = TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
-        if value.is_graph_input() and self._model.ir_version >= 4 and not self._conflict(value, real):
+        is_old = self._model.ir_version < FREE_INITIALIZERS
+        if value.is_graph_input() and not is_old and not self._conflict(value, real):
             return
         self._conflict(value, real)
         real.apply(value)
         # Before IR version 4 every initializer had to be an input, and runtimes take it for a constant all the same.
-        is_old_weight = value.is_graph_input() and self._model.ir_version < 4 and tensor.dtype != ir.DataType.STRING
+        is_old_weight = value.is_graph_input() and is_old and tensor.dtype != ir.DataType.STRING
         if is_old_weight and (array := small_constant(ir.Value(const_value=tensor))) is not None:
             self.analysis.contents[value] = array
 

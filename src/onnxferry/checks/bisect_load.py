@@ -11,6 +11,8 @@ import onnx_ir as ir
 from onnxferry.analysis.result import type_string
 from onnxferry.checks.rule import CheckContext
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import FREE_INITIALIZERS
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure
@@ -82,10 +84,8 @@ class _Search:
 
     def _smallest(self, nodes: list[ir.Node]) -> list[ir.Node]:
         end = bisect.bisect_left(range(1, len(nodes)), True, key=lambda count: bool(self._load(nodes[:count]))) + 1
-        last, needed = nodes[end - 1], {nodes[end - 1]}
-        for node in reversed(nodes[:end]):
-            if node in needed:
-                needed.update(producer for value in node.inputs if value and (producer := value.producer()))
+        last, earlier = nodes[end - 1], set(nodes[:end])
+        needed, _ = upstream(last.outputs, lambda value: value.producer() not in earlier)
         ancestors = [node for node in nodes[:end] if node in needed]
         pool = ancestors if self._load(ancestors) else nodes[:end]
         count = bisect.bisect_left(range(1, len(pool)), True, key=lambda count: bool(self._load(pool[-count:]))) + 1
@@ -118,7 +118,10 @@ class _Search:
         model, target = self._context.checked.model, self._context.target
         opsets = {"": target.nearest_opset("", model.opset_imports.get("", 13))}
         opsets.update((node.domain, self._opsets[node]) for node in nodes)
-        key = probes.piece(nodes, opsets, min(max(model.ir_version, 4), target.ir_versions[-1])), optimize
+        key = (
+            probes.piece(nodes, opsets, min(max(model.ir_version, FREE_INITIALIZERS), target.ir_versions[-1])),
+            optimize,
+        )
         if key not in self._answers:
             self._answers[key] = target.load(key[0], optimize=optimize)
         return self._answers[key]

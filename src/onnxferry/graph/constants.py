@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from onnxferry.graph.tensors import array_of
 
+#: Before this IR version each initializer had to be an input too, and no caller could override it.
+FREE_INITIALIZERS = 4
+
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer or a Constant node, unread. None for an initializer that callers may override."""
@@ -36,3 +39,10 @@ def constant_array(value: ir.Value | None, largest: int | None = None) -> NDArra
     if tensor is None or (largest is not None and tensor.size > largest):
         return None
     return array_of(tensor)
+
+
+def fixed_tensor(model: ir.Model, value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of a value that is the same in every run. A runtime may round differently when it knows that."""
+    if model.ir_version < FREE_INITIALIZERS and value.is_initializer():
+        return value.const_value
+    return constant_tensor(value)

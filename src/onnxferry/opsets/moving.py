@@ -15,6 +15,7 @@ from onnxferry.analysis.forms import form_problems, type_problem
 from onnxferry.analysis.walk import shapes_restored, trusting_analysis
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.editing import drop_unused
 from onnxferry.graph.functions import inline_functions
@@ -25,8 +26,6 @@ from onnxferry.opsets import changes_from_14, changes_of_types, changes_to_13  #
 from onnxferry.opsets.edit import Edit, KnownValues, NoEqualError
 from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
 
-# Before this IR version each initializer had to be an input too.
-FREE_INITIALIZERS = 4
 #: Writes types and shapes onto a model.
 Infer = Callable[[ir.Model], KnownValues | None]
 _STANDARD_ONLY = trusting_analysis(None)

@@ -8,7 +8,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import qualified
 from onnxferry.graph.tensors import array_of
@@ -16,7 +18,6 @@ from onnxferry.ops.definition import Op
 from onnxferry.ops.registry import BUILT_IN, Registry
 from onnxferry.prepare import prepare
 from onnxferry.runtime.feeds import fed_inputs
-from onnxferry.runtime.pieces import fixed_tensor
 
 #: The ops that read a tensor's shape and none of its elements.
 SHAPE_READERS = frozenset(["Shape", "Size"])
@@ -71,9 +72,7 @@ class AnalysedModel:
     def runnable_copy(self) -> ir.Model:
         """Without the inferred shapes, on which a runtime would rely."""
         copy = copy_model(self.model)
-        for value in scopes.values(copy):
-            if value.producer() is not None and value.graph is copy.graph:
-                value.shape = None
+        forget_computed_shapes(copy.graph)
         return copy
 
     def _reached(self, *, through_shapes: bool) -> set[ir.Value]:

@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import contradict, dims
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.runtime.pieces import fixed_tensor
 
 # The constants of these ops tell what size a tensor has, not what is done to it.
 _SHAPING = ("Reshape", "Expand", "ConstantOfShape")

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.editing import hold_constants, replace_node
 from onnxferry.graph.randomness import draws
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
@@ -33,7 +34,7 @@ def with_shared_noise(subject: AnalysedModel) -> ir.Model:
     """A copy in which the random nodes read a table. Where each starts in it follows from their order."""
     model = subject.runnable_copy()
     raise_opset(model, _LEAST_OPSET)
-    raise_ir_version(model, 4)
+    raise_ir_version(model, FREE_INITIALIZERS)
     taken = scopes.taken_names(model)
     nodes = [node for node in scopes.nodes(model) if not node.domain and draws(node) and node.op_type != "Multinomial"]
     for number, node in enumerate(nodes):

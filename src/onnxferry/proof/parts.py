@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Dim, evaluate
-from onnxferry.graph import scopes
-from onnxferry.graph.copying import Copier
+from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.cutting import forget_computed_shapes, submodel, upstream
 from onnxferry.graph.labels import label, set_label
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.changes import counterpart
-from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight
 
 # How often a cut moves back by a node, in search of values that both models have.
 _MOST_STEPS_BACK = 12
@@ -35,22 +34,13 @@ class ModelCut:
 
     def model(self, shapes: Mapping[str, Sequence[Dim] | None]) -> ir.Model:
         """`shapes` are those of its inputs."""
-        source, copier = self.subject.model, Copier()
-        graph = ir.Graph([], [], nodes=copier.nodes(self.nodes), opset_imports=dict(source.opset_imports), name="part")
-        for value in scopes.defined(graph):
-            value.shape = None
-        for value in [*self.inputs, *self.weights]:
-            own = copier.value(value)
-            assert own is not None
-            if value in self.inputs:
-                shape = shapes[str(value.name)]
-                own.shape = None if shape is None else ir.Shape([_declared(size) for size in shape])
-                graph.inputs.append(own)
-            else:
-                hold_as_weight(graph, own, _tensor_of(self.subject, value))
-        graph.outputs.extend(own for value in self.outputs if (own := copier.value(value)) is not None)
-        model = ir.Model(graph, ir_version=max(source.ir_version, FREE_INITIALIZERS))
-        set_label(model, label(source))
+        weights = {value: _tensor_of(self.subject, value) for value in self.weights}
+        model = submodel(self.subject.model, self.nodes, self.inputs, weights, self.outputs)
+        forget_computed_shapes(model.graph)
+        for value in model.graph.inputs:
+            shape = shapes[str(value.name)]
+            value.shape = None if shape is None else ir.Shape([_declared(size) for size in shape])
+        set_label(model, label(self.subject.model))
         return model
 
     def input_shapes(self, fixed: Mapping[str, int], samples: Mapping[str, object]) -> dict[str, Sequence[Dim] | None]:
@@ -67,22 +57,13 @@ class ModelCut:
 
 def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[[ir.Value], bool]) -> ModelCut:
     """Goes back from the outputs, up to values that are to be inputs, and to those that no node computes."""
-    nodes: set[ir.Node] = set()
-    inputs: list[ir.Value] = []
-    weights: list[ir.Value] = []
-    pending, seen = list(outputs), set(outputs)
-    while pending:
-        value = pending.pop()
-        producer = value.producer()
-        if value not in outputs and _tensor_of(subject, value) is not None:
-            weights.append(value)
-        elif producer is None or (value not in outputs and is_input(value)):
-            inputs.append(value)
-        elif producer not in nodes:
-            nodes.add(producer)
-            pending += [read for read in scopes.reads(producer) if read not in seen]
-            seen.update(pending)
-    inputs = [value for value in inputs if value.producer() not in nodes]
+
+    def is_weight(value: ir.Value) -> bool:
+        return value not in outputs and _tensor_of(subject, value) is not None
+
+    nodes, border = upstream(outputs, lambda value: is_weight(value) or (value not in outputs and is_input(value)))
+    inputs = [value for value in border if not is_weight(value) and value.producer() not in nodes]
+    weights = list(filter(is_weight, border))
     return ModelCut(subject, sorted(nodes, key=subject.places.__getitem__), inputs, weights, list(outputs))
 
 

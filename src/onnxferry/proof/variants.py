@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.editing import detach
 from onnxferry.graph.functions import inline_functions
 from onnxferry.ops.ort_kernels import is_known
@@ -43,13 +44,9 @@ def with_outputs(subject: AnalysedModel, names: Sequence[str]) -> ir.Model:
     values = {value.name: value for value in scopes.defined(model.graph)}
     model.graph.outputs.clear()
     model.graph.outputs.extend(values[name] for name in names if name in values)
-    needed = set(model.graph.outputs)
-    for node in reversed(list(model.graph)):
-        if needed.isdisjoint(node.outputs):
-            model.graph.remove(node)
-            detach([node])
-        else:
-            needed.update(scopes.reads(node))
+    needed, _ = upstream(model.graph.outputs)
+    model.graph.remove(unused := [node for node in model.graph if node not in needed])
+    detach(unused)
     return model
 
 

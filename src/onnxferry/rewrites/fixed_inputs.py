@@ -17,12 +17,13 @@ from onnxferry.analysis.result import TypeAndShape, contradict, declared_dims, f
 from onnxferry.analysis.symbolic import Expr, evaluate
 from onnxferry.errors import InputError, UnsupportedError, UsageError, did_you_mean, listed
 from onnxferry.graph.comparison import compare_arrays
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.data import Array, Data
 from onnxferry.graph.labels import label
 from onnxferry.graph.tensors import array_of, tensor_of
 from onnxferry.io.coercion import from_json, narrowed
 from onnxferry.io.values import read_values
-from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version
+from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.proof.settings import Arrays, Settings
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.folding import declare_fixed_sizes

@@ -6,11 +6,12 @@ from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, Analysis, Shape, TypeAndShape, declared_dims, dims, shape_text
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.data import Array
 from onnxferry.graph.editing import drop_unused
 from onnxferry.graph.origins import inherit_origin, merge_values
 from onnxferry.graph.tensors import tensor_of
-from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version
+from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
 
 # Runtimes recognize a quantized op by these nodes around it.

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
 from onnxferry.graph.origins import origin_path
-from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version
+from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.half_rules import LARGEST_HALF, nodes_to_keep

@@ -16,12 +16,13 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import Array, flatten, storable
 from onnxferry.graph.editing import hold_constants
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
-from onnxferry.opsets.moving import FREE_INITIALIZERS, raise_ir_version, raise_opset
+from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.draws import made_up_draws, sampler_for
 from onnxferry.proof.inputs import given_inputs

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import InputError, OnnxferryError, RunError
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import constant_tensor, fixed_tensor
 from onnxferry.graph.data import Data
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import array_of
@@ -21,7 +21,7 @@ from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.runtime.control import CONTROL_FLOW, LoopBatch, check_form, is_control_flow, run_loop
 from onnxferry.runtime.loop_batches import BatchObserver, LoopBatcher, can_batch
-from onnxferry.runtime.pieces import fixed_tensor, known_sizes, piece
+from onnxferry.runtime.pieces import known_sizes, piece
 from onnxferry.runtime.sequences import is_sequence_op, run_sequence_op
 
 #: Takes a model's inputs by name, and returns its outputs by name.

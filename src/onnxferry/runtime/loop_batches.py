@@ -14,11 +14,11 @@ import onnx_ir as ir
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import constant_tensor, fixed_tensor
 from onnxferry.graph.data import Array, Data
 from onnxferry.graph.randomness import draws
 from onnxferry.runtime.control import LoopBatch
-from onnxferry.runtime.pieces import fixed_tensor, piece
+from onnxferry.runtime.pieces import piece
 
 # A loop must have run this many iterations for a second session to be worth loading.
 _STEPPED_FIRST = 64

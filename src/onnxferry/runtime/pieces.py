@@ -7,21 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.copying import Copier
+from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.cutting import forget_computed_shapes, submodel
 from onnxferry.graph.data import Data
-from onnxferry.graph.tensors import element_type, shared_copy
-
-# Before this IR version each initializer had to be an input too, and no caller could override it.
-FREE_INITIALIZERS = 4
-
-
-def fixed_tensor(model: ir.Model, value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor of a value that is the same in every run. A runtime may round differently when it knows that."""
-    if model.ir_version < FREE_INITIALIZERS and value.is_initializer():
-        return value.const_value
-    return constant_tensor(value)
+from onnxferry.graph.tensors import element_type
 
 
 def piece(
@@ -33,32 +22,14 @@ def piece(
     declare_shapes: bool,
 ) -> ir.Model:
     """Those of `read` that are not `fed` become weights. By default the inputs declare no shapes, which may change."""
-    copier = Copier()
-    graph = ir.Graph([], [], nodes=copier.nodes(nodes), opset_imports=dict(model.opset_imports), name="piece")
-    for value in scopes.defined(graph):
-        value.shape = None
-    for value in read:
-        own = copier.value(value)
-        assert own is not None
-        if value in fed:
-            sizes = known_sizes(value, fed[value]) if declare_shapes else None
-            own.type, own.const_value = type_of(value, fed[value]), None
-            own.shape = None if sizes is None else ir.Shape(sizes)
-            graph.inputs.append(own)
-        else:
-            hold_as_weight(graph, own, fixed_tensor(model, value))
-    graph.outputs.extend(own for value in outputs if (own := copier.value(value)) is not None)
-    functions = list(model.functions.values())
-    return ir.Model(graph, ir_version=max(model.ir_version, FREE_INITIALIZERS), functions=functions)
-
-
-def hold_as_weight(graph: ir.Graph, value: ir.Value, tensor: ir.TensorProtocol | None) -> None:
-    """Makes an initializer of a copied value that nothing defines."""
-    assert tensor is not None
-    value.const_value = shared_copy(tensor)
-    value.const_value.name = value.name
-    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    graph.register_initializer(value)
+    inputs = [value for value in read if value in fed]
+    weights = {value: fixed_tensor(model, value) for value in read if value not in fed}
+    made = submodel(model, nodes, inputs, weights, outputs, "piece")
+    forget_computed_shapes(made.graph)
+    for value, own in zip(inputs, made.graph.inputs, strict=True):
+        sizes = known_sizes(value, fed[value]) if declare_shapes else None
+        own.type, own.shape = type_of(value, fed[value]), None if sizes is None else ir.Shape(sizes)
+    return made
 
 
 def known_sizes(value: ir.Value, data: Data) -> tuple[int | None, ...] | None:

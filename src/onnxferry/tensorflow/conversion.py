@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnxferry.analysis.result import SMALL
 from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean
 from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.data import Array, Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.registry import Registry
-from onnxferry.opsets.moving import FREE_INITIALIZERS
 from onnxferry.tensorflow.call import AbandonedError
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf, working

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import TypeAndShape, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
-from onnxferry.opsets.moving import FREE_INITIALIZERS
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.rewrites import declarations, operand_types
 
 

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnxferry.debug.flat import Flat
 from onnxferry.errors import InputError, OnnxferryError, UsageError, listed
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.origins import Origin
-from onnxferry.runtime.pieces import fixed_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -98,17 +99,12 @@ def _walk_back(
     for reader in (node for outer in graphs for node in outer) if starts else ():
         if after.intersection(scopes.reads(reader)):
             after.update(reader.outputs)
-    nodes: set[ir.Node] = set()
-    reached: dict[ir.Value, None] = {}
-    pending = list(outputs)
-    for value in pending:
-        node = value.producer()
-        inside = node is not None and value not in border and (node.graph is graph or value in after)
-        if node is None or value in starts or not inside or fixed_tensor(flat.model, value) is not None:
-            reached[value] = None
-        elif node not in nodes:
-            nodes.add(node)
-            pending += scopes.reads(node)
+
+    def is_outside(value: ir.Value) -> bool:
+        inside = value not in border and (value.graph is graph or value in after)
+        return value in starts or not inside or fixed_tensor(flat.model, value) is not None
+
+    nodes, reached = upstream(outputs, is_outside)
     if loose := [value.name for value in reached if scopes.is_undefined(value)]:
         raise InputError(f"the part reads {listed(map(repr, loose))}, which nothing computes.")
     weights = [value for value in reached if value not in starts and fixed_tensor(flat.model, value) is not None]

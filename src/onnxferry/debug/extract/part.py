@@ -16,15 +16,15 @@ from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.builder import Builder
-from onnxferry.graph.copying import Copier
+from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.cutting import submodel
 from onnxferry.graph.data import Data
 from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.inputs import feeds_for
-from onnxferry.runtime.pieces import FREE_INITIALIZERS, fixed_tensor, hold_as_weight, known_sizes, type_of
+from onnxferry.runtime.pieces import known_sizes, type_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +63,7 @@ def make_part(
     """ONNX wants the rank of each input and output. Where inference cannot tell it, `sample` and `run` show it."""
     found = analyse(flat.model, registry, trust_declarations=True).problems
     faults = [f"{flat.place(node)}: {each.message}" for node in scopes.nodes(cut.nodes) for each in found.get(node, ())]
-    copier = Copier()
-    model = _copied(flat, cut, copier)
+    model = _copied(flat, cut)
     graph, own = model.graph, dict(zip(cut.inputs, model.graph.inputs, strict=True))
     loosened = _loosen_carried(flat, cut, own)
     seen = replayed if replayed is not None else sample() if any(map(_is_vague, graph.inputs)) else {}
@@ -97,45 +96,14 @@ def make_part(
     return Part(model, None if replayed is None else feeds, faults=tuple(faults))
 
 
-def _copied(flat: Flat, cut: Cut, copier: Copier) -> ir.Model:
+def _copied(flat: Flat, cut: Cut) -> ir.Model:
     source = flat.model
     name = flat.place(cut.graph).path if cut.graph is not source.graph else source.graph.name
-    graph = ir.Graph([], [], nodes=(), opset_imports=dict(source.opset_imports), name=name or "part")
-    inputs = [own for value in cut.inputs if (own := copier.value(value)) is not None]
-    for value in cut.inputs:
-        # A node of the part may compute one of its inputs beside a value that is needed. That result goes unused.
-        if value.producer() in cut.nodes:
-            del copier.values[value]
-    read = dict(zip(cut.inputs, inputs, strict=True))
-    nodes = []
-    for node in cut.nodes:
-        nodes += copier.nodes([node])
-        copier.values.update({value: read[value] for value in node.outputs if value in read})
-    graph.extend(nodes)
-    graph.inputs.extend(inputs)
-    weights = [(own, value) for value in cut.weights if (own := copier.value(value)) is not None]
-    _make_names_unique([*inputs, *(own for own, _ in weights)], graph)
-    for own, value in weights:
-        hold_as_weight(graph, own, fixed_tensor(source, value))
-    for value, own in read.items():
-        if value.is_graph_input() and value.const_value is not None:
-            hold_as_weight(graph, own, value.const_value)
-            own.shape = own.shape if value.shape is None else value.shape.copy()
-        else:
-            own.const_value = None
-    graph.outputs.extend(own for value in cut.outputs if (own := copier.value(value)) is not None)
-    model = ir.Model(graph, ir_version=max(source.ir_version, FREE_INITIALIZERS), producer_name="onnxferry")
+    defaults = {value: value.const_value for value in cut.inputs if value.is_graph_input()}
+    weights = defaults | {value: fixed_tensor(source, value) for value in cut.weights}
+    model = submodel(source, cut.nodes, cut.inputs, weights, cut.outputs, name or "part")
     note_sources(model, sources_of(source))
     return model
-
-
-def _make_names_unique(given: list[ir.Value], graph: ir.Graph) -> None:
-    """Values that were in different scopes are now in one. The inputs keep their names if they can."""
-    b, used = Builder(scopes.taken_names(graph)), set()
-    for value in [*given, *(value for node in graph for value in node.outputs if value.name)]:
-        if value.name in used:
-            value.name = b.fresh_name(str(value.name))
-        used.add(value.name)
 
 
 def _loosen_carried(flat: Flat, cut: Cut, own: dict[ir.Value, ir.Value]) -> bool:

@@ -12,6 +12,7 @@ from onnxferry.analysis.walk import analyse
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -182,12 +183,8 @@ class NetTranslation:
 
 
 def _needed(graph: ir.Graph) -> list[ir.Node]:
-    wanted, kept = set(graph.outputs), []
-    for node in reversed(graph):
-        if not wanted.isdisjoint(node.outputs):
-            kept.append(node)
-            wanted.update(scopes.reads(node))
-    return kept[::-1]
+    needed, _ = upstream(graph.outputs)
+    return [node for node in graph if node in needed]
 
 
 def _main_step(results: Sequence[NodeInput], made: list[Step]) -> Step | None:

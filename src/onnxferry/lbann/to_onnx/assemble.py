@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxferry.graph.cutting import upstream
+from onnxferry.graph.editing import detach
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
@@ -104,16 +106,10 @@ def assemble(
 
 
 def _live_nodes(nodes: list[ir.Node], results: list[ir.Value]) -> tuple[list[ir.Node], set[ir.Value | None]]:
-    used: set[ir.Value | None] = set(results)
-    live = []
-    for node in reversed(nodes):
-        if used.isdisjoint(node.outputs):
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
-        else:
-            live.append(node)
-            used.update(node.inputs)
-    return live[::-1], used
+    needed, _ = upstream(results)
+    detach(node for node in nodes if node not in needed)
+    live = [node for node in nodes if node in needed]
+    return live, {*results, *(value for node in live for value in node.inputs)}
 
 
 def _batch_size_nodes(translation: Translation, source: ir.Value, used: set[ir.Value | None]) -> list[ir.Node]:
