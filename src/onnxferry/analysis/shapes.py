@@ -11,7 +11,7 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.result import Shape
 from onnxferry.analysis.slices import slice_length, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, maximum
-from onnxferry.graph.padding import sliding_window, transposed_window
+from onnxferry.graph.padding import node_window, sliding_window
 
 _ShapeRule = Callable[[Operands], Shape | list[Shape]]
 _R = TypeVar("_R", bound=_ShapeRule)
@@ -277,20 +277,13 @@ def _pool(n: Operands) -> Shape:
 
 
 def _windowed(n: Operands, sizes: Shape, kernel: Sequence[Dim]) -> Iterator[Dim]:
-    rank, auto_pad = len(sizes), n.attribute("auto_pad") or "NOTSET"
-    strides, dilations = (n.attribute(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = n.attribute("pads") or [0] * 2 * rank
+    transposed = n.node.op_type == "ConvTranspose"
     for axis, (size, width) in enumerate(zip(sizes, kernel, strict=True)):
         if size is None or width is None:
             yield None
             continue
-        layout = size, width, strides[axis], dilations[axis], (pads[axis], pads[rank + axis]), auto_pad
-        if n.node.op_type == "ConvTranspose":
-            extra = (n.attribute("output_padding") or [0] * rank)[axis]
-            asked = (n.attribute("output_shape") or [None] * rank)[axis - rank]
-            result = transposed_window(*layout, output_padding=extra, output_size=asked, maximum=maximum).size
-        else:
-            result = sliding_window(*layout, ceil_mode=bool(n.attribute("ceil_mode")), maximum=maximum).count
+        window = node_window(n.attribute, axis, len(sizes), size, width, transposed=transposed, maximum=maximum)
+        result = window.size if transposed else window.count
         # Runtimes differ on a pool whose window is larger than its input.
         n.require(result, "at least", 1, assumed=n.node.op_type.endswith("Pool"))
         yield result if isinstance(result, Expr) or result > 0 else None

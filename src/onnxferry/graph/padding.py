@@ -4,7 +4,7 @@ The arithmetic uses only `+`, `-`, `*`, `//` and a `maximum` that the caller giv
 size, or a tensor of the framework that a model is converted to.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,42 @@ def transposed_window(
     else:
         before, after = pads if auto_pad == "NOTSET" else (0, 0)
     return Window(unpadded - before - after, kernel, stride, dilation, before, after, count)
+
+
+def node_window(
+    attribute: Callable[[str], Any],
+    axis: int,
+    rank: int,
+    size: Any,
+    kernel: Any,
+    *,
+    transposed: bool = False,
+    maximum: Callable[[Any, Any], Any] = max,
+) -> Window:
+    """The windows along one of a node's `rank` spatial axes. `attribute` gives None for one that the node lacks."""
+    stride, dilation = ((attribute(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
+    pads, auto_pad = attribute("pads") or [0] * 2 * rank, attribute("auto_pad") or "NOTSET"
+    form = size, kernel, stride, dilation, (pads[axis], pads[rank + axis]) if auto_pad == "NOTSET" else (0, 0), auto_pad
+    if not transposed:
+        return sliding_window(*form, ceil_mode=bool(attribute("ceil_mode")), maximum=maximum)
+    extra = (attribute("output_padding") or [0] * rank)[axis]
+    asked = (attribute("output_shape") or [None] * rank)[axis - rank]
+    return transposed_window(*form, output_padding=extra, output_size=asked, maximum=maximum)
+
+
+def node_windows(
+    attribute: Callable[[str], Any],
+    sizes: Sequence[Any],
+    kernel: Sequence[Any],
+    *,
+    transposed: bool = False,
+    maximum: Callable[[Any, Any], Any] = max,
+) -> list[Window]:
+    """The same for each spatial axis."""
+    return [
+        node_window(attribute, axis, len(sizes), size, width, transposed=transposed, maximum=maximum)
+        for axis, (size, width) in enumerate(zip(sizes, kernel, strict=True))
+    ]
 
 
 def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.padding import Window, sliding_window, transposed_window
+from onnxferry.graph.padding import Window, node_windows, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 
@@ -91,21 +91,9 @@ def local_response_norm(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
 
 
 def _windows(b: Body, node: ir.Node, x: ir.Value, kernel: Sequence[int]) -> list[Window]:
-    axes, given = len(kernel), node.attributes
-    strides, dilations = (given.get_ints(name, [1] * axes) for name in ("strides", "dilations"))
-    pads, auto_pad = given.get_ints("pads", [0] * 2 * axes), given.get_string("auto_pad", "NOTSET")
-    windows = []
-    for axis in range(axes):
-        form = kernel[axis], strides[axis], dilations[axis], (pads[axis], pads[axes + axis]), auto_pad
-        size = _size(b, x, axis + 2)
-        if node.op_type == "ConvTranspose":
-            extra, wanted = given.get_ints("output_padding", [0] * axes), given.get_ints("output_shape")
-            length = wanted[axis - axes] if wanted else None
-            window = transposed_window(size, *form, output_padding=extra[axis], output_size=length, maximum=_maximum)
-        else:
-            window = sliding_window(size, *form, ceil_mode=bool(given.get_int("ceil_mode", 0)), maximum=_maximum)
-        windows.append(window)
-    return windows
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    sizes = [_size(b, x, axis + 2) for axis in range(len(kernel))]
+    return node_windows(given.get, sizes, kernel, transposed=node.op_type == "ConvTranspose", maximum=_maximum)
 
 
 def _window_sums(b: Body, x: ir.Value, windows: Sequence[Window]) -> ir.Value:

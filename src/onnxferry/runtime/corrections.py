@@ -8,7 +8,7 @@ import numpy as np
 from onnx.reference.op_run import OpRun
 
 from onnxferry.graph.data import Array, storable
-from onnxferry.graph.padding import Window, sliding_window, transposed_window
+from onnxferry.graph.padding import Window, node_windows
 from onnxferry.runtime.recurrent import GRU, LSTM, RNN
 
 
@@ -19,11 +19,7 @@ class ConvTranspose(OpRun):
 
     def _run(self, x: Array, w: Array, bias: Array | None = None, **a: Any) -> tuple[Array]:
         rank, groups = x.ndim - 2, a.get("group") or 1
-        extra, sizes = a.get("output_padding") or [0] * rank, (a.get("output_shape") or [None] * rank)[-rank:]
-        windows = [
-            transposed_window(*_axis(x, w.shape[2:], axis, a), output_padding=extra[axis], output_size=sizes[axis])
-            for axis in range(rank)
-        ]
+        windows = node_windows(a.get, x.shape[2:], w.shape[2:], transposed=True)
         grouped = x.astype(np.float64).reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
         kernels = w.astype(np.float64).reshape(groups, len(w) // groups, *w.shape[1:])
         padded = [max(each.extent, each.before + each.size) for each in windows]
@@ -44,9 +40,7 @@ class MaxPool(OpRun):
 
     def _run(self, x: Array, **a: Any) -> tuple[Array, ...]:
         kernel, sizes = a["kernel_shape"], x.shape[2:]
-        windows = [
-            sliding_window(*_axis(x, kernel, axis, a), ceil_mode=bool(a.get("ceil_mode"))) for axis in range(len(sizes))
-        ]
+        windows = node_windows(a.get, sizes, kernel)
         pads = [(0, 0), (0, 0), *((each.before, max(each.extent - each.before - each.size, 0)) for each in windows)]
         within = np.arange(math.prod(sizes)).reshape(sizes, order="F" if a.get("storage_order") else "C")
         starts = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes)) * within.size
@@ -71,16 +65,6 @@ class Slice(OpRun):
             axis = place if axes is None else int(axes.flat[place])
             slices[axis] = slice(max(start, -x.shape[axis]), end, 1 if steps is None else int(steps.flat[place]))
         return (x[tuple(slices)],)
-
-
-def _axis(
-    x: Array, kernel: Sequence[int], axis: int, a: dict[str, Any]
-) -> tuple[int, int, int, int, tuple[int, int], str]:
-    """The arguments that describe the windows along one spatial axis."""
-    rank = x.ndim - 2
-    stride, dilation = ((a.get(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
-    before, after = (a.get("pads") or [0] * 2 * rank)[axis::rank]
-    return x.shape[2 + axis], kernel[axis], stride, dilation, (before, after), a.get("auto_pad") or "NOTSET"
 
 
 def _last_axes(slices: list[slice]) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxferry.graph.padding import Window, transposed_window
+from onnxferry.graph.padding import Window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.converters.windows import (
@@ -11,7 +11,6 @@ from onnxferry.tensorflow.converters.windows import (
     batch_safe,
     cropped,
     data_format,
-    layouts,
     padded,
     settings,
     windows,
@@ -146,10 +145,7 @@ def conv_transpose(n: Call) -> TensorOperand:
     x = n.ranked(0, w.rank)
     rank = x.rank - 2
     extra, wanted = settings(n, "output_padding", rank, 0), n.attr("output_shape", [None] * rank)[-rank:]
-    slides = [
-        transposed_window(*layout, output_padding=padding, output_size=size, maximum=larger)
-        for layout, padding, size in zip(layouts(n, x.sizes()[2:], w.sizes()[2:]), extra, wanted, strict=True)
-    ]
+    slides = windows(n, x.sizes()[2:], w.sizes()[2:], transposed=True)
     full, strides, dilations = [s.extent for s in slides], [s.stride for s in slides], [s.dilation for s in slides]
     cuts = []
     for slide, padding, size in zip(slides, extra, wanted, strict=True):

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-from onnxferry.graph.padding import Window, transposed_window
+from onnxferry.graph.padding import Window
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import axis_by_axis, opaque
 from onnxferry.tensorflow.converters.windows import (
     around,
     batch_safe,
     data_format,
-    layouts,
     overhang,
     padded,
     settings,
@@ -116,7 +115,7 @@ def max_unpool(n: Call) -> TfTensor:
     kernel = n.attr("kernel_shape")
     x, rank = n.ranked(0, len(kernel) + 2).get(), len(kernel)
     batch, channels, *spatial = sizes(x)
-    grown = [transposed_window(*layout).size for layout in layouts(n, spatial, kernel)]
+    grown = [slide.size for slide in windows(n, spatial, kernel, transposed=True)]
     shape = n.ints(2, rank + 2) or [batch, channels, *grown]
     zeros = tf.zeros(vector([product(shape)]), x.dtype)
     return reshape(tf.tensor_scatter_nd_update(zeros, tf.reshape(n[1], [-1, 1]), tf.reshape(x, [-1])), shape)

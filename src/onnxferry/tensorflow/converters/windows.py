@@ -1,9 +1,8 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from onnxferry.graph.padding import AUTO_PADS, Window, sliding_window
+from onnxferry.graph.padding import AUTO_PADS, Window, node_windows
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import (
@@ -43,21 +42,15 @@ def auto_pad(n: Call) -> str:
     return str(n.choice("auto_pad", *AUTO_PADS))
 
 
-def layouts(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize]) -> list[tuple[Any, ...]]:
-    """For each axis, the first arguments of `sliding_window` and `transposed_window`."""
-    rank, mode = len(spatial), auto_pad(n)
-    strides, dilations = settings(n, "strides", rank, 1), settings(n, "dilations", rank, 1)
-    pads = settings(n, "pads", 2 * rank, 0) if mode == "NOTSET" else [0] * 2 * rank
-    pairs = zip(pads[:rank], pads[rank:], strict=True)
-    return list(zip(spatial, kernel, strides, dilations, pairs, [mode] * rank, strict=True))
-
-
-def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize]) -> list[Window]:
-    ceil_mode = bool(n.attr("ceil_mode"))
-    made = [sliding_window(*layout, ceil_mode=ceil_mode, maximum=larger) for layout in layouts(n, spatial, kernel)]
-    if auto_pad(n) == "NOTSET" and min(n.attr("pads") or [0]) < 0:
+def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize], *, transposed: bool = False) -> list[Window]:
+    settings(n, "strides", len(spatial), 1)
+    settings(n, "dilations", len(spatial), 1)
+    if auto_pad(n) == "NOTSET":
+        settings(n, "pads", 2 * len(spatial), 0)
+    made = node_windows(n.attr, spatial, kernel, transposed=transposed, maximum=larger)
+    if not transposed and auto_pad(n) == "NOTSET" and min(n.attr("pads") or [0]) < 0:
         raise UnconvertibleError(f"pads={n.attr('pads')} holds a negative number.")
-    if ceil_mode and auto_pad(n) == "VALID":
+    if n.attr("ceil_mode") and auto_pad(n) == "VALID":
         strided = [window for window in made if window.stride > 1]
         if not all(is_exactly((window.size - window.reach) % window.stride, 0) for window in strided):
             raise UnconvertibleError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.padding import AUTO_PADS, Window, sliding_window, transposed_window
+from onnxferry.graph.padding import AUTO_PADS, Window, node_windows
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import Argument
@@ -15,19 +15,10 @@ from onnxferry.torch.values import Number, Term, code_of, larger
 _UP_TO_THREE = "Up to 3 spatial axes."
 
 
-def _settings(n: TorchCall, count: int) -> list[tuple[int, int, tuple[int, int], str]]:
-    """For each axis: the stride, the dilation, the pads and `auto_pad`."""
-    pads, auto_pad = n.attr("pads") or [0] * 2 * count, n.choice("auto_pad", *AUTO_PADS)
-    strides, dilations = (n.attr(name) or [1] * count for name in ("strides", "dilations"))
-    return [(strides[axis], dilations[axis], (pads[axis], pads[count + axis]), auto_pad) for axis in range(count)]
-
-
-def windows(n: TorchCall, kernel: Sequence[Number]) -> list[Window]:
-    ceil_mode = bool(n.attr("ceil_mode"))
-    return [
-        sliding_window(n.size(0, axis + 2), kernel[axis], *settings, ceil_mode=ceil_mode, maximum=larger)
-        for axis, settings in enumerate(_settings(n, len(kernel)))
-    ]
+def windows(n: TorchCall, kernel: Sequence[Number], *, transposed: bool = False) -> list[Window]:
+    n.choice("auto_pad", *AUTO_PADS)
+    sizes = [n.size(0, axis + 2) for axis in range(len(kernel))]
+    return node_windows(n.attr, sizes, kernel, transposed=transposed, maximum=larger)
 
 
 def _each(slides: Sequence[Window], field: str) -> Any:
@@ -87,12 +78,7 @@ def transposed_convolution(n: TorchCall) -> str:
     kernel = _kernel(n, 1)
     count = len(kernel)
     extra, sizes = n.attr("output_padding") or [0] * count, (n.attr("output_shape") or [None] * count)[-count:]
-    slides = [
-        transposed_window(
-            n.size(0, a + 2), kernel[a], *settings, output_padding=extra[a], output_size=sizes[a], maximum=larger
-        )
-        for a, settings in enumerate(_settings(n, count))
-    ]
+    slides = windows(n, kernel, transposed=True)
     # What is added after the last window, or cut off if it is negative.
     ends = [
         more - s.after if size is None else size + s.before - s.extent
@@ -208,10 +194,7 @@ def global_pool(n: TorchCall) -> str:
 
 @converter("MaxUnpool")
 def max_unpool(n: TorchCall) -> str:
-    kernel = n.attr("kernel_shape")
-    grown = [
-        transposed_window(n.size(0, a + 2), kernel[a], *rest).size for a, rest in enumerate(_settings(n, len(kernel)))
-    ]
+    grown = [slide.size for slide in windows(n, n.attr("kernel_shape"), transposed=True)]
     shape = n.listed(2) if n.has(2) else code_of([n.size(0, 0), n.size(0, 1), *grown])
     return f"unpool({n[0]}, {n[1]}, {shape})"
 
@@ -221,7 +204,9 @@ def col2im(n: TorchCall) -> str:
     image = n.numbers(1)
     if image is None or (block := n.numbers(2, len(image))) is None:
         raise UnsupportedError("the number of the image's axes is not known.")
-    strides, dilations, pads, _ = map(list, zip(*_settings(n, len(image)), strict=True))
+    slides = node_windows(n.attr, [0] * len(image), [1] * len(image))
+    strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
+    pads = [(slide.before, slide.after) for slide in slides]
     return f"columns_to_image({n[0]}, {', '.join(map(code_of, (image, block, strides, dilations, pads)))})"
 
 
@@ -229,7 +214,7 @@ def col2im(n: TorchCall) -> str:
 def deformable_convolution(n: TorchCall) -> str:
     if n.rank(1) != 4:
         raise UnsupportedError("only a deformable convolution over 2 axes is converted.")
-    strides, dilations, pads, _ = zip(*_settings(n, 2), strict=True)
-    settings = code_of([*strides]), code_of([*dilations]), code_of([before for before, _ in pads])
+    slides = node_windows(n.attr, [0, 0], [1, 1])
+    settings = (code_of([getattr(slide, field) for slide in slides]) for field in ("stride", "dilation", "before"))
     y = f"deformable_conv2d({n[0]}, {n[1]}, {n[2]}, {n.optional(4)}, {', '.join(settings)})"
     return f"{y} + {n[3]}[:, None, None]" if n.has(3) else y

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxferry.analysis.result import shape_text
 from onnxferry.graph.data import Array
-from onnxferry.graph.padding import Window, sliding_window, transposed_window
+from onnxferry.graph.padding import Window, node_windows, sliding_window
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample
@@ -51,23 +51,14 @@ def images(c: NodeContext) -> Flow:
 
 def slides(c: NodeContext, x: Flow, sizes: Sequence[int]) -> list[Slide]:
     """Reads a node's strides, dilations and pads. A ConvTranspose gets the windows that lead from its result to `x`."""
-    lengths, results = x.dims[2:], c.dims(x.batch)[2:]
+    lengths = x.dims[2:]
     rank, mode = len(lengths), c.attribute("auto_pad", "NOTSET")
     strides, dilations = (c.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = c.attribute("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
     if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank} or min(pads) < 0:
         c.refuse(f"its window, strides, dilations and pads do not describe {rank} axes.")
-    made = []
-    for axis, along in enumerate(zip(lengths, sizes, strides, dilations, strict=True)):
-        layout = *along, (pads[axis], pads[axis + rank]), mode
-        if c.node.op_type == "ConvTranspose":
-            extra = c.attribute("output_padding", [0] * rank)[axis]
-            asked = results[axis] if c.attribute("output_shape") else None
-            window = transposed_window(*layout, output_padding=extra, output_size=asked)
-        else:
-            window = sliding_window(*layout, ceil_mode=bool(c.attribute("ceil_mode")))
-        made.append(Slide(**asdict(window)))
-    return made
+    windows = node_windows(c.attribute, lengths, sizes, transposed=c.node.op_type == "ConvTranspose")
+    return [Slide(**asdict(window)) for window in windows]
 
 
 def for_device(net: Net, x: Sample, window: Sequence[Slide]) -> tuple[Sample, Sequence[Slide]]:
