@@ -18,7 +18,7 @@ from onnxferry.graph.paths import Paths
 from onnxferry.tensorflow import backend
 from onnxferry.tensorflow.library import tf
 from onnxferry.tensorflow.registry import converters
-from onnxferry.tensorflow.support import unsupported
+from onnxferry.tensorflow.target import target
 from tests.tensorflow.support import REGISTRY, parse
 
 CASES = Path(__file__).parent.parent / "data/onnx"
@@ -169,11 +169,11 @@ def test_adapt_says_what_it_cannot_repair(ferry, write, tmp_path):
 def test_unsupported_names_the_nodes_of_the_given_model():
     model = ir.from_proto(parse(FAULTY, domains=', "example" : 1, "ai.onnx.ml" : 1'))
     before = ir.to_proto(model)
-    found = {Paths(model).of(fault.place): fault.message for fault in unsupported(model, REGISTRY)}
+    found = {Paths(model).of(fault.place): fault.message for fault in target().refusals(model, REGISTRY)}
     assert len(found) == 5
     assert found["words"] == "there is no converter for the op."
     assert ir.to_proto(model) == before
-    assert unsupported(ir.from_proto(parse(SMALL)), REGISTRY) == []
+    assert target().refusals(ir.from_proto(parse(SMALL)), REGISTRY) == []
 
 
 def test_a_fault_in_a_function_or_an_old_node_is_named_where_it_stands():

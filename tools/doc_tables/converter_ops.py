@@ -2,6 +2,7 @@
 
 import onnx
 
+from onnxferry.converter_table import NEWEST_OPSETS, OLDEST_OPSET
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.tensorflow import registry as tensorflow
 from onnxferry.torch import registry as torch
@@ -29,7 +30,7 @@ def page(registry, **words) -> str:
             rows.append(f"| `{name}` | upgrade | It becomes `{UPGRADED[op_type]}`. |")
         else:
             missing.append(f"- `{name}`")
-    introduction = INTRODUCTION.format(newest=registry.NEWEST_OPSETS[""], oldest=registry.OLDEST_OPSET, **words)
+    introduction = INTRODUCTION.format(newest=NEWEST_OPSETS[""], oldest=OLDEST_OPSET, **words)
     supported = [f"## Converted: {len(rows)} ops", "", "| Op | By | Notes |", "|---|---|---|", *rows]
     refused = [f"## Refused: {len(missing)} ops", "", *missing]
     return "\n".join([introduction, *supported, "", *refused, ""])

@@ -38,7 +38,7 @@ TARGETS: dict[str, Callable[[], "Target"]] = {
 RUNTIMES: dict[str, Callable[[], "Runtime"]] = {
     "ort": _imported("runtime.sessions:ort_session"),
     "reference": _imported("runtime.sessions:reference_session"),
-    "tensorflow": _imported("tensorflow.target:runtime"),
+    "tensorflow": _imported("tensorflow.backend:runtime"),
     "tflite": _imported("tensorflow.to_tflite.conversion:runtime"),
     "torch": _imported("torch.sessions:runtime"),
 }

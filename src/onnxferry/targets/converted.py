@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from onnxferry.errors import MissingExtraError, OnnxferryError
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.registry import Registry
@@ -28,4 +29,9 @@ class Converted(Target):
         return (domain, op_type) in STANDARD_OPS
 
     def refusals(self, model: ir.Model, registry: Registry) -> list[Diagnostic]:
-        return list(self._unsupported(model, registry))
+        try:
+            return list(self._unsupported(model, registry))
+        except MissingExtraError:
+            raise
+        except OnnxferryError as error:
+            return [Diagnostic(None, str(error))]

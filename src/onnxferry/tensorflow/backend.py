@@ -4,7 +4,8 @@ from onnxferry.tensorflow import backend
 outputs = backend.prepare(model).run([x])
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.runtime.feeds import checked_feeds, fed_inputs
+from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.library import tf
-from onnxferry.tensorflow.sessions import TensorFlowSession
-from onnxferry.tensorflow.support import unsupported
+from onnxferry.tensorflow.sessions import tensorflow_session
+from onnxferry.tensorflow.target import target
 
 __all__ = ["TensorFlowBackend", "TensorFlowRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -34,7 +36,7 @@ class TensorFlowRep(BackendRep):
         self._names = [str(value.name) for value in model.graph.outputs]
         self._results = namedtupledict("Outputs", self._names)
         with tf.device(self._place):
-            self.session = TensorFlowSession(model, registry, "cpu" if kind == "CPU" else "gpu")
+            self.session = tensorflow_session(model, registry, "cpu" if kind == "CPU" else "gpu")
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list in the model's order, a mapping by name, or one array. Index the result by place or by name.
@@ -60,7 +62,7 @@ class TensorFlowBackend(Backend):
     def is_compatible(
         cls, model: ModelSource, device: str = "CPU", ops: OpSource | Iterable[OpSource] = (), **kwargs: Any
     ) -> bool:
-        return cls.supports_device(device) and not unsupported(load_model(model), load_registry(ops))
+        return cls.supports_device(device) and not target().refusals(load_model(model), load_registry(ops))
 
     @classmethod
     def prepare(
@@ -99,6 +101,11 @@ class TensorFlowBackend(Backend):
         kind, _, number = device.partition(":")
         found = tf.config.list_logical_devices({"CPU": "CPU", "CUDA": "GPU"}.get(kind, "none"))
         return (number or "0").isdecimal() and int(number or 0) < len(found)
+
+
+@contextmanager
+def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
+    yield TensorFlowRep(model, registry, "CPU").session
 
 
 def _info(name: str, data: Any) -> onnx.ValueInfoProto:

@@ -6,13 +6,14 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.walk import analyse
+from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import Prepared, prepare
 from onnxferry.tensorflow.declared_shapes import set_declared_shapes_aside
-from onnxferry.tensorflow.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
+from onnxferry.tensorflow.registry import converters
 
 
 def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
@@ -67,12 +68,9 @@ def _is(node: ir.Node | None, op_type: str) -> bool:
 
 
 def _fault(model: ir.Model, node: ir.Node) -> str | None:
-    if (schema := schema_of(model, node)) is None:
-        return "the op does not exist at the model's opset."
-    if not _has_converter(node):
-        return "there is no converter for the op."
-    if schema.since_version > NEWEST_OPSETS[node.domain]:
-        return f"the op changed at opset {schema.since_version}, after its converter was written."
+    schema = schema_of(model, node)
+    if (fault := why_not_converted(schema, _has_converter(node))) or schema is None:
+        return fault
     if unknown := [name for name in node.attributes if name not in schema.attributes and not name.startswith("_")]:
         return f"the op has no attribute {unknown[0]}."
     if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) > schema.max_output:

@@ -1,12 +1,11 @@
 """The converters by op. The conversion, `check --target tensorflow` and the docs' table all read this."""
 
 import functools
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from onnxferry.ops.discovery import modules_below
+from onnxferry.converter_table import ConverterTable
 
 if TYPE_CHECKING:
     from onnxferry.tensorflow.call import Call
@@ -14,11 +13,6 @@ if TYPE_CHECKING:
 #: Takes a node, and returns its output or a tuple of its outputs: TensorFlow's tensors, or `containers.Item`s.
 Convert = Callable[["Call"], Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-#: Models are raised to this opset at least. The converters take each later version as it is.
-OLDEST_OPSET = 24
-#: By domain, the last opset that the converters were written for. An op that changed later is refused.
-NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "com.microsoft": 1}
 
 
 @dataclass(frozen=True)
@@ -30,19 +24,8 @@ class OpConverter:
     precise: bool = False
 
 
-_CONVERTERS: dict[tuple[str, str], OpConverter] = {}
-
-
-def converter(op_types: str, *, domain: str = "", **traits: Any) -> Callable[[_F], _F]:
-    """Declares a function as the converter of these ops. `traits` are the fields of `OpConverter`."""
-
-    def declare(convert: _F) -> _F:
-        for op_type in op_types.split():
-            assert (domain, op_type) not in _CONVERTERS, f"{op_type} has two converters"
-            _CONVERTERS[domain, op_type] = OpConverter(convert, **traits)
-        return convert
-
-    return declare
+_TABLE = ConverterTable(OpConverter, "onnxferry.tensorflow.converters")
+converter, converters = _TABLE.converter, _TABLE.converters
 
 
 def pointwise(op_types: str, **traits: Any) -> Callable[[_F], _F]:
@@ -53,10 +36,3 @@ def pointwise(op_types: str, **traits: Any) -> Callable[[_F], _F]:
         return compute
 
     return declare
-
-
-@functools.cache
-def converters() -> Mapping[tuple[str, str], OpConverter]:
-    """By domain and op."""
-    list(modules_below(importlib.import_module("onnxferry.tensorflow.converters")))
-    return _CONVERTERS

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.errors import MissingExtraError, OnnxferryError, OutputError, UnsupportedError
+from onnxferry.errors import MissingExtraError, OutputError, UnsupportedError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
@@ -95,10 +95,7 @@ def convert(
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
     """All that `to-torch` refuses. It needs no PyTorch."""
-    try:
-        return ProgramTranslation(model, registry).refusals
-    except OnnxferryError as error:
-        return [Diagnostic(None, str(error))]
+    return ProgramTranslation(model, registry).refusals
 
 
 def write_folder(conversion: TorchSource, folder: Path) -> None:

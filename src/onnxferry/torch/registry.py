@@ -1,21 +1,12 @@
 """The converters by op. The conversion, `check --target torch` and the docs' table all read this."""
 
-import functools
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.ops.discovery import modules_below
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-#: Models are raised to this opset at least. From there on, ops have only gained attributes and types.
-OLDEST_OPSET = 24
-#: By domain, the last opset that the converters were written for. An op that changed later is refused.
-NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
+from onnxferry.converter_table import ConverterTable
 
 
 @dataclass(frozen=True)
@@ -34,23 +25,5 @@ class TorchConverter:
     accepts: Callable[[ir.Node], bool] = lambda node: True
 
 
-_CONVERTERS: dict[tuple[str, str], TorchConverter] = {}
-
-
-def converter(op_types: str, *, domain: str = "", **traits: Any) -> Callable[[_F], _F]:
-    """Declares a function as the converter of these ops. `traits` are the fields of `TorchConverter`."""
-
-    def declare(convert: _F) -> _F:
-        for op_type in op_types.split():
-            assert (domain, op_type) not in _CONVERTERS, f"{op_type} has two converters"
-            _CONVERTERS[domain, op_type] = TorchConverter(convert, **traits)
-        return convert
-
-    return declare
-
-
-@functools.cache
-def converters() -> Mapping[tuple[str, str], TorchConverter]:
-    """By domain and op."""
-    list(modules_below(importlib.import_module("onnxferry.torch.converters")))
-    return _CONVERTERS
+_TABLE = ConverterTable(TorchConverter, "onnxferry.torch.converters")
+converter, converters = _TABLE.converter, _TABLE.converters

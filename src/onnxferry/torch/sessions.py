@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, RunError
+from onnxferry.errors import RunError
 from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type
 from onnxferry.ops.registry import Registry
+from onnxferry.runtime.defaults import converted_as_needed, without_defaults
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.targets.base import Target
@@ -33,10 +34,7 @@ def target() -> Target:
 @contextmanager
 def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
     require_torch()
-    defaulted = frozenset(str(value.name) for value in model.graph.inputs if value.is_initializer())
 
-    # An input with a default is a weight until a caller gives it.
-    @functools.cache
     def session(overridden: frozenset[str]) -> Session:
         conversion = convert(model, registry, overridden)
         with tempfile.TemporaryDirectory() as scratch:
@@ -45,19 +43,13 @@ def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
             write_weights(folder / WEIGHTS_FILE, conversion.tensors, {})
             return functools.partial(_run, _load(folder), [conversion.forward])
 
-    session(frozenset())
-    yield lambda feeds: session(defaulted.intersection(feeds))(feeds)
+    yield converted_as_needed(model, session)
 
 
 def written_side(forward: MethodSignature, folder: Path, objective: MethodSignature | None = None) -> Side:
     """With `objective`, it gives the results of both methods."""
     methods = [forward] if objective is None else [forward, objective]
-
-    def own_inputs(feeds: Values) -> Values:
-        if weights := feeds.keys() - methods[-1].inputs.keys():
-            raise InputError(f"the input {min(weights)!r} has a default, which becomes a weight. Leave it out.")
-        return feeds
-
+    own_inputs = functools.partial(without_defaults, methods[-1].inputs)
     return Side("PyTorch", folder, functools.partial(_open, methods), own_inputs)
 
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.walk import analyse
+from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
@@ -20,7 +21,7 @@ from onnxferry.torch.dtypes import STORAGE_ONLY, T
 from onnxferry.torch.names import Path, exported_classes, scope_of, snake_case
 from onnxferry.torch.patterns import OpStep, step_for
 from onnxferry.torch.program import Program, remove_unused
-from onnxferry.torch.registry import NEWEST_OPSETS, OLDEST_OPSET, converters
+from onnxferry.torch.registry import converters
 from onnxferry.torch.sizes import without_tensors
 from onnxferry.torch.values import ConstantTensor, Held
 
@@ -125,12 +126,10 @@ class ProgramTranslation:
         opset = self.model.opset_imports.get(node.domain, 0)
         # Several nodes may stand for an op of a later opset.
         schema = standard_schema(step.op_type, opset, node.domain) or standard_schema(node.op_type, opset, node.domain)
-        if (converter := converters().get((node.domain, step.op_type))) is None or not converter.accepts(node):
-            raise UnsupportedError("there is no converter for the op.")
-        if schema is None:
-            raise UnsupportedError("the op does not exist at the model's opset.")
-        if schema.since_version > NEWEST_OPSETS[node.domain]:
-            raise UnsupportedError(f"the op changed at opset {schema.since_version}, after its converter was written.")
+        converter = converters().get((node.domain, step.op_type))
+        cause = why_not_converted(schema, converter is not None and converter.accepts(node))
+        if cause or schema is None or converter is None:
+            raise UnsupportedError(cause)
         values = [value for value in [*step.inputs, *node.outputs] if value is not None]
         for value in values:
             check_type(value)

@@ -1,6 +1,5 @@
 """Turns an ONNX model into a LiteRT file, or tells all that stands in the way."""
 
-import functools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.ops.registry import Registry
+from onnxferry.runtime.defaults import converted_as_needed, without_defaults
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.targets.base import Target
@@ -54,8 +54,7 @@ class LiteConversion:
             raise UnsupportedError(f"the model cannot be written for LiteRT: {error}") from error
 
     def own_inputs(self, feeds: Values) -> Values:
-        if constants := feeds.keys() - {port.name for port in self.inputs}:
-            raise InputError(f"the input {min(constants)!r} has a default, which becomes a constant. Leave it out.")
+        without_defaults([port.name for port in self.inputs], feeds)
         return {port.keys[0]: port.encode(feeds[port.name])[0] for port in self.inputs}
 
     def usual_outputs(self, results: Values) -> Values:
@@ -127,10 +126,7 @@ def _port_fault(port: Port) -> str | None:
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
     """All that `to-tflite` refuses."""
-    try:
-        return _lowered(model, registry).refusals
-    except OnnxferryError as error:
-        return [Diagnostic(None, str(error))]
+    return _lowered(model, registry).refusals
 
 
 def target() -> Target:
@@ -139,15 +135,12 @@ def target() -> Target:
 
 @contextmanager
 def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
-    """Converts the model in memory. An input with a default is a constant until a caller gives it."""
+    """Converts the model in memory."""
 
-    @functools.cache
     def opened(overridden: frozenset[str]) -> Session:
         conversion = convert(model, registry, overridden=overridden)
         session = litert_session(conversion.content(), SIGNATURE)
         conversion.graph = None
         return lambda feeds: conversion.usual_outputs(session(conversion.own_inputs(dict(feeds))))
 
-    defaulted = frozenset(str(value.name) for value in model.graph.inputs if value.is_initializer())
-    opened(frozenset())
-    yield lambda feeds: opened(defaulted.intersection(feeds))(feeds)
+    yield converted_as_needed(model, opened)
