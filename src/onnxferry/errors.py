@@ -1,7 +1,7 @@
 """The exceptions behind every refusal, and helpers that word their messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
 
 class OnnxferryError(Exception):
@@ -59,6 +59,11 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
     return f"{', '.join(items[:limit])} and {len(items) - limit} more"
 
 
+def more_than(limit: int, items: Sized) -> list[str]:
+    """The line that ends a list which is cut short, if it is."""
+    return [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -73,7 +78,11 @@ def root_cause(error: BaseException) -> str:
     """The words of the innermost cause, on one short line."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return " ".join(str(error).split())[:300]
+    return one_line(error, 300)
+
+
+def one_line(text: object, longest: int | None = None) -> str:
+    return " ".join(str(text).split())[:longest]
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from onnxferry.errors import RunError
+from onnxferry.errors import RunError, one_line
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -40,7 +40,7 @@ def ort_errors(doing: str) -> Iterator[None]:
     except Exception as error:
         if not type(error).__module__.startswith("onnxruntime") and not isinstance(error, RuntimeError):
             raise
-        raise RunError(f"ONNX Runtime cannot {doing}: {' '.join(str(error).split())}") from error
+        raise RunError(f"ONNX Runtime cannot {doing}: {one_line(error)}") from error
 
 
 @functools.cache

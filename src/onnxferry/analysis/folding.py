@@ -17,7 +17,7 @@ from onnxferry.analysis.result import TypeAndShape, fixed_sizes
 from onnxferry.analysis.values import compute_values
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.data import Array
+from onnxferry.graph.data import Array, is_native
 from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of
@@ -75,15 +75,15 @@ def _run(
     for value, array in zip(node.inputs, inputs, strict=True):
         if value is None or array is None:
             continue
-        if array.dtype.type.__module__ == "numpy":
+        if is_native(array.dtype):
             feeds[value] = np.asarray(array, order="C")
         else:
             value.const_value = tensor_of(array)
             stored.append(value)
     for value, dtype in zip(node.outputs, dtypes, strict=True):
-        if dtype.numpy().type.__module__ != "numpy":
+        if not is_native(dtype.numpy()):
             nodes.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
-        outputs.append(value if dtype.numpy().type.__module__ == "numpy" else nodes[-1].outputs[0])
+        outputs.append(value if is_native(dtype.numpy()) else nodes[-1].outputs[0])
     # The oldest opset that means the same: ONNX Runtime lags behind onnx, but lacks most ops from before opset 7.
     versions = [schema.since_version for n in nodes if (schema := standard_schema(n.op_type, opset, n.domain))]
     imports = {node.domain: max(*versions, 1 if node.domain else 7)}

@@ -12,7 +12,9 @@ from onnxferry.analysis.forms import bound_types, by_parameter
 from onnxferry.analysis.operands import Operands
 from onnxferry.analysis.result import SMALL, TypeAndShape, declared_dims, type_from, type_string
 from onnxferry.analysis.symbolic import Expr, symbol
+from onnxferry.errors import one_line
 from onnxferry.graph.data import Array
+from onnxferry.graph.schemas import ONNX_ERRORS
 
 _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context.*", re.DOTALL)
 
@@ -57,7 +59,7 @@ def from_onnx(n: Operands, schema: OpSchema) -> list[TypeAndShape] | str:
 
 def tidy(message: object) -> str:
     """One of onnx's messages, without its tags."""
-    return " ".join(_NOISE.sub("", str(message)).split())[:400]
+    return one_line(_NOISE.sub("", str(message)), 400)
 
 
 def _serialized(array: Array | None) -> bytes | None:
@@ -102,13 +104,7 @@ def _ask_onnx(
                 node.attribute,
             )
             found = dict(zip(node.output, results, strict=False))
-    except (
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-        ValueError,
-        RuntimeError,
-        IndexError,
-    ) as error:
+    except ONNX_ERRORS as error:
         return tidy(error)
     return tuple(_read(found.get(name, onnx.TypeProto())) for name in node.output)
 

@@ -18,7 +18,7 @@ from onnxferry.analysis.result import fixed_sizes
 from onnxferry.analysis.shapes import product
 from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
-from onnxferry.graph.data import Array
+from onnxferry.graph.data import Array, is_native
 from onnxferry.graph.schemas import op_names
 
 _RESHAPING = op_names("Identity Reshape Squeeze Unsqueeze Flatten")
@@ -122,17 +122,17 @@ def _compute(n: Operands, inputs: Sequence[Any], shape: tuple[int, ...], dtype: 
     if any(item.dtype == object for item in inputs):
         each = np.frompyfunc(functools.partial(_element, op, dtype), len(inputs), 1)
         return np.array(each(*(item.astype(object) for item in inputs)), object)
-    return _ELEMENTWISE[op](*inputs) if all(map(_is_native, (item.dtype for item in inputs))) else None
+    return _ELEMENTWISE[op](*inputs) if all(map(_is_native_number, (item.dtype for item in inputs))) else None
 
 
-def _is_native(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biuf" and dtype.type.__module__ == "numpy"
+def _is_native_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and is_native(dtype)
 
 
 def _cast(x: Array, dtype: ir.DataType) -> Array | None:
     if x.dtype == object:
         return x
-    if not _is_native(x.dtype) or not _is_native(dtype.numpy()):
+    if not _is_native_number(x.dtype) or not _is_native_number(dtype.numpy()):
         return None
     if x.dtype.kind == "f" and dtype.is_integer() and x.size:
         # The standard leaves open what becomes of a float that the integer type cannot hold.

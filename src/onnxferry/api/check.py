@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from onnxferry.api.arguments import names_in
 from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.examine import examine, findings
@@ -58,8 +59,8 @@ def check(
         InputError: A single model cannot be read at all. In a list, that is the finding "unreadable". A fault in a
             model is a finding, not an exception.
     """
-    targets = [target_named(name) for name in dict.fromkeys([target] if isinstance(target, str) else target)]
-    ignored = {rule_named(code).code for code in ([ignore] if isinstance(ignore, str) else ignore)}
+    targets = [target_named(name) for name in dict.fromkeys(names_in(target))]
+    ignored = {rule_named(code).code for code in names_in(ignore)}
     sources = list(model) if isinstance(model, list | tuple) else [model]
     if not targets or not sources:
         raise UsageError(f"name at least one {'model' if targets else 'target'}.")

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from onnxferry.api.arguments import names_in
 from onnxferry.api.search_inputs import other_inputs
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.extract.cut import find_cut
@@ -67,7 +68,7 @@ def extract(
         check_part_files(Path(out), sources, with_inputs=replays)
     own, registry, runner = load_model(model), load_registry(ops), runtime_named(runtime)
     flat = Flat(own)
-    cut = find_cut(flat, path, *([names] if isinstance(names, str) else names for names in (start, end)))
+    cut = find_cut(flat, path, names_in(start), names_in(end))
     feeds = functools.cache(lambda: feeds_for(own, inputs, seed, dims, shape, registry))
     replayed = None
     if replays:

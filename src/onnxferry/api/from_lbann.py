@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 
 import onnx_ir as ir
 
+from onnxferry.api.arguments import names_in
 from onnxferry.api.converted import ResultModel
 from onnxferry.errors import InputError, MismatchError, UnsupportedError, UsageError
 from onnxferry.graph.collector import collector_paused
@@ -140,9 +141,9 @@ def from_lbann(  # type: ignore[misc]
     )
     settings = ConversionSettings(
         inputs=inputs or {},
-        outputs=[outputs] if isinstance(outputs, str) else outputs,
+        outputs=names_in(outputs),
         with_losses=with_losses,
-        start=[start] if isinstance(start, str) else start,
+        start=names_in(start),
         rename=rename or {},
         no_weights=no_weights,
         initial_weights=initial_weights,
@@ -170,8 +171,8 @@ def convert_to_train(model: PathLike, **options: Any) -> tuple[ir.Model, Trainin
         # The predictions may not need what fails.
         conversion, failure = from_lbann(model, **options)._conversion, error
     network, outputs, start = conversion.run.network, options.get("outputs", ()), options.get("start", ())
-    starts = choose_starts(network, [start] if isinstance(start, str) else start)
-    names = [outputs] if isinstance(outputs, str) else outputs
+    starts = choose_starts(network, names_in(start))
+    names = names_in(outputs)
     predictions = choose_outputs(network, names, starts, with_losses=options.get("with_losses", False))
     converted, plan = plan_training(conversion, len(predictions))
     if failure is not None and plan.with_terms is None and objective_of(conversion.run).layer_term:

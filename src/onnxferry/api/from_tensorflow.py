@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from onnxferry.analysis.walk import analysed
 from onnxferry.api.converted import ConvertedModel, write
 from onnxferry.errors import UnsupportedError, UsageError
 from onnxferry.graph.labels import set_label
-from onnxferry.io.files import PathLike, check_output
+from onnxferry.io.files import PathLike, check_output, scratch_folder
 from onnxferry.io.saving import note_sources
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
@@ -85,7 +84,7 @@ def from_tensorflow(
     if compare:
         isolation.start_early()
     registry = load_registry(ops)
-    with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         source = Source(path, signature, Path(scratch))
         converted, states = convert_function(source.function, str(path), registry)
         set_label(converted, str(path))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.api.arguments import names_in
 from onnxferry.graph.data import Data
 from onnxferry.io.files import PathLike
 from onnxferry.ops.definition import Op
@@ -62,7 +63,7 @@ def new_op(name: str, *, out: PathLike | None = None, ops: OpSource | Iterable[O
 
 
 def _named(registry: Registry, names: str | Iterable[str]) -> list[Op]:
-    words = [names] if isinstance(names, str) else names
+    words = names_in(names)
     return list(dict.fromkeys(op for word in words for op in registry.named(word)))
 
 

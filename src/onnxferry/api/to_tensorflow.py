@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.api.arguments import names_in
 from onnxferry.errors import listed
 from onnxferry.graph.diagnostics import format_diagnostics
 from onnxferry.graph.labels import label
@@ -86,7 +87,7 @@ def to_tensorflow(
     """
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
     path, ops = Path(folder), op_sources(ops)
-    moved = [channels_last] if isinstance(channels_last, str) else list(channels_last)
+    moved = names_in(channels_last)
     sources = settings.check_outputs(folder, [model, *ops])
     # TensorFlow Serving wants a folder for the model, and in it a numbered one for each version.
     missing = [parent for parent in path.parents if not os.path.lexists(parent)] if path.name.isdecimal() else []

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.api.arguments import names_in
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output, replacing
@@ -78,7 +79,7 @@ def to_tflite(
     """
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
     path, ops = Path(out), op_sources(ops)
-    moved = [channels_last] if isinstance(channels_last, str) else list(channels_last)
+    moved = names_in(channels_last)
     check_output(path, settings.check_outputs(out, [model, *ops]))
     original, registry = load_model(model), load_registry(ops)
     check_output(path, sources_of(original))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from onnxferry.api.arguments import names_in
 from onnxferry.api.search_inputs import other_inputs
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.flat import Flat, checked_ranges
@@ -83,7 +84,7 @@ def trace(
         check_output(Path(out), sources)
     own, registry = load_model(model), load_registry(ops)
     flat = Flat(own)
-    paths = [values] if isinstance(values, str) else values
+    paths = names_in(values)
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
     arguments = command_line(
         model,

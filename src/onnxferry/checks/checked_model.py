@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
@@ -19,8 +17,9 @@ from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.graph.paths import Paths, Thing
+from onnxferry.io.files import scratch_folder
 from onnxferry.io.loading import ModelSource
-from onnxferry.io.saving import TensorSlot, save_model, skeleton, tensor_slots
+from onnxferry.io.saving import TensorSlot, full_check, save_model, skeleton, tensor_slots
 from onnxferry.io.tensor_data import data_problem
 from onnxferry.io.text_formats import is_text_model
 from onnxferry.ops.registry import Registry
@@ -93,7 +92,7 @@ class CheckedModel:
 
     @functools.cached_property
     def checker_error(self) -> str | None:
-        return None if self.broken_tensors else full_check(self.model)
+        return None if self.broken_tensors else full_check(skeleton(self.model))
 
     @contextlib.contextmanager
     def loadable(self) -> Iterator[Path | None]:
@@ -103,20 +102,5 @@ class CheckedModel:
         elif self.load_faults or self.broken_tensors:
             yield None
         else:
-            with tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True) as folder:
+            with scratch_folder() as folder:
                 yield save_model(self.model, Path(folder, "model.onnx"), check=False)[0]
-
-
-def full_check(model: ir.Model) -> str | None:
-    """What onnx's full check says against a model of any size, if anything."""
-    try:
-        onnx.checker.check_model(skeleton(model), full_check=True)
-    except (
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-        ValueError,
-        RuntimeError,
-        IndexError,
-    ) as error:
-        return " ".join(str(error).split()) or type(error).__name__
-    return None

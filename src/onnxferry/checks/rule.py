@@ -13,7 +13,7 @@ from onnxferry.analysis.result import dims
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Severity
 from onnxferry.checks.trial import TrialResult, TrialSettings, run_trial
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, one_line
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Thing
 from onnxferry.rewrites.context import Rewrite
@@ -76,7 +76,7 @@ class Rule:
 
     @property
     def summary(self) -> str:
-        return " ".join(self.doc.split("\n\n")[0].split())
+        return one_line(self.doc.split("\n\n")[0])
 
     @property
     def explanation(self) -> str:

@@ -2,7 +2,6 @@
 
 import bisect
 import re
-import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import detach
+from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.runtime.isolation import Failure, WorkerLostError
@@ -59,7 +59,7 @@ class RecordedSession:
     ) -> None:
         self._wide, self._names = Widened(model), [str(value.name) for value in model.graph.outputs]
         if session is None or self._wide.model is not model:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True))
+            folder = stack.enter_context(scratch_folder())
             file = save_model(self._wide.model, Path(folder, "model.onnx"), check=False, external_data=True)[0]
             session = target.session(file, optimize=optimize)
             stack.callback(session.close)

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxferry
 from onnxferry.cli.options import add_ops, add_stepping, check_inputs, iteration, keywords
 from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.errors import more_than
 
 NAME = "extract"
 SUMMARY = "cut a body, or the part between values, out as a model that runs"
@@ -44,7 +45,7 @@ def execute(options: argparse.Namespace) -> int:
     rows = []
     for title, values in (("inputs", fed_inputs(model)), ("outputs", list(model.graph.outputs))):
         shown = [(str(value.name), describe_type(value)) for value in values[:_VALUES_SHOWN]]
-        more = [(f"and {len(values) - _VALUES_SHOWN:,} more", "")] if len(values) > _VALUES_SHOWN else []
+        more = [(line, "") for line in more_than(_VALUES_SHOWN, values)]
         rows += [("" if place else title, *row) for place, row in enumerate([*shown, *more] or [("none", "")])]
     counts = f"{len(model.graph):,}, with {len(model.graph.initializers):,} initializers"
     print_table([*rows, ("nodes", counts, "")], indent="  ")

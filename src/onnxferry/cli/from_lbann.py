@@ -9,7 +9,7 @@ import onnxferry
 from onnxferry.cli.lbann_parts import print_parts
 from onnxferry.cli.options import Pairs, keywords
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import MismatchError
+from onnxferry.errors import MismatchError, more_than
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -139,8 +139,8 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool) -> N
     output_lines = [_described(value) for value in list(graph.outputs)[:_VALUES_SHOWN]]
     left_out = f" ({model.layers_left_out:,} more that no output needs)" if model.layers_left_out else ""
     sections = {
-        "inputs": [*input_lines, *_more(len(inputs))] or ["none"],
-        "outputs": [*output_lines, *_more(len(graph.outputs))],
+        "inputs": [*input_lines, *more_than(_VALUES_SHOWN, inputs)] or ["none"],
+        "outputs": [*output_lines, *more_than(_VALUES_SHOWN, graph.outputs)],
         "layers": [f"{model.layer_count:,}{left_out}"],
         "parameters": [f"{model.parameter_count:,}"],
         "weights": [model.weights],
@@ -156,7 +156,3 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool) -> N
 def _described(value: "ir.Value") -> str:
     dtype = value.dtype.numpy().name if value.dtype else "?"
     return f"{value.name}  {dtype}[{', '.join(map(str, value.shape or ()))}]"
-
-
-def _more(count: int) -> list[str]:
-    return [f"and {count - _VALUES_SHOWN:,} more"] if count > _VALUES_SHOWN else []

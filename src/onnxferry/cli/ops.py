@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.terminal import print_error, print_result, print_table
-from onnxferry.errors import counted
+from onnxferry.errors import counted, one_line
 
 if TYPE_CHECKING:
     from onnxferry.ops.definition import Op
@@ -73,7 +73,7 @@ def _print_descriptions(origins: Mapping["Op", str]) -> None:
         print_result(f"\n{op.doc}\n\n{' '.join(facts(op))}")
         for title, rows in tables(op).items():
             print_result(f"\n{title}")
-            print_table(([" ".join(cell.split()) for cell in row] for row in rows[1:]), indent="  ")
+            print_table(([one_line(cell) for cell in row] for row in rows[1:]), indent="  ")
 
 
 def _print_tests(tests: Sequence["OpTest"], export: Path | None) -> int:

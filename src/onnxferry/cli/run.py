@@ -9,7 +9,7 @@ import onnxferry
 from onnxferry.api.targets import RUNTIMES
 from onnxferry.cli.options import add_inputs, add_ops, add_tolerances, check_inputs, keywords
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import MismatchError
+from onnxferry.errors import MismatchError, more_than
 
 if TYPE_CHECKING:
     from onnxferry.graph.data import Data
@@ -67,5 +67,5 @@ def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
 
     print_result(title)
     rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]
-    more = [(f"and {len(values) - _VALUES_SHOWN:,} more", "", "")] if len(values) > _VALUES_SHOWN else []
+    more = [(line, "", "") for line in more_than(_VALUES_SHOWN, values)]
     print_table([*rows, *more], indent="  ")

@@ -10,6 +10,7 @@ import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.errors import more_than
 
 if TYPE_CHECKING:
     from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
@@ -65,9 +66,7 @@ def _print_summary(experiment: "ExperimentPlan") -> None:
 
 def _described(values: Mapping[str, "Sample"]) -> list[str]:
     lines = [f"{name}: layer {x.step.name!r}, {list(x.dims)}" for name, x in values.items()]
-    if len(lines) > _VALUES_SHOWN:
-        lines[_VALUES_SHOWN:] = [f"and {len(lines) - _VALUES_SHOWN:,} more"]
-    return lines
+    return [*lines[:_VALUES_SHOWN], *more_than(_VALUES_SHOWN, lines)]
 
 
 def _print_replacements(experiment: "ExperimentPlan") -> None:

@@ -7,7 +7,7 @@ import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import listed
+from onnxferry.errors import listed, more_than
 
 NAME = "to-tf"
 SUMMARY = "convert an ONNX model to a TensorFlow SavedModel"
@@ -53,6 +53,6 @@ def print_signature(inputs: list[tuple[str, str, str]], outputs: list[tuple[str,
     table = []
     for side, tensors in (("input", inputs), ("output", outputs)):
         rows = [(side, *tensor) for tensor in tensors]
-        more = [("", f"and {len(rows) - _PORTS_SHOWN:,} more", "", "")] if len(rows) > _PORTS_SHOWN else []
+        more = [("", line, "", "") for line in more_than(_PORTS_SHOWN, rows)]
         table += [*rows[:_PORTS_SHOWN], *more]
     print_table(table, indent="  ")

@@ -8,7 +8,7 @@ from onnxferry.cli.from_lbann import add_run
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
 from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import listed
+from onnxferry.errors import listed, more_than
 
 NAME = "to-torch"
 SUMMARY = "convert an ONNX model or an LBANN run to PyTorch source"
@@ -36,8 +36,7 @@ def execute(options: argparse.Namespace) -> int:
     table = []
     for side, tensors in (("input", written.inputs), ("output", written.outputs)):
         table += [(side, *tensor) for tensor in tensors[:_TENSORS_SHOWN]]
-        if len(tensors) > _TENSORS_SHOWN:
-            table.append(("", f"and {len(tensors) - _TENSORS_SHOWN:,} more", ""))
+        table += [("", line, "") for line in more_than(_TENSORS_SHOWN, tensors)]
     print_table(table, indent="  ")
     if written.training_inputs is not None:
         print_result(

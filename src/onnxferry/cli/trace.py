@@ -7,7 +7,7 @@ import onnxferry
 from onnxferry.api.targets import RUNTIMES
 from onnxferry.cli.options import add_ops, add_stepping, add_tolerances, check_inputs, iteration, keywords
 from onnxferry.cli.terminal import print_error, print_result, print_table
-from onnxferry.errors import printable
+from onnxferry.errors import more_than, printable
 
 NAME = "trace"
 SUMMARY = "record the values inside nested loops, iteration by iteration"
@@ -89,8 +89,8 @@ def conclude(traced: "onnxferry.Trace") -> int:
         head, *rows = traced.profile_rows()
         print_result("\nThe relative error that each node adds itself:" if rows else "\nNo node adds any error.")
         print_table([head, *rows[:_NODES_SHOWN]] if rows else [], indent="  ")
-        if rows[_NODES_SHOWN:]:
-            print_result(f"  and {len(rows) - _NODES_SHOWN:,} more")
+        for line in more_than(_NODES_SHOWN, rows):
+            print_result(f"  {line}")
     if traced.agreement:
         print_result(traced.agreement)
     if traced.stop is None or traced.stop.reason != "nonfinite":

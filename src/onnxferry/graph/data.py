@@ -51,11 +51,16 @@ def unflatten(flat: Mapping[str, Data], whole_names: Container[str | None] = ())
     return unflatten(values, whole_names) if sequences else values
 
 
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """Whether NumPy itself has the type, unlike bfloat16 or int4."""
+    return dtype.type.__module__ == "numpy"
+
+
 def storable(array: NDArray[Any]) -> NDArray[Any]:
     """The same values in a type that NumPy's files have."""
     if array.dtype.kind == "O":
         return array.astype(str)
-    if array.dtype.type.__module__ == "numpy":
+    if is_native(array.dtype):
         return array
     return array.astype({"i": np.int8, "u": np.uint8}.get(array.dtype.name[0], np.float32))
 

@@ -5,6 +5,9 @@ import functools
 import onnx
 import onnx_ir as ir
 
+#: What onnx's checker and inference raise against a model.
+ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError)
+
 
 def op_names(names: str) -> frozenset[str]:
     """A set of ops, written with spaces between them."""

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import stat
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot be read: {_cause(error)}.") from error
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A runtime may still hold a file in it when it is removed."""
+    return tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True)
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:

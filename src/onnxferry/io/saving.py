@@ -13,9 +13,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.errors import InputError, OutputError, UnsupportedError, root_cause
+from onnxferry.errors import InputError, OutputError, UnsupportedError, one_line, root_cause
 from onnxferry.graph import scopes
 from onnxferry.graph.collector import collector_paused
+from onnxferry.graph.schemas import ONNX_ERRORS
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
 from onnxferry.io.files import check_output, reading, replacing
 from onnxferry.io.lazy_proto import field_header
@@ -69,7 +70,8 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
     if proto.ByteSize() > SINGLE_FILE_BYTES:
         raise UnsupportedError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
     if check:
-        _check(proto, path)
+        if cause := full_check(proto):
+            raise InputError(f"{path}: not written, because the model fails onnx's full check: {cause[:600]}")
     total = sum(tensor.nbytes for _, tensor in stubs)
     if external_data is None:
         external_data = proto.ByteSize() + total > SINGLE_FILE_BYTES
@@ -202,12 +204,13 @@ def _entry(tensor: onnx.TensorProto, key: str) -> str:
     return next((entry.value for entry in tensor.external_data if entry.key == key), "")
 
 
-def _check(proto: onnx.ModelProto, path: Path) -> None:
+def full_check(proto: onnx.ModelProto, *, custom_domains: bool = False) -> str | None:
+    """What onnx's full check says against a model, if anything. `skeleton` gives it one of any size."""
     try:
-        onnx.checker.check_model(proto, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        cause = " ".join(str(error).split())[:600]
-        raise InputError(f"{path}: not written, because the model fails onnx's full check: {cause}") from error
+        onnx.checker.check_model(proto, full_check=True, check_custom_domain=custom_domains)
+    except ONNX_ERRORS as error:
+        return one_line(error) or type(error).__name__
+    return None
 
 
 def _write_external_data(file: _Output, location: str, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:

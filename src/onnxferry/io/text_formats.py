@@ -9,7 +9,7 @@ import webencodings
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
-from onnxferry.errors import InputError, OutputError, UnsupportedError
+from onnxferry.errors import InputError, OutputError, UnsupportedError, one_line
 from onnxferry.graph.scopes import nodes_in_proto, tensors_in_proto
 from onnxferry.io.files import reading
 from onnxferry.io.lazy_proto import FIRST_BYTE
@@ -68,7 +68,7 @@ def as_text(proto: onnx.ModelProto, path: Path) -> bytes:
 def _cause(error: Exception) -> str:
     """onnx's parser gives bytes, and quotes a whole line between the place and the cause."""
     first = error.args[0] if error.args else ""
-    text = " ".join((first.decode(errors="replace") if isinstance(first, bytes) else str(error)).split())
+    text = one_line(first.decode(errors="replace") if isinstance(first, bytes) else str(error))
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
 
 

@@ -37,7 +37,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, UnsupportedError, did_you_mean
+from onnxferry.errors import InputError, UnsupportedError, did_you_mean, one_line
 from onnxferry.graph.builder import ir_type
 from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import qualified
@@ -245,7 +245,7 @@ class Op:
 
     @property
     def summary(self) -> str:
-        return re.split(r"(?<=\.)\s", " ".join(self.doc.split("\n\n")[0].split()), maxsplit=1)[0]
+        return re.split(r"(?<=\.)\s", one_line(self.doc.split("\n\n")[0]), maxsplit=1)[0]
 
     def allowed_types(self, parameter: Parameter) -> tuple[ir.DataType, ...]:
         return tuple(ir.DataType[name.upper()] for name in self.types.get(parameter.type, (parameter.type,)))

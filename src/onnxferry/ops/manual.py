@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxferry.errors import one_line
 from onnxferry.graph.data import Array, describe_data
 from onnxferry.graph.schemas import qualified
 from onnxferry.ops.definition import Attribute, Example, Op, Parameter
@@ -48,7 +49,7 @@ def markdown(op: Op) -> str:
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in row) + " |" for row in rows]
+    lines = ["| " + " | ".join(one_line(cell).replace("|", "\\|") for cell in row) + " |" for row in rows]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
 
 

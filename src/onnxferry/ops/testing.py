@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Array, Data
 from onnxferry.graph.tensors import element_type
-from onnxferry.io.saving import skeleton
+from onnxferry.io.saving import full_check, skeleton
 from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.calls import bind, parameter_at, run_kernel
 from onnxferry.ops.definition import DeclaredDim, Example, FormError, Op, TensorInfo
@@ -194,10 +193,8 @@ def _schema_problems(op: Op, example: Example, results: Results) -> list[str]:
 
 
 def _full_check(model: ir.Model) -> None:
-    try:
-        onnx.checker.check_model(skeleton(model), full_check=True, check_custom_domain=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise InputError(f"it fails onnx's full check: {' '.join(str(error).split())}") from error
+    if cause := full_check(skeleton(model), custom_domains=True):
+        raise InputError(f"it fails onnx's full check: {cause}")
 
 
 def _registry_of(op: Op) -> Registry:

@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxferry.errors import UnsupportedError
+from onnxferry.errors import UnsupportedError, one_line
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic
 from onnxferry.graph.functions import inline_call
@@ -45,7 +45,7 @@ def standard_function(node: ir.Node, opset: int, types: Sequence[onnx.TypeProto]
         try:
             data = schema.get_context_dependent_function_with_opset_version(version, call, kinds)
         except _BUILD_ERRORS as error:
-            raise UnsupportedError(f"onnx cannot build its function: {' '.join(str(error).split())[:200]}") from error
+            raise UnsupportedError(f"onnx cannot build its function: {one_line(error, 200)}") from error
     else:
         data = schema.get_function_with_opset_version(version)
     proto = onnx.FunctionProto.FromString(data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, MismatchError, listed
+from onnxferry.errors import InputError, MismatchError, listed, more_than
 from onnxferry.graph.data import Data, flatten
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import describe_sources, read_values
@@ -51,9 +51,7 @@ class RunComparison:
         if not self.problems:
             return
         lines = [f"the results differ from {source}:", *self.problems[:_PROBLEMS_SHOWN]]
-        if len(self.problems) > _PROBLEMS_SHOWN:
-            lines.append(f"and {len(self.problems) - _PROBLEMS_SHOWN:,} more")
-        raise MismatchError("\n  ".join(lines), result)
+        raise MismatchError("\n  ".join([*lines, *more_than(_PROBLEMS_SHOWN, self.problems)]), result)
 
 
 def compare_runs(model: ir.Model, feeds: Values, got: Values, expected: Values, terms: Terms) -> RunComparison:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from onnxferry.errors import OnnxferryError, counted, listed
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.schemas import qualified
+from onnxferry.io.files import scratch_folder
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof import variants
@@ -95,7 +95,7 @@ class Procedure:
 
     @functools.cached_property
     def _scratch(self) -> str:
-        return self._stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True))
+        return self._stack.enter_context(scratch_folder())
 
     def _convert(self, model: ir.Model) -> Side:
         assert self._converter is not None

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from onnxferry.errors import counted, listed
+from onnxferry.errors import counted, listed, more_than
 
 _MOST_LINES = 12
 
@@ -105,5 +105,4 @@ class Proof:
 
 
 def _with_lines(head: str, lines: tuple[str, ...] | list[str]) -> str:
-    more = [f"and {len(lines) - _MOST_LINES:,} more"] if len(lines) > _MOST_LINES else []
-    return "\n  ".join([head, *lines[:_MOST_LINES], *more])
+    return "\n  ".join([head, *lines[:_MOST_LINES], *more_than(_MOST_LINES, lines)])

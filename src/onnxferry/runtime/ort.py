@@ -1,6 +1,5 @@
 """Runs models on ONNX Runtime's CPU provider, and asks it what it can run."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.graph.data import Data
+from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
 from onnxferry.onnx_runtime import CPU, open_session, ort_errors
 from onnxferry.ops.ort_kernels import installed_kernels
@@ -27,7 +27,7 @@ def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
         if (whole := serialized_if_small(model)) is not None:
             source, size = whole, len(whole)
         else:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxferry-", ignore_cleanup_errors=True))
+            folder = stack.enter_context(scratch_folder())
             source = Path(folder, "model.onnx")
             size = sum(file.stat().st_size for file in save_model(model, source, check=False, external_data=True))
         is_small = len(model.graph) < _FEW_NODES and size < _FEW_BYTES

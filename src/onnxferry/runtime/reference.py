@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import RunError
+from onnxferry.errors import RunError, one_line
 from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.io.saving import tensor_slots
@@ -67,5 +67,5 @@ def _errors(doing: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:400]
+        cause = one_line(error.__cause__ or error, 400)
         raise RunError(f"the reference evaluator cannot {doing} the model: {cause}") from error

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.data import Data
+from onnxferry.graph.data import Data, is_native
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
@@ -61,4 +61,4 @@ class Widened:
 
 def _is_narrow(value: ir.Value) -> bool:
     is_tensor = isinstance(value.type, ir.TensorType)
-    return bool(is_tensor and value.dtype and value.dtype.numpy().type.__module__ != "numpy")
+    return bool(is_tensor and value.dtype and not is_native(value.dtype.numpy()))

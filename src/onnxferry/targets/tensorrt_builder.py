@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxferry.errors import OnnxferryError, listed
+from onnxferry.errors import OnnxferryError, listed, one_line
 from onnxferry.runtime.isolation import Failure
 
 FULL, RTX = "tensorrt", "tensorrt_rtx_bindings"
@@ -154,7 +154,7 @@ class _Network:
 
 
 def _failure(complaints: list[Complaint]) -> BuildFailure:
-    texts = (" ".join(_NOISE.sub("", each.text).split())[:_MOST_CHARACTERS] for each in complaints)
+    texts = (one_line(_NOISE.sub("", each.text), _MOST_CHARACTERS) for each in complaints)
     tidied = [each._replace(text=text or "it has no such op") for each, text in zip(complaints, texts, strict=True)]
     tidied = tidied or [Complaint("it gives no reason")]
     return BuildFailure("refused", tidied[0].text, "", tuple(tidied))

@@ -2,13 +2,13 @@
 
 import json
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from onnxferry.errors import RunError
 from onnxferry.graph.data import Array
+from onnxferry.io.files import scratch_folder
 from onnxferry.tensorflow.conversion import TfConversion
 from onnxferry.tensorflow.library import cause_of, tf, working
 from onnxferry.tensorflow.signature import Port, argument_name
@@ -64,7 +64,7 @@ def _note_defaults(path: Path, inputs: list[Port], defaults: dict[str, Array]) -
 def load_function(conversion: TfConversion, folder: Path) -> Callable[..., Any]:
     """The saved signature, in the form of `Conversion.function`."""
     try:
-        with working(), tempfile.TemporaryDirectory(prefix="onnxferry-") as scratch:
+        with working(), scratch_folder() as scratch:
             loaded = tf.saved_model.load(str(loadable(folder, Path(scratch))))
     except (tf.errors.OpError, OSError, ValueError) as error:
         raise RunError(f"TensorFlow cannot load the model that it saved: {cause_of(error)}") from error

@@ -1,7 +1,6 @@
 """Runs a folder that `to-torch` wrote, or an ONNX model through the source that it would get."""
 
 import functools
-import tempfile
 import types
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import RunError
+from onnxferry.errors import RunError, one_line
 from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type
+from onnxferry.io.files import scratch_folder
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.defaults import converted_as_needed, without_defaults
 from onnxferry.runtime.remote import Side, Values
@@ -37,7 +37,7 @@ def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
 
     def session(overridden: frozenset[str]) -> Session:
         conversion = convert(model, registry, overridden)
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             folder = Path(scratch)
             (folder / MODEL_FILE).write_text(conversion.files[MODEL_FILE], encoding="utf-8")
             write_weights(folder / WEIGHTS_FILE, conversion.tensors, {})
@@ -63,7 +63,7 @@ def _failing_to(action: str) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except (RuntimeError, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise RunError(f"PyTorch cannot {action} the model: {' '.join(str(error).split())[:300]}") from error
+        raise RunError(f"PyTorch cannot {action} the model: {one_line(error, 300)}") from error
 
 
 def _load(folder: Path) -> Any:

@@ -10,7 +10,7 @@ from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.spool import Spooler
 from onnxferry.debug.watcher import Watcher
 from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.data import Data, flatten
+from onnxferry.graph.data import Data, flatten, is_native
 
 
 class Comparer:
@@ -70,4 +70,4 @@ def in_one_type(got: dict[str, Any], expected: dict[str, Any]) -> tuple[dict[str
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.type.__module__ == "numpy" else np.dtype(np.float32)
+    return dtype if is_native(dtype) else np.dtype(np.float32)
