@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from onnxferry.io.loading import load_model
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
-from onnxferry.lbann.from_onnx.support import translate
+from onnxferry.lbann.from_onnx.support import LbannOptions, translate
 from onnxferry.ops.registry import load_registry
 from tests.lbann.from_onnx.cases import CASES, NOISE
 from tests.lbann.from_onnx.support import model_of
@@ -28,7 +28,7 @@ def written_layers() -> dict[str, set[str]]:
     for model in models:
         op_types = {node.name: node.op_type for node in model.graph.node}
         for device in (None, "gpu"):
-            for step in translate(load_model(model), registry, device, {}, keep_fields=True).net.steps:
+            for step in translate(load_model(model), registry, LbannOptions(device)).net.steps:
                 layers[op_types.get(step.name.partition(".")[0])].add(step.kind)
     return layers
 

@@ -39,6 +39,19 @@ def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) 
     detach([node])
 
 
+def put_after(value: ir.Value, result: ir.Value, nodes: Sequence[ir.Node]) -> None:
+    """Inserts the nodes that compute `result` from a node's output, whose name and other readers it takes over."""
+    node, own = value.producer(), set(nodes)
+    assert node is not None
+    assert node.graph is not None
+    node.graph.insert_after(node, nodes)
+    for user, place in [use for use in value.uses() if use.node not in own]:
+        user.replace_input_with(place, result)
+    for place in [place for place, output in enumerate(node.graph.outputs) if output is value]:
+        node.graph.outputs[place] = result
+    value.name, result.name = result.name, value.name
+
+
 def hold_constants(graph: ir.Graph, constants: Iterable[ir.Value]) -> None:
     """Makes initializers of those constants that are read and that no graph holds yet."""
     for value in constants:

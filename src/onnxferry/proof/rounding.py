@@ -11,9 +11,11 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.data import Array
-from onnxferry.graph.editing import hold_constants
+from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.schemas import op_names
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel, is_float
@@ -59,16 +61,14 @@ def rounding_model(subject: AnalysedModel, narrowed_to: ir.DataType | None = Non
     """With `narrowed_to`, every float is rounded at least as coarsely as that type rounds it, the inputs too."""
     model = copy_model(subject.model)
     raise_opset(model, _LEAST_OPSET)
-    raise_ir_version(model, 4)
+    raise_ir_version(model, FREE_INITIALIZERS)
     jitter = _Jitter(subject, scopes.taken_names(model), narrowed_to)
     for graph in list(scopes.graphs(model)):
         for node in list(graph):
             jitter.add_to(node)
     model.graph.inputs.append(jitter.table)
     hold_constants(model.graph, jitter.constants)
-    for value in scopes.defined(model.graph):
-        if value.producer() is not None:
-            value.shape = None
+    forget_computed_shapes(model.graph)
     return model
 
 
@@ -110,15 +110,8 @@ class _Jitter:
         if op in _EXACT and not narrows:
             return
         for value in filter(self._can_round, node.outputs):
-            users, name = list(value.uses()), value.name
             moved = self._moved(value, is_precise, True, absolute=op not in _RELATIVE and not narrows, op=op)
-            node.graph.insert_after(node, self._take())
-            for user, place in users:
-                user.replace_input_with(place, moved)
-            for place, output in enumerate(node.graph.outputs):
-                if output is value:
-                    node.graph.outputs[place] = moved
-            value.name, moved.name = moved.name, name
+            put_after(value, moved, self._take())
             self._rounded.add(moved)
 
     def _is_worth_it(self, output: ir.Value | None) -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.near_zero import expm1, log1p
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 from onnxferry.rewrites import exact_windows
-from onnxferry.rewrites.formulas import expm1, log1p
 from onnxferry.rewrites.ranges import whole_numbers_of
 
 ExactForm = Callable[..., ir.Value | Sequence[ir.Value]]

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.near_zero import expm1, log1p
 from onnxferry.rewrites import quantization, sampling
 
 _Formula = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
@@ -39,22 +40,6 @@ def _in_float(compute: Callable[[Builder, ir.Value], ir.Value]) -> Formula:
         return [b.cast(compute(b, x if x.dtype == _DOUBLE else b.cast(x, _FLOAT)), x.dtype)]
 
     return Formula(build)
-
-
-def log1p(b: Builder, x: ir.Value) -> ir.Value:
-    """log(u) / (u - 1) varies slowly, so the rounding of u = 1 + x hardly moves it."""
-    u = b.Add(x, 1.0)
-    logarithm = b.Log(u)
-    near = b.Mul(x, b.Where(b.Equal(u, 1.0), 1.0, b.Div(logarithm, b.Sub(u, 1.0))))
-    return b.Where(b.Less(b.Abs(x), 0.5), near, logarithm)
-
-
-def expm1(b: Builder, x: ir.Value) -> ir.Value:
-    """Likewise (u - 1) / log(u), for u = exp(x)."""
-    u = b.Exp(x)
-    less_one = b.Sub(u, 1.0)
-    near = b.Mul(x, b.Where(b.Equal(u, 1.0), 1.0, b.Div(less_one, b.Log(u))))
-    return b.Where(b.Less(b.Abs(x), 0.5), near, less_one)
 
 
 def _attributes(node: ir.Node, *without: str) -> dict[str, ir.Attr]:

@@ -19,7 +19,7 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import Array, flatten, storable
-from onnxferry.graph.editing import hold_constants
+from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
@@ -160,13 +160,7 @@ def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node
             node.replace_input_with(slot.place, rounded(node.inputs[slot.place], switch))
         node.graph.insert_before(node, taken_nodes())
         for value in (node.outputs[slot.place] for slot in plan if slot.writes):
-            users, result = list(value.uses()), rounded(value, switch)
-            node.graph.insert_after(node, taken_nodes())
-            for user, place in users:
-                user.replace_input_with(place, result)
-            for place in [place for place, output in enumerate(node.graph.outputs) if output is value]:
-                node.graph.outputs[place] = result
-            value.name, result.name = result.name, value.name
+            put_after(value, rounded(value, switch), taken_nodes())
     hold_constants(model.graph, b.constants)
     for value in itertools.chain.from_iterable(node.outputs for node in scopes.nodes(model)):
         value.shape = None

@@ -4,10 +4,11 @@ import math
 
 import onnx_ir as ir
 
+from onnxferry.graph.near_zero import expm1
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.schema import Empty
 from onnxferry.lbann.to_onnx.context import LayerContext
-from onnxferry.lbann.to_onnx.layers.functions import expm1, softplus
+from onnxferry.lbann.to_onnx.layers.functions import softplus
 from onnxferry.lbann.to_onnx.registry import converts, entrywise
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804934193349852946

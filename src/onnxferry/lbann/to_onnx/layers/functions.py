@@ -9,25 +9,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.near_zero import log1p
 
 # erf_inv(x) / x is smooth in s = sqrt(-log(1 - x^2)), which stays below 6.1 for every double below 1.
 _ERF_INV_PIECES, _ERF_INV_PIECE_WIDTH = 8, 0.77
-
-
-def expm1(b: Builder, x: ir.Value) -> ir.Value:
-    """Near zero, the rounding error of exp(x) cancels against that of its logarithm."""
-    u = b.Exp(x)
-    plain = b.Sub(u, 1.0)
-    corrected = b.Where(b.Equal(u, 1.0), x, b.Mul(plain, b.Div(x, b.Log(u))))
-    return b.Where(b.Less(b.Abs(x), 0.5), corrected, plain)
-
-
-def log1p(b: Builder, x: ir.Value) -> ir.Value:
-    """Near zero, the rounding error of 1 + x is divided out again."""
-    u = b.Add(1.0, x)
-    plain = b.Log(u)
-    corrected = b.Where(b.Equal(u, 1.0), x, b.Mul(plain, b.Div(x, b.Sub(u, 1.0))))
-    return b.Where(b.Less(b.Abs(x), 0.5), corrected, plain)
 
 
 def softplus(b: Builder, x: ir.Value) -> ir.Value:

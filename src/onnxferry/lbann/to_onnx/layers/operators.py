@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnxferry.graph import near_zero
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model import operator_messages
 from onnxferry.lbann.model.schema import Empty
@@ -63,8 +64,8 @@ for _kind in _LIKE_ONNX.split():
 entrywise("negative", _op("Neg"))
 entrywise("square", _square)
 entrywise("rsqrt", lambda c, x: c.Reciprocal(c.Sqrt(x)))
-entrywise("expm1", functions.expm1)
-entrywise("log1p", functions.log1p)
+entrywise("expm1", near_zero.expm1)
+entrywise("log1p", near_zero.log1p)
 entrywise("erf_inv", functions.erf_inv)
 entrywise("round", functions.round_half_away, note="Halves go away from zero.")
 entrywise("gelu", _gelu, note="The tanh approximation.")

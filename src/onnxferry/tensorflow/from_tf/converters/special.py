@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph import near_zero
 from onnxferry.tensorflow.from_tf.builder import DOUBLE, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts, pointwise
 
@@ -16,16 +17,12 @@ _ERFC_END = 26.5
 
 @pointwise("Log1p")
 def log1p(b: TfBuilder, x: ir.Value) -> ir.Value:
-    # The second factor undoes the rounding of 1 + x.
-    rounded = b.Add(x := b.precise(x), 1)
-    corrected = b.Mul(b.Log(rounded), b.Div(x, b.Sub(rounded, 1)))
-    return b.Where(b.Or(b.Equal(rounded, 1), b.Equal(x, np.inf)), x, corrected)
+    return near_zero.log1p(b, b.precise(x))
 
 
 @pointwise("Expm1")
 def expm1(b: TfBuilder, x: ir.Value) -> ir.Value:
-    power = b.Exp(x := b.precise(x))
-    return b.Where(b.Less(b.Abs(x), 1), b.Mul(b.Tanh(b.Mul(x, 0.5)), b.Add(power, 1)), b.Sub(power, 1))
+    return near_zero.expm1(b, b.precise(x))
 
 
 @pointwise("Xlogy Xlog1py Xdivy")
