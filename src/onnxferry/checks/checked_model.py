@@ -19,7 +19,7 @@ from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.graph.paths import Paths, Thing
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.loading import ModelSource
-from onnxferry.io.saving import TensorSlot, full_check, save_model, skeleton, tensor_slots
+from onnxferry.io.saving import TensorSlot, full_check, save_model, tensor_slots
 from onnxferry.io.tensor_data import data_problem
 from onnxferry.io.text_formats import is_text_model
 from onnxferry.ops.registry import Registry
@@ -92,7 +92,7 @@ class CheckedModel:
 
     @functools.cached_property
     def checker_error(self) -> str | None:
-        return None if self.broken_tensors else full_check(skeleton(self.model))
+        return None if self.broken_tensors else full_check(self.model)
 
     @contextlib.contextmanager
     def loadable(self) -> Iterator[Path | None]:

@@ -69,9 +69,8 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
     check_output(path, sources)
     if proto.ByteSize() > SINGLE_FILE_BYTES:
         raise UnsupportedError(f"{path}: even without its weights the model passes protobuf's limit of 2 GiB.")
-    if check:
-        if cause := full_check(proto):
-            raise InputError(f"{path}: not written, because the model fails onnx's full check: {cause[:600]}")
+    if check and (cause := full_check(proto)):
+        raise InputError(f"{path}: not written, because the model fails onnx's full check: {cause[:600]}")
     total = sum(tensor.nbytes for _, tensor in stubs)
     if external_data is None:
         external_data = proto.ByteSize() + total > SINGLE_FILE_BYTES
@@ -204,9 +203,10 @@ def _entry(tensor: onnx.TensorProto, key: str) -> str:
     return next((entry.value for entry in tensor.external_data if entry.key == key), "")
 
 
-def full_check(proto: onnx.ModelProto, *, custom_domains: bool = False) -> str | None:
-    """What onnx's full check says against a model, if anything. `skeleton` gives it one of any size."""
+def full_check(model: ir.Model | onnx.ModelProto, *, custom_domains: bool = False) -> str | None:
+    """What onnx's full check says against a model of any size, if anything."""
     try:
+        proto = skeleton(model) if isinstance(model, ir.Model) else model
         onnx.checker.check_model(proto, full_check=True, check_custom_domain=custom_domains)
     except ONNX_ERRORS as error:
         return one_line(error) or type(error).__name__

@@ -10,7 +10,7 @@ from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.comparison import compare_results
 from onnxferry.graph.data import Array, Data
 from onnxferry.graph.tensors import element_type
-from onnxferry.io.saving import full_check, skeleton
+from onnxferry.io.saving import full_check
 from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.calls import bind, parameter_at, run_kernel
 from onnxferry.ops.definition import DeclaredDim, Example, FormError, Op, TensorInfo
@@ -193,7 +193,7 @@ def _schema_problems(op: Op, example: Example, results: Results) -> list[str]:
 
 
 def _full_check(model: ir.Model) -> None:
-    if cause := full_check(skeleton(model), custom_domains=True):
+    if cause := full_check(model, custom_domains=True):
         raise InputError(f"it fails onnx's full check: {cause}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from onnxferry.errors import MissingExtraError, OnnxferryError
+from onnxferry.errors import OnnxferryError
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.registry import Registry
@@ -31,7 +31,5 @@ class Converted(Target):
     def refusals(self, model: ir.Model, registry: Registry) -> list[Diagnostic]:
         try:
             return list(self._unsupported(model, registry))
-        except MissingExtraError:
-            raise
         except OnnxferryError as error:
             return [Diagnostic(None, str(error))]

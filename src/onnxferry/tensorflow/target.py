@@ -6,6 +6,9 @@ from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 from onnxferry.targets.converted import Converted
+from onnxferry.tensorflow.conversion import trace
+from onnxferry.tensorflow.profile import TfProfile
+from onnxferry.tensorflow.tensors import VariableFactory
 
 
 def target() -> Target:
@@ -14,8 +17,4 @@ def target() -> Target:
 
 def unsupported(model: ir.Model, registry: Registry) -> list[Diagnostic]:
     """All that `to-tf` refuses. The converters themselves are asked, without the weights."""
-    from onnxferry.tensorflow.conversion import trace
-    from onnxferry.tensorflow.profile import TfProfile
-    from onnxferry.tensorflow.tensors import VariableFactory
-
     return trace(model, registry, TfProfile(VariableFactory(dry=True))).refusals

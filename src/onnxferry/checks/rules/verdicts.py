@@ -10,7 +10,7 @@ from onnxferry.checks.bisect_load import failing_parts
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.checks.rules import tensorrt
 from onnxferry.graph.copying import copy_model
-from onnxferry.io.saving import full_check, skeleton
+from onnxferry.io.saving import full_check
 from onnxferry.rewrites import declarations, equivalents, node_forms
 from onnxferry.targets.tensorrt_builder import BuildFailure
 
@@ -31,11 +31,11 @@ def onnx_checker(context: CheckContext) -> Iterator[Violation]:
     if message := context.checked.checker_error:
         place, cause = _named_in(context, message), f"{tidy(message).rstrip('.')}."
         stated, bare = copy_model(context.checked.model), copy_model(context.checked.model)
-        if node_forms.write_out_defaults(stated) and full_check(skeleton(stated)) is None:
+        if node_forms.write_out_defaults(stated) and full_check(stated) is None:
             yield Violation(place, cause, rewrite=node_forms.state_defaults)
         else:
             declarations.forget_inner(bare)
-            yield Violation(place, cause, repairable=full_check(skeleton(bare)) is None)
+            yield Violation(place, cause, repairable=full_check(bare) is None)
 
 
 @rule(Effect.REFUSED, "Load the model with the optimizer off.", equivalents.dodge_optimizer)
