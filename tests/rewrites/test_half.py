@@ -108,3 +108,10 @@ def test_a_model_that_does_not_run_is_refused():
     model = graph("y = Reshape(x, s)", "float[2, 3] x, int64[2] s", "float[?, ?] y")
     with pytest.raises(onnxferry.RunError, match="--precision must run the model"):
         halved(model, {"x": normal(2, 3), "s": np.int64([5, 5])})
+
+
+def test_a_row_of_a_halved_table_may_be_rounded():
+    model = with_weights(graph("y = Gather(w, x)", "int64[8] x", "float[8, 16] y"), w=W)
+    result, _ = halved(model, {"x": np.arange(8)})
+    assert result.proof
+    assert 0 < share_of_error(result, model, {"x": np.arange(8)}) < 2**-11

@@ -107,7 +107,8 @@ class _Jitter:
                     spares_exact = not quantizes or op == "QuantizeLinear"
                     node.replace_input_with(place, self._moved(value, is_precise or op in _EXACT, spares_exact))
             node.graph.insert_before(node, self._take())
-        if op in _EXACT and not narrows:
+        # In a narrower type, what a node takes from a weight is rounded too. Within the model, its reader does that.
+        if op in _EXACT and not narrows and not (self._least and any(out.is_graph_output() for out in node.outputs)):
             return
         for value in filter(self._can_round, node.outputs):
             moved = self._moved(value, is_precise, True, absolute=op not in _RELATIVE and not narrows, op=op)
