@@ -168,7 +168,7 @@ class Labelled(Computed):
 class NamedWeight:
     """The weight of the model that a constant is. In any layout, it has one variable."""
 
-    identity: Hashable
+    identity: Any
     name: str
     trainable: bool
     #: The weight's axis for each of the constant's. None is an added axis.

@@ -150,7 +150,7 @@ def _on_int8_kernel(n: Call, y: TensorOperand, first: tuple[int, int], second: t
     """
     x, weights = n.ranked(first[0]), n.const(second[0])
     zero = n.const(second[1]) if n.has(second[1]) else np.zeros(1)
-    if weights is None or zero is None or zero.any() or (weights.dtype, weights.ndim) != (np.int8, 2) or x.rank < 2:
+    if weights is None or zero is None or zero.any() or (weights.dtype.name, weights.ndim) != ("int8", 2) or x.rank < 2:
         return y
     if weights.min(initial=0) < -127 or not weights.size or (n.has(first[1]) and n.tensor(first[1]).count != 1):
         return y

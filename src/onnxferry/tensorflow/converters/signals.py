@@ -53,7 +53,9 @@ def _by_matrix(x: TfTensor, length: TfSize, *, inverse: bool, onesided: bool) ->
             f"LiteRT needs a fixed length of up to {_LONGEST_MATRIX:,}, and has no inverse real FFT."
         )
     count = length // 2 + 1 if onesided else length
-    rows = (np.fft.ifft if inverse else np.fft.fft)(np.eye(given, length))[:, None, :count] * [[1], [1j]][:parts]
+    rows = (np.fft.ifft if inverse else np.fft.fft)(np.eye(given, length))[:, None, :count] * np.array([[1], [1j]])[
+        :parts
+    ]
     matrix = np.stack([rows.real, rows.imag], -1).reshape(given * parts, count * 2)
     y = tf.matmul(reshape(x, [product(outer), given * parts]), tf.constant(matrix, x.dtype))
     return reshape(y, [*outer, count, 2])

@@ -42,7 +42,7 @@ class _AlignedBuffer:
 
 def serialize(main: LiteSubgraph, inputs: Mapping[str, LiteTensor], outputs: Mapping[str, LiteTensor]) -> bytes:
     """The file, with a signature of these keys."""
-    import flatbuffers
+    import flatbuffers  # type: ignore[import-untyped]
 
     writer = _ModelWriter(list(main.nested()))
     tensors: list[dict[LiteTensor, int]] = [{} for _ in writer.graphs]

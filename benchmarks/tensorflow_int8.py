@@ -1,0 +1,43 @@
+"""A dynamically quantized text encoder beside its float original, on TensorFlow and on LiteRT.
+
+usage: python benchmarks/tensorflow_int8.py FLOAT.onnx INT8.onnx
+
+Each gets one sequence of 128 tokens, on one thread. The figure is the least processor time of the rounds.
+"""
+
+import sys
+import time
+from contextlib import ExitStack
+
+import numpy as np
+
+from onnxferry.api.targets import runtime_named
+from onnxferry.io.loading import load_model
+from onnxferry.ops.registry import load_registry
+from onnxferry.tensorflow.library import tf
+
+ROUNDS, TOKENS = 8, 128
+
+
+def main(*paths):
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    models, registry = [load_model(path) for path in paths], load_registry(())
+    feeds = {value.name: np.ones((1, TOKENS), np.int64) for value in models[0].graph.inputs}
+    feeds["input_ids"] = np.random.default_rng(0).integers(1000, 20000, (1, TOKENS))
+    print("| Runtime | int8 | float | Ratio |\n|---|---|---|---|")
+    for runtime in ("tensorflow", "tflite"):
+        with ExitStack() as stack:
+            sessions = [stack.enter_context(runtime_named(runtime)(model, registry)) for model in models]
+            times = [[], []]
+            for _ in range(ROUNDS):
+                for session, own in zip(sessions, times, strict=True):
+                    start = time.process_time()
+                    session(feeds)
+                    own.append(1000 * (time.process_time() - start))
+        plain, quantized = map(min, times)
+        print(f"| {runtime} | {quantized:.1f} ms | {plain:.1f} ms | {quantized / plain:.2f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
