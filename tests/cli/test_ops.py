@@ -157,3 +157,11 @@ def test_a_model_never_loads_code(ferry, tmp_path, monkeypatch):
     model = saved(parse("g (float[1] x) => (float[1] y) { y = planted.Op(x) }", planted=1), tmp_path / "model.onnx")
     assert "no definition" in ferry("run", model).err
     assert "planted" not in sys.modules
+
+
+def test_a_given_op_replaces_a_built_in_one(ferry, tmp_path):
+    mine = onnxferry.new_op("acme::CDist", out=tmp_path / "mine.py")
+    mine.write_text(mine.read_text().replace("acme", "com.microsoft"))
+    outcome = ferry("ops", "test", "CDist", "--ops", tmp_path / "mine.py")
+    assert (outcome.status, outcome.out.count("com.microsoft::CDist")) == (0, 1)
+    assert all(word in outcome.err for word in ("defined twice", "built in", "mine.py", "The second is used"))

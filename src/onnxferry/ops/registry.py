@@ -47,7 +47,14 @@ class Registry:
             raise InputError(message)
         self._origins[op] = origin
         for name in op.names:
-            self._by_name.setdefault(name, []).append(op)
+            known = self._by_name.setdefault(name, [])
+            # A user's op must keep working when a later release builds in one of that name.
+            for other in [other for other in known if other.version == op.version]:
+                logger.warning(f"{self._twice(name, other, op, origin)} The second is used.")
+                known.remove(other)
+                if not any(other in self._by_name[each] for each in other.names):
+                    del self._origins[other]
+            known.append(op)
 
     def add_installed(self, op: Op, origin: str) -> None:
         """The user did not ask for this op, so a conflict stops only the work that needs it."""
@@ -65,10 +72,14 @@ class Registry:
             if name in STANDARD_OPS:
                 conflicts[name] = f"{origin}: {qualified(*name)} is a standard op. Give yours a domain of its own."
             for other in self._by_name.get(name, ()):
-                if other is not op and other.version == op.version:
-                    places = f"{self._origins[other]} at {other.defined_at}, and {origin} at {op.defined_at}"
-                    conflicts[name] = f"{qualified(*name)} is defined twice: {places}. Remove one."
+                is_replaced = self._origins[other].startswith(BUILT_IN) and not origin.startswith(BUILT_IN)
+                if other is not op and other.version == op.version and not is_replaced:
+                    conflicts[name] = f"{self._twice(name, other, op, origin)} Remove one."
         return conflicts
+
+    def _twice(self, name: tuple[str, str], first: Op, second: Op, origin: str) -> str:
+        places = f"{self._origins[first]} at {first.defined_at}, and {origin} at {second.defined_at}"
+        return f"{qualified(*name)} is defined twice: {places}."
 
     def __iter__(self) -> Iterator[Op]:
         self._complete()
