@@ -33,6 +33,20 @@ class ConvTranspose(OpRun):
         return (y.astype(x.dtype),)
 
 
+class Gemm(OpRun):
+    """The evaluator's own takes integers through floats, which rounds them."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, w: Array, c: Array | None = None, **a: Any) -> tuple[Array]:
+        def scaled(value: Array, factor: float) -> Array:
+            is_whole = x.dtype.kind in "iu" and float(factor).is_integer()
+            return value * (np.array(int(factor)).astype(x.dtype) if is_whole else factor)
+
+        y = scaled(np.dot(x.T if a["transA"] else x, w.T if a["transB"] else w), a["alpha"])
+        return ((y if c is None or a["beta"] == 0 else y + scaled(c, a["beta"])).astype(x.dtype),)
+
+
 class MaxPool(OpRun):
     """The evaluator's own takes `pads` in another order, and pads SAME_LOWER at the end."""
 
@@ -77,4 +91,4 @@ def _taps(windows: Sequence[Window], offset: Sequence[int]) -> list[slice]:
     return [slice(at, at + each.count * each.stride, each.stride) for each, at in zip(windows, starts, strict=True)]
 
 
-CORRECTIONS: list[type[OpRun]] = [ConvTranspose, GRU, LSTM, MaxPool, RNN, Slice]
+CORRECTIONS: list[type[OpRun]] = [ConvTranspose, Gemm, GRU, LSTM, MaxPool, RNN, Slice]
