@@ -10,7 +10,7 @@ from onnxferry.analysis.symbolic import Expr
 from onnxferry.checks.runs import RecordedSession, bare_copy
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.comparison import compare_arrays
+from onnxferry.graph.comparison import compare_arrays, largest_finite
 from onnxferry.graph.data import flatten
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.proof.analysed import AnalysedModel
@@ -65,7 +65,7 @@ def differing_output(subject: AnalysedModel, got: Values, expected: Values) -> s
         if name in have and have[name].shape != array.shape:
             return f"{name!r} has the shape {list(have[name].shape)}, expected {list(array.shape)}"
         if name in have and array.dtype.kind not in "OU":
-            largest = np.abs(np.nan_to_num(array.astype(float), posinf=0, neginf=0)).max(initial=0)
+            largest = largest_finite(array.astype(float))
             if problem := compare_arrays(name, have[name], array, 0, _SHARE_OF_LARGEST * largest + 1e-5).problem:
                 return f"{name!r} has {problem}"
     return None

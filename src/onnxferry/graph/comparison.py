@@ -11,7 +11,7 @@ from onnxferry.graph.data import Data, flatten, storable
 
 RTOL, ATOL = 1e-4, 1e-5
 # Types that cannot hold that many digits, with both their tolerances.
-_COARSE = {"float16": 4e-3, "bfloat16": 3e-2}
+COARSE = {"float16": 4e-3, "bfloat16": 3e-2}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def compare_results(
 
 
 def default_atol(dtype: np.dtype[Any]) -> float:
-    return _COARSE.get(dtype.name, ATOL)
+    return COARSE.get(dtype.name, ATOL)
 
 
 def compare_arrays(
@@ -66,7 +66,7 @@ def compare_arrays(
     atol: float | NDArray[Any] | None = None,
 ) -> Difference:
     """`atol` may be an array with a tolerance for each element."""
-    coarse = _COARSE.get(got.dtype.name)
+    coarse = COARSE.get(got.dtype.name)
     rtol, atol = (coarse or RTOL) if rtol is None else rtol, default_atol(got.dtype) if atol is None else atol
     if got.shape != expected.shape:
         return Difference(name, np.inf, f"shape {list(got.shape)}, expected {list(expected.shape)}")
@@ -79,15 +79,28 @@ def compare_arrays(
         return Difference(name, 0.0)
     gaps = np.where(wrong, np.inf, 0)
     if have.dtype.kind != "O":
-        wide = np.result_type(have.dtype, np.float64)
-        with np.errstate(invalid="ignore", over="ignore"):
-            gaps = np.nan_to_num(np.abs(have.astype(wide) - want.astype(wide)), nan=np.inf, posinf=np.inf)
-            gaps[~wrong | (np.isnan(have) & np.isnan(want))] = 0
-            if have.dtype.kind in "fc":
-                wrong = (gaps > np.ravel(atol) + rtol * np.abs(want.astype(wide))) | np.isinf(gaps)
+        gaps = absolute_errors(have, want)
+        if have.dtype.kind in "fc":
+            with np.errstate(invalid="ignore", over="ignore"):
+                limits = np.ravel(atol) + rtol * np.abs(want.astype(np.result_type(have.dtype, np.float64)))
+            wrong = (gaps > limits) | np.isinf(gaps)
     if not wrong.any():
         return Difference(name, float(gaps.max()))
     worst = int(np.where(wrong, gaps, -1).argmax())
     place = [int(index) for index in np.unravel_index(worst, got.shape)]
     problem = f"{have[worst]!s} at {place}, expected {want[worst]!s} ({wrong.sum():,} of {wrong.size:,} differ)"
     return Difference(name, float(gaps.max()), problem)
+
+
+def absolute_errors(got: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
+    """Of numbers, element by element. Equal infinities and two NaNs have none, and a lone NaN an infinite one."""
+    wide = np.result_type(got.dtype, np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.nan_to_num(np.abs(got.astype(wide) - expected.astype(wide)), nan=np.inf, posinf=np.inf)
+    return np.where((got == expected) | (np.isnan(got) & np.isnan(expected)), 0.0, errors)
+
+
+def largest_finite(array: NDArray[Any]) -> float:
+    """The largest finite magnitude of floats. 0 for anything else."""
+    numbers = array if array.dtype.kind == "O" else storable(array)
+    return float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0)) if numbers.dtype.kind == "f" else 0.0

@@ -10,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph.comparison import largest_finite
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.data import Data, storable
 from onnxferry.graph.schemas import op_names
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.proof.tolerance import size_of, why_it_shows_nothing
+from onnxferry.proof.tolerance import why_it_shows_nothing
 from onnxferry.runtime.control import can_step_through
 from onnxferry.runtime.interpreter import Instruction, Scope
 from onnxferry.runtime.mixed import mixed_session
@@ -118,7 +119,7 @@ class _Watcher:
                     sighting.truths.update((name, truth) for truth in (False, True) if (data == truth).any())
                 if self._looks and isinstance(data, np.ndarray):
                     sighting.is_undefined |= _is_undefined(value, data)
-                    sighting.largest[name] = max(sighting.largest.get(name, 0.0), size_of(data))
+                    sighting.largest[name] = max(sighting.largest.get(name, 0.0), largest_finite(data))
 
         return listen
 

@@ -14,11 +14,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.comparison import RTOL, Difference, compare_arrays, default_atol
+from onnxferry.graph.comparison import COARSE, RTOL, Difference, compare_arrays, default_atol, largest_finite
 from onnxferry.graph.data import Array, storable
 
 # Types that hold more digits than float32, or fewer.
-_RTOLS = {"float64": 1e-9, "complex128": 1e-9, "float16": 4e-3, "bfloat16": 3e-2}
+_RTOLS = {"float64": 1e-9, "complex128": 1e-9, **COARSE}
 _FLOAT32_ROUNDING = 2**-21
 # An element near zero may be off by this share of what the relative tolerance allows the typical element around it.
 _SHARE_OF_TYPICAL = 0.3
@@ -125,12 +125,6 @@ def why_it_shows_nothing(arrays: Sequence[Array]) -> str | None:
     return "all NaN" if not count else "constant" if count > 1 else None
 
 
-def size_of(array: Array) -> float:
-    """The largest finite value of floats. 0 for anything else."""
-    numbers = _numbers(array)
-    return float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0)) if numbers.dtype.kind == "f" else 0.0
-
-
 def _numbers(array: Array) -> NDArray[Any]:
     return array if array.dtype.kind == "O" else storable(array)
 
@@ -146,7 +140,7 @@ def _floor(got: Array, expected: Array, rtol: float, allowance: Allowance) -> ND
     least = min(float(limits.smallest_normal), 1e-7)
     least += 4 * min(float(limits.eps), 1e-3) * min(allowance.ordinary_size, 1)
     if allowance.is_recorded:
-        least += min(default_atol(got.dtype), _SHARE_OF_TINY * size_of(expected) or math.inf)
+        least += min(default_atol(got.dtype), _SHARE_OF_TINY * largest_finite(expected) or math.inf)
     if not counted.any():
         return np.asarray(least)
     cap = min(_MOST_ABOVE_SMALL * float(np.quantile(sizes[counted], 0.1)), _LARGEST_TYPICAL)

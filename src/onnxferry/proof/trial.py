@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.graph import scopes
-from onnxferry.graph.comparison import Difference
+from onnxferry.graph.comparison import Difference, largest_finite
 from onnxferry.graph.data import Array, flatten
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.plugins import OpSource
@@ -22,7 +22,7 @@ from onnxferry.proof.runner import Runner
 from onnxferry.proof.search import Draw
 from onnxferry.proof.settings import Settings
 from onnxferry.proof.survey import Sighting, survey_side
-from onnxferry.proof.tolerance import Agreement, Allowance, Movement, judge, size_of, why_it_shows_nothing
+from onnxferry.proof.tolerance import Agreement, Allowance, Movement, judge, why_it_shows_nothing
 from onnxferry.runtime import isolation
 from onnxferry.runtime.mixed import mixed_session
 from onnxferry.runtime.remote import REFERENCE, Side, Values
@@ -271,7 +271,7 @@ class Trial:
             self.is_measured |= agreement.is_measured
             if draw.style is None or draw.style.kind == "plain" or agreement.difference.problem:
                 tally.largest = max(tally.largest, agreement.difference.largest)
-                self._ordinary_sizes[key] = max(self._ordinary_sizes.get(key, 0.0), size_of(expected[key]))
+                self._ordinary_sizes[key] = max(self._ordinary_sizes.get(key, 0.0), largest_finite(expected[key]))
 
     def _excuse(self, draw: Draw, *, has_failed: bool) -> str | None:
         """Why a draw on which the sides differ proves nothing against the conversion, if it does not."""

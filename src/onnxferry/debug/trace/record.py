@@ -19,12 +19,12 @@ from onnxferry.debug.trace.spool import Spool, Spooler, scratch_file
 from onnxferry.debug.watcher import Stop
 from onnxferry.errors import InputError, OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.comparison import compare_results
+from onnxferry.graph.comparison import compare_results, largest_finite
 from onnxferry.graph.data import Data, flatten
 from onnxferry.graph.labels import label
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
-from onnxferry.proof.tolerance import Allowance, judge, size_of, why_it_shows_nothing
+from onnxferry.proof.tolerance import Allowance, judge, why_it_shows_nothing
 from onnxferry.runtime.feeds import checked_feeds, fed_inputs
 from onnxferry.runtime.sessions import Runtime, ort_session
 
@@ -200,7 +200,7 @@ def _compare_outputs(
         got, expected = in_one_type(flatten({output: data}), flatten({output: theirs[other]}))
         for key in got.keys() & expected.keys():
             problem = judge(key, got[key], expected[key], Allowance(*tolerances, is_recorded=True)).difference.problem
-            if problem and (other != output or size_of(expected[key]) < _TINY):
+            if problem and (other != output or largest_finite(expected[key]) < _TINY):
                 message = f"the output {output} differs from the output {other} of {name}: {problem}"
                 return Stop("difference", output, (), message)
         why = why_it_shows_nothing(list(expected.values()))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from onnxferry import progress
 from onnxferry.errors import InputError, OnnxferryError, listed
+from onnxferry.graph.comparison import absolute_errors, largest_finite
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.layer_messages import BatchNormalization
 from onnxferry.lbann.model.network import Layer, Tensor
@@ -193,20 +194,12 @@ def _compare(
                 computed = session.run(None, feeds)
             for tensor, array in zip(compared, computed, strict=True):
                 expected = _read(translation, batch, tensor, count).astype(np.float64)
-                errors[tensor].append(_sample_errors(array, expected))
-                largest[tensor] = max(largest[tensor], float(np.abs(expected[np.isfinite(expected)]).max(initial=0)))
+                errors[tensor].append(absolute_errors(array.reshape(expected.shape), expected).max(axis=1, initial=0))
+                largest[tensor] = max(largest[tensor], largest_finite(expected))
             advance(1)
     is_half = any(value.dtype == ir.DataType.FLOAT16 for value in c.values.values())
     tolerance = tolerance or (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE)
     return [LayerResult(c.network.layers[x.layer], x, tolerance, errors[x], largest[x]) for x in compared]
-
-
-def _sample_errors(computed: NDArray[Any], dumped: NDArray[np.float64]) -> NDArray[np.float64]:
-    computed = computed.reshape(dumped.shape).astype(np.float64)
-    with np.errstate(invalid="ignore", over="ignore"):
-        error = np.nan_to_num(np.abs(computed - dumped), nan=np.inf, posinf=np.inf)
-    error[(computed == dumped) | (np.isnan(computed) & np.isnan(dumped))] = 0
-    return np.asarray(error.max(axis=1, initial=0))
 
 
 def _plan(
