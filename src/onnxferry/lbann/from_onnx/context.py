@@ -13,11 +13,10 @@ from onnxferry.analysis.symbolic import Size
 from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber
-from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, Step, Stored, plain_name
+from onnxferry.lbann.from_onnx.net import InexpressibleError, MixedSamplesError, Net, Sample, Step, Stored, plain_name
 from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow, Known, Unknown
 from onnxferry.lbann.model.network import Dims
 
-MIXES = "it mixes the samples of a batch"
 _NOT_NUMBERS = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 
 
@@ -39,6 +38,9 @@ class NodeContext:
 
     def refuse(self, cause: str) -> NoReturn:
         raise InexpressibleError(cause)
+
+    def refuse_mixing(self, how: str) -> NoReturn:
+        raise MixedSamplesError(f"it mixes the samples of a batch: {how}")
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes[name].value if name in self.node.attributes else default
@@ -92,7 +94,7 @@ class NodeContext:
             self.refuse(f"its operand {shape_text(x.shape)} has no axis {axis}.")
         axis %= len(x.shape)
         if within_sample and x.batch and x.batch.axis == axis:
-            self.refuse(f"{MIXES}: it works along axis {axis} of {shape_text(x.shape)}, which holds the batch.")
+            self.refuse_mixing(f"it works along axis {axis} of {shape_text(x.shape)}, which holds the batch.")
         return axis
 
     def dims(self, batch: Batch | None, shape: BatchedDims | None = None) -> Dims:
@@ -100,12 +102,12 @@ class NodeContext:
         shape = share = self.shape if shape is None else shape
         if batch is not None:
             if shape[batch.axis] % (self.batch_size * batch.before):
-                self.refuse(f"{MIXES}: it changes the size of the axis that holds the batch.")
+                self.refuse_mixing("it changes the size of the axis that holds the batch.")
             share = (*shape[: batch.axis], shape[batch.axis] // self.batch_size, *shape[batch.axis + 1 :])
         if 0 in share:
             self.refuse(f"LBANN has no empty tensors, such as {shape_text(shape)}.")
         if (dims := fixed_sizes(share)) is None:
-            self.refuse(f"{MIXES}: the shape {shape_text(shape)} counts the batch twice.")
+            self.refuse_mixing(f"the shape {shape_text(shape)} counts the batch twice.")
         return dims
 
     def result(self, sample: Sample, batch: Batch | None, output: int = 0) -> Flow:
@@ -130,7 +132,7 @@ class NodeContext:
         if self.batch_size == 1:
             return None
         axes = [axis for axis, size in enumerate(self.shape) if size % self.batch_size == 0]
-        return Batch(axes[0]) if axes else self.refuse(f"{MIXES}: all of them share its result.")
+        return Batch(axes[0]) if axes else self.refuse_mixing("all of them share its result.")
 
     def common_batch(self, operands: Sequence[Known]) -> Batch | None:
         """Where the batch lies when these operands are broadcast to the result."""
@@ -138,7 +140,7 @@ class NodeContext:
         batches = {x.batch and x.batch._replace(axis=x.batch.axis + len(self.shape) - len(x.shape)) for x in flows}
         if len(batches) > 1:
             shapes = " and ".join(shape_text(x.shape) for x in flows)
-            self.refuse(f"{MIXES}: they lie differently in its operands {shapes}.")
+            self.refuse_mixing(f"they lie differently in its operands {shapes}.")
         return batches.pop() if batches else self.new_batch()
 
     def terms(self, *operands: Known) -> tuple[list[SampleOrNumber], Batch | None]:

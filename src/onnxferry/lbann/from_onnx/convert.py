@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import shape_text
 from onnxferry.errors import UnsupportedError, listed
-from onnxferry.graph.diagnostics import Diagnostic, format_diagnostics, format_refusal
+from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.io import lbann_metadata
 from onnxferry.lbann.from_onnx import wiring
@@ -30,7 +30,8 @@ _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 def convert(model: ir.Model, registry: Registry, options: LbannOptions) -> tuple[Translated, ExperimentPlan]:
     translated, task = translate(model, registry, options), options.objective
     if translated.faults:
-        raise UnsupportedError(_describe(model, translated.faults))
+        heading = f"{label(model)}: LBANN cannot express this model, so nothing was written:"
+        raise UnsupportedError(format_refusal(heading, translated.faults, most_paths=50))
     net, flows = translated.net, translated.inputs.values
     value, y = next(iter(translated.outputs.items()))
     if task == "classification" and not y.dtype.is_floating_point():
@@ -105,17 +106,6 @@ def _needs_gpu(step: Step) -> bool:
     return devices.needs_gpu(step.kind, step.params) or (
         abilities.differs_on_cpu(step.params) and not step.pinned_to_cpu
     )
-
-
-def _describe(model: ir.Model, faults: Sequence[Diagnostic]) -> str:
-    lines = [
-        format_refusal(
-            f"{label(model)}: LBANN cannot express this model, so nothing was written:", faults, most_paths=50
-        )
-    ]
-    if any("mixes the samples" in fault.message for fault in faults):
-        lines.append('The batch is taken to be an input\'s first axis, unless another has "batch" in its name.')
-    return "\n".join(lines)
 
 
 def warn(translated: Translated, experiment: ExperimentPlan) -> None:

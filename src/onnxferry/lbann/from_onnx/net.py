@@ -24,6 +24,10 @@ class InexpressibleError(UnsupportedError):
     """LBANN cannot express a node. The message is a sentence on why, without the node's path."""
 
 
+class MixedSamplesError(InexpressibleError):
+    """A node works across the samples of a batch, which may only mean that the wrong axis was taken for it."""
+
+
 @dataclass(eq=False)
 class Stored:
     """A weights object."""

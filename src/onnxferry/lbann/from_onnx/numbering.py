@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import op_names
-from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known
 
 _RESHAPING = op_names("Cast CastLike Flatten Identity Reshape Squeeze Unsqueeze")
@@ -61,7 +61,7 @@ def as_numbered(c: NodeContext, indices: Known) -> Numbered:
             first, steps = values.take([0], axis), np.diff(values, axis=axis)
             if steps.any() and (steps == (step := steps.take([0], axis))).all():
                 return Numbered(c.net.table(first), indices.shape, indices.dtype, Batch(axis), first, step)
-    return c.refuse(f"{MIXES}: its indices reach the axis that holds the batch.")
+    return c.refuse_mixing("its indices reach the axis that holds the batch.")
 
 
 def _gives_only_its_shape(value: ir.Value) -> bool:

@@ -81,8 +81,9 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     losses = [Diagnostic(None, f"input {value.name!r}: {FLOAT64}") for value in doubles]
     losses += prepared.in_original([Diagnostic(node, cause) for node, cause in precision.rounded.items()])
     by_origin: dict[Origin, Diagnostic] = {}
-    for node, reason in (translation.faults | precision.wrapping).items():
-        by_origin.setdefault(prepared.origin(node), prepared.refused.get(node) or Diagnostic(node, reason))
+    wrapping = {node: Diagnostic(node, cause) for node, cause in precision.wrapping.items()}
+    for node, fault in (translation.faults | wrapping).items():
+        by_origin.setdefault(prepared.origin(node), prepared.refused.get(node) or fault)
     outputs, problems = _outputs(model.graph, translation)
     faults = [Diagnostic(None, text) for text in inputs.problems + problems] + root_causes(list(by_origin.values()))
     faults = prepared.in_original(faults)

@@ -13,11 +13,12 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.cutting import upstream
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.inputs import ModelInputs
-from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Step, plain_name
+from onnxferry.lbann.from_onnx.net import InexpressibleError, MixedSamplesError, Net, Step, plain_name
 from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
@@ -25,12 +26,14 @@ from onnxferry.lbann.from_onnx.precision import PrecisionLog
 from onnxferry.lbann.from_onnx.registry import why_missing
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, NodeInput, Sizes, Unknown
 
+_WHICH_BATCH = 'The batch is taken to be an input\'s first axis, unless another has "batch" in its name.'
+
 
 class NetTranslation:
     def __init__(self, model: ir.Model, net: Net, inputs: ModelInputs) -> None:
         self.net = net
         # Why each refused node was.
-        self.faults: dict[ir.Node, str] = {}
+        self.faults: dict[ir.Node, Diagnostic] = {}
         self.precision = PrecisionLog()
         self.has_unknown_inputs = bool(inputs.problems)
         self._model, self._is_inferred, self._sizes = model, False, inputs.sizes
@@ -82,7 +85,8 @@ class NetTranslation:
         except (OnnxferryError, ValueError, IndexError, ArithmeticError) as error:
             # Inference lets many a malformed node pass, and NumPy is then the first to object.
             unfit = f"its attributes and operands do not fit each other ({str(error)[:100]})."
-            self.faults[node] = str(error) if isinstance(error, OnnxferryError) else unfit
+            fix = _WHICH_BATCH if isinstance(error, MixedSamplesError) else ""
+            self.faults[node] = Diagnostic(node, str(error) if isinstance(error, OnnxferryError) else unfit, fix=fix)
             results = [
                 self._stand_in(each) for each in (self._declared_types(node) if any(scopes.bodies(node)) else types)
             ]

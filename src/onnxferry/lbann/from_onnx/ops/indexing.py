@@ -10,7 +10,7 @@ from onnxferry.analysis.symbolic import Expr, always_at_least
 from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import choose, combine, truncated
-from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.numbering import Numbered, as_numbered
 from onnxferry.lbann.from_onnx.registry import converts
@@ -66,7 +66,7 @@ def _gather_own_entries(c: NodeContext, x: Flow, axis: int, indices: Numbered) -
     count = x.dims[axis]
     is_own = (indices.step == count) & (indices.first >= 0) & (indices.first < count)
     if x.batch != Batch(axis) or indices.batch is None or not is_own.all():
-        c.refuse(f"{MIXES}: its indices along axis {axis} may reach another sample's entries.")
+        c.refuse_mixing(f"its indices along axis {axis} may reach another sample's entries.")
     y = moves.pick(c.net, x.sample, {axis: indices.first.ravel().astype(np.int64)})
     return c.result(y, indices.batch._replace(axis=axis + indices.batch.axis))
 
@@ -98,7 +98,7 @@ def gather_elements(c: NodeContext) -> Flow:
     if any(not always_at_least(size, wanted) for place, (wanted, size) in pairs if place != axis):
         c.refuse(f"its indices {shape_text(indices.shape)} do not fit {shape_text(x.shape)}.")
     if (batch := c.common_batch([x, indices])) and indices.shape[batch.axis] != x.shape[batch.axis]:
-        c.refuse(f"{MIXES}: it takes a part of axis {batch.axis}, which holds the batch.")
+        c.refuse_mixing(f"it takes a part of axis {batch.axis}, which holds the batch.")
     dims = c.dims(batch)
     moves.check_table(x.sample.size, math.prod(dims))
     starts = moves.flat_indices([np.arange(size) * (place != axis) for place, size in enumerate(dims)], x.dims)
@@ -140,7 +140,7 @@ def _gather_own_coordinates(c: NodeContext, x: Flow, count: int, indices: Number
     net, sizes, first, axis = c.net, x.dims[:count], indices.first, x.batch.axis
     is_own = (indices.step == (np.arange(count) == axis)).all() and (first[..., axis] == 0).all()
     if not is_own or sizes[axis] != 1 or indices.batch is None or indices.batch.axis == first.ndim - 1:
-        c.refuse(f"{MIXES}: its indices may reach another sample's entries of {shape_text(x.shape)}.")
+        c.refuse_mixing(f"its indices may reach another sample's entries of {shape_text(x.shape)}.")
     if not np.isnan(first).any():
         table = _flattened(c, first.astype(np.int64), sizes)
         return c.result(moves.gather(net, x.sample, 0, count, table), indices.batch)
@@ -180,7 +180,7 @@ def _flat_coordinates(c: NodeContext, shape: BatchedDims, batch: Batch | None) -
     coordinates = c.const(1, "indices").array()
     sizes = fixed_sizes(shape[: coordinates.shape[-1]])
     if sizes is None or (batch and batch.axis < len(sizes)):
-        c.refuse(f"{MIXES}: its indices reach the axis of {shape_text(shape)} that holds the batch.")
+        c.refuse_mixing(f"its indices reach the axis of {shape_text(shape)} that holds the batch.")
     return _flattened(c, coordinates, sizes), len(sizes)
 
 

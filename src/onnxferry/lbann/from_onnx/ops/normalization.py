@@ -7,7 +7,7 @@ import numpy as np
 from onnxferry.analysis.result import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, pool_middle, reduce
-from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample, Stored
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Const, Flow
@@ -22,7 +22,7 @@ _NO_EPSILON = 1e-300
 def batch_normalization(c: NodeContext) -> Flow:
     x = c.flow()
     if c.attribute("training_mode", 0) or any(map(c.is_used, range(1, len(c.node.outputs)))):
-        c.refuse(f"{MIXES}, since it is in training mode. Export the model in inference mode.")
+        c.refuse_mixing("it is in training mode. Export the model in inference mode.")
     count, channels = x.dims[0], x.dims[c.axis(1, x)]
     names = "scale", "bias", "mean", "variance"
     weights = [

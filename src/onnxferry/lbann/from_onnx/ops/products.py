@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
-from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known
@@ -84,7 +84,7 @@ def _contract(c: NodeContext, labels: Sequence[str], result: str) -> Flow:
         if isinstance(x, Flow) and x.batch
     }
     if len(places) > 1 or any(label not in result for label, _ in places):
-        c.refuse(f"{MIXES}: it multiplies one sample by another, or sums over the batch.")
+        c.refuse_mixing("it multiplies one sample by another, or sums over the batch.")
     label, before = places.pop() if places else ("?", 1)
     factors = [_factor(c, x, own, Batch(own.find(label), before)) for x, own in zip(operands, labels, strict=True)]
     # Weights go on the right, as in a dense layer.

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxferry.analysis.result import shape_text
 from onnxferry.lbann.from_onnx import moves
-from onnxferry.lbann.from_onnx.context import MIXES, NodeContext
+from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of
 from onnxferry.lbann.from_onnx.numbering import numbered
 from onnxferry.lbann.from_onnx.registry import converts
@@ -40,7 +40,7 @@ def reshape(c: NodeContext) -> Flow:
             break
         if before % leading == 0 and (leading * c.shape[axis]) % (before * c.batch_size) == 0:
             return c.result(x.sample, Batch(axis, before // leading))
-    return c.refuse(f"{MIXES}: from {shape_text(x.shape)} to {shape_text(c.shape)}, no axis keeps them apart.")
+    return c.refuse_mixing(f"from {shape_text(x.shape)} to {shape_text(c.shape)}, no axis keeps them apart.")
 
 
 @converts("Transpose", note="Free if it moves only the batch, or axes of size 1.")
@@ -58,7 +58,7 @@ def concat(c: NodeContext) -> Flow:
     pieces = [x for x in c.operands if x is not None and 0 not in x.shape]
     batch, axis = c.common_batch(pieces), c.attribute("axis") % len(c.shape)
     if batch and batch.axis == axis:
-        c.refuse(f"{MIXES}: it joins along axis {axis}, which holds the batch.")
+        c.refuse_mixing(f"it joins along axis {axis}, which holds the batch.")
     return c.result(moves.join(c.net, [c.sample(x, batch) for x in pieces], axis), batch)
 
 
@@ -86,7 +86,7 @@ def tile(c: NodeContext) -> Flow:
     x = c.known(0)
     batch = c.common_batch([x])
     if batch and x.shape[batch.axis] not in (1, c.shape[batch.axis]):
-        c.refuse(f"{MIXES}: it repeats along axis {batch.axis}, which holds the batch.")
+        c.refuse_mixing(f"it repeats along axis {batch.axis}, which holds the batch.")
     return c.result(moves.repeat(c.net, c.sample(x, batch), c.dims(batch)), batch)
 
 
