@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -15,15 +14,11 @@ import onnx_ir as ir
 from onnxferry.api.converted import ConvertedModel, write
 from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
-from onnxferry.checks.examine import examine
-from onnxferry.checks.rule import CheckContext, Effect, Violation
+from onnxferry.checks.repair import reach_target
 from onnxferry.checks.trial import TrialSettings
-from onnxferry.errors import UnsupportedError, UsageError
+from onnxferry.errors import UsageError
 from onnxferry.graph import nchwc, scopes
-from onnxferry.graph.copying import copy_model
 from onnxferry.graph.data import flatten
-from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
-from onnxferry.graph.labels import label
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, lost_on_loading
@@ -34,23 +29,16 @@ from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.proof.prove import prove, skipped
 from onnxferry.proof.settings import Arrays, Settings
 from onnxferry.proof.trial import Terms
-from onnxferry.rewrites.context import Rewrite, RewriteContext
+from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.fixed_inputs import fix_inputs
 from onnxferry.rewrites.half import convert_to_float16
 from onnxferry.rewrites.operand_types import cast_outputs
-from onnxferry.rewrites.passes import PASSES, RETYPING, run_passes
 from onnxferry.rewrites.pins import sort_pins, split_sequences
 from onnxferry.rewrites.repairs import drop_placements
-from onnxferry.rewrites.types import ALLOW_LOSSY
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values, op_sources
 
 logger = logging.getLogger(__name__)
-
-# A rewrite can bring in nodes that need another, as a function's body does.
-_MOST_ROUNDS = 16
-_MOST_LINES = 20
-_OF_TYPES = ("wrong-declaration", "wrong-type", "type-mismatch", "branch-mismatch", "loop-mismatch", "no-kernel")
 
 
 def adapt(
@@ -151,10 +139,10 @@ def adapt(
         if job.changes:
             checked = CheckedModel(job.model, checked.registry, checked.load_faults)
         trial = TrialSettings.of(job.model, measured_on) if compare and chosen.can_run else None
-        _reach(job, checked, trial, originals)
+        reach_target(job, checked, trial, originals)
         if precision:
             convert_to_float16(job, Terms(measured_on, ops, ir.DataType.FLOAT16))
-            _reach(job, CheckedModel(job.model, checked.registry), trial, originals)
+            reach_target(job, CheckedModel(job.model, checked.registry), trial, originals)
     accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
     for line in [*job.changes, accepted]:
         logger.info(line, extra={"in_result": True})
@@ -173,69 +161,7 @@ def adapt(
     return write(ConvertedModel(job.model, job.changes, proof, accepted), out, sources)
 
 
-def _reach(job: RewriteContext, checked: CheckedModel, trial: TrialSettings | None, originals: list[ir.Model]) -> None:
-    """Checks and rewrites in turn, until the target takes the model."""
-    context = examine(checked, job.target, trial)
-    suspect = [violation for violation in context.violations if violation.code == "nan-weights"]
-    job.warnings += _lines(context, suspect)
-    for _ in range(_MOST_ROUNDS):
-        if not _rewrite(job, context, originals):
-            break
-        context = examine(CheckedModel(job.model, checked.registry), job.target, trial, skipped=["nan-weights"])
-    job.mark({})
-    if remaining := _blocking(context):
-        raise _refusal(context, remaining)
-    if not job.allow_lossy and (rounded := [each for each in context.violations if each.code == "lost-precision"]):
-        raise _refusal(context, [dataclasses.replace(violation, fix=ALLOW_LOSSY) for violation in rounded])
-    job.warnings += _lines(context, [o for o in context.violations if o.effect is not Effect.NOTE and o not in suspect])
-
-
 def _split_sequences(names: Sequence[str], feeds: Values) -> Values:
     """A sequence input whose length was pinned has become tensors, named as in an .npz file."""
     kept = {name: data for name, data in feeds.items() if name not in names}
     return kept | flatten({name: feeds[name] for name in names if feeds.get(name)})
-
-
-def _rewrite(job: RewriteContext, context: CheckContext, originals: list[ir.Model]) -> bool:
-    """One round: runs each rewrite that a violation asks for. Returns whether the model changed."""
-    beyond_repair = [violation for violation in _blocking(context) if violation.rewrite is None]
-    wanted = {violation.rewrite for violation in context.violations}
-    # A wrong type may only follow from a node that is about to be repaired.
-    if not wanted.isdisjoint(RETYPING) and all(each.code in _OF_TYPES for each in beyond_repair):
-        wanted &= set(PASSES[: PASSES.index(RETYPING[-1]) + 1])
-    # What a target lacks may yet go with a branch or a sequence. These will not.
-    elif any(o.breaks_standard or o.code in ("undefined-op", "custom-op") for o in beyond_repair):
-        raise _refusal(context, beyond_repair)
-    marks: dict[ir.Node, set[Rewrite]] = defaultdict(set)
-    for violation in context.violations:
-        if violation.rewrite is not None and isinstance(violation.place, ir.Node):
-            marks[violation.place].add(violation.rewrite)
-    renamed = job.note(
-        "shadowing names changed at", (fault.place and fault.place.name for fault in context.checked.load_faults)
-    )
-    job.mark(marks)
-
-    def keep_repaired() -> None:
-        # No runtime may take the original model, but one may take it now.
-        if len(originals) == 1:
-            originals.append(copy_model(job.model))
-
-    return run_passes(job, wanted, keep_repaired) or renamed
-
-
-def _blocking(context: CheckContext) -> list[Violation]:
-    """The errors, and what the target tolerates if onnx's checker does not."""
-    errors = context.errors()
-    tolerated = [o for o in context.violations if o.breaks_standard and context.severity(o) != "error"]
-    return errors + tolerated if tolerated and context.checked.checker_error else errors
-
-
-def _refusal(context: CheckContext, violations: list[Violation]) -> UnsupportedError:
-    heading = f"{label(context.checked.model)} cannot be adapted to {context.target.name}. What remains:"
-    paths = context.checked.paths
-    return UnsupportedError(format_refusal(heading, violations, paths, most_lines=_MOST_LINES, with_codes=True))
-
-
-def _lines(context: CheckContext, violations: list[Violation]) -> list[str]:
-    without_fixes = [dataclasses.replace(violation, fix="") for violation in violations]
-    return format_diagnostics(without_fixes, context.checked.paths, with_codes=True)

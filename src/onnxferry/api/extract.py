@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.api.arguments import names_in
-from onnxferry.api.search_inputs import other_inputs
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.extract.cut import find_cut
 from onnxferry.debug.extract.files import check_part_files, save_part
@@ -19,8 +18,8 @@ from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.inputs import feeds_for
-from onnxferry.runtime.remote import op_sources
+from onnxferry.proof.inputs import feeds_for, other_inputs
+from onnxferry.runtime.remote import Side, op_sources
 
 
 def extract(
@@ -76,7 +75,8 @@ def extract(
         try:
             replayed = Replayer(flat, cut, when, max_iterations).inputs(runner, registry, feeds())
         except RunError:
-            if inputs is not None or not (others := other_inputs(own, feeds(), runtime, ops, seed, dims, shape)):
+            side = Side(runtime, own, runner)
+            if inputs is not None or not (others := other_inputs(side, feeds(), ops, seed, dims, shape)):
                 raise
             replayed = Replayer(flat, cut, when, max_iterations).inputs(runner, registry, others)
         warn_if_random(flat, cut)

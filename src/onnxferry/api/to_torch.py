@@ -10,11 +10,11 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.api.formats import is_lbann
 from onnxferry.errors import UsageError, listed
 from onnxferry.graph.labels import label
 from onnxferry.graph.training import TrainingPlan
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
+from onnxferry.io.formats import is_lbann
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.plugins import OpSource

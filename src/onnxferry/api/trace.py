@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.api.arguments import names_in
-from onnxferry.api.search_inputs import other_inputs
 from onnxferry.api.targets import runtime_named
 from onnxferry.debug.flat import Flat, checked_ranges
 from onnxferry.debug.trace.command_line import command_line
@@ -21,8 +20,8 @@ from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.inputs import feeds_for
-from onnxferry.runtime.remote import op_sources
+from onnxferry.proof.inputs import feeds_for, other_inputs
+from onnxferry.runtime.remote import Side, op_sources
 
 
 def trace(
@@ -119,7 +118,8 @@ def trace(
 
     traced = record_on(feeds := feeds_for(own, inputs, seed, dims, shape, registry))
     may_be_the_inputs = inputs is None and traced.stop is not None and traced.stop.reason == "failure"
-    if may_be_the_inputs and (others := other_inputs(own, feeds, runtime, ops, seed, dims, shape)):
+    side = Side(runtime, own, runtime_named(runtime))
+    if may_be_the_inputs and (others := other_inputs(side, feeds, ops, seed, dims, shape)):
         traced = record_on(others)
     if out is not None and (arrays := traced.arrays()):
         write_arrays(Path(out), arrays, [*sources, *traced.sources])

@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnxferry.api import trace as tracing
 from onnxferry.api.check import check
-from onnxferry.api.formats import is_lbann
 from onnxferry.checks.findings import Finding
 from onnxferry.checks.sanitize_proto import load_sanitized
 from onnxferry.debug.trace.command_line import command_line
@@ -22,6 +21,7 @@ from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, Usage
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output
+from onnxferry.io.formats import is_lbann
 from onnxferry.io.loading import ModelSource
 from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource

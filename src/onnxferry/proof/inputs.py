@@ -6,15 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import InputError, OnnxferryError, UsageError
+from onnxferry.graph.comparison import compare_results
 from onnxferry.io.sources import Arrays as Arrays
 from onnxferry.io.sources import files_in
 from onnxferry.io.values import describe_sources, read_values
-from onnxferry.ops.registry import Registry, load_registry
+from onnxferry.ops.registry import OpSource, Registry, load_registry
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.sample_inputs import Sampler, Style
 from onnxferry.proof.search import Draw, Run, first_draw
 from onnxferry.runtime.feeds import checked_feeds
-from onnxferry.runtime.remote import Values
+from onnxferry.runtime.remote import RemoteSession, Side, Values
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -48,6 +49,25 @@ def working_inputs(
         RunError: None were found.
     """
     return first_draw(Sampler(AnalysedModel(model, registry), seed, dims, shape), run)
+
+
+def other_inputs(
+    side: Side,
+    failed: Values,
+    ops: Sequence[OpSource],
+    seed: int,
+    dims: Mapping[str, int] | None,
+    shape: Shapes | None,
+) -> Values | None:
+    """Those of `working_inputs`, for a model that has failed on made-up ones. None if there are none, or the same."""
+    assert isinstance(side.source, ir.Model)
+    try:
+        with RemoteSession(side, ops) as session:
+            session.open()
+            feeds = working_inputs(side.source, load_registry(ops), session, seed, dims, shape).feeds
+    except OnnxferryError:
+        return None
+    return None if compare_results(feeds, failed, 0, 0).agrees else feeds
 
 
 def given_inputs(model: ir.Model, inputs: Arrays, shape: Shapes | None = None) -> Values:
