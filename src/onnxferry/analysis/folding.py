@@ -18,7 +18,7 @@ from onnxferry.analysis.values import compute_values
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.data import Array, is_native
-from onnxferry.graph.randomness import draws
+from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.onnx_runtime import open_session
@@ -47,7 +47,7 @@ def fold(
             # Whether a Dropout draws depends on an input.
             value.const_value = tensor_of(array)
     inferred = infer_node(lone, opset, numbers)
-    if draws(lone) or inferred.problems or not all(isinstance(y.type, ir.TensorType) for y in inferred.outputs):
+    if is_random(lone) or inferred.problems or not all(isinstance(y.type, ir.TensorType) for y in inferred.outputs):
         return None
     shapes = [shape for output in inferred.outputs if (shape := fixed_sizes(output.shape)) is not None]
     if len(shapes) < len(lone.outputs) and node.op_type not in _SELECTING:

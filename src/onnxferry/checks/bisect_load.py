@@ -119,7 +119,9 @@ class _Search:
         opsets = {"": target.nearest_opset("", model.opset_imports.get("", 13))}
         opsets.update((node.domain, self._opsets[node]) for node in nodes)
         key = (
-            probes.piece(nodes, opsets, min(max(model.ir_version, FREE_INITIALIZERS), target.ir_versions[-1])),
+            probes.serialized_part(
+                nodes, opsets, min(max(model.ir_version, FREE_INITIALIZERS), target.ir_versions[-1])
+            ),
             optimize,
         )
         if key not in self._answers:

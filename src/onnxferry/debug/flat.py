@@ -146,7 +146,7 @@ class Flat:
             self._places[value] = list(origins_of(value))
             self.values.update(dict.fromkeys(origins_of(value), value))
         for node in scopes.nodes(self.model):
-            if (place := origin_of(node)) is None or (source := origin(node)) is None:
+            if (place := origin_of(node)) is None or (source := flat_source(node)) is None:
                 continue
             self.nodes[place], self._places[node] = node, [place]
             originals = dict(scopes.bodies(source))
@@ -178,7 +178,7 @@ def checked_ranges(iteration: Sequence[int | range] | int | range) -> tuple[rang
     return tuple(ranges)
 
 
-def origin(thing: _T) -> _T | None:
+def flat_source(thing: _T) -> _T | None:
     """The node or value of which this is a copy, as a runtime's is of the flat model's. None for one that was added."""
     found = origin_of(thing)
     source = None if found is None else found.source

@@ -7,7 +7,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.series import summary
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
@@ -104,7 +104,7 @@ class Watcher:
     def stop_at(self, reason: Reason, thing: ir.Value | ir.Node, headline: str, scope: Scope) -> StoppedError:
         """Names a value or node of the flat model, the iteration, the node, and that node's inputs."""
         place, node = self.flat.place(thing), thing.producer() if isinstance(thing, ir.Value) else thing
-        alive = {origin(own): data for own, data in scope.items()}
+        alive = {flat_source(own): data for own, data in scope.items()}
         rows = [("value", f"{place}: {summary(alive[thing])}")] if isinstance(thing, ir.Value) else []
         if self.iteration:
             rows.append(("iteration", self.flat.describe(self.running[-1], self.iteration)))
@@ -120,10 +120,10 @@ class Watcher:
         return StoppedError(Stop(reason, place.path, self.iteration, message, place.calls))
 
     def steps_through(self, node: ir.Node) -> bool:
-        return origin(node) is not None and can_step_through(node)
+        return flat_source(node) is not None and can_step_through(node)
 
     def watches(self, value: ir.Value) -> bool:
-        return (own := origin(value)) is not None and self.wants(own)
+        return (own := flat_source(value)) is not None and self.wants(own)
 
     def stretches(self, nodes: list[ir.Node]) -> list[list[ir.Node]]:
         stretches: list[list[ir.Node]] = [[]]
@@ -140,7 +140,7 @@ class Watcher:
 
     def listener(self, values: list[ir.Value]) -> Instruction:
         self.saw_float16 |= any(value.dtype == ir.DataType.FLOAT16 for value in values)
-        return self.listen([own for value in values if (own := origin(value)) is not None], values)
+        return self.listen([own for value in values if (own := flat_source(value)) is not None], values)
 
     def enter(self, node: ir.Node, body: ir.Graph, index: int) -> None:
         own, kind = self._bodies.get(body) or self._look_up(node, body)
@@ -153,7 +153,7 @@ class Watcher:
 
     def _look_up(self, node: ir.Node, body: ir.Graph) -> tuple[ir.Graph, str]:
         label = next(label for label, graph in scopes.bodies(node) if graph is body)
-        self._bodies[body] = dict(scopes.bodies(origin(node) or node))[label], node.op_type
+        self._bodies[body] = dict(scopes.bodies(flat_source(node) or node))[label], node.op_type
         return self._bodies[body]
 
     def count_iterations(self, count: int) -> None:
@@ -171,7 +171,7 @@ class Watcher:
             self.iteration = self.iteration[:-1]
 
     def failed(self, node: ir.Node, error: OnnxferryError, scope: Scope) -> None:
-        if (own := origin(node)) is not None:
+        if (own := flat_source(node)) is not None:
             raise self.stop_at("failure", own, str(error), scope) from error
 
     def _too_long(self) -> StoppedError:

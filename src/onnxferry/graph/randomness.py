@@ -8,8 +8,8 @@ from onnxferry.graph.constants import constant_array
 _DRAWING = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
-def draws(node: ir.Node) -> bool:
-    """A Dropout does unless it is known not to be training."""
+def is_random(node: ir.Node) -> bool:
+    """Whether it draws random numbers. A Dropout does unless it is known not to be training."""
     if node.op_type == "Dropout" and any(node.inputs[2:]):
         training = constant_array(node.inputs[2], 1)
         return training is None or bool(training.any())
@@ -18,4 +18,4 @@ def draws(node: ir.Node) -> bool:
 
 def random_outputs(graph: ir.Graph) -> set[str]:
     """The outputs that depend on random numbers, in a sorted graph without function calls."""
-    return scopes.outputs_following(graph, graph, draws)
+    return scopes.outputs_following(graph, graph, is_random)

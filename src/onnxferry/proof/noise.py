@@ -9,7 +9,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.editing import hold_constants, replace_node
-from onnxferry.graph.randomness import draws
+from onnxferry.graph.randomness import is_random
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel
 
@@ -22,7 +22,7 @@ _TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
 
 def random_nodes(subject: AnalysedModel) -> list[ir.Node]:
     """Those that can be given noise. What a Multinomial makes of its noise is up to the runtime."""
-    return [node for node in subject.nodes if not node.domain and draws(node) and node.op_type != "Multinomial"]
+    return [node for node in subject.nodes if not node.domain and is_random(node) and node.op_type != "Multinomial"]
 
 
 def is_noise(node: ir.Node) -> bool:
@@ -36,7 +36,9 @@ def with_shared_noise(subject: AnalysedModel) -> ir.Model:
     raise_opset(model, _LEAST_OPSET)
     raise_ir_version(model, FREE_INITIALIZERS)
     taken = scopes.taken_names(model)
-    nodes = [node for node in scopes.nodes(model) if not node.domain and draws(node) and node.op_type != "Multinomial"]
+    nodes = [
+        node for node in scopes.nodes(model) if not node.domain and is_random(node) and node.op_type != "Multinomial"
+    ]
     for number, node in enumerate(nodes):
         b = Builder(taken)
         b.prefix = f"noise{number}."

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnxferry.analysis.result import dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.randomness import draws
 from onnxferry.graph.schemas import op_names
 
 LARGEST_HALF = float(np.finfo(np.float16).max)

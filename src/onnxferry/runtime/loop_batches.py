@@ -16,7 +16,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_tensor, fixed_tensor
 from onnxferry.graph.data import Array, Data
-from onnxferry.graph.randomness import draws
+from onnxferry.graph.randomness import is_random
 from onnxferry.runtime.control import LoopBatch
 from onnxferry.runtime.pieces import piece
 
@@ -39,7 +39,7 @@ def can_batch(body: ir.Graph) -> bool:
     """Another session would draw other numbers, and round float16 elsewhere."""
     values = [*scopes.defined(body), *body.outputs]
     is_exact = all(isinstance(v.type, ir.TensorType) and v.dtype != ir.DataType.FLOAT16 for v in values)
-    return is_exact and not any(draws(node) or any(scopes.bodies(node)) for node in body)
+    return is_exact and not any(is_random(node) or any(scopes.bodies(node)) for node in body)
 
 
 class LoopBatcher:

@@ -86,7 +86,7 @@ class OrtCpu(Target):
     def _probe(self, node: ir.Node, opset: int, signature: Signature) -> Failure | None:
         if (alone := probes.retyped(node, signature)) is None:
             return None
-        probe = probes.piece([alone], {"": self.opsets[""][-1], node.domain: opset}, self.ir_versions[-1])
+        probe = probes.serialized_part([alone], {"": self.opsets[""][-1], node.domain: opset}, self.ir_versions[-1])
         detach([alone])
         return _load_failure(probe)
 

@@ -50,7 +50,7 @@ def trial_run(node: ir.Node, opset: int, kind: str | None) -> bytes | None:
     )
     # Its shape, since NumPy lacks some types.
     shape = ir.Node("", "Shape", alone.outputs, outputs=[ir.Value(name="shape")])
-    return piece([alone, shape], {"": opset}, _OLD_IR_VERSION)
+    return serialized_part([alone, shape], {"": opset}, _OLD_IR_VERSION)
 
 
 def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:
@@ -65,10 +65,10 @@ def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:
     return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs)
 
 
-def piece(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) -> bytes:
+def serialized_part(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) -> bytes:
     """A model of these sorted nodes, which have no bodies. Its inputs are what they read, large weights included.
 
-    No name is kept, so equal pieces give equal bytes.
+    No name is kept, so equal parts give equal bytes.
     """
     model = onnx.ModelProto(ir_version=ir_version, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
     graph, members = model.graph, set(nodes)
@@ -97,7 +97,7 @@ def piece(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) 
 
 
 def is_left_out(value: ir.Value | None) -> bool:
-    """Whether a piece has this constant as an input."""
+    """Whether a part has this constant as an input."""
     tensor = constant_tensor(value)
     return tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_TENSOR_BYTES
 

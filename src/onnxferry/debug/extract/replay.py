@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from onnxferry.debug.extract.cut import Cut
-from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.watcher import StoppedError, Watcher
 from onnxferry.errors import InputError, OnnxferryError, RunError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.data import Data
-from onnxferry.graph.randomness import draws
+from onnxferry.graph.randomness import is_random
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 from onnxferry.runtime.sessions import Runtime
@@ -57,7 +57,7 @@ class Replayer(Watcher):
         return value in self._wanted
 
     def cuts_after(self, stretch: list[ir.Node]) -> bool:
-        return any(origin(value) in self._wanted for value in stretch[-1].outputs) or super().cuts_after(stretch)
+        return any(flat_source(value) in self._wanted for value in stretch[-1].outputs) or super().cuts_after(stretch)
 
     def entered(self, body: ir.Graph) -> None:
         if body is self._cut.graph:
@@ -98,7 +98,7 @@ def run_bounded(
 
 def warn_if_random(flat: Flat, cut: Cut) -> None:
     """A generator's state is no input, so not even a seed makes a later iteration repeat."""
-    if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if draws(node)]:
+    if drawing := [str(flat.place(node)) for node in scopes.nodes(cut.nodes) if is_random(node)]:
         logger.warning(
             f"the part draws random numbers, at {listed(drawing)}. A replay may draw others than the run did."
         )

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.quantized import DEQUANTIZE, QUANTIZE, Quantization, dequantized, quantization_of
 from onnxferry.debug.trace.spool import Spool
@@ -107,7 +107,7 @@ class Profiler(Watcher):
         return value in self._gauges
 
     def cuts_after(self, stretch: list[ir.Node]) -> bool:
-        return any(origin(value) in self._gauges for value in stretch[-1].outputs)
+        return any(flat_source(value) in self._gauges for value in stretch[-1].outputs)
 
     def listen(self, originals: list[ir.Value], values: list[ir.Value]) -> Instruction:
         def step(scope: Scope) -> None:

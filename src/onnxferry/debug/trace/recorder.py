@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.debug.flat import Flat, Iteration, origin
+from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.series import Series, measure
 from onnxferry.debug.trace.sampling import IterationChooser
 from onnxferry.debug.watcher import MAX_ITERATIONS, Watcher
@@ -129,13 +129,15 @@ class Recorder(Watcher):
         return step
 
     def batch_limit(self, node: ir.Node) -> int:
-        body = (origin(node) or node).attributes["body"].as_graph()
+        body = (flat_source(node) or node).attributes["body"].as_graph()
         return 0 if self._differs is not None or body in self._chosen_graphs else self.iterations_left
 
     def take_batch(self, node: ir.Node, indices: range, columns: Mapping[ir.Value, Array]) -> bool:
         settings, outer = self._settings, self.iteration
-        body = (origin(node) or node).attributes["body"].as_graph()
-        own = {source: rows for value, rows in columns.items() if (source := origin(value)) and source.graph is body}
+        body = (flat_source(node) or node).attributes["body"].as_graph()
+        own = {
+            source: rows for value, rows in columns.items() if (source := flat_source(value)) and source.graph is body
+        }
         if settings.stop_at_nan and any(_nonfinite(rows, settings.allow_infinity) for rows in own.values()):
             return False
         self.count_iterations(len(indices))

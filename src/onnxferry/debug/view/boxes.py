@@ -37,7 +37,7 @@ class Wire:
     argument: "Wire | None" = None
 
 
-class Body(NamedTuple):
+class DrawnBody(NamedTuple):
     """A graph that a node holds."""
 
     place: Origin
@@ -59,7 +59,7 @@ class Box:
     node: ir.Node | None = None
     #: The graph whose nodes it holds.
     graph: ir.Graph | None = None
-    bodies: list[Body] = field(default_factory=list)
+    bodies: list[DrawnBody] = field(default_factory=list)
     #: A module's whole name, such as `encoder/layer.3`.
     module: str = ""
     #: How many Constant nodes have no box, and are counted with this one, their first reader.

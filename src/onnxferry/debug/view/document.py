@@ -11,7 +11,7 @@ from typing import Any
 from onnxferry import progress
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view import geometry
-from onnxferry.debug.view.boxes import Body, Box, Scene, Wire
+from onnxferry.debug.view.boxes import Box, DrawnBody, Scene, Wire
 from onnxferry.debug.view.cards import clipped, label_of
 from onnxferry.debug.view.details import attributes_of, op_manual, weight_facts, weight_of
 from onnxferry.debug.view.dot import SPACING
@@ -130,7 +130,7 @@ class _Data:
                 self._manuals[name] = op and op_manual(op, self._shareable)
         return _without_blanks(described)
 
-    def _body(self, body: Body) -> dict[str, Any]:
+    def _body(self, body: DrawnBody) -> dict[str, Any]:
         return {
             "place": str(body.place),
             "captures": [self._wires[wire] for wire in body.captures],

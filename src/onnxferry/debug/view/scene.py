@@ -12,7 +12,7 @@ from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
 from onnxferry.debug.carried import carried_by
 from onnxferry.debug.flat import Flat
-from onnxferry.debug.view.boxes import Body, Box, BoxKind, Line, Scene, Wire
+from onnxferry.debug.view.boxes import Box, BoxKind, DrawnBody, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
@@ -241,7 +241,7 @@ class _Builder:
         carries = [[self._wire(v, calls) if v else None for v in carried] for carried in carried_by(node)]
         for _, body in bodies:
             captures = [self._wire(value, calls) for value in scopes.captured(body) if value.graph is not body]
-            box.bodies.append(Body(Origin(self._paths.of(body), calls), captures, carries))
+            box.bodies.append(DrawnBody(Origin(self._paths.of(body), calls), captures, carries))
         if len(bodies) == 1 and is_control_flow(node) and node.op_type != "If":
             return self._add_loop(box, node, bodies[0][1], calls)
         givers: dict[int, list[Box]] = {}

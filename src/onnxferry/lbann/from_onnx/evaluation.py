@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS, fold
 from onnxferry.analysis.nodes import Inferred, detached, infer_node
 from onnxferry.analysis.result import SMALL, TypeAndShape, fixed_sizes
-from onnxferry.graph.randomness import draws
+from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.lbann.from_onnx.net import InexpressibleError
@@ -55,7 +55,7 @@ def folded(
     """The node's results. None if LBANN must compute them: they are random, or their shapes count the batch."""
     types = types_of(inferred)
     shapes = [fixed_sizes(kind.shape) for kind in types if kind.shape is not None]
-    if None in shapes or (draws(node) and node.op_type != "Dropout"):
+    if None in shapes or (is_random(node) and node.op_type != "Dropout"):
         return None
     if any(math.prod(shape or ()) > MOST_FOLDED_ELEMENTS for shape in shapes):
         raise InexpressibleError(f"it makes a constant of more than {MOST_FOLDED_ELEMENTS:,} entries.")

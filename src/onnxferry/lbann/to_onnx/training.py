@@ -13,7 +13,6 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.graph.randomness import draws
 from onnxferry.graph.training import LAYER_NAME, ROLE, TRAINING, TrainingPlan, UpdateRule
 from onnxferry.lbann.model.experiment_messages import ModelMessage, ObjectiveFunction, Optimizer
 from onnxferry.lbann.model.network import Layer, Tensor
