@@ -10,7 +10,8 @@ from onnxferry.graph.comparison import compare_results
 from onnxferry.io.sources import Arrays as Arrays
 from onnxferry.io.sources import files_in
 from onnxferry.io.values import describe_sources, read_values
-from onnxferry.ops.registry import OpSource, Registry, load_registry
+from onnxferry.ops.plugins import OpSource
+from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.sample_inputs import Sampler, Style
 from onnxferry.proof.search import Draw, Run, first_draw

@@ -21,8 +21,12 @@ _TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
 
 
 def random_nodes(subject: AnalysedModel) -> list[ir.Node]:
-    """Those that can be given noise. What a Multinomial makes of its noise is up to the runtime."""
-    return [node for node in subject.nodes if not node.domain and is_random(node) and node.op_type != "Multinomial"]
+    return list(filter(_takes_noise, subject.nodes))
+
+
+def _takes_noise(node: ir.Node) -> bool:
+    """What a Multinomial makes of its noise is up to the runtime."""
+    return not node.domain and is_random(node) and node.op_type != "Multinomial"
 
 
 def is_noise(node: ir.Node) -> bool:
@@ -36,9 +40,7 @@ def with_shared_noise(subject: AnalysedModel) -> ir.Model:
     raise_opset(model, _LEAST_OPSET)
     raise_ir_version(model, FREE_INITIALIZERS)
     taken = scopes.taken_names(model)
-    nodes = [
-        node for node in scopes.nodes(model) if not node.domain and is_random(node) and node.op_type != "Multinomial"
-    ]
+    nodes = list(filter(_takes_noise, scopes.nodes(model)))
     for number, node in enumerate(nodes):
         b = Builder(taken)
         b.prefix = f"noise{number}."

@@ -61,7 +61,9 @@ def _gemm(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, c: ir.Value | None =
 def _one_hot(b: Body, node: ir.Node, indices: ir.Value, depth: ir.Value, values: ir.Value) -> ir.Value:
     if (indices.dtype, depth.dtype, values.dtype) == (_T.INT64, _T.INT64, _T.FLOAT):
         raise FormError("it has the plainest types already.")
-    hot = b.OneHot(b.cast(indices, _T.INT64), b.cast(depth, _T.INT64), np.float32([0, 1]), **_attributes(node))
+    hot = b.OneHot(
+        b.cast(indices, _T.INT64), b.cast(depth, _T.INT64), np.array([0, 1], np.float32), **_attributes(node)
+    )
     return b.Gather(values, b.cast(hot, _T.INT64))
 
 

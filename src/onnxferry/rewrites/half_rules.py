@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import op_names
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -38,7 +39,7 @@ def nodes_to_keep(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
         ),
         "they compute with sizes, positions or counters": _counting(nodes),
         "runtimes may round their partial results": [node for node in nodes if node.op_type in _ACCUMULATING],
-        "they draw random numbers": list(filter(draws, nodes)),
+        "they draw random numbers": list(filter(is_random, nodes)),
         "they are quantized": list(filter(_is_quantized, nodes)),
     }
     return {node: reason for reason, kept in reversed(rules.items()) for node in kept}

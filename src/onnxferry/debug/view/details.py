@@ -69,7 +69,7 @@ def _in_short(value: ir.Value) -> str:
 
 
 def _type_of(tensor: ir.TensorProtocol) -> str:
-    return describe_type(ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.dims)))
+    return describe_type(ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())))
 
 
 def _values(array: NDArray[Any]) -> list[str]:

@@ -156,10 +156,10 @@ class Converter:
         sizes = {parameter.names[0]: math.prod(parameter.shape) for parameter in assembly.parameters}
         as_inputs = frozenset(str(each.value.name) for each in assembly.parameters if self.weights is None)
         kept = len(assembly.layers)
-        counts = kept, len(network.layers) - kept, sum(sizes.values())
+        left_out, count = len(network.layers) - kept, sum(sizes.values())
         input_notes = feeding_instructions(model.metadata_props)
         origins = self.run, self.outputs, assembly.parameters, translation.layer_of
-        return Conversion(model, assembly.layers, *counts, weights, input_notes, as_inputs, *origins)
+        return Conversion(model, assembly.layers, kept, left_out, count, weights, input_notes, as_inputs, *origins)
 
     @property
     def _is_a_part(self) -> bool:

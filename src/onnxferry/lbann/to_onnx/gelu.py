@@ -21,7 +21,7 @@ def reorder_gelus(
         if value is None or value in outputs or len(value.uses()) > 1 or value.dtype != ir.DataType.FLOAT:
             return None
         node = value.producer()
-        if node not in layer_of or layer_of[node].kind != kind or node.name != layer_of[node].name:
+        if node is None or node not in layer_of or layer_of[node].kind != kind or node.name != layer_of[node].name:
             return None
         return node if constant is None or constant_array(node.inputs[-1], 1) == np.float32(constant) else None
 

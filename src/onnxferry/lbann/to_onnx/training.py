@@ -13,6 +13,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.randomness import is_random
 from onnxferry.graph.training import LAYER_NAME, ROLE, TRAINING, TrainingPlan, UpdateRule
 from onnxferry.lbann.model.experiment_messages import ModelMessage, ObjectiveFunction, Optimizer
 from onnxferry.lbann.model.network import Layer, Tensor
@@ -129,7 +130,7 @@ def _mark(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], builder: Bui
         }
         if settings.get("sparse_sgd"):
             yield f"Layer {layer.name!r} is trained by the optimizer, not by its own sparse SGD."
-    elif any(map(draws, nodes)):
+    elif any(map(is_random, nodes)):
         return
     elif layer.kind in ("gaussian", "uniform", "bernoulli"):
         names = {"gaussian": ("mean", "stdev"), "uniform": ("min", "max"), "bernoulli": ("prob",)}[layer.kind]
