@@ -16,7 +16,7 @@ from measure import ONNXFERRY, measure, measure_in_turns, print_header, print_ro
 from onnx import helper, numpy_helper
 from playwright.sync_api import sync_playwright
 
-NODES, OPENING_SECONDS = 10_000, 5.0
+NODES, OPENING_SECONDS = 10_000, 1.5
 ITERATIONS, IFS, APPENDS = 1_000_000, 300, 10_000
 BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 LOAD_AND_INFER = "import onnx, sys; onnx.shape_inference.infer_shapes(onnx.load(sys.argv[1]))"

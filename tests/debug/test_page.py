@@ -343,7 +343,7 @@ def test_a_real_export_unfolds_by_its_modules_down_to_a_weight(show):
 
 def test_repeated_blocks_say_so_and_counts_agree(show):
     page = show(onnxferry.view(encoder()))
-    expect(own(page, "encoder", "subtitle")).to_have_text("4 \N{MULTIPLICATION SIGN} the same block")
+    expect(own(page, "encoder", "subtitle")).to_have_text("4 blocks of the same ops")
     expect(page.locator("#panel")).to_contain_text("nodes41")
     expect(own(page, "encoder/layer.2", "row").last).to_have_text("10 nodes")
     own(page, "encoder/layer.2", "card").click()

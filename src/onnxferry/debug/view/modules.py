@@ -143,7 +143,7 @@ def _fold_repeats(children: list[Box], holder: Box) -> list[Box]:
     folded = []
     for _, same in itertools.groupby(children, _signature):
         run = list(same)
-        note = f"{len(run):,} \N{MULTIPLICATION SIGN} the same block"
+        note = f"{len(run):,} blocks of the same ops"
         if len(run) == 1:
             folded += run
         elif len(run) == len(children) and holder.kind == "module":

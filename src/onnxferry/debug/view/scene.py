@@ -60,7 +60,9 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
             passed = passed.argument
         value = typed.get(passed.place, passed.value)
         # In a loop, an unnamed size may be another in each iteration.
-        wire.type = describe_type(value) if wire in in_loops else _type_text(value, numbers)
+        # Nor can the symbols of two analyses be compared.
+        is_numbered = wire not in in_loops and (passed.place in typed or not typed)
+        wire.type = _type_text(value, numbers) if is_numbered else describe_type(value)
     _mark(scene.root, findings)
     return scene
 
