@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import (
     InputError,
     MismatchError,
@@ -15,7 +16,6 @@ from onnxferry.errors import (
     UnsupportedError,
     UsageError,
 )
-from onnxferry.graph.collector import collector_paused
 from onnxferry.version import __version__
 
 if TYPE_CHECKING:

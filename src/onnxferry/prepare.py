@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse, trusting_analysis
+from onnxferry.collector import collector_paused
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions

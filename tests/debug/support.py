@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxferry.graph.data import flatten
+from onnxferry.data import flatten
 from tests.onnx_models import CASES, cases, parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

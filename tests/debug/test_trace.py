@@ -10,8 +10,8 @@ from onnx import numpy_helper
 
 import onnxferry
 from onnxferry.api.targets import RUNTIMES
+from onnxferry.data import flatten
 from onnxferry.debug.trace import recorder
-from onnxferry.graph.data import flatten
 from onnxferry.ops import Input, Op, Output
 from onnxferry.runtime.sessions import ort_session
 from tests.debug.support import (

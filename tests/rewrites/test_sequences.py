@@ -6,7 +6,7 @@ import pytest
 
 import onnxferry
 from onnxferry import OnnxferryError
-from onnxferry.graph.data import flatten, unflatten
+from onnxferry.data import flatten, unflatten
 from tests.checks.support import adapted, branches, graph, loop, op_types
 from tests.onnx_models import CASES, normal, on_ort
 

@@ -4,7 +4,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.runtime.feeds import checked_feeds

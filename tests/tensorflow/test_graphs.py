@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from tests.tensorflow.draws import Dice
 from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort, op_types, parse
 

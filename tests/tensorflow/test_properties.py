@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxferry import OnnxferryError
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from tests.onnx_models import Case
 from tests.tensorflow.draws import DRAWS, Dice
 from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort, parse

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import onnxferry
 from onnxferry.cli import main
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from onnxferry.io.loading import load_model
 from onnxferry.tensorflow.to_tflite.conversion import runtime
 from tests.onnx_models import Case, normal

@@ -9,7 +9,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxferry import OnnxferryError
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from onnxferry.tensorflow.registry import converters
 from tests.onnx_models import Case
 from tests.tensorflow.support import converted, op_types

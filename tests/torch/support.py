@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import onnxferry
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from tests.onnx_models import on_ort
 
 

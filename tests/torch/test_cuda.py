@@ -7,7 +7,7 @@ import onnx
 import pytest
 import torch
 
-from onnxferry.graph.data import unflatten
+from onnxferry.data import unflatten
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.torch.folder import convert

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxferry import RunError, UnsupportedError
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.torch.sessions import runtime

@@ -15,8 +15,8 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import onnxferry
-from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.data import unflatten
+from onnxferry.comparison import compare_results
+from onnxferry.data import unflatten
 from onnxferry.torch.writing.source import helpers
 from tests.onnx_models import CASES, cases, normal, parse, saved
 from tests.torch.support import assert_agree, called, written

@@ -15,9 +15,9 @@ from onnxferry.analysis.nodes import detached, infer_node
 from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.result import TypeAndShape, fixed_sizes
 from onnxferry.analysis.values import compute_values
+from onnxferry.data import Array, is_native
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.data import Array, is_native
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of

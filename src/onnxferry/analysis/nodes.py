@@ -29,8 +29,8 @@ from onnxferry.analysis.result import (
 from onnxferry.analysis.shapes import RULES
 from onnxferry.analysis.size_checks import size_problem
 from onnxferry.analysis.symbolic import Dim, Expr, never_negative
+from onnxferry.data import Array
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import op_names, standard_schema
 

@@ -12,8 +12,8 @@ from onnxferry.analysis.forms import bound_types, by_parameter
 from onnxferry.analysis.operands import Operands
 from onnxferry.analysis.result import SMALL, TypeAndShape, declared_dims, type_from, type_string
 from onnxferry.analysis.symbolic import Expr, symbol
+from onnxferry.data import Array
 from onnxferry.errors import one_line
-from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import ONNX_ERRORS
 
 _NOISE = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context.*", re.DOTALL)

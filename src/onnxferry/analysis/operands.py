@@ -9,7 +9,7 @@ from onnxferry.analysis import symbolic
 from onnxferry.analysis.constraints import Constraint, Relation
 from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.symbolic import Dim, Expr
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 
 #: A vector of unknown sizes that is longer than this is no shape.
 HIGHEST_RANK = 64

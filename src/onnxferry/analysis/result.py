@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.symbolic import Dim, Expr, symbol
+from onnxferry.data import Array
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic
 
 #: Contents are followed for tensors of up to this many elements.

@@ -18,7 +18,7 @@ from onnxferry.analysis.result import fixed_sizes
 from onnxferry.analysis.shapes import product
 from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
-from onnxferry.graph.data import Array, is_native
+from onnxferry.data import Array, is_native
 from onnxferry.graph.schemas import op_names
 
 _RESHAPING = op_names("Identity Reshape Squeeze Unsqueeze Flatten")

@@ -14,11 +14,11 @@ from onnxferry.analysis.forms import type_problem, unknown_attributes
 from onnxferry.analysis.nodes import Inferred, infer_node, inference_key, input_contents, invalid_form
 from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, declared_dims, small_constant, type_string
 from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
+from onnxferry.collector import collector_paused
+from onnxferry.data import Array
 from onnxferry.graph import scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
 from onnxferry.graph.copying import Copier
-from onnxferry.graph.data import Array
 from onnxferry.graph.origins import enter_call
 from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
 

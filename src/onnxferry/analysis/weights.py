@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import SMALL
 from onnxferry.graph.origins import origin_of
 from onnxferry.graph.tensors import array_of
-from onnxferry.graph.training import ROLE, WeightRole
+from onnxferry.training import ROLE, WeightRole
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")

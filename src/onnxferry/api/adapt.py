@@ -16,9 +16,9 @@ from onnxferry.api.targets import target_named
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.repair import reach_target
 from onnxferry.checks.trial import TrialSettings
+from onnxferry.data import flatten
 from onnxferry.errors import UsageError
 from onnxferry.graph import nchwc, scopes
-from onnxferry.graph.data import flatten
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, lost_on_loading

@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from onnxferry.api.arguments import names_in
 from onnxferry.api.converted import ResultModel
+from onnxferry.collector import collector_paused
 from onnxferry.errors import InputError, MismatchError, UnsupportedError, UsageError
-from onnxferry.graph.collector import collector_paused
-from onnxferry.graph.training import TrainingPlan
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources, save_model
 from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
@@ -29,6 +28,7 @@ from onnxferry.lbann.verify.compare import verify as compare_with_dumps
 from onnxferry.lbann.verify.dumps import Dumps, find_dumps
 from onnxferry.lbann.verify.shapes import DumpedShapes
 from onnxferry.lbann.weights import Snapshot
+from onnxferry.training import TrainingPlan
 
 
 class LbannModel(ResultModel):

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.api.arguments import names_in
-from onnxferry.graph.data import Data
+from onnxferry.data import Data
 from onnxferry.io.files import PathLike
 from onnxferry.ops.definition import Op
 from onnxferry.ops.export import check_folder, export_cases

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.api.targets import runtime_named
+from onnxferry.data import Data
 from onnxferry.errors import listed
-from onnxferry.graph.data import Data
 from onnxferry.io.arrays import check_room_for, write_arrays
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, load_model

@@ -7,8 +7,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import UsageError
-from onnxferry.graph.collector import collector_paused
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of

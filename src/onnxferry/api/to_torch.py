@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnxferry import progress
 from onnxferry.errors import UsageError, listed
 from onnxferry.graph.labels import label
-from onnxferry.graph.training import TrainingPlan
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.formats import is_lbann
 from onnxferry.io.loading import ModelSource, load_model
@@ -26,6 +25,7 @@ from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, op_sources
 from onnxferry.torch.folder import TRAINING_FILE, convert, is_earlier_output, require_torch, write_folder
 from onnxferry.torch.sessions import written_side
+from onnxferry.training import TrainingPlan
 
 logger = logging.getLogger(__name__)
 

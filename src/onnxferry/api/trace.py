@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnxferry.api.arguments import names_in
 from onnxferry.api.targets import runtime_named
+from onnxferry.data import Data
 from onnxferry.debug.flat import Flat, checked_ranges
 from onnxferry.debug.trace.command_line import command_line
 from onnxferry.debug.trace.record import TracedModel, record, refitted_feeds
@@ -12,7 +13,6 @@ from onnxferry.debug.trace.recorder import TraceSettings
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.errors import UsageError
-from onnxferry.graph.data import Data
 from onnxferry.graph.labels import label
 from onnxferry.io.arrays import write_arrays
 from onnxferry.io.files import PathLike, check_output

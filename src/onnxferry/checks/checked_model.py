@@ -12,8 +12,8 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.sanitize_proto import load_sanitized
 from onnxferry.checks.weights import holds_nan
+from onnxferry.collector import collector_paused
 from onnxferry.graph import scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.graph.paths import Paths, Thing

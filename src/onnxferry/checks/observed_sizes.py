@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnxferry.analysis.result import declared_dims
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.checks.runs import RecordedSession, bare_copy
+from onnxferry.comparison import compare_arrays, largest_finite
+from onnxferry.data import flatten
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.comparison import compare_arrays, largest_finite
-from onnxferry.graph.data import flatten
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.rewrites.declarations import StaleSize, contradicted_sizes

@@ -12,7 +12,7 @@ from onnxferry.cli.terminal import print_result, print_table
 from onnxferry.errors import MismatchError, more_than
 
 if TYPE_CHECKING:
-    from onnxferry.graph.data import Data
+    from onnxferry.data import Data
 
 NAME = "run"
 SUMMARY = "run a model, custom ops and sequences included"
@@ -62,8 +62,8 @@ def _print_outputs(outputs: "onnxferry.Outputs", options: argparse.Namespace) ->
 
 
 def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
+    from onnxferry.data import describe_data
     from onnxferry.debug.series import range_of
-    from onnxferry.graph.data import describe_data
 
     print_result(title)
     rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]

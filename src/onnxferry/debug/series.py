@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxferry.data import Array, Data, describe_data, storable
 from onnxferry.debug.flat import Iteration
-from onnxferry.graph.data import Array, Data, describe_data, storable
 from onnxferry.runtime.sequences import GrowingSequence
 
 

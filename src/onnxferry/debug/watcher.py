@@ -7,12 +7,12 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.data import Data
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.series import summary
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.control import can_step_through

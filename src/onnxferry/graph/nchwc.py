@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.errors import UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.data import Array
 
 NCHWC = "com.microsoft.nchwc"
 BLOCK_SIZES = (8, 16)

@@ -21,8 +21,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from onnxferry.data import Data, flatten, storable
 from onnxferry.errors import InputError, OutputError, UnsupportedError, counted, listed
-from onnxferry.graph.data import Data, flatten, storable
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.io.files import check_output, reading, replacing
 

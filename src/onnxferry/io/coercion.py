@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.data import storable
 from onnxferry.errors import InputError
-from onnxferry.graph.data import storable
 
 logger = logging.getLogger(__name__)
 

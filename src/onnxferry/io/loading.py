@@ -10,9 +10,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import InputError, UnsupportedError, UsageError, root_cause
 from onnxferry.graph import nchwc, scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.functions import check_expansion
 from onnxferry.graph.labels import label, set_label

@@ -13,9 +13,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry import progress
+from onnxferry.collector import collector_paused
 from onnxferry.errors import InputError, OutputError, UnsupportedError, one_line, root_cause
 from onnxferry.graph import scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.schemas import ONNX_ERRORS
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
 from onnxferry.io.files import check_output, reading, replacing

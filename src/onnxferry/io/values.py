@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from onnxferry.data import Data, unflatten
 from onnxferry.errors import InputError, counted, did_you_mean, listed
-from onnxferry.graph.data import Data, unflatten
 from onnxferry.io.arrays import NPY_MAGIC, ZIP_MAGIC, read_json, read_npy, read_npz, read_pb
 from onnxferry.io.coercion import from_json, may_be, narrowed
 from onnxferry.io.files import reading

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
 from onnxferry.analysis.result import dims
+from onnxferry.data import Array
 from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.definition import DeclaredDim, FormError, UnknownInputError
 from onnxferry.ops.sizes import to_definition

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
-from onnxferry.graph.data import Array
 from onnxferry.graph.tensors import element_type
 from onnxferry.ops.body import Body, NewerOpsetNeededError
 from onnxferry.ops.definition import FormError, Node, Op, Parameter

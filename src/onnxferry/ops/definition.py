@@ -37,9 +37,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.errors import InputError, UnsupportedError, did_you_mean, one_line
 from onnxferry.graph.builder import ir_type
-from onnxferry.graph.data import Array
 from onnxferry.graph.schemas import qualified
 
 #: Element types go by ONNX's names: float, double, float16, bfloat16, int8, uint4, bool, string and so on.

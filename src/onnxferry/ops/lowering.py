@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import contradict
 from onnxferry.analysis.walk import analyse, shapes_restored, trusting_analysis
+from onnxferry.collector import collector_paused
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import nchwc, scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
 from onnxferry.graph.editing import detach, drop_unused, hold_constants, replace_node, sort_nodes
 from onnxferry.graph.functions import inline_functions

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxferry.data import Array, describe_data
 from onnxferry.errors import one_line
-from onnxferry.graph.data import Array, describe_data
 from onnxferry.graph.schemas import qualified
 from onnxferry.ops.definition import Attribute, Example, Op, Parameter
 from onnxferry.ops.samples import as_input, input_name, output_name

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.ops.calls import parameter_at
 from onnxferry.ops.definition import DeclaredDim, Example, Op, Parameter

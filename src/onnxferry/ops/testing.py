@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.comparison import compare_results
+from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
-from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.data import Array, Data
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.saving import full_check
 from onnxferry.ops.body import OLDEST_OPSET

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from onnxferry.data import flatten
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.data import flatten
 from onnxferry.io.saving import tensor_slots
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.domains import thresholds

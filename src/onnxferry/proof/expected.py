@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxferry.data import Data, flatten
 from onnxferry.errors import InputError, MismatchError, listed, more_than
-from onnxferry.graph.data import Data, flatten
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import describe_sources, read_values
 from onnxferry.ops.registry import load_registry

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.comparison import compare_results
 from onnxferry.errors import InputError, OnnxferryError, UsageError
-from onnxferry.graph.comparison import compare_results
 from onnxferry.io.sources import Arrays as Arrays
 from onnxferry.io.sources import files_in
 from onnxferry.io.values import describe_sources, read_values

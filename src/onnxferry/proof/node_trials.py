@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Dim
+from onnxferry.data import flatten
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.data import flatten
 from onnxferry.proof.analysed import AnalysedModel, describe_node
 from onnxferry.proof.changes import counterpart, form_of
 from onnxferry.proof.coverage import Coverage

@@ -9,12 +9,12 @@ import re
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
-from onnxferry.graph.data import Array
 from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.schemas import op_names
 from onnxferry.opsets.moving import raise_ir_version, raise_opset

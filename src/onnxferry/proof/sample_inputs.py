@@ -11,8 +11,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.symbolic import Dim, evaluate
+from onnxferry.data import Data
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.data import Data
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.domains import Domain, Domains
 from onnxferry.proof.sizes import InputSizes, Sizes

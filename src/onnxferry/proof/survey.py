@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.comparison import largest_finite
+from onnxferry.data import Data, storable
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.comparison import largest_finite
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.data import Data, storable
 from onnxferry.graph.schemas import op_names
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.analysed import AnalysedModel

@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.comparison import COARSE, RTOL, Difference, compare_arrays, default_atol, largest_finite
-from onnxferry.graph.data import Array, storable
+from onnxferry.comparison import COARSE, RTOL, Difference, compare_arrays, default_atol, largest_finite
+from onnxferry.data import Array, storable
 
 # Types that hold more digits than float32, or fewer.
 _RTOLS = {"float64": 1e-9, "complex128": 1e-9, **COARSE}

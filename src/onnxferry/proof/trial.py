@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.comparison import Difference, largest_finite
+from onnxferry.data import Array, flatten
 from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.graph import scopes
-from onnxferry.graph.comparison import Difference, largest_finite
-from onnxferry.graph.data import Array, flatten
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.plugins import OpSource
 from onnxferry.proof.analysed import AnalysedModel

@@ -15,10 +15,10 @@ import onnx_ir as ir
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS
 from onnxferry.analysis.result import TypeAndShape, contradict, declared_dims, fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Expr, evaluate
+from onnxferry.comparison import compare_arrays
+from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, UnsupportedError, UsageError, did_you_mean, listed
-from onnxferry.graph.comparison import compare_arrays
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.data import Array, Data
 from onnxferry.graph.labels import label
 from onnxferry.graph.tensors import array_of, tensor_of
 from onnxferry.io.coercion import from_json, narrowed

@@ -4,10 +4,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, Analysis, Shape, TypeAndShape, declared_dims, dims, shape_text
+from onnxferry.data import Array
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.data import Array
 from onnxferry.graph.editing import drop_unused
 from onnxferry.graph.origins import inherit_origin, merge_values
 from onnxferry.graph.tensors import tensor_of

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array, flatten, storable
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.data import Array, flatten, storable
 from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry

@@ -14,10 +14,10 @@ from onnx.defs import OpSchema
 from onnxferry.analysis.forms import by_parameter, form_problems, type_problem
 from onnxferry.analysis.nodes import infer_node
 from onnxferry.analysis.result import Analysis, TypeAndShape, type_name, type_string
+from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Array
 from onnxferry.graph.editing import drop_unused, hold_constants
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema

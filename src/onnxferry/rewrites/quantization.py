@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import dims
+from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate, scalar
 from onnxferry.ops.builtin.quantized.packing import block_numbers

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
-from onnxferry.graph.data import Array, storable
+from onnxferry.data import Array, storable
 from onnxferry.graph.padding import Window, node_windows
 from onnxferry.runtime.recurrent import GRU, LSTM, RNN
 

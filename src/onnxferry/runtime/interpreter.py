@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.errors import InputError, OnnxferryError, RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fixed_tensor
-from onnxferry.graph.data import Data
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel

@@ -11,11 +11,11 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array, Data
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_tensor, fixed_tensor
-from onnxferry.graph.data import Array, Data
 from onnxferry.graph.randomness import is_random
 from onnxferry.runtime.control import LoopBatch
 from onnxferry.runtime.pieces import piece

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import type_string
+from onnxferry.comparison import compare_arrays
+from onnxferry.data import Data, flatten
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.graph import scopes
-from onnxferry.graph.comparison import compare_arrays
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.data import Data, flatten
 from onnxferry.onnx_runtime import CPU
 from onnxferry.ops.ort_kernels import installed_kernels
 from onnxferry.ops.registry import Registry

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.graph.data import Data
+from onnxferry.data import Data
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
 from onnxferry.onnx_runtime import CPU, open_session, ort_errors

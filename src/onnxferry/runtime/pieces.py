@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.cutting import forget_computed_shapes, submodel
-from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type
 
 

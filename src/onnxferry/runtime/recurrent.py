@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 
 _Activation = Callable[[Array], Array]
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.errors import RunError, one_line
-from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import array_of
 from onnxferry.io.saving import tensor_slots
 from onnxferry.opsets.moving import raise_opset

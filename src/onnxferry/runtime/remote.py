@@ -16,8 +16,8 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.errors import InputError
-from onnxferry.graph.data import Data
 from onnxferry.graph.labels import label, set_label
 from onnxferry.io.loading import load_model
 from onnxferry.io.saving import save_model

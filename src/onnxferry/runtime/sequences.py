@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Data
+from onnxferry.data import Data
 
 _OPS = {"SequenceInsert", "SequenceErase", "SequenceAt", "SequenceLength", "Identity"}
 

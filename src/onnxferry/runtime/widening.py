@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Data, is_native
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.data import Data, is_native
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 

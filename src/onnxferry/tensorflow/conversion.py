@@ -7,10 +7,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.collector import collector_paused
+from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.data import Array, Data
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs

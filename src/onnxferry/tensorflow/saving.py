@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from onnxferry.data import Array
 from onnxferry.errors import RunError
-from onnxferry.graph.data import Array
 from onnxferry.io.files import scratch_folder
 from onnxferry.tensorflow.conversion import TfConversion
 from onnxferry.tensorflow.library import cause_of, tf, working

@@ -13,8 +13,8 @@ from onnxferry.analysis.folding import fold
 from onnxferry.analysis.nodes import detached, infer_node
 from onnxferry.analysis.operands import HIGHEST_RANK
 from onnxferry.analysis.result import SMALL, TypeAndShape
+from onnxferry.data import Array
 from onnxferry.graph import scopes
-from onnxferry.graph.data import Array
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared

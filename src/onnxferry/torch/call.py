@@ -13,13 +13,13 @@ from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.symbolic import Dim, lowest
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError, listed
-from onnxferry.graph.training import LAYER_NAME, TRAINING
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
 from onnxferry.torch.names import Path, path_of, scope_of, snake_case, source_of
 from onnxferry.torch.patterns import OpStep
 from onnxferry.torch.program import DEVICE, Argument, StateEntry, Statement, TorchLayer
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
+from onnxferry.training import LAYER_NAME, TRAINING
 
 if TYPE_CHECKING:
     from onnxferry.torch.translation import ProgramTranslation

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import MissingExtraError, OutputError, UnsupportedError
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
-from onnxferry.graph.training import TrainingPlan
 from onnxferry.ops.registry import Registry
 from onnxferry.torch.program import StateEntry
 from onnxferry.torch.translation import ProgramTranslation
@@ -23,6 +22,7 @@ from onnxferry.torch.writing.objective import OBJECTIVE_METHOD
 from onnxferry.torch.writing.source import WEIGHTS_FILE, ModelFile, describe
 from onnxferry.torch.writing.training import training_source
 from onnxferry.torch.writing.weights import read_metadata, write_weights
+from onnxferry.training import TrainingPlan
 
 MODEL_FILE, TRAINING_FILE = "model.py", "train.py"
 _DIGEST = "onnxferry.sha256."

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis, dims
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.training import TRAINING
 from onnxferry.torch.dtypes import FLOATS
 from onnxferry.torch.values import ConstantTensor
+from onnxferry.training import TRAINING
 
 
 @dataclass

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.training import WeightRole
 from onnxferry.torch.names import Path
+from onnxferry.training import WeightRole
 
 PLACEHOLDER = re.compile(r"\b[vm]\d+\b")
 DEVICE = "DEVICE"

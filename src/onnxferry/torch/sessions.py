@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.errors import RunError, one_line
-from onnxferry.graph.data import Data
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.files import scratch_folder
 from onnxferry.ops.registry import Registry

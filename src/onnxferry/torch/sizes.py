@@ -12,10 +12,10 @@ from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, dims, fixed_sizes
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.weights import is_dotted
-from onnxferry.graph.training import ROLE
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
+from onnxferry.training import ROLE
 
 # The ops that only rearrange elements, with the inputs that hold those.
 _MOVES = {

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from onnxferry.analysis.result import SMALL
 from onnxferry.analysis.weights import is_fixed_table, role_of
 from onnxferry.graph.tensors import array_of, element_type
-from onnxferry.graph.training import ROLE, WeightRole
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
+from onnxferry.training import ROLE, WeightRole
 
 
 class Term:

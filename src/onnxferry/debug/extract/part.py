@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.walk import analyse
+from onnxferry.data import Data
 from onnxferry.debug.carried import carried_by
 from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat
@@ -18,7 +19,6 @@ from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.cutting import submodel
-from onnxferry.graph.data import Data
 from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.watcher import StoppedError, Watcher
 from onnxferry.errors import InputError, OnnxferryError, RunError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.data import Data
 from onnxferry.graph.randomness import is_random
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.comparison import compare_results
+from onnxferry.data import Data, flatten, is_native
 from onnxferry.debug.flat import Iteration
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.spool import Spooler
 from onnxferry.debug.watcher import Watcher
-from onnxferry.graph.comparison import compare_results
-from onnxferry.graph.data import Data, flatten, is_native
 
 
 class Comparer:

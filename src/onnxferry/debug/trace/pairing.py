@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array, storable
 from onnxferry.debug.flat import Flat
 from onnxferry.debug.trace.quantized import (
     DEQUANTIZE,
@@ -21,7 +22,6 @@ from onnxferry.debug.trace.quantized import (
 from onnxferry.debug.trace.spool import Spool
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Array, storable
 
 Pairs = dict[ir.Value, ir.Value]
 

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Data, flatten, storable
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.quantized import DEQUANTIZE, QUANTIZE, Quantization, dequantized, quantization_of
@@ -20,7 +21,6 @@ from onnxferry.debug.trace.spool import Spool
 from onnxferry.debug.watcher import Watcher
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.data import Data, flatten, storable
 from onnxferry.graph.origins import Origin
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 

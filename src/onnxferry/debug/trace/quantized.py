@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Data
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.comparison import compare_results, largest_finite
+from onnxferry.data import Data, flatten
 from onnxferry.debug.flat import Flat
 from onnxferry.debug.trace.compare import Comparer, in_one_type
 from onnxferry.debug.trace.nonfinite import first_nonfinite
@@ -19,8 +21,6 @@ from onnxferry.debug.trace.spool import Spool, Spooler, scratch_file
 from onnxferry.debug.watcher import Stop
 from onnxferry.errors import InputError, OnnxferryError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.comparison import compare_results, largest_finite
-from onnxferry.graph.data import Data, flatten
 from onnxferry.graph.labels import label
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry

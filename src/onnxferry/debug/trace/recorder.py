@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array, Data, flatten, storable
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.series import Series, measure
 from onnxferry.debug.trace.sampling import IterationChooser
 from onnxferry.debug.watcher import MAX_ITERATIONS, Watcher
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.data import Array, Data, flatten, storable
 from onnxferry.graph.origins import Origin
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.series import Series, number
 from onnxferry.debug.trace.profile import Deviation
@@ -12,7 +13,6 @@ from onnxferry.debug.trace.recorder import TraceSettings
 from onnxferry.debug.watcher import Stop
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
-from onnxferry.graph.data import Data
 from onnxferry.graph.origins import Origin
 
 

@@ -10,10 +10,10 @@ from typing import IO
 
 import onnx_ir as ir
 
+from onnxferry.data import Data
 from onnxferry.debug.flat import Flat, Iteration
 from onnxferry.debug.watcher import Watcher
 from onnxferry.errors import OutputError
-from onnxferry.graph.data import Data
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
 _CHUNK_ITEMS, _CHUNK_BYTES = 256, 2**16

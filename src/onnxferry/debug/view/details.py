@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.data import storable
 from onnxferry.debug.series import measure, number
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.data import storable
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops import manual

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.checks.findings import Finding
+from onnxferry.collector import collector_paused
 from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.view.document import document
 from onnxferry.debug.view.grouping import add_counts, cut_into_sections, gather_ends, group_layers
@@ -18,7 +19,6 @@ from onnxferry.debug.view.scene import build_scene
 from onnxferry.debug.view.sheets import Layout
 from onnxferry.debug.view.tree import tree
 from onnxferry.errors import UsageError
-from onnxferry.graph.collector import collector_paused
 from onnxferry.io.files import PathLike, check_output, replacing
 from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.saving import sources_of

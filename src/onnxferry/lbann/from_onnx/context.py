@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.analysis.nodes import Inferred
 from onnxferry.analysis.result import fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Size
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber
 from onnxferry.lbann.from_onnx.net import InexpressibleError, MixedSamplesError, Net, Sample, Step, Stored, plain_name

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxferry import progress
+from onnxferry.data import Array
 from onnxferry.errors import OutputError, listed
-from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, ExperimentPlan
 from onnxferry.lbann.from_onnx.net import plain_name
 from onnxferry.lbann.model.files import WRITTEN_BY_TO_LBANN

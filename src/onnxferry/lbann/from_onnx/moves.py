@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, without_leading_ones
 from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Dims

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.data import Array
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims

@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import shape_text
+from onnxferry.collector import collector_paused
+from onnxferry.data import Array, Data
 from onnxferry.errors import InputError
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.data import Array, Data
 from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.folder import MODEL_FILE
 from onnxferry.lbann.from_onnx.net import Sample

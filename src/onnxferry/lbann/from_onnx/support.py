@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
 from onnxferry.lbann.from_onnx.inputs import ModelInputs, read_inputs

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.graph.tensors import array_of
 from onnxferry.lbann.from_onnx.net import Sample
 from onnxferry.lbann.model.network import Dims

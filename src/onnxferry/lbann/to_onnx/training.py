@@ -14,7 +14,6 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.graph.randomness import is_random
-from onnxferry.graph.training import LAYER_NAME, ROLE, TRAINING, TrainingPlan, UpdateRule
 from onnxferry.lbann.model.experiment_messages import ModelMessage, ObjectiveFunction, Optimizer
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.model.training_messages import Sgd
@@ -22,6 +21,7 @@ from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx.convert import Conversion
 from onnxferry.lbann.to_onnx.gradients import mend_gradients
 from onnxferry.lbann.to_onnx.parameters import LayerParameter
+from onnxferry.training import LAYER_NAME, ROLE, TRAINING, TrainingPlan, UpdateRule
 
 # The callbacks that change what a step does, with their numbers in a binary file.
 _CALLBACKS = {

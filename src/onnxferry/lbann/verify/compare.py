@@ -11,8 +11,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry import progress
+from onnxferry.comparison import absolute_errors, largest_finite
 from onnxferry.errors import InputError, OnnxferryError, listed
-from onnxferry.graph.comparison import absolute_errors, largest_finite
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.layer_messages import BatchNormalization
 from onnxferry.lbann.model.network import Layer, Tensor

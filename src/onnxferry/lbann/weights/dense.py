@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.data import Array
 from onnxferry.errors import InputError
-from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.matrix import SeekableMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxferry.data import Array
 from onnxferry.errors import InputError, listed
-from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import SeekableMatrix
 

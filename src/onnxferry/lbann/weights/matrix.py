@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+from onnxferry.data import Array
 from onnxferry.errors import InputError
-from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.tiles import write_in_tiles
 
 FIRST_VALUES = 256

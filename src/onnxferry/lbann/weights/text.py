@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import webencodings
 
+from onnxferry.data import Array
 from onnxferry.errors import InputError, OnnxferryError
-from onnxferry.graph.data import Array
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import FIRST_VALUES, Matrix
 from onnxferry.lbann.weights.numbers import Block, NotANumberError, NumberParser

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, NUMBERS, count_to, ramp, wide, widen
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.tables import places_among
 from onnxferry.tensorflow.library import TfTensor, tf

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.classical import TRANSFORMS, class_labels, samples, transformed

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.builder import Operand
-from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.ops.body import NewerOpsetNeededError
 from onnxferry.ops.definition import FormError

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.data import Data
 from onnxferry.errors import RunError
-from onnxferry.graph.data import Data
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session

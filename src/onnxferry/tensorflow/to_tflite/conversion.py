@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.collector import collector_paused
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.ops.registry import Registry

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 
 LiteShape = tuple[int | None, ...]
 

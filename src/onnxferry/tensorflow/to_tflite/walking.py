@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.discovery import modules_below
 from onnxferry.tensorflow.library import TfTensor, execute, tf
 from onnxferry.tensorflow.profile import LiteRtProfile

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from onnxferry.graph.training import TrainingPlan, UpdateRule
 from onnxferry.torch.call import keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.names import RESERVED, snake_case, unique
 from onnxferry.torch.writing.objective import OBJECTIVE_METHOD
 from onnxferry.torch.writing.source import comments, helpers, used_helpers
+from onnxferry.training import TrainingPlan, UpdateRule
 
 _OWN_NAMES = ("model", "optimizer", "loss", "penalized", "weight", "objective", "train_step", "make_optimizer")
 

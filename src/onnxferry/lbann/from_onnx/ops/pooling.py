@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext

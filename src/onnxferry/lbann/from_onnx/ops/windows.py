@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from onnxferry.analysis.result import shape_text
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.graph.padding import Window, node_windows, sliding_window
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Array
 from onnxferry.lbann.model.limits import MAX_RANK
 from onnxferry.lbann.model.network import Dims
 

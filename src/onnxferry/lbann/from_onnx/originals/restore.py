@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Size
+from onnxferry.data import Array
 from onnxferry.errors import OnnxferryError, UnsupportedError
-from onnxferry.graph.data import Array
 from onnxferry.lbann.from_onnx.net import Net, Sample, Step, Stored
 from onnxferry.lbann.from_onnx.originals import abilities
 from onnxferry.lbann.from_onnx.originals.candidates import candidates, output_indices, recorded_settings

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, sigmoid, wide, widen
 from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize, standardize_array

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.graph.nchwc import BLOCK_SIZES, NCHWC, plain_filters
 from onnxferry.graph.padding import Window, sliding_window
 from onnxferry.ops.body import Body

@@ -7,9 +7,9 @@ plain form, which the next body reads instead. The reordering between the two is
 
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Array
 from onnxferry.graph.nchwc import NCHWC, block_size_matters, possible_block_sizes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError, Node

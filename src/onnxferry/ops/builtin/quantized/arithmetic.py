@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis import folding
+from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import Input
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.graph.padding import AUTO_PADS, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.builtin.strings.common import CONTRIB, each, only, texts
 from onnxferry.ops.builtin.strings.fingerprints import fingerprint64, murmur64
 from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo

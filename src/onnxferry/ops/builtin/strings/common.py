@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.definition import Node
 
 CONTRIB = "ai.onnx.contrib"

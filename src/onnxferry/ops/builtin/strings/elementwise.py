@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
 from onnxferry.ops.builtin.strings.common import CONTRIB, each, texts

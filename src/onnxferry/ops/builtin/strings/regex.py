@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, each, only, texts
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, only, texts
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.vision import sampling
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import END, MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
 from onnxferry.ops.builtin.transformer.gelu import tanh_gelu, tanh_gelu_array

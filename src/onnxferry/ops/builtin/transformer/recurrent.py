@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import END, FLOAT, MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import FLOAT, count_to
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.vision.sampling import sample
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.definition import Attribute, Node, TensorInfo
 
 # In the order of PyTorch's numbers for them.

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.data import Array
 from onnxferry.tensorflow.from_tf.builder import INT64, STRING, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.indexing import gather, gather_nd
 from onnxferry.tensorflow.from_tf.converters.scatters import scatter_nd

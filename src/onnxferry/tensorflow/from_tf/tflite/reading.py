@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.data import Array
 from onnxferry.errors import InputError, UnsupportedError
-from onnxferry.graph.data import Array
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.tflite.builtins import BUILTINS, activated

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.data import Array
+from onnxferry.data import Array
 from onnxferry.ops.builtin.transformer import heads
 from onnxferry.ops.builtin.transformer.common import LOWEST, wide
 from onnxferry.ops.builtin.transformer.group_query import coding, declaration

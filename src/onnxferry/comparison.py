@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxferry.graph.data import Data, flatten, storable
+from onnxferry.data import Data, flatten, storable
 
 RTOL, ATOL = 1e-4, 1e-5
 # Types that cannot hold that many digits, with both their tolerances.

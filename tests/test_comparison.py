@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxferry.graph.comparison import compare_results
+from onnxferry.comparison import compare_results
 
 F = np.float32
 
