@@ -119,46 +119,48 @@ def adapt(
     if opset is not None and opset not in (taken := chosen.opsets.get("", [opset])):
         raise UsageError(f"{chosen.title} takes opsets {taken[0]} to {taken[-1]}, not {opset}.")
     checked = CheckedModel.read(model, lambda: registry)
-    job = RewriteContext(checked.model, registry, chosen, as_functions, opset, allow_lossy or bool(precision))
-    job.warnings += lost_on_loading(job.model)
-    drop_placements(job, model if isinstance(model, ir.Model) else job.model)
-    sizes, lengths = sort_pins(job.model, pin or {})
+    context = RewriteContext(checked.model, registry, chosen, as_functions, opset, allow_lossy or bool(precision))
+    context.warnings += lost_on_loading(context.model)
+    drop_placements(context, model if isinstance(model, ir.Model) else context.model)
+    sizes, lengths = sort_pins(context.model, pin or {})
     if nchwc_block is not None:
-        nchwc.note_block_size(scopes.nodes(job.model), nchwc_block)
+        nchwc.note_block_size(scopes.nodes(context.model), nchwc_block)
     # The original gets the same signature, so that the two are compared on the inputs that the result takes.
-    settings = fix_inputs(job, settings, sizes, values, fold_defaults)
-    originals = [tracked_copy(job.model)] if compare else []
-    track_origins(job.model)
+    settings = fix_inputs(context, settings, sizes, values, fold_defaults)
+    originals = [tracked_copy(context.model)] if compare else []
+    track_origins(context.model)
     measured_on = settings
     if lengths and (precision or compare):
-        given = [_split_sequences(list(lengths), read_values(each, job.model)) for each in settings.input_sets]
+        given = [_split_sequences(list(lengths), read_values(each, context.model)) for each in settings.input_sets]
         measured_on = dataclasses.replace(settings, inputs=given, dims=None)
-    split_sequences(job, lengths)
+    split_sequences(context, lengths)
     split_inputs = functools.partial(_split_sequences, list(lengths)) if lengths else None
     with isolation.time_limit(timeout):
-        if job.changes:
-            checked = CheckedModel(job.model, checked.registry, checked.load_faults)
-        trial = TrialSettings.of(job.model, measured_on) if compare and chosen.can_run else None
-        reach_target(job, checked, trial, originals)
+        if context.changes:
+            checked = CheckedModel(context.model, checked.registry, checked.load_faults)
+        trial = TrialSettings.of(context.model, measured_on) if compare and chosen.can_run else None
+        reach_target(context, checked, trial, originals)
         if precision:
-            convert_to_float16(job, Terms(measured_on, ops, ir.DataType.FLOAT16))
-            reach_target(job, CheckedModel(job.model, checked.registry), trial, originals)
+            convert_to_float16(context, Terms(measured_on, ops, ir.DataType.FLOAT16))
+            reach_target(context, CheckedModel(context.model, checked.registry), trial, originals)
     accepted = f"It is valid ONNX, and {chosen.name} takes it ({chosen.basis})."
-    for line in [*job.changes, accepted]:
+    for line in [*context.changes, accepted]:
         logger.info(line, extra={"in_result": True})
-    for warning in dict.fromkeys(job.warnings):
+    for warning in dict.fromkeys(context.warnings):
         logger.warning(warning)
-    if compare and (job.changes or settings.input_sets or require_proof):
-        after = Side.onnx(job.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
-        if job.has_corrected_casts:
+    if compare and (context.changes or settings.input_sets or require_proof):
+        after = Side.onnx(context.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
+        if context.has_corrected_casts:
             cast_outputs(originals[0])
         # At other sizes the original fails, or mixes up its axes.
-        settings = dataclasses.replace(settings, dims={**(settings.dims or {}), **job.traced_sizes})
-        proof = prove(Side.onnx(*originals), after, settings.with_sizes(lengths), ops=ops, narrowed_to=job.narrowed_to)
+        settings = dataclasses.replace(settings, dims={**(settings.dims or {}), **context.traced_sizes})
+        proof = prove(
+            Side.onnx(*originals), after, settings.with_sizes(lengths), ops=ops, narrowed_to=context.narrowed_to
+        )
     else:
         proof = skipped("nothing had to change." if compare else "the comparison was turned off.", settings)
-    forget_origins(job.model)
-    return write(ConvertedModel(job.model, job.changes, proof, accepted), out, sources)
+    forget_origins(context.model)
+    return write(ConvertedModel(context.model, context.changes, proof, accepted), out, sources)
 
 
 def _split_sequences(names: Sequence[str], feeds: Values) -> Values:

@@ -24,25 +24,31 @@ _OF_TYPES = ("wrong-declaration", "wrong-type", "type-mismatch", "branch-mismatc
 
 
 def reach_target(
-    job: RewriteContext, checked: CheckedModel, trial: TrialSettings | None, originals: list[ir.Model]
+    rewriting: RewriteContext, checked: CheckedModel, trial: TrialSettings | None, originals: list[ir.Model]
 ) -> None:
     """Checks and rewrites in turn, until the target takes the model."""
-    context = examine(checked, job.target, trial)
+    context = examine(checked, rewriting.target, trial)
     suspect = [violation for violation in context.violations if violation.code == "nan-weights"]
-    job.warnings += _lines(context, suspect)
+    rewriting.warnings += _lines(context, suspect)
     for _ in range(_MOST_ROUNDS):
-        if not _rewrite(job, context, originals):
+        if not _rewrite(rewriting, context, originals):
             break
-        context = examine(CheckedModel(job.model, checked.registry), job.target, trial, skipped=["nan-weights"])
-    job.mark({})
+        context = examine(
+            CheckedModel(rewriting.model, checked.registry), rewriting.target, trial, skipped=["nan-weights"]
+        )
+    rewriting.mark({})
     if remaining := _blocking(context):
         raise _refusal(context, remaining)
-    if not job.allow_lossy and (rounded := [each for each in context.violations if each.code == "lost-precision"]):
+    if not rewriting.allow_lossy and (
+        rounded := [each for each in context.violations if each.code == "lost-precision"]
+    ):
         raise _refusal(context, [dataclasses.replace(violation, fix=ALLOW_LOSSY) for violation in rounded])
-    job.warnings += _lines(context, [o for o in context.violations if o.effect is not Effect.NOTE and o not in suspect])
+    rewriting.warnings += _lines(
+        context, [o for o in context.violations if o.effect is not Effect.NOTE and o not in suspect]
+    )
 
 
-def _rewrite(job: RewriteContext, context: CheckContext, originals: list[ir.Model]) -> bool:
+def _rewrite(rewriting: RewriteContext, context: CheckContext, originals: list[ir.Model]) -> bool:
     """One round: runs each rewrite that a violation asks for. Returns whether the model changed."""
     beyond_repair = [violation for violation in _blocking(context) if violation.rewrite is None]
     wanted = {violation.rewrite for violation in context.violations}
@@ -56,17 +62,17 @@ def _rewrite(job: RewriteContext, context: CheckContext, originals: list[ir.Mode
     for violation in context.violations:
         if violation.rewrite is not None and isinstance(violation.place, ir.Node):
             marks[violation.place].add(violation.rewrite)
-    renamed = job.note(
+    renamed = rewriting.note(
         "shadowing names changed at", (fault.place and fault.place.name for fault in context.checked.load_faults)
     )
-    job.mark(marks)
+    rewriting.mark(marks)
 
     def keep_repaired() -> None:
         # No runtime may take the original model, but one may take it now.
         if len(originals) == 1:
-            originals.append(copy_model(job.model))
+            originals.append(copy_model(rewriting.model))
 
-    return run_passes(job, wanted, keep_repaired) or renamed
+    return run_passes(rewriting, wanted, keep_repaired) or renamed
 
 
 def _blocking(context: CheckContext) -> list[Violation]:

@@ -9,17 +9,17 @@ from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 
 
-def fold_ifs(job: RewriteContext) -> bool:
+def fold_ifs(context: RewriteContext) -> bool:
     """Puts the branch that is taken in place of the If."""
-    inlined = job.inline()
-    b, folded = job.builder(), []
+    inlined = context.inline()
+    b, folded = context.builder(), []
     while True:
-        with job.analysed() as facts:
-            ifs = [node for node in scopes.nodes(job.model.graph) if node.op_identifier()[:2] == ("", "If")]
+        with context.analysed() as analysis:
+            ifs = [node for node in scopes.nodes(context.model.graph) if node.op_identifier()[:2] == ("", "If")]
             known = {
                 node: taken
                 for node in ifs
-                if node not in facts.problems and (taken := facts.scalar(node.inputs[0])) is not None
+                if node not in analysis.problems and (taken := analysis.scalar(node.inputs[0])) is not None
             }
         inner = {each for node in known for _, body in scopes.bodies(node) for each in scopes.nodes(body)}
         for node in [node for node in known if node not in inner]:
@@ -32,7 +32,7 @@ def fold_ifs(job: RewriteContext) -> bool:
             folded.append(name_of(node))
         if not known:
             break
-    return job.note("Ifs whose condition is fixed replaced by their branch", folded) or inlined
+    return context.note("Ifs whose condition is fixed replaced by their branch", folded) or inlined
 
 
 def copy_body(body: ir.Graph, inputs: list[ir.Value], b: Builder) -> list[ir.Value]:

@@ -79,7 +79,7 @@ class RewriteContext:
         return bool(items)
 
 
-#: Changes the job's model as far as it can, and returns whether it modified it.
+#: Changes the context's model as far as it can, and returns whether it modified it.
 #: The first line of its docstring tells users what it does.
 Rewrite = Callable[[RewriteContext], bool]
 

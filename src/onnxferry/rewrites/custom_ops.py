@@ -7,17 +7,17 @@ from onnxferry.ops.lowering import describe_refusals, lower_ops, warn_of_roundin
 from onnxferry.rewrites.context import RewriteContext
 
 
-def lower_custom_ops(job: RewriteContext) -> bool:
+def lower_custom_ops(context: RewriteContext) -> bool:
     """Rewrites the op in standard ops."""
 
     def lacking(node: ir.Node) -> bool:
-        if job.registry.find(job.model, node) is None:
+        if context.registry.find(context.model, node) is None:
             return False
-        return job.is_marked(node) or not node.domain
+        return context.is_marked(node) or not node.domain
 
-    lowering = lower_ops(job.model, job.registry, lacking, as_functions=job.as_functions)
+    lowering = lower_ops(context.model, context.registry, lacking, as_functions=context.as_functions)
     if lowering.refused:
-        raise UnsupportedError(describe_refusals(job.model, lowering.refused))
-    job.changes += lowering.changes()
+        raise UnsupportedError(describe_refusals(context.model, lowering.refused))
+    context.changes += lowering.changes()
     warn_of_rounding(lowering)
     return bool(lowering.changes())

@@ -81,22 +81,22 @@ def _sample_sizes(subject: AnalysedModel) -> list[Sizes]:
     return [next(space.near(sizes)) for sizes in wanted]
 
 
-def declare_outputs(job: RewriteContext) -> bool:
+def declare_outputs(context: RewriteContext) -> bool:
     """Declares an output's type and shape, as far as they follow."""
-    outputs = job.model.graph.outputs
+    outputs = context.model.graph.outputs
     before = [TypeAndShape.of(value) for value in outputs]
     # The analysis leaves what it finds on the model's outputs.
-    with job.analysed():
+    with context.analysed():
         pass
     pairs = zip(outputs, before, strict=True)
-    return job.note(
+    return context.note(
         "outputs declared", (f"{v.name} as {TypeAndShape.of(v)}" for v, old in pairs if TypeAndShape.of(v) != old)
     )
 
 
-def correct_declarations(job: RewriteContext) -> bool:
+def correct_declarations(context: RewriteContext) -> bool:
     """Corrects or drops the declaration."""
-    analysis, corrected = analyse(tracked_copy(job.model), job.registry), []
+    analysis, corrected = analyse(tracked_copy(context.model), context.registry), []
     for copy, found in analysis.conflicts.items():
         if (value := source_of(copy)) is None:
             continue
@@ -104,24 +104,24 @@ def correct_declarations(job: RewriteContext) -> bool:
         same_type = type_string(analysis.declared[copy].type) in (None, type_string(found.type))
         if copy.producer() in analysis.in_calls or not (is_end or value.is_initializer()):
             TypeAndShape().apply(value)
-        elif same_type or value.graph is not job.model.graph or not is_end:
+        elif same_type or value.graph is not context.model.graph or not is_end:
             found.apply(value)
         else:
             continue
         corrected.append(value.name)
-    return job.note("wrong declarations corrected", dict.fromkeys(corrected))
+    return context.note("wrong declarations corrected", dict.fromkeys(corrected))
 
 
-def correct_sizes(job: RewriteContext) -> bool:
+def correct_sizes(context: RewriteContext) -> bool:
     """Drops each declared size inside the model that does not follow from the inputs, and corrects the outputs."""
-    subject = AnalysedModel(job.model, job.registry)
+    subject = AnalysedModel(context.model, context.registry)
     wrong_outputs = {(stale.value, stale.axis) for stale in stale_sizes(subject)}
-    copy, changed = tracked_copy(job.model), []
-    analyse(copy, job.registry)
-    outputs = dict(zip(job.model.graph.outputs, subject.model.graph.outputs, strict=True))
+    copy, changed = tracked_copy(context.model), []
+    analyse(copy, context.registry)
+    outputs = dict(zip(context.model.graph.outputs, subject.model.graph.outputs, strict=True))
     for own in scopes.values(copy):
         value = source_of(own)
-        if value is None or value.shape is None or value.is_initializer() or value in job.model.graph.inputs:
+        if value is None or value.shape is None or value.is_initializer() or value in context.model.graph.inputs:
             continue
         declared, found = declared_dims(value) or (), declared_dims(own)
         found = found if found is not None and len(found) == len(declared) else (None,) * len(declared)
@@ -137,7 +137,7 @@ def correct_sizes(job: RewriteContext) -> bool:
         if sizes != declared or any(_is_placeholder(size) for size in value.shape):
             TypeAndShape(value.type, sizes).apply(value)
             changed.append(value.name)
-    return job.note("declared sizes that do not follow from the inputs dropped or corrected", changed)
+    return context.note("declared sizes that do not follow from the inputs dropped or corrected", changed)
 
 
 def _is_placeholder(size: int | ir.SymbolicDim) -> bool:
@@ -151,10 +151,10 @@ def flag_size(value: ir.Value, axis: int) -> None:
     value.meta[_FLAGGED] = {*value.meta.get(_FLAGGED, ()), axis}
 
 
-def rename_sizes(job: RewriteContext) -> bool:
+def rename_sizes(context: RewriteContext) -> bool:
     """Gives the axis a name of its own."""
-    taken, renamed = {str(size) for value in scopes.values(job.model) for size in value.shape or ()}, []
-    for value in job.model.graph.inputs:
+    taken, renamed = {str(size) for value in scopes.values(context.model) for size in value.shape or ()}, []
+    for value in context.model.graph.inputs:
         sizes: list[int | str | ir.SymbolicDim] = list(value.shape or ())
         for axis in sorted(value.meta.pop(_FLAGGED, ())):
             name = f"{value.name}_{axis if _is_placeholder(value.shape[axis]) else sizes[axis]}"  # type: ignore[index]
@@ -165,7 +165,7 @@ def rename_sizes(job: RewriteContext) -> bool:
             sizes[axis] = name
             value.shape = ir.Shape(sizes)
     # What was declared with the old name may have either size.
-    return job.note("sizes that share a name renamed", renamed) and (correct_sizes(job) or True)
+    return context.note("sizes that share a name renamed", renamed) and (correct_sizes(context) or True)
 
 
 def with_negative_sizes(model: ir.Model) -> list[ir.Value]:
@@ -173,12 +173,12 @@ def with_negative_sizes(model: ir.Model) -> list[ir.Value]:
     return [value for value in values if any(isinstance(size, int) and size < 0 for size in value.shape or ())]
 
 
-def open_negative_sizes(job: RewriteContext) -> bool:
+def open_negative_sizes(context: RewriteContext) -> bool:
     """Leaves the size open."""
-    values = with_negative_sizes(job.model)
+    values = with_negative_sizes(context.model)
     for value in values:
         value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape or ()])
-    return job.note("negative sizes left open", (value.name for value in values))
+    return context.note("negative sizes left open", (value.name for value in values))
 
 
 def shapeless_loop_inputs(model: ir.Model) -> list[tuple[ir.Node, ir.Value]]:
@@ -190,22 +190,24 @@ def shapeless_loop_inputs(model: ir.Model) -> list[tuple[ir.Node, ir.Value]]:
     return [(node, value) for node, values in taken for value in values if value.shape is None]
 
 
-def declare_loop_inputs(job: RewriteContext) -> bool:
+def declare_loop_inputs(context: RewriteContext) -> bool:
     """Declares them as scalars."""
-    found = shapeless_loop_inputs(job.model)
+    found = shapeless_loop_inputs(context.model)
     for _, value in found:
         assert value.graph is not None
         is_counter = value is value.graph.inputs[0]
         TypeAndShape(value.type or ir.TensorType(ir.DataType.INT64 if is_counter else ir.DataType.BOOL), ()).apply(
             value
         )
-    return job.note("counters and conditions of Loops declared as scalars", (value.name for _, value in found))
+    return context.note("counters and conditions of Loops declared as scalars", (value.name for _, value in found))
 
 
-def drop_declarations(job: RewriteContext) -> bool:
+def drop_declarations(context: RewriteContext) -> bool:
     """Drops the declared shapes inside the model, if they are the cause."""
-    if modified := forget_inner(job.model):
-        job.changes.append("declared shapes inside the model dropped, since onnx finds that they contradict each other")
+    if modified := forget_inner(context.model):
+        context.changes.append(
+            "declared shapes inside the model dropped, since onnx finds that they contradict each other"
+        )
     return modified
 
 

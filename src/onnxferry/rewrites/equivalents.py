@@ -24,47 +24,47 @@ def has_equivalent(node: ir.Node, opset: int) -> bool:
     return bool(formula and formula.applies(node)) or 0 < (function_version(node, opset) or 0) <= opset
 
 
-def replace_ops(job: RewriteContext) -> bool:
+def replace_ops(context: RewriteContext) -> bool:
     """Writes the op in terms of other standard ops."""
-    inlined = job.inline()
-    marked = {node.op_type for node in scopes.nodes(job.model.graph) if job.is_marked(node)}
+    inlined = context.inline()
+    marked = {node.op_type for node in scopes.nodes(context.model.graph) if context.is_marked(node)}
     if any(isinstance(FORMULAS.get(op_type), BodyFormula) for op_type in marked):
-        inlined |= raise_for_bodies(job)
-    replacer = Replacer(job)
-    with job.analysed() as facts:
-        for node in [node for node in scopes.nodes(job.model.graph) if job.is_marked(node)]:
-            replacer.replace(node, facts.opsets[node] or 1)
+        inlined |= raise_for_bodies(context)
+    replacer = Replacer(context)
+    with context.analysed() as analysis:
+        for node in [node for node in scopes.nodes(context.model.graph) if context.is_marked(node)]:
+            replacer.replace(node, analysis.opsets[node] or 1)
     return replacer.finish() or inlined
 
 
-def raise_for_bodies(job: RewriteContext) -> bool:
+def raise_for_bodies(context: RewriteContext) -> bool:
     """Raises the opset to the first that a `Body` is written for."""
-    old = opset_of(job.model)
-    if raised := raise_opset(job.model, OLDEST_OPSET, job.infer):
-        job.changes.append(f"opset raised from {old} to {OLDEST_OPSET}")
+    old = opset_of(context.model)
+    if raised := raise_opset(context.model, OLDEST_OPSET, context.infer):
+        context.changes.append(f"opset raised from {old} to {OLDEST_OPSET}")
     return raised
 
 
-def dodge_optimizer(job: RewriteContext) -> bool:
+def dodge_optimizer(context: RewriteContext) -> bool:
     """Puts equal ops in place of the nodes, which the optimizer leaves alone."""
-    inlined = job.inline()
-    replacer = Replacer(job)
-    with job.analysed() as facts:
-        for node in [node for node in scopes.nodes(job.model.graph) if job.is_marked(node)]:
+    inlined = context.inline()
+    replacer = Replacer(context)
+    with context.analysed() as analysis:
+        for node in [node for node in scopes.nodes(context.model.graph) if context.is_marked(node)]:
             group = [*node.predecessors(), node]
             if relus := [each for each in group if each.op_type == "Relu" and not each.domain and each.graph]:
                 replacer.apply(relus[0], relu_as_max)
             else:
-                any(replacer.replace(each, facts.opsets.get(each) or 1) for each in reversed(group) if each.graph)
+                any(replacer.replace(each, analysis.opsets.get(each) or 1) for each in reversed(group) if each.graph)
     return replacer.finish() or inlined
 
 
 class Replacer:
-    """Replaces typed nodes of the job's graph, and lists what it did."""
+    """Replaces typed nodes of the context's graph, and lists what it did."""
 
-    def __init__(self, job: RewriteContext) -> None:
-        self._job = job
-        self._taken = scopes.taken_names(job.model)
+    def __init__(self, context: RewriteContext) -> None:
+        self._context = context
+        self._taken = scopes.taken_names(context.model)
         self._b = Builder(self._taken)
         self._done: dict[str, list[str]] = defaultdict(list)
 
@@ -79,7 +79,7 @@ class Replacer:
             function = standard_function(node, opset)
         except UnsupportedError:
             return False
-        model = self._job.model
+        model = self._context.model
         if function.opset_imports.get("", 0) > (opset_of(model) or math.inf):
             return False
         self._done[qualified(node.domain, node.op_type)].append(name_of(node))
@@ -96,7 +96,7 @@ class Replacer:
         if isinstance(formula, Formula):
             made = formula.build(b, node)
         else:
-            b = body = Body(opset_of(self._job.model) or 1, self._taken)
+            b = body = Body(opset_of(self._context.model) or 1, self._taken)
             try:
                 body.require(OLDEST_OPSET)
                 result = formula.build(restart(body, node), node, *node.inputs)
@@ -112,9 +112,9 @@ class Replacer:
 
     def finish(self) -> bool:
         """Brings the new nodes to the model's opset and lists them. Returns whether there are any."""
-        job = self._job
-        if self._done and (opset := opset_of(job.model)):
-            require_moved(job.model, opset, move_opset(job.model, opset, job.infer))
+        context = self._context
+        if self._done and (opset := opset_of(context.model)):
+            require_moved(context.model, opset, move_opset(context.model, opset, context.infer))
         for name, nodes in self._done.items():
-            job.changes.append(f"{name}: {counted(len(nodes), 'node')} written in other standard ops")
+            context.changes.append(f"{name}: {counted(len(nodes), 'node')} written in other standard ops")
         return bool(self._done)

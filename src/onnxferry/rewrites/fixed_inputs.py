@@ -32,18 +32,18 @@ from onnxferry.runtime.feeds import describe_type
 
 
 def fix_inputs(
-    job: RewriteContext, settings: Settings, pins: Mapping[str, int], values: Mapping[str, Any], fold_defaults: bool
+    context: RewriteContext, settings: Settings, pins: Mapping[str, int], values: Mapping[str, Any], fold_defaults: bool
 ) -> Settings:
     """Fixes the `pins` of dimensions, the shapes in `settings`, and these values, in the model's signature.
 
     Returns the settings for a model with that signature.
     """
-    model, named = job.model, named_dimensions(job.model)
+    model, named = context.model, named_dimensions(context.model)
     chosen = settings.with_sizes(pins).dims or {}
     implied: defaultdict[str, set[int]] = defaultdict(set)
     for name, shape in (settings.shape or {}).items():
         _fix_shape(model, _tensor_input(model, name, "--shape"), shape, implied)
-    job.note("shapes fixed", (f"{name} as {shape_text(shape)}" for name, shape in (settings.shape or {}).items()))
+    context.note("shapes fixed", (f"{name} as {shape_text(shape)}" for name, shape in (settings.shape or {}).items()))
     for name, given in values.items():
         value = _tensor_input(model, name, "--set")
         array = _filled(value, _array(model, value, given), pins)
@@ -54,18 +54,18 @@ def fix_inputs(
         if name in chosen and (others := sizes - {chosen[name]}):
             raise UsageError(f"{name!r} is {chosen[name]} by --pin or --dim, and {min(others)} by --shape or --set.")
     # A name that has got two sizes does not stand for one, so nothing follows for the other inputs.
-    pin_dimensions(job, {name: min(sizes) for name, sizes in implied.items() if len(sizes) == 1} | dict(pins))
+    pin_dimensions(context, {name: min(sizes) for name, sizes in implied.items() if len(sizes) == 1} | dict(pins))
     constants = [v for v in model.graph.inputs if v.is_initializer() and (fold_defaults or v.name in values)]
     inputs = [_without(model, each, constants) for each in settings.input_sets] if constants else settings.inputs
     for value in constants:
         assert value.const_value is not None
         model.graph.inputs.remove(value)
         TypeAndShape(value.type, tuple(value.const_value.shape.numpy())).apply(value)
-    if job.note("inputs made constants", (value.name for value in constants)):
+    if context.note("inputs made constants", (value.name for value in constants)):
         raise_ir_version(model, FREE_INITIALIZERS)
-    job.is_specialized = bool(pins or settings.shape or values)
-    if job.is_specialized:
-        declare_fixed_sizes(job)
+    context.is_specialized = bool(pins or settings.shape or values)
+    if context.is_specialized:
+        declare_fixed_sizes(context)
     gone = named - named_dimensions(model)
     dims = {name: size for name, size in chosen.items() if name not in gone}
     return replace(settings, inputs=inputs, shape=None, dims=dims)

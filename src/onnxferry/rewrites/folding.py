@@ -18,35 +18,35 @@ from onnxferry.rewrites.context import RewriteContext
 _NEVER_FOLDED = ("Constant", "DequantizeLinear", "QuantizeLinear")
 
 
-def fold_constants(job: RewriteContext) -> bool:
+def fold_constants(context: RewriteContext) -> bool:
     """Replaces shape arithmetic, and all else that is small and known, by its result."""
-    modified, count = job.inline(lambda node: node.op_type in ("Shape", "Size")), 0
+    modified, count = context.inline(lambda node: node.op_type in ("Shape", "Size")), 0
     while True:
-        with job.analysed() as analysis:
-            known = _known_values(job.model, analysis)
-            shapes = _computed_shapes(job.model)
+        with context.analysed() as analysis:
+            known = _known_values(context.model, analysis)
+            shapes = _computed_shapes(context.model)
         if not known:
             break
-        raise_ir_version(job.model, FREE_INITIALIZERS)
+        raise_ir_version(context.model, FREE_INITIALIZERS)
         count += len({value.producer() for value in known})
         _replace(known)
     if count:
-        job.changes.append(f"{counted(count, 'node')} folded into constants")
-    return _declare(job, shapes) or modified or bool(count)
+        context.changes.append(f"{counted(count, 'node')} folded into constants")
+    return _declare(context, shapes) or modified or bool(count)
 
 
-def declare_fixed_sizes(job: RewriteContext) -> None:
+def declare_fixed_sizes(context: RewriteContext) -> None:
     """Puts the numbers that follow from the inputs into the shapes that are declared."""
-    with job.analysed():
-        shapes = _computed_shapes(job.model)
-    _declare(job, shapes)
+    with context.analysed():
+        shapes = _computed_shapes(context.model)
+    _declare(context, shapes)
 
 
 def _computed_shapes(model: ir.Model) -> dict[ir.Value, Shape | None]:
     return {value: dims(value) for value in scopes.defined(model.graph) if value.producer() is not None}
 
 
-def _declare(job: RewriteContext, shapes: dict[ir.Value, Shape | None]) -> bool:
+def _declare(context: RewriteContext, shapes: dict[ir.Value, Shape | None]) -> bool:
     outputs = []
     for value, found in shapes.items():
         declared = declared_dims(value)
@@ -55,7 +55,7 @@ def _declare(job: RewriteContext, shapes: dict[ir.Value, Shape | None]) -> bool:
             if fixed != declared:
                 TypeAndShape(value.type, fixed).apply(value)
                 outputs += [f"{value.name} as {shape_text(fixed)}"] if value.is_graph_output() else []
-    return job.note("sizes of outputs fixed", outputs)
+    return context.note("sizes of outputs fixed", outputs)
 
 
 def _known_values(model: ir.Model, analysis: Analysis) -> dict[ir.Value, Array]:

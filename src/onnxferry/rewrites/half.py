@@ -29,39 +29,39 @@ _HEADROOM = 4
 _MOST_RUNS = 300
 
 
-def convert_to_float16(job: RewriteContext, terms: Terms) -> None:
+def convert_to_float16(context: RewriteContext, terms: Terms) -> None:
     """For a model that the target takes. `terms` tell the inputs to measure on."""
-    job.inline(lambda node: True)
-    raise_ir_version(job.model, FREE_INITIALIZERS)
-    with job.analysed() as analysis, ExitStack() as stack:
-        nodes = list(scopes.nodes(job.model.graph))
-        plans = _plans(job, nodes, analysis)
+    context.inline(lambda node: True)
+    raise_ir_version(context.model, FREE_INITIALIZERS)
+    with context.analysed() as analysis, ExitStack() as stack:
+        nodes = list(scopes.nodes(context.model.graph))
+        plans = _plans(context, nodes, analysis)
         kept = {node: reason for node, reason in nodes_to_keep(nodes).items() if node in plans}
         plans = {node: plan for node, plan in plans.items() if node not in kept}
         halved: list[ir.Node] = []
         if plans:
-            simulation = _observed(HalfSimulation(job.model, plans, job.registry, terms, stack))
+            simulation = _observed(HalfSimulation(context.model, plans, context.registry, terms, stack))
             kept |= _overflowing(plans, simulation)
             allowed = ALLOWED_ERROR if terms.settings.rtol is None else terms.settings.rtol
             lossy, deviation = _search({n: plan for n, plan in plans.items() if n not in kept}, simulation, allowed)
             kept |= dict.fromkeys(lossy, "they lose too much")
             halved = _worth_halving({node: plan for node, plan in plans.items() if node not in kept})
-        retyper = Retyper(job, job.model.opset_imports.get("", 1))
+        retyper = Retyper(context, context.model.opset_imports.get("", 1))
         casts = retyper.apply({node: plans[node] for node in halved})
     retyper.restore_names()
     if halved:
-        job.narrow_to(_HALF)
-        job.changes.append(
+        context.narrow_to(_HALF)
+        context.changes.append(
             f"float32 computed in float16 at {counted(len(halved), 'node')}, with {counted(casts, 'Cast')}"
         )
     else:
-        job.warnings.append("no node can be computed in float16, so the model keeps its precision.")
-    _report_kept(job, [(node, kept[node]) for node in nodes if node in kept])
+        context.warnings.append("no node can be computed in float16, so the model keeps its precision.")
+    _report_kept(context, [(node, kept[node]) for node in nodes if node in kept])
     if halved:
-        job.changes.append(_remaining_error(deviation, simulation))
+        context.changes.append(_remaining_error(deviation, simulation))
 
 
-def _plans(job: RewriteContext, nodes: Sequence[ir.Node], analysis: Analysis) -> dict[ir.Node, Plan]:
+def _plans(context: RewriteContext, nodes: Sequence[ir.Node], analysis: Analysis) -> dict[ir.Node, Plan]:
     """For each node that the standard and the target have in float16. What Loops carry stays in float32."""
     plans = {}
     for node in nodes:
@@ -71,8 +71,8 @@ def _plans(job: RewriteContext, nodes: Sequence[ir.Node], analysis: Analysis) ->
         slots = [slot for slot in (_all_slots(node) if node.domain else slots_of(node, opset)) if slot.dtype == _FLOAT]
         if slots and (node.domain or node.op_type == "Cast" or may_change(node, opset, slots, _HALF)):
             plan = dict.fromkeys(slots, _HALF)
-            is_defined = not node.domain or job.registry.find(job.model, node) is not None
-            if is_defined and not _has_texts(node) and is_taken(job.target, node, opset, plan):
+            is_defined = not node.domain or context.registry.find(context.model, node) is not None
+            if is_defined and not _has_texts(node) and is_taken(context.target, node, opset, plan):
                 plans[node] = plan
     return plans
 
@@ -141,16 +141,18 @@ def _worth_halving(plans: Mapping[ir.Node, Plan]) -> list[ir.Node]:
     return halved
 
 
-def _report_kept(job: RewriteContext, kept: Collection[tuple[ir.Node, str]]) -> None:
+def _report_kept(context: RewriteContext, kept: Collection[tuple[ir.Node, str]]) -> None:
     paths = defaultdict(list)
     for node, reason in kept:
         paths[reason].append(origin_path(node))
     for reason, names in paths.items():
-        job.changes.append(
+        context.changes.append(
             f"{counted(len(names), 'node')} kept in float32, as {reason}: {listed(dict.fromkeys(names), 4)}"
         )
-    if defaults := [value.name for value in job.model.graph.inputs if value.is_initializer() and value.dtype == _FLOAT]:
-        job.warnings.append(
+    if defaults := [
+        value.name for value in context.model.graph.inputs if value.is_initializer() and value.dtype == _FLOAT
+    ]:
+        context.warnings.append(
             f"weights that are inputs too stay in float32: {listed(defaults, 4)}. Give --fold-defaults to convert them."
         )
 

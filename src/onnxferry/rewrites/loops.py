@@ -28,7 +28,7 @@ def is_passed_on(carried: ir.Value, result: ir.Value, through: Sequence[str]) ->
     return not value.uses()
 
 
-def keeps_length(carried: ir.Value, result: ir.Value, length: int, facts: Analysis) -> bool:
+def keeps_length(carried: ir.Value, result: ir.Value, length: int, analysis: Analysis) -> bool:
     """Whether a body returns a carried sequence of this length with as many elements, edited at constant positions."""
     edits, value = [], result
     while value is not carried:
@@ -41,7 +41,7 @@ def keeps_length(carried: ir.Value, result: ir.Value, length: int, facts: Analys
     for node in reversed(edits):
         growth = _GROWTH[node.op_type]
         where = [value for value in node.inputs[2 if growth > 0 else 1 :] if value is not None]
-        position = facts.scalar(where[0]) if where else 0
+        position = analysis.scalar(where[0]) if where else 0
         if position is None or (growth and not -now <= position < now + (growth > 0)):
             return False
         now += growth

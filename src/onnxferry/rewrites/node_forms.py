@@ -30,30 +30,30 @@ def opset_of_form(node: ir.Node, opset: int | None) -> int | None:
     return min((v for v in reachable if _fits(node, v)), key=lambda version: abs(version - opset), default=None)
 
 
-def rewrite_forms(job: RewriteContext) -> bool:
+def rewrite_forms(context: RewriteContext) -> bool:
     """Rewrites a node that has the form of another opset for the model's."""
-    inlined, model, opset = job.inline(), job.model, opset_of(job.model)
-    versions = {n: v for n in scopes.nodes(model.graph) if job.is_marked(n) and (v := opset_of_form(n, opset))}
+    inlined, model, opset = context.inline(), context.model, opset_of(context.model)
+    versions = {n: v for n in scopes.nodes(model.graph) if context.is_marked(n) and (v := opset_of_form(n, opset))}
     if not versions or opset is None:
         return inlined
     for node, version in versions.items():
         node.version = version
-    refused = moving.move_opset(model, opset, job.infer)
+    refused = moving.move_opset(model, opset, context.infer)
     # A node may have to wait for the types that follow from another one.
     if len(refused) >= len(versions):
         moving.require_moved(model, opset, refused)
-    with job.analysed():
+    with context.analysed():
         others = (node for node in scopes.nodes(model.graph) if not node.domain and node not in versions)
         other = min(versions.values(), key=lambda version: abs(version - opset))
         both = (node for node in others if _fits(node, other) and _fits(node, opset))
         unsure = [name_of(node) for node in both if not moving.means_the_same(node, other, opset)]
     if unsure:
-        job.warnings.append(
+        context.warnings.append(
             f"some nodes were written for opset {other}. If {listed(unsure, 4)} were too, they meant something else "
             f"than they do at the model's opset {opset}: then set its opset back, and use --opset {opset}."
         )
     done = (node for node in versions if node not in {item.place for item in refused})
-    return job.note(f"nodes rewritten for opset {opset}", (f"{name_of(n)} from {versions[n]}" for n in done))
+    return context.note(f"nodes rewritten for opset {opset}", (f"{name_of(n)} from {versions[n]}" for n in done))
 
 
 def _lacks_only_attributes(node: ir.Node, schema: OpSchema) -> bool:
@@ -86,14 +86,14 @@ def integer_attributes(node: ir.Node, opset: int | None) -> Iterator[ir.Attr]:
             yield ir.AttrFloat32s(name, [float(number) for number in given.value])
 
 
-def make_attributes_floats(job: RewriteContext) -> bool:
+def make_attributes_floats(context: RewriteContext) -> bool:
     """Writes the whole number as a float."""
     changed = []
-    for node in filter(job.is_marked, scopes.nodes(job.model)):
-        for attribute in list(integer_attributes(node, job.model.opset_imports.get(node.domain))):
+    for node in filter(context.is_marked, scopes.nodes(context.model)):
+        for attribute in list(integer_attributes(node, context.model.opset_imports.get(node.domain))):
             node.attributes.add(attribute)
             changed.append(f"{attribute.name} of {name_of(node)}")
-    return job.note("attributes written as floats", changed)
+    return context.note("attributes written as floats", changed)
 
 
 def write_out_defaults(model: ir.Model) -> list[ir.Node]:
@@ -110,9 +110,11 @@ def write_out_defaults(model: ir.Model) -> list[ir.Node]:
     return changed
 
 
-def state_defaults(job: RewriteContext) -> bool:
+def state_defaults(context: RewriteContext) -> bool:
     """Writes out the defaults of the node's attributes."""
-    return job.note("default attributes written out", dict.fromkeys(map(name_of, write_out_defaults(job.model))))
+    return context.note(
+        "default attributes written out", dict.fromkeys(map(name_of, write_out_defaults(context.model)))
+    )
 
 
 def explicit_pads(node: ir.Node) -> list[int] | None:
@@ -133,13 +135,13 @@ def explicit_pads(node: ir.Node) -> list[int] | None:
     return [*(window.before for window in windows), *(window.after for window in windows)]
 
 
-def write_out_pads(job: RewriteContext) -> bool:
+def write_out_pads(context: RewriteContext) -> bool:
     """Writes the padding out as numbers."""
-    inlined = job.inline()
-    with job.analysed():
+    inlined = context.inline()
+    with context.analysed():
         # A run has shown only the first of those that differ in their sizes.
-        found = {node: pads for node in scopes.nodes(job.model.graph) if (pads := explicit_pads(node))}
+        found = {node: pads for node in scopes.nodes(context.model.graph) if (pads := explicit_pads(node))}
     for node, pads in found.items():
         del node.attributes["auto_pad"]
         node.attributes.add(ir.AttrInt64s("pads", pads))
-    return job.note("SAME padding written out", map(name_of, found)) or inlined
+    return context.note("SAME padding written out", map(name_of, found)) or inlined

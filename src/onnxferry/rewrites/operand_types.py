@@ -62,12 +62,12 @@ def common_types(node: ir.Node, opset: int, analysis: Analysis) -> dict[str, ir.
     return chosen or None
 
 
-def unify_types(job: RewriteContext) -> bool:
+def unify_types(context: RewriteContext) -> bool:
     """Casts the operands to a type that holds them all, or corrects the Cast that gives one."""
-    inlined = job.inline()
-    outputs = {str(value.name): value.dtype for value in job.model.graph.outputs}
-    b, repaired, touched = job.builder(), [], set[ir.Value]()
-    with job.analysed() as analysis:
+    inlined = context.inline()
+    outputs = {str(value.name): value.dtype for value in context.model.graph.outputs}
+    b, repaired, touched = context.builder(), [], set[ir.Value]()
+    with context.analysed() as analysis:
         for node, opset in list(analysis.opsets.items()):
             schema = standard_schema(node.op_type, opset or 0, node.domain)
             if schema is None or node in analysis.in_calls or node.graph is None or any(scopes.bodies(node)):
@@ -84,12 +84,14 @@ def unify_types(job: RewriteContext) -> bool:
                 inferred = infer_node(node, opset, [None] * len(node.inputs)).outputs
                 for value, typing in zip(node.outputs, inferred, strict=False):
                     value.type = typing.type or value.type
-        for value in touched.intersection(job.model.graph.outputs):
+        for value in touched.intersection(context.model.graph.outputs):
             if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (last := value.producer()):
                 _cast_result(restart(b, last), value, value.dtype or dtype, dtype)
     if repaired:
-        job.warnings.append("mixed types have no meaning in ONNX. They now compute in a type that holds each operand.")
-    return job.note("operands of mixed types cast to one", map(name_of, repaired)) or inlined
+        context.warnings.append(
+            "mixed types have no meaning in ONNX. They now compute in a type that holds each operand."
+        )
+    return context.note("operands of mixed types cast to one", map(name_of, repaired)) or inlined
 
 
 def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
@@ -119,14 +121,14 @@ def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
     return declared.dtype in _FLOATS and declared.dtype != to.value and beside == {declared.dtype}
 
 
-def correct_casts(job: RewriteContext) -> bool:
+def correct_casts(context: RewriteContext) -> bool:
     """Makes the Cast give the declared type, which its readers need."""
-    nodes = [node for node in scopes.nodes(job.model.graph) if job.is_marked(node) and node.outputs[0].dtype]
+    nodes = [node for node in scopes.nodes(context.model.graph) if context.is_marked(node) and node.outputs[0].dtype]
     for node in nodes:
         node.attributes.add(ir.AttrInt64("to", int(node.outputs[0].dtype or 0)))
-        job.narrow_to(node.outputs[0].dtype or _T.FLOAT)
-        job.has_corrected_casts = True
-    return job.note(
+        context.narrow_to(node.outputs[0].dtype or _T.FLOAT)
+        context.has_corrected_casts = True
+    return context.note(
         "stale casts corrected", (f"{name_of(node)} to {type_name(node.outputs[0].type)}" for node in nodes)
     )
 

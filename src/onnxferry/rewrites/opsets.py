@@ -20,108 +20,110 @@ _OLDEST_SOUGHT = 21
 _DEEPEST_FUNCTION = 8
 
 
-def move_opset(job: RewriteContext) -> bool:
+def move_opset(context: RewriteContext) -> bool:
     """Moves the model to the nearest opset that serves, keeping each node's meaning."""
-    model, modified = job.model, False
+    model, modified = context.model, False
     for domain, version in list(model.opset_imports.items()):
         if (known := known_opsets(domain)) is not None and version > known[-1]:
             raise UnsupportedError(
                 f"{label(model)}: it has opset {version}{f' of {domain}' if domain else ''}, and onnx knows only up "
                 f"to {known[-1]}, so what its ops mean is unknown. Upgrade onnxferry, or export at an older opset."
             )
-        if domain and domain in job.target.opsets:
-            modified |= _lower_import(job, domain, job.target.opsets[domain][-1])
+        if domain and domain in context.target.opsets:
+            modified |= _lower_import(context, domain, context.target.opsets[domain][-1])
     if (current := opset_of(model)) is None:
         return modified
-    modified |= _replace_retired(job, current)
-    opset = job.opset or _best_opset(job, current)
+    modified |= _replace_retired(context, current)
+    opset = context.opset or _best_opset(context, current)
     if opset < current:
-        _replace_obstacles(job, current, opset)
+        _replace_obstacles(context, current, opset)
     if opset != current:
-        _move(job, opset)
-        job.changes.append(f"opset {'raised' if opset > current else 'lowered'} from {current} to {opset}")
-    if job.opset is not None and opset < current:
+        _move(context, opset)
+        context.changes.append(f"opset {'raised' if opset > current else 'lowered'} from {current} to {opset}")
+    if context.opset is not None and opset < current:
         lower_ir_version(model)
     return modified or opset != current
 
 
-def upgrade_functions(job: RewriteContext) -> bool:
+def upgrade_functions(context: RewriteContext) -> bool:
     """Raises the function's opset to the model's."""
-    opset = opset_of(job.model) or 0
+    opset = opset_of(context.model) or 0
     older = [
-        function.name for function in job.model.functions.values() if function.opset_imports.get("", opset) < opset
+        function.name for function in context.model.functions.values() if function.opset_imports.get("", opset) < opset
     ]
     if older:
-        _move(job, opset)
-    return job.note(f"functions raised to opset {opset}", older)
+        _move(context, opset)
+    return context.note(f"functions raised to opset {opset}", older)
 
 
-def _move(job: RewriteContext, opset: int) -> None:
-    moving.require_moved(job.model, opset, moving.move_opset(job.model, opset, job.infer))
+def _move(context: RewriteContext, opset: int) -> None:
+    moving.require_moved(context.model, opset, moving.move_opset(context.model, opset, context.infer))
 
 
-def _lower_import(job: RewriteContext, domain: str, newest: int) -> bool:
+def _lower_import(context: RewriteContext, domain: str, newest: int) -> bool:
     """The nodes of other domains are never rewritten, so this is done only if none of their ops has changed since."""
-    model, version = job.model, job.model.opset_imports[domain]
+    model, version = context.model, context.model.opset_imports[domain]
     schemas = [standard_schema(node.op_type, version, domain) for node in scopes.nodes(model) if node.domain == domain]
     if version <= newest or any(schema is not None and schema.since_version > newest for schema in schemas):
         return False
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if domain in imports:
             imports[domain] = min(imports[domain], newest)
-    job.changes.append(f"opset of {domain} lowered from {version} to {newest}")
+    context.changes.append(f"opset of {domain} lowered from {version} to {newest}")
     return True
 
 
-def _replace_retired(job: RewriteContext, opset: int) -> bool:
-    nodes = [node for node in scopes.nodes(job.model) if not node.domain and _RETIRED.get(node.op_type, opset) < opset]
-    modified = job.note("ops that left the standard replaced by their successors", map(name_of, nodes))
+def _replace_retired(context: RewriteContext, opset: int) -> bool:
+    nodes = [
+        node for node in scopes.nodes(context.model) if not node.domain and _RETIRED.get(node.op_type, opset) < opset
+    ]
+    modified = context.note("ops that left the standard replaced by their successors", map(name_of, nodes))
     for node in nodes:
         node.version = _RETIRED[node.op_type]
     if nodes:
-        _move(job, opset)
+        _move(context, opset)
     return modified
 
 
-def _replace_obstacles(job: RewriteContext, current: int, opset: int) -> None:
+def _replace_obstacles(context: RewriteContext, current: int, opset: int) -> None:
     """Writes the nodes that have no equal in the older opset in other ops, as far as that goes."""
 
     def has_changed(node: ir.Node) -> bool:
         schema = None if node.domain else standard_schema(node.op_type, current)
         return schema is not None and schema.since_version > opset
 
-    job.inline(has_changed)
+    context.inline(has_changed)
     for _ in range(_DEEPEST_FUNCTION):
-        replacer = Replacer(job)
-        with job.analysed() as facts:
-            stuck = {item.place for item in moving.obstacles(job.model, opset, lambda _: facts)}
-            for node in [node for node in scopes.nodes(job.model.graph) if has_changed(node)]:
+        replacer = Replacer(context)
+        with context.analysed() as analysis:
+            stuck = {item.place for item in moving.obstacles(context.model, opset, lambda _: analysis)}
+            for node in [node for node in scopes.nodes(context.model.graph) if has_changed(node)]:
                 # Its function is a way round a missing kernel too, and older opsets may not have that function.
-                if node in stuck or not job.target.takes(node, opset):
+                if node in stuck or not context.target.takes(node, opset):
                     replacer.replace(node, current)
         if not replacer.finish():
             return
 
 
-def _best_opset(job: RewriteContext, current: int) -> int:
+def _best_opset(context: RewriteContext, current: int) -> int:
     """Of those at which the fewest kinds of node do not fit, the nearest."""
     known = known_opsets("") or range(0)
-    taken = job.target.opsets.get("", known)
+    taken = context.target.opsets.get("", known)
     candidates = [version for version in known if version in taken and version >= min(current, _OLDEST_SOUGHT)]
 
     def misfit(node: ir.Node, opset: int) -> bool:
         if node.op_type in _RETIRED or (opset < current and has_equivalent(node, current)):
             return False
         schema = standard_schema(node.op_type, opset)
-        if schema is None or schema.deprecated or not job.target.has_op("", node.op_type, opset):
+        if schema is None or schema.deprecated or not context.target.has_op("", node.op_type, opset):
             return True
         # Another form of the op has other inputs, whose types say nothing here.
         return len(node.inputs) <= schema.max_input and bool(
             type_problem(node, schema) or type_problem(node, schema, outputs=True)
         )
 
-    with job.analysed() as facts:
-        nodes = [node for node in facts.opsets if not node.domain and ("", node.op_type) in STANDARD_OPS]
+    with context.analysed() as analysis:
+        nodes = [node for node in analysis.opsets if not node.domain and ("", node.op_type) in STANDARD_OPS]
         kinds = {(n.op_type, *(v and str(v.type) for v in [*n.inputs, *n.outputs])): n for n in nodes}.values()
         candidates.sort(key=lambda version: (abs(version - current), version))
         counts = {}

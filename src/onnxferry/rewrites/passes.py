@@ -78,22 +78,22 @@ RETYPING = (
 _OF_NODES = PASSES[PASSES.index(opsets.upgrade_functions) :]
 
 
-def run_passes(job: RewriteContext, wanted: Collection[Rewrite | None], on_repaired: Callable[[], None]) -> bool:
+def run_passes(context: RewriteContext, wanted: Collection[Rewrite | None], on_repaired: Callable[[], None]) -> bool:
     """Runs the wanted passes in order, and returns whether any modified the model.
 
     `on_repaired` is called if the model's form has been repaired and its nodes are about to be rewritten.
     """
-    if job.opset is not None and opset_of(job.model) not in (None, job.opset):
+    if context.opset is not None and opset_of(context.model) not in (None, context.opset):
         wanted = {*wanted, opsets.move_opset}
-    if job.is_specialized:
+    if context.is_specialized:
         wanted = {*wanted, folding.fold_constants, branches.fold_ifs}
     chosen = [rewrite for rewrite in PASSES if rewrite in wanted]
     first_of_nodes, modified = next((rewrite for rewrite in chosen if rewrite in _OF_NODES), None), False
     for rewrite in chosen:
         if modified and rewrite is first_of_nodes:
             on_repaired()
-        job.rewrite = rewrite
-        if rewrite(job):
+        context.rewrite = rewrite
+        if rewrite(context):
             modified = True
             if rewrite in RETYPING:
                 break

@@ -33,27 +33,27 @@ def sort_pins(model: ir.Model, pins: Mapping[str, int]) -> tuple[dict[str, int],
     return {name: size for name, size in pins.items() if name not in lengths}, lengths
 
 
-def pin_dimensions(job: RewriteContext, sizes: Mapping[str, int]) -> None:
-    graph = job.model.graph
+def pin_dimensions(context: RewriteContext, sizes: Mapping[str, int]) -> None:
+    graph = context.model.graph
     for value in [*graph.inputs, *graph.outputs] if sizes else ():
         if (shape := dims(value)) is not None:
             pinned = tuple(sizes.get(str(size), size) if isinstance(size, Expr) else size for size in shape)
             TypeAndShape(value.type, pinned).apply(value)
-    job.note("dimensions pinned", (f"{name} to {size}" for name, size in sizes.items()))
+    context.note("dimensions pinned", (f"{name} to {size}" for name, size in sizes.items()))
 
 
-def split_sequences(job: RewriteContext, lengths: Mapping[str, int]) -> None:
-    for value in [value for value in job.model.graph.inputs if value.name in lengths]:
-        _split_input(job, value, lengths[str(value.name)])
+def split_sequences(context: RewriteContext, lengths: Mapping[str, int]) -> None:
+    for value in [value for value in context.model.graph.inputs if value.name in lengths]:
+        _split_input(context, value, lengths[str(value.name)])
 
 
-def _split_input(job: RewriteContext, value: ir.Value, length: int) -> None:
+def _split_input(context: RewriteContext, value: ir.Value, length: int) -> None:
     """The tensors are named as in an .npz file. They may differ in the sizes that the sequence leaves open."""
-    graph, b, kind, shape = job.model.graph, job.builder(), value.type, dims(value)
+    graph, b, kind, shape = context.model.graph, context.builder(), value.type, dims(value)
     assert isinstance(kind, ir.SequenceType)
     names = [f"{value.name}[{place}]" for place in range(length)]
     if taken := [name for name in names if b.fresh_name(name) != name]:
-        raise InputError(f"{label(job.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
+        raise InputError(f"{label(context.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
     fixed = None if shape is None else [size if isinstance(size, int) else None for size in shape]
     items = [ir.Value(name=n, type=kind.elem_type, shape=None if fixed is None else ir.Shape(fixed)) for n in names]
     whole = b.SequenceConstruct(*items) if items else b.SequenceEmpty(dtype=int(kind.dtype or ir.DataType.FLOAT))
@@ -68,4 +68,4 @@ def _split_input(job: RewriteContext, value: ir.Value, length: int) -> None:
     else:
         graph.extend(b.nodes)
     first = f": {names[0]} and so on" if length > 1 else ""
-    job.changes.append(f"the sequence input {value.name} is now {counted(length, 'tensor')}{first}")
+    context.changes.append(f"the sequence input {value.name} is now {counted(length, 'tensor')}{first}")

@@ -16,28 +16,28 @@ from onnxferry.rewrites.context import RewriteContext, name_of
 _NODE_METADATA_SINCE = 10
 
 
-def sort(job: RewriteContext) -> bool:
+def sort(context: RewriteContext) -> bool:
     """Sorts the nodes."""
-    if modified := sort_nodes(job.model):
-        job.changes.append("nodes sorted")
+    if modified := sort_nodes(context.model):
+        context.changes.append("nodes sorted")
     return modified
 
 
-def rename_shadows(job: RewriteContext) -> bool:
+def rename_shadows(context: RewriteContext) -> bool:
     """Renames the inner value."""
-    b, renamed = job.builder(), []
-    for body, _, outer in scopes.nested(job.model):
+    b, renamed = context.builder(), []
+    for body, _, outer in scopes.nested(context.model):
         for value in scopes.defined(body):
             if value.name in outer:
                 old, value.name = value.name, b.fresh_name(str(value.name))
                 renamed.append(f"{old} to {value.name}")
-    return job.note("shadowing names changed", renamed)
+    return context.note("shadowing names changed", renamed)
 
 
-def return_through_identity(job: RewriteContext) -> bool:
+def return_through_identity(context: RewriteContext) -> bool:
     """Adds an Identity node."""
-    b, returned = job.builder(), []
-    for body, owner, outer in scopes.nested(job.model):
+    b, returned = context.builder(), []
+    for body, owner, outer in scopes.nested(context.model):
         for place, value in enumerate(list(body.outputs)):
             if scopes.is_undefined(value) and value.name in outer:
                 node = b.node("Identity", [outer[value.name]])
@@ -46,7 +46,7 @@ def return_through_identity(job: RewriteContext) -> bool:
                 inherit_origin([node], owner)
                 body.outputs[place] = node.outputs[0]
                 returned.append(value.name)
-    return job.note("outer values returned through Identity", returned)
+    return context.note("outer values returned through Identity", returned)
 
 
 def nodes_named_twice(model: ir.Model) -> Iterator[ir.Node]:
@@ -58,38 +58,42 @@ def nodes_named_twice(model: ir.Model) -> Iterator[ir.Node]:
             seen.add(node.name)
 
 
-def rename_nodes(job: RewriteContext) -> bool:
+def rename_nodes(context: RewriteContext) -> bool:
     """Renames the later node."""
-    b, nodes = job.builder(), list(nodes_named_twice(job.model))
+    b, nodes = context.builder(), list(nodes_named_twice(context.model))
     for node in nodes:
         node.name = b.fresh_name(str(node.name))
-    return job.note("nodes whose names were taken, now", map(name_of, nodes))
+    return context.note("nodes whose names were taken, now", map(name_of, nodes))
 
 
-def drop_data_keys(job: RewriteContext) -> bool:
+def drop_data_keys(context: RewriteContext) -> bool:
     """Writes the weights anew, without the keys that a runtime refuses."""
     # Loading has dropped them already.
-    job.changes.append("unknown keys of external data dropped")
+    context.changes.append("unknown keys of external data dropped")
     return True
 
 
-def drop_placements(job: RewriteContext, source: ir.Model) -> None:
+def drop_placements(context: RewriteContext, source: ir.Model) -> None:
     """A plan that spreads the nodes over devices does not fit them once they are rewritten."""
     if source.device_configurations or any(node.device_configurations for node in scopes.nodes(source)):
-        job.warnings.append("the model's configurations for several devices are dropped. No result depends on them.")
-        for holder in [job.model, *scopes.nodes(job.model)]:
+        context.warnings.append(
+            "the model's configurations for several devices are dropped. No result depends on them."
+        )
+        for holder in [context.model, *scopes.nodes(context.model)]:
             holder.device_configurations = ()  # type: ignore[attr-defined]
 
 
-def name_graphs(job: RewriteContext) -> bool:
+def name_graphs(context: RewriteContext) -> bool:
     """Names the graph."""
     unnamed = [
-        graph for graph in [job.model.graph, *(body for body, _, _ in scopes.nested(job.model))] if not graph.name
+        graph
+        for graph in [context.model.graph, *(body for body, _, _ in scopes.nested(context.model))]
+        if not graph.name
     ]
     for graph in unnamed:
-        graph.name = "main" if graph is job.model.graph else "body"
+        graph.name = "main" if graph is context.model.graph else "body"
     if unnamed:
-        job.changes.append(f"{counted(len(unnamed), 'graph')} named")
+        context.changes.append(f"{counted(len(unnamed), 'graph')} named")
     return bool(unnamed)
 
 
@@ -100,15 +104,15 @@ def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
             yield node, names
 
 
-def move_lbann_attributes(job: RewriteContext) -> bool:
+def move_lbann_attributes(context: RewriteContext) -> bool:
     """Moves the attributes to the node's metadata."""
-    found = list(lbann_attributes(job.model))
+    found = list(lbann_attributes(context.model))
     for node, names in found:
         node.metadata_props.update({name: str(node.attributes.pop(name).value) for name in names})
-    job.note("LBANN's attributes moved to metadata", (name_of(node) for node, _ in found))
-    if found and job.model.ir_version < _NODE_METADATA_SINCE:
-        job.changes.append(
-            f"IR version raised from {job.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"
+    context.note("LBANN's attributes moved to metadata", (name_of(node) for node, _ in found))
+    if found and context.model.ir_version < _NODE_METADATA_SINCE:
+        context.changes.append(
+            f"IR version raised from {context.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"
         )
-        raise_ir_version(job.model, _NODE_METADATA_SINCE)
+        raise_ir_version(context.model, _NODE_METADATA_SINCE)
     return bool(found)

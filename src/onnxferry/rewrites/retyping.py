@@ -17,8 +17,8 @@ from onnxferry.rewrites.type_plans import TYPE_ATTRIBUTES, Plan, Slot, stays_cha
 class Retyper:
     """Carries out plans on an analysed model."""
 
-    def __init__(self, job: RewriteContext, opset: int) -> None:
-        self._b, self._opset = job.builder(), opset
+    def __init__(self, context: RewriteContext, opset: int) -> None:
+        self._b, self._opset = context.builder(), opset
         #: What holds a value in another type.
         self._stand_ins: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._casts: list[ir.Node] = []

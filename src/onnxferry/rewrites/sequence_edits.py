@@ -14,20 +14,20 @@ _PartList = list[SequencePart]
 
 
 def parts_made_by(
-    node: ir.Node, known: Mapping[ir.Value | None, _PartList], facts: Analysis, ops: TensorOps
+    node: ir.Node, known: Mapping[ir.Value | None, _PartList], analysis: Analysis, ops: TensorOps
 ) -> _PartList | None:
     """None if they cannot be told. The nodes that the parts need are added to the builder of `ops`."""
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
         return [SequencePart.of(value) for value in node.inputs]
     if node.op_type == "SplitToSequence":
-        return _split(node, facts, ops)
+        return _split(node, analysis, ops)
     if (parts := known.get(node.inputs[0])) is None or node.op_type == "Identity":
         return parts
     inserts = node.op_type == "SequenceInsert"
     new, where = ([SequencePart.of(node.inputs[1])], node.inputs[2:]) if inserts else ([], node.inputs[1:])
     if inserts and not any(where):
         return [*parts, *new]
-    position = facts.scalar(where[0]) if any(where) else -1
+    position = analysis.scalar(where[0]) if any(where) else -1
     if (
         position is None
         or not all(part.is_single for part in parts)
@@ -38,9 +38,9 @@ def parts_made_by(
     return [*parts[:position], *new, *parts[position + (not inserts) :]]
 
 
-def _split(node: ir.Node, facts: Analysis, ops: TensorOps) -> _PartList | None:
+def _split(node: ir.Node, analysis: Analysis, ops: TensorOps) -> _PartList | None:
     x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
-    split = np.array(1) if given is None else facts.array(given)
+    split = np.array(1) if given is None else analysis.array(given)
     if x is None or not shape or split is None or (split.ndim == 0 and split < 1):
         return None
     axis = node.attributes.get_int("axis", 0) % len(shape)

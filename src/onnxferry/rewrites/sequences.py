@@ -31,50 +31,50 @@ _APPENDING = ("SequenceInsert", "Identity", "Loop")
 _Parts = list[SequencePart]
 
 
-def remove_sequences(job: RewriteContext) -> bool:
+def remove_sequences(context: RewriteContext) -> bool:
     """Turns the sequence into tensors, if its length is static or a Loop only appends to it."""
-    inlined = job.inline(lambda node: node.op_type in SEQUENCE_OPS)
+    inlined = context.inline(lambda node: node.op_type in SEQUENCE_OPS)
 
     def count() -> int:
-        return sum(node.op_type in SEQUENCE_OPS for node in scopes.nodes(job.model))
+        return sum(node.op_type in SEQUENCE_OPS for node in scopes.nodes(context.model))
 
     before = count()
-    with job.analysed() as facts:
-        rewriter = _SequenceRewriter(job, facts)
-        rewriter.walk(job.model.graph)
+    with context.analysed() as analysis:
+        rewriter = _SequenceRewriter(context, analysis)
+        rewriter.walk(context.model.graph)
         rewriter.split_outputs()
         rewriter.sweep()
     if rewriter.replaced or count() < before:
-        job.changes.append(
+        context.changes.append(
             f"sequences turned into tensors at {counted(max(before - count(), rewriter.replaced), 'node')}"
         )
         return True
-    return _unroll_loops(job) or rewriter.split or inlined
+    return _unroll_loops(context) or rewriter.split or inlined
 
 
-def _unroll_loops(job: RewriteContext) -> bool:
+def _unroll_loops(context: RewriteContext) -> bool:
     """The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index."""
     chosen: dict[ir.Node, int] = {}
-    with job.analysed() as facts:
-        for node in scopes.nodes(job.model.graph):
-            if node.op_type == "Loop" and node not in facts.problems and facts.counts_trips(node):
-                trips = facts.scalar(node.inputs[0]) or 0
+    with context.analysed() as analysis:
+        for node in scopes.nodes(context.model.graph):
+            if node.op_type == "Loop" and node not in analysis.problems and analysis.counts_trips(node):
+                trips = analysis.scalar(node.inputs[0]) or 0
                 if 0 < trips <= MOST_ELEMENTS and any(inner.op_type in SEQUENCE_OPS for inner in scopes.nodes([node])):
                     chosen[node] = trips
         inner = {each for node in chosen for each in scopes.nodes(node.attributes["body"].as_graph())}
         outermost, ops = (
             [node for node in chosen if node not in inner],
-            TensorOps(job.builder(), opset_of(job.model) or 11),
+            TensorOps(context.builder(), opset_of(context.model) or 11),
         )
         for node in outermost:
             unroll(node, chosen[node], ops)
-    return job.note("Loops over sequences unrolled", map(name_of, outermost))
+    return context.note("Loops over sequences unrolled", map(name_of, outermost))
 
 
 class _SequenceRewriter:
-    def __init__(self, job: RewriteContext, facts: Analysis) -> None:
-        self._job, self._facts, self._b = job, facts, job.builder()
-        self._ops = TensorOps(self._b, opset_of(job.model) or 11)
+    def __init__(self, context: RewriteContext, analysis: Analysis) -> None:
+        self._context, self._facts, self._b = context, analysis, context.builder()
+        self._ops = TensorOps(self._b, opset_of(context.model) or 11)
         self._parts: dict[ir.Value | None, _Parts] = {}
         #: All that was added or followed, to be dropped if nothing reads it.
         self._spare: list[ir.Value] = []
@@ -107,7 +107,7 @@ class _SequenceRewriter:
 
     def split_outputs(self) -> None:
         """A sequence output of static length becomes tensors, named as in an .npz file."""
-        graph = self._job.model.graph
+        graph = self._context.model.graph
         for value in list(graph.outputs):
             if (parts := self._parts.get(value)) and all(part.is_single for part in parts):
                 self._b.restart(f"{value.name}.")
@@ -119,12 +119,12 @@ class _SequenceRewriter:
                     made.name = self._b.fresh_name(f"{value.name}[{number}]")
                     graph.outputs.insert(place + number, made)
                 self._place(graph, None)
-                self._job.changes.append(f"the sequence output {value.name} is now {counted(len(parts), 'tensor')}")
+                self._context.changes.append(f"the sequence output {value.name} is now {counted(len(parts), 'tensor')}")
 
     def sweep(self) -> None:
         while True:
             drop_unused([*self._spare, *(value for value in self._parts if value is not None)])
-            nodes = [node for node in scopes.nodes(self._job.model.graph) if node.op_type in ("If", "Loop")]
+            nodes = [node for node in scopes.nodes(self._context.model.graph) if node.op_type in ("If", "Loop")]
             if not [node for node in nodes if node.graph is not None and self._drop_dead_output(node)]:
                 return
 

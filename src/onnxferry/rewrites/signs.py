@@ -30,18 +30,18 @@ def unsigned_types(node: ir.Node) -> tuple[list[object], list[object]] | None:
     return list(inputs), list(outputs)
 
 
-def unify_signs(job: RewriteContext) -> bool:
+def unify_signs(context: RewriteContext) -> bool:
     """Moves its int8 operands and their zero points by 128 to uint8, which keeps every number."""
-    inlined, b = job.inline(), job.builder()
-    with job.analysed():
-        nodes = [node for node in scopes.nodes(job.model.graph) if job.is_marked(node) and unsigned_types(node)]
+    inlined, b = context.inline(), context.builder()
+    with context.analysed():
+        nodes = [node for node in scopes.nodes(context.model.graph) if context.is_marked(node) and unsigned_types(node)]
         for node in nodes:
             graph, read = node.graph, list(node.inputs)
             assert graph is not None
             replace_node(node, restart(b, node), [_in_uint8(b, node)])
             hold_constants(graph, b.constants)
             drop_unused(read)
-    return job.note("int8 operands moved to uint8", map(name_of, nodes)) or inlined
+    return context.note("int8 operands moved to uint8", map(name_of, nodes)) or inlined
 
 
 def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:

@@ -38,29 +38,29 @@ def placeholder_axes(graph: ir.Graph) -> list[tuple[ir.Value, int]]:
     return [each for axes in by_name.values() if len(axes) > 1 for each in axes]
 
 
-def drop_placeholders(job: RewriteContext) -> bool:
+def drop_placeholders(context: RewriteContext) -> bool:
     """Leaves the axes without a name."""
-    axes = placeholder_axes(job.model.graph)
+    axes = placeholder_axes(context.model.graph)
     for value, axis in axes:
         value.shape = ir.Shape([None if place == axis else size for place, size in enumerate(value.shape or ())])
-    return job.note("placeholders dropped from the shapes of", dict.fromkeys(value.name for value, _ in axes))
+    return context.note("placeholders dropped from the shapes of", dict.fromkeys(value.name for value, _ in axes))
 
 
-def rename_branch_outputs(job: RewriteContext) -> bool:
+def rename_branch_outputs(context: RewriteContext) -> bool:
     """Renames the outputs of one branch."""
-    inlined, b, renamed = job.inline(), job.builder(), []
-    for node in _marked(job):
+    inlined, b, renamed = context.inline(), context.builder(), []
+    for node in _marked(context):
         taken = {value.name for value in node.attributes["then_branch"].as_graph().outputs}
         for value in node.attributes["else_branch"].as_graph().outputs:
             if value.name in taken:
                 renamed.append(value.name)
                 value.name = b.fresh_name(f"{value.name}.else")
-    return job.note("outputs of else branches renamed", renamed) or inlined
+    return context.note("outputs of else branches renamed", renamed) or inlined
 
 
-def complete_loops(job: RewriteContext) -> bool:
+def complete_loops(context: RewriteContext) -> bool:
     """Gives the Loop a condition, or carries the iteration number as a value."""
-    inlined, b, loops = job.inline(), job.builder(), _marked(job)
+    inlined, b, loops = context.inline(), context.builder(), _marked(context)
     for loop in loops:
         body, graph = loop.attributes["body"].as_graph(), loop.graph
         assert graph is not None
@@ -91,7 +91,7 @@ def complete_loops(job: RewriteContext) -> bool:
         loop.attributes.clear()
         replace_node(loop, b, made.outputs[1:])
         hold_constants(graph, b.constants)
-    return job.note("Loops given a condition or a counter of their own", map(name_of, loops)) or inlined
+    return context.note("Loops given a condition or a counter of their own", map(name_of, loops)) or inlined
 
 
 def fixed_trips(loop: ir.Node, analysis: Analysis) -> int:
@@ -100,11 +100,11 @@ def fixed_trips(loop: ir.Node, analysis: Analysis) -> int:
     return int(trips) if trips is not None and 0 < trips <= MOST_UNROLLED else 0
 
 
-def unroll_loops(job: RewriteContext) -> bool:
+def unroll_loops(context: RewriteContext) -> bool:
     """Unrolls the Loop."""
-    inlined, ops = job.inline(), TensorOps(job.builder(), opset_of(job.model) or 11)
-    with job.analysed() as analysis:
-        loops = {loop: trips for loop in _marked(job) if (trips := fixed_trips(loop, analysis))}
+    inlined, ops = context.inline(), TensorOps(context.builder(), opset_of(context.model) or 11)
+    with context.analysed() as analysis:
+        loops = {loop: trips for loop in _marked(context) if (trips := fixed_trips(loop, analysis))}
     # An inner one is copied with its outer one, and waits for the next round.
     inner = {node for loop in loops for node in scopes.nodes(loop.attributes["body"].as_graph())}
     outermost = [loop for loop in loops if loop not in inner]
@@ -114,12 +114,12 @@ def unroll_loops(job: RewriteContext) -> bool:
             if value.producer() is not None:
                 value.shape = None
         unroll(loop, loops[loop], ops)
-    return job.note("Loops whose carried values change their shape unrolled", map(name_of, outermost)) or inlined
+    return context.note("Loops whose carried values change their shape unrolled", map(name_of, outermost)) or inlined
 
 
-def requantize(job: RewriteContext) -> bool:
+def requantize(context: RewriteContext) -> bool:
     """Changes to the signed type if the zero point is the middle of the range, and else computes in floats."""
-    modified, taken = job.inline() | raise_for_bodies(job), scopes.taken_names(job.model)
+    modified, taken = context.inline() | raise_for_bodies(context), scopes.taken_names(context.model)
     signed, floats, biases = list[ir.Node](), list[str](), list[str]()
     weights: dict[ir.Graph, dict[Hashable, ir.Value]] = defaultdict(dict)
 
@@ -127,13 +127,13 @@ def requantize(job: RewriteContext) -> bool:
     def editing(node: ir.Node) -> Iterator[Body]:
         graph, read = node.graph, list(node.inputs)
         assert graph is not None
-        restart(b := Body(opset_of(job.model) or OLDEST_OPSET, taken, weights[graph]), node)
+        restart(b := Body(opset_of(context.model) or OLDEST_OPSET, taken, weights[graph]), node)
         yield b
         hold_constants(graph, b.constants)
         drop_unused(read)
 
-    with job.analysed():
-        groups = {node: quantization.symmetric_group(node) for node in _marked(job)}
+    with context.analysed():
+        groups = {node: quantization.symmetric_group(node) for node in _marked(context)}
         for node in dict.fromkeys(node for group in groups.values() for node in group):
             with editing(node) as b:
                 quantization.to_signed(b, node)
@@ -147,20 +147,20 @@ def requantize(job: RewriteContext) -> bool:
         if node.op_type == "QuantizeLinear":
             node.outputs[0].type = node.outputs[0].shape = None
     if floats:
-        job.warnings.append(
-            f"{job.target.title} lacks the quantization of {counted(len(floats), 'node')} ({listed(floats, 2)}). It is "
+        context.warnings.append(
+            f"{context.target.title} lacks the quantization of {counted(len(floats), 'node')} ({listed(floats, 2)}). It is "
             "computed in floats, with the same result but without the speed of integers."
         )
-    modified |= job.note("unsigned quantization made signed at", map(name_of, signed))
-    return job.note("quantization computed in floats at", [*floats, *biases]) or modified
+    modified |= context.note("unsigned quantization made signed at", map(name_of, signed))
+    return context.note("quantization computed in floats at", [*floats, *biases]) or modified
 
 
-def widen_casts(job: RewriteContext) -> bool:
+def widen_casts(context: RewriteContext) -> bool:
     """Keeps the value in int32, wrapped to the range of its type."""
-    inlined, b, widened = job.inline(), job.builder(), []
-    with job.analysed() as analysis:
+    inlined, b, widened = context.inline(), context.builder(), []
+    with context.analysed() as analysis:
         ranges = Ranges(analysis)
-        for node in _marked(job):
+        for node in _marked(context):
             x, narrow, graph = node.inputs[0], node.outputs[0], node.graph
             # Other readers get their casts from `convert_types`.
             readers = [user for user, place in narrow.uses() if user.op_type in _CASTING and not place]
@@ -182,8 +182,8 @@ def widen_casts(job: RewriteContext) -> bool:
                     reader.op_type, reader.attributes["to"] = "Cast", ir.AttrInt64("to", int(narrow.dtype))
             drop_unused([narrow])
             widened.append(name_of(node))
-    return job.note("narrow integers kept in int32 at", widened) or inlined
+    return context.note("narrow integers kept in int32 at", widened) or inlined
 
 
-def _marked(job: RewriteContext) -> list[ir.Node]:
-    return [node for node in scopes.nodes(job.model.graph) if job.is_marked(node)]
+def _marked(context: RewriteContext) -> list[ir.Node]:
+    return [node for node in scopes.nodes(context.model.graph) if context.is_marked(node)]

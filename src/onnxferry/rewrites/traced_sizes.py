@@ -52,24 +52,24 @@ def freed_shapes(model: ir.Model, analysis: Analysis, registry: Registry) -> dic
     return {}
 
 
-def free_sizes(job: RewriteContext) -> bool:
+def free_sizes(context: RewriteContext) -> bool:
     """Makes the Reshape follow the size."""
-    inlined = job.inline()
-    changes = freed_shapes(job.model, analyse(tracked_copy(job.model), job.registry), job.registry)
-    b = job.builder()
+    inlined = context.inline()
+    changes = freed_shapes(context.model, analyse(tracked_copy(context.model), context.registry), context.registry)
+    b = context.builder()
     for node, change in changes.items():
         _apply(b, node, change)
     # A Reshape that a rewrite brought in, as from an op's body, does not tie the original to any size.
     own = [change for node, change in changes.items() if (source_of(node) or node).op_type == "Reshape"]
     if traced := {name: size for change in own for name, size in change.traced.items()}:
         sizes = listed(f"{name} = {size}" for name, size in traced.items())
-        job.traced_sizes |= {name: size for name, size in traced.items() if not name.startswith(UNNAMED)}
-        job.warnings.append(
+        context.traced_sizes |= {name: size for name, size in traced.items() if not name.startswith(UNNAMED)}
+        context.warnings.append(
             f"the original was traced at {sizes}, so no other size can be compared with it. A traced size that is "
             "used as a number, such as a divisor, stays as it is: check one result at another size."
         )
     freed = (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
-    return job.note("traced sizes freed", freed) or inlined
+    return context.note("traced sizes freed", freed) or inlined
 
 
 def _attempt(

@@ -44,36 +44,38 @@ ALLOW_LOSSY = "If that does no harm, give --allow-lossy."
 _Change = tuple[ir.DataType, ir.DataType]
 
 
-def convert_types(job: RewriteContext) -> bool:
+def convert_types(context: RewriteContext) -> bool:
     """Computes the node exactly, in another type or by other ops, or else in a narrower type with --allow-lossy."""
-    modified = job.inline()
+    modified = context.inline()
     # Other types wait for the next round, since the casts for all of them are placed together.
-    if _write_exact_forms(job):
+    if _write_exact_forms(context):
         return True
-    opset = opset_of(job.model) or 1
-    with job.analysed() as analysis:
-        planner = _Planner(job, analysis)
+    opset = opset_of(context.model) or 1
+    with context.analysed() as analysis:
+        planner = _Planner(context, analysis)
         plans, losses = {}, {}
         for node in planner.lacking():
             if plan := planner.exact_plan(node):
                 plans[node] = plan
             elif plan := planner.lossy_plan(node):
                 plans[node], losses[node] = plan, str(planner.loss(node, plan))
-        _admit(job, losses, plans)
+        _admit(context, losses, plans)
         for change in dict.fromkeys((slot.dtype, new) for plan in plans.values() for slot, new in plan.items()):
-            plans.update(_cheaper_changed(job, [node for node in planner.nodes if node not in plans], plans, change))
-        retyper = Retyper(job, opset)
+            plans.update(
+                _cheaper_changed(context, [node for node in planner.nodes if node not in plans], plans, change)
+            )
+        retyper = Retyper(context, opset)
         casts = retyper.apply(plans)
     retyper.restore_names()
-    _report(job, plans, casts)
+    _report(context, plans, casts)
     return modified or bool(plans)
 
 
-def _write_exact_forms(job: RewriteContext) -> bool:
+def _write_exact_forms(context: RewriteContext) -> bool:
     """For the nodes that no other type computes exactly: a form of ours, or else the standard's function."""
-    opset, replacer, written = opset_of(job.model) or 1, Replacer(job), Counter[str]()
-    with job.analysed() as analysis:
-        planner = _Planner(job, analysis)
+    opset, replacer, written = opset_of(context.model) or 1, Replacer(context), Counter[str]()
+    with context.analysed() as analysis:
+        planner = _Planner(context, analysis)
         stuck = [node for node in planner.lacking() if not planner.exact_plan(node)]
         is_too_old = opset < OLDEST_OPSET and any(map(exact_form, stuck))
         for node in () if is_too_old else stuck:
@@ -82,36 +84,36 @@ def _write_exact_forms(job: RewriteContext) -> bool:
             else:
                 replacer.replace(node, opset)
     if is_too_old:
-        raise_opset(job.model, OLDEST_OPSET, job.infer)
-        job.changes.append(f"opset raised from {opset} to {OLDEST_OPSET}")
-        _write_exact_forms(job)
+        raise_opset(context.model, OLDEST_OPSET, context.infer)
+        context.changes.append(f"opset raised from {opset} to {OLDEST_OPSET}")
+        _write_exact_forms(context)
     for op_type, count in written.items():
-        job.changes.append(f"{op_type}: {counted(count, 'node')} written in ops that the target has for that type")
+        context.changes.append(f"{op_type}: {counted(count, 'node')} written in ops that the target has for that type")
     return replacer.finish() or bool(written) or is_too_old
 
 
 class _Planner:
-    def __init__(self, job: RewriteContext, analysis: Analysis) -> None:
-        self._job, self._opset, self._ranges = job, opset_of(job.model) or 1, Ranges(analysis)
-        self._taken = scopes.taken_names(job.model)
-        self.nodes = [n for n in scopes.nodes(job.model.graph) if not n.domain and n not in analysis.problems]
+    def __init__(self, context: RewriteContext, analysis: Analysis) -> None:
+        self._context, self._opset, self._ranges = context, opset_of(context.model) or 1, Ranges(analysis)
+        self._taken = scopes.taken_names(context.model)
+        self.nodes = [n for n in scopes.nodes(context.model.graph) if not n.domain and n not in analysis.problems]
 
     def lacking(self) -> list[ir.Node]:
-        target, opset = self._job.target, self._opset
+        target, opset = self._context.target, self._opset
         return [n for n in self.nodes if target.has_op("", n.op_type, opset) and not target.takes(n, opset)]
 
     def exact_plan(self, node: ir.Node) -> Plan | None:
         return next((plan for plan in self._plans(node) if self.loss(node, plan) is None), None)
 
     def lossy_plan(self, node: ir.Node) -> Plan | None:
-        job, obstacle = self._job, None
+        context, obstacle = self._context, None
         for plan in self._plans(node):
             if (cause := misfit(node, plan)) is None:
                 return plan
             obstacle = obstacle or cause
         if obstacle:
             raise UnsupportedError(
-                f"{label(job.model)}: {job.target.title} has {node.op_type} only in other types than {name_of(node)} "
+                f"{label(context.model)}: {context.target.title} has {node.op_type} only in other types than {name_of(node)} "
                 f"has, and {obstacle}. Change that constant, or the model around it."
             )
         return None
@@ -135,7 +137,7 @@ class _Planner:
 
     def write_exact_form(self, node: ir.Node) -> bool:
         """Only if the target takes each of the new nodes, as it is or in a type that is exact."""
-        graph, target = node.graph, self._job.target
+        graph, target = node.graph, self._context.target
         if (form := exact_form(node)) is None or graph is None:
             return False
         b = Body(self._opset, self._taken)
@@ -152,10 +154,10 @@ class _Planner:
         return True
 
     def _plans(self, node: ir.Node) -> Iterator[Plan]:
-        job, opset = self._job, self._opset
-        for plan in plans_for(node, opset, job.target.rounds_doubles):
-            if is_taken(job.target, node, opset, plan) and all(
-                _can_cast(job, opset, slot.dtype, new) for slot, new in plan.items()
+        context, opset = self._context, self._opset
+        for plan in plans_for(node, opset, context.target.rounds_doubles):
+            if is_taken(context.target, node, opset, plan) and all(
+                _can_cast(context, opset, slot.dtype, new) for slot, new in plan.items()
             ):
                 yield plan
 
@@ -168,42 +170,42 @@ def _may_be_empty(node: ir.Node, plan: Plan) -> bool:
     return shape is None or 0 in shape
 
 
-def _admit(job: RewriteContext, losses: Mapping[ir.Node, str], plans: Mapping[ir.Node, Plan]) -> None:
+def _admit(context: RewriteContext, losses: Mapping[ir.Node, str], plans: Mapping[ir.Node, Plan]) -> None:
     """Refuses these losses, or if they are allowed, tells the user and the proof."""
-    if losses and not job.allow_lossy:
-        heading = f"{label(job.model)} cannot be adapted to {job.target.name} exactly:"
-        cause = f"{job.target.title} lacks it for this type, and"
+    if losses and not context.allow_lossy:
+        heading = f"{label(context.model)} cannot be adapted to {context.target.name} exactly:"
+        cause = f"{context.target.title} lacks it for this type, and"
         items = [Diagnostic(node, f"{cause} {loss}.", fix=ALLOW_LOSSY) for node, loss in losses.items()]
         raise UnsupportedError(format_refusal(heading, items))
     places = defaultdict(list)
     for node, loss in losses.items():
         places[loss].append(name_of(node))
         for new in plans[node].values():
-            job.narrow_to(new)
-    job.warnings += [f"at {listed(names, 4)}, {loss}." for loss, names in places.items()]
+            context.narrow_to(new)
+    context.warnings += [f"at {listed(names, 4)}, {loss}." for loss, names in places.items()]
 
 
-def _can_cast(job: RewriteContext, opset: int, old: ir.DataType, new: ir.DataType) -> bool:
+def _can_cast(context: RewriteContext, opset: int, old: ir.DataType, new: ir.DataType) -> bool:
     def cast(source: ir.DataType, to: ir.DataType) -> bool:
         node = ir.Node("", "Cast", [ir.Value(name="x")], [ir.AttrInt64("to", int(to))], outputs=[ir.Value(name="y")])
-        return job.target.takes(node, opset, [source], [to])
+        return context.target.takes(node, opset, [source], [to])
 
     return cast(old, new) and cast(new, old)
 
 
 def _cheaper_changed(
-    job: RewriteContext, free: list[ir.Node], plans: Mapping[ir.Node, Plan], change: _Change
+    context: RewriteContext, free: list[ir.Node], plans: Mapping[ir.Node, Plan], change: _Change
 ) -> dict[ir.Node, Plan]:
     """Plans for those of the free nodes whose change saves casts."""
     old, new = change
-    opset, optional = opset_of(job.model) or 1, {}
+    opset, optional = opset_of(context.model) or 1, {}
     for node in free if old.is_floating_point() or is_exact(old, new) else ():
         slots = [slot for slot in slots_of(node, opset) if slot.dtype == old]
         group = [slot for slot in slots if slot.variable == slots[-1].variable]
         harmless = not any(slot.writes for slot in group) or stays_changed(node, old, new)
         if group and harmless and may_change(node, opset, group, new):
             plan = dict.fromkeys(group, new)
-            if is_taken(job.target, node, opset, plan) and not (misfit(node, plan) or _may_be_empty(node, plan)):
+            if is_taken(context.target, node, opset, plan) and not (misfit(node, plan) or _may_be_empty(node, plan)):
                 optional[node] = plan
     sides: dict[tuple[object, str, int], Hashable] = {}
     for node, plan in [*plans.items(), *optional.items()]:
@@ -211,7 +213,7 @@ def _cheaper_changed(
             fixed = SOURCE if not slot.writes or stays_changed(node, old, new) else SINK
             sides[node if slot.body is None else slot.body, slot.kind, slot.place] = node if node in optional else fixed
     groups = []
-    for graph in scopes.graphs(job.model.graph):
+    for graph in scopes.graphs(context.model.graph):
         ends: dict[ir.Value, set[Hashable]] = defaultdict(set)
         for kind, values in (("body input", graph.inputs), ("body output", graph.outputs)):
             for place, value in enumerate(values):
@@ -227,13 +229,13 @@ def _cheaper_changed(
     return {node: plan for node, plan in optional.items() if node in joined}
 
 
-def _report(job: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) -> None:
+def _report(context: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) -> None:
     changed: dict[_Change, list[str]] = defaultdict(list)
     for node, plan in plans.items():
         for change in dict.fromkeys((slot.dtype, new) for slot, new in plan.items()):
             changed[change].append(name_of(node))
     for (old, new), names in changed.items():
         what = f"{type_name(old)} computed in {type_name(new)}"
-        job.changes.append(f"{what} at {counted(len(names), 'node')}: {listed(names, 4)}")
+        context.changes.append(f"{what} at {counted(len(names), 'node')}: {listed(names, 4)}")
     if plans:
-        job.changes.append(f"{counted(casts, 'Cast node')} added")
+        context.changes.append(f"{counted(casts, 'Cast node')} added")

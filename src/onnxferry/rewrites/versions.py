@@ -34,10 +34,10 @@ def lower_ir_version(model: ir.Model) -> None:
     model.ir_version = min(model.ir_version, max(needed))
 
 
-def set_ir_version(job: RewriteContext) -> bool:
+def set_ir_version(context: RewriteContext) -> bool:
     """Sets the IR version, unless the model has a type that it lacks."""
-    model, before = job.model, job.model.ir_version
-    newest = min(onnx.IR_VERSION, job.target.ir_versions[-1])
+    model, before = context.model, context.model.ir_version
+    newest = min(onnx.IR_VERSION, context.target.ir_versions[-1])
     if before > newest:
         last = max(number for version, number in _LAST_TYPES.items() if version <= newest)
         for value in scopes.values(model) if newest < onnx.IR_VERSION else ():
@@ -51,7 +51,7 @@ def set_ir_version(job: RewriteContext) -> bool:
     else:
         raise_ir_version(model, oldest_ir_version(model))
     if model.ir_version != before:
-        job.changes.append(
+        context.changes.append(
             f"IR version {'lowered' if before > newest else 'raised'} from {before} to {model.ir_version}"
         )
     return model.ir_version != before
@@ -63,31 +63,34 @@ def unused_imports(model: ir.Model) -> list[str]:
     return [domain for domain in model.opset_imports if domain not in used]
 
 
-def drop_imports(job: RewriteContext) -> bool:
+def drop_imports(context: RewriteContext) -> bool:
     """Drops the imports that no node uses."""
-    unused = unused_imports(job.model)
-    for imports in [job.model.opset_imports, *(function.opset_imports for function in job.model.functions.values())]:
+    unused = unused_imports(context.model)
+    for imports in [
+        context.model.opset_imports,
+        *(function.opset_imports for function in context.model.functions.values()),
+    ]:
         for domain in unused:
             imports.pop(domain, None)
-    return job.note("unused imports dropped", unused)
+    return context.note("unused imports dropped", unused)
 
 
-def import_domains(job: RewriteContext) -> bool:
+def import_domains(context: RewriteContext) -> bool:
     """Imports the domain."""
-    model, added = job.model, []
+    model, added = context.model, []
     for owner in [model.graph, *(function.graph for function in model.functions.values())]:
         nodes = list(scopes.nodes(owner))
         for domain in dict.fromkeys(node.domain for node in nodes if node.domain not in owner.opset_imports):
             version = model.opset_imports.get(domain) or _only_version(
-                job, domain, [n for n in nodes if n.domain == domain]
+                context, domain, [n for n in nodes if n.domain == domain]
             )
             if version is not None:
                 owner.opset_imports[domain] = version
                 added.append(f"{domain or 'the standard'} {version}")
-    return job.note("imported", dict.fromkeys(added))
+    return context.note("imported", dict.fromkeys(added))
 
 
-def _only_version(job: RewriteContext, domain: str, nodes: list[ir.Node]) -> int | None:
+def _only_version(context: RewriteContext, domain: str, nodes: list[ir.Node]) -> int | None:
     """The oldest version that has all the ops. None if one of them has had several meanings."""
     meanings = []
     for node in nodes:
@@ -95,5 +98,5 @@ def _only_version(job: RewriteContext, domain: str, nodes: list[ir.Node]) -> int
             schemas = (standard_schema(node.op_type, version, domain) for version in known_opsets(domain) or ())
             meanings.append({schema.since_version for schema in schemas if schema is not None})
         else:
-            meanings.append({op.version for op in job.registry if (domain, node.op_type) in op.names} or {1})
+            meanings.append({op.version for op in context.registry if (domain, node.op_type) in op.names} or {1})
     return max(min(versions) for versions in meanings) if domain and all(len(v) == 1 for v in meanings) else None
