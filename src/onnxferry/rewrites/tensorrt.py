@@ -148,7 +148,8 @@ def requantize(context: RewriteContext) -> bool:
             node.outputs[0].type = node.outputs[0].shape = None
     if floats:
         context.warnings.append(
-            f"{context.target.title} lacks the quantization of {counted(len(floats), 'node')} ({listed(floats, 2)}). It is "
+            f"{context.target.title} lacks the quantization of {counted(len(floats), 'node')} "
+            f"({listed(floats, 2)}). It is "
             "computed in floats, with the same result but without the speed of integers."
         )
     modified |= context.note("unsigned quantization made signed at", map(name_of, signed))

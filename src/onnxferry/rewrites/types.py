@@ -113,7 +113,8 @@ class _Planner:
             obstacle = obstacle or cause
         if obstacle:
             raise UnsupportedError(
-                f"{label(context.model)}: {context.target.title} has {node.op_type} only in other types than {name_of(node)} "
+                f"{label(context.model)}: {context.target.title} has {node.op_type} only in other "
+                f"types than {name_of(node)} "
                 f"has, and {obstacle}. Change that constant, or the model around it."
             )
         return None
