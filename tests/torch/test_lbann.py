@@ -84,6 +84,18 @@ def test_shared_weights_are_one_parameter(tmp_path):
     assert shapes == [(6,), (6,), (6, 6), (6, 16), (10,), (10, 6), (10, 6)]
 
 
+def test_an_embedding_that_is_tied_to_the_output_stays_a_layer(tmp_path):
+    head = "channelwise_fully_connected { output_channel_dims: 3 bias {} transpose { value: true } }"
+    parts = [
+        layer("words", "x", 'weights: "w" embedding { num_embeddings: 3 embedding_dim: 2 }'),
+        layer("y", "words", f'weights: "w" {head}'),
+        weights("w", np.arange(6).reshape(2, 3)),
+    ]
+    model, _ = written(write_model(tmp_path, sample_input(), *parts), tmp_path / "out", input_shapes={"x": [1]})
+    assert (type(model.words), len([*model.parameters()])) == (torch.nn.Embedding, 1)
+    assert called(model, [np.float32([[1]])])[0].tolist() == [[[12, 17, 22]]]
+
+
 def test_what_has_no_counterpart_is_listed(ferry, tmp_path):
     run = edited_digits(
         tmp_path / "run", ("num_epochs: 4", "num_epochs: 4 callback { step_learning_rate { step: 2 } }")

@@ -28,6 +28,8 @@ _NEWER_OPS = {"ScatterElements": 16, "LayerNormalization": 17, "DFT": 17}
 # Metadata on nodes needs this IR version.
 IR_VERSION = 10
 LBANN_DOMAIN = "lbann"
+# The nodes that make each later form of shared weights.
+_Aliases = dict[ir.Value | None, list[ir.Node]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def assemble(
             c.batch_size.shape = ir.Shape([1])
             extra_inputs = [batch_input := c.batch_size]
     parameters, aliases = _distinct(c, [parameter for parameter in c.parameters if parameter.value in used])
-    used.update(value for node in aliases for value in node.inputs)
+    used.update(value for chain in aliases.values() for node in chain for value in node.inputs)
     _check_shared_sizes(parameters, strict=weights is not None)
     initializers = [value for value in c.constants if value in used]
     for parameter in parameters:
@@ -93,7 +95,7 @@ def assemble(
     graph = ir.Graph(
         [*inputs.values(), *extra_inputs],
         results,
-        nodes=[*aliases, *nodes],
+        nodes=[each for node in nodes for each in (*_first_read_by(node, aliases), node)],
         initializers=initializers,
         opset_imports=opsets,
         name=re.sub(r"\W", "_", c.network.name) or "model",
@@ -122,10 +124,10 @@ def _batch_size_nodes(translation: Translation, source: ir.Value, used: set[ir.V
     return nodes
 
 
-def _distinct(c: LayerContext, parameters: list[LayerParameter]) -> tuple[list[LayerParameter], list[ir.Node]]:
+def _distinct(c: LayerContext, parameters: list[LayerParameter]) -> tuple[list[LayerParameter], _Aliases]:
     """Weights that layers share are stored once. Nodes give them the later layers' names and forms."""
     first_use: dict[object, LayerParameter] = {}
-    aliases: list[ir.Node] = []
+    aliases: _Aliases = {}
     for parameter in parameters:
         first = first_use.setdefault((parameter.names[0], parameter.height, parameter.width), parameter)
         if first is parameter:
@@ -147,8 +149,13 @@ def _distinct(c: LayerContext, parameters: list[LayerParameter]) -> tuple[list[L
             for node in (*c.nodes[start:], last):
                 node.name = f"{node.name} (shared)"
                 node.metadata_props.update({marks.KIND: layer.kind, marks.LAYOUT: layer.data_layout})
-                aliases.append(node)
+            aliases[parameter.value] = [*c.nodes[start:], last]
     return list(first_use.values()), aliases
+
+
+def _first_read_by(node: ir.Node, aliases: _Aliases) -> list[ir.Node]:
+    """Takes out the nodes that this one needs. Placed late, they leave the weights to the first layer that has them."""
+    return [each for value in node.inputs for each in aliases.pop(value, [])] if aliases else []
 
 
 def _check_shared_sizes(parameters: list[LayerParameter], *, strict: bool) -> None:

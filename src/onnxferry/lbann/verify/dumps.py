@@ -62,7 +62,7 @@ class DumpedBatch:
 
     def digits(self, layer: str, index: int) -> int | None:
         """How many significant digits the dump kept, or None if it is exact."""
-        return _TEXT_DIGITS if self._file(layer, index).suffix in _DELIMITERS else None
+        return _TEXT_DIGITS if self._file(layer, index).suffix.lower() in _DELIMITERS else None
 
     def _file(self, layer: str, index: int) -> Path:
         if (layer, index) not in self.files:
@@ -235,14 +235,15 @@ def _read_text(path: Path) -> NDArray[np.float64]:
     rows = []
     for number, line in enumerate(lines, start=1):
         place = f"{path}:{number}"
-        if (count := line.count(delimiter) + 1) != width:
-            raise _damaged(place, f"has {count:,} values on this line and {width:,} on the first")
         if not line.strip():
             raise _damaged(place, "has an empty line")
+        if (count := line.count(delimiter) + 1) != width:
+            raise _damaged(place, f"has {count:,} values on this line and {width:,} on the first")
         try:
             rows.append(np.loadtxt([line], delimiter=delimiter, comments=None, ndmin=1))
         except ValueError as error:
-            raise _damaged(place, "has something other than a number on this line") from error
+            finding = f"has something other than a number on this line, or another separator than {delimiter!r}"
+            raise _damaged(place, finding) from error
     return np.stack(rows)
 
 
@@ -253,7 +254,7 @@ def _lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise _damaged(path, f"cannot be read ({error.strerror})") from error
-    text: str = webencodings.decode(data, "utf-8")[0].replace("\r\n", "\n")
+    text: str = webencodings.decode(data, "utf-8")[0].replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise _damaged(path, "is empty")
-    return text.rstrip("\n").split("\n")
+    return text.rstrip("\n ").split("\n")

@@ -112,7 +112,9 @@ def unsqueeze(n: TorchCall) -> str:
 @converter("Transpose", takes_any_type=True)
 def transpose(n: TorchCall) -> str:
     if (order := n.attr("perm")) is None:
-        return f"{n[0]}.permute(list(reversed(range({n[0]}.ndim))))"
+        if n.shape(0) is None:
+            return f"{n[0]}.permute(list(reversed(range({n[0]}.ndim))))"
+        order = list(reversed(range(n.rank(0))))
     moved = [axis for axis, source in enumerate(order) if axis != source]
     if order == [1, 0]:
         return f"{n[0]}.T"
