@@ -162,6 +162,6 @@ def test_a_model_never_loads_code(ferry, tmp_path, monkeypatch):
 def test_a_given_op_replaces_a_built_in_one(ferry, tmp_path):
     mine = onnxferry.new_op("acme::CDist", out=tmp_path / "mine.py")
     mine.write_text(mine.read_text().replace("acme", "com.microsoft"))
-    outcome = ferry("ops", "test", "CDist", "--ops", tmp_path / "mine.py")
-    assert (outcome.status, outcome.out.count("com.microsoft::CDist")) == (0, 1)
+    outcome = ferry("ops", "CDist", "--ops", tmp_path / "mine.py")
+    assert (outcome.status, "mine.py" in outcome.out, "built in" in outcome.out) == (0, True, False)
     assert all(word in outcome.err for word in ("defined twice", "built in", "mine.py", "The second is used"))
