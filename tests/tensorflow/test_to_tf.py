@@ -234,6 +234,10 @@ def test_what_cannot_be_compared_is_said(ferry, write, tmp_path):
     assert (outcome.status, "not compared" in outcome.err, "results match" in outcome.out) == (0, True, False)
 
 
+def test_a_made_up_matrix_that_is_singular_does_not_count(tmp_path):
+    assert onnxferry.to_tensorflow(CASES / "custom/tf_inverse_range/model.onnx", tmp_path / "out").proof
+
+
 def test_a_loop_that_never_runs_is_not_held_to_sizes_that_onnx_runtime_makes_up(ferry, write, tmp_path):
     model = write("""g (float[3] x) => (last, rows) <int64 n = {0}> {
         last, rows = Loop(n, , x) <body = b (int64 i, bool c, float[k] old) => (bool g, float[k] new, float[k] row) {

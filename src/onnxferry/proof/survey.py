@@ -156,6 +156,9 @@ def _is_undefined(value: ir.Value, data: np.ndarray[tuple[int, ...], np.dtype[np
         return False
     low, high = float(numbers.min()), float(numbers.max())
     targets = (user.outputs[0].dtype for user in value.consumers() if user.op_type in ("Cast", "CastLike"))
+    if not np.isfinite(high - low) and (producer := value.producer()) is not None and producer.op_type == "Inverse":
+        # Which elements of a singular matrix's inverse stay finite depends on the method.
+        return True
     if np.isnan(low):
         return any(user.domain or user.op_type not in _KEEPING_NAN for user in value.consumers())
     return any(t and t.is_integer() and not t.min - 1 < low <= high < t.max + 1 for t in targets)
