@@ -31,6 +31,12 @@ def standard_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpS
     return onnx.defs.get_schema(op_type, opset, domain)
 
 
+def default_attribute(schema: onnx.defs.OpSchema, name: str) -> ir.Attr | None:
+    """What a node has that does not state the attribute."""
+    declared = schema.attributes.get(name)
+    return ir.serde.deserialize_attribute(declared.default_value) if declared and declared.default_value.type else None
+
+
 @functools.cache
 def known_opsets(domain: str) -> range | None:
     """The versions that onnx has of one of the standard's domains."""

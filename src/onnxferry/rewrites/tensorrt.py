@@ -149,8 +149,8 @@ def requantize(context: RewriteContext) -> bool:
     if floats:
         context.warnings.append(
             f"{context.target.title} lacks the quantization of {counted(len(floats), 'node')} "
-            f"({listed(floats, 2)}). It is "
-            "computed in floats, with the same result but without the speed of integers."
+            f"({listed(floats, 2)}). It is computed in floats, with the same result "
+            "but without the speed of integers."
         )
     modified |= context.note("unsigned quantization made signed at", map(name_of, signed))
     return context.note("quantization computed in floats at", [*floats, *biases]) or modified

@@ -114,8 +114,7 @@ class _Planner:
         if obstacle:
             raise UnsupportedError(
                 f"{label(context.model)}: {context.target.title} has {node.op_type} only in other "
-                f"types than {name_of(node)} "
-                f"has, and {obstacle}. Change that constant, or the model around it."
+                f"types than {name_of(node)} has, and {obstacle}. Change that constant, or the model around it."
             )
         return None
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.graph.origins import origin_path
+from onnxferry.graph.schemas import default_attribute
 from onnxferry.tensorflow.containers import Item, SequenceValue
 from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -111,8 +112,8 @@ class Call:
         """An attribute, or else the schema's default, or else `default`. Lists are lists."""
         if name in self.node.attributes:
             value = self.node.attributes[name].value
-        elif name in self.schema.attributes and self.schema.attributes[name].default_value.type:
-            value = ir.serde.deserialize_attribute(self.schema.attributes[name].default_value).value
+        elif (usual := default_attribute(self.schema, name)) is not None:
+            value = usual.value
         elif name in self.schema.attributes and self.schema.attributes[name].required:
             raise UnconvertibleError(f"attribute {name} is missing.")
         else:

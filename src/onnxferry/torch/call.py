@@ -13,6 +13,7 @@ from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.symbolic import Dim, lowest
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError, listed
+from onnxferry.graph.schemas import default_attribute
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
 from onnxferry.torch.names import Path, path_of, scope_of, snake_case, source_of
@@ -69,8 +70,8 @@ class TorchCall:
             return self.step.attributes[name]
         if self.op_type == self.node.op_type and name in self.node.attributes:
             found = self.node.attributes[name].value
-        elif name in self._schema.attributes and self._schema.attributes[name].default_value.type:
-            found = onnx.helper.get_attribute_value(self._schema.attributes[name].default_value)
+        elif (usual := default_attribute(self._schema, name)) is not None:
+            found = usual.value
         else:
             return default
         return _plain(found)
