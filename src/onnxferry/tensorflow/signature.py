@@ -86,7 +86,8 @@ class Port:
             else containers.flatten(item, self.kind)
         )
         if self.kind.sequence:
-            payload, *rest = [*_from_list(payload, self.kind.dtype), *rest]
+            payload, *layout = _from_list(payload, self.kind.dtype)
+            rest = [*layout, *rest]
         return dict(zip(self.keys, [tf.cast(payload, self.dtype) if self.kind.narrow else payload, *rest], strict=True))
 
     def encode(self, data: Data) -> list[NDArray[Any]]:
