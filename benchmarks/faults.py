@@ -44,6 +44,7 @@ SIBLINGS = {
 }
 # Their results have no bound, so a fault that needs large or tiny values can be reached.
 UNBOUNDED = ("MatMul", "Gemm", "Conv", "Add", "Sub", "Mul")
+WITHIN_ONE = ("Cos", "Erf", "Sigmoid", "Sin", "Softmax", "Tanh")
 
 
 def fault(function):
@@ -203,12 +204,38 @@ def at_large_values(model, node, random):
     return scales_an_input(node) and not saturates and wrap(model, node, lambda b, y: b.Clip(y, -50.0, 50.0))
 
 
+def is_whole(value):
+    if (array := constant_array(value)) is not None:
+        return bool((array == np.round(array)).all())
+    node = value.producer()
+    if node is not None and node.op_type in ("Cast", "Add", "Sub", "Mul"):
+        return all(map(is_whole, node.inputs))
+    return value.dtype is not None and (value.dtype.is_integer() or value.dtype == ir.DataType.BOOL)
+
+
+def least_size(value):
+    """A proven bound below the magnitude of its elements other than zero."""
+    if (array := constant_array(value)) is not None:
+        return float(np.abs(array[array != 0]).min(initial=np.inf))
+    if is_whole(value):
+        return 1.0
+    node = value.producer()
+    if node is not None and node.op_type == "Mul":
+        return least_size(node.inputs[0]) * least_size(node.inputs[1])
+    if node is not None and node.op_type in ("Add", "Sub"):
+        for term, offset in (node.inputs, node.inputs[::-1]):
+            source, array = term.producer(), constant_array(offset)
+            if array is not None and source is not None and source.op_type in WITHIN_ONE:
+                return max(float(np.abs(array).min()) - 1, 0.0)
+    return 0.0
+
+
 @fault
 def at_tiny_values(model, node, random):
     def flushed(b, y):
         return b.Where(b.Less(b.Abs(y), 1e-3), 0.0, y)
 
-    return node.op_type in UNBOUNDED and wrap(model, node, flushed)
+    return node.op_type in UNBOUNDED and least_size(node.outputs[0]) < 1e-3 and wrap(model, node, flushed)
 
 
 @fault

@@ -1,12 +1,15 @@
-"""Plants faults in right conversions, and counts how many the proof catches. Exits with 1 if that is under 95%.
+"""Plants faults in right conversions, and counts how many the proof catches. Exits with 1 if that is under 95%,
+or if there are fewer than 200.
 
 usage: python benchmarks/mutants.py [--each N] [--seed N] [MODEL.onnx ...]
 
-Without models it takes the tests' small ones, and a few that hide their insides.
-A mutant that ONNX Runtime does not load is left out, as too easy. One counts as caught only if the proof refuses it.
+It takes the tests' small models, a few that hide their insides, all-MiniLM-L6-v2 (90 MB, from Hugging Face), and
+the models that are given. A mutant is left out if it provably changes nothing, or, as too easy, if ONNX Runtime does
+not load it. One counts as caught only if the proof refuses it.
 """
 
 import argparse
+import itertools
 import logging
 import sys
 from collections import Counter
@@ -15,18 +18,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 from faults import FAULTS
+from huggingface_hub import hf_hub_download
+from minilm import REPOSITORY
 
 import onnxferry
 from onnxferry.graph import scopes
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel
 from onnxferry.proof.prove import prove
 from onnxferry.proof.settings import Settings
 from onnxferry.runtime.remote import RemoteSession, Side
 
 CASES = Path(__file__).parents[1] / "tests/data/onnx"
-LEAST_SHARE = 0.95
+LEAST_SHARE, LEAST_MUTANTS = 0.95, 200
 HIDING = {
     "labels": """g (float[N, 6] x) => (int64[N] y)
         <float[6] w = {1, -2, 0.5, 3, -1, 2}, float[6] c = {1, 0, 2, -1, 1, 3}> {
@@ -54,6 +59,11 @@ def small_models():
         yield from ((case.name, load_model(case / "model.onnx")) for case in sorted((CASES / kind).iterdir()))
 
 
+def real_models(paths):
+    yield "all-MiniLM-L6-v2", load_model(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    yield from ((path.stem if path.stem != "model" else path.parent.name, load_model(path)) for path in paths)
+
+
 def mutated(model, output, fault, seed):
     """A copy with the fault at the node that computes `output`. None if it has no such node, or the fault no place."""
     copy = AnalysedModel(model, load_registry())
@@ -79,12 +89,26 @@ def loads(model):
     return True
 
 
+def live_nodes(subject):
+    """Those whose elements an output may depend on. A Where with a constant condition may never choose an operand."""
+    live, pending = set(), list(subject.model.graph.outputs)
+    while pending:
+        node = pending.pop().producer()
+        if node is None or node in live or node in subject.analysis.dead:
+            continue
+        live.add(node)
+        read = () if node.op_type in SHAPE_READERS else node.inputs
+        if node.op_type == "Where" and (condition := subject.constant(read[0])) is not None:
+            read = [read[2 - truth] for truth in (False, True) if (condition == truth).any()]
+        pending += [*filter(None, read), *(value for _, body in scopes.bodies(node) for value in body.outputs)]
+    return live
+
+
 def mutants(right, count, random, planted):
     """The kinds of faults that have been planted least come first."""
     subject = AnalysedModel(right, load_registry())
-    nodes = [
-        node for node in subject.nodes if node.outputs[0] in subject.from_data and node not in subject.analysis.dead
-    ]
+    live = live_nodes(subject)
+    nodes = [node for node in subject.nodes if node.outputs[0] in subject.from_data and node in live]
     for fault in sorted(FAULTS, key=planted.__getitem__):
         trial = AnalysedModel(right, load_registry())
         for place in random.permutation(len(nodes))[:200]:
@@ -111,13 +135,12 @@ def verdict(original, result, convert=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", type=Path)
-    parser.add_argument("--each", type=int, default=6, help="mutants of each model (default: 6)")
+    parser.add_argument("--each", type=int, default=7, help="mutants of each model (default: 7)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable()
     random, planted, caught, refused = np.random.default_rng(options.seed), Counter(), Counter(), []
-    given = ((path.stem if path.stem != "model" else path.parent.name, load_model(path)) for path in options.models)
-    for name, original in given if options.models else small_models():
+    for name, original in itertools.chain(small_models(), real_models(options.models)):
         right = onnxferry.adapt(original, "onnx", compare=False)
         if (sound := verdict(original, right)) != "match":
             print(f"{name}: the right conversion gets the verdict {sound!r}", flush=True)
@@ -140,7 +163,7 @@ def main():
         print(f"| {fault.capitalize()} | {planted[fault]} | {caught[fault]} |")
     share = caught.total() / planted.total()
     print(f"| All | {planted.total()} | {caught.total()} ({share:.1%}) |")
-    return 0 if share >= LEAST_SHARE and not refused else 1
+    return 0 if share >= LEAST_SHARE and planted.total() >= LEAST_MUTANTS and not refused else 1
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Wrong bodies that a weak comparison would pass, each beside the right one."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from onnxferry import MismatchError
+from onnxferry import MismatchError, adapt
 from onnxferry.io.loading import load_model
 from onnxferry.proof.prove import prove
 from onnxferry.proof.settings import Settings
@@ -169,3 +171,69 @@ def test_a_single_number_meets_each_threshold():
 
     assert proof(lambda b, x: b.Greater(x, 0.375)) == "match"
     assert proof(lambda b, x: b.GreaterOrEqual(x, 0.375)) == "differ"
+
+
+def verdict_on(text, right, wrong):
+    """For a model, and one that has `wrong` in its text in place of `right`."""
+    sides = [Side.onnx(load_model(model(each))) for each in (text, text.replace(right, wrong))]
+    try:
+        return prove(*sides, Settings()).verdict
+    except MismatchError:
+        return "differ"
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        (
+            """(float[N, 3] x) => (float[N, 3] y) <float[3] c = {1.7, 0.4, -0.9}, float e = {5e-4}, float z = {0}> {
+            y = Add(x, c) }""",
+            "y = Add(x, c)",
+            "s = Add(x, c)  a = Abs(s)  tiny = Less(a, e)  y = Where(tiny, z, s)",
+        ),
+        (
+            """(float[N, C] x) => (float[N, C] y) <int64[1] one = {1}, int64[1] rare = {23}> {
+            n = Shape<end = 1>(x)  c = Shape<start = 1>(x)  single = Equal(c, one)
+            y = If(single) <then_branch = t () => (float[N, C] a) { a = Tanh(x) },
+                            else_branch = e () => (float[N, C] b) { b = Neg(x) }> }""",
+            "a = Tanh(x)",
+            "h = Tanh(x)  odd = Equal(n, rare)  a = Where(odd, x, h)",
+        ),
+        (
+            """(float[N] x) => (float[N] y) <float k = {0.6}, float one = {1}, int64 late = {60}, bool on = {1}> {
+            y = Loop(, on, x) <body = b (int64 i, bool c, float[N] old) => (bool go, float[N] new) {
+                new = Mul(old, k)  a = Abs(new)  m = ReduceMax<keepdims = 0>(a)  go = Greater(m, one) }> }""",
+            "m = ReduceMax<keepdims = 0>(a)",
+            "r = ReduceMax<keepdims = 0>(a)  is_late = Greater(i, late)  m = Where(is_late, k, r)",
+        ),
+        (
+            "(float[1, 200] x) => (int64[1] y) { y = ArgMax<axis = 1, keepdims = 0, select_last_index = 0>(x) }",
+            "select_last_index = 0",
+            "select_last_index = 1",
+        ),
+        (
+            """(float[N, 8] x) => (float[N, 8] y) <float e = {1e-6}, float one = {1}> {
+            t = Tanh(x)  u = Mul(t, t)  v = Add(u, one)  w = Add(v, e)  y = Sqrt(w) }""",
+            "{1e-6}",
+            "{1.01e-6}",
+        ),
+    ],
+    ids=["where a sum cancels", "one size within another", "a late iteration", "a tie among many", "an epsilon"],
+)
+def test_a_fault_that_chance_would_not_find(text, right, wrong):
+    assert verdict_on(text, right, wrong) == "differ"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_matrix_that_is_inverted_is_not_made_singular(seed):
+    (case,) = (Path(__file__).parents[1] / "data/onnx").glob("*/tf_inverse_range")
+    assert adapt(case / "model.onnx", "onnx", seed=seed).proof.verdict == "match"
+
+
+def test_an_overflow_excuses_only_the_outputs_that_it_reaches():
+    # As T5 finds its position buckets: the logarithm of 0 is cast, and never chosen.
+    text = """(float[N] x) => (float[N] y, int64[N] raw) <float zero = {0}, float k = {2}, int64 low = {0}> {
+        r = Relu(x)  l = Log(r)  raw = Cast<to = 7>(l)  big = Greater(r, zero)  n = Where(big, raw, low)
+        f = Cast<to = 1>(n)  s = Where(big, x, k)  y = Add(f, s) }"""
+    assert verdict_on(text, "k = {2}", "k = {3}") == "differ"
+    assert verdict_on(text, "l = Log(r)", "m = Log(r)  on = Greater(r, zero)  l = Where(on, m, k)") != "differ"

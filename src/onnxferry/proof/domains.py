@@ -53,6 +53,8 @@ class Domain:
     is_divisor: bool = False
     #: Whether it is a matrix that must not be singular.
     is_inverted: bool = False
+    #: Whether an op picks its largest or smallest elements, so that ties among those matter.
+    is_ranked: bool = False
     #: For a weight, the number of products in each sum.
     fan_in: int = 1
     #: The constants that it is compared with, or the words that the model knows.
@@ -92,6 +94,7 @@ class Domains:
         domain.low, domain.high = max(domain.low, low), min(domain.high, high)
         domain.is_divisor |= use in operands.DIVISORS
         domain.is_inverted |= use == ("Inverse", 0)
+        domain.is_ranked |= node.op_type in ("ArgMax", "ArgMin", "Hardmax", "TopK")
         domain.fan_in = max(domain.fan_in, operands.fan_in(node, place))
         if (op := self._subject.custom_op(node)) and parameter_at(op.inputs, place).name.lower().endswith("_scale"):
             domain.low = max(domain.low, 0)

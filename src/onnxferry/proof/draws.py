@@ -44,11 +44,14 @@ def sampler_for(
         recipes, counts, largest = RECIPES[:_FURTHER_IF_DEAR], new_counts, _LARGEST_IF_DEAR
     tested = [count for count in counts if 1 < count <= largest][:_MOST_TESTED_SIZES]
     symbols = max(min(len(sampler.sizes.free), 4), 1)
+    # A branch for a size of 1 may test for another size in turn.
+    has_branch = 1 in counts and symbols > 1 and any(node.op_type == "If" for node in subject.nodes)
     aimed = [
-        Recipe("wide", tuple(size if place == chosen else 2 for place in range(symbols)), count=size + 1)
+        Recipe("wide", tuple(size if place == chosen else other for place in range(symbols)), count=size + 1)
         for count in tested
         for size in (count, count + 1)
         for chosen in range(symbols)
+        for other in ((2, 1) if has_branch else (2,))
     ]
     return sampler, [*recipes, *aimed]
 

@@ -31,6 +31,8 @@ _MOST_WITH_REPEATS, _MOST_LOOKED_AT = 4, 1000
 _MOST_FURTHER_BYTES = 2**24
 _MOST_SAMPLES, _MOST_CAPTURED_BYTES = 48, 2**28
 _MOST_THRESHOLDS = 8
+# Tiny, and yet well above what the tolerance allows an element near zero.
+_NEAR_ZERO = 3e-4
 _TRIVIAL = ("Constant", "Identity")
 
 
@@ -193,7 +195,8 @@ class NodeTrials:
                 trial.after.open()
                 sampler, recipes = sampler_for(trial.subject, result, self._terms, with_sizes=False)
                 trial.compare_all(_varied(trial, sampler, seen, self._terms))
-                if not trial.differences and (not _shows_something(trial) or self._subject.is_users(plan.node)):
+                needs_more = self._subject.is_users(plan.node) or plan.ours.counters
+                if not trial.differences and (needs_more or not _shows_something(trial)):
                     trial.compare_all(made_up_draws(trial.before, sampler, recipes, self._terms))
             except OnnxferryError as error:
                 why = f"it does not run on its own. {_first_line(error)}"
@@ -239,7 +242,8 @@ def _varied(trial: Trial, sampler: Sampler, seen: list[tuple[Draw, Values]], ter
         (style, {name: sampler.like(name, data, style) for name, data in held.items()})
         for style, (_, held) in zip(styles, itertools.cycle(seen), strict=False)
     )
-    for style, feeds in itertools.chain([(seen[0][0].style or Style(), seen[0][1])], variations):
+    aimed = _near_zero(trial, sampler, seen[0][1], Style("wide", len(styles) + 1), terms)
+    for style, feeds in itertools.chain([(seen[0][0].style or Style(), seen[0][1])], variations, aimed):
         try:
             with isolation.time_limit(terms.inquiry_seconds):
                 results = trial.before(feeds)
@@ -248,6 +252,28 @@ def _varied(trial: Trial, sampler: Sampler, seen: list[tuple[Draw, Values]], ter
         except OnnxferryError:
             continue
         yield Draw(feeds, results, style)
+
+
+def _near_zero(
+    trial: Trial, sampler: Sampler, start: Values, style: Style, terms: Terms
+) -> Iterator[tuple[Style, Values]]:
+    """Inputs between two sets, at which an element of the result all but cancels. Tiny inputs give just the bias."""
+    if not all(isinstance(data, np.ndarray) and data.dtype in (np.float32, np.float64) for data in start.values()):
+        return
+    end = {name: sampler.like(name, data, style) for name, data in start.items()}
+    try:
+        with isolation.time_limit(terms.inquiry_seconds):
+            results = [next(iter(flatten(trial.before(feeds)).values()), None) for feeds in (start, end)]
+    except OnnxferryError:
+        return
+    first, last = results
+    if first is None or last is None or first.dtype.kind != "f" or first.shape != last.shape:
+        return
+    first, last = first.astype(float) - _NEAR_ZERO, last.astype(float) - _NEAR_ZERO
+    for place in np.flatnonzero((np.sign(first) == -np.sign(last)) & np.isfinite(first) & np.isfinite(last))[:1]:
+        share = float(first.flat[place] / (first.flat[place] - last.flat[place]))
+        starts, ends = flatten(start), flatten(end)
+        yield style, {name: np.asarray(a * (1 - share) + ends[name] * share, a.dtype) for name, a in starts.items()}
 
 
 def _first_line(error: OnnxferryError) -> str:

@@ -1,7 +1,7 @@
 """Cuts the nodes that compute some values out of a model, as a model that can be run and converted on its own."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,8 @@ class ModelCut:
     inputs: list[ir.Value]
     weights: list[ir.Value]
     outputs: list[ir.Value]
+    #: The inputs that count a Loop's iterations, and that only the other model reads.
+    counters: tuple[ir.Value, ...] = ()
 
     @property
     def weight_bytes(self) -> int:
@@ -97,6 +99,8 @@ def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) ->
         further = [value for value in further if value not in ours.inputs]
         if not further:
             return ours, theirs
+        if all(_is_counter(before, value) for value in further):
+            return replace(ours, inputs=[*ours.inputs, *further], counters=tuple(further)), theirs
         # The rewrite reads something else. Whichever of the two comes later is computed from the other, or should be.
         if (latest := _latest(before, [*ours.inputs, *further])) is None:
             return None
@@ -106,6 +110,11 @@ def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) ->
 
 def used_outputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name and (value.uses() or value.is_graph_output())]
+
+
+def _is_counter(subject: AnalysedModel, value: ir.Value) -> bool:
+    body = value.graph
+    return body in subject.owners and subject.owners[body].op_type == "Loop" and value is body.inputs[0]
 
 
 def _tensor_of(subject: AnalysedModel, value: ir.Value) -> ir.TensorProtocol | None:

@@ -41,9 +41,9 @@ _EXACT = op_names(
     "SplitToSequence Optional Cast CastLike"
 )
 # These round their result, and nothing else.
-_ROUNDED_ONCE = op_names("Add Sub Mul Div Sqrt Reciprocal")
+ROUNDED_ONCE = op_names("Add Sub Mul Div Sqrt Reciprocal")
 # The error of these is relative to their terms, and does not stay when the result nears zero.
-_RELATIVE = _ROUNDED_ONCE | op_names(
+_RELATIVE = ROUNDED_ONCE | op_names(
     "AveragePool Conv ConvTranspose CumSum DequantizeLinear Einsum Exp Gemm GlobalAveragePool LeakyRelu MatMul Mean "
     "PRelu Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Softmax Sum"
 )
@@ -101,7 +101,7 @@ class _Jitter:
         is_precise = (op in _PRECISE or is_users) and not any(
             a.type == ir.AttributeType.FLOAT for a in node.attributes.values()
         )
-        if op not in _ROUNDED_ONCE or self._least:
+        if op not in ROUNDED_ONCE or self._least:
             for place, value in enumerate(node.inputs):
                 if value is not None and self._can_round(value) and self._reads_rounded(value, quantizes):
                     spares_exact = not quantizes or op == "QuantizeLinear"

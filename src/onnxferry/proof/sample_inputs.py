@@ -42,6 +42,8 @@ _WHOLE_NUMBERS: dict[Kind, tuple[int, int]] = {
     "positive": (1, 300),
     "borderline": (-9, 9),
 }
+# What all flags are in these draws. So both sides of a branch get values beyond the plain ones, even in a few draws.
+_FLAGS = {0: True, 1: False, 3: True}
 _BEYOND_FLOAT32, _BEYOND_INT32 = 2**26, 2**34
 
 
@@ -145,8 +147,8 @@ class Sampler:
         elif domain.is_mask and shape and not domain.lengths:
             array = _mask(domain, shape, style, random)
         elif dtype == ir.DataType.BOOL:
-            is_flag = math.prod(shape) == 1 and style.number < 2
-            array = np.full(shape, style.number == 0) if is_flag else random.integers(0, 2, shape)
+            is_flag = math.prod(shape) == 1 and style.number in _FLAGS
+            array = np.full(shape, _FLAGS[style.number]) if is_flag else random.integers(0, 2, shape)
         elif dtype.is_integer():
             array = np.clip(self._integers(domain, dtype, shape, sizes, style, random), *_limits(dtype))
         elif dtype.is_floating_point():
@@ -208,6 +210,7 @@ class Sampler:
             return numbers
         if style.kind == "tied":
             numbers = np.round(numbers * 2) / 2 + 0.0
+            numbers = np.clip(numbers, -0.5, 0.5) if domain.is_ranked else numbers
             if domain.is_opaque and numbers.size > 1 and not style.number % 2:
                 # As padding is, which a body may divide by its norm.
                 numbers[(0,) * (numbers.ndim - 1)] = 0

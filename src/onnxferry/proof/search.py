@@ -52,16 +52,21 @@ RECIPES: tuple[Recipe, ...] = (
     Recipe("large", (7, 12, 1, 6, 1), count=12),
     Recipe("plain", (2, 300, 2, 1, 2), count=130),
 )
-#: For a model with free sizes. With the others, they give the first two axes every size up to 16.
+#: For a model with free sizes. With the others, they give the first two axes every size up to 16. Extreme values
+#: may saturate an output, so each size also gets moderate ones.
 SIZE_RECIPES = (
-    Recipe("large", (9, 6, 7, 3, 2), count=9),
+    Recipe("wide", (9, 6, 7, 3, 2), count=9),
     Recipe("tied", (10, 11, 6, 2, 3), count=10),
     Recipe("negative", (11, 13, 1, 4, 2), count=11),
-    Recipe("tiny", (12, 14, 3, 1, 2), count=13),
+    Recipe("plain", (12, 14, 3, 1, 2), count=13),
     Recipe("positive", (13, 15, 2, 3, 1), count=14),
     Recipe("borderline", (14, 10, 9, 2, 1), count=15),
-    Recipe("large", (15, 1, 11, 1, 1), count=16),
+    Recipe("plain", (15, 1, 11, 1, 1), count=16),
     Recipe("wide", (16, 1, 1, 7, 6), count=17),
+    Recipe("plain", (4, 5, 2, 3, 1), count=2),
+    Recipe("plain", (7, 4, 3, 1, 2), count=5),
+    Recipe("wide", (1, 12, 4, 2, 3), count=12),
+    Recipe("large", (9, 14, 2, 1, 3), count=16),
 )
 
 

@@ -53,8 +53,8 @@ class Sighting:
     truths: set[tuple[str, bool]] = field(default_factory=set)
     #: What the values that were asked for held, when the first of their readers could run on something.
     captured: Values = field(default_factory=dict)
-    #: Whether a NaN went into an op that may drop it, or a float was cast to an integer type that cannot hold it.
-    is_undefined: bool = False
+    #: The values with a NaN for an op that may drop it, or with a float for a cast to a type that cannot hold it.
+    undefined: set[str] = field(default_factory=set)
     #: The largest finite magnitude of each tensor of floats. It is looked for together with undefined values.
     largest: dict[str, float] = field(default_factory=dict)
     is_complete: bool = True
@@ -118,7 +118,7 @@ class _Watcher:
                 if isinstance(data, np.ndarray) and data.dtype == bool:
                     sighting.truths.update((name, truth) for truth in (False, True) if (data == truth).any())
                 if self._looks and isinstance(data, np.ndarray):
-                    sighting.is_undefined |= _is_undefined(value, data)
+                    sighting.undefined.update([name] if _is_undefined(value, data) else ())
                     sighting.largest[name] = max(sighting.largest.get(name, 0.0), largest_finite(data))
 
         return listen

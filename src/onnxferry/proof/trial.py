@@ -10,19 +10,20 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.comparison import Difference, largest_finite
+from onnxferry.comparison import Difference, compare_arrays, largest_finite
 from onnxferry.data import Array, flatten
 from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.plugins import OpSource
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.proof.rounding import NOISE, rounding_model, rounding_noise
+from onnxferry.proof.rounding import NOISE, ROUNDED_ONCE, rounding_model, rounding_noise
 from onnxferry.proof.runner import Runner
 from onnxferry.proof.search import Draw
 from onnxferry.proof.settings import Settings
 from onnxferry.proof.survey import Sighting, survey_side
 from onnxferry.proof.tolerance import Agreement, Allowance, Movement, judge, why_it_shows_nothing
+from onnxferry.proof.undefined import other_choices
 from onnxferry.runtime import isolation
 from onnxferry.runtime.mixed import mixed_session
 from onnxferry.runtime.remote import REFERENCE, Side, Values
@@ -30,6 +31,7 @@ from onnxferry.runtime.sessions import reference_session
 
 # How many runs under other roundings there have been, each time that the difference is judged again.
 _ROUNDING_RUNS = (4, 10, 24)
+_ARITHMETIC = ROUNDED_ONCE | {"Constant"}
 # For runs that only inquire, and for those on made-up inputs that may make a Loop endless.
 INQUIRY_SECONDS = 30.0
 
@@ -112,7 +114,7 @@ class Trial:
         except (InputError, UsageError):
             raise
         except OnnxferryError as error:
-            if excuse := self._excuse(draw, has_failed=True):
+            if excuse := self._excuse(draw, None):
                 self.excuses.append(excuse)
                 self.last_failure = str(error)
             else:
@@ -124,7 +126,7 @@ class Trial:
             self.differences += [f"{problem} by --expect" for problem in problems]
         agreements = self.agreements(got, draw.results, draw)
         if problems := _problems(agreements):
-            if excuse := self._excuse(draw, has_failed=False):
+            if excuse := self._excuse(draw, {key for key, each in agreements.items() if _is_wrong(each)}):
                 self.excuses.append(excuse)
                 return
             self.differences += [*problems, f"This was on {draw}."]
@@ -241,10 +243,12 @@ class Trial:
 
     def _allowance(self, key: str, draw: Draw) -> Allowance:
         settings, is_extreme = self._terms.settings, draw.style is not None and draw.style.kind != "plain"
+        # Plain arithmetic is as precise on tiny values as on others. Only there does a wrong epsilon show.
+        is_arithmetic = all(node.op_type in _ARITHMETIC and not node.domain for node in self.subject.nodes)
         return Allowance(
             settings.rtol,
             settings.atol,
-            ordinary_size=self._ordinary_sizes.get(key, 0.0) if is_extreme else 0.0,
+            ordinary_size=self._ordinary_sizes.get(key, 0.0) if is_extreme and not is_arithmetic else 0.0,
             left_out="" if draw.style is None else "inf" if is_extreme else "nan",
             narrowed_to=self._terms.narrowed_to,
         )
@@ -273,8 +277,12 @@ class Trial:
                 tally.largest = max(tally.largest, agreement.difference.largest)
                 self._ordinary_sizes[key] = max(self._ordinary_sizes.get(key, 0.0), largest_finite(expected[key]))
 
-    def _excuse(self, draw: Draw, *, has_failed: bool) -> str | None:
-        """Why a draw on which the sides differ proves nothing against the conversion, if it does not."""
+    def _excuse(self, draw: Draw, differing: set[str] | None) -> str | None:
+        """Why a draw on which the sides differ proves nothing against the conversion, if it does not.
+
+        `differing` are the keys of the tensors that differ. None if the result has failed.
+        """
+        has_failed = differing is None
         uses_reference = self.before.side.runtime == REFERENCE
         with isolation.time_limit(self._terms.inquiry_seconds):
             if uses_reference and (fault := self._fault_of_reference(draw)):
@@ -284,11 +292,26 @@ class Trial:
             if has_failed and ((uses_reference and draw.has_guesses) or self._has_odd_integers_for_users(draw)):
                 return "NumPy passes over whole numbers that are out of range, and the result refuses them."
             sighting = self.survey(draw.feeds, for_undefined=True)
-            if sighting is not None and sighting.is_undefined and not self._describes_after:
+            undefined = sighting.undefined if sighting is not None and not self._describes_after else set()
+            if undefined and self._depends_on(undefined, draw, differing):
                 return "a NaN or an overflow arises within the original, and runtimes differ in what follows."
             if draw.style.number > 0 and not uses_reference and self._do_runtimes_differ(draw):
                 return "ONNX Runtime and onnx's reference evaluator differ on the original."
         return None
+
+    def _depends_on(self, undefined: set[str], draw: Draw, differing: set[str] | None) -> bool:
+        """Whether the undefined values have a say in each tensor that differs. A Where may never choose them."""
+        usual, moved = flatten(draw.results), set[str]()
+        try:
+            for model in other_choices(self.subject, undefined):
+                with ExitStack() as stack:
+                    other = flatten(Runner(Side.onnx(model), self._terms.ops, stack)(self._own_inputs(draw.feeds)))
+                moved |= {key for key in {*usual, *other} if not _are_same(usual.get(key), other.get(key))}
+                if moved and moved >= (differing or set()):
+                    return True
+        except OnnxferryError:
+            return True
+        return False
 
     def _has_odd_integers_for_users(self, draw: Draw) -> bool:
         """A user's kernel may take a negative or a large number by accident."""
@@ -333,6 +356,10 @@ def _in_any_order(key: str, got: Array, expected: Array, allowance: Allowance) -
     return [judge(key, np.sort(got, axis), np.sort(expected, axis), unmeasured) for axis in axes] or [
         judge(key, got, expected, unmeasured)
     ]
+
+
+def _are_same(one: Array | None, other: Array | None) -> bool:
+    return one is not None and other is not None and not compare_arrays("", one, other, 0.0, 0.0).problem
 
 
 def _is_wrong(agreement: Agreement) -> bool:
