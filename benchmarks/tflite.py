@@ -7,6 +7,7 @@ proof, and onnx2tf's includes no check. An input whose channels onnx2tf moves la
 ONNX Runtime is the judge. It exits with 1 if one of our files is wrong.
 """
 
+import os
 import re
 import shutil
 import sys
@@ -39,13 +40,19 @@ def key(name):
 def loaded(path, inputs):
     """An interpreter that holds the inputs, and the names of those whose channels are last in it."""
     interpreter, moved = Interpreter(str(path), num_threads=1), []
-    interpreter.allocate_tensors()
+    feeds = {}
     for port in interpreter.get_input_details():
         name = next(name for name in inputs if key(name) == key(port["name"]))
         x = inputs[name]
-        if x.ndim > 2 and tuple(port["shape"]) != x.shape:
+        if x.ndim > 2 and any(
+            size not in (-1, own) for size, own in zip(port["shape_signature"], x.shape, strict=False)
+        ):
             x, moved = np.moveaxis(x, 1, -1), [*moved, name]
-        interpreter.set_tensor(port["index"], x.astype(port["dtype"]).reshape(port["shape"]))
+        feeds[port["index"]] = x.astype(port["dtype"]).reshape(x.shape or port["shape"])
+        interpreter.resize_tensor_input(port["index"], feeds[port["index"]].shape)
+    interpreter.allocate_tensors()
+    for index, x in feeds.items():
+        interpreter.set_tensor(index, x)
     interpreter.invoke()
     return interpreter, moved
 
@@ -89,7 +96,17 @@ def compare(peer, name, model, inputs):
     shapes = {name: ",".join(map(str, x.shape)) for name, x in inputs.items() if x.ndim}
     # onnx2tf writes to the model that it is given.
     shutil.copy(model, "copy.onnx")
-    costs = [None, attempt([peer, "-i", "copy.onnx", "-o", "peer", "-ois", *(f"{k}:{v}" for k, v in shapes.items())])]
+    # It calls onnxsim, which lies beside it, to fix the shapes.
+    command = [
+        "env",
+        "-u",
+        "PYTHONPATH",
+        f"PATH={peer.parent}{os.pathsep}{os.environ['PATH']}",
+        peer,
+        "-i",
+        "copy.onnx",
+    ]
+    costs = [None, attempt([*command, "-o", "peer", "-ois", *(f"{k}:{v}" for k, v in shapes.items())])]
     theirs, moved = opened("peer/copy_float32.tflite", inputs, expected, tolerance) if costs[1] else ("refused", [])
     flags = [*(f"--shape={k}={v}" for k, v in shapes.items()), *(f"--channels-last={each}" for each in moved)]
     costs[0] = attempt([ONNXFERRY, "to-tflite", model, *flags, "-o", "ours.tflite"])
