@@ -35,6 +35,15 @@ def test_it_says_whether_a_gpu_is_needed(name, build, ferry, tmp_path):
     assert f"runs on  {build}" in ferry("to-lbann", EXPORTS[name], "--device", "gpu", "-o", tmp_path).out
 
 
+def test_the_floor_of_softmax_fails_no_proof(tmp_path):
+    run = tmp_path / "model.prototext"
+    run.write_text(
+        'model { layer { name: "x" input { data_field: "samples" } } layer { name: "y" parents: "x" softmax {} } }'
+    )
+    model = onnxferry.from_lbann(run, inputs={"x": [2]}, device="gpu", lbann_version="0.105")
+    assert onnxferry.to_lbann(model, tmp_path / "out", inputs={"x_0": np.float32([[0, 60]])}).proof
+
+
 def test_the_same_model_gives_the_same_files_and_stays_unchanged(tmp_path):
     model = onnx.load(CNN)
     assert onnxferry.to_lbann(model, tmp_path / "a") == tmp_path / "a/experiment.prototext"

@@ -16,7 +16,7 @@ from onnxferry.lbann.from_onnx.convert import convert, warn
 from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.folder import MODEL_FILE, is_untouched_output, write_folder
 from onnxferry.lbann.from_onnx.precision import LEAST_LIMIT
-from onnxferry.lbann.from_onnx.sessions import experiment_side, original_side
+from onnxferry.lbann.from_onnx.sessions import experiment_side, original_side, resolution_of
 from onnxferry.lbann.from_onnx.support import LbannOptions
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
@@ -115,6 +115,7 @@ def to_lbann(
             convert=convert_part,
             narrowed_to=ir.DataType.FLOAT if translated.losses else None,
             largest_integer=LEAST_LIMIT - 1,
+            resolution=resolution_of(experiment),
         )
     warn(translated, experiment)
     file = ExperimentFile(folder, MODEL_FILE)

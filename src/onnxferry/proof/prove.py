@@ -32,6 +32,7 @@ def prove(
     convert: PartConverter | None = None,
     narrowed_to: ir.DataType | None = None,
     largest_integer: int | None = None,
+    resolution: float = 0.0,
 ) -> Proof:
     """Compares a conversion with its original, logs the verdict, and writes it as JSON if the settings ask for that.
 
@@ -43,6 +44,7 @@ def prove(
         convert: For a result that is not ONNX. With it, nodes that the whole model does not show can be compared.
         narrowed_to: The narrowest type that the user has allowed the result to compute in. Its rounding is allowed.
         largest_integer: For a result that cannot read every integer: the largest that made-up inputs may hold.
+        resolution: For a result whose runtime keeps values away from zero: by how much.
 
     Raises:
         MismatchError: The results differ, or a required proof is incomplete. Its `result` is the `Proof`.
@@ -50,7 +52,7 @@ def prove(
     """
     if not settings.compare:
         return skipped("the comparison was turned off.", settings)
-    terms = Terms(settings, op_sources(ops), narrowed_to, largest_integer)
+    terms = Terms(settings, op_sources(ops), narrowed_to, largest_integer, resolution)
     with isolation.time_limit(settings.timeout), ExitStack() as stack:
         proof = Procedure(before, after, terms, convert, stack).run()
     _write_json(proof, settings)

@@ -55,6 +55,8 @@ class Allowance:
     narrowed_to: ir.DataType | None = None
     #: Whether the expected values may come from any program. They then get the usual absolute tolerance, unless tiny.
     is_recorded: bool = False
+    #: How far the result's runtime keeps values away from zero.
+    resolution: float = 0.0
     movement: Movement | None = field(default=None, repr=False)
 
 
@@ -137,7 +139,7 @@ def _floor(got: Array, expected: Array, rtol: float, allowance: Allowance) -> ND
     is_narrowed = narrow is not None and narrow.is_floating_point() and narrow.itemsize < got.dtype.itemsize
     limits = ml_dtypes.finfo(narrow.numpy() if narrow and is_narrowed else got.dtype)  # type: ignore[no-untyped-call]
     # Some runtimes take numbers that are too small for a full mantissa for zero.
-    least = min(float(limits.smallest_normal), 1e-7)
+    least = min(float(limits.smallest_normal), 1e-7) + allowance.resolution
     least += 4 * min(float(limits.eps), 1e-3) * min(allowance.ordinary_size, 1)
     if allowance.is_recorded:
         least += min(default_atol(got.dtype), _SHARE_OF_TINY * largest_finite(expected) or math.inf)

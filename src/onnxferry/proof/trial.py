@@ -44,6 +44,7 @@ class Terms:
     ops: Sequence[OpSource]
     narrowed_to: ir.DataType | None = None
     largest_integer: int | None = None
+    resolution: float = 0.0
 
     @property
     def inquiry_seconds(self) -> float:
@@ -251,6 +252,7 @@ class Trial:
             ordinary_size=self._ordinary_sizes.get(key, 0.0) if is_extreme and not is_arithmetic else 0.0,
             left_out="" if draw.style is None else "inf" if is_extreme else "nan",
             narrowed_to=self._terms.narrowed_to,
+            resolution=self._terms.resolution,
         )
 
     def _run_rounded(self, feeds: Values, runs: list[Mapping[str, Array]], count: int) -> bool:

@@ -32,6 +32,7 @@ from onnxferry.runtime.sessions import Session, ort_session
 _RUNTIME = "the experiment read back into ONNX"
 # Inputs may have several names for the batch, or none.
 _BATCH_NAME = "mini_batch"
+_SOFTMAX_FLOOR = math.sqrt(np.finfo(np.float32).smallest_normal)
 
 
 def original_side(model: ir.Model, translated: Translated) -> Side:
@@ -51,6 +52,11 @@ def experiment_side(translated: Translated, experiment: ExperimentPlan, folder: 
     mixed = Side(_RUNTIME, folder, functools.partial(_read_back, mixed_session, device))
     side = replace(mixed, open=functools.partial(_read_back, ort_session, device), fallback=mixed)
     return side.adapted(functools.partial(_as_samples, inputs), functools.partial(_as_outputs, outputs))
+
+
+def resolution_of(experiment: ExperimentPlan) -> float:
+    """A `softmax` has a floor on a GPU and none on a CPU, and one experiment serves both."""
+    return _SOFTMAX_FLOOR if any(step.kind == "softmax" for step in experiment.steps) else 0.0
 
 
 @contextmanager
