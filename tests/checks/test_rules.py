@@ -96,8 +96,8 @@ def two_lengths(second):
     return graph(nodes, f"float[2, L, 4] x, float[2, {second}, 4] z", "float[2, 1, 4] y", "int64[1] one = {1}")
 
 
-def blocked_convolution(bad):
-    depth, filters = (3, 8) if (own_block_size() == 16) == bad else (12, 16)
+def blocked_convolution(bad, sizes=None):
+    depth, filters = sizes or ((3, 8) if (own_block_size() == 16) == bad else (12, 16))
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["" : 17, "com.microsoft.nchwc" : 1]>'
         f"g (float[1, {depth}, 2, 2] x) => (float[1, {filters}, 2, 2] y) {{ [n] y = com.microsoft.nchwc.Conv(x, w) }}"
@@ -255,6 +255,9 @@ CASES = {
         either("[n] y = com.microsoft.Gelu(x)", RELU, com_microsoft=1), "n", target="onnx", repairable=True
     ),
     "another-processor": Case(blocked_convolution, "n", repairable=True, fixture="nchwc"),
+    "unknown-processor": Case(
+        lambda bad: blocked_convolution(False, (3, 16) if bad else None), "n", "warning", fixture="nchwc"
+    ),
     "nonstandard-op": Case(
         either(
             "[n] y = SimplifiedLayerNormalization(x, w)", "y = LayerNormalization(x, w)", held="float[3] w = {1, 2, 3}"

@@ -13,6 +13,7 @@ from onnxferry.debug.extract.replay import SAMPLE_ITERATIONS, Replayer, run_boun
 from onnxferry.debug.flat import Flat, checked_iteration
 from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.errors import RunError
+from onnxferry.graph.nchwc import refuse_untold
 from onnxferry.io.files import PathLike
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.sources import Arrays, files_in
@@ -71,6 +72,7 @@ def extract(
     feeds = functools.cache(lambda: feeds_for(own, inputs, seed, dims, shape, registry))
     replayed = None
     if replays:
+        refuse_untold(own)
         when = None if iteration is None else checked_iteration(iteration)
         try:
             replayed = Replayer(flat, cut, when, max_iterations).inputs(runner, registry, feeds())

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnxferry.api.targets import runtime_named
 from onnxferry.data import Data
 from onnxferry.errors import listed
+from onnxferry.graph.nchwc import refuse_untold
 from onnxferry.io.arrays import check_room_for, write_arrays
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, load_model
@@ -63,7 +64,7 @@ def run(
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
         inputs: Arrays by name, or files of them. By default they are made up from `seed`.
-        runtime: "ort", "reference" or "tensorflow".
+        runtime: "ort", "reference", "tensorflow", "tflite" or "torch".
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
@@ -83,7 +84,7 @@ def run(
     if out is not None:
         check_output(Path(out), sources)
     isolation.start_early()
-    own = load_model(model)
+    own = refuse_untold(load_model(model))
     sides = {name: Side(name, own, runtime_named(name)) for name in (runtime, compare) if name is not None}
     if out is not None and len(own.graph.outputs) > 1:
         check_room_for(Path(out), dict.fromkeys(value.name for value in own.graph.outputs))

@@ -14,6 +14,7 @@ from onnxferry.debug.trace.result import Trace
 from onnxferry.debug.watcher import MAX_ITERATIONS
 from onnxferry.errors import UsageError
 from onnxferry.graph.labels import label
+from onnxferry.graph.nchwc import refuse_untold
 from onnxferry.io.arrays import write_arrays
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, load_model
@@ -81,7 +82,7 @@ def trace(
     sources = files_in(model, inputs, compare_model, ops)
     if out is not None:
         check_output(Path(out), sources)
-    own, registry = load_model(model), load_registry(ops)
+    own, registry = refuse_untold(load_model(model)), load_registry(ops)
     flat = Flat(own)
     paths = names_in(values)
     chosen = {place: value for path in paths for place, value in flat.chosen(path).items()}
@@ -104,7 +105,7 @@ def trace(
     )
     ranges = checked_ranges(iteration)
     settings = TraceSettings(chosen, ranges, stop_at_nan, allow_infinity, max_iterations, arguments, profile)
-    second = None if compare_model is None else Flat(load_model(compare_model))
+    second = None if compare_model is None else Flat(refuse_untold(load_model(compare_model)))
 
     def record_on(feeds: Mapping[str, Data]) -> Trace:
         subject, other = TracedModel(flat, runtime_named(runtime), feeds), None

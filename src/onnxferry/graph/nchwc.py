@@ -12,14 +12,20 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.errors import UsageError
+from onnxferry.errors import UnsupportedError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.labels import label
 
 NCHWC = "com.microsoft.nchwc"
 BLOCK_SIZES = (8, 16)
 #: In each NCHWc node's metadata, so that a part of the model keeps what the whole tells: the sizes that are possible.
 NOTE = "onnxferry.nchwc_block"
+UNTOLD = (
+    "the order of the filters depends on the machine that saved the file, and the file does not tell it. "
+    "Give `adapt --target onnx` --nchwc-block 16 if that machine had AVX-512 or was an ARM, else --nchwc-block 8. "
+    "Or save the model again at the level ORT_ENABLE_EXTENDED."
+)
 # Without filters, all sizes give the same results.
 _ANY = "any"
 
@@ -47,8 +53,16 @@ def possible_block_sizes(node: ir.Node) -> tuple[int, ...]:
     return tuple(size for size in BLOCK_SIZES if note == _ANY or str(size) in note.split())
 
 
-def block_size_matters(node: ir.Node) -> bool:
-    return node.metadata_props.get(NOTE) != _ANY
+def is_untold(node: ir.Node) -> bool:
+    """Whether the node's result depends on the block size, and the file fits several."""
+    return node.domain == NCHWC and len(possible_block_sizes(node)) > 1 and node.metadata_props[NOTE] != _ANY
+
+
+def refuse_untold(model: ir.Model) -> ir.Model:
+    """For a model whose numbers the user gets. ONNX Runtime would read it with this machine's size, right or wrong."""
+    if NCHWC in model.opset_imports and any(map(is_untold, scopes.nodes(model))):
+        raise UnsupportedError(f"{label(model)}: {UNTOLD}")
+    return model
 
 
 def plain_filters(stored: Array, block: int) -> Array:

@@ -78,7 +78,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
     """The file's message. A large tensor is marked as external data at `lazy_proto.IN_MODEL_FILE`."""
     with reading(path):
         if path.is_dir():
-            raise InputError(f"{path}: this is a folder. Give an ONNX file.")
+            raise InputError(f"{path}: this is a folder. Give an ONNX file, which `from-lbann` or `from-tf` can make.")
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: this is not an ordinary file. Save the model to one first.")
         with path.open("rb") as file:

@@ -1,5 +1,7 @@
 """The NCHWc ops: against ONNX Runtime in this machine's block size, and against plain models in both."""
 
+import functools
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -113,10 +115,18 @@ def test_a_file_that_does_not_tell_is_refused_until_the_user_does(block):
         onnxferry.adapt(convolution(3, 8, block)[0], "onnx", nchwc_block=24 - block)
 
 
+def test_a_file_that_does_not_tell_is_not_run_on_a_guess():
+    model, x, _ = convolution(32, 32, 8)
+    for command in (onnxferry.run, onnxferry.trace, onnxferry.view, functools.partial(onnxferry.extract, end="y")):
+        with pytest.raises(UnsupportedError, match="--nchwc-block"):
+            command(model, inputs={"x": x})
+
+
 @on_this_machine
 def test_a_file_from_another_processor_is_not_left_to_onnx_runtime():
     model, x, expected = convolution(3, 28, 24 - own_block_size())
     np.testing.assert_allclose(onnxferry.run(model, inputs={"x": x})["y"], expected, atol=1e-5)
+    np.testing.assert_allclose(onnxferry.trace(model, {"x": x}).outputs["y"], expected, atol=1e-5)
     adapted = onnxferry.adapt(model, "ort-cpu", compare=False)
     np.testing.assert_allclose(result_of(adapted, x), expected, atol=1e-5)
 

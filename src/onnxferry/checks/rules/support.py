@@ -1,5 +1,6 @@
 """Rules on what one target has. A runtime that loads the model has it all, so then its tables are not consulted."""
 
+import itertools
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -8,7 +9,7 @@ from onnxferry.analysis.result import type_name, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.nchwc import NCHWC
+from onnxferry.graph.nchwc import NCHWC, is_untold
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError
@@ -98,6 +99,18 @@ def another_processor(context: CheckContext) -> Iterator[Violation]:
                 and is_for_another_processor(node)
             ):
                 yield Violation(node, "its channels are not in blocks of the size that ONNX Runtime uses here.")
+
+
+@rule(Effect.SUSPECT, "Run `onnxferry adapt --target onnx --nchwc-block N`, which gives a model for any machine.")
+def unknown_processor(context: CheckContext) -> Iterator[Violation]:
+    """ONNX Runtime saved the model in the NCHWc layout, and the file does not tell for which kind of processor.
+
+    On the other kind it runs, and computes wrong numbers. N is 16 if the machine that saved it had AVX-512 or was an
+    ARM, and else 8.
+    """
+    if context.target.can_load and not context.checked.broken_tensors:
+        for node in itertools.islice(filter(is_untold, context.checked.nodes), 1):
+            yield Violation(node, "the results are right only on the kind of processor that saved this model.")
 
 
 @rule(Effect.TOLERATED, "Export the model without this op.", custom_ops.lower_custom_ops)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.nchwc import NCHWC, block_size_matters, possible_block_sizes
+from onnxferry.graph.nchwc import NCHWC, UNTOLD, is_untold, possible_block_sizes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError, Node
 
@@ -29,12 +29,8 @@ def block_size(node: Node) -> int:
     sizes = possible_block_sizes(node.source)
     if not sizes:
         raise FormError("the file's channels and filters fit no NCHWc block size.")
-    if len(sizes) > 1 and block_size_matters(node.source):
-        raise FormError(
-            "the order of the filters depends on the machine that saved the file, and the file does not tell it. "
-            "Give `adapt` --nchwc-block 16 if that machine had AVX-512 or was an ARM, else --nchwc-block 8. "
-            "Or save the model again at the level ORT_ENABLE_EXTENDED."
-        )
+    if is_untold(node.source):
+        raise FormError(UNTOLD)
     return sizes[0]
 
 
