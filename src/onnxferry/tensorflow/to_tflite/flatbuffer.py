@@ -54,8 +54,7 @@ def serialize(main: LiteSubgraph, inputs: Mapping[str, LiteTensor], outputs: Map
     signature = _schema.SignatureDefT()
     signature.signatureKey = SIGNATURE
     signature.inputs, signature.outputs = (
-        [_schema.TensorMapT(name=key, tensorIndex=tensors[0][x]) for key, x in side.items()]
-        for side in (inputs, outputs)
+        [_tensor_map(key, tensors[0][x]) for key, x in side.items()] for side in (inputs, outputs)
     )
     model.signatureDefs = [signature]
     if (size := sum(map(len, writer.buffers))) > _MOST_WEIGHT_BYTES:
@@ -63,6 +62,12 @@ def serialize(main: LiteSubgraph, inputs: Mapping[str, LiteTensor], outputs: Map
     builder = flatbuffers.Builder(size + _ALIGNMENT * len(model.buffers) + 200 * sum(map(len, tensors)) + 4096)
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(memoryview(builder.Bytes)[builder.Head() :])
+
+
+def _tensor_map(key: str, place: int) -> Any:
+    entry = _schema.TensorMapT()
+    entry.name, entry.tensorIndex = key, place
+    return entry
 
 
 def _code(name: str) -> Any:
