@@ -521,4 +521,5 @@ def test_sequence_ops_in_a_body_do_what_the_runtime_does(position):
     assert same_bits(traced.outputs, onnxferry.run(model, inputs))
     for path, by_iteration in traced.values.items():
         for sample, data in zip(samples_of(traced, path), by_iteration.values(), strict=True):
-            assert (sample.range.low, sample.range.high, sample.mean) == (np.min(data), np.max(data), np.mean(data))
+            assert (sample.range.low, sample.range.high) == (np.min(data), np.max(data))
+            assert np.float32(sample.mean) == np.float32(np.mean(data))

@@ -51,6 +51,9 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
                 # Entered only now, since a loop that is stepped through calls this a million times.
                 with ort_errors("run the model"):
                     raise
+            if any(isinstance(data, list) for data in feeds.values()):
+                # Older releases give views of a fed sequence, which dangle once that is freed.
+                results = [[each.copy() for each in data] if isinstance(data, list) else data for data in results]
             return wide.results(dict(zip(names, results, strict=True)))
 
         yield run
