@@ -66,7 +66,7 @@ def free_sizes(context: RewriteContext) -> bool:
         context.traced_sizes |= {name: size for name, size in traced.items() if not name.startswith(UNNAMED)}
         context.warnings.append(
             f"the original was traced at {sizes}, so no other size can be compared with it. A traced size that is "
-            "used as a number, such as a divisor, stays as it is: check one result at another size."
+            "used in arithmetic stays a constant: check one result at another size."
         )
     freed = (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
     return context.note("traced sizes freed", freed) or inlined
@@ -96,7 +96,24 @@ def _attempt(
     else:
         return {}, traced, set(traced)
     stuck = {name for name, size in traced.items() if _broken(analysis, traced | {name: 2 * size + 1})}
+    stuck |= {name for count in _counts_of_means(copy, analysis) for name, size in traced.items() if size == count}
     return changes, traced, set(traced) if analysis.problems or _broken(analysis, traced) else stuck
+
+
+def _counts_of_means(model: ir.Model, analysis: Analysis) -> Iterator[int]:
+    """The constants above 1 that a sum is divided by. If one is a traced size, other sizes would get a wrong mean."""
+    for node in scopes.nodes(model):
+        if node.op_type not in ("Div", "Mul") or len(node.inputs) != 2:
+            continue
+        for total, factor in (node.inputs, node.inputs[::-1]):
+            if total is None or factor is None or (source := total.producer()) is None or source.op_type != "ReduceSum":
+                continue
+            if (array := analysis.array(factor)) is None or array.size != 1 or array.dtype.kind in "OSUc":
+                continue
+            number = float(array.item())
+            count = number if node.op_type == "Div" or not number else 1 / number
+            if 1.5 < count < math.inf and math.isclose(count, round(count), rel_tol=1e-3):
+                yield round(count)
 
 
 def _broken(analysis: Analysis, sizes: Sizes) -> bool:
