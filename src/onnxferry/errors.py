@@ -28,7 +28,10 @@ class MissingExtraError(UnsupportedError, ImportError):
 
     def __str__(self) -> str:
         package, extra = self.args
-        return f"this needs {package}, which is not installed. Install it with: pip install 'onnxferry[{extra}]'"
+        return (
+            f"this needs {package}, which is not installed. It comes with onnxferry[{extra}]. In a clone, run "
+            f"`pip install '.[{extra}]'`, or the same with `pipx install --force` or `uv tool install`."
+        )
 
 
 class RunError(OnnxferryError):

@@ -93,7 +93,7 @@ def test_without_the_extra_the_commands_say_how_to_install_it(write, tmp_path):
         print([onnxferry.cli.main(command) for command in commands])"""
     done = python(code, write(), tmp_path / "out")
     assert done.stdout.endswith("[1, 1, 1, 1]\n")
-    assert done.stderr.count("pip install 'onnxferry[tensorflow]'") == len(done.stderr.splitlines()) == 4
+    assert done.stderr.count("pip install '.[tensorflow]'") == len(done.stderr.splitlines()) == 4
 
 
 def test_names_types_and_dimensions_are_kept(tmp_path):

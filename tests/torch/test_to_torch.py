@@ -299,7 +299,7 @@ def test_without_torch_it_says_how_to_get_it(ferry, monkeypatch, tmp_path):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "torch" else find(name, *rest))
     path = saved(encoder(), tmp_path / "model.onnx")
     done = ferry("to-torch", path, "-o", tmp_path / "out")
-    assert (done.status, "pip install 'onnxferry[torch]'" in done.err) == (1, True)
+    assert (done.status, "pip install '.[torch]'" in done.err) == (1, True)
     assert onnxferry.check(path, "torch")
 
 
