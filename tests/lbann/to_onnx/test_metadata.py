@@ -12,7 +12,7 @@ import onnxferry
 from tests.lbann.models import layer, sample_input, write_model
 from tests.lbann.recordings import DIGITS, RECORDINGS, ROOT
 
-OF_FIRST_RELEASE = ROOT / "tests/data/release-0.1.0/from_lbann.onnx"
+OF_FIRST_RELEASE = ROOT / "tests/data/release_0_1_0/channelwise.onnx"
 
 
 def provenance(model):
