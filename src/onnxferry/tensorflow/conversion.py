@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import SMALL
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array, Data
-from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean
+from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean, listed
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
@@ -109,7 +109,7 @@ def trace(
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
         names = [str(value.name) for value in (*fed, *graph.outputs)]
         if unknown := [name for name in channels_last if name not in names]:
-            hint = did_you_mean(str(unknown[0]), names)
+            hint = did_you_mean(str(unknown[0]), names) or f" It has {listed(names)}."
             raise InputError(f"--channels-last: {label(given)} has no input or output {unknown[0]!r}.{hint}")
         kinds = {}
         for value in fed:
