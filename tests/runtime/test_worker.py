@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -14,8 +15,9 @@ from tests.onnx_models import saved
 from tests.proof.support import model, op, proof_of
 
 PLAIN = "(float[2] x) => (float[2] y) { y = lab.F(x) }"
-ENDLESS = """(float[2] x) => (float[2] y) <bool yes = {1}> {
-    y = Loop(, yes, x) <body = b (int64 i, bool c, float[2] old) => (bool g, float[2] new) {
+ENDLESS = """(float[N] x) => (float[N] y) <bool yes = {1}> {
+    start = Gather(table, zeros)  sum = Add(x, start)
+    y = Loop(, yes, sum) <body = b (int64 i, bool c, float[N] old) => (bool g, float[N] new) {
         g = Identity(c)  new = Neg(old) }> }"""
 
 
@@ -54,7 +56,11 @@ def is_running(pid):
     [(signal.SIGINT, 130, True), (signal.SIGHUP, 130, False), (signal.SIGKILL, -9, True), (signal.SIGKILL, -9, False)],
 )
 def test_the_worker_ends_with_its_command_inside_a_loop(sent, status, is_forked, tmp_path):
-    path = saved(model(ENDLESS), tmp_path / "m.onnx")
+    endless = model(ENDLESS)
+    # A large weight makes the worker write the model to a file, which shows how far it has come.
+    weights = {"table": np.ones(2**20, np.float32), "zeros": np.int64([0])}
+    endless.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    path = saved(endless, tmp_path / "m.onnx")
     code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     code += "" if is_forked else "import onnxruntime\n"
     code += "from onnxferry.cli import main; sys.exit(main())"

@@ -298,7 +298,8 @@ def test_an_input_with_a_default_may_be_given():
 def test_an_interrupt_that_the_import_would_swallow_still_arrives(tmp_path):
     (tmp_path / "tensorflow.py").write_text("import signal\ntry: signal.raise_signal(signal.SIGINT)\nexcept: pass\n")
     code = """if True:
-        import sys
+        import signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.path.insert(0, sys.argv[1])
         try:
             import onnxferry.tensorflow.library

@@ -95,7 +95,7 @@ def test_a_type_without_a_kernel_is_cast_and_reported():
     (cast,) = conversion.casts
     node, text = cast.place, cast.message
     assert (node.op_type, text) == ("MatMul", "TensorFlow has no kernel for uint32, so it is computed in int64.")
-    with pytest.raises(OnnxferryError, match=r"MatMul at MatMul#0: TensorFlow has no kernel for uint32.*forbidden"):
+    with pytest.raises(OnnxferryError, match=r"at MatMul#0\): TensorFlow has no kernel for uint32.*forbidden"):
         converted(model, casts=False)
 
 
@@ -115,5 +115,5 @@ def test_narrow_floats_round_as_ml_dtypes_does(name):
     np.testing.assert_array_equal(got.astype("f"), expected.astype("f"))
 
 
-def test_each_converter_is_of_a_standard_op():
-    assert all(onnx.defs.has(op_type, domain) for domain, op_type in converters())
+def test_each_converter_is_of_a_known_op():
+    assert [name for name in converters() if not onnx.defs.has(*name[::-1])] == [("com.microsoft", "Tokenizer")]
