@@ -97,7 +97,7 @@ def main():
         f"check: {len(late)} models load and then fail, {sum(bool(outcome.errors) for outcome in late)} of them found"
     )
     print("ort:", summary(outcome.before for outcome in outcomes.values()))
-    print("adapted:", summary(outcome.after for outcome in outcomes.values()), *failures, sep="\n")
+    print(f"adapted: {summary(outcome.after for outcome in outcomes.values())}", *failures, sep="\n")
     return 1 if failures else 0
 
 

@@ -15,7 +15,7 @@ from onnxferry.ops.registry import load_registry
 from onnxferry.torch.sessions import runtime
 from tools.node_scoring import Score, judge_all, parse_options, score, summary
 
-LEAST_PASSED = 2100
+LEAST_PASSED = 2148
 # These expect 1.9e-7, which is the rounding of NumPy's float32 transform, in places where the exact result is 0.
 # They are compared with the same transform in float64, and do not count as passed.
 INEXACT = ("test_dft_inverse", "test_dft_inverse_opset19")
@@ -36,12 +36,22 @@ def exact_inverse_transform(x):
     return np.stack([z.real, z.imag], -1).astype(x.dtype)
 
 
+def passes_without_onednn(case):
+    """On some processors oneDNN's GELU is off by 4e-7 in its tail. Such a case does not count as passed."""
+    import torch
+
+    with torch.backends.mkldnn.flags(enabled=False):
+        return score(case, on_torch).verdict == "passed"
+
+
 def judge(case):
     if case.name in INEXACT:
         data_sets = [(inputs, [exact_inverse_transform(inputs[0])]) for inputs, _ in case.data_sets]
         found = score(dataclasses.replace(case, data_sets=data_sets), on_torch)
         return Score("inexact") if found.verdict == "passed" else found
     found = score(case, on_torch)
+    if found.verdict == "wrong" and "geglu" in case.name and passes_without_onednn(case):
+        return Score("inexact")
     is_late = found.error_type is not None and not issubclass(found.error_type, UnsupportedError)
     return found._replace(verdict="failed") if is_late else found
 
