@@ -42,6 +42,7 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
     names = [str(value.name) for value in model.graph.outputs]
     wide = Widened(model)
     wanted = [str(value.name) for value in wide.model.graph.outputs]
+    takes_only_tensors = all(isinstance(value.type, ir.TensorType) for value in model.graph.inputs)
     with session(wide.model, optimize=False) as loaded:
 
         def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
@@ -51,7 +52,7 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
                 # Entered only now, since a loop that is stepped through calls this a million times.
                 with ort_errors("run the model"):
                     raise
-            if any(isinstance(data, list) for data in feeds.values()):
+            if not takes_only_tensors:
                 # Older releases give views of a fed sequence, which dangle once that is freed.
                 results = [[each.copy() for each in data] if isinstance(data, list) else data for data in results]
             return wide.results(dict(zip(names, results, strict=True)))
