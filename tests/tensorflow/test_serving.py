@@ -58,6 +58,27 @@ def test_an_input_with_a_default_stays_optional(loaded, tmp_path):
     assert tf.make_ndarray(graph.signature_def["all_inputs"].defaults["heat"]) == 2
 
 
+HEATED = "g (float[n] x, float heat) => (float[n] y) <float heat = {2}> { y = Div(x, heat) }"
+
+
+def test_a_signature_that_is_wrong_for_other_values_than_the_default_is_left_out(tmp_path, monkeypatch, caplog):
+    assert onnxferry.to_tensorflow(parse(HEATED), tmp_path / "right").optional_inputs == ["heat"]
+    divide = tf.realdiv
+    monkeypatch.setattr(tf, "realdiv", lambda x, y: divide(x, tf.abs(y)))
+    saved = onnxferry.to_tensorflow(parse(HEATED), tmp_path / "wrong")
+    assert saved.proof
+    assert not saved.optional_inputs
+    assert list(tf.saved_model.load(str(saved.folder)).signatures) == ["serving_default"]
+    assert "there is no all_inputs: with other values, the results differ" in caplog.text
+
+
+def test_given_inputs_may_replace_a_default(tmp_path):
+    inputs = {"x": np.array([8, 4], "f"), "heat": np.array(4, "f")}
+    assert onnxferry.to_tensorflow(parse(HEATED), tmp_path / "a", inputs=inputs, expect={"y": inputs["x"] / 4}).proof
+    with pytest.raises(onnxferry.MismatchError):
+        onnxferry.to_tensorflow(parse(HEATED), tmp_path / "b", inputs=inputs, expect={"y": inputs["x"] / 2})
+
+
 def test_a_version_gets_its_folders_and_types_without_json_are_named(ferry, tmp_path):
     onnx.save(parse("g (float16[2] x) => (float[2] y) { y = Cast<to=1>(x) }"), path := tmp_path / "model.onnx")
     for version in "12":

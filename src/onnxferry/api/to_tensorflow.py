@@ -3,15 +3,17 @@
 import gc
 import logging
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxferry import progress
 from onnxferry.api.arguments import names_in
-from onnxferry.errors import listed
+from onnxferry.errors import MismatchError, listed
+from onnxferry.graph.copying import copy_model
 from onnxferry.graph.diagnostics import format_diagnostics
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
@@ -19,6 +21,7 @@ from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
+from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.prove import prove
 from onnxferry.proof.result import Proof
 from onnxferry.proof.settings import Arrays, Settings
@@ -94,8 +97,15 @@ def to_tensorflow(
     check_output_folder(place := missing[-1] if missing else path, lambda _: True, sources)
     original, registry = load_model(model), load_registry(ops)
 
-    from onnxferry.tensorflow.conversion import convert
-    from onnxferry.tensorflow.saving import is_earlier_output, is_pattern, sees_gpu, write_saved_model
+    from onnxferry.tensorflow.conversion import TfConversion, convert
+    from onnxferry.tensorflow.saving import (
+        FULL_SIGNATURE,
+        SIGNATURE,
+        is_earlier_output,
+        is_pattern,
+        sees_gpu,
+        write_saved_model,
+    )
     from onnxferry.tensorflow.sessions import saved_side
 
     check_output_folder(place, is_earlier_output, sources_of(original))
@@ -108,27 +118,58 @@ def to_tensorflow(
         write_saved_model(converted, scratch)
         return saved_side(converted, scratch)
 
+    def write(conversion: TfConversion, draft: Path) -> None:
+        write_saved_model(conversion, draft)
+        # The comparison loads the weights again.
+        for each in filter(None, (conversion, conversion.with_defaults)):
+            each.function, each.variables = None, []
+        gc.collect()
+
+    def compared(before: ir.Model, after: TfConversion, signature: str, settings: Settings) -> Proof:
+        side = saved_side(after, draft, before if lacks_gpu else None, signature)
+        return prove(Side.onnx(before), side, settings, ops=ops, convert=convert_again)
+
     with progress.task(f"Converting {label(original)}", 3) as advance:
         conversion = convert(original, registry, device, casts=casts, channels_last=moved, optional=True)
+        defaults, doubt = conversion.defaults, "the model converts only with that."
         advance(1)
         with replacing_folder(place, is_earlier_output) as outer:
-            draft = outer / path.relative_to(place)
-            write_saved_model(conversion, draft)
-            # The comparison loads the weights again.
-            has_defaults = conversion.with_defaults is not None
-            conversion.function, conversion.with_defaults, conversion.variables = None, None, []
-            gc.collect()
+            write(conversion, draft := outer / path.relative_to(place))
             advance(1)
-            after = saved_side(conversion, draft, original if lacks_gpu else None)
-            proof = prove(Side.onnx(original), after, settings, ops=ops, convert=convert_again)
+            if compare and conversion.with_defaults is not None:
+                given = [given_inputs(original, each, shape) for each in settings.input_sets]
+                is_overridden = any(not defaults.keys().isdisjoint(each) for each in given)
+                full = replace(
+                    settings, inputs=[defaults | each for each in given], require_proof=True, proof_json=None
+                )
+                try:
+                    compared(_without_defaults(original, defaults), conversion.with_defaults, FULL_SIGNATURE, full)
+                except MismatchError as error:
+                    if is_overridden:
+                        raise
+                    doubt = f"with other values, {error.result}"
+                    shutil.rmtree(draft / "variables")
+                    write(conversion := convert(original, registry, device, channels_last=moved), draft)
+                if is_overridden:
+                    others = [{name: each[name] for name in each.keys() - defaults.keys()} for each in given]
+                    settings = replace(settings, inputs=others, expect=None)
+            proof = compared(original, conversion, SIGNATURE, settings)
     for line in format_diagnostics(conversion.casts, most_paths=8):
         logger.warning(line)
     if unfit := [f"{p.name} ({p.dtype.name})" for p in (*conversion.inputs, *conversion.outputs) if not p.fits_json]:
         logger.warning(f"TensorFlow Serving's REST interface cannot carry {listed(unfit)}. Use gRPC.")
-    if conversion.defaults and not has_defaults:
-        logger.warning(f"the model converts only with {listed(conversion.defaults)} fixed at the default.")
+    if defaults and conversion.with_defaults is None:
+        logger.warning(f"the default of {listed(defaults)} is fixed, and there is no {FULL_SIGNATURE}: {doubt}")
     if is_pattern(path):
         logger.warning(f"TensorFlow cannot load a model whose path holds [ or \\. Rename or move {path} first.")
     takes = [row for port in conversion.inputs for row in port.describe()]
     gives = [row for port in conversion.outputs for row in port.describe()]
-    return SavedModel(path, takes, gives, proof, list(conversion.defaults) if has_defaults else [])
+    return SavedModel(path, takes, gives, proof, list(defaults) if conversion.with_defaults else [])
+
+
+def _without_defaults(model: ir.Model, names: Iterable[str]) -> ir.Model:
+    """A copy in which these inputs must be given, so that a proof makes up values for them."""
+    model = copy_model(model)
+    for name in names:
+        model.graph.initializers.pop(name).const_value = None
+    return model

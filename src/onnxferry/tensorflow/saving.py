@@ -45,7 +45,7 @@ def write_saved_model(conversion: TfConversion, folder: Path) -> None:
     if full is not None:
         keys[FULL_SIGNATURE] = {port.name: port.keys for port in full.inputs}
         _note_defaults(folder / "saved_model.pb", full.inputs, conversion.defaults)
-    (folder / _KEYS).parent.mkdir()
+    (folder / _KEYS).parent.mkdir(exist_ok=True)
     (folder / _KEYS).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
 
 
@@ -61,7 +61,7 @@ def _note_defaults(path: Path, inputs: list[Port], defaults: dict[str, Array]) -
     path.write_bytes(saved.SerializeToString(deterministic=True))
 
 
-def load_function(conversion: TfConversion, folder: Path) -> Callable[..., Any]:
+def load_function(conversion: TfConversion, folder: Path, signature: str = SIGNATURE) -> Callable[..., Any]:
     """The saved signature, in the form of `Conversion.function`."""
     try:
         with working(), scratch_folder() as scratch:
@@ -69,7 +69,7 @@ def load_function(conversion: TfConversion, folder: Path) -> Callable[..., Any]:
     except (tf.errors.OpError, OSError, ValueError) as error:
         raise RunError(f"TensorFlow cannot load the model that it saved: {cause_of(error)}") from error
     names = [argument_name(key) for port in conversion.inputs for key in port.keys]
-    return lambda *tensors: loaded.signatures[SIGNATURE](**dict(zip(names, tensors, strict=True)))
+    return lambda *tensors: loaded.signatures[signature](**dict(zip(names, tensors, strict=True)))
 
 
 def is_pattern(folder: Path) -> bool:
