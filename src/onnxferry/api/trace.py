@@ -108,14 +108,14 @@ def trace(
     second = None if compare_model is None else Flat(refuse_untold(load_model(compare_model)))
 
     def record_on(feeds: Mapping[str, Data]) -> Trace:
-        subject, other = TracedModel(flat, runtime_named(runtime), feeds), None
+        first, other = TracedModel(flat, runtime_named(runtime), feeds), None
         if second is not None:
             name = label(second.given) if files_in(compare_model) else "the other model"
             name = f"{name} on {compare}" if compare else name
             other = TracedModel(second, runtime_named(compare or runtime), refitted_feeds(second.given, feeds), name)
         elif compare is not None:
-            other = subject._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
-        return record(subject, registry, settings, other, rtol, atol)
+            other = first._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
+        return record(first, registry, settings, other, rtol, atol)
 
     traced = record_on(feeds := feeds_for(own, inputs, seed, dims, shape, registry))
     may_be_the_inputs = inputs is None and traced.stop is not None and traced.stop.reason == "failure"

@@ -171,8 +171,8 @@ class Node:
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         """Refuses this form of the op. `name` is the attribute, input or output at fault."""
-        subject = f"attribute {name}={self[name]!r}" if name in self.attributes else name
-        raise FormError(f"{subject}: {reason.rstrip('.')}.")
+        what = f"attribute {name}={self[name]!r}" if name in self.attributes else name
+        raise FormError(f"{what}: {reason.rstrip('.')}.")
 
 
 class Op:

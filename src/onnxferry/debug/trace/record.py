@@ -54,27 +54,27 @@ class _Recording(NamedTuple):
 
 
 def record(
-    subject: TracedModel,
+    traced: TracedModel,
     registry: Registry,
     settings: TraceSettings,
     other: TracedModel | None = None,
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Trace:
-    depth = max(len(subject.flat.loops(graph)) for graph in scopes.graphs(subject.flat.model))
+    depth = max(len(traced.flat.loops(graph)) for graph in scopes.graphs(traced.flat.model))
     if len(settings.iteration) > depth:
         raise InputError(f"the iteration has {len(settings.iteration)} indices, but loops nest only {depth} deep.")
     if other is None:
-        recorder = Recorder(subject.flat, settings)
-        run = _Recording(recorder, *recorder.run(subject.runtime, registry, subject.feeds))
+        recorder = Recorder(traced.flat, settings)
+        run = _Recording(recorder, *recorder.run(traced.runtime, registry, traced.feeds))
     elif settings.profile:
-        run = _profile(subject, other, registry, settings)
+        run = _profile(traced, other, registry, settings)
     else:
-        run = _compare(subject, other, registry, settings, (rtol, atol))
+        run = _compare(traced, other, registry, settings, (rtol, atol))
     recorder, outputs, stop = run.recorder, run.outputs, run.stop
     recorder.finish()
     if settings.iteration and not any(
-        len(subject.flat.loops(body)) >= len(settings.iteration)
+        len(traced.flat.loops(body)) >= len(settings.iteration)
         for body in recorder.series
         if isinstance(body, ir.Graph)
     ):
@@ -82,27 +82,27 @@ def record(
             f"the run had no iteration {_written(settings.iteration)}, so none is recorded. "
             "Without --iteration, the table tells how often each body ran."
         )
-    if stop is None and recorder.saw_float16 and subject.runtime is ort_session and subject.flat.owners:
-        outputs = _as_in_one_piece(subject, registry, outputs)
+    if stop is None and recorder.saw_float16 and traced.runtime is ort_session and traced.flat.owners:
+        outputs = _as_in_one_piece(traced, registry, outputs)
     values = {str(place): by_iteration for place, by_iteration in recorder.saved.items()}
     chosen = {str(place): value for place, value in settings.chosen.items()}
-    sources = [file for each in (subject, other) if each for file in sources_of(each.flat.given)]
-    loops = [subject.flat.place(loop) for loop in subject.flat.loops(recorder.running[-1])]
+    sources = [file for each in (traced, other) if each for file in sources_of(each.flat.given)]
+    loops = [traced.flat.place(loop) for loop in traced.flat.loops(recorder.running[-1])]
     return Trace(
         outputs=outputs,
         values=values,
         stop=stop,
         agreement=run.agreement,
         profile=run.profile,
-        errors={place: error for value, error in run.errors.items() for place in subject.flat.places(value)},
-        nonfinite=first_nonfinite(subject.flat, recorder.series),
-        _flat=subject.flat,
+        errors={place: error for value, error in run.errors.items() for place in traced.flat.places(value)},
+        nonfinite=first_nonfinite(traced.flat, recorder.series),
+        _flat=traced.flat,
         _series=recorder.series,
         _chosen=chosen,
         sources=sources,
         last_loops=loops,
         settings=settings,
-        reach={subject.flat.place(body): index for body, index in recorder.reach.items()},
+        reach={traced.flat.place(body): index for body, index in recorder.reach.items()},
     )
 
 
@@ -110,11 +110,11 @@ def _written(ranges: Sequence[range]) -> str:
     return ",".join(str(each[0]) if len(each) == 1 else f"{each[0]}-{each[-1]}" for each in ranges)
 
 
-def _as_in_one_piece(subject: TracedModel, registry: Registry, traced: dict[str, Data]) -> dict[str, Data]:
+def _as_in_one_piece(traced: TracedModel, registry: Registry, stepped: dict[str, Data]) -> dict[str, Data]:
     """ONNX Runtime keeps a float16 value as float on its way past control flow, which stepping cannot repeat."""
-    with subject.runtime(subject.flat.given, registry) as session:
-        outputs = session(subject.feeds)
-    if not (comparison := compare_results(traced, outputs, rtol=0, atol=0)).agrees:
+    with traced.runtime(traced.flat.given, registry) as session:
+        outputs = session(traced.feeds)
+    if not (comparison := compare_results(stepped, outputs, rtol=0, atol=0)).agrees:
         logger.warning(
             "ONNX Runtime skips some roundings to float16 when it runs the model in one piece. The outputs are those "
             f"of such a run, from which the recorded ones differ by up to {comparison.largest:.2g}."
@@ -122,17 +122,17 @@ def _as_in_one_piece(subject: TracedModel, registry: Registry, traced: dict[str,
     return outputs
 
 
-def _profile(subject: TracedModel, other: TracedModel, registry: Registry, settings: TraceSettings) -> _Recording:
+def _profile(traced: TracedModel, other: TracedModel, registry: Registry, settings: TraceSettings) -> _Recording:
     with scratch_file() as file:
-        ours, theirs = Spool(subject.flat, file), Spool(other.flat, file)
+        ours, theirs = Spool(traced.flat, file), Spool(other.flat, file)
         _, its_stop = Spooler(theirs, settings.max_iterations).run(other.runtime, registry, other.feeds)
-        recorder = Recorder(subject.flat, settings, ours.add)
-        outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
+        recorder = Recorder(traced.flat, settings, ours.add)
+        outputs, stop = recorder.run(traced.runtime, registry, traced.feeds)
         found = pairs_by_evidence(ours, theirs)
         pairs = {value: found[value] for value in ours if value in found}
         errors = total_errors(pairs, ours, theirs)
-        profiler = Profiler(subject.flat, settings.max_iterations, pairs, theirs)
-        _, last_stop = profiler.run(subject.runtime, registry, subject.feeds)
+        profiler = Profiler(traced.flat, settings.max_iterations, pairs, theirs)
+        _, last_stop = profiler.run(traced.runtime, registry, traced.feeds)
     if its_stop is not None:
         stop = stop or Stop("failure", "", (), f"{other.name} did not finish: {its_stop.message}")
     if last_stop is not None:
@@ -142,7 +142,7 @@ def _profile(subject: TracedModel, other: TracedModel, registry: Registry, setti
     if not (ranking or stop):
         raise InputError(f"no value has a counterpart in {other.name}, so there is nothing to compare.")
     computed = [value for value in ours if value.producer() is not None]
-    outs = subject.flat.model.graph.outputs
+    outs = traced.flat.model.graph.outputs
     ends = {value.name: f"{errors[value]:.2g}" if value in errors else "no counterpart" for value in outs}
     agreement = (
         f"{sum(value in errors for value in computed):,} of {len(computed):,} computed values have a counterpart in "
@@ -152,13 +152,13 @@ def _profile(subject: TracedModel, other: TracedModel, registry: Registry, setti
 
 
 def _compare(
-    subject: TracedModel,
+    traced: TracedModel,
     other: TracedModel,
     registry: Registry,
     settings: TraceSettings,
     tolerances: tuple[float | None, float | None],
 ) -> _Recording:
-    pairs = pairs_by_name(subject.flat, other.flat)
+    pairs = pairs_by_name(traced.flat, other.flat)
     if all(value.producer() is None for value in pairs):
         raise InputError(f"{other.name} computes no value of the same name, so there is nothing to compare.")
     with scratch_file() as file:
@@ -166,8 +166,8 @@ def _compare(
         its_outputs, its_stop = spooler.run(other.runtime, registry, other.feeds)
         comparer = Comparer(pairs, spooler, other.name, *tolerances)
         comparer.cut_short = its_stop.message if its_stop else ""
-        recorder = Recorder(subject.flat, settings, comparer)
-        outputs, stop = recorder.run(subject.runtime, registry, subject.feeds)
+        recorder = Recorder(traced.flat, settings, comparer)
+        outputs, stop = recorder.run(traced.runtime, registry, traced.feeds)
         stop = stop or _unmatched(comparer, recorder, other.name, its_stop)
     doubts: list[str] = []
     stop = stop or _compare_outputs(outputs, its_outputs, other.name, tolerances, doubts)
