@@ -117,3 +117,25 @@ def test_the_bound_of_a_while_loop_is_never_huge():
             g = Less(i, n)  new = Neg(old) }> }"""
     plain = proof_of("(float[2] x) => (float[2] y) { y = com.microsoft.Gelu(x) }")
     assert proof_of(text).draws >= plain.draws
+
+
+def _logistic_map(steps):
+    """Chaotic: each step doubles an error. The body rounds otherwise than the kernel."""
+    lines = "  ".join(f"v{step + 1} = lab.F(v{step})" for step in range(steps))
+    text = f"(float[N, 50] x) => (float[N, 50] v{steps}) {{ v0 = Sigmoid(x)  {lines} }}"
+    return text, op(lambda x: 3.9 * x * (1 - x), lambda b, x: b.Mul(b.Sub(x, b.Mul(x, x)), 3.9))
+
+
+def test_an_output_that_rounding_changes_altogether_is_refused_after_a_few_draws():
+    proof = proof_of(*_logistic_map(80))
+    assert (proof.verdict, proof.draws) == ("differ", 3)
+    assert "a right conversion cannot be told from a wrong one" in str(proof)
+
+
+def test_an_output_that_rounding_changes_a_little_matches():
+    assert proof_of(*_logistic_map(12)).verdict == "match"
+
+
+def test_rounding_errors_around_zero_are_no_reason_to_refuse():
+    text = "(float[N, 50] x) => (float[N, 50] y) { s = Sigmoid(x)  a = lab.F(s)  y = Sub(a, s) }"
+    assert proof_of(text, op(lambda x: x / 3 * 3, lambda b, x: b.Mul(b.Div(x, 7.0), 7.0))).verdict != "differ"

@@ -32,6 +32,8 @@ from onnxferry.proof.survey import Shown
 from onnxferry.proof.trial import Terms, Trial
 from onnxferry.runtime.remote import Side
 
+_DRAWS_IF_UNSTABLE = 3
+
 
 class Procedure:
     """One proof. The result is a rewrite of the original, or is made by `convert`, or neither can be looked into."""
@@ -75,14 +77,33 @@ class Procedure:
                 cause = f"the original does not run on made-up inputs. {' '.join(str(error).splitlines())}"
                 self._gaps.append(Gap("", cause))
             else:
-                whole.compare_all(itertools.chain([first], draws))
-        self._differences += whole.differences
+                # To measure an unstable model is dear, so a few draws settle that.
+                def is_open(_: Draw) -> bool:
+                    return len(whole.compared) < _DRAWS_IF_UNSTABLE or not self._unstable_differences(whole)
+
+                whole.compare_all(itertools.takewhile(is_open, itertools.chain([first], draws)))
+        self._differences += whole.differences or self._unstable_differences(whole)
         if self._after is not as_written[2] and not self._differences:
             self._compare_as_written(whole, *as_written)
         is_explained = False
         if whole.compared and not self._differences:
             is_explained = self._look_inside(whole, sampler.sizes.fixed)
         return self._proof(whole, is_explained)
+
+    def _unstable_differences(self, whole: Trial) -> list[str]:
+        """The outputs that differed on most draws, though rounding may be to blame. A user would get those numbers."""
+        lost = [
+            f"{key}: {tally.lost_in_rounding[0]}"
+            for key, tally in whole.outputs.items()
+            if 2 * len(tally.lost_in_rounding) > len(whole.compared)
+        ]
+        if not lost or self._terms.narrowed_to is not None:
+            return []
+        return [
+            *lost,
+            "Rounding alone changes the original that much, so a right conversion cannot be told from a wrong one. "
+            "Try --inputs with real data. --no-compare writes the result unproven.",
+        ]
 
     def _analysed(self, side: Side) -> AnalysedModel | None:
         """Of several forms of a faulty model, the last is the most repaired."""
@@ -248,6 +269,10 @@ class Procedure:
                 self._notes.append(text)
             else:
                 self._gaps.append(Gap("", f"{text} {whole.last_failure}".strip()))
+        for key, tally in whole.outputs.items():
+            if tally.draws and tally.lost_in_rounding:
+                count = counted(len(tally.lost_in_rounding), "draw")
+                self._notes.append(f"{count} did not count for {key}: rounding alone changes it altogether there.")
         if whole.is_measured:
             self._notes.append("What rounding alone does to the original was measured, and allowed.")
         settings = self._terms.settings

@@ -67,6 +67,8 @@ class Agreement:
     is_measured: bool = False
     #: Whether rounding moves the output so far that any result would have agreed.
     is_unstable: bool = False
+    #: How the two differ all the same, if that is more than ties or noise around zero.
+    lost_in_rounding: str | None = None
 
 
 def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agreement:
@@ -74,9 +76,10 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     reshaped = movement is not None and any(run.shape != movement.center.shape for run in movement.runs)
     if got.shape != expected.shape:
         # After no iterations, ONNX Runtime makes up the sizes of a stacked output that the body does not declare.
-        if reshaped or got.shape[:1] == expected.shape[:1] == (0,):
+        if got.shape[:1] == expected.shape[:1] == (0,):
             return Agreement(Difference(name, 0.0), is_unstable=reshaped)
-        return Agreement(compare_arrays(name, got, expected))
+        plain = compare_arrays(name, got, expected)
+        return _unstable(plain, got) if reshaped else Agreement(plain)
     rtol = _RTOLS.get(got.dtype.name, RTOL) if allowance.rtol is None else allowance.rtol
     rtol = max(rtol, RTOL) if allowance.is_recorded and allowance.rtol is None else rtol
     if allowance.narrowed_to == ir.DataType.FLOAT and allowance.rtol is None:
@@ -99,7 +102,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     if not plain.problem or movement is None or (got.dtype != expected.dtype and not is_float):
         return Agreement(plain)
     if reshaped or movement.center.shape != got.shape:
-        return Agreement(Difference(name, 0.0), is_unstable=True)
+        return _unstable(plain, got)
     if not is_float and (got.dtype.kind in "bOU" or got.dtype.itemsize > 1):
         return _judge_ties(name, got, expected, movement)
     # Whole numbers of 8 bits are quantized ones, which one step early on moves by a few steps.
@@ -107,8 +110,15 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     moved = _MARGIN * _spread(movement)
     sizes = np.abs(_numbers(want))
     counted = (sizes > 0) & np.isfinite(sizes)
-    is_unstable = bool(counted.any() and np.mean(moved[counted] > _UNSTABLE_SHARE * sizes[counted]) > 0.5)
-    return Agreement(compare_arrays(name, have, want, rtol if is_float else 0.0, floor + moved), True, is_unstable)
+    measured = compare_arrays(name, have, want, rtol if is_float else 0.0, floor + moved)
+    if not measured.problem and counted.any() and np.mean(moved[counted] > _UNSTABLE_SHARE * sizes[counted]) > 0.5:
+        return _unstable(plain, got)
+    return Agreement(measured, is_measured=True)
+
+
+def _unstable(plain: Difference, got: Array) -> Agreement:
+    lost = plain.problem if plain.largest > default_atol(got.dtype) else None
+    return Agreement(Difference(plain.name, 0.0), is_unstable=True, lost_in_rounding=lost)
 
 
 def why_it_shows_nothing(arrays: Sequence[Array]) -> str | None:

@@ -60,6 +60,8 @@ class Tally:
     #: A few of the values that it held in those draws.
     samples: list[Array] = field(default_factory=list)
     is_unstable: bool = False
+    #: How it differed, on each draw where rounding alone changes it as much.
+    lost_in_rounding: list[str] = field(default_factory=list)
 
     @property
     def doubt(self) -> str | None:
@@ -269,6 +271,8 @@ class Trial:
         for key, agreement in agreements.items():
             tally = self.outputs[key]
             tally.is_unstable |= agreement.is_unstable
+            if agreement.lost_in_rounding:
+                tally.lost_in_rounding.append(f"{agreement.lost_in_rounding}, on {draw}")
             if agreement.is_unstable or key not in expected:
                 continue
             if tally.doubt is not None or sum(sample.size for sample in tally.samples) < 2:
