@@ -73,8 +73,15 @@ def is_known(node: ir.Node) -> bool:
 
 def runs_custom_node(node: ir.Node) -> bool:
     """Whether there is a CPU kernel for this node's op and, as far as they are known, its inputs' types."""
+    if needs_bound_buffers(node):
+        return False
     types = [f"tensor({value.dtype.name.lower()})" if value and value.dtype else None for value in node.inputs]
     return installed_kernels(CPU).match(node, _OPEN_ENDED, types) and not is_for_another_processor(node)
+
+
+def needs_bound_buffers(node: ir.Node) -> bool:
+    """Whether the kernel fails unless the caller binds an input and an output to one buffer, as no plain run does."""
+    return (node.domain, node.op_type) == ("com.microsoft", "SparseAttention")
 
 
 def is_for_another_processor(node: ir.Node) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxferry.ops.builtin.transformer import recurrent
+from onnxferry.ops.builtin.transformer.delta_net import GATED_DELTA_NET
 from onnxferry.ops.builtin.transformer.rotary import M_ROTARY_EMBEDDING
 from onnxferry.ops.definition import FormError
 from tests.ops.builtin.draws import Draw
@@ -31,6 +32,47 @@ def test_linear_attention(seed):
     inputs.append(draw.floats(*tokens, draw.one_of(1, heads)) if "delta" in rule else None)
     attributes = {"q_num_heads": queries, "kv_num_heads": heads, "update_rule": rule, "scale": draw.maybe(0.3)}
     check(recurrent.LINEAR_ATTENTION, inputs, attributes, **draw.form())
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_gated_delta_net(seed):
+    draw = Draw(seed, (np.float32, np.float32, np.float16))
+    layout, rule = ["ragged", "even", "batched"][seed % 3], ["linear", "gated", "delta", "gated_delta"][seed % 4]
+    length, keys, size, width = draw.size(), draw.size(1, 2), draw.size(1, 3), draw.size(1, 3)
+    heads, tokens = keys * draw.size(1, 2), (3, length) if layout == "batched" else (3 * length,)
+    qkv = [*draw.floats(2, *tokens, keys, size) / 2, draw.floats(*tokens, heads, width)]
+    # A token so small that the norm's epsilon shows.
+    qkv[0][0] *= draw.dtype(1e-3)
+    state = np.float32(draw.floats(3, heads, width, size))
+    if draw.maybe(True, 0.3):
+        qkv = [np.concatenate([part.reshape(*tokens, -1) for part in qkv], -1), None, None]
+    elif layout != "even":
+        state = draw.maybe(state)
+    bounds = np.int32([0, *np.sort(draw.ints(0, 3 * length, 2)), 3 * length]) if layout == "ragged" else None
+    gate_type, decays = draw.one_of(np.float32, draw.dtype), draw.one_of([heads], [heads, size])
+    decay = -abs(draw.floats(*tokens, *decays)).astype(gate_type) if "gated" in rule else None
+    beta = draw.random.random((*tokens, heads)).astype(gate_type) if "delta" in rule else None
+    gate, gating = draw.one_of("none", "softplus", "qwen", "sigmoid", "kda"), [None, None]
+    if gate != "none":
+        bias = [heads] if decay is None else draw.one_of([heads], decays, [np.prod(decays)])
+        gating = [np.float32(draw.floats(heads)), np.float32(draw.floats(*bias)) * draw.one_of(1, 1, 100)]
+    capacity = draw.one_of(0, 2, 8)
+    capture = [draw.ints(-1, 9, 3), draw.maybe(draw.ints(0, 2, 1))] if capacity else []
+    attributes = {"update_rule": rule, "gate_activation": gate, "gate_lower_bound": draw.maybe(-2.0)}
+    attributes |= {"beta_activation": draw.maybe("sigmoid"), "qk_l2_norm": draw.maybe(1), "scale": draw.maybe(0.3)}
+    inputs = [*qkv, bounds, decay, beta, state, *gating, *capture]
+    attributes["state_update_capacity"] = capacity
+    check(GATED_DELTA_NET, inputs, attributes, outputs=3 if capacity else draw.size(1, 3), **draw.form())
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{"update_rule": "gated"}, {"gate_activation": "relu"}, {"beta_activation": "relu"}, {"state_update_capacity": 2}],
+)
+def test_gated_delta_net_refuses_attributes_that_do_not_fit(attributes):
+    (example,) = GATED_DELTA_NET.examples
+    with pytest.raises(FormError, match=f"attribute {next(iter(attributes))}"):
+        lowered(GATED_DELTA_NET, example.inputs, example.attributes | attributes)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -107,9 +107,9 @@ LINEAR_ATTENTION = Op(
 )
 
 
-def _rule(node: Node, decay: object, beta: object) -> tuple[bool, bool]:
+def rule(node: Node, decay: object, beta: object) -> tuple[bool, bool]:
     """Whether it is gated, and whether it is a delta rule."""
-    if node["state_window"]:
+    if node.attributes.get("state_window"):
         node.refuse("state_window", "only 0 is covered")
     if node["update_rule"] not in ("linear", "gated", "delta", "gated_delta"):
         node.refuse("update_rule", "it must be linear, gated, delta or gated_delta")
@@ -132,7 +132,7 @@ def _attention_shapes(node: Node, q: TensorInfo, k: TensorInfo, v: TensorInfo, *
 @LINEAR_ATTENTION.kernel
 def _attention_kernel(node: Node, q: Array, k: Array, v: Array, *rest: Array) -> list[Array]:
     (past, decay, beta), (batch, length, width), heads = rest, q.shape, node["kv_num_heads"]
-    (gated, delta), size, most = _rule(node, decay, beta), width // node["q_num_heads"], max(node["q_num_heads"], heads)
+    (gated, delta), size, most = rule(node, decay, beta), width // node["q_num_heads"], max(node["q_num_heads"], heads)
     state = np.zeros((batch, heads, size, v.shape[2] // heads), np.float32) if past is None else wide(past)
     output = np.zeros((batch, length, most, state.shape[3]), np.float32)
 
@@ -155,7 +155,7 @@ def _attention_kernel(node: Node, q: Array, k: Array, v: Array, *rest: Array) ->
 @LINEAR_ATTENTION.body
 def _attention_body(b: Body, node: Node, q: ir.Value, k: ir.Value, v: ir.Value, *rest: ir.Value) -> list[ir.Value]:
     (past, decay, beta), queries, heads = rest, node["q_num_heads"], node["kv_num_heads"]
-    (gated, delta), size = _rule(node, decay, beta), b.Div(b.dim(q, 2), [queries])
+    (gated, delta), size = rule(node, decay, beta), b.Div(b.dim(q, 2), [queries])
 
     def shared(x: ir.Value, count: ir.Value) -> ir.Value:
         """(batch, sequence, heads, rows, key size), from this many vectors for each token."""
@@ -167,6 +167,25 @@ def _attention_body(b: Body, node: Node, q: ir.Value, k: ir.Value, v: ir.Value, 
     value = b.Reshape(widen(b, v), [0, 0, heads, 1, -1])
     fading = b.Exp(b.Reshape(widen(b, decay), [0, 0, heads, -1, 1])) if gated else None
     rates = b.Unsqueeze(widen(b, beta), axes=[3, 4]) if delta else None
+    first = widen(b, past) if past else b.ConstantOfShape(b.ints(b.dim(q, 0), heads, size, b.dim(value, 4)))
+    output, last, _ = recur(b, node, [query, key, value], [fading, rates], first)
+    return [b.cast(output, b.dtype(q)), b.cast(last, b.dtype(past or q))]
+
+
+def recur(
+    b: Body,
+    node: Node,
+    qkv: Sequence[ir.Value],
+    gates: Sequence[ir.Value | None],
+    first: ir.Value,
+    keep_added: bool = False,
+) -> tuple[ir.Value, ir.Value, ir.Value | None]:
+    """The outputs, the last state and, if they are kept, the values that were added to the state.
+
+    The queries, keys and values are (batch, sequence, heads, rows, size). The gates are the state's factors and the
+    rates of a delta rule, with as many axes. Outputs and added values come as (batch, sequence, width).
+    """
+    (query, key, value), (fading, rates) = qkv, gates
 
     def step(token: ir.Value, state: ir.Value) -> Sequence[ir.Value]:
         row, new = b.Gather(key, token, axis=1), b.Gather(value, token, axis=1)
@@ -175,12 +194,13 @@ def _attention_body(b: Body, node: Node, q: ir.Value, k: ir.Value, v: ir.Value, 
         if rates:
             new = b.Mul(b.Gather(rates, token, axis=1), b.Sub(new, b.MatMul(row, state)))
         state = b.Add(state, b.Mul(b.Transpose(row, perm=[0, 1, 3, 2]), new))
-        return [state, b.Flatten(b.MatMul(b.Gather(query, token, axis=1), state), axis=1)]
+        output = b.MatMul(b.Gather(query, token, axis=1), state)
+        return [state, *(b.Flatten(each, axis=1) for each in ([output, new] if keep_added else [output]))]
 
-    first = widen(b, past) if past else b.ConstantOfShape(b.ints(b.dim(q, 0), heads, size, b.dim(value, 4)))
-    last, outputs = b.loop(b.Squeeze(b.dim(q, 1), axes=[0]), [first], step)
-    output = b.Mul(b.Transpose(outputs, perm=[1, 0, 2]), node["scale"] or b.Reciprocal(b.Sqrt(b.cast(size, FLOAT))))
-    return [b.cast(output, b.dtype(q)), b.cast(last, b.dtype(past or q))]
+    last, *stacks = b.loop(b.Squeeze(b.dim(query, 1), axes=[0]), [first], step)
+    outputs, *added = (b.Transpose(stack, perm=[1, 0, 2]) for stack in stacks)
+    scale = node["scale"] or b.Reciprocal(b.Sqrt(b.cast(b.dim(key, 4), FLOAT)))
+    return b.Mul(outputs, scale), last, added[0] if added else None
 
 
 LINEAR_ATTENTION_GATE = Op(

@@ -15,7 +15,7 @@ from onnxferry.ops.definition import Node
 ValueInputs = declaration.Inputs[ir.Value]
 
 
-class _Rows:
+class Rows:
     """Where each row's tokens lie. A number that differs between rows has the shape (batch, 1)."""
 
     def __init__(self, b: Body, given: ValueInputs) -> None:
@@ -41,11 +41,11 @@ class _Rows:
 
 
 @declaration.GROUP_QUERY_ATTENTION.body
-def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
+def attend(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     given = ValueInputs(*inputs)
     declaration.check_form(node, given)
     declaration.check_cache(node, b.dtype(given.query), None if given.past_key is None else given.past_key.dtype)
-    dtype, rows = b.dtype(given.query), _Rows(b, given)
+    dtype, rows = b.dtype(given.query), Rows(b, given)
     query, key, value = _embedded(b, node, given, rows)
     news = [coding.encode(b, node, key, given.k_scale), coding.encode(b, node, value, given.v_scale)]
     pasts = [given.past_key, given.past_value]
@@ -79,7 +79,7 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     return [b.cast(heads.merge_heads(b, output, node["num_heads"]), dtype), *presents, shown]
 
 
-def _embedded(b: Body, node: Node, given: ValueInputs, rows: _Rows) -> list[ir.Value]:
+def _embedded(b: Body, node: Node, given: ValueInputs, rows: Rows) -> list[ir.Value]:
     """The queries, new keys and new values in heads, normalized and turned."""
     counts = [node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]]
     if given.key is None or given.value is None:
@@ -102,7 +102,7 @@ def _embedded(b: Body, node: Node, given: ValueInputs, rows: _Rows) -> list[ir.V
     return parts
 
 
-def _positions(b: Body, given: ValueInputs, rows: _Rows) -> ir.Value:
+def _positions(b: Body, given: ValueInputs, rows: Rows) -> ir.Value:
     """The rows of the rotary caches: (batch, sequence)."""
     if given.position_ids is None:
         return rows.places if rows.added is None else b.Min(rows.places, rows.last)
@@ -113,7 +113,7 @@ def _positions(b: Body, given: ValueInputs, rows: _Rows) -> ir.Value:
 
 
 def _caches(
-    b: Body, node: Node, rows: _Rows, pasts: list[ir.Value | None], news: list[ir.Value], latest: bool = False
+    b: Body, node: Node, rows: Rows, pasts: list[ir.Value | None], news: list[ir.Value], latest: bool = False
 ) -> list[ir.Value]:
     """The caches with the new keys and values. Each slot is gathered from the past, the new ones or a row of zeros.
 
@@ -150,7 +150,7 @@ def _evicted(b: Body, node: Node, capacity: ir.Value, tokens: ir.Value) -> ir.Va
     return b.Mul(b.Div(b.Max(b.Sub(tokens, node["local_window_size"]), 0), gap), gap)
 
 
-def _seen(b: Body, node: Node, rows: _Rows, plain: bool) -> ir.Value:
+def _seen(b: Body, node: Node, rows: Rows, plain: bool) -> ir.Value:
     """Which keys each query sees: (batch, 1, sequence or 1, total)."""
     columns = count_to(b, rows.total)
     newest = b.Unsqueeze(b.Min(rows.places, rows.last) if node["causal"] else rows.last, axes=[1, 3])

@@ -107,16 +107,16 @@ class Inputs(NamedTuple, Generic[_T]):
     past_value: _T | None
     seqlens_k: _T
     total_sequence_length: _T
-    cos_cache: _T | None
-    sin_cache: _T | None
-    position_ids: _T | None
-    attention_bias: _T | None
-    head_sink: _T | None
-    k_scale: _T | None
-    v_scale: _T | None
-    q_norm_weight: _T | None
-    k_norm_weight: _T | None
-    query_seqlens: _T | None
+    cos_cache: _T | None = None
+    sin_cache: _T | None = None
+    position_ids: _T | None = None
+    attention_bias: _T | None = None
+    head_sink: _T | None = None
+    k_scale: _T | None = None
+    v_scale: _T | None = None
+    q_norm_weight: _T | None = None
+    k_norm_weight: _T | None = None
+    query_seqlens: _T | None = None
 
 
 def check_form(node: Node, given: Inputs[_T]) -> None:

@@ -15,7 +15,7 @@ ArrayInputs = declaration.Inputs[Array]
 
 
 @declaration.GROUP_QUERY_ATTENTION.kernel
-def _kernel(node: Node, *inputs: Array) -> list[Array]:
+def attend_array(node: Node, *inputs: Array) -> list[Array]:
     given = ArrayInputs(*inputs)
     declaration.check_form(node, given)
     stored = None if given.past_key is None else ir.DataType.from_numpy(given.past_key.dtype)
