@@ -3,10 +3,9 @@
 The names in `__all__` are the public interface. Everything else may change.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxferry.collector import collector_paused
+from onnxferry.collector import import_unscanned
 from onnxferry.errors import (
     InputError,
     MismatchError,
@@ -117,8 +116,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULE_OF_TYPE.get(name, f"api.{name}")
-    with collector_paused():
-        return getattr(importlib.import_module(f"onnxferry.{module}"), name)
+    return getattr(import_unscanned(f"onnxferry.{module}"), name)
 
 
 def __dir__() -> list[str]:

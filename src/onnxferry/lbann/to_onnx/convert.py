@@ -30,7 +30,6 @@ from onnxferry.lbann.to_onnx.shape_evidence import DumpLookup, ShapeEvidence
 from onnxferry.lbann.to_onnx.stated_types import restore_input_types
 from onnxferry.lbann.to_onnx.translate import Feed, Translation, needed_layers, plain_input, tensors_read
 from onnxferry.lbann.weights import Snapshot
-from onnxferry.runtime.ort import has_kernel
 
 logger = logging.getLogger(__name__)
 
@@ -219,6 +218,8 @@ def _names(layers: list[Layer]) -> str:
 
 def _warn_of_missing_kernels(nodes: list[ir.Node], opset: int) -> None:
     """`nodes` are those of layers in double precision."""
+    from onnxferry.runtime.ort import has_kernel  # It loads the op library, which converting does not need.
+
     missing = [
         op_type
         for op_type in sorted({node.op_type for node in nodes if not node.domain})

@@ -22,7 +22,6 @@ from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.lbann.verify.dumps import DumpedBatch, Dumps
 from onnxferry.onnx_runtime import ort_errors
-from onnxferry.runtime import ort
 
 logger = logging.getLogger(__name__)
 
@@ -183,6 +182,8 @@ def _compare(
     assembly = assemble(translation, compared, converter.weights, {tensor: c.values[tensor] for tensor in fed})
     errors: dict[Tensor, list[NDArray[np.float64]]] = {tensor: [] for tensor in compared}
     largest = dict.fromkeys(compared, 0.0)
+    from onnxferry.runtime import ort  # It loads the op library, which converting does not need.
+
     with ort.session(assembly.model) as session, progress.task("Verifying", len(dumps.batches)) as advance:
         for batch in dumps.batches:
             count = len(batch.read(*compared[0]))

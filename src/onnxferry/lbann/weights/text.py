@@ -20,10 +20,11 @@ from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, read_at, size_of
 logger = logging.getLogger(__name__)
 
 #: Small enough for the parser's passes to stay in the cache.
-BLOCK_BYTES = 1 << 19
+BLOCK_BYTES = 1 << 17
 #: A larger matrix is transposed by way of a temporary file.
 IN_MEMORY_BYTES = 128 << 20
 _LONGEST_WORD = 4096
+_LONGEST_COLUMN_LINE = 64
 _WHITESPACE = b" \t\r\n"
 _NOT_WHITESPACE = bytes(byte for byte in range(256) if byte not in _WHITESPACE)
 
@@ -77,7 +78,7 @@ class TextMatrix(Matrix):
 
     def _values(self) -> Iterator[Array]:
         """The values row by row, in blocks. Never yields more than the matrix holds."""
-        parser = NumberParser()
+        parser = NumberParser(expect_column=self.width == 1)
         lines = total = in_open_line = 0
         for text in _blocks(self._path):
             try:
@@ -89,7 +90,7 @@ class TextMatrix(Matrix):
                     "If it was edited, save it as UTF-8."
                 ) from None
             in_open_line = self._check_lines(block, lines, in_open_line)
-            lines += len(block.line_ends)
+            lines += len(block.line_lengths) - 1
             total += len(block.values)
             if total > self.height * self.width:
                 raise self._wrong_size(f"has more than {self.height * self.width} values")
@@ -100,13 +101,12 @@ class TextMatrix(Matrix):
 
     def _check_lines(self, block: Block, lines_before: int, in_open_line: int) -> int:
         """Checks that each line is a row or is blank. Returns how many values follow the last newline."""
-        if not len(block.line_ends):
-            return in_open_line + len(block.values)
-        lengths = np.diff(block.line_ends, prepend=-in_open_line)
+        block.line_lengths[0] += in_open_line
+        lengths = block.line_lengths[:-1]
         (wrong,) = ((lengths != self.width) & (lengths != 0)).nonzero()
         if len(wrong):
             raise self._wrong_size(f"has {lengths[wrong[0]]} values on line {lines_before + wrong[0] + 1}")
-        return len(block.values) - int(block.line_ends[-1])
+        return int(block.line_lengths[-1])
 
     def _wrong_size(self, finding: str) -> InputError:
         return InputError(
@@ -143,19 +143,30 @@ def is_text_matrix(path: Path, *, as_lbann_writes: bool) -> bool:
 def _blocks(path: Path) -> Iterator[bytes]:
     """The text as UTF-8, in blocks that end in whitespace. The last one is a newline, which a file may lack."""
     rest = b""
+    for chunk in _chunks(path):
+        tail = chunk[-_LONGEST_WORD - 1 :]
+        # A column is cut between its lines.
+        end = tail.rfind(b"\n", -_LONGEST_COLUMN_LINE) + 1 or len(tail.rstrip(_NOT_WHITESPACE))
+        if end:
+            yield _with_plain_newlines(rest + memoryview(chunk)[: len(chunk) - len(tail) + end])
+            rest = b""
+        rest += tail[end:]
+        if len(rest) > _LONGEST_WORD:
+            raise InputError(f"{path}: is not a text of numbers. {COPY_AGAIN}")
+    yield _with_plain_newlines(rest + b"\n")
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
     with opened(path) as file:
-        for decoded in webencodings.iter_decode(iter(lambda: file.read(BLOCK_BYTES), b""), "utf-8")[0]:
-            text = rest + decoded.encode()
-            if b"\r" in text:
-                text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            tail = text[-_LONGEST_WORD - 1 :]
-            end = len(text) - len(tail) + len(tail.rstrip(_NOT_WHITESPACE))
-            rest = text[end:]
-            if len(rest) > _LONGEST_WORD:
-                raise InputError(f"{path}: is not a text of numbers. {COPY_AGAIN}")
-            if end:
-                yield text[:end]
-    yield rest + b"\n"
+        chunks = iter(lambda: file.read(BLOCK_BYTES), b"")
+        # Without a byte order mark it is UTF-8 already.
+        is_utf8 = file.read(1).isascii()
+        file.seek(0)
+        yield from chunks if is_utf8 else map(str.encode, webencodings.iter_decode(chunks, "utf-8")[0])
+
+
+def _with_plain_newlines(text: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
 def _ends(path: Path) -> tuple[str, str]:
