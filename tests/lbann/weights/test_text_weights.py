@@ -86,3 +86,26 @@ def test_other_shapes_are_refused(read, data, shape, message):
 def test_a_word_that_is_no_number_is_refused_with_its_line(read, word):
     with pytest.raises(OnnxferryError, match=r"w\.txt:2: .* is not a number"):
         read(f"1 2 \n3 {word} \n\n".encode(), 2, 2)
+
+
+@pytest.mark.parametrize("width", [1, 200])
+@pytest.mark.parametrize("block_bytes", [97, 700, 1 << 17])
+def test_an_edited_file_is_read_line_by_line_or_refused_with_its_line(tmp_path, monkeypatch, width, block_bytes):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
+    draw, path, height = np.random.default_rng(0), tmp_path / "w.txt", 4 if width > 1 else 100
+    outcomes = set()
+    for _ in range(60):
+        words = draw.choice(["-0", "0", "1.5", "-2e-3", "7"], height * width)
+        gaps = ([" "] * (width - 1) + [" \n"]) * height
+        for place in width * draw.integers(1, height, 2) + draw.integers(-2, 1, 2):
+            gaps[place] = draw.choice([" ", "\n", "\n ", " \n", " \n\n", "\t", " \t\n", "  "])
+        path.write_text("".join(word + gap for word, gap in zip(words, gaps, strict=True)))
+        lengths = [len(line.split()) for line in path.read_text().split("\n")]
+        wrong = [f"{n} values on line {line}," for line, n in enumerate(lengths, 1) if n not in (0, width)]
+        outcomes.add(bool(wrong))
+        if wrong:
+            with pytest.raises(OnnxferryError, match=wrong[0]):
+                text.TextMatrix(path, height, width).read("f8")
+        else:
+            assert text.TextMatrix(path, height, width).read("f8").tobytes() == words.astype("f8").tobytes()
+    assert outcomes == {False, True}

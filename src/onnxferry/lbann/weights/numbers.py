@@ -1,8 +1,7 @@
-"""Parses a block of whitespace-separated numbers, and tells how many each line has."""
+"""Parses whitespace-separated numbers block by block, and checks that each line is a row."""
 
-import itertools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,30 +10,37 @@ from numpy.typing import NDArray
 _NUMBER = re.compile(rb"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE)
 _PLAIN_CHARACTERS = b"0123456789+-.eEnaif \t\r\n"
 _NEWLINE, _SPACE, _COMMA, _MINUS = b"\n ,-"
-#: Counting the words line by line beats listing them all, where lines are longer than this.
-_LONG_LINE_BYTES = 1000
+#: From this many values on, a loop over the lines costs less than listing where the words end.
+_LONG_ROW = 200
 
 Flags = NDArray[np.bool_]
+Values = NDArray[np.float64]
 
 
 class NotANumberError(Exception):
-    def __init__(self, word: bytes, lines_before: int) -> None:
+    def __init__(self, word: bytes, line: int) -> None:
         self.word = word
-        self.lines_before = lines_before
+        self.line = line
 
 
-class Block(NamedTuple):
-    values: NDArray[np.float64]
-    #: How many of the values each line has. The last entry counts those after the last newline.
-    line_lengths: NDArray[np.intp]
+class RowLengthError(Exception):
+    def __init__(self, length: int, line: int) -> None:
+        self.length = length
+        self.line = line
 
 
-class NumberParser:
-    """Rewrites a block as a JSON array for simdjson, which is several times as fast as NumPy and as exact."""
+class RowParser:
+    """Rewrites a block as a JSON array for simdjson, which is several times as fast as NumPy and as exact.
 
-    def __init__(self, *, expect_column: bool) -> None:
-        """`expect_column` says that one value a line is likely, as LBANN writes all but a layer's matrix."""
-        self._expect_column = expect_column
+    Where the text is laid out as LBANN writes it, one kind of character becomes the commas, and JSON's grammar does
+    most of the checking.
+    """
+
+    def __init__(self, width: int) -> None:
+        """Each line must have `width` values, or none."""
+        self._width = width
+        self._line = 1
+        self._in_open_line = 0
         try:
             import simdjson
         except ImportError:  # It has no wheels for the newest Pythons.
@@ -42,22 +48,48 @@ class NumberParser:
         else:
             self._json = simdjson.Parser()
 
-    def parse(self, text: bytes) -> Block:
-        """Parses text that ends in whitespace."""
+    def parse(self, text: bytes) -> Values:
+        """Parses the next block, which ends in whitespace."""
         characters = np.frombuffer(text, np.uint8)
-        # With commas for the newlines, JSON's own grammar demands one value a line.
-        is_column = self._expect_column and text.endswith(b"\n")
-        if is_column and (values := self._parse_as_json(text, characters == _NEWLINE)) is not None:
-            lengths = np.ones(len(values) + 1, np.intp)
-            lengths[-1] = 0
-            return Block(values, lengths)
-        after_word, controls = _after_words(characters), np.flatnonzero(characters < _SPACE)
-        newlines = controls[characters[controls] == _NEWLINE]
-        is_plain = len(controls) == len(newlines) or len(controls) == len(newlines) + text.count(b"\t")
-        values = self._parse_as_json(text, after_word) if is_plain else None
-        return Block(_parse_words(text) if values is None else values, _line_lengths(newlines, after_word))
+        values = None
+        if self._width == 1:
+            values = self._parse_column(text, characters == _NEWLINE)
+        elif self._width >= _LONG_ROW:
+            values = self._parse_long_rows(text, characters == _SPACE)
+        return self._parse_any_layout(text, characters) if values is None else values
 
-    def _parse_as_json(self, text: bytes, commas: Flags) -> NDArray[np.float64] | None:
+    def _parse_column(self, text: bytes, newlines: Flags) -> Values | None:
+        if self._in_open_line or not newlines[-1] or (values := self._parse_as_json(text, newlines)) is None:
+            return None
+        self._line += len(values)
+        return values
+
+    def _parse_long_rows(self, text: bytes, spaces: Flags) -> Values | None:
+        start, lines, length = 0, 0, self._in_open_line
+        while (stop := text.find(b"\n", start)) >= 0:
+            if not stop or not spaces[stop - 1] or length + np.count_nonzero(spaces[start:stop]) != self._width:
+                return None
+            start, lines, length = stop + 1, lines + 1, 0
+        if (values := self._parse_as_json(text, spaces)) is not None:
+            self._line += lines
+            self._in_open_line += len(values) - lines * self._width
+        return values
+
+    def _parse_any_layout(self, text: bytes, characters: NDArray[np.uint8]) -> Values:
+        after_word, newlines = _after_words(characters), np.flatnonzero(characters == _NEWLINE)
+        controls = np.count_nonzero(characters < _SPACE) - len(newlines)
+        values = self._parse_as_json(text, after_word) if not controls or controls == text.count(b"\t") else None
+        values = _parse_words(text, self._line) if values is None else values
+        ends = np.searchsorted(np.flatnonzero(after_word), newlines, side="right")
+        lengths = np.diff(ends, prepend=-self._in_open_line)
+        (wrong,) = ((lengths != self._width) & (lengths != 0)).nonzero()
+        if len(wrong):
+            raise RowLengthError(lengths[wrong[0]], self._line + wrong[0])
+        self._line += len(newlines)
+        self._in_open_line += len(values) - int(lengths.sum())
+        return values
+
+    def _parse_as_json(self, text: bytes, commas: Flags) -> Values | None:
         """None for anything that JSON spells differently, such as `nan` or `.5`. `commas` marks whitespace."""
         if self._json is None or b"[" in text or b"," in text:
             return None
@@ -70,27 +102,18 @@ class NumberParser:
             values = np.frombuffer(self._json.parse(document.data).as_buffer(of_type="d"), np.float64)[:-1]
         except (ValueError, TypeError, RuntimeError):
             return None
-        return _with_negative_zeros(values, characters) if (values == 0).any() else values
+        return values if values.all() else _with_negative_zeros(values, characters)
 
 
 def _after_words(characters: NDArray[np.uint8]) -> Flags:
     """Marks the character that follows each word."""
     blank = characters <= _SPACE
-    after_word = np.empty_like(blank)
-    after_word[0] = False
+    after_word = np.zeros_like(blank)
     np.greater(blank[1:], blank[:-1], out=after_word[1:])
     return after_word
 
 
-def _line_lengths(newlines: NDArray[np.intp], after_word: Flags) -> NDArray[np.intp]:
-    if len(after_word) > _LONG_LINE_BYTES * len(newlines):
-        starts = [0, *(newlines + 1).tolist(), len(after_word)]
-        return np.array([np.count_nonzero(after_word[a:b]) for a, b in itertools.pairwise(starts)], np.intp)
-    ends = np.flatnonzero(after_word)
-    return np.diff(np.searchsorted(ends, newlines, side="right"), prepend=0, append=len(ends))
-
-
-def _with_negative_zeros(values: NDArray[np.float64], characters: NDArray[np.uint8]) -> NDArray[np.float64]:
+def _with_negative_zeros(values: Values, characters: NDArray[np.uint8]) -> Values:
     """JSON reads "-0" as the integer 0."""
     ends = np.flatnonzero(_after_words(characters))
     zeros = np.flatnonzero(values == 0)
@@ -102,16 +125,16 @@ def _with_negative_zeros(values: NDArray[np.float64], characters: NDArray[np.uin
     return values
 
 
-def _parse_words(text: bytes) -> NDArray[np.float64]:
+def _parse_words(text: bytes, first_line: int) -> Values:
     if not text.translate(None, _PLAIN_CHARACTERS):
         try:
             return np.fromiter(map(float, text.split()), np.float64)
         except ValueError:
             pass
     values = []
-    for lines_before, line in enumerate(text.split(b"\n")):
+    for number, line in enumerate(text.split(b"\n"), first_line):
         for word in line.split():
             if not _NUMBER.fullmatch(word):
-                raise NotANumberError(word, lines_before)
+                raise NotANumberError(word, number)
             values.append(float(word.partition(b"(")[0]))
     return np.array(values, np.float64)

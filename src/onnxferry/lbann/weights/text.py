@@ -14,7 +14,7 @@ from onnxferry.data import Array
 from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import FIRST_VALUES, Matrix
-from onnxferry.lbann.weights.numbers import Block, NotANumberError, NumberParser
+from onnxferry.lbann.weights.numbers import NotANumberError, RowLengthError, RowParser
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, read_at, size_of
 
 logger = logging.getLogger(__name__)
@@ -78,35 +78,25 @@ class TextMatrix(Matrix):
 
     def _values(self) -> Iterator[Array]:
         """The values row by row, in blocks. Never yields more than the matrix holds."""
-        parser = NumberParser(expect_column=self.width == 1)
-        lines = total = in_open_line = 0
+        parser, total = RowParser(self.width), 0
         for text in _blocks(self._path):
             try:
-                block = parser.parse(text)
+                values = parser.parse(text)
             except NotANumberError as error:
                 word = error.word[:40].decode(errors="replace")
                 raise InputError(
-                    f"{self._path}:{lines + error.lines_before + 1}: {word!r} is not a number. {COPY_AGAIN} "
+                    f"{self._path}:{error.line}: {word!r} is not a number. {COPY_AGAIN} "
                     "If it was edited, save it as UTF-8."
                 ) from None
-            in_open_line = self._check_lines(block, lines, in_open_line)
-            lines += len(block.line_lengths) - 1
-            total += len(block.values)
+            except RowLengthError as error:
+                raise self._wrong_size(f"has {error.length} values on line {error.line}") from None
+            total += len(values)
             if total > self.height * self.width:
                 raise self._wrong_size(f"has more than {self.height * self.width} values")
-            self._look_for_nan(block.values)
-            yield block.values
+            self._look_for_nan(values)
+            yield values
         if total < self.height * self.width:
             raise self._wrong_size(f"ends after {total} values")
-
-    def _check_lines(self, block: Block, lines_before: int, in_open_line: int) -> int:
-        """Checks that each line is a row or is blank. Returns how many values follow the last newline."""
-        block.line_lengths[0] += in_open_line
-        lengths = block.line_lengths[:-1]
-        (wrong,) = ((lengths != self.width) & (lengths != 0)).nonzero()
-        if len(wrong):
-            raise self._wrong_size(f"has {lengths[wrong[0]]} values on line {lines_before + wrong[0] + 1}")
-        return int(block.line_lengths[-1])
 
     def _wrong_size(self, finding: str) -> InputError:
         return InputError(
