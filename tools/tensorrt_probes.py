@@ -38,7 +38,9 @@ def tests_by_op() -> dict[str, list[TestCase]]:
     for case in node_tests().values():
         node, *others = case.model.graph.node
         is_numeric = all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OUS" for x in _inputs(case))
-        if is_numeric and not others and not node.domain:
+        # With one operand these compute nothing, and so take any type.
+        is_idle = node.op_type in ("Max", "Mean", "Min", "Sum") and len(node.input) == 1
+        if is_numeric and not others and not node.domain and not is_idle:
             found[node.op_type].append(case)
     return {op_type: _unlike(sorted(cases, key=_intricacy))[:MOST_TESTS] for op_type, cases in found.items()}
 

@@ -146,6 +146,16 @@ CASES = {
     ),
     "shared-size-name": Case(lambda bad: two_lengths("L" if bad else "M"), "z", "warning", repairable=True),
     "traced-size": Case(lambda bad: flattened(1 if bad else 0), "n", "warning", repairable=True),
+    "traced-constant": Case(
+        lambda bad: graph(
+            "a = Reshape(x, s)  [n] y = Div(a, c)",
+            "float[T, 6] x",
+            "float[T, 2, 3] y",
+            f"int64[3] s = {{{5 if bad else 0}, 2, 3}}, float c = {{5}}",
+        ),
+        "n",
+        "warning",
+    ),
     "one-size-only": Case(
         lambda bad: with_weights(
             graph(

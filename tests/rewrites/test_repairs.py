@@ -77,17 +77,6 @@ def test_traced_sizes_are_freed(given, tmp_path):
     np.testing.assert_allclose(result(model, tmp_path, {"x": x}, **options), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("op", "number"), [("Div", 5), ("Mul", 0.2)])
-def test_a_traced_size_that_divides_a_sum_is_not_freed(op, number):
-    nodes = f"a = Reshape(x, s)  b = ReduceSum<keepdims = 0>(a, axis)  y = {op}(b, n)"
-    weights = {"s": np.int64([5, 2, 3]), "axis": np.int64([0]), "n": np.array(number, np.float32)}
-    adapted = onnxferry.adapt(with_weights(graph(nodes, "float[T, 6] x", "float[2, 3] y"), **weights), "ort-cpu")
-    x = normal(5, 6)
-    np.testing.assert_allclose(onnxferry.run(adapted, {"x": x})["y"].ravel(), x.mean(0), atol=1e-6)
-    with pytest.raises(onnxferry.RunError):
-        onnxferry.run(adapted, {"x": normal(4, 6)})
-
-
 def test_a_traced_size_in_a_function(tmp_path):
     after = function("s = Constant<value_ints = [2, 6]>()  b = Reshape(a, s)")
     model, x = graph("y = local.F(x)", "float[N, 2, 3] x", "float[N, 6] y", after=after, local=1), normal(5, 2, 3)

@@ -37,7 +37,7 @@ def reach_target(
             CheckedModel(rewriting.model, checked.registry), rewriting.target, trial, skipped=["nan-weights"]
         )
     rewriting.mark({})
-    if remaining := _blocking(context):
+    if remaining := _blocking(context) + [each for each in context.violations if each.code == "traced-constant"]:
         raise _refusal(context, remaining)
     if not rewriting.allow_lossy and (
         rounded := [each for each in context.violations if each.code == "lost-precision"]

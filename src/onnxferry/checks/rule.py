@@ -18,6 +18,7 @@ from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Thing
 from onnxferry.rewrites.context import Rewrite
 from onnxferry.rewrites.equivalents import has_equivalent
+from onnxferry.rewrites.traced_sizes import Freeing, plan_freeing
 from onnxferry.targets.base import Failure, Target
 from onnxferry.targets.ort_session import FileSession
 
@@ -119,6 +120,12 @@ class CheckContext:
         shapes = (dims(value) or () for value in self.checked.model.graph.inputs)
         is_sound = not any(error.breaks_standard for error in self.errors())
         return is_sound and any(not isinstance(size, int) for shape in shapes for size in shape)
+
+    @functools.cached_property
+    def freeing(self) -> Freeing:
+        if not self.has_open_sizes:
+            return Freeing()
+        return plan_freeing(self.checked.prepared.model, self.checked.prepared.analysis, self.checked.registry())
 
     @functools.cached_property
     def refusals(self) -> list[Diagnostic] | Exception:

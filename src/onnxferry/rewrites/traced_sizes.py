@@ -1,14 +1,14 @@
 """Frees the sizes that tracing has left in a Reshape, where the model declares them dynamic.
 
 At the traced sizes each Reshape asks for the shape that it asked for before, so the results there stay the same. A
-size is freed only if its place in the new shape follows from the order of the elements, and if no node that is left
-demands the traced value.
+size is freed only if its place in the new shape follows from the order of the elements, if no node that is left
+demands the traced value, and if no other constant may have been computed from it.
 """
 
 import itertools
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +25,7 @@ from onnxferry.graph.origins import inherit_origin, source_of, tracked_copy
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.sizes import Sizes
 from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.traced_constants import suspect_constants
 
 # Each round frees the Reshapes that the one before has uncovered.
 _MOST_ROUNDS = 100
@@ -39,81 +40,103 @@ class FreedShape:
     traced: Sizes
 
 
-def freed_shapes(model: ir.Model, analysis: Analysis, registry: Registry) -> dict[ir.Node, FreedShape]:
-    """For each Reshape of the main graph that holds a traced size. `analysis` is of the model or of a copy."""
+@dataclass
+class Freeing:
+    #: For each Reshape that holds a traced size.
+    changes: dict[ir.Node, FreedShape] = field(default_factory=dict)
+    #: The nodes that forbid those changes, each with its constant and the traced sizes that this may follow.
+    suspects: dict[ir.Node, tuple[str, Sizes]] = field(default_factory=dict)
+
+    @property
+    def traced(self) -> Sizes:
+        """A Reshape that a rewrite brought in, as from an op's body, does not tie the original to any size."""
+        own = (change for node, change in self.changes.items() if _first_source(node).op_type == "Reshape")
+        return {name: size for change in own for name, size in change.traced.items()}
+
+
+def plan_freeing(model: ir.Model, analysis: Analysis, registry: Registry) -> Freeing:
+    """`analysis` is of the model or of a copy."""
     refused: set[str] = set()
     while any(_traced_values(analysis, {}, refused)):
-        changes, traced, stuck = _attempt(model, registry, refused)
+        freeing, traced, stuck = _attempt(model, registry, refused)
         if not stuck:
-            return changes
+            return freeing
         refused |= stuck
         if traced.keys() <= refused:
             break
-    return {}
+    return Freeing()
 
 
 def free_sizes(context: RewriteContext) -> bool:
     """Makes the Reshape follow the size."""
     inlined = context.inline()
-    changes = freed_shapes(context.model, analyse(tracked_copy(context.model), context.registry), context.registry)
+    freeing = plan_freeing(context.model, analyse(tracked_copy(context.model), context.registry), context.registry)
+    if freeing.suspects:
+        return inlined
     b = context.builder()
-    for node, change in changes.items():
-        _apply(b, node, change)
-    # A Reshape that a rewrite brought in, as from an op's body, does not tie the original to any size.
-    own = [change for node, change in changes.items() if (source_of(node) or node).op_type == "Reshape"]
-    if traced := {name: size for change in own for name, size in change.traced.items()}:
+    for node, change in freeing.changes.items():
+        _apply(b, context.model, node, change)
+    if traced := freeing.traced:
         sizes = listed(f"{name} = {size}" for name, size in traced.items())
         context.traced_sizes |= {name: size for name, size in traced.items() if not name.startswith(UNNAMED)}
         context.warnings.append(
-            f"the original was traced at {sizes}, so no other size can be compared with it. A traced size that is "
-            "used in arithmetic stays a constant: check one result at another size."
+            f"the original was traced at {sizes}, so no other size can be compared with it. No other constant seems "
+            "to follow from that: confirm it with --inputs and --expect of another size."
         )
-    freed = (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in changes.items())
+    freed = (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in freeing.changes.items())
     return context.note("traced sizes freed", freed) or inlined
 
 
-def _attempt(
-    model: ir.Model, registry: Registry, refused: Collection[str]
-) -> tuple[dict[ir.Node, FreedShape], Sizes, set[str]]:
+def _first_source(node: ir.Node) -> ir.Node:
+    while (source := source_of(node)) not in (None, node):
+        assert source is not None
+        node = source
+    return node
+
+
+def _attempt(model: ir.Model, registry: Registry, refused: Collection[str]) -> tuple[Freeing, Sizes, set[str]]:
     """Frees a copy. Returns the changes, the traced sizes, and those of them that some node still demands."""
-    copy, traced = tracked_copy(model), Sizes()
-    changes: dict[ir.Node, FreedShape] = {}
-    b = Builder(scopes.taken_names(copy))
+    copy, traced, freeing = tracked_copy(model), Sizes(), Freeing()
+    b, made = Builder(scopes.taken_names(copy)), set[ir.Node]()
     for _ in range(_MOST_ROUNDS):
         analysis = analyse(copy, registry)
         traced |= _traced_values(analysis, traced, refused)
-        reshapes = (node for node in copy.graph if node.op_identifier()[:2] == ("", "Reshape"))
+        reshapes = (node for node in scopes.nodes(copy.graph) if node.op_identifier()[:2] == ("", "Reshape"))
         found = {node: change for node in reshapes if (change := _freed(node, analysis, traced))}
         if not found:
             break
         for node, change in found.items():
-            _apply(b, node, change)
+            _apply(b, copy, node, change)
+            made.update(b.nodes)
             source = source_of(node)
             assert source is not None
             # A Reshape may gain one symbol in one round, and another in the next.
-            first = changes.get(source, change)
-            changes[source] = FreedShape(change.have, first.asked, change.wanted, first.traced | change.traced)
+            first = freeing.changes.get(source, change)
+            freeing.changes[source] = FreedShape(change.have, first.asked, change.wanted, first.traced | change.traced)
     else:
-        return {}, traced, set(traced)
+        return freeing, traced, set(traced)
+    if analysis.problems or _broken(analysis, traced):
+        return freeing, traced, set(traced)
     stuck = {name for name, size in traced.items() if _broken(analysis, traced | {name: 2 * size + 1})}
-    stuck |= {name for count in _counts_of_means(copy, analysis) for name, size in traced.items() if size == count}
-    return changes, traced, set(traced) if analysis.problems or _broken(analysis, traced) else stuck
+    if not stuck and (own := freeing.traced):
+        nodes = (node for node in analysis.opsets if node not in made)
+        for node, (what, size) in suspect_constants(nodes, analysis, own, _factors(freeing, own)).items():
+            freeing.suspects[source_of(node) or node] = what, {name: own[name] for name in sorted(size.symbols)}
+    return freeing, traced, stuck
 
 
-def _counts_of_means(model: ir.Model, analysis: Analysis) -> Iterator[int]:
-    """The constants above 1 that a sum is divided by. If one is a traced size, other sizes would get a wrong mean."""
-    for node in scopes.nodes(model):
-        if node.op_type not in ("Div", "Mul") or len(node.inputs) != 2:
-            continue
-        for total, factor in (node.inputs, node.inputs[::-1]):
-            if total is None or factor is None or (source := total.producer()) is None or source.op_type != "ReduceSum":
-                continue
-            if (array := analysis.array(factor)) is None or array.size != 1 or array.dtype.kind in "OSUc":
-                continue
-            number = float(array.item())
-            count = number if node.op_type == "Div" or not number else 1 / number
-            if 1.5 < count < math.inf and math.isclose(count, round(count), rel_tol=1e-3):
-                yield round(count)
+def _factors(freeing: Freeing, traced: Sizes) -> dict[int, Expr]:
+    """Of sizes that Reshapes only hold as their product, each may have been any of its factors."""
+    sizes = {size for change in freeing.changes.values() for size in change.wanted if isinstance(size, Expr)}
+    merged = (size for size in sizes if len(size.symbols) > 1 and sizes.isdisjoint(map(symbol, size.symbols)))
+    counts = {size: math.prod(traced[name] for name in size.symbols) for size in merged if size.symbols <= set(traced)}
+    return {
+        factor: size
+        for size, count in counts.items()
+        for low in range(2, min(math.isqrt(count), 2**16) + 1)
+        for factor in (low, count // low)
+        if count % low == 0
+    }
 
 
 def _broken(analysis: Analysis, sizes: Sizes) -> bool:
@@ -132,7 +155,7 @@ def _traced_values(analysis: Analysis, known: Sizes, refused: Collection[str]) -
             if not isinstance(gap, Expr) or () not in gap.terms or any(name[1:].isdecimal() for name in gap.symbols):
                 continue
             guesses = _by_position(node, analysis) if node.op_type == "Reshape" else {}
-            for guess in ({}, guesses, dict(list(guesses.items())[:-1])):
+            for guess in _guesses(node, analysis, gap, guesses):
                 if solved := _solved(gap, guess | found):
                     found = solved
                     break
@@ -140,6 +163,32 @@ def _traced_values(analysis: Analysis, known: Sizes, refused: Collection[str]) -
                 # The other symbols have no one value, as those of an image before a dense layer have not.
                 found = {name: 1 for name in list(guesses)[:1] if guesses[name] == 1} | found
     return {name: size for name, size in found.items() if name not in refused}
+
+
+def _guesses(node: ir.Node, analysis: Analysis, gap: Expr, by_position: Sizes) -> Iterator[Sizes]:
+    """Values for all of the symbols, or for all but one. The likeliest come first."""
+    yield {}
+    if node.op_type != "Reshape":
+        return
+    yield by_position
+    ahead = dict(list(by_position.items())[:-1])
+    solved = _solved(gap, ahead) or {}
+    # [B, T, 8] to [4, 6, 4] may have merged heads into either axis, and [B, T, 8] to [10, 8] has merged B and T.
+    is_clear = len(_asked(node, analysis) or ()) == len(by_position) or set(ahead.values()) == {1}
+    if is_clear and all(size > 1 for name, size in solved.items() if name not in ahead):
+        yield ahead
+    # Leading axes that one Reshape merges into rows, a later one may split again.
+    merged: dict[tuple[str, ...], None] = {}
+    for other in (each for each in analysis.opsets if each.op_type == "Reshape"):
+        asked, shape = _asked(other, analysis) or [], dims(other.inputs[0]) or ()
+        for names in merged:
+            sizes = [size for size in asked[:-1][: len(names)] if isinstance(size, int) and size > 0]
+            if len(sizes) == len(names) and sizes[-1] > 1:
+                yield dict(zip(names, sizes, strict=True))
+        names = tuple(size.name for size in shape[:-1] if isinstance(size, Expr) and size.name)
+        if len(names) == len(shape) - 1 > 1 and set(names) == gap.symbols and asked[1:] == [shape[-1]]:
+            merged[names] = None
+    yield from (dict.fromkeys(names[:-1], 1) for names in merged)
 
 
 def _by_position(node: ir.Node, analysis: Analysis) -> Sizes:
@@ -182,7 +231,7 @@ def _freed(node: ir.Node, analysis: Analysis, traced: Sizes) -> FreedShape | Non
     if not any(name in traced and name not in stated for size in have for name in _symbols(size)):
         return None
     gained: Sizes = {}
-    for name, axis in _placed(have, fixed, traced, stated):
+    for name, axis in _placed(have, fixed, traced, stated, asked):
         if axis is None or (rest := exact_quotient(wanted[axis], traced[name])) is None:
             return None
         wanted[axis], gained[name] = rest * symbol(name), traced[name]
@@ -196,7 +245,7 @@ def _freed(node: ir.Node, analysis: Analysis, traced: Sizes) -> FreedShape | Non
 
 
 def _placed(
-    have: list[Size], fixed: list[int | None], traced: Sizes, stated: set[str]
+    have: list[Size], fixed: list[int | None], traced: Sizes, stated: set[str], asked: list[Size]
 ) -> Iterator[tuple[str, int | None]]:
     """Each traced symbol of the input, with the axis of the result that holds its elements. None if that is unclear.
 
@@ -221,9 +270,10 @@ def _placed(
                 within.remove(equal[0])
                 yield name, equal[0]
             else:
-                # A size of 1 between two axes could belong to either.
+                # A size of 1 between two axes could belong to either, unless a -1 has taken it up.
                 wide = [axis for axis in around if known[axis] != 1]
-                yield name, wide[0] if wide else None
+                wide = [axis for axis in wide if asked[axis] == -1] or wide
+                yield name, wide[0] if len(wide) == 1 else None
         if size == 1 and within:
             free.remove(within[0])
         start = end
@@ -233,7 +283,7 @@ def _symbols(size: Size) -> frozenset[str]:
     return size.symbols if isinstance(size, Expr) else frozenset()
 
 
-def _apply(b: Builder, node: ir.Node, change: FreedShape) -> None:
+def _apply(b: Builder, model: ir.Model, node: ir.Node, change: FreedShape) -> None:
     graph, old = node.graph, node.inputs[1]
     assert graph is not None
     b.restart(f"{name_of(node)}.")
@@ -242,12 +292,15 @@ def _apply(b: Builder, node: ir.Node, change: FreedShape) -> None:
         0 if copies and isinstance(size, Expr) and change.have[axis : axis + 1] == (size,) else size
         for axis, size in enumerate(change.wanted)
     ]
-    if open_axes := [axis for axis, size in enumerate(sizes) if isinstance(size, Expr)]:
+    # A new -1 would also take up a size that stays traced, where the Reshape has to fail.
+    is_whole = math.prod(change.wanted) == math.prod(change.have)
+    open_axes = [axis for axis, size in enumerate(sizes) if isinstance(size, Expr)]
+    if open_axes := [axis for axis in open_axes if is_whole or change.asked[axis] == -1]:
         sizes[next((axis for axis in open_axes if change.asked[axis] == -1), open_axes[-1])] = -1
     if all(isinstance(size, int) for size in sizes):
         shape = b.constant(sizes, ir.DataType.INT64)
     else:
-        shape = b.Concat(*(_computed(b, node, change, axis, size) for axis, size in enumerate(sizes)), axis=0)
+        shape = b.Concat(*(_computed(b, model, node, change, axis, size) for axis, size in enumerate(sizes)), axis=0)
     node.replace_input_with(1, shape)
     graph.insert_before(node, b.nodes)
     hold_constants(graph, b.constants)
@@ -255,11 +308,10 @@ def _apply(b: Builder, node: ir.Node, change: FreedShape) -> None:
     drop_unused([old])
 
 
-def _computed(b: Builder, node: ir.Node, change: FreedShape, axis: int, size: Size) -> Operand:
+def _computed(b: Builder, model: ir.Model, node: ir.Node, change: FreedShape, axis: int, size: Size) -> Operand:
     """One size as a vector: what was asked for, with each traced factor replaced by the size of an input."""
     if isinstance(size, int):
         return np.array([size], np.int64)
-    assert node.graph is not None
     if size in change.have:
         return b.Gather(b.Shape(node.inputs[0]), [change.have.index(size)])
     names = sorted(size.symbols & change.traced.keys())
@@ -267,7 +319,7 @@ def _computed(b: Builder, node: ir.Node, change: FreedShape, axis: int, size: Si
     for name in names:
         source, place = next(
             (each, place)
-            for each in node.graph.inputs
+            for each in model.graph.inputs
             for place, own in enumerate(dims(each) or ())
             if own == symbol(name) or name == f"?{each.name}[{place}]"
         )

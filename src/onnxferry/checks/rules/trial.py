@@ -1,5 +1,6 @@
 """Rules on what happens when the model runs. Only a model that loads, and has no error so far, is run."""
 
+import shlex
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -115,11 +116,35 @@ def traced_size(context: CheckContext) -> Iterator[Violation]:
 
     It comes from a Python number in the exported code, as in `x.view(1, -1)`. The model then runs at that size only.
     """
-    for node, change in _traced(context).items():
+    if context.freeing.suspects:
+        return
+    for node, change in context.freeing.changes.items():
         sizes = listed(f"{_axis(name)} = {size}" for name, size in change.traced.items())
         cause = f"the Reshape asks for {shape_text(change.asked)}, which holds the traced size {sizes}"
         yield Violation(
             node, f"{cause}, though that is declared dynamic. It should ask for {shape_text(change.wanted)}."
+        )
+
+
+@rule(Effect.SUSPECT, "Fix the size with `adapt --pin` or --shape, or export the model without int() on its sizes.")
+def traced_constant(context: CheckContext) -> Iterator[Violation]:
+    """A Reshape holds a traced size, and another constant may have been computed from that size.
+
+    It may be a divisor, a scale, a position or a length. The file does not tell whether it has to follow the size, so
+    a freed Reshape could let the model run and give wrong numbers. `adapt` refuses the model until the size is fixed.
+    """
+    for node, (what, traced) in context.freeing.suspects.items():
+        sizes = listed(f"{_axis(name)} = {size}" for name, size in traced.items())
+        is_named = not any(name.startswith(UNNAMED) for name in traced)
+        way = (
+            " ".join(f"--pin {shlex.quote(f'{name}={size}')}" for name, size in traced.items())
+            if is_named
+            else "--shape"
+        )
+        yield Violation(
+            node,
+            f"a Reshape holds the traced size {sizes}, and this {what} may or may not have to follow it.",
+            fix=f"Fix the size with `adapt {way}`, or export the model without int() on its sizes.",
         )
 
 
@@ -129,7 +154,7 @@ def one_size_only(context: CheckContext) -> Iterator[Violation]:
 
     Mostly a constant has kept the size of the example that the model was exported with.
     """
-    told = {name for change in _traced(context).values() for name in change.traced} if context.trial.fixed else ()
+    told = {name for change in context.freeing.changes.values() for name in change.traced}
     for name, size, others, failed in context.trial.fixed:
         if name not in told:
             cause = f"{_axis(name)} is declared dynamic, and works at {size}, but not at {listed(others)}"
@@ -148,13 +173,6 @@ def not_run(context: CheckContext) -> Iterator[Violation]:
         yield Violation(
             node, f"the model was not run, since no inputs could be made up for it. In the attempt, {cause}"
         )
-
-
-def _traced(context: CheckContext) -> dict[ir.Node, traced_sizes.FreedShape]:
-    checked = context.checked
-    if not context.has_open_sizes:
-        return {}
-    return traced_sizes.freed_shapes(checked.prepared.model, checked.prepared.analysis, checked.registry())
 
 
 def _of_kernel(context: CheckContext) -> Effect | None:
