@@ -26,14 +26,14 @@ def test_cuda_has_kernels_that_the_cpu_lacks():
 
 
 def test_an_installed_cuda_provider_is_asked(monkeypatch, request):
-    asked, real = [], isolation.ask
+    asked, real = [], isolation.call
 
-    def ask(function, *arguments):
+    def call(function, *arguments):
         asked.extend(each for each in arguments if str(each).endswith("ExecutionProvider"))
         return real(function, *("CPUExecutionProvider" if each == ort_cuda.CUDA else each for each in arguments))
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [ort_cuda.CUDA])
-    monkeypatch.setattr(isolation, "ask", ask)
+    monkeypatch.setattr(isolation, "call", call)
     ort_cuda.cuda_starts.cache_clear()
     request.addfinalizer(ort_cuda.cuda_starts.cache_clear)
     (verdict,) = onnxferry.check(graph("y = Relu(x)"), "ort-cuda").verdicts

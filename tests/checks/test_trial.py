@@ -5,8 +5,7 @@ import json
 import pytest
 
 import onnxferry
-from onnxferry.runtime.isolation import Failure
-from onnxferry.targets.ort_session import FileSession
+from onnxferry.runtime.isolation import WorkerSession
 from tests.checks.support import branches, found, function, graph, with_weights
 from tests.onnx_models import normal, saved
 
@@ -68,13 +67,15 @@ def test_inputs_that_would_fill_the_memory_are_not_made_up():
 
 
 def test_a_failure_that_goes_with_the_optimizer_is_laid_to_it(monkeypatch):
-    real = FileSession.run
+    real = WorkerSession.ask
 
     def run(session, feeds):
         *_, optimize = session._arguments
-        return Failure("refused", "the fused kernel fails") if optimize else real(session, feeds)
+        if optimize:
+            raise RuntimeError("the fused kernel fails")
+        return real(session, feeds)
 
-    monkeypatch.setattr(FileSession, "run", run)
+    monkeypatch.setattr(WorkerSession, "ask", run)
     assert found(graph("y = Relu(x)")) == [("optimized-run-fails", "error", "")]
 
 

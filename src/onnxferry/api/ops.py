@@ -10,6 +10,7 @@ from onnxferry.data import Data
 from onnxferry.io.files import PathLike
 from onnxferry.ops.definition import Op
 from onnxferry.ops.export import check_folder, export_cases
+from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.ops.starter import write_starting_file
@@ -44,7 +45,7 @@ def verify_ops(
     chosen = _named(registry, names) or registry.given or registry
     if export is not None:
         check_folder(Path(export))
-    runner = OpRunner("ONNX Runtime", _run_on_ort, ort.runs_custom_node)
+    runner = OpRunner("ONNX Runtime", _run_on_ort, runs_custom_node)
     tests = [run_examples(op, runner) for op in chosen]
     if export is not None and all(tests):
         export_cases(tests, Path(export))

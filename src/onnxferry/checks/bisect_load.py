@@ -14,6 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import standard_schema
+from onnxferry.runtime import ort_messages
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure
 from onnxferry.targets.tensorrt_builder import BuildFailure
@@ -108,7 +109,7 @@ class _Search:
             return None
         # Where a weight was left out, the part may fail for that alone.
         partial = any(probes.is_left_out(value) for node in nodes for value in node.inputs)
-        if partial and (whole is None or failure.message[-40:] not in whole.message):
+        if partial and (whole is None or not ort_messages.has_cause_of(whole.message, failure.message)):
             return None
         return FailingPart(nodes, failure, self._load(nodes, optimize=False) is None)
 

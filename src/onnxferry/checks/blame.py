@@ -1,7 +1,6 @@
 """Tells a fault of the model from made-up inputs that do not fit it."""
 
 import itertools
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +16,7 @@ from onnxferry.proof import operands
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.sample_inputs import Sampler
 from onnxferry.proof.sizes import Sizes
+from onnxferry.runtime import ort_messages
 from onnxferry.runtime.remote import Values
 
 _STEERING = {*operands.SIZES, *operands.SPANS, *operands.AXES, *operands.INDICES}
@@ -96,8 +96,8 @@ def fails_at_any_size(sampler: Sampler, node: ir.Node, guessed: set[Expr], failu
         return True
     if len(guessed) != 1 or (name := next(iter(guessed)).name) is None:
         return False
-    wordings = {re.sub(r"\d+", "", attempt.cause) for attempt in failures}
-    columns = zip(*(map(int, re.findall(r"\d+", attempt.cause)) for attempt in failures), strict=False)
+    wordings = {ort_messages.wording(attempt.cause) for attempt in failures}
+    columns = zip(*(ort_messages.numbers(attempt.cause) for attempt in failures), strict=False)
     follows = [sizes[name] for sizes in drawn]
     return len(wordings) == 1 and all(len(set(column)) == 1 or list(column) == follows for column in columns)
 

@@ -33,8 +33,8 @@ def examine(
             load: Callable[[], Failure | None] = functools.partial(target.load, file)
             if settings is not None and target.can_run:
                 # The session that tells whether the model loads also serves the trial.
-                context.session = stack.enter_context(contextlib.closing(target.session(file)))
-                load = context.session.open
+                context.session = stack.enter_context(target.session(file))
+                load = functools.partial(isolation.or_failure, context.session.open)
             context.wait_for_load = stack.enter_context(isolation.meanwhile(load))
         for rule in (rule for rule in all_rules() if rule.code not in skipped):
             for found in rule.find(context):

@@ -19,8 +19,8 @@ from onnxferry.graph.paths import Thing
 from onnxferry.rewrites.context import Rewrite
 from onnxferry.rewrites.equivalents import has_equivalent
 from onnxferry.rewrites.traced_sizes import Freeing, plan_freeing
+from onnxferry.runtime.isolation import WorkerSession
 from onnxferry.targets.base import Failure, Target
-from onnxferry.targets.ort_session import FileSession
 
 # Faults of names, of order and of stray attributes. They must not hide what else is wrong with the node.
 _BESIDE_THE_OP = (
@@ -96,7 +96,7 @@ class CheckContext:
     #: None if the model is not to be run.
     settings: TrialSettings | None
     #: Has the model open for the trial, if the target can run it.
-    session: FileSession | None = None
+    session: WorkerSession | None = None
     #: Waits until the runtime has loaded the model or failed. None if no runtime was given the whole model.
     wait_for_load: Callable[[], Failure | None] | None = None
     violations: list[Violation] = field(default_factory=list)

@@ -17,15 +17,13 @@ from onnxferry.graph.editing import detach
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.runtime.isolation import Failure, WorkerLostError
+from onnxferry.runtime import ort_messages
+from onnxferry.runtime.isolation import Failure, WorkerLostError, WorkerSession, or_failure
 from onnxferry.runtime.remote import Values
 from onnxferry.runtime.widening import Widened
 from onnxferry.targets.base import Target
-from onnxferry.targets.ort_session import FileSession
 
 _NUMBERED = re.compile(r"onnxferry\.node(\d+)")
-# What ONNX Runtime puts before a kernel's message, once for each node around it.
-_PREAMBLE = re.compile(r"Non-zero status code returned while running \S+ node\. Name:'.*?' Status Message: ")
 _LONGEST_CAUSE = 500
 
 
@@ -39,7 +37,7 @@ class Attempt:
     def cause(self) -> str:
         """The runtime's own words, as a sentence."""
         assert self.failure is not None
-        text = _PREAMBLE.sub("", self.failure.message)[:_LONGEST_CAUSE].rstrip(". ")
+        text = ort_messages.kernel_message(self.failure.message)[:_LONGEST_CAUSE].rstrip(". ")
         return f"{text}." if self.failure.kind == "refused" else f"the runtime {self.failure.kind}: {text}."
 
 
@@ -55,26 +53,26 @@ class RecordedSession:
     """
 
     def __init__(
-        self, model: ir.Model, target: Target, stack: ExitStack, *, optimize: bool, session: FileSession | None = None
+        self, model: ir.Model, target: Target, stack: ExitStack, *, optimize: bool, session: WorkerSession | None = None
     ) -> None:
         self._wide, self._names = Widened(model), [str(value.name) for value in model.graph.outputs]
         if session is None or self._wide.model is not model:
             folder = stack.enter_context(scratch_folder())
             file = save_model(self._wide.model, Path(folder, "model.onnx"), check=False, external_data=True)[0]
-            session = target.session(file, optimize=optimize)
-            stack.callback(session.close)
+            session = stack.enter_context(target.session(file, optimize=optimize))
         self._session = session
         self.attempts: list[Attempt] = []
         #: The time that the runs have taken.
         self.seconds = 0.0
 
     def open(self) -> None:
-        if failure := self._session.open():
+        if failure := or_failure(self._session.open):
             raise RunError(failure.message)
 
     def __call__(self, feeds: Values) -> Values:
         start = time.monotonic()
-        answer = self._session.run(self._wide.feeds(feeds))
+        wide = self._wide.feeds(feeds)
+        answer = or_failure(lambda: self._session.ask(wide))
         self.seconds += time.monotonic() - start
         self.attempts.append(Attempt(feeds, answer if isinstance(answer, Failure) else None))
         if isinstance(answer, Failure):
@@ -116,7 +114,7 @@ class Locator:
         if numbers := _NUMBERED.findall(attempt.failure.message):
             return self._subject.nodes[int(numbers[-1])]
         # A crash names no node, and an op that the runtime has expanded names one of its own.
-        if (wording := re.sub(r"\d+", "", attempt.failure.message)) not in self._bisected:
+        if (wording := ort_messages.wording(attempt.failure.message)) not in self._bisected:
             self._bisected[wording] = self._bisect(attempt.feeds)
         return self._bisected[wording]
 

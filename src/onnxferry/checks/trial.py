@@ -27,10 +27,10 @@ from onnxferry.proof.settings import Settings
 from onnxferry.proof.sizes import Sizes
 from onnxferry.proof.trial import INQUIRY_SECONDS
 from onnxferry.rewrites.declarations import StaleSize, stale_sizes
-from onnxferry.runtime import isolation
+from onnxferry.runtime import isolation, ort_messages
+from onnxferry.runtime.isolation import WorkerSession
 from onnxferry.runtime.remote import Values
 from onnxferry.targets.base import Target
-from onnxferry.targets.ort_session import FileSession
 
 # After its first draw: other sizes, all sizes 1 with the other branches, and other sizes again.
 _RECIPES = [replace(recipe, kind="plain") for recipe in RECIPES[:3]]
@@ -91,7 +91,7 @@ class TrialResult:
 
 
 def run_trial(
-    model: ir.Model, subject: AnalysedModel, target: Target, session: FileSession, settings: TrialSettings
+    model: ir.Model, subject: AnalysedModel, target: Target, session: WorkerSession, settings: TrialSettings
 ) -> TrialResult:
     """`session` has the model open with default options, and `subject` is its analysed copy."""
     with ExitStack() as stack:
@@ -112,7 +112,7 @@ class _Trial:
         target: Target,
         settings: TrialSettings,
         stack: ExitStack,
-        session: FileSession,
+        session: WorkerSession,
     ) -> None:
         self._model, self._subject, self._target, self._settings, self._stack = model, subject, target, settings, stack
         self._sampler = Sampler(subject, settings.seed, settings.dims, settings.shape)
@@ -300,9 +300,10 @@ class _Trial:
     def _try_axes_of_one_name(self, feeds: Values) -> None:
         """Nothing holds a caller to the names, so the nodes may well be meant for sizes that differ."""
         for longer in with_one_axis_longer(self._model, feeds):
-            attempt = self._default.attempt(longer) if self._has_time else None
+            if not self._has_time or (failure := (attempt := self._default.attempt(longer)).failure) is None:
+                continue
             # Nearly always a node refuses such inputs, and only the runtime's words spare a load to learn that.
-            if attempt and attempt.failure is not None and "re-use buffer" in attempt.cause:
+            if failure.kind == "refused" and not ort_messages.says_operands_misfit(failure.message):
                 self._failure_of_nodes(attempt)
 
     def _check_declared_sizes(self) -> None:

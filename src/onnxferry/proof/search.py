@@ -3,14 +3,14 @@
 import heapq
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from onnxferry.data import describe_data
 from onnxferry.errors import OnnxferryError, RunError, listed
 from onnxferry.proof.sample_inputs import Kind, Sampler, Style
 from onnxferry.proof.sizes import OTHER_AXES, Sizes
-from onnxferry.runtime.feeds import describe_data
+from onnxferry.runtime import ort_messages
 from onnxferry.runtime.isolation import WorkerLostError
 from onnxferry.runtime.remote import Values
 
@@ -21,7 +21,6 @@ _ROUND_SIZES = (8, 16, 32, 64, 128, 224, 256, 512)
 _LARGEST_GUESS = 4096
 # A draw has at most this many elements, or 8 times those of the first.
 _MOST_ELEMENTS = 2**20
-_NUMBER = re.compile(r"(?<![\w./:])\d+(?![\w./])")
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def first_draw(sampler: Sampler, run: Run) -> Draw:
             return Draw(feeds, run(feeds), style, sizes, sampler.guesses_integers)
         except OnnxferryError as error:
             first_error = first_error or f"{error}\nThe made-up inputs may not fit each other: {describe_feeds(feeds)}."
-            wording = _NUMBER.sub("", str(error))
+            wording = ort_messages.wording(str(error))
             rank += 1 if wording in wordings else -1 if wordings else 0
             wordings.add(wording)
             for change, changed_style in _changes(sampler, sizes, style, str(error)):
@@ -171,8 +170,7 @@ def _sizes_for(sampler: Sampler, working: Sizes, recipe: Recipe, number: int, li
 def _changes(sampler: Sampler, sizes: Sizes, style: Style, error: str) -> Iterator[tuple[Sizes, Style]]:
     """What might help. A runtime's error mostly holds the size that it got, and the one that it wanted."""
     space = sampler.sizes
-    numbers = [int(text) for text in dict.fromkeys(_NUMBER.findall(error)) if len(text) < 6]
-    numbers = [number for number in numbers if 0 < number <= _LARGEST_GUESS]
+    numbers = [number for number in dict.fromkeys(ort_messages.numbers(error)) if 0 < number <= _LARGEST_GUESS]
     inner = [name for name in space.free if not space.is_first_axis(name)]
     suspects = [name for name in reversed(space.free) if sizes[name] in numbers]
     wanted = [{name: number} for number in reversed(numbers[-4:]) for name in suspects[:4]]

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Data, dtype_name, storable
-from onnxferry.data import describe_data as describe_data
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.io.sparse_and_maps import is_map
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import logging
 import os
 import pickle
@@ -16,11 +17,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, Self, TypeVar, cast
 
 from onnxferry import onnx_runtime  # noqa: F401 - its logger drops what a later worker says again
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.runtime.forking import ForkedProcess, forked_worker
+from onnxferry.runtime.worker import begin_session, end_session, run_session
 
 DEFAULT_SECONDS = 300.0
 # A worker that has closed its pipes gets this long to end by itself, so that its status tells why.
@@ -30,6 +32,7 @@ _P = ParamSpec("_P")
 _SCRIPT = Path(__file__).with_name("worker.py")
 _seconds = ContextVar("seconds", default=DEFAULT_SECONDS)
 _lock = threading.RLock()
+_keys = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -104,21 +107,6 @@ def call(function: Callable[_P, _T], *arguments: _P.args, **_: _P.kwargs) -> _T:
     Raises:
         WorkerLostError: It crashed or hung.
     """
-    result: _T = _request(function, arguments)
-    return result
-
-
-def ask(function: str, *arguments: object) -> Any:
-    """What a function of `worker` returns, or a `Failure`."""
-    try:
-        return _request(function, arguments)
-    except WorkerLostError as error:
-        return error.failure
-    except (OnnxferryError, RuntimeError, MemoryError) as error:
-        return Failure("refused", str(error) or type(error).__name__, getattr(error, "code", ""))
-
-
-def _request(function: object, arguments: tuple[object, ...]) -> Any:
     request = pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)
     with _lock:
         worker, seconds, late = current(), _seconds.get(), threading.Event()
@@ -151,7 +139,22 @@ def _request(function: object, arguments: tuple[object, ...]) -> Any:
         logging.getLogger(name).log(level, message)
     if error is not None:
         raise error
-    return result
+    return cast(_T, result)
+
+
+def ask(function: Callable[_P, _T], *arguments: _P.args, **keywords: _P.kwargs) -> _T | Failure:
+    """The same with a `Failure` in place of an exception."""
+    return or_failure(lambda: call(function, *arguments, **keywords))
+
+
+def or_failure(asking: Callable[[], _T]) -> _T | Failure:
+    """The result of a function that asks the worker, or why it has none."""
+    try:
+        return asking()
+    except WorkerLostError as error:
+        return error.failure
+    except (OnnxferryError, RuntimeError, MemoryError) as error:
+        return Failure("refused", str(error) or type(error).__name__, getattr(error, "code", ""))
 
 
 @contextlib.contextmanager
@@ -200,6 +203,49 @@ def _spawned_worker(lifeline: int, scratch: str) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, pass_fds=passed)
 
 
-def is_alive(worker: object) -> bool:
-    """Whether what `current` gave earlier still runs."""
-    return isinstance(worker, _Worker) and worker is _workers.get(os.getpid()) and worker.process.poll() is None
+class WorkerSession:
+    """A function that stays open in the worker. After a crash or a hang it is opened again.
+
+    `opener` is called there with the `arguments`, and gives it as a context manager.
+    """
+
+    def __init__(
+        self, runtime: str, opener: Callable[..., contextlib.AbstractContextManager[Any]], *arguments: object
+    ) -> None:
+        self._runtime, self._opener, self._arguments, self._key = runtime, opener, arguments, next(_keys)
+        self._worker: _Worker | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        worker = self._worker
+        return worker is not None and worker is _workers.get(os.getpid()) and worker.process.poll() is None
+
+    def open(self) -> None:
+        """Unless it is open. `ask` does that too."""
+        if not self.is_open:
+            worker = current()
+            self._call(begin_session, self._opener, *self._arguments)
+            self._worker = worker
+
+    def ask(self, *arguments: object) -> Any:
+        """Calls the function."""
+        self.open()
+        return self._call(run_session, *arguments)
+
+    def close(self) -> None:
+        if self.is_open:
+            with contextlib.suppress(WorkerLostError):
+                call(end_session, self._key)
+        self._worker = None
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return call(function, self._key, *arguments)
+        except WorkerLostError as error:
+            raise WorkerLostError(error.failure, self._runtime) from None

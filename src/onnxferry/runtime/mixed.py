@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import type_string
-from onnxferry.comparison import compare_arrays
+from onnxferry.comparison import compare_arrays, largest_finite
 from onnxferry.data import Data, flatten
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
 from onnxferry.onnx_runtime import CPU
-from onnxferry.ops.ort_kernels import installed_kernels
+from onnxferry.ops.ort_kernels import installed_kernels, runs_custom_node
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime import ort, reference
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session
@@ -32,7 +32,7 @@ def mixed_session(
     model: ir.Model, registry: Registry, observer: Observer | None = None, *, checked: bool = False
 ) -> Iterator[Session]:
     """If `checked`, a run fails where the evaluator differs from ONNX Runtime on the float32 form of a node."""
-    own, kernels = prepare_to_run(model, registry, lambda node: not ort.runs_custom_node(node), kernels_first=True)
+    own, kernels = prepare_to_run(model, registry, lambda node: not runs_custom_node(node), kernels_first=True)
 
     def lacks_kernel(node: ir.Node) -> bool:
         inputs, outputs = ([type_string(v.type) if v else None for v in side] for side in (node.inputs, node.outputs))
@@ -73,8 +73,7 @@ def _checked(piece: ir.Model, stack: ExitStack) -> Session:
         }
         got = flatten(doubted(floats))
         for name, expected in flatten(trusted(floats)).items():
-            size = np.abs(expected[np.isfinite(expected)]).max(initial=0) if expected.dtype.kind == "f" else 0
-            if compare_arrays(name, got[name], expected, _SHARE, _SHARE * float(size)).problem:
+            if compare_arrays(name, got[name], expected, _SHARE, _SHARE * largest_finite(expected)).problem:
                 raise RunError(f"onnx's reference evaluator computes {ops} wrongly, and ONNX Runtime lacks its type.")
         return session(feeds)
 

@@ -12,7 +12,6 @@ from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
 from onnxferry.onnx_runtime import CPU, open_session, ort_errors
 from onnxferry.ops.ort_kernels import installed_kernels
-from onnxferry.ops.ort_kernels import runs_custom_node as runs_custom_node
 from onnxferry.runtime.widening import Widened
 
 # A model with fewer nodes and weights is not worth starting threads for.

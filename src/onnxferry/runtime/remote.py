@@ -8,11 +8,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import onnx_ir as ir
 
@@ -34,10 +34,6 @@ Adapter = Callable[[Values], Values]
 Opener = Callable[[Any, Registry], AbstractContextManager[Callable[..., Any]]]
 
 ORT, REFERENCE = "ONNX Runtime", "ONNX Runtime with onnx's reference evaluator"
-
-_keys = itertools.count()
-# In the worker: the open sessions, each with what closes it.
-_sessions: dict[int, tuple[Callable[..., Any], ExitStack]] = {}
 
 
 @dataclass(frozen=True)
@@ -85,55 +81,34 @@ class Side:
         return [self, *(self.fallback.with_fallbacks() if self.fallback else ())]
 
 
-class RemoteSession:
-    """A `Session` in the worker, under `isolation.time_limit`. After a crash or a hang it opens its side again."""
+class RemoteSession(isolation.WorkerSession):
+    """A side's `Session` in the worker. An ONNX model gets there by way of a file."""
 
     def __init__(self, side: Side, ops: OpSource | Iterable[OpSource] = ()) -> None:
-        self.side, self._ops, self._key = side, op_sources(ops), next(_keys)
-        self._worker: object = None
+        super().__init__(side.runtime, _opened)
+        self.side, self._ops = side, op_sources(ops)
         self._folder: str | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def open(self) -> None:
-        """Loads the side, unless it is loaded. A run does that too."""
-        if isolation.is_alive(self._worker):
+        if self.is_open:
             return
-        worker, source, name = isolation.current(), self.side.source, None
+        source, name = self.side.source, None
         if isinstance(source, ir.Model):
-            self._folder, name = tempfile.mkdtemp(dir=worker.scratch), label(source)
+            self._folder, name = tempfile.mkdtemp(dir=isolation.current().scratch), label(source)
             source = save_model(source, Path(self._folder, "model.onnx"), check=False, external_data=True)[0]
-        self._call(_open, self._key, self.side.open, source, name, _packed(self._ops))
-        self._worker = worker
+        self._arguments = self.side.open, source, name, _packed(self._ops)
+        super().open()
 
     def __call__(self, feeds: Mapping[str, Data]) -> Values:
         self.open()
-        own = self.side.own_inputs(dict(feeds)) if self.side.own_inputs else dict(feeds)
-        results: Values = self._call(_run, self._key, own)
+        results: Values = self.ask(self.side.own_inputs(dict(feeds)) if self.side.own_inputs else dict(feeds))
         return self.side.usual_outputs(results) if self.side.usual_outputs else results
 
-    def ask(self, *arguments: object) -> Any:
-        """For a side whose opener gives another function than a `Session`: calls that function."""
-        self.open()
-        return self._call(_run, self._key, *arguments)
-
     def close(self) -> None:
-        if isolation.is_alive(self._worker):
-            with suppress(isolation.WorkerLostError):
-                isolation.call(_close, self._key)
+        super().close()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
-        self._worker = self._folder = None
-
-    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        try:
-            return isolation.call(function, *arguments)
-        except isolation.WorkerLostError as error:
-            raise isolation.WorkerLostError(error.failure, self.side.runtime) from None
+        self._folder = None
 
 
 def op_sources(ops: OpSource | Iterable[OpSource]) -> list[OpSource]:
@@ -170,19 +145,10 @@ def _is_importable(module: str) -> bool:
     return package in (*sys.stdlib_module_names, "onnxferry") or PathFinder.find_spec(package) is not None
 
 
-def _open(key: int, opener: Opener, source: Path, model_name: str | None, ops: bytes) -> None:
-    """`model_name` is given for an ONNX model, which came by way of a file."""
+def _opened(opener: Opener, source: Path, model_name: str | None, ops: bytes) -> AbstractContextManager[Any]:
+    """`model_name` is given for an ONNX model."""
     given: ir.Model | Path = source
     if model_name is not None:
         given = load_model(source)
         set_label(given, model_name)
-    stack = ExitStack()
-    _sessions[key] = stack.enter_context(opener(given, load_registry(pickle.loads(ops)))), stack
-
-
-def _run(key: int, *arguments: Any) -> Any:
-    return _sessions[key][0](*arguments)
-
-
-def _close(key: int) -> None:
-    _sessions.pop(key)[1].close()
+    return opener(given, load_registry(pickle.loads(ops)))

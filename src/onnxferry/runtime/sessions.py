@@ -13,6 +13,7 @@ from onnxferry.graph.labels import label
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import describe_refusals
+from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.prepare import is_standard, prepare
 from onnxferry.runtime import ort, reference
@@ -42,7 +43,7 @@ def ort_session(
                 raise _LoadError(f"{label(model)}: {error}\n{advice}") from error
 
         def lacks_kernel(node: ir.Node) -> bool:
-            return not ort.runs_custom_node(node)
+            return not runs_custom_node(node)
 
         def prepared(kernels_first: bool) -> Session:
             own, kernels = prepare_to_run(model, registry, lacks_kernel, kernels_first)

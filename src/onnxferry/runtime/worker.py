@@ -11,36 +11,25 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, BinaryIO
 
-_sessions: dict[int, Any] = {}
+# Each with what closes it.
+_sessions: dict[int, tuple[Callable[..., Any], ExitStack]] = {}
 
 
-def ort_load(model: str | bytes, provider: str, optimize: bool) -> None:
-    from onnxferry.onnx_runtime import open_session
-
-    open_session(model, provider, optimize=optimize)
-
-
-def ort_run(model: bytes) -> None:
-    """Runs a model without inputs on the CPU."""
-    from onnxferry.onnx_runtime import open_session
-
-    open_session(model).run(None, {})
+def begin_session(key: int, opener: Callable[..., AbstractContextManager[Any]], *arguments: object) -> None:
+    stack = ExitStack()
+    _sessions[key] = stack.enter_context(opener(*arguments)), stack
 
 
-def ort_open(key: int, model: str, provider: str, optimize: bool) -> None:
-    from onnxferry.onnx_runtime import open_session
-
-    _sessions[key] = open_session(model, provider, optimize=optimize, threads=0)
+def run_session(key: int, *arguments: object) -> Any:
+    return _sessions[key][0](*arguments)
 
 
-def ort_feed(key: int, feeds: dict[str, Any]) -> Any:
-    return _sessions[key].run(None, feeds)
-
-
-def ort_close(key: int) -> None:
-    _sessions.pop(key, None)
+def end_session(key: int) -> None:
+    _sessions.pop(key)[1].close()
 
 
 class _Records(logging.Handler):
@@ -57,7 +46,7 @@ class _Records(logging.Handler):
 def serve(requests: BinaryIO, answers: BinaryIO, lifeline: int, scratch: str) -> None:
     """Answers requests until the asker goes.
 
-    A request is the asker's module path and folder, then a function (or the name of one here) with its arguments.
+    A request is the asker's module path and folder, then a function with its arguments.
     An answer is the exception or None, the result, and the log.
     """
     _end_with_the_asker(lifeline)
@@ -78,7 +67,7 @@ def serve(requests: BinaryIO, answers: BinaryIO, lifeline: int, scratch: str) ->
             os.chdir(folder)
             function, arguments = pickle.loads(request)
             del request
-            result = (globals()[function] if isinstance(function, str) else function)(*arguments)
+            result = function(*arguments)
         except Exception as raised:
             error = _sendable(raised)
         pickle.dump((error, result, records.kept), answers, pickle.HIGHEST_PROTOCOL)

@@ -10,7 +10,7 @@ from onnxferry.analysis.result import type_string
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.isolation import Failure as Failure
-from onnxferry.targets.ort_session import FileSession
+from onnxferry.runtime.isolation import WorkerSession
 
 
 class Signature(NamedTuple):
@@ -101,7 +101,7 @@ class Target:
         """Has the runtime load a model, in a process of its own. Only if `can_load`."""
         raise NotImplementedError
 
-    def session(self, model: Path, *, optimize: bool = True) -> FileSession:
+    def session(self, model: Path, *, optimize: bool = True) -> WorkerSession:
         """A session that is not yet open. Only if `can_run`."""
         raise NotImplementedError
 

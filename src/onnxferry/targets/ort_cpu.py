@@ -15,9 +15,8 @@ from onnxferry.graph.schemas import standard_schema
 from onnxferry.onnx_runtime import CPU
 from onnxferry.ops.ort_kernels import installed_kernels, newest_version, runtime_schema
 from onnxferry.runtime import isolation
-from onnxferry.targets import probes
+from onnxferry.targets import ort_calls, probes
 from onnxferry.targets.base import Failure, Signature, Target
-from onnxferry.targets.ort_session import FileSession, without_noise
 
 _LIMITED_DOMAINS = ("", "ai.onnx.ml")
 # Its exceptions for a kernel that it lacks, and for a type that an op's schema excludes.
@@ -92,11 +91,10 @@ class OrtCpu(Target):
 
     def load(self, model: Path | bytes, *, optimize: bool = True) -> Failure | None:
         source = model if isinstance(model, bytes) else str(model.absolute())
-        failure: Failure | None = isolation.ask("ort_load", source, self.provider, optimize)
-        return failure and Failure(failure.kind, without_noise(failure.message)[:600])
+        return isolation.ask(ort_calls.load, source, self.provider, optimize)
 
-    def session(self, model: Path, *, optimize: bool = True) -> FileSession:
-        return FileSession(model, self.provider, optimize)
+    def session(self, model: Path, *, optimize: bool = True) -> isolation.WorkerSession:
+        return isolation.WorkerSession(self.title, ort_calls.session, str(model.absolute()), self.provider, optimize)
 
     def takes_import(self, domain: str, version: int) -> bool:
         return _load_failure(probes.empty_model(domain=domain, opset=version)) is None
@@ -110,14 +108,13 @@ def expands(domain: str, op_type: str, opset: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _load_failure(probe: bytes) -> Failure | None:
-    failure: Failure | None = isolation.ask("ort_load", probe, CPU, False)
-    return failure
+    return isolation.ask(ort_calls.load, probe, CPU, False)
 
 
 @functools.lru_cache(maxsize=256)
 def _runs(probe: bytes | None) -> bool:
     """Some kernels are listed for a type, and load, but only to refuse it when they run: a float64 LSTM does."""
-    return probe is None or isolation.ask("ort_run", probe) is None
+    return probe is None or isolation.ask(ort_calls.run, probe) is None
 
 
 @functools.cache
@@ -138,7 +135,7 @@ def _newest(guess: int, probe: Callable[[int], bytes]) -> int:
     failure = None
     with isolation.time_limit(isolation.DEFAULT_SECONDS):
         for version in range(guess + 3, 0, -1):
-            if (failure := isolation.ask("ort_load", probe(version), CPU, False)) is None:
+            if (failure := isolation.ask(ort_calls.load, probe(version), CPU, False)) is None:
                 return version
             if failure.kind != "refused":
                 break

@@ -11,7 +11,7 @@ from onnxferry.onnx_runtime import CPU, CUDA
 from onnxferry.ops.ort_kernels import Kernels, installed_kernels, recorded_kernels
 from onnxferry.ops.tables import table
 from onnxferry.runtime import isolation
-from onnxferry.targets import probes
+from onnxferry.targets import ort_calls, probes
 from onnxferry.targets.base import Signature
 from onnxferry.targets.ort_cpu import OrtCpu
 
@@ -62,4 +62,4 @@ def cuda_starts() -> bool:
 
     with isolation.time_limit(isolation.DEFAULT_SECONDS):
         built_in = CUDA in onnxruntime.get_available_providers()
-        return built_in and isolation.ask("ort_load", probes.empty_model(), CUDA, False) is None
+        return built_in and isolation.ask(ort_calls.load, probes.empty_model(), CUDA, False) is None

@@ -1,6 +1,5 @@
 """Rules that pass on what onnx's checker and the runtime say, where no other rule has explained it."""
 
-import re
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from onnxferry.checks.rules import tensorrt
 from onnxferry.graph.copying import copy_model
 from onnxferry.io.saving import full_check
 from onnxferry.rewrites import declarations, equivalents, node_forms
+from onnxferry.runtime import ort_messages
 from onnxferry.targets.tensorrt_builder import BuildFailure
 
 
@@ -104,8 +104,7 @@ def runtime_hangs(context: CheckContext) -> Iterator[Violation]:
 
 def _named_in(context: CheckContext, message: str) -> ir.Node | None:
     """The node that a message names last, which for nested ones is the innermost."""
-    names = re.findall(r"(?:[Nn]ode name: |\bName: ?'?|[Nn]ode \(|with name '|node:')([^\s')]+)", message)
-    for name in reversed(names):
+    for name in reversed(ort_messages.node_names(message)):
         if len(nodes := [node for node in context.checked.nodes if node.name == name]) == 1:
             return nodes[0]
     return None
