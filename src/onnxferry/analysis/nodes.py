@@ -32,6 +32,7 @@ from onnxferry.analysis.symbolic import Dim, Expr, never_negative
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.schemas import op_names, standard_schema
 
 # Floats are read only where they decide a shape, or where all of a node's inputs are known.
@@ -179,7 +180,7 @@ def _merged(own: Shape, other: Shape | None) -> Shape:
 def _small_values(n: Operands, outputs: Sequence[TypeAndShape]) -> Sequence[Array]:
     if n.node.domain or n.node.op_type not in values.OPS or not isinstance(outputs[0].type, ir.TensorType):
         return ()
-    if n.node.op_type not in ("Shape", "Size") and all(array is None for array in n.contents):
+    if n.node.op_type not in SHAPE_READERS and all(array is None for array in n.contents):
         return ()
     shapes = [shape for output in outputs if (shape := fixed_sizes(output.shape)) is not None]
     if len(shapes) < len(outputs) or any(math.prod(shape) > SMALL for shape in shapes):

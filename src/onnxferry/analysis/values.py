@@ -19,9 +19,9 @@ from onnxferry.analysis.shapes import product
 from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
 from onnxferry.data import Array, is_native
+from onnxferry.graph.op_families import RESHAPING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
-_RESHAPING = op_names("Identity Reshape Squeeze Unsqueeze Flatten")
 # Types that hold a size exactly.
 _SIZE_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
@@ -82,7 +82,7 @@ def _typed(array: Array, dtype: ir.DataType) -> Array | None:
 
 def _compute(n: Operands, inputs: Sequence[Any], shape: tuple[int, ...], dtype: ir.DataType) -> Any:
     op, x = n.node.op_type, inputs[0]
-    if op in ("Shape", "Size"):
+    if op in SHAPE_READERS:
         if (sizes := n.shapes[0]) is None:
             return None
         return np.array(sizes[n.attribute("start") : n.attribute("end")] if op == "Shape" else product(sizes), object)
@@ -91,7 +91,7 @@ def _compute(n: Operands, inputs: Sequence[Any], shape: tuple[int, ...], dtype: 
         return np.full(shape, 0 if fill is None else fill.numpy().reshape(()), dtype.numpy())
     if x is None:
         return None
-    if op in _RESHAPING:
+    if op in RESHAPING:
         return x
     if op in ("Cast", "CastLike"):
         return _cast(x, dtype)
@@ -221,6 +221,6 @@ _REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "Red
 
 #: The ops that `compute_values` knows.
 OPS = frozenset(
-    {*_RESHAPING, *_ELEMENTWISE, *_REDUCTIONS}
+    {*RESHAPING, *_ELEMENTWISE, *_REDUCTIONS}
     | op_names("Cast CastLike Concat ConstantOfShape Expand Gather Range Shape Size Slice Split Transpose")
 )

@@ -11,6 +11,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import qualified
 from onnxferry.graph.tensors import array_of
@@ -18,9 +19,6 @@ from onnxferry.ops.definition import Op
 from onnxferry.ops.registry import BUILT_IN, Registry
 from onnxferry.prepare import prepare
 from onnxferry.runtime.feeds import fed_inputs
-
-#: The ops that read a tensor's shape and none of its elements.
-SHAPE_READERS = frozenset(["Shape", "Size"])
 
 
 class AnalysedModel:

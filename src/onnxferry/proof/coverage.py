@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.schemas import op_names
-from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel, is_always_empty, is_float
+from onnxferry.proof.analysed import AnalysedModel, is_always_empty, is_float
 from onnxferry.proof.survey import Shown
 
 # These keep little of a float, as do the ops that turn one into a label, a truth value or an index.

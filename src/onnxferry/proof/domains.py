@@ -13,18 +13,12 @@ from numpy.typing import NDArray
 from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.graph import scopes
-from onnxferry.graph.schemas import op_names
+from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS, SHAPE_READERS
 from onnxferry.ops.calls import parameter_at
 from onnxferry.proof import operands
-from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel, is_float
+from onnxferry.proof.analysed import AnalysedModel, is_float
 
-COMPARISONS = op_names("Equal Greater GreaterOrEqual Less LessOrEqual")
-_MOVERS = op_names(
-    "Cast CastLike Compress Expand Flatten Gather GatherElements GatherND Identity Reshape Slice Split Squeeze Tile "
-    "Transpose Unsqueeze"
-)
-# The inputs whose elements an op hands on as they are. Concat does so for all of its inputs.
-_HANDED_ON: dict[str, tuple[int, ...]] = {**dict.fromkeys(_MOVERS, (0,)), "Where": (1, 2)}
+_HANDED_ON = MOVED_INPUTS | dict.fromkeys(CASTS, slice(1))
 _LARGEST_VOCABULARY = 4096
 
 
@@ -208,7 +202,7 @@ def _readers(start: ir.Value) -> Iterator[tuple[ir.Node, int]]:
         for node, place in pending.pop().uses():
             yield node, place
             onward: list[ir.Value] = []
-            if place in _HANDED_ON.get(node.op_type, ()) or node.op_type == "Concat":
+            if place in range(len(node.inputs))[_HANDED_ON.get(node.op_type, slice(0))]:
                 onward = list(node.outputs)
             elif node.op_type in ("Loop", "Scan") and place >= 2 * (node.op_type == "Loop"):
                 onward = [value for _, body in scopes.bodies(node) for value in body.inputs[place : place + 1]]

@@ -16,6 +16,7 @@ from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import hold_constants, put_after
+from onnxferry.graph.op_families import CASTS, COMPARISONS, SELECTING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel, is_float
@@ -32,13 +33,9 @@ NOISE = "onnxferry.rounding_noise"
 # Primes, so that the noise repeats along no axis.
 _TABLE_SIZE, _STEP_BETWEEN_VALUES = 65521, 7919
 
-_EXACT = op_names(
-    "Abs Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Expand EyeLike Flatten Floor "
-    "Gather GatherElements GatherND GlobalMaxPool Hardmax Identity If Loop Max MaxPool MaxUnpool Min Neg OneHot "
-    "OptionalGetElement Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Round Scan SequenceAt ConcatFromSequence "
-    "Shape Sign Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unique Unsqueeze Where ArgMax ArgMin "
-    "Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN NonZero SequenceConstruct SequenceInsert "
-    "SplitToSequence Optional Cast CastLike"
+_EXACT = (SELECTING | CASTS | COMPARISONS | SHAPE_READERS) | op_names(
+    "Abs ArgMax ArgMin Ceil ConcatFromSequence Constant Floor GlobalMaxPool Hardmax IsInf IsNaN MaxUnpool Neg NonZero "
+    "Optional OptionalGetElement Round SequenceAt SequenceConstruct SequenceInsert SplitToSequence"
 )
 # These round their result, and nothing else.
 ROUNDED_ONCE = op_names("Add Sub Mul Div Sqrt Reciprocal")

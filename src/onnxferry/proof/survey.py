@@ -13,6 +13,7 @@ from onnxferry.comparison import largest_finite
 from onnxferry.data import Data, storable
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.op_families import MOVED_INPUTS
 from onnxferry.graph.schemas import op_names
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.analysed import AnalysedModel
@@ -29,10 +30,7 @@ _MOST_ITERATIONS = 3000
 # The results of these ops tell nothing of their inputs when they are this near to 0 or 1.
 _SQUASHING, _SATURATED = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax"), 1e-3
 # Every runtime does the same with a NaN in these: it stays in its own element, or is not chosen.
-_KEEPING_NAN = op_names(
-    "Abs Add Concat Div Exp Expand Flatten Gather Identity Log Mul Neg Reshape Slice Split Sqrt Squeeze Sub Transpose "
-    "Unsqueeze Where"
-)
+_KEEPING_NAN = {*MOVED_INPUTS, *op_names("Abs Add Div Exp Log Mul Neg Sqrt Sub")}
 
 
 class Shown(enum.IntEnum):

@@ -9,6 +9,7 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.editing import drop_unused
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import inherit_origin, merge_values
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.opsets.moving import raise_ir_version
@@ -20,7 +21,7 @@ _NEVER_FOLDED = ("Constant", "DequantizeLinear", "QuantizeLinear")
 
 def fold_constants(context: RewriteContext) -> bool:
     """Replaces shape arithmetic, and all else that is small and known, by its result."""
-    modified, count = context.inline(lambda node: node.op_type in ("Shape", "Size")), 0
+    modified, count = context.inline(lambda node: node.op_type in SHAPE_READERS), 0
     while True:
         with context.analysed() as analysis:
             known = _known_values(context.model, analysis)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.op_families import COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import op_names
 
@@ -18,15 +19,13 @@ _ACCUMULATING = op_names(
     "CumProd CumSum DFT Det GlobalLpPool LogCumSumExp LpNormalization LpPool MeanVarianceNormalization Range ReduceL2 "
     "ReduceLogSumExp ReduceProd ReduceSumSquare STFT"
 )
-_MOVING = op_names(
-    "Cast Concat Expand Flatten Gather Identity Max Min Pad Reshape Slice Split Squeeze Tile Transpose Trilu Unsqueeze "
-    "Where"
-)
+_MOVING = frozenset(MOVED_INPUTS) | op_names("Cast Max Min Pad Trilu")
+_SPREADING = _MOVING - op_names("Compress Gather GatherElements GatherND")
 _LINEAR = _MOVING | op_names("Add Mul Neg Sub Sum")
 _READING_MASKS = op_names("ArgMax ArgMin Attention Exp LogSoftmax ReduceMax ReduceMin Sigmoid Softmax TopK")
 _GUARDED = op_names("Div Log Pow Reciprocal")
 _COUNTING = _LINEAR | op_names("Abs Ceil Clip Div Einsum Floor Log MatMul Mod Pow ReduceSum Round Sqrt")
-_READING_COUNTS = op_names("Cos Equal Greater GreaterOrEqual Less LessOrEqual OneHot Sin")
+_READING_COUNTS = COMPARISONS | op_names("Cos OneHot Sin")
 
 
 def nodes_to_keep(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
@@ -82,7 +81,7 @@ def _counting(nodes: Sequence[ir.Node]) -> set[ir.Node]:
 
     for node in nodes:
         # Spreading a constant to a computed shape gives no data.
-        if node.op_type in _MOVING and node.op_type != "Gather" and _is_float32(node.inputs[0]) and counts(node, ()):
+        if node.op_type in _SPREADING and _is_float32(node.inputs[0]) and counts(node, ()):
             constants.update(node.outputs)
     return _reached(nodes, sources, _COUNTING, _READING_COUNTS, counts, counters)
 

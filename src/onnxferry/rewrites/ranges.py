@@ -8,15 +8,13 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis, dims, fixed_sizes
 from onnxferry.graph.constants import constant_array
+from onnxferry.graph.op_families import CASTS, REARRANGING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
 # No tensor that fits into memory has more elements.
 _LARGEST_SIZE = 2**48
 # Each element of the first result of these is one of the first input.
-_REARRANGING = op_names(
-    "Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape ReverseSequence Slice "
-    "SpaceToDepth Split Squeeze Tile TopK Transpose Unique Unsqueeze Cast CastLike"
-)
+_PICKING = REARRANGING | CASTS | op_names("TopK Unique")
 
 
 class Interval(NamedTuple):
@@ -66,7 +64,7 @@ class Ranges:
     def _follow(self, node: ir.Node, proven: dict[ir.Value, Interval]) -> None:
         for place, value in enumerate(node.outputs):
             if _is_whole(value) and value.dtype is not None:
-                array = self._analysis.array(value) if node.op_type in ("Shape", "Size") else None
+                array = self._analysis.array(value) if node.op_type in SHAPE_READERS else None
                 found = hull([int(size) for size in array.ravel()] or [0]) if array is not None else None
                 found = found or self._of_result(node, place)
                 if found is not None and found.is_within(whole_numbers_of(value.dtype)):
@@ -82,7 +80,7 @@ class Ranges:
             return None if fill is None else hull([int(fill.numpy().item())])
         if first is None or not _is_whole(first):
             return None
-        if op in _REARRANGING:
+        if op in _PICKING:
             return self.of(first)
         if not all(value is None or _is_whole(value) for value in node.inputs):
             return None

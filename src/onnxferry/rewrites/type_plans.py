@@ -12,7 +12,9 @@ from onnxferry.analysis.forms import by_parameter
 from onnxferry.analysis.result import type_name, type_string
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.op_families import SELECTING
 from onnxferry.graph.schemas import op_names, standard_schema
+from onnxferry.rewrites.ranges import whole_numbers_of
 from onnxferry.targets.base import Target
 
 _T = ir.DataType
@@ -33,12 +35,7 @@ STAND_INS: Mapping[ir.DataType, tuple[ir.DataType, ...]] = {
     _T.UINT64: (_T.INT64, _T.DOUBLE, _T.FLOAT),
 }
 # Each element of their results is an element of an input, so any type that holds the inputs gives the same.
-_SELECTING = op_names(
-    "CenterCropPad Clip Compress Concat ConstantOfShape DepthToSpace Expand EyeLike Flatten Gather GatherElements "
-    "GatherND Identity If Loop Max MaxPool Min OneHot Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Scan "
-    "Scatter ScatterElements ScatterND Sign Slice SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu "
-    "Unique Unsqueeze Where"
-)
+_SELECTING = SELECTING | op_names("Scatter ScatterElements ScatterND TensorScatter")
 # On whole numbers these give whole numbers, which wrap when they are cast back.
 _WHOLE = op_names(
     "Abs Add CumProd CumSum Einsum MatMul Mul Neg PRelu ReduceL1 ReduceProd ReduceSum ReduceSumSquare ScatterElements "
@@ -77,7 +74,7 @@ def is_exact(old: ir.DataType, new: ir.DataType) -> bool:
     """Whether the new type holds every value of the old."""
     if old == _T.BOOL or old.is_floating_point():
         return old.bitwidth < new.bitwidth or old == _T.BOOL
-    return int(old.max) <= (int(new.max) if new.is_integer() else 2 ** (np.finfo(new.numpy()).nmant + 1))
+    return int(old.max) <= whole_numbers_of(new).high
 
 
 def is_selecting(node: ir.Node) -> bool:

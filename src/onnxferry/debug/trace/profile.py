@@ -21,6 +21,7 @@ from onnxferry.debug.trace.spool import Spool
 from onnxferry.debug.watcher import Watcher
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import Origin
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
@@ -139,7 +140,7 @@ def _measured_with(value: ir.Value, paired: Pairs | set[ir.Value]) -> list[ir.No
 
     def is_border(read: ir.Value) -> bool:
         node = read.producer()
-        return node is None or node.op_type in ("Shape", "Size") or any(made in paired for made in node.outputs)
+        return node is None or node.op_type in SHAPE_READERS or any(made in paired for made in node.outputs)
 
     nodes: dict[ir.Node, None] = {}
     pending = [value]

@@ -13,7 +13,7 @@ import numpy as np
 from onnxferry.data import Array
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, without_leading_ones
 from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
-from onnxferry.lbann.model.network import Dims
+from onnxferry.lbann.model.network import Dims, with_size
 
 # Indices are single-precision floats, which count exactly up to here.
 MAX_INDEX = 2**24
@@ -25,10 +25,6 @@ def around(dims: Dims, first: int, last: int | None = None) -> tuple[int, int, i
     """The numbers of entries before the axes from `first` up to `last`, along them, and after them."""
     last = first + 1 if last is None else last
     return math.prod(dims[:first]), math.prod(dims[first:last]), math.prod(dims[last:])
-
-
-def with_size(dims: Dims, axis: int, size: int) -> Dims:
-    return (*dims[:axis], size, *dims[axis + 1 :])
 
 
 def check_table(choices: int, entries: int) -> None:

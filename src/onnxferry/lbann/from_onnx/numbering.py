@@ -10,12 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.schemas import op_names
+from onnxferry.graph.op_families import CASTS, RESHAPING, SHAPE_READERS
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known
 
-_RESHAPING = op_names("Cast CastLike Flatten Identity Reshape Squeeze Unsqueeze")
-_SHAPE_READERS = op_names("Shape Size")
+_RESHAPING = RESHAPING | CASTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +35,7 @@ def numbered(y: Flow, first: Array, step: Array) -> Flow:
 def follow(c: NodeContext, results: Sequence[Known]) -> Sequence[Known]:
     """The results of the node that was just converted, with the numbers that its operands hand on."""
     op, places = c.node.op_type, [place for place, x in enumerate(c.operands) if isinstance(x, Numbered)]
-    is_used_up = op in _SHAPE_READERS or (op in ("Gather", "GatherND") and places == [1])
+    is_used_up = op in SHAPE_READERS or (op in ("Gather", "GatherND") and places == [1])
     if not places or is_used_up or all(map(_gives_only_its_shape, c.node.outputs)):
         return results
     y, operands = results[0], [x for x in c.operands if x is not None]
@@ -66,7 +65,7 @@ def as_numbered(c: NodeContext, indices: Known) -> Numbered:
 
 def _gives_only_its_shape(value: ir.Value) -> bool:
     readers = value.consumers()
-    return bool(readers) and not value.is_graph_output() and all(node.op_type in _SHAPE_READERS for node in readers)
+    return bool(readers) and not value.is_graph_output() and all(node.op_type in SHAPE_READERS for node in readers)
 
 
 def _terms(c: NodeContext, x: Known, y: Flow) -> tuple[Array, Array]:

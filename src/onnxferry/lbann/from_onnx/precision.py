@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
 from onnxferry.rewrites.ranges import Interval, clipped, hull, interval_of_result, whole_numbers_of
@@ -24,21 +25,14 @@ LEAST_LIMIT = 2**16
 _ALL = slice(None)
 # Each entry of their results is an entry of these operands, or zero.
 _MOVED: dict[str, slice] = {
-    **dict.fromkeys(
-        op_names(
-            "Cast CastLike DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity "
-            "MaxPool ReduceMax ReduceMin Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"
-        ),
-        slice(1),
-    ),
-    "Concat": _ALL,
+    **MOVED_INPUTS,
+    **dict.fromkeys(CASTS | op_names("Dropout GlobalMaxPool MaxPool ReduceMax ReduceMin Trilu"), slice(1)),
     "OneHot": slice(2, 3),
     "Pad": slice(0, 3, 2),
     "ScatterND": slice(0, 3, 2),
-    "Where": slice(1, 3),
 }
 # These only compare, so rounding a constant that lies beyond the other operands changes nothing.
-_COMPARING = op_names("Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min")
+_COMPARING = COMPARISONS | op_names("Clip Max Min")
 _NEVER_ROUNDING = (
     _MOVED.keys() | _COMPARING | op_names("Abs ArgMax ArgMin Ceil ConstantOfShape Floor IsInf IsNaN Neg Relu Sign")
 )

@@ -12,7 +12,7 @@ CPU_ONLY = frozenset(
     discrete_random""".split()  # noqa: SIM905
 )
 _GPU_ONLY = frozenset({"upsample", "uniform_hash", "permute", "multidim_reduction", "gru"})
-_NEVER_NEGATIVE = frozenset({"relu", "abs", "square", "sigmoid", "exp", "softmax", "channelwise_softmax", "softplus"})
+NEVER_NEGATIVE = frozenset({"relu", "abs", "square", "sigmoid", "exp", "softmax", "channelwise_softmax", "softplus"})
 # These give no negative value if they read none.
 _KEEP_SIGN = frozenset(
     """identity reshape split slice concatenation stop_gradient dropout permute crop tessellate upsample bilinear_resize
@@ -37,7 +37,7 @@ def never_negative(network: Network) -> set[str]:
         keeps_sign = layer.kind in _KEEP_SIGN or (
             isinstance(params, messages.LocalResponseNormalization) and min(params.lrn_k, params.lrn_alpha) >= 0
         )
-        if layer.kind in _NEVER_NEGATIVE or (keeps_sign and _reads_only(layer, found)):
+        if layer.kind in NEVER_NEGATIVE or (keeps_sign and _reads_only(layer, found)):
             found.add(layer.name)
     return found
 

@@ -111,3 +111,7 @@ class Network:
     stated_preprocessing: str = ""
     # Whether the split that LBANN inserts after a layer with several children has its type, or else the default.
     splits_keep_type: bool = True
+
+
+def with_size(dims: Dims, axis: int, size: int) -> Dims:
+    return (*dims[:axis], size, *dims[axis + 1 :])

@@ -15,6 +15,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.numbering import Numbered, as_numbered
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Batch, BatchedDims, Const, Flow
+from onnxferry.lbann.model.network import with_size
 
 
 @converts("Slice", shapes=(2,))
@@ -115,7 +116,7 @@ def one_hot(c: NodeContext) -> Flow:
     dims, indices = c.dims(batch), truncated(net, x.sample) if x.dtype.is_floating_point() else x.sample
     count = dims[axis]
     moves.check_table(count, count)
-    chosen = _from_the_front(net, indices, count).view(*moves.with_size(dims, axis, 1))
+    chosen = _from_the_front(net, indices, count).view(*with_size(dims, axis, 1))
     places = net.table(np.arange(count)).view(count, *[1] * len(dims[axis + 1 :]))
     hits = combine(net, "equal", moves.repeat(net, chosen, dims), moves.repeat(net, places, dims))
     return c.result(hits if (off, on) == (0, 1) else choose(net, hits, on, off), batch)

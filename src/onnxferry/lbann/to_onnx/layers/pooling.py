@@ -8,12 +8,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.lbann.model import layer_messages as messages
+from onnxferry.lbann.model.devices import NEVER_NEGATIVE
 from onnxferry.lbann.model.network import Dims, Tensor
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers.windows import LayerWindow
 from onnxferry.lbann.to_onnx.registry import converts
-
-_NEVER_NEGATIVE = frozenset({"relu", "abs", "square", "sigmoid", "exp", "softmax"})
 
 
 @converts("pooling", note="Padded max pooling depends on `--device`. `average_no_pad` is not compared with LBANN.")
@@ -35,7 +34,7 @@ def pooling(c: LayerContext, params: messages.Pooling, x: ir.Value) -> ir.Value:
     if params.pool_mode != "max":
         return c.shaped(c.AveragePool(x, count_include_pad=int(pads_are_zeros), **window.attributes), dims)
     y = c.main("MaxPool", x, **window.attributes)
-    never_negative = c.network.layers[c.layer.parents[0]].kind in _NEVER_NEGATIVE and not c.layer.overwritten
+    never_negative = c.network.layers[c.layer.parents[0]].kind in NEVER_NEGATIVE and not c.layer.overwritten
     if pads_are_zeros and any(window.padding) and not never_negative:
         # A mask, because ONNX Runtime folds a Pad before MaxPool into padding that is ignored.
         c.check_table(math.prod(dims[1:]) + sum(dims[1:]) * max(window.size))

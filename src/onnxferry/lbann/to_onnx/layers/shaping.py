@@ -6,7 +6,7 @@ import math
 import onnx_ir as ir
 
 from onnxferry.lbann.model import layer_messages as messages
-from onnxferry.lbann.model.network import Dims
+from onnxferry.lbann.model.network import with_size
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers import reader_sizes
 from onnxferry.lbann.to_onnx.registry import converts
@@ -40,8 +40,8 @@ def reshape(c: LayerContext, params: messages.Reshape, x: ir.Value) -> ir.Value:
 def concatenation(c: LayerContext, params: messages.Concatenation, *operands: ir.Value) -> ir.Value:
     axis, all_dims = params.axis, [c.dims(x) for x in operands]
     c.expect(all(0 <= axis < len(dims) for dims in all_dims), f"parents that have an axis {axis}")
-    c.expect(len({_with_size(dims, axis, 0) for dims in all_dims}) == 1, f"parents that differ on axis {axis} alone")
-    joined = _with_size(all_dims[0], axis, sum(dims[axis] for dims in all_dims))
+    c.expect(len({with_size(dims, axis, 0) for dims in all_dims}) == 1, f"parents that differ on axis {axis} alone")
+    joined = with_size(all_dims[0], axis, sum(dims[axis] for dims in all_dims))
     return c.shaped(c.Concat(*operands, axis=axis + 1), joined)
 
 
@@ -55,7 +55,7 @@ def slice_layer(c: LayerContext, params: messages.SliceLayer, x: ir.Value) -> li
         c.mismatch(f"its slice points {list(points)} must rise from 0 or above.")
     c.expect(points[-1] <= dims[axis], f"at least {points[-1]} entries on axis {axis}")
     pieces = itertools.pairwise(points[: c.layer.output_count + 1])
-    return [c.shaped(c.Slice(x, [a], [b], [axis + 1]), _with_size(dims, axis, b - a)) for a, b in pieces]
+    return [c.shaped(c.Slice(x, [a], [b], [axis + 1]), with_size(dims, axis, b - a)) for a, b in pieces]
 
 
 @converts("permute", compared=False)
@@ -77,7 +77,3 @@ def tessellate(c: LayerContext, params: messages.DimsMessage, x: ir.Value) -> ir
     if any(want % have for have, want in pairs):
         tiled = c.Slice(tiled, [0] * len(dims), list(dims), list(range(1, len(dims) + 1)))
     return c.shaped(tiled, dims)
-
-
-def _with_size(dims: Dims, axis: int, size: int) -> Dims:
-    return (*dims[:axis], size, *dims[axis + 1 :])

@@ -1,0 +1,22 @@
+"""Ops of the standard that have a trait in common. A pass adds those that have it only for its own purpose."""
+
+from onnxferry.graph.schemas import op_names
+
+#: They keep the elements of their first input in their order.
+RESHAPING = op_names("Flatten Identity Reshape Squeeze Unsqueeze")
+#: Each element of their results is one of their first input, at a place that no element of that input decides.
+REARRANGING = RESHAPING | op_names(
+    "Compress DepthToSpace Expand Gather GatherElements GatherND ReverseSequence Slice SpaceToDepth Split Tile "
+    "Transpose"
+)
+#: The same with the inputs that hold the elements, and with the ops that take them from several.
+MOVED_INPUTS = {**dict.fromkeys(REARRANGING, slice(1)), "Concat": slice(None), "Where": slice(1, 3)}
+#: Each element of their first result is one of an input, a constant or a body's result, or is 0, 1 or -1.
+SELECTING = frozenset(MOVED_INPUTS) | op_names(
+    "CenterCropPad Clip ConstantOfShape EyeLike If Loop Max MaxPool Min OneHot Pad ReduceMax ReduceMin Relu Scan Sign "
+    "TopK Trilu Unique"
+)
+CASTS = op_names("Cast CastLike")
+COMPARISONS = op_names("Equal Greater GreaterOrEqual Less LessOrEqual")
+#: They read a tensor's shape and none of its elements.
+SHAPE_READERS = op_names("Shape Size")
