@@ -23,9 +23,10 @@ from minilm import REPOSITORY
 
 import onnxferry
 from onnxferry.graph import scopes
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.analysed import SHAPE_READERS, AnalysedModel
+from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.prove import prove
 from onnxferry.proof.settings import Settings
 from onnxferry.runtime.remote import RemoteSession, Side

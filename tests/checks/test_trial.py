@@ -115,3 +115,18 @@ def test_a_last_node_that_the_target_lacks_can_be_cut_off():
     assert any("extract MODEL --to label --to p " in fix for fix in fixes)
     part = onnxferry.extract(model, end=["label", "p"]).model
     assert onnxferry.check(part, "tensorrt")
+
+
+def test_a_failure_in_words_that_are_not_known_is_still_followed_up(monkeypatch):
+    nodes = "a = Neg(x)  b = Relu(a)  q = ReduceSum(b, k)  c = Neg(z)  d = Tanh(c)  e = Mul(d, q)  y = ReduceSum(e, k)"
+    model = graph(nodes, "float[2, L, 4] x, float[2, L, 4] z", "float[2, 1, 4] y", "int64[1] k = {1}")
+    real = WorkerSession.ask
+
+    def run(session, feeds):
+        try:
+            return real(session, feeds)
+        except RuntimeError:
+            raise RuntimeError("as a later release puts it") from None
+
+    monkeypatch.setattr(WorkerSession, "ask", run)
+    assert [code for code, *_ in found(model)] == ["shared-size-name"]

@@ -142,7 +142,7 @@ def _outputs(n: Operands, schema: OpSchema) -> list[TypeAndShape] | Diagnostic:
     node = n.node
     is_constant = node.op_type == "Constant" and node.attributes.keys() <= schema.attributes.keys()
     if is_constant and (tensor := constant_tensor(node.outputs[0])) is not None:
-        return [TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
+        return [TypeAndShape.of_tensor(tensor)]
     if not node.domain and (problem := size_problem(n)):
         return problem
     outputs = from_onnx(n, schema)

@@ -12,6 +12,7 @@ from onnxferry.data import Array
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.io.sparse_and_maps import is_map
 
 #: Contents are followed for tensors of up to this many elements.
 SMALL = 1024
@@ -41,6 +42,10 @@ class TypeAndShape(NamedTuple):
     @staticmethod
     def of(value: ir.Value | None) -> "TypeAndShape":
         return TypeAndShape() if value is None else TypeAndShape(TypeAndShape.type_of(value), dims(value))
+
+    @staticmethod
+    def of_tensor(tensor: ir.TensorProtocol) -> "TypeAndShape":
+        return TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
 
     @staticmethod
     def type_of(value: ir.Value) -> Any:
@@ -200,12 +205,22 @@ def type_from(text: str) -> Any:
 
 def type_name(kind: Any) -> str:
     """A type, or its spelling, as messages have it: `float64`, `sequence of int32`."""
+    if is_map(innermost(kind)):
+        return "map" if is_map(kind) else f"sequence of {type_name(kind.elem_type)}"
     outer, _, inner = (kind if isinstance(kind, str) else type_string(kind) or "tensor(?)")[:-1].partition("(")
     if outer == "tensor":
         return {"float": "float32", "double": "float64"}.get(inner, inner)
     return {"seq": f"sequence of {type_name(inner)}", "optional": f"optional {type_name(inner)}"}.get(outer, outer)
 
 
+def describe_type(value: ir.Value) -> str:
+    """Such as `float32[batch, 3]` or `sequence of int64`."""
+    return str(TypeAndShape.of(value))
+
+
 def shape_text(shape: Any) -> str:
-    texts = ("?" if size is None or (isinstance(size, Expr) and not size.is_named) else str(size) for size in shape)
-    return f"[{', '.join(texts)}]"
+    return f"[{', '.join(map(size_text, shape))}]"
+
+
+def size_text(size: Dim) -> str:
+    return "?" if size is None or (isinstance(size, Expr) and not size.is_named) else str(size)

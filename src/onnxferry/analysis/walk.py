@@ -18,8 +18,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
-from onnxferry.graph.copying import Copier
-from onnxferry.graph.origins import enter_call
+from onnxferry.graph.functions import copy_for_call
 from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
 
 # Past these, a call's outputs count as unknown.
@@ -169,7 +168,7 @@ class _Walker:
     def _initializer(self, value: ir.Value) -> None:
         if (tensor := value.const_value) is None:
             return
-        real = TypeAndShape(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
+        real = TypeAndShape.of_tensor(tensor)
         is_old = self._model.ir_version < FREE_INITIALIZERS
         if value.is_graph_input() and not is_old and not self._conflict(value, real):
             return
@@ -269,21 +268,15 @@ class _Walker:
         ):
             return []
         self.called.add(function)
-        actuals = [*call.inputs, *[None] * len(function.inputs)]
-        arguments = {
-            formal: actual and self._argument(formal, actual)
-            for formal, actual in zip(function.inputs, actuals, strict=False)
-        }
-        defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
-        copier = Copier(arguments, None, {**defaults, **call.attributes})
-        graph = ir.Graph([], [], nodes=copier.nodes(function))
-        enter_call(copier.made, call)
+        pairs = zip(function.inputs, call.inputs, strict=False)
+        arguments = [actual and self._argument(formal, actual) for formal, actual in pairs]
+        nodes, results = copy_for_call(call, function, arguments=arguments)
+        graph = ir.Graph([], [], nodes=nodes)
         self.analysis.in_calls.update(scopes.nodes(graph))
         outer = self.imports, self.callers
         self.imports, self.callers = function.opset_imports, (*self.callers, function)
         self.body(graph, [], is_conditional=False)
         self.imports, self.callers = outer
-        results = [copier.value(value) for value in function.outputs]
         for output, result in zip(call.outputs, results, strict=False):
             if result is not None and (known := self._contents(result)) is not None:
                 self.analysis.contents[output] = known

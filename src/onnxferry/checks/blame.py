@@ -14,6 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.schemas import op_names, standard_schema
 from onnxferry.proof import operands
 from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.changes import form_of
 from onnxferry.proof.sample_inputs import Sampler
 from onnxferry.proof.sizes import Sizes
 from onnxferry.runtime import ort_messages
@@ -104,20 +105,9 @@ def fails_at_any_size(sampler: Sampler, node: ir.Node, guessed: set[Expr], failu
 
 def alike(subject: AnalysedModel, node: ir.Node) -> list[ir.Node]:
     """The node and its repeats in other layers. A run stops at the first, and the kernel would refuse them all."""
-
-    def form(other: ir.Node) -> object:
-        known = (
-            subject.constant(value) if value and value.dtype and value.dtype.is_integer() else None
-            for value in other.inputs
-        )
-        operands = [
-            (value and value.type, dims(value), str(array)) for value, array in zip(other.inputs, known, strict=True)
-        ]
-        return operands, [bool(value.name) for value in other.outputs], sorted(map(repr, other.attributes.values()))
-
-    wanted = form(node)
-    same_op = (other for other in subject.nodes if other.op_identifier() == node.op_identifier())
-    return [other for other in same_op if other is node or (other.graph is node.graph and form(other) == wanted)]
+    wanted = form_of(subject, node, "shapes")
+    same_op = (other for other in subject.nodes if other.graph is node.graph and other.op_type == node.op_type)
+    return [other for other in same_op if other is node or form_of(subject, other, "shapes") == wanted]
 
 
 def _any_value_will_do(sampler: Sampler, node: ir.Node, place: int, value: ir.Value) -> bool:

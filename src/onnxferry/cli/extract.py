@@ -38,7 +38,8 @@ def execute(options: argparse.Namespace) -> int:
     check_inputs(options)
     part = onnxferry.extract(**keywords(options))
 
-    from onnxferry.runtime.feeds import describe_type, fed_inputs
+    from onnxferry.analysis.result import describe_type
+    from onnxferry.runtime.feeds import fed_inputs
 
     model = part.model
     print_result(f"Wrote {' and '.join(map(str, part.written))}")

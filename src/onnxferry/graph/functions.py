@@ -89,13 +89,20 @@ def inline_call(model: ir.Model, call: ir.Node, function: ir.Function, taken: se
 
 
 def copy_for_call(
-    call: ir.Node, function: ir.Function, rename: Callable[[str], str] | None = None
+    call: ir.Node,
+    function: ir.Function,
+    rename: Callable[[str], str] | None = None,
+    *,
+    arguments: Sequence[ir.Value | None] = (),
 ) -> tuple[list[ir.Node], list[ir.Value | None]]:
-    """A copy of the function's nodes with the call's inputs and attributes, and their value for each of its outputs."""
+    """A copy of the function's nodes with the call's inputs and attributes, and their value for each of its outputs.
+
+    `arguments` stand in for the call's inputs.
+    """
     if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
         raise InputError(f"node {call.name!r} has more inputs or outputs than {function_label(function)}.")
     defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
-    inputs = [*call.inputs, *[None] * (len(function.inputs) - len(call.inputs))]
+    inputs = [*(arguments or call.inputs), *[None] * (len(function.inputs) - len(call.inputs))]
     copier = Copier(dict(zip(function.inputs, inputs, strict=True)), rename, {**defaults, **call.attributes})
     nodes = copier.nodes(function)
     enter_call(copier.made, call)

@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph.builder import ir_type
+
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_TENSOR_BYTES = 4096
 
@@ -45,4 +47,4 @@ def tensor_of(array: NDArray[Any], name: str | None = None) -> ir.TensorProtocol
 
 
 def element_type(array: NDArray[Any]) -> ir.DataType:
-    return ir.DataType.STRING if array.dtype.kind in "OUS" else ir.DataType.from_numpy(array.dtype)
+    return ir_type(array.dtype)

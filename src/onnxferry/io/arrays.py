@@ -6,7 +6,6 @@ out. A map is `name.keys` and `name.values`. Types that NumPy's files lack, such
 
 import json
 import math
-import tokenize
 import zipfile
 import zlib
 from collections import Counter
@@ -25,6 +24,7 @@ from onnxferry.data import Data, flatten, storable
 from onnxferry.errors import InputError, OutputError, UnsupportedError, counted, listed
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.io.files import check_output, reading, replacing
+from onnxferry.io.npy_header import read_npy_header
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
@@ -118,9 +118,7 @@ def check_room_for(path: Path, names: Iterable[object]) -> None:
 def _read_array(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
     """Reads the header first, since NumPy allocates all that it declares."""
     try:
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(file)
+        shape, _, dtype = read_npy_header(file)
         if dtype.hasobject:
             raise InputError(
                 f"{what} holds Python objects, which are never loaded. "
@@ -138,7 +136,7 @@ def _read_array(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
             array = np.asarray(np.char.decode(array, "utf-8"))
     except UnicodeDecodeError as error:
         raise InputError(f"{what} holds bytes that are not UTF-8, as ONNX's strings must be.") from error
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+    except (ValueError, TypeError) as error:
         raise InputError(f"{what} is not a whole NumPy array.") from error
     except MemoryError as error:
         raise UnsupportedError(f"{what} declares more bytes than fit in memory.") from error

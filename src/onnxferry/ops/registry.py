@@ -39,47 +39,38 @@ class Registry:
             for op, origin in builtin_ops():
                 self.add(op, origin)
 
-    def add(self, op: Op, origin: str) -> None:
+    def add(self, op: Op, origin: str, *, is_asked_for: bool = True) -> None:
+        """If the user did not ask for the op, a conflict stops only the work that needs it."""
         self._complete()
         if op in self._origins:
             return
-        for message in self._conflicts(op, origin).values():
-            raise InputError(message)
+        advice = "is a standard op. Give yours a domain of its own."
+        conflicts = {name: f"{origin}: {qualified(*name)} {advice}" for name in op.names if name in STANDARD_OPS}
+        replaced = []
+        for name in op.names:
+            for other in (other for other in self._by_name.get(name, ()) if other.version == op.version):
+                places = f"{self._origins[other]} at {other.defined_at}, and {origin} at {op.defined_at}"
+                twice = f"{qualified(*name)} is defined twice: {places}."
+                # A user's op must keep working when a later release builds in one of that name.
+                if self._origins[other].startswith(BUILT_IN) and not origin.startswith(BUILT_IN):
+                    replaced.append((name, other, twice))
+                else:
+                    conflicts[name] = f"{twice} Remove one."
+        for name, message in conflicts.items():
+            if is_asked_for:
+                raise InputError(message)
+            logger.warning(message)
+            self._ambiguous[name] = message
+        if conflicts:
+            return
+        for name, other, twice in replaced:
+            logger.warning(f"{twice} The second is used.")
+            self._by_name[name].remove(other)
+            if not any(other in self._by_name[each] for each in other.names):
+                del self._origins[other]
         self._origins[op] = origin
         for name in op.names:
-            known = self._by_name.setdefault(name, [])
-            # A user's op must keep working when a later release builds in one of that name.
-            for other in [other for other in known if other.version == op.version]:
-                logger.warning(f"{self._twice(name, other, op, origin)} The second is used.")
-                known.remove(other)
-                if not any(other in self._by_name[each] for each in other.names):
-                    del self._origins[other]
-            known.append(op)
-
-    def add_installed(self, op: Op, origin: str) -> None:
-        """The user did not ask for this op, so a conflict stops only the work that needs it."""
-        if not (conflicts := self._conflicts(op, origin)):
-            self.add(op, origin)
-        for name, message in conflicts.items():
-            logger.warning(message)
-            if name not in STANDARD_OPS:
-                self._ambiguous[name] = message
-
-    def _conflicts(self, op: Op, origin: str) -> dict[tuple[str, str], str]:
-        self._complete()
-        conflicts = {}
-        for name in op.names:
-            if name in STANDARD_OPS:
-                conflicts[name] = f"{origin}: {qualified(*name)} is a standard op. Give yours a domain of its own."
-            for other in self._by_name.get(name, ()):
-                is_replaced = self._origins[other].startswith(BUILT_IN) and not origin.startswith(BUILT_IN)
-                if other is not op and other.version == op.version and not is_replaced:
-                    conflicts[name] = f"{self._twice(name, other, op, origin)} Remove one."
-        return conflicts
-
-    def _twice(self, name: tuple[str, str], first: Op, second: Op, origin: str) -> str:
-        places = f"{self._origins[first]} at {first.defined_at}, and {origin} at {second.defined_at}"
-        return f"{qualified(*name)} is defined twice: {places}."
+            self._by_name.setdefault(name, []).append(op)
 
     def __iter__(self) -> Iterator[Op]:
         self._complete()
@@ -130,7 +121,7 @@ def load_registry(ops: OpSource | Iterable[OpSource] = ()) -> Registry:
     """The built-in ops, those of installed plug-ins, and `ops`: definitions, or Python files that hold them."""
     registry = Registry(built_in=True)
     for op, origin in installed_ops():
-        registry.add_installed(op, origin)
+        registry.add(op, origin, is_asked_for=False)
     given = ops_from(ops)
     for op, origin in given:
         registry.add(op, origin)

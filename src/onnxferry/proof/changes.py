@@ -1,6 +1,7 @@
 """Which nodes a rewrite has changed. The two models are compared, so that a change that nobody noted is found too."""
 
 from collections.abc import Hashable
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -39,28 +40,29 @@ def counterpart(value: ir.Value, other: AnalysedModel) -> ir.Value | None:
     return None if contradict(dims(value), dims(found)) else found
 
 
-def form_of(subject: AnalysedModel, node: ir.Node, *, with_numbers: bool = False) -> Hashable:
-    """Nodes of one form are converted alike: they differ only in their weights and sizes.
+def form_of(subject: AnalysedModel, node: ir.Node, detail: Literal["settings", "numbers", "shapes"]) -> Hashable:
+    """Nodes of one form have the same op, attributes, types and ranks, and the same of what `detail` names.
 
-    `with_numbers` makes the fixed sizes and all small constants a part of the form, not only those that steer the op.
+    "settings" are the small constants that steer the op. "numbers" adds the other small constants and the fixed sizes.
+    "shapes" are all sizes, symbolic ones too, and the integer constants that may hold sizes or indices.
     """
 
     def operand(value: ir.Value | None) -> Hashable:
         if value is None:
             return None
-        setting = None if node.op_type in _SHAPING else subject.constant(value, _LARGEST_SETTING)
-        is_whole = setting is not None and setting.dtype.kind in "iub" and setting.dtype.itemsize > 1
-        sizes = [size if with_numbers and isinstance(size, int) else None for size in value.shape or ()]
-        return (
-            str(value.type),
-            None if value.shape is None else tuple(sizes),
-            value in subject.variable,
-            setting.tobytes() if setting is not None and (is_whole or with_numbers) else None,
-        )
+        sizes: Any = dims(value)
+        if detail == "shapes":
+            setting = subject.constant(value) if value.dtype and value.dtype.is_integer() else None
+        else:
+            sizes = sizes and tuple(size if detail == "numbers" and isinstance(size, int) else None for size in sizes)
+            setting = None if node.op_type in _SHAPING else subject.constant(value, _LARGEST_SETTING)
+        if detail == "settings" and setting is not None and (setting.dtype.kind not in "iu" or setting.itemsize == 1):
+            setting = None
+        return str(value.type), sizes, value in subject.variable, None if setting is None else setting.tobytes()
 
     attributes = tuple(sorted((name, _contents(attribute)) for name, attribute in node.attributes.items()))
-    bodies = node if any(scopes.bodies(node)) else None
-    return node.domain, node.op_type, attributes, tuple(map(operand, node.inputs)), len(node.outputs), bodies
+    bodies, outputs = node if any(scopes.bodies(node)) else None, tuple(bool(value.name) for value in node.outputs)
+    return node.domain, node.op_type, attributes, tuple(map(operand, node.inputs)), outputs, bodies
 
 
 def _are_equal(before: AnalysedModel, node: ir.Node, after: AnalysedModel, other: ir.Node) -> bool:

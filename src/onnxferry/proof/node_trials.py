@@ -91,7 +91,7 @@ class NodeTrials:
     def _plans(self, nodes: list[ir.Node], coverage: Coverage) -> list[_NodePlan]:
         subject = self._subject
         # A user's body may be wrong for any one size or constant.
-        forms = {node: form_of(subject, node, with_numbers=subject.is_users(node)) for node in nodes}
+        forms = {node: form_of(subject, node, "numbers" if subject.is_users(node) else "settings") for node in nodes}
         needed = [node for node in nodes if not coverage.is_exercised(node)]
         if self._result is None:
             # A converter treats all nodes of one form alike.
@@ -135,7 +135,7 @@ class NodeTrials:
         for node in first if self._result is None else list(dict.fromkeys([*first, *further]))[:_MOST_LOOKED_AT]:
             if (plan := self._plan(node)) is not None:
                 theirs = plan.theirs
-                made = theirs and tuple(form_of(theirs.subject, each, with_numbers=True) for each in theirs.nodes)
+                made = theirs and tuple(form_of(theirs.subject, each, "numbers") for each in theirs.nodes)
                 ways.setdefault((forms[node], made), []).append(plan)
         counts, leading = Counter(forms[node] for node in further), set(first)
         groups = sorted(ways.values(), key=lambda same: len(same) / counts[forms[same[0].node]])

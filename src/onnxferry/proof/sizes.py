@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.constraints import Constraint
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.result import describe_type, dims
 from onnxferry.analysis.symbolic import UNNAMED, Expr, evaluate
 from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.runtime.feeds import describe_type
 
 Sizes = dict[str, int]
 

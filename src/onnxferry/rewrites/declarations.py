@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Shape, TypeAndShape, declared_dims, dims, type_string
+from onnxferry.analysis.result import Shape, TypeAndShape, declared_dims, dims, join_shapes, type_string
 from onnxferry.analysis.symbolic import Dim, Expr, evaluate
 from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
@@ -133,7 +133,7 @@ def correct_sizes(context: RewriteContext) -> bool:
                 for axis, (old, new) in pairs
             )
         else:
-            sizes = tuple(old if old == new else None for old, new in zip(declared, found, strict=True))
+            sizes = join_shapes(declared, found) or ()
         if sizes != declared or any(_is_placeholder(size) for size in value.shape):
             TypeAndShape(value.type, sizes).apply(value)
             changed.append(value.name)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS
-from onnxferry.analysis.result import TypeAndShape, contradict, declared_dims, fixed_sizes, shape_text
+from onnxferry.analysis.result import TypeAndShape, contradict, declared_dims, describe_type, fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Expr, evaluate
 from onnxferry.comparison import compare_arrays
 from onnxferry.data import Array, Data
@@ -28,7 +28,6 @@ from onnxferry.proof.settings import Arrays, Settings
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.folding import declare_fixed_sizes
 from onnxferry.rewrites.pins import named_dimensions, pin_dimensions
-from onnxferry.runtime.feeds import describe_type
 
 
 def fix_inputs(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Array, flatten, storable
+from onnxferry.data import Array, flatten
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
@@ -27,6 +27,7 @@ from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.draws import made_up_draws, sampler_for
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.noise import random_nodes, with_shared_noise
+from onnxferry.proof.relative_error import by_worst_element, relative_error
 from onnxferry.proof.runner import Runner
 from onnxferry.proof.survey import Sighting, survey_side
 from onnxferry.proof.trial import Terms
@@ -35,8 +36,6 @@ from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values
 
 _LEAST_OPSET = 11
-# A row, column or channel of at least this many elements is judged by its own size, down to a share of the whole's.
-_SMALLEST_PART, _LEAST_SHARE = 32, 1e-3
 
 
 class OutputDeviation(NamedTuple):
@@ -119,7 +118,8 @@ class HalfSimulation:
                     got = self._run(feeds, halved)
             except OnnxferryError:
                 return OutputDeviation(math.inf, "")
-            errors += [OutputDeviation(_share(got.get(name), array), name) for name, array in expected.items()]
+            for name, array in expected.items():
+                errors.append(OutputDeviation(relative_error(got.get(name), array, by_worst_element), name))
         return max(errors)
 
     @property
@@ -165,22 +165,3 @@ def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node
     for value in itertools.chain.from_iterable(node.outputs for node in scopes.nodes(model)):
         value.shape = None
     raise_opset(model, _LEAST_OPSET)
-
-
-def _share(got: Array | None, expected: Array) -> float:
-    """For floats the largest error relative to its part of the output. Else the share of the elements that differ."""
-    if got is None or got.shape != expected.shape:
-        return math.inf
-    if not expected.size:
-        return 0.0
-    if expected.dtype == object or storable(expected).dtype.kind != "f":
-        return float(np.mean(got != expected))
-    finite = np.isfinite(want := storable(expected))
-    have, want = (np.where(finite, array, 0).astype(float) for array in (storable(got), want))
-    sizes = np.abs(want)
-    scale = np.asarray(sizes.max())
-    for axis, length in enumerate(sizes.shape):
-        if sizes.size // length >= _SMALLEST_PART:
-            scale = np.minimum(scale, sizes.max(tuple(set(range(sizes.ndim)) - {axis}), keepdims=True))
-    scale = np.maximum(scale, max(_LEAST_SHARE * sizes.max(), np.finfo(np.float32).tiny))
-    return float(np.nan_to_num(np.abs(have - want) / scale, nan=math.inf, posinf=math.inf).max())

@@ -1,4 +1,4 @@
-"""What a model takes: describes its inputs, and holds given ones to them."""
+"""What a model takes: its inputs, and whether given ones fit them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.result import describe_type
 from onnxferry.data import Data, dtype_name, storable
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.io.sparse_and_maps import is_map
@@ -14,18 +15,6 @@ from onnxferry.io.sparse_and_maps import is_map
 def fed_inputs(model: ir.Model) -> list[ir.Value]:
     """The inputs that have no default."""
     return [value for value in model.graph.inputs if not value.is_initializer()]
-
-
-def describe_type(value: ir.Value) -> str:
-    """Such as `float32[batch, 3]` or `sequence of int64`."""
-    words, kind = "", value.type
-    while isinstance(kind, ir.SequenceType | ir.OptionalType):
-        words += "sequence of " if isinstance(kind, ir.SequenceType) else "optional "
-        kind = kind.elem_type
-    sizes = ["?" if size == ir.SymbolicDim(None) else str(size) for size in value.shape or ()]
-    known = kind is not None and not isinstance(kind, ir.OpaqueType) and kind.dtype
-    name = dtype_name(known.numpy()) if known else "map" if is_map(kind) else "?"
-    return words + name + ("" if value.shape is None else f"[{', '.join(sizes)}]")
 
 
 def checked_feeds(model: ir.Model, given: Mapping[str, Any]) -> dict[str, Data]:

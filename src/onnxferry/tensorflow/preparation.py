@@ -5,6 +5,7 @@ import functools
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.forms import form_problems, unknown_attributes
 from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.graph import scopes
@@ -25,7 +26,7 @@ def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
     analyse(own, registry)
     for node in scopes.nodes(own):
         if node not in prepared.refused and (fault := _fault(own, node)):
-            prepared.refused[node] = Diagnostic(node, fault)
+            prepared.refused[node] = fault
     return prepared
 
 
@@ -67,12 +68,9 @@ def _is(node: ir.Node | None, op_type: str) -> bool:
     return node is not None and (node.domain, node.op_type) == ("", op_type) and bool(node.inputs)
 
 
-def _fault(model: ir.Model, node: ir.Node) -> str | None:
+def _fault(model: ir.Model, node: ir.Node) -> Diagnostic | None:
     schema = schema_of(model, node)
-    if (fault := why_not_converted(schema, _has_converter(node))) or schema is None:
-        return fault
-    if unknown := [name for name in node.attributes if name not in schema.attributes and not name.startswith("_")]:
-        return f"the op has no attribute {unknown[0]}."
-    if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) > schema.max_output:
-        return f"the op does not take {len(node.inputs)} inputs and give {len(node.outputs)} outputs."
-    return None
+    if cause := why_not_converted(schema, _has_converter(node)):
+        return Diagnostic(node, cause)
+    assert schema is not None
+    return next(iter([*unknown_attributes(node, schema), *form_problems(node, schema)]), None)

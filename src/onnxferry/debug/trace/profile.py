@@ -4,7 +4,6 @@ The model runs once more, and each value that has a counterpart is replaced by i
 node computes on what the other run had, and whatever then differs is its own doing.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Data, flatten, storable
+from onnxferry.data import Data, storable
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.quantized import DEQUANTIZE, QUANTIZE, Quantization, dequantized, quantization_of
@@ -23,11 +22,10 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import Origin
+from onnxferry.proof.relative_error import by_norm, relative_error
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
 _CONVERSIONS = {"Cast", "CastLike", "Identity", "DynamicQuantizeLinear", QUANTIZE, DEQUANTIZE}
-# An attention mask holds the lowest number of its type, and in a narrower type any that is low enough.
-_MASKED, _LOW_ENOUGH = -1e30, -1e4
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class _Gauge:
             self._next = item
             return data
         self._next, expected = None, dequantized(item[1], self._theirs)
-        error = relative_error(dequantized(data, self._ours), expected)
+        error = relative_error(dequantized(data, self._ours), expected, by_norm)
         if self.worst is None or error > self.worst.error:
             self.worst = Worst(error, iteration)
         return _like(data, expected, self._ours) if error else data
@@ -160,33 +158,6 @@ def _main_node(nodes: list[ir.Node]) -> ir.Node:
         return 0 if (tensor := constant_tensor(value)) is None else tensor.size
 
     return max(nodes, key=lambda node: (node.op_type not in _CONVERSIONS, max([1, *map(weight_size, node.inputs)])))
-
-
-def relative_error(got: Data, expected: Data) -> float:
-    """As `Deviation` defines it. Of a sequence, its worst element's."""
-    if not (isinstance(got, np.ndarray) and isinstance(expected, np.ndarray)):
-        have, want = flatten({"": got}), flatten({"": expected})
-        if have.keys() != want.keys():
-            return math.inf
-        return max((relative_error(have[key], want[key]) for key in have), default=0.0)
-    if got.shape != expected.shape:
-        return math.inf
-    a, b = storable(got).ravel(), storable(expected).ravel()
-    if np.array_equal(a, b):
-        return 0.0
-    if a.dtype.kind != "f" or b.dtype.kind != "f":
-        return float(np.mean(a != b))
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        masked = (np.maximum(a, b) <= _LOW_ENOUGH) & np.logical_or(*((x <= _MASKED) & np.isfinite(x) for x in (a, b)))
-        counts = ~(masked | (np.isinf(a) & (a == b)) | (np.isnan(a) & np.isnan(b)))
-    a, b = a[counts], b[counts]
-    if not (np.isfinite(a).all() and np.isfinite(b).all()):
-        return math.inf
-    if not (largest := max(np.abs(a).max(initial=0), np.abs(b).max(initial=0))):
-        return 0.0
-    a, b = a / largest, b / largest
-    return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b)))
 
 
 def _like(data: Data, expected: Data, quantization: Quantization | None) -> Data:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.result import TypeAndShape, describe_type
 from onnxferry.data import storable
 from onnxferry.debug.series import measure, number
 from onnxferry.errors import OnnxferryError
@@ -19,7 +20,6 @@ from onnxferry.graph.tensors import array_of
 from onnxferry.ops import manual
 from onnxferry.ops.definition import Op
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.feeds import describe_type
 
 #: A larger weight is not read for its statistics.
 LARGEST_READ_BYTES = 2**30
@@ -69,7 +69,7 @@ def _in_short(value: ir.Value) -> str:
 
 
 def _type_of(tensor: ir.TensorProtocol) -> str:
-    return describe_type(ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())))
+    return str(TypeAndShape.of_tensor(tensor))
 
 
 def _values(array: NDArray[Any]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.result import describe_type, dims
 from onnxferry.analysis.symbolic import UNNAMED, Expr
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
@@ -22,7 +22,6 @@ from onnxferry.graph.origins import Origin
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.runtime.control import can_step_through, is_control_flow
-from onnxferry.runtime.feeds import describe_type
 
 #: Past this many nodes drawn inside functions, a function that is drawn already is not drawn again.
 MOST_CALLED_NODES = 50_000

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from onnxferry.io.npy_header import NpyHeader
 from onnxferry.lbann.data import npy
 from onnxferry.lbann.data.stated_shapes import not_delivered
 from onnxferry.lbann.data.unknown import UnknownShapeError
@@ -72,7 +73,7 @@ def find_files(pattern: str, folders: Sequence[Path]) -> list[Path]:
     return []
 
 
-def array_header(path: Path, key: str | None) -> npy.Header:
+def array_header(path: Path, key: str | None) -> NpyHeader:
     try:
         with npy.open_array(path, key) as stream:
             return npy.read_header(stream)

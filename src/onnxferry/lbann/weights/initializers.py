@@ -1,8 +1,6 @@
 """Matrices that a model file gives itself: listed values, one constant, or a NumPy file."""
 
 import math
-import tokenize
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from onnxferry.data import Array
 from onnxferry.errors import InputError
+from onnxferry.io.npy_header import read_npy_header
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import Matrix, SeekableMatrix
 from onnxferry.lbann.weights.reading import opened, size_of
@@ -43,7 +42,7 @@ def constant_matrix(value: float, height: int, width: int) -> Matrix:
 
 def numpy_matrix(path: Path, height: int, width: int) -> Matrix:
     """The matrix of a numpy_initializer. Refuses what LBANN refuses, and what it would misread."""
-    shape, fortran_order, dtype, offset, size = _read_npy_header(path)
+    shape, fortran_order, dtype, offset, size = _npy_layout(path)
     # LBANN looks at the item size alone, so it takes the bits of integers or big-endian floats for its own floats.
     if dtype not in (np.dtype("<f4"), np.dtype("<f8")):
         raise InputError(
@@ -66,18 +65,15 @@ def numpy_matrix(path: Path, height: int, width: int) -> Matrix:
     return DenseMatrix(path, offset, height, width, dtype, stored_by_column=False)
 
 
-def _read_npy_header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any], int, int]:
+def _npy_layout(path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any], int, int]:
     """The shape, whether it is in Fortran order, the type, where the values start, and the file's size."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Copy the numpy_initializer's file there.")
     with opened(path) as file:
         try:
             # LBANN's reader knows only the first version's 16-bit header length.
-            if (version := np.lib.format.read_magic(file)) != (1, 0):
-                raise ValueError(f"format version {version[0]}.{version[1]}")
-            with warnings.catch_warnings(action="ignore"):
-                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
-        except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+            shape, fortran_order, dtype = read_npy_header(file, newest=1)
+        except ValueError as error:
             raise InputError(
                 f"{path}: is not a .npy file that LBANN reads ({str(error)[:80]}). Write it with numpy.save."
             ) from error

@@ -1,12 +1,12 @@
 """Matrix products. Each is a contraction of two operands, whose axes have labels as in an Einsum."""
 
 import math
-import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from onnxferry.graph.einsum import ellipsis_labels, spelled_out
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -15,9 +15,6 @@ from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known
 
 by_definition("Attention", "RotaryEmbedding")
-
-# Labels for the axes that an operand has before those that an op names.
-_STACK = "".join(map(chr, range(0x100, 0x140)))
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,8 @@ class _LabelledOperand:
 @converts("MatMul")
 def matmul(c: NodeContext) -> Flow:
     left, right = (len(c.known(place).shape) for place in (0, 1))
-    labels = (_STACK + "mk")[-left:], (_STACK + "kn")[-right:] if right > 1 else "k"
-    stack = _STACK[len(_STACK) - max(left, right, 2) + 2 :]
+    stack = ellipsis_labels(max(left, right, 2) - 2)
+    labels = (stack + "mk")[-left:], (stack + "kn")[-right:] if right > 1 else "k"
     return _contract(c, labels, stack + "m" * (left > 1) + "n" * (right > 1))
 
 
@@ -65,15 +62,11 @@ def gemm(c: NodeContext) -> Flow:
 
 @converts("Einsum", note="Of one or two operands, without diagonals.")
 def einsum(c: NodeContext) -> Flow:
-    written, arrow, result = c.attribute("equation").replace(" ", "").partition("->")
-    terms = written.split(",")
-    stacks = [len(c.known(place).shape) - len(term.replace("...", "")) for place, term in enumerate(terms)]
-    labels = [term.replace("...", _STACK[len(_STACK) - count :]) for term, count in zip(terms, stacks, strict=True)]
+    ranks = [len(c.known(place).shape) for place in range(len(c.node.inputs))]
+    labels, result = spelled_out(c.attribute("equation"), ranks)
     if len(labels) > 2 or any(len(set(term)) < len(term) for term in labels):
         c.refuse("only an equation of one or two operands, with no label twice in one, can be converted.")
-    if not arrow:
-        result = "..." + "".join(sorted(label for label in string.ascii_letters if written.count(label) == 1))
-    return _contract(c, labels, result.replace("...", _STACK[len(_STACK) - max(stacks) :]))
+    return _contract(c, labels, result)
 
 
 def _contract(c: NodeContext, labels: Sequence[str], result: str) -> Flow:

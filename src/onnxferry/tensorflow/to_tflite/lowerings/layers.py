@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.graph.einsum import spelled_out
 from onnxferry.graph.padding import sliding_window
 from onnxferry.tensorflow.converters.convolution import dilated
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -124,10 +125,7 @@ def matmul(op: TfOp, x: LiteTensor, y: LiteTensor) -> LiteTensor:
 @expands("Einsum")
 def einsum(op: TfOp, *operands: TfTensor) -> TfTensor:
     """Of one or two operands, as TensorFlow's op takes them."""
-    given, result = op.attr("equation").split("->")
-    # Digits stand for the axes of an ellipsis, counted from its end.
-    terms = [_spelled_out(term, x.shape.rank) for term, x in zip(given.split(","), operands, strict=True)]
-    result = _spelled_out(result, len(op.shape))
+    terms, result = spelled_out(op.attr("equation"), [x.shape.rank for x in operands])
     if any(len(set(term)) < len(term) for term in (*terms, result)):
         raise UnconvertibleError("LiteRT has no built-in op for a diagonal in an Einsum.")
     factors = []
@@ -138,10 +136,6 @@ def einsum(op: TfOp, *operands: TfTensor) -> TfTensor:
     y = tf.transpose(y, [letters.index(letter) for letter in result]) if result else y
     y.set_shape(op.shape)
     return y
-
-
-def _spelled_out(term: str, rank: int) -> str:
-    return term.replace("...", "9876543210"[10 - (rank - len(term) + 3) :])
 
 
 def _contracted(first: list[str], x: TfTensor, second: list[str], y: TfTensor, result: str) -> tuple[list[str], Any]:

@@ -1,0 +1,22 @@
+"""Reads the equation of an Einsum."""
+
+import string
+from collections.abc import Sequence
+
+_ELLIPSIS = "".join(map(chr, range(0x100, 0x140)))
+
+
+def ellipsis_labels(count: int) -> str:
+    """Labels that no equation has, for the axes of an ellipsis. Those that broadcast together get the same."""
+    return _ELLIPSIS[len(_ELLIPSIS) - count :]
+
+
+def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """One label for each axis of each operand, and of the result."""
+    written, arrow, result = equation.replace(" ", "").partition("->")
+    terms = written.split(",")
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    if not arrow:
+        result = "..." + "".join(sorted(label for label in string.ascii_letters if written.count(label) == 1))
+    labels = [term.replace("...", ellipsis_labels(count)) for term, count in zip(terms, counts, strict=True)]
+    return labels, result.replace("...", ellipsis_labels(max(counts)))
