@@ -45,7 +45,7 @@ def matmul(c: NodeContext) -> Flow:
 @converts("Gemm")
 def gemm(c: NodeContext) -> Flow:
     rank = len(c.known(0).shape)
-    left = (_STACK + ("km" if c.attribute("transA", 0) and rank > 1 else "mk"))[-rank:]
+    left = (ellipsis_labels(rank) + ("km" if c.attribute("transA", 0) and rank > 1 else "mk"))[-rank:]
     labels = left, "nk" if c.attribute("transB", 0) else "kn"
     product, addend = _contract(c, labels, left.replace("k", "") + "n"), c.operand(2)
     alpha, beta = c.attribute("alpha", 1.0), c.attribute("beta", 1.0)
