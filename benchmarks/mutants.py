@@ -90,16 +90,16 @@ def loads(model):
     return True
 
 
-def live_nodes(subject):
+def live_nodes(analysed):
     """Those whose elements an output may depend on. A Where with a constant condition may never choose an operand."""
-    live, pending = set(), list(subject.model.graph.outputs)
+    live, pending = set(), list(analysed.model.graph.outputs)
     while pending:
         node = pending.pop().producer()
-        if node is None or node in live or node in subject.analysis.dead:
+        if node is None or node in live or node in analysed.analysis.dead:
             continue
         live.add(node)
         read = () if node.op_type in SHAPE_READERS else node.inputs
-        if node.op_type == "Where" and (condition := subject.constant(read[0])) is not None:
+        if node.op_type == "Where" and (condition := analysed.constant(read[0])) is not None:
             read = [read[2 - truth] for truth in (False, True) if (condition == truth).any()]
         pending += [*filter(None, read), *(value for _, body in scopes.bodies(node) for value in body.outputs)]
     return live
@@ -107,9 +107,9 @@ def live_nodes(subject):
 
 def mutants(right, count, random, planted):
     """The kinds of faults that have been planted least come first."""
-    subject = AnalysedModel(right, load_registry())
-    live = live_nodes(subject)
-    nodes = [node for node in subject.nodes if node.outputs[0] in subject.from_data and node in live]
+    analysed = AnalysedModel(right, load_registry())
+    live = live_nodes(analysed)
+    nodes = [node for node in analysed.nodes if node.outputs[0] in analysed.from_data and node in live]
     for fault in sorted(FAULTS, key=planted.__getitem__):
         trial = AnalysedModel(right, load_registry())
         for place in random.permutation(len(nodes))[:200]:

@@ -29,7 +29,7 @@ _MOST_PROBES, _LARGEST_PROBE = 40, 4096
 def sizes_in(sampler: Sampler, feeds: Values) -> Sizes:
     """The size that each symbol has in these inputs."""
     sizes = {}
-    for value in sampler.subject.inputs:
+    for value in sampler.analysed.inputs:
         data = feeds.get(str(value.name))
         for size, real in zip(dims(value) or (), data.shape if isinstance(data, np.ndarray) else (), strict=False):
             if isinstance(size, Expr) and size.name:
@@ -39,16 +39,16 @@ def sizes_in(sampler: Sampler, feeds: Values) -> Sizes:
 
 def guessed_sizes(sampler: Sampler, node: ir.Node) -> set[Expr] | None:
     """The symbolic sizes that a node sees. None if made-up values may make it fail too, or if that is unknown."""
-    subject, found = sampler.subject, set[Expr]()
+    analysed, found = sampler.analysed, set[Expr]()
     if any(scopes.bodies(node)):
         return None
     for place, value in enumerate(node.inputs):
-        if value is None or value not in subject.variable:
+        if value is None or value not in analysed.variable:
             continue
         if not isinstance(value.type, ir.TensorType) or (shape := dims(value)) is None:
             return None
         sizes = list(shape)
-        if (known := subject.analysis.contents.get(value)) is not None:
+        if (known := analysed.analysis.contents.get(value)) is not None:
             sizes += known.ravel().tolist()
         elif not _any_value_will_do(sampler, node, place, value):
             return None
@@ -88,7 +88,7 @@ def fails_at_any_size(sampler: Sampler, node: ir.Node, guessed: set[Expr], failu
     They may repeat a single size of an input, such as the batch, if they say nothing else that differs.
     """
     drawn = [sizes_in(sampler, attempt.feeds) for attempt in failures]
-    constraints = sampler.subject.analysis.constraints.get(node, ())
+    constraints = sampler.analysed.analysis.constraints.get(node, ())
     if all(any(constraint.holds(sizes) is False for constraint in constraints) for sizes in drawn):
         return False
     if any(len({evaluate(size, sizes) for sizes in drawn}) < 3 for size in guessed):
@@ -103,11 +103,11 @@ def fails_at_any_size(sampler: Sampler, node: ir.Node, guessed: set[Expr], failu
     return len(wordings) == 1 and all(len(set(column)) == 1 or list(column) == follows for column in columns)
 
 
-def alike(subject: AnalysedModel, node: ir.Node) -> list[ir.Node]:
+def alike(analysed: AnalysedModel, node: ir.Node) -> list[ir.Node]:
     """The node and its repeats in other layers. A run stops at the first, and the kernel would refuse them all."""
-    wanted = form_of(subject, node, "shapes")
-    same_op = (other for other in subject.nodes if other.graph is node.graph and other.op_type == node.op_type)
-    return [other for other in same_op if other is node or form_of(subject, other, "shapes") == wanted]
+    wanted = form_of(analysed, node, "shapes")
+    same_op = (other for other in analysed.nodes if other.graph is node.graph and other.op_type == node.op_type)
+    return [other for other in same_op if other is node or form_of(analysed, other, "shapes") == wanted]
 
 
 def _any_value_will_do(sampler: Sampler, node: ir.Node, place: int, value: ir.Value) -> bool:
@@ -115,7 +115,7 @@ def _any_value_will_do(sampler: Sampler, node: ir.Node, place: int, value: ir.Va
     dtype = value.dtype
     if not dtype or dtype == ir.DataType.STRING or (node.op_type in _FUSSY and place > 0 and dtype.is_integer()):
         return False
-    if value in sampler.subject.inputs and not node.domain:
+    if value in sampler.analysed.inputs and not node.domain:
         limits = [*operands.length_limits(node, place), *operands.table_sizes(node, place)]
         if limits and all(isinstance(limit, int) for limit in limits):
             return True
@@ -124,7 +124,7 @@ def _any_value_will_do(sampler: Sampler, node: ir.Node, place: int, value: ir.Va
     if dtype.is_floating_point() or (dtype.is_integer() and dtype.bitwidth <= 8):
         # A single number for a custom op is mostly a setting, with limits of its own.
         return not node.domain or any(size != 1 for size in dims(value) or ())
-    schema = standard_schema(node.op_type, sampler.subject.analysis.opsets.get(node) or 1, node.domain)
+    schema = standard_schema(node.op_type, sampler.analysed.analysis.opsets.get(node) or 1, node.domain)
     if schema is None:
         return False
     kinds = [parameter.type_str for parameter, _ in by_parameter(schema.inputs, range(len(node.inputs)))]

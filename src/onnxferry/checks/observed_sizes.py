@@ -39,25 +39,25 @@ def with_one_axis_longer(model: ir.Model, feeds: Values) -> Iterator[Values]:
 
 
 def observed_stale_sizes(
-    subject: AnalysedModel, inputs: Sequence[Values], opened: Callable[..., RecordedSession]
+    analysed: AnalysedModel, inputs: Sequence[Values], opened: Callable[..., RecordedSession]
 ) -> list[StaleSize]:
     """Runs a copy that gives the shapes of those values whose declared sizes no analysis can confirm."""
-    doubtful = _doubtful(subject)
+    doubtful = _doubtful(analysed)
     if not doubtful or not inputs:
         return []
-    model = bare_copy(subject)
+    model = bare_copy(analysed)
     b, own = Builder(scopes.taken_names(model)), {value.name: value for value in scopes.defined(model.graph)}
-    watched = [*(value for value in subject.inputs if isinstance(value.type, ir.TensorType)), *doubtful]
+    watched = [*(value for value in analysed.inputs if isinstance(value.type, ir.TensorType)), *doubtful]
     model.graph.outputs.clear()
     model.graph.outputs.extend(b.Shape(own[value.name]) for value in watched)
     model.graph.extend(b.nodes)
     session = opened(model, optimize=False)
     runs = [[np.asarray(shape).tolist() for shape in session(feeds).values()] for feeds in inputs]
-    return contradicted_sizes(subject, [dict(zip(watched, shapes, strict=True)) for shapes in runs])
+    return contradicted_sizes(analysed, [dict(zip(watched, shapes, strict=True)) for shapes in runs])
 
 
-def differing_output(subject: AnalysedModel, got: Values, expected: Values) -> str | None:
-    random = random_outputs(subject.model.graph)
+def differing_output(analysed: AnalysedModel, got: Values, expected: Values) -> str | None:
+    random = random_outputs(analysed.model.graph)
     have, want = (
         flatten({name: data for name, data in side.items() if name not in random}) for side in (got, expected)
     )
@@ -80,10 +80,10 @@ def _named_axes(model: ir.Model, feeds: Values) -> Iterator[tuple[str, ir.Value,
                     yield str(size.value), value, axis, real
 
 
-def _doubtful(subject: AnalysedModel) -> list[ir.Value]:
+def _doubtful(analysed: AnalysedModel) -> list[ir.Value]:
     """The inner values that declare a number or a shared name where the analysis has no size in the inputs' terms."""
-    graph, declared = subject.model.graph, subject.analysis.declared
-    known = {size for value in subject.inputs for size in declared_dims(value) or () if isinstance(size, Expr)}
+    graph, declared = analysed.model.graph, analysed.analysis.declared
+    known = {size for value in analysed.inputs for size in declared_dims(value) or () if isinstance(size, Expr)}
     return [
         value
         for node in graph

@@ -85,9 +85,9 @@ class RecordedSession:
         return self.attempts[-1]
 
 
-def bare_copy(subject: AnalysedModel) -> ir.Model:
+def bare_copy(analysed: AnalysedModel) -> ir.Model:
     """A copy that declares no size that a runtime could rely on in error. Each node is named by its number."""
-    model = copy_model(subject.model)
+    model = copy_model(analysed.model)
     for number, node in enumerate(scopes.nodes(model)):
         node.name = f"onnxferry.node{number}"
     for value in scopes.values(model):
@@ -102,24 +102,24 @@ def bare_copy(subject: AnalysedModel) -> ir.Model:
 
 
 class Locator:
-    """Tells at which node of the subject a run of its `bare_copy` has failed."""
+    """Tells at which node of the model a run of its `bare_copy` has failed."""
 
-    def __init__(self, subject: AnalysedModel, target: Target) -> None:
-        self._subject, self._target = subject, target
+    def __init__(self, analysed: AnalysedModel, target: Target) -> None:
+        self._analysed, self._target = analysed, target
         self._bisected: dict[str, ir.Node | None] = {}
 
     def node_of(self, attempt: Attempt) -> ir.Node | None:
         if attempt.failure is None or attempt.failure.kind == "hung":
             return None
         if numbers := _NUMBERED.findall(attempt.failure.message):
-            return self._subject.nodes[int(numbers[-1])]
+            return self._analysed.nodes[int(numbers[-1])]
         # A crash names no node, and an op that the runtime has expanded names one of its own.
         if (wording := ort_messages.wording(attempt.failure.message)) not in self._bisected:
             self._bisected[wording] = self._bisect(attempt.feeds)
         return self._bisected[wording]
 
     def _bisect(self, feeds: Values) -> ir.Node | None:
-        nodes = list(self._subject.model.graph)
+        nodes = list(self._analysed.model.graph)
         try:
             count = bisect.bisect_left(range(len(nodes) + 1), True, key=lambda count: self._fails(count, feeds))
         except OnnxferryError:
@@ -129,7 +129,7 @@ class Locator:
 
     def _fails(self, count: int, feeds: Values) -> bool:
         """Whether the first `count` nodes fail. Without its optimizer, a runtime runs nodes that nothing reads too."""
-        model = bare_copy(self._subject)
+        model = bare_copy(self._analysed)
         b, rest = Builder(scopes.taken_names(model)), list(model.graph)[count:]
         model.graph.outputs.clear()
         model.graph.remove(rest)

@@ -91,11 +91,11 @@ class TrialResult:
 
 
 def run_trial(
-    model: ir.Model, subject: AnalysedModel, target: Target, session: WorkerSession, settings: TrialSettings
+    model: ir.Model, analysed: AnalysedModel, target: Target, session: WorkerSession, settings: TrialSettings
 ) -> TrialResult:
-    """`session` has the model open with default options, and `subject` is its analysed copy."""
+    """`session` has the model open with default options, and `analysed` is a copy of it."""
     with ExitStack() as stack:
-        trial = _Trial(model, subject, target, settings, stack, session)
+        trial = _Trial(model, analysed, target, settings, stack, session)
         try:
             trial.run()
         except OnnxferryError as error:
@@ -108,22 +108,28 @@ class _Trial:
     def __init__(
         self,
         model: ir.Model,
-        subject: AnalysedModel,
+        analysed: AnalysedModel,
         target: Target,
         settings: TrialSettings,
         stack: ExitStack,
         session: WorkerSession,
     ) -> None:
-        self._model, self._subject, self._target, self._settings, self._stack = model, subject, target, settings, stack
-        self._sampler = Sampler(subject, settings.seed, settings.dims, settings.shape)
-        self._session, self._locator = session, Locator(subject, target)
+        self._model, self._analysed, self._target, self._settings, self._stack = (
+            model,
+            analysed,
+            target,
+            settings,
+            stack,
+        )
+        self._sampler = Sampler(analysed, settings.seed, settings.dims, settings.shape)
+        self._session, self._locator = session, Locator(analysed, target)
         self.result = TrialResult()
 
     def run(self) -> None:
         self._default.open()
         for feeds in self._settings.given:
             self._try_given(feeds)
-        has_loop = any(node.op_type == "Loop" for node in self._subject.nodes)
+        has_loop = any(node.op_type == "Loop" for node in self._analysed.nodes)
         # Made-up inputs may make a Loop endless.
         with isolation.time_limit(min(self._settings.timeout, INQUIRY_SECONDS) if has_loop else self._settings.timeout):
             try:
@@ -139,11 +145,11 @@ class _Trial:
     @functools.cached_property
     def _bare(self) -> RecordedSession:
         """The nodes alone: without declared sizes, and without the optimizer."""
-        return self._opened(bare_copy(self._subject), optimize=False)
+        return self._opened(bare_copy(self._analysed), optimize=False)
 
     @functools.cached_property
     def _undeclared(self) -> RecordedSession:
-        return self._opened(bare_copy(self._subject), optimize=True)
+        return self._opened(bare_copy(self._analysed), optimize=True)
 
     def _opened(self, model: ir.Model, *, optimize: bool) -> RecordedSession:
         session = RecordedSession(model, self._target, self._stack, optimize=optimize)
@@ -187,16 +193,16 @@ class _Trial:
         for attempt in {attempt.cause: attempt for attempt in reversed(failures)}.values():
             if self._has_time and attempt.failure is not None and attempt.failure.kind == "refused":
                 failed = self._failure_of_nodes(attempt)
-                if failed and failed.node is not None and failed.node in self._subject.analysis.conditional:
+                if failed and failed.node is not None and failed.node in self._analysed.analysis.conditional:
                     self._blame(failed, further=[each.feeds for each in failures])
         self._try_axes_of_one_name(first.feeds)
 
     def _require_modest_sizes(self) -> None:
         """A lack of memory here would say nothing of the model."""
         sizes = next(self._sampler.sizes.near(self._sampler.sizes.by_axis()))
-        for value in (value for value in self._subject.values.values() if value in self._subject.variable):
+        for value in (value for value in self._analysed.values.values() if value in self._analysed.variable):
             count = math.prod(evaluate(size, sizes) or 1 for size in dims(value) or ())
-            if count > (_LARGEST_INPUT if value in self._subject.inputs else _LARGEST_VALUE):
+            if count > (_LARGEST_INPUT if value in self._analysed.inputs else _LARGEST_VALUE):
                 raise RunError(f"{value.name!r} would have {count:,} elements.")
 
     def _failure_of_nodes(self, attempt: Attempt) -> FailedRun | None:
@@ -222,7 +228,7 @@ class _Trial:
             works = first_draw(self._sampler, self._bare)
         except OnnxferryError:
             failures = [FailedRun(self._locator.node_of(attempt), attempt) for attempt in self._bare.attempts]
-            places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(self._subject.nodes)}
+            places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(self._analysed.nodes)}
             furthest = max(failures, key=lambda failed: places.get(failed.node, -1))
             if not self._blame(furthest, further=[]):
                 self.result.not_run = furthest.node, f"it fails {furthest}"
@@ -244,8 +250,8 @@ class _Trial:
             if (failure := probes[-1].failure) is not None and failure.kind == "hung":
                 return False
         # A run that succeeds has passed the node, unless a branch took it round.
-        if node not in self._subject.analysis.conditional:
-            later = set(self._subject.nodes[self._subject.nodes.index(node) + 1 :])
+        if node not in self._analysed.analysis.conditional:
+            later = set(self._analysed.nodes[self._analysed.nodes.index(node) + 1 :])
             if any(attempt.failure is None for attempt in self._default.attempts):
                 return False
             probes += [self._bare.attempt(feeds) for feeds in blame.with_plain_values(failed.attempt.feeds)]
@@ -253,7 +259,7 @@ class _Trial:
                 return False
         there = [attempt for attempt in self._bare.attempts if self._locator.node_of(attempt) is node]
         if blame.fails_at_any_size(self._sampler, node, guessed, there):
-            self.result.always += [FailedRun(other, failed.attempt) for other in blame.alike(self._subject, node)]
+            self.result.always += [FailedRun(other, failed.attempt) for other in blame.alike(self._analysed, node)]
             return True
         return False
 
@@ -311,9 +317,9 @@ class _Trial:
         inputs = [*worked, *(failed.attempt.feeds for failed in self.result.of_declarations)]
         inputs = [feeds for feeds in inputs if not clashing_axes(self._model, feeds)]
         with suppress(OnnxferryError):
-            self.result.stale = stale_sizes(self._subject, [blame.sizes_in(self._sampler, feeds) for feeds in inputs])
-            self.result.stale += observed_stale_sizes(self._subject, inputs[:4], self._opened)
+            self.result.stale = stale_sizes(self._analysed, [blame.sizes_in(self._sampler, feeds) for feeds in inputs])
+            self.result.stale += observed_stale_sizes(self._analysed, inputs[:4], self._opened)
             for feeds in worked[:4] if self.result.stale else ():
-                if cause := differing_output(self._subject, self._default(feeds), self._undeclared(feeds)):
+                if cause := differing_output(self._analysed, self._default(feeds), self._undeclared(feeds)):
                     self.result.wrong_result = f"on {describe_feeds(feeds)}, {cause}"
                     return

@@ -40,7 +40,7 @@ def counterpart(value: ir.Value, other: AnalysedModel) -> ir.Value | None:
     return None if contradict(dims(value), dims(found)) else found
 
 
-def form_of(subject: AnalysedModel, node: ir.Node, detail: Literal["settings", "numbers", "shapes"]) -> Hashable:
+def form_of(analysed: AnalysedModel, node: ir.Node, detail: Literal["settings", "numbers", "shapes"]) -> Hashable:
     """Nodes of one form have the same op, attributes, types and ranks, and the same of what `detail` names.
 
     "settings" are the small constants that steer the op. "numbers" adds the other small constants and the fixed sizes.
@@ -52,13 +52,13 @@ def form_of(subject: AnalysedModel, node: ir.Node, detail: Literal["settings", "
             return None
         sizes: Any = dims(value)
         if detail == "shapes":
-            setting = subject.constant(value) if value.dtype and value.dtype.is_integer() else None
+            setting = analysed.constant(value) if value.dtype and value.dtype.is_integer() else None
         else:
             sizes = sizes and tuple(size if detail == "numbers" and isinstance(size, int) else None for size in sizes)
-            setting = None if node.op_type in _SHAPING else subject.constant(value, _LARGEST_SETTING)
+            setting = None if node.op_type in _SHAPING else analysed.constant(value, _LARGEST_SETTING)
         if detail == "settings" and setting is not None and (setting.dtype.kind not in "iu" or setting.itemsize == 1):
             setting = None
-        return str(value.type), sizes, value in subject.variable, None if setting is None else setting.tobytes()
+        return str(value.type), sizes, value in analysed.variable, None if setting is None else setting.tobytes()
 
     attributes = tuple(sorted((name, _contents(attribute)) for name, attribute in node.attributes.items()))
     bodies, outputs = node if any(scopes.bodies(node)) else None, tuple(bool(value.name) for value in node.outputs)
@@ -83,8 +83,8 @@ def _operands(node: ir.Node) -> list[ir.Value | None]:
     ]
 
 
-def _outline(subject: AnalysedModel, node: ir.Node) -> object:
-    schema = standard_schema(node.op_type, subject.model.opset_imports.get(node.domain, 0), node.domain)
+def _outline(analysed: AnalysedModel, node: ir.Node) -> object:
+    schema = standard_schema(node.op_type, analysed.model.opset_imports.get(node.domain, 0), node.domain)
     attributes = {name: _contents(attribute) for name, attribute in node.attributes.items()}
     values = [(value.name, value.type) if value else None for value in [*_operands(node), *node.outputs]]
     return node.domain, node.op_type, schema and schema.since_version, attributes, values, len(node.inputs)

@@ -19,17 +19,17 @@ class Coverage:
     """Follows values back from the outputs that were compared and showed something.
 
     Args:
-        subject: The original.
+        analysed: The original.
         shown: What each value has shown in the runs that were compared.
         outputs: The names of those outputs.
         truths: The truth values that conditions have held in those runs.
     """
 
     def __init__(
-        self, subject: AnalysedModel, shown: Mapping[str, Shown], outputs: Iterable[str], truths: set[tuple[str, bool]]
+        self, analysed: AnalysedModel, shown: Mapping[str, Shown], outputs: Iterable[str], truths: set[tuple[str, bool]]
     ) -> None:
-        self._subject, self._shown, self._truths = subject, shown, truths
-        self._visible = {subject.values[name] for name in outputs if name in subject.values}
+        self._analysed, self._shown, self._truths = analysed, shown, truths
+        self._visible = {analysed.values[name] for name in outputs if name in analysed.values}
         self._spread(lambda value: False)
         #: The nodes on whose elements an output depends, if they run.
         self.live = self._live()
@@ -40,20 +40,20 @@ class Coverage:
 
     def is_exercised(self, node: ir.Node) -> bool:
         reads_nothing = any(
-            self._state(value) == Shown.EMPTY for value in node.inputs if value in self._subject.variable
+            self._state(value) == Shown.EMPTY for value in node.inputs if value in self._analysed.variable
         )
         return not reads_nothing and any(value in self._visible and self._tells(value) for value in node.outputs)
 
     def hidden_values(self, changed: set[ir.Node], can_compare: Callable[[ir.Value], bool]) -> list[ir.Value]:
         """The last values of the main graph that show what changed nodes compute, where no output does."""
-        graph, after_change = self._subject.model.graph, set[ir.Value]()
+        graph, after_change = self._analysed.model.graph, set[ir.Value]()
         for node in graph:
             is_hidden = any(n in changed and n in self.live and not self.is_exercised(n) for n in scopes.nodes([node]))
             if is_hidden or not after_change.isdisjoint(scopes.reads(node)):
                 after_change.update(value for value in node.outputs if value not in self._visible)
 
         def is_wanted(value: ir.Value) -> bool:
-            is_telling = is_float(value) and value in self._subject.from_data and self._tells(value)
+            is_telling = is_float(value) and value in self._analysed.from_data and self._tells(value)
             return value in after_change and is_telling and value.producer() in self.live and can_compare(value)
 
         earlier = self._visible
@@ -64,28 +64,28 @@ class Coverage:
 
     def add(self, outputs: Iterable[str]) -> None:
         """Further values have been compared."""
-        self._visible.update(self._subject.values[name] for name in outputs if name in self._subject.values)
+        self._visible.update(self._analysed.values[name] for name in outputs if name in self._analysed.values)
         self._spread(lambda value: False)
 
     def _state(self, value: ir.Value | None) -> Shown:
-        is_unwatched = value not in self._subject.variable and str(value and value.name) not in self._shown
+        is_unwatched = value not in self._analysed.variable and str(value and value.name) not in self._shown
         if value is not None and (is_unwatched or is_always_empty(value)):
             return Shown.VARIED if self._has_body_run(value.graph) else Shown.NEVER_COMPUTED
         return self._shown.get(str(value and value.name), Shown.NEVER_COMPUTED)
 
     def _has_body_run(self, graph: ir.Graph | None) -> bool:
-        return graph not in self._subject.owners or any(
+        return graph not in self._analysed.owners or any(
             str(value.name) in self._shown for value in scopes.defined(graph)
         )
 
     def _tells(self, value: ir.Value) -> bool:
         """A value that follows from shapes alone is what it is, even if it is constant."""
-        return self._state(value) >= (Shown.VARIED if value in self._subject.from_data else Shown.CONSTANT)
+        return self._state(value) >= (Shown.VARIED if value in self._analysed.from_data else Shown.CONSTANT)
 
     def _spread(self, is_wanted: Callable[[ir.Value], bool]) -> list[ir.Value]:
         """Makes visible what visible values show. Wanted values that are not visible become so, and are returned."""
         added = []
-        for node in _backwards(self._subject.model.graph):
+        for node in _backwards(self._analysed.model.graph):
             for value in node.outputs:
                 if value not in self._visible and is_wanted(value):
                     added.append(value)
@@ -101,7 +101,7 @@ class Coverage:
             is_coarse = node.op_type in _COARSENING or (is_coarse and isinstance(seen[0].type, ir.TensorType))
             for value in filter(None, node.inputs):
                 loses = node.op_type in SHAPE_READERS or (is_coarse and is_float(value))
-                if not ((loses or self._passes_over(node, value)) and value in self._subject.from_data):
+                if not ((loses or self._passes_over(node, value)) and value in self._analysed.from_data):
                     self._visible.add(value)
         return added
 
@@ -114,9 +114,9 @@ class Coverage:
         return bool(chosen) and value not in chosen
 
     def _live(self) -> set[ir.Node]:
-        needed, live = set(self._subject.model.graph.outputs), set()
-        for node in _backwards(self._subject.model.graph):
-            if not needed.isdisjoint(node.outputs) and node not in self._subject.analysis.dead:
+        needed, live = set(self._analysed.model.graph.outputs), set()
+        for node in _backwards(self._analysed.model.graph):
+            if not needed.isdisjoint(node.outputs) and node not in self._analysed.analysis.dead:
                 live.add(node)
                 needed.update(value for _, body in scopes.bodies(node) for value in body.outputs)
                 if node.op_type not in SHAPE_READERS:

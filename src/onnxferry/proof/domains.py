@@ -58,8 +58,8 @@ class Domain:
 class Domains:
     """Finds the domain of any value of a model."""
 
-    def __init__(self, subject: AnalysedModel) -> None:
-        self._subject = subject
+    def __init__(self, analysed: AnalysedModel) -> None:
+        self._analysed = analysed
 
     def of(self, value: ir.Value) -> Domain:
         domain = Domain(is_mask="mask" in str(value.name).lower(), decides_sizes=value in self._sizing)
@@ -67,12 +67,12 @@ class Domains:
         if value.dtype and value.dtype.is_integer() and set(dims(value) or ()) <= {1}:
             domain.is_restricted |= value in self._ending_loops
         for node, place in _readers(value):
-            if (op := self._subject.custom_op(node)) is not None:
+            if (op := self._analysed.custom_op(node)) is not None:
                 domain.is_mask |= "mask" in parameter_at(op.inputs, place).name.lower()
-                domain.is_opaque |= self._subject.is_users(node)
-            if node.domain and not self._subject.is_users(node):
+                domain.is_opaque |= self._analysed.is_users(node)
+            if node.domain and not self._analysed.is_users(node):
                 domain.is_fragile = True
-            if not self._subject.is_users(node):
+            if not self._analysed.is_users(node):
                 self._note_use(domain, node, place)
         if value.dtype == ir.DataType.STRING:
             domain.notable = self._vocabulary
@@ -90,7 +90,7 @@ class Domains:
         domain.is_inverted |= use == ("Inverse", 0)
         domain.is_ranked |= node.op_type in ("ArgMax", "ArgMin", "Hardmax", "TopK")
         domain.fan_in = max(domain.fan_in, operands.fan_in(node, place))
-        if (op := self._subject.custom_op(node)) and parameter_at(op.inputs, place).name.lower().endswith("_scale"):
+        if (op := self._analysed.custom_op(node)) and parameter_at(op.inputs, place).name.lower().endswith("_scale"):
             domain.low = max(domain.low, 0)
         if node.op_type == "Cast" and (target := node.outputs[0].dtype) is not None:
             domain.is_mask |= target == ir.DataType.BOOL and not is_float(node.inputs[0])
@@ -98,15 +98,15 @@ class Domains:
                 domain.is_restricted, domain.low = True, max(domain.low, -math.inf if target.is_signed() else 0)
         if node.op_type in COMPARISONS and len(node.inputs) == 2:
             other = node.inputs[1 - place]
-            if (constant := self._subject.constant(other, _LARGEST_VOCABULARY)) is not None:
+            if (constant := self._analysed.constant(other, _LARGEST_VOCABULARY)) is not None:
                 domain.notable += list(dict.fromkeys(constant.ravel().tolist()))
-            elif other not in self._subject.from_data and not is_float(other):
+            elif other not in self._analysed.from_data and not is_float(other):
                 # As in `range(size) < length`.
                 domain.lengths += [size for size in dims(other) or () if size != 1][-1:]
 
     def _fitting_value(self, node: ir.Node, place: int) -> list[Any] | None:
         def declared(value: ir.Value) -> list[Any] | None:
-            shape = self._subject.analysis.declared.get(value, (None, None))[1]
+            shape = self._analysed.analysis.declared.get(value, (None, None))[1]
             return list(shape) if shape and all(isinstance(size, int) for size in shape) else None
 
         use, operand = (node.op_type, place), node.inputs[place]
@@ -134,14 +134,14 @@ class Domains:
     @functools.cached_property
     def _ending_loops(self) -> set[ir.Value]:
         """A `while` loop has no trip count, and compares its counter with one of these."""
-        bodies = (body for body, owner in self._subject.owners.items() if owner.op_type == "Loop")
+        bodies = (body for body, owner in self._analysed.owners.items() if owner.op_type == "Loop")
         return self._sources([value for body in bodies for value in body.outputs[:1]], through_floats=True)
 
     def _leading_to(self, uses: Iterable[tuple[str, int]], *, through_floats: bool) -> set[ir.Value]:
         """The values whose elements have a say in these operands, or in the integer inputs of a built-in custom op."""
         uses, pending = set(uses), []
-        for node in self._subject.nodes:
-            is_built_in = bool(node.domain) and not self._subject.is_users(node) and not through_floats
+        for node in self._analysed.nodes:
+            is_built_in = bool(node.domain) and not self._analysed.is_users(node) and not through_floats
             for place, value in enumerate(node.inputs):
                 if value is not None and ((node.op_type, place) in uses or (is_built_in and not is_float(value))):
                     pending.append(value)
@@ -155,7 +155,7 @@ class Domains:
             found.add(value)
             producer = value.producer()
             if producer is None and value.graph is not None:
-                producer = self._subject.owners.get(value.graph)
+                producer = self._analysed.owners.get(value.graph)
             if producer is not None and producer.op_type not in SHAPE_READERS:
                 pending += [read for read in producer.inputs if read is not None]
                 pending += [output for _, body in scopes.bodies(producer) for output in body.outputs]
@@ -164,29 +164,29 @@ class Domains:
     @functools.cached_property
     def _vocabulary(self) -> list[str]:
         words: list[Any] = []
-        for node in self._subject.nodes:
+        for node in self._analysed.nodes:
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.STRINGS and not attribute.is_ref():
                     words += attribute.value[:_LARGEST_VOCABULARY]
             for value in node.inputs:
                 if value is not None and value.dtype == ir.DataType.STRING:
-                    words += _elements(self._subject.constant(value))
+                    words += _elements(self._analysed.constant(value))
         return [word for word in dict.fromkeys(words) if isinstance(word, str)]
 
 
-def thresholds(subject: AnalysedModel, nodes: Iterable[ir.Node]) -> tuple[list[float], list[int]]:
+def thresholds(analysed: AnalysedModel, nodes: Iterable[ir.Node]) -> tuple[list[float], list[int]]:
     """The numbers at which these nodes change their behaviour: all of them, and those that sizes or counts meet."""
     numbers: dict[float, None] = {}
     counts: dict[int, None] = {}
     for node in nodes:
         if node.op_type in COMPARISONS or node.op_type in ("Clip", "Min", "Max", "Mod"):
             for value in node.inputs:
-                for number in _elements(subject.constant(value, largest=4)):
+                for number in _elements(analysed.constant(value, largest=4)):
                     if isinstance(number, int | float) and math.isfinite(number):
                         numbers[number] = None
                         if type(number) is int:
                             counts[number] = None
-        elif subject.is_users(node):
+        elif analysed.is_users(node):
             numbers |= {a.value: None for a in node.attributes.values() if a.type == ir.AttributeType.FLOAT}
     return list(numbers), list(counts)
 

@@ -26,26 +26,26 @@ _MOST_TESTED_SIZES, _LARGEST_TESTED_SIZE, _LARGEST_IF_DEAR = 4, 5000, 130
 
 
 def sampler_for(
-    subject: AnalysedModel, result: AnalysedModel | None, terms: Terms, *, with_sizes: bool = True
+    analysed: AnalysedModel, result: AnalysedModel | None, terms: Terms, *, with_sizes: bool = True
 ) -> tuple[Sampler, list[Recipe]]:
     """What makes inputs for the original. They aim at the numbers that it or the result tests for."""
-    numbers, counts = thresholds(subject, subject.nodes)
+    numbers, counts = thresholds(analysed, analysed.nodes)
     new_numbers, new_counts = ([], []) if result is None else thresholds(result, result.nodes)
     numbers = [number for number in new_numbers if number not in numbers] + numbers
     new_counts = [count for count in new_counts if count not in counts]
     settings = terms.settings
     dims, shapes = (settings.dims, settings.shape) if with_sizes else (None, None)
     is_narrowed = terms.narrowed_to is not None
-    sampler = Sampler(subject, settings.seed, dims, shapes, numbers[:32], is_narrowed, terms.largest_integer)
-    weights = sum(slot.tensor.size for slot in tensor_slots(subject.model))
+    sampler = Sampler(analysed, settings.seed, dims, shapes, numbers[:32], is_narrowed, terms.largest_integer)
+    weights = sum(slot.tensor.size for slot in tensor_slots(analysed.model))
     recipes = RECIPES + SIZE_RECIPES if sampler.sizes.free else RECIPES
     counts, largest = new_counts + counts, _LARGEST_TESTED_SIZE
-    if len(subject.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:
+    if len(analysed.nodes) > _MOST_NODES or weights > _MOST_WEIGHTS:
         recipes, counts, largest = RECIPES[:_FURTHER_IF_DEAR], new_counts, _LARGEST_IF_DEAR
     tested = [count for count in counts if 1 < count <= largest][:_MOST_TESTED_SIZES]
     symbols = max(min(len(sampler.sizes.free), 4), 1)
     # A branch for a size of 1 may test for another size in turn.
-    has_branch = 1 in counts and symbols > 1 and any(node.op_type == "If" for node in subject.nodes)
+    has_branch = 1 in counts and symbols > 1 and any(node.op_type == "If" for node in analysed.nodes)
     aimed = [
         Recipe("wide", tuple(size if place == chosen else other for place in range(symbols)), count=size + 1)
         for count in tested
@@ -58,7 +58,7 @@ def sampler_for(
 
 def made_up_draws(original: Runner, sampler: Sampler, recipes: Sequence[Recipe], terms: Terms) -> Iterator[Draw]:
     """Raises OnnxferryError if the original takes none."""
-    loops = [node for node in sampler.subject.nodes if node.op_type == "Loop"]
+    loops = [node for node in sampler.analysed.nodes if node.op_type == "Loop"]
     limit, took = terms.inquiry_seconds if loops else terms.settings.timeout, 0.0
 
     def run(feeds: Values) -> Values:

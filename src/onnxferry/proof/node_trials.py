@@ -72,7 +72,7 @@ class NodeTrials:
         terms: Terms,
         fixed: dict[str, int],
     ) -> None:
-        self._whole, self._subject, self._result = whole, whole.subject, result
+        self._whole, self._analysed, self._result = whole, whole.analysed, result
         self._convert, self._terms, self._fixed = convert, terms, fixed
         self._results = NodeResults()
 
@@ -89,9 +89,9 @@ class NodeTrials:
         return self._results
 
     def _plans(self, nodes: list[ir.Node], coverage: Coverage) -> list[_NodePlan]:
-        subject = self._subject
+        analysed = self._analysed
         # A user's body may be wrong for any one size or constant.
-        forms = {node: form_of(subject, node, "numbers" if subject.is_users(node) else "settings") for node in nodes}
+        forms = {node: form_of(analysed, node, "numbers" if analysed.is_users(node) else "settings") for node in nodes}
         needed = [node for node in nodes if not coverage.is_exercised(node)]
         if self._result is None:
             # A converter treats all nodes of one form alike.
@@ -115,7 +115,7 @@ class NodeTrials:
                 self._results.missed[node] = "the result has no part that corresponds to it."
         room, count = _MOST_FURTHER_BYTES, len(plans) + _MOST_FURTHER
         for plan, is_repeat in self._further_plans(self._further(nodes, coverage), forms):
-            is_users = subject.is_users(plan.node) and not is_repeat and len(plans) < _MOST_NEEDED
+            is_users = analysed.is_users(plan.node) and not is_repeat and len(plans) < _MOST_NEEDED
             fits = plan.ours.weight_bytes <= room and len(plans) < (_MOST_WITH_REPEATS if is_repeat else count)
             if plan.node not in covered and (fits or is_users):
                 add(plan)
@@ -124,8 +124,8 @@ class NodeTrials:
 
     def _plan(self, node: ir.Node, *, is_needed: bool = False) -> _NodePlan | None:
         if self._result is None:
-            return _NodePlan(node, node_cut(self._subject, node), None, is_needed)
-        cuts = matching_cuts(self._subject, self._result, node)
+            return _NodePlan(node, node_cut(self._analysed, node), None, is_needed)
+        cuts = matching_cuts(self._analysed, self._result, node)
         return cuts and _NodePlan(node, *cuts, is_needed)
 
     def _further_plans(self, further: list[ir.Node], forms: dict[ir.Node, Hashable]) -> list[tuple[_NodePlan, bool]]:
@@ -135,7 +135,7 @@ class NodeTrials:
         for node in first if self._result is None else list(dict.fromkeys([*first, *further]))[:_MOST_LOOKED_AT]:
             if (plan := self._plan(node)) is not None:
                 theirs = plan.theirs
-                made = theirs and tuple(form_of(theirs.subject, each, "numbers") for each in theirs.nodes)
+                made = theirs and tuple(form_of(theirs.analysed, each, "numbers") for each in theirs.nodes)
                 ways.setdefault((forms[node], made), []).append(plan)
         counts, leading = Counter(forms[node] for node in further), set(first)
         groups = sorted(ways.values(), key=lambda same: len(same) / counts[forms[same[0].node]])
@@ -144,14 +144,14 @@ class NodeTrials:
 
     def _further(self, nodes: list[ir.Node], coverage: Coverage) -> list[ir.Node]:
         """Those worth comparing though the outputs showed them or their like, those that changed most first."""
-        custom = [node for node in nodes if self._subject.custom_op(node) is not None]
+        custom = [node for node in nodes if self._analysed.custom_op(node) is not None]
         if self._result is None:
             unseen = [node for node in nodes if not coverage.is_exercised(node) and node.op_type not in _TRIVIAL]
             return [
                 *custom,
-                *[node for node in unseen if node.outputs[0] in self._subject.from_data][:_MOST_WITH_REPEATS],
+                *[node for node in unseen if node.outputs[0] in self._analysed.from_data][:_MOST_WITH_REPEATS],
             ]
-        others = [node for node in nodes if not self._subject.from_data.isdisjoint(node.outputs)]
+        others = [node for node in nodes if not self._analysed.from_data.isdisjoint(node.outputs)]
         return list(dict.fromkeys([*custom, *sorted(others, key=self._keeps_its_op)]))
 
     def _keeps_its_op(self, node: ir.Node) -> bool:
@@ -161,9 +161,9 @@ class NodeTrials:
 
     def _is_still_there(self, node: ir.Node) -> bool:
         """Whether anything stands for it: constants are folded, and a branch that cannot be taken is dropped."""
-        if self._subject.from_data.isdisjoint(node.outputs):
+        if self._analysed.from_data.isdisjoint(node.outputs):
             return False
-        if self._result is None or node.graph is None or (owner := self._subject.owners.get(node.graph)) is None:
+        if self._result is None or node.graph is None or (owner := self._analysed.owners.get(node.graph)) is None:
             return True
         others = (self._result.values.get(str(value.name)) for value in owner.outputs)
         producers = (other.producer() for other in others if other is not None)
@@ -193,9 +193,9 @@ class NodeTrials:
             try:
                 trial.before.open()
                 trial.after.open()
-                sampler, recipes = sampler_for(trial.subject, result, self._terms, with_sizes=False)
+                sampler, recipes = sampler_for(trial.analysed, result, self._terms, with_sizes=False)
                 trial.compare_all(_varied(trial, sampler, seen, self._terms))
-                needs_more = self._subject.is_users(plan.node) or plan.ours.counters
+                needs_more = self._analysed.is_users(plan.node) or plan.ours.counters
                 if not trial.differences and (needs_more or not _shows_something(trial)):
                     trial.compare_all(made_up_draws(trial.before, sampler, recipes, self._terms))
             except OnnxferryError as error:
@@ -206,12 +206,12 @@ class NodeTrials:
 
     def _trial(self, plan: _NodePlan, shapes: dict[str, Sequence[Dim] | None]) -> tuple[Trial, AnalysedModel | None]:
         model = plan.ours.model(shapes)
-        part = AnalysedModel(model, self._subject.registry)
+        part = AnalysedModel(model, self._analysed.registry)
         if plan.theirs is None:
             assert self._convert is not None
             return Trial(part, Side.onnx(model), self._convert(model), self._terms), None
         rewritten = plan.theirs.model(shapes)
-        result = AnalysedModel(rewritten, self._subject.registry)
+        result = AnalysedModel(rewritten, self._analysed.registry)
         return Trial(part, Side.onnx(model), retyped(Side.onnx(rewritten), part, result), self._terms), result
 
 
@@ -237,7 +237,7 @@ def _varied(trial: Trial, sampler: Sampler, seen: list[tuple[Draw, Values]], ter
     kinds: list[Kind] = [*dict.fromkeys(recipe.kind for recipe in RECIPES), "vanishing"]
     kinds = list(itertools.islice(itertools.cycle(kinds), max(len(kinds), len(seen))))
     kinds += ["borderline"] * min(len(sampler.thresholds), _MOST_THRESHOLDS)
-    styles = [Style(kind, number) for number, kind in enumerate(kinds if sampler.subject.inputs else (), 1)]
+    styles = [Style(kind, number) for number, kind in enumerate(kinds if sampler.analysed.inputs else (), 1)]
     variations = (
         (style, {name: sampler.like(name, data, style) for name, data in held.items()})
         for style, (_, held) in zip(styles, itertools.cycle(seen), strict=False)

@@ -20,8 +20,8 @@ _MARK = "onnxferry.noise"
 _TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
 
 
-def random_nodes(subject: AnalysedModel) -> list[ir.Node]:
-    return list(filter(_takes_noise, subject.nodes))
+def random_nodes(analysed: AnalysedModel) -> list[ir.Node]:
+    return list(filter(_takes_noise, analysed.nodes))
 
 
 def _takes_noise(node: ir.Node) -> bool:
@@ -34,9 +34,9 @@ def is_noise(node: ir.Node) -> bool:
     return _MARK in node.meta
 
 
-def with_shared_noise(subject: AnalysedModel) -> ir.Model:
+def with_shared_noise(analysed: AnalysedModel) -> ir.Model:
     """A copy in which the random nodes read a table. Where each starts in it follows from their order."""
-    model = subject.runnable_copy()
+    model = analysed.runnable_copy()
     raise_opset(model, _LEAST_OPSET)
     raise_ir_version(model, FREE_INITIALIZERS)
     taken = scopes.taken_names(model)

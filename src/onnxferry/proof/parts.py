@@ -20,7 +20,7 @@ _MOST_STEPS_BACK = 12
 
 @dataclass(frozen=True)
 class ModelCut:
-    subject: AnalysedModel
+    analysed: AnalysedModel
     #: In the order of the model.
     nodes: list[ir.Node]
     inputs: list[ir.Value]
@@ -31,18 +31,18 @@ class ModelCut:
 
     @property
     def weight_bytes(self) -> int:
-        tensors = (_tensor_of(self.subject, value) for value in self.weights)
+        tensors = (_tensor_of(self.analysed, value) for value in self.weights)
         return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype != ir.DataType.STRING)
 
     def model(self, shapes: Mapping[str, Sequence[Dim] | None]) -> ir.Model:
         """`shapes` are those of its inputs."""
-        weights = {value: _tensor_of(self.subject, value) for value in self.weights}
-        model = submodel(self.subject.model, self.nodes, self.inputs, weights, self.outputs)
+        weights = {value: _tensor_of(self.analysed, value) for value in self.weights}
+        model = submodel(self.analysed.model, self.nodes, self.inputs, weights, self.outputs)
         forget_computed_shapes(model.graph)
         for value in model.graph.inputs:
             shape = shapes[str(value.name)]
             value.shape = None if shape is None else ir.Shape([_declared(size) for size in shape])
-        set_label(model, label(self.subject.model))
+        set_label(model, label(self.analysed.model))
         return model
 
     def input_shapes(self, fixed: Mapping[str, int], samples: Mapping[str, object]) -> dict[str, Sequence[Dim] | None]:
@@ -57,21 +57,21 @@ class ModelCut:
         return shapes
 
 
-def cut(subject: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[[ir.Value], bool]) -> ModelCut:
+def cut(analysed: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable[[ir.Value], bool]) -> ModelCut:
     """Goes back from the outputs, up to values that are to be inputs, and to those that no node computes."""
 
     def is_weight(value: ir.Value) -> bool:
-        return value not in outputs and _tensor_of(subject, value) is not None
+        return value not in outputs and _tensor_of(analysed, value) is not None
 
     nodes, border = upstream(outputs, lambda value: is_weight(value) or (value not in outputs and is_input(value)))
     inputs = [value for value in border if not is_weight(value) and value.producer() not in nodes]
     weights = list(filter(is_weight, border))
-    return ModelCut(subject, sorted(nodes, key=subject.places.__getitem__), inputs, weights, list(outputs))
+    return ModelCut(analysed, sorted(nodes, key=analysed.places.__getitem__), inputs, weights, list(outputs))
 
 
-def node_cut(subject: AnalysedModel, node: ir.Node) -> ModelCut:
+def node_cut(analysed: AnalysedModel, node: ir.Node) -> ModelCut:
     """One node, with those that compute its constants and the shapes that it reads."""
-    return cut(subject, used_outputs(node), subject.from_data.__contains__)
+    return cut(analysed, used_outputs(node), analysed.from_data.__contains__)
 
 
 def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) -> tuple[ModelCut, ModelCut] | None:
@@ -112,18 +112,18 @@ def used_outputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name and (value.uses() or value.is_graph_output())]
 
 
-def _is_counter(subject: AnalysedModel, value: ir.Value) -> bool:
+def _is_counter(analysed: AnalysedModel, value: ir.Value) -> bool:
     body = value.graph
-    return body in subject.owners and subject.owners[body].op_type == "Loop" and value is body.inputs[0]
+    return body in analysed.owners and analysed.owners[body].op_type == "Loop" and value is body.inputs[0]
 
 
-def _tensor_of(subject: AnalysedModel, value: ir.Value) -> ir.TensorProtocol | None:
+def _tensor_of(analysed: AnalysedModel, value: ir.Value) -> ir.TensorProtocol | None:
     """The default of an input counts too."""
-    return value.const_value if value.is_initializer() else fixed_tensor(subject.model, value)
+    return value.const_value if value.is_initializer() else fixed_tensor(analysed.model, value)
 
 
-def _latest(subject: AnalysedModel, values: Collection[ir.Value]) -> ir.Value | None:
-    computed = {value: subject.places[node] for value in values if (node := value.producer()) is not None}
+def _latest(analysed: AnalysedModel, values: Collection[ir.Value]) -> ir.Value | None:
+    computed = {value: analysed.places[node] for value in values if (node := value.producer()) is not None}
     return max(computed, key=computed.__getitem__, default=None)
 
 

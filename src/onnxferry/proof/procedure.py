@@ -52,21 +52,21 @@ class Procedure:
         self._differences: list[str] = []
         self._nodes = 0
         self._before, self._after = variants.comparable(before, after, self._notes)
-        original = self._analysed(self._before)
-        result = self._analysed(self._after) if original is None or convert is None else None
-        self._subject = original or result
+        original = self._analyse(self._before)
+        result = self._analyse(self._after) if original is None or convert is None else None
+        self._analysed = original or result
         self._result = result if original is not None else None
         self._converter = convert if original is not None else None
         self._conversions = itertools.count()
 
     def run(self) -> Proof:
-        if self._subject is None:
+        if self._analysed is None:
             return Proof(not_compared=(Gap("", "neither model can be analysed."),))
-        settings, as_written = self._terms.settings, (self._subject, self._before, self._after)
+        settings, as_written = self._terms.settings, (self._analysed, self._before, self._after)
         self._share_noise()
-        whole = self._trial(self._subject, self._before, self._after)
+        whole = self._trial(self._analysed, self._before, self._after)
         self._gaps += [Gap(name, "it depends on random numbers.") for name in sorted(whole.left_out)]
-        sampler, recipes = sampler_for(self._subject, self._result, self._terms)
+        sampler, recipes = sampler_for(self._analysed, self._result, self._terms)
         if settings.input_sets:
             self._compare_given(whole)
         else:
@@ -105,7 +105,7 @@ class Procedure:
             "Try --inputs with real data. --no-compare writes the result unproven.",
         ]
 
-    def _analysed(self, side: Side) -> AnalysedModel | None:
+    def _analyse(self, side: Side) -> AnalysedModel | None:
         """Of several forms of a faulty model, the last is the most repaired."""
         for each in reversed(side.with_fallbacks() if isinstance(side.source, ir.Model) else []):
             try:
@@ -122,18 +122,18 @@ class Procedure:
         assert self._converter is not None
         return self._converter(model, Path(self._scratch, str(next(self._conversions))))
 
-    def _trial(self, subject: AnalysedModel, before: Side, after: Side) -> Trial:
+    def _trial(self, analysed: AnalysedModel, before: Side, after: Side) -> Trial:
         return self._stack.enter_context(
-            Trial(subject, before, after, self._terms, random_outputs(subject.model.graph))
+            Trial(analysed, before, after, self._terms, random_outputs(analysed.model.graph))
         )
 
     def _share_noise(self) -> None:
         """Where that fails, what depends on random numbers is left out."""
-        assert self._subject is not None
-        if not (count := len(random_nodes(self._subject))):
+        assert self._analysed is not None
+        if not (count := len(random_nodes(self._analysed))):
             return
         try:
-            noisy = with_shared_noise(self._subject)
+            noisy = with_shared_noise(self._analysed)
             if self._converter is not None:
                 self._after = self._convert(noisy)
             elif self._result is not None and len(random_nodes(self._result)) == count:
@@ -144,11 +144,11 @@ class Procedure:
                 return
         except OnnxferryError:
             return
-        self._subject, self._before = AnalysedModel(noisy, self._registry), self._before.with_models(lambda _: noisy)
+        self._analysed, self._before = AnalysedModel(noisy, self._registry), self._before.with_models(lambda _: noisy)
         self._notes.append(f"Both sides got the same noise at {counted(count, 'random node')}.")
 
     def _compare_given(self, whole: Trial) -> None:
-        settings, model = self._terms.settings, whole.subject.model
+        settings, model = self._terms.settings, whole.analysed.model
         for inputs, expect in itertools.zip_longest(settings.input_sets, settings.expected_sets):
             feeds = given_inputs(model, inputs, settings.shape)
             expected = None if expect is None else expected_outputs(model, expect)
@@ -166,40 +166,40 @@ class Procedure:
         if settings.expected_sets and whole.compared and not whole.differences:
             self._notes.append("The expected outputs agree too.")
 
-    def _compare_as_written(self, whole: Trial, subject: AnalysedModel, before: Side, after: Side) -> None:
+    def _compare_as_written(self, whole: Trial, analysed: AnalysedModel, before: Side, after: Side) -> None:
         """With its own noise, the result must still run, and agree in what does not depend on that noise."""
-        with Trial(subject, before, after, self._terms, random_outputs(subject.model.graph)) as trial:
+        with Trial(analysed, before, after, self._terms, random_outputs(analysed.model.graph)) as trial:
             trial.compare_all(whole.compared[:1])
         self._differences += trial.differences
 
     def _look_inside(self, whole: Trial, fixed: dict[str, int]) -> bool:
         """Compares the changes that the outputs did not show. Returns whether that leaves none out."""
-        subject, can_cut = whole.subject, self._result is not None or self._converter is not None
+        analysed, can_cut = whole.analysed, self._result is not None or self._converter is not None
         if self._result is not None:
             variants.forget_adapted_ends(self._result, self._after)
-        changed = subject.nodes if self._result is None else changed_nodes(subject, self._result)
+        changed = analysed.nodes if self._result is None else changed_nodes(analysed, self._result)
         changed = [node for node in changed if not is_noise(node)]
         coverage = self._coverage(whole, changed)
         changed = [node for node in changed if node in coverage.live]
         if not can_cut:
-            never = [node for node in changed if not coverage.has_run(node) and node.graph in subject.owners]
+            never = [node for node in changed if not coverage.has_run(node) and node.graph in analysed.owners]
             self._add_gaps(dict.fromkeys(never, "it never ran."))
             return False
         gaps = len(self._gaps)
         has_only_body = "the op has a body and no kernel, so that both sides run the same body. Give it a kernel."
-        self._add_gaps({node: has_only_body for node in changed if self._has_only_body(subject, node)})
+        self._add_gaps({node: has_only_body for node in changed if self._has_only_body(analysed, node)})
         self._compare_inner_values(whole, coverage, set(changed))
         if not self._differences:
             convert = None if self._converter is None else self._convert
-            comparable = [node for node in changed if not self._has_only_body(subject, node)]
+            comparable = [node for node in changed if not self._has_only_body(analysed, node)]
             results = NodeTrials(whole, self._result, convert, self._terms, fixed).run(comparable, coverage)
             self._nodes, self._differences = results.compared, results.differences
             self._add_gaps({node: f"no output showed it, and {why}" for node, why in results.missed.items()})
         return len(self._gaps) == gaps
 
     def _coverage(self, whole: Trial, changed: list[ir.Node]) -> Coverage:
-        subject, shown, truths = whole.subject, dict[str, Shown](), set[tuple[str, bool]]()
-        coverage = Coverage(subject, shown, whole.telling_outputs(), truths)
+        analysed, shown, truths = whole.analysed, dict[str, Shown](), set[tuple[str, bool]]()
+        coverage = Coverage(analysed, shown, whole.telling_outputs(), truths)
         for draw in whole.compared:
             if all(coverage.is_exercised(node) for node in changed if node in coverage.live):
                 break
@@ -208,24 +208,24 @@ class Procedure:
                 # The main graph has run to its end all the same.
                 seen = sighting.shown if sighting else {}
                 shown |= {
-                    str(v.name): Shown.VARIED for n in subject.model.graph for v in n.outputs if v.name not in seen
+                    str(v.name): Shown.VARIED for n in analysed.model.graph for v in n.outputs if v.name not in seen
                 }
             for name, state in sighting.shown.items() if sighting else ():
                 shown[name] = max(state, shown.get(name, state))
             truths.update(sighting.truths if sighting else ())
-            coverage = Coverage(subject, shown, whole.telling_outputs(), truths)
+            coverage = Coverage(analysed, shown, whole.telling_outputs(), truths)
             if sighting is None:
                 break
         return coverage
 
     def _compare_inner_values(self, whole: Trial, coverage: Coverage, changed: set[ir.Node]) -> None:
         """Makes outputs of the values before an ArgMax, say, on both sides."""
-        subject, result = whole.subject, self._result
+        analysed, result = whole.analysed, self._result
         hidden = coverage.hidden_values(changed, lambda value: result is None or bool(counterpart(value, result)))
         if not (names := [str(value.name) for value in hidden]):
             return
         try:
-            model = variants.with_outputs(subject, names)
+            model = variants.with_outputs(analysed, names)
             inner = AnalysedModel(model, self._registry)
             if result is None:
                 after = self._convert(model)
@@ -244,8 +244,8 @@ class Procedure:
         if telling:
             self._notes.append(f"{counted(len(telling), 'inner value')} that no output shows agreed too.")
 
-    def _has_only_body(self, subject: AnalysedModel, node: ir.Node) -> bool:
-        op = subject.custom_op(node)
+    def _has_only_body(self, analysed: AnalysedModel, node: ir.Node) -> bool:
+        op = analysed.custom_op(node)
         return op is not None and op.kernel_function is None and not runs_custom_node(node)
 
     def _add_gaps(self, nodes: Mapping[ir.Node, str]) -> None:

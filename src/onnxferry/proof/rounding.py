@@ -54,12 +54,12 @@ _PRECISE = _RELATIVE | op_names("Cos Log LogSoftmax Sigmoid Sin Tanh")
 _QUANTIZING = re.compile(r"(Dynamic)?Quantize|Q[A-Z]")
 
 
-def rounding_model(subject: AnalysedModel, narrowed_to: ir.DataType | None = None) -> ir.Model:
+def rounding_model(analysed: AnalysedModel, narrowed_to: ir.DataType | None = None) -> ir.Model:
     """With `narrowed_to`, every float is rounded at least as coarsely as that type rounds it, the inputs too."""
-    model = copy_model(subject.model)
+    model = copy_model(analysed.model)
     raise_opset(model, _LEAST_OPSET)
     raise_ir_version(model, FREE_INITIALIZERS)
-    jitter = _Jitter(subject, scopes.taken_names(model), narrowed_to)
+    jitter = _Jitter(analysed, scopes.taken_names(model), narrowed_to)
     for graph in list(scopes.graphs(model)):
         for node in list(graph):
             jitter.add_to(node)
@@ -75,8 +75,8 @@ def rounding_noise(run: int) -> Array:
 
 
 class _Jitter:
-    def __init__(self, subject: AnalysedModel, taken: set[str], narrowed_to: ir.DataType | None) -> None:
-        self._subject, self._b = subject, Builder(taken)
+    def __init__(self, analysed: AnalysedModel, taken: set[str], narrowed_to: ir.DataType | None) -> None:
+        self._analysed, self._b = analysed, Builder(taken)
         self._b.prefix = "rounding."
         self._least = _EPSILONS.get(narrowed_to, 0.0) if narrowed_to else 0.0
         self._rounded: set[ir.Value] = set()
@@ -86,10 +86,10 @@ class _Jitter:
 
     def add_to(self, node: ir.Node) -> None:
         assert node.graph is not None
-        original = next((self._subject.values.get(str(value.name)) for value in node.outputs if value.name), None)
+        original = next((self._analysed.values.get(str(value.name)) for value in node.outputs if value.name), None)
         source = original.producer() if original is not None else None
-        is_custom = source is not None and self._subject.custom_op(source) is not None
-        is_users = source is not None and self._subject.is_users(source)
+        is_custom = source is not None and self._analysed.custom_op(source) is not None
+        is_users = source is not None and self._analysed.is_users(source)
         op = "" if is_custom else node.op_type
         quantizes = bool(_QUANTIZING.match(node.op_type)) and not is_users
         narrows = op in ("Cast", "CastLike") and _narrows(node)
@@ -114,7 +114,7 @@ class _Jitter:
 
     def _is_worth_it(self, output: ir.Value | None) -> bool:
         """Rounding the values that a weight meets does as much as rounding that weight."""
-        if output is None or output in self._subject.variable or output.is_graph_output():
+        if output is None or output in self._analysed.variable or output.is_graph_output():
             return True
         shape = output.shape
         return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _LARGEST_CONSTANT
@@ -124,10 +124,10 @@ class _Jitter:
 
     def _reads_rounded(self, value: ir.Value, quantizes: bool) -> bool:
         """A sum is off by as much as if its terms were. For whole numbers, their scale stands in."""
-        original = self._subject.values.get(str(value.name))
+        original = self._analysed.values.get(str(value.name))
         if value in self._rounded or original is None:
             return False
-        return original in self._subject.from_data or (quantizes and self._subject.constant(original, 1) is not None)
+        return original in self._analysed.from_data or (quantizes and self._analysed.constant(original, 1) is not None)
 
     def _moved(
         self, value: ir.Value, is_precise: bool, spares_exact: bool, absolute: bool = False, op: str = ""

@@ -64,7 +64,7 @@ class Sampler:
     """Makes up inputs for one model.
 
     Args:
-        subject: The model.
+        analysed: The model.
         seed: For the values.
         dims: The sizes of named dimensions, and the lengths of sequence inputs.
         shapes: The whole shapes of inputs.
@@ -75,7 +75,7 @@ class Sampler:
 
     def __init__(
         self,
-        subject: AnalysedModel,
+        analysed: AnalysedModel,
         seed: int = 0,
         dims: Mapping[str, int] | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
@@ -83,16 +83,16 @@ class Sampler:
         is_narrowed: bool = False,
         largest_integer: int | None = None,
     ) -> None:
-        self.subject, self.sizes = subject, InputSizes(subject, dims or {}, shapes or {})
+        self.analysed, self.sizes = analysed, InputSizes(analysed, dims or {}, shapes or {})
         self._seed, self.thresholds, self._largest_integer = seed, thresholds, largest_integer
-        domains = Domains(subject)
-        self.domains = {str(value.name): domains.of(value) for value in subject.inputs}
-        types = {value.type.dtype for value in subject.values.values() if isinstance(value.type, ir.TensorType)}
+        domains = Domains(analysed)
+        self.domains = {str(value.name): domains.of(value) for value in analysed.inputs}
+        types = {value.type.dtype for value in analysed.values.values() if isinstance(value.type, ir.TensorType)}
         self._is_narrow = is_narrowed or any(dtype.is_floating_point() and dtype.bitwidth <= 16 for dtype in types)
 
     def feeds(self, sizes: Sizes, style: Style) -> dict[str, Data]:
         feeds = {}
-        for value in self.subject.inputs:
+        for value in self.analysed.inputs:
             name = str(value.name)
             if not value.dtype:
                 raise UnsupportedError(f"input {name!r} has no tensor type, so none can be made up. Give the inputs.")
@@ -105,12 +105,12 @@ class Sampler:
         return any(
             (domain.is_restricted or domain.span or domain.fixed) and not domain.tables and not domain.lengths
             for name, domain in self.domains.items()
-            if (dtype := self.subject.values[name].dtype) and dtype.is_integer()
+            if (dtype := self.analysed.values[name].dtype) and dtype.is_integer()
         )
 
     def like(self, name: str, array: Data, style: Style) -> Data:
         """Other values for an input that has held this array. Whole numbers stay, unless their use is understood."""
-        domain, dtype = self.domains[name], self.subject.values[name].dtype
+        domain, dtype = self.domains[name], self.analysed.values[name].dtype
         if not dtype or not isinstance(array, np.ndarray) or domain.span or domain.fixed or domain.decides_sizes:
             return array
         if dtype.is_integer() and not domain.is_opaque and not (domain.is_fragile and dtype.bitwidth <= 8 < array.size):

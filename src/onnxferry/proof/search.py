@@ -123,7 +123,7 @@ def first_draw(sampler: Sampler, run: Run) -> Draw:
                 crashes += 1
                 if error.failure.kind == "hung" or crashes == _MOST_CRASHES:
                     break
-    if not sampler.subject.inputs:
+    if not sampler.analysed.inputs:
         raise RunError(first_error.rpartition("\n")[0])
     raise RunError(f"{first_error} Size them with --dim NAME=SIZE or --shape, or give --inputs.")
 
@@ -133,7 +133,7 @@ def further_draws(sampler: Sampler, first: Draw, recipes: Sequence[Recipe], run:
     assert first.style is not None
     assert first.sizes is not None
     limit, losses = max(_MOST_ELEMENTS, 8 * _elements(sampler, first.sizes)), 0
-    for number, recipe in enumerate(recipes if sampler.subject.inputs else (), 1):
+    for number, recipe in enumerate(recipes if sampler.analysed.inputs else (), 1):
         style = Style(recipe.kind, number, recipe.count, first.style.steering)
         for sizes in _sizes_for(sampler, first.sizes, recipe, number, limit):
             feeds = sampler.feeds(sizes, style)
@@ -184,8 +184,8 @@ def _changes(sampler: Sampler, sizes: Sizes, style: Style, error: str) -> Iterat
 
 
 def _can_steer(sampler: Sampler) -> bool:
-    return any(value.dtype and value.dtype.is_integer() for value in sampler.subject.inputs)
+    return any(value.dtype and value.dtype.is_integer() for value in sampler.analysed.inputs)
 
 
 def _elements(sampler: Sampler, sizes: Sizes) -> int:
-    return sum(math.prod(sampler.sizes.shape(str(value.name), sizes)) for value in sampler.subject.inputs)
+    return sum(math.prod(sampler.sizes.shape(str(value.name), sizes)) for value in sampler.analysed.inputs)

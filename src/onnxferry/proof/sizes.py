@@ -23,22 +23,22 @@ class InputSizes:
     """The shapes of a model's inputs, each size a number or the name of a symbol.
 
     Args:
-        subject: The model.
+        analysed: The model.
         given: The sizes of named dimensions, and the lengths of sequence inputs.
         shapes: The whole shapes of inputs.
     """
 
-    def __init__(self, subject: AnalysedModel, given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, analysed: AnalysedModel, given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> None:
         #: What the user has chosen.
-        self.fixed = chosen_sizes(subject.inputs, given, shapes)
-        inputs = {str(value.name): value for value in subject.inputs}
+        self.fixed = chosen_sizes(analysed.inputs, given, shapes)
+        inputs = {str(value.name): value for value in analysed.inputs}
         self._shapes = {name: _symbolic_shape(value, len(shapes.get(name, "??"))) for name, value in inputs.items()}
         self._axes: dict[str, int] = {}
         for shape in self._shapes.values():
             self._axes = {size: axis for axis, size in enumerate(shape) if isinstance(size, str)} | self._axes
         ordered = (size for shape in self._shapes.values() for size in shape if isinstance(size, str))
         self.free = [name for name in dict.fromkeys(ordered) if name not in self.fixed]
-        self._always, self._in_bodies = _constraints(subject, set(self._axes))
+        self._always, self._in_bodies = _constraints(analysed, set(self._axes))
 
     def shape(self, name: str, sizes: Sizes) -> list[int]:
         return [sizes[size] if isinstance(size, str) else size for size in self._shapes[name]]
@@ -117,12 +117,12 @@ def _symbolic_shape(value: ir.Value, unknown_rank: int) -> list[int | str]:
     ]
 
 
-def _constraints(subject: AnalysedModel, symbols: set[str]) -> tuple[list[Constraint], list[list[Constraint]]]:
+def _constraints(analysed: AnalysedModel, symbols: set[str]) -> tuple[list[Constraint], list[list[Constraint]]]:
     """Those on the inputs' sizes that hold in every run, and those of each body."""
-    by_graph: dict[ir.Graph | None, dict[Constraint, None]] = {subject.model.graph: {}}
-    for node, constraints in subject.analysis.constraints.items():
+    by_graph: dict[ir.Graph | None, dict[Constraint, None]] = {analysed.model.graph: {}}
+    for node, constraints in analysed.analysis.constraints.items():
         for constraint in constraints:
-            if constraint.symbols and constraint.symbols <= symbols and node not in subject.analysis.dead:
+            if constraint.symbols and constraint.symbols <= symbols and node not in analysed.analysis.dead:
                 by_graph.setdefault(node.graph, {})[constraint] = None
     always, *in_bodies = (list(constraints) for constraints in by_graph.values())
     return always, in_bodies

@@ -58,9 +58,9 @@ class Sighting:
     is_complete: bool = True
 
 
-def survey_side(subject: AnalysedModel) -> Side:
+def survey_side(analysed: AnalysedModel) -> Side:
     """Ask its session with the inputs, the names of the values to capture, and whether to look for undefined values."""
-    model = subject.runnable_copy()
+    model = analysed.runnable_copy()
     mixed = Side(REFERENCE, model, functools.partial(_open, True))
     return Side(ORT, model, functools.partial(_open, False), fallback=mixed)
 

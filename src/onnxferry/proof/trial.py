@@ -75,7 +75,7 @@ class Trial:
     """Two sides that should compute the same, open until the `with` ends.
 
     Args:
-        subject: The ONNX model of `before`, or of `after` if `before` has none.
+        analysed: The ONNX model of `before`, or of `after` if `before` has none.
         before: The original.
         after: The result.
         terms: The settings.
@@ -83,9 +83,9 @@ class Trial:
     """
 
     def __init__(
-        self, subject: AnalysedModel, before: Side, after: Side, terms: Terms, left_out: Collection[str] = ()
+        self, analysed: AnalysedModel, before: Side, after: Side, terms: Terms, left_out: Collection[str] = ()
     ) -> None:
-        self.subject, self._terms, self.left_out, self._stack = subject, terms, left_out, ExitStack()
+        self.analysed, self._terms, self.left_out, self._stack = analysed, terms, left_out, ExitStack()
         self.before, self.after = self._runner(before), self._runner(after)
         self._describes_after = not isinstance(before.source, ir.Model)
         self._own_inputs = (after if self._describes_after else before).own_inputs or dict
@@ -147,7 +147,7 @@ class Trial:
         except OnnxferryError as error:
             raise type(error)(f"the result fails on the given inputs, as the original does. {error}") from cause
         if expected is not None:
-            lacking = {str(value.name) for value in self.subject.model.graph.outputs} - expected.keys()
+            lacking = {str(value.name) for value in self.analysed.model.graph.outputs} - expected.keys()
             self.left_out, left_out = {*self.left_out, *lacking}, self.left_out
             self.compare(Draw(feeds, expected))
             self.left_out = left_out
@@ -160,7 +160,7 @@ class Trial:
                 return
 
     def survey(self, feeds: Values, captured: Collection[str] = (), *, for_undefined: bool = False) -> Sighting | None:
-        """What happens inside `subject`. None if that cannot be seen."""
+        """What happens inside `analysed`. None if that cannot be seen."""
         try:
             sighting: Sighting = self._surveyor.ask(self._own_inputs(feeds), list(captured), for_undefined)
         except OnnxferryError:
@@ -169,13 +169,13 @@ class Trial:
 
     def telling_outputs(self) -> set[str]:
         """The names of the model's outputs of which some tensor has shown something."""
-        return {_output_of(key, self.subject) for key in self.outputs if self.doubt(key) is None}
+        return {_output_of(key, self.analysed) for key in self.outputs if self.doubt(key) is None}
 
     def summary(self) -> dict[str, tuple[int, float, str | None]]:
         """For each output: on how many draws it agreed, its largest difference, and why that shows nothing."""
         keys = defaultdict(list)
         for key in self.outputs:
-            keys[_output_of(key, self.subject)].append(key)
+            keys[_output_of(key, self.analysed)].append(key)
         return {
             name: (
                 max(self.outputs[key].draws for key in own),
@@ -191,20 +191,20 @@ class Trial:
         return None if tally.draws and not self.follows_from_data(key) else tally.doubt
 
     def follows_from_data(self, key: str) -> bool:
-        value = self.subject.values.get(_output_of(key, self.subject))
-        return value is None or value in self.subject.from_data
+        value = self.analysed.values.get(_output_of(key, self.analysed))
+        return value is None or value in self.analysed.from_data
 
     def _runner(self, side: Side) -> Runner:
         return Runner(side, self._terms.ops, self._stack)
 
     @functools.cached_property
     def _surveyor(self) -> Runner:
-        return self._runner(survey_side(self.subject))
+        return self._runner(survey_side(self.analysed))
 
     @functools.cached_property
     def _rounding(self) -> Runner | None:
         try:
-            return self._runner(Side.onnx(rounding_model(self.subject, self._terms.narrowed_to)))
+            return self._runner(Side.onnx(rounding_model(self.analysed, self._terms.narrowed_to)))
         except OnnxferryError:
             return None
 
@@ -213,7 +213,7 @@ class Trial:
         def is_unsorted(node: ir.Node) -> bool:
             return node.op_type == "TopK" and node.attributes.get_int("sorted", 1) == 0
 
-        return scopes.outputs_following(self.subject.model.graph, self.subject.model.graph, is_unsorted)
+        return scopes.outputs_following(self.analysed.model.graph, self.analysed.model.graph, is_unsorted)
 
     def agreements(
         self, got: Values, expected: Values, draw: Draw, *, is_recorded: bool = False
@@ -227,7 +227,7 @@ class Trial:
         def judged(key: str, movement: Movement | None = None) -> Agreement:
             allowance = replace(allowances[key], movement=movement)
             agreement = judge(key, have[key], want[key], allowance)
-            if agreement.difference.problem and _output_of(key, self.subject) in self._unordered:
+            if agreement.difference.problem and _output_of(key, self.analysed) in self._unordered:
                 return min(agreement, *_in_any_order(key, have[key], want[key], allowance), key=_is_wrong)
             return agreement
 
@@ -247,7 +247,7 @@ class Trial:
     def _allowance(self, key: str, draw: Draw) -> Allowance:
         settings, is_extreme = self._terms.settings, draw.style is not None and draw.style.kind != "plain"
         # Plain arithmetic is as precise on tiny values as on others. Only there does a wrong epsilon show.
-        is_arithmetic = all(node.op_type in _ARITHMETIC and not node.domain for node in self.subject.nodes)
+        is_arithmetic = all(node.op_type in _ARITHMETIC and not node.domain for node in self.analysed.nodes)
         return Allowance(
             settings.rtol,
             settings.atol,
@@ -309,7 +309,7 @@ class Trial:
         """Whether the undefined values have a say in each tensor that differs. A Where may never choose them."""
         usual, moved = flatten(draw.results), set[str]()
         try:
-            for model in other_choices(self.subject, undefined):
+            for model in other_choices(self.analysed, undefined):
                 with ExitStack() as stack:
                     other = flatten(Runner(Side.onnx(model), self._terms.ops, stack)(self._own_inputs(draw.feeds)))
                 moved |= {key for key in {*usual, *other} if not _are_same(usual.get(key), other.get(key))}
@@ -322,8 +322,8 @@ class Trial:
     def _has_odd_integers_for_users(self, draw: Draw) -> bool:
         """A user's kernel may take a negative or a large number by accident."""
         is_odd = draw.style is not None and draw.style.kind not in ("plain", "tiny", "vanishing")
-        has_integers = any(value.dtype and value.dtype.is_integer() for value in self.subject.inputs)
-        return is_odd and has_integers and any(map(self.subject.is_users, self.subject.nodes))
+        has_integers = any(value.dtype and value.dtype.is_integer() for value in self.analysed.inputs)
+        return is_odd and has_integers and any(map(self.analysed.is_users, self.analysed.nodes))
 
     def _fault_of_reference(self, draw: Draw) -> str | None:
         checked = replace(self.before.side, open=functools.partial(mixed_session, checked=True), fallback=None)
@@ -337,7 +337,7 @@ class Trial:
 
     def _do_runtimes_differ(self, draw: Draw) -> bool:
         """Whether the evaluator gives for the original what the result gives. It is no judge of a runtime's own ops."""
-        custom = (node for node in self.subject.nodes if self.subject.custom_op(node) is not None)
+        custom = (node for node in self.analysed.nodes if self.analysed.custom_op(node) is not None)
         if self._describes_after or any(map(runs_custom_node, custom)):
             return False
         try:
@@ -348,9 +348,9 @@ class Trial:
         return not _problems(self.agreements(got, second, replace(draw, results=second)))
 
 
-def _output_of(key: str, subject: AnalysedModel) -> str:
+def _output_of(key: str, analysed: AnalysedModel) -> str:
     """The output that a tensor of `flatten` belongs to."""
-    while key not in subject.values and (cut := max(key.rfind("["), key.rfind("."))) > 0:
+    while key not in analysed.values and (cut := max(key.rfind("["), key.rfind("."))) > 0:
         key = key[:cut]
     return key
 

@@ -19,10 +19,10 @@ _LEAST_OPSET = 11
 _CHOICES = ((1e4, 2**64), (-1e4, -(2**64)), (0.5, 1))
 
 
-def other_choices(subject: AnalysedModel, names: Collection[str]) -> Iterator[ir.Model]:
+def other_choices(analysed: AnalysedModel, names: Collection[str]) -> Iterator[ir.Model]:
     """`names` are the values that hold a NaN, or a float that their cast to whole numbers cannot hold."""
     for number, whole in _CHOICES:
-        model = copy_model(subject.model)
+        model = copy_model(analysed.model)
         raise_opset(model, _LEAST_OPSET)
         raise_ir_version(model, FREE_INITIALIZERS)
         b = Builder(scopes.taken_names(model))

@@ -38,9 +38,9 @@ def comparable(before: Side, after: Side, notes: list[str]) -> tuple[Side, Side]
     return before.with_models(changed), after.with_models(changed)
 
 
-def with_outputs(subject: AnalysedModel, names: Sequence[str]) -> ir.Model:
+def with_outputs(analysed: AnalysedModel, names: Sequence[str]) -> ir.Model:
     """With these values of its main graph in place of its outputs."""
-    model = subject.runnable_copy()
+    model = analysed.runnable_copy()
     values = {value.name: value for value in scopes.defined(model.graph)}
     model.graph.outputs.clear()
     model.graph.outputs.extend(values[name] for name in names if name in values)

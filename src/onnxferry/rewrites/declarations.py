@@ -27,29 +27,29 @@ class StaleSize(NamedTuple):
     truth: str
 
 
-def stale_sizes(subject: AnalysedModel, samples: Iterable[Sizes] | None = None) -> list[StaleSize]:
+def stale_sizes(analysed: AnalysedModel, samples: Iterable[Sizes] | None = None) -> list[StaleSize]:
     """The declared sizes that the analysis contradicts at some sizes of the inputs at which the model can run."""
-    declared = subject.analysis.declared
-    values = [value for value in _held_to_declarations(subject) if declared[value].shape != dims(value)]
+    declared = analysed.analysis.declared
+    values = [value for value in _held_to_declarations(analysed) if declared[value].shape != dims(value)]
     if not values:
         return []
     shapes = [
-        {value: [evaluate(size, sizes) for size in dims(value) or ()] for value in _held_to_declarations(subject)}
-        for sizes in (_sample_sizes(subject) if samples is None else samples)
-        if not subject.analysis.violations(sizes)
+        {value: [evaluate(size, sizes) for size in dims(value) or ()] for value in _held_to_declarations(analysed)}
+        for sizes in (_sample_sizes(analysed) if samples is None else samples)
+        if not analysed.analysis.violations(sizes)
     ]
-    return contradicted_sizes(subject, shapes)
+    return contradicted_sizes(analysed, shapes)
 
 
 def contradicted_sizes(
-    subject: AnalysedModel, runs: Iterable[Mapping[ir.Value, Sequence[int | None]]]
+    analysed: AnalysedModel, runs: Iterable[Mapping[ir.Value, Sequence[int | None]]]
 ) -> list[StaleSize]:
     """Each run has the real shapes of values, those of inputs first. A name stands for the first size that has it."""
     found: dict[tuple[ir.Value, int], StaleSize] = {}
     for shapes in runs:
         named: dict[Dim, int] = {}
         for value, real in shapes.items():
-            declared, inferred = subject.analysis.declared[value].shape or (), dims(value) or ()
+            declared, inferred = analysed.analysis.declared[value].shape or (), dims(value) or ()
             for axis, (size, actual) in enumerate(
                 zip(declared, real, strict=True) if len(real) == len(declared) else ()
             ):
@@ -64,19 +64,19 @@ def contradicted_sizes(
     return list(found.values())
 
 
-def _held_to_declarations(subject: AnalysedModel) -> list[ir.Value]:
+def _held_to_declarations(analysed: AnalysedModel) -> list[ir.Value]:
     """The inputs, and what nodes compute outside bodies. In a body, a size may follow from when that body runs."""
-    computed = (value for node in subject.model.graph for value in node.outputs)
-    declared = subject.analysis.declared
+    computed = (value for node in analysed.model.graph for value in node.outputs)
+    declared = analysed.analysis.declared
     return [
         value
-        for value in [*subject.inputs, *computed]
+        for value in [*analysed.inputs, *computed]
         if isinstance(value.type, ir.TensorType) and value in declared and declared[value].shape
     ]
 
 
-def _sample_sizes(subject: AnalysedModel) -> list[Sizes]:
-    space = InputSizes(subject, {}, {})
+def _sample_sizes(analysed: AnalysedModel) -> list[Sizes]:
+    space = InputSizes(analysed, {}, {})
     wanted = ({name: sample[place % len(sample)] for place, name in enumerate(space.free)} for sample in _SAMPLES)
     return [next(space.near(sizes)) for sizes in wanted]
 
@@ -114,11 +114,11 @@ def correct_declarations(context: RewriteContext) -> bool:
 
 def correct_sizes(context: RewriteContext) -> bool:
     """Drops each declared size inside the model that does not follow from the inputs, and corrects the outputs."""
-    subject = AnalysedModel(context.model, context.registry)
-    wrong_outputs = {(stale.value, stale.axis) for stale in stale_sizes(subject)}
+    analysed = AnalysedModel(context.model, context.registry)
+    wrong_outputs = {(stale.value, stale.axis) for stale in stale_sizes(analysed)}
     copy, changed = tracked_copy(context.model), []
     analyse(copy, context.registry)
-    outputs = dict(zip(context.model.graph.outputs, subject.model.graph.outputs, strict=True))
+    outputs = dict(zip(context.model.graph.outputs, analysed.model.graph.outputs, strict=True))
     for own in scopes.values(copy):
         value = source_of(own)
         if value is None or value.shape is None or value.is_initializer() or value in context.model.graph.inputs:

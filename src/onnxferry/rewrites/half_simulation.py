@@ -60,7 +60,7 @@ class HalfSimulation:
             if own.graph is not copy.graph and not own.is_initializer():
                 own.name = b.fresh_name(str(own.name))
             self._names[value] = str(own.name)
-        self._subject = AnalysedModel(copy, registry)
+        self._analysed = AnalysedModel(copy, registry)
         self._switches = b.fresh_name("in_float16")
         _add_rounding(copy, b, self._switches, {copies[node]: plan for node, plan in plans.items()})
         self._unsteady = random_outputs(copy.graph)
@@ -76,7 +76,7 @@ class HalfSimulation:
 
     def observe(self) -> None:
         """Runs the model on the given inputs. Made-up ones stand in for those, or reach the nodes that they do not."""
-        settings, surveyor = self._terms.settings, Runner(survey_side(self._subject), self._terms.ops, self._stack)
+        settings, surveyor = self._terms.settings, Runner(survey_side(self._analysed), self._terms.ops, self._stack)
 
         def look(feeds: Values, is_needed: bool) -> bool:
             sighting: Sighting = surveyor.ask(feeds, [], True)
@@ -89,7 +89,7 @@ class HalfSimulation:
             return True
 
         for inputs in settings.input_sets:
-            self.given += look(given_inputs(self._subject.model, inputs), True)
+            self.given += look(given_inputs(self._analysed.model, inputs), True)
         if self.given and all(map(self.has_run, self._nodes)):
             return
         try:
@@ -124,13 +124,13 @@ class HalfSimulation:
 
     @property
     def _limit(self) -> float:
-        has_loop = any(node.op_type == "Loop" for node in self._subject.nodes)
+        has_loop = any(node.op_type == "Loop" for node in self._analysed.nodes)
         return self._terms.inquiry_seconds if has_loop else self._terms.settings.timeout
 
     def _made_up_inputs(self) -> Iterator[Values]:
-        plain = Runner(Side.onnx(self._subject.runnable_copy()), self._terms.ops, self._stack)
+        plain = Runner(Side.onnx(self._analysed.runnable_copy()), self._terms.ops, self._stack)
         return (
-            draw.feeds for draw in made_up_draws(plain, *sampler_for(self._subject, None, self._terms), self._terms)
+            draw.feeds for draw in made_up_draws(plain, *sampler_for(self._analysed, None, self._terms), self._terms)
         )
 
     def _run(self, feeds: Values, halved: Collection[ir.Node]) -> dict[str, Array]:
