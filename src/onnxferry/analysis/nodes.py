@@ -38,6 +38,9 @@ from onnxferry.graph.schemas import op_names, standard_schema
 # Floats are read only where they decide a shape, or where all of a node's inputs are known.
 _SHAPED_BY_FLOATS = op_names("OneHot Range Resize Upsample")
 _FLOATS = frozenset(dtype for dtype in ir.DataType if dtype.is_floating_point())
+_PLAIN_ATTRIBUTES = frozenset(
+    ir.AttributeType[kind + many] for kind in ("INT", "FLOAT", "STRING") for many in ("", "S")
+)
 # A size whose text is longer counts as unknown, so that expressions cannot grow with a model's depth.
 _LONGEST_SIZE = 240
 # No runtime can compute these on shapes that inference rejects. For other ops, some runtimes are more lenient.
@@ -55,6 +58,11 @@ class Inferred(NamedTuple):
     contents: Sequence[Array] = ()
     constraints: Sequence[Constraint] = ()
     problems: Sequence[Diagnostic] = ()
+
+
+# The layers of a model repeat the same nodes on the same shapes, and a command analyses several forms of one model.
+_answers: dict[Hashable, Inferred] = {}
+_MOST_ANSWERS = 20_000
 
 
 def input_contents(node: ir.Node, known: Mapping[ir.Value, Array]) -> list[Array | None]:
@@ -92,6 +100,18 @@ def detached(node: ir.Node, inputs: Sequence[TypeAndShape | None]) -> ir.Node:
 
 def infer_node(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Inferred:
     """From the types and shapes that its inputs have, and their `contents`. The op must exist at this opset."""
+    key = _inference_key(node, opset, contents)
+    if (inferred := _answers.get(key)) is None:
+        inferred = _infer(node, opset, contents)
+        # A problem's message has the names of the node's own values.
+        if key is not None and not inferred.problems:
+            if len(_answers) >= _MOST_ANSWERS:
+                _answers.clear()
+            _answers[key] = inferred
+    return inferred
+
+
+def _infer(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Inferred:
     schema = standard_schema(node.op_type, opset, node.domain)
     assert schema is not None
     unknown = list(unknown_attributes(node, schema))
@@ -112,25 +132,33 @@ def infer_node(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> I
     return Inferred(outputs, _small_values(n, outputs), n.constraints)
 
 
-def inference_key(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Hashable:
-    """All that `infer_node` depends on, so that equal nodes can share its answer."""
+def _inference_key(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Hashable:
+    """All that `infer_node` depends on, so that equal nodes can share its answer. None if they cannot."""
     parts: list[Hashable] = [node.domain, node.op_type, opset, tuple([bool(value.name) for value in node.outputs])]
     for name, attribute in node.attributes.items():
         content = attribute.value
         if node.op_type == "Constant" and attribute.type == ir.AttributeType.TENSOR and content is not None:
             content = content.dtype, content.shape.dims
+        elif attribute.type not in _PLAIN_ATTRIBUTES:
+            return None
         elif isinstance(content, list):
             content = tuple(content)
-        parts.append((name, attribute.type, content if isinstance(content, Hashable) else id(content)))
+        parts.append((name, attribute.type, content))
     for value, array in zip(node.inputs, contents, strict=True):
         if array is None:
             elements: Hashable = None
         elif array.dtype == object:
-            elements = tuple([(item, item.low) if isinstance(item, Expr) else repr(item) for item in array.flat])
+            elements = tuple([_with_bounds(item) if isinstance(item, Expr) else repr(item) for item in array.flat])
         else:
             elements = array.tobytes()
-        parts.append(value and (type_string(value.type), dims(value), elements))
+        shape = dims(value)
+        parts.append(value and (type_string(value.type), shape and tuple(map(_with_bounds, shape)), elements))
     return tuple(parts)
+
+
+def _with_bounds(size: Dim) -> Hashable:
+    """Expressions are equal by their text alone."""
+    return (size.text, size.low, size.high) if isinstance(size, Expr) else size
 
 
 def invalid_form(node: ir.Node, schema: OpSchema) -> list[Diagnostic]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.control import CONTROL_FLOW, any_node
 from onnxferry.analysis.forms import type_problem, unknown_attributes
-from onnxferry.analysis.nodes import Inferred, infer_node, inference_key, input_contents, invalid_form
+from onnxferry.analysis.nodes import infer_node, input_contents, invalid_form
 from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, declared_dims, small_constant, type_string
 from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
 from onnxferry.collector import collector_paused
@@ -117,8 +117,6 @@ class _Walker:
         #: The symbols made so far for sizes that only a run can tell.
         self.unnamed: list[str] = []
         self._is_conditional = False
-        # The layers of a model repeat the same nodes on the same shapes.
-        self._answers: dict[Hashable, Inferred] = {}
 
     def declared(self, value: ir.Value) -> TypeAndShape:
         if (found := self.analysis.declared.get(value)) is None:
@@ -207,13 +205,7 @@ class _Walker:
         return outputs
 
     def _standard(self, node: ir.Node, opset: int) -> Sequence[TypeAndShape]:
-        contents = input_contents(node, self.analysis.contents)
-        key = inference_key(node, opset, contents)
-        if (inferred := self._answers.get(key)) is None:
-            inferred = infer_node(node, opset, contents)
-            # A problem's message has the names of the node's own values.
-            if not inferred.problems:
-                self._answers[key] = inferred
+        inferred = infer_node(node, opset, input_contents(node, self.analysis.contents))
         if inferred.problems:
             self.analysis.problems[node] = list(inferred.problems)
         if inferred.constraints:
