@@ -94,6 +94,16 @@ def draw_experts(rng, bits, block, rows, columns):
     return [data, scales, pick(rng, None, normal(rng, 3, rows))], zeros
 
 
+@pytest.mark.parametrize("normalize", [0, 1])
+def test_mixture_of_experts_with_weights_of_its_own(normalize):
+    (example,), shares = (
+        QUANTIZED_MOE.examples,
+        np.float32([[0, 0, 0], [1, 2, 3], [-1, 2, 4], [1, -1, 1], [-1, -2, -3]]),
+    )
+    inputs = [*example.inputs, *[None] * 7, shares]
+    check(QUANTIZED_MOE, inputs, {"k": 2, "normalize_routing_weights": normalize}, shapes="symbolic")
+
+
 def test_mixture_of_experts():
     for rng in seeded(30):
         bits, block, activation = pick(rng, 2, 4, 8), pick(rng, 0, 16, 32), pick(rng, "swiglu", "silu", "gelu", "relu")

@@ -156,6 +156,12 @@ def test_n_bits_refuses(change, message):
         lowered(N_BITS, example.inputs, {**example.attributes, **change}, constants=WEIGHTS)
 
 
+@pytest.mark.parametrize(("left", "right", "scale"), [((4,), (4,), (1,)), ((3, 4), (4, 5), (1, 1, 1))])
+def test_a_single_scale_adds_no_axes(left, right, scale):
+    scales = [np.full(scale, 0.1, np.float32), np.float32([0.2])]
+    check(TO_FLOAT, [np.full(left, 3, np.uint8), np.full(right, -2, np.int8), *scales])
+
+
 def test_scales_by_row_with_a_bias_are_refused():
     inputs = list(TO_FLOAT.examples[0].inputs)
     inputs[2] = np.ones((3, 1), np.float32)

@@ -1,11 +1,12 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from onnxferry.ops.builtin.transformer.attention import ATTENTION
 from onnxferry.ops.builtin.transformer.multi_head import MULTI_HEAD_ATTENTION
 from onnxferry.ops.definition import FormError
 from tests.ops.builtin.draws import Draw
-from tests.ops.support import check, run_body, run_native, run_numpy
+from tests.ops.support import check, on_ort, one_node, run_body, run_native, run_numpy
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -139,7 +140,43 @@ def test_beam_search(seed):
     check(MULTI_HEAD_ATTENTION, inputs, {"num_heads": 2, "unidirectional": draw.one_of(0, 1)}, outputs=3)
 
 
-def test_beam_search_without_a_past_is_refused():
-    inputs = [*Draw(0).floats(3, 1, 1, 4), *[None] * 6, np.zeros((1, 1, 4), np.int32)]
-    with pytest.raises(FormError, match="cache_indirection"):
-        run_body(MULTI_HEAD_ATTENTION, inputs, {"num_heads": 2})
+def check_with_scores(inputs, attributes, outputs, **form):
+    """ONNX Runtime does not infer the type of the output qk."""
+    model, feeds = one_node(MULTI_HEAD_ATTENTION, inputs, attributes, outputs=outputs)
+    model.graph.outputs[-1].dtype = ir.DataType.FLOAT
+    expected = on_ort(model, feeds)
+    check(MULTI_HEAD_ATTENTION, inputs, attributes, native=False, expected=expected, outputs=outputs, **form)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_cross_attention_as_the_whisper_exporter_writes_it(seed):
+    """It gives every node the inputs of a beam search, also those that have no past."""
+    draw = Draw(seed)
+    beams, cached = draw.size(1, 3), seed % 3
+    new = draw.floats(2, 2 * beams, 2, 5, 4) if cached else draw.floats(2, 2 * beams, 5, 8)
+    inputs = [draw.floats(2 * beams, draw.one_of(1, 1, 3), 8), *new, draw.floats(24), *[None] * 4]
+    inputs += [draw.ints(0, 3, 1), draw.ints(0, beams - 1, 2, beams, 6)]
+    check_with_scores(inputs, {"num_heads": 2}, [True, not cached, not cached, True], **draw.form())
+
+
+def beam_step(draw, bias_rows):
+    inputs = [*draw.floats(3, 4, 1, 8), None, draw.maybe(draw.ints(0, 1, 4, 3)), draw.floats(bias_rows, 2, 1, 3)]
+    return [*inputs, *draw.floats(2, 4, 2, 6, 4), np.int32([2]), draw.ints(0, 1, 2, 2, 6)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_beam_search_with_a_shared_bias_and_its_scores(seed):
+    shapes = dict.fromkeys(["past_key", "past_value"], [None] * 4)
+    check_with_scores(beam_step(Draw(seed), 1), {"num_heads": 2}, 4, shapes=shapes)
+
+
+@pytest.mark.parametrize("run", [run_body, run_numpy])
+def test_beam_search_with_a_bias_for_each_row_is_refused(run):
+    with pytest.raises(FormError, match="attention_bias"):
+        run(MULTI_HEAD_ATTENTION, beam_step(Draw(0), 4), {"num_heads": 2}, outputs=3)
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 8), (0, 3, 8)])
+def test_attention_on_no_tokens(shape):
+    draw = Draw(0)
+    check(ATTENTION, [draw.floats(*shape), draw.floats(8, 24), draw.floats(24)], {"num_heads": 2}, shapes="symbolic")

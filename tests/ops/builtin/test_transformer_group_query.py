@@ -168,7 +168,6 @@ def test_a_sliding_cache_matches_onnx_runtime(seed, phase):
         width // (attributes["num_heads"] + (0 if "key" in inputs else 2 * count)),
     )
     inputs["past_key"], inputs["past_value"] = draw.floats(2, batch, count, capacity, head)
-    inputs["attention_bias"] = None
     if phase == "prompt":
         # With this cache ONNX Runtime takes no padded prompt.
         inputs["seqlens_k"][:] = inputs["seqlens_k"][0]

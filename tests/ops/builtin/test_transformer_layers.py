@@ -93,6 +93,18 @@ def test_rotary_embedding(seed):
     check(ROTARY_EMBEDDING, [x, positions, np.cos(angles), np.sin(angles)], attributes, **form)
 
 
+@pytest.mark.parametrize(("shape", "heads"), [((2, 0, 16), 0), ((0, 3, 16), 2)])
+def test_rotary_embedding_of_no_tokens(shape, heads):
+    inputs = [np.zeros(shape, np.float32), np.zeros(shape[:2], np.int64), *Draw(0).floats(2, 9, 4)]
+    check(ROTARY_EMBEDDING, inputs, {"num_heads": heads}, shapes="symbolic")
+
+
+@pytest.mark.parametrize("run", [run_body, run_numpy])
+def test_a_rotary_head_of_odd_size_is_refused(run):
+    with pytest.raises(FormError, match="pairs"):
+        run(ROTARY_EMBEDDING, [Draw(0).floats(2, 3, 18), np.array([1]), *Draw(0).floats(2, 9, 4)], {"num_heads": 2})
+
+
 def test_a_rotary_cache_that_is_too_narrow_is_refused():
     draw = Draw(0)
     inputs = [draw.floats(1, 1, 8), np.int64([1]), *draw.floats(2, 3, 1)]

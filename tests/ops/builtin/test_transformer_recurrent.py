@@ -21,6 +21,15 @@ def test_causal_convolution(seed):
     check(recurrent.CAUSAL_CONV, inputs, attributes, constants=["weight"], **draw.form())
 
 
+@pytest.mark.parametrize("channels", [[6], [2, 3]])
+@pytest.mark.parametrize("has_past", [False, True])
+def test_causal_convolution_with_its_channels_last(channels, has_past):
+    draw = Draw([len(channels), has_past])
+    past = draw.floats(2, 4, *channels) if has_past else None
+    inputs = [draw.floats(2, 3, *channels), draw.floats(6, 1, 3), draw.floats(6), past]
+    check(recurrent.CAUSAL_CONV, inputs, {"channels_last": 1, "dilation": 2}, constants=["weight"], **draw.form())
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_linear_attention(seed):
     draw = Draw(seed)

@@ -50,6 +50,12 @@ def test_engram_gate(seed):
     check(engram.ENGRAM_GATE, inputs, {"epsilon": draw.maybe(0.1)}, outputs=1 + seed % 2, **draw.form())
 
 
+def test_the_norm_of_a_nearly_closed_engram_gate():
+    ones = np.ones((1, 1, 1, 4), np.float32)
+    inputs = [ones, -ones, ones[0] * 1e4, ones[0, 0] * 12, ones[0, 0] * 12, ones[0, 0]]
+    check(engram.ENGRAM_GATE, inputs, outputs=2)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_ngram_hashes(seed):
     draw = Draw(seed)

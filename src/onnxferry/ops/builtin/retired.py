@@ -116,7 +116,7 @@ DYNAMIC_SLICE = Op(
     doc="The standard Slice of opset 10, without steps.",
     inputs=[Input("data", "T"), Input("starts", "I"), Input("ends", "I"), Input("axes", "I", optional=True)],
     outputs=[Output("output", "T")],
-    types={"T": (*NUMBERS, "bool", "string"), "I": ("int32", "int64")},
+    types={"T": (*NUMBERS, "bfloat16", "bool", "string"), "I": ("int32", "int64")},
     examples=[Example([ramp(3, 4), np.array([1]), np.array([-1]), np.array([1])])],
 )
 

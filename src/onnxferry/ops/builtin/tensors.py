@@ -10,7 +10,7 @@ from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, NUMBERS, count_to, ramp, wide, widen
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
-_ANY = {"T": (*NUMBERS, "bool", "string")}
+_ANY = {"T": (*NUMBERS, "bfloat16", "bool", "string")}
 _FLOATS = {"T": ("float", "float16", "double")}
 
 EXPAND_DIMS = Op(

@@ -38,7 +38,8 @@ N_BITS = Op(
     bits each in a model below opset 25. With float zero points, `g_idx`, or weights that are not constants, the body
     keeps B as it is and unpacks it in the graph.
 
-    Packed zero points count together with `g_idx` too, although ONNX Runtime's CPU kernel then ignores them.
+    Packed zero points count together with `g_idx` too, although ONNX Runtime's CPU kernel then ignores them. With
+    `g_idx` and 2 bits that kernel is wrong altogether.
     """,
     inputs=[
         Input("A", "T1", "[..., K]."),

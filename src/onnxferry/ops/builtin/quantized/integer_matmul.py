@@ -91,7 +91,7 @@ def float_product(
     x: Array, y: Array, x_scale: Array, y_scale: Array, x_zero: Array | None, y_zero: Array | None, bias: Array | None
 ) -> Array:
     scale = x_scale.astype(np.float32) * y_scale.astype(np.float32)
-    result = integer_product(x, y, x_zero, y_zero).astype(np.float32) * scale
+    result = integer_product(x, y, x_zero, y_zero).astype(np.float32) * (scale.item() if scale.size == 1 else scale)
     return np.asarray(result if bias is None else result + bias, y_scale.dtype)
 
 
@@ -106,6 +106,9 @@ def build_float_product(
     bias: ir.Value | None,
 ) -> ir.Value:
     scale = fold(b, "Mul", fold_cast(b, x_scale, FLOAT), fold_cast(b, y_scale, FLOAT))
+    if set(b.shape(scale) or []) == {1}:
+        # Its axes must not add to the result's.
+        scale = q.scalar(b, scale)
     result = b.Mul(b.cast(b.MatMulInteger(x, y, x_zero, y_zero), FLOAT), scale)
     return b.cast(result if bias is None else b.Add(result, b.cast(bias, FLOAT)), b.dtype(y_scale))
 

@@ -15,7 +15,7 @@ from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _T = TypeVar("_T")
 _UNCOVERED = [
-    *("router_weights", "fc1_global_scale", "fc2_global_scale", "fc1_act_scale", "fc2_act_scale"),
+    *("fc1_global_scale", "fc2_global_scale", "fc1_act_scale", "fc2_act_scale"),
     *("fc1_act_block_scale", "fc2_act_block_scale"),
 ]
 
@@ -34,10 +34,10 @@ QUANTIZED_MOE = Op(
     doc="""MoE whose experts have integer weights of 2, 4 or 8 bits.
 
     The body keeps the weights as they are, and unpacks them in the graph. As MoE's does, it runs every expert on every
-    token. What MoE refuses is refused here too, and so are float weights and `router_weights`.
+    token. What MoE refuses is refused here too, and so are float weights.
 
-    `normalize_routing_weights` must be 1, since ONNX Runtime's CPU kernel normalizes even if it is 0. That kernel
-    rounds the input to 8 bits for blocks of 8-bit weights. The body and the NumPy kernel do not.
+    Without `router_weights`, `normalize_routing_weights` must be 1, since ONNX Runtime's CPU kernel normalizes even if
+    it is 0. That kernel rounds the input to 8 bits for blocks of 8-bit weights. The body and the NumPy kernel do not.
     """,
     inputs=[
         *moe.MOE.inputs[:2],
@@ -48,10 +48,8 @@ QUANTIZED_MOE = Op(
             Input(f"fc{n}_zero_points", "uint8", "One for each scale, packed. Else `2 ** (bits - 1)`.", optional=True)
             for n in (1, 2, 3)
         ),
-        *(
-            Input(name, "T" if name == "router_weights" else "float", "Not covered.", optional=True)
-            for name in _UNCOVERED
-        ),
+        Input("router_weights", "T", "(tokens, experts). Replaces the softmax. Up to 1e-8 counts as 0.", optional=True),
+        *(Input(name, "float", "Not covered.", optional=True) for name in _UNCOVERED),
     ],
     outputs=[Output("output", "T", "Shaped as `input`.")],
     types={"T": UP_TO_FLOAT, "T2": UP_TO_FLOAT},
@@ -95,11 +93,11 @@ def _layers(node: Node, inputs: tuple[_T, ...]) -> list[_Layer[_T]]:
             node.refuse(name, "layers of different widths are not covered")
     if node["weights_prepacked"] not in (-1, 0):
         node.refuse("weights_prepacked", "weights laid out for a GPU are not covered")
-    if node["normalize_routing_weights"] != 1:
+    if node["normalize_routing_weights"] not in ((1,) if inputs[12] is None else (0, 1)):
         node.refuse("normalize_routing_weights", "ONNX Runtime's CPU kernel normalizes all the same. To do so, set 1")
     if (inputs[9] is None) != (inputs[10] is None):
         node.refuse("input fc1_zero_points", "it and fc2_zero_points must be given together")
-    for name, given in zip(_UNCOVERED, inputs[12:], strict=True):
+    for name, given in zip(_UNCOVERED, inputs[13:], strict=True):
         if given is not None:
             node.refuse(f"input {name}", "it is not covered")
     return [_Layer(inputs[3 * n], inputs[3 * n + 1], inputs[3 * n + 2], inputs[9 + n]) for n in (0, 1)]
@@ -121,7 +119,9 @@ def _kernel(node: Node, x: Array, logits: Array, *inputs: Array) -> Array:
         return np.asarray(steps * scales[..., None], np.float32).reshape(codes.shape)
 
     first, second = _layers(node, inputs)
-    return moe.mix_arrays(node, x, logits, real(first), first.bias, real(second), second.bias, *inputs[6:9])
+    return moe.mix_arrays(
+        node, x, logits, real(first), first.bias, real(second), second.bias, *inputs[6:9], shares=inputs[12]
+    )
 
 
 @QUANTIZED_MOE.body
@@ -139,4 +139,6 @@ def _body(b: Body, node: Node, x: ir.Value, logits: ir.Value, *inputs: ir.Value)
         return b.Reshape(b.Mul(steps, scales), b.ints(*(b.dim(codes, axis) for axis in range(3))))
 
     first, second = _layers(node, inputs)
-    return moe.mix(b, node, x, logits, real(first), first.bias, real(second), second.bias, *inputs[6:9])
+    return moe.mix(
+        b, node, x, logits, real(first), first.bias, real(second), second.bias, *inputs[6:9], shares=inputs[12]
+    )

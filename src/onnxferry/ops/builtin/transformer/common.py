@@ -29,6 +29,11 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
+def precise_sigmoid(b: Body, x: ir.Value) -> ir.Value:
+    """For kernels that are exact in small results. ONNX Runtime's Sigmoid is off by up to 1e-7, and 0 below -18."""
+    return b.Reciprocal(b.Add(b.Exp(b.Neg(x)), 1.0))
+
+
 def count_to(b: Body, size: ir.Value) -> ir.Value:
     """0, 1, ... up to a size that is given as an int64 tensor of shape [1]."""
     return b.Range(np.int64(0), b.Squeeze(size, axes=[0]), np.int64(1))

@@ -65,7 +65,7 @@ def attend_array(node: Node, qkv: Sequence[Array], mask: Array | None, bias: Arr
         for row in range(length - 1):
             offsets[:, row, total - new_key.shape[2] + row + 1 :] = LOWEST
     scores = heads.scaled_scores_array(node, query, key) + (offsets[:, None] + (0 if bias is None else wide(bias)))
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
     return heads.merge_heads_array(weights / weights.sum(-1, keepdims=True) @ value), scores
 
 

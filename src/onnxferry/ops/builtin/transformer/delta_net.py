@@ -16,6 +16,7 @@ from onnxferry.ops.builtin.transformer.common import (
     MICROSOFT,
     UP_TO_FLOAT,
     count_to,
+    precise_sigmoid,
     ramp,
     sigmoid,
     wide,
@@ -193,7 +194,7 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     factors = given.decay and by_sequence(_factors(b, node, given, given.decay, axes), 1.0)
     rates = given.beta and by_sequence(b.Unsqueeze(widen(b, given.beta), axes=[axes + 1]))
     if rates and node["beta_activation"] == "sigmoid":
-        rates = b.Sigmoid(rates)
+        rates = precise_sigmoid(b, rates)
     shared = b.Unsqueeze(b.Div(count_to(b, heads), b.Div(heads, b.dim(key, 2))), axes=[1])
     if given.state is None:
         first = b.ConstantOfShape(b.ints(b.dim(key, 0), heads, size, width))
@@ -244,7 +245,7 @@ def _factors(b: Body, node: Node, given: _Operands[ir.Value], decay: ir.Value, a
     logs = b.Add(logs, b.Reshape(given.dt_bias, b.ints(b.dim(given.a_log, 0), -1)))
     if gate == "softplus":
         return b.Exp(b.Mul(b.Neg(speed), b.Softplus(logs)))
-    return b.Exp(b.Mul(b.Sigmoid(b.Mul(speed, logs)), node["gate_lower_bound"]))
+    return b.Exp(b.Mul(precise_sigmoid(b, b.Mul(speed, logs)), node["gate_lower_bound"]))
 
 
 def _recorded(b: Body, node: Node, given: _Operands[ir.Value], parts: list[ir.Value], lengths: ir.Value) -> ir.Value:

@@ -5,7 +5,17 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import END, FLOAT, MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
+from onnxferry.ops.builtin.transformer.common import (
+    END,
+    FLOAT,
+    MICROSOFT,
+    UP_TO_FLOAT,
+    precise_sigmoid,
+    ramp,
+    sigmoid,
+    wide,
+    widen,
+)
 from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize, standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -159,6 +169,6 @@ def _gate_body(
 
     dot = b.ReduceSum(b.Mul(normed(key, scales[0]), normed(query, scales[1])), axes=[3])
     score = b.Div(dot, b.Sqrt(b.cast(b.dim(key, 3), FLOAT)))
-    share = b.Sigmoid(b.Mul(b.Sign(score), b.Sqrt(b.Max(b.Abs(score), _LEAST_SCORE))))
+    share = precise_sigmoid(b, b.Mul(b.Sign(score), b.Sqrt(b.Max(b.Abs(score), _LEAST_SCORE))))
     gated, dtype = b.Mul(share, b.Unsqueeze(widen(b, value), axes=[2])), b.dtype(key)
     return [b.cast(gated, dtype), b.cast(normed(gated, scales[2]), dtype) if scales[2] and node.wants(1) else None]

@@ -31,7 +31,8 @@ def split_heads(b: Body, x: ir.Value, heads: int) -> ir.Value:
 
 def merge_heads(b: Body, x: ir.Value, heads: int) -> ir.Value:
     size = b.size(x, -1)
-    return b.Reshape(b.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, heads * size if size else -1])
+    hidden = heads * size if size else b.Mul(b.dim(x, -1), heads)
+    return b.Reshape(b.Transpose(x, perm=[0, 2, 1, 3]), b.ints(0, 0, hidden))
 
 
 def sequence_first(b: Body, x: ir.Value) -> ir.Value:

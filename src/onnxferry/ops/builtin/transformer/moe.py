@@ -17,6 +17,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Body, ir.Value], ir.Value], Callable[[Ar
     "silu": (lambda b, x: b.Mul(x, b.Sigmoid(x)), lambda x: x * sigmoid(x)),
     "identity": (lambda b, x: x, lambda x: x),
 }
+_LEAST_SHARE = 1e-8
 
 MOE = Op(
     MICROSOFT,
@@ -85,6 +86,7 @@ def mix_arrays(
     second: Array,
     second_bias: Array | None,
     *third: Array | None,
+    shares: Array | None = None,
 ) -> Array:
     _check_form(node, third)
     tokens, logits = wide(x).reshape(-1, x.shape[-1]), wide(logits)
@@ -92,6 +94,10 @@ def mix_arrays(
     powers = np.exp(logits - logits.max(1, keepdims=True))
     weights = np.take_along_axis(powers, chosen, 1)
     weights /= (weights if node["normalize_routing_weights"] == 1 else powers).sum(1, keepdims=True)
+    if shares is not None:
+        weights = np.take_along_axis(wide(shares), chosen, 1)
+        total = weights.sum(1, keepdims=True) if node["normalize_routing_weights"] == 1 else 1
+        weights = np.where((total != 0) & (weights / total > _LEAST_SHARE), weights / total, 0)
     output = np.zeros_like(tokens)
     for expert in np.unique(chosen):
         rows, ranks = np.nonzero(chosen == expert)
@@ -119,6 +125,7 @@ def mix(
     second: ir.Value,
     second_bias: ir.Value | None,
     *third: ir.Value | None,
+    shares: ir.Value | None = None,
 ) -> ir.Value:
     _check_form(node, third)
 
@@ -130,21 +137,24 @@ def mix(
     inner = layer(first, first_bias, b.Transpose(b.Reshape(x, b.ints(-1, b.dim(first, 2)))))
     swiglu = node["activation_type"] == "swiglu"
     inner = _swiglu(b, node, inner) if swiglu else _ACTIVATIONS[node["activation_type"]][0](b, inner)
-    weights = b.Unsqueeze(b.Transpose(_routing(b, node, widen(b, logits)), perm=[1, 0]), axes=[1])
+    weights = b.Unsqueeze(b.Transpose(_routing(b, node, widen(b, logits), shares), perm=[1, 0]), axes=[1])
     # Where keeps an overflow in an expert that was not chosen out of the sum.
-    shares = b.Where(b.Equal(weights, 0.0), 0.0, b.Mul(layer(second, second_bias, inner), weights))
-    output = b.Transpose(b.ReduceSum(shares, axes=[0], keepdims=0), perm=[1, 0])
+    parts = b.Where(b.Equal(weights, 0.0), 0.0, b.Mul(layer(second, second_bias, inner), weights))
+    output = b.Transpose(b.ReduceSum(parts, axes=[0], keepdims=0), perm=[1, 0])
     return b.Reshape(b.cast(output, b.dtype(x)), b.Shape(x))
 
 
-def _routing(b: Body, node: Node, logits: ir.Value) -> ir.Value:
+def _routing(b: Body, node: Node, logits: ir.Value, shares: ir.Value | None) -> ir.Value:
     """Each expert's weight, zero unless it is chosen: (tokens, experts)."""
     # TopK prefers the earlier of equals, so it gets the experts in reverse.
     _, places = b.outputs("TopK", 2, b.Slice(logits, [-1], [-END], [1], [-1]), [node["k"]], axis=1)
     chosen = b.Sub(b.Sub(b.dim(logits, 1), [1]), places)
-    weights = b.GatherElements(b.Softmax(logits, axis=1), chosen, axis=1)
+    weights = b.GatherElements(widen(b, shares) if shares else b.Softmax(logits, axis=1), chosen, axis=1)
     if node["normalize_routing_weights"] == 1:
-        weights = b.Div(weights, b.ReduceSum(weights, axes=[1]))
+        total = b.ReduceSum(weights, axes=[1])
+        weights = b.Div(weights, b.Where(b.Equal(total, 0.0), np.inf, total) if shares else total)
+    if shares:
+        weights = b.Where(b.Greater(weights, _LEAST_SHARE), weights, 0.0)
     return b.ScatterElements(b.Expand(np.float32(0), b.Shape(logits)), chosen, weights, axis=1)
 
 

@@ -26,6 +26,8 @@ MULTI_HEAD_ATTENTION = Op(
     Keys and values in the second form come from a cache, and get no bias. `total` is the length of the past plus
     `new`. Masks act as in Attention. In a beam search a single new token reads each earlier one from
     the beam that `cache_indirection` names.
+
+    The past always counts, although ONNX Runtime's CPU kernel misreads it in a node that lacks a present output.
     """,
     inputs=[
         Input("query", "T"),
@@ -37,12 +39,7 @@ MULTI_HEAD_ATTENTION = Op(
         Input("past_key", "T", "(batch, heads, past, head).", optional=True),
         Input("past_value", "T", "(batch, heads, past, value head).", optional=True),
         Input("past_sequence_length", "int32", "How much of the past is filled, if it is a buffer.", optional=True),
-        Input(
-            "cache_indirection",
-            "int32",
-            "(batch / beams, beams, buffer). It needs a past that is a buffer.",
-            optional=True,
-        ),
+        Input("cache_indirection", "int32", "(batch / beams, beams, buffer). Read only with a past.", optional=True),
     ],
     outputs=[
         Output("output", "T", "(batch, sequence, value hidden)."),
@@ -66,10 +63,12 @@ def _check_form(node: Node, key: object, value: object, pasts: list[object]) -> 
         node.refuse("input past_key", "it and past_value must be given together")
 
 
-def _check_beams(node: Node, past: object, filled: object, mask_rank: int, same_heads: bool) -> None:
-    if past is None or filled is None or mask_rank != 2 or not same_heads or node.wants(3):
-        needs = "a past with its length, heads of one size, no mask but one of two axes, and no output qk"
-        node.refuse("input cache_indirection", f"it is covered only with {needs}")
+def _check_beams(node: Node, filled: object, mask_rank: int, bias_rows: int | None, same_heads: bool) -> None:
+    if filled is None or mask_rank != 2 or not same_heads:
+        needs = "past_sequence_length, heads of one size, and no mask but one of two axes"
+        node.refuse("input cache_indirection", f"ONNX Runtime reads it only with {needs}")
+    if bias_rows != 1:
+        node.refuse("input attention_bias", "with beams ONNX Runtime mixes up its rows, so it must have a batch of 1")
 
 
 @MULTI_HEAD_ATTENTION.shapes
@@ -113,8 +112,9 @@ def _kernel(node: Node, query: Array, *rest: Array | None) -> list[Array]:
         for part, shift in zip(parts, shifts, strict=True)
     )
     seen, present = list(new), list(new)
-    if indirection is not None:
-        _check_beams(node, past_key, filled, 2 if mask is None else mask.ndim, new[0].shape == new[1].shape)
+    if indirection is not None and past_key is not None:
+        rows = 1 if attention_bias is None else len(attention_bias)
+        _check_beams(node, filled, 2 if mask is None else mask.ndim, rows, new[0].shape == new[1].shape)
     for place, past in enumerate([past_key, past_value]):
         if past is not None:
             used = past.shape[2] if filled is None else filled.item()
@@ -149,9 +149,10 @@ def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[
     queries, *new = _in_heads(b, node, parts[:1] if cached else parts, bias)
     seen = list(parts[1:] if cached else new)
     new_key, present = seen[0], list(seen)
-    if indirection is not None:
-        sizes = {past and b.size(past, 3) for past in (past_key, past_value)}
-        _check_beams(node, past_key, filled, 2 if mask is None else b.rank(mask), len(sizes) == 1 and None not in sizes)
+    if indirection is not None and past_key is not None:
+        sizes = {past and b.size(past, 3) for past in (past_key, past_value)} - {None}
+        rows = 1 if attention_bias is None else b.size(attention_bias, 0)
+        _check_beams(node, filled, 2 if mask is None else b.rank(mask), rows, len(sizes) < 2)
     for place, past in enumerate([past_key, past_value]):
         if past is not None and filled is None:
             present[place] = seen[place] = b.Concat(past, seen[place], axis=2)

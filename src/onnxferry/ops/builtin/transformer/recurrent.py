@@ -1,5 +1,6 @@
 """The ops of language models that carry a state of fixed size, such as gated delta networks."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnxferry.ops.builtin.transformer.common import END, FLOAT, MICROSOFT, UP_T
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _TYPES = {"T": UP_TO_FLOAT}
-_CONV_DEFAULTS = {"ndim": 1, "state_window": 0, "channels_last": 0, "state_channels_last": -1, "state_length": 0}
+_CONV_DEFAULTS = {"ndim": 1, "state_window": 0, "state_channels_last": -1, "state_length": 0}
 _CONV_DEFAULTS |= {"state_update_capacity": 0, "input_channel_offset": 0, "input_channels": 0}
 _ONLY_DEFAULT = "Only the default is covered."
 
@@ -30,6 +31,7 @@ CAUSAL_CONV = Op(
     attributes=[
         Attribute("activation", str, "none", "Or silu, or swish, which is the same."),
         Attribute("dilation", int, 1),
+        Attribute("channels_last", int, 0, "If 1, the input and the states are (batch, sequence, channel axes...)."),
         *(Attribute(name, int, default, _ONLY_DEFAULT) for name, default in _CONV_DEFAULTS.items()),
     ],
     examples=[Example([ramp(1, 2, 4), ramp(2, 1, 3), ramp(2), ramp(1, 2, 2)], {"activation": "silu"})],
@@ -45,8 +47,18 @@ def _has_silu(node: Node) -> bool:
     return bool(node["activation"] != "none")
 
 
+def _channels_first(node: Node) -> Node:
+    return dataclasses.replace(node, attributes={**node.attributes, "channels_last": 0})
+
+
 @CAUSAL_CONV.kernel
 def _conv_kernel(node: Node, x: Array, weight: Array, bias: Array | None, past: Array | None) -> list[Array]:
+    if node["channels_last"]:
+        x_first, past_first = (
+            each if each is None else each.reshape(*each.shape[:2], len(weight)).swapaxes(1, 2) for each in (x, past)
+        )
+        results = _conv_kernel(_channels_first(node), x_first, weight, bias, past_first)
+        return [each.swapaxes(1, 2).reshape(len(x), each.shape[2], *x.shape[2:]) for each in results]
     has_silu, length, taps, step = _has_silu(node), x.shape[2], weight.shape[2], node["dilation"]
     seen = np.concatenate([np.zeros((*x.shape[:2], (taps - 1) * step), x.dtype) if past is None else past, x], 2)
     y = np.sum([wide(seen[..., tap * step :][..., :length]) * wide(weight[..., tap]) for tap in range(taps)], 0)
@@ -61,6 +73,13 @@ def _conv_body(
     has_silu, channels, taps = _has_silu(node), b.size(weight, 0), b.size(weight, 2)
     if channels is None or taps is None:
         node.refuse("input weight", "its shape must be fixed")
+    if node["channels_last"]:
+        x_first, past_first = (
+            each and b.Transpose(b.Reshape(each, [0, 0, channels]), perm=[0, 2, 1]) for each in (x, past)
+        )
+        results = _conv_body(b, _channels_first(node), x_first, weight, bias, past_first)
+        layout = b.ints(0, 0, *(b.dim(x, axis) for axis in range(2, b.rank(x))))
+        return [b.Reshape(b.Transpose(each, perm=[0, 2, 1]), layout) for each in results]
     seen = b.Concat(past, x, axis=2) if past else b.Pad(x, [0, 0, (taps - 1) * node["dilation"], 0, 0, 0])
     y = b.Conv(
         *(each and widen(b, each) for each in (seen, weight, bias)), group=channels, dilations=[node["dilation"]]

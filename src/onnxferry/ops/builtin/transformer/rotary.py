@@ -83,7 +83,7 @@ def rotate_array(x: Array, positions: Array, cos: Array, sin: Array, interleaved
     return result
 
 
-def _pairs(node: Node, rank: int, columns: int | None) -> int | None:
+def _pairs(node: Node, rank: int, width: int | None, columns: int | None) -> int | None:
     """How many pairs turn, if that is known."""
     if rank not in (3, 4):
         node.refuse("input input", f"it has {rank} axes, but needs 3 or 4")
@@ -92,6 +92,9 @@ def _pairs(node: Node, rank: int, columns: int | None) -> int | None:
         node.refuse("num_heads", "it is needed with rotary_embedding_dim")
     if turning % 2 or (columns is not None and columns < turning // 2):
         node.refuse("rotary_embedding_dim", "it must be even, and at most twice the number of columns of cos_cache")
+    head = heads.head_size(width, node["num_heads"]) if rank == 3 and node["num_heads"] else width if rank == 4 else 0
+    if not turning and (head or 0) % 2:
+        node.refuse("input input", f"its heads of {head} numbers do not divide into pairs. Set rotary_embedding_dim")
     return turning // 2 or columns
 
 
@@ -102,7 +105,7 @@ def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
 
 @ROTARY_EMBEDDING.kernel
 def _kernel(node: Node, x: Array, positions: Array, cos: Array, sin: Array) -> Array:
-    pairs = _pairs(node, x.ndim, cos.shape[1]) or 0
+    pairs = _pairs(node, x.ndim, x.shape[-1], cos.shape[1]) or 0
     split = x if x.ndim == 4 else heads.split_heads_array(x, node["num_heads"] or x.shape[2] // (2 * cos.shape[1]))
     if positions.ndim < 2:
         positions = positions.item() + np.arange(split.shape[2])[None]
@@ -114,7 +117,7 @@ def _kernel(node: Node, x: Array, positions: Array, cos: Array, sin: Array) -> A
 @ROTARY_EMBEDDING.body
 def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, sin: ir.Value) -> ir.Value:
     rank = None if x.shape is None else len(x.shape)
-    pairs = _pairs(node, rank or 4, b.size(cos, 1))
+    pairs = _pairs(node, rank or 4, b.size(x, -1), b.size(cos, 1))
     if positions.shape is None or len(positions.shape) < 2:
         steps = b.Unsqueeze(count_to(b, b.dim(x, -2)), axes=[0])
         if positions.shape is None:
@@ -133,12 +136,15 @@ def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, 
         layout = b.ints(0, 0, -1, b.Where(b.Equal(b.Size(b.Shape(x)), 4), width, head))
         turned = rotate(b, b.Reshape(parts, layout), cosines, sines, node["interleaved"] == 1, pairs)
         return b.Reshape(b.Transpose(b.Reshape(turned, b.Shape(parts)), perm=[0, 2, 1, 3]), b.Shape(x))
-    if node["num_heads"]:
-        layout = b.ints(0, 0, node["num_heads"], heads.head_size(b.size(x, 2), node["num_heads"]) or -1)
+    # A size of -1 would fail on an empty sequence.
+    count, width = node["num_heads"], b.size(x, 2)
+    if count:
+        layout = b.ints(0, 0, count, heads.head_size(width, count) or b.Div(b.dim(x, 2), count))
     else:
-        layout = b.ints(0, 0, -1, 2 * pairs if pairs else b.Mul(b.dim(cos, 1), [2]))
+        head = b.ints(2 * pairs if pairs else b.Mul(b.dim(cos, 1), [2]))
+        layout = b.ints(0, 0, width // (2 * pairs) if width and pairs else b.Div(b.dim(x, 2), head), head)
     turned = rotate(b, b.Reshape(x, layout), cosines, sines, node["interleaved"] == 1, pairs)
-    return b.Reshape(turned, [0, 0, b.size(x, 2) or -1])
+    return b.Reshape(turned, b.ints(0, 0, b.dim(x, 2)))
 
 
 M_ROTARY_EMBEDDING = Op(

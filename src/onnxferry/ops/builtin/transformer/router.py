@@ -5,7 +5,16 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, count_to, ramp, sigmoid, wide, widen
+from onnxferry.ops.builtin.transformer.common import (
+    MICROSOFT,
+    UP_TO_FLOAT,
+    count_to,
+    precise_sigmoid,
+    ramp,
+    sigmoid,
+    wide,
+    widen,
+)
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _LEAST_WEIGHT = 1e-20
@@ -78,8 +87,7 @@ def _body(b: Body, node: Node, x: ir.Value, bias: ir.Value, projection: ir.Value
     if projection is not None:
         logits = b.Gemm(logits, widen(b, projection), transB=1)
     if not node.wants(0):
-        # Here ONNX Runtime's kernel is exact for small weights, which its Sigmoid is not.
-        weights = b.Reciprocal(b.Add(b.Exp(b.Neg(logits)), 1.0))
+        weights = precise_sigmoid(b, logits)
         return [None, b.Add(weights, bias), weights]
     weights = b.Sigmoid(logits)
     scores = b.Add(weights, bias)

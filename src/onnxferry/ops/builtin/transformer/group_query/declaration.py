@@ -28,6 +28,7 @@ GROUP_QUERY_ATTENTION = Op(
 
     The scores are scaled, capped, and given `attention_bias`, in that order. A query that sees no key gives zeros.
     `local_window_size` counts the query's own position, as ONNX Runtime 1.32 does; early releases saw one key more.
+    The past always counts, although the CPU kernel misreads it in a node with new keys and no present outputs.
 
     A quantized cache holds `round(x / scale)`: as int8, or with 8 added in the halves of a uint8, the low half first.
     Queries see the new keys and values as they are stored. A float8 cache is refused.
@@ -127,8 +128,8 @@ def check_form(node: Node, given: Inputs[_T]) -> None:
         node.refuse("k_quant_type", "it needs k_scale, v_scale and a past")
     if node["sliding_window_cache"] and (given.past_key is None or node["local_window_size"] < 1):
         node.refuse("sliding_window_cache", "it needs a past and a local_window_size")
-    if node["sliding_window_cache"] and (given.attention_bias is not None or node.wants(3)):
-        node.refuse("sliding_window_cache", "it is not covered together with attention_bias or output_qk")
+    if node["sliding_window_cache"] and node.wants(3):
+        node.refuse("sliding_window_cache", "it is not covered together with output_qk")
     if node["kv_num_heads"] < 1 or node["num_heads"] % node["kv_num_heads"]:
         node.refuse("kv_num_heads", "it must divide num_heads")
     if node["local_window_size"] == 0:
