@@ -145,6 +145,9 @@ def test_random_numbers_are_drawn_anew_with_the_right_distribution(tmp_path):
     count = 40_000
     draws = [
         lambda: tf.random.truncated_normal([count], seed=1),
+        lambda: tf.random.truncated_normal([count], dtype=tf.float64),
+        *[lambda: tf.cond(tf.random.uniform([]) < 2, lambda: tf.random.normal([count]), lambda: tf.zeros(count))] * 2,
+        *[lambda: tf.map_fn(lambda y: y + tf.random.uniform([count]), tf.zeros([1, count]))[0]] * 2,
         lambda: tf.random.normal([count], 2, 3, seed=1),
         lambda: tf.random.uniform([count], -1, 4),
         lambda: tf.random.uniform([count], -3, 4, tf.int32),

@@ -54,6 +54,11 @@ class TfBuilder(Body):
         #: The constant that each other variable has become.
         self.weights: dict[Resource, Value] = {}
         self._arrays: dict[ir.Value, Array] = {}
+        self._outermost = self.nodes
+
+    @property
+    def is_in_subgraph(self) -> bool:
+        return self.nodes is not self._outermost
 
     def refuse(self, cause: str) -> NoReturn:
         raise FormError(cause)

@@ -1,5 +1,7 @@
 """Random numbers. They have TensorFlow's distribution and are drawn anew in each run, but are not the same numbers."""
 
+import math
+import zlib
 from typing import Any
 
 import onnx_ir as ir
@@ -12,7 +14,22 @@ _DRAWS = 16
 
 
 def _draw(b: TfBuilder, kind: str, shape: ir.Value, dtype: ir.DataType) -> ir.Value:
-    return b.op(f"Random{kind}Like", b.full(b.vector(shape), 0, DOUBLE if dtype == DOUBLE else FLOAT))
+    like = b.full(b.vector(shape), 0, DOUBLE if dtype == DOUBLE else FLOAT)
+    if not b.is_in_subgraph:
+        return b.op(f"Random{kind}Like", like)
+
+    # ONNX Runtime seeds a node by its place in its own graph, so two bodies would draw the same numbers.
+    # A term with a seed sets this node apart, and the one without sets each session apart.
+    def fraction() -> ir.Value:
+        seed = float(zlib.crc32(b.fresh_name("noise").encode()) % 2**24)
+        total = b.Add(b.RandomUniformLike(like), b.RandomUniformLike(like, seed=seed))
+        return b.Sub(total, b.Floor(total))
+
+    if kind == "Uniform":
+        return fraction()
+    # Box and Muller's transform.
+    radius = b.Sqrt(b.Mul(b.Log(b.Sub(1, fraction())), -2))
+    return b.Mul(radius, b.Sin(b.Mul(fraction(), math.tau)))
 
 
 @converts("RandomUniform")
@@ -31,9 +48,8 @@ def normal(b: TfBuilder, shape: ir.Value, *, dtype: Any) -> ir.Value:
 @converts("TruncatedNormal")
 def truncated_normal(b: TfBuilder, shape: ir.Value, *, dtype: Any) -> ir.Value:
     def redraw(_: ir.Value, numbers: ir.Value) -> list[ir.Value]:
-        return [b.Where(b.Less(b.Abs(numbers), 2), numbers, b.RandomNormalLike(numbers))]
+        return [b.Where(b.Less(b.Abs(numbers), 2), numbers, _draw(b, "Normal", shape, b.dtype(numbers)))]
 
-    # ONNX Runtime would seed two such nodes alike, so the loop makes every draw.
     return b.loop(_DRAWS, [b.full(b.vector(shape), 2, DOUBLE if dtype.size == 8 else FLOAT)], redraw)[0]
 
 
