@@ -37,6 +37,16 @@ def test_weights_are_named_and_trainable_and_stay_tied(loaded):
     np.testing.assert_allclose(gradients["w:0"], x.T @ ones @ w + ones.T @ x @ w, 1e-5)
 
 
+def test_the_weights_of_an_integer_product_stay_8_bit_and_exact(loaded, tmp_path):
+    model = parse("g (uint8[n, 500] x, uint8 zero) => (int32[n, 400] y) { y = MatMulInteger(x, w, zero) }")
+    random = np.random.default_rng(0)
+    x, w = random.integers(0, 256, (3, 500), np.uint8), random.integers(-128, 128, (500, 400), np.int8)
+    model.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    y = loaded(model).signatures["serving_default"](x=tf.constant(x), zero=tf.constant(9, tf.uint8))["y"]
+    np.testing.assert_array_equal(y, (x.astype(int) - 9) @ w)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1.2 * w.nbytes
+
+
 def test_xla_compiles_a_branch(loaded):
     saved = loaded(
         parse("""g (float[n, 2] x, bool c) => (float[n, 2] y) {

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from onnxferry.collector import collector_paused
 from onnxferry.errors import MissingExtraError, UnsupportedError
 from onnxferry.io.files import uninterrupted
 
@@ -59,7 +60,7 @@ def execute(op: Any, tensors: Sequence[TfTensor]) -> list[TfTensor]:
 
 def _import() -> Any:
     # TensorFlow swallows a Ctrl-C during its import.
-    with uninterrupted(), ExitStack() as stack:
+    with uninterrupted(), collector_paused(), ExitStack() as stack:
         if "tensorflow" not in sys.modules and os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0":
             stack.enter_context(_standard_error_closed())
         try:

@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 
 from onnxferry.tensorflow.containers import Item, shielded
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.tensors import NamedWeight, VariableFactory
+from onnxferry.tensorflow.tensors import NamedWeight, Order, TensorOperand, TfConstant, VariableFactory
 from onnxferry.tensorflow.types import DType
+
+# TensorFlow folds no larger result. And constants lie in the graph, which ends at 2 GB and is slow to load.
+_MOST_FOLDED_BYTES, _MOST_CONSTANT_BYTES = 10 * 2**20, 2**26
 
 
 @dataclass
@@ -24,6 +27,16 @@ class TfProfile:
     device: str = "cpu"
     #: What earlier attempts have learnt of each loop's values.
     loops: dict[ir.Node, Any] = field(default_factory=dict)
+    _constant_bytes: int = 0
+
+    def widened(self, x: TensorOperand, dtype: DType, order: Order) -> TfTensor:
+        """An operand of an integer product. TensorFlow casts a constant once, and a variable in every run."""
+        count = x.count or 0
+        fits = count * dtype.size <= _MOST_FOLDED_BYTES and self._constant_bytes + count <= _MOST_CONSTANT_BYTES
+        if not (isinstance(x, TfConstant) and x.dtype.size == 1 and fits) or self.built_in_only or self.weights.dry:
+            return x.cast(dtype, order)
+        self._constant_bytes += count
+        return tf.cast(tf.constant(x.array().transpose(order or x.axes)), dtype)
 
     def shielded(self, item: Item) -> Item:
         """The same value, for use in a branch or a loop's body."""

@@ -89,10 +89,10 @@ def _centred(n: Call, place: int, zero: int, axis: int, dtype: DType, order: Ord
     """An operand less its zero point, which is one number, a vector along `axis`, or of the operand's rank."""
     x = n.ranked(place)
     if not n.has(zero) or ((known := n.const(zero)) is not None and not known.any()):
-        return Computed(x.cast(dtype, order or x.order), order or x.order)
+        return Computed(n.profile.widened(x, dtype, order or x.order), order or x.order)
     order = order or x.order if n.tensor(zero).count == 1 or n.ranked(zero).rank == 1 else None
     held_axis = order.index(axis % x.rank) if order else axis
-    return Computed(x.cast(dtype, order) - _lined_up(n, zero, held_axis, x.rank, dtype), order)
+    return Computed(n.profile.widened(x, dtype, order) - _lined_up(n, zero, held_axis, x.rank, dtype), order)
 
 
 def _exact_parts(n: Call, places: tuple[int, int], is_matrix: bool) -> list[tuple[int, int]] | None:
