@@ -139,10 +139,11 @@ class _Jitter:
         wide = b.cast(value, dtype if dtype == _DOUBLE else _FLOAT)
         width = epsilon * (_GAPS_IN_WIDE_TYPES if epsilon < 1e-4 else 1)
         noise = self._noise(wide)
-        moved = b.Mul(wide, b.Add(b.Mul(noise, width), 1.0))
+        change = b.Mul(noise, width)
         if spares_exact and dtype.bitwidth > 16:
             # A number as round as 2.5 is the result of no rounding. Ties between such numbers must stay ties.
-            moved = b.Where(b.Equal(b.cast(b.cast(wide, _HALF), dtype), wide), wide, moved)
+            change = b.Mul(change, b.cast(b.Not(b.Equal(b.cast(b.cast(wide, _HALF), dtype), wide)), dtype))
+        moved = b.Mul(wide, b.Add(change, 1.0))
         if absolute:
             size: ir.Value | float = epsilon * 2
             if op not in _ABSOLUTE:
@@ -154,8 +155,9 @@ class _Jitter:
     def _noise(self, like: ir.Value) -> ir.Value:
         """From the table, which each value starts to read at another place."""
         b, self._start = self._b, (self._start + _STEP_BETWEEN_VALUES) % _TABLE_SIZE
-        places = b.Range(np.int64(self._start), b.Add(b.Size(like), self._start), np.int64(1))
-        noise = b.Reshape(b.Gather(self.table, b.Mod(places, np.int64(_TABLE_SIZE))), b.Shape(like))
+        end = b.Add(b.Size(like), [self._start])
+        repeated = b.Tile(self.table, b.Add(b.Div(end, _TABLE_SIZE), 1))
+        noise = b.Reshape(b.Slice(repeated, [self._start], end), b.Shape(like))
         return b.cast(noise, like.dtype or _FLOAT)
 
     def _take(self) -> list[ir.Node]:
