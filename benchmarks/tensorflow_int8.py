@@ -16,7 +16,7 @@ from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
 from onnxferry.tensorflow.library import tf
 
-ROUNDS, TOKENS = 8, 128
+ROUNDS, TOKENS = 30, 128
 
 
 def main(*paths):

@@ -139,9 +139,8 @@ def to_tensorflow(
             if compare and conversion.with_defaults is not None:
                 given = [given_inputs(original, each, shape) for each in settings.input_sets]
                 is_overridden = any(not defaults.keys().isdisjoint(each) for each in given)
-                full = replace(
-                    settings, inputs=[defaults | each for each in given], require_proof=True, proof_json=None
-                )
+                filled: list[Arrays] = [{**defaults, **each} for each in given]
+                full = replace(settings, inputs=filled, require_proof=True, proof_json=None)
                 try:
                     compared(_without_defaults(original, defaults), conversion.with_defaults, FULL_SIGNATURE, full)
                 except MismatchError as error:
