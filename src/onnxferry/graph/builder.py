@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
+from onnxferry.graph.names import UniqueNames
+
 # A Python number takes the type of the operands beside it; a list of integers is int64.
 Operand = ir.Value | NDArray[Any] | np.generic | float | Sequence[int] | None
 
@@ -37,8 +39,7 @@ class Builder:
         self.constants: list[ir.Value] = []
         # Put before the name of each node and value made from now on.
         self.prefix = ""
-        self._taken = taken_names if taken_names is not None else set()
-        self._next_number: dict[str, int] = {}
+        self.fresh_name = UniqueNames(taken_names).fresh
         self._constants: dict[tuple[np.dtype[Any], tuple[int, ...], bytes], ir.Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
@@ -96,14 +97,6 @@ class Builder:
     def restart(self, prefix: str) -> None:
         """Begins another set of nodes, with constants of its own. The names stay taken."""
         self.nodes, self.constants, self._constants, self.prefix = [], [], {}, prefix
-
-    def fresh_name(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._next_number[wanted] = number = self._next_number.get(wanted, 1) + 1
-            name = f"{wanted}.{number}"
-        self._taken.add(name)
-        return name
 
     def _operand(self, operand: Any, dtype: ir.DataType | None) -> ir.Value:
         if isinstance(operand, ir.Value):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
-from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import Copier
+from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.tensors import shared_copy
 
 
@@ -71,8 +71,8 @@ def forget_computed_shapes(graph: ir.Graph) -> None:
 
 def _make_names_unique(given: list[ir.Value], graph: ir.Graph) -> None:
     """Values that were in different scopes are now in one. The inputs keep their names if they can."""
-    b, used = Builder(scopes.taken_names(graph)), set()
+    names, used = UniqueNames(scopes.taken_names(graph)), set()
     for value in [*given, *(value for node in graph for value in node.outputs if value.name)]:
         if value.name in used:
-            value.name = b.fresh_name(str(value.name))
+            value.name = names.fresh(str(value.name))
         used.add(value.name)

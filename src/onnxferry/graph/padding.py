@@ -33,6 +33,11 @@ class Window:
         """From the start of the first window to the end of the last."""
         return (self.count - 1) * self.stride + self.reach
 
+    @property
+    def overhang(self) -> Any:
+        """How far the last window reaches past the input. With `ceil_mode`, that may be more than `after`."""
+        return self.extent - self.before - self.size
+
 
 def sliding_window(
     size: Any,

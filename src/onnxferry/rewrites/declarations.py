@@ -9,6 +9,7 @@ from onnxferry.analysis.result import Shape, TypeAndShape, declared_dims, dims, 
 from onnxferry.analysis.symbolic import Dim, Expr, evaluate
 from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
+from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.sizes import InputSizes, Sizes
@@ -153,14 +154,13 @@ def flag_size(value: ir.Value, axis: int) -> None:
 
 def rename_sizes(context: RewriteContext) -> bool:
     """Gives the axis a name of its own."""
-    taken, renamed = {str(size) for value in scopes.values(context.model) for size in value.shape or ()}, []
+    names = UniqueNames({str(size) for value in scopes.values(context.model) for size in value.shape or ()}, "_")
+    renamed = []
     for value in context.model.graph.inputs:
         sizes: list[int | str | ir.SymbolicDim] = list(value.shape or ())
         for axis in sorted(value.meta.pop(_FLAGGED, ())):
             name = f"{value.name}_{axis if _is_placeholder(value.shape[axis]) else sizes[axis]}"  # type: ignore[index]
-            while name in taken:
-                name += "_"
-            taken.add(name)
+            name = names.fresh(name)
             renamed.append(f"{sizes[axis]} of {value.name} to {name}")
             sizes[axis] = name
             value.shape = ir.Shape(sizes)

@@ -55,7 +55,7 @@ class MaxPool(OpRun):
     def _run(self, x: Array, **a: Any) -> tuple[Array, ...]:
         kernel, sizes = a["kernel_shape"], x.shape[2:]
         windows = node_windows(a.get, sizes, kernel)
-        pads = [(0, 0), (0, 0), *((each.before, max(each.extent - each.before - each.size, 0)) for each in windows)]
+        pads = [(0, 0), (0, 0), *((each.before, max(each.overhang, 0)) for each in windows)]
         within = np.arange(math.prod(sizes)).reshape(sizes, order="F" if a.get("storage_order") else "C")
         starts = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes)) * within.size
         values, places = np.pad(storable(x), pads), np.pad(starts + within, pads, constant_values=-1)

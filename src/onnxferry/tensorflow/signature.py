@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from onnxferry.data import Data
 from onnxferry.errors import InputError, listed
+from onnxferry.graph.names import UniqueNames
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -137,14 +138,9 @@ def ports(kinds: Sequence[tuple[str, ValueSpec]], moved: Collection[str], *, inp
         for suffix in [*(PARTS if kind.sequence else [""]), *["_present"] * kind.optional]
     ]
     keys: dict[tuple[int, str], str] = {}
-    taken: set[str] = set()
+    names = UniqueNames(separator="_", identity=identity)
     for place, name in sorted(wanted, key=lambda pair: _accepted(pair[1], inputs) != kinds[pair[0]][0]):
-        key, number = _accepted(name, inputs), 1
-        while identity(key) in taken:
-            number += 1
-            key = f"{_accepted(name, inputs)}_{number}"
-        keys[place, name] = key
-        taken.add(identity(key))
+        keys[place, name] = names.fresh(_accepted(name, inputs))
     return [
         Port(
             name,

@@ -1,9 +1,10 @@
 """Makes a list of layers obey LBANN's graph rules, and keeps it clear of the fault of layers that run in place."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
+from onnxferry.graph.names import UniqueNames
 from onnxferry.lbann.from_onnx.net import Sample, Step
 from onnxferry.lbann.model import in_place
 from onnxferry.lbann.model.schema import Empty
@@ -83,13 +84,9 @@ def give_names(steps: Sequence[Step]) -> None:
     """Numbers the layers and weights whose names clash."""
     weights = list(dict.fromkeys(each for step in steps for each in step.weights))
     for things in (sorted(steps, key=lambda step: not step.named), weights):
-        taken, numbers = set[str](), Counter[str]()
+        names = UniqueNames()
         for thing in things:
-            wish = thing.name
-            while thing.name in taken:
-                numbers[wish] += 1
-                thing.name = f"{wish}.{numbers[wish] + 1}"
-            taken.add(thing.name)
+            thing.name = names.fresh(thing.name)
 
 
 def _after(x: Sample, kind: str) -> Step:

@@ -20,8 +20,8 @@ from onnxferry.tensorflow.types import UnconvertibleError
 
 
 def overhang(window: Window) -> TfSize:
-    """How far the last position reaches past the input. With `ceil_mode`, that may be more than `after`."""
-    return larger(window.extent - window.before - window.size, 0)
+    """The padding after the input that the windows reach."""
+    return larger(window.overhang, 0)
 
 
 def window_indices(window: Window) -> TfTensor:

@@ -178,7 +178,7 @@ def _layer(
 
 def _pool_array(node: Node, x: Array) -> Array:
     windows = [_window(node, axis, x.shape[2 + axis], node["kernel_shape"][axis]) for axis in (0, 1)]
-    pads = [(0, 0), (0, 0), *((w.before, max(w.extent - w.before - w.size, 0)) for w in windows)]
+    pads = [(0, 0), (0, 0), *((w.before, max(w.overhang, 0)) for w in windows)]
 
     def taps(array: Array, filler: float) -> Array:
         padded = np.pad(array, pads, constant_values=filler)
