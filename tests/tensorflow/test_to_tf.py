@@ -152,11 +152,19 @@ def test_check_lists_what_the_conversion_refuses(ferry, write):
     assert ferry("check", CASES / "custom/fused_conv/model.onnx", "--target", "tensorflow").status == 0
 
 
-def test_adapt_repairs_what_the_conversion_refuses(ferry, tmp_path):
-    case, out = CASES / "faulty/lbann_extra_attributes", tmp_path / "adapted.onnx"
-    assert ferry("to-tf", case / "model.onnx", "-o", tmp_path / "saved").status == 1
-    assert ferry("adapt", case / "model.onnx", "--target", "tensorflow", "-o", out).status == 0
-    onnxferry.run(out, case / "inputs.npz", runtime="tensorflow", expect=case / "expected.npz")
+def test_adapt_repairs_what_the_conversion_refuses(ferry, write, tmp_path):
+    model, out = write("g (float[2] x) => (float[2] y) { y = LeakyRelu<alpha = 2>(x) }"), tmp_path / "adapted.onnx"
+    outcome = ferry("to-tf", model, "-o", tmp_path / "saved")
+    assert outcome.status == 1
+    assert "attribute 'alpha' is of type INT, not FLOAT" in outcome.err
+    assert ferry("adapt", model, "--target", "tensorflow", "-o", out).status == 0
+    assert onnxferry.run(out, {"x": [-1.0, 3.0]}, runtime="tensorflow")["y"].tolist() == [-2, 3]
+
+
+def test_the_attributes_of_lbanns_own_exporter_are_passed_over():
+    case = CASES / "faulty/lbann_extra_attributes"
+    assert onnxferry.check(case / "model.onnx", "tensorflow")
+    onnxferry.run(case / "model.onnx", case / "inputs.npz", runtime="tensorflow", expect=case / "expected.npz")
 
 
 def test_adapt_says_what_it_cannot_repair(ferry, write, tmp_path):

@@ -78,17 +78,9 @@ class Operands:
         return best
 
     def broadcast(self, *shapes: Sequence[Dim]) -> Shape:
-        rank = max(map(len, shapes))
-        result: list[Dim] = [1] * rank
-        for shape in shapes:
-            for axis, size in enumerate(shape, rank - len(shape)):
-                other = result[axis]
-                if size is None or other is None:
-                    result[axis] = next((each for each in (size, other) if isinstance(each, int) and each != 1), None)
-                elif size not in (1, other):
-                    self.require(other, "broadcastable with", size)
-                    result[axis] = symbolic.broadcast(other, size)
-        return tuple(result)
+        return symbolic.broadcast_shapes(
+            shapes, lambda first, second: self.require(first, "broadcastable with", second)
+        )
 
 
 def as_size(item: Any) -> Dim:

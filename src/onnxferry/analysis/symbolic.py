@@ -8,7 +8,7 @@ of sizes that are always equal, though two that are always equal may still be wr
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 Size: TypeAlias = "int | Expr"
@@ -177,6 +177,23 @@ def broadcast(first: Size, second: Size) -> Size:
         if lowest(one) > 1 or math.gcd(*_terms(one).values()) > 1:
             return one
     return _applied("broadcast", (first, second), 0, math.inf)
+
+
+def broadcast_shapes(
+    shapes: Sequence[Sequence[Dim]], require: Callable[[Size, Size], object] = lambda first, second: None
+) -> tuple[Dim, ...]:
+    """`require` is told of each two sizes that must broadcast."""
+    rank = max(map(len, shapes), default=0)
+    result: list[Dim] = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            other = result[axis]
+            if size is None or other is None:
+                result[axis] = next((each for each in (size, other) if isinstance(each, int) and each != 1), None)
+            elif size not in (1, other):
+                require(other, size)
+                result[axis] = broadcast(other, size)
+    return tuple(result)
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Dim:

@@ -22,12 +22,13 @@ from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.loading import ModelSource, lost_on_loading
+from onnxferry.io.sources import Arrays
 from onnxferry.io.values import read_values
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.proof.prove import prove, skipped
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.fixed_inputs import fix_inputs

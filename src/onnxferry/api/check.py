@@ -15,9 +15,10 @@ from onnxferry.checks.trial import TrialSettings
 from onnxferry.errors import InputError, UnsupportedError, UsageError
 from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.loading import ModelSource
+from onnxferry.io.sources import Arrays
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.runtime import isolation
 from onnxferry.targets.base import Target
 

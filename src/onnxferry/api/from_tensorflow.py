@@ -16,11 +16,12 @@ from onnxferry.errors import UnsupportedError, UsageError
 from onnxferry.graph.labels import set_label
 from onnxferry.io.files import PathLike, check_output, scratch_folder
 from onnxferry.io.saving import note_sources
+from onnxferry.io.sources import Arrays
 from onnxferry.ops.lowering import describe_refusals, lower_ops
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.prove import prove
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values, op_sources
 

@@ -12,6 +12,7 @@ from onnxferry.errors import UsageError
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
+from onnxferry.io.sources import Arrays
 from onnxferry.lbann.from_onnx.convert import convert, warn
 from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.folder import MODEL_FILE, is_untouched_output, write_folder
@@ -22,7 +23,7 @@ from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.prove import prove
 from onnxferry.proof.result import Proof
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, op_sources
 

@@ -19,12 +19,13 @@ from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
+from onnxferry.io.sources import Arrays
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.prove import prove
 from onnxferry.proof.result import Proof
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, op_sources
 

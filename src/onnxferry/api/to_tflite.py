@@ -13,11 +13,12 @@ from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output, replacing
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
+from onnxferry.io.sources import Arrays
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.prove import prove
 from onnxferry.proof.result import Proof
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.fixed_inputs import fix_inputs
 from onnxferry.runtime import isolation

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.scopes import bodies_in
+from onnxferry.graph.scopes import bodies_in, with_nested_protos
 from onnxferry.io.lazy_proto import IN_MODEL_FILE
 from onnxferry.io.loading import ModelSource, file_within, load_model
 
@@ -171,8 +171,4 @@ class _Sanitizer:
 
 
 def _read_by(nodes: Any) -> Iterator[str]:
-    for node in nodes:
-        yield from node.input
-        for attribute in node.attribute:
-            for graph in bodies_in(attribute):
-                yield from _read_by(graph.node)
+    return (name for node in with_nested_protos(nodes) for name in node.input)

@@ -20,12 +20,12 @@ from onnxferry.checks.observed_sizes import (
 from onnxferry.checks.runs import Attempt, Locator, RecordedSession, bare_copy
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.draws import seconds_for_made_up
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.sample_inputs import Sampler, Style
 from onnxferry.proof.search import RECIPES, Draw, describe_feeds, first_draw, further_draws
 from onnxferry.proof.settings import Settings
 from onnxferry.proof.sizes import Sizes
-from onnxferry.proof.trial import INQUIRY_SECONDS
 from onnxferry.rewrites.declarations import StaleSize, stale_sizes
 from onnxferry.runtime import isolation, ort_messages
 from onnxferry.runtime.isolation import WorkerSession
@@ -129,9 +129,7 @@ class _Trial:
         self._default.open()
         for feeds in self._settings.given:
             self._try_given(feeds)
-        has_loop = any(node.op_type == "Loop" for node in self._analysed.nodes)
-        # Made-up inputs may make a Loop endless.
-        with isolation.time_limit(min(self._settings.timeout, INQUIRY_SECONDS) if has_loop else self._settings.timeout):
+        with isolation.time_limit(seconds_for_made_up(self._analysed, self._settings.timeout)):
             try:
                 self._try_made_up()
             finally:

@@ -41,13 +41,13 @@ def add_ops(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ops", type=Path, action="append", default=[], metavar="FILE.py", help=text)
 
 
-def add_inputs(parser: argparse.ArgumentParser) -> None:
-    """`--inputs`, and `--seed` and `--dim` for made-up ones. The keywords are `inputs`, `seed` and `dims`."""
-    add = parser.add_argument_group("inputs").add_argument
+def add_inputs(parser: argparse.ArgumentParser, group: Any = None) -> None:
+    """`--inputs`, and `--seed`, `--dim` and `--shape` for made-up ones. By default they get a group of their own."""
+    add = (group or parser.add_argument_group("inputs")).add_argument
     text = ".npz, .npy, .pb, .json, an image or a test_data_set folder (repeatable; default: made up from the seed)"
     add("--inputs", action="append", metavar="[NAME=]FILE", help=text)
     add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
-    add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension in them")
+    add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension")
     add("--shape", type=shape, action=Pairs, metavar="NAME=D1,D2,...", help="the whole shape of an input")
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxferry.cli.options import Pairs, add_timeout, add_tolerances, count, dim, shape
+from onnxferry.cli.options import add_inputs, add_timeout, add_tolerances, check_inputs
 from onnxferry.cli.terminal import print_result
 
 if TYPE_CHECKING:
@@ -13,15 +13,12 @@ if TYPE_CHECKING:
 
 def add_proof(parser: argparse.ArgumentParser) -> None:
     """Each `dest` is a field of `proof.settings.Settings`."""
-    add = parser.add_argument_group("the comparison with the original").add_argument
+    group = parser.add_argument_group("the comparison with the original")
+    add = group.add_argument
     add("--no-compare", dest="compare", action="store_false", help="do not run both models and compare their results")
     add("--require-proof", action="store_true", help="write nothing unless all of the results could be compared")
-    text = "a set of inputs, in any form that `run` takes (repeatable; default: made up from the seed)"
-    add("--inputs", action="append", metavar="[NAME=]FILE", help=text)
+    add_inputs(parser, group)
     add("--expect", action="append", metavar="[NAME=]FILE", help="the right outputs, one for each --inputs")
-    add("--shape", type=shape, action=Pairs, metavar="NAME=D1,D2,...", help="the whole shape of an input")
-    add("--dim", dest="dims", type=dim, action=Pairs, metavar="NAME=N", help="the size of a named dimension")
-    add("--seed", type=count, default=0, metavar="N", help="for made-up inputs (default: 0)")
     add("--proof-json", type=Path, metavar="FILE.json", help="write what was compared, and the verdict")
     add_tolerances(parser, atol="measured from the model")
     add_timeout(parser)
@@ -32,8 +29,7 @@ def check_proof(options: argparse.Namespace) -> None:
     given = options.inputs, options.expect, options.dims, options.rtol, options.atol
     if not options.compare and any(value is not None for value in given):
         options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare omits")
-    if options.inputs and options.dims:
-        options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
+    check_inputs(options)
 
 
 def print_proof(proof: "Proof", options: argparse.Namespace) -> None:

@@ -112,17 +112,16 @@ def is_undefined(value: ir.Value) -> bool:
 
 def nodes_in_proto(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Every node of a message, at any depth and in its functions too."""
+    for top in [proto.graph.node, *(function.node for function in proto.functions)]:
+        yield from with_nested_protos(top)
 
-    def below(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-        for node in nodes:
-            yield node
-            for attribute in node.attribute:
-                for graph in bodies_in(attribute):
-                    yield from below(graph.node)
 
-    yield from below(proto.graph.node)
-    for function in proto.functions:
-        yield from below(function.node)
+def with_nested_protos(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in bodies_in(attribute):
+                yield from with_nested_protos(graph.node)
 
 
 def tensors_in_proto(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -13,7 +13,7 @@ from onnxferry.proof.domains import thresholds
 from onnxferry.proof.runner import Runner
 from onnxferry.proof.sample_inputs import Sampler
 from onnxferry.proof.search import RECIPES, SIZE_RECIPES, Draw, Recipe, first_draw, further_draws
-from onnxferry.proof.trial import Terms
+from onnxferry.proof.trial import INQUIRY_SECONDS, Terms
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Values
 
@@ -56,10 +56,15 @@ def sampler_for(
     return sampler, [*recipes, *aimed]
 
 
+def seconds_for_made_up(analysed: AnalysedModel, timeout: float) -> float:
+    """The time limit of a run on made-up inputs, which may make a Loop endless."""
+    return min(timeout, INQUIRY_SECONDS) if any(node.op_type == "Loop" for node in analysed.nodes) else timeout
+
+
 def made_up_draws(original: Runner, sampler: Sampler, recipes: Sequence[Recipe], terms: Terms) -> Iterator[Draw]:
     """Raises OnnxferryError if the original takes none."""
     loops = [node for node in sampler.analysed.nodes if node.op_type == "Loop"]
-    limit, took = terms.inquiry_seconds if loops else terms.settings.timeout, 0.0
+    limit, took = seconds_for_made_up(sampler.analysed, terms.settings.timeout), 0.0
 
     def run(feeds: Values) -> Values:
         nonlocal took

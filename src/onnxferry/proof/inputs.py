@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.comparison import compare_results
 from onnxferry.errors import InputError, OnnxferryError, UsageError
-from onnxferry.io.sources import Arrays as Arrays
-from onnxferry.io.sources import files_in
+from onnxferry.io.sources import Arrays, files_in
 from onnxferry.io.values import describe_sources, read_values
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from onnxferry.errors import UsageError
 from onnxferry.io.files import PathLike, check_output
-from onnxferry.io.sources import Arrays as Arrays
-from onnxferry.io.sources import files_in, sets_in
+from onnxferry.io.sources import Arrays, files_in, sets_in
 from onnxferry.runtime.isolation import DEFAULT_SECONDS
 
 

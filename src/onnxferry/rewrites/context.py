@@ -57,6 +57,10 @@ class RewriteContext:
     def is_marked(self, node: ir.Node) -> bool:
         return self.rewrite in node.meta.get(_MARK, ())
 
+    def marked(self) -> list[ir.Node]:
+        """Outside functions."""
+        return list(filter(self.is_marked, scopes.nodes(self.model.graph)))
+
     def inline(self, holding: Callable[[ir.Node], bool] | None = None) -> bool:
         """Inlines the functions that hold such a node, by default a marked one: its rewrite depends on the caller."""
         if calls := inline_functions(self.model, holding or self.is_marked):

@@ -32,7 +32,7 @@ def replace_ops(context: RewriteContext) -> bool:
         inlined |= raise_for_bodies(context)
     replacer = Replacer(context)
     with context.analysed() as analysis:
-        for node in [node for node in scopes.nodes(context.model.graph) if context.is_marked(node)]:
+        for node in context.marked():
             replacer.replace(node, analysis.opsets[node] or 1)
     return replacer.finish() or inlined
 
@@ -50,7 +50,7 @@ def dodge_optimizer(context: RewriteContext) -> bool:
     inlined = context.inline()
     replacer = Replacer(context)
     with context.analysed() as analysis:
-        for node in [node for node in scopes.nodes(context.model.graph) if context.is_marked(node)]:
+        for node in context.marked():
             group = [*node.predecessors(), node]
             if relus := [each for each in group if each.op_type == "Relu" and not each.domain and each.graph]:
                 replacer.apply(relus[0], relu_as_max)

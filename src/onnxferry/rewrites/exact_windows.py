@@ -2,39 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
 from onnxferry.graph.padding import Window, node_windows, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
-
-
-@dataclass(frozen=True)
-class _RunTimeSize:
-    """An int64 tensor of one element, with the arithmetic that `padding` needs."""
-
-    b: Body
-    value: ir.Value
-
-    def with_op(self, op_type: str, other: "_RunTimeSize | int") -> "_RunTimeSize":
-        return _RunTimeSize(self.b, self.b.op(op_type, self.value, _operand(other)))
-
-    def __add__(self, other: "_RunTimeSize | int") -> "_RunTimeSize":
-        return self if other == 0 else self.with_op("Add", other)
-
-    def __sub__(self, other: "_RunTimeSize | int") -> "_RunTimeSize":
-        return self if other == 0 else self.with_op("Sub", other)
-
-    def __mul__(self, other: "_RunTimeSize | int") -> "_RunTimeSize":
-        return self if other == 1 else self.with_op("Mul", other)
-
-    def __floordiv__(self, other: int) -> "_RunTimeSize":
-        # Only a node that cannot run divides a negative size, so it does no harm that Div rounds towards zero.
-        return self if other == 1 else self.with_op("Div", other)
 
 
 def convolution(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None = None) -> ir.Value:
@@ -48,7 +24,7 @@ def convolution(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value
     w = b.Transpose(w, perm=[0, 1, 3, 2] if is_transposed else [0, 2, 3, 1])
     reads, writes = (sizes[0] // groups, sizes[1]) if is_transposed else (sizes[1], sizes[0] // groups)
     windows = _windows(b, node, x, kernel)
-    counts = [_operand(window.size if is_transposed else window.count) for window in windows]
+    counts = [as_operand(window.size if is_transposed else window.count) for window in windows]
     x = _with_zeros(b, x, axes)
     for axis, window in reversed(list(enumerate(windows, 2))):
         x = b.Gather(
@@ -70,7 +46,7 @@ def average_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
         places, end = _places(b, window), window.size
         if node.attributes.get_int("count_include_pad", 0):
             # What a window reaches beyond the padding, by `ceil_mode`, never counts.
-            places, end = b.Add(places, _operand(window.before)), window.size + window.before + window.after
+            places, end = b.Add(places, as_operand(window.before)), window.size + window.before + window.after
         count = b.ReduceSum(b.cast(_is_within(b, places, end), b.dtype(x)), axes=[1], keepdims=0)
         y = b.Div(y, b.Reshape(count, [-1, *[1] * (len(windows) - axis - 1)]))
     return y
@@ -93,7 +69,7 @@ def local_response_norm(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
 def _windows(b: Body, node: ir.Node, x: ir.Value, kernel: Sequence[int]) -> list[Window]:
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     sizes = [_size(b, x, axis + 2) for axis in range(len(kernel))]
-    return node_windows(given.get, sizes, kernel, transposed=node.op_type == "ConvTranspose", maximum=_maximum)
+    return node_windows(given.get, sizes, kernel, transposed=node.op_type == "ConvTranspose", maximum=at_least)
 
 
 def _window_sums(b: Body, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
@@ -111,13 +87,13 @@ def _with_zeros(b: Body, x: ir.Value, axes: int) -> ir.Value:
 
 def _places(b: Body, window: Window) -> ir.Value:
     """[windows, kernel]: where each element of each window lies on the axis without its padding."""
-    starts = b.Sub(b.Mul(_column(b, window.count), window.stride), _operand(window.before))
+    starts = b.Sub(b.Mul(_column(b, window.count), window.stride), as_operand(window.before))
     return b.Add(starts, _offsets(window))
 
 
 def _sources(b: Body, window: Window) -> ir.Value:
     """[outputs, kernel]: which input of a ConvTranspose each weight takes to each output."""
-    starts = b.Sub(b.Add(_column(b, window.size), _operand(window.before)), _offsets(window))
+    starts = b.Sub(b.Add(_column(b, window.size), as_operand(window.before)), _offsets(window))
     on_stride = b.Equal(b.Mod(starts, window.stride), 0)
     return _within(b, b.Where(on_stride, b.Div(starts, window.stride), -1), window.count)
 
@@ -126,28 +102,20 @@ def _offsets(window: Window) -> Any:
     return np.arange(window.kernel, dtype=np.int64) * window.dilation
 
 
-def _column(b: Body, count: _RunTimeSize | int) -> ir.Value:
+def _column(b: Body, count: BuiltSize | int) -> ir.Value:
     limit = np.int64(count) if isinstance(count, int) else b.Squeeze(count.value, axes=[0])
     return b.Unsqueeze(b.Range(np.int64(0), limit, np.int64(1)), axes=[1])
 
 
-def _is_within(b: Body, places: ir.Value, size: _RunTimeSize | int) -> ir.Value:
-    return b.And(b.Greater(places, -1), b.Less(places, _operand(size)))
+def _is_within(b: Body, places: ir.Value, size: BuiltSize | int) -> ir.Value:
+    return b.And(b.Greater(places, -1), b.Less(places, as_operand(size)))
 
 
-def _within(b: Body, places: ir.Value, size: _RunTimeSize | int) -> ir.Value:
+def _within(b: Body, places: ir.Value, size: BuiltSize | int) -> ir.Value:
     """Those outside the axis point at the zero after it."""
-    return b.Where(_is_within(b, places, size), places, _operand(size))
+    return b.Where(_is_within(b, places, size), places, as_operand(size))
 
 
-def _size(b: Body, x: ir.Value, axis: int) -> _RunTimeSize | int:
+def _size(b: Body, x: ir.Value, axis: int) -> BuiltSize | int:
     size = b.size(x, axis)
-    return _RunTimeSize(b, b.dim(x, axis)) if size is None else size
-
-
-def _operand(size: _RunTimeSize | int) -> ir.Value | int:
-    return size if isinstance(size, int) else size.value
-
-
-def _maximum(size: _RunTimeSize | int, least: int) -> _RunTimeSize | int:
-    return max(size, least) if isinstance(size, int) else size.with_op("Max", least)
+    return BuiltSize(b.op, b.dim(x, axis)) if size is None else size

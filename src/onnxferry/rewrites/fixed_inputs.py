@@ -22,9 +22,10 @@ from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.labels import label
 from onnxferry.graph.tensors import array_of, tensor_of
 from onnxferry.io.coercion import from_json, narrowed
+from onnxferry.io.sources import Arrays
 from onnxferry.io.values import read_values
 from onnxferry.opsets.moving import raise_ir_version
-from onnxferry.proof.settings import Arrays, Settings
+from onnxferry.proof.settings import Settings
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.folding import declare_fixed_sizes
 from onnxferry.rewrites.pins import named_dimensions, pin_dimensions

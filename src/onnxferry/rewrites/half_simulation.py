@@ -24,7 +24,7 @@ from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.proof.draws import made_up_draws, sampler_for
+from onnxferry.proof.draws import made_up_draws, sampler_for, seconds_for_made_up
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.noise import random_nodes, with_shared_noise
 from onnxferry.proof.relative_error import by_worst_element, relative_error
@@ -114,18 +114,13 @@ class HalfSimulation:
         for feeds, expected in self._cases:
             try:
                 # A rounded condition may never end its Loop.
-                with isolation.time_limit(self._limit):
+                with isolation.time_limit(seconds_for_made_up(self._analysed, self._terms.settings.timeout)):
                     got = self._run(feeds, halved)
             except OnnxferryError:
                 return OutputDeviation(math.inf, "")
             for name, array in expected.items():
                 errors.append(OutputDeviation(relative_error(got.get(name), array, by_worst_element), name))
         return max(errors)
-
-    @property
-    def _limit(self) -> float:
-        has_loop = any(node.op_type == "Loop" for node in self._analysed.nodes)
-        return self._terms.inquiry_seconds if has_loop else self._terms.settings.timeout
 
     def _made_up_inputs(self) -> Iterator[Values]:
         plain = Runner(Side.onnx(self._analysed.runnable_copy()), self._terms.ops, self._stack)

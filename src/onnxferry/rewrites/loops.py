@@ -1,6 +1,6 @@
 """Edits of Loop and If nodes that the removal of sequences needs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -77,3 +77,9 @@ def unroll(loop: ir.Node, trips: int, ops: TensorOps) -> None:
     )
     hold_constants(graph, b.constants)
     drop_unused([*reads, *(value for node in b.nodes for value in node.outputs)])
+
+
+def outermost_of(loops: Collection[ir.Node]) -> list[ir.Node]:
+    """Those to unroll now. An inner one is copied with its outer one, and waits for the next round."""
+    inner = {node for loop in loops for node in scopes.nodes(loop.attributes["body"].as_graph())}
+    return [loop for loop in loops if loop not in inner]

@@ -18,7 +18,7 @@ from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import op_names, opset_of
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
-from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
+from onnxferry.rewrites.loops import is_passed_on, keeps_length, outermost_of, rebuild, unroll
 from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
 from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps, are_alike, is_settled, length_of
 
@@ -61,11 +61,7 @@ def _unroll_loops(context: RewriteContext) -> bool:
                 trips = analysis.scalar(node.inputs[0]) or 0
                 if 0 < trips <= MOST_ELEMENTS and any(inner.op_type in SEQUENCE_OPS for inner in scopes.nodes([node])):
                     chosen[node] = trips
-        inner = {each for node in chosen for each in scopes.nodes(node.attributes["body"].as_graph())}
-        outermost, ops = (
-            [node for node in chosen if node not in inner],
-            TensorOps(context.builder(), opset_of(context.model) or 11),
-        )
+        outermost, ops = outermost_of(chosen), TensorOps(context.builder(), opset_of(context.model) or 11)
         for node in outermost:
             unroll(node, chosen[node], ops)
     return context.note("Loops over sequences unrolled", map(name_of, outermost))

@@ -18,7 +18,7 @@ from onnxferry.ops.definition import UnknownInputError
 from onnxferry.rewrites import quantization
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.equivalents import raise_for_bodies
-from onnxferry.rewrites.loops import unroll
+from onnxferry.rewrites.loops import outermost_of, unroll
 from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
 from onnxferry.rewrites.sequence_parts import TensorOps
 from onnxferry.targets import tensorrt_limits
@@ -49,7 +49,7 @@ def drop_placeholders(context: RewriteContext) -> bool:
 def rename_branch_outputs(context: RewriteContext) -> bool:
     """Renames the outputs of one branch."""
     inlined, b, renamed = context.inline(), context.builder(), []
-    for node in _marked(context):
+    for node in context.marked():
         taken = {value.name for value in node.attributes["then_branch"].as_graph().outputs}
         for value in node.attributes["else_branch"].as_graph().outputs:
             if value.name in taken:
@@ -60,7 +60,7 @@ def rename_branch_outputs(context: RewriteContext) -> bool:
 
 def complete_loops(context: RewriteContext) -> bool:
     """Gives the Loop a condition, or carries the iteration number as a value."""
-    inlined, b, loops = context.inline(), context.builder(), _marked(context)
+    inlined, b, loops = context.inline(), context.builder(), context.marked()
     for loop in loops:
         body, graph = loop.attributes["body"].as_graph(), loop.graph
         assert graph is not None
@@ -104,10 +104,8 @@ def unroll_loops(context: RewriteContext) -> bool:
     """Unrolls the Loop."""
     inlined, ops = context.inline(), TensorOps(context.builder(), opset_of(context.model) or 11)
     with context.analysed() as analysis:
-        loops = {loop: trips for loop in _marked(context) if (trips := fixed_trips(loop, analysis))}
-    # An inner one is copied with its outer one, and waits for the next round.
-    inner = {node for loop in loops for node in scopes.nodes(loop.attributes["body"].as_graph())}
-    outermost = [loop for loop in loops if loop not in inner]
+        loops = {loop: trips for loop in context.marked() if (trips := fixed_trips(loop, analysis))}
+    outermost = outermost_of(loops)
     for loop in outermost:
         # Each copy of the body has other shapes.
         for value in scopes.values(loop.attributes["body"].as_graph()):
@@ -133,7 +131,7 @@ def requantize(context: RewriteContext) -> bool:
         drop_unused(read)
 
     with context.analysed():
-        groups = {node: quantization.symmetric_group(node) for node in _marked(context)}
+        groups = {node: quantization.symmetric_group(node) for node in context.marked()}
         for node in dict.fromkeys(node for group in groups.values() for node in group):
             with editing(node) as b:
                 quantization.to_signed(b, node)
@@ -161,7 +159,7 @@ def widen_casts(context: RewriteContext) -> bool:
     inlined, b, widened = context.inline(), context.builder(), []
     with context.analysed() as analysis:
         ranges = Ranges(analysis)
-        for node in _marked(context):
+        for node in context.marked():
             x, narrow, graph = node.inputs[0], node.outputs[0], node.graph
             # Other readers get their casts from `convert_types`.
             readers = [user for user, place in narrow.uses() if user.op_type in _CASTING and not place]
@@ -184,7 +182,3 @@ def widen_casts(context: RewriteContext) -> bool:
             drop_unused([narrow])
             widened.append(name_of(node))
     return context.note("narrow integers kept in int32 at", widened) or inlined
-
-
-def _marked(context: RewriteContext) -> list[ir.Node]:
-    return [node for node in scopes.nodes(context.model.graph) if context.is_marked(node)]

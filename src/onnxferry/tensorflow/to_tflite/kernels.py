@@ -1,6 +1,5 @@
 """The types and ranks that LiteRT's kernels take, and the operators that most lowerings are made of."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.analysis.symbolic import broadcast_shapes
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteShape, LiteTensor, constant, emit, widened
 from onnxferry.tensorflow.types import UnconvertibleError
 
@@ -98,11 +98,7 @@ def shape_of(x: LiteTensor) -> LiteTensor:
 
 
 def broadcast_shape(*shapes: LiteShape) -> LiteShape:
-    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    sizes = [
-        next((size for size in column if size not in (1, None)), None if None in column else 1) for column in columns
-    ]
-    return tuple(reversed(sizes))
+    return tuple(size if isinstance(size, int) else None for size in broadcast_shapes(shapes))
 
 
 def elementwise(name: str, *operands: Any, **options: Any) -> LiteTensor:

@@ -2,19 +2,14 @@
 
 from collections.abc import Sequence
 
+from onnxferry.analysis.symbolic import broadcast_shapes
 from onnxferry.ops.definition import DeclaredDim
+from onnxferry.ops.sizes import from_definition, to_definition
 
 
 def broadcast_shape(*shapes: Sequence[DeclaredDim] | None) -> list[DeclaredDim] | None:
-    known = [shape for shape in shapes if shape is not None]
-    if len(known) < len(shapes):
-        return None
-    result: list[DeclaredDim] = []
-    for axis in range(-max(map(len, known)), 0):
-        sizes = {shape[axis] for shape in known if len(shape) >= -axis} - {1} or {1}
-        numbers = [size for size in sizes if isinstance(size, int)]
-        result.append(numbers[0] if numbers else sizes.pop() if len(sizes) == 1 else None)
-    return result
+    known = [list(map(from_definition, shape)) for shape in shapes if shape is not None]
+    return list(map(to_definition, broadcast_shapes(known))) if len(known) == len(shapes) else None
 
 
 def matmul_shape(left: Sequence[DeclaredDim] | None, right: Sequence[DeclaredDim] | None) -> list[DeclaredDim] | None:

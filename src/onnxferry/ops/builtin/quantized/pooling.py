@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
 from onnxferry.data import Array
+from onnxferry.graph.built_sizes import BuiltSize, at_least
 from onnxferry.graph.padding import AUTO_PADS, sliding_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
@@ -52,23 +53,6 @@ POOL = unary_op(
 
 
 @dataclass(frozen=True)
-class _BuiltSize:
-    """A size in a body, whose arithmetic builds nodes. Div truncates, so no negative size may be divided."""
-
-    b: Body
-    value: ir.Value
-
-    def apply(self, op_type: str, other: "int | _BuiltSize") -> "_BuiltSize":
-        operand = other.value if isinstance(other, _BuiltSize) else other
-        return _BuiltSize(self.b, fold(self.b, op_type, self.value, operand))
-
-    __add__ = functools.partialmethod(apply, "Add")
-    __sub__ = functools.partialmethod(apply, "Sub")
-    __mul__ = functools.partialmethod(apply, "Mul")
-    __floordiv__ = functools.partialmethod(apply, "Div")
-
-
-@dataclass(frozen=True)
 class _Axis:
     """How the windows lie along one axis."""
 
@@ -94,10 +78,8 @@ class _Axis:
         return window.count, before, total - before
 
     def build_layout(self, b: Body, size: ir.Value) -> list[ir.Value]:
-        def maximum(first: int | _BuiltSize, second: int) -> int | _BuiltSize:
-            return max(first, second) if isinstance(first, int) else first.apply("Max", second)
 
-        layout = self.layout(_BuiltSize(b, size), maximum)
+        layout = self.layout(BuiltSize(functools.partial(fold, b), size), at_least)
         return [b.constant(item, INT64) if isinstance(item, int) else item.value for item in layout]
 
 
