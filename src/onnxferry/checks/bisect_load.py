@@ -44,14 +44,14 @@ def failing_parts(context: CheckContext) -> list[FailingPart]:
             and not isinstance(context.failure, BuildFailure)
             and (context.failure is None or context.failure.kind != "hung")
         )
-        _found[context] = list(_Search(context).run()) if asks else []
+        _found[context] = list(_Bisection(context).run()) if asks else []
     return _found[context]
 
 
 _found: weakref.WeakKeyDictionary[CheckContext, list[FailingPart]] = weakref.WeakKeyDictionary()
 
 
-class _Search:
+class _Bisection:
     def __init__(self, context: CheckContext) -> None:
         self._context, self._searches = context, 0
         self._opsets = {node: opset for node, opset in context.valid_nodes() if self._can_stand_alone(node, opset)}
