@@ -271,8 +271,8 @@ class Procedure:
                 self._gaps.append(Gap("", f"{text} {whole.last_failure}".strip()))
         for key, tally in whole.outputs.items():
             if tally.draws and tally.lost_in_rounding:
-                count = counted(len(tally.lost_in_rounding), "draw")
-                self._notes.append(f"{count} did not count for {key}: rounding alone changes it altogether there.")
+                lost = counted(len(tally.lost_in_rounding), "draw")
+                self._notes.append(f"{lost} did not count for {key}: rounding alone changes it altogether there.")
         if whole.is_measured:
             self._notes.append("What rounding alone does to the original was measured, and allowed.")
         settings = self._terms.settings
