@@ -193,3 +193,22 @@ def test_lbann_s_gelu_is_one_call(tmp_path):
 def test_an_onnx_model_takes_no_flags_of_lbann(ferry, tmp_path):
     done = ferry("to-torch", ROOT / "examples/bert/model.onnx", "-o", tmp_path, "--snapshot", "0")
     assert (done.status, "--snapshot" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("option", ["", "no_bessel_correction: true"])
+def test_batch_normalization_trains_by_lbann_s_formulas_where_the_variance_is_below_epsilon(option, tmp_path):
+    given = {"scale": [2, 3], "bias": [1, -1], "mean": [0, 0], "variance": [1, 1]}
+    body = f"weights: {[*given]} batch_normalization {{ decay: 0.75 epsilon: 0.25 {option} }}"
+    path = write_model(tmp_path, sample_input(), layer("y", "x", body), *(weights(*item) for item in given.items()))
+    model = written(path, tmp_path / "out", input_shapes={"x": [2]}, device="cpu")[0].double().train()
+    x, grad = np.array([[1, 0.1], [-2, 0.3], [4, -0.2]]), np.array([[1, 2], [-3, 0.5], [0.25, 1]])
+    (y := model(tensor := torch.tensor(x, requires_grad=True))).backward(torch.tensor(grad))
+    degrees, centred, scaled = 3 if option else 2, x - x.mean(0), grad * given["scale"]
+    variance = np.maximum((centred**2).sum(0) / degrees, 0.25)
+    inverse = (variance + 0.25) ** -0.5
+    through_variance = centred * inverse**3 * (scaled * centred).sum(0) / degrees
+    np.testing.assert_allclose(y.detach(), centred * inverse * given["scale"] + given["bias"])
+    np.testing.assert_allclose(tensor.grad, (scaled - scaled.mean(0)) * inverse - through_variance)
+    np.testing.assert_allclose(model.y.weight.grad, (grad * centred * inverse).sum(0))
+    np.testing.assert_allclose(model.y.running_var, 0.75 + 0.25 * variance)
+    np.testing.assert_allclose(model(tensor[:1]).detach(), [given["bias"]])

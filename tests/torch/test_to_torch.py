@@ -3,9 +3,11 @@
 import ast
 import importlib.util
 import json
+import math
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -49,7 +51,7 @@ def assert_tidy(folder):
     tree = ast.parse((folder / "model.py").read_bytes())
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     packages = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
-    assert packages <= {"torch", "safetensors", "pathlib", "collections"}
+    assert packages <= {"torch", "safetensors", "pathlib", "collections", "typing"}
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     assert {node.name for node in tree.body if getattr(node, "name", "") in helpers()} <= used
 
@@ -317,3 +319,85 @@ def test_loops_that_python_cannot_nest_are_refused(tmp_path):
     model.graph.node[0].CopyFrom(node)
     with pytest.raises(onnxferry.UnsupportedError, match="cannot nest"):
         written(model, tmp_path)
+
+
+def test_a_gate_is_accurate_in_gelu_s_tail(tmp_path):
+    model = parse("g (float[n] a, float[n] b) => (float[n] y) { gate = Gelu(a)  y = Mul(b, gate) }", 20)
+    a = np.linspace(-6, 6, 121, dtype=np.float32)
+    exact = [1000 * x * math.erfc(-x / math.sqrt(2)) / 2 for x in a.tolist()]
+    np.testing.assert_allclose(called(written(model, tmp_path)[0], [a, np.full_like(a, 1000)])[0], exact, rtol=1e-5)
+
+
+def branches(first, second):
+    return parse(f"""g (float[n, 2] x, bool flag) => (float[n, 2] y) {{
+        y = If(flag) <then_branch = a () => (float[n, 2] p) {first}, else_branch = b () => (float[n, 2] q) {second}>
+    }}""")
+
+
+@pytest.mark.parametrize(("numbers", "count"), [("1, 2, 3, 4", 1), ("1, 2, 3, 5", 2)])
+def test_a_weight_that_both_branches_hold_is_one_parameter(numbers, count, tmp_path):
+    model = branches(
+        "<float[2, 2] w = {1, 2, 3, 4}> { p = MatMul(x, w) }",
+        f"<float[2, 2] w = {{{numbers}}}> {{ r = Neg(x)  q = MatMul(r, w) }}",
+    )
+    module, _ = written(model, tmp_path)
+    assert len([*module.parameters()]) == count
+    assert_agree(module, model, *({"x": normal(3, 2), "flag": np.array(flag)} for flag in (True, False)))
+
+
+def test_parameters_that_an_exporter_found_equal_are_parted_once_for_both_branches(tmp_path):
+    model = branches(*(f"{{ alias = Identity(w)  h = Mul(x, w)  {y} = Add(h, alias) }}" for y in "pq"))
+    with_weights(model, w=normal(2))
+    for graph in (model.graph, *(attribute.g for attribute in model.graph.node[0].attribute)):
+        renamed(SimpleNamespace(graph=graph), {"w": "first.weight", "alias": "second.weight"})
+    module, _ = written(model, tmp_path)
+    assert [*dict(module.named_parameters())] == ["first.weight", "second.weight"]
+    assert_agree(module, model, {"x": normal(3, 2), "flag": np.array(False)})
+
+
+@pytest.mark.parametrize(("change", "count"), [(0, 1), (1e-6, 2)])
+def test_an_output_layer_that_is_a_copy_of_the_embedding_is_tied_again(change, count, tmp_path):
+    model = parse("g (int64[n] ids) => (float[n, 5] y) { x = Gather(embed, ids)  y = MatMul(x, head) }")
+    module, _ = written(with_weights(model, embed=normal(5, 3), head=normal(5, 3).T + np.float32(change)), tmp_path)
+    assert len([*module.parameters()]) == count
+    assert_agree(module, model, {"ids": np.array([4, 0])})
+
+
+@pytest.mark.parametrize(("second", "layers"), [("", [nn.LSTM]), (", clip=0.5", [])])
+def test_a_recurrent_layer_that_is_called_twice_has_its_weights_once(second, layers, tmp_path):
+    model = parse(f"""g (float[t, n, 3] x) => (float[t, 1, n, 2] y) {{
+        w2 = Identity(w)  r2 = Identity(r)  w3 = Identity(w)  r3 = Identity(r)  minus = Neg(x)
+        a = LSTM<hidden_size=2>(x, w2, r2)  b = LSTM<hidden_size=2{second}>(minus, w3, r3)  y = Add(a, b)
+    }}""")
+    module, _ = written(with_weights(model, w=normal(1, 8, 3), r=normal(1, 8, 2)), tmp_path)
+    assert ([type(layer) for layer in module.children()], len([*module.parameters()])) == (layers, 2)
+    assert_agree(module, model, {"x": normal(4, 2, 3)})
+
+
+def test_a_function_s_weight_is_one_parameter_for_all_calls(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "own": 1]>
+    g (float[n, 2] x) => (float[n, 2] y) { h = own.Step(x)  y = own.Step(h) }
+    <domain: "own", opset_import: ["": 18]>
+    Step (a) => (b) { w = Constant<value=float[2, 2] {1, 2, 3, 4}>()  t = Transpose(w)  b = MatMul(a, t) }""")
+    module, _ = written(model, tmp_path)
+    assert len([*module.parameters()]) == 1
+    assert_agree(module, model, {"x": normal(3, 2)})
+
+
+@pytest.mark.parametrize(
+    "name", ["mask_head.fc.weight", "embeddings.mask_token", "attn.relative_position_bias_table", "block.layer_scale"]
+)
+def test_a_parameter_whose_name_resembles_a_buffer_s_is_trained(name, tmp_path):
+    model = with_weights(parse("g (float[n, 3] x) => (float[n, 3] y) { y = Mul(x, w) }"), w=normal(3))
+    assert [*dict(written(renamed(model, {"w": name}), tmp_path)[0].named_parameters())] == [name]
+
+
+def test_relu_overwrites_only_what_nothing_else_needs(tmp_path):
+    model = parse("""g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[n] kept, float[n] d) {
+        same = Sum(x)  a = Relu(same)  t = Tanh(x)  b = Relu(t)
+        kept = Add(x, x)  c = Relu(kept)  free = Add(x, t)  d = Relu(free)
+    }""")
+    module, source = written(model, tmp_path)
+    assert source.count("F.relu_(") == 1
+    assert_agree(module, model, {"x": normal(9)})
+    assert torch.autograd.gradcheck(module, torch.from_numpy(normal(9)).double().requires_grad_())

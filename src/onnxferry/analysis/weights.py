@@ -15,6 +15,10 @@ _BUFFER_NAME = re.compile(
     r"(?i)(^|[._/])(mask|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe)($|[._/:\d])"
     r"|_(scales?|zero_point)$"
 )
+# These are trained, whatever else their names hold: `mask_head.conv.weight`, `relative_position_bias_table`.
+_PARAMETER_NAME = re.compile(
+    r"(?i)(^|[._/])(weight|bias|kernel|gamma|beta|token|embed(dings?)?|bias_table|(layer|logit)_scale)([_:]\d+)*$"
+)
 _MADE_UP_NAME = re.compile(r"(?i)(^|/)(val|const(?!_fold)|constant|scalar)($|[_.:\d])")
 _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
@@ -31,7 +35,7 @@ def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
 
 
 def is_fixed_table(name: str, tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype not in _FLOATS or bool(_BUFFER_NAME.search(name))
+    return tensor.dtype not in _FLOATS or bool(_BUFFER_NAME.search(name) and not _PARAMETER_NAME.search(name))
 
 
 def is_dotted(name: str | None) -> bool:

@@ -119,19 +119,24 @@ def _kept_axes(analysis: Analysis, reduced: ir.Value) -> list[int] | None:
     return sorted(axis % rank for axis in axes.ravel().tolist())
 
 
-def _is_read_once(value: ir.Value) -> bool:
+def is_read_once(value: ir.Value) -> bool:
     return len(value.uses()) == 1 and not value.is_graph_output()
 
 
-@_rule(("Add", ("MatMul:product", "x", "weight"), "bias"))
+_TRANSPOSED = ("Transpose:transposed", "weight")
+
+
+@_rule(("Add", ("MatMul:product", "x", [_TRANSPOSED, "weight"]), "bias"), ("MatMul:product", "x", _TRANSPOSED))
 def _linear(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
-    x, weight, bias = found["x"], found["weight"], found["bias"]
-    if constant_tensor(weight) is None or constant_tensor(bias) is None or not _is_read_once(found["product"]):
+    weights, is_transposed = [found[name] for name in ("weight", "bias") if name in found], "transposed" in found
+    if any(constant_tensor(weight) is None for weight in weights) or len(shape := dims(weights[0]) or ()) != 2:
         return None
-    if len(shape := dims(weight) or ()) != 2 or dims(bias) != shape[1:]:
+    if is_transposed and list(_producer(found["transposed"]).attributes.get_ints("perm", [1, 0])) != [1, 0]:
         return None
-    attributes = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
-    return OpStep(node, "Gemm", [x, weight, bias], attributes, _producer(found["product"]))
+    if "bias" in found and (dims(found["bias"]) != (shape[not is_transposed],) or not is_read_once(found["product"])):
+        return None
+    attributes = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": int(is_transposed)}
+    return OpStep(node, "Gemm", [found["x"], *weights], attributes, _producer(found["product"]))
 
 
 @_rule(("Reshape", ("Gemm:rows", ("Reshape:flat", "x"), "weight", "bias")))
@@ -140,7 +145,7 @@ def _linear_on_rows(analysis: Analysis, node: ir.Node, found: Found) -> OpStep |
     gemm, (old, flat, new) = _producer(found["rows"]), map(dims, (found["x"], found["flat"], node.outputs[0]))
     if not old or not flat or not new or None in old or (old[:-1], old[-1]) != (new[:-1], flat[-1]):
         return None
-    if gemm.attributes.get_int("transA", 0) or _rank(found["bias"]) != 1 or not _is_read_once(found["rows"]):
+    if gemm.attributes.get_int("transA", 0) or _rank(found["bias"]) != 1 or not is_read_once(found["rows"]):
         return None
     attributes = {name: attribute.value for name, attribute in gemm.attributes.items()}
     return OpStep(node, "Gemm", [found["x"], found["weight"], found["bias"]], attributes, gemm)
@@ -149,7 +154,7 @@ def _linear_on_rows(analysis: Analysis, node: ir.Node, found: Found) -> OpStep |
 @_rule(("Add", ("Conv:plain", "x", "weight"), ("Reshape:column", "bias")))
 def _convolution_with_bias(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     convolution, shape = _producer(found["plain"]), dims(found["weight"])
-    if not shape or any(convolution.inputs[2:]) or not _is_read_once(found["plain"]):
+    if not shape or any(convolution.inputs[2:]) or not is_read_once(found["plain"]):
         return None
     if dims(found["bias"]) != shape[:1] or dims(found["column"]) != (1, shape[0], *[1] * (len(shape) - 2)):
         return None
@@ -196,6 +201,14 @@ def _halved(gate: Pattern) -> list[Pattern]:
 @_rule(*_halved(("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])))
 def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "Gelu", [found["x"]], {"approximate": "none"})
+
+
+@_rule(("Mul", ("Gelu:gate", "x"), "other"))
+def _geglu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
+    is_exact = _producer(found["gate"]).attributes.get_string("approximate", "none") == "none"
+    if not is_exact or not is_read_once(found["gate"]) or constant_tensor(found["other"]) is not None:
+        return None
+    return OpStep(node, "GeGLU", [found["x"], found["other"]])
 
 
 _CUBIC_TERM = [

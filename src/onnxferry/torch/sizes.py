@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, dims, fixed_sizes
 from onnxferry.analysis.symbolic import Expr
-from onnxferry.analysis.weights import is_dotted
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
@@ -95,9 +94,6 @@ def _rearranged_weight(n: TorchCall) -> list[Held] | None:
     weight, source, result = n.constant(0), n.inputs[0] if n.inputs else None, n.node.outputs[0]
     if weight is None or source is None or source.meta.get(ROLE, "buffer") != "buffer":
         return None
-    if n.op_type == "Identity" and is_dotted(result.name) and is_dotted(source.name):
-        # PyTorch's exporter stores parameters that happen to be equal only once.
-        return [ConstantTensor(weight.stored, str(result.name), weight.role, weight.is_table)]
     shape, is_stored = fixed_sizes(dims(result)), source.const_value is not None or not source.producer().inputs  # type: ignore[union-attr]
     if shape is None or not is_stored or len(source.uses()) > 1 or source.is_graph_output():
         return None

@@ -22,6 +22,7 @@ from onnxferry.torch.names import Path, exported_classes, scope_of, snake_case
 from onnxferry.torch.patterns import OpStep, step_for
 from onnxferry.torch.program import Program, remove_unused
 from onnxferry.torch.registry import converters
+from onnxferry.torch.sharing import share_weights
 from onnxferry.torch.sizes import without_tensors
 from onnxferry.torch.values import ConstantTensor, Held
 
@@ -37,6 +38,7 @@ class ProgramTranslation:
         self.model = self._prepared.model
         self.opset = opset_of(self.model) or OLDEST_OPSET
         _settle_defaults(self.model.graph, overridden)
+        share_weights(self.model)
         self.builder = ProgramBuilder(_named_shapes(self.model, registry))
         self.analysis = self._prepared.analysis
         #: The values that an output depends on.

@@ -8,6 +8,7 @@ from onnxferry.errors import UnsupportedError
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import T, literal
+from onnxferry.torch.patterns import is_read_once
 from onnxferry.torch.registry import converter
 
 _FUNCTIONS = (
@@ -167,7 +168,20 @@ def bit_shift(n: TorchCall) -> str:
 @converter(" ".join(_ACTIVATIONS))
 def activation(n: TorchCall) -> str:
     name, layer = _ACTIVATIONS[n.op_type]
+    if n.op_type == "Relu" and _may_be_overwritten(n):
+        return n.stateless(layer, [option("inplace", True, False)], f"F.relu_({n[0]})")
     return n.stateless(layer, [], f"{name}({n[0]})")
+
+
+def _may_be_overwritten(n: TorchCall) -> bool:
+    """Whether the input is a new tensor that nothing else reads, not even a backward pass."""
+    x = n.inputs[0]
+    if x is None or (source := x.producer()) is None or source.graph is not n.node.graph or not is_read_once(x):
+        return False
+    is_new = source.op_type in ("Conv", "BatchNormalization") or (
+        source.op_type in ("Add", "Sum") and len(source.inputs) > 1
+    )
+    return is_new and x is source.outputs[0] and n.is_float() and isinstance(n.held[0], str)
 
 
 @converter(" ".join(_WITH_ALPHA))
@@ -188,6 +202,11 @@ def selu(n: TorchCall) -> str:
 def gelu(n: TorchCall) -> str:
     approximate = option("approximate", n.choice("approximate", "none", "tanh"), "none")
     return n.stateless("nn.GELU", [approximate], f"F.gelu({n[0]}{keywords(approximate)})")
+
+
+@converter("GeGLU", is_precise=True, accepts=lambda node: node.attributes.get_string("approximate", "none") == "none")
+def geglu(n: TorchCall) -> str:
+    return f"geglu({n[0]}, {n[1]})"
 
 
 @converter("Swish")

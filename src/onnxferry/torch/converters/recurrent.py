@@ -1,9 +1,10 @@
 """RNN, GRU and LSTM: PyTorch's layers where they compute the same, and else a loop over time."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.errors import UnsupportedError
@@ -77,11 +78,15 @@ def _activations(n: TorchCall, names: list[str]) -> Iterator[str]:
 
 
 def _layer(n: TorchCall, directions: int, activation: str) -> str | None:
-    """The weights are stored in another order, so no other node may read them."""
-    places, stored = [place for place in (1, 2, 3) if n.has(place)], []
-    for place in places:
+    """The weights are stored in another order, so only further calls of the same layer may read them."""
+    stored, form = [], _form(n.node)
+    if form in n.b.layers:
+        return n.b.layers[form]
+    for place in (place for place in (1, 2, 3) if n.has(place)):
         constant, value = n.constant(place), n.inputs[place]
-        if constant is None or value is None or constant.code or len(value.uses()) > 1 or value.is_graph_output():
+        if constant is None or value is None or constant.code or value.is_graph_output():
+            return None
+        if any(where != place or _form(reader) != form for reader, where in value.uses()):
             return None
         stored.append(constant.stored)
     gates, (_, rows, hidden) = _GATES[n.op_type], stored[1].shape
@@ -106,4 +111,18 @@ def _layer(n: TorchCall, directions: int, activation: str) -> str | None:
     arguments = [argument("input_size", stored[0].shape[2]), argument("hidden_size", hidden)]
     arguments += [option("nonlinearity", activation, "tanh")] if n.op_type == "RNN" else []
     arguments += [option("bias", n.has(3), True), option("batch_first", bool(n.attr("layout")), False)]
-    return n.layer(f"nn.{n.op_type}", [*arguments, option("bidirectional", directions == 2, False)], further=tensors)
+    arguments.append(option("bidirectional", directions == 2, False))
+    if layer := n.layer(f"nn.{n.op_type}", arguments, further=tensors):
+        n.b.layers[form] = layer
+    return layer
+
+
+def _form(node: ir.Node) -> Hashable:
+    """All that decides whether a node becomes a layer, and which."""
+    inputs = [*node.inputs, *[None] * 8]
+    missing = (
+        [inputs[place] is None for place in (4, 7)],
+        node.op_type == "LSTM" and (inputs[5] is None) != (inputs[6] is None),
+    )
+    attributes = sorted((name, str(attribute.value)) for name, attribute in node.attributes.items())
+    return node.op_type, *inputs[1:4], str(missing), *attributes

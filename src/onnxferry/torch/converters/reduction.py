@@ -106,8 +106,8 @@ def gemm(n: TorchCall) -> str:
     elif alpha == 1 and has_bias and (layer := linear_layer(n, transposed=not n.attr("transB"), has_bias=False)):
         # The bias is computed, or belongs to another layer: exporters store equal tensors once.
         product = f"{layer}({a})"
-    elif alpha == 1 and has_bias and n.attr("transB") and n.is_float():
-        return f"F.linear({a}, {n[1]}, {n[2]})"
+    elif alpha == 1 and (has_bias or beta == 0) and n.attr("transB") and n.is_float():
+        return f"F.linear({a}, {n[1]}{f', {n[2]}' if has_bias else ''})"
     else:
         product = f"{a} @ {transposed_matrix(n[1]) if n.attr('transB') else n[1]}"
     if not n.is_float():

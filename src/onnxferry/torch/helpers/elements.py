@@ -23,6 +23,11 @@ def unsigned_right_shift(x: Tensor, bits: Tensor) -> Tensor:
     return torch.where(bits == 0, x, halved >> (bits - 1))
 
 
+def geglu(gate: Tensor, x: Tensor) -> Tensor:
+    """Like F.gelu(gate) * x. For a negative gate F.gelu may be off by 1e-6, which x would scale."""
+    return gate * torch.erfc(gate * -(0.5**0.5)) * 0.5 * x
+
+
 def half_softmax(x: Tensor, dim: int) -> Tensor:
     """Rounds after each step, as ONNX defines it. Only a sum that would overflow stays wider."""
     if x.dtype != torch.float16 or x.numel() == 0:

@@ -118,7 +118,7 @@ def _global_names(source: str) -> set[str]:
 def _imports(source: str) -> str:
     names = _global_names(source)
     standard = ["from collections.abc import Callable"] if "Callable" in names else []
-    lines = [*standard, "from pathlib import Path", ""]
+    lines = [*standard, "from pathlib import Path", *(["from typing import Any"] if "Any" in names else []), ""]
     lines += ["import torch"] if "torch" in names else []
     lines += ["import torch.nn.functional as F"] if "F" in names else []
     lines += ["from safetensors.torch import load_file"]
