@@ -212,3 +212,29 @@ def test_batch_normalization_trains_by_lbann_s_formulas_where_the_variance_is_be
     np.testing.assert_allclose(model.y.weight.grad, (grad * centred * inverse).sum(0))
     np.testing.assert_allclose(model.y.running_var, 0.75 + 0.25 * variance)
     np.testing.assert_allclose(model(tensor[:1]).detach(), [given["bias"]])
+
+
+def test_the_layers_of_lbann_s_python_modules_are_nested_as_those_were(tmp_path):
+    parts, parent = [], "x"
+    for name in (f"my_net_block{block}_{own}_instance1" for block in (0, 1) for own in ("fc", "relu")):
+        dense = f'weights: "{name}_w" fully_connected {{ num_neurons: 1 has_bias: false }}'
+        parts += (
+            [layer(name, parent, dense), weights(f"{name}_w", [3])]
+            if "fc" in name
+            else [layer(name, parent, "relu {}")]
+        )
+        parent = name
+    model, _ = written(write_model(tmp_path, sample_input(), *parts), tmp_path / "out", input_shapes={"x": [1]})
+    assert [*model.state_dict()] == ["my_net.block0.fc.weight", "my_net.block1.fc.weight"]
+    assert type(model.my_net.block0) is type(model.my_net.block1)
+    assert called(model, [np.float32([[2], [-2]])])[0].tolist() == [[18], [0]]
+
+
+def test_a_shared_normalization_updates_its_statistics_in_the_order_of_the_layers(tmp_path):
+    given = {"scale": [1], "bias": [0], "mean": [0], "variance": [1]}
+    body = f"weights: {[*given]} batch_normalization {{ decay: 0.5 }}"
+    parts = [layer("first", "x", body), layer("minus", "x", operator("Negative")), layer("second", "minus", body)]
+    parts += [layer("y", "second first", operator("Subtract")), *(weights(*item) for item in given.items())]
+    model, _ = written(write_model(tmp_path, sample_input(), *parts), tmp_path / "out", input_shapes={"x": [1]})
+    model.train()(torch.tensor([[3.0], [5.0]]))
+    assert model.first.running_mean.item() == (4 / 2 - 4) / 2

@@ -129,6 +129,20 @@ def test_layers_are_recognised_and_nested_and_repeated_blocks_are_one_class(tmp_
     assert not module.training
 
 
+def test_values_are_named_for_the_part_that_they_play(tmp_path):
+    model = parse(
+        """g (float[n, t, 4] tokens, float[t, t] bias) => (float[n, t, 4] y, float[n, t, 4] z) {
+        fused = MatMul(tokens, w)  t1, t2, t3 = Split<axis=2, num_outputs=3>(fused)  t4 = Transpose<perm=[0, 2, 1]>(t2)
+        t5 = MatMul(t1, t4)  t6 = Add(t5, bias)  t7 = Softmax(t6)  t8 = MatMul(t7, t3)
+        drift = Tanh(t8)  y = Mul(drift, t8)  z = Neg(drift)
+    }""",
+        18,
+    )
+    module, source = written(with_weights(model, w=normal(4, 12)), tmp_path)
+    assert all(f" {names} = " in source for names in ("query, key, value", "context", "drift"))
+    assert_agree(module, model, {"tokens": normal(2, 3, 4), "bias": normal(3, 3)})
+
+
 def test_what_only_resembles_a_layer_stays_as_it_is(tmp_path):
     module, source = written(model := encoder(half=0.50001), tmp_path)
     assert "F.gelu(" not in source
@@ -146,6 +160,11 @@ def test_sizes_are_plain_python_and_stay_dynamic(tmp_path):
     module, source = written(model, tmp_path)
     assert re.search(r"x\.reshape\(\w+ \* 2, -1\)", source)
     assert_agree(module, model, {"x": normal(3, 4)}, {"x": normal(1, 2)})
+
+
+def test_large_sizes_are_divided_exactly(tmp_path):
+    model = parse(f"g (float[n] x) => (int64 y) <int64 big = {{{-(2**63) + 1}}}> {{ n = Size(x)  y = Div(big, n) }}")
+    assert_agree(written(model, tmp_path)[0], model, {"x": normal(14)})
 
 
 def test_sizes_of_one_name_are_not_taken_to_be_equal(tmp_path):

@@ -23,10 +23,12 @@ _MOST_LITERAL_ELEMENTS, _LONGEST_SIZE_NOTE = 4, 26
 
 
 class ProgramBuilder:
-    def __init__(self, named_shapes: Mapping[ir.Value, Shape | None]) -> None:
+    def __init__(self, named_shapes: Mapping[ir.Value, Shape | None], named_sizes: Mapping[ir.Value, Any]) -> None:
         self.program = Program()
-        #: The shapes in terms of the model's own names for sizes. They serve only for names and comments.
-        self.named_shapes = named_shapes
+        #: Shapes and contents in the model's own names for sizes. They serve only for names and comments.
+        self.named_shapes, self.named_sizes = named_shapes, named_sizes
+        #: What to call those values that play a known part.
+        self.roles: Mapping[ir.Value, str] = {}
         self.block = self.program.body
         #: The module that the next statement belongs to.
         self.scope: Path = ()
@@ -44,7 +46,7 @@ class ProgramBuilder:
 
     def describe(self, name: str, value: ir.Value) -> None:
         variable = self.program.variables[name]
-        variable.annotation = annotation(value.type)
+        variable.annotation, variable.role = annotation(value.type), self.roles.get(value, variable.role)
         if isinstance(value.type, ir.TensorType):
             variable.dtype, variable.shape = value.dtype, shape_note(self.named_shapes.get(value))
 
@@ -63,8 +65,8 @@ class ProgramBuilder:
         key = self.scope, code if size is None else size
         if key not in self._sizes:
             self._sizes[key] = Term(name := self.let(code, "size" if annotation == "int" else "number", annotation))
-            if isinstance(named, Expr) and named.is_named and named.name:
-                self.program.variables[name].name = snake_case(named.name, "size")
+            if isinstance(named, Expr) and named.is_named:
+                self.program.variables[name].name = _size_name(named)
         return self._sizes[key]
 
     @contextlib.contextmanager
@@ -112,6 +114,15 @@ class ProgramBuilder:
         path = path_of(parts)
         # A name that disagrees with the nodes' names would put the tensor out of this module's reach.
         return path if not self.scope or path[:1] == self.scope[:1] else (*self.scope, path[-1])
+
+
+def _size_name(size: Expr) -> str:
+    """A feature map's height is a `height` too, and `past_length + length` is a `total_length`."""
+    shortest = min(sorted(size.symbols), key=len)
+    if len(size.symbols) == 1:
+        return snake_case(shortest, "size")
+    is_sum = str(size).count("+") == len(size.symbols) - 1 and all(name.endswith(shortest) for name in size.symbols)
+    return snake_case(f"total_{shortest}") if is_sum else ""
 
 
 def dtype_code(dtype: ir.DataType) -> str:

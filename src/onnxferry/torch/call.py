@@ -16,7 +16,7 @@ from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph.schemas import default_attribute
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
-from onnxferry.torch.names import Path, path_of, scope_of, snake_case, source_of
+from onnxferry.torch.names import Path, layer_path, path_of, scope_of, snake_case, source_of
 from onnxferry.torch.patterns import OpStep
 from onnxferry.torch.program import DEVICE, Argument, StateEntry, Statement, TorchLayer
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
@@ -258,7 +258,7 @@ class TorchCall:
     def _layer_path(self, constructor: str) -> Path:
         node = self.step.named or self.node
         if LAYER_NAME in node.meta:
-            return path_of(re.split(r"[./]", node.meta[LAYER_NAME])) or ("layer",)
+            return layer_path(node)
         scope, weights = scope_of(node) or (), [self.constant(place) for place in range(len(self.inputs))]
         for name in (weight.name for weight in weights if weight and is_dotted(weight.name)):
             *parts, last = name.replace(".MatMul.", ".").split(".")

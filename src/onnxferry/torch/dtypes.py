@@ -54,9 +54,9 @@ def torch_name(dtype: ir.DataType) -> str:
 def literal(number: Any) -> str:
     """The shortest text that gives this number back in its own type. It is safe beside any operator."""
     if isinstance(number, np.float32):
-        shortest = float(str(number))
-        # PyTorch refuses a number beyond the largest float32, even if it would round to it.
-        number = shortest if abs(shortest) <= float(np.finfo(np.float32).max) else float(number)
+        if abs(number) == np.finfo(np.float32).max:
+            return f"torch.finfo(torch.float32).{'max' if number > 0 else 'min'}"
+        number = float(str(number))
     elif isinstance(number, np.generic):
         number = number.item()
     if isinstance(number, float) and not math.isfinite(number):

@@ -3,11 +3,13 @@
 import builtins
 import keyword
 import re
+from collections import defaultdict
 from collections.abc import Container
 
 import onnx_ir as ir
 
 from onnxferry.graph.origins import origin_of
+from onnxferry.training import LAYER_NAME
 
 #: The names that lead from the model to one of its modules or tensors.
 Path = tuple[str, ...]
@@ -74,8 +76,31 @@ def source_of(node: ir.Node) -> ir.Node:
     return origin.source if origin is not None and isinstance(origin.source, ir.Node) else node
 
 
+def layer_path(node: ir.Node) -> Path:
+    return path_of(re.split(r"[./]", node.meta[LAYER_NAME])) or ("layer",)
+
+
+def nest_layers(graph: ir.Graph) -> None:
+    """LBANN's Python modules name a layer `net_block1_conv_instance1`. It becomes `net.block1.conv`."""
+    words = {
+        node: tuple(found[1].split("_")[:_DEEPEST_PATH])
+        for node in graph
+        if (found := re.fullmatch(r"(\w+?)_instance\d+(_\w+)?", node.meta.get(LAYER_NAME, "")))
+    }
+    following = defaultdict(set)
+    for name in set(words.values()):
+        for length in range(1, len(name)):
+            following[name[:length]].add(name[length])
+    for node, name in words.items():
+        # A module ends where names part ways.
+        ends = ("." if len(following[name[:length]]) > 1 else "_" for length in range(1, len(name) + 1))
+        node.meta[LAYER_NAME] = "".join(word + end for word, end in zip(name, ends, strict=True))[:-1]
+
+
 def scope_of(node: ir.Node) -> Path | None:
     """The module that a node belonged to before it was exported, if its name or its metadata tells."""
+    if LAYER_NAME in node.meta:
+        return layer_path(node)[:-1]
     source = source_of(node)
     if (scopes := source.metadata_props.get("pkg.torch.onnx.name_scopes")) is not None:
         return path_of(["", *_QUOTED.findall(scopes)[:-1]][-1].split("."))

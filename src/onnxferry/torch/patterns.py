@@ -37,9 +37,9 @@ _RULES: dict[str, list[tuple[Pattern, _Build]]] = {}
 
 def step_for(node: ir.Node, analysis: Analysis) -> OpStep:
     """The layer that ends with this node, or else the node itself."""
-    if not node.domain and node.op_type in _RULES and node.outputs[0].dtype in FLOATS:
+    if not node.domain and node.op_type in _RULES and (node.outputs[0].dtype in FLOATS or node.op_type == "Unsqueeze"):
         for pattern, build in _RULES[node.op_type]:
-            for found in _matches(analysis, pattern, node.outputs[0], {}):
+            for found in matches(analysis, pattern, node.outputs[0], {}):
                 # A constant of a higher rank would have added axes.
                 keeps_rank = "x" not in found or _rank(found["x"]) == _rank(node.outputs[0])
                 if keeps_rank and (step := build(analysis, node, found)) is not None:
@@ -50,13 +50,13 @@ def step_for(node: ir.Node, analysis: Analysis) -> OpStep:
 def _rule(*patterns: Pattern) -> Callable[[_Build], _Build]:
     def declare(build: _Build) -> _Build:
         for pattern in patterns:
-            _RULES.setdefault(pattern[0], []).append((pattern, build))
+            _RULES.setdefault(pattern[0].partition(":")[0], []).append((pattern, build))
         return build
 
     return declare
 
 
-def _matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found: Found) -> Iterator[Found]:
+def matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found: Found) -> Iterator[Found]:
     while value is not None and (node := value.producer()) is not None and _does_nothing(node):
         value = node.inputs[0]
     if value is None:
@@ -66,7 +66,7 @@ def _matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found
             yield {**found, pattern: value}
     elif isinstance(pattern, list):
         for alternative in pattern:
-            yield from _matches(analysis, alternative, value, found)
+            yield from matches(analysis, alternative, value, found)
     elif not isinstance(pattern, tuple):
         if (number := _fixed_number(analysis, value)) is not None and _is_rounding_of(number, pattern):
             yield found
@@ -77,7 +77,7 @@ def _matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found
             for inputs in orders:
                 partial = [{**found, name: value} if name else found]
                 for part, operand in zip(pattern[1:], inputs, strict=False):
-                    partial = [more for so_far in partial for more in _matches(analysis, part, operand, so_far)]
+                    partial = [more for so_far in partial for more in matches(analysis, part, operand, so_far)]
                 yield from partial
 
 
@@ -203,12 +203,12 @@ def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "Gelu", [found["x"]], {"approximate": "none"})
 
 
-@_rule(("Mul", ("Gelu:gate", "x"), "other"))
+@_rule(("Mul", ("Gelu:gate", "opening"), "other"))
 def _geglu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     is_exact = _producer(found["gate"]).attributes.get_string("approximate", "none") == "none"
     if not is_exact or not is_read_once(found["gate"]) or constant_tensor(found["other"]) is not None:
         return None
-    return OpStep(node, "GeGLU", [found["x"], found["other"]])
+    return OpStep(node, "GeGLU", [found["opening"], found["other"]])
 
 
 _CUBIC_TERM = [
@@ -263,6 +263,24 @@ def _silu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
 @_rule(("Div", ("Mul", "x", ("Clip", ("Add", "x", 3), 0, 6)), 6))
 def _hard_swish(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "HardSwish", [found["x"]])
+
+
+@_rule(("Unsqueeze", ("Unsqueeze",)))
+def _new_axes(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
+    """Exporters write `x[:, None, None]` one axis at a time."""
+    x, steps = node.outputs[0], []
+    while (source := x.producer()) and (source.domain, source.op_type) == ("", "Unsqueeze"):
+        if source in analysis.problems or source.inputs[0] is None or (steps and not is_read_once(x)):
+            break
+        if (axis := analysis.scalar(source.inputs[1])) is None or not (rank := _rank(x)):
+            break
+        x, steps = source.inputs[0], [axis % rank, *steps]
+    if len(steps) < 2 or constant_tensor(x) is not None or x in analysis.contents:
+        return None
+    axes: list[int] = []
+    for new in steps:
+        axes = [new, *(axis + (axis >= new) for axis in axes)]
+    return OpStep(node, "Unsqueeze", [x], {"axes": axes})
 
 
 @_rule(("Concat", ("Unsqueeze",)))

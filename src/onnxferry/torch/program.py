@@ -26,6 +26,8 @@ class Variable:
     hint: str = "value"
     #: Its name in the model, if it is an input or an output, or the name of its size.
     name: str = ""
+    #: What a programmer would call it, if it plays a part that has a name.
+    role: str = ""
     #: The element type, if it is a tensor.
     dtype: ir.DataType | None = None
     annotation: str = "Tensor"

@@ -142,7 +142,8 @@ def _computed(n: TorchCall) -> list[Held] | None:
         if known is not None and not isinstance(known, Expr):
             results[index] = np.asarray(known, dtype.numpy()).item()
         elif isinstance(result := formula(*(items[index] for items in operands)), str | Term):
-            results[index] = n.b.number(str(result), known if annotation == "int" else None, annotation=annotation)
+            size, named = (known, n.b.named_sizes.get(n.node.outputs[0])) if annotation == "int" else (None, None)
+            results[index] = n.b.number(str(result), size, None if named is None else named[index], annotation)
         else:
             results[index] = result
     return [_held(results, dtype)]
@@ -155,7 +156,7 @@ def _formula(n: TorchCall) -> Callable[..., Any] | None:
     if n.op_type == "Cast":
         return _cast(n.dtype(0), n.result_dtype())
     if n.op_type == "Div":
-        return "{} // {}".format if _never_negative(n) else "int({} / {})".format
+        return "{} // {}".format if _never_negative(n) else "truncated_quotient({}, {})".format
     if n.op_type == "Mod":
         return "{} % {}".format if not n.attr("fmod") or _never_negative(n) else None
     return _FORMULAS.get(n.op_type)

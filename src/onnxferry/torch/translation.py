@@ -1,7 +1,8 @@
 """Turns a model's graph into a flat program, node by node."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,10 +19,11 @@ from onnxferry.prepare import prepare
 from onnxferry.torch.builder import ProgramBuilder, check_type, dtype_code
 from onnxferry.torch.call import TorchCall, UnknownFormError
 from onnxferry.torch.dtypes import STORAGE_ONLY, T
-from onnxferry.torch.names import Path, exported_classes, scope_of, snake_case
+from onnxferry.torch.names import Path, exported_classes, nest_layers, scope_of, snake_case
 from onnxferry.torch.patterns import OpStep, step_for
 from onnxferry.torch.program import Program, remove_unused
 from onnxferry.torch.registry import converters
+from onnxferry.torch.roles import roles
 from onnxferry.torch.sharing import share_weights
 from onnxferry.torch.sizes import without_tensors
 from onnxferry.torch.values import ConstantTensor, Held
@@ -39,8 +41,10 @@ class ProgramTranslation:
         self.opset = opset_of(self.model) or OLDEST_OPSET
         _settle_defaults(self.model.graph, overridden)
         share_weights(self.model)
-        self.builder = ProgramBuilder(_named_shapes(self.model, registry))
+        nest_layers(self.model.graph)
+        self.builder = ProgramBuilder(*_named_shapes(self.model, registry))
         self.analysis = self._prepared.analysis
+        self.builder.roles = roles(self.model, self.analysis)
         #: The values that an output depends on.
         self.needed: set[ir.Value] = set()
         #: How many steps each of the exporter's modules has.
@@ -171,12 +175,12 @@ def _settle_defaults(graph: ir.Graph, overridden: Collection[str]) -> None:
             graph.inputs.remove(value)
 
 
-def _named_shapes(model: ir.Model, registry: Registry) -> dict[ir.Value, Shape | None]:
-    """Each value's shape in the model's names for sizes, which are then taken off the inputs.
+def _named_shapes(model: ir.Model, registry: Registry) -> tuple[dict[ir.Value, Shape | None], Mapping[ir.Value, Any]]:
+    """Each value's shape and contents in the model's names for sizes, which are then taken off the inputs.
 
     Exporters give one name to sizes that differ, and runtimes let that pass. So no code may count on the names.
     """
-    analyse(model, registry)
+    contents = analyse(model, registry).contents
     shapes = {value: dims(value) for value in scopes.values(model)}
     for value in scopes.values(model):
         if value.is_graph_input() and value.graph is model.graph:
@@ -184,4 +188,4 @@ def _named_shapes(model: ir.Model, registry: Registry) -> dict[ir.Value, Shape |
             value.shape = None if shape is None else ir.Shape([s if isinstance(s, int) else None for s in shape])
         elif not value.is_initializer():
             value.shape = None
-    return shapes
+    return shapes, contents

@@ -75,6 +75,10 @@ def prefix(n: TorchCall) -> str:
 @converter(" ".join(_OPERATORS), is_modular=True)
 def operator(n: TorchCall) -> str:
     pair = operands(n)
+    if (neutral := {"And": "True", "Or": "False"}.get(n.op_type)) in pair:
+        return pair[pair[0] == neutral]
+    if n.op_type == "Add" and n.is_float() and pair[1].startswith("(-"):
+        return f"{pair[0]} - ({pair[1][2:]}"
     return f" {_OPERATORS[n.op_type]} ".join(pair[::-1] if n.op_type == "Equal" and _is_number(n, 0) else pair)
 
 

@@ -87,6 +87,8 @@ def flatten(n: TorchCall) -> str:
     axis, rank = n.attr("axis"), len(n.shape(0) or ())
     if axis == 1 and rank > 1:
         return n.stateless("nn.Flatten", [], f"{n[0]}.flatten(1)")
+    if rank and axis == rank:
+        return f"{n[0]}.reshape(-1, 1)"
     return f"{n[0]}.reshape({n[0]}.shape[:{axis}].numel(), {n[0]}.shape[{axis}:].numel())"
 
 
@@ -100,7 +102,7 @@ def squeeze(n: TorchCall) -> str:
 
 @converter("Unsqueeze", takes_any_type=True)
 def unsqueeze(n: TorchCall) -> str:
-    axes, rank = fixed_ints(n, 1), None if n.shape(0) is None else n.rank(0)
+    axes, rank = n.step.attributes.get("axes") or fixed_ints(n, 1), None if n.shape(0) is None else n.rank(0)
     if axes is not None and len(axes) == 1:
         return f"{n[0]}.unsqueeze({axes[0]})"
     if not axes or rank is None:

@@ -11,6 +11,11 @@ def floored_remainder(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(rest == 0, torch.zeros_like(rest).copysign(y), rest)
 
 
+def truncated_quotient(a: int, b: int) -> int:
+    """Like a // b, but rounds towards zero."""
+    return a // b if a * b >= 0 else -(-a // b)
+
+
 def integer_power(x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.is_floating_point():
         return (x.double() ** exponent.double()).to(x.dtype)

@@ -15,6 +15,13 @@ from onnxferry.torch.writing.tree import Module, Tree
 
 ROOT_CLASS = "Model"
 _MOST_POSITIONAL = 3
+# For a class that the model has no name for: what is in its code, and a word for such a block.
+_KINDS = {
+    r"arange\(": "Grid",
+    r"_pool\dd\(": "Pool",
+    r"\.chunk\(|\.split\(": "Split",
+    r"v\d+ \+ v\d+\n(F\.relu.*\n)?v\d+$": "Residual",
+}
 
 
 @dataclass(eq=False)
@@ -128,7 +135,6 @@ class Classes:
         first = instances[0]
         if first.parent is None:
             return ROOT_CLASS
-        has_layers = [c.member.constructor for c in first.children.values() if isinstance(c.member, TorchLayer)]
         words = [re.sub(r"[_\d]+$", "", word) for word in first.path if not word.isdigit()]
         own = {re.sub(r"[_\d]+$", "", module.name) for module in instances}
         if exported := self._tree.program.class_names.get(first.path):
@@ -139,8 +145,8 @@ class Classes:
         elif words[-1] == "self" and len(words) > 1:
             choices = [camel_case(f"self_{words[-2]}")]
         else:
-            kind = has_layers[0] if len(has_layers) == len(first.children) == 1 else ""
-            choices = [camel_case(re.sub(r"^nn\.|\dd$", "", kind) + "_block")]
+            choices = []
+        choices += _descriptions(first)
         taken = self._reserved | RESERVED
         return next((name for name in choices if name not in taken), unique(choices[0], taken, separator=""))
 
@@ -194,9 +200,19 @@ class Classes:
         return f"nn.Sequential({', '.join(codes)})" if module.is_sequential else f"nn.ModuleList([{', '.join(codes)}])"
 
 
+def _descriptions(module: Module) -> list[str]:
+    """Names for a class by what it does."""
+    code = "\n".join(statement.code for method in module.methods.values() for statement in walk(method.body))
+    layers = [child.member.constructor for child in module.children.values() if isinstance(child.member, TorchLayer)]
+    if not 0 < len(layers) == len(module.children) <= 2:
+        return [next((word for sign, word in _KINDS.items() if re.search(sign, code)), "") + "Block"]
+    name = "".join(re.sub(r"^nn\.|^Lbann|\dd$", "", layer) for layer in layers)
+    return [name + word.title() for word in re.findall(r"F\.([a-z]+lu)_?\(", code)[:1]] + [f"{name}Block"]
+
+
 def _type_of(code: str) -> str:
     if code.startswith("torch."):
-        return "float" if code in ("torch.inf", "torch.nan") else "torch.dtype"
+        return "float" if code.startswith(("torch.inf", "torch.nan", "torch.finfo")) else "torch.dtype"
     kind = "float" if "torch." in code else type(ast.literal_eval(code)).__name__
     return {"tuple": "tuple[int, ...]", "NoneType": "None"}.get(kind, kind)
 

@@ -39,6 +39,7 @@ def group(tree: Tree) -> None:
 class _Grouping:
     def __init__(self, tree: Tree, body: list[Statement]) -> None:
         self._tree, self._variables = tree, tree.program.variables
+        self._inputs = {name: place for place, name in enumerate(tree.program.inputs)}
         self._uses = Counter(mentions(body))
 
     def arrange(self, block: list[Statement], owner: Module) -> list[Statement]:
@@ -108,10 +109,14 @@ class _Grouping:
             outside.pop(name, None)
         members = [name for name in outside if name in self._tree.modules]
         foreign = [name for name in members if module is None or not module.holds(self._tree.modules[name])]
-        variables = sorted(
-            (name for name in outside if name in self._variables), key=lambda v: self._variables[v].is_number
-        )
-        return variables + foreign, [name for name in targets if self._uses[name] > inside[name]]
+        variables = sorted((name for name in outside if name in self._variables), key=self._place_in_signature)
+        results = [name for name in targets if self._uses[name] > inside[name]]
+        # What is computed last is the main result.
+        return variables + foreign, results[-1:] + results[:-1]
+
+    def _place_in_signature(self, name: str) -> tuple[bool, int]:
+        """Computed tensors come as they are needed, then the model's inputs in its order, and then numbers."""
+        return self._variables[name].is_number, self._inputs.get(name, -1)
 
     def _in_order(self, statements: list[Statement], path: Path) -> list[_Unit]:
         """Sorts the units, and breaks up those that would have to be entered twice."""

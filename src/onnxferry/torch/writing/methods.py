@@ -10,7 +10,17 @@ import onnx_ir as ir
 
 from onnxferry.torch.dtypes import FLOATS, torch_name
 from onnxferry.torch.names import RESERVED, snake_case, unique
-from onnxferry.torch.program import DEVICE, PLACEHOLDER, StateEntry, Statement, Variable, Weight, mentions, walk
+from onnxferry.torch.program import (
+    DEVICE,
+    PLACEHOLDER,
+    StateEntry,
+    Statement,
+    TorchLayer,
+    Variable,
+    Weight,
+    mentions,
+    walk,
+)
 from onnxferry.torch.writing.tree import Function, Module, Tree
 
 LINE_LENGTH = 100
@@ -18,7 +28,22 @@ _INDENT = "    "
 # Two expressions are not joined if they would have more characters than this, or more calls of layers.
 _WIDEST, _MOST_LAYERS = 62, 2
 _SETTING = re.compile(rf"\b(?:{DEVICE}|DTYPE_\w+)\b")
-_GENERIC = ("x", "y", "z")
+# The names for a tensor that plays no known part: the main path, and a branch off it.
+_GENERIC = re.compile(r"x\d*|out")
+# By op, a word for its result.
+_RESULTS = {
+    **dict.fromkeys(("max_pool", "average_pool", "global_average_pool", "global_max_pool"), "pooled"),
+    **dict.fromkeys(("layer_normalization", "rmsnormalization", "group_normalization"), "normalized"),
+    "sigmoid": "gate",
+    "softmax": "probabilities",
+    "reduce_mean": "mean",
+    "reduce_sum": "total",
+    "sub": "difference",
+    "part": "part",
+    "state": "state",
+    "item": "item",
+    "result": "result",
+}
 #: Gives the lines of a method's docstring, from its name and those of its arguments.
 Describe = Callable[[str, list[str]], list[str]]
 
@@ -72,6 +97,11 @@ def join_expressions(tree: Tree, module: Module, function: Function) -> None:
             return variables[found[0]].name or "xx"
         return module.code_for(tree.modules[found[0]]) if module.holds(tree.modules[found[0]]) else "weight"
 
+    def has_side_effects(code: str) -> bool:
+        """A layer that is called twice updates its running statistics in the order of the calls."""
+        layers = [tree.modules[name].member for name in re.findall(r"\b(m\d+)\(", code) if uses[name] > 1]
+        return any(isinstance(layer, TorchLayer) and "running_mean" in layer.tensors for layer in layers)
+
     def fits(code: str, depth: int) -> bool:
         if len(re.findall(r"\bm\d+\(", code)) > _MOST_LAYERS or len(code) > 4 * _WIDEST:
             return False
@@ -97,11 +127,16 @@ def join_expressions(tree: Tree, module: Module, function: Function) -> None:
                         statement.code = code
                         joined.add(source)
             is_plain = statement.kind == "assign" and not statement.is_pinned and not statement.unpacks
-            if is_plain and len(statement.targets) == 1 and uses[statement.targets[0]] == 1:
+            if is_plain and [uses[name] for name in statement.targets] == [1] and not has_side_effects(statement.code):
                 candidates[statement.targets[0]] = statement
         block[:] = [statement for statement in block if statement not in joined]
 
     join(function.body, 0)
+
+
+def _unnumbered(name: str) -> str:
+    """One class serves all layers, so a layer's number has no place in it."""
+    return re.sub(r"_\d+(?=_|$)", "", name).replace("past_key_values_", "past_")
 
 
 class Method:
@@ -110,7 +145,7 @@ class Method:
     def __init__(self, tree: Tree, module: Module, name: str, reserved: Container[str], shapes: dict[str, str]) -> None:
         self._tree, self._module, self._name, self._function = tree, module, name, module.methods[name]
         self._variables, self._reserved, self._shapes = tree.program.variables, reserved, shapes
-        self._read = set(mentions(self._function.body))
+        self._read = Counter(mentions(self._function.body))
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
         self._last_shape = ""
@@ -148,9 +183,11 @@ class Method:
         elif variable.dtype in FLOATS and not self._names:
             wanted = "x"
         else:
-            # One class serves all layers, so a layer's number has no place in it.
-            wanted = re.sub(r"_\d+(?=_|$)", "", variable.name or variable.given_name)
-            wanted = self._free_name(variable) if wanted in ("", *_GENERIC) else wanted
+            wanted = _unnumbered(variable.name or variable.role or variable.given_name)
+            if not wanted or _GENERIC.fullmatch(wanted) or wanted in _RESULTS.values():
+                codes = (statement.code for statement in walk(self._function.body))
+                is_added = any(re.search(rf"\+ {name}\b(?![.\[])|\b{name} \+", code) for code in codes)
+                wanted = "residual" if is_added and variable.dtype in FLOATS else self._free_name(variable)
         return f"{self._give(name, wanted)}: {self._annotation(name)}"
 
     def _give(self, placeholder: str, wanted: str) -> str:
@@ -167,26 +204,39 @@ class Method:
             return (
                 "mask" if variable.dtype == ir.DataType.BOOL else "indices" if variable.dtype.bitwidth > 16 else "codes"
             )
-        return next((name for name in _GENERIC if name not in self), variable.hint)
+        return unique("x", self, separator="")
 
     def _wanted_name(self, target: str, statement: Statement, freed: list[str]) -> str:
         variable = self._variables[target]
-        if variable.name and (self._module.parent is None or variable.annotation != "Tensor"):
-            return variable.name
+        if own := variable.name or variable.role:
+            return own if self._module.parent is None else _unnumbered(own)
         if variable.annotation != "Tensor":
             return variable.hint
         tensors = {name for name in statement.reads() if name in self._variables and self._variables[name].dtype}
         called = [self._tree.modules[name] for name in re.findall(r"\b(m\d+)\(", statement.code)]
         names = [self._names[name] for name in freed if name in tensors and self._names[name] not in self]
-        if generic := [name for name in _GENERIC if name in names and variable.dtype in FLOATS]:
-            return generic[0]
+        if len(called) == len(statement.targets) == 1 and called[0].name.endswith("_embeddings"):
+            return called[0].name
         if names and len(tensors) == 1 and not called and len(statement.targets) == 1:
             source = self._variables[tensors.pop()]
-            if source.name or (source.dtype in FLOATS) == (variable.dtype in FLOATS):
+            if source.dtype not in FLOATS and (source.name or source.dtype == variable.dtype):
                 return names[0]
-        if called and "x" in self and not called[0].name.isdigit() and len(statement.targets) == 1:
-            return called[0].name
-        return self._free_name(variable)
+        if variable.dtype is not None and variable.dtype not in FLOATS:
+            return self._free_name(variable)
+        return self._next(target, names)
+
+    def _next(self, target: str, freed: list[str]) -> str:
+        """The name for floats that play no known part."""
+        variable = self._variables[target]
+        if variable.hint == "part":
+            return variable.hint
+        if "x" not in self:
+            return "x"
+        if variable.hint in _RESULTS:
+            return _RESULTS[variable.hint]
+        if numbered := [name for name in freed if re.fullmatch(r"x\d+", name)]:
+            return numbered[0]
+        return "out" if "out" not in self and self._read[target] == 1 else self._free_name(variable)
 
     def _block(self, block: list[Statement], depth: int, given: list[str]) -> Iterator[str]:
         """A name is free again after its last use, if it was given in this block."""

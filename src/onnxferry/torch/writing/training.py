@@ -42,7 +42,7 @@ def training_source(plan: TrainingPlan, inputs: Sequence[str], parameters: Mappi
     kind, optimizer = (
         ("torch.optim.Optimizer", made[0]) if len(made) == 1 else ("Optimizers", f"Optimizers({', '.join(made)})")
     )
-    body = "\n    ".join(objective)
+    body = "\n    ".join([*objective[:-1], objective[-1].replace("loss = ", "return ", 1)])
     functions = f'''\
 def make_optimizer(model: nn.Module) -> {kind}:
     """Its state starts from zero."""
@@ -51,7 +51,6 @@ def make_optimizer(model: nn.Module) -> {kind}:
 
 def objective(model: nn.Module{typed}) -> Tensor:
     {body}
-    return loss
 
 
 def train_step(model: nn.Module, optimizer: {kind}{typed}) -> float:
