@@ -179,6 +179,18 @@ def test_weights_are_parameters_and_masks_are_buffers(tmp_path):
     assert ([*dict(module.named_parameters())], [*dict(module.named_buffers())]) == (["gain"], ["causal", "order"])
 
 
+def test_the_exporter_s_notes_tell_parameters_from_buffers(tmp_path):
+    model = parse("g (float[n, 5] x) => (float[n, 5] y) { a = MatMul(x, mix)  b = Mul(a, expand)  y = Add(b, mask) }")
+    with_weights(model, mix=normal(5, 5), expand=normal(5), mask=normal(5, seed=1))
+    kind, folded = "pkg.torch.export.graph_signature.InputSpec.kind", "pkg.onnxscript.optimizer.folded_from"
+    notes = [(kind, "BUFFER"), (folded, "['rotary.inv_freq', 'val_3']"), (kind, "PARAMETER")]
+    for tensor, (key, text) in zip(model.graph.initializer, notes, strict=True):
+        model.graph.value_info.append(helper.make_tensor_value_info(tensor.name, 1, tensor.dims))
+        model.graph.value_info[-1].metadata_props.add(key=key, value=text)
+    module, _ = written(model, tmp_path)
+    assert ([*dict(module.named_parameters())], [*dict(module.named_buffers())]) == (["mask"], ["mix", "expand"])
+
+
 def test_tied_weights_are_one_parameter(tmp_path):
     model = parse(
         "g (int64[n] ids) => (float[n, 5] y) { x = Gather(embed, ids)  t = Transpose(embed)  y = MatMul(x, t) }"

@@ -25,13 +25,26 @@ _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
 def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
     name = value.name or ""
-    role: WeightRole | None = value.meta.get(ROLE)
+    role = stated_role(value, tensor)
     if role or not tensor.size or is_fixed_table(name, tensor):
         return role or "buffer"
     is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
     # The bodies of ops bring small constants of their own.
     is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
     return "parameter" if is_weight and not _MADE_UP_NAME.search(name) and not _is_mask(tensor) else "buffer"
+
+
+def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
+    """The role by the word of the model's source, or by the notes of PyTorch's newer exporter."""
+    role: WeightRole | None = value.meta.get(ROLE)
+    if role or tensor.dtype not in _FLOATS or not tensor.size:
+        return role
+    if kind := value.metadata_props.get("pkg.torch.export.graph_signature.InputSpec.kind"):
+        return "parameter" if kind == "PARAMETER" else "buffer"
+    sources = re.findall(r"'([^']*)'", value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", ""))
+    if any(map(_PARAMETER_NAME.search, sources)):
+        return None
+    return "buffer" if any(map(_BUFFER_NAME.search, sources)) else None
 
 
 def is_fixed_table(name: str, tensor: ir.TensorProtocol) -> bool:

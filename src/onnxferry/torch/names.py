@@ -9,7 +9,7 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from onnxferry.graph.origins import origin_of
-from onnxferry.training import LAYER_NAME
+from onnxferry.training import LAYER_NAME, ROLE
 
 #: The names that lead from the model to one of its modules or tensors.
 Path = tuple[str, ...]
@@ -27,6 +27,7 @@ _MODULE_ATTRIBUTES = re.compile(
 RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tensor", "l", "load", "load_file"}) - {
     "input"
 }
+_INSTANCE = re.compile(r"_instance\d+(?=_|$)")
 _QUOTED = re.compile(r"'([^']*)'")
 
 
@@ -82,11 +83,10 @@ def layer_path(node: ir.Node) -> Path:
 
 def nest_layers(graph: ir.Graph) -> None:
     """LBANN's Python modules name a layer `net_block1_conv_instance1`. It becomes `net.block1.conv`."""
-    words = {
-        node: tuple(found[1].split("_")[:_DEEPEST_PATH])
-        for node in graph
-        if (found := re.fullmatch(r"(\w+?)_instance\d+(_\w+)?", node.meta.get(LAYER_NAME, "")))
-    }
+    names = {node: str(node.meta[LAYER_NAME]) for node in graph if re.fullmatch(r"\w+", node.meta.get(LAYER_NAME, ""))}
+    roots = {name.partition("_")[0] for name in names.values() if _INSTANCE.search(name)}
+    words = {node: tuple(_INSTANCE.sub("", name).split("_", _DEEPEST_PATH - 1)) for node, name in names.items()}
+    words = {node: name for node, name in words.items() if name[0] in roots}
     following = defaultdict(set)
     for name in set(words.values()):
         for length in range(1, len(name)):
@@ -100,7 +100,9 @@ def nest_layers(graph: ir.Graph) -> None:
 def scope_of(node: ir.Node) -> Path | None:
     """The module that a node belonged to before it was exported, if its name or its metadata tells."""
     if LAYER_NAME in node.meta:
-        return layer_path(node)[:-1]
+        # LBANN numbers the layers that have no name.
+        has_weights = any(value is not None and value.meta.get(ROLE, "buffer") != "buffer" for value in node.inputs)
+        return layer_path(node)[:-1] if has_weights or not re.fullmatch(r"layer\d+", node.meta[LAYER_NAME]) else None
     source = source_of(node)
     if (scopes := source.metadata_props.get("pkg.torch.onnx.name_scopes")) is not None:
         return path_of(["", *_QUOTED.findall(scopes)[:-1]][-1].split("."))

@@ -268,7 +268,7 @@ def _hard_swish(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
 @_rule(("Unsqueeze", ("Unsqueeze",)))
 def _new_axes(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     """Exporters write `x[:, None, None]` one axis at a time."""
-    x, steps = node.outputs[0], []
+    x, steps = node.outputs[0], list[int]()
     while (source := x.producer()) and (source.domain, source.op_type) == ("", "Unsqueeze"):
         if source in analysis.problems or source.inputs[0] is None or (steps and not is_read_once(x)):
             break

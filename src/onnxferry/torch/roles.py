@@ -100,9 +100,10 @@ def _on_to_product(value: ir.Value) -> list[ir.Value]:
 def _name_operands(operands: dict[str, ir.Value | None], found: dict[ir.Value, str]) -> None:
     for role, value in operands.items():
         while value is not None and (node := value.producer()) is not None and node.inputs:
-            found[value] = role
+            # What feeds several of them, as a fused projection does, is none of them.
+            found[value] = role if found.get(value) not in {"", *operands} - {role} else ""
             if node.op_type in ("Concat", "Mul", "Div"):
                 # The newest part of a cache, or what is scaled.
                 value = node.inputs[-1 if node.op_type == "Concat" else 0]
             else:
-                value = node.inputs[0] if node.op_type in _REARRANGING else None
+                value = node.inputs[0] if node.op_type in _REARRANGING | {"Slice"} else None

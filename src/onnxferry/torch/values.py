@@ -8,11 +8,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
-from onnxferry.analysis.weights import is_fixed_table, role_of
+from onnxferry.analysis.weights import is_fixed_table, role_of, stated_role
 from onnxferry.graph.tensors import array_of, element_type
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
-from onnxferry.training import ROLE, WeightRole
+from onnxferry.training import WeightRole
 
 
 class Term:
@@ -100,7 +100,7 @@ class ConstantTensor:
         role = role_of(value, tensor)
         # A layer may well call its weight a scale.
         is_table = role == "buffer" and (
-            ROLE in value.meta or (is_fixed_table(name, tensor) and not name.endswith("scale"))
+            stated_role(value, tensor) is not None or (is_fixed_table(name, tensor) and not name.endswith("scale"))
         )
         return ConstantTensor(stored, name, role, is_table=is_table)
 

@@ -146,7 +146,7 @@ class Classes:
             choices = [camel_case(f"self_{words[-2]}")]
         else:
             choices = []
-        choices += _descriptions(first)
+        choices += _descriptions(first) if not exported and choices[:1] in ([], ["Block"]) else []
         taken = self._reserved | RESERVED
         return next((name for name in choices if name not in taken), unique(choices[0], taken, separator=""))
 
