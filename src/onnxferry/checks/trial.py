@@ -19,6 +19,7 @@ from onnxferry.checks.observed_sizes import (
 )
 from onnxferry.checks.runs import Attempt, Locator, RecordedSession, bare_copy
 from onnxferry.errors import OnnxferryError, RunError
+from onnxferry.ops.ort_kernels import needs_bound_buffers
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.draws import seconds_for_made_up
 from onnxferry.proof.inputs import given_inputs
@@ -94,6 +95,8 @@ def run_trial(
     model: ir.Model, analysed: AnalysedModel, target: Target, session: WorkerSession, settings: TrialSettings
 ) -> TrialResult:
     """`session` has the model open with default options, and `analysed` is a copy of it."""
+    if bound := next(filter(needs_bound_buffers, analysed.nodes), None):
+        return TrialResult(not_run=(bound, "its kernel needs each past and its present bound to one buffer."))
     with ExitStack() as stack:
         trial = _Trial(model, analysed, target, settings, stack, session)
         try:

@@ -22,6 +22,14 @@ def test_gelu_family(op, seed):
     check(op, inputs, {"alpha": draw.one_of(None, 1.0, 0.3)} if op is gelu.QUICK_GELU else {}, **draw.form())
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_gemm_fast_gelu_gives_what_the_nodes_that_it_replaces_do(seed):
+    draw = Draw(seed, EVERY_FLOAT[:2])
+    x, weights, bias = draw.floats(2, 3, 4), draw.floats(4, 5), draw.maybe(draw.floats(5))
+    expected = run_native(gelu.FAST_GELU, [x @ weights, bias])
+    check(gelu.GEMM_FAST_GELU, [x, weights, bias], native=False, expected=expected, **draw.form())
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_bias_split_gelu_gates_the_first_half_with_the_second(seed):
     draw = Draw(seed, EVERY_FLOAT[:2])

@@ -5,6 +5,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+import onnxferry
 from onnxferry.ops.builtin.transformer.sparse import SPARSE_ATTENTION
 from tests.ops.builtin.draws import Draw
 from tests.ops.support import check, one_node, run_body, run_numpy
@@ -75,3 +76,13 @@ def test_a_padded_prompt_matches_where_results_are_specified(run):
     output, *caches = run(SPARSE_ATTENTION, inputs, attributes)
     np.testing.assert_allclose(output[:1, :21], run_row_by_row(inputs, attributes)[0][0], 1e-4, 1e-5)
     np.testing.assert_allclose(caches, run_bound(inputs, attributes)[1:], 1e-4, 1e-5)
+
+
+def test_run_and_check_need_no_bound_buffers(tmp_path):
+    inputs, attributes = draw_case(Draw(0), 1, [40])
+    (model, feeds), expected = one_node(SPARSE_ATTENTION, inputs, attributes), run_bound(inputs, attributes)
+    for value, array in zip(model.graph.outputs, expected, strict=True):
+        value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(array.shape)
+    ir.save(model, path := tmp_path / "model.onnx")
+    np.testing.assert_allclose(onnxferry.run(path, feeds)["output"], expected[0], 1e-4, 1e-5)
+    assert [finding.code for finding in onnxferry.check(path, "ort-cpu", inputs=feeds).findings] == ["not-run"]

@@ -10,9 +10,12 @@ from onnxferry.analysis.symbolic import UNNAMED
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
 from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.ops.ort_kernels import needs_bound_buffers
 from onnxferry.proof.search import describe_feeds
 from onnxferry.rewrites import custom_ops, declarations, equivalents, node_forms, traced_sizes
 from onnxferry.rewrites.context import Rewrite
+
+_HOW_TO_BIND = "Use ONNX Runtime's I/O binding, or `onnxferry adapt --target onnx`."
 
 
 @rule(Effect.REFUSED, "Change the node as the message says.", equivalents.replace_ops)
@@ -170,6 +173,9 @@ def not_run(context: CheckContext) -> Iterator[Violation]:
     """
     if context.trial.not_run is not None and not context.trial.runs and not context.errors():
         node, cause = context.trial.not_run
+        if node is not None and needs_bound_buffers(node):
+            yield Violation(node, f"the model was not run, since {cause}", fix=_HOW_TO_BIND)
+            return
         yield Violation(
             node, f"the model was not run, since no inputs could be made up for it. In the attempt, {cause}"
         )

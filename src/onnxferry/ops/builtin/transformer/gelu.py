@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, sigmoid, wide, widen
+from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
 from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _CUBIC = 0.044715
@@ -39,6 +39,15 @@ FAST_GELU = Op(
     outputs=[Output("Y", "T")],
     types={"T": FLOATS},
     examples=[Example([ramp(2, 3)]), Example([ramp(2, 3), ramp(3)])],
+)
+GEMM_FAST_GELU = Op(
+    MICROSOFT,
+    "GemmFastGelu",
+    doc="FastGelu of the matrix product `X @ W`.",
+    inputs=[Input("X", "T"), Input("W", "T"), FAST_GELU.inputs[1]],
+    outputs=[Output("Y", "T")],
+    types={"T": UP_TO_FLOAT},
+    examples=[Example([ramp(2, 4), ramp(4, 3), ramp(3)])],
 )
 QUICK_GELU = Op(
     MICROSOFT,
@@ -124,6 +133,16 @@ def _fast_kernel(node: Node, x: Array, bias: Array | None) -> Array:
 @FAST_GELU.body
 def _fast_body(b: Body, node: Node, x: ir.Value, bias: ir.Value | None) -> ir.Value:
     return b.cast(tanh_gelu(b, _biased(b, x, bias)), b.dtype(x))
+
+
+@GEMM_FAST_GELU.kernel
+def _gemm_kernel(node: Node, x: Array, weights: Array, bias: Array | None) -> Array:
+    return _fast_kernel(node, (wide(x) @ wide(weights)).astype(x.dtype), bias)
+
+
+@GEMM_FAST_GELU.body
+def _gemm_body(b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None) -> ir.Value:
+    return _fast_body(b, node, b.MatMul(x, weights), bias)
 
 
 @QUICK_GELU.kernel

@@ -54,10 +54,11 @@ def _channels_first(node: Node) -> Node:
 @CAUSAL_CONV.kernel
 def _conv_kernel(node: Node, x: Array, weight: Array, bias: Array | None, past: Array | None) -> list[Array]:
     if node["channels_last"]:
-        x_first, past_first = (
-            each if each is None else each.reshape(*each.shape[:2], len(weight)).swapaxes(1, 2) for each in (x, past)
-        )
-        results = _conv_kernel(_channels_first(node), x_first, weight, bias, past_first)
+
+        def first(array: Array) -> Array:
+            return array.reshape(*array.shape[:2], len(weight)).swapaxes(1, 2)
+
+        results = _conv_kernel(_channels_first(node), first(x), weight, bias, None if past is None else first(past))
         return [each.swapaxes(1, 2).reshape(len(x), each.shape[2], *x.shape[2:]) for each in results]
     has_silu, length, taps, step = _has_silu(node), x.shape[2], weight.shape[2], node["dilation"]
     seen = np.concatenate([np.zeros((*x.shape[:2], (taps - 1) * step), x.dtype) if past is None else past, x], 2)
@@ -74,10 +75,11 @@ def _conv_body(
     if channels is None or taps is None:
         node.refuse("input weight", "its shape must be fixed")
     if node["channels_last"]:
-        x_first, past_first = (
-            each and b.Transpose(b.Reshape(each, [0, 0, channels]), perm=[0, 2, 1]) for each in (x, past)
-        )
-        results = _conv_body(b, _channels_first(node), x_first, weight, bias, past_first)
+
+        def first(value: ir.Value) -> ir.Value:
+            return b.Transpose(b.Reshape(value, [0, 0, channels]), perm=[0, 2, 1])
+
+        results = _conv_body(b, _channels_first(node), first(x), weight, bias, past and first(past))
         layout = b.ints(0, 0, *(b.dim(x, axis) for axis in range(2, b.rank(x))))
         return [b.Reshape(b.Transpose(each, perm=[0, 2, 1]), layout) for each in results]
     seen = b.Concat(past, x, axis=2) if past else b.Pad(x, [0, 0, (taps - 1) * node["dilation"], 0, 0, 0])

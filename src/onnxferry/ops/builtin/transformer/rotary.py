@@ -137,12 +137,12 @@ def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, 
         turned = rotate(b, b.Reshape(parts, layout), cosines, sines, node["interleaved"] == 1, pairs)
         return b.Reshape(b.Transpose(b.Reshape(turned, b.Shape(parts)), perm=[0, 2, 1, 3]), b.Shape(x))
     # A size of -1 would fail on an empty sequence.
-    count, width = node["num_heads"], b.size(x, 2)
+    count, hidden = node["num_heads"], b.size(x, 2)
     if count:
-        layout = b.ints(0, 0, count, heads.head_size(width, count) or b.Div(b.dim(x, 2), count))
+        layout = b.ints(0, 0, count, heads.head_size(hidden, count) or b.Div(b.dim(x, 2), count))
     else:
         head = b.ints(2 * pairs if pairs else b.Mul(b.dim(cos, 1), [2]))
-        layout = b.ints(0, 0, width // (2 * pairs) if width and pairs else b.Div(b.dim(x, 2), head), head)
+        layout = b.ints(0, 0, hidden // (2 * pairs) if hidden and pairs else b.Div(b.dim(x, 2), head), head)
     turned = rotate(b, b.Reshape(x, layout), cosines, sines, node["interleaved"] == 1, pairs)
     return b.Reshape(turned, b.ints(0, 0, b.dim(x, 2)))
 

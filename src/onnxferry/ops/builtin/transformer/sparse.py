@@ -53,7 +53,7 @@ SPARSE_ATTENTION = Op(
     ],
     examples=[
         Example(
-            [ramp(1, 1, 64), None, None, *ramp(2, 1, 1, 32, 16), *_LAYOUT, np.array(19, np.int32), np.int32([19])],
+            [ramp(1, 1, 64), None, None, *ramp(2, 1, 1, 32, 16), *_LAYOUT, *[np.array([19], np.int32)] * 2],
             {"num_heads": 2, "kv_num_heads": 1, "sparse_block_size": 16},
         )
     ],
@@ -76,8 +76,9 @@ def _shapes(node: Node, query: TensorInfo, key: TensorInfo | None, *rest: Tensor
 
 @SPARSE_ATTENTION.kernel
 def _kernel(node: Node, *inputs: Array) -> list[Array]:
-    (bounds, columns, total, lengths, cos, sin), node = inputs[5:], _as_group_query(node)
-    length, size, blocks = inputs[0].shape[1], node["sparse_block_size"], bounds.shape[1] - 1
+    query, key, value, past_key, past_value, bounds, columns, total, lengths, cos, sin = inputs
+    node = _as_group_query(node)
+    length, size, blocks = query.shape[1], node["sparse_block_size"], bounds.shape[1] - 1
     ends = np.full_like(lengths, length) if length == total.item() else lengths
     rows = (ends[:, None] - length + np.arange(length)) // size
     layouts = np.zeros((len(bounds), blocks, blocks), np.float32)
@@ -86,21 +87,28 @@ def _kernel(node: Node, *inputs: Array) -> list[Array]:
         if len(seen) != row + 1 and 2 * bounds[layout, -1] < blocks * (blocks + 1):
             layouts[layout, row, np.setdiff1d(range(blocks), seen)] = _HIDDEN
     bias = layouts[:, rows][np.arange(node["num_heads"]) % len(bounds)][..., np.arange(total.item()) // size]
-    given = kernel.ArrayInputs(*inputs[:5], lengths - 1, total, cos, sin, attention_bias=bias.swapaxes(0, 1))
-    output, *caches, _ = kernel.attend_array(node, *given)
-    written = np.arange(inputs[3].shape[2])[:, None] < ends.reshape(-1, 1, 1, 1)
-    return [output, *(np.where(written, cache, past) for cache, past in zip(caches, inputs[3:5], strict=True))]
+    given = kernel.ArrayInputs(query, key, value, past_key, past_value, lengths - 1, total, cos, sin)
+    output, *caches, _ = kernel.attend_array(node, given._replace(attention_bias=bias.swapaxes(0, 1)))
+    written = np.arange(past_key.shape[2])[:, None] < ends.reshape(-1, 1, 1, 1)
+    return [
+        output,
+        *(np.where(written, cache, past) for cache, past in zip(caches, [past_key, past_value], strict=True)),
+    ]
 
 
 @SPARSE_ATTENTION.body
 def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
-    (bounds, columns, total, lengths, cos, sin), node = inputs[5:], _as_group_query(node)
-    given = body.ValueInputs(*inputs[:5], b.Sub(lengths, 1), total, cos, sin)
+    query, key, value, past_key, past_value, bounds, columns, total, lengths, cos, sin = inputs
+    node = _as_group_query(node)
+    given = body.ValueInputs(query, key, value, past_key, past_value, b.Sub(lengths, 1), total, cos, sin)
     rows = body.Rows(b, given)
     bias = _bias(b, node, rows, b.cast(bounds, INT64), b.cast(columns, INT64))
-    output, *caches, _ = body.attend(b, node, *given._replace(attention_bias=bias))
-    written = b.Unsqueeze(b.Less(count_to(b, b.dim(inputs[3], 2)), b.Add(rows.starts, rows.sequence)), axes=[1, 3])
-    return [output, *(b.Where(written, cache, past) for cache, past in zip(caches, inputs[3:5], strict=True))]
+    output, *caches, _ = body.attend(b, node, given._replace(attention_bias=bias))
+    written = b.Unsqueeze(b.Less(count_to(b, b.dim(past_key, 2)), b.Add(rows.starts, rows.sequence)), axes=[1, 3])
+    return [
+        output,
+        *(b.Where(written, cache, past) for cache, past in zip(caches, [past_key, past_value], strict=True)),
+    ]
 
 
 def _bias(b: Body, node: Node, rows: body.Rows, bounds: ir.Value, columns: ir.Value) -> ir.Value:

@@ -41,8 +41,11 @@ class Rows:
 
 
 @declaration.GROUP_QUERY_ATTENTION.body
-def attend(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
-    given = ValueInputs(*inputs)
+def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
+    return attend(b, node, ValueInputs(*inputs))
+
+
+def attend(b: Body, node: Node, given: ValueInputs) -> list[ir.Value | None]:
     declaration.check_form(node, given)
     declaration.check_cache(node, b.dtype(given.query), None if given.past_key is None else given.past_key.dtype)
     dtype, rows = b.dtype(given.query), Rows(b, given)

@@ -15,8 +15,11 @@ ArrayInputs = declaration.Inputs[Array]
 
 
 @declaration.GROUP_QUERY_ATTENTION.kernel
-def attend_array(node: Node, *inputs: Array) -> list[Array]:
-    given = ArrayInputs(*inputs)
+def _kernel(node: Node, *inputs: Array) -> list[Array]:
+    return attend_array(node, ArrayInputs(*inputs))
+
+
+def attend_array(node: Node, given: ArrayInputs) -> list[Array]:
     declaration.check_form(node, given)
     stored = None if given.past_key is None else ir.DataType.from_numpy(given.past_key.dtype)
     declaration.check_cache(node, ir.DataType.from_numpy(given.query.dtype), stored)
