@@ -17,6 +17,7 @@ from onnxferry.analysis.result import Analysis, dims, small_constant
 from onnxferry.analysis.slices import slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.op_families import RESHAPING
 from onnxferry.graph.schemas import op_names
 from onnxferry.proof.sizes import Sizes
 
@@ -27,7 +28,7 @@ _ELEMENTWISE = op_names("Add Sub Mul Div Mod Min Max Sum Where Equal Less LessOr
 _ARITHMETIC = (*_ELEMENTWISE, "Cast", "CastLike", "Clip", "Expand", "Log", "Loop", "Pow", "Range", "Reciprocal", "Sqrt")
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2")
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
-_MOVES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES = RESHAPING | {"Cast", "Transpose"}
 _KEEP_SUMS = (*_SUMS, *_MOVES, "Add", "Sub", "Mul", "Div", "Neg", "Sqrt")
 _SIZED = (*_ELEMENTWISE, "ConstantOfShape", "Expand", "OneHot", "Resize", "Slice", "Tile", "TopK")
 _POOLS = ("AveragePool", "LpPool", "MaxPool")

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Shape, innermost
+from onnxferry.analysis.result import Shape, innermost, size_text
 from onnxferry.analysis.symbolic import Dim, Expr
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError
@@ -149,6 +149,6 @@ def shape_note(shape: Shape | None) -> str:
     """Such as `[batch, 64, ?]`. It holds nothing that could end a comment or a docstring."""
     if shape is None:
         return ""
-    texts = ["?" if size is None or (isinstance(size, Expr) and not size.is_named) else str(size) for size in shape]
+    texts = map(size_text, shape)
     plain = [re.sub(r"[^A-Za-z0-9_ +*/(),?-]", "_", text) if len(text) <= _LONGEST_SIZE_NOTE else "?" for text in texts]
     return f"[{', '.join(plain)}]"

@@ -7,13 +7,14 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.op_families import RESHAPING
 from onnxferry.graph.origins import origin_of
 from onnxferry.torch.names import snake_case
 from onnxferry.torch.patterns import matches
 from onnxferry.training import LAYER_NAME
 
 # The ops after which a value is still the same thing.
-_REARRANGING = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Cast", "Identity", "RotaryEmbedding"}
+_REARRANGING = RESHAPING | {"Cast", "Expand", "RotaryEmbedding", "Transpose"}
 _ADJUSTING = _REARRANGING | {"Add", "Mul", "Div", "Where", "Dropout"}
 _MADE_OF_SIZES = {"Range": "positions", "ConstantOfShape": "filled"}
 _EMPTY_WORDS = re.compile(r"val|value|tmp|temp|out|output|input|result|tensor|var|node|getitem|convert.*|.{,2}")

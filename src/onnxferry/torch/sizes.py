@@ -11,18 +11,12 @@ from numpy.typing import NDArray
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL, dims, fixed_sizes
 from onnxferry.analysis.symbolic import Expr
+from onnxferry.graph.op_families import MOVED_INPUTS
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
 from onnxferry.training import ROLE
 
-# The ops that only rearrange elements, with the inputs that hold those.
-_MOVES = {
-    **dict.fromkeys(("Gather", "Slice", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), slice(1)),
-    **dict.fromkeys(("Transpose", "Expand", "Split", "Tile", "Identity"), slice(1)),
-    "Concat": slice(None),
-    "Where": slice(1, None),
-}
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -108,9 +102,9 @@ def _rearranged_weight(n: TorchCall) -> list[Held] | None:
 
 def _moved(n: TorchCall) -> list[Held] | None:
     """Folds the node on the elements' places, which tells where each one goes."""
-    if n.op_type not in _MOVES:
+    if n.op_type not in MOVED_INPUTS:
         return None
-    moving, pool = range(len(n.held))[_MOVES[n.op_type]], list[Number]()
+    moving, pool = range(len(n.held))[MOVED_INPUTS[n.op_type]], list[Number]()
     arrays: list[NDArray[Any] | None] = []
     for place in range(len(n.held)):
         if place in moving and (items := _items(n, place)) is not None:

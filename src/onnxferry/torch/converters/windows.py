@@ -132,7 +132,7 @@ def _overhangs(n: TorchCall, slides: Sequence[Window]) -> list[tuple[Number, Num
     """The padding that the windows reach."""
     if not n.attr("ceil_mode"):
         return [(slide.before, slide.after) for slide in slides]
-    return [(slide.before, slide.extent - slide.before - slide.size) for slide in slides]
+    return [(slide.before, slide.overhang) for slide in slides]
 
 
 def _geometry(n: TorchCall, slides: Sequence[Window]) -> str:
