@@ -50,6 +50,14 @@ def test_only_what_overflows_stays():
     assert share_of_error(result, model, {"x": X}) < 0.01
 
 
+def test_a_sum_along_a_dynamic_axis_does_not_overflow_on_longer_inputs():
+    nodes = "a = MatMul(x, w)  b = Abs(a)  c = ReduceSum(b, k)  y = Div(b, c)"
+    model = with_weights(graph(nodes, "float[N, 16] x", "float[N, 16] y"), w=W * 20, k=np.int64([0]))
+    result, halves = halved(model, {"x": X})
+    assert "a" in halves
+    assert share_of_error(result, model, {"x": normal(8000, 16)}) < 0.01
+
+
 def test_only_what_loses_too_much_stays():
     nodes = "a = MatMul(x, w)  r = Relu(a)  [up] b = Add(r, k)  [down] c = Sub(b, k)  d = Tanh(c)  y = MatMul(d, w)"
     model = with_weights(graph(nodes, *SIGNATURE), w=W, k=np.float32(1000))

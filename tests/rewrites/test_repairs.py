@@ -3,10 +3,11 @@
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxferry
-from tests.checks.support import adapted, function, graph, with_weights
+from tests.checks.support import adapted, found, function, graph, loop, with_weights
 from tests.onnx_models import normal
 
 X = normal(2, 3)
@@ -106,6 +107,25 @@ def test_a_stale_shape_no_longer_folds_into_a_wrong_number(tmp_path):
     np.testing.assert_allclose(result(model, tmp_path, {"x": np.ones((5, 4), np.float32)}), 0.2)
 
 
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_stale_shape_in_a_loop(grows, tmp_path):
+    """The declared size is that of the example, or that of the first trip."""
+    step = "t = Concat<axis = 0>(s, x)" if grows else "t = Identity(s)"
+    nodes = f"{step}  h = Relu(s)  k = Shape<end = 1>(h)  r = Cast<to = 1>(k)"
+    body = loop(nodes, "float[?, 3] s", "float[?, 3] t, float[1] r", results="z, y")
+    model = graph(body, f"float[{2 if grows else 'N'}, 3] x", "float[3, 1] y", "int64 n = {3}")
+    model.graph.node[0].attribute[0].g.value_info.append(helper.make_tensor_value_info("h", 1, [2, 3]))
+    assert ("stale-shape", "error") in [finding[:2] for finding in found(model)]
+    x, expected = (X, [2, 4, 6]) if grows else (normal(5, 3), [5, 5, 5])
+    np.testing.assert_array_equal(result(model, tmp_path, {"x": x}).ravel(), expected)
+
+
+def test_a_traced_size_in_a_loop(tmp_path):
+    body = loop("a = Reshape(x, k)  b = Flatten(a)  t = Sub(s, b)", "float[N, 6] s", "float[N, 6] t")
+    model = graph(body, "float[N, 6] x", "float[N, 6] y", "int64 n = {3}, int64[3] k = {2, 2, 3}")
+    np.testing.assert_array_equal(result(model, tmp_path, {"x": normal(5, 6)}), -2 * normal(5, 6))
+
+
 def test_one_name_for_two_sizes(tmp_path):
     nodes = "a = Neg(x)  b = Relu(a)  q = ReduceSum(b, k)  c = Neg(z)  d = Tanh(c)  e = Mul(d, q)  y = ReduceSum(e, k)"
     model = graph(nodes, "float[2, L, 4] x, float[2, L, 4] z", "float[2, 1, 4] y", "int64[1] k = {1}")
@@ -122,6 +142,21 @@ def test_a_quantized_op_that_mixes_signs(tmp_path):
     )
     x = np.int8([[-128, 127, 0], [5, -6, 7], [127, 127, 127], [-128, -128, -128]])
     expected = ReferenceEvaluator(model).run(None, {"x": x})[0]
+    np.testing.assert_array_equal(result(model, tmp_path, {"x": x}), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "compute"),
+    [
+        ("QLinearAdd(x, s, zx, w, s, zw, sy, zx)", np.add),
+        ("QLinearConcat<axis = 0>(sy, zx, x, s, zx, w, s, zw)", lambda a, b: np.concatenate([a, b])),
+    ],
+)
+def test_a_contrib_op_that_mixes_signs(call, compute, tmp_path):
+    model = graph(f"y = com.microsoft.{call}", "int8[3] x", "int8[?] y", **{"com.microsoft": 1})
+    x, w = np.int8([-128, 127, 5]), np.uint8([0, 255, 99])
+    model = with_weights(model, s=np.float32(0.5), sy=np.float32(0.7), w=w, zx=np.int8(-3), zw=np.uint8(120))
+    expected = (np.round(compute(x + 3.0, w - 120.0) * 0.5 / 0.7) - 3).clip(-128, 127).astype(np.int8)
     np.testing.assert_array_equal(result(model, tmp_path, {"x": x}), expected, strict=True)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import declared_dims
+from onnxferry.analysis.result import declared_dims, dims
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.checks.runs import RecordedSession, bare_copy
 from onnxferry.comparison import compare_arrays, largest_finite
@@ -54,6 +54,18 @@ def observed_stale_sizes(
     session = opened(model, optimize=False)
     runs = [[np.asarray(shape).tolist() for shape in session(feeds).values()] for feeds in inputs]
     return contradicted_sizes(analysed, [dict(zip(watched, shapes, strict=True)) for shapes in runs])
+
+
+def is_doubtful_in_bodies(analysed: AnalysedModel) -> bool:
+    """Whether a body declares a number that no analysis can confirm. No run can give the shapes in there."""
+    declared = analysed.analysis.declared
+    return any(
+        isinstance(size, int) and (dims(value) or ())[axis : axis + 1] != (size,)
+        for body in analysed.owners
+        for value in scopes.defined(body)
+        if value in declared
+        for axis, size in enumerate(declared[value].shape or ())
+    )
 
 
 def differing_output(analysed: AnalysedModel, got: Values, expected: Values) -> str | None:

@@ -14,6 +14,7 @@ from onnxferry.checks import blame
 from onnxferry.checks.observed_sizes import (
     clashing_axes,
     differing_output,
+    is_doubtful_in_bodies,
     observed_stale_sizes,
     with_one_axis_longer,
 )
@@ -320,7 +321,7 @@ class _Trial:
         with suppress(OnnxferryError):
             self.result.stale = stale_sizes(self._analysed, [blame.sizes_in(self._sampler, feeds) for feeds in inputs])
             self.result.stale += observed_stale_sizes(self._analysed, inputs[:4], self._opened)
-            for feeds in worked[:4] if self.result.stale else ():
+            for feeds in worked[:4] if self.result.stale or is_doubtful_in_bodies(self._analysed) else ():
                 if cause := differing_output(self._analysed, self._default(feeds), self._undeclared(feeds)):
                     self.result.wrong_result = f"on {describe_feeds(feeds)}, {cause}"
                     return

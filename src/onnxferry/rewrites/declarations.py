@@ -66,8 +66,10 @@ def contradicted_sizes(
 
 
 def _held_to_declarations(analysed: AnalysedModel) -> list[ir.Value]:
-    """The inputs, and what nodes compute outside bodies. In a body, a size may follow from when that body runs."""
-    computed = (value for node in analysed.model.graph for value in node.outputs)
+    """The inputs, and what nodes compute. In a branch that sizes choose, a size may follow from that choice."""
+    choices = (node for node in analysed.nodes if node.op_type == "If" and analysed.from_data.isdisjoint(node.inputs))
+    chosen = {inner for node in choices for _, body in scopes.bodies(node) for inner in scopes.nodes(body)}
+    computed = (value for node in analysed.nodes if node not in chosen for value in node.outputs)
     declared = analysed.analysis.declared
     return [
         value

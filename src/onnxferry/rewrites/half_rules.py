@@ -37,6 +37,9 @@ def nodes_to_keep(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
             nodes, tiny, _MOVING | op_names("Clip Sqrt"), _GUARDED
         ),
         "they compute with sizes, positions or counters": _counting(nodes),
+        "they sum along an axis of any length": _reached(
+            nodes, set(filter(_sums_open_axis, nodes)), _MOVING | op_names("Add Clip Sqrt"), _GUARDED
+        ),
         "runtimes may round their partial results": [node for node in nodes if node.op_type in _ACCUMULATING],
         "they draw random numbers": list(filter(is_random, nodes)),
         "they are quantized": list(filter(_is_quantized, nodes)),
@@ -103,6 +106,14 @@ def _reached(
             if node.op_type not in ending and not any(scopes.bodies(node)):
                 reached.update(filter(_is_float32, node.outputs))
     return found
+
+
+def _sums_open_axis(node: ir.Node) -> bool:
+    """Such a sum grows with the input, past any that was measured."""
+    if node.op_type not in ("ReduceSum", "ReduceL1"):
+        return False
+    before, after = ([s for s in dims(v) or () if not isinstance(s, int)] for v in (node.inputs[0], node.outputs[0]))
+    return len(after) < len(before)
 
 
 def _casts_wide_integers(node: ir.Node) -> bool:

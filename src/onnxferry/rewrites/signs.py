@@ -4,6 +4,8 @@ A quantized number is its distance from its zero point. So adding 128 to both ch
 saturates does so at the same place.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,11 +19,29 @@ _INT8, _UINT8, _INT32 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32
 # The place of each quantized operand with that of its zero point. The result's zero point has no operand.
 _QLINEAR, _INTEGER = ((0, 2), (3, 5), (None, 7)), ((0, 2), (1, 3))
 _PLACES = {"QLinearConv": _QLINEAR, "QLinearMatMul": _QLINEAR, "ConvInteger": _INTEGER, "MatMulInteger": _INTEGER}
+# The same for ONNX Runtime's own ops, whose quantized values must all have one type.
+_UNARY = "QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax"
+_CONTRIB_PLACES = {
+    **dict.fromkeys(["QLinearAdd", "QLinearMul"], _QLINEAR),
+    **dict.fromkeys(_UNARY, ((0, 2), (None, 4))),
+    "QLinearWhere": ((1, 3), (4, 6), (None, 8)),
+}
+
+
+def _places(node: ir.Node) -> Sequence[tuple[int | None, int]]:
+    if node.domain != "com.microsoft":
+        return () if node.domain else _PLACES.get(node.op_type, ())
+    places = _CONTRIB_PLACES.get(node.op_type, ())
+    if node.op_type == "QLinearConcat":
+        places = *((place, place + 2) for place in range(2, len(node.inputs), 3)), (None, 1)
+    # Only its zero point tells the type of the result.
+    is_mixed = {_INT8, _UINT8} <= {value.dtype for value in node.inputs if value is not None}
+    return places if places and is_mixed and any(node.inputs[places[-1][1] :][:1]) else ()
 
 
 def unsigned_types(node: ir.Node) -> tuple[list[object], list[object]] | None:
     """The types of the inputs and outputs of a quantized node with uint8 for int8. None for any other node."""
-    if node.domain or node.op_type not in _PLACES or all(v is None or v.dtype != _INT8 for v in node.inputs):
+    if not _places(node) or all(v is None or v.dtype != _INT8 for v in node.inputs):
         return None
     inputs, outputs = (
         [value and (ir.TensorType(_UINT8) if value.dtype == _INT8 else value.type) for value in side]
@@ -47,7 +67,7 @@ def unify_signs(context: RewriteContext) -> bool:
 def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:
     inputs: list[ir.Value | None] = list(node.inputs)
     is_signed_result = False
-    for operand, zero in _PLACES[node.op_type]:
+    for operand, zero in _places(node):
         inputs += [None] * (zero + 1 - len(inputs))
         if (value := inputs[zero if operand is None else operand]) is None or value.dtype != _INT8:
             continue
@@ -58,7 +78,7 @@ def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:
         inputs[zero] = _moved(b, inputs[zero] or b.constant(0, _INT8), _UINT8)
     while inputs[-1] is None:
         inputs.pop()
-    result = b.op(node.op_type, *inputs, **node.attributes)
+    (result,) = b.node(node.op_type, inputs, dict(node.attributes), domain=node.domain).outputs
     result.dtype = _UINT8 if node.op_type.startswith("QLinear") else _INT32
     return _moved(b, result, _INT8) if is_signed_result else result
 

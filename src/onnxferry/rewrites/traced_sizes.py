@@ -146,8 +146,11 @@ def _broken(analysis: Analysis, sizes: Sizes) -> bool:
 def _traced_values(analysis: Analysis, known: Sizes, refused: Collection[str]) -> Sizes:
     """The one value that a node allows a symbol of the inputs, where two sizes must be equal."""
     found = dict(known)
+    # A branch may be meant for one size alone.
+    bodies = (body for node in analysis.opsets if node.op_type == "If" for _, body in scopes.bodies(node))
+    in_branches = {node for body in bodies for node in scopes.nodes(body)}
     for node, constraints in analysis.constraints.items():
-        for constraint in constraints if node not in analysis.conditional else ():
+        for constraint in constraints if node not in in_branches else ():
             if constraint.relation != "equal to" or constraint.assumed:
                 continue
             gap = constraint.left - constraint.right

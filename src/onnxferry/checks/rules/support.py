@@ -72,6 +72,10 @@ def custom_op(context: CheckContext) -> Iterator[Violation]:
             context.checked.registry().lookup(node.domain, node.op_type, opset),
             qualified(node.domain, node.op_type),
         )
+        if signs.unsigned_types(node):
+            fix = "Quantize the model again with one of those types."
+            yield Violation(node, f"{name} does not take int8 beside uint8.", fix=fix, rewrite=signs.unify_signs)
+            continue
         if op is None or context.target.converts or context.target.takes(node, opset):
             continue
         has_it = context.target.has_op(node.domain, node.op_type, opset)
