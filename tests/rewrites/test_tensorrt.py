@@ -115,6 +115,13 @@ CASES = {
     "loop-without-condition": case(COUNTING, X, 2, last=I8(2), n=I8(9)),
     "growing": case(GROWING, X, 2, 17, n=I8(4)),
     "shared-names": case(branches("p = Neg(x)", "p = Abs(x)", second="float[2, 3] p"), {"c": np.array(False), **X}, 2),
+    "shared-quantizers": case(
+        branches(*[f"d = DequantizeLinear(w, s)  {result}(x, d)" for result in ("p = Add", "q = Mul")]),
+        {"c": np.array(False), **X},
+        2,
+        w=integers(np.int8, 2, 3),
+        s=F4(0.1),
+    ),
     "in-a-function": case(
         "y = local.F(x)",
         {"x": normal(1, 1, 6, 6)},
@@ -183,6 +190,12 @@ def test_symmetric_models_stay_quantized(name, dtype):
     result = rewritten(CASES[name][0])
     assert "DequantizeLinear" in op_types(result.graph)
     assert {ir.DataType(each.data_type).name for each in result.graph.initializer} == {dtype, "FLOAT"}
+
+
+def test_the_proof_allows_for_values_that_change_their_sign():
+    nodes = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = MatMul(d, w)"
+    model, _ = case(nodes, X, 2, s=F4(0.02), z=np.uint8(128), w=normal(3, 4))
+    assert onnxferry.adapt(model, "tensorrt").proof
 
 
 def test_quantization_that_becomes_floats_is_told(caplog):

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis, declared_dims
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
+from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import opset_of
@@ -26,6 +27,7 @@ from onnxferry.targets import tensorrt_limits
 _T = ir.DataType
 MOST_UNROLLED = 1024
 _CASTING = ("Cast", "CastLike", "Identity")
+_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 
 def placeholder_axes(graph: ir.Graph) -> list[tuple[ir.Value, int]]:
@@ -56,6 +58,21 @@ def rename_branch_outputs(context: RewriteContext) -> bool:
                 renamed.append(value.name)
                 value.name = b.fresh_name(f"{value.name}.else")
     return context.note("outputs of else branches renamed", renamed) or inlined
+
+
+def quantizers_named_twice(graph: ir.Graph) -> list[ir.Node]:
+    """TensorRT gives their layers the name of the node, or else of its output, and has one scope for all graphs."""
+    names = {node: node.name or f"node_of_{node.outputs[0].name}" for node in scopes.nodes(graph) if node.outputs}
+    firsts = {name: node for node, name in reversed(names.items())}
+    return [node for node, name in names.items() if node.op_type in _QUANTIZING and firsts[name] is not node]
+
+
+def rename_quantizers(context: RewriteContext) -> bool:
+    """Gives the node a name of its own."""
+    b, nodes = context.builder(), quantizers_named_twice(context.model.graph)
+    for node in nodes:
+        node.name = b.fresh_name(name_of(node))
+    return context.note("nodes whose names another graph had, now", map(name_of, nodes))
 
 
 def complete_loops(context: RewriteContext) -> bool:
@@ -141,8 +158,11 @@ def requantize(context: RewriteContext) -> bool:
             with contextlib.suppress(UnknownInputError), editing(node) as b:
                 replace_node(node, b, [quantization.in_floats(b, node, *filter(None, node.inputs))])
                 (biases if is_bias else floats).append(name_of(node))
+    names = context.builder()
     for node in signed:
         if node.op_type == "QuantizeLinear":
+            # It holds other numbers now, and the proof compares values of one name.
+            node.outputs[0].name = names.fresh_name(f"{node.outputs[0].name}.signed")
             node.outputs[0].type = node.outputs[0].shape = None
     if floats:
         context.warnings.append(
@@ -152,6 +172,20 @@ def requantize(context: RewriteContext) -> bool:
         )
     modified |= context.note("unsigned quantization made signed at", map(name_of, signed))
     return context.note("quantization computed in floats at", [*floats, *biases]) or modified
+
+
+def copy_weights(context: RewriteContext) -> bool:
+    """Gives the node's graph a copy of the weights."""
+    inlined, taken, nodes = context.inline(), scopes.taken_names(context.model), context.marked()
+    copies: dict[ir.Graph, dict[Hashable, ir.Value]] = defaultdict(dict)
+    for node in nodes:
+        graph, shared = node.graph, node.inputs[0]
+        if graph is not None and shared is not None and (tensor := constant_tensor(shared)) is not None:
+            b = Body(opset_of(context.model) or OLDEST_OPSET, taken, copies[graph])
+            node.replace_input_with(0, b.weight(tensor.dtype, tensor.shape.numpy(), np.asarray, shared, key="copy"))
+            hold_constants(graph, b.constants)
+            drop_unused([shared])
+    return context.note("quantized weights copied into the bodies of", map(name_of, nodes)) or inlined
 
 
 def widen_casts(context: RewriteContext) -> bool:

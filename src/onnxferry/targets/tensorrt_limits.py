@@ -39,6 +39,7 @@ class Remedy(enum.Enum):
     UNROLL = enum.auto()
     REQUANTIZE = enum.auto()
     WIDEN = enum.auto()
+    COPY_WEIGHTS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,13 @@ def _branches_differ_in_rank(node: ir.Node, analysis: Analysis) -> bool:
     return any(a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape) for a, b in pairs)
 
 
+def _shares_weights(node: ir.Node, analysis: Analysis) -> bool:
+    weights = _input(node, 0)
+    if weights is None or constant_tensor(weights) is None or weights.graph in (None, node.graph):
+        return False
+    return any(reader.graph is not node.graph for reader in weights.consumers())
+
+
 def _branches_share_a_name(node: ir.Node, analysis: Analysis) -> bool:
     then, otherwise = ({value.name for value in _get(node, name).outputs} for name in ("then_branch", "else_branch"))
     return bool(then & otherwise)
@@ -314,6 +322,7 @@ _limit(
 _limit(_QUANTIZING, "needs a constant zero point of 0", _has_zero_point, remedy=Remedy.REQUANTIZE)
 _limit(_QUANTIZING, "needs every scale to be positive", _has_bad_scale, remedy=Remedy.REQUANTIZE)
 _limit(_QUANTIZING, "needs an even number of 4-bit elements", _has_odd_nibbles, remedy=Remedy.REQUANTIZE)
+_limit("DequantizeLinear", "needs each graph to have its own weights", _shares_weights, remedy=Remedy.COPY_WEIGHTS)
 
 _limit(_REDUCTIONS, "needs constant axes", _computed(1), remedy=Remedy.FOLD)
 _limit("Squeeze Unsqueeze", "needs constant axes", _varies(1), remedy=Remedy.FOLD)

@@ -25,6 +25,7 @@ _REWRITES: dict[Remedy, Rewrite] = {
     Remedy.UNROLL: tensorrt.unroll_loops,
     Remedy.REQUANTIZE: tensorrt.requantize,
     Remedy.WIDEN: tensorrt.widen_casts,
+    Remedy.COPY_WEIGHTS: tensorrt.copy_weights,
 }
 _SET = "If that follows from an input, fix it with `adapt --set NAME=VALUE` or `--pin NAME=SIZE`."
 _FIXES = {
@@ -62,6 +63,9 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
         cause = f"{len(axes)} axes of inputs have a name such as {str((value.shape or ())[axis])!r}"
         message = f"{cause}, and {target.title} takes axes of one name to have one size."
         yield Violation(value, message, fix="Give each its own name, or none.", rewrite=tensorrt.drop_placeholders)
+    for node in () if context.loaded else tensorrt.quantizers_named_twice(graph):
+        message = f"{target.title} needs its name to differ from those of the nodes in all other graphs."
+        yield Violation(node, message, fix="Rename the node.", rewrite=tensorrt.rename_quantizers)
     analysis, broken = checked.analysis, {slot.holder for slot, _ in checked.broken_tensors}
     for node, opset in analysis.opsets.items():
         unread = any(checked.original(value.producer() or value) in broken for value in node.inputs if value)
