@@ -3,13 +3,17 @@
 usage: python benchmarks/tflite.py ONNX2TF MODEL.onnx INPUTS.npz [MODEL.onnx INPUTS.npz ...]
 
 ONNX2TF is that tool's command, in an environment of its own. Both tools get the inputs' shapes. Our time includes the
-proof, and onnx2tf's includes no check. An input whose channels onnx2tf moves last has them last in our file too.
-ONNX Runtime is the judge. It exits with 1 if one of our files is wrong.
+proof, and onnx2tf's includes no check. All times are processor time, child processes included.
+A model that onnx2tf does not convert is not given to to-tflite. An input whose channels onnx2tf moves last has
+them last in our file too. ONNX Runtime is the judge. It exits with 1 if one of our files is wrong.
 """
 
 import os
 import re
+import resource
 import shutil
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,18 +23,28 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
-from measure import ONNXFERRY, measure
+from measure import ONNXFERRY
 
-ROUNDS = 15
+ROUNDS = 50
+#: Of processor time, for each process of a conversion.
+MOST_SECONDS = 90
 #: Of an output's largest value. The second is for a model that rounds to 8 or 16 bits.
 TOLERANCE, ROUGH_TOLERANCE = 5e-4, 0.04
 
 
 def attempt(command):
-    try:
-        return measure(command, repeats=1)
-    except SystemExit:
-        return None
+    """The seconds of processor time that it takes, or else why it failed."""
+
+    def used():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
+
+    start = used()
+    if subprocess.run(command, capture_output=True, preexec_fn=limit).returncode:
+        return "refused" if used() - start < MOST_SECONDS - 1 else f"over {MOST_SECONDS} s"
+    return used() - start
 
 
 def key(name):
@@ -79,14 +93,14 @@ def opened(path, inputs, expected, tolerance):
 
 
 def latencies(interpreters):
-    """The least processor time of each, in ms. They take turns."""
+    """For each, the ms of each round. They take turns."""
     times = [[] for _ in interpreters]
     for _ in range(ROUNDS):
         for interpreter, own in zip(interpreters, times, strict=True):
             start = time.process_time()
             interpreter.invoke()
-            own.append(time.process_time() - start)
-    return [1000 * min(own) for own in times]
+            own.append(1000 * (time.process_time() - start))
+    return times
 
 
 def compare(peer, name, model, inputs):
@@ -106,15 +120,19 @@ def compare(peer, name, model, inputs):
         "-i",
         "copy.onnx",
     ]
-    costs = [None, attempt([*command, "-o", "peer", "-ois", *(f"{k}:{v}" for k, v in shapes.items())])]
-    theirs, moved = opened("peer/copy_float32.tflite", inputs, expected, tolerance) if costs[1] else ("refused", [])
+    their_cost = attempt([*command, "-o", "peer", "-ois", *(f"{k}:{v}" for k, v in shapes.items())])
+    if isinstance(their_cost, str):
+        print(f"| {name} | | {their_cost} | | | |", flush=True)
+        return True
+    theirs, moved = opened("peer/copy_float32.tflite", inputs, expected, tolerance)
     flags = [*(f"--shape={k}={v}" for k, v in shapes.items()), *(f"--channels-last={each}" for each in moved)]
-    costs[0] = attempt([ONNXFERRY, "to-tflite", model, *flags, "-o", "ours.tflite"])
-    files = [opened("ours.tflite", inputs, expected, tolerance)[0] if costs[0] else "refused", theirs]
+    cost = attempt([ONNXFERRY, "to-tflite", model, *flags, "-o", "ours.tflite"])
+    files = ["" if isinstance(cost, str) else opened("ours.tflite", inputs, expected, tolerance)[0], theirs]
     times = latencies([file for file in files if not isinstance(file, str)])
-    ratio = f"{times[0] / times[1]:.2f}x" if len(times) == len(files) else ""
-    cells = [f"{cost.seconds:.1f} s" if cost else "" for cost in costs]
-    cells += [file if isinstance(file, str) else f"{times.pop(0):.3g} ms" for file in files]
+    # Neighbouring runs meet the same noise.
+    ratio = f"{statistics.median(np.divide(*times)):.2f}x" if len(times) == len(files) else ""
+    cells = [each if isinstance(each, str) else f"{each:.1f} s" for each in (cost, their_cost)]
+    cells += [file if isinstance(file, str) else f"{statistics.median(times.pop(0)):.3g} ms" for file in files]
     print(f"| {name} | {' | '.join(cells)} | {ratio} |", flush=True)
     return files[0] not in ("wrong", "fails to run")
 

@@ -93,6 +93,15 @@ def test_gelu_that_is_spelled_out_becomes_one_op(checked):
     assert checked(model, {"x": normal(2, 5, 16)}, {"x": normal(1, 3, 16)}).operators["GELU"] == 1
 
 
+@pytest.mark.parametrize(("parts", "slices"), [("a, b, c", 0), ("b, c, a", 2), ("a, c, b", 3), ("a, b, x", 1)])
+def test_neighbouring_slices_are_joined_again(checked, parts, slices):
+    text = f"""g (float[2, 6, 3] x) => (y) <int64[3] sizes = {{1, 2, 3}}> {{
+        a, b, c = Split<axis=1>(x, sizes)  joined = Concat<axis=1>({parts})  y = Softmax<axis=1>(joined)
+    }}"""
+    written = checked(parse(text), {"x": normal(2, 6, 3)})
+    assert (written.operators.get("SLICE", 0), written.operators["SOFTMAX"]) == (slices, 1)
+
+
 def test_erf_keeps_its_digits(checked):
     x = np.float32([0, 1e-20, -1e-3, 0.49, 0.51, -2, 3.9, 30, np.inf, -np.inf, np.nan])
     checked(parse("g (float[n] x) => (float[n] y) { y = Erf(x) }"), {"x": x}, atol=0)

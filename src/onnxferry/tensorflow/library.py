@@ -1,6 +1,5 @@
 """Imports TensorFlow without its start-up messages, or says how to install it."""
 
-import importlib
 import logging
 import os
 import sys
@@ -9,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxferry.collector import collector_paused
+from onnxferry.collector import import_unscanned
 from onnxferry.errors import MissingExtraError, UnsupportedError
 from onnxferry.io.files import uninterrupted
 
@@ -60,11 +59,11 @@ def execute(op: Any, tensors: Sequence[TfTensor]) -> list[TfTensor]:
 
 def _import() -> Any:
     # TensorFlow swallows a Ctrl-C during its import.
-    with uninterrupted(), collector_paused(), ExitStack() as stack:
+    with uninterrupted(), ExitStack() as stack:
         if "tensorflow" not in sys.modules and os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0":
             stack.enter_context(_standard_error_closed())
         try:
-            return importlib.import_module("tensorflow")
+            return import_unscanned("tensorflow")
         except ImportError as error:
             if error.name == "tensorflow":
                 raise MissingExtraError("TensorFlow") from error

@@ -150,6 +150,10 @@ def accumulate(n: Call) -> TfTensor:
 @converter("Softmax")
 def softmax(n: Call) -> TensorOperand:
     x = n.tensor(0)
+    if n.profile.built_in_only and x.shape is not None and x.rank <= 4:
+        # LiteRT's own op works on the last axis only.
+        order = sorted(x.axes, key=positive(n.attr("axis"), x.rank).__eq__)
+        x = Computed(x.get(order), order)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
     if x.shape is not None and axis == x.rank - 1 and x.dtype not in HALVES:
         return Computed(tf.nn.softmax(held), x.order)

@@ -76,8 +76,28 @@ def transpose(op: TfOp, x: LiteTensor, axes: LiteTensor) -> LiteTensor:
 @lowers("ConcatV2")
 def concat(op: TfOp, *operands: LiteTensor) -> LiteTensor:
     axis = op.known(operands[-1], "the axis of a concatenation") % len(op.shape)
-    parts = [x for x in operands[:-1] if x.shape[axis] != 0] or [operands[0]]
+    parts: list[LiteTensor] = []
+    for x in [x for x in operands[:-1] if x.shape[axis] != 0] or [operands[0]]:
+        if parts and (joined := _rejoined(parts[-1], x, axis)) is not None:
+            parts[-1] = joined
+        else:
+            parts.append(x)
     return parts[0] if len(parts) == 1 else checked("CONCATENATION", parts, [], op.shape, axis=axis)
+
+
+def _rejoined(first: LiteTensor, second: LiteTensor, axis: int) -> LiteTensor | None:
+    """One slice for two that are neighbours along the axis. Copying a few channels of each pixel is slow."""
+    a, b = first.made_by("SLICE"), second.made_by("SLICE")
+    if a is None or b is None or a.inputs[0] is not b.inputs[0] or not (a.inputs[0].count and first.count):
+        return None
+    starts, later = a.inputs[1].data, b.inputs[1].data
+    if starts is None or later is None or not second.count:
+        return None
+    sizes = np.array(first.shape)
+    along = np.arange(first.rank) == axis
+    if not np.array_equal(later, starts + along * sizes):
+        return None
+    return _sliced(a.inputs[0], list(map(slice, starts.tolist(), (starts + sizes + along * second.shape).tolist())))
 
 
 @lowers("Pack")
