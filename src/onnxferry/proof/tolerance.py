@@ -30,6 +30,8 @@ _SHARE_OF_TINY = 0.02
 _MARGIN = 4
 # Where rounding moves most elements by more than this share of their size, agreement shows nothing.
 _UNSTABLE_SHARE = 0.3
+# There, a difference below this share of the largest value is no reason to refuse.
+_VISIBLE_SHARE = 5e-4
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Agreement:
     is_measured: bool = False
     #: Whether rounding moves the output so far that any result would have agreed.
     is_unstable: bool = False
-    #: How the two differ all the same, if that is more than ties or noise around zero.
+    #: How the two differ all the same, if that is more than ties or the last digits.
     lost_in_rounding: str | None = None
 
 
@@ -79,7 +81,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
         if got.shape[:1] == expected.shape[:1] == (0,):
             return Agreement(Difference(name, 0.0), is_unstable=reshaped)
         plain = compare_arrays(name, got, expected)
-        return _unstable(plain, got) if reshaped else Agreement(plain)
+        return _unstable(plain, expected) if reshaped else Agreement(plain)
     rtol = _RTOLS.get(got.dtype.name, RTOL) if allowance.rtol is None else allowance.rtol
     rtol = max(rtol, RTOL) if allowance.is_recorded and allowance.rtol is None else rtol
     if allowance.narrowed_to == ir.DataType.FLOAT and allowance.rtol is None:
@@ -102,7 +104,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     if not plain.problem or movement is None or (got.dtype != expected.dtype and not is_float):
         return Agreement(plain)
     if reshaped or movement.center.shape != got.shape:
-        return _unstable(plain, got)
+        return _unstable(plain, expected)
     if not is_float and (got.dtype.kind in "bOU" or got.dtype.itemsize > 1):
         return _judge_ties(name, got, expected, movement)
     # Whole numbers of 8 bits are quantized ones, which one step early on moves by a few steps.
@@ -112,12 +114,13 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     counted = (sizes > 0) & np.isfinite(sizes)
     measured = compare_arrays(name, have, want, rtol if is_float else 0.0, floor + moved)
     if not measured.problem and counted.any() and np.mean(moved[counted] > _UNSTABLE_SHARE * sizes[counted]) > 0.5:
-        return _unstable(plain, got)
+        return _unstable(plain, expected)
     return Agreement(measured, is_measured=True)
 
 
-def _unstable(plain: Difference, got: Array) -> Agreement:
-    lost = plain.problem if plain.largest > default_atol(got.dtype) else None
+def _unstable(plain: Difference, expected: Array) -> Agreement:
+    is_visible = plain.largest > max(default_atol(expected.dtype), _VISIBLE_SHARE * largest_finite(expected))
+    lost = plain.problem if is_visible else None
     return Agreement(Difference(plain.name, 0.0), is_unstable=True, lost_in_rounding=lost)
 
 
