@@ -217,7 +217,10 @@ _CUBIC_TERM = [
 ]
 
 
-@_rule(*_halved(("Tanh", ("Mul", ("Add", "x", _CUBIC_TERM), math.sqrt(2 / math.pi)))))
+@_rule(
+    *_halved(("Tanh", ("Mul", ("Add", "x", _CUBIC_TERM), math.sqrt(2 / math.pi)))),
+    *_halved(("Tanh", ("Mul", ("Mul", "x", math.sqrt(2 / math.pi)), ("Add", ("Mul", ("Mul", "x", 0.044715), "x"), 1)))),
+)
 def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "Gelu", [found["x"]], {"approximate": "tanh"})
 

@@ -113,10 +113,7 @@ def test_a_gelu_of_five_operators_is_fused_unless_a_step_is_an_output(outputs, t
     gate = (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
     for name, found in run(model, {"x_0": x}).items():
         np.testing.assert_allclose(found, {"y_0": x * gate, "gate_0": gate}[name], atol=1e-6)
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
-    onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
-    assert ("Gelu" in op_types(ir.load(tmp_path / "optimized.onnx"))) == (outputs == ["y"])
+    assert ("Gelu" in optimized(model, tmp_path)) == (outputs == ["y"])
     assert {"scaled", "erf", "shifted", "gate", "y"} <= returned(model, tmp_path, x).keys()
 
 
@@ -226,3 +223,103 @@ def test_the_layers_of_a_file_of_the_first_release_return(tmp_path):
         "columns": "reshape",
     }
     assert layers["project"].weights == ["w", "b"]
+
+
+def optimized(model, folder):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(folder / "optimized.onnx")
+    onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+    return op_types(ir.load(folder / "optimized.onnx"))
+
+
+def test_the_gelu_layer_is_fused_and_returns(tmp_path):
+    parts = [layer("a", "x", operator("Negative")), layer("b", "a", operator("Gelu"))]
+    model = convert(tmp_path, [7], *parts, layer("y", "b", operator("Negative")))
+    x = np.float32([[-1e30, -3, -1e-6, 0, 0.5, 4, 1e30]])
+    wide = -x.astype(np.float64)
+    expected = -wide / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3)))
+    assert optimized(model, tmp_path) == ["Neg", "FastGelu", "Neg"]
+    found = onnxruntime.InferenceSession(tmp_path / "optimized.onnx").run(None, {"x_0": x})[0]
+    # In single precision, 1 + tanh has an absolute error of 1e-7, as in LBANN.
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=3e-7)
+    assert kind_of(returned(model, tmp_path, x)["b"]) == "GeluOperator"
+
+
+def test_a_gelu_layer_of_the_first_release_returns(tmp_path):
+    layers = returned(ir.load(OF_FIRST_RELEASE.with_name("gelu.onnx")), tmp_path, normal(2, 7))
+    assert [kind_of(each) for each in layers.values()] == ["input", "GeluOperator"]
+
+
+def reshape(name, parent, *dims):
+    return layer(name, parent, f"reshape {{ dims: {list(dims)} }}")
+
+
+class TestMergedAxes:
+    """Attention over 2 x 3 sequences, whose axes LBANN must merge for each product."""
+
+    MATRIX, X = normal(5, 5), normal(7, 2, 3, 4, 5)
+    PARTS = (
+        reshape("rows", "x", 24, 5),
+        projection("projected", "rows", 5),
+        reshape("query", "projected", 2, 3, 4, 5),
+        layer("scaled", "query", operator("Scale", "constant: 0.5")),
+        reshape("queries", "scaled", 6, 4, 5),
+        permutation("keys", "x", (6, 4, 5), (0, 2, 1)),
+        layer("products", "queries keys", "matmul {}"),
+        reshape("scores", "products", 2, 3, 4, 4),
+        layer("shifted", "scores", operator("AddConstant", "constant: 1")),
+        reshape("lines", "shifted", 24, 4),
+        layer("shares", "lines", "channelwise_softmax {}"),
+        reshape("attention", "shares", 2, 3, 4, 4),
+        reshape("stack", "attention", 6, 4, 4),
+        reshape("values", "x", 6, 4, 5),
+        layer("mixed", "values stack", "matmul { transpose_a: true transpose_b: true }"),
+        reshape("y", "mixed", 6, 20),
+        weights("w", MATRIX),
+    )
+
+    def expected(self):
+        projected = self.X @ self.MATRIX.T
+        products = projected / 2 @ self.X.swapaxes(-1, -2)
+        shares = np.exp(products) / np.exp(products).sum(-1, keepdims=True)
+        return {
+            "rows": self.X.reshape(7, 24, 5),
+            "projected": projected.reshape(7, 24, 5),
+            "query": projected,
+            "keys": self.X.swapaxes(-1, -2).reshape(7, 6, 5, 4),
+            "products": products.reshape(7, 6, 4, 4),
+            "shares": shares.reshape(7, 24, 4),
+            "attention": shares,
+            "y": (shares @ self.X).swapaxes(-1, -2).reshape(7, 6, 20),
+        }
+
+    def test_only_the_last_reshape_is_left(self, tmp_path):
+        model = convert(tmp_path, [2, 3, 4, 5], *self.PARTS, no_inplace=True)
+        assert [node.name for node in model.graph if node.op_type == "Reshape"] == ["y"]
+        assert "MatMulInteger" in quantized(model, tmp_path)
+
+    @pytest.mark.parametrize("output", ["y", "rows", "projected", "query", "keys", "products", "shares", "attention"])
+    def test_outputs_have_lbanns_shapes_and_every_layer_returns(self, output, tmp_path):
+        outputs = list(dict.fromkeys([output, "y"]))
+        model = convert(tmp_path, [2, 3, 4, 5], *self.PARTS, outputs=outputs, no_inplace=True)
+        for name, found in run(model, {"x_0": self.X}).items():
+            np.testing.assert_allclose(found, self.expected()[name[:-2]], rtol=1e-4, atol=1e-5, strict=True)
+        onnxferry.to_lbann(model, tmp_path / "back")
+        before, after = (network_of(path).layers for path in (tmp_path / "model.prototext", tmp_path / "back"))
+        assert {name: (after[name].kind, after[name].params) for name in before} == {
+            name: (x.kind, x.params) for name, x in before.items()
+        }
+        assert {after[name].kind for name in after.keys() - before.keys()} <= {"identity"}
+
+    def test_operands_that_were_merged_from_other_axes_stay_merged(self, tmp_path):
+        parts = [reshape("a", "x", 6, 4, 5), reshape("turned", "x", 3, 2, 4, 5), reshape("b", "turned", 6, 4, 5)]
+        parts += [layer("product", "a b", "matmul { transpose_b: true }"), reshape("y", "product", 2, 3, 4, 4)]
+        model = convert(tmp_path, [2, 3, 4, 5], *parts, outputs=["y", "turned"])
+        found = run(model, {"x_0": self.X})["y_0"]
+        np.testing.assert_allclose(found, self.X @ self.X.swapaxes(-1, -2), rtol=1e-4, atol=1e-5)
+
+    def test_an_edited_axis_wins(self, tmp_path):
+        model = convert(tmp_path, [2, 3, 4, 5], *self.PARTS, no_inplace=True)
+        (node,) = [node for node in model.graph if node.op_type == "Softmax"]
+        node.attributes["axis"] = ir.AttrInt64("axis", 2)
+        returned(model, tmp_path, self.X)

@@ -12,11 +12,11 @@ from onnxferry.graph.editing import detach
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
-from onnxferry.lbann.to_onnx.context import LayerContext
+from onnxferry.lbann.to_onnx.context import BATCH, LayerContext
 from onnxferry.lbann.to_onnx.gelu import reorder_gelus
 from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
-from onnxferry.lbann.to_onnx.permutations import skip_flattening
 from onnxferry.lbann.to_onnx.products import multiply_by_weights
+from onnxferry.lbann.to_onnx.reshapes import skip_reshapes
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.version import __version__
 
@@ -60,7 +60,7 @@ def assemble(
         value.replace_all_uses_with(candidates[tensor])
     nodes, used = _live_nodes(c.nodes, results)
     changes = [
-        skip_flattening(c, nodes, translation.layer_of, set(results)),
+        skip_reshapes(c, nodes, translation.layer_of, set(results)),
         broadcast_constants(c, nodes, translation.layer_of, {*outputs, *candidates}),
         reorder_gelus(c, nodes, translation.layer_of, set(results)),
         weights is not None and multiply_by_weights(c, nodes, translation.layer_of, set(results)),
@@ -174,10 +174,16 @@ def _check_shared_sizes(parameters: list[LayerParameter], *, strict: bool) -> No
 
 
 def _declare_few_types(nodes: list[ir.Node], translation: Translation, results: list[ir.Value]) -> None:
-    """Inference restores at once what is inside a layer or comes from an operator, so the file leaves it out."""
+    """Inference restores at once what is inside a layer or comes from an operator, so the file leaves it out.
+
+    It leaves out the batch's name too. ONNX Runtime sets a buffer aside for each shape that it knows in full, where it
+    would otherwise reuse one that is still in the cache.
+    """
     outputs = set(results)
     for node in nodes:
         layer = translation.layer_of.get(node)
         for value in node.outputs:
             if value.shape is None or (layer is not None and layer.is_operator and value not in outputs):
                 value.type = value.shape = None
+            elif value.shape[:1] == (BATCH,) and value not in outputs and not node.domain:
+                value.shape = ir.Shape([None, *value.shape[1:]])

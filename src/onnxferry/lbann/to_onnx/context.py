@@ -55,6 +55,8 @@ class LayerContext(Builder):
         self.device = device
         self.default_dtype = default_dtype
         self.mean_noise = mean_noise
+        # For `to-lbann`, which also looks for the nodes that release 0.1.0 made of a layer.
+        self.as_first_release = False
         self.values: dict[Tensor, ir.Value] = {}
         # What each pooling layer read, for the unpooling layer that is paired with it.
         self.pooled: dict[str, ir.Value] = {}

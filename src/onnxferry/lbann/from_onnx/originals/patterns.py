@@ -14,6 +14,7 @@ from onnxferry.lbann.model.schema import Empty, Place
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.inputs import InputShapes
 from onnxferry.lbann.to_onnx.parameters import LayerParameter
+from onnxferry.lbann.to_onnx.reshapes import unmerge_axis
 from onnxferry.lbann.to_onnx.translate import Translation
 
 NOWHERE = Place("the ONNX model")
@@ -28,6 +29,8 @@ class LayerSource:
     dtype: ir.DataType
     # The type of the layer that will compute it.
     kind: str
+    # The axes that the value has in place of the first of `dims`, if it has several.
+    leading: Dims = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ def pattern_of(
     hint: Original | None,
     device: Device,
     types: Mapping[str, np.dtype[Any]],
+    *,
+    as_first_release: bool = False,
 ) -> LayerPattern:
     """Raises OnnxferryError if the layer does not fit these sources.
 
@@ -73,6 +78,7 @@ def pattern_of(
     network = Network("", NOWHERE, layers, [layer], weights, [])
     shapes = InputShapes(network, DataSource(None, None, []), {})
     c = LayerContext(network, shapes, device=device, default_dtype=types[""], mean_noise=False)
+    c.as_first_release = as_first_release
     placeholders: dict[ir.Value, ir.Value] = {}
 
     def placeholder(source: LayerSource) -> ir.Value:
@@ -88,4 +94,8 @@ def pattern_of(
     earlier = len(c.parameters)
     translation = Translation(c, [layer.name])
     outputs = [translation.value(tensor) for tensor in layer.outputs()]
+    if sources and sources[0].leading:
+        if any(node.op_type == "Reshape" for node in c.nodes):
+            c.refuse("its first axis is not its operands'.")
+        unmerge_axis(c.nodes, len(sources[0].leading))
     return LayerPattern(c, outputs, {made: value for value, made in placeholders.items()}, c.parameters[earlier:])

@@ -26,12 +26,13 @@ from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, NodeInput, Unknown, sample_dims
 from onnxferry.lbann.model import devices, meanings, releases
 from onnxferry.lbann.model import layer_messages as messages
-from onnxferry.lbann.model.network import SINKS, Device, Layer
+from onnxferry.lbann.model.network import SINKS, Device, Dims, Layer
 from onnxferry.lbann.model.operator_messages import OPERATORS
 from onnxferry.lbann.model.schema import Message
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
 from onnxferry.lbann.to_onnx.parameters import LayerParameter
+from onnxferry.lbann.to_onnx.reshapes import STACKED_RANKS, leading_dims
 
 _TODAY = releases.release_span("0.105")
 _DTYPES = {name: dtype for dtype, name in marks.DATATYPES.items()}
@@ -62,12 +63,13 @@ class Restorer:
             return rewritten
         settings, orders = recorded_settings(group), self._orders(group, flows)
         devices: list[Device] = ["cpu", "gpu"] if self._net.device == "cpu" else ["gpu", "cpu"]
+        forms = (False, True) if group.kind == "gelu" else (False,)
         for hint in self._hints(group, settings.hint_layer):
             for params in candidates(group):
-                for sources, device in itertools.product(orders, devices):
+                for sources, device, is_old in itertools.product(orders, devices, forms):
                     with contextlib.suppress(OnnxferryError):
                         layer = self._layer(group, params, settings)
-                        if outputs := self._attempt(group, layer, sources, hint, device):
+                        if outputs := self._attempt(group, layer, sources, hint, device, as_first_release=is_old):
                             return outputs
         return {}
 
@@ -85,24 +87,25 @@ class Restorer:
         return replace(y, sample=sample.view(*y.dims))
 
     def _restore_permutation(self, group: Group, flows: dict[ir.Value, Flow]) -> dict[ir.Value, Flow]:
-        """A gather that was written as a Transpose, or a reshape beside it that was written as an Identity.
+        """A gather that was written as a Transpose, or a reshape that was written as an Identity.
 
         The layer gets LBANN's shape again, and its output is viewed in the shape that the ONNX value has.
         """
-        record, op_types = group.main.metadata_props, [node.op_type for node in group.nodes]
+        record, ops = group.main.metadata_props, [(node.domain, node.op_type) for node in group.nodes]
         table = record.get(marks.INDICES, "").split()
         is_gather = group.kind == "gather" and len(table) == 2
-        is_reshape = group.kind == "reshape" and op_types == ["Identity"] and marks.PARAMETERS in record
+        is_reshape = group.kind == "reshape" and ops == [("", "Identity")] and marks.PARAMETERS in record
         if not (is_gather or is_reshape) or len(flows) != 1 or group.outputs != list(group.nodes[-1].outputs):
             return {}
         ((value, x),) = flows.items()
-        if (indices := moved_indices(group.nodes, value, x.dims[1:])) is None:
-            return {}
-        settings, params, dims = recorded_settings(group), next(candidates(group), None), (indices.size,)
+        settings, params, dims = recorded_settings(group), next(candidates(group), None), (x.sample.size,)
         if params is None or settings.datatype or not all(name.isprintable() for name in record.values()):
             return {}
+        shape = x.dims[1:]
         if is_gather:
-            step = Step(group.name, "gather", _as_written(params), [], [dims])
+            if (indices := moved_indices(group.nodes, value, shape)) is None:
+                return {}
+            shape, step = indices.shape, Step(group.name, "gather", _as_written(params), [], [dims])
             self._net.append(step, [x.sample.view(*dims), self._index_table(table[0], table[1], indices.ravel())])
         else:
             try:
@@ -117,8 +120,7 @@ class Restorer:
         step.data_layout, step.frozen = abilities.layout_for(step.kind, params, group.data_layout), settings.freeze
         step.pinned_to_cpu = settings.device_allocation == "cpu" and self._net.device != "cpu"
         self._originals[group.name] = Original.for_its_shape(step)
-        sample = Sample(step, (1, *indices.shape))
-        return {group.outputs[0]: Flow(sample, (self._batch_size, *indices.shape), x.dtype, self._batch)}
+        return {group.outputs[0]: Flow(Sample(step, (1, *shape)), (self._batch_size, *shape), x.dtype, self._batch)}
 
     def _restore_product(self, group: Group, flows: dict[ir.Value, Flow]) -> dict[ir.Value, Flow]:
         """A matmul that reads the matrix of a weights layer, which has no node of its own."""
@@ -167,7 +169,7 @@ class Restorer:
         return flows if is_plain and not any(isinstance(x, Unknown) for x in known.values()) else None
 
     def _orders(self, group: Group, flows: dict[ir.Value, Flow]) -> list[Sequence[LayerSource]]:
-        sources = {value: LayerSource(value, x.dims[1:], x.dtype, x.sample.step.kind) for value, x in flows.items()}
+        sources = _sources(group.kind, flows)
         count = CONVERTERS[group.kind].parents
         if count is not None:
             # Two parents are one tensor where a layer that ran in place overwrote the other.
@@ -194,12 +196,19 @@ class Restorer:
         return not is_padded or pool.step.pinned_to_cpu or self._net.device == "cpu"
 
     def _attempt(
-        self, group: Group, layer: Layer, sources: Sequence[LayerSource], hint: Original | None, device: Device
+        self,
+        group: Group,
+        layer: Layer,
+        sources: Sequence[LayerSource],
+        hint: Original | None,
+        device: Device,
+        *,
+        as_first_release: bool,
     ) -> dict[ir.Value, Flow]:
         indices = output_indices(group)
         if len(set(indices)) < len(indices) or max(indices) >= layer.output_count:
             return {}
-        pattern = pattern_of(layer, sources, hint, device, self._types(group, layer))
+        pattern = pattern_of(layer, sources, hint, device, self._types(group, layer), as_first_release=as_first_release)
         c, target = pattern.context, self._net.device
         parameters = [parameter.value for parameter in pattern.parameters]
         matcher = Matcher(self._known, group.nodes, parameters, (c.batch_size, self._batch_size))
@@ -221,10 +230,11 @@ class Restorer:
         if hint and layer.kind == "unpooling":
             # It reads what only the CPU code of pooling records.
             hint.step.pinned_to_cpu = step.pinned_to_cpu
-        flows = [self._known(source.value) for source in sources]
-        self._net.append(step, [x.sample.view(*x.dims[1:]) for x in flows if isinstance(x, Flow)])
+        flows = [(self._known(source.value), source.dims) for source in sources]
+        self._net.append(step, [x.sample.view(*dims) for x, dims in flows if isinstance(x, Flow)])
         self._originals[layer.name] = Original(layer, step, sources, pattern.parameters)
-        return {value: self._flow(pattern, step, index) for index, value in zip(indices, group.outputs, strict=True)}
+        leading = sources[0].leading if sources else ()
+        return {y: self._flow(pattern, step, at, leading) for at, y in zip(indices, group.outputs, strict=True)}
 
     def _types(self, group: Group, layer: Layer) -> dict[str, np.dtype[Any]]:
         """Weights may have another type than their layer."""
@@ -253,8 +263,9 @@ class Restorer:
             layer.output_count = max(len(params.slice_points) - 1, 1)
         return layer
 
-    def _flow(self, pattern: LayerPattern, step: Step, index: int) -> Flow:
+    def _flow(self, pattern: LayerPattern, step: Step, index: int, leading: Dims) -> Flow:
         dims, dtype = step.shapes[index], pattern.outputs[index].dtype or ir.DataType.FLOAT
+        dims = (*leading, *dims[1:]) if leading else dims
         return Flow(Sample(step, (1, *dims), index), (self._batch_size, *dims), dtype, self._batch)
 
     def _stored(self, parameter: LayerParameter, values: Const, fixed: list[str]) -> Stored:
@@ -277,6 +288,20 @@ class Restorer:
         """Layers share weights only if their values are still the same."""
         first = self._weights.setdefault(made.name, made)
         return first if first is made or np.array_equal(first.read(), made.read(), equal_nan=True) else made
+
+
+def _sources(kind: str, flows: dict[ir.Value, Flow]) -> dict[ir.Value, LayerSource]:
+    """With the dims that they have in LBANN, where `from-lbann` may have skipped a reshape."""
+    made = {value: x.sample.as_made.dims for value, x in flows.items()}
+    found = {leading_dims(x.dims[1:], made[value]) for value, x in flows.items()}
+    is_stacked = len(found) == 1 and all(len(dims) == STACKED_RANKS.get(kind) for dims in made.values())
+    leading = found.pop() if is_stacked else ()
+    return {
+        value: LayerSource(
+            value, made[value] if leading or kind == "reshape" else x.dims[1:], x.dtype, x.sample.step.kind, leading
+        )
+        for value, x in flows.items()
+    }
 
 
 def _first_input(value: ir.Value | None) -> ir.Value | None:

@@ -46,7 +46,12 @@ def _square(c: LayerContext, x: ir.Value) -> ir.Value:
 
 
 def _gelu(c: LayerContext, x: ir.Value) -> ir.Value:
-    inner = c.Mul(c.Add(x, c.Mul(c.Mul(c.Mul(x, 0.044715), x), x)), math.sqrt(2 / math.pi))
+    square, scale = c.Mul(c.Mul(x, 0.044715), x), math.sqrt(2 / math.pi)
+    if c.as_first_release:
+        inner = c.Mul(c.Add(x, c.Mul(square, x)), scale)
+    else:
+        # The order that ONNX Runtime fuses.
+        inner = c.Mul(c.Mul(x, scale), c.Add(square, 1.0))
     return c.Mul(c.Mul(x, 0.5), c.Add(c.Tanh(inner), 1.0))
 
 
