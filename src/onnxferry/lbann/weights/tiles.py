@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 Fill = Callable[[NDArray[Any], int, int], None]
 
 #: A transposed tile is read and written in short runs, which grow with the tile. Each thread holds one.
-TRANSPOSED_TILE_BYTES = 128 << 20
+TRANSPOSED_TILE_BYTES = 192 << 20
 STRAIGHT_TILE_BYTES = 4 << 20
 _THREADS = 2
 #: How many short reads take as long as one short write.
