@@ -11,6 +11,8 @@ import pytest
 import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.ops import Input, Op, Output
+from onnxferry.ops.registry import load_registry
+from onnxferry.tensorflow.from_tf.conversion import convert_function
 from onnxferry.tensorflow.from_tf.registry import CONVERTERS
 from onnxferry.tensorflow.library import tf
 from tests.tensorflow.support import on_ort
@@ -165,6 +167,38 @@ def test_random_numbers_are_drawn_anew_with_the_right_distribution(tmp_path):
         np.testing.assert_allclose(
             [got.mean(), got.std()], [expected.mean(), expected.std()], atol=0.07 * expected.std()
         )
+
+
+@pytest.mark.parametrize(
+    ("options", "is_one_op"),
+    [
+        ({"return_sequences": True, "bias_initializer": "normal"}, True),
+        ({"go_backwards": True, "use_bias": False}, True),
+        ({"activation": "relu"}, False),
+        ({"recurrent_activation": "tanh"}, False),
+    ],
+)
+def test_an_lstm_of_keras_becomes_one_op(options, is_one_op):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layer = keras.layers.LSTM(4, return_state=True, **options)
+    layer.build((None, None, 3))
+    function = tf.function(lambda x, h: dict(zip("abc", layer(x, initial_state=[h, -h]), strict=True)), autograph=False)
+    function = function.get_concrete_function(
+        tf.TensorSpec([None, None, 3], name="x"), tf.TensorSpec([None, 4], name="h")
+    )
+    model, _ = convert_function(function, "lstm", load_registry(()))
+    assert ("Loop" not in {node.op_type for node in model.graph}) == is_one_op
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
+    for batch, steps, last in [(2, 7, 0.5), (1, 1, 1e4), (0, 3, 0), (3, 4, np.nan)]:
+        random = np.random.default_rng(steps)
+        x, h = random.normal(size=(batch, steps, 3)).astype("f"), random.normal(size=(batch, 4)).astype("f")
+        x[-1:, steps // 2, 0] = last
+        if is_one_op or np.isfinite(last):
+            expected = function(tf.constant(x), tf.constant(h))
+            for key, got in zip("abc", session.run([*"abc"], {"x": x, "h": h}), strict=True):
+                np.testing.assert_allclose(got, expected[key].numpy(), 1e-4, 1e-5, strict=True)
 
 
 def test_the_tables_of_tf2onnx_stay_as_they_were(tmp_path):

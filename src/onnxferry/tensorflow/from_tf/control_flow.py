@@ -11,6 +11,7 @@ from onnxferry.graph.builder import Builder
 from onnxferry.tensorflow.from_tf.builder import BOOL, STRING, TfBuilder
 from onnxferry.tensorflow.from_tf.collecting import Collector, find_collectors, origin
 from onnxferry.tensorflow.from_tf.converters.lists import sequence_of
+from onnxferry.tensorflow.from_tf.recurrent import as_lstm
 from onnxferry.tensorflow.from_tf.values import (
     Collected,
     Complex,
@@ -144,12 +145,15 @@ def loop(
         graph = b.subgraph([*b.loop_counters(), *carried], step)
     finally:
         b.state = state
-    node = Builder.node(b, "Loop", [None, start, *initial], {"body": graph}, outputs=len(graph.outputs) - 1)
-    for output, inner in zip(node.outputs, carried, strict=False):
+    outputs = as_lstm(b, graph, start, initial)
+    if outputs is None:
+        node = Builder.node(b, "Loop", [None, start, *initial], {"body": graph}, outputs=len(graph.outputs) - 1)
+        outputs = node.outputs
+    for output, inner in zip(outputs, carried, strict=False):
         output.type, output.shape = inner.type, inner.shape
-    results = all_values(node.outputs)
+    results = all_values(outputs)
     for at, (place, collector) in enumerate(collectors.items(), len(carried)):
-        rows, row = node.outputs[at], graph.outputs[at + 1]
+        rows, row = outputs[at], graph.outputs[at + 1]
         rows.type, rows.shape = row.type, None if row.shape is None else ir.Shape([None, *row.shape])
         results[place] = collector.filled(b, rows, start)
     return results

@@ -1,0 +1,101 @@
+"""A loop that does just what Keras's LSTM does becomes ONNX's LSTM, which runtimes run many times faster."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxferry.tensorflow.from_tf.builder import TfBuilder
+
+# A pattern is an op and its inputs. A name stands for any value, and for the same one each time.
+_Names = dict[str, ir.Value]
+_CELL = ("Add", ("Mul", ("Sigmoid", "f"), "c"), ("Mul", ("Sigmoid", "i"), ("Tanh", "g")))
+_HIDDEN = ("Mul", ("Sigmoid", "o"), ("Tanh", _CELL))
+_PRODUCTS = ("Add", ("MatMul", ("Gather", "x", "time"), "w"), ("MatMul", "h", "r"))
+_GOES_ON = ("And", ("Less", "first", "end"), ("Less", "second", "other_end"))
+
+
+def as_lstm(b: TfBuilder, body: ir.Graph, start: ir.Value, initial: Sequence[ir.Value]) -> Sequence[ir.Value] | None:
+    """What a Loop would give, if it carries two counters and the two states, and collects only the first state."""
+    found = _parts_of_lstm(b, body, initial)
+    if found is None:
+        return None
+    w, r, x = b.known(found["w"]), b.known(found["r"]), found["x"]
+    if w is None or r is None or (w.dtype, w.ndim, r.ndim) != (np.float32, 2, 2) or r.shape[1] != 4 * len(r):
+        return None
+    bias = b.known(found["bias"]) if "bias" in found else np.zeros(r.shape[1], r.dtype)
+    if bias is None or not bias.shape == w.shape[1:] == r.shape[1:] or x.shape is None or len(x.shape) != 3:
+        return None
+    if any(state.shape is None or b.shape(state) != [b.size(x, 1), len(r)] for state in initial[2:]):
+        return None
+    if not all(each.size and np.isfinite(each).all() for each in (w, r, bias)):
+        return None
+    # From the gates i, f, g, o to i, o, f, g.
+    w, r, bias = (np.concatenate([np.split(each.T, 4)[gate] for gate in (0, 3, 1, 2)])[None] for each in (w, r, bias))
+    steps = b.Max(b.Min(found["end"], found["other_end"]), 0)
+    weights = [b.constant(each) for each in (w, r, np.hstack([bias, np.zeros_like(bias)]))]
+    rows, *last = _lstm(b, b.Slice(x, [0], b.vector(steps)), weights, initial[2:])
+    states = [b.Where(start, new, old) for new, old in zip(last, initial[2:], strict=True)]
+    return [b.Identity(each) for each in (steps, steps, *states, *[rows] * (len(body.outputs) - 5))]
+
+
+def _lstm(b: TfBuilder, x: ir.Value, weights: list[ir.Value], states: Sequence[ir.Value]) -> list[ir.Value]:
+    """ONNX Runtime's LSTM takes no empty input, and drops a NaN."""
+    steps, batch = (b.Max(b.Sub(b.ints(1), b.dim(x, axis)), b.ints(0)) for axis in (0, 1))
+    given = [b.Unsqueeze(b.pad(each, b.ints(0, 0), b.ints(batch, 0)), axes=[0]) for each in states]
+    filled = b.pad(x, b.ints(0, 0, 0), b.ints(steps, batch, 0))
+    y, *last = b.outputs("LSTM", 3, filled, *weights, None, *given, hidden_size=b.size(states[0], 1))
+    # Zero for each sample, or NaN once it has met a number that is not finite.
+    of_x, of_h, of_c = (b.ReduceSum(b.Sub(each, each), axes=[-1]) for each in (x, *states))
+    before = b.Add(of_h, of_c)
+    in_all = b.Add(b.ReduceSum(of_x, axes=[0], keepdims=0), before)
+    rows = b.Slice(b.Squeeze(y, axes=[1]), [0, 0], b.sizes(x, [0, 1]))
+    last = [b.Add(b.Slice(b.Squeeze(each, axes=[0]), [0], b.dim(x, 1)), in_all) for each in last]
+    return [b.Add(rows, b.Add(b.CumSum(of_x, np.int64(0)), before)), *last]
+
+
+def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) -> _Names | None:
+    if len(initial) != 4 or any(b.known(counter) is None or b.known(counter) != 0 for counter in initial[:2]):
+        return None
+    counters, (again, first, second, h, c, *rows) = body.inputs[2:4], map(_source, body.outputs)
+    given = {"first": first, "second": second, "h": body.inputs[4], "c": body.inputs[5]}
+    for counter, following in zip(counters, (first, second), strict=True):
+        step = _match({"counter": counter}, (following, ("Add", "counter", "step")))
+        if step is None or not np.array_equal(b.known(step["step"]), 1):  # type: ignore[arg-type]
+            return None
+    found = _match(given, (again, _GOES_ON), (c, _CELL), (h, _HIDDEN))
+    split = found and found["i"].producer()
+    if not found or not split or list(split.outputs) != [found[gate] for gate in "ifgo"] or set(rows) - {h}:
+        return None
+    if (split.op_type, len(split.inputs), split.attributes.get_int("axis")) != ("Split", 1, 1):
+        return None
+    found = _match(found, (split.inputs[0], ("Add", _PRODUCTS, "bias"))) or _match(found, (split.inputs[0], _PRODUCTS))
+    if found is None or found["time"] not in counters or any(found[k].graph is body for k in ("x", "end", "other_end")):
+        return None
+    return found
+
+
+def _source(value: Any) -> Any:
+    node = value.producer()
+    return _source(node.inputs[0]) if node is not None and node.op_type == "Identity" else value
+
+
+def _match(names: _Names, *pairs: tuple[Any, Any]) -> _Names | None:
+    """The names, with those added under which each value has its pattern."""
+    return next(_matches(names, list(pairs)), None)
+
+
+def _matches(names: _Names, pairs: list[tuple[Any, Any]]) -> Iterator[_Names]:
+    if not pairs:
+        yield names
+        return
+    (value, pattern), rest = pairs[0], pairs[1:]
+    value = _source(value)
+    if isinstance(pattern, str):
+        if names.get(pattern, value) is value:
+            yield from _matches(names | {pattern: value}, rest)
+    elif (node := value.producer()) and (node.domain, node.op_type) == ("", pattern[0]):
+        commutes = node.op_type in ("Add", "And", "Mul")
+        for inputs in [node.inputs, node.inputs[::-1]][: 1 + commutes] if not node.attributes.get_int("axis") else ():
+            yield from _matches(names, [*zip(inputs, pattern[1:], strict=True), *rest])
