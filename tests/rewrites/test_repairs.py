@@ -7,7 +7,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxferry
-from tests.checks.support import adapted, found, function, graph, loop, with_weights
+from tests.checks.support import adapted, branches, found, function, graph, loop, with_weights
 from tests.onnx_models import normal
 
 X = normal(2, 3)
@@ -118,6 +118,11 @@ def test_a_stale_shape_in_a_loop(grows, tmp_path):
     assert ("stale-shape", "error") in [finding[:2] for finding in found(model)]
     x, expected = (X, [2, 4, 6]) if grows else (normal(5, 3), [5, 5, 5])
     np.testing.assert_array_equal(result(model, tmp_path, {"x": x}).ravel(), expected)
+
+
+def test_branches_may_mean_other_sizes_by_one_name():
+    nodes = branches("p = Concat<axis = 0>(x, x)", first="float[M, 3] p", second="float[M, 3] q")
+    assert found(graph(nodes, "bool c, float[N, 3] x", "float[M, 3] y")) == []
 
 
 def test_a_traced_size_in_a_loop(tmp_path):

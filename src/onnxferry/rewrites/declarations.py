@@ -47,6 +47,7 @@ def contradicted_sizes(
 ) -> list[StaleSize]:
     """Each run has the real shapes of values, those of inputs first. A name stands for the first size that has it."""
     found: dict[tuple[ir.Value, int], StaleSize] = {}
+    of_inputs = {size for value in analysed.inputs for size in dims(value) or ()}
     for shapes in runs:
         named: dict[Dim, int] = {}
         for value, real in shapes.items():
@@ -54,7 +55,9 @@ def contradicted_sizes(
             for axis, (size, actual) in enumerate(
                 zip(declared, real, strict=True) if len(real) == len(declared) else ()
             ):
-                if size is None or actual is None:
+                # Each branch may mean another size by a name that no input has.
+                is_local = value.graph is not analysed.model.graph and isinstance(size, Expr) and size not in of_inputs
+                if size is None or actual is None or is_local:
                     continue
                 meant = size if isinstance(size, int) else named.setdefault(size, actual)
                 if meant != actual and not value.is_graph_input():
@@ -69,6 +72,8 @@ def _held_to_declarations(analysed: AnalysedModel) -> list[ir.Value]:
     """The inputs, and what nodes compute. In a branch that sizes choose, a size may follow from that choice."""
     choices = (node for node in analysed.nodes if node.op_type == "If" and analysed.from_data.isdisjoint(node.inputs))
     chosen = {inner for node in choices for _, body in scopes.bodies(node) for inner in scopes.nodes(body)}
+    # Exporters give an empty constant for an output that a branch does not have.
+    chosen |= {node for node in analysed.nodes if node.op_type == "Constant" and node.graph in analysed.owners}
     computed = (value for node in analysed.nodes if node not in chosen for value in node.outputs)
     declared = analysed.analysis.declared
     return [

@@ -8,7 +8,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import input_contents
@@ -233,7 +232,7 @@ def _explained(node: ir.Node, same: Callable[[float], bool], summed: list[Dim]) 
 def _is_gelu(node: ir.Node) -> bool:
     """Whether 1 is added to its result."""
     operands = (value for user in node.outputs[0].consumers() if user.op_type == "Add" for value in user.inputs)
-    return any(value is not None and np.array_equal(small_constant(value), 1) for value in operands)
+    return any(array is not None and (array == 1).all() for array in map(small_constant, filter(None, operands)))
 
 
 def _neighbours(node: ir.Node) -> set[ir.Node]:
