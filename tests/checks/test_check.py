@@ -6,6 +6,7 @@ import random
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 import onnxferry
@@ -61,6 +62,24 @@ def test_a_function_is_judged_for_each_call_and_when_uncalled():
         ("unknown-attribute", "local::G/m"),
     ]
     assert "called at call" in report.findings[0].message
+
+
+@pytest.mark.parametrize("node", ["Relu(x)", "LayerNormalization(x, x)"])
+@pytest.mark.parametrize("name", ["__note", "__", "_note", "note__", "note"])
+def test_an_attribute_is_passed_over_only_where_onnx_and_the_runtime_do(node, name):
+    model = graph(f"[n] y = {node}", "float[3] x", "float[3] y")
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute(name, 1))
+
+    def takes(judge, refusal):
+        try:
+            judge(model.SerializeToString())
+        except refusal:
+            return False
+        return True
+
+    by_onnx = takes(onnx.checker.check_model, onnx.checker.ValidationError)
+    by_runtime = takes(onnxruntime.InferenceSession, onnxruntime.capi.onnxruntime_pybind11_state.InvalidGraph)
+    assert found(model) == ([] if by_onnx and by_runtime else [("unknown-attribute", "error", "n")])
 
 
 def test_every_pair_that_fails_the_optimizer_is_found():

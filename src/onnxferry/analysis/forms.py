@@ -29,7 +29,7 @@ def by_parameter(parameters: Sequence[Any], items: Sequence[_T | None]) -> Itera
 def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
     known = schema.attributes if node.attributes else {}
     for name in node.attributes:
-        # onnx's checker leaves names with two underscores to the tools that write them.
+        # onnx's checker and ONNX Runtime leave names that start with two underscores to the tools that write them.
         is_passed_over = name.startswith("__") or name in LBANN_ATTRIBUTES or schema.name in _TAKE_ANY_ATTRIBUTE
         if name not in known and not is_passed_over:
             later = range(schema.since_version + 1, onnx.defs.onnx_opset_version() + 1)

@@ -152,7 +152,8 @@ def _inference_key(node: ir.Node, opset: int, contents: Sequence[Array | None]) 
         else:
             elements = array.tobytes()
         shape = dims(value)
-        parts.append(value and (type_string(value.type), shape and tuple(map(_with_bounds, shape)), elements))
+        sizes = None if shape is None else tuple(map(_with_bounds, shape))
+        parts.append(None if value is None else (type_string(value.type), sizes, elements))
     return tuple(parts)
 
 
