@@ -10,6 +10,7 @@ from onnxferry.analysis.operands import Operands
 from onnxferry.analysis.result import Shape, contradict, differ, shape_text
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.padding import kernel_reach
 
 
 def size_problem(n: Operands) -> Diagnostic | None:
@@ -98,7 +99,7 @@ def _convolution(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str |
         pads = list(node.attributes.get_ints("pads", [0] * 2 * len(kernel)))
         dilations = node.attributes.get_ints("dilations", [1] * len(kernel))
         for size, taps, step, before, after in zip(x[2:], kernel, dilations, pads, pads[len(kernel) :], strict=False):
-            if isinstance(size, int) and isinstance(taps, int) and 0 < size <= (taps - 1) * step - before - after:
+            if isinstance(size, int) and isinstance(taps, int) and 0 < size < kernel_reach(taps, step) - before - after:
                 return f"its kernel {shape_text(kernel)} reaches beyond its input {shape_text(x)} and the padding."
     return None
 

@@ -20,8 +20,14 @@ class BuiltSize:
     def __add__(self, other: "BuiltSize | int") -> "BuiltSize":
         return self if other == 0 else self.with_op("Add", other)
 
+    def __radd__(self, other: int) -> "BuiltSize":
+        return self + other
+
     def __sub__(self, other: "BuiltSize | int") -> "BuiltSize":
         return self if other == 0 else self.with_op("Sub", other)
+
+    def __rsub__(self, other: int) -> "BuiltSize":
+        return BuiltSize(self.build, self.build("Sub", other, self.value))
 
     def __mul__(self, other: "BuiltSize | int") -> "BuiltSize":
         return self if other == 1 else self.with_op("Mul", other)

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
@@ -25,8 +28,7 @@ class Window:
 
     @property
     def reach(self) -> Any:
-        """From the kernel's first element to its last."""
-        return (self.kernel - 1) * self.dilation + 1
+        return kernel_reach(self.kernel, self.dilation)
 
     @property
     def extent(self) -> Any:
@@ -37,6 +39,16 @@ class Window:
     def overhang(self) -> Any:
         """How far the last window reaches past the input. With `ceil_mode`, that may be more than `after`."""
         return self.extent - self.before - self.size
+
+    def positions(self) -> NDArray[np.int64]:
+        """For fixed sizes, [window, element] of the index that is read. Those outside the axis are padding."""
+        starts = np.arange(self.count, dtype=np.int64) * self.stride - self.before
+        return np.add.outer(starts, np.arange(self.kernel) * self.dilation)
+
+
+def kernel_reach(kernel: Any, dilation: int) -> Any:
+    """From the kernel's first element to its last."""
+    return (kernel - 1) * dilation + 1
 
 
 def sliding_window(
@@ -51,7 +63,7 @@ def sliding_window(
     maximum: Callable[[Any, Any], Any] = max,
 ) -> Window:
     """The windows of Conv and of the pools. `count` is the size of the output."""
-    reach = (kernel - 1) * dilation + 1
+    reach = kernel_reach(kernel, dilation)
     if auto_pad.startswith("SAME"):
         count = (size + (stride - 1)) // stride
         total = reach - 1 if stride == 1 else maximum((count - 1) * stride + reach - size, 0)
@@ -77,7 +89,7 @@ def transposed_window(
     maximum: Callable[[Any, Any], Any] = max,
 ) -> Window:
     """The windows of the Conv whose gradient a ConvTranspose is. Its input has `count` elements, its output `size`."""
-    reach = (kernel - 1) * dilation + 1
+    reach = kernel_reach(kernel, dilation)
     unpadded = (count - 1) * stride + reach + output_padding
     if output_size is not None:
         before, after = _halves(maximum(unpadded - output_size, 0), auto_pad)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Operand
+from onnxferry.graph.padding import kernel_reach, sliding_window
 from onnxferry.opsets.edit import Edit, NoEqualError
 from onnxferry.opsets.table import down, up
 
@@ -212,12 +213,12 @@ def _windows_in_padding(e: Edit) -> None:
     strides, dilations = e.get("strides", [1] * len(kernel)), e.get("dilations", [1] * len(kernel))
     pads = e.get("pads", [0] * 2 * len(kernel))
     for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
-        # How far the last window that fits may start before the input ends, and how far the next starts from it.
-        room = (length - 1) * dilation + 1 - pads[len(kernel) + axis]
-        if stride <= room:
+        ends = pads[axis], pads[len(kernel) + axis]
+        if stride <= kernel_reach(length, dilation) - ends[1]:
             continue
         size = e.size(0, 2 + axis)
-        if size is None or (room - size - pads[axis]) % stride >= room:
+        # The older versions go on until a window reaches the end of the padding.
+        if size is None or sliding_window(size, length, stride, dilation, ends, ceil_mode=True).overhang < ends[1]:
             raise NoEqualError("with ceil_mode=1, a window may start in the padding, which counted before opset 22.")
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import dims, fixed_sizes
+from onnxferry.graph.built_sizes import BuiltSize
+from onnxferry.graph.padding import node_windows
 from onnxferry.ops.body import Body
 from onnxferry.targets.tensorrt_limits import interpolates_outer_axes
 
@@ -20,21 +22,18 @@ _COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asy
 
 def col2im(b: Body, node: ir.Node, x: ir.Value, image: ir.Value, block: ir.Value) -> ir.Value:
     """Along each axis in turn, a pixel sums what the blocks that cover it hold for it."""
-    rank, get = b.size(image, 0) or 0, node.attributes.get_ints
-    pads, strides, dilations = get("pads", [0] * 2 * rank), get("strides", [1] * rank), get("dilations", [1] * rank)
+    rank, given = b.size(image, 0) or 0, {name: attribute.value for name, attribute in node.attributes.items()}
     sizes, kernel = ([b.Gather(shape, [axis]) for axis in range(rank)] for shape in (image, block))
-    reaches = [b.Add(b.Mul(b.Sub(k, 1), dilation), 1) for k, dilation in zip(kernel, dilations, strict=True)]
-    counts = [
-        b.Div(b.Sub(b.Add(sizes[axis], pads[axis] + pads[axis + rank] + strides[axis]), reaches[axis]), strides[axis])
-        for axis in range(rank)
-    ]
+    windows = node_windows(given.get, *([BuiltSize(b.op, size) for size in each] for each in (sizes, kernel)))
+    counts = [window.count.value for window in windows]
     outer = b.dim(x, 0), functools.reduce(b.Div, kernel, b.dim(x, 1))
     y = b.Reshape(_at_least_float(b, x), b.ints(*outer, *kernel, *counts))
     y = b.Transpose(y, perm=[0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))])
     y = b.Reshape(y, b.ints(*outer, *map(b.Mul, kernel, counts)))
-    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True)):
-        pixels = b.Add(b.Unsqueeze(_up_to(b, sizes[axis]), axes=[1]), pads[axis])
-        blocks = b.Sub(b.Div(pixels, stride), _up_to(b, b.Div(b.Add(reaches[axis], stride - 1), stride)))
+    for axis, window in enumerate(windows):
+        stride, dilation = window.stride, window.dilation
+        pixels = b.Add(b.Unsqueeze(_up_to(b, sizes[axis]), axes=[1]), window.before)
+        blocks = b.Sub(b.Div(pixels, stride), _up_to(b, ((window.reach + (stride - 1)) // stride).value))
         offsets = b.Sub(pixels, b.Mul(blocks, stride))
         places = b.Div(offsets, dilation)
         is_hit = b.And(b.Equal(b.Mul(places, dilation), offsets), b.Less(places, kernel[axis]))

@@ -17,6 +17,7 @@ from onnxferry.analysis.slices import slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import RESHAPING
+from onnxferry.graph.padding import kernel_reach
 from onnxferry.graph.schemas import op_names
 from onnxferry.proof.sizes import Sizes
 
@@ -256,5 +257,5 @@ def _reach(padded: ir.Value, axis: int) -> int:
         )
         dilations = node.attributes.get_ints("dilations") or [1] * len(kernel)
         width = kernel[axis - 2] if kernel else None
-        reaches.append((width - 1) * dilations[axis - 2] if isinstance(width, int) else 0)
+        reaches.append(kernel_reach(width, dilations[axis - 2]) - 1 if isinstance(width, int) else 0)
     return min(reaches, default=0)

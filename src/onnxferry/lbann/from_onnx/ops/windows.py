@@ -29,10 +29,8 @@ class Slide(Window):
         return np.arange(-self.before, self.extent - self.before)
 
     def positions(self) -> Array:
-        """[window, entry] of the index that is read."""
         moves.check_table(self.size, self.count * self.kernel)
-        starts = np.arange(self.count) * self.stride - self.before
-        return np.asarray(np.add.outer(starts, np.arange(self.kernel) * self.dilation))
+        return super().positions()
 
 
 # An axis of length 1, which makes a signal an image: cuDNN has no one-dimensional windows.

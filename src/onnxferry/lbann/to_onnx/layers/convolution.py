@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from onnxferry.graph.padding import node_windows
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers import reader_sizes
@@ -31,8 +32,8 @@ def deconvolution(c: LayerContext, params: messages.Deconvolution, x: ir.Value) 
     if len(extra) != len(source) or not all(0 <= a < b for a, b in zip(extra, window.stride, strict=True)):
         c.refuse(f"output_padding {list(extra)} needs one value for each dimension, each below the stride.")
     out_channels = reader_sizes.sample_size(c) if c.layer.sized_by_reader else params.out_channels
-    sizes = zip(source, window.size, window.padding, window.stride, extra, strict=True)
-    dims = c.valid_dims([out_channels, *((n - 1) * step + k - 2 * pad + more for n, k, pad, step, more in sizes)])
+    windows = node_windows({**window.attributes, "output_padding": extra}.get, source, window.size, transposed=True)
+    dims = c.valid_dims([out_channels, *(each.size for each in windows)])
     kernel = c.parameter("_kernel", [channels, out_channels, *window.size])
     bias = [c.parameter("_bias", [out_channels])] if params.has_bias else []
     y = c.ConvTranspose(x, kernel, *bias, output_padding=extra if any(extra) else None, **window.attributes)

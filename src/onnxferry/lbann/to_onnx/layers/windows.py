@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph.padding import Window, node_windows
 from onnxferry.lbann.model.limits import MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx.context import LayerContext
@@ -42,10 +43,11 @@ class LayerWindow:
 
     def counts(self, source: Dims) -> Dims:
         """How many windows fit along each dimension."""
-        sizes = zip(source, self.size, self.padding, self.stride, self.dilation, strict=True)
-        return tuple((n + 2 * pad - spread * (k - 1) - 1) // step + 1 for n, k, pad, step, spread in sizes)
+        return tuple(each.count for each in self._windows(source))
 
     def positions(self, source: Dims) -> list[NDArray[np.int64]]:
         """For each dimension, [window, entry] of the input's index. Those outside the input are padding."""
-        sizes = zip(self.counts(source), self.size, self.padding, self.stride, strict=True)
-        return [np.arange(count, dtype=np.int64)[:, None] * step - pad + np.arange(k) for count, k, pad, step in sizes]
+        return [each.positions() for each in self._windows(source)]
+
+    def _windows(self, source: Dims) -> list[Window]:
+        return node_windows({**self.attributes, "dilations": self.dilation}.get, source, self.size)

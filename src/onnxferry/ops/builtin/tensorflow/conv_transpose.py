@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.padding import AUTO_PADS, transposed_window
+from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
+from onnxferry.graph.padding import AUTO_PADS, node_windows, transposed_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
@@ -102,12 +103,12 @@ def _body(b: Body, node: Node, x: ir.Value, w: ir.Value, pads: ir.Value | None, 
         return b.ConvTranspose(x, w, bias, pads=fixed, **attributes)
     full, rank = b.ConvTranspose(x, w, **attributes), b.rank(w if x.shape is None else x) - 2
     if pads is None or _is_same(node):
-        sizes = b.Slice(b.Shape(full), [2], [2 + rank])
         # Runtimes disagree on ConvTranspose's own auto_pad where a stride is larger than the kernel.
-        wanted = b.Mul(b.Slice(b.Shape(x), [2], [2 + rank]), node["strides"] or [1])
-        total = b.Max(b.Sub(sizes, wanted), 0)
-        before = b.Div(b.Add(total, int(node["auto_pad"] == "SAME_LOWER")), 2)
-        after = b.Sub(total, before)
+        kernel = [b.size(w, 2 + axis) or BuiltSize(b.op, b.dim(w, 2 + axis)) for axis in range(rank)]
+        # That padding is the same for every size of the input.
+        windows = node_windows(node.attributes.get, [1] * rank, kernel, transposed=True, maximum=at_least)
+        before = b.ints(*(as_operand(each.before) for each in windows))
+        after = b.ints(*(as_operand(each.after) for each in windows))
     else:
         if fixed is not None and (fixed[:rank] < 0).any():
             node.refuse("Pads", "a negative beginning is not covered")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.padding import sliding_window
+from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
+from onnxferry.graph.padding import kernel_reach, sliding_window
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
 
 
@@ -24,24 +25,23 @@ class Sliding:
 
     @property
     def spans(self) -> list[int]:
-        return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
+        return list(map(kernel_reach, self.kernel, self.dilations))
 
     def pads(self, b: TfBuilder, sizes: ir.Value) -> tuple[ir.Value, ir.Value]:
         """What TensorFlow puts before and after axes of these sizes."""
         if self.padding != "SAME":
             sides = self.explicit or [0, 0] * len(self.kernel)
             return b.ints(*sides[::2]), b.ints(*sides[1::2])
-        if (known := b.known(sizes)) is not None or set(self.strides) == {1}:
+        known, before, after = b.known(sizes), [], []
+        for axis, (kernel, stride, dilation) in enumerate(zip(self.kernel, self.strides, self.dilations, strict=True)):
             # With a stride of one, the padding is the same for every size.
-            lengths = self.strides if known is None else known.tolist()
-            axes = zip(lengths, self.kernel, self.strides, self.dilations, strict=True)
-            windows = [sliding_window(*axis, auto_pad="SAME_UPPER") for axis in axes]
-            return b.ints(*(each.before for each in windows)), b.ints(*(each.after for each in windows))
-        strides = list(self.strides)
-        last_start = b.Mul(b.Div(b.Sub(sizes, 1), strides), strides)
-        total = b.Max(b.Sub(b.Add(last_start, self.spans), sizes), 0)
-        before = b.Div(total, 2)
-        return before, b.Sub(total, before)
+            size: BuiltSize | int = 1 if known is None else int(known[axis])
+            if known is None and stride > 1:
+                size = BuiltSize(b.op, b.Gather(sizes, [axis]))
+            window = sliding_window(size, kernel, stride, dilation, auto_pad="SAME_UPPER", maximum=at_least)
+            before.append(as_operand(window.before))
+            after.append(as_operand(window.after))
+        return b.ints(*before), b.ints(*after)
 
     def attributes(self, b: TfBuilder, x: ir.Value) -> dict[str, Any] | None:
         """ONNX's attributes for an input with its channels first. None if they cannot say how to pad."""
