@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.result import Shape
 from onnxferry.analysis.slices import slice_length, slices
-from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, maximum
+from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, matmul_result, maximum
 from onnxferry.graph.padding import node_window, sliding_window
 
 _ShapeRule = Callable[[Operands], Shape | list[Shape]]
@@ -56,7 +56,7 @@ def _elementwise(n: Operands) -> Shape:
 def _matmul(n: Operands) -> Shape:
     a, b = n.shape(), n.shape(3 if n.node.op_type == "QLinearMatMul" else 1)
     n.same(a[-1], b[-2 if len(b) > 1 else 0])
-    return (*n.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+    return matmul_result(a, b, n.broadcast(a[:-2], b[:-2]))
 
 
 @_rule("Gemm")

@@ -196,6 +196,11 @@ def broadcast_shapes(
     return tuple(result)
 
 
+def matmul_result(a: Sequence[Dim], b: Sequence[Dim], batch: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The shape of NumPy's matmul, given what the leading axes broadcast to."""
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
 def exact_quotient(dividend: Size, divisor: Size) -> Dim:
     """The expression that gives `dividend` when it is multiplied by `divisor`. None if there is none."""
     if divisor == 0:

@@ -11,12 +11,18 @@ def ellipsis_labels(count: int) -> str:
     return _ELLIPSIS[len(_ELLIPSIS) - count :]
 
 
+def einsum_terms(equation: str) -> tuple[list[str], str]:
+    """The term of each operand, and that of the result, which an equation may leave implicit."""
+    written, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        once = sorted(label for label in string.ascii_letters if written.count(label) == 1)
+        result = ("..." if "..." in written else "") + "".join(once)
+    return written.split(","), result
+
+
 def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """One label for each axis of each operand, and of the result."""
-    written, arrow, result = equation.replace(" ", "").partition("->")
-    terms = written.split(",")
+    terms, result = einsum_terms(equation)
     counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    if not arrow:
-        result = "..." + "".join(sorted(label for label in string.ascii_letters if written.count(label) == 1))
     labels = [term.replace("...", ellipsis_labels(count)) for term, count in zip(terms, counts, strict=True)]
     return labels, result.replace("...", ellipsis_labels(max(counts)))

@@ -28,6 +28,13 @@ class Interval(NamedTuple):
     def is_within(self, other: "Interval") -> bool:
         return other.low <= self.low and self.high <= other.high
 
+    def times(self, other: "Interval") -> "Interval":
+        return hull(x * y for x in self for y in other)
+
+    def summed(self, count: int) -> "Interval":
+        """Bounds on a sum of so many terms, and on each partial sum."""
+        return self.times(Interval(0, count))
+
 
 def whole_numbers_of(dtype: ir.DataType) -> Interval:
     """The whole numbers that a type holds, without a gap."""
@@ -116,7 +123,7 @@ def interval_of_result(node: ir.Node, operands: list[Interval]) -> Interval | No
         case "Sub":
             return Interval(a.low - b.high, a.high - b.low)
         case "Mul":
-            return hull(x * y for x in a for y in b)
+            return a.times(b)
         case "Neg":
             return Interval(-a.high, -a.low)
         case "Abs":
@@ -134,13 +141,12 @@ def interval_of_result(node: ir.Node, operands: list[Interval]) -> Interval | No
             return _sum(a, fixed_sizes(dims(node.inputs[0])))
         case "MatMul":
             shape = dims(node.inputs[0])
-            return _sum(hull(x * y for x in a for y in b), fixed_sizes(shape and shape[-1:]))
+            return _sum(a.times(b), fixed_sizes(shape and shape[-1:]))
     return None
 
 
 def _sum(term: Interval, shape: tuple[int, ...] | None) -> Interval:
-    count = _LARGEST_SIZE if shape is None else math.prod(shape)
-    return hull([0, term.low * count, term.high * count])
+    return term.summed(_LARGEST_SIZE if shape is None else math.prod(shape))
 
 
 def hull(numbers: Iterable[int]) -> Interval:

@@ -199,8 +199,8 @@ def _contracted(computation: _Computation, operands: Sequence[Interval]) -> Inte
     elif op in ("ReduceL2", "ReduceSumSquare"):
         term = Interval(0, term.magnitude**2)
     elif others:
-        term = hull(x * y for x in term for y in others[0])
-    total = hull([0, term.low * count, term.high * count])
+        term = term.times(others[0])
+    total = term.summed(count)
     if op != "Gemm":
         return total
     alpha, beta = (int(attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))

@@ -2,6 +2,7 @@
 
 import functools
 
+from onnxferry.graph.einsum import einsum_terms
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.arithmetic import add
 from onnxferry.tensorflow.converters.reduction import opaque
@@ -56,12 +57,8 @@ def gemm(n: Call) -> TfTensor:
 
 @converter("Einsum", precise=True)
 def einsum(n: Call) -> TfTensor:
-    equation = n.attr("equation").replace(" ", "")
-    if "->" not in equation:
-        once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
-        equation += "->" + "..." * ("..." in equation) + "".join(once)
-    given, result = equation.split("->")
-    terms, operands = given.split(","), [tensor.get() for tensor in n.tensors()]
+    terms, result = einsum_terms(n.attr("equation"))
+    operands = [tensor.get() for tensor in n.tensors()]
     # ONNX Runtime and PyTorch broadcast a letter's size of 1, and TensorFlow does not.
     sizes = [_lettered(term, x) for term, x in zip(terms, operands, strict=True)]
     wide = {letter for each in sizes for letter, _, size in each if size != 1}

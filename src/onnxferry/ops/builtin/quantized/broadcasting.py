@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxferry.analysis.symbolic import broadcast_shapes
+from onnxferry.analysis.symbolic import broadcast_shapes, matmul_result
 from onnxferry.ops.definition import DeclaredDim
 from onnxferry.ops.sizes import from_definition, to_definition
 
@@ -15,5 +15,5 @@ def broadcast_shape(*shapes: Sequence[DeclaredDim] | None) -> list[DeclaredDim] 
 def matmul_shape(left: Sequence[DeclaredDim] | None, right: Sequence[DeclaredDim] | None) -> list[DeclaredDim] | None:
     if left is None or right is None:
         return None
-    batch = broadcast_shape(left[:-2], right[:-2]) or []
-    return [*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else [])]
+    a, b = (list(map(from_definition, shape)) for shape in (left, right))
+    return list(map(to_definition, matmul_result(a, b, broadcast_shapes([a[:-2], b[:-2]]))))
