@@ -27,6 +27,7 @@ from onnxferry.proof.prove import prove
 from onnxferry.proof.result import Proof
 from onnxferry.proof.settings import Settings
 from onnxferry.runtime import isolation
+from onnxferry.runtime.defaults import drop_defaults
 from onnxferry.runtime.remote import Side, op_sources
 
 logger = logging.getLogger(__name__)
@@ -142,8 +143,10 @@ def to_tensorflow(
                 is_overridden = any(not defaults.keys().isdisjoint(each) for each in given)
                 filled: list[Arrays] = [{**defaults, **each} for each in given]
                 full = replace(settings, inputs=filled, require_proof=True, proof_json=None)
+                # The proof makes up values only for the inputs that must be given.
+                drop_defaults((required := copy_model(original)).graph, defaults)
                 try:
-                    compared(_without_defaults(original, defaults), conversion.with_defaults, FULL_SIGNATURE, full)
+                    compared(required, conversion.with_defaults, FULL_SIGNATURE, full)
                 except MismatchError as error:
                     if is_overridden:
                         raise
@@ -165,11 +168,3 @@ def to_tensorflow(
     takes = [row for port in conversion.inputs for row in port.describe()]
     gives = [row for port in conversion.outputs for row in port.describe()]
     return SavedModel(path, takes, gives, proof, list(defaults) if conversion.with_defaults else [])
-
-
-def _without_defaults(model: ir.Model, names: Iterable[str]) -> ir.Model:
-    """A copy in which these inputs must be given, so that a proof makes up values for them."""
-    model = copy_model(model)
-    for name in names:
-        model.graph.initializers.pop(name).const_value = None
-    return model

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, UsageError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.origins import CALL_SEPARATOR, Origin, origin_of, origins_of
+from onnxferry.graph.origins import CALL_SEPARATOR, Origin, origin_of, origins_of, source_of
 from onnxferry.graph.paths import Paths, Thing
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
@@ -180,8 +180,6 @@ def checked_ranges(iteration: Sequence[int | range] | int | range) -> tuple[rang
 
 def flat_source(thing: _T) -> _T | None:
     """The node or value of which this is a copy, as a runtime's is of the flat model's. None for one that was added."""
-    found = origin_of(thing)
-    source = None if found is None else found.source
-    if isinstance(thing, ir.Node) and isinstance(source, ir.Node) and source.op_type != thing.op_type:
-        return None
-    return source if isinstance(source, type(thing)) else None
+    source = source_of(thing)
+    is_rewritten = isinstance(thing, ir.Node) and isinstance(source, ir.Node) and source.op_type != thing.op_type
+    return None if is_rewritten else source

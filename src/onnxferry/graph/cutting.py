@@ -1,6 +1,6 @@
 """Cuts nodes out of a model, as a model of their own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -13,18 +13,18 @@ from onnxferry.graph.tensors import shared_copy
 
 def upstream(
     outputs: Iterable[ir.Value], stops_at: Callable[[ir.Value], bool] = lambda value: False
-) -> tuple[set[ir.Node], list[ir.Value]]:
-    """The nodes that compute these values, and the values at which the way back ends, the nearest first."""
-    nodes: set[ir.Node] = set()
+) -> tuple[KeysView[ir.Node], list[ir.Value]]:
+    """The nodes that compute these values, and the values at which the way back ends, each the nearest first."""
+    nodes: dict[ir.Node, None] = {}
     border: dict[ir.Value, None] = {}
     pending = list(outputs)
     for value in pending:
         if (node := value.producer()) is None or stops_at(value):
             border[value] = None
         elif node not in nodes:
-            nodes.add(node)
+            nodes[node] = None
             pending += scopes.reads(node)
-    return nodes, list(border)
+    return nodes.keys(), list(border)
 
 
 def submodel(

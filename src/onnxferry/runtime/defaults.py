@@ -1,7 +1,7 @@
 """Inputs with defaults, of which a conversion makes weights unless a caller gives them."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
@@ -18,7 +18,13 @@ def converted_as_needed(model: ir.Model, convert: Callable[[frozenset[str]], Ses
     return lambda feeds: session(defaulted.intersection(feeds))(feeds)
 
 
-def without_defaults(taken: Collection[str], feeds: Values) -> Values:
+def drop_defaults(graph: ir.Graph, names: Iterable[str]) -> None:
+    """Makes inputs of these that must be given."""
+    for name in names:
+        graph.initializers.pop(name).const_value = None
+
+
+def refuse_weights(taken: Collection[str], feeds: Values) -> Values:
     """Refuses the inputs that a written file does not take."""
     if weights := feeds.keys() - taken:
         raise InputError(f"the input {min(weights)!r} has a default, which becomes a weight. Leave it out.")

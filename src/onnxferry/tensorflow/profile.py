@@ -57,7 +57,7 @@ class ConstantFactory(VariableFactory):
         super().__init__()
         self.loaders: dict[Any, tuple[Hashable, Callable[[], NDArray[Any]]]] = {}
 
-    def source_of(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    def named_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
         return None
 
     def read(

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.defaults import converted_as_needed, without_defaults
+from onnxferry.runtime.defaults import converted_as_needed, refuse_weights
 from onnxferry.runtime.remote import Side
 from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.conversion import TfConversion, convert
@@ -26,7 +26,7 @@ def saved_side(
     One for a GPU may not run without one. The model `channels_last` is then converted for the CPU in its place.
     """
     ports = TfConversion(conversion.inputs, conversion.outputs)
-    own_inputs = functools.partial(without_defaults, [port.name for port in ports.inputs])
+    own_inputs = functools.partial(refuse_weights, [port.name for port in ports.inputs])
     fallback = None
     if channels_last is not None:
         fallback = Side("TensorFlow in the channels-last form, for lack of a GPU,", channels_last, _open_converted)

@@ -187,7 +187,7 @@ class VariableFactory:
         self._layouts: dict[Hashable, tuple[int | None, ...]] = {}
         self._names = Counter[str]()
 
-    def source_of(self, value: ir.Value, tensor: ir.TensorProtocol) -> NamedWeight | None:
+    def named_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> NamedWeight | None:
         """None for a small constant that training leaves alone, which may share its variable with equal ones."""
         trainable = not self.dry and role_of(value, tensor) == "parameter"
         if not trainable and tensor.size <= SMALL:
@@ -243,7 +243,7 @@ class TfConstant(TensorOperand):
     def of(cls, weights: VariableFactory, tensor: ir.TensorProtocol, value: ir.Value | None = None) -> "TfConstant":
         dtype = carrier(tensor.dtype)
         made = cls(weights, lambda: np.asarray(array_of(tensor), dtype.as_numpy_dtype), dtype, tensor.shape.numpy())
-        made.narrow, made.source = narrow(tensor.dtype), None if value is None else weights.source_of(value, tensor)
+        made.narrow, made.source = narrow(tensor.dtype), None if value is None else weights.named_weight(value, tensor)
         return made
 
     @classmethod

@@ -16,7 +16,7 @@ from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph.schemas import default_attribute
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
-from onnxferry.torch.names import Path, layer_path, path_of, scope_of, snake_case, source_of
+from onnxferry.torch.names import Path, layer_path, original_node, path_of, scope_of, snake_case
 from onnxferry.torch.patterns import OpStep
 from onnxferry.torch.program import DEVICE, Argument, StateEntry, Statement, TorchLayer
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
@@ -267,8 +267,8 @@ class TorchCall:
                 return path
         if scope:
             return scope
-        kind, own = snake_case(re.sub(r"^nn\.|\dd$", "", constructor)), source_of(node).name or ""
-        is_made_up = re.match(rf"(?i)node_|n?\d|(\w+\.)?{re.escape(source_of(node).op_type)}([_.@]|$)", own)
+        kind, own = snake_case(re.sub(r"^nn\.|\dd$", "", constructor)), original_node(node).name or ""
+        is_made_up = re.match(rf"(?i)node_|n?\d|(\w+\.)?{re.escape(original_node(node).op_type)}([_.@]|$)", own)
         name = kind if is_made_up or not own or "/" in own else own
         return (*self.b.scope, *path_of([name]))
 

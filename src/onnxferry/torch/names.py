@@ -8,7 +8,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from onnxferry.graph.origins import origin_of
+from onnxferry.graph.origins import source_of
 from onnxferry.training import LAYER_NAME, ROLE
 
 #: The names that lead from the model to one of its modules or tensors.
@@ -71,10 +71,9 @@ def path_of(parts: list[str]) -> Path:
     return ("layers", *path) if path and path[0].isdigit() else path
 
 
-def source_of(node: ir.Node) -> ir.Node:
+def original_node(node: ir.Node) -> ir.Node:
     """The node of the user's model that this one is, or was made for."""
-    origin = origin_of(node)
-    return origin.source if origin is not None and isinstance(origin.source, ir.Node) else node
+    return source_of(node) or node
 
 
 def layer_path(node: ir.Node) -> Path:
@@ -103,7 +102,7 @@ def scope_of(node: ir.Node) -> Path | None:
         # LBANN numbers the layers that have no name.
         has_weights = any(value is not None and value.meta.get(ROLE, "buffer") != "buffer" for value in node.inputs)
         return layer_path(node)[:-1] if has_weights or not re.fullmatch(r"layer\d+", node.meta[LAYER_NAME]) else None
-    source = source_of(node)
+    source = original_node(node)
     if (scopes := source.metadata_props.get("pkg.torch.onnx.name_scopes")) is not None:
         return path_of(["", *_QUOTED.findall(scopes)[:-1]][-1].split("."))
     for name in (source.name, *(value.name for value in source.outputs[:1])):
@@ -120,7 +119,7 @@ def scope_of(node: ir.Node) -> Path | None:
 
 def exported_classes(node: ir.Node) -> dict[Path, str]:
     """The classes of the modules around a node, which PyTorch's newer exporter notes."""
-    notes = source_of(node).metadata_props
+    notes = original_node(node).metadata_props
     scopes, classes = (
         _QUOTED.findall(notes.get(f"pkg.torch.onnx.{key}", "")) for key in ("name_scopes", "class_hierarchy")
     )

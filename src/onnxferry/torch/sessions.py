@@ -16,7 +16,7 @@ from onnxferry.errors import RunError, one_line
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.files import scratch_folder
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.defaults import converted_as_needed, without_defaults
+from onnxferry.runtime.defaults import converted_as_needed, refuse_weights
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.targets.base import Target
@@ -49,7 +49,7 @@ def runtime(model: ir.Model, registry: Registry) -> Iterator[Session]:
 def written_side(forward: MethodSignature, folder: Path, objective: MethodSignature | None = None) -> Side:
     """With `objective`, it gives the results of both methods."""
     methods = [forward] if objective is None else [forward, objective]
-    own_inputs = functools.partial(without_defaults, methods[-1].inputs)
+    own_inputs = functools.partial(refuse_weights, methods[-1].inputs)
     return Side("PyTorch", folder, functools.partial(_open, methods), own_inputs)
 
 

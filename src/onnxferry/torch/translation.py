@@ -16,6 +16,7 @@ from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, root_causes
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
+from onnxferry.runtime.defaults import drop_defaults
 from onnxferry.torch.builder import ProgramBuilder, check_type, dtype_code
 from onnxferry.torch.call import TorchCall, UnknownFormError
 from onnxferry.torch.dtypes import STORAGE_ONLY, T
@@ -169,8 +170,7 @@ def _has_converter(node: ir.Node) -> bool:
 def _settle_defaults(graph: ir.Graph, overridden: Collection[str]) -> None:
     for value in [value for value in graph.inputs if value.is_initializer()]:
         if value.name in overridden:
-            del graph.initializers[str(value.name)]
-            value.const_value = None
+            drop_defaults(graph, [str(value.name)])
         else:
             graph.inputs.remove(value)
 

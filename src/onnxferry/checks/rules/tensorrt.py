@@ -8,7 +8,7 @@ from onnx_ir.serde import deserialize_attribute
 from onnxferry.analysis.nodes import detached
 from onnxferry.analysis.result import Analysis, TypeAndShape, type_name
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
-from onnxferry.graph import scopes
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import STANDARD_OPS, qualified, standard_schema
 from onnxferry.opsets.moving import means_the_same
 from onnxferry.rewrites import custom_ops, equivalents, folding, opsets, tensorrt
@@ -133,14 +133,8 @@ def _violation(context: CheckContext, node: ir.Node, limit: Limit) -> Violation:
 
 def _follow_inputs(values: Iterable[ir.Value | None], analysis: Analysis) -> bool:
     """Whether only a run tells what one of these holds."""
-    pending, seen = list(values), set()
-    while pending:
-        if (value := pending.pop()) is not None and value not in seen and analysis.array(value) is None:
-            if value.is_graph_input():
-                return True
-            seen.add(value)
-            pending += scopes.reads(producer) if (producer := value.producer()) else ()
-    return False
+    _, border = upstream(filter(None, values), lambda value: analysis.array(value) is not None)
+    return any(value.is_graph_input() and analysis.array(value) is None for value in border)
 
 
 @rule(Effect.SUSPECT, "Build the engine with full TensorRT, or fix the sizes with `adapt --shape`.")

@@ -18,8 +18,8 @@ from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.quantized import DEQUANTIZE, QUANTIZE, Quantization, dequantized, quantization_of
 from onnxferry.debug.trace.spool import Spool
 from onnxferry.debug.watcher import Watcher
-from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import Origin
 from onnxferry.proof.relative_error import by_norm, relative_error
@@ -140,12 +140,9 @@ def _measured_with(value: ir.Value, paired: Pairs | set[ir.Value]) -> list[ir.No
         node = read.producer()
         return node is None or node.op_type in SHAPE_READERS or any(made in paired for made in node.outputs)
 
-    nodes: dict[ir.Node, None] = {}
-    pending = [value]
-    for each in pending:
-        if (node := each.producer()) is not None and node not in nodes and constant_tensor(each) is None:
-            nodes[node] = None
-            pending += [read for read in scopes.reads(node) if not is_border(read)]
+    nodes, _ = upstream(
+        [value], lambda each: constant_tensor(each) is not None or (each is not value and is_border(each))
+    )
     return list(nodes)
 
 

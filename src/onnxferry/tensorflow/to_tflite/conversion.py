@@ -14,7 +14,7 @@ from onnxferry.errors import UnsupportedError
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.defaults import converted_as_needed, without_defaults
+from onnxferry.runtime.defaults import converted_as_needed, refuse_weights
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.targets.base import Target
@@ -54,7 +54,7 @@ class LiteConversion:
             raise UnsupportedError(f"the model cannot be written for LiteRT: {error}") from error
 
     def own_inputs(self, feeds: Values) -> Values:
-        without_defaults([port.name for port in self.inputs], feeds)
+        refuse_weights([port.name for port in self.inputs], feeds)
         return {port.keys[0]: port.encode(feeds[port.name])[0] for port in self.inputs}
 
     def usual_outputs(self, results: Values) -> Values:
