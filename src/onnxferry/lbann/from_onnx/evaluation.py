@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS, fold
 from onnxferry.analysis.nodes import Inferred, detached, infer_node
 from onnxferry.analysis.result import SMALL, TypeAndShape, fixed_sizes
+from onnxferry.converter_table import why_not_converted
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import tensor_of
@@ -18,8 +19,8 @@ from onnxferry.lbann.from_onnx.values import Const, Flow, NodeInput, Sizes, Unkn
 
 def infer(node: ir.Node, operands: Sequence[NodeInput | None], opset: int) -> Inferred:
     """Refuses a node that is not valid for these operands."""
-    if standard_schema(node.op_type, opset, node.domain) is None:
-        raise InexpressibleError(f"opset {opset} has no such op.")
+    if cause := why_not_converted(standard_schema(node.op_type, opset, node.domain), has_converter=True):
+        raise InexpressibleError(cause)
     types = [None if x is None else TypeAndShape(x.dtype and ir.TensorType(x.dtype), x.shape) for x in operands]
     if node.op_type == "Concat" and any(isinstance(x, Flow) for x in operands):
         types = [kind and _without_sizes_if_empty(kind) for kind in types]
