@@ -1,4 +1,4 @@
-"""Infers through If, Loop, Scan and SequenceMap, and holds each body to its node."""
+"""Infers through If, Loop, Scan and SequenceMap, and validates each body against its node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -75,7 +75,7 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         TypeAndShape(_BOOL, _condition(w, node, body)),
     ]
     given = _agreed(w, node, body, [*heads, *carried])
-    state = [_start(w, typing, value) for typing, value in zip(given[2:], body.inputs[2:], strict=True)]
+    state = [_start(w, type_and_shape, value) for type_and_shape, value in zip(given[2:], body.inputs[2:], strict=True)]
     before, first_problems, symbols_before = len(w.analysis.opsets), None, len(w.unnamed)
     while True:
         w.loops_around += 1
@@ -98,7 +98,9 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     if isinstance(trips, Expr) and len(results) > len(state):
         # Runtimes make up the other sizes of what no iteration has stacked.
         w.analysis.constraints[node] = [Constraint(trips, "at least", 1, assumed=True)]
-    stacked = [_with_axis(_outside(w, typing, symbols_before), 0, trips) for typing in results[len(state) :]]
+    stacked = [
+        _with_axis(_outside(w, type_and_shape, symbols_before), 0, trips) for type_and_shape in results[len(state) :]
+    ]
     return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
 
 
@@ -116,18 +118,20 @@ def _trips(w: Walker, node: ir.Node) -> Dim:
     return maximum(trips, 0) if isinstance(trips, Expr) or (isinstance(trips, int) and trips < 2**31 - 1) else None
 
 
-def _outside(w: Walker, typing: TypeAndShape, symbols_before: int) -> TypeAndShape:
+def _outside(w: Walker, type_and_shape: TypeAndShape, symbols_before: int) -> TypeAndShape:
     """Without the sizes that were named inside a body, since each iteration has its own."""
     local = set(w.unnamed[symbols_before:])
-    shape = typing.shape and tuple(None if isinstance(s, Expr) and s.symbols & local else s for s in typing.shape)
-    return TypeAndShape(typing.type, shape)
+    shape = type_and_shape.shape and tuple(
+        None if isinstance(s, Expr) and s.symbols & local else s for s in type_and_shape.shape
+    )
+    return TypeAndShape(type_and_shape.type, shape)
 
 
-def _start(w: Walker, typing: TypeAndShape, value: ir.Value) -> TypeAndShape:
-    if not isinstance(typing.type, ir.TensorType):
-        return TypeAndShape(typing.type)
-    shape = w.believed(value).shape if typing.shape is None else typing.shape
-    return TypeAndShape(typing.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
+def _start(w: Walker, type_and_shape: TypeAndShape, value: ir.Value) -> TypeAndShape:
+    if not isinstance(type_and_shape.type, ir.TensorType):
+        return TypeAndShape(type_and_shape.type)
+    shape = w.believed(value).shape if type_and_shape.shape is None else type_and_shape.shape
+    return TypeAndShape(type_and_shape.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
 
 
 def _widened(w: Walker, value: ir.Value, before: TypeAndShape, after: TypeAndShape, result: ir.Value) -> TypeAndShape:
@@ -162,9 +166,12 @@ def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     if len(fixed := sorted({length for length in lengths if isinstance(length, int)})) > 1:
         w.analysis.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
     given, symbols_before = _agreed(w, node, body, given), len(w.unnamed)
-    results = [_outside(w, typing, symbols_before) for typing in w.body(body, given)]
+    results = [_outside(w, type_and_shape, symbols_before) for type_and_shape in w.body(body, given)]
     axes = [*get.get_ints("scan_output_axes", []), *[0] * len(results)]
-    stacked = [_with_axis(typing, axis, lengths[0]) for typing, axis in zip(results[split:], axes, strict=False)]
+    stacked = [
+        _with_axis(type_and_shape, axis, lengths[0])
+        for type_and_shape, axis in zip(results[split:], axes, strict=False)
+    ]
     return [*_carried(w, node, body.inputs, given[:split], results), *stacked]
 
 
@@ -175,7 +182,9 @@ def _sequence_map(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     given = [TypeAndShape.of(value) for value in node.inputs]
     elements = [TypeAndShape(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
     symbols_before = len(w.unnamed)
-    results = [_outside(w, typing, symbols_before) for typing in w.body(body, _agreed(w, node, body, elements))]
+    results = [
+        _outside(w, type_and_shape, symbols_before) for type_and_shape in w.body(body, _agreed(w, node, body, elements))
+    ]
     return [TypeAndShape(result.type and ir.SequenceType(result.type), result.shape) for result in results]
 
 
@@ -207,15 +216,15 @@ def _counts_fit(w: Walker, node: ir.Node, body: ir.Graph, inputs: int, outputs: 
 def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndShape]) -> list[TypeAndShape]:
     """Where the body expects another type, it is walked with that one, so that the fault stays at the node."""
     agreed = []
-    for value, typing in zip(body.inputs, given, strict=True):
+    for value, type_and_shape in zip(body.inputs, given, strict=True):
         declared = w.declared(value)
-        if clash := _clash(declared, typing):
-            types = f"{type_name(declared.type)}, but is given {type_name(typing.type)}"
+        if clash := _clash(declared, type_and_shape):
+            types = f"{type_name(declared.type)}, but is given {type_name(type_and_shape.type)}"
             w.analysis.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
         agreed.append(
             w.believed(value)
-            if clash or typing.type is None
-            else TypeAndShape(declared.type or typing.type, typing.shape)
+            if clash or type_and_shape.type is None
+            else TypeAndShape(declared.type or type_and_shape.type, type_and_shape.shape)
         )
     return agreed
 
@@ -237,11 +246,11 @@ def _carried(
     return final
 
 
-def _with_axis(typing: TypeAndShape, axis: int, size: Dim) -> TypeAndShape:
-    if typing.shape is None:
-        return typing
-    axis %= len(typing.shape) + 1
-    return TypeAndShape(typing.type, (*typing.shape[:axis], size, *typing.shape[axis:]))
+def _with_axis(type_and_shape: TypeAndShape, axis: int, size: Dim) -> TypeAndShape:
+    if type_and_shape.shape is None:
+        return type_and_shape
+    axis %= len(type_and_shape.shape) + 1
+    return TypeAndShape(type_and_shape.type, (*type_and_shape.shape[:axis], size, *type_and_shape.shape[axis:]))
 
 
 CONTROL_FLOW: dict[str, Callable[[Walker, ir.Node], list[TypeAndShape]]] = {

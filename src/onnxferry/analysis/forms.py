@@ -1,4 +1,4 @@
-"""Holds a node to its op's schema: attributes, the number of inputs and outputs, and types."""
+"""Validates a node against its op's schema: attributes, the number of inputs and outputs, and types."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar

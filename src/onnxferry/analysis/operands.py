@@ -63,7 +63,7 @@ class Operands:
         return [range(rank)[axis] for axis in axes if isinstance(axis, int)]
 
     def require(self, left: Dim, relation: Relation, right: Dim, *, assumed: bool = False) -> None:
-        """Notes a demand on symbolic sizes. Sizes that are all fixed are held to each other in `size_checks`."""
+        """Notes a demand on symbolic sizes. Sizes that are all fixed are compared in `size_checks`."""
         if left is not None and right is not None and (isinstance(left, Expr) or isinstance(right, Expr)):
             constraint = Constraint(left, relation, right, assumed)
             if not constraint.always_holds and constraint not in self.constraints:

@@ -217,7 +217,7 @@ class _Walker:
         for place, value in enumerate(node.outputs):
             found, believed = inferred[place] if place < len(inferred) else TypeAndShape(), self.believed(value)
             if self._conflict(value, found) and type_string(found.type) != type_string(believed.type or found.type):
-                # Either could be the mistake, so the nodes after it are held to neither.
+                # Either could be the mistake, so the nodes after it rely on neither.
                 TypeAndShape().apply(value)
                 self.analysis.contents.pop(value, None)
                 continue
@@ -228,11 +228,17 @@ class _Walker:
                 shape = tuple(name if size is None and isinstance(name, Expr) else size for size, name in pairs)
             self._with_symbols(TypeAndShape(found.type or believed.type, shape)).apply(value)
 
-    def _with_symbols(self, typing: TypeAndShape) -> TypeAndShape:
+    def _with_symbols(self, type_and_shape: TypeAndShape) -> TypeAndShape:
         """With a new symbol for each unknown size of a tensor. The elements of a sequence may differ in theirs."""
-        if not typing.shape or None not in typing.shape or not isinstance(typing.type, ir.TensorType):
-            return typing
-        return TypeAndShape(typing.type, tuple(self._new_symbol() if size is None else size for size in typing.shape))
+        if (
+            not type_and_shape.shape
+            or None not in type_and_shape.shape
+            or not isinstance(type_and_shape.type, ir.TensorType)
+        ):
+            return type_and_shape
+        return TypeAndShape(
+            type_and_shape.type, tuple(self._new_symbol() if size is None else size for size in type_and_shape.shape)
+        )
 
     def _new_symbol(self) -> Expr:
         self.unnamed.append(f"{UNNAMED}{len(self.unnamed) + 1}")

@@ -74,7 +74,7 @@ def adapt(
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
-        target: "onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorrt-rtx", "tensorflow" or "lbann".
+        target: "onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorrt-rtx", "tensorflow", "tflite", "torch" or "lbann".
         out: The file to write. Without it, write the result with `save`.
         ops: Further custom ops: definitions, or Python files that hold them.
         as_functions: Keep custom ops, and put their definitions into the model as functions.

@@ -1,4 +1,4 @@
-"""Holds the sizes that a model declares to those that its runs have."""
+"""Validates the sizes that a model declares against those that its runs have."""
 
 from collections.abc import Callable, Iterator, Sequence
 

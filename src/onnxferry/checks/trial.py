@@ -99,7 +99,7 @@ def run_trial(
     if bound := next(filter(needs_bound_buffers, analysed.nodes), None):
         return TrialResult(not_run=(bound, "its kernel needs each past and its present bound to one buffer."))
     with ExitStack() as stack:
-        trial = _Trial(model, analysed, target, settings, stack, session)
+        trial = _TrialRunner(model, analysed, target, settings, stack, session)
         try:
             trial.run()
         except OnnxferryError as error:
@@ -108,7 +108,7 @@ def run_trial(
         return trial.result
 
 
-class _Trial:
+class _TrialRunner:
     def __init__(
         self,
         model: ir.Model,
@@ -306,7 +306,7 @@ class _Trial:
                     yield sizes
 
     def _try_axes_of_one_name(self, feeds: Values) -> None:
-        """Nothing holds a caller to the names, so the nodes may well be meant for sizes that differ."""
+        """Nothing enforces the names, so the nodes may well be meant for sizes that differ."""
         for longer in with_one_axis_longer(self._model, feeds):
             if not self._has_time or (failure := (attempt := self._default.attempt(longer)).failure) is None:
                 continue

@@ -81,10 +81,10 @@ def save_model(model: ir.Model, path: Path, *, check: bool = True, external_data
         _check_data_file(paths[1], path, sources)
     with replacing(*paths) as drafts, progress.task(f"Writing {path.name}", total) as advance:
         if len(paths) == 1:
-            with _Output(drafts[0], advance) as file:
+            with _OutputFile(drafts[0], advance) as file:
                 _write_single_file(file, proto, stubs)
         else:
-            with _Output(drafts[1], advance) as file:
+            with _OutputFile(drafts[1], advance) as file:
                 _write_external_data(file, paths[1].name, stubs)
             drafts[0].write_bytes(proto.SerializeToString())
         if format_for(path) is not None:
@@ -119,7 +119,7 @@ def _serialized(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-class _Output(io.BufferedRandom):
+class _OutputFile(io.BufferedRandom):
     """A new file. A tensor that takes long to write reports its progress through `advance`."""
 
     def __init__(self, path: Path, advance: progress.Advance) -> None:
@@ -213,7 +213,7 @@ def full_check(model: ir.Model | onnx.ModelProto, *, custom_domains: bool = Fals
     return None
 
 
-def _write_external_data(file: _Output, location: str, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
+def _write_external_data(file: _OutputFile, location: str, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
     for stub, tensor in stubs:
         if tensor.nbytes >= _ALIGNED_FROM_BYTES:
             file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -223,7 +223,7 @@ def _write_external_data(file: _Output, location: str, stubs: list[tuple[onnx.Te
         file.write_tensor(tensor)
 
 
-def _write_single_file(file: _Output, proto: onnx.ModelProto, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
+def _write_single_file(file: _OutputFile, proto: onnx.ModelProto, stubs: list[tuple[onnx.TensorProto, Any]]) -> None:
     """Writes the graph's initializers last and by hand, so that their data never has to be in memory."""
     initializers = proto.graph.initializer
     top_level = sum(_entry(tensor, "location") == _PLACEHOLDER for tensor in initializers)

@@ -67,7 +67,7 @@ def survey_side(analysed: AnalysedModel) -> Side:
 
 @contextmanager
 def _open(is_mixed: bool, model: ir.Model, registry: Registry) -> Iterator[Callable[..., Sighting]]:
-    watcher = _Watcher()
+    watcher = _SurveyObserver()
     opener = mixed_session if is_mixed else functools.partial(ort_session, kernels_first=True)
     with opener(model, registry, watcher) as session:
 
@@ -86,7 +86,7 @@ class _EnoughError(Exception):
     pass
 
 
-class _Watcher:
+class _SurveyObserver:
     """An `Observer` of every value."""
 
     def __init__(self) -> None:

@@ -235,9 +235,9 @@ class Trial:
         is_stated = self._terms.settings.atol is not None and (draw.style is None or not draw.style.number)
         center = have if self._describes_after else flatten(draw.results)
         runs: list[Mapping[str, Array]] = []
-        for count in () if is_stated else _ROUNDING_RUNS:
+        for count in _ROUNDING_RUNS:
             differing = [key for key in allowances if _is_wrong(agreements[key]) and key in center]
-            if not differing or not self._run_rounded(draw.feeds, runs, count):
+            if is_stated or not differing or not self._run_rounded(draw.feeds, runs, count):
                 break
             center = dict(runs[0]) if is_recorded else center
             for key in filter(center.__contains__, differing):

@@ -15,7 +15,7 @@ from onnxferry.graph.functions import inline_functions
 from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 
-_MARK = "onnxferry.objected"
+_MARK = "onnxferry.wanted_rewrites"
 
 
 @dataclass

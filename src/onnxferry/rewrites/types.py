@@ -78,11 +78,12 @@ def _write_exact_forms(context: RewriteContext) -> bool:
         planner = _Planner(context, analysis)
         stuck = [node for node in planner.lacking() if not planner.exact_plan(node)]
         is_too_old = opset < OLDEST_OPSET and any(map(exact_form, stuck))
-        for node in () if is_too_old else stuck:
-            if planner.write_exact_form(node):
-                written[node.op_type] += 1
-            else:
-                replacer.replace(node, opset)
+        if not is_too_old:
+            for node in stuck:
+                if planner.write_exact_form(node):
+                    written[node.op_type] += 1
+                else:
+                    replacer.replace(node, opset)
     if is_too_old:
         raise_opset(context.model, OLDEST_OPSET, context.infer)
         context.changes.append(f"opset raised from {opset} to {OLDEST_OPSET}")

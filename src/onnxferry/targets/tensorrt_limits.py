@@ -70,7 +70,9 @@ _SIZE_ARITHMETIC = op_names("Add Cast Ceil Concat Div Floor Gather Identity Mul 
 
 
 def broken_limits(node: ir.Node, analysis: Analysis) -> Iterator[Limit]:
-    for limit in () if node.domain else [*_LIMITS[_ANY_OP], *_LIMITS.get(node.op_type, ())]:
+    if node.domain:
+        return
+    for limit in [*_LIMITS[_ANY_OP], *_LIMITS.get(node.op_type, ())]:
         if limit.broken(node, analysis):
             yield limit
 

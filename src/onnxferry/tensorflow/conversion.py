@@ -167,7 +167,7 @@ def _send(
 
 
 def _as_inferred(item: Item, value: ir.Value) -> Item:
-    """Holds an output to its declared type, and gives it the sizes that onnx can infer and TensorFlow cannot."""
+    """Checks an output's declared type, and gives it the sizes that onnx can infer and TensorFlow cannot."""
     if not isinstance(value.type, ir.TensorType) or not value.dtype:
         return item
     kind, made = ValueSpec.declared(value.type, value.shape), kind_of(item)

@@ -53,8 +53,8 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
         Breach.REFUSED_BY_FULL: not isinstance(target, TensorRtRtx) and (not context.loaded or target.has_stand_in),
     }
     graph = checked.model.graph
-    for value in () if context.loaded else dict.fromkeys([*graph.inputs, *graph.outputs, *graph.initializers.values()]):
-        if not value.uses() and value.producer() is None and is_foreign(value):
+    for value in dict.fromkeys([*graph.inputs, *graph.outputs, *graph.initializers.values()]):
+        if not context.loaded and not value.uses() and value.producer() is None and is_foreign(value):
             yield Violation(
                 value, f"{value.name!r} is {type_name(value.type)}, which {target.title} lacks.", repairable=False
             )
@@ -63,9 +63,10 @@ def restriction(context: CheckContext) -> Iterator[Violation]:
         cause = f"{len(axes)} axes of inputs have a name such as {str((value.shape or ())[axis])!r}"
         message = f"{cause}, and {target.title} takes axes of one name to have one size."
         yield Violation(value, message, fix="Give each its own name, or none.", rewrite=tensorrt.drop_placeholders)
-    for node in () if context.loaded else tensorrt.quantizers_named_twice(graph):
-        message = f"{target.title} needs its name to differ from those of the nodes in all other graphs."
-        yield Violation(node, message, fix="Rename the node.", rewrite=tensorrt.rename_quantizers)
+    if not context.loaded:
+        for node in tensorrt.quantizers_named_twice(graph):
+            message = f"{target.title} needs its name to differ from those of the nodes in all other graphs."
+            yield Violation(node, message, fix="Rename the node.", rewrite=tensorrt.rename_quantizers)
     analysis, broken = checked.analysis, {slot.holder for slot, _ in checked.broken_tensors}
     for node, opset in analysis.opsets.items():
         unread = any(checked.original(value.producer() or value) in broken for value in node.inputs if value)

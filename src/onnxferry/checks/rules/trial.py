@@ -97,7 +97,7 @@ def stale_shape(context: CheckContext) -> Iterator[Violation]:
 def shared_size_name(context: CheckContext) -> Iterator[Violation]:
     """Axes of the model's inputs have one name, but the nodes work on sizes that differ.
 
-    One name means one size. ONNX Runtime does not hold the inputs to that, and then fails as it reuses a buffer. It is
+    One name means one size. ONNX Runtime does not enforce that for inputs, and then fails as it reuses a buffer. It is
     an error if that happens on the inputs that were given.
     """
     for (value, axis), attempt in {(v, a): attempt for v, a, attempt in reversed(context.trial.clashes)}.items():

@@ -107,7 +107,7 @@ def _copied(flat: Flat, cut: Cut) -> ir.Model:
 
 
 def _loosen_carried(flat: Flat, cut: Cut, own: dict[ir.Value, ir.Value]) -> bool:
-    """Runtimes hold a model's inputs to their declared sizes, but not a body's, so exporters get those wrong."""
+    """Runtimes enforce the declared sizes of a model's inputs, but not a body's, so exporters get those wrong."""
     changed = False
     for each in (each for loop in flat.loops(cut.graph) for each in carried_by(loop)):
         value = own.get(each.received)

@@ -41,7 +41,7 @@ def build_scene(model: ir.Model, registry: Registry, title: str, findings: Seque
     # Text that is not UTF-8 can be read and drawn, but not handed to onnx again.
     with contextlib.suppress(OnnxferryError):
         analyse(model, registry, trust_declarations=True)
-    builder = _Builder(model, registry, paths, {finding.path for finding in findings})
+    builder = _SceneBuilder(model, registry, paths, {finding.path for finding in findings})
     scene = builder.build(title)
     typed: dict[Origin, ir.Value] = {}
     if as_given is not None and builder.drew_all_calls:
@@ -95,7 +95,7 @@ def _mark(root: Box, findings: Sequence[Finding]) -> None:
             box.findings.append(finding)
 
 
-class _Builder:
+class _SceneBuilder:
     def __init__(self, model: ir.Model, registry: Registry, paths: Paths, marked: set[str]) -> None:
         self._model, self._registry, self._paths, self._marked = model, registry, paths, marked
         self._wires: dict[tuple[ir.Value, _CallPath], Wire] = {}
