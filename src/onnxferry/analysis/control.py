@@ -75,7 +75,7 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         TypeAndShape(_BOOL, _condition(w, node, body)),
     ]
     given = _agreed(w, node, body, [*heads, *carried])
-    state = [_start(w, type_and_shape, value) for type_and_shape, value in zip(given[2:], body.inputs[2:], strict=True)]
+    state = [_start(w, typed, value) for typed, value in zip(given[2:], body.inputs[2:], strict=True)]
     before, first_problems, symbols_before = len(w.analysis.opsets), None, len(w.unnamed)
     while True:
         w.loops_around += 1
@@ -98,9 +98,7 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     if isinstance(trips, Expr) and len(results) > len(state):
         # Runtimes make up the other sizes of what no iteration has stacked.
         w.analysis.constraints[node] = [Constraint(trips, "at least", 1, assumed=True)]
-    stacked = [
-        _with_axis(_outside(w, type_and_shape, symbols_before), 0, trips) for type_and_shape in results[len(state) :]
-    ]
+    stacked = [_with_axis(_outside(w, typed, symbols_before), 0, trips) for typed in results[len(state) :]]
     return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
 
 
@@ -118,20 +116,18 @@ def _trips(w: Walker, node: ir.Node) -> Dim:
     return maximum(trips, 0) if isinstance(trips, Expr) or (isinstance(trips, int) and trips < 2**31 - 1) else None
 
 
-def _outside(w: Walker, type_and_shape: TypeAndShape, symbols_before: int) -> TypeAndShape:
+def _outside(w: Walker, typed: TypeAndShape, symbols_before: int) -> TypeAndShape:
     """Without the sizes that were named inside a body, since each iteration has its own."""
     local = set(w.unnamed[symbols_before:])
-    shape = type_and_shape.shape and tuple(
-        None if isinstance(s, Expr) and s.symbols & local else s for s in type_and_shape.shape
-    )
-    return TypeAndShape(type_and_shape.type, shape)
+    shape = typed.shape and tuple(None if isinstance(s, Expr) and s.symbols & local else s for s in typed.shape)
+    return TypeAndShape(typed.type, shape)
 
 
-def _start(w: Walker, type_and_shape: TypeAndShape, value: ir.Value) -> TypeAndShape:
-    if not isinstance(type_and_shape.type, ir.TensorType):
-        return TypeAndShape(type_and_shape.type)
-    shape = w.believed(value).shape if type_and_shape.shape is None else type_and_shape.shape
-    return TypeAndShape(type_and_shape.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
+def _start(w: Walker, typed: TypeAndShape, value: ir.Value) -> TypeAndShape:
+    if not isinstance(typed.type, ir.TensorType):
+        return TypeAndShape(typed.type)
+    shape = w.believed(value).shape if typed.shape is None else typed.shape
+    return TypeAndShape(typed.type, None if w.loops_around >= _DEEPEST_SETTLED else shape)
 
 
 def _widened(w: Walker, value: ir.Value, before: TypeAndShape, after: TypeAndShape, result: ir.Value) -> TypeAndShape:
@@ -166,12 +162,9 @@ def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     if len(fixed := sorted({length for length in lengths if isinstance(length, int)})) > 1:
         w.analysis.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
     given, symbols_before = _agreed(w, node, body, given), len(w.unnamed)
-    results = [_outside(w, type_and_shape, symbols_before) for type_and_shape in w.body(body, given)]
+    results = [_outside(w, typed, symbols_before) for typed in w.body(body, given)]
     axes = [*get.get_ints("scan_output_axes", []), *[0] * len(results)]
-    stacked = [
-        _with_axis(type_and_shape, axis, lengths[0])
-        for type_and_shape, axis in zip(results[split:], axes, strict=False)
-    ]
+    stacked = [_with_axis(typed, axis, lengths[0]) for typed, axis in zip(results[split:], axes, strict=False)]
     return [*_carried(w, node, body.inputs, given[:split], results), *stacked]
 
 
@@ -182,9 +175,7 @@ def _sequence_map(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     given = [TypeAndShape.of(value) for value in node.inputs]
     elements = [TypeAndShape(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
     symbols_before = len(w.unnamed)
-    results = [
-        _outside(w, type_and_shape, symbols_before) for type_and_shape in w.body(body, _agreed(w, node, body, elements))
-    ]
+    results = [_outside(w, typed, symbols_before) for typed in w.body(body, _agreed(w, node, body, elements))]
     return [TypeAndShape(result.type and ir.SequenceType(result.type), result.shape) for result in results]
 
 
@@ -216,15 +207,13 @@ def _counts_fit(w: Walker, node: ir.Node, body: ir.Graph, inputs: int, outputs: 
 def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndShape]) -> list[TypeAndShape]:
     """Where the body expects another type, it is walked with that one, so that the fault stays at the node."""
     agreed = []
-    for value, type_and_shape in zip(body.inputs, given, strict=True):
+    for value, typed in zip(body.inputs, given, strict=True):
         declared = w.declared(value)
-        if clash := _clash(declared, type_and_shape):
-            types = f"{type_name(declared.type)}, but is given {type_name(type_and_shape.type)}"
+        if clash := _clash(declared, typed):
+            types = f"{type_name(declared.type)}, but is given {type_name(typed.type)}"
             w.analysis.note(node, "loop-mismatch", f"its body's input {value.name!r} is declared {types}.")
         agreed.append(
-            w.believed(value)
-            if clash or type_and_shape.type is None
-            else TypeAndShape(declared.type or type_and_shape.type, type_and_shape.shape)
+            w.believed(value) if clash or typed.type is None else TypeAndShape(declared.type or typed.type, typed.shape)
         )
     return agreed
 
@@ -246,11 +235,11 @@ def _carried(
     return final
 
 
-def _with_axis(type_and_shape: TypeAndShape, axis: int, size: Dim) -> TypeAndShape:
-    if type_and_shape.shape is None:
-        return type_and_shape
-    axis %= len(type_and_shape.shape) + 1
-    return TypeAndShape(type_and_shape.type, (*type_and_shape.shape[:axis], size, *type_and_shape.shape[axis:]))
+def _with_axis(typed: TypeAndShape, axis: int, size: Dim) -> TypeAndShape:
+    if typed.shape is None:
+        return typed
+    axis %= len(typed.shape) + 1
+    return TypeAndShape(typed.type, (*typed.shape[:axis], size, *typed.shape[axis:]))
 
 
 CONTROL_FLOW: dict[str, Callable[[Walker, ir.Node], list[TypeAndShape]]] = {

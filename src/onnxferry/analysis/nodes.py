@@ -89,10 +89,10 @@ def _is_stored(value: ir.Value) -> bool:
 def detached(node: ir.Node, inputs: Sequence[TypeAndShape | None]) -> ir.Node:
     """A copy of a node that belongs to no graph, and has inputs of these types and shapes."""
     made = []
-    for place, type_and_shape in enumerate(inputs):
-        made.append(None if type_and_shape is None else ir.Value(name=f"input{place}"))
-        if type_and_shape is not None and (value := made[-1]) is not None:
-            type_and_shape.apply(value)
+    for place, typed in enumerate(inputs):
+        made.append(None if typed is None else ir.Value(name=f"input{place}"))
+        if typed is not None and (value := made[-1]) is not None:
+            typed.apply(value)
     count = max((place + 1 for place, value in enumerate(node.outputs) if value.name), default=1)
     outputs = [ir.Value(name=f"output{place}") for place in range(count)]
     return ir.Node(node.domain, node.op_type, made, list(node.attributes.values()), outputs=outputs)
@@ -127,7 +127,7 @@ def _infer(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Infer
         return Inferred(_with_rule(n, types) if node.op_type == "STFT" else types, problems=[*unknown, outputs])
     if unknown:
         return Inferred(outputs, problems=unknown)
-    if wrong := type_problem(node, schema, outputs=[type_and_shape.type for type_and_shape in outputs]):
+    if wrong := type_problem(node, schema, outputs=[typed.type for typed in outputs]):
         return Inferred(outputs, problems=[wrong])
     return Inferred(outputs, _small_values(n, outputs), n.constraints)
 

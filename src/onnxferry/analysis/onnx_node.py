@@ -109,9 +109,9 @@ def _ask_onnx(
     return tuple(_read(found.get(name, onnx.TypeProto())) for name in node.output)
 
 
-def type_proto(type_and_shape: TypeAndShape) -> onnx.TypeProto:
+def type_proto(typed: TypeAndShape) -> onnx.TypeProto:
     value = ir.Value(name="value")
-    type_and_shape.apply(value)
+    typed.apply(value)
     return ir.serde.serialize_value(value).type
 
 

@@ -228,17 +228,11 @@ class _Walker:
                 shape = tuple(name if size is None and isinstance(name, Expr) else size for size, name in pairs)
             self._with_symbols(TypeAndShape(found.type or believed.type, shape)).apply(value)
 
-    def _with_symbols(self, type_and_shape: TypeAndShape) -> TypeAndShape:
+    def _with_symbols(self, typed: TypeAndShape) -> TypeAndShape:
         """With a new symbol for each unknown size of a tensor. The elements of a sequence may differ in theirs."""
-        if (
-            not type_and_shape.shape
-            or None not in type_and_shape.shape
-            or not isinstance(type_and_shape.type, ir.TensorType)
-        ):
-            return type_and_shape
-        return TypeAndShape(
-            type_and_shape.type, tuple(self._new_symbol() if size is None else size for size in type_and_shape.shape)
-        )
+        if not typed.shape or None not in typed.shape or not isinstance(typed.type, ir.TensorType):
+            return typed
+        return TypeAndShape(typed.type, tuple(self._new_symbol() if size is None else size for size in typed.shape))
 
     def _new_symbol(self) -> Expr:
         self.unnamed.append(f"{UNNAMED}{len(self.unnamed) + 1}")

@@ -22,7 +22,7 @@ from onnxferry.runtime.remote import Values
 
 _STEERING = {*operands.SIZES, *operands.SPANS, *operands.AXES, *operands.INDICES}
 # These refuse some values of operands that steer nothing: a divisor of 0, a probability, a box outside the image.
-_VALUE_SENSITIVE = op_names("Div Dropout MaxRoiPool Mod Multinomial NonMaxSuppression Pow Resize RoiAlign")
+_RESTRICTED = op_names("Div Dropout MaxRoiPool Mod Multinomial NonMaxSuppression Pow Resize RoiAlign")
 _MOST_PROBES, _LARGEST_PROBE = 40, 4096
 
 
@@ -113,17 +113,13 @@ def alike(analysed: AnalysedModel, node: ir.Node) -> list[ir.Node]:
 def _any_value_will_do(sampler: Sampler, node: ir.Node, place: int, value: ir.Value) -> bool:
     """Whether the operand is plain data, or an input whose limits are known and kept."""
     dtype = value.dtype
-    if (
-        not dtype
-        or dtype == ir.DataType.STRING
-        or (node.op_type in _VALUE_SENSITIVE and place > 0 and dtype.is_integer())
-    ):
+    if not dtype or dtype == ir.DataType.STRING or (node.op_type in _RESTRICTED and place > 0 and dtype.is_integer()):
         return False
     if value in sampler.analysed.inputs and not node.domain:
         limits = [*operands.length_limits(node, place), *operands.table_sizes(node, place)]
         if limits and all(isinstance(limit, int) for limit in limits):
             return True
-    if (node.op_type, place) in _STEERING or (node.op_type in _VALUE_SENSITIVE and place > 0 and node.op_type != "Div"):
+    if (node.op_type, place) in _STEERING or (node.op_type in _RESTRICTED and place > 0 and node.op_type != "Div"):
         return False
     if dtype.is_floating_point() or (dtype.is_integer() and dtype.bitwidth <= 8):
         # A single number for a custom op is mostly a setting, with limits of its own.

@@ -43,7 +43,7 @@ class Window:
     def positions(self) -> NDArray[np.int64]:
         """For fixed sizes, [window, element] of the index that is read. Those outside the axis are padding."""
         starts = np.arange(self.count, dtype=np.int64) * self.stride - self.before
-        return np.add.outer(starts, np.arange(self.kernel) * self.dilation)
+        return np.asarray(np.add.outer(starts, np.arange(self.kernel) * self.dilation))
 
 
 def kernel_reach(kernel: Any, dilation: int) -> Any:

@@ -140,10 +140,10 @@ def _measured_with(value: ir.Value, paired: Pairs | set[ir.Value]) -> list[ir.No
         node = read.producer()
         return node is None or node.op_type in SHAPE_READERS or any(made in paired for made in node.outputs)
 
-    nodes, _ = upstream(
-        [value], lambda each: constant_tensor(each) is not None or (each is not value and is_border(each))
-    )
-    return list(nodes)
+    def stops_at(each: ir.Value) -> bool:
+        return constant_tensor(each) is not None or (each is not value and is_border(each))
+
+    return list(upstream([value], stops_at)[0])
 
 
 def _main_node(nodes: list[ir.Node]) -> ir.Node:

@@ -91,7 +91,7 @@ def training_of(experiment: Experiment, launches: Sequence[Launch] = ()) -> Trai
     if logged and not steps:
         epochs, source, trains = logged, launches[-1].source, True
 
-    paths = _Paths(launches)
+    paths = _RunPaths(launches)
     loaded = [*_loaded(callbacks, launches, file, paths), *_restored(callbacks, launches, file, paths)]
     changing = [name for each in callbacks for name in _CHANGE_WEIGHTS if trains and each.has(name)]
     changed_by = f"the {changing[0]} callback can change them" if changing else None
@@ -131,7 +131,7 @@ def frozen_after(steps: int, alternation: AlternateUpdates) -> dict[str, bool]:
     return dict.fromkeys(frozen.split(), True) | dict.fromkeys(free.split(), False)
 
 
-class _Paths:
+class _RunPaths:
     """Makes paths of the machine that trained relative to the run's folder, which the command line shows."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
@@ -175,7 +175,7 @@ def _exchanges_layers(strategy: object) -> bool:
     return True
 
 
-def _loaded(callbacks: list[Callback], launches: Sequence[Launch], file: str, paths: _Paths) -> Iterator[Loaded]:
+def _loaded(callbacks: list[Callback], launches: Sequence[Launch], file: str, paths: _RunPaths) -> Iterator[Loaded]:
     for callback in callbacks:
         for directory in callback.load_model.dirs.split() if callback.load_model else ():
             yield Loaded(paths.of(directory), file)
@@ -184,14 +184,14 @@ def _loaded(callbacks: list[Callback], launches: Sequence[Launch], file: str, pa
             yield Loaded(paths.of(directory), launch.source)
 
 
-def _restored(callbacks: list[Callback], launches: Sequence[Launch], file: str, paths: _Paths) -> Iterator[Loaded]:
+def _restored(callbacks: list[Callback], launches: Sequence[Launch], file: str, paths: _RunPaths) -> Iterator[Loaded]:
     for checkpoint in filter(None, (each.checkpoint for each in callbacks)):
         flagged = [Loaded(paths.of(path), each.source) for each in launches if (path := each.flag("restart_dir"))]
         if flagged or checkpoint.restart_dir:
             yield from flagged or [Loaded(paths.of(checkpoint.restart_dir), file)]
 
 
-def _writers(callbacks: list[Callback], launches: Sequence[Launch], paths: _Paths) -> Iterator[Writer]:
+def _writers(callbacks: list[Callback], launches: Sequence[Launch], paths: _RunPaths) -> Iterator[Writer]:
     flagged = [path for each in launches if (path := each.flag("ckpt_dir") or each.flag("checkpoint_dir"))]
 
     def directory(declared: str) -> PurePosixPath:
