@@ -13,7 +13,6 @@ from onnxferry.tensorflow.from_tf.converters.windows import (
     from_onnx_layout,
     is_channels_last,
     spatial_part,
-    spatial_sizes,
     to_onnx_layout,
 )
 from onnxferry.tensorflow.from_tf.registry import converts
@@ -112,7 +111,7 @@ def convolve_transposed(
     sizes = b.Gather(shape, axes) if None in fixed else b.ints(*fixed)
     start = window.pads(b, sizes)[0]
     end = b.Add(start, sizes)
-    surplus = b.Sub(b.Add(b.Mul(b.Sub(spatial_sizes(b, x), 1), list(window.strides)), window.spans), end)
+    surplus = b.Sub(window.extents(b, x), end)
     attributes = {"strides": window.strides, "dilations": window.dilations, "group": groups}
     before, after = b.known(start), b.known(surplus)
     if before is not None and after is not None:

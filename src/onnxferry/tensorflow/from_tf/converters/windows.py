@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
-from onnxferry.graph.padding import kernel_reach, sliding_window
+from onnxferry.graph.padding import kernel_reach, sliding_window, transposed_window
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
 
 
@@ -42,6 +42,12 @@ class Sliding:
             before.append(as_operand(window.before))
             after.append(as_operand(window.after))
         return b.ints(*before), b.ints(*after)
+
+    def extents(self, b: TfBuilder, x: ir.Value) -> ir.Value:
+        """The spatial sizes of the uncut ConvTranspose of an input with its channels first."""
+        counts = [b.size(x, axis) or BuiltSize(b.op, b.dim(x, axis)) for axis in range(2, 2 + len(self.kernel))]
+        windows = map(transposed_window, counts, self.kernel, self.strides, self.dilations)
+        return b.ints(*(as_operand(each.size) for each in windows))
 
     def attributes(self, b: TfBuilder, x: ir.Value) -> dict[str, Any] | None:
         """ONNX's attributes for an input with its channels first. None if they cannot say how to pad."""
