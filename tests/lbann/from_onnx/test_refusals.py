@@ -9,10 +9,12 @@ import onnx_ir as ir
 import pytest
 
 import onnxferry
+from onnxferry.converter_table import NEWEST_OPSETS
 from onnxferry.graph import scopes
 from onnxferry.io.loading import load_model
 from onnxferry.lbann.from_onnx.support import unsupported
 from onnxferry.ops.registry import load_registry
+from tests.checks.support import graph
 from tests.lbann.from_onnx.cases import CASES
 from tests.lbann.from_onnx.support import DATA, model_of
 
@@ -201,3 +203,9 @@ def test_a_mutated_model_is_converted_or_refused(tmp_path):
         except onnxferry.OnnxferryError:
             outcomes.append(False)
     assert 0.05 < np.mean(outcomes) < 0.95
+
+
+def test_an_op_that_changed_after_its_converter_was_written_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setitem(NEWEST_OPSETS, "", 13)
+    with pytest.raises(onnxferry.UnsupportedError, match="the op changed at opset 14"):
+        onnxferry.to_lbann(graph("y = Relu(x)", opset=17), tmp_path / "out")
