@@ -236,6 +236,17 @@ def test_a_users_folder_is_never_replaced(ferry, write, tmp_path, file):
     assert (outcome.status, "would be lost" in outcome.err, (out / file).read_text()) == (1, True, "mine")
 
 
+def test_weights_that_were_tuned_in_an_earlier_output_are_kept(ferry, write, tmp_path):
+    model, out = write("g (float[2] x) => (float[2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }"), tmp_path / "out"
+    assert ferry("to-tf", model, "-o", out, "--no-compare").status == 0
+    loaded = tf.saved_model.load(str(out))
+    loaded.variables[0].assign([5, 7])
+    tf.saved_model.save(loaded, str(out), loaded.signatures)
+    outcome = ferry("to-tf", model, "-o", out, "--no-compare")
+    assert tf.saved_model.load(str(out)).variables[0].numpy().tolist() == [5, 7]
+    assert (outcome.status, "would be lost" in outcome.err) == (1, True)
+
+
 def test_what_cannot_be_compared_is_said(ferry, write, tmp_path):
     text = "g (float[n, m] x) => (float[?] y) { i = Constant<value_int=1000000000>() y = Gather(x, i) }"
     outcome = ferry("to-tf", write(text), "-o", tmp_path / "out")

@@ -1,5 +1,6 @@
 """Writes a conversion as a SavedModel, and loads one again as a server would."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -18,12 +19,27 @@ SIGNATURE = "serving_default"
 FULL_SIGNATURE = "all_inputs"
 # Gives clients the keys of each ONNX input and output, and marks the folder as one that may be replaced.
 _KEYS = Path("assets.extra", "onnxferry.json")
+_CHECKSUMS = "sha256"
 _WRITTEN = re.compile(r"(saved_model|fingerprint)\.pb|variables/variables\.(index|data-\d+-of-\d+)")
 
 
 def is_earlier_output(folder: Path) -> bool:
+    """Whether the folder is as it was written. A model that was tuned and saved there is its owner's work."""
     files = {path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()}
-    return _KEYS in files and all(_WRITTEN.fullmatch(path.as_posix()) for path in files - {_KEYS})
+    if _KEYS not in files or not all(_WRITTEN.fullmatch(path.as_posix()) for path in files - {_KEYS}):
+        return False
+    try:
+        keys = json.loads((folder / _KEYS).read_bytes())
+    except ValueError:
+        return False
+    # Release 0.1.0 wrote no checksums.
+    return isinstance(keys, dict) and (_CHECKSUMS not in keys or keys[_CHECKSUMS] == _checksums(folder))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """The index has a checksum of each weight, so the weights themselves need not be read."""
+    names = [name for name in ("saved_model.pb", "variables/variables.index") if (folder / name).is_file()]
+    return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names}
 
 
 def write_saved_model(conversion: TfConversion, folder: Path) -> None:
@@ -45,6 +61,7 @@ def write_saved_model(conversion: TfConversion, folder: Path) -> None:
     if full is not None:
         keys[FULL_SIGNATURE] = {port.name: port.keys for port in full.inputs}
         _note_defaults(folder / "saved_model.pb", full.inputs, conversion.defaults)
+    keys[_CHECKSUMS] = _checksums(folder)
     (folder / _KEYS).parent.mkdir(exist_ok=True)
     (folder / _KEYS).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
 
