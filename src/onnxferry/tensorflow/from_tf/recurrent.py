@@ -22,7 +22,7 @@ def as_lstm(b: TfBuilder, body: ir.Graph, start: ir.Value, initial: Sequence[ir.
     if found is None:
         return None
     w, r, x = b.known(found["w"]), b.known(found["r"]), found["x"]
-    if w is None or r is None or (w.dtype, w.ndim, r.ndim) != (np.float32, 2, 2) or r.shape[1] != 4 * len(r):
+    if w is None or r is None or w.dtype != np.float32 or (w.ndim, r.ndim) != (2, 2) or r.shape[1] != 4 * len(r):
         return None
     bias = b.known(found["bias"]) if "bias" in found else np.zeros(r.shape[1], r.dtype)
     if bias is None or not bias.shape == w.shape[1:] == r.shape[1:] or x.shape is None or len(x.shape) != 3:
