@@ -2,7 +2,7 @@
 
 usage: python benchmarks/tensorflow_int8.py FLOAT.onnx INT8.onnx
 
-Each gets one sequence of 128 tokens, on one thread. The figure is the least processor time of the rounds.
+Each gets one sequence of 128 tokens, on one thread. The two take turns. The figures are medians of processor time.
 """
 
 import sys
@@ -35,8 +35,9 @@ def main(*paths):
                     start = time.process_time()
                     session(feeds)
                     own.append(1000 * (time.process_time() - start))
-        plain, quantized = map(min, times)
-        print(f"| {runtime} | {quantized:.1f} ms | {plain:.1f} ms | {quantized / plain:.2f}x |", flush=True)
+        plain, quantized = map(np.median, times)
+        ratio = np.median(np.divide(times[1], times[0]))
+        print(f"| {runtime} | {quantized:.1f} ms | {plain:.1f} ms | {ratio:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":
