@@ -28,12 +28,15 @@ class ConverterTable(Generic[_Converter]):
         """Declares a function as the converter of these ops, which are separated by spaces."""
 
         def declare(convert: _F) -> _F:
-            for op_type in op_types.split():
-                assert (domain, op_type) not in self._entries, f"{op_type} has two converters"
-                self._entries[domain, op_type] = self._kind(convert, **traits)
+            self.add(op_types, self._kind(convert, **traits), domain)
             return convert
 
         return declare
+
+    def add(self, op_types: str, entry: _Converter, domain: str = "") -> None:
+        for op_type in op_types.split():
+            assert (domain, op_type) not in self._entries, f"{op_type} has two converters"
+            self._entries[domain, op_type] = entry
 
     def converters(self) -> Mapping[tuple[str, str], _Converter]:
         """By domain and op."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from onnxferry.io.loading import load_model
-from onnxferry.lbann.from_onnx.ops import CONVERTERS
+from onnxferry.lbann.from_onnx.registry import converters
 from onnxferry.lbann.from_onnx.support import LbannOptions, translate
 from onnxferry.ops.registry import load_registry
 from tests.lbann.from_onnx.cases import CASES, NOISE
@@ -35,8 +35,8 @@ def written_layers() -> dict[str, set[str]]:
 
 def pages() -> dict[str, str]:
     layers, rows = written_layers(), ["| Op | Layers | Notes |", "|---|---|---|"]
-    for name, declared in sorted(CONVERTERS.items()):
+    for (_, name), declared in sorted(converters().items()):
         kinds = ", ".join(f"`{kind}`" for kind in sorted(layers[name] - PLUMBING or layers[name])) or "none"
         note = "Through its definition in the ONNX standard." if declared.convert is None else declared.note
         rows.append(f"| {name} | {kinds} | {note} |")
-    return {"to-lbann-ops.md": INTRODUCTION.format(count=len(CONVERTERS)) + "\n" + "\n".join(rows) + "\n"}
+    return {"to-lbann-ops.md": INTRODUCTION.format(count=len(converters())) + "\n" + "\n".join(rows) + "\n"}

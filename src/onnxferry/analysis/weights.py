@@ -2,9 +2,11 @@
 
 import re
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.data import storable
 from onnxferry.graph.origins import origin_of
 from onnxferry.graph.tensors import array_of
 from onnxferry.training import ROLE, WeightRole
@@ -25,13 +27,18 @@ _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
 def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
     name = value.name or ""
-    role = stated_role(value, tensor)
-    if role or not tensor.size or is_fixed_table(name, tensor):
-        return role or "buffer"
+    if role := stated_role(value, tensor):
+        return role
     is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
     # The bodies of ops bring small constants of their own.
     is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
-    return "parameter" if is_weight and not _MADE_UP_NAME.search(name) and not _is_mask(tensor) else "buffer"
+    return "parameter" if is_weight and looks_learned(name, tensor) else "buffer"
+
+
+def looks_learned(name: str, tensor: ir.TensorProtocol) -> bool:
+    """By its name and values: it is no table, no mask, and no constant that an exporter has named."""
+    is_fixed = not tensor.size or is_fixed_table(name, tensor) or _MADE_UP_NAME.search(name)
+    return not is_fixed and not _is_mask(tensor, is_named_as_parameter=bool(_PARAMETER_NAME.search(name)))
 
 
 def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
@@ -56,11 +63,20 @@ def is_dotted(name: str | None) -> bool:
     return bool(name and _DOTTED.fullmatch(name) and re.search(r"\..*[A-Za-z]|^[^.]+\.[^.]+\.", name))
 
 
-def _is_mask(tensor: ir.TensorProtocol) -> bool:
-    """Whether it is square, and holds only 0 and one other value: 1, or one that a softmax turns to 0."""
-    if len(tensor.shape) < 2 or tensor.shape[-1] != tensor.shape[-2] or not 1 < tensor.size <= _LARGEST_MASK:
+def _is_mask(tensor: ir.TensorProtocol, is_named_as_parameter: bool) -> bool:
+    """Whether it holds two values alone, or an infinity.
+
+    A bias may start so, but GPT-2 calls its mask a bias too: square, of 0 and either 1 or what a softmax turns to 0.
+    """
+    is_square = len(tensor.shape) > 1 and tensor.shape[-1] == tensor.shape[-2]
+    if tensor.size == 1 or (not is_square and (is_named_as_parameter or tensor.size > _LARGEST_MASK)):
         return False
-    others = (array := array_of(tensor))[array != 0]
-    if not 0 < others.size < array.size or not (others == others[0]).all():
+    array = storable(array_of(tensor))
+    if len(np.unique(array.flat[:SMALL])) > 2 and tensor.size > _LARGEST_MASK:
         return False
-    return bool(others[0] == 1 or others[0] <= -_MASKING_VALUE)
+    low, high = array.min(), array.max()
+    if not np.isfinite([low, high]).all():
+        return True
+    if low == high or array.size == 2 or not ((array == low) | (array == high)).all():
+        return False
+    return not is_named_as_parameter or (low, high) == (0, 1) or bool(high == 0 and low <= -_MASKING_VALUE)

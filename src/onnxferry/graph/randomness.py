@@ -18,4 +18,4 @@ def is_random(node: ir.Node) -> bool:
 
 def random_outputs(graph: ir.Graph) -> set[str]:
     """The outputs that depend on random numbers, in a sorted graph without function calls."""
-    return scopes.outputs_following(graph, graph, is_random)
+    return scopes.outputs_following(graph, is_random)

@@ -70,12 +70,32 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return list(dict.fromkeys([*(value for value in node.inputs if value is not None), *inner]))
 
 
-def outputs_following(graph: ir.Graph, order: Iterable[ir.Node], is_source: Callable[[ir.Node], bool]) -> set[str]:
-    """The names of the graph's outputs that depend on such a node, at any depth. `order` has its nodes sorted."""
-    reached: set[ir.Value] = set()
-    for node in order:
-        if (reached and not reached.isdisjoint(reads(node))) or any(map(is_source, nodes([node]))):
-            reached.update(node.outputs)
+def downstream(
+    order: Iterable[ir.Node], start: Iterable[ir.Value], passes: Callable[[ir.Node], bool] = lambda node: True
+) -> set[ir.Value]:
+    """These values, and all that follow from them in some sorted nodes and their bodies, through nodes that pass.
+
+    A node with a body follows from that body's outputs. The inputs of a body follow from nothing.
+    """
+    reached = set(start)
+
+    def visit(sorted_nodes: Iterable[ir.Node]) -> None:
+        for node in sorted_nodes:
+            read = list(node.inputs)
+            for _, body in bodies(node):
+                visit(body)
+                read += body.outputs
+            if not reached.isdisjoint(read) and passes(node):
+                reached.update(node.outputs)
+
+    if reached:
+        visit(order)
+    return reached
+
+
+def outputs_following(graph: ir.Graph, is_source: Callable[[ir.Node], bool]) -> set[str]:
+    """The names of a sorted graph's outputs that depend on such a node, at any depth."""
+    reached = downstream(graph, (value for node in nodes(graph) if is_source(node) for value in node.outputs))
     return {str(value.name) for value in graph.outputs if value in reached}
 
 

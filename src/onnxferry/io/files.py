@@ -1,6 +1,7 @@
 """Reading and writing files safely: clear errors, and outputs that appear whole or not at all."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 import shutil
@@ -8,7 +9,7 @@ import signal
 import stat
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from onnxferry.errors import InputError, OutputError
@@ -28,6 +29,16 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot be read: {_cause(error)}.") from error
+
+
+def checksum(file: Path) -> str:
+    with reading(file), file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def changed_files(folder: Path, names: Iterable[str], written: Mapping[str, object]) -> list[str]:
+    """Which of these files of an earlier output lack the checksum that they were written with."""
+    return [name for name in names if not (folder / name).is_file() or checksum(folder / name) != written.get(name)]
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:

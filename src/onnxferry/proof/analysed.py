@@ -43,12 +43,13 @@ class AnalysedModel:
     @functools.cached_property
     def from_data(self) -> set[ir.Value]:
         """The values that depend on the elements of the inputs, and not on their shapes alone."""
-        return self._reached(through_shapes=False)
+        reached = scopes.downstream(self.model.graph, self._sources, lambda node: node.op_type not in SHAPE_READERS)
+        return {value for value in reached if not is_always_empty(value)}
 
     @functools.cached_property
     def variable(self) -> set[ir.Value]:
         """The values that depend on the inputs in any way."""
-        return self._reached(through_shapes=True)
+        return scopes.downstream(self.model.graph, self._sources)
 
     def constant(self, value: ir.Value | None, largest: int = 256) -> NDArray[np.generic] | None:
         """The contents of a value that is the same in every run, if it has at most `largest` elements."""
@@ -73,20 +74,9 @@ class AnalysedModel:
         forget_computed_shapes(copy.graph)
         return copy
 
-    def _reached(self, *, through_shapes: bool) -> set[ir.Value]:
-        reached = {*self.inputs, *(value for body in self.owners for value in body.inputs)}
-
-        def visit(graph: ir.Graph) -> None:
-            for node in graph:
-                bodies = [body for _, body in scopes.bodies(node)]
-                for body in bodies:
-                    visit(body)
-                read = [*node.inputs, *(value for body in bodies for value in body.outputs)]
-                if (through_shapes or node.op_type not in SHAPE_READERS) and not reached.isdisjoint(read):
-                    reached.update(node.outputs)
-
-        visit(self.model.graph)
-        return reached if through_shapes else {value for value in reached if not is_always_empty(value)}
+    @property
+    def _sources(self) -> list[ir.Value]:
+        return [*self.inputs, *(value for body in self.owners for value in body.inputs)]
 
 
 def describe_node(node: ir.Node) -> str:

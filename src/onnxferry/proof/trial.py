@@ -213,7 +213,7 @@ class Trial:
         def is_unsorted(node: ir.Node) -> bool:
             return node.op_type == "TopK" and node.attributes.get_int("sorted", 1) == 0
 
-        return scopes.outputs_following(self.analysed.model.graph, self.analysed.model.graph, is_unsorted)
+        return scopes.outputs_following(self.analysed.model.graph, is_unsorted)
 
     def agreements(
         self, got: Values, expected: Values, draw: Draw, *, is_recorded: bool = False

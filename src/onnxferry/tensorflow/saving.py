@@ -1,6 +1,5 @@
 """Writes a conversion as a SavedModel, and loads one again as a server would."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 
 from onnxferry.data import Array
 from onnxferry.errors import RunError
-from onnxferry.io.files import scratch_folder
+from onnxferry.io.files import changed_files, checksum, scratch_folder
 from onnxferry.tensorflow.conversion import TfConversion
 from onnxferry.tensorflow.library import cause_of, tf, working
 from onnxferry.tensorflow.signature import Port, argument_name
@@ -20,6 +19,8 @@ FULL_SIGNATURE = "all_inputs"
 # Gives clients the keys of each ONNX input and output, and marks the folder as one that may be replaced.
 _KEYS = Path("assets.extra", "onnxferry.json")
 _CHECKSUMS = "sha256"
+# The index has a checksum of each weight, so the weights themselves need not be read.
+_SUMMED = ("saved_model.pb", "variables/variables.index")
 _WRITTEN = re.compile(r"(saved_model|fingerprint)\.pb|variables/variables\.(index|data-\d+-of-\d+)")
 
 
@@ -33,13 +34,9 @@ def is_earlier_output(folder: Path) -> bool:
     except ValueError:
         return False
     # Release 0.1.0 wrote no checksums.
-    return isinstance(keys, dict) and (_CHECKSUMS not in keys or keys[_CHECKSUMS] == _checksums(folder))
-
-
-def _checksums(folder: Path) -> dict[str, str]:
-    """The index has a checksum of each weight, so the weights themselves need not be read."""
-    names = [name for name in ("saved_model.pb", "variables/variables.index") if (folder / name).is_file()]
-    return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names}
+    if not isinstance(keys, dict) or _CHECKSUMS not in keys:
+        return isinstance(keys, dict)
+    return isinstance(keys[_CHECKSUMS], dict) and not changed_files(folder, _SUMMED, keys[_CHECKSUMS])
 
 
 def write_saved_model(conversion: TfConversion, folder: Path) -> None:
@@ -61,7 +58,7 @@ def write_saved_model(conversion: TfConversion, folder: Path) -> None:
     if full is not None:
         keys[FULL_SIGNATURE] = {port.name: port.keys for port in full.inputs}
         _note_defaults(folder / "saved_model.pb", full.inputs, conversion.defaults)
-    keys[_CHECKSUMS] = _checksums(folder)
+    keys[_CHECKSUMS] = {name: checksum(folder / name) for name in _SUMMED}
     (folder / _KEYS).parent.mkdir(exist_ok=True)
     (folder / _KEYS).write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
 

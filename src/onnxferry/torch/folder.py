@@ -1,6 +1,5 @@
 """Converts a model, and writes the folder."""
 
-import hashlib
 import importlib.util
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.errors import MissingExtraError, OutputError, UnsupportedError
 from onnxferry.graph.diagnostics import Diagnostic, format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
+from onnxferry.io.files import changed_files, checksum
 from onnxferry.ops.registry import Registry
 from onnxferry.torch.program import StateEntry
 from onnxferry.torch.translation import ProgramTranslation
@@ -102,19 +102,16 @@ def write_folder(conversion: TorchSource, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     digests = {}
     for name, source in conversion.files.items():
-        (folder / name).write_bytes(text := _formatted(source))
-        digests[_DIGEST + name] = hashlib.sha256(text).hexdigest()
+        (folder / name).write_bytes(_formatted(source))
+        digests[_DIGEST + name] = checksum(folder / name)
     write_weights(folder / WEIGHTS_FILE, conversion.tensors, digests)
 
 
 def is_earlier_output(folder: Path) -> bool:
     """Whether the folder is as it was written. Edited code and trained weights are their owner's work."""
-    digests = read_metadata(folder / WEIGHTS_FILE)
-    files = [path for path in folder.iterdir() if path.name not in (WEIGHTS_FILE, "__pycache__", ".ruff_cache")]
-    return _DIGEST + MODEL_FILE in digests and all(
-        path.is_file() and digests.get(_DIGEST + path.name) == hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in files
-    )
+    written = {key.removeprefix(_DIGEST): value for key, value in read_metadata(folder / WEIGHTS_FILE).items()}
+    names = {path.name for path in folder.iterdir()} - {WEIGHTS_FILE, "__pycache__", ".ruff_cache"}
+    return MODEL_FILE in written and not changed_files(folder, names, written)
 
 
 def _formatted(source: str) -> bytes:

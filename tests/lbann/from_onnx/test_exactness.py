@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import onnxferry
-from onnxferry.lbann.from_onnx.ops import CONVERTERS
+from onnxferry.lbann.from_onnx.registry import converters
 from tests.lbann.from_onnx.support import model_of, run_onnx
 from tests.lbann.models import normal
 
@@ -34,7 +34,7 @@ def test_the_results_match_in_any_layout_and_type(inputs, body, tmp_path):
 def test_a_wrong_conversion_is_refused_and_leaves_the_earlier_output(body, monkeypatch, tmp_path):
     model = model_of("[N,4] x", body)
     earlier = onnxferry.to_lbann(model, tmp_path / "out").read_text()
-    monkeypatch.setitem(CONVERTERS, "Tanh", replace(CONVERTERS["Tanh"], convert=halved))
+    monkeypatch.setitem(converters(), ("", "Tanh"), replace(converters()["", "Tanh"], convert=halved))
     with pytest.raises(onnxferry.MismatchError):
         onnxferry.to_lbann(model, tmp_path / "out", proof_json=tmp_path / "proof.json")
     assert (tmp_path / "out/experiment.prototext").read_text() == earlier

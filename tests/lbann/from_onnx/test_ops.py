@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import onnxferry
-from onnxferry.lbann.from_onnx.ops import CONVERTERS
+from onnxferry.lbann.from_onnx.registry import converters
 from tests.lbann.from_onnx.cases import CASES, NOISE
 from tests.lbann.from_onnx.rules import kind_of
 from tests.lbann.from_onnx.support import EXPORTS, assert_close, check_conversion, model_of, run_onnx
@@ -28,8 +28,8 @@ def test_converts_what_pytorch_exports(name, tmp_path):
 
 def test_every_op_has_a_case():
     used = {node.op_type for make in CASES.values() for node in make().graph.node}
-    assert CONVERTERS.keys() - used == {body.partition("<")[0] for body in NOISE}
-    assert len(CONVERTERS) >= 60
+    assert {name for _, name in converters()} - used == {body.partition("<")[0] for body in NOISE}
+    assert len(converters()) >= 60
 
 
 @pytest.mark.parametrize("body", NOISE)
@@ -76,6 +76,12 @@ def test_only_parameters_are_trained(tmp_path):
     model = model_of("[N,3,3] x", body, gain=(3,), mask=np.triu(np.full((3, 3), -9.0), 1), **statistics)
     weights = check_conversion(model, tmp_path).model.weights
     assert {each.name for each in weights if not each.optimizer.HasField("no_optimizer")} == {"gain", "s", "t"}
+
+
+def test_a_table_of_positions_is_not_trained(tmp_path):
+    model = model_of("[N,3,3] x", "a = Add(x, pe); y = Mul(a, gain)", pe=(3, 3), gain=(3,))
+    weights = check_conversion(model, tmp_path).model.weights
+    assert {each.name for each in weights if not each.optimizer.HasField("no_optimizer")} == {"gain"}
 
 
 def test_a_batch_that_comes_second_is_found_by_its_name(tmp_path, caplog):

@@ -103,3 +103,10 @@ def test_rounded_text_dumps_are_named_as_a_cause(tmp_path):
         (folder / f"sgd.testing.epoch.0.step.0_{name}_output0.csv").write_text(text)
     with pytest.raises(OnnxferryError, match=r"keep 6 digits.*dump as npy"):
         onnxferry.from_lbann(path, inputs={"x": [1]}, verify=tmp_path / "dumps")
+
+
+def test_dumps_that_are_all_zero_show_nothing(tmp_path, caplog):
+    path = write_model(tmp_path, sample_input(), layer("y", "x", "relu {}"))
+    dumps = write_dumps(tmp_path, x=-np.abs(normal(4, 3)), y=np.zeros((4, 3), np.float32))
+    onnxferry.from_lbann(path, inputs={"x": [3]}, verify=dumps)
+    assert "which shows nothing" in caplog.text

@@ -95,10 +95,7 @@ def _walk_back(
 ) -> Cut:
     """Takes the nodes of `graph` that the outputs need, and those of outer graphs that lie after `starts`."""
     graphs = [*(node.graph for node in flat.enclosing(graph) if node.graph is not None), graph]
-    after = set(starts)
-    for reader in (node for outer in graphs for node in outer) if starts else ():
-        if after.intersection(scopes.reads(reader)):
-            after.update(reader.outputs)
+    after = scopes.downstream((node for outer in graphs for node in outer), starts)
 
     def is_outside(value: ir.Value) -> bool:
         inside = value not in border and (value.graph is graph or value in after)

@@ -1,6 +1,5 @@
 """Writes an experiment's folder, and recognises one that is still as it was written."""
 
-import hashlib
 import math
 import re
 import zlib
@@ -11,6 +10,7 @@ import numpy as np
 from onnxferry import progress
 from onnxferry.data import Array
 from onnxferry.errors import OutputError, listed
+from onnxferry.io.files import changed_files, checksum
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, ExperimentPlan
 from onnxferry.lbann.from_onnx.net import plain_name
 from onnxferry.lbann.model.files import WRITTEN_BY_TO_LBANN
@@ -27,7 +27,7 @@ def write_folder(experiment: ExperimentPlan, folder: Path) -> None:
         for weights, name in files.items():
             (folder / WEIGHTS_FOLDER).mkdir(exist_ok=True)
             np.save(folder / name, np.ascontiguousarray(weights.read()), allow_pickle=False)
-            checksums.append(_checksum(folder / name))
+            checksums.append(checksum(folder / name).encode())
             advance(weights.size)
     body = experiment.text().encode() + b" ".join([_CHECKSUMS, *checksums]) + b"\n"
     (folder / MODEL_FILE).write_bytes(_first_line(body) + body)
@@ -52,8 +52,7 @@ def is_untouched_output(folder: Path, experiment: ExperimentPlan) -> bool:
     _, has_checksums, last = body.rpartition(b"\n" + _CHECKSUMS)
     names_left = [name for name in names if folder / name in found]
     if has_checksums:
-        checksums = dict(zip(names, last.split(), strict=False))
-        changed = [name for name in names_left if _checksum(folder / name) != checksums.get(name)]
+        changed = changed_files(folder, names_left, dict(zip(names, last.decode().split(), strict=False)))
         cause = "changed since they were written"
     else:
         # Release 0.1.0 wrote none.
@@ -88,11 +87,6 @@ def _is_triangle_of_ones(values: Array) -> bool:
     side = math.isqrt(values.size)
     triangles = (np.tri(side, k=diagonal) for diagonal in (0, -1))
     return any(np.array_equal(values.ravel(), form.ravel()) for each in triangles for form in (each, each.T))
-
-
-def _checksum(file: Path) -> bytes:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()[:16].encode()
 
 
 def _first_line(body: bytes) -> bytes:

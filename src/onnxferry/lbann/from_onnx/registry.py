@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxferry.converter_table import ConverterTable
 from onnxferry.lbann.from_onnx.values import Known
 from onnxferry.prepare import is_standard
 
@@ -15,7 +16,6 @@ NodeConverter = Callable[[Any], Known | Sequence[Known]]
 
 @dataclass(frozen=True)
 class OpType:
-    name: str
     # None if the op is replaced by its definition in the ONNX standard.
     convert: NodeConverter | None
     # The places of the operands that are shapes, and so may count the batch.
@@ -25,7 +25,9 @@ class OpType:
     note: str = ""
 
 
-CONVERTERS: dict[str, OpType] = {}
+_TABLE = ConverterTable(OpType, "onnxferry.lbann.from_onnx.ops")
+#: Declares the converter of some ops. Its keywords are the other fields of OpType.
+converts, converters = _TABLE.converter, _TABLE.converters
 
 # Why LBANN can have no form of these ops.
 _IMPOSSIBLE = {
@@ -35,23 +37,13 @@ _IMPOSSIBLE = {
 }
 
 
-def converts(*names: str, **traits: Any) -> Callable[[NodeConverter], NodeConverter]:
-    """Registers a converter for these ops. `traits` are the other fields of OpType."""
-
-    def register(convert: NodeConverter) -> NodeConverter:
-        CONVERTERS.update({name: OpType(name, convert, **traits) for name in names})
-        return convert
-
-    return register
-
-
-def by_definition(*names: str) -> None:
-    """Registers ops that the ONNX standard defines by simpler ones."""
-    CONVERTERS.update({name: OpType(name, None) for name in names})
+def by_definition(op_types: str) -> None:
+    """Declares ops that the ONNX standard defines by simpler ones."""
+    _TABLE.add(op_types, OpType(None))
 
 
 def is_taken_as_it_is(node: ir.Node) -> bool:
-    declared = CONVERTERS.get(node.op_type)
+    declared = converters().get(("", node.op_type))
     return is_standard(node) and (declared is None or declared.convert is not None)
 
 

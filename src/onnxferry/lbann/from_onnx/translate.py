@@ -19,11 +19,10 @@ from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.inputs import ModelInputs
 from onnxferry.lbann.from_onnx.net import InexpressibleError, MixedSamplesError, Net, Step, plain_name
-from onnxferry.lbann.from_onnx.ops import CONVERTERS
 from onnxferry.lbann.from_onnx.originals.groups import Group, find_groups
 from onnxferry.lbann.from_onnx.originals.restore import Restorer
 from onnxferry.lbann.from_onnx.precision import PrecisionLog
-from onnxferry.lbann.from_onnx.registry import why_missing
+from onnxferry.lbann.from_onnx.registry import converters, why_missing
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known, NodeInput, Sizes, Unknown
 
 _WHICH_BATCH = 'The batch is taken to be an input\'s first axis, unless another has "batch" in its name.'
@@ -110,7 +109,7 @@ class NetTranslation:
         if op_type == "If":
             return self._branch(node)
         operands = [None if value is None or not value.name else self.value(value) for value in node.inputs]
-        declared, is_typed = CONVERTERS.get(op_type), all(x is None or x.shape is not None for x in operands)
+        declared, is_typed = converters().get(("", op_type)), all(x is None or x.shape is not None for x in operands)
         if node.domain or any(scopes.bodies(node)):
             raise InexpressibleError(why_missing(op_type))
         inferred = evaluation.infer(node, operands, c.opset) if is_typed else Inferred()
@@ -128,7 +127,7 @@ class NetTranslation:
     def _converted(
         self, node: ir.Node, known: Sequence[Known | None], inferred: Inferred, types: list[Unknown]
     ) -> Sequence[NodeInput]:
-        c, op_type, declared = self._context, node.op_type, CONVERTERS.get(node.op_type)
+        c, op_type, declared = self._context, node.op_type, converters().get(("", node.op_type))
         static = [x for x in known if not isinstance(x, Flow)]
         may_fold = len(static) == len(known) and (declared is None or declared.folds)
         if may_fold and (results := evaluation.folded(node, static, c.opset, inferred)):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
+from onnxferry.analysis.weights import looks_learned
 from onnxferry.data import Array
 from onnxferry.graph.tensors import array_of
 from onnxferry.lbann.from_onnx.net import Sample
@@ -55,13 +56,7 @@ class Const:
 
     @functools.cached_property
     def looks_learned(self) -> bool:
-        """ONNX does not tell parameters from other constants. Single numbers and masks count as fixed."""
-        if not self.stored or not self.dtype.is_floating_point() or self.tensor.size == 1:
-            return False
-        values = self.floats()
-        low, high = values.min(), values.max()
-        is_mask = low != high and values.size > 2 and bool(((values == low) | (values == high)).all())
-        return bool(np.isfinite([low, high]).all()) and not is_mask
+        return self.stored and self.tensor.size > 1 and looks_learned(self.name, self.tensor)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,15 @@
 """Writes into a converted model where it came from and how to feed it. No folder of this machine goes in."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, listed
+from onnxferry.errors import listed
 from onnxferry.graph.constants import constant_array
 from onnxferry.io import lbann_metadata
+from onnxferry.io.files import checksum
 from onnxferry.lbann.facts import RunFacts
 from onnxferry.lbann.model.network import Tensor
 from onnxferry.lbann.model.writing import inline_text
@@ -33,7 +32,7 @@ def record_provenance(
         inputs.setdefault(str(batch.name), {})["notes"] = [note]
     record = {
         "version": 1,
-        "model_file": {"name": described["model_file"].value, "sha256": _checksum(facts.model_file.value)},
+        "model_file": {"name": described["model_file"].value, "sha256": checksum(facts.model_file.value)},
         "weights": weights,
         "facts": {name: {"value": fact.value, "source": fact.source} for name, fact in described.items()},
         "verification": None,
@@ -92,14 +91,6 @@ def _verification_in_words(result: dict[str, Any] | None) -> str:
         f"Agrees with LBANN's dumps on {result['samples']} samples, with a relative error of at most "
         f"{result['largest_relative_error']:g}.{missing}"
     )
-
-
-def _checksum(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read again for its checksum ({error.strerror}).") from error
 
 
 def _described_input(c: LayerContext, tensor: Tensor, value: ir.Value) -> dict[str, Any]:

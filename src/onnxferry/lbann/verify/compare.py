@@ -22,6 +22,7 @@ from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.lbann.verify.dumps import DumpedBatch, Dumps
 from onnxferry.onnx_runtime import ort_errors
+from onnxferry.proof.tolerance import why_it_shows_nothing
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class LayerResult:
     # For each batch, the largest error of each sample.
     errors: list[NDArray[np.float64]]
     largest_value: float
+    # Whether its first dump is constant or all NaN.
+    shows_nothing: bool
 
     @property
     def largest_error(self) -> float:
@@ -95,6 +98,8 @@ def _verification(converter: Converter, dumps: Dumps, tolerance: float | None) -
     samples, compared = sum(map(len, results[0].errors)), {result.tensor for result in results}
     if unproven := [tensor for tensor in converter.outputs if tensor not in compared]:
         gaps.append(f"not verified, for lack of dumps of it or of what it needs: {listed(unproven)}.")
+    if all(each.shows_nothing for each in results):
+        gaps.append("every dump that was compared is constant or all NaN, which shows nothing.")
     if not all(each.agrees for each in results) and (by_rank := _by_rank(converter, dumps, tolerance, results)):
         results, ranks, partial = by_rank
         gaps.append(
@@ -181,7 +186,7 @@ def _compare(
     c = translation.context
     assembly = assemble(translation, compared, converter.weights, {tensor: c.values[tensor] for tensor in fed})
     errors: dict[Tensor, list[NDArray[np.float64]]] = {tensor: [] for tensor in compared}
-    largest = dict.fromkeys(compared, 0.0)
+    largest, blank = dict.fromkeys(compared, 0.0), dict[Tensor, bool]()
     from onnxferry.runtime import ort  # It loads the op library, which converting does not need.
 
     with ort.session(assembly.model) as session, progress.task("Verifying", len(dumps.batches)) as advance:
@@ -197,10 +202,12 @@ def _compare(
                 expected = _read(translation, batch, tensor, count).astype(np.float64)
                 errors[tensor].append(absolute_errors(array.reshape(expected.shape), expected).max(axis=1, initial=0))
                 largest[tensor] = max(largest[tensor], largest_finite(expected))
+                if tensor not in blank:
+                    blank[tensor] = why_it_shows_nothing([expected]) is not None
             advance(1)
     is_half = any(value.dtype == ir.DataType.FLOAT16 for value in c.values.values())
     tolerance = tolerance or (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE)
-    return [LayerResult(c.network.layers[x.layer], x, tolerance, errors[x], largest[x]) for x in compared]
+    return [LayerResult(c.network.layers[x.layer], x, tolerance, errors[x], largest[x], blank[x]) for x in compared]
 
 
 def _plan(

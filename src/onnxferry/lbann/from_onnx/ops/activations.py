@@ -22,7 +22,7 @@ _DROWNING = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Sha
 _NODES_SEARCHED = 64
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
-by_definition("Mish", "Shrink", "Swish", "ThresholdedRelu")
+by_definition("Mish Shrink Swish ThresholdedRelu")
 
 
 @converts("LeakyRelu")
@@ -90,7 +90,7 @@ def gelu(c: NodeContext) -> Flow:
     return c.result(combine(net, "multiply", x.sample, combine(net, "multiply", gate, 0.5)), x.batch)
 
 
-@converts("HardSigmoid", "HardSwish")
+@converts("HardSigmoid HardSwish")
 def hard_sigmoid(c: NodeContext) -> Flow:
     net, x, is_swish = c.net, c.flow(), c.node.op_type == "HardSwish"
     scaled = combine(net, "multiply", x.sample, 1 / 6 if is_swish else c.attribute("alpha", 0.2))

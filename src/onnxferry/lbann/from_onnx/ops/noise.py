@@ -18,8 +18,8 @@ def dropout(c: NodeContext) -> Flow:
     return c.result(c.net.entrywise("dropout", x.sample, keep_prob=1 - ratio) if ratio else x.sample, x.batch)
 
 
-@converts("RandomNormal", "RandomUniform", folds=False, note=_OWN_NUMBERS)
-@converts("RandomNormalLike", "RandomUniformLike", folds=False, note=_OWN_NUMBERS)
+@converts("RandomNormal RandomUniform", folds=False, note=_OWN_NUMBERS)
+@converts("RandomNormalLike RandomUniformLike", folds=False, note=_OWN_NUMBERS)
 def noise(c: NodeContext) -> Flow:
     batch = c.common_batch([c.known(place) for place in range(len(c.operands))])
     dims = c.dims(batch) or (1,)

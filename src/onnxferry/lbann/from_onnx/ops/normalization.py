@@ -12,7 +12,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample, Stored
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Const, Flow
 
-by_definition("GroupNormalization", "MeanVarianceNormalization", "RMSNormalization")
+by_definition("GroupNormalization MeanVarianceNormalization RMSNormalization")
 
 # To LBANN an epsilon of 0 means 1e-5. This one is 0 once it is a float.
 _NO_EPSILON = 1e-300

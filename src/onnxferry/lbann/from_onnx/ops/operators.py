@@ -30,12 +30,12 @@ _BINARY = {
 }
 
 
-@converts(*_UNARY)
+@converts(" ".join(_UNARY))
 def unary(c: NodeContext) -> Flow:
     return c.result(c.net.entrywise(_UNARY[c.node.op_type], c.flow().sample), c.flow().batch)
 
 
-@converts(*_BINARY)
+@converts(" ".join(_BINARY))
 def binary(c: NodeContext) -> Flow:
     return _chained(c, _BINARY[c.node.op_type])
 
@@ -63,7 +63,7 @@ def add(c: NodeContext) -> Flow:
     return _chained(c, "add")
 
 
-@converts("Sum", "Mean")
+@converts("Sum Mean")
 def total(c: NodeContext) -> Flow:
     operands = [c.known(place) for place in range(len(c.operands))]
     batch = c.common_batch(operands)
@@ -71,7 +71,7 @@ def total(c: NodeContext) -> Flow:
     return c.result(combine(c.net, "divide", y, len(operands)) if c.node.op_type == "Mean" else y, batch)
 
 
-@converts("Div", "Pow")
+@converts("Div Pow")
 def divide_or_raise(c: NodeContext) -> Flow:
     y = _chained(c, "divide" if c.node.op_type == "Div" else "pow")
     return c.result(truncated(c.net, y.sample), y.batch) if c.is_integer else y

@@ -53,7 +53,7 @@ def norm_pool(c: NodeContext) -> Flow:
     return c.result(combine(net, "pow", sums, 1 / power), c.flow().batch)
 
 
-@converts("GlobalAveragePool", "GlobalMaxPool")
+@converts("GlobalAveragePool GlobalMaxPool")
 def global_pool(c: NodeContext) -> Flow:
     x = c.flow()
     axes = [c.axis(axis, x) for axis in range(2, len(x.shape))]

@@ -14,7 +14,7 @@ from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, Known
 
-by_definition("Attention", "RotaryEmbedding")
+by_definition("Attention RotaryEmbedding")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _REDUCTIONS: dict[str, tuple[str, ReductionName, str]] = {
 }
 
 
-@converts(*_REDUCTIONS)
+@converts(" ".join(_REDUCTIONS))
 def reduction(c: NodeContext) -> Flow:
     net, x, axes = c.net, c.flow().sample, _axes(c)
     before, how, after = _REDUCTIONS[c.node.op_type]
@@ -44,7 +44,7 @@ def log_sum_exp(c: NodeContext) -> Flow:
     return _reduced(c, truncated(net, y) if c.is_integer else y, axes)
 
 
-@converts("ArgMax", "ArgMin")
+@converts("ArgMax ArgMin")
 def place_of_extreme(c: NodeContext) -> Flow:
     net, x, last = c.net, c.flow(), c.attribute("select_last_index", 0)
     count = x.dims[axis := c.axis(c.attribute("axis", 0), x)]

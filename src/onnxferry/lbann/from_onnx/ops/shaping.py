@@ -19,13 +19,13 @@ def identity(c: NodeContext) -> Known:
     return c.known(0)
 
 
-@converts("Shape", "Size", shapes=(0,), folds=False, note="Worked out during the conversion.")
+@converts("Shape Size", shapes=(0,), folds=False, note="Worked out during the conversion.")
 def shape(c: NodeContext) -> Known:
     return results_of(c.inferred)[0]
 
 
 @converts("Reshape", shapes=(1,))
-@converts("Flatten", "Squeeze", "Unsqueeze")
+@converts("Flatten Squeeze Unsqueeze")
 def reshape(c: NodeContext) -> Flow:
     x = c.flow()
     if math.prod(c.shape) != math.prod(x.shape):
@@ -106,7 +106,7 @@ def count_samples(c: NodeContext) -> Flow:
     return numbered(c.result(c.net.filled(first.item(), (1,)), Batch(0)), first, step.array().astype(np.float64))
 
 
-@converts("DepthToSpace", "SpaceToDepth")
+@converts("DepthToSpace SpaceToDepth")
 def shuffle_pixels(c: NodeContext) -> Flow:
     x, block = c.flow(), c.attribute("blocksize")
     images, channels, height, width = x.dims
