@@ -84,7 +84,7 @@ def downstream(
             read = list(node.inputs)
             for _, body in bodies(node):
                 visit(body)
-                read += body.outputs
+                read.extend(body.outputs)
             if not reached.isdisjoint(read) and passes(node):
                 reached.update(node.outputs)
 
