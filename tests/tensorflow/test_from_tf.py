@@ -12,6 +12,7 @@ import onnxferry
 from onnxferry import OnnxferryError
 from onnxferry.ops import Input, Op, Output
 from onnxferry.ops.registry import load_registry
+from onnxferry.proof import variants
 from onnxferry.tensorflow.from_tf.conversion import convert_function
 from onnxferry.tensorflow.from_tf.registry import CONVERTERS
 from onnxferry.tensorflow.library import tf
@@ -189,9 +190,10 @@ def test_an_lstm_of_keras_becomes_one_op(options, is_one_op):
         tf.TensorSpec([None, None, 3], name="x"), tf.TensorSpec([None, 4], name="h")
     )
     model, _ = convert_function(function, "lstm", load_registry(()))
-    assert ("Loop" not in {node.op_type for node in model.graph}) == is_one_op
+    assert ("LSTM" in {node.op_type for node in model.graph.all_nodes()}) == is_one_op
+    assert sum(value.const_value.size == 3 * 16 for value in model.graph.initializers.values()) == 1
     session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
-    for batch, steps, last in [(2, 7, 0.5), (1, 1, 1e4), (0, 3, 0), (3, 4, np.nan)]:
+    for batch, steps, last in [(2, 7, 0.5), (1, 1, 1e4), (0, 3, 0), (3, 4, np.nan), (3, 4, -np.inf)]:
         random = np.random.default_rng(steps)
         x, h = random.normal(size=(batch, steps, 3)).astype("f"), random.normal(size=(batch, 4)).astype("f")
         x[-1:, steps // 2, 0] = last
@@ -199,6 +201,23 @@ def test_an_lstm_of_keras_becomes_one_op(options, is_one_op):
             expected = function(tf.constant(x), tf.constant(h))
             for key, got in zip("abc", session.run([*"abc"], {"x": x, "h": h}), strict=True):
                 np.testing.assert_allclose(got, expected[key].numpy(), 1e-4, 1e-5, strict=True)
+
+
+def test_both_ways_through_an_lstm_are_proven(tmp_path, monkeypatch):
+    import keras
+
+    keras.Sequential([keras.Input((5, 3)), keras.layers.LSTM(4)]).save(path := tmp_path / "lstm.keras")
+    assert onnxferry.from_tensorflow(path).proof.verdict == "match"
+    forced = variants.without_fast_paths
+
+    def with_a_wrong_loop(model):
+        model = forced(model)
+        next(node for node in model.graph.all_nodes() if node.op_type == "Tanh").op_type = "Sin"
+        return model
+
+    monkeypatch.setattr(variants, "without_fast_paths", with_a_wrong_loop)
+    with pytest.raises(onnxferry.MismatchError):
+        onnxferry.from_tensorflow(path)
 
 
 def test_the_tables_of_tf2onnx_stay_as_they_were(tmp_path):

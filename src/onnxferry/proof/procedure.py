@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, counted, listed
+from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.schemas import qualified
@@ -182,7 +183,9 @@ class Procedure:
         coverage = self._coverage(whole, changed)
         changed = [node for node in changed if node in coverage.live]
         if not can_cut:
+            general = self._compare_without_fast_paths(whole)
             never = [node for node in changed if not coverage.has_run(node) and node.graph in analysed.owners]
+            never = [node for node in never if node not in general]
             self._add_gaps(dict.fromkeys(never, "it never ran."))
             return False
         gaps = len(self._gaps)
@@ -196,6 +199,18 @@ class Procedure:
             self._nodes, self._differences = results.compared, results.differences
             self._add_gaps({node: f"no output showed it, and {why}" for node, why in results.missed.items()})
         return len(self._gaps) == gaps
+
+    def _compare_without_fast_paths(self, whole: Trial) -> set[ir.Node]:
+        """Returns the nodes that have run only now."""
+        choices = [node for node in whole.analysed.nodes if variants.FAST_PATH in node.meta]
+        if not choices:
+            return set()
+        model = variants.without_fast_paths(whole.analysed.runnable_copy())
+        analysed, after = AnalysedModel(model, self._registry), self._after.with_models(lambda _: model)
+        with Trial(analysed, self._before, after, self._terms, whole.left_out) as trial:
+            trial.compare_all(whole.compared)
+        self._differences += trial.differences
+        return {inner for node in choices for inner in scopes.nodes(node.attributes["else_branch"].as_graph())}
 
     def _coverage(self, whole: Trial, changed: list[ir.Node]) -> Coverage:
         analysed, shown, truths = whole.analysed, dict[str, Shown](), set[tuple[str, bool]]()

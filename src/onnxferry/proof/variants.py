@@ -14,6 +14,9 @@ from onnxferry.ops.ort_kernels import is_known
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.runtime.remote import Side
 
+#: In the `meta` of an If whose else branch suits all inputs, and whose then branch is only faster.
+FAST_PATH = "onnxferry.fast_path"
+
 
 def comparable(before: Side, after: Side, notes: list[str]) -> tuple[Side, Side]:
     """Sides that compute what their models mean, each in its own way."""
@@ -47,6 +50,17 @@ def with_outputs(analysed: AnalysedModel, names: Sequence[str]) -> ir.Model:
     needed, _ = upstream(model.graph.outputs)
     model.graph.remove(unused := [node for node in model.graph if node not in needed])
     detach(unused)
+    return model
+
+
+def without_fast_paths(model: ir.Model) -> ir.Model:
+    model = copy_model(model)
+    for node in [node for node in scopes.nodes(model) if FAST_PATH in node.meta]:
+        assert node.graph is not None
+        never = ir.node("Xor", [node.inputs[0]] * 2)
+        never.outputs[0].name = f"{node.outputs[0].name}.never"
+        node.graph.insert_before(node, never)
+        node.replace_input_with(0, never.outputs[0])
     return model
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
+from onnxferry.proof.variants import FAST_PATH
 from onnxferry.tensorflow.from_tf.builder import BOOL, STRING, TfBuilder
 from onnxferry.tensorflow.from_tf.collecting import Collector, find_collectors, origin
 from onnxferry.tensorflow.from_tf.converters.lists import sequence_of
@@ -145,16 +146,25 @@ def loop(
         graph = b.subgraph([*b.loop_counters(), *carried], step)
     finally:
         b.state = state
-    outputs = as_lstm(b, graph, start, initial)
-    if outputs is None:
+
+    def with_types(outputs: Sequence[Any]) -> list[Any]:
+        for output, inner in zip(outputs, carried, strict=False):
+            output.type, output.shape = inner.type, inner.shape
+        for rows, row in zip(outputs[len(carried) :], graph.outputs[len(carried) + 1 :], strict=True):
+            rows.type, rows.shape = row.type, None if row.shape is None else ir.Shape([None, *row.shape])
+        return list(outputs)
+
+    def as_loop() -> list[Any]:
         node = Builder.node(b, "Loop", [None, start, *initial], {"body": graph}, outputs=len(graph.outputs) - 1)
-        outputs = node.outputs
-    for output, inner in zip(outputs, carried, strict=False):
-        output.type, output.shape = inner.type, inner.shape
+        return with_types(node.outputs)
+
+    if (lstm := as_lstm(b, graph, start, initial)) is None:
+        outputs = as_loop()
+    else:
+        outputs = with_types(choose(b, *lstm, as_loop))
+        outputs[0].producer().meta[FAST_PATH] = True
     results = all_values(outputs)
-    for at, (place, collector) in enumerate(collectors.items(), len(carried)):
-        rows, row = outputs[at], graph.outputs[at + 1]
-        rows.type, rows.shape = row.type, None if row.shape is None else ir.Shape([None, *row.shape])
+    for rows, (place, collector) in zip(outputs[len(carried) :], collectors.items(), strict=True):
         results[place] = collector.filled(b, rows, start)
     return results
 

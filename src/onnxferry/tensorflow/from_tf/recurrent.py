@@ -1,12 +1,13 @@
 """A loop that does just what Keras's LSTM does becomes ONNX's LSTM, which runtimes run many times faster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
+from onnxferry.tensorflow.from_tf.values import Value
 
 # A pattern is an op and its inputs. A name stands for any value, and for the same one each time.
 _Names = dict[str, ir.Value]
@@ -14,10 +15,18 @@ _CELL = ("Add", ("Mul", ("Sigmoid", "f"), "c"), ("Mul", ("Sigmoid", "i"), ("Tanh
 _HIDDEN = ("Mul", ("Sigmoid", "o"), ("Tanh", _CELL))
 _PRODUCTS = ("Add", ("MatMul", ("Gather", "x", "time"), "w"), ("MatMul", "h", "r"))
 _GOES_ON = ("And", ("Less", "first", "end"), ("Less", "second", "other_end"))
+_FROM_OUTSIDE = ("x", "w", "r", "end", "other_end")
+_FAR_FROM_OVERFLOW = 1e20
 
 
-def as_lstm(b: TfBuilder, body: ir.Graph, start: ir.Value, initial: Sequence[ir.Value]) -> Sequence[ir.Value] | None:
-    """What a Loop would give, if it carries two counters and the two states, and collects only the first state."""
+def as_lstm(
+    b: TfBuilder, body: ir.Graph, start: ir.Value, initial: Sequence[ir.Value]
+) -> tuple[ir.Value, Callable[[], list[Value]]] | None:
+    """For a Loop that carries two counters and the two states, and collects only the first state.
+
+    It gives whether a run's values suit ONNX Runtime's LSTM, which takes no empty input and drops a NaN, and what
+    builds the Loop's outputs for such a run.
+    """
     found = _parts_of_lstm(b, body, initial)
     if found is None:
         return None
@@ -31,28 +40,29 @@ def as_lstm(b: TfBuilder, body: ir.Graph, start: ir.Value, initial: Sequence[ir.
         return None
     if not all(each.size and np.isfinite(each).all() for each in (w, r, bias)):
         return None
+    total = b.Sum(*(b.ReduceL1(each, keepdims=0) for each in (x, *initial[2:])))
+    suits = b.And(b.And(start, b.Greater(b.Size(x), 0)), b.Less(total, _FAR_FROM_OVERFLOW))
     # From the gates i, f, g, o to i, o, f, g.
-    w, r, bias = (np.concatenate([np.split(each.T, 4)[gate] for gate in (0, 3, 1, 2)])[None] for each in (w, r, bias))
-    steps = b.Max(b.Min(found["end"], found["other_end"]), 0)
-    weights = [b.constant(each) for each in (w, r, np.hstack([bias, np.zeros_like(bias)]))]
-    rows, *last = _lstm(b, b.Slice(x, [0], b.vector(steps)), weights, initial[2:])
-    states = [b.Where(start, new, old) for new, old in zip(last, initial[2:], strict=True)]
-    return [b.Identity(each) for each in (steps, steps, *states, *[rows] * (len(body.outputs) - 5))]
+    order = np.arange(4 * len(r)).reshape(4, -1)[[0, 3, 1, 2]].ravel()
 
+    def reordered(weight: ir.Value) -> ir.Value:
+        """Left for the runtime to fold, so that the file holds the weight once."""
+        rows = b.node("Gather", [b.node("Transpose", [weight], {}).outputs[0], order], {}).outputs[0]
+        return b.Unsqueeze(rows, axes=[0])
 
-def _lstm(b: TfBuilder, x: ir.Value, weights: list[ir.Value], states: Sequence[ir.Value]) -> list[ir.Value]:
-    """ONNX Runtime's LSTM takes no empty input, and drops a NaN."""
-    steps, batch = (b.Max(b.Sub(b.ints(1), b.dim(x, axis)), b.ints(0)) for axis in (0, 1))
-    given = [b.Unsqueeze(b.pad(each, b.ints(0, 0), b.ints(batch, 0)), axes=[0]) for each in states]
-    filled = b.pad(x, b.ints(0, 0, 0), b.ints(steps, batch, 0))
-    y, *last = b.outputs("LSTM", 3, filled, *weights, None, *given, hidden_size=b.size(states[0], 1))
-    # Zero for each sample, or NaN once it has met a number that is not finite.
-    of_x, of_h, of_c = (b.ReduceSum(b.Sub(each, each), axes=[-1]) for each in (x, *states))
-    before = b.Add(of_h, of_c)
-    in_all = b.Add(b.ReduceSum(of_x, axes=[0], keepdims=0), before)
-    rows = b.Slice(b.Squeeze(y, axes=[1]), [0, 0], b.sizes(x, [0, 1]))
-    last = [b.Add(b.Slice(b.Squeeze(each, axes=[0]), [0], b.dim(x, 1)), in_all) for each in last]
-    return [b.Add(rows, b.Add(b.CumSum(of_x, np.int64(0)), before)), *last]
+    def build() -> list[Value]:
+        steps = b.Min(found["end"], found["other_end"])
+        weights = [
+            reordered(found["w"]),
+            reordered(found["r"]),
+            b.constant(np.append(bias[order], 0 * bias)[None]),
+        ]
+        states = [b.Unsqueeze(each, axes=[0]) for each in initial[2:]]
+        y, *last = b.outputs("LSTM", 3, b.Slice(x, [0], b.vector(steps)), *weights, None, *states, hidden_size=len(r))
+        rows = [b.Squeeze(y, axes=[1])] * (len(body.outputs) - 5)
+        return [steps, steps, *(b.Squeeze(each, axes=[0]) for each in last), *rows]
+
+    return suits, build
 
 
 def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) -> _Names | None:
@@ -71,7 +81,7 @@ def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) ->
     if (split.op_type, len(split.inputs), split.attributes.get_int("axis")) != ("Split", 1, 1):
         return None
     found = _match(found, (split.inputs[0], ("Add", _PRODUCTS, "bias"))) or _match(found, (split.inputs[0], _PRODUCTS))
-    if found is None or found["time"] not in counters or any(found[k].graph is body for k in ("x", "end", "other_end")):
+    if found is None or found["time"] not in counters or any(found[k].graph is body for k in _FROM_OUTSIDE):
         return None
     return found
 
