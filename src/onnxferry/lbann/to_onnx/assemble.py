@@ -56,7 +56,7 @@ def assemble(
     candidates = {tensor: translation.inputs[tensor] for tensor in c.shapes.fields if tensor in translation.inputs}
     candidates |= translation.inputs
     for tensor, value in (fed or {}).items():
-        candidates[tensor] = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        candidates[tensor] = c.shaped(ir.Value(name=value.name, type=value.type, shape=value.shape), c.dims(value))
         value.replace_all_uses_with(candidates[tensor])
     nodes, used = _live_nodes(c.nodes, results)
     changes = [
