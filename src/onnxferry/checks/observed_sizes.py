@@ -8,12 +8,13 @@ import onnx_ir as ir
 from onnxferry.analysis.result import declared_dims, dims
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.checks.runs import RecordedSession, bare_copy
-from onnxferry.comparison import compare_arrays, largest_finite
+from onnxferry.comparison import largest_finite
 from onnxferry.data import flatten
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.tolerance import Allowance, judge
 from onnxferry.rewrites.declarations import StaleSize, contradicted_sizes
 from onnxferry.runtime.remote import Values
 
@@ -74,11 +75,9 @@ def differing_output(analysed: AnalysedModel, got: Values, expected: Values) -> 
         flatten({name: data for name, data in side.items() if name not in random}) for side in (got, expected)
     )
     for name, array in want.items():
-        if name in have and have[name].shape != array.shape:
-            return f"{name!r} has the shape {list(have[name].shape)}, expected {list(array.shape)}"
-        if name in have and array.dtype.kind not in "OU":
-            largest = largest_finite(array.astype(float))
-            if problem := compare_arrays(name, have[name], array, 0, _SHARE_OF_LARGEST * largest + 1e-5).problem:
+        if name in have and (array.dtype.kind not in "OU" or have[name].shape != array.shape):
+            allowance = Allowance(0, _SHARE_OF_LARGEST * largest_finite(array) + 1e-5)
+            if problem := judge(name, have[name], array, allowance).difference.problem:
                 return f"{name!r} has {problem}"
     return None
 
