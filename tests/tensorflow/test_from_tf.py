@@ -200,7 +200,8 @@ def test_an_lstm_of_keras_becomes_one_op(options, is_one_op):
         if is_one_op or np.isfinite(last):
             expected = function(tf.constant(x), tf.constant(h))
             for key, got in zip("abc", session.run([*"abc"], {"x": x, "h": h}), strict=True):
-                np.testing.assert_allclose(got, expected[key].numpy(), 1e-4, 1e-5, strict=True)
+                assert (got.shape, got.dtype) == (tuple(expected[key].shape), np.float32)
+                np.testing.assert_allclose(got, expected[key].numpy(), 1e-4, 1e-5)
 
 
 def test_both_ways_through_an_lstm_are_proven(tmp_path, monkeypatch):
