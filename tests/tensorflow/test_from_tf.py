@@ -211,8 +211,8 @@ def test_both_ways_through_an_lstm_are_proven(tmp_path, monkeypatch):
     assert onnxferry.from_tensorflow(path).proof.verdict == "match"
     forced = variants.without_fast_paths
 
-    def with_a_wrong_loop(model):
-        model = forced(model)
+    def with_a_wrong_loop(analysed):
+        model = forced(analysed)
         next(node for node in model.graph.all_nodes() if node.op_type == "Tanh").op_type = "Sin"
         return model
 

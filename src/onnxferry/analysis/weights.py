@@ -72,7 +72,7 @@ def _is_mask(tensor: ir.TensorProtocol, is_named_as_parameter: bool) -> bool:
     if tensor.size == 1 or (not is_square and (is_named_as_parameter or tensor.size > _LARGEST_MASK)):
         return False
     array = storable(array_of(tensor))
-    if len(np.unique(array.flat[:SMALL])) > 2 and tensor.size > _LARGEST_MASK:
+    if tensor.size > _LARGEST_MASK and len(np.unique(array.flat[:SMALL])) > 2:
         return False
     low, high = array.min(), array.max()
     if not np.isfinite([low, high]).all():

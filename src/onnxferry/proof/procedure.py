@@ -205,7 +205,7 @@ class Procedure:
         choices = [node for node in whole.analysed.nodes if variants.FAST_PATH in node.meta]
         if not choices:
             return set()
-        model = variants.without_fast_paths(whole.analysed.runnable_copy())
+        model = variants.without_fast_paths(whole.analysed)
         analysed, after = AnalysedModel(model, self._registry), self._after.with_models(lambda _: model)
         with Trial(analysed, self._before, after, self._terms, whole.left_out) as trial:
             trial.compare_all(whole.compared)

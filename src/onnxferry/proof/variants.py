@@ -53,8 +53,8 @@ def with_outputs(analysed: AnalysedModel, names: Sequence[str]) -> ir.Model:
     return model
 
 
-def without_fast_paths(model: ir.Model) -> ir.Model:
-    model = copy_model(model)
+def without_fast_paths(analysed: AnalysedModel) -> ir.Model:
+    model = analysed.runnable_copy()
     for node in [node for node in scopes.nodes(model) if FAST_PATH in node.meta]:
         assert node.graph is not None
         never = ir.node("Xor", [node.inputs[0]] * 2)
