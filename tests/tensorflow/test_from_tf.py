@@ -278,6 +278,23 @@ def test_the_control_flow_of_tensorflow_1(tmp_path):
             np.testing.assert_allclose(got, wanted[name], rtol=1e-6)
 
 
+def test_a_loop_of_four_values_is_no_lstm_and_keeps_their_order(tmp_path):
+    v1 = tf.compat.v1
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [2])
+            start = [tf.zeros(2), tf.zeros(3), tf.constant(0), x]
+            y, *_ = tf.while_loop(lambda a, b, i, c: i < 3, lambda a, b, i, c: [a + c, b, i + 1, c * 2], start)
+            v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
+    finally:
+        v1.enable_control_flow_v2()
+    model = onnxferry.from_tensorflow(tmp_path / "model", compare=False)
+    (loop,) = (node for node in model.graph if node.op_type == "Loop")
+    assert [value.const_value.shape for value in loop.inputs[2:5]] == [[2], [3], []]
+    np.testing.assert_array_equal(onnxferry.run(model, {"x": np.float32([1, 2])})["y"], [7, 14])
+
+
 def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar(tmp_path):
     function = tf.function(lambda x: {"y": -x}, autograph=False).get_concrete_function(tf.TensorSpec(None, name="x"))
     tf.saved_model.save(tf.Module(), str(tmp_path), function)

@@ -49,7 +49,9 @@ class Dataflow:
 
     def _loop(self, end: Any, known: _Values) -> None:
         decision = end.inputs[0].op.inputs[1].op
-        switches = [op for op in decision.outputs[0].consumers() if op.inputs[0].op.type == "Merge"]
+        # TensorFlow lists consumers in an order that changes from run to run.
+        consumers = sorted(decision.outputs[0].consumers(), key=lambda op: op.name)
+        switches = [op for op in consumers if op.inputs[0].op.type == "Merge"]
         merges = [op.inputs[0].op for op in switches]
         # This also converts what the loop only reads, before the loop.
         self.values([op.outputs[0] for op in self._enters[merges[0].inputs[0].op.get_attr("frame_name")]], known)

@@ -66,13 +66,13 @@ def as_lstm(
 
 
 def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) -> _Names | None:
-    if len(initial) != 4 or any(b.known(counter) is None or b.known(counter) != 0 for counter in initial[:2]):
+    if len(initial) != 4 or not all(_is_int32(b, counter, 0) for counter in initial[:2]):
         return None
     counters, (again, first, second, h, c, *rows) = body.inputs[2:4], map(_source, body.outputs)
     given = {"first": first, "second": second, "h": body.inputs[4], "c": body.inputs[5]}
     for counter, following in zip(counters, (first, second), strict=True):
         step = _match({"counter": counter}, (following, ("Add", "counter", "step")))
-        if step is None or not np.array_equal(b.known(step["step"]), 1):  # type: ignore[arg-type]
+        if step is None or not _is_int32(b, step["step"], 1):
             return None
     found = _match(given, (again, _GOES_ON), (c, _CELL), (h, _HIDDEN))
     split = found and found["i"].producer()
@@ -84,6 +84,11 @@ def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) ->
     if found is None or found["time"] not in counters or any(found[k].graph is body for k in _FROM_OUTSIDE):
         return None
     return found
+
+
+def _is_int32(b: TfBuilder, value: ir.Value, number: int) -> bool:
+    known = b.known(value)
+    return known is not None and known.dtype == np.int32 and known.shape == () and bool(known == number)
 
 
 def _source(value: Any) -> Any:
