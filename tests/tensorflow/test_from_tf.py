@@ -284,14 +284,14 @@ def test_a_loop_of_four_values_is_no_lstm_and_keeps_their_order(tmp_path):
     try:
         with tf.Graph().as_default(), v1.Session() as session:
             x = v1.placeholder(tf.float32, [2])
-            start = [tf.zeros(2), tf.zeros(3), tf.constant(0), x]
-            y, *_ = tf.while_loop(lambda a, b, i, c: i < 3, lambda a, b, i, c: [a + c, b, i + 1, c * 2], start)
-            v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
+            start = [tf.constant([0.0] * 2), tf.constant([0.0] * 3), tf.constant(0), x]
+            y, z, *_ = tf.while_loop(lambda a, b, i, c: i < 3, lambda a, b, i, c: [a + c, b - 1, i + 1, c * 2], start)
+            v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y, "z": z})
     finally:
         v1.enable_control_flow_v2()
     model = onnxferry.from_tensorflow(tmp_path / "model", compare=False)
     (loop,) = (node for node in model.graph if node.op_type == "Loop")
-    assert [value.const_value.shape for value in loop.inputs[2:5]] == [[2], [3], []]
+    assert [value.shape for value in loop.inputs[2:]] == [[2], [3], [], [2]]
     np.testing.assert_array_equal(onnxferry.run(model, {"x": np.float32([1, 2])})["y"], [7, 14])
 
 
