@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 from dataclasses import dataclass
 
@@ -24,7 +23,6 @@ def ferry(capsys):
             status = main([str(argument) for argument in arguments])
         except SystemExit as stop:
             status = stop.code
-        gc.unfreeze()
         return Outcome(status, *capsys.readouterr())
 
     return run

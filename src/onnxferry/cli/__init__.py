@@ -29,6 +29,7 @@ from onnxferry.cli import (
     trace,
     view,
 )
+from onnxferry.collector import imports_frozen
 from onnxferry.errors import OnnxferryError, UsageError
 from onnxferry.io.files import ENDING_SIGNALS
 from onnxferry.version import __version__
@@ -85,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     parser: argparse.ArgumentParser = options.parser
     try:
-        with terminal.attached(), _termination_as_interrupt():
+        with terminal.attached(), _termination_as_interrupt(), imports_frozen():
             status: int = options.execute(options)
             sys.stdout.flush()
             return status

@@ -30,7 +30,7 @@ from onnxferry.runtime.remote import REFERENCE, Side, Values
 from onnxferry.runtime.sessions import reference_session
 
 # How many runs under other roundings there have been, each time that the difference is judged again.
-_ROUNDING_RUNS = (2, 4, 10, 24)
+_ROUNDING_RUNS = (1, 2, 4, 10, 24)
 _ARITHMETIC = ROUNDED_ONCE | {"Constant"}
 # For runs that only inquire, and for those on made-up inputs that may make a Loop endless.
 INQUIRY_SECONDS = 30.0
