@@ -71,6 +71,9 @@ class TestALaunchedRun:
         for model, options in ((archive, {}), (LAUNCHED, {"weights": archive}), (LAUNCHED, {"verify": archive})):
             with pytest.raises(InputError, match="Unpack it with"):
                 onnxferry.from_lbann(model, **options)
+        for command in (onnxferry.view, onnxferry.check, lambda path: onnxferry.to_torch(path, tmp_path / "out")):
+            with pytest.raises(InputError, match="Unpack it with"):
+                command(archive)
 
     def test_suffixes_may_be_capitals(self, tmp_path):
         folder = shutil.copytree(LAUNCHED, tmp_path / "run")

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -20,6 +21,15 @@ PathLike = str | os.PathLike[str]
 _PRIVATE = 0o600
 #: What ends a command. Windows has no SIGHUP.
 ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+# How each kind of archive starts, and what unpacks it.
+_ARCHIVES = {
+    rb"PK\x03\x04": ("a zip archive", "unzip"),
+    rb".{257}ustar[\0 ]": ("a tar archive", "`tar -xf`"),
+    rb"\x1f\x8b": ("compressed", "`tar -xf` or gunzip"),
+    rb"BZh[1-9]": ("compressed", "`tar -xf` or bunzip2"),
+    rb"\xfd7zXZ": ("compressed", "`tar -xf` or unxz"),
+    rb"\x28\xb5\x2f\xfd": ("compressed", "`tar -xf` or unzstd"),
+}
 
 
 @contextlib.contextmanager
@@ -29,6 +39,18 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot be read: {_cause(error)}.") from error
+
+
+def refuse_archive(path: Path, fault: str = "") -> None:
+    """Weights stream from their own files, so a packed model or run has to be unpacked first."""
+    with reading(path):
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            head = file.read(512)
+    for start, (kind, tool) in _ARCHIVES.items():
+        if re.match(start, head, re.DOTALL):
+            raise InputError(f"{path}: {fault}the file is {kind}. Unpack it with {tool}, and name what that gives.")
 
 
 def checksum(file: Path) -> str:

@@ -18,7 +18,7 @@ from onnxferry.graph.functions import check_expansion
 from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.origins import forget_origins
 from onnxferry.graph.tensors import details, shared_copy
-from onnxferry.io.files import PathLike, reading
+from onnxferry.io.files import PathLike, reading, refuse_archive
 from onnxferry.io.lazy_proto import FIRST_BYTE, IN_MODEL_FILE, CutShortError, nests_too_deep, without_weights
 from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
@@ -28,6 +28,7 @@ from onnxferry.io.text_formats import is_text_model, read_text_model
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
 _LFS_POINTER = b"version https://git-lfs"
+_NOT_A_MODEL = "this is not an ONNX model: "
 _HAD_TRAINING = "onnxferry.had_training_info"
 
 
@@ -91,10 +92,12 @@ def read_proto(path: Path) -> onnx.ModelProto:
                 data = read_text_model(path) if is_text_model(path) else without_weights(file)
                 proto = _parse(data, path)
             except (ValueError, DecodeError) as error:
+                refuse_archive(path, _NOT_A_MODEL)
                 if isinstance(error, CutShortError) and head.startswith(FIRST_BYTE):
                     raise InputError(f"{path}: the file is cut short. Copy or download it again.") from error
                 raise InputError(f"{path}: this is not an ONNX model, or it is damaged.") from error
     if not proto.HasField("graph"):
+        refuse_archive(path, _NOT_A_MODEL)
         raise InputError(f"{path}: this is not an ONNX model, or it is cut short: it holds no graph.")
     return proto
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxferry.errors import InputError, OnnxferryError, UsageError
+from onnxferry.io.files import refuse_archive
 from onnxferry.lbann import evidence
 from onnxferry.lbann.data import DataSource
 from onnxferry.lbann.facts import Fact, RunFacts
 from onnxferry.lbann.model import releases
-from onnxferry.lbann.model.files import refuse_archive
 from onnxferry.lbann.model.folder import RunFiles, read_run
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.interpret import interpret

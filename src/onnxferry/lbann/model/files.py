@@ -6,7 +6,7 @@ from pathlib import Path
 import webencodings
 
 from onnxferry.errors import InputError, UnsupportedError
-from onnxferry.io.files import reading
+from onnxferry.io.files import reading, refuse_archive
 from onnxferry.lbann.model.binary import parse_binary
 from onnxferry.lbann.model.experiment_messages import Experiment
 from onnxferry.lbann.model.limits import MAX_FILE_BYTES
@@ -26,27 +26,6 @@ _STATED_ENDS = re.compile(
     rf"^({STATED_INPUTS}|{STATED_OUTPUTS}|{STATED_TYPES}|{STATED_PREPROCESSING}) (.*)", re.MULTILINE
 )
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19]")
-# How each kind of archive starts, and what unpacks it.
-_ARCHIVES = {
-    rb"PK\x03\x04": ("a zip archive", "unzip"),
-    rb".{257}ustar[\0 ]": ("a tar archive", "`tar -xf`"),
-    rb"\x1f\x8b": ("compressed", "`tar -xf` or gunzip"),
-    rb"BZh[1-9]": ("compressed", "`tar -xf` or bunzip2"),
-    rb"\xfd7zXZ": ("compressed", "`tar -xf` or unxz"),
-    rb"\x28\xb5\x2f\xfd": ("compressed", "`tar -xf` or unzstd"),
-}
-
-
-def refuse_archive(path: Path) -> None:
-    """Weights stream from their own files, so a packed run has to be unpacked first."""
-    with reading(path):
-        if not path.is_file():
-            return
-        with path.open("rb") as file:
-            head = file.read(512)
-    for start, (kind, tool) in _ARCHIVES.items():
-        if re.match(start, head, re.DOTALL):
-            raise InputError(f"{path}: the file is {kind}. Unpack it with {tool}, and name what that gives.")
 
 
 def read_experiment(path: Path) -> Experiment:

@@ -14,8 +14,8 @@ import webencodings
 from numpy.typing import NDArray
 
 from onnxferry.errors import InputError, listed
+from onnxferry.io.files import refuse_archive
 from onnxferry.lbann.data import npy
-from onnxferry.lbann.model.files import refuse_archive
 
 logger = logging.getLogger(__name__)
 
