@@ -523,3 +523,23 @@ def test_sequence_ops_in_a_body_do_what_the_runtime_does(position):
         for sample, data in zip(samples_of(traced, path), by_iteration.values(), strict=True):
             assert (sample.range.low, sample.range.high) == (np.min(data), np.max(data))
             assert np.float32(sample.mean) == np.float32(np.mean(data))
+
+
+def test_of_a_renamed_sequence_the_first_element_that_differs_is_named():
+    def model(y, op):
+        return parse(
+            f"g (float[40] x) => (seq(float) {y}) {{ a = Abs(x)  {y}0 = {op}(a)  {y} = SplitToSequence({y}0) }}"
+        )
+
+    x = np.float32([0] * 3 + [1] * 37)
+    stop = onnxferry.trace(model("y", "Abs"), {"x": x}, compare_model=model("z", "Neg")).stop
+    assert stop.message.startswith("the output y[3] differs")
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("a, a", "a, a, x"), ("a, a, x", "a, a")])
+def test_renamed_sequences_of_other_lengths_differ(ours, theirs):
+    def model(y, elements):
+        return parse(f"g (float[2] x) => (seq(float) {y}) {{ a = Abs(x)  {y} = SequenceConstruct({elements}) }}")
+
+    stop = onnxferry.trace(model("y", ours), compare_model=model("z", theirs)).stop
+    assert (stop.reason, stop.path, "only one has y[2]" in stop.message) == ("difference", "y", True)

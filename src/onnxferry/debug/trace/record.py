@@ -198,10 +198,13 @@ def _compare_outputs(
             doubts.append(f"the output {output} has no counterpart")
             continue
         got, expected = in_one_type(flatten({output: data}), flatten({output: theirs[other]}))
-        for key in got.keys() & expected.keys():
+        if alone := [key for key in got | expected if key not in got or key not in expected]:
+            message = f"the output {output} differs from the output {other} of {name}: only one has {alone[0]}."
+            return Stop("difference", output, (), message)
+        for key in got:
             problem = judge(key, got[key], expected[key], Allowance(*tolerances, is_recorded=True)).difference.problem
             if problem and (other != output or largest_finite(expected[key]) < _TINY):
-                message = f"the output {output} differs from the output {other} of {name}: {problem}"
+                message = f"the output {key} differs from the output {other} of {name}: {problem}"
                 return Stop("difference", output, (), message)
         why = why_it_shows_nothing(list(expected.values()))
         if why in ("empty", "all NaN"):
