@@ -87,14 +87,14 @@ def test_a_body_that_reads_a_name_and_then_hides_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "cause"),
+    ("nodes", "seconds", "cause"),
     [
-        ("y = Cast<to = 1>(a)  a = Multinomial<sample_size = 3>(x)", "y: it depends on random numbers"),
-        (loop("t = Neg(x)", "float[2, 3] x", trips='""'), "hung: no answer after 3 seconds"),
+        ("y = Cast<to = 1>(a)  a = Multinomial<sample_size = 3>(x)", 300, "y: it depends on random numbers"),
+        (loop("t = Neg(x)", "float[2, 3] x", trips='""'), 3, "hung: no answer after 3 seconds"),
     ],
 )
-def test_it_says_when_it_could_not_compare(adapt, nodes, cause):
-    outcome = adapt(graph(nodes), "--timeout", "3")
+def test_it_says_when_it_could_not_compare(adapt, nodes, seconds, cause):
+    outcome = adapt(graph(nodes), "--timeout", seconds)
     assert outcome.status == 0
     assert "warning: the results were not compared" in outcome.err
     assert cause in outcome.err

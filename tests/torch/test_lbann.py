@@ -33,6 +33,7 @@ def test_a_recorded_run_gives_lbann_s_outputs_and_gradients(name, tmp_path):
     for (output, _), found in zip(result.outputs, results, strict=True):
         np.testing.assert_allclose(found.detach().numpy(), expected[output], **tolerance)
     if trained := [weight for weight in module.parameters() if weight.requires_grad]:
+        torch.manual_seed(0)
         sum((found * torch.rand_like(found)).sum() for found in results).backward()
         assert all(weight.grad is not None and weight.grad.isfinite().all() and weight.grad.any() for weight in trained)
 
