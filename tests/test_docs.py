@@ -31,11 +31,21 @@ def test_the_examples_run(page, tmp_path):
         assert done.returncode == 0, f"{code}\n{done.stdout}{done.stderr}"
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:
-        text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https://)([^)#\s]+)[^)]*\)", text):
-            if not (page.parent / target).exists():
-                broken.append(f"{name_of(page)}: {target}")
+        text = re.sub(r"`[^`\n]*`", "", prose_of(page))
+        for file, anchor in re.findall(r"\]\((?!https://)([^)#\s]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{name_of(page)}: {file}#{anchor}")
     assert not broken
