@@ -8,8 +8,8 @@ import onnxruntime
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Expr, broadcast, evaluate, maximum, minimum, symbol
+from onnxferry.analysis.types import dims
 from onnxferry.analysis.walk import analyse
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry

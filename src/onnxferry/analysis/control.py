@@ -6,17 +6,9 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from onnxferry.analysis.constraints import Constraint
-from onnxferry.analysis.result import (
-    Analysis,
-    Shape,
-    TypeAndShape,
-    contradict,
-    dims,
-    join_shapes,
-    type_name,
-    type_string,
-)
+from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.symbolic import Dim, Expr, maximum
+from onnxferry.analysis.types import Shape, TypeAndShape, contradict, dims, join_shapes, type_name, type_string
 from onnxferry.graph import scopes
 
 _INT64, _BOOL = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.nodes import detached, infer_node
 from onnxferry.analysis.operands import Operands, UnknownOperandError
-from onnxferry.analysis.result import TypeAndShape, fixed_sizes
+from onnxferry.analysis.types import TypeAndShape, fixed_sizes
 from onnxferry.analysis.values import compute_values
 from onnxferry.data import Array, is_native
 from onnxferry.graph import scopes

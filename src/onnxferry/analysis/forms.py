@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from onnxferry.analysis.result import type_name, type_string
+from onnxferry.analysis.types import type_name, type_string
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import standard_schema

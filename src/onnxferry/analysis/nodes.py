@@ -16,19 +16,11 @@ from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.forms import form_problems, type_problem, unknown_attributes
 from onnxferry.analysis.onnx_node import from_onnx, from_schema
 from onnxferry.analysis.operands import Operands, UnknownOperandError
-from onnxferry.analysis.result import (
-    SMALL,
-    Shape,
-    TypeAndShape,
-    dims,
-    fixed_sizes,
-    shape_text,
-    small_constant,
-    type_string,
-)
+from onnxferry.analysis.result import SMALL, small_constant
 from onnxferry.analysis.shapes import RULES
 from onnxferry.analysis.size_checks import size_problem
 from onnxferry.analysis.symbolic import Dim, Expr, never_negative
+from onnxferry.analysis.types import Shape, TypeAndShape, dims, fixed_sizes, shape_text, type_string
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import Diagnostic

@@ -10,8 +10,9 @@ from onnx.defs import OpSchema
 
 from onnxferry.analysis.forms import bound_types, by_parameter
 from onnxferry.analysis.operands import Operands
-from onnxferry.analysis.result import SMALL, TypeAndShape, declared_dims, type_from, type_string
+from onnxferry.analysis.result import SMALL
 from onnxferry.analysis.symbolic import Expr, symbol
+from onnxferry.analysis.types import TypeAndShape, declared_dims, type_from, type_string
 from onnxferry.data import Array
 from onnxferry.errors import one_line
 from onnxferry.graph.schemas import ONNX_ERRORS

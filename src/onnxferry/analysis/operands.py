@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
 from onnxferry.analysis.constraints import Constraint, Relation
-from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.symbolic import Dim, Expr
+from onnxferry.analysis.types import Shape, dims
 from onnxferry.data import Array
 
 #: A vector of unknown sizes that is longer than this is no shape.

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from onnxferry.analysis.operands import Operands, UnknownOperandError
-from onnxferry.analysis.result import Shape
 from onnxferry.analysis.slices import slice_length, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, matmul_result, maximum
+from onnxferry.analysis.types import Shape
 from onnxferry.graph.padding import node_window, sliding_window
 
 _ShapeRule = Callable[[Operands], Shape | list[Shape]]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.operands import Operands
-from onnxferry.analysis.result import Shape, contradict, differ, shape_text
 from onnxferry.analysis.symbolic import Dim
+from onnxferry.analysis.types import Shape, contradict, differ, shape_text
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.padding import kernel_reach
 

@@ -14,10 +14,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis import symbolic
 from onnxferry.analysis.operands import HIGHEST_RANK, Operands, as_size
-from onnxferry.analysis.result import fixed_sizes
 from onnxferry.analysis.shapes import product
 from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
+from onnxferry.analysis.types import fixed_sizes
 from onnxferry.data import Array, is_native
 from onnxferry.graph.op_families import RESHAPING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names

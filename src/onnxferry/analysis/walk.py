@@ -12,8 +12,9 @@ import onnx_ir as ir
 from onnxferry.analysis.control import CONTROL_FLOW, any_node
 from onnxferry.analysis.forms import type_problem, unknown_attributes
 from onnxferry.analysis.nodes import infer_node, input_contents, invalid_form
-from onnxferry.analysis.result import Analysis, TypeAndShape, contradict, declared_dims, small_constant, type_string
+from onnxferry.analysis.result import Analysis, small_constant
 from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
+from onnxferry.analysis.types import TypeAndShape, contradict, declared_dims, type_string
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array
 from onnxferry.graph import scopes

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import type_string
+from onnxferry.analysis.types import type_string
 from onnxferry.checks.rule import CheckContext
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS

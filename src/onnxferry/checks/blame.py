@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import by_parameter
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Expr, evaluate
+from onnxferry.analysis.types import dims
 from onnxferry.checks.runs import Attempt
 from onnxferry.graph import scopes
 from onnxferry.graph.schemas import op_names, standard_schema

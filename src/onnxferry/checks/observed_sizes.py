@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import declared_dims, dims
 from onnxferry.analysis.symbolic import Expr
+from onnxferry.analysis.types import declared_dims, dims
 from onnxferry.checks.runs import RecordedSession, bare_copy
 from onnxferry.comparison import largest_finite
 from onnxferry.data import flatten

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.types import dims
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Severity
 from onnxferry.checks.trial import TrialResult, TrialSettings, run_trial

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import evaluate
+from onnxferry.analysis.types import dims
 from onnxferry.checks import blame
 from onnxferry.checks.observed_sizes import (
     clashing_axes,

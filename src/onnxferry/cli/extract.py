@@ -38,7 +38,7 @@ def execute(options: argparse.Namespace) -> int:
     check_inputs(options)
     part = onnxferry.extract(**keywords(options))
 
-    from onnxferry.analysis.result import describe_type
+    from onnxferry.analysis.types import describe_type
     from onnxferry.runtime.feeds import fed_inputs
 
     model = part.model

@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     check_proof(options)
     model = onnxferry.from_tensorflow(**keywords(options))
 
-    from onnxferry.analysis.result import describe_type
+    from onnxferry.analysis.types import describe_type
 
     print_result(f"Wrote {' and '.join(map(str, model.written))}")
     sides = ("input", model.graph.inputs), ("output", model.graph.outputs)

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.types import dims
 from onnxferry.data import Array
 from onnxferry.graph.builder import Builder, Operand, ir_type
 from onnxferry.graph.constants import constant_array, constant_tensor

@@ -4,7 +4,8 @@ import contextlib
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, TypeAndShape
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import OnnxferryError
 from onnxferry.ops import calls
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError, known_shape

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.result import contradict
+from onnxferry.analysis.types import contradict
 from onnxferry.analysis.walk import analyse, shapes_restored, trusting_analysis
 from onnxferry.collector import collector_paused
 from onnxferry.errors import counted, did_you_mean, listed

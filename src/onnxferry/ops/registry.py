@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, TypeAndShape
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.graph.schemas import STANDARD_OPS, qualified
 from onnxferry.ops import builtin

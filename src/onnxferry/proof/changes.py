@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import contradict, dims
+from onnxferry.analysis.types import contradict, dims
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.schemas import standard_schema

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Dim
+from onnxferry.analysis.types import dims
 from onnxferry.graph import scopes
 from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS, SHAPE_READERS
 from onnxferry.ops.calls import parameter_at

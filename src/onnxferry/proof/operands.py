@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Dim
+from onnxferry.analysis.types import dims
 
 _T = TypeVar("_T")
 _Use = tuple[str, int]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Dim, evaluate
+from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.cutting import forget_computed_shapes, submodel, upstream
 from onnxferry.graph.labels import label, set_label

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.constraints import Constraint
-from onnxferry.analysis.result import describe_type, dims
 from onnxferry.analysis.symbolic import UNNAMED, Expr, evaluate
+from onnxferry.analysis.types import describe_type, dims
 from onnxferry.errors import InputError, UsageError, did_you_mean
 from onnxferry.proof.analysed import AnalysedModel
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Shape, TypeAndShape, declared_dims, dims, join_shapes, type_string
 from onnxferry.analysis.symbolic import Dim, Expr, evaluate
+from onnxferry.analysis.types import Shape, TypeAndShape, declared_dims, dims, join_shapes, type_string
 from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
 from onnxferry.graph.names import UniqueNames

@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS
-from onnxferry.analysis.result import TypeAndShape, contradict, declared_dims, describe_type, fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Expr, evaluate
+from onnxferry.analysis.types import TypeAndShape, contradict, declared_dims, describe_type, fixed_sizes, shape_text
 from onnxferry.comparison import compare_arrays
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, UnsupportedError, UsageError, did_you_mean, listed

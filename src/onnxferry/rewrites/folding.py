@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from onnxferry.analysis.folding import fold
-from onnxferry.analysis.result import SMALL, Analysis, Shape, TypeAndShape, declared_dims, dims, shape_text
+from onnxferry.analysis.result import SMALL, Analysis
+from onnxferry.analysis.types import Shape, TypeAndShape, declared_dims, dims, shape_text
 from onnxferry.data import Array
 from onnxferry.errors import counted
 from onnxferry.graph import scopes

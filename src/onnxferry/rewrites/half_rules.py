@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims, fixed_sizes
+from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import COMPARISONS, MOVED_INPUTS

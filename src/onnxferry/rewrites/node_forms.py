@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.analysis.forms import form_problems, unknown_attributes
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.types import dims
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.padding import sliding_window

@@ -13,7 +13,8 @@ from onnx.defs import OpSchema
 
 from onnxferry.analysis.forms import by_parameter, form_problems, type_problem
 from onnxferry.analysis.nodes import infer_node
-from onnxferry.analysis.result import Analysis, TypeAndShape, type_name, type_string
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import TypeAndShape, type_name, type_string
 from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import TypeAndShape, dims
 from onnxferry.analysis.symbolic import Expr
+from onnxferry.analysis.types import TypeAndShape, dims
 from onnxferry.errors import InputError, counted, did_you_mean
 from onnxferry.graph.labels import label
 from onnxferry.rewrites.context import RewriteContext

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.types import dims
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.ops.body import Body

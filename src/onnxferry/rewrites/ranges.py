@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, dims, fixed_sizes
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.op_families import CASTS, REARRANGING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names

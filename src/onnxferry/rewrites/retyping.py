@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import type_name
+from onnxferry.analysis.types import type_name
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused_constants
 from onnxferry.graph.origins import inherit_origin

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims, fixed_sizes
+from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.padding import node_windows
 from onnxferry.ops.body import Body

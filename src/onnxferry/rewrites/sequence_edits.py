@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, Shape, dims
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import Shape, dims
 from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps
 
 #: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import Dim
+from onnxferry.analysis.types import dims
 from onnxferry.graph.builder import Builder, Operand
 
 _Shape = tuple[Dim, ...] | None

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, TypeAndShape, dims, join_shapes
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import TypeAndShape, dims, join_shapes
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder

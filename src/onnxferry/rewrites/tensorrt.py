@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, declared_dims
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import declared_dims
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor

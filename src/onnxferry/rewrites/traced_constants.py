@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis.nodes import input_contents
 from onnxferry.analysis.operands import Operands, UnknownOperandError
-from onnxferry.analysis.result import Analysis, dims, small_constant
+from onnxferry.analysis.result import Analysis, small_constant
 from onnxferry.analysis.slices import slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
+from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import RESHAPING
 from onnxferry.graph.padding import kernel_reach

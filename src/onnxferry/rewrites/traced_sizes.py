@@ -14,8 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.operands import as_size
-from onnxferry.analysis.result import Analysis, dims, shape_text
+from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.symbolic import UNNAMED, Expr, Size, evaluate, exact_quotient, symbol
+from onnxferry.analysis.types import dims, shape_text
 from onnxferry.analysis.walk import analyse
 from onnxferry.errors import listed
 from onnxferry.graph import scopes

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import by_parameter
-from onnxferry.analysis.result import type_name, type_string
+from onnxferry.analysis.types import type_name, type_string
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.op_families import SELECTING

@@ -10,7 +10,8 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, dims, fixed_sizes, type_name
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import dims, fixed_sizes, type_name
 from onnxferry.errors import UnsupportedError, counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor

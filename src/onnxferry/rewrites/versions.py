@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.result import innermost
+from onnxferry.analysis.types import innermost
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import describe_type
+from onnxferry.analysis.types import describe_type
 from onnxferry.data import Data, dtype_name, storable
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.io.sparse_and_maps import is_map

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import type_string
+from onnxferry.analysis.types import type_string
 from onnxferry.comparison import compare_arrays, largest_finite
 from onnxferry.data import Data, flatten
 from onnxferry.errors import OnnxferryError, RunError

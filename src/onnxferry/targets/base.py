@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import type_string
+from onnxferry.analysis.types import type_string
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.isolation import Failure as Failure

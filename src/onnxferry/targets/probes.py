@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnxferry.analysis.onnx_node import type_proto
-from onnxferry.analysis.result import TypeAndShape, dims, type_from, type_string
+from onnxferry.analysis.types import TypeAndShape, dims, type_from, type_string
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import standard_schema

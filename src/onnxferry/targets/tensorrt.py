@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import by_parameter
-from onnxferry.analysis.result import type_string
+from onnxferry.analysis.types import type_string
 from onnxferry.errors import RunError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor

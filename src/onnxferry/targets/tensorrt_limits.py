@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, differ, dims, fixed_sizes
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import differ, dims, fixed_sizes
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import op_names
 

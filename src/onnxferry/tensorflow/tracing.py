@@ -12,7 +12,8 @@ from onnxferry.analysis import values
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.nodes import detached, infer_node
 from onnxferry.analysis.operands import HIGHEST_RANK
-from onnxferry.analysis.result import SMALL, TypeAndShape
+from onnxferry.analysis.result import SMALL
+from onnxferry.analysis.types import TypeAndShape
 from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path

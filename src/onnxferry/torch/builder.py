@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Shape, innermost, size_text
 from onnxferry.analysis.symbolic import Dim, Expr
+from onnxferry.analysis.types import Shape, innermost, size_text
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.dtypes import FLOATS, T, torch_name

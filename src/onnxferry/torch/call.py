@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.analysis.result import Shape, dims
 from onnxferry.analysis.symbolic import Dim, lowest
+from onnxferry.analysis.types import Shape, dims
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph.schemas import default_attribute

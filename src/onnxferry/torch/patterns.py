@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis, dims
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.torch.dtypes import FLOATS
 from onnxferry.torch.values import ConstantTensor

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxferry.analysis.folding import fold
-from onnxferry.analysis.result import SMALL, dims, fixed_sizes
+from onnxferry.analysis.result import SMALL
 from onnxferry.analysis.symbolic import Expr
+from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.op_families import MOVED_INPUTS
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T

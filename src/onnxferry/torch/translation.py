@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Shape, dims
+from onnxferry.analysis.types import Shape, dims
 from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.errors import UnsupportedError

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import TypeAndShape, type_string
+from onnxferry.analysis.types import TypeAndShape, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
 from onnxferry.graph.constants import FREE_INITIALIZERS

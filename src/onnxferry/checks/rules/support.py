@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import type_name, type_string
+from onnxferry.analysis.types import type_name, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor

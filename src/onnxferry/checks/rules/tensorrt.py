@@ -6,7 +6,8 @@ import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
 from onnxferry.analysis.nodes import detached
-from onnxferry.analysis.result import Analysis, TypeAndShape, type_name
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.types import TypeAndShape, type_name
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import STANDARD_OPS, qualified, standard_schema

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import shape_text
 from onnxferry.analysis.symbolic import UNNAMED
+from onnxferry.analysis.types import shape_text
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
 from onnxferry.graph.schemas import STANDARD_OPS

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.analysis.result import TypeAndShape, describe_type
+from onnxferry.analysis.types import TypeAndShape, describe_type
 from onnxferry.data import storable
 from onnxferry.debug.series import measure, number
 from onnxferry.errors import OnnxferryError

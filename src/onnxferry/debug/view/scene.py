@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import describe_type, dims
 from onnxferry.analysis.symbolic import UNNAMED, Expr
+from onnxferry.analysis.types import describe_type, dims
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
 from onnxferry.debug.carried import carried_by

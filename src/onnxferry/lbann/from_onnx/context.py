@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred
-from onnxferry.analysis.result import fixed_sizes, shape_text
 from onnxferry.analysis.symbolic import Size
+from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.types import shape_text
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
 from onnxferry.graph.labels import label

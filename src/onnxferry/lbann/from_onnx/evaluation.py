@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS, fold
 from onnxferry.analysis.nodes import Inferred, detached, infer_node
-from onnxferry.analysis.result import SMALL, TypeAndShape, fixed_sizes
+from onnxferry.analysis.result import SMALL
+from onnxferry.analysis.types import TypeAndShape, fixed_sizes
 from onnxferry.converter_table import why_not_converted
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import standard_schema

@@ -8,8 +8,8 @@ from numbers import Integral
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import declared_dims, shape_text
 from onnxferry.analysis.symbolic import Expr, Size
+from onnxferry.analysis.types import declared_dims, shape_text
 from onnxferry.errors import UsageError
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.types import shape_text
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.types import dims
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall
 from onnxferry.torch.dtypes import T

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxferry.analysis.result import fixed_sizes
+from onnxferry.analysis.types import fixed_sizes
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, argument, keywords, option

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnxferry.analysis.result import dims
 from onnxferry.analysis.symbolic import always_at_least
+from onnxferry.analysis.types import dims
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative

@@ -1,6 +1,6 @@
 """Ops that sample images or signals, and that choose boxes."""
 
-from onnxferry.analysis.result import dims
+from onnxferry.analysis.types import dims
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.dtypes import literal

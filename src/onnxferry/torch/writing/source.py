@@ -9,7 +9,7 @@ from importlib import resources
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import innermost
+from onnxferry.analysis.types import innermost
 from onnxferry.errors import printable
 from onnxferry.torch.builder import shape_note
 from onnxferry.torch.dtypes import torch_name

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.types import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine
 from onnxferry.lbann.from_onnx.context import NodeContext

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from onnxferry.analysis.result import fixed_sizes, shape_text
 from onnxferry.analysis.slices import slice_range
 from onnxferry.analysis.symbolic import Expr, always_at_least
+from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.data import Array
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import choose, combine, truncated

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.types import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, pool_middle, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.types import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of

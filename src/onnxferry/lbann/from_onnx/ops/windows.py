@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from onnxferry.analysis.result import shape_text
+from onnxferry.analysis.types import shape_text
 from onnxferry.data import Array
 from onnxferry.graph.padding import Window, node_windows, sliding_window
 from onnxferry.lbann.from_onnx import moves
