@@ -7,6 +7,7 @@ import numpy as np
 from onnx.reference.op_run import OpRun
 
 from onnxferry.data import Array
+from onnxferry.graph.recurrent import with_parameters
 
 _Activation = Callable[[Array], Array]
 
@@ -15,19 +16,18 @@ def _sigmoid(x: Array) -> Array:
     return np.exp(-np.logaddexp(0, -x))
 
 
-# Each function, with the defaults of as many of alpha and beta as it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
-    "relu": (lambda x: np.maximum(x, 0), ()),
-    "tanh": (np.tanh, ()),
-    "sigmoid": (_sigmoid, ()),
-    "softsign": (lambda x: x / (1 + np.abs(x)), ()),
-    "softplus": (lambda x: np.logaddexp(0, x), ()),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda x, alpha: np.where(x >= 0, x, alpha * x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: np.where(x > alpha, x, 0), (1.0,)),
-    "scaledtanh": (lambda x, alpha, beta: alpha * np.tanh(beta * x), (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: np.where(x >= 0, x, alpha * np.expm1(np.minimum(x, 0))), (1.0,)),
+_ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "softsign": lambda x: x / (1 + np.abs(x)),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "leakyrelu": lambda x, alpha: np.where(x >= 0, x, alpha * x),
+    "thresholdedrelu": lambda x, alpha: np.where(x > alpha, x, 0),
+    "scaledtanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
+    "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "elu": lambda x, alpha: np.where(x >= 0, x, alpha * np.expm1(np.minimum(x, 0))),
 }
 
 
@@ -112,9 +112,6 @@ def _clipped(x: Array, attributes: dict[str, Any]) -> Array:
 
 
 def _functions(names: Sequence[str], alphas: Any, betas: Any) -> Iterator[_Activation]:
-    """Each function takes the next of the alphas and of the betas only if it needs one."""
-    given = [iter([] if numbers is None else numbers) for numbers in (alphas, betas)]
-    for name in names:
-        function, defaults = _ACTIVATIONS[name.lower()]
-        numbers = [float(next(source, default)) for source, default in zip(given, defaults, strict=False)]
+    for name, parameters in with_parameters(names, alphas, betas):
+        function, numbers = _ACTIVATIONS[name.lower()], list(map(float, parameters))
         yield lambda x, function=function, numbers=numbers: function(x, *numbers)  # type: ignore[misc]

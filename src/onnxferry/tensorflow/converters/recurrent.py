@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from onnxferry.graph.recurrent import with_parameters
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
@@ -10,19 +11,18 @@ from onnxferry.tensorflow.sizes import reshape, shaped, sizes, vector
 from onnxferry.tensorflow.types import UnconvertibleError
 
 _Activation = Callable[[TfTensor], TfTensor]
-# By name: the defaults of the parameters that it takes, alpha and then beta, and the function.
-_ACTIVATIONS: dict[str, tuple[tuple[float, ...], Callable[..., TfTensor]]] = {
-    "relu": ((), tf.nn.relu),
-    "tanh": ((), tf.tanh),
-    "sigmoid": ((), tf.sigmoid),
-    "softsign": ((), tf.nn.softsign),
-    "softplus": ((), tf.nn.softplus),
-    "affine": ((1.0, 0.0), lambda x, alpha, beta: alpha * x + beta),
-    "leakyrelu": ((0.01,), lambda x, alpha: tf.where(x < 0, alpha * x, x)),
-    "thresholdedrelu": ((1.0,), lambda x, alpha: tf.where(x > alpha, x, tf.zeros_like(x))),
-    "scaledtanh": ((1.0, 1.0), lambda x, alpha, beta: alpha * tf.tanh(beta * x)),
-    "hardsigmoid": ((0.2, 0.5), lambda x, alpha, beta: tf.clip_by_value(alpha * x + beta, 0, 1)),
-    "elu": ((1.0,), lambda x, alpha: tf.where(x < 0, alpha * tf.math.expm1(x), x)),
+_ACTIVATIONS: dict[str, Callable[..., TfTensor]] = {
+    "relu": tf.nn.relu,
+    "tanh": tf.tanh,
+    "sigmoid": tf.sigmoid,
+    "softsign": tf.nn.softsign,
+    "softplus": tf.nn.softplus,
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "leakyrelu": lambda x, alpha: tf.where(x < 0, alpha * x, x),
+    "thresholdedrelu": lambda x, alpha: tf.where(x > alpha, x, tf.zeros_like(x)),
+    "scaledtanh": lambda x, alpha, beta: alpha * tf.tanh(beta * x),
+    "hardsigmoid": lambda x, alpha, beta: tf.clip_by_value(alpha * x + beta, 0, 1),
+    "elu": lambda x, alpha: tf.where(x < 0, alpha * tf.math.expm1(x), x),
 }
 #: Takes the input's share of the gates, and the states. Returns the next states.
 _Cell = Callable[[TfTensor, Sequence[TfTensor]], list[TfTensor]]
@@ -45,12 +45,10 @@ class _Direction:
 
 
 def _activations(n: Call, names: Sequence[str]) -> Iterator[_Activation]:
-    given = iter(n.attr("activation_alpha", [])), iter(n.attr("activation_beta", []))
-    for name in names:
+    for name, parameters in with_parameters(names, n.attr("activation_alpha"), n.attr("activation_beta")):
         if name.lower() not in _ACTIVATIONS:
             raise UnconvertibleError(f"there is no activation {name!r}.")
-        defaults, function = _ACTIVATIONS[name.lower()]
-        parameters = [next(source, default) for source, default in zip(given, defaults, strict=False)]
+        function = _ACTIVATIONS[name.lower()]
         yield lambda x, function=function, parameters=parameters: function(x, *parameters)  # type: ignore[misc]
 
 

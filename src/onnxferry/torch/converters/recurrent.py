@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.recurrent import with_parameters
 from onnxferry.torch.call import TorchCall, argument, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
@@ -17,19 +18,19 @@ from onnxferry.torch.values import code_of
 _USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 # For each of PyTorch's gates, its place among ONNX's.
 _GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}
-# By name: the code, and the defaults of the parameters that it takes, alpha and then beta.
-_ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
-    "relu": ("torch.relu", ()),
-    "tanh": ("torch.tanh", ()),
-    "sigmoid": ("torch.sigmoid", ()),
-    "softsign": ("F.softsign", ()),
-    "softplus": ("F.softplus", ()),
-    "affine": ("lambda t: {} * t + {}", (1.0, 0.0)),
-    "leakyrelu": ("lambda t: F.leaky_relu(t, {})", (0.01,)),
-    "thresholdedrelu": ("lambda t: torch.where(t > {}, t, 0)", (1.0,)),
-    "scaledtanh": ("lambda t: {} * torch.tanh({} * t)", (1.0, 1.0)),
-    "hardsigmoid": ("lambda t: ({} * t + {}).clamp(0, 1)", (0.2, 0.5)),
-    "elu": ("lambda t: F.elu(t, {})", (1.0,)),
+# The code, with a place for each parameter.
+_ACTIVATIONS = {
+    "relu": "torch.relu",
+    "tanh": "torch.tanh",
+    "sigmoid": "torch.sigmoid",
+    "softsign": "F.softsign",
+    "softplus": "F.softplus",
+    "affine": "lambda t: {} * t + {}",
+    "leakyrelu": "lambda t: F.leaky_relu(t, {})",
+    "thresholdedrelu": "lambda t: torch.where(t > {}, t, 0)",
+    "scaledtanh": "lambda t: {} * torch.tanh({} * t)",
+    "hardsigmoid": "lambda t: ({} * t + {}).clamp(0, 1)",
+    "elu": "lambda t: F.elu(t, {})",
 }
 
 
@@ -69,12 +70,10 @@ def recurrent(n: TorchCall) -> tuple[str, ...]:
 
 
 def _activations(n: TorchCall, names: list[str]) -> Iterator[str]:
-    given = iter(n.attr("activation_alpha", [])), iter(n.attr("activation_beta", []))
-    for name in names:
+    for name, parameters in with_parameters(names, n.attr("activation_alpha"), n.attr("activation_beta")):
         if name not in _ACTIVATIONS:
             raise UnsupportedError(f"there is no activation {name!r}.")
-        code, defaults = _ACTIVATIONS[name]
-        yield code.format(*(literal(next(source, default)) for source, default in zip(given, defaults, strict=False)))
+        yield _ACTIVATIONS[name].format(*map(literal, parameters))
 
 
 def _layer(n: TorchCall, directions: int, activation: str) -> str | None:

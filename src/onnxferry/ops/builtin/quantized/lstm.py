@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.recurrent import with_parameters
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, build_activation
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scalar, scattered
@@ -17,9 +18,7 @@ from onnxferry.ops.builtin.transformer.common import ramp
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-# Each activation with the defaults of its parameters.
-_ACTIVATIONS = {"Sigmoid": [], "Tanh": [], "Relu": [], "Softsign": [], "Softplus": [], "HardSigmoid": [0.2, 0.5]}
-_ACTIVATIONS |= {"LeakyRelu": [0.01], "Elu": [1.0]}
+_ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus", "HardSigmoid", "LeakyRelu", "Elu")
 _Activations = list[tuple[str, list[float]]]
 _STATE = "[directions, batch, hidden]."
 _WEIGHT_PARAMETERS: list[Array] = [np.array([0.011], np.float32), np.array([0], np.int8)]
@@ -90,13 +89,12 @@ def _directions(node: Node, lengths: object) -> list[bool]:
 
 
 def _activations(node: Node, direction: int) -> _Activations:
-    """Those of the gates, the cell's input and the output. Each takes the next alpha and beta if it has them."""
+    """Those of the gates, the cell's input and the output."""
     known, count = {name.lower(): name for name in _ACTIVATIONS}, len(_REVERSED[node["direction"]])
     names = [known.get(name.lower(), "") for name in node["activations"] or ["Sigmoid", "Tanh", "Tanh"] * count]
     if len(names) != 3 * count or not all(names):
         node.refuse("activations", f"it must be three for each direction, of {', '.join(_ACTIVATIONS)}")
-    given = [iter(node[name] or []) for name in ("activation_alpha", "activation_beta")]
-    return [(name, list(map(next, given, _ACTIVATIONS[name]))) for name in names][3 * direction :][:3]
+    return list(with_parameters(names, node["activation_alpha"], node["activation_beta"]))[3 * direction :][:3]
 
 
 @LSTM.shapes
