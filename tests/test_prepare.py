@@ -7,9 +7,10 @@ import pytest
 import onnxferry
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_of
+from onnxferry.graph.schemas import is_standard
 from onnxferry.io.loading import load_model
 from onnxferry.ops.registry import load_registry
-from onnxferry.prepare import is_standard, prepare
+from onnxferry.prepare import prepare
 from tests.onnx_models import cases, normal, on_ort, parse
 
 CALLED_TWICE = """

@@ -17,7 +17,7 @@ from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import Origin, origin_of, tracked_copy
-from onnxferry.graph.schemas import STANDARD_OPS, opset_of
+from onnxferry.graph.schemas import is_standard, opset_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.opsets.moving import move_opset
@@ -61,10 +61,6 @@ class Prepared:
                 found[item] = None
         order: dict[object, int] = {node: n for n, node in enumerate(scopes.nodes(self.original))} if found else {}
         return sorted(found, key=lambda item: order.get(item.place, -1))
-
-
-def is_standard(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) in STANDARD_OPS
 
 
 def prepare(

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import detached, infer_node
@@ -19,7 +18,7 @@ from onnxferry.data import Array, is_native
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.randomness import is_random
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.schemas import least_ir_version, standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.onnx_runtime import open_session
 
@@ -88,7 +87,7 @@ def _run(
     versions = [schema.since_version for n in nodes if (schema := standard_schema(n.op_type, opset, n.domain))]
     imports = {node.domain: max(*versions, 1 if node.domain else 7)}
     graph = ir.Graph(list(feeds), outputs, nodes=nodes, initializers=stored, opset_imports=imports, name="folded")
-    least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid(*item) for item in imports.items()], True)
+    least = least_ir_version(imports)
     model = ir.to_proto(ir.Model(graph, ir_version=max(least, FREE_INITIALIZERS))).SerializeToString()
     try:
         results = open_session(model).run(None, {value.name: array for value, array in feeds.items()})

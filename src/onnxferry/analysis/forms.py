@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 from onnxferry.analysis.types import type_name, type_string
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.schemas import parameter_at, standard_schema
 
 #: LBANN's own exporter put these on every node.
 LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
@@ -20,10 +20,10 @@ _T = TypeVar("_T")
 
 
 def by_parameter(parameters: Sequence[Any], items: Sequence[_T | None]) -> Iterator[tuple[Any, _T]]:
-    """Each item that is present, with the schema's parameter for its place. The last parameter may be variadic."""
+    """Each item that is present, with the schema's parameter for its place."""
     for place, item in enumerate(items):
         if item is not None and parameters:
-            yield parameters[min(place, len(parameters) - 1)], item
+            yield parameter_at(parameters, place), item
 
 
 def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:

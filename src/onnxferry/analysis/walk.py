@@ -20,7 +20,7 @@ from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
 from onnxferry.graph.functions import copy_for_call
-from onnxferry.graph.schemas import STANDARD_OPS, standard_schema
+from onnxferry.graph.schemas import is_standard, standard_schema
 
 # Past these, a call's outputs count as unknown.
 MOST_NODES_IN_CALLS, DEEPEST_CALL = 500_000, 60
@@ -180,7 +180,7 @@ class _Walker:
 
     def _infer(self, node: ir.Node) -> Sequence[TypeAndShape]:
         opset = self.analysis.opsets[node]
-        if (node.domain, node.op_type) not in STANDARD_OPS:
+        if not is_standard(node):
             if (function := self._model.functions.get(node.op_identifier())) is not None:
                 return self._call(node, function)
             any_node(self, node)

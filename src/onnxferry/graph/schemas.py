@@ -1,10 +1,13 @@
 """Looks up what the standard says of an op at an opset."""
 
 import functools
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
 
+_Parameter = TypeVar("_Parameter")
 #: What onnx's checker and inference raise against a model.
 ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError)
 
@@ -35,6 +38,24 @@ def default_attribute(schema: onnx.defs.OpSchema, name: str) -> ir.Attr | None:
     """What a node has that does not state the attribute."""
     declared = schema.attributes.get(name)
     return ir.serde.deserialize_attribute(declared.default_value) if declared and declared.default_value.type else None
+
+
+def least_ir_version(imports: Mapping[str, int]) -> int:
+    """The oldest that has these opsets. A domain or version that onnx does not know asks for none."""
+    return onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid(*item) for item in imports.items()], True)
+
+
+def default_attributes(schema: onnx.defs.OpSchema) -> dict[str, ir.Attr]:
+    return {name: default for name in schema.attributes if (default := default_attribute(schema, name)) is not None}
+
+
+def parameter_at(parameters: Sequence[_Parameter], place: int) -> _Parameter:
+    """The last parameter may be variadic."""
+    return parameters[min(place, len(parameters) - 1)]
+
+
+def is_standard(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in STANDARD_OPS
 
 
 @functools.cache

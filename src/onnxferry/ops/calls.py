@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type
 from onnxferry.ops.body import Body, NewerOpsetNeededError
 from onnxferry.ops.definition import FormError, Node, Op, Parameter
@@ -40,10 +41,6 @@ def bind(op: Op, node: ir.Node) -> Node:
     _check_count("output", op.outputs, outputs)
     bound_types(op, [None if value is None else value.dtype for value in node.inputs])
     return Node(attributes, outputs, node.domain, node.op_type, node)
-
-
-def parameter_at(parameters: Sequence[Parameter], place: int) -> Parameter:
-    return parameters[min(place, len(parameters) - 1)]
 
 
 def bound_types(op: Op, dtypes: Sequence[ir.DataType | None]) -> dict[str, ir.DataType]:

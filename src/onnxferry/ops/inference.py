@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.ops import calls
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError, known_shape
 from onnxferry.ops.definition import FormError, Node, Op, TensorInfo
@@ -44,7 +45,7 @@ def infer_custom(op: Op, node: ir.Node, analysis: Analysis | None = None) -> lis
     types = calls.bound_types(op, [None if value is None else value.dtype for value in node.inputs])
     for place, info in enumerate(infos):
         if info is not None:
-            parameter = calls.parameter_at(op.outputs, place)
+            parameter = parameter_at(op.outputs, place)
             allowed = op.allowed_types(parameter)
             dtype = info.dtype or types.get(parameter.type) or (allowed[0] if len(allowed) == 1 else None)
             infos[place] = TensorInfo(dtype, info.shape)

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.types import contradict
@@ -18,7 +17,7 @@ from onnxferry.graph.editing import detach, drop_unused, hold_constants, replace
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import track_origins
-from onnxferry.graph.schemas import opset_of, qualified
+from onnxferry.graph.schemas import least_ir_version, opset_of, qualified
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op, UnknownInputError
@@ -196,8 +195,7 @@ class _Rewriter:
             self._functions.add_to_model()
         if self._domains:
             # Quantizers raise the opset for 4-bit types, but leave the IR version where it was.
-            imports = [onnx.helper.make_opsetid("", opset_of(self._model) or OLDEST_OPSET)]
-            raise_ir_version(self._model, onnx.helper.find_min_ir_version_for(imports, True))
+            raise_ir_version(self._model, least_ir_version({"": opset_of(self._model) or OLDEST_OPSET}))
         for domain in self._domains - {"", *(node.domain for node in scopes.nodes(self._model))}:
             self._model.opset_imports.pop(domain, None)
 

@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxferry.analysis.types import type_string
 from onnxferry.graph.nchwc import NCHWC, possible_block_sizes
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.onnx_runtime import CPU, CUDA, open_session
 from onnxferry.ops.definition import split_name
 from onnxferry.ops.tables import table, types_in
@@ -55,7 +57,7 @@ class Kernels:
             return False
         schema = runtime_schema(node.domain, node.op_type, opset)
         given = [
-            (parameters[min(place, len(parameters) - 1)], kind)
+            (parameter_at(parameters, place), kind)
             for parameters, kinds in ((schema.inputs, inputs), (schema.outputs, outputs))
             for place, kind in enumerate(kinds)
             if kind and parameters
@@ -75,7 +77,7 @@ def runs_custom_node(node: ir.Node) -> bool:
     """Whether there is a CPU kernel for this node's op and, as far as they are known, its inputs' types."""
     if needs_bound_buffers(node):
         return False
-    types = [f"tensor({value.dtype.name.lower()})" if value and value.dtype else None for value in node.inputs]
+    types = [type_string(value.dtype) if value else None for value in node.inputs]
     return installed_kernels(CPU).match(node, _OPEN_ENDED, types) and not is_for_another_processor(node)
 
 

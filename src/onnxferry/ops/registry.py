@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import InputError, did_you_mean
-from onnxferry.graph.schemas import STANDARD_OPS, qualified
+from onnxferry.graph.schemas import STANDARD_OPS, is_standard, qualified
 from onnxferry.ops import builtin
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
@@ -115,7 +115,7 @@ class Registry:
 
 
 def is_custom(model: ir.Model, node: ir.Node) -> bool:
-    return (node.domain, node.op_type) not in STANDARD_OPS and node.op_identifier() not in model.functions
+    return not is_standard(node) and node.op_identifier() not in model.functions
 
 
 def load_registry(ops: OpSource | Iterable[OpSource] = ()) -> Registry:

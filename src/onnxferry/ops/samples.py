@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type, tensor_of
-from onnxferry.ops.calls import parameter_at
 from onnxferry.ops.definition import DeclaredDim, Example, Op, Parameter
 
 

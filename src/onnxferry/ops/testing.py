@@ -9,10 +9,11 @@ import onnx_ir as ir
 from onnxferry.comparison import compare_results
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.saving import full_check
 from onnxferry.ops.body import OLDEST_OPSET
-from onnxferry.ops.calls import bind, parameter_at, run_kernel
+from onnxferry.ops.calls import bind, run_kernel
 from onnxferry.ops.definition import DeclaredDim, Example, FormError, Op, TensorInfo
 from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.lowering import lower_ops

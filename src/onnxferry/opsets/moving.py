@@ -21,7 +21,7 @@ from onnxferry.graph.editing import drop_unused
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
-from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.graph.schemas import default_attribute, least_ir_version, opset_of, standard_schema
 from onnxferry.opsets import changes_from_14, changes_of_types, changes_to_13  # noqa: F401 (they fill the table)
 from onnxferry.opsets.edit import Edit, KnownValues, NoEqualError
 from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
@@ -59,7 +59,7 @@ def move_opset(model: ir.Model, opset: int, infer: Infer = _STANDARD_ONLY) -> li
     for node in scopes.nodes(model):
         node.version = None
     if opset > (opset_of(model) or 0):
-        raise_ir_version(model, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], True))
+        raise_ir_version(model, least_ir_version({"": opset}))
     model.opset_imports[""] = opset
     for function in model.functions.values():
         if "" in function.opset_imports:
@@ -257,8 +257,8 @@ def _drop_extensions(edit: Edit, new: OpSchema, old: OpSchema) -> None:
     for name in sorted(set(draft.attributes) & set(new.attributes) - set(old.attributes)):
         if draft.attributes[name].is_ref():
             raise _NeedsCallerError
-        default = new.attributes[name].default_value
-        if not default.type or edit.take(name) != ir.serde.deserialize_attribute(default).value:
+        default = default_attribute(new, name)
+        if default is None or edit.take(name) != default.value:
             raise NoEqualError(f"its attribute {name} came with opset {new.since_version}.")
     if any(draft.inputs[old.max_input :]) or any(map(edit.wants, range(old.max_output, len(draft.outputs)))):
         raise NoEqualError(f"it has inputs or outputs that came with opset {new.since_version}.")

@@ -10,16 +10,8 @@ from onnxferry.errors import UnsupportedError, one_line
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic
 from onnxferry.graph.functions import inline_call
-from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.graph.schemas import ONNX_ERRORS, default_attributes, opset_of, standard_schema
 from onnxferry.opsets.moving import Infer, move_opset
-
-_BUILD_ERRORS = (
-    RuntimeError,
-    ValueError,
-    IndexError,
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-)
 
 
 def function_version(node: ir.Node, opset: int) -> int | None:
@@ -44,7 +36,7 @@ def standard_function(node: ir.Node, opset: int, types: Sequence[onnx.TypeProto]
         kinds = [kind.SerializeToString() for kind in types or map(_type_proto, node.inputs)]
         try:
             data = schema.get_context_dependent_function_with_opset_version(version, call, kinds)
-        except _BUILD_ERRORS as error:
+        except ONNX_ERRORS as error:
             raise UnsupportedError(f"onnx cannot build its function: {one_line(error, 200)}") from error
     else:
         data = schema.get_function_with_opset_version(version)
@@ -58,9 +50,7 @@ def standard_function(node: ir.Node, opset: int, types: Sequence[onnx.TypeProto]
         if (node.op_type, inner.op_type) == ("Bernoulli", "Greater") and inner.inputs[1] is function.inputs[0]:
             # onnx's function gives 1 with the probability 1 - p, where the standard says p.
             inner.op_type = "Less"
-    for name, declared in schema.attributes.items():
-        if declared.default_value.type:
-            function.attributes[name] = ir.serde.deserialize_attribute(declared.default_value)
+    function.attributes.update(default_attributes(schema))
     return function
 
 

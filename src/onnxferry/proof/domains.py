@@ -14,7 +14,7 @@ from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import dims
 from onnxferry.graph import scopes
 from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS, SHAPE_READERS
-from onnxferry.ops.calls import parameter_at
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.proof import operands
 from onnxferry.proof.analysed import AnalysedModel, is_float
 

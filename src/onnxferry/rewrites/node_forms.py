@@ -10,7 +10,7 @@ from onnxferry.analysis.types import dims
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.padding import sliding_window
-from onnxferry.graph.schemas import known_opsets, opset_of, standard_schema
+from onnxferry.graph.schemas import default_attributes, known_opsets, opset_of, standard_schema
 from onnxferry.opsets import moving
 from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.rewrites.context import RewriteContext, name_of
@@ -103,9 +103,9 @@ def write_out_defaults(model: ir.Model) -> list[ir.Node]:
         schema = standard_schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
         if schema is None or schema.has_type_and_shape_inference_function:
             continue
-        for name, declared in schema.attributes.items():
-            if name not in node.attributes and declared.default_value.type:
-                node.attributes.add(ir.serde.deserialize_attribute(declared.default_value))
+        for name, default in default_attributes(schema).items():
+            if name not in node.attributes:
+                node.attributes.add(default)
                 changed.append(node)
     return changed
 

@@ -21,7 +21,7 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.editing import drop_unused, hold_constants
 from onnxferry.graph.origins import inherit_origin
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.schemas import parameter_at, standard_schema
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 
@@ -111,7 +111,7 @@ def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
         schema = standard_schema(reader.op_type, analysis.opsets.get(reader) or 0, reader.domain)
         if schema is None or not schema.inputs:
             continue
-        variable = schema.inputs[min(place, len(schema.inputs) - 1)].type_str
+        variable = parameter_at(schema.inputs, place).type_str
         for parameter, other in [
             *by_parameter(schema.inputs, reader.inputs),
             *by_parameter(schema.outputs, reader.outputs),
@@ -192,7 +192,7 @@ def _repair(
     assert graph is not None
     meant = {variable: _meant_type(groups[variable][1], dtype, analysis) for variable, dtype in chosen.items()}
     for place, value in enumerate(read):
-        parameter = schema.inputs[min(place, len(schema.inputs) - 1)]
+        parameter = parameter_at(schema.inputs, place)
         if (
             value is not None
             and value.dtype

@@ -9,7 +9,7 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.origins import inherit_origin
-from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.graph.schemas import is_standard
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext, name_of
 
@@ -100,7 +100,7 @@ def name_graphs(context: RewriteContext) -> bool:
 def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
     for node in scopes.nodes(model):
         names = [name for name in LBANN_ATTRIBUTES if name in node.attributes]
-        if names and (node.domain, node.op_type) in STANDARD_OPS:
+        if names and is_standard(node):
             yield node, names
 
 

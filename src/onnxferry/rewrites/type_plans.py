@@ -13,7 +13,7 @@ from onnxferry.analysis.types import type_name, type_string
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.op_families import SELECTING
-from onnxferry.graph.schemas import op_names, standard_schema
+from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
 from onnxferry.rewrites.ranges import whole_numbers_of
 from onnxferry.targets.base import Target
 
@@ -174,7 +174,7 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
     assert schema is not None
     for slot in group:
         parameters = schema.inputs if slot.kind == "input" else schema.outputs
-        if slot.body is None and type_string(new) not in parameters[min(slot.place, len(parameters) - 1)].types:
+        if slot.body is None and type_string(new) not in parameter_at(parameters, slot.place).types:
             return False
     if not any(slot.writes for slot in group):
         return node.op_type != "Cast" or node.outputs[0].dtype != _T.STRING

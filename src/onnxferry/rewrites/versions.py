@@ -7,7 +7,7 @@ from onnxferry.analysis.types import innermost
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
-from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, least_ir_version, standard_schema
 from onnxferry.ops.local_functions import WITH_FUNCTIONS, WITH_OVERLOADS
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
@@ -26,8 +26,7 @@ def oldest_ir_version(model: ir.Model) -> int:
 
 def lower_ir_version(model: ir.Model) -> None:
     """To the oldest that its opsets, functions and types allow, since a runtime that needs an old opset is old."""
-    imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
-    needed = [onnx.helper.find_min_ir_version_for(imports, True), oldest_ir_version(model)]
+    needed = [least_ir_version(model.opset_imports), oldest_ir_version(model)]
     needed += [WITH_OVERLOADS if function.overload else WITH_FUNCTIONS for function in model.functions.values()]
     for dtype in {value.dtype for value in scopes.values(model) if isinstance(innermost(value.type), ir.TensorType)}:
         needed.append(min((v for v, last in _LAST_TYPES.items() if (dtype or 0) <= last), default=model.ir_version))
@@ -46,8 +45,7 @@ def set_ir_version(context: RewriteContext) -> bool:
                 raise UnsupportedError(f"{label(model)}: {cause}.")
         model.ir_version = newest
     elif before < 1:
-        imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
-        model.ir_version = min(newest, max(4, onnx.helper.find_min_ir_version_for(imports, True)))
+        model.ir_version = min(newest, max(4, least_ir_version(model.opset_imports)))
     else:
         raise_ir_version(model, oldest_ir_version(model))
     if model.ir_version != before:

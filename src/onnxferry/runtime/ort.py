@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxferry.analysis.types import type_string
 from onnxferry.data import Data
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
@@ -61,6 +62,6 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
 
 def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
     """Whether a CPU kernel of this standard op takes the type anywhere in its signature."""
-    name = f"tensor({dtype.name.lower()})"
+    name = type_string(dtype)
     kernels = installed_kernels(CPU).of("", op_type, opset)
     return any(name in names for kernel in kernels for names in kernel.types.values())

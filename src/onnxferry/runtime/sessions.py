@@ -10,12 +10,13 @@ from onnxferry.errors import OnnxferryError, RunError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.labels import label
+from onnxferry.graph.schemas import is_standard
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.lowering import describe_refusals
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.registry import Registry, is_custom
-from onnxferry.prepare import is_standard, prepare
+from onnxferry.prepare import prepare
 from onnxferry.runtime import ort, reference
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session
 

@@ -14,7 +14,7 @@ from onnxferry.analysis.types import type_string
 from onnxferry.errors import RunError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.schemas import STANDARD_OPS, op_names, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, is_standard, op_names, standard_schema
 from onnxferry.ops.tables import table, types_in
 from onnxferry.runtime import isolation
 from onnxferry.targets import tensorrt_builder
@@ -163,7 +163,7 @@ class TensorRtRtx(TensorRt):
 
 def needs_full_tensorrt(node: ir.Node) -> bool:
     """Whether full TensorRT has the node, and TensorRT for RTX lacks it."""
-    if (node.domain, node.op_type) not in STANDARD_OPS:
+    if not is_standard(node):
         return node.op_type in _PLUGINS
     reduces = node.op_type == "ScatterElements" and node.attributes.get_string("reduction", "none") != "none"
     return reduces or node.op_type in _ONLY_FULL

@@ -17,6 +17,7 @@ from onnxferry.analysis.types import TypeAndShape
 from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
+from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared
 from onnxferry.tensorflow.call import AbandonedError, Call
@@ -118,9 +119,9 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
     """The converter's results, one for each output, in the types that the schema ties to the inputs'."""
     formal = call.schema.inputs
     by_type = {
-        formal[min(place, len(formal) - 1)].type_str: item
+        parameter_at(formal, place).type_str: item
         for place, item in enumerate(call.inputs)
-        if isinstance(item, TensorOperand) and formal[min(place, len(formal) - 1)].is_homogeneous
+        if isinstance(item, TensorOperand) and parameter_at(formal, place).is_homogeneous
     }
     if declared.precise:
         wide = [
@@ -137,7 +138,7 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
             raise UnconvertibleError(f"output {place} does not exist with these inputs and attributes.")
         if item is not None and not isinstance(item, TensorOperand | SequenceValue | OptionalValue):
             item = Computed(item)
-        source = by_type.get(call.schema.outputs[min(place, len(call.schema.outputs) - 1)].type_str)
+        source = by_type.get(parameter_at(call.schema.outputs, place).type_str)
         if isinstance(item, TensorOperand) and source is not None:
             if declared.precise and source.dtype in HALVES:
                 item = Computed(tf.cast(item.get(item.order), source.dtype), item.order)

@@ -10,7 +10,7 @@ from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.nchwc import NCHWC, is_untold
-from onnxferry.graph.schemas import STANDARD_OPS, qualified
+from onnxferry.graph.schemas import STANDARD_OPS, is_standard, qualified
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.ort_kernels import is_for_another_processor
@@ -29,7 +29,7 @@ def _nodes_to_check(
     if context.loaded:
         return
     for node, opset in context.valid_nodes(with_faulty=with_faulty):
-        if ((node.domain, node.op_type) in STANDARD_OPS) == standard:
+        if is_standard(node) == standard:
             yield node, opset
 
 

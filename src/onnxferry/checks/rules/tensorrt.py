@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
-from onnx_ir.serde import deserialize_attribute
 
 from onnxferry.analysis.nodes import detached
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape, type_name
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.cutting import upstream
-from onnxferry.graph.schemas import STANDARD_OPS, qualified, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, default_attributes, is_standard, qualified, standard_schema
 from onnxferry.opsets.moving import means_the_same
 from onnxferry.rewrites import custom_ops, equivalents, folding, opsets, tensorrt
 from onnxferry.rewrites.context import Rewrite
@@ -89,13 +88,8 @@ def _is_misread(node: ir.Node, opset: int, nearest: int) -> bool:
     """Types and defaults do not count: TensorRT has its own types, and skips unknown attributes."""
     untyped = detached(node, [None if value is None else TypeAndShape() for value in node.inputs])
     schema = standard_schema(node.op_type, opset)
-    for name, attribute in schema.attributes.items() if schema else ():
-        default = attribute.default_value
-        if (
-            default.type
-            and name in node.attributes
-            and node.attributes[name].value == deserialize_attribute(default).value
-        ):
+    for name, default in default_attributes(schema).items() if schema else ():
+        if name in node.attributes and node.attributes[name].value == default.value:
             del untyped.attributes[name]
     return not (means_the_same(node, opset, nearest) or means_the_same(untyped, opset, nearest))
 
@@ -106,7 +100,7 @@ def _taken_by_mistake(context: CheckContext, target: TensorRt, node: ir.Node, op
         is_defined = context.checked.registry().lookup(node.domain, node.op_type, opset) is not None
         cause = f"{target.title} ignores the domain {node.domain}, and takes this for the standard's {node.op_type}."
         yield Violation(node, cause, rewrite=custom_ops.lower_custom_ops if is_defined else None, repairable=False)
-    elif target.has_stand_in and (node.domain, node.op_type) in STANDARD_OPS:
+    elif target.has_stand_in and is_standard(node):
         cause = f"{target.answerer} has {node.op_type}, but {target.title} lacks it."
         yield Violation(node, cause, repairable=context.has_equivalent(node))
 

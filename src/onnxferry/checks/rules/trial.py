@@ -9,7 +9,7 @@ from onnxferry.analysis.symbolic import UNNAMED
 from onnxferry.analysis.types import shape_text
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
-from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.graph.schemas import is_standard
 from onnxferry.ops.ort_kernels import needs_bound_buffers
 from onnxferry.proof.search import describe_feeds
 from onnxferry.rewrites import custom_ops, declarations, equivalents, node_forms, traced_sizes
@@ -194,7 +194,7 @@ def _is_in_branch(context: CheckContext, node: ir.Node) -> bool:
 def _way_round(context: CheckContext, node: ir.Node) -> Rewrite | None:
     if node_forms.explicit_pads(node):
         return node_forms.write_out_pads
-    if (node.domain, node.op_type) in STANDARD_OPS:
+    if is_standard(node):
         return equivalents.replace_ops if context.has_equivalent(node) else None
     op = context.checked.registry().find(context.checked.model, node)
     return custom_ops.lower_custom_ops if op is not None and op.body_function else None

@@ -7,7 +7,7 @@ import onnx
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
-from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, qualified, standard_schema
+from onnxferry.graph.schemas import is_standard, known_opsets, qualified, standard_schema
 from onnxferry.rewrites import opsets, versions
 
 
@@ -106,7 +106,7 @@ def op_not_in_opset(context: CheckContext) -> Iterator[Violation]:
     ONNX Runtime has a few, such as LayerNormalization, at opsets before the standard had them.
     """
     for node, opset in context.checked.analysis.opsets.items():
-        if opset is None or (node.domain, node.op_type) not in STANDARD_OPS:
+        if opset is None or not is_standard(node):
             continue
         schema, name = standard_schema(node.op_type, opset, node.domain), qualified(node.domain, node.op_type)
         if schema is None:

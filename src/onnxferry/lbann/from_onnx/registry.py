@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.converter_table import ConverterTable
+from onnxferry.graph.schemas import is_standard
 from onnxferry.lbann.from_onnx.values import Known
-from onnxferry.prepare import is_standard
 
 # Called with the node's context.
 NodeConverter = Callable[[Any], Known | Sequence[Known]]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.schemas import least_ir_version
 from onnxferry.ops.body import NewerOpsetNeededError
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.registry import Registry
@@ -131,7 +131,7 @@ def _model(
         value.const_value = ir.tensor(array, name=value.name)
     graph = ir.Graph(inputs, outputs, nodes=b.nodes, initializers=[*b.constants, *defaults], name="graph")
     graph.opset_imports[""] = b.opset
-    ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", b.opset)])
+    ir_version = least_ir_version({"": b.opset})
     model = ir.Model(graph, ir_version=ir_version, producer_name="onnxferry")
     canonicalize(model)
     for domain in sorted({node.domain for node in scopes.nodes(model)} - {""}):
