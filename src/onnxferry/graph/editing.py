@@ -52,6 +52,13 @@ def put_after(value: ir.Value, result: ir.Value, nodes: Sequence[ir.Node]) -> No
     value.name, result.name = result.name, value.name
 
 
+def put_first(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+    if len(graph):
+        graph.insert_before(graph[0], nodes)
+    else:
+        graph.extend(nodes)
+
+
 def hold_constants(graph: ir.Graph, constants: Iterable[ir.Value]) -> None:
     """Makes initializers of those constants that are read and that no graph holds yet."""
     for value in constants:
@@ -79,7 +86,7 @@ def detach(nodes: Iterable[ir.Node]) -> None:
 def drop_unused_constants(values: Iterable[ir.Value | None]) -> None:
     """Removes those of these initializers and Constant nodes that nothing reads."""
     for value in values:
-        if value is None or value.graph is None or value.uses() or value.is_graph_input() or value.is_graph_output():
+        if value is None or value.graph is None or scopes.is_used(value) or value.is_graph_input():
             continue
         producer = value.producer()
         if value.is_initializer():
@@ -113,7 +120,7 @@ def drop_unused(values: Iterable[ir.Value | None]) -> None:
         node = None if value is None else value.producer()
         if node is None:
             drop_unused_constants([value])
-        elif node.graph is not None and not any(output.uses() or output.is_graph_output() for output in node.outputs):
+        elif node.graph is not None and not any(map(scopes.is_used, node.outputs)):
             pending += scopes.reads(node)
             node.graph.remove(node)
             detach([node])

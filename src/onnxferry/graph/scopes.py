@@ -125,6 +125,11 @@ def nested(model: ir.Model) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | N
         yield from walk(top, ChainMap())
 
 
+def is_used(value: ir.Value) -> bool:
+    """Whether a node reads it, or its graph returns it."""
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def is_undefined(value: ir.Value) -> bool:
     """Whether a value that is read or returned is no input, initializer or node's output."""
     return value.producer() is None and not value.is_graph_input() and not value.is_initializer()

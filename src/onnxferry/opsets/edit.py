@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.editing import constant_nodes, detach
@@ -112,7 +113,7 @@ class Edit:
 
     def wants(self, place: int) -> bool:
         """Whether anything reads this output."""
-        return any(value.uses() or value.is_graph_output() for value in self.node.outputs[place : place + 1])
+        return any(map(scopes.is_used, self.node.outputs[place : place + 1]))
 
     def follow(self, place: int, compute: Callable[[ir.Value], ir.Value]) -> None:
         """Has the readers of an output read what `compute` makes of it."""

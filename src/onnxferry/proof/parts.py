@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Dim, evaluate
 from onnxferry.analysis.types import dims
+from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.cutting import forget_computed_shapes, submodel, upstream
 from onnxferry.graph.labels import label, set_label
@@ -109,7 +110,7 @@ def matching_cuts(before: AnalysedModel, after: AnalysedModel, node: ir.Node) ->
 
 
 def used_outputs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.outputs if value.name and (value.uses() or value.is_graph_output())]
+    return [value for value in node.outputs if value.name and scopes.is_used(value)]
 
 
 def _is_counter(analysed: AnalysedModel, value: ir.Value) -> bool:

@@ -85,7 +85,7 @@ def _replace(known: dict[ir.Value, Array]) -> None:
         node = value.producer()
         if node is None or (graph := node.graph) is None:
             continue
-        if value.uses() or value.is_graph_output():
+        if scopes.is_used(value):
             tensor = tensor_of(array.copy(), value.name)
             constant = ir.Value(name=value.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape))
             merge_values(constant, value)

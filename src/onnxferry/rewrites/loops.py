@@ -1,4 +1,4 @@
-"""Edits of Loop and If nodes that the removal of sequences needs."""
+"""Edits of Loop and If nodes that several passes need."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import restart
@@ -49,10 +50,9 @@ def keeps_length(carried: ir.Value, result: ir.Value, length: int, analysis: Ana
 
 
 def rebuild(
-    node: ir.Node, ops: TensorOps, inputs: Sequence[ir.Value | None], places: Sequence[int | None], count: int
+    node: ir.Node, b: Builder, inputs: Sequence[ir.Value | None], places: Sequence[int | None], count: int
 ) -> ir.Node:
     """Replaces a node by one with the same bodies and `count` outputs. `places` tells where each old output goes."""
-    b = restart(ops.b, node)
     made = b.node(node.op_type, inputs, dict(node.attributes), outputs=count)
     made.name, made.doc_string = node.name, node.doc_string
     for value in made.outputs:

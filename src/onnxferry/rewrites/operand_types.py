@@ -19,7 +19,7 @@ from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.editing import drop_unused, hold_constants
+from onnxferry.graph.editing import drop_unused, hold_constants, put_after
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import parameter_at, standard_schema
 from onnxferry.graph.tensors import tensor_of
@@ -238,14 +238,9 @@ def _converted(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 def _cast_result(b: Builder, value: ir.Value, computed: ir.DataType, wanted: ir.DataType) -> ir.Value:
     """Puts a Cast after a node's output, which takes over its name and its readers."""
-    node, stand_in = value.producer(), ir.Value(name="")
+    node, result = value.producer(), b.Cast(value, to=wanted)
     assert node is not None
-    assert node.graph is not None
-    result = b.cast(stand_in, wanted)
-    result.name, value.name = value.name, result.name
     result.shape, value.type = value.shape, ir.TensorType(computed)
-    value.replace_all_uses_with(result, replace_graph_outputs=True)
-    stand_in.replace_all_uses_with(value)
-    node.graph.insert_after(node, b.nodes)
+    put_after(value, result, b.nodes)
     inherit_origin(b.nodes, node)
     return result

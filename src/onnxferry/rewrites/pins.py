@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.types import TypeAndShape, dims
 from onnxferry.errors import InputError, counted, did_you_mean
+from onnxferry.graph.editing import put_first
 from onnxferry.graph.labels import label
 from onnxferry.rewrites.context import RewriteContext
 
@@ -63,9 +64,6 @@ def _split_input(context: RewriteContext, value: ir.Value, length: int) -> None:
     for item in reversed(items):
         graph.inputs.insert(place, item)
     whole.name, whole.type, whole.shape = value.name, kind, value.shape
-    if len(graph):
-        graph.insert_before(graph[0], b.nodes)
-    else:
-        graph.extend(b.nodes)
+    put_first(graph, b.nodes)
     first = f": {names[0]} and so on" if length > 1 else ""
     context.changes.append(f"the sequence input {value.name} is now {counted(length, 'tensor')}{first}")

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.types import type_name
+from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.editing import drop_unused_constants
+from onnxferry.graph.editing import drop_unused_constants, put_first
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites.context import RewriteContext
@@ -45,7 +46,7 @@ class Retyper:
                 node.op_type = "Identity"
                 node.attributes.clear()
         for cast in self._casts:
-            if cast.graph is not None and not cast.outputs[0].uses() and not cast.outputs[0].is_graph_output():
+            if cast.graph is not None and not scopes.is_used(cast.outputs[0]):
                 cast.graph.remove(cast, safe=True)
         drop_unused_constants(dict.fromkeys(slot.value for plan in plans.values() for slot in plan if not slot.writes))
         return sum(cast.graph is not None for cast in self._casts)
@@ -110,9 +111,7 @@ class Retyper:
         node.outputs[0].shape = value.shape
         if producer is not None:
             graph.insert_after(producer, node)
-        elif len(graph):
-            graph.insert_before(graph[0], node)
         else:
-            graph.append(node)
+            put_first(graph, [node])
         self._casts.append(node)
         return node.outputs[0]

@@ -294,7 +294,7 @@ class _SequenceRewriter:
         """Removes one sequence output that was followed and that nothing reads, with what feeds it."""
         is_loop, inputs, bodies = node.op_type == "Loop", list(node.inputs), [body for _, body in scopes.bodies(node)]
         for place, output in enumerate(node.outputs):
-            if output not in self._parts or output.uses() or output.is_graph_output() or len(node.outputs) == 1:
+            if output not in self._parts or scopes.is_used(output) or len(node.outputs) == 1:
                 continue
             if is_loop and not is_passed_on(
                 bodies[0].inputs[place + 2], bodies[0].outputs[place + 1], (*_APPENDING, "SequenceErase")
@@ -313,7 +313,7 @@ class _SequenceRewriter:
     def _rebuild(
         self, node: ir.Node, inputs: Sequence[ir.Value | None], places: Sequence[int | None], count: int
     ) -> ir.Node:
-        made = rebuild(node, self._ops, inputs, places, count)
+        made = rebuild(node, restart(self._ops.b, node), inputs, places, count)
         for old, place in zip(node.outputs, places, strict=True):
             if place is not None and old in self._parts:
                 self._parts[made.outputs[place]] = self._parts[old]

@@ -20,7 +20,7 @@ from onnxferry.ops.definition import UnknownInputError
 from onnxferry.rewrites import quantization
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.equivalents import raise_for_bodies
-from onnxferry.rewrites.loops import outermost_of, unroll
+from onnxferry.rewrites.loops import outermost_of, rebuild, unroll
 from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
 from onnxferry.rewrites.sequence_parts import TensorOps
 from onnxferry.targets import tensorrt_limits
@@ -102,12 +102,7 @@ def complete_loops(context: RewriteContext) -> bool:
         body.outputs.insert(1, following)
         b.nodes = []
         inputs = [*loop.inputs[:2], b.constant(np.zeros(shape, np.int64)), *loop.inputs[2:]]
-        made = b.node("Loop", inputs, dict(loop.attributes), outputs=len(loop.outputs) + 1)
-        made.name, made.doc_string = loop.name, loop.doc_string
-        for value in made.outputs:
-            value.type = None
-        loop.attributes.clear()
-        replace_node(loop, b, made.outputs[1:])
+        rebuild(loop, b, inputs, range(1, len(loop.outputs) + 1), len(loop.outputs) + 1)
         hold_constants(graph, b.constants)
     return context.note("Loops given a condition or a counter of their own", map(name_of, loops)) or inlined
 

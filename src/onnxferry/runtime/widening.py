@@ -10,6 +10,7 @@ from onnxferry.data import Data, is_native
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.editing import put_first
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
@@ -54,8 +55,7 @@ class Widened:
         for place, value in enumerate(list(graph.outputs)):
             if _is_narrow(value):
                 graph.outputs[place] = b.cast(value, ir.DataType.FLOAT)
-        if len(graph):
-            graph.insert_before(graph[0], first)
+        put_first(graph, first)
         graph.extend(node for node in b.nodes if node.graph is None)
 
 

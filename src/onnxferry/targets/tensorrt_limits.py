@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import differ, dims, fixed_sizes
+from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.schemas import op_names
 
@@ -102,7 +103,7 @@ def lacks_counter(loop: ir.Node) -> bool:
     """TensorRT gives the body its iteration number only if the Loop has a trip count."""
     counter, trips = _get(loop, "body").inputs[0], constant_array(_input(loop, 0), 1)
     is_endless = _input(loop, 0) is None or (trips is not None and trips.item() >= ENDLESS)
-    return is_endless and _is_read(counter)
+    return is_endless and scopes.is_used(counter)
 
 
 def _limit(
@@ -119,10 +120,6 @@ def _get(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def _input(node: ir.Node, place: int) -> ir.Value | None:
     return node.inputs[place] if place < len(node.inputs) else None
-
-
-def _is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def _rank(value: ir.Value | None) -> int:
@@ -215,7 +212,7 @@ def _branches_share_a_name(node: ir.Node, analysis: Analysis) -> bool:
 
 
 def _stacks_unknown_length(node: ir.Node, analysis: Analysis) -> bool:
-    stacked = any(map(_is_read, node.outputs[max(len(node.inputs) - 2, 0) :]))
+    stacked = any(map(scopes.is_used, node.outputs[max(len(node.inputs) - 2, 0) :]))
     return stacked and (not analysis.counts_trips(node) or (analysis.scalar(node.inputs[0]) or 0) >= ENDLESS)
 
 
@@ -303,7 +300,7 @@ _limit(
 _limit(
     "Loop",
     "gives the body no condition unless the Loop has one",
-    lambda node, analysis: _input(node, 1) is None and _is_read(_get(node, "body").inputs[1]),
+    lambda node, analysis: _input(node, 1) is None and scopes.is_used(_get(node, "body").inputs[1]),
     remedy=Remedy.COMPLETE_LOOP,
 )
 _limit(

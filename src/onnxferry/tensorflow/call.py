@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import default_attribute
 from onnxferry.tensorflow.containers import Item, SequenceValue
@@ -52,7 +53,7 @@ class Call:
     def wants(self, place: int) -> bool:
         """Whether anything reads this output."""
         outputs = self.node.outputs
-        return place < len(outputs) and bool(outputs[place].uses() or outputs[place].is_graph_output())
+        return place < len(outputs) and scopes.is_used(outputs[place])
 
     def item(self, place: int) -> Item:
         item = self.inputs[place] if self.has(place) else None

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.editing import drop_unused
+from onnxferry.graph.editing import drop_unused, put_first
 from onnxferry.graph.origins import inherit_origin, origins_of
 from onnxferry.graph.tensors import array_of
 from onnxferry.torch.dtypes import FLOATS
@@ -98,7 +98,7 @@ def _hoist(value: ir.Value, root: ir.Graph) -> bool:
     assert value.graph is not None
     if (node := value.producer()) is not None:
         value.graph.remove(node)
-        root.insert_before(root[0], node)
+        put_first(root, [node])
     elif value.graph is not root:
         if value.name in root.initializers:
             return False

@@ -11,6 +11,7 @@ from onnxferry.analysis.nodes import Inferred
 from onnxferry.analysis.symbolic import Size
 from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.data import Array
+from onnxferry.graph import scopes
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber
 from onnxferry.lbann.from_onnx.net import InexpressibleError, MixedSamplesError, Net, Sample, Step, Stored, plain_name
@@ -70,8 +71,7 @@ class NodeContext:
         return x.array().ravel().tolist()
 
     def is_used(self, output: int) -> bool:
-        values = self.node.outputs[output : output + 1]
-        return any(value.uses() or value.is_graph_output() for value in values)
+        return any(map(scopes.is_used, self.node.outputs[output : output + 1]))
 
     @property
     def shape(self) -> BatchedDims:

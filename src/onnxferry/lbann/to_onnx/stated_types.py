@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from onnxferry.graph.editing import put_first
 from onnxferry.lbann.model.network import Tensor
 from onnxferry.lbann.to_onnx.assemble import Assembly
 from onnxferry.lbann.to_onnx.context import BATCH, LayerContext
@@ -24,4 +25,4 @@ def restore_input_types(c: LayerContext, assembly: Assembly) -> None:
             result, value.shape = c.Flatten(result, axis=1), ir.Shape([BATCH])
         for node, place in readers:
             node.replace_input_with(place, result)
-        graph.insert_before(graph[0], c.nodes[first:])
+        put_first(graph, c.nodes[first:])

@@ -188,7 +188,7 @@ def _part(model: ir.Model, names: list[str]) -> ir.Model:
             for node, place in list(value.uses()):
                 if (node.name or "").startswith("batch_size."):
                     node.replace_input_with(place, data[0])
-    for value in [value for value in graph.inputs if not value.uses() and not value.is_graph_output()]:
+    for value in [value for value in graph.inputs if not scopes.is_used(value)]:
         graph.inputs.remove(value)
     return part
 
