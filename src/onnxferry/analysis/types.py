@@ -1,5 +1,6 @@
 """A value's type and shape: reading them from it, comparing them, and putting them into words."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -72,6 +73,15 @@ def _declared_size(size: int | ir.SymbolicDim) -> Dim:
     if isinstance(size, int):
         return size if size >= 0 else None
     return None if size.value in _NO_NAMES else symbol(str(size.value))
+
+
+def is_placeholder(size: int | ir.SymbolicDim) -> bool:
+    """A name such as `?`, which is meant for any size, and which a runtime takes for one and the same."""
+    return isinstance(size, ir.SymbolicDim) and bool(size.value) and size.value in _NO_NAMES
+
+
+def without_symbols(shape: Iterable[object]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def fixed_sizes(shape: Shape | None) -> tuple[int, ...] | None:

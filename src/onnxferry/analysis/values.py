@@ -19,7 +19,7 @@ from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
 from onnxferry.analysis.types import fixed_sizes
 from onnxferry.data import Array, is_native
-from onnxferry.graph.op_families import RESHAPING, SHAPE_READERS
+from onnxferry.graph.op_families import CASTS, RESHAPING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
 # Types that hold a size exactly.
@@ -93,7 +93,7 @@ def _compute(n: Operands, inputs: Sequence[Any], shape: tuple[int, ...], dtype: 
         return None
     if op in RESHAPING:
         return x
-    if op in ("Cast", "CastLike"):
+    if op in CASTS:
         return _cast(x, dtype)
     if op == "Expand":
         return np.broadcast_to(x, shape).copy()

@@ -8,10 +8,9 @@ import onnx_ir as ir
 from onnxferry.analysis.result import SMALL
 from onnxferry.data import storable
 from onnxferry.graph.origins import origin_of
-from onnxferry.graph.tensors import array_of
+from onnxferry.graph.tensors import FLOAT_TYPES, array_of
 from onnxferry.training import ROLE, WeightRole
 
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")
 _BUFFER_NAME = re.compile(
     r"(?i)(^|[._/])(mask|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe)($|[._/:\d])"
@@ -44,7 +43,7 @@ def looks_learned(name: str, tensor: ir.TensorProtocol) -> bool:
 def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
     """The role by the word of the model's source, or by the notes of PyTorch's newer exporter."""
     role: WeightRole | None = value.meta.get(ROLE)
-    if role or tensor.dtype not in _FLOATS or not tensor.size:
+    if role or tensor.dtype not in FLOAT_TYPES or not tensor.size:
         return role
     if kind := value.metadata_props.get("pkg.torch.export.graph_signature.InputSpec.kind"):
         return "parameter" if kind == "PARAMETER" else "buffer"
@@ -55,7 +54,7 @@ def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None
 
 
 def is_fixed_table(name: str, tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype not in _FLOATS or bool(_BUFFER_NAME.search(name) and not _PARAMETER_NAME.search(name))
+    return tensor.dtype not in FLOAT_TYPES or bool(_BUFFER_NAME.search(name) and not _PARAMETER_NAME.search(name))
 
 
 def is_dotted(name: str | None) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.analysis.types import without_symbols
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
@@ -95,7 +96,7 @@ def bare_copy(analysed: AnalysedModel) -> ir.Model:
             continue
         if value.is_graph_input():
             # The analysis has written these, so the numbers among them hold.
-            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+            value.shape = ir.Shape(without_symbols(value.shape))
         else:
             value.shape = ir.Shape([None] * len(value.shape))
     return model

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.tensors import FLOAT_TYPES
 from onnxferry.io.tensor_data import StoredTensor
-
-_IEEE = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def holds_nan(tensor: ir.TensorProtocol) -> bool:
@@ -29,9 +28,9 @@ class _NanSearch:
 
     def write(self, data: Any) -> None:
         array = np.frombuffer(data, self._dtype.numpy())
-        if self._dtype in _IEEE and array.itemsize == 2:
+        if self._dtype in FLOAT_TYPES and array.itemsize == 2:
             # NumPy is slow on 16-bit floats. Without its sign, a NaN's bits are above infinity's.
             infinity = np.array(np.inf, array.dtype).view(np.uint16)
             self.found |= bool((array.view(np.uint16) & 0x7FFF).max(initial=0) > infinity)
         else:
-            self.found |= bool(np.isnan(array.max(initial=0) if self._dtype in _IEEE else array).any())
+            self.found |= bool(np.isnan(array.max(initial=0) if self._dtype in FLOAT_TYPES else array).any())

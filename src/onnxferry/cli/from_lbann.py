@@ -154,5 +154,6 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool) -> N
 
 
 def _described(value: "ir.Value") -> str:
-    dtype = value.dtype.numpy().name if value.dtype else "?"
-    return f"{value.name}  {dtype}[{', '.join(map(str, value.shape or ()))}]"
+    from onnxferry.analysis.types import describe_type
+
+    return f"{value.name}  {describe_type(value)}"

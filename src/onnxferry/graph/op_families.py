@@ -17,6 +17,10 @@ SELECTING = frozenset(MOVED_INPUTS) | op_names(
     "TopK Trilu Unique"
 )
 CASTS = op_names("Cast CastLike")
+QDQ = op_names("QuantizeLinear DequantizeLinear")
+REDUCTIONS = op_names(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+)
 COMPARISONS = op_names("Equal Greater GreaterOrEqual Less LessOrEqual")
 #: They read a tensor's shape and none of its elements.
 SHAPE_READERS = op_names("Shape Size")

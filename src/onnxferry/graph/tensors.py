@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from onnxferry.graph.builder import ir_type
 
+#: The floats of 16 bits and more, the narrowest first.
+FLOAT_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 # Smaller tensors stay in the graph, where shape inference can read them.
 LARGE_TENSOR_BYTES = 4096
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import dims
+from onnxferry.graph.op_families import REDUCTIONS
 
 _T = TypeVar("_T")
 _Use = tuple[str, int]
@@ -21,12 +22,11 @@ def _table(*rows: tuple[str, _T]) -> dict[_Use, _T]:
     return {use: entry for text, entry in rows for use in _uses(text)}
 
 
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 _SEARCHES = ("BeamSearch", "GreedySearch", "Sampling")
 
 #: Inputs that hold the shape of the output.
 OUTPUT_SHAPES = frozenset(_uses("Reshape:1 Expand:1 ConstantOfShape:0 Resize:3 CenterCropPad:1 MaxUnpool:2"))
-AXES = frozenset([*_uses("Squeeze:1 Unsqueeze:1 Slice:3 Pad:3"), *((f"Reduce{r}", 1) for r in _REDUCTIONS.split())])
+AXES = frozenset([*_uses("Squeeze:1 Unsqueeze:1 Slice:3 Pad:3"), *((op, 1) for op in REDUCTIONS)])
 SCALES = frozenset(_uses("Resize:2 Upsample:1"))
 
 #: Inputs that steer their op, with the lowest and the highest value that mostly fit.

@@ -13,7 +13,7 @@ from onnxferry.comparison import largest_finite
 from onnxferry.data import Data, storable
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.op_families import MOVED_INPUTS
+from onnxferry.graph.op_families import CASTS, MOVED_INPUTS
 from onnxferry.graph.schemas import op_names
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.analysed import AnalysedModel
@@ -153,7 +153,7 @@ def _is_undefined(value: ir.Value, data: np.ndarray[tuple[int, ...], np.dtype[np
     if data.dtype.kind == "O" or (numbers := storable(data)).dtype.kind != "f" or not data.size:
         return False
     low, high = float(numbers.min()), float(numbers.max())
-    targets = (user.outputs[0].dtype for user in value.consumers() if user.op_type in ("Cast", "CastLike"))
+    targets = (user.outputs[0].dtype for user in value.consumers() if user.op_type in CASTS)
     if not np.isfinite(high - low) and (producer := value.producer()) is not None and producer.op_type == "Inverse":
         # Which elements of a singular matrix's inverse stay finite depends on the method.
         return True

@@ -11,6 +11,7 @@ from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import hold_constants, put_after
+from onnxferry.graph.op_families import CASTS
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel
 
@@ -30,7 +31,7 @@ def other_choices(analysed: AnalysedModel, names: Collection[str]) -> Iterator[i
             for node, place in list(value.uses()):
                 assert node.graph is not None
                 result, wide = node.outputs[0], b.cast(value, ir.DataType.DOUBLE)
-                if node.op_type in ("Cast", "CastLike") and (target := result.dtype) and target.is_integer():
+                if node.op_type in CASTS and (target := result.dtype) and target.is_integer():
                     low, high = int(target.min), int(target.max)
                     fits = b.And(b.Greater(wide, low - 1.0), b.Less(wide, high + 1.0))
                     chosen = np.array(min(max(whole, low), high), target.numpy())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Dim, Expr, evaluate
-from onnxferry.analysis.types import Shape, TypeAndShape, declared_dims, dims, join_shapes, type_string
+from onnxferry.analysis.types import Shape, TypeAndShape, declared_dims, dims, is_placeholder, join_shapes, type_string
 from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
 from onnxferry.graph.names import UniqueNames
@@ -142,16 +142,10 @@ def correct_sizes(context: RewriteContext) -> bool:
             )
         else:
             sizes = join_shapes(declared, found) or ()
-        if sizes != declared or any(_is_placeholder(size) for size in value.shape):
+        if sizes != declared or any(is_placeholder(size) for size in value.shape):
             TypeAndShape(value.type, sizes).apply(value)
             changed.append(value.name)
     return context.note("declared sizes that do not follow from the inputs dropped or corrected", changed)
-
-
-def _is_placeholder(size: int | ir.SymbolicDim) -> bool:
-    """A name such as `?`, which is meant for any size, and which a runtime takes for one and the same."""
-    named = isinstance(size, ir.SymbolicDim) and bool(size.value)
-    return named and declared_dims(ir.Value(shape=ir.Shape([size]))) == (None,)
 
 
 def flag_size(value: ir.Value, axis: int) -> None:
@@ -166,7 +160,7 @@ def rename_sizes(context: RewriteContext) -> bool:
     for value in context.model.graph.inputs:
         sizes: list[int | str | ir.SymbolicDim] = list(value.shape or ())
         for axis in sorted(value.meta.pop(_FLAGGED, ())):
-            name = f"{value.name}_{axis if _is_placeholder(value.shape[axis]) else sizes[axis]}"  # type: ignore[index]
+            name = f"{value.name}_{axis if is_placeholder(value.shape[axis]) else sizes[axis]}"  # type: ignore[index]
             name = names.fresh(name)
             renamed.append(f"{sizes[axis]} of {value.name} to {name}")
             sizes[axis] = name

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.op_families import COMPARISONS, MOVED_INPUTS
+from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import op_names
 
@@ -117,7 +117,7 @@ def _sums_open_axis(node: ir.Node) -> bool:
 
 
 def _casts_wide_integers(node: ir.Node) -> bool:
-    dtype = node.inputs[0].dtype if node.op_type in ("Cast", "CastLike") and node.inputs[0] is not None else None
+    dtype = node.inputs[0].dtype if node.op_type in CASTS and node.inputs[0] is not None else None
     return dtype is not None and dtype.is_integer() and dtype.bitwidth > 8
 
 

@@ -22,11 +22,10 @@ from onnxferry.graph.constants import constant_array
 from onnxferry.graph.editing import drop_unused, hold_constants, put_after
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import parameter_at, standard_schema
-from onnxferry.graph.tensors import tensor_of
+from onnxferry.graph.tensors import FLOAT_TYPES, tensor_of
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 
 _T = ir.DataType
-_FLOATS = (_T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE)
 _INTEGERS = (_T.BOOL, _T.UINT8, _T.INT8, _T.UINT16, _T.INT16, _T.UINT32, _T.INT32, _T.UINT64, _T.INT64)
 _LARGEST_NARROWED = 2**20
 
@@ -43,15 +42,15 @@ def common_types(node: ir.Node, opset: int, analysis: Analysis) -> dict[str, ir.
             continue
         is_tensors = all(type(value.type) is ir.TensorType for value in values)
         # The bits of a quantized tensor mean other numbers in another type.
-        is_quantized = ("Linear" in node.op_type or "Integer" in node.op_type) and not dtypes <= set(_FLOATS)
-        if not is_tensors or is_quantized or not dtypes <= {*_FLOATS, *_INTEGERS}:
+        is_quantized = ("Linear" in node.op_type or "Integer" in node.op_type) and not dtypes <= set(FLOAT_TYPES)
+        if not is_tensors or is_quantized or not dtypes <= {*FLOAT_TYPES, *_INTEGERS}:
             return None
-        family = _FLOATS if dtypes & set(_FLOATS) else _INTEGERS
+        family = FLOAT_TYPES if dtypes & set(FLOAT_TYPES) else _INTEGERS
         fitting = [each for each in family if all(_holds(each, value, analysis) for value in values)]
         # Only an operand that is no data may take a type that none has, or a float16 beside a whole number.
         is_free = variable not in results or len(dtypes) > 1
         # Whole numbers would wrap in a narrower type. A result that is declared tells the type that was meant.
-        options = [each for each in (fitting if family is _FLOATS else reversed(fitting)) if each in dtypes]
+        options = [each for each in (fitting if family is FLOAT_TYPES else reversed(fitting)) if each in dtypes]
         outputs = (
             value for parameter, value in by_parameter(schema.outputs, node.outputs) if parameter.type_str == variable
         )
@@ -104,7 +103,7 @@ def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
     if node is None or node.op_identifier()[:2] != ("", "Cast") or node in analysis.in_calls:
         return False
     to = node.attributes.get("to")
-    if to is None or to.value not in _FLOATS or type(declared) is not ir.TensorType:
+    if to is None or to.value not in FLOAT_TYPES or type(declared) is not ir.TensorType:
         return False
     beside: set[object] = {declared.dtype} if value.is_graph_output() else set()
     for reader, place in value.uses():
@@ -119,7 +118,7 @@ def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
             kind = analysis.declared.get(other, TypeAndShape()).type or other.type
             if other is not value and parameter.type_str == variable and parameter.is_homogeneous and kind:
                 beside.add(kind.dtype)
-    return declared.dtype in _FLOATS and declared.dtype != to.value and beside == {declared.dtype}
+    return declared.dtype in FLOAT_TYPES and declared.dtype != to.value and beside == {declared.dtype}
 
 
 def correct_casts(context: RewriteContext) -> bool:
@@ -138,7 +137,7 @@ def cast_outputs(model: ir.Model) -> None:
     """Makes a model with stale casts give the types that it declares, so that it can be compared with its repair."""
     b = Builder(scopes.taken_names(model))
     for value in list(dict.fromkeys(model.graph.outputs)):
-        if (dtype := value.dtype) in _FLOATS and type(value.type) is ir.TensorType and (node := value.producer()):
+        if (dtype := value.dtype) in FLOAT_TYPES and type(value.type) is ir.TensorType and (node := value.producer()):
             _cast_result(restart(b, node), value, dtype, dtype)
             value.type = None
 
@@ -166,8 +165,8 @@ def _holds(dtype: ir.DataType, value: ir.Value, analysis: Analysis) -> bool:
             narrow = array.astype(dtype.numpy())
         if np.array_equal(narrow.astype(array.dtype), array) and np.array_equal(narrow < 0, array < 0):
             return True
-    if dtype in _FLOATS:
-        return dtype.bitwidth > own.bitwidth if own in _FLOATS else dtype.bitwidth >= min(2 * own.bitwidth, 32)
+    if dtype in FLOAT_TYPES:
+        return dtype.bitwidth > own.bitwidth if own in FLOAT_TYPES else dtype.bitwidth >= min(2 * own.bitwidth, 32)
     return bool(np.can_cast(own.numpy(), dtype.numpy()))
 
 
@@ -216,7 +215,7 @@ def _repair(
 
 def _meant_type(values: Sequence[ir.Value], common: ir.DataType, analysis: Analysis) -> ir.DataType:
     """The result has the type of the floats that are data, as a framework's has beside constants and whole numbers."""
-    data = {value.dtype for value in values if value.dtype in _FLOATS and _known_elements(value, analysis) is None}
+    data = {value.dtype for value in values if value.dtype in FLOAT_TYPES and _known_elements(value, analysis) is None}
     return (len(data) == 1 and data.pop()) or common
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr
-from onnxferry.analysis.types import TypeAndShape, dims
+from onnxferry.analysis.types import TypeAndShape, dims, without_symbols
 from onnxferry.errors import InputError, counted, did_you_mean
 from onnxferry.graph.editing import put_first
 from onnxferry.graph.labels import label
@@ -55,7 +55,7 @@ def _split_input(context: RewriteContext, value: ir.Value, length: int) -> None:
     names = [f"{value.name}[{place}]" for place in range(length)]
     if taken := [name for name in names if b.fresh_name(name) != name]:
         raise InputError(f"{label(context.model)}: the name {taken[0]!r} is taken, so {value.name!r} cannot be split.")
-    fixed = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+    fixed = None if shape is None else without_symbols(shape)
     items = [ir.Value(name=n, type=kind.elem_type, shape=None if fixed is None else ir.Shape(fixed)) for n in names]
     whole = b.SequenceConstruct(*items) if items else b.SequenceEmpty(dtype=int(kind.dtype or ir.DataType.FLOAT))
     place = graph.inputs.index(value)

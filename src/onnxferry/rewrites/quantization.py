@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import dims
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.op_families import QDQ
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate, scalar
 from onnxferry.ops.builtin.quantized.packing import block_numbers
@@ -81,7 +82,7 @@ def symmetric_group(node: ir.Node) -> list[ir.Node]:
     group = [node] if is_weight else [value.producer(), *value.consumers()]
 
     def is_symmetric(each: ir.Node | None) -> bool:
-        if each is None or each.domain or each.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+        if each is None or each.domain or each.op_type not in QDQ:
             return False
         zero = constant_array(each.inputs[2]) if len(each.inputs) > 2 and quantized_value(each) is value else None
         return zero is not None and bool((zero.astype(np.int64) == _middle(value)).all())

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
-from onnxferry.analysis.types import declared_dims
+from onnxferry.analysis.types import is_placeholder
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.op_families import QDQ
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import OLDEST_OPSET, Body
@@ -28,16 +29,15 @@ from onnxferry.targets import tensorrt_limits
 _T = ir.DataType
 MOST_UNROLLED = 1024
 _CASTING = ("Cast", "CastLike", "Identity")
-_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 
 def placeholder_axes(graph: ir.Graph) -> list[tuple[ir.Value, int]]:
     """The axes of inputs that share a name, such as `?`, by which exporters mean no size in particular."""
     by_name = defaultdict(list)
     for value in graph.inputs:
-        for axis, (size, meant) in enumerate(zip(value.shape or (), declared_dims(value) or (), strict=True)):
-            if meant is None and isinstance(size, ir.SymbolicDim) and size.value:
-                by_name[size.value].append((value, axis))
+        for axis, size in enumerate(value.shape or ()):
+            if is_placeholder(size):
+                by_name[str(size)].append((value, axis))
     return [each for axes in by_name.values() if len(axes) > 1 for each in axes]
 
 
@@ -65,7 +65,7 @@ def quantizers_named_twice(graph: ir.Graph) -> list[ir.Node]:
     """TensorRT gives their layers the name of the node, or else of its output, and has one scope for all graphs."""
     names = {node: node.name or f"node_of_{node.outputs[0].name}" for node in scopes.nodes(graph) if node.outputs}
     firsts = {name: node for node, name in reversed(names.items())}
-    return [node for node, name in names.items() if node.op_type in _QUANTIZING and firsts[name] is not node]
+    return [node for node, name in names.items() if node.op_type in QDQ and firsts[name] is not node]
 
 
 def rename_quantizers(context: RewriteContext) -> bool:

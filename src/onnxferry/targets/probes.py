@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnxferry.analysis.onnx_node import type_proto
-from onnxferry.analysis.types import TypeAndShape, dims, type_from, type_string
+from onnxferry.analysis.types import TypeAndShape, dims, type_from, type_string, without_symbols
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import standard_schema
@@ -111,5 +111,5 @@ def _feed(graph: onnx.GraphProto, name: str, value: ir.Value) -> None:
             # Broken data is a fault of its own.
             pass
     shape = dims(value)
-    fixed = shape and tuple(size if isinstance(size, int) else None for size in shape)
+    fixed = shape and without_symbols(shape)
     graph.input.add(name=name, type=type_proto(TypeAndShape(value.type, fixed)))

@@ -14,6 +14,7 @@ from onnxferry.analysis.types import type_string
 from onnxferry.errors import RunError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.op_families import CASTS, QDQ
 from onnxferry.graph.schemas import STANDARD_OPS, is_standard, op_names, standard_schema
 from onnxferry.ops.tables import table, types_in
 from onnxferry.runtime import isolation
@@ -59,7 +60,6 @@ _ONLY_FULL = {
     "RoiAlign": "float float16",
 }
 _ONLY_RTX = op_names("Swish")
-_QUANTIZING = op_names("QuantizeLinear DequantizeLinear")
 
 
 class TensorRt(Target):
@@ -112,14 +112,14 @@ class TensorRt(Target):
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         schema = standard_schema(node.op_type, opset, node.domain)
         # Their types are among the restrictions, since no cast would help.
-        if schema is None or node.op_type in _QUANTIZING:
+        if schema is None or node.op_type in QDQ:
             return True
         inputs = zip(node.inputs, signature.inputs, strict=False)
         if any(kind == type_string(ir.DataType.INT8) and constant_tensor(value) is not None for value, kind in inputs):
             # To TensorRT, such a constant is a quantized weight, which only DequantizeLinear may read.
             return False
         parameters = schema.outputs if node.op_type in TYPED_BY_OUTPUT else schema.inputs
-        main = {"T1", "T2"} if node.op_type in ("Cast", "CastLike") else {each.type_str for each in parameters[:1]}
+        main = {"T1", "T2"} if node.op_type in CASTS else {each.type_str for each in parameters[:1]}
         listed = types_in(_types_by_op()[node.op_type])
         given = [*by_parameter(schema.inputs, signature.inputs), *by_parameter(schema.outputs, signature.outputs)]
         return all(

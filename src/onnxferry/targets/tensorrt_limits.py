@@ -14,6 +14,7 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import differ, dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.op_families import QDQ, REDUCTIONS
 from onnxferry.graph.schemas import op_names
 
 _Test = Callable[[ir.Node, Analysis], object]
@@ -55,10 +56,9 @@ class Limit:
 
 _LIMITS: dict[str, list[Limit]] = defaultdict(list)
 _ANY_OP = "*"
-_REDUCED = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
-_REDUCTIONS = " ".join(f"Reduce{name}" for name in _REDUCED.split())
+_REDUCTIONS = " ".join(sorted(REDUCTIONS))
 _RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
-_QUANTIZING = "QuantizeLinear DequantizeLinear"
+_QUANTIZING = " ".join(sorted(QDQ))
 _QUANTIZED_TYPES = (_T.INT8, _T.INT4, _T.FLOAT8E4M3FN, _T.FLOAT4E2M1)
 #: The inputs that decide the shape of an op's result.
 _SIZE_INPUTS = {

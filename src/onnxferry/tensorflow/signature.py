@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.types import shape_text
 from onnxferry.data import Data
 from onnxferry.errors import InputError, listed
 from onnxferry.graph.names import UniqueNames
@@ -61,9 +62,7 @@ class Port:
         """For each tensor: its key, its type and shape, and the ONNX name if that differs."""
         rows = []
         for spec in self.specs():
-            shape = (
-                "" if spec.shape.rank is None else f"[{', '.join('?' if s is None else str(s) for s in spec.shape)}]"
-            )
+            shape = "" if spec.shape.rank is None else shape_text(spec.shape)
             notes = [f"for {self.name}"] * (spec.name != self.name) + ["channels last"] * bool(self.order)
             notes += [] if self.labels is None else [f"a column for each of {listed(self.labels)}"]
             rows.append((spec.name, spec.dtype.name + shape, ", ".join(notes)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.analysis.types import Shape, dims
+from onnxferry.analysis.types import Shape, dims, without_symbols
 from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.errors import UnsupportedError
@@ -185,7 +185,7 @@ def _named_shapes(model: ir.Model, registry: Registry) -> tuple[dict[ir.Value, S
     for value in scopes.values(model):
         if value.is_graph_input() and value.graph is model.graph:
             shape = shapes[value]
-            value.shape = None if shape is None else ir.Shape([s if isinstance(s, int) else None for s in shape])
+            value.shape = None if shape is None else ir.Shape(without_symbols(shape))
         elif not value.is_initializer():
             value.shape = None
     return shapes, contents
