@@ -56,6 +56,12 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "numpy"
 
 
+def as_array(data: Any) -> Array:
+    """As runtimes take it: strings are objects."""
+    array = np.asarray(data)
+    return array.astype(object) if array.dtype.kind == "U" else array
+
+
 def storable(array: NDArray[Any]) -> NDArray[Any]:
     """The same values in a type that NumPy's files have."""
     if array.dtype.kind == "O":

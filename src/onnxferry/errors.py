@@ -1,7 +1,7 @@
 """The exceptions behind every refusal, and helpers that word their messages."""
 
 import difflib
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 
 
 class OnnxferryError(Exception):
@@ -69,6 +69,11 @@ def more_than(limit: int, items: Sized) -> list[str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def named(noun: str, names: Sequence[str]) -> str:
+    """Such as `layers 'a', 'b'`."""
+    return f"{noun}{'s' if len(names) > 1 else ''} {listed(map(repr, names), 4)}"
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

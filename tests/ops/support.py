@@ -5,12 +5,13 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from onnxferry.data import as_array
 from onnxferry.graph.constants import constant_array
 from onnxferry.ops import calls
 from onnxferry.ops.body import Body, NewerOpsetNeededError, known_shape
 from onnxferry.ops.calls import bind, build_body, run_kernel
 from onnxferry.ops.definition import Example, Node, TensorInfo
-from onnxferry.ops.samples import as_input, element_type, example_model, input_name
+from onnxferry.ops.samples import element_type, example_model, input_name
 
 OPSETS = (13, 14, 17, 18, 20, 21, 23)
 
@@ -81,7 +82,7 @@ def run_body(op, inputs, attributes=None, **form):
 def run_numpy(op, inputs, attributes=None, **form):
     """The wanted outputs of the NumPy kernel."""
     (node,) = one_node(op, inputs, attributes, **form)[0].graph
-    arrays = [None if array is None else as_input(array).copy() for array in inputs]
+    arrays = [None if array is None else as_array(array).copy() for array in inputs]
     for array in arrays:
         if array is not None:
             array.flags.writeable = False
@@ -100,7 +101,7 @@ def check(op, inputs, attributes=None, *, native=True, expected=None, rtol=1e-4,
     """
     found = {}
     if expected is not None:
-        found["expected"] = [as_input(array) for array in expected if array is not None]
+        found["expected"] = [as_array(array) for array in expected if array is not None]
     if native:
         found["ONNX Runtime"] = run_native(op, inputs, attributes, **form)
     if op.kernel_function:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Array
+from onnxferry.data import Array, as_array
 from onnxferry.errors import OnnxferryError, did_you_mean, listed
 from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type
@@ -95,8 +95,7 @@ def run_kernel(op: Op, node: Node, inputs: Sequence[Array | None]) -> list[Array
         raise FormError("the op has no kernel.")
     with np.errstate(all="ignore"), guarded("kernel"):
         returned = op.kernel_function(node, *arguments(op, [_read_only(array) for array in inputs]))
-    arrays = [None if item is None else np.asarray(item) for item in results(op, node, returned, "kernel")]
-    return [array.astype(object) if array is not None and array.dtype.kind == "U" else array for array in arrays]
+    return [None if item is None else as_array(item) for item in results(op, node, returned, "kernel")]
 
 
 def check_types(op: Op, inputs: Sequence[Array | None], outputs: Sequence[Array | None]) -> None:

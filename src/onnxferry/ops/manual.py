@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxferry.data import Array, describe_data
+from onnxferry.data import Array, as_array, describe_data
 from onnxferry.errors import one_line
 from onnxferry.graph.schemas import qualified
 from onnxferry.ops.definition import Attribute, Example, Op, Parameter
-from onnxferry.ops.samples import as_input, input_name, output_name
+from onnxferry.ops.samples import input_name, output_name
 
 Table = list[tuple[str, ...]]
 
@@ -72,7 +72,7 @@ def _example_row(op: Op, example: Example) -> tuple[str, ...]:
 
 
 def _array(given: Array) -> str:
-    array = as_input(given)
+    array = as_array(given)
     return _literal(array.tolist()) if 0 < array.size <= _ELEMENTS_SHOWN else describe_data(array)
 
 

@@ -6,16 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Array
+from onnxferry.data import Array, as_array
 from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type, tensor_of
 from onnxferry.ops.definition import DeclaredDim, Example, Op, Parameter
-
-
-def as_input(array: Any) -> Array:
-    """An example's array as runtimes take it: strings are objects."""
-    converted = np.asarray(array)
-    return converted.astype(object) if converted.dtype.kind == "U" else converted
 
 
 def wanted_outputs(op: Op, example: Example) -> list[bool]:
@@ -42,7 +36,7 @@ def example_model(
         if given is None:
             inputs.append(None)
             continue
-        array, label = as_input(given), input_name(op, place)
+        array, label = as_array(given), input_name(op, place)
         value = ir.Value(name=label, type=ir.TensorType(element_type(array)), shape=ir.Shape(array.shape))
         if label in example.constants or parameter_at(op.inputs, place).name in example.constants:
             value.const_value = tensor_of(array, label)
@@ -89,7 +83,7 @@ def make_attribute(op: Op, name: str, value: Any) -> ir.Attr:
         return ir.convenience.convert_attribute(name, value)
     declared = op.attributes[name]
     if declared.type is np.ndarray:
-        return ir.AttrTensor(name, tensor_of(as_input(value), name))
+        return ir.AttrTensor(name, tensor_of(as_array(value), name))
     if declared.type in (int, float, str):
         return ir.Attr(name, declared.onnx_type, declared.type(value))
     return ir.Attr(name, declared.onnx_type, [declared.type.__args__[0](item) for item in value])

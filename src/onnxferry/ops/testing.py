@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.comparison import compare_results
-from onnxferry.data import Array, Data
+from onnxferry.data import Array, Data, as_array
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type
@@ -18,7 +18,7 @@ from onnxferry.ops.definition import DeclaredDim, Example, FormError, Op, Tensor
 from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
-from onnxferry.ops.samples import as_input, example_model
+from onnxferry.ops.samples import example_model
 from onnxferry.ops.schemas import registered
 
 # A body is tried at both ends of the range in which most standard ops changed their signatures.
@@ -142,7 +142,7 @@ def _sources(
     node, names = model.graph[0], [str(value.name) for value in model.graph.outputs]
 
     def named(arrays: Sequence[Array | None]) -> Results:
-        return dict(zip(names, (as_input(array) for array in arrays if array is not None), strict=True))
+        return dict(zip(names, (as_array(array) for array in arrays if array is not None), strict=True))
 
     def body(opset: int, shapes: Mapping[str, Sequence[DeclaredDim]] | None = None) -> Results | None:
         lowered, _ = example_model(op, example, opset, shapes=shapes)
@@ -163,7 +163,7 @@ def _sources(
     if runner.has_kernel(node) and not example.not_on_ort:
         yield runner.name, "", lambda: _tensors(runner.run(model, feeds))
     if op.kernel_function:
-        inputs = [None if array is None else as_input(array) for array in example.inputs]
+        inputs = [None if array is None else as_array(array) for array in example.inputs]
         yield _KERNEL, "", lambda: named(run_kernel(op, bind(op, node), inputs))
     if op.body_function:
         yield _BODY, "", lambda: body(OLDEST_OPSET)

@@ -14,6 +14,7 @@ from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.padding import node_windows
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.transformer.common import count_to
 from onnxferry.targets.tensorrt_limits import interpolates_outer_axes
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
@@ -32,8 +33,8 @@ def col2im(b: Body, node: ir.Node, x: ir.Value, image: ir.Value, block: ir.Value
     y = b.Reshape(y, b.ints(*outer, *map(b.Mul, kernel, counts)))
     for axis, window in enumerate(windows):
         stride, dilation = window.stride, window.dilation
-        pixels = b.Add(b.Unsqueeze(_up_to(b, sizes[axis]), axes=[1]), window.before)
-        blocks = b.Sub(b.Div(pixels, stride), _up_to(b, ((window.reach + (stride - 1)) // stride).value))
+        pixels = b.Add(b.Unsqueeze(count_to(b, sizes[axis]), axes=[1]), window.before)
+        blocks = b.Sub(b.Div(pixels, stride), count_to(b, ((window.reach + (stride - 1)) // stride).value))
         offsets = b.Sub(pixels, b.Mul(blocks, stride))
         places = b.Div(offsets, dilation)
         is_hit = b.And(b.Equal(b.Mul(places, dilation), offsets), b.Less(places, kernel[axis]))
@@ -145,7 +146,7 @@ def _filter(b: Body, node: ir.Node, size: ir.Value, new_size: ir.Value, scale: i
     places = b.Unsqueeze(_origins(b, node, length, new_size, scale), axes=[1])
     squeeze = b.Min(scale, 1.0) if node.attributes.get_int("antialias", 0) else b.constant([1], _FLOAT)
     reach = b.cast(b.Ceil(b.Div(2.0 if is_cubic else 1.0, squeeze)), _INT64)
-    steps = b.Sub(_up_to(b, b.Mul(reach, 2)), b.Sub(reach, 1))
+    steps = b.Sub(count_to(b, b.Mul(reach, 2)), b.Sub(reach, 1))
     pixels = b.Add(b.cast(b.Floor(places), _INT64), steps)
     gaps = b.Abs(b.Mul(b.Sub(b.cast(pixels, _FLOAT), places), squeeze))
     if is_cubic:
@@ -163,7 +164,7 @@ def _filter(b: Body, node: ir.Node, size: ir.Value, new_size: ir.Value, scale: i
 def _origins(b: Body, node: ir.Node, length: ir.Value, new_size: ir.Value, scale: ir.Value) -> ir.Value:
     """Where each new pixel lies among the old."""
     mode = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
-    pixels, new_length = b.cast(_up_to(b, new_size), _FLOAT), b.cast(new_size, _FLOAT)
+    pixels, new_length = b.cast(count_to(b, new_size), _FLOAT), b.cast(new_size, _FLOAT)
     if mode == "asymmetric":
         return b.Div(pixels, scale)
     if mode == "align_corners":
@@ -181,10 +182,6 @@ def _has_floats(node: ir.Node) -> bool:
 def _at_least_float(b: Body, x: ir.Value) -> ir.Value:
     """Floats of 16 bits are summed in float32, and rounded once."""
     return b.cast(x, _FLOAT) if b.dtype(x).is_floating_point() and b.dtype(x).bitwidth < 32 else x
-
-
-def _up_to(b: Body, count: ir.Value) -> ir.Value:
-    return b.Range(np.int64(0), b.Squeeze(count, axes=[0]), np.int64(1))
 
 
 def _followed_by(b: Body, value: ir.Value, axes: int) -> ir.Value:

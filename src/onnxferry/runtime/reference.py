@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Data
+from onnxferry.data import Data, as_array
 from onnxferry.errors import RunError, one_line
 from onnxferry.graph.tensors import array_of
 from onnxferry.io.saving import tensor_slots
@@ -55,8 +55,7 @@ def _data(result: Any, optional: bool = False) -> Data:
         return [_data(item) for item in result]
     if result is None or isinstance(result, dict):
         return result
-    array = np.asarray(result)
-    return array.astype(object) if array.dtype.kind == "U" else array
+    return as_array(result)
 
 
 @contextmanager

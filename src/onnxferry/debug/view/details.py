@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnxferry.analysis.types import TypeAndShape, describe_type
 from onnxferry.data import storable
 from onnxferry.debug.series import measure, number
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, more_than
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.graph.tensors import array_of
@@ -140,7 +140,7 @@ def _attribute(attribute: ir.Attr) -> str:
 
 def _literal(value: object, digits: int = 7) -> str:
     if isinstance(value, list | tuple):
-        more = [f"and {len(value) - _SHOWN_IN_PANEL:,} more"] if len(value) > _SHOWN_IN_PANEL else []
+        more = more_than(_SHOWN_IN_PANEL, value)
         return f"[{', '.join([*(_literal(item, digits) for item in value[:_SHOWN_IN_PANEL]), *more])}]"
     if isinstance(value, bytes):
         value = value.decode(errors="replace")

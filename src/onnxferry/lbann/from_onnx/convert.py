@@ -1,12 +1,12 @@
 """Converts an ONNX model to an LBANN experiment, and tells the user what they should know of the result."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from onnxferry.analysis.types import shape_text
-from onnxferry.errors import UnsupportedError, listed
+from onnxferry.errors import UnsupportedError, listed, named
 from onnxferry.graph.diagnostics import format_diagnostics, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.io import lbann_metadata
@@ -122,10 +122,7 @@ def warn(translated: Translated, experiment: ExperimentPlan) -> None:
     if limit < FLOAT_LIMIT or any(x.dtype and x.dtype.is_integer() for x in translated.inputs.values.values()):
         logger.info(f"LBANN holds integers as floats. That is exact while those in the data stay below {limit:,}.")
     if newer := [step for step in experiment.steps if abilities.needs_0_105(step.kind, step.params)]:
-        logger.warning(f"LBANN 0.104 lacks the form that the model's own {_names(newer)} had. Use 0.105.")
+        layers = named("layer", [step.name for step in newer])
+        logger.warning(f"LBANN 0.104 lacks the form that the model's own {layers} had. Use 0.105.")
     if experiment.device is None and (count := translated.net.faster_on_gpu):
         logger.info(f"for a GPU build, add --device gpu: it has a faster layer for {count} of the convolutions.")
-
-
-def _names(steps: Sequence[Step]) -> str:
-    return f"layer{'s' if len(steps) > 1 else ''} {listed((repr(step.name) for step in steps), 4)}"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, listed
+from onnxferry.errors import InputError, listed, named
 from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.saving import note_sources
 from onnxferry.lbann.facts import Fact
@@ -206,14 +206,10 @@ class Converter:
             if remark.layer in kept:
                 by_text[remark.text].append(remark.layer)
         for text, layers in by_text.items():
-            logger.warning(f"{_names(layers)}: {text}.")
+            logger.warning(f"{named('layer', [layer.name for layer in layers])}: {text}.")
         if doubles := {layer for layer in kept if (layer.dtype or self._default_dtype) == _DOUBLE}:
             nodes = [node for node in assembly.model.graph if translation.layer_of.get(node) in doubles]
             _warn_of_missing_kernels(nodes, assembly.model.opset_imports[""])
-
-
-def _names(layers: list[Layer]) -> str:
-    return f"layer{'s' if len(layers) > 1 else ''} {listed((repr(layer.name) for layer in layers), 4)}"
 
 
 def _warn_of_missing_kernels(nodes: list[ir.Node], opset: int) -> None:

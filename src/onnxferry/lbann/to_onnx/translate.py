@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from onnxferry import progress
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, counted
 from onnxferry.lbann.model.network import Layer, Network, Tensor
 from onnxferry.lbann.model.topology import prerequisites
 from onnxferry.lbann.to_onnx import marks
@@ -159,7 +159,7 @@ def _needs(layer: Layer) -> list[Tensor]:
 def _fit_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Value]) -> None:
     wanted = layer_type.parents
     if len(operands) != wanted and (wanted is not None or not operands):
-        count = "at least 1 parent" if wanted is None else f"{wanted} parent{'' if wanted == 1 else 's'}"
+        count = "at least 1 parent" if wanted is None else counted(wanted, "parent")
         found = f"{len(operands)} ({', '.join(c.layer.parents)})" if operands else "none"
         twice = " A parent that is named twice counts once: put an identity between." if wanted == 2 else ""
         c.mismatch(f"it needs {count}, but has {found}.{twice if len(operands) == 1 else ''}")

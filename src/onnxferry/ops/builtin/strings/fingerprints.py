@@ -1,7 +1,7 @@
 """The 64-bit hashes with which TensorFlow puts strings into buckets."""
 
 _MASK = 2**64 - 1
-_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
+K0, K1, K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 _MURMUR, _TENSORFLOW_SEED = 0xC6A4A7935BD1E995, 0xDECAFCAFFE
 
 
@@ -19,14 +19,14 @@ def murmur64(data: bytes) -> int:
 def fingerprint64(data: bytes) -> int:
     """FarmHash's Fingerprint64."""
     size = len(data)
-    factor = _K2 + 2 * size
+    factor = K2 + 2 * size
     if size > 64:
         return _long_fingerprint(data)
     if size > 16:
-        first, second = _word(data, 0) * (_K2 if size > 32 else _K1), _word(data, 8)
+        first, second = _word(data, 0) * (K2 if size > 32 else K1), _word(data, 8)
         third = _word(data, size - 8) * factor
-        partial = _rotate(first + second, 43) + _rotate(third, 30) + _word(data, size - 16) * _K2
-        result = _pair(partial, first + _rotate(second + _K2, 18) + third, factor)
+        partial = _rotate(first + second, 43) + _rotate(third, 30) + _word(data, size - 16) * K2
+        result = _pair(partial, first + _rotate(second + K2, 18) + third, factor)
         if size <= 32:
             return result
         fourth, fifth = _word(data, 16) * factor, _word(data, 24)
@@ -34,24 +34,24 @@ def fingerprint64(data: bytes) -> int:
         partial = _rotate(fourth + fifth, 43) + _rotate(sixth, 30) + seventh
         return _pair(partial, fourth + _rotate(fifth + first, 18) + sixth, factor)
     if size >= 8:
-        head, tail = _word(data, 0) + _K2, _word(data, size - 8)
+        head, tail = _word(data, 0) + K2, _word(data, size - 8)
         return _pair(_rotate(tail, 37) * factor + head, (_rotate(head, 25) + tail) * factor, factor)
     if size >= 4:
         return _pair(size + (_word(data[:4], 0) << 3), _word(data, size - 4), factor)
     if size:
-        return _mix((data[0] + (data[size // 2] << 8)) * _K2 ^ (size + (data[-1] << 2)) * _K0) * _K2 & _MASK
-    return _K2
+        return _mix((data[0] + (data[size // 2] << 8)) * K2 ^ (size + (data[-1] << 2)) * K0) * K2 & _MASK
+    return K2
 
 
 def _long_fingerprint(data: bytes) -> int:
-    y = (81 * _K1 + 113) & _MASK
-    x, z = 81 * _K2 + _word(data, 0), _mix(y * _K2 + 113) * _K2
+    y = (81 * K1 + 113) & _MASK
+    x, z = 81 * K2 + _word(data, 0), _mix(y * K2 + 113) * K2
     v = w = (0, 0)
-    factor, weight = _K1, 1
+    factor, weight = K1, 1
     # The last block is the last 64 bytes, and so may overlap the one before it.
     for start in [*range(0, len(data) - 64, 64), len(data) - 64]:
         if start == len(data) - 64:
-            factor, weight = _K1 + ((z & 0xFF) << 1), 9
+            factor, weight = K1 + ((z & 0xFF) << 1), 9
             v = (v[0] + w[0] + (len(data) - 1) % 64, v[1])
             w = (w[0] + (len(data) - 1) % 64 + v[0], w[1])
         words = [_word(data, start + 8 * place) for place in range(8)]
@@ -60,7 +60,7 @@ def _long_fingerprint(data: bytes) -> int:
         z = _rotate(z + w[0], 33) * factor
         v, w = _absorb(words[:4], v[1] * factor, x + w[0]), _absorb(words[4:], z + w[1], y + words[2])
         x, z = z, x
-    return _pair(_pair(v[0], w[0], factor) + _mix(y) * _K0 + z, _pair(v[1], w[1], factor) + x, factor)
+    return _pair(_pair(v[0], w[0], factor) + _mix(y) * K0 + z, _pair(v[1], w[1], factor) + x, factor)
 
 
 def _absorb(words: list[int], first: int, second: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, only, texts
+from onnxferry.ops.builtin.transformer.common import count_to
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INT64 = ir.DataType.INT64
@@ -100,7 +101,7 @@ def _split_body(b: Body, node: Node, x: ir.Value, separator: ir.Value, skip_empt
     words, counts = b.outputs("StringSplit", 2, padded, delimiter=mark)
     words, counts = b.Slice(words, [0], [-1]), b.Slice(counts, [0], [-1])
     counts = b.Unsqueeze(b.Where(b.Equal(x, nothing), 0, counts), axes=[1])
-    exists = b.Less(b.Range(np.int64(0), b.Squeeze(b.dim(words, 1), axes=[0]), 1), counts)
+    exists = b.Less(count_to(b, b.dim(words, 1)), counts)
     kept = b.And(exists, b.Not(b.And(b.Equal(words, nothing), skip_empty)))
     sources = b.Transpose(b.NonZero(kept), perm=[1, 0])
     places = b.GatherND(b.CumSum(b.cast(kept, _INT64), np.int64(1)), sources)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.transformer.common import count_to
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
@@ -135,7 +136,7 @@ def _overlaps_with_first(boxes: Array) -> Array:
 @NMS.body
 def _body(b: Body, node: Node, boxes: ir.Value, scores: ir.Value, anchors: ir.Value | None) -> list[ir.Value]:
     dtype, most, classes = b.dtype(boxes), node["max_output_boxes"], b.dim(scores, 2)
-    all_classes = b.Range(np.int64(0), b.Squeeze(classes, axes=[0]), 1)
+    all_classes = count_to(b, classes)
     table = b.Reshape(b.cast(scores, _FLOAT), b.ints(0, 0, classes))
     eligible = b.GreaterOrEqual(table, _lowest_score(node))
     if node["background_class"] >= 0:

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.ops.builtin.strings.fingerprints import K0, K1, K2
 from onnxferry.tensorflow.from_tf.builder import INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
 _UINT64 = ir.DataType.UINT64
-_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 _POWERS_OF_TEN = np.array([10**exponent for exponent in range(20)], np.uint64)
 
 
@@ -41,7 +41,7 @@ def hash_bucket(b: TfBuilder, x: ir.Value, *, num_buckets: int) -> ir.Value:
         b.refuse("ONNX cannot read the bytes of a string. Only integers that are written as text can be hashed.")
     text = _Digits(b, b.cast(x.meta["digits_of"], INT64))
     length = b.cast(text.length, _UINT64)
-    factor = b.Add(b.Mul(length, 2), _K2)
+    factor = b.Add(b.Mul(length, 2), K2)
 
     def add(*terms: ir.Value) -> ir.Value:
         return functools.reduce(b.Add, terms)
@@ -60,15 +60,15 @@ def hash_bucket(b: TfBuilder, x: ir.Value, *, num_buckets: int) -> ir.Value:
         return text.read(b.Sub(text.length, count), min(count, 8))
 
     early, late = b.Add(text.read(0, 1), b.Mul(text.read(b.Div(text.length, 2), 1), 256)), b.Mul(last(1), 4)
-    result = b.Mul(stir(b.BitwiseXor(b.Mul(early, _K2), b.Mul(b.Add(length, late), _K0))), _K2)
+    result = b.Mul(stir(b.BitwiseXor(b.Mul(early, K2), b.Mul(b.Add(length, late), K0))), K2)
     from_4 = mix(b.Add(length, b.Mul(text.read(0, 4), 8)), last(4))
     head, tail = text.read(0, 8), last(8)
-    raised = b.Add(head, _K2)
+    raised = b.Add(head, K2)
     from_8 = mix(b.Add(b.Mul(rotate(tail, 37), factor), raised), b.Mul(b.Add(rotate(raised, 25), tail), factor))
-    head, second, tail = b.Mul(head, _K1), text.read(8, 8), b.Mul(tail, factor)
+    head, second, tail = b.Mul(head, K1), text.read(8, 8), b.Mul(tail, factor)
     from_17 = mix(
-        add(rotate(b.Add(head, second), 43), rotate(tail, 30), b.Mul(last(16), _K2)),
-        add(head, rotate(b.Add(second, _K2), 18), tail),
+        add(rotate(b.Add(head, second), 43), rotate(tail, 30), b.Mul(last(16), K2)),
+        add(head, rotate(b.Add(second, K2), 18), tail),
     )
     for least, hashed in ((4, from_4), (8, from_8), (17, from_17)):
         result = b.select(b.Less(text.length, least), result, hashed)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.ops.builtin.strings.common import CONTRIB
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.builder import BOOL, INT64, STRING, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.converters.sparse import to_sparse
@@ -14,7 +15,6 @@ from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
 from onnxferry.tensorflow.library import tf
 
-_CONTRIB = "ai.onnx.contrib"
 # One set of characters in brackets, which is not negated and names no class.
 _CHARACTER_SET = re.compile(r"\[(?!\^)(\\\W|[^\\\[\]])+\]")
 
@@ -118,7 +118,7 @@ def join_along(b: TfBuilder, x: ir.Value, axis: ir.Value, *, keep_dims: bool, se
     # The first of the axes runs fastest.
     table = b.reshape(b.transpose(x, [*kept, *axes[::-1]]), b.product(b.sizes(x, kept)), b.product(b.sizes(x, axes)))
     table.shape = ir.Shape([None, None])
-    (joined,) = custom_node(b, _CONTRIB, "StringJoin", [table, b.constant([separator]), b.ints(1)])
+    (joined,) = custom_node(b, CONTRIB, "StringJoin", [table, b.constant([separator]), b.ints(1)])
     joined = b.reshape(joined, b.sizes(x, kept))
     return b.Unsqueeze(joined, axes=axes) if keep_dims else joined
 
