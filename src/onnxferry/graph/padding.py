@@ -1,9 +1,10 @@
-"""Where the windows of a convolution or a pool lie along one axis.
+"""Where the windows of a convolution or a pool lie along each axis.
 
 The arithmetic uses only `+`, `-`, `*`, `//` and a `maximum` that the caller gives. So a size may be an int, a symbolic
 size, or a tensor of the framework that a model is converted to.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -135,6 +136,22 @@ def node_windows(
         node_window(attribute, axis, len(sizes), size, width, transposed=transposed, maximum=maximum)
         for axis, (size, width) in enumerate(zip(sizes, kernel, strict=True))
     ]
+
+
+def flat_positions(by_axis: Sequence[NDArray[Any]], sizes: Sequence[int], outside: int) -> NDArray[np.int64]:
+    """Every combination of the indices along each axis, as a flat index, or as `outside` if one is off its axis."""
+    flat, inside = np.zeros((), np.int64), np.ones((), bool)
+    for indices, size in zip(by_axis, sizes, strict=True):
+        flat = np.add.outer(flat * size, indices)
+        inside = np.logical_and.outer(inside, (indices >= 0) & (indices < size))
+    return np.where(inside, flat, outside)
+
+
+def window_members(positions: Sequence[NDArray[Any]], sizes: Sequence[int], outside: int) -> NDArray[np.int64]:
+    """[window, element] of the flat index that is read, from the `positions` of each axis."""
+    table = flat_positions(positions, sizes, outside)
+    table = table.transpose([*range(0, table.ndim, 2), *range(1, table.ndim, 2)])
+    return table.reshape(math.prod(map(len, positions)), -1)
 
 
 def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:

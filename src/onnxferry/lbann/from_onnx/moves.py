@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onnxferry.data import Array
+from onnxferry.graph.padding import flat_positions
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, without_leading_ones
 from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
 from onnxferry.lbann.model.network import Dims, with_size
@@ -57,11 +58,7 @@ def gather(net: Net, x: Sample, first: int, last: int, table: Array) -> Sample:
 def flat_indices(by_axis: Sequence[Array], dims: Dims) -> Array:
     """Every combination of the indices along each axis, as a flat index. One that lies outside becomes NOWHERE."""
     check_table(math.prod(dims), math.prod(indices.size for indices in by_axis))
-    flat, inside = np.zeros((), np.int64), np.ones((), bool)
-    for indices, size in zip(by_axis, dims, strict=True):
-        flat = np.add.outer(flat * size, indices)
-        inside = np.logical_and.outer(inside, (indices >= 0) & (indices < size))
-    return np.where(inside, flat, NOWHERE)
+    return flat_positions(by_axis, dims, NOWHERE)
 
 
 def pick(net: Net, x: Sample, wanted: Mapping[int, Array]) -> Sample:

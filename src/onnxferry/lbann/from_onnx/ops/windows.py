@@ -1,5 +1,6 @@
 """The sliding window of convolution and pooling. LBANN pads both ends alike, and never rounds a count up."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from onnxferry.analysis.types import shape_text
 from onnxferry.data import Array
-from onnxferry.graph.padding import Window, node_windows, sliding_window
+from onnxferry.graph.padding import Window, node_windows, sliding_window, window_members
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample
@@ -66,6 +67,6 @@ def for_device(net: Net, x: Sample, window: Sequence[Slide]) -> tuple[Sample, Se
 
 def unfolding_table(window: Sequence[Slide]) -> Array:
     """[entry of the window, place of the window] of the flat index into a channel."""
-    table = moves.flat_indices([slide.positions() for slide in window], tuple(slide.size for slide in window))
-    table = table.transpose([*range(1, table.ndim, 2), *range(0, table.ndim, 2)])
-    return table.reshape(int(np.prod(table.shape[: len(window)])), -1)
+    positions, sizes = [slide.positions() for slide in window], [slide.size for slide in window]
+    moves.check_table(math.prod(sizes), math.prod(each.size for each in positions))
+    return np.ascontiguousarray(window_members(positions, sizes, moves.NOWHERE).T)

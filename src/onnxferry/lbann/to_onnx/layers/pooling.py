@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph.padding import window_members
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.devices import NEVER_NEGATIVE
-from onnxferry.lbann.model.network import Dims, Tensor
+from onnxferry.lbann.model.network import Tensor
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers.windows import LayerWindow
 from onnxferry.lbann.to_onnx.registry import converts
@@ -53,7 +54,8 @@ def unpooling(c: LayerContext, params: messages.Unpooling, x: ir.Value) -> ir.Va
     (channels, *source), window = c.dims(original), _window(pool.params)
     places, windows, entries = math.prod(source), math.prod(pooled[1:]), math.prod(window.size)
     c.check_table(windows * entries + places * math.prod(map(_ceil_divide, window.size, window.stride)))
-    members = _window_members(window, tuple(source))
+    # Padding reads the zero after the last place.
+    members = window_members(window.positions(tuple(source)), source, places)
     winners = c.ArgMax(c.Gather(_with_zero(c, c.reshape(original, [channels, places])), members, axis=2), axis=3)
     shares = c.Where(c.Equal(winners, c.positions(entries)), c.reshape(x, [channels, windows, 1]), 0.0)
     shares = _with_zero(c, c.Reshape(shares, [0, channels, windows * entries]))
@@ -84,16 +86,6 @@ def _ceil_divide(a: int, b: int) -> int:
 def _with_zero(c: LayerContext, x: ir.Value) -> ir.Value:
     """Appends a zero to each channel, for the tables to point at."""
     return c.Pad(x, [0, 0, 0, 0, 0, 1])
-
-
-def _window_members(window: LayerWindow, source: Dims) -> NDArray[np.int64]:
-    """[window, entry] of the flat position in a channel. Padding is the position after the last."""
-    members, inside = np.zeros((1, 1), np.int64), np.ones((1, 1), bool)
-    for at, size in zip(window.positions(source), source, strict=True):
-        shape = len(members) * len(at), -1
-        members = (members[:, None, :, None] * size + at[None, :, None, :]).reshape(shape)
-        inside = (inside[:, None, :, None] & ((at >= 0) & (at < size))[None, :, None, :]).reshape(shape)
-    return np.where(inside, members, math.prod(source))
 
 
 def _covering(members: NDArray[np.int64], places: int) -> NDArray[np.int64]:
