@@ -11,7 +11,7 @@ from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.editing import constant_nodes, detach
+from onnxferry.graph.editing import constant_nodes, detach, put_after
 from onnxferry.graph.origins import inherit_origin
 
 # Before this opset a Constant could hold only floats.
@@ -138,24 +138,19 @@ class Edit:
         draft.resize_inputs(0)
         node.resize_outputs(len(draft.outputs))
         before = len(self.b.nodes)
-        following: list[ir.Node] = []
         for place, compute in self._followers:
-            following = self._redirect(node.outputs[place], compute) + following
+            self._redirect(node.outputs[place], compute)
         preceding = [*self._constant_nodes(), *self.b.nodes[:before]]
         graph.insert_before(node, preceding)
-        graph.insert_after(node, following)
-        inherit_origin([*preceding, *following], node)
+        inherit_origin([*preceding, *self.b.nodes[before:]], node)
 
-    def _redirect(self, old: ir.Value, compute: Callable[[ir.Value], ir.Value]) -> list[ir.Node]:
-        first, stand_in = len(self.b.nodes), ir.Value(name="", type=old.type)
-        new = compute(stand_in)
-        new.name, old.name = old.name, new.name
+    def _redirect(self, old: ir.Value, compute: Callable[[ir.Value], ir.Value]) -> None:
+        first = len(self.b.nodes)
+        new = compute(old)
         new.type, new.shape, old.type, old.shape = old.type, old.shape, None, None
         new.meta.update(old.meta)
         old.meta.clear()
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-        stand_in.replace_all_uses_with(old)
-        return self.b.nodes[first:]
+        put_after(old, new, self.b.nodes[first:])
 
     def _constant_nodes(self) -> list[ir.Node]:
         """Nodes, since a function has no initializers."""

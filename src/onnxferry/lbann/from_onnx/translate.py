@@ -14,7 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.schemas import STANDARD_OPS
+from onnxferry.graph.schemas import is_standard
 from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.inputs import ModelInputs
@@ -100,7 +100,7 @@ class NetTranslation:
     def _results(self, node: ir.Node, types: list[Unknown]) -> Sequence[NodeInput]:
         """`types` is filled as soon as they are known, so that it has them after a refusal too."""
         c, op_type = self._context, node.op_type
-        if (node.domain, op_type) not in STANDARD_OPS:
+        if not is_standard(node):
             raise InexpressibleError("the op has no definition. Define it in a file, and pass that with --ops FILE.py.")
         if op_type == "Constant":
             if (tensor := constant_tensor(node.outputs[0])) is None:
