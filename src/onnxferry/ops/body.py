@@ -267,6 +267,11 @@ class Body(Builder):
         return infer_node(node, opset, input_contents(node, self._contents))
 
 
+def count_to(b: Body, size: ir.Value) -> ir.Value:
+    """0, 1, ... up to a size that is given as an int64 tensor of shape [1]."""
+    return b.Range(np.int64(0), b.Squeeze(size, axes=[0]), np.int64(1))
+
+
 def known_shape(value: ir.Value) -> list[DeclaredDim] | None:
     shape = dims(value)
     return None if shape is None else list(map(to_definition, shape))

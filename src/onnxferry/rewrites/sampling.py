@@ -13,8 +13,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.padding import node_windows
-from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import count_to
+from onnxferry.ops.body import Body, count_to
 from onnxferry.targets.tensorrt_limits import interpolates_outer_axes
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64

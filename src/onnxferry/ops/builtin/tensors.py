@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, NUMBERS, count_to, ramp, wide, widen
+from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, NUMBERS, ramp, wide, widen
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _ANY = {"T": (*NUMBERS, "bfloat16", "bool", "string")}

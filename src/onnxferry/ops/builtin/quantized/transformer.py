@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, scattered, single
 from onnxferry.ops.builtin.quantized.integer_matmul import SATURATION, build_float_product, float_product
 from onnxferry.ops.builtin.transformer import core, embed
-from onnxferry.ops.builtin.transformer.common import count_to, ramp
+from onnxferry.ops.builtin.transformer.common import ramp
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 

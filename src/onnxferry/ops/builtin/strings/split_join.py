@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, only, texts
-from onnxferry.ops.builtin.transformer.common import count_to
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INT64 = ir.DataType.INT64

@@ -34,11 +34,6 @@ def precise_sigmoid(b: Body, x: ir.Value) -> ir.Value:
     return b.Reciprocal(b.Add(b.Exp(b.Neg(x)), 1.0))
 
 
-def count_to(b: Body, size: ir.Value) -> ir.Value:
-    """0, 1, ... up to a size that is given as an int64 tensor of shape [1]."""
-    return b.Range(np.int64(0), b.Squeeze(size, axes=[0]), np.int64(1))
-
-
 def ramp(*shape: int) -> Array:
     """Varied numbers between -1 and 1, the same on every machine."""
     return ((np.arange(np.prod(shape)) * 37 + sum(shape)) % 41 / 20 - 1).astype(np.float32).reshape(shape)

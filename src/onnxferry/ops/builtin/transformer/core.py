@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import INT64, LOWEST, count_to, wide, widen
+from onnxferry.ops.builtin.transformer.common import INT64, LOWEST, wide, widen
 from onnxferry.ops.definition import Attribute, DeclaredDim, Input, Node, TensorInfo
 from onnxferry.ops.sizes import combined
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.transformer import recurrent
 from onnxferry.ops.builtin.transformer.common import (
     END,
@@ -15,7 +15,6 @@ from onnxferry.ops.builtin.transformer.common import (
     INT64,
     MICROSOFT,
     UP_TO_FLOAT,
-    count_to,
     precise_sigmoid,
     ramp,
     sigmoid,

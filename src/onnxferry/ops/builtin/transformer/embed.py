@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, count_to, ramp, wide, widen
+from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide, widen
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 

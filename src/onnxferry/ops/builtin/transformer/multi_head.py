@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.transformer import core, heads
-from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, count_to, ramp, wide
+from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, ramp, wide
 from onnxferry.ops.definition import DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _QKV = [ramp(2, 2, 4), ramp(2, 3, 4), -ramp(2, 3, 4)]

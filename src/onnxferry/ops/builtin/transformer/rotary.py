@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, count_to, ramp, wide, widen
+from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, ramp, wide, widen
 from onnxferry.ops.definition import Attribute, Example, FormError, Input, Node, Op, Output, TensorInfo
 
 _CACHES = [ramp(6, 2), -ramp(6, 2)[::-1]]

@@ -4,17 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import (
-    MICROSOFT,
-    UP_TO_FLOAT,
-    count_to,
-    precise_sigmoid,
-    ramp,
-    sigmoid,
-    wide,
-    widen,
-)
+from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, precise_sigmoid, ramp, sigmoid, wide, widen
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _LEAST_WEIGHT = 1e-20

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, UP_TO_FLOAT, count_to, ramp
+from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, UP_TO_FLOAT, ramp
 from onnxferry.ops.builtin.transformer.group_query import GROUP_QUERY_ATTENTION, body, kernel
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 

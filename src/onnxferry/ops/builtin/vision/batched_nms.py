@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import FLOAT, count_to
+from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.builtin.transformer.common import FLOAT
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INT32 = ir.DataType.INT32

@@ -6,8 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import count_to
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32

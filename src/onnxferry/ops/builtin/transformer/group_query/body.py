@@ -5,9 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.ops.body import Body
+from onnxferry.ops.body import Body, count_to
 from onnxferry.ops.builtin.transformer import heads, rotary
-from onnxferry.ops.builtin.transformer.common import FLOAT, INT64, LOWEST, count_to, widen
+from onnxferry.ops.builtin.transformer.common import FLOAT, INT64, LOWEST, widen
 from onnxferry.ops.builtin.transformer.group_query import coding, declaration
 from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize
 from onnxferry.ops.definition import Node
