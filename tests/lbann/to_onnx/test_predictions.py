@@ -109,6 +109,17 @@ def test_a_language_model_gives_logits_for_every_position(tmp_path):
     assert outputs_of(tmp_path, network, shapes={"t": [1, 3]}) == ["logits"]
 
 
+def test_the_steps_of_a_recurrent_network_go_from_first_to_last(tmp_path):
+    """The file has the last step first, as LBANN's Python front end writes it. Another head keeps its place."""
+    parts = ['weights { name: "cell" } weights { name: "head" }']
+    parts += [layer("other", "h2", FC), layer("other_loss", "other t", "mean_squared_error {}")]
+    for step, state in [(2, "h1"), (1, "h0"), (0, "x")]:
+        hidden, logits = (f"h{step}", f'weights: "cell" {FC}'), (f"z{step}", f'weights: "head" {FC}')
+        parts.append(chain(state, hidden, logits, (f"y{step}", "softmax {}"), (f"loss{step}", "cross_entropy {}", "t")))
+    terms = ("other_loss", "loss0", "loss1", "loss2")
+    assert outputs_of(tmp_path, *parts, terms=terms) == ["other", "y0", "y1", "y2"]
+
+
 def discriminator(name, parent, extra='weights: "d"'):
     scaled = layer(f"{name}_scaled", parent, operator("Scale", "constant: 2"))
     judged = layer(name, f"{name}_scaled", f"{extra} fully_connected {{ num_neurons: 1 }}")

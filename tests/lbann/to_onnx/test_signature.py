@@ -82,6 +82,18 @@ class TestInferredShapes:
         with pytest.raises(InputError, match=r"is unknown.*--input x=D1"):
             self.inferred(tmp_path, text)
 
+    @pytest.mark.parametrize("rank", ["", "0: ", "[1,0]<stdout>:"])
+    def test_from_the_description_in_the_log(self, rank, tmp_path):
+        lines = ["Layer topology:", "  xx (input): {} -> {b (7)}", "  x (input): {} -> {a (4x6x6x6)}"]
+        lines.append("  a (identity): {x (4x6x6x6)} -> {y (4x6x6x6)}")
+        (tmp_path / "out.log").write_text("".join(f"{rank}  {line}\n" for line in lines))
+        assert self.inferred(tmp_path, layer("y", "a", "channelwise_mean {}")) == [4, 6, 6, 6]
+
+    def test_a_log_with_two_shapes_shows_none(self, tmp_path):
+        (tmp_path / "out.log").write_text("    x (input): {} -> {a (4x6)}\n    x (input): {} -> {a (6x4)}\n")
+        with pytest.raises(InputError, match="is unknown"):
+            self.inferred(tmp_path, layer("y", "a", "channelwise_mean {}"))
+
     def test_a_refusal_says_what_was_inferred(self, tmp_path):
         with pytest.raises(InputError, match=r"\[2\] of x_0 was inferred from the slice points of 's'.*--input x="):
             self.inferred(tmp_path, sliced([0, 2], "reshape { dims: [2, 5] }"))

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import webencodings
 
 from onnxferry.io.files import reading
-from onnxferry.lbann.model.network import Device
+from onnxferry.lbann.model.network import Device, Dims, Tensor
 
 SCRIPT, LOG = "batch.sh", "out.log"
 
@@ -40,9 +40,11 @@ _LOG_LINE = re.compile(
     r"|Processes per (?:trainer|model) +: (?P<ranks>\d{1,9})"
     r"|training epoch (?P<epoch>\d{1,9}) objective function"
     r"|writing options and prototext to file: (?P<saved_as>\S+)"
+    r"| (?P<input>\S+) \(input[^()]*\): \{\} -> \{(?P<children>.*)"
     r"| (?P<layer>Data layout: (?:data|model).parallel)"
     r"| (?P<in_place>In-place)\s*$"
 )
+_CHILD_DIMS = re.compile(r" \((\d{1,10}(?:x\d{1,10}){0,15})\)(?:, |\})")
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Launch:
     saved_as: str | None = None
     # Whether any layer ran in place, if the log describes the layers.
     describes_in_place: bool | None = None
+    # The shapes that the description of the layers gives each input. A log may describe several models.
+    input_dims: dict[Tensor, set[Dims]] = field(default_factory=dict)
     model_files: list[str] = field(default_factory=list)
 
     @property
@@ -228,5 +232,9 @@ def _take_report(launch: Launch, match: re.Match[str]) -> None:
         launch.epochs_done = max(launch.epochs_done or 0, int(match["epoch"]) + 1)
     elif match["saved_as"]:
         launch.saved_as = match["saved_as"]
+    elif match["input"]:
+        for output, text in enumerate(_CHILD_DIMS.findall(match["children"])):
+            if min(dims := tuple(map(int, text.split("x")))) > 0:
+                launch.input_dims.setdefault(Tensor(match["input"], output), set()).add(dims)
     else:
         launch.describes_in_place = bool(launch.describes_in_place or match["in_place"])

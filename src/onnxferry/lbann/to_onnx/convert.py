@@ -93,7 +93,7 @@ class Converter:
     def _input_shapes(self, wanted: Collection[Tensor]) -> InputShapes:
         run, settings = self.run, self.settings
         snapshot = run.snapshot if isinstance(run.snapshot, Snapshot) else None
-        evidence = ShapeEvidence(run.network, snapshot, settings.dumped_shapes)
+        evidence = ShapeEvidence(run.network, snapshot, settings.dumped_shapes, run.found.launches)
         return InputShapes(run.network, run.data, settings.inputs, self.starts, evidence, wanted)
 
     def _context(self, shapes: InputShapes) -> LayerContext:

@@ -6,7 +6,7 @@ from there on. The predictions are the tensors that cross that point.
 
 import enum
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from onnxferry.lbann.model.layer_messages import CrossEntropy, WeightedSum
@@ -43,7 +43,7 @@ class Candidates:
 
     Attributes:
         roles: Each candidate with what it seems to be.
-        defaults: Those to serve, in the file's order.
+        defaults: Those to serve, in the file's order, but with the steps of a recurrent network first to last.
     """
 
     def __init__(self, network: Network) -> None:
@@ -61,7 +61,7 @@ class Candidates:
         self.roles = dict.fromkeys(terms, LayerRole.LOSS) | dict.fromkeys(unread, LayerRole.UNREAD) | self.roles
         into_sinks = [tensor for layer in network.order if layer.kind in SINKS for tensor in layer.inputs]
         self.defaults = (
-            self._in_file_order([*main, *unread])
+            self._steps_in_order(self._in_file_order([*main, *unread]))
             or self._computed_operands()
             or list(dict.fromkeys(terms))
             or self._in_file_order(into_sinks)
@@ -95,6 +95,11 @@ class Candidates:
             if any(parent in self._learned and parent not in varying for parent in self._layers[name].parents)
         }
         self._inner = self._strictly_before(self._applying)
+        # How many times weights were applied on the longest way to each layer.
+        self._depth: dict[str, int] = {}
+        for layer in order:
+            above = max((self._depth[parent] for parent in layer.parents), default=0)
+            self._depth[layer.name] = above + (layer.name in self._applying)
 
     def _mark_losses(self) -> None:
         body = self._inner | self._applying
@@ -207,11 +212,9 @@ class Candidates:
 
     def _discriminator_layers(self, candidates: set[str]) -> tuple[set[str], set[str]]:
         """Those that see the real samples, and those that see the generated ones."""
-        depth: dict[str, int] = {}
+        depth = self._depth
         users: defaultdict[str, list[str]] = defaultdict(list)
         for layer in self._network.order:
-            above = max((depth[parent] for parent in layer.parents), default=0)
-            depth[layer.name] = above + (layer.name in self._applying)
             if layer.name in candidates and layer.weights:
                 users[layer.weights[0]].append(layer.name)
         # The same weights stand deeper in the graph where a generator comes before them.
@@ -272,6 +275,19 @@ class Candidates:
     def _in_file_order(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         position = {name: index for index, name in enumerate(self._layers)}
         return sorted(set(tensors), key=lambda tensor: (position[tensor.layer], tensor.output))
+
+    def _steps_in_order(self, tensors: list[Tensor]) -> list[Tensor]:
+        """LBANN's Python front end writes the last step first. Steps are results of the same last weights."""
+        head: dict[str, str] = {}
+        for layer in self._network.order:
+            if layer.name in self._applying or not layer.parents:
+                head[layer.name] = layer.weights[0] if layer.weights else layer.name
+            else:
+                head[layer.name] = head[max(layer.parents, key=self._depth.__getitem__)]
+        steps: defaultdict[str, deque[Tensor]] = defaultdict(deque)
+        for tensor in sorted(tensors, key=lambda tensor: self._depth[tensor.layer]):
+            steps[head[tensor.layer]].append(tensor)
+        return [steps[head[tensor.layer]].popleft() for tensor in tensors]
 
 
 def _is_difference(layer: Layer) -> bool:

@@ -1,16 +1,17 @@
-"""Infers the shape of an input from the layers around it, from their stored weights, and from LBANN's dumps.
+"""Infers the shape of an input from the layers around it, from their stored weights, and from LBANN's dumps and log.
 
 A wrong number of entries shows as soon as the model is fed, but the right number in a wrong shape need not. So a bare
 number of entries counts only where every layer that sees the input's shape computes the same for any shape.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.experiment_messages import ValueInitializer
+from onnxferry.lbann.model.launches import Launch
 from onnxferry.lbann.model.network import Dims, Layer, Network, Tensor
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
 from onnxferry.lbann.weights import Snapshot
@@ -40,8 +41,10 @@ class _Group(NamedTuple):
 
 
 class ShapeEvidence:
-    def __init__(self, network: Network, snapshot: Snapshot | None, dumped: DumpLookup | None) -> None:
-        self._network, self._snapshot = network, snapshot
+    def __init__(
+        self, network: Network, snapshot: Snapshot | None, dumped: DumpLookup | None, launches: Sequence[Launch]
+    ) -> None:
+        self._network, self._snapshot, self._launches = network, snapshot, launches
         self._dumped = dumped or (lambda tensor: None)
         self._hinted: dict[str, list[Layer]] = {}
         for layer in network.order:
@@ -54,6 +57,9 @@ class ShapeEvidence:
         for each in same_shape.tensors:
             if isinstance(dims := self._dumped(each), tuple):
                 return Fact(dims, f"the dump of {each.layer!r}")
+        logged = {dims: each.source for each in self._launches for dims in each.input_dims.get(tensor, ())}
+        if len(logged) == 1:
+            return Fact(*logged.popitem())
         particular = [layer for layer in same_shape.readers if not self._takes_a_vector(layer)]
         for each in same_shape.tensors:
             declared = self._declared_dims(self._network.layers[each.layer])
