@@ -178,3 +178,10 @@ def test_what_is_dropped_is_told(caplog, tmp_path):
     caplog.clear()
     onnxferry.save(model, tmp_path / "saved.onnx")
     assert "training_info" in caplog.text
+
+
+def test_several_outputs_of_mixed_types_are_repaired_to_the_same_bytes_each_time(tmp_path):
+    names = [f"y{place}" for place in range(8)]
+    nodes = "a = Mul(x, c)  " + "  ".join(f"{name} = Neg(a)" for name in names)
+    model = graph(nodes, "float16[2, 3] x", ", ".join(f"float[2, 3] {name}" for name in names), "double c = {0.1}")
+    assert len({adapted(model, "onnx", tmp_path, compare=False).SerializeToString() for _ in range(4)}) == 1

@@ -84,7 +84,7 @@ def unify_types(context: RewriteContext) -> bool:
                 inferred = infer_node(node, opset, [None] * len(node.inputs)).outputs
                 for value, typing in zip(node.outputs, inferred, strict=False):
                     value.type = typing.type or value.type
-        for value in touched.intersection(context.model.graph.outputs):
+        for value in dict.fromkeys(filter(touched.__contains__, context.model.graph.outputs)):
             if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (last := value.producer()):
                 _cast_result(restart(b, last), value, value.dtype or dtype, dtype)
     if repaired:

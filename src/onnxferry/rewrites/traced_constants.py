@@ -72,7 +72,7 @@ class _Search:
         if node.op_type == "MatMul":
             sizes += (shape or ())[-1:]
         elif node.op_type in (*_SUMS, *_PRODUCTS):
-            sizes += [size for size in set(shape or ()) if (shape or ()).count(size) > result.count(size)]
+            sizes += [size for size in shape or () if (shape or ()).count(size) > result.count(size)]
         self.summed[node.outputs[0]] = list(dict.fromkeys(sizes))
 
     def along_one(self, n: Operands) -> _Found:

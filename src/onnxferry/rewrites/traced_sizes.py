@@ -128,7 +128,8 @@ def _attempt(model: ir.Model, registry: Registry, refused: Collection[str]) -> t
 
 def _factors(freeing: Freeing, traced: Sizes) -> dict[int, Expr]:
     """Of sizes that Reshapes only hold as their product, each may have been any of its factors."""
-    sizes = {size for change in freeing.changes.values() for size in change.wanted if isinstance(size, Expr)}
+    wanted = [size for change in freeing.changes.values() for size in change.wanted if isinstance(size, Expr)]
+    sizes = dict.fromkeys(wanted).keys()
     merged = (size for size in sizes if len(size.symbols) > 1 and sizes.isdisjoint(map(symbol, size.symbols)))
     counts = {size: math.prod(traced[name] for name in size.symbols) for size in merged if size.symbols <= set(traced)}
     return {
