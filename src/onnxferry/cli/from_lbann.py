@@ -94,7 +94,9 @@ def execute(options: argparse.Namespace) -> int:
         raise
     if model.verification:
         _print_verification(model.verification)
-    _print_summary(model, default_outputs=not options.outputs and not options.with_losses)
+    _print_summary(
+        model, default_outputs=not options.outputs and not options.with_losses, may_assume=options.no_weights
+    )
     return 0
 
 
@@ -128,7 +130,7 @@ def _print_verification(verification: "Verification") -> None:
     print_table([("layer", "type", "largest error", "relative", ""), *rows], indent="  ")
 
 
-def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool) -> None:
+def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool, may_assume: bool) -> None:
     graph = model.graph
     inputs = [value for value in graph.inputs if value.name not in model.parameter_inputs]
     input_lines = [
@@ -138,13 +140,17 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool) -> N
     ]
     output_lines = [_described(value) for value in list(graph.outputs)[:_VALUES_SHOWN]]
     left_out = f" ({model.layers_left_out:,} more that no output needs)" if model.layers_left_out else ""
+    # With weights, an unknown device or release that matters has been refused.
+    harmless = [name for name in ("device", "release") if model.facts[name].is_assumed and not may_assume]
+    sources = dict.fromkeys(harmless, "assumed; it makes no difference here")
+    facts = [f"{name.replace('_', ' ')}: {x.value} ({sources.get(name, x.source)})" for name, x in model.facts.items()]
     sections = {
         "inputs": [*input_lines, *more_than(_VALUES_SHOWN, inputs)] or ["none"],
         "outputs": [*output_lines, *more_than(_VALUES_SHOWN, graph.outputs)],
         "layers": [f"{model.layer_count:,}{left_out}"],
         "parameters": [f"{model.parameter_count:,}"],
         "weights": [model.weights],
-        "run": [f"{name.replace('_', ' ')}: {fact.value} ({fact.source})" for name, fact in model.facts.items()],
+        "run": facts,
     }
     print_result(f"Wrote {' and '.join(map(str, model.written))}")
     rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]

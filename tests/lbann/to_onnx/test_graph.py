@@ -86,6 +86,11 @@ class TestInputs:
         np.testing.assert_allclose(run(model, {"image_0_raw": pixels})["probabilities_0"], expected, atol=1e-5)
         assert '"folded": true' in model.metadata_props["lbann.preprocessing.image_0_raw"]
 
+    def test_a_folded_input_is_renamed_by_its_layer(self):
+        model = onnxferry.from_lbann(DIGITS, fold_preprocessing=True, rename={"image": "pixels"})
+        assert [value.name for value in model.graph.inputs] == ["pixels"]
+        assert '"folded": true' in model.metadata_props["lbann.preprocessing.pixels"]
+
     def test_folding_needs_a_reader(self, tmp_path):
         with pytest.raises(OnnxferryError, match="nothing is known of its preprocessing"):
             structure(tmp_path, sample_input(), layer("y", "x", FC), fold_preprocessing=True)

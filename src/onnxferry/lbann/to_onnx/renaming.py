@@ -16,7 +16,7 @@ def rename_signature(graph: ir.Graph, new_names: Mapping[str, str]) -> None:
     for old, new in new_names.items():
         if not isinstance(new, str) or not new.strip() or not new.isprintable():
             raise UsageError(f"--rename gives {old!r} the name {new!r}, but a name must be printable and not empty.")
-        value = signature.get(old) or signature.get(f"{old}_0")
+        value = signature.get(old) or signature.get(f"{old}_0") or signature.get(f"{old}_0_raw")
         if value is None:
             raise InputError(
                 f"--rename names {old!r}, which is not an input or output of the converted model. Those are: "
