@@ -96,3 +96,14 @@ def test_made_up_sizes_fit_each_other_or_get_advice(ferry, tmp_path):
     assert ferry("run", path).status == 0
     assert "--dim NAME=SIZE" in ferry("run", path, "--dim", "a=2", "--dim", "b=3").err
     assert ferry("run", path, "--dim", "b=3").status == 0
+
+
+@pytest.mark.parametrize("shape", ["2,5", "2x5", "[2, 5]", "(2, 5,)"])
+def test_a_shape_may_be_written_as_people_do(shape, ferry, tmp_path):
+    model = saved(parse("g (float[n, m] x) => (float[n, m] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    assert "y  float32[2, 5]" in ferry("run", model, "--shape", f"x={shape}").out
+
+
+def test_an_unknown_dimension_is_told_with_the_known_ones(ferry, tmp_path):
+    model = saved(parse("g (float[n, m] x) => (float[n, m] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    assert "The named ones are: n, m." in ferry("run", model, "--dim", "batch=2").err

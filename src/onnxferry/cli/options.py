@@ -98,6 +98,7 @@ def shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, sizes = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a shape, as in image=1,3,224,224")
+    sizes = sizes.strip(" []()").removesuffix(",").replace("x", ",")
     return name, tuple(count(size.strip()) for size in sizes.split(",")) if sizes else ()
 
 

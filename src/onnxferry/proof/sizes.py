@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.symbolic import UNNAMED, Expr, evaluate
 from onnxferry.analysis.types import describe_type, dims
-from onnxferry.errors import InputError, UsageError, did_you_mean
+from onnxferry.errors import InputError, UsageError, did_you_mean, listed
 from onnxferry.proof.analysed import AnalysedModel
 
 Sizes = dict[str, int]
@@ -95,7 +95,8 @@ def chosen_sizes(values: Iterable[ir.Value], given: Mapping[str, int], shapes: M
     named = [name for name in dict.fromkeys(symbols) if not name.startswith(UNNAMED)]
     for name in given:
         if name not in named and not (name in inputs and isinstance(inputs[name].type, ir.SequenceType)):
-            raise InputError(f"no input has a dimension named {name!r}.{did_you_mean(name, named)}")
+            hint = did_you_mean(name, named) or f" The named ones are: {listed(named) or 'none'}."
+            raise InputError(f"no input has a dimension named {name!r}.{hint}")
     for name, shape in shapes.items():
         if (value := inputs.get(name)) is None:
             raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, inputs)}")

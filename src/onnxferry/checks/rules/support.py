@@ -244,11 +244,11 @@ def cpu_fallback(context: CheckContext) -> Iterator[Violation]:
 
 @rule(
     Effect.REFUSED,
-    "Give any flag that the cause names to `to-tf` or `to-lbann`. Otherwise export the model without that part.",
+    "Give any flag that the cause names to the command that converts. Otherwise export the model without that part.",
     equivalents.replace_ops,
 )
 def unconverted(context: CheckContext) -> Iterator[Violation]:
-    """The converter to TensorFlow or to LBANN refuses a node, or the model.
+    """The converter to TensorFlow, LiteRT, PyTorch or LBANN refuses a node, or the model.
 
     The cause is in the converter's own words.
     """
