@@ -326,3 +326,21 @@ def test_bad_input_is_refused_plainly(ferry, tmp_path, file, content, given, mes
     outcome = ferry("from-tf", tmp_path / given, "-o", tmp_path / "out.onnx")
     assert (outcome.status, len(outcome.err.splitlines())) == (1, 1)
     assert message in outcome.err
+
+
+@pytest.mark.parametrize("op", ["ReadFile", "MatchingFiles"])
+def test_a_file_of_this_machine_is_not_copied_into_the_model(op, tmp_path):
+    (private := tmp_path / "private.txt").write_text("private")
+    read = {"ReadFile": tf.io.read_file, "MatchingFiles": tf.io.matching_files}[op]
+    model = saved(tmp_path / "model", only=lambda x, w: tf.where(x > 0, read(str(private)), ""))
+    with pytest.raises(onnxferry.UnsupportedError, match=op):
+        onnxferry.from_tensorflow(model)
+
+
+def test_the_suffix_of_a_keras_file_may_be_in_capitals(tmp_path):
+    import keras
+
+    keras.Sequential([keras.Input((2, 2)), keras.layers.Rescaling(3)]).save(path := tmp_path / "m.keras")
+    model = onnxferry.from_tensorflow(path.rename(tmp_path / "M.KERAS"), compare=False)
+    (y,) = onnxferry.run(model, X).values()
+    np.testing.assert_array_equal(y, 3 * X)

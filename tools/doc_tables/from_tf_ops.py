@@ -11,7 +11,8 @@ INTRODUCTION = """\
 # The ops of `from-tf`
 
 [`from-tf`](from-tf.md) converts these ops. Some have forms that it refuses, such as an axis that is not constant. Any
-other op is accepted where all its inputs are constant, since TensorFlow then computes it.
+other op is accepted where all its inputs are constant, since TensorFlow then computes it, unless it has state or reads
+files.
 """
 
 

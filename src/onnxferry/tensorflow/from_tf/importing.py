@@ -96,12 +96,16 @@ def _file_format(path: Path) -> str:
 
 def _export_keras(path: Path, folder: Path) -> Path:
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    # Keras goes by the suffix, in lower case.
+    readable = path if path.suffix == path.suffix.lower() else folder.with_suffix(path.suffix.lower())
+    if readable != path:
+        readable.symlink_to(path.resolve())
     try:
         with working(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             import keras
 
             # Safe mode refuses layers that would run code from the file.
-            keras.saving.load_model(path, compile=False, safe_mode=True).export(str(folder), verbose=False)
+            keras.saving.load_model(readable, compile=False, safe_mode=True).export(str(folder), verbose=False)
     except MemoryError:
         raise
     except Exception as error:

@@ -25,6 +25,8 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _PASSING = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics", "CheckNumericsV2")
 _PASSING_FIRST = ("PlaceholderWithDefault", "GuaranteeConst", "Print", "DeepCopy")
 _WITHOUT_RESULT = ("NoOp", "Assert", "PrintV2")
+# TensorFlow calls these stateless. Computed now, they would copy this machine's files into the model.
+_READING_FILES = ("ReadFile", "MatchingFiles", "GenerateVocabRemapping")
 WITHOUT_CONVERTER = ("Const", *_CALLS, *_PASSING, *_PASSING_FIRST, *_WITHOUT_RESULT, *dataflow.OP_TYPES)
 # Attributes that do not bear on the results of a call that succeeds.
 _HINTS = {
@@ -133,7 +135,7 @@ class FunctionWalker:
         opaque = any(y.dtype in (tf.variant, tf.resource) or y.dtype.is_quantized for y in [*op.inputs, *op.outputs])
         if len(arrays) < len(inputs) or not inputs or op.op_def.is_stateful or _takes_reference(op) or opaque:
             return None
-        if any("func" in each.type for each in op.op_def.attr):
+        if op.type in _READING_FILES or any("func" in each.type for each in op.op_def.attr):
             return None
         limit = max(_LARGEST_FOLDED, 2 * sum(array.size for array in arrays))
         if op.type in CONVERTERS and any((y.shape.num_elements() or 0) > limit for y in op.outputs):
