@@ -96,6 +96,11 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
         for draft, target in zip(drafts, targets, strict=True):
             draft.touch(_PRIVATE if target.exists() else 0o666, exist_ok=False)
         yield drafts
+        if len(targets) > 1 and any(target.exists() for target in targets):
+            # The earlier files are deleted, not renamed over, so no file system would wait for the new data.
+            for draft in drafts:
+                with draft.open("r+b") as file:
+                    os.fsync(file.fileno())
         with uninterrupted():
             for draft, target in zip(drafts, targets, strict=True):
                 _inherit_permissions(draft, target)

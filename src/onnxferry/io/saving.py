@@ -120,10 +120,11 @@ def _serialized(model: ir.Model) -> onnx.ModelProto:
 
 
 class _OutputFile(io.BufferedRandom):
-    """A new file. A tensor that takes long to write reports its progress through `advance`."""
+    """An empty draft. A tensor that takes long to write reports its progress through `advance`."""
 
     def __init__(self, path: Path, advance: progress.Advance) -> None:
-        super().__init__(io.FileIO(path, "w+"))
+        # After a truncation, ext4 would write all data to the disk when the file is closed.
+        super().__init__(io.FileIO(path, "r+"))
         self._show = advance
         self._reported: list[int] = []
 
