@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.patterns import Found, Pattern, PatternMatcher
 from onnxferry.torch.dtypes import FLOATS
 from onnxferry.torch.values import ConstantTensor
 from onnxferry.training import TRAINING
@@ -28,10 +29,6 @@ class OpStep:
     named: ir.Node | None = None
 
 
-# A pattern is a name to bind, a number, a list of alternatives, or a tuple of an op and the patterns of its first
-# inputs. "Op:name" also binds the node's output.
-Pattern = Any
-Found = dict[str, ir.Value]
 _Build = Callable[[Analysis, ir.Node, Found], OpStep | None]
 _RULES: dict[str, list[tuple[Pattern, _Build]]] = {}
 
@@ -58,28 +55,13 @@ def _rule(*patterns: Pattern) -> Callable[[_Build], _Build]:
 
 
 def matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found: Found) -> Iterator[Found]:
-    while value is not None and (node := value.producer()) is not None and _does_nothing(node):
-        value = node.inputs[0]
-    if value is None:
-        return
-    if isinstance(pattern, str):
-        if found.get(pattern, value) is value:
-            yield {**found, pattern: value}
-    elif isinstance(pattern, list):
-        for alternative in pattern:
-            yield from matches(analysis, alternative, value, found)
-    elif not isinstance(pattern, tuple):
-        if (number := _fixed_number(analysis, value)) is not None and _is_rounding_of(number, pattern):
-            yield found
-    elif (node := value.producer()) is not None and not node.domain and node not in analysis.problems:
-        op_type, _, name = pattern[0].partition(":")
-        if node.op_type == op_type and len(node.inputs) >= len(pattern) - 1 and TRAINING not in node.meta:
-            orders = [node.inputs, node.inputs[::-1]] if op_type in ("Add", "Mul") else [node.inputs]
-            for inputs in orders:
-                partial = [{**found, name: value} if name else found]
-                for part, operand in zip(pattern[1:], inputs, strict=False):
-                    partial = [more for so_far in partial for more in matches(analysis, part, operand, so_far)]
-                yield from partial
+    def accepts(node: ir.Node) -> bool:
+        return node not in analysis.problems and TRAINING not in node.meta
+
+    def is_number(value: ir.Value, exact: float) -> bool:
+        return (number := _fixed_number(analysis, value)) is not None and _is_rounding_of(number, exact)
+
+    return PatternMatcher(_does_nothing, accepts, is_number).matches(pattern, value, found)
 
 
 def _does_nothing(node: ir.Node) -> bool:

@@ -217,5 +217,5 @@ def test_the_search_has_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "MAX_ENTRIES", 3)
     with pytest.raises(OnnxferryError, match="too many to search"):
         find_snapshots(tmp_path)
-    with pytest.raises(OnnxferryError, match="No such file"):
+    with pytest.raises(OnnxferryError, match="no such file"):
         find_snapshots(tmp_path / "absent")

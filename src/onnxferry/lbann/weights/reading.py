@@ -6,23 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnxferry.errors import InputError
+from onnxferry.io.files import reading
 
 COPY_AGAIN = "Copy it from the run again, or pick another snapshot with --snapshot."
-
-
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path}: cannot be read: {error.strerror or error}. Check the path and its permissions.")
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.FileIO]:
     """The file, unbuffered. An OSError raised inside is blamed on it, so do no other I/O there."""
-    try:
-        with io.FileIO(path) as file:
-            yield file
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with reading(path), io.FileIO(path) as file:
+        yield file
 
 
 def size_of(file: io.FileIO) -> int:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxferry.errors import OnnxferryError, UnsupportedError
+from onnxferry.io.files import reading
 from onnxferry.lbann.weights.binary import is_binary_matrix
 from onnxferry.lbann.weights.cereal import is_archive
-from onnxferry.lbann.weights.reading import unreadable
 from onnxferry.lbann.weights.snapshot import Moment, Snapshot
 from onnxferry.lbann.weights.stores import (
     ARCHIVE_FILE,
@@ -52,10 +52,8 @@ _MODEL_FILE = re.compile(r"prototext|protobin", re.IGNORECASE)
 
 def find_snapshots(path: Path) -> list[Snapshot]:
     """Every snapshot at or below `path`, which may also be a model's folder in a snapshot, or a `model.bin`."""
-    try:
+    with reading(path):
         path.stat()
-    except OSError as error:
-        raise unreadable(path, error) from error
     # Names above the path tell what it is, also when it is "." or a link.
     path = _real(path)
     if not path.is_dir():

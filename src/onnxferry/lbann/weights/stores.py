@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from onnxferry.errors import InputError, did_you_mean, listed
+from onnxferry.io.files import reading
 from onnxferry.lbann.weights.binary import check_element_type, open_binary, open_rank_piece
 from onnxferry.lbann.weights.cereal import Archive, Record
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.grid import assemble
 from onnxferry.lbann.weights.matrix import Matrix
-from onnxferry.lbann.weights.reading import COPY_AGAIN, unreadable
+from onnxferry.lbann.weights.reading import COPY_AGAIN
 from onnxferry.lbann.weights.text import TextMatrix, text_shape
 
 SIZED_FILE = re.compile(r"model_weights_(?P<name>.+)_(?P<height>[0-9]+)x(?P<width>[0-9]+)\.(?P<suffix>(?i:bin|txt))")
@@ -297,16 +298,13 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's regular files and of its folders, without hidden ones."""
     files: list[str] = []
     folders: list[str] = []
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                try:
-                    if not entry.name.startswith("."):
-                        (files if entry.is_file() else folders if entry.is_dir() else []).append(entry.name)
-                except OSError:  # A link that leads to itself, or out of reach.
-                    continue
-    except OSError as error:
-        raise unreadable(folder, error) from error
+    with reading(folder), os.scandir(folder) as entries:
+        for entry in entries:
+            try:
+                if not entry.name.startswith("."):
+                    (files if entry.is_file() else folders if entry.is_dir() else []).append(entry.name)
+            except OSError:  # A link that leads to itself, or out of reach.
+                continue
     return sorted(files), sorted(folders)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ import webencodings
 
 from onnxferry.data import Array
 from onnxferry.errors import InputError, OnnxferryError
+from onnxferry.io.files import scratch_folder
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import FIRST_VALUES, Matrix
 from onnxferry.lbann.weights.numbers import NotANumberError, RowLengthError, RowParser
@@ -69,7 +69,7 @@ class TextMatrix(Matrix):
             file.write(transposed.reshape(-1).view(np.uint8).data)
             advance(transposed.nbytes)
         else:
-            with tempfile.TemporaryDirectory(prefix="onnxferry-") as folder:
+            with scratch_folder() as folder:
                 rows = Path(folder, "rows")
                 with rows.open("wb") as spool:
                     self.write(spool, dtype, column_major=False, advance=lambda nbytes: advance(nbytes // 2))

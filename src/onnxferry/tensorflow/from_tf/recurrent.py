@@ -1,16 +1,15 @@
 """A loop that does just what Keras's LSTM does becomes ONNX's LSTM, which runtimes run many times faster."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.patterns import Found, PatternMatcher
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
 from onnxferry.tensorflow.from_tf.values import Value
 
-# A pattern is an op and its inputs. A name stands for any value, and for the same one each time.
-_Names = dict[str, ir.Value]
 _CELL = ("Add", ("Mul", ("Sigmoid", "f"), "c"), ("Mul", ("Sigmoid", "i"), ("Tanh", "g")))
 _HIDDEN = ("Mul", ("Sigmoid", "o"), ("Tanh", _CELL))
 _PRODUCTS = ("Add", ("MatMul", ("Gather", "x", "time"), "w"), ("MatMul", "h", "r"))
@@ -65,52 +64,28 @@ def as_lstm(
     return suits, build
 
 
-def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) -> _Names | None:
-    if len(initial) != 4 or not all(_is_int32(b, counter, 0) for counter in initial[:2]):
+def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) -> Found | None:
+    is_int32 = functools.partial(_is_int32, b)
+    if len(initial) != 4 or not all(is_int32(counter, 0) for counter in initial[:2]):
         return None
-    counters, (again, first, second, h, c, *rows) = body.inputs[2:4], map(_source, body.outputs)
-    given = {"first": first, "second": second, "h": body.inputs[4], "c": body.inputs[5]}
-    for counter, following in zip(counters, (first, second), strict=True):
-        step = _match({"counter": counter}, (following, ("Add", "counter", "step")))
-        if step is None or not _is_int32(b, step["step"], 1):
-            return None
-    found = _match(given, (again, _GOES_ON), (c, _CELL), (h, _HIDDEN))
-    split = found and found["i"].producer()
-    if not found or not split or list(split.outputs) != [found[gate] for gate in "ifgo"] or set(rows) - {h}:
+    matcher = PatternMatcher(
+        lambda node: node.op_type == "Identity", lambda node: not node.attributes.get_int("axis"), is_int32
+    )
+    given = dict(zip(("one", "other", "h", "c"), body.inputs[2:], strict=True))
+    again, first, second, h, c, *rows = map(matcher.source, body.outputs)
+    counted = [(("Add", "one", 1), first), (("Add", "other", 1), second), ("first", first), ("second", second)]
+    ways = matcher.all_match([*counted, (_GOES_ON, again), (_CELL, c), (_HIDDEN, h)], given)
+    split = ways[0]["i"].producer() if ways else None
+    if split is None or list(split.outputs) != [ways[0][gate] for gate in "ifgo"] or set(rows) - {h}:
         return None
     if (split.op_type, len(split.inputs), split.attributes.get_int("axis")) != ("Split", 1, 1):
         return None
-    found = _match(found, (split.inputs[0], ("Add", _PRODUCTS, "bias"))) or _match(found, (split.inputs[0], _PRODUCTS))
-    if found is None or found["time"] not in counters or any(found[k].graph is body for k in _FROM_OUTSIDE):
+    found = next(matcher.matches([("Add", _PRODUCTS, "bias"), _PRODUCTS], split.inputs[0], ways[0]), None)
+    if found is None or found["time"] not in body.inputs[2:4] or any(found[k].graph is body for k in _FROM_OUTSIDE):
         return None
     return found
 
 
-def _is_int32(b: TfBuilder, value: ir.Value, number: int) -> bool:
+def _is_int32(b: TfBuilder, value: ir.Value, number: float) -> bool:
     known = b.known(value)
     return known is not None and known.dtype == np.int32 and known.shape == () and bool(known == number)
-
-
-def _source(value: Any) -> Any:
-    node = value.producer()
-    return _source(node.inputs[0]) if node is not None and node.op_type == "Identity" else value
-
-
-def _match(names: _Names, *pairs: tuple[Any, Any]) -> _Names | None:
-    """The names, with those added under which each value has its pattern."""
-    return next(_matches(names, list(pairs)), None)
-
-
-def _matches(names: _Names, pairs: list[tuple[Any, Any]]) -> Iterator[_Names]:
-    if not pairs:
-        yield names
-        return
-    (value, pattern), rest = pairs[0], pairs[1:]
-    value = _source(value)
-    if isinstance(pattern, str):
-        if names.get(pattern, value) is value:
-            yield from _matches(names | {pattern: value}, rest)
-    elif (node := value.producer()) and (node.domain, node.op_type) == ("", pattern[0]):
-        commutes = node.op_type in ("Add", "And", "Mul")
-        for inputs in [node.inputs, node.inputs[::-1]][: 1 + commutes] if not node.attributes.get_int("axis") else ():
-            yield from _matches(names, [*zip(inputs, pattern[1:], strict=True), *rest])

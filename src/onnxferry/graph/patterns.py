@@ -1,0 +1,54 @@
+"""Matches the nodes that compute a value against a pattern."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+# A pattern is a name to bind, a number, a list of alternatives, or a tuple of an op and the patterns of its first
+# inputs. A name stands for the same value each time. "Op:name" also binds the node's output.
+Pattern = Any
+Found = dict[str, ir.Value]
+
+_COMMUTING = ("Add", "And", "Mul")
+
+
+@dataclass(frozen=True)
+class PatternMatcher:
+    #: Whether a node only hands on its first input, and is looked through.
+    skips: Callable[[ir.Node], bool]
+    #: Whether a node may stand for its op in a pattern.
+    accepts: Callable[[ir.Node], bool]
+    is_number: Callable[[ir.Value, float], bool]
+
+    def source(self, value: ir.Value | None) -> ir.Value | None:
+        while value is not None and (node := value.producer()) is not None and self.skips(node):
+            value = node.inputs[0]
+        return value
+
+    def matches(self, pattern: Pattern, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        """`found` with the pattern's names added, for each way in which the value has the pattern."""
+        if (value := self.source(value)) is None:
+            return
+        if isinstance(pattern, str):
+            if found.get(pattern, value) is value:
+                yield {**found, pattern: value}
+        elif isinstance(pattern, list):
+            for alternative in pattern:
+                yield from self.matches(alternative, value, found)
+        elif not isinstance(pattern, tuple):
+            if self.is_number(value, pattern):
+                yield found
+        elif (node := value.producer()) is not None and not node.domain:
+            op_type, _, name = pattern[0].partition(":")
+            if node.op_type == op_type and len(node.inputs) >= len(pattern) - 1 and self.accepts(node):
+                named = {**found, name: value} if name else found
+                for inputs in [node.inputs, node.inputs[::-1]] if op_type in _COMMUTING else [node.inputs]:
+                    yield from self.all_match(zip(pattern[1:], inputs, strict=False), named)
+
+    def all_match(self, pairs: Iterable[tuple[Pattern, ir.Value | None]], found: Found) -> list[Found]:
+        ways = [found]
+        for pattern, value in pairs:
+            ways = [more for so_far in ways for more in self.matches(pattern, value, so_far)]
+        return ways
