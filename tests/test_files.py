@@ -1,6 +1,7 @@
 """Models, inputs and outputs in the forms in which people hold them."""
 
 import codecs
+import errno
 import io
 import json
 import signal
@@ -310,6 +311,18 @@ def test_a_data_file_is_replaced_only_with_its_own_model():
     with pytest.raises(onnxferry.OutputError, match=r"m\.onnx\.data: the weights would replace this file"):
         onnxferry.save(weighted()[0], "m.onnx", external_data=True)
     assert listing() == ["kept.onnx", "m.onnx.data"]
+
+
+def test_an_earlier_pair_of_files_stays_unless_the_new_one_is_on_the_disk(monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr("os.fsync", fail)
+    onnxferry.save(weighted()[0], "m.onnx", external_data=True)
+    before = [Path(name).stat().st_ino for name in listing()]
+    with pytest.raises(onnxferry.OutputError, match="Nothing was changed"):
+        onnxferry.save(weighted()[0], "m.onnx", external_data=True)
+    assert [Path(name).stat().st_ino for name in listing()] == before
 
 
 def test_extract_replaces_only_its_own_file_of_inputs():
