@@ -73,7 +73,7 @@ def main() -> int:
             usage = subprocess.check_output([*other, ONNXFERRY, arguments[0], "--help"], text=True)
             known = [each for each in arguments if each not in NEWER_FLAGS or str(each) in usage]
             commands = [[ONNXFERRY, *arguments], [*other, ONNXFERRY, *known], [*other, *python(WITH_SYMPY, *known)]]
-            ours, theirs, with_sympy = measure_in_turns(commands, repeats=3)
+            ours, theirs, with_sympy = measure_in_turns(commands, repeats=5)
             ratio = ours.seconds / with_sympy.seconds
             baseline = f"{theirs.seconds:.2f} s; {with_sympy.seconds:.2f} s with SymPy"
             result = f"{ours.seconds / theirs.seconds:.2f}x; {ratio:.2f}x"

@@ -19,6 +19,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxferry
+from tests.lbann.recordings import DIGITS
 from tests.onnx_models import normal, parse, saved
 
 X, ROWS = np.float32([[1, 2, 3], [4, 5, 6.5]]), np.int64([1, 1, 0])
@@ -237,6 +238,16 @@ def test_text_models_are_read_and_written(name, form):
     assert onnxferry.check(name).findings == []
     assert "Add" in str(onnxferry.view(name))
     np.testing.assert_array_equal(onnxferry.run(name, weight)["y"], 2 * weight)
+
+
+@pytest.mark.parametrize("name", ["m.prototxt", "m.textproto", "M.TXTPB", "m.pbtxt", "experiment.prototext.trainer0"])
+def test_a_model_of_lbann_is_drawn_under_each_name_that_a_run_may_give_it(name):
+    assert "softmax" in str(onnxferry.view(write(name, read(DIGITS / "experiment.prototext"))))
+
+
+def test_a_damaged_text_of_onnx_is_not_taken_for_lbann():
+    with pytest.raises(onnxferry.InputError, match="ONNX"):
+        onnxferry.view(write("m.pbtxt", "ir_version: 8 graph { node {"))
 
 
 def test_a_binary_model_is_read_under_any_name():

@@ -33,6 +33,12 @@ def flatten(values: Mapping[str, Data]) -> dict[str, NDArray[Any]]:
     return flat
 
 
+def covered_by(expected: Mapping[str, Data], results: Mapping[str, Data]) -> dict[str, Data]:
+    """The results that have expected values, under their names or under their keys in a file."""
+    keys = flatten(expected).keys()
+    return {name: data for name, data in results.items() if name in expected or keys & flatten({name: data})}
+
+
 def unflatten(flat: Mapping[str, Data], whole_names: Container[str | None] = ()) -> dict[str, Data]:
     values: dict[str, Data] = {}
     sequences: dict[str, dict[int, Data]] = {}

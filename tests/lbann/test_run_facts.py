@@ -184,6 +184,14 @@ def test_the_release_is_read(log, expected, tmp_path):
     np.testing.assert_allclose(result(normalized(tmp_path, log), np.float32([[1, -1]])), [[expected, -expected]], 1e-6)
 
 
+def test_the_reader_dates_the_whole_run(tmp_path):
+    write_model(tmp_path, layer("x", "", "input {}"), layer("y", "x", "relu {}"))
+    (tmp_path / "out.log").write_text("LBANN version: 0.98.1")
+    (tmp_path / "reader.prototext").write_text('data_reader { reader { name: "mnist" transforms { grayscale {} } } }')
+    with pytest.raises(InputError, match=r"shows LBANN 0\.98, but .* 0\.100 to 0\.105"):
+        onnxferry.from_lbann(tmp_path, inputs={"x": [2]})
+
+
 def test_a_build_from_between_two_releases_may_have_either_meaning(tmp_path):
     with pytest.raises(InputError, match=r"layer 'y'.*--lbann-version"):
         normalized(tmp_path, "Running: LLNL LBANN version: 0.103.0 (v0.102-250-g0123abc)")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxferry
-from tests.onnx_models import normal, saved
+from tests.onnx_models import normal, parse, saved
 from tests.proof.support import model, op, proof_of, tanh
 
 PLAIN = "(float[N, T] x) => (float[N, T] y) { y = lab.F(x) }"
@@ -139,3 +139,14 @@ def test_an_output_that_rounding_changes_a_little_matches():
 def test_rounding_errors_around_zero_are_no_reason_to_refuse():
     text = "(float[N, 50] x) => (float[N, 50] y) { s = Sigmoid(x)  a = lab.F(s)  y = Sub(a, s) }"
     assert proof_of(text, op(lambda x: x / 3 * 3, lambda b, x: b.Mul(b.Div(x, 7.0), 7.0))).verdict != "differ"
+
+
+def test_expected_maps_are_taken_under_their_keys_in_a_file(tmp_path):
+    nodes = "p = com.microsoft.Gelu(x)  y = ai.onnx.ml.ZipMap <classlabels_int64s = [4, 9]> (p)"
+    maps = parse(f"g (float[1, 2] x) => (seq(map(int64, float)) y) {{ {nodes} }}", 18, com_microsoft=1, ai_onnx_ml=1)
+    inputs = {"x": np.float32([[0, 30]])}
+    np.savez(right := tmp_path / "right.npz", **{"y[0].keys": [4, 9], "y[0].values": [0.0, 30.0]})
+    np.savez(wrong := tmp_path / "wrong.npz", **{"y[0].keys": [4, 9], "y[0].values": [0.0, 31.0]})
+    assert "expected outputs agree" in str(onnxferry.adapt(maps, "onnx", inputs=inputs, expect=right).proof)
+    with pytest.raises(onnxferry.MismatchError, match=r"y\[0\]\.values: .* by --expect"):
+        onnxferry.adapt(maps, "onnx", inputs=inputs, expect=wrong)

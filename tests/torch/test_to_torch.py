@@ -432,3 +432,14 @@ def test_relu_overwrites_only_what_nothing_else_needs(tmp_path):
     assert source.count("F.relu_(") == 1
     assert_agree(module, model, {"x": normal(9)})
     assert torch.autograd.gradcheck(module, torch.from_numpy(normal(9)).double().requires_grad_())
+
+
+@pytest.mark.parametrize(("size", "is_disputed"), [(6, False), (7, True), ("N", True)])
+def test_a_pool_whose_size_runtimes_dispute_is_refused(size, is_disputed, tmp_path):
+    pool = 'MaxPool <kernel_shape = [2], strides = [2], auto_pad = "VALID", ceil_mode = 1>'
+    model = parse(f"g (float[1, 1, {size}] x) => (float[1, 1, M] y) {{ y = {pool} (x) }}")
+    if is_disputed:
+        with pytest.raises(onnxferry.UnsupportedError, match="auto_pad=VALID with ceil_mode"):
+            written(model, tmp_path / "out")
+    else:
+        assert_agree(written(model, tmp_path / "out")[0], model, {"x": normal(1, 1, size)})

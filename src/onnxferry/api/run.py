@@ -17,7 +17,7 @@ from onnxferry.io.sources import Arrays, files_in
 from onnxferry.io.values import describe_sources
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
-from onnxferry.proof.expected import compare_runs, covered_by, expected_outputs
+from onnxferry.proof.expected import compare_runs, expected_outputs, results_to_compare
 from onnxferry.proof.inputs import given_inputs, working_inputs
 from onnxferry.proof.search import Draw
 from onnxferry.proof.settings import Settings
@@ -112,7 +112,9 @@ def run(
             outputs.matches[source] = comparison.largest
 
     if expected is not None:
-        require_match(describe_sources(expect, "output"), covered_by(expected, outputs), expected, is_given=True)
+        require_match(
+            describe_sources(expect, "output"), results_to_compare(expected, outputs), expected, is_given=True
+        )
     if compare is not None:
         with isolation.time_limit(math.inf), RemoteSession(sides[compare], ops) as session:
             other = session(feeds)

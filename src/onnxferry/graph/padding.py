@@ -7,6 +7,7 @@ size, or a tensor of the framework that a model is converted to.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -136,6 +137,33 @@ def node_windows(
         node_window(attribute, axis, len(sizes), size, width, transposed=transposed, maximum=maximum)
         for axis, (size, width) in enumerate(zip(sizes, kernel, strict=True))
     ]
+
+
+def why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window]) -> str | None:
+    """How runtimes differ on a pool with these windows. With a size that only a run tells, they may."""
+    if not attribute("ceil_mode"):
+        return None
+
+    def ends_evenly(w: Window) -> bool:
+        return w.stride == 1 or (isinstance(w.size, Integral) and (w.size - w.reach) % w.stride == 0)
+
+    def stays_in_pads(w: Window) -> bool:
+        return isinstance(w.size, Integral) and w.overhang <= w.after
+
+    if attribute("auto_pad") == "VALID" and not all(map(ends_evenly, windows)):
+        return "onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode."
+    if attribute("count_include_pad") and not all(stays_in_pads(w) for w in windows if w.dilation > 1):
+        return "onnx and ONNX Runtime count a dilated window that passes the pads differently."
+    return None
+
+
+def may_start_in_padding(attribute: Callable[[str], Any]) -> list[int]:
+    """The axes of a pool on which `ceil_mode` adds such a window for some size. It counted before opset 22."""
+    kernel = attribute("kernel_shape")
+    windows = node_windows(attribute, kernel, kernel) if attribute("ceil_mode") else []
+    # SAME pads only as far as a window reaches.
+    is_same = (attribute("auto_pad") or "").startswith("SAME")
+    return [axis for axis, w in enumerate(windows) if w.stride > w.reach - (0 if is_same else w.after)]
 
 
 def flat_positions(by_axis: Sequence[NDArray[Any]], sizes: Sequence[int], outside: int) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Operand
-from onnxferry.graph.padding import kernel_reach, sliding_window
+from onnxferry.graph.padding import may_start_in_padding, node_window
 from onnxferry.opsets.edit import Edit, NoEqualError
 from onnxferry.opsets.table import down, up
 
@@ -207,18 +207,12 @@ def _windows_in_padding(e: Edit) -> None:
     Such a window has no elements, and runtimes always left it out, so raising changes nothing. But for the older
     versions onnx infers a shape that has it.
     """
-    if not e.get("ceil_mode", 0):
-        return
     kernel = e.get("kernel_shape")
-    strides, dilations = e.get("strides", [1] * len(kernel)), e.get("dilations", [1] * len(kernel))
-    pads = e.get("pads", [0] * 2 * len(kernel))
-    for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
-        ends = pads[axis], pads[len(kernel) + axis]
-        if stride <= kernel_reach(length, dilation) - ends[1]:
-            continue
+    for axis in may_start_in_padding(e.get):
         size = e.size(0, 2 + axis)
+        window = None if size is None else node_window(e.get, axis, len(kernel), size, kernel[axis])
         # The older versions go on until a window reaches the end of the padding.
-        if size is None or sliding_window(size, length, stride, dilation, ends, ceil_mode=True).overhang < ends[1]:
+        if window is None or window.overhang < window.after:
             raise NoEqualError("with ceil_mode=1, a window may start in the padding, which counted before opset 22.")
 
 

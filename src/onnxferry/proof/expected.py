@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxferry.data import Data, flatten
+from onnxferry.data import Data, covered_by, flatten
 from onnxferry.errors import InputError, MismatchError, listed, more_than
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import describe_sources, read_values
@@ -29,10 +29,9 @@ def expected_outputs(model: ir.Model, expect: Arrays) -> dict[str, Data]:
     return expected
 
 
-def covered_by(expected: Mapping[str, Data], results: Mapping[str, Data]) -> dict[str, Data]:
-    """The results that have expected values. A warning names the others."""
-    keys = flatten(expected).keys()
-    kept = {name: data for name, data in results.items() if name in expected or keys & flatten({name: data})}
+def results_to_compare(expected: Mapping[str, Data], results: Mapping[str, Data]) -> dict[str, Data]:
+    """Those that have expected values. A warning names the others."""
+    kept = covered_by(expected, results)
     if skipped := [name for name, data in results.items() if name not in kept and data is not None]:
         logger.warning(f"not compared, for lack of expected values: {listed(skipped)}.")
     return kept

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.comparison import Difference, compare_arrays, largest_finite
-from onnxferry.data import Array, flatten
+from onnxferry.data import Array, covered_by, flatten
 from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.ops.ort_kernels import runs_custom_node
@@ -124,8 +124,7 @@ class Trial:
                 self.differences.append(f"the result fails on {draw}, and the original does not. {error}")
             return
         if expected is not None:
-            kept = {name: data for name, data in got.items() if name in expected}
-            problems = _problems(self.agreements(kept, expected, draw, is_recorded=True))
+            problems = _problems(self.agreements(covered_by(expected, got), expected, draw, is_recorded=True))
             self.differences += [f"{problem} by --expect" for problem in problems]
         agreements = self.agreements(got, draw.results, draw)
         if problems := _problems(agreements):
@@ -143,11 +142,11 @@ class Trial:
         except OnnxferryError:
             return
         try:
-            self.after(feeds)
+            got = self.after(feeds)
         except OnnxferryError as error:
             raise type(error)(f"the result fails on the given inputs, as the original does. {error}") from cause
         if expected is not None:
-            lacking = {str(value.name) for value in self.analysed.model.graph.outputs} - expected.keys()
+            lacking = got.keys() - covered_by(expected, got).keys()
             self.left_out, left_out = {*self.left_out, *lacking}, self.left_out
             self.compare(Draw(feeds, expected))
             self.left_out = left_out

@@ -8,6 +8,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
+from onnxferry.graph.exported_names import module_classes, module_prefix, module_stack
 from onnxferry.graph.origins import source_of
 from onnxferry.training import LAYER_NAME, ROLE
 
@@ -28,7 +29,6 @@ RESERVED = frozenset({*dir(builtins), "self", "torch", "nn", "F", "Path", "Tenso
     "input"
 }
 _INSTANCE = re.compile(r"_instance\d+(?=_|$)")
-_QUOTED = re.compile(r"'([^']*)'")
 
 
 def identifier(text: str | None, fallback: str = "value") -> str:
@@ -103,25 +103,20 @@ def scope_of(node: ir.Node) -> Path | None:
         has_weights = any(value is not None and value.meta.get(ROLE, "buffer") != "buffer" for value in node.inputs)
         return layer_path(node)[:-1] if has_weights or not re.fullmatch(r"layer\d+", node.meta[LAYER_NAME]) else None
     source = original_node(node)
-    if (scopes := source.metadata_props.get("pkg.torch.onnx.name_scopes")) is not None:
-        return path_of(["", *_QUOTED.findall(scopes)[:-1]][-1].split("."))
-    for name in (source.name, *(value.name for value in source.outputs[:1])):
-        if name and "/" in name:
-            parts, outer = [], ""
-            for segment in name.split("/")[:-1]:
-                # PyTorch names the first block of `layer1` as layer1/layer1.0.
-                own = segment.removeprefix(f"{outer}.") if outer else segment
-                parts += own.split(".") if re.fullmatch(r"\w+(\.\w+)*", own) and name[0] == "/" else [own]
-                outer = segment
-            return path_of(parts)
-    return None
+    if (stack := module_stack(source)) is not None:
+        return path_of(["", *stack][-1].split("."))
+    if (prefix := module_prefix(source)) is None:
+        return None
+    parts, outer = [], ""
+    for segment in prefix.split("/"):
+        # PyTorch names the first block of `layer1` as layer1/layer1.0.
+        own = segment.removeprefix(f"{outer}.") if outer else segment
+        parts += own.split(".") if re.fullmatch(r"\w+(\.\w+)*", own) and prefix.startswith("/") else [own]
+        outer = segment
+    return path_of(parts)
 
 
 def exported_classes(node: ir.Node) -> dict[Path, str]:
     """The classes of the modules around a node, which PyTorch's newer exporter notes."""
-    notes = original_node(node).metadata_props
-    scopes, classes = (
-        _QUOTED.findall(notes.get(f"pkg.torch.onnx.{key}", "")) for key in ("name_scopes", "class_hierarchy")
-    )
-    pairs = zip(scopes[:-1], classes, strict=False)
+    pairs = module_classes(original_node(node)).items()
     return {path_of(scope.split(".")): camel_case(name.rpartition(".")[2]) for scope, name in pairs}

@@ -6,19 +6,16 @@ import onnx_ir as ir
 import onnxruntime
 
 from onnxferry.lbann.data import DataSource
-from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata
-from onnxferry.lbann.model.schema import Message, wire
+from onnxferry.lbann.model.experiment_messages import Experiment
+from onnxferry.lbann.model.releases import TRANSFORMS, span_of
 from onnxferry.lbann.model.text import parse_text
 
 
-class Root(Message, lenient=True):
-    data_reader: DataReader | None = wire(1)
-    data_set_metadata: DataSetMetadata | None = wire(5)
-
-
-def source_of(text, folders=(), **options):
-    root = parse_text(text, Root, "data.prototext")
-    return DataSource(root.data_reader, root.data_set_metadata, folders, **options)
+def source_of(text, folders=(), before_0_100=None):
+    root = parse_text(text, Experiment, "data.prototext")
+    if before_0_100 is None and (is_modern := span_of(root).is_after(TRANSFORMS)) is not None:
+        before_0_100 = not is_modern
+    return DataSource(root.data_reader, root.data_set_metadata, folders, before_0_100=before_0_100)
 
 
 def reader(name, body="", role="train"):

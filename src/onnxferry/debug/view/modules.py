@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.debug.view.boxes import ENDS, Box, Scene
 from onnxferry.debug.view.grouping import main_ops, section_of
+from onnxferry.graph.exported_names import module_prefix, module_stack
 
 #: A graph of more boxes than this is folded by its modules.
 LARGEST_FLAT = 30
@@ -18,7 +19,6 @@ DEEPEST_MODULE = 12
 _SMALLEST_MODULE, _SHORTEST_STRETCH = 3, 5
 # Keras has no nested names, but `block_8_expand` and `block_8_project`.
 _NUMBERED_PREFIX = re.compile(r"^([A-Za-z]+_?[0-9]+)_(?=[A-Za-z])")
-_PYTORCHS_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 # Where each module waits for another, so many are weighed to be split.
 _MOST_CANDIDATES = 32
 
@@ -42,20 +42,14 @@ def fold_modules(scene: Scene) -> None:
 
 def module_of(node: ir.Node) -> Module | None:
     """Such as `("encoder", "layer.3", "attention")`. None if the node does not tell."""
-    names = re.findall(r"'([^']*)'", str(node.metadata_props.get("pkg.torch.onnx.name_scopes", "")))
-    # A quantizer names this op for the value that it reads.
-    if node.op_type == "DynamicQuantizeLinear" or _PYTORCHS_NO_MODULE in names:
-        return None
-    if names:
-        # Each holds the one before it, and the last is the op's.
-        pairs = itertools.pairwise(["", *filter(None, names[:-1])])
+    if (stack := module_stack(node)) is not None:
+        # Each holds the one before it.
+        pairs = itertools.pairwise(["", *filter(None, stack)])
         return tuple(name.removeprefix(f"{outer}.") for outer, name in pairs)[:DEEPEST_MODULE]
-    # A fused node has a new name, and the output of the last node that it replaced.
-    for name in map(str, [node.name, *(value.name for value in node.outputs[:1])]):
-        if "/" in name:
-            parts = (_NUMBERED_PREFIX.sub(r"\1/", part) for part in name.split("/")[:-1])
-            return tuple(filter(None, "/".join(parts).split("/")))[:DEEPEST_MODULE]
-    return None
+    if (prefix := module_prefix(node)) is None:
+        return None
+    parts = (_NUMBERED_PREFIX.sub(r"\1/", part) for part in prefix.split("/"))
+    return tuple(filter(None, "/".join(parts).split("/")))[:DEEPEST_MODULE]
 
 
 def _modules(boxes: list[Box], readers: _Readers) -> dict[Box, Module]:

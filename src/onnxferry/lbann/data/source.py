@@ -16,15 +16,6 @@ from onnxferry.lbann.model.reader_messages import DataReader, DataSetMetadata, R
 _SHAPE_ROLES = ("train", "validate", "test", "tournament")
 _INFERENCE_ROLES = ("test", "validate", "train", "tournament")
 _FIELDS = {"samples": "samples", "label_reconstruction": "samples", "labels": "labels", "responses": "responses"}
-# Fields that no reader had before 0.100.
-_MODERN_FIELDS = (
-    "transforms",
-    "sample_list",
-    "fraction_of_data_to_use",
-    "validation_fraction",
-    "tournament_fraction",
-    "tournament_percent",
-)
 _OPAQUE_READERS = {
     "python": "gets its sample shape from code, which is never run",
     "python_dataset": "gets its sample shape from a pickled object, which is never loaded",
@@ -43,8 +34,7 @@ _OPAQUE_READERS = {
 class DataSource:
     """`folders` are searched for relative data file names.
 
-    `before_0_100` says whether the run is of LBANN 0.99 or earlier, where the caller knows. Otherwise the readers'
-    own fields tell, and what depends on it is refused when they do not.
+    `before_0_100` says whether the run is of LBANN 0.99 or earlier. If that is unknown, what depends on it is refused.
     """
 
     def __init__(
@@ -58,7 +48,7 @@ class DataSource:
         self._readers = readers.reader if readers else ()
         self._metadata = metadata
         self._folders = tuple(folders)
-        self._before_0_100 = self._dated_by_fields() if before_0_100 is None else before_0_100
+        self._before_0_100 = before_0_100
 
     def dims(self, field: str) -> Dims:
         """The dims, without the batch, of an input layer that reads `field`."""
@@ -112,11 +102,3 @@ class DataSource:
         # A later reader replaces an earlier one of the same role.
         by_role = {reader.role: reader for reader in self._readers}
         return next((by_role[role] for role in roles if role in by_role), next(iter(self._readers), None))
-
-    def _dated_by_fields(self) -> bool | None:
-        if any(reader.image_preprocessor for reader in self._readers):
-            return True
-        schema = self._metadata.schema if self._metadata else None
-        if schema and schema.has("image_height"):
-            return False
-        return False if any(reader.has(name) for reader in self._readers for name in _MODERN_FIELDS) else None

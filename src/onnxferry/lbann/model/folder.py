@@ -8,13 +8,13 @@ from pathlib import Path, PurePosixPath
 
 from onnxferry.errors import InputError, OnnxferryError, listed
 from onnxferry.io.files import reading
+from onnxferry.io.formats import is_lbann_name
 from onnxferry.lbann.model.experiment_messages import Experiment, ModelMessage
 from onnxferry.lbann.model.files import read_experiment
 from onnxferry.lbann.model.launches import Launch, read_launches
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILE = re.compile(r"[^.].*\.(prototext|protobin|prototxt|pbtxt|textproto|txtpb)(\.trainer\d+)?", re.IGNORECASE)
 # With --generate_multi_proto, each trainer reads the file that ends in its own name.
 _TRAINER_SUFFIX = re.compile(r"\.(trainer\d+)$", re.IGNORECASE)
 # The source of a fact that nothing shows. Such a fact changes no result, unless only the structure was asked for.
@@ -108,8 +108,7 @@ def _holder(field: str, flag: str, parts: Parts, launches: Sequence[Launch]) -> 
 
 
 def _read_folder(folder: Path, launches: Sequence[Launch]) -> dict[Path, Experiment]:
-    # A name that starts with "._" is the metadata that macOS adds to a copied file.
-    paths = [path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name) or _is_named(path, launches)]
+    paths = [path for path in folder.iterdir() if is_lbann_name(path.name) or _is_named(path, launches)]
     paths = sorted(filter(Path.is_file, paths))
     launched = [path for path in paths if _is_named(path, launches)] or list(filter(_has_launchers_name, paths))
     parts = {}

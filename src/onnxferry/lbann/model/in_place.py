@@ -114,10 +114,9 @@ def _shared_buffer(step: _Step, inputs: list[_Buffer], device: Device) -> _Buffe
     if step.kind in _VIEWS:
         return buffer
     in_place = (
-        (step.kind in _OVERWRITING or step.kind in _PASSING)
+        may_overwrite(step.kind, step.parents[0].kind)
         and not step.layer.split_over_ranks
-        and step.parents[0].kind not in _KEEP_OUTPUTS
-        and not any(child.kind in _NEED_OWN_INPUTS for child in step.children)
+        and not any(prevents_in_place(child.kind) for child in step.children)
     )
     if not in_place:
         return None
@@ -129,8 +128,8 @@ def _shared_buffer(step: _Step, inputs: list[_Buffer], device: Device) -> _Buffe
 
 
 def _sliced_buffer(step: _Step, inputs: list[_Buffer], device: Device) -> _Buffer | None:
-    is_view = step.kind == "slice" and step.layer.data_layout == "model_parallel" and len(inputs) == 1
-    return inputs[0] if is_view and _same_memory(step.parents[0].layer, step.layer, device) else None
+    is_piece = step.kind == "slice" and is_view(step.kind, step.layer.data_layout) and len(inputs) == 1
+    return inputs[0] if is_piece and _same_memory(step.parents[0].layer, step.layer, device) else None
 
 
 def _same_memory(parent: Layer, child: Layer, device: Device) -> bool:

@@ -153,12 +153,16 @@ def _markers(experiment: Experiment) -> Iterator[Span]:
     for reader in experiment.data_reader.reader if experiment.data_reader else ():
         if reader.has("image_preprocessor"):
             yield Span(end=TRANSFORMS)
+        if any(map(reader.has, ("transforms", "sample_list", "tournament_percent", "tournament_fraction"))):
+            yield Span(start=TRANSFORMS)
         if reader.has("fraction_of_data_to_use") or reader.has("validation_fraction"):
             yield Span(start=_FRACTIONS)
         if reader.has("percent_of_data_to_use") or reader.has("validation_percent"):
             yield Span(end=_FRACTIONS)
         if reader.has("python_dataset"):
             yield Span(start=DATATYPES_RENUMBERED)
+    if (metadata := experiment.data_set_metadata) and metadata.schema and metadata.schema.has("image_height"):
+        yield Span(start=TRANSFORMS)
     if (model := experiment.model) is None:
         return
     if model.has("procs_per_model"):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.io.files import reading
+from onnxferry.io.formats import is_lbann_name
 from onnxferry.lbann.weights.binary import is_binary_matrix
 from onnxferry.lbann.weights.cereal import is_archive
 from onnxferry.lbann.weights.snapshot import Moment, Snapshot
@@ -47,7 +48,6 @@ _DUMP_098 = re.compile(
 _RANK_FILE = re.compile(r"(?P<name>.+)_rank(?P<rank>0|[1-9][0-9]*)\.(?i:bin)")
 # Other callbacks write activations and gradients in the format of weights.
 _OTHER_DUMP = re.compile(r"epoch\.?[0-9]+[-.]step\.?[0-9]+")
-_MODEL_FILE = re.compile(r"prototext|protobin", re.IGNORECASE)
 
 
 def find_snapshots(path: Path) -> list[Snapshot]:
@@ -125,7 +125,7 @@ def _below(top: Path) -> list[Snapshot]:
                 raise
             logger.warning("Not searched for weights: %s", error)
             continue
-        if any(_MODEL_FILE.search(file) for file in files):
+        if any(map(is_lbann_name, files)):
             run = folder
         here = [*_text_dumps(folder, files), *_saved_models(folder, files)]
         if not here:

@@ -18,9 +18,8 @@ from onnxferry.tensorflow.converters.windows import (
 )
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import along, count_to, is_exactly, larger, product, reshape, sizes, vector
+from onnxferry.tensorflow.sizes import along, count_to, is_exactly, product, reshape, sizes, vector
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 def _geometry(n: Call) -> tuple[TensorOperand, list[Window]]:
@@ -77,9 +76,6 @@ def max_pool(n: Call) -> TensorOperand | tuple[TensorOperand, TfTensor]:
 @converter("AveragePool", precise=True, note="Not where a dilated window passes the pads and `count_include_pad=1`.")
 def average_pool(n: Call) -> TensorOperand:
     x, slides = _geometry(n)
-    dilated = [slide for slide in slides if slide.dilation > 1 and n.attr("ceil_mode") and n.attr("count_include_pad")]
-    if not all(is_exactly(larger(overhang(slide) - slide.after, 0), 0) for slide in dilated):
-        raise UnconvertibleError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
     means = _pooled(n, x, slides, 0, tf.reduce_mean)
     y, with_pads = means.get(means.order), n.attr("count_include_pad")
     for axis, slide in enumerate(slides, 2):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxferry.graph.padding import AUTO_PADS, Window, node_windows
+from onnxferry.graph.padding import AUTO_PADS, Window, node_windows, why_disputed
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import (
@@ -50,10 +50,8 @@ def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize], *, tra
     made = node_windows(n.attr, spatial, kernel, transposed=transposed, maximum=larger)
     if not transposed and auto_pad(n) == "NOTSET" and min(n.attr("pads") or [0]) < 0:
         raise UnconvertibleError(f"pads={n.attr('pads')} holds a negative number.")
-    if n.attr("ceil_mode") and auto_pad(n) == "VALID":
-        strided = [window for window in made if window.stride > 1]
-        if not all(is_exactly((window.size - window.reach) % window.stride, 0) for window in strided):
-            raise UnconvertibleError("onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode.")
+    if cause := why_disputed(n.attr, made):
+        raise UnconvertibleError(cause)
     return made
 
 

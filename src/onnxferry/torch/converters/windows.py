@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.padding import AUTO_PADS, Window, node_windows
+from onnxferry.graph.padding import AUTO_PADS, Window, node_windows, why_disputed
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import Argument
 from onnxferry.torch.registry import converter
-from onnxferry.torch.values import Number, Term, code_of, larger
+from onnxferry.torch.values import Number, code_of, larger
 
 _UP_TO_THREE = "Up to 3 spatial axes."
 
@@ -18,7 +18,10 @@ _UP_TO_THREE = "Up to 3 spatial axes."
 def windows(n: TorchCall, kernel: Sequence[Number], *, transposed: bool = False) -> list[Window]:
     n.choice("auto_pad", *AUTO_PADS)
     sizes = [n.size(0, axis + 2) for axis in range(len(kernel))]
-    return node_windows(n.attr, sizes, kernel, transposed=transposed, maximum=larger)
+    made = node_windows(n.attr, sizes, kernel, transposed=transposed, maximum=larger)
+    if cause := why_disputed(n.attr, made):
+        raise UnsupportedError(cause)
+    return made
 
 
 def _each(slides: Sequence[Window], field: str) -> Any:
@@ -155,14 +158,6 @@ def max_pool(n: TorchCall) -> str | tuple[str, ...]:
 @converter("AveragePool", note="Not where a dilated window passes the pads and `count_include_pad=1`.")
 def average_pool(n: TorchCall) -> str:
     slides, counts_pads = windows(n, n.attr("kernel_shape")), bool(n.attr("count_include_pad"))
-    for slide, (_, reached) in zip(slides, _overhangs(n, slides), strict=True):
-        if (
-            slide.dilation > 1
-            and counts_pads
-            and n.attr("ceil_mode")
-            and (isinstance(reached, Term) or reached > slide.after)
-        ):
-            raise UnsupportedError("onnx and ONNX Runtime count a dilated window that passes the pads differently.")
     # In three dimensions, PyTorch wants an input that is no smaller than the kernel, and no 16-bit floats.
     is_native = len(slides) < 3 or (n.dtype(0).bitwidth > 16 and not any(slide.before for slide in slides))
     if is_native and _has_native_padding(n, slides) and _each(slides, "dilation") == 1:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.padding import AUTO_PADS, sliding_window
+from onnxferry.graph.padding import AUTO_PADS, node_windows
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
 from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide
@@ -80,11 +80,10 @@ def _conv(b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | 
 
 
 def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Array:
-    axes, groups, mode = x.ndim - 2, node["group"], auto_pad(node)
-    strides, dilations = (np.array(node[name] or [1] * axes) for name in ("strides", "dilations"))
-    pads = np.reshape((mode == "NOTSET" and node["pads"]) or [0] * 2 * axes, (2, axes)).T.tolist()
-    layouts = zip(x.shape[2:], weights.shape[2:], strides, dilations, pads, strict=True)
-    windows = [sliding_window(*layout, mode) for layout in layouts]
+    auto_pad(node)
+    axes, groups = x.ndim - 2, node["group"]
+    windows = node_windows(node.attributes.get, x.shape[2:], weights.shape[2:])
+    strides, dilations = np.transpose([(window.stride, window.dilation) for window in windows])
     padded = np.pad(wide(x), [(0, 0), (0, 0), *((window.before, window.after) for window in windows)])
     sizes = np.array([window.count for window in windows])
     filters = wide(weights).reshape(groups, -1, *weights.shape[1:])

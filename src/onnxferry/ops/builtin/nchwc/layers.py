@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.analysis import symbolic
 from onnxferry.data import Array
 from onnxferry.graph.nchwc import BLOCK_SIZES, NCHWC, plain_filters
-from onnxferry.graph.padding import Window, sliding_window
+from onnxferry.graph.padding import Window, may_start_in_padding, node_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused import conv
 from onnxferry.ops.builtin.nchwc.layout import block_size, blocked, blocked_array, plain, plain_array
@@ -118,12 +118,8 @@ CONV = Op(
 
 
 def _window(node: Node, axis: int, size: Any, kernel: int) -> Window:
-    stride, dilation = ((node[name] or [1, 1])[axis] for name in ("strides", "dilations"))
-    before, after = (node["pads"] or [0] * 4)[axis::2]
-    mode, ceil = conv.auto_pad(node), bool(node.attributes.get("ceil_mode"))
-    return sliding_window(
-        size, kernel, stride, dilation, (before, after), mode, ceil_mode=ceil, maximum=symbolic.maximum
-    )
+    conv.auto_pad(node)
+    return node_window(node.attributes.get, axis, 2, size, kernel, maximum=symbolic.maximum)
 
 
 def _slid(node: Node, x: TensorInfo, channels: DeclaredDim, kernel: Sequence[DeclaredDim]) -> TensorInfo:
@@ -196,6 +192,8 @@ def _pool(b: Body, node: Node, x: ir.Value) -> ir.Value:
     given["dilations"] = node["dilations"] if set(node["dilations"] or [1]) != {1} else None
     if given.get("count_include_pad") and node["ceil_mode"]:
         node.refuse("ceil_mode", "with count_include_pad, it divides the last windows otherwise than the standard does")
+    if may_start_in_padding(node.attributes.get):
+        b.require(22)
     return b.op(node.op_type, x, **given)
 
 

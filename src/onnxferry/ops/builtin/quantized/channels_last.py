@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.padding import may_start_in_padding
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, scattered, single
@@ -77,9 +78,6 @@ def _conv_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
 
 @MAX_POOL.body
 def _pool_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
-    kernel = node["kernel_shape"]
-    ends = (node["pads"] or [0] * 2 * len(kernel))[len(kernel) :]
-    if node["ceil_mode"] and (np.add(ends, node["strides"] or 1) > kernel).any():
-        # Before this opset the standard also counted a last window that starts in the padding.
+    if may_start_in_padding(node.attributes.get):
         b.require(22)
-    return _standard(b, node, "MaxPool", len(kernel) + 2, x)
+    return _standard(b, node, "MaxPool", len(node["kernel_shape"]) + 2, x)
