@@ -41,6 +41,8 @@ class Analysis:
     dead: dict[ir.Node, ir.Node] = field(default_factory=dict)
     #: The carried inputs of Loop bodies that are seen to change their shape.
     reshaped: set[ir.Value] = field(default_factory=set)
+    #: The outputs of nodes whose shape is in part a declared one, as `trust_declarations` allows.
+    trusted: set[ir.Value] = field(default_factory=set)
 
     def note(self, node: ir.Node, code: str, message: str) -> None:
         self.problems.setdefault(node, []).append(Diagnostic(node, message, code))

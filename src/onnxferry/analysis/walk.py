@@ -227,6 +227,8 @@ class _Walker:
                 # A declared name is taken, but not a number: exporters leave those of their example behind.
                 pairs = zip(shape, believed.shape, strict=True)
                 shape = tuple(name if size is None and isinstance(name, Expr) else size for size, name in pairs)
+            if shape != found.shape:
+                self.analysis.trusted.add(value)
             self._with_symbols(TypeAndShape(found.type or believed.type, shape)).apply(value)
 
     def _with_symbols(self, typed: TypeAndShape) -> TypeAndShape:

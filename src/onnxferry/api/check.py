@@ -70,7 +70,7 @@ def check(
         raise UsageError("--inputs, --shape and --dim are for a run, which needs an ort target and no --no-run.")
     settings = Settings(inputs=inputs, shape=shape, dims=dims, seed=seed, timeout=timeout)
     registry, report = functools.cache(lambda: load_registry(ops)), Report([], [])
-    if runs:
+    if any(each.can_run for each in targets):
         isolation.start_early()
     for source in sources:
         file = os.fspath(source) if isinstance(source, str | os.PathLike) else None

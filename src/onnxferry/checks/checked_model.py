@@ -62,15 +62,22 @@ class CheckedModel:
 
     @functools.cached_property
     def analysis(self) -> Analysis:
-        with collector_paused():
-            typed = tracked_copy(self.model)
-        return analyse(typed, self.registry(), trust_declarations=True)
+        return analyse(self._typed, self.registry(), trust_declarations=True)
 
     @functools.cached_property
     def prepared(self) -> AnalysedModel:
         """As the proof sees it, with no trust in declarations. Only for a model that keeps the standard."""
+        is_one_graph = len(list(scopes.graphs(self.model))) == 1
+        is_sorted = list(self.analysis.opsets) == list(self._typed.graph)
+        if is_one_graph and is_sorted and not self.analysis.trusted:
+            return AnalysedModel(self._typed, self.registry(), self.analysis)
         with collector_paused():
             return AnalysedModel(self.model, self.registry())
+
+    @functools.cached_property
+    def _typed(self) -> ir.Model:
+        with collector_paused():
+            return tracked_copy(self.model)
 
     def original(self, thing: Thing) -> Thing:
         is_copy = isinstance(thing, ir.Node | ir.Value) and thing not in self._own

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.copying import copy_model
@@ -22,13 +23,14 @@ from onnxferry.runtime.feeds import fed_inputs
 
 
 class AnalysedModel:
-    """A sorted copy in which no two values share a name."""
+    """A sorted copy in which no two values share a name. With its `analysis`, the model is such a copy already."""
 
-    def __init__(self, model: ir.Model, registry: Registry) -> None:
-        prepared = prepare(model, registry, accepts=lambda node: True)
-        self.model, self.registry = prepared.model, registry
-        _make_names_unique(self.model)
-        self.analysis = prepared.analysis
+    def __init__(self, model: ir.Model, registry: Registry, analysis: Analysis | None = None) -> None:
+        if analysis is None:
+            prepared = prepare(model, registry, accepts=lambda node: True)
+            _make_names_unique(prepared.model)
+            model, analysis = prepared.model, prepared.analysis
+        self.model, self.registry, self.analysis = model, registry, analysis
         self.nodes = list(scopes.nodes(self.model))
         self.inputs = fed_inputs(self.model)
         self.values = {str(value.name): value for value in scopes.values(self.model)}
