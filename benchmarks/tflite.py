@@ -21,11 +21,13 @@ from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from measure import ONNXFERRY
 
-ROUNDS = 50
+# A small model gets more rounds, to fill the seconds.
+ROUNDS, LEAST_SECONDS = 50, 2
 #: Of processor time, for each process of a conversion.
 MOST_SECONDS = 90
 #: Of an output's largest value. The second is for a model that rounds to 8 or 16 bits.
@@ -95,7 +97,7 @@ def opened(path, inputs, expected, tolerance):
 def latencies(interpreters):
     """For each, the ms of each round. They take turns."""
     times = [[] for _ in interpreters]
-    for _ in range(ROUNDS):
+    while times and (len(times[0]) < ROUNDS or sum(map(sum, times)) < 1000 * LEAST_SECONDS):
         for interpreter, own in zip(interpreters, times, strict=True):
             start = time.process_time()
             interpreter.invoke()
@@ -109,7 +111,7 @@ def compare(peer, name, model, inputs):
     tolerance = ROUGH_TOLERANCE if re.search("int8|fp16", name) else TOLERANCE
     shapes = {name: ",".join(map(str, x.shape)) for name, x in inputs.items() if x.ndim}
     # onnx2tf writes to the model that it is given.
-    shutil.copy(model, "copy.onnx")
+    onnx.save(onnx.load(model), "copy.onnx")
     # It calls onnxsim, which lies beside it, to fix the shapes.
     command = [
         "env",

@@ -167,6 +167,14 @@ def test_transposes_cancel(device, transposes, layout):
     assert [op.get_attr("data_format") for op in convolutions] == [layout] * 2
 
 
+def test_one_new_token_does_not_transpose_the_cache():
+    model = parse("""g (float[2, 4, past, 8] cache, float[2, 1, 4, 8] new) => (y)
+        { heads = Transpose<perm=[0, 2, 1, 3]>(new)  y = Concat<axis=2>(cache, heads) }""")
+    d = Dice(0)
+    conversion = assert_agree(model, {"cache": d.floats(2, 4, 5, 8), "new": d.floats(2, 1, 4, 8)})
+    assert "Transpose" not in op_types(conversion)
+
+
 def test_means_over_a_large_image_keep_their_digits():
     model = parse("""g (float[1, h, w, 3] x) => (pooled, mean, normal)
         <int64[2] axes = {2, 3}, float[3] one = {1, 1, 1}> {

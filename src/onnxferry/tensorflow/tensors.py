@@ -62,6 +62,11 @@ class TensorOperand:
         order = (*range(added), *(axis + added for axis in self.axes))
         return Computed(reshape(held, [1] * added + sizes(held)), order, narrow=self.narrow)
 
+    def is_transposed_for(self, order: Sequence[int] | None) -> bool:
+        """Whether `get` moves elements for this order. To move an axis of size 1 is only a reshape."""
+        real = {axis for axis, size in enumerate(self.shape or ()) if size != 1}
+        return [axis for axis in self.axes if axis in real] != [a for a in order or range(self.rank) if a in real]
+
     @property
     def rank(self) -> int:
         if self.shape is None:
@@ -108,12 +113,11 @@ class Computed(TensorOperand):
         key = order, tf.compat.v1.get_default_graph()
         if key not in self._copies:
             moves = [self.axes.index(axis) for axis in order or range(self.rank)]
-            real = [axis for axis in moves if self._held.shape[axis] != 1]
-            if real == sorted(real):
+            if self.is_transposed_for(order):
+                self._copies[key] = tf.transpose(self._held, moves)
+            else:
                 held = sizes(self._held)
                 self._copies[key] = reshape(self._held, [held[axis] for axis in moves])
-            else:
-                self._copies[key] = tf.transpose(self._held, moves)
         return self._copies[key]
 
     def transposed(self, axes: Sequence[int]) -> TensorOperand:

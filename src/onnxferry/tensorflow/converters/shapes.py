@@ -19,7 +19,7 @@ from onnxferry.tensorflow.sizes import (
     tiled_to,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant
 from onnxferry.tensorflow.types import UnconvertibleError
 
 
@@ -122,7 +122,11 @@ def concat(n: Call) -> TensorOperand:
     lead = next((part for part in parts if part.order), None)
     if lead is None:
         return Computed(tf.concat([part.get() for part in parts], n.attr("axis")))
-    held = [n.ranked(place, lead.rank).get(lead.order) for place in range(len(parts))]
+    parts = [n.ranked(place, lead.rank) for place in range(len(parts))]
+    # One new token must not make a whole cache take its order.
+    computed = [part for part in parts if not isinstance(part, TfConstant)]
+    lead = min([lead, *computed], key=lambda each: sum(part.is_transposed_for(each.order) for part in computed))
+    held = [part.get(lead.order) for part in parts]
     return Computed(tf.concat(held, held_axis(lead, n.attr("axis"))), lead.order)
 
 
