@@ -19,7 +19,7 @@ from onnxferry.tensorflow.sizes import (
     tiled_to,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant
+from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, TfConstant
 from onnxferry.tensorflow.types import UnconvertibleError
 
 
@@ -123,11 +123,15 @@ def concat(n: Call) -> TensorOperand:
     if lead is None:
         return Computed(tf.concat([part.get() for part in parts], n.attr("axis")))
     parts = [n.ranked(place, lead.rank) for place in range(len(parts))]
-    # One new token must not make a whole cache take its order.
-    computed = [part for part in parts if not isinstance(part, TfConstant)]
-    lead = min([lead, *computed], key=lambda each: sum(part.is_transposed_for(each.order) for part in computed))
-    held = [part.get(lead.order) for part in parts]
-    return Computed(tf.concat(held, held_axis(lead, n.attr("axis"))), lead.order)
+
+    def transposes(order: Order) -> int:
+        moved = sum(part.is_transposed_for(order) for part in parts if not isinstance(part, TfConstant))
+        return moved + (order is not None and n.node.outputs[0].is_graph_output())
+
+    # A new token must not make a whole cache take its order.
+    order = min([lead.order, None, *(part.order for part in parts)], key=transposes)
+    axis = positive(n.attr("axis"), lead.rank)
+    return Computed(tf.concat([part.get(order) for part in parts], order.index(axis) if order else axis), order)
 
 
 @converter("Split")
