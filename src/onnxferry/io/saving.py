@@ -124,7 +124,7 @@ class _OutputFile(io.BufferedRandom):
 
     def __init__(self, path: Path, advance: progress.Advance) -> None:
         # After a truncation, ext4 would write all data to the disk when the file is closed.
-        super().__init__(io.FileIO(path, "r+"))
+        super().__init__(io.FileIO(path, "r+"), buffer_size=1 << 18)
         self._show = advance
         self._reported: list[int] = []
 

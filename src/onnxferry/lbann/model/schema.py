@@ -5,6 +5,7 @@ wrapped number may be bare. Field numbers are those of 0.104 and 0.105, the only
 """
 
 import enum
+import inspect
 import types
 import typing
 from collections.abc import Mapping
@@ -84,7 +85,7 @@ class Message:
     def __init_subclass__(cls, *, lenient: bool = False) -> None:
         cls.LENIENT = lenient
         cls.FIELDS = dict(cls.FIELDS)
-        annotations = typing.get_type_hints(cls)
+        annotations = inspect.get_annotations(cls, eval_str=True)
         for name, declared in list(vars(cls).items()):
             if isinstance(declared, _Wire):
                 cls.FIELDS[name] = _field(name, annotations[name], declared)

@@ -18,7 +18,7 @@ Values = NDArray[np.float64]
 
 
 class NotANumberError(Exception):
-    def __init__(self, word: bytes, line: int) -> None:
+    def __init__(self, word: bytearray, line: int) -> None:
         self.word = word
         self.line = line
 
@@ -48,7 +48,7 @@ class RowParser:
         else:
             self._json = simdjson.Parser()
 
-    def parse(self, text: bytes) -> Values:
+    def parse(self, text: bytearray) -> Values:
         """Parses the next block, which ends in whitespace."""
         characters = np.frombuffer(text, np.uint8)
         values = None
@@ -58,13 +58,13 @@ class RowParser:
             values = self._parse_long_rows(text, characters == _SPACE)
         return self._parse_any_layout(text, characters) if values is None else values
 
-    def _parse_column(self, text: bytes, newlines: Flags) -> Values | None:
+    def _parse_column(self, text: bytearray, newlines: Flags) -> Values | None:
         if self._in_open_line or not newlines[-1] or (values := self._parse_as_json(text, newlines)) is None:
             return None
         self._line += len(values)
         return values
 
-    def _parse_long_rows(self, text: bytes, spaces: Flags) -> Values | None:
+    def _parse_long_rows(self, text: bytearray, spaces: Flags) -> Values | None:
         start, lines, length = 0, 0, self._in_open_line
         while (stop := text.find(b"\n", start)) >= 0:
             if not stop or not spaces[stop - 1] or length + np.count_nonzero(spaces[start:stop]) != self._width:
@@ -75,7 +75,7 @@ class RowParser:
             self._in_open_line += len(values) - lines * self._width
         return values
 
-    def _parse_any_layout(self, text: bytes, characters: NDArray[np.uint8]) -> Values:
+    def _parse_any_layout(self, text: bytearray, characters: NDArray[np.uint8]) -> Values:
         after_word, newlines = _after_words(characters), np.flatnonzero(characters == _NEWLINE)
         controls = np.count_nonzero(characters < _SPACE) - len(newlines)
         values = self._parse_as_json(text, after_word) if not controls or controls == text.count(b"\t") else None
@@ -89,7 +89,7 @@ class RowParser:
         self._in_open_line += len(values) - int(lengths.sum())
         return values
 
-    def _parse_as_json(self, text: bytes, commas: Flags) -> Values | None:
+    def _parse_as_json(self, text: bytearray, commas: Flags) -> Values | None:
         """None for anything that JSON spells differently, such as `nan` or `.5`. `commas` marks whitespace."""
         if self._json is None or b"[" in text or b"," in text:
             return None
@@ -125,7 +125,7 @@ def _with_negative_zeros(values: Values, characters: NDArray[np.uint8]) -> Value
     return values
 
 
-def _parse_words(text: bytes, first_line: int) -> Values:
+def _parse_words(text: bytearray, first_line: int) -> Values:
     if not text.translate(None, _PLAIN_CHARACTERS):
         try:
             return np.fromiter(map(float, text.split()), np.float64)

@@ -1,5 +1,6 @@
 """A matrix in LBANN's text format: one row a line, with no header."""
 
+import io
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -130,32 +131,41 @@ def is_text_matrix(path: Path, *, as_lbann_writes: bool) -> bool:
     return bool(numeric and (not as_lbann_writes or tail.rstrip("\r\n").endswith(" ")))
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _blocks(path: Path) -> Iterator[bytearray]:
     """The text as UTF-8, in blocks that end in whitespace. The last one is a newline, which a file may lack."""
-    rest = b""
-    for chunk in _chunks(path):
-        tail = chunk[-_LONGEST_WORD - 1 :]
-        # A column is cut between its lines.
-        end = tail.rfind(b"\n", -_LONGEST_COLUMN_LINE) + 1 or len(tail.rstrip(_NOT_WHITESPACE))
-        if end:
-            yield _with_plain_newlines(rest + memoryview(chunk)[: len(chunk) - len(tail) + end])
-            rest = b""
-        rest += tail[end:]
-        if len(rest) > _LONGEST_WORD:
-            raise InputError(f"{path}: is not a text of numbers. {COPY_AGAIN}")
+    rest = bytearray()
+    with opened(path) as file:
+        continued = _reader(file)
+        while len(block := continued(rest)) > len(rest):
+            tail = block[-_LONGEST_WORD - 1 :]
+            # A column is cut between its lines.
+            rest = tail[tail.rfind(b"\n", -_LONGEST_COLUMN_LINE) + 1 or len(tail.rstrip(_NOT_WHITESPACE)) :]
+            if len(rest) > _LONGEST_WORD:
+                raise InputError(f"{path}: is not a text of numbers. {COPY_AGAIN}")
+            del block[len(block) - len(rest) :]
+            if block:
+                yield _with_plain_newlines(block)
     yield _with_plain_newlines(rest + b"\n")
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    with opened(path) as file:
-        chunks = iter(lambda: file.read(BLOCK_BYTES), b"")
-        # Without a byte order mark it is UTF-8 already.
-        is_utf8 = file.read(1).isascii()
-        file.seek(0)
-        yield from chunks if is_utf8 else map(str.encode, webencodings.iter_decode(chunks, "utf-8")[0])
+def _reader(file: io.FileIO) -> Callable[[bytearray], bytearray]:
+    """Gives a function that puts the file's next bytes after those that it is given."""
+
+    def read_in_place(start: bytearray) -> bytearray:
+        block = start.ljust(len(start) + BLOCK_BYTES)
+        del block[len(start) + file.readinto(memoryview(block)[len(start) :]) :]
+        return block
+
+    # Without a byte order mark it is UTF-8 already.
+    is_utf8 = file.read(1).isascii()
+    file.seek(0)
+    if is_utf8:
+        return read_in_place
+    texts = webencodings.iter_decode(iter(lambda: file.read(BLOCK_BYTES), b""), "utf-8")[0]
+    return lambda start: start + next(filter(None, texts), "").encode()
 
 
-def _with_plain_newlines(text: bytes) -> bytes:
+def _with_plain_newlines(text: bytearray) -> bytearray:
     return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
