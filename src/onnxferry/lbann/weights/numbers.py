@@ -41,6 +41,8 @@ class RowParser:
         self._width = width
         self._line = 1
         self._in_open_line = 0
+        # Kept from block to block, so that it stays in the cache.
+        self._document = np.empty(0, np.uint8)
         try:
             import simdjson
         except ImportError:  # It has no wheels for the newest Pythons.
@@ -93,7 +95,9 @@ class RowParser:
         """None for anything that JSON spells differently, such as `nan` or `.5`. `commas` marks whitespace."""
         if self._json is None or b"[" in text or b"," in text:
             return None
-        characters, document = np.frombuffer(text, np.uint8), np.empty(len(text) + 3, np.uint8)
+        if len(self._document) < len(text) + 3:
+            self._document = np.empty(2 * len(text) + 3, np.uint8)
+        characters, document = np.frombuffer(text, np.uint8), self._document[: len(text) + 3]
         document.data[:1], document.data[-2:] = b"[", b"1]"
         # With arithmetic, because masked assignment is ten times slower.
         body = np.multiply(commas.view(np.uint8), _COMMA, out=document[1:-2])
@@ -102,7 +106,7 @@ class RowParser:
             values = np.frombuffer(self._json.parse(document.data).as_buffer(of_type="d"), np.float64)[:-1]
         except (ValueError, TypeError, RuntimeError):
             return None
-        return values if values.all() else _with_negative_zeros(values, characters)
+        return _with_negative_zeros(values, characters) if (values == 0).any() else values
 
 
 def _after_words(characters: NDArray[np.uint8]) -> Flags:
