@@ -250,6 +250,16 @@ def test_a_damaged_text_of_onnx_is_not_taken_for_lbann():
         onnxferry.view(write("m.pbtxt", "ir_version: 8 graph { node {"))
 
 
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA, zipfile.ZIP_BZIP2])
+def test_a_damaged_archive_of_inputs_is_refused_however_it_is_compressed(compression):
+    model, weight = weighted()
+    with zipfile.ZipFile("in.npz", "w", compression) as archive, archive.open("x.npy", "w") as member:
+        np.save(member, weight)
+    write("in.npz", read("in.npz")[:44] + b"\xff" * 20 + read("in.npz")[64:])
+    with pytest.raises(onnxferry.InputError, match=r"in\.npz"):
+        onnxferry.run(model, "in.npz")
+
+
 def test_a_binary_model_is_read_under_any_name():
     assert onnxferry.check(write("m.json", weighted()[0].SerializeToString()))
 

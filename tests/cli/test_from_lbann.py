@@ -21,7 +21,7 @@ def test_the_summary_and_the_example(tmp_path, ferry):
         f"{parameters:,}",
         "epoch.4.step.320",
         "--output",
-        "device: gpu (assumed; it makes no difference here)",
+        "device: gpu (assumed; no layer here depends on it)",
     ):
         assert fact in outcome.out
     shown = subprocess.run([sys.executable, DIGITS / "classify.py", out], capture_output=True, text=True, check=True)

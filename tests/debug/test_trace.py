@@ -536,6 +536,17 @@ def test_of_a_renamed_sequence_the_first_element_that_differs_is_named():
     assert stop.message.startswith("the output y[3] differs")
 
 
+@pytest.mark.parametrize("elements", ["a", "a, x"])
+def test_a_sequence_is_compared_with_the_tensors_that_it_was_split_into(elements):
+    def model(op):
+        return parse(f"g (float[2] x) => (seq(float[2]) y) {{ a = {op}(x)  y = SequenceConstruct({elements}) }}")
+
+    split, feeds = onnxferry.adapt(model("Abs"), "tensorrt", compare=False), {"x": np.float32([1, 2])}
+    assert split.graph.outputs[0].name == "y[0]"
+    assert onnxferry.trace(model("Abs"), feeds, compare_model=split).stop is None
+    assert onnxferry.trace(model("Neg"), feeds, compare_model=split).stop.reason == "difference"
+
+
 @pytest.mark.parametrize(("ours", "theirs"), [("a, a", "a, a, x"), ("a, a, x", "a, a")])
 def test_renamed_sequences_of_other_lengths_differ(ours, theirs):
     def model(y, elements):

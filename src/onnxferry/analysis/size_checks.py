@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -10,7 +11,7 @@ from onnxferry.analysis.operands import Operands
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import Shape, contradict, differ, shape_text
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.padding import kernel_reach
+from onnxferry.graph.padding import node_window
 
 
 def size_problem(n: Operands) -> Diagnostic | None:
@@ -95,12 +96,14 @@ def _convolution(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str |
     kernel = tuple(node.attributes.get_ints("kernel_shape", ())) or w[2:]
     if contradict(kernel, w[2:]):
         return f"its kernel_shape {shape_text(kernel)} is not that of its weights {shape_text(w)}."
-    if node.op_type == "Conv" and node.attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID"):
-        pads = list(node.attributes.get_ints("pads", [0] * 2 * len(kernel)))
-        dilations = node.attributes.get_ints("dilations", [1] * len(kernel))
-        for size, taps, step, before, after in zip(x[2:], kernel, dilations, pads, pads[len(kernel) :], strict=False):
-            if isinstance(size, int) and isinstance(taps, int) and 0 < size < kernel_reach(taps, step) - before - after:
-                return f"its kernel {shape_text(kernel)} reaches beyond its input {shape_text(x)} and the padding."
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    for axis, (size, taps) in enumerate(zip(x[2:], kernel, strict=True)):
+        if node.op_type == "Conv" and isinstance(size, int) and isinstance(taps, int):
+            # Faulty strides or pads are found with the node's shape.
+            with suppress(IndexError, ZeroDivisionError):
+                window = node_window(attributes.get, axis, len(kernel), size, taps)
+                if 0 < size < window.reach - window.before - window.after:
+                    return f"its kernel {shape_text(kernel)} reaches beyond its input {shape_text(x)} and the padding."
     return None
 
 

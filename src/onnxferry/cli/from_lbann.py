@@ -142,7 +142,7 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool, may_
     left_out = f" ({model.layers_left_out:,} more that no output needs)" if model.layers_left_out else ""
     # With weights, an unknown device or release that matters has been refused.
     harmless = [name for name in ("device", "release") if model.facts[name].is_assumed and not may_assume]
-    sources = dict.fromkeys(harmless, "assumed; it makes no difference here")
+    sources = dict.fromkeys(harmless, "assumed; no layer here depends on it")
     facts = [f"{name.replace('_', ' ')}: {x.value} ({sources.get(name, x.source)})" for name, x in model.facts.items()]
     sections = {
         "inputs": [*input_lines, *more_than(_VALUES_SHOWN, inputs)] or ["none"],

@@ -7,7 +7,6 @@ out. A map is `name.keys` and `name.values`. Types that NumPy's files lack, such
 import json
 import math
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,7 +23,7 @@ from onnxferry.data import Data, flatten, storable
 from onnxferry.errors import InputError, OutputError, UnsupportedError, counted, listed
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.io.files import check_output, reading, replacing
-from onnxferry.io.npy_header import read_npy_header
+from onnxferry.io.npy_header import ARCHIVE_FAULTS, read_npy_header
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
@@ -37,7 +36,7 @@ def read_npz(path: Path) -> dict[str, NDArray[Any]]:
                 key = member.filename.removesuffix(".npy")
                 with archive.open(member) as file:
                     arrays[key] = _read_array(file, member.file_size, f"{path}: the array {key!r}")
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+    except ARCHIVE_FAULTS as error:
         raise InputError(f"{path}: this is not a whole .npz file. Write one with numpy.savez.") from error
     return arrays
 
@@ -101,7 +100,7 @@ def comment_of(path: Path) -> bytes:
     try:
         with reading(path), zipfile.ZipFile(path) as archive:
             return archive.comment
-    except zipfile.BadZipFile:
+    except ARCHIVE_FAULTS:
         return b""
 
 

@@ -1,12 +1,21 @@
-"""Reads the header of a .npy file without trusting it."""
+"""What all readers of NumPy's files share: the header, which is not trusted, and how an archive shows damage."""
 
 import io
 import tokenize
 import warnings
+import zipfile
+import zlib
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+try:
+    from lzma import LZMAError
+except ImportError:  # A Python that was built without it.
+    LZMAError = RuntimeError  # type: ignore[assignment,misc]
+
+#: zipfile reports damage with all of these. RuntimeError covers encryption and unknown compression.
+ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, RuntimeError, ValueError, OverflowError)
 # NumPy reads as many bytes as the header claims for itself before it checks that number against this one.
 _MOST_BYTES = 10_000 + 12
 # The header is a Python literal, so the parser's own faults come through.

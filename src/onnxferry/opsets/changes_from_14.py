@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.types import is_placeholder
 from onnxferry.graph.builder import Operand
 from onnxferry.graph.padding import may_start_in_padding, node_window
 from onnxferry.opsets.edit import Edit, NoEqualError
@@ -42,7 +43,7 @@ def _zero_copies_size(e: Edit) -> None:
 
 
 def _same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:
-    return first == second and (isinstance(first, int) or first.value not in (None, "", "?"))
+    return first == second and (isinstance(first, int) or (bool(first.value) and not is_placeholder(first)))
 
 
 @down(15, "Shape")

@@ -95,19 +95,29 @@ def chosen_sizes(values: Iterable[ir.Value], given: Mapping[str, int], shapes: M
     named = [name for name in dict.fromkeys(symbols) if not name.startswith(UNNAMED)]
     for name in given:
         if name not in named and not (name in inputs and isinstance(inputs[name].type, ir.SequenceType)):
-            hint = did_you_mean(name, named) or f" The named ones are: {listed(named) or 'none'}."
-            raise InputError(f"no input has a dimension named {name!r}.{hint}")
+            raise InputError(f"no input has a dimension named {name!r}.{dimension_hint(name, named)}")
     for name, shape in shapes.items():
         if (value := inputs.get(name)) is None:
             raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, inputs)}")
-        declared = _symbolic_shape(value, len(shape))
-        pairs = list(zip(declared, shape, strict=False))
-        if len(declared) != len(shape) or any(isinstance(size, int) and size != wanted for size, wanted in pairs):
-            raise InputError(f"--shape: {name!r} is {describe_type(value)}, which {list(shape)} does not fit.")
-        for size, wanted in pairs:
-            if isinstance(size, str) and sizes.setdefault(size, wanted) != wanted:
+        for size, wanted in bound_symbols(value, shape, "--shape"):
+            if sizes.setdefault(size, wanted) != wanted:
                 raise UsageError(f"--shape gives {size!r} the size {wanted}, but it is also given as {sizes[size]}.")
     return sizes
+
+
+def bound_symbols(value: ir.Value, shape: Sequence[int], flag: str) -> list[tuple[str, int]]:
+    """The size that each open axis of an input gets from this shape. Refuses one that does not fit."""
+    declared = _symbolic_shape(value, len(shape))
+    pairs = list(zip(declared, shape, strict=False))
+    if len(declared) != len(shape) or any(isinstance(size, int) and size != wanted for size, wanted in pairs):
+        raise InputError(
+            f"{flag}: {value.name!r} is {describe_type(value)}, so it cannot have the shape {list(shape)}."
+        )
+    return [(size, wanted) for size, wanted in pairs if isinstance(size, str)]
+
+
+def dimension_hint(unknown: str, names: Sequence[str]) -> str:
+    return did_you_mean(unknown, names) or f" The named ones are: {listed(names) or 'none'}."
 
 
 def _symbolic_shape(value: ir.Value, unknown_rank: int) -> list[int | str]:

@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS
-from onnxferry.analysis.symbolic import Expr, evaluate
-from onnxferry.analysis.types import TypeAndShape, contradict, declared_dims, describe_type, fixed_sizes, shape_text
+from onnxferry.analysis.symbolic import UNNAMED, evaluate
+from onnxferry.analysis.types import TypeAndShape, declared_dims, describe_type, fixed_sizes, shape_text
 from onnxferry.comparison import compare_arrays
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, UnsupportedError, UsageError, did_you_mean, listed
@@ -26,6 +26,7 @@ from onnxferry.io.sources import Arrays
 from onnxferry.io.values import read_values
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.proof.settings import Settings
+from onnxferry.proof.sizes import bound_symbols
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.folding import declare_fixed_sizes
 from onnxferry.rewrites.pins import named_dimensions, pin_dimensions
@@ -42,12 +43,12 @@ def fix_inputs(
     chosen = settings.with_sizes(pins).dims or {}
     implied: defaultdict[str, set[int]] = defaultdict(set)
     for name, shape in (settings.shape or {}).items():
-        _fix_shape(model, _tensor_input(model, name, "--shape"), shape, implied)
+        _fix_shape(_tensor_input(model, name, "--shape"), shape, "--shape", implied)
     context.note("shapes fixed", (f"{name} as {shape_text(shape)}" for name, shape in (settings.shape or {}).items()))
     for name, given in values.items():
         value = _tensor_input(model, name, "--set")
         array = _filled(value, _array(model, value, given), pins)
-        _fix_shape(model, value, array.shape, implied)
+        _fix_shape(value, array.shape, "--set", implied)
         value.const_value = tensor_of(array, name)
         model.graph.register_initializer(value)
     for name, sizes in implied.items():
@@ -71,17 +72,14 @@ def fix_inputs(
     return replace(settings, inputs=inputs, shape=None, dims=dims)
 
 
-def _fix_shape(model: ir.Model, value: ir.Value, given: Sequence[int], implied: Mapping[str, set[int]]) -> None:
+def _fix_shape(value: ir.Value, given: Sequence[int], flag: str, implied: Mapping[str, set[int]]) -> None:
     """Adds the sizes that this gives to named dimensions to `implied`."""
     if not all(isinstance(size, int | np.integer) and 0 <= size < 2**63 for size in given):
         raise UsageError(f"the sizes of {value.name!r} must be whole numbers from 0 up, not {given!r}.")
-    shape, declared = tuple(map(int, given)), declared_dims(value)
-    if contradict(declared, shape):
-        kind = describe_type(value)
-        raise InputError(f"{label(model)}: {value.name!r} is {kind}, so it cannot have the shape {shape_text(shape)}.")
-    for size, number in zip(declared or (), shape, strict=False):
-        if isinstance(size, Expr):
-            implied[str(size)].add(number)
+    shape = tuple(map(int, given))
+    for name, size in bound_symbols(value, shape, flag):
+        if not name.startswith(UNNAMED):
+            implied[name].add(size)
     TypeAndShape(value.type, shape).apply(value)
 
 

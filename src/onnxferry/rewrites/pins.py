@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.types import TypeAndShape, dims, without_symbols
-from onnxferry.errors import InputError, counted, did_you_mean
+from onnxferry.errors import InputError, counted
 from onnxferry.graph.editing import put_first
 from onnxferry.graph.labels import label
+from onnxferry.proof.sizes import dimension_hint
 from onnxferry.rewrites.context import RewriteContext
 
 LONGEST_SEQUENCE = 10_000
@@ -24,7 +25,7 @@ def sort_pins(model: ir.Model, pins: Mapping[str, int]) -> tuple[dict[str, int],
     names = named_dimensions(model)
     for name, size in pins.items():
         if name not in names and name not in sequences:
-            hint = did_you_mean(str(name), [*sorted(names), *sequences])
+            hint = dimension_hint(str(name), [*sorted(names), *sequences])
             raise InputError(f"{label(model)}: {name!r} is no sequence input, and no dimension of an input.{hint}")
         if not isinstance(size, int) or not 0 <= size <= (LONGEST_SEQUENCE if name in sequences else 2**63 - 1):
             raise InputError(

@@ -66,7 +66,7 @@ def test_a_whole_shape_sizes_what_has_no_name(tmp_path):
     assert file.experiment.fields == {"samples": (16,)}
     with pytest.raises(onnxferry.UsageError, match="also given as 5"):
         onnxferry.to_lbann(model, tmp_path, shape={"x": (2, 3, 4)}, dims={"S": 5})
-    with pytest.raises(onnxferry.InputError, match="does not fit"):
+    with pytest.raises(onnxferry.InputError, match="cannot have the shape"):
         onnxferry.to_lbann(model, tmp_path, shape={"x": (2, 3)})
 
 

@@ -192,6 +192,9 @@ def _compare_outputs(
     doubts: list[str],
 ) -> Stop | None:
     """Outputs that were renamed are paired in their order. Those whose agreement shows nothing go into `doubts`."""
+    # A rewrite may have made a sequence the tensors `y[0]`, `y[1]` and so on.
+    if is_split := ours.keys() != theirs.keys() and flatten(ours).keys() == flatten(theirs).keys():
+        ours, theirs = {**flatten(ours)}, {**flatten(theirs)}
     names = paired_names(ours, theirs)
     for output, data in ours.items():
         if (other := names.get(output)) is None:
@@ -203,7 +206,7 @@ def _compare_outputs(
             return Stop("difference", output, (), message)
         for key in got:
             problem = judge(key, got[key], expected[key], Allowance(*tolerances, is_recorded=True)).difference.problem
-            if problem and (other != output or largest_finite(expected[key]) < _TINY):
+            if problem and (is_split or other != output or largest_finite(expected[key]) < _TINY):
                 message = f"the output {key} differs from the output {other} of {name}: {problem}"
                 return Stop("difference", output, (), message)
         why = why_it_shows_nothing(list(expected.values()))

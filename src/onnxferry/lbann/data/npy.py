@@ -1,9 +1,7 @@
 """Reads NumPy's files without trusting them: nothing is unpickled, and no header decides an allocation."""
 
-import lzma
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +10,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxferry.io.npy_header import NpyHeader, read_npy_header
+from onnxferry.io.npy_header import ARCHIVE_FAULTS, NpyHeader, read_npy_header
 
 _CHUNK_BYTES = 1 << 20
-# zipfile reports damage with all of these. RuntimeError covers encryption and unknown compression.
-_ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OverflowError)
 
 
 class NpyError(Exception):
@@ -38,7 +34,7 @@ def open_array(path: Path, key: str | None = None) -> Iterator[IO[bytes]]:
                 yield member
     except OSError as error:
         raise NpyError(f"cannot be read ({error.strerror or error})") from error
-    except _ARCHIVE_FAULTS as error:
+    except ARCHIVE_FAULTS as error:
         raise NpyError("is damaged, or is not a NumPy file") from error
 
 

@@ -20,6 +20,7 @@ from onnxferry.lbann.from_onnx.support import LbannOptions, Translated, translat
 from onnxferry.lbann.from_onnx.values import Flow, NodeInput, sample_dims
 from onnxferry.lbann.model import devices
 from onnxferry.lbann.model.in_place import as_run_in_place
+from onnxferry.lbann.to_onnx import marks
 from onnxferry.ops.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -103,9 +104,9 @@ def _wire(experiment: ExperimentPlan, net: Net) -> None:
 
 
 def _needs_gpu(step: Step) -> bool:
-    return devices.needs_gpu(step.kind, step.params) or (
-        abilities.differs_on_cpu(step.params) and not step.pinned_to_cpu
-    )
+    dtype = next((dtype for dtype, name in marks.DATATYPES.items() if name == step.datatype), None)
+    differs = devices.device_difference(step.params, dtype) is not None
+    return devices.needs_gpu(step.kind, step.params) or (differs and not step.pinned_to_cpu)
 
 
 def warn(translated: Translated, experiment: ExperimentPlan) -> None:

@@ -1,6 +1,7 @@
 """Which layers run on one device alone, and which give other results on a CPU than on a GPU."""
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.network import Layer, Network, Tensor
@@ -44,7 +45,11 @@ def never_negative(network: Network) -> set[str]:
 
 def device_differences(network: Network, layers: list[Layer], outputs: list[Tensor]) -> dict[Layer, str]:
     """Those of the layers that make the outputs depend on the device, each with the cause."""
-    causes = {layer: cause for layer in layers if not layer.pinned_to_cpu and (cause := _difference(layer))}
+    causes = {
+        layer: cause
+        for layer in layers
+        if not layer.pinned_to_cpu and (cause := device_difference(layer.params, layer.dtype))
+    }
     if pools := [layer for layer in causes if layer.kind == "pooling"]:
         # Padding that counts as 0 only raises negative maxima to 0, as a relu before or after the layer does too.
         positive = never_negative(network)
@@ -62,8 +67,8 @@ def _reads_only(layer: Layer, allowed: set[str]) -> bool:
     return all(tensor is not None and tensor.layer in allowed for tensor in read)
 
 
-def _difference(layer: Layer) -> str | None:
-    params = layer.params
+def device_difference(params: Message, dtype: DTypeLike | None) -> str | None:
+    """How a layer that computes in this type gives other results on a CPU than on a GPU, if it does."""
     if isinstance(params, messages.Pooling) and params.pool_mode == "max" and any(params.pool_pads):
         return "a CPU counts the padding as 0, and a GPU ignores it"
     if isinstance(params, messages.LocalResponseNormalization):
@@ -71,7 +76,7 @@ def _difference(layer: Layer) -> str | None:
             return "a CPU applies alpha to the sum of squares, and a GPU to their mean"
     elif isinstance(params, NotEqual) and params.inverted_on_gpu:
         return "up to LBANN 0.99, a GPU gives 1 for equal entries and a CPU gives 0"
-    elif isinstance(params, messages.Softmax) and layer.dtype == np.float16 and not params.floor_on_cpu:
+    elif isinstance(params, messages.Softmax) and dtype == np.float16 and not params.floor_on_cpu:
         # In wider types the floor is at most 1.1e-19.
         return "in half precision, a GPU raises small results to 0.0078, and a CPU does not"
     return None

@@ -62,7 +62,6 @@ class LayerContext(Builder):
         self.pooled: dict[str, ir.Value] = {}
         self.parameters: list[LayerParameter] = []
         self.remarks: list[LayerWarning] = []
-        self.device_dependent: list[Layer] = []
         self.random: list[Layer] = []
         # [batch size]. Its producer is added once it is known which inputs the graph keeps.
         self.batch_size = ir.Value(name=self.fresh_name("batch_size"), type=ir.TensorType(ir.DataType.INT64))

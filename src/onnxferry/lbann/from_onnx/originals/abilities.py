@@ -17,11 +17,6 @@ _MODEL_PARALLEL = OPERATORS.keys() | set(
 )
 
 
-def differs_on_cpu(params: Message) -> bool:
-    is_padded_maximum = isinstance(params, messages.Pooling) and params.pool_mode == "max" and any(params.pool_pads)
-    return is_padded_maximum or isinstance(params, messages.LocalResponseNormalization)
-
-
 def needs_0_105(kind: str, params: Message) -> bool:
     return kind in ("upsample", "multidim_reduction") or (
         isinstance(params, messages.LayerNorm) and params.start_dim != 0

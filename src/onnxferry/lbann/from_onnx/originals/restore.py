@@ -215,10 +215,11 @@ class Restorer:
         pairs = {pattern.outputs[index]: value for index, value in zip(indices, group.outputs, strict=True)}
         if not matcher.matches(pairs, pattern.operands) or len(matcher.weights) < len(parameters):
             return {}
-        pinned = layer.pinned_to_cpu or group.kind in devices.CPU_ONLY or bool(c.device_dependent and c.on_cpu)
+        differs = devices.device_difference(layer.params, layer.dtype) is not None
+        pinned = layer.pinned_to_cpu or group.kind in devices.CPU_ONLY or (differs and c.on_cpu)
         if devices.needs_gpu(layer.kind, layer.params) and (pinned or target != "gpu"):
             return {}
-        if c.device_dependent and not c.on_cpu and target != "gpu":
+        if differs and not c.on_cpu and target != "gpu":
             return {}
         fixed = group.main.metadata_props.get(marks.FIXED_WEIGHTS, "").split()
         weights = [self._stored(each, matcher.weights[each.value], fixed) for each in pattern.parameters]

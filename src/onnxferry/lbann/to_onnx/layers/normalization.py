@@ -58,7 +58,6 @@ def local_response_normalization(c: LayerContext, params: messages.LocalResponse
     dims, width = c.dims(x), params.window_width
     if not 1 <= width <= 4096:
         c.refuse(f"window_width must be from 1 to 4096, not {width}.")
-    c.device_dependent.append(c.layer)
     # The CPU code centres its window, and does not divide alpha by its width. cuDNN does as ONNX does.
     width = width // 2 * 2 + 1 if c.on_cpu else width
     alpha = params.lrn_alpha * width if c.on_cpu else params.lrn_alpha

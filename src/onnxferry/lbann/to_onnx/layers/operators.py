@@ -107,11 +107,9 @@ _with_constant("not_equal_constant", _not_equal)
 
 @converts("not_equal", parents=2, same_shapes=True, hint="shape", note="Inverted on a GPU up to 0.99, as in LBANN.")
 def not_equal(c: LayerContext, params: operator_messages.NotEqual, x: ir.Value, y: ir.Value) -> ir.Value:
-    if params.inverted_on_gpu:
-        c.device_dependent.append(c.layer)
-        if not c.on_cpu:
-            c.remark("up to LBANN 0.99, the GPU code gives 1 for equal entries. The model repeats that fault")
-            return c.as_number(c.main("Equal", x, y))
+    if params.inverted_on_gpu and not c.on_cpu:
+        c.remark("up to LBANN 0.99, the GPU code gives 1 for equal entries. The model repeats that fault")
+        return c.as_number(c.main("Equal", x, y))
     return _not_equal(c, x, y)
 
 

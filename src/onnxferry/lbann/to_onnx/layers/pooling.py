@@ -24,8 +24,6 @@ def pooling(c: LayerContext, params: messages.Pooling, x: ir.Value) -> ir.Value:
     dims = c.valid_dims([channels, *window.counts(tuple(source))])
     c.pooled[c.layer.name] = x
     pads_are_zeros = params.pool_mode == "average" or (params.pool_mode == "max" and c.on_cpu)
-    if params.pool_mode == "max" and any(window.padding):
-        c.device_dependent.append(c.layer)
     if any(pad >= size for pad, size in zip(window.padding, window.size, strict=True)):
         if not pads_are_zeros:
             c.refuse("its padding is as wide as its window, which only LBANN's CPU code runs. Add --device cpu.")
