@@ -71,7 +71,7 @@ class TestALaunchedRun:
         for model, options in ((archive, {}), (LAUNCHED, {"weights": archive}), (LAUNCHED, {"verify": archive})):
             with pytest.raises(InputError, match="Unpack it with"):
                 onnxferry.from_lbann(model, **options)
-        for command in (onnxferry.view, onnxferry.check, lambda path: onnxferry.to_torch(path, tmp_path / "out")):
+        for command in (onnxferry.view, onnxferry.check):
             with pytest.raises(InputError, match="Unpack it with"):
                 command(archive)
 

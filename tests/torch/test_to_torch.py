@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ import onnxferry
 from onnxferry.comparison import compare_results
 from onnxferry.data import unflatten
 from onnxferry.torch.writing.source import helpers
+from tests.lbann.recordings import DIGITS
 from tests.onnx_models import CASES, cases, normal, parse, saved
 from tests.torch.support import assert_agree, called, written
 
@@ -443,3 +445,9 @@ def test_a_pool_whose_size_runtimes_dispute_is_refused(size, is_disputed, tmp_pa
             written(model, tmp_path / "out")
     else:
         assert_agree(written(model, tmp_path / "out")[0], model, {"x": normal(1, 1, size)})
+
+
+def test_an_archived_run_must_be_unpacked(tmp_path):
+    archive = shutil.make_archive(str(tmp_path / "run"), "gztar", DIGITS)
+    with pytest.raises(onnxferry.InputError, match="Unpack it with"):
+        onnxferry.to_torch(archive, tmp_path / "out")
