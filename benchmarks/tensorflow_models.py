@@ -1,9 +1,9 @@
-"""Shows that the LBANN zoo's ResNet-50 and all-MiniLM-L6-v2, as SavedModels, match ONNX Runtime.
+"""Shows that an LBANN ResNet-50 and all-MiniLM-L6-v2, as SavedModels, match ONNX Runtime.
 
-usage: python benchmarks/tensorflow_models.py LBANN_CASES
+usage: python benchmarks/tensorflow_models.py
 
-LBANN_CASES is the folder that holds zoo/cases/resnet50 and seeded_weights.py. MiniLM (90 MB) is downloaded from
-Hugging Face. It exits with 1 if the results do not match.
+The ResNet has random weights. MiniLM (90 MB) is downloaded from Hugging Face. It exits with 1 if the results do not
+match.
 """
 
 import os
@@ -13,24 +13,24 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 from measure import ONNXFERRY
 from minilm import REPOSITORY, feeds_of, session, token_ids
+from resnet50 import write_resnet50
 
 # Of an output's largest magnitude.
 LARGEST_ERROR = 1e-5
 
 
-def zoo_resnet(cases: Path, folder: Path) -> tuple[Path, list[dict[str, np.ndarray]]]:
-    case, out = cases / "zoo/cases/resnet50", folder / "resnet50.onnx"
-    subprocess.run([sys.executable, "-B", cases / "seeded_weights.py", case / "weights.json", folder / "w"], check=True)
-    arguments = [case / "model.prototext", "--reader", case / "reader.prototext", "--weights", folder / "w"]
-    # The layers that the case records: the probabilities alone could hide an error.
-    layers = [part for name in np.load(case / "expected.npz") for part in ("--output", name.removesuffix("_0"))]
-    subprocess.run([ONNXFERRY, "from-lbann", *arguments, *layers, "--device", "cpu", "-o", out], check=True)
-    recorded = np.load(case / "inputs.npz")
-    feeds = {value.name: recorded[value.name] for value in session(out).get_inputs()}
-    return out, [feeds, {name: array[:1] for name, array in feeds.items()}]
+def converted_resnet(folder: Path) -> tuple[Path, list[dict[str, np.ndarray]]]:
+    (model, weights, plain), out = write_resnet50(folder), folder / "resnet50.onnx"
+    # The features and the logits too: the probabilities alone could hide an error.
+    layers = [f"--output={node.output[0]}" for node in onnx.load(plain).graph.node[-3:]]
+    flags = ["--weights", weights, "--input", "image=3,224,224", "--device", "cpu", *layers]
+    subprocess.run([ONNXFERRY, "from-lbann", model, *flags, "-o", out], check=True)
+    images = np.random.default_rng(0).normal(size=(2, 3, 224, 224)).astype(np.float32)
+    return out, [{"image_0": images}, {"image_0": images[:1]}]
 
 
 def largest_error(model: Path, batches: list[dict[str, np.ndarray]], saved: Path) -> float:
@@ -50,11 +50,9 @@ def largest_error(model: Path, batches: list[dict[str, np.ndarray]], saved: Path
 
 
 def main() -> int:
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         folder, ids = Path(scratch), token_ids()
-        resnet = zoo_resnet(Path(sys.argv[1]), folder)
+        resnet = converted_resnet(folder)
         minilm = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx")), [feeds_of(ids), feeds_of(ids[:1, :5])]
         models = {"ResNet-50": resnet, "all-MiniLM-L6-v2": minilm}
         errors = {name: largest_error(*model, folder / name) for name, model in models.items()}
