@@ -260,6 +260,13 @@ def test_a_damaged_archive_of_inputs_is_refused_however_it_is_compressed(compres
         onnxferry.run(model, "in.npz")
 
 
+def test_a_python_number_past_an_inputs_range_is_refused_as_in_a_file():
+    model = parse("g (float16[2] x) => (float16[2] y) { y = Identity(x) }")
+    assert onnxferry.run(model, {"x": [0.5, float("inf")]})["y"].tolist() == [0.5, float("inf")]
+    with pytest.raises(onnxferry.InputError, match="70000, which is past the range of float16"):
+        onnxferry.run(model, {"x": [0.5, 70000.0]})
+
+
 def test_a_binary_model_is_read_under_any_name():
     assert onnxferry.check(write("m.json", weighted()[0].SerializeToString()))
 

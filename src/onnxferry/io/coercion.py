@@ -23,7 +23,7 @@ def narrowed(data: Any, kind: Any, what: str) -> Any:
         return [narrowed(item, kind, f"{what}[{place}]") for place, item in enumerate(data)]
     if not isinstance(data, np.ndarray | np.generic) or data.dtype != np.float64:
         return data
-    rounded = _rounded(np.asarray(data), kind.dtype, what)
+    rounded = rounded_to(np.asarray(data), kind.dtype, what)
     logger.info(f"{what} is float64, and was rounded to the {rounded.dtype.name} that the model has.")
     return rounded
 
@@ -54,7 +54,7 @@ def from_json(data: Any, kind: Any, what: str) -> Any:
         if dtype is None:
             return np.array(data)
         if dtype.is_floating_point() or dtype.numpy().kind == "c":
-            return _rounded(items.astype(np.float64), dtype, what)
+            return rounded_to(items.astype(np.float64), dtype, what)
         array = items.astype(storable(np.zeros(0, dtype.numpy())).dtype).astype(dtype.numpy())
         if (storable(array).astype(object) != items).any():
             raise ValueError("not exact")
@@ -84,7 +84,7 @@ def may_be(data: Any, value: ir.Value) -> bool:
     )
 
 
-def _rounded(array: NDArray[np.float64], dtype: ir.DataType, what: str) -> NDArray[Any]:
+def rounded_to(array: NDArray[np.float64], dtype: ir.DataType, what: str) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = array.astype(dtype.numpy())
     if (lost := np.isfinite(array) & ~np.isfinite(storable(rounded))).any():

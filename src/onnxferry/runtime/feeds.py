@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import describe_type
 from onnxferry.data import Data, dtype_name, storable
 from onnxferry.errors import InputError, did_you_mean
+from onnxferry.io.coercion import rounded_to
 from onnxferry.io.sparse_and_maps import is_map
 
 
@@ -59,7 +60,7 @@ def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: lis
         return None
     wanted = kind.dtype.numpy()
     try:
-        array = _converted(data, wanted)
+        array = _converted(data, kind.dtype, name)
     except (ValueError, TypeError, OverflowError):
         faults.append(f"{name!r} cannot be made an array of {dtype_name(wanted)}.")
         return None
@@ -73,13 +74,14 @@ def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: lis
     return array
 
 
-def _converted(data: Any, wanted: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    array = np.asarray(data)
+def _converted(data: Any, dtype: ir.DataType, name: str) -> np.ndarray[Any, Any]:
+    array, wanted = np.asarray(data), dtype.numpy()
     if array.dtype.kind in "UO":
         return array.astype(object)
     typed = isinstance(data, np.ndarray | np.generic)
     if wanted.kind == "O" or array.dtype == wanted or (typed and array.dtype != storable(np.zeros(0, wanted)).dtype):
         return array
+    if not typed and dtype.is_floating_point() and array.dtype.kind != "c":
+        return rounded_to(array.astype(np.float64), dtype, f"the input {name!r}")
     converted = array.astype(wanted)
-    rounds = not typed and "float" in wanted.name
-    return converted if rounds or np.array_equal(converted.astype(array.dtype), array, equal_nan=True) else array
+    return converted if np.array_equal(converted.astype(array.dtype), array, equal_nan=True) else array
