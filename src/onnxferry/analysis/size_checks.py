@@ -96,9 +96,11 @@ def _convolution(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str |
     kernel = tuple(node.attributes.get_ints("kernel_shape", ())) or w[2:]
     if contradict(kernel, w[2:]):
         return f"its kernel_shape {shape_text(kernel)} is not that of its weights {shape_text(w)}."
+    if node.op_type != "Conv":
+        return None
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     for axis, (size, taps) in enumerate(zip(x[2:], kernel, strict=True)):
-        if node.op_type == "Conv" and isinstance(size, int) and isinstance(taps, int):
+        if isinstance(size, int) and isinstance(taps, int):
             # Faulty strides or pads are found with the node's shape.
             with suppress(IndexError, ZeroDivisionError):
                 window = node_window(attributes.get, axis, len(kernel), size, taps)

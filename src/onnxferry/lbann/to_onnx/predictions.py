@@ -278,6 +278,8 @@ class Candidates:
 
     def _steps_in_order(self, tensors: list[Tensor]) -> list[Tensor]:
         """LBANN's Python front end writes the last step first. Steps are results of the same last weights."""
+        if len(tensors) < 2:
+            return tensors
         head: dict[str, str] = {}
         for layer in self._network.order:
             if layer.name in self._applying or not layer.parents:
