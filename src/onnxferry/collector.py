@@ -24,7 +24,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def imports_frozen() -> Iterator[None]:
-    """Within it, the collector never scans what `import_unscanned` loads, or what lived before that.
+    """Within it, the collector never scans what is made `unscanned`, or what lived before that.
 
     Only a command may keep it so. In a user's program, their garbage would stay too.
     """
@@ -39,12 +39,17 @@ def imports_frozen() -> Iterator[None]:
             gc.unfreeze()
 
 
-def import_unscanned(name: str) -> ModuleType:
-    """What an import makes lives for good, so it joins the oldest generation without the two scans on the way there."""
-    if name in sys.modules:
-        return importlib.import_module(name)
+@contextmanager
+def unscanned() -> Iterator[None]:
+    """For what lives until the program ends: it joins the oldest generation without the two scans on the way there."""
     with collector_paused(), imports_frozen():
-        module = importlib.import_module(name)
+        yield
         if _may_freeze.get():
             gc.freeze()
-    return module
+
+
+def import_unscanned(name: str) -> ModuleType:
+    if name in sys.modules:
+        return importlib.import_module(name)
+    with unscanned():
+        return importlib.import_module(name)

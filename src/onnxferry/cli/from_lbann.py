@@ -9,6 +9,7 @@ import onnxferry
 from onnxferry.cli.lbann_parts import print_parts
 from onnxferry.cli.options import Pairs, keywords
 from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.collector import unscanned
 from onnxferry.errors import MismatchError, more_than
 
 if TYPE_CHECKING:
@@ -88,7 +89,8 @@ def execute(options: argparse.Namespace) -> int:
         print_parts(onnxferry.from_lbann(list=True, **keywords(options, but=["list"])))
         return 0
     try:
-        model = onnxferry.from_lbann(**keywords(options))
+        with unscanned():
+            model = onnxferry.from_lbann(**keywords(options))
     except MismatchError as error:
         _print_verification(cast("Verification", error.result))
         raise

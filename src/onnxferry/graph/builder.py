@@ -13,6 +13,7 @@ from onnxferry.graph.names import UniqueNames
 # A Python number takes the type of the operands beside it; a list of integers is int64.
 Operand = ir.Value | NDArray[Any] | np.generic | float | Sequence[int] | None
 
+_ARRAYS = np.ndarray, np.generic
 _BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 _RESULT_TYPES = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"], _BOOL),
@@ -23,6 +24,8 @@ _SECOND_RESULT_TYPES = {"TopK": _INT64, "MaxPool": _INT64}
 
 def ir_type(dtype: Any) -> ir.DataType:
     """The element type that an onnx_ir.DataType, ONNX's number for one, or a NumPy type stands for."""
+    if isinstance(dtype, ir.DataType):
+        return dtype
     if isinstance(dtype, int | np.integer):
         return ir.DataType(int(dtype))
     if dtype is None or isinstance(dtype, str):
@@ -101,7 +104,7 @@ class Builder:
     def _operand(self, operand: Any, dtype: ir.DataType | None) -> ir.Value:
         if isinstance(operand, ir.Value):
             return operand
-        if isinstance(operand, np.ndarray | np.generic):
+        if isinstance(operand, _ARRAYS):
             return self.constant(operand)
         if isinstance(operand, Sequence):
             return self.constant(operand, _INT64)
@@ -113,9 +116,9 @@ class Builder:
 def _first_type(operands: Sequence[Operand]) -> ir.DataType | None:
     for operand in operands:
         if isinstance(operand, ir.Value):
-            if operand.type is not None:
-                return operand.dtype
-        elif isinstance(operand, np.ndarray | np.generic):
+            if (declared := operand.type) is not None:
+                return declared.dtype
+        elif isinstance(operand, _ARRAYS):
             return ir.DataType.from_numpy(operand.dtype)
     return None
 

@@ -31,8 +31,9 @@ def nodes(root: Root | Iterable[ir.Node]) -> Iterator[ir.Node]:
     for top in tops:
         for node in top:
             yield node
-            for _, body in bodies(node):
-                yield from nodes(body)
+            if node.attributes.data:
+                for _, body in bodies(node):
+                    yield from nodes(body)
 
 
 def graphs(root: Root) -> Iterator[ir.Graph]:
@@ -43,7 +44,8 @@ def graphs(root: Root) -> Iterator[ir.Graph]:
     for top in tops:
         yield top.graph if isinstance(top, ir.Function) else top
         for node in nodes(top):
-            yield from (body for _, body in bodies(node))
+            if node.attributes.data:
+                yield from (body for _, body in bodies(node))
 
 
 def defined(graph: ir.Graph) -> list[ir.Value]:
@@ -66,8 +68,10 @@ def captured(graph: ir.Graph) -> list[ir.Value]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """All that a node depends on: its inputs, and what its bodies capture."""
-    inner = (value for _, body in bodies(node) for value in captured(body))
-    return list(dict.fromkeys([*(value for value in node.inputs if value is not None), *inner]))
+    read = dict.fromkeys(node.inputs)
+    if node.attributes.data:
+        read.update((value, None) for _, body in bodies(node) for value in captured(body))
+    return [value for value in read if value is not None]
 
 
 def downstream(

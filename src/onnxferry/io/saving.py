@@ -17,7 +17,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.errors import InputError, OutputError, UnsupportedError, one_line, root_cause
 from onnxferry.graph import scopes
 from onnxferry.graph.schemas import ONNX_ERRORS
-from onnxferry.graph.tensors import LARGE_TENSOR_BYTES
+from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, details
 from onnxferry.io.files import check_output, reading, replacing
 from onnxferry.io.lazy_proto import field_header
 from onnxferry.io.sparse_and_maps import restore_maps
@@ -165,7 +165,7 @@ def tensor_slots(model: ir.Model) -> Iterator[TensorSlot]:
             if value.const_value is not None:
                 yield TensorSlot(value.const_value, value)
         for node in graph:
-            for attribute in node.attributes.values():
+            for attribute in node.attributes.data.values():
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                     yield TensorSlot(attribute.value, node, attribute)
 
@@ -178,18 +178,15 @@ def _large_tensors_set_aside(model: ir.Model) -> Iterator[list[ir.TensorProtocol
     try:
         for slot in slots:
             tensor = slot.tensor
-            details: dict[str, Any] = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
-            name, shape = tensor.name or "", ir.Shape(tensor.shape.numpy())
             if tensor.nbytes >= LARGE_TENSOR_BYTES or (isinstance(tensor, StoredTensor) and tensor.problem()):
-                slot.put(
-                    ir.ExternalTensor(_PLACEHOLDER, len(tensors), None, tensor.dtype, shape=shape, name=name, **details)
-                )
+                described = {"shape": ir.Shape(tensor.shape.numpy()), **details(tensor)}
+                slot.put(ir.ExternalTensor(_PLACEHOLDER, len(tensors), None, tensor.dtype, **described))
                 tensors.append(tensor)
             elif isinstance(tensor, ir.ExternalTensor):
-                slot.put(ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=name, **details))
+                slot.put(ir.Tensor(tensor.numpy().copy(), tensor.dtype, **details(tensor)))
             elif isinstance(tensor, ir.LazyTensor):
                 # Read here, since the serializer would bury a refusal under errors of its own.
-                slot.put(ir.Tensor(tensor.numpy(), tensor.dtype, name=name, **details))
+                slot.put(ir.Tensor(tensor.numpy(), tensor.dtype, **details(tensor)))
         yield tensors
     finally:
         for slot in slots:

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, listed
 from onnxferry.lbann.facts import ASSUMED, LBANN_DEFAULT, Fact
 from onnxferry.lbann.model import releases
-from onnxferry.lbann.model.devices import device_differences, never_negative
+from onnxferry.lbann.model.devices import device_difference, device_differences, never_negative
 from onnxferry.lbann.model.files import read_experiment
 from onnxferry.lbann.model.network import Device, Layer, Network, Tensor
 from onnxferry.lbann.model.releases import Span
@@ -45,8 +45,7 @@ def settle_doubts(converter: Converter, dumps: Dumps | None, tolerance: float | 
         _refuse_unclear_script(converter, dumps, tolerance)
     run = converter.run
     possible = _possible_runs(run)
-    is_certain = len(possible) == 1 and not any(layer.doubt for layer in run.network.order)
-    doubts = [] if is_certain else _doubts(run, converter, possible)
+    doubts = _doubts(run, converter, possible)
     if doubts and not may_assume and (dumps := dumps or _own_dumps(run)):
         agreeing = [each for each in possible if agrees_with(Converter(each, converter.settings), dumps, tolerance)]
         if agreeing:
@@ -195,9 +194,15 @@ def _as_shown_by(agreeing: list[Run], run: Run) -> Run:
 
 def _doubts(opened: Run, converter: Converter, runs: Sequence[Run]) -> list[_Doubt]:
     """Where the possible runs give different outputs."""
+    executed = [(run, run.as_executed()) for run in runs] if len(runs) > 1 else []
+    has_devices = len({run.facts.device.value for run in runs}) > 1
+    if all(network is run.network for run, network in executed) and not any(
+        layer.doubt or (has_devices and device_difference(layer.params, layer.dtype))
+        for layer in (*opened.network.order, *converter.network.order)
+    ):
+        return []
     facts, layers = opened.facts, _computed_layers(converter)
     read = {tensor for layer in layers for tensor in layer.inputs} | set(converter.outputs)
-    has_devices = len({run.facts.device.value for run in runs}) > 1
     release_cause = f"the run does not show which release of LBANN it is of{_known(facts.release)}"
     device_cause = "the run does not show whether a CPU or a GPU trained it"
     device_remedy = "Add --device cpu or --device gpu, or put the run's out.log beside the model file."
@@ -220,9 +225,7 @@ def _doubts(opened: Run, converter: Converter, runs: Sequence[Run]) -> list[_Dou
         doubts += [
             _Doubt("device", x, f"{cause}, and {device_cause}", device_remedy) for x, cause in differences.items()
         ]
-    if len(runs) == 1:
-        return doubts
-    readings = [(run, _overwritten(run.as_executed(), layers)) for run in runs]
+    readings = [(run, _overwritten(network, layers)) for run, network in executed]
     for (one, ones), (other, others) in itertools.combinations(readings, 2):
         if ones == others:
             continue

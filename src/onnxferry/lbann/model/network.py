@@ -74,6 +74,8 @@ class Layer:
         return InputError(f"{self}: {cause}")
 
     def outputs(self) -> list[Tensor]:
+        if self.output_count == 1:
+            return [Tensor(self.name)]
         return [Tensor(self.name, index) for index in range(self.output_count)]
 
 

@@ -88,14 +88,15 @@ def assemble(
         else:
             parameter.value.const_value = weights.tensor(parameter)
             initializers.append(parameter.value)
-    opsets = {"": max(BASE_OPSET, *(_NEWER_OPS.get(node.op_type, 0) for node in nodes), 0)}
-    if any(node.domain == LBANN_DOMAIN for node in nodes):
+    ops = {(node.domain, node.op_type) for node in nodes}
+    opsets = {"": max((_NEWER_OPS.get(op_type, BASE_OPSET) for _, op_type in ops), default=BASE_OPSET)}
+    if any(domain == LBANN_DOMAIN for domain, _ in ops):
         opsets[LBANN_DOMAIN] = 1
     _declare_few_types(nodes, translation, results)
     graph = ir.Graph(
         [*inputs.values(), *extra_inputs],
         results,
-        nodes=[each for node in nodes for each in (*_first_read_by(node, aliases), node)],
+        nodes=[each for node in nodes for each in (*_first_read_by(node, aliases), node)] if aliases else nodes,
         initializers=initializers,
         opset_imports=opsets,
         name=re.sub(r"\W", "_", c.network.name) or "model",
@@ -155,7 +156,7 @@ def _distinct(c: LayerContext, parameters: list[LayerParameter]) -> tuple[list[L
 
 def _first_read_by(node: ir.Node, aliases: _Aliases) -> list[ir.Node]:
     """Takes out the nodes that this one needs. Placed late, they leave the weights to the first layer that has them."""
-    return [each for value in node.inputs for each in aliases.pop(value, [])] if aliases else []
+    return [each for value in node.inputs for each in aliases.pop(value, [])]
 
 
 def _check_shared_sizes(parameters: list[LayerParameter], *, strict: bool) -> None:

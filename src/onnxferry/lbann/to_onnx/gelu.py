@@ -18,10 +18,12 @@ def reorder_gelus(
 
     def source(value: ir.Value | None, kind: str, constant: float | None = None) -> ir.Node | None:
         """The node of such a layer, if it makes this value for one reader alone."""
-        if value is None or value in outputs or len(value.uses()) > 1 or value.dtype != ir.DataType.FLOAT:
+        node = None if value is None else value.producer()
+        if value is None or node is None or node not in layer_of or layer_of[node].kind != kind:
             return None
-        node = value.producer()
-        if node is None or node not in layer_of or layer_of[node].kind != kind or node.name != layer_of[node].name:
+        if node.name != layer_of[node].name or value in outputs or len(value.uses()) > 1:
+            return None
+        if value.dtype != ir.DataType.FLOAT:
             return None
         return node if constant is None or constant_array(node.inputs[-1], 1) == np.float32(constant) else None
 

@@ -89,17 +89,19 @@ class Candidates:
         reducing = (layer.name for layer in order if layer.kind in _REDUCTIONS or CONVERTERS[layer.kind].is_loss)
         reduced = self._after(reducing, stop_at=weighted)
         # The layers that apply weights: their own, or those of a weights layer. A weight on a loss does not count.
+        fixed = self._learned - varying
         self._applying = {name for name in weighted if self._layers[name].parents} | {
-            name
-            for name in varying - reduced
-            if any(parent in self._learned and parent not in varying for parent in self._layers[name].parents)
+            name for name in varying - reduced if not fixed.isdisjoint(self._layers[name].parents)
         }
         self._inner = self._strictly_before(self._applying)
-        # How many times weights were applied on the longest way to each layer.
-        self._depth: dict[str, int] = {}
-        for layer in order:
-            above = max((self._depth[parent] for parent in layer.parents), default=0)
-            self._depth[layer.name] = above + (layer.name in self._applying)
+
+    @functools.cached_property
+    def _depth(self) -> dict[str, int]:
+        """How many times weights were applied on the longest way to each layer."""
+        depth: dict[str, int] = {}
+        for layer in self._network.order:
+            depth[layer.name] = max(map(depth.__getitem__, layer.parents), default=0) + (layer.name in self._applying)
+        return depth
 
     def _mark_losses(self) -> None:
         body = self._inner | self._applying
@@ -212,14 +214,13 @@ class Candidates:
 
     def _discriminator_layers(self, candidates: set[str]) -> tuple[set[str], set[str]]:
         """Those that see the real samples, and those that see the generated ones."""
-        depth = self._depth
         users: defaultdict[str, list[str]] = defaultdict(list)
         for layer in self._network.order:
             if layer.name in candidates and layer.weights:
                 users[layer.weights[0]].append(layer.name)
         # The same weights stand deeper in the graph where a generator comes before them.
-        shared = [names for names in users.values() if len({depth[name] for name in names}) > 1]
-        on_real = {min(names, key=depth.__getitem__) for names in shared}
+        shared = [names for names in users.values() if len({self._depth[name] for name in names}) > 1]
+        on_real = {min(names, key=self._depth.__getitem__) for names in shared}
         deeper = {name for names in shared for name in names} - self._after(on_real)
         # Where only the generator is trained, the discriminator is the frozen end of the network.
         trained = {name for name in self._applying if not self._is_fixed(self._layers[name])}
