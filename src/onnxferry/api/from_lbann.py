@@ -15,7 +15,7 @@ from onnxferry.errors import InputError, MismatchError, UnsupportedError, UsageE
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources, save_model
 from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
-from onnxferry.lbann.evidence import ContradictionError
+from onnxferry.lbann.evidence import ContradictionError, contradiction
 from onnxferry.lbann.facts import LBANN_DEFAULT, RunFacts
 from onnxferry.lbann.run import Run, RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import Conversion, ConversionSettings, Converter
@@ -154,10 +154,11 @@ def from_lbann(  # type: ignore[misc]
     dumps = None if verify is None else Path(verify)
     with collector_paused():
         run = open_run(location, StatedFacts(device, lbann_version, no_inplace), with_weights=not no_weights)
-        converter = _converter(run, location, settings, dumps)
+        converter = _converter(run, settings, dumps)
         if list:
             return converter.list_parts()
-        converted = _convert(converter, _dumps(dumps, run, location), tolerance, may_assume=no_weights)
+        found = None if dumps is None else find_dumps(dumps, *run.owner)
+        converted = _convert(converter, found, tolerance, may_assume=no_weights)
         if out is not None:
             converted.written = save_model(converted, Path(out), check=not lbann_attributes)
     return converted
@@ -197,21 +198,14 @@ def convert_to_draw(
             run = open_run(location, StatedFacts(), with_weights=not no_weights, with_evidence=False)
         if isinstance(run.snapshot, Snapshot):
             run = replace(run, snapshot=replace(run.snapshot, alternatives=None))
-        converter = _converter(run, location, ConversionSettings(inputs=inputs or {}, no_weights=no_weights), None)
+        converter = _converter(run, ConversionSettings(inputs=inputs or {}, no_weights=no_weights), None)
         return _convert(converter, None, None, may_assume=True)
 
 
-def _converter(run: Run, location: RunLocation, settings: ConversionSettings, dumps: Path | None) -> Converter:
-    if folder := dumps or (location.model if location.model.is_dir() else None):
-        settings = replace(settings, dumped_shapes=DumpedShapes(folder, location.trainer, location.model_name))
+def _converter(run: Run, settings: ConversionSettings, dumps: Path | None) -> Converter:
+    if folder := dumps or (run.location.model if run.location.model.is_dir() else None):
+        settings = replace(settings, dumped_shapes=DumpedShapes(folder, *run.owner))
     return Converter(run, settings)
-
-
-def _dumps(path: Path | None, run: Run, location: RunLocation) -> Dumps | None:
-    trainer, model = location.trainer, location.model_name
-    if isinstance(run.snapshot, Snapshot):
-        trainer, model = run.snapshot.trainer or trainer, run.snapshot.model or model
-    return None if path is None else find_dumps(path, trainer=trainer, model=model)
 
 
 def _convert(converter: Converter, dumps: Dumps | None, tolerance: float | None, *, may_assume: bool) -> LbannModel:
@@ -219,10 +213,9 @@ def _convert(converter: Converter, dumps: Dumps | None, tolerance: float | None,
     data_type = converter.run.facts.data_type
     conversion = converter.convert()
     if data_type.source != LBANN_DEFAULT and data_type.value != converter.run.facts.data_type.value:
-        raise InputError(
-            f"{converter.run.folder}: the run's files contradict each other: {data_type.source} shows a build for "
-            f"{data_type.value.name}, but {conversion.weights} holds doubles. Remove what is of another run."
-        )
+        built = f"{data_type.source} shows a build for {data_type.value.name}"
+        stored = f"{conversion.weights} holds doubles"
+        raise contradiction(built, stored, converter.run.found, "Remove what is of another run.")
     refuse_changed_layers(converter, dumps, tolerance, may_assume=may_assume)
     warn_of_overwriting(converter)
     if dumps is None:

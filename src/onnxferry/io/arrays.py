@@ -5,7 +5,6 @@ out. A map is `name.keys` and `name.values`. Types that NumPy's files lack, such
 """
 
 import json
-import math
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -23,7 +22,7 @@ from onnxferry.data import Data, flatten, storable
 from onnxferry.errors import InputError, OutputError, UnsupportedError, counted, listed
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.io.files import check_output, reading, replacing
-from onnxferry.io.npy_header import ARCHIVE_FAULTS, read_npy_header
+from onnxferry.io.npy import ARCHIVE_FAULTS, NpyError, read_array
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 
@@ -115,31 +114,15 @@ def check_room_for(path: Path, names: Iterable[object]) -> None:
 
 
 def _read_array(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
-    """Reads the header first, since NumPy allocates all that it declares."""
     try:
-        shape, _, dtype = read_npy_header(file)
-        if dtype.hasobject:
-            raise InputError(
-                f"{what} holds Python objects, which are never loaded. "
-                "Store strings as str arrays, and a sequence as name[0], name[1] and so on."
-            )
-        declared, held = math.prod(shape) * dtype.itemsize, size - file.tell()
-        if declared > held:
-            raise InputError(
-                f"{what} declares more than it holds: {dtype.name}{list(shape)} needs {declared:,} bytes, "
-                f"and there are {held:,}. Save or copy it again."
-            )
-        file.seek(0)
-        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+        array = read_array(file, size)
         if array.dtype.kind == "S":
             array = np.asarray(np.char.decode(array, "utf-8"))
+    except NpyError as error:
+        raise InputError(f"{what} {error}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{what} holds bytes that are not UTF-8, as ONNX's strings must be.") from error
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{what} is not a whole NumPy array.") from error
-    except MemoryError as error:
-        raise UnsupportedError(f"{what} declares more bytes than fit in memory.") from error
-    return array.astype(object if array.dtype.kind == "U" else array.dtype.newbyteorder("="), copy=False)
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 def _contents(proto: Any, path: Path) -> Data:

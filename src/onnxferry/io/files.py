@@ -21,6 +21,7 @@ PathLike = str | os.PathLike[str]
 _PRIVATE = 0o600
 #: What ends a command. Windows has no SIGHUP.
 ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+LFS_POINTER = b"version https://"
 # How each kind of archive starts, and what unpacks it.
 _ARCHIVES = {
     rb"PK\x03\x04": ("a zip archive", "unzip"),
@@ -51,6 +52,12 @@ def refuse_archive(path: Path, fault: str = "") -> None:
     for start, (kind, tool) in _ARCHIVES.items():
         if re.match(start, head, re.DOTALL):
             raise InputError(f"{path}: {fault}the file is {kind}. Unpack it with {tool}, and name what that gives.")
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    """`head` is the start of the file."""
+    if head.startswith(LFS_POINTER):
+        raise InputError(f"{path}: this is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 
 def checksum(file: Path) -> str:

@@ -60,10 +60,10 @@ def _message(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
     parts: list[bytes] = []
     copied = position = file.tell()
     while position < end:
-        field, wire = divmod(_varint(file), 8)
+        field, wire = divmod(read_varint(file), 8)
         if not field or (wire not in (_VARINT, _LENGTH) and wire not in _FIXED_SIZES):
             raise ValueError("not protobuf")
-        number = _FIXED_SIZES[wire] if wire in _FIXED_SIZES else _varint(file)
+        number = _FIXED_SIZES[wire] if wire in _FIXED_SIZES else read_varint(file)
         length, start = 0 if wire == _VARINT else number, file.tell()
         if start + length > end:
             raise CutShortError
@@ -94,7 +94,7 @@ def _reference(offset: int, length: int) -> bytes:
     return tensor.SerializeToString()
 
 
-def _varint(file: BinaryIO) -> int:
+def read_varint(file: BinaryIO) -> int:
     number = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):

@@ -18,7 +18,7 @@ from onnxferry.graph.functions import check_expansion
 from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.origins import forget_origins
 from onnxferry.graph.tensors import details, shared_copy
-from onnxferry.io.files import PathLike, reading, refuse_archive
+from onnxferry.io.files import LFS_POINTER, PathLike, reading, refuse_archive, refuse_lfs_pointer
 from onnxferry.io.lazy_proto import FIRST_BYTE, IN_MODEL_FILE, CutShortError, nests_too_deep, without_weights
 from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
@@ -27,7 +27,6 @@ from onnxferry.io.text_formats import is_text_model, read_text_model
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
-_LFS_POINTER = b"version https://git-lfs"
 _NOT_A_MODEL = "this is not an ONNX model: "
 _HAD_TRAINING = "onnxferry.had_training_info"
 
@@ -83,11 +82,10 @@ def read_proto(path: Path) -> onnx.ModelProto:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: this is not an ordinary file. Save the model to one first.")
         with path.open("rb") as file:
-            head = file.read(len(_LFS_POINTER))
+            head = file.read(len(LFS_POINTER))
             if not head:
                 raise InputError(f"{path}: the file is empty.")
-            if head == _LFS_POINTER:
-                raise InputError(f"{path}: this is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
+            refuse_lfs_pointer(path, head)
             try:
                 data = read_text_model(path) if is_text_model(path) else without_weights(file)
                 proto = _parse(data, path)

@@ -42,11 +42,11 @@ def _agreed(claims: Sequence[_Claim[T]], files: RunFiles, remedy: str) -> Fact[T
     if not claims:
         return None
     if other := next((claim for claim in claims if claim.value != claims[0].value), None):
-        raise _contradiction(claims[0].text, other.text, files, remedy)
+        raise contradiction(claims[0].text, other.text, files, remedy)
     return Fact(claims[0].value, " and ".join(dict.fromkeys(claim.source for claim in claims)))
 
 
-def _contradiction(one: str, other: str, files: RunFiles, remedy: str) -> ContradictionError:
+def contradiction(one: str, other: str, files: RunFiles, remedy: str) -> ContradictionError:
     folder = files.model_file.parent
     return ContradictionError(f"{folder}: the run's files contradict each other: {one}, but {other}. {remedy}")
 
@@ -71,7 +71,7 @@ def release_of(files: RunFiles, snapshot: Snapshot | None, flag: str | None) -> 
         bounds += [(layout, f"the weights are stored as by {layout}")]
         for bound, text in bounds:
             if not (span & bound).is_possible:
-                raise _contradiction(versions[0].text, text, files, remedy)
+                raise contradiction(versions[0].text, text, files, remedy)
             span &= bound
         # Builds from between two releases report the number of one of them, and may name their commit.
         release = span & releases.release_span(version.value)
@@ -146,7 +146,7 @@ def in_place_of(files: RunFiles, release: Fact[Span], no_inplace: bool) -> Fact[
     plain = [launch for launch in files.launches if launch.flags and launch.version and not launch.flag("no_inplace")]
     # What LBANN itself recorded is the whole command line, so there the lack of a flag counts too.
     if flagged and plain and not any(launch.no_inplace_variable for launch in files.launches):
-        raise _contradiction(claims[0].text, f"the command line in {plain[0].place} does not", files, remedy)
+        raise contradiction(claims[0].text, f"the command line in {plain[0].place} does not", files, remedy)
     if fact := _agreed(claims, files, remedy):
         return fact
     described = [launch for launch in files.launches if launch.describes_in_place is False]

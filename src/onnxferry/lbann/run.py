@@ -15,6 +15,7 @@ from onnxferry.lbann.model.folder import RunFiles, read_run
 from onnxferry.lbann.model.in_place import as_run_in_place
 from onnxferry.lbann.model.interpret import interpret
 from onnxferry.lbann.model.network import Device, Network
+from onnxferry.lbann.model.owners import without_users_folders
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.model.training import Training, training_of
 from onnxferry.lbann.weights import Snapshot, choose_snapshot, find_snapshots
@@ -54,6 +55,7 @@ class Run:
     snapshot: Snapshot | OnnxferryError
     training: Training
     found: RunFiles
+    location: RunLocation
 
     @property
     def folder(self) -> Path:
@@ -63,6 +65,14 @@ class Run:
     def files(self) -> list[Path]:
         """What an output must not replace."""
         return [*self.found.files, *(self.folder / launch.source for launch in self.found.launches)]
+
+    @property
+    def owner(self) -> tuple[str | None, str | None]:
+        """The trainer and the model whose dumps go with the weights."""
+        trainer, model = self.location.trainer, self.location.model_name
+        if isinstance(self.snapshot, Snapshot):
+            return self.snapshot.trainer or trainer, self.snapshot.model or model
+        return trainer, model
 
     def as_executed(self) -> Network:
         """The network with what its layers really read, where LBANN ran some in place."""
@@ -110,7 +120,7 @@ def open_run(location: RunLocation, flags: StatedFacts, *, with_weights: bool, w
         in_place=evidence.in_place_of(found, release, flags.no_inplace) or evidence.default_in_place(release.value),
         model_file=Fact(found.model_file, found.model_source),
         reader=Fact(*found.reader) if found.reader else None,
-        started_from=Fact(loaded.name, loaded.source) if loaded else None,
+        started_from=Fact(without_users_folders(loaded.directory.parts), loaded.source) if loaded else None,
     )
     modern = release.value.is_after(releases.TRANSFORMS)
     data = DataSource(
@@ -119,7 +129,7 @@ def open_run(location: RunLocation, flags: StatedFacts, *, with_weights: bool, w
         [found.model_file.parent, *([location.reader.parent] if location.reader else [])],
         before_0_100=None if modern is None else not modern,
     )
-    return Run(facts, network, data, snapshot, training, found)
+    return Run(facts, network, data, snapshot, training, found, location)
 
 
 def _steps(snapshot: Snapshot | OnnxferryError, training: Training) -> int | None:

@@ -88,8 +88,8 @@ def test_validation_stands_in_with_a_warning(tmp_path, caplog, name):
             'only dumps from tournament, training.*execution_modes: "test"',
         ),
         ([old_name("testing", 2), old_name("training", 2)], "training went on"),
-        ([new_name(), new_name(owner="trainer1/model0")], "trainer0/model0, trainer1/model0.*with --trainer NAME\\."),
-        ([old_name(owner="gan-d"), old_name(owner="gan-g")], "gan-d, gan-g.*with --model-name NAME"),
+        ([new_name(), new_name(owner="trainer1/model0")], "trainer0, trainer1.*as in: --trainer trainer0$"),
+        ([old_name(owner="gan-d"), old_name(owner="gan-g")], "gan-d, gan-g.*as in: --model-name gan-d"),
         ([new_name(owner="a/t/m"), new_name(owner="b/t/m")], "several runs"),
     ],
 )
@@ -108,8 +108,13 @@ def test_picking_a_trainer_and_a_model(tmp_path):
     write(tmp_path, *(new_name(owner=owner, step=n) for n, owner in enumerate(["t0/g", "t0/d", "t1/g", "t1/d"])))
     assert find_dumps(tmp_path, trainer="t1", model="g").batches[0].step == 2
     assert find_dumps(tmp_path / "t0/d", trainer="t0", model="d").batches[0].step == 1
-    with pytest.raises(OnnxferryError, match="no dumps of trainer 't2', only of t0/d"):
+    with pytest.raises(OnnxferryError, match="no dumps of a trainer named 't2', only of t0, t1"):
         find_dumps(tmp_path, trainer="t2")
+
+
+def test_a_trainer_goes_by_its_number_as_for_weights(tmp_path):
+    write(tmp_path, *(new_name(owner=f"trainer{n}/model0", step=n) for n in range(2)))
+    assert find_dumps(tmp_path, trainer="1").batches[0].step == 1
 
 
 def test_old_dumps_belong_to_any_trainer_and_macos_twins_to_none(tmp_path):
@@ -174,7 +179,7 @@ def test_damaged_files(tmp_path, suffix, content, reason):
 def test_a_boastful_header_allocates_nothing(tmp_path):
     tracemalloc.start()
     try:
-        with pytest.raises(OnnxferryError, match="promises 4,000,000,000 bytes"):
+        with pytest.raises(OnnxferryError, match="needs 4,000,000,000 bytes"):
             read(tmp_path, "npy", claiming((1000, 1_000_000)))
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:

@@ -7,7 +7,7 @@ from onnxferry.lbann.weights import constant_matrix, numpy_matrix, values_matrix
 
 def test_listed_values_fill_columns():
     assert values_matrix(np.arange(6.0), 2, 3).read("f4").tolist() == [[0, 2, 4], [1, 3, 5]]
-    with pytest.raises(OnnxferryError, match="lists 5 values, but the model needs 6"):
+    with pytest.raises(OnnxferryError, match="have 5 values, but the layer needs 2 x 3 = 6"):
         values_matrix(np.arange(5.0), 2, 3)
 
 
@@ -29,7 +29,7 @@ def test_a_column_takes_a_numpy_array_of_any_shape(tmp_path):
         (np.zeros((2, 3), "i4"), "<i4 values"),
         (np.zeros((2, 3), ">f4"), ">f4 values"),
         (np.zeros((2, 3), "f2"), "<f2 values"),
-        (np.zeros((2, 3), object), "O values"),
+        (np.zeros((2, 3), object), "pickled"),
         (np.zeros((2, 3), order="F"), "Fortran order"),
         (np.zeros((3, 2)), r"needs the shape \(2, 3\)"),
         (np.zeros(6), r"needs the shape \(2, 3\)"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxferry.errors import InputError
 from onnxferry.lbann.weights import choose_snapshot, find_snapshots
 
 EPOCH_END = "trainer0/sgd.shared.epoch_end.epoch.1.step.10/model0"
@@ -24,7 +25,9 @@ def put(path: Path, data: bytes) -> Path:
 
 
 def latest(path, **choice):
-    return choose_snapshot(find_snapshots(path), **choice)
+    if not (snapshots := find_snapshots(path)):
+        raise InputError(f"{path}: no weights")
+    return choose_snapshot(snapshots, **choice)
 
 
 def binary(matrix, integer="<i8") -> bytes:

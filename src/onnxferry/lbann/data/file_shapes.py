@@ -6,8 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from onnxferry.io.npy_header import NpyHeader
-from onnxferry.lbann.data import npy
+from onnxferry.io import npy
 from onnxferry.lbann.data.stated_shapes import not_delivered
 from onnxferry.lbann.data.unknown import UnknownShapeError
 from onnxferry.lbann.model.network import Dims
@@ -73,10 +72,10 @@ def find_files(pattern: str, folders: Sequence[Path]) -> list[Path]:
     return []
 
 
-def array_header(path: Path, key: str | None) -> NpyHeader:
+def array_header(path: Path, key: str | None) -> npy.NpyHeader:
     try:
-        with npy.open_array(path, key) as stream:
-            return npy.read_header(stream)
+        with npy.open_array(path, key) as (stream, _):
+            return npy.read_header(stream, only_numbers=True)
     except npy.NpyError as error:
         raise UnknownShapeError(f"the data file {path} {error}") from error
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnxferry import progress
 from onnxferry.data import Array
 from onnxferry.errors import OutputError, listed
+from onnxferry.io import npy
 from onnxferry.io.files import changed_files, checksum
 from onnxferry.lbann.from_onnx.experiment import WEIGHTS_FOLDER, ExperimentPlan
 from onnxferry.lbann.from_onnx.net import plain_name
@@ -68,10 +69,11 @@ def is_untouched_output(folder: Path, experiment: ExperimentPlan) -> bool:
 
 def _is_written_again(file: Path, experiment: ExperimentPlan) -> bool:
     try:
-        values = np.load(file, allow_pickle=False)
-    except (ValueError, EOFError):
+        with npy.open_array(file) as opened:
+            values = npy.read_array(*opened)
+    except npy.NpyError:
         return False
-    if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
+    if values.dtype.kind != "f":
         return False
     # A table is named after the first node that needs it, which may now be another.
     name = file.stem.partition("_")[2]

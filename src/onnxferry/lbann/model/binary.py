@@ -1,5 +1,6 @@
 """Reads protobuf's binary format into typed messages. protobuf splits the bytes into fields; the schema names them."""
 
+import io
 from typing import Any, TypeVar
 
 import numpy as np
@@ -7,6 +8,7 @@ from google.protobuf import empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import InputError, did_you_mean
+from onnxferry.io.lazy_proto import read_varint
 from onnxferry.lbann.model.limits import MAX_LAYERS
 from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Field, Message, Packed, Place
 
@@ -29,15 +31,20 @@ def parse_binary(data: bytes, root: type[M], file: str) -> M:
 
 def unpack(packed: Packed) -> None:
     """Fills in the content of an Any that was given as a type URL and bytes."""
-    packed.type_name = packed.type_name or packed.type_url.rpartition("/")[2].removeprefix("lbann_data.")
-    if packed.type_name in packed.TYPES:
-        packed.content = _message(packed.value, packed.TYPES[packed.type_name], packed.place)
-    elif not packed.LENIENT:
-        raise WireError(unknown_type(packed))
+    if kind := content_type(packed, packed.type_name or packed.type_url):
+        packed.content = _message(packed.value, kind, packed.place)
 
 
-def unknown_type(packed: Packed) -> str:
-    return f"unknown operator {packed.type_name!r}.{did_you_mean(packed.type_name, packed.TYPES)}"
+def content_type(packed: Packed, url: str) -> type[Message] | None:
+    """Notes on an Any the type that the URL names. Only a lenient one may have an unknown type."""
+    name = packed.type_name = url.rpartition("/")[2].removeprefix("lbann_data.")
+    if name not in packed.TYPES and not packed.LENIENT:
+        raise WireError(f"unknown operator {name!r}.{did_you_mean(name, packed.TYPES)}")
+    return packed.TYPES.get(name)
+
+
+def too_many(field: Field) -> str:
+    return f"there are more {field.name} entries than the limit of {MAX_LAYERS:,}."
 
 
 def _message(data: bytes, kind: type[M], place: Place) -> M:
@@ -88,7 +95,7 @@ def _value(field: Field, entries: list[tuple[int, Any]], place: Place) -> object
             # protobuf merges the pieces of a message that comes more than once.
             return _message(b"".join(_chunks(field, entries)), field.item, place)
         if len(entries) > MAX_LAYERS:
-            raise WireError(f"there are more {field.name} entries than the limit of {MAX_LAYERS:,}.")
+            raise WireError(too_many(field))
         return tuple(_message(chunk, field.item, place) for chunk in _chunks(field, entries))
     items: list[Any]
     if field.item is float:
@@ -131,16 +138,12 @@ def _integers(field: Field, wire_type: int, data: Any) -> list[int]:
     if wire_type == _VARINT:
         numbers = [data]
     elif wire_type == _DELIMITED and field.cardinality is Cardinality.REPEATED:
-        numbers, number, shift = [], 0, 0
-        for byte in data:
-            number, shift = number | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                numbers.append(number)
-                number = shift = 0
-            elif shift > 63:
-                break
-        if shift:
-            raise _wrong_type(field)
+        numbers, packed = [], io.BytesIO(data)
+        try:
+            while packed.tell() < len(data):
+                numbers.append(read_varint(packed))
+        except ValueError as error:
+            raise _wrong_type(field) from error
     else:
         raise _wrong_type(field)
     return [(number + 2**63) % 2**64 - 2**63 for number in numbers]

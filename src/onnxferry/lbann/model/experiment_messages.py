@@ -14,6 +14,10 @@ class ValueInitializer(Message):
     values: NumberArray = wire(1, single_precision=True)
     values_d: NumberArray = wire(2)
 
+    @property
+    def numbers(self) -> NumberArray:
+        return self.values_d if self.values_d.size else self.values
+
 
 class NumpyInitializer(Message):
     file: str = wire(1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import webencodings
 
 from onnxferry.errors import InputError, UnsupportedError
-from onnxferry.io.files import reading, refuse_archive
+from onnxferry.io.files import reading, refuse_archive, refuse_lfs_pointer
 from onnxferry.lbann.model.binary import parse_binary
 from onnxferry.lbann.model.experiment_messages import Experiment
 from onnxferry.lbann.model.limits import MAX_FILE_BYTES
@@ -34,8 +34,7 @@ def read_experiment(path: Path) -> Experiment:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UnsupportedError(f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB.")
         data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path}: this is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    refuse_lfs_pointer(path, data)
     if ".protobin" in map(str.lower, path.suffixes) or _CONTROL_CHARACTERS.search(_text(data[:4096]).partition("#")[0]):
         return _binary_experiment(data, path)
     text = _text(data)

@@ -12,11 +12,12 @@ from onnxferry.io.formats import is_lbann_name
 from onnxferry.lbann.model.experiment_messages import Experiment, ModelMessage
 from onnxferry.lbann.model.files import read_experiment
 from onnxferry.lbann.model.launches import Launch, read_launches
+from onnxferry.lbann.model.owners import TRAINER, trainer_name
 
 logger = logging.getLogger(__name__)
 
 # With --generate_multi_proto, each trainer reads the file that ends in its own name.
-_TRAINER_SUFFIX = re.compile(r"\.(trainer\d+)$", re.IGNORECASE)
+_TRAINER_SUFFIX = re.compile(rf"\.({TRAINER.pattern})$", re.IGNORECASE)
 # The source of a fact that nothing shows. Such a fact changes no result, unless only the structure was asked for.
 ASSUMED = "assumed"
 _COMMAND_LINE, _FOLDER = "the command line", "the run's folder"
@@ -208,7 +209,7 @@ def _of_trainer(folder: Path, models: list[Path], launches: Sequence[Launch], tr
         trainer = "trainer0"
     if trainer is None:
         return models
-    if own := [path for path in models if _trainer_of(path) in (trainer, f"trainer{trainer}")]:
+    if own := [path for path in models if _trainer_of(path) == trainer_name(trainer, ())]:
         return own
     raise InputError(
         f"{folder}: the model file of trainer {trainer!r} is not here, only {listed(path.name for path in models)}. "
@@ -227,15 +228,20 @@ def _launches_of(model_file: Path, experiment: Experiment, launches: list[Launch
         own = [launch for launch in launches if launch in own or not ran_another(launch)]
     if not _is_saved_copy(experiment):
         return own
-    header = Launch(model_file.name, version=experiment.stated_release)
+    return [_stated_launch(experiment), *own]
+
+
+def _stated_launch(experiment: Experiment) -> Launch:
+    """What the comments of a saved copy tell."""
+    launch = Launch(Path(experiment.place.file).name, version=experiment.stated_release)
     if experiment.stated_command is not None:
-        header.take_command(experiment.stated_command.split())
-    return [header, *own]
+        launch.take_command(experiment.stated_command.split())
+    return launch
 
 
 def _settings(experiment: Experiment) -> tuple[object, ...]:
     """What two files with the same layers must share to give the same conversion."""
-    no_inplace = "--no_inplace" in (experiment.stated_command or "").split()
+    no_inplace = _stated_launch(experiment).flag("no_inplace")
     model = _model(experiment)
     readers = experiment.data_reader, experiment.data_set_metadata
     return *readers, model.disable_cuda, model.callback, experiment.stated_release, no_inplace

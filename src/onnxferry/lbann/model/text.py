@@ -13,7 +13,17 @@ from onnxferry.errors import InputError, did_you_mean
 from onnxferry.lbann.model import binary, literals
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_NESTING
 from onnxferry.lbann.model.literals import DECIMAL, GAP, SCALAR
-from onnxferry.lbann.model.schema import WRAPPERS, Cardinality, Field, Ignored, Message, NumberArray, Packed, Place
+from onnxferry.lbann.model.schema import (
+    WRAPPERS,
+    Cardinality,
+    Field,
+    Ignored,
+    Message,
+    NumberArray,
+    Packed,
+    Place,
+    message_field,
+)
 
 M = TypeVar("M", bound=Message)
 
@@ -113,11 +123,11 @@ class _Parser:
 
     def _undeclared(self, message: Message, name: str, position: int) -> Field | None:
         if isinstance(message, Packed) and name[0] == "[":
-            message.type_name = "".join(name[1:-1].split()).rpartition("/")[2].removeprefix("lbann_data.")
-            if message.type_name in message.TYPES:
-                return Field("content", message.TYPES[message.type_name], Cardinality.ONE, None)
-            if not message.LENIENT:
-                self._refuse(position, binary.unknown_type(message))
+            try:
+                if kind := binary.content_type(message, "".join(name[1:-1].split())):
+                    return message_field("content", kind, None)
+            except binary.WireError as error:
+                self._refuse(position, str(error))
         elif message.LENIENT:
             if name not in message.skipped and len(message.skipped) < 1000:
                 message.skipped |= {name}
@@ -163,7 +173,7 @@ class _Parser:
             items = lists.setdefault(field.name, [])
             items.append(self.message(field.item, closer))
             if len(items) > MAX_LAYERS:
-                self._fail(start, f"there are more {field.name} entries than the limit of {MAX_LAYERS:,}.")
+                self._fail(start, binary.too_many(field))
 
     def _remembered(self, kind: type[M], closer: str) -> M:
         """Large models repeat the same few blocks of parameters, which are then parsed once."""

@@ -1,6 +1,5 @@
 """What an experiment and its command line say of training: its length, what it loads, and where it saves weights."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -38,13 +37,6 @@ class Loaded:
 
     directory: PurePosixPath
     source: str
-
-    @property
-    def name(self) -> str:
-        """The end of the path, which LBANN chose, without the user's folders."""
-        parts = self.directory.parts
-        starts = [index for index, part in enumerate(parts) if re.fullmatch(r"trainer\d+", part)]
-        return "/".join(parts[starts[-1] :]) if starts else self.directory.name
 
 
 @dataclass(frozen=True)

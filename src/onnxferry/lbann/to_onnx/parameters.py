@@ -1,9 +1,8 @@
 """Finds the values of a layer's weights: in a snapshot, or embedded in the model file. It never makes any up."""
 
-import itertools
 import logging
 import math
-import re
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,10 +12,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, OnnxferryError
+from onnxferry.errors import InputError, OnnxferryError, printable
 from onnxferry.lbann.model.experiment_messages import ConstantInitializer, NumpyInitializer, ValueInitializer
 from onnxferry.lbann.model.layer_messages import Embedding
 from onnxferry.lbann.model.network import Dims, Layer, Network, Weights
+from onnxferry.lbann.model.owners import without_users_folders
 from onnxferry.lbann.weights import Matrix, Snapshot, constant_matrix, numpy_matrix, values_matrix
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class WeightSource:
         )
         origins += ["the model file's initializers"] if True in embedded else []
         # It goes into the model, which cannot hold a folder's name that is not UTF-8.
-        return " and ".join(origins).encode(errors="replace").decode() or "none needed"
+        return printable(" and ".join(origins)) or "none needed"
 
     def stored_dtype(self, parameter: LayerParameter) -> np.dtype[Any] | None:
         """The type in which LBANN wrote these weights, if a snapshot tells."""
@@ -152,20 +152,17 @@ class WeightSource:
         where = f"{weights.place}: weights {weights.name!r}"
         if initializer.values.size and initializer.values_d.size:
             raise InputError(f"{where} have both values and values_d. Remove one.")
-        values = initializer.values_d if initializer.values_d.size else initializer.values
-        if values.size != height * width:
-            raise InputError(
-                f"{where} have {values.size:,} values, but the layer needs {height} x {width} = {height * width:,}. "
-                "Check the input's shape."
-            )
-        return values_matrix(values, height, width)
+        try:
+            return values_matrix(initializer.numbers, height, width)
+        except InputError as error:
+            raise InputError(f"{where} {error}") from error
 
     def _numpy_file(self, name: str) -> Path:
         if not name or not name.isprintable():
             raise InputError(f"{name!r} is not the name of a file.")
         path, beside = self._folder / name, self._folder / Path(name).name
         # The path is usually one of the cluster where the model was trained.
-        if not _is_file(path) and _is_file(beside):
+        if not os.path.isfile(path) and os.path.isfile(beside):  # noqa: PTH113 (pathlib's raises if out of reach)
             logger.warning(f"{path} does not exist, so {beside} is used.")
             return beside
         return path
@@ -173,18 +170,12 @@ class WeightSource:
 
 def _without_folders(snapshot: Snapshot, run_folder: Path) -> str:
     """Its label, less the user's own folders around the run, or around a snapshot that lies elsewhere."""
-    *outer, own = snapshot.location.removeprefix(f"{snapshot.root}/").split("/")
+    location = snapshot.location.removeprefix(f"{snapshot.root}/")
     if not snapshot.root.is_relative_to(run_folder.resolve()):
-        outer = list(itertools.dropwhile(lambda name: not re.search(r"^trainer\d+$|\.epoch\.\d", name), outer))
-        own = "." if not outer and snapshot.store.folder == run_folder.resolve() and not snapshot.moment.known else own
-    return replace(snapshot, location="/".join([*outer, own])).label
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        return False
+        location = without_users_folders(location.split("/"))
+        if "/" not in location and snapshot.store.folder == run_folder.resolve() and not snapshot.moment.known:
+            location = "."
+    return replace(snapshot, location=location).label
 
 
 def _is_reproducible(weights: Weights) -> bool:

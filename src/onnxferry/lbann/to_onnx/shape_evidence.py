@@ -152,7 +152,7 @@ class ShapeEvidence:
         initializer = declared.initializer[1] if declared and declared.initializer else None
         if not isinstance(initializer, ValueInitializer) or not self._declared_dims(layer):
             return None
-        inputs, rest = divmod(initializer.values.size or initializer.values_d.size, params.num_neurons)
+        inputs, rest = divmod(initializer.numbers.size, params.num_neurons)
         if rest or not inputs:
             return None
         return (inputs, params.num_neurons) if params.transpose else (params.num_neurons, inputs)

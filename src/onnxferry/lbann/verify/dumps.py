@@ -4,18 +4,20 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import webencodings
 from numpy.typing import NDArray
 
 from onnxferry.errors import InputError, listed
+from onnxferry.io import npy
 from onnxferry.io.files import refuse_archive
-from onnxferry.lbann.data import npy
+from onnxferry.lbann.model.owners import EVALUATION_MODES, TRAINER, owned_by, require_one_owner
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _FORMATS = (".npy", ".npz", ".csv", ".tsv")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # Every release leaves its streams at C++'s default precision.
 _TEXT_DIGITS = 6
-_MODE = r"(?P<mode>training|validation|testing|tournament|prediction|inference)"
+_MODE = f"(?P<mode>training|{'|'.join(EVALUATION_MODES)})"
 _COUNT = r"[0-9]{1,18}"
 _NAME_SINCE_0_100 = re.compile(
     rf"sgd\.{_MODE}\.epoch\.(?P<epoch>{_COUNT})\.step\.(?P<step>{_COUNT})_(?P<layer>.+)_output(?P<index>{_COUNT})"
@@ -47,18 +49,20 @@ class DumpedBatch:
         path = self._file(layer, index)
         if path.suffix.lower() in _DELIMITERS:
             return _read_text(path)
-        return _read_binary(path, f"{layer}_output{index}" if path.suffix.lower() == ".npz" else None)
+        with self._opened(layer, index) as (stream, size):
+            array = npy.read_array(stream, size, only_numbers=True)
+            if stream.read(1):
+                raise npy.NpyError("holds more bytes than its header accounts for")
+            if not array.ndim or not array.size:
+                raise npy.NpyError(f"has the shape {list(array.shape)}, which holds no samples")
+        return array.reshape(len(array), -1)
 
     def dims(self, layer: str, index: int) -> tuple[int, ...] | None:
         """The shape of one sample, or None for a text dump, which keeps only the number of entries."""
-        path = self._file(layer, index)
-        if path.suffix.lower() in _DELIMITERS:
+        if self.digits(layer, index):
             return None
-        try:
-            with npy.open_array(path, f"{layer}_output{index}" if path.suffix.lower() == ".npz" else None) as stream:
-                return npy.read_header(stream).shape[1:]
-        except npy.NpyError as error:
-            raise _damaged(path, str(error)) from error
+        with self._opened(layer, index) as (stream, _):
+            return npy.read_header(stream, only_numbers=True).shape[1:]
 
     def digits(self, layer: str, index: int) -> int | None:
         """How many significant digits the dump kept, or None if it is exact."""
@@ -70,7 +74,18 @@ class DumpedBatch:
                 f"Step {self.step} has no dump of output {index} of layer {layer!r}. "
                 "Add the layer to dump_outputs' `layers`, or leave that field out."
             )
-        return self.files[layer, index]
+        if not os.path.isfile(path := self.files[layer, index]):  # noqa: PTH113
+            raise _damaged(path, "is missing or is not a regular file")
+        return path
+
+    @contextmanager
+    def _opened(self, layer: str, index: int) -> Iterator[tuple[IO[bytes], int]]:
+        path = self._file(layer, index)
+        try:
+            with npy.open_array(path, f"{layer}_output{index}" if path.suffix.lower() == ".npz" else None) as opened:
+                yield opened
+        except npy.NpyError as error:
+            raise _damaged(path, str(error)) from error
 
 
 @dataclass(frozen=True)
@@ -99,7 +114,7 @@ class _Dump(NamedTuple):
     path: Path
 
 
-def find_dumps(path: Path, *, trainer: str | None = None, model: str | None = None) -> Dumps:
+def find_dumps(path: Path, trainer: str | None = None, model: str | None = None) -> Dumps:
     """The last pass at or below `path` that ran in inference mode after the last weight update."""
     if path.suffix.lower() not in _FORMATS:
         refuse_archive(path)
@@ -115,7 +130,7 @@ def find_dumps(path: Path, *, trainer: str | None = None, model: str | None = No
         files[dump.step].setdefault(dump.output, dump.path)
     label = f"{dumps[0].mode} epoch {dumps[0].epoch}"
     # The label goes into the model, and dumps that were moved lie in folders of the user's own.
-    if owner.trainer is None or re.fullmatch(r"trainer\d+", owner.trainer):
+    if owner.trainer is None or TRAINER.fullmatch(owner.trainer):
         label = f"{owner}, {label}"
     return Dumps(label, [DumpedBatch(step, outputs) for step, outputs in files.items()])
 
@@ -153,33 +168,20 @@ def _folders(path: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _choose_owner(path: Path, owners: list[_Owner], trainer: str | None, model: str | None) -> _Owner:
-    matching = [
-        owner
-        for owner in owners
-        if (trainer is None or owner.trainer in (None, trainer)) and model in (None, owner.model)
-    ]
-    if len(matching) == 1:
-        return matching[0]
-    if not matching:
+    try:
+        matching = owned_by(owners, trainer, model, "dumps")
+    except InputError as error:
+        if len(owners) > 1:
+            raise InputError(f"{path}: {error}") from error
+        # Owners are named by folders, which change when files are copied. The comparison shows a wrong one.
         wanted = " and ".join(f"{what} {name!r}" for what, name in [("trainer", trainer), ("model", model)] if name)
-        if len(owners) == 1:
-            # Owners are named by folders, which change when files are copied. The comparison shows a wrong one.
-            logger.warning(f"{path}: the weights are named for {wanted}, and the only dumps for {owners[0]}.")
-            return owners[0]
-        raise InputError(f"{path}: there are no dumps of {wanted}, only of {_names(owners)}.")
-    flags = []
-    if len({owner.trainer for owner in matching} - {None}) > 1:
-        flags.append("--trainer NAME")
-    if len({owner.model for owner in matching}) > 1:
-        flags.append("--model-name NAME")
-    if flags:
-        raise InputError(f"{path}: there are dumps of {_names(matching)}. Pick one with {' and '.join(flags)}.")
-    folders = listed(owner.folder for owner in matching)
-    raise InputError(f"{path}: there are dumps of several runs, in {folders}. Give the folder of one.")
-
-
-def _names(owners: Iterable[_Owner]) -> str:
-    return listed(dict.fromkeys(map(str, owners)))
+        logger.warning(f"{path}: the weights are named for {wanted}, and the only dumps for {owners[0]}.")
+        return owners[0]
+    require_one_owner(matching, path, "dumps")
+    if len(matching) > 1:
+        folders = listed(owner.folder for owner in matching)
+        raise InputError(f"{path}: there are dumps of several runs, in {folders}. Give the folder of one.")
+    return matching[0]
 
 
 def _last_pass(owner: _Owner, dumps: list[_Dump]) -> list[_Dump]:
@@ -215,19 +217,6 @@ def _damaged(place: object, cause: str) -> InputError:
     return InputError(f"{place}: the dump {cause}. Copy it again from LBANN's run, or dump it anew.")
 
 
-def _read_binary(path: Path, key: str | None) -> NDArray[Any]:
-    if not os.path.isfile(path):  # noqa: PTH113
-        raise _damaged(path, "is missing or is not a regular file")
-    try:
-        with npy.open_array(path, key) as stream:
-            header = npy.read_header(stream)
-            if not header.shape or 0 in header.shape:
-                raise npy.NpyError(f"has the shape {list(header.shape)}, which holds no samples")
-            return npy.read_values(stream, header).reshape(header.shape[0], -1)
-    except npy.NpyError as error:
-        raise _damaged(path, str(error)) from error
-
-
 def _read_text(path: Path) -> NDArray[np.float64]:
     delimiter = _DELIMITERS[path.suffix.lower()]
     lines = _lines(path)
@@ -248,8 +237,6 @@ def _read_text(path: Path) -> NDArray[np.float64]:
 
 
 def _lines(path: Path) -> list[str]:
-    if not os.path.isfile(path):  # noqa: PTH113
-        raise _damaged(path, "is missing or is not a regular file")
     try:
         data = path.read_bytes()
     except OSError as error:

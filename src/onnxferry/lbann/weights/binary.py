@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.errors import InputError, OnnxferryError
+from onnxferry.io.files import refuse_lfs_pointer
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, size_of
 
@@ -23,8 +24,7 @@ def open_binary(path: Path) -> DenseMatrix:
     for offset, height, width in claims:
         if (dtype := _element_type(size - offset, height * width)) is not None:
             return DenseMatrix(path, offset, height, width, dtype)
-    if head.startswith(b"version https://"):
-        raise InputError(f"{path}: is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+    refuse_lfs_pointer(path, head)
     for offset, height, width in claims:
         if height * width:
             raise _wrong_length(path, height, width, size - offset)

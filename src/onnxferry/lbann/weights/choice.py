@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxferry.errors import InputError, did_you_mean, listed
+from onnxferry.errors import InputError
+from onnxferry.lbann.model.owners import owned_by, require_one_owner
 from onnxferry.lbann.model.training import Training
 from onnxferry.lbann.weights import history
 from onnxferry.lbann.weights.snapshot import Snapshot, labels
@@ -30,13 +31,8 @@ def choose_snapshot(
     run_folder: Path = Path(),
     folder_was_named: bool = True,
 ) -> Snapshot:
-    """`snapshot` is a label, a part of its path, an epoch number or a hook. The latest match is taken."""
-    if not snapshots:
-        raise InputError("No weights were found. Name their folder with --weights.")
-    if trainer is not None and trainer.isdecimal() and all(each.trainer != trainer for each in snapshots):
-        trainer = f"trainer{trainer}"
-    owned = _owned_by(snapshots, trainer, "trainer", lambda each: each.trainer)
-    owned = _owned_by(owned, model, "model", lambda each: each.model)
+    """From one or more. `snapshot` is a label, a part of its path, an epoch number or a hook. The last match wins."""
+    owned = owned_by(snapshots, trainer, model, "weights")
     if training.loaded and not training.trains:
         # What such a run dumps as it begins is what it loaded.
         owned = [replace(each, trained=True) for each in owned]
@@ -52,7 +48,7 @@ def choose_snapshot(
     was_named = folder_was_named or snapshot is not None
     candidates = history.written_by_run(candidates, training, run_folder, folder_was_named=was_named)
     # Another trainer's or model's untrained dump still shows that there is a choice to make.
-    _require_one_owner(candidates)
+    require_one_owner(candidates, candidates[0].root, "weights")
     _require_one_run([each for each in candidates if each.trained] or candidates)
     if snapshot is not None:
         chosen = _latest(candidates)
@@ -65,23 +61,6 @@ def choose_snapshot(
     if not chosen.trained:
         logger.warning("Using %s, which is untrained: it was written before training began.", chosen.label)
     return chosen
-
-
-def _owned_by(
-    snapshots: Sequence[Snapshot], wanted: str | None, kind: str, owner: Callable[[Snapshot], str | None]
-) -> Sequence[Snapshot]:
-    """Those of one trainer or model, and those whose names do not say."""
-    owners = _owners(map(owner, snapshots))
-    if wanted is not None and owners and wanted not in owners:
-        raise InputError(
-            f"There are no weights of a {kind} named {wanted!r}, only of {listed(owners)}."
-            f"{did_you_mean(wanted, owners)}"
-        )
-    return [each for each in snapshots if wanted is None or owner(each) in (wanted, None)]
-
-
-def _owners(names: Iterable[str | None]) -> list[str]:
-    return sorted({name for name in names if name is not None}, key=lambda name: (len(name), name))
 
 
 def _trained(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
@@ -117,16 +96,6 @@ def _matching(snapshots: Sequence[Snapshot], wanted: str) -> list[Snapshot]:
 
 def _prefer_trained(matches: list[Snapshot]) -> list[Snapshot]:
     return [each for each in matches if each.trained] or matches
-
-
-def _require_one_owner(snapshots: Sequence[Snapshot]) -> None:
-    trainers, models = _owners(each.trainer for each in snapshots), _owners(each.model for each in snapshots)
-    choices = [("trainers", trainers, "--trainer"), ("models", models, "--model-name")]
-    choices = [choice for choice in choices if len(choice[1]) > 1]
-    if choices:
-        found = " and ".join(f"{len(names)} {kind} ({listed(names, 32)})" for kind, names, _ in choices)
-        flags = " ".join(f"{flag} {names[0]}" for _, names, flag in choices)
-        raise InputError(f"{snapshots[0].root}: holds the weights of {found}. Pick one, as in: {flags}")
 
 
 def _require_one_run(snapshots: Sequence[Snapshot]) -> None:

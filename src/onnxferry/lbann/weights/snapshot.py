@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnxferry.errors import InputError
+from onnxferry.lbann.model.owners import EVALUATION_MODES
 from onnxferry.lbann.weights.matrix import Matrix
 from onnxferry.lbann.weights.stores import Store
 
@@ -35,7 +36,7 @@ class Moment:
     @property
     def in_evaluation(self) -> bool:
         """Whether it was written during an evaluation, whose own epochs and steps 0.100 to 0.102 count."""
-        return self.hook is not None and self.hook.startswith(("validation", "testing", "tournament", "prediction"))
+        return self.hook is not None and self.hook.startswith(EVALUATION_MODES)
 
     @property
     def epochs_done(self) -> int:
