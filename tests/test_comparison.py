@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnxferry.comparison import compare_results
+from onnxferry.data import changed_by_cast
 
 F = np.float32
 
@@ -39,3 +40,18 @@ def test_agreement(got, expected):
 )
 def test_difference(got, expected, problem):
     assert problem in " ".join(compare_results({"y": got}, {"y": expected}).problems)
+
+
+@pytest.mark.parametrize(
+    ("held", "changed", "dtype"),
+    [
+        (np.int64([0, 2**62]), np.int64([-1, -(2**63)]), np.uint64),
+        (np.int64([2**24, -(2**63)]), np.int64([2**24 + 1, 2**53 + 1, 2**63 - 1]), np.float32),
+        (np.int32([-2048]), np.int32([2049, -(2**31)]), np.float16),
+        (np.float64([np.nan, np.inf, 0.5]), np.float64([0.1, 1e39]), np.float32),
+        (np.float64([-3]), np.float64([np.nan, 0.5, 2.0**63]), np.int64),
+    ],
+)
+def test_a_cast_that_changes_a_number_is_found(held, changed, dtype):
+    assert not changed_by_cast(held, dtype).any()
+    assert changed_by_cast(changed, dtype).all()

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from onnxferry.errors import InputError, UnsupportedError
 
@@ -75,6 +75,18 @@ def storable(array: NDArray[Any]) -> NDArray[Any]:
     if is_native(array.dtype):
         return array
     return array.astype({"i": np.int8, "u": np.uint8}.get(array.dtype.name[0], np.float32))
+
+
+def changed_by_cast(array: Array, dtype: DTypeLike) -> NDArray[np.bool_]:
+    """Which of the numbers this type does not hold exactly."""
+    with np.errstate(all="ignore"):
+        before, after = storable(array), storable(array.astype(dtype))
+        changed = (before != after) & ((before == before) | (after == after))
+        for whole, other in ((before, after), (after, before)):
+            if whole.dtype.kind in "iu" and other.dtype.kind == "f":
+                # NumPy compares these as floats, which round 64-bit integers. A cast back may stop at the type's end.
+                changed |= (other.astype(whole.dtype) != whole) | (other >= np.iinfo(whole.dtype).max + 1.0)
+    return np.asarray(changed)
 
 
 def describe_data(data: Data) -> str:

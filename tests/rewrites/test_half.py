@@ -123,3 +123,10 @@ def test_a_row_of_a_halved_table_may_be_rounded():
     result, _ = halved(model, {"x": np.arange(8)})
     assert result.proof
     assert 0 < share_of_error(result, model, {"x": np.arange(8)}) < 2**-11
+
+
+def test_the_default_fill_of_a_constant_of_shape_is_halved_too():
+    nodes = "a = MatMul(x, w)  s = Shape(x)  z = ConstantOfShape(s)  b = Max(a, z)  y = MatMul(b, w)"
+    result, halves = halved(with_weights(graph(nodes, "float[N, 16] x", "float[N, 16] y"), w=W), {"x": X})
+    assert halves >= {"z", "b"}
+    assert not any("mixed types" in change for change in result.changes)

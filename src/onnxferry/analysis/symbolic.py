@@ -116,6 +116,15 @@ def symbol(name: str, low: int = 0, high: float = math.inf) -> Expr:
     return Expr({(_Factor(text, "symbol", (), low, high, frozenset([name])),): 1})
 
 
+def numbered_symbol(number: int) -> Expr:
+    """For a size that only a run tells."""
+    return symbol(f"{UNNAMED}{number}")
+
+
+def is_numbered(name: str) -> bool:
+    return name.startswith(UNNAMED) and name[1:].isdecimal()
+
+
 def lowest(size: Size) -> float:
     return size.low if isinstance(size, Expr) else size
 

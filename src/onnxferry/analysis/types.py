@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.analysis.symbolic import Dim, Expr, symbol
+from onnxferry.analysis.symbolic import UNNAMED, Dim, Expr, Size, symbol
 from onnxferry.io.sparse_and_maps import is_map
 
 Shape = tuple[Dim, ...]
@@ -73,6 +73,11 @@ def _declared_size(size: int | ir.SymbolicDim) -> Dim:
     if isinstance(size, int):
         return size if size >= 0 else None
     return None if size.value in _NO_NAMES else symbol(str(size.value))
+
+
+def with_axis_symbols(value: ir.Value, shape: Shape) -> tuple[Size, ...]:
+    """The shape of a model's input, in which a size that has no name gets one such as `?x[0]`."""
+    return tuple(symbol(f"{UNNAMED}{value.name}[{axis}]") if size is None else size for axis, size in enumerate(shape))
 
 
 def is_placeholder(size: int | ir.SymbolicDim) -> bool:

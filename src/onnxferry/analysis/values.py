@@ -19,6 +19,7 @@ from onnxferry.analysis.slices import slice_range, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, always_at_least
 from onnxferry.analysis.types import fixed_sizes
 from onnxferry.data import Array, is_native
+from onnxferry.graph.constants import fill_of
 from onnxferry.graph.op_families import CASTS, RESHAPING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
@@ -86,9 +87,8 @@ def _compute(n: Operands, inputs: Sequence[Any], shape: tuple[int, ...], dtype: 
         if (sizes := n.shapes[0]) is None:
             return None
         return np.array(sizes[n.attribute("start") : n.attribute("end")] if op == "Shape" else product(sizes), object)
-    if op == "ConstantOfShape":
-        fill = n.attribute("value")
-        return np.full(shape, 0 if fill is None else fill.numpy().reshape(()), dtype.numpy())
+    if (fill := fill_of(n.node)) is not None:
+        return np.full(shape, fill.numpy().reshape(()), dtype.numpy())
     if x is None:
         return None
     if op in RESHAPING:

@@ -13,8 +13,8 @@ from onnxferry.analysis.control import CONTROL_FLOW, any_node
 from onnxferry.analysis.forms import type_problem, unknown_attributes
 from onnxferry.analysis.nodes import infer_node, input_contents, invalid_form
 from onnxferry.analysis.result import Analysis, small_constant
-from onnxferry.analysis.symbolic import UNNAMED, Expr, symbol
-from onnxferry.analysis.types import TypeAndShape, contradict, declared_dims, type_string
+from onnxferry.analysis.symbolic import Expr, numbered_symbol
+from onnxferry.analysis.types import TypeAndShape, contradict, declared_dims, type_string, with_axis_symbols
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array
 from onnxferry.graph import scopes
@@ -131,7 +131,7 @@ class _Walker:
     def model_input(self, value: ir.Value) -> TypeAndShape:
         kind, shape = self.declared(value)
         if shape and isinstance(kind, ir.TensorType):
-            shape = tuple(symbol(f"{UNNAMED}{value.name}[{a}]") if s is None else s for a, s in enumerate(shape))
+            shape = with_axis_symbols(value, shape)
         return TypeAndShape(kind, shape)
 
     def body(
@@ -238,8 +238,9 @@ class _Walker:
         return TypeAndShape(typed.type, tuple(self._new_symbol() if size is None else size for size in typed.shape))
 
     def _new_symbol(self) -> Expr:
-        self.unnamed.append(f"{UNNAMED}{len(self.unnamed) + 1}")
-        return symbol(self.unnamed[-1])
+        made = numbered_symbol(len(self.unnamed) + 1)
+        self.unnamed.append(str(made))
+        return made
 
     def _conflict(self, value: ir.Value, found: TypeAndShape) -> bool:
         declared = self.declared(value)

@@ -13,7 +13,7 @@ from onnxferry.checks.rule import CheckContext
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.cutting import upstream
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.schemas import since_version
 from onnxferry.runtime import ort_messages
 from onnxferry.targets import probes
 from onnxferry.targets.base import Failure
@@ -79,7 +79,7 @@ class _Bisection:
             and not any(scopes.bodies(node))
             and not any(attribute.is_ref() for attribute in node.attributes.values())
             and all(value is None or type_string(value.type) for value in node.inputs)
-            and _since(node, own) == _since(node, opset)
+            and since_version(node.op_type, own, node.domain) == since_version(node.op_type, opset, node.domain)
             and self._context.target.load_applies_to(node, opset)
         )
 
@@ -128,11 +128,6 @@ class _Bisection:
         if key not in self._answers:
             self._answers[key] = target.load(key[0], optimize=optimize)
         return self._answers[key]
-
-
-def _since(node: ir.Node, opset: int) -> int | None:
-    schema = standard_schema(node.op_type, opset, node.domain)
-    return None if schema is None else schema.since_version
 
 
 def _with_producers(node: ir.Node, among: Sequence[ir.Node]) -> list[ir.Node]:

@@ -41,6 +41,15 @@ def constant_array(value: ir.Value | None, largest: int | None = None) -> NDArra
     return array_of(tensor)
 
 
+def fill_of(node: ir.Node | None) -> ir.TensorProtocol | None:
+    """What a ConstantOfShape repeats. None for any other node, and if that is up to a function's caller."""
+    if node is None or node.op_type != "ConstantOfShape" or node.domain:
+        return None
+    if (given := node.attributes.get("value")) is None:
+        return ir.tensor([0.0], ir.DataType.FLOAT)
+    return given.value if given.type == ir.AttributeType.TENSOR else None
+
+
 def fixed_tensor(model: ir.Model, value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of a value that is the same in every run. A runtime may round differently when it knows that."""
     if model.ir_version < FREE_INITIALIZERS and value.is_initializer():

@@ -1,6 +1,6 @@
 """Small edits that keep a graph whole."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -11,12 +11,12 @@ from onnxferry.graph.origins import inherit_origin, merge_values
 from onnxferry.graph.tensors import shared_copy
 
 
-def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) -> None:
+def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) -> list[ir.Value]:
     """Puts the builder's nodes in a node's place. `outputs` take over the names and users of the node's outputs.
 
-    The new nodes inherit the node's origin and metadata. The builder's constants are left to `hold_constants`.
+    The new nodes inherit the node's origin and metadata. Returns what the node read, for `drop_unused`.
     """
-    graph = node.graph
+    graph, read = node.graph, scopes.reads(node)
     assert graph is not None
     unclaimed = {value for made in b.nodes for value in made.outputs}
     for old, new in zip(node.outputs, outputs, strict=True):
@@ -33,10 +33,18 @@ def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) 
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     for made in b.nodes:
         made.metadata_props.update({**node.metadata_props, **made.metadata_props})
-    inherit_origin(b.nodes, node)
-    graph.insert_before(node, b.nodes)
+    put_before(node, b)
     graph.remove(node)
     detach([node])
+    return read
+
+
+def put_before(node: ir.Node, b: Builder) -> None:
+    """Inserts the builder's nodes, which inherit the node's origin, and its constants."""
+    assert node.graph is not None
+    inherit_origin(b.nodes, node)
+    node.graph.insert_before(node, b.nodes)
+    hold_constants(node.graph, b.constants)
 
 
 def put_after(value: ir.Value, result: ir.Value, nodes: Sequence[ir.Node]) -> None:
@@ -95,20 +103,25 @@ def drop_unused_constants(values: Iterable[ir.Value | None]) -> None:
             producer.graph.remove(producer)
 
 
+def late_reads(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value]]:
+    """Each node that is out of order, with the first value that it reads from itself or a later node."""
+    later = set(graph)
+    for node in graph:
+        if late := [value for value in scopes.reads(node) if value.producer() in later]:
+            yield node, late[0]
+        later.remove(node)
+
+
 def sort_nodes(model: ir.Model) -> bool:
     """Puts each node after those that it reads from. Returns whether any was out of order."""
     changed = False
     for graph in list(scopes.graphs(model)):
-        later = set(graph)
-        for node in graph:
-            if any(value.producer() in later for value in scopes.reads(node)):
-                try:
-                    graph.sort()
-                except ValueError as error:
-                    raise InputError(f"the graph has a cycle, at or after node {node.name!r}.") from error
-                changed = True
-                break
-            later.remove(node)
+        if late := next(late_reads(graph), None):
+            try:
+                graph.sort()
+            except ValueError as error:
+                raise InputError(f"the graph has a cycle, at or after node {late[0].name!r}.") from error
+            changed = True
     return changed
 
 

@@ -18,6 +18,8 @@ SELECTING = frozenset(MOVED_INPUTS) | op_names(
 )
 CASTS = op_names("Cast CastLike")
 QDQ = op_names("QuantizeLinear DequantizeLinear")
+#: They read or write integers that stand for other numbers.
+QUANTIZED = QDQ | op_names("ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul")
 REDUCTIONS = op_names(
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 )

@@ -34,6 +34,18 @@ def standard_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpS
     return onnx.defs.get_schema(op_type, opset, domain)
 
 
+def since_version(op_type: str, opset: int, domain: str = "") -> int | None:
+    """The opset in which the op became what it is at this one. None if the standard lacks it there."""
+    schema = standard_schema(op_type, opset, domain)
+    return None if schema is None else schema.since_version
+
+
+def has_function(op_type: str, opset: int, domain: str = "") -> bool:
+    """Whether the standard defines the op in terms of others at this opset."""
+    schema = standard_schema(op_type, opset, domain)
+    return schema is not None and any(version <= opset for version in schema.all_function_opset_versions)  # type: ignore[attr-defined]
+
+
 def default_attribute(schema: onnx.defs.OpSchema, name: str) -> ir.Attr | None:
     """What a node has that does not state the attribute."""
     declared = schema.attributes.get(name)

@@ -36,6 +36,11 @@ def nodes(root: Root | Iterable[ir.Node]) -> Iterator[ir.Node]:
                     yield from nodes(body)
 
 
+def nodes_inside(owners: Iterable[ir.Node]) -> set[ir.Node]:
+    """Those in the bodies of these nodes, at any depth."""
+    return {node for owner in owners for _, body in bodies(owner) for node in nodes(body)}
+
+
 def graphs(root: Root) -> Iterator[ir.Graph]:
     """Every graph at any depth, the root's own included, outer ones first."""
     tops: list[ir.Graph | ir.Function] = (

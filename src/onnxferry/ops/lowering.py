@@ -207,26 +207,24 @@ class _Rewriter:
             self._taken |= scopes.taken_names(self._model)
 
     def _replace(self, op: Op, node: ir.Node) -> Sequence[ir.Node]:
-        graph, inputs = node.graph, list(node.inputs)
-        assert graph is not None
         opset = opset_of(self._model) or OLDEST_OPSET
         b = Body(max(opset, OLDEST_OPSET), self._taken, self._shared)
         b.prefix = f"{node.name or node.op_type}."
         try:
-            outputs = build_body(op, bind(op, node), inputs, b)
+            outputs = build_body(op, bind(op, node), list(node.inputs), b)
             if opset < OLDEST_OPSET and not b.holds_at(opset):
                 raise NewerOpsetNeededError(opset + 1)
         except (FormError, NewerOpsetNeededError):
             detach(b.nodes)
             raise
         node.metadata_props.pop(nchwc.NOTE, None)
-        replace_node(node, b, outputs)
         # Weights go where every body sees them. Small constants go where shape inference reads them.
+        b.constants = [value for value in b.constants if not isinstance(value.const_value, ir.LazyTensor)]
+        inputs = replace_node(node, b, outputs)
         read = [value for made in scopes.nodes(b.nodes) for value in made.inputs if value is not None]
         hold_constants(
             self._model.graph, (v for v in read if isinstance(v.const_value, ir.LazyTensor) and v.graph is None)
         )
-        hold_constants(graph, b.constants)
         drop_unused(inputs)
         return b.nodes
 

@@ -14,6 +14,7 @@ from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.sample_inputs import Sampler, Style
 from onnxferry.proof.search import Draw, Run, first_draw
+from onnxferry.proof.sizes import input_named
 from onnxferry.runtime.feeds import checked_feeds
 from onnxferry.runtime.remote import RemoteSession, Side, Values
 
@@ -79,8 +80,7 @@ def given_inputs(model: ir.Model, inputs: Arrays, shape: Shapes | None = None) -
             raise
         raise InputError(f"{describe_sources(inputs)}: {error}") from error
     for name, sizes in (shape or {}).items():
-        if name not in feeds:
-            raise InputError(f"--shape: the model has no input {name!r}.")
-        if isinstance(array := feeds[name], np.ndarray) and array.shape != tuple(sizes):
+        input_named(model.graph.inputs, name, "--shape")
+        if isinstance(array := feeds.get(name), np.ndarray) and array.shape != tuple(sizes):
             raise UsageError(f"--shape gives {name!r} the shape {list(sizes)}, but --inputs has {list(array.shape)}.")
     return feeds

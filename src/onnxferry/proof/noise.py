@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.editing import hold_constants, replace_node
+from onnxferry.graph.editing import replace_node
 from onnxferry.graph.randomness import is_random
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.proof.analysed import AnalysedModel
@@ -44,10 +44,7 @@ def with_shared_noise(analysed: AnalysedModel) -> ir.Model:
     for number, node in enumerate(nodes):
         b = Builder(taken)
         b.prefix = f"noise{number}."
-        assert node.graph is not None
-        graph = node.graph
         replace_node(node, b, _outputs(b, node, number)[: len(node.outputs)])
-        hold_constants(graph, b.constants)
         for made in b.nodes:
             made.meta[_MARK] = True
     return model

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxferry.analysis.constraints import Constraint
-from onnxferry.analysis.symbolic import UNNAMED, Expr, evaluate
-from onnxferry.analysis.types import describe_type, dims
+from onnxferry.analysis.symbolic import Expr, evaluate
+from onnxferry.analysis.types import describe_type, dims, with_axis_symbols
 from onnxferry.errors import InputError, UsageError, did_you_mean, listed
 from onnxferry.proof.analysed import AnalysedModel
 
@@ -88,18 +88,12 @@ class InputSizes:
         return sizes
 
 
-def chosen_sizes(values: Iterable[ir.Value], given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Sizes:
+def chosen_sizes(inputs: Sequence[ir.Value], given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Sizes:
     """The size of each symbol that `--dim` and `--shape` fix in these inputs. Refuses what does not fit them."""
-    inputs, sizes = {str(value.name): value for value in values}, dict(given)
-    symbols = (size for value in inputs.values() for size in _symbolic_shape(value, 0) if isinstance(size, str))
-    named = [name for name in dict.fromkeys(symbols) if not name.startswith(UNNAMED)]
-    for name in given:
-        if name not in named and not (name in inputs and isinstance(inputs[name].type, ir.SequenceType)):
-            raise InputError(f"no input has a dimension named {name!r}.{dimension_hint(name, named)}")
+    sizes = dict(given)
+    require_sized(inputs, given)
     for name, shape in shapes.items():
-        if (value := inputs.get(name)) is None:
-            raise InputError(f"--shape: the model has no input {name!r}.{did_you_mean(name, inputs)}")
-        for size, wanted in bound_symbols(value, shape, "--shape"):
+        for size, wanted in bound_symbols(input_named(inputs, name, "--shape"), shape, "--shape"):
             if sizes.setdefault(size, wanted) != wanted:
                 raise UsageError(f"--shape gives {size!r} the size {wanted}, but it is also given as {sizes[size]}.")
     return sizes
@@ -116,16 +110,32 @@ def bound_symbols(value: ir.Value, shape: Sequence[int], flag: str) -> list[tupl
     return [(size, wanted) for size, wanted in pairs if isinstance(size, str)]
 
 
-def dimension_hint(unknown: str, names: Sequence[str]) -> str:
-    return did_you_mean(unknown, names) or f" The named ones are: {listed(names) or 'none'}."
+def named_dimensions(inputs: Iterable[ir.Value]) -> list[str]:
+    sizes = (size for value in inputs for size in dims(value) or ())
+    return list(dict.fromkeys(str(size) for size in sizes if isinstance(size, Expr) and size.is_named))
+
+
+def require_sized(inputs: Sequence[ir.Value], names: Iterable[str]) -> None:
+    """Refuses a name that stands neither for a dimension of these inputs, nor for a sequence among them."""
+    known = [*named_dimensions(inputs), *(str(v.name) for v in inputs if isinstance(v.type, ir.SequenceType))]
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(str(name), known) or f" The named ones are: {listed(known) or 'none'}."
+            raise InputError(f"no input has a dimension named {name!r}, and none is a sequence of that name.{hint}")
+
+
+def input_named(inputs: Iterable[ir.Value], name: str, flag: str) -> ir.Value:
+    known = {str(value.name): value for value in inputs}
+    if name not in known:
+        hint = did_you_mean(str(name), known) or f" It has {listed(known) or 'none'}."
+        raise InputError(f"{flag}: the model has no input {name!r}.{hint}")
+    return known[name]
 
 
 def _symbolic_shape(value: ir.Value, unknown_rank: int) -> list[int | str]:
     shape = dims(value)
-    return [
-        size if isinstance(size, int) else str(size) if isinstance(size, Expr) else f"{UNNAMED}{value.name}[{axis}]"
-        for axis, size in enumerate([None] * unknown_rank if shape is None else shape)
-    ]
+    sizes = with_axis_symbols(value, (None,) * unknown_rank if shape is None else shape)
+    return [size if isinstance(size, int) else str(size) for size in sizes]
 
 
 def _constraints(analysed: AnalysedModel, symbols: set[str]) -> tuple[list[Constraint], list[list[Constraint]]]:

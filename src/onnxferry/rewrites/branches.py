@@ -1,12 +1,21 @@
 """Puts the branch that is always taken in place of an If."""
 
+from collections.abc import Collection, Iterable
+
 import onnx_ir as ir
 
+from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
-from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
+
+
+def fixed_conditions(nodes: Iterable[ir.Node], analysis: Analysis) -> dict[ir.Node, bool]:
+    """The Ifs among these whose condition follows from constants and fixed sizes."""
+    ifs = (node for node in nodes if node.op_identifier()[:2] == ("", "If") and node not in analysis.problems)
+    return {node: bool(taken) for node in ifs if (taken := analysis.scalar(node.inputs[0])) is not None}
 
 
 def fold_ifs(context: RewriteContext) -> bool:
@@ -15,24 +24,20 @@ def fold_ifs(context: RewriteContext) -> bool:
     b, folded = context.builder(), []
     while True:
         with context.analysed() as analysis:
-            ifs = [node for node in scopes.nodes(context.model.graph) if node.op_identifier()[:2] == ("", "If")]
-            known = {
-                node: taken
-                for node in ifs
-                if node not in analysis.problems and (taken := analysis.scalar(node.inputs[0])) is not None
-            }
-        inner = {each for node in known for _, body in scopes.bodies(node) for each in scopes.nodes(body)}
-        for node in [node for node in known if node not in inner]:
-            graph, reads = node.graph, scopes.reads(node)
-            assert graph is not None
+            known = fixed_conditions(scopes.nodes(context.model.graph), analysis)
+        for node in outermost(known):
             branch = node.attributes["then_branch" if known[node] else "else_branch"].as_graph()
-            replace_node(node, b, copy_body(branch, [], restart(b, node)))
-            hold_constants(graph, b.constants)
-            drop_unused(reads)
+            drop_unused(replace_node(node, b, copy_body(branch, [], restart(b, node))))
             folded.append(name_of(node))
         if not known:
             break
     return context.note("Ifs whose condition is fixed replaced by their branch", folded) or inlined
+
+
+def outermost(nodes: Collection[ir.Node]) -> list[ir.Node]:
+    """Those to replace by their bodies now. An inner one is copied with its outer one, and waits for the next round."""
+    inner = scopes.nodes_inside(nodes)
+    return [node for node in nodes if node not in inner]
 
 
 def copy_body(body: ir.Graph, inputs: list[ir.Value], b: Builder) -> list[ir.Value]:

@@ -1,8 +1,10 @@
 """What a rewrite works on, and what it reports."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -12,9 +14,12 @@ from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.schemas import opset_of
+from onnxferry.ops.body import Body
 from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 
+_B = TypeVar("_B", bound=Builder)
 _MARK = "onnxferry.wanted_rewrites"
 
 
@@ -76,6 +81,11 @@ class RewriteContext:
     def builder(self) -> Builder:
         return Builder(scopes.taken_names(self.model))
 
+    def body_builders(self) -> Callable[[ir.Node], Body]:
+        """Gives a new builder for each node that is to be rewritten. Those of one graph share their weights."""
+        taken, weights = scopes.taken_names(self.model), defaultdict[object, dict[Hashable, ir.Value]](dict)
+        return lambda node: restart(Body(opset_of(self.model) or 1, taken, weights[node.graph]), node)
+
     def note(self, what: str, names: Iterable[object]) -> bool:
         """Lists a change if it was made to anything, and returns whether it was."""
         if items := list(names):
@@ -92,7 +102,7 @@ def name_of(node: ir.Node) -> str:
     return node.name or node.op_type
 
 
-def restart(b: Builder, node: ir.Node) -> Builder:
+def restart(b: _B, node: ir.Node) -> _B:
     """Readies a builder to make the nodes that stand in for this one."""
     b.restart(f"{name_of(node)}.")
     return b

@@ -71,7 +71,7 @@ def contradicted_sizes(
 def _held_to_declarations(analysed: AnalysedModel) -> list[ir.Value]:
     """The inputs, and what nodes compute. In a branch that sizes choose, a size may follow from that choice."""
     choices = (node for node in analysed.nodes if node.op_type == "If" and analysed.from_data.isdisjoint(node.inputs))
-    chosen = {inner for node in choices for _, body in scopes.bodies(node) for inner in scopes.nodes(body)}
+    chosen = scopes.nodes_inside(choices)
     # Exporters give an empty constant for an output that a branch does not have.
     chosen |= {node for node in analysed.nodes if node.op_type == "Constant" and node.graph in analysed.owners}
     computed = (value for node in analysed.nodes if node not in chosen for value in node.outputs)

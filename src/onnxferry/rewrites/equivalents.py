@@ -1,27 +1,28 @@
 """Writes a standard op in terms of others: by a formula of ours, or by the function that the standard gives it."""
 
 import math
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError, counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.editing import detach, drop_unused_constants, hold_constants, replace_node
+from onnxferry.graph.editing import detach, drop_unused_constants, replace_node
 from onnxferry.graph.functions import inline_call
-from onnxferry.graph.schemas import opset_of, qualified
+from onnxferry.graph.schemas import has_function, opset_of, qualified
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.definition import FormError
 from onnxferry.opsets.moving import move_opset, raise_opset, require_moved
-from onnxferry.opsets.standard_functions import function_version, standard_function
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.opsets.standard_functions import standard_function
+from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.formulas import FORMULAS, BodyFormula, Formula, relu_as_max
 
 
 def has_equivalent(node: ir.Node, opset: int) -> bool:
     formula = None if node.domain else FORMULAS.get(node.op_type)
-    return bool(formula and formula.applies(node)) or 0 < (function_version(node, opset) or 0) <= opset
+    return bool(formula and formula.applies(node)) or has_function(node.op_type, opset, node.domain)
 
 
 def replace_ops(context: RewriteContext) -> bool:
@@ -66,7 +67,7 @@ class Replacer:
         self._context = context
         self._taken = scopes.taken_names(context.model)
         self._b = Builder(self._taken)
-        self._done: dict[str, list[str]] = defaultdict(list)
+        self._done = Counter[str]()
 
     def replace(self, node: ir.Node, opset: int) -> bool:
         """Returns whether the node had an equivalent. `opset` is the version of its domain."""
@@ -82,32 +83,40 @@ class Replacer:
         model = self._context.model
         if function.opset_imports.get("", 0) > (opset_of(model) or math.inf):
             return False
-        self._done[qualified(node.domain, node.op_type)].append(name_of(node))
+        self._done[qualified(node.domain, node.op_type)] += 1
         inline_call(model, node, function, self._taken)
         if node.domain and all(other.domain != node.domain for other in scopes.nodes(model)):
             model.opset_imports.pop(node.domain, None)
         return True
 
     def apply(self, node: ir.Node, formula: Formula | BodyFormula) -> bool:
-        graph, b = node.graph, restart(self._b, node)
-        if graph is None or any(value is not None and value.dtype is None for value in node.inputs):
+        if node.graph is None or any(value is not None and value.dtype is None for value in node.inputs):
             return False
-        read = list(node.inputs)
         if isinstance(formula, Formula):
-            made = formula.build(b, node)
-        else:
-            b = body = Body(opset_of(self._context.model) or 1, self._taken)
-            try:
-                body.require(OLDEST_OPSET)
-                result = formula.build(restart(body, node), node, *node.inputs)
-            except (FormError, NewerOpsetNeededError):
-                detach(b.nodes)
-                return False
-            made = [result] if isinstance(result, ir.Value) else result
-        self._done[node.op_type].append(name_of(node))
-        replace_node(node, b, made)
-        hold_constants(graph, b.constants)
-        drop_unused_constants(read)
+            b = restart(self._b, node)
+            drop_unused_constants(replace_node(node, b, formula.build(b, node)))
+        elif not self.try_body(node, formula.build):
+            return False
+        self._done[node.op_type] += 1
+        return True
+
+    def try_body(
+        self,
+        node: ir.Node,
+        build: Callable[..., ir.Value | Sequence[ir.Value]],
+        accepts: Callable[[ir.Node], object] = lambda new: True,
+    ) -> bool:
+        """Replaces the node by what `build` makes of it, if that suits its form, the opset and `accepts`."""
+        b = restart(Body(opset_of(self._context.model) or 1, self._taken), node)
+        try:
+            b.require(OLDEST_OPSET)
+            made = build(b, node, *node.inputs)
+        except (FormError, NewerOpsetNeededError):
+            made = None
+        if made is None or not all(map(accepts, b.nodes)):
+            detach(b.nodes)
+            return False
+        drop_unused_constants(replace_node(node, b, [made] if isinstance(made, ir.Value) else made))
         return True
 
     def finish(self) -> bool:
@@ -115,6 +124,6 @@ class Replacer:
         context = self._context
         if self._done and (opset := opset_of(context.model)):
             require_moved(context.model, opset, move_opset(context.model, opset, context.infer))
-        for name, nodes in self._done.items():
-            context.changes.append(f"{name}: {counted(len(nodes), 'node')} written in other standard ops")
+        for name, count in self._done.items():
+            context.changes.append(f"{name}: {counted(count, 'node')} written in other standard ops")
         return bool(self._done)

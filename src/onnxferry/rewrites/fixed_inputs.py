@@ -17,19 +17,18 @@ from onnxferry.analysis.symbolic import UNNAMED, evaluate
 from onnxferry.analysis.types import TypeAndShape, declared_dims, describe_type, fixed_sizes, shape_text
 from onnxferry.comparison import compare_arrays
 from onnxferry.data import Array, Data
-from onnxferry.errors import InputError, UnsupportedError, UsageError, did_you_mean, listed
+from onnxferry.errors import InputError, UnsupportedError, UsageError
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.labels import label
 from onnxferry.graph.tensors import array_of, tensor_of
 from onnxferry.io.coercion import from_json, narrowed
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import read_values
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.proof.settings import Settings
-from onnxferry.proof.sizes import bound_symbols
+from onnxferry.proof.sizes import bound_symbols, input_named, named_dimensions
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.folding import declare_fixed_sizes
-from onnxferry.rewrites.pins import named_dimensions, pin_dimensions
+from onnxferry.rewrites.pins import pin_dimensions
 
 
 def fix_inputs(
@@ -39,7 +38,7 @@ def fix_inputs(
 
     Returns the settings for a model with that signature.
     """
-    model, named = context.model, named_dimensions(context.model)
+    model, named = context.model, named_dimensions(context.model.graph.inputs)
     chosen = settings.with_sizes(pins).dims or {}
     implied: defaultdict[str, set[int]] = defaultdict(set)
     for name, shape in (settings.shape or {}).items():
@@ -67,7 +66,7 @@ def fix_inputs(
     context.is_specialized = bool(pins or settings.shape or values)
     if context.is_specialized:
         declare_fixed_sizes(context)
-    gone = named - named_dimensions(model)
+    gone = set(named).difference(named_dimensions(model.graph.inputs))
     dims = {name: size for name, size in chosen.items() if name not in gone}
     return replace(settings, inputs=inputs, shape=None, dims=dims)
 
@@ -109,11 +108,8 @@ def _without(model: ir.Model, inputs: Arrays, constants: Sequence[ir.Value]) -> 
 
 
 def _tensor_input(model: ir.Model, name: str, flag: str) -> ir.Value:
-    inputs = {str(value.name): value for value in model.graph.inputs}
-    if name not in inputs:
-        hint = did_you_mean(str(name), inputs) or f" It has {listed(inputs) or 'none'}."
-        raise InputError(f"{flag}: {label(model)} has no input {name!r}.{hint}")
-    if not isinstance((value := inputs[name]).type, ir.TensorType) or not value.dtype:
+    value = input_named(model.graph.inputs, name, flag)
+    if not isinstance(value.type, ir.TensorType) or not value.dtype:
         raise InputError(f"{flag}: {name!r} must be a tensor, and it is {describe_type(value)}.")
     return value
 

@@ -15,7 +15,7 @@ from onnxferry.graph.origins import origin_path
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.context import RewriteContext
-from onnxferry.rewrites.half_rules import LARGEST_HALF, nodes_to_keep
+from onnxferry.rewrites.half_rules import nodes_to_keep
 from onnxferry.rewrites.half_simulation import HalfSimulation, OutputDeviation
 from onnxferry.rewrites.retyping import Retyper
 from onnxferry.rewrites.type_plans import Plan, Slot, is_selecting, is_taken, may_change, slots_of
@@ -102,7 +102,7 @@ def _overflowing(plans: Mapping[ir.Node, Plan], simulation: HalfSimulation) -> d
     for node, plan in plans.items():
         if not simulation.has_run(node):
             kept[node] = "no input reached them"
-        elif any(simulation.largest(slot.value) * _HEADROOM > LARGEST_HALF for slot in plan):
+        elif any(simulation.largest(slot.value) * _HEADROOM > float(_HALF.max) for slot in plan):
             kept[node] = "their values overflow float16, or come near that"
     return kept
 

@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.constants import constant_array, constant_tensor, fill_of
 from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import op_names
+from onnxferry.rewrites.ranges import beyond_range
 
-LARGEST_HALF = float(np.finfo(np.float16).max)
+_HALF = ir.DataType.FLOAT16
 
 # Runtimes may keep the sums and products within these in float16, which rounding their results does not show.
 _ACCUMULATING = op_names(
@@ -49,18 +50,14 @@ def nodes_to_keep(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
 
 def _constants_out_of_range(nodes: Sequence[ir.Node]) -> tuple[set[ir.Node], set[ir.Node]]:
     """The nodes with a constant that would become infinite, and those with one that would become all zeros."""
-    huge, tiny = set(), set()
+    huge, tiny = set[ir.Node](), set[ir.Node]()
     for node in nodes:
         arrays = [constant_array(value) for value in node.inputs if _is_float32(value)]
-        if node.op_type == "ConstantOfShape" and (fill := node.attributes.get_tensor("value")) is not None:
+        if (fill := fill_of(node)) is not None:
             arrays.append(fill.numpy())
         for array in arrays:
-            if array is not None and array.dtype == np.float32:
-                largest = np.abs(array).max(initial=0, where=np.isfinite(array))
-                if largest > LARGEST_HALF:
-                    huge.add(node)
-                elif largest and not np.float16(largest):
-                    tiny.add(node)
+            if array is not None and array.dtype == np.float32 and (largest := beyond_range(array, _HALF)):
+                (huge if largest > 1 else tiny).add(node)
     return huge, tiny
 
 

@@ -1,6 +1,6 @@
 """Edits of Loop and If nodes that several passes need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.rewrites.branches import copy_body
-from onnxferry.rewrites.context import restart
-from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps
+from onnxferry.graph.editing import drop_unused, replace_node
+from onnxferry.rewrites.branches import copy_body, outermost
+from onnxferry.rewrites.context import RewriteContext, restart
+from onnxferry.rewrites.sequence_parts import MOST_UNROLLED, SequencePart, TensorOps
 
 _GROWTH = {"SequenceInsert": 1, "SequenceErase": -1, "Identity": 0}
 
@@ -62,24 +62,35 @@ def rebuild(
     return made
 
 
-def unroll(loop: ir.Node, trips: int, ops: TensorOps) -> None:
-    """Puts a copy of the body for each iteration, of which there is at least one, in a Loop's place."""
-    body, graph, reads, b = loop.attributes["body"].as_graph(), loop.graph, scopes.reads(loop), restart(ops.b, loop)
-    assert graph is not None
+def fixed_trips(loop: ir.Node, analysis: Analysis) -> int:
+    """0 if the Loop cannot be unrolled."""
+    trips = analysis.scalar(loop.inputs[0]) if loop not in analysis.problems and analysis.counts_trips(loop) else None
+    return int(trips) if trips is not None and 0 < trips <= MOST_UNROLLED else 0
+
+
+def unroll(context: RewriteContext, is_wanted: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    """Unrolls the wanted Loops that have a fixed trip count, but for those inside others, and returns them."""
+    loops = [node for node in scopes.nodes(context.model.graph) if node.op_identifier()[:2] == ("", "Loop")]
+    with context.analysed() as analysis:
+        counts = {loop: trips for loop in loops if is_wanted(loop) and (trips := fixed_trips(loop, analysis))}
+    chosen, ops = outermost(counts), TensorOps(context)
+    for loop in chosen:
+        _unroll(loop, counts[loop], ops)
+    return chosen
+
+
+def _unroll(loop: ir.Node, trips: int, ops: TensorOps) -> None:
+    body, b = loop.attributes["body"].as_graph(), restart(ops.b, loop)
+    # Each copy of the body may have other shapes.
+    for value in scopes.values(body):
+        if value.producer() is not None:
+            value.shape = None
     state, rows = [value for value in loop.inputs[2:] if value is not None], []
     index_shape = (1,) * len(body.inputs[0].shape or ())
     for index in range(trips):
         _, *results = copy_body(body, [b.constant(np.full(index_shape, index, np.int64)), b.constant(True), *state], b)
         state = results[: len(state)]
         rows.append(results[len(state) :])
-    replace_node(
-        loop, b, [*state, *(ops.stack([SequencePart(value) for value in column]) for column in zip(*rows, strict=True))]
-    )
-    hold_constants(graph, b.constants)
-    drop_unused([*reads, *(value for node in b.nodes for value in node.outputs)])
-
-
-def outermost_of(loops: Collection[ir.Node]) -> list[ir.Node]:
-    """Those to unroll now. An inner one is copied with its outer one, and waits for the next round."""
-    inner = {node for loop in loops for node in scopes.nodes(loop.attributes["body"].as_graph())}
-    return [loop for loop in loops if loop not in inner]
+    stacked = [ops.stack([SequencePart(value) for value in column]) for column in zip(*rows, strict=True)]
+    read = replace_node(loop, b, [*state, *stacked])
+    drop_unused([*read, *(value for node in b.nodes for value in node.outputs)])

@@ -7,7 +7,6 @@ of its operands, and a whole number beside a float becomes a float.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
@@ -15,15 +14,17 @@ from onnxferry.analysis.forms import by_parameter, form_problems, type_problem
 from onnxferry.analysis.nodes import infer_node
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape, type_name, type_string
-from onnxferry.data import Array
+from onnxferry.data import Array, changed_by_cast
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import constant_array
-from onnxferry.graph.editing import drop_unused, hold_constants, put_after
+from onnxferry.graph.constants import constant_array, fill_of
+from onnxferry.graph.editing import drop_unused, put_after, put_before
+from onnxferry.graph.op_families import QUANTIZED
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import parameter_at, standard_schema
 from onnxferry.graph.tensors import FLOAT_TYPES, tensor_of
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.rewrites.ranges import is_exact
 
 _T = ir.DataType
 _INTEGERS = (_T.BOOL, _T.UINT8, _T.INT8, _T.UINT16, _T.INT16, _T.UINT32, _T.INT32, _T.UINT64, _T.INT64)
@@ -42,7 +43,7 @@ def common_types(node: ir.Node, opset: int, analysis: Analysis) -> dict[str, ir.
             continue
         is_tensors = all(type(value.type) is ir.TensorType for value in values)
         # The bits of a quantized tensor mean other numbers in another type.
-        is_quantized = ("Linear" in node.op_type or "Integer" in node.op_type) and not dtypes <= set(FLOAT_TYPES)
+        is_quantized = node.op_type in QUANTIZED and not dtypes <= set(FLOAT_TYPES)
         if not is_tensors or is_quantized or not dtypes <= {*FLOAT_TYPES, *_INTEGERS}:
             return None
         family = FLOAT_TYPES if dtypes & set(FLOAT_TYPES) else _INTEGERS
@@ -156,24 +157,16 @@ def _groups(node: ir.Node, schema: OpSchema) -> dict[str, tuple[Sequence[str], l
 
 def _holds(dtype: ir.DataType, value: ir.Value, analysis: Analysis) -> bool:
     """Whether the type holds each number that the operand can have. Whole numbers count as held by float32."""
-    own = value.dtype
-    assert own is not None
-    if own in (dtype, _T.BOOL):
+    assert value.dtype is not None
+    if is_exact(value.dtype, dtype) or (value.dtype.is_integer() and is_exact(_T.FLOAT, dtype)):
         return True
-    if (array := _known_elements(value, analysis)) is not None and dtype != _T.BOOL:
-        with np.errstate(all="ignore"):
-            narrow = array.astype(dtype.numpy())
-        if np.array_equal(narrow.astype(array.dtype), array) and np.array_equal(narrow < 0, array < 0):
-            return True
-    if dtype in FLOAT_TYPES:
-        return dtype.bitwidth > own.bitwidth if own in FLOAT_TYPES else dtype.bitwidth >= min(2 * own.bitwidth, 32)
-    return bool(np.can_cast(own.numpy(), dtype.numpy()))
+    array = None if dtype == _T.BOOL else _known_elements(value, analysis)
+    return array is not None and not changed_by_cast(array, dtype.numpy()).any()
 
 
 def _known_elements(value: ir.Value, analysis: Analysis) -> Array | None:
-    if (node := value.producer()) is not None and node.op_identifier()[:2] == ("", "ConstantOfShape"):
-        fill = node.attributes.get("value")
-        return np.zeros(1, np.float32) if fill is None else None if fill.is_ref() else fill.as_tensor().numpy()
+    if (fill := fill_of(value.producer())) is not None:
+        return fill.numpy()
     known = analysis.array(value)
     return constant_array(value, _LARGEST_NARROWED) if known is None else known
 
@@ -187,8 +180,7 @@ def _repair(
     public: dict[str, ir.DataType | None],
 ) -> Iterator[ir.Value]:
     """Yields the values that its readers now read."""
-    graph, groups, read = node.graph, _groups(node, schema), list(node.inputs)
-    assert graph is not None
+    groups, read = _groups(node, schema), list(node.inputs)
     meant = {variable: _meant_type(groups[variable][1], dtype, analysis) for variable, dtype in chosen.items()}
     for place, value in enumerate(read):
         parameter = parameter_at(schema.inputs, place)
@@ -198,9 +190,7 @@ def _repair(
             and (dtype := chosen.get(parameter.type_str) or chosen.get(parameter.name))
         ):
             node.replace_input_with(place, _converted(b, value, dtype))
-    graph.insert_before(node, b.nodes)
-    hold_constants(graph, b.constants)
-    inherit_origin(b.nodes, node)
+    put_before(node, b)
     drop_unused(read)
     inferred = infer_node(node, analysis.opsets[node] or 1, [None] * len(node.inputs)).outputs
     for (parameter, value), typing in zip(by_parameter(schema.outputs, node.outputs), inferred, strict=False):
@@ -225,13 +215,10 @@ def _converted(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     if (array := constant_array(value, _LARGEST_NARROWED)) is not None:
         return b.constant(array, dtype)
     node = value.producer()
-    if node is not None and node.op_identifier()[:2] == ("", "ConstantOfShape") and dtype != _T.BFLOAT16:
-        fill = node.attributes.get("value")
-        if fill is None or not fill.is_ref():
-            number = np.zeros(1) if fill is None else fill.as_tensor().numpy()
-            made = b.ConstantOfShape(node.inputs[0], value=tensor_of(number.astype(dtype.numpy()), "value"))
-            made.dtype = dtype
-            return made
+    if node is not None and (fill := fill_of(node)) is not None and dtype != _T.BFLOAT16:
+        made = b.ConstantOfShape(node.inputs[0], value=tensor_of(fill.numpy().astype(dtype.numpy()), "value"))
+        made.dtype = dtype
+        return made
     return b.cast(value, dtype)
 
 

@@ -6,7 +6,7 @@ from onnxferry.analysis.forms import type_problem
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
-from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, opset_of, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, opset_of, since_version, standard_schema
 from onnxferry.opsets import moving
 from onnxferry.rewrites.context import RewriteContext, name_of
 from onnxferry.rewrites.equivalents import Replacer, has_equivalent
@@ -63,8 +63,8 @@ def _move(context: RewriteContext, opset: int) -> None:
 def _lower_import(context: RewriteContext, domain: str, newest: int) -> bool:
     """The nodes of other domains are never rewritten, so this is done only if none of their ops has changed since."""
     model, version = context.model, context.model.opset_imports[domain]
-    schemas = [standard_schema(node.op_type, version, domain) for node in scopes.nodes(model) if node.domain == domain]
-    if version <= newest or any(schema is not None and schema.since_version > newest for schema in schemas):
+    op_types = (node.op_type for node in scopes.nodes(model) if node.domain == domain)
+    if version <= newest or any((since_version(op_type, version, domain) or 0) > newest for op_type in op_types):
         return False
     for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
         if domain in imports:
@@ -89,8 +89,7 @@ def _replace_obstacles(context: RewriteContext, current: int, opset: int) -> Non
     """Writes the nodes that have no equal in the older opset in other ops, as far as that goes."""
 
     def has_changed(node: ir.Node) -> bool:
-        schema = None if node.domain else standard_schema(node.op_type, current)
-        return schema is not None and schema.since_version > opset
+        return not node.domain and (since_version(node.op_type, current) or 0) > opset
 
     context.inline(has_changed)
     for _ in range(_DEEPEST_FUNCTION):

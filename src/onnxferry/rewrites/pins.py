@@ -9,24 +9,17 @@ from onnxferry.analysis.types import TypeAndShape, dims, without_symbols
 from onnxferry.errors import InputError, counted
 from onnxferry.graph.editing import put_first
 from onnxferry.graph.labels import label
-from onnxferry.proof.sizes import dimension_hint
+from onnxferry.proof.sizes import require_sized
 from onnxferry.rewrites.context import RewriteContext
 
 LONGEST_SEQUENCE = 10_000
 
 
-def named_dimensions(model: ir.Model) -> set[str]:
-    return {str(size) for value in model.graph.inputs for size in dims(value) or () if isinstance(size, Expr)}
-
-
 def sort_pins(model: ir.Model, pins: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:
     """The sizes of dimensions, and the lengths of sequences."""
     sequences = [str(value.name) for value in model.graph.inputs if isinstance(value.type, ir.SequenceType)]
-    names = named_dimensions(model)
+    require_sized(model.graph.inputs, pins)
     for name, size in pins.items():
-        if name not in names and name not in sequences:
-            hint = dimension_hint(str(name), [*sorted(names), *sequences])
-            raise InputError(f"{label(model)}: {name!r} is no sequence input, and no dimension of an input.{hint}")
         if not isinstance(size, int) or not 0 <= size <= (LONGEST_SEQUENCE if name in sequences else 2**63 - 1):
             raise InputError(
                 f"{name!r} cannot be pinned to {size!r}. A sequence may have up to {LONGEST_SEQUENCE:,} tensors."

@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import dims, fixed_sizes
-from onnxferry.graph.constants import constant_array
+from onnxferry.comparison import largest_finite
+from onnxferry.data import Array
+from onnxferry.graph.constants import constant_array, fill_of
 from onnxferry.graph.op_families import CASTS, REARRANGING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
@@ -47,6 +49,31 @@ def whole_numbers_of(dtype: ir.DataType) -> Interval:
     return Interval(-limit, limit)
 
 
+def is_exact(old: ir.DataType, new: ir.DataType) -> bool:
+    """Whether the new type holds every value of the old."""
+    if not old.is_floating_point():
+        return whole_numbers_of(old).is_within(whole_numbers_of(new))
+    return (
+        new.is_floating_point()
+        and old.mantissa_bitwidth <= new.mantissa_bitwidth
+        and old.exponent_bitwidth <= new.exponent_bitwidth
+    )
+
+
+def beyond_range(array: Array, dtype: ir.DataType) -> float:
+    """The largest magnitude of a constant's floats, if it overflows this type or vanishes in it. Else 0.
+
+    One weight among others may round to zero. A whole constant, such as an epsilon, may not.
+    """
+    largest = largest_finite(array)
+    return largest if largest > float(dtype.max) or not dtype.numpy().type(largest) else 0.0
+
+
+def may_be_empty(value: ir.Value | None) -> bool:
+    shape = fixed_sizes(dims(value))
+    return shape is None or 0 in shape
+
+
 class Ranges:
     """For the tensors of bools and integers in an analysed model."""
 
@@ -83,9 +110,8 @@ class Ranges:
         if op in ("Shape", "Size", "ArgMax", "ArgMin", "NonZero") or (op in ("TopK", "Unique") and place):
             shape = fixed_sizes(dims(first))
             return Interval(0, _LARGEST_SIZE if shape is None else max(math.prod(shape), *shape, 1))
-        if op == "ConstantOfShape":
-            fill = node.attributes.get_tensor("value")
-            return None if fill is None else hull([int(fill.numpy().item())])
+        if (fill := fill_of(node)) is not None:
+            return hull([int(fill.numpy().item())])
         if first is None or not _is_whole(first):
             return None
         if op in _PICKING:
@@ -137,7 +163,7 @@ def interval_of_result(node: ir.Node, operands: list[Interval]) -> Interval | No
             return Interval(0 if min(lows) >= 0 else -b.magnitude, b.magnitude)
         case "ReduceMax" | "ReduceMin":
             # Of no elements, the result is the type's least or greatest.
-            return a if all(fixed_sizes(dims(node.inputs[0])) or [0]) else None
+            return None if may_be_empty(node.inputs[0]) else a
         case "CumSum" | "ReduceSum":
             return _sum(a, fixed_sizes(dims(node.inputs[0])))
         case "MatMul":

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import type_name
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import constant_tensor, fill_of
 from onnxferry.graph.editing import drop_unused_constants, put_first
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema
@@ -76,7 +76,7 @@ class Retyper:
         # Where one is left out it follows the input's type, which may have changed.
         for name in set(TYPE_ATTRIBUTES) & set(schema.attributes):
             node.attributes[name] = ir.AttrInt64(name, int(dtype))
-        if node.op_type == "ConstantOfShape" and (tensor := node.attributes.get_tensor("value")) is not None:
+        if (tensor := fill_of(node)) is not None:
             node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
 
     def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:

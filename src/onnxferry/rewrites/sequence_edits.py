@@ -7,16 +7,12 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import Shape, dims
-from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps
-
-#: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
-MOST_ELEMENTS = 1000
-_PartList = list[SequencePart]
+from onnxferry.rewrites.sequence_parts import MOST_UNROLLED, Parts, SequencePart, TensorOps
 
 
 def parts_made_by(
-    node: ir.Node, known: Mapping[ir.Value | None, _PartList], analysis: Analysis, ops: TensorOps
-) -> _PartList | None:
+    node: ir.Node, known: Mapping[ir.Value | None, Parts], analysis: Analysis, ops: TensorOps
+) -> Parts | None:
     """None if they cannot be told. The nodes that the parts need are added to the builder of `ops`."""
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
         return [SequencePart.of(value) for value in node.inputs]
@@ -39,7 +35,7 @@ def parts_made_by(
     return [*parts[:position], *new, *parts[position + (not inserts) :]]
 
 
-def _split(node: ir.Node, analysis: Analysis, ops: TensorOps) -> _PartList | None:
+def _split(node: ir.Node, analysis: Analysis, ops: TensorOps) -> Parts | None:
     x, shape, given = node.inputs[0], dims(node.inputs[0]), node.inputs[1] if any(node.inputs[1:]) else None
     split = np.array(1) if given is None else analysis.array(given)
     if x is None or not shape or split is None or (split.ndim == 0 and split < 1):
@@ -50,7 +46,7 @@ def _split(node: ir.Node, analysis: Analysis, ops: TensorOps) -> _PartList | Non
     def element(length: int) -> Shape:
         return (*shape[:axis], *[length] * (not squeezes), *shape[axis + 1 :])
 
-    if split.ndim == 0 and not (isinstance(size, int) and 0 < size <= MOST_ELEMENTS * int(split)):
+    if split.ndim == 0 and not (isinstance(size, int) and 0 < size <= MOST_UNROLLED * int(split)):
         if split != 1:
             return None
         stacked = ops.moved(x, len(shape), axis, 0)

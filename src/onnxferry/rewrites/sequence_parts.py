@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.symbolic import Dim
-from onnxferry.analysis.types import dims
-from onnxferry.graph.builder import Builder, Operand
+from onnxferry.analysis.types import Shape, dims
+from onnxferry.graph.builder import Operand
+from onnxferry.graph.schemas import opset_of
+from onnxferry.rewrites.context import RewriteContext
 
-_Shape = tuple[Dim, ...] | None
+#: A longer sequence from SplitToSequence stays one stacked tensor, and no Loop or SequenceMap is unrolled further.
+MOST_UNROLLED = 1024
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class SequencePart:
     #: None for whatever a Loop carried in.
     value: ir.Value | None
     #: Of an element.
-    shape: _Shape = None
+    shape: Shape | None = None
     stacked: bool = False
     count: int | None = 1
 
@@ -33,7 +35,10 @@ class SequencePart:
         return self.value is not None and not self.stacked
 
 
-def is_settled(shape: _Shape) -> bool:
+Parts = list[SequencePart]
+
+
+def is_settled(shape: Shape | None) -> bool:
     """Whether each size is fixed or has a name, which means that it cannot vary from one element to the next."""
     return shape is not None and all(isinstance(size, int) or (size and size.is_named) for size in shape)
 
@@ -50,8 +55,8 @@ def length_of(parts: Sequence[SequencePart]) -> int | None:
 class TensorOps:
     """Builds for one opset, from 11 on."""
 
-    def __init__(self, b: Builder, opset: int) -> None:
-        self.b, self._opset = b, opset
+    def __init__(self, context: RewriteContext) -> None:
+        self.b, self._opset = context.builder(), opset_of(context.model) or 11
 
     def with_axes(self, op_type: str, value: Operand, axis: int) -> ir.Value:
         return self.b.op(op_type, value, [axis]) if self._opset >= 13 else self.b.op(op_type, value, axes=[axis])

@@ -16,12 +16,20 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
 from onnxferry.graph.origins import inherit_origin
-from onnxferry.graph.schemas import op_names, opset_of
+from onnxferry.graph.schemas import op_names
 from onnxferry.rewrites.branches import copy_body
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
-from onnxferry.rewrites.loops import is_passed_on, keeps_length, outermost_of, rebuild, unroll
-from onnxferry.rewrites.sequence_edits import MOST_ELEMENTS, parts_made_by
-from onnxferry.rewrites.sequence_parts import SequencePart, TensorOps, are_alike, is_settled, length_of
+from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
+from onnxferry.rewrites.sequence_edits import parts_made_by
+from onnxferry.rewrites.sequence_parts import (
+    MOST_UNROLLED,
+    Parts,
+    SequencePart,
+    TensorOps,
+    are_alike,
+    is_settled,
+    length_of,
+)
 
 SEQUENCE_OPS = op_names(
     "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
@@ -29,7 +37,6 @@ SEQUENCE_OPS = op_names(
 )
 _CARRIED = SequencePart(None, count=None)
 _APPENDING = ("SequenceInsert", "Identity", "Loop")
-_Parts = list[SequencePart]
 
 
 def remove_sequences(context: RewriteContext) -> bool:
@@ -50,29 +57,16 @@ def remove_sequences(context: RewriteContext) -> bool:
             f"sequences turned into tensors at {counted(max(before - count(), rewriter.replaced), 'node')}"
         )
         return True
-    return _unroll_loops(context) or rewriter.split or inlined
-
-
-def _unroll_loops(context: RewriteContext) -> bool:
-    """The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index."""
-    chosen: dict[ir.Node, int] = {}
-    with context.analysed() as analysis:
-        for node in scopes.nodes(context.model.graph):
-            if node.op_type == "Loop" and node not in analysis.problems and analysis.counts_trips(node):
-                trips = analysis.scalar(node.inputs[0]) or 0
-                if 0 < trips <= MOST_ELEMENTS and any(inner.op_type in SEQUENCE_OPS for inner in scopes.nodes([node])):
-                    chosen[node] = trips
-        outermost, ops = outermost_of(chosen), TensorOps(context.builder(), opset_of(context.model) or 11)
-        for node in outermost:
-            unroll(node, chosen[node], ops)
-    return context.note("Loops over sequences unrolled", map(name_of, outermost))
+    # The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index.
+    loops = unroll(context, lambda loop: any(node.op_type in SEQUENCE_OPS for node in scopes.nodes([loop])))
+    return context.note("Loops over sequences unrolled", map(name_of, loops)) or rewriter.split or inlined
 
 
 class _SequenceRewriter:
     def __init__(self, context: RewriteContext, analysis: Analysis) -> None:
-        self._context, self._facts, self._b = context, analysis, context.builder()
-        self._ops = TensorOps(self._b, opset_of(context.model) or 11)
-        self._parts: dict[ir.Value | None, _Parts] = {}
+        self._context, self._analysis, self._ops = context, analysis, TensorOps(context)
+        self._b = self._ops.b
+        self._parts: dict[ir.Value | None, Parts] = {}
         #: All that was added or followed, to be dropped if nothing reads it.
         self._spare: list[ir.Value] = []
         self.replaced, self.split = 0, False
@@ -83,7 +77,7 @@ class _SequenceRewriter:
         for node in list(graph):
             if (
                 node.domain
-                or node in self._facts.problems
+                or node in self._analysis.problems
                 or node.op_type not in (*SEQUENCE_OPS, "Identity", "If", "Loop")
             ):
                 for _, body in scopes.bodies(node):
@@ -98,9 +92,9 @@ class _SequenceRewriter:
                 self._read(node)
             else:
                 self._restart(node)
-                if (parts := parts_made_by(node, self._parts, self._facts, self._ops)) is not None:
+                if (parts := parts_made_by(node, self._parts, self._analysis, self._ops)) is not None:
                     self._parts[node.outputs[0]] = parts
-                self._place(node.graph, node)
+                self._place(node.graph, after=node)
 
     def split_outputs(self) -> None:
         """A sequence output of static length becomes tensors, named as in an .npz file."""
@@ -115,7 +109,7 @@ class _SequenceRewriter:
                     made = self._copy(part, value)
                     made.name = self._b.fresh_name(f"{value.name}[{number}]")
                     graph.outputs.insert(place + number, made)
-                self._place(graph, None)
+                self._place(graph)
                 self._context.changes.append(f"the sequence output {value.name} is now {counted(len(parts), 'tensor')}")
 
     def sweep(self) -> None:
@@ -129,12 +123,13 @@ class _SequenceRewriter:
         self._node = node
         return restart(self._b, node)
 
-    def _place(self, graph: ir.Graph | None, before: ir.Node | None) -> None:
+    def _place(self, graph: ir.Graph | None, after: ir.Node | None = None) -> None:
+        """By default at the end."""
         assert graph is not None
-        if before is None:
+        if after is None:
             graph.extend(self._b.nodes)
         else:
-            graph.insert_before(before, self._b.nodes)
+            graph.insert_after(after, self._b.nodes)
         hold_constants(graph, self._b.constants)
         if self._node is not None:
             inherit_origin(self._b.nodes, self._node)
@@ -149,24 +144,22 @@ class _SequenceRewriter:
         parts, graph = self._parts.get(node.inputs[0]), node.graph
         if parts is None or _CARRIED in parts or graph is None:
             return
-        b, result, reads = self._restart(node), None, list(node.inputs)
+        b, result = self._restart(node), None
         if node.op_type == "SequenceLength":
             result = self._ops.length(parts)
         elif node.op_type == "ConcatFromSequence":
             result = self._ops.joined(
                 parts, node.attributes["axis"].as_int(), bool(node.attributes.get_int("new_axis", 0))
             )
-        elif (position := self._facts.scalar(node.inputs[1])) is not None and all(part.is_single for part in parts):
+        elif (position := self._analysis.scalar(node.inputs[1])) is not None and all(part.is_single for part in parts):
             result = parts[position].value if -len(parts) <= position < len(parts) else None
         elif parts and are_alike(parts):
             index = node.inputs[1] if dims(node.inputs[1]) == () else b.Reshape(node.inputs[1], np.zeros(0, np.int64))
             result = b.Gather(self._ops.stack(parts), index)
         if result is None:
-            self._place(graph, node)
+            self._place(graph, after=node)
             return
-        replace_node(node, b, [result])
-        hold_constants(graph, b.constants)
-        self._spare += [value for value in reads if value is not None]
+        self._spare += replace_node(node, b, [result])
         self.replaced += 1
 
     def _map(self, node: ir.Node) -> None:
@@ -179,13 +172,13 @@ class _SequenceRewriter:
         }
         lengths = {len(parts) for parts in known.values()}
         self.walk(body)
-        if len(known) < len(lists) or len(lengths) != 1 or max(lengths) > MOST_ELEMENTS:
+        if len(known) < len(lists) or len(lengths) != 1 or max(lengths) > MOST_UNROLLED:
             return
         b, rows = self._restart(node), []
         for place in range(max(lengths)):
             inputs = [known[value][place].value if value in known else value for value in node.inputs]
             rows.append(copy_body(body, [value for value in inputs if value is not None], b))
-        self._place(graph, node)
+        self._place(graph, after=node)
         for place, output in enumerate(node.outputs):
             self._parts[output] = [SequencePart.of(row[place]) for row in rows]
 
@@ -205,7 +198,7 @@ class _SequenceRewriter:
             for branch, parts in zip(branches, (first, second), strict=True):
                 self._restart(node)
                 branch.outputs.extend(self._copy(part, output) for part in parts)
-                self._place(branch, None)
+                self._place(branch)
             shapes = [join_shapes(a.shape, b.shape) for a, b in zip(first, second, strict=True)]
             self._parts[output] = [SequencePart(self._add_output(node, output), shape) for shape in shapes]
 
@@ -218,31 +211,31 @@ class _SequenceRewriter:
             elif (
                 start
                 and all(part.is_single for part in start)
-                and keeps_length(carried, result, len(start), self._facts)
+                and keeps_length(carried, result, len(start), self._analysis)
             ):
                 kind = _element_type(carried)
                 items = [ir.Value(name=self._b.fresh_name(f"{carried.name}.item"), type=kind) for _ in start]
                 body.inputs.extend(items)
                 edited[place], self._parts[carried] = start, [SequencePart(item) for item in items]
         self.walk(body)
-        trips = self._facts.scalar(node.inputs[0]) if self._facts.counts_trips(node) else None
+        trips = self._analysis.scalar(node.inputs[0]) if self._analysis.counts_trips(node) else None
         for place, start in edited.items():
             node = self._carry_elements(node, place, start)
         self._stack_additions(node, appended, trips)
 
-    def _carry_elements(self, node: ir.Node, place: int, start: _Parts) -> ir.Node:
+    def _carry_elements(self, node: ir.Node, place: int, start: Parts) -> ir.Node:
         """Each element becomes a carried value, after the others."""
         body, carried, count = node.attributes["body"].as_graph(), len(node.inputs) - 2, len(start)
         self._restart(node)
         for number, part in enumerate(self._parts[body.outputs[1 + place]]):
             body.outputs.insert(1 + carried + number, self._copy(part, node.outputs[place]))
-        self._place(body, None)
+        self._place(body)
         places = [old + count * (old >= carried) for old in range(len(node.outputs))]
         made = self._rebuild(node, [*node.inputs, *(part.value for part in start)], places, len(places) + count)
         self._parts[made.outputs[place]] = [SequencePart(value) for value in made.outputs[carried : carried + count]]
         return made
 
-    def _stack_additions(self, node: ir.Node, starts: dict[int, _Parts], trips: int | None) -> None:
+    def _stack_additions(self, node: ir.Node, starts: dict[int, Parts], trips: int | None) -> None:
         """What each iteration appends becomes an output that the Loop stacks."""
         body = node.attributes["body"].as_graph()
         for place, start in starts.items():
@@ -265,21 +258,14 @@ class _SequenceRewriter:
                 else SequencePart(self._ops.stack(added), (count, *(shape or ())))
             )
             body.outputs.append(self._copy(block, sequence))
-            self._place(body, None)
+            self._place(body)
             stacked = self._add_output(node, sequence)
             self._restart(node)
             if not single:
                 stacked = self._ops.merged(stacked, len(shape or ()) + 2, 0)
-                self._place_after(node)
+                self._place(node.graph, after=node)
             total = max(trips, 0) * count if isinstance(trips, int) else None
             self._parts[sequence] = [*start, SequencePart(stacked, shape, stacked=True, count=total)]
-
-    def _place_after(self, node: ir.Node) -> None:
-        assert node.graph is not None
-        following = next(
-            (other for earlier, other in zip(node.graph, list(node.graph)[1:], strict=False) if earlier is node), None
-        )
-        self._place(node.graph, following)
 
     def _add_output(self, node: ir.Node, sequence: ir.Value) -> ir.Value:
         node.resize_outputs(len(node.outputs) + 1)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
-from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 
 _INT8, _UINT8, _INT32 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32
@@ -54,13 +53,9 @@ def unify_signs(context: RewriteContext) -> bool:
     """Moves its int8 operands and their zero points by 128 to uint8, which keeps every number."""
     inlined, b = context.inline(), context.builder()
     with context.analysed():
-        nodes = [node for node in scopes.nodes(context.model.graph) if context.is_marked(node) and unsigned_types(node)]
+        nodes = list(filter(unsigned_types, context.marked()))
         for node in nodes:
-            graph, read = node.graph, list(node.inputs)
-            assert graph is not None
-            replace_node(node, restart(b, node), [_in_uint8(b, node)])
-            hold_constants(graph, b.constants)
-            drop_unused(read)
+            drop_unused(replace_node(node, restart(b, node), [_in_uint8(b, node)]))
     return context.note("int8 operands moved to uint8", map(name_of, nodes)) or inlined
 
 

@@ -2,33 +2,27 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import is_placeholder
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.graph.op_families import QDQ
+from onnxferry.graph.editing import drop_unused, put_before, replace_node
+from onnxferry.graph.op_families import CASTS, QDQ
 from onnxferry.graph.origins import inherit_origin
-from onnxferry.graph.schemas import opset_of
-from onnxferry.ops.body import OLDEST_OPSET, Body
 from onnxferry.ops.definition import UnknownInputError
 from onnxferry.rewrites import quantization
 from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.equivalents import raise_for_bodies
-from onnxferry.rewrites.loops import outermost_of, rebuild, unroll
+from onnxferry.rewrites.loops import rebuild, unroll
 from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
-from onnxferry.rewrites.sequence_parts import TensorOps
 from onnxferry.targets import tensorrt_limits
 
 _T = ir.DataType
-MOST_UNROLLED = 1024
-_CASTING = ("Cast", "CastLike", "Identity")
+_CASTING = CASTS | {"Identity"}
 
 
 def placeholder_axes(graph: ir.Graph) -> list[tuple[ir.Value, int]]:
@@ -62,8 +56,8 @@ def rename_branch_outputs(context: RewriteContext) -> bool:
 
 
 def quantizers_named_twice(graph: ir.Graph) -> list[ir.Node]:
-    """TensorRT gives their layers the name of the node, or else of its output, and has one scope for all graphs."""
-    names = {node: node.name or f"node_of_{node.outputs[0].name}" for node in scopes.nodes(graph) if node.outputs}
+    """TensorRT has one scope for the layers of all graphs."""
+    names = {node: tensorrt_limits.layer_name(node) for node in scopes.nodes(graph) if node.outputs}
     firsts = {name: node for node, name in reversed(names.items())}
     return [node for node, name in names.items() if node.op_type in QDQ and firsts[name] is not node]
 
@@ -80,14 +74,13 @@ def complete_loops(context: RewriteContext) -> bool:
     """Gives the Loop a condition, or carries the iteration number as a value."""
     inlined, b, loops = context.inline(), context.builder(), context.marked()
     for loop in loops:
-        body, graph = loop.attributes["body"].as_graph(), loop.graph
-        assert graph is not None
+        body = loop.attributes["body"].as_graph()
         restart(b, loop)
         loop.resize_inputs(max(len(loop.inputs), 2))
         if loop.inputs[1] is None:
             loop.replace_input_with(1, b.constant(np.ones((1,) * len(body.inputs[1].shape or ()), bool)))
         if not tensorrt_limits.lacks_counter(loop):
-            hold_constants(graph, b.constants)
+            put_before(loop, b)
             continue
         number, shape = body.inputs[0], (1,) * len(body.inputs[0].shape or ())
         counter = ir.Value(
@@ -103,56 +96,33 @@ def complete_loops(context: RewriteContext) -> bool:
         b.nodes = []
         inputs = [*loop.inputs[:2], b.constant(np.zeros(shape, np.int64)), *loop.inputs[2:]]
         rebuild(loop, b, inputs, range(1, len(loop.outputs) + 1), len(loop.outputs) + 1)
-        hold_constants(graph, b.constants)
     return context.note("Loops given a condition or a counter of their own", map(name_of, loops)) or inlined
-
-
-def fixed_trips(loop: ir.Node, analysis: Analysis) -> int:
-    """0 if the Loop cannot be unrolled."""
-    trips = analysis.scalar(loop.inputs[0]) if analysis.counts_trips(loop) else None
-    return int(trips) if trips is not None and 0 < trips <= MOST_UNROLLED else 0
 
 
 def unroll_loops(context: RewriteContext) -> bool:
     """Unrolls the Loop."""
-    inlined, ops = context.inline(), TensorOps(context.builder(), opset_of(context.model) or 11)
-    with context.analysed() as analysis:
-        loops = {loop: trips for loop in context.marked() if (trips := fixed_trips(loop, analysis))}
-    outermost = outermost_of(loops)
-    for loop in outermost:
-        # Each copy of the body has other shapes.
-        for value in scopes.values(loop.attributes["body"].as_graph()):
-            if value.producer() is not None:
-                value.shape = None
-        unroll(loop, loops[loop], ops)
-    return context.note("Loops whose carried values change their shape unrolled", map(name_of, outermost)) or inlined
+    inlined, loops = context.inline(), unroll(context, context.is_marked)
+    return context.note("Loops whose carried values change their shape unrolled", map(name_of, loops)) or inlined
 
 
 def requantize(context: RewriteContext) -> bool:
     """Changes to the signed type if the zero point is the middle of the range, and else computes in floats."""
-    modified, taken = context.inline() | raise_for_bodies(context), scopes.taken_names(context.model)
+    modified, body_for = context.inline() | raise_for_bodies(context), context.body_builders()
     signed, floats, biases = list[ir.Node](), list[str](), list[str]()
-    weights: dict[ir.Graph, dict[Hashable, ir.Value]] = defaultdict(dict)
-
-    @contextlib.contextmanager
-    def editing(node: ir.Node) -> Iterator[Body]:
-        graph, read = node.graph, list(node.inputs)
-        assert graph is not None
-        restart(b := Body(opset_of(context.model) or OLDEST_OPSET, taken, weights[graph]), node)
-        yield b
-        hold_constants(graph, b.constants)
-        drop_unused(read)
 
     with context.analysed():
         groups = {node: quantization.symmetric_group(node) for node in context.marked()}
         for node in dict.fromkeys(node for group in groups.values() for node in group):
-            with editing(node) as b:
-                quantization.to_signed(b, node)
+            b, read = body_for(node), list(node.inputs)
+            quantization.to_signed(b, node)
+            put_before(node, b)
+            drop_unused(read)
             signed.append(node)
         for node in [node for node, group in groups.items() if not group]:
             is_bias = tensorrt_limits.quantized_value(node).dtype == _T.INT32
-            with contextlib.suppress(UnknownInputError), editing(node) as b:
-                replace_node(node, b, [quantization.in_floats(b, node, *filter(None, node.inputs))])
+            with contextlib.suppress(UnknownInputError):
+                b = body_for(node)
+                drop_unused(replace_node(node, b, [quantization.in_floats(b, node, *filter(None, node.inputs))]))
                 (biases if is_bias else floats).append(name_of(node))
     names = context.builder()
     for node in signed:
@@ -172,14 +142,12 @@ def requantize(context: RewriteContext) -> bool:
 
 def copy_weights(context: RewriteContext) -> bool:
     """Gives the node's graph a copy of the weights."""
-    inlined, taken, nodes = context.inline(), scopes.taken_names(context.model), context.marked()
-    copies: dict[ir.Graph, dict[Hashable, ir.Value]] = defaultdict(dict)
+    inlined, body_for, nodes = context.inline(), context.body_builders(), context.marked()
     for node in nodes:
-        graph, shared = node.graph, node.inputs[0]
-        if graph is not None and shared is not None and (tensor := constant_tensor(shared)) is not None:
-            b = Body(opset_of(context.model) or OLDEST_OPSET, taken, copies[graph])
+        if (shared := node.inputs[0]) is not None and (tensor := constant_tensor(shared)) is not None:
+            b = body_for(node)
             node.replace_input_with(0, b.weight(tensor.dtype, tensor.shape.numpy(), np.asarray, shared, key="copy"))
-            hold_constants(graph, b.constants)
+            put_before(node, b)
             drop_unused([shared])
     return context.note("quantized weights copied into the bodies of", map(name_of, nodes)) or inlined
 
@@ -202,9 +170,7 @@ def widen_casts(context: RewriteContext) -> bool:
                 rest = b.Sub(wide, b.Mul(b.Div(wide, count), count))
                 rest = b.Where(b.Less(rest, held.low), b.Add(rest, count), rest)
                 wide = b.Where(b.Greater(rest, held.high), b.Sub(rest, count), rest)
-            inherit_origin(b.nodes, node)
-            graph.insert_before(node, b.nodes)
-            hold_constants(graph, b.constants)
+            put_before(node, b)
             for reader in readers:
                 reader.replace_input_with(0, wide)
                 if reader.op_type == "Identity":

@@ -15,17 +15,17 @@ import onnx_ir as ir
 
 from onnxferry.analysis.operands import as_size
 from onnxferry.analysis.result import Analysis
-from onnxferry.analysis.symbolic import UNNAMED, Expr, Size, evaluate, exact_quotient, symbol
-from onnxferry.analysis.types import dims, shape_text
+from onnxferry.analysis.symbolic import UNNAMED, Expr, Size, evaluate, exact_quotient, is_numbered, symbol
+from onnxferry.analysis.types import dims, shape_text, with_axis_symbols
 from onnxferry.analysis.walk import analyse
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder, Operand
-from onnxferry.graph.editing import drop_unused, hold_constants
-from onnxferry.graph.origins import inherit_origin, source_of, tracked_copy
+from onnxferry.graph.editing import drop_unused, put_before
+from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.sizes import Sizes
-from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.context import RewriteContext, name_of, restart
 from onnxferry.rewrites.traced_constants import suspect_constants
 
 # Each round frees the Reshapes that the one before has uncovered.
@@ -149,15 +149,13 @@ def _traced_values(analysis: Analysis, known: Sizes, refused: Collection[str]) -
     """The one value that a node allows a symbol of the inputs, where two sizes must be equal."""
     found = dict(known)
     # A branch may be meant for one size alone.
-    bodies = (body for node in analysis.opsets if node.op_type == "If" for _, body in scopes.bodies(node))
-    in_branches = {node for body in bodies for node in scopes.nodes(body)}
+    in_branches = scopes.nodes_inside(node for node in analysis.opsets if node.op_type == "If")
     for node, constraints in analysis.constraints.items():
         for constraint in constraints if node not in in_branches else ():
             if constraint.relation != "equal to" or constraint.assumed:
                 continue
             gap = constraint.left - constraint.right
-            # Symbols that only a run tells are numbered, and those of unnamed axes hold their input's name.
-            if not isinstance(gap, Expr) or () not in gap.terms or any(name[1:].isdecimal() for name in gap.symbols):
+            if not isinstance(gap, Expr) or () not in gap.terms or any(map(is_numbered, gap.symbols)):
                 continue
             guesses = _by_position(node, analysis) if node.op_type == "Reshape" else {}
             for guess in _guesses(node, analysis, gap, guesses):
@@ -289,9 +287,8 @@ def _symbols(size: Size) -> frozenset[str]:
 
 
 def _apply(b: Builder, model: ir.Model, node: ir.Node, change: FreedShape) -> None:
-    graph, old = node.graph, node.inputs[1]
-    assert graph is not None
-    b.restart(f"{name_of(node)}.")
+    old = node.inputs[1]
+    restart(b, node)
     copies = not node.attributes.get_int("allowzero", 0)
     sizes: list[Size] = [
         0 if copies and isinstance(size, Expr) and change.have[axis : axis + 1] == (size,) else size
@@ -307,9 +304,7 @@ def _apply(b: Builder, model: ir.Model, node: ir.Node, change: FreedShape) -> No
     else:
         shape = b.Concat(*(_computed(b, model, node, change, axis, size) for axis, size in enumerate(sizes)), axis=0)
     node.replace_input_with(1, shape)
-    graph.insert_before(node, b.nodes)
-    hold_constants(graph, b.constants)
-    inherit_origin(b.nodes, node)
+    put_before(node, b)
     drop_unused([old])
 
 
@@ -325,8 +320,8 @@ def _computed(b: Builder, model: ir.Model, node: ir.Node, change: FreedShape, ax
         source, place = next(
             (each, place)
             for each in model.graph.inputs
-            for place, own in enumerate(dims(each) or ())
-            if own == symbol(name) or name == f"?{each.name}[{place}]"
+            for place, own in enumerate(with_axis_symbols(each, dims(each) or ()))
+            if own == symbol(name)
         )
         value = b.Mul(b.Div(value, [change.traced[name]]), b.Gather(b.Shape(source), [place]))
     return value

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnxferry.analysis.forms import by_parameter
 from onnxferry.analysis.types import type_name, type_string
+from onnxferry.data import changed_by_cast
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.op_families import SELECTING
+from onnxferry.graph.constants import constant_tensor, fill_of
+from onnxferry.graph.op_families import QUANTIZED, SELECTING
 from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
-from onnxferry.rewrites.ranges import whole_numbers_of
+from onnxferry.rewrites.ranges import beyond_range, is_exact
 from onnxferry.targets.base import Target
 
 _T = ir.DataType
@@ -44,7 +45,7 @@ _WHOLE = op_names(
 _WHOLE_IN_INTEGERS = op_names("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range")
 _ORDERING = op_names("Abs Clip Max MaxPool Min PRelu ReduceL1 ReduceMax ReduceMin Relu Sign TopK Unique")
 # Their meaning lies in their types.
-_FIXED = op_names("BitCast BitShift CastLike Constant DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
+_FIXED = QUANTIZED | op_names("BitCast BitShift CastLike Constant")
 #: The attributes that set the type of an output.
 TYPE_ATTRIBUTES = ("dtype", "output_datatype", "to")
 
@@ -68,13 +69,6 @@ class Slot:
 
 #: The new type of each slot that changes.
 Plan = dict[Slot, ir.DataType]
-
-
-def is_exact(old: ir.DataType, new: ir.DataType) -> bool:
-    """Whether the new type holds every value of the old."""
-    if old == _T.BOOL or old.is_floating_point():
-        return old.bitwidth < new.bitwidth or old == _T.BOOL
-    return int(old.max) <= whole_numbers_of(new).high
 
 
 def is_selecting(node: ir.Node) -> bool:
@@ -105,13 +99,7 @@ def is_taken(target: Target, node: ir.Node, opset: int, plan: Plan) -> bool:
 def slots_of(node: ir.Node, opset: int) -> list[Slot]:
     """Empty for a node whose types must stay."""
     schema, values = standard_schema(node.op_type, opset, node.domain), [*node.inputs, *node.outputs]
-    if (
-        schema is None
-        or node.domain
-        or node.op_type in _FIXED
-        or "QLinear" in node.op_type
-        or "Integer" in node.op_type
-    ):
+    if schema is None or node.domain or node.op_type in _FIXED:
         return []
     if not all(isinstance(value.type, ir.TensorType) for value in values if value is not None and value.name):
         return []
@@ -202,19 +190,14 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
 
 def misfit(node: ir.Node, plan: Plan) -> str | None:
     """Names a constant that its new type cannot hold, if there is one."""
-    tensors = [(slot.value.name, constant_tensor(slot.value), new) for slot, new in plan.items() if not slot.writes]
-    if node.op_type == "ConstantOfShape":
-        tensors += [("value", node.attributes.get_tensor("value"), new) for slot, new in plan.items() if slot.writes]
-    for name, tensor, new in tensors:
+    for slot, new in plan.items():
+        name, tensor = ("value", fill_of(node)) if slot.writes else (slot.value.name, constant_tensor(slot.value))
         if tensor is not None and not is_exact(tensor.dtype, new):
             array = tensor.numpy()
-            with np.errstate(all="ignore"):
-                cast = array.astype(new.numpy())
-                if tensor.dtype.is_floating_point():
-                    # One weight among others may round to zero. A whole constant, such as an epsilon, may not.
-                    lost = np.isinf(cast) & np.isfinite(array) if cast.any() else array != 0
-                else:
-                    lost = cast.astype(object) != array.astype(object)
-            if np.any(lost):
-                return f"its constant {name!r} holds {array[lost].flat[0]}, which does not fit {type_name(new)}"
+            if not tensor.dtype.is_floating_point():
+                lost = array[changed_by_cast(array, new.numpy())]
+            else:
+                lost = array[np.abs(array) == largest] if (largest := beyond_range(array, new)) else np.empty(0)
+            if len(lost):
+                return f"its constant {name!r} holds {lost[0]}, which does not fit {type_name(new)}"
     return None

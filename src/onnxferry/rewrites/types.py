@@ -11,27 +11,23 @@ from collections.abc import Hashable, Iterator, Mapping
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
-from onnxferry.analysis.types import dims, fixed_sizes, type_name
+from onnxferry.analysis.types import type_name
 from onnxferry.errors import UnsupportedError, counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
-from onnxferry.graph.editing import detach, hold_constants, replace_node
 from onnxferry.graph.labels import label
 from onnxferry.graph.schemas import opset_of
-from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
-from onnxferry.ops.definition import FormError
-from onnxferry.opsets.moving import raise_opset
+from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.rewrites.context import RewriteContext, name_of
-from onnxferry.rewrites.equivalents import Replacer
+from onnxferry.rewrites.equivalents import Replacer, raise_for_bodies
 from onnxferry.rewrites.exact_forms import exact_form
 from onnxferry.rewrites.min_cut import SINK, SOURCE, source_side
-from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
+from onnxferry.rewrites.ranges import Ranges, is_exact, may_be_empty, whole_numbers_of
 from onnxferry.rewrites.retyping import Retyper
 from onnxferry.rewrites.type_plans import (
     Plan,
     ignores_sign,
-    is_exact,
     is_selecting,
     is_taken,
     may_change,
@@ -81,13 +77,12 @@ def _write_exact_forms(context: RewriteContext) -> bool:
         is_too_old = opset < OLDEST_OPSET and any(map(exact_form, stuck))
         if not is_too_old:
             for node in stuck:
-                if planner.write_exact_form(node):
+                if (form := exact_form(node)) and replacer.try_body(node, form, planner.is_exactly_computable):
                     written[node.op_type] += 1
                 else:
                     replacer.replace(node, opset)
     if is_too_old:
-        raise_opset(context.model, OLDEST_OPSET, context.infer)
-        context.changes.append(f"opset raised from {opset} to {OLDEST_OPSET}")
+        raise_for_bodies(context)
         _write_exact_forms(context)
     for op_type, count in written.items():
         context.changes.append(f"{op_type}: {counted(count, 'node')} written in ops that the target has for that type")
@@ -97,7 +92,6 @@ def _write_exact_forms(context: RewriteContext) -> bool:
 class _Planner:
     def __init__(self, context: RewriteContext, analysis: Analysis) -> None:
         self._context, self._opset, self._ranges = context, opset_of(context.model) or 1, Ranges(analysis)
-        self._taken = scopes.taken_names(context.model)
         self.nodes = [n for n in scopes.nodes(context.model.graph) if not n.domain and n not in analysis.problems]
 
     def lacking(self) -> list[ir.Node]:
@@ -135,25 +129,11 @@ class _Planner:
                 slot.writes and new.is_floating_point() and not (is_selecting(node) or self._ranges.proven(slot.value))
             ):
                 return f"{change} does not wrap a result that is out of range"
-        return "another type gives another result for an empty input" if _may_be_empty(node, plan) else None
+        return "another type gives another result for an empty input" if _differs_if_empty(node, plan) else None
 
-    def write_exact_form(self, node: ir.Node) -> bool:
-        """Only if the target takes each of the new nodes, as it is or in a type that is exact."""
-        graph, target = node.graph, self._context.target
-        if (form := exact_form(node)) is None or graph is None:
-            return False
-        b = Body(self._opset, self._taken)
-        b.prefix = f"{name_of(node)}."
-        try:
-            made = form(b, node, *node.inputs)
-        except (FormError, NewerOpsetNeededError):
-            made = None
-        if made is None or not all(target.takes(new, self._opset) or self.exact_plan(new) for new in b.nodes):
-            detach(b.nodes)
-            return False
-        replace_node(node, b, [made] if isinstance(made, ir.Value) else made)
-        hold_constants(graph, b.constants)
-        return True
+    def is_exactly_computable(self, node: ir.Node) -> bool:
+        """Whether the target takes the node as it is, or in a type that is exact."""
+        return self._context.target.takes(node, self._opset) or bool(self.exact_plan(node))
 
     def _plans(self, node: ir.Node) -> Iterator[Plan]:
         context, opset = self._context, self._opset
@@ -164,12 +144,11 @@ class _Planner:
                 yield plan
 
 
-def _may_be_empty(node: ir.Node, plan: Plan) -> bool:
+def _differs_if_empty(node: ir.Node, plan: Plan) -> bool:
     """The largest or least of no whole numbers is the limit of their type."""
     if node.op_type not in ("ReduceMax", "ReduceMin") or all(slot.dtype.is_floating_point() for slot in plan):
         return False
-    shape = fixed_sizes(dims(node.inputs[0]))
-    return shape is None or 0 in shape
+    return may_be_empty(node.inputs[0])
 
 
 def _admit(context: RewriteContext, losses: Mapping[ir.Node, str], plans: Mapping[ir.Node, Plan]) -> None:
@@ -207,7 +186,9 @@ def _cheaper_changed(
         harmless = not any(slot.writes for slot in group) or stays_changed(node, old, new)
         if group and harmless and may_change(node, opset, group, new):
             plan = dict.fromkeys(group, new)
-            if is_taken(context.target, node, opset, plan) and not (misfit(node, plan) or _may_be_empty(node, plan)):
+            if is_taken(context.target, node, opset, plan) and not (
+                misfit(node, plan) or _differs_if_empty(node, plan)
+            ):
                 optional[node] = plan
     sides: dict[tuple[object, str, int], Hashable] = {}
     for node, plan in [*plans.items(), *optional.items()]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.errors import RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import detach
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.schemas import has_function
 from onnxferry.onnx_runtime import CPU
 from onnxferry.ops.ort_kernels import installed_kernels, newest_version, runtime_schema
 from onnxferry.runtime import isolation
@@ -56,7 +56,7 @@ class OrtCpu(Target):
     def has_op(self, domain: str, op_type: str, opset: int) -> bool:
         if (domain, op_type) == ("", "Constant") or installed_kernels(CPU).of(domain, op_type, opset):
             return True
-        return runtime_schema(domain, op_type, opset) is not None and expands(domain, op_type, opset)
+        return runtime_schema(domain, op_type, opset) is not None and has_function(op_type, opset, domain)
 
     def takes_types(self, node: ir.Node, opset: int, signature: Signature) -> bool:
         kernels = installed_kernels(CPU)
@@ -66,7 +66,7 @@ class OrtCpu(Target):
             return True
         # Without a kernel it may still expand the op's function, or compute float16 in float32.
         widens = "tensor(float16)" in (*signature.inputs, *signature.outputs)
-        if not (widens or expands(node.domain, node.op_type, opset)) or any(scopes.bodies(node)):
+        if not (widens or has_function(node.op_type, opset, node.domain)) or any(scopes.bodies(node)):
             return not kernels.of(node.domain, node.op_type, opset)
         if any(attribute.is_ref() for attribute in node.attributes.values()):
             return True
@@ -98,12 +98,6 @@ class OrtCpu(Target):
 
     def takes_import(self, domain: str, version: int) -> bool:
         return _load_failure(probes.empty_model(domain=domain, opset=version)) is None
-
-
-def expands(domain: str, op_type: str, opset: int) -> bool:
-    """Whether the standard defines the op by a function, which ONNX Runtime uses where it has no kernel."""
-    schema = standard_schema(op_type, opset, domain)
-    return schema is not None and any(version <= opset for version in schema.all_function_opset_versions)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=4096)

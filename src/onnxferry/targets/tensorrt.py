@@ -21,6 +21,7 @@ from onnxferry.runtime import isolation
 from onnxferry.targets import tensorrt_builder
 from onnxferry.targets.base import Failure, Signature, Target
 from onnxferry.targets.tensorrt_builder import FULL, RTX, Complaint
+from onnxferry.targets.tensorrt_limits import layer_name
 
 #: The environment variable that, set to "table", keeps an installed TensorRT from being asked.
 SOURCE_VARIABLE = "ONNXFERRY_TENSORRT"
@@ -192,9 +193,8 @@ def _node_at(outer: ir.Node, complaint: Complaint, nodes: list[ir.Node]) -> ir.N
 
 
 def _node_named_in(text: str, nodes: list[ir.Node]) -> ir.Node | None:
-    """A layer is named after its node, or after the first output of a node without a name, perhaps with a number."""
-    names = {f"node_of_{node.outputs[0].name}": node for node in nodes if node.outputs}
-    names.update((node.name, node) for node in nodes if node.name)
+    """A layer's name may be followed by a number."""
+    names = {layer_name(node): node for node in nodes if node.outputs}
     for name in sorted((name for name in names if name in text), key=len, reverse=True):
         # A name of letters alone could be a word of the message, unless it stands where TensorRT puts names.
         pattern = (

@@ -79,6 +79,11 @@ def broken_limits(node: ir.Node, analysis: Analysis) -> Iterator[Limit]:
             yield limit
 
 
+def layer_name(node: ir.Node) -> str:
+    """What TensorRT calls a node that has outputs."""
+    return node.name or f"node_of_{node.outputs[0].name}"
+
+
 def quantized_value(node: ir.Node) -> ir.Value:
     """What a QuantizeLinear writes, or a DequantizeLinear reads."""
     value = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph import scopes
+from onnxferry.graph.editing import late_reads
 from onnxferry.graph.paths import function_label
 from onnxferry.rewrites import repairs
 
@@ -91,7 +92,7 @@ def cycle(context: CheckContext) -> Iterator[Violation]:
     No order of the nodes computes such a graph.
     """
     for graph in scopes.graphs(context.checked.model):
-        if any(_late_reads(graph)):
+        if any(late_reads(graph)):
             order = {node: place for place, node in enumerate(graph)}
             sources = {node: [p for v in scopes.reads(node) if (p := v.producer()) in order] for node in graph}
             for ring in _cycles(sources):
@@ -111,7 +112,7 @@ def unsorted_nodes(context: CheckContext) -> Iterator[Violation]:
     for graph in scopes.graphs(context.checked.model):
         if graph in cyclic:
             continue
-        for node, value in _late_reads(graph):
+        for node, value in late_reads(graph):
             effect = None if graph is context.checked.model.graph else Effect.INVALID
             yield Violation(node, f"it reads {value.name!r}, which a later node computes.", effect=effect)
 
@@ -180,14 +181,6 @@ def recursive_function(context: CheckContext) -> Iterator[Violation]:
     for ring in _cycles({key: list(called) for key, called in calls.items()}):
         call = next(node for key, node in calls[ring[0]].items() if key in ring)
         yield Violation(call, f"this call makes {function_label(functions[ring[0]])} call itself.")
-
-
-def _late_reads(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value]]:
-    later = set(graph)
-    for node in graph:
-        if late := [value for value in scopes.reads(node) if value.producer() in later]:
-            yield node, late[0]
-        later.remove(node)
 
 
 def _cycles(sources: Mapping[_T, Sequence[_T]]) -> Iterator[list[_T]]:

@@ -202,11 +202,9 @@ def foldable_if(context: CheckContext) -> Iterator[Violation]:
     if not context.target.builds_both_branches:
         return
     analysis = context.checked.analysis
-    for node in analysis.opsets:
-        if node.op_identifier()[:2] == ("", "If") and node not in analysis.problems:
-            condition = analysis.scalar(node.inputs[0])
-            if condition is not None and constant_tensor(node.inputs[0]) is None:
-                yield Violation(node, f"its condition is always {str(bool(condition)).lower()}.")
+    for node, condition in branches.fixed_conditions(analysis.opsets, analysis).items():
+        if constant_tensor(node.inputs[0]) is None:
+            yield Violation(node, f"its condition is always {str(condition).lower()}.")
 
 
 @rule(Effect.SUSPECT, "Check that float32 is enough, and that no value passes its range.")

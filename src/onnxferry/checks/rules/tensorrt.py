@@ -11,7 +11,7 @@ from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import STANDARD_OPS, default_attributes, is_standard, qualified, standard_schema
 from onnxferry.opsets.moving import means_the_same
-from onnxferry.rewrites import custom_ops, equivalents, folding, opsets, tensorrt
+from onnxferry.rewrites import custom_ops, equivalents, folding, loops, opsets, tensorrt
 from onnxferry.rewrites.context import Rewrite
 from onnxferry.targets.tensorrt import TensorRt, TensorRtRtx, blamed_nodes, is_foreign, needs_full_tensorrt
 from onnxferry.targets.tensorrt_builder import BuildFailure
@@ -113,7 +113,7 @@ def _violation(context: CheckContext, node: ir.Node, limit: Limit) -> Violation:
         case Remedy.FOLD:
             is_repairable = not _follow_inputs(node.inputs[1:], analysis)
         case Remedy.UNROLL:
-            is_repairable = tensorrt.fixed_trips(node, analysis) > 0
+            is_repairable = loops.fixed_trips(node, analysis) > 0
         case Remedy.REQUANTIZE:
             is_repairable = (dtype := quantized_value(node).dtype) is not None and dtype.is_integer()
         case _:

@@ -7,7 +7,7 @@ import onnx
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.paths import function_label
-from onnxferry.graph.schemas import is_standard, known_opsets, qualified, standard_schema
+from onnxferry.graph.schemas import is_standard, known_opsets, qualified, since_version, standard_schema
 from onnxferry.rewrites import opsets, versions
 
 
@@ -132,10 +132,7 @@ def function_opset(context: CheckContext) -> Iterator[Violation]:
     for function in model.functions.values():
         for node in scopes.nodes(function):
             inner, outer = function.opset_imports.get(node.domain), model.opset_imports.get(node.domain)
-            if inner and outer and (schema := standard_schema(node.op_type, inner, node.domain)):
-                other = standard_schema(node.op_type, outer, node.domain)
-                if other is None or other.since_version != schema.since_version:
-                    cause = f"{function_label(function)} has opset {inner} and the model {outer}"
-                    yield Violation(
-                        node, f"{cause}, and {node.op_type} differs between them.", repairable=inner < outer
-                    )
+            since = inner and since_version(node.op_type, inner, node.domain)
+            if inner and outer and since and since != since_version(node.op_type, outer, node.domain):
+                cause = f"{function_label(function)} has opset {inner} and the model {outer}"
+                yield Violation(node, f"{cause}, and {node.op_type} differs between them.", repairable=inner < outer)

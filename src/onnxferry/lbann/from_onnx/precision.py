@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import changed_by_cast
+from onnxferry.graph.constants import fill_of
 from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
@@ -51,9 +53,8 @@ class _Computation:
     def values(self) -> list[Flow | Const]:
         """The operands that are numbers to compute with, and not shapes, axes or indices."""
         op = self.node.op_type
-        if op == "ConstantOfShape":
-            fill = self.node.attributes.get_tensor("value")
-            return [] if fill is None else [Const(fill)]
+        if (fill := fill_of(self.node)) is not None:
+            return [Const(fill)]
         chosen = _MOVED.get(op, slice(1) if op.startswith("Reduce") or op in ("CumSum", "Range", "Resize") else _ALL)
         return [x for x in self.operands[chosen] if isinstance(x, Flow | Const) and 0 not in x.shape]
 
@@ -219,10 +220,5 @@ def _interval_of_constant(x: Const) -> Interval:
 def _first_rounded(x: Const) -> int | float | None:
     """An entry that float32 does not hold."""
     values = x.array()
-    with np.errstate(all="ignore"):
-        narrowed = values.astype(np.float32)
-        # An integer that is rounded up past the end of its type would be cast back to that end.
-        differs = (narrowed.astype(values.dtype) != values) & (narrowed == narrowed)
-        if x.dtype.is_integer():
-            differs |= narrowed.astype(np.float64) >= float(x.dtype.max + 1)
+    differs = changed_by_cast(values, np.float32)
     return values[differs].flat[0].item() if differs.any() else None

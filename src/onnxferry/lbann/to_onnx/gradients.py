@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.lbann.model.network import Layer
 
 
@@ -14,11 +14,8 @@ def mend_gradients(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], b: 
     """`dtype` is the type that the layer computes in."""
     for node in nodes:
         b.restart(f"{layer.name}.")
-        graph, operands = node.graph, list(node.inputs)
-        if graph is not None and (mended := _mended(layer.kind, node, dtype, b)):
-            replace_node(node, b, [mended])
-            hold_constants(graph, b.constants)
-            drop_unused(operands)
+        if node.graph is not None and (mended := _mended(layer.kind, node, dtype, b)):
+            drop_unused(replace_node(node, b, [mended]))
 
 
 def _mended(kind: str, node: ir.Node, dtype: np.dtype[Any], b: Builder) -> ir.Value | None:

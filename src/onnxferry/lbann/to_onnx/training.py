@@ -12,7 +12,7 @@ from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
+from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.graph.randomness import is_random
 from onnxferry.lbann.model.experiment_messages import ModelMessage, ObjectiveFunction, Optimizer
 from onnxferry.lbann.model.network import Layer, Tensor
@@ -155,8 +155,7 @@ def _as_batch_normalization(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[
     """Each entry of a sample becomes a channel."""
     by_op = {node.op_type: node for node in nodes}
     (x, mean), (variance, _), last = by_op["Sub"].inputs, by_op["Add"].inputs, by_op["Div"]
-    graph, settings = last.graph, layer.params.given()
-    assert graph is not None
+    settings = layer.params.given()
     dims = next(value.shape.numpy() for value in (mean, variance) if value is not None and value.shape is not None)
     builder.restart(f"{layer.name}.")
     fixed = [builder.constant(np.full(math.prod(dims), number), dtype) for number in (1, 0)]
@@ -165,10 +164,7 @@ def _as_batch_normalization(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[
     y = builder.op("BatchNormalization", flat, *fixed, *statistics, epsilon=float(settings.get("epsilon", 0.0)))
     behaviour = {"decay": settings.get("decay", 0.0), "is_unbiased": True, "is_entrywise": True}
     builder.nodes[-1].meta.update({TRAINING: behaviour, LAYER_NAME: layer.name})
-    inputs = list(last.inputs)
-    replace_node(last, builder, [builder.op("Reshape", y, [0, *dims])])
-    hold_constants(graph, builder.constants)
-    drop_unused(inputs)
+    drop_unused(replace_node(last, builder, [builder.op("Reshape", y, [0, *dims])]))
 
 
 def _part(model: ir.Model, names: list[str]) -> ir.Model:
