@@ -267,6 +267,19 @@ def test_a_python_number_past_an_inputs_range_is_refused_as_in_a_file():
         onnxferry.run(model, {"x": [0.5, 70000.0]})
 
 
+@pytest.mark.parametrize(("dtype", "numbers"), [("uint64", [-1, 0]), ("int64", [2**63, 0]), ("int32", [0.5, 0])])
+def test_a_python_number_is_never_wrapped_or_cut(dtype, numbers):
+    model = parse(f"g ({dtype}[2] x) => ({dtype}[2] y) {{ y = Identity(x) }}")
+    assert onnxferry.run(model, {"x": (np.int8(1), 2.0)})["y"].tolist() == [1, 2]
+    with pytest.raises(onnxferry.InputError, match=f"{dtype} cannot hold"):
+        onnxferry.run(model, {"x": numbers})
+
+
+def test_an_infinity_of_eight_bits_reaches_the_model():
+    model = parse("g (float8e5m2[2] x) => (float[2] y) { y = Cast<to = 1>(x) }", 21)
+    assert onnxferry.run(model, {"x": [-np.inf, 1]})["y"].tolist() == [-np.inf, 1]
+
+
 def test_a_binary_model_is_read_under_any_name():
     assert onnxferry.check(write("m.json", weighted()[0].SerializeToString()))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxferry.data import Data, flatten, storable
+from onnxferry.data import Data, computable, flatten, storable
 
 RTOL, ATOL = 1e-4, 1e-5
 # Types that cannot hold that many digits, with both their tolerances.
@@ -102,5 +102,5 @@ def absolute_errors(got: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.flo
 
 def largest_finite(array: NDArray[Any]) -> float:
     """The largest finite magnitude of floats. 0 for anything else."""
-    numbers = array if array.dtype.kind == "O" else storable(array)
+    numbers = computable(array)
     return float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0)) if numbers.dtype.kind == "f" else 0.0

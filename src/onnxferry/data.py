@@ -13,6 +13,8 @@ Array = NDArray[Any]
 #: A tensor (strings are objects), a sequence, a map, or an absent optional.
 Data: TypeAlias = "NDArray[Any] | list[Data] | dict[Any, Any] | None"
 
+# What follows a value's name in the key of one of its parts.
+_PART = re.compile(r"(\[\d*\]|\.keys|\.values)$")
 _ELEMENT = re.compile(r"(.*)\[(0|[1-9][0-9]{0,8})?\]", re.DOTALL)
 
 
@@ -57,6 +59,13 @@ def unflatten(flat: Mapping[str, Data], whole_names: Container[str | None] = ())
     return unflatten(values, whole_names) if sequences else values
 
 
+def value_of_key(key: str, names: Container[str]) -> str | None:
+    """The one of these values that a key of `flatten` stands for, as a whole or in part."""
+    while key not in names and (shorter := _PART.sub("", key)) != key:
+        key = shorter
+    return key if key in names else None
+
+
 def is_native(dtype: np.dtype[Any]) -> bool:
     """Whether NumPy itself has the type, unlike bfloat16 or int4."""
     return dtype.type.__module__ == "numpy"
@@ -72,9 +81,17 @@ def storable(array: NDArray[Any]) -> NDArray[Any]:
     """The same values in a type that NumPy's files have."""
     if array.dtype.kind == "O":
         return array.astype(str)
-    if is_native(array.dtype):
-        return array
-    return array.astype({"i": np.int8, "u": np.uint8}.get(array.dtype.name[0], np.float32))
+    return array if is_native(array.dtype) else array.astype(stored_type(array.dtype))
+
+
+def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """That in which NumPy's files hold numbers of this type."""
+    return dtype if is_native(dtype) else np.dtype({"i": np.int8, "u": np.uint8}.get(dtype.name[0], np.float32))
+
+
+def computable(array: NDArray[Any]) -> NDArray[Any]:
+    """Numbers in a type of NumPy's own. Strings stay objects."""
+    return array if array.dtype.kind == "O" else storable(array)
 
 
 def changed_by_cast(array: Array, dtype: DTypeLike) -> NDArray[np.bool_]:

@@ -1,7 +1,9 @@
 """The exceptions behind every refusal, and helpers that word their messages."""
 
 import difflib
-from collections.abc import Iterable, Sequence, Sized
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 
 
 class OnnxferryError(Exception):
@@ -52,6 +54,18 @@ class MismatchError(OnnxferryError):
 
 class OutputError(OnnxferryError):
     """An output could not be written, or would have replaced something that must be kept."""
+
+
+@contextmanager
+def failing_to(runtime: str, action: str, longest: int | None = None) -> Iterator[None]:
+    """Turns a runtime's exceptions, which have no common base, into a `RunError`, and drops its warnings."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (OnnxferryError, MemoryError):
+        raise
+    except Exception as error:
+        raise RunError(f"{runtime} cannot {action} the model: {one_line(error.__cause__ or error, longest)}") from error
 
 
 def listed(names: Iterable[object], limit: int = 8) -> str:

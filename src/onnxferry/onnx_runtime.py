@@ -2,13 +2,11 @@
 
 import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnxferry.errors import RunError, one_line
-
+ORT = "ONNX Runtime"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 
@@ -30,17 +28,6 @@ def open_session(model: bytes | str | Path, provider: str = CPU, *, optimize: bo
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} does not start")
     return session
-
-
-@contextmanager
-def ort_errors(doing: str) -> Iterator[None]:
-    """Turns ONNX Runtime's exceptions, which have no common base, into refusals."""
-    try:
-        yield
-    except Exception as error:
-        if not type(error).__module__.startswith("onnxruntime") and not isinstance(error, RuntimeError):
-            raise
-        raise RunError(f"ONNX Runtime cannot {doing}: {one_line(error)}") from error
 
 
 @functools.cache

@@ -1,7 +1,11 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 import onnxferry
+from onnxferry.io.loading import load_model
+from onnxferry.ops.registry import load_registry
+from onnxferry.runtime.mixed import mixed_session
 from tests.arrays import assert_same_array
 from tests.onnx_models import normal, on_ort, parse
 from tests.tensorflow.draws import DRAWS, Dice
@@ -35,3 +39,18 @@ def test_an_old_batch_normalization_uses_the_statistics_that_it_is_given():
     x, s, b, m, v = feeds.values()
     got = onnxferry.run(model, feeds, runtime="reference")["y"]
     np.testing.assert_allclose(got, (x - m) / np.sqrt(v + 1e-5) * s + b, 1e-5, 1e-6)
+
+
+def test_it_stands_in_for_a_kernel_that_refuses_its_type_only_in_a_run():
+    model = parse(
+        """g (bfloat16[3] x, bfloat16[2] u) => (bfloat16[3] y) <int64[2] i = {1, 1}> {
+            y = ScatterElements<reduction = "add">(x, i, u)
+        }""",
+        18,
+    )
+    feeds = {"x": np.array([1, 2, 3], ml_dtypes.bfloat16), "u": np.array([10, 20], ml_dtypes.bfloat16)}
+    with pytest.raises(onnxferry.RunError, match="cannot run"):
+        onnxferry.run(model, feeds)
+    for checked in (False, True):
+        with mixed_session(load_model(model), load_registry(), checked=checked) as session:
+            assert session(feeds)["y"].tolist() == [1, 32, 3]

@@ -10,6 +10,7 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.symbolic import Dim, Expr, maximum
 from onnxferry.analysis.types import Shape, TypeAndShape, contradict, dims, join_shapes, type_name, type_string
 from onnxferry.graph import scopes
+from onnxferry.graph.control_flow import body_layout, body_misfit, scan_axes
 
 _INT64, _BOOL = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
 # Each Loop may be walked several times to settle its shapes. Deeper ones start from unknown sizes.
@@ -19,6 +20,7 @@ _DEEPEST_SETTLED = 4
 class Walker(Protocol):
     analysis: Analysis
     loops_around: int
+    lists_weights: bool
     unnamed: list[str]
 
     def body(self, graph: ir.Graph, inputs: Sequence[TypeAndShape]) -> list[TypeAndShape]: ...
@@ -34,11 +36,8 @@ def _if(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         branches.append(w.body(graph, []))
         if condition is not None and bool(condition) != taken:
             w.analysis.dead.update(dict.fromkeys(list(w.analysis.opsets)[before:], node))
-        if graph.inputs:
-            w.analysis.note(node, "branch-mismatch", f"its {name} takes inputs, which no branch may.")
-    if not len(branches[0]) == len(branches[1]) == len(node.outputs):
-        counts = f"its branches give {len(branches[0])} and {len(branches[1])} values"
-        w.analysis.note(node, "branch-mismatch", f"{counts}, and the node has {len(node.outputs)} outputs.")
+    if cause := body_misfit(node, lists_weights=w.lists_weights):
+        w.analysis.note(node, "branch-mismatch", cause)
         return []
     shape = TypeAndShape.of(node.inputs[0]).shape
     if any(isinstance(size, int) and size != 1 for size in shape or ()):
@@ -59,7 +58,7 @@ def _if(w: Walker, node: ir.Node) -> list[TypeAndShape]:
 
 def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body, carried = node.attributes["body"].as_graph(), [TypeAndShape.of(value) for value in node.inputs[2:]]
-    if not _counts_fit(w, node, body, 2 + len(carried), 1 + len(node.outputs), 1 + len(carried)):
+    if not _body_fits(w, node):
         return []
     # The counter is a scalar, unless the body takes it as a vector of one element.
     heads = [
@@ -67,7 +66,7 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         TypeAndShape(_BOOL, _condition(w, node, body)),
     ]
     given = _agreed(w, node, body, [*heads, *carried])
-    state = [_start(w, typed, value) for typed, value in zip(given[2:], body.inputs[2:], strict=True)]
+    state = [_start(w, typed, value) for typed, value in zip(given[2:], body.inputs[2:], strict=False)]
     before, first_problems, symbols_before = len(w.analysis.opsets), None, len(w.unnamed)
     while True:
         w.loops_around += 1
@@ -134,19 +133,13 @@ def _widened(w: Walker, value: ir.Value, before: TypeAndShape, after: TypeAndSha
 
 
 def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
-    body, get = node.attributes["body"].as_graph(), node.attributes
     if (w.analysis.opsets[node] or 0) < 9:
         return any_node(w, node)
-    split = len(node.inputs) - get["num_scan_inputs"].as_int()
-    if not 0 <= split < len(node.inputs):
-        w.analysis.note(node, "loop-mismatch", f"num_scan_inputs does not fit its {len(node.inputs)} inputs.")
-        return any_node(w, node)
-    if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), split):
+    if not _body_fits(w, node):
         return []
+    body, split = node.attributes["body"].as_graph(), body_layout(node).carried
     given, lengths = [TypeAndShape.of(value) for value in node.inputs], []
-    for place, axis in zip(
-        range(split, len(given)), [*get.get_ints("scan_input_axes", []), *[0] * len(given)], strict=False
-    ):
+    for place, (axis, _) in enumerate(scan_axes(node, "input"), split):
         shape = list(given[place].shape or ())
         known = -len(shape) <= axis < len(shape)
         lengths.append(shape.pop(axis) if known else None)
@@ -155,14 +148,14 @@ def _scan(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         w.analysis.note(node, "shape-mismatch", f"the inputs that it scans have the lengths {fixed[0]} and {fixed[1]}.")
     given, symbols_before = _agreed(w, node, body, given), len(w.unnamed)
     results = [_outside(w, typed, symbols_before) for typed in w.body(body, given)]
-    axes = [*get.get_ints("scan_output_axes", []), *[0] * len(results)]
-    stacked = [_with_axis(typed, axis, lengths[0]) for typed, axis in zip(results[split:], axes, strict=False)]
+    pairs = zip(results[split:], scan_axes(node, "output"), strict=True)
+    stacked = [_with_axis(typed, along.axis, lengths[0]) for typed, along in pairs]
     return [*_carried(w, node, body.inputs, given[:split], results), *stacked]
 
 
 def _sequence_map(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body = node.attributes["body"].as_graph()
-    if not _counts_fit(w, node, body, len(node.inputs), len(node.outputs), 0):
+    if not _body_fits(w, node):
         return []
     given = [TypeAndShape.of(value) for value in node.inputs]
     elements = [TypeAndShape(t.type.elem_type, t.shape) if isinstance(t.type, ir.SequenceType) else t for t in given]
@@ -184,22 +177,17 @@ def _clash(first: TypeAndShape, second: TypeAndShape) -> bool:
     return None not in (a, b) and a != b
 
 
-def _counts_fit(w: Walker, node: ir.Node, body: ir.Graph, inputs: int, outputs: int, least: int) -> bool:
-    if len(body.inputs) != inputs:
-        cause = f"its body takes {len(body.inputs)} values, but is given {inputs}."
-    elif len(body.outputs) != outputs or outputs < least:
-        cause = f"its body gives {len(body.outputs)} values and it has {len(node.outputs)} outputs, which do not fit."
-    else:
-        return True
-    w.analysis.note(node, "loop-mismatch", cause)
-    any_node(w, node)
-    return False
+def _body_fits(w: Walker, node: ir.Node) -> bool:
+    if cause := body_misfit(node, lists_weights=w.lists_weights):
+        w.analysis.note(node, "loop-mismatch", cause)
+        any_node(w, node)
+    return cause is None
 
 
 def _agreed(w: Walker, node: ir.Node, body: ir.Graph, given: Sequence[TypeAndShape]) -> list[TypeAndShape]:
     """Where the body expects another type, it is walked with that one, so that the fault stays at the node."""
     agreed = []
-    for value, typed in zip(body.inputs, given, strict=True):
+    for value, typed in zip(body.inputs, given, strict=False):
         declared = w.declared(value)
         if clash := _clash(declared, typed):
             types = f"{type_name(declared.type)}, but is given {type_name(typed.type)}"

@@ -15,12 +15,14 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.types import TypeAndShape, fixed_sizes
 from onnxferry.analysis.values import compute_values
 from onnxferry.data import Array, is_native
+from onnxferry.errors import RunError, failing_to
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import least_ir_version, standard_schema
 from onnxferry.graph.tensors import element_type, tensor_of
-from onnxferry.onnx_runtime import open_session
+from onnxferry.graph.widening import Widened
+from onnxferry.onnx_runtime import ORT, open_session
 
 #: No constant of more elements is made.
 MOST_FOLDED_ELEMENTS = 2**28
@@ -62,38 +64,38 @@ def fold(
         except (ArithmeticError, IndexError, ValueError):
             return None
     if not results or any(array.dtype == object for array in results):
-        results = _run(lone, opset, inputs, [output.type.dtype for output in inferred.outputs]) or []
+        results = _run(lone, opset, inputs, inferred.outputs) or []
     return list(results) if results and all(array.size <= limit for array in results) else None
 
 
 def _run(
-    node: ir.Node, opset: int, inputs: Sequence[Array | None], dtypes: Sequence[ir.DataType]
+    node: ir.Node, opset: int, inputs: Sequence[Array | None], outputs: Sequence[TypeAndShape]
 ) -> list[Array] | None:
-    """On ONNX Runtime, which neither takes nor gives the types that NumPy lacks. Float32 holds all their values."""
-    feeds, stored, nodes, outputs = {}, [], [node], []
+    """On ONNX Runtime."""
+    feeds, stored = {}, []
     for value, array in zip(node.inputs, inputs, strict=True):
         if value is None or array is None:
             continue
         if is_native(array.dtype):
             feeds[value] = np.asarray(array, order="C")
         else:
+            # Older releases have no Cast to some of these types.
             value.const_value = tensor_of(array)
             stored.append(value)
-    for value, dtype in zip(node.outputs, dtypes, strict=True):
-        if not is_native(dtype.numpy()):
-            nodes.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
-        outputs.append(value if is_native(dtype.numpy()) else nodes[-1].outputs[0])
+    for value, typed in zip(node.outputs, outputs, strict=True):
+        value.type = typed.type
+    graph = ir.Graph(list(feeds), node.outputs, nodes=[node], initializers=stored, name="folded")
+    wide = Widened(ir.Model(graph, ir_version=FREE_INITIALIZERS))
+    model = wide.model
     # The oldest opset that means the same: ONNX Runtime lags behind onnx, but lacks most ops from before opset 7.
-    versions = [schema.since_version for n in nodes if (schema := standard_schema(n.op_type, opset, n.domain))]
-    imports = {node.domain: max(*versions, 1 if node.domain else 7)}
-    graph = ir.Graph(list(feeds), outputs, nodes=nodes, initializers=stored, opset_imports=imports, name="folded")
-    least = least_ir_version(imports)
-    model = ir.to_proto(ir.Model(graph, ir_version=max(least, FREE_INITIALIZERS))).SerializeToString()
+    versions = [schema.since_version for n in model.graph if (schema := standard_schema(n.op_type, opset, n.domain))]
+    model.opset_imports[node.domain] = max(*versions, 1 if node.domain else 7)
+    model.ir_version = max(least_ir_version(model.opset_imports), FREE_INITIALIZERS)
+    serialized = ir.to_proto(model).SerializeToString()
     try:
-        results = open_session(model).run(None, {value.name: array for value, array in feeds.items()})
-    except MemoryError:
-        raise
-    except Exception:
-        # ONNX Runtime's errors share no other base class.
+        with failing_to(ORT, "run"):
+            results = open_session(serialized).run(None, {value.name: array for value, array in feeds.items()})
+    except RunError:
         return None
-    return [array.astype(dtype.numpy(), copy=False) for array, dtype in zip(results, dtypes, strict=True)]
+    named = wide.results({str(value.name): array for value, array in zip(node.outputs, results, strict=True)})
+    return list(map(np.asarray, named.values()))

@@ -112,6 +112,7 @@ class _Walker:
     def __init__(self, model: ir.Model, custom_ops: CustomOps | None, trusts_declarations: bool) -> None:
         self._model, self._custom_ops, self._trusts_declarations = model, custom_ops, trusts_declarations
         self.analysis, self.loops_around = Analysis(), 0
+        self.lists_weights = model.ir_version < FREE_INITIALIZERS
         self.imports: Mapping[str, int] = model.opset_imports
         self.called: set[ir.Function] = set()
         self.callers: tuple[ir.Function, ...] = ()
@@ -168,13 +169,12 @@ class _Walker:
         if (tensor := value.const_value) is None:
             return
         real = TypeAndShape.of_tensor(tensor)
-        is_old = self._model.ir_version < FREE_INITIALIZERS
-        if value.is_graph_input() and not is_old and not self._conflict(value, real):
+        if value.is_graph_input() and not self.lists_weights and not self._conflict(value, real):
             return
         self._conflict(value, real)
         real.apply(value)
         # Before IR version 4 every initializer had to be an input, and runtimes take it for a constant all the same.
-        is_old_weight = value.is_graph_input() and is_old and tensor.dtype != ir.DataType.STRING
+        is_old_weight = value.is_graph_input() and self.lists_weights and tensor.dtype != ir.DataType.STRING
         if is_old_weight and (array := small_constant(ir.Value(const_value=tensor))) is not None:
             self.analysis.contents[value] = array
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.api.arguments import names_in
 from onnxferry.data import Data
 from onnxferry.io.files import PathLike
+from onnxferry.onnx_runtime import ORT
 from onnxferry.ops.definition import Op
 from onnxferry.ops.export import check_folder, export_cases
 from onnxferry.ops.ort_kernels import runs_custom_node
@@ -45,7 +46,7 @@ def verify_ops(
     chosen = _named(registry, names) or registry.given or registry
     if export is not None:
         check_folder(Path(export))
-    runner = OpRunner("ONNX Runtime", _run_on_ort, runs_custom_node)
+    runner = OpRunner(ORT, _run_on_ort, runs_custom_node)
     tests = [run_examples(op, runner) for op in chosen]
     if export is not None and all(tests):
         export_cases(tests, Path(export))

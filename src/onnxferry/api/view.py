@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.formats import is_lbann
 from onnxferry.io.loading import ModelSource
 from onnxferry.io.sources import Arrays, files_in
+from onnxferry.logs import silenced
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 
@@ -168,7 +168,7 @@ def _converted(
     from onnxferry.api.from_lbann import convert_to_draw
 
     # Its warnings are about exact results, and about flags of another command.
-    with _silenced("onnxferry.lbann"):
+    with silenced("onnxferry.lbann"):
         if weights or path.is_dir():
             try:
                 return convert_to_draw(path, weights=weights, reader=reader, inputs=shapes)
@@ -178,15 +178,3 @@ def _converted(
         converted = convert_to_draw(path, reader=reader, inputs=shapes, no_weights=True)
     logger.info("drawn without its weights. For their statistics, name their folder with --weights.")
     return converted
-
-
-@contextmanager
-def _silenced(*names: str) -> Iterator[None]:
-    levels = {each: each.level for each in map(logging.getLogger, names)}
-    for each in levels:
-        each.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for each, level in levels.items():
-            each.setLevel(level)

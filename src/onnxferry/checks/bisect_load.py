@@ -14,8 +14,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import since_version
-from onnxferry.runtime import ort_messages
-from onnxferry.targets import probes
+from onnxferry.runtime import ort_messages, probes
 from onnxferry.targets.base import Failure
 from onnxferry.targets.tensorrt_builder import BuildFailure
 

@@ -21,7 +21,7 @@ from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.runtime import ort_messages
 from onnxferry.runtime.isolation import Failure, WorkerLostError, WorkerSession, or_failure
 from onnxferry.runtime.remote import Values
-from onnxferry.runtime.widening import Widened
+from onnxferry.graph.widening import Widened
 from onnxferry.targets.base import Target
 
 _NUMBERED = re.compile(r"onnxferry\.node(\d+)")

@@ -1,13 +1,14 @@
 """Gives arrays the type that a model declares, where their file could not state it or NumPy chose float64."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.data import storable
+from onnxferry.data import storable, stored_type
 from onnxferry.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -23,17 +24,17 @@ def narrowed(data: Any, kind: Any, what: str) -> Any:
         return [narrowed(item, kind, f"{what}[{place}]") for place, item in enumerate(data)]
     if not isinstance(data, np.ndarray | np.generic) or data.dtype != np.float64:
         return data
-    rounded = rounded_to(np.asarray(data), kind.dtype, what)
+    rounded = _rounded_to(np.asarray(data), kind.dtype, what)
     logger.info(f"{what} is float64, and was rounded to the {rounded.dtype.name} that the model has.")
     return rounded
 
 
-def from_json(data: Any, kind: Any, what: str) -> Any:
-    """What JSON's numbers, strings and lists stand for in a value of this type. Only floats are ever rounded."""
+def from_python(data: Any, kind: Any, what: str) -> Any:
+    """What numbers, strings and lists, as of JSON, stand for in a value of this type. Only floats are ever rounded."""
     if isinstance(kind, ir.OptionalType):
-        return None if data is None else from_json(data, kind.elem_type, what)
+        return None if data is None else from_python(data, kind.elem_type, what)
     if isinstance(kind, ir.SequenceType) and isinstance(data, list):
-        return [from_json(item, kind.elem_type, f"{what}[{place}]") for place, item in enumerate(data)]
+        return [from_python(item, kind.elem_type, f"{what}[{place}]") for place, item in enumerate(data)]
     if isinstance(kind, ir.OpaqueType):
         raise InputError(f"{what} is a map. Give it as two lists, NAME.keys and NAME.values.")
     try:
@@ -41,21 +42,23 @@ def from_json(data: Any, kind: Any, what: str) -> Any:
     except ValueError as error:
         raise InputError(f"{what} nests too deep to be an array.") from error
     types = {type(item) for item in items.ravel()}
-    if list in types:
+    if list in types or tuple in types:
         raise InputError(f"{what} is not an array: its lists differ in length.")
     dtype = None if kind is None else kind.dtype
     if dtype == ir.DataType.STRING or (dtype is None and types == {str}):
-        if types - {str}:
+        if not all(issubclass(each, str) for each in types):
             raise InputError(f"{what} must hold strings alone.")
         return items
-    if strays := [item for item in items.ravel() if type(item) not in (int, float, bool)]:
+    is_complex = dtype is not None and dtype.numpy().kind == "c"
+    numbers = {each for each in types if np.dtype(each).kind not in ("OUSMm" if is_complex else "OUSMmc")}
+    if strays := [item for item in items.ravel() if type(item) not in numbers]:
         raise InputError(f"{what} must hold numbers alone, but it holds {strays[0]!r:.40}.")
     try:
         if dtype is None:
             return np.array(data)
-        if dtype.is_floating_point() or dtype.numpy().kind == "c":
-            return rounded_to(items.astype(np.float64), dtype, what)
-        array = items.astype(storable(np.zeros(0, dtype.numpy())).dtype).astype(dtype.numpy())
+        if dtype.is_floating_point() or is_complex:
+            return _rounded_to(items.astype(complex if is_complex else float), dtype, what)
+        array = items.astype(stored_type(dtype.numpy())).astype(dtype.numpy())
         if (storable(array).astype(object) != items).any():
             raise ValueError("not exact")
     except (ValueError, OverflowError) as error:
@@ -69,22 +72,38 @@ def may_be(data: Any, value: ir.Value) -> bool:
     if not isinstance(kind, ir.TensorType):
         return kind is None or not isinstance(data, np.ndarray)
     if isinstance(data, np.ndarray):
-        wanted = np.zeros(0, kind.dtype.numpy())
-        types = [wanted.dtype, storable(wanted).dtype, *([np.float64] if kind.dtype in _NARROWER_FLOATS else [])]
+        wanted = kind.dtype.numpy()
+        types = [wanted, stored_type(wanted), *([np.float64] if kind.dtype in _NARROWER_FLOATS else [])]
         if data.dtype not in types and not (data.dtype.kind == "U" and kind.dtype == ir.DataType.STRING):
             return False
     try:
         shape = np.shape(data)
     except ValueError:
         return False
-    if value.shape is None:
+    return fits_shape(value.shape, shape)
+
+
+def fits_shape(declared: Iterable[object] | None, shape: Sequence[int]) -> bool:
+    """Whether a tensor may have this shape. A negative size stands for any."""
+    if declared is None:
         return True
-    return len(shape) == len(value.shape) and all(
-        not isinstance(size, int) or size < 0 or size == real for size, real in zip(value.shape, shape, strict=True)
+    sizes = list(declared)
+    return len(sizes) == len(shape) and all(
+        not isinstance(size, int) or size < 0 or size == real for size, real in zip(sizes, shape, strict=True)
     )
 
 
-def rounded_to(array: NDArray[np.float64], dtype: ir.DataType, what: str) -> NDArray[Any]:
+def from_stored(array: NDArray[Any], dtype: ir.DataType) -> NDArray[Any]:
+    """In the type that its file lacked, such as bfloat16, if that changes no number. Else it stays as it is."""
+    if array.dtype.kind in "UO":
+        return array.astype(object)
+    if array.dtype == dtype.numpy() or array.dtype != stored_type(dtype.numpy()):
+        return array
+    converted = array.astype(dtype.numpy())
+    return converted if np.array_equal(storable(converted), array, equal_nan=True) else array
+
+
+def _rounded_to(array: NDArray[Any], dtype: ir.DataType, what: str) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = array.astype(dtype.numpy())
     if (lost := np.isfinite(array) & ~np.isfinite(storable(rounded))).any():

@@ -1,9 +1,8 @@
 """Turns a path, a ModelProto or an onnx-ir model into a model of our own, whose weights stay where they are."""
 
-import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -24,6 +23,7 @@ from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
 from onnxferry.io.tensor_data import StoredTensor, data_problem
 from onnxferry.io.text_formats import is_text_model, read_text_model
+from onnxferry.logs import silenced
 
 ModelSource = PathLike | onnx.ModelProto | ir.Model
 
@@ -114,7 +114,8 @@ def _parse(data: bytes, path: Path) -> onnx.ModelProto:
 
 def _deserialize(proto: onnx.ModelProto, name: str) -> ir.Model:
     try:
-        with _quiet("onnx_ir.serde"):
+        # onnx-ir logs the faults that it tolerates. Commands report those in their own words.
+        with silenced("onnx_ir.serde"):
             model = ir.serde.deserialize_model(with_stand_ins(proto))
     except UnsupportedError as error:
         raise UnsupportedError(f"{name}: {error}") from error
@@ -153,17 +154,6 @@ def _decode_names(model: ir.Model) -> None:
 def _has_bytes(node: ir.Node) -> bool:
     names = [value.name for value in (*node.inputs, *node.outputs) if value is not None]
     return bytes in map(type, (node.name, node.op_type, node.domain, *node.attributes, *names))
-
-
-@contextmanager
-def _quiet(name: str) -> Iterator[None]:
-    """onnx-ir logs the faults that it tolerates. Commands report those in their own words."""
-    logger = logging.getLogger(name)
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
 
 
 def _locate_data(model: ir.Model, path: Path | None, need_data: bool) -> None:

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from onnxferry.data import Data, unflatten
+from onnxferry.data import Data, unflatten, value_of_key
 from onnxferry.errors import InputError, counted, did_you_mean, listed
 from onnxferry.io.arrays import NPY_MAGIC, ZIP_MAGIC, read_json, read_npy, read_npz, read_pb
-from onnxferry.io.coercion import from_json, may_be, narrowed
+from onnxferry.io.coercion import from_python, may_be, narrowed
 from onnxferry.io.files import reading
 from onnxferry.io.images import IMAGE_SUFFIXES, read_image
 from onnxferry.io.sources import Arrays, sources_in
@@ -21,8 +21,6 @@ logger = logging.getLogger(__name__)
 
 InputOrOutput = Literal["input", "output"]
 
-# What follows a value's name in the key of one of its parts.
-_PART = re.compile(r"(\[\d*\]|\.keys|\.values)$")
 _UNNAMED_IN_NPZ = re.compile(r"arr_\d+")
 
 
@@ -126,7 +124,7 @@ class _Reader:
         left_out = set()
         for entry in extras:
             key = str(entry.key)
-            is_of_other_side = key in self._other_side or _PART.sub("", key) in self._other_side
+            is_of_other_side = value_of_key(key, self._other_side) is not None
             if is_of_other_side or not any(name in self._needed or self._might_mean(entry, name) for name in absent):
                 left_out.add(key)
         if left_out:
@@ -145,7 +143,7 @@ class _Reader:
             dtype = value.dtype if key.endswith("]") and not isinstance(kind, ir.OpaqueType) else None
             kind = None if dtype is None else ir.TensorType(dtype)
         if entry.is_json:
-            return from_json(entry.data, kind, f"{place}{key!r}")
+            return from_python(entry.data, kind, f"{place}{key!r}")
         return narrowed(entry.data, kind, f"{place}{key!r}")
 
     def _in_path(self, path: Path, name: str | None) -> Iterator[_GivenArray]:
@@ -204,10 +202,7 @@ class _Reader:
         return _GivenArray(inner if inner in self.values or inner in self._other_side else name, data, path)
 
     def _value_name(self, key: str) -> str | None:
-        """The value that a key stands for, as a whole or in part."""
-        while key not in self.values and (shorter := _PART.sub("", key)) != key:
-            key = shorter
-        return key if key in self.values else None
+        return value_of_key(key, self.values)
 
     def _might_mean(self, entry: _GivenArray, name: str) -> bool:
         return bool(did_you_mean(str(entry.key).lower(), [name.lower()])) or may_be(entry.data, self.values[name])

@@ -89,8 +89,9 @@ def means_the_same(node: ir.Node, current: int, opset: int) -> bool:
 def raise_ir_version(model: ir.Model, version: int) -> None:
     if model.ir_version < FREE_INITIALIZERS <= version:
         # Left among the inputs, the weights would stop being constants.
-        for value in [value for value in model.graph.inputs if value.is_initializer()]:
-            model.graph.inputs.remove(value)
+        for graph in scopes.graphs(model):
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                graph.inputs.remove(value)
     model.ir_version = max(model.ir_version, version)
 
 

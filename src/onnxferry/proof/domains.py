@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import dims
 from onnxferry.graph import scopes
+from onnxferry.graph.control_flow import body_layout
 from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS, SHAPE_READERS
 from onnxferry.graph.schemas import parameter_at
 from onnxferry.proof import operands
@@ -204,7 +205,7 @@ def _readers(start: ir.Value) -> Iterator[tuple[ir.Node, int]]:
             onward: list[ir.Value] = []
             if place in range(len(node.inputs))[_HANDED_ON.get(node.op_type, slice(0))]:
                 onward = list(node.outputs)
-            elif node.op_type in ("Loop", "Scan") and place >= 2 * (node.op_type == "Loop"):
+            elif node.op_type in ("Loop", "Scan") and place >= body_layout(node).first_input:
                 onward = [value for _, body in scopes.bodies(node) for value in body.inputs[place : place + 1]]
             pending += [value for value in onward if value not in seen]
             seen.update(onward)

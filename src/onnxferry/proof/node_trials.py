@@ -22,6 +22,7 @@ from onnxferry.proof.sample_inputs import Kind, Sampler, Style
 from onnxferry.proof.search import RECIPES, Draw
 from onnxferry.proof.trial import Terms, Trial
 from onnxferry.runtime import isolation
+from onnxferry.runtime.feeds import in_types_of
 from onnxferry.runtime.remote import Side, Values
 
 # How many nodes are compared because the outputs did not show them, and how many more for good measure.
@@ -219,12 +220,7 @@ def retyped(side: Side, original: AnalysedModel, result: AnalysedModel) -> Side:
     """For inner values of a rewritten model, which may have kept their names and changed their element types."""
 
     def cast(model: AnalysedModel, values: Values) -> Values:
-        kept = {name: data for name, data in values.items() if name in model.values}
-        for name, data in kept.items():
-            if isinstance(data, np.ndarray) and (dtype := model.values[name].dtype) and data.dtype != object:
-                with np.errstate(all="ignore"):
-                    kept[name] = data.astype(dtype.numpy(), copy=False)
-        return kept
+        return in_types_of(model.values, {name: data for name, data in values.items() if name in model.values})
 
     own_inputs = side.own_inputs or functools.partial(cast, result)
     return side.adapted(own_inputs, functools.partial(cast, original))

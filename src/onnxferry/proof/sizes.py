@@ -9,6 +9,7 @@ from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.symbolic import Expr, evaluate
 from onnxferry.analysis.types import describe_type, dims, with_axis_symbols
 from onnxferry.errors import InputError, UsageError, did_you_mean, listed
+from onnxferry.io.coercion import fits_shape
 from onnxferry.proof.analysed import AnalysedModel
 
 Sizes = dict[str, int]
@@ -102,12 +103,11 @@ def chosen_sizes(inputs: Sequence[ir.Value], given: Mapping[str, int], shapes: M
 def bound_symbols(value: ir.Value, shape: Sequence[int], flag: str) -> list[tuple[str, int]]:
     """The size that each open axis of an input gets from this shape. Refuses one that does not fit."""
     declared = _symbolic_shape(value, len(shape))
-    pairs = list(zip(declared, shape, strict=False))
-    if len(declared) != len(shape) or any(isinstance(size, int) and size != wanted for size, wanted in pairs):
+    if not fits_shape(declared, shape):
         raise InputError(
             f"{flag}: {value.name!r} is {describe_type(value)}, so it cannot have the shape {list(shape)}."
         )
-    return [(size, wanted) for size, wanted in pairs if isinstance(size, str)]
+    return [(size, wanted) for size, wanted in zip(declared, shape, strict=True) if isinstance(size, str)]
 
 
 def named_dimensions(inputs: Iterable[ir.Value]) -> list[str]:

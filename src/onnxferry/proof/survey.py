@@ -1,16 +1,16 @@
 """Looks inside a model while it runs: which values are computed, whether they vary, and what some of them hold."""
 
 import enum
-import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.comparison import largest_finite
-from onnxferry.data import Data, storable
+from onnxferry.data import Data, computable, storable
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.op_families import CASTS, MOVED_INPUTS
@@ -20,9 +20,7 @@ from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.tolerance import why_it_shows_nothing
 from onnxferry.runtime.control import can_step_through
 from onnxferry.runtime.interpreter import Instruction, Scope
-from onnxferry.runtime.mixed import mixed_session
-from onnxferry.runtime.remote import ORT, REFERENCE, Side, Values
-from onnxferry.runtime.sessions import ort_session
+from onnxferry.runtime.remote import Side, Values
 
 _SAMPLE_SIZE = 1021
 # Loops are stepped through in Python. A survey ends after this many iterations in all.
@@ -60,15 +58,12 @@ class Sighting:
 
 def survey_side(analysed: AnalysedModel) -> Side:
     """Ask its session with the inputs, the names of the values to capture, and whether to look for undefined values."""
-    model = analysed.runnable_copy()
-    mixed = Side(REFERENCE, model, functools.partial(_open, True))
-    return Side(ORT, model, functools.partial(_open, False), fallback=mixed)
+    return Side.onnx(analysed.runnable_copy()).opened_by(_open)
 
 
 @contextmanager
-def _open(is_mixed: bool, model: ir.Model, registry: Registry) -> Iterator[Callable[..., Sighting]]:
+def _open(opener: Callable[..., Any], model: ir.Model, registry: Registry) -> Iterator[Callable[..., Sighting]]:
     watcher = _SurveyObserver()
-    opener = mixed_session if is_mixed else functools.partial(ort_session, kernels_first=True)
     with opener(model, registry, watcher) as session:
 
         def survey(feeds: Values, captured: Collection[str], looks_for_undefined: bool) -> Sighting:
@@ -150,7 +145,7 @@ def _shown_by(value: ir.Value, data: Data) -> Shown:
 
 
 def _is_undefined(value: ir.Value, data: np.ndarray[tuple[int, ...], np.dtype[np.generic]]) -> bool:
-    if data.dtype.kind == "O" or (numbers := storable(data)).dtype.kind != "f" or not data.size:
+    if (numbers := computable(data)).dtype.kind != "f" or not data.size:
         return False
     low, high = float(numbers.min()), float(numbers.max())
     targets = (user.outputs[0].dtype for user in value.consumers() if user.op_type in CASTS)

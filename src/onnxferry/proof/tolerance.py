@@ -15,7 +15,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.comparison import COARSE, RTOL, Difference, compare_arrays, default_atol, largest_finite
-from onnxferry.data import Array, storable
+from onnxferry.data import Array, computable, storable
 
 # Types that hold more digits than float32, or fewer.
 _RTOLS = {"float64": 1e-9, "complex128": 1e-9, **COARSE}
@@ -86,7 +86,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     rtol = max(rtol, RTOL) if allowance.is_recorded and allowance.rtol is None else rtol
     if allowance.narrowed_to == ir.DataType.FLOAT and allowance.rtol is None:
         rtol = max(rtol, _FLOAT32_ROUNDING)
-    is_float = _numbers(got).dtype.kind in "fc" and _numbers(expected).dtype.kind in "fc"
+    is_float = computable(got).dtype.kind in "fc" and computable(expected).dtype.kind in "fc"
     if is_float and allowance.left_out:
         undefined = np.isnan(storable(expected)) if allowance.left_out == "nan" else ~np.isfinite(storable(expected))
         if allowance.narrowed_to is not None and allowance.narrowed_to.is_floating_point():
@@ -110,7 +110,7 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     # Whole numbers of 8 bits are quantized ones, which one step early on moves by a few steps.
     have, want = (got, expected) if is_float else (storable(got).astype(float), storable(expected).astype(float))
     moved = _MARGIN * _spread(movement)
-    sizes = np.abs(_numbers(want))
+    sizes = np.abs(computable(want))
     counted = (sizes > 0) & np.isfinite(sizes)
     measured = compare_arrays(name, have, want, rtol if is_float else 0.0, floor + moved)
     if not measured.problem and counted.any() and np.mean(moved[counted] > _UNSTABLE_SHARE * sizes[counted]) > 0.5:
@@ -131,7 +131,7 @@ def why_it_shows_nothing(arrays: Sequence[Array]) -> str | None:
         return "empty"
     first, count = None, 0
     for array in filled:
-        numbers = _numbers(array)
+        numbers = computable(array)
         numbers = numbers[~np.isnan(numbers)] if numbers.dtype.kind in "fc" else numbers.ravel()
         first = numbers[0] if first is None and numbers.size else first
         count += numbers.size
@@ -140,13 +140,9 @@ def why_it_shows_nothing(arrays: Sequence[Array]) -> str | None:
     return "all NaN" if not count else "constant" if count > 1 else None
 
 
-def _numbers(array: Array) -> NDArray[Any]:
-    return array if array.dtype.kind == "O" else storable(array)
-
-
 def _floor(got: Array, expected: Array, rtol: float, allowance: Allowance) -> NDArray[Any]:
     """The absolute tolerance of each element: from the typical size in the part of the output that it is in."""
-    sizes = np.abs(_numbers(expected)).astype(float)
+    sizes = np.abs(computable(expected)).astype(float)
     counted = (sizes > 0) & np.isfinite(sizes)
     narrow = allowance.narrowed_to
     is_narrowed = narrow is not None and narrow.is_floating_point() and narrow.itemsize < got.dtype.itemsize
@@ -178,12 +174,12 @@ def _least_mean(values: NDArray[Any], counted: NDArray[Any]) -> NDArray[Any]:
 
 def _spread(movement: Movement) -> NDArray[Any]:
     """How far each element moves, or its part as a rule, since a few runs may leave one element still by chance."""
-    wide = np.result_type(_numbers(movement.center).dtype, np.float64)
-    center = _numbers(movement.center).astype(wide)
+    wide = np.result_type(computable(movement.center).dtype, np.float64)
+    center = computable(movement.center).astype(wide)
     own = np.zeros(center.shape)
     with np.errstate(invalid="ignore"):
         for run in movement.runs:
-            own = np.maximum(own, np.nan_to_num(np.abs(_numbers(run).astype(wide) - center), nan=0, posinf=0))
+            own = np.maximum(own, np.nan_to_num(np.abs(computable(run).astype(wide) - center), nan=0, posinf=0))
     return np.asarray(np.maximum(own, _least_mean(own, np.ones(center.shape, bool))))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.comparison import Difference, compare_arrays, largest_finite
-from onnxferry.data import Array, covered_by, flatten
+from onnxferry.data import Array, covered_by, flatten, value_of_key
 from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.graph import scopes
 from onnxferry.ops.ort_kernels import runs_custom_node
@@ -349,9 +349,7 @@ class Trial:
 
 def _output_of(key: str, analysed: AnalysedModel) -> str:
     """The output that a tensor of `flatten` belongs to."""
-    while key not in analysed.values and (cut := max(key.rfind("["), key.rfind("."))) > 0:
-        key = key[:cut]
-    return key
+    return value_of_key(key, analysed.values) or key
 
 
 def _in_any_order(key: str, got: Array, expected: Array, allowance: Allowance) -> list[Agreement]:

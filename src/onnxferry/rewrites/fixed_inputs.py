@@ -20,7 +20,7 @@ from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, UnsupportedError, UsageError
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.tensors import array_of, tensor_of
-from onnxferry.io.coercion import from_json, narrowed
+from onnxferry.io.coercion import from_python, narrowed
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import read_values
 from onnxferry.opsets.moving import raise_ir_version
@@ -123,11 +123,11 @@ def _array(model: ir.Model, value: ir.Value, given: Any) -> Array:
     if isinstance(given, os.PathLike):
         given = read_values({str(value.name): given}, model)[str(value.name)]
     if not isinstance(given, np.ndarray | np.generic):
-        return np.asarray(from_json(given, value.type, what))
+        return np.asarray(from_python(given, value.type, what))
     array = np.asarray(narrowed(given, value.type, what))
     if array.dtype == value.dtype.numpy():
         return array
-    return np.asarray(from_json(array.tolist(), value.type, what)).reshape(array.shape)
+    return np.asarray(from_python(array.tolist(), value.type, what)).reshape(array.shape)
 
 
 def _parsed(text: str, dtype: ir.DataType, what: str) -> Any:

@@ -13,6 +13,7 @@ from onnxferry.analysis.types import type_name, type_string
 from onnxferry.data import changed_by_cast
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
+from onnxferry.graph.control_flow import body_layout
 from onnxferry.graph.op_families import QUANTIZED, SELECTING
 from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
 from onnxferry.rewrites.ranges import beyond_range, is_exact
@@ -108,14 +109,14 @@ def slots_of(node: ir.Node, opset: int) -> list[Slot]:
     ] = []
     if any(scopes.bodies(node)):
         # The trip count and the conditions keep their types.
-        skipped = {"If": 1, "Loop": 2, "Scan": 0}.get(node.op_type)
-        if skipped is None or (node.op_type == "Scan" and opset < 9):
+        skipped, skipped_results, _ = body_layout(node)
+        if node.op_type not in ("If", "Loop", "Scan") or (node.op_type == "Scan" and opset < 9):
             return []
         places += [("input", p, v, "", None) for p, v in enumerate(node.inputs) if p >= skipped and v is not None]
         places += [("output", p, v, "", None) for p, v in enumerate(node.outputs)]
         for _, body in scopes.bodies(node):
             places += [("body input", p, v, "", body) for p, v in enumerate(body.inputs) if p >= skipped]
-            places += [("body output", p, v, "", body) for p, v in enumerate(body.outputs) if p >= skipped // 2]
+            places += [("body output", p, v, "", body) for p, v in enumerate(body.outputs) if p >= skipped_results]
     else:
         inputs = [None if value is None else (place, value) for place, value in enumerate(node.inputs)]
         outputs = [(place, value) if value.name else None for place, value in enumerate(node.outputs)]

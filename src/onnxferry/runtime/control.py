@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import RunError, UnsupportedError
 from onnxferry.graph import scopes
+from onnxferry.graph.control_flow import ScanAxis, body_layout, body_misfit, scan_axes
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
@@ -82,7 +83,7 @@ def run_loop(node: ir.Node, inputs: list[Any], run: RunBody, run_batch: RunBatch
     body = node.attributes["body"].as_graph()
     trips, condition, carried = inputs[0], inputs[1] if len(inputs) > 1 else None, inputs[2:]
     going = np.array(True, ndmin=len(body.inputs[1].shape or ())) if condition is None else condition
-    index_rank, split = len(body.inputs[0].shape or ()), 1 + len(carried)
+    index_rank, split = len(body.inputs[0].shape or ()), body_layout(node).first_stacked
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     index, end = 0, math.inf if trips is None else _single(node, trips)
     # ONNX Runtime obeys the body's condition even where the node gives none.
@@ -103,24 +104,16 @@ def run_loop(node: ir.Node, inputs: list[Any], run: RunBody, run_batch: RunBatch
 
 
 def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
-    body = node.attributes["body"].as_graph()
-    count = node.attributes.get_int("num_scan_inputs") or 0
-    split = len(inputs) - count
-    if len(inputs) != len(body.inputs):
-        raise UnsupportedError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
-    if not 0 < count <= len(inputs):
-        raise RunError(f"node {node.name!r}: its num_scan_inputs is missing or does not fit its inputs.")
+    body, split = node.attributes["body"].as_graph(), body_layout(node).carried
 
-    def setting(name: str, place: int, limit: int = 2) -> int:
-        listed = node.attributes.get_ints(name) or [0] * (place + 1)
-        if place >= len(listed) or not -limit <= listed[place] < limit:
-            raise RunError(f"node {node.name!r}: its {name} do not fit its values.")
-        return listed[place]
+    def checked(along: ScanAxis, array: Any) -> int:
+        if not -array.ndim <= along.axis < array.ndim:
+            raise RunError(f"node {node.name!r}: it scans or stacks along an axis {along.axis} that a value lacks.")
+        return along.axis
 
     state, scanned = inputs[:split], []
-    for place, array in enumerate(inputs[split:]):
-        step = -1 if setting("scan_input_directions", place) else 1
-        scanned.append(np.moveaxis(array, setting("scan_input_axes", place, array.ndim), 0)[::step])
+    for array, along in zip(inputs[split:], scan_axes(node, "input"), strict=True):
+        scanned.append(np.moveaxis(array, checked(along, array), 0)[:: -1 if along.is_reversed else 1])
     if len({len(array) for array in scanned}) > 1:
         raise RunError(f"node {node.name!r}: the inputs that it scans differ in length.")
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
@@ -129,10 +122,9 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
         state = results[:split]
         for place, stack in enumerate(stacks, split):
             stack.add(results[place])
-    for place, stack in enumerate(stacks):
-        step = -1 if setting("scan_output_directions", place) else 1
-        whole = stack.whole()[::step]
-        state.append(np.moveaxis(whole, 0, setting("scan_output_axes", place, whole.ndim)))
+    for stack, along in zip(stacks, scan_axes(node, "output"), strict=True):
+        whole = stack.whole()[:: -1 if along.is_reversed else 1]
+        state.append(np.moveaxis(whole, 0, checked(along, whole)))
     return state
 
 
@@ -167,13 +159,7 @@ def can_step_through(node: ir.Node) -> bool:
 
 def check_form(node: ir.Node) -> None:
     """Refuses control flow whose bodies do not fit it."""
-    bodies, is_loop = dict(scopes.bodies(node)), node.op_type == "Loop"
-    taken = 0 if node.op_type == "If" else max(len(node.inputs), 2 * is_loop)
-    given = max(len(node.outputs) + is_loop, (taken - 1) * is_loop)
-    for label in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
-        body = bodies.get(label)
-        # The Scan of opset 8 has one input more, and is refused in words of its own.
-        least = taken - (node.op_type == "Scan")
-        fed = 0 if body is None else sum(not value.is_initializer() for value in body.inputs)
-        if body is None or not node.inputs or len(body.inputs) < least or fed > taken or len(body.outputs) < given:
-            raise RunError(f"node {node.name!r}: its {label} is missing or does not fit its inputs and outputs.")
+    if not can_step_through(node):
+        raise UnsupportedError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
+    if cause := body_misfit(node, lists_weights=True):
+        raise RunError(f"node {node.name!r}: {cause}")

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.types import describe_type
-from onnxferry.data import Data, dtype_name, storable
+from onnxferry.data import Data, dtype_name
 from onnxferry.errors import InputError, did_you_mean
-from onnxferry.io.coercion import rounded_to
+from onnxferry.io.coercion import fits_shape, from_python, from_stored
 from onnxferry.io.sparse_and_maps import is_map
 
 
@@ -59,29 +59,28 @@ def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: lis
         faults.append(f"{name!r} must be one tensor, not a sequence.")
         return None
     wanted = kind.dtype.numpy()
-    try:
-        array = _converted(data, kind.dtype, name)
-    except (ValueError, TypeError, OverflowError):
-        faults.append(f"{name!r} cannot be made an array of {dtype_name(wanted)}.")
-        return None
+    # Another library's tensor needs no conversion if it has the type.
+    if isinstance(data, np.ndarray | np.generic) or (hasattr(data, "__array__") and np.asarray(data).dtype == wanted):
+        array = from_stored(np.asarray(data), kind.dtype)
+    else:
+        try:
+            array = np.asarray(from_python(data, kind, repr(name)))
+        except InputError as error:
+            faults.append(str(error))
+            return None
     if array.dtype != wanted:
         faults.append(f"{name!r} is of type {dtype_name(array.dtype)}, not {dtype_name(wanted)}.")
-    if shape is not None and (
-        len(shape) != array.ndim
-        or any(isinstance(size, int) and 0 <= size != real for size, real in zip(shape, array.shape, strict=True))
-    ):
+    if not fits_shape(shape, array.shape):
         faults.append(f"{name!r} has the shape {list(array.shape)}.")
     return array
 
 
-def _converted(data: Any, dtype: ir.DataType, name: str) -> np.ndarray[Any, Any]:
-    array, wanted = np.asarray(data), dtype.numpy()
-    if array.dtype.kind in "UO":
-        return array.astype(object)
-    typed = isinstance(data, np.ndarray | np.generic)
-    if wanted.kind == "O" or array.dtype == wanted or (typed and array.dtype != storable(np.zeros(0, wanted)).dtype):
-        return array
-    if not typed and dtype.is_floating_point() and array.dtype.kind != "c":
-        return rounded_to(array.astype(np.float64), dtype, f"the input {name!r}")
-    converted = array.astype(wanted)
-    return converted if np.array_equal(converted.astype(array.dtype), array, equal_nan=True) else array
+def in_types_of(values: Mapping[str, ir.Value], given: Mapping[str, Data]) -> dict[str, Data]:
+    """Casts each array to the type of its value. A rewrite may have changed that, and kept the name."""
+    cast = dict(given)
+    for name, data in given.items():
+        kind = values[name].type if name in values else None
+        if isinstance(data, np.ndarray) and data.dtype != object and isinstance(kind, ir.TensorType) and kind.dtype:
+            with np.errstate(all="ignore"):
+                cast[name] = data.astype(kind.dtype.numpy(), copy=False)
+    return cast

@@ -3,6 +3,7 @@
 Only the nodes that it has no kernel for go to onnx's reference evaluator, which is the less reliable of the two.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
@@ -12,13 +13,13 @@ import onnx_ir as ir
 from onnxferry.analysis.types import type_string
 from onnxferry.comparison import compare_arrays, largest_finite
 from onnxferry.data import Data, flatten
-from onnxferry.errors import OnnxferryError, RunError
+from onnxferry.errors import OnnxferryError, RunError, failing_to
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
-from onnxferry.onnx_runtime import CPU
+from onnxferry.onnx_runtime import CPU, ORT, open_session
 from onnxferry.ops.ort_kernels import installed_kernels, runs_custom_node
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime import ort, reference
+from onnxferry.runtime import ort, probes, reference
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session
 from onnxferry.runtime.sessions import prepare_to_run
 
@@ -37,32 +38,48 @@ def mixed_session(
     def lacks_kernel(node: ir.Node) -> bool:
         inputs, outputs = ([type_string(v.type) if v else None for v in side] for side in (node.inputs, node.outputs))
         opset = own.opset_imports.get(node.domain, 1)
-        return _is_refused_late(node) or not installed_kernels(CPU).match(node, opset, inputs, outputs)
+        return _is_refused_late(node, opset) or not installed_kernels(CPU).match(node, opset, inputs, outputs)
 
     with ExitStack() as stack:
 
         def load(piece: ir.Model) -> Session:
-            if not any(map(_is_refused_late, piece.graph)):
-                try:
-                    return stack.enter_context(ort.exact_session(piece))
-                except OnnxferryError:
-                    pass
-            return _checked(piece, stack) if checked else reference.load(piece)
+            return _on_ort(piece, stack) or (_checked(piece, stack) if checked else reference.load(piece))
 
         yield Interpreter(own, kernels, load, step_control_flow=True, observer=observer, stands_alone=lacks_kernel)
 
 
-def _is_refused_late(node: ir.Node) -> bool:
-    """ONNX Runtime lists these kernels for float64, but they fail when they run."""
-    return node.op_type in ("LSTM", "GRU", "RNN") and any(value and value.dtype == _DOUBLE for value in node.inputs)
+def _on_ort(piece: ir.Model, stack: ExitStack) -> Session | None:
+    """None if ONNX Runtime does not take it."""
+    if any(_is_refused_late(node, piece.opset_imports.get(node.domain, 1)) for node in piece.graph):
+        return None
+    try:
+        return stack.enter_context(ort.exact_session(piece))
+    except OnnxferryError:
+        return None
+
+
+def _is_refused_late(node: ir.Node, opset: int) -> bool:
+    """Some kernels are listed for a type, and load, but only to refuse it when they run."""
+    if node.op_type not in probes.TRIED_OPS or not node.inputs or node.inputs[0] is None:
+        return False
+    probe = probes.trial_run(node, opset, type_string(node.inputs[0].type))
+    return probe is not None and _fails(probe)
+
+
+@functools.lru_cache(maxsize=256)
+def _fails(probe: bytes) -> bool:
+    try:
+        with failing_to(ORT, "run"):
+            open_session(probe).run(None, {})
+    except RunError:
+        return True
+    return False
 
 
 def _checked(piece: ir.Model, stack: ExitStack) -> Session:
     narrow, ops = _in_float32(piece), ", ".join(node.op_type for node in piece.graph)
     session = reference.load(piece)
-    try:
-        trusted = stack.enter_context(ort.exact_session(narrow))
-    except OnnxferryError:
+    if (trusted := _on_ort(narrow, stack)) is None:
         return session
     doubted = reference.load(narrow)
 

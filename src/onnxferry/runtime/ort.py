@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import type_string
 from onnxferry.data import Data
+from onnxferry.errors import failing_to
+from onnxferry.graph.widening import Widened
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
-from onnxferry.onnx_runtime import CPU, open_session, ort_errors
+from onnxferry.onnx_runtime import CPU, ORT, open_session
 from onnxferry.ops.ort_kernels import installed_kernels
-from onnxferry.runtime.widening import Widened
 
 # A model with fewer nodes and weights is not worth starting threads for.
 _FEW_NODES, _FEW_BYTES = 50, 2**16
@@ -31,7 +32,7 @@ def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
             source = Path(folder, "model.onnx")
             size = sum(file.stat().st_size for file in save_model(model, source, check=False, external_data=True))
         is_small = len(model.graph) < _FEW_NODES and size < _FEW_BYTES
-        with ort_errors("load the model"):
+        with failing_to(ORT, "load"):
             loaded = open_session(source, optimize=optimize, threads=1 if is_small else 0)
         yield loaded
 
@@ -50,7 +51,7 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
                 results = loaded.run(wanted, wide.feeds(feeds))
             except Exception:
                 # Entered only now, since a loop that is stepped through calls this a million times.
-                with ort_errors("run the model"):
+                with failing_to(ORT, "run"):
                     raise
             if not takes_only_tensors:
                 # Older releases give views of a fed sequence, which dangle once that is freed.

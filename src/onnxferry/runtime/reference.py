@@ -1,20 +1,19 @@
 """Runs standard ops on onnx's reference evaluator."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Data, as_array
-from onnxferry.errors import RunError, one_line
+from onnxferry.errors import failing_to
 from onnxferry.graph.tensors import array_of
 from onnxferry.io.saving import tensor_slots
 from onnxferry.opsets.moving import raise_opset
 from onnxferry.runtime.interpreter import Session
 
+_EVALUATOR, _LONGEST_CAUSE = "the reference evaluator", 400
 # The evaluator lacks the earlier versions of many ops, or gives them the meaning and the defaults of the latest.
 _LEAST_OPSET, _LEAST_OPSET_OF_ATTENTION = 21, 24
 
@@ -35,12 +34,12 @@ def load(model: ir.Model) -> Session:
     for slot in tensor_slots(model):
         if isinstance(slot.tensor, ir.ExternalTensor):
             slot.put(ir.Tensor(slot.tensor.numpy(), slot.tensor.dtype))
-    with _errors("load"):
+    with np.errstate(all="ignore"), failing_to(_EVALUATOR, "load", _LONGEST_CAUSE):
         evaluator = ReferenceEvaluator(ir.serde.serialize_model(model), new_ops=CORRECTIONS)
     optionals = {value.name for value in graph.outputs if (node := value.producer()) and node.op_type == "Optional"}
 
     def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
-        with _errors("run"):
+        with np.errstate(all="ignore"), failing_to(_EVALUATOR, "run", _LONGEST_CAUSE):
             results = evaluator.run(None, {**weights, **feeds})
         named = dict(zip((str(value.name) for value in graph.outputs), results, strict=True))
         return {name: _data(result, name in optionals) for name, result in named.items()}
@@ -56,15 +55,3 @@ def _data(result: Any, optional: bool = False) -> Data:
     if result is None or isinstance(result, dict):
         return result
     return as_array(result)
-
-
-@contextmanager
-def _errors(doing: str) -> Iterator[None]:
-    try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        cause = one_line(error.__cause__ or error, 400)
-        raise RunError(f"the reference evaluator cannot {doing} the model: {cause}") from error

@@ -21,6 +21,7 @@ from onnxferry.errors import InputError
 from onnxferry.graph.labels import label, set_label
 from onnxferry.io.loading import load_model
 from onnxferry.io.saving import save_model
+from onnxferry.onnx_runtime import ORT
 from onnxferry.ops.definition import Op
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import Registry, load_registry
@@ -33,7 +34,7 @@ Adapter = Callable[[Values], Values]
 #: Takes a side's source and the custom ops, and gives a `Session`.
 Opener = Callable[[Any, Registry], AbstractContextManager[Callable[..., Any]]]
 
-ORT, REFERENCE = "ONNX Runtime", "ONNX Runtime with onnx's reference evaluator"
+REFERENCE = f"{ORT} with onnx's reference evaluator"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Side:
     fallback: "Side | None" = None
 
     @staticmethod
-    def onnx(*models: ir.Model, only_ort: bool = False, own_inputs: Adapter | None = None) -> "Side":
+    def onnx(*models: ir.Model | Path, only_ort: bool = False, own_inputs: Adapter | None = None) -> "Side":
         """The first of these forms of one model that ONNX Runtime takes, or else `mixed_session`.
 
         A custom op runs on a kernel wherever it has one, since a conversion puts its body on the other side.
@@ -76,6 +77,12 @@ class Side:
         """With these in place of its own and those of its fallbacks."""
         fallback = self.fallback and self.fallback.adapted(own_inputs, usual_outputs)
         return replace(self, own_inputs=own_inputs, usual_outputs=usual_outputs, fallback=fallback)
+
+    def opened_by(self, wrapper: Callable[..., AbstractContextManager[Any]], runtime: str | None = None) -> "Side":
+        """`wrapper` opens it and its fallbacks. It gets the `open` of each before the usual arguments."""
+        fallback = self.fallback and self.fallback.opened_by(wrapper, runtime)
+        opener = functools.partial(wrapper, self.open)
+        return replace(self, runtime=runtime or self.runtime, open=opener, fallback=fallback)
 
     def with_fallbacks(self) -> list["Side"]:
         return [self, *(self.fallback.with_fallbacks() if self.fallback else ())]

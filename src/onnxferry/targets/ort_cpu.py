@@ -14,8 +14,8 @@ from onnxferry.graph.editing import detach
 from onnxferry.graph.schemas import has_function
 from onnxferry.onnx_runtime import CPU
 from onnxferry.ops.ort_kernels import installed_kernels, newest_version, runtime_schema
-from onnxferry.runtime import isolation
-from onnxferry.targets import ort_calls, probes
+from onnxferry.runtime import isolation, probes
+from onnxferry.targets import ort_calls
 from onnxferry.targets.base import Failure, Signature, Target
 
 _LIMITED_DOMAINS = ("", "ai.onnx.ml")
@@ -83,7 +83,7 @@ class OrtCpu(Target):
         return self._probe(node, opset, signature._replace(inputs=tuple(in_float32))) is not None
 
     def _probe(self, node: ir.Node, opset: int, signature: Signature) -> Failure | None:
-        if (alone := probes.retyped(node, signature)) is None:
+        if (alone := probes.retyped(node, signature.inputs)) is None:
             return None
         probe = probes.serialized_part([alone], {"": self.opsets[""][-1], node.domain: opset}, self.ir_versions[-1])
         detach([alone])

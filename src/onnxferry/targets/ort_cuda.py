@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxferry.onnx_runtime import CPU, CUDA
 from onnxferry.ops.ort_kernels import Kernels, installed_kernels, recorded_kernels
 from onnxferry.ops.tables import table
-from onnxferry.runtime import isolation
-from onnxferry.targets import ort_calls, probes
+from onnxferry.runtime import isolation, probes
+from onnxferry.targets import ort_calls
 from onnxferry.targets.base import Signature
 from onnxferry.targets.ort_cpu import OrtCpu
 

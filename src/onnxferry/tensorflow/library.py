@@ -1,6 +1,5 @@
 """Imports TensorFlow without its start-up messages, or says how to install it."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any, TypeAlias
 from onnxferry.collector import import_unscanned
 from onnxferry.errors import MissingExtraError, UnsupportedError
 from onnxferry.io.files import uninterrupted
+from onnxferry.logs import silenced
 
 #: A tf.Tensor. TensorFlow has no type annotations.
 TfTensor: TypeAlias = Any
@@ -23,17 +23,13 @@ _FRAMES = 10_000
 @contextmanager
 def working() -> Iterator[None]:
     """Holds TensorFlow's log back, and leaves it room for deeply nested graphs."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("tensorflow", "absl"))}
     frames = sys.getrecursionlimit()
     sys.setrecursionlimit(max(frames, _FRAMES))
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
     try:
-        yield
+        with silenced("tensorflow", "absl"):
+            yield
     finally:
         sys.setrecursionlimit(frames)
-        for logger, level in loggers.items():
-            logger.setLevel(level)
 
 
 def cause_of(error: Exception) -> str:

@@ -9,10 +9,12 @@ from onnxferry.analysis.forms import form_problems, unknown_attributes
 from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.graph import scopes
+from onnxferry.graph.control_flow import body_misfit
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import Prepared, prepare
+from onnxferry.runtime.control import is_control_flow
 from onnxferry.tensorflow.declared_shapes import set_declared_shapes_aside
 from onnxferry.tensorflow.registry import converters
 
@@ -73,4 +75,7 @@ def _fault(model: ir.Model, node: ir.Node) -> Diagnostic | None:
     if cause := why_not_converted(schema, _has_converter(node)):
         return Diagnostic(node, cause)
     assert schema is not None
-    return next(iter([*unknown_attributes(node, schema), *form_problems(node, schema)]), None)
+    if problems := [*unknown_attributes(node, schema), *form_problems(node, schema)]:
+        return problems[0]
+    cause = body_misfit(node, lists_weights=False) if is_control_flow(node) else None
+    return None if cause is None else Diagnostic(node, cause)

@@ -2,7 +2,6 @@
 
 import functools
 import types
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Data
-from onnxferry.errors import RunError, one_line
+from onnxferry.errors import failing_to
 from onnxferry.graph.tensors import element_type
 from onnxferry.io.files import scratch_folder
 from onnxferry.ops.registry import Registry
@@ -25,6 +24,8 @@ from onnxferry.torch.dtypes import carrier, torch_name
 from onnxferry.torch.folder import MODEL_FILE, MethodSignature, convert, require_torch, unsupported
 from onnxferry.torch.writing.source import WEIGHTS_FILE
 from onnxferry.torch.writing.weights import write_weights
+
+_RUNTIME, _LONGEST_CAUSE = "PyTorch", 300
 
 
 def target() -> Target:
@@ -50,27 +51,18 @@ def written_side(forward: MethodSignature, folder: Path, objective: MethodSignat
     """With `objective`, it gives the results of both methods."""
     methods = [forward] if objective is None else [forward, objective]
     own_inputs = functools.partial(refuse_weights, methods[-1].inputs)
-    return Side("PyTorch", folder, functools.partial(_open, methods), own_inputs)
+    return Side(_RUNTIME, folder, functools.partial(_open, methods), own_inputs)
 
 
 def _open(methods: Sequence[MethodSignature], folder: Path, registry: Registry) -> nullcontext[Session]:
     return nullcontext(functools.partial(_run, _load(folder), methods))
 
 
-@contextmanager
-def _failing_to(action: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (RuntimeError, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise RunError(f"PyTorch cannot {action} the model: {one_line(error, 300)}") from error
-
-
 def _load(folder: Path) -> Any:
     """Imports the file without leaving bytecode in the folder."""
     module, path = types.ModuleType("model"), folder / MODEL_FILE
     module.__file__ = str(path)
-    with _failing_to("load"):
+    with failing_to(_RUNTIME, "load", _LONGEST_CAUSE):
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
         return module.load()
 
@@ -79,7 +71,7 @@ def _run(module: Any, methods: Sequence[MethodSignature], feeds: Mapping[str, Da
     import torch
 
     outputs = {}
-    with _failing_to("run"), torch.no_grad():
+    with failing_to(_RUNTIME, "run", _LONGEST_CAUSE), torch.no_grad():
         for method in methods:
             results = getattr(module, method.name)(*(_to_torch(feeds.get(name)) for name in method.inputs))
             results = results if isinstance(results, tuple) else (results,)

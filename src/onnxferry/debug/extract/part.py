@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from onnxferry.analysis.walk import analyse
 from onnxferry.data import Data
-from onnxferry.debug.carried import carried_by
 from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.control_flow import carried_by
 from onnxferry.graph.cutting import submodel
 from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.comparison import compare_results
-from onnxferry.data import Data, flatten, is_native
+from onnxferry.data import Data, flatten, stored_type
 from onnxferry.debug.flat import Iteration
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.spool import Spooler
@@ -63,11 +63,9 @@ def in_one_type(got: dict[str, Any], expected: dict[str, Any]) -> tuple[dict[str
         types = got[key].dtype, expected[key].dtype
         if types[0] != types[1] and not any(dtype.kind in "OUS" for dtype in types):
             floats = all("float" in dtype.name for dtype in types)
-            common = min(types, key=lambda dtype: dtype.itemsize) if floats else np.result_type(*map(_plain, types))
+            common = (
+                min(types, key=lambda dtype: dtype.itemsize) if floats else np.result_type(*map(stored_type, types))
+            )
             with np.errstate(over="ignore"):
                 got[key], expected[key] = got[key].astype(common), expected[key].astype(common)
     return got, expected
-
-
-def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if is_native(dtype) else np.dtype(np.float32)

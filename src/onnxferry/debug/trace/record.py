@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.comparison import compare_results, largest_finite
@@ -25,7 +24,7 @@ from onnxferry.graph.labels import label
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.tolerance import Allowance, judge, why_it_shows_nothing
-from onnxferry.runtime.feeds import checked_feeds, fed_inputs
+from onnxferry.runtime.feeds import checked_feeds, fed_inputs, in_types_of
 from onnxferry.runtime.sessions import Runtime, ort_session
 
 logger = logging.getLogger(__name__)
@@ -227,16 +226,11 @@ def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop
 
 def refitted_feeds(model: ir.Model, feeds: Mapping[str, Data]) -> dict[str, Data]:
     """The same inputs for a rewritten model, whose types may be narrower, and whose names may be others."""
-    known = {value.name for value in model.graph.inputs}
-    if not feeds.keys() <= known:
+    inputs = {str(value.name): value for value in model.graph.inputs}
+    if not feeds.keys() <= inputs.keys():
         names = paired_names(feeds, (str(value.name) for value in fed_inputs(model)))
         feeds = {names.get(name, name): data for name, data in feeds.items()}
-    types = {value.name: value.dtype for value in model.graph.inputs if isinstance(value.type, ir.TensorType)}
-    given = {
-        name: data.astype(dtype.numpy()) if isinstance(data, np.ndarray) and (dtype := types.get(name)) else data
-        for name, data in feeds.items()
-    }
     try:
-        return checked_feeds(model, given)
+        return checked_feeds(model, in_types_of(inputs, feeds))
     except OnnxferryError as error:
         raise InputError(f"{label(model)}, to compare with: {error}") from error

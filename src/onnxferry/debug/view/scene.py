@@ -10,12 +10,12 @@ from onnxferry.analysis.symbolic import UNNAMED, Expr
 from onnxferry.analysis.types import describe_type, dims
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
-from onnxferry.debug.carried import carried_by
 from onnxferry.debug.flat import Flat
 from onnxferry.debug.view.boxes import Box, BoxKind, DrawnBody, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
+from onnxferry.graph.control_flow import body_layout, carried_by
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.origins import Origin
@@ -168,7 +168,7 @@ class _SceneBuilder:
 
     def _meant(self, returned: ir.Value) -> ir.Value:
         """A body that returns an outer value as it is has a stand-in of the same name."""
-        if returned.producer() or returned.is_graph_input() or returned.is_initializer():
+        if not scopes.is_undefined(returned):
             return returned
         outer = (value for graph in reversed(self._around) for value in scopes.defined(graph))
         return next((value for value in outer if value.name == returned.name), returned)
@@ -269,13 +269,14 @@ class _SceneBuilder:
                 *((p, "go on?") for p in outputs[:1]),
             ]:
                 pill.subtitle = role
-        pairs = zip(carried_by(node), inputs[2 * is_loop :], outputs[is_loop:], strict=False)
+        first_input, first_result, _ = body_layout(node)
+        pairs = zip(carried_by(node), inputs[first_input:], outputs[first_result:], strict=False)
         for _, received, returned in pairs:
             received.kind = returned.kind = "carried"
             received.subtitle, returned.subtitle = "carried in", "carried on"
             self._returns.append((received, returned, returned.reads[0][1]))
         skipped = max(len(node.inputs) - len(inputs), 0) if node.op_type == "Scan" else 0
-        return _by_place(inputs, skipped), _by_place(outputs[is_loop:])
+        return _by_place(inputs, skipped), _by_place(outputs[first_result:])
 
     def _add_call(
         self, box: Box, node: ir.Node, function: ir.Function, calls: _CallPath

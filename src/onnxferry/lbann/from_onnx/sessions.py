@@ -1,11 +1,9 @@
 """The two sides of the proof: a model as LBANN will be fed it, and its experiment as `from-lbann` reads it back."""
 
 import functools
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +22,11 @@ from onnxferry.lbann.from_onnx.values import Flow
 from onnxferry.lbann.model.network import Device, Tensor
 from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import ConversionSettings, Converter
+from onnxferry.logs import silenced
 from onnxferry.ops.registry import Registry
-from onnxferry.runtime.mixed import mixed_session
+from onnxferry.runtime.defaults import refuse_weights
 from onnxferry.runtime.remote import Opener, Side, Values
-from onnxferry.runtime.sessions import Session, ort_session
+from onnxferry.runtime.sessions import Session
 
 _RUNTIME = "the experiment read back into ONNX"
 # Inputs may have several names for the batch, or none.
@@ -49,8 +48,7 @@ def experiment_side(translated: Translated, experiment: ExperimentPlan, folder: 
     outputs = {str(v.name): (_tensor(experiment.outputs[str(v.name)]), y) for v, y in translated.outputs.items()}
     # Of the two devices, a CPU shares the most buffers between layers.
     device = experiment.device or "cpu"
-    mixed = Side(_RUNTIME, folder, functools.partial(_read_back, mixed_session, device))
-    side = replace(mixed, open=functools.partial(_read_back, ort_session, device), fallback=mixed)
+    side = Side.onnx(folder).opened_by(functools.partial(_read_back, device), _RUNTIME)
     return side.adapted(functools.partial(_as_samples, inputs), functools.partial(_as_outputs, outputs))
 
 
@@ -60,17 +58,13 @@ def resolution_of(experiment: ExperimentPlan) -> float:
 
 
 @contextmanager
-def _read_back(opener: Opener, device: Device, folder: Path, registry: Registry) -> Iterator[Session]:
+def _read_back(device: Device, opener: Opener, folder: Path, registry: Registry) -> Iterator[Session]:
     """Runs in the worker. The session takes and gives a matrix of samples for each of LBANN's tensors."""
     # What `from-lbann` has to say is about a model that the user never sees.
-    logging.disable(logging.WARNING)
-    try:
-        with collector_paused():
-            run = open_run(RunLocation(folder / MODEL_FILE), StatedFacts(device), with_weights=True)
-            converter = Converter(run, ConversionSettings(initial_weights=True))
-            model = converter.convert().model
-    finally:
-        logging.disable(logging.NOTSET)
+    with silenced("onnxferry"), collector_paused():
+        run = open_run(RunLocation(folder / MODEL_FILE), StatedFacts(device), with_weights=True)
+        converter = Converter(run, ConversionSettings(initial_weights=True))
+        model = converter.convert().model
     names = {str(tensor): str(value.name) for tensor, value in zip(converter.outputs, model.graph.outputs, strict=True)}
     with opener(model, registry) as session:
 
@@ -93,9 +87,7 @@ def _fitted(samples: object, value: ir.Value) -> Array:
 
 def _as_samples(inputs: Mapping[str, tuple[str, Flow]], feeds: Values) -> Values:
     samples, counts = {}, set()
-    for name, data in feeds.items():
-        if name not in inputs:
-            raise InputError(f"the default of input {name!r} is a constant in the experiment, so it cannot be given.")
+    for name, data in refuse_weights(inputs, feeds).items():
         tensor, x = inputs[name]
         array = np.moveaxis(np.asarray(data), x.batch.axis, 0) if x.batch else np.asarray(data)[np.newaxis]
         counts.add(len(array))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from onnxferry import progress
 from onnxferry.comparison import absolute_errors, largest_finite
-from onnxferry.errors import InputError, OnnxferryError, listed
+from onnxferry.errors import InputError, OnnxferryError, failing_to, listed
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.layer_messages import BatchNormalization
 from onnxferry.lbann.model.network import Layer, Tensor
@@ -21,7 +21,7 @@ from onnxferry.lbann.to_onnx.assemble import assemble
 from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.to_onnx.translate import Translation
 from onnxferry.lbann.verify.dumps import DumpedBatch, Dumps
-from onnxferry.onnx_runtime import ort_errors
+from onnxferry.onnx_runtime import ORT
 from onnxferry.proof.tolerance import why_it_shows_nothing
 
 logger = logging.getLogger(__name__)
@@ -196,7 +196,7 @@ def _compare(
             for tensor, value in assembly.inputs.items():
                 array, dtype = _read(translation, batch, tensor, count), value.dtype or ir.DataType.FLOAT
                 feeds[str(value.name)] = array.reshape(count, *c.dims(c.values[tensor])).astype(dtype.numpy())
-            with ort_errors("run the converted model"):
+            with failing_to(ORT, "run"):
                 computed = session.run(None, feeds)
             for tensor, array in zip(compared, computed, strict=True):
                 expected = _read(translation, batch, tensor, count).astype(np.float64)

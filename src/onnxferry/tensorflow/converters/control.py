@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxferry.graph.control_flow import body_layout, scan_axes
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import AbandonedError, Call
 from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec, kind_of
@@ -167,7 +168,7 @@ def loop(n: Call) -> tuple[Item, ...]:
     body, trips = n.attr("body"), n.scalar(0)
     start = [n.item(place) for place in range(2, len(n.inputs))]
     index_shape, flag_shape = ([1] * len(declared_shape(value) or ()) for value in body.inputs[:2])
-    collected = list(body.outputs)[1 + len(start) :]
+    collected = list(body.outputs)[body_layout(n.node).first_stacked :]
 
     def flag(item: Item) -> TfTensor:
         if not isinstance(item, TensorOperand):
@@ -199,20 +200,14 @@ def _common_length(lengths: Sequence[TfSize], what: str) -> TfSize:
 
 @converter("Scan", note="From opset 9.")
 def scan(n: Call) -> tuple[Item, ...]:
-    body, states = n.attr("body"), len(n.inputs) - n.attr("num_scan_inputs")
+    body, states = n.attr("body"), body_layout(n.node).carried
     collected = list(body.outputs)[states:]
-
-    def setting(name: str, place: int) -> int:
-        return int(n.attr(name)[place]) if n.attr(name) else 0
-
     scanned = []
-    for place in range(len(n.inputs) - states):
-        x, axis = n.tensor(states + place), setting("scan_input_axes", place)
-        if axis:
-            x = n.ranked(states + place)
-            axis = positive(axis, x.rank)
+    for place, (axis, is_reversed) in enumerate(scan_axes(n.node, "input"), states):
+        x = n.ranked(place) if axis else n.tensor(place)
+        axis = axis and positive(axis, x.rank)
         held = x.get([axis, *(other for other in range(x.rank) if other != axis)] if axis else None)
-        scanned.append((tf.reverse(held, [0]) if setting("scan_input_directions", place) else held, x.narrow))
+        scanned.append((tf.reverse(held, [0]) if is_reversed else held, x.narrow))
     lengths = [size_of(held, 0) for held, _ in scanned]
     length = _common_length(lengths, "inputs of a Scan")
 
@@ -221,9 +216,10 @@ def scan(n: Call) -> tuple[Item, ...]:
 
     start = [n.item(place) for place in range(states)]
     results, lists, count = _iterate(n, lambda index, _: index < length, step, start, collected)
-    for place, (rows, value) in enumerate(zip(lists, collected, strict=True)):
-        y, axis = _stacked(n, rows, count, value), setting("scan_output_axes", place)
-        y = tf.reverse(y, [0]) if setting("scan_output_directions", place) else y
+    for place, (axis, is_reversed) in enumerate(scan_axes(n.node, "output")):
+        rows = lists[place]
+        y = _stacked(n, rows, count, collected[place])
+        y = tf.reverse(y, [0]) if is_reversed else y
         if y.shape.rank is not None:
             y = shaped(y, [lengths[0], *y.shape[1:]])
         elif axis:

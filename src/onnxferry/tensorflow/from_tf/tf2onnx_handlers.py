@@ -3,13 +3,13 @@
 tf2onnx's loader, rewriters and optimizers are not used, and its tables are only read.
 """
 
-import logging
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from onnxferry.errors import MissingExtraError
+from onnxferry.logs import silenced
 from onnxferry.opsets.moving import raise_opset
 from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.registry import CONVERTERS, TfOpConverter
@@ -73,16 +73,13 @@ def _handled(b: TfBuilder, inputs: list[ir.Value]) -> onnx.ModelProto:
     versions = handler.tf_op.get_opsets()[""][: opset + 1]
     function, options = next(table[op.type] for table in reversed(versions) if op.type in table)
     node.type = options.get("onnx_op", op.type)
-    logger = logging.getLogger("tf2onnx")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
     try:
-        function(built, node, **options)
-        return onnx.helper.make_model(built.make_graph(""), opset_imports=[onnx.helper.make_opsetid("", opset)])
+        with silenced("tf2onnx"):
+            function(built, node, **options)
+            graph = built.make_graph("")
+        return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
     except ValueError as error:
         b.refuse(f"tf2onnx has no form for it: {cause_of(error)}")
-    finally:
-        logger.setLevel(level)
 
 
 CONVERTERS.update({op_type: TfOpConverter(_convert, attributes) for op_type, attributes in HANDLED.items()})

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.types import dims
+from onnxferry.graph.control_flow import body_layout, scan_axes
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall
 from onnxferry.torch.dtypes import T
@@ -67,8 +68,9 @@ def _lists(n: TorchCall, count: int) -> list[str]:
     return names
 
 
-def _carried(n: TorchCall, first: int, count: int) -> tuple[list[str], list[str]]:
+def _carried(n: TorchCall) -> tuple[list[str], list[str]]:
     """The variables that go around a loop, and the code of their first values."""
+    first, _, count = body_layout(n.node)
     names = [n.b.variable(value, "state") for value in n.node.outputs[:count]]
     return names, [n[first + place] for place in range(count)]
 
@@ -77,15 +79,13 @@ def _carried(n: TorchCall, first: int, count: int) -> tuple[list[str], list[str]
 def loop(n: TorchCall) -> Sequence[str]:
     graph, b = n.attr("body"), n.b
     trips, start = n.number(0), _truth(n, n.held[1] or "") if n.has(1) else "True"
-    (states, firsts), counts_trips = (
-        _carried(n, 2, max(len(n.inputs) - 2, 0)),
-        n.translation.analysis.counts_trips(n.node),
-    )
+    (states, firsts), counts_trips = _carried(n), n.translation.analysis.counts_trips(n.node)
+    elements = graph.outputs[body_layout(n.node).first_stacked :]
     step, going = b.variable(hint="step", annotation="int"), b.variable(hint="keep_going", annotation="bool")
     with b.nested() as group:
         for state, first in zip(states, firsts, strict=True):
             b.pin("assign", [state], first)
-        rows = _lists(n, len(graph.outputs) - 1 - len(states))
+        rows = _lists(n, len(elements))
         is_counted = trips is not None and (isinstance(trips, Term) or trips < _ENDLESS)
         if not counts_trips:
             b.pin("assign", [going], start if start in ("True", "False") else f"bool({start})")
@@ -115,7 +115,6 @@ def loop(n: TorchCall) -> Sequence[str]:
             b.pin("for", [step], f"range({trips})" if start == "True" else f"range({trips} if {going} else 0)", block)
     b.block.append(Statement("group", [*states, *rows], "", b.scope, [group]))
     runs = start == "True" and not isinstance(trips, Term) and (trips is None or trips > 0)
-    elements = graph.outputs[1 + len(states) :]
     return [
         *states,
         *(_stacked(n, name, value, may_be_empty=not runs) for name, value in zip(rows, elements, strict=True)),
@@ -124,11 +123,12 @@ def loop(n: TorchCall) -> Sequence[str]:
 
 @converter("Scan", takes_any_type=True)
 def scan(n: TorchCall) -> Sequence[str]:
-    graph, b, scanned = n.attr("body"), n.b, n.attr("num_scan_inputs")
-    count = len(n.inputs) - scanned
-    (states, firsts), elements = _carried(n, 0, count), graph.outputs[count:]
-    axes, backwards = (n.attr(f"scan_input_{name}") or [0] * scanned for name in ("axes", "directions"))
-    sources = [f"{n[count + k]}.unbind({axes[k] or ''}){'[::-1]' if backwards[k] else ''}" for k in range(scanned)]
+    graph, b, count = n.attr("body"), n.b, body_layout(n.node).carried
+    (states, firsts), elements, scanned = _carried(n), graph.outputs[count:], scan_axes(n.node, "input")
+    sources = [
+        f"{n[place]}.unbind({axis or ''}){'[::-1]' if is_reversed else ''}"
+        for place, (axis, is_reversed) in enumerate(scanned, count)
+    ]
     items = [b.variable(value, "item") for value in graph.inputs[count:]]
     with b.nested() as group:
         for state, first in zip(states, firsts, strict=True):
@@ -141,17 +141,11 @@ def scan(n: TorchCall) -> Sequence[str]:
             _update(n, states, codes[:count])
         b.pin("for", items, _zipped(sources), block)
     b.block.append(Statement("group", [*states, *rows], "", b.scope, [group]))
-    length = (n.shape(count) or [None] * (abs(axes[0]) + 1))[axes[0]]
-    axes, backwards = (n.attr(f"scan_output_{name}") or [0] * len(rows) for name in ("axes", "directions"))
+    length = shape[scanned[0].axis] if (shape := n.shape(count)) else None
+    may_be_empty = not isinstance(length, int) or not length
     return states + [
-        _stacked(
-            n,
-            f"{name}[::-1]" if backwards[k] else name,
-            elements[k],
-            axes[k],
-            may_be_empty=not isinstance(length, int) or not length,
-        )
-        for k, name in enumerate(rows)
+        _stacked(n, f"{name}[::-1]" if is_reversed else name, element, axis, may_be_empty=may_be_empty)
+        for name, element, (axis, is_reversed) in zip(rows, elements, scan_axes(n.node, "output"), strict=True)
     ]
 
 

@@ -7,13 +7,13 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from onnxferry.analysis.nodes import detached
 from onnxferry.analysis.onnx_node import type_proto
 from onnxferry.analysis.types import TypeAndShape, dims, type_from, type_string, without_symbols
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import LARGE_TENSOR_BYTES, array_of, tensor_of
-from onnxferry.targets.base import Signature
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -53,16 +53,18 @@ def trial_run(node: ir.Node, opset: int, kind: str | None) -> bytes | None:
     return serialized_part([alone, shape], {"": opset}, _OLD_IR_VERSION)
 
 
-def retyped(node: ir.Node, signature: Signature) -> ir.Node | None:
+def retyped(node: ir.Node, kinds: Sequence[str | None]) -> ir.Node | None:
     """A loose copy of a node without bodies, on inputs of these types. None if one of them is unknown."""
-    inputs: list[ir.Value | None] = []
-    for value, kind in zip(node.inputs, signature.inputs, strict=False):
-        if value is not None and kind is None:
-            return None
-        tensor = constant_tensor(value) if value is not None and type_string(value.type) == kind else None
-        inputs.append(value and ir.Value(type=type_from(str(kind)), shape=value.shape, const_value=tensor))
-    outputs = [ir.Value(name=value.name) for value in node.outputs]
-    return ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs)
+    pairs = list(zip(node.inputs, kinds, strict=False))
+    if any(value is not None and kind is None for value, kind in pairs):
+        return None
+    alone = detached(node, [value and TypeAndShape(type_from(str(kind)), dims(value)) for value, kind in pairs])
+    for own, (value, kind) in zip(alone.inputs, pairs, strict=True):
+        if own is not None and value is not None and type_string(value.type) == kind:
+            own.const_value = constant_tensor(value)
+    for own, value in zip(alone.outputs, node.outputs, strict=False):
+        own.name = value.name
+    return alone
 
 
 def serialized_part(nodes: Sequence[ir.Node], opsets: Mapping[str, int], ir_version: int) -> bytes:

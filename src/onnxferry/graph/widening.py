@@ -46,7 +46,9 @@ class Widened:
                 wide = ir.Value(name=b.fresh_name(f"{value.name}.float"), type=_FLOAT, shape=value.shape)
                 self._inputs[str(value.name)] = str(wide.name)
                 graph.inputs[place] = wide
-                narrow = b.cast(wide, value.dtype)
+                # Saturation would make the largest number of an infinity.
+                saturate = 0 if value.dtype == ir.DataType.FLOAT8E5M2 else None
+                narrow = b.Cast(wide, to=value.dtype, saturate=saturate)
                 casts.append((value, narrow))
         first = list(b.nodes)
         for value, narrow in casts:
