@@ -15,13 +15,13 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import detach
+from onnxferry.graph.widening import Widened
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.runtime import ort_messages
 from onnxferry.runtime.isolation import Failure, WorkerLostError, WorkerSession, or_failure
 from onnxferry.runtime.remote import Values
-from onnxferry.graph.widening import Widened
 from onnxferry.targets.base import Target
 
 _NUMBERED = re.compile(r"onnxferry\.node(\d+)")

@@ -54,7 +54,9 @@ def carried_by(node: ir.Node) -> Iterator[Carried]:
     first, first_result, count = body_layout(node)
     # The Scan of opset 8 keeps its first input, the lengths, to itself.
     kept = max(len(node.inputs) - len(body.inputs), 0) if node.op_type == "Scan" else 0
-    stages = zip(node.inputs[first + kept : first + count], body.inputs[first:], body.outputs[first_result:], strict=False)
+    stages = zip(
+        node.inputs[first + kept : first + count], body.inputs[first:], body.outputs[first_result:], strict=False
+    )
     for place, three in enumerate(stages):
         yield Carried(*three, node.outputs[place] if place < len(node.outputs) else None)
 
@@ -84,7 +86,7 @@ def body_misfit(node: ir.Node, *, lists_weights: bool) -> str | None:
         if taken < given or not all(lists_weights and value.is_initializer() for value in body.inputs[given:]):
             return f"its {label} takes {taken} values, but is given {given}."
         if results != layout.first_result + len(node.outputs) or results < layout.first_stacked:
-            return f"its {label} gives {results} values and it has {len(node.outputs)} outputs, which do not fit."
+            return f"its {label} gives {results} values, which does not fit its {len(node.outputs)} outputs."
     for side, values in [("input", node.inputs), ("output", node.outputs)] if node.op_type == "Scan" else []:
         axes, directions = (node.attributes.get_ints(f"scan_{side}_{key}", ()) for key in ("axes", "directions"))
         if {len(axes), len(directions)} - {0, len(values) - layout.carried} or set(directions) - {0, 1}:

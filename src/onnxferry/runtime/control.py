@@ -106,14 +106,14 @@ def run_loop(node: ir.Node, inputs: list[Any], run: RunBody, run_batch: RunBatch
 def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body, split = node.attributes["body"].as_graph(), body_layout(node).carried
 
-    def checked(along: ScanAxis, array: Any) -> int:
+    def checked(side: str, along: ScanAxis, array: Any) -> int:
         if not -array.ndim <= along.axis < array.ndim:
-            raise RunError(f"node {node.name!r}: it scans or stacks along an axis {along.axis} that a value lacks.")
+            raise RunError(f"node {node.name!r}: its scan_{side}_axes do not fit its values.")
         return along.axis
 
     state, scanned = inputs[:split], []
     for array, along in zip(inputs[split:], scan_axes(node, "input"), strict=True):
-        scanned.append(np.moveaxis(array, checked(along, array), 0)[:: -1 if along.is_reversed else 1])
+        scanned.append(np.moveaxis(array, checked("input", along, array), 0)[:: -1 if along.is_reversed else 1])
     if len({len(array) for array in scanned}) > 1:
         raise RunError(f"node {node.name!r}: the inputs that it scans differ in length.")
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
@@ -124,7 +124,7 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
             stack.add(results[place])
     for stack, along in zip(stacks, scan_axes(node, "output"), strict=True):
         whole = stack.whole()[:: -1 if along.is_reversed else 1]
-        state.append(np.moveaxis(whole, 0, checked(along, whole)))
+        state.append(np.moveaxis(whole, 0, checked("output", along, whole)))
     return state
 
 

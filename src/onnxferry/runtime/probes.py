@@ -58,7 +58,8 @@ def retyped(node: ir.Node, kinds: Sequence[str | None]) -> ir.Node | None:
     pairs = list(zip(node.inputs, kinds, strict=False))
     if any(value is not None and kind is None for value, kind in pairs):
         return None
-    alone = detached(node, [value and TypeAndShape(type_from(str(kind)), dims(value)) for value, kind in pairs])
+    types = [None if value is None else TypeAndShape(type_from(str(kind)), dims(value)) for value, kind in pairs]
+    alone = detached(node, types)
     for own, (value, kind) in zip(alone.inputs, pairs, strict=True):
         if own is not None and value is not None and type_string(value.type) == kind:
             own.const_value = constant_tensor(value)
