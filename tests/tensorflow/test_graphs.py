@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from onnxferry.comparison import compare_results
 from tests.tensorflow.draws import Dice
 from tests.tensorflow.support import DEVICES, assert_agree, converted, on_ort, op_types, parse
+from tests.test_converters import REFUSED, assert_refused
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "16"))
 POOL = "MaxPool<kernel_shape=[2, 2]>"
@@ -222,3 +223,29 @@ def test_a_stale_declared_shape_is_not_believed():
     )
     results = converted(model).run({"x": np.ones((3, 2), "f")})
     assert (results["y"].shape, results["s"].tolist()) == ((3, 2), [3, 2])
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_node_without_one_meaning_is_refused(cause):
+    assert_refused(cause, "tensorflow")
+
+
+def test_a_gemm_scales_large_integers_exactly():
+    model = parse("g (int64[1, 1] a, int64[1, 1] b) => (y) { y = Gemm<alpha = 3.0, beta = -2.0>(a, b, b) }")
+    feeds = {"a": np.array([[2**55 + 1]]), "b": np.array([[5]])}
+    assert converted(model).run(feeds)["y"].tolist() == [[15 * (2**55 + 1) - 10]]
+
+
+def test_a_constant_may_hold_any_text():
+    assert_agree(
+        parse('g (string[1] x) => (y) { s = Constant<value_strings = ["é"]>() y = Concat<axis = 0>(x, s) }'),
+        {"x": np.array(["a"], object)},
+    )
+
+
+def test_a_loops_counter_has_the_shape_that_its_body_declares():
+    body = "b (int64[1] i, bool c) => (bool d, int64[1] row) { d = Identity(c) row = Identity(i) }"
+    assert_agree(
+        parse(f"g (int64 n, bool go) => (y) {{ y = Loop<body = {body}>(n, go) }}"),
+        {"n": np.array(3), "go": np.array(True)},
+    )

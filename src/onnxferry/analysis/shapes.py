@@ -11,6 +11,7 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.slices import slice_length, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, matmul_result, maximum
 from onnxferry.analysis.types import Shape
+from onnxferry.graph.op_attributes import split_lengths
 from onnxferry.graph.padding import node_window, sliding_window
 
 _ShapeRule = Callable[[Operands], Shape | list[Shape]]
@@ -86,8 +87,7 @@ def _split(n: Operands) -> list[Shape]:
     elif whole is None:
         lengths = [None] * count
     elif "num_outputs" in n.node.attributes:
-        each = (whole + (count - 1)) // count
-        lengths = [*[each] * (count - 1), whole - each * (count - 1)]
+        lengths = split_lengths(whole, count)
         n.require(lengths[-1], "at least", 0)
     else:
         n.require(whole, "divisible by", count)

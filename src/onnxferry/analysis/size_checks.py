@@ -12,6 +12,7 @@ from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import Shape, contradict, differ, shape_text
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.padding import node_window
+from onnxferry.graph.schemas import stated_attributes
 
 
 def size_problem(n: Operands) -> Diagnostic | None:
@@ -83,12 +84,12 @@ def _index(n: Operands) -> str | None:
     return f"it takes index {wrong[0]} on axis {axis} of a tensor of shape {shape_text(shape)}." if wrong else None
 
 
-def _convolution(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str | None:
+def convolution_problem(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str | None:
     if len(x) != len(w) or len(x) < 3:
         return f"its input {shape_text(x)} and weights {shape_text(w)} need the same number of axes, 3 or more."
     group = node.attributes.get_int("group", 1)
     grouped = w[1] * group if isinstance(w[1], int) else None
-    taken, given = (grouped, w[0]) if node.op_type == "Conv" else (w[0], grouped)
+    taken, given = (w[0], grouped) if node.op_type == "ConvTranspose" else (grouped, w[0])
     if differ(x[1], taken):
         return f"its input {shape_text(x)} has {x[1]} channels, but its weights {shape_text(w)} are for {taken}."
     if bias is not None and len(bias) == 1 and differ(bias[0], given):
@@ -96,9 +97,9 @@ def _convolution(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str |
     kernel = tuple(node.attributes.get_ints("kernel_shape", ())) or w[2:]
     if contradict(kernel, w[2:]):
         return f"its kernel_shape {shape_text(kernel)} is not that of its weights {shape_text(w)}."
-    if node.op_type != "Conv":
+    if node.op_type == "ConvTranspose":
         return None
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = stated_attributes(node)
     for axis, (size, taps) in enumerate(zip(x[2:], kernel, strict=True)):
         if isinstance(size, int) and isinstance(taps, int):
             # Faulty strides or pads are found with the node's shape.
@@ -142,8 +143,8 @@ def _stretches(shape: Shape, to: Shape) -> bool:
 
 
 _CHECKS: dict[str, Callable[[ir.Node, Shape, Shape, Shape | None], str | None]] = {
-    "Conv": _convolution,
-    "ConvTranspose": _convolution,
+    "Conv": convolution_problem,
+    "ConvTranspose": convolution_problem,
     "Gemm": _gemm,
     "PRelu": _slope,
     "BatchNormalization": _by_channel,

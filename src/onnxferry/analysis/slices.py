@@ -1,12 +1,13 @@
 """Which elements a Slice takes, with its bounds clamped to the axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from onnxferry.analysis.operands import Operands
 from onnxferry.analysis.symbolic import Dim, Size, highest, lowest, maximum, minimum
+from onnxferry.errors import UnsupportedError
 
-# A slice's bound from here on means "to the end".
-_ENDLESS = 2**31 - 1
+#: A slice's bound from here on means "to the end".
+ENDLESS = 2**31 - 1
 
 
 def slices(n: Operands, rank: int) -> Iterator[tuple[int, Dim, Dim, Dim]]:
@@ -22,8 +23,18 @@ def slice_range(size: Dim, start: Dim, end: Dim, step: Dim) -> range | None:
         return None
     if step > 0:
         return range(size)[start:end:step]
-    # ONNX Runtime reads the largest end as the start of the axis, and the standard does not. Python would not clamp.
-    return None if end >= _ENDLESS else range(size)[max(start, -size) : end : step]
+    # Python would not clamp the start.
+    return None if _is_disputed(end, step) else range(size)[max(start, -size) : end : step]
+
+
+def refuse_disputed_cuts(ends: Iterable[object], steps: Iterable[object]) -> None:
+    if any(map(_is_disputed, ends, steps)):
+        raise UnsupportedError("where it ends differs between runtimes: it goes backwards to the largest integer.")
+
+
+def _is_disputed(end: object, step: object) -> bool:
+    """ONNX Runtime reads the largest end as the start of the axis, and the standard does not."""
+    return isinstance(end, int) and isinstance(step, int) and step < 0 and end >= ENDLESS
 
 
 def slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
@@ -31,24 +42,25 @@ def slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         return len(indices)
     if size is None or start is None or end is None or not isinstance(step, int):
         return None
-    span = _span(size, start, end) if step > 0 else _reversed_span(size, start, end)
+    span = _span(size, start, end) if step > 0 else size if reverses_axis(start, end) else None
     return None if span is None else (span + (abs(step) - 1)) // abs(step)
 
 
 def _span(size: Size, start: Size, end: Size) -> Dim:
     """How many elements lie between two bounds, once they are clamped. None if a bound's sign is unknown."""
     if lowest(end) >= 0:
-        last = size if lowest(end) >= _ENDLESS else minimum(end, size)
+        last = size if lowest(end) >= ENDLESS else minimum(end, size)
     elif highest(end) < 0:
         last = size + end
     else:
         return None
     if lowest(start) >= 0:
         return maximum(last - start, 0)
-    if highest(start) <= -_ENDLESS:
+    if highest(start) <= -ENDLESS:
         return maximum(last, 0)
     return maximum(minimum(last - (size + start), last), 0) if highest(start) < 0 else None
 
 
-def _reversed_span(size: Size, start: Size, end: Size) -> Dim:
-    return size if (start == -1 or lowest(start) >= _ENDLESS) and highest(end) <= -_ENDLESS else None
+def reverses_axis(start: Size, end: Size) -> bool:
+    """Whether a cut that goes backwards spans the whole of an axis of any size."""
+    return (start == -1 or lowest(start) >= ENDLESS) and highest(end) <= -ENDLESS

@@ -102,13 +102,13 @@ def to_tensorflow(
     from onnxferry.tensorflow.conversion import TfConversion, convert
     from onnxferry.tensorflow.saving import (
         FULL_SIGNATURE,
-        SIGNATURE,
         is_earlier_output,
         is_pattern,
         sees_gpu,
         write_saved_model,
     )
     from onnxferry.tensorflow.sessions import saved_side
+    from onnxferry.tensorflow.signature import SIGNATURE
 
     check_output_folder(place, is_earlier_output, sources_of(original))
     if compare:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.tensors import array_of
+from onnxferry.graph.tensors import array_of, tensor_of
 
 #: Before this IR version each initializer had to be an input too, and no caller could override it.
 FREE_INITIALIZERS = 4
@@ -26,6 +27,9 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     if attribute.name == "value" and isinstance(attribute.value, ir.serde.TensorProtoTensor):
         # onnx-ir's own look-up takes a hundred times as long, to check the tensor's protocol.
         return attribute.value
+    if attribute.type in (ir.AttributeType.STRING, ir.AttributeType.STRINGS) and attribute.name.startswith("value_str"):
+        # onnx-ir's own takes ASCII alone.
+        return tensor_of(np.array(attribute.value, object), value.name)
     try:
         return ir.convenience.get_const_tensor(value)
     except (TypeError, ValueError):

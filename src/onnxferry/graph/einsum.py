@@ -1,7 +1,8 @@
 """Reads the equation of an Einsum."""
 
 import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 _ELLIPSIS = "".join(map(chr, range(0x100, 0x140)))
 
@@ -26,3 +27,20 @@ def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
     labels = [term.replace("...", ellipsis_labels(count)) for term, count in zip(terms, counts, strict=True)]
     return labels, result.replace("...", ellipsis_labels(max(counts)))
+
+
+class Contraction(NamedTuple):
+    """The labels of two operands, as the axes of a stack of products of matrices."""
+
+    stack: list[str]
+    rows: list[str]
+    inner: list[str]
+    columns: list[str]
+
+
+def contraction(first: Collection[str], second: Collection[str], result: str) -> Contraction:
+    """Each operand has been summed over the labels that it alone has."""
+    shared = [label for label in first if label in second]
+    stack, inner = ([label for label in shared if (label in result) == is_kept] for is_kept in (True, False))
+    rows, columns = ([label for label in term if label not in shared] for term in (first, second))
+    return Contraction(stack, rows, inner, columns)

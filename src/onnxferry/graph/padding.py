@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxferry.errors import UnsupportedError
+
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
@@ -139,7 +141,36 @@ def node_windows(
     ]
 
 
-def why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window]) -> str | None:
+def checked_windows(
+    attribute: Callable[[str], Any],
+    sizes: Sequence[Any],
+    kernel: Sequence[Any],
+    *,
+    transposed: bool = False,
+    maximum: Callable[[Any, Any], Any] = max,
+) -> list[Window]:
+    """The same for a converter. It refuses attributes that do not fit the axes, and forms on which runtimes differ."""
+    for name, least in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("output_padding", 0), ("pads", 0)):
+        count, found = len(sizes) * (2 if name == "pads" else 1), attribute(name)
+        is_read = name != "pads" or attribute("auto_pad") in (None, "NOTSET")
+        if found and is_read and (len(found) != count or min(found) < least):
+            raise UnsupportedError(f"its {name} {list(found)} is not {count} numbers from {least} up.")
+    windows = node_windows(attribute, sizes, kernel, transposed=transposed, maximum=maximum)
+    if cause := _why_disputed(attribute, windows):
+        raise UnsupportedError(cause)
+    return windows
+
+
+def transposed_cuts(attribute: Callable[[str], Any], windows: Sequence[Window]) -> list[tuple[Any, Any]]:
+    """What a ConvTranspose cuts off before and after its windows' extent. It adds where that is negative."""
+    if attribute("output_shape"):
+        return [(window.before, window.overhang) for window in windows]
+    # The same, in a form that is known even where the sizes are not.
+    extra = attribute("output_padding") or [0] * len(windows)
+    return [(window.before, window.after - more) for window, more in zip(windows, extra, strict=True)]
+
+
+def _why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window]) -> str | None:
     """How runtimes differ on a pool with these windows. With a size that only a run tells, they may."""
     if not attribute("ceil_mode"):
         return None

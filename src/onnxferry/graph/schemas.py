@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -46,10 +46,23 @@ def has_function(op_type: str, opset: int, domain: str = "") -> bool:
     return schema is not None and any(version <= opset for version in schema.all_function_opset_versions)  # type: ignore[attr-defined]
 
 
+@functools.cache
 def default_attribute(schema: onnx.defs.OpSchema, name: str) -> ir.Attr | None:
     """What a node has that does not state the attribute."""
     declared = schema.attributes.get(name)
     return ir.serde.deserialize_attribute(declared.default_value) if declared and declared.default_value.type else None
+
+
+def attribute_value(node: ir.Node, schema: onnx.defs.OpSchema, name: str, default: Any = None) -> Any:
+    """A node's attribute, or else its default in the standard, or else `default`. Several values are a list."""
+    found = node.attributes[name] if name in node.attributes else default_attribute(schema, name)
+    if found is None:
+        return default
+    return list(found.value) if isinstance(found.value, tuple | list) else found.value
+
+
+def stated_attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def least_ir_version(imports: Mapping[str, int]) -> int:

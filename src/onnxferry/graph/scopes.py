@@ -139,6 +139,11 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def is_read_once(value: ir.Value) -> bool:
+    """Whether one input of one node is all that needs it."""
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
 def is_undefined(value: ir.Value) -> bool:
     """Whether a value that is read or returned is no input, initializer or node's output."""
     return value.producer() is None and not value.is_graph_input() and not value.is_initializer()

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import is_placeholder
 from onnxferry.graph.builder import Operand
+from onnxferry.graph.built_sizes import BuiltSize
+from onnxferry.graph.op_attributes import split_lengths
 from onnxferry.graph.padding import may_start_in_padding, node_window
 from onnxferry.opsets.edit import Edit, NoEqualError
 from onnxferry.opsets.table import down, up
@@ -149,12 +151,10 @@ def _uneven_parts(e: Edit) -> None:
     if count < 2 or e.has(1):
         return
     if (size := e.size(0, axis)) is None:
-        length = b.Gather(b.Shape(e.input(0)), [axis])
-        part = b.Div(b.Add(length, count - 1), count)
-        e.set_input(1, b.Concat(*[part] * (count - 1), b.Sub(length, b.Mul(part, count - 1)), axis=0))
+        lengths = split_lengths(BuiltSize(b.op, b.Gather(b.Shape(e.input(0)), [axis])), count)
+        e.set_input(1, b.Concat(*(length.value for length in lengths), axis=0))
     elif size % count:
-        sizes = [math.ceil(size / count)] * (count - 1)
-        e.set_input(1, [*sizes, size - sum(sizes)])
+        e.set_input(1, split_lengths(size, count))
 
 
 @down(19, "Pad")

@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.near_zero import expm1, log1p
+from onnxferry.graph.op_attributes import gemm_factors
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 from onnxferry.rewrites import exact_windows
@@ -46,16 +49,18 @@ def _clip(b: Body, node: ir.Node, x: ir.Value, low: ir.Value | None = None, high
 
 
 def _gemm(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, c: ir.Value | None = None) -> ir.Value:
-    def scaled(value: ir.Value, name: str) -> ir.Value:
-        factor = node.attributes.get_float(name, 1.0)
-        if b.dtype(x).is_integer() and not (factor.is_integer() and b.dtype(x).min <= factor <= b.dtype(x).max):
-            raise FormError(f"its {name} is no number of its type.")
+    try:
+        alpha, beta = gemm_factors(stated_attributes(node).get, b.dtype(x), has_addend=c is not None)
+    except UnsupportedError as error:
+        raise FormError(str(error)) from error
+
+    def scaled(value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else b.Mul(value, factor)
 
     x = b.Transpose(x, perm=[1, 0]) if node.attributes.get_int("transA", 0) else x
     w = b.Transpose(w, perm=[1, 0]) if node.attributes.get_int("transB", 0) else w
-    product = scaled(b.MatMul(x, w), "alpha")
-    return product if c is None else b.Add(product, scaled(c, "beta"))
+    product = scaled(b.MatMul(x, w), alpha)
+    return product if c is None or not beta else b.Add(product, scaled(c, beta))
 
 
 def _one_hot(b: Body, node: ir.Node, indices: ir.Value, depth: ir.Value, values: ir.Value) -> ir.Value:

@@ -20,7 +20,7 @@ def is_passed_on(carried: ir.Value, result: ir.Value, through: Sequence[str]) ->
     """Whether a body does nothing with a carried sequence but to pass it through these ops and return it."""
     value = carried
     while value is not result:
-        if len(value.uses()) != 1 or value.is_graph_output():
+        if not scopes.is_read_once(value):
             return False
         ((user, place),) = value.uses()
         if user.op_type not in through or (user.op_type == "Loop") != bool(place):

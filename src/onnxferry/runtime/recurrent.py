@@ -1,13 +1,13 @@
 """RNN, GRU and LSTM in NumPy. The reference evaluator's own pass over most of their attributes, and over lengths."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx.reference.op_run import OpRun
 
 from onnxferry.data import Array
-from onnxferry.graph.recurrent import with_parameters
+from onnxferry.graph.recurrent import read_directions
 
 _Activation = Callable[[Array], Array]
 
@@ -33,7 +33,6 @@ _ACTIVATIONS: dict[str, Callable[..., Array]] = {
 
 class _Recurrent(OpRun):
     op_domain = ""
-    default_activations: tuple[str, ...]
 
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **_: Any) -> list[Array]:
         """The next state. `x` is the input times W with its bias; `weights` are R, its bias, and the peepholes."""
@@ -54,16 +53,14 @@ class _Recurrent(OpRun):
             else first.swapaxes(0, int(batch_first)).astype(float)
             for first in (first_h, first_c)[: 2 if isinstance(self, LSTM) else 1]
         ]
-        names = list(attributes.get("activations") or self.default_activations * directions)
-        functions = list(_functions(names, attributes.get("activation_alpha"), attributes.get("activation_beta")))
-        y, count = np.zeros((steps, directions, batch, hidden)), len(self.default_activations)
-        for d in range(directions):
+        y = np.zeros((steps, directions, batch, hidden))
+        for d, (is_reversed, activations) in enumerate(read_directions(self.onnx_node.op_type, attributes.get)):
+            functions = [_function(*each) for each in activations]
             input_bias, state_bias = np.split(bias[d], 2)
             weights = [r[d], state_bias, None if peepholes is None else peepholes[d].astype(np.float64)]
-            is_reversed = d == 1 or attributes.get("direction") == "reverse"
             state = [each[d] for each in states]
             for t in range(steps)[:: -1 if is_reversed else 1]:
-                new = self.step(x[t] @ w[d].T + input_bias, state, weights, functions[d * count :], **attributes)
+                new = self.step(x[t] @ w[d].T + input_bias, state, weights, functions, **attributes)
                 is_within = (t < lengths)[:, None]
                 state = [np.where(is_within, after, before) for after, before in zip(new, state, strict=True)]
                 y[t, d] = np.where(is_within, new[0], 0)
@@ -76,15 +73,11 @@ class _Recurrent(OpRun):
 
 
 class RNN(_Recurrent):
-    default_activations = ("Tanh",)
-
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
         return [f[0](_clipped(x + state[0] @ weights[0].T + weights[1], a))]
 
 
 class GRU(_Recurrent):
-    default_activations = ("Sigmoid", "Tanh")
-
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
         (h,), r, bias = state, np.split(weights[0], 3), np.split(weights[1], 3)
         given = np.split(x, 3, axis=1)
@@ -94,8 +87,6 @@ class GRU(_Recurrent):
 
 
 class LSTM(_Recurrent):
-    default_activations = ("Sigmoid", "Tanh", "Tanh")
-
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
         h, c = state
         i, o, forget, candidate = np.split(x + h @ weights[0].T + weights[1], 4, axis=1)
@@ -111,7 +102,5 @@ def _clipped(x: Array, attributes: dict[str, Any]) -> Array:
     return x if limit is None else np.clip(x, -limit, limit)
 
 
-def _functions(names: Sequence[str], alphas: Any, betas: Any) -> Iterator[_Activation]:
-    for name, parameters in with_parameters(names, alphas, betas):
-        function, numbers = _ACTIVATIONS[name.lower()], list(map(float, parameters))
-        yield lambda x, function=function, numbers=numbers: function(x, *numbers)  # type: ignore[misc]
+def _function(name: str, parameters: Sequence[float]) -> _Activation:
+    return lambda x: _ACTIVATIONS[name.lower()](x, *map(float, parameters))

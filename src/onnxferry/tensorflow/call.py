@@ -8,24 +8,31 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.nodes import Inferred, detached, infer_node
+from onnxferry.analysis.result import Analysis
+from onnxferry.analysis.symbolic import symbol
+from onnxferry.analysis.types import Shape, TypeAndShape, dims, without_symbols
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
-from onnxferry.graph.schemas import default_attribute
+from onnxferry.graph.schemas import attribute_value
 from onnxferry.tensorflow.containers import Item, SequenceValue
-from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.profile import TfProfile
-from onnxferry.tensorflow.sizes import TfSize
+from onnxferry.tensorflow.sizes import TfSize, shaped
 from onnxferry.tensorflow.tensors import (
     Computed,
     NamedWeight,
     Order,
     TensorOperand,
     TfConstant,
+    TfShape,
     aligned,
     channels_last,
+    onnx_type,
+    static_shape,
 )
-from onnxferry.tensorflow.types import DType, UnconvertibleError, UnknownRankError, kernel_type
+from onnxferry.tensorflow.types import DType, UnknownRankError, kernel_type
 
 
 class AbandonedError(Exception):
@@ -36,7 +43,9 @@ class AbandonedError(Exception):
 class Call:
     node: ir.Node
     schema: onnx.defs.OpSchema
+    opset: int
     inputs: list[Item | None]
+    analysis: Analysis
     profile: TfProfile
     #: Converts a body, given its inputs, and returns its outputs.
     run: Callable[[ir.Graph, Sequence[Item]], list[Item]]
@@ -58,12 +67,12 @@ class Call:
     def item(self, place: int) -> Item:
         item = self.inputs[place] if self.has(place) else None
         if item is None:
-            raise UnconvertibleError(f"input {place} is missing.")
+            raise UnsupportedError(f"input {place} is missing.")
         return item
 
     def tensor(self, place: int) -> TensorOperand:
         if not isinstance(item := self.item(place), TensorOperand):
-            raise UnconvertibleError(f"input {place} is not a tensor.")
+            raise UnsupportedError(f"input {place} is not a tensor.")
         return item
 
     def tensors(self) -> list[TensorOperand]:
@@ -71,7 +80,7 @@ class Call:
 
     def sequence(self, place: int) -> SequenceValue:
         if not isinstance(item := self.item(place), SequenceValue):
-            raise UnconvertibleError(f"input {place} is not a sequence.")
+            raise UnsupportedError(f"input {place} is not a sequence.")
         return item
 
     def ranked(self, place: int, rank: int | None = None) -> TensorOperand:
@@ -79,11 +88,41 @@ class Call:
         tensor, value = self.tensor(place), self.node.inputs[place]
         if tensor.shape is not None:
             return tensor
-        if rank is None and (shape := declared_shape(value)) is not None:
+        if rank is None and (shape := self.declared_shape(value)) is not None:
             rank = len(shape)
         if rank is None:
             raise UnknownRankError(place)
         return Computed(tf.ensure_shape(tensor.get(), [None] * rank), narrow=tensor.narrow)
+
+    def ranked_pair(self, first: int, second: int) -> tuple[TensorOperand, TensorOperand]:
+        """Two inputs of one rank, which either may tell."""
+        shape = self.tensor(second).shape
+        x = self.ranked(first, None if shape is None else len(shape))
+        return x, self.ranked(second, x.rank)
+
+    def declared_shape(self, value: ir.Value | None) -> TfShape:
+        """The shape that is inferred, or else the one that the model declares, which may be stale."""
+        shape = dims(value)
+        if shape is None and value in self.analysis.declared:
+            shape = self.analysis.declared[value].shape
+        return static_shape(shape)
+
+    def infer(self, contents: Sequence[NDArray[Any] | None], *, with_symbols: bool = False) -> Inferred:
+        """The analysis of the node on TensorFlow's shapes, which may tell more than the model's."""
+        types: list[TypeAndShape | None] = [None] * len(self.inputs)
+        for place in filter(self.has, range(len(types))):
+            x = self.tensor(place)
+            shape: Shape | None = x.shape
+            if with_symbols and shape:
+                shape = tuple(symbol(f"?{place}.{axis}") if size is None else size for axis, size in enumerate(shape))
+            types[place] = TypeAndShape(ir.TensorType(onnx_type(x)), shape)
+        return infer_node(detached(self.node, types), self.opset, contents)
+
+    def shaped(self, y: TfTensor) -> TfTensor:
+        """Tells TensorFlow the result's sizes, as far as the shapes and the vector in the last input decide them."""
+        contents = [*[None] * (len(self.inputs) - 1), known_contents(self.inputs[-1])]
+        shape = next((output.shape for output in self.infer(contents, with_symbols=True).outputs), None)
+        return y if shape is None else shaped(y, without_symbols(shape))
 
     def const(self, place: int) -> NDArray[Any] | None:
         return self.tensor(place).array() if self.has(place) else None
@@ -104,28 +143,13 @@ class Call:
             return [int(item) for item in found.ravel()]
         count = count if tensor.count is None else tensor.count
         if count is None:
-            raise UnconvertibleError(f"the length of input {place} is unknown.")
+            raise UnsupportedError(f"the length of input {place} is unknown.")
         elements = [None] * count if tensor.known is None else tensor.known.ravel().tolist()
         items = tf.unstack(tf.cast(tf.reshape(tensor.get(), [count]), tf.int64)) if count else []
         return [item if known is None else int(known) for item, known in zip(items, elements, strict=True)]
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """An attribute, or else the schema's default, or else `default`. Lists are lists."""
-        if name in self.node.attributes:
-            value = self.node.attributes[name].value
-        elif (usual := default_attribute(self.schema, name)) is not None:
-            value = usual.value
-        elif name in self.schema.attributes and self.schema.attributes[name].required:
-            raise UnconvertibleError(f"attribute {name} is missing.")
-        else:
-            return default
-        return list(value) if isinstance(value, tuple) else value
-
-    def choice(self, name: str, *allowed: Any) -> Any:
-        """An attribute that has one of these values. The first is its default, if the schema has none."""
-        if (value := self.attr(name, allowed[0])) not in allowed:
-            raise UnconvertibleError(f"{name}={value!r} is not one of {', '.join(map(str, allowed))}.")
-        return value
+        return attribute_value(self.node, self.schema, name, default)
 
     def constant(self, data: Any, dtype: DType = tf.int64) -> TfConstant:
         return TfConstant.holding(self.profile.weights, data, dtype)
@@ -156,3 +180,10 @@ class Call:
     def image_order(self, rank: int, dtype: DType) -> Order:
         """The layout of convolutions and pools. Only 32-bit and 16-bit floats have channels-first kernels."""
         return None if self.profile.device == "gpu" and dtype in (tf.float32, tf.float16) else channels_last(rank)
+
+
+def known_contents(item: Item | None) -> NDArray[Any] | None:
+    """Those of a small constant, or what is known of a vector of sizes."""
+    if isinstance(item, TfConstant) and item.small:
+        return item.array().astype(item.narrow.numpy()) if item.narrow else item.array()
+    return item.known if isinstance(item, TensorOperand) else None

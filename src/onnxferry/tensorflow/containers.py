@@ -9,9 +9,12 @@ from typing import Any, TypeAlias, overload
 
 import onnx_ir as ir
 
+from onnxferry.analysis.types import Shape, join_shapes
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfShape
-from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier, narrow
+from onnxferry.tensorflow.sizes import asserted
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfShape, static_shape
+from onnxferry.tensorflow.types import DType, carrier, narrow
 
 _ANY_SHAPE = -1
 
@@ -29,29 +32,25 @@ class ValueSpec:
     vacant: bool = False
 
     @classmethod
-    def declared(cls, onnx_type: Any, shape: ir.Shape | None) -> "ValueSpec":
+    def declared(cls, onnx_type: Any, shape: Shape | None = None) -> "ValueSpec":
         optional = isinstance(onnx_type, ir.OptionalType)
         inner = onnx_type.elem_type if optional else onnx_type
         sequence = isinstance(inner, ir.SequenceType)
         inner = inner.elem_type if sequence else inner
         if inner is None:
-            raise UnconvertibleError("it has no type.")
+            raise UnsupportedError("it has no type.")
         if not isinstance(inner, ir.TensorType):
-            raise UnconvertibleError(
-                "only tensors, sequences of tensors and optionals of those have a TensorFlow form."
-            )
-        dims = None if shape is None else tuple(s if isinstance(s, int) and s >= 0 else None for s in shape)
-        return cls(carrier(inner.dtype), dims, narrow(inner.dtype), sequence, optional)
+            raise UnsupportedError("only tensors, sequences of tensors and optionals of those have a TensorFlow form.")
+        return cls(carrier(inner.dtype), static_shape(shape), narrow(inner.dtype), sequence, optional)
 
     def joined(self, other: "ValueSpec") -> "ValueSpec":
         """What holds for the values of both."""
         if (self.dtype, self.narrow, self.sequence) != (other.dtype, other.narrow, other.sequence):
-            raise UnconvertibleError(f"a value is {self} in one place and {other} in another.")
-        shape: TfShape = None
+            raise UnsupportedError(f"a value is {self} in one place and {other} in another.")
         if self.vacant or other.vacant:
             shape = other.shape if self.vacant else self.shape
-        elif self.shape is not None and other.shape is not None and len(self.shape) == len(other.shape):
-            shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
+        else:
+            shape = static_shape(join_shapes(self.shape, other.shape))
         return replace(self, shape=shape, optional=self.optional or other.optional, vacant=self.vacant and other.vacant)
 
     def invariants(self) -> list[Any]:
@@ -106,8 +105,7 @@ class OptionalValue:
     present: TfTensor
 
     def value(self) -> TensorOperand | SequenceValue:
-        with tf.control_dependencies([tf.debugging.Assert(self.present, ["an optional that is absent was read"])]):
-            payload = tf.identity(self.payload)
+        payload = asserted(self.payload, self.present, "an optional that is absent was read")
         kind = replace(self.kind, optional=False)
         return SequenceValue(kind, payload) if kind.sequence else kind.tensor(payload)
 

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.analysis.types import dims
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean, listed
@@ -24,7 +25,6 @@ from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.signature import Port, output_kind, ports
 from onnxferry.tensorflow.tensors import Computed, Labelled, TensorOperand
 from onnxferry.tensorflow.tracing import Tracer
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 @dataclass
@@ -114,8 +114,8 @@ def trace(
         kinds = {}
         for value in fed:
             try:
-                kinds[value] = ValueSpec.declared(value.type, value.shape)
-            except UnconvertibleError as error:
+                kinds[value] = ValueSpec.declared(value.type, dims(value))
+            except UnsupportedError as error:
                 conversion.refusals.append(Diagnostic(None, f"input {value.name!r}: {error}"))
         conversion.inputs = ports(
             [(str(value.name), kind) for value, kind in kinds.items()], channels_last, inputs=True
@@ -128,7 +128,7 @@ def trace(
                 return _send(conversion, graph.outputs, tracer.run(graph, dict.fromkeys(fed) | inputs), channels_last)
             except AbandonedError:
                 assert prepared.refused or tracer.refused or conversion.refusals
-            except UnconvertibleError as error:
+            except UnsupportedError as error:
                 conversion.refusals.append(Diagnostic(None, str(error)))
             return {}
 
@@ -153,7 +153,7 @@ def _send(
     conversion: TfConversion, values: Sequence[ir.Value], items: list[Item], channels_last: Collection[str]
 ) -> dict[str, TfTensor]:
     if not values:
-        raise UnconvertibleError("the model has no outputs.")
+        raise UnsupportedError("the model has no outputs.")
     outputs = {value: _as_inferred(item, value) for value, item in zip(values, items, strict=True)}
     conversion.outputs = ports(
         [(str(v.name), output_kind(item, v)) for v, item in outputs.items()], channels_last, inputs=False
@@ -170,9 +170,9 @@ def _as_inferred(item: Item, value: ir.Value) -> Item:
     """Checks an output's declared type, and gives it the sizes that onnx can infer and TensorFlow cannot."""
     if not isinstance(value.type, ir.TensorType) or not value.dtype:
         return item
-    kind, made = ValueSpec.declared(value.type, value.shape), kind_of(item)
+    kind, made = ValueSpec.declared(value.type, dims(value)), kind_of(item)
     if not isinstance(item, TensorOperand) or (kind.dtype, kind.narrow) != (made.dtype, made.narrow):
-        raise UnconvertibleError(f"output {value.name!r} is declared as {kind}, but computed as {made}.")
+        raise UnsupportedError(f"output {value.name!r} is declared as {kind}, but computed as {made}.")
     known = tf.TensorShape(made.shape)
     if not known.is_compatible_with(kind.shape) or known.merge_with(kind.shape) == known:
         return item

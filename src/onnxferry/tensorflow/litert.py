@@ -17,8 +17,6 @@ from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.library import cause_of
 from onnxferry.tensorflow.signature import decoded
 
-SIGNATURE = "serving_default"
-
 
 def litert_module(name: str) -> Any:
     """A module of LiteRT's package."""

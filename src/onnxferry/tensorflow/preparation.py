@@ -6,7 +6,6 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import form_problems, unknown_attributes
-from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.graph import scopes
 from onnxferry.graph.control_flow import body_misfit
@@ -15,7 +14,6 @@ from onnxferry.graph.schemas import standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import Prepared, prepare
 from onnxferry.runtime.control import is_control_flow
-from onnxferry.tensorflow.declared_shapes import set_declared_shapes_aside
 from onnxferry.tensorflow.registry import converters
 
 
@@ -23,9 +21,7 @@ def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
     """A copy in which each node has a converter, or is refused."""
     prepared = prepare(model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter)
     own = prepared.model
-    set_declared_shapes_aside(own)
     _join_log_sums(own)
-    analyse(own, registry)
     for node in scopes.nodes(own):
         if node not in prepared.refused and (fault := _fault(own, node)):
             prepared.refused[node] = fault
@@ -59,8 +55,8 @@ def _join_log_sums(model: ir.Model) -> None:
     """Makes one ReduceLogSum of each Log of a sum of exponentials. Apart, they round small log-probabilities to 0."""
     for log in [node for node in scopes.nodes(model) if _is(node, "Log")]:
         total = log.inputs[0]
-        summing = total.producer() if total is not None and len(total.uses()) == 1 else None
-        if total is None or summing is None or total.is_graph_output() or not _is(summing, "ReduceSum"):
+        summing = total.producer() if total is not None and scopes.is_read_once(total) else None
+        if summing is None or not _is(summing, "ReduceSum"):
             continue
         if summing.inputs[0] is not None and _is(summing.inputs[0].producer(), "Exp"):
             summing.op_type, log.op_type = "ReduceLogSum", "Identity"

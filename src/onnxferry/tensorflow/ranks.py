@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of, shielded
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.tensors import Computed
-from onnxferry.tensorflow.types import INVALID, UnconvertibleError, UnknownRankError
+from onnxferry.tensorflow.types import INVALID, UnknownRankError
 
 HIGHEST_RANK = 6
 _Convert = Callable[[Call], list[Item | None]]
@@ -39,7 +40,7 @@ def _by_rank(convert: _Convert, call: Call, place: int) -> list[Item | None] | N
 
     found: dict[int, list[ValueSpec | None]] = {}
     for rank in range(HIGHEST_RANK + 1):
-        with contextlib.suppress(UnconvertibleError, *INVALID), tf.__internal__.FuncGraph("trial").as_default():
+        with contextlib.suppress(UnsupportedError, *INVALID), tf.__internal__.FuncGraph("trial").as_default():
             found[rank] = [None if item is None else kind_of(item) for item in assuming(rank)]
     if len(found) <= 1:
         return assuming(*found) if found else None

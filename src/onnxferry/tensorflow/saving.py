@@ -11,9 +11,8 @@ from onnxferry.errors import RunError
 from onnxferry.io.files import changed_files, checksum, scratch_folder
 from onnxferry.tensorflow.conversion import TfConversion
 from onnxferry.tensorflow.library import cause_of, tf, working
-from onnxferry.tensorflow.signature import Port, argument_name
+from onnxferry.tensorflow.signature import SIGNATURE, Port, argument_name
 
-SIGNATURE = "serving_default"
 #: It also takes the inputs that have defaults.
 FULL_SIGNATURE = "all_inputs"
 # Gives clients the keys of each ONNX input and output, and marks the folder as one that may be replaced.

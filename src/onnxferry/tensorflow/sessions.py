@@ -11,7 +11,8 @@ from onnxferry.runtime.defaults import converted_as_needed, refuse_weights
 from onnxferry.runtime.remote import Side
 from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.conversion import TfConversion, convert
-from onnxferry.tensorflow.saving import SIGNATURE, load_function
+from onnxferry.tensorflow.saving import load_function
+from onnxferry.tensorflow.signature import SIGNATURE
 
 
 def tensorflow_session(model: ir.Model, registry: Registry, device: str = "cpu") -> Session:

@@ -22,9 +22,11 @@ from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.packing import PARTS, pack_sequence, unpack_sequence
+from onnxferry.tensorflow.sizes import asserted
 from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, channels_last
 from onnxferry.tensorflow.types import DType, signature_type
 
+SIGNATURE = "serving_default"
 # What the REST interface of TensorFlow Serving reads and writes.
 _JSON_TYPES = {"float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64", "bool", "string"}
 
@@ -190,8 +192,7 @@ def _to_list(values: TfTensor, dims: TfTensor, ranks: TfTensor) -> TfTensor:
     _, value, dim, handle = tf.while_loop(lambda place, *_: place < length, step, start)
     used = (value == tf.size(values, tf.int64)) & (dim == tf.size(dims, tf.int64))
     fits = used & tf.reduce_all(tf.concat([dims, ranks], 0) >= 0)
-    with tf.control_dependencies([tf.debugging.Assert(fits, ["a sequence's values, dims and ranks do not agree"])]):
-        return tf.identity(handle)
+    return asserted(handle, fits, "a sequence's values, dims and ranks do not agree")
 
 
 def _from_list(handle: TfTensor, dtype: DType) -> list[TfTensor]:

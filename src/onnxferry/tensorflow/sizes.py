@@ -5,8 +5,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from onnxferry.converter_table import unknown_rank
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import TfTensor, tf
-from onnxferry.tensorflow.types import DType, UnconvertibleError
+from onnxferry.tensorflow.types import DType
 
 #: An int, or a scalar int64 tensor.
 TfSize: TypeAlias = Any
@@ -18,7 +20,7 @@ MOST_BROADCAST_AXES = 5
 def sizes(x: TfTensor) -> list[TfSize]:
     """The size of each axis of a tensor of known rank."""
     if x.shape.rank is None:
-        raise UnconvertibleError("the rank of an input is unknown. Declare it in the model's value_info.")
+        raise UnsupportedError(unknown_rank("an input"))
     known = x.shape.as_list()
     found = tf.unstack(tf.shape(x, tf.int64), len(known)) if None in known else known
     return [found[axis] if size is None else size for axis, size in enumerate(known)]
@@ -111,7 +113,7 @@ def by_axis(
 
 def positive(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise UnconvertibleError(f"there is no axis {axis} at rank {rank}.")
+        raise UnsupportedError(f"there is no axis {axis} at rank {rank}.")
     return axis % rank
 
 
@@ -124,3 +126,9 @@ def from_end(indices: TfTensor, size: TfSize) -> TfTensor:
 def divide(x: TfTensor, y: Any) -> TfTensor:
     """x / y for a y that is not zero. TensorFlow's optimizer would multiply by 1 / y, which rounds differently."""
     return tf.raw_ops.DivNoNan(x=x, y=as_type(y, x.dtype))
+
+
+def asserted(x: TfTensor, condition: TfTensor, fault: str) -> TfTensor:
+    """`x`, in a run that fails with these words unless the condition holds."""
+    with tf.control_dependencies([tf.debugging.Assert(condition, [fault])]):
+        return tf.identity(x)

@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,11 +16,15 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.analysis.types import Shape, without_symbols
 from onnxferry.analysis.weights import role_of
+from onnxferry.converter_table import unknown_rank
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, TfSize, reshape, shaped, sizes, static, tiled_to, vector
-from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier, narrow
+from onnxferry.tensorflow.types import DType, carrier, narrow
 
 TfShape = tuple[int | None, ...] | None
 #: For each axis as it is held, the ONNX axis that it is. None is ONNX's own order.
@@ -70,7 +73,7 @@ class TensorOperand:
     @property
     def rank(self) -> int:
         if self.shape is None:
-            raise UnconvertibleError("the rank of an input is unknown. Declare it in the model's value_info.")
+            raise UnsupportedError(unknown_rank("an input"))
         return len(self.shape)
 
     @property
@@ -189,7 +192,7 @@ class VariableFactory:
         self.dry = dry
         self.variables: dict[Hashable, Any] = {}
         self._layouts: dict[Hashable, tuple[int | None, ...]] = {}
-        self._names = Counter[str]()
+        self._names = UniqueNames(separator="_")
 
     def named_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> NamedWeight | None:
         """None for a small constant that training leaves alone, which may share its variable with equal ones."""
@@ -213,9 +216,7 @@ class VariableFactory:
             from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
             name = re.sub(r"[^A-Za-z0-9_./-]", "_", source.name).lstrip("_/-").rstrip("/") if source else ""
-            self._names[name := name or "constant"] += 1
-            while self._names[name] > 1:
-                self._names[name := f"{name}_{self._names[name] - 1}"] += 1
+            name = self._names.fresh(name or "constant")
             # A function in which tf.Variable is called gets traced twice.
             with tf.init_scope(), tf.name_scope(""):
                 trainable = source is not None and source.trainable
@@ -295,6 +296,10 @@ class TfConstant(TensorOperand):
         made = TfConstant(self._weights, load, self.dtype, shape)
         made.narrow, made._identity = self.narrow, (self._identity, step)
         return made
+
+
+def static_shape(shape: Shape | None) -> TfShape:
+    return None if shape is None else without_symbols(shape)
 
 
 def onnx_type(tensor: TensorOperand) -> ir.DataType:

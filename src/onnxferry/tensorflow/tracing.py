@@ -10,25 +10,26 @@ import onnx_ir as ir
 
 from onnxferry.analysis import values
 from onnxferry.analysis.folding import fold
-from onnxferry.analysis.nodes import detached, infer_node
 from onnxferry.analysis.operands import HIGHEST_RANK
 from onnxferry.analysis.result import SMALL
-from onnxferry.analysis.types import TypeAndShape
+from onnxferry.analysis.types import dims
+from onnxferry.converter_table import refuse_unknown_choices, undefined
 from onnxferry.data import Array
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
-from onnxferry.graph.schemas import parameter_at
+from onnxferry.graph.schemas import parameter_at, stated_attributes
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared
-from onnxferry.tensorflow.call import AbandonedError, Call
+from onnxferry.tensorflow.call import AbandonedError, Call, known_contents
 from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec
 from onnxferry.tensorflow.library import cause_of, tf
 from onnxferry.tensorflow.preparation import schema_of
 from onnxferry.tensorflow.profile import TfProfile
 from onnxferry.tensorflow.ranks import at_any_rank
 from onnxferry.tensorflow.registry import OpConverter, converters
-from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant, WidenedTensor, onnx_type
-from onnxferry.tensorflow.types import HALVES, INVALID, UnconvertibleError
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant, WidenedTensor
+from onnxferry.tensorflow.types import HALVES, INVALID
 
 #: None stands for a value that is missing because its node was refused.
 _Scope = MutableMapping[ir.Value, Item | None]
@@ -38,7 +39,7 @@ class Tracer:
     """Goes on past a node that it refuses, so that one pass finds them all."""
 
     def __init__(self, prepared: Prepared, profile: TfProfile) -> None:
-        self._model, self._profile = prepared.model, profile
+        self._model, self._analysis, self._profile = prepared.model, prepared.analysis, profile
         self._unfit = set(prepared.refused)
         self.refused: dict[ir.Node, str] = {}
         #: Each node that computes one type in another, with the names of both.
@@ -55,8 +56,8 @@ class Tracer:
         scope: _Scope = ChainMap(dict(inputs), self._initializers if outer is None else outer)  # type: ignore[arg-type]
         for node in graph:
             scope.update(zip(node.outputs, self._outputs(node, scope), strict=True))
-        if undefined := [value.name for value in graph.outputs if value not in scope]:
-            raise UnconvertibleError(f"nothing computes the output {undefined[0]!r}.")
+        if missing := [value for value in graph.outputs if value not in scope]:
+            raise undefined(missing[0])
         results = [item for value in graph.outputs if (item := scope[value]) is not None]
         if len(results) < len(graph.outputs):
             raise AbandonedError
@@ -65,8 +66,8 @@ class Tracer:
     def _outputs(self, node: ir.Node, scope: _Scope) -> list[Item | None]:
         given = [value for value in node.inputs if value is not None]
         try:
-            if undefined := [value.name for value in given if value not in scope]:
-                raise UnconvertibleError(f"nothing computes its input {undefined[0]!r}.")
+            if missing := [value for value in given if value not in scope]:
+                raise undefined(missing[0])
             if node in self._constants:
                 return self._constants[node]
             if node not in self._unfit and all(scope[value] is not None for value in given):
@@ -81,7 +82,7 @@ class Tracer:
                 return outputs
         except AbandonedError:
             pass
-        except UnconvertibleError as error:
+        except UnsupportedError as error:
             self.refused[node] = str(error)
         except INVALID as error:
             self.refused[node] = f"its inputs or attributes do not fit: {cause_of(error)}"
@@ -90,7 +91,7 @@ class Tracer:
     def _convert(self, node: ir.Node, scope: _Scope) -> list[Item | None]:
         def run(body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
             if len(inputs) != len(body.inputs):
-                raise UnconvertibleError(f"its body takes {len(body.inputs)} inputs, but is given {len(inputs)}.")
+                raise UnsupportedError(f"its body takes {len(body.inputs)} inputs, but is given {len(inputs)}.")
             read = dict.fromkeys(value for inner in body for value in inner.inputs if value is not None)
             given = {value: scope[value] for value in read if value in scope} | dict(
                 zip(body.inputs, inputs, strict=True)
@@ -104,11 +105,13 @@ class Tracer:
 
         declared, schema = converters()[node.domain, node.op_type], schema_of(self._model, node)
         assert schema is not None
+        refuse_unknown_choices(node.op_type, stated_attributes(node))
         inputs = [None if value is None else scope[value] for value in node.inputs]
-        call = Call(node, schema, inputs, self._profile, run, note_cast)
+        call = Call(
+            node, schema, self._model.opset_imports[node.domain], inputs, self._analysis, self._profile, run, note_cast
+        )
         given = [item for item in inputs if item is not None]
-        opset = self._model.opset_imports[node.domain]
-        outputs = _folded(call, opset) or at_any_rank(functools.partial(_with_known_sizes, declared, opset), call)
+        outputs = _folded(call) or at_any_rank(functools.partial(_with_known_sizes, declared), call)
         for item in [*given, *outputs] if node.op_type != "Constant" else ():
             if isinstance(item, TensorOperand) and item.narrow:
                 note_cast(item.narrow.name.lower(), item.dtype.name)
@@ -135,7 +138,7 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
     for place in range(len(call.node.outputs)):
         item = results[place] if place < len(results) else None
         if item is None and call.wants(place):
-            raise UnconvertibleError(f"output {place} does not exist with these inputs and attributes.")
+            raise UnsupportedError(f"output {place} does not exist with these inputs and attributes.")
         if item is not None and not isinstance(item, TensorOperand | SequenceValue | OptionalValue):
             item = Computed(item)
         source = by_type.get(parameter_at(call.schema.outputs, place).type_str)
@@ -147,7 +150,7 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
     return outputs
 
 
-def _folded(call: Call, opset: int) -> list[Item | None] | None:
+def _folded(call: Call) -> list[Item | None] | None:
     """The outputs as constants, if the inputs are small ones. None too if the node fails: it may never be reached."""
     constants = [item for item in call.inputs if isinstance(item, TfConstant) and item.small]
     if not constants or len(constants) < sum(item is not None for item in call.inputs):
@@ -155,7 +158,7 @@ def _folded(call: Call, opset: int) -> list[Item | None] | None:
     # The gradient must reach a weight.
     if any(item.source and item.source.trainable for item in constants) and not _is_setting(call.node):
         return None
-    arrays = fold(call.node, opset, [_contents(item) for item in call.inputs], SMALL)
+    arrays = fold(call.node, call.opset, [known_contents(item) for item in call.inputs], SMALL)
     return None if arrays is None else _constants(call, arrays)
 
 
@@ -170,15 +173,9 @@ def _constants(call: Call, arrays: Sequence[Array]) -> list[Item | None]:
     return [*made, *[None] * (len(call.node.outputs) - len(made))]
 
 
-def _contents(item: Item | None) -> Array | None:
-    if isinstance(item, TfConstant) and item.small:
-        return item.array().astype(item.narrow.numpy()) if item.narrow else item.array()
-    return item.known if isinstance(item, TensorOperand) else None
-
-
-def _with_known_sizes(declared: OpConverter, opset: int, call: Call) -> list[Item | None]:
+def _with_known_sizes(declared: OpConverter, call: Call) -> list[Item | None]:
     """Converts the node. If it computes with a shape, its outputs keep what is known of that shape."""
-    arrays = _known_sizes(call, opset)
+    arrays = _known_sizes(call)
     if arrays and all(array.dtype != object for array in arrays):
         return _constants(call, arrays)
     outputs = _applied(declared, call)
@@ -188,25 +185,20 @@ def _with_known_sizes(declared: OpConverter, opset: int, call: Call) -> list[Ite
     return outputs
 
 
-def _known_sizes(call: Call, opset: int) -> Sequence[Array]:
-    """The analysis of this node on TensorFlow's shapes, which may tell more than the model's, as in `at_any_rank`."""
+def _known_sizes(call: Call) -> Sequence[Array]:
     tensors = [item for item in call.inputs if isinstance(item, TensorOperand)]
     if call.node.domain or call.node.op_type not in values.OPS or len(tensors) < sum(map(bool, call.inputs)):
         return ()
     are_sizes = (x.dtype in (tf.int32, tf.int64) and x.count is not None and x.count <= HIGHEST_RANK for x in tensors)
     if call.node.op_type != "Shape" and not all(are_sizes):
         return ()
-    types = [
-        TypeAndShape(ir.TensorType(onnx_type(x)), x.shape) if isinstance(x, TensorOperand) else None
-        for x in call.inputs
-    ]
-    contents = [None if call.node.op_type == "Shape" else _contents(item) for item in call.inputs]
-    return infer_node(detached(call.node, types), opset, contents).contents
+    contents = [None if call.node.op_type == "Shape" else known_contents(item) for item in call.inputs]
+    return call.infer(contents).contents
 
 
 def _stand_in(value: ir.Value) -> Item | None:
     """Something of the value's type and shape, if those are known, with which to try the nodes that follow."""
     if not isinstance(value.type, ir.TensorType) or not value.dtype or value.shape is None:
         return None
-    kind = ValueSpec.declared(value.type, value.shape)
+    kind = ValueSpec.declared(value.type, dims(value))
     return Computed(tf.raw_ops.Placeholder(dtype=kind.dtype, shape=kind.shape), narrow=kind.narrow)

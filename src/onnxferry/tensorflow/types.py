@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from onnxferry.converter_table import unknown_rank
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import tf
 
 #: A tf.DType.
@@ -30,15 +32,11 @@ _WRAPPING = {"BatchMatMulV2", "Einsum"}
 INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)
 
 
-class UnconvertibleError(Exception):
-    """A node cannot be converted. The message says why."""
-
-
-class UnknownRankError(UnconvertibleError):
+class UnknownRankError(UnsupportedError):
     """The converter needs the rank of an input, which only a run can tell."""
 
     def __init__(self, place: int) -> None:
-        super().__init__(f"the rank of input {place} is unknown. Declare it in the model's value_info.")
+        super().__init__(unknown_rank(f"input {place}"))
         self.place = place
 
 
@@ -52,7 +50,7 @@ def narrow(dtype: ir.DataType) -> ir.DataType | None:
 def carrier(dtype: ir.DataType) -> DType:
     """The type in which TensorFlow holds values of this one."""
     if dtype == ir.DataType.UNDEFINED:
-        raise UnconvertibleError("an element type is undefined.")
+        raise UnsupportedError("an element type is undefined.")
     if narrow(dtype):
         return {"F": tf.float32, "I": tf.int8, "U": tf.uint8}[dtype.name[0]]
     return tf.string if dtype == ir.DataType.STRING else tf.as_dtype(dtype.numpy())
@@ -69,7 +67,7 @@ def kernel_type(kernel: str, dtype: DType) -> DType:
     for candidate in (dtype, *wider):
         if candidate in _kernel_types(kernel):
             return candidate
-    raise UnconvertibleError(f"TensorFlow has no {kernel} kernel for {dtype.name}, or for a type that holds it.")
+    raise UnsupportedError(f"TensorFlow has no {kernel} kernel for {dtype.name}, or for a type that holds it.")
 
 
 @functools.cache

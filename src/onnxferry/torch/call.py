@@ -9,11 +9,12 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.analysis.symbolic import Dim, lowest
+from onnxferry.analysis.symbolic import lowest
 from onnxferry.analysis.types import Shape, dims
 from onnxferry.analysis.weights import is_dotted
-from onnxferry.errors import UnsupportedError, listed
-from onnxferry.graph.schemas import default_attribute
+from onnxferry.converter_table import unknown_rank
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.schemas import attribute_value
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.dtypes import FLOATS, T, torch_name
 from onnxferry.torch.names import Path, layer_path, original_node, path_of, scope_of, snake_case
@@ -34,7 +35,7 @@ class TorchCall:
     """`n[0]` is the code of the first input, as a tensor."""
 
     def __init__(self, translation: "ProgramTranslation", step: OpStep, schema: onnx.defs.OpSchema) -> None:
-        self.translation, self.b, self.step, self._schema = translation, translation.builder, step, schema
+        self.translation, self.b, self.step, self.schema = translation, translation.builder, step, schema
         self.node, self.op_type, self.inputs = step.node, step.op_type, step.inputs
         self.held: list[Held | None] = [None if value is None else translation.held(value) for value in step.inputs]
         #: Types that PyTorch has no kernels for, with the types that this node is computed in.
@@ -68,19 +69,7 @@ class TorchCall:
         """An attribute, or else its default in the standard, or else `default`. Floats are NumPy's float32."""
         if name in self.step.attributes:
             return self.step.attributes[name]
-        if self.op_type == self.node.op_type and name in self.node.attributes:
-            found = self.node.attributes[name].value
-        elif (usual := default_attribute(self._schema, name)) is not None:
-            found = usual.value
-        else:
-            return default
-        return _plain(found)
-
-    def choice(self, name: str, *choices: Any) -> Any:
-        """An attribute that must be one of these. This is the only way for an attribute's text into the code."""
-        if (found := self.attr(name, choices[0])) not in choices:
-            raise UnsupportedError(f"its {name} is {found!r}, not one of {listed(map(str, choices), len(choices))}.")
-        return found
+        return _plain(attribute_value(self.node, self.schema, name, default))
 
     def dtype(self, place: int) -> ir.DataType:
         return self._dtype_of(self.inputs[place])
@@ -101,7 +90,7 @@ class TorchCall:
 
     def ranked(self, place: int) -> Shape:
         if (shape := self.shape(place)) is None:
-            raise UnknownFormError("the rank of an input is not known. Declare the shapes of the model's inputs.")
+            raise UnknownFormError(unknown_rank(f"input {place}"))
         return shape
 
     def rank(self, place: int) -> int:
@@ -170,11 +159,10 @@ class TorchCall:
             return None
         return code_of(self.number(place))
 
-    def symbolic(self, place: int) -> Dim:
-        """What the analysis knows of a scalar that is a whole number."""
+    def elements(self, place: int) -> NDArray[Any] | None:
+        """What the analysis knows of a small input: numbers, symbolic sizes, or None for each."""
         value, analysis = self.inputs[place], self.translation.analysis
-        contents = None if value is None else analysis.contents.get(value, analysis.array(value))
-        return None if contents is None else contents.item()
+        return None if value is None else analysis.contents.get(value, analysis.array(value))
 
     def is_size(self, place: int) -> bool:
         """Whether a scalar is a size that is never negative, or such a size as a float."""

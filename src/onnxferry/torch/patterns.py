@@ -12,6 +12,8 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.patterns import Found, Pattern, PatternMatcher
+from onnxferry.graph.schemas import stated_attributes
+from onnxferry.graph.scopes import is_read_once
 from onnxferry.torch.dtypes import FLOATS
 from onnxferry.torch.values import ConstantTensor
 from onnxferry.training import TRAINING
@@ -102,10 +104,6 @@ def _kept_axes(analysis: Analysis, reduced: ir.Value) -> list[int] | None:
     return sorted(axis % rank for axis in axes.ravel().tolist())
 
 
-def is_read_once(value: ir.Value) -> bool:
-    return len(value.uses()) == 1 and not value.is_graph_output()
-
-
 _TRANSPOSED = ("Transpose:transposed", "weight")
 
 
@@ -130,7 +128,7 @@ def _linear_on_rows(analysis: Analysis, node: ir.Node, found: Found) -> OpStep |
         return None
     if gemm.attributes.get_int("transA", 0) or _rank(found["bias"]) != 1 or not is_read_once(found["rows"]):
         return None
-    attributes = {name: attribute.value for name, attribute in gemm.attributes.items()}
+    attributes = stated_attributes(gemm)
     return OpStep(node, "Gemm", [found["x"], found["weight"], found["bias"]], attributes, gemm)
 
 
@@ -141,7 +139,7 @@ def _convolution_with_bias(analysis: Analysis, node: ir.Node, found: Found) -> O
         return None
     if dims(found["bias"]) != shape[:1] or dims(found["column"]) != (1, shape[0], *[1] * (len(shape) - 2)):
         return None
-    attributes = {name: attribute.value for name, attribute in convolution.attributes.items()}
+    attributes = stated_attributes(convolution)
     return OpStep(node, "Conv", [found["x"], found["weight"], found["bias"]], attributes, convolution)
 
 

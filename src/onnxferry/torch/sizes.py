@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from onnxferry.analysis.folding import fold
 from onnxferry.analysis.result import SMALL
-from onnxferry.analysis.symbolic import Expr
+from onnxferry.analysis.symbolic import Expr, lowest
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.op_families import MOVED_INPUTS
+from onnxferry.graph.scopes import is_read_once
 from onnxferry.torch.call import TorchCall, rearranged
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
@@ -90,7 +91,7 @@ def _rearranged_weight(n: TorchCall) -> list[Held] | None:
     if weight is None or source is None or source.meta.get(ROLE, "buffer") != "buffer":
         return None
     shape, is_stored = fixed_sizes(dims(result)), source.const_value is not None or not source.producer().inputs  # type: ignore[union-attr]
-    if shape is None or not is_stored or len(source.uses()) > 1 or source.is_graph_output():
+    if shape is None or not is_stored or not is_read_once(source):
         return None
     if n.op_type == "Transpose":
         stored = rearranged(weight.stored, shape, functools.partial(np.transpose, axes=n.attr("perm")))
@@ -171,11 +172,5 @@ def _cast(source: T, to: T) -> Callable[[Number], Any] | None:
 
 
 def _never_negative(n: TorchCall) -> bool:
-    analysis = n.translation.analysis
-    for value in n.inputs:
-        contents = None if value is None else analysis.contents.get(value, analysis.array(value))
-        if contents is None:
-            return False
-        if any(item is None or (item.low if isinstance(item, Expr) else item) < 0 for item in contents.flat):
-            return False
-    return True
+    known = map(n.elements, range(len(n.inputs)))
+    return all(items is not None and all(x is not None and lowest(x) >= 0 for x in items.flat) for items in known)

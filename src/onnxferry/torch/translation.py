@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import Shape, dims, without_symbols
 from onnxferry.analysis.walk import analyse
-from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
+from onnxferry.converter_table import OLDEST_OPSET, refuse_unknown_choices, undefined, why_not_converted
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, root_causes
-from onnxferry.graph.schemas import opset_of, standard_schema
+from onnxferry.graph.schemas import opset_of, standard_schema, stated_attributes
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
 from onnxferry.runtime.defaults import drop_defaults
@@ -58,7 +58,7 @@ class ProgramTranslation:
     def held(self, value: ir.Value) -> Held:
         if value not in self._held:
             if (tensor := constant_tensor(value)) is None:
-                raise UnsupportedError(f"nothing gives its input {value.name!r}.")
+                raise undefined(value)
             self._held[value] = ConstantTensor.of_value(value, tensor)
         return self._held[value]
 
@@ -137,6 +137,7 @@ class ProgramTranslation:
         cause = why_not_converted(schema, converter is not None and converter.accepts(node))
         if cause or schema is None or converter is None:
             raise UnsupportedError(cause)
+        refuse_unknown_choices(step.op_type, stated_attributes(node) | step.attributes)
         values = [value for value in [*step.inputs, *node.outputs] if value is not None]
         for value in values:
             check_type(value)

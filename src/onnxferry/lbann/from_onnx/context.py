@@ -5,13 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred
 from onnxferry.analysis.symbolic import Size
 from onnxferry.analysis.types import fixed_sizes, shape_text
+from onnxferry.converter_table import refuse_unknown_choices
 from onnxferry.data import Array
 from onnxferry.graph import scopes
+from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber
 from onnxferry.lbann.from_onnx.net import InexpressibleError, MixedSamplesError, Net, Sample, Step, Stored, plain_name
@@ -27,6 +30,7 @@ class NodeContext:
     def __init__(self, net: Net, batch_size: Size, opset: int) -> None:
         self.net, self.batch_size, self.opset = net, batch_size, opset
         self.node: ir.Node
+        self.schema: onnx.defs.OpSchema
         self.operands: Sequence[Known | None] = ()
         self.types: list[Unknown] = []
         self.inferred = Inferred()
@@ -36,6 +40,10 @@ class NodeContext:
 
     def begin(self, node: ir.Node, operands: Sequence[Known | None], types: list[Unknown], inferred: Inferred) -> None:
         self.node, self.operands, self.types, self.inferred = node, operands, types, inferred
+        schema = standard_schema(node.op_type, self.opset)
+        assert schema is not None
+        self.schema = schema
+        refuse_unknown_choices(node.op_type, stated_attributes(node))
 
     def refuse(self, cause: str) -> NoReturn:
         raise InexpressibleError(cause)
@@ -44,7 +52,7 @@ class NodeContext:
         raise MixedSamplesError(f"it mixes the samples of a batch: {how}")
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes[name].value if name in self.node.attributes else default
+        return attribute_value(self.node, self.schema, name, default)
 
     def operand(self, place: int) -> Known | None:
         return self.operands[place] if place < len(self.operands) else None

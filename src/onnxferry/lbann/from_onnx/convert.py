@@ -79,10 +79,7 @@ def _output(net: Net, value: ir.Value, y: Flow, inputs: Mapping[str, Sample], *,
     is_own = sample not in inputs.values() or (value.is_graph_input() and not packed)
     if sample == sample.as_made and sample.step.named and is_own:
         return sample
-    if sample == sample.as_made:
-        made = net.add("identity", [sample], sample.dims)
-    else:
-        made = net.add("reshape", [sample.as_made], sample.dims, dims=sample.dims)
+    made = net.copied(sample)
     made.step.name, made.step.named = plain_name(str(value.name)) or "output", True
     return made
 

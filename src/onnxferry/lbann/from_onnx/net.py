@@ -127,8 +127,14 @@ class Net:
         if x == x.as_made:
             return x
         if x not in self._reshaped:
-            self._reshaped[x] = self.add("reshape", [x.as_made], x.dims, dims=x.dims)
+            self._reshaped[x] = self.copied(x)
         return self._reshaped[x]
+
+    def copied(self, x: Sample) -> Sample:
+        """The sample from a new layer, which can be given a name."""
+        if x == x.as_made:
+            return self.add("identity", [x], x.dims)
+        return self.add("reshape", [x.as_made], x.dims, dims=x.dims)
 
     def entrywise(self, kind: str, *operands: Sample, **params: Any) -> Sample:
         """Adds a layer that works entry by entry, on operands of one size."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxferry.collector import collector_paused
-from onnxferry.errors import OnnxferryError
+from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
 from onnxferry.lbann.from_onnx.inputs import ModelInputs, read_inputs
-from onnxferry.lbann.from_onnx.net import InexpressibleError, Net
+from onnxferry.lbann.from_onnx.net import Net
 from onnxferry.lbann.from_onnx.numbering import Numbered
 from onnxferry.lbann.from_onnx.objective import Task
 from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
@@ -103,8 +103,8 @@ def _outputs(graph: ir.Graph, translation: NetTranslation) -> tuple[dict[ir.Valu
     for value in graph.outputs:
         try:
             y = translation.value(value)
-        except InexpressibleError:
-            problems.append(f"output {value.name!r}: nothing defines it.")
+        except UnsupportedError as error:
+            problems.append(str(error))
             continue
         if isinstance(y, Numbered):
             problems.append(

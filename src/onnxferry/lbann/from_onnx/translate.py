@@ -9,12 +9,12 @@ from onnxferry import progress
 from onnxferry.analysis.nodes import Inferred
 from onnxferry.analysis.symbolic import Expr
 from onnxferry.analysis.walk import analyse
+from onnxferry.converter_table import undefined
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.schemas import is_standard
 from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.inputs import ModelInputs
@@ -59,7 +59,7 @@ class NetTranslation:
         if value not in self._values:
             tensor = value.const_value if value.is_initializer() else None
             if tensor is None:
-                raise InexpressibleError(f"it reads {value.name!r}, which nothing defines.")
+                raise undefined(value)
             self._values[value] = Const(tensor, str(value.name), stored=True)
         return self._values[value]
 
@@ -100,8 +100,8 @@ class NetTranslation:
     def _results(self, node: ir.Node, types: list[Unknown]) -> Sequence[NodeInput]:
         """`types` is filled as soon as they are known, so that it has them after a refusal too."""
         c, op_type = self._context, node.op_type
-        if not is_standard(node):
-            raise InexpressibleError("the op has no definition. Define it in a file, and pass that with --ops FILE.py.")
+        if node.domain:
+            raise InexpressibleError(why_missing(op_type))
         if op_type == "Constant":
             if (tensor := constant_tensor(node.outputs[0])) is None:
                 raise InexpressibleError("only a dense constant can be converted.")
@@ -110,7 +110,7 @@ class NetTranslation:
             return self._branch(node)
         operands = [None if value is None or not value.name else self.value(value) for value in node.inputs]
         declared, is_typed = converters().get(("", op_type)), all(x is None or x.shape is not None for x in operands)
-        if node.domain or any(scopes.bodies(node)):
+        if any(scopes.bodies(node)):
             raise InexpressibleError(why_missing(op_type))
         inferred = evaluation.infer(node, operands, c.opset) if is_typed else Inferred()
         types += evaluation.types_of(inferred)

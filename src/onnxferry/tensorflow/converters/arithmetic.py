@@ -94,7 +94,7 @@ def times(n: Call, *factors: TfTensor) -> TfTensor:
 
 @pointwise("Gelu", precise=True)
 def gelu(n: Call, x: TfTensor) -> TfTensor:
-    if n.choice("approximate", "none", "tanh") == "none":
+    if n.attr("approximate") == "none":
         return 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where it is near 0.
     return x * tf.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
@@ -200,7 +200,7 @@ def logic(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
 def bit_shift(n: Call, x: TfTensor, y: TfTensor) -> TfTensor:
     # TensorFlow shifts by one bit less than the type has, at most.
     inside, zero = (y >= 0) & (y < 8 * x.dtype.size), tf.zeros([], x.dtype)
-    if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
+    if n.attr("direction") == "LEFT":
         return tf.where(inside, tf.bitwise.left_shift(x, y), zero)
     return tf.where(inside, tf.bitwise.right_shift(x, y), tf.where(x < 0, tf.bitwise.invert(zero), zero))
 

@@ -5,12 +5,13 @@ import math
 import ml_dtypes
 import onnx_ir as ir
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import as_type
 from onnxferry.tensorflow.tensors import Computed, TensorOperand, WholeFloats, onnx_type
-from onnxferry.tensorflow.types import UnconvertibleError, carrier, narrow
+from onnxferry.tensorflow.types import carrier, narrow
 
 _NOTE = "Not to float8e8m0, and not from floats to strings."
 _DOUBLE_MANTISSA, _DOUBLE_BIAS = 52, 1023
@@ -37,7 +38,7 @@ def converted(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     """`x` as values of an ONNX type, in the type that carries it. The node may have an attribute `saturate`."""
     if to == ir.DataType.STRING:
         if not x.dtype.is_integer:
-            raise UnconvertibleError(f"runtimes differ in how they write {x.dtype.name} as text.")
+            raise UnsupportedError(f"runtimes differ in how they write {x.dtype.name} as text.")
         return tf.strings.as_string(x)
     if x.dtype == tf.string:
         whole = tf.uint64 if to == ir.DataType.UINT64 else tf.int64
@@ -47,7 +48,7 @@ def converted(n: Call, x: TfTensor, to: ir.DataType) -> TfTensor:
     if to.is_integer():
         return tf.cast((tf.cast(x, tf.int64) - int(to.min)) % 2**to.bitwidth + int(to.min), carrier(to))
     if to == ir.DataType.FLOAT8E8M0:
-        raise UnconvertibleError("casts to float8e8m0 are not converted.")
+        raise UnsupportedError("casts to float8e8m0 are not converted.")
     return tf.cast(_rounded(n, tf.cast(x, tf.float64), to), tf.float32)
 
 
@@ -72,6 +73,6 @@ def bit_cast(n: Call) -> TensorOperand:
     x, to = n.tensor(0), ir.DataType(n.attr("to"))
     dtype, held = carrier(to), x.get(x.order)
     if x.narrow or narrow(to) or x.dtype.is_complex or dtype.is_complex or dtype.size != x.dtype.size:
-        raise UnconvertibleError(f"{onnx_type(x).name.lower()} cannot be read as {to.name.lower()}.")
+        raise UnsupportedError(f"{onnx_type(x).name.lower()} cannot be read as {to.name.lower()}.")
     held = tf.cast(held, tf.uint8) if held.dtype == tf.bool else held
     return Computed(tf.cast(held, tf.bool) if dtype == tf.bool else tf.bitcast(held, dtype), x.order)

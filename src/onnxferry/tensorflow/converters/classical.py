@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.tables import ML, places_among
 from onnxferry.tensorflow.converters.windows import padded
@@ -11,7 +12,6 @@ from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import product, reshape, sizes
 from onnxferry.tensorflow.tensors import Labelled, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
 #: In the order of TreeEnsemble's codes.
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
@@ -24,7 +24,7 @@ def samples(n: Call) -> TfTensor:
     """The first input as a matrix of floats, with a row for each sample."""
     x = n.ranked(0).get()
     if x.shape.rank not in (1, 2):
-        raise UnconvertibleError(f"its input has {x.shape.rank} axes, not 1 or 2.")
+        raise UnsupportedError(f"its input has {x.shape.rank} axes, not 1 or 2.")
     return tf.cast(x[None] if x.shape.rank == 1 else x, tf.float64 if x.dtype == tf.float64 else tf.float32)
 
 
@@ -37,7 +37,7 @@ def transformed(scores: TfTensor, how: str) -> TfTensor:
     if how == "NONE":
         return scores
     if how not in TRANSFORMS or scores.shape[1] == 1:
-        raise UnconvertibleError(f"runtimes differ on post_transform={how} for {scores.shape[1]} scores.")
+        raise UnsupportedError(f"runtimes differ on post_transform={how} for {scores.shape[1]} scores.")
     if how != "SOFTMAX_ZERO":
         return tf.sigmoid(scores) if how == "LOGISTIC" else tf.nn.softmax(scores)
     top = tf.reduce_max(scores, 1, keepdims=True)
@@ -49,7 +49,7 @@ def _linear(n: Call, count: int) -> TfTensor:
     weights = n.weight("coefficients", np.reshape(n.attr("coefficients"), (count, -1)), tf.float32)
     y = tf.matmul(tf.cast(samples(n), tf.float32), weights, transpose_b=True)
     if len(n.attr("intercepts", [])) not in (0, count):
-        raise UnconvertibleError(f"it needs {count} intercepts.")
+        raise UnsupportedError(f"it needs {count} intercepts.")
     return y + n.weight("intercepts", n.attr("intercepts"), tf.float32) if n.attr("intercepts") else y
 
 
@@ -62,14 +62,14 @@ def linear_regressor(n: Call) -> TfTensor:
 def linear_classifier(n: Call) -> tuple[TfTensor, TfTensor]:
     labels = class_labels(n, "classlabels_ints")
     if not len(n.attr("intercepts", [])) == labels.shape[0] > 1:
-        raise UnconvertibleError("runtimes differ on the scores, unless each class has its own intercept.")
+        raise UnsupportedError("runtimes differ on the scores, unless each class has its own intercept.")
     y = _linear(n, labels.shape[0])
     return tf.gather(labels, tf.argmax(y, 1)), transformed(y, n.attr("post_transform"))
 
 
 @converter("Normalizer", domain=ML)
 def normalizer(n: Call) -> TfTensor:
-    x, norm = tf.cast(n[0], tf.float32), n.choice("norm", "MAX", "L1", "L2")
+    x, norm = tf.cast(n[0], tf.float32), n.attr("norm")
     terms = {"MAX": x, "L1": tf.abs(x), "L2": x * x}[norm]
     size = (tf.reduce_max if norm == "MAX" else tf.reduce_sum)(terms, -1, keepdims=True)
     return x / tf.where(size == 0, 1.0, tf.sqrt(size) if norm == "L2" else size)

@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.control_flow import body_layout, scan_axes
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import AbandonedError, Call
 from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec, kind_of
-from onnxferry.tensorflow.declared_shapes import declared_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import TfSize, larger, positive, product, reshape, shaped, size_of
+from onnxferry.tensorflow.sizes import TfSize, asserted, larger, positive, product, reshape, shaped, size_of
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 def _flattened(items: Sequence[Item], kinds: Sequence[ValueSpec]) -> list[TfTensor]:
@@ -109,7 +108,7 @@ def _iterate(
             [item for item in items[len(start) :] if isinstance(item, TensorOperand)],
         )
         if len(collected) != lists or len(carried) != len(start):
-            raise UnconvertibleError("its body's outputs are not the carried values, followed by tensors.")
+            raise UnsupportedError("its body's outputs are not the carried values, followed by tensors.")
         wider = [old.joined(new) for old, new in zip(assumed.carried, results, strict=False)]
         stable = wider == assumed.carried and [t.dtype for t in collected] == [k.dtype for k in assumed.collected]
         n.profile.loops[n.node] = assumed = _Assumed(wider, results[len(start) :])
@@ -155,11 +154,11 @@ def _stacked(n: Call, rows: SequenceValue, count: TfTensor, value: ir.Value) -> 
     kind = rows.kind
     if n.profile.built_in_only:
         if kind.shape is None or kind.shape.count(None) > 1:
-            raise UnconvertibleError(f"LiteRT needs all sizes of {value.name!r} but one. Give the inputs' --shape.")
+            raise UnsupportedError(f"LiteRT needs all sizes of {value.name!r} but one. Give the inputs' --shape.")
         joined = containers.concat_list(rows.handle(), kind.dtype, ())
         rest = tf.size(joined, tf.int64) // larger(count * product(size or 1 for size in kind.shape), 1)
         return reshape(joined, [count, *(rest if size is None else size for size in kind.shape)])
-    declared = ValueSpec.declared(ir.TensorType(ir.DataType.FLOAT), declared_shape(value)).shape
+    declared = n.declared_shape(value)
     return containers.stack_list(rows.handle(), kind.dtype, kind.shape, declared)
 
 
@@ -167,12 +166,12 @@ def _stacked(n: Call, rows: SequenceValue, count: TfTensor, value: ir.Value) -> 
 def loop(n: Call) -> tuple[Item, ...]:
     body, trips = n.attr("body"), n.scalar(0)
     start = [n.item(place) for place in range(2, len(n.inputs))]
-    index_shape, flag_shape = ([1] * len(declared_shape(value) or ()) for value in body.inputs[:2])
     collected = list(body.outputs)[body_layout(n.node).first_stacked :]
+    index_shape, flag_shape = ([1] * len(n.declared_shape(value) or ()) for value in body.inputs[:2])
 
     def flag(item: Item) -> TfTensor:
         if not isinstance(item, TensorOperand):
-            raise UnconvertibleError("its condition is not a tensor.")
+            raise UnsupportedError("its condition is not a tensor.")
         return tf.reshape(item.get(), [])
 
     # As in ONNX Runtime, the body's condition counts even where the node gives none.
@@ -194,8 +193,7 @@ def _common_length(lengths: Sequence[TfSize], what: str) -> TfSize:
     if len(lengths) == 1:
         return lengths[0]
     equal = tf.reduce_all([tf.cast(length, tf.int64) == tf.cast(lengths[0], tf.int64) for length in lengths[1:]])
-    with tf.control_dependencies([tf.debugging.Assert(equal, [f"the {what} differ in length"])]):
-        return tf.identity(tf.cast(lengths[0], tf.int64))
+    return asserted(tf.cast(lengths[0], tf.int64), equal, f"the {what} differ in length")
 
 
 @converter("Scan", note="From opset 9.")
@@ -223,7 +221,7 @@ def scan(n: Call) -> tuple[Item, ...]:
         if y.shape.rank is not None:
             y = shaped(y, [lengths[0], *y.shape[1:]])
         elif axis:
-            raise UnconvertibleError(f"the rank of scan output {place} is unknown.")
+            raise UnsupportedError(f"the rank of scan output {place} is unknown.")
         axis = axis and positive(axis, y.shape.rank)
         order = [axis, *(other for other in range(y.shape.rank) if other != axis)] if axis else None
         results.append(Computed(y, order, narrow=rows.kind.narrow))

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxferry.graph.padding import Window
+from onnxferry.analysis.size_checks import convolution_problem
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.padding import Window, transposed_cuts
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.converters.windows import (
@@ -12,7 +14,6 @@ from onnxferry.tensorflow.converters.windows import (
     cropped,
     data_format,
     padded,
-    settings,
     windows,
 )
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -30,7 +31,7 @@ from onnxferry.tensorflow.sizes import (
     vector,
 )
 from onnxferry.tensorflow.tensors import Computed, Order, Reshaped, TensorOperand
-from onnxferry.tensorflow.types import HALVES, DType, UnconvertibleError
+from onnxferry.tensorflow.types import HALVES, DType
 
 _NOTE = "Up to 3 spatial axes."
 _UNIT = Window(1, 1, 1, 1, 0, 0, 1)
@@ -38,15 +39,15 @@ _UNIT = Window(1, 1, 1, 1, 0, 0, 1)
 
 @converter("Conv", note=_NOTE)
 def conv(n: Call) -> TensorOperand:
-    w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
-    return convolve(n, n.ranked(0, w.rank), w, n[2])
+    w, x = n.ranked_pair(1, 0)
+    return convolve(n, x, w, n[2])
 
 
 def convolve(n: Call, x: TensorOperand, w: TensorOperand, bias: TfTensor) -> TensorOperand:
+    # TensorFlow would take channels that do not fit for groups.
+    if cause := convolution_problem(n.node, x.shape or (), w.shape or (), None):
+        raise UnsupportedError(cause)
     slides, groups = windows(n, x.sizes()[2:], w.sizes()[2:]), n.attr("group")
-    channels, each = x.sizes()[1], w.sizes()[1]
-    if all_known((channels, each)) and channels != each * groups:
-        raise UnconvertibleError(f"the input has {channels} channels, but the weights are for {each * groups}.")
     planes = [_UNIT, *slides] if len(slides) == 1 else slides
 
     def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:
@@ -75,7 +76,7 @@ def _in_layout(
 ) -> tuple[TfTensor, Order]:
     """Gives `compute` an image in the device's layout, a kernel in TensorFlow's, and whether channels are last."""
     if not 3 <= x.rank <= 5:
-        raise UnconvertibleError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
+        raise UnsupportedError(f"TensorFlow has no convolution over {x.rank - 2} axes.")
     order = n.image_order(x.rank, x.dtype)
     last = order is not None
     # Only on a GPU are 16-bit convolutions worth their lower precision.
@@ -141,17 +142,11 @@ def dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
 
 @converter("ConvTranspose", note=_NOTE)
 def conv_transpose(n: Call) -> TensorOperand:
-    w = n.ranked(1, n.tensor(0).rank if n.tensor(0).shape is not None else None)
-    x = n.ranked(0, w.rank)
-    rank = x.rank - 2
-    extra, wanted = settings(n, "output_padding", rank, 0), n.attr("output_shape", [None] * rank)[-rank:]
+    w, x = n.ranked_pair(1, 0)
     slides = windows(n, x.sizes()[2:], w.sizes()[2:], transposed=True)
     full, strides, dilations = [s.extent for s in slides], [s.stride for s in slides], [s.dilation for s in slides]
-    cuts = []
-    for slide, padding, size in zip(slides, extra, wanted, strict=True):
-        # A cut is negative where the result reaches past the last window.
-        cuts.append((slide.before, slide.after - padding if size is None else slide.extent - slide.before - size))
-    if rank == 1:
+    cuts = transposed_cuts(n.attr, slides)
+    if len(slides) == 1:
         cuts, full, strides, dilations = [(0, 0), *cuts], [1, *full], strides * 2, [1, *dilations]
 
     def compute(image: TfTensor, kernel: TfTensor, last: bool) -> TfTensor:

@@ -5,34 +5,29 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.tensors import tensor_of
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.constants import constant_tensor
 from onnxferry.tensorflow.call import Call
-from onnxferry.tensorflow.converters.shapes import known_sizes
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import along, count_to, from_end, larger, positive, shaped, vector
+from onnxferry.tensorflow.sizes import along, count_to, from_end, larger, positive, vector
 from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfConstant
-from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier
+from onnxferry.tensorflow.types import DType, carrier
 
 _OWN_NUMBERS = "TensorFlow draws other numbers than any ONNX runtime, whatever the seed."
 
 
 @converter("Constant")
 def constant(n: Call) -> TensorOperand:
-    if len(n.node.attributes) != 1:
-        raise UnconvertibleError("a Constant has exactly one attribute.")
-    (name,) = n.node.attributes
-    value = n.attr(name)
-    if name != "value":
-        value = tensor_of(np.array(value, np.float32 if "float" in name else np.int64 if "int" in name else object))
+    if (value := constant_tensor(n.node.outputs[0])) is None:
+        raise UnsupportedError("a Constant needs exactly one attribute, and a dense value.")
     return TfConstant.of(n.profile.weights, value, n.node.outputs[0])
 
 
 @converter("ConstantOfShape")
 def constant_of_shape(n: Call) -> TensorOperand:
     value = TfConstant.of(n.profile.weights, n.attr("value", ir.Tensor(np.zeros(1, np.float32))))
-    y, shape = tf.fill(n[0], tf.reshape(value.get(), [])), known_sizes(n.tensor(0))
-    return Computed(y if shape is None else shaped(y, shape), narrow=value.narrow)
+    return Computed(n.shaped(tf.fill(n[0], tf.reshape(value.get(), []))), narrow=value.narrow)
 
 
 @converter("Range", precise=True)

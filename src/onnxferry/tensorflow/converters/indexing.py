@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from onnxferry.analysis.slices import refuse_disputed_cuts, slice_length
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import held_axis, ranked_first
 from onnxferry.tensorflow.converters.windows import cropped, padded
@@ -24,10 +26,10 @@ from onnxferry.tensorflow.sizes import (
     shaped,
     size_of,
     sizes,
+    static,
     vector,
 )
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
 # Beyond any axis, and far from overflowing.
 _END = 2**62 - 1
@@ -38,6 +40,7 @@ def slice_of(n: Call) -> TensorOperand:
     count = next((n.tensor(place).count for place in range(1, 5) if n.has(place) and n.tensor(place).count), None)
     starts, ends = n.ints(1, count), n.ints(2, count)
     axes, steps = n.ints(3, count) or list(range(len(starts))), n.ints(4, count) or [1] * len(starts)
+    refuse_disputed_cuts(ends, steps)
     x = n.tensor(0)
     if x.shape is None and all_known(axes) and (min(axes, default=0) >= 0 or max(axes) < 0):
         # The axes from one end suffice.
@@ -57,7 +60,7 @@ def slice_of(n: Call) -> TensorOperand:
             start = larger(start, -size_of(held, axis if x.shape is None else place))
         parts.append((start, end, step))
         size = None if x.shape is None else x.shape[axis]
-        shape.append(len(range(size)[start:end:step]) if size is not None and all_known(parts[-1]) else None)
+        shape.append(slice_length(size, *static(parts[-1])))
     from_back = x.shape is None and places[0] < 0
     bounds = (vector(column) for column in zip(*[(0, 0, 1)] * from_back, *parts, strict=True))
     y = tf.strided_slice(held, *bounds, ellipsis_mask=int(from_back)) if parts else held
@@ -70,7 +73,7 @@ def _bounded(index: TfSize) -> TfSize:
 
 @converter("Pad")
 def pad(n: Call) -> TensorOperand:
-    x, mode = n.ranked(0), n.choice("mode", "constant", "reflect", "edge", "wrap")
+    x, mode = n.ranked(0), n.attr("mode")
     axes = n.ints(3) if n.has(3) else list(range(x.rank))
     amounts = n.ints(1, 2 * len(axes))
     before, after = (by_axis(half, axes, [0] * x.rank) for half in (amounts[: len(axes)], amounts[len(axes) :]))
@@ -110,8 +113,8 @@ def _flat_places(coordinates: Sequence[TfTensor], shape: Sequence[TfSize]) -> Tf
 
 
 def _element_places(n: Call) -> tuple[TensorOperand, TfTensor]:
-    x = n.ranked(0, n.tensor(1).rank if n.tensor(1).shape is not None else None)
-    indices, axis = n.ranked(1, x.rank).get(), positive(n.attr("axis"), x.rank)
+    x, given = n.ranked_pair(0, 1)
+    indices, axis = given.get(), positive(n.attr("axis"), x.rank)
     shape = x.sizes()
     flat = from_end(indices, shape[axis])
     inside, flat = (flat >= 0) & (flat < shape[axis]), flat * product(shape[axis + 1 :])
@@ -132,7 +135,7 @@ def _tuple_places(n: Call, batch_axes: int) -> tuple[TfTensor, TfTensor, list[Tf
     x, indices = n.ranked(0), n.ranked(1).get()
     *outer, depth = sizes(indices)
     if tf.is_tensor(depth):
-        raise UnconvertibleError("the length of the index tuples is unknown.")
+        raise UnsupportedError("the length of the index tuples is unknown.")
     shape, end = x.sizes(), batch_axes + depth
     batches = [along(count_to(size), axis, len(outer)) for axis, size in enumerate(outer[:batch_axes])]
     given = [from_end(indices[..., axis], shape[batch_axes + axis]) for axis in range(depth)]
@@ -147,7 +150,7 @@ def gather_nd(n: Call) -> TfTensor:
 
 
 def _scattered(n: Call, rows: TfTensor, places: TfTensor, updates: TfTensor) -> TfTensor:
-    mode = n.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    mode = n.attr("reduction")
     places = tf.reshape(places, [-1])
     updates = reshape(updates, [size_of(places, 0), *sizes(rows)[1:]])
 
@@ -188,7 +191,7 @@ def tensor_scatter(n: Call) -> TensorOperand:
     order = [0, axis, *(other for other in range(1, cache.rank) if other != axis)]
     update = n.ranked(1, cache.rank).get(order)
     places = (n[2] if n.has(2) else tf.zeros(vector(shape[:1]), tf.int64))[:, None] + count_to(size_of(update, 1))
-    places = places % shape[axis] if n.choice("mode", "linear", "circular") == "circular" else places
+    places = places % shape[axis] if n.attr("mode") == "circular" else places
     pairs = tf.stack([tf.zeros_like(places) + count_to(shape[0])[:, None], places], -1)
     return Computed(tf.tensor_scatter_nd_update(cache.get(order), pairs, update), order)
 
@@ -231,7 +234,7 @@ def unique(n: Call) -> tuple[Any, ...]:
     first = tf.math.unsorted_segment_min(count_to(length), inverse, count)
     if n.attr("sorted"):
         if x.dtype == tf.string:
-            raise UnconvertibleError("TensorFlow cannot sort strings.")
+            raise UnsupportedError("TensorFlow cannot sort strings.")
         order = _sorted_rows(tf.gather(tf.cast(rows, tf.uint8) if x.dtype == tf.bool else rows, first))
         first, counts = tf.gather(first, order), tf.gather(counts, order)
         inverse = tf.gather(tf.math.invert_permutation(order), inverse)

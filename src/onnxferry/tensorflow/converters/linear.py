@@ -3,12 +3,13 @@
 import functools
 
 from onnxferry.graph.einsum import einsum_terms
+from onnxferry.graph.op_attributes import gemm_factors
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.arithmetic import add
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, onnx_type
 
 
 def multiply(n: Call, a: TensorOperand, b: TensorOperand) -> TfTensor:
@@ -41,18 +42,17 @@ def matmul(n: Call) -> TfTensor:
     return multiply(n, n.ranked(0), b)
 
 
-@converter("Gemm", precise=True)
+@converter("Gemm", precise=True, note="Integers only with whole `alpha` and `beta`.")
 def gemm(n: Call) -> TfTensor:
     a, b = n.ranked(0, 2 if n.schema.since_version < 29 else None), n.ranked(1, 2)
     a = a.transposed(_last_swapped(a.rank)) if n.attr("transA") and a.rank > 1 else a
     y = multiply(n, a, Computed(b.get(), (1, 0)) if n.attr("transB") else b)
-    terms = [(n.attr("alpha"), y), *([(n.attr("beta"), n[2])] if n.has(2) and n.attr("beta") else [])]
-    # A fraction of an integer is taken in float64.
-    dtype = y.dtype if y.dtype.is_floating or all(factor == 1 for factor, _ in terms) else tf.float64
-    scaled = [
-        tf.cast(x, dtype) if factor == 1 else tf.cast(x, dtype) * n.constant(factor, dtype).get() for factor, x in terms
-    ]
-    return tf.cast(functools.reduce(add, scaled), y.dtype)
+    alpha, beta = gemm_factors(n.attr, onnx_type(a), has_addend=n.has(2))
+
+    def scaled(x: TfTensor, factor: float) -> TfTensor:
+        return x if factor == 1 else x * n.constant(factor, x.dtype).get()
+
+    return add(scaled(y, alpha), scaled(n[2], beta)) if beta else scaled(y, alpha)
 
 
 @converter("Einsum", precise=True)

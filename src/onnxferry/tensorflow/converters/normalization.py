@@ -85,7 +85,7 @@ def layer_normalization(n: Call) -> tuple[TensorOperand, ...]:
 def lp_normalization(n: Call) -> TensorOperand:
     x = n.tensor(0)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
-    if n.choice("p", 1, 2) == 1:
+    if n.attr("p") == 1:
         return Computed(tf.math.divide_no_nan(held, tf.reduce_sum(tf.abs(held), axis, keepdims=True)), x.order)
     return Computed(tf.math.divide_no_nan(held, tf.sqrt(tf.reduce_sum(held * held, axis, keepdims=True))), x.order)
 

@@ -12,7 +12,6 @@ from onnxferry.tensorflow.converters.windows import (
     data_format,
     overhang,
     padded,
-    settings,
     window_indices,
     windows,
 )
@@ -24,7 +23,7 @@ from onnxferry.tensorflow.tensors import Computed, TensorOperand
 
 def _geometry(n: Call) -> tuple[TensorOperand, list[Window]]:
     x = n.ranked(0, len(n.attr("kernel_shape")) + 2)
-    return x, windows(n, x.sizes()[2:], settings(n, "kernel_shape", x.rank - 2, 1))
+    return x, windows(n, x.sizes()[2:], n.attr("kernel_shape"))
 
 
 def gathered(x: TfTensor, axis: int, slide: Window, fill: float) -> TfTensor:

@@ -34,7 +34,9 @@ def _spread(n: Call, place: int, dtype: DType) -> TfTensor:
     return along(tf.cast(tf.reshape(given.get(), [-1]), dtype), x.axes.index(axis), x.rank)
 
 
-def _saturated(x: TfTensor, zero: TfTensor, to: ir.DataType) -> TfTensor:
+def _quantized(n: Call, x: TfTensor, zero: TfTensor, to: ir.DataType) -> TfTensor:
+    if not to.is_integer():
+        return converted(n, x + zero, to)
     # NaN becomes the lowest value, as in ONNX Runtime.
     y = tf.math.rint(tf.cast(x, tf.float32)) + tf.cast(zero, tf.float32)
     return tf.cast(tf.where(y > float(to.min), tf.minimum(y, float(to.max)), float(to.min)), carrier(to))
@@ -48,7 +50,7 @@ def quantize(n: Call) -> TensorOperand:
     precision = precision if precision.is_floating else tf.float64
     y = tf.cast(tf.cast(x.get(x.order), precision) / _spread(n, 1, precision), tf.float32)
     zero = _spread(n, 2, tf.float32) if n.has(2) else 0.0
-    y = _saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to)
+    y = _quantized(n, y, zero, to)
     return Computed(_hinted(n, y, "QUANTIZE", to), x.order, narrow=narrow(to))
 
 
@@ -172,7 +174,7 @@ def _lined_up(n: Call, place: int, axis: int, rank: int, dtype: DType = tf.float
 def _requantized(n: Call, sums: TfTensor, scale: TfTensor) -> TensorOperand:
     to, y = onnx_type(n.tensor(7)), tf.cast(sums, tf.float32) * (scale / _lined_up(n, 6, -1, 1))
     zero = _lined_up(n, 7, -1, 1)
-    return Computed(_saturated(y, zero, to) if to.is_integer() else converted(n, y + zero, to))
+    return Computed(_quantized(n, y, zero, to))
 
 
 def _to_int32(sums: TfTensor) -> TfTensor:

@@ -1,28 +1,27 @@
 """RNN, GRU and LSTM, each as a While over time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxferry.graph.recurrent import with_parameters
+from onnxferry.graph.recurrent import read_directions
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import reshape, shaped, sizes, vector
-from onnxferry.tensorflow.types import UnconvertibleError
 
 _Activation = Callable[[TfTensor], TfTensor]
 _ACTIVATIONS: dict[str, Callable[..., TfTensor]] = {
-    "relu": tf.nn.relu,
-    "tanh": tf.tanh,
-    "sigmoid": tf.sigmoid,
-    "softsign": tf.nn.softsign,
-    "softplus": tf.nn.softplus,
-    "affine": lambda x, alpha, beta: alpha * x + beta,
-    "leakyrelu": lambda x, alpha: tf.where(x < 0, alpha * x, x),
-    "thresholdedrelu": lambda x, alpha: tf.where(x > alpha, x, tf.zeros_like(x)),
-    "scaledtanh": lambda x, alpha, beta: alpha * tf.tanh(beta * x),
-    "hardsigmoid": lambda x, alpha, beta: tf.clip_by_value(alpha * x + beta, 0, 1),
-    "elu": lambda x, alpha: tf.where(x < 0, alpha * tf.math.expm1(x), x),
+    "Relu": tf.nn.relu,
+    "Tanh": tf.tanh,
+    "Sigmoid": tf.sigmoid,
+    "Softsign": tf.nn.softsign,
+    "Softplus": tf.nn.softplus,
+    "Affine": lambda x, alpha, beta: alpha * x + beta,
+    "LeakyRelu": lambda x, alpha: tf.where(x < 0, alpha * x, x),
+    "ThresholdedRelu": lambda x, alpha: tf.where(x > alpha, x, tf.zeros_like(x)),
+    "ScaledTanh": lambda x, alpha, beta: alpha * tf.tanh(beta * x),
+    "HardSigmoid": lambda x, alpha, beta: tf.clip_by_value(alpha * x + beta, 0, 1),
+    "Elu": lambda x, alpha: tf.where(x < 0, alpha * tf.math.expm1(x), x),
 }
 #: Takes the input's share of the gates, and the states. Returns the next states.
 _Cell = Callable[[TfTensor, Sequence[TfTensor]], list[TfTensor]]
@@ -44,29 +43,19 @@ class _Direction:
         return tf.matmul(state, self.recurrence, transpose_b=True) + self.bias
 
 
-def _activations(n: Call, names: Sequence[str]) -> Iterator[_Activation]:
-    for name, parameters in with_parameters(names, n.attr("activation_alpha"), n.attr("activation_beta")):
-        if name.lower() not in _ACTIVATIONS:
-            raise UnconvertibleError(f"there is no activation {name!r}.")
-        function = _ACTIVATIONS[name.lower()]
-        yield lambda x, function=function, parameters=parameters: function(x, *parameters)  # type: ignore[misc]
+def _activation(name: str, parameters: Sequence[float]) -> _Activation:
+    return lambda x: _ACTIVATIONS[name](x, *parameters)
 
 
-def _layer(
-    n: Call, defaults: list[str], state_inputs: Sequence[int], cell: Callable[[_Direction], _Cell]
-) -> tuple[Any, ...]:
-    direction, batch_first = n.choice("direction", "forward", "reverse", "bidirectional"), n.attr("layout")
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    names = n.attr("activations", defaults * len(backwards))
-    if len(names) < len(defaults) * len(backwards):
-        raise UnconvertibleError(f"it needs {len(defaults) * len(backwards)} activations, not {len(names)}.")
-    activations, order = list(_activations(n, names)), (1, 0, 2) if batch_first else None
+def _layer(n: Call, state_inputs: Sequence[int], cell: Callable[[_Direction], _Cell]) -> tuple[Any, ...]:
+    directions, batch_first = read_directions(n.node.op_type, n.attr), n.attr("layout")
+    order = (1, 0, 2) if batch_first else None
     x, weights = n.ranked(0, 3).get(order), n.ranked(1, 3).get()
     (steps, batch, features), hidden = sizes(x), n.ranked(2, 3).sizes()[2]
     lengths = tf.cast(n[4], tf.int64)[:, None] if n.has(4) else None
     results = []
-    for place, reverse in enumerate(backwards):
-        part = _Direction(n, place, activations[place * len(defaults) : (place + 1) * len(defaults)])
+    for place, (reverse, activations) in enumerate(directions):
+        part = _Direction(n, place, [_activation(*each) for each in activations])
         gates = tf.matmul(reshape(x, [steps * batch, features]), weights[place], transpose_b=True) + part.input_bias
         zeros = shaped(tf.zeros(vector([batch, hidden]), x.dtype), [batch, hidden])
         start = [n.ranked(source, 3).get(order)[place] if n.has(source) else zeros for source in state_inputs]
@@ -118,7 +107,7 @@ def rnn(n: Call) -> tuple[Any, ...]:
     def cell(d: _Direction) -> _Cell:
         return lambda x, states: [d.activations[0](d.clipped(x + d.recur(states[0])))]
 
-    return _layer(n, ["Tanh"], [5], cell)
+    return _layer(n, [5], cell)
 
 
 @converter("GRU", precise=True)
@@ -137,7 +126,7 @@ def gru(n: Call) -> tuple[Any, ...]:
 
         return step
 
-    return _layer(n, ["Sigmoid", "Tanh"], [5], cell)
+    return _layer(n, [5], cell)
 
 
 @converter("LSTM", precise=True)
@@ -158,4 +147,4 @@ def lstm(n: Call) -> tuple[Any, ...]:
 
         return step
 
-    return _layer(n, ["Sigmoid", "Tanh", "Tanh"], [5, 6], cell)
+    return _layer(n, [5, 6], cell)

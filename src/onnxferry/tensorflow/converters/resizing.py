@@ -1,19 +1,17 @@
 """Resize, one axis after the other. Coordinates are float32, as in ONNX Runtime, so that ties fall the same way."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
+from onnxferry.graph.op_attributes import resize_mode, resize_repeats
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import TfSize, all_known, along, as_type, count_to, divide, positive, shaped, vector
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
-_MAPPINGS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
 _NHWC = (0, 2, 3, 1)
 
 
@@ -52,7 +50,7 @@ def _targets(n: Call, old: list[TfSize], axes: list[int]) -> tuple[list[TfSize],
         ], scales
     new = n.ints(3, len(axes))
     scales = [_ratio(*pair) for pair in zip(new, old, strict=True)]
-    policy = n.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    policy = n.attr("keep_aspect_ratio_policy")
     if policy == "stretch":
         return new, scales
     known, computed = (min, tf.reduce_min) if policy == "not_larger" else (max, tf.reduce_max)
@@ -64,11 +62,10 @@ def _targets(n: Call, old: list[TfSize], axes: list[int]) -> tuple[list[TfSize],
 def resize(n: Call) -> TensorOperand:
     rank = next((n.tensor(place).count for place in (2, 3) if n.has(place) and n.tensor(place).count), None)
     x = n.ranked(0, None if n.attr("axes") else rank)
-    if n.choice("mode", "nearest", "linear", "cubic") != "nearest" and not x.dtype.is_floating:
-        raise UnconvertibleError("runtimes differ in how they round interpolated integers.")
+    resize_mode(n.attr, has_floats=x.dtype.is_floating)
     axes = [positive(axis, x.rank) for axis in n.attr("axes") or range(x.rank)]
     old = [x.sizes()[axis] for axis in axes]
-    crops = n.choice("coordinate_transformation_mode", *_MAPPINGS.split()) == "tf_crop_and_resize"
+    crops = n.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
     region = _floats(n, 1, 2 * len(axes)) if crops else [np.float32(0)] * len(axes) + [np.float32(1)] * len(axes)
     targets = _targets(n, old, axes)
     built_in = _built_in(n, x, dict(zip(axes, zip(old, *targets, strict=True), strict=True)))
@@ -107,9 +104,7 @@ def _built_in(
     (old, new, scales), mapping = zip(changes[2], changes[3], strict=True), n.attr("coordinate_transformation_mode")
     is_whole = all_known(scales) and all(scale >= 2 and scale % 1 == 0 for scale in scales)
     if n.attr("mode") == "nearest":
-        # Each of these repeats every pixel.
-        rounding = "floor" if mapping == "asymmetric" else "round_prefer_floor" if "half_pixel" in mapping else None
-        repeats = is_whole and n.attr("nearest_mode") == rounding and all(math.log2(s) % 1 == 0 for s in scales)
+        repeats = is_whole and resize_repeats(n.attr, scales)
         return ("RESIZE_NEAREST_NEIGHBOR", list(new), {"alignCorners": False}) if repeats else None
     # LiteRT's scale is the ratio of the sizes.
     by_sizes = n.has(3) and n.tensor(3).count != 0 and n.attr("keep_aspect_ratio_policy") == "stretch"
@@ -147,7 +142,7 @@ def _resized(n: Call, x: TfTensor, axis: int, size: TfSize, sources: TfTensor, s
     if mode == "nearest":
         rest = sources - below
         up = {"round_prefer_floor": rest > 0.5, "round_prefer_ceil": rest >= 0.5, "floor": rest > 1, "ceil": rest > 0}
-        return taken(below + tf.cast(up[n.choice("nearest_mode", *up)], tf.float32))
+        return taken(below + tf.cast(up[n.attr("nearest_mode")], tf.float32))
     support = 1 if mode == "linear" else 2
     squeeze = tf.minimum(scale, 1.0) if n.attr("antialias") else 1.0
     reach = tf.math.ceil(support / squeeze) if n.attr("antialias") else float(support)

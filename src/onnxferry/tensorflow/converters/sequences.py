@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.containers import (
@@ -18,9 +19,18 @@ from onnxferry.tensorflow.containers import (
 )
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import TfSize, all_known, ceiling, count_to, from_end, positive, size_of, vector
+from onnxferry.tensorflow.sizes import (
+    TfSize,
+    all_known,
+    asserted,
+    ceiling,
+    count_to,
+    from_end,
+    positive,
+    size_of,
+    vector,
+)
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
 # Up to this many, the pieces of a tensor are traced one by one, and keep their own static shapes.
 _MOST_LISTED = 64
@@ -54,8 +64,7 @@ def _is_listed(sequence: SequenceValue, place: TfSize, last: int) -> bool:
 def _checked(place: TfSize, count: TfSize, last: int) -> TfTensor:
     place = from_end(place, count)
     inside = (place >= 0) & (place <= count + last)
-    with tf.control_dependencies([tf.debugging.Assert(inside, ["a position lies outside its sequence"])]):
-        return tf.identity(place)
+    return asserted(place, inside, "a position lies outside its sequence")
 
 
 @converter("SequenceAt")
@@ -164,7 +173,7 @@ def optional(n: Call) -> Item:
         kind = replace(kind_of(n.item(0)), optional=True)
         return containers.unflatten(iter(containers.flatten(n.item(0), kind)), kind)
     if (declared := n.attr("type")) is None:
-        raise UnconvertibleError("it has neither an input nor a type.")
+        raise UnsupportedError("it has neither an input nor a type.")
     kind = replace(ValueSpec.declared(declared.type, None), optional=True, vacant=True)
     payload = containers.empty_list(kind.dtype) if kind.sequence else tf.zeros([0], kind.dtype)
     # Its shape must not be taken for that of the element.

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from onnxferry.tensorflow.call import Call
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import block_move, split_lengths
+from onnxferry.tensorflow.call import Call, known_contents
 from onnxferry.tensorflow.converters.reduction import held_axis
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import (
     MOST_BROADCAST_AXES,
     all_known,
-    ceiling,
-    larger,
     positive,
     product,
     reshape,
@@ -19,16 +19,7 @@ from onnxferry.tensorflow.sizes import (
     tiled_to,
     vector,
 )
-from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, TfConstant
-from onnxferry.tensorflow.types import UnconvertibleError
-
-
-def known_sizes(tensor: TensorOperand) -> list[int | None] | None:
-    """What is known of the elements of a vector of sizes. None if not even their number is."""
-    found = tensor.array() if tensor.known is None else tensor.known
-    if found is None:
-        return None if tensor.count is None else [None] * tensor.count
-    return [None if size is None else int(size) for size in found.ravel()]
+from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, TfConstant, channels_last
 
 
 @converter("Shape")
@@ -47,23 +38,11 @@ def size(n: Call) -> Any:
 
 @converter("Reshape")
 def reshape_to(n: Call) -> TfTensor:
-    x, wanted, copies = n.tensor(0), known_sizes(n.tensor(1)), not n.attr("allowzero")
-    target = n[1]
-    if copies and (wanted is None or 0 in wanted or None in wanted):
+    x, target, wanted = n.tensor(0), n[1], known_contents(n.tensor(1))
+    if not n.attr("allowzero") and (wanted is None or not all(wanted.flat)):
         count = tf.size(target)
         target = tf.where(target == 0, tf.pad(tf.shape(x.get(), tf.int64), [[0, count]])[:count], target)
-    y = tf.reshape(x.get(), target)
-    if wanted is None:
-        return y
-    old = list(x.shape or ())
-    copied = [axis for axis, size in enumerate(wanted) if copies and size == 0]
-    new = [(old[axis] if axis < len(old) else None) if axis in copied else size for axis, size in enumerate(wanted)]
-    if -1 in wanted:
-        have = [size for axis, size in enumerate(old) if axis not in copied]
-        rest = [size for axis, size in enumerate(wanted) if axis not in copied and size != -1]
-        follows = x.shape is not None and all([*have, *rest])
-        new[wanted.index(-1)] = product(have) // product(rest) if follows else None
-    return shaped(y, new)
+    return n.shaped(tf.reshape(x.get(), target))
 
 
 @converter("Flatten")
@@ -112,7 +91,7 @@ def transpose(n: Call) -> TensorOperand:
     if axes is None:
         return Computed(tf.transpose(x.get())) if x.shape is None else x.transposed(range(x.rank)[::-1])
     if sorted(axes) != list(range(n.ranked(0, len(axes)).rank)):
-        raise UnconvertibleError(f"perm={axes} is no order of the input's axes.")
+        raise UnsupportedError(f"perm={axes} is no order of the input's axes.")
     return n.ranked(0, len(axes)).transposed(axes)
 
 
@@ -138,11 +117,7 @@ def concat(n: Call) -> TensorOperand:
 def split(n: Call) -> tuple[TensorOperand, ...]:
     x, count = n.tensor(0), len(n.node.outputs)
     held, axis = x.get(x.order), held_axis(x, n.attr("axis"))
-    lengths = n.ints(1, count)
-    if not lengths:
-        total = size_of(held, axis)
-        each = ceiling(total, count)
-        lengths = [larger(total - place * each, 0) - larger(total - (place + 1) * each, 0) for place in range(count)]
+    lengths = n.ints(1, count) or split_lengths(size_of(held, axis), count)
     parts = tf.split(held, vector(lengths), axis, count)
     if x.shape is not None and not all_known(lengths):
         for part, length in zip(parts, lengths, strict=True):
@@ -152,54 +127,28 @@ def split(n: Call) -> tuple[TensorOperand, ...]:
 
 @converter("Expand")
 def expand(n: Call) -> TfTensor:
-    x, wanted, target = n[0], known_sizes(n.tensor(1)), tf.reshape(n[1], [-1])
-    expanded = tiled_to if max(len(wanted or ()), x.shape.rank or 0) > MOST_BROADCAST_AXES else tf.broadcast_to
-    y = expanded(x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), target))
-    if wanted is None or x.shape.rank is None:
-        return y
-    rank = max(len(wanted), x.shape.rank)
-    pairs = zip([1] * (rank - x.shape.rank) + x.shape.as_list(), [1] * (rank - len(wanted)) + wanted, strict=True)
-    return shaped(y, [new if old == 1 or (old is None and new != 1) else old for old, new in pairs])
+    x, target = n[0], tf.reshape(n[1], [-1])
+    expanded = tiled_to if max(n.tensor(1).count or 0, x.shape.rank or 0) > MOST_BROADCAST_AXES else tf.broadcast_to
+    return n.shaped(expanded(x, tf.broadcast_dynamic_shape(tf.shape(x, tf.int64), target)))
 
 
 @converter("Tile")
 def tile(n: Call) -> TfTensor:
-    x, repeats = n[0], known_sizes(n.tensor(1))
+    x = n[0]
     if x.dtype == tf.uint16:
         # The one type that the kernel leaves out.
         return tf.bitcast(tf.tile(tf.bitcast(x, tf.int16), n[1]), tf.uint16)
-    y = tf.tile(x, n[1])
-    if repeats is None or x.shape.rank is None:
-        return y
-    return shaped(y, [None if None in pair else product(pair) for pair in zip(x.shape, repeats, strict=True)])
+    return n.shaped(tf.tile(x, n[1]))
 
 
-@converter("DepthToSpace")
-def depth_to_space(n: Call) -> TensorOperand:
-    x, block = n.ranked(0, 4), n.attr("blocksize")
-    batch, depth, height, width = x.sizes()
-    depth //= block * block
-    parts, axes = [block, block, depth], [0, 1, 3, 2, 4, 5]
-    if n.choice("mode", "DCR", "CRD") == "CRD":
-        parts, axes = [depth, block, block], [0, 1, 4, 2, 5, 3]
-    if n.image_order(4, x.dtype) is None:
-        blocks = tf.transpose(reshape(x.get(), [batch, *parts, height, width]), _channels_first(axes))
-        return Computed(reshape(blocks, [batch, depth, height * block, width * block]))
-    blocks = tf.transpose(reshape(x.get((0, 2, 3, 1)), [batch, height, width, *parts]), axes)
-    return Computed(reshape(blocks, [batch, height * block, width * block, depth]), (0, 2, 3, 1))
-
-
-def _channels_first(axes: list[int]) -> list[int]:
-    """The same rearrangement, from and to tensors whose channels come before their rows."""
-    moved = [(0, 4, 5, 1, 2, 3)[axis] for axis in axes]
-    return [moved[0], moved[5], *moved[1:5]]
-
-
-@converter("SpaceToDepth")
-def space_to_depth(n: Call) -> TfTensor:
-    x, block = n.ranked(0, 4), n.attr("blocksize")
-    batch, depth, height, width = x.sizes()
-    height, width = height // block, width // block
-    axes = [0, 3, 5, 1, 2, 4] if n.choice("mode", "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]
-    blocks = tf.transpose(reshape(x.get(), [batch, depth, height, block, width, block]), axes)
-    return reshape(blocks, [batch, depth * block * block, height, width])
+@converter("DepthToSpace SpaceToDepth")
+def move_blocks(n: Call) -> TensorOperand:
+    x = n.ranked(0, 4)
+    parts, order, result = block_move(n.node.op_type, n.attr, x.sizes())
+    if n.node.op_type == "SpaceToDepth" or (last := n.image_order(4, x.dtype)) is None:
+        return Computed(reshape(tf.transpose(reshape(x.get(), parts), order), result))
+    # The three axes that the channels are cut into stay last, and so does the one that is left of them.
+    held = 0, 4, 5, 1, 2, 3
+    blocks = reshape(x.get(last), [parts[axis] for axis in held])
+    moved = tf.transpose(blocks, [held.index(order[axis]) for axis in channels_last(6)])
+    return Computed(reshape(moved, [result[axis] for axis in last]), last)

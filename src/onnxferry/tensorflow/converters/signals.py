@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.windows import cropped, padded
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -23,7 +24,7 @@ from onnxferry.tensorflow.sizes import (
     vector,
 )
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
-from onnxferry.tensorflow.types import DType, UnconvertibleError, carrier
+from onnxferry.tensorflow.types import DType, carrier
 
 _LONGEST_MATRIX = 4096
 
@@ -49,7 +50,7 @@ def _by_matrix(x: TfTensor, length: TfSize, *, inverse: bool, onesided: bool) ->
     """For LiteRT, which has no complex arithmetic. The last two axes are the samples and their parts."""
     *outer, given, parts = sizes(x)
     if not all_known((length, given, parts)) or length > _LONGEST_MATRIX or (inverse and onesided):
-        raise UnconvertibleError(
+        raise UnsupportedError(
             f"LiteRT needs a fixed length of up to {_LONGEST_MATRIX:,}, and has no inverse real FFT."
         )
     count = length // 2 + 1 if onesided else length

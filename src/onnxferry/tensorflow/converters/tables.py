@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter, pointwise
 from onnxferry.tensorflow.tensors import TfConstant
-from onnxferry.tensorflow.types import UnconvertibleError
 
 ML = "ai.onnx.ml"
 _LISTS = {"strings": tf.string, "int64s": tf.int64, "floats": tf.float32}
@@ -47,13 +47,13 @@ def _listed(n: Call, prefix: str) -> TfConstant:
     for suffix, dtype in _LISTS.items():
         if n.attr(f"{prefix}_{suffix}") is not None:
             return n.constant(n.attr(f"{prefix}_{suffix}"), dtype)
-    raise UnconvertibleError(f"it has no {prefix}.")
+    raise UnsupportedError(f"it has no {prefix}.")
 
 
 def places_among(x: TfTensor, keys: TfConstant) -> TfTensor:
     """The place of each element among the keys, or their count. It is a hash table without state."""
     if len(set(keys.array().tolist())) != keys.count:
-        raise UnconvertibleError("its keys must all differ.")
+        raise UnsupportedError("its keys must all differ.")
     joined = tf.concat([keys.get(), tf.reshape(x, [-1])], 0)
     if joined.dtype.is_floating:
         # NaN is a key like any other.
@@ -65,7 +65,7 @@ def places_among(x: TfTensor, keys: TfConstant) -> TfTensor:
 
 def _looked_up(n: Call, x: TfTensor, keys: TfConstant, values: TfConstant) -> TfTensor:
     if keys.count != values.count:
-        raise UnconvertibleError("its keys must have one value each.")
+        raise UnsupportedError("its keys must have one value each.")
     default: Any = n.attr(
         "default_string"
         if values.dtype == tf.string

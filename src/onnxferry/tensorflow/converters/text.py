@@ -7,12 +7,12 @@ import sys
 import numpy as np
 
 from onnxferry.data import Array
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.tables import places_among
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import count_to, larger, reshape, shaped, size_of, sizes, vector
-from onnxferry.tensorflow.types import UnconvertibleError
 
 # No text in UTF-8 holds this byte.
 _MARK = b"\xff"
@@ -36,7 +36,7 @@ def _recased(n: Call, texts: TfTensor, *, upper: bool) -> TfTensor:
     if n.attr("locale") in ("C", "POSIX"):
         return (tf.strings.upper if upper else tf.strings.lower)(texts)
     if not re.fullmatch(r"((?!tr|az)\w+([.-]\w+)*-?8?)?", n.attr("locale", "")):
-        raise UnconvertibleError(f"the letters of the locale {n.attr('locale')!r} are not known.")
+        raise UnsupportedError(f"the letters of the locale {n.attr('locale')!r} are not known.")
     table = _case_table(upper)
     splits, codes = tf.raw_ops.UnicodeDecode(input=texts, input_encoding="UTF-8")
     places = places_among(codes, n.constant(table[:, 0], tf.int32))
@@ -46,7 +46,7 @@ def _recased(n: Call, texts: TfTensor, *, upper: bool) -> TfTensor:
 
 @converter("StringNormalizer")
 def string_normalizer(n: Call) -> TfTensor:
-    x, action = n.ranked(0), n.choice("case_change_action", "NONE", "LOWER", "UPPER")
+    x, action = n.ranked(0), n.attr("case_change_action")
     texts = tf.reshape(tf.ensure_shape(x.get(), [1, None] if x.rank == 2 else [None]), [-1])
     if stopwords := n.attr("stopwords"):
         given = [n.constant(stopwords, tf.string).get(), texts]
@@ -61,7 +61,7 @@ def string_normalizer(n: Call) -> TfTensor:
 def tokenizer(n: Call) -> TfTensor:
     x, pattern = n.ranked(0).get(), n.attr("tokenexp", "")
     if not _PLAIN_PATTERN.fullmatch(pattern):
-        raise UnconvertibleError("TensorFlow finds the first match, not the longest, so it needs a plainer tokenexp.")
+        raise UnsupportedError("TensorFlow finds the first match, not the longest, so it needs a plainer tokenexp.")
     texts = tf.reshape(x, [-1])
     marked = tf.strings.regex_replace(texts, "(?s)." if pattern == "." else pattern, _MARK + rb"\0" + _MARK)
     places, parts, _ = tf.raw_ops.StringSplitV2(input=marked, sep=_MARK)
@@ -97,11 +97,11 @@ def tf_idf(n: Call) -> TfTensor:
             places.append(tf.reshape(tf.where(found < 0, found, found + count_to(batch)[:, None] * width), [-1]))
     joined = tf.concat(places, 0)
     y = tf.math.unsorted_segment_sum(tf.ones_like(joined, tf.float32), joined, vector([batch * width])[0])
-    y, mode = reshape(y, [batch, width]), n.choice("mode", "TF", "IDF", "TFIDF")
+    y, mode = reshape(y, [batch, width]), n.attr("mode")
     y = tf.minimum(y, 1.0) if mode == "IDF" else y
     if mode != "TF" and n.attr("weights"):
         if len(set(n.attr("ngram_indexes"))) != len(n.attr("weights")):
-            raise UnconvertibleError("each n-gram needs its own weight and its own column.")
+            raise UnsupportedError("each n-gram needs its own weight and its own column.")
         weights = np.zeros(width)
         weights[n.attr("ngram_indexes")] = n.attr("weights")
         y *= n.constant(weights, tf.float32).get()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.data import Array
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.classical import TRANSFORMS, class_labels, samples, transformed
@@ -15,7 +16,7 @@ from onnxferry.tensorflow.converters.tables import ML
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import divide, shaped, size_of, vector
-from onnxferry.tensorflow.types import DType, UnconvertibleError
+from onnxferry.tensorflow.types import DType
 
 # In the order of TreeEnsemble's codes.
 _MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER"]
@@ -48,7 +49,7 @@ class _Forest:
             if not (level := np.unique(level[level < len(self.modes)])).size:
                 return steps
             level = self.children[level].ravel()
-        raise UnconvertibleError("a tree has a cycle.")
+        raise UnsupportedError("a tree has a cycle.")
 
 
 def _listed(n: Call, name: str, dtype: Any = np.int64) -> Array:
@@ -135,13 +136,13 @@ def _aggregated(n: Call, forest: _Forest, reached: TfTensor, targets: int, how: 
 def _with_base(n: Call, y: TfTensor) -> TfTensor:
     base = _listed(n, "base_values", np.float64)
     if base.size not in (0, y.shape[1]):
-        raise UnconvertibleError(f"runtimes differ on {base.size} base values for {y.shape[1]} scores.")
+        raise UnsupportedError(f"runtimes differ on {base.size} base values for {y.shape[1]} scores.")
     return y + n.constant(base, y.dtype).get() if base.size else y
 
 
 @converter("TreeEnsembleRegressor", domain=ML, note=_NOTE)
 def tree_regressor(n: Call) -> TfTensor:
-    x, forest, how = samples(n), _by_ids(n, "target"), n.choice("aggregate_function", *_AGGREGATES)
+    x, forest, how = samples(n), _by_ids(n, "target"), n.attr("aggregate_function")
     y = _aggregated(n, forest, _leaves_reached(n, forest, x), n.attr("n_targets"), how, x.dtype)
     return transformed(tf.cast(_with_base(n, y), tf.float32), n.attr("post_transform"))
 
@@ -152,13 +153,13 @@ def tree_classifier(n: Call) -> tuple[TfTensor, TfTensor]:
     (leaves, classes, weights), how = forest.votes, n.attr("post_transform")
     reached, count = _leaves_reached(n, forest, x), labels.shape[0]
     if count <= 2 and (count < 2 or classes.any()):
-        raise UnconvertibleError("runtimes differ on the label, unless the votes of two classes are one score.")
+        raise UnsupportedError("runtimes differ on the label, unless the votes of two classes are one score.")
     y = _with_base(n, _aggregated(n, forest, reached, 1 if count == 2 else count, "SUM", x.dtype))
     if count == 2:
         # Weights that are never negative are taken for probabilities of the second class.
         is_chance = bool((weights >= 0).all())
         if how not in ("NONE", "LOGISTIC") or (is_chance and how != "NONE"):
-            raise UnconvertibleError(f"runtimes differ on {how} for these weights of two classes.")
+            raise UnsupportedError(f"runtimes differ on {how} for these weights of two classes.")
         best, y = tf.cast(y[:, 0] > 0.5 * is_chance, tf.int32), tf.concat([float(is_chance) - y, y], 1)
     else:
         # A class without a vote or a base value cannot win.
@@ -187,6 +188,6 @@ def tree_ensemble(n: Call) -> TfTensor:
         len(targets),
         tuple(np.split(members, ends)[: np.count_nonzero(modes == _MEMBER)]),
     )
-    how = _AGGREGATES[n.choice("aggregate_function", 0, 1, 2, 3)]
+    how = _AGGREGATES[n.attr("aggregate_function")]
     y = _aggregated(n, forest, _leaves_reached(n, forest, x), n.attr("n_targets"), how, x.dtype)
-    return transformed(y, TRANSFORMS[n.choice("post_transform", *range(len(TRANSFORMS)))])
+    return transformed(y, TRANSFORMS[n.attr("post_transform")])

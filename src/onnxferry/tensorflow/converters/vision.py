@@ -71,10 +71,10 @@ def _sampled(images: TfTensor, taps: Sequence[_Taps]) -> TfTensor:
 
 @converter("GridSample", precise=True)
 def grid_sample(n: Call) -> TensorOperand:
-    x = n.ranked(0, n.tensor(1).rank if n.tensor(1).shape is not None else None)
-    mode = n.choice("mode", "linear", "nearest", "cubic")
-    padding, corners = n.choice("padding_mode", "zeros", "border", "reflection"), n.attr("align_corners")
-    grid, taps = n.ranked(1, x.rank).get(), []
+    x, given = n.ranked_pair(0, 1)
+    mode = n.attr("mode")
+    padding, corners = n.attr("padding_mode"), n.attr("align_corners")
+    grid, taps = given.get(), []
     dtype = x.dtype if x.dtype.is_floating else tf.float64
     for size, unit in zip(x.sizes()[2:], tf.unstack(tf.cast(grid, dtype), x.rank - 2, -1)[::-1], strict=True):
         length = as_type(size, dtype)
@@ -113,8 +113,8 @@ def deform_conv(n: Call) -> TensorOperand:
 def roi_align(n: Call) -> TensorOperand:
     order = channels_last(4)
     images, boxes, sources = n.ranked(0, 4).get(order), n.ranked(1, 2).get() * n.attr("spatial_scale"), n[2]
-    bins, average = (n.attr("output_height"), n.attr("output_width")), n.choice("mode", "avg", "max") == "avg"
-    centred = n.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel") == "half_pixel"
+    bins, average = (n.attr("output_height"), n.attr("output_width")), n.attr("mode") == "avg"
+    centred = n.attr("coordinate_transformation_mode") == "half_pixel"
     (_, height, width, channels), dtype = sizes(images), images.dtype
 
     def axis_taps(start: TfTensor, end: TfTensor, count: int, size: TfSize) -> _Taps:

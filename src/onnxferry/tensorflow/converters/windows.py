@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxferry.graph.padding import AUTO_PADS, Window, node_windows, why_disputed
+from onnxferry.graph.padding import Window, checked_windows
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import (
@@ -16,7 +16,6 @@ from onnxferry.tensorflow.sizes import (
     vector,
 )
 from onnxferry.tensorflow.tensors import Computed, Order, Reshaped, TensorOperand
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 def overhang(window: Window) -> TfSize:
@@ -30,29 +29,8 @@ def window_indices(window: Window) -> TfTensor:
     return starts[:, None] + count_to(window.kernel) * window.dilation
 
 
-def settings(n: Call, name: str, count: int, default: int) -> list[int]:
-    """An attribute with `count` numbers."""
-    found: list[int] = n.attr(name) or [default] * count
-    if len(found) != count or (name != "pads" and min(found, default=default) < default):
-        raise UnconvertibleError(f"{name}={found} is not {count} numbers from {default} up.")
-    return found
-
-
-def auto_pad(n: Call) -> str:
-    return str(n.choice("auto_pad", *AUTO_PADS))
-
-
 def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize], *, transposed: bool = False) -> list[Window]:
-    settings(n, "strides", len(spatial), 1)
-    settings(n, "dilations", len(spatial), 1)
-    if auto_pad(n) == "NOTSET":
-        settings(n, "pads", 2 * len(spatial), 0)
-    made = node_windows(n.attr, spatial, kernel, transposed=transposed, maximum=larger)
-    if not transposed and auto_pad(n) == "NOTSET" and min(n.attr("pads") or [0]) < 0:
-        raise UnconvertibleError(f"pads={n.attr('pads')} holds a negative number.")
-    if cause := why_disputed(n.attr, made):
-        raise UnconvertibleError(cause)
-    return made
+    return checked_windows(n.attr, spatial, kernel, transposed=transposed, maximum=larger)
 
 
 def padded(x: TfTensor, pads: Sequence[tuple[TfSize, TfSize]], value: TfTensor = 0) -> TfTensor:

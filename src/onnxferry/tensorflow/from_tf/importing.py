@@ -17,7 +17,8 @@ from onnxferry.tensorflow.from_tf.conversion import State
 from onnxferry.tensorflow.from_tf.sessions import signature_side
 from onnxferry.tensorflow.library import cause_of, tf, working
 from onnxferry.tensorflow.litert import litert_side
-from onnxferry.tensorflow.saving import SIGNATURE, loadable
+from onnxferry.tensorflow.saving import loadable
+from onnxferry.tensorflow.signature import SIGNATURE
 
 # A .keras file is a zip archive, and an .h5 file is HDF5. A .tflite file has its mark after four other bytes.
 _KERAS_MARKS, _TFLITE_MARK = (b"PK\x03\x04", b"\x89HDF"), b"TFL3"

@@ -21,15 +21,14 @@ from onnxferry.targets.base import Target
 from onnxferry.targets.converted import Converted
 from onnxferry.tensorflow.conversion import trace
 from onnxferry.tensorflow.library import working
-from onnxferry.tensorflow.litert import SIGNATURE, litert_session, litert_side
+from onnxferry.tensorflow.litert import litert_session, litert_side
 from onnxferry.tensorflow.profile import LiteRtProfile
-from onnxferry.tensorflow.signature import Port
+from onnxferry.tensorflow.signature import SIGNATURE, Port
 from onnxferry.tensorflow.to_tflite.flatbuffer import serialize
 from onnxferry.tensorflow.to_tflite.fusions import fuse
 from onnxferry.tensorflow.to_tflite.graph import LiteSubgraph, LiteTensor
 from onnxferry.tensorflow.to_tflite.kernels import STORABLE, cast, copied
 from onnxferry.tensorflow.to_tflite.walking import REFUSED, GraphWalker, held_dtype, subgraph
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 @dataclass
@@ -50,7 +49,7 @@ class LiteConversion:
         try:
             with collector_paused():
                 return serialize(self.graph, inputs, outputs)
-        except UnconvertibleError as error:
+        except UnsupportedError as error:
             raise UnsupportedError(f"the model cannot be written for LiteRT: {error}") from error
 
     def own_inputs(self, feeds: Values) -> Values:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.tensorflow.litert import SIGNATURE, litert_module
+from onnxferry.errors import UnsupportedError
+from onnxferry.tensorflow.litert import litert_module
+from onnxferry.tensorflow.signature import SIGNATURE
 from onnxferry.tensorflow.to_tflite.graph import LiteOperator, LiteSubgraph, LiteTensor
-from onnxferry.tensorflow.types import UnconvertibleError
 from onnxferry.version import __version__
 
 _schema = litert_module("schema_py_generated")
@@ -58,7 +59,7 @@ def serialize(main: LiteSubgraph, inputs: Mapping[str, LiteTensor], outputs: Map
     )
     model.signatureDefs = [signature]
     if (size := sum(map(len, writer.buffers))) > _MOST_WEIGHT_BYTES:
-        raise UnconvertibleError(f"the weights take {size / 2**30:.1f} GiB, and the file can hold less than 2 GiB.")
+        raise UnsupportedError(f"the weights take {size / 2**30:.1f} GiB, and the file can hold less than 2 GiB.")
     builder = flatbuffers.Builder(size + _ALIGNMENT * len(model.buffers) + 200 * sum(map(len, tensors)) + 4096)
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(memoryview(builder.Bytes)[builder.Head() :])

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from onnxferry.analysis.symbolic import broadcast_shapes
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteShape, LiteTensor, constant, emit, widened
-from onnxferry.tensorflow.types import UnconvertibleError
 
 INT32 = np.iinfo(np.int32)
 #: The types that a file can hold and that CAST takes.
@@ -39,7 +39,7 @@ def kernel_dtype(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
     for candidate in (dtype.name, *wider):
         if candidate in _TYPES.get(name, ["float32"]):
             return np.dtype(candidate)
-    raise UnconvertibleError(f"LiteRT has no {name} kernel for {type_name(dtype)}.")
+    raise UnsupportedError(f"LiteRT has no {name} kernel for {type_name(dtype)}.")
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
@@ -57,14 +57,14 @@ def checked(
 
 def check_axes(name: str, rank: int) -> None:
     if rank > _MOST_AXES.get(name, rank):
-        raise UnconvertibleError(f"LiteRT's {name} takes up to {_MOST_AXES[name]} axes, not {rank}.")
+        raise UnsupportedError(f"LiteRT's {name} takes up to {_MOST_AXES[name]} axes, not {rank}.")
 
 
 def cast(x: LiteTensor, dtype: Any) -> LiteTensor:
     if x.dtype == dtype:
         return x
     if odd := [each for each in (x.dtype, np.dtype(dtype)) if each.name not in STORABLE]:
-        raise UnconvertibleError(f"LiteRT has no CAST kernel for {type_name(odd[0])}.")
+        raise UnsupportedError(f"LiteRT has no CAST kernel for {type_name(odd[0])}.")
     return emit("CAST", [x], x.shape, dtype) if x.data is None else constant(x.data.astype(dtype))
 
 
@@ -86,7 +86,7 @@ def narrowed(x: LiteTensor) -> LiteTensor:
     small = cast(x, np.int32)
     if x.data is not None:
         if not np.array_equal(x.data, x.data.astype(np.int32)):
-            raise UnconvertibleError("LiteRT computes this in int32, which does not hold one of the constants.")
+            raise UnsupportedError("LiteRT computes this in int32, which does not hold one of the constants.")
         return small
     # LiteRT has no assertion, but GATHER fails on an index that is out of range.
     lost = cast(elementwise("NOT_EQUAL", cast(small, x.dtype), x), np.int32)

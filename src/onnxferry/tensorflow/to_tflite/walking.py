@@ -11,12 +11,13 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
 from onnxferry.data import Array
+from onnxferry.errors import UnsupportedError
 from onnxferry.ops.discovery import modules_below
 from onnxferry.tensorflow.library import TfTensor, execute, tf
 from onnxferry.tensorflow.profile import LiteRtProfile
 from onnxferry.tensorflow.to_tflite.graph import LiteShape, LiteSubgraph, LiteTensor, constant, emit_all, widened
 from onnxferry.tensorflow.to_tflite.kernels import copied
-from onnxferry.tensorflow.types import HALVES, DType, UnconvertibleError
+from onnxferry.tensorflow.types import HALVES, DType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 #: Stands where an op could not be lowered. It is a fault only if an output needs it.
@@ -64,10 +65,10 @@ def blank_like(x: TfTensor, given: LiteTensor | None = None) -> LiteTensor:
     """`given` is a value of `x`, which tells what a list holds."""
     if x.dtype == tf.variant:
         if given is None:
-            raise UnconvertibleError(NO_LISTS)
+            raise UnsupportedError(NO_LISTS)
         return LiteTensor(given.dtype, (None,))
     if x.shape.rank is None:
-        raise UnconvertibleError("LiteRT needs the rank of each tensor, and one here is known only in a run.")
+        raise UnsupportedError("LiteRT needs the rank of each tensor, and one here is known only in a run.")
     return LiteTensor(held_dtype(x.dtype), tuple(x.shape.as_list()))
 
 
@@ -100,7 +101,7 @@ class TfOp:
     def known(self, x: LiteTensor, what: str) -> Any:
         """A constant as Python's numbers."""
         if x.data is None:
-            raise UnconvertibleError(f"LiteRT needs a constant for {what}.")
+            raise UnsupportedError(f"LiteRT needs a constant for {what}.")
         return x.data.tolist()
 
     def expanded(self, compute: Callable[..., Any], inputs: Sequence[LiteTensor]) -> list[LiteTensor]:
@@ -147,14 +148,14 @@ class GraphWalker:
     def _lowered(self, op: TfOp, inputs: list[LiteTensor]) -> list[LiteTensor]:
         try:
             if any(x.made_by(REFUSED) and raw.shape.rank is None for x, raw in zip(inputs, op.raw.inputs, strict=True)):
-                raise UnconvertibleError
+                raise UnsupportedError
             results = self._folded(op, inputs)
             if results is None:
                 if op.type not in _lowerings():
-                    raise UnconvertibleError(_missing(op.type))
+                    raise UnsupportedError(_missing(op.type))
                 results = _lowerings()[op.type](op, *inputs)
             return results if isinstance(results, list) else [results]
-        except UnconvertibleError as error:
+        except UnsupportedError as error:
             outputs = [LiteTensor(held_dtype(x.dtype), tuple(x.shape if x.shape.rank else ())) for x in op.raw.outputs]
             return emit_all(REFUSED, inputs, outputs, node=op.node, cause=str(error))
 

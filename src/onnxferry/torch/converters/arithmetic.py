@@ -1,14 +1,16 @@
 """Ops that work on each element, and activations."""
 
 import functools
+import math
 
 import numpy as np
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.schemas import default_attributes
+from onnxferry.graph.scopes import is_read_once
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import T, literal
-from onnxferry.torch.patterns import is_read_once
 from onnxferry.torch.registry import converter
 
 _FUNCTIONS = (
@@ -42,7 +44,6 @@ _WITH_ALPHA = {
     "Elu": ("F.elu", "nn.ELU", "alpha", 1.0),
     "Celu": ("F.celu", "nn.CELU", "alpha", 1.0),
 }
-_SELU = np.float32(1.6732632423543772), np.float32(1.0507009873554805)
 
 
 def operands(n: TorchCall, first: int = 0, second: int = 1) -> tuple[str, str]:
@@ -84,11 +85,11 @@ def operator(n: TorchCall) -> str:
 
 @converter(" ".join(_ORDERINGS), is_modular=True)
 def ordering(n: TorchCall) -> str:
-    sign, (a, b) = _ORDERINGS[n.op_type], (_ordered(n, code) for code in operands(n))
+    sign, (a, b) = _ORDERINGS[n.op_type], (ordered(n, code) for code in operands(n))
     return f"{b} {sign.translate(str.maketrans('<>', '><'))} {a}" if _is_number(n, 0) else f"{a} {sign} {b}"
 
 
-def _ordered(n: TorchCall, code: str) -> str:
+def ordered(n: TorchCall, code: str) -> str:
     """Flips the highest bit of a uint64, which makes its order that of an int64, and back."""
     return f"({code} ^ -(2**63))" if T.UINT64 in n.widened else code
 
@@ -131,8 +132,8 @@ def extreme(n: TorchCall) -> str:
     if len(n.inputs) == 2 and (_is_number(n, 0) or _is_number(n, 1)) and "nan" not in "".join(pair := operands(n)):
         tensor, bound = pair if _is_number(n, 1) else pair[::-1]
         return f"{tensor}.clamp({'min' if n.op_type == 'Max' else 'max'}={bound})"
-    terms, name = [_ordered(n, n[place]) for place in range(len(n.inputs))], f"torch.{n.op_type.lower()}imum"
-    return _ordered(n, functools.reduce(lambda a, b: n.let(f"{name}({a}, {b})"), terms))
+    terms, name = [ordered(n, n[place]) for place in range(len(n.inputs))], f"torch.{n.op_type.lower()}imum"
+    return ordered(n, functools.reduce(lambda a, b: n.let(f"{name}({a}, {b})"), terms))
 
 
 @converter("Clip")
@@ -164,7 +165,7 @@ def is_infinite(n: TorchCall) -> str:
 @converter("BitShift", is_modular=True)
 def bit_shift(n: TorchCall) -> str:
     declared = n.node.outputs[0].dtype
-    if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
+    if n.attr("direction") == "LEFT":
         return f"{n[0]} << {n[1]}"
     return f"unsigned_right_shift({n[0]}, {n[1]})" if declared == T.UINT64 else f"{n[0]} >> {n[1]}"
 
@@ -197,14 +198,16 @@ def activation_with_alpha(n: TorchCall) -> str:
 
 @converter("Selu")
 def selu(n: TorchCall) -> str:
-    if np.allclose((n.attr("alpha"), n.attr("gamma")), _SELU, rtol=1e-7, atol=0):
+    if all(
+        math.isclose(n.attr(name), usual.value, rel_tol=1e-7) for name, usual in default_attributes(n.schema).items()
+    ):
         return n.stateless("nn.SELU", [], f"F.selu({n[0]})")
     return f"{literal(n.attr('gamma'))} * F.elu({n[0]}, alpha={literal(n.attr('alpha'))})"
 
 
 @converter("Gelu")
 def gelu(n: TorchCall) -> str:
-    approximate = option("approximate", n.choice("approximate", "none", "tanh"), "none")
+    approximate = option("approximate", n.attr("approximate"), "none")
     return n.stateless("nn.GELU", [approximate], f"F.gelu({n[0]}{keywords(approximate)})")
 
 

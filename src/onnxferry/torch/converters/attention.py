@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.registry import converter
@@ -10,7 +11,7 @@ _UNUSED = {"softcap": 0, "left_window_size": -1, "right_window_size": -1, "softm
 
 
 def _is_plain(node: ir.Node) -> bool:
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    given = stated_attributes(node)
     if any(given.get(name, default) != default for name, default in _UNUSED.items()):
         return False
     has_both_masks = any(node.inputs[3:]) and given.get("is_causal")

@@ -2,16 +2,16 @@
 
 import re
 
+from onnxferry.analysis.slices import ENDLESS, refuse_disputed_cuts, reverses_axis
 from onnxferry.errors import UnsupportedError
 from onnxferry.torch.call import TorchCall, argument, keywords, option
+from onnxferry.torch.converters.arithmetic import ordered
 from onnxferry.torch.converters.shapes import fixed_ints
 from onnxferry.torch.dtypes import T
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import Number, Term, code_of
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
-# Exporters write the largest int32 or int64 for "to the end".
-_FAR = 2**31 - 1
 
 
 def _subscript(x: str, parts: dict[int, str], rank: int | None) -> str | None:
@@ -33,6 +33,7 @@ def _rank(n: TorchCall) -> int | None:
 def slice_(n: TorchCall) -> str:
     axes, steps = fixed_ints(n, 3), fixed_ints(n, 4)
     starts, ends = (n.numbers(place, None if axes is None else len(axes)) for place in (1, 2))
+    refuse_disputed_cuts(ends or (), steps or ())
     is_plain = (axes is not None or not n.has(3)) and (min(steps or [1]) > 0 if steps is not None else not n.has(4))
     if starts is not None and ends is not None and is_plain:
         rows = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
@@ -48,18 +49,12 @@ def slice_(n: TorchCall) -> str:
 
 
 def _range(start: Number, end: Number, step: int) -> str:
-    is_open = not isinstance(end, Term) and end >= _FAR
-    return f"{'' if start == 0 else start}:{'' if is_open else end}" + (f":{min(step, _FAR)}" if step != 1 else "")
+    is_open = not isinstance(end, Term) and end >= ENDLESS
+    return f"{'' if start == 0 else start}:{'' if is_open else end}" + (f":{min(step, ENDLESS)}" if step != 1 else "")
 
 
 def _reverses(start: Number, end: Number, step: int) -> bool:
-    return (
-        isinstance(start, int)
-        and isinstance(end, int)
-        and step == -1
-        and (start == -1 or start >= _FAR)
-        and end <= -_FAR
-    )
+    return isinstance(start, int) and isinstance(end, int) and step == -1 and reverses_axis(start, end)
 
 
 @converter("Gather", is_modular=True, note="A table of weights becomes `nn.Embedding`, which rejects negative indices.")
@@ -94,7 +89,7 @@ def gather_nd(n: TorchCall) -> str:
 
 
 def _reduction(n: TorchCall) -> str | None:
-    reduction = _REDUCTIONS[n.choice("reduction", *_REDUCTIONS)]
+    reduction = _REDUCTIONS[n.attr("reduction")]
     if reduction == "mean" and not n.is_float():
         raise UnsupportedError("PyTorch rounds the mean of integers otherwise.")
     if T.UINT64 in n.widened and reduction in ("amax", "amin"):
@@ -119,7 +114,7 @@ def scatter_nd(n: TorchCall) -> str:
 
 @converter("TensorScatter", is_modular=True)
 def tensor_scatter(n: TorchCall) -> str:
-    wraps = n.choice("mode", "linear", "circular") == "circular"
+    wraps = n.attr("mode") == "circular"
     return f"write_to_cache({n[0]}, {n[1]}, {n.optional(2)}, {n.attr('axis')}, wraps={wraps})"
 
 
@@ -145,9 +140,9 @@ def reverse_sequence(n: TorchCall) -> str:
 
 @converter("TopK", is_modular=True)
 def top_k(n: TorchCall) -> tuple[str, ...]:
-    x = f"{n[0]} ^ -(2**63)" if T.UINT64 in n.widened else n[0]
+    x = ordered(n, n[0])
     values, indices = n.unpack(f"stable_top_k({x}, {n.number(1)}, {n.attr('axis')}, {bool(n.attr('largest'))})", 2)
-    return f"{values} ^ -(2**63)" if T.UINT64 in n.widened else values, indices
+    return ordered(n, values), indices
 
 
 @converter("Unique")

@@ -100,7 +100,7 @@ def layer_normalization(n: TorchCall) -> tuple[str, ...]:
 
 @converter("LpNormalization", is_precise=True)
 def lp_normalization(n: TorchCall) -> str:
-    norm = n.let(f"torch.linalg.vector_norm({n[0]}, {n.choice('p', 2, 1)}, {n.attr('axis')}, keepdim=True)", "norm")
+    norm = n.let(f"torch.linalg.vector_norm({n[0]}, {n.attr('p')}, {n.attr('axis')}, keepdim=True)", "norm")
     return f"{n[0]} / torch.where({norm} == 0, 1, {norm})"
 
 

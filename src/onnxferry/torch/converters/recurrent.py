@@ -1,36 +1,34 @@
 """RNN, GRU and LSTM: PyTorch's layers where they compute the same, and else a loop over time."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.errors import UnsupportedError
-from onnxferry.graph.recurrent import with_parameters
+from onnxferry.graph.recurrent import USUAL_ACTIVATIONS, read_directions
 from onnxferry.torch.call import TorchCall, argument, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import code_of
 
-_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 # For each of PyTorch's gates, its place among ONNX's.
 _GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}
 # The code, with a place for each parameter.
 _ACTIVATIONS = {
-    "relu": "torch.relu",
-    "tanh": "torch.tanh",
-    "sigmoid": "torch.sigmoid",
-    "softsign": "F.softsign",
-    "softplus": "F.softplus",
-    "affine": "lambda t: {} * t + {}",
-    "leakyrelu": "lambda t: F.leaky_relu(t, {})",
-    "thresholdedrelu": "lambda t: torch.where(t > {}, t, 0)",
-    "scaledtanh": "lambda t: {} * torch.tanh({} * t)",
-    "hardsigmoid": "lambda t: ({} * t + {}).clamp(0, 1)",
-    "elu": "lambda t: F.elu(t, {})",
+    "Relu": "torch.relu",
+    "Tanh": "torch.tanh",
+    "Sigmoid": "torch.sigmoid",
+    "Softsign": "F.softsign",
+    "Softplus": "F.softplus",
+    "Affine": "lambda t: {} * t + {}",
+    "LeakyRelu": "lambda t: F.leaky_relu(t, {})",
+    "ThresholdedRelu": "lambda t: torch.where(t > {}, t, 0)",
+    "ScaledTanh": "lambda t: {} * torch.tanh({} * t)",
+    "HardSigmoid": "lambda t: ({} * t + {}).clamp(0, 1)",
+    "Elu": "lambda t: F.elu(t, {})",
 }
 
 
@@ -38,22 +36,14 @@ _ACTIVATIONS = {
     "RNN GRU LSTM", note="A layer of `torch.nn` unless it has clipping, peepholes, lengths or other activations."
 )
 def recurrent(n: TorchCall) -> tuple[str, ...]:
-    direction, usual = n.choice("direction", "forward", "reverse", "bidirectional"), _USUAL[n.op_type]
-    count = 2 if direction == "bidirectional" else 1
-    names = [name.lower() for name in n.attr("activations", usual * count)][: len(usual) * count]
-    if len(names) < len(usual) * count:
-        raise UnsupportedError(f"it needs {len(usual) * count} activations, not {len(names)}.")
+    directions = read_directions(n.op_type, n.attr)
+    count, activations = len(directions), [each for direction in directions for each in direction.activations]
+    names, reverses = [name for name, _ in activations], directions[0].is_reversed
     swap = ".transpose(0, 1)" if n.attr("layout") else ""
     states = [f"{n[place]}{swap}" if n.has(place) else "None" for place in ((5, 6) if n.op_type == "LSTM" else (5,))]
-    is_plain = names == usual * count or (n.op_type == "RNN" and set(names) == {"relu"})
+    is_plain = names == USUAL_ACTIVATIONS[n.op_type] * count or (n.op_type == "RNN" and set(names) == {"Relu"})
     is_plain = is_plain and n.attr("clip") is None and not n.attr("input_forget") and n.attr("linear_before_reset", 1)
-    is_plain = (
-        is_plain
-        and direction != "reverse"
-        and not n.has(4)
-        and not n.has(7)
-        and len({s == "None" for s in states}) == 1
-    )
+    is_plain = is_plain and not reverses and not n.has(4) and not n.has(7) and len({s == "None" for s in states}) == 1
     if is_plain and (layer := _layer(n, count, names[0])):
         start = "" if states[0] == "None" else f", ({', '.join(states)})"
         y, last = n.unpack(f"{layer}({n[0]}{start})", 2)
@@ -62,18 +52,12 @@ def recurrent(n: TorchCall) -> tuple[str, ...]:
         return y if swap else f"{y}.transpose(1, 2)", *(state + swap for state in rest)
     variant = bool(n.attr("linear_before_reset") or n.attr("input_forget"))
     weights = ", ".join([n[1], n[2], n.optional(3), n.optional(7)])
-    settings = f"[{', '.join(_activations(n, names))}], {code_of(n.attr('clip'))}, {variant}, {direction == 'reverse'}"
+    functions = (_ACTIVATIONS[name].format(*map(literal, parameters)) for name, parameters in activations)
+    settings = f"[{', '.join(functions)}], {code_of(n.attr('clip'))}, {variant}, {reverses}"
     settings = f"{n.optional(4)}, [{', '.join(states)}], {settings}"
     code = f"recur({n.op_type.lower()}_cell, {n[0]}{swap}, ({weights}), {settings})"
     y, *rest = n.unpack(code, 1 + len(states))
     return f"{y}.permute(2, 0, 1, 3)" if swap else y, *(state + swap for state in rest)
-
-
-def _activations(n: TorchCall, names: list[str]) -> Iterator[str]:
-    for name, parameters in with_parameters(names, n.attr("activation_alpha"), n.attr("activation_beta")):
-        if name not in _ACTIVATIONS:
-            raise UnsupportedError(f"there is no activation {name!r}.")
-        yield _ACTIVATIONS[name].format(*map(literal, parameters))
 
 
 def _layer(n: TorchCall, directions: int, activation: str) -> str | None:
@@ -108,7 +92,7 @@ def _layer(n: TorchCall, directions: int, activation: str) -> str | None:
                 part(stored[2], direction, half) for half in (0, 1)
             )
     arguments = [argument("input_size", stored[0].shape[2]), argument("hidden_size", hidden)]
-    arguments += [option("nonlinearity", activation, "tanh")] if n.op_type == "RNN" else []
+    arguments += [option("nonlinearity", activation.lower(), "tanh")] if n.op_type == "RNN" else []
     arguments += [option("bias", n.has(3), True), option("batch_first", bool(n.attr("layout")), False)]
     arguments.append(option("bidirectional", directions == 2, False))
     if layer := n.layer(f"nn.{n.op_type}", arguments, further=tensors):

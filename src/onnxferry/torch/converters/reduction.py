@@ -3,6 +3,7 @@
 import re
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import gemm_factors
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative
 from onnxferry.torch.converters.shapes import fixed_ints
@@ -97,7 +98,7 @@ def matmul(n: TorchCall) -> str:
 
 @converter("Gemm", note="Integers only with whole `alpha` and `beta`.")
 def gemm(n: TorchCall) -> str:
-    alpha, beta = n.attr("alpha"), n.attr("beta") if n.has(2) else 0
+    alpha, beta = gemm_factors(n.attr, n.node.outputs[0].dtype or n.dtype(0), has_addend=n.has(2))
     a = f"{n[0]}.mT" if n.attr("transA") and n.rank(0) > 1 else n[0]
     weight = n.shape(1)
     has_bias = beta == 1 and weight is not None and n.shape(2) == (weight[0 if n.attr("transB") else 1],)
@@ -110,10 +111,6 @@ def gemm(n: TorchCall) -> str:
         return f"F.linear({a}, {n[1]}{f', {n[2]}' if has_bias else ''})"
     else:
         product = f"{a} @ {transposed_matrix(n[1]) if n.attr('transB') else n[1]}"
-    if not n.is_float():
-        if alpha != int(alpha) or beta != int(beta):
-            raise UnsupportedError("runtimes differ in how they scale integers by a fraction.")
-        alpha, beta = int(alpha), int(beta)
     product = product if alpha == 1 else f"{literal(alpha)} * ({product})"
     return product if beta == 0 else f"{product} + {n[2]}" if beta == 1 else f"{product} + {literal(beta)} * {n[2]}"
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from onnxferry.analysis.symbolic import always_at_least
 from onnxferry.analysis.types import dims
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import noise_shift_and_scale
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative
 from onnxferry.torch.dtypes import T, literal
@@ -178,7 +179,7 @@ def tile(n: TorchCall) -> str:
 
 @converter("Pad", is_modular=True)
 def pad(n: TorchCall) -> str:
-    mode, pads = n.choice("mode", *_PAD_MODES), n.known(1)
+    mode, pads = n.attr("mode"), n.known(1)
     axes, value = fixed_ints(n, 3), n.number(2, 0)
     if pads is not None and n.shape(0) is not None and (axes is not None or not n.has(3)):
         rank, count = n.rank(0), len(pads) // 2
@@ -210,7 +211,7 @@ def trilu(n: TorchCall) -> str:
 
 @converter("DepthToSpace SpaceToDepth", is_modular=True)
 def shuffle(n: TorchCall) -> str:
-    block, is_channel_major = n.attr("blocksize"), n.choice("mode", "DCR", "CRD") == "CRD"
+    block, is_channel_major = n.attr("blocksize"), n.attr("mode") == "CRD"
     if n.op_type == "DepthToSpace":
         x = n[0] if is_channel_major else f"{n[0]}.unflatten(1, ({block**2}, -1)).transpose(1, 2).flatten(1, 2)"
         return f"F.pixel_shuffle({x}, {block})"
@@ -234,7 +235,7 @@ def arange(n: TorchCall) -> str:
     options = f"device={DEVICE}" if n.result_dtype() == T.INT64 else n.options()
     if start == 0 and delta == 1 and (n.is_size(1) if isinstance(limit, Term) else limit >= 0):
         return f"torch.arange({code_of(limit)}, {options})"
-    first, last = (n.symbolic(place) for place in (0, 1))
+    first, last = (None if known is None else known.item() for known in map(n.elements, (0, 1)))
     if delta == 1 and not n.is_float() and first is not None and last is not None and always_at_least(last, first):
         return f"torch.arange({spread([start, limit])}, {options})"
     return f"counted_range({spread([start, limit, delta])}, {n.options()})"
@@ -253,10 +254,8 @@ def one_hot(n: TorchCall) -> str:
 @converter("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", note="`seed` is not used.")
 def random(n: TorchCall) -> str:
     shape = f"{n[0]}.shape" if n.inputs else code_of(n.attr("shape"))
-    if "Normal" in n.op_type:
-        code, scale, shift = f"torch.randn({shape}, {n.options()})", n.attr("scale"), n.attr("mean")
-    else:
-        code, scale, shift = f"torch.rand({shape}, {n.options()})", n.attr("high") - n.attr("low"), n.attr("low")
+    code = f"torch.{'randn' if 'Normal' in n.op_type else 'rand'}({shape}, {n.options()})"
+    shift, scale = noise_shift_and_scale(n.op_type, n.attr)
     return code + (f" * {literal(scale)}" if scale != 1 else "") + (f" + {literal(shift)}" if shift else "")
 
 

@@ -2,30 +2,18 @@
 
 from onnxferry.analysis.types import dims
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import resize_mode, resize_repeats
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import Term, code_of
 
-_MAPPINGS = (
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_crop_and_resize",
-)
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_USUAL_ROUNDING = "round_prefer_floor"
 
 
 @converter("Resize", note="Integers only with `mode=nearest`.")
 def resize(n: TorchCall) -> str:
-    mode, mapping = (
-        n.choice("mode", "nearest", "linear", "cubic"),
-        n.choice("coordinate_transformation_mode", *_MAPPINGS),
-    )
-    if mode != "nearest" and not n.is_float():
-        raise UnsupportedError("runtimes differ in how they round interpolated integers.")
+    mode, mapping = resize_mode(n.attr, has_floats=n.is_float()), n.attr("coordinate_transformation_mode")
     has_sizes = n.has(3) and n.shape(3) != (0,)
     if (native := _interpolation(n, mode, mapping, has_sizes)) is not None:
         return native
@@ -33,17 +21,17 @@ def resize(n: TorchCall) -> str:
         option("axes", n.attr("axes"), None),
         option("mode", mode, "nearest"),
         option("mapping", mapping, "half_pixel"),
-        option(
-            "rounding", n.choice("nearest_mode", *_ROUNDINGS) if mode == "nearest" else _ROUNDINGS[0], _ROUNDINGS[0]
-        ),
-        option("policy", n.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller"), "stretch"),
+        option("rounding", n.attr("nearest_mode") if mode == "nearest" else _USUAL_ROUNDING, _USUAL_ROUNDING),
+        option("policy", n.attr("keep_aspect_ratio_policy"), "stretch"),
         option("antialias", bool(n.attr("antialias")), False),
         option("exclude_outside", bool(n.attr("exclude_outside")), False),
         option("cubic", n.attr("cubic_coeff_a"), -0.75),
     ]
     target = f"sizes={n.listed(3)}" if has_sizes else f"scales={n.listed(2)}"
     region = (
-        f", region={n.listed(1)}, outside={literal(n.attr('extrapolation_value'))}" if mapping == _MAPPINGS[-1] else ""
+        f", region={n.listed(1)}, outside={literal(n.attr('extrapolation_value'))}"
+        if mapping == "tf_crop_and_resize"
+        else ""
     )
     return f"resize({n[0]}, {target}{keywords(*options)}{region})"
 
@@ -73,10 +61,7 @@ def _interpolation(n: TorchCall, mode: str, mapping: str, has_sizes: bool) -> st
     else:
         return None
     if mode == "nearest":
-        # With a factor that is no power of two, PyTorch's rounded reciprocal can fall on the other side of an element.
-        is_floor = (mapping, n.attr("nearest_mode")) == ("asymmetric", "floor")
-        is_centred = mapping in _MAPPINGS[:3] and n.attr("nearest_mode").startswith("round")
-        if not is_whole or not (is_floor or is_centred) or any(factor & (factor - 1) for factor in factors):
+        if not is_whole or not resize_repeats(n.attr, factors):
             return None
         options = [target]
     else:
@@ -98,14 +83,12 @@ def _interpolation(n: TorchCall, mode: str, mapping: str, has_sizes: bool) -> st
 
 @converter("GridSample", note="2 spatial axes, or 3 unless `mode=cubic`. Not integers.")
 def grid_sample(n: TorchCall) -> str:
-    mode = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}[
-        n.choice("mode", "linear", "nearest", "cubic")
-    ]
+    mode = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}[n.attr("mode")]
     if n.rank(0) not in ((4,) if mode == "bicubic" else (4, 5)) or not n.is_float():
         raise UnsupportedError(
             f"PyTorch has no {mode} sampling of {n.dtype(0).name.lower()} over {n.rank(0) - 2} axes."
         )
-    padding = option("padding_mode", n.choice("padding_mode", "zeros", "border", "reflection"), "zeros")
+    padding = option("padding_mode", n.attr("padding_mode"), "zeros")
     options = keywords(
         option("mode", mode, "bilinear"), padding, option("align_corners", bool(n.attr("align_corners")), None)
     )
@@ -116,10 +99,10 @@ def grid_sample(n: TorchCall) -> str:
 
 @converter("RoiAlign", is_precise=True)
 def roi_align(n: TorchCall) -> str:
-    is_centred = n.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel") == "half_pixel"
+    is_centred = n.attr("coordinate_transformation_mode") == "half_pixel"
     bins = code_of((n.attr("output_height"), n.attr("output_width")))
     boxes = f"{n[1]} * {literal(n.attr('spatial_scale'))}"
-    averages = n.choice("mode", "avg", "max") == "avg"
+    averages = n.attr("mode") == "avg"
     return f"roi_align({n[0]}, {boxes}, {n[2]}, {bins}, {n.attr('sampling_ratio')}, {is_centred}, {averages})"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.padding import AUTO_PADS, Window, node_windows, why_disputed
+from onnxferry.graph.padding import Window, checked_windows, transposed_cuts
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import Argument
@@ -16,12 +16,8 @@ _UP_TO_THREE = "Up to 3 spatial axes."
 
 
 def windows(n: TorchCall, kernel: Sequence[Number], *, transposed: bool = False) -> list[Window]:
-    n.choice("auto_pad", *AUTO_PADS)
     sizes = [n.size(0, axis + 2) for axis in range(len(kernel))]
-    made = node_windows(n.attr, sizes, kernel, transposed=transposed, maximum=larger)
-    if cause := why_disputed(n.attr, made):
-        raise UnsupportedError(cause)
-    return made
+    return checked_windows(n.attr, sizes, kernel, transposed=transposed, maximum=larger)
 
 
 def _each(slides: Sequence[Window], field: str) -> Any:
@@ -80,14 +76,9 @@ def convolution(n: TorchCall) -> str:
 def transposed_convolution(n: TorchCall) -> str:
     kernel = _kernel(n, 1)
     count = len(kernel)
-    extra, sizes = n.attr("output_padding") or [0] * count, (n.attr("output_shape") or [None] * count)[-count:]
     slides = windows(n, kernel, transposed=True)
-    # What is added after the last window, or cut off if it is negative.
-    ends = [
-        more - s.after if size is None else size + s.before - s.extent
-        for s, more, size in zip(slides, extra, sizes, strict=True)
-    ]
-    surplus = [end + slide.before for end, slide in zip(ends, slides, strict=True)]
+    pairs = [(-before, -after) for before, after in transposed_cuts(n.attr, slides)]
+    surplus = [end - start for start, end in pairs]
     is_native = all(
         isinstance(more, int) and isinstance(s.before, int) and s.before >= 0 and 0 <= more < s.stride
         for more, s in zip(surplus, slides, strict=True)
@@ -99,7 +90,6 @@ def transposed_convolution(n: TorchCall) -> str:
         option("groups", n.attr("group"), 1),
         option("dilation", _each(slides, "dilation"), 1),
     ]
-    pairs = [(-slide.before, end) for slide, end in zip(slides, ends, strict=True)]
     if is_native or not n.has(2) or all(isinstance(item, int) and item <= 0 for pair in pairs for item in pair):
         y = _convolved(n, "ConvTranspose", n[0], slides, options)
         return y if is_native else _padded(y, pairs)
@@ -199,7 +189,7 @@ def col2im(n: TorchCall) -> str:
     image = n.numbers(1)
     if image is None or (block := n.numbers(2, len(image))) is None:
         raise UnsupportedError("the number of the image's axes is not known.")
-    slides = node_windows(n.attr, [0] * len(image), [1] * len(image))
+    slides = checked_windows(n.attr, [0] * len(image), [1] * len(image))
     strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
     pads = [(slide.before, slide.after) for slide in slides]
     return f"columns_to_image({n[0]}, {', '.join(map(code_of, (image, block, strides, dilations, pads)))})"
@@ -209,7 +199,7 @@ def col2im(n: TorchCall) -> str:
 def deformable_convolution(n: TorchCall) -> str:
     if n.rank(1) != 4:
         raise UnsupportedError("only a deformable convolution over 2 axes is converted.")
-    slides = node_windows(n.attr, [0, 0], [1, 1])
+    slides = checked_windows(n.attr, [0, 0], [1, 1])
     settings = (code_of([getattr(slide, field) for slide in slides]) for field in ("stride", "dilation", "before"))
     y = f"deformable_conv2d({n[0]}, {n[1]}, {n[2]}, {n.optional(4)}, {', '.join(settings)})"
     return f"{y} + {n[3]}[:, None, None]" if n.has(3) else y

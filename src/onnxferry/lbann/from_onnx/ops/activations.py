@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from onnxferry.graph.schemas import op_names
+from onnxferry.graph.schemas import default_attributes, op_names
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -13,7 +13,6 @@ from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Flow
 
-_SELU_ALPHA, _SELU_SCALE = float(np.float32(1.6732632423543772)), float(np.float32(1.0507009873554805))
 # These make much of a tiny difference from 0 or 1, and those drown it in a sum.
 _MAGNIFYING = op_names(
     "Log Reciprocal Div Pow Sqrt Sign Floor Ceil Cast Equal Less LessOrEqual Greater GreaterOrEqual Atanh IsNaN"
@@ -27,7 +26,7 @@ by_definition("Mish Shrink Swish ThresholdedRelu")
 
 @converts("LeakyRelu")
 def leaky_relu(c: NodeContext) -> Flow:
-    x, slope = c.flow(), c.attribute("alpha", 0.01)
+    x, slope = c.flow(), c.attribute("alpha")
     if slope > 0:
         return c.result(c.net.entrywise("leaky_relu", x.sample, negative_slope=slope), x.batch)
     # To LBANN a slope of 0 means 0.01, and its gradient takes the output's sign for the input's.
@@ -51,12 +50,12 @@ def _two_slopes(net: Net, x: Sample, slope: Sample | float) -> Sample:
 
 @converts("Elu")
 def elu(c: NodeContext) -> Flow:
-    return c.result(_elu(c.net, c.flow().sample, c.attribute("alpha", 1.0)), c.flow().batch)
+    return c.result(_elu(c.net, c.flow().sample, c.attribute("alpha")), c.flow().batch)
 
 
 @converts("Celu")
 def celu(c: NodeContext) -> Flow:
-    net, x, alpha = c.net, c.flow(), c.attribute("alpha", 1.0)
+    net, x, alpha = c.net, c.flow(), c.attribute("alpha")
     if not alpha:
         c.refuse("its alpha is 0, by which it divides.")
     if alpha > 0:
@@ -70,8 +69,8 @@ def celu(c: NodeContext) -> Flow:
 
 @converts("Selu")
 def selu(c: NodeContext) -> Flow:
-    x, alpha, scale = c.flow(), c.attribute("alpha", _SELU_ALPHA), c.attribute("gamma", _SELU_SCALE)
-    if (alpha, scale) == (_SELU_ALPHA, _SELU_SCALE):
+    x, alpha, scale = c.flow(), c.attribute("alpha"), c.attribute("gamma")
+    if all(c.attribute(name) == usual.value for name, usual in default_attributes(c.schema).items()):
         return c.result(c.net.entrywise("selu", x.sample), x.batch)
     return c.result(combine(c.net, "multiply", _elu(c.net, x.sample, alpha), scale), x.batch)
 
@@ -84,7 +83,7 @@ def _elu(net: Net, x: Sample, alpha: float) -> Sample:
 @converts("Gelu", note="LBANN's `gelu` is the tanh approximation, so the exact form is written out.")
 def gelu(c: NodeContext) -> Flow:
     net, x = c.net, c.flow()
-    if c.attribute("approximate", "none") == "tanh":
+    if c.attribute("approximate") == "tanh":
         return c.result(net.entrywise("gelu", x.sample), x.batch)
     gate = combine(net, "add", net.entrywise("erf", combine(net, "multiply", x.sample, math.sqrt(0.5))), 1)
     return c.result(combine(net, "multiply", x.sample, combine(net, "multiply", gate, 0.5)), x.batch)
@@ -93,8 +92,9 @@ def gelu(c: NodeContext) -> Flow:
 @converts("HardSigmoid HardSwish")
 def hard_sigmoid(c: NodeContext) -> Flow:
     net, x, is_swish = c.net, c.flow(), c.node.op_type == "HardSwish"
-    scaled = combine(net, "multiply", x.sample, 1 / 6 if is_swish else c.attribute("alpha", 0.2))
-    gate = net.entrywise("clamp", combine(net, "add", scaled, c.attribute("beta", 0.5)), min=0.0, max=1.0)
+    alpha, beta = (1 / 6, 0.5) if is_swish else (c.attribute("alpha"), c.attribute("beta"))
+    scaled = combine(net, "multiply", x.sample, alpha)
+    gate = net.entrywise("clamp", combine(net, "add", scaled, beta), min=0.0, max=1.0)
     return c.result(combine(net, "multiply", x.sample, gate) if is_swish else gate, x.batch)
 
 
@@ -110,7 +110,7 @@ def sigmoid(c: NodeContext) -> Flow:
 @converts("Softmax")
 def softmax(c: NodeContext) -> Flow:
     x = c.flow()
-    outer, count, inner = moves.around(x.dims, c.axis(c.attribute("axis", -1), x))
+    outer, count, inner = moves.around(x.dims, c.axis(c.attribute("axis"), x))
     # On a GPU, `softmax` has a floor.
     if outer == inner == 1 and not _is_magnified(c, _MAGNIFYING):
         return c.result(c.net.entrywise("softmax", x.sample), x.batch)
@@ -122,7 +122,7 @@ def softmax(c: NodeContext) -> Flow:
 @converts("LogSoftmax")
 def log_softmax(c: NodeContext) -> Flow:
     net, x = c.net, c.flow()
-    axis = c.axis(c.attribute("axis", -1), x)
+    axis = c.axis(c.attribute("axis"), x)
     if x.dims[axis] == x.sample.size:
         return c.result(net.entrywise("log_softmax", x.sample), x.batch)
     shifted, _ = below_maximum(net, x.sample, [axis])

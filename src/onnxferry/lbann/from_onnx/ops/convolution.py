@@ -21,9 +21,9 @@ from onnxferry.lbann.from_onnx.values import Const, Flow
 
 @converts("Conv", note="Groups and dilation are one layer with `--device gpu`, and else a gather and a product.")
 def convolution(c: NodeContext) -> Flow:
-    net, x, kernel, groups = c.net, images(c), c.const(1, "kernel"), c.attribute("group", 1)
+    net, x, kernel, groups = c.net, images(c), c.const(1, "kernel"), c.attribute("group")
     channels, *counts = c.dims(x.batch)[1:]
-    weights = _weights(c, kernel, kernel.shape[1] * groups, channels)
+    weights = _weights(c, kernel, channels)
     window = slides(c, x, kernel.shape[2:])
 
     def by_layer(image: Sample) -> Sample:
@@ -54,9 +54,9 @@ def convolution(c: NodeContext) -> Flow:
 
 @converts("ConvTranspose", note="With groups, dilation or uneven padding, a product and a scatter.")
 def transposed_convolution(c: NodeContext) -> Flow:
-    net, x, kernel, groups = c.net, images(c), c.const(1, "kernel"), c.attribute("group", 1)
+    net, x, kernel, groups = c.net, images(c), c.const(1, "kernel"), c.attribute("group")
     channels, *lengths = c.dims(x.batch)[1:]
-    weights = _weights(c, kernel, kernel.shape[0], channels)
+    weights = _weights(c, kernel, channels)
     # It is the gradient of the convolution that leads from its result to its operand.
     window = slides(c, x, kernel.shape[2:])
     if any(
@@ -83,11 +83,9 @@ def transposed_convolution(c: NodeContext) -> Flow:
     return _for_each_image(c, x, by_layer if is_plain else by_product)
 
 
-def _weights(c: NodeContext, kernel: Const, in_channels: int, out_channels: int) -> list[Stored]:
-    x, groups = c.flow(), c.attribute("group", 1)
-    sizes = tuple(c.attribute("kernel_shape", kernel.shape[2:]))
-    fits = len(kernel.shape) == len(x.shape) and sizes == kernel.shape[2:] and in_channels == x.dims[1]
-    if not fits or groups < 1 or in_channels % groups or out_channels % groups:
+def _weights(c: NodeContext, kernel: Const, out_channels: int) -> list[Stored]:
+    x, groups = c.flow(), c.attribute("group")
+    if groups < 1 or x.dims[1] % groups or out_channels % groups:
         c.refuse(f"its kernel {shape_text(kernel.shape)} does not fit {shape_text(x.shape)} in {groups} groups.")
     if c.operand(2) is None:
         return [c.weights(kernel, "kernel")]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxferry.analysis.slices import slice_range
+from onnxferry.analysis.slices import refuse_disputed_cuts, slice_range
 from onnxferry.analysis.symbolic import Expr, always_at_least
 from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.data import Array
@@ -22,6 +22,7 @@ from onnxferry.lbann.model.network import with_size
 def slice_op(c: NodeContext) -> Flow | Const:
     x, starts, ends = c.flow(), c.ints(1, "starts"), c.ints(2, "ends")
     axes, steps = c.ints(3, "axes", range(len(starts))), c.ints(4, "steps", [1] * len(starts))
+    refuse_disputed_cuts(ends, steps)
     wanted = {}
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         axis = c.axis(axis, x, within_sample=False)
@@ -30,8 +31,7 @@ def slice_op(c: NodeContext) -> Flow | Const:
             if step != 1 or c.inferred.outputs[0].shape is None or c.inferred.outputs[0].shape[axis] != size:
                 c.axis(axis, x)
         elif (kept := slice_range(size, start, end, step)) is None:
-            cause = "depends on the batch size" if isinstance(end, Expr) else "differs between runtimes"
-            c.refuse(f"where it ends on axis {axis} {cause}.")
+            c.refuse(f"where it ends on axis {axis} depends on the batch size.")
         elif kept != range(size):
             wanted[c.axis(axis, x)] = kept
     if 0 in c.shape:
@@ -51,7 +51,7 @@ def gather(c: NodeContext) -> Flow:
     if isinstance(table := c.known(0), Const):
         return _embedding(c, table)
     x = c.flow()
-    axis = c.axis(c.attribute("axis", 0), x, within_sample=False)
+    axis = c.axis(c.attribute("axis"), x, within_sample=False)
     if x.batch and x.batch.axis == axis:
         return _gather_own_entries(c, x, axis, as_numbered(c, c.known(1)))
     indices = c.const(1, "indices, unless they pick rows of a constant").array()
@@ -76,7 +76,7 @@ def _embedding(c: NodeContext, table: Const) -> Flow:
     net, indices, count = c.net, c.flow(1), table.shape[0]
     if isinstance(indices, Numbered):
         c.refuse("it picks other rows of its constant for each sample of a batch.")
-    if c.attribute("axis", 0) % len(table.shape):
+    if c.attribute("axis") % len(table.shape):
         c.refuse("computed indices can pick only along the first axis of a constant.")
     moves.check_table(count, 0)
     width = table.tensor.size // count
@@ -94,7 +94,7 @@ def _from_the_front(net: Net, indices: Sample, count: int) -> Sample:
 @converts("GatherElements")
 def gather_elements(c: NodeContext) -> Flow:
     net, x, indices = c.net, c.flow(), c.known(1)
-    axis = c.axis(c.attribute("axis", 0), x)
+    axis = c.axis(c.attribute("axis"), x)
     pairs = list(enumerate(zip(indices.shape, x.shape, strict=True)))
     if any(not always_at_least(size, wanted) for place, (wanted, size) in pairs if place != axis):
         c.refuse(f"its indices {shape_text(indices.shape)} do not fit {shape_text(x.shape)}.")
@@ -111,7 +111,7 @@ def gather_elements(c: NodeContext) -> Flow:
 @converts("OneHot")
 def one_hot(c: NodeContext) -> Flow:
     net, x, (off, on) = c.net, c.flow(), c.const(2, "values").floats().ravel().tolist()
-    axis = c.attribute("axis", -1) % len(c.shape)
+    axis = c.attribute("axis") % len(c.shape)
     batch = x.batch and x.batch._replace(axis=x.batch.axis + (x.batch.axis >= axis))
     dims, indices = c.dims(batch), truncated(net, x.sample) if x.dtype.is_floating_point() else x.sample
     count = dims[axis]
@@ -125,7 +125,7 @@ def one_hot(c: NodeContext) -> Flow:
 @converts("GatherND", note="With no batch dimensions. Its indices are constants, or pair each sample with its number.")
 def gather_by_coordinates(c: NodeContext) -> Flow:
     x = c.flow()
-    if c.attribute("batch_dims", 0):
+    if c.attribute("batch_dims"):
         c.refuse("only the form without batch dimensions can be converted.")
     if x.batch and isinstance(count := c.known(1).shape[-1], int) and x.batch.axis < count:
         return _gather_own_coordinates(c, x, count, as_numbered(c, c.known(1)))
@@ -193,9 +193,7 @@ def _flattened(c: NodeContext, coordinates: Array, sizes: tuple[int, ...]) -> Ar
 
 @converts("Pad")
 def pad(c: NodeContext) -> Flow:
-    x, pads, mode = c.flow(), c.ints(1, "pads"), c.attribute("mode", "constant")
-    if mode not in ("constant", "reflect", "edge", "wrap"):
-        c.refuse(f"there is no mode {mode!r}.")
+    x, pads, mode = c.flow(), c.ints(1, "pads"), c.attribute("mode")
     axes, wanted = c.ints(3, "axes", range(len(x.shape))), {}
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if before or after:
@@ -218,6 +216,6 @@ def triangle(c: NodeContext) -> Flow:
     rows, columns = (x.dims[c.axis(axis, x)] for axis in (-2, -1))
     moves.check_table(0, rows * columns)
     offset = min(max(offset, -rows), columns)
-    mask = (np.triu if c.attribute("upper", 1) else np.tril)(np.ones((rows, columns), np.float32), offset)
+    mask = (np.triu if c.attribute("upper") else np.tril)(np.ones((rows, columns), np.float32), offset)
     kept = moves.repeat(c.net, c.net.table(mask), x.dims)
     return c.result(choose(c.net, kept, x.sample, 0.0), x.batch)

@@ -1,5 +1,6 @@
 """Ops that draw random numbers, in training or always."""
 
+from onnxferry.graph.op_attributes import noise_shift_and_scale
 from onnxferry.lbann.from_onnx.arithmetic import combine
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.registry import converts
@@ -25,8 +26,7 @@ def noise(c: NodeContext) -> Flow:
     dims = c.dims(batch) or (1,)
     if "Normal" in c.node.op_type:
         drawn = c.net.add("gaussian", [], dims, neuron_dims=dims, stdev=1.0)
-        start, width = c.attribute("mean", 0.0), c.attribute("scale", 1.0)
     else:
         drawn = c.net.add("uniform", [], dims, neuron_dims=dims, max=1.0)
-        start, width = c.attribute("low", 0.0), c.attribute("high", 1.0) - c.attribute("low", 0.0)
+    start, width = noise_shift_and_scale(c.node.op_type, c.attribute)
     return c.result(combine(c.net, "add", combine(c.net, "multiply", drawn, width), start), batch)

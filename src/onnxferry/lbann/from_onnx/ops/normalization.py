@@ -21,7 +21,7 @@ _NO_EPSILON = 1e-300
 @converts("BatchNormalization", note="In inference mode.")
 def batch_normalization(c: NodeContext) -> Flow:
     x = c.flow()
-    if c.attribute("training_mode", 0) or any(map(c.is_used, range(1, len(c.node.outputs)))):
+    if c.attribute("training_mode") or any(map(c.is_used, range(1, len(c.node.outputs)))):
         c.refuse_mixing("it is in training mode. Export the model in inference mode.")
     count, channels = x.dims[0], x.dims[c.axis(1, x)]
     names = "scale", "bias", "mean", "variance"
@@ -29,7 +29,7 @@ def batch_normalization(c: NodeContext) -> Flow:
         c.weights(_per_channel(c, place + 1, name, channels), name, trained=place < 2)
         for place, name in enumerate(names)
     ]
-    params = {"epsilon": c.attribute("epsilon", 1e-5) or _NO_EPSILON, "decay": c.attribute("momentum", 0.9)}
+    params = {"epsilon": c.attribute("epsilon") or _NO_EPSILON, "decay": c.attribute("momentum")}
     # LBANN wants the channels first, where several images or tokens of one sample may stand.
     source = x.sample.view(*x.dims[1:]) if count == 1 else _swapped(c.net, x.sample)
     y = c.net.add("batch_normalization", [source], source.dims, weights, **params)
@@ -66,7 +66,7 @@ def layer_normalization(c: NodeContext) -> Flow:
     if c.is_used(1) or c.is_used(2):
         c.refuse("LBANN's normalization does not give its statistics.")
     x = c.flow()
-    y = _standardized(c, x, c.axis(c.attribute("axis", -1), x))
+    y = _standardized(c, x, c.axis(c.attribute("axis"), x))
     for kind, factor in (("multiply", c.operand(1)), ("add", c.operand(2))):
         if factor is not None:
             y = combine(c.net, kind, y, c.term(factor, c.common_batch([x, factor])))
@@ -79,16 +79,14 @@ def _standardized(c: NodeContext, x: Flow, first: int) -> Sample:
     # LBANN takes the variance as the mean square less the squared mean, which loses every digit if the mean is large.
     mean = moves.repeat(c.net, reduce(c.net, x.sample, axes, "mean"), x.dims)
     rows = combine(c.net, "subtract", x.sample, mean).view(math.prod(x.dims[:first]), math.prod(x.dims[first:]))
-    return c.net.add("instance_norm", [rows], rows.dims, epsilon=c.attribute("epsilon", 1e-5)).view(*x.dims)
+    return c.net.add("instance_norm", [rows], rows.dims, epsilon=c.attribute("epsilon")).view(*x.dims)
 
 
 @converts("LpNormalization")
 def unit_norm(c: NodeContext) -> Flow:
-    net, x, power = c.net, c.flow(), c.attribute("p", 2)
-    if power not in (1, 2):
-        c.refuse(f"p must be 1 or 2, not {power}.")
+    net, x, power = c.net, c.flow(), c.attribute("p")
     sizes = net.entrywise("abs" if power == 1 else "square", x.sample)
-    total = reduce(net, sizes, [c.axis(c.attribute("axis", -1), x)], "sum")
+    total = reduce(net, sizes, [c.axis(c.attribute("axis"), x)], "sum")
     norm = moves.repeat(net, total if power == 1 else net.entrywise("sqrt", total), x.dims)
     return c.result(net.entrywise("safe_divide", x.sample, norm), x.batch)
 
@@ -97,7 +95,7 @@ def unit_norm(c: NodeContext) -> Flow:
 def local_response_normalization(c: NodeContext) -> Flow:
     net, x, size = c.net, c.flow(), c.attribute("size")
     count, channels, places = moves.around(x.dims, c.axis(1, x))
-    alpha, beta, k = c.attribute("alpha", 1e-4), c.attribute("beta", 0.75), c.attribute("bias", 1.0)
+    alpha, beta, k = c.attribute("alpha"), c.attribute("beta"), c.attribute("bias")
     if size < 1:
         c.refuse(f"its size must be positive, not {size}.")
     cudnn_takes_it = len(x.dims) == 4 and size <= 16 and k >= 1e-5 and beta >= 0.01

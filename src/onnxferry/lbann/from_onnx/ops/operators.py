@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from onnxferry.graph.scopes import is_read_once
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber, choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of
@@ -56,7 +57,7 @@ def _chained(c: NodeContext, kind: str) -> Flow:
 def add(c: NodeContext) -> Flow:
     for place, value in enumerate(c.node.inputs):
         x, bias = c.known(place), c.known(1 - place)
-        if value is None or len(value.uses()) > 1 or value.is_graph_output() or x.shape != c.shape:
+        if value is None or not is_read_once(value) or x.shape != c.shape:
             continue
         if isinstance(x, Flow) and isinstance(bias, Const) and bias.stored and c.take_as_bias(value, x, bias):
             return x
@@ -81,7 +82,7 @@ def divide_or_raise(c: NodeContext) -> Flow:
 def modulo(c: NodeContext) -> Flow:
     (x, y), batch = c.terms(c.known(0), c.known(1))
     rest = combine(c.net, "mod", x, y)
-    if not c.attribute("fmod", 0):
+    if not c.attribute("fmod"):
         # The result takes the divisor's sign.
         opposed = combine(c.net, "less", combine(c.net, "multiply", c.net.entrywise("sign", rest), y), 0)
         rest = choose(c.net, opposed, combine(c.net, "add", rest, y), rest)
@@ -128,7 +129,7 @@ def is_nan(c: NodeContext) -> Flow:
 @converts("IsInf")
 def is_infinite(c: NodeContext) -> Flow:
     x, limits = c.flow(), {"detect_positive": math.inf, "detect_negative": -math.inf}
-    found = [combine(c.net, "equal", x.sample, limit) for name, limit in limits.items() if c.attribute(name, 1)]
+    found = [combine(c.net, "equal", x.sample, limit) for name, limit in limits.items() if c.attribute(name)]
     return c.result(c.net.entrywise("sum", *found) if found else c.net.filled(0, x.dims), x.batch)
 
 

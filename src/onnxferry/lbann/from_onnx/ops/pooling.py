@@ -31,7 +31,7 @@ def max_pool(c: NodeContext) -> Flow:
 
 @converts("AveragePool")
 def average_pool(c: NodeContext) -> Flow:
-    net, (x, window), with_padding = c.net, _window(c), c.attribute("count_include_pad", 0)
+    net, (x, window), with_padding = c.net, _window(c), c.attribute("count_include_pad")
     counts = [(slide.positions() < slide.size + slide.after if with_padding else _inside(slide)) for slide in window]
     if all(counted.all() for counted in counts):
         return c.result(_pooled(net, x, window, "average"), c.flow().batch)
@@ -47,7 +47,7 @@ def average_pool(c: NodeContext) -> Flow:
 
 @converts("LpPool")
 def norm_pool(c: NodeContext) -> Flow:
-    net, (x, window), power = c.net, _window(c), c.attribute("p", 2)
+    net, (x, window), power = c.net, _window(c), c.attribute("p")
     means = _pooled(net, combine(net, "pow", net.entrywise("abs", x), power), window, "average")
     sums = combine(net, "multiply", means, math.prod(slide.kernel for slide in window))
     return c.result(combine(net, "pow", sums, 1 / power), c.flow().batch)
@@ -63,8 +63,6 @@ def global_pool(c: NodeContext) -> Flow:
 def _window(c: NodeContext) -> tuple[Sample, list[Slide]]:
     x = images(c)
     window = slides(c, x, c.attribute("kernel_shape"))
-    if c.attribute("ceil_mode", 0) not in (0, 1):
-        c.refuse("ceil_mode must be 0 or 1.")
     return x.sample.view(x.dims[0] * x.dims[1], *x.dims[2:]), window
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxferry.graph.einsum import ellipsis_labels, spelled_out
+from onnxferry.graph.einsum import contraction, ellipsis_labels, spelled_out
+from onnxferry.graph.op_attributes import gemm_factors
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -45,12 +46,10 @@ def matmul(c: NodeContext) -> Flow:
 @converts("Gemm")
 def gemm(c: NodeContext) -> Flow:
     rank = len(c.known(0).shape)
-    left = (ellipsis_labels(rank) + ("km" if c.attribute("transA", 0) and rank > 1 else "mk"))[-rank:]
-    labels = left, "nk" if c.attribute("transB", 0) else "kn"
+    left = (ellipsis_labels(rank) + ("km" if c.attribute("transA") and rank > 1 else "mk"))[-rank:]
+    labels = left, "nk" if c.attribute("transB") else "kn"
     product, addend = _contract(c, labels, left.replace("k", "") + "n"), c.operand(2)
-    alpha, beta = c.attribute("alpha", 1.0), c.attribute("beta", 1.0)
-    if c.is_integer and (alpha % 1 or beta % 1):
-        c.refuse("it scales integers by a fraction, and the standard does not say how that is rounded.")
+    alpha, beta = gemm_factors(c.attribute, product.dtype, has_addend=addend is not None)
     if addend is None or not beta:
         return c.result(combine(c.net, "multiply", product.sample, alpha), product.batch)
     if alpha == beta == 1 and isinstance(addend, Const) and c.take_as_bias(c.node.outputs[0], product, addend):
@@ -115,9 +114,7 @@ def _summed(c: NodeContext, factor: _LabelledOperand, needed: str) -> _LabelledO
 
 
 def _product(c: NodeContext, a: _LabelledOperand, b: _LabelledOperand, result: str) -> _LabelledOperand:
-    stack = [label for label in a.sizes if label in b.sizes and label in result]
-    inner = [label for label in a.sizes if label in b.sizes and label not in result]
-    rows, columns = ([label for label in x.sizes if label not in stack + inner] for x in (a, b))
+    stack, rows, inner, columns = contraction(a.sizes, b.sizes, result)
     if any(a.sizes[label] != b.sizes[label] for label in stack + inner):
         c.refuse("the sizes of its operands do not agree.")
     sizes = {label: (a.sizes | b.sizes)[label] for label in stack + rows + columns}

@@ -46,8 +46,8 @@ def log_sum_exp(c: NodeContext) -> Flow:
 
 @converts("ArgMax ArgMin")
 def place_of_extreme(c: NodeContext) -> Flow:
-    net, x, last = c.net, c.flow(), c.attribute("select_last_index", 0)
-    count = x.dims[axis := c.axis(c.attribute("axis", 0), x)]
+    net, x, last = c.net, c.flow(), c.attribute("select_last_index")
+    count = x.dims[axis := c.axis(c.attribute("axis"), x)]
     moves.check_table(count, count)
     extreme = reduce(net, x.sample, [axis], "max" if c.node.op_type == "ArgMax" else "min")
     hits = combine(net, "equal", x.sample, moves.repeat(net, extreme, x.dims))
@@ -64,10 +64,10 @@ def running_sum(c: NodeContext) -> Flow:
     moves.check_table(count, count)
 
     def shifted(y: Sample, distance: int) -> Sample:
-        return moves.pick(c.net, y, {1: np.arange(count) + (distance if c.attribute("reverse", 0) else -distance)})
+        return moves.pick(c.net, y, {1: np.arange(count) + (distance if c.attribute("reverse") else -distance)})
 
     # A product with a triangle of ones would be shorter, but its zeros make NaN of an infinite entry.
-    total = shifted(x.sample.view(outer, count, inner), 1 if c.attribute("exclusive", 0) else 0)
+    total = shifted(x.sample.view(outer, count, inner), 1 if c.attribute("exclusive") else 0)
     for power in range((count - 1).bit_length()):
         total = combine(c.net, "add", total, shifted(total, 2**power))
     return c.result(total, x.batch)
@@ -75,12 +75,12 @@ def running_sum(c: NodeContext) -> Flow:
 
 def _axes(c: NodeContext) -> list[int]:
     x = c.flow()
-    everything = () if c.attribute("noop_with_empty_axes", 0) else range(len(x.shape))
+    everything = () if c.attribute("noop_with_empty_axes") else range(len(x.shape))
     return [c.axis(axis, x) for axis in c.ints(1, "axes") or everything]
 
 
 def _reduced(c: NodeContext, y: Sample, axes: list[int]) -> Flow:
     batch = c.flow().batch
-    if batch and not c.attribute("keepdims", 1):
+    if batch and not c.attribute("keepdims"):
         batch = batch._replace(axis=batch.axis - len({axis for axis in axes if axis < batch.axis}))
     return c.result(y, batch)

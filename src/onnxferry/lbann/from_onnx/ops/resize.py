@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.op_attributes import resize_mode
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -25,9 +27,9 @@ _OPSET = 19
 
 @converts("Resize", shapes=(3,), note="Every mode but `tf_crop_and_resize`, with the default aspect ratio policy.")
 def resize(c: NodeContext) -> Flow:
-    net, x, mode = c.net, c.flow(), c.attribute("mode", "nearest")
-    if mode not in _REACH or c.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
-        c.refuse("only the modes nearest, linear and cubic, without cropping, can be converted.")
+    net, x, mode = c.net, c.flow(), resize_mode(c.attribute, has_floats=not c.is_integer)
+    if c.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
+        c.refuse("a Resize that also crops cannot be converted.")
     if c.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         c.refuse("only the aspect ratio policy `stretch` can be converted. Give the sizes themselves.")
     axes = [c.axis(axis, x, within_sample=False) for axis in c.attribute("axes", range(len(x.shape)))]
@@ -53,8 +55,8 @@ def _taps(c: NodeContext, length: int, size: int, scale: float | None) -> tuple[
     They are measured on ONNX Runtime, so that coordinates round as they do there. Each tap has a comb that is 1 at
     every n-th entry, with n so large that an entry of the result meets one tooth, and a second that numbers the teeth.
     """
-    count = _REACH[c.attribute("mode", "nearest")]
-    if c.attribute("antialias", 0):
+    count = _REACH[c.attribute("mode")]
+    if c.attribute("antialias"):
         count = math.ceil(count / min(scale or size / length, 1)) + 1
     count = min(count, length)
     moves.check_table(length, 2 * count * max(length, size))
@@ -62,7 +64,7 @@ def _taps(c: NodeContext, length: int, size: int, scale: float | None) -> tuple[
     probes = np.concatenate([combs, combs * (np.arange(length) // count)]).astype(np.float32)[None, :, None]
     b, source = Builder(), ir.Value(name="probes", type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape(probes.shape))
     how = [np.array([1, 1, 1, scale], np.float32)] if scale else [None, [*probes.shape[:3], size]]
-    attributes = {name: attribute.value for name, attribute in c.node.attributes.items() if name != "axes"}
+    attributes = {name: value for name, value in stated_attributes(c.node).items() if name != "axes"}
     result = b.op("Resize", source, None, *how, **attributes)
     graph = ir.Graph(
         [source], [result], nodes=b.nodes, initializers=b.constants, opset_imports={"": _OPSET}, name="taps"

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from onnxferry.analysis.types import shape_text
+from onnxferry.graph.op_attributes import block_move
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of
@@ -46,9 +47,7 @@ def reshape(c: NodeContext) -> Flow:
 @converts("Transpose", note="Free if it moves only the batch, or axes of size 1.")
 def transpose(c: NodeContext) -> Flow:
     x = c.flow()
-    order = list(c.attribute("perm", range(len(x.shape))[::-1]))
-    if sorted(order) != list(range(len(x.shape))):
-        c.refuse(f"{order} is no order of the axes of {shape_text(x.shape)}.")
+    order = list(c.attribute("perm") or range(len(x.shape))[::-1])
     batch = x.batch and x.batch._replace(axis=order.index(x.batch.axis))
     return c.result(moves.transpose(c.net, x.sample, order), batch)
 
@@ -65,7 +64,7 @@ def concat(c: NodeContext) -> Flow:
 @converts("Split")
 def split(c: NodeContext) -> list[Known]:
     x = c.flow()
-    axis, shapes = c.axis(c.attribute("axis", 0), x), [c.shape_of(output) for output in range(len(c.types))]
+    axis, shapes = c.axis(c.attribute("axis"), x), [c.shape_of(output) for output in range(len(c.types))]
     lengths = (c.dims(x.batch, shape)[axis] for shape in shapes if shape[axis])
     points = [0, *itertools.accumulate(lengths)]
     if points[-1] != x.dims[axis]:
@@ -108,18 +107,10 @@ def count_samples(c: NodeContext) -> Flow:
 
 @converts("DepthToSpace SpaceToDepth")
 def shuffle_pixels(c: NodeContext) -> Flow:
-    x, block = c.flow(), c.attribute("blocksize")
-    images, channels, height, width = x.dims
+    x = c.flow()
     for axis in (1, 2, 3):
         c.axis(axis, x)
-    by_channel = c.attribute("mode", "DCR") == "CRD"
-    if c.node.op_type == "SpaceToDepth":
-        dims = images, channels, height // block, block, width // block, block
-        order = (0, 1, 3, 5, 2, 4) if by_channel else (0, 3, 5, 1, 2, 4)
-    elif by_channel:
-        dims, order = (images, channels // block**2, block, block, height, width), (0, 1, 4, 2, 5, 3)
-    else:
-        dims, order = (images, block, block, channels // block**2, height, width), (0, 3, 4, 1, 5, 2)
+    dims, order, _ = block_move(c.node.op_type, c.attribute, x.dims)
     if math.prod(dims) != x.sample.size:
-        c.refuse(f"blocks of {block} do not fill {shape_text(x.shape)}.")
+        c.refuse(f"blocks of {c.attribute('blocksize')} do not fill {shape_text(x.shape)}.")
     return c.result(moves.transpose(c.net, x.sample.view(*dims), order), x.batch)

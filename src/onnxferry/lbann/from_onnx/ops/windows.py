@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxferry.analysis.types import shape_text
 from onnxferry.data import Array
-from onnxferry.graph.padding import Window, node_windows, sliding_window, window_members
+from onnxferry.graph.padding import Window, checked_windows, sliding_window, window_members
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.net import Net, Sample
@@ -50,13 +50,7 @@ def images(c: NodeContext) -> Flow:
 
 def slides(c: NodeContext, x: Flow, sizes: Sequence[int]) -> list[Slide]:
     """Reads a node's strides, dilations and pads. A ConvTranspose gets the windows that lead from its result to `x`."""
-    lengths = x.dims[2:]
-    rank, mode = len(lengths), c.attribute("auto_pad", "NOTSET")
-    strides, dilations = (c.attribute(name, [1] * rank) for name in ("strides", "dilations"))
-    pads = c.attribute("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
-    if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank} or min(pads) < 0:
-        c.refuse(f"its window, strides, dilations and pads do not describe {rank} axes.")
-    windows = node_windows(c.attribute, lengths, sizes, transposed=c.node.op_type == "ConvTranspose")
+    windows = checked_windows(c.attribute, x.dims[2:], sizes, transposed=c.node.op_type == "ConvTranspose")
     return [Slide(**asdict(window)) for window in windows]
 
 

@@ -76,10 +76,8 @@ class Restorer:
     def rename(self, group: Group, y: Flow, made: Sequence[Step]) -> Flow:
         """Gives the layer's name and layout to what its edited nodes became."""
         sample = y.sample.view(*sample_dims(y.dims, y.batch))
-        if sample != sample.as_made:
-            sample = self._net.add("reshape", [sample.as_made], sample.dims, dims=sample.dims)
-        elif sample.step not in made or sample.step.kind == "slice":
-            sample = self._net.add("identity", [sample], sample.dims)
+        if sample != sample.as_made or sample.step not in made or sample.step.kind == "slice":
+            sample = self._net.copied(sample)
         step = sample.step
         step.name, step.named = group.name, True
         step.data_layout = abilities.layout_for(step.kind, step.params, group.data_layout)

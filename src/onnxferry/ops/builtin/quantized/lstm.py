@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.recurrent import with_parameters
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.recurrent import RecurrentDirection, read_directions
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, build_activation
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scalar, scattered
@@ -15,9 +16,8 @@ from onnxferry.ops.builtin.quantized.integer_matmul import (
     float_product,
 )
 from onnxferry.ops.builtin.transformer.common import ramp
-from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, FormError, Input, Node, Op, Output, TensorInfo
 
-_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus", "HardSigmoid", "LeakyRelu", "Elu")
 _Activations = list[tuple[str, list[float]]]
 _STATE = "[directions, batch, hidden]."
@@ -79,22 +79,17 @@ LSTM = Op(
 )
 
 
-def _directions(node: Node, lengths: object) -> list[bool]:
-    """For each direction, whether it runs backwards."""
-    if node["direction"] not in _REVERSED:
-        node.refuse("direction", "it must be forward, reverse or bidirectional")
+def _directions(node: Node, lengths: object) -> list[RecurrentDirection]:
     if lengths is not None and not node.wants(0):
         node.refuse("sequence_lens", "without the output Y, ONNX Runtime rounds its states otherwise. Give Y a name")
-    return _REVERSED[node["direction"]]
-
-
-def _activations(node: Node, direction: int) -> _Activations:
-    """Those of the gates, the cell's input and the output."""
-    known, count = {name.lower(): name for name in _ACTIVATIONS}, len(_REVERSED[node["direction"]])
-    names = [known.get(name.lower(), "") for name in node["activations"] or ["Sigmoid", "Tanh", "Tanh"] * count]
-    if len(names) != 3 * count or not all(names):
+    try:
+        directions = read_directions("LSTM", node.__getitem__)
+    except UnsupportedError as error:
+        raise FormError(str(error)) from error
+    is_known = all(name in _ACTIVATIONS for direction in directions for name, _ in direction.activations)
+    if not is_known or len(node["activations"] or ()) > 3 * len(directions):
         node.refuse("activations", f"it must be three for each direction, of {', '.join(_ACTIVATIONS)}")
-    return list(with_parameters(names, node["activation_alpha"], node["activation_beta"]))[3 * direction :][:3]
+    return directions
 
 
 @LSTM.shapes
@@ -119,10 +114,10 @@ def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
     times, rows = np.indices(x.shape[:2])
     going = times < lengths
     results = []
-    for direction, backwards in enumerate(_directions(node, inputs[3])):
+    for direction, described in enumerate(_directions(node, inputs[3])):
+        backwards, activations = described
         own = (each if each is None else each[direction] for each in (*inputs[:3], *inputs[4:]))
         w, r, bias, h, c, peepholes, *parameters = own
-        activations = _activations(node, direction)
         order = np.where(going & backwards, lengths - 1 - times, times)
         h, c = (np.zeros((x.shape[1], size), np.float32) if state is None else state for state in (h, c))
         peep_i, peep_o, peep_f = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
@@ -142,12 +137,10 @@ def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
 @LSTM.body
 def _body(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> list[ir.Value]:
     lengths, results = None if inputs[3] is None else b.cast(inputs[3], INT64), []
-    for direction, backwards in enumerate(_directions(node, inputs[3])):
+    for direction, (backwards, activations) in enumerate(_directions(node, inputs[3])):
         given = (*inputs[:3], *inputs[4:])
         own = [each if each is None else b.Gather(each, b.constant(direction, INT64)) for each in given]
-        y, h, c = _one_direction(
-            b, node, _activations(node, direction), _flipped(b, x, lengths) if backwards else x, lengths, *own
-        )
+        y, h, c = _one_direction(b, node, activations, _flipped(b, x, lengths) if backwards else x, lengths, *own)
         results.append((_flipped(b, y, lengths) if backwards else y, h, c))
     outputs = zip(zip(*results, strict=True), (1, 0, 0), strict=True)
     return [b.Concat(*(b.Unsqueeze(part, axes=[axis]) for part in parts), axis=axis) for parts, axis in outputs]

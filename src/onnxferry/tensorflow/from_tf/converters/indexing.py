@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnxferry.tensorflow.from_tf.builder import BOOL, END, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.scatters import scatter_rows
 from onnxferry.tensorflow.from_tf.registry import converts
+from onnxferry.tensorflow.strided_slices import slice_entries
 
 
 @converts("Slice", linear=True)
@@ -34,25 +35,20 @@ def strided_slice(
     count = b.size(strides, 0)
     if count is None:
         b.refuse("the number of its indices is unknown.")
-    new_axis_mask &= ~ellipsis_mask
     parts: list[tuple[ir.Value, ir.Value, int, ir.Value]] = []
-    dropped, added, axis = list[int](), list[int](), 0
-    for place in range(count):
-        bit = 1 << place
-        if ellipsis_mask & bit:
-            axis += b.rank(x) - (count - 1 - new_axis_mask.bit_count())
-            continue
-        if new_axis_mask & bit:
+    dropped, added = list[int](), list[int]()
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    for place, axis, is_new_axis, is_index, has_begin, has_end in slice_entries(count, lambda: b.rank(x), *masks):
+        if is_new_axis:
             added.append(axis - len(dropped) + len(added))
             continue
         first, last, step = (b.Gather(vector, [place]) for vector in (begin, end, strides))
-        if shrink_axis_mask & bit:
+        if is_index:
             dropped.append(axis)
             parts.append((first, _after(b, first), axis, b.ints(1)))
-        elif not begin_mask & end_mask & bit or not np.array_equal(b.known(step), [1]):  # type: ignore[arg-type]
-            bounds = _bounds(b, x, axis, None if begin_mask & bit else first, None if end_mask & bit else last, step)
+        elif has_begin or has_end or not np.array_equal(b.known(step), [1]):  # type: ignore[arg-type]
+            bounds = _bounds(b, x, axis, first if has_begin else None, last if has_end else None, step)
             parts.append((*bounds, axis, step))
-        axis += 1
     if parts:
         x = _slice(b, x, *(b.ints(*column) for column in zip(*parts, strict=True)))
     if dropped:

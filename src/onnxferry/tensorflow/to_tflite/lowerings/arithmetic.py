@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteTensor, constant, emit, emit_all, widened
 from onnxferry.tensorflow.to_tflite.kernels import (
@@ -18,7 +19,6 @@ from onnxferry.tensorflow.to_tflite.kernels import (
     shape_of,
 )
 from onnxferry.tensorflow.to_tflite.walking import TfOp, blank_like, expands, is_quantized_weight, lowers
-from onnxferry.tensorflow.types import UnconvertibleError
 
 _SAME_NAME = "Ceil Cos Equal Exp Floor Greater Less Log Maximum Minimum Neg Round Rsqrt Sin Sqrt Square Tanh Atan2"
 _DIRECT = {name: name.upper() for name in _SAME_NAME.split()} | {
@@ -58,7 +58,7 @@ def direct(op: TfOp, *operands: LiteTensor) -> LiteTensor:
 def without_int64(op: TfOp, x: LiteTensor, y: LiteTensor) -> LiteTensor:
     name = _WITHOUT_INT64[op.type]
     if name == "POW" and x.dtype.kind != "f":
-        raise UnconvertibleError("LiteRT's POW is not exact for integers.")
+        raise UnsupportedError("LiteRT's POW is not exact for integers.")
     if x.dtype == np.int64:
         return cast(elementwise(name, narrowed(x), narrowed(y)), np.int64)
     return elementwise(name, x, y)
@@ -68,7 +68,7 @@ def without_int64(op: TfOp, x: LiteTensor, y: LiteTensor) -> LiteTensor:
 def convert(op: TfOp, x: LiteTensor) -> LiteTensor:
     to = op.attr("DstT")
     if to == tf.bfloat16:
-        raise UnconvertibleError("LiteRT cannot round to bfloat16.")
+        raise UnsupportedError("LiteRT cannot round to bfloat16.")
     if to == tf.float16:
         exact = x.stored is not None and x.stored.dtype == np.float16
         return x if exact else cast(cast(x, np.float16), np.float32)
@@ -103,7 +103,7 @@ def subtract_or_multiply(op: TfOp, x: LiteTensor, y: LiteTensor) -> LiteTensor:
 @lowers("Bitcast")
 def bitcast(op: TfOp, x: LiteTensor) -> LiteTensor:
     if {op.attr("T"), op.attr("type")} & {tf.float16, tf.bfloat16}:
-        raise UnconvertibleError("LiteRT holds 16-bit floats in float32, so their bits cannot be read.")
+        raise UnsupportedError("LiteRT holds 16-bit floats in float32, so their bits cannot be read.")
     return emit("BITCAST", [x], op.shape, op.dtype)
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import TfTensor
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteTensor, constant, emit, emit_all, widened
 from onnxferry.tensorflow.to_tflite.kernels import checked, reshaped
 from onnxferry.tensorflow.to_tflite.walking import NO_LISTS, TfOp, blank_like, held_dtype, lowers
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 @lowers("If StatelessIf")
@@ -63,7 +63,7 @@ def append(op: TfOp, joined: LiteTensor, x: LiteTensor) -> LiteTensor:
 @lowers("TensorListConcatV2")
 def concat_list(op: TfOp, joined: LiteTensor, shape: LiteTensor, _: LiteTensor) -> LiteTensor:
     if shape.rank == 0 or op.raw.outputs[1].consumers():
-        raise UnconvertibleError(NO_LISTS)
+        raise UnsupportedError(NO_LISTS)
     return reshaped(joined, [None, *op.known(shape, "the shape of a list's elements")[1:]])
 
 

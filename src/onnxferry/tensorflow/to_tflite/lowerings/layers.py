@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxferry.graph.einsum import spelled_out
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.einsum import contraction, spelled_out
 from onnxferry.graph.padding import sliding_window
 from onnxferry.tensorflow.converters.convolution import dilated
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -23,12 +24,11 @@ from onnxferry.tensorflow.to_tflite.kernels import (
 )
 from onnxferry.tensorflow.to_tflite.lowerings.shapes import padded
 from onnxferry.tensorflow.to_tflite.walking import TfOp, expands, lowers
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 def _fixed_shape(kernel: LiteTensor) -> list[int]:
     if kernel.count is None:
-        raise UnconvertibleError("LiteRT needs the shape of the weights.")
+        raise UnsupportedError("LiteRT needs the shape of the weights.")
     return [size or 0 for size in kernel.shape]
 
 
@@ -127,7 +127,7 @@ def einsum(op: TfOp, *operands: TfTensor) -> TfTensor:
     """Of one or two operands, as TensorFlow's op takes them."""
     terms, result = spelled_out(op.attr("equation"), [x.shape.rank for x in operands])
     if any(len(set(term)) < len(term) for term in (*terms, result)):
-        raise UnconvertibleError("LiteRT has no built-in op for a diagonal in an Einsum.")
+        raise UnsupportedError("LiteRT has no built-in op for a diagonal in an Einsum.")
     factors = []
     for place, (term, x) in enumerate(zip(terms, operands, strict=True)):
         kept = [letter for letter in term if letter in result + "".join(terms[:place] + terms[place + 1 :])]
@@ -139,9 +139,7 @@ def einsum(op: TfOp, *operands: TfTensor) -> TfTensor:
 
 
 def _contracted(first: list[str], x: TfTensor, second: list[str], y: TfTensor, result: str) -> tuple[list[str], Any]:
-    batch = [letter for letter in first if letter in second and letter in result]
-    inner = [letter for letter in first if letter in second and letter not in result]
-    rows, columns = ([letter for letter in term if letter not in batch + inner] for term in (first, second))
+    batch, rows, inner, columns = contraction(first, second, result)
 
     def matrices(letters: list[str], z: TfTensor, *groups: list[str]) -> TfTensor:
         size = dict(zip(letters, sizes(z), strict=True))

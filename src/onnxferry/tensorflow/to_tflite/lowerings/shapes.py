@@ -1,16 +1,18 @@
 """Ops that read shapes, or that make, pick or move elements."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import TfTensor, tf
+from onnxferry.tensorflow.strided_slices import MASKS, slice_entries
 from onnxferry.tensorflow.to_tflite.graph import LiteShape, LiteTensor, constant, emit, emit_all
 from onnxferry.tensorflow.to_tflite.kernels import (
     INT32,
     as_index,
     cast,
+    check_axes,
     checked,
     ints,
     is_spelled_out,
@@ -20,7 +22,6 @@ from onnxferry.tensorflow.to_tflite.kernels import (
     transposed,
 )
 from onnxferry.tensorflow.to_tflite.walking import TfOp, blank_like, expands, lowers
-from onnxferry.tensorflow.types import UnconvertibleError
 
 
 @lowers("Identity DeepCopy EnsureShape PlaceholderWithDefault StopGradient")
@@ -117,7 +118,7 @@ def unpack(op: TfOp, x: LiteTensor) -> list[LiteTensor]:
 def split(op: TfOp, axis: LiteTensor, x: LiteTensor) -> list[LiteTensor]:
     total, count = x.shape[op.known(axis, "the axis of a split")], op.attr("num_split")
     if total is None:
-        raise UnconvertibleError("LiteRT needs the size of the axis that is split evenly.")
+        raise UnsupportedError("LiteRT needs the size of the axis that is split evenly.")
     return split_into(op, x, ints([total // count] * count), axis)
 
 
@@ -155,7 +156,7 @@ def slice_by_size(op: TfOp, x: LiteTensor, starts: LiteTensor, sizes: LiteTensor
 
 @lowers("StridedSlice")
 def strided_slice(op: TfOp, x: LiteTensor, *bounds: LiteTensor) -> LiteTensor:
-    masks = {kind: op.attr(f"{kind}_mask") for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
+    masks = [op.attr(name) for name in MASKS]
     indices = [as_index(bound) for bound in bounds]
     columns = [bound.data.tolist() for bound in indices if bound.data is not None]
     if len(columns) == len(bounds):
@@ -166,31 +167,25 @@ def strided_slice(op: TfOp, x: LiteTensor, *bounds: LiteTensor) -> LiteTensor:
             return reshaped(x, op.shape)
         # XNNPACK does not clamp constant bounds to a size that only a run tells, so it must not get this slice.
         indices[1] = emit("MAXIMUM", [indices[1], indices[1]], indices[1].shape)
-    options = {"newAxisMask": masks["new_axis"], "shrinkAxisMask": masks["shrink_axis"]}
-    options |= {f"{kind}Mask": masks[kind] for kind in ("begin", "end", "ellipsis")}
-    if x.rank + masks["new_axis"].bit_count() > 5:
-        raise UnconvertibleError("LiteRT's STRIDED_SLICE takes up to 5 axes.")
+    options = dict(zip(("beginMask", "endMask", "ellipsisMask", "newAxisMask", "shrinkAxisMask"), masks, strict=True))
+    check_axes("STRIDED_SLICE", x.rank + op.attr("new_axis_mask").bit_count())
     return checked("STRIDED_SLICE", [x], indices, op.shape, **options)
 
 
-def _python_slices(rank: int, columns: list[list[int]], masks: dict[str, int]) -> list[slice]:
+def _python_slices(rank: int, columns: list[list[int]], masks: list[int]) -> list[slice]:
     """A slice for each axis of the input, without the axes that are added or dropped."""
-    parts: list[Any] = []
-    for place, (start, end, step) in enumerate(zip(*columns, strict=True)):
-        flags = {kind for kind, mask in masks.items() if mask >> place & 1}
-        if "ellipsis" in flags:
-            parts.append(...)
-        elif "shrink_axis" in flags:
-            parts.append(slice(start, start + 1 or None, 1))
-        elif "new_axis" not in flags:
-            from_first, to_last = (
-                "begin" in flags or (start == 0 and step > 0),
-                "end" in flags or (end == INT32.max and step > 0),
-            )
-            parts.append(slice(None if from_first else start, None if to_last else end, step))
-    parts += [] if ... in parts else [...]
-    gap = parts.index(...)
-    return [*parts[:gap], *[slice(None, None, 1)] * (rank - len(parts) + 1), *parts[gap + 1 :]]
+    parts: list[slice] = [slice(None, None, 1)] * rank
+    for entry in slice_entries(len(columns[0]), lambda: rank, *masks):
+        if entry.is_new_axis:
+            continue
+        start, end, step = (column[entry.place] for column in columns)
+        if entry.is_index:
+            parts[entry.axis] = slice(start, start + 1 or None, 1)
+        else:
+            has_begin = entry.has_begin and not (start == 0 and step > 0)
+            has_end = entry.has_end and not (end == INT32.max and step > 0)
+            parts[entry.axis] = slice(start if has_begin else None, end if has_end else None, step)
+    return parts
 
 
 @lowers("GatherV2")
@@ -290,7 +285,7 @@ def scatter(op: TfOp, x: TfTensor, indices: TfTensor, updates: TfTensor) -> TfTe
     """Each row is gathered from the input or from the last update for it. SCATTER_ND would add updates up."""
     depth, sizes = indices.shape[-1], tf.shape(x)
     if depth is None:
-        raise UnconvertibleError("the length of the index tuples is unknown.")
+        raise UnsupportedError("the length of the index tuples is unknown.")
     tuples = tf.reshape(tf.cast(indices, tf.int32), [-1, depth])
     places, rows = tuples[:, 0], tf.reduce_prod(sizes[:depth])
     for axis in range(1, depth):
