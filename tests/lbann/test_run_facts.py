@@ -273,3 +273,18 @@ def test_a_recording_is_refused_or_right_without_its_device():
     recording = RECORDINGS["pooling-max-padded"]
     with pytest.raises(InputError, match="--device"):
         onnxferry.from_lbann(recording.model, inputs=recording.facts["input_shapes"])
+
+
+def test_unpooling_reads_what_its_pooling_layer_read_even_if_that_is_a_start(tmp_path):
+    window = 'pool_mode: "max" num_dims: 2 pool_dims_i: 2 pool_strides_i: 2'
+    lrn = "local_response_normalization { window_width: 3 lrn_alpha: 1 lrn_beta: 1 lrn_k: 1 }"
+    parts = [
+        layer("norm", "x", lrn),
+        layer("pool", "norm", f"pooling {{ {window} }}"),
+        layer("y", "pool", 'hint_layer: "pool" device_allocation: "cpu" unpooling { num_dims: 2 }'),
+    ]
+    model = write_model(tmp_path, sample_input(), *parts)
+    with pytest.raises(onnxferry.InputError, match=r"'norm'.*a CPU or a GPU"):
+        onnxferry.from_lbann(model, inputs={"x": [3, 4, 4]}, start="pool", outputs=["y"])
+    with pytest.raises(onnxferry.InputError, match="the shape of its samples is unknown"):
+        onnxferry.from_lbann(model, inputs={"pool": [3, 2, 2]}, start="pool", outputs=["y"], device="cpu")

@@ -79,6 +79,20 @@ def test_the_layers_keep_their_names_and_their_settings(tmp_path):
     assert not torch.equal(model(IMAGES), model(IMAGES))
 
 
+@pytest.mark.parametrize("frozen", ["table", "words"])
+def test_an_embedding_does_not_overrule_another_layer_on_freezing_their_weights(frozen, tmp_path):
+    """Unlike a weights layer, an embedding leaves them as they are when LBANN sets it up."""
+    shared = {name: 'weights: "w"' + " freeze: true" * (name == frozen) for name in ("table", "words")}
+    parts = [
+        layer("table", "", f"{shared['table']} weights_layer {{ dims: [6] }}"),
+        layer("words", "x", f"{shared['words']} embedding {{ num_embeddings: 1 embedding_dim: 6 }}"),
+        layer("y", "table words", operator("Add")),
+        weights("w", np.arange(6)),
+    ]
+    model, _ = written(write_model(tmp_path, sample_input(), *parts), tmp_path / "out", input_shapes={"x": [1]})
+    assert [weight.requires_grad for weight in model.parameters()] == [frozen == "words"]
+
+
 def test_shared_weights_are_one_parameter(tmp_path):
     model, _ = written(TRAINED / "shared-weights", tmp_path, device="cpu")
     shapes = sorted(tuple(weight.shape) for weight in model.parameters())

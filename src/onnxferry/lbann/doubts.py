@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError, listed
+from onnxferry.lbann.evidence import contradiction
 from onnxferry.lbann.facts import ASSUMED, LBANN_DEFAULT, Fact
 from onnxferry.lbann.model import releases
 from onnxferry.lbann.model.devices import device_difference, device_differences, never_negative
@@ -18,7 +19,6 @@ from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.verify.compare import agrees_with
 from onnxferry.lbann.verify.dumps import Dumps, find_dumps
-from onnxferry.lbann.weights import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -86,17 +86,15 @@ def refuse_changed_layers(
 def _checked_against_dumps(converter: Converter, dumps: Dumps | None, tolerance: float | None) -> Converter:
     """Dumps that fit only the other device or in-place mode overrule LBANN's default, and contradict any file."""
     run = converter.run
-    rivals: dict[str, tuple[Fact[object], Run]] = {}
-    device, in_place = run.facts.device, run.facts.in_place
     if not (dumps or run.training.dump_directories):
         return converter
-    if device.source not in ("--device", ASSUMED):
-        other = "cpu" if device.value == "gpu" else "gpu"
-        rivals[f"--device {other}"] = device, run.with_facts(device=Fact(other, _DUMPS))
-    # With an unknown device, dumps without the fault may as well be a GPU's.
-    if in_place.value and not (device.is_assumed and _differ(converter, run.with_facts(device=Fact("cpu", ASSUMED)))):
-        rivals["--no-inplace"] = in_place, run.with_facts(in_place=Fact(False, _DUMPS))
-    for flag, (fact, rival) in rivals.items():
+    device = run.facts.device
+    for flag, (fact, rival) in run.rivals(_DUMPS).items():
+        if fact.source in ("--device", ASSUMED) and fact is device:
+            continue
+        # With an unknown device, dumps without the fault may as well be a GPU's.
+        if device.is_assumed and _differ(converter, run.with_facts(device=Fact("cpu", ASSUMED))):
+            continue
         if not _differ(converter, rival) or not (dumps := dumps or _own_dumps(run)):
             continue
         if agrees_with(converter, dumps, tolerance):
@@ -104,10 +102,8 @@ def _checked_against_dumps(converter: Converter, dumps: Dumps | None, tolerance:
         if agrees_with(varied := Converter(rival, converter.settings), dumps, tolerance):
             if fact.source == LBANN_DEFAULT:
                 return varied
-            raise InputError(
-                f"{run.folder}: the run's files contradict each other: the test dumps ({dumps.label}) agree only with "
-                f"{flag}, but {fact.source} shows otherwise. If the dumps are right, add that flag."
-            )
+            shown, stated = f"the test dumps ({dumps.label}) agree only with {flag}", f"{fact.source} shows otherwise"
+            raise contradiction(shown, stated, run.found, "If the dumps are right, add that flag.")
     return converter
 
 
@@ -116,7 +112,7 @@ def _refuse_unclear_script(converter: Converter, dumps: Dumps | None, tolerance:
     launch = next((launch for launch in run.found.launches if launch.unclear_no_inplace), None)
     if launch is None or run.facts.in_place.source != LBANN_DEFAULT:
         return
-    readers = _overwritten(converter.network, _computed_layers(converter))
+    readers = _overwritten(converter.network, converter.computed_layers())
     if readers and not ((dumps := dumps or _own_dumps(run)) and agrees_with(converter, dumps, tolerance)):
         reader = converter.network.layers[next(iter(readers))]
         raise InputError(
@@ -127,7 +123,7 @@ def _refuse_unclear_script(converter: Converter, dumps: Dumps | None, tolerance:
 
 
 def _differ(converter: Converter, rival: Run) -> bool:
-    layers = _computed_layers(converter)
+    layers = converter.computed_layers()
     if rival.facts.device.value != converter.device and device_differences(
         converter.network, layers, converter.outputs
     ):
@@ -147,11 +143,10 @@ def _other_architectures(run: Run) -> Iterator[Path]:
 
 
 def _own_dumps(run: Run) -> Dumps | None:
-    trainer, model = (run.snapshot.trainer, run.snapshot.model) if isinstance(run.snapshot, Snapshot) else (None, None)
     for directory in run.training.dump_directories:
         try:
             path = run.folder / (directory.name if directory.is_absolute() else directory)
-            return find_dumps(path, trainer=trainer, model=model)
+            return find_dumps(path, *run.owner)
         except (OnnxferryError, ValueError):
             continue
     return None
@@ -201,7 +196,7 @@ def _doubts(opened: Run, converter: Converter, runs: Sequence[Run]) -> list[_Dou
         for layer in (*opened.network.order, *converter.network.order)
     ):
         return []
-    facts, layers = opened.facts, _computed_layers(converter)
+    facts, layers = opened.facts, converter.computed_layers()
     read = {tensor for layer in layers for tensor in layer.inputs} | set(converter.outputs)
     release_cause = f"the run does not show which release of LBANN it is of{_known(facts.release)}"
     device_cause = "the run does not show whether a CPU or a GPU trained it"
@@ -245,18 +240,6 @@ def _doubts(opened: Run, converter: Converter, runs: Sequence[Run]) -> list[_Dou
     return [doubt for doubt in doubts if doubt.fact != "both"] or doubts
 
 
-def _computed_layers(converter: Converter) -> list[Layer]:
-    """The layers whose values the outputs need. Of a hint layer they need only the shape."""
-    wanted, layers, starts = set(converter.outputs), [], set(converter.starts)
-    for layer in reversed(converter.network.order):
-        if any(tensor in wanted and tensor not in starts for tensor in layer.outputs()):
-            layers.append(layer)
-            wanted.update(layer.inputs, filter(None, layer.overwritten.values()))
-            if layer.kind == "unpooling" and layer.hint:
-                wanted.add(Tensor(layer.hint))
-    return layers[::-1]
-
-
 def _known(release: Fact[Span]) -> str:
     return "" if release.is_assumed else f" (from {release.source}: {release.value})"
 
@@ -289,7 +272,7 @@ def _overwriting(reader: Layer, overwritten: _Overwritten) -> str:
 def warn_of_overwriting(converter: Converter) -> None:
     if converter.network is converter.run.network:
         return
-    if readers := _overwritten(converter.network, _computed_layers(converter)):
+    if readers := _overwritten(converter.network, converter.computed_layers()):
         first, *others = readers
         more = f" (and so for {listed(map(repr, others), 4)})" if others else ""
         logger.warning(

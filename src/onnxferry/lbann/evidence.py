@@ -12,7 +12,7 @@ from onnxferry.lbann.facts import ASSUMED, LBANN_DEFAULT, Fact
 from onnxferry.lbann.model import releases
 from onnxferry.lbann.model.devices import CPU_ONLY, needs_gpu
 from onnxferry.lbann.model.folder import RunFiles
-from onnxferry.lbann.model.network import Device, Network
+from onnxferry.lbann.model.network import DTYPES, Device, Network
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.weights import Snapshot
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_DATA_TYPES: dict[int, np.dtype[Any]] = {2: np.dtype(np.float16), 4: np.dtype(np.float32), 8: np.dtype(np.float64)}
+_DATA_TYPES = {dtype.itemsize: dtype for dtype in DTYPES.values()}
 _TO_LBANN = "to-lbann's comment"
 # How the names end that LBANN gives to the first weights of the commonest layers.
 _OWN = ("linearity_weights", "kernel", "scale", "weights")

@@ -82,13 +82,24 @@ class Run:
         """The same run with other facts. For the release, use `with_release`."""
         return replace(self, facts=replace(self.facts, **facts))
 
+    def rivals(self, source: str) -> dict[str, tuple[Fact[object], "Run"]]:
+        """By the flag that says otherwise: a fact that dumps can contradict, and the run with its opposite."""
+        device, in_place = self.facts.device, self.facts.in_place
+        other = "cpu" if device.value == "gpu" else "gpu"
+        rivals: dict[str, tuple[Fact[object], Run]] = {
+            f"--device {other}": (device, self.with_facts(device=Fact(other, source)))
+        }
+        if in_place.value:
+            rivals["--no-inplace"] = in_place, self.with_facts(in_place=Fact(False, source))
+        return rivals
+
     def with_release(self, release: Fact[Span]) -> "Run":
         """The same run, known to lie within a narrower span."""
         span = release.value
         if any(layer.doubt for layer in self.network.order):
             network = interpret(self.found.experiment, span, self.training, _steps(self.snapshot, self.training))
         else:
-            network = replace(self.network, splits_keep_type=span.is_after(releases.SPLITS_KEEP_TYPE) is not False)
+            network = replace(self.network, splits_keep_type=releases.splits_keep_type(span))
         in_place = evidence.default_in_place(span) if self.facts.in_place.is_assumed else self.facts.in_place
         return replace(self.with_facts(release=release, in_place=in_place), network=network)
 

@@ -47,5 +47,5 @@ def test_a_missing_or_truncated_numpy_file_is_refused(tmp_path):
         numpy_matrix(path, 2, 3)
     np.save(path, np.zeros((2, 3)))
     path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(OnnxferryError, match="truncated"):
+    with pytest.raises(OnnxferryError, match="cut short"):
         numpy_matrix(path, 2, 3)

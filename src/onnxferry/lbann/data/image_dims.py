@@ -29,9 +29,9 @@ def stated_dims(reader: Reader) -> ImageDims:
 
 
 def after_transform(dims: ImageDims, step: Transform) -> ImageDims:
-    if size := step.center_crop or step.random_crop or step.random_resized_crop or step.resize:
+    if size := step.size:
         return dims._replace(height=size.height, width=size.width)
-    if crop := step.resized_center_crop or step.random_resized_crop_with_fixed_aspect_ratio:
+    if crop := step.resized_crop:
         return dims._replace(height=crop.crop_height, width=crop.crop_width)
     # LBANN overlooks `pad` and `colorize` here.
     return dims._replace(channels=1) if step.grayscale else dims

@@ -125,7 +125,10 @@ def _augment(augmenter: Augmenter) -> Iterator[PreprocessingStep]:
 
 def _colour(preprocessor: ImagePreprocessor) -> Iterator[PreprocessingStep]:
     if decolorizer := enabled(preprocessor.decolorizer):
-        how = "by keeping its green channel" if decolorizer.pick_1ch else "as OpenCV's COLOR_BGR2GRAY does"
-        yield steps.manual("decolorizer", f"turn a colour image grey, {how}")
+        yield (
+            steps.to_grey("decolorizer", "by keeping its green channel")
+            if decolorizer.pick_1ch
+            else steps.to_grey("decolorizer")
+        )
     if enabled(preprocessor.colorizer):
-        yield steps.manual("colorizer", "give a grey image three equal channels")
+        yield steps.to_colour("colorizer")

@@ -72,6 +72,10 @@ class Pipelines:
             )
         return None
 
+    @property
+    def _stated_dims(self) -> Dims:
+        return STATED_SHAPES[self.reader.name](self.reader, "samples")
+
     def _has_old_pipeline(self) -> bool | None:
         if self.reader.transforms:
             return False
@@ -87,20 +91,20 @@ class Pipelines:
         else:
             chain = float_steps(self.reader.transforms, channels=1)
         sample = "a grey image as [1, height, width], with values from 0 (background) to 255"
-        return _Pipeline(sample, chain, (1, 28, 28), (1, 28, 28))
+        return _Pipeline(sample, chain, self._stated_dims, self._stated_dims)
 
     def _cifar10(self) -> _Pipeline:
-        image = ImageDims(3, 32, 32)
+        image = ImageDims(*self._stated_dims)
         # From 0.100 on, an image reader cannot run without transforms.
         if self._has_old_pipeline() is False:
             chain = list(image_steps(self.reader.transforms, image, image))
         else:
             chain = [steps.channels_first("layout"), *builtin_steps(self.reader.image_preprocessor)]
-        return _Pipeline(_image_sample("an image", "RGB"), chain, (32, 32, 3), tuple(image))
+        return _Pipeline(_image_sample("an image", "RGB"), chain, (*image[1:], image.channels), tuple(image))
 
     def _image_files(self) -> _Pipeline | None:
         count = images_per_sample(self.reader)
-        channels, height, width = STATED_SHAPES[self.reader.name](self.reader, "samples")
+        channels, height, width = self._stated_dims
         if min(count, channels, height, width) < 1:
             return None
         image = ImageDims(channels // count, height, width)

@@ -17,6 +17,14 @@ def manual(name: str, text: str, **parameters: object) -> PreprocessingStep:
     return PreprocessingStep(name, StepKind.MANUAL, text, parameters)
 
 
+def to_grey(name: str, how: str = "as OpenCV's COLOR_BGR2GRAY does") -> PreprocessingStep:
+    return manual(name, f"turn a colour image grey, {how}")
+
+
+def to_colour(name: str) -> PreprocessingStep:
+    return manual(name, "give a grey image three equal channels")
+
+
 def scaled_crop(height: int, width: int, crop_height: int, crop_width: int) -> str:
     """A crop whose size follows the image's. LBANN cuts and then resizes; the other order gives other pixels."""
     return (

@@ -95,9 +95,9 @@ def _pixel_steps(transform: Transform) -> Iterator[PreprocessingStep]:
     name = _name(transform)
     if flip := transform.horizontal_flip or transform.vertical_flip:
         yield from _flip(name, flip)
-    elif size := transform.center_crop or transform.random_crop or transform.random_resized_crop or transform.resize:
+    elif size := transform.size:
         yield _sizing(name, size)
-    elif crop := transform.resized_center_crop or transform.random_resized_crop_with_fixed_aspect_ratio:
+    elif crop := transform.resized_crop:
         yield _resized_crop(name, crop)
     elif adjust := transform.adjust_brightness or transform.adjust_contrast or transform.adjust_saturation:
         what = name.removeprefix("adjust_")
@@ -105,9 +105,9 @@ def _pixel_steps(transform: Transform) -> Iterator[PreprocessingStep]:
     elif transform.pad:
         yield steps.manual(name, f"add {transform.pad.pad} black pixel(s) on every side", pad=transform.pad.pad)
     elif transform.grayscale:
-        yield steps.manual(name, "turn a colour image grey, as OpenCV's COLOR_BGR2GRAY does")
+        yield steps.to_grey(name)
     elif transform.colorize:
-        yield steps.manual(name, "give a grey image three equal channels")
+        yield steps.to_colour(name)
     elif name in _AUGMENTATIONS:
         yield steps.augmentation(name, _AUGMENTATIONS[name])
     else:

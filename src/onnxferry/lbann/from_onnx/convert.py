@@ -15,12 +15,12 @@ from onnxferry.lbann.from_onnx.experiment import ExperimentPlan
 from onnxferry.lbann.from_onnx.net import Net, Sample, Step, plain_name
 from onnxferry.lbann.from_onnx.objective import add_objective
 from onnxferry.lbann.from_onnx.originals import abilities
-from onnxferry.lbann.from_onnx.precision import FLOAT_LIMIT
 from onnxferry.lbann.from_onnx.support import LbannOptions, Translated, translate
 from onnxferry.lbann.from_onnx.values import Flow, NodeInput, sample_dims
 from onnxferry.lbann.model import devices
 from onnxferry.lbann.model.in_place import as_run_in_place
-from onnxferry.lbann.to_onnx import marks
+from onnxferry.lbann.model.limits import FLOAT_LIMIT
+from onnxferry.lbann.model.network import DTYPES
 from onnxferry.ops.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -101,8 +101,7 @@ def _wire(experiment: ExperimentPlan, net: Net) -> None:
 
 
 def _needs_gpu(step: Step) -> bool:
-    dtype = next((dtype for dtype, name in marks.DATATYPES.items() if name == step.datatype), None)
-    differs = devices.device_difference(step.params, dtype) is not None
+    differs = devices.device_difference(step.params, DTYPES.get(step.datatype)) is not None
     return devices.needs_gpu(step.kind, step.params) or (differs and not step.pinned_to_cpu)
 
 

@@ -13,11 +13,9 @@ import numpy as np
 from onnxferry.data import Array
 from onnxferry.graph.padding import flat_positions
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, without_leading_ones
-from onnxferry.lbann.model.limits import MAX_TABLE_ENTRIES
+from onnxferry.lbann.model.limits import FLOAT_LIMIT, why_no_table
 from onnxferry.lbann.model.network import Dims, with_size
 
-# Indices are single-precision floats, which count exactly up to here.
-MAX_INDEX = 2**24
 # As an index, it reads a zero.
 NOWHERE = -1
 
@@ -29,12 +27,12 @@ def around(dims: Dims, first: int, last: int | None = None) -> tuple[int, int, i
 
 
 def check_table(choices: int, entries: int) -> None:
-    if choices > MAX_INDEX:
+    if choices > FLOAT_LIMIT:
         raise InexpressibleError(
-            f"it must tell {choices:,} places apart, and LBANN's floats count up to {MAX_INDEX:,}."
+            f"it must tell {choices:,} places apart, and LBANN's floats count up to {FLOAT_LIMIT:,}."
         )
-    if entries > MAX_TABLE_ENTRIES:
-        raise InexpressibleError(f"it needs a table of {entries:,} entries, past the limit of {MAX_TABLE_ENTRIES:,}.")
+    if cause := why_no_table(entries):
+        raise InexpressibleError(cause)
 
 
 def gather(net: Net, x: Sample, first: int, last: int, table: Array) -> Sample:

@@ -17,10 +17,9 @@ from onnxferry.graph.constants import fill_of
 from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
+from onnxferry.lbann.model.limits import FLOAT_LIMIT
 from onnxferry.rewrites.ranges import Interval, clipped, hull, interval_of_result, whole_numbers_of
 
-#: Float32 holds every whole number below this one.
-FLOAT_LIMIT = 2**24
 #: A model is refused unless it is exact for all integers below this one in its data.
 LEAST_LIMIT = 2**16
 

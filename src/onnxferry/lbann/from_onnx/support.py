@@ -15,10 +15,11 @@ from onnxferry.lbann.from_onnx.net import Net
 from onnxferry.lbann.from_onnx.numbering import Numbered
 from onnxferry.lbann.from_onnx.objective import Task
 from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
-from onnxferry.lbann.from_onnx.precision import FLOAT64, FLOAT_LIMIT
+from onnxferry.lbann.from_onnx.precision import FLOAT64
 from onnxferry.lbann.from_onnx.registry import is_taken_as_it_is
 from onnxferry.lbann.from_onnx.translate import NetTranslation
 from onnxferry.lbann.from_onnx.values import Const, Flow, Sizes
+from onnxferry.lbann.model.limits import FLOAT_LIMIT
 from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.ops.registry import Registry

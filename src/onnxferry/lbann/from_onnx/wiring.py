@@ -8,17 +8,14 @@ from onnxferry.graph.names import UniqueNames
 from onnxferry.lbann.from_onnx.net import Sample, Step
 from onnxferry.lbann.model import in_place
 from onnxferry.lbann.model.schema import Empty
+from onnxferry.lbann.model.topology import reached
 
 StepOutput = tuple[Step, int]
 
 
 def needed(steps: Sequence[Step], ends: Iterable[Step]) -> list[Step]:
     """The input layers, and then the others that lead to the ends."""
-    wanted = set(ends)
-    for step in reversed(steps):
-        if step in wanted:
-            wanted.update(x.step for x in step.inputs)
-            wanted.update([step.hint] if step.hint else [])
+    wanted = reached(ends, lambda step: [*(x.step for x in step.inputs), *filter(None, [step.hint])])
     return [step for step in steps if step.kind == "input"] + [s for s in steps if s in wanted and s.kind != "input"]
 
 

@@ -55,7 +55,6 @@ def device_differences(network: Network, layers: list[Layer], outputs: list[Tens
         positive = never_negative(network)
         exposed = {tensor.layer for tensor in outputs}
         exposed.update(parent for layer in layers if layer.kind != "relu" for parent in layer.parents)
-        exposed.update(tensor.layer for layer in layers for tensor in layer.overwritten.values() if tensor)
         for pool in pools:
             if pool.name not in exposed or _reads_only(pool, positive):
                 del causes[pool]

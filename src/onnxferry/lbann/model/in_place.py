@@ -7,6 +7,7 @@ that runs after such a layer reads its output instead. A model trained that way 
 from dataclasses import dataclass, field, replace
 
 from onnxferry.lbann.model.network import SINKS, Device, Layer, Network, Tensor
+from onnxferry.lbann.model.topology import ONE_OUTPUT_PER_CHILD
 
 _OVERWRITING = frozenset(
     """relu leaky_relu softmax log_softmax channelwise_softmax weighted_sum
@@ -21,7 +22,7 @@ _VIEWS = frozenset({"split", "identity", "reshape", "stop_gradient", "concatenat
 # LBANN runs nothing in place after the first kind, whose outputs training needs, or before the second.
 _KEEP_OUTPUTS = frozenset({"relu", "leaky_relu", "softmax", "log_softmax", "channelwise_softmax"})
 _NEED_OWN_INPUTS = frozenset({"identity", "reshape", "identity_zero"})
-_ANY_NUMBER_OF_CHILDREN = frozenset({"split", "slice", "cross_grid_sum", "cross_grid_sum_slice"})
+_NEVER_SPLIT = SINKS | ONE_OUTPUT_PER_CHILD | {"split"}
 
 
 @dataclass(eq=False, slots=True)
@@ -106,6 +107,11 @@ def as_run_in_place(network: Network, device: Device) -> Network:
     return replace(network, layers=layers, order=[layers[step.layer.name] for step in order if not step.inserted])
 
 
+def setup_order(network: Network) -> list[Layer]:
+    """The order in which LBANN sets the layers up and runs them."""
+    return [step.layer for step in _lbann_order(_steps(network)) if not step.inserted]
+
+
 def _shared_buffer(step: _Step, inputs: list[_Buffer], device: Device) -> _Buffer | None:
     """The input's buffer, if the step's output is in it too. An overwriting step signs it."""
     if len(inputs) != 1 or not _same_memory(step.parents[0].layer, step.layer, device):
@@ -160,7 +166,7 @@ def _steps(network: Network) -> list[_Step]:
     for name in network.terms:
         if by_name[name].kind != "evaluation":
             append_after(by_name[name], "evaluation")
-    single = [step for step in by_name.values() if step.kind not in SINKS | _ANY_NUMBER_OF_CHILDREN]
+    single = [step for step in by_name.values() if step.kind not in _NEVER_SPLIT]
     for step in single:
         if not step.children:
             append_after(step, "dummy")

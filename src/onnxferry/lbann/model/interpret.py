@@ -17,7 +17,7 @@ from onnxferry.lbann.model.experiment_messages import (
     WeightsMessage,
 )
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES, RETIRED_LAYER_TYPES, LayerMessage, Unpooling
-from onnxferry.lbann.model.network import Layer, Network, UnknownMeaning, Weights
+from onnxferry.lbann.model.network import DTYPES, Layer, Network, UnknownMeaning, Weights
 from onnxferry.lbann.model.operator_messages import KIND_BY_OLD_FIELD, KIND_BY_TYPE_NAME, OperatorLayer
 from onnxferry.lbann.model.releases import Span
 from onnxferry.lbann.model.schema import Message
@@ -25,7 +25,6 @@ from onnxferry.lbann.model.training import Training, frozen_after, training_of
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"DEFAULT_DATATYPE": None, "FLOAT": np.dtype("f4"), "DOUBLE": np.dtype("f8"), "FP16": np.dtype("f2")}
 _NUMBERED_TYPES = {"1": "FLOAT", "2": "DOUBLE", "3": "FP16"}
 _OLD_NUMBERED_TYPES = {"1": "DOUBLE", "2": "FP16"}
 
@@ -47,7 +46,7 @@ def interpret(
     weights = _all_weights(model, layers, types)
     topology.complete_edges(layers)
     for layer in layers.values():
-        meanings.settle(layer, span)
+        meanings.normalize(layer, span)
         _pair(layer, layers)
     topology.assign_tensors(layers)
     training = training or training_of(experiment)
@@ -66,7 +65,7 @@ def interpret(
         stated_outputs=experiment.stated_outputs,
         stated_types=experiment.stated_types,
         stated_preprocessing=experiment.stated_preprocessing,
-        splits_keep_type=span.is_after(releases.SPLITS_KEEP_TYPE) is not False,
+        splits_keep_type=releases.splits_keep_type(span),
     )
 
 
@@ -78,14 +77,14 @@ class _Types:
 
     def of(self, owner: LayerMessage | WeightsMessage) -> np.dtype[Any] | None:
         name: str = owner.datatype
-        if name in ("", "0"):
+        if name in ("", "0", "DEFAULT_DATATYPE"):
             return None
         name = (_OLD_NUMBERED_TYPES if self._renumbered is False else _NUMBERED_TYPES).get(name, name)
-        if name not in _DTYPES:
+        if name not in DTYPES:
             raise InputError(
                 f"{owner.place}: {owner.NOUN} {owner.name!r}: datatype {name} is not FLOAT, DOUBLE or FP16."
             )
-        return _DTYPES[name]
+        return DTYPES[name]
 
     def doubt(self, owner: LayerMessage | WeightsMessage) -> UnknownMeaning | None:
         number = owner.datatype

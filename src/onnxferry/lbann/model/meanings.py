@@ -22,8 +22,8 @@ _TARGET_FIELDS = {
 _NO_TARGET = ("na", "NA", "N/A")
 
 
-def settle(layer: Layer, span: Span) -> None:
-    """Settles one layer, whose children must be known."""
+def normalize(layer: Layer, span: Span) -> None:
+    """The layer's children must be known."""
     if rule := _RULES.get(layer.kind):
         layer.params = rule(layer, layer.params, span)
     if layer.hint is not None and _ignores_hints(layer, span):

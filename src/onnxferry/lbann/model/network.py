@@ -12,6 +12,10 @@ from onnxferry.lbann.model.schema import Message, Place
 Device = Literal["cpu", "gpu"]
 Dims = tuple[int, ...]
 
+# The types that a layer or weights can have, by their names in a model file.
+DTYPES: dict[str, np.dtype[Any]] = {"FLOAT": np.dtype("f4"), "DOUBLE": np.dtype("f8"), "FP16": np.dtype("f2")}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
 SINKS = frozenset({"evaluation", "dummy"})
 
 

@@ -66,6 +66,14 @@ class Transform(Message, lenient=True):
     cutout: Ignored | None = wire(117)
     pad: Pad | None = wire(118)
 
+    @property
+    def size(self) -> ImageSize | None:
+        return self.center_crop or self.random_crop or self.random_resized_crop or self.resize
+
+    @property
+    def resized_crop(self) -> ResizedCrop | None:
+        return self.resized_center_crop or self.random_resized_crop_with_fixed_aspect_ratio
+
 
 class Stage(Message, lenient=True):
     """A part of an ImagePreprocessor."""

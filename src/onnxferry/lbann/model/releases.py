@@ -116,6 +116,10 @@ class Span:
         return after if after != before else None
 
 
+def splits_keep_type(span: Span) -> bool:
+    return span.is_after(SPLITS_KEEP_TYPE) is not False
+
+
 def release_span(release: str) -> Span:
     match = re.fullmatch(r"v?(0\.\d+)(?:\.\d+)?", release.strip())
     if match is None or match[1] not in RELEASES:

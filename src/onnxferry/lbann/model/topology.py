@@ -1,12 +1,15 @@
-"""LBANN's graph rules: which output feeds which child, and the order in which layers can run."""
+"""LBANN's graph rules: which output feeds which child, what a layer reads, and the order in which layers can run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from onnxferry.errors import InputError, did_you_mean, listed
 from onnxferry.lbann.model.layer_messages import InputLayer, SliceLayer
-from onnxferry.lbann.model.network import SINKS, Layer, Tensor
+from onnxferry.lbann.model.network import SINKS, Layer, Network, Tensor
 
-_ONE_OUTPUT_PER_CHILD = frozenset({"slice", "cross_grid_sum", "cross_grid_sum_slice"})
+T = TypeVar("T")
+
+ONE_OUTPUT_PER_CHILD = frozenset({"slice", "cross_grid_sum", "cross_grid_sum_slice"})
 
 
 def complete_edges(layers: dict[str, Layer]) -> None:
@@ -39,24 +42,86 @@ def assign_tensors(layers: dict[str, Layer]) -> None:
     for layer in layers.values():
         if layer.kind in SINKS and layer.children:
             raise layer.error(f"it has no output, so it cannot be the parent of {layer.children[0]!r}.")
-        if isinstance(layer.params, InputLayer):
-            layer.output_count = len(layer.params.output_fields)
-        elif isinstance(layer.params, SliceLayer) and not layer.children:
-            layer.output_count = max(len(layer.params.slice_points) - 1, 1)
-        elif layer.kind in _ONE_OUTPUT_PER_CHILD:
-            layer.output_count = len(layer.children) or 1
+        layer.output_count = count_outputs(layer)
         if layer.output_count > 1:
             read_by.update({(layer.name, child): index for index, child in enumerate(layer.children)})
     for layer in layers.values():
         layer.inputs = [Tensor(parent, read_by.get((parent, layer.name), 0)) for parent in layer.parents]
 
 
-def prerequisites(layer: Layer) -> Sequence[str]:
-    """The layers whose values or shapes this one needs."""
+def count_outputs(layer: Layer) -> int:
+    if isinstance(layer.params, InputLayer):
+        return len(layer.params.output_fields)
+    if isinstance(layer.params, SliceLayer) and not layer.children:
+        return max(len(layer.params.slice_points) - 1, 1)
+    return max(len(layer.children), 1) if layer.kind in ONE_OUTPUT_PER_CHILD else 1
+
+
+def readers_of(network: Network, tensor: Tensor) -> list[Layer]:
+    layer = network.layers[tensor.layer]
+    names = layer.children[tensor.output : tensor.output + 1] if layer.output_count > 1 else layer.children
+    return [network.layers[name] for name in names]
+
+
+def values_read(layer: Layer, layers: Mapping[str, Layer]) -> list[Tensor]:
+    """Its parents' tensors, those that overwrote them, and for unpooling the same of its pooling layer."""
     if layer.hint is None and not layer.overwritten:
-        return layer.parents
-    writers = [tensor.layer for tensor in layer.overwritten.values() if tensor is not None]
-    return [*layer.parents, *writers, *([] if layer.hint is None else [layer.hint])]
+        return layer.inputs
+    readers = _with_pooling(layer, layers)
+    return [tensor for each in readers for tensor in (*each.inputs, *each.overwritten.values()) if tensor]
+
+
+def _with_pooling(layer: Layer, layers: Mapping[str, Layer]) -> list[Layer]:
+    """Unpooling finds the maxima again in what its pooling layer read, and takes only the shape of what that gave."""
+    return [layer, layers[layer.hint]] if layer.kind == "unpooling" and layer.hint else [layer]
+
+
+def tensors_needed(layer: Layer, layers: Mapping[str, Layer]) -> list[Tensor]:
+    """Those whose values or shapes it reads."""
+    values = values_read(layer, layers)
+    return values if layer.hint is None else [*values, Tensor(layer.hint)]
+
+
+def prerequisites(layer: Layer, layers: Mapping[str, Layer]) -> Sequence[str]:
+    """The layers of `tensors_needed`."""
+    tensors = tensors_needed(layer, layers)
+    return layer.parents if tensors is layer.inputs else [tensor.layer for tensor in tensors]
+
+
+def needed_layers(network: Network, outputs: Iterable[Tensor]) -> set[str]:
+    """The layers whose values or shapes the outputs need."""
+    layers = network.layers
+    return reached((tensor.layer for tensor in outputs), lambda name: prerequisites(layers[name], layers))
+
+
+def computed_layers(network: Network, outputs: Iterable[Tensor], starts: Collection[Tensor]) -> list[Layer]:
+    """The layers that the outputs' values are computed by, in order, if those of `starts` are given."""
+    layers = network.layers
+    wanted = reached(set(outputs).difference(starts), lambda each: values_read(layers[each.layer], layers), starts)
+    computed = {each for tensor in wanted for each in _with_pooling(layers[tensor.layer], layers)}
+    return [layer for layer in network.order if layer in computed]
+
+
+def after(network: Network, names: Iterable[str], *, stop_at: Collection[str] = ()) -> set[str]:
+    """These layers, their children, and so on."""
+    return reached(names, lambda name: network.layers[name].children, stop_at)
+
+
+def before(network: Network, names: Iterable[str], *, stop_at: Collection[str] = ()) -> set[str]:
+    """These layers, their parents, and so on."""
+    return reached(names, lambda name: network.layers[name].parents, stop_at)
+
+
+def reached(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], stop_at: Collection[T] = ()) -> set[T]:
+    """The search enters nothing of `stop_at`."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        for each in neighbours(pending.pop()):
+            if each not in found and each not in stop_at:
+                found.add(each)
+                pending.append(each)
+    return found
 
 
 def execution_order(layers: dict[str, Layer]) -> list[Layer]:
@@ -66,11 +131,11 @@ def execution_order(layers: dict[str, Layer]) -> list[Layer]:
     for start in layers.values():
         if start.name in done:
             continue
-        if done.issuperset(prerequisites(start)):
+        if done.issuperset(prerequisites(start, layers)):
             done.add(start.name)
             order.append(start)
             continue
-        path: dict[str, Iterator[str]] = {start.name: iter(prerequisites(start))}
+        path: dict[str, Iterator[str]] = {start.name: iter(prerequisites(start, layers))}
         names = [start.name]
         while names:
             waiting = next((name for name in path[names[-1]] if name not in done), None)
@@ -82,7 +147,7 @@ def execution_order(layers: dict[str, Layer]) -> list[Layer]:
             elif waiting in path:
                 raise _cycle(layers[waiting], names)
             else:
-                path[waiting] = iter(prerequisites(layers[waiting]))
+                path[waiting] = iter(prerequisites(layers[waiting], layers))
                 names.append(waiting)
     return order
 

@@ -61,6 +61,9 @@ class Training:
     weights_changed_by: str | None = None
     alternations: tuple[AlternateUpdates, ...] = ()
     dump_directories: tuple[PurePosixPath, ...] = ()
+    # The model's, and then the trainer's.
+    callbacks: tuple[Callback, ...] = ()
+    is_plain_sgd: bool = True
 
 
 def training_of(experiment: Experiment, launches: Sequence[Launch] = ()) -> Training:
@@ -107,6 +110,8 @@ def training_of(experiment: Experiment, launches: Sequence[Launch] = ()) -> Trai
         weights_changed_by=changed_by,
         alternations=tuple(each.alternate_updates for each in callbacks if each.alternate_updates and trains),
         dump_directories=tuple(paths.of(each.dump_outputs.directory) for each in callbacks if each.dump_outputs),
+        callbacks=tuple(callbacks),
+        is_plain_sgd=not (algorithm and algorithm.parameters) or isinstance(method, Sgd),
     )
 
 

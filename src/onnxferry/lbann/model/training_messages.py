@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from onnxferry.lbann.model.schema import Ignored, Message, Packed, wire
+from onnxferry.lbann.model.schema import Ignored, Message, Packed, message_field, wire
 
 
 class DumpWeights(Message, lenient=True):
@@ -41,18 +41,47 @@ class AlternateUpdates(Message, lenient=True):
     iters_2: int = wire(4)
 
 
+# The callbacks that change what a step does, with their numbers in a binary file.
+STEP_CALLBACKS = {
+    "adaptive_learning_rate": 12,
+    "step_learning_rate": 13,
+    "custom_learning_rate": 14,
+    "drop_fixed_learning_rate": 19,
+    "linear_growth_learning_rate": 20,
+    "poly_learning_rate": 30,
+    "optimizerwise_adaptive_learning_rate": 27,
+    "set_learning_rate": 55,
+    "cosine_decay_learning_rate": 57,
+    "step_minibatch": 22,
+    "minibatch_schedule": 26,
+    "ltfb": 24,
+    "replace_weights": 31,
+    "mixup": 41,
+    "perturb_adam": 38,
+    "perturb_dropout": 39,
+    "perturb_learning_rate": 50,
+    "perturb_weights": 52,
+    "early_stopping": 43,
+    "set_weights_value": 47,
+    "alternate_updates": 54,
+    "clip_gradient_norm": 59,
+}
+
+
 class Callback(Message, lenient=True):
     dump_weights: DumpWeights | None = wire(4)
     dump_outputs: DumpOutputs | None = wire(5)
-    ltfb: LtfbCallback | None = wire(24)
+    ltfb: LtfbCallback | None = wire(STEP_CALLBACKS["ltfb"])
     checkpoint: Checkpoint | None = wire(28)
     save_model: SaveModel | None = wire(29)
-    replace_weights: Ignored | None = wire(31)
     save_topk_models: SaveModel | None = wire(40)
     load_model: LoadModel | None = wire(46)
-    set_weights_value: Ignored | None = wire(47)
-    perturb_weights: Ignored | None = wire(52)
-    alternate_updates: AlternateUpdates | None = wire(54)
+    alternate_updates: AlternateUpdates | None = wire(STEP_CALLBACKS["alternate_updates"])
+
+
+Callback.FIELDS = {
+    name: message_field(name, Ignored, number) for name, number in STEP_CALLBACKS.items()
+} | Callback.FIELDS
 
 
 class MutationStrategy(Message, lenient=True):

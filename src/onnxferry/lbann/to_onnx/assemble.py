@@ -14,6 +14,7 @@ from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
 from onnxferry.lbann.to_onnx.context import BATCH, LayerContext
 from onnxferry.lbann.to_onnx.gelu import reorder_gelus
+from onnxferry.lbann.to_onnx.layers import custom
 from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
 from onnxferry.lbann.to_onnx.products import multiply_by_weights
 from onnxferry.lbann.to_onnx.reshapes import skip_reshapes
@@ -27,7 +28,6 @@ BASE_OPSET = 13
 _NEWER_OPS = {"ScatterElements": 16, "LayerNormalization": 17, "DFT": 17}
 # Metadata on nodes needs this IR version.
 IR_VERSION = 10
-LBANN_DOMAIN = "lbann"
 # The nodes that make each later form of shared weights.
 _Aliases = dict[ir.Value | None, list[ir.Node]]
 
@@ -90,8 +90,8 @@ def assemble(
             initializers.append(parameter.value)
     ops = {(node.domain, node.op_type) for node in nodes}
     opsets = {"": max((_NEWER_OPS.get(op_type, BASE_OPSET) for _, op_type in ops), default=BASE_OPSET)}
-    if any(domain == LBANN_DOMAIN for domain, _ in ops):
-        opsets[LBANN_DOMAIN] = 1
+    if any(domain == custom.DOMAIN for domain, _ in ops):
+        opsets[custom.DOMAIN] = 1
     _declare_few_types(nodes, translation, results)
     graph = ir.Graph(
         [*inputs.values(), *extra_inputs],

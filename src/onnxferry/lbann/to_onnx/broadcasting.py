@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.model.network import Layer, Network, Tensor
+from onnxferry.lbann.model.topology import values_read
 from onnxferry.lbann.to_onnx.context import LayerContext
 
 _SOURCES = frozenset({"constant", "weights_layer"})
@@ -22,7 +23,7 @@ def broadcast_constants(
 ) -> bool:
     """The tensors in `whole` keep the batch size. Returns whether any node changed."""
     kept = {layer_of[node] for node in nodes if node in layer_of}
-    single = _single_sample_layers([layer for layer in c.network.order if layer in kept], whole)
+    single = _single_sample_layers([layer for layer in c.network.order if layer in kept], c.network, whole)
     for node in nodes:
         if (layer := layer_of.get(node)) is not None and layer.name in single:
             for place, value in enumerate(node.inputs):
@@ -34,7 +35,7 @@ def broadcast_constants(
     return bool(single)
 
 
-def _single_sample_layers(layers: list[Layer], whole: Collection[Tensor]) -> set[str]:
+def _single_sample_layers(layers: list[Layer], network: Network, whole: Collection[Tensor]) -> set[str]:
     uniform: set[str] = set()
     for layer in layers:
         passes_on = (layer.kind in _BROADCASTING or layer.kind in _PER_SAMPLE) and not layer.overwritten
@@ -50,7 +51,7 @@ def _single_sample_layers(layers: list[Layer], whole: Collection[Tensor]) -> set
         else:
             takes_one = layer.kind in _BROADCASTING and not layer.overwritten and not uniform.issuperset(layer.parents)
         if not takes_one:
-            need_batch.update(layer.parents, (tensor.layer for tensor in layer.overwritten.values() if tensor))
+            need_batch.update(tensor.layer for tensor in values_read(layer, network.layers))
     single: set[str] = set()
     for layer in layers:
         if layer.name in uniform and layer.name not in need_batch and single.issuperset(layer.parents):

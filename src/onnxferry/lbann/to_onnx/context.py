@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
 from onnxferry.graph.builder import Builder, Operand
-from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES, MAX_TABLE_ENTRIES
+from onnxferry.lbann.model.limits import MAX_RANK, MAX_SAMPLE_ENTRIES, why_no_table
 from onnxferry.lbann.model.network import Device, Dims, Layer, Network, Tensor
 from onnxferry.lbann.to_onnx.inputs import InputShapes
 from onnxferry.lbann.to_onnx.parameters import LayerParameter, WeightSource
@@ -133,6 +133,11 @@ class LayerContext(Builder):
         # Zero keeps the batch dimension.
         return self.shaped(self.Reshape(value, [0, *self.valid_dims(dims)]), dims)
 
+    def like_hint(self, value: ir.Value) -> ir.Value:
+        dims = self.output_dims(())
+        self.expect(math.prod(dims) == self.size(value), f"as many entries as its hint layer's {list(dims)}")
+        return self.reshape(value, dims)
+
     def flat(self, value: ir.Value) -> ir.Value:
         return self.reshape(value, [self.size(value)])
 
@@ -154,8 +159,8 @@ class LayerContext(Builder):
         return self.Range(np.int64(0), count, 1)
 
     def check_table(self, entries: int) -> None:
-        if entries > MAX_TABLE_ENTRIES:
-            self.refuse(f"it needs a table of {entries:,} entries, past the limit of {MAX_TABLE_ENTRIES:,}.")
+        if cause := why_no_table(entries):
+            self.refuse(cause)
 
     def parameter(
         self,
@@ -166,7 +171,7 @@ class LayerContext(Builder):
         column_major: bool = True,
         changes_without_optimizer: bool = False,
     ) -> ir.Value:
-        """The layer's next weights, as `<layer>_p<i>` of this shape. See Parameter for the arguments."""
+        """The layer's next weights, as `<layer>_p<i>` of this shape. See LayerParameter for the arguments."""
         layer, index = self.layer, self.parameter_count
         self.parameter_count += 1
         if min(shape) < 1:

@@ -15,6 +15,7 @@ from onnxferry.io.lbann_metadata import feeding_instructions
 from onnxferry.io.saving import note_sources
 from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.model.topology import computed_layers, needed_layers, tensors_needed
 from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.assemble import Assembly, assemble
@@ -28,7 +29,7 @@ from onnxferry.lbann.to_onnx.preprocessing import folded_input
 from onnxferry.lbann.to_onnx.renaming import rename_signature
 from onnxferry.lbann.to_onnx.shape_evidence import DumpLookup, ShapeEvidence
 from onnxferry.lbann.to_onnx.stated_types import restore_input_types
-from onnxferry.lbann.to_onnx.translate import Feed, Translation, needed_layers, plain_input, tensors_read
+from onnxferry.lbann.to_onnx.translate import Feed, Translation, plain_input
 from onnxferry.lbann.weights import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,9 @@ class Converter:
         self.starts = choose_starts(run.network, settings.start)
         self.outputs = choose_outputs(run.network, settings.outputs, self.starts, with_losses=settings.with_losses)
         self.needed = needed_layers(self.network, self.outputs)
-        self.shapes = self._input_shapes({*self.outputs, *tensors_read(self.network, self.needed)})
+        layers = self.network.layers
+        read = {tensor for name in self.needed for tensor in tensors_needed(layers[name], layers)}
+        self.shapes = self._input_shapes(read.union(self.outputs))
         self.weights = None
         if not settings.no_weights:
             self.weights = WeightSource(run.network, run.snapshot, run.folder, initial_values=settings.initial_weights)
@@ -110,6 +113,9 @@ class Converter:
         self, layers: Collection[str], feed: Feed = plain_input, starts: Sequence[Tensor] = ()
     ) -> Translation:
         return Translation(self._context(self.shapes), layers, feed, starts)
+
+    def computed_layers(self) -> list[Layer]:
+        return computed_layers(self.network, self.outputs, self.starts)
 
     def list_parts(self) -> list[ModelPart]:
         """The whole model's parts and candidate outputs. It needs neither the weights nor every shape."""

@@ -7,8 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.constants import constant_array
+from onnxferry.graph.patterns import PatternMatcher
 from onnxferry.lbann.model.network import Layer
 from onnxferry.lbann.to_onnx.context import LayerContext
+
+_GATE = "Mul:half", ("Add:shift", ("Erf", ("Mul:scale", "x", math.sqrt(0.5))), 1), 0.5
+_GATE_LAYERS = ("scale", "add_constant", "erf")
 
 
 def reorder_gelus(
@@ -16,31 +20,29 @@ def reorder_gelus(
 ) -> bool:
     """x * ((erf(x * sqrt(0.5)) + 1) * 0.5) becomes (x * 0.5) * (erf(x / sqrt(2)) + 1). Returns whether any did."""
 
-    def source(value: ir.Value | None, kind: str, constant: float | None = None) -> ir.Node | None:
-        """The node of such a layer, if it makes this value for one reader alone."""
-        node = None if value is None else value.producer()
-        if value is None or node is None or node not in layer_of or layer_of[node].kind != kind:
-            return None
-        if node.name != layer_of[node].name or value in outputs or len(value.uses()) > 1:
-            return None
-        if value.dtype != ir.DataType.FLOAT:
-            return None
-        return node if constant is None or constant_array(node.inputs[-1], 1) == np.float32(constant) else None
+    def is_inner(node: ir.Node) -> bool:
+        """Whether it is the node of such a layer, and has one reader alone."""
+        layer, result = layer_of.get(node), node.outputs[0]
+        if layer is None or layer.kind not in _GATE_LAYERS or node.name != layer.name:
+            return False
+        return result not in outputs and len(result.uses()) == 1 and result.dtype == ir.DataType.FLOAT
 
+    if not any(layer.kind == "erf" for layer in c.network.order):
+        return False
+    matcher = PatternMatcher(lambda _: False, is_inner, lambda x, n: bool(constant_array(x, 1) == np.float32(n)))
     modified = False
-    for product in nodes:
-        for place, gate in enumerate(product.inputs if product.op_type == "Mul" else ()):
-            half = source(gate, "scale", 0.5)
-            shift = half and source(half.inputs[0], "add_constant", 1)
-            erf = shift and source(shift.inputs[0], "erf")
-            scale = erf and source(erf.inputs[0], "scale", math.sqrt(0.5))
-            if half and shift and scale and scale.inputs[0] is product.inputs[1 - place]:
+    for product in (node for node in nodes if node.op_type == "Mul"):
+        for place, x in enumerate(product.inputs):
+            if x is not None and (found := next(matcher.matches(_GATE, product.inputs[1 - place], {"x": x}), None)):
+                scale, half = found["scale"].producer(), found["half"].producer()
+                assert scale is not None
+                assert half is not None
                 scale.op_type = "Div"
                 scale.replace_input_with(1, c.constant(math.sqrt(2), ir.DataType.FLOAT))
-                half.replace_input_with(0, scale.inputs[0])
+                half.replace_input_with(0, x)
                 # It no longer is the tensor that LBANN has under that name.
-                half.outputs[0].name = c.fresh_name(f"{half.name}.Mul")
-                product.replace_input_with(1 - place, shift.outputs[0])
+                found["half"].name = c.fresh_name(f"{half.name}.Mul")
+                product.replace_input_with(place, found["shift"])
                 modified = True
                 break
     return modified

@@ -10,15 +10,15 @@ from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.lbann.model.network import Layer
 
 
-def mend_gradients(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], b: Builder) -> None:
+def correct_gradients(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], b: Builder) -> None:
     """`dtype` is the type that the layer computes in."""
     for node in nodes:
         b.restart(f"{layer.name}.")
-        if node.graph is not None and (mended := _mended(layer.kind, node, dtype, b)):
-            drop_unused(replace_node(node, b, [mended]))
+        if node.graph is not None and (corrected := _corrected(layer.kind, node, dtype, b)):
+            drop_unused(replace_node(node, b, [corrected]))
 
 
-def _mended(kind: str, node: ir.Node, dtype: np.dtype[Any], b: Builder) -> ir.Value | None:
+def _corrected(kind: str, node: ir.Node, dtype: np.dtype[Any], b: Builder) -> ir.Value | None:
     one = dtype.type(1)
     # The branch that a Where drops gets a gradient of 0, which an infinite derivative there turns into NaN.
     if node.op_type == "Where" and kind in ("cross_entropy", "binary_cross_entropy"):

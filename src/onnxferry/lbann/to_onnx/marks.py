@@ -1,11 +1,7 @@
 """What a converted model remembers of its layers, so that `to-lbann` can bring them back."""
 
-from typing import Any
-
-import numpy as np
-
 from onnxferry.lbann.model.layer_messages import LayerMessage
-from onnxferry.lbann.model.network import Layer, Network
+from onnxferry.lbann.model.network import DTYPE_NAMES, Layer, Network
 from onnxferry.lbann.model.schema import Empty, Message
 from onnxferry.lbann.model.writing import inline_text
 
@@ -21,8 +17,6 @@ MATRIX = "lbannMatrix"
 DATA_FIELD = "lbannDataField"
 # On the model.
 DEVICE = "lbann.device"
-
-DATATYPES: dict[np.dtype[Any], str] = {np.dtype("f4"): "FLOAT", np.dtype("f8"): "DOUBLE", np.dtype("f2"): "FP16"}
 
 
 class MarkWriter:
@@ -42,7 +36,7 @@ class MarkWriter:
                 hint_layer=layer.hint,
                 freeze=layer.frozen,
                 device_allocation="cpu" if layer.pinned_to_cpu else None,
-                datatype=None if layer.dtype is None else DATATYPES[layer.dtype],
+                datatype=None if layer.dtype is None else DTYPE_NAMES[layer.dtype],
             )
             marks[SETTINGS] = inline_text(settings)
             if fixed := [name for name in layer.weights if not self._network.weights[name].has_optimizer]:

@@ -16,7 +16,7 @@ from onnxferry.lbann.model.writing import inline_text
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.assemble import Assembly
 from onnxferry.lbann.to_onnx.context import LayerContext
-from onnxferry.lbann.to_onnx.predictions import NOISE
+from onnxferry.lbann.to_onnx.layers.noise import NOISE
 
 
 def record_provenance(

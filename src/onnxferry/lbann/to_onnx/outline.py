@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxferry.lbann.model.network import Dims, Network, Tensor
+from onnxferry.lbann.model.topology import after, before
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
-from onnxferry.lbann.to_onnx.predictions import NOISE, Candidates, LayerRole
-from onnxferry.lbann.to_onnx.reach import after, before
+from onnxferry.lbann.to_onnx.layers.noise import NOISE
+from onnxferry.lbann.to_onnx.predictions import Candidates, LayerRole
 from onnxferry.lbann.to_onnx.translate import Translation
 
 _MOST_SOURCES = 100

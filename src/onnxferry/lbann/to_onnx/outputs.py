@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from onnxferry.errors import InputError, did_you_mean, listed
 from onnxferry.lbann.model.network import Network, Tensor
+from onnxferry.lbann.model.topology import after
 from onnxferry.lbann.to_onnx.predictions import Candidates, LayerRole
-from onnxferry.lbann.to_onnx.reach import after
 
 
 def choose_starts(network: Network, names: Sequence[str]) -> list[Tensor]:

@@ -54,6 +54,12 @@ class LayerParameter:
         return self.value.dtype.numpy()
 
 
+def cleared_embedding(layer: Layer, parameter: LayerParameter) -> int | None:
+    """The embedding that this layer sets to zero. LBANN compares the index with their width, not with their number."""
+    index = layer.params.padding_idx if isinstance(layer.params, Embedding) else None
+    return index if index is not None and 0 <= index < min(parameter.height, parameter.width) else None
+
+
 class WeightSource:
     def __init__(
         self, network: Network, snapshot: Snapshot | OnnxferryError, folder: Path, *, initial_values: bool
@@ -103,12 +109,8 @@ class WeightSource:
 
     def _padding_columns(self, parameter: LayerParameter) -> list[int]:
         """Embedding layers clear these after the initializer has run, and so for every layer that shares them."""
-        embeddings = (layer.params for layer in self._users[parameter.names[0]] if isinstance(layer.params, Embedding))
-        # LBANN compares the index with the embedding's width, not with their number.
-        limit = min(parameter.height, parameter.width)
-        return [
-            each.padding_idx for each in embeddings if each.padding_idx is not None and 0 <= each.padding_idx < limit
-        ]
+        indices = (cleared_embedding(layer, parameter) for layer in self._users[parameter.names[0]])
+        return [index for index in indices if index is not None]
 
     def _matrix(self, parameter: LayerParameter) -> tuple[Matrix, bool]:
         key = parameter.names[0], parameter.height, parameter.width

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from onnxferry.lbann.model.layer_messages import CrossEntropy, WeightedSum
 from onnxferry.lbann.model.network import SINKS, Layer, Network, Tensor
 from onnxferry.lbann.model.schema import Message
+from onnxferry.lbann.model.topology import after, before
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
-from onnxferry.lbann.to_onnx.reach import after, before
+from onnxferry.lbann.to_onnx.layers.noise import NOISE
 
-NOISE = frozenset({"gaussian", "uniform", "bernoulli"})
 _REDUCTIONS = frozenset({"reduction", "multidim_reduction", "batchwise_reduce_sum", "variance", "covariance"})
 # Layers of which losses are built, and with which networks do not end.
 _LOSS_ARITHMETIC = _REDUCTIONS | {

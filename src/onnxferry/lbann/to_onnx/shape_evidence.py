@@ -13,6 +13,7 @@ from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.experiment_messages import ValueInitializer
 from onnxferry.lbann.model.launches import Launch
 from onnxferry.lbann.model.network import Dims, Layer, Network, Tensor
+from onnxferry.lbann.model.topology import readers_of
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
 from onnxferry.lbann.weights import Snapshot
 
@@ -93,7 +94,7 @@ class ShapeEvidence:
                 linked.append(Tensor(layer.hint))
             if _passes_on(layer, through_reshapes):
                 linked += layer.inputs
-            for reader in self._readers(tensor):
+            for reader in readers_of(self._network, tensor):
                 if reader.name in readers:
                     continue
                 readers[reader.name] = reader
@@ -104,11 +105,6 @@ class ShapeEvidence:
             tensors += [each for each in dict.fromkeys(linked) if each not in seen]
             seen.update(linked)
         return _Group(tensors, list(readers.values()))
-
-    def _readers(self, tensor: Tensor) -> list[Layer]:
-        layer = self._network.layers[tensor.layer]
-        names = layer.children[tensor.output : tensor.output + 1] if layer.output_count > 1 else layer.children
-        return [self._network.layers[name] for name in names]
 
     def _declared_dims(self, layer: Layer) -> Dims:
         """The shape that a layer states for its output. Empty if it states none."""

@@ -15,39 +15,27 @@ from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.graph.randomness import is_random
 from onnxferry.lbann.model.experiment_messages import ModelMessage, ObjectiveFunction, Optimizer
+from onnxferry.lbann.model.in_place import setup_order
 from onnxferry.lbann.model.network import Layer, Tensor
-from onnxferry.lbann.model.training_messages import Sgd
+from onnxferry.lbann.model.training_messages import STEP_CALLBACKS
 from onnxferry.lbann.run import Run
 from onnxferry.lbann.to_onnx.convert import Conversion
-from onnxferry.lbann.to_onnx.gradients import mend_gradients
+from onnxferry.lbann.to_onnx.gradients import correct_gradients
+from onnxferry.lbann.to_onnx.layers.noise import NOISE, distribution
 from onnxferry.lbann.to_onnx.parameters import LayerParameter
 from onnxferry.training import LAYER_NAME, ROLE, TRAINING, TrainingPlan, UpdateRule
 
-# The callbacks that change what a step does, with their numbers in a binary file.
-_CALLBACKS = {
-    "adaptive_learning_rate": 12,
-    "step_learning_rate": 13,
-    "custom_learning_rate": 14,
-    "drop_fixed_learning_rate": 19,
-    "linear_growth_learning_rate": 20,
-    "poly_learning_rate": 30,
-    "optimizerwise_adaptive_learning_rate": 27,
-    "set_learning_rate": 55,
-    "cosine_decay_learning_rate": 57,
-    "step_minibatch": 22,
-    "minibatch_schedule": 26,
-    "ltfb": 24,
-    "replace_weights": 31,
-    "mixup": 41,
-    "perturb_adam": 38,
-    "perturb_dropout": 39,
-    "perturb_learning_rate": 50,
-    "perturb_weights": 52,
-    "early_stopping": 43,
-    "set_weights_value": 47,
-    "alternate_updates": 54,
-    "clip_gradient_norm": 59,
-}
+# Any layer freezes or frees its weights when the model is built, and these do so again when they are set up.
+_FREEZING_AT_SETUP = frozenset(
+    {
+        "fully_connected",
+        "channelwise_fully_connected",
+        "convolution",
+        "deconvolution",
+        "batch_normalization",
+        "weights_layer",
+    }
+)
 _DEFAULT_DECAY = 0.9
 
 
@@ -72,7 +60,7 @@ def plan_training(conversion: Conversion, predictions: int) -> tuple[ir.Model, T
     for layer, nodes in by_layer.items():
         dtype = layer.dtype or run.facts.data_type.value
         plan.left_out += _mark(layer, nodes, dtype, builder)
-        mend_gradients(layer, nodes, dtype, builder)
+        correct_gradients(layer, nodes, dtype, builder)
     terms = [term for term in objective_of(run).layer_term if term.layer in run.network.layers]
     if terms and all(Tensor(term.layer) in outputs for term in terms):
         # LBANN takes a factor of 0, which is also one that is left out, for 1.
@@ -91,8 +79,9 @@ def plan_training(conversion: Conversion, predictions: int) -> tuple[ir.Model, T
 def _give_roles(conversion: Conversion) -> dict[str, LayerParameter]:
     """Returns the weights that are trained, by the names of their initializers."""
     network, trained = conversion.run.network, {}
-    # Each layer freezes or frees its weights when it is set up, so the last decides for those that are shared.
-    is_frozen = {name: layer.frozen for layer in network.order for name in layer.weights}
+    # The last of them decides for weights that are shared.
+    deciding = [*network.layers.values(), *(x for x in setup_order(network) if x.kind in _FREEZING_AT_SETUP)]
+    is_frozen = {name: layer.frozen for layer in deciding for name in layer.weights}
     for value in conversion.model.graph.initializers.values():
         value.meta[ROLE] = "buffer"
     for parameter in conversion.parameters:
@@ -132,10 +121,8 @@ def _mark(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], builder: Bui
             yield f"Layer {layer.name!r} is trained by the optimizer, not by its own sparse SGD."
     elif any(map(is_random, nodes)):
         return
-    elif layer.kind in ("gaussian", "uniform", "bernoulli"):
-        names = {"gaussian": ("mean", "stdev"), "uniform": ("min", "max"), "bernoulli": ("prob",)}[layer.kind]
-        values = [settings.get(name, 0.0) for name in names]
-        _append(nodes[-1], builder, noise=(layer.kind, *(values if any(values) or len(values) == 1 else (0.0, 1.0))))
+    elif layer.kind in NOISE:
+        _append(nodes[-1], builder, noise=(layer.kind, *distribution(params)))
     elif layer.kind in ("categorical_random", "discrete_random", "cutout"):
         yield f"Layer {layer.name!r} ({layer.kind}) draws no random numbers in training."
 
@@ -223,13 +210,10 @@ def _rule(optimizer: Optimizer | None) -> UpdateRule | None:
 
 
 def _further_differences(run: Run) -> Iterator[str]:
-    model, trainer = run.found.experiment.model or ModelMessage(), run.found.experiment.trainer
-    callbacks = [*model.callback, *(trainer.callback if trainer else ())]
-    for name, number in _CALLBACKS.items():
-        if any(callback.has(name) or callback.has(str(number)) for callback in callbacks):
+    for name in STEP_CALLBACKS:
+        if any(callback.has(name) for callback in run.training.callbacks):
             yield f"The {name} callback has no counterpart."
-    if model.amp is not None:
+    if (run.found.experiment.model or ModelMessage()).amp is not None:
         yield "Automatic mixed precision is not turned on."
-    algorithm = trainer.training_algorithm if trainer else None
-    if algorithm and algorithm.parameters and not isinstance(algorithm.parameters.content, Sgd):
+    if not run.training.is_plain_sgd:
         yield "The trainer's algorithm (such as K-FAC or LTFB) has no counterpart. The step is the optimizer's alone."

@@ -1,14 +1,13 @@
 """Runs the converters over a network's layers, and names and marks the nodes that each one makes."""
 
-import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
 from onnxferry import progress
 from onnxferry.errors import OnnxferryError, counted
-from onnxferry.lbann.model.network import Layer, Network, Tensor
-from onnxferry.lbann.model.topology import prerequisites
+from onnxferry.lbann.model.network import Layer, Tensor
+from onnxferry.lbann.model.topology import tensors_needed
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
@@ -16,20 +15,6 @@ from onnxferry.lbann.to_onnx.registry import LayerType
 
 # Gives the value that an input tensor has in the graph, and the graph's input behind it.
 Feed = Callable[[LayerContext, Tensor], tuple[ir.Value, ir.Value]]
-
-
-def needed_layers(network: Network, outputs: Iterable[Tensor]) -> set[str]:
-    """The layers whose values or shapes the outputs need."""
-    needed = {tensor.layer for tensor in outputs}
-    for layer in reversed(network.order):
-        if layer.name in needed:
-            needed.update(prerequisites(layer))
-    return needed
-
-
-def tensors_read(network: Network, layers: Iterable[str]) -> set[Tensor]:
-    """The tensors whose values or shapes these layers read."""
-    return {tensor for name in layers for tensor in _needs(network.layers[name])}
 
 
 def plain_input(c: LayerContext, tensor: Tensor) -> tuple[ir.Value, ir.Value]:
@@ -81,7 +66,9 @@ class Translation:
                     self._publish(tensor, value)
                 except OnnxferryError as error:
                     self.failures[tensor] = error
-        elif self.failures and (failed := [tensor for tensor in _needs(layer) if tensor in self.failures]):
+        elif self.failures and (
+            failed := [tensor for tensor in tensors_needed(layer, c.network.layers) if tensor in self.failures]
+        ):
             self.failures.update(dict.fromkeys(layer.outputs(), self.failures[failed[0]]))
         else:
             try:
@@ -130,7 +117,7 @@ class Translation:
                 c.shaped(result, c.dims(operands[0]))
             if layer_type.hint == "shape" and layer.hint is not None:
                 c.main_node = c.main_node or result.producer() if result in made else None
-                result = _like_hint(c, result)
+                result = c.like_hint(result)
                 made.update(node.outputs[0] for node in c.nodes[first:])
             if result not in made:
                 result = c.shaped(c.Identity(result), c.dims(result))
@@ -151,11 +138,6 @@ class Translation:
 _STRICT_ABOUT_WEIGHTS = frozenset({"layer_norm", "batch_normalization", "gru"})
 
 
-def _needs(layer: Layer) -> list[Tensor]:
-    hints = [] if layer.hint is None else [Tensor(layer.hint)]
-    return [*layer.inputs, *filter(None, layer.overwritten.values()), *hints]
-
-
 def _fit_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Value]) -> None:
     wanted = layer_type.parents
     if len(operands) != wanted and (wanted is not None or not operands):
@@ -169,9 +151,3 @@ def _fit_parents(c: LayerContext, layer_type: LayerType, operands: list[ir.Value
             c.expect(len({c.size(operand) for operand in operands}) == 1, "parents of one shape")
             operands[1:] = [c.reshape(operand, c.dims(operands[0])) for operand in operands[1:]]
         c.expect(len({c.dims(operand) for operand in operands}) == 1, "parents of one shape")
-
-
-def _like_hint(c: LayerContext, result: ir.Value) -> ir.Value:
-    dims = c.output_dims(())
-    c.expect(math.prod(dims) == c.size(result), f"as many entries as its hint layer's {list(dims)}")
-    return c.reshape(result, dims)

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from onnxferry import progress
 from onnxferry.comparison import absolute_errors, largest_finite
 from onnxferry.errors import InputError, OnnxferryError, failing_to, listed
-from onnxferry.lbann.facts import Fact
 from onnxferry.lbann.model.layer_messages import BatchNormalization
 from onnxferry.lbann.model.network import Layer, Tensor
-from onnxferry.lbann.model.topology import prerequisites
+from onnxferry.lbann.model.topology import needed_layers, values_read
 from onnxferry.lbann.to_onnx.assemble import assemble
 from onnxferry.lbann.to_onnx.convert import Converter
 from onnxferry.lbann.to_onnx.translate import Translation
@@ -114,14 +113,9 @@ def _by_rank(
     converter: Converter, dumps: Dumps, tolerance: float | None, results: list[LayerResult]
 ) -> tuple[list[LayerResult], int, list[Tensor]] | None:
     """If each rank's own batch statistics explain every difference: the results without it, and what it touches."""
-    local = {
-        layer for layer in converter.network.order if layer.name in converter.needed and _has_local_statistics(layer)
-    }
-    downstream: set[str] = set()
-    for layer in converter.network.order:
-        if layer in local or not downstream.isdisjoint(prerequisites(layer)):
-            downstream.add(layer.name)
-    if not all(result.agrees for result in results if result.layer.name not in downstream):
+    first = next(result for result in results if not result.agrees)
+    local = {layer for layer in converter.network.order if _has_local_statistics(layer)}
+    if needed_layers(converter.network, [first.tensor]).isdisjoint(layer.name for layer in local):
         return None
     # With LBANN's own outputs of those layers fed in, all the others must agree on every sample.
     try:
@@ -149,13 +143,10 @@ def _has_local_statistics(layer: Layer) -> bool:
 
 
 def _explain(first: LayerResult, converter: Converter, dumps: Dumps, tolerance: float | None) -> str:
-    run, other = converter.run, "cpu" if converter.device == "gpu" else "gpu"
-    remedies = {f"With --device {other}": run.with_facts(device=Fact(other, "--device"))}
-    if converter.network is not run.network:
-        remedies["With --no-inplace"] = run.with_facts(in_place=Fact(False, "--no-inplace"))
-    for remedy, varied in remedies.items():
-        if agrees_with(Converter(varied, converter.settings), dumps, tolerance):
-            advice = f"{remedy}, every layer agrees."
+    for flag, (fact, rival) in converter.run.rivals("a flag").items():
+        matters = fact is converter.run.facts.device or converter.network is not converter.run.network
+        if matters and agrees_with(Converter(rival, converter.settings), dumps, tolerance):
+            advice = f"With {flag}, every layer agrees."
             break
     else:
         advice = (
@@ -221,9 +212,7 @@ def _plan(
     for layer in c.network.order:
         if layer.name not in needed:
             continue
-        sources = [*layer.inputs, *filter(None, layer.overwritten.values())]
-        if layer.kind == "unpooling" and layer.hint:
-            sources = [*sources, *c.network.layers[layer.hint].inputs]
+        sources = values_read(layer, c.network.layers)
         computable = layer.kind != "input" and layer not in opaque and known.issuperset(sources)
         for tensor in layer.outputs():
             if tensor in translation.failures or not (computable or tensor in dumped):

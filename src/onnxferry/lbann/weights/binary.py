@@ -8,10 +8,11 @@ import numpy as np
 
 from onnxferry.errors import InputError, OnnxferryError
 from onnxferry.io.files import refuse_lfs_pointer
+from onnxferry.lbann.model.network import DTYPES
 from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, size_of
 
-_ELEMENT_TYPES = (np.dtype("<f4"), np.dtype("<f8"), np.dtype("<f2"))
+_ELEMENT_TYPES = [dtype.newbyteorder("<") for dtype in DTYPES.values()]
 # 32 bits come first: a 64-bit header read that way has width 0, which no file with values can match.
 _SIZE_HEADERS = (struct.Struct("<2I"), struct.Struct("<2Q"))
 _RANK_HEADER = struct.Struct("<6Q")

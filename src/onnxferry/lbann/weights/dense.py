@@ -12,6 +12,7 @@ from onnxferry.data import Array
 from onnxferry.errors import InputError
 from onnxferry.lbann.weights.matrix import SeekableMatrix
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened
+from onnxferry.lbann.weights.tiles import bytes_of
 
 #: Values pass through a strip that stays in the cache while it is transposed.
 _STRIP_BYTES = 4 << 20
@@ -55,12 +56,12 @@ class DenseMatrix(SeekableMatrix):
         start, step = self._offset + first * itemsize, line_length * itemsize
         adjacent = length == line_length or count == 1
         if adjacent and lines.flags.c_contiguous and lines.dtype == self.dtype:
-            self._read_into(file, lines.reshape(-1).view(np.uint8).data, start)
+            self._read_into(file, bytes_of(lines), start)
         elif adjacent and length * itemsize < _SHORT_LINE_BYTES:
             strip = np.empty((min(count, _STRIP_BYTES // 16 // (length * itemsize)), length), self.dtype)
             for top in range(0, count, len(strip)):
                 part = strip[: count - top]
-                self._read_into(file, part.reshape(-1).view(np.uint8).data, start + top * step)
+                self._read_into(file, bytes_of(part), start + top * step)
                 lines[top : top + len(part)] = part
         else:
             self._fill_line_by_line(file, lines, start, step)

@@ -17,6 +17,7 @@ from onnxferry.lbann.weights.dense import DenseMatrix
 from onnxferry.lbann.weights.matrix import FIRST_VALUES, Matrix
 from onnxferry.lbann.weights.numbers import NotANumberError, RowLengthError, RowParser
 from onnxferry.lbann.weights.reading import COPY_AGAIN, opened, read_at, size_of
+from onnxferry.lbann.weights.tiles import bytes_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,11 +64,11 @@ class TextMatrix(Matrix):
         if not column_major or min(self.height, self.width) == 1:
             with self._casting_to(dtype):
                 for values in self._values():
-                    file.write(values.astype(dtype).view(np.uint8).data)
+                    file.write(bytes_of(values.astype(dtype)))
                     advance(len(values) * dtype.itemsize)
         elif self.height * self.width * dtype.itemsize <= IN_MEMORY_BYTES:
             transposed = self.ordered(dtype, column_major=True)
-            file.write(transposed.reshape(-1).view(np.uint8).data)
+            file.write(bytes_of(transposed))
             advance(transposed.nbytes)
         else:
             with scratch_folder() as folder:

@@ -35,7 +35,7 @@ def write_in_tiles(
     if rows * columns * dtype.itemsize <= STRAIGHT_TILE_BYTES:
         whole = np.empty(shape, dtype)
         fill(whole, 0, 0)
-        file.write(_bytes_of(whole))
+        file.write(bytes_of(whole))
         advance(whole.nbytes)
         return
 
@@ -56,7 +56,7 @@ def write_in_tiles(
         with file_lock:
             for index, run in enumerate([tile] if width == columns else tile):
                 file.seek(start + ((top + index) * columns + left) * dtype.itemsize)
-                file.write(_bytes_of(run))
+                file.write(bytes_of(run))
         return tile.nbytes
 
     # Few tiles are queued at a time, so an error or Ctrl-C waits only for those under way.
@@ -75,7 +75,7 @@ def write_in_tiles(
     file.seek(start + rows * columns * dtype.itemsize)
 
 
-def _bytes_of(array: NDArray[Any]) -> memoryview:
+def bytes_of(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 

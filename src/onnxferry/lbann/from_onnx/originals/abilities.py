@@ -2,6 +2,7 @@
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.operator_messages import OPERATORS
+from onnxferry.lbann.model.releases import FIRST_RELEASE
 from onnxferry.lbann.model.schema import Message
 
 # `external` would make LBANN load a library that the ONNX model names. The cross-grid layers need subgrids, which the
@@ -18,9 +19,7 @@ _MODEL_PARALLEL = OPERATORS.keys() | set(
 
 
 def needs_0_105(kind: str, params: Message) -> bool:
-    return kind in ("upsample", "multidim_reduction") or (
-        isinstance(params, messages.LayerNorm) and params.start_dim != 0
-    )
+    return FIRST_RELEASE.get(kind) == "0.105" or (isinstance(params, messages.LayerNorm) and params.start_dim != 0)
 
 
 def layout_for(kind: str, params: Message, wanted: str) -> str:

@@ -8,11 +8,8 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array
-from onnxferry.lbann.model.limits import MAX_RANK
+from onnxferry.lbann.model.limits import FLOAT_LIMIT, MAX_RANK
 from onnxferry.lbann.model.network import Dims
-
-# Single precision counts no further.
-_MOST_INDICES = 2**24
 
 
 def moved_indices(nodes: Sequence[ir.Node], source: ir.Value, dims: Dims) -> Array | None:
@@ -20,7 +17,7 @@ def moved_indices(nodes: Sequence[ir.Node], source: ir.Value, dims: Dims) -> Arr
 
     None unless the nodes are a chain that only moves entries within each sample.
     """
-    if math.prod(dims) > _MOST_INDICES:
+    if math.prod(dims) > FLOAT_LIMIT:
         return None
     indices, value = np.arange(math.prod(dims), dtype=np.float32).reshape(dims), source
     for node in nodes:

@@ -26,16 +26,16 @@ from onnxferry.lbann.from_onnx.originals.permutations import moved_indices
 from onnxferry.lbann.from_onnx.values import Batch, Const, Flow, NodeInput, Unknown, sample_dims
 from onnxferry.lbann.model import devices, meanings, releases
 from onnxferry.lbann.model import layer_messages as messages
-from onnxferry.lbann.model.network import SINKS, Device, Dims, Layer
+from onnxferry.lbann.model.network import DTYPE_NAMES, DTYPES, SINKS, Device, Dims, Layer
 from onnxferry.lbann.model.operator_messages import OPERATORS
 from onnxferry.lbann.model.schema import Message
+from onnxferry.lbann.model.topology import count_outputs
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
-from onnxferry.lbann.to_onnx.parameters import LayerParameter
+from onnxferry.lbann.to_onnx.parameters import LayerParameter, cleared_embedding
 from onnxferry.lbann.to_onnx.reshapes import STACKED_RANKS, leading_dims
 
 _TODAY = releases.release_span("0.105")
-_DTYPES = {name: dtype for dtype, name in marks.DATATYPES.items()}
 # Up to this many parents, every order is tried.
 _FEW_PARENTS = 4
 
@@ -190,8 +190,11 @@ class Restorer:
 
     def _suits_cpu(self, pool: Original) -> bool:
         """Whether the layer computes the same once unpooling has moved it to the CPU."""
-        is_padded = isinstance(pool.step.params, messages.Pooling) and any(pool.step.params.pool_pads)
-        return not is_padded or pool.step.pinned_to_cpu or self._net.device == "cpu"
+        return (
+            not devices.device_difference(pool.step.params, None)
+            or pool.step.pinned_to_cpu
+            or self._net.device == "cpu"
+        )
 
     def _attempt(
         self,
@@ -224,7 +227,7 @@ class Restorer:
         shapes = [c.dims(value) for value in pattern.outputs]
         step = Step(layer.name, layer.kind, _as_written(layer.params), [], shapes, weights, named=True, original=True)
         step.hint, step.data_layout, step.frozen = hint.step if hint else None, layer.data_layout, layer.frozen
-        step.datatype = "" if layer.dtype is None else marks.DATATYPES[layer.dtype]
+        step.datatype = "" if layer.dtype is None else DTYPE_NAMES[layer.dtype]
         step.pinned_to_cpu = pinned and target != "cpu"
         if hint and layer.kind == "unpooling":
             # It reads what only the CPU code of pooling records.
@@ -239,7 +242,7 @@ class Restorer:
         """Weights may have another type than their layer."""
         held = {value.name: x.dtype for value in group.sources if isinstance(x := self._known(value), Const)}
         types = {name: held.get(f"{layer.name}_p{place}") for place, name in enumerate(layer.weights)}
-        known = {name: dtype.numpy() for name, dtype in types.items() if dtype and dtype.numpy() in marks.DATATYPES}
+        known = {name: dtype.numpy() for name, dtype in types.items() if dtype and dtype.numpy() in DTYPE_NAMES}
         return known | {"": self._default_dtype}
 
     def _layer(self, group: Group, params: Message, settings: messages.LayerMessage) -> Layer:
@@ -250,16 +253,15 @@ class Restorer:
             NOWHERE,
             is_operator=group.kind in OPERATORS,
             weights=settings.weights,
-            dtype=_DTYPES.get(settings.datatype),
+            dtype=DTYPES.get(settings.datatype),
             data_layout=abilities.layout_for(group.kind, params, group.data_layout),
             pinned_to_cpu=settings.device_allocation == "cpu",
             frozen=settings.freeze,
         )
         if (settings.datatype and layer.dtype is None) or not all(name.isprintable() for name in layer.weights):
             raise UnsupportedError("the record is damaged.")
-        meanings.settle(layer, _TODAY)
-        if isinstance(params, messages.SliceLayer):
-            layer.output_count = max(len(params.slice_points) - 1, 1)
+        meanings.normalize(layer, _TODAY)
+        layer.output_count = count_outputs(layer)
         return layer
 
     def _flow(self, pattern: LayerPattern, step: Step, index: int, leading: Dims) -> Flow:
@@ -274,13 +276,11 @@ class Restorer:
                 return array
             return array.reshape(width, height).T if parameter.column_major else array.reshape(height, width)
 
-        params = parameter.layer.params
-        padding = params.padding_idx if isinstance(params, messages.Embedding) else None
-        if padding is not None and 0 <= padding < min(values.shape) and values.floats()[padding].any():
+        if (padding := cleared_embedding(parameter.layer, parameter)) is not None and values.floats()[padding].any():
             raise UnsupportedError("LBANN would clear the embedding at the padding index.")
         name = parameter.names[0]
         made = Stored(name, matrix, values.tensor.size, name not in fixed and not parameter.changes_without_optimizer)
-        made.datatype = "" if parameter.dtype == self._default_dtype else marks.DATATYPES[parameter.dtype]
+        made.datatype = "" if parameter.dtype == self._default_dtype else DTYPE_NAMES[parameter.dtype]
         return self._shared(made)
 
     def _shared(self, made: Stored) -> Stored:

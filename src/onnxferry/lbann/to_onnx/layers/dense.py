@@ -51,9 +51,7 @@ def matmul(c: LayerContext, params: messages.MatMul, a: ir.Value, b: ir.Value) -
 def scale_bias(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
     if c.layer.kind == "channelwise_scale_bias" and c.layer.hint:
         # The channels are those of the output, which a hint layer shapes.
-        hinted = c.output_dims(())
-        c.expect(math.prod(hinted) == c.size(x), f"as many entries as its hint layer's {list(hinted)}")
-        x = c.reshape(x, hinted)
+        x = c.like_hint(x)
     dims = c.dims(x)
     rows = dims if c.layer.kind == "entrywise_scale_bias" else dims[:1]
     both = c.parameter("_weights", [2, *rows, *[1] * (len(dims) - len(rows))], rows=rows)

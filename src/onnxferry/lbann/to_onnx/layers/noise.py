@@ -4,25 +4,37 @@ import onnx_ir as ir
 
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.network import Dims
-from onnxferry.lbann.model.schema import Empty
+from onnxferry.lbann.model.schema import Empty, Message
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.registry import converts
 
+NOISE = frozenset({"gaussian", "uniform", "bernoulli"})
 _STAYS_RANDOM = "From 0.100 on, random at inference, unless `training_only` or `--mean-noise`. Before, the mean."
+
+
+def distribution(params: Message) -> tuple[float, ...]:
+    """The mean and the deviation, the bounds, or the probability. LBANN takes two zeros for 0 and 1."""
+    if isinstance(params, messages.Bernoulli):
+        return (params.prob,)
+    assert isinstance(params, messages.Gaussian | messages.Uniform)
+    pair = (
+        (params.mean, abs(params.stdev)) if isinstance(params, messages.Gaussian) else sorted((params.min, params.max))
+    )
+    return tuple(pair) if any(pair) else (0.0, 1.0)
 
 
 @converts("gaussian", parents=0, hint="size", note=_STAYS_RANDOM)
 def gaussian(c: LayerContext, params: messages.Gaussian) -> ir.Value:
-    mean, deviation = (params.mean, params.stdev) if params.mean or params.stdev else (0.0, 1.0)
+    mean, deviation = distribution(params)
     dims = c.output_dims(params.neuron_dims)
     if params.training_only or not deviation or not _stays_random(c):
         return c.for_each_sample(mean, dims)
-    return c.shaped(_draw(c, "RandomNormalLike", dims, mean=mean, scale=abs(deviation)), dims)
+    return c.shaped(_draw(c, "RandomNormalLike", dims, mean=mean, scale=deviation), dims)
 
 
 @converts("uniform", parents=0, hint="size", note=_STAYS_RANDOM)
 def uniform(c: LayerContext, params: messages.Uniform) -> ir.Value:
-    low, high = sorted((params.min, params.max)) if params.min or params.max else (0.0, 1.0)
+    low, high = distribution(params)
     dims = c.output_dims(params.neuron_dims)
     if params.training_only or low == high or not _stays_random(c):
         return c.for_each_sample((low + high) / 2, dims)
