@@ -10,17 +10,15 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse, trusting_analysis
 from onnxferry.collector import collector_paused
-from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.labels import label
 from onnxferry.graph.origins import Origin, origin_of, tracked_copy
 from onnxferry.graph.schemas import is_standard, opset_of
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
-from onnxferry.opsets.moving import move_opset
+from onnxferry.opsets.moving import move_opset, require_known_opset
 from onnxferry.opsets.standard_functions import expand_standard_functions
 
 
@@ -82,11 +80,8 @@ def prepare(
     Raises:
         OnnxferryError: The model as a whole is unusable: it has a cycle, say, or its functions expand too far.
     """
-    opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
-    if least_opset is not None and opset is not None and opset > newest:
-        raise UnsupportedError(
-            f"{label(model)}: it has opset {opset}, but the installed onnx knows opsets up to {newest}."
-        )
+    if least_opset is not None:
+        require_known_opset(model)
     with collector_paused():
         own = tracked_copy(model)
         inline_functions(own)
@@ -94,7 +89,7 @@ def prepare(
         infer = trusting_analysis(registry)
         found: list[Diagnostic] = []
         # Even a model that keeps its opset may have had functions that were written for another.
-        if 0 < (wanted := max(opset_of(own) or 0, least_opset or 0)) <= newest:
+        if 0 < (wanted := max(opset_of(own) or 0, least_opset or 0)) <= onnx.defs.onnx_opset_version():
             found += move_opset(own, wanted, infer)
         found += lower_ops(own, registry, lambda node: not accepts(node), early_ops=least_opset is not None).refused
         refused = {item.place for item in found}

@@ -13,7 +13,7 @@ from onnxferry.analysis.types import dims
 from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.findings import Severity
 from onnxferry.checks.trial import TrialResult, TrialSettings, run_trial
-from onnxferry.errors import OnnxferryError, one_line
+from onnxferry.errors import one_line
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.paths import Thing
 from onnxferry.rewrites.context import Rewrite
@@ -132,8 +132,6 @@ class CheckContext:
         """What the target's converter refuses. On an invalid model it may fail in any way."""
         try:
             return self.target.refusals(self.checked.model, self.checked.registry())
-        except OnnxferryError as error:
-            return [Diagnostic(None, str(error))]
         except Exception as error:
             return error
 
@@ -154,6 +152,10 @@ class CheckContext:
         )
         return "warning" if is_tolerated else "error"
 
+    def found_on_loading(self, code: str) -> Iterator[Violation]:
+        faults = (fault for fault in self.checked.load_faults if fault.code == code)
+        return (Violation(first_reader(fault.place), fault.message) for fault in faults)
+
     def errors(self) -> list[Violation]:
         return [violation for violation in self.violations if self.severity(violation) == "error"]
 
@@ -172,6 +174,11 @@ class CheckContext:
             is_valid = node not in faulty and self.checked.original(node) not in faulty
             if is_valid and node.op_identifier() not in functions and (opset is not None or node.domain):
                 yield node, self.target.nearest_opset(node.domain, opset or 1)
+
+
+def first_reader(place: Thing | None) -> Thing | None:
+    """Where a fault of a weight is reported. Any other place stays."""
+    return next((use.node for use in place.uses()), place) if isinstance(place, ir.Value) else place
 
 
 def repair_by(rewrite: Rewrite) -> str:

@@ -230,8 +230,7 @@ class _TrialRunner:
             works = first_draw(self._sampler, self._bare)
         except OnnxferryError:
             failures = [FailedRun(self._locator.node_of(attempt), attempt) for attempt in self._bare.attempts]
-            places: dict[ir.Node | None, int] = {node: place for place, node in enumerate(self._analysed.nodes)}
-            furthest = max(failures, key=lambda failed: places.get(failed.node, -1))
+            furthest = max(failures, key=lambda failed: self._analysed.places[failed.node] if failed.node else -1)
             if not self._blame(furthest, further=[]):
                 self.result.not_run = furthest.node, f"it fails {furthest}"
         else:
@@ -253,7 +252,7 @@ class _TrialRunner:
                 return False
         # A run that succeeds has passed the node, unless a branch took it round.
         if node not in self._analysed.analysis.conditional:
-            later = set(self._analysed.nodes[self._analysed.nodes.index(node) + 1 :])
+            later = set(self._analysed.nodes[self._analysed.places[node] + 1 :])
             if any(attempt.failure is None for attempt in self._default.attempts):
                 return False
             probes += [self._bare.attempt(feeds) for feeds in blame.with_plain_values(failed.attempt.feeds)]

@@ -1,6 +1,6 @@
 """Small edits that keep a graph whole."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -48,16 +48,25 @@ def put_before(node: ir.Node, b: Builder) -> None:
 
 
 def put_after(value: ir.Value, result: ir.Value, nodes: Sequence[ir.Node]) -> None:
-    """Inserts the nodes that compute `result` from a node's output, whose name and other readers it takes over."""
-    node, own = value.producer(), set(nodes)
-    assert node is not None
-    assert node.graph is not None
-    node.graph.insert_after(node, nodes)
+    """Inserts the nodes that compute `result` from a value, whose name and other readers it takes over."""
+    graph, own = put_at_source(value, nodes), set(nodes)
     for user, place in [use for use in value.uses() if use.node not in own]:
         user.replace_input_with(place, result)
-    for place in [place for place, output in enumerate(node.graph.outputs) if output is value]:
-        node.graph.outputs[place] = result
+    for place in [place for place, output in enumerate(graph.outputs) if output is value]:
+        graph.outputs[place] = result
     value.name, result.name = result.name, value.name
+
+
+def put_at_source(value: ir.Value, nodes: Sequence[ir.Node]) -> ir.Graph:
+    """Inserts nodes right where a value is defined, and returns that graph."""
+    node = value.producer()
+    graph = value.graph if node is None else node.graph
+    assert graph is not None
+    if node is None:
+        put_first(graph, nodes)
+    else:
+        graph.insert_after(node, nodes)
+    return graph
 
 
 def put_first(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
@@ -137,3 +146,18 @@ def drop_unused(values: Iterable[ir.Value | None]) -> None:
             pending += scopes.reads(node)
             node.graph.remove(node)
             detach([node])
+
+
+def unused_imports(model: ir.Model) -> list[str]:
+    """Never the standard's own domain."""
+    used = {"", *(node.domain for node in scopes.nodes(model)), *(f.domain for f in model.functions.values())}
+    return [domain for domain in model.opset_imports if domain not in used]
+
+
+def drop_imports(model: ir.Model, domains: Container[str]) -> list[str]:
+    """Drops the imports of those of these domains that nothing uses, and returns them."""
+    unused = [domain for domain in unused_imports(model) if domain in domains]
+    for imports in [model.opset_imports, *(function.opset_imports for function in model.functions.values())]:
+        for domain in unused:
+            imports.pop(domain, None)
+    return unused

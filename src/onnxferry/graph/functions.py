@@ -109,9 +109,16 @@ def copy_for_call(
     return nodes, [copier.value(value) for value in list(function.outputs)[: len(call.outputs)]]
 
 
+def calls_between(model: ir.Model) -> dict[ir.OperatorIdentifier, dict[ir.OperatorIdentifier, ir.Node]]:
+    """For each function, those that it calls, each with one of the calls."""
+    return {
+        key: {node.op_identifier(): node for node in scopes.nodes(function) if node.op_identifier() in model.functions}
+        for key, function in model.functions.items()
+    }
+
+
 def _chosen(model: ir.Model, holding: Callable[[ir.Node], bool] | None) -> dict[ir.OperatorIdentifier, ir.Function]:
-    functions = model.functions
-    callees = {key: {n.op_identifier() for n in scopes.nodes(f)} & functions.keys() for key, f in functions.items()}
+    functions, callees = model.functions, calls_between(model)
     try:
         order = list(graphlib.TopologicalSorter(callees).static_order())
     except graphlib.CycleError as error:
@@ -120,7 +127,7 @@ def _chosen(model: ir.Model, holding: Callable[[ir.Node], bool] | None) -> dict[
     chosen: dict[ir.OperatorIdentifier, ir.Function] = {}
     for key in order:
         own = (node for node in scopes.nodes(functions[key]) if node.op_identifier() not in functions)
-        if holding is None or callees[key] & chosen.keys() or any(map(holding, own)):
+        if holding is None or callees[key].keys() & chosen.keys() or any(map(holding, own)):
             chosen[key] = functions[key]
     return chosen
 

@@ -13,11 +13,11 @@ from onnxferry.collector import collector_paused
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
-from onnxferry.graph.editing import detach, drop_unused, hold_constants, replace_node, sort_nodes
+from onnxferry.graph.editing import detach, drop_imports, drop_unused, hold_constants, replace_node, sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import track_origins
-from onnxferry.graph.schemas import least_ir_version, opset_of, qualified
+from onnxferry.graph.schemas import STANDARD_OPS, least_ir_version, opset_of, qualified
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op, UnknownInputError
@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 #: The codes of the diagnostics: the op has no definition, or it has none for this node.
 UNDEFINED_OP, UNSUPPORTED_FORM = "undefined-op", "unsupported-form"
-_HOW_TO_DEFINE = "To define an op, start a file with `onnxferry ops new DOMAIN::NAME`, and pass it with --ops FILE.py."
 # Before this opset no axis could be negative, which shape inference does not notice.
 _OLDEST_HOST = 11
 # ONNX Runtime takes these at any opset, and its optimizers write them there. The standard has them from this one.
@@ -144,12 +143,22 @@ def warn_of_rounding(lowering: Lowering) -> None:
         )
 
 
+def how_to_define(name: str) -> str:
+    return f"Define the op: `onnxferry ops new {name}` starts a file, and --ops FILE.py passes it."
+
+
+def similar_ops(node: ir.Node, registry: Registry) -> str:
+    """A hint for an op that has no definition: those of its name in any domain or letter case, or else near ones."""
+    known = [*sorted(STANDARD_OPS), *(name for op in registry for name in op.names)]
+    if node.op_identifier()[:2] in known:
+        return " Another version of its domain has the op."
+    near = [each for each in known if each[1].lower() == node.op_type.lower()] or ([] if node.domain else known)
+    return did_you_mean(qualified(node.domain, node.op_type), [qualified(*each) for each in near])
+
+
 def undefined_op(node: ir.Node, registry: Registry) -> Diagnostic:
-    name, same = qualified(node.domain, node.op_type), str(node.op_type).lower()
-    near = [qualified(*other) for op in registry for other in op.names if other[1].lower() == same]
-    if name in near:
-        return Diagnostic(node, "the op has no definition at this version.", UNDEFINED_OP, _HOW_TO_DEFINE)
-    return Diagnostic(node, f"the op has no definition.{did_you_mean(name, near)}", UNDEFINED_OP, _HOW_TO_DEFINE)
+    message = f"the op has no definition.{similar_ops(node, registry)}"
+    return Diagnostic(node, message, UNDEFINED_OP, how_to_define("DOMAIN::NAME"))
 
 
 def describe_refusals(model: ir.Model, refused: Sequence[Diagnostic]) -> str:
@@ -196,8 +205,7 @@ class _Rewriter:
         if self._domains:
             # Quantizers raise the opset for 4-bit types, but leave the IR version where it was.
             raise_ir_version(self._model, least_ir_version({"": opset_of(self._model) or OLDEST_OPSET}))
-        for domain in self._domains - {"", *(node.domain for node in scopes.nodes(self._model))}:
-            self._model.opset_imports.pop(domain, None)
+        drop_imports(self._model, self._domains)
 
     def _move_to(self, opset: int) -> None:
         if opset > (opset_of(self._model) or 0):

@@ -21,7 +21,7 @@ from onnxferry.graph.editing import drop_unused
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
-from onnxferry.graph.schemas import default_attribute, least_ir_version, opset_of, standard_schema
+from onnxferry.graph.schemas import default_attribute, known_opsets, least_ir_version, opset_of, standard_schema
 from onnxferry.opsets import changes_from_14, changes_of_types, changes_to_13  # noqa: F401 (they fill the table)
 from onnxferry.opsets.edit import Edit, KnownValues, NoEqualError
 from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
@@ -37,6 +37,15 @@ def raise_opset(model: ir.Model, opset: int, infer: Infer = _STANDARD_ONLY) -> b
         return False
     require_moved(model, opset, move_opset(model, opset, infer))
     return True
+
+
+def require_known_opset(model: ir.Model, domain: str = "") -> None:
+    version, known = model.opset_imports.get(domain, 0), known_opsets(domain)
+    if known is not None and version > known[-1]:
+        raise UnsupportedError(
+            f"{label(model)}: it has opset {version}{f' of {domain}' if domain else ''}, but the installed onnx knows "
+            f"opsets up to {known[-1]}. Upgrade onnxferry, or export at an older opset."
+        )
 
 
 def require_moved(model: ir.Model, opset: int, refused: list[Diagnostic]) -> None:

@@ -17,6 +17,7 @@ from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import Body
 from onnxferry.ops.registry import Registry
+from onnxferry.opsets.moving import move_opset, require_moved
 from onnxferry.targets.base import Target
 
 _B = TypeVar("_B", bound=Builder)
@@ -74,6 +75,10 @@ class RewriteContext:
 
     def infer(self, model: ir.Model) -> Analysis:
         return analyse(model, self.registry)
+
+    def move_nodes(self, opset: int) -> None:
+        """Rewrites the model, and each node that is written for another opset, for this one. Or refuses."""
+        require_moved(self.model, opset, move_opset(self.model, opset, self.infer))
 
     def analysed(self) -> AbstractContextManager[Analysis]:
         return analysed(self.model, self.registry)

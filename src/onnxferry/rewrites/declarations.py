@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.symbolic import Dim, Expr, evaluate
 from onnxferry.analysis.types import Shape, TypeAndShape, declared_dims, dims, is_placeholder, join_shapes, type_string
 from onnxferry.analysis.walk import analyse
@@ -102,20 +103,24 @@ def declare_outputs(context: RewriteContext) -> bool:
     )
 
 
+def has_declared_type(value: ir.Value, analysis: Analysis) -> bool:
+    """For a value among the analysis's conflicts: whether only its shape is declared wrongly."""
+    return type_string(analysis.declared[value].type) in (None, type_string(analysis.conflicts[value].type))
+
+
+def is_in_signature(model: ir.Model, value: ir.Value) -> bool:
+    return value.graph is model.graph and (value.is_graph_input() or value.is_graph_output())
+
+
 def correct_declarations(context: RewriteContext) -> bool:
     """Corrects or drops the declaration."""
     analysis, corrected = analyse(tracked_copy(context.model), context.registry), []
     for copy, found in analysis.conflicts.items():
-        if (value := source_of(copy)) is None:
+        value = source_of(copy)
+        if value is None or (is_in_signature(context.model, value) and not has_declared_type(copy, analysis)):
             continue
-        is_end = value.is_graph_input() or value.is_graph_output()
-        same_type = type_string(analysis.declared[copy].type) in (None, type_string(found.type))
-        if copy.producer() in analysis.in_calls or not (is_end or value.is_initializer()):
-            TypeAndShape().apply(value)
-        elif same_type or value.graph is not context.model.graph or not is_end:
-            found.apply(value)
-        else:
-            continue
+        needs_declaration = value.is_graph_input() or value.is_graph_output() or value.is_initializer()
+        (found if needs_declaration and copy.producer() not in analysis.in_calls else TypeAndShape()).apply(value)
         corrected.append(value.name)
     return context.note("wrong declarations corrected", dict.fromkeys(corrected))
 

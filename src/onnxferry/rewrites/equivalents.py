@@ -9,12 +9,12 @@ import onnx_ir as ir
 from onnxferry.errors import UnsupportedError, counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.editing import detach, drop_unused_constants, replace_node
+from onnxferry.graph.editing import detach, drop_imports, drop_unused_constants, replace_node
 from onnxferry.graph.functions import inline_call
 from onnxferry.graph.schemas import has_function, opset_of, qualified
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.definition import FormError
-from onnxferry.opsets.moving import move_opset, raise_opset, require_moved
+from onnxferry.opsets.moving import raise_opset
 from onnxferry.opsets.standard_functions import standard_function
 from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.formulas import FORMULAS, BodyFormula, Formula, relu_as_max
@@ -85,8 +85,8 @@ class Replacer:
             return False
         self._done[qualified(node.domain, node.op_type)] += 1
         inline_call(model, node, function, self._taken)
-        if node.domain and all(other.domain != node.domain for other in scopes.nodes(model)):
-            model.opset_imports.pop(node.domain, None)
+        if node.domain:
+            drop_imports(model, [node.domain])
         return True
 
     def apply(self, node: ir.Node, formula: Formula | BodyFormula) -> bool:
@@ -123,7 +123,7 @@ class Replacer:
         """Brings the new nodes to the model's opset and lists them. Returns whether there are any."""
         context = self._context
         if self._done and (opset := opset_of(context.model)):
-            require_moved(context.model, opset, move_opset(context.model, opset, context.infer))
+            context.move_nodes(opset)
         for name, count in self._done.items():
             context.changes.append(f"{name}: {counted(count, 'node')} written in other standard ops")
         return bool(self._done)

@@ -10,14 +10,14 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.editing import drop_unused
-from onnxferry.graph.op_families import SHAPE_READERS
+from onnxferry.graph.op_families import QDQ, SHAPE_READERS
 from onnxferry.graph.origins import inherit_origin, merge_values
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
 
 # Runtimes recognize a quantized op by these nodes around it.
-_NEVER_FOLDED = ("Constant", "DequantizeLinear", "QuantizeLinear")
+_NEVER_FOLDED = QDQ | {"Constant"}
 
 
 def fold_constants(context: RewriteContext) -> bool:

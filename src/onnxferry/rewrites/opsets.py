@@ -3,9 +3,7 @@
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import type_problem
-from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
-from onnxferry.graph.labels import label
 from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, opset_of, since_version, standard_schema
 from onnxferry.opsets import moving
 from onnxferry.rewrites.context import RewriteContext, name_of
@@ -23,12 +21,8 @@ _DEEPEST_FUNCTION = 8
 def move_opset(context: RewriteContext) -> bool:
     """Moves the model to the nearest opset that serves, keeping each node's meaning."""
     model, modified = context.model, False
-    for domain, version in list(model.opset_imports.items()):
-        if (known := known_opsets(domain)) is not None and version > known[-1]:
-            raise UnsupportedError(
-                f"{label(model)}: it has opset {version}{f' of {domain}' if domain else ''}, and onnx knows only up "
-                f"to {known[-1]}, so what its ops mean is unknown. Upgrade onnxferry, or export at an older opset."
-            )
+    for domain in list(model.opset_imports):
+        moving.require_known_opset(model, domain)
         if domain and domain in context.target.opsets:
             modified |= _lower_import(context, domain, context.target.opsets[domain][-1])
     if (current := opset_of(model)) is None:
@@ -38,7 +32,7 @@ def move_opset(context: RewriteContext) -> bool:
     if opset < current:
         _replace_obstacles(context, current, opset)
     if opset != current:
-        _move(context, opset)
+        context.move_nodes(opset)
         context.changes.append(f"opset {'raised' if opset > current else 'lowered'} from {current} to {opset}")
     if context.opset is not None and opset < current:
         lower_ir_version(model)
@@ -52,12 +46,8 @@ def upgrade_functions(context: RewriteContext) -> bool:
         function.name for function in context.model.functions.values() if function.opset_imports.get("", opset) < opset
     ]
     if older:
-        _move(context, opset)
+        context.move_nodes(opset)
     return context.note(f"functions raised to opset {opset}", older)
-
-
-def _move(context: RewriteContext, opset: int) -> None:
-    moving.require_moved(context.model, opset, moving.move_opset(context.model, opset, context.infer))
 
 
 def _lower_import(context: RewriteContext, domain: str, newest: int) -> bool:
@@ -81,7 +71,7 @@ def _replace_retired(context: RewriteContext, opset: int) -> bool:
     for node in nodes:
         node.version = _RETIRED[node.op_type]
     if nodes:
-        _move(context, opset)
+        context.move_nodes(opset)
     return modified
 
 

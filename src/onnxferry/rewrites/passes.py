@@ -31,7 +31,7 @@ PASSES: tuple[Rewrite, ...] = (
     repairs.name_graphs,
     repairs.drop_data_keys,
     versions.set_ir_version,
-    versions.drop_imports,
+    versions.drop_unused_imports,
     versions.import_domains,
     repairs.move_lbann_attributes,
     declarations.open_negative_sizes,

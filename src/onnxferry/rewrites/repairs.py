@@ -23,29 +23,40 @@ def sort(context: RewriteContext) -> bool:
     return modified
 
 
+def shadows(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value]]:
+    """The values of bodies that have the name of an outer one, each after the node that holds its body."""
+    for body, owner, outer in scopes.nested(model):
+        yield from ((owner, value) for value in scopes.defined(body) if value.name in outer)
+
+
 def rename_shadows(context: RewriteContext) -> bool:
     """Renames the inner value."""
     b, renamed = context.builder(), []
-    for body, _, outer in scopes.nested(context.model):
-        for value in scopes.defined(body):
-            if value.name in outer:
-                old, value.name = value.name, b.fresh_name(str(value.name))
-                renamed.append(f"{old} to {value.name}")
+    for _, value in shadows(context.model):
+        old, value.name = value.name, b.fresh_name(str(value.name))
+        renamed.append(f"{old} to {value.name}")
     return context.note("shadowing names changed", renamed)
+
+
+def undefined_results(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Graph, int, ir.Value | None]]:
+    """The places at which a node's body returns a name that it does not define, with the outer value of that name."""
+    for body, owner, outer in scopes.nested(model):
+        for place, value in enumerate(list(body.outputs)):
+            if scopes.is_undefined(value):
+                yield owner, body, place, outer.get(value.name)
 
 
 def return_through_identity(context: RewriteContext) -> bool:
     """Adds an Identity node."""
     b, returned = context.builder(), []
-    for body, owner, outer in scopes.nested(context.model):
-        for place, value in enumerate(list(body.outputs)):
-            if scopes.is_undefined(value) and value.name in outer:
-                node = b.node("Identity", [outer[value.name]])
-                node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
-                body.append(node)
-                inherit_origin([node], owner)
-                body.outputs[place] = node.outputs[0]
-                returned.append(value.name)
+    for owner, body, place, outer in undefined_results(context.model):
+        if outer is not None:
+            node, value = b.node("Identity", [outer]), body.outputs[place]
+            node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
+            body.append(node)
+            inherit_origin([node], owner)
+            body.outputs[place] = node.outputs[0]
+            returned.append(outer.name)
     return context.note("outer values returned through Identity", returned)
 
 
@@ -83,15 +94,17 @@ def drop_placements(context: RewriteContext, source: ir.Model) -> None:
             holder.device_configurations = ()  # type: ignore[attr-defined]
 
 
+def unnamed_graphs(model: ir.Model) -> list[tuple[ir.Node | None, ir.Graph]]:
+    """Each after the node that holds it, if it is a body."""
+    graphs = [(None, model.graph), *((owner, body) for body, owner, _ in scopes.nested(model))]
+    return [(owner, graph) for owner, graph in graphs if not graph.name]
+
+
 def name_graphs(context: RewriteContext) -> bool:
     """Names the graph."""
-    unnamed = [
-        graph
-        for graph in [context.model.graph, *(body for body, _, _ in scopes.nested(context.model))]
-        if not graph.name
-    ]
-    for graph in unnamed:
-        graph.name = "main" if graph is context.model.graph else "body"
+    unnamed = unnamed_graphs(context.model)
+    for owner, graph in unnamed:
+        graph.name = "main" if owner is None else "body"
     if unnamed:
         context.changes.append(f"{counted(len(unnamed), 'graph')} named")
     return bool(unnamed)

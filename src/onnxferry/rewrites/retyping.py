@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import type_name
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
-from onnxferry.graph.editing import drop_unused_constants, put_first
+from onnxferry.graph.editing import drop_unused_constants, put_after, put_at_source
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites.context import RewriteContext
@@ -59,13 +59,10 @@ class Retyper:
 
     def _retype(self, node: ir.Node, slot: Slot, new: ir.DataType) -> None:
         """A cast back to the old type takes over the value's name and its readers."""
-        value = slot.value
-        back = self._cast(value, slot.dtype, new)
-        cast = self._casts[-1]
-        value.replace_all_uses_with(back, replace_graph_outputs=True)
-        cast.replace_input_with(0, value)
-        value.name, back.name, value.type = back.name, value.name, ir.TensorType(new)
-        self._old_names[value] = back
+        value, cast = slot.value, self._cast(slot.value, slot.dtype, new)
+        (back,) = cast.outputs
+        put_after(value, back, [cast])
+        value.type, self._old_names[value] = ir.TensorType(new), back
         if stays_changed(node, slot.dtype, new):
             self._stand_ins[back, new] = value
 
@@ -93,7 +90,9 @@ class Retyper:
         assert value.graph is not None
         if (value, new) not in self._stand_ins:
             if (tensor := constant_tensor(value)) is None:
-                made = self._cast(value, new, new)
+                # Right where the value is defined, so that one cast serves every reader, in every iteration.
+                put_at_source(value, [cast := self._cast(value, new, new)])
+                (made,) = cast.outputs
             else:
                 name, shape = self._b.fresh_name(f"{value.name}.{type_name(new)}"), ir.Shape(tensor.shape.numpy())
                 lazy = ir.LazyTensor(lambda: ir.Tensor(np.asarray(tensor.numpy(), new.numpy())), new, shape, name=name)
@@ -102,16 +101,9 @@ class Retyper:
             self._stand_ins[value, new] = made
         return self._stand_ins[value, new]
 
-    def _cast(self, value: ir.Value, to: ir.DataType, new: ir.DataType) -> ir.Value:
-        """Right where the value is defined, so that one cast serves every reader, in every iteration."""
-        graph, producer = value.graph, value.producer()
-        assert graph is not None
+    def _cast(self, value: ir.Value, to: ir.DataType, new: ir.DataType) -> ir.Node:
         self._b.restart(f"{value.name}.{type_name(new)}.")
         node = self._b.node("Cast", [value], {"to": int(to)})
         node.outputs[0].shape = value.shape
-        if producer is not None:
-            graph.insert_after(producer, node)
-        else:
-            put_first(graph, [node])
         self._casts.append(node)
-        return node.outputs[0]
+        return node

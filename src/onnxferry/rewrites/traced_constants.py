@@ -17,7 +17,7 @@ from onnxferry.analysis.slices import slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
 from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.op_families import RESHAPING
+from onnxferry.graph.op_families import CASTS, COMPARISONS, RESHAPING
 from onnxferry.graph.padding import kernel_reach
 from onnxferry.graph.schemas import op_names
 from onnxferry.proof.sizes import Sizes
@@ -25,8 +25,8 @@ from onnxferry.proof.sizes import Sizes
 #: What the constant is to its node, and the size that it may follow.
 _Found = Iterator[tuple[str, Expr]]
 
-_ELEMENTWISE = op_names("Add Sub Mul Div Mod Min Max Sum Where Equal Less LessOrEqual Greater GreaterOrEqual")
-_ARITHMETIC = (*_ELEMENTWISE, "Cast", "CastLike", "Clip", "Expand", "Log", "Loop", "Pow", "Range", "Reciprocal", "Sqrt")
+_ELEMENTWISE = COMPARISONS | op_names("Add Sub Mul Div Mod Min Max Sum Where")
+_ARITHMETIC = _ELEMENTWISE | CASTS | op_names("Clip Expand Log Loop Pow Range Reciprocal Sqrt")
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2")
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _MOVES = RESHAPING | {"Cast", "Transpose"}

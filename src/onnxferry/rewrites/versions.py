@@ -3,9 +3,10 @@
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.types import innermost
+from onnxferry.analysis.types import innermost, type_name
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
+from onnxferry.graph.editing import drop_imports
 from onnxferry.graph.labels import label
 from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, least_ir_version, standard_schema
 from onnxferry.ops.local_functions import WITH_FUNCTIONS, WITH_OVERLOADS
@@ -28,9 +29,13 @@ def lower_ir_version(model: ir.Model) -> None:
     """To the oldest that its opsets, functions and types allow, since a runtime that needs an old opset is old."""
     needed = [least_ir_version(model.opset_imports), oldest_ir_version(model)]
     needed += [WITH_OVERLOADS if function.overload else WITH_FUNCTIONS for function in model.functions.values()]
-    for dtype in {value.dtype for value in scopes.values(model) if isinstance(innermost(value.type), ir.TensorType)}:
-        needed.append(min((v for v, last in _LAST_TYPES.items() if (dtype or 0) <= last), default=model.ir_version))
+    needed += map(_version_for_type, scopes.values(model))
     model.ir_version = min(model.ir_version, max(needed))
+
+
+def _version_for_type(value: ir.Value) -> int:
+    number = kind.dtype if isinstance(kind := innermost(value.type), ir.TensorType) else 0
+    return next((version for version, last in _LAST_TYPES.items() if number <= last), onnx.IR_VERSION)
 
 
 def set_ir_version(context: RewriteContext) -> bool:
@@ -38,10 +43,9 @@ def set_ir_version(context: RewriteContext) -> bool:
     model, before = context.model, context.model.ir_version
     newest = min(onnx.IR_VERSION, context.target.ir_versions[-1])
     if before > newest:
-        last = max(number for version, number in _LAST_TYPES.items() if version <= newest)
         for value in scopes.values(model) if newest < onnx.IR_VERSION else ():
-            if isinstance(kind := innermost(value.type), ir.TensorType) and kind.dtype > last:
-                cause = f"{value.name!r} is of type {kind.dtype.name.lower()}, which IR version {newest} lacks"
+            if _version_for_type(value) > newest:
+                cause = f"{value.name!r} is of type {type_name(value.dtype)}, which IR version {newest} lacks"
                 raise UnsupportedError(f"{label(model)}: {cause}.")
         model.ir_version = newest
     elif before < 1:
@@ -55,22 +59,9 @@ def set_ir_version(context: RewriteContext) -> bool:
     return model.ir_version != before
 
 
-def unused_imports(model: ir.Model) -> list[str]:
-    """Never the standard's own domain."""
-    used = {"", *(node.domain for node in scopes.nodes(model)), *(f.domain for f in model.functions.values())}
-    return [domain for domain in model.opset_imports if domain not in used]
-
-
-def drop_imports(context: RewriteContext) -> bool:
+def drop_unused_imports(context: RewriteContext) -> bool:
     """Drops the imports that no node uses."""
-    unused = unused_imports(context.model)
-    for imports in [
-        context.model.opset_imports,
-        *(function.opset_imports for function in context.model.functions.values()),
-    ]:
-        for domain in unused:
-            imports.pop(domain, None)
-    return context.note("unused imports dropped", unused)
+    return context.note("unused imports dropped", drop_imports(context.model, context.model.opset_imports))
 
 
 def import_domains(context: RewriteContext) -> bool:

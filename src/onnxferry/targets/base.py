@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import type_string
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.isolation import Failure as Failure
 from onnxferry.runtime.isolation import WorkerSession
@@ -27,7 +28,7 @@ class Signature(NamedTuple):
 
 
 class Target:
-    """Something that must take a model. This base takes everything."""
+    """Something that must take a model. This base takes every standard op."""
 
     name: str
     #: What a sentence calls it.
@@ -81,7 +82,7 @@ class Target:
 
     def has_op(self, domain: str, op_type: str, opset: int) -> bool:
         """Whether it has the op, standard or custom, for any types. `opset` is the version of that domain."""
-        return True
+        return (domain, op_type) in STANDARD_OPS
 
     def takes(
         self, node: ir.Node, opset: int, inputs: Sequence[Any] | None = None, outputs: Sequence[Any] | None = None

@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.ops.registry import Registry
 from onnxferry.targets.base import Target
 from onnxferry.version import __version__
@@ -24,9 +23,6 @@ class Converted(Target):
     @property
     def basis(self) -> str:
         return f"the converter of onnxferry {__version__}, asked"
-
-    def has_op(self, domain: str, op_type: str, opset: int) -> bool:
-        return (domain, op_type) in STANDARD_OPS
 
     def refusals(self, model: ir.Model, registry: Registry) -> list[Diagnostic]:
         try:

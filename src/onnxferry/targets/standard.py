@@ -2,7 +2,6 @@
 
 import onnx
 
-from onnxferry.graph.schemas import STANDARD_OPS
 from onnxferry.targets.base import Target
 
 
@@ -16,6 +15,3 @@ class Standard(Target):
     @property
     def basis(self) -> str:
         return f"onnx {onnx.__version__}, asked"
-
-    def has_op(self, domain: str, op_type: str, opset: int) -> bool:
-        return (domain, op_type) in STANDARD_OPS

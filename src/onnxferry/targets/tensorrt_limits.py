@@ -14,6 +14,7 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import differ, dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.op_families import QDQ, REDUCTIONS
 from onnxferry.graph.schemas import op_names
 
@@ -101,7 +102,7 @@ def interpolates_outer_axes(node: ir.Node) -> bool:
         pairs = zip(node.attributes.get_ints("axes", range(rank)), scales.ravel(), strict=False)
         return any(scale != 1 and axis % rank < rank - inner for axis, scale in pairs)
     sizes = zip(before[:-inner], dims(node.outputs[0]) or (), strict=False)
-    return any(isinstance(old, int) and isinstance(new, int) and old != new for old, new in sizes)
+    return any(differ(old, new) for old, new in sizes)
 
 
 def lacks_counter(loop: ir.Node) -> bool:
@@ -181,20 +182,15 @@ def _hardmax_axis_varies(node: ir.Node, analysis: Analysis) -> bool:
 
 
 def _sized_by_float_input(node: ir.Node, analysis: Analysis) -> bool:
-    pending, seen = [_input(node, place) for place in _SIZE_INPUTS[node.op_type]], set()
-    while pending:
-        value = pending.pop()
-        if value is None or value in seen or _rank(value) > 1:
-            continue
-        seen.add(value)
-        if (producer := value.producer()) is not None:
-            pending += producer.inputs if producer.op_type in _SIZE_ARITHMETIC else ()
-            continue
-        is_float = value.dtype is not None and value.dtype.is_floating_point() and not value.is_initializer()
-        # The inputs of a body have no place in the engine's signature.
-        if is_float and value.is_graph_input() and not any(each in analysis.conditional for each in value.consumers()):
-            return True
-    return False
+    def is_no_size_arithmetic(value: ir.Value) -> bool:
+        return _rank(value) > 1 or ((source := value.producer()) is not None and source.op_type not in _SIZE_ARITHMETIC)
+
+    _, border = upstream(filter(None, (_input(node, p) for p in _SIZE_INPUTS[node.op_type])), is_no_size_arithmetic)
+    inputs = (value for value in border if value.is_graph_input() and not value.is_initializer() and _rank(value) <= 1)
+    # The inputs of a body have no place in the engine's signature.
+    return any(
+        v.dtype and v.dtype.is_floating_point() and analysis.conditional.isdisjoint(v.consumers()) for v in inputs
+    )
 
 
 def _branches_differ_in_rank(node: ir.Node, analysis: Analysis) -> bool:

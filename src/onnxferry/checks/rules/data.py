@@ -6,9 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
+from onnxferry.checks.rule import CheckContext, Effect, Violation, first_reader, rule
 from onnxferry.errors import listed
-from onnxferry.graph.paths import Thing
 from onnxferry.graph.scopes import tensors_in_proto
 from onnxferry.io.loading import read_proto
 from onnxferry.io.saving import sources_of
@@ -22,7 +21,7 @@ def outside_data(context: CheckContext) -> Iterator[Violation]:
 
     That would let a model read any file, so the data is never opened and no runtime is given the model.
     """
-    return _found_on_loading(context, "outside-data")
+    return context.found_on_loading("outside-data")
 
 
 @rule(Effect.BROKEN, "Put the model's whole data beside it. If it was downloaded, download it again.")
@@ -32,7 +31,7 @@ def external_data(context: CheckContext) -> Iterator[Violation]:
     A large model keeps its weights in files beside it, which are easily left behind or cut off. ONNX Runtime
     refuses a reference with a key that it does not know, such as `basepath`, and `adapt` repairs that.
     """
-    yield from _found_on_loading(context, "external-data")
+    yield from context.found_on_loading("external-data")
     yield from _broken(context, external=True)
     yield from _unknown_keys(context)
 
@@ -43,7 +42,7 @@ def tensor_data(context: CheckContext) -> Iterator[Violation]:
 
     It happens when a script changes a tensor's type or shape and not its bytes.
     """
-    yield from _found_on_loading(context, "tensor-data")
+    yield from context.found_on_loading("tensor-data")
     yield from _broken(context, external=False)
 
 
@@ -56,16 +55,10 @@ def nan_weights(context: CheckContext) -> Iterator[Violation]:
     """
     for slot in context.checked.nan_tensors:
         if isinstance(slot.holder, ir.Value):
-            yield Violation(_reader(slot.holder), f"the weight {slot.holder.name!r} holds NaN.")
+            yield Violation(first_reader(slot.holder), f"the weight {slot.holder.name!r} holds NaN.")
         # NaN ends each set of a TreeEnsemble.
         elif slot.tensor.size > 1 and slot.holder.op_type != "TreeEnsemble":
             yield Violation(slot.holder, "its tensor holds NaN.")
-
-
-def _found_on_loading(context: CheckContext, code: str) -> Iterator[Violation]:
-    return (
-        Violation(_reader(fault.place), fault.message) for fault in context.checked.load_faults if fault.code == code
-    )
 
 
 def _broken(context: CheckContext, external: bool) -> Iterator[Violation]:
@@ -74,7 +67,7 @@ def _broken(context: CheckContext, external: bool) -> Iterator[Violation]:
     for slot, problem in context.checked.broken_tensors:
         beside = isinstance(slot.tensor, StoredTensor) and Path(slot.tensor.path) != own
         if slot.holder not in emptied and beside == external:
-            yield Violation(_reader(slot.holder), f"{problem}.")
+            yield Violation(first_reader(slot.holder), f"{problem}.")
 
 
 def _unknown_keys(context: CheckContext) -> Iterator[Violation]:
@@ -97,7 +90,3 @@ def _unknown_keys(context: CheckContext) -> Iterator[Violation]:
             effect=Effect.REFUSED,
             rewrite=repairs.drop_data_keys,
         )
-
-
-def _reader(place: Thing | None) -> Thing | None:
-    return next((use.node for use in place.uses()), place) if isinstance(place, ir.Value) else place

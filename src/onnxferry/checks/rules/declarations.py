@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.types import TypeAndShape, type_string
+from onnxferry.analysis.types import TypeAndShape
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
 from onnxferry.graph.constants import FREE_INITIALIZERS
@@ -38,14 +38,9 @@ def wrong_declaration(context: CheckContext) -> Iterator[Violation]:
     """
     analysis = context.checked.analysis
     for value, found in analysis.conflicts.items():
-        declared = analysis.declared[value]
-        same_type = type_string(declared.type) in (None, type_string(found.type))
+        declared, same_type = analysis.declared[value], declarations.has_declared_type(value, analysis)
         own = context.checked.original(value)
-        public = (
-            isinstance(own, ir.Value)
-            and own.graph is context.checked.model.graph
-            and (own.is_graph_input() or own.is_graph_output())
-        )
+        public = isinstance(own, ir.Value) and declarations.is_in_signature(context.checked.model, own)
         effect = None if same_type and value.producer() else Effect.INVALID
         message = f"{value.name!r} is declared {declared}, but it is {found}."
         if operand_types.is_stale_cast(value, analysis):

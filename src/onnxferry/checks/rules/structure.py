@@ -10,16 +10,13 @@ from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import did_you_mean, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import late_reads
+from onnxferry.graph.functions import calls_between
 from onnxferry.graph.paths import function_label
 from onnxferry.rewrites import repairs
 
 _T = TypeVar("_T")
 # Looking for a near name takes time in a large model.
 _MOST_HINTS = 20
-
-
-def _found_on_loading(context: CheckContext, code: str) -> Iterator[Violation]:
-    return (Violation(fault.place, fault.message) for fault in context.checked.load_faults if fault.code == code)
 
 
 @rule(Effect.BROKEN, "Do as the message says.")
@@ -37,7 +34,7 @@ def malformed(context: CheckContext) -> Iterator[Violation]:
 
     Such as an attribute without a type, or an input without a name. Checking goes on without that part.
     """
-    return _found_on_loading(context, "malformed")
+    return context.found_on_loading("malformed")
 
 
 @rule(Effect.BROKEN, "Give each value a name of its own, and make each reader name the one that it means.")
@@ -46,7 +43,7 @@ def duplicate_name(context: CheckContext) -> Iterator[Violation]:
 
     A name is defined once in ONNX, so nothing tells which of the two a reader means.
     """
-    return _found_on_loading(context, "duplicate-name")
+    return context.found_on_loading("duplicate-name")
 
 
 @rule(Effect.BROKEN, "Correct the name, or add the input, initializer or node that defines it.")
@@ -67,10 +64,9 @@ def undefined_value(context: CheckContext) -> Iterator[Violation]:
     for graph in [model.graph, *(function.graph for function in model.functions.values())]:
         for value in filter(scopes.is_undefined, graph.outputs):
             yield Violation(graph, f"nothing computes the output {value.name!r}.")
-    for body, node, outer in scopes.nested(model):
-        for value in filter(scopes.is_undefined, body.outputs):
-            if value.name not in outer:
-                yield Violation(node, f"nothing computes {value.name!r}, which its body returns.")
+    for node, body, place, outer in repairs.undefined_results(model):
+        if outer is None:
+            yield Violation(node, f"nothing computes {body.outputs[place].name!r}, which its body returns.")
 
 
 @rule(Effect.INVALID, "Return the value through an Identity node.", repairs.return_through_identity)
@@ -79,10 +75,9 @@ def outer_value_returned(context: CheckContext) -> Iterator[Violation]:
 
     Each output of a body must be defined in that body.
     """
-    for body, node, outer in scopes.nested(context.checked.model):
-        for value in filter(scopes.is_undefined, body.outputs):
-            if value.name in outer:
-                yield Violation(node, f"its body returns the outer value {value.name!r}, which no node in it gives.")
+    for node, _, _, outer in repairs.undefined_results(context.checked.model):
+        if outer is not None:
+            yield Violation(node, f"its body returns the outer value {outer.name!r}, which no node in it gives.")
 
 
 @rule(Effect.BROKEN, "Break the cycle. A value that depends on its own past belongs in a Loop.")
@@ -126,21 +121,12 @@ def shadowed_name(context: CheckContext) -> Iterator[Violation]:
     """
     yield from (
         Violation(fault.place, fault.message, effect=Effect.INVALID)
-        for fault in _found_on_loading(context, "shadowed-name")
+        for fault in context.found_on_loading("shadowed-name")
     )
-    for body, node, outer in scopes.nested(context.checked.model):
-        for value in scopes.defined(body):
-            if value.name in outer and (producer := value.producer()) is not None:
-                yield Violation(
-                    producer, f"its output {value.name!r} has the name of an outer value.", effect=Effect.INVALID
-                )
-            elif value.name in outer:
-                kind = "input" if value.is_graph_input() else "initializer"
-                yield Violation(
-                    node,
-                    f"its body's {kind} {value.name!r} has the name of an outer value.",
-                    effect=None if value.is_graph_input() else Effect.INVALID,
-                )
+    for owner, value in repairs.shadows(context.checked.model):
+        kind = "output" if value.producer() else "body's input" if value.is_graph_input() else "body's initializer"
+        message = f"its {kind} {value.name!r} has the name of an outer value."
+        yield Violation(value.producer() or owner, message, effect=None if value.is_graph_input() else Effect.INVALID)
 
 
 @rule(Effect.SUSPECT, "Give each node a name of its own, or none.", repairs.rename_nodes)
@@ -160,11 +146,8 @@ def unnamed_graph(context: CheckContext) -> Iterator[Violation]:
 
     Nothing uses the name, but the standard demands one.
     """
-    if not context.checked.model.graph.name:
-        yield Violation(None, "the graph has no name.")
-    for body, node, _ in scopes.nested(context.checked.model):
-        if not body.name:
-            yield Violation(node, "its body has no name.")
+    for owner, _ in repairs.unnamed_graphs(context.checked.model):
+        yield Violation(owner, "the graph has no name." if owner is None else "its body has no name.")
 
 
 @rule(Effect.BROKEN, "Write the repetition as a Loop.")
@@ -173,11 +156,7 @@ def recursive_function(context: CheckContext) -> Iterator[Violation]:
 
     Runtimes put a function's body in place of each call, which would never end.
     """
-    functions = context.checked.model.functions
-    calls = {
-        key: {node.op_identifier(): node for node in scopes.nodes(f) if node.op_identifier() in functions}
-        for key, f in functions.items()
-    }
+    functions, calls = context.checked.model.functions, calls_between(context.checked.model)
     for ring in _cycles({key: list(called) for key, called in calls.items()}):
         call = next(node for key, node in calls[ring[0]].items() if key in ring)
         yield Violation(call, f"this call makes {function_label(functions[ring[0]])} call itself.")

@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import type_name, type_string
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
-from onnxferry.errors import did_you_mean, listed
+from onnxferry.errors import listed
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.nchwc import NCHWC, is_untold
 from onnxferry.graph.schemas import STANDARD_OPS, is_standard, qualified
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError
+from onnxferry.ops.lowering import how_to_define, similar_ops
 from onnxferry.ops.ort_kernels import is_for_another_processor
 from onnxferry.rewrites import branches, custom_ops, equivalents, opsets, sequences, signs, types
 from onnxferry.rewrites.type_plans import plans_for
@@ -33,7 +34,7 @@ def _nodes_to_check(
             yield node, opset
 
 
-@rule(Effect.REFUSED, "Define the op: `onnxferry ops new DOMAIN::NAME` starts a file, and --ops FILE.py passes it.")
+@rule(Effect.REFUSED, how_to_define("DOMAIN::NAME"))
 def undefined_op(context: CheckContext) -> Iterator[Violation]:
     """A node's op is not standard, the target lacks it, and no plug-in defines it.
 
@@ -45,11 +46,8 @@ def undefined_op(context: CheckContext) -> Iterator[Violation]:
         if registry.lookup(node.domain, node.op_type, opset) or context.target.has_op(node.domain, node.op_type, opset):
             continue
         name = qualified(node.domain, node.op_type)
-        known = [qualified(*each) for each in [*sorted(STANDARD_OPS), *(n for op in registry for n in op.names)]]
-        near = [other for other in known if other.rpartition("::")[2].lower() == node.op_type.lower()]
         about = _LBANN_OPS.get(node.op_type) if node.domain == "lbann" else None
-        hint = f" {about}" if about else did_you_mean(name, near or (known if not node.domain else ()))
-        fix = f"Define the op: `onnxferry ops new {name}` starts a file, and --ops FILE.py passes it."
+        hint, fix = f" {about}" if about else similar_ops(node, registry), how_to_define(name)
         if (
             node.op_type == "ATen"
             and (inner := node.attributes.get("operator"))

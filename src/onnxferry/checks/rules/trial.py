@@ -9,6 +9,7 @@ from onnxferry.analysis.symbolic import UNNAMED
 from onnxferry.analysis.types import shape_text
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.errors import listed
+from onnxferry.graph import scopes
 from onnxferry.graph.schemas import is_standard
 from onnxferry.ops.ort_kernels import needs_bound_buffers
 from onnxferry.proof.search import describe_feeds
@@ -187,8 +188,7 @@ def _of_kernel(context: CheckContext) -> Effect | None:
 
 
 def _is_in_branch(context: CheckContext, node: ir.Node) -> bool:
-    owner = context.checked.prepared.owners.get(node.graph)  # type: ignore[arg-type]
-    return owner is not None and (owner.op_type == "If" or _is_in_branch(context, owner))
+    return node in scopes.nodes_inside(each for each in context.checked.prepared.nodes if each.op_type == "If")
 
 
 def _way_round(context: CheckContext, node: ir.Node) -> Rewrite | None:

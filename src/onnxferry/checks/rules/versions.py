@@ -6,6 +6,7 @@ import onnx
 
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
+from onnxferry.graph.editing import unused_imports
 from onnxferry.graph.paths import function_label
 from onnxferry.graph.schemas import is_standard, known_opsets, qualified, since_version, standard_schema
 from onnxferry.rewrites import opsets, versions
@@ -37,14 +38,14 @@ def ir_version(context: CheckContext) -> Iterator[Violation]:
         )
 
 
-@rule(Effect.REFUSED, "Remove the domain from opset_import.", versions.drop_imports)
+@rule(Effect.REFUSED, "Remove the domain from opset_import.", versions.drop_unused_imports)
 def unused_import(context: CheckContext) -> Iterator[Violation]:
     """The model imports a domain of which it has no op, at a version that the target does not take.
 
     ONNX Runtime's tools import all of its domains, and an older release then refuses the file.
     """
     model = context.checked.model
-    for domain in versions.unused_imports(model):
+    for domain in unused_imports(model):
         if not context.loaded and not context.target.takes_import(domain, version := model.opset_imports[domain]):
             yield Violation(
                 None, f"no node is of the domain {domain}, whose version {version} {context.target.title} lacks."
@@ -61,7 +62,7 @@ def opset_version(context: CheckContext) -> Iterator[Violation]:
 
     onnx's newest opset is usually ahead of the runtimes. The nodes are still checked, at the nearest opset.
     """
-    unused = versions.unused_imports(context.checked.model)
+    unused = unused_imports(context.checked.model)
     for domain, version in context.checked.model.opset_imports.items():
         if domain in unused:
             continue
