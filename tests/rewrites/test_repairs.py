@@ -1,14 +1,15 @@
 """What `adapt` repairs gives NumPy's numbers in a default session of ONNX Runtime."""
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxferry
 from tests.checks.support import adapted, branches, found, function, graph, loop, with_weights
-from tests.onnx_models import normal
+from tests.onnx_models import normal, on_ort
 
 X = normal(2, 3)
 HALF = X.astype(np.float16)
@@ -185,3 +186,24 @@ def test_several_outputs_of_mixed_types_are_repaired_to_the_same_bytes_each_time
     nodes = "a = Mul(x, c)  " + "  ".join(f"{name} = Neg(a)" for name in names)
     model = graph(nodes, "float16[2, 3] x", ", ".join(f"float[2, 3] {name}" for name in names), "double c = {0.1}")
     assert len({adapted(model, "onnx", tmp_path, compare=False).SerializeToString() for _ in range(4)}) == 1
+
+
+def test_the_names_that_a_custom_op_looks_for_in_its_body_are_kept():
+    """A decoder whose logits are its last token, one-hot and moved on by one."""
+    decoder = """d (int32[B, S] input_ids, int32[B, S] position_ids, int32[B, T] attention_mask,
+        float[2, B, 1, P, 2] past_0) => (float[B, S, 8] logits, float[2, B, 1, T, 2] present_0) {
+        logits = Gather(table, input_ids)
+        rows = Gather(keys, input_ids)
+        moved = Transpose <perm = [2, 0, 3, 1, 4]> (rows)
+        present_0 = Concat <axis = 3> (past_0, moved)
+    }"""
+    search = f"""logits = Abs(length)
+        y = com.microsoft.GreedySearch <eos_token_id = 7, pad_token_id = 7, decoder = {decoder}> (input_ids, logits)"""
+    model = graph(search, "int32[1, 2] input_ids, int32[1] length", "int32[1, L] y", **{"com.microsoft": 1})
+    body = next(item.g for item in model.graph.node[1].attribute if item.name == "decoder")
+    arrays = {"table": np.eye(8, k=1, dtype=np.float32), "keys": np.ones((8, 2, 1, 2), np.float32)}
+    body.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
+    feeds = {"input_ids": np.int32([[0, 1]]), "length": np.int32([5])}
+    result = onnxferry.adapt(model, "ort-cpu", opset=18, inputs=feeds)
+    assert on_ort(ir.to_proto(result), feeds)[0].tolist() == [[0, 1, 2, 3, 4]]
+    assert result.proof.draws

@@ -134,6 +134,12 @@ def nested(model: ir.Model) -> Iterator[tuple[ir.Graph, ir.Node, Mapping[str | N
         yield from walk(top, ChainMap())
 
 
+def bound_by_name(nodes: Iterable[ir.Node]) -> set[ir.Value]:
+    """The inputs and outputs of the bodies of custom ops, such as BeamSearch, whose kernels look for their names."""
+    held = (body for node in nodes if node.domain for _, body in bodies(node))
+    return {value for body in held for value in [*body.inputs, *body.outputs]}
+
+
 def is_used(value: ir.Value) -> bool:
     """Whether a node reads it, or its graph returns it."""
     return bool(value.uses()) or value.is_graph_output()

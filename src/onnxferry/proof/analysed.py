@@ -23,7 +23,7 @@ from onnxferry.runtime.feeds import fed_inputs
 
 
 class AnalysedModel:
-    """A sorted copy in which no two values share a name. With its `analysis`, the model is such a copy already."""
+    """A sorted copy in which no two `values` share a name. With its `analysis`, the model is such a copy already."""
 
     def __init__(self, model: ir.Model, registry: Registry, analysis: Analysis | None = None) -> None:
         if analysis is None:
@@ -33,7 +33,10 @@ class AnalysedModel:
         self.model, self.registry, self.analysis = model, registry, analysis
         self.nodes = list(scopes.nodes(self.model))
         self.inputs = fed_inputs(self.model)
-        self.values = {str(value.name): value for value in scopes.values(self.model)}
+        values, bound = list(scopes.values(self.model)), scopes.bound_by_name(self.nodes)
+        counts = Counter(value.name for value in values) if bound else Counter()
+        #: Without those that a custom op needs under a name that another value has too.
+        self.values = {str(value.name): value for value in values if value not in bound or counts[value.name] == 1}
         #: The node that holds each body.
         self.owners = {body: node for node in self.nodes for _, body in scopes.bodies(node)}
 
@@ -98,7 +101,8 @@ def _make_names_unique(model: ir.Model) -> None:
     counts = Counter(value.name for value in scopes.values(model))
     for node in scopes.nodes(model):
         for label, body in scopes.bodies(node):
+            kept = scopes.bound_by_name([node])
             owner = next((value.name for value in node.outputs if value.name), node.op_type)
             for value in scopes.defined(body):
-                if counts[value.name] > 1:
+                if counts[value.name] > 1 and value not in kept:
                     value.name = f"{owner}/{label}/{value.name}"

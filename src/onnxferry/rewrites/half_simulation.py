@@ -20,6 +20,7 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import hold_constants, put_after
+from onnxferry.graph.origins import source_of
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
@@ -54,13 +55,8 @@ class HalfSimulation:
         self._terms, self._stack, self._nodes = terms, stack, list(plans)
         copy, taken = copy_model(model), scopes.taken_names(model)
         b, copies = Builder(taken), dict(zip(scopes.nodes(model), scopes.nodes(copy), strict=True))
-        self._names = {}
-        for value, own in zip(scopes.values(model), scopes.values(copy), strict=True):
-            # Sibling bodies may use the same names.
-            if own.graph is not copy.graph and not own.is_initializer():
-                own.name = b.fresh_name(str(own.name))
-            self._names[value] = str(own.name)
-        self._analysed = AnalysedModel(copy, registry)
+        self._analysed = AnalysedModel(model, registry)
+        self._names = {source_of(value): name for name, value in self._analysed.values.items()}
         self._switches = b.fresh_name("in_float16")
         _add_rounding(copy, b, self._switches, {copies[node]: plan for node, plan in plans.items()})
         self._unsteady = random_outputs(copy.graph)
@@ -106,7 +102,7 @@ class HalfSimulation:
 
     def largest(self, value: ir.Value) -> float:
         """The largest finite magnitude that a computed value or an input has held."""
-        return self._largest.get(self._names[value], 0.0)
+        return self._largest.get(self._names.get(value, ""), 0.0)
 
     def error(self, halved: Collection[ir.Node]) -> OutputDeviation:
         """With these nodes in float16. It is infinite if the model then fails, or gives another shape."""

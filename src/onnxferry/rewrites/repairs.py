@@ -12,6 +12,7 @@ from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import is_standard
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.declarations import is_in_signature
 
 _NODE_METADATA_SINCE = 10
 
@@ -23,16 +24,21 @@ def sort(context: RewriteContext) -> bool:
     return modified
 
 
-def shadows(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value]]:
-    """The values of bodies that have the name of an outer one, each after the node that holds its body."""
+def shadows(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value, ir.Value]]:
+    """Each node whose body defines the name of an outer value, with the inner and the outer value."""
     for body, owner, outer in scopes.nested(model):
-        yield from ((owner, value) for value in scopes.defined(body) if value.name in outer)
+        # A custom op may demand the names of its body's inputs, and onnx's checker lets those pass.
+        demanded = set(body.inputs) & scopes.bound_by_name([owner])
+        for value in scopes.defined(body):
+            if value.name in outer and value not in demanded:
+                yield owner, value, outer[value.name]
 
 
 def rename_shadows(context: RewriteContext) -> bool:
-    """Renames the inner value."""
+    """Renames the inner value, or the outer one if a custom op needs the inner name."""
     b, renamed = context.builder(), []
-    for _, value in shadows(context.model):
+    for owner, inner, outer in shadows(context.model):
+        value = outer if inner in scopes.bound_by_name([owner]) and not is_in_signature(context.model, outer) else inner
         old, value.name = value.name, b.fresh_name(str(value.name))
         renamed.append(f"{old} to {value.name}")
     return context.note("shadowing names changed", renamed)

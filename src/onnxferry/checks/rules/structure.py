@@ -123,7 +123,7 @@ def shadowed_name(context: CheckContext) -> Iterator[Violation]:
         Violation(fault.place, fault.message, effect=Effect.INVALID)
         for fault in context.found_on_loading("shadowed-name")
     )
-    for owner, value in repairs.shadows(context.checked.model):
+    for owner, value, _ in repairs.shadows(context.checked.model):
         kind = "output" if value.producer() else "body's input" if value.is_graph_input() else "body's initializer"
         message = f"its {kind} {value.name!r} has the name of an outer value."
         yield Violation(value.producer() or owner, message, effect=None if value.is_graph_input() else Effect.INVALID)
