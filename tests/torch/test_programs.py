@@ -110,3 +110,10 @@ def test_a_drawn_program_agrees_with_onnx_runtime_and_trains_in_float64(seed, tm
     assert {result.dtype for result in results} == {torch.float64}
     sum(result.sum() for result in results).backward()
     np.testing.assert_array_equal([x.detach() for x in inputs], [*feeds[1].values()])
+
+
+def test_a_loops_counter_has_the_shape_that_its_body_declares(tmp_path):
+    body = "b (int64[1] i, bool[1] c) => (bool[1] d, int64[1] row) { d = Less(i, last) row = Identity(i) }"
+    model = parse(f"g (int64 n, bool[1] go, int64 last) => (int64[?, 1] y) {{ y = Loop<body = {body}>(n, go) }}")
+    feeds = [{"n": np.array(3), "go": np.array([True]), "last": np.array(last)} for last in (1, 5)]
+    assert_agree(written(model, tmp_path / "out")[0], model, *feeds)

@@ -181,12 +181,14 @@ def _named_shapes(model: ir.Model, registry: Registry) -> tuple[dict[ir.Value, S
 
     Exporters give one name to sizes that differ, and runtimes let that pass. So no code may count on the names.
     """
-    contents = analyse(model, registry).contents
+    analysis = analyse(model, registry)
     shapes = {value: dims(value) for value in scopes.values(model)}
-    for value in scopes.values(model):
-        if value.is_graph_input() and value.graph is model.graph:
-            shape = shapes[value]
+    # A Loop's counter and condition are vectors if its body declares them so.
+    bodies = (body for node in analysis.opsets if node.op_type == "Loop" for _, body in scopes.bodies(node))
+    declared = {*model.graph.inputs, *(value for body in bodies for value in body.inputs[:2])}
+    for value, shape in shapes.items():
+        if value in declared:
             value.shape = None if shape is None else ir.Shape(without_symbols(shape))
         elif not value.is_initializer():
             value.shape = None
-    return shapes, contents
+    return shapes, analysis.contents

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from onnxferry.graph.names import UniqueNames
+from onnxferry.graph.reachability import reached
 from onnxferry.lbann.from_onnx.net import Sample, Step
 from onnxferry.lbann.model import in_place
 from onnxferry.lbann.model.schema import Empty
-from onnxferry.lbann.model.topology import reached
 
 StepOutput = tuple[Step, int]
 

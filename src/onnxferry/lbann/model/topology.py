@@ -1,13 +1,11 @@
 """LBANN's graph rules: which output feeds which child, what a layer reads, and the order in which layers can run."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from onnxferry.errors import InputError, did_you_mean, listed
+from onnxferry.graph.reachability import reached
 from onnxferry.lbann.model.layer_messages import InputLayer, SliceLayer
 from onnxferry.lbann.model.network import SINKS, Layer, Network, Tensor
-
-T = TypeVar("T")
 
 ONE_OUTPUT_PER_CHILD = frozenset({"slice", "cross_grid_sum", "cross_grid_sum_slice"})
 
@@ -110,18 +108,6 @@ def after(network: Network, names: Iterable[str], *, stop_at: Collection[str] = 
 def before(network: Network, names: Iterable[str], *, stop_at: Collection[str] = ()) -> set[str]:
     """These layers, their parents, and so on."""
     return reached(names, lambda name: network.layers[name].parents, stop_at)
-
-
-def reached(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], stop_at: Collection[T] = ()) -> set[T]:
-    """The search enters nothing of `stop_at`."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        for each in neighbours(pending.pop()):
-            if each not in found and each not in stop_at:
-                found.add(each)
-                pending.append(each)
-    return found
 
 
 def execution_order(layers: dict[str, Layer]) -> list[Layer]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.data import Array
+from onnxferry.graph.reachability import reached
 
 LiteShape = tuple[int | None, ...]
 
@@ -75,16 +76,12 @@ class LiteSubgraph:
 
     def operators(self) -> list["LiteOperator"]:
         """Those that the outputs need, each after the ones that it reads."""
-        found, waiting = set(), list(self.outputs)
-        while waiting:
-            if (producer := waiting.pop().producer) is not None and producer not in found:
-                found.add(producer)
-                waiting += producer.inputs
+        found = reached(_producers(self.outputs), lambda operator: _producers(operator.inputs))
         ordered: dict[LiteOperator, None] = {}
         # A fusion may give an early operator an input that was made later.
         stack = sorted(found, key=lambda operator: -operator.number)
         while stack:
-            missing = [x.producer for x in stack[-1].inputs if x.producer and x.producer not in ordered]
+            missing = [producer for producer in _producers(stack[-1].inputs) if producer not in ordered]
             if missing:
                 stack += missing
             else:
@@ -109,6 +106,10 @@ class LiteOperator:
     #: By the names of the fields in LiteRT's schema.
     options: dict[str, Any] = field(default_factory=dict)
     number: int = field(default_factory=lambda: next(_numbers))
+
+
+def _producers(tensors: Sequence[LiteTensor]) -> list[LiteOperator]:
+    return [x.producer for x in tensors if x.producer is not None]
 
 
 def constant(data: Any, dtype: Any = None, quantization: LiteQuantization | None = None) -> LiteTensor:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import SMALL
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.reachability import reached
 from onnxferry.ops.discovery import modules_below
 from onnxferry.tensorflow.library import TfTensor, execute, tf
 from onnxferry.tensorflow.profile import LiteRtProfile
@@ -217,11 +218,7 @@ def _constant(array: Array) -> LiteTensor:
 
 
 def _needed(graph: Any, outputs: Sequence[TfTensor]) -> list[Any]:
-    found, waiting = set(), [x.op for x in outputs]
-    while waiting:
-        if (op := waiting.pop()) not in found:
-            found.add(op)
-            waiting += [x.op for x in op.inputs]
+    found = reached((x.op for x in outputs), lambda op: (x.op for x in op.inputs))
     return [op for op in graph.get_operations() if op in found]
 
 

@@ -41,8 +41,8 @@ def branch(n: TorchCall) -> Sequence[Held]:
     return results
 
 
-def _counter(name: str) -> Numbers:
-    return Numbers(np.array(Term(name), object), T.INT64)
+def _counter(name: str, shape: tuple[int, ...] = ()) -> Numbers:
+    return Numbers(np.full(shape, Term(name), object), T.INT64)
 
 
 def _update(n: TorchCall, targets: Sequence[str], codes: Sequence[str]) -> None:
@@ -66,6 +66,15 @@ def _lists(n: TorchCall, count: int) -> list[str]:
     for name in names:
         n.b.pin("assign", [name], "[]")
     return names
+
+
+def _iteration(n: TorchCall, inputs: Sequence[Held], rows: Sequence[str]) -> list[Held]:
+    """Adds the body, whose last outputs are appended to the rows. Returns the others."""
+    results = n.translation.body(n.attr("body"), inputs)
+    others = len(results) - len(rows)
+    for name, held in zip(rows, results[others:], strict=True):
+        n.b.pin("assign", [], f"{name}.append({n.b.tensor(held)})")
+    return results[:others]
 
 
 def _carried(n: TorchCall) -> tuple[list[str], list[str]]:
@@ -92,19 +101,15 @@ def loop(n: TorchCall) -> Sequence[str]:
         if not is_counted:
             b.pin("assign", [step], "0")
         with b.nested(is_loop=True) as block:
-            condition, *results = n.translation.body(
-                graph, [_counter(step), ConstantTensor.of_array(np.array(True)), *states]
-            )
+            shapes = [(1,) * len(dims(value) or ()) for value in graph.inputs[:2]]
+            heads = _counter(step, shapes[0]), ConstantTensor.of_array(np.full(shapes[1], True))
+            condition, *results = _iteration(n, [*heads, *states], rows)
             codes = [b.tensor(held) for held in results]
-            for name, code in zip(rows, codes[len(states) :], strict=True):
-                b.pin("assign", [], f"{name}.append({code})")
             if counts_trips:
-                _update(n, states, codes[: len(states)])
+                _update(n, states, codes)
             else:
                 new = _truth(n, condition)
-                _update(
-                    n, [going, *states], [f"bool({new})" if isinstance(condition, str) else new, *codes[: len(states)]]
-                )
+                _update(n, [going, *states], [f"bool({new})" if isinstance(condition, str) else new, *codes])
             if not is_counted:
                 b.pin("assign", [step], f"{step} + 1")
             elif not counts_trips:
@@ -135,10 +140,7 @@ def scan(n: TorchCall) -> Sequence[str]:
             b.pin("assign", [state], first)
         rows = _lists(n, len(elements))
         with b.nested(is_loop=True) as block:
-            codes = [b.tensor(held) for held in n.translation.body(graph, [*states, *items])]
-            for name, code in zip(rows, codes[count:], strict=True):
-                b.pin("assign", [], f"{name}.append({code})")
-            _update(n, states, codes[:count])
+            _update(n, states, [b.tensor(held) for held in _iteration(n, [*states, *items], rows)])
         b.pin("for", items, _zipped(sources), block)
     b.block.append(Statement("group", [*states, *rows], "", b.scope, [group]))
     length = shape[scanned[0].axis] if (shape := n.shape(count)) else None
@@ -157,9 +159,7 @@ def sequence_map(n: TorchCall) -> Sequence[str]:
     with b.nested() as group:
         rows = _lists(n, len(graph.outputs))
         with b.nested(is_loop=True) as block:
-            results = n.translation.body(graph, [items.get(place) or n[place] for place in range(len(n.inputs))])
-            for name, code in zip(rows, [b.tensor(held) for held in results], strict=True):
-                b.pin("assign", [], f"{name}.append({code})")
+            _iteration(n, [items.get(place) or n[place] for place in range(len(n.inputs))], rows)
         b.pin("for", list(items.values()), _zipped([n[place] for place in mapped]), block)
     b.block.append(Statement("group", rows, "", b.scope, [group]))
     return rows

@@ -9,8 +9,8 @@ from importlib import resources
 
 import onnx_ir as ir
 
-from onnxferry.analysis.types import innermost
 from onnxferry.errors import printable
+from onnxferry.graph.reachability import reached
 from onnxferry.torch.builder import shape_note
 from onnxferry.torch.dtypes import torch_name
 from onnxferry.torch.program import StateEntry, TorchLayer
@@ -103,11 +103,10 @@ def helpers() -> dict[str, str]:
 
 
 def used_helpers(sources: Iterable[str]) -> list[str]:
-    used, pending = set[str](), list(sources)
-    while pending:
-        for name in (_global_names(pending.pop()) & helpers().keys()) - used:
-            used.add(name)
-            pending.append(helpers()[name])
+    def called_in(source: str) -> set[str]:
+        return _global_names(source) & helpers().keys()
+
+    used = reached((name for source in sources for name in called_in(source)), lambda name: called_in(helpers()[name]))
     return [source for name, source in helpers().items() if name in used]
 
 
@@ -131,5 +130,5 @@ def describe(translation: ProgramTranslation, value: ir.Value) -> str:
     while isinstance(kind, ir.SequenceType | ir.OptionalType):
         words += "list of " if isinstance(kind, ir.SequenceType) else "optional "
         kind = kind.elem_type
-    dtype = torch_name(kind.dtype) if innermost(kind) is not None and kind and kind.dtype else "tensor"
+    dtype = torch_name(kind.dtype) if kind and kind.dtype else "tensor"
     return f"{words}{dtype} {shape_note(translation.builder.named_shapes.get(value))}".strip()

@@ -25,7 +25,11 @@ _REACH = {"nearest": 1, "linear": 2, "cubic": 4}
 _OPSET = 19
 
 
-@converts("Resize", shapes=(3,), note="Every mode but `tf_crop_and_resize`, with the default aspect ratio policy.")
+@converts(
+    "Resize",
+    shapes=(3,),
+    note="Every mode but `tf_crop_and_resize`, with the default aspect ratio policy. Integers only with `nearest`.",
+)
 def resize(c: NodeContext) -> Flow:
     net, x, mode = c.net, c.flow(), resize_mode(c.attribute, has_floats=not c.is_integer)
     if c.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
