@@ -9,7 +9,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 
-from tests.onnx_models import normal
+from tests.onnx_models import normal, parse
 from tests.torch.support import assert_agree, written
 
 SCOPES = ["", "/a/", "/a/b/", "/a/c/", "/blocks.0/", "/blocks.1/", "/blocks.1/fc/", "/seq/seq.0/", "/seq/seq.1/"]

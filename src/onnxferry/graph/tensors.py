@@ -34,11 +34,15 @@ def array_of(tensor: ir.TensorProtocol) -> NDArray[Any]:
     if tensor.dtype != ir.DataType.STRING:
         return tensor.numpy()
     items = tensor.string_data() if isinstance(tensor, ir.StringTensor) else tensor.numpy().ravel()
-    texts = [
-        item if isinstance(item, str) else bytes(item).decode(errors="replace")
-        for item in np.array(items, object).ravel()
-    ]
-    return np.array(texts, object).reshape(tensor.shape.numpy())
+    return decoded(np.array(items, object).reshape(tensor.shape.numpy()))
+
+
+def decoded(array: NDArray[Any]) -> NDArray[Any]:
+    """With `str` in place of bytes."""
+    if array.dtype != object:
+        return array
+    texts = [item if isinstance(item, str) else bytes(item).decode(errors="replace") for item in array.ravel()]
+    return np.array(texts, object).reshape(array.shape)
 
 
 def tensor_of(array: NDArray[Any], name: str | None = None) -> ir.TensorProtocol:

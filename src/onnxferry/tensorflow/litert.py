@@ -11,11 +11,11 @@ import numpy as np
 
 from onnxferry.data import Data
 from onnxferry.errors import MissingExtraError, RunError
+from onnxferry.graph.tensors import decoded
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.library import cause_of
-from onnxferry.tensorflow.signature import decoded
 
 
 def litert_module(name: str) -> Any:

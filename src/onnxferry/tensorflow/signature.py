@@ -18,6 +18,7 @@ from onnxferry.analysis.types import shape_text
 from onnxferry.data import Data
 from onnxferry.errors import InputError, listed
 from onnxferry.graph.names import UniqueNames
+from onnxferry.graph.tensors import decoded
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.containers import Item, ValueSpec, kind_of
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -114,13 +115,6 @@ class Port:
         if not self.kind.sequence:
             return values.transpose(np.argsort(self.order)) if self.order else values
         return [*unpack_sequence("", dict(zip(PARTS, (values, *parts[1:3]), strict=True)))]
-
-
-def decoded(array: NDArray[Any]) -> NDArray[Any]:
-    """With `str` in place of TensorFlow's bytes."""
-    if array.dtype.kind != "O":
-        return array
-    return np.array([text.decode(errors="replace") for text in array.ravel()], object).reshape(array.shape)
 
 
 def ports(kinds: Sequence[tuple[str, ValueSpec]], moved: Collection[str], *, inputs: bool) -> list[Port]:

@@ -10,12 +10,12 @@ import numpy as np
 
 from onnxferry.data import Data
 from onnxferry.errors import RunError
+from onnxferry.graph.tensors import decoded
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.from_tf.conversion import State
 from onnxferry.tensorflow.library import cause_of, tf, working
-from onnxferry.tensorflow.signature import decoded
 
 
 def signature_side(folder: Path, signature: str, states: Sequence[State]) -> Side:
