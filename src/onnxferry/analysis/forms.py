@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.analysis.types import type_name, type_string
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.schemas import parameter_at, standard_schema
+from onnxferry.graph.schemas import attribute_type, parameter_at, standard_schema, versions_of
 
 #: LBANN's own exporter put these on every node.
 LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
@@ -32,7 +31,7 @@ def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
         # onnx's checker and ONNX Runtime leave names that start with two underscores to the tools that write them.
         is_passed_over = name.startswith("__") or name in LBANN_ATTRIBUTES or schema.name in _TAKE_ANY_ATTRIBUTE
         if name not in known and not is_passed_over:
-            later = range(schema.since_version + 1, onnx.defs.onnx_opset_version() + 1)
+            later = (v for v in versions_of(schema.name, schema.domain) if v > schema.since_version)
             versions = (
                 v for v in later if (s := standard_schema(schema.name, v, schema.domain)) and name in s.attributes
             )
@@ -48,7 +47,7 @@ def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
         if (given := node.attributes.get(name)) is None:
             if declared.required:
                 yield Diagnostic(node, f"{node.op_type} needs the attribute {name!r}.", "bad-attribute")
-        elif given.type != (wanted := ir.AttributeType[str(declared.type).rpartition(".")[2]]):
+        elif given.type != (wanted := attribute_type(declared)):
             yield Diagnostic(
                 node, f"attribute {name!r} is of type {given.type.name}, not {wanted.name}.", "bad-attribute"
             )

@@ -44,10 +44,14 @@ class Window:
         """How far the last window reaches past the input. With `ceil_mode`, that may be more than `after`."""
         return self.extent - self.before - self.size
 
+    def offsets(self) -> NDArray[np.int64]:
+        """For a fixed kernel, how far each of its elements lies from the first."""
+        return np.arange(self.kernel, dtype=np.int64) * self.dilation
+
     def positions(self) -> NDArray[np.int64]:
         """For fixed sizes, [window, element] of the index that is read. Those outside the axis are padding."""
         starts = np.arange(self.count, dtype=np.int64) * self.stride - self.before
-        return np.asarray(np.add.outer(starts, np.arange(self.kernel) * self.dilation))
+        return np.asarray(np.add.outer(starts, self.offsets()))
 
 
 def kernel_reach(kernel: Any, dilation: int) -> Any:

@@ -47,6 +47,17 @@ def has_function(op_type: str, opset: int, domain: str = "") -> bool:
 
 
 @functools.cache
+def versions_of(op_type: str, domain: str = "") -> list[int]:
+    """The opsets in which an op of the standard came or changed."""
+    schemas = (standard_schema(op_type, opset, domain) for opset in range(1, onnx.defs.onnx_opset_version() + 1))
+    return sorted({schema.since_version for schema in schemas if schema is not None})
+
+
+def attribute_type(declared: onnx.defs.OpSchema.Attribute) -> ir.AttributeType:
+    return ir.AttributeType(declared.type.value)  # type: ignore[attr-defined]
+
+
+@functools.cache
 def default_attribute(schema: onnx.defs.OpSchema, name: str) -> ir.Attr | None:
     """What a node has that does not state the attribute."""
     declared = schema.attributes.get(name)

@@ -52,5 +52,16 @@ def tensor_of(array: NDArray[Any], name: str | None = None) -> ir.TensorProtocol
     return ir.StringTensor(encoded, shape=ir.Shape(array.shape), name=name)
 
 
+def typed_attribute(name: str, kind: ir.AttributeType, value: Any) -> ir.Attr:
+    """A Python value as an attribute of this type, so that `alpha=1` is a float."""
+    if kind == ir.AttributeType.TENSOR:
+        return ir.AttrTensor(
+            name, value if isinstance(value, ir.TensorProtocol) else tensor_of(np.asarray(value), name)
+        )
+    if (convert := {"INT": int, "FLOAT": float}.get(kind.name.removesuffix("S"))) is None:
+        return ir.Attr(name, kind, value)
+    return ir.Attr(name, kind, list(map(convert, value)) if kind.name.endswith("S") else convert(value))
+
+
 def element_type(array: NDArray[Any]) -> ir.DataType:
     return ir_type(array.dtype)

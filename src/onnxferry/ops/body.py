@@ -1,7 +1,7 @@
 """The builder that an op's body is written with. One body comes out right at every opset from 13 on."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,22 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
-from onnxferry.analysis.types import dims
+from onnxferry.analysis.types import TypeAndShape, dims, join_shapes, without_symbols
 from onnxferry.data import Array
 from onnxferry.graph.builder import Builder, Operand, ir_type
+from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.editing import detach
+from onnxferry.graph.schemas import attribute_type, standard_schema, versions_of
+from onnxferry.graph.tensors import typed_attribute
 from onnxferry.ops.definition import DeclaredDim, FormError, UnknownInputError
 from onnxferry.ops.sizes import to_definition
+from onnxferry.opsets.changes_from_14 import grid_sample_mode
 from onnxferry.opsets.moving import means_the_same
 
 OLDEST_OPSET = 13
 # A branch that no run takes may hold such a node.
 _FAIL_ONLY_WHEN_RUN = ("impossible-reshape", "index-out-of-range")
-_GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
 class NewerOpsetNeededError(Exception):
@@ -73,8 +76,7 @@ class Body(Builder):
         if isinstance(given.get("axes"), ir.Value) and "axes" in schema.attributes:
             self.require(18)
         if op_type == "GridSample" and "mode" in given:
-            names = _GRID_SAMPLE_MODES if self.opset >= 20 else {new: old for old, new in _GRID_SAMPLE_MODES.items()}
-            given["mode"] = names.get(given["mode"], given["mode"])
+            given["mode"] = grid_sample_mode(given["mode"], self.opset)
         for place, parameter in enumerate(schema.inputs):
             if parameter.name in given and parameter.name not in schema.attributes:
                 operands += [None] * (place + 1 - len(operands))
@@ -89,6 +91,14 @@ class Body(Builder):
     def outputs(self, op_type: str, count: int, *operands: Operand, **attributes: Any) -> Sequence[ir.Value]:
         """Adds a node with several outputs."""
         return self.node(op_type, operands, attributes, outputs=count).outputs
+
+    def fold(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        """A node with one output, or a constant in its place if the analysis can compute that output."""
+        result = self.node(op_type, operands, attributes).outputs[0]
+        if (array := self._contents.get(result)) is None or array.dtype == object:
+            return result
+        detach([self.nodes.pop()])
+        return self.constant(array)
 
     def split(self, value: ir.Value, parts: int | Sequence[int], axis: int = 0) -> Sequence[ir.Value]:
         """Splits into this many equal parts, or into parts of these sizes."""
@@ -124,6 +134,24 @@ class Body(Builder):
         if size is not None:
             return self.constant([size], ir.DataType.INT64)
         return self.op("Gather", self.op("Shape", value), [axis])
+
+    def built_size(self, value: ir.Value, axis: int) -> BuiltSize | int:
+        """The size of an axis, for the arithmetic of `graph.padding`."""
+        size = self.size(value, axis)
+        return BuiltSize(self.op, self.dim(value, axis)) if size is None else size
+
+    def scalar(self, value: ir.Value) -> ir.Value:
+        """A tensor of one element, without its axes."""
+        return value if self.shape(value) == [] else self.fold("Reshape", value, [])
+
+    def count_to(self, size: ir.Value | int) -> ir.Value:
+        """0, 1, ... as int64, up to a number or an int64 tensor of one element."""
+        return self.Range(np.int64(0), self.scalar(size) if isinstance(size, ir.Value) else size, 1)
+
+    def precise(self, value: ir.Value) -> ir.Value:
+        """A float of under 32 bits as float32, for a formula that is to be rounded only once."""
+        dtype = self.dtype(value)
+        return self.cast(value, ir.DataType.FLOAT) if dtype.is_floating_point() and dtype.bitwidth < 32 else value
 
     def ints(self, *parts: int | ir.Value) -> ir.Value:
         """Joins numbers and 1-D int64 tensors into one, as in `b.Reshape(x, b.ints(b.dim(x, 0), -1))`."""
@@ -184,12 +212,14 @@ class Body(Builder):
         self, condition: ir.Value, then: Callable[[], Sequence[ir.Value]], otherwise: Callable[[], Sequence[ir.Value]]
     ) -> Sequence[ir.Value]:
         """An If. Each function builds its branch with this same builder and returns a list of values."""
-        branches = {"then_branch": self._graph([], then), "else_branch": self._graph([], otherwise)}
-        results = Builder.node(self, "If", [condition], branches, outputs=len(branches["then_branch"].outputs)).outputs
-        for result, first, second in zip(results, *(graph.outputs for graph in branches.values()), strict=True):
-            result.type = first.type
-            same_rank = first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape)
-            result.shape = _rank_only(first.shape) if same_rank else None
+        return self.if_node(condition, self.subgraph([], then), self.subgraph([], otherwise))
+
+    def if_node(self, condition: ir.Value, then: ir.Graph, otherwise: ir.Graph) -> Sequence[ir.Value]:
+        branches = {"then_branch": then, "else_branch": otherwise}
+        results = Builder.node(self, "If", [condition], branches, outputs=len(then.outputs)).outputs
+        for place, (first, second) in enumerate(zip(then.outputs, otherwise.outputs, strict=True)):
+            shape = join_shapes(dims(first), dims(second))
+            TypeAndShape(first.type, shape and without_symbols(shape)).apply(results[place])
         return results
 
     def loop(
@@ -199,19 +229,42 @@ class Body(Builder):
 
         It returns the next carried values, which keep their ranks, then any values to stack over the iterations.
         """
-        index, going = self._input(ir.DataType.INT64, ir.Shape([])), self._input(ir.DataType.BOOL, ir.Shape([]))
-        state = [self._input(self.dtype(value), _rank_only(value.shape)) for value in carried]
-        graph = self._graph([index, going, *state], lambda: [going, *step(index, *state)])
+        index, going = self.loop_counters()
+        state = [self.body_input(x.type or ir.TensorType(self.dtype(x)), _rank_only(x.shape)) for x in carried]
+        graph = self.subgraph([index, going, *state], lambda: [going, *step(index, *state)])
         trips = count if isinstance(count, ir.Value) else self.constant(count, ir.DataType.INT64)
-        operands = [trips, self.constant(True), *carried]
-        results = Builder.node(self, "Loop", operands, {"body": graph}, outputs=len(graph.outputs) - 1).outputs
-        for place, (result, inner) in enumerate(zip(results, list(graph.outputs)[1:], strict=True)):
-            result.type = inner.type
-            if place < len(state):
-                result.shape = _rank_only(state[place].shape)
-            elif inner.shape is not None:
-                result.shape = ir.Shape([None, *inner.shape])
-        return results
+        node = Builder.node(self, "Loop", [trips, np.True_, *carried], {"body": graph}, outputs=len(graph.outputs) - 1)
+        return typed_by_loop_body(node.outputs, graph)
+
+    def loop_counters(self) -> list[ir.Value]:
+        """The first two inputs of a Loop's body."""
+        return [self.body_input(ir.TensorType(dtype), ir.Shape([])) for dtype in (ir.DataType.INT64, ir.DataType.BOOL)]
+
+    def body_input(self, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> ir.Value:
+        return ir.Value(name=self.fresh_name(f"{self.prefix}input"), type=kind, shape=shape)
+
+    def subgraph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
+        """The nodes that `build` makes, with the values that it returns as outputs."""
+        return self.add_outputs(ir.Graph(inputs, [], nodes=[], name=self.fresh_name(f"{self.prefix}body")), build)
+
+    def add_outputs(self, graph: ir.Graph, build: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
+        """Goes on with a subgraph that has no outputs yet."""
+        outer, self.nodes = self.nodes, []
+        try:
+            outputs = self.as_outputs(build())
+            graph.extend(self.nodes)
+            graph.outputs.extend(outputs)
+        finally:
+            self.nodes = outer
+        return graph
+
+    def as_outputs(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """Each as a value of its own, made by one of the builder's nodes: through an Identity, if it is not."""
+        unclaimed, outputs = {value for node in self.nodes for value in node.outputs}, []
+        for value in values:
+            outputs.append(value if value in unclaimed else self.op("Identity", value))
+            unclaimed.discard(value)
+        return outputs
 
     def holds_at(self, opset: int) -> bool:
         """Whether the nodes so far are valid at an older opset, and mean the same there."""
@@ -227,25 +280,11 @@ class Body(Builder):
 
         return all(map(holds, self.nodes))
 
-    def _input(self, dtype: ir.DataType, shape: ir.Shape | None) -> ir.Value:
-        return ir.Value(name=self.fresh_name(f"{self.prefix}input"), type=ir.TensorType(dtype), shape=shape)
-
-    def _graph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
-        outer, self.nodes = self.nodes, []
-        try:
-            outputs: list[ir.Value] = []
-            for value in build():
-                own = value.producer() in self.nodes and value not in outputs
-                outputs.append(value if own else self.op("Identity", value))
-            return ir.Graph(inputs, outputs, nodes=self.nodes, name=self.fresh_name(f"{self.prefix}body"))
-        finally:
-            self.nodes = outer
-
     def _schema(self, op_type: str) -> onnx.defs.OpSchema:
-        for opset in range(self.opset, onnx.defs.onnx_opset_version() + 1):
-            if (schema := standard_schema(op_type, opset)) is not None:
-                self.require(opset)
-                return schema
+        if (schema := standard_schema(op_type, self.opset)) is not None:
+            return schema
+        if versions := versions_of(op_type):
+            raise NewerOpsetNeededError(versions[0])
         raise TypeError(f"{op_type} is not a standard op")
 
     def _infer(self, node: ir.Node) -> None:
@@ -254,9 +293,8 @@ class Body(Builder):
             return
         inferred = self._inferred(node, self.opset)
         if inferred.problems and inferred.problems[0].code not in _FAIL_ONLY_WHEN_RUN:
-            for opset in range(self.opset + 1, onnx.defs.onnx_opset_version() + 1):
-                later = standard_schema(node.op_type, opset)
-                if later and later.since_version == opset and not self._inferred(node, opset).problems:
+            for opset in versions_of(node.op_type):
+                if opset > self.opset and not self._inferred(node, opset).problems:
                     self.require(opset)
             raise FormError(f"its {node.op_type} node is invalid for these inputs: {inferred.problems[0].message}")
         for value, typing in zip(node.outputs, inferred.outputs, strict=False):
@@ -267,9 +305,14 @@ class Body(Builder):
         return infer_node(node, opset, input_contents(node, self._contents))
 
 
-def count_to(b: Body, size: ir.Value) -> ir.Value:
-    """0, 1, ... up to a size that is given as an int64 tensor of shape [1]."""
-    return b.Range(np.int64(0), b.Squeeze(size, axes=[0]), np.int64(1))
+def typed_by_loop_body(results: Sequence[ir.Value], body: ir.Graph) -> list[ir.Value]:
+    """A Loop's results, with the types and shapes of what its body carries and stacks."""
+    carried = body.inputs[2:]
+    for result, inner in zip(results, carried, strict=False):
+        result.type, result.shape = inner.type, inner.shape
+    for rows, row in zip(results[len(carried) :], body.outputs[len(carried) + 1 :], strict=True):
+        rows.type, rows.shape = row.type, None if row.shape is None else ir.Shape([None, *row.shape])
+    return list(results)
 
 
 def known_shape(value: ir.Value) -> list[DeclaredDim] | None:
@@ -278,19 +321,11 @@ def known_shape(value: ir.Value) -> list[DeclaredDim] | None:
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
-    """Gives a Python value the type that the schema declares, so that `alpha=1` is a float."""
-    if name not in schema.attributes:
+    if (declared := schema.attributes.get(name)) is None:
         return value
-    kind = ir.AttributeType(schema.attributes[name].type.value)  # type: ignore[attr-defined]
-    if kind == ir.AttributeType.INT:
-        return int(ir_type(value) if isinstance(value, type | np.dtype) else value)
-    converters: dict[ir.AttributeType, Callable[[Any], Any]] = {
-        ir.AttributeType.FLOAT: float,
-        ir.AttributeType.INTS: lambda items: [int(item) for item in items],
-        ir.AttributeType.FLOATS: lambda items: [float(item) for item in items],
-        ir.AttributeType.TENSOR: ir.tensor,
-    }
-    return ir.Attr(name, kind, converters[kind](value)) if kind in converters else value
+    return typed_attribute(
+        name, attribute_type(declared), ir_type(value) if isinstance(value, type | np.dtype) else value
+    )
 
 
 def _rank_only(shape: ir.Shape | None) -> ir.Shape | None:

@@ -114,14 +114,10 @@ def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -
     """Builds the body in `b`. Each output that is wanted is a value of its own, made by one of `b`'s nodes."""
     if op.body_function is None:
         raise FormError("the op has no body in standard ops.")
-    outputs: list[ir.Value | None] = []
     with guarded("body"):
         returned = results(op, node, op.body_function(b, node, *arguments(op, inputs)), "body", ir.Value)
-    made = set(b.nodes)
-    for value in returned:
-        own = value is None or (value.producer() in made and value not in outputs)
-        outputs.append(value if own else b.op("Identity", value))
-    return outputs
+    made = iter(b.as_outputs(filter(None, returned)))
+    return [value and next(made) for value in returned]
 
 
 def _read_only(array: Array | None) -> Array | None:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array, as_array
 from onnxferry.graph.schemas import parameter_at
-from onnxferry.graph.tensors import element_type, tensor_of
+from onnxferry.graph.tensors import element_type, tensor_of, typed_attribute
 from onnxferry.ops.definition import DeclaredDim, Example, Op, Parameter
 
 
@@ -81,9 +80,4 @@ def _name_at(parameters: Sequence[Parameter], place: int) -> str:
 def make_attribute(op: Op, name: str, value: Any) -> ir.Attr:
     if name not in op.attributes:
         return ir.convenience.convert_attribute(name, value)
-    declared = op.attributes[name]
-    if declared.type is np.ndarray:
-        return ir.AttrTensor(name, tensor_of(as_array(value), name))
-    if declared.type in (int, float, str):
-        return ir.Attr(name, declared.onnx_type, declared.type(value))
-    return ir.Attr(name, declared.onnx_type, [declared.type.__args__[0](item) for item in value])
+    return typed_attribute(name, op.attributes[name].onnx_type, value)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.types import contradict
 from onnxferry.comparison import compare_results
 from onnxferry.data import Array, Data, as_array
 from onnxferry.errors import InputError, OnnxferryError, UnsupportedError
@@ -20,6 +21,7 @@ from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.ops.samples import example_model
 from onnxferry.ops.schemas import registered
+from onnxferry.ops.sizes import from_definition
 
 # A body is tried at both ends of the range in which most standard ops changed their signatures.
 _RECENT_OPSET = 23
@@ -125,13 +127,7 @@ def contradiction(info: TensorInfo, array: Array) -> str | None:
     """How an array contradicts what was inferred of it."""
     if info.dtype not in (None, element_type(array)):
         return f"type {info.dtype}, but it is {element_type(array)}"
-    if info.shape is not None and (
-        len(info.shape) != array.ndim
-        or any(
-            isinstance(size, int | np.integer) and size != real
-            for size, real in zip(info.shape, array.shape, strict=True)
-        )
-    ):
+    if info.shape is not None and contradict(tuple(map(from_definition, info.shape)), array.shape):
         return f"shape {list(info.shape)}, but it is {list(array.shape)}"
     return None
 

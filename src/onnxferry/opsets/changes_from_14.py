@@ -5,9 +5,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.types import is_placeholder
+from onnxferry.analysis.types import dims
 from onnxferry.graph.builder import Operand
 from onnxferry.graph.built_sizes import BuiltSize
+from onnxferry.graph.expressions import END
 from onnxferry.graph.op_attributes import split_lengths
 from onnxferry.graph.padding import may_start_in_padding, node_window
 from onnxferry.opsets.edit import Edit, NoEqualError
@@ -31,9 +32,9 @@ def _no_training(e: Edit) -> None:
 def _zero_copies_size(e: Edit) -> None:
     if not e.take("allowzero", 0) or ((known := e.array(1)) is not None and known.all()):
         return
-    before, after = list(e.shape() or ()), e.node.outputs[0].shape
+    before, after = e.shape() or (), dims(e.node.outputs[0])
     if after is not None and all(
-        (isinstance(size, int) and size > 0) or (axis < len(before) and _same_size(size, before[axis]))
+        (isinstance(size, int) and size > 0) or (size is not None and size in before[axis : axis + 1])
         for axis, size in enumerate(after)
     ):
         return
@@ -44,15 +45,11 @@ def _zero_copies_size(e: Edit) -> None:
     e.set_input(0, e.b.Expand(column, e.b.cast(e.b.cast(e.input(1), ir.DataType.BOOL), ir.DataType.INT64)))
 
 
-def _same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:
-    return first == second and (isinstance(first, int) or (bool(first.value) and not is_placeholder(first)))
-
-
 @down(15, "Shape")
 def _whole_shape(e: Edit) -> None:
     start, end = e.take("start", 0), e.take("end")
     if start or end is not None:
-        e.follow(0, lambda shape: e.b.Slice(shape, [start], [np.iinfo(np.int64).max if end is None else end]))
+        e.follow(0, lambda shape: e.b.Slice(shape, [start], [END if end is None else end]))
 
 
 @up(16, "RoiAlign")
@@ -178,16 +175,22 @@ def _axis_attribute(e: Edit) -> None:
     e.set(axis=axis if axis >= 0 or e.shape() is None else axis + e.rank())
 
 
+def grid_sample_mode(mode: str, opset: int) -> str:
+    """What GridSample calls a mode at an opset. Until it took volumes, two had "bi" before their names."""
+    plain = mode.removeprefix("bi")
+    return f"bi{plain}" if opset < 20 and plain in ("linear", "cubic") else plain
+
+
 @up(20, "GridSample")
 def _modes_of_any_rank(e: Edit) -> None:
-    e.set(mode=e.get("mode", "bilinear").removeprefix("bi"))
+    e.set(mode=grid_sample_mode(e.get("mode", "linear"), 20))
 
 
 @down(20, "GridSample")
 def _modes_of_images(e: Edit) -> None:
     if e.rank() != 4:
         raise NoEqualError("before opset 20 it takes only images with two spatial axes.")
-    e.set(mode={"linear": "bilinear", "cubic": "bicubic"}.get(mode := e.get("mode", "linear"), mode))
+    e.set(mode=grid_sample_mode(e.get("mode", "linear"), 19))
 
 
 @up(21, "GroupNormalization")

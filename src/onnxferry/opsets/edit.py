@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.analysis.types import Shape, dims
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder, Operand
@@ -97,14 +98,14 @@ class Edit:
             raise NoEqualError(f"the type of input {place} is unknown.")
         return dtype
 
-    def shape(self, place: int = 0) -> ir.Shape | None:
+    def shape(self, place: int = 0) -> Shape | None:
         self.infer()
-        return self.input(place).shape
+        return dims(self.input(place))
 
     def size(self, place: int, axis: int) -> int | None:
         shape = self.shape(place)
         size = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
-        return size if isinstance(size, int) and size >= 0 else None
+        return size if isinstance(size, int) else None
 
     def rank(self, place: int = 0) -> int:
         if (shape := self.shape(place)) is None:

@@ -21,7 +21,14 @@ from onnxferry.graph.editing import drop_unused
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.paths import Paths
-from onnxferry.graph.schemas import default_attribute, known_opsets, least_ir_version, opset_of, standard_schema
+from onnxferry.graph.schemas import (
+    default_attribute,
+    known_opsets,
+    least_ir_version,
+    opset_of,
+    standard_schema,
+    versions_of,
+)
 from onnxferry.opsets import changes_from_14, changes_of_types, changes_to_13  # noqa: F401 (they fill the table)
 from onnxferry.opsets.edit import Edit, KnownValues, NoEqualError
 from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
@@ -157,14 +164,8 @@ def _moving_nodes(model: ir.Model, opset: int) -> dict[ir.Node, int]:
     return found
 
 
-@functools.cache
-def _versions(op_type: str) -> list[int]:
-    schemas = (standard_schema(op_type, opset) for opset in range(1, onnx.defs.onnx_opset_version() + 1))
-    return sorted({schema.since_version for schema in schemas if schema is not None})
-
-
 def _needs_edit(op_type: str, current: int, opset: int) -> bool:
-    crossed = [version for version in _versions(op_type) if min(current, opset) < version <= max(current, opset)]
+    crossed = [version for version in versions_of(op_type) if min(current, opset) < version <= max(current, opset)]
     if opset < current:
         return bool(crossed)
     for version in crossed:
@@ -181,7 +182,7 @@ def _types(schema: OpSchema) -> set[str]:
 
 
 def _is_known(op_type: str, version: int) -> bool:
-    return version == _versions(op_type)[0] or is_read(op_type, version)
+    return version == versions_of(op_type)[0] or is_read(op_type, version)
 
 
 def _plan(edit: Edit, current: int) -> Edit:
@@ -202,7 +203,7 @@ def _plan(edit: Edit, current: int) -> Edit:
 def _raise(edit: Edit, current: int) -> None:
     draft = edit.draft
     for version in range(current + 1, edit.opset + 1):
-        if version not in _versions(op_type := draft.op_type):
+        if version not in versions_of(op_type := draft.op_type):
             continue
         old = standard_schema(op_type, version - 1)
         _apply(edit, version, old, CHANGES.get((op_type, version), Change()).up)
@@ -218,7 +219,7 @@ def _lower(edit: Edit, current: int) -> None:
     if opset < OLDEST_REACHED:
         raise NoEqualError(f"nodes are rewritten only down to opset {OLDEST_REACHED}.")
     for version in range(current, opset, -1):
-        if version not in _versions(op_type := draft.op_type):
+        if version not in versions_of(op_type := draft.op_type):
             continue
         new, old, oldest = (standard_schema(op_type, each) for each in (version, version - 1, opset))
         if new is None or old is None or oldest is None or old.deprecated:

@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.near_zero import expm1, log1p
+from onnxferry.graph.expressions import elu, expm1, followed_by, local_response_norm, log1p, softplus, standardize
 from onnxferry.graph.op_attributes import gemm_factors
-from onnxferry.graph.schemas import stated_attributes
+from onnxferry.graph.schemas import default_attribute, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 from onnxferry.rewrites import exact_windows
@@ -28,6 +28,8 @@ _T = ir.DataType
 _ERF_LIMIT, _ERF_POINTS = 6.0, 24
 # Beyond this, adding 1 to the square of a number changes nothing.
 _LARGE = 2.0**28
+# Each channel of a window takes a node.
+_WIDEST_LRN = 4096
 
 
 def exact_form(node: ir.Node) -> ExactForm | None:
@@ -85,7 +87,7 @@ def _resize(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> ir
         raise FormError("it computes new elements.")
     if x.dtype == _T.INT32:
         raise FormError("it has the type of positions already.")
-    positions = b.Reshape(b.cast(b.Range(np.int64(0), b.Size(x), np.int64(1)), _T.INT32), b.Shape(x))
+    positions = b.Reshape(b.cast(b.count_to(b.Size(x)), _T.INT32), b.Shape(x))
     return b.Gather(b.Reshape(x, [-1]), b.Resize(positions, *others, **_attributes(node)))
 
 
@@ -120,10 +122,15 @@ def _global_lp_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
 
 def _instance_norm(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, bias: ir.Value) -> ir.Value:
     axes = _spatial_axes(b, x)
-    centered = b.Sub(x, b.ReduceMean(x, axes=axes))
-    variance = b.Add(b.ReduceMean(b.Mul(centered, centered), axes=axes), _number(node, "epsilon", 1e-5))
-    scale, bias = (b.Reshape(each, [-1, *[1] * len(axes)]) for each in (scale, bias))
-    return b.Add(b.Mul(b.Div(centered, b.Sqrt(variance)), scale), bias)
+    normal = standardize(b, x, _attribute(b, node, "epsilon"), axes)[0]
+    return b.Add(b.Mul(normal, followed_by(b, scale, len(axes))), followed_by(b, bias, len(axes)))
+
+
+def _lrn(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
+    given = {name: _attribute(b, node, name) for name in ("size", "alpha", "beta", "bias")}
+    if not 0 < (given["size"] or 0) <= _WIDEST_LRN:
+        raise FormError(f"its size is not from 1 to {_WIDEST_LRN}.")
+    return local_response_norm(b, x, b.rank(x), b.built_size(x, 1), **given)
 
 
 def _hardmax(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
@@ -132,25 +139,19 @@ def _hardmax(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
     return b.cast(b.Hardmax(b.cast(is_largest, _T.FLOAT), axis=axis), _T.DOUBLE)
 
 
-def _number(node: ir.Node, name: str, default: float) -> float:
-    """A default is a float32, as a given attribute is."""
-    return node.attributes.get_float(name, float(np.float32(default)))
-
-
-def _elu(b: Body, x: ir.Value, alpha: float) -> ir.Value:
-    return b.Where(b.Less(x, 0.0), b.Mul(expm1(b, x), alpha), x)
+def _attribute(b: Body, node: ir.Node, name: str) -> Any:
+    """Its value, or else the standard's default."""
+    schema = standard_schema(node.op_type, b.opset)
+    found = node.attributes.get(name) or (schema and default_attribute(schema, name))
+    return found and found.value
 
 
 def _selu(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
-    return b.Mul(_elu(b, x, _number(node, "alpha", 1.6732632423)), _number(node, "gamma", 1.0507009873))
+    return b.Mul(elu(b, x, _attribute(b, node, "alpha")), _attribute(b, node, "gamma"))
 
 
 def _hard_sigmoid(b: Body, x: ir.Value, alpha: float, beta: float) -> ir.Value:
     return b.Min(b.Max(b.Add(b.Mul(x, alpha), beta), 0.0), 1.0)
-
-
-def _softplus(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
-    return b.Add(b.Max(x, 0.0), log1p(b, b.Exp(b.Neg(b.Abs(x)))))
 
 
 def _cosh(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
@@ -230,23 +231,23 @@ _FLOAT64: dict[str, ExactForm] = {
     "Conv": exact_windows.convolution,
     "ConvTranspose": exact_windows.convolution,
     "Cosh": _cosh,
-    "Elu": lambda b, node, x: _elu(b, x, _number(node, "alpha", 1.0)),
+    "Elu": lambda b, node, x: elu(b, x, _attribute(b, node, "alpha")),
     "Erf": _erf,
     "GlobalAveragePool": lambda b, node, x: b.ReduceMean(x, axes=_spatial_axes(b, x)),
     "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": lambda b, node, x: b.ReduceMax(x, axes=_spatial_axes(b, x)),
-    "HardSigmoid": lambda b, node, x: _hard_sigmoid(b, x, _number(node, "alpha", 0.2), _number(node, "beta", 0.5)),
+    "HardSigmoid": lambda b, node, x: _hard_sigmoid(b, x, _attribute(b, node, "alpha"), _attribute(b, node, "beta")),
     "HardSwish": lambda b, node, x: b.Mul(x, _hard_sigmoid(b, x, 1 / 6, 0.5)),
     "Hardmax": _hardmax,
     "InstanceNormalization": _instance_norm,
-    "LRN": exact_windows.local_response_norm,
-    "LeakyRelu": lambda b, node, x: b.Where(b.Less(x, 0.0), b.Mul(x, _number(node, "alpha", 0.01)), x),
+    "LRN": _lrn,
+    "LeakyRelu": lambda b, node, x: b.Where(b.Less(x, 0.0), b.Mul(x, _attribute(b, node, "alpha")), x),
     "LpPool": exact_windows.lp_pool,
     "Mean": lambda b, node, *terms: b.Div(functools.reduce(b.Add, terms), len(terms)),
     "Selu": _selu,
     "Sinh": _sinh,
-    "Softplus": _softplus,
+    "Softplus": lambda b, node, x: softplus(b, x),
     "Softsign": lambda b, node, x: b.Div(x, b.Add(b.Abs(x), 1.0)),
     "Tan": lambda b, node, x: b.Div(b.Sin(x), b.Cos(x)),
-    "ThresholdedRelu": lambda b, node, x: b.Where(b.Greater(x, _number(node, "alpha", 1.0)), x, 0.0),
+    "ThresholdedRelu": lambda b, node, x: b.Where(b.Greater(x, _attribute(b, node, "alpha")), x, 0.0),
 }

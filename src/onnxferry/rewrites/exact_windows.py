@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
-from onnxferry.graph.padding import Window, node_windows, sliding_window
+from onnxferry.graph.expressions import is_within
+from onnxferry.graph.padding import Window, node_windows
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.windows import window_places
 from onnxferry.ops.definition import FormError
 
 
@@ -28,7 +28,7 @@ def convolution(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value
     x = _with_zeros(b, x, axes)
     for axis, window in reversed(list(enumerate(windows, 2))):
         x = b.Gather(
-            x, _sources(b, window) if is_transposed else _within(b, _places(b, window), window.size), axis=axis
+            x, _sources(b, window) if is_transposed else _within(b, window_places(b, window), window.size), axis=axis
         )
     # The axes are now the batch, the channels, and for each spatial one its windows and their elements.
     x = b.Reshape(x, b.ints(-1, groups, reads, *(size for pair in zip(counts, kernel, strict=True) for size in pair)))
@@ -43,11 +43,11 @@ def average_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
     windows = _windows(b, node, x, node.attributes.get_ints("kernel_shape", ()))
     y = _window_sums(b, x, windows)
     for axis, window in enumerate(windows):
-        places, end = _places(b, window), window.size
+        places, end = window_places(b, window), window.size
         if node.attributes.get_int("count_include_pad", 0):
             # What a window reaches beyond the padding, by `ceil_mode`, never counts.
             places, end = b.Add(places, as_operand(window.before)), window.size + window.before + window.after
-        count = b.ReduceSum(b.cast(_is_within(b, places, end), b.dtype(x)), axes=[1], keepdims=0)
+        count = b.ReduceSum(b.cast(is_within(b, places, as_operand(end)), b.dtype(x)), axes=[1], keepdims=0)
         y = b.Div(y, b.Reshape(count, [-1, *[1] * (len(windows) - axis - 1)]))
     return y
 
@@ -57,25 +57,16 @@ def lp_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
     return b.Pow(_window_sums(b, b.Pow(b.Abs(x), p), windows), 1 / p)
 
 
-def local_response_norm(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
-    get, size = node.attributes.get_float, node.attributes.get_int("size", 1)
-    window = sliding_window(_size(b, x, 1), size, auto_pad="SAME_UPPER")
-    squares = b.Pad(b.Mul(x, x), [*[0] * (b.rank(x) + 1), 1, *[0] * (b.rank(x) - 2)])
-    sums = b.ReduceSum(b.Gather(squares, _within(b, _places(b, window), window.size), axis=1), axes=[2], keepdims=0)
-    scale = get("alpha", float(np.float32(1e-4))) / size
-    return b.Div(x, b.Pow(b.Add(b.Mul(sums, scale), get("bias", 1.0)), get("beta", 0.75)))
-
-
 def _windows(b: Body, node: ir.Node, x: ir.Value, kernel: Sequence[int]) -> list[Window]:
     given = {name: attribute.value for name, attribute in node.attributes.items()}
-    sizes = [_size(b, x, axis + 2) for axis in range(len(kernel))]
+    sizes = [b.built_size(x, axis + 2) for axis in range(len(kernel))]
     return node_windows(given.get, sizes, kernel, transposed=node.op_type == "ConvTranspose", maximum=at_least)
 
 
 def _window_sums(b: Body, x: ir.Value, windows: Sequence[Window]) -> ir.Value:
     x = _with_zeros(b, x, len(windows))
     for axis, window in enumerate(windows, 2):
-        elements = b.Gather(x, _within(b, _places(b, window), window.size), axis=axis)
+        elements = b.Gather(x, _within(b, window_places(b, window), window.size), axis=axis)
         x = b.ReduceSum(elements, axes=[axis + 1], keepdims=0)
     return x
 
@@ -85,37 +76,14 @@ def _with_zeros(b: Body, x: ir.Value, axes: int) -> ir.Value:
     return b.Pad(x, [*[0] * (axes + 4), *[1] * axes])
 
 
-def _places(b: Body, window: Window) -> ir.Value:
-    """[windows, kernel]: where each element of each window lies on the axis without its padding."""
-    starts = b.Sub(b.Mul(_column(b, window.count), window.stride), as_operand(window.before))
-    return b.Add(starts, _offsets(window))
-
-
 def _sources(b: Body, window: Window) -> ir.Value:
     """[outputs, kernel]: which input of a ConvTranspose each weight takes to each output."""
-    starts = b.Sub(b.Add(_column(b, window.size), as_operand(window.before)), _offsets(window))
+    outputs = b.Unsqueeze(b.count_to(as_operand(window.size)), axes=[1])
+    starts = b.Sub(b.Add(outputs, as_operand(window.before)), window.offsets())
     on_stride = b.Equal(b.Mod(starts, window.stride), 0)
     return _within(b, b.Where(on_stride, b.Div(starts, window.stride), -1), window.count)
 
 
-def _offsets(window: Window) -> Any:
-    return np.arange(window.kernel, dtype=np.int64) * window.dilation
-
-
-def _column(b: Body, count: BuiltSize | int) -> ir.Value:
-    limit = np.int64(count) if isinstance(count, int) else b.Squeeze(count.value, axes=[0])
-    return b.Unsqueeze(b.Range(np.int64(0), limit, np.int64(1)), axes=[1])
-
-
-def _is_within(b: Body, places: ir.Value, size: BuiltSize | int) -> ir.Value:
-    return b.And(b.Greater(places, -1), b.Less(places, as_operand(size)))
-
-
 def _within(b: Body, places: ir.Value, size: BuiltSize | int) -> ir.Value:
     """Those outside the axis point at the zero after it."""
-    return b.Where(_is_within(b, places, size), places, as_operand(size))
-
-
-def _size(b: Body, x: ir.Value, axis: int) -> BuiltSize | int:
-    size = b.size(x, axis)
-    return BuiltSize(b.op, b.dim(x, axis)) if size is None else size
+    return b.Where(is_within(b, places, as_operand(size)), places, as_operand(size))

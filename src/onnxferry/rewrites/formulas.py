@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.near_zero import expm1, log1p
+from onnxferry.graph.expressions import expm1, floor_quotient, log1p, triangle
 from onnxferry.rewrites import quantization, sampling
 
 _Formula = Callable[[Builder, ir.Node], Sequence[ir.Value | None]]
-_FLOAT, _DOUBLE, _INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
+_DOUBLE, _INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,8 @@ class BodyFormula:
     applies: Callable[[ir.Node], object] = lambda node: True
 
 
-def _in_float(compute: Callable[[Builder, ir.Value], ir.Value]) -> Formula:
-    """A 16-bit input is computed in float32, and rounded once."""
-
-    def build(b: Builder, node: ir.Node) -> list[ir.Value]:
-        x = node.inputs[0]
-        assert x is not None
-        assert x.dtype is not None
-        return [b.cast(compute(b, x if x.dtype == _DOUBLE else b.cast(x, _FLOAT)), x.dtype)]
-
-    return Formula(build)
+def _in_float(compute: Callable[[Builder, ir.Value], ir.Value]) -> BodyFormula:
+    return BodyFormula(lambda b, node, x: b.cast(compute(b, b.precise(x)), b.dtype(x)))
 
 
 def _attributes(node: ir.Node, *without: str) -> dict[str, ir.Attr]:
@@ -74,17 +66,12 @@ def _indexed(b: Builder, node: ir.Node) -> list[ir.Value]:
         # Quotients and remainders are summed apart, so that nothing overflows. Mod rounds down, as the mean must.
         terms = [b.cast(value, _INT64) for value in (data, updates[0])]
         rests = [b.Mod(term, n) for term, n in zip(terms, counts, strict=True)]
-        wholes = [_floor_quotient(b, term, n, rest) for term, n, rest in zip(terms, counts, rests, strict=True)]
+        wholes = [floor_quotient(b, term, n) for term, n in zip(terms, counts, strict=True)]
         return [b.cast(b.Add(summed(*wholes), b.Div(summed(*rests), count)), data.dtype)]
     # In float64 a sum does not overflow where the mean would not.
     total = summed(b.cast(data, _DOUBLE), b.cast(updates[0], _DOUBLE))
     count = summed(*(b.Expand(np.float64(1), b.Shape(value)) for value in (data, updates[0])))
     return [b.cast(b.Div(total, count), data.dtype or _DOUBLE)]
-
-
-def _floor_quotient(b: Builder, x: ir.Value, n: ir.Value, rest: ir.Value) -> ir.Value:
-    """Div rounds towards zero, which is one too many for a negative number that leaves a remainder."""
-    return b.Sub(b.Div(x, n), b.cast(b.And(b.Less(x, 0), b.Greater(rest, 0)), _INT64))
 
 
 def _time_first(b: Builder, node: ir.Node) -> list[ir.Value]:
@@ -98,15 +85,8 @@ def _time_first(b: Builder, node: ir.Node) -> list[ir.Value]:
 
 
 def _triangle(b: Builder, node: ir.Node) -> list[ir.Value]:
-    """Trilu keeps the elements whose column is at least, or at most, `k` past their row."""
-    x, *offset = (value for value in node.inputs if value is not None)
-    shape = b.Shape(x)
-    rows, columns = (b.Range(np.int64(0), b.Gather(shape, np.int64(axis)), np.int64(1)) for axis in (-2, -1))
-    distance, k = b.Sub(columns, b.Reshape(rows, [-1, 1])), offset[0] if offset else 0
-    dropped = b.Less(distance, k) if node.attributes.get_int("upper", 1) else b.Greater(distance, k)
-    if x.dtype == ir.DataType.BOOL:
-        return [b.And(x, b.Not(dropped))]
-    return [b.Where(dropped, 0, x)]
+    x, *offset = filter(None, node.inputs)
+    return [triangle(b, x, offset[0] if offset else None, bool(node.attributes.get_int("upper", 1)))]
 
 
 relu_as_max = Formula(lambda b, node: [b.Max(node.inputs[0], 0.0)])

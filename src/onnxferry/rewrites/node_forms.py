@@ -6,17 +6,19 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.analysis.forms import form_problems, unknown_attributes
-from onnxferry.analysis.types import dims
+from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
-from onnxferry.graph.padding import sliding_window
-from onnxferry.graph.schemas import default_attributes, known_opsets, opset_of, standard_schema
+from onnxferry.graph.padding import node_windows
+from onnxferry.graph.schemas import attribute_type, default_attributes, known_opsets, opset_of, standard_schema
+from onnxferry.graph.tensors import typed_attribute
 from onnxferry.opsets import moving
 from onnxferry.opsets.table import OLDEST_REACHED
 from onnxferry.rewrites.context import RewriteContext, name_of
 
 # The place of each convolution's weights.
 _WEIGHTS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_AS_FLOATS = {ir.AttributeType.INT: ir.AttributeType.FLOAT, ir.AttributeType.INTS: ir.AttributeType.FLOATS}
 
 
 def opset_of_form(node: ir.Node, opset: int | None) -> int | None:
@@ -79,11 +81,9 @@ def integer_attributes(node: ir.Node, opset: int | None) -> Iterator[ir.Attr]:
     """In place of each whole number that a node has for a float attribute, the float."""
     schema = standard_schema(node.op_type, opset or 0, node.domain)
     for name, given in node.attributes.items() if schema else ():
-        wanted = str(schema.attributes[name].type) if schema and name in schema.attributes else ""
-        if not given.is_ref() and given.type == ir.AttributeType.INT and wanted.endswith(".FLOAT"):
-            yield ir.AttrFloat32(name, float(given.value))
-        elif not given.is_ref() and given.type == ir.AttributeType.INTS and wanted.endswith(".FLOATS"):
-            yield ir.AttrFloat32s(name, [float(number) for number in given.value])
+        wanted = attribute_type(schema.attributes[name]) if schema and name in schema.attributes else None
+        if not given.is_ref() and wanted is not None and _AS_FLOATS.get(given.type) == wanted:
+            yield typed_attribute(name, wanted, given.value)
 
 
 def make_attributes_floats(context: RewriteContext) -> bool:
@@ -122,16 +122,14 @@ def explicit_pads(node: ir.Node) -> list[int] | None:
     attributes = node.attributes
     if node.domain or node.op_type not in _WEIGHTS or max(attributes.get_ints("dilations", ()), default=1) == 1:
         return None
-    auto_pad, kernel = attributes.get_string("auto_pad", ""), (dims(node.inputs[_WEIGHTS[node.op_type]]) or ())[2:]
-    strides, sizes = attributes.get_ints("strides", [1] * len(kernel)), (dims(node.inputs[0]) or ())[2:]
-    axes = list(zip(sizes, kernel, strides, attributes.get_ints("dilations", ()), strict=False))
-    is_known = all(isinstance(width, int) and (step == 1 or isinstance(size, int)) for size, width, step, _ in axes)
-    if not auto_pad.startswith("SAME") or not is_known or not 0 < len(axes) == len(kernel):
+    kernel, sizes = ((dims(node.inputs[place]) or ())[2:] for place in (_WEIGHTS[node.op_type], 0))
+    given, fixed = {name: attribute.value for name, attribute in attributes.items()}, fixed_sizes(kernel)
+    lengths = {len(each) for each in (sizes, given.get("strides", kernel), given["dilations"])}
+    if not attributes.get_string("auto_pad", "").startswith("SAME") or not fixed or lengths != {len(fixed)}:
         return None
-    windows = [
-        sliding_window(size if isinstance(size, int) else 1, width, step, dilation, auto_pad=auto_pad)
-        for size, width, step, dilation in axes
-    ]
+    windows = node_windows(given.get, [size if isinstance(size, int) else 1 for size in sizes], fixed)
+    if any(window.stride > 1 and not isinstance(size, int) for window, size in zip(windows, sizes, strict=True)):
+        return None
     return [*(window.before for window in windows), *(window.after for window in windows)]
 
 

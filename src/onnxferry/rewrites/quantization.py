@@ -10,7 +10,7 @@ from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import QDQ
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate, scalar
+from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate
 from onnxferry.ops.builtin.quantized.packing import block_numbers
 from onnxferry.targets.tensorrt_limits import quantized_value
 
@@ -60,16 +60,16 @@ def quantized_product(b: Body, node: ir.Node, *inputs: ir.Value) -> ir.Value:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = (value for value in inputs if value is not None)
     is_conv = node.op_type == "QLinearConv"
     if b.shape(w_scale) == [1]:
-        w_scale, w_zero = scalar(b, w_scale), scalar(b, w_zero)
+        w_scale, w_zero = b.scalar(w_scale), b.scalar(w_zero)
     elif b.shape(w_scale) and (zero := b.value(w_zero)) is not None:
         w_zero = b.constant(np.broadcast_to(zero, [b.size(w_scale, 0) or 1]).copy())
     operands = [
-        b.DequantizeLinear(x, scalar(b, x_scale), scalar(b, x_zero)),
+        b.DequantizeLinear(x, b.scalar(x_scale), b.scalar(x_zero)),
         b.DequantizeLinear(w, w_scale, w_zero, axis=0 if is_conv else -1),
         *(b.Mul(fold_cast(b, each, b.dtype(x_scale)), b.Mul(x_scale, w_scale)) for each in bias),
     ]
     y = b.op("Conv" if is_conv else "MatMul", *operands, **{key: item.value for key, item in node.attributes.items()})
-    return b.QuantizeLinear(y, scalar(b, y_scale), scalar(b, y_zero))
+    return b.QuantizeLinear(y, b.scalar(y_scale), b.scalar(y_zero))
 
 
 def symmetric_group(node: ir.Node) -> list[ir.Node]:
@@ -119,7 +119,7 @@ def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Val
     def spread(value: ir.Value) -> ir.Value:
         value = _as_float(b, value)
         if is_single:
-            return scalar(b, value)
+            return b.scalar(value)
         if block:
             return b.Gather(value, block_numbers(b, b.dim(x, axis), block), axis=axis)
         return b.Reshape(value, [-1, *[1] * (b.rank(x) - 1 - axis % b.rank(x))])

@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.built_sizes import BuiltSize
+from onnxferry.graph.expressions import blend, clamped, cubic_weight, followed_by, is_within
 from onnxferry.graph.padding import node_windows
-from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.body import Body
 from onnxferry.targets.tensorrt_limits import interpolates_outer_axes
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
@@ -27,19 +28,19 @@ def col2im(b: Body, node: ir.Node, x: ir.Value, image: ir.Value, block: ir.Value
     windows = node_windows(given.get, *([BuiltSize(b.op, size) for size in each] for each in (sizes, kernel)))
     counts = [window.count.value for window in windows]
     outer = b.dim(x, 0), functools.reduce(b.Div, kernel, b.dim(x, 1))
-    y = b.Reshape(_at_least_float(b, x), b.ints(*outer, *kernel, *counts))
+    y = b.Reshape(b.precise(x), b.ints(*outer, *kernel, *counts))
     y = b.Transpose(y, perm=[0, 1, *(2 + axis + half for axis in range(rank) for half in (0, rank))])
     y = b.Reshape(y, b.ints(*outer, *map(b.Mul, kernel, counts)))
     for axis, window in enumerate(windows):
         stride, dilation = window.stride, window.dilation
-        pixels = b.Add(b.Unsqueeze(count_to(b, sizes[axis]), axes=[1]), window.before)
-        blocks = b.Sub(b.Div(pixels, stride), count_to(b, ((window.reach + (stride - 1)) // stride).value))
+        pixels = b.Add(b.Unsqueeze(b.count_to(sizes[axis]), axes=[1]), window.before)
+        blocks = b.Sub(b.Div(pixels, stride), b.count_to(((window.reach + (stride - 1)) // stride).value))
         offsets = b.Sub(pixels, b.Mul(blocks, stride))
         places = b.Div(offsets, dilation)
         is_hit = b.And(b.Equal(b.Mul(places, dilation), offsets), b.Less(places, kernel[axis]))
-        is_hit = b.And(is_hit, _is_within(b, blocks, counts[axis]))
+        is_hit = b.And(is_hit, is_within(b, blocks, counts[axis]))
         parts = b.Gather(y, b.Where(is_hit, b.Add(b.Mul(places, counts[axis]), blocks), 0), axis=2 + axis)
-        y = b.ReduceSum(b.Where(_followed_by(b, is_hit, rank - 1 - axis), parts, 0), axes=[3 + axis], keepdims=0)
+        y = b.ReduceSum(b.Where(followed_by(b, is_hit, rank - 1 - axis), parts, 0), axes=[3 + axis], keepdims=0)
     return b.cast(y, b.dtype(x))
 
 
@@ -49,7 +50,7 @@ def has_known_axes(node: ir.Node) -> bool:
 
 def grid_sample(b: Body, node: ir.Node, x: ir.Value, grid: ir.Value) -> ir.Value:
     """Each corner around a place is one gather from the flattened image."""
-    rank, image = b.rank(x) - 2, _at_least_float(b, x)
+    rank, image = b.rank(x) - 2, b.precise(x)
     outer = b.dim(x, 0), b.dim(x, 1)
     places = b.Reshape(b.cast(grid, b.dtype(image)), [0, 1, -1, rank])
     image = b.Reshape(image, [0, 0, -1])
@@ -90,7 +91,7 @@ def _taps(b: Body, node: ir.Node, unit: ir.Value, size: ir.Value) -> list[tuple[
     before = b.Floor(place)
     part = b.Sub(place, before)
     found = [(before, b.Sub(1.0, part)), (b.Add(before, 1.0), part)][: 1 if is_nearest else 2]
-    return [(_clamped(b, b.cast(pixel, _INT64), size), weight, _is_within(b, pixel, length)) for pixel, weight in found]
+    return [(clamped(b, b.cast(pixel, _INT64), size), weight, is_within(b, pixel, length)) for pixel, weight in found]
 
 
 def resize(
@@ -102,7 +103,7 @@ def resize(
     sizes: ir.Value | None = None,
 ) -> ir.Value:
     """Along each axis in turn, a pixel is the weighted mean of those that its filter reaches."""
-    rank, y = b.rank(x), _at_least_float(b, x)
+    rank, y = b.rank(x), b.precise(x)
     axes = [axis % rank for axis in node.attributes.get_ints("axes", range(rank))]
     policy, given = node.attributes.get_string("keep_aspect_ratio_policy", "stretch"), b.value(scales)
     lengths = b.cast(b.Gather(b.Shape(x), axes), _FLOAT)
@@ -121,10 +122,7 @@ def resize(
     for place in changing:
         axis = axes[place]
         pixels, weights = _filter(b, node, b.dim(x, axis), b.Gather(sizes, [place]), b.Gather(scales, [place]))
-        weights = _followed_by(b, b.cast(weights, b.dtype(y)), rank - 1 - axis)
-        # A pixel that the filter does not reach must not count, even if it is infinite.
-        parts = b.Where(b.Equal(weights, 0.0), 0.0, b.Mul(b.Gather(y, pixels, axis=axis), weights))
-        y = b.ReduceSum(parts, axes=[axis + 1], keepdims=0)
+        y = blend(b, y, axis, rank, pixels, b.cast(weights, b.dtype(y)))
     return b.cast(y, b.dtype(x))
 
 
@@ -145,25 +143,22 @@ def _filter(b: Body, node: ir.Node, size: ir.Value, new_size: ir.Value, scale: i
     places = b.Unsqueeze(_origins(b, node, length, new_size, scale), axes=[1])
     squeeze = b.Min(scale, 1.0) if node.attributes.get_int("antialias", 0) else b.constant([1], _FLOAT)
     reach = b.cast(b.Ceil(b.Div(2.0 if is_cubic else 1.0, squeeze)), _INT64)
-    steps = b.Sub(count_to(b, b.Mul(reach, 2)), b.Sub(reach, 1))
+    steps = b.Sub(b.count_to(b.Mul(reach, 2)), b.Sub(reach, 1))
     pixels = b.Add(b.cast(b.Floor(places), _INT64), steps)
     gaps = b.Abs(b.Mul(b.Sub(b.cast(pixels, _FLOAT), places), squeeze))
     if is_cubic:
-        a = node.attributes.get_float("cubic_coeff_a", -0.75)
-        near = b.Add(b.Mul(b.Sub(b.Mul(gaps, a + 2), a + 3), b.Mul(gaps, gaps)), 1.0)
-        rest = b.Max(b.Sub(2.0, gaps), 0.0)
-        weights = b.Where(b.Less(gaps, 1.0), near, b.Mul(b.Mul(b.Sub(gaps, 1.0), a), b.Mul(rest, rest)))
+        weights = cubic_weight(b, gaps, node.attributes.get_float("cubic_coeff_a", -0.75))
     else:
         weights = b.Max(b.Sub(1.0, gaps), 0.0)
     if node.attributes.get_int("exclude_outside", 0):
-        weights = b.Where(_is_within(b, pixels, size), weights, 0.0)
-    return _clamped(b, pixels, size), b.Div(weights, b.ReduceSum(weights, axes=[1]))
+        weights = b.Where(is_within(b, pixels, size), weights, 0.0)
+    return clamped(b, pixels, size), b.Div(weights, b.ReduceSum(weights, axes=[1]))
 
 
 def _origins(b: Body, node: ir.Node, length: ir.Value, new_size: ir.Value, scale: ir.Value) -> ir.Value:
     """Where each new pixel lies among the old."""
     mode = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
-    pixels, new_length = b.cast(count_to(b, new_size), _FLOAT), b.cast(new_size, _FLOAT)
+    pixels, new_length = b.cast(b.count_to(new_size), _FLOAT), b.cast(new_size, _FLOAT)
     if mode == "asymmetric":
         return b.Div(pixels, scale)
     if mode == "align_corners":
@@ -176,20 +171,3 @@ def _origins(b: Body, node: ir.Node, length: ir.Value, new_size: ir.Value, scale
 
 def _has_floats(node: ir.Node) -> bool:
     return (dtype := node.outputs[0].dtype) is not None and dtype.is_floating_point()
-
-
-def _at_least_float(b: Body, x: ir.Value) -> ir.Value:
-    """Floats of 16 bits are summed in float32, and rounded once."""
-    return b.cast(x, _FLOAT) if b.dtype(x).is_floating_point() and b.dtype(x).bitwidth < 32 else x
-
-
-def _followed_by(b: Body, value: ir.Value, axes: int) -> ir.Value:
-    return b.Unsqueeze(value, axes=list(range(-axes, 0))) if axes else value
-
-
-def _is_within(b: Body, places: ir.Value, size: ir.Value) -> ir.Value:
-    return b.And(b.Not(b.Less(places, 0)), b.Less(places, size))
-
-
-def _clamped(b: Body, pixels: ir.Value, size: ir.Value) -> ir.Value:
-    return b.Min(b.Max(pixels, 0), b.Sub(size, 1))

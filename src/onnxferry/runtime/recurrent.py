@@ -8,27 +8,12 @@ from onnx.reference.op_run import OpRun
 
 from onnxferry.data import Array
 from onnxferry.graph.recurrent import read_directions
+from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, AFFINE
 
 _Activation = Callable[[Array], Array]
 
 
-def _sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))
-
-
-_ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "tanh": np.tanh,
-    "sigmoid": _sigmoid,
-    "softsign": lambda x: x / (1 + np.abs(x)),
-    "softplus": lambda x: np.logaddexp(0, x),
-    "affine": lambda x, alpha, beta: alpha * x + beta,
-    "leakyrelu": lambda x, alpha: np.where(x >= 0, x, alpha * x),
-    "thresholdedrelu": lambda x, alpha: np.where(x > alpha, x, 0),
-    "scaledtanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
-    "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-    "elu": lambda x, alpha: np.where(x >= 0, x, alpha * np.expm1(np.minimum(x, 0))),
-}
+_ACTIVATIONS = {name.lower(): each.compute for name, each in {**ACTIVATIONS, "Affine": AFFINE}.items()}
 
 
 class _Recurrent(OpRun):

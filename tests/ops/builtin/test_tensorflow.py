@@ -7,9 +7,9 @@ import pytest
 
 from onnxferry.ops.builtin.tensorflow.conv_transpose import CONV_TRANSPOSE
 from onnxferry.ops.builtin.tensorflow.crop_and_resize import CROP_AND_RESIZE
-from onnxferry.ops.builtin.tensorflow.grid_sample import GRID_SAMPLE
 from onnxferry.ops.builtin.tensorflow.inverse import INVERSE
 from onnxferry.ops.builtin.tensorflow.standardized import RANGE, TRILU
+from onnxferry.ops.builtin.vision.grid_sampler import GRID_SAMPLE
 from onnxferry.ops.builtin.vision.sampling import MODES, PADDINGS
 from onnxferry.ops.definition import FormError
 from tests.ops.builtin.quantized_support import form, normal, pick, seeded

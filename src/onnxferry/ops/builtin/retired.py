@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import END
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, Activation
-from onnxferry.ops.builtin.transformer.common import END, INT64, NUMBERS, ramp, wide, widen
+from onnxferry.ops.builtin.common import INT64, NUMBERS, ramp, same_shape, wide
+from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, AFFINE, Activation
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _FLOATS = {"T": ("float", "float16", "double")}
@@ -26,15 +27,14 @@ def _elementwise(name: str, formula: str, activation: Activation, **defaults: fl
     )
     build = activation.build
     assert build is not None
-    op.shapes(lambda node, x: x.with_shape(x.shape))
+    op.shapes(same_shape)
     op.kernel(lambda node, x: activation.compute(wide(x), *(node[key] for key in defaults)).astype(x.dtype))
-    op.body(lambda b, node, x: b.cast(build(b, widen(b, x), *(node[key] for key in defaults)), b.dtype(x)))
+    op.body(lambda b, node, x: b.cast(build(b, b.precise(x), *(node[key] for key in defaults)), b.dtype(x)))
     return op
 
 
-_AFFINE = Activation(lambda x, alpha, beta: alpha * x + beta, build=lambda b, x, *p: b.Add(b.Mul(x, p[0]), p[1]))
 ELEMENTWISE = [
-    _elementwise("Affine", "alpha * X + beta", _AFFINE, alpha=1.0, beta=0.0),
+    _elementwise("Affine", "alpha * X + beta", AFFINE, alpha=1.0, beta=0.0),
     _elementwise("Scale", "scale * X", Activation(np.multiply, build=lambda b, x, scale: b.Mul(x, scale)), scale=1.0),
     _elementwise("ScaledTanh", "alpha * tanh(beta * X)", ACTIVATIONS["ScaledTanh"], alpha=None, beta=None),
     _elementwise(
@@ -69,7 +69,7 @@ def _scaler_kernel(node: Node, x: Array) -> Array:
 def _scaler_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
     if x.shape is not None and b.rank(x) != 4:
         node.refuse("input input", "it must have four axes")
-    scaled = b.Mul(widen(b, x), node["scale"])
+    scaled = b.Mul(b.precise(x), node["scale"])
     return b.cast(b.Add(scaled, b.constant(_bias(node, b.size(x, 1)), b.dtype(scaled))), b.dtype(x))
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
-from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, NUMBERS, ramp, wide, widen
+from onnxferry.graph.padding import sliding_window
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import INT64, MICROSOFT, NUMBERS, axis_of, one_of, ramp, softmax, wide
+from onnxferry.ops.builtin.windows import window_places
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _ANY = {"T": (*NUMBERS, "bfloat16", "bool", "string")}
@@ -51,8 +53,7 @@ PAD = Op(
 
 @PAD.body
 def _pad_body(b: Body, node: Node, data: ir.Value, pads: ir.Value, value: ir.Value | None) -> ir.Value:
-    if node["mode"] not in ("constant", "reflect", "edge"):
-        node.refuse("mode", "it must be constant, reflect or edge")
+    one_of(node, "mode", ("constant", "reflect", "edge"))
     return b.Pad(data, b.Reshape(pads, [-1]), value and b.Reshape(value, []), mode=node["mode"])
 
 
@@ -99,9 +100,7 @@ CDIST = Op(
 
 
 def _takes_root(node: Node) -> bool:
-    if node["metric"] not in ("euclidean", "sqeuclidean"):
-        node.refuse("metric", "it must be euclidean or sqeuclidean")
-    return bool(node["metric"] == "euclidean")
+    return bool(one_of(node, "metric", ("euclidean", "sqeuclidean")) == "euclidean")
 
 
 @CDIST.kernel
@@ -138,11 +137,10 @@ def _unfold_kernel(node: Node, x: Array) -> Array:
 @UNFOLD_TENSOR.body
 def _unfold_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
     rank = b.rank(x)
-    if not -rank <= node["dim"] < rank:
-        node.refuse("dim", f"the input has {rank} axes")
-    axis = node["dim"] % rank
-    starts = b.Range(np.int64(0), b.Squeeze(b.Sub(b.dim(x, axis), node["size"] - 1), axes=[0]), node["step"])
-    windows = b.Gather(x, b.Add(b.Unsqueeze(starts, axes=[1]), count_to(b, b.ints(node["size"]))), axis=axis)
+    axis = axis_of(node, "dim", rank)
+    windows = b.Gather(
+        x, window_places(b, sliding_window(b.built_size(x, axis), node["size"], node["step"])), axis=axis
+    )
     return b.Transpose(windows, perm=[*range(axis + 1), *range(axis + 2, rank + 1), axis + 1])
 
 
@@ -198,7 +196,7 @@ def _position_kernel(node: Node, table: Array, queries: Array, keys: Array) -> A
 def _position_body(b: Body, node: Node, table: ir.Value, *lengths: ir.Value) -> ir.Value:
     if (count := b.size(table, 0)) is None:
         node.refuse("input bias_table", "its number of buckets must be fixed")
-    queries, keys = (b.Range(np.int64(0), b.Reshape(length, []), 1) for length in lengths)
+    queries, keys = (b.count_to(length) for length in lengths)
     places = b.Sub(b.Add(keys, node["max_distance"]), b.Unsqueeze(queries, axes=[1]))
     buckets = b.Gather(_buckets(node, count), b.Clip(places, 0, 2 * node["max_distance"]))
     return b.Gather(b.Reshape(table, [1, -1, count]), buckets, axis=2)
@@ -224,15 +222,14 @@ def _softmax_kernel(node: Node, x: Array, bias: Array) -> Array:
     rows, shifts = (wide(array).reshape(-1, math.prod(x.shape[node["axis"] :])) for array in (x, bias))
     times = len(rows) // len(shifts)
     rows = rows + (shifts.repeat(times, 0) if node["is_inner_broadcast"] else np.tile(shifts, (times, 1)))
-    powers = np.exp(rows - rows.max(1, keepdims=True))
-    return np.asarray(powers / powers.sum(1, keepdims=True), x.dtype).reshape(x.shape)
+    return np.asarray(softmax(rows), x.dtype).reshape(x.shape)
 
 
 @BIAS_SOFTMAX.body
 def _softmax_body(b: Body, node: Node, x: ir.Value, bias: ir.Value) -> ir.Value:
-    rows = b.Flatten(widen(b, x), axis=node["axis"])
+    rows = b.Flatten(b.precise(x), axis=node["axis"])
     width, step = b.dim(rows, 1), 1 if node["is_inner_broadcast"] else -1
-    shifts = b.Reshape(widen(b, bias), b.ints(*(-1, 1)[::step], width))
+    shifts = b.Reshape(b.precise(bias), b.ints(*(-1, 1)[::step], width))
     leading: tuple[ir.Value | int, ...] = (b.dim(shifts, 0 if step == 1 else 1), -1)
     total = b.Add(b.Reshape(rows, b.ints(*leading[::step], width)), shifts)
     return b.cast(b.Reshape(b.Softmax(total, axis=-1), b.Shape(x)), b.dtype(x))

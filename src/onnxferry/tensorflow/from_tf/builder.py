@@ -9,15 +9,16 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.graph.builder import Operand
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.schemas import op_names
+from onnxferry.graph.tensors import tensor_of
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.values import Complex, Resource, Value
 
 BOOL, FLOAT, DOUBLE, STRING = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.STRING
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
-#: As the end of a Slice, it reaches past any axis.
-END = 2**62
 
+# Looking for an equal constant among larger ones would keep a second copy of each weight.
 _LARGEST_SHARED = 64
 _WIDER = {
     **dict.fromkeys([ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16], INT32),
@@ -25,17 +26,7 @@ _WIDER = {
     ir.DataType.BFLOAT16: FLOAT,
 }
 # Arithmetic on sizes is done at once where they are known, so one formula serves fixed and dynamic shapes.
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": lambda x, y: (x - np.fmod(x, y)) // y,
-    "Neg": np.negative,
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
-}
+_ON_SIZES = op_names("Add Concat Div Gather Max Min Mul Neg Range Sub")
 
 
 class TfBuilder(Body):
@@ -67,23 +58,19 @@ class TfBuilder(Body):
         if op_type in _ON_SIZES:
             arrays = [self._arrays.get(x) if isinstance(x, ir.Value) else np.asarray(x) for x in operands]
             if all(array is not None and array.dtype == np.int64 for array in arrays):
-                return self.constant(_ON_SIZES[op_type](*arrays, **attributes))
+                return self.fold(op_type, *operands, **attributes)
         return super().op(op_type, *operands, **attributes)
 
     def constant(self, value: Any, dtype: Any = None) -> ir.Value:
         with np.errstate(over="ignore"):
             array = np.asarray(value, None if dtype is None else dtype.numpy())
-        tensor: ir.TensorProtocol
         if array.dtype.kind in "OSU":
             texts = [text.encode() if isinstance(text, str) else bytes(text) for text in array.ravel().tolist()]
             array = np.array(texts, object).reshape(array.shape)
-            tensor = ir.StringTensor(texts, shape=ir.Shape(array.shape), name=self.fresh_name("constant"))
-        elif array.size > _LARGEST_SHARED:
-            # Looking for an equal constant would keep a second copy of each weight.
-            tensor = ir.Tensor(array, name=self.fresh_name("constant"))
-        else:
+        elif array.size <= _LARGEST_SHARED:
             self._arrays[made := super().constant(array)] = array
             return made
+        tensor = tensor_of(array, self.fresh_name("constant"))
         made = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
         self.constants.append(made)
         self._arrays[made] = array
@@ -133,10 +120,6 @@ class TfBuilder(Body):
         """The value in a type that runtimes compute with."""
         return self.cast(value, _WIDER.get(self.dtype(value), self.dtype(value)))
 
-    def precise(self, value: ir.Value) -> ir.Value:
-        """float16 as float, for a formula whose steps TensorFlow does not round."""
-        return self.cast(value, FLOAT) if value.dtype == ir.DataType.FLOAT16 else value
-
     def reshape(self, value: ir.Value, *sizes: int | ir.Value) -> ir.Value:
         """Each size is a number or a vector of them. A zero means zero."""
         shape = self.ints(*sizes)
@@ -151,9 +134,6 @@ class TfBuilder(Body):
         """Integers as a vector of int64, which is how ONNX takes sizes and indices."""
         value = self.cast(value, INT64)
         return value if value.shape is not None and len(value.shape) == 1 else self.reshape(value, -1)
-
-    def scalar(self, value: ir.Value) -> ir.Value:
-        return self.reshape(value)
 
     def sizes(self, value: ir.Value, axes: Iterable[int] | None = None) -> ir.Value:
         """The shape, or the sizes of these axes."""
@@ -176,12 +156,6 @@ class TfBuilder(Body):
         array = self.known(sizes)
         return self.ReduceProd(self.ints(1, sizes), axes=[0]) if array is None else self.ints(int(array.prod()))
 
-    def count_to(self, size: ir.Value) -> ir.Value:
-        array = self.known(size)
-        return (
-            self.Range(np.int64(0), self.scalar(size), 1) if array is None else self.constant(np.arange(array.item()))
-        )
-
     def full(self, shape: ir.Value, filler: Any, dtype: ir.DataType) -> ir.Value:
         return self.Expand(self.constant(filler, dtype), shape)
 
@@ -197,6 +171,11 @@ class TfBuilder(Body):
             texts = self.Concat(self.reshape(filler or self.zero(STRING), 1), self.reshape(x, -1), axis=0)
             return self.Gather(texts, self.Pad(self.Add(self.places(x), 1), pads))
         return self.cast(self.Pad(self.widened(x), pads, filler and self.widened(filler)), self.dtype(x))
+
+    def pad_rows(self, x: ir.Value, length: ir.Value) -> ir.Value:
+        """With rows of zeros up to this length."""
+        others = [0] * (self.rank(x) - 1)
+        return self.pad(x, self.ints(0, *others), self.ints(self.Sub(length, self.dim(x, 0)), *others))
 
     def places(self, x: ir.Value) -> ir.Value:
         """The index of each element in the flattened tensor."""
@@ -255,23 +234,6 @@ class TfBuilder(Body):
             return self.channels_first(self.reshape(x, *[1] * missing, self.sizes(x)) if missing else x)
 
         return self.channels_last(compute(*map(moved, operands)))
-
-    def subgraph(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
-        return self._graph(inputs, build)
-
-    def add_outputs(self, graph: ir.Graph, build: Callable[[], Sequence[ir.Value]]) -> None:
-        """Goes on with a subgraph that has no outputs yet."""
-        outer, self.nodes = self.nodes, []
-        try:
-            outputs = [self.Identity(value) for value in build()]
-            graph.extend(self.nodes)
-            graph.outputs.extend(outputs)
-        finally:
-            self.nodes = outer
-
-    def loop_counters(self) -> list[ir.Value]:
-        """The first two inputs of a Loop's body."""
-        return [self._input(dtype, ir.Shape([])) for dtype in (INT64, BOOL)]
 
 
 def _before_layout(value: ir.Value) -> tuple[ir.Value, list[int]]:

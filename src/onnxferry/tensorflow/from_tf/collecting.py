@@ -9,7 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.builder import END, TfBuilder
+from onnxferry.graph.expressions import END
+from onnxferry.tensorflow.from_tf.builder import TfBuilder
 from onnxferry.tensorflow.from_tf.values import TensorList, Value
 from onnxferry.tensorflow.library import tf
 
@@ -31,8 +32,7 @@ class Collector:
         def written() -> list[ir.Value]:
             if self.overwrites:
                 return [b.Slice(rows, [-1], [END])]
-            others, missing = [0] * (b.rank(rows) - 1), b.Sub(b.dim(self.unwritten, 0), b.dim(rows, 0))
-            return [b.pad(rows, b.ints(0, *others), b.ints(missing, *others))]
+            return [b.pad_rows(rows, b.dim(self.unwritten, 0))]
 
         def unwritten() -> list[ir.Value]:
             sizes = b.ints(1, *(b.size(rows, axis) or 0 for axis in range(1, b.rank(rows))))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
+from onnxferry.ops.body import typed_by_loop_body
 from onnxferry.proof.variants import FAST_PATH
 from onnxferry.tensorflow.from_tf.builder import BOOL, STRING, TfBuilder
 from onnxferry.tensorflow.from_tf.collecting import Collector, find_collectors, origin
@@ -79,11 +80,7 @@ def choose(b: TfBuilder, condition: ir.Value, *branches: Callable[[], list[Value
     kept = [[value for value, cause in zip(values, causes, strict=True) if not cause] for values in results]
     for graph, values in zip(graphs, kept, strict=True):
         b.add_outputs(graph, functools.partial(_parts, b, values))
-    then, otherwise = graphs
-    attributes = {"then_branch": then, "else_branch": otherwise}
-    outputs = Builder.node(b, "If", [condition], attributes, outputs=len(then.outputs)).outputs
-    for output, first, second in zip(outputs, then.outputs, otherwise.outputs, strict=False):
-        output.type, output.shape = first.type, _common_shape(first.shape, second.shape)
+    outputs = b.if_node(condition, *graphs)
     templates = [_common_list(x, y) for x, y in zip(*kept, strict=True)]
     restored = iter(_restore(b, templates[: len(templates) - len(state)], outputs))
     return [Unconverted(cause) if cause else next(restored) for cause in causes[: len(causes) - len(state)]]
@@ -127,7 +124,7 @@ def loop(
 
     start, state = goes_on(inputs), dict(b.state)
     initial = _parts(b, [*templates, *state.values()])
-    carried = [ir.Value(name=b.fresh_name("carried"), type=part.type, shape=part.shape) for part in initial]
+    carried = [b.body_input(part.type, part.shape) for part in initial]
     rest = iter(carried)
     for place, shape in changing.items():
         for part in [next(rest) for _ in range(1 + isinstance(inputs[place], Complex))]:
@@ -147,21 +144,14 @@ def loop(
     finally:
         b.state = state
 
-    def with_types(outputs: Sequence[Any]) -> list[Any]:
-        for output, inner in zip(outputs, carried, strict=False):
-            output.type, output.shape = inner.type, inner.shape
-        for rows, row in zip(outputs[len(carried) :], graph.outputs[len(carried) + 1 :], strict=True):
-            rows.type, rows.shape = row.type, None if row.shape is None else ir.Shape([None, *row.shape])
-        return list(outputs)
-
     def as_loop() -> list[Any]:
         node = Builder.node(b, "Loop", [None, start, *initial], {"body": graph}, outputs=len(graph.outputs) - 1)
-        return with_types(node.outputs)
+        return typed_by_loop_body(node.outputs, graph)
 
     if (lstm := as_lstm(b, graph, start, initial)) is None:
         outputs = as_loop()
     else:
-        outputs = with_types(choose(b, *lstm, as_loop))
+        outputs = typed_by_loop_body(_parts(b, choose(b, *lstm, as_loop)), graph)
         outputs[0].producer().meta[FAST_PATH] = True
     results = all_values(outputs)
     for rows, (place, collector) in zip(outputs[len(carried) :], collectors.items(), strict=True):
@@ -203,12 +193,6 @@ def _restore(b: TfBuilder, templates: Sequence[Value], parts: Sequence[ir.Value]
             values.append(template.holding(next(rest)) if isinstance(template, TensorList) else next(rest))
     b.state = {variable: next(rest) for variable in b.state}
     return values
-
-
-def _common_shape(first: ir.Shape | None, second: ir.Shape | None) -> ir.Shape | None:
-    if first is None or second is None or len(first) != len(second):
-        return None
-    return ir.Shape([x if isinstance(x, int) and x == y else None for x, y in zip(first, second, strict=True)])
 
 
 CONVERTERS: dict[str, Callable[["FunctionWalker", Any, list[Any]], list[Value]]] = {

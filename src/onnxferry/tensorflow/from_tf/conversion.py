@@ -122,11 +122,9 @@ def _input(name: str, dtype: Any, shape: Any) -> ir.Value:
 def _model(
     b: TfBuilder, inputs: Sequence[ir.Value], results: Mapping[str, ir.Value], defaults: Mapping[ir.Value, Array]
 ) -> ir.Model:
-    outputs: list[ir.Value] = []
-    for name, result in results.items():
-        output = b.Identity(result) if result.producer() is None or result in outputs else result
+    outputs = b.as_outputs(results.values())
+    for output, name in zip(outputs, results, strict=True):
         output.name = name
-        outputs.append(output)
     for value, array in defaults.items():
         value.const_value = ir.tensor(array, name=value.name)
     graph = ir.Graph(inputs, outputs, nodes=b.nodes, initializers=[*b.constants, *defaults], name="graph")

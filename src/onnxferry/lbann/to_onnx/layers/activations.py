@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from onnxferry.graph.near_zero import expm1
+from onnxferry.graph import expressions
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.schema import Empty
 from onnxferry.lbann.to_onnx.context import LayerContext
@@ -40,18 +40,19 @@ def leaky_relu(c: LayerContext, params: messages.LeakyRelu, x: ir.Value) -> ir.V
 @converts("elu")
 def elu(c: LayerContext, params: messages.Elu, x: ir.Value) -> ir.Value:
     alpha = params.alpha or 1.0
-    return _written_out_elu(c, x, alpha) if _is_double(c) else c.Elu(x, alpha=alpha)
+    return expressions.elu(c, x, alpha) if _is_double(c) else c.Elu(x, alpha=alpha)
 
 
 @converts("selu", hint="shape")
 def selu(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
-    return c.Mul(_written_out_elu(c, x, _SELU_ALPHA), _SELU_SCALE) if _is_double(c) else c.Selu(x)
+    return c.Mul(expressions.elu(c, x, _SELU_ALPHA), _SELU_SCALE) if _is_double(c) else c.Selu(x)
 
 
 @converts("sigmoid", hint="shape", note="Kept within machine epsilon of 0 and 1, as in LBANN.")
 def sigmoid(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
     # Runtimes approximate Sigmoid to a fixed absolute error, which a following logarithm would magnify.
-    y = c.main("Reciprocal", c.Add(1.0, c.Exp(c.Neg(x))))
+    y = expressions.precise_sigmoid(c, x)
+    c.main_node = y.producer()
     return c.Clip(y, float(c.limits.eps), 1 - float(c.limits.eps))
 
 
@@ -91,7 +92,3 @@ def channelwise_softmax(c: LayerContext, params: messages.ChannelwiseSoftmax, x:
 def _is_double(c: LayerContext) -> bool:
     """In double precision, activations are written out: ONNX's own take their constants in single precision."""
     return c.dtype == ir.DataType.DOUBLE
-
-
-def _written_out_elu(c: LayerContext, x: ir.Value, alpha: float) -> ir.Value:
-    return c.Where(c.Greater(x, 0.0), x, c.Mul(expm1(c, x), alpha))

@@ -8,17 +8,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxferry.graph import expressions
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.near_zero import log1p
 
 # erf_inv(x) / x is smooth in s = sqrt(-log(1 - x^2)), which stays below 6.1 for every double below 1.
 _ERF_INV_PIECES, _ERF_INV_PIECE_WIDTH = 8, 0.77
 
 
 def softplus(b: Builder, x: ir.Value) -> ir.Value:
-    if x.dtype != ir.DataType.DOUBLE:
-        return b.Softplus(x)
-    return b.Add(b.Relu(x), log1p(b, b.Exp(b.Neg(b.Abs(x)))))
+    return expressions.softplus(b, x) if x.dtype == ir.DataType.DOUBLE else b.Softplus(x)
 
 
 def round_half_away(b: Builder, x: ir.Value) -> ir.Value:
@@ -39,9 +37,7 @@ def erf_inv(b: Builder, x: ir.Value) -> ir.Value:
     piece = b.Floor(position)
     t, index = b.Sub(b.Sub(position, piece), 0.5), b.cast(piece, ir.DataType.INT64)
     rows = _erf_inv_coefficients(15 if dtype == ir.DataType.DOUBLE else 7)
-    total = b.Gather(b.constant(rows[0], dtype), index)
-    for row in rows[1:]:
-        total = b.Add(b.Mul(total, t), b.Gather(b.constant(row, dtype), index))
+    total = expressions.polynomial(b, t, [b.Gather(b.constant(row, dtype), index) for row in rows])
     return b.cast(b.Mul(wide, b.Where(inside, total, math.inf)), x.dtype)
 
 

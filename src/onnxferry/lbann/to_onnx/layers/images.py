@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import is_within
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.schema import Empty
 from onnxferry.lbann.to_onnx.context import LayerContext
@@ -63,7 +64,7 @@ def _sample(c: LayerContext, image: ir.Value, row: ir.Value, column: ir.Value) -
     if min(height, width) == 1:
         return c.for_each_sample(0.0, c.dims(image))
     row, column = (c.Reshape(at, [0, 1, pixels]) for at in (row, column))
-    inside = c.And(_within(c, row, height - 1), _within(c, column, width - 1))
+    inside = c.And(is_within(c, row, height - 1), is_within(c, column, width - 1))
     top, left = (c.Floor(c.Where(inside, at, 0.0)) for at in (row, column))
     down, right = c.Sub(row, top), c.Sub(column, left)
     corner = c.Add(c.Mul(c.cast(top, ir.DataType.INT64), width), c.cast(left, ir.DataType.INT64))
@@ -74,7 +75,3 @@ def _sample(c: LayerContext, image: ir.Value, row: ir.Value, column: ir.Value) -
         for column_step, across in ((0, c.Sub(1.0, right)), (1, right))
     ]
     return c.reshape(c.shaped(c.Where(inside, c.main("Sum", *terms), 0.0), [channels, pixels]), c.dims(image))
-
-
-def _within(c: LayerContext, at: ir.Value, end: int) -> ir.Value:
-    return c.And(c.GreaterOrEqual(at, 0.0), c.Less(at, float(end)))

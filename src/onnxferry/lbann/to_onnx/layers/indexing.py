@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import is_within
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.permutations import transposed
@@ -77,7 +78,7 @@ def _indices(c: LayerContext, x: ir.Value, count: int) -> tuple[ir.Value, ir.Val
     end = float(count)
     if wide.dtype == ir.DataType.FLOAT and int(np.float32(count)) < count:
         end = float(np.nextafter(np.float32(count), np.float32(np.inf)))
-    valid = c.And(c.GreaterOrEqual(wide, 0.0), c.Less(wide, end))
+    valid = is_within(c, wide, end)
     return c.cast(c.Where(valid, wide, 0.0), ir.DataType.INT64), valid
 
 

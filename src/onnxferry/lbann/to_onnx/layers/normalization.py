@@ -1,9 +1,11 @@
 """Normalization by running statistics, by a sample's own, or by neighbouring channels."""
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import local_response_norm
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx.context import LayerContext
@@ -61,15 +63,13 @@ def local_response_normalization(c: LayerContext, params: messages.LocalResponse
     # The CPU code centres its window, and does not divide alpha by its width. cuDNN does as ONNX does.
     width = width // 2 * 2 + 1 if c.on_cpu else width
     alpha = params.lrn_alpha * width if c.on_cpu else params.lrn_alpha
+    attributes: dict[str, Any] = {"size": width, "alpha": alpha, "beta": params.lrn_beta, "bias": params.lrn_k}
     if width % 2 and alpha > 0 and params.lrn_beta > 0 and c.dtype != ir.DataType.DOUBLE:
         image = x if len(dims) == 3 else c.reshape(x, [dims[0], c.size(x) // dims[0], 1])
-        y = c.main("LRN", image, size=width, alpha=alpha, beta=params.lrn_beta, bias=params.lrn_k)
+        y = c.main("LRN", image, **attributes)
         return c.reshape(c.shaped(y, c.dims(image)), dims)
     # ONNX Runtime's LRN takes none of the other cases.
-    rest = [0] * (len(dims) - 1)
-    squares = c.Pad(c.Mul(x, x), [0, (width - 1) // 2, *rest, 0, width // 2, *rest])
-    total = c.Sum(*(c.Slice(squares, [start], [start + dims[0]], [1]) for start in range(width)))
-    return c.Div(x, c.Pow(c.Add(c.Mul(total, alpha / width), params.lrn_k), params.lrn_beta))
+    return local_response_norm(c, x, len(dims) + 1, dims[0], **attributes)
 
 
 def _running_statistics(c: LayerContext, dims: Dims) -> list[ir.Value]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxferry.graph import near_zero
+from onnxferry.graph import expressions
 from onnxferry.lbann.model import layer_messages as messages
 from onnxferry.lbann.model import operator_messages
 from onnxferry.lbann.model.schema import Empty
@@ -46,12 +46,10 @@ def _square(c: LayerContext, x: ir.Value) -> ir.Value:
 
 
 def _gelu(c: LayerContext, x: ir.Value) -> ir.Value:
-    square, scale = c.Mul(c.Mul(x, 0.044715), x), math.sqrt(2 / math.pi)
-    if c.as_first_release:
-        inner = c.Mul(c.Add(x, c.Mul(square, x)), scale)
-    else:
-        # The order that ONNX Runtime fuses.
-        inner = c.Mul(c.Mul(x, scale), c.Add(square, 1.0))
+    if not c.as_first_release:
+        return expressions.tanh_gelu(c, x)
+    cube = c.Mul(c.Mul(c.Mul(x, expressions.GELU_CUBIC), x), x)
+    inner = c.Mul(c.Add(x, cube), math.sqrt(2 / math.pi))
     return c.Mul(c.Mul(x, 0.5), c.Add(c.Tanh(inner), 1.0))
 
 
@@ -69,8 +67,8 @@ for _kind in _LIKE_ONNX.split():
 entrywise("negative", _op("Neg"))
 entrywise("square", _square)
 entrywise("rsqrt", lambda c, x: c.Reciprocal(c.Sqrt(x)))
-entrywise("expm1", near_zero.expm1)
-entrywise("log1p", near_zero.log1p)
+entrywise("expm1", expressions.expm1)
+entrywise("log1p", expressions.log1p)
 entrywise("erf_inv", functions.erf_inv)
 entrywise("round", functions.round_half_away, note="Halves go away from zero.")
 entrywise("gelu", _gelu, note="The tanh approximation.")

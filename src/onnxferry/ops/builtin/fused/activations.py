@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import sigmoid
+from onnxferry.ops.builtin.common import one_of, sigmoid
 from onnxferry.ops.definition import Node
 
 
@@ -47,6 +47,9 @@ ACTIVATIONS = {
         lambda b, x, alpha, beta: b.Mul(b.Softplus(b.Mul(x, beta)), alpha),
     ),
 }
+AFFINE = Activation(
+    lambda x, alpha, beta: alpha * x + beta, ["alpha", "beta"], lambda b, x, alpha, beta: b.Add(b.Mul(x, alpha), beta)
+)
 
 
 def activate(b: Body, node: Node, x: ir.Value) -> ir.Value:
@@ -71,9 +74,7 @@ def activate_array(node: Node, x: Array) -> Array:
 
 def _chosen(node: Node) -> tuple[Activation, list[float]]:
     """The node's activation and its parameters, which FusedConv lists and FusedGemm names."""
-    name = node["activation"]
-    if name not in ACTIVATIONS:
-        node.refuse("activation", f"it must be one of {', '.join(ACTIVATIONS)}")
+    name = one_of(node, "activation", ACTIVATIONS)
     activation = ACTIVATIONS[name]
     count = len(activation.parameters)
     if "activation_params" in node.attributes:

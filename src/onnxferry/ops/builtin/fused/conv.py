@@ -4,10 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.padding import AUTO_PADS, node_windows
+from onnxferry.graph.padding import node_windows
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import MICROSOFT, ramp, wide
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide
+from onnxferry.ops.builtin.windows import as_standard, auto_pad, channels_first, channels_last
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _CONV = [
@@ -66,19 +67,6 @@ NHWC_CONV = Op(
 )
 
 
-def auto_pad(node: Node) -> str:
-    mode: str = node["auto_pad"] or "NOTSET"
-    if mode not in AUTO_PADS:
-        node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
-    return mode
-
-
-def _conv(b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None) -> ir.Value:
-    attributes = {attribute.name: node[attribute.name] or None for attribute in _CONV}
-    attributes["auto_pad" if auto_pad(node) == "NOTSET" else "pads"] = None
-    return b.Conv(x, weights, bias, **attributes)
-
-
 def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Array:
     auto_pad(node)
     axes, groups = x.ndim - 2, node["group"]
@@ -107,7 +95,7 @@ def fused_kernel(node: Node, x: Array, weights: Array, bias: Array | None, resid
 def fused_body(
     b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None, residual: ir.Value | None
 ) -> ir.Value:
-    result = _conv(b, node, x, weights, bias)
+    result = as_standard(b, node, "Conv", x, weights, bias)
     return activate(b, node, result if residual is None else b.Add(result, residual))
 
 
@@ -119,6 +107,6 @@ def _nhwc_kernel(node: Node, x: Array, weights: Array, bias: Array | None) -> Ar
 
 @NHWC_CONV.body
 def _nhwc_body(b: Body, node: Node, x: ir.Value, weights: ir.Value, bias: ir.Value | None) -> ir.Value:
-    last = b.rank(x if weights.shape is None else weights) - 1
-    x, weights = (b.Transpose(value, perm=[0, last, *range(1, last)]) for value in (x, weights))
-    return b.Transpose(_conv(b, node, x, weights, bias), perm=[0, *range(2, last + 1), 1])
+    rank = b.rank(x if weights.shape is None else weights)
+    x, weights = (channels_first(b, value, rank) for value in (x, weights))
+    return channels_last(b, as_standard(b, node, "Conv", x, weights, bias), rank)

@@ -4,10 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import standardize
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, sigmoid, wide, widen
-from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize, standardize_array
-from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.builtin.common import MICROSOFT, one_of, ramp, same_shape, sigmoid, wide
+from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize_array
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _TYPES = {"T": ("float", "float16"), "M": ("float", "float16")}
 _INPUTS = [
@@ -62,17 +63,14 @@ BIAS_ADD = Op(
 
 
 def _check_form(node: Node, channels: int | None) -> None:
-    if node["activation"] not in (0, 1):
-        node.refuse("activation", "it must be 0 or 1")
+    one_of(node, "activation", (0, 1))
     if node["groups"] < 1 or (channels or 0) % node["groups"]:
         node.refuse("groups", "it must divide the number of channels")
 
 
-@GROUP_NORM.shapes
-@SKIP_GROUP_NORM.shapes
-@BIAS_ADD.shapes
-def _shapes(node: Node, x: TensorInfo, *rest: object) -> list[TensorInfo]:
-    return [x.with_shape(x.shape)] * len(node.outputs)
+GROUP_NORM.shapes(same_shape)
+SKIP_GROUP_NORM.shapes(same_shape)
+BIAS_ADD.shapes(same_shape)
 
 
 @GROUP_NORM.kernel
@@ -109,14 +107,14 @@ def _norm_body(
     last, groups = node["channels_last"], node["groups"]
 
     def by_channel(value: ir.Value) -> ir.Value:
-        return widen(b, value if last else b.Reshape(value, [-1, 1, 1]))
+        return b.precise(value if last else b.Reshape(value, [-1, 1, 1]))
 
     if x.shape is not None and len(x.shape) != 4:
         node.refuse("input X", "it must have four axes")
-    total = widen(b, x)
+    total = b.precise(x)
     if skip is not None:
         total = b.Add(
-            total, widen(b, b.Unsqueeze(skip, axes=[1, 2] if last else [2, 3]) if b.rank(skip) == 2 else skip)
+            total, b.precise(b.Unsqueeze(skip, axes=[1, 2] if last else [2, 3]) if b.rank(skip) == 2 else skip)
         )
     if bias is not None:
         total = b.Add(total, by_channel(bias))

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import MICROSOFT, ramp, wide
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide
 from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output
 
 _PRODUCT = [

@@ -11,11 +11,12 @@ import onnx_ir as ir
 from onnxferry.analysis import symbolic
 from onnxferry.data import Array
 from onnxferry.graph.nchwc import BLOCK_SIZES, NCHWC, plain_filters
-from onnxferry.graph.padding import Window, may_start_in_padding, node_window
+from onnxferry.graph.padding import Window, node_window
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import LOWEST, one_of, ramp
 from onnxferry.ops.builtin.fused import conv
 from onnxferry.ops.builtin.nchwc.layout import block_size, blocked, blocked_array, plain, plain_array
-from onnxferry.ops.builtin.transformer.common import LOWEST, ramp
+from onnxferry.ops.builtin.windows import as_standard, auto_pad, channels_first, channels_last
 from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 from onnxferry.ops.sizes import combined, from_definition, to_definition
 
@@ -58,7 +59,7 @@ def _input_kernel(node: Node, x: Array) -> Array:
 
 @REORDER_INPUT.body
 def _input_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
-    x, block = b.Transpose(x, perm=[0, 3, 1, 2]) if node["channels_last"] else x, block_size(node)
+    x, block = channels_first(b, x, 4) if node["channels_last"] else x, block_size(node)
     channels = b.size(x, 1)
     if channels is None or channels % block:
         spare = b.Mod(b.Neg(b.dim(x, 1)), [block]) if channels is None else -channels % block
@@ -95,7 +96,7 @@ def _output_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
     x = plain(b, x, block_size(node))
     if b.size(x, 1) != node["channels"]:
         x = b.Slice(x, [0], [node["channels"]], [1])
-    return b.Transpose(x, perm=[0, 2, 3, 1]) if node["channels_last"] else x
+    return channels_last(b, x, 4) if node["channels_last"] else x
 
 
 CONV = Op(
@@ -118,7 +119,7 @@ CONV = Op(
 
 
 def _window(node: Node, axis: int, size: Any, kernel: int) -> Window:
-    conv.auto_pad(node)
+    auto_pad(node)
     return node_window(node.attributes.get, axis, 2, size, kernel, maximum=symbolic.maximum)
 
 
@@ -178,7 +179,7 @@ def _pool_array(node: Node, x: Array) -> Array:
 
     def taps(array: Array, filler: float) -> Array:
         padded = np.pad(array, pads, constant_values=filler)
-        rows, columns = (np.arange(w.count)[:, None] * w.stride + np.arange(w.kernel) * w.dilation for w in windows)
+        rows, columns = (w.positions() + w.before for w in windows)
         return padded[:, :, rows[:, None, :, None], columns[:, None]]
 
     if node.op_type == "MaxPool":
@@ -187,14 +188,9 @@ def _pool_array(node: Node, x: Array) -> Array:
 
 
 def _pool(b: Body, node: Node, x: ir.Value) -> ir.Value:
-    given = {name: value or None for name, value in node.attributes.items() if name != "storage_order"}
-    given["auto_pad" if conv.auto_pad(node) == "NOTSET" else "pads"] = None
-    given["dilations"] = node["dilations"] if set(node["dilations"] or [1]) != {1} else None
-    if given.get("count_include_pad") and node["ceil_mode"]:
+    if node.attributes.get("count_include_pad") and node["ceil_mode"]:
         node.refuse("ceil_mode", "with count_include_pad, it divides the last windows otherwise than the standard does")
-    if may_start_in_padding(node.attributes.get):
-        b.require(22)
-    return b.op(node.op_type, x, **given)
+    return as_standard(b, node, node.op_type, x)
 
 
 _POOL = [
@@ -229,11 +225,10 @@ GLOBAL_POOLS = [
 
 
 def _scales(node: Node) -> list[int]:
-    if node["mode"] not in ("nearest", "linear"):
-        node.refuse("mode", "it must be nearest or linear")
-    modes = ("asymmetric", "align_corners", "half_pixel") if node["mode"] == "linear" else ("asymmetric",)
-    if node["coordinate_transformation_mode"] not in modes:
-        node.refuse("coordinate_transformation_mode", f"it must be {' or '.join(modes)}")
+    is_linear = one_of(node, "mode", ("nearest", "linear")) == "linear"
+    one_of(
+        node, "coordinate_transformation_mode", ("asymmetric", "align_corners", "half_pixel")[: 3 if is_linear else 1]
+    )
     if len(node["scales"]) != 4 or node["scales"][:2] != [1, 1] or min(node["scales"]) < 1:
         node.refuse("scales", "it must be 1, 1 and two positive numbers")
     return list(node["scales"])

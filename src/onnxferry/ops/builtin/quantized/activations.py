@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import same_shape, sigmoid, softmax
 from onnxferry.ops.builtin.quantized import arithmetic as q
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, fold, scattered, single
-from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, scattered, single
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 
 def unary_op(name: str, doc: str, attributes: Sequence[Attribute], y_scale: float, *forms: dict[str, Any]) -> Op:
@@ -61,17 +62,15 @@ SOFTMAX = unary_op(
 )
 
 
-@SIGMOID.shapes
-@LEAKY_RELU.shapes
-@SOFTMAX.shapes
-def _shapes(node: Node, x: TensorInfo, *parameters: TensorInfo) -> TensorInfo:
-    return x.with_shape(x.shape)
+SIGMOID.shapes(same_shape)
+LEAKY_RELU.shapes(same_shape)
+SOFTMAX.shapes(same_shape)
 
 
 @SIGMOID.kernel
 def _sigmoid_kernel(node: Node, x: Array, x_scale: Array, x_zero: Array, y_scale: Array, y_zero: Array) -> Array:
     real = q.dequantized(x, x_scale, x_zero).astype(np.float64)
-    return q.quantized((1 / (1 + np.exp(-real))).astype(np.float32), y_scale, y_zero, x.dtype)
+    return q.quantized(sigmoid(real).astype(np.float32), y_scale, y_zero, x.dtype)
 
 
 @SIGMOID.body
@@ -97,8 +96,9 @@ def _softmax_kernel(node: Node, x: Array, x_scale: Array, x_zero: Array, y_scale
         return x
     axis = node["axis"] % x.ndim
     rows = (x if node["opset"] >= 13 else x.reshape(*x.shape[:axis], -1)).astype(np.int32)
-    powers = np.exp((rows - rows.max(axis, keepdims=True)) * float(x_scale.item()))
-    steps = powers / powers.sum(axis, keepdims=True) * np.floor(1 / y_scale.reshape(()))
+    steps = softmax((rows - rows.max(axis, keepdims=True)) * float(x_scale.item()), axis) * np.floor(
+        1 / y_scale.reshape(())
+    )
     return q.saturated(np.rint(steps) + q.offset(y_zero), x.dtype).reshape(x.shape)
 
 
@@ -110,6 +110,6 @@ def _softmax_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
     else:
         rows, axis = b.Flatten(b.cast(x, FLOAT), axis=node["axis"]), 1
     # Taking the largest off first keeps the product small, and so exact to more places.
-    shares = b.Softmax(b.Mul(b.Sub(rows, b.ReduceMax(rows, axes=[axis])), q.scalar(b, x_scale)), axis=axis)
-    steps = b.Mul(shares, fold(b, "Floor", fold(b, "Div", 1, q.scalar(b, y_scale))))
+    shares = b.Softmax(b.Mul(b.Sub(rows, b.ReduceMax(rows, axes=[axis])), b.scalar(x_scale)), axis=axis)
+    steps = b.Mul(shares, b.fold("Floor", b.fold("Div", 1, b.scalar(y_scale))))
     return q.requantize(b, steps if node["opset"] >= 13 else b.Reshape(steps, b.Shape(x)), y_zero, b.dtype(x))

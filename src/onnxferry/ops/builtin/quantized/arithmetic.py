@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis import folding
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array
 from onnxferry.ops.body import Body
@@ -66,40 +65,22 @@ def quantized(x: Array, scale: Array, zero: Array | None, dtype: Any) -> Array:
     return saturated(np.rint(x / scale.reshape(())) + offset(zero), dtype)
 
 
-def fold(b: Body, op_type: str, *operands: ir.Value | float) -> ir.Value:
-    """An elementwise node, or its result where the operands are small constants."""
-    dtype = next(b.dtype(operand) for operand in operands if isinstance(operand, ir.Value))
-    values = [operand if isinstance(operand, ir.Value) else b.constant(operand, dtype) for operand in operands]
-    arrays = [constant_array(value, _LARGEST_FOLDED) for value in values]
-    node = ir.node(op_type, [], outputs=[ir.Value(name="folded")])
-    folded = None if any(array is None for array in arrays) else folding.fold(node, b.opset, arrays)
-    return b.op(op_type, *values) if folded is None else b.constant(folded[0], dtype)
-
-
 def fold_cast(b: Body, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     array = constant_array(value, _LARGEST_FOLDED)
     return b.cast(value, dtype) if array is None else b.constant(array.astype(dtype.numpy()))
 
 
-def scalar(b: Body, value: ir.Value) -> ir.Value:
-    """A tensor of one element, without its axes."""
-    if b.shape(value) == []:
-        return value
-    array = constant_array(value, 1)
-    return b.Reshape(value, []) if array is None else b.constant(array.reshape(()))
-
-
 def zero_point(b: Body, zero: ir.Value | None, dtype: ir.DataType) -> ir.Value:
     """A zero point that may be absent, as a scalar of this type."""
-    return b.constant(0, dtype) if zero is None else fold_cast(b, scalar(b, zero), dtype)
+    return b.constant(0, dtype) if zero is None else fold_cast(b, b.scalar(zero), dtype)
 
 
 def dequantize(b: Body, x: ir.Value, scale: ir.Value, zero: ir.Value | None) -> ir.Value:
-    return b.DequantizeLinear(x, scalar(b, scale), zero_point(b, zero, b.dtype(x)))
+    return b.DequantizeLinear(x, b.scalar(scale), zero_point(b, zero, b.dtype(x)))
 
 
 def quantize(b: Body, x: ir.Value, scale: ir.Value, zero: ir.Value | None, dtype: ir.DataType) -> ir.Value:
-    return b.QuantizeLinear(x, scalar(b, scale), zero_point(b, zero, dtype))
+    return b.QuantizeLinear(x, b.scalar(scale), zero_point(b, zero, dtype))
 
 
 def saturate(b: Body, whole: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, DOUBLE, FLOAT, fold, fold_cast, scattered, single
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, DOUBLE, FLOAT, fold_cast, scattered, single
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
 from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo
 
@@ -69,13 +69,13 @@ def _add_kernel(node: Node, *inputs: Array) -> Array:
 def _add_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
     def fused(x: ir.Value, factor: ir.Value, addend: ir.Value) -> ir.Value:
         """A multiplication and an addition with one rounding."""
-        product = fold(b, "Mul", fold_cast(b, x, DOUBLE), fold_cast(b, factor, DOUBLE))
-        return fold_cast(b, fold(b, "Add", product, fold_cast(b, addend, DOUBLE)), FLOAT)
+        product = b.fold("Mul", fold_cast(b, x, DOUBLE), fold_cast(b, factor, DOUBLE))
+        return fold_cast(b, b.fold("Add", product, fold_cast(b, addend, DOUBLE)), FLOAT)
 
     def add(first: tuple[ir.Value, ...], second: tuple[ir.Value, ...]) -> ir.Value:
-        x_ratio, y_ratio = (fold(b, "Div", q.scalar(b, each[1]), q.scalar(b, inputs[6])) for each in (first, second))
+        x_ratio, y_ratio = (b.fold("Div", b.scalar(each[1]), b.scalar(inputs[6])) for each in (first, second))
         x_zero, y_zero, zero = (q.zero_point(b, each, FLOAT) for each in (first[2], second[2], inputs[7]))
-        constant = fold(b, "Sub", zero, fused(x_zero, x_ratio, fold(b, "Mul", y_ratio, y_zero)))
+        constant = b.fold("Sub", zero, fused(x_zero, x_ratio, b.fold("Mul", y_ratio, y_zero)))
         return fused(first[0], x_ratio, fused(second[0], y_ratio, constant))
 
     first, second = inputs[:3], inputs[3:6]
@@ -106,6 +106,6 @@ def _mul_kernel(node: Node, *inputs: Array) -> Array:
 def _mul_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
     x, x_scale, x_zero, y, y_scale, y_zero, scale, zero = inputs
     steps = [b.Sub(b.cast(each, FLOAT), q.zero_point(b, point, FLOAT)) for each, point in ((x, x_zero), (y, y_zero))]
-    ratio = fold(b, "Div", fold(b, "Mul", q.scalar(b, x_scale), q.scalar(b, y_scale)), q.scalar(b, scale))
+    ratio = b.fold("Div", b.fold("Mul", b.scalar(x_scale), b.scalar(y_scale)), b.scalar(scale))
     result = b.Add(b.Mul(b.Mul(*steps), ratio), q.zero_point(b, zero, FLOAT))
     return q.saturate(b, b.Round(result), b.dtype(x))

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import clamped, followed_by
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT64, fold, scalar, scattered
+from onnxferry.ops.builtin.common import axis_of, one_of
+from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT64, scattered
 from onnxferry.ops.builtin.quantized.packing import block_numbers, byte_table, decode, packed, unpacked
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -57,12 +59,9 @@ GATHER = Op(
 
 def _axes(node: Node, rank: int, is_bytes: bool) -> tuple[int, int]:
     """The axis to gather from, and the axis of the blocks."""
-    for name in ("gather_axis", "quantize_axis"):
-        if not -rank <= node[name] < rank:
-            node.refuse(name, f"the data has rank {rank}")
-    gather, blocked = node["gather_axis"] % rank, node["quantize_axis"] % rank
-    if is_bytes and node["bits"] not in (2, 4, 8):
-        node.refuse("bits", "it must be 2, 4 or 8")
+    gather, blocked = axis_of(node, "gather_axis", rank), axis_of(node, "quantize_axis", rank)
+    if is_bytes:
+        one_of(node, "bits", (2, 4, 8))
     if is_bytes and (blocked != rank - 1 or blocked == gather):
         node.refuse("quantize_axis", "for uint8 data it must be the last axis, and not gather_axis")
     return gather, blocked
@@ -106,9 +105,9 @@ def _kernel(node: Node, data: Array, indices: Array, scales: Array, zeros: Array
 def _body(b: Body, node: Node, data: ir.Value, indices: ir.Value, scales: ir.Value, zeros: ir.Value | None) -> ir.Value:
     rank, is_bytes = b.rank(data), b.dtype(data) == ir.DataType.UINT8
     gather, blocked = _axes(node, rank, is_bytes)
-    size, indices = scalar(b, b.dim(data, gather)), b.cast(indices, INT64)
+    size, indices = b.scalar(b.dim(data, gather)), b.cast(indices, INT64)
     wanted = b.Where(b.Less(indices, 0), b.Add(indices, size), indices)
-    chosen = b.Max(b.Min(wanted, fold(b, "Sub", size, 1)), 0)
+    chosen = clamped(b, wanted, size)
     # Counted from the end where it lies behind the indices' axes, whose number may be unknown.
     result_axis = blocked if blocked < gather else blocked - rank
     steps = _gather_floats(b, node, data, chosen, gather)
@@ -118,7 +117,7 @@ def _body(b: Body, node: Node, data: ir.Value, indices: ir.Value, scales: ir.Val
         block_size = node["block_size"] or 2**31 - 1
         places = b.Div(chosen, block_size) if gather == blocked else chosen
         if b.size(table, gather) is None or b.size(table, gather) == 1:
-            places = b.Min(places, fold(b, "Sub", scalar(b, b.dim(table, gather)), 1))
+            places = b.Min(places, b.fold("Sub", b.scalar(b.dim(table, gather)), 1))
         rows = _gather_floats(b, node, table, places, gather)
         if gather == blocked:
             return rows
@@ -127,9 +126,7 @@ def _body(b: Body, node: Node, data: ir.Value, indices: ir.Value, scales: ir.Val
     centred = steps
     if zeros is not None or is_bytes:
         centred = b.Sub(steps, 2 ** (node["bits"] - 1) if zeros is None else spread(zeros))
-    valid = b.Equal(wanted, chosen)
-    if gather < rank - 1:
-        valid = b.Unsqueeze(valid, axes=list(range(gather + 1 - rank, 0)))
+    valid = followed_by(b, b.Equal(wanted, chosen), rank - 1 - gather)
     return b.cast(b.Where(valid, b.Mul(centred, spread(scales)), 0), b.dtype(scales))
 
 

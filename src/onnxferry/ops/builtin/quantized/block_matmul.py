@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import UP_TO_FLOAT, one_of
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, scattered
 from onnxferry.ops.builtin.quantized.packing import block_numbers, byte_table, decode, packed, unpacked
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
-_FLOATS = ("float", "float16", "bfloat16")
 _SIZES = [
     Attribute("K", int, doc="The number of input features.", required=True),
     Attribute("N", int, doc="The number of output features.", required=True),
@@ -55,7 +55,7 @@ N_BITS = Op(
         Input("bias", "T1", "[N].", optional=True),
     ],
     outputs=[Output("Y", "T1", "[..., N].")],
-    types={"T1": _FLOATS, "T3": ("uint8", *_FLOATS)},
+    types={"T1": UP_TO_FLOAT, "T3": ("uint8", *UP_TO_FLOAT)},
     attributes=[
         *_SIZES,
         Attribute("bits", int, 4, "2, 4 or 8."),
@@ -88,7 +88,7 @@ BNB4 = Op(
         Input("absmax", "T1", "The largest magnitude in each block. Blocks run on from row to row."),
     ],
     outputs=[Output("Y", "T1", "[..., N], or [..., K] if `transB` is 0.")],
-    types={"T1": _FLOATS},
+    types={"T1": UP_TO_FLOAT},
     attributes=[
         *_SIZES,
         Attribute("quant_type", int, doc="0 for FP4, 1 for NF4.", required=True),
@@ -104,8 +104,7 @@ BNB4 = Op(
 
 def _blocks(node: Node) -> int:
     """The number of blocks in a row."""
-    if node["bits"] not in (2, 4, 8):
-        node.refuse("bits", "only 2, 4 and 8 bits are covered")
+    one_of(node, "bits", (2, 4, 8))
     if node["weight_prepacked"]:
         node.refuse("weight_prepacked", "weights laid out for a GPU are not covered. Quantize without prepacking")
     if node["block_size"] < 16 or node["block_size"].bit_count() != 1:

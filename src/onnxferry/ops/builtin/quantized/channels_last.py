@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.padding import may_start_in_padding
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, scattered, single
+from onnxferry.ops.builtin.windows import as_standard, channels_first, channels_last
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _WINDOW = [
@@ -61,23 +61,15 @@ MAX_POOL = Op(
 )
 
 
-def _standard(b: Body, node: Node, op_type: str, rank: int | None, x: ir.Value, *others: ir.Value | None) -> ir.Value:
-    """The standard op, between two transposes if `rank` is given."""
-    attributes = {name: value or None for name, value in node.attributes.items() if name != "channels_last"}
-    attributes["auto_pad" if node["auto_pad"] in ("", "NOTSET") else "pads"] = None
-    if rank is None:
-        return b.op(op_type, x, *others, **attributes)
-    result = b.op(op_type, b.Transpose(x, perm=[0, rank - 1, *range(1, rank - 1)]), *others, **attributes)
-    return b.Transpose(result, perm=[0, *range(2, rank), 1])
-
-
 @CONV.body
-def _conv_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
-    return _standard(b, node, "QLinearConv", b.rank(inputs[3]) if node["channels_last"] else None, *inputs)
+def _conv_body(b: Body, node: Node, x: ir.Value, *others: ir.Value) -> ir.Value:
+    if not node["channels_last"]:
+        return as_standard(b, node, "QLinearConv", x, *others)
+    rank = b.rank(others[2])
+    return channels_last(b, as_standard(b, node, "QLinearConv", channels_first(b, x, rank), *others), rank)
 
 
 @MAX_POOL.body
 def _pool_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
-    if may_start_in_padding(node.attributes.get):
-        b.require(22)
-    return _standard(b, node, "MaxPool", len(node["kernel_shape"]) + 2, x)
+    rank = len(node["kernel_shape"]) + 2
+    return channels_last(b, as_standard(b, node, "MaxPool", channels_first(b, x, rank)), rank)

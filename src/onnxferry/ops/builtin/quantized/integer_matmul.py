@@ -5,8 +5,9 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import check_together
 from onnxferry.ops.builtin.quantized import arithmetic as q
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, fold, fold_cast, scattered, single
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, fold_cast, scattered, single
 from onnxferry.ops.builtin.quantized.broadcasting import matmul_shape
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -105,10 +106,10 @@ def build_float_product(
     y_zero: ir.Value | None,
     bias: ir.Value | None,
 ) -> ir.Value:
-    scale = fold(b, "Mul", fold_cast(b, x_scale, FLOAT), fold_cast(b, y_scale, FLOAT))
+    scale = b.fold("Mul", fold_cast(b, x_scale, FLOAT), fold_cast(b, y_scale, FLOAT))
     if set(b.shape(scale) or []) == {1}:
         # Its axes must not add to the result's.
-        scale = q.scalar(b, scale)
+        scale = b.scalar(scale)
     result = b.Mul(b.cast(b.MatMulInteger(x, y, x_zero, y_zero), FLOAT), scale)
     return b.cast(result if bias is None else b.Add(result, b.cast(bias, FLOAT)), b.dtype(y_scale))
 
@@ -121,11 +122,6 @@ def dynamically_quantized(x: Array) -> tuple[Array, Array, Array]:
     return q.quantized(x, scale, zero, np.uint8), scale, zero
 
 
-def _check_output_quantization(node: Node, scale: object, zero: object) -> None:
-    if (scale is None) != (zero is None):
-        node.refuse("y_zero_point", "it must be present exactly if y_scale is")
-
-
 @GEMM.shapes
 def _gemm_shapes(node: Node, *inputs: TensorInfo) -> TensorInfo:
     shape = [inputs[0].dim(1 if node["transA"] else 0), inputs[3].dim(0 if node["transB"] else 1)]
@@ -135,7 +131,7 @@ def _gemm_shapes(node: Node, *inputs: TensorInfo) -> TensorInfo:
 @GEMM.kernel
 def _gemm_kernel(node: Node, *inputs: Array) -> Array:
     x, x_scale, x_zero, y, y_scale, y_zero, addend, scale, zero = inputs
-    _check_output_quantization(node, scale, zero)
+    check_together(node, y_zero_point=zero, y_scale=scale)
     total = integer_product(x.T if node["transA"] else x, y.T if node["transB"] else y, x_zero, y_zero)
     total = (total if addend is None else total + addend).astype(np.float32)
     ratio = np.float32(node["alpha"]) * x_scale * y_scale
@@ -147,14 +143,14 @@ def _gemm_kernel(node: Node, *inputs: Array) -> Array:
 @GEMM.body
 def _gemm_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
     x, x_scale, x_zero, y, y_scale, y_zero, addend, scale, zero = inputs
-    _check_output_quantization(node, scale, zero)
+    check_together(node, y_zero_point=zero, y_scale=scale)
     x, y = transposed(b, x) if node["transA"] else x, transposed(b, y) if node["transB"] else y
     total = b.MatMulInteger(x, y, x_zero, y_zero)
     total = b.cast(total if addend is None else b.Add(total, addend), FLOAT)
-    ratio = fold(b, "Mul", fold(b, "Mul", node["alpha"], x_scale), y_scale)
+    ratio = b.fold("Mul", b.fold("Mul", node["alpha"], x_scale), y_scale)
     if scale is None:
         return b.Mul(total, ratio)
-    return q.requantize(b, b.Mul(total, fold(b, "Div", ratio, scale)), zero, b.dtype(zero))
+    return q.requantize(b, b.Mul(total, b.fold("Div", ratio, scale)), zero, b.dtype(zero))
 
 
 def transposed(b: Body, matrix: ir.Value) -> ir.Value:

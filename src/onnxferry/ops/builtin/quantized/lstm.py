@@ -5,17 +5,18 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.expressions import reversed_along
 from onnxferry.graph.recurrent import RecurrentDirection, read_directions
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import ramp
 from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, build_activation
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scalar, scattered
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scattered
 from onnxferry.ops.builtin.quantized.integer_matmul import (
     SATURATION,
     build_float_product,
     dynamically_quantized,
     float_product,
 )
-from onnxferry.ops.builtin.transformer.common import ramp
 from onnxferry.ops.definition import Attribute, Example, FormError, Input, Node, Op, Output, TensorInfo
 
 _ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus", "HardSigmoid", "LeakyRelu", "Elu")
@@ -149,7 +150,7 @@ def _body(b: Body, node: Node, x: ir.Value, *inputs: ir.Value) -> list[ir.Value]
 def _flipped(b: Body, sequence: ir.Value, lengths: ir.Value | None) -> ir.Value:
     if lengths is not None:
         return b.ReverseSequence(sequence, lengths, batch_axis=1, time_axis=0)
-    return b.Slice(sequence, [-1], [-(2**63) + 1], [0], [-1])
+    return reversed_along(b, sequence, [0])
 
 
 def _one_direction(
@@ -194,5 +195,5 @@ def _one_direction(
     shape = b.ints(b.dim(x, 1), size)
     states = [b.Expand(np.float32(0), shape) if state is None else state for state in (first_h, first_c)]
     states += [] if lengths is None else [b.Expand(np.float32(0), shape)] * 2
-    *_, h, c, y = b.loop(scalar(b, b.dim(x, 0)), states, step)
+    *_, h, c, y = b.loop(b.scalar(b.dim(x, 0)), states, step)
     return y if lengths is None else b.Pad(y, b.ints(0, 0, 0, b.Sub(count, b.dim(x, 0)), 0, 0)), h, c

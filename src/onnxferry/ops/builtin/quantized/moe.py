@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import UP_TO_FLOAT, check_together, one_of, ramp, same_shape
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, scattered
 from onnxferry.ops.builtin.quantized.packing import byte_table, decode, unpacked
 from onnxferry.ops.builtin.transformer import moe
-from onnxferry.ops.builtin.transformer.common import UP_TO_FLOAT, ramp
-from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _T = TypeVar("_T")
 _UNCOVERED = [
@@ -86,8 +86,7 @@ def _layers(node: Node, inputs: tuple[_T, ...]) -> list[_Layer[_T]]:
     """The two layers, from the inputs after the first two, once the form has proved to be covered."""
     if node["quant_type"] != "int":
         node.refuse("quant_type", "only integer weights are covered")
-    if node["expert_weight_bits"] not in (2, 4, 8):
-        node.refuse("expert_weight_bits", "only 2, 4 and 8 bits are covered")
+    one_of(node, "expert_weight_bits", (2, 4, 8))
     for name in (f"fc{n}_expert_weight_bits" for n in (1, 2, 3)):
         if node[name] not in (None, node["expert_weight_bits"]):
             node.refuse(name, "layers of different widths are not covered")
@@ -95,17 +94,14 @@ def _layers(node: Node, inputs: tuple[_T, ...]) -> list[_Layer[_T]]:
         node.refuse("weights_prepacked", "weights laid out for a GPU are not covered")
     if node["normalize_routing_weights"] not in ((1,) if inputs[12] is None else (0, 1)):
         node.refuse("normalize_routing_weights", "ONNX Runtime's CPU kernel normalizes all the same. To do so, set 1")
-    if (inputs[9] is None) != (inputs[10] is None):
-        node.refuse("input fc1_zero_points", "it and fc2_zero_points must be given together")
+    check_together(node, fc1_zero_points=inputs[9], fc2_zero_points=inputs[10])
     for name, given in zip(_UNCOVERED, inputs[13:], strict=True):
         if given is not None:
             node.refuse(f"input {name}", "it is not covered")
     return [_Layer(inputs[3 * n], inputs[3 * n + 1], inputs[3 * n + 2], inputs[9 + n]) for n in (0, 1)]
 
 
-@QUANTIZED_MOE.shapes
-def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
-    return x.with_shape(x.shape)
+QUANTIZED_MOE.shapes(same_shape)
 
 
 @QUANTIZED_MOE.kernel

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import is_within
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import FLOAT, MICROSOFT, UP_TO_FLOAT, one_of
 from onnxferry.ops.builtin.quantized.arithmetic import INT32
-from onnxferry.ops.builtin.transformer.common import FLOAT, MICROSOFT, UP_TO_FLOAT
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 # Some bits of a number: where they start in the block, for each element or run of elements, and how many they are.
@@ -119,8 +120,7 @@ def _format(node: Node, row_bytes: int | None) -> _Format:
 
 
 def _output_type(node: Node) -> ir.DataType:
-    if node["output_dtype"] not in (1, 10, 16):
-        node.refuse("output_dtype", "it must be 1, 10 or 16")
+    one_of(node, "output_dtype", (1, 10, 16))
     return ir.DataType(node["output_dtype"])
 
 
@@ -154,8 +154,8 @@ def _kernel(node: Node, data: Array, indices: Array) -> Array:
 @GATHER_PACKED.body
 def _body(b: Body, node: Node, data: ir.Value, indices: ir.Value) -> ir.Value:
     found, outer = _format(node, b.size(data, 1)), [0] * b.rank(indices)
-    count = b.cast(b.Squeeze(b.dim(data, 0), axes=[0]), b.dtype(indices))
-    rows = b.Gather(data, b.Where(b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, count)), indices, 0))
+    count = b.cast(b.scalar(b.dim(data, 0)), b.dtype(indices))
+    rows = b.Gather(data, b.Where(is_within(b, indices, count), indices, 0))
     blocks = b.Reshape(b.cast(rows, INT32), [*outer, node["K"] // found.elements, found.size])
 
     def product(fields: list[_Code | _Float]) -> ir.Value:

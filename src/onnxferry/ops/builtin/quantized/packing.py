@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.quantized.arithmetic import INT32, INT64, fold, scalar
+from onnxferry.ops.builtin.quantized.arithmetic import INT32
 
 
 def unpacked(packed: Array, bits: int) -> Array:
@@ -37,7 +37,7 @@ def decode(b: Body, data: ir.Value, table: Array) -> ir.Value:
     if table.shape[1] == 1:
         return b.Gather(table[:, 0], b.cast(data, INT32))
     rows = b.Gather(table, b.cast(data, INT32))
-    length = fold(b, "Mul", b.dim(data, -1), table.shape[1])
+    length = b.fold("Mul", b.dim(data, -1), table.shape[1])
     if data.shape is None:
         return b.Reshape(rows, b.ints(b.Slice(b.Shape(data), [0], [-1]), length))
     return b.Reshape(rows, b.ints(*[0] * (b.rank(data) - 1), length))
@@ -45,4 +45,4 @@ def decode(b: Body, data: ir.Value, table: Array) -> ir.Value:
 
 def block_numbers(b: Body, length: ir.Value, block_size: int) -> ir.Value:
     """For each of `length` places, the block that it is in."""
-    return b.Div(b.Range(b.constant(0, INT64), scalar(b, length), 1), block_size)
+    return b.Div(b.count_to(length), block_size)

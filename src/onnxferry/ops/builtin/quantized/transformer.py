@@ -1,18 +1,23 @@
 """QAttention and QEmbedLayerNormalization, which are their float forms with 8-bit weights."""
 
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import check_together, ramp
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, scattered, single
 from onnxferry.ops.builtin.quantized.integer_matmul import SATURATION, build_float_product, float_product
 from onnxferry.ops.builtin.transformer import core, embed
-from onnxferry.ops.builtin.transformer.common import ramp
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
+_T = TypeVar("_T")
 _TABLES = ("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta")
 _IDS = scattered(np.int32, 2, 3, low=0, high=2)
 
@@ -115,9 +120,12 @@ def _attention_body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | N
     return core.self_attend(b, node, projected, mask, past, None)
 
 
-def _check_segments(node: Node, inputs: tuple[object, ...]) -> None:
-    if len({inputs[place] is None for place in (1, 4, 10, 15)}) > 1:
-        node.refuse("segment_ids", "it, segment_embedding and that table's scale and zero point must come together")
+def _tables(node: Node, inputs: Sequence[_T]) -> list[tuple[_T, _T, _T]]:
+    """Each of `_TABLES` with its scale and zero point."""
+    tables = list(zip(inputs[2:7], inputs[8:13], inputs[13:], strict=True))
+    names = "segment_embedding", "segment_embedding_scale", "segment_embedding_zero_point"
+    check_together(node, segment_ids=inputs[1], **dict(zip(names, tables[2], strict=True)))
+    return tables
 
 
 @EMBED.shapes
@@ -127,43 +135,15 @@ def _embed_shapes(node: Node, *inputs: TensorInfo) -> list[TensorInfo]:
 
 @EMBED.kernel
 def _embed_kernel(node: Node, *inputs: Array) -> list[Array]:
-    _check_segments(node, inputs)
-    ids, segment_ids, tables, mask, scales, zeros = (
-        inputs[0],
-        inputs[1],
-        inputs[2:7],
-        inputs[7],
-        inputs[8:],
-        inputs[13:],
-    )
-    total = np.zeros((), np.float32)
-    for place, rows in enumerate([ids, np.arange(ids.shape[1]), segment_ids]):
-        if rows is not None:
-            if ((rows < 0) | (rows >= len(tables[place]))).any():
-                node.refuse(_TABLES[place], f"an index lies outside its {len(tables[place])} rows")
-            total = total + q.dequantized(tables[place][rows], scales[place], zeros[place])
-    gamma, beta = (q.dequantized(tables[place], scales[place], zeros[place]) for place in (3, 4))
-    result = standardize_array(total, node["epsilon"])[0] * gamma + beta
-    return [result.astype(np.float32), embed.mask_lengths_array(ids, mask)]
+    tables, rows = _tables(node, inputs), embed.chosen_rows_array(node, [inputs[0], None, inputs[1]], inputs[2:5])
+    total = functools.reduce(np.add, (q.dequantized(each, *tables[at][1:]) for at, each in enumerate(rows)))
+    result = standardize_array(total, node["epsilon"])[0] * q.dequantized(*tables[3]) + q.dequantized(*tables[4])
+    return [result.astype(np.float32), embed.mask_lengths_array(inputs[0], inputs[7])]
 
 
 @EMBED.body
 def _embed_body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value]:
-    _check_segments(node, inputs)
-    ids, segment_ids, tables, mask, scales, zeros = (
-        inputs[0],
-        inputs[1],
-        inputs[2:7],
-        inputs[7],
-        inputs[8:],
-        inputs[13:],
-    )
-
-    def look_up(place: int, rows: ir.Value) -> ir.Value:
-        return q.dequantize(b, b.Gather(tables[place], rows), scales[place], zeros[place])
-
-    total = b.Add(look_up(0, ids), look_up(1, count_to(b, b.dim(ids, 1))))
-    if segment_ids is not None:
-        total = b.Add(total, look_up(2, segment_ids))
-    gamma, beta = (q.dequantize(b, tables[place], scales[place], zeros[place]) for place in (3, 4))
-    return [layer_norm(b, total, gamma, beta, node["epsilon"]), embed.mask_lengths(b, ids, mask)]
+    tables, rows = _tables(node, inputs), embed.chosen_rows(b, [inputs[0], None, inputs[1]], inputs[2:5])
+    total = functools.reduce(b.Add, (q.dequantize(b, each, *tables[at][1:]) for at, each in enumerate(rows)))
+    gamma, beta = (q.dequantize(b, *table) for table in tables[3:])
+    return [layer_norm(b, total, gamma, beta, node["epsilon"]), embed.mask_lengths(b, inputs[0], inputs[7])]

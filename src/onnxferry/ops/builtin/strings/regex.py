@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.data import Array
+from onnxferry.ops.builtin.common import same_shape
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, each, only, texts
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -59,9 +60,7 @@ def _compiled(node: Node, name: str, pattern: Array) -> Any:
         node.refuse(name, f"RE2 cannot read {text!r}: {error.args[0].decode(errors='replace')}")
 
 
-@REPLACE.shapes
-def _replace_shapes(node: Node, x: TensorInfo, *others: TensorInfo) -> TensorInfo:
-    return x.with_shape(x.shape)
+REPLACE.shapes(same_shape)
 
 
 @REPLACE.kernel

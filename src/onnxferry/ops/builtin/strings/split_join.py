@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.graph.expressions import to_sparse
+from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.strings.common import CONTRIB, decoded, only, texts
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
-_INT64 = ir.DataType.INT64
 _LONGEST_UNROLLED = 32
 
 SPLIT = Op(
@@ -89,24 +89,24 @@ def _split_kernel(node: Node, x: Array, separator: Array, skip_empty: Array) -> 
     return [indices.reshape(-1, 2), texts(*(word for words in rows for word in words)), shape]
 
 
+def pieces(b: Body, x: ir.Value, separator: str, most_cuts: int | None = None) -> tuple[ir.Value, ir.Value]:
+    """A table of the pieces of each string of a vector, and which of its entries are in use."""
+    # One more string keeps the table from being empty, which runtimes handle differently.
+    padded = b.Concat(x, b.Constant(value_strings=["-"]), axis=0)
+    table, counts = b.outputs("StringSplit", 2, padded, delimiter=separator, maxsplit=most_cuts)
+    table, counts = b.Slice(table, [0], [-1]), b.Max(b.Slice(counts, [0], [-1]), 1)
+    return table, b.Less(b.count_to(b.dim(table, 1)), b.Unsqueeze(counts, axes=[1]))
+
+
 @SPLIT.body
 def _split_body(b: Body, node: Node, x: ir.Value, separator: ir.Value, skip_empty: ir.Value) -> list[ir.Value]:
     fixed = b.value(separator)
     if fixed is None or len((mark := only(node, "separator", fixed)).encode()) != 1:
         node.refuse("separator", "standard ops cover only a constant separator of one ASCII character")
     nothing = b.Constant(value_string="")
-    # One more string keeps the matrix of words from being empty, which runtimes handle differently.
-    padded = b.Concat(x, b.Constant(value_strings=["-"]), axis=0)
-    words, counts = b.outputs("StringSplit", 2, padded, delimiter=mark)
-    words, counts = b.Slice(words, [0], [-1]), b.Slice(counts, [0], [-1])
-    counts = b.Unsqueeze(b.Where(b.Equal(x, nothing), 0, counts), axes=[1])
-    exists = b.Less(count_to(b, b.dim(words, 1)), counts)
-    kept = b.And(exists, b.Not(b.And(b.Equal(words, nothing), skip_empty)))
-    sources = b.Transpose(b.NonZero(kept), perm=[1, 0])
-    places = b.GatherND(b.CumSum(b.cast(kept, _INT64), np.int64(1)), sources)
-    indices = b.Concat(b.Slice(sources, [0], [1], [1]), b.Unsqueeze(b.Sub(places, 1), axes=[1]), axis=1)
-    longest = b.ReduceMax(b.Concat(places, [0], axis=0), axes=[0])
-    return [indices, b.GatherND(words, sources), b.Concat(b.Shape(x), longest, axis=0)]
+    words, in_use = pieces(b, x, mark)
+    is_empty = b.Or(b.Unsqueeze(b.Equal(x, nothing), axes=[1]), b.And(b.Equal(words, nothing), b.scalar(skip_empty)))
+    return to_sparse(b, words, b.And(in_use, b.Not(is_empty)))
 
 
 def _axis(node: Node, axis: Array, rank: int) -> int:
@@ -156,4 +156,4 @@ def _join_body(b: Body, node: Node, x: ir.Value, separator: ir.Value, axis: ir.V
 
     nothing = b.Constant(value_string="")
     start = b.Expand(nothing, b.ints(*(b.dim(x, other) for other in range(len(others)))))
-    return b.loop(b.Squeeze(b.dim(x, -1), axes=[0]), [start, nothing], append)[0]
+    return b.loop(b.scalar(b.dim(x, -1)), [start, nothing], append)[0]

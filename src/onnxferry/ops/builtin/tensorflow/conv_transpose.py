@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
-from onnxferry.graph.padding import AUTO_PADS, node_windows, transposed_window
+from onnxferry.graph.built_sizes import as_operand, at_least
+from onnxferry.graph.padding import Window, node_window, node_windows
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.windows import auto_pad
 from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _X, _W = np.sin(np.arange(24, dtype=np.float32)).reshape(1, 2, 3, 4), np.cos(np.arange(54, dtype=np.float32))
@@ -41,22 +42,13 @@ CONV_TRANSPOSE = Op(
 
 
 def _is_same(node: Node) -> bool:
-    if node["auto_pad"] not in AUTO_PADS:
-        node.refuse("auto_pad", "it must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
-    return bool(node["auto_pad"].startswith("SAME"))
+    return auto_pad(node).startswith("SAME")
 
 
-def _along(node: Node, name: str, axis: int) -> int:
-    return int(node[name][axis]) if node[name] else int(name != "output_padding")
-
-
-def _extent(node: Node, axis: int, size: int, kernel: int, pads: Array | None) -> tuple[int, int, int]:
-    """The size of an axis of the uncut result, and how much is cut from its beginning and its end."""
-    stride, dilation, extra = (_along(node, name, axis) for name in ("strides", "dilations", "output_padding"))
-    own = (0, 0) if pads is None else (int(pads[axis]), int(pads[len(pads) // 2 + axis]))
-    mode = node["auto_pad"] if _is_same(node) else "NOTSET"
-    window = transposed_window(size, kernel, stride, dilation, own, mode, output_padding=extra)
-    return window.extent + extra, window.before, window.after
+def _window(node: Node, axis: int, rank: int, size: int, kernel: int, pads: Array | None) -> Window:
+    given = dict(node.attributes) if _is_same(node) else {**node.attributes, "auto_pad": None}
+    given["pads"] = None if pads is None else pads.tolist()
+    return node_window(given.get, axis, rank, size, kernel, transposed=True)
 
 
 @CONV_TRANSPOSE.shapes
@@ -69,8 +61,7 @@ def _shapes(node: Node, x: TensorInfo, w: TensorInfo, pads: TensorInfo | None, b
     for axis in range(len(known) - 2):
         size, kernel = x.dim(2 + axis), w.dim(2 + axis)
         if isinstance(size, int) and isinstance(kernel, int) and (pads is None or pads.value is not None):
-            full, before, after = _extent(node, axis, size, kernel, None if pads is None else pads.value)
-            shape.append(full - before - after)
+            shape.append(_window(node, axis, len(known) - 2, size, kernel, None if pads is None else pads.value).size)
         else:
             shape.append(None)
     return x.with_shape(shape)
@@ -81,17 +72,19 @@ def _kernel(node: Node, x: Array, w: Array, pads: Array | None, bias: Array | No
     image, groups = x.shape[2:], node["group"]
     if pads is not None and (pads.shape != (2 * len(image),) or (pads[: len(image)] < 0).any()):
         node.refuse("Pads", f"it must be {2 * len(image)} numbers, with no negative beginning")
-    extents = [_extent(node, axis, size, w.shape[2 + axis], pads) for axis, size in enumerate(image)]
-    result = np.zeros((len(x), groups * w.shape[1], *(full - min(after, 0) for full, _, after in extents)))
+    windows = [_window(node, axis, len(image), size, w.shape[2 + axis], pads) for axis, size in enumerate(image)]
+    result = np.zeros(
+        (len(x), groups * w.shape[1], *(each.before + each.size + max(each.after, 0) for each in windows))
+    )
     grouped = x.astype(np.float64).reshape(len(x), groups, len(w) // groups, -1)
     for place in np.ndindex(*w.shape[2:]):
-        window = []
-        for axis, (size, offset) in enumerate(zip(image, place, strict=True)):
-            start, stride = offset * _along(node, "dilations", axis), _along(node, "strides", axis)
-            window.append(slice(start, start + (size - 1) * stride + 1, stride))
+        starts = (offset * each.dilation for offset, each in zip(place, windows, strict=True))
+        reached = [
+            slice(at, at + each.count * each.stride, each.stride) for at, each in zip(starts, windows, strict=True)
+        ]
         taps = w[:, :, *place].reshape(groups, -1, w.shape[1]).swapaxes(1, 2)
-        result[:, :, *window] += (taps @ grouped).reshape(*result.shape[:2], *image)
-    result = result[:, :, *(slice(before, full - after) for full, before, after in extents)]
+        result[:, :, *reached] += (taps @ grouped).reshape(*result.shape[:2], *image)
+    result = result[:, :, *(slice(each.before, each.before + each.size) for each in windows)]
     return np.asarray(result if bias is None else result + bias.reshape(-1, *[1] * len(image)), x.dtype)
 
 
@@ -104,7 +97,7 @@ def _body(b: Body, node: Node, x: ir.Value, w: ir.Value, pads: ir.Value | None, 
     full, rank = b.ConvTranspose(x, w, **attributes), b.rank(w if x.shape is None else x) - 2
     if pads is None or _is_same(node):
         # Runtimes disagree on ConvTranspose's own auto_pad where a stride is larger than the kernel.
-        kernel = [b.size(w, 2 + axis) or BuiltSize(b.op, b.dim(w, 2 + axis)) for axis in range(rank)]
+        kernel = [b.built_size(w, 2 + axis) for axis in range(rank)]
         # That padding is the same for every size of the input.
         windows = node_windows(node.attributes.get, [1] * rank, kernel, transposed=True, maximum=at_least)
         before = b.ints(*(as_operand(each.before) for each in windows))

@@ -91,9 +91,8 @@ def _kernel(node: Node, x: Array, boxes: Array, images: Array, size: Array) -> A
 
 @CROP_AND_RESIZE.body
 def _body(b: Body, node: Node, x: ir.Value, boxes: ir.Value, images: ir.Value, size: ir.Value) -> ir.Value:
-    dtype = ir.DataType.FLOAT if b.dtype(x) == ir.DataType.FLOAT16 else b.dtype(x)
-    rows, columns = (_samples(b, node, x, b.cast(boxes, dtype), size, axis) for axis in (0, 1))
-    table = b.Reshape(b.Transpose(b.cast(x, dtype), perm=[0, 2, 3, 1]), b.ints(-1, b.dim(x, 1)))
+    rows, columns = (_samples(b, node, x, b.precise(boxes), size, axis) for axis in (0, 1))
+    table = b.Reshape(b.Transpose(b.precise(x), perm=[0, 2, 3, 1]), b.ints(-1, b.dim(x, 1)))
     first_row = b.Mul(b.Unsqueeze(b.cast(images, ir.DataType.INT64), axes=[1, 2]), b.dim(x, 2))
 
     def between(ends: list[ir.Value], samples: _Samples) -> ir.Value:

@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.builtin.common import same_shape
+from onnxferry.ops.definition import Example, Input, Node, Op, Output
 
 _LARGEST_UNROLLED = 8
 
@@ -24,9 +25,7 @@ INVERSE = Op(
 )
 
 
-@INVERSE.shapes
-def _shapes(node: Node, x: TensorInfo) -> TensorInfo:
-    return x.with_shape(x.shape)
+INVERSE.shapes(same_shape)
 
 
 @INVERSE.kernel
@@ -40,12 +39,11 @@ def _kernel(node: Node, x: Array) -> Array:
 
 @INVERSE.body
 def _body(b: Body, node: Node, x: ir.Value) -> ir.Value:
-    dtype = ir.DataType.FLOAT if b.dtype(x) == ir.DataType.FLOAT16 else b.dtype(x)
     fixed, size = b.size(x, -1), b.dim(x, -1)
-    matrices = b.Reshape(b.cast(x, dtype), b.ints(-1, size, size))
-    columns = b.Range(b.constant(0, ir.DataType.INT64), b.Squeeze(size, axes=[0]), 1)
+    matrices = b.Reshape(b.precise(x), b.ints(-1, size, size))
+    columns = b.count_to(size)
     rows = b.Unsqueeze(columns, axes=[1])
-    both = b.Concat(matrices, b.Expand(b.cast(b.Equal(rows, columns), dtype), b.Shape(matrices)), axis=2)
+    both = b.Concat(matrices, b.Expand(b.cast(b.Equal(rows, columns), b.dtype(matrices)), b.Shape(matrices)), axis=2)
 
     def eliminate(place: ir.Value, both: ir.Value) -> list[ir.Value]:
         candidates = b.Where(b.Less(rows, place), -1, b.Abs(b.Gather(both, place, axis=2)))
@@ -60,6 +58,6 @@ def _body(b: Body, node: Node, x: ir.Value) -> ir.Value:
         for place in range(fixed):
             (both,) = eliminate(b.ints(place), both)
     else:
-        count = b.Squeeze(size, axes=[0])
+        count = b.scalar(size)
         (both,) = b.loop(count, [both], lambda place, both: eliminate(b.Unsqueeze(place, axes=[0]), both))
     return b.cast(b.Reshape(b.Slice(both, size, b.Add(size, size), [2]), b.Shape(x)), b.dtype(x))

@@ -6,7 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import triangle
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import same_shape
 from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
@@ -43,10 +45,6 @@ TRILU = Op(
 )
 
 
-def _scalar(b: Body, value: ir.Value) -> ir.Value:
-    return value if b.shape(value) == [] else b.Reshape(value, [])
-
-
 def _count(node: Node, start: Array, limit: Array, delta: Array | None = None) -> int:
     step = 1 if delta is None else delta.item()
     if not step:
@@ -71,12 +69,10 @@ def _range_kernel(node: Node, start: Array, limit: Array, delta: Array | None) -
 
 @RANGE.body
 def _range_body(b: Body, node: Node, start: ir.Value, limit: ir.Value, delta: ir.Value | None) -> ir.Value:
-    return b.Range(_scalar(b, start), _scalar(b, limit), 1 if delta is None else _scalar(b, delta))
+    return b.Range(b.scalar(start), b.scalar(limit), 1 if delta is None else b.scalar(delta))
 
 
-@TRILU.shapes
-def _trilu_shapes(node: Node, x: TensorInfo, k: TensorInfo | None) -> TensorInfo:
-    return x.with_shape(x.shape)
+TRILU.shapes(same_shape)
 
 
 @TRILU.kernel
@@ -86,10 +82,7 @@ def _trilu_kernel(node: Node, x: Array, k: Array | None) -> Array:
 
 @TRILU.body
 def _trilu_body(b: Body, node: Node, x: ir.Value, k: ir.Value | None) -> ir.Value:
-    k = None if k is None else _scalar(b, k)
+    k = None if k is None else b.scalar(k)
     if b.opset >= 14:
         return b.Trilu(x, k, upper=node["upper"])
-    rows, columns = (b.Range(np.int64(0), _scalar(b, b.dim(x, axis)), 1) for axis in (-2, -1))
-    height = b.Sub(columns, b.Unsqueeze(rows, axes=[1]))
-    kept = b.op("GreaterOrEqual" if node["upper"] else "LessOrEqual", height, 0 if k is None else k)
-    return b.And(kept, x) if b.dtype(x) == ir.DataType.BOOL else b.Where(kept, x, 0)
+    return triangle(b, x, k, node["upper"])

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import MICROSOFT, UP_TO_FLOAT, ramp, wide
 from onnxferry.ops.builtin.transformer import core
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp, wide
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _PROJECTION = [ramp(2, 3, 4), ramp(4, 12), ramp(12)]

@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import INT64, LOWEST, softmax, wide
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import INT64, LOWEST, wide, widen
 from onnxferry.ops.definition import Attribute, DeclaredDim, Input, Node, TensorInfo
 from onnxferry.ops.sizes import combined
 
@@ -38,7 +38,7 @@ def attend(
     keys alone.
     """
     query, key, value, new_key = qkv
-    query, key, value = (widen(b, part) for part in (query, key, value))
+    query, key, value = (b.precise(part) for part in (query, key, value))
     offsets = None
     if mask is not None:
         offsets = b.Where(_unmasked(b, node, mask, key), np.float32(0), np.float32(node["mask_filter_value"]))
@@ -46,7 +46,7 @@ def attend(
         future = _future(b, b.dim(query, 2), b.dim(new_key, 2), b.dim(key, 2))
         offsets = b.Where(future, np.float32(LOWEST), np.float32(0) if offsets is None else offsets)
     if bias is not None:
-        offsets = widen(b, bias) if offsets is None else b.Add(widen(b, bias), offsets)
+        offsets = b.precise(bias) if offsets is None else b.Add(b.precise(bias), offsets)
     scores = heads.scaled_scores(b, node, query, key)
     if offsets is not None:
         scores = b.Add(scores, offsets)
@@ -65,8 +65,7 @@ def attend_array(node: Node, qkv: Sequence[Array], mask: Array | None, bias: Arr
         for row in range(length - 1):
             offsets[:, row, total - new_key.shape[2] + row + 1 :] = LOWEST
     scores = heads.scaled_scores_array(node, query, key) + (offsets[:, None] + (0 if bias is None else wide(bias)))
-    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-    return heads.merge_heads_array(weights / weights.sum(-1, keepdims=True) @ value), scores
+    return heads.merge_heads_array(softmax(scores) @ value), scores
 
 
 def self_attend(
@@ -131,8 +130,8 @@ def _hidden_sizes(node: Node, width: DeclaredDim) -> list[int]:
 
 def _future(b: Body, length: ir.Value, new: ir.Value, total: ir.Value) -> ir.Value:
     """Which keys each query may not see. The last query sees all, even if there are more new keys than queries."""
-    rows = b.Unsqueeze(count_to(b, length), axes=[1])
-    later = b.Greater(count_to(b, total), b.Add(rows, b.Sub(total, new)))
+    rows = b.Unsqueeze(b.count_to(length), axes=[1])
+    later = b.Greater(b.count_to(total), b.Add(rows, b.Sub(total, new)))
     return b.And(later, b.Less(rows, b.Sub(length, [1])))
 
 
@@ -148,7 +147,7 @@ def _unmasked(b: Body, node: Node, mask: ir.Value, key: ir.Value) -> ir.Value:
             # A single column says the same of every key, and ONNX Runtime ignores it.
             kept = b.Or(kept, b.Equal(b.dim(mask, 1), [1]))
         return b.Unsqueeze(kept, axes=[1, 2])
-    batch, columns = b.dim(key, 0), count_to(b, b.dim(key, 2))
+    batch, columns = b.dim(key, 0), b.count_to(b.dim(key, 2))
     bounds = b.Reshape(b.cast(mask, INT64), [-1, 1, 1, 1])
     has_starts = b.cast(b.Equal(b.dim(mask, 0), b.Mul(batch, [2])), INT64)
     first = b.Mul(batch, has_starts)

@@ -7,20 +7,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
-from onnxferry.ops.builtin.transformer import recurrent
-from onnxferry.ops.builtin.transformer.common import (
-    END,
+from onnxferry.graph.expressions import END, precise_sigmoid
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import (
     FLOAT,
     INT64,
     MICROSOFT,
     UP_TO_FLOAT,
-    precise_sigmoid,
+    check_together,
+    one_of,
     ramp,
     sigmoid,
     wide,
-    widen,
 )
+from onnxferry.ops.builtin.transformer import recurrent
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _T = TypeVar("_T")
@@ -99,16 +99,13 @@ def _token_axes(node: Node, given: _Operands[_T], rank: int) -> int:
     """How many axes count the tokens. Refuses a node whose inputs and attributes do not fit."""
     if recurrent.rule(node, given.decay, given.beta) != (given.decay is not None, given.beta is not None):
         node.refuse("update_rule", "only a gated rule takes the input decay, and only a delta rule beta")
-    if node["gate_activation"] not in _GATES:
-        node.refuse("gate_activation", f"it must be one of {', '.join(_GATES)}")
+    one_of(node, "gate_activation", _GATES)
     if node["gate_activation"] != "none" and (given.a_log is None or given.dt_bias is None):
         node.refuse("gate_activation", "it needs a_log and dt_bias")
-    if node["beta_activation"] not in ("none", "sigmoid"):
-        node.refuse("beta_activation", "it must be none or sigmoid")
+    one_of(node, "beta_activation", ("none", "sigmoid"))
     if node["state_update_capacity"] < 0 or bool(node["state_update_capacity"]) != (given.captures is not None):
         node.refuse("state_update_capacity", "it must be positive with capture_count, and 0 without")
-    if (given.key is None) != (given.value is None):
-        node.refuse("input key", "it and value must be given together")
+    check_together(node, key=given.key, value=given.value)
     axes = rank - (1 if given.key is None else 2)
     if axes not in ((1, 2) if given.bounds is None else (1,)):
         node.refuse("input query", "its tokens must lie on one axis, or without cu_seqlens on two")
@@ -179,7 +176,7 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
         bounds = b.Unsqueeze(b.cast(given.bounds, INT64), axes=[1])
         starts = b.Slice(bounds, [0], [-1])
         lengths = b.Sub(b.Slice(bounds, [1], [END]), starts)
-        steps = count_to(b, b.ReduceMax(lengths, axes=[0], keepdims=0))
+        steps = b.count_to(b.ReduceMax(lengths, axes=[0], keepdims=0))
         places, real = b.Add(starts, steps), b.Less(steps, lengths)
 
     def by_sequence(x: ir.Value, padding: float = 0.0) -> ir.Value:
@@ -191,10 +188,10 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     query, key, value = map(by_sequence, _embedded(b, node, given, axes))
     heads, width, size = b.dim(value, 2), b.dim(value, 3), b.dim(key, 3)
     factors = given.decay and by_sequence(_factors(b, node, given, given.decay, axes), 1.0)
-    rates = given.beta and by_sequence(b.Unsqueeze(widen(b, given.beta), axes=[axes + 1]))
+    rates = given.beta and by_sequence(b.Unsqueeze(b.precise(given.beta), axes=[axes + 1]))
     if rates and node["beta_activation"] == "sigmoid":
         rates = precise_sigmoid(b, rates)
-    shared = b.Unsqueeze(b.Div(count_to(b, heads), b.Div(heads, b.dim(key, 2))), axes=[1])
+    shared = b.Unsqueeze(b.Div(b.count_to(heads), b.Div(heads, b.dim(key, 2))), axes=[1])
     if given.state is None:
         first = b.ConstantOfShape(b.ints(b.dim(key, 0), heads, size, width))
     else:
@@ -221,14 +218,14 @@ def _embedded(b: Body, node: Node, given: _Operands[ir.Value], axes: int) -> lis
     """The queries, keys and values, as float (tokens, heads, size)."""
     if given.key is None or given.value is None:
         assert given.state is not None
-        packed, (heads, width, size) = widen(b, given.query), (b.dim(given.state, axis) for axis in (1, 2, 3))
+        packed, (heads, width, size) = b.precise(given.query), (b.dim(given.state, axis) for axis in (1, 2, 3))
         values = b.Mul(heads, width)
         keys = b.Div(b.Sub(b.dim(packed, axes), values), 2)
         parts = b.outputs("Split", 3, packed, b.ints(keys, keys, values), axis=axes)
         query, key = (b.Reshape(part, b.ints(*[0] * axes, -1, size)) for part in parts[:2])
         value = b.Reshape(parts[2], b.ints(*[0] * axes, heads, width))
     else:
-        query, key, value = (widen(b, x) for x in (given.query, given.key, given.value))
+        query, key, value = (b.precise(x) for x in (given.query, given.key, given.value))
     if node["qk_l2_norm"]:
         epsilon = _norm_epsilon(node)
         query, key = (b.Div(x, b.Sqrt(b.Add(b.ReduceSum(b.Mul(x, x), axes=[-1]), epsilon))) for x in (query, key))
@@ -237,7 +234,7 @@ def _embedded(b: Body, node: Node, given: _Operands[ir.Value], axes: int) -> lis
 
 def _factors(b: Body, node: Node, given: _Operands[ir.Value], decay: ir.Value, axes: int) -> ir.Value:
     """What each token multiplies the state by: (tokens, heads, 1 or key size)."""
-    logs, gate = b.Reshape(widen(b, decay), [*[0] * (axes + 1), -1]), _GATES[node["gate_activation"]]
+    logs, gate = b.Reshape(b.precise(decay), [*[0] * (axes + 1), -1]), _GATES[node["gate_activation"]]
     if gate == "none":
         return b.Exp(logs)
     speed = b.Unsqueeze(b.Exp(given.a_log), axes=[1])

@@ -1,11 +1,15 @@
 """BERT's input layer. The functions without an underscore also serve its quantized form."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, ramp, wide, widen
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import MICROSOFT, check_together, ramp, wide
 from onnxferry.ops.builtin.transformer.normalize import layer_norm, standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -59,9 +63,24 @@ def mask_lengths_array(input_ids: Array, mask: Array | None) -> Array:
     return np.zeros(len(input_ids), np.int32) if mask is None else np.asarray((mask == 1).sum(1), np.int32)
 
 
-def check_segments(node: Node, ids: object, table: object) -> None:
-    if (ids is None) != (table is None):
-        node.refuse("input segment_ids", "it and segment_embedding must be given together")
+def chosen_rows(b: Body, ids: Sequence[ir.Value | None], tables: Sequence[ir.Value | None]) -> list[ir.Value]:
+    """From the tables of the words, the positions and, if there is one, the segments. Positions may be left out."""
+    words, positions, segments = ids
+    assert words is not None
+    pairs = zip((words, positions or b.count_to(b.dim(words, 1)), segments), tables, strict=True)
+    return [b.Gather(table, rows) for rows, table in pairs if table is not None]
+
+
+def chosen_rows_array(node: Node, ids: Sequence[Any], tables: Sequence[Array | None]) -> list[Array]:
+    """`chosen_rows` in NumPy."""
+    words, positions, segments = ids
+    positions, chosen = np.arange(words.shape[1]) if positions is None else positions, []
+    for name, rows, table in zip(("input", "position", "segment"), (words, positions, segments), tables, strict=True):
+        if table is not None:
+            if ((rows < 0) | (rows >= len(table))).any():
+                node.refuse(f"input {name}_ids", f"it holds an index outside the {len(table)} rows of its table")
+            chosen.append(table[rows])
+    return chosen
 
 
 @EMBED_LAYER_NORMALIZATION.shapes
@@ -82,17 +101,10 @@ def _kernel(
     mask: Array | None,
     position_ids: Array | None,
 ) -> list[Array]:
-    check_segments(node, segment_ids, segments)
+    check_together(node, segment_ids=segment_ids, segment_embedding=segments)
 
-    def rows(name: str, ids: Array, table: Array) -> Array:
-        if ((ids < 0) | (ids >= len(table))).any():
-            node.refuse(f"input {name}", f"it holds an index outside the {len(table)} rows of its table")
-        return wide(table[ids])
-
-    places = np.arange(input_ids.shape[1]) if position_ids is None else position_ids
-    total = rows("input_ids", input_ids, words) + rows("position_ids", places, positions)
-    if segment_ids is not None and segments is not None:
-        total = total + rows("segment_ids", segment_ids, segments)
+    rows = chosen_rows_array(node, [input_ids, position_ids, segment_ids], [words, positions, segments])
+    total = functools.reduce(np.add, map(wide, rows))
     output = standardize_array(total, node["epsilon"])[0] * gamma + beta
     return [output.astype(words.dtype), mask_lengths_array(input_ids, mask), total.astype(words.dtype)]
 
@@ -111,11 +123,9 @@ def _body(
     mask: ir.Value | None,
     position_ids: ir.Value | None,
 ) -> list[ir.Value | None]:
-    check_segments(node, segment_ids, segments)
-    places = count_to(b, b.dim(input_ids, 1)) if position_ids is None else position_ids
-    total = b.Add(widen(b, b.Gather(words, input_ids)), widen(b, b.Gather(positions, places)))
-    if segments is not None:
-        total = b.Add(total, widen(b, b.Gather(segments, segment_ids)))
+    check_together(node, segment_ids=segment_ids, segment_embedding=segments)
+    rows = chosen_rows(b, [input_ids, position_ids, segment_ids], [words, positions, segments])
+    total = functools.reduce(b.Add, map(b.precise, rows))
     return [
         b.cast(layer_norm(b, total, gamma, beta, node["epsilon"]), b.dtype(words)),
         mask_lengths(b, input_ids, mask) if node.wants(1) else None,

@@ -4,19 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import END, precise_sigmoid, standardize
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import (
-    END,
-    FLOAT,
-    MICROSOFT,
-    UP_TO_FLOAT,
-    precise_sigmoid,
-    ramp,
-    sigmoid,
-    wide,
-    widen,
-)
-from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize, standardize_array
+from onnxferry.ops.builtin.common import FLOAT, MICROSOFT, UP_TO_FLOAT, ramp, same_shape, sigmoid, wide
+from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _LEAST_SCORE = 1e-6
@@ -145,9 +136,7 @@ ENGRAM_GATE = Op(
 )
 
 
-@ENGRAM_GATE.shapes
-def _gate_shapes(node: Node, key: TensorInfo, *rest: object) -> list[TensorInfo]:
-    return [key.with_shape(key.shape)] * 2
+ENGRAM_GATE.shapes(same_shape)
 
 
 @ENGRAM_GATE.kernel
@@ -165,10 +154,10 @@ def _gate_body(
     b: Body, node: Node, key: ir.Value, query: ir.Value, value: ir.Value, *scales: ir.Value
 ) -> list[ir.Value | None]:
     def normed(x: ir.Value, scale: ir.Value) -> ir.Value:
-        return scale_and_shift(b, standardize(b, widen(b, x), node["epsilon"], [3], centre=False)[0], scale)
+        return scale_and_shift(b, standardize(b, b.precise(x), node["epsilon"], [3], centre=False)[0], scale)
 
     dot = b.ReduceSum(b.Mul(normed(key, scales[0]), normed(query, scales[1])), axes=[3])
     score = b.Div(dot, b.Sqrt(b.cast(b.dim(key, 3), FLOAT)))
     share = precise_sigmoid(b, b.Mul(b.Sign(score), b.Sqrt(b.Max(b.Abs(score), _LEAST_SCORE))))
-    gated, dtype = b.Mul(share, b.Unsqueeze(widen(b, value), axes=[2])), b.dtype(key)
+    gated, dtype = b.Mul(share, b.Unsqueeze(b.precise(value), axes=[2])), b.dtype(key)
     return [b.cast(gated, dtype), b.cast(normed(gated, scales[2]), dtype) if scales[2] and node.wants(1) else None]

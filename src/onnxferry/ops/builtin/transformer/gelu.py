@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph import expressions
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
+from onnxferry.ops.builtin.common import MICROSOFT, UP_TO_FLOAT, ramp, same_shape, sigmoid, wide
 from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
-_CUBIC = 0.044715
 _BIAS_DOC = "One number for each place on the last axis."
 
 GELU = Op(
@@ -82,11 +82,7 @@ def gelu(b: Body, x: ir.Value) -> ir.Value:
 
 
 def tanh_gelu(b: Body, x: ir.Value) -> ir.Value:
-    if b.opset >= 20:
-        return b.Gelu(x, approximate="tanh")
-    # The order of PyTorch's exports, which runtimes know and fuse again.
-    inner = b.Mul(b.Add(x, b.Mul(b.Pow(x, 3.0), _CUBIC)), math.sqrt(2 / math.pi))
-    return b.Mul(b.Mul(x, 0.5), b.Add(b.Tanh(inner), 1.0))
+    return b.Gelu(x, approximate="tanh") if b.opset >= 20 else expressions.tanh_gelu(b, x)
 
 
 def gelu_array(x: Array) -> Array:
@@ -94,23 +90,21 @@ def gelu_array(x: Array) -> Array:
 
 
 def tanh_gelu_array(x: Array) -> Array:
-    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + _CUBIC * x**3))))
+    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
 def _biased(b: Body, x: ir.Value, bias: ir.Value | None) -> ir.Value:
-    return widen(b, x) if bias is None else b.Add(widen(b, x), widen(b, bias))
+    return b.precise(x) if bias is None else b.Add(b.precise(x), b.precise(bias))
 
 
 def _biased_array(x: Array, bias: Array | None) -> Array:
     return wide(x) if bias is None else np.asarray(wide(x) + wide(bias))
 
 
-@GELU.shapes
-@BIAS_GELU.shapes
-@FAST_GELU.shapes
-@QUICK_GELU.shapes
-def _same_shape(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
-    return x.with_shape(x.shape)
+GELU.shapes(same_shape)
+BIAS_GELU.shapes(same_shape)
+FAST_GELU.shapes(same_shape)
+QUICK_GELU.shapes(same_shape)
 
 
 @GELU.kernel
@@ -152,7 +146,7 @@ def _quick_kernel(node: Node, x: Array) -> Array:
 
 @QUICK_GELU.body
 def _quick_body(b: Body, node: Node, x: ir.Value) -> ir.Value:
-    value = widen(b, x)
+    value = b.precise(x)
     gate = b.Sigmoid(value if node["alpha"] == 1 else b.Mul(value, node["alpha"]))
     return b.cast(b.Mul(value, gate), b.dtype(x))
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import FLOAT
+from onnxferry.ops.builtin.common import FLOAT
 from onnxferry.ops.definition import Attribute, DeclaredDim, FormError, Node
 
 SCALE = Attribute("scale", float, 0.0, "Multiplies the scores. 0 stands for `1 / sqrt(head)`.")

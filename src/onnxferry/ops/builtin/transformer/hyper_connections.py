@@ -4,10 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import standardize
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
-from onnxferry.ops.builtin.transformer.normalize import standardize, standardize_array
-from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.builtin.common import MICROSOFT, UP_TO_FLOAT, ramp, same_shape, sigmoid, wide
+from onnxferry.ops.builtin.transformer.normalize import standardize_array
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _TYPES = {"T": UP_TO_FLOAT, "M": UP_TO_FLOAT}
 _STREAMS = "(..., branches, hidden), or with `num_branches` (..., branches * hidden)."
@@ -69,11 +70,9 @@ SCALED_SILU = Op(
 )
 
 
-@BRANCHWISE_RMS_NORM.shapes
-@POST_MIX.shapes
-@SCALED_SILU.shapes
-def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
-    return x.with_shape(x.shape)
+BRANCHWISE_RMS_NORM.shapes(same_shape)
+POST_MIX.shapes(same_shape)
+SCALED_SILU.shapes(same_shape)
 
 
 def _outer_axes(node: Node, rank: int) -> int:
@@ -88,9 +87,9 @@ def _in_branches(b: Body, node: Node, x: ir.Value, streams: ir.Value) -> ir.Valu
     """The streams or their gates, as float (..., branches, hidden or 1)."""
     outer = _outer_axes(node, b.rank(streams))
     if b.rank(x) == outer + 2:
-        return widen(b, x)
+        return b.precise(x)
     count = b.ints(node["num_branches"] or b.dim(streams, -2))
-    return b.Reshape(widen(b, x), b.ints(*[0] * outer, count, b.Div(b.dim(x, -1), count)))
+    return b.Reshape(b.precise(x), b.ints(*[0] * outer, count, b.Div(b.dim(x, -1), count)))
 
 
 def _in_branches_array(node: Node, x: Array, streams: Array) -> Array:
@@ -111,7 +110,7 @@ def _norm_kernel(node: Node, x: Array, scale: Array | None) -> Array:
 @BRANCHWISE_RMS_NORM.body
 def _norm_body(b: Body, node: Node, x: ir.Value, scale: ir.Value | None) -> ir.Value:
     y = standardize(b, _in_branches(b, node, x, x), node["epsilon"], centre=False)[0]
-    return _like(b, node, b.Mul(y, b.Reshape(widen(b, scale), b.ints(-1, b.dim(y, -1)))) if scale else y, x)
+    return _like(b, node, b.Mul(y, b.Reshape(b.precise(scale), b.ints(-1, b.dim(y, -1)))) if scale else y, x)
 
 
 @PRE_MIX.kernel
@@ -138,8 +137,8 @@ def _post_kernel(node: Node, x: Array, block: Array, gates: Array, mix: Array | 
 def _post_body(b: Body, node: Node, x: ir.Value, block: ir.Value, gates: ir.Value, mix: ir.Value | None) -> ir.Value:
     kept, outer = _in_branches(b, node, x, x), _outer_axes(node, b.rank(x))
     if mix is not None:
-        kept = b.MatMul(b.Transpose(widen(b, mix), perm=[*range(outer), outer + 1, outer]), kept)
-    added = b.Mul(_in_branches(b, node, gates, x), b.Unsqueeze(widen(b, block), axes=[outer]))
+        kept = b.MatMul(b.Transpose(b.precise(mix), perm=[*range(outer), outer + 1, outer]), kept)
+    added = b.Mul(_in_branches(b, node, gates, x), b.Unsqueeze(b.precise(block), axes=[outer]))
     return _like(b, node, b.Add(kept, added), x)
 
 
@@ -152,7 +151,7 @@ def _silu_kernel(node: Node, x: Array, scale: Array | None) -> Array:
 @SCALED_SILU.body
 def _silu_body(b: Body, node: Node, x: ir.Value, scale: ir.Value | None) -> ir.Value:
     def rounded(value: ir.Value) -> ir.Value:
-        return widen(b, b.cast(value, b.dtype(x)))
+        return b.precise(b.cast(value, b.dtype(x)))
 
-    z = rounded(b.Mul(widen(b, x), widen(b, scale) if scale else node["alpha"]))
+    z = rounded(b.Mul(b.precise(x), b.precise(scale) if scale else node["alpha"]))
     return b.cast(b.Mul(z, rounded(b.Sigmoid(z))), b.dtype(x))

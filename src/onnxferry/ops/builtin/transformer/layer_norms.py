@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import standardize
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import FLOAT, MICROSOFT, ramp, wide, widen
-from onnxferry.ops.builtin.transformer.normalize import layer_norm, scale_and_shift, standardize, standardize_array
+from onnxferry.ops.builtin.common import FLOAT, MICROSOFT, axis_of, ramp, wide
+from onnxferry.ops.builtin.transformer.normalize import layer_norm, scale_and_shift, standardize_array
 from onnxferry.ops.definition import FLOATS, Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _SKIP_INPUTS = [
@@ -100,7 +101,7 @@ def _skip_body(
     centre: bool = True,
 ) -> list[ir.Value | None]:
     # The bias goes first, where a runtime can fuse it with the MatMul that usually comes before.
-    total = b.Add(widen(b, x) if bias is None else b.Add(widen(b, x), widen(b, bias)), widen(b, skip))
+    total = b.Add(b.precise(x) if bias is None else b.Add(b.precise(x), b.precise(bias)), b.precise(skip))
     mean = inverse = None
     if centre and not node.wants(1) and not node.wants(2):
         output = layer_norm(b, total, gamma, beta, node["epsilon"])
@@ -128,9 +129,7 @@ def _stash_type(node: Node) -> ir.DataType:
 
 
 def _axes(node: Node, rank: int) -> range:
-    if not -rank <= node["axis"] < rank:
-        node.refuse("axis", f"X has {rank} axes")
-    return range(node["axis"] % rank, rank)
+    return range(axis_of(node, "axis", rank), rank)
 
 
 @SIMPLIFIED_LAYER_NORMALIZATION.shapes

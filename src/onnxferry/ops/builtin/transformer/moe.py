@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import END, reversed_along
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import END, MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
+from onnxferry.ops.builtin.common import MICROSOFT, UP_TO_FLOAT, ramp, same_shape, sigmoid, softmax, wide
 from onnxferry.ops.builtin.transformer.gelu import tanh_gelu, tanh_gelu_array
-from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _ACTIVATIONS: dict[str, tuple[Callable[[Body, ir.Value], ir.Value], Callable[[Array], Array]]] = {
     "relu": (lambda b, x: b.Relu(x), lambda x: np.maximum(x, 0)),
@@ -71,9 +72,7 @@ def _check_form(node: Node, third: tuple[object, ...]) -> None:
         node.refuse("activation_type", f"only {', '.join(_ACTIVATIONS)} and swiglu are covered")
 
 
-@MOE.shapes
-def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
-    return x.with_shape(x.shape)
+MOE.shapes(same_shape)
 
 
 @MOE.kernel
@@ -91,9 +90,9 @@ def mix_arrays(
     _check_form(node, third)
     tokens, logits = wide(x).reshape(-1, x.shape[-1]), wide(logits)
     chosen = np.argsort(logits, axis=1, kind="stable")[:, -node["k"] :]
-    powers = np.exp(logits - logits.max(1, keepdims=True))
-    weights = np.take_along_axis(powers, chosen, 1)
-    weights /= (weights if node["normalize_routing_weights"] == 1 else powers).sum(1, keepdims=True)
+    weights = np.take_along_axis(softmax(logits), chosen, 1)
+    if node["normalize_routing_weights"] == 1:
+        weights /= weights.sum(1, keepdims=True)
     if shares is not None:
         weights = np.take_along_axis(wide(shares), chosen, 1)
         total = weights.sum(1, keepdims=True) if node["normalize_routing_weights"] == 1 else 1
@@ -131,13 +130,13 @@ def mix(
 
     def layer(weights: ir.Value, bias: ir.Value | None, columns: ir.Value) -> ir.Value:
         """Tokens are columns, so that the weights need no transposing: (experts, features, tokens)."""
-        product = widen(b, b.MatMul(weights, b.cast(columns, b.dtype(weights))))
-        return product if bias is None else b.Add(product, b.Unsqueeze(widen(b, bias), axes=[2]))
+        product = b.precise(b.MatMul(weights, b.cast(columns, b.dtype(weights))))
+        return product if bias is None else b.Add(product, b.Unsqueeze(b.precise(bias), axes=[2]))
 
     inner = layer(first, first_bias, b.Transpose(b.Reshape(x, b.ints(-1, b.dim(first, 2)))))
     swiglu = node["activation_type"] == "swiglu"
     inner = _swiglu(b, node, inner) if swiglu else _ACTIVATIONS[node["activation_type"]][0](b, inner)
-    weights = b.Unsqueeze(b.Transpose(_routing(b, node, widen(b, logits), shares), perm=[1, 0]), axes=[1])
+    weights = b.Unsqueeze(b.Transpose(_routing(b, node, b.precise(logits), shares), perm=[1, 0]), axes=[1])
     # Where keeps an overflow in an expert that was not chosen out of the sum.
     parts = b.Where(b.Equal(weights, 0.0), 0.0, b.Mul(layer(second, second_bias, inner), weights))
     output = b.Transpose(b.ReduceSum(parts, axes=[0], keepdims=0), perm=[1, 0])
@@ -147,9 +146,9 @@ def mix(
 def _routing(b: Body, node: Node, logits: ir.Value, shares: ir.Value | None) -> ir.Value:
     """Each expert's weight, zero unless it is chosen: (tokens, experts)."""
     # TopK prefers the earlier of equals, so it gets the experts in reverse.
-    _, places = b.outputs("TopK", 2, b.Slice(logits, [-1], [-END], [1], [-1]), [node["k"]], axis=1)
+    _, places = b.outputs("TopK", 2, reversed_along(b, logits, [1]), [node["k"]], axis=1)
     chosen = b.Sub(b.Sub(b.dim(logits, 1), [1]), places)
-    weights = b.GatherElements(widen(b, shares) if shares else b.Softmax(logits, axis=1), chosen, axis=1)
+    weights = b.GatherElements(b.precise(shares) if shares else b.Softmax(logits, axis=1), chosen, axis=1)
     if node["normalize_routing_weights"] == 1:
         total = b.ReduceSum(weights, axes=[1])
         weights = b.Div(weights, b.Where(b.Equal(total, 0.0), np.inf, total) if shares else total)

@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.graph.expressions import END
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import INT64, MICROSOFT, UP_TO_FLOAT, check_together, ramp, wide
 from onnxferry.ops.builtin.transformer import core, heads
-from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, ramp, wide
 from onnxferry.ops.definition import DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _QKV = [ramp(2, 2, 4), ramp(2, 3, 4), -ramp(2, 3, 4)]
@@ -59,8 +60,7 @@ MULTI_HEAD_ATTENTION = Op(
 def _check_form(node: Node, key: object, value: object, pasts: list[object]) -> None:
     if key is None and value is not None:
         node.refuse("input key", "it is required when value is given")
-    if (pasts[0] is None) != (pasts[1] is None):
-        node.refuse("input past_key", "it and past_value must be given together")
+    check_together(node, past_key=pasts[0], past_value=pasts[1])
 
 
 def _check_beams(node: Node, filled: object, mask_rank: int, bias_rows: int | None, same_heads: bool) -> None:
@@ -141,7 +141,7 @@ def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[
     elif past_key is None and key.shape is None and value.shape is None:
         parts[1:] = [_heads_merged(b, key), _heads_merged(b, value)]
         if bias is not None:
-            is_query = b.Less(count_to(b, b.dim(bias, 0)), b.dim(query, -1))
+            is_query = b.Less(b.count_to(b.dim(bias, 0)), b.dim(query, -1))
             is_cached = b.Equal(b.Size(b.Shape(key)), 4)
             bias = b.Where(b.And(is_cached, b.Not(is_query)), 0, bias)
     elif past_key is None:
@@ -169,7 +169,7 @@ def _body(b: Body, node: Node, query: ir.Value, *rest: ir.Value | None) -> list[
 
 
 def _from_beams(b: Body, past: ir.Value, indirection: ir.Value, length: ir.Value) -> ir.Value:
-    beams, rows = b.dim(indirection, 1), b.Unsqueeze(count_to(b, b.dim(past, 0)), axes=[1])
+    beams, rows = b.dim(indirection, 1), b.Unsqueeze(b.count_to(b.dim(past, 0)), axes=[1])
     named = b.Slice(b.Flatten(b.cast(indirection, INT64), axis=2), [0], b.dim(past, 2), [1])
     applies = b.And(b.Equal(length, 1), b.Greater(beams, 1))
     sources = b.Where(applies, b.Add(b.Sub(rows, b.Mod(rows, beams)), named), rows)

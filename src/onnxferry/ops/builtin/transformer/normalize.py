@@ -6,21 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import standardize
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import FLOAT, widen
-
-
-def standardize(
-    b: Body, x: ir.Value, epsilon: float, axes: Sequence[int] = (-1,), *, centre: bool = True
-) -> tuple[ir.Value, ir.Value | None, ir.Value]:
-    """The normalized value, the mean that was taken off if `centre`, and the divisor."""
-    mean = None
-    if centre:
-        mean = b.ReduceMean(x, axes=list(axes))
-        x = b.Sub(x, mean)
-    # Runtimes recognize a norm by this Pow, and fuse it again.
-    deviation = b.Sqrt(b.Add(b.ReduceMean(b.Pow(x, 2.0), axes=list(axes)), epsilon))
-    return b.Div(x, deviation), mean, deviation
+from onnxferry.ops.builtin.common import FLOAT
 
 
 def scale_and_shift(b: Body, x: ir.Value, gamma: ir.Value, beta: ir.Value | None = None) -> ir.Value:
@@ -32,8 +20,8 @@ def layer_norm(b: Body, x: ir.Value, gamma: ir.Value, beta: ir.Value | None, eps
     """Normalizes the last axis of a float or double value."""
     # The standard op keeps its statistics in float, which is too little for double.
     if b.opset >= 17 and b.dtype(x) == FLOAT:
-        shift = None if beta is None else widen(b, beta)
-        return b.LayerNormalization(x, widen(b, gamma), shift, axis=-1, epsilon=epsilon)
+        shift = None if beta is None else b.precise(beta)
+        return b.LayerNormalization(x, b.precise(gamma), shift, axis=-1, epsilon=epsilon)
     return scale_and_shift(b, standardize(b, x, epsilon)[0], gamma, beta)
 
 

@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import END, standardize
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import END, FLOAT, MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide, widen
+from onnxferry.ops.builtin.common import FLOAT, MICROSOFT, UP_TO_FLOAT, one_of, ramp, sigmoid, wide
+from onnxferry.ops.builtin.transformer.normalize import standardize_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _TYPES = {"T": UP_TO_FLOAT}
@@ -42,9 +44,7 @@ def _has_silu(node: Node) -> bool:
     for name, default in _CONV_DEFAULTS.items():
         if node[name] != default:
             node.refuse(name, f"only {default} is covered")
-    if node["activation"] not in ("none", "silu", "swish"):
-        node.refuse("activation", "it must be none, silu or swish")
-    return bool(node["activation"] != "none")
+    return bool(one_of(node, "activation", ("none", "silu", "swish")) != "none")
 
 
 def _channels_first(node: Node) -> Node:
@@ -84,7 +84,7 @@ def _conv_body(
         return [b.Reshape(b.Transpose(each, perm=[0, 2, 1]), layout) for each in results]
     seen = b.Concat(past, x, axis=2) if past else b.Pad(x, [0, 0, (taps - 1) * node["dilation"], 0, 0, 0])
     y = b.Conv(
-        *(each and widen(b, each) for each in (seen, weight, bias)), group=channels, dilations=[node["dilation"]]
+        *(each and b.precise(each) for each in (seen, weight, bias)), group=channels, dilations=[node["dilation"]]
     )
     return [b.cast(b.Mul(y, b.Sigmoid(y)) if has_silu else y, b.dtype(x)), b.Slice(seen, b.dim(x, 2), [END], [2])]
 
@@ -132,8 +132,7 @@ def rule(node: Node, decay: object, beta: object) -> tuple[bool, bool]:
     """Whether it is gated, and whether it is a delta rule."""
     if node.attributes.get("state_window"):
         node.refuse("state_window", "only 0 is covered")
-    if node["update_rule"] not in ("linear", "gated", "delta", "gated_delta"):
-        node.refuse("update_rule", "it must be linear, gated, delta or gated_delta")
+    one_of(node, "update_rule", ("linear", "gated", "delta", "gated_delta"))
     gated, delta = "gated" in node["update_rule"], "delta" in node["update_rule"]
     if (gated and decay is None) or (delta and beta is None):
         node.refuse("update_rule", "a gated rule needs the input decay, and a delta rule beta")
@@ -180,15 +179,15 @@ def _attention_body(b: Body, node: Node, q: ir.Value, k: ir.Value, v: ir.Value, 
 
     def shared(x: ir.Value, count: ir.Value) -> ir.Value:
         """(batch, sequence, heads, rows, key size), from this many vectors for each token."""
-        split = b.Reshape(widen(b, x), b.ints(0, 0, count, 1, size))
+        split = b.Reshape(b.precise(x), b.ints(0, 0, count, 1, size))
         repeated = b.Expand(split, b.ints(b.Max(b.Div([heads], count), 1), 1))
         return b.Reshape(repeated, b.ints(0, 0, heads, -1, size))
 
     query, key = shared(q, b.ints(queries)), shared(k, b.Div(b.dim(k, 2), size))
-    value = b.Reshape(widen(b, v), [0, 0, heads, 1, -1])
-    fading = b.Exp(b.Reshape(widen(b, decay), [0, 0, heads, -1, 1])) if gated else None
-    rates = b.Unsqueeze(widen(b, beta), axes=[3, 4]) if delta else None
-    first = widen(b, past) if past else b.ConstantOfShape(b.ints(b.dim(q, 0), heads, size, b.dim(value, 4)))
+    value = b.Reshape(b.precise(v), [0, 0, heads, 1, -1])
+    fading = b.Exp(b.Reshape(b.precise(decay), [0, 0, heads, -1, 1])) if gated else None
+    rates = b.Unsqueeze(b.precise(beta), axes=[3, 4]) if delta else None
+    first = b.precise(past) if past else b.ConstantOfShape(b.ints(b.dim(q, 0), heads, size, b.dim(value, 4)))
     output, last, _ = recur(b, node, [query, key, value], [fading, rates], first)
     return [b.cast(output, b.dtype(q)), b.cast(last, b.dtype(past or q))]
 
@@ -218,7 +217,7 @@ def recur(
         output = b.MatMul(b.Gather(query, token, axis=1), state)
         return [state, *(b.Flatten(each, axis=1) for each in ([output, new] if keep_added else [output]))]
 
-    last, *stacks = b.loop(b.Squeeze(b.dim(query, 1), axes=[0]), [first], step)
+    last, *stacks = b.loop(b.scalar(b.dim(query, 1)), [first], step)
     outputs, *added = (b.Transpose(stack, perm=[1, 0, 2]) for stack in stacks)
     scale = node["scale"] or b.Reciprocal(b.Sqrt(b.cast(b.dim(key, 4), FLOAT)))
     return b.Mul(outputs, scale), last, added[0] if added else None
@@ -249,8 +248,8 @@ def _gate_kernel(node: Node, a: Array, bias: Array, scale: Array, rate: Array | 
 @LINEAR_ATTENTION_GATE.body
 def _gate_body(b: Body, node: Node, a: ir.Value, *rest: ir.Value) -> list[ir.Value | None]:
     bias, scale, rate = rest
-    decay = b.cast(b.Mul(scale, b.Softplus(b.Add(widen(b, a), bias))), b.dtype(a))
-    return [decay, b.cast(b.Sigmoid(widen(b, rate)), b.dtype(a)) if rate and node.wants(1) else None]
+    decay = b.cast(b.Mul(scale, b.Softplus(b.Add(b.precise(a), bias))), b.dtype(a))
+    return [decay, b.cast(b.Sigmoid(b.precise(rate)), b.dtype(a)) if rate and node.wants(1) else None]
 
 
 GATED_RMS_NORM = Op(
@@ -266,24 +265,22 @@ GATED_RMS_NORM = Op(
 
 
 def _is_silu(node: Node) -> bool:
-    if node["activation"] not in ("silu", "swish", "sigmoid"):
-        node.refuse("activation", "it must be silu, swish or sigmoid")
-    return bool(node["activation"] != "sigmoid")
+    return bool(one_of(node, "activation", ("silu", "swish", "sigmoid")) != "sigmoid")
 
 
 @GATED_RMS_NORM.kernel
 def _norm_kernel(node: Node, x: Array, scale: Array, gate: Array) -> Array:
     rows, gate = wide(x).reshape(-1, len(scale)), wide(gate)
-    normed = (rows / np.sqrt((rows**2).mean(1, keepdims=True) + node["epsilon"]) * wide(scale)).reshape(x.shape)
+    normed = (standardize_array(rows, node["epsilon"], centre=False)[0] * wide(scale)).reshape(x.shape)
     return np.asarray(normed * sigmoid(gate) * (gate if _is_silu(node) else 1), x.dtype)
 
 
 @GATED_RMS_NORM.body
 def _norm_body(b: Body, node: Node, x: ir.Value, scale: ir.Value, gate: ir.Value) -> ir.Value:
-    rows, gate = b.Reshape(widen(b, x), b.ints(-1, b.dim(scale, 0))), widen(b, gate)
-    normed = b.Div(rows, b.Sqrt(b.Add(b.ReduceMean(b.Mul(rows, rows), axes=[1]), node["epsilon"])))
+    rows, gate = b.Reshape(b.precise(x), b.ints(-1, b.dim(scale, 0))), b.precise(gate)
+    normed = standardize(b, rows, node["epsilon"], centre=False)[0]
     opened = b.Mul(gate, b.Sigmoid(gate)) if _is_silu(node) else b.Sigmoid(gate)
-    return b.cast(b.Mul(b.Reshape(b.Mul(normed, widen(b, scale)), b.Shape(x)), opened), b.dtype(x))
+    return b.cast(b.Mul(b.Reshape(b.Mul(normed, b.precise(scale)), b.Shape(x)), opened), b.dtype(x))
 
 
 GATED_ADD = Op(

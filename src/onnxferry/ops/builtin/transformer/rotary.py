@@ -4,10 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.graph.expressions import END
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import INT64, MICROSOFT, UP_TO_FLOAT, one_of, ramp, same_shape, wide
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import END, INT64, MICROSOFT, UP_TO_FLOAT, ramp, wide, widen
-from onnxferry.ops.definition import Attribute, Example, FormError, Input, Node, Op, Output, TensorInfo
+from onnxferry.ops.definition import Attribute, Example, FormError, Input, Node, Op, Output
 
 _CACHES = [ramp(6, 2), -ramp(6, 2)[::-1]]
 
@@ -50,14 +51,14 @@ ROTARY_EMBEDDING = Op(
 
 def angles(b: Body, positions: ir.Value, caches: list[ir.Value], head_axis: int) -> list[ir.Value]:
     """The cosines and sines of (batch or 1, sequence) positions, with an axis of 1 for the heads."""
-    return [widen(b, b.Gather(cache, b.Unsqueeze(positions, axes=[head_axis]))) for cache in caches]
+    return [b.precise(b.Gather(cache, b.Unsqueeze(positions, axes=[head_axis]))) for cache in caches]
 
 
 def rotate(b: Body, x: ir.Value, cos: ir.Value, sin: ir.Value, interleaved: bool, pairs: int | None) -> ir.Value:
     """Turns the first `pairs` pairs on the last of four axes; with None, as many as `cos` has columns."""
     half = b.ints(pairs or b.dim(cos, -1))
     whole = b.ints(2 * pairs) if pairs else b.Add(half, half)
-    value = widen(b, x)
+    value = b.precise(x)
     if interleaved:
         first, second = (b.Slice(value, [start], whole, [3], [2]) for start in (0, 1))
     else:
@@ -98,9 +99,7 @@ def _pairs(node: Node, rank: int, width: int | None, columns: int | None) -> int
     return turning // 2 or columns
 
 
-@ROTARY_EMBEDDING.shapes
-def _shapes(node: Node, x: TensorInfo, *rest: object) -> TensorInfo:
-    return x.with_shape(x.shape)
+ROTARY_EMBEDDING.shapes(same_shape)
 
 
 @ROTARY_EMBEDDING.kernel
@@ -119,7 +118,7 @@ def _body(b: Body, node: Node, x: ir.Value, positions: ir.Value, cos: ir.Value, 
     rank = None if x.shape is None else len(x.shape)
     pairs = _pairs(node, rank or 4, b.size(x, -1), b.size(cos, 1))
     if positions.shape is None or len(positions.shape) < 2:
-        steps = b.Unsqueeze(count_to(b, b.dim(x, -2)), axes=[0])
+        steps = b.Unsqueeze(b.count_to(b.dim(x, -2)), axes=[0])
         if positions.shape is None:
             steps = b.Mul(steps, b.cast(b.Equal(b.Size(positions), 1), INT64))
         positions = b.Add(positions, steps)
@@ -171,7 +170,7 @@ M_ROTARY_EMBEDDING = Op(
         )
     ],
 )
-M_ROTARY_EMBEDDING.shapes(_shapes)
+M_ROTARY_EMBEDDING.shapes(same_shape)
 
 
 @M_ROTARY_EMBEDDING.body
@@ -180,14 +179,13 @@ def _sections_body(b: Body, node: Node, x: ir.Value, positions: ir.Value, *cache
     sections, pairs = node["mrope_section"], sum(node["mrope_section"])
     if len(sections) != 3 or min(sections) < 0 or b.size(caches[0], 1) not in (None, pairs):
         node.refuse("mrope_section", "it must be three numbers that sum to the number of columns of cos_cache")
-    if node["mrope_layout"] not in (0, 1):
-        node.refuse("mrope_layout", "it must be 0 or 1")
+    one_of(node, "mrope_layout", (0, 1))
     turns = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
     streams = turns if node["mrope_layout"] else np.repeat(range(3), sections).tolist()
     rows = b.Gather(b.Transpose(b.Flatten(positions, axis=1)), streams, axis=1)
     cos, sin = (b.GatherElements(cache, rows) for cache in caches)
     if node["scale"] != 1:
-        cos, sin = (b.Mul(widen(b, cache), node["scale"]) for cache in (cos, sin))
-    tokens = b.Reshape(count_to(b, b.dim(rows, 0)), b.ints(b.dim(positions, 1), b.dim(positions, 2)))
+        cos, sin = (b.Mul(b.precise(cache), node["scale"]) for cache in (cos, sin))
+    tokens = b.Reshape(b.count_to(b.dim(rows, 0)), b.ints(b.dim(positions, 1), b.dim(positions, 2)))
     tokens.shape = ir.Shape([None, None])
     return _body(b, node, x, tokens, cos, sin)

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, precise_sigmoid, ramp, sigmoid, wide, widen
+from onnxferry.graph.expressions import precise_sigmoid
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import MICROSOFT, UP_TO_FLOAT, ramp, sigmoid, wide
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output
 
 _LEAST_WEIGHT = 1e-20
@@ -74,9 +75,9 @@ def _kernel(node: Node, x: Array, bias: Array, projection: Array | None) -> list
 @GROUP_ROUTER.body
 def _body(b: Body, node: Node, x: ir.Value, bias: ir.Value, projection: ir.Value | None) -> list[ir.Value | None]:
     _check_form(node, projection, b.size(bias, 0))
-    logits = b.Reshape(widen(b, x), b.ints(-1, b.dim(x, -1)))
+    logits = b.Reshape(b.precise(x), b.ints(-1, b.dim(x, -1)))
     if projection is not None:
-        logits = b.Gemm(logits, widen(b, projection), transB=1)
+        logits = b.Gemm(logits, b.precise(projection), transB=1)
     if not node.wants(0):
         weights = precise_sigmoid(b, logits)
         return [None, b.Add(weights, bias), weights]
@@ -95,7 +96,7 @@ def _body(b: Body, node: Node, x: ir.Value, bias: ir.Value, projection: ir.Value
 def _members(b: Body, node: Node, scores: ir.Value) -> ir.Value:
     """The experts in each token's best groups. They are in ascending order, which decides between equals."""
     count, experts = node["topk_group"], b.dim(scores, 1)
-    groups = b.Reshape(count_to(b, experts), [node["n_group"], -1])
+    groups = b.Reshape(b.count_to(experts), [node["n_group"], -1])
     best, _ = b.outputs("TopK", 2, b.Gather(scores, groups, axis=1), b.Min(b.dim(groups, 1), node["group_topk"]))
     _, chosen = b.outputs("TopK", 2, b.ReduceSum(best, axes=[2], keepdims=0), [count])
     ordered, _ = b.outputs("TopK", 2, chosen, [count], largest=0)

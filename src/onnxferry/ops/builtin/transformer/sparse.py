@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import INT64, MICROSOFT, UP_TO_FLOAT, ramp
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import INT64, MICROSOFT, UP_TO_FLOAT, ramp
 from onnxferry.ops.builtin.transformer.group_query import GROUP_QUERY_ATTENTION, body, kernel
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -104,7 +104,7 @@ def _body(b: Body, node: Node, *inputs: ir.Value) -> list[ir.Value | None]:
     rows = body.Rows(b, given)
     bias = _bias(b, node, rows, b.cast(bounds, INT64), b.cast(columns, INT64))
     output, *caches, _ = body.attend(b, node, given._replace(attention_bias=bias))
-    written = b.Unsqueeze(b.Less(count_to(b, b.dim(past_key, 2)), b.Add(rows.starts, rows.sequence)), axes=[1, 3])
+    written = b.Unsqueeze(b.Less(b.count_to(b.dim(past_key, 2)), b.Add(rows.starts, rows.sequence)), axes=[1, 3])
     return [
         output,
         *(b.Where(written, cache, past) for cache, past in zip(caches, [past_key, past_value], strict=True)),
@@ -116,7 +116,7 @@ def _bias(b: Body, node: Node, rows: body.Rows, bounds: ir.Value, columns: ir.Va
     size, blocks = node["sparse_block_size"], b.Sub(b.dim(bounds, 1), 1)
     row = b.Unsqueeze(b.Div(rows.places, size), axes=[2])
     first, end = b.Gather(bounds, row, axis=1), b.Gather(bounds, b.Add(row, 1), axis=1)
-    entries = b.Add(first, count_to(b, blocks))
+    entries = b.Add(first, b.count_to(blocks))
     listed = b.Less(entries, end)
     named = b.GatherElements(columns, b.Flatten(b.Where(listed, entries, 0), axis=1), axis=1)
     # What lies past the end of a row goes to a spare block.
@@ -128,4 +128,4 @@ def _bias(b: Body, node: Node, rows: body.Rows, bounds: ir.Value, columns: ir.Va
     dense = b.GreaterOrEqual(b.Mul(counts, 2), b.Mul(blocks, b.dim(bounds, 1)))
     bias = b.Where(b.Or(dense, b.Equal(b.Sub(end, first), b.Add(row, 1))), 0.0, bias)
     bias = b.Gather(b.Transpose(bias, perm=[1, 0, 2, 3]), b.Mod(np.arange(node["num_heads"]), b.dim(bounds, 0)), axis=1)
-    return b.Gather(bias, b.Div(count_to(b, rows.total), size), axis=3)
+    return b.Gather(bias, b.Div(b.count_to(rows.total), size), axis=3)

@@ -7,8 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
-from onnxferry.ops.builtin.transformer.common import FLOAT
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import FLOAT
+from onnxferry.ops.builtin.vision.suppression import (
+    PLUGIN_ATTRIBUTES,
+    best_places,
+    check_version,
+    overlaps_with_first,
+    ranks_of,
+    survivors,
+    take_boxes,
+)
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INT32 = ir.DataType.INT32
@@ -23,7 +32,6 @@ _INPUTS = [
     Input("boxes", "T", "[N, boxes, 1, 4] or [N, boxes, classes, 4], as two corners."),
     Input("scores", "T", "[N, boxes, classes], with or without a last axis of size 1."),
 ]
-_PLUGIN = [Attribute("plugin_version", str, "1"), Attribute("plugin_namespace", str, "")]
 _BOXES = np.array([[[[0, 0, 4, 4]], [[0, 0, 4, 3]], [[5, 5, 6, 7]]]], np.float32)
 _SCORES = np.array([[[0.9, 0.1], [0.8, 0.2], [0.1, 0.7]]], np.float32)
 _KEPT = np.array([[[0, 0, 4, 4, 0.9], [5, 5, 6, 7, 0.7], [0, 0, 0, 0, 0]]], np.float32)
@@ -47,8 +55,7 @@ class _Rule:
 def _rule(node: Node, dtype: ir.DataType, classes: int | None) -> _Rule:
     is_tensorrt = "topK" in node.attributes
     names = _TENSORRT_NAMES if is_tensorrt else _MMDEPLOY_NAMES
-    if node["plugin_version"] != "1":
-        node.refuse("plugin_version", "only version 1 is known")
+    check_version(node)
     if classes not in (None, node[names[0]]):
         node.refuse(names[0], f"the scores have {classes} classes")
     for name in names[2:4] if is_tensorrt else names[3:4]:
@@ -82,24 +89,13 @@ def _select_array(node: Node, boxes: Array, scores: Array) -> tuple[Array, Array
             for _ in range(rule.keep):
                 if order.size:
                     found.append((-column[order[0]], kind, order[0]))
-                    order = order[1:][~(_overlaps(rule, corners[image, order, kind]) > np.float32(rule.overlap))[1:]]
+                    overlaps = overlaps_with_first(corners[image, order, kind], rule.orders_corners, rule.margins)
+                    order = order[1:][~(overlaps > np.float32(rule.overlap))[1:]]
         for slot, (score, kind, place) in enumerate(sorted(found)[: rule.keep]):
             box = corners[image, place, kind]
             detections[image, slot] = [*(box.clip(0, 1) if rule.clips else box), -score]
             labels[:, image, slot] = kind, place if shared else kind * count + place
     return detections, labels[0], labels[1]
-
-
-def _overlaps(rule: _Rule, boxes: Array) -> Array:
-    """Of each box with the first."""
-    low, high = boxes[:, :2], boxes[:, 2:]
-    if rule.orders_corners:
-        low, high = np.minimum(low, high), np.maximum(low, high)
-    sides = np.minimum(high, high[0]) - np.maximum(low, low[0])
-    # Boxes that lie apart meet in a point, to which the margin is added all the same.
-    shared = (np.where((sides < 0).any(1, keepdims=True), 0, sides) + rule.margins[1]).prod(1)
-    areas = (high - low + rule.margins[0]).prod(1)
-    return np.where(shared > 0, shared / (areas[0] + areas - shared), 0)
 
 
 def _select(b: Body, node: Node, boxes: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -113,21 +109,18 @@ def _select(b: Body, node: Node, boxes: ir.Value, scores: ir.Value) -> tuple[ir.
     candidates = b.Min(count, top) if fixed is None else b.ints(min(fixed, top))
     best, order = b.outputs("TopK", 2, b.Where(eligible, table, 0), candidates, axis=2)
     # Boxes that are shared count from 0 in each class.
-    order = b.Add(order, b.Unsqueeze(b.Mul(count_to(b, b.dim(boxes, 2)), count), axes=[1]))
+    order = b.Add(order, b.Unsqueeze(b.Mul(b.count_to(b.dim(boxes, 2)), count), axes=[1]))
     listed = b.Reshape(b.Transpose(b.cast(boxes, FLOAT), perm=[0, 2, 1, 3]), [0, -1, 4])
-    found = b.GatherND(listed, b.Reshape(order, [0, -1, 1]), batch_dims=1)
+    found = take_boxes(b, listed, b.Flatten(order, axis=1))
     rows = b.Flatten(best, axis=2)
     low, high = b.split(b.Reshape(found, b.ints(b.dim(rows, 0), candidates, 4)), [2, 2], axis=2)
     if rule.orders_corners:
         low, high = b.Min(low, high), b.Max(low, high)
-    # Ranks stand in for the scores, so that no runtime has equal ones to order. 0 marks no candidate.
-    ranks = b.Where(b.Greater(rows, 0), b.Range(b.cast(b.Squeeze(candidates, axes=[0]), FLOAT), 0, -1), 0)
-    survivors = (_survivors_with_margins if rule.margins[0] else _survivors)(b, rule, low, high, ranks)
-    left = b.Flatten(b.Reshape(b.Where(survivors, rows, 0), b.Shape(best)), axis=1)
-    kept_scores, kept = b.outputs("TopK", 2, b.Pad(left, [0, 0, 0, rule.keep]), [rule.keep], axis=1)
-    is_kept = b.Greater(kept_scores, 0)
-    kept = b.Where(is_kept, kept, 0)
-    corners = b.GatherND(found, b.Unsqueeze(kept, axes=[2]), batch_dims=1)
+    ranks = ranks_of(b, b.Greater(rows, 0), candidates)
+    survives = (_survivors_with_margins if rule.margins[0] else _survivors)(b, rule, low, high, ranks)
+    left = b.Flatten(b.Reshape(b.Where(survives, rows, 0), b.Shape(best)), axis=1)
+    kept_scores, kept, is_kept = best_places(b, left, rule.keep)
+    corners = take_boxes(b, found, kept)
     corners = b.Where(b.Unsqueeze(is_kept, axes=[2]), b.Clip(corners, 0, 1) if rule.clips else corners, 0)
     detections = b.cast(b.Concat(corners, b.Unsqueeze(kept_scores, axes=[2]), axis=2), b.dtype(boxes))
     labels, places = b.Div(kept, candidates), b.GatherElements(b.Flatten(order, axis=1), kept, axis=1)
@@ -137,9 +130,7 @@ def _select(b: Body, node: Node, boxes: ir.Value, scores: ir.Value) -> tuple[ir.
 def _survivors(b: Body, rule: _Rule, low: ir.Value, high: ir.Value, ranks: ir.Value) -> ir.Value:
     # NonMaxSuppression would turn a flipped box around, and lets an empty one be.
     boxes = b.Concat(low, b.Max(low, high), axis=2)
-    limits = (np.array([limit], np.float32) for limit in (min(rule.overlap, 1), 0.5))
-    chosen = b.Gather(b.NonMaxSuppression(boxes, b.Unsqueeze(ranks, axes=[1]), [rule.keep], *limits), [0, 2], axis=1)
-    return b.Greater(b.ScatterND(b.Mul(ranks, 0), chosen, b.GatherND(ranks, chosen)), 0)
+    return b.Greater(survivors(b, boxes, b.Unsqueeze(ranks, axes=[1]), ranks, rule.keep, rule.overlap), 0)
 
 
 def _survivors_with_margins(b: Body, rule: _Rule, low: ir.Value, high: ir.Value, ranks: ir.Value) -> ir.Value:
@@ -196,7 +187,7 @@ def _tensorrt(name: str, count_shape: list[int]) -> Op:
             Attribute("caffeSemantics", int, 1, "With isNormalized=0, 1 adds 1 to those of an intersection too."),
             Attribute("shareLocation", int, 1, "The shape of `boxes` tells the same."),
             Attribute("scoreBits", int, 16, "From 1 to 10 it is refused for float16."),
-            *_PLUGIN,
+            *PLUGIN_ATTRIBUTES,
         ],
         examples=[
             Example(
@@ -251,7 +242,7 @@ MMDEPLOY = Op(
         *_required(_MMDEPLOY_NAMES),
         Attribute("is_normalized", int, 0, "It has no effect."),
         Attribute("return_index", int, 0, "1 if there is the output `index`."),
-        *_PLUGIN,
+        *PLUGIN_ATTRIBUTES,
     ],
     examples=[
         Example(

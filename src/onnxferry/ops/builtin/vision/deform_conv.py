@@ -4,7 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.padding import sliding_window
 from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import ramp
 from onnxferry.ops.builtin.vision.sampling import sample
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -23,10 +25,6 @@ _ATTRIBUTES = [
 _BODY_DOC = "\n\nIt computes what mmcv's PyTorch layer computes. The body is DeformConv, which needs opset 19."
 
 
-def _wave(*shape: int) -> Array:
-    return np.asarray(np.sin(np.arange(np.prod(shape)) * 1.7), np.float32).reshape(shape)
-
-
 PLAIN = Op(
     "mmdeploy",
     "MMCVDeformConv2d",
@@ -40,7 +38,7 @@ PLAIN = Op(
         Attribute("bias", int, 0, "Always 0."),
         Attribute("im2col_step", int, 32, "Does not change the result."),
     ],
-    examples=[Example([_wave(1, 2, 4, 5), _wave(1, 12, 5, 3), _wave(3, 2, 2, 3)], {"padding": [1, 1, 0, 0]})],
+    examples=[Example([ramp(1, 2, 4, 5), ramp(1, 12, 5, 3), ramp(3, 2, 2, 3)], {"padding": [1, 1, 0, 0]})],
 )
 MODULATED = Op(
     "mmdeploy",
@@ -59,7 +57,7 @@ MODULATED = Op(
     attributes=_ATTRIBUTES,
     examples=[
         Example(
-            [_wave(2, 2, 4, 4), _wave(2, 16, 3, 3), _wave(2, 8, 3, 3), _wave(3, 2, 2, 2), _wave(3)],
+            [ramp(2, 2, 4, 4), ramp(2, 16, 3, 3), ramp(2, 8, 3, 3), ramp(3, 2, 2, 2), ramp(3)],
             {"stride": [2, 2], "padding": [1, 1], "deform_groups": 2},
         )
     ],
@@ -94,7 +92,7 @@ def _kernel(node: Node, x: Array, offset: Array, mask: Array | None, w: Array, b
     places = []
     for axis in (0, 1):
         stride, dilation = node["stride"][axis], node["dilation"][axis]
-        wanted = (x.shape[2 + axis] + 2 * padding[axis] - dilation * (window[axis] - 1) - 1) // stride + 1
+        wanted = sliding_window(x.shape[2 + axis], window[axis], stride, dilation, (padding[axis], padding[axis])).count
         if size[axis] != wanted:
             node.refuse("offset", f"axis {2 + axis} has size {size[axis]}, but the convolution gives {wanted}")
         regular = taps[axis][..., None, None] * dilation + outputs[axis] * stride - padding[axis]

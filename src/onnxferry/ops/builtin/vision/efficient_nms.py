@@ -6,7 +6,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.ops.body import Body, count_to
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import one_of, sigmoid
+from onnxferry.ops.builtin.vision.suppression import (
+    PLUGIN_ATTRIBUTES,
+    best_places,
+    check_version,
+    overlaps_with_first,
+    ranks_of,
+    survivors,
+    take_boxes,
+)
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
@@ -44,8 +54,7 @@ NMS = Op(
         Attribute("score_activation", int, 0, "1 if the scores are logits, to which a sigmoid is applied."),
         Attribute("box_coding", int, 0, "0 if boxes and anchors are two corners, 1 if they are a centre and a size."),
         Attribute("class_agnostic", int, 0, "1 lets boxes of different classes suppress each other."),
-        Attribute("plugin_version", str, "1"),
-        Attribute("plugin_namespace", str, ""),
+        *PLUGIN_ATTRIBUTES,
     ],
     examples=[
         Example(
@@ -68,10 +77,8 @@ NMS = Op(
 
 def _lowest_score(node: Node) -> float:
     """The threshold on the scores as they come, once the attributes have proved sound."""
-    if node["box_coding"] not in (0, 1):
-        node.refuse("box_coding", "it must be 0 or 1")
-    if node["plugin_version"] != "1":
-        node.refuse("plugin_version", "only version 1 is known")
+    one_of(node, "box_coding", (0, 1))
+    check_version(node)
     if node["max_output_boxes"] < 1:
         node.refuse("max_output_boxes", "it must be positive")
     threshold = np.float32(node["score_threshold"])
@@ -104,9 +111,9 @@ def _kernel(node: Node, boxes: Array, scores: Array, anchors: Array | None) -> l
                 break
             found, kinds, score = corners[image, order // classes, order % classes], order % classes, row[order[0]]
             counts[image], kept_boxes[image, slot], kept_classes[image, slot] = slot + 1, found[0], kinds[0]
-            kept_scores[image, slot] = 1 / (1 + np.exp(-score)) if node["score_activation"] else score
+            kept_scores[image, slot] = sigmoid(score) if node["score_activation"] else score
             rivals = (kinds == kinds[0]) | bool(node["class_agnostic"])
-            order = order[1:][~(rivals & (_overlaps_with_first(found) >= np.float32(node["iou_threshold"])))[1:]]
+            order = order[1:][~(rivals & (overlaps_with_first(found) >= np.float32(node["iou_threshold"])))[1:]]
     return [counts, kept_boxes, kept_scores, kept_classes]
 
 
@@ -126,16 +133,10 @@ def _corners(node: Node, boxes: Array, anchors: Array | None) -> Array:
     return np.concatenate([first, second] if is_corners else [first - second / 2, first + second / 2], -1)
 
 
-def _overlaps_with_first(boxes: Array) -> Array:
-    low, high = _halves(boxes, ordered=True)
-    areas, shared = (high - low).prod(1), (np.minimum(high, high[0]) - np.maximum(low, low[0])).clip(0).prod(1)
-    return np.where(shared > 0, shared / (areas + areas[0] - shared), 0)
-
-
 @NMS.body
 def _body(b: Body, node: Node, boxes: ir.Value, scores: ir.Value, anchors: ir.Value | None) -> list[ir.Value]:
     dtype, most, classes = b.dtype(boxes), node["max_output_boxes"], b.dim(scores, 2)
-    all_classes = count_to(b, classes)
+    all_classes = b.count_to(classes)
     table = b.Reshape(b.cast(scores, _FLOAT), b.ints(0, 0, classes))
     eligible = b.GreaterOrEqual(table, _lowest_score(node))
     if node["background_class"] >= 0:
@@ -145,37 +146,26 @@ def _body(b: Body, node: Node, boxes: ir.Value, scores: ir.Value, anchors: ir.Va
     best, order = b.outputs("TopK", 2, rows, count, axis=1)
     kinds, places = b.Mod(order, classes), b.Div(order, classes)
     listed = b.Reshape(b.cast(boxes, _FLOAT), [0, -1, 4])
-    found = _take_boxes(b, listed, b.Div(order, b.Div(b.dim(rows, 1), b.dim(listed, 1))))
+    found = take_boxes(b, listed, b.Div(order, b.Div(b.dim(rows, 1), b.dim(listed, 1))))
     if anchors is not None:
-        anchors = _take_boxes(b, b.Expand(b.cast(anchors, _FLOAT), b.ints(b.dim(rows, 0), 1, 1)), places)
+        anchors = take_boxes(b, b.Expand(b.cast(anchors, _FLOAT), b.ints(b.dim(rows, 0), 1, 1)), places)
     found = _build_corners(b, node, found, anchors)
 
-    # Ranks stand in for the scores, so that no runtime has equal ones to order. 0 marks no candidate.
-    ranks = b.Range(b.cast(b.Squeeze(count, axes=[0]), _FLOAT), 0, -1)
-    ranks = b.Where(b.Greater(best, -math.inf), ranks, 0)
+    ranks = ranks_of(b, b.Greater(best, -math.inf), count)
     by_class = b.Unsqueeze(ranks, axes=[1])
     if not node["class_agnostic"]:
         by_class = b.Where(b.Equal(b.Unsqueeze(kinds, axes=[1]), b.Unsqueeze(all_classes, axes=[1])), by_class, 0)
     # NonMaxSuppression suppresses above its threshold, and the plug-in at it too: at 0, all but a class's first.
     threshold = np.float32(node["iou_threshold"])
-    below = np.array([np.clip(np.nextafter(threshold, np.float32(-1)), 0, 1)], np.float32)
-    chosen = b.NonMaxSuppression(found, by_class, [most if threshold > 0 else 1], below, np.array([0.5], np.float32))
-    chosen = b.Gather(chosen, [0, 2], axis=1)
-    survivors = b.ScatterND(b.Mul(ranks, 0), chosen, b.GatherND(ranks, chosen))
-    kept_ranks, kept = b.outputs("TopK", 2, b.Pad(survivors, [0, 0, 0, most]), [most], axis=1)
-    is_kept = b.Greater(kept_ranks, 0)
-    kept = b.Where(is_kept, kept, 0)
+    below = np.nextafter(threshold, np.float32(-1))
+    _, kept, is_kept = best_places(b, survivors(b, found, by_class, ranks, most if threshold > 0 else 1, below), most)
     kept_scores = b.GatherElements(best, kept, axis=1)
     return [
         b.ReduceSum(b.cast(is_kept, _INT32), axes=[1]),
-        b.cast(b.Where(b.Unsqueeze(is_kept, axes=[2]), _take_boxes(b, found, kept), 0), dtype),
+        b.cast(b.Where(b.Unsqueeze(is_kept, axes=[2]), take_boxes(b, found, kept), 0), dtype),
         b.cast(b.Where(is_kept, b.Sigmoid(kept_scores) if node["score_activation"] else kept_scores, 0), dtype),
         b.cast(b.Where(is_kept, b.GatherElements(kinds, kept, axis=1), 0), _INT32),
     ]
-
-
-def _take_boxes(b: Body, boxes: ir.Value, places: ir.Value) -> ir.Value:
-    return b.GatherElements(boxes, b.Tile(b.Unsqueeze(places, axes=[2]), [1, 1, 4]), axis=1)
 
 
 def _build_corners(b: Body, node: Node, boxes: ir.Value, anchors: ir.Value | None) -> ir.Value:

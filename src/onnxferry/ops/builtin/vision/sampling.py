@@ -6,25 +6,11 @@ import itertools
 import numpy as np
 
 from onnxferry.data import Array
-from onnxferry.ops.definition import Attribute, Node, TensorInfo
 
 # In the order of PyTorch's numbers for them.
 MODES = ("bilinear", "nearest", "bicubic")
 PADDINGS = ("zeros", "border", "reflection")
-ALIGN_CORNERS = Attribute(
-    "align_corners", int, 0, "1 puts -1 and 1 at the centres of the outer pixels, 0 at their edges."
-)
-EXAMPLE_INPUTS = [
-    np.sin(np.arange(80, dtype=np.float32)).reshape(2, 2, 4, 5),
-    1.3 * np.cos(np.arange(24, dtype=np.float32)).reshape(2, 3, 2, 2),
-]
 _CUBIC = -0.75
-
-
-def grid_shapes(node: Node, x: TensorInfo, grid: TensorInfo) -> TensorInfo:
-    if grid.shape is None:
-        return x.with_shape(None if x.shape is None else [*x.shape[:2], *[None] * (len(x.shape) - 2)])
-    return x.with_shape([x.dim(0), x.dim(1), *grid.shape[1:-1]])
 
 
 def sample_grid(x: Array, grid: Array, mode: str, padding: str, align_corners: bool) -> Array:

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import floor_quotient, is_above_floor
 from onnxferry.tensorflow.from_tf.builder import BOOL, INT64, STRING, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.registry import converts, pointwise
 
@@ -100,11 +101,6 @@ def power(b: TfBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.loop(bits, [b.Add(b.Mul(b.Add(x, y), 0), 1), x, y], step)[0]
 
 
-def _rounded_up(b: TfBuilder, remainder: ir.Value, divisor: ir.Value) -> ir.Value:
-    """Whether a division that rounds toward zero gave more than the floor."""
-    return b.And(b.Not(b.Equal(remainder, 0)), b.Xor(b.Less(remainder, 0), b.Less(divisor, 0)))
-
-
 @pointwise("Mod TruncateMod")
 def truncated_remainder(b: TfBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.Mod(x, y, fmod=1) if b.is_float(x) else b.Sub(x, b.Mul(b.Div(x, y), y))
@@ -115,15 +111,12 @@ def floor_remainder(b: TfBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     if not b.is_float(x):
         return b.Mod(x, y)
     remainder = b.Mod(x, y, fmod=1)
-    return b.Where(_rounded_up(b, remainder, y), b.Add(remainder, y), remainder)
+    return b.Where(is_above_floor(b, remainder, y), b.Add(remainder, y), remainder)
 
 
 @pointwise("FloorDiv")
 def floor_divide(b: TfBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    quotient = b.Div(x, y)
-    if b.is_float(x):
-        return b.Floor(quotient)
-    return b.Sub(quotient, b.cast(_rounded_up(b, b.Sub(x, b.Mul(quotient, y)), y), b.dtype(x)))
+    return b.Floor(b.Div(x, y)) if b.is_float(x) else floor_quotient(b, x, y)
 
 
 @pointwise("TruncateDiv")

@@ -25,9 +25,13 @@ def _filter_window(b: TfBuilder, weights: ir.Value, data_format: str, *attribute
     return Sliding(sizes[:-2], strides, dilations, padding, spatial_part(b, explicit, data_format, 2))
 
 
-def _filters_first(b: TfBuilder, weights: ir.Value) -> ir.Value:
-    rank = b.rank(weights)
-    return b.widened(b.transpose(weights, [rank - 1, rank - 2, *range(rank - 2)]))
+def _grouped_filters(b: TfBuilder, weights: ir.Value, channels: int | None) -> tuple[ir.Value, int]:
+    """The filters as ONNX has them, and the number of groups in a convolution of so many channels."""
+    *kernel, inputs, outputs = b.fixed(b.sizes(weights), "filter's shape")
+    groups, axes = (channels or inputs) // inputs, len(kernel)
+    if b.source.type.startswith("Depthwise"):
+        weights, groups = b.reshape(weights, *kernel, 1, inputs * outputs), inputs
+    return b.widened(b.transpose(weights, [axes + 1, axes, *range(axes)])), groups
 
 
 @converts("Conv2D Conv3D DepthwiseConv2dNative")
@@ -43,13 +47,8 @@ def convolve(
     explicit_paddings: Sequence[int] = (),
 ) -> ir.Value:
     window = _filter_window(b, weights, data_format, strides, dilations, padding, explicit_paddings)
-    *kernel, inputs, outputs = b.fixed(b.sizes(weights), "filter's shape")
-    if b.source.type == "DepthwiseConv2dNative":
-        weights, groups = b.reshape(weights, *kernel, 1, inputs * outputs), inputs
-    else:
-        channels = None if x.shape is None else b.size(x, -1 if is_channels_last(b, data_format) else 1)
-        groups = (channels or inputs) // inputs
-    weights = _filters_first(b, weights)
+    channels = None if x.shape is None else b.size(x, -1 if is_channels_last(b, data_format) else 1)
+    weights, groups = _grouped_filters(b, weights, channels)
 
     def apply(x: ir.Value, window: Sliding) -> ir.Value:
         x = to_onnx_layout(b, x, data_format, len(strides))
@@ -62,7 +61,7 @@ def convolve(
     result = apply(x, window)
     whole, blocks = x.meta.get("in_space", (None, ()))
     is_plain = padding == "VALID" and {*strides, *dilations} == {1} and is_channels_last(b, data_format)
-    if is_plain and len(blocks) == len(kernel):
+    if is_plain and len(blocks) == len(window.kernel):
         result.meta["in_space"] = apply(whole, replace(window, dilations=blocks)), blocks
     return result
 
@@ -100,11 +99,8 @@ def convolve_transposed(
 ) -> ir.Value:
     window = _filter_window(b, weights, data_format, strides, dilations, padding, explicit_paddings)
     x, shape, count = to_onnx_layout(b, x, data_format, len(strides)), b.vector(shape), len(window.kernel)
-    *kernel, inputs, outputs = b.fixed(b.sizes(weights), "filter's shape")
     declared = b.source.outputs[0].shape
-    groups = (declared[-1 if is_channels_last(b, data_format) else 1] or inputs) // inputs
-    if b.source.type.startswith("Depthwise"):
-        weights, groups = b.reshape(weights, *kernel, 1, inputs * outputs), inputs
+    weights, groups = _grouped_filters(b, weights, declared[-1 if is_channels_last(b, data_format) else 1])
     first = 0 if b.size(shape, 0) == count else 1 if is_channels_last(b, data_format) else 2
     axes = list(range(first, first + count))
     fixed: list[Any] = [declared[axis] for axis in axes] if first else [None]
@@ -116,8 +112,8 @@ def convolve_transposed(
     before, after = b.known(start), b.known(surplus)
     if before is not None and after is not None:
         attributes |= {"pads": [*before, *np.maximum(after, 0)], "output_padding": np.maximum(-after, 0)}
-        return from_onnx_layout(b, b.ConvTranspose(x, _filters_first(b, weights), **attributes), data_format)
-    whole = b.ConvTranspose(x, _filters_first(b, weights), **attributes)
+        return from_onnx_layout(b, b.ConvTranspose(x, weights, **attributes), data_format)
+    whole = b.ConvTranspose(x, weights, **attributes)
     whole = b.pad(whole, b.ints(*[0] * (count + 2)), b.ints(0, 0, b.Max(b.Neg(surplus), 0)))
     result = b.Slice(whole, start, end, list(range(2, count + 2)))
     result.shape = ir.Shape([None] * (count + 2))

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import to_sparse
 from onnxferry.tensorflow.from_tf.builder import FLOAT, INT64, TfBuilder
-from onnxferry.tensorflow.from_tf.converters.sparse import to_sparse
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
@@ -19,12 +19,6 @@ def _survivors(
         b.Unsqueeze(boxes, axes=[0]), b.Unsqueeze(scores, axes=[0, 1]), b.vector(most), *thresholds
     )
     return b.Gather(kept, np.int64(2), axis=1)
-
-
-def _filled(b: TfBuilder, x: ir.Value, length: ir.Value) -> ir.Value:
-    """With rows of zeros up to this length."""
-    others = [0] * (b.rank(x) - 1)
-    return b.pad(x, b.ints(0, *others), b.ints(b.Sub(length, b.dim(x, 0)), *others))
 
 
 @converts("NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5")
@@ -44,7 +38,7 @@ def suppress(
     kept = _survivors(b, boxes, scores, most, overlap, least or b.constant(-np.inf, FLOAT))
     results = [kept] if softness is None else [kept, b.Gather(scores, kept)]
     if pad_to_max_output_size:
-        results = [_filled(b, result, b.vector(most)) for result in results]
+        results = [b.pad_rows(result, b.vector(most)) for result in results]
     return [*results, b.Size(kept)]
 
 
@@ -81,7 +75,7 @@ def suppress_by_class(
         best.shape = labels.shape = ir.Shape([None])
         chosen = b.reshape(b.Clip(chosen, 0, 1) if clip_boxes else chosen, b.dim(best, 0), 4)
         chosen.shape = ir.Shape([None, 4])
-        return [*(_filled(b, each, length) for each in (chosen, best, labels)), b.Size(best)]
+        return [*(b.pad_rows(each, length) for each in (chosen, best, labels)), b.Size(best)]
 
     return list(b.loop(b.scalar(b.dim(scores, 0)), [], for_image))
 

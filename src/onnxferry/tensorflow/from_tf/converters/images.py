@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import blend, clamped, cubic_weight, is_within, polynomial
 from onnxferry.tensorflow.from_tf.builder import FLOAT, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
@@ -24,10 +25,6 @@ def _steps(b: TfBuilder, old: ir.Value, new: ir.Value, align_corners: bool) -> t
     if align_corners:
         old, new = b.Sub(old, 1), b.Max(b.Sub(new, 1), 1)
     return indices, b.Div(b.cast(old, FLOAT), b.cast(new, FLOAT))
-
-
-def _within(b: TfBuilder, pixels: ir.Value, length: ir.Value) -> ir.Value:
-    return b.Max(b.Min(b.cast(pixels, INT64), b.Sub(length, 1)), 0)
 
 
 def _resize(b: TfBuilder, x: ir.Value, size: ir.Value, **attributes: str) -> ir.Value:
@@ -66,35 +63,20 @@ def resize_nearest(
         length, count = _lengths(b, x, size, axis)
         indices, scale = _steps(b, length, count, align_corners)
         places = b.Mul(b.Add(indices, 0.5) if half_pixel_centers else indices, scale)
-        x = b.Gather(x, _within(b, b.Floor(b.Add(places, 0.5) if align_corners else places), length), axis=axis)
+        nearest = b.cast(b.Floor(b.Add(places, 0.5) if align_corners else places), INT64)
+        x = b.Gather(x, clamped(b, nearest, length), axis=axis)
     return x
 
 
 def _blend(b: TfBuilder, x: ir.Value, axis: int, pixels: ir.Value, weights: ir.Value) -> ir.Value:
-    """`pixels` and `weights` have a row for each new pixel along the axis."""
-    weights = b.Unsqueeze(weights, axes=list(range(2, 5 - axis)))
-    terms = b.Mul(b.Gather(x, _within(b, pixels, b.dim(x, axis)), axis=axis), weights)
-    return b.ReduceSum(b.Where(b.Equal(weights, 0), 0, terms), axes=[axis + 1], keepdims=0)
+    return blend(b, x, axis, 4, clamped(b, b.cast(pixels, INT64), b.dim(x, axis)), weights)
 
 
 def _inside_only(b: TfBuilder, pixels: ir.Value, weights: ir.Value, length: ir.Value) -> ir.Value:
     """Takes the weight off pixels outside the image, and makes each row add up to one."""
-    is_inside = b.And(b.GreaterOrEqual(pixels, 0), b.Less(pixels, b.cast(length, FLOAT)))
-    weights = b.Where(is_inside, weights, 0)
+    weights = b.Where(is_within(b, pixels, b.cast(length, FLOAT)), weights, 0)
     total = b.ReduceSum(weights, axes=[1])
     return b.Where(b.Equal(total, 0), 0, b.Div(weights, total))
-
-
-def _polynomial(b: TfBuilder, x: ir.Value, highest: float, *others: float) -> ir.Value:
-    result = b.constant(highest, FLOAT)
-    for coefficient in others:
-        result = b.Add(b.Mul(result, x), coefficient)
-    return result
-
-
-def _cubic(b: TfBuilder, distance: ir.Value, a: float = -0.5) -> ir.Value:
-    near, far = _polynomial(b, distance, a + 2, -(a + 3), 0, 1), _polynomial(b, distance, a, -5 * a, 8 * a, -4 * a)
-    return b.Where(b.Less(distance, 1), near, far)
 
 
 @converts("ResizeBicubic")
@@ -109,7 +91,7 @@ def resize_cubic(
         whole = b.Floor(places := b.Unsqueeze(places, axes=[1]))
         fraction = b.Div(b.Round(b.Mul(b.Sub(places, whole), _CUBIC_STEPS)), _CUBIC_STEPS)
         pixels = b.Add(whole, offsets)
-        weights = _cubic(b, b.Abs(b.Sub(fraction, offsets)), -0.5 if half_pixel_centers else -0.75)
+        weights = cubic_weight(b, b.Abs(b.Sub(fraction, offsets)), -0.5 if half_pixel_centers else -0.75)
         x = _blend(b, x, axis, pixels, _inside_only(b, pixels, weights, length) if half_pixel_centers else weights)
     return x
 
@@ -143,14 +125,14 @@ def _lanczos(b: TfBuilder, distance: ir.Value, radius: float) -> ir.Value:
 
 
 def _mitchell(b: TfBuilder, distance: ir.Value) -> ir.Value:
-    near, far = _polynomial(b, distance, 7 / 6, -2, 0, 8 / 9), _polynomial(b, distance, -7 / 18, 2, -10 / 3, 16 / 9)
+    near, far = polynomial(b, distance, [7 / 6, -2, 0, 8 / 9]), polynomial(b, distance, [-7 / 18, 2, -10 / 3, 16 / 9])
     return b.Where(b.Less(distance, 1), near, far)
 
 
 # The radius of each filter, and its weight at a distance below that.
 _FILTERS: dict[str, tuple[float, Callable[[TfBuilder, ir.Value], ir.Value]]] = {
     "triangle": (1, lambda b, distance: b.Sub(1, distance)),
-    "keyscubic": (2, _cubic),
+    "keyscubic": (2, lambda b, distance: cubic_weight(b, distance, -0.5)),
     "mitchellcubic": (2, _mitchell),
     "gaussian": (1.5, lambda b, distance: b.Exp(b.Mul(b.Mul(distance, distance), -2))),
     "lanczos1": (1, lambda b, distance: _lanczos(b, distance, 1)),

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.builder import BOOL, END, INT64, TfBuilder
+from onnxferry.graph.expressions import END, reversed_along
+from onnxferry.tensorflow.from_tf.builder import BOOL, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.converters.scatters import scatter_rows
 from onnxferry.tensorflow.from_tf.registry import converts
 from onnxferry.tensorflow.strided_slices import slice_entries
@@ -155,8 +156,7 @@ def where(b: TfBuilder, x: ir.Value) -> ir.Value:
 
 @converts("ReverseV2", linear=True)
 def reverse(b: TfBuilder, x: ir.Value, axis: ir.Value) -> ir.Value:
-    axes = b.axes(axis, x)
-    return b.Slice(x, [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes)) if axes else x
+    return reversed_along(b, x, b.axes(axis, x))
 
 
 @converts("ReverseSequence", linear=True)
@@ -177,15 +177,11 @@ def roll(b: TfBuilder, x: ir.Value, shifts: ir.Value, axis: ir.Value) -> ir.Valu
     return x
 
 
-def marked_rows(b: TfBuilder, x: ir.Value, marks: ir.Value) -> ir.Value:
-    """The rows for which a vector is true."""
-    return b.gather(x, b.Squeeze(b.NonZero(marks), axes=[0]))
-
-
 @converts("DynamicPartition")
 def partition(b: TfBuilder, x: ir.Value, numbers: ir.Value) -> list[ir.Value]:
     rows = b.reshape(x, b.product(b.sizes(numbers)), b.sizes(x, range(b.rank(numbers), b.rank(x))))
-    return [marked_rows(b, rows, b.Equal(b.vector(numbers), number)) for number in range(len(b.source.outputs))]
+    marks = (b.Equal(b.vector(numbers), number) for number in range(len(b.source.outputs)))
+    return [b.gather(rows, b.Squeeze(b.NonZero(each), axes=[0])) for each in marks]
 
 
 @converts("ListDiff", widens=True)

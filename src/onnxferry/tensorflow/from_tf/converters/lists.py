@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.builder import Builder
-from onnxferry.tensorflow.from_tf.builder import END, INT64, TfBuilder, element_type
+from onnxferry.graph.expressions import END
+from onnxferry.tensorflow.from_tf.builder import INT64, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.converters.scatters import count_of, scatter_rows
 from onnxferry.tensorflow.from_tf.registry import converts
 from onnxferry.tensorflow.from_tf.values import Collected, TensorList
@@ -120,11 +120,7 @@ def _grown(b: TfBuilder, items: TensorList, count: ir.Value) -> ir.Value:
 
 
 def _repeat(b: TfBuilder, count: ir.Value, sequence: ir.Value, change: Any) -> ir.Value:
-    inputs = [*b.loop_counters(), ir.Value(name=b.fresh_name("carried"), type=sequence.type)]
-    body = b.subgraph(inputs, lambda: [inputs[1], change(inputs[2])])
-    (result,) = Builder.node(b, "Loop", [b.Max(count, 0), b.constant(True), sequence], {"body": body}).outputs
-    result.type = sequence.type
-    return result
+    return b.loop(b.Max(count, 0), [sequence], lambda _, carried: [change(carried)])[0]
 
 
 @converts("TensorListResize")

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.builder import DOUBLE, END, INT64, TfBuilder, element_type
+from onnxferry.graph.expressions import END, reversed_along
+from onnxferry.tensorflow.from_tf.builder import DOUBLE, INT64, TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
 
@@ -148,9 +149,7 @@ def solve(b: TfBuilder, x: ir.Value, y: ir.Value, *, adjoint: bool) -> ir.Value:
 @converts("MatrixTriangularSolve")
 def substitute(b: TfBuilder, x: ir.Value, y: ir.Value, *, lower: bool, adjoint: bool) -> ir.Value:
     def backward(value: ir.Value, axes: list[int]) -> ir.Value:
-        return (
-            value if lower != adjoint else b.Slice(value, [-1] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
-        )
+        return value if lower != adjoint else reversed_along(b, value, axes)
 
     x, row, _ = _lower_rows(b, backward(_flipped(b, x, adjoint), [-2, -1]))
 

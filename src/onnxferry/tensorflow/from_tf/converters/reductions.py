@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.builder import BOOL, END, INT32, INT64, TfBuilder
+from onnxferry.graph.expressions import END, reversed_along
+from onnxferry.tensorflow.from_tf.builder import BOOL, INT32, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
@@ -110,7 +111,7 @@ def running_sum(b: TfBuilder, x: ir.Value, axis: ir.Value, *, exclusive: bool, r
 @converts("Cumprod", widens=True)
 def running_product(b: TfBuilder, x: ir.Value, axis: ir.Value, *, exclusive: bool, reverse: bool) -> ir.Value:
     def flipped(value: ir.Value) -> ir.Value:
-        return b.Slice(value, [-1], [-END], [along], [-1]) if reverse else value
+        return reversed_along(b, value, [along]) if reverse else value
 
     (along,) = b.axes(axis, x)
     products = _running_product(b, _as_rows(b, flipped(x), [along], 1))

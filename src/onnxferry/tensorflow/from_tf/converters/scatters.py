@@ -69,6 +69,10 @@ def segments(b: TfBuilder, x: ir.Value, numbers: ir.Value, count: ir.Value, redu
     return b.Slice(result, [0], [-1])
 
 
+def segment_sizes(b: TfBuilder, numbers: ir.Value, count: ir.Value) -> ir.Value:
+    return segments(b, b.full(b.sizes(numbers), 1, INT64), numbers, count, "add", 0)
+
+
 def _start(b: TfBuilder, kind: str) -> float:
     dtype = b.source.outputs[0].dtype
     return {"Max": dtype.min, "Min": dtype.max, "Prod": 1}.get(kind, 0)  # type: ignore[no-any-return]
@@ -90,7 +94,7 @@ def sorted_segments(b: TfBuilder, x: ir.Value, numbers: ir.Value, count: ir.Valu
     result = segments(b, x, numbers, count, _REDUCTIONS[kind], start)
     if kind in ("Sum", "Prod"):
         return result
-    members = segments(b, b.full(b.sizes(numbers), 1, INT64), numbers, count, "add", 0)
+    members = segment_sizes(b, numbers, count)
     members = b.reshape(members, count, *[1] * (b.rank(x) - 1))
     if kind in ("Max", "Min"):
         return b.Where(b.Equal(members, 0), 0, result)
@@ -135,7 +139,7 @@ def histogram(b: TfBuilder, x: ir.Value, limits: ir.Value, bins: ir.Value) -> ir
     step = b.Sub(b.Div(b.cast(high, double), count), b.Div(b.cast(low, double), count))
     places = b.Div(b.Sub(b.cast(b.Max(x, low), double), b.cast(low, double)), step)
     numbers = b.vector(b.Min(places, b.Sub(count, 1)))
-    return segments(b, b.full(b.sizes(numbers), 1, INT64), numbers, b.vector(bins), "add", 0)
+    return segment_sizes(b, numbers, b.vector(bins))
 
 
 @converts("DynamicStitch ParallelDynamicStitch")

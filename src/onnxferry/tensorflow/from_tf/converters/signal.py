@@ -1,5 +1,6 @@
 """Complex numbers and Fourier transforms."""
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.tensorflow.from_tf.builder import DOUBLE, TfBuilder
@@ -84,8 +85,7 @@ def _transform(b: TfBuilder, z: Complex | ir.Value, axis: int, *, inverse: bool 
     known = b.known(length)
     if known is None or int(known.item()).bit_count() != 1:
         signals = b.cast(signals, DOUBLE)
-    axis_of_signal = {"axis": 1} if b.opset < 20 else {"axis": b.constant(1)}
-    result = b.cast(b.DFT(signals, inverse=inverse, onesided=is_real, **axis_of_signal), b.dtype(parts[0]))
+    result = b.cast(b.DFT(signals, inverse=inverse, onesided=is_real, axis=np.int64(1)), b.dtype(parts[0]))
     length = b.Add(b.Div(length, 2), 1) if is_real else length
     real, imag = (b.reshape(part, batch, length) for part in b.split(result, [1, 1], 2))
     real.shape = imag.shape = ir.Shape(

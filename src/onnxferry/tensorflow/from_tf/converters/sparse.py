@@ -3,25 +3,18 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.builder import END, INT32, INT64, TfBuilder
-from onnxferry.tensorflow.from_tf.converters.indexing import marked_rows, strides_of
-from onnxferry.tensorflow.from_tf.converters.scatters import bincount_rows, count_of, scatter_nd, segments
+from onnxferry.graph.expressions import END, to_sparse
+from onnxferry.tensorflow.from_tf.builder import INT32, INT64, TfBuilder
+from onnxferry.tensorflow.from_tf.converters.indexing import strides_of
+from onnxferry.tensorflow.from_tf.converters.scatters import (
+    bincount_rows,
+    count_of,
+    invert_permutation,
+    scatter_nd,
+    segment_sizes,
+    segments,
+)
 from onnxferry.tensorflow.from_tf.registry import converts
-
-
-def to_sparse(b: TfBuilder, table: ir.Value, is_kept: ir.Value) -> list[ir.Value]:
-    """The kept entries of each row, moved to its front, as indices, values and shape."""
-    kept = b.reshape(is_kept, -1)
-    rows = marked_rows(
-        b, b.reshape(b.Expand(b.Unsqueeze(b.count_to(b.dim(table, 0)), axes=[1]), b.sizes(table)), -1), kept
-    )
-    places = marked_rows(b, b.reshape(b.CumSum(b.cast(is_kept, INT64), np.int64(1), exclusive=1), -1), kept)
-    indices = b.Concat(b.Unsqueeze(rows, axes=[1]), b.Unsqueeze(places, axes=[1]), axis=1)
-    return [indices, marked_rows(b, b.reshape(table, -1), kept), b.ints(b.dim(table, 0), count_of(b, places))]
-
-
-def _row_sizes(b: TfBuilder, rows: ir.Value, count: ir.Value) -> ir.Value:
-    return segments(b, b.full(b.sizes(rows), 1, INT64), rows, count, "add", 0)
 
 
 def _shaped(b: TfBuilder, x: ir.Value, sizes: ir.Value) -> ir.Value:
@@ -49,14 +42,14 @@ def fill_empty_rows(
     b: TfBuilder, indices: ir.Value, values: ir.Value, shape: ir.Value, default: ir.Value
 ) -> list[ir.Value]:
     rows = b.Gather(indices, np.int64(0), axis=1)
-    is_empty = b.Equal(_row_sizes(b, rows, b.Gather(shape, [0])), 0)
+    is_empty = b.Equal(segment_sizes(b, rows, b.Gather(shape, [0])), 0)
     added = b.Squeeze(b.NonZero(is_empty), axes=[0])
     rows = b.Concat(rows, added, axis=0)
     # Equal rows keep their order.
     order = b.outputs("TopK", 2, rows, b.dim(rows, 0), largest=0)[1]
     fresh = b.pad(b.Unsqueeze(added, axes=[1]), b.ints(0, 0), b.ints(0, b.Sub(b.dim(indices, 1), 1)))
     all_values = b.Concat(values, b.Expand(default, b.dim(added, 0)), axis=0)
-    moved_to = b.Slice(b.ScatterElements(order, order, b.count_to(b.dim(rows, 0))), [0], b.dim(values, 0))
+    moved_to = b.Slice(invert_permutation(b, order), [0], b.dim(values, 0))
     return [b.Gather(b.Concat(indices, fresh, axis=0), order), b.Gather(all_values, order), is_empty, moved_to]
 
 
@@ -78,7 +71,7 @@ def sparse_product(
 
 def _rows_of(b: TfBuilder, splits: ir.Value) -> ir.Value:
     """The row of each value, from the places where rows begin."""
-    marks = _row_sizes(b, b.Slice(splits, [1], [END]), b.Gather(splits, [-1]))
+    marks = segment_sizes(b, b.Slice(splits, [1], [END]), b.Gather(splits, [-1]))
     return b.CumSum(marks, np.int64(0))
 
 
@@ -86,7 +79,7 @@ def _ragged_indices(b: TfBuilder, count: ir.Value, levels: list[ir.Value]) -> tu
     """The index of each value in the dense tensor, and its shape. Each level has the row of each of its items."""
     indices, shape = b.Unsqueeze(b.count_to(count), axes=[1]), [count]
     for rows in levels:
-        starts = b.CumSum(_row_sizes(b, rows, b.dim(indices, 0)), np.int64(0), exclusive=1)
+        starts = b.CumSum(segment_sizes(b, rows, b.dim(indices, 0)), np.int64(0), exclusive=1)
         places = b.Sub(b.count_to(b.dim(rows, 0)), b.Gather(starts, rows))
         indices = b.Concat(b.Gather(indices, rows), b.Unsqueeze(places, axes=[1]), axis=1)
         shape.append(count_of(b, places))

@@ -7,22 +7,23 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph import near_zero
+from onnxferry.graph import expressions
 from onnxferry.tensorflow.from_tf.builder import DOUBLE, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts, pointwise
 
 # Past this argument, erfc is below the smallest normal double.
 _ERFC_END = 26.5
+_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 
 
 @pointwise("Log1p")
 def log1p(b: TfBuilder, x: ir.Value) -> ir.Value:
-    return near_zero.log1p(b, b.precise(x))
+    return expressions.log1p(b, b.precise(x))
 
 
 @pointwise("Expm1")
 def expm1(b: TfBuilder, x: ir.Value) -> ir.Value:
-    return near_zero.expm1(b, b.precise(x))
+    return expressions.expm1(b, b.precise(x))
 
 
 @pointwise("Xlogy Xlog1py Xdivy")
@@ -41,10 +42,7 @@ def erfc(b: TfBuilder, x: ir.Value) -> ir.Value:
     size = b.Abs(x := b.precise(x))
     t = b.Div(2, b.Add(size, 2))
     centred = b.Sub(b.Mul(t, 2), 1)
-    highest, *others = _erfc_polynomial(24 if x.dtype == DOUBLE else 10)
-    exponent = b.constant(highest, b.dtype(x))
-    for coefficient in others:
-        exponent = b.Add(b.Mul(exponent, centred), coefficient)
+    exponent = expressions.polynomial(b, centred, _erfc_polynomial(24 if x.dtype == DOUBLE else 10))
     tail = b.Mul(t, b.Exp(b.Sub(exponent, b.Mul(x, x))))
     return b.Where(b.Less(x, 0), b.Sub(2, tail), tail)
 
@@ -77,9 +75,7 @@ def log_gamma(b: TfBuilder, x: ir.Value) -> ir.Value:
     z = b.Where(is_reflected, b.Sub(1, x), x)
     skipped = functools.reduce(b.Add, (b.Log(b.Add(z, step)) for step in range(10)))
     z = b.Add(z, 10)
-    series = b.constant(1 / 156, DOUBLE)
-    for coefficient in (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
-        series = b.Add(b.Div(series, b.Mul(z, z)), coefficient)
+    series = expressions.polynomial(b, b.Reciprocal(b.Mul(z, z)), _STIRLING)
     result = b.Add(b.Sub(b.Mul(b.Sub(z, 0.5), b.Log(z)), z), b.Add(b.Div(series, z), math.log(2 * math.pi) / 2))
     result = b.Sub(result, skipped)
     sine = b.Abs(b.Sin(b.Mul(b.Sub(x, b.Round(x)), math.pi)))

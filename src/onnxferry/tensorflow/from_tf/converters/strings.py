@@ -7,10 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.expressions import to_sparse
 from onnxferry.ops.builtin.strings.common import CONTRIB
+from onnxferry.ops.builtin.strings.split_join import pieces
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.builder import BOOL, INT64, STRING, TfBuilder, element_type
-from onnxferry.tensorflow.from_tf.converters.sparse import to_sparse
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import converts
 from onnxferry.tensorflow.library import tf
@@ -19,20 +20,11 @@ from onnxferry.tensorflow.library import tf
 _CHARACTER_SET = re.compile(r"\[(?!\^)(\\\W|[^\\\[\]])+\]")
 
 
-def _pieces(b: TfBuilder, texts: ir.Value, separator: str, most_cuts: int | None = None) -> tuple[ir.Value, ir.Value]:
-    """A table of the pieces of each string of a vector, and which of its entries are in use."""
-    # One more string keeps the table from being empty, which runtimes handle differently.
-    texts = b.Concat(texts, b.constant(["-"]), axis=0)
-    table, counts = b.outputs("StringSplit", 2, texts, delimiter=separator, maxsplit=most_cuts)
-    table, counts = b.Slice(table, [0], [-1]), b.Max(b.Slice(counts, [0], [-1]), 1)
-    return table, b.Less(b.count_to(b.dim(table, 1)), b.Unsqueeze(counts, axes=[1]))
-
-
 def _replaced(b: TfBuilder, x: ir.Value, pairs: Iterable[tuple[str, str]]) -> ir.Value:
     """Replaces each first text by the second."""
     texts = b.reshape(x, -1)
     for old, new in pairs:
-        texts = _joined(b, *_pieces(b, texts, old), new)
+        texts = _joined(b, *pieces(b, texts, old), new)
     return b.reshape(texts, b.sizes(x))
 
 
@@ -54,7 +46,7 @@ def _text(b: TfBuilder, value: ir.Value, what: str) -> str:
 
 
 def _split_at_any(b: TfBuilder, x: ir.Value, marks: str, skip_empty: bool) -> list[ir.Value]:
-    table, in_use = _pieces(b, _replaced(b, x, [(mark, marks[0]) for mark in marks[1:]]), marks[0])
+    table, in_use = pieces(b, _replaced(b, x, [(mark, marks[0]) for mark in marks[1:]]), marks[0])
     is_empty = b.Equal(table if skip_empty else b.Unsqueeze(x, axes=[1]), b.zero(STRING))
     return to_sparse(b, table, b.And(in_use, b.Not(is_empty)))
 
@@ -70,7 +62,7 @@ def split_at_bytes(b: TfBuilder, x: ir.Value, delimiter: ir.Value, *, skip_empty
 @converts("StringSplitV2")
 def split(b: TfBuilder, x: ir.Value, separator: ir.Value, *, maxsplit: int) -> list[ir.Value]:
     if text := _text(b, separator, "separator"):
-        return to_sparse(b, *_pieces(b, x, text, maxsplit if maxsplit > 0 else None))
+        return to_sparse(b, *pieces(b, x, text, maxsplit if maxsplit > 0 else None))
     if maxsplit > 0:
         b.refuse("a split at white space is converted only without maxsplit.")
     return _split_at_any(b, x, string.whitespace, skip_empty=True)

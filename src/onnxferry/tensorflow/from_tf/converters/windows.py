@@ -45,7 +45,7 @@ class Sliding:
 
     def extents(self, b: TfBuilder, x: ir.Value) -> ir.Value:
         """The spatial sizes of the uncut ConvTranspose of an input with its channels first."""
-        counts = [b.size(x, axis) or BuiltSize(b.op, b.dim(x, axis)) for axis in range(2, 2 + len(self.kernel))]
+        counts = [b.built_size(x, axis) for axis in range(2, 2 + len(self.kernel))]
         windows = map(transposed_window, counts, self.kernel, self.strides, self.dilations)
         return b.ints(*(as_operand(each.size) for each in windows))
 

@@ -5,11 +5,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.ops.body import Body, count_to
+from onnxferry.graph.expressions import standardize
+from onnxferry.ops.body import Body
+from onnxferry.ops.builtin.common import FLOAT, INT64, LOWEST
 from onnxferry.ops.builtin.transformer import heads, rotary
-from onnxferry.ops.builtin.transformer.common import FLOAT, INT64, LOWEST, widen
 from onnxferry.ops.builtin.transformer.group_query import coding, declaration
-from onnxferry.ops.builtin.transformer.normalize import scale_and_shift, standardize
+from onnxferry.ops.builtin.transformer.normalize import scale_and_shift
 from onnxferry.ops.definition import Node
 
 ValueInputs = declaration.Inputs[ir.Value]
@@ -37,7 +38,7 @@ class Rows:
             self.added = column(given.query_seqlens)
             self.starts = b.Sub(self.lengths, self.added)
         #: The position of each token: (batch, sequence).
-        self.places = b.Add(self.starts, count_to(b, self.sequence))
+        self.places = b.Add(self.starts, b.count_to(self.sequence))
 
 
 @declaration.GROUP_QUERY_ATTENTION.body
@@ -63,11 +64,11 @@ def attend(b: Body, node: Node, given: ValueInputs) -> list[ir.Value | None]:
         return x if node["num_heads"] == node["kv_num_heads"] else b.Reshape(x, b.ints(0, count, -1, last))
 
     head = b.size(query, 3) or b.dim(query, 3)
-    scores = heads.scaled_scores(b, node, regrouped(widen(b, query), node["kv_num_heads"], head), keys)
+    scores = heads.scaled_scores(b, node, regrouped(b.precise(query), node["kv_num_heads"], head), keys)
     scores = regrouped(scores, node["num_heads"], 0)
     if node["softcap"] > 0:
         scores = b.Mul(b.Tanh(b.Div(scores, node["softcap"])), node["softcap"])
-    bias = None if given.attention_bias is None else widen(b, given.attention_bias)
+    bias = None if given.attention_bias is None else b.precise(given.attention_bias)
     if bias is not None:
         scores = b.Add(scores, bias)
     plain = declaration.is_plain(node, given, dtype == FLOAT)
@@ -92,7 +93,7 @@ def _embedded(b: Body, node: Node, given: ValueInputs, rows: Rows) -> list[ir.Va
         parts = [heads.split_heads(b, part, count) for part, count in zip(separate, counts, strict=True)]
     for index, (letter, weight) in enumerate([("q", given.q_norm_weight), ("k", given.k_norm_weight)]):
         if weight is not None:
-            normal = standardize(b, widen(b, parts[index]), declaration.norm_epsilon(node, letter), centre=False)[0]
+            normal = standardize(b, b.precise(parts[index]), declaration.norm_epsilon(node, letter), centre=False)[0]
             parts[index] = b.cast(scale_and_shift(b, normal, weight), b.dtype(given.query))
     if node["do_rotary"] == 1 and given.cos_cache is not None and given.sin_cache is not None:
         interleaved, pairs = node["rotary_interleaved"] == 1, b.size(given.cos_cache, 1)
@@ -125,16 +126,16 @@ def _caches(
     count, length = node["kv_num_heads"], b.dim(news[0], 2)
     stored = b.ints(0) if pasts[0] is None else b.dim(pasts[0], 2)
     if latest:
-        slots = b.Add(_evicted(b, node, stored, rows.lengths), count_to(b, stored))
+        slots = b.Add(_evicted(b, node, stored, rows.lengths), b.count_to(stored))
     else:
-        slots = count_to(b, b.Max(stored, rows.total))
+        slots = b.count_to(b.Max(stored, rows.total))
     kept = b.Where(b.Equal(length, [0]), rows.lengths, rows.starts)
     since, zeros = b.Sub(slots, kept), b.Add(stored, length)
     fresh = b.Where(b.Less(since, length if rows.added is None else rows.added), b.Add(stored, since), zeros)
     # A token that is gone lies outside every window, so any row may stand in for it.
     old = b.Max(b.Sub(slots, _evicted(b, node, stored, kept)), 0) if node["sliding_window_cache"] else slots
     sources = b.Unsqueeze(b.Where(b.Less(slots, kept), old, fresh), axes=[1])
-    tables = b.Reshape(count_to(b, b.Mul(b.dim(news[0], 0), [count])), [-1, count, 1])
+    tables = b.Reshape(b.count_to(b.Mul(b.dim(news[0], 0), [count])), [-1, count, 1])
     indices = b.Add(b.Mul(tables, b.Add(zeros, [1])), sources)
     caches = []
     for past, new in zip(pasts, news, strict=True):
@@ -155,7 +156,7 @@ def _evicted(b: Body, node: Node, capacity: ir.Value, tokens: ir.Value) -> ir.Va
 
 def _seen(b: Body, node: Node, rows: Rows, plain: bool) -> ir.Value:
     """Which keys each query sees: (batch, 1, sequence or 1, total)."""
-    columns = count_to(b, rows.total)
+    columns = b.count_to(rows.total)
     newest = b.Unsqueeze(b.Min(rows.places, rows.last) if node["causal"] else rows.last, axes=[1, 3])
     seen = b.LessOrEqual(columns, newest)
     if node["local_window_size"] <= 0:
@@ -167,7 +168,7 @@ def _seen(b: Body, node: Node, rows: Rows, plain: bool) -> ir.Value:
 def _softmax(b: Body, node: Node, scores: ir.Value, head_sink: ir.Value | None) -> ir.Value:
     if head_sink is None and node["smooth_softmax"] != 1:
         return b.Softmax(scores, axis=-1)
-    sink = b.constant(0, FLOAT) if head_sink is None else b.Reshape(widen(b, head_sink), [-1, 1, 1])
+    sink = b.constant(0, FLOAT) if head_sink is None else b.Reshape(b.precise(head_sink), [-1, 1, 1])
     top = b.Max(b.ReduceMax(scores, axes=[-1]), sink)
     powers = b.Exp(b.Sub(scores, top))
     return b.Div(powers, b.Add(b.ReduceSum(powers, axes=[-1]), b.Exp(b.Sub(sink, top))))

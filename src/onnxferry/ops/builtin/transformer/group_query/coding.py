@@ -4,8 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.graph.expressions import END
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.transformer.common import END, FLOAT, wide, widen
+from onnxferry.ops.builtin.common import FLOAT, wide
+from onnxferry.ops.builtin.quantized.packing import packed, unpacked
 from onnxferry.ops.definition import Node
 
 #: The type of a quantized cache, by bit width.
@@ -22,7 +24,7 @@ def encode(b: Body, node: Node, x: ir.Value, scale: ir.Value | None) -> ir.Value
     bits, scale = node["kv_cache_bit_width"], _by_head(b, node, scale)
     # QuantizeLinear divides, and near a tie that rounds differently from ONNX Runtime's product.
     inverse = b.Where(b.Equal(scale, 0.0), 1.0, b.Div(1.0, scale))
-    levels = b.Clip(b.Round(b.Mul(widen(b, x), inverse)), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    levels = b.Clip(b.Round(b.Mul(b.precise(x), inverse)), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     if bits == 4:
         low, high = (b.Slice(b.Add(levels, 8.0), [start], [END], [3], [2]) for start in (0, 1))
         levels = b.Add(low, b.Mul(high, 16.0))
@@ -46,17 +48,14 @@ def encode_array(node: Node, x: Array, scale: Array | None) -> Array:
         return x
     bits, scale = node["kv_cache_bit_width"], scale.reshape(_layout(node))
     levels = np.rint(wide(x) * np.where(scale == 0, 1, 1 / scale)).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    if bits == 8:
-        return np.asarray(levels, np.int8)
-    nibbles = (levels + 8).astype(np.uint8)
-    return np.asarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
+    return np.asarray(levels, np.int8) if bits == 8 else packed((levels + 8).astype(np.uint8), 4)
 
 
 def decode_array(node: Node, cache: Array, scale: Array | None) -> Array:
     if scale is None or not is_quantized(node):
         return wide(cache)
     if node["kv_cache_bit_width"] == 4:
-        cache = np.stack([cache & 15, cache >> 4], -1).reshape(*cache.shape[:3], -1).astype(np.int8) - 8
+        cache = unpacked(cache, 4).astype(np.int8) - 8
     return np.asarray(cache * scale.reshape(_layout(node)))
 
 

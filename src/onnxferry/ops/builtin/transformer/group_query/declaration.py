@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import maximum
+from onnxferry.ops.builtin.common import MICROSOFT, UP_TO_FLOAT, check_together, ramp
 from onnxferry.ops.builtin.transformer import core, heads
-from onnxferry.ops.builtin.transformer.common import MICROSOFT, UP_TO_FLOAT, ramp
 from onnxferry.ops.builtin.transformer.group_query import coding
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 from onnxferry.ops.sizes import combined
@@ -138,9 +138,9 @@ def check_form(node: Node, given: Inputs[_T]) -> None:
         node.refuse("local_window_size", "a window needs causal=1")
     if node.wants(3) and node["qk_output"] not in (1, 2):
         node.refuse("qk_output", "it must be 1 or 2 for the output output_qk")
-    for first, second in [("key", "value"), ("past_key", "past_value"), ("cos_cache", "sin_cache")]:
-        if (getattr(given, first) is None) != (getattr(given, second) is None):
-            node.refuse(f"input {first}", f"it and {second} must be given together")
+    check_together(node, key=given.key, value=given.value)
+    check_together(node, past_key=given.past_key, past_value=given.past_value)
+    check_together(node, cos_cache=given.cos_cache, sin_cache=given.sin_cache)
     if node["do_rotary"] == 1 and given.cos_cache is None:
         node.refuse("do_rotary", "it needs cos_cache and sin_cache")
 

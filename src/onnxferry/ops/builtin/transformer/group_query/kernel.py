@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
+from onnxferry.ops.builtin.common import LOWEST, wide
 from onnxferry.ops.builtin.transformer import heads
-from onnxferry.ops.builtin.transformer.common import LOWEST, wide
 from onnxferry.ops.builtin.transformer.group_query import coding, declaration
 from onnxferry.ops.builtin.transformer.normalize import standardize_array
 from onnxferry.ops.builtin.transformer.rotary import rotate_array
