@@ -321,7 +321,8 @@ def known_shape(value: ir.Value) -> list[DeclaredDim] | None:
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
-    if (declared := schema.attributes.get(name)) is None:
+    # The builder itself reads the type of a Cast.
+    if name == "to" or (declared := schema.attributes.get(name)) is None:
         return value
     return typed_attribute(
         name, attribute_type(declared), ir_type(value) if isinstance(value, type | np.dtype) else value

@@ -71,7 +71,9 @@ class TfBuilder(Body):
             self._arrays[made := super().constant(array)] = array
             return made
         tensor = tensor_of(array, self.fresh_name("constant"))
-        made = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        made = ir.Value(
+            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor
+        )
         self.constants.append(made)
         self._arrays[made] = array
         return made

@@ -152,7 +152,7 @@ def loop(
         outputs = as_loop()
     else:
         outputs = typed_by_loop_body(_parts(b, choose(b, *lstm, as_loop)), graph)
-        outputs[0].producer().meta[FAST_PATH] = True
+        b.nodes[-1].meta[FAST_PATH] = True
     results = all_values(outputs)
     for rows, (place, collector) in zip(outputs[len(carried) :], collectors.items(), strict=True):
         results[place] = collector.filled(b, rows, start)
