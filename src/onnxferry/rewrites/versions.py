@@ -8,7 +8,7 @@ from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_imports
 from onnxferry.graph.labels import label
-from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, least_ir_version, standard_schema
+from onnxferry.graph.schemas import STANDARD_OPS, least_ir_version, versions_of
 from onnxferry.ops.local_functions import WITH_FUNCTIONS, WITH_OVERLOADS
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
@@ -84,8 +84,7 @@ def _only_version(context: RewriteContext, domain: str, nodes: list[ir.Node]) ->
     meanings = []
     for node in nodes:
         if (domain, node.op_type) in STANDARD_OPS:
-            schemas = (standard_schema(node.op_type, version, domain) for version in known_opsets(domain) or ())
-            meanings.append({schema.since_version for schema in schemas if schema is not None})
+            meanings.append(set(versions_of(node.op_type, domain)))
         else:
             meanings.append({op.version for op in context.registry if (domain, node.op_type) in op.names} or {1})
     return max(min(versions) for versions in meanings) if domain and all(len(v) == 1 for v in meanings) else None

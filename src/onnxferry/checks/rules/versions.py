@@ -8,7 +8,7 @@ from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import unused_imports
 from onnxferry.graph.paths import function_label
-from onnxferry.graph.schemas import is_standard, known_opsets, qualified, since_version, standard_schema
+from onnxferry.graph.schemas import is_standard, known_opsets, qualified, since_version, standard_schema, versions_of
 from onnxferry.rewrites import opsets, versions
 
 
@@ -111,9 +111,7 @@ def op_not_in_opset(context: CheckContext) -> Iterator[Violation]:
             continue
         schema, name = standard_schema(node.op_type, opset, node.domain), qualified(node.domain, node.op_type)
         if schema is None:
-            since = next(
-                v for v in range(1, onnx.defs.onnx_opset_version() + 1) if standard_schema(node.op_type, v, node.domain)
-            )
+            since = versions_of(node.op_type, node.domain)[0]
             cause = f"{name} is in the standard from opset {since} on, and the model's is {opset}."
         elif schema.deprecated:
             cause = f"{name} was taken out of the standard at opset {schema.since_version}."
