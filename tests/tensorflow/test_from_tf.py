@@ -46,6 +46,17 @@ def test_ops_of_onnx_runtime_become_standard_ones(ferry, tmp_path):
     np.testing.assert_allclose(on_ort(proto, {"x": X})["y"], expected, atol=1e-6)
 
 
+def test_a_constant_index_may_be_out_of_range_in_a_branch_that_is_not_taken(tmp_path):
+    def guarded(x, w):
+        def never():
+            return x * tf.cast(tf.gather(tf.constant([1, 2], tf.int64), tf.constant([5], tf.int64)), tf.float32)
+
+        return tf.cond(tf.size(x) < 0, never, lambda: -x)
+
+    model = onnxferry.from_tensorflow(saved(tmp_path / "model", only=guarded), compare=False)
+    np.testing.assert_array_equal(onnxferry.run(model, {"x": X})["y"], -X)
+
+
 def test_a_keras_file(tmp_path):
     import keras
 

@@ -154,15 +154,22 @@ def checked_windows(
     maximum: Callable[[Any, Any], Any] = max,
 ) -> list[Window]:
     """The same for a converter. It refuses attributes that do not fit the axes, and forms on which runtimes differ."""
-    for name, least in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("output_padding", 0), ("pads", 0)):
-        count, found = len(sizes) * (2 if name == "pads" else 1), attribute(name)
-        is_read = name != "pads" or attribute("auto_pad") in (None, "NOTSET")
-        if found and is_read and (len(found) != count or min(found) < least):
-            raise UnsupportedError(f"its {name} {list(found)} is not {count} numbers from {least} up.")
+    if cause := why_malformed(attribute, len(sizes)):
+        raise UnsupportedError(cause)
     windows = node_windows(attribute, sizes, kernel, transposed=transposed, maximum=maximum)
     if cause := _why_disputed(attribute, windows):
         raise UnsupportedError(cause)
     return windows
+
+
+def why_malformed(attribute: Callable[[str], Any], rank: int) -> str | None:
+    """Which of a node's attributes does not fit its `rank` spatial axes."""
+    for name, least in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("output_padding", 0), ("pads", 0)):
+        count, found = rank * (2 if name == "pads" else 1), attribute(name)
+        is_read = name != "pads" or attribute("auto_pad") in (None, "NOTSET")
+        if found and is_read and (len(found) != count or min(found) < least):
+            return f"its {name} {list(found)} is not {count} numbers from {least} up."
+    return None
 
 
 def transposed_cuts(attribute: Callable[[str], Any], windows: Sequence[Window]) -> list[tuple[Any, Any]]:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.expressions import elu, expm1, followed_by, local_response_norm, log1p, softplus, standardize
 from onnxferry.graph.op_attributes import gemm_factors
-from onnxferry.graph.schemas import default_attribute, standard_schema, stated_attributes
+from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 from onnxferry.rewrites import exact_windows
@@ -39,10 +39,6 @@ def exact_form(node: ir.Node) -> ExactForm | None:
     if dtype == _T.UINT64 and node.op_type in ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Unique"):
         return _in_signed_order
     return _ANY_TYPE.get(node.op_type) or (_FLOAT64 if dtype == _T.DOUBLE else _INTEGERS).get(node.op_type)
-
-
-def _attributes(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def _clip(b: Body, node: ir.Node, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None) -> ir.Value:
@@ -69,7 +65,7 @@ def _one_hot(b: Body, node: ir.Node, indices: ir.Value, depth: ir.Value, values:
     if (indices.dtype, depth.dtype, values.dtype) == (_T.INT64, _T.INT64, _T.FLOAT):
         raise FormError("it has the plainest types already.")
     hot = b.OneHot(
-        b.cast(indices, _T.INT64), b.cast(depth, _T.INT64), np.array([0, 1], np.float32), **_attributes(node)
+        b.cast(indices, _T.INT64), b.cast(depth, _T.INT64), np.array([0, 1], np.float32), **stated_attributes(node)
     )
     return b.Gather(values, b.cast(hot, _T.INT64))
 
@@ -88,7 +84,7 @@ def _resize(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> ir
     if x.dtype == _T.INT32:
         raise FormError("it has the type of positions already.")
     positions = b.Reshape(b.cast(b.count_to(b.Size(x)), _T.INT32), b.Shape(x))
-    return b.Gather(b.Reshape(x, [-1]), b.Resize(positions, *others, **_attributes(node)))
+    return b.Gather(b.Reshape(x, [-1]), b.Resize(positions, *others, **stated_attributes(node)))
 
 
 def _extreme(b: Body, node: ir.Node, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
@@ -96,7 +92,7 @@ def _extreme(b: Body, node: ir.Node, x: ir.Value, *axes: ir.Value | None) -> ir.
     dtype = b.dtype(x)
     if dtype.bitwidth >= 32 and dtype != _T.UINT32:
         raise FormError("no wider type is at hand.")
-    wide = b.op(node.op_type, b.cast(x, _T.INT64 if dtype == _T.UINT32 else _T.INT32), *axes, **_attributes(node))
+    wide = b.op(node.op_type, b.cast(x, _T.INT64 if dtype == _T.UINT32 else _T.INT32), *axes, **stated_attributes(node))
     low, high = whole_numbers_of(dtype)
     return b.cast(b.Max(wide, low) if node.op_type == "ReduceMax" else b.Min(wide, high), dtype)
 
@@ -105,7 +101,7 @@ def _in_signed_order(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | No
     """Adding 2^63, which wraps, turns the order of uint64 into that of int64, and back."""
     shift = np.int64(-(2**63))
     signed = b.Add(b.cast(x, _T.INT64), shift)
-    results = list(b.outputs(node.op_type, len(node.outputs), signed, *others, **_attributes(node)))
+    results = list(b.outputs(node.op_type, len(node.outputs), signed, *others, **stated_attributes(node)))
     if not node.op_type.startswith("Arg"):
         results[0] = b.cast(b.Add(results[0], shift), _T.UINT64)
     return results
@@ -140,10 +136,8 @@ def _hardmax(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
 
 
 def _attribute(b: Body, node: ir.Node, name: str) -> Any:
-    """Its value, or else the standard's default."""
     schema = standard_schema(node.op_type, b.opset)
-    found = node.attributes.get(name) or (schema and default_attribute(schema, name))
-    return found and found.value
+    return schema and attribute_value(node, schema, name)
 
 
 def _selu(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
 from onnxferry.graph.expressions import is_within
 from onnxferry.graph.padding import Window, node_windows
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.windows import window_places
 from onnxferry.ops.definition import FormError
@@ -58,7 +59,7 @@ def lp_pool(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
 
 
 def _windows(b: Body, node: ir.Node, x: ir.Value, kernel: Sequence[int]) -> list[Window]:
-    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    given = stated_attributes(node)
     sizes = [b.built_size(x, axis + 2) for axis in range(len(kernel))]
     return node_windows(given.get, sizes, kernel, transposed=node.op_type == "ConvTranspose", maximum=at_least)
 

@@ -10,7 +10,14 @@ from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.padding import node_windows
-from onnxferry.graph.schemas import attribute_type, default_attributes, known_opsets, opset_of, standard_schema
+from onnxferry.graph.schemas import (
+    attribute_type,
+    default_attributes,
+    known_opsets,
+    opset_of,
+    standard_schema,
+    stated_attributes,
+)
 from onnxferry.graph.tensors import typed_attribute
 from onnxferry.opsets import moving
 from onnxferry.opsets.table import OLDEST_REACHED
@@ -123,7 +130,7 @@ def explicit_pads(node: ir.Node) -> list[int] | None:
     if node.domain or node.op_type not in _WEIGHTS or max(attributes.get_ints("dilations", ()), default=1) == 1:
         return None
     kernel, sizes = ((dims(node.inputs[place]) or ())[2:] for place in (_WEIGHTS[node.op_type], 0))
-    given, fixed = {name: attribute.value for name, attribute in attributes.items()}, fixed_sizes(kernel)
+    given, fixed = stated_attributes(node), fixed_sizes(kernel)
     lengths = {len(each) for each in (sizes, given.get("strides", kernel), given["dilations"])}
     if not attributes.get_string("auto_pad", "").startswith("SAME") or not fixed or lengths != {len(fixed)}:
         return None

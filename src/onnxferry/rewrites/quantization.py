@@ -9,8 +9,9 @@ from onnxferry.analysis.types import dims
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import QDQ
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate
+from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate, spread_array
 from onnxferry.ops.builtin.quantized.packing import block_numbers
 from onnxferry.targets.tensorrt_limits import quantized_value
 
@@ -68,7 +69,7 @@ def quantized_product(b: Body, node: ir.Node, *inputs: ir.Value) -> ir.Value:
         b.DequantizeLinear(w, w_scale, w_zero, axis=0 if is_conv else -1),
         *(b.Mul(fold_cast(b, each, b.dtype(x_scale)), b.Mul(x_scale, w_scale)) for each in bias),
     ]
-    y = b.op("Conv" if is_conv else "MatMul", *operands, **{key: item.value for key, item in node.attributes.items()})
+    y = b.op("Conv" if is_conv else "MatMul", *operands, **stated_attributes(node))
     return b.QuantizeLinear(y, b.scalar(y_scale), b.scalar(y_zero))
 
 
@@ -113,7 +114,7 @@ def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Val
     axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
     is_single = not block and b.shape(scale) in ([], [1])
     if node.op_type == "DequantizeLinear" and all(map(b.is_constant, operands)):
-        compute = functools.partial(_dequantized, None if is_single else axis, block)
+        compute = functools.partial(_dequantized, axis, block)
         return b.weight(dtype, _sizes(x), compute, *operands, key=("floats", axis, block))
 
     def spread(value: ir.Value) -> ir.Value:
@@ -130,14 +131,9 @@ def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Val
     return saturate(b, steps if zero is None else b.Add(steps, spread(zero)), dtype)
 
 
-def _dequantized(axis: int | None, block: int, x: Array, scale: Array, zero: Array | None = None) -> Array:
+def _dequantized(axis: int, block: int, x: Array, scale: Array, zero: Array | None = None) -> Array:
     def spread(array: Array) -> Array:
-        array = array.astype(np.float32)
-        if axis is None:
-            return array.reshape(())
-        if block:
-            return array.take(np.arange(x.shape[axis]) // block, axis)
-        return array.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return spread_array(array.astype(np.float32), x, axis, block)
 
     return np.asarray((x.astype(np.float32) - (0 if zero is None else spread(zero))) * spread(scale))
 

@@ -14,6 +14,7 @@ from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.expressions import blend, clamped, cubic_weight, followed_by, is_within
 from onnxferry.graph.padding import node_windows
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.targets.tensorrt_limits import interpolates_outer_axes
 
@@ -23,7 +24,7 @@ _COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asy
 
 def col2im(b: Body, node: ir.Node, x: ir.Value, image: ir.Value, block: ir.Value) -> ir.Value:
     """Along each axis in turn, a pixel sums what the blocks that cover it hold for it."""
-    rank, given = b.size(image, 0) or 0, {name: attribute.value for name, attribute in node.attributes.items()}
+    rank, given = b.size(image, 0) or 0, stated_attributes(node)
     sizes, kernel = ([b.Gather(shape, [axis]) for axis in range(rank)] for shape in (image, block))
     windows = node_windows(given.get, *([BuiltSize(b.op, size) for size in each] for each in (sizes, kernel)))
     counts = [window.count.value for window in windows]

@@ -13,7 +13,7 @@ from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, AFFINE
 _Activation = Callable[[Array], Array]
 
 
-_ACTIVATIONS = {name.lower(): each.compute for name, each in {**ACTIVATIONS, "Affine": AFFINE}.items()}
+_ACTIVATIONS = {**ACTIVATIONS, "Affine": AFFINE}
 
 
 class _Recurrent(OpRun):
@@ -88,4 +88,4 @@ def _clipped(x: Array, attributes: dict[str, Any]) -> Array:
 
 
 def _function(name: str, parameters: Sequence[float]) -> _Activation:
-    return lambda x: _ACTIVATIONS[name.lower()](x, *map(float, parameters))
+    return lambda x: _ACTIVATIONS[name].compute(x, *map(float, parameters))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,6 +17,21 @@ from onnxferry.ops.registry import Registry
 from onnxferry.runtime.remote import Side, Values
 from onnxferry.runtime.sessions import Session
 from onnxferry.tensorflow.library import cause_of
+
+_RENAMED = {
+    **dict.fromkeys(["AddV2", "BiasAdd"], "ADD"),
+    **dict.fromkeys(["RealDiv", "TruncateDiv"], "DIV"),
+    **{kind: f"REDUCE_{kind.upper()}" for kind in ("All", "Any", "Max", "Min", "Prod")},
+    "PadV2": "PADV2",
+    "Rint": "ROUND",
+    "Sigmoid": "LOGISTIC",
+    "TopKV2": "TOPK_V2",
+}
+
+
+def builtin_name(op_type: str) -> str:
+    """LiteRT's name for an op of TensorFlow that it has too, such as FLOOR_MOD for FloorMod."""
+    return _RENAMED.get(op_type) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op_type).upper()
 
 
 def litert_module(name: str) -> Any:

@@ -10,14 +10,14 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.schemas import least_ir_version
 from onnxferry.ops.body import NewerOpsetNeededError
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.registry import Registry
 from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.canonicalize import canonicalize
-from onnxferry.tensorflow.from_tf.values import Resource, Unconverted, Value, causes_of
+from onnxferry.tensorflow.from_tf.values import Resource, Unconverted, Value, causes_of, refusal
 from onnxferry.tensorflow.from_tf.walking import FunctionWalker
 from onnxferry.tensorflow.library import tf, working
 
@@ -71,7 +71,7 @@ def convert_function(function: Any, label: str, registry: Registry) -> tuple[ir.
         state |= b.assigned
     if causes := causes_of(results) | b.lost_effects:
         ordered = sorted(causes, key=lambda cause: (cause.op, cause.path))
-        raise UnsupportedError(format_refusal(f"{label}: these ops cannot be converted exactly:", ordered))
+        raise refusal(label, ordered)
     outputs: dict[str, Any] = dict(zip(output_names, results, strict=True))
     captures = {resources.get(id(handle)): place for place, handle in enumerate(function.captured_inputs)}
     if strays := [variable.name for variable in state if variable not in captures]:

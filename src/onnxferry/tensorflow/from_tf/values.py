@@ -6,7 +6,10 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.errors import UnsupportedError
+from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+
+NO_CONVERTER = "there is no converter for this op."
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,7 @@ class UnconvertedError(Exception):
 
 def causes_of(values: Iterable[Value]) -> frozenset[Diagnostic]:
     return frozenset().union(*(value.causes for value in values if isinstance(value, Unconverted)))
+
+
+def refusal(label: object, causes: Iterable[Diagnostic]) -> UnsupportedError:
+    return UnsupportedError(format_refusal(f"{label}: these ops cannot be converted exactly:", causes))

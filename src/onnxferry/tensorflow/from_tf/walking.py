@@ -16,7 +16,15 @@ from onnxferry.tensorflow.from_tf import control_flow, converters, dataflow, tf2
 from onnxferry.tensorflow.from_tf.builder import TfBuilder, element_type
 from onnxferry.tensorflow.from_tf.custom_nodes import custom_node
 from onnxferry.tensorflow.from_tf.registry import COMPLEX_CONVERTERS, CONVERTERS, TfOpConverter
-from onnxferry.tensorflow.from_tf.values import Complex, Resource, Unconverted, UnconvertedError, Value, causes_of
+from onnxferry.tensorflow.from_tf.values import (
+    NO_CONVERTER,
+    Complex,
+    Resource,
+    Unconverted,
+    UnconvertedError,
+    Value,
+    causes_of,
+)
 from onnxferry.tensorflow.library import execute, tf
 
 _functions = importlib.import_module("tensorflow.python.ops.control_flow_util_v2")
@@ -35,7 +43,6 @@ _HINTS = {
 }
 # A constant may grow to this many elements, or to twice those that it is computed from.
 _LARGEST_FOLDED = 4096
-_NO_CONVERTER = "there is no converter for this op."
 
 
 class FunctionWalker:
@@ -113,7 +120,7 @@ class FunctionWalker:
                 return causes_of(y for graph in graphs for y in self.run(graph, [refused] * len(graph.inputs)))
         if op.type in CONVERTERS or op.type in COMPLEX_CONVERTERS or self._is_defined(op):
             return frozenset()
-        return frozenset([self._refusal(op, _NO_CONVERTER)])
+        return frozenset([self._refusal(op, NO_CONVERTER)])
 
     @contextmanager
     def _inside(self, op: Any) -> Iterator[None]:
@@ -163,7 +170,7 @@ class FunctionWalker:
         elif self._is_defined(op):
             results = list(custom_node(b, "", op.type, inputs, _attributes(op, _own_attributes(op))))
         else:
-            b.refuse(_NO_CONVERTER)
+            b.refuse(NO_CONVERTER)
         results = [self._typed(value, tensor) for value, tensor in zip(results, op.outputs, strict=False)]
         new = set(b.nodes[first:])
         for value, tensor in zip(results, op.outputs, strict=False):

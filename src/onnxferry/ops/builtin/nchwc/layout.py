@@ -11,6 +11,7 @@ from onnxferry.data import Array
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.nchwc import NCHWC, UNTOLD, is_untold, possible_block_sizes
+from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError, Node
 
@@ -72,7 +73,7 @@ def _plain_form(b: Body, x: ir.Value, block: int, seen: dict[ir.Value, ir.Value 
     if not images or None in images.values() or not _ignores_layout(b, node, images, block):
         return None
     operands = [images.get(value, value) if value else None for value in given]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = stated_attributes(node)
     result = next(filter(None, images.values()))
     if node.domain:
         # The target has this op, or it would have been rewritten by now.

@@ -51,6 +51,13 @@ def dequantized(x: Array, scale: Array, zero: Array | None) -> Array:
     return np.asarray(centred(x, zero).astype(np.float32) * scale.reshape(()))
 
 
+def spread_array(parameter: Array, x: Array, axis: int, block: int = 0) -> Array:
+    """A scale or zero point of QuantizeLinear or DequantizeLinear, so that it broadcasts to `x`."""
+    if block:
+        return parameter.take(np.arange(x.shape[axis]) // block, axis)
+    return parameter.reshape(() if parameter.size == 1 else (-1, *[1] * (x.ndim - 1 - axis % x.ndim)))
+
+
 def saturated(x: Array, dtype: Any) -> Array:
     """Rounds half to even, into the range of an integer type."""
     limits = ir.DataType.from_numpy(np.dtype(dtype))

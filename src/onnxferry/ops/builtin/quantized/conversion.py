@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, saturated, scattered, single
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, saturated, scattered, single, spread_array
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
 _INTEGERS = (*BYTES, "uint16", "int16", "uint4", "int4")
@@ -46,12 +46,6 @@ DEQUANTIZE = Op(
 )
 
 
-def _along_axis(node: Node, x: Array, parameter: Array) -> Array:
-    if parameter.size == 1:
-        return parameter.reshape(())
-    return parameter.reshape(-1, *[1] * (x.ndim - 1 - node["axis"] % x.ndim))
-
-
 @QUANTIZE.shapes
 def _quantize_shapes(node: Node, x: TensorInfo, scale: TensorInfo, zero: TensorInfo | None) -> TensorInfo:
     return TensorInfo(ir.DataType.UINT8 if zero is None else zero.dtype, x.shape)
@@ -60,8 +54,8 @@ def _quantize_shapes(node: Node, x: TensorInfo, scale: TensorInfo, zero: TensorI
 @QUANTIZE.kernel
 def _quantize_kernel(node: Node, x: Array, scale: Array, zero: Array | None) -> Array:
     zero = single(0, np.uint8) if zero is None else zero
-    steps = np.rint(x.astype(np.float32) / _along_axis(node, x, scale).astype(np.float32))
-    return saturated(steps + _along_axis(node, x, zero).astype(np.float32), zero.dtype)
+    steps = np.rint(x.astype(np.float32) / spread_array(scale, x, node["axis"]).astype(np.float32))
+    return saturated(steps + spread_array(zero, x, node["axis"]).astype(np.float32), zero.dtype)
 
 
 @QUANTIZE.body
@@ -76,8 +70,8 @@ def _dequantize_shapes(node: Node, x: TensorInfo, scale: TensorInfo, zero: Tenso
 
 @DEQUANTIZE.kernel
 def _dequantize_kernel(node: Node, x: Array, scale: Array, zero: Array | None) -> Array:
-    steps = x.astype(np.int64) - (0 if zero is None else _along_axis(node, x, zero).astype(np.int64))
-    return np.asarray(steps.astype(np.float32) * _along_axis(node, x, scale), scale.dtype)
+    steps = x.astype(np.int64) - (0 if zero is None else spread_array(zero, x, node["axis"]).astype(np.int64))
+    return np.asarray(steps.astype(np.float32) * spread_array(scale, x, node["axis"]), scale.dtype)
 
 
 @DEQUANTIZE.body

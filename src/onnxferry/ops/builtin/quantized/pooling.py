@@ -13,13 +13,13 @@ from onnxferry.analysis import symbolic
 from onnxferry.data import Array
 from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
 from onnxferry.graph.expressions import clamped, followed_by
-from onnxferry.graph.padding import Window, node_window
+from onnxferry.graph.padding import Window, node_window, why_malformed
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.activations import unary_op
 from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT32, INT64, fold_cast
 from onnxferry.ops.builtin.windows import auto_pad, window_places
-from onnxferry.ops.definition import Attribute, DeclaredDim, Node, TensorInfo
+from onnxferry.ops.definition import Attribute, DeclaredDim, FormError, Node, TensorInfo
 from onnxferry.ops.sizes import from_definition, to_definition
 
 _CHANNELS_LAST = Attribute("channels_last", int, 0, "1 if the channels are the last axis, not the second.")
@@ -57,10 +57,8 @@ POOL = unary_op(
 def _axes(node: Node) -> range:
     """Those that are pooled, once the attributes have proved sound."""
     rank = len(node["kernel_shape"])
-    if node["strides"] and (len(node["strides"]) != rank or min(node["strides"]) < 1):
-        node.refuse("strides", f"it must be {rank} positive numbers")
-    if auto_pad(node) == "NOTSET" and node["pads"] and len(node["pads"]) != 2 * rank:
-        node.refuse("pads", f"it must be {2 * rank} numbers")
+    if cause := why_malformed({**node.attributes, "auto_pad": auto_pad(node)}.get, rank):
+        raise FormError(cause)
     return _image_axes(node, rank + 2)
 
 

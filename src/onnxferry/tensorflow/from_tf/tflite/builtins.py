@@ -8,41 +8,24 @@ import numpy as np
 
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.library import TfTensor, tf
+from onnxferry.tensorflow.litert import builtin_name
 
 _raw = tf.raw_ops
 _PADDINGS = ("SAME", "VALID")
 _ACTIVATIONS = (tf.identity, tf.nn.relu, lambda x: tf.clip_by_value(x, -1, 1), tf.nn.relu6, tf.tanh)
 _MASKS = {"begin": "begin", "end": "end", "ellipsis": "ellipsis", "new_axis": "newAxis", "shrink_axis": "shrinkAxis"}
 
-# Ops without options that matter, and the op of TensorFlow that takes the same inputs in the same order.
-_SAME = {
-    **{
-        name.upper(): name
-        for name in [
-            *("Abs", "Ceil", "Cos", "Sin", "Elu", "Equal", "Exp", "Fill", "Floor", "Greater", "Less", "Log", "Maximum"),
-            *("Minimum", "Neg", "Pad", "Pow", "Range", "Rank", "Relu", "Relu6", "Round", "Rsqrt", "Select", "Sign"),
-            *("Slice", "Sqrt", "Square", "Tanh", "Tile", "Transpose", "Where", "Sub", "Mul", "Div", "Atan2", "Shape"),
-            *("Real", "Imag", "PadV2", "RFFT2D", "Unique"),
-        ]
-    },
-    **{
-        "".join(f"_{letter}" if letter.isupper() else letter.upper() for letter in name)[1:]: name
-        for name in [
-            *("BroadcastArgs", "BroadcastTo", "ComplexAbs", "ExpandDims", "FloorDiv", "FloorMod", "GatherNd"),
-            *("GreaterEqual", "LessEqual", "LogSoftmax", "LogicalAnd", "LogicalNot", "LogicalOr", "MatrixDiag"),
-            *("MatrixSetDiag", "NotEqual", "ReverseV2", "ScatterNd", "SegmentSum", "SelectV2", "SparseToDense"),
-            *("SquaredDifference", "ZerosLike", "BitwiseXor", "RightShift", "ArgMax", "ArgMin"),
-            *(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")),
-            *("NonMaxSuppressionV4", "NonMaxSuppressionV5"),
-        ]
-    },
-    "ADD": "AddV2",
-    "LOGISTIC": "Sigmoid",
-    "TOPK_V2": "TopKV2",
-    "SPACE_TO_BATCH_ND": "SpaceToBatchND",
-    "BATCH_TO_SPACE_ND": "BatchToSpaceND",
-}
-_REDUCTIONS = {"MEAN": "Mean", "SUM": "Sum"} | {f"REDUCE_{k.upper()}": k for k in ("Max", "Min", "Prod", "Any", "All")}
+# Ops of TensorFlow that take the same inputs in the same order as LiteRT's, which have no options that matter.
+_SAME = (
+    "Abs AddV2 ArgMax ArgMin Atan2 BatchToSpaceND BitwiseXor BroadcastArgs BroadcastTo Ceil ComplexAbs Cos Div Elu "
+    "Equal Exp ExpandDims Fill Floor FloorDiv FloorMod GatherNd Greater GreaterEqual Imag Less LessEqual Log "
+    "LogSoftmax LogicalAnd LogicalNot LogicalOr MatrixDiag MatrixSetDiag Maximum Minimum Mul Neg NonMaxSuppressionV4 "
+    "NonMaxSuppressionV5 NotEqual Pad PadV2 Pow RFFT2D Range Rank Real Relu Relu6 ReverseV2 RightShift Round Rsqrt "
+    "ScatterNd SegmentSum Select SelectV2 Shape Sigmoid Sign Sin Slice SpaceToBatchND SparseToDense Sqrt Square "
+    "SquaredDifference Sub Tanh Tile TopKV2 Transpose Unique UnsortedSegmentMax UnsortedSegmentMin "
+    "UnsortedSegmentProd UnsortedSegmentSum Where ZerosLike"
+)
+_REDUCTIONS = ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
 
 
 def activated(options: Any, y: TfTensor) -> TfTensor:
@@ -169,7 +152,7 @@ BUILTINS: dict[str, Any] = {
     "TRANSPOSE_CONV": _convolve_transposed,
     "UNPACK": _raw_op("Unpack", num="num", axis="axis"),
 }
-BUILTINS |= {name: _raw_op(op_type) for name, op_type in _SAME.items()}
-BUILTINS |= {name: _raw_op(op_type, keep_dims="keepDims") for name, op_type in _REDUCTIONS.items()}
+BUILTINS |= {builtin_name(op_type): _raw_op(op_type) for op_type in _SAME.split()}
+BUILTINS |= {builtin_name(op_type): _raw_op(op_type, keep_dims="keepDims") for op_type in _REDUCTIONS}
 # The reader changes the type of each result to the declared one.
 BUILTINS |= dict.fromkeys(["CAST", "QUANTIZE", "DEQUANTIZE"], lambda o, x: x)

@@ -9,9 +9,10 @@ import numpy as np
 
 from onnxferry.data import Array
 from onnxferry.errors import InputError, UnsupportedError
-from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.tflite.builtins import BUILTINS, activated
+from onnxferry.tensorflow.from_tf.values import NO_CONVERTER, refusal
 from onnxferry.tensorflow.library import TfTensor, cause_of, tf
 from onnxferry.tensorflow.litert import litert_module
 
@@ -67,7 +68,7 @@ class LiteFile:
 
     def _refuse(self, causes: list[Diagnostic]) -> None:
         if causes:
-            raise UnsupportedError(format_refusal(f"{self._path}: these ops cannot be converted exactly:", causes))
+            raise refusal(self._path, causes)
 
     def _name(self, op: Any) -> str:
         code = self._model.operatorCodes[op.opcodeIndex]
@@ -85,7 +86,7 @@ class LiteFile:
             if name in ("IF", "WHILE"):
                 causes += [cause for inner in self._bodies(op) for cause in self._missing_ops(inner)]
             elif name not in BUILTINS:
-                causes.append(self._cause(graph, op, "there is no converter for this op."))
+                causes.append(self._cause(graph, op, NO_CONVERTER))
             elif (
                 name in _HYBRID
                 and _is_quantized(graph.tensors[op.inputs[1]])

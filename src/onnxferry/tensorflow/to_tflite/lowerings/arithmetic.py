@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxferry.errors import UnsupportedError
 from onnxferry.tensorflow.library import TfTensor, tf
+from onnxferry.tensorflow.litert import builtin_name
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteTensor, constant, emit, emit_all, widened
 from onnxferry.tensorflow.to_tflite.kernels import (
     as_index,
@@ -20,43 +21,17 @@ from onnxferry.tensorflow.to_tflite.kernels import (
 )
 from onnxferry.tensorflow.to_tflite.walking import TfOp, blank_like, expands, is_quantized_weight, lowers
 
-_SAME_NAME = "Ceil Cos Equal Exp Floor Greater Less Log Maximum Minimum Neg Round Rsqrt Sin Sqrt Square Tanh Atan2"
-_DIRECT = {name: name.upper() for name in _SAME_NAME.split()} | {
-    "Add": "ADD",
-    "AddV2": "ADD",
-    "BiasAdd": "ADD",
-    "BitwiseXor": "BITWISE_XOR",
-    "FloorMod": "FLOOR_MOD",
-    "GreaterEqual": "GREATER_EQUAL",
-    "LessEqual": "LESS_EQUAL",
-    "LogicalAnd": "LOGICAL_AND",
-    "LogicalNot": "LOGICAL_NOT",
-    "LogicalOr": "LOGICAL_OR",
-    "NotEqual": "NOT_EQUAL",
-    "Rint": "ROUND",
-    "SelectV2": "SELECT_V2",
-    "Sigmoid": "LOGISTIC",
-}
-_WITHOUT_INT64 = {"RealDiv": "DIV", "TruncateDiv": "DIV", "FloorDiv": "FLOOR_DIV", "Pow": "POW"}
-_REDUCTIONS = {
-    "Sum": "SUM",
-    "Mean": "MEAN",
-    "Prod": "REDUCE_PROD",
-    "Max": "REDUCE_MAX",
-    "Min": "REDUCE_MIN",
-    "Any": "REDUCE_ANY",
-    "All": "REDUCE_ALL",
-}
 
-
-@lowers(" ".join(_DIRECT))
+@lowers("Add AddV2 Atan2 BiasAdd BitwiseXor Ceil Cos Equal Exp Floor FloorMod Greater GreaterEqual Less LessEqual Log")
+@lowers("LogicalAnd LogicalNot LogicalOr Maximum Minimum Neg NotEqual Rint Round Rsqrt SelectV2 Sigmoid Sin Sqrt")
+@lowers("Square Tanh")
 def direct(op: TfOp, *operands: LiteTensor) -> LiteTensor:
-    return elementwise(_DIRECT[op.type], *operands)
+    return elementwise(builtin_name(op.type), *operands)
 
 
-@lowers(" ".join(_WITHOUT_INT64))
+@lowers("FloorDiv Pow RealDiv TruncateDiv")
 def without_int64(op: TfOp, x: LiteTensor, y: LiteTensor) -> LiteTensor:
-    name = _WITHOUT_INT64[op.type]
+    name = builtin_name(op.type)
     if name == "POW" and x.dtype.kind != "f":
         raise UnsupportedError("LiteRT's POW is not exact for integers.")
     if x.dtype == np.int64:
@@ -210,12 +185,12 @@ def formula(op: TfOp, *operands: TfTensor) -> TfTensor:
     return _FORMULAS[op.type](*operands)  # type: ignore[operator]
 
 
-@lowers(" ".join(_REDUCTIONS))
+@lowers("All Any Max Mean Min Prod Sum")
 def reduce(op: TfOp, x: LiteTensor, axes: LiteTensor) -> LiteTensor:
     if axes.count == 0:
         return x
     axes = as_index(axes) if axes.data is None else ints(np.unique(axes.data % x.rank))
-    y = checked(_REDUCTIONS[op.type], [x], [axes], op.shape, keepDims=op.attr("keep_dims"))
+    y = checked(builtin_name(op.type), [x], [axes], op.shape, keepDims=op.attr("keep_dims"))
     if op.type in ("Max", "Min") and x.dtype.kind == "f" and not x.count:
         # Of no elements, the kernels give the last finite number.
         is_empty = elementwise("EQUAL", emit("REDUCE_MIN", [shape_of(x), ints([0])], (), keepDims=False), 0)
