@@ -168,7 +168,7 @@ def why_malformed(attribute: Callable[[str], Any], rank: int) -> str | None:
         count, found = rank * (2 if name == "pads" else 1), attribute(name)
         is_read = name != "pads" or attribute("auto_pad") in (None, "NOTSET")
         if found and is_read and (len(found) != count or min(found) < least):
-            return f"its {name} {list(found)} is not {count} numbers from {least} up."
+            return f"attribute {name}={list(found)}: it must be {count} numbers from {least} up."
     return None
 
 
