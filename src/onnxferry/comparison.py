@@ -1,6 +1,6 @@
 """Compares two sets of results. Names, lengths of sequences, shapes and types must match; floats must be close."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,11 +47,14 @@ def compare_results(
 ) -> Comparison:
     """A float agrees within `atol + rtol * |expected|`. The defaults are wider for 16-bit floats."""
     have, want = flatten(got), flatten(expected)
-    differences = [
-        compare_arrays(name, have[name], array, rtol, atol) if name in have else Difference(name, np.inf, "missing")
-        for name, array in want.items()
-    ]
-    return Comparison(differences + [Difference(name, np.inf, "not expected") for name in have if name not in want])
+    paired = [compare_arrays(name, have[name], array, rtol, atol) for name, array in want.items() if name in have]
+    return Comparison([*unpaired(have, want), *paired])
+
+
+def unpaired(got: Collection[str], expected: Collection[str]) -> list[Difference]:
+    """The tensors that only one side has."""
+    missing = [Difference(name, np.inf, "missing") for name in expected if name not in got]
+    return missing + [Difference(name, np.inf, "not expected") for name in got if name not in expected]
 
 
 def default_atol(dtype: np.dtype[Any]) -> float:

@@ -68,6 +68,13 @@ def failing_to(runtime: str, action: str, longest: int | None = None) -> Iterato
         raise RunError(f"{runtime} cannot {action} the model: {one_line(error.__cause__ or error, longest)}") from error
 
 
+def check_choice(name: str, given: object, choices: Sequence[object]) -> None:
+    """None among the choices stands for the default, and is not offered."""
+    if given not in choices:
+        offered = " or ".join(f'"{each}"' for each in choices if each is not None)
+        raise UsageError(f"{name} must be {offered}, not {given!r}.")
+
+
 def listed(names: Iterable[object], limit: int = 8) -> str:
     """Joins names with commas, cutting a long list short."""
     items = [printable(str(name)) for name in names]
@@ -79,6 +86,11 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
 def more_than(limit: int, items: Sized) -> list[str]:
     """The line that ends a list which is cut short, if it is."""
     return [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+
+
+def with_lines(head: str, lines: Sequence[str], limit: int = 12) -> str:
+    """A message with its details indented below it."""
+    return "\n  ".join([head, *lines[:limit], *more_than(limit, lines)])
 
 
 def counted(count: int, noun: str) -> str:

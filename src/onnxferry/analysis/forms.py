@@ -9,10 +9,9 @@ from onnx.defs import OpSchema
 from onnxferry.analysis.types import type_name, type_string
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
 from onnxferry.graph.schemas import attribute_type, parameter_at, standard_schema, versions_of
 
-#: LBANN's own exporter put these on every node.
-LBANN_ATTRIBUTES = ("lbannOp", "lbannDataLayout")
 # onnx's checker lets this op have any attribute, which its schema does not tell.
 _TAKE_ANY_ATTRIBUTE = ("LayerNormalization",)
 _T = TypeVar("_T")

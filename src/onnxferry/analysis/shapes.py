@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import onnx_ir as ir
+
 from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.slices import slice_length, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, matmul_result, maximum
@@ -60,10 +62,14 @@ def _matmul(n: Operands) -> Shape:
     return matmul_result(a, b, n.broadcast(a[:-2], b[:-2]))
 
 
+def gemm_shapes(node: ir.Node, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+    """Those that a Gemm multiplies, once they are transposed."""
+    return a[:: -1 if node.attributes.get_int("transA") else 1], b[:: -1 if node.attributes.get_int("transB") else 1]
+
+
 @_rule("Gemm")
 def _gemm(n: Operands) -> Shape:
-    rows, inner = n.shape(0)[:: -1 if n.attribute("transA") else 1]
-    other, columns = n.shape(1)[:: -1 if n.attribute("transB") else 1]
+    (rows, inner), (other, columns) = gemm_shapes(n.node, n.shape(0), n.shape(1))
     n.same(inner, other)
     return rows, columns
 
@@ -261,12 +267,16 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return size * int(steps) // _FINEST_SCALE if isinstance(size, Expr) and steps.is_integer() else None
 
 
+def conv_channels(node: ir.Node, weights: Shape) -> tuple[Dim, Dim]:
+    """How many a convolution takes, and how many it gives."""
+    grouped = product([weights[1], node.attributes.get_int("group", 1)])
+    return (weights[0], grouped) if node.op_type == "ConvTranspose" else (grouped, weights[0])
+
+
 @_rule("Conv ConvInteger QLinearConv ConvTranspose")
 def _convolution(n: Operands) -> Shape:
     x, weights = n.shape(), n.shape(3 if n.node.op_type == "QLinearConv" else 1)
-    taken, given = product([weights[1], n.attribute("group", 1)]), weights[0]
-    if n.node.op_type == "ConvTranspose":
-        taken, given = given, taken
+    taken, given = conv_channels(n.node, weights)
     n.same(x[1], taken)
     return (x[0], given, *_windowed(n, x[2:], n.attribute("kernel_shape") or weights[2:]))
 

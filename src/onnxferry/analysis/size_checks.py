@@ -8,6 +8,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from onnxferry.analysis.operands import Operands
+from onnxferry.analysis.shapes import conv_channels, gemm_shapes
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import Shape, contradict, differ, shape_text
 from onnxferry.graph.diagnostics import Diagnostic
@@ -87,9 +88,7 @@ def _index(n: Operands) -> str | None:
 def convolution_problem(node: ir.Node, x: Shape, w: Shape, bias: Shape | None) -> str | None:
     if len(x) != len(w) or len(x) < 3:
         return f"its input {shape_text(x)} and weights {shape_text(w)} need the same number of axes, 3 or more."
-    group = node.attributes.get_int("group", 1)
-    grouped = w[1] * group if isinstance(w[1], int) else None
-    taken, given = (w[0], grouped) if node.op_type == "ConvTranspose" else (grouped, w[0])
+    taken, given = conv_channels(node, w)
     if differ(x[1], taken):
         return f"its input {shape_text(x)} has {x[1]} channels, but its weights {shape_text(w)} are for {taken}."
     if bias is not None and len(bias) == 1 and differ(bias[0], given):
@@ -118,7 +117,7 @@ def _slope(node: ir.Node, x: Shape, slope: Shape, _: Shape | None) -> str | None
 def _gemm(node: ir.Node, a: Shape, b: Shape, bias: Shape | None) -> str | None:
     if len(a) != 2 or len(b) != 2:
         return None
-    a, b = (shape[::-1] if node.attributes.get_int(f"trans{key}", 0) else shape for key, shape in (("A", a), ("B", b)))
+    a, b = gemm_shapes(node, a, b)
     if differ(a[1], b[0]):
         return f"it multiplies {shape_text(a)} by {shape_text(b)}, whose inner sizes differ."
     if bias is not None and (len(bias) > 2 or not _stretches(bias, (a[0], b[1]))):

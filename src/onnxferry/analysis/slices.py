@@ -17,14 +17,18 @@ def slices(n: Operands, rank: int) -> Iterator[tuple[int, Dim, Dim, Dim]]:
     return zip(axes, starts, ends, n.sizes(4) or [1] * len(starts), strict=True)
 
 
+def python_slice(size: int, start: int, end: int, step: int) -> slice:
+    """Backwards, ONNX clamps a start before the axis to its first element, and Python would take nothing."""
+    return slice(max(start, -size), end, step)
+
+
 def slice_range(size: Dim, start: Dim, end: Dim, step: Dim) -> range | None:
     """The indices that a cut takes, if all of it is fixed."""
     if not (isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
         return None
     if step > 0:
         return range(size)[start:end:step]
-    # Python would not clamp the start.
-    return None if _is_disputed(end, step) else range(size)[max(start, -size) : end : step]
+    return None if _is_disputed(end, step) else range(size)[python_slice(size, start, end, step)]
 
 
 def refuse_disputed_cuts(ends: Iterable[object], steps: Iterable[object]) -> None:

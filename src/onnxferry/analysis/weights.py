@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
 from onnxferry.data import storable
+from onnxferry.graph.exported_names import names_in_note
 from onnxferry.graph.origins import origin_of
 from onnxferry.graph.tensors import FLOAT_TYPES, array_of
 from onnxferry.training import ROLE, WeightRole
@@ -47,7 +48,7 @@ def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None
         return role
     if kind := value.metadata_props.get("pkg.torch.export.graph_signature.InputSpec.kind"):
         return "parameter" if kind == "PARAMETER" else "buffer"
-    sources = re.findall(r"'([^']*)'", value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", ""))
+    sources = names_in_note(value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", ""))
     if any(map(_PARAMETER_NAME.search, sources)):
         return None
     return "buffer" if any(map(_BUFFER_NAME.search, sources)) else None

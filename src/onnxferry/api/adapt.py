@@ -17,7 +17,7 @@ from onnxferry.checks.checked_model import CheckedModel
 from onnxferry.checks.repair import reach_target
 from onnxferry.checks.trial import TrialSettings
 from onnxferry.data import flatten
-from onnxferry.errors import UsageError
+from onnxferry.errors import UsageError, check_choice
 from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.origins import forget_origins, track_origins, tracked_copy
 from onnxferry.io.files import PathLike, check_output
@@ -104,8 +104,7 @@ def adapt(
     settings = Settings(compare, inputs, expect, shape, dims, seed, rtol, atol, require_proof, proof_json, timeout)
     if opset is not None and opset not in range(OLDEST_REACHED, (newest := onnx.defs.onnx_opset_version()) + 1):
         raise UsageError(f"the opset must be a whole number from {OLDEST_REACHED} to {newest}, not {opset!r}.")
-    if precision not in (None, "float16"):
-        raise UsageError(f"the precision must be float16, not {precision!r}.")
+    check_choice("precision", precision, (None, "float16"))
     if precision and as_functions:
         raise UsageError("--precision gives each node its own type, which the functions of --as-functions cannot have.")
     ops, values = op_sources(ops), set or {}
@@ -159,7 +158,7 @@ def adapt(
             Side.onnx(*originals), after, settings.with_sizes(lengths), ops=ops, narrowed_to=context.narrowed_to
         )
     else:
-        proof = skipped("nothing had to change." if compare else "the comparison was turned off.", settings)
+        proof = skipped(settings)
     forget_origins(context.model)
     return write(ConvertedModel(context.model, context.changes, proof, accepted), out, sources)
 

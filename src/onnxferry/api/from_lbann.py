@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.api.arguments import names_in
 from onnxferry.api.converted import ResultModel
 from onnxferry.collector import collector_paused
-from onnxferry.errors import InputError, MismatchError, UnsupportedError, UsageError
+from onnxferry.errors import InputError, MismatchError, UnsupportedError, UsageError, check_choice
 from onnxferry.io.files import PathLike, check_output
 from onnxferry.io.saving import note_sources, save_model
 from onnxferry.lbann.doubts import refuse_changed_layers, settle_doubts, warn_of_overwriting
@@ -120,8 +120,7 @@ def from_lbann(  # type: ignore[misc]
         OnnxferryError: The model cannot be converted exactly, or the run does not show a fact that changes its
             results. The message says where and why.
     """
-    if device not in (None, "cpu", "gpu"):
-        raise UsageError(f'device must be "cpu" or "gpu", not {device!r}.')
+    check_choice("device", device, (None, "cpu", "gpu"))
     if no_weights and (weights or snapshot is not None or verify):
         raise UsageError("--no-weights cannot be combined with --weights, --snapshot or --verify.")
     if tolerance is not None and not 0 < tolerance < math.inf:

@@ -8,7 +8,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxferry.collector import collector_paused
-from onnxferry.errors import UsageError
+from onnxferry.errors import check_choice
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.loading import ModelSource, load_model
 from onnxferry.io.saving import sources_of
@@ -85,10 +85,8 @@ def to_lbann(
         UnsupportedError: LBANN cannot express the model. The message lists every node that stands in the way.
         MismatchError: The results differ, or a required proof is incomplete. Nothing was written.
     """
-    if device not in (None, "cpu", "gpu"):
-        raise UsageError(f'device must be "cpu" or "gpu", not {device!r}.')
-    if objective not in (None, "classification", "regression"):
-        raise UsageError(f'objective must be "classification" or "regression", not {objective!r}.')
+    check_choice("device", device, (None, "cpu", "gpu"))
+    check_choice("objective", objective, (None, "classification", "regression"))
     # The sizes reach the proof as those of the model's inputs.
     settings = Settings(compare, inputs, expect, None, None, seed, rtol, atol, require_proof, proof_json, timeout)
     path, ops = Path(folder), op_sources(ops)

@@ -113,7 +113,7 @@ def view(
         raise UsageError(f"{next(iter(settings))} is for a new trace, so it cannot be combined with `trace`.")
     if out is not None:
         if not is_page(Path(out)) and must_trace:
-            raise UsageError("a trace is shown in a page: add -o OUT.html, or use `onnxferry trace` for a table.")
+            raise UsageError(f"{out}: a picture cannot show a trace. Name an .html file.")
         check_output(Path(out), files_in(model, inputs, compare_model, ops, reader))
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     if path is not None and (weights or reader or input_shapes or is_lbann(path)):

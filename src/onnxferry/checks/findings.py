@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from onnxferry.graph.diagnostics import Diagnostic
 
 Severity = Literal["error", "warning", "note"]
+#: The worst first.
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 _JSON_VERSION = 1
 _JSON_KEYS = ("code", "severity", "node", "path", "target", "message", "fix", "file")

@@ -7,7 +7,7 @@ import onnxferry
 from onnxferry.api.targets import TARGETS
 from onnxferry.cli.options import Pairs, add_ops, dim, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
-from onnxferry.cli.terminal import print_result
+from onnxferry.cli.terminal import print_result, print_written
 
 NAME = "adapt"
 SUMMARY = "rewrite a model so that a target takes it"
@@ -50,7 +50,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.compare or not options.precision:
         check_proof(options)
     adapted = onnxferry.adapt(**keywords(options))
-    print_result(f"Wrote {' and '.join(map(str, adapted.written))}")
+    print_written(*adapted.written)
     for change in adapted.changes or ["nothing had to change"]:
         print_result(f"  {change}")
     print_result(adapted.accepted)

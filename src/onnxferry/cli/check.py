@@ -75,6 +75,8 @@ def _codes(text: str) -> list[str]:
 
 def _print_findings(findings: "list[Finding]", with_file: bool) -> None:
     """Each fault once for all the targets that agree on it, and with all the places that have it."""
+    from onnxferry.checks.findings import SEVERITIES
+
     targets: dict[tuple[str, str, str, str, str], list[str]] = defaultdict(list)
     for item in findings:
         targets[item.severity, item.code, item.message, item.fix, item.path].append(item.target)
@@ -82,8 +84,8 @@ def _print_findings(findings: "list[Finding]", with_file: bool) -> None:
     for (*fault, path), names in targets.items():
         paths[*fault, ", ".join(names)].append(path or "the model")
     file = f"{findings[0].file}: " if with_file else ""
-    rank = {"error": 0, "warning": 1, "note": 2}
-    for (severity, code, message, fix, who), places in sorted(paths.items(), key=lambda item: rank[item[0][0]]):
+    ranked = sorted(paths.items(), key=lambda item: SEVERITIES.index(item[0][0]))
+    for (severity, code, message, fix, who), places in ranked:
         print_result(printable(f"{file}{severity} [{code}] at {listed(places, 6)} ({who})"))
         for text in (message, f"Fix: {fix}"):
             print_result(

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import onnxferry
 from onnxferry.cli.options import add_ops, add_stepping, check_inputs, iteration, keywords
-from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import more_than
+from onnxferry.cli.terminal import print_result, print_sections, print_written, shortened, typed_rows
 
 NAME = "extract"
 SUMMARY = "cut a body, or the part between values, out as a model that runs"
@@ -15,8 +14,6 @@ EXAMPLES = """\
   onnxferry extract model.onnx outer/body/inner/body -o body.onnx
   onnxferry extract model.onnx outer/body/inner/body --inputs in.npz --iteration 2,5 -o body.onnx
   onnxferry extract model.onnx outer/body --from state --to logits -o part.onnx"""
-
-_VALUES_SHOWN = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,23 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if not (options.path or options.start or options.end):
-        options.parser.error("give a PATH, or --from or --to. `onnxferry view MODEL` prints the paths")
     check_inputs(options)
     part = onnxferry.extract(**keywords(options))
 
-    from onnxferry.analysis.types import describe_type
     from onnxferry.runtime.feeds import fed_inputs
 
     model = part.model
-    print_result(f"Wrote {' and '.join(map(str, part.written))}")
-    rows = []
-    for title, values in (("inputs", fed_inputs(model)), ("outputs", list(model.graph.outputs))):
-        shown = [(str(value.name), describe_type(value)) for value in values[:_VALUES_SHOWN]]
-        more = [(line, "") for line in more_than(_VALUES_SHOWN, values)]
-        rows += [("" if place else title, *row) for place, row in enumerate([*shown, *more] or [("none", "")])]
+    print_written(*part.written)
+    inputs, outputs = (shortened(typed_rows(side)) or [("none",)] for side in (fed_inputs(model), model.graph.outputs))
     counts = f"{len(model.graph):,}, with {len(model.graph.initializers):,} initializers"
-    print_table([*rows, ("nodes", counts, "")], indent="  ")
+    print_sections({"inputs": inputs, "outputs": outputs, "nodes": [(counts,)]})
     if part.inputs is not None:
         ops = [word for file in options.ops for word in ("--ops", str(file))]
         command = ["onnxferry", "trace", str(options.out), "--inputs", str(part.written[-1]), *ops]

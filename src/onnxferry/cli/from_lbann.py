@@ -1,20 +1,24 @@
 """`onnxferry from-lbann`."""
 
 import argparse
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import onnxferry
 from onnxferry.cli.lbann_parts import print_parts
-from onnxferry.cli.options import Pairs, keywords
-from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.cli.options import Pairs, keywords, pair, shape
+from onnxferry.cli.terminal import (
+    print_result,
+    print_sections,
+    print_table,
+    print_written,
+    shortened,
+    typed_rows,
+)
 from onnxferry.collector import unscanned
 from onnxferry.errors import MismatchError, more_than
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
-
     from onnxferry.lbann.verify.compare import Verification
 
 NAME = "from-lbann"
@@ -103,18 +107,14 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def input_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, dims = text.rpartition("=")
-    sizes = re.split(r"\s*[,x\s]\s*", dims.strip(" []()"))
-    if not name or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):
+    name, sizes = shape(text)
+    if not sizes or 0 in sizes:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and positive sizes, as in data=3,224,224")
-    return name, tuple(map(int, sizes))
+    return name, sizes
 
 
 def _renaming(text: str) -> tuple[str, str]:
-    old, _, new = text.rpartition("=")
-    if not old or not new:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an old and a new name, as in prob_0=probabilities")
-    return old, new
+    return pair(text, "an old and a new name, as in prob_0=probabilities")
 
 
 def _print_verification(verification: "Verification") -> None:
@@ -137,10 +137,10 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool, may_
     inputs = [value for value in graph.inputs if value.name not in model.parameter_inputs]
     input_lines = [
         line
-        for value in inputs[:_VALUES_SHOWN]
-        for line in (_described(value), *(f"  {note}" for note in model.input_notes.get(str(value.name), ())))
+        for name, kind in typed_rows(inputs[:_VALUES_SHOWN])
+        for line in (f"{name}  {kind}", *(f"  {note}" for note in model.input_notes.get(name, ())))
     ]
-    output_lines = [_described(value) for value in list(graph.outputs)[:_VALUES_SHOWN]]
+    output_lines = ["  ".join(row) for row in shortened(typed_rows(graph.outputs), _VALUES_SHOWN)]
     left_out = f" ({model.layers_left_out:,} more that no output needs)" if model.layers_left_out else ""
     # With weights, an unknown device or release that matters has been refused.
     harmless = [name for name in ("device", "release") if model.facts[name].is_assumed and not may_assume]
@@ -148,20 +148,13 @@ def _print_summary(model: "onnxferry.LbannModel", *, default_outputs: bool, may_
     facts = [f"{name.replace('_', ' ')}: {x.value} ({sources.get(name, x.source)})" for name, x in model.facts.items()]
     sections = {
         "inputs": [*input_lines, *more_than(_VALUES_SHOWN, inputs)] or ["none"],
-        "outputs": [*output_lines, *more_than(_VALUES_SHOWN, graph.outputs)],
+        "outputs": output_lines,
         "layers": [f"{model.layer_count:,}{left_out}"],
         "parameters": [f"{model.parameter_count:,}"],
         "weights": [model.weights],
         "run": facts,
     }
-    print_result(f"Wrote {' and '.join(map(str, model.written))}")
-    rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]
-    print_table(rows, indent="  ")
+    print_written(*model.written)
+    print_sections({title: [(line,) for line in lines] for title, lines in sections.items()})
     if default_outputs:
         print_result("For other outputs, add --output LAYER or --with-losses. --list shows the candidates.")
-
-
-def _described(value: "ir.Value") -> str:
-    from onnxferry.analysis.types import describe_type
-
-    return f"{value.name}  {describe_type(value)}"

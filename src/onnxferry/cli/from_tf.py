@@ -6,7 +6,7 @@ from pathlib import Path
 import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
-from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.cli.terminal import print_result, print_signature, print_written, typed_rows
 
 NAME = "from-tf"
 SUMMARY = "convert a TensorFlow SavedModel, a Keras file or a .tflite file to ONNX of standard ops"
@@ -29,11 +29,8 @@ def execute(options: argparse.Namespace) -> int:
     check_proof(options)
     model = onnxferry.from_tensorflow(**keywords(options))
 
-    from onnxferry.analysis.types import describe_type
-
-    print_result(f"Wrote {' and '.join(map(str, model.written))}")
-    sides = ("input", model.graph.inputs), ("output", model.graph.outputs)
-    print_table([(side, str(v.name), describe_type(v)) for side, values in sides for v in values], indent="  ")
+    print_written(*model.written)
+    print_signature(typed_rows(model.graph.inputs), typed_rows(model.graph.outputs))
     for change in model.changes:
         print_result(f"  {change}")
     print_proof(model.proof, options)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -56,10 +57,19 @@ def check_inputs(options: argparse.Namespace) -> None:
         options.parser.error("--dim sizes made-up inputs, so it cannot be combined with --inputs")
 
 
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
+
+
+def check_other_runtime(options: argparse.Namespace) -> None:
+    if options.compare == options.runtime:
+        options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
+
+
 def add_stepping(parser: argparse.ArgumentParser) -> None:
     """How a model is run iteration by iteration."""
     add_inputs(parser)
-    parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
+    add_runtime(parser)
     text = "stop when its loops have run this many in all (default: 2000000)"
     parser.add_argument("--max-iterations", type=count, metavar="N", help=text)
 
@@ -71,7 +81,7 @@ def add_tolerances(parser: argparse.ArgumentParser, atol: str = "1e-5") -> None:
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
     text = "how long a runtime may take before it counts as hung (default: 300)"
-    parser.add_argument("--timeout", type=_seconds, default=300.0, metavar="SECONDS", help=text)
+    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help=text)
 
 
 def count(text: str) -> int:
@@ -87,19 +97,23 @@ def iteration(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"{text!r} is not an index from 0 for each loop, as in 2,5") from None
 
 
+def pair(text: str, what: str, *, may_be_empty: bool = False) -> tuple[str, str]:
+    """NAME=VALUE, where the name may hold an equals sign."""
+    name, _, value = text.rpartition("=")
+    if not name or not (value or may_be_empty):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+    return name, value
+
+
 def dim(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a size, as in batch=4")
+    name, size = pair(text, "a name and a size, as in batch=4")
     return name, count(size)
 
 
 def shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a shape, as in image=1,3,224,224")
-    sizes = sizes.strip(" []()").removesuffix(",").replace("x", ",")
-    return name, tuple(count(size.strip()) for size in sizes.split(",")) if sizes else ()
+    name, sizes = pair(text, "a name and a shape, as in image=1,3,224,224", may_be_empty=True)
+    sizes = sizes.strip(" []()").removesuffix(",")
+    return name, tuple(map(count, re.split(r"\s*[,x\s]\s*", sizes))) if sizes else ()
 
 
 def _seconds(text: str) -> float:

@@ -7,9 +7,21 @@ from typing import TYPE_CHECKING, cast
 
 import onnxferry
 from onnxferry.api.targets import RUNTIMES
-from onnxferry.cli.options import add_inputs, add_ops, add_tolerances, check_inputs, keywords
-from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import MismatchError, more_than
+from onnxferry.cli.options import (
+    add_inputs,
+    add_ops,
+    add_runtime,
+    add_tolerances,
+    check_inputs,
+    check_other_runtime,
+    keywords,
+)
+from onnxferry.cli.terminal import (
+    print_result,
+    print_table,
+    shortened,
+)
+from onnxferry.errors import MismatchError
 
 if TYPE_CHECKING:
     from onnxferry.data import Data
@@ -23,14 +35,12 @@ EXAMPLES = """\
   onnxferry run model.onnx --inputs test_data_set_0 --expect test_data_set_0
   onnxferry run model.onnx --dim batch=4 --compare reference"""
 
-_VALUES_SHOWN = 24
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL.onnx [--inputs IN.npz] [-o OUT.npz] [options]"
     parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
     parser.add_argument("-o", dest="out", type=Path, metavar="OUT", help="an .npz, .npy, .pb or .json file to write")
-    parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
+    add_runtime(parser)
     add_ops(parser)
     add_inputs(parser)
     parser.add_argument("--expect", action="append", metavar="[NAME=]FILE", help="fail unless the outputs match these")
@@ -40,8 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     check_inputs(options)
-    if options.compare == options.runtime:
-        options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
+    check_other_runtime(options)
     try:
         outputs = onnxferry.run(**keywords(options))
     except MismatchError as error:
@@ -66,6 +75,5 @@ def _print_values(title: str, values: Mapping[str, "Data"]) -> None:
     from onnxferry.debug.series import range_of
 
     print_result(title)
-    rows = [(name, describe_data(data), str(range_of(data))) for name, data in list(values.items())[:_VALUES_SHOWN]]
-    more = [(line, "", "") for line in more_than(_VALUES_SHOWN, values)]
-    print_table([*rows, *more], indent="  ")
+    rows = [(name, describe_data(data), str(range_of(data))) for name, data in values.items()]
+    print_table(shortened(rows), indent="  ")

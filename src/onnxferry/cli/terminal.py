@@ -1,18 +1,24 @@
 """What commands print: results on standard output; notes, warnings, errors and progress on standard error."""
 
+import itertools
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from onnxferry import progress
-from onnxferry.errors import printable
+from onnxferry.errors import more_than, printable
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # Work that ends sooner shows no bar.
 _BAR_DELAY_SECONDS = 0.7
+#: How many inputs, outputs or the like a result lists.
+MOST_SHOWN = 24
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 
 
@@ -25,11 +31,38 @@ def print_error(message: str) -> None:
 
 
 def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    """Prints rows with their columns aligned."""
+    """Prints rows with their columns aligned. A row may lack its last cells."""
     table = [[for_stream(printable(cell), sys.stdout) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), 60) for column in zip(*table, strict=True)]
+    widths = [min(max(map(len, column)), 60) for column in itertools.zip_longest(*table, fillvalue="")]
     for row in table:
-        print_result(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print_result(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip())
+
+
+def shortened(rows: Sequence[Sequence[str]], limit: int = MOST_SHOWN) -> list[Sequence[str]]:
+    """The first rows, and one that counts the others."""
+    return [*rows[:limit], *((line,) for line in more_than(limit, rows))]
+
+
+def print_sections(sections: Mapping[str, Sequence[Sequence[str]]]) -> None:
+    """One table, with each title beside the first of its rows."""
+    rows = (("" if place else title, *row) for title, own in sections.items() for place, row in enumerate(own))
+    print_table(rows, indent="  ")
+
+
+def print_signature(inputs: Sequence[Sequence[str]], outputs: Sequence[Sequence[str]]) -> None:
+    sides = ("input", inputs), ("output", outputs)
+    rows = ((side if at < MOST_SHOWN else "", *row) for side, own in sides for at, row in enumerate(shortened(own)))
+    print_table(rows, indent="  ")
+
+
+def print_written(*files: object) -> None:
+    print_result(f"Wrote {' and '.join(map(str, files))}")
+
+
+def typed_rows(values: Iterable["ir.Value"]) -> list[tuple[str, str]]:
+    from onnxferry.analysis.types import describe_type
+
+    return [(str(value.name), describe_type(value)) for value in values]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
-from onnxferry.cli.terminal import print_result, print_table
+from onnxferry.cli.terminal import print_result, print_sections, print_table
 from onnxferry.errors import more_than
 
 if TYPE_CHECKING:
@@ -60,8 +60,7 @@ def _print_summary(experiment: "ExperimentPlan") -> None:
         "weights": [f"{trained:,} trainable and {fixed:,} fixed values, in {len(experiment.weights):,} files"],
         "runs on": [_BUILDS[experiment.device]],
     }
-    rows = [("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines)]
-    print_table(rows, indent="  ")
+    print_sections({title: [(line,) for line in lines] for title, lines in sections.items()})
 
 
 def _described(values: Mapping[str, "Sample"]) -> list[str]:

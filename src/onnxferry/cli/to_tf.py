@@ -6,16 +6,14 @@ from pathlib import Path
 import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
-from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import listed, more_than
+from onnxferry.cli.terminal import print_result, print_signature
+from onnxferry.errors import listed
 
 NAME = "to-tf"
 SUMMARY = "convert an ONNX model to a TensorFlow SavedModel"
 EXAMPLES = """\
   onnxferry to-tf model.onnx -o serving/1
   onnxferry to-tf model.onnx --device gpu --inputs sample.npz -o serving/2"""
-
-_PORTS_SHOWN = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +45,3 @@ def execute(options: argparse.Namespace) -> int:
         )
     print_proof(saved.proof, options)
     return 0
-
-
-def print_signature(inputs: list[tuple[str, str, str]], outputs: list[tuple[str, str, str]]) -> None:
-    table = []
-    for side, tensors in (("input", inputs), ("output", outputs)):
-        rows = [(side, *tensor) for tensor in tensors]
-        more = [("", line, "", "") for line in more_than(_PORTS_SHOWN, rows)]
-        table += [*rows[:_PORTS_SHOWN], *more]
-    print_table(table, indent="  ")

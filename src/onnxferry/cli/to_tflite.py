@@ -6,8 +6,12 @@ from pathlib import Path
 import onnxferry
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
-from onnxferry.cli.terminal import print_result
-from onnxferry.cli.to_tf import add_channels_last, print_signature
+from onnxferry.cli.terminal import (
+    print_result,
+    print_signature,
+)
+from onnxferry.cli.to_tf import add_channels_last
+from onnxferry.errors import counted
 
 NAME = "to-tflite"
 SUMMARY = "convert an ONNX model to a LiteRT (TensorFlow Lite) file of built-in ops"
@@ -28,10 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     check_proof(options)
     written = onnxferry.to_tflite(**keywords(options))
-    count = sum(written.operators.values())
-    print_result(
-        f"Wrote {written.path}, with {count:,} built-in op{'s' * (count != 1)} and the signature serving_default"
-    )
+    ops = counted(sum(written.operators.values()), "built-in op")
+    print_result(f"Wrote {written.path}, with {ops} and the signature serving_default")
     print_signature(written.inputs, written.outputs)
     print_proof(written.proof, options)
     return 0

@@ -7,16 +7,14 @@ import onnxferry
 from onnxferry.cli.from_lbann import add_run
 from onnxferry.cli.options import add_ops, keywords
 from onnxferry.cli.proof import add_proof, check_proof, print_proof
-from onnxferry.cli.terminal import print_result, print_table
-from onnxferry.errors import listed, more_than
+from onnxferry.cli.terminal import MOST_SHOWN, print_result, print_signature
+from onnxferry.errors import listed
 
 NAME = "to-torch"
 SUMMARY = "convert an ONNX model or an LBANN run to PyTorch source"
 EXAMPLES = """\
   onnxferry to-torch model.onnx -o model/
   onnxferry to-torch my_run/ -o model/"""
-
-_TENSORS_SHOWN = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +31,8 @@ def execute(options: argparse.Namespace) -> int:
     check_proof(options)
     written = onnxferry.to_torch(**keywords(options))
     print_result(f"Wrote {written.folder}. `load()` in its model.py returns the module.")
-    table = []
-    for side, tensors in (("input", written.inputs), ("output", written.outputs)):
-        table += [(side, *tensor) for tensor in tensors[:_TENSORS_SHOWN]]
-        table += [("", line, "") for line in more_than(_TENSORS_SHOWN, tensors)]
-    print_table(table, indent="  ")
+    print_signature(written.inputs, written.outputs)
     if written.training_inputs is not None:
-        print_result(
-            f"`train_step` in its train.py takes a batch of {listed(written.training_inputs, _TENSORS_SHOWN)}."
-        )
+        print_result(f"`train_step` in its train.py takes a batch of {listed(written.training_inputs, MOST_SHOWN)}.")
     print_proof(written.proof, options)
     return 0

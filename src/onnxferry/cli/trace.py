@@ -5,8 +5,20 @@ from pathlib import Path
 
 import onnxferry
 from onnxferry.api.targets import RUNTIMES
-from onnxferry.cli.options import add_ops, add_stepping, add_tolerances, check_inputs, iteration, keywords
-from onnxferry.cli.terminal import print_error, print_result, print_table
+from onnxferry.cli.options import (
+    add_ops,
+    add_stepping,
+    add_tolerances,
+    check_inputs,
+    check_other_runtime,
+    iteration,
+    keywords,
+)
+from onnxferry.cli.terminal import (
+    print_error,
+    print_result,
+    print_table,
+)
 from onnxferry.errors import more_than, printable
 
 NAME = "trace"
@@ -60,8 +72,8 @@ def _iterations(text: str) -> tuple[int | range, ...]:
 
 def check_tracing(options: argparse.Namespace) -> None:
     check_inputs(options)
-    if options.compare == options.runtime and not options.compare_model:
-        options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
+    if not options.compare_model:
+        check_other_runtime(options)
     if options.allow_infinity and not options.stop_at_nan:
         options.parser.error("--allow-infinity has a meaning only with --stop-at-nan")
     if (options.rtol, options.atol) != (None, None) and not (options.compare or options.compare_model):

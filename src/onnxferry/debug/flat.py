@@ -64,14 +64,16 @@ class Flat:
 
     def short_name(self, node: ir.Node) -> str:
         """The last part of a node's path."""
-        path = self.place(node).path
-        home = self.paths.of(self.paths.node(path).graph or self.given.graph)
-        return path.removeprefix(f"{home}/") if home else path
+        return self.paths.short_name(self.paths.node(self.place(node).path))
 
     def describe(self, graph: ir.Graph | None, iteration: Iteration) -> str:
         """Such as `outer 2, inner 5`."""
         pairs = zip(self.loops(graph), iteration, strict=False)
         return ", ".join(f"{self.short_name(loop)} {index}" for loop, index in pairs)
+
+    def when(self, graph: ir.Graph | None, iteration: Iteration) -> str:
+        """Such as ` at outer 2, inner 5`. Empty outside all loops."""
+        return f" at {text}" if (text := self.describe(graph, iteration)) else ""
 
     def contexts(self, graph: ir.Graph | None) -> list[tuple[str, ...]]:
         """Each chain of calls by which a graph of the given model is reached."""
@@ -154,6 +156,10 @@ class Flat:
                 self.owners[body] = node
                 path = self.paths.of(originals[label]) if label in originals else f"{place.path}/{label}"
                 self.bodies[Origin(path, place.calls)], self._places[body] = body, [Origin(path, place.calls)]
+
+
+def bodies_as_shown(node: ir.Node) -> list[tuple[str, ir.Graph]]:
+    return sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch")
 
 
 def checked_iteration(iteration: Sequence[int] | int) -> Iteration:

@@ -81,7 +81,9 @@ class Watcher:
                 return {}, stopped.stop
             except OnnxferryError as error:
                 place = self.flat.place(self.running[-1]) if self.running[1:] else None
-                message = f"in {place}{self.when()}: {error}" if place else str(error)
+                message = (
+                    f"in {place}{self.flat.when(self.running[-1], self.iteration)}: {error}" if place else str(error)
+                )
                 return {}, Stop(
                     "failure", place.path if place else "", self.iteration, message, place.calls if place else ()
                 )
@@ -96,10 +98,6 @@ class Watcher:
 
     def entered(self, body: ir.Graph) -> None:
         """A body of the flat model begins."""
-
-    def when(self) -> str:
-        """Such as ` at outer 2, inner 5`. Empty outside all loops."""
-        return f" at {self.flat.describe(self.running[-1], self.iteration)}" if self.iteration else ""
 
     def stop_at(self, reason: Reason, thing: ir.Value | ir.Node, headline: str, scope: Scope) -> StoppedError:
         """Names a value or node of the flat model, the iteration, the node, and that node's inputs."""
@@ -177,9 +175,9 @@ class Watcher:
     def _too_long(self) -> StoppedError:
         loops = zip(self.flat.loops(self.running[-1]), self.iteration, strict=True)
         longest = max((pair for pair in loops if pair[0].op_type == "Loop"), key=lambda pair: pair[1])[0]
-        place = self.flat.place(longest)
+        place, when = self.flat.place(longest), self.flat.when(self.running[-1], self.iteration)
         message = (
-            f"stopped{self.when()}: the model's loops have run {self._limit:,} iterations, which is the limit. "
+            f"stopped{when}: the model's loops have run {self._limit:,} iterations, which is the limit. "
             f"The loop {place} may never end. To let it run longer, raise --max-iterations."
         )
         return StoppedError(Stop("limit", place.path, self.iteration, message, place.calls))

@@ -59,3 +59,8 @@ def fixed_tensor(model: ir.Model, value: ir.Value) -> ir.TensorProtocol | None:
     if model.ir_version < FREE_INITIALIZERS and value.is_initializer():
         return value.const_value
     return constant_tensor(value)
+
+
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of a constant, or the default of an input."""
+    return value.const_value if value.is_initializer() else constant_tensor(value)

@@ -69,6 +69,12 @@ def forget_computed_shapes(graph: ir.Graph) -> None:
             value.shape = None
 
 
+def forget_untyped_shapes(model: ir.Model) -> None:
+    """A file cannot hold a shape without a type."""
+    for value in scopes.values(model):
+        value.shape = value.shape if value.type else None
+
+
 def _make_names_unique(given: list[ir.Value], graph: ir.Graph) -> None:
     """Values that were in different scopes are now in one. The inputs keep their names if they can."""
     names, used = UniqueNames(scopes.taken_names(graph)), set()

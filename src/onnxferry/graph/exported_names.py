@@ -1,9 +1,11 @@
-"""Reads which modules a node belonged to before it was exported."""
+"""Reads which modules, or which LBANN layer, a node belonged to before it was exported."""
 
 import re
 
 import onnx_ir as ir
 
+#: The marks on every node of an LBANN layer. They are metadata, but LBANN's own exporter wrote them as attributes.
+LBANN_ATTRIBUTES = LBANN_KIND, LBANN_LAYOUT = "lbannOp", "lbannDataLayout"
 _PYTORCHS_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
 
@@ -26,10 +28,25 @@ def module_prefix(node: ir.Node) -> str | None:
     return None if _is_misleading(node) else next((name.rpartition("/")[0] for name in names), None)
 
 
+def lbann_layer(node: ir.Node) -> tuple[str, str] | None:
+    """The name and the type of its layer. The main node has that name, and the others add their op and a number."""
+    marked = node.attributes.get(LBANN_KIND)
+    kind = node.metadata_props.get(LBANN_KIND) or (marked and marked.value)
+    if not isinstance(kind, str) or not (name := node.name):
+        return None
+    is_main = bool(node.outputs) and node.outputs[0].name == f"{name}_0"
+    return name if is_main else re.sub(rf"\.{re.escape(node.op_type)}(\.\d+)?$", "", name), kind
+
+
+def names_in_note(note: object) -> list[str]:
+    """PyTorch's exporter notes a list of names as Python prints it."""
+    return re.findall(r"'([^']*)'", str(note))
+
+
 def _is_misleading(node: ir.Node) -> bool:
     # A quantizer names this op for the value that it reads.
     return node.op_type == "DynamicQuantizeLinear" or _PYTORCHS_NO_MODULE in _noted(node, "name_scopes")
 
 
 def _noted(node: ir.Node, key: str) -> list[str]:
-    return re.findall(r"'([^']*)'", str(node.metadata_props.get(f"pkg.torch.onnx.{key}", "")))
+    return names_in_note(node.metadata_props.get(f"pkg.torch.onnx.{key}", ""))

@@ -46,6 +46,10 @@ class Paths:
         thing = thing.graph if isinstance(thing, ir.Function) else thing
         return self._paths.get(thing, thing.name or "")
 
+    def short_name(self, node: ir.Node) -> str:
+        """A node's path within its graph."""
+        return self.of(node).removeprefix("" if node.graph is None else self._prefix(node.graph))
+
     def owner(self, body: ir.Graph) -> ir.Node | None:
         """The node that holds a body. None for the main graph and for a function's graph."""
         return self._owners.get(body)

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.constants import FREE_INITIALIZERS, fixed_tensor
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.op_families import SHAPE_READERS
@@ -18,8 +19,12 @@ from onnxferry.graph.schemas import qualified
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.definition import Op
 from onnxferry.ops.registry import BUILT_IN, Registry
+from onnxferry.opsets.moving import raise_ir_version, raise_opset
 from onnxferry.prepare import prepare
 from onnxferry.runtime.feeds import fed_inputs
+
+#: Nodes that are added to a copy, to measure it, are written for this opset or a later one.
+OPSET_OF_ADDITIONS = 11
 
 
 class AnalysedModel:
@@ -56,6 +61,21 @@ class AnalysedModel:
         """The values that depend on the inputs in any way."""
         return scopes.downstream(self.model.graph, self._sources)
 
+    def deciding(self, values: Iterable[ir.Value], is_left_out: Callable[[ir.Value], bool]) -> set[ir.Value]:
+        """These values, and those whose elements have a say in them, into bodies and out of them."""
+        pending, found = list(values), set()
+        while pending:
+            if (value := pending.pop()) in found or is_left_out(value):
+                continue
+            found.add(value)
+            producer = value.producer()
+            if producer is None and value.graph is not None:
+                producer = self.owners.get(value.graph)
+            if producer is not None and producer.op_type not in SHAPE_READERS:
+                pending += [read for read in producer.inputs if read is not None]
+                pending += [output for _, body in scopes.bodies(producer) for output in body.outputs]
+        return found
+
     def constant(self, value: ir.Value | None, largest: int = 256) -> NDArray[np.generic] | None:
         """The contents of a value that is the same in every run, if it has at most `largest` elements."""
         if value is None:
@@ -82,6 +102,13 @@ class AnalysedModel:
     @property
     def _sources(self) -> list[ir.Value]:
         return [*self.inputs, *(value for body in self.owners for value in body.inputs)]
+
+
+def allow_additions(model: ir.Model) -> ir.Model:
+    """Raises a copy so far that it may get such nodes, with constants that are no inputs."""
+    raise_opset(model, OPSET_OF_ADDITIONS)
+    raise_ir_version(model, FREE_INITIALIZERS)
+    return model
 
 
 def describe_node(node: ir.Node) -> str:

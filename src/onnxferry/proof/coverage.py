@@ -31,8 +31,9 @@ class Coverage:
         self._analysed, self._shown, self._truths = analysed, shown, truths
         self._visible = {analysed.values[name] for name in outputs if name in analysed.values}
         self._spread(lambda value: False)
+        needed = analysed.deciding(analysed.model.graph.outputs, lambda v: v.producer() in analysed.analysis.dead)
         #: The nodes on whose elements an output depends, if they run.
-        self.live = self._live()
+        self.live = {node for value in needed if (node := value.producer()) is not None}
 
     def has_run(self, node: ir.Node) -> bool:
         """Whether it has computed something, and not only empty tensors."""
@@ -112,16 +113,6 @@ class Coverage:
         condition = str(node.inputs[0].name)
         chosen = [node.inputs[2 - truth] for truth in (False, True) if (condition, truth) in self._truths]
         return bool(chosen) and value not in chosen
-
-    def _live(self) -> set[ir.Node]:
-        needed, live = set(self._analysed.model.graph.outputs), set()
-        for node in _backwards(self._analysed.model.graph):
-            if not needed.isdisjoint(node.outputs) and node not in self._analysed.analysis.dead:
-                live.add(node)
-                needed.update(value for _, body in scopes.bodies(node) for value in body.outputs)
-                if node.op_type not in SHAPE_READERS:
-                    needed.update(value for value in node.inputs if value is not None)
-        return live
 
 
 def _backwards(graph: ir.Graph) -> Iterator[ir.Node]:

@@ -14,7 +14,7 @@ from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import dims
 from onnxferry.graph import scopes
 from onnxferry.graph.control_flow import body_layout
-from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS, SHAPE_READERS
+from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
 from onnxferry.graph.schemas import parameter_at
 from onnxferry.proof import operands
 from onnxferry.proof.analysed import AnalysedModel, is_float
@@ -136,7 +136,7 @@ class Domains:
     def _ending_loops(self) -> set[ir.Value]:
         """A `while` loop has no trip count, and compares its counter with one of these."""
         bodies = (body for body, owner in self._analysed.owners.items() if owner.op_type == "Loop")
-        return self._sources([value for body in bodies for value in body.outputs[:1]], through_floats=True)
+        return self._analysed.deciding((value for body in bodies for value in body.outputs[:1]), lambda value: False)
 
     def _leading_to(self, uses: Iterable[tuple[str, int]], *, through_floats: bool) -> set[ir.Value]:
         """The values whose elements have a say in these operands, or in the integer inputs of a built-in custom op."""
@@ -146,21 +146,7 @@ class Domains:
             for place, value in enumerate(node.inputs):
                 if value is not None and ((node.op_type, place) in uses or (is_built_in and not is_float(value))):
                     pending.append(value)
-        return self._sources(pending, through_floats=through_floats)
-
-    def _sources(self, pending: list[ir.Value], *, through_floats: bool) -> set[ir.Value]:
-        found: set[ir.Value] = set()
-        while pending:
-            if (value := pending.pop()) in found or (is_float(value) and not through_floats):
-                continue
-            found.add(value)
-            producer = value.producer()
-            if producer is None and value.graph is not None:
-                producer = self._analysed.owners.get(value.graph)
-            if producer is not None and producer.op_type not in SHAPE_READERS:
-                pending += [read for read in producer.inputs if read is not None]
-                pending += [output for _, body in scopes.bodies(producer) for output in body.outputs]
-        return found
+        return self._analysed.deciding(pending, lambda value: is_float(value) and not through_floats)
 
     @functools.cached_property
     def _vocabulary(self) -> list[str]:

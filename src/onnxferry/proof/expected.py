@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxferry.comparison import Comparison
 from onnxferry.data import Data, covered_by, flatten
-from onnxferry.errors import InputError, MismatchError, listed, more_than
+from onnxferry.errors import InputError, MismatchError, listed, with_lines
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import describe_sources, read_values
 from onnxferry.ops.registry import load_registry
@@ -18,8 +19,6 @@ from onnxferry.proof.trial import Terms, Trial
 from onnxferry.runtime.remote import Side, Values
 
 logger = logging.getLogger(__name__)
-
-_PROBLEMS_SHOWN = 12
 
 
 def expected_outputs(model: ir.Model, expect: Arrays) -> dict[str, Data]:
@@ -38,19 +37,15 @@ def results_to_compare(expected: Mapping[str, Data], results: Mapping[str, Data]
 
 
 @dataclass(frozen=True)
-class RunComparison:
+class RunComparison(Comparison):
     """How the outputs of one run agree with those of another, or with recorded ones."""
 
-    problems: list[str]
-    largest: float
     #: The outputs whose agreement shows nothing, each with the cause.
     doubts: dict[str, str]
 
     def require_agreement(self, source: str, result: object = None) -> None:
-        if not self.problems:
-            return
-        lines = [f"the results differ from {source}:", *self.problems[:_PROBLEMS_SHOWN]]
-        raise MismatchError("\n  ".join([*lines, *more_than(_PROBLEMS_SHOWN, self.problems)]), result)
+        if self.problems:
+            raise MismatchError(with_lines(f"the results differ from {source}:", self.problems), result)
 
 
 def compare_runs(model: ir.Model, feeds: Values, got: Values, expected: Values, terms: Terms) -> RunComparison:
@@ -65,9 +60,4 @@ def compare_runs(model: ir.Model, feeds: Values, got: Values, expected: Values, 
             agreements = trial.agreements(got, expected, Draw(feeds, expected), is_recorded=True)
             doubts = {key: why for key, why in doubts.items() if why == "all NaN" or trial.follows_from_data(key)}
     doubts |= {key: "unstable under rounding" for key, each in agreements.items() if each.is_unstable}
-    differences = [each.difference for each in agreements.values()]
-    return RunComparison(
-        [f"{each.name}: {each.problem}" for each in differences if each.problem],
-        max((each.largest for each in differences), default=0.0),
-        doubts,
-    )
+    return RunComparison([each.difference for each in agreements.values()], doubts)

@@ -7,14 +7,11 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.editing import replace_node
 from onnxferry.graph.randomness import is_random
-from onnxferry.opsets.moving import raise_ir_version, raise_opset
-from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.analysed import AnalysedModel, allow_additions
 
 _FLOAT = ir.DataType.FLOAT
-_LEAST_OPSET = 11
 _MARK = "onnxferry.noise"
 # A prime, so that the noise repeats along no axis.
 _TABLE_SIZE, _STEP_BETWEEN_NODES = 4099, 1009
@@ -36,9 +33,7 @@ def is_noise(node: ir.Node) -> bool:
 
 def with_shared_noise(analysed: AnalysedModel) -> ir.Model:
     """A copy in which the random nodes read a table. Where each starts in it follows from their order."""
-    model = analysed.runnable_copy()
-    raise_opset(model, _LEAST_OPSET)
-    raise_ir_version(model, FREE_INITIALIZERS)
+    model = allow_additions(analysed.runnable_copy())
     taken = scopes.taken_names(model)
     nodes = list(filter(_takes_noise, scopes.nodes(model)))
     for number, node in enumerate(nodes):
@@ -50,14 +45,21 @@ def with_shared_noise(analysed: AnalysedModel) -> ir.Model:
     return model
 
 
+def read_around(b: Builder, table: ir.Value, start: int, count: ir.Value, shape: ir.Value) -> ir.Value:
+    """`count` numbers in this shape, from a vector that begins again at its end."""
+    assert table.shape is not None
+    (size,) = table.shape.numpy()
+    end = b.Add(count, [start % size])
+    repeated = b.Tile(table, b.Add(b.Div(end, size), 1))
+    return b.Reshape(b.Slice(repeated, [start % size], end), shape)
+
+
 def _outputs(b: Builder, node: ir.Node, number: int) -> list[ir.Value]:
     attributes, dtype = node.attributes, node.outputs[0].dtype or _FLOAT
     like = node.inputs[0] if node.inputs else None
     shape = b.constant(attributes.get_ints("shape") or [], ir.DataType.INT64) if like is None else b.Shape(like)
     count = b.ReduceProd(shape, keepdims=0) if like is None else b.Size(like)
-    table = np.roll(_table("Normal" in node.op_type), number * _STEP_BETWEEN_NODES)
-    places = b.Mod(b.Range(np.int64(0), count, np.int64(1)), np.int64(_TABLE_SIZE))
-    noise = b.Reshape(b.Gather(table, places), shape)
+    noise = read_around(b, b.constant(_table("Normal" in node.op_type)), number * _STEP_BETWEEN_NODES, count, shape)
     if "Normal" in node.op_type:
         return [
             b.cast(b.Add(b.Mul(noise, attributes.get_float("scale", 1.0)), attributes.get_float("mean", 0.0)), dtype)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxferry.analysis.symbolic import Dim, evaluate
 from onnxferry.analysis.types import dims
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.constants import stored_tensor
 from onnxferry.graph.cutting import forget_computed_shapes, submodel, upstream
 from onnxferry.graph.labels import label, set_label
 from onnxferry.proof.analysed import AnalysedModel
@@ -32,12 +32,12 @@ class ModelCut:
 
     @property
     def weight_bytes(self) -> int:
-        tensors = (_tensor_of(self.analysed, value) for value in self.weights)
+        tensors = map(stored_tensor, self.weights)
         return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype != ir.DataType.STRING)
 
     def model(self, shapes: Mapping[str, Sequence[Dim] | None]) -> ir.Model:
         """`shapes` are those of its inputs."""
-        weights = {value: _tensor_of(self.analysed, value) for value in self.weights}
+        weights = {value: stored_tensor(value) for value in self.weights}
         model = submodel(self.analysed.model, self.nodes, self.inputs, weights, self.outputs)
         forget_computed_shapes(model.graph)
         for value in model.graph.inputs:
@@ -62,7 +62,7 @@ def cut(analysed: AnalysedModel, outputs: Sequence[ir.Value], is_input: Callable
     """Goes back from the outputs, up to values that are to be inputs, and to those that no node computes."""
 
     def is_weight(value: ir.Value) -> bool:
-        return value not in outputs and _tensor_of(analysed, value) is not None
+        return value not in outputs and stored_tensor(value) is not None
 
     nodes, border = upstream(outputs, lambda value: is_weight(value) or (value not in outputs and is_input(value)))
     inputs = [value for value in border if not is_weight(value) and value.producer() not in nodes]
@@ -116,11 +116,6 @@ def used_outputs(node: ir.Node) -> list[ir.Value]:
 def _is_counter(analysed: AnalysedModel, value: ir.Value) -> bool:
     body = value.graph
     return body in analysed.owners and analysed.owners[body].op_type == "Loop" and value is body.inputs[0]
-
-
-def _tensor_of(analysed: AnalysedModel, value: ir.Value) -> ir.TensorProtocol | None:
-    """The default of an input counts too."""
-    return value.const_value if value.is_initializer() else fixed_tensor(analysed.model, value)
 
 
 def _latest(analysed: AnalysedModel, values: Collection[ir.Value]) -> ir.Value | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.errors import OnnxferryError, counted, listed
+from onnxferry.errors import OnnxferryError, counted, listed, one_line
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.randomness import random_outputs
@@ -75,7 +75,7 @@ class Procedure:
                 draws = made_up_draws(whole.before, sampler, recipes, self._terms)
                 first = next(draws)
             except OnnxferryError as error:
-                cause = f"the original does not run on made-up inputs. {' '.join(str(error).splitlines())}"
+                cause = f"the original does not run on made-up inputs. {one_line(error)}"
                 self._gaps.append(Gap("", cause))
             else:
                 # To measure an unstable model is dear, so a few draws settle that.
@@ -161,7 +161,7 @@ class Procedure:
                 # A rewrite may have repaired the model.
                 whole.compare_without_original(feeds, expected, error)
                 if expected is None:
-                    self._gaps.append(Gap("", f"the original does not run. {' '.join(str(error).splitlines())}"))
+                    self._gaps.append(Gap("", f"the original does not run. {one_line(error)}"))
             else:
                 whole.compare(Draw(feeds, results), expected)
         if settings.expected_sets and whole.compared and not whole.differences:

@@ -51,7 +51,7 @@ def prove(
         OnnxferryError: The given inputs do not fit, or the original fails on them.
     """
     if not settings.compare:
-        return skipped("the comparison was turned off.", settings)
+        return skipped(settings)
     terms = Terms(settings, op_sources(ops), narrowed_to, largest_integer, resolution)
     with isolation.time_limit(settings.timeout), ExitStack() as stack:
         proof = Procedure(before, after, terms, convert, stack).run()
@@ -67,8 +67,9 @@ def prove(
     return proof
 
 
-def skipped(why: str, settings: Settings) -> Proof:
+def skipped(settings: Settings) -> Proof:
     """The proof of a conversion that needs no comparison."""
+    why = "nothing had to change." if settings.compare else "the comparison was turned off."
     proof = Proof(not_compared=(Gap("", why),))
     _write_json(proof, settings)
     return proof

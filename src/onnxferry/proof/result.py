@@ -5,9 +5,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from onnxferry.errors import counted, listed, more_than
-
-_MOST_LINES = 12
+from onnxferry.errors import counted, listed, with_lines
 
 
 @dataclass(frozen=True)
@@ -71,11 +69,11 @@ class Proof:
 
     def __str__(self) -> str:
         if self.verdict == "differ":
-            return _with_lines(f"the results differ from those of the original ({self._how}):", self.differences)
+            return with_lines(f"the results differ from those of the original ({self._how}):", self.differences)
         gaps = [f"{gap.what}: {gap.why}" if gap.what else gap.why for gap in self.not_compared]
         if self.verdict == "not compared":
             if len(gaps) > 1:
-                return _with_lines("the results were not compared:", gaps)
+                return with_lines("the results were not compared:", gaps)
             return f"the results were not compared: {listed(gaps) or 'there was nothing to compare.'}"
         scope = counted(sum(output.draws > 0 for output in self.outputs), "output")
         scope += f" on {counted(self.draws, 'draw')}"
@@ -85,7 +83,7 @@ class Proof:
         if self.verdict == "match":
             return " ".join([f"The results match on {self.inputs} ({self._runtimes}).", *details])
         head = " ".join([f"only a part was compared, and it agrees ({self._how}).", *details, "Not compared:"])
-        return _with_lines(head, gaps)
+        return with_lines(head, gaps)
 
     def to_json(self) -> str:
         """The attributes and the `verdict`. An infinite difference is null."""
@@ -102,7 +100,3 @@ class Proof:
     @property
     def _how(self) -> str:
         return f"{self.inputs}; {self._runtimes}"
-
-
-def _with_lines(head: str, lines: tuple[str, ...] | list[str]) -> str:
-    return "\n  ".join([head, *lines[:_MOST_LINES], *more_than(_MOST_LINES, lines)])

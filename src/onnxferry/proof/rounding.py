@@ -12,21 +12,19 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.op_families import CASTS, COMPARISONS, SELECTING, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
-from onnxferry.opsets.moving import raise_ir_version, raise_opset
-from onnxferry.proof.analysed import AnalysedModel, is_float
+from onnxferry.proof.analysed import AnalysedModel, allow_additions, is_float
+from onnxferry.proof.noise import read_around
 
 _FLOAT, _DOUBLE, _HALF = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16
 # The gap between 1 and the next number. Narrower floats are only ever stored, and their casts round what comes in.
 _EPSILONS = {_DOUBLE: 2.0**-52, _FLOAT: 2.0**-23, _HALF: 2.0**-10, ir.DataType.BFLOAT16: 2.0**-7}
 # Sums of thousands of terms are off by many gaps. 16-bit sums are made in float32, and rounded once.
 _GAPS_IN_WIDE_TYPES = 16
-_LEAST_OPSET = 11
 _LARGEST_CONSTANT = 4096
 #: The further input that tells how to round. ONNX Runtime lacks random ops in the newest opsets.
 NOISE = "onnxferry.rounding_noise"
@@ -56,9 +54,7 @@ _QUANTIZING = re.compile(r"(Dynamic)?Quantize|Q[A-Z]")
 
 def rounding_model(analysed: AnalysedModel, narrowed_to: ir.DataType | None = None) -> ir.Model:
     """With `narrowed_to`, every float is rounded at least as coarsely as that type rounds it, the inputs too."""
-    model = copy_model(analysed.model)
-    raise_opset(model, _LEAST_OPSET)
-    raise_ir_version(model, FREE_INITIALIZERS)
+    model = allow_additions(copy_model(analysed.model))
     jitter = _Jitter(analysed, scopes.taken_names(model), narrowed_to)
     for graph in list(scopes.graphs(model)):
         for node in list(graph):
@@ -154,10 +150,8 @@ class _Jitter:
 
     def _noise(self, like: ir.Value) -> ir.Value:
         """From the table, which each value starts to read at another place."""
-        b, self._start = self._b, (self._start + _STEP_BETWEEN_VALUES) % _TABLE_SIZE
-        end = b.Add(b.Size(like), [self._start])
-        repeated = b.Tile(self.table, b.Add(b.Div(end, _TABLE_SIZE), 1))
-        noise = b.Reshape(b.Slice(repeated, [self._start], end), b.Shape(like))
+        b, self._start = self._b, self._start + _STEP_BETWEEN_VALUES
+        noise = read_around(b, self.table, self._start, b.Size(like), b.Shape(like))
         return b.cast(noise, like.dtype or _FLOAT)
 
     def _take(self) -> list[ir.Node]:

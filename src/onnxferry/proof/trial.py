@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.comparison import Difference, compare_arrays, largest_finite
+from onnxferry.comparison import Comparison, compare_arrays, largest_finite, unpaired
 from onnxferry.data import Array, covered_by, flatten, value_of_key
 from onnxferry.errors import InputError, OnnxferryError, UsageError
 from onnxferry.graph import scopes
@@ -219,8 +219,7 @@ class Trial:
     ) -> dict[str, Agreement]:
         """For each tensor. With `is_recorded`, neither side need be what the original gives here."""
         have, want = (flatten({k: v for k, v in side.items() if k not in self.left_out}) for side in (got, expected))
-        agreements = {key: Agreement(Difference(key, np.inf, "missing")) for key in want if key not in have}
-        agreements |= {key: Agreement(Difference(key, np.inf, "not expected")) for key in have if key not in want}
+        agreements = {each.name: Agreement(each) for each in unpaired(have, want)}
         allowances = {key: replace(self._allowance(key, draw), is_recorded=is_recorded) for key in want if key in have}
 
         def judged(key: str, movement: Movement | None = None) -> Agreement:
@@ -370,4 +369,4 @@ def _is_wrong(agreement: Agreement) -> bool:
 
 
 def _problems(agreements: Mapping[str, Agreement]) -> list[str]:
-    return [f"{key}: {each.difference.problem}" for key, each in agreements.items() if _is_wrong(each)]
+    return Comparison([each.difference for each in agreements.values()]).problems

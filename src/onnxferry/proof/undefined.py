@@ -7,15 +7,12 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.op_families import CASTS
-from onnxferry.opsets.moving import raise_ir_version, raise_opset
-from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.analysed import AnalysedModel, allow_additions
 
-_LEAST_OPSET = 11
 # What stands for a NaN, and, as far as its type holds it, for a whole number that overflows.
 _CHOICES = ((1e4, 2**64), (-1e4, -(2**64)), (0.5, 1))
 
@@ -23,9 +20,7 @@ _CHOICES = ((1e4, 2**64), (-1e4, -(2**64)), (0.5, 1))
 def other_choices(analysed: AnalysedModel, names: Collection[str]) -> Iterator[ir.Model]:
     """`names` are the values that hold a NaN, or a float that their cast to whole numbers cannot hold."""
     for number, whole in _CHOICES:
-        model = copy_model(analysed.model)
-        raise_opset(model, _LEAST_OPSET)
-        raise_ir_version(model, FREE_INITIALIZERS)
+        model = allow_additions(copy_model(analysed.model))
         b = Builder(scopes.taken_names(model))
         for value in [value for value in scopes.values(model) if value.name in names]:
             for node, place in list(value.uses()):

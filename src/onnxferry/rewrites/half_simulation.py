@@ -17,14 +17,12 @@ from onnxferry.data import Array, flatten
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.origins import source_of
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.ops.registry import Registry
-from onnxferry.opsets.moving import raise_ir_version, raise_opset
-from onnxferry.proof.analysed import AnalysedModel
+from onnxferry.proof.analysed import OPSET_OF_ADDITIONS, AnalysedModel, allow_additions
 from onnxferry.proof.draws import made_up_draws, sampler_for, seconds_for_made_up
 from onnxferry.proof.inputs import given_inputs
 from onnxferry.proof.noise import random_nodes, with_shared_noise
@@ -35,8 +33,6 @@ from onnxferry.proof.trial import Terms
 from onnxferry.rewrites.type_plans import Plan
 from onnxferry.runtime import isolation
 from onnxferry.runtime.remote import Side, Values
-
-_LEAST_OPSET = 11
 
 
 class OutputDeviation(NamedTuple):
@@ -131,7 +127,6 @@ class HalfSimulation:
 
 def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node, Plan]) -> None:
     switches = ir.Value(name=name, type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([len(plans)]))
-    raise_ir_version(model, FREE_INITIALIZERS)
     model.graph.inputs.append(switches)
 
     def rounded(value: ir.Value | None, switch: ir.Value) -> ir.Value:
@@ -140,7 +135,7 @@ def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node
     def taken_nodes() -> Sequence[ir.Node]:
         nodes, b.nodes = b.nodes, []
         for each in nodes:
-            each.version = _LEAST_OPSET
+            each.version = OPSET_OF_ADDITIONS
         return nodes
 
     for number, (node, plan) in enumerate(plans.items()):
@@ -155,4 +150,4 @@ def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node
     hold_constants(model.graph, b.constants)
     for value in itertools.chain.from_iterable(node.outputs for node in scopes.nodes(model)):
         value.shape = None
-    raise_opset(model, _LEAST_OPSET)
+    allow_additions(model)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxferry.analysis.forms import LBANN_ATTRIBUTES
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import is_standard
 from onnxferry.opsets.moving import raise_ir_version

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
+from onnxferry.analysis.slices import python_slice
 from onnxferry.data import Array, storable
 from onnxferry.graph.padding import Window, node_windows
 from onnxferry.runtime.recurrent import GRU, LSTM, RNN
@@ -77,7 +78,7 @@ class Slice(OpRun):
         slices = [slice(None)] * x.ndim
         for place, (start, end) in enumerate(zip(starts.ravel().tolist(), ends.ravel().tolist(), strict=True)):
             axis = place if axes is None else int(axes.flat[place])
-            slices[axis] = slice(max(start, -x.shape[axis]), end, 1 if steps is None else int(steps.flat[place]))
+            slices[axis] = python_slice(x.shape[axis], start, end, 1 if steps is None else int(steps.flat[place]))
         return (x[tuple(slices)],)
 
 

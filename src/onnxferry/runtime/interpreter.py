@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxferry.data import Data
 from onnxferry.errors import InputError, OnnxferryError, RunError
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor, fixed_tensor
+from onnxferry.graph.constants import constant_tensor, fixed_tensor, stored_tensor
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.calls import bind, check_types, run_kernel
@@ -283,8 +283,7 @@ def read_all(scope: Scope, values: Sequence[ir.Value | None]) -> list[Any]:
 def _constant(scope: Scope, value: ir.Value | None) -> Data:
     if value is None:
         return None
-    tensor = constant_tensor(value) if value.const_value is None else value.const_value
-    if tensor is None:
+    if (tensor := stored_tensor(value)) is None:
         raise InputError(f"the value {value.name!r} is read, but nothing computes it.")
     scope[value] = array_of(tensor)
     return scope[value]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.walk import analyse
 from onnxferry.errors import OnnxferryError, RunError, UnsupportedError
 from onnxferry.graph import scopes
+from onnxferry.graph.cutting import forget_untyped_shapes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.labels import label
 from onnxferry.graph.schemas import is_standard
@@ -111,9 +112,7 @@ def prepare_to_run(
     prepared = prepare(model, registry, accepts=accepts)
     own, kernels = prepared.model, {}
     analyse(own, registry, trust_declarations=True)
-    for value in scopes.values(own):
-        # A file cannot hold a shape without a type.
-        value.shape = value.shape if value.type else None
+    forget_untyped_shapes(own)
     refused = [item for node, item in prepared.refused.items() if not has_kernel(node)]
     for node in scopes.nodes(own):
         if (op := registry.find(own, node)) and op.kernel_function and (node in prepared.refused or lacking(node)):

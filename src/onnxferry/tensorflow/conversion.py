@@ -10,7 +10,7 @@ from onnxferry.analysis.result import SMALL
 from onnxferry.analysis.types import dims
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array, Data
-from onnxferry.errors import InputError, RunError, UnsupportedError, UsageError, did_you_mean, listed
+from onnxferry.errors import InputError, RunError, UnsupportedError, check_choice, did_you_mean, listed
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
@@ -72,8 +72,7 @@ def convert(
     An input with an initializer is a weight, unless it is among `overridden`. With `optional`, a second function
     takes the small ones too, if the model converts without knowing them.
     """
-    if device not in ("cpu", "gpu"):
-        raise UsageError(f'there is no device {device!r}. Choose "cpu" or "gpu".')
+    check_choice("device", device, ("cpu", "gpu"))
     profile = TfProfile(device=device)
     conversion = trace(model, registry, profile, overridden, channels_last)
     forbidden = (

@@ -36,7 +36,7 @@ def find_cut(flat: Flat, path: str, starts: Sequence[str], ends: Sequence[str]) 
     if isinstance(thing, ir.Value):
         raise InputError(f"{path!r} is a value. Give a body or a node, or ask for the value with --to.")
     if not (path or starts or ends):
-        raise UsageError("name a body, a node, or the values at the part's ends. `onnxferry view` lists them.")
+        raise UsageError("give a PATH, or --from or --to. `onnxferry view MODEL` prints the paths.")
     home = thing if isinstance(thing, ir.Graph) else thing.graph
     located = {name: _value_named(flat, name, flat.paths.of(home or flat.given.graph)) for name in (*ends, *starts)}
     named = {name: value for name, (value, _) in located.items()}

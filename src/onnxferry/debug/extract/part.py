@@ -16,9 +16,9 @@ from onnxferry.debug.extract.cut import Cut
 from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.constants import stored_tensor
 from onnxferry.graph.control_flow import carried_by
-from onnxferry.graph.cutting import submodel
+from onnxferry.graph.cutting import forget_untyped_shapes, submodel
 from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of
 from onnxferry.ops.lowering import lower_ops
@@ -89,8 +89,7 @@ def make_part(
     # onnx's checker refuses an op of the default domain that it does not know.
     lower_ops(model, registry, lambda node: not node.domain)
     forget_origins(model)
-    for value in scopes.values(graph):
-        value.shape = value.shape if value.type else None
+    forget_untyped_shapes(model)
     if faults:
         logger.warning(f"the part is as the model has it, which breaks the standard at {faults[0]}")
     return Part(model, None if replayed is None else feeds, faults=tuple(faults))
@@ -99,8 +98,8 @@ def make_part(
 def _copied(flat: Flat, cut: Cut) -> ir.Model:
     source = flat.model
     name = flat.place(cut.graph).path if cut.graph is not source.graph else source.graph.name
-    defaults = {value: value.const_value for value in cut.inputs if value.is_graph_input()}
-    weights = defaults | {value: fixed_tensor(source, value) for value in cut.weights}
+    defaults = [value for value in cut.inputs if value.is_graph_input()]
+    weights = {value: stored_tensor(value) for value in [*defaults, *cut.weights]}
     model = submodel(source, cut.nodes, cut.inputs, weights, cut.outputs, name or "part")
     note_sources(model, sources_of(source))
     return model

@@ -37,6 +37,6 @@ def first_nonfinite(flat: Flat, recorded: Mapping[ir.Value | ir.Graph, Series]) 
 
 
 def _described(flat: Flat, value: ir.Value, iteration: Iteration, kind: str) -> Stop:
-    place, when = flat.place(value), flat.describe(value.graph, iteration)
-    message = f"the first {kind} is in {place}{f' at {when}' if when else ''}."
+    place, when = flat.place(value), flat.when(value.graph, iteration)
+    message = f"the first {kind} is in {place}{when}."
     return Stop("nonfinite", place.path, iteration, message, place.calls)

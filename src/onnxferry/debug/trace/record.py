@@ -218,8 +218,8 @@ def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop
     """What is wrong although every value of our run has passed."""
     if (left_over := comparer.left_over(recorder)) is not None:
         value, iteration = left_over
-        place, when = recorder.flat.place(value), recorder.flat.describe(value.graph, iteration)
-        message = f"{name} computes {place}{f' at {when}' if when else ''}, which this run does not."
+        place, when = recorder.flat.place(value), recorder.flat.when(value.graph, iteration)
+        message = f"{name} computes {place}{when}, which this run does not."
         return Stop("difference", place.path, iteration, message, place.calls)
     return its_stop and Stop("difference", "", (), f"{name} did not finish: {its_stop.message}")
 

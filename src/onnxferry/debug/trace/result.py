@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxferry.data import Data
-from onnxferry.debug.flat import Flat, Iteration
+from onnxferry.debug.flat import Flat, Iteration, bodies_as_shown
 from onnxferry.debug.series import Series, number
 from onnxferry.debug.trace.profile import Deviation
 from onnxferry.debug.trace.recorder import TraceSettings
@@ -122,7 +122,7 @@ class Trace:
 
         add([value for value in scopes.defined(graph) if value.producer() is None])
         for node in graph:
-            for _, body in sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch"):
+            for _, body in bodies_as_shown(node):
                 if self._flat.opaque_around(body) is not None:
                     rows.append((f"{indent}{self._flat.place(body)}/", "?", "not stepped through", "", "", ""))
                     continue

@@ -14,7 +14,7 @@ from onnxferry.analysis.types import TypeAndShape, describe_type
 from onnxferry.data import storable
 from onnxferry.debug.series import measure, number
 from onnxferry.errors import OnnxferryError, more_than
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import stored_tensor
 from onnxferry.graph.schemas import opset_of, standard_schema
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops import manual
@@ -31,7 +31,7 @@ _DAMAGE = OnnxferryError, ValueError, TypeError, OSError
 
 def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
     try:
-        return value.const_value if value.is_initializer() else constant_tensor(value)
+        return stored_tensor(value)
     except _DAMAGE:
         return None
 

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from onnxferry.debug.view.boxes import ENDS, Box, Scene
 from onnxferry.debug.view.cards import FAMILY_OF, clipped
 from onnxferry.errors import counted
+from onnxferry.graph.exported_names import lbann_layer
 
 #: A graph or module of more boxes than this is cut into sections.
 LARGEST_WHOLE = 120
@@ -20,7 +21,6 @@ _LAYER_ROWS = 4
 
 
 def group_layers(scene: Scene) -> None:
-    """A layer's main node has the layer's name, and its other nodes add their op to it."""
     for holder in [box for box in scene.root.walk() if box.children]:
         children, holder.children = holder.children, []
         for layer, run in itertools.groupby(children, _layer_of):
@@ -39,14 +39,9 @@ def group_layers(scene: Scene) -> None:
 
 
 def _layer_of(box: Box) -> tuple[str, str] | None:
-    if box.node is None:
-        return None
-    marked = box.node.attributes.get("lbannOp")
-    kind = box.node.metadata_props.get("lbannOp") or (marked and marked.value)
-    if not isinstance(kind, str) or not box.node.name:
-        return None
-    suffix = rf"(\.{re.escape(box.node.op_type)}(\.[0-9]+)?|_p[0-9]+ \(shared\))$"
-    return re.sub(suffix, "", str(box.node.name)), kind
+    """A weight that layers share goes with the layer that reads it."""
+    layer = None if box.node is None else lbann_layer(box.node)
+    return layer and (re.sub(r"_p[0-9]+ \(shared\)$", "", layer[0]), layer[1])
 
 
 def gather_ends(scene: Scene) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from html import escape
 from importlib import resources
 
+from onnxferry.checks.findings import SEVERITIES
 from onnxferry.debug.view.boxes import Box
 from onnxferry.debug.view.cards import clipped, label_of
 from onnxferry.debug.view.geometry import Frame, arrange, path_of
 from onnxferry.debug.view.privacy import PathRemover
 from onnxferry.debug.view.sheets import Layout
 
-SEVERITIES = ("error", "warning", "note")
 _PILLS = ("input", "output", "carried", "undefined")
 
 

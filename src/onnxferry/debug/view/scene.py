@@ -10,7 +10,7 @@ from onnxferry.analysis.symbolic import UNNAMED, Expr
 from onnxferry.analysis.types import describe_type, dims
 from onnxferry.analysis.walk import analyse
 from onnxferry.checks.findings import Finding
-from onnxferry.debug.flat import Flat
+from onnxferry.debug.flat import Flat, bodies_as_shown
 from onnxferry.debug.view.boxes import Box, BoxKind, DrawnBody, Line, Scene, Wire
 from onnxferry.debug.view.details import parameter_names, weight_of, weight_rows
 from onnxferry.errors import OnnxferryError
@@ -18,6 +18,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.control_flow import body_layout, carried_by
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.exported_names import LBANN_KIND
 from onnxferry.graph.origins import Origin
 from onnxferry.graph.paths import Paths
 from onnxferry.ops.registry import Registry, is_custom
@@ -186,7 +187,7 @@ class _SceneBuilder:
             or (value.is_graph_input() and graph is not self._model.graph)
         ):
             return False
-        left_out = _LBANN_PARAMETER.fullmatch(str(value.name)) and all("lbannOp" in u.metadata_props for u in users)
+        left_out = _LBANN_PARAMETER.fullmatch(str(value.name)) and all(LBANN_KIND in u.metadata_props for u in users)
         return bool(weight_of(value) is not None or left_out)
 
     def _crosses_a_border(self, value: ir.Value, graph: ir.Graph) -> bool:
@@ -200,10 +201,9 @@ class _SceneBuilder:
         wire.targets.append((target, "captured" if captured and line == "plain" else line))
 
     def _add_node(self, parent: Box, node: ir.Node, calls: _CallPath) -> None:
-        path, home = self._paths.of(node), self._paths.of(node.graph or self._model.graph)
         kind: BoxKind = "custom" if is_custom(self._model, node) else "node"
-        box = parent.add(Box(kind, node.op_type, path.removeprefix(f"{home}/") if home else path, node=node))
-        box.place = Origin(path, calls)
+        box = parent.add(Box(kind, node.op_type, self._paths.short_name(node), node=node))
+        box.place = Origin(self._paths.of(node), calls)
         input_names, output_names = parameter_names(self._model, self._registry, node)
         box.reads = [(name, self._wire(v, calls)) for name, v in zip(input_names, node.inputs, strict=True) if v]
         box.writes = [
@@ -233,7 +233,7 @@ class _SceneBuilder:
         self, box: Box, node: ir.Node, calls: _CallPath
     ) -> tuple[dict[int, list[Box]], dict[int, list[Box]]]:
         """Returns the boxes within that take each of the node's inputs, and those that give each of its outputs."""
-        bodies = sorted(scopes.bodies(node), key=lambda pair: pair[0] != "then_branch")
+        bodies = bodies_as_shown(node)
         if (function := self._model.functions.get(node.op_identifier())) is not None:
             return self._add_call(box, node, function, calls)
         if not bodies:

@@ -1,12 +1,13 @@
 """What a converted model remembers of its layers, so that `to-lbann` can bring them back."""
 
+from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
 from onnxferry.lbann.model.layer_messages import LayerMessage
 from onnxferry.lbann.model.network import DTYPE_NAMES, Layer, Network
 from onnxferry.lbann.model.schema import Empty, Message
 from onnxferry.lbann.model.writing import inline_text
 
 # On every node of a layer.
-KIND, LAYOUT = "lbannOp", "lbannDataLayout"
+KIND, LAYOUT = LBANN_ATTRIBUTES
 # On a layer's main node, unless empty: fields as a model file has them, and the weights that have no optimizer.
 PARAMETERS, SETTINGS, FIXED_WEIGHTS = "lbannParameters", "lbannSettings", "lbannFixedWeights"
 # On the Transpose that stands for a gather: the weights layer that held the indices, and its weights.

@@ -1,11 +1,11 @@
 """Finds the nodes that `from-lbann` made of each LBANN layer."""
 
-import re
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
+from onnxferry.graph.exported_names import lbann_layer
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
 
@@ -55,9 +55,9 @@ def marks_to_metadata(model: ir.Model) -> None:
 def find_groups(nodes: list[ir.Node]) -> dict[ir.Node, Group]:
     groups: dict[tuple[str, str], Group] = {}
     for node in nodes:
-        kind = node.metadata_props.get(marks.KIND)
-        if kind and (name := _layer_name(node)):
-            groups.setdefault((name, kind), Group(name, kind)).nodes.append(node)
+        layer = lbann_layer(node)
+        if layer is not None and all(layer) and " " not in layer[0] and layer[0].isprintable():
+            groups.setdefault(layer, Group(*layer)).nodes.append(node)
     place = {node: index for index, node in enumerate(nodes)}
     found = {}
     for group in groups.values():
@@ -71,13 +71,3 @@ def find_groups(nodes: list[ir.Node]) -> dict[ir.Node, Group]:
         if group.trigger is not None and max(producers, default=-1) < place[group.trigger]:
             found.update(dict.fromkeys(group.nodes, group))
     return found
-
-
-def _layer_name(node: ir.Node) -> str | None:
-    """A layer's main node has its name, and the others are `<layer>.<op type>`, with a number if need be."""
-    name = node.name or ""
-    if " " in name or not name.isprintable():
-        return None
-    if node.outputs and node.outputs[0].name == f"{name}_0":
-        return name
-    return re.sub(rf"\.{re.escape(node.op_type)}(\.\d+)?$", "", name)
