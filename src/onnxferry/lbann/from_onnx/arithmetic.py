@@ -7,25 +7,12 @@ from typing import Any, Literal
 
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import Net, Sample
+from onnxferry.lbann.model.operator_messages import CONSTANT_FORMS
 
 # A sample, or one number for all of its entries.
 SampleOrNumber = Sample | float
 ReductionName = Literal["sum", "mean", "max", "min", "product"]
 
-# Each operator's form with a constant on the right, and with one on the left.
-_WITH_CONSTANT = {
-    "add": ("add_constant", "add_constant"),
-    "subtract": ("subtract_constant", "constant_subtract"),
-    "multiply": ("scale", "scale"),
-    "max": ("max_constant", "max_constant"),
-    "min": ("min_constant", "min_constant"),
-    "equal": ("equal_constant", "equal_constant"),
-    "not_equal": ("not_equal_constant", "not_equal_constant"),
-    "less": ("less_constant", "greater_constant"),
-    "less_equal": ("less_equal_constant", "greater_equal_constant"),
-    "greater": ("greater_constant", "less_constant"),
-    "greater_equal": ("greater_equal_constant", "less_equal_constant"),
-}
 _NEUTRAL = {"add_constant": 0, "subtract_constant": 0, "scale": 1, "max_constant": -math.inf, "min_constant": math.inf}
 _POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
@@ -41,8 +28,8 @@ def combine(net: Net, kind: str, left: SampleOrNumber, right: SampleOrNumber) ->
         if kind == "divide" and abs(math.frexp(right)[0]) == 0.5 and 2**-100 < abs(right) < 2**100:
             kind, right = "multiply", 1 / right
     number = right if x is left else left
-    if kind in _WITH_CONSTANT and not isinstance(number, Sample):
-        form = _WITH_CONSTANT[kind][x is not left]
+    if kind in CONSTANT_FORMS and not isinstance(number, Sample):
+        form = CONSTANT_FORMS[kind][x is not left]
         return x if _NEUTRAL.get(form) == number else net.entrywise(form, x, constant=number)
     operands = [term if isinstance(term, Sample) else net.filled(term, x.as_made.dims) for term in (left, right)]
     return net.entrywise(kind, *operands).view(*x.dims)

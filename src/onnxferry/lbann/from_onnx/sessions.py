@@ -19,6 +19,7 @@ from onnxferry.lbann.from_onnx.folder import MODEL_FILE
 from onnxferry.lbann.from_onnx.net import Sample
 from onnxferry.lbann.from_onnx.support import Translated
 from onnxferry.lbann.from_onnx.values import Flow
+from onnxferry.lbann.model.devices import softmax_floor
 from onnxferry.lbann.model.network import Device, Tensor
 from onnxferry.lbann.run import RunLocation, StatedFacts, open_run
 from onnxferry.lbann.to_onnx.convert import ConversionSettings, Converter
@@ -31,7 +32,6 @@ from onnxferry.runtime.sessions import Session
 _RUNTIME = "the experiment read back into ONNX"
 # Inputs may have several names for the batch, or none.
 _BATCH_NAME = "mini_batch"
-_SOFTMAX_FLOOR = math.sqrt(np.finfo(np.float32).smallest_normal)
 
 
 def original_side(model: ir.Model, translated: Translated) -> Side:
@@ -54,7 +54,7 @@ def experiment_side(translated: Translated, experiment: ExperimentPlan, folder: 
 
 def resolution_of(experiment: ExperimentPlan) -> float:
     """A `softmax` has a floor on a GPU and none on a CPU, and one experiment serves both."""
-    return _SOFTMAX_FLOOR if any(step.kind == "softmax" for step in experiment.steps) else 0.0
+    return softmax_floor(np.float32) if any(step.kind == "softmax" for step in experiment.steps) else 0.0
 
 
 @contextmanager

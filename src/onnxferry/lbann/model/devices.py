@@ -1,5 +1,7 @@
 """Which layers run on one device alone, and which give other results on a CPU than on a GPU."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -28,6 +30,11 @@ def needs_gpu(kind: str, params: Message) -> bool:
     if isinstance(params, messages.Pooling):
         return params.pool_mode == "average_no_pad"
     return kind in _GPU_ONLY or (isinstance(params, messages.Softmax) and params.softmax_mode == "channel")
+
+
+def softmax_floor(dtype: DTypeLike) -> float:
+    """The least probability that a GPU gives."""
+    return math.sqrt(np.finfo(np.dtype(dtype)).smallest_normal)
 
 
 def never_negative(network: Network) -> set[str]:

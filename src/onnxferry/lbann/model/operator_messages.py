@@ -34,14 +34,24 @@ _PLAIN = """
     log_sigmoid selu sigmoid softplus softsign
     binary_cross_entropy boolean_accuracy boolean_false_negative boolean_false_positive sigmoid_binary_cross_entropy
 """
-_WITH_CONSTANT = """
-    add_constant constant_subtract equal_constant greater_constant greater_equal_constant less_constant
-    less_equal_constant max_constant min_constant not_equal_constant scale subtract_constant
-"""
+# Each operator's form with a constant on the right, and with one on the left.
+CONSTANT_FORMS = {
+    "add": ("add_constant", "add_constant"),
+    "subtract": ("subtract_constant", "constant_subtract"),
+    "multiply": ("scale", "scale"),
+    "max": ("max_constant", "max_constant"),
+    "min": ("min_constant", "min_constant"),
+    "equal": ("equal_constant", "equal_constant"),
+    "not_equal": ("not_equal_constant", "not_equal_constant"),
+    "less": ("less_constant", "greater_constant"),
+    "less_equal": ("less_equal_constant", "greater_equal_constant"),
+    "greater": ("greater_constant", "less_constant"),
+    "greater_equal": ("greater_equal_constant", "less_equal_constant"),
+}
 
 OPERATORS: dict[str, type[Message]] = {
     **dict.fromkeys(_PLAIN.split(), Empty),
-    **dict.fromkeys(_WITH_CONSTANT.split(), WithConstant),
+    **{kind: WithConstant for forms in CONSTANT_FORMS.values() for kind in forms},
     "clamp": Clamp,
     "not_equal": NotEqual,
     "select": Select,

@@ -15,6 +15,7 @@ from onnxferry.lbann.model.launches import Launch
 from onnxferry.lbann.model.network import Dims, Layer, Network, Tensor
 from onnxferry.lbann.model.topology import readers_of
 from onnxferry.lbann.to_onnx.layers import CONVERTERS
+from onnxferry.lbann.to_onnx.layers.reader_sizes import asks_reader
 from onnxferry.lbann.weights import Snapshot
 
 # Gives the shape of a dumped tensor, or for a text dump its number of entries. None if it was not dumped.
@@ -113,7 +114,7 @@ class ShapeEvidence:
             return ()
         dims: Dims = ()
         if isinstance(params, messages.FullyConnected):
-            dims = (params.num_neurons,) if _states_its_size(params) else ()
+            dims = () if asks_reader(params) else (params.num_neurons,)
         elif isinstance(params, messages.Constant):
             dims = params.num_neurons
         elif isinstance(params, messages.Gaussian | messages.Uniform | messages.Bernoulli):
@@ -209,15 +210,9 @@ def _compares(layer: Layer) -> bool:
     return CONVERTERS[layer.kind].same_shapes or layer.kind == "mean_squared_error"
 
 
-def _states_its_size(params: messages.FullyConnected) -> bool:
-    from_reader = (value for name, value in params.given().items() if name.startswith("get_"))
-    return not params.num_neurons_is_num_labels and not any(from_reader)
-
-
 def _last_point(layer: Layer) -> int:
     """Of a slice along the first axis whose points are in the file; 0 for any other layer."""
     params = layer.params
     if not isinstance(params, messages.SliceLayer) or params.axis != 0:
         return 0
-    is_from_reader = params.get_slice_points_from_reader or params.get_slice_points_from_reader_bool
-    return 0 if is_from_reader else max([0, *params.slice_points])
+    return 0 if asks_reader(params) else max([0, *params.slice_points])

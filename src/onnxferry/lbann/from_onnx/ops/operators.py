@@ -11,24 +11,11 @@ from onnxferry.lbann.from_onnx.evaluation import results_of
 from onnxferry.lbann.from_onnx.net import Sample
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, Sizes
+from onnxferry.lbann.to_onnx.layers.operators import BINARY_OPS, UNARY_OPS
 
-_SAME_NAMES = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Relu Sign Sin Sinh
-    Softplus Softsign Sqrt Tan Tanh"""
-_UNARY = {name: name.lower() for name in _SAME_NAMES.split()} | {"Neg": "negative", "Not": "logical_not"}
-_BINARY = {
-    "Sub": "subtract",
-    "Mul": "multiply",
-    "Max": "max",
-    "Min": "min",
-    "Equal": "equal",
-    "Less": "less",
-    "LessOrEqual": "less_equal",
-    "Greater": "greater",
-    "GreaterOrEqual": "greater_equal",
-    "And": "logical_and",
-    "Or": "logical_or",
-    "Xor": "logical_xor",
-}
+_UNARY = {op_type: kind for kind, op_type in UNARY_OPS.items()}
+_UNARY |= {"Relu": "relu", "Softplus": "softplus", "Softsign": "softsign", "Not": "logical_not"}
+_BINARY = {op_type: kind for kind, op_type in BINARY_OPS.items()}
 
 
 @converts(" ".join(_UNARY))
@@ -36,19 +23,15 @@ def unary(c: NodeContext) -> Flow:
     return c.result(c.net.entrywise(_UNARY[c.node.op_type], c.flow().sample), c.flow().batch)
 
 
-@converts(" ".join(_BINARY))
+@converts(" ".join(op_type for op_type in _BINARY if op_type not in ("Add", "Div", "Pow")))
 def binary(c: NodeContext) -> Flow:
-    return _chained(c, _BINARY[c.node.op_type])
-
-
-def _chained(c: NodeContext, kind: str) -> Flow:
     terms, batch = c.terms(*map(c.known, range(len(c.operands))))
     if len(terms) > 2:
         # The ops with more than two operands take them in any order.
         terms.sort(key=lambda term: not isinstance(term, Sample))
     total, *others = terms
     for other in others:
-        total = combine(c.net, kind, total, other)
+        total = combine(c.net, _BINARY[c.node.op_type], total, other)
     assert isinstance(total, Sample)
     return c.result(total, batch)
 
@@ -61,7 +44,7 @@ def add(c: NodeContext) -> Flow:
             continue
         if isinstance(x, Flow) and isinstance(bias, Const) and bias.stored and c.take_as_bias(value, x, bias):
             return x
-    return _chained(c, "add")
+    return binary(c)
 
 
 @converts("Sum Mean")
@@ -74,7 +57,7 @@ def total(c: NodeContext) -> Flow:
 
 @converts("Div Pow")
 def divide_or_raise(c: NodeContext) -> Flow:
-    y = _chained(c, "divide" if c.node.op_type == "Div" else "pow")
+    y = binary(c)
     return c.result(truncated(c.net, y.sample), y.batch) if c.is_integer else y
 
 

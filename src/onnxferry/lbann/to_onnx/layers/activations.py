@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxferry.graph import expressions
 from onnxferry.lbann.model import layer_messages as messages
+from onnxferry.lbann.model.devices import softmax_floor
 from onnxferry.lbann.model.schema import Empty
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers.functions import softplus
@@ -63,7 +64,7 @@ def softmax(c: LayerContext, params: messages.Softmax, x: ir.Value) -> ir.Value:
     source = x if params.softmax_mode == "channel" else c.flat(x)
     y = c.main("Softmax", source, axis=1)
     if params.floor_on_cpu or not c.on_cpu:
-        y = c.Clip(y, math.sqrt(c.limits.smallest_normal))
+        y = c.Clip(y, softmax_floor(c.dtype.numpy()))
     return c.reshape(c.shaped(y, c.dims(source)), c.dims(x))
 
 

@@ -15,6 +15,30 @@ from onnxferry.lbann.to_onnx.registry import converts, entrywise
 
 Expression = Callable[..., ir.Value]
 
+# The operators that are one op of ONNX's, in both directions.
+_LIKE_ONNX = (
+    "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log reciprocal sign sin sinh sqrt tan tanh"
+)
+UNARY_OPS = {kind: kind.capitalize() for kind in _LIKE_ONNX.split()} | {"negative": "Neg"}
+_ARITHMETIC = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "pow": "Pow",
+    "max": "Max",
+    "min": "Min",
+}
+_COMPARISONS = {
+    "equal": "Equal",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "greater": "Greater",
+    "greater_equal": "GreaterOrEqual",
+}
+_LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor"}
+BINARY_OPS = _ARITHMETIC | _COMPARISONS | _LOGIC
+
 
 def _op(op_type: str) -> Expression:
     return lambda c, *operands: c.op(op_type, *operands)
@@ -59,12 +83,8 @@ def _with_constant(kind: str, expression: Expression) -> None:
         return expression(c, x, params.constant)
 
 
-_LIKE_ONNX = (
-    "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log reciprocal sign sin sinh sqrt tan tanh"
-)
-for _kind in _LIKE_ONNX.split():
-    entrywise(_kind, _op(_kind.capitalize()))
-entrywise("negative", _op("Neg"))
+for _kind, _op_type in UNARY_OPS.items():
+    entrywise(_kind, _op(_op_type))
 entrywise("square", _square)
 entrywise("rsqrt", lambda c, x: c.Reciprocal(c.Sqrt(x)))
 entrywise("expm1", expressions.expm1)
@@ -74,31 +94,14 @@ entrywise("round", functions.round_half_away, note="Halves go away from zero.")
 entrywise("gelu", _gelu, note="The tanh approximation.")
 entrywise("safe_reciprocal", lambda c, x: _finite_or_zero(c, c.main("Reciprocal", x)))
 entrywise("logical_not", _logical("Not"))
-
-# Each binary operator, and the name of its form with a constant, if it has one.
-for _kind, _constant_kind, _expression in (
-    ("add", "add_constant", _op("Add")),
-    ("subtract", "subtract_constant", _op("Sub")),
-    ("multiply", "scale", _op("Mul")),
-    ("divide", None, _op("Div")),
-    ("pow", None, _op("Pow")),
-    ("max", "max_constant", _op("Max")),
-    ("min", "min_constant", _op("Min")),
-    ("mod", None, lambda c, x, y: c.Mod(x, y, fmod=1)),
-    ("safe_divide", None, lambda c, x, y: _finite_or_zero(c, c.main("Div", x, y))),
-    ("squared_difference", None, lambda c, x, y: _square(c, c.Sub(x, y))),
-    ("equal", "equal_constant", _comparison("Equal")),
-    ("less", "less_constant", _comparison("Less")),
-    ("less_equal", "less_equal_constant", _comparison("LessOrEqual")),
-    ("greater", "greater_constant", _comparison("Greater")),
-    ("greater_equal", "greater_equal_constant", _comparison("GreaterOrEqual")),
-    ("logical_and", None, _logical("And")),
-    ("logical_or", None, _logical("Or")),
-    ("logical_xor", None, _logical("Xor")),
-):
-    entrywise(_kind, _expression, parents=2)
-    if _constant_kind:
-        _with_constant(_constant_kind, _expression)
+entrywise("mod", lambda c, x, y: c.Mod(x, y, fmod=1), parents=2)
+entrywise("safe_divide", lambda c, x, y: _finite_or_zero(c, c.main("Div", x, y)), parents=2)
+entrywise("squared_difference", lambda c, x, y: _square(c, c.Sub(x, y)), parents=2)
+for _ops, _form in ((_ARITHMETIC, _op), (_COMPARISONS, _comparison), (_LOGIC, _logical)):
+    for _kind, _op_type in _ops.items():
+        entrywise(_kind, _form(_op_type), parents=2)
+        if _kind in operator_messages.CONSTANT_FORMS:
+            _with_constant(operator_messages.CONSTANT_FORMS[_kind][0], _form(_op_type))
 _with_constant("constant_subtract", lambda c, x, constant: c.Sub(constant, x))
 _with_constant("not_equal_constant", _not_equal)
 

@@ -10,6 +10,10 @@ from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.inputs import input_flag
 
 
+def asks_reader(params: messages.FullyConnected | messages.SliceLayer) -> bool:
+    return any(value for name, value in params.given().items() if name.startswith(("get_", "num_neurons_is_")))
+
+
 def sample_size(c: LayerContext) -> int:
     return _field_size(c, "samples")
 
