@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
@@ -44,18 +44,15 @@ _LARGEST_INPUT, _LARGEST_VALUE = 2**26, 2**30
 
 @dataclass(frozen=True)
 class TrialSettings:
-    """The inputs that the user gave, and how to make up others."""
+    """The user's settings, with their sets of inputs read."""
 
-    given: Sequence[Values] = ()
-    seed: int = 0
-    dims: Mapping[str, int] | None = None
-    shape: Mapping[str, Sequence[int]] | None = None
-    timeout: float = isolation.DEFAULT_SECONDS
+    options: Settings
+    given: Sequence[Values]
 
     @staticmethod
     def of(model: ir.Model, settings: Settings) -> "TrialSettings":
         given = [given_inputs(model, each, settings.shape) for each in settings.input_sets]
-        return TrialSettings(given, settings.seed, settings.dims, settings.shape, settings.timeout)
+        return TrialSettings(settings, given)
 
 
 @dataclass(frozen=True)
@@ -118,14 +115,9 @@ class _TrialRunner:
         stack: ExitStack,
         session: WorkerSession,
     ) -> None:
-        self._model, self._analysed, self._target, self._settings, self._stack = (
-            model,
-            analysed,
-            target,
-            settings,
-            stack,
-        )
-        self._sampler = Sampler(analysed, settings.seed, settings.dims, settings.shape)
+        self._model, self._analysed, self._target = model, analysed, target
+        self._settings, self._stack = settings, stack
+        self._sampler = Sampler(analysed, settings.options.seed, settings.options.dims, settings.options.shape)
         self._session, self._locator = session, Locator(analysed, target)
         self.result = TrialResult()
 
@@ -133,7 +125,7 @@ class _TrialRunner:
         self._default.open()
         for feeds in self._settings.given:
             self._try_given(feeds)
-        with isolation.time_limit(seconds_for_made_up(self._analysed, self._settings.timeout)):
+        with isolation.time_limit(seconds_for_made_up(self._analysed, self._settings.options.timeout)):
             try:
                 self._try_made_up()
             finally:

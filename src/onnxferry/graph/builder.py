@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
+from onnx.defs import OpSchema
 
 from onnxferry.graph.names import UniqueNames
 
@@ -111,6 +112,18 @@ class Builder:
         if dtype is None:
             raise TypeError(f"the number {operand} stands beside no operand of known type")
         return self.constant(operand, dtype)
+
+
+def with_named_inputs(schema: OpSchema, operands: Sequence[Operand], attributes: dict[str, Any]) -> list[Operand]:
+    """The operands, and those that it takes out of `attributes` since this version of the op has them as inputs."""
+    inputs = list(operands)
+    for place, parameter in enumerate(schema.inputs):
+        if parameter.name in attributes and parameter.name not in schema.attributes:
+            inputs += [None] * (place + 1 - len(inputs))
+            inputs[place] = attributes.pop(parameter.name)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    return inputs
 
 
 def _first_type(operands: Sequence[Operand]) -> ir.DataType | None:

@@ -62,9 +62,9 @@ def submodel(
     return ir.Model(graph, ir_version=ir_version, functions=list(source.functions.values()), producer_name="onnxferry")
 
 
-def forget_computed_shapes(graph: ir.Graph) -> None:
+def forget_computed_shapes(nodes: Iterable[ir.Node]) -> None:
     """A runtime would rely on the shapes of the nodes' outputs. Those in bodies stay."""
-    for node in graph:
+    for node in nodes:
         for value in node.outputs:
             value.shape = None
 

@@ -69,6 +69,15 @@ def put_at_source(value: ir.Value, nodes: Sequence[ir.Node]) -> ir.Graph:
     return graph
 
 
+def return_copy(b: Builder, owner: ir.Node, body: ir.Graph, place: int, value: ir.Value) -> ir.Value:
+    """Has a body return the value through an Identity, since each of its outputs must be its own."""
+    node = b.node("Identity", [value])
+    body.append(node)
+    inherit_origin([node], owner)
+    body.outputs[place] = node.outputs[0]
+    return node.outputs[0]
+
+
 def put_first(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
     if len(graph):
         graph.insert_before(graph[0], nodes)

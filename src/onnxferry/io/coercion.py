@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.data import storable, stored_type
+from onnxferry.data import changed_by_cast, storable, stored_type
 from onnxferry.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -99,8 +99,7 @@ def from_stored(array: NDArray[Any], dtype: ir.DataType) -> NDArray[Any]:
         return array.astype(object)
     if array.dtype == dtype.numpy() or array.dtype != stored_type(dtype.numpy()):
         return array
-    converted = array.astype(dtype.numpy())
-    return converted if np.array_equal(storable(converted), array, equal_nan=True) else array
+    return array if changed_by_cast(array, dtype.numpy()).any() else array.astype(dtype.numpy())
 
 
 def _rounded_to(array: NDArray[Any], dtype: ir.DataType, what: str) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
 from onnxferry.analysis.types import TypeAndShape, dims, join_shapes, without_symbols
 from onnxferry.data import Array
-from onnxferry.graph.builder import Builder, Operand, ir_type
+from onnxferry.graph.builder import Builder, Operand, ir_type, with_named_inputs
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.editing import detach
@@ -77,12 +77,7 @@ class Body(Builder):
             self.require(18)
         if op_type == "GridSample" and "mode" in given:
             given["mode"] = grid_sample_mode(given["mode"], self.opset)
-        for place, parameter in enumerate(schema.inputs):
-            if parameter.name in given and parameter.name not in schema.attributes:
-                operands += [None] * (place + 1 - len(operands))
-                operands[place] = given.pop(parameter.name)
-        while operands and operands[-1] is None:
-            operands.pop()
+        operands = with_named_inputs(schema, operands, given)
         converted = {key: _attribute(schema, key, value) for key, value in given.items()}
         node = super().node(op_type, operands, converted, outputs=outputs)
         self._infer(node)

@@ -4,7 +4,6 @@ On a CPU, ONNX Runtime computes most float16 nodes in float32 and does not round
 a float32 copy rounds what each node reads and writes, and an input switches that on node by node.
 """
 
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import hold_constants, put_after
 from onnxferry.graph.origins import source_of
 from onnxferry.graph.randomness import random_outputs
@@ -148,6 +148,5 @@ def _add_rounding(model: ir.Model, b: Builder, name: str, plans: Mapping[ir.Node
         for value in (node.outputs[slot.place] for slot in plan if slot.writes):
             put_after(value, rounded(value, switch), taken_nodes())
     hold_constants(model.graph, b.constants)
-    for value in itertools.chain.from_iterable(node.outputs for node in scopes.nodes(model)):
-        value.shape = None
+    forget_computed_shapes(scopes.nodes(model))
     allow_additions(model)

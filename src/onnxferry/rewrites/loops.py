@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.rewrites.branches import copy_body, outermost
 from onnxferry.rewrites.context import RewriteContext, restart
@@ -82,9 +83,7 @@ def unroll(context: RewriteContext, is_wanted: Callable[[ir.Node], bool]) -> lis
 def _unroll(loop: ir.Node, trips: int, ops: TensorOps) -> None:
     body, b = loop.attributes["body"].as_graph(), restart(ops.b, loop)
     # Each copy of the body may have other shapes.
-    for value in scopes.values(body):
-        if value.producer() is not None:
-            value.shape = None
+    forget_computed_shapes(scopes.nodes(body))
     state, rows = [value for value in loop.inputs[2:] if value is not None], []
     index_shape = (1,) * len(body.inputs[0].shape or ())
     for index in range(trips):

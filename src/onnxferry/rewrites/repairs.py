@@ -6,9 +6,8 @@ import onnx_ir as ir
 
 from onnxferry.errors import counted
 from onnxferry.graph import scopes
-from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.editing import return_copy, sort_nodes
 from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
-from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import is_standard
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext, name_of
@@ -57,11 +56,9 @@ def return_through_identity(context: RewriteContext) -> bool:
     b, returned = context.builder(), []
     for owner, body, place, outer in undefined_results(context.model):
         if outer is not None:
-            node, value = b.node("Identity", [outer]), body.outputs[place]
-            node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
-            body.append(node)
-            inherit_origin([node], owner)
-            body.outputs[place] = node.outputs[0]
+            declared = body.outputs[place]
+            copy = return_copy(b, owner, body, place, outer)
+            copy.type, copy.shape = declared.type, declared.shape
             returned.append(outer.name)
     return context.note("outer values returned through Identity", returned)
 

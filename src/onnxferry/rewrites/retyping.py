@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import type_name
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
-from onnxferry.graph.editing import drop_unused_constants, put_after, put_at_source
+from onnxferry.graph.editing import drop_unused_constants, put_after, put_at_source, return_copy
 from onnxferry.graph.origins import inherit_origin
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites.context import RewriteContext
@@ -79,11 +79,9 @@ class Retyper:
     def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:
         value = self._as_type(body.outputs[place], new)
         if value.producer() is None or value.graph is not body or value.is_graph_output():
-            shape, value = value.shape, self._b.op("Identity", value)
-            value.shape = shape
-            body.append(self._b.nodes[-1])
-            inherit_origin([body[-1]], owner)
-        body.outputs[place] = value
+            return_copy(self._b, owner, body, place, value).shape = value.shape
+        else:
+            body.outputs[place] = value
 
     def _as_type(self, value: ir.Value | None, new: ir.DataType) -> ir.Value:
         assert value is not None

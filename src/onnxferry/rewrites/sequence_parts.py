@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.types import Shape, dims
-from onnxferry.graph.builder import Operand
+from onnxferry.graph.builder import Operand, with_named_inputs
 from onnxferry.graph.schemas import opset_of
 from onnxferry.rewrites.context import RewriteContext
 
@@ -59,12 +61,10 @@ class TensorOps:
         self.b, self._opset = context.builder(), opset_of(context.model) or 11
 
     def with_axes(self, op_type: str, value: Operand, axis: int) -> ir.Value:
-        return self.b.op(op_type, value, [axis]) if self._opset >= 13 else self.b.op(op_type, value, axes=[axis])
+        return self._node(op_type, value, {"axes": [axis]}, 1)[0]
 
     def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
-        inputs: list[Operand] = [value, list(sizes)] if self._opset >= 13 else [value]
-        attributes = {} if self._opset >= 13 else {"split": list(sizes)}
-        return self.b.node("Split", inputs, {"axis": axis, **attributes}, outputs=len(sizes)).outputs
+        return self._node("Split", value, {"axis": axis, "split": list(sizes)}, len(sizes))
 
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.b.Concat(*values, axis=axis)
@@ -120,3 +120,7 @@ class TensorOps:
                 piece = self.moved(part.value, rank + 1, 0, place)
                 pieces.append(piece if new_axis else self.merged(piece, rank + 1, place))
         return self.concat(pieces, axis)
+
+    def _node(self, op_type: str, value: Operand, attributes: dict[str, Any], outputs: int) -> Sequence[ir.Value]:
+        inputs = with_named_inputs(onnx.defs.get_schema(op_type, self._opset), [value], attributes)
+        return self.b.node(op_type, inputs, attributes, outputs=outputs).outputs

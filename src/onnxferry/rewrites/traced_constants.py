@@ -18,8 +18,8 @@ from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
 from onnxferry.analysis.types import dims
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import CASTS, COMPARISONS, RESHAPING
-from onnxferry.graph.padding import kernel_reach
-from onnxferry.graph.schemas import op_names
+from onnxferry.graph.padding import node_window
+from onnxferry.graph.schemas import op_names, stated_attributes
 from onnxferry.proof.sizes import Sizes
 
 #: What the constant is to its node, and the size that it may follow.
@@ -253,10 +253,10 @@ def _reach(padded: ir.Value, axis: int) -> int:
     for node in padded.consumers():
         if node.op_type not in ("Conv", *_POOLS) or axis < 2:
             return 0
-        kernel = (
-            node.attributes.get_ints("kernel_shape") or (dims(node.inputs[-1 if len(node.inputs) < 2 else 1]) or ())[2:]
-        )
-        dilations = node.attributes.get_ints("dilations") or [1] * len(kernel)
+        given = stated_attributes(node)
+        kernel = given.get("kernel_shape") or (dims(node.inputs[:2][-1]) or ())[2:]
         width = kernel[axis - 2] if kernel else None
-        reaches.append(kernel_reach(width, dilations[axis - 2]) - 1 if isinstance(width, int) else 0)
+        reaches.append(
+            node_window(given.get, axis - 2, len(kernel), 1, width).reach - 1 if isinstance(width, int) else 0
+        )
     return min(reaches, default=0)
