@@ -54,7 +54,7 @@ def experiment_side(translated: Translated, experiment: ExperimentPlan, folder: 
 
 def resolution_of(experiment: ExperimentPlan) -> float:
     """A `softmax` has a floor on a GPU and none on a CPU, and one experiment serves both."""
-    return softmax_floor(np.float32) if any(step.kind == "softmax" for step in experiment.steps) else 0.0
+    return softmax_floor(np.dtype(np.float32)) if any(step.kind == "softmax" for step in experiment.steps) else 0.0
 
 
 @contextmanager

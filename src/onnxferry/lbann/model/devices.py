@@ -1,6 +1,7 @@
 """Which layers run on one device alone, and which give other results on a CPU than on a GPU."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -32,9 +33,9 @@ def needs_gpu(kind: str, params: Message) -> bool:
     return kind in _GPU_ONLY or (isinstance(params, messages.Softmax) and params.softmax_mode == "channel")
 
 
-def softmax_floor(dtype: DTypeLike) -> float:
+def softmax_floor(dtype: np.dtype[Any]) -> float:
     """The least probability that a GPU gives."""
-    return math.sqrt(np.finfo(np.dtype(dtype)).smallest_normal)
+    return math.sqrt(np.finfo(dtype).smallest_normal)
 
 
 def never_negative(network: Network) -> set[str]:
