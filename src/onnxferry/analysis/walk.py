@@ -19,7 +19,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.data import Array
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
-from onnxferry.graph.functions import copy_for_call
+from onnxferry.graph.functions import call_misfit, copy_for_call
 from onnxferry.graph.schemas import is_standard, standard_schema
 
 # Past these, a call's outputs count as unknown.
@@ -253,9 +253,8 @@ class _Walker:
         return value in self.analysis.conflicts
 
     def _call(self, call: ir.Node, function: ir.Function) -> list[TypeAndShape]:
-        if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
-            counts = f"{len(function.inputs)} inputs and {len(function.outputs)} outputs"
-            self.analysis.note(call, "wrong-arity", f"the function {function.name} has only {counts}.")
+        if cause := call_misfit(call, function):
+            self.analysis.note(call, "wrong-arity", cause)
             return []
         if (
             function in self.callers

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry.graph.copying import model_header
 from onnxferry.io.files import PathLike
 from onnxferry.io.saving import note_sources, save_model
 from onnxferry.proof.result import Proof
@@ -14,17 +15,7 @@ class ResultModel(ir.Model):
     """Takes over a model's parts, so that a subclass can add what a function has to tell about it."""
 
     def __init__(self, model: ir.Model) -> None:
-        super().__init__(
-            model.graph,
-            ir_version=model.ir_version,
-            producer_name=model.producer_name,
-            producer_version=model.producer_version,
-            domain=model.domain,
-            model_version=model.model_version,
-            doc_string=model.doc_string,
-            functions=list(model.functions.values()),
-            metadata_props=model.metadata_props,
-        )
+        super().__init__(model.graph, functions=list(model.functions.values()), **model_header(model))
         self.meta.update(model.meta)
         self.written: list[Path] = []
 

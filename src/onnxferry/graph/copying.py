@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import onnx_ir as ir
 
@@ -122,16 +123,12 @@ def copy_model(model: ir.Model) -> ir.Model:
         ir.Function(f.domain, f.name, f.overload, graph=Copier().graph(f.graph), attributes=list(f.attributes.values()))
         for f in model.functions.values()
     ]
-    made = ir.Model(
-        Copier().graph(model.graph),
-        ir_version=model.ir_version,
-        producer_name=model.producer_name,
-        producer_version=model.producer_version,
-        domain=model.domain,
-        model_version=model.model_version,
-        doc_string=model.doc_string,
-        functions=functions,
-        metadata_props=dict(model.metadata_props),
-    )
+    made = ir.Model(Copier().graph(model.graph), functions=functions, **model_header(model))
     made.meta.update(model.meta)
     return made
+
+
+def model_header(model: ir.Model) -> dict[str, Any]:
+    """What a model that stands in for this one takes over, as keywords of `ir.Model`."""
+    fields = "ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string"
+    return {field: getattr(model, field) for field in fields} | {"metadata_props": dict(model.metadata_props)}

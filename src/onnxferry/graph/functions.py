@@ -88,6 +88,12 @@ def inline_call(model: ir.Model, call: ir.Node, function: ir.Function, taken: se
     return b.nodes
 
 
+def call_misfit(call: ir.Node, function: ir.Function) -> str | None:
+    if len(call.inputs) <= len(function.inputs) and len(call.outputs) <= len(function.outputs):
+        return None
+    return f"the function {function.name} has only {len(function.inputs)} inputs and {len(function.outputs)} outputs."
+
+
 def copy_for_call(
     call: ir.Node,
     function: ir.Function,
@@ -99,8 +105,8 @@ def copy_for_call(
 
     `arguments` stand in for the call's inputs.
     """
-    if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
-        raise InputError(f"node {call.name!r} has more inputs or outputs than {function_label(function)}.")
+    if cause := call_misfit(call, function):
+        raise InputError(f"node {call.name!r}: {cause}")
     defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
     inputs = [*(arguments or call.inputs), *[None] * (len(function.inputs) - len(call.inputs))]
     copier = Copier(dict(zip(function.inputs, inputs, strict=True)), rename, {**defaults, **call.attributes})

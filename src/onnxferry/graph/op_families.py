@@ -26,3 +26,10 @@ REDUCTIONS = op_names(
 COMPARISONS = op_names("Equal Greater GreaterOrEqual Less LessOrEqual")
 #: They read a tensor's shape and none of its elements.
 SHAPE_READERS = op_names("Shape Size")
+#: The places of the inputs whose elements are, or decide, the sizes of the result.
+SIZE_INPUTS: dict[str, tuple[int, ...]] = {
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    **dict.fromkeys(["Expand", "OneHot", "Pad", "Reshape", "Tile", "Upsample"], (1,)),
+}

@@ -15,6 +15,7 @@ from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import origin_path
+from onnxferry.graph.reachability import reached
 from onnxferry.graph.schemas import qualified
 from onnxferry.graph.tensors import array_of
 from onnxferry.ops.definition import Op
@@ -53,8 +54,8 @@ class AnalysedModel:
     @functools.cached_property
     def from_data(self) -> set[ir.Value]:
         """The values that depend on the elements of the inputs, and not on their shapes alone."""
-        reached = scopes.downstream(self.model.graph, self._sources, lambda node: node.op_type not in SHAPE_READERS)
-        return {value for value in reached if not is_always_empty(value)}
+        following = scopes.downstream(self.model.graph, self._sources, lambda node: node.op_type not in SHAPE_READERS)
+        return {value for value in following if not is_always_empty(value)}
 
     @functools.cached_property
     def variable(self) -> set[ir.Value]:
@@ -63,18 +64,17 @@ class AnalysedModel:
 
     def deciding(self, values: Iterable[ir.Value], is_left_out: Callable[[ir.Value], bool]) -> set[ir.Value]:
         """These values, and those whose elements have a say in them, into bodies and out of them."""
-        pending, found = list(values), set()
-        while pending:
-            if (value := pending.pop()) in found or is_left_out(value):
-                continue
-            found.add(value)
+
+        def sources(value: ir.Value) -> list[ir.Value]:
             producer = value.producer()
             if producer is None and value.graph is not None:
                 producer = self.owners.get(value.graph)
-            if producer is not None and producer.op_type not in SHAPE_READERS:
-                pending += [read for read in producer.inputs if read is not None]
-                pending += [output for _, body in scopes.bodies(producer) for output in body.outputs]
-        return found
+            if producer is None or producer.op_type in SHAPE_READERS:
+                return []
+            read = [*producer.inputs, *(output for _, body in scopes.bodies(producer) for output in body.outputs)]
+            return [each for each in read if each is not None and not is_left_out(each)]
+
+        return reached((value for value in values if not is_left_out(value)), sources)
 
     def constant(self, value: ir.Value | None, largest: int = 256) -> NDArray[np.generic] | None:
         """The contents of a value that is the same in every run, if it has at most `largest` elements."""

@@ -8,8 +8,10 @@ import onnx_ir as ir
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import replace_node
+from onnxferry.graph.op_attributes import noise_shift_and_scale
 from onnxferry.graph.randomness import is_random
-from onnxferry.proof.analysed import AnalysedModel, allow_additions
+from onnxferry.graph.schemas import attribute_value, standard_schema
+from onnxferry.proof.analysed import OPSET_OF_ADDITIONS, AnalysedModel, allow_additions
 
 _FLOAT = ir.DataType.FLOAT
 _MARK = "onnxferry.noise"
@@ -60,13 +62,9 @@ def _outputs(b: Builder, node: ir.Node, number: int) -> list[ir.Value]:
     shape = b.constant(attributes.get_ints("shape") or [], ir.DataType.INT64) if like is None else b.Shape(like)
     count = b.ReduceProd(shape, keepdims=0) if like is None else b.Size(like)
     noise = read_around(b, b.constant(_table("Normal" in node.op_type)), number * _STEP_BETWEEN_NODES, count, shape)
-    if "Normal" in node.op_type:
-        return [
-            b.cast(b.Add(b.Mul(noise, attributes.get_float("scale", 1.0)), attributes.get_float("mean", 0.0)), dtype)
-        ]
-    if "Uniform" in node.op_type:
-        low, high = attributes.get_float("low", 0.0), attributes.get_float("high", 1.0)
-        return [b.cast(b.Add(b.Mul(noise, high - low), low), dtype)]
+    if node.op_type.startswith("Random") and (schema := standard_schema(node.op_type, OPSET_OF_ADDITIONS)):
+        shift, scale = noise_shift_and_scale(node.op_type, functools.partial(attribute_value, node, schema))
+        return [b.cast(b.Add(b.Mul(noise, scale), shift), dtype)]
     assert like is not None
     if node.op_type == "Bernoulli":
         return [b.cast(b.Less(noise, b.cast(like, _FLOAT)), dtype)]

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Dim
 from onnxferry.analysis.types import dims
-from onnxferry.graph.op_families import REDUCTIONS
+from onnxferry.graph.op_families import REDUCTIONS, SIZE_INPUTS
 
 _T = TypeVar("_T")
 _Use = tuple[str, int]
@@ -46,7 +46,7 @@ SPANS = _table(
 )
 
 #: Inputs from which the size of an output, or the number of iterations, follows.
-SIZES = frozenset([*OUTPUT_SHAPES, *SCALES, *_uses("Range:0 Range:1 Range:2 Tile:1 Pad:1 OneHot:1 Loop:0 Split:1")])
+SIZES = OUTPUT_SHAPES.union(_uses("Loop:0 Split:1"), ((op, at) for op, places in SIZE_INPUTS.items() for at in places))
 
 #: Inputs that are indices: the input that they choose from, and its axis. None is the node's attribute `axis`.
 INDICES: dict[_Use, tuple[int, int | None]] = _table(

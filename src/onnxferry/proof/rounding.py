@@ -88,7 +88,7 @@ class _Jitter:
         is_users = source is not None and self._analysed.is_users(source)
         op = "" if is_custom else node.op_type
         quantizes = bool(_QUANTIZING.match(node.op_type)) and not is_users
-        narrows = op in ("Cast", "CastLike") and _narrows(node)
+        narrows = op in CASTS and _narrows(node)
         if (op in _EXACT and not narrows and not self._least) or not self._is_worth_it(original):
             return
         is_precise = (op in _PRECISE or is_users) and not any(

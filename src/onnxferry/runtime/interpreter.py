@@ -21,7 +21,7 @@ from onnxferry.ops.calls import bind, check_types, run_kernel
 from onnxferry.ops.definition import FormError, Op
 from onnxferry.runtime.control import CONTROL_FLOW, LoopBatch, check_form, is_control_flow, run_loop
 from onnxferry.runtime.loop_batches import BatchObserver, LoopBatcher, can_batch
-from onnxferry.runtime.pieces import known_sizes, piece
+from onnxferry.runtime.pieces import computing_nodes, known_sizes, piece
 from onnxferry.runtime.sequences import is_sequence_op, run_sequence_op
 
 #: Takes a model's inputs by name, and returns its outputs by name.
@@ -139,10 +139,8 @@ class Interpreter:
         return _Plan(list(graph.inputs), steps[::-1], list(graph.outputs))
 
     def _groups(self, graph: ir.Graph) -> list[list[ir.Node]]:
-        """Constant nodes are in none: each piece that reads one holds it as a weight, as the whole model would."""
-        computing = (node for node in graph if not node.outputs or constant_tensor(node.outputs[0]) is None)
         groups: list[list[ir.Node]] = []
-        for alone, run in itertools.groupby(computing, self._is_alone):
+        for alone, run in itertools.groupby(computing_nodes(graph), self._is_alone):
             nodes = list(run)
             if alone:
                 groups += [[node] for node in nodes]

@@ -15,10 +15,10 @@ from onnxferry.data import Array, Data
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import constant_tensor, fixed_tensor
+from onnxferry.graph.constants import fixed_tensor
 from onnxferry.graph.randomness import is_random
 from onnxferry.runtime.control import LoopBatch
-from onnxferry.runtime.pieces import piece
+from onnxferry.runtime.pieces import computing_nodes, piece
 
 # A loop must have run this many iterations for a second session to be worth loading.
 _STEPPED_FIRST = 64
@@ -52,7 +52,7 @@ class LoopBatcher:
     ) -> None:
         self._model, self._node, self._load, self._observer = model, node, load, observer
         body = self._body = node.attributes["body"].as_graph()
-        self._nodes = [each for each in body if not each.outputs or constant_tensor(each.outputs[0]) is None]
+        self._nodes = computing_nodes(body)
         made = [value for each in self._nodes for value in each.outputs if value.name]
         self._stacked = list(dict.fromkeys([*made, *body.outputs]))
         # ONNX Runtime stacks whatever has as many bytes.

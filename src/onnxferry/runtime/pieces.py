@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Data
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.constants import fixed_tensor
+from onnxferry.graph.constants import constant_tensor, fixed_tensor
 from onnxferry.graph.cutting import forget_computed_shapes, submodel
 from onnxferry.graph.tensors import element_type
 
@@ -30,6 +30,11 @@ def piece(
         sizes = known_sizes(value, fed[value]) if declare_shapes else None
         own.type, own.shape = type_of(value, fed[value]), None if sizes is None else ir.Shape(sizes)
     return made
+
+
+def computing_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """All but the Constant nodes: each piece that reads one holds it as a weight, as the whole model would."""
+    return [node for node in graph if not node.outputs or constant_tensor(node.outputs[0]) is None]
 
 
 def known_sizes(value: ir.Value, data: Data) -> tuple[int | None, ...] | None:

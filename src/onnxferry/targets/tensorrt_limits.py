@@ -15,7 +15,7 @@ from onnxferry.analysis.types import differ, dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.cutting import upstream
-from onnxferry.graph.op_families import QDQ, REDUCTIONS
+from onnxferry.graph.op_families import QDQ, REDUCTIONS, SIZE_INPUTS
 from onnxferry.graph.schemas import op_names
 
 _Test = Callable[[ir.Node, Analysis], object]
@@ -62,13 +62,7 @@ _RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn
 _QUANTIZING = " ".join(sorted(QDQ))
 _QUANTIZED_TYPES = (_T.INT8, _T.INT4, _T.FLOAT8E4M3FN, _T.FLOAT4E2M1)
 #: The inputs that decide the shape of an op's result.
-_SIZE_INPUTS = {
-    "ConstantOfShape": (0,),
-    "Range": (0, 1, 2),
-    "Resize": (2, 3),
-    "Slice": (1, 2, 4),
-    **dict.fromkeys(["Expand", "OneHot", "Pad", "Reshape", "Tile", "Upsample"], (1,)),
-}
+_SIZE_INPUTS = SIZE_INPUTS | {"Slice": (1, 2, 4)}
 _SIZE_ARITHMETIC = op_names("Add Cast Ceil Concat Div Floor Gather Identity Mul Reshape Slice Squeeze Sub Unsqueeze")
 
 

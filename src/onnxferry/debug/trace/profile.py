@@ -15,17 +15,18 @@ import onnx_ir as ir
 from onnxferry.data import Data, storable
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.trace.pairing import Pairs
-from onnxferry.debug.trace.quantized import DEQUANTIZE, QUANTIZE, Quantization, dequantized, quantization_of
+from onnxferry.debug.trace.quantized import Quantization, dequantized, quantization_of
 from onnxferry.debug.trace.spool import Spool
 from onnxferry.debug.watcher import Watcher
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.cutting import upstream
-from onnxferry.graph.op_families import SHAPE_READERS
+from onnxferry.graph.op_families import CASTS, QDQ, SHAPE_READERS
 from onnxferry.graph.origins import Origin
+from onnxferry.ops.builtin.quantized.arithmetic import quantized
 from onnxferry.proof.relative_error import by_norm, relative_error
 from onnxferry.runtime.interpreter import Instruction, Scope, read_all
 
-_CONVERSIONS = {"Cast", "CastLike", "Identity", "DynamicQuantizeLinear", QUANTIZE, DEQUANTIZE}
+_CONVERSIONS = CASTS | QDQ | {"Identity", "DynamicQuantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -167,10 +168,8 @@ def _like(data: Data, expected: Data, quantization: Quantization | None) -> Data
         return expected
     numbers = storable(expected)
     if quantization is not None and data.dtype.kind in "iu":
-        limits = np.iinfo(data.dtype)
-        steps = np.rint(np.nan_to_num(numbers.astype(np.float64) / quantization.scale)) + quantization.zero_point
-        numbers = steps.clip(limits.min, limits.max)
-    elif "float" in data.dtype.name:
+        return quantized(np.nan_to_num(numbers), *quantization, data.dtype)
+    if "float" in data.dtype.name:
         most = float(ml_dtypes.finfo(data.dtype).max)  # type: ignore[no-untyped-call]
         numbers = np.where(np.isfinite(numbers), numbers.astype(np.float64).clip(-most, most), numbers)
     return np.asarray(numbers).astype(data.dtype)

@@ -5,15 +5,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Data
+from onnxferry.data import Array, Data
 from onnxferry.graph.constants import constant_array
+from onnxferry.ops.builtin.quantized import arithmetic
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 
 class Quantization(NamedTuple):
-    scale: float
-    zero_point: float
+    scale: Array
+    zero_point: Array | None
 
 
 def quantization_of(value: ir.Value) -> Quantization | None:
@@ -22,14 +23,14 @@ def quantization_of(value: ir.Value) -> Quantization | None:
         if (node.op_type == DEQUANTIZE and at == 0) or node.op_type.startswith(("QLinear", "QGemm")):
             scale, zero = (constant_array(each, 1) for each in [*node.inputs, None, None][at + 1 : at + 3])
             if scale is not None and scale.size and scale.dtype.kind == "f":
-                return Quantization(scale.item(), zero.item() if zero is not None and zero.size else 0)
+                return Quantization(scale, zero if zero is not None and zero.size else None)
     return None
 
 
 def dequantized(data: Data, quantization: Quantization | None) -> Data:
     if quantization is None or not isinstance(data, np.ndarray) or data.dtype.kind not in "iu":
         return data
-    return np.asarray((data.astype(np.float32) - quantization.zero_point) * quantization.scale)
+    return arithmetic.dequantized(data, *quantization)
 
 
 def is_read_only_by(value: ir.Value, op_type: str) -> bool:
