@@ -161,6 +161,12 @@ def nodes_in_proto(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from with_nested_protos(top)
 
 
+def graphs_in_proto(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    yield proto.graph
+    yield from proto.functions
+    yield from (body for node in nodes_in_proto(proto) for item in node.attribute for body in bodies_in(item))
+
+
 def with_nested_protos(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node

@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 _PRIVATE = 0o600
 #: What ends a command. Windows has no SIGHUP.
 ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-LFS_POINTER = b"version https://"
+_LFS_POINTER = b"version https://"
 # How each kind of archive starts, and what unpacks it.
 _ARCHIVES = {
     rb"PK\x03\x04": ("a zip archive", "unzip"),
@@ -54,9 +54,22 @@ def refuse_archive(path: Path, fault: str = "") -> None:
             raise InputError(f"{path}: {fault}the file is {kind}. Unpack it with {tool}, and name what that gives.")
 
 
+def first_bytes(path: Path) -> bytes:
+    """Enough of a file to tell its format. A pipe, an empty file and a stand-in for the file are refused."""
+    with reading(path):
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: this is not an ordinary file. Save what it gives to one first.")
+        with path.open("rb") as file:
+            head = file.read(64)
+    if not head:
+        raise InputError(f"{path}: the file is empty.")
+    refuse_lfs_pointer(path, head)
+    return head
+
+
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
     """`head` is the start of the file."""
-    if head.startswith(LFS_POINTER):
+    if head.startswith(_LFS_POINTER):
         raise InputError(f"{path}: this is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 

@@ -17,7 +17,7 @@ from onnxferry.graph.functions import check_expansion
 from onnxferry.graph.labels import label, set_label
 from onnxferry.graph.origins import forget_origins
 from onnxferry.graph.tensors import details, shared_copy
-from onnxferry.io.files import LFS_POINTER, PathLike, reading, refuse_archive, refuse_lfs_pointer
+from onnxferry.io.files import PathLike, first_bytes, reading, refuse_archive
 from onnxferry.io.lazy_proto import FIRST_BYTE, IN_MODEL_FILE, CutShortError, nests_too_deep, without_weights
 from onnxferry.io.saving import note_sources, tensor_slots
 from onnxferry.io.sparse_and_maps import with_stand_ins
@@ -79,13 +79,8 @@ def read_proto(path: Path) -> onnx.ModelProto:
     with reading(path):
         if path.is_dir():
             raise InputError(f"{path}: this is a folder. Give an ONNX file, which `from-lbann` or `from-tf` can make.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: this is not an ordinary file. Save the model to one first.")
+        head = first_bytes(path)
         with path.open("rb") as file:
-            head = file.read(len(LFS_POINTER))
-            if not head:
-                raise InputError(f"{path}: the file is empty.")
-            refuse_lfs_pointer(path, head)
             try:
                 data = read_text_model(path) if is_text_model(path) else without_weights(file)
                 proto = _parse(data, path)

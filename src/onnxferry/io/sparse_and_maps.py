@@ -1,7 +1,7 @@
 """What onnx-ir cannot hold: a sparse constant is made dense, and a map's type travels as an opaque one."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.scopes import bodies_in
+from onnxferry.graph.scopes import graphs_in_proto
 
 _MAP_DOMAIN = "onnxferry.map"
 #: Made dense, all sparse constants together may take this many bytes, and this many more for each byte in the file.
@@ -19,7 +19,7 @@ MOST_DENSE_BYTES, MOST_GROWTH = 2**27, 100
 
 def with_stand_ins(proto: onnx.ModelProto) -> onnx.ModelProto:
     """The model itself if it needs none, else a copy that has them. ValueError for a malformed sparse tensor."""
-    if not any(_needs_stand_ins(graph) for graph in _graphs(proto)):
+    if not any(_needs_stand_ins(graph) for graph in graphs_in_proto(proto)):
         return proto
     _check_dense_size(proto)
     model = onnx.ModelProto()
@@ -27,7 +27,7 @@ def with_stand_ins(proto: onnx.ModelProto) -> onnx.ModelProto:
     for info in [*model.graph.input, *model.graph.output]:
         if (leaf := _leaf(info.type)).HasField("map_type"):
             leaf.opaque_type.CopyFrom(onnx.TypeProto.Opaque(domain=_MAP_DOMAIN, name=leaf.SerializeToString().hex()))
-    for graph in _graphs(model):
+    for graph in graphs_in_proto(model):
         for info in _infos(graph):
             if _leaf(info.type).HasField("map_type"):
                 info.ClearField("type")
@@ -54,13 +54,6 @@ def _needs_stand_ins(graph: Any) -> bool:
     return has_maps or bool(getattr(graph, "sparse_initializer", ())) or bool(_sparse_values(graph))
 
 
-def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    for graph in pending:
-        yield graph
-        pending += [body for node in graph.node for item in node.attribute for body in bodies_in(item)]
-
-
 def _infos(graph: Any) -> Iterable[onnx.ValueInfoProto]:
     return [*graph.input, *graph.output, *graph.value_info] if isinstance(graph, onnx.GraphProto) else graph.value_info
 
@@ -78,7 +71,7 @@ def _leaf(kind: onnx.TypeProto) -> onnx.TypeProto:
 
 def _check_dense_size(model: onnx.ModelProto) -> None:
     dense = stored = 0
-    for graph in _graphs(model):
+    for graph in graphs_in_proto(model):
         constants = (attribute.sparse_tensor for attribute in _sparse_values(graph))
         for sparse in [*getattr(graph, "sparse_initializer", ()), *constants]:
             itemsize = onnx.helper.tensor_dtype_to_np_dtype(sparse.values.data_type).itemsize

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from onnxferry.errors import InputError, OutputError, UnsupportedError, one_line
 from onnxferry.graph.scopes import nodes_in_proto, tensors_in_proto
-from onnxferry.io.files import reading
+from onnxferry.io.files import first_bytes, reading
 from onnxferry.io.lazy_proto import FIRST_BYTE
 
 logger = logging.getLogger(__name__)
@@ -37,10 +37,7 @@ def format_for(path: Path) -> str | None:
 
 def is_text_model(path: Path) -> bool:
     """A binary model is read as such under any name."""
-    if format_for(path) is None:
-        return False
-    with reading(path), path.open("rb") as file:
-        return file.read(1) != FIRST_BYTE
+    return format_for(path) is not None and not first_bytes(path).startswith(FIRST_BYTE)
 
 
 def read_text_model(path: Path) -> bytes:

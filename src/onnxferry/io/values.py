@@ -13,7 +13,7 @@ from onnxferry.data import Data, unflatten, value_of_key
 from onnxferry.errors import InputError, counted, did_you_mean, listed
 from onnxferry.io.arrays import NPY_MAGIC, ZIP_MAGIC, read_json, read_npy, read_npz, read_pb
 from onnxferry.io.coercion import from_python, may_be, narrowed
-from onnxferry.io.files import reading
+from onnxferry.io.files import first_bytes, reading
 from onnxferry.io.images import IMAGE_SUFFIXES, read_image
 from onnxferry.io.sources import Arrays, sources_in
 
@@ -151,14 +151,9 @@ class _Reader:
             if path.is_dir():
                 yield from (self._in_pb(file, None) for file in self._test_data_files(path))
                 return
-            if path.exists() and not path.is_file():
-                raise InputError(f"{path}: this is not an ordinary file. Save the arrays to one first.")
-            with path.open("rb") as file:
-                head = file.read(len(NPY_MAGIC))
+        head = first_bytes(path)
         suffix, own_name = path.suffix.lower(), path.stem if path.stem in self.values else None
-        if not head:
-            raise InputError(f"{path}: the file is empty.")
-        if head == NPY_MAGIC:
+        if head.startswith(NPY_MAGIC):
             yield _GivenArray(own_name, read_npy(path), path)
         elif head.startswith(ZIP_MAGIC) or suffix == ".npz":
             for key, array in read_npz(path).items():

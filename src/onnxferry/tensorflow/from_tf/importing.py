@@ -11,7 +11,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from onnxferry.errors import InputError, did_you_mean, listed
-from onnxferry.io.files import reading
+from onnxferry.io.files import first_bytes, reading
 from onnxferry.runtime.remote import Side
 from onnxferry.tensorflow.from_tf.conversion import State
 from onnxferry.tensorflow.from_tf.sessions import signature_side
@@ -80,16 +80,11 @@ class Source:
 
 
 def _file_format(path: Path) -> str:
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: this is not an ordinary file. Save the model to one first.")
-    with path.open("rb") as file:
-        head = file.read(8)
-    if head[4:] == _TFLITE_MARK:
+    head = first_bytes(path)
+    if head[4:8] == _TFLITE_MARK:
         return "tflite"
     if head.startswith(_KERAS_MARKS):
         return "keras"
-    if not head:
-        raise InputError(f"{path}: the file is empty.")
     raise InputError(
         f"{path}: this is neither a SavedModel's folder nor a Keras file (.keras or .h5) nor a .tflite file."
     )
