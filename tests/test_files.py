@@ -275,6 +275,26 @@ def test_a_python_number_is_never_wrapped_or_cut(dtype, numbers):
         onnxferry.run(model, {"x": numbers})
 
 
+class Tensor:
+    """As other libraries have them. Without values, it is one that NumPy cannot read."""
+
+    def __init__(self, values=None):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        if self.values is None:
+            raise TypeError("it is on another device")
+        return np.asarray(self.values, dtype)
+
+
+def test_another_librarys_tensor_is_converted_like_pythons_numbers():
+    model = parse("g (float[2] x, int32[2] n) => (float[2] y, int32[2] m) { y = Identity(x)  m = Identity(n) }")
+    got = onnxferry.run(model, {"x": Tensor([0.5, 2.0]), "n": Tensor([1, -2])})
+    assert (got["y"].tolist(), got["m"].tolist()) == ([0.5, 2.0], [1, -2])
+    with pytest.raises(onnxferry.InputError, match=r"(?s)'x' cannot be made an array.*int32 cannot hold"):
+        onnxferry.run(model, {"x": Tensor(), "n": Tensor([1, 2**31])})
+
+
 def test_an_infinity_of_eight_bits_reaches_the_model():
     model = parse("g (float8e5m2[2] x) => (float[2] y) { y = Cast<to = 1>(x) }", 21)
     assert onnxferry.run(model, {"x": [-np.inf, 1]})["y"].tolist() == [-np.inf, 1]

@@ -6,7 +6,7 @@ import pytest
 import onnxferry
 from onnxferry import OnnxferryError
 from tests.checks.support import adapted, edited, function, graph, op_types
-from tests.onnx_models import normal, on_ort
+from tests.onnx_models import normal, on_ort, parse
 
 
 def opset(model):
@@ -100,3 +100,15 @@ def test_a_retired_op_gets_its_successor(tmp_path):
     )
     x = normal(1, 1, 1, 2)
     np.testing.assert_array_equal(on_ort(adapted(model, "ort-cpu", tmp_path), {"x": x})[0], x.repeat(2, 3))
+
+
+def test_a_rank_that_is_only_declared_serves_for_raising():
+    model = parse(
+        """g (float[2, 3, 4] x, int64[n] s, float[3] w) => (float[a, b, c] y) <float[a, b, c] r> {
+            r = Reshape(x, s)  y = Add<broadcast = 1, axis = 1>(r, w)
+        }""",
+        6,
+    )
+    feeds = {"x": normal(2, 3, 4), "s": np.array([2, 3, 4]), "w": normal(3, seed=1)}
+    result = onnxferry.adapt(model, "ort-cpu", compare=False)
+    np.testing.assert_array_equal(onnxferry.run(result, feeds)["y"], feeds["x"] + feeds["w"][:, None])

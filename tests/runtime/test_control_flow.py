@@ -29,3 +29,14 @@ def test_the_settings_of_a_scan_must_fit_its_values(setting):
     for runtime in ("reference", "torch", "tensorflow"):
         with pytest.raises(onnxferry.OnnxferryError, match="directions do not fit"):
             onnxferry.run(model, dict.fromkeys("ab", np.ones(3, np.float32)), runtime=runtime)
+
+
+def test_a_loop_may_leave_its_last_output_unnamed():
+    model = parse("""g (float[1] x, int64 n) => (float[1] y) {
+        y, z = Loop(n, "", x) <body = b (int64 i, bool c, float[1] s) => (bool d, float[1] t, float[1] u) {
+            d = Identity(c)  t = Add(s, s)  u = Neg(s)
+        }>
+    }""")
+    model.graph.node[0].output[1] = ""
+    onnx.checker.check_model(model, full_check=True)
+    assert onnxferry.run(model, {"x": [1.0], "n": 3}, runtime="reference")["y"].tolist() == [8.0]

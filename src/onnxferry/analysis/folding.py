@@ -94,7 +94,7 @@ def _run(
     serialized = ir.to_proto(model).SerializeToString()
     try:
         with failing_to(ORT, "run"):
-            results = open_session(serialized).run(None, {value.name: array for value, array in feeds.items()})
+            results = open_session(serialized)({str(value.name): array for value, array in feeds.items()})
     except RunError:
         return None
     named = wide.results({str(value.name): array for value, array in zip(node.outputs, results, strict=True)})

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from onnxferry.api.arguments import check_other_runtime
 from onnxferry.api.targets import runtime_named
 from onnxferry.data import Data
 from onnxferry.errors import listed
@@ -79,6 +80,7 @@ def run(
         MismatchError: The results differ. Its `result` has them.
         OnnxferryError: The model or the inputs are refused, or the run fails.
     """
+    check_other_runtime(compare, runtime)
     ops = op_sources(ops)
     sources = files_in(model, inputs, expect, ops)
     if out is not None:
@@ -88,7 +90,7 @@ def run(
     sides = {name: Side(name, own, runtime_named(name)) for name in (runtime, compare) if name is not None}
     if out is not None and len(own.graph.outputs) > 1:
         check_room_for(Path(out), dict.fromkeys(value.name for value in own.graph.outputs))
-    feeds = None if inputs is None else given_inputs(own, inputs, shape)
+    feeds = None if inputs is None else given_inputs(own, inputs, shape, dims)
     expected = None if expect is None else expected_outputs(own, expect)
     with isolation.time_limit(math.inf), RemoteSession(sides[runtime], ops) as session:
         session.open()

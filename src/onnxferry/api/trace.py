@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from onnxferry.api.arguments import names_in
+from onnxferry.api.arguments import check_other_runtime, names_in
 from onnxferry.api.targets import runtime_named
 from onnxferry.data import Data
 from onnxferry.debug.flat import Flat, checked_ranges
@@ -78,6 +78,8 @@ def trace(
         raise UsageError("--profile needs something to compare with: --compare or --compare-model.")
     if profile and (stop_at_nan or (rtol, atol) != (None, None)):
         raise UsageError("--profile stops at nothing, so --rtol, --atol and --stop-at-nan have no meaning with it.")
+    if compare_model is None:
+        check_other_runtime(compare, runtime)
     ops = op_sources(ops)
     sources = files_in(model, inputs, compare_model, ops)
     if out is not None:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxferry import ort_messages
 from onnxferry.analysis.types import type_string
 from onnxferry.checks.rule import CheckContext
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.schemas import since_version
-from onnxferry.runtime import ort_messages, probes
+from onnxferry.runtime import probes
 from onnxferry.targets.base import Failure
 from onnxferry.targets.tensorrt_builder import BuildFailure
 

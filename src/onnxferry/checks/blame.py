@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry import ort_messages
 from onnxferry.analysis.forms import by_parameter
 from onnxferry.analysis.symbolic import Expr, evaluate
 from onnxferry.analysis.types import dims
@@ -17,7 +18,6 @@ from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.changes import form_of
 from onnxferry.proof.sample_inputs import Sampler
 from onnxferry.proof.sizes import Sizes
-from onnxferry.runtime import ort_messages
 from onnxferry.runtime.remote import Values
 
 _STEERING = {*operands.SIZES, *operands.SPANS, *operands.AXES, *operands.INDICES}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxferry import ort_messages
 from onnxferry.analysis.types import without_symbols
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.graph import scopes
@@ -19,7 +20,6 @@ from onnxferry.graph.widening import Widened
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model
 from onnxferry.proof.analysed import AnalysedModel
-from onnxferry.runtime import ort_messages
 from onnxferry.runtime.isolation import Failure, WorkerLostError, WorkerSession, or_failure
 from onnxferry.runtime.remote import Values
 from onnxferry.targets.base import Target

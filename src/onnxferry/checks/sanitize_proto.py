@@ -18,6 +18,7 @@ from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.scopes import bodies_in, with_nested_protos
 from onnxferry.io.lazy_proto import IN_MODEL_FILE
 from onnxferry.io.loading import ModelSource, file_within, load_model
+from onnxferry.io.tensor_data import TYPE_NUMBERS, header_problem
 
 _KEY = "onnxferry.fault."
 # The fields that hold an attribute's value, in the order of their types' numbers.
@@ -146,10 +147,8 @@ class _Sanitizer:
         location = entries.get("location", "") if tensor.data_location == onnx.TensorProto.EXTERNAL else IN_MODEL_FILE
         if location not in self._inside:
             self._inside[location] = self._path is None or bool(file_within(self._path.parent, location, self._path))
-        if not tensor.data_type or tensor.data_type not in onnx.TensorProto.DataType.values():
-            yield holder, "tensor-data", f"tensor {tensor.name!r} has the unknown type number {tensor.data_type}."
-        elif min(tensor.dims, default=0) < 0:
-            yield holder, "tensor-data", f"tensor {tensor.name!r} has a negative size."
+        if problem := header_problem(tensor.name, tensor.data_type, tensor.dims):
+            yield holder, "tensor-data", f"{problem}."
         elif not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
             yield holder, "external-data", f"the offset or length of tensor {tensor.name!r} is not a count of bytes."
         elif not self._inside[location]:
@@ -160,8 +159,7 @@ class _Sanitizer:
             )
         else:
             return
-        known = tensor.data_type and tensor.data_type in onnx.TensorProto.DataType.values()
-        tensor.data_type = tensor.data_type if known else onnx.TensorProto.FLOAT
+        tensor.data_type = tensor.data_type if tensor.data_type in TYPE_NUMBERS else onnx.TensorProto.FLOAT
         tensor.dims[:] = map(abs, tensor.dims)
         for field in ("external_data", "data_location", "raw_data"):
             tensor.ClearField(field)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnxferry import ort_messages
 from onnxferry.analysis.symbolic import evaluate
 from onnxferry.analysis.types import dims
 from onnxferry.checks import blame
@@ -29,7 +30,7 @@ from onnxferry.proof.search import RECIPES, Draw, describe_feeds, first_draw, fu
 from onnxferry.proof.settings import Settings
 from onnxferry.proof.sizes import Sizes
 from onnxferry.rewrites.declarations import StaleSize, stale_sizes
-from onnxferry.runtime import isolation, ort_messages
+from onnxferry.runtime import isolation
 from onnxferry.runtime.isolation import WorkerSession
 from onnxferry.runtime.remote import Values
 from onnxferry.targets.base import Target

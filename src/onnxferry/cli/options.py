@@ -61,11 +61,6 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime", choices=RUNTIMES, default="ort", help="what runs it (default: ort)")
 
 
-def check_other_runtime(options: argparse.Namespace) -> None:
-    if options.compare == options.runtime:
-        options.parser.error(f"--compare needs another runtime than {options.runtime}, which runs the model")
-
-
 def add_stepping(parser: argparse.ArgumentParser) -> None:
     """How a model is run iteration by iteration."""
     add_inputs(parser)

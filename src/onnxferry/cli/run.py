@@ -13,7 +13,6 @@ from onnxferry.cli.options import (
     add_runtime,
     add_tolerances,
     check_inputs,
-    check_other_runtime,
     keywords,
 )
 from onnxferry.cli.terminal import (
@@ -50,7 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     check_inputs(options)
-    check_other_runtime(options)
     try:
         outputs = onnxferry.run(**keywords(options))
     except MismatchError as error:

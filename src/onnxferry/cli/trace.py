@@ -10,7 +10,6 @@ from onnxferry.cli.options import (
     add_stepping,
     add_tolerances,
     check_inputs,
-    check_other_runtime,
     iteration,
     keywords,
 )
@@ -72,8 +71,6 @@ def _iterations(text: str) -> tuple[int | range, ...]:
 
 def check_tracing(options: argparse.Namespace) -> None:
     check_inputs(options)
-    if not options.compare_model:
-        check_other_runtime(options)
     if options.allow_infinity and not options.stop_at_nan:
         options.parser.error("--allow-infinity has a meaning only with --stop-at-nan")
     if (options.rtol, options.atol) != (None, None) and not (options.compare or options.compare_model):

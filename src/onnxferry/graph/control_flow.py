@@ -68,10 +68,11 @@ def scan_axes(node: ir.Node, side: Literal["input", "output"]) -> list[ScanAxis]
     return [ScanAxis(axis, bool(direction)) for axis, direction in zip(axes, directions, strict=False)]
 
 
-def body_misfit(node: ir.Node, *, lists_weights: bool) -> str | None:
+def body_misfit(node: ir.Node, *, lists_weights: bool, gives_more: bool = False) -> str | None:
     """How a body fails to fit its node, if one does. A Scan must be of opset 9 or later.
 
     With `lists_weights`, a body may name its initializers after its inputs, as it had to before IR version 4.
+    With `gives_more`, it may give results that the node has no outputs for, as when the last ones have no name.
     """
     bodies, layout = dict(scopes.bodies(node)), body_layout(node)
     if not node.inputs:
@@ -85,7 +86,8 @@ def body_misfit(node: ir.Node, *, lists_weights: bool) -> str | None:
         taken, results = len(body.inputs), len(body.outputs)
         if taken < given or not all(lists_weights and value.is_initializer() for value in body.inputs[given:]):
             return f"its {label} takes {taken} values, but is given {given}."
-        if results != layout.first_result + len(node.outputs) or results < layout.first_stacked:
+        spare = results - layout.first_result - len(node.outputs)
+        if spare < 0 or (spare and not gives_more) or results < layout.first_stacked:
             return f"its {label} gives {results} values, which does not fit its {len(node.outputs)} outputs."
     for side, values in [("input", node.inputs), ("output", node.outputs)] if node.op_type == "Scan" else []:
         axes, directions = (node.attributes.get_ints(f"scan_{side}_{key}", ()) for key in ("axes", "directions"))

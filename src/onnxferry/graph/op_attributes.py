@@ -12,6 +12,12 @@ import onnx_ir as ir
 from onnxferry.errors import UnsupportedError
 
 
+def sequence_place(position: int | None, length: int, *, inserts: bool) -> int | None:
+    """Where in a sequence an op reads, erases or inserts: by default at the end. None if there is no such place."""
+    place = length - 1 + inserts if position is None else position + (length if position < 0 else 0)
+    return place if 0 <= place < length + inserts else None
+
+
 def gemm_factors(attribute: Callable[[str], Any], dtype: ir.DataType, *, has_addend: bool) -> tuple[Any, Any]:
     """Alpha and beta, which are ints for integers. If beta is 0, the addend does not count even where it is NaN."""
     alpha, beta = (1.0 if factor is None else factor for factor in (attribute("alpha"), attribute("beta")))

@@ -40,10 +40,16 @@ def since_version(op_type: str, opset: int, domain: str = "") -> int | None:
     return None if schema is None else schema.since_version
 
 
+def function_version(op_type: str, opset: int, domain: str = "") -> int | None:
+    """The opset of the newest function that the op has at `opset`, or else of the oldest that came later."""
+    schema: Any = standard_schema(op_type, opset, domain)
+    versions: list[int] = [] if schema is None else schema.all_function_opset_versions
+    return max((version for version in versions if version <= opset), default=min(versions, default=None))
+
+
 def has_function(op_type: str, opset: int, domain: str = "") -> bool:
-    """Whether the standard defines the op in terms of others at this opset."""
-    schema = standard_schema(op_type, opset, domain)
-    return schema is not None and any(version <= opset for version in schema.all_function_opset_versions)  # type: ignore[attr-defined]
+    """Whether the standard defines the op in terms of others, and that needs no later opset."""
+    return (version := function_version(op_type, opset, domain)) is not None and version <= opset
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.data import changed_by_cast, storable, stored_type
-from onnxferry.errors import InputError
+from onnxferry.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,22 @@ def from_python(data: Any, kind: Any, what: str) -> Any:
         return [from_python(item, kind.elem_type, f"{what}[{place}]") for place, item in enumerate(data)]
     if isinstance(kind, ir.OpaqueType):
         raise InputError(f"{what} is a map. Give it as two lists, NAME.keys and NAME.values.")
+    dtype = None if kind is None else kind.dtype
     try:
+        if dtype is not None and hasattr(data, "__array__") and (tensor := np.asarray(data)).dtype.kind in "biuf":
+            return _from_tensor(tensor, dtype, what)
         items = np.array(data, object)
     except ValueError as error:
         raise InputError(f"{what} nests too deep to be an array.") from error
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{what} cannot be made an array: {one_line(error)}") from error
     types = {type(item) for item in items.ravel()}
+    if any(hasattr(each, "tolist") and not issubclass(each, np.generic) for each in types):
+        plain = (item.tolist() if hasattr(item, "tolist") else item for item in items.ravel())
+        items = np.fromiter(plain, object).reshape(items.shape)
+        types = {type(item) for item in items.ravel()}
     if list in types or tuple in types:
         raise InputError(f"{what} is not an array: its lists differ in length.")
-    dtype = None if kind is None else kind.dtype
     if dtype == ir.DataType.STRING or (dtype is None and types == {str}):
         if not all(issubclass(each, str) for each in types):
             raise InputError(f"{what} must hold strings alone.")
@@ -100,6 +108,17 @@ def from_stored(array: NDArray[Any], dtype: ir.DataType) -> NDArray[Any]:
     if array.dtype == dtype.numpy() or array.dtype != stored_type(dtype.numpy()):
         return array
     return array if changed_by_cast(array, dtype.numpy()).any() else array.astype(dtype.numpy())
+
+
+def _from_tensor(array: NDArray[Any], dtype: ir.DataType, what: str) -> NDArray[Any]:
+    """Another library's tensor, without making a Python number of each element."""
+    if array.dtype == dtype.numpy():
+        return array
+    if dtype.is_floating_point():
+        return _rounded_to(array, dtype, what)
+    if dtype == ir.DataType.STRING or changed_by_cast(array, dtype.numpy()).any():
+        raise InputError(f"{what} holds a number that {dtype.numpy().name} cannot hold.")
+    return array.astype(dtype.numpy())
 
 
 def _rounded_to(array: NDArray[Any], dtype: ir.DataType, what: str) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Tensors that stay on disk, and whether a tensor's data can be read."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnxferry.errors import InputError
 from onnxferry.io.files import reading
 
 _CHUNK_BYTES = 2**22
-_TYPE_NUMBERS = frozenset(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
+TYPE_NUMBERS = frozenset(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
 
 
 class StoredTensor(ir.ExternalTensor):
@@ -54,14 +55,20 @@ class StoredTensor(ir.ExternalTensor):
             return np.fromfile(self.path, np.uint8, count, offset=(self.offset or 0) + start)
 
 
+def header_problem(name: str | None, type_number: int | None, sizes: Sequence[int]) -> str | None:
+    """Why no data could fit a tensor. `type_number` is the one in a file."""
+    if type_number is not None and type_number not in TYPE_NUMBERS:
+        return f"tensor {name!r} has the unknown type number {type_number}"
+    return f"tensor {name!r} has a negative size" if min(sizes, default=0) < 0 else None
+
+
 def data_problem(tensor: ir.TensorProtocol) -> str | None:
     """Why a tensor's data does not fill its shape, if it does not."""
     if isinstance(tensor, StoredTensor):
         return tensor.problem()
-    if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.raw.data_type not in _TYPE_NUMBERS:
-        return f"tensor {tensor.name!r} has the unknown type number {tensor.raw.data_type}"
-    if min(tensor.shape.numpy(), default=0) < 0:
-        return f"tensor {tensor.name!r} has a negative size"
+    number = tensor.raw.data_type if isinstance(tensor, ir.serde.TensorProtoTensor) else None
+    if problem := header_problem(tensor.name, number, tensor.shape.numpy()):
+        return problem
     count = math.prod(tensor.shape.numpy())
     cause = f"the data of tensor {tensor.name!r} does not fit its shape {list(tensor.shape.numpy())}"
     if isinstance(tensor, ir.StringTensor):

@@ -101,7 +101,7 @@ def own_block_size() -> int | None:
         f"{header} g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{y = {NCHWC}.ReorderInput(x)}}"
     )
     session = open_session(model.SerializeToString())
-    return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].size)
+    return int(session({"x": np.zeros((1, 4, 1, 1), np.float32)})[0].size)
 
 
 @functools.cache

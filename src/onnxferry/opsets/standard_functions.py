@@ -10,15 +10,8 @@ from onnxferry.errors import UnsupportedError, one_line
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic
 from onnxferry.graph.functions import inline_call
-from onnxferry.graph.schemas import ONNX_ERRORS, default_attributes, opset_of, standard_schema
+from onnxferry.graph.schemas import ONNX_ERRORS, default_attributes, function_version, opset_of, standard_schema
 from onnxferry.opsets.moving import Infer, move_opset
-
-
-def function_version(node: ir.Node, opset: int) -> int | None:
-    """The opset of the newest function that the node's op has at `opset`, or else of the oldest that came later."""
-    schema: Any = standard_schema(node.op_type, opset, node.domain)
-    versions: list[int] = [] if schema is None else schema.all_function_opset_versions
-    return max((version for version in versions if version <= opset), default=min(versions, default=None))
 
 
 def standard_function(node: ir.Node, opset: int, types: Sequence[onnx.TypeProto] | None = None) -> ir.Function:
@@ -27,7 +20,7 @@ def standard_function(node: ir.Node, opset: int, types: Sequence[onnx.TypeProto]
     Some functions depend on the types of the node's inputs. `types` replaces those that the inputs have.
     """
     schema: Any = standard_schema(node.op_type, opset, node.domain)
-    if (version := function_version(node, opset)) is None:
+    if (version := function_version(node.op_type, opset, node.domain)) is None:
         raise UnsupportedError("the standard defines no function for the op.")
     if any(scopes.captured(body) for _, body in scopes.bodies(node)):
         raise UnsupportedError("its function cannot be expanded, because a body reads values from outside.")
@@ -63,8 +56,11 @@ def expand_standard_functions(model: ir.Model, select: Callable[[ir.Node], bool]
     def version(node: ir.Node) -> int:
         return model.opset_imports.get(node.domain, 0)
 
+    def is_expanded(node: ir.Node) -> bool:
+        return select(node) and function_version(node.op_type, version(node), node.domain) is not None
+
     unmoved: list[Diagnostic] = []
-    while pending := [n for n in scopes.nodes(model.graph) if select(n) and function_version(n, version(n))]:
+    while pending := list(filter(is_expanded, scopes.nodes(model.graph))):
         infer(model)
         taken, refused = scopes.taken_names(model), []
         # Inner nodes first, since an expansion copies a node's bodies.

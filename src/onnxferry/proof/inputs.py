@@ -14,7 +14,7 @@ from onnxferry.ops.registry import Registry, load_registry
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.sample_inputs import Sampler, Style
 from onnxferry.proof.search import Draw, Run, first_draw
-from onnxferry.proof.sizes import input_named
+from onnxferry.proof.sizes import bound_symbols, input_named
 from onnxferry.runtime.feeds import checked_feeds
 from onnxferry.runtime.remote import RemoteSession, Side, Values
 
@@ -31,7 +31,7 @@ def feeds_for(
 ) -> Values:
     """The given inputs, validated against the model, or else made-up ones that no run has tried."""
     if inputs is not None:
-        return given_inputs(model, inputs, shape)
+        return given_inputs(model, inputs, shape, dims)
     sampler = Sampler(AnalysedModel(model, registry or load_registry()), seed, dims, shape)
     return sampler.feeds(next(sampler.sizes.near(sampler.sizes.by_axis())), Style())
 
@@ -71,7 +71,9 @@ def other_inputs(
     return None if compare_results(feeds, failed, 0, 0).agrees else feeds
 
 
-def given_inputs(model: ir.Model, inputs: Arrays, shape: Shapes | None = None) -> Values:
+def given_inputs(
+    model: ir.Model, inputs: Arrays, shape: Shapes | None = None, dims: Mapping[str, int] | None = None
+) -> Values:
     given = read_values(inputs, model)
     try:
         feeds = checked_feeds(model, given)
@@ -83,4 +85,9 @@ def given_inputs(model: ir.Model, inputs: Arrays, shape: Shapes | None = None) -
         input_named(model.graph.inputs, name, "--shape")
         if isinstance(array := feeds.get(name), np.ndarray) and array.shape != tuple(sizes):
             raise UsageError(f"--shape gives {name!r} the shape {list(sizes)}, but --inputs has {list(array.shape)}.")
+    for value in model.graph.inputs if dims else ():
+        if dims and isinstance(array := feeds.get(str(value.name)), np.ndarray):
+            for name, size in bound_symbols(value, array.shape, "--inputs"):
+                if dims.get(name, size) != size:
+                    raise UsageError(f"--dim gives {name!r} the size {dims[name]}, but --inputs has {size}.")
     return feeds

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from onnxferry import ort_messages
 from onnxferry.data import describe_data
 from onnxferry.errors import OnnxferryError, RunError, listed
 from onnxferry.proof.sample_inputs import Kind, Sampler, Style
 from onnxferry.proof.sizes import OTHER_AXES, Sizes
-from onnxferry.runtime import ort_messages
 from onnxferry.runtime.isolation import WorkerLostError
 from onnxferry.runtime.remote import Values
 

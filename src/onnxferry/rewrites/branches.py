@@ -9,7 +9,8 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.editing import drop_unused, replace_node
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.graph.origins import origin_path
+from onnxferry.rewrites.context import RewriteContext, restart
 
 
 def fixed_conditions(nodes: Iterable[ir.Node], analysis: Analysis) -> dict[ir.Node, bool]:
@@ -28,7 +29,7 @@ def fold_ifs(context: RewriteContext) -> bool:
         for node in outermost(known):
             branch = node.attributes["then_branch" if known[node] else "else_branch"].as_graph()
             drop_unused(replace_node(node, b, copy_body(branch, [], restart(b, node))))
-            folded.append(name_of(node))
+            folded.append(origin_path(node))
         if not known:
             break
     return context.note("Ifs whose condition is fixed replaced by their branch", folded) or inlined

@@ -9,7 +9,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
-from onnxferry.analysis.walk import analyse, analysed
+from onnxferry.analysis.walk import analysed, trusting_analysis
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
@@ -74,7 +74,7 @@ class RewriteContext:
         return bool(calls)
 
     def infer(self, model: ir.Model) -> Analysis:
-        return analyse(model, self.registry)
+        return trusting_analysis(self.registry)(model)
 
     def move_nodes(self, opset: int) -> None:
         """Rewrites the model, and each node that is written for another opset, for this one. Or refuses."""
@@ -103,11 +103,7 @@ class RewriteContext:
 Rewrite = Callable[[RewriteContext], bool]
 
 
-def name_of(node: ir.Node) -> str:
-    return node.name or node.op_type
-
-
 def restart(b: _B, node: ir.Node) -> _B:
     """Readies a builder to make the nodes that stand in for this one."""
-    b.restart(f"{name_of(node)}.")
+    b.restart(f"{node.name or node.op_type}.")
     return b

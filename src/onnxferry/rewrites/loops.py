@@ -10,6 +10,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import drop_unused, replace_node
+from onnxferry.graph.op_attributes import sequence_place
 from onnxferry.rewrites.branches import copy_body, outermost
 from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.sequence_parts import MOST_UNROLLED, SequencePart, TensorOps
@@ -44,7 +45,7 @@ def keeps_length(carried: ir.Value, result: ir.Value, length: int, analysis: Ana
         growth = _GROWTH[node.op_type]
         where = [value for value in node.inputs[2 if growth > 0 else 1 :] if value is not None]
         position = analysis.scalar(where[0]) if where else 0
-        if position is None or (growth and not -now <= position < now + (growth > 0)):
+        if position is None or (growth and sequence_place(position, now, inserts=growth > 0) is None):
             return False
         now += growth
     return now == length

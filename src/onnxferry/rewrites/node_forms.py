@@ -9,6 +9,7 @@ from onnxferry.analysis.forms import form_problems, unknown_attributes
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.errors import listed
 from onnxferry.graph import scopes
+from onnxferry.graph.origins import origin_path
 from onnxferry.graph.padding import node_windows
 from onnxferry.graph.schemas import (
     attribute_type,
@@ -21,7 +22,7 @@ from onnxferry.graph.schemas import (
 from onnxferry.graph.tensors import typed_attribute
 from onnxferry.opsets import moving
 from onnxferry.opsets.table import OLDEST_REACHED
-from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.context import RewriteContext
 
 # The place of each convolution's weights.
 _WEIGHTS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
@@ -55,14 +56,14 @@ def rewrite_forms(context: RewriteContext) -> bool:
         others = (node for node in scopes.nodes(model.graph) if not node.domain and node not in versions)
         other = min(versions.values(), key=lambda version: abs(version - opset))
         both = (node for node in others if _fits(node, other) and _fits(node, opset))
-        unsure = [name_of(node) for node in both if not moving.means_the_same(node, other, opset)]
+        unsure = [origin_path(node) for node in both if not moving.means_the_same(node, other, opset)]
     if unsure:
         context.warnings.append(
             f"some nodes were written for opset {other}. If {listed(unsure, 4)} were too, they meant something else "
             f"than they do at the model's opset {opset}: then set its opset back, and use --opset {opset}."
         )
     done = (node for node in versions if node not in {item.place for item in refused})
-    return context.note(f"nodes rewritten for opset {opset}", (f"{name_of(n)} from {versions[n]}" for n in done))
+    return context.note(f"nodes rewritten for opset {opset}", (f"{origin_path(n)} from {versions[n]}" for n in done))
 
 
 def _lacks_only_attributes(node: ir.Node, schema: OpSchema) -> bool:
@@ -99,7 +100,7 @@ def make_attributes_floats(context: RewriteContext) -> bool:
     for node in filter(context.is_marked, scopes.nodes(context.model)):
         for attribute in list(integer_attributes(node, context.model.opset_imports.get(node.domain))):
             node.attributes.add(attribute)
-            changed.append(f"{attribute.name} of {name_of(node)}")
+            changed.append(f"{attribute.name} of {origin_path(node)}")
     return context.note("attributes written as floats", changed)
 
 
@@ -120,7 +121,7 @@ def write_out_defaults(model: ir.Model) -> list[ir.Node]:
 def state_defaults(context: RewriteContext) -> bool:
     """Writes out the defaults of the node's attributes."""
     return context.note(
-        "default attributes written out", dict.fromkeys(map(name_of, write_out_defaults(context.model)))
+        "default attributes written out", dict.fromkeys(map(origin_path, write_out_defaults(context.model)))
     )
 
 
@@ -149,4 +150,4 @@ def write_out_pads(context: RewriteContext) -> bool:
     for node, pads in found.items():
         del node.attributes["auto_pad"]
         node.attributes.add(ir.AttrInt64s("pads", pads))
-    return context.note("SAME padding written out", map(name_of, found)) or inlined
+    return context.note("SAME padding written out", map(origin_path, found)) or inlined

@@ -18,13 +18,14 @@ from onnxferry.data import Array, changed_by_cast
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array, fill_of
-from onnxferry.graph.editing import drop_unused, put_after, put_before
+from onnxferry.graph.editing import drop_unused, put_before
 from onnxferry.graph.op_families import QUANTIZED
-from onnxferry.graph.origins import inherit_origin
+from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import parameter_at, standard_schema
 from onnxferry.graph.tensors import FLOAT_TYPES, tensor_of
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.ranges import is_exact
+from onnxferry.rewrites.retyping import Caster
 
 _T = ir.DataType
 _INTEGERS = (_T.BOOL, _T.UINT8, _T.INT8, _T.UINT16, _T.INT16, _T.UINT32, _T.INT32, _T.UINT64, _T.INT64)
@@ -68,6 +69,7 @@ def unify_types(context: RewriteContext) -> bool:
     inlined = context.inline()
     outputs = {str(value.name): value.dtype for value in context.model.graph.outputs}
     b, repaired, touched = context.builder(), [], set[ir.Value]()
+    caster = Caster(b)
     with context.analysed() as analysis:
         for node, opset in list(analysis.opsets.items()):
             schema = standard_schema(node.op_type, opset or 0, node.domain)
@@ -78,7 +80,7 @@ def unify_types(context: RewriteContext) -> bool:
             assert opset is not None
             if type_problem(node, schema) and (chosen := common_types(node, opset, analysis)):
                 repaired.append(node)
-                touched.update(_repair(restart(b, node), node, schema, chosen, analysis, outputs))
+                touched.update(_repair(b, caster, node, schema, chosen, analysis, outputs))
             elif not touched.isdisjoint(node.inputs):
                 touched.update(node.outputs)
                 # The analysis has stopped at the fault, and what follows may have faults of its own.
@@ -87,12 +89,12 @@ def unify_types(context: RewriteContext) -> bool:
                     value.type = typing.type or value.type
         for value in dict.fromkeys(filter(touched.__contains__, context.model.graph.outputs)):
             if (dtype := outputs.get(str(value.name))) and value.dtype != dtype and (last := value.producer()):
-                _cast_result(restart(b, last), value, value.dtype or dtype, dtype)
+                caster.cast_back(value, value.dtype or dtype, dtype, last)
     if repaired:
         context.warnings.append(
             "mixed types have no meaning in ONNX. They now compute in a type that holds each operand."
         )
-    return context.note("operands of mixed types cast to one", map(name_of, repaired)) or inlined
+    return context.note("operands of mixed types cast to one", map(origin_path, repaired)) or inlined
 
 
 def is_stale_cast(value: ir.Value, analysis: Analysis) -> bool:
@@ -130,16 +132,16 @@ def correct_casts(context: RewriteContext) -> bool:
         context.narrow_to(node.outputs[0].dtype or _T.FLOAT)
         context.has_corrected_casts = True
     return context.note(
-        "stale casts corrected", (f"{name_of(node)} to {type_name(node.outputs[0].type)}" for node in nodes)
+        "stale casts corrected", (f"{origin_path(node)} to {type_name(node.outputs[0].type)}" for node in nodes)
     )
 
 
 def cast_outputs(model: ir.Model) -> None:
     """Makes a model with stale casts give the types that it declares, so that it can be compared with its repair."""
-    b = Builder(scopes.taken_names(model))
+    caster = Caster(Builder(scopes.taken_names(model)))
     for value in list(dict.fromkeys(model.graph.outputs)):
         if (dtype := value.dtype) in FLOAT_TYPES and type(value.type) is ir.TensorType and (node := value.producer()):
-            _cast_result(restart(b, node), value, dtype, dtype)
+            caster.cast_back(value, dtype, dtype, node)
             value.type = None
 
 
@@ -173,6 +175,7 @@ def _known_elements(value: ir.Value, analysis: Analysis) -> Array | None:
 
 def _repair(
     b: Builder,
+    caster: Caster,
     node: ir.Node,
     schema: OpSchema,
     chosen: dict[str, ir.DataType],
@@ -184,13 +187,9 @@ def _repair(
     meant = {variable: _meant_type(groups[variable][1], dtype, analysis) for variable, dtype in chosen.items()}
     for place, value in enumerate(read):
         parameter = parameter_at(schema.inputs, place)
-        if (
-            value is not None
-            and value.dtype
-            and (dtype := chosen.get(parameter.type_str) or chosen.get(parameter.name))
-        ):
-            node.replace_input_with(place, _converted(b, value, dtype))
-    put_before(node, b)
+        dtype = chosen.get(parameter.type_str) or chosen.get(parameter.name)
+        if dtype and value is not None and value.dtype not in (None, dtype):
+            node.replace_input_with(place, _refilled(b, value, dtype, node) or caster.as_type(value, dtype, node))
     drop_unused(read)
     inferred = infer_node(node, analysis.opsets[node] or 1, [None] * len(node.inputs)).outputs
     for (parameter, value), typing in zip(by_parameter(schema.outputs, node.outputs), inferred, strict=False):
@@ -198,7 +197,7 @@ def _repair(
         value.type = typing.type
         dtype = chosen.get(parameter.type_str)
         if dtype and value.name and (wanted := declared or meant[parameter.type_str]) != dtype:
-            yield _cast_result(restart(b, node), value, dtype, wanted)
+            yield caster.cast_back(value, dtype, wanted, node)
         else:
             yield value
 
@@ -209,24 +208,13 @@ def _meant_type(values: Sequence[ir.Value], common: ir.DataType, analysis: Analy
     return (len(data) == 1 and data.pop()) or common
 
 
-def _converted(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    if value.dtype == dtype:
-        return value
-    if (array := constant_array(value, _LARGEST_NARROWED)) is not None:
-        return b.constant(array, dtype)
+def _refilled(b: Builder, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value | None:
+    """A ConstantOfShape needs no cast. Before opset 20 it has no bfloat16."""
     node = value.producer()
-    if node is not None and (fill := fill_of(node)) is not None and dtype != _T.BFLOAT16:
-        made = b.ConstantOfShape(node.inputs[0], value=tensor_of(fill.numpy().astype(dtype.numpy()), "value"))
-        made.dtype = dtype
-        return made
-    return b.cast(value, dtype)
-
-
-def _cast_result(b: Builder, value: ir.Value, computed: ir.DataType, wanted: ir.DataType) -> ir.Value:
-    """Puts a Cast after a node's output, which takes over its name and its readers."""
-    node, result = value.producer(), b.Cast(value, to=wanted)
-    assert node is not None
-    result.shape, value.type = value.shape, ir.TensorType(computed)
-    put_after(value, result, b.nodes)
-    inherit_origin(b.nodes, node)
-    return result
+    if node is None or (fill := fill_of(node)) is None or dtype == _T.BFLOAT16:
+        return None
+    restart(b, reader)
+    made = b.ConstantOfShape(node.inputs[0], value=tensor_of(fill.numpy().astype(dtype.numpy()), "value"))
+    made.dtype = dtype
+    put_before(reader, b)
+    return made

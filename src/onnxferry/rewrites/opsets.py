@@ -4,9 +4,10 @@ import onnx_ir as ir
 
 from onnxferry.analysis.forms import type_problem
 from onnxferry.graph import scopes
+from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, opset_of, since_version, standard_schema
 from onnxferry.opsets import moving
-from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.equivalents import Replacer, has_equivalent
 from onnxferry.rewrites.versions import lower_ir_version
 
@@ -67,7 +68,7 @@ def _replace_retired(context: RewriteContext, opset: int) -> bool:
     nodes = [
         node for node in scopes.nodes(context.model) if not node.domain and _RETIRED.get(node.op_type, opset) < opset
     ]
-    modified = context.note("ops that left the standard replaced by their successors", map(name_of, nodes))
+    modified = context.note("ops that left the standard replaced by their successors", map(origin_path, nodes))
     for node in nodes:
         node.version = _RETIRED[node.op_type]
     if nodes:
@@ -84,8 +85,8 @@ def _replace_obstacles(context: RewriteContext, current: int, opset: int) -> Non
     context.inline(has_changed)
     for _ in range(_DEEPEST_FUNCTION):
         replacer = Replacer(context)
-        with context.analysed() as analysis:
-            stuck = {item.place for item in moving.obstacles(context.model, opset, lambda _: analysis)}
+        stuck = {item.place for item in moving.obstacles(context.model, opset, context.infer)}
+        with context.analysed():
             for node in [node for node in scopes.nodes(context.model.graph) if has_changed(node)]:
                 # Its function is a way round a missing kernel too, and older opsets may not have that function.
                 if node in stuck or not context.target.takes(node, opset):

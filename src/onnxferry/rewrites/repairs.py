@@ -8,9 +8,10 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import return_copy, sort_nodes
 from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
+from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import is_standard
 from onnxferry.opsets.moving import raise_ir_version
-from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.declarations import is_in_signature
 
 _NODE_METADATA_SINCE = 10
@@ -77,7 +78,7 @@ def rename_nodes(context: RewriteContext) -> bool:
     b, nodes = context.builder(), list(nodes_named_twice(context.model))
     for node in nodes:
         node.name = b.fresh_name(str(node.name))
-    return context.note("nodes whose names were taken, now", map(name_of, nodes))
+    return context.note("nodes whose names were taken, now", map(origin_path, nodes))
 
 
 def drop_data_keys(context: RewriteContext) -> bool:
@@ -125,7 +126,7 @@ def move_lbann_attributes(context: RewriteContext) -> bool:
     found = list(lbann_attributes(context.model))
     for node, names in found:
         node.metadata_props.update({name: str(node.attributes.pop(name).value) for name in names})
-    context.note("LBANN's attributes moved to metadata", (name_of(node) for node, _ in found))
+    context.note("LBANN's attributes moved to metadata", (origin_path(node) for node, _ in found))
     if found and context.model.ir_version < _NODE_METADATA_SINCE:
         context.changes.append(
             f"IR version raised from {context.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"

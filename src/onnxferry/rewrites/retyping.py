@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import type_name
 from onnxferry.graph import scopes
+from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_tensor, fill_of
 from onnxferry.graph.editing import drop_unused_constants, put_after, put_at_source, return_copy
 from onnxferry.graph.origins import inherit_origin
@@ -15,33 +16,68 @@ from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.type_plans import TYPE_ATTRIBUTES, Plan, Slot, stays_changed
 
 
-class Retyper:
-    """Carries out plans on an analysed model."""
+class Caster:
+    """Gives values other types. Each is cast once, and a constant is converted when it is read."""
 
-    def __init__(self, context: RewriteContext, opset: int) -> None:
-        self._b, self._opset = context.builder(), opset
+    def __init__(self, b: Builder) -> None:
+        self._b = b
         #: What holds a value in another type.
         self._stand_ins: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._casts: list[ir.Node] = []
+
+    def as_type(self, value: ir.Value | None, new: ir.DataType, reader: ir.Node) -> ir.Value:
+        assert value is not None
+        assert value.graph is not None
+        if (value, new) not in self._stand_ins:
+            if (tensor := constant_tensor(value)) is None:
+                # Right where the value is defined, so that one cast serves every reader, in every iteration.
+                put_at_source(value, [cast := self._cast(value, new, new, reader)])
+                (made,) = cast.outputs
+            else:
+                name, shape = self._b.fresh_name(f"{value.name}.{type_name(new)}"), ir.Shape(tensor.shape.numpy())
+                lazy = ir.LazyTensor(lambda: ir.Tensor(np.asarray(tensor.numpy(), new.numpy())), new, shape, name=name)
+                made = ir.Value(name=name, type=ir.TensorType(new), shape=shape, const_value=lazy)
+                value.graph.register_initializer(made)
+            self._stand_ins[value, new] = made
+        return self._stand_ins[value, new]
+
+    def cast_back(self, value: ir.Value, computed: ir.DataType, wanted: ir.DataType, writer: ir.Node) -> ir.Value:
+        """The value is now `computed`. A cast to `wanted` takes over its name and its readers."""
+        cast = self._cast(value, wanted, computed, writer)
+        put_after(value, cast.outputs[0], [cast])
+        value.type = ir.TensorType(computed)
+        return cast.outputs[0]
+
+    def _cast(self, value: ir.Value, to: ir.DataType, new: ir.DataType, origin: ir.Node) -> ir.Node:
+        self._b.restart(f"{value.name}.{type_name(new)}.")
+        node = self._b.node("Cast", [value], {"to": int(to)})
+        node.outputs[0].shape = value.shape
+        inherit_origin([node], origin)
+        self._casts.append(node)
+        return node
+
+
+class Retyper(Caster):
+    """Carries out plans on an analysed model."""
+
+    def __init__(self, context: RewriteContext, opset: int) -> None:
+        super().__init__(context.builder())
+        self._opset = opset
         self._old_names: dict[ir.Value, ir.Value] = {}
 
     def apply(self, plans: Mapping[ir.Node, Plan]) -> int:
         """Returns the number of casts added."""
         for node, plan in plans.items():
-            first = len(self._casts)
             for slot, new in plan.items():
                 if slot.writes:
                     self._retype(node, slot, new)
             self._set_attributes(node)
-            inherit_origin(self._casts[first:], node)
         for node, plan in plans.items():
-            first = len(self._casts)
             for slot, new in plan.items():
                 if slot.kind == "input":
-                    node.replace_input_with(slot.place, self._as_type(node.inputs[slot.place], new))
+                    node.replace_input_with(slot.place, self.as_type(node.inputs[slot.place], new, node))
                 elif slot.kind == "body output" and slot.body is not None:
                     self._return(node, slot.body, slot.place, new)
-            inherit_origin(self._casts[first:], node)
             if node.op_type == "Cast" and node.inputs[0] is not None and node.inputs[0].dtype == node.outputs[0].dtype:
                 node.op_type = "Identity"
                 node.attributes.clear()
@@ -58,13 +94,9 @@ class Retyper:
                 value.name = back.name
 
     def _retype(self, node: ir.Node, slot: Slot, new: ir.DataType) -> None:
-        """A cast back to the old type takes over the value's name and its readers."""
-        value, cast = slot.value, self._cast(slot.value, slot.dtype, new)
-        (back,) = cast.outputs
-        put_after(value, back, [cast])
-        value.type, self._old_names[value] = ir.TensorType(new), back
+        self._old_names[slot.value] = back = self.cast_back(slot.value, new, slot.dtype, node)
         if stays_changed(node, slot.dtype, new):
-            self._stand_ins[back, new] = value
+            self._stand_ins[back, new] = slot.value
 
     def _set_attributes(self, node: ir.Node) -> None:
         schema, dtype = standard_schema(node.op_type, self._opset, node.domain), node.outputs[0].dtype
@@ -77,31 +109,8 @@ class Retyper:
             node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
 
     def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:
-        value = self._as_type(body.outputs[place], new)
+        value = self.as_type(body.outputs[place], new, owner)
         if value.producer() is None or value.graph is not body or value.is_graph_output():
             return_copy(self._b, owner, body, place, value).shape = value.shape
         else:
             body.outputs[place] = value
-
-    def _as_type(self, value: ir.Value | None, new: ir.DataType) -> ir.Value:
-        assert value is not None
-        assert value.graph is not None
-        if (value, new) not in self._stand_ins:
-            if (tensor := constant_tensor(value)) is None:
-                # Right where the value is defined, so that one cast serves every reader, in every iteration.
-                put_at_source(value, [cast := self._cast(value, new, new)])
-                (made,) = cast.outputs
-            else:
-                name, shape = self._b.fresh_name(f"{value.name}.{type_name(new)}"), ir.Shape(tensor.shape.numpy())
-                lazy = ir.LazyTensor(lambda: ir.Tensor(np.asarray(tensor.numpy(), new.numpy())), new, shape, name=name)
-                made = ir.Value(name=name, type=ir.TensorType(new), shape=shape, const_value=lazy)
-                value.graph.register_initializer(made)
-            self._stand_ins[value, new] = made
-        return self._stand_ins[value, new]
-
-    def _cast(self, value: ir.Value, to: ir.DataType, new: ir.DataType) -> ir.Node:
-        self._b.restart(f"{value.name}.{type_name(new)}.")
-        node = self._b.node("Cast", [value], {"to": int(to)})
-        node.outputs[0].shape = value.shape
-        self._casts.append(node)
-        return node

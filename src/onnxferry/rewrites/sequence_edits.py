@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import Shape, dims
+from onnxferry.graph.op_attributes import sequence_place
 from onnxferry.rewrites.sequence_parts import MOST_UNROLLED, Parts, SequencePart, TensorOps
 
 
@@ -25,14 +26,10 @@ def parts_made_by(
     if inserts and not any(where):
         return [*parts, *new]
     position = analysis.scalar(where[0]) if any(where) else -1
-    if (
-        position is None
-        or not all(part.is_single for part in parts)
-        or not -len(parts) <= position < len(parts) + inserts
-    ):
+    place = None if position is None else sequence_place(position, len(parts), inserts=inserts)
+    if place is None or not all(part.is_single for part in parts):
         return None
-    position += len(parts) if position < 0 else 0
-    return [*parts[:position], *new, *parts[position + (not inserts) :]]
+    return [*parts[:place], *new, *parts[place + (not inserts) :]]
 
 
 def _split(node: ir.Node, analysis: Analysis, ops: TensorOps) -> Parts | None:

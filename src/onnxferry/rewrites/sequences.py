@@ -15,10 +15,10 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.editing import drop_unused, hold_constants, replace_node
-from onnxferry.graph.origins import inherit_origin
+from onnxferry.graph.origins import inherit_origin, origin_path
 from onnxferry.graph.schemas import op_names
 from onnxferry.rewrites.branches import copy_body
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.loops import is_passed_on, keeps_length, rebuild, unroll
 from onnxferry.rewrites.sequence_edits import parts_made_by
 from onnxferry.rewrites.sequence_parts import (
@@ -59,7 +59,7 @@ def remove_sequences(context: RewriteContext) -> bool:
         return True
     # The last resort, as for a Loop over tensors of several shapes. Each copy of the body has a constant index.
     loops = unroll(context, lambda loop: any(node.op_type in SEQUENCE_OPS for node in scopes.nodes([loop])))
-    return context.note("Loops over sequences unrolled", map(name_of, loops)) or rewriter.split or inlined
+    return context.note("Loops over sequences unrolled", map(origin_path, loops)) or rewriter.split or inlined
 
 
 class _SequenceRewriter:

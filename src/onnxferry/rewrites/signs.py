@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array
 from onnxferry.graph.editing import drop_unused, replace_node
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.graph.origins import origin_path
+from onnxferry.rewrites.context import RewriteContext, restart
 
 _INT8, _UINT8, _INT32 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32
 # The place of each quantized operand with that of its zero point. The result's zero point has no operand.
@@ -56,7 +57,7 @@ def unify_signs(context: RewriteContext) -> bool:
         nodes = list(filter(unsigned_types, context.marked()))
         for node in nodes:
             drop_unused(replace_node(node, restart(b, node), [_in_uint8(b, node)]))
-    return context.note("int8 operands moved to uint8", map(name_of, nodes)) or inlined
+    return context.note("int8 operands moved to uint8", map(origin_path, nodes)) or inlined
 
 
 def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:

@@ -12,10 +12,10 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused, put_before, replace_node
 from onnxferry.graph.op_families import CASTS, QDQ
-from onnxferry.graph.origins import inherit_origin
+from onnxferry.graph.origins import inherit_origin, origin_path
 from onnxferry.ops.definition import UnknownInputError
 from onnxferry.rewrites import quantization
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.equivalents import raise_for_bodies
 from onnxferry.rewrites.loops import rebuild, unroll
 from onnxferry.rewrites.ranges import Ranges, whole_numbers_of
@@ -66,8 +66,8 @@ def rename_quantizers(context: RewriteContext) -> bool:
     """Gives the node a name of its own."""
     b, nodes = context.builder(), quantizers_named_twice(context.model.graph)
     for node in nodes:
-        node.name = b.fresh_name(name_of(node))
-    return context.note("nodes whose names another graph had, now", map(name_of, nodes))
+        node.name = b.fresh_name(node.name or node.op_type)
+    return context.note("nodes whose names another graph had, now", map(origin_path, nodes))
 
 
 def complete_loops(context: RewriteContext) -> bool:
@@ -96,13 +96,13 @@ def complete_loops(context: RewriteContext) -> bool:
         b.nodes = []
         inputs = [*loop.inputs[:2], b.constant(np.zeros(shape, np.int64)), *loop.inputs[2:]]
         rebuild(loop, b, inputs, range(1, len(loop.outputs) + 1), len(loop.outputs) + 1)
-    return context.note("Loops given a condition or a counter of their own", map(name_of, loops)) or inlined
+    return context.note("Loops given a condition or a counter of their own", map(origin_path, loops)) or inlined
 
 
 def unroll_loops(context: RewriteContext) -> bool:
     """Unrolls the Loop."""
     inlined, loops = context.inline(), unroll(context, context.is_marked)
-    return context.note("Loops whose carried values change their shape unrolled", map(name_of, loops)) or inlined
+    return context.note("Loops whose carried values change their shape unrolled", map(origin_path, loops)) or inlined
 
 
 def requantize(context: RewriteContext) -> bool:
@@ -123,7 +123,7 @@ def requantize(context: RewriteContext) -> bool:
             with contextlib.suppress(UnknownInputError):
                 b = body_for(node)
                 drop_unused(replace_node(node, b, [quantization.in_floats(b, node, *filter(None, node.inputs))]))
-                (biases if is_bias else floats).append(name_of(node))
+                (biases if is_bias else floats).append(origin_path(node))
     names = context.builder()
     for node in signed:
         if node.op_type == "QuantizeLinear":
@@ -136,7 +136,7 @@ def requantize(context: RewriteContext) -> bool:
             f"({listed(floats, 2)}). It is computed in floats, with the same result "
             "but without the speed of integers."
         )
-    modified |= context.note("unsigned quantization made signed at", map(name_of, signed))
+    modified |= context.note("unsigned quantization made signed at", map(origin_path, signed))
     return context.note("quantization computed in floats at", [*floats, *biases]) or modified
 
 
@@ -149,7 +149,7 @@ def copy_weights(context: RewriteContext) -> bool:
             node.replace_input_with(0, b.weight(tensor.dtype, tensor.shape.numpy(), np.asarray, shared, key="copy"))
             put_before(node, b)
             drop_unused([shared])
-    return context.note("quantized weights copied into the bodies of", map(name_of, nodes)) or inlined
+    return context.note("quantized weights copied into the bodies of", map(origin_path, nodes)) or inlined
 
 
 def widen_casts(context: RewriteContext) -> bool:
@@ -176,5 +176,5 @@ def widen_casts(context: RewriteContext) -> bool:
                 if reader.op_type == "Identity":
                     reader.op_type, reader.attributes["to"] = "Cast", ir.AttrInt64("to", int(narrow.dtype))
             drop_unused([narrow])
-            widened.append(name_of(node))
+            widened.append(origin_path(node))
     return context.note("narrow integers kept in int32 at", widened) or inlined

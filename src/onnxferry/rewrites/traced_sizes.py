@@ -22,10 +22,10 @@ from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder, Operand
 from onnxferry.graph.editing import drop_unused, put_before
-from onnxferry.graph.origins import source_of, tracked_copy
+from onnxferry.graph.origins import origin_path, source_of, tracked_copy
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.sizes import Sizes
-from onnxferry.rewrites.context import RewriteContext, name_of, restart
+from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.traced_constants import suspect_constants
 
 # Each round frees the Reshapes that the one before has uncovered.
@@ -84,7 +84,7 @@ def free_sizes(context: RewriteContext) -> bool:
             f"the original was traced at {sizes}, so no other size can be compared with it. No other constant seems "
             "to follow from that: confirm it with --inputs and --expect of another size."
         )
-    freed = (f"{name_of(node)} to {shape_text(change.wanted)}" for node, change in freeing.changes.items())
+    freed = (f"{origin_path(node)} to {shape_text(change.wanted)}" for node, change in freeing.changes.items())
     return context.note("traced sizes freed", freed) or inlined
 
 

@@ -17,9 +17,10 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
+from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import OLDEST_OPSET
-from onnxferry.rewrites.context import RewriteContext, name_of
+from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.equivalents import Replacer, raise_for_bodies
 from onnxferry.rewrites.exact_forms import exact_form
 from onnxferry.rewrites.min_cut import SINK, SOURCE, source_side
@@ -110,7 +111,7 @@ class _Planner:
         if obstacle:
             raise UnsupportedError(
                 f"{label(context.model)}: {context.target.title} has {node.op_type} only in other "
-                f"types than {name_of(node)} has, and {obstacle}. Change that constant, or the model around it."
+                f"types than {origin_path(node)} has, and {obstacle}. Change that constant, or the model around it."
             )
         return None
 
@@ -160,7 +161,7 @@ def _admit(context: RewriteContext, losses: Mapping[ir.Node, str], plans: Mappin
         raise UnsupportedError(format_refusal(heading, items))
     places = defaultdict(list)
     for node, loss in losses.items():
-        places[loss].append(name_of(node))
+        places[loss].append(origin_path(node))
         for new in plans[node].values():
             context.narrow_to(new)
     context.warnings += [f"at {listed(names, 4)}, {loss}." for loss, names in places.items()]
@@ -216,7 +217,7 @@ def _report(context: RewriteContext, plans: Mapping[ir.Node, Plan], casts: int) 
     changed: dict[_Change, list[str]] = defaultdict(list)
     for node, plan in plans.items():
         for change in dict.fromkeys((slot.dtype, new) for slot, new in plan.items()):
-            changed[change].append(name_of(node))
+            changed[change].append(origin_path(node))
     for (old, new), names in changed.items():
         what = f"{type_name(old)} computed in {type_name(new)}"
         context.changes.append(f"{what} at {counted(len(names), 'node')}: {listed(names, 4)}")

@@ -161,5 +161,5 @@ def check_form(node: ir.Node) -> None:
     """Refuses control flow whose bodies do not fit it."""
     if not can_step_through(node):
         raise UnsupportedError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
-    if cause := body_misfit(node, lists_weights=True):
+    if cause := body_misfit(node, lists_weights=True, gives_more=True):
         raise RunError(f"node {node.name!r}: {cause}")

@@ -59,8 +59,7 @@ def _fitted(name: str, data: Any, kind: Any, shape: ir.Shape | None, faults: lis
         faults.append(f"{name!r} must be one tensor, not a sequence.")
         return None
     wanted = kind.dtype.numpy()
-    # Another library's tensor needs no conversion if it has the type.
-    if isinstance(data, np.ndarray | np.generic) or (hasattr(data, "__array__") and np.asarray(data).dtype == wanted):
+    if isinstance(data, np.ndarray | np.generic):
         array = from_stored(np.asarray(data), kind.dtype)
     else:
         try:

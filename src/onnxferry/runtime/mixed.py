@@ -3,7 +3,6 @@
 Only the nodes that it has no kernel for go to onnx's reference evaluator, which is the less reliable of the two.
 """
 
-import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
@@ -13,10 +12,10 @@ import onnx_ir as ir
 from onnxferry.analysis.types import type_string
 from onnxferry.comparison import compare_arrays, largest_finite
 from onnxferry.data import Data, flatten
-from onnxferry.errors import OnnxferryError, RunError, failing_to
+from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
-from onnxferry.onnx_runtime import CPU, ORT, open_session
+from onnxferry.onnx_runtime import CPU, runs
 from onnxferry.ops.ort_kernels import installed_kernels, runs_custom_node
 from onnxferry.ops.registry import Registry
 from onnxferry.runtime import ort, probes, reference
@@ -63,17 +62,7 @@ def _is_refused_late(node: ir.Node, opset: int) -> bool:
     if node.op_type not in probes.TRIED_OPS or not node.inputs or node.inputs[0] is None:
         return False
     probe = probes.trial_run(node, opset, type_string(node.inputs[0].type))
-    return probe is not None and _fails(probe)
-
-
-@functools.lru_cache(maxsize=256)
-def _fails(probe: bytes) -> bool:
-    try:
-        with failing_to(ORT, "run"):
-            open_session(probe).run(None, {})
-    except RunError:
-        return True
-    return False
+    return probe is not None and not runs(probe)
 
 
 def _checked(piece: ir.Model, stack: ExitStack) -> Session:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -13,7 +12,7 @@ from onnxferry.errors import failing_to
 from onnxferry.graph.widening import Widened
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
-from onnxferry.onnx_runtime import CPU, ORT, open_session
+from onnxferry.onnx_runtime import CPU, ORT, OrtSession, open_session
 from onnxferry.ops.ort_kernels import installed_kernels
 
 # A model with fewer nodes and weights is not worth starting threads for.
@@ -21,8 +20,8 @@ _FEW_NODES, _FEW_BYTES = 50, 2**16
 
 
 @contextmanager
-def session(model: ir.Model, *, optimize: bool = True) -> Iterator[Any]:
-    """An InferenceSession."""
+def session(model: ir.Model, *, optimize: bool = True) -> Iterator[OrtSession]:
+    """Large weights reach it through a scratch file."""
     with ExitStack() as stack:
         source: bytes | Path
         if (whole := serialized_if_small(model)) is not None:
@@ -42,20 +41,15 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
     """Runs the graph as it is written. The optimizer stays off, since some of its fusions change results."""
     names = [str(value.name) for value in model.graph.outputs]
     wide = Widened(model)
-    wanted = [str(value.name) for value in wide.model.graph.outputs]
-    takes_only_tensors = all(isinstance(value.type, ir.TensorType) for value in model.graph.inputs)
     with session(wide.model, optimize=False) as loaded:
 
         def run(feeds: Mapping[str, Data]) -> dict[str, Data]:
             try:
-                results = loaded.run(wanted, wide.feeds(feeds))
+                results = loaded(wide.feeds(feeds))
             except Exception:
                 # Entered only now, since a loop that is stepped through calls this a million times.
                 with failing_to(ORT, "run"):
                     raise
-            if not takes_only_tensors:
-                # Older releases give views of a fed sequence, which dangle once that is freed.
-                results = [[each.copy() for each in data] if isinstance(data, list) else data for data in results]
             return wide.results(dict(zip(names, results, strict=True)))
 
         yield run

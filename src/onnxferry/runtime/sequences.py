@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Data
+from onnxferry.graph.op_attributes import sequence_place
 
 _OPS = {"SequenceInsert", "SequenceErase", "SequenceAt", "SequenceLength", "Identity"}
 
@@ -31,9 +32,7 @@ def run_sequence_op(node: ir.Node, inputs: list[Any]) -> Data:
     position = [*inputs, None, None][1 + inserts]
     if position is not None and (position.shape or position.dtype.kind != "i"):
         return None
-    last = len(items) - 1 + inserts
-    at = last if position is None else int(position)
-    if not -len(items) <= at <= last or last < 0:
+    if (at := sequence_place(None if position is None else int(position), len(items), inserts=inserts)) is None:
         return None
     if op == "SequenceAt":
         return None if position is None else items[at]
@@ -45,5 +44,5 @@ def run_sequence_op(node: ir.Node, inputs: list[Any]) -> Data:
     if not (dtype and isinstance(tensor := inputs[1], np.ndarray) and tensor.dtype == dtype.numpy()):
         return None
     made.insert(at, tensor)
-    made.note = getattr(items, "note", None) if at == last else None
+    made.note = getattr(items, "note", None) if at == len(items) else None
     return made

@@ -12,7 +12,7 @@ from onnxferry.errors import RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import detach
 from onnxferry.graph.schemas import has_function
-from onnxferry.onnx_runtime import CPU
+from onnxferry.onnx_runtime import CPU, runs
 from onnxferry.ops.ort_kernels import installed_kernels, newest_version, runtime_schema
 from onnxferry.runtime import isolation, probes
 from onnxferry.targets import ort_calls
@@ -108,7 +108,7 @@ def _load_failure(probe: bytes) -> Failure | None:
 @functools.lru_cache(maxsize=256)
 def _runs(probe: bytes | None) -> bool:
     """Some kernels are listed for a type, and load, but only to refuse it when they run: a float64 LSTM does."""
-    return probe is None or isolation.ask(ort_calls.run, probe) is None
+    return probe is None or isolation.ask(runs, probe) is True
 
 
 @functools.cache

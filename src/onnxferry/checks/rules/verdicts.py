@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnxferry import ort_messages
 from onnxferry.analysis.onnx_node import tidy
 from onnxferry.checks.bisect_load import failing_parts
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
@@ -11,7 +12,6 @@ from onnxferry.checks.rules import tensorrt
 from onnxferry.graph.copying import copy_model
 from onnxferry.io.saving import full_check
 from onnxferry.rewrites import declarations, equivalents, node_forms
-from onnxferry.runtime import ort_messages
 from onnxferry.targets.tensorrt_builder import BuildFailure
 
 

@@ -10,6 +10,7 @@ from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic, root_causes
 from onnxferry.graph.origins import Origin
+from onnxferry.graph.schemas import function_version
 from onnxferry.lbann.from_onnx.inputs import ModelInputs, read_inputs
 from onnxferry.lbann.from_onnx.net import Net
 from onnxferry.lbann.from_onnx.numbering import Numbered
@@ -23,7 +24,6 @@ from onnxferry.lbann.model.limits import FLOAT_LIMIT
 from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.ops.registry import Registry
-from onnxferry.opsets.standard_functions import function_version
 from onnxferry.prepare import prepare
 
 # From here on Softmax works along one axis, and bounds, pads and scales are inputs.
@@ -96,7 +96,7 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
 def _least_opset(model: ir.Model) -> int:
     """Some ops got their definitions in a later opset than their own."""
     defined = (node for node in scopes.nodes(model) if not node.domain and not is_taken_as_it_is(node))
-    return max([_OLDEST_OPSET, *(function_version(node, _OLDEST_OPSET) or 0 for node in defined)])
+    return max([_OLDEST_OPSET, *(function_version(node.op_type, _OLDEST_OPSET, node.domain) or 0 for node in defined)])
 
 
 def _outputs(graph: ir.Graph, translation: NetTranslation) -> tuple[dict[ir.Value, Flow], list[str]]:

@@ -188,7 +188,7 @@ def _compare(
                 array, dtype = _read(translation, batch, tensor, count), value.dtype or ir.DataType.FLOAT
                 feeds[str(value.name)] = array.reshape(count, *c.dims(c.values[tensor])).astype(dtype.numpy())
             with failing_to(ORT, "run"):
-                computed = session.run(None, feeds)
+                computed = session(feeds)
             for tensor, array in zip(compared, computed, strict=True):
                 expected = _read(translation, batch, tensor, count).astype(np.float64)
                 errors[tensor].append(absolute_errors(array.reshape(expected.shape), expected).max(axis=1, initial=0))

@@ -1,0 +1,37 @@
+"""The public `run` refuses and reports as the other functions do."""
+
+import numpy as np
+import pytest
+
+import onnxferry
+from tests.onnx_models import parse
+
+RELU = "g (float[n] x) => (float[n] y) { y = Relu(x) }"
+
+
+@pytest.mark.parametrize("function", [onnxferry.run, onnxferry.trace])
+def test_a_runtime_is_not_compared_with_itself(function):
+    with pytest.raises(onnxferry.UsageError, match="another runtime"):
+        function(parse(RELU), compare="ort")
+
+
+@pytest.mark.parametrize("function", [onnxferry.run, onnxferry.trace])
+def test_a_size_must_not_contradict_the_inputs(function):
+    feeds = {"x": np.ones(2, np.float32)}
+    function(parse(RELU), feeds, dims={"n": 2})
+    with pytest.raises(onnxferry.UsageError, match="'n' the size 5, but --inputs has 2"):
+        function(parse(RELU), feeds, dims={"n": 5})
+
+
+def test_a_failure_names_its_cause_and_not_the_runtimes_source():
+    model = parse("g (float[2, 3] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }")
+    with pytest.raises(onnxferry.RunError, match="cannot be reshaped") as raised:
+        onnxferry.run(model, {"x": np.zeros((2, 3), np.float32), "s": np.array([7, 2])})
+    assert "onnxruntime::" not in str(raised.value)
+    assert "ONNXRuntimeError" not in str(raised.value)
+
+
+def test_adapt_and_check_call_a_node_the_same():
+    model = parse("g (int16[2] x) => (int16[2] y) { a = Max(x, x)  y = Max(a, x) }", 14)
+    assert [finding.path for finding in onnxferry.check(model, run=False).findings] == ["Max#0", "Max#1"]
+    assert "Max#0, Max#1" in " ".join(onnxferry.adapt(model, "ort-cpu", compare=False).changes)
