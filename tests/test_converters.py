@@ -34,3 +34,13 @@ def assert_refused(cause, target):
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_node_without_one_meaning_is_refused(cause, target):
     assert_refused(cause, target)
+
+
+@pytest.mark.parametrize("target", ["torch", "lbann"])
+@pytest.mark.parametrize(
+    "node", ['MaxPool<kernel_shape = [2, 2], auto_pad = "">(x)', 'Resize<mode = "linear", nearest_mode = "">(x, , s)']
+)
+def test_a_setting_that_an_exporter_left_empty_is_taken(node, target):
+    model = graph(f"y = {node}", "float[1, 1, 4, 4] x", "y", "float[4] s = {1, 1, 2, 2}", opset=20)
+    report = onnxferry.check(model, target)
+    assert report, report.findings

@@ -97,7 +97,11 @@ def why_not_converted(schema: onnx.defs.OpSchema | None, has_converter: bool) ->
 
 def refuse_unknown_choices(op_type: str, attributes: Mapping[str, Any]) -> None:
     """Refuses an attribute that picks one of several meanings, and names none of them."""
+    # Some exporters leave these empty, which ONNX Runtime takes.
+    may_be_empty = ("auto_pad",) if attributes.get("mode", "nearest") == "nearest" else ("nearest_mode",)
     for name, value in attributes.items():
+        if value == "" and name in may_be_empty:
+            continue
         if (known := _CHOICES_BY_OP.get((op_type, name))) is not None and value not in known:
             raise UnsupportedError(f"its {name} is {value!r}, not one of {listed(known)}.")
 

@@ -119,6 +119,11 @@ def one_line(text: object, longest: int | None = None) -> str:
     return " ".join(str(text).split())[:longest]
 
 
+def encodable(text: str) -> str:
+    """A file's name need not be UTF-8, but a string in an ONNX model must."""
+    return text.encode(errors="replace").decode()
+
+
 def printable(text: str) -> str:
     """Escapes line breaks and control characters, so that a name in a model cannot forge a line or steer a terminal."""
     if text.isprintable():

@@ -199,3 +199,17 @@ def test_the_library_is_not_imported_for_a_model_without_custom_ops():
         print([name for name in sys.modules if name.startswith("onnxferry.ops.builtin.transformer")])
     """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_a_body_may_give_attributes_as_python_numbers_and_numpy_types():
+    half = Op("acme", "Half", doc="Halves.", inputs=[Input("X", "float")], outputs=[Output("Y", "float")])
+
+    @half.body
+    def body(b, node, x):
+        ones = b.ConstantOfShape(b.Shape(x), value=[1.0])
+        same = b.BitCast(b.BitCast(x, to=np.int32), to=np.float32)
+        return b.Mul(b.Mul(same, ones), b.Constant(value=0.5))
+
+    model = onnx.parser.parse_model("""<ir_version: 13, opset_import: ["": 26, "acme": 1]>
+    g (float[2] x) => (float[2] y) { y = acme.Half(x) }""")
+    assert onnxferry.run(model, {"x": [3.0, -1.0]}, ops=[half])["y"].tolist() == [1.5, -0.5]

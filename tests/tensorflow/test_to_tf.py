@@ -334,3 +334,13 @@ def test_both_branches_of_a_flag_are_compared(ferry, write, tmp_path, monkeypatc
     monkeypatch.setitem(converters(), ("", "Neg"), replace(converters()["", "Neg"], convert=lambda n: n[0]))
     outcome = ferry("to-tf", model, "-o", tmp_path / "out")
     assert (outcome.status, "the results differ" in outcome.err) == (1, True)
+
+
+def test_variables_of_one_name_are_numbered_from_1(tmp_path):
+    model = parse("g (float[n, 300] x) => (float[n, 300] y) { a = MatMul(x, v)  y = MatMul(a, w) }")
+    for place, name in enumerate(["w:a", "w;a"]):
+        weights = np.random.default_rng(place).normal(size=(300, 300)).astype("f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+        model.graph.node[place].input[1] = name
+    onnxferry.to_tensorflow(model, tmp_path / "out", compare=False)
+    assert sorted(each.name for each in tf.saved_model.load(str(tmp_path / "out")).weights) == ["w_a:0", "w_a_1:0"]

@@ -166,7 +166,7 @@ def why_malformed(attribute: Callable[[str], Any], rank: int) -> str | None:
     """Which of a node's attributes does not fit its `rank` spatial axes."""
     for name, least in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("output_padding", 0), ("pads", 0)):
         count, found = rank * (2 if name == "pads" else 1), attribute(name)
-        is_read = name != "pads" or attribute("auto_pad") in (None, "NOTSET")
+        is_read = name != "pads" or attribute("auto_pad") in (None, "", "NOTSET")
         if found and is_read and (len(found) != count or min(found) < least):
             return f"attribute {name}={list(found)}: it must be {count} numbers from {least} up."
     return None

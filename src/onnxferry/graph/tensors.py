@@ -53,11 +53,10 @@ def tensor_of(array: NDArray[Any], name: str | None = None) -> ir.TensorProtocol
 
 
 def typed_attribute(name: str, kind: ir.AttributeType, value: Any) -> ir.Attr:
-    """A Python value as an attribute of this type, so that `alpha=1` is a float."""
+    """A Python value as an attribute of this type, so that `alpha=1` is a float, and `value=0.5` a float32."""
     if kind == ir.AttributeType.TENSOR:
-        return ir.AttrTensor(
-            name, value if isinstance(value, ir.TensorProtocol) else tensor_of(np.asarray(value), name)
-        )
+        is_array = isinstance(value, np.ndarray | np.generic)
+        return ir.AttrTensor(name, tensor_of(np.asarray(value), name) if is_array else ir.tensor(value))
     if (convert := {"INT": int, "FLOAT": float}.get(kind.name.removesuffix("S"))) is None:
         return ir.Attr(name, kind, value)
     return ir.Attr(name, kind, list(map(convert, value)) if kind.name.endswith("S") else convert(value))

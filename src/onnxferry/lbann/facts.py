@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from onnxferry.errors import printable
+from onnxferry.errors import encodable
 from onnxferry.lbann.model.folder import ASSUMED as ASSUMED
 from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.model.releases import Span
@@ -54,5 +54,4 @@ class RunFacts:
             described["reader"] = Fact(self.reader.value.name, self.reader.source)
         if self.started_from is not None:
             described["started_from"] = self.started_from
-        # A file's name need not be UTF-8, but an ONNX string must.
-        return {name: Fact(printable(fact.value), printable(fact.source)) for name, fact in described.items()}
+        return {name: Fact(encodable(fact.value), encodable(fact.source)) for name, fact in described.items()}

@@ -316,12 +316,13 @@ def known_shape(value: ir.Value) -> list[DeclaredDim] | None:
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> Any:
-    # The builder itself reads the type of a Cast.
-    if name == "to" or (declared := schema.attributes.get(name)) is None:
+    if name == "to":
+        # The builder reads it, to know the type of a Cast.
+        return int(ir_type(value))
+    if (declared := schema.attributes.get(name)) is None:
         return value
-    return typed_attribute(
-        name, attribute_type(declared), ir_type(value) if isinstance(value, type | np.dtype) else value
-    )
+    given = ir_type(value) if isinstance(value, type | np.dtype) else value
+    return typed_attribute(name, attribute_type(declared), given)
 
 
 def _rank_only(shape: ir.Shape | None) -> ir.Shape | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array, as_array
@@ -80,4 +81,5 @@ def _name_at(parameters: Sequence[Parameter], place: int) -> str:
 def make_attribute(op: Op, name: str, value: Any) -> ir.Attr:
     if name not in op.attributes:
         return ir.convenience.convert_attribute(name, value)
-    return typed_attribute(name, op.attributes[name].onnx_type, value)
+    declared = op.attributes[name]
+    return typed_attribute(name, declared.onnx_type, np.asarray(value) if declared.type is np.ndarray else value)

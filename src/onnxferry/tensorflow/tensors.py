@@ -192,7 +192,8 @@ class VariableFactory:
         self.dry = dry
         self.variables: dict[Hashable, Any] = {}
         self._layouts: dict[Hashable, tuple[int | None, ...]] = {}
-        self._names = UniqueNames(separator="_")
+        # Numbered as TensorFlow does.
+        self._names = UniqueNames(separator="_", first=1)
 
     def named_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> NamedWeight | None:
         """None for a small constant that training leaves alone, which may share its variable with equal ones."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxferry.errors import listed, printable
+from onnxferry.errors import encodable, listed
 from onnxferry.graph.constants import constant_array
 from onnxferry.io import lbann_metadata
 from onnxferry.io.files import checksum
@@ -59,7 +59,7 @@ def record_verification(
     """Adds a comparison that passed. `errors` has the relative error of each tensor that was compared."""
     record = json.loads(model.metadata_props[lbann_metadata.PROVENANCE])
     record["verification"] = {
-        "dumps": printable(dumps),
+        "dumps": encodable(dumps),
         "samples": samples,
         "tensors_compared": len(errors),
         "largest_relative_error": float(f"{max(errors.values(), default=0):.2g}"),
@@ -97,7 +97,7 @@ def _described_input(c: LayerContext, tensor: Tensor, value: ir.Value) -> dict[s
     layer, notes = c.network.layers[tensor.layer], []
     described: dict[str, Any] = {"tensor": str(tensor)}
     if tensor in c.shapes.fields:
-        described["data_field"] = printable(c.shapes.fields[tensor])
+        described["data_field"] = encodable(c.shapes.fields[tensor])
         described["shape_source"] = c.shapes.with_source(tensor).source
     elif layer.kind in NOISE:
         notes.append(f"The noise that LBANN drew with `{layer.kind} {{ {inline_text(layer.params)} }}`.")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.errors import InputError, OnnxferryError, printable
+from onnxferry.errors import InputError, OnnxferryError, encodable
 from onnxferry.lbann.model.experiment_messages import ConstantInitializer, NumpyInitializer, ValueInitializer
 from onnxferry.lbann.model.layer_messages import Embedding
 from onnxferry.lbann.model.network import Dims, Layer, Network, Weights
@@ -87,8 +87,7 @@ class WeightSource:
             else []
         )
         origins += ["the model file's initializers"] if True in embedded else []
-        # It goes into the model, which cannot hold a folder's name that is not UTF-8.
-        return printable(" and ".join(origins)) or "none needed"
+        return encodable(" and ".join(origins)) or "none needed"
 
     def stored_dtype(self, parameter: LayerParameter) -> np.dtype[Any] | None:
         """The type in which LBANN wrote these weights, if a snapshot tells."""
