@@ -14,9 +14,10 @@ from onnxferry.cli import main
 from onnxferry.comparison import compare_results
 from onnxferry.io.loading import load_model
 from onnxferry.tensorflow.to_tflite.conversion import runtime
+from tests.converter_models import SPELLINGS, X, resizes_on_ties, spelled
 from tests.onnx_models import Case, normal
 from tests.tensorflow.draws import DRAWS, Dice
-from tests.tensorflow.support import REGISTRY, on_ort, parse
+from tests.tensorflow.support import REGISTRY, assert_agree, on_ort, parse
 
 COUNT = int(os.environ.get("ONNXFERRY_DRAWS", "4"))
 
@@ -91,6 +92,25 @@ def test_gelu_that_is_spelled_out_becomes_one_op(checked):
     }"""
     model = with_weights(text, w=normal(16, 16), gain=normal(16), bias=normal(16, seed=1))
     assert checked(model, {"x": normal(2, 5, 16)}, {"x": normal(1, 3, 16)}).operators["GELU"] == 1
+
+
+@pytest.mark.parametrize(("nodes", "activation"), [*SPELLINGS.items(), ("y = HardSwish(x)", "hardswish")])
+def test_each_spelling_of_an_activation_is_one_op(checked, nodes, activation):
+    operators = checked(spelled(nodes), {"x": X}, atol=1e-6).operators
+    if activation:
+        assert operators == {{"gelu": "GELU", "hardswish": "HARD_SWISH"}[activation]: 1}
+    else:
+        assert "HARD_SWISH" not in operators
+
+
+def test_the_op_gelu_is_one_op(checked):
+    model = parse("g (float[161] x) => (y) { y = Gelu(x) }")
+    assert checked(model, {"x": X}, atol=1e-6).operators == {"GELU": 1}
+
+
+def test_resize_breaks_ties_as_onnx_runtime_does(checked):
+    checked(*resizes_on_ties())
+    assert_agree(*resizes_on_ties())
 
 
 @pytest.mark.parametrize(("parts", "slices"), [("a, b, c", 0), ("b, c, a", 2), ("a, c, b", 3), ("a, b, x", 1)])

@@ -21,6 +21,7 @@ import onnxferry
 from onnxferry.comparison import compare_results
 from onnxferry.data import unflatten
 from onnxferry.torch.writing.source import helpers
+from tests.converter_models import SPELLINGS, X, resizes_on_ties, spelled
 from tests.lbann.recordings import DIGITS
 from tests.onnx_models import CASES, cases, normal, parse, saved
 from tests.torch.support import assert_agree, called, written
@@ -143,6 +144,18 @@ def test_values_are_named_for_the_part_that_they_play(tmp_path):
     module, source = written(with_weights(model, w=normal(4, 12)), tmp_path)
     assert all(f" {names} = " in source for names in ("query, key, value", "context", "drift"))
     assert_agree(module, model, {"tokens": normal(2, 3, 4), "bias": normal(3, 3)})
+
+
+@pytest.mark.parametrize(("nodes", "activation"), SPELLINGS.items())
+def test_each_spelling_of_an_activation_is_one_call(tmp_path, nodes, activation):
+    module, source = written(model := spelled(nodes), tmp_path)
+    assert re.findall(r"\.(gelu|hardswish)\(", source.lower()) == [activation] * bool(activation)
+    assert_agree(module, model, {"x": X})
+
+
+def test_resize_breaks_ties_as_onnx_runtime_does(tmp_path):
+    model, feeds = resizes_on_ties()
+    assert_agree(written(model, tmp_path)[0], model, feeds)
 
 
 def test_what_only_resembles_a_layer_stays_as_it_is(tmp_path):

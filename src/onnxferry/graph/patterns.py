@@ -1,17 +1,19 @@
 """Matches the nodes that compute a value against a pattern."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
+
+from onnxferry.graph.constants import constant_tensor
 
 # A pattern is a name to bind, a number, a list of alternatives, or a tuple of an op and the patterns of its first
 # inputs. A name stands for the same value each time. "Op:name" also binds the node's output.
 Pattern = Any
 Found = dict[str, ir.Value]
 
-_COMMUTING = ("Add", "And", "Mul")
+_COMMUTING = ("Add", "And", "Max", "Min", "Mul")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class PatternMatcher:
             op_type, _, name = pattern[0].partition(":")
             if node.op_type == op_type and len(node.inputs) >= len(pattern) - 1 and self.accepts(node):
                 named = {**found, name: value} if name else found
-                for inputs in [node.inputs, node.inputs[::-1]] if op_type in _COMMUTING else [node.inputs]:
+                for inputs in _orders(node):
                     yield from self.all_match(zip(pattern[1:], inputs, strict=False), named)
 
     def all_match(self, pairs: Iterable[tuple[Pattern, ir.Value | None]], found: Found) -> list[Found]:
@@ -52,3 +54,17 @@ class PatternMatcher:
         for pattern, value in pairs:
             ways = [more for so_far in ways for more in self.matches(pattern, value, so_far)]
         return ways
+
+
+def _orders(node: ir.Node) -> list[Sequence[ir.Value | None]]:
+    if node.op_type not in _COMMUTING:
+        return [node.inputs]
+    return [node.inputs, node.inputs[::-1]] if len(node.inputs) == 2 else []
+
+
+def does_nothing(node: ir.Node) -> bool:
+    """Whether it is an Identity, or a Cast to the type at hand, of a value that is not a constant."""
+    if node.domain or node.op_type not in ("Cast", "Identity") or not node.inputs:
+        return False
+    x = node.inputs[0]
+    return x is not None and x.dtype == node.outputs[0].dtype and constant_tensor(x) is None

@@ -1,6 +1,7 @@
-"""The search through a graph of any kind."""
+"""Searches through a graph of any kind."""
 
 from collections.abc import Callable, Collection, Iterable
+from graphlib import CycleError
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,3 +17,33 @@ def reached(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], stop_at
                 found.add(each)
                 pending.append(each)
     return found
+
+
+def post_order(starts: Iterable[T], neighbours: Callable[[T], Collection[T]]) -> list[T]:
+    """All that is reached, depth first, each after its neighbours. It does not recurse: models can be deep.
+
+    Raises:
+        CycleError: Its second argument lists the members. Each has the next as a neighbour, and the last the first.
+    """
+    order: list[T] = []
+    done: set[T] = set()
+    path: dict[T, None] = {}
+    pending = [iter(starts)]
+    while pending:
+        for each in pending[-1]:
+            if each in done:
+                continue
+            if not done.issuperset(ahead := neighbours(each)):
+                if each in path:
+                    raise CycleError("the graph has a cycle", [*path][[*path].index(each) :])
+                path[each] = None
+                pending.append(iter(ahead))
+                break
+            done.add(each)
+            order.append(each)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.popitem()[0])
+                done.add(order[-1])
+    return order

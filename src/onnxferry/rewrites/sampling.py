@@ -164,9 +164,10 @@ def _origins(b: Body, node: ir.Node, length: ir.Value, new_size: ir.Value, scale
         return b.Div(pixels, scale)
     if mode == "align_corners":
         return b.Div(b.Mul(pixels, b.Sub(length, 1.0)), b.Max(b.Sub(new_length, 1.0), 1.0))
-    places = b.Sub(b.Div(b.Add(pixels, 0.5), scale), 0.5)
+    centres = b.Div(b.Add(pixels, 0.5), scale)
     if mode == "half_pixel_symmetric":
-        return b.Add(places, b.Div(b.Sub(length, b.Div(new_length, scale)), 2.0))
+        centres = b.Add(b.Mul(b.Div(length, 2.0), b.Sub(1.0, b.Div(new_length, b.Mul(scale, length)))), centres)
+    places = b.Sub(centres, 0.5)
     return b.Where(b.Greater(new_size, 1), places, 0.0) if mode == "pytorch_half_pixel" else places
 
 

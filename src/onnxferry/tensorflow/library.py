@@ -7,7 +7,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from onnxferry.collector import import_unscanned
+from onnxferry.data import Array
 from onnxferry.errors import MissingExtraError, UnsupportedError
 from onnxferry.io.files import uninterrupted
 from onnxferry.logs import silenced
@@ -18,6 +21,8 @@ TfTensor: TypeAlias = Any
 _STDERR = 2
 # Tracing and saving take about 40 of Python's frames for each level of nested control flow.
 _FRAMES = 10_000
+# TensorFlow calls these stateless. Computed now, they would copy this machine's files into the model.
+_READING_FILES = ("ReadFile", "MatchingFiles", "GenerateVocabRemapping")
 
 
 @contextmanager
@@ -51,6 +56,24 @@ def execute(op: Any, tensors: Sequence[TfTensor]) -> list[TfTensor]:
         value = op.get_attr(each.name)
         attributes += [each.name, tf.TensorShape(value) if each.type == "shape" else value]
     return list(execute.execute(op.type.encode(), len(op.outputs), list(tensors), tuple(attributes), context.context()))
+
+
+def folded(op: Any, arrays: Sequence[Array]) -> list[Array] | None:
+    """The outputs of an op in a graph for these inputs, if they are plain arrays and the same in every run."""
+    if not arrays or op.op_def.is_stateful or op.type in _READING_FILES:
+        return None
+    if any(x.dtype in (tf.variant, tf.resource) or x.dtype.is_quantized for x in [*op.inputs, *op.outputs]):
+        return None
+    if any("func" in each.type for each in op.op_def.attr):
+        return None
+    try:
+        with tf.init_scope():
+            pairs = zip(arrays, (x.dtype.base_dtype for x in op.inputs), strict=True)
+            given = [tf.constant(array.astype(dtype.as_numpy_dtype, copy=False), dtype) for array, dtype in pairs]
+            return [np.asarray(y.numpy(), y.dtype.as_numpy_dtype) for y in execute(op, given)]
+    except tf.errors.OpError:
+        # The op may lie in a branch that no run takes.
+        return None
 
 
 def _import() -> Any:

@@ -1,6 +1,7 @@
 """Walks a prepared graph, and has each node's converter add its ops to the TensorFlow graph that is being traced."""
 
 import functools
+import math
 import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -17,7 +18,9 @@ from onnxferry.converter_table import refuse_unknown_choices, undefined
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
+from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.origins import origin_path
+from onnxferry.graph.patterns import PatternMatcher, does_nothing
 from onnxferry.graph.schemas import parameter_at, stated_attributes
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.prepare import Prepared
@@ -112,6 +115,8 @@ class Tracer:
         )
         given = [item for item in inputs if item is not None]
         outputs = _folded(call) or at_any_rank(functools.partial(_with_known_sizes, declared), call)
+        if self._profile.built_in_only and (activation := _hinted_activation(call, scope, outputs[0])):
+            outputs = [activation]
         for item in [*given, *outputs] if node.op_type != "Constant" else ():
             if isinstance(item, TensorOperand) and item.narrow:
                 note_cast(item.narrow.name.lower(), item.dtype.name)
@@ -148,6 +153,23 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
             item.narrow = source.narrow
         outputs.append(item)
     return outputs
+
+
+def _hinted_activation(call: Call, scope: _Scope, y: Item | None) -> Item | None:
+    """The node's output with a hint at LiteRT's own op, if it ends a GELU or a hard swish that is spelled out."""
+
+    def is_number(value: ir.Value, exact: float) -> bool:
+        array = known_contents(scope.get(value))
+        return array is not None and array.size == 1 and math.isclose(array.item(), exact, rel_tol=2e-7)
+
+    if not isinstance(y, Computed) or not y.dtype.is_floating or y.shape is None:
+        return None
+    spelled = spelled_activation(PatternMatcher(does_nothing, lambda _: True, is_number), call.node)
+    if spelled is None or not isinstance(x := scope[spelled.x], TensorOperand) or x.shape is None or x.rank != y.rank:
+        return None
+    options = {"approximate": True} if spelled.attributes.get("approximate") == "tanh" else {}
+    built_in = "GELU" if spelled.op_type == "Gelu" else "HARD_SWISH"
+    return Computed(call.profile.hint(y.get(y.order), built_in, x.get(y.order), **options), y.order)
 
 
 def _folded(call: Call) -> list[Item | None] | None:

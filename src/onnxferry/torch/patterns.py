@@ -1,6 +1,5 @@
 """Finds the layers that exporters write as several nodes, so that each becomes one layer again."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,9 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import dims
+from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.patterns import Found, Pattern, PatternMatcher
+from onnxferry.graph.patterns import Found, Pattern, PatternMatcher, does_nothing
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.graph.scopes import is_read_once
 from onnxferry.torch.dtypes import FLOATS
@@ -57,20 +57,17 @@ def _rule(*patterns: Pattern) -> Callable[[_Build], _Build]:
 
 
 def matches(analysis: Analysis, pattern: Pattern, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    return _matcher(analysis).matches(pattern, value, found)
+
+
+def _matcher(analysis: Analysis) -> PatternMatcher:
     def accepts(node: ir.Node) -> bool:
         return node not in analysis.problems and TRAINING not in node.meta
 
     def is_number(value: ir.Value, exact: float) -> bool:
         return (number := _fixed_number(analysis, value)) is not None and _is_rounding_of(number, exact)
 
-    return PatternMatcher(_does_nothing, accepts, is_number).matches(pattern, value, found)
-
-
-def _does_nothing(node: ir.Node) -> bool:
-    if node.domain or node.op_type not in ("Cast", "Identity") or TRAINING in node.meta or not node.inputs:
-        return False
-    x = node.inputs[0]
-    return x is not None and x.dtype == node.outputs[0].dtype and constant_tensor(x) is None
+    return PatternMatcher(lambda node: does_nothing(node) and TRAINING not in node.meta, accepts, is_number)
 
 
 def _fixed_number(analysis: Analysis, value: ir.Value) -> Any:
@@ -169,19 +166,12 @@ def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | 
     return OpStep(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon, "stash_type": 1})
 
 
-def _halved(gate: Pattern) -> list[Pattern]:
-    """The ways to write x * (1 + gate) / 2."""
-    opening = ("Add", gate, 1)
-    return [
-        ("Mul", ("Mul", "x", opening), 0.5),
-        ("Mul", ("Mul", "x", 0.5), opening),
-        ("Mul", "x", ("Mul", opening, 0.5)),
-    ]
-
-
-@_rule(*_halved(("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])))
-def _gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
-    return OpStep(node, "Gelu", [found["x"]], {"approximate": "none"})
+@_rule(("Mul",), ("Div",))
+def _activation(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
+    spelled = spelled_activation(_matcher(analysis), node)
+    if spelled is None or _rank(spelled.x) != _rank(node.outputs[0]):
+        return None
+    return OpStep(node, spelled.op_type, [spelled.x], dict(spelled.attributes))
 
 
 @_rule(("Mul", ("Gelu:gate", "opening"), "other"))
@@ -190,20 +180,6 @@ def _geglu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
     if not is_exact or not is_read_once(found["gate"]) or constant_tensor(found["other"]) is not None:
         return None
     return OpStep(node, "GeGLU", [found["opening"], found["other"]])
-
-
-_CUBIC_TERM = [
-    ("Mul", [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))], 0.044715),
-    ("Mul", ("Mul", ("Mul", "x", 0.044715), "x"), "x"),
-]
-
-
-@_rule(
-    *_halved(("Tanh", ("Mul", ("Add", "x", _CUBIC_TERM), math.sqrt(2 / math.pi)))),
-    *_halved(("Tanh", ("Mul", ("Mul", "x", math.sqrt(2 / math.pi)), ("Add", ("Mul", ("Mul", "x", 0.044715), "x"), 1)))),
-)
-def _tanh_gelu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
-    return OpStep(node, "Gelu", [found["x"]], {"approximate": "tanh"})
 
 
 _SHIFTED = ("Sub", "x", ("ReduceMax:largest", "x"))
@@ -242,11 +218,6 @@ def _expm1(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
 @_rule(("Mul", "x", ("Sigmoid", "x")))
 def _silu(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
     return OpStep(node, "Swish", [found["x"]], {"alpha": 1.0})
-
-
-@_rule(("Div", ("Mul", "x", ("Clip", ("Add", "x", 3), 0, 6)), 6))
-def _hard_swish(analysis: Analysis, node: ir.Node, found: Found) -> OpStep:
-    return OpStep(node, "HardSwish", [found["x"]])
 
 
 @_rule(("Unsqueeze", ("Unsqueeze",)))

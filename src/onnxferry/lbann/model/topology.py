@@ -1,9 +1,10 @@
 """LBANN's graph rules: which output feeds which child, what a layer reads, and the order in which layers can run."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from graphlib import CycleError
 
 from onnxferry.errors import InputError, did_you_mean, listed
-from onnxferry.graph.reachability import reached
+from onnxferry.graph.reachability import post_order, reached
 from onnxferry.lbann.model.layer_messages import InputLayer, SliceLayer
 from onnxferry.lbann.model.network import SINKS, Layer, Network, Tensor
 
@@ -82,8 +83,9 @@ def tensors_needed(layer: Layer, layers: Mapping[str, Layer]) -> list[Tensor]:
 
 def prerequisites(layer: Layer, layers: Mapping[str, Layer]) -> Sequence[str]:
     """The layers of `tensors_needed`."""
-    tensors = tensors_needed(layer, layers)
-    return layer.parents if tensors is layer.inputs else [tensor.layer for tensor in tensors]
+    if layer.hint is None and not layer.overwritten:
+        return layer.parents
+    return [tensor.layer for tensor in tensors_needed(layer, layers)]
 
 
 def needed_layers(network: Network, outputs: Iterable[Tensor]) -> set[str]:
@@ -111,33 +113,10 @@ def before(network: Network, names: Iterable[str], *, stop_at: Collection[str] =
 
 
 def execution_order(layers: dict[str, Layer]) -> list[Layer]:
-    """The file's order, with each layer's prerequisites moved before it. It does not recurse: models can be deep."""
-    order: list[Layer] = []
-    done: set[str] = set()
-    for start in layers.values():
-        if start.name in done:
-            continue
-        if done.issuperset(prerequisites(start, layers)):
-            done.add(start.name)
-            order.append(start)
-            continue
-        path: dict[str, Iterator[str]] = {start.name: iter(prerequisites(start, layers))}
-        names = [start.name]
-        while names:
-            waiting = next((name for name in path[names[-1]] if name not in done), None)
-            if waiting is None:
-                finished = names.pop()
-                del path[finished]
-                done.add(finished)
-                order.append(layers[finished])
-            elif waiting in path:
-                raise _cycle(layers[waiting], names)
-            else:
-                path[waiting] = iter(prerequisites(layers[waiting], layers))
-                names.append(waiting)
-    return order
-
-
-def _cycle(layer: Layer, path: list[str]) -> InputError:
-    members = [layer.name, *reversed(path[path.index(layer.name) + 1 :])]
-    return layer.error(f"it depends on itself, through the cycle {listed(members)}. Remove one of those edges.")
+    """The file's order, with each layer's prerequisites moved before it."""
+    try:
+        return list(map(layers.__getitem__, post_order(layers, lambda name: prerequisites(layers[name], layers))))
+    except CycleError as error:
+        first, *others = error.args[1]
+        cause = f"it depends on itself, through the cycle {listed([first, *reversed(others)])}."
+        raise layers[first].error(f"{cause} Remove one of those edges.") from None

@@ -95,7 +95,7 @@ def times(n: Call, *factors: TfTensor) -> TfTensor:
 @pointwise("Gelu", precise=True)
 def gelu(n: Call, x: TfTensor) -> TfTensor:
     if n.attr("approximate") == "none":
-        return 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
+        return n.profile.hint(0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5))), "GELU", x)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where it is near 0.
     return x * tf.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
 

@@ -13,6 +13,9 @@ from onnxferry.tensorflow.sizes import TfSize, all_known, along, as_type, count_
 from onnxferry.tensorflow.tensors import Computed, TensorOperand
 
 _NHWC = (0, 2, 3, 1)
+_MOST_FOLDED = 2**14
+# ONNX Runtime takes what is this near to the middle of two elements for a tie.
+_TIE = 1e-6
 
 
 def cubic_weight(distance: TfTensor, a: float) -> TfTensor:
@@ -128,9 +131,13 @@ def _sources(n: Call, size: TfSize, new: TfSize, scale: TfTensor, start: Any, en
     if mapping == "tf_crop_and_resize":
         spread = (old - 1) * start + divide(places * (end - start) * (old - 1), count - 1)
         return tf.where(count > 1, spread, (old - 1) * (start + end) * 0.5)
-    centres = divide(places + 0.5, scale) - 0.5
     if mapping == "half_pixel_symmetric":
-        return old / 2 * (1 - divide(count, scale * old)) + divide(places + 0.5, scale) - 0.5
+        # ONNX Runtime takes the last steps in float64. LiteRT has that only in what is folded.
+        is_folded = all_known((size, new)) and new <= _MOST_FOLDED and tf.get_static_value(scale) is not None
+        wide = tf.float32 if n.profile.built_in_only and not is_folded else tf.float64
+        shift = tf.cast(old / 2 * (1 - divide(count, scale * old)), wide)
+        return tf.cast(shift + divide(tf.cast(places, wide) + 0.5, tf.cast(scale, wide)) - 0.5, tf.float32)
+    centres = divide(places + 0.5, scale) - 0.5
     return tf.where(count > 1, centres, 0.0) if mapping == "pytorch_half_pixel" else centres
 
 
@@ -141,7 +148,8 @@ def _resized(n: Call, x: TfTensor, axis: int, size: TfSize, sources: TfTensor, s
     below, mode, rank = tf.floor(sources), n.attr("mode"), x.shape.rank
     if mode == "nearest":
         rest = sources - below
-        up = {"round_prefer_floor": rest > 0.5, "round_prefer_ceil": rest >= 0.5, "floor": rest > 1, "ceil": rest > 0}
+        up = {"round_prefer_floor": rest - 0.5 > _TIE, "round_prefer_ceil": rest - 0.5 >= -_TIE}
+        up |= {"floor": rest > 1, "ceil": rest > 0}
         return taken(below + tf.cast(up[n.attr("nearest_mode")], tf.float32))
     support = 1 if mode == "linear" else 2
     squeeze = tf.minimum(scale, 1.0) if n.attr("antialias") else 1.0

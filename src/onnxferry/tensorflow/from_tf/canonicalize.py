@@ -2,11 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
+from onnxferry.graph.reachability import post_order
 
 
 def canonicalize(model: ir.Model) -> None:
@@ -59,18 +60,12 @@ def _natural(value: ir.Value) -> str:
 def _order_nodes(graph: ir.Graph) -> None:
     """Depth first from the outputs. Nodes that no output needs are dropped."""
 
-    def sources(values: list[ir.Value]) -> Iterator[ir.Node]:
-        return (node for value in values if (node := value.producer()) is not None and node.graph is graph)
+    def sources(values: Iterable[ir.Value]) -> list[ir.Node]:
+        return [node for value in values if (node := value.producer()) is not None and node.graph is graph]
 
     for node in graph:
         for _, body in scopes.bodies(node):
             _order_nodes(body)
-    ordered: dict[ir.Node, None] = {}
-    stack: list[tuple[ir.Node | None, Iterator[ir.Node]]] = [(None, sources(list(graph.outputs)))]
-    while stack:
-        if (source := next((node for node in stack[-1][1] if node not in ordered), None)) is not None:
-            stack.append((source, sources(scopes.reads(source))))
-        elif (done := stack.pop()[0]) is not None:
-            ordered[done] = None
+    ordered = post_order(sources(graph.outputs), lambda node: sources(scopes.reads(node)))
     graph.remove(list(graph))
     graph.extend(ordered)

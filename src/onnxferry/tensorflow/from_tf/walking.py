@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.diagnostics import Diagnostic
@@ -25,7 +24,7 @@ from onnxferry.tensorflow.from_tf.values import (
     Value,
     causes_of,
 )
-from onnxferry.tensorflow.library import execute, tf
+from onnxferry.tensorflow.library import execute, folded, tf
 
 _functions = importlib.import_module("tensorflow.python.ops.control_flow_util_v2")
 
@@ -33,8 +32,6 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _PASSING = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics", "CheckNumericsV2")
 _PASSING_FIRST = ("PlaceholderWithDefault", "GuaranteeConst", "Print", "DeepCopy")
 _WITHOUT_RESULT = ("NoOp", "Assert", "PrintV2")
-# TensorFlow calls these stateless. Computed now, they would copy this machine's files into the model.
-_READING_FILES = ("ReadFile", "MatchingFiles", "GenerateVocabRemapping")
 WITHOUT_CONVERTER = ("Const", *_CALLS, *_PASSING, *_PASSING_FIRST, *_WITHOUT_RESULT, *dataflow.OP_TYPES)
 # Attributes that do not bear on the results of a call that succeeds.
 _HINTS = {
@@ -139,22 +136,13 @@ class FunctionWalker:
                 self._resources[name] = Resource(execute(op, [])[0], name)
             return [self._resources[name]]
         arrays = [array for value in inputs if (array := self.b.known(value)) is not None]
-        opaque = any(y.dtype in (tf.variant, tf.resource) or y.dtype.is_quantized for y in [*op.inputs, *op.outputs])
-        if len(arrays) < len(inputs) or not inputs or op.op_def.is_stateful or _takes_reference(op) or opaque:
-            return None
-        if op.type in _READING_FILES or any("func" in each.type for each in op.op_def.attr):
+        if len(arrays) < len(inputs) or _takes_reference(op):
             return None
         limit = max(_LARGEST_FOLDED, 2 * sum(array.size for array in arrays))
         if op.type in CONVERTERS and any((y.shape.num_elements() or 0) > limit for y in op.outputs):
             return None
-        try:
-            results = execute(
-                op, [tf.constant(array, x.dtype.base_dtype) for array, x in zip(arrays, op.inputs, strict=True)]
-            )
-        except tf.errors.OpError:
-            # The op may lie in a branch that is never taken.
-            return None
-        return [self.b.from_array(np.asarray(y.numpy(), y.dtype.as_numpy_dtype)) for y in results]
+        results = folded(op, arrays)
+        return None if results is None else [self.b.from_array(array) for array in results]
 
     def _converted(self, op: Any, inputs: list[Value]) -> list[Value]:
         b = self.b

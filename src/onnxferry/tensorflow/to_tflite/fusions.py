@@ -28,7 +28,7 @@ _Source = Callable[..., LiteOperator | None]
 
 def fuse(graph: LiteSubgraph) -> None:
     """An operator takes its producer's work over. The producer, which nothing then reads, is not written."""
-    for fusion in (_clipping, _activation_functions, _layer_arithmetic, _activation, _means, _integer_kernels):
+    for fusion in (_clipping, _layer_arithmetic, _activation, _means, _integer_kernels):
         operators = graph.operators()
         uses = Counter([*graph.outputs, *(x for operator in operators for x in operator.inputs)])
 
@@ -44,81 +44,14 @@ def _become(operator: LiteOperator, name: str, inputs: list[LiteTensor], **optio
     operator.name, operator.inputs, operator.options = name, inputs, options
 
 
-def _with_number(operator: LiteOperator | None) -> tuple[LiteTensor, Any] | None:
-    """The operand that is computed, and the number that the other is."""
-    if operator is not None:
-        for x, y in (operator.inputs, operator.inputs[::-1])[: 1 if operator.name == "DIV" else 2]:
-            if y.number is not None and y.rank <= x.rank:
-                return x, y.number
-    return None
-
-
-def _operand(x: LiteTensor, name: str, number: float) -> LiteTensor | None:
-    """What `x` is computed from, if that is by this op with this number."""
-    found = _with_number(x.made_by(name))
-    return found[0] if found is not None and _is_close(found[1], number) else None
-
-
-def _is_close(number: float, wanted: float) -> bool:
-    return math.isclose(number, wanted, rel_tol=2e-7)
-
-
 def _clipping(operator: LiteOperator, source: _Source) -> None:
-    if operator.name not in ("MAXIMUM", "MINIMUM") or (found := _with_number(operator)) is None:
-        return
-    x, bound = found
-    if (operator.name, bound) == ("MAXIMUM", 0):
-        _become(operator, "RELU", [x])
-    elif (operator.name, bound) == ("MINIMUM", 6) and (relu := x.made_by("RELU")):
-        _become(operator, "RELU6", relu.inputs)
-
-
-def _factors(x: LiteTensor, depth: int) -> tuple[list[LiteTensor], float]:
-    """A product as its computed factors and a number."""
-    operator = x.made_by("MUL", "DIV") if depth else None
-    if operator is not None and (found := _with_number(operator)) is not None and found[1]:
-        factors, number = _factors(found[0], depth - 1)
-        return factors, number * found[1] if operator.name == "MUL" else number / found[1]
-    if operator is not None and operator.name == "MUL":
-        (first, a), (second, b) = (_factors(y, depth - 1) for y in operator.inputs)
-        return first + second, a * b
-    return [x], 1.0
-
-
-def _scaled_by(y: LiteTensor, x: LiteTensor, number: float) -> bool:
-    factors, found = _factors(y, 1)
-    return factors == [x] and _is_close(found, number)
-
-
-def _activation_functions(operator: LiteOperator, source: _Source) -> None:
-    """GELU and hard swish, in the forms in which exporters spell them out."""
-    if operator.name not in ("MUL", "DIV"):
-        return
-    for factors, number in _readings(operator):
-        for x, gate in (factors, factors[::-1]):
-            erf = _operand(gate, "ADD", 1)
-            if erf and erf.erf_of and _is_close(number, 0.5) and _scaled_by(erf.erf_of, x, math.sqrt(0.5)):
-                _become(operator, "GELU", [x])
-                return
-            relu6, relu = gate.made_by("RELU6"), gate.made_by("RELU")
-            if relu6 and _operand(relu6.inputs[0], "ADD", 3) is x and _is_close(number, 1 / 6):
-                _become(operator, "HARD_SWISH", [x])
-                return
-            capped = relu and _operand(relu.inputs[0], "MINIMUM", 1)
-            line = capped and _operand(capped, "ADD", 0.5)
-            if line and number == 1 and _scaled_by(line, x, 1 / 6):
-                _become(operator, "HARD_SWISH", [x])
-                return
-
-
-def _readings(operator: LiteOperator) -> list[tuple[list[LiteTensor], float]]:
-    """The ways to see a product as two factors and a number."""
-    found = [_factors(operator.outputs[0], depth) for depth in (1, 2)]
-    if operator.name == "MUL":
-        for x, y in (operator.inputs, operator.inputs[::-1]):
-            factors, number = _factors(y, 1)
-            found.append(([x, *factors], number))
-    return [(factors, number) for factors, number in found if len(factors) == 2]
+    for x, bound in (operator.inputs, operator.inputs[::-1]) if operator.name in ("MAXIMUM", "MINIMUM") else ():
+        if bound.rank > x.rank:
+            continue
+        if (operator.name, bound.number) == ("MAXIMUM", 0):
+            _become(operator, "RELU", [x])
+        elif (operator.name, bound.number) == ("MINIMUM", 6) and (relu := x.made_by("RELU")):
+            _become(operator, "RELU6", relu.inputs)
 
 
 def _layer_arithmetic(operator: LiteOperator, source: _Source) -> None:

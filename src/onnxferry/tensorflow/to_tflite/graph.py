@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.data import Array
-from onnxferry.graph.reachability import reached
+from onnxferry.graph.reachability import post_order, reached
 
 LiteShape = tuple[int | None, ...]
 
@@ -39,8 +39,6 @@ class LiteTensor:
     name: str = ""
     #: The same integers in a tensor that carries their scale and zero point.
     as_quantized: "LiteTensor | None" = None
-    #: The tensor of which this is the error function.
-    erf_of: "LiteTensor | None" = None
 
     @property
     def rank(self) -> int:
@@ -77,16 +75,9 @@ class LiteSubgraph:
     def operators(self) -> list["LiteOperator"]:
         """Those that the outputs need, each after the ones that it reads."""
         found = reached(_producers(self.outputs), lambda operator: _producers(operator.inputs))
-        ordered: dict[LiteOperator, None] = {}
         # A fusion may give an early operator an input that was made later.
-        stack = sorted(found, key=lambda operator: -operator.number)
-        while stack:
-            missing = [producer for producer in _producers(stack[-1].inputs) if producer not in ordered]
-            if missing:
-                stack += missing
-            else:
-                ordered[stack.pop()] = None
-        return list(ordered)
+        as_made = sorted(found, key=lambda operator: operator.number)
+        return post_order(as_made, lambda operator: _producers(operator.inputs[::-1]))
 
     def nested(self) -> Iterator["LiteSubgraph"]:
         """It, and the bodies within it at any depth."""

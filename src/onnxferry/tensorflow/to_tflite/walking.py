@@ -14,7 +14,7 @@ from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.reachability import reached
 from onnxferry.ops.discovery import modules_below
-from onnxferry.tensorflow.library import TfTensor, execute, tf
+from onnxferry.tensorflow.library import TfTensor, folded, tf
 from onnxferry.tensorflow.profile import LiteRtProfile
 from onnxferry.tensorflow.to_tflite.graph import LiteShape, LiteSubgraph, LiteTensor, constant, emit_all, widened
 from onnxferry.tensorflow.to_tflite.kernels import copied
@@ -175,36 +175,19 @@ class GraphWalker:
         arrays = [x.data for x in inputs if x.data is not None]
         if len(outputs) == 1 and outputs[0].shape.num_elements() == 0 and op.dtype.kind != "O":
             return constant(np.zeros(outputs[0].shape, op.dtype))
-        if len(arrays) < len(inputs) or op.type in _NEVER_FOLDED or raw.op_def.is_stateful:
+        if len(arrays) < len(inputs) or op.type in _NEVER_FOLDED:
             return None
         if op.type == "Cast" and is_quantized_weight(inputs[0]):
             return None
         room = sum(array.nbytes for array in arrays) + _MOST_GROWTH
-        if any(x.dtype == tf.variant or (x.shape.num_elements() or 0) * x.dtype.size > room for x in outputs):
+        if any((x.shape.num_elements() or 0) * x.dtype.size > room for x in outputs):
             return None
-        try:
-            with tf.init_scope():
-                given = [
-                    tf.constant(a.astype(x.dtype.as_numpy_dtype, copy=False), x.dtype)
-                    for a, x in zip(arrays, raw.inputs, strict=True)
-                ]
-                return [_constant(np.asarray(y.numpy(), y.dtype.as_numpy_dtype)) for y in execute(raw, given)]
-        except tf.errors.OpError:
-            # It may lie in a branch that no run takes.
-            return None
+        results = folded(raw, arrays)
+        return None if results is None else [_constant(array) for array in results]
 
 
 # Their lowerings handle constants without a copy, or need more than the op's kernel.
-_NEVER_FOLDED = {
-    "Identity",
-    "IdentityN",
-    "EnsureShape",
-    "DeepCopy",
-    "Transpose",
-    "StatelessIf",
-    "StatelessWhile",
-    "InplaceUpdate",
-}
+_NEVER_FOLDED = {"Identity", "IdentityN", "EnsureShape", "DeepCopy", "Transpose", "InplaceUpdate"}
 
 
 def is_quantized_weight(x: LiteTensor) -> bool:

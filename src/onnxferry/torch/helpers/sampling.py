@@ -19,8 +19,10 @@ def source_coordinates(old: int, new: int, scale: Tensor, mapping: str, start: f
         return first * (old - 1) + places * (last - first) * (old - 1) / (new - 1)
     if mapping == "pytorch_half_pixel" and new == 1:
         return places
-    shift = old / 2 * (1 - torch.div(new, scale * old)) if mapping == "half_pixel_symmetric" else 0
-    return shift + (places + 0.5) / scale - 0.5
+    if mapping == "half_pixel_symmetric":
+        shift = old / 2 * (1 - torch.div(new, scale * old))
+        return (shift + (places.double() + 0.5) / scale - 0.5).float()
+    return (places + 0.5) / scale - 0.5
 
 
 def interpolate_axis(
@@ -78,7 +80,8 @@ def resize(
         sources = source_coordinates(size, sizes[place], scale, mapping, *bounds)
         if mode == "nearest":
             rest = sources - sources.floor()
-            up = {"round_prefer_floor": rest > 0.5, "round_prefer_ceil": rest >= 0.5, "ceil": rest > 0}
+            # ONNX Runtime takes what is this near to the middle for a tie.
+            up = {"round_prefer_floor": rest - 0.5 > 1e-6, "round_prefer_ceil": rest - 0.5 >= -1e-6, "ceil": rest > 0}
             places = (sources.floor() + up.get(rounding, 0)).long().clamp(0, size - 1)
             x = x.index_select(axis, places.to(x.device))
         else:

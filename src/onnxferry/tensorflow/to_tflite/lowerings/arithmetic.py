@@ -122,7 +122,6 @@ def erf(op: TfOp, x: LiteTensor) -> LiteTensor:
 
     u = elementwise("MUL", elementwise("MINIMUM", elementwise("ABS", x), 4), math.sqrt(2))
     (y,) = op.expanded(from_gelu, [x, u, elementwise("GELU", u)])
-    y.erf_of = x
     return y
 
 

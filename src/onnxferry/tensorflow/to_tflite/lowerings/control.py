@@ -72,7 +72,7 @@ def hinted(op: TfOp, *inputs: LiteTensor) -> list[LiteTensor]:
     if op.raw not in op.walker.profile.hints:
         return list(inputs)
     (name, options), (general, x, *rest) = op.walker.profile.hints[op.raw], inputs
-    if x.is_fixed:
+    if x.is_fixed or (name in ("GELU", "HARD_SWISH") and x.dtype != np.float32):
         return [general]
     if name == "FULLY_CONNECTED":
         assert rest[0].data is not None

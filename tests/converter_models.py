@@ -1,0 +1,50 @@
+"""GELU and hard swish as exporters spell them out, and Resizes whose pixels lie on ties."""
+
+import numpy as np
+
+from tests.onnx_models import parse
+
+_NUMBERS = """root = {1.4142135}, inverse = {0.70710677}, zero = {0}, half = {0.5}, one = {1}, two = {2}, three = {3},
+    six = {6}, sixth = {0.16666667}, cubic = {0.044715}, slope = {0.7978845608}"""
+_ERF = "a = Div(x, root)  e = Erf(a)  p = Add(e, one)"
+_TANH = "a = Pow(x, three)  b = Mul(a, cubic)  c = Add(x, b)  d = Mul(c, slope)  t = Tanh(d)  p = Add(t, one)"
+_CLIP = "a = Add(x, three)  c = Clip(a, zero, six)"
+#: Each with the activation that it is, if any.
+SPELLINGS = {
+    f"{_ERF}  m = Mul(x, p)  y = Mul(m, half)": "gelu",
+    f"{_ERF}  m = Mul(x, p)  y = Div(m, two)": "gelu",
+    "a = Mul(inverse, x)  e = Erf(a)  p = Add(one, e)  m = Div(x, two)  i = Identity(m)  y = Mul(p, i)": "gelu",
+    f"{_TANH}  m = Mul(x, half)  y = Mul(m, p)": "gelu",
+    f"{_CLIP}  m = Mul(x, c)  y = Div(m, six)": "hardswish",
+    f"{_CLIP}  m = Div(c, six)  y = Mul(x, m)": "hardswish",
+    "a = Add(x, three)  r = Relu(a)  c = Min(six, r)  m = Mul(c, sixth)  y = Mul(m, x)": "hardswish",
+    "h = HardSigmoid<alpha=0.16666667>(x)  y = Mul(x, h)": "hardswish",
+    "h = HardSigmoid(x)  y = Mul(x, h)": None,
+    "a = Add(x, three)  r = Relu(a)  c = Min(r, six, two)  m = Mul(x, c)  y = Div(m, six)": None,
+    f"{_CLIP}  m = Mul(a, c)  y = Div(m, six)": None,
+    f"{_CLIP}  m = Mul(x, c)  y = Div(m, higher)": None,
+}
+X = np.linspace(-8, 8, 161, dtype=np.float32)
+
+
+def spelled(nodes):
+    numbers = ", ".join(f"float {number.strip()}" for number in _NUMBERS.split(","))
+    return parse(f"g (float[{X.size}] x) => (y) <{numbers}, float[1, 1] higher = {{6}}> {{ {nodes} }}", 18)
+
+
+def resizes_on_ties():
+    """A model and its input. Each Resize takes another pixel if its coordinates are rounded in another way."""
+    forms = [
+        (3, 2.4, "half_pixel_symmetric", "floor"),
+        (5, 0.6, "half_pixel_symmetric", "floor"),
+        (7, 0.6, "half_pixel_symmetric", "round_prefer_floor"),
+        (20, 0.3, "half_pixel", "round_prefer_ceil"),
+    ]
+    nodes = [
+        f"""s{k} = Constant<value_floats=[{scale}]>()
+        y{k} = Resize<coordinate_transformation_mode="{mapping}", nearest_mode="{rounding}">(x{k}, , s{k})"""
+        for k, (_, scale, mapping, rounding) in enumerate(forms)
+    ]
+    feeds = {f"x{k}": np.arange(form[0], dtype=np.float32) for k, form in enumerate(forms)}
+    inputs = ", ".join(f"float[{len(x)}] {name}" for name, x in feeds.items())
+    return parse(f"g ({inputs}) => (y0, y1, y2, y3) {{ {' '.join(nodes)} }}", 19), feeds
