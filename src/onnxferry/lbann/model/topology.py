@@ -1,6 +1,6 @@
 """LBANN's graph rules: which output feeds which child, what a layer reads, and the order in which layers can run."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from graphlib import CycleError
 
 from onnxferry.errors import InputError, did_you_mean, listed
@@ -81,17 +81,21 @@ def tensors_needed(layer: Layer, layers: Mapping[str, Layer]) -> list[Tensor]:
     return values if layer.hint is None else [*values, Tensor(layer.hint)]
 
 
-def prerequisites(layer: Layer, layers: Mapping[str, Layer]) -> Sequence[str]:
-    """The layers of `tensors_needed`."""
-    if layer.hint is None and not layer.overwritten:
-        return layer.parents
-    return [tensor.layer for tensor in tensors_needed(layer, layers)]
+def _prerequisites(layers: Mapping[str, Layer]) -> Callable[[str], Sequence[str]]:
+    """Gives the layers of `tensors_needed`, by name."""
+
+    def of(name: str) -> Sequence[str]:
+        layer = layers[name]
+        if layer.hint is None and not layer.overwritten:
+            return layer.parents
+        return [tensor.layer for tensor in tensors_needed(layer, layers)]
+
+    return of
 
 
 def needed_layers(network: Network, outputs: Iterable[Tensor]) -> set[str]:
     """The layers whose values or shapes the outputs need."""
-    layers = network.layers
-    return reached((tensor.layer for tensor in outputs), lambda name: prerequisites(layers[name], layers))
+    return reached((tensor.layer for tensor in outputs), _prerequisites(network.layers))
 
 
 def computed_layers(network: Network, outputs: Iterable[Tensor], starts: Collection[Tensor]) -> list[Layer]:
@@ -115,7 +119,7 @@ def before(network: Network, names: Iterable[str], *, stop_at: Collection[str] =
 def execution_order(layers: dict[str, Layer]) -> list[Layer]:
     """The file's order, with each layer's prerequisites moved before it."""
     try:
-        return list(map(layers.__getitem__, post_order(layers, lambda name: prerequisites(layers[name], layers))))
+        return list(map(layers.__getitem__, post_order(layers, _prerequisites(layers))))
     except CycleError as error:
         first, *others = error.args[1]
         cause = f"it depends on itself, through the cycle {listed([first, *reversed(others)])}."
