@@ -212,3 +212,12 @@ def test_drawn_forms_match_onnx_runtime_or_are_refused(name):
                 assert compare_results(session(feeds), expected).problems == [], case
         except onnxferry.UnsupportedError as error:
             assert "LiteRT" in str(error).partition("\n")[2], case  # noqa: PT017
+
+
+def test_a_nearest_pixel_that_needs_float64_is_refused_until_the_size_is_fixed(checked):
+    text = """g (float[n] x) => (float[m] y) <float[1] s = {2.4}> {
+        y = Resize<coordinate_transformation_mode="half_pixel_symmetric", nearest_mode="floor">(x, , s)
+    }"""
+    with pytest.raises(onnxferry.UnsupportedError, match="--shape"):
+        checked(parse(text, 19))
+    checked(parse(text, 19), {"x": np.arange(3, dtype=np.float32)}, shape={"x": [3]})

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxferry.errors import UnsupportedError
 from onnxferry.graph.op_attributes import resize_mode, resize_repeats
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -135,6 +136,11 @@ def _sources(n: Call, size: TfSize, new: TfSize, scale: TfTensor, start: Any, en
         # ONNX Runtime takes the last steps in float64. LiteRT has that only in what is folded.
         is_folded = all_known((size, new)) and new <= _MOST_FOLDED and tf.get_static_value(scale) is not None
         wide = tf.float32 if n.profile.built_in_only and not is_folded else tf.float64
+        if wide == tf.float32 and n.attr("mode") == "nearest":
+            raise UnsupportedError(
+                "LiteRT lacks the float64 that decides which pixel is nearest with half_pixel_symmetric. "
+                f"Fix the sizes with --shape, at up to {_MOST_FOLDED:,}."
+            )
         shift = tf.cast(old / 2 * (1 - divide(count, scale * old)), wide)
         return tf.cast(shift + divide(tf.cast(places, wide) + 0.5, tf.cast(scale, wide)) - 0.5, tf.float32)
     centres = divide(places + 0.5, scale) - 0.5
