@@ -27,21 +27,29 @@ _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
 def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
     name = value.name or ""
-    if role := stated_role(value, tensor):
+    if role := _stated_role(value, tensor):
         return role
     is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
     # The bodies of ops bring small constants of their own.
     is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
-    return "parameter" if is_weight and looks_learned(name, tensor) else "buffer"
+    return "parameter" if is_weight and _looks_learned(name, tensor) else "buffer"
 
 
-def looks_learned(name: str, tensor: ir.TensorProtocol) -> bool:
+def is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """Whether it is no parameter even where a layer reads it as its kernel, matrix or bias."""
+    if role := _stated_role(value, tensor):
+        return role == "buffer"
+    # A layer may well call its weight a scale.
+    return _is_named_as_table(name := value.name or "", tensor) and not name.endswith("scale")
+
+
+def _looks_learned(name: str, tensor: ir.TensorProtocol) -> bool:
     """By its name and values: it is no table, no mask, and no constant that an exporter has named."""
-    is_fixed = not tensor.size or is_fixed_table(name, tensor) or _MADE_UP_NAME.search(name)
+    is_fixed = not tensor.size or _is_named_as_table(name, tensor) or _MADE_UP_NAME.search(name)
     return not is_fixed and not _is_mask(tensor, is_named_as_parameter=bool(_PARAMETER_NAME.search(name)))
 
 
-def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
+def _stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
     """The role by the word of the model's source, or by the notes of PyTorch's newer exporter."""
     role: WeightRole | None = value.meta.get(ROLE)
     if role or tensor.dtype not in FLOAT_TYPES or not tensor.size:
@@ -54,7 +62,7 @@ def stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None
     return "buffer" if any(map(_BUFFER_NAME.search, sources)) else None
 
 
-def is_fixed_table(name: str, tensor: ir.TensorProtocol) -> bool:
+def _is_named_as_table(name: str, tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype not in FLOAT_TYPES or bool(_BUFFER_NAME.search(name) and not _PARAMETER_NAME.search(name))
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
-from onnxferry.analysis.weights import is_fixed_table, role_of, stated_role
+from onnxferry.analysis.weights import is_table, role_of
 from onnxferry.graph.tensors import array_of, element_type
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
@@ -97,12 +97,7 @@ class ConstantTensor:
     @staticmethod
     def of_value(value: ir.Value, tensor: ir.TensorProtocol) -> "ConstantTensor":
         stored, name = StateEntry(tensor.dtype, tuple(tensor.shape.numpy()), lambda: array_of(tensor)), value.name or ""
-        role = role_of(value, tensor)
-        # A layer may well call its weight a scale.
-        is_table = role == "buffer" and (
-            stated_role(value, tensor) is not None or (is_fixed_table(name, tensor) and not name.endswith("scale"))
-        )
-        return ConstantTensor(stored, name, role, is_table=is_table)
+        return ConstantTensor(stored, name, role_of(value, tensor), is_table(value, tensor))
 
     @property
     def size(self) -> int:

@@ -84,6 +84,28 @@ def test_a_table_of_positions_is_not_trained(tmp_path):
     assert {each.name for each in weights if not each.optimizer.HasField("no_optimizer")} == {"gain"}
 
 
+@pytest.mark.parametrize("kind", ["PARAMETER", "BUFFER"])
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("y = Sub(x, w)", (3,)),
+        ("y = Mul(x, w)", ()),
+        ("t = Transpose(w); y = Mul(x, t)", (3, 3)),
+        ("y = MatMul(x, w)", (3, 2)),
+        ("y = Conv(x, w)", (2, 3, 1)),
+        ("k = Constant<value=float[3,1] {1, 2, 3}>(); a = MatMul(x, k); y = Add(a, w)", (1,)),
+    ],
+)
+def test_what_is_trained_is_what_pytorchs_exporter_noted(body, shape, kind, tmp_path):
+    model = model_of("[N,3,3] x", body, w=np.asarray(normal(*shape, 1)[..., 0]))
+    model.ir_version = 10
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, shape))
+    model.graph.value_info[-1].metadata_props.add(key="pkg.torch.export.graph_signature.InputSpec.kind", value=kind)
+    weights = check_conversion(model, tmp_path).model.weights
+    trained = {each.name for each in weights if not each.optimizer.HasField("no_optimizer")}
+    assert ("w" in trained) == (kind == "PARAMETER")
+
+
 def test_a_batch_that_comes_second_is_found_by_its_name(tmp_path, caplog):
     model = model_of("[3,batch,4] x", "y = Softmax<axis=0>(x)")
     onnxferry.to_lbann(model, tmp_path)

@@ -192,12 +192,13 @@ class NodeContext:
         values = x.array().reshape(math.prod(dims[: batch.axis]) * batch.before, self.batch_size, -1)
         if not ((values == values[:, :1]) | (values != values)).all():
             self.refuse(f"its constant {shape_text(x.shape)} treats the samples of a batch differently.")
-        return Const(ir.Tensor(np.ascontiguousarray(values[:, 0]).reshape(dims), x.dtype), x.name, x.stored)
+        return Const(ir.Tensor(np.ascontiguousarray(values[:, 0]).reshape(dims), x.dtype), x.source)
 
     def weights(
         self, x: Const, form: Hashable, arrange: Callable[[Array], Array] = np.atleast_1d, *, trained: bool = True
     ) -> Stored:
         """A constant as weights. Its uses in the same form share them, as tied weights must."""
+        trained = trained and not x.is_table
         made = Stored(
             plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained
         )

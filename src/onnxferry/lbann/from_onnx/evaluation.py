@@ -74,8 +74,9 @@ def folded(
             "has no kernel for their types in ONNX Runtime."
         )
     floats = (x for x in operands if isinstance(x, Const) and x.dtype.is_floating_point())
-    origin = next((x for x in floats if x.stored and x.tensor.size > 1), None)
-    return [Const(tensor_of(array), origin.name if origin else "", origin is not None) for array in arrays]
+    # A kernel times its mask is still a kernel.
+    stored = sorted((x for x in floats if x.source and x.tensor.size > 1), key=lambda x: x.is_table)
+    return [Const(tensor_of(array), stored[0].source if stored else None) for array in arrays]
 
 
 def results_of(inferred: Inferred) -> list[Const | Sizes]:

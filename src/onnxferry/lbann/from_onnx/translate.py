@@ -60,7 +60,7 @@ class NetTranslation:
             tensor = value.const_value if value.is_initializer() else None
             if tensor is None:
                 raise undefined(value)
-            self._values[value] = Const(tensor, str(value.name), stored=True)
+            self._values[value] = Const(tensor, value)
         return self._values[value]
 
     def _convert_group(self, group: Group) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
-from onnxferry.analysis.weights import looks_learned
+from onnxferry.analysis.weights import is_table, role_of
 from onnxferry.data import Array
 from onnxferry.graph.tensors import array_of
 from onnxferry.lbann.from_onnx.net import Sample
@@ -30,9 +30,12 @@ class Batch(NamedTuple):
 @dataclass(eq=False)
 class Const:
     tensor: ir.TensorProtocol
-    name: str = ""
-    # Whether it is an initializer, or was computed from one.
-    stored: bool = False
+    #: The initializer that it is, or was computed from.
+    source: ir.Value | None = None
+
+    @property
+    def name(self) -> str:
+        return "" if self.source is None else str(self.source.name)
 
     @property
     def shape(self) -> Dims:
@@ -56,7 +59,11 @@ class Const:
 
     @functools.cached_property
     def looks_learned(self) -> bool:
-        return self.stored and self.tensor.size > 1 and looks_learned(self.name, self.tensor)
+        return self.source is not None and role_of(self.source, self.tensor) == "parameter"
+
+    @property
+    def is_table(self) -> bool:
+        return self.source is not None and is_table(self.source, self.tensor)
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,7 +42,7 @@ def add(c: NodeContext) -> Flow:
         x, bias = c.known(place), c.known(1 - place)
         if value is None or not is_read_once(value) or x.shape != c.shape:
             continue
-        if isinstance(x, Flow) and isinstance(bias, Const) and bias.stored and c.take_as_bias(value, x, bias):
+        if isinstance(x, Flow) and isinstance(bias, Const) and bias.source and c.take_as_bias(value, x, bias):
             return x
     return binary(c)
 
@@ -121,7 +121,7 @@ def is_infinite(c: NodeContext) -> Flow:
 def cast(c: NodeContext) -> Known:
     x, dtype = c.known(0), c.types[0].dtype or c.refuse("the type of its result is unknown.")
     if isinstance(x, Const):
-        return Const(ir.Tensor(x.array().astype(dtype.numpy()), dtype), x.name, x.stored)
+        return Const(ir.Tensor(x.array().astype(dtype.numpy()), dtype), x.source)
     if isinstance(x, Sizes):
         return results_of(c.inferred)[0]
     if dtype == ir.DataType.BOOL:

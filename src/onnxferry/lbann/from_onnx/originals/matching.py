@@ -68,7 +68,7 @@ class Matcher:
         if source is None or source.producer() in self._nodes or not isinstance(stored := self._known(source), Const):
             return None
         tensor = ir.LazyTensor(lambda: ir.Tensor(stored.array().T), stored.dtype, ir.Shape(stored.shape[::-1]))
-        return Const(tensor, stored.name, stored.stored)
+        return Const(tensor, stored.source)
 
 
 def _same_op(pattern: ir.Node, actual: ir.Node) -> bool:
