@@ -5,8 +5,7 @@ that keep it exact, and the least of those limits is the model's.
 """
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,30 +13,29 @@ import onnx_ir as ir
 
 from onnxferry.data import changed_by_cast
 from onnxferry.graph.constants import fill_of
-from onnxferry.graph.op_families import CASTS, COMPARISONS, MOVED_INPUTS
+from onnxferry.graph.op_families import COMPARISONS
 from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
 from onnxferry.lbann.model.limits import FLOAT_LIMIT
-from onnxferry.rewrites.ranges import Interval, clipped, hull, interval_of_result, whole_numbers_of
+from onnxferry.rewrites.ranges import (
+    PICKED_INPUTS,
+    Bounded,
+    Interval,
+    interval_of_result,
+    number_inputs,
+    whole_numbers_of,
+)
 
 #: A model is refused unless it is exact for all integers below this one in its data.
 LEAST_LIMIT = 2**16
 
-_ALL = slice(None)
-# Each entry of their results is an entry of these operands, or zero.
-_MOVED: dict[str, slice] = {
-    **MOVED_INPUTS,
-    **dict.fromkeys(CASTS | op_names("Dropout GlobalMaxPool MaxPool ReduceMax ReduceMin Trilu"), slice(1)),
-    "OneHot": slice(2, 3),
-    "Pad": slice(0, 3, 2),
-    "ScatterND": slice(0, 3, 2),
-}
 # These only compare, so rounding a constant that lies beyond the other operands changes nothing.
 _COMPARING = COMPARISONS | op_names("Clip Max Min")
 _NEVER_ROUNDING = (
-    _MOVED.keys() | _COMPARING | op_names("Abs ArgMax ArgMin Ceil ConstantOfShape Floor IsInf IsNaN Neg Relu Sign")
+    PICKED_INPUTS.keys()
+    | _COMPARING
+    | op_names("Abs ArgMax ArgMin Ceil ConstantOfShape Floor IsInf IsNaN Neg Relu Sign")
 )
-_SUMMING = op_names("CumSum ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare")
 
 FLOAT64 = "LBANN would round its float64 values to float32."
 
@@ -49,13 +47,16 @@ class _Computation:
     results: Sequence[Flow]
 
     @functools.cached_property
-    def values(self) -> list[Flow | Const]:
-        """The operands that are numbers to compute with, and not shapes, axes or indices."""
-        op = self.node.op_type
+    def by_place(self) -> dict[int, Flow | Const]:
+        """The numbers that LBANN computes with. The end of a Range over the batch is none: a sample has its start."""
         if (fill := fill_of(self.node)) is not None:
-            return [Const(fill)]
-        chosen = _MOVED.get(op, slice(1) if op.startswith("Reduce") or op in ("CumSum", "Range", "Resize") else _ALL)
-        return [x for x in self.operands[chosen] if isinstance(x, Flow | Const) and 0 not in x.shape]
+            return {0: Const(fill)}
+        chosen = {place: self.operands[place] for place in number_inputs(self.node)}
+        return {place: x for place, x in chosen.items() if isinstance(x, Flow | Const) and 0 not in x.shape}
+
+    @property
+    def values(self) -> Collection[Flow | Const]:
+        return self.by_place.values()
 
 
 @dataclass(frozen=True)
@@ -156,56 +157,12 @@ def _why_it_is_rounded(computation: _Computation, operands: Sequence[Interval], 
 
 
 def _interval_of_result(computation: _Computation, operands: Sequence[Interval]) -> Interval | None:
-    """Bounds that hold for the steps on the way too. None if it is as unbounded as the data."""
-    node, op, values = computation.node, computation.node.op_type, computation.values
-    if op in ("ArgMax", "ArgMin"):
-        assert isinstance(values[0], Flow)
-        return Interval(0, values[0].sample.size // computation.results[0].sample.size - 1)
-    if not values or values[0].dtype.is_floating_point():
-        return None
-    if op in ("Pad", "Trilu"):
-        return hull([0, *(bound for interval in operands for bound in interval)])
-    if op in _MOVED or op in ("ConstantOfShape", "Range", "Resize"):
-        return hull(bound for interval in operands for bound in interval)
-    if op in ("Clip", "Relu"):
-        bounds = iter(operands[1:])
-        least, most = (None if x is None else next(bounds, None) for x in [*computation.operands, None, None][1:3])
-        return clipped(operands[0], Interval(0, 0) if op == "Relu" else least, most)
-    if op == "Pow":
-        return _power(operands[0], operands[1].high)
-    if op in _SUMMING or op in ("ReduceProd", "MatMul", "Gemm", "Einsum"):
-        return _contracted(computation, operands)
-    return interval_of_result(node, list(operands))
-
-
-def _power(base: Interval, exponent: int) -> Interval:
-    # Past this exponent, any base but 0 and 1 is too large anyway.
-    largest = max(base.magnitude, 1) ** min(max(exponent, 0), FLOAT_LIMIT.bit_length())
-    return Interval(0 if base.low >= 0 else -largest, largest)
-
-
-def _contracted(computation: _Computation, operands: Sequence[Interval]) -> Interval:
-    op, attributes = computation.node.op_type, computation.node.attributes
-    shapes = [x.dims if isinstance(x, Flow) else x.shape for x in computation.values]
-    count, term, others = math.prod(shapes[0]) // computation.results[0].sample.size, operands[0], operands[1:2]
-    if op == "ReduceProd":
-        return _power(term, count)
-    if op in ("CumSum", "Gemm"):
-        count = max(shapes[0])
-    elif op in ("MatMul", "Einsum"):
-        count = shapes[0][-1] if op == "MatMul" else math.prod(map(math.prod, shapes))
-    if op == "ReduceL1":
-        term = Interval(0, term.magnitude)
-    elif op in ("ReduceL2", "ReduceSumSquare"):
-        term = Interval(0, term.magnitude**2)
-    elif others:
-        term = term.times(others[0])
-    total = term.summed(count)
-    if op != "Gemm":
-        return total
-    alpha, beta = (int(attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
-    added = operands[2] if len(operands) > 2 else Interval(0, 0)
-    return hull(alpha * x + beta * y for x in total for y in (0, *added))
+    """For one sample. None if it is as unbounded as the data."""
+    node, bounded = computation.node, {}
+    for (place, x), interval in zip(computation.by_place.items(), operands, strict=True):
+        is_bounded = not x.dtype.is_floating_point() or (node.op_type, place) == ("Pow", 1)
+        bounded[place] = Bounded(interval if is_bounded else None, x.dims if isinstance(x, Flow) else x.shape)
+    return interval_of_result(node, bounded, computation.results[0].dims)
 
 
 def _interval_of_constant(x: Const) -> Interval:
