@@ -1,6 +1,7 @@
 """Formulas that ONNX has no op for, or none of that precision, for any builder from opset 13 on.
 
-`to-lbann` knows LBANN's layers by their exact nodes, so those formulas that `from-lbann` uses cannot change.
+`to-lbann` knows a layer by the nodes that `from-lbann` now writes for it. So a change to a formula that `from-lbann`
+uses would hide that layer in the files of earlier releases.
 """
 
 import math
@@ -39,6 +40,18 @@ def softplus(b: Builder, x: ir.Value) -> ir.Value:
 
 def elu(b: Builder, x: ir.Value, alpha: float) -> ir.Value:
     return b.Where(b.Greater(x, 0.0), x, b.Mul(expm1(b, x), alpha))
+
+
+def selu(b: Builder, x: ir.Value, alpha: float, gamma: float) -> ir.Value:
+    return b.Mul(elu(b, x, alpha), gamma)
+
+
+def leaky_relu(b: Builder, x: ir.Value, slope: float) -> ir.Value:
+    return b.Where(b.Greater(x, 0.0), x, b.Mul(x, slope))
+
+
+def softsign(b: Builder, x: ir.Value) -> ir.Value:
+    return b.Div(x, b.Add(1.0, b.Abs(x)))
 
 
 def precise_sigmoid(b: Builder, x: ir.Value) -> ir.Value:

@@ -23,6 +23,8 @@ from onnxferry.opsets.changes_from_14 import grid_sample_mode
 from onnxferry.opsets.moving import means_the_same
 
 OLDEST_OPSET = 13
+# Scales are one number, or one a channel. Anything larger is a weight, and is not read.
+_LARGEST_FOLDED = 4096
 # A branch that no run takes may hold such a node.
 _FAIL_ONLY_WHEN_RUN = ("impossible-reshape", "index-out-of-range")
 
@@ -94,6 +96,12 @@ class Body(Builder):
             return result
         detach([self.nodes.pop()])
         return self.constant(array)
+
+    def fold_cast(self, value: ir.Value, dtype: ir.DataType, largest: int | None = _LARGEST_FOLDED) -> ir.Value:
+        """A Cast, or a constant in its place if the value is one of at most `largest` numbers."""
+        is_numeric_change = value.dtype != dtype and ir.DataType.STRING not in (dtype, value.dtype)
+        array = constant_array(value, largest) if is_numeric_change else None
+        return super().cast(value, dtype) if array is None else self.constant(array.astype(dtype.numpy()))
 
     def split(self, value: ir.Value, parts: int | Sequence[int], axis: int = 0) -> Sequence[ir.Value]:
         """Splits into this many equal parts, or into parts of these sizes."""

@@ -13,7 +13,18 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.expressions import elu, expm1, followed_by, local_response_norm, log1p, softplus, standardize
+from onnxferry.graph.expressions import (
+    elu,
+    expm1,
+    followed_by,
+    leaky_relu,
+    local_response_norm,
+    log1p,
+    selu,
+    softplus,
+    softsign,
+    standardize,
+)
 from onnxferry.graph.op_attributes import gemm_factors
 from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
@@ -140,10 +151,6 @@ def _attribute(b: Body, node: ir.Node, name: str) -> Any:
     return schema and attribute_value(node, schema, name)
 
 
-def _selu(b: Body, node: ir.Node, x: ir.Value) -> ir.Value:
-    return b.Mul(elu(b, x, _attribute(b, node, "alpha")), _attribute(b, node, "gamma"))
-
-
 def _hard_sigmoid(b: Body, x: ir.Value, alpha: float, beta: float) -> ir.Value:
     return b.Min(b.Max(b.Add(b.Mul(x, alpha), beta), 0.0), 1.0)
 
@@ -235,13 +242,13 @@ _FLOAT64: dict[str, ExactForm] = {
     "Hardmax": _hardmax,
     "InstanceNormalization": _instance_norm,
     "LRN": _lrn,
-    "LeakyRelu": lambda b, node, x: b.Where(b.Less(x, 0.0), b.Mul(x, _attribute(b, node, "alpha")), x),
+    "LeakyRelu": lambda b, node, x: leaky_relu(b, x, _attribute(b, node, "alpha")),
     "LpPool": exact_windows.lp_pool,
     "Mean": lambda b, node, *terms: b.Div(functools.reduce(b.Add, terms), len(terms)),
-    "Selu": _selu,
+    "Selu": lambda b, node, x: selu(b, x, _attribute(b, node, "alpha"), _attribute(b, node, "gamma")),
     "Sinh": _sinh,
     "Softplus": lambda b, node, x: softplus(b, x),
-    "Softsign": lambda b, node, x: b.Div(x, b.Add(b.Abs(x), 1.0)),
+    "Softsign": lambda b, node, x: softsign(b, x),
     "Tan": lambda b, node, x: b.Div(b.Sin(x), b.Cos(x)),
     "ThresholdedRelu": lambda b, node, x: b.Where(b.Greater(x, _attribute(b, node, "alpha")), x, 0.0),
 }

@@ -11,7 +11,7 @@ from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.op_families import QDQ
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.quantized.arithmetic import fold_cast, saturate, spread_array
+from onnxferry.ops.builtin.quantized.arithmetic import saturate, spread_array
 from onnxferry.ops.builtin.quantized.packing import block_numbers
 from onnxferry.targets.tensorrt_limits import quantized_value
 
@@ -67,7 +67,7 @@ def quantized_product(b: Body, node: ir.Node, *inputs: ir.Value) -> ir.Value:
     operands = [
         b.DequantizeLinear(x, b.scalar(x_scale), b.scalar(x_zero)),
         b.DequantizeLinear(w, w_scale, w_zero, axis=0 if is_conv else -1),
-        *(b.Mul(fold_cast(b, each, b.dtype(x_scale)), b.Mul(x_scale, w_scale)) for each in bias),
+        *(b.Mul(b.fold_cast(each, b.dtype(x_scale)), b.Mul(x_scale, w_scale)) for each in bias),
     ]
     y = b.op("Conv" if is_conv else "MatMul", *operands, **stated_attributes(node))
     return b.QuantizeLinear(y, b.scalar(y_scale), b.scalar(y_zero))

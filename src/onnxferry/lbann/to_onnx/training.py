@@ -12,7 +12,7 @@ from onnxferry.errors import listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
-from onnxferry.graph.editing import drop_unused, replace_node
+from onnxferry.graph.editing import drop_unused, put_after, replace_node
 from onnxferry.graph.randomness import is_random
 from onnxferry.lbann.model.experiment_messages import ModelMessage, ObjectiveFunction, Optimizer
 from onnxferry.lbann.model.in_place import setup_order
@@ -131,11 +131,10 @@ def _append(node: ir.Node, builder: Builder, **behaviour: object) -> None:
     """Puts an Identity with this behaviour after the node."""
     result = node.outputs[0]
     builder.restart(f"{node.name}.")
-    copy = builder.op(node.op_type, *node.inputs, **{name: each.value for name, each in node.attributes.items()})
-    after = builder.op("Identity", copy)
+    after = builder.op("Identity", result)
     builder.nodes[-1].meta.update({TRAINING: behaviour, LAYER_NAME: node.meta[LAYER_NAME]})
     after.type, after.shape = result.type, result.shape
-    replace_node(node, builder, [after])
+    put_after(result, after, builder.nodes)
 
 
 def _as_batch_normalization(layer: Layer, nodes: list[ir.Node], dtype: np.dtype[Any], builder: Builder) -> None:

@@ -114,9 +114,7 @@ class TfBuilder(Body):
     def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
         if value.dtype == dtype:
             return value
-        if (array := self.known(value)) is not None and STRING not in (dtype, value.dtype):
-            return self.constant(array.astype(dtype.numpy()))
-        return self.keeping_layout(lambda x: self.Cast(x, to=int(dtype)), [value])
+        return self.keeping_layout(lambda x: self.fold_cast(x, dtype, largest=None), [value])
 
     def widened(self, value: ir.Value) -> ir.Value:
         """The value in a type that runtimes compute with."""
@@ -187,7 +185,7 @@ class TfBuilder(Body):
         if x.dtype == STRING and self.rank(x) > 1:
             # ONNX Runtime's Gather loses strings unless it gathers along the last axis.
             return self.Gather(self.reshape(x, -1), self.Gather(self.places(x), indices, axis=axis))
-        return self.Gather(x, indices, axis=axis)
+        return self.fold("Gather", x, indices, axis=axis)
 
     def select(self, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
         """Where, for every type."""

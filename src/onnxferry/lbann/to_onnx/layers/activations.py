@@ -17,7 +17,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804
 entrywise("relu", lambda c, x: c.Relu(x))
 entrywise("softplus", softplus)
 entrywise("log_sigmoid", lambda c, x: c.Neg(softplus(c, c.Neg(x))))
-entrywise("softsign", lambda c, x: c.Div(x, c.Add(1.0, c.Abs(x))) if _is_double(c) else c.Softsign(x))
+entrywise("softsign", lambda c, x: expressions.softsign(c, x) if _is_double(c) else c.Softsign(x))
 
 
 @converts("identity", "stop_gradient", "dropout", "selu_dropout")
@@ -35,7 +35,7 @@ def identity_zero(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
 @converts("leaky_relu")
 def leaky_relu(c: LayerContext, params: messages.LeakyRelu, x: ir.Value) -> ir.Value:
     slope = params.negative_slope or 0.01
-    return c.Where(c.Greater(x, 0.0), x, c.Mul(x, slope)) if _is_double(c) else c.LeakyRelu(x, alpha=slope)
+    return expressions.leaky_relu(c, x, slope) if _is_double(c) else c.LeakyRelu(x, alpha=slope)
 
 
 @converts("elu")
@@ -46,7 +46,7 @@ def elu(c: LayerContext, params: messages.Elu, x: ir.Value) -> ir.Value:
 
 @converts("selu", hint="shape")
 def selu(c: LayerContext, params: Empty, x: ir.Value) -> ir.Value:
-    return c.Mul(expressions.elu(c, x, _SELU_ALPHA), _SELU_SCALE) if _is_double(c) else c.Selu(x)
+    return expressions.selu(c, x, _SELU_ALPHA, _SELU_SCALE) if _is_double(c) else c.Selu(x)
 
 
 @converts("sigmoid", hint="shape", note="Kept within machine epsilon of 0 and 1, as in LBANN.")

@@ -10,15 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.constants import constant_array
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import Input
 
 BYTES = ("uint8", "int8")
 FLOAT, DOUBLE, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64
-
-# Scales are one number, or one a channel. Anything larger is a weight, and is not read.
-_LARGEST_FOLDED = 4096
 
 
 def quantization(tensor: str, integer_type: str = "T", *, optional: bool = True) -> list[Input]:
@@ -72,14 +68,9 @@ def quantized(x: Array, scale: Array, zero: Array | None, dtype: Any) -> Array:
     return saturated(np.rint(x / scale.reshape(())) + offset(zero), dtype)
 
 
-def fold_cast(b: Body, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    array = constant_array(value, _LARGEST_FOLDED)
-    return b.cast(value, dtype) if array is None else b.constant(array.astype(dtype.numpy()))
-
-
 def zero_point(b: Body, zero: ir.Value | None, dtype: ir.DataType) -> ir.Value:
     """A zero point that may be absent, as a scalar of this type."""
-    return b.constant(0, dtype) if zero is None else fold_cast(b, b.scalar(zero), dtype)
+    return b.constant(0, dtype) if zero is None else b.fold_cast(b.scalar(zero), dtype)
 
 
 def dequantize(b: Body, x: ir.Value, scale: ir.Value, zero: ir.Value | None) -> ir.Value:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, DOUBLE, FLOAT, fold_cast, scattered, single
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, DOUBLE, FLOAT, scattered, single
 from onnxferry.ops.builtin.quantized.broadcasting import broadcast_shape
 from onnxferry.ops.definition import Example, Input, Node, Op, Output, TensorInfo
 
@@ -69,8 +69,8 @@ def _add_kernel(node: Node, *inputs: Array) -> Array:
 def _add_body(b: Body, node: Node, *inputs: ir.Value) -> ir.Value:
     def fused(x: ir.Value, factor: ir.Value, addend: ir.Value) -> ir.Value:
         """A multiplication and an addition with one rounding."""
-        product = b.fold("Mul", fold_cast(b, x, DOUBLE), fold_cast(b, factor, DOUBLE))
-        return fold_cast(b, b.fold("Add", product, fold_cast(b, addend, DOUBLE)), FLOAT)
+        product = b.fold("Mul", b.fold_cast(x, DOUBLE), b.fold_cast(factor, DOUBLE))
+        return b.fold_cast(b.fold("Add", product, b.fold_cast(addend, DOUBLE)), FLOAT)
 
     def add(first: tuple[ir.Value, ...], second: tuple[ir.Value, ...]) -> ir.Value:
         x_ratio, y_ratio = (b.fold("Div", b.scalar(each[1]), b.scalar(inputs[6])) for each in (first, second))

@@ -7,7 +7,7 @@ from onnxferry.data import Array
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.common import check_together
 from onnxferry.ops.builtin.quantized import arithmetic as q
-from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, fold_cast, scattered, single
+from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, scattered, single
 from onnxferry.ops.builtin.quantized.broadcasting import matmul_shape
 from onnxferry.ops.definition import Attribute, Example, Input, Node, Op, Output, TensorInfo
 
@@ -106,7 +106,7 @@ def build_float_product(
     y_zero: ir.Value | None,
     bias: ir.Value | None,
 ) -> ir.Value:
-    scale = b.fold("Mul", fold_cast(b, x_scale, FLOAT), fold_cast(b, y_scale, FLOAT))
+    scale = b.fold("Mul", b.fold_cast(x_scale, FLOAT), b.fold_cast(y_scale, FLOAT))
     if set(b.shape(scale) or []) == {1}:
         # Its axes must not add to the result's.
         scale = b.scalar(scale)

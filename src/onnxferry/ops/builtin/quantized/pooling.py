@@ -17,7 +17,7 @@ from onnxferry.graph.padding import Window, node_window, why_malformed
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.activations import unary_op
-from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT32, INT64, fold_cast
+from onnxferry.ops.builtin.quantized.arithmetic import FLOAT, INT32, INT64
 from onnxferry.ops.builtin.windows import auto_pad, window_places
 from onnxferry.ops.definition import Attribute, DeclaredDim, FormError, Node, TensorInfo
 from onnxferry.ops.sizes import from_definition, to_definition
@@ -108,7 +108,7 @@ def _whole_image_mean(b: Body, axes: list[int] | ir.Value, *inputs: ir.Value) ->
         count = b.ReduceProd(b.Gather(b.Shape(x), axes))
     else:
         count = functools.reduce(functools.partial(b.fold, "Mul"), [b.dim(x, axis) for axis in axes])
-    ratio = b.fold("Div", x_scale, b.fold("Mul", y_scale, fold_cast(b, count, FLOAT)))
+    ratio = b.fold("Div", x_scale, b.fold("Mul", y_scale, b.fold_cast(count, FLOAT)))
     total = b.ReduceSum(b.Sub(b.cast(x, INT32), q.zero_point(b, x_zero, INT32)), axes=axes)
     return b.Add(b.Round(b.Mul(b.cast(total, FLOAT), ratio)), q.zero_point(b, y_zero, FLOAT))
 

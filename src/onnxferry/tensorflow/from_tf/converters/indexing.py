@@ -51,7 +51,7 @@ def strided_slice(
             bounds = _bounds(b, x, axis, first if has_begin else None, last if has_end else None, step)
             parts.append((*bounds, axis, step))
     if parts:
-        x = _slice(b, x, *(b.ints(*column) for column in zip(*parts, strict=True)))
+        x = b.fold("Slice", x, *(b.ints(*column) for column in zip(*parts, strict=True)))
     if dropped:
         x = b.scalar(x) if b.shape(x) == [1] else b.Squeeze(x, axes=dropped)
     return b.Unsqueeze(x, axes=added) if added else x
@@ -77,15 +77,6 @@ def _bounds(
     last = b.Where(backward, b.ints(-END), END) if last is None else b.Min(last, length)
     # Going backward from before the first element, ONNX starts at that element, and TensorFlow finds nothing.
     return first, b.Where(b.And(backward, b.Less(first, b.Neg(length))), 0, last)
-
-
-def _slice(b: TfBuilder, x: ir.Value, *arguments: ir.Value) -> ir.Value:
-    known = [array.item() for value in arguments if (array := b.known(value)) is not None and array.size == 1]
-    if "sizes" in x.meta and len(known) == len(arguments):
-        first, last, _, step = known
-        if None not in (sizes := x.meta["sizes"][first:last:step]):
-            return b.constant(sizes, b.dtype(x))
-    return b.Slice(x, *arguments)
 
 
 @converts("TensorStridedSliceUpdate", linear=True)

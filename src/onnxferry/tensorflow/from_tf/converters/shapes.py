@@ -6,17 +6,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.tensorflow.from_tf.builder import INT64, TfBuilder, element_type
+from onnxferry.tensorflow.from_tf.builder import INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
 
 @converts("Shape", linear=True)
 def shape(b: TfBuilder, x: ir.Value) -> ir.Value:
-    result = b.cast(b.sizes(x), element_type(b.source.outputs[0].dtype))
-    if x.shape is not None and b.known(result) is None:
-        # A slice of it may still be constant.
-        result.meta["sizes"] = [b.size(x, axis) for axis in range(b.rank(x))]
-    return result
+    return b.sizes(x)
 
 
 @converts("ShapeN")
@@ -91,8 +87,7 @@ def stack(b: TfBuilder, parts: list[ir.Value], *, axis: int) -> ir.Value:
 
 @converts("Unpack", linear=True)
 def unstack(b: TfBuilder, x: ir.Value, *, axis: int) -> list[ir.Value]:
-    sizes = x.meta.get("sizes") or [None] * len(b.source.outputs)
-    return [b.gather(x, np.int64(at), axis) if size is None else b.constant(size) for at, size in enumerate(sizes)]
+    return [b.gather(x, np.int64(at), axis) for at in range(len(b.source.outputs))]
 
 
 @converts("Split", linear=True)

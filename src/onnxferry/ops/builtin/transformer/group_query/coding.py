@@ -7,7 +7,7 @@ from onnxferry.data import Array
 from onnxferry.graph.expressions import END
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.common import FLOAT, wide
-from onnxferry.ops.builtin.quantized.packing import packed, unpacked
+from onnxferry.ops.builtin.quantized import packing
 from onnxferry.ops.definition import Node
 
 #: The type of a quantized cache, by bit width.
@@ -33,13 +33,12 @@ def encode(b: Body, node: Node, x: ir.Value, scale: ir.Value | None) -> ir.Value
 
 def decode(b: Body, node: Node, cache: ir.Value, scale: ir.Value | None) -> ir.Value:
     """The cache's contents as float."""
-    levels = b.cast(cache, FLOAT)
     if scale is None or not is_quantized(node):
-        return levels
+        return b.cast(cache, FLOAT)
     if node["kv_cache_bit_width"] == 4:
-        high = b.Floor(b.Div(levels, 16.0))
-        pairs = [b.Unsqueeze(part, axes=[4]) for part in (b.Sub(levels, b.Mul(high, 16.0)), high)]
-        levels = b.Sub(b.Reshape(b.Concat(*pairs, axis=4), [0, 0, 0, -1]), 8.0)
+        levels = packing.decode(b, cache, packing.byte_table(4).astype(np.float32) - 8)
+    else:
+        levels = b.cast(cache, FLOAT)
     return b.Mul(levels, _by_head(b, node, scale))
 
 
@@ -48,14 +47,14 @@ def encode_array(node: Node, x: Array, scale: Array | None) -> Array:
         return x
     bits, scale = node["kv_cache_bit_width"], scale.reshape(_layout(node))
     levels = np.rint(wide(x) * np.where(scale == 0, 1, 1 / scale)).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    return np.asarray(levels, np.int8) if bits == 8 else packed((levels + 8).astype(np.uint8), 4)
+    return np.asarray(levels, np.int8) if bits == 8 else packing.packed((levels + 8).astype(np.uint8), 4)
 
 
 def decode_array(node: Node, cache: Array, scale: Array | None) -> Array:
     if scale is None or not is_quantized(node):
         return wide(cache)
     if node["kv_cache_bit_width"] == 4:
-        cache = unpacked(cache, 4).astype(np.int8) - 8
+        cache = packing.unpacked(cache, 4).astype(np.int8) - 8
     return np.asarray(cache * scale.reshape(_layout(node)))
 
 
