@@ -525,6 +525,18 @@ def test_sequence_ops_in_a_body_do_what_the_runtime_does(position):
             assert np.float32(sample.mean) == np.float32(np.mean(data))
 
 
+def test_the_outputs_are_judged_as_run_judges_them():
+    def model(y, factor):
+        return parse(f"g (float[2] x) => (float[2] {y}) <float c = {{{factor}}}> {{ a = Abs(x)  {y} = Mul(a, c) }}")
+
+    feeds = {"x": np.float32([1, 2])}
+    near = onnxferry.trace(model("y", 100), feeds, compare_model=model("z", 100.001))
+    assert "The largest difference is 0.002." in near.agreement
+    assert "no counterpart" not in near.agreement
+    assert "y is constant" in onnxferry.trace(model("y", 0), feeds, compare="reference").agreement
+    assert onnxferry.trace(model("y", 1e-6), feeds, compare_model=model("y", 2e-6)).stop.path == "y"
+
+
 def test_of_a_renamed_sequence_the_first_element_that_differs_is_named():
     def model(y, op):
         return parse(
@@ -553,4 +565,4 @@ def test_renamed_sequences_of_other_lengths_differ(ours, theirs):
         return parse(f"g (float[2] x) => (seq(float) {y}) {{ a = Abs(x)  {y} = SequenceConstruct({elements}) }}")
 
     stop = onnxferry.trace(model("y", ours), compare_model=model("z", theirs)).stop
-    assert (stop.reason, stop.path, "only one has y[2]" in stop.message) == ("difference", "y", True)
+    assert (stop.reason, stop.path, stop.message.startswith("the output y[2] differs")) == ("difference", "y", True)

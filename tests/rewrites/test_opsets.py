@@ -112,3 +112,16 @@ def test_a_rank_that_is_only_declared_serves_for_raising():
     feeds = {"x": normal(2, 3, 4), "s": np.array([2, 3, 4]), "w": normal(3, seed=1)}
     result = onnxferry.adapt(model, "ort-cpu", compare=False)
     np.testing.assert_array_equal(onnxferry.run(result, feeds)["y"], feeds["x"] + feeds["w"][:, None])
+
+
+@pytest.mark.parametrize("runtime", ["ort", "torch"])
+def test_a_stale_rank_is_not_trusted_where_a_node_can_move_without_it(runtime):
+    model = parse(
+        """g (float[2, 3, 4] x, int64[n] s) => (float[a, b, c] y) <float[p, q] r> {
+            r = Reshape(x, s)  t = Softmax<axis = 1>(r)  y = Reshape(t, s)
+        }""",
+        11,
+    )
+    moved = onnxferry.adapt(model, "onnx", opset=13, compare=False) if runtime == "ort" else model
+    y = onnxferry.run(moved, {"x": normal(2, 3, 4), "s": np.array([2, 3, 4])}, runtime=runtime)["y"]
+    np.testing.assert_allclose(y.sum((1, 2)), [1, 1], rtol=1e-5)

@@ -91,6 +91,24 @@ def test_a_constant_that_may_follow_the_size_is_refused(name):
         onnxferry.adapt(exported(after_heads(AMBIGUOUS[name]), 1, 5), "onnx")
 
 
+def test_a_tanh_plus_one_is_not_taken_for_a_gelu():
+    with pytest.raises(onnxferry.UnsupportedError, match="traced-constant"):
+        onnxferry.adapt(exported(after_heads(lambda x, b, t: (x.tanh() + 1) / t), 3, 2), "onnx")
+
+
+@pytest.mark.parametrize(
+    ("compute", "length"),
+    [
+        (lambda x, b, t: functional.gelu(x), 2),
+        (lambda x, b, t: functional.gelu(x, approximate="tanh"), 2),
+        (lambda x, b, t: x * (x + 3).clamp(0, 6) / 6, 6),
+    ],
+)
+def test_the_numbers_of_an_activation_are_not_taken_for_the_size(compute, length):
+    freed = onnxferry.adapt(exported(after_heads(compute), 5, length), "onnx", compare=False)
+    assert_as_pytorch(freed, after_heads(compute), 3, 7)
+
+
 def test_a_pin_is_the_way_out_and_frees_the_other_size():
     compute = after_heads(AMBIGUOUS["mean"])
     assert_as_pytorch(onnxferry.adapt(exported(compute, 1, 5), "ort-cpu", pin={"length": 5}), compute, 3, 5)

@@ -94,7 +94,7 @@ def _compute(n: Operands, inputs: Sequence[Any], shape: tuple[int, ...], dtype: 
     if op in RESHAPING:
         return x
     if op in CASTS:
-        return _cast(x, dtype)
+        return x if is_plain_cast(x, dtype) else None
     if op == "Expand":
         return np.broadcast_to(x, shape).copy()
     if op == "Transpose":
@@ -129,15 +129,16 @@ def _is_native_number(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and is_native(dtype)
 
 
-def _cast(x: Array, dtype: ir.DataType) -> Array | None:
+def is_plain_cast(x: Array, dtype: ir.DataType) -> bool:
+    """Whether NumPy casts these elements as the standard does."""
     if x.dtype == object:
-        return x
+        return True
     if not _is_native_number(x.dtype) or not _is_native_number(dtype.numpy()):
-        return None
+        return False
     if x.dtype.kind == "f" and dtype.is_integer() and x.size:
         # The standard leaves open what becomes of a float that the integer type cannot hold.
-        return x if dtype.min <= x.min().item() and x.max().item() < dtype.max + 1 else None
-    return x
+        return bool(dtype.min <= x.min().item() and x.max().item() < dtype.max + 1)
+    return True
 
 
 def _divide(a: Array, b: Array) -> Any:

@@ -47,7 +47,7 @@ def analyse(model: ir.Model, custom_ops: CustomOps | None = None, *, trust_decla
     return walker.analysis
 
 
-def trusting_analysis(custom_ops: CustomOps | None) -> Callable[[ir.Model], Analysis]:
+def trusting_analysis(custom_ops: CustomOps | None) -> Callable[..., Analysis]:
     """`analyse` for a step that refuses a node whose rank is unknown, and tells the user to declare it."""
     return functools.partial(analyse, custom_ops=custom_ops, trust_declarations=True)
 

@@ -44,8 +44,8 @@ def check(
 
     Args:
         model: A path, a ModelProto or an onnx_ir.Model, or a list of those. It is left unchanged.
-        target: One or more of "onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorrt-rtx", "tensorflow", "torch" and
-            "lbann".
+        target: One or more of "onnx", "ort-cpu", "ort-cuda", "tensorrt", "tensorrt-rtx", "tensorflow", "tflite",
+            "torch" and "lbann".
         ops: Further custom ops: definitions, or Python files that hold them.
         ignore: The codes whose findings are left out.
         warnings_as_errors: Report each warning as an error. The verdicts stay true to the target.

@@ -51,7 +51,7 @@ def extract(
         end: Values that are to be the outputs. By default those of `path`.
         inputs: The whole model's inputs by name, or files of them. By default they are made up from `seed`.
         iteration: An index from 0 for each loop around the part, the outermost first. By default its first run.
-        runtime: What runs the whole model: "ort", "reference" or "tensorflow".
+        runtime: What runs the whole model: "ort", "reference", "tensorflow", "tflite" or "torch".
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.

@@ -22,6 +22,8 @@ from onnxferry.io.sources import Arrays, files_in
 from onnxferry.ops.plugins import OpSource
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.inputs import feeds_for, other_inputs
+from onnxferry.proof.settings import Settings
+from onnxferry.proof.trial import Terms
 from onnxferry.runtime.remote import Side, op_sources
 
 
@@ -53,7 +55,7 @@ def trace(
     Args:
         model: A path, a ModelProto or an onnx_ir.Model. It is left unchanged.
         inputs: Arrays by name, or files of them. By default they are made up from `seed`.
-        runtime: "ort", "reference" or "tensorflow".
+        runtime: "ort", "reference", "tensorflow", "tflite" or "torch".
         ops: Further custom ops: definitions, or Python files that hold them.
         seed: For inputs that are made up.
         dims: The sizes of their named dimensions.
@@ -117,7 +119,7 @@ def trace(
             other = TracedModel(second, runtime_named(compare or runtime), refitted_feeds(second.given, feeds), name)
         elif compare is not None:
             other = first._replace(runtime=runtime_named(compare), name=f"the {compare} runtime")
-        return record(first, registry, settings, other, rtol, atol)
+        return record(first, registry, settings, other, Terms(Settings(rtol=rtol, atol=atol), ops))
 
     traced = record_on(feeds := feeds_for(own, inputs, seed, dims, shape, registry))
     may_be_the_inputs = inputs is None and traced.stop is not None and traced.stop.reason == "failure"

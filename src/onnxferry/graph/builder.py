@@ -20,6 +20,7 @@ _RESULT_TYPES = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"], _BOOL),
     **dict.fromkeys(["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"], _INT64),
 }
+_TYPED_BY_SECOND = frozenset({"Where", "CastLike", "DequantizeLinear"})
 _SECOND_RESULT_TYPES = {"TopK": _INT64, "MaxPool": _INT64}
 
 
@@ -65,12 +66,15 @@ class Builder:
         domain: str = "",
     ) -> ir.Node:
         """Adds a node of any domain, with any number of outputs. Attributes that are None are left out."""
-        typed = operands[1:] if op_type == "Where" else operands
+        typed = operands[1:] if op_type in _TYPED_BY_SECOND else operands
         dtype = _first_type(typed)
         inputs = [item if item is None or type(item) is ir.Value else self._operand(item, dtype) for item in operands]
         if op_type == "Cast" and attributes:
             dtype = ir_type(attributes["to"])
             attributes = attributes | {"to": int(dtype)}
+        elif op_type == "ConstantOfShape":
+            fill = (attributes or {}).get("value")
+            dtype = ir.DataType.FLOAT if fill is None else getattr(fill, "dtype", None)
         name = self.fresh_name(self.prefix + op_type)
         values = [_value(name, _RESULT_TYPES.get(op_type, dtype))]
         for index in range(1, outputs):

@@ -48,6 +48,18 @@ def root_causes(diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:
     return [item for item in diagnostics if item.code != UNKNOWN_INPUT] or list(diagnostics)
 
 
+def grouped(
+    diagnostics: Iterable[Diagnostic], paths: Paths | None = None
+) -> dict[tuple[str, str, str, str], dict[str, None]]:
+    """By op, message, fix and code, the paths of the nodes."""
+    groups: dict[tuple[str, str, str, str], dict[str, None]] = {}
+    for item in diagnostics:
+        places = groups.setdefault((item.op, item.message, item.fix, item.code), {})
+        if item.op:
+            places[_path(item, paths)] = None
+    return groups
+
+
 def format_diagnostics(
     diagnostics: Iterable[Diagnostic], paths: Paths | None = None, *, most_paths: int = 3, with_codes: bool = False
 ) -> list[str]:
@@ -55,13 +67,8 @@ def format_diagnostics(
 
     `paths` names the places that have no origin.
     """
-    groups: dict[tuple[str, str, str, str], dict[str, None]] = {}
-    for item in diagnostics:
-        places = groups.setdefault((item.op, item.message, item.fix, item.code), {})
-        if item.op:
-            places[_path(item, paths)] = None
     lines, fixes = [], {""}
-    for (op, message, fix, code), places in groups.items():
+    for (op, message, fix, code), places in grouped(diagnostics, paths).items():
         parts = [f"{op} ({counted(len(places), 'node')}, at {listed(places, most_paths)}):"] if op else []
         parts.append(message)
         if fix not in fixes:

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
 from onnxferry.analysis.types import TypeAndShape, dims, join_shapes, without_symbols
-from onnxferry.data import Array
+from onnxferry.analysis.values import is_plain_cast
+from onnxferry.data import Array, storable
 from onnxferry.graph.builder import Builder, Operand, ir_type, with_named_inputs
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.constants import constant_array, constant_tensor
@@ -101,7 +102,9 @@ class Body(Builder):
         """A Cast, or a constant in its place if the value is one of at most `largest` numbers."""
         is_numeric_change = value.dtype != dtype and ir.DataType.STRING not in (dtype, value.dtype)
         array = constant_array(value, largest) if is_numeric_change else None
-        return super().cast(value, dtype) if array is None else self.constant(array.astype(dtype.numpy()))
+        if array is None or not is_plain_cast(storable(array), dtype):
+            return super().cast(value, dtype)
+        return self.constant(array.astype(dtype.numpy()))
 
     def split(self, value: ir.Value, parts: int | Sequence[int], axis: int = 0) -> Sequence[ir.Value]:
         """Splits into this many equal parts, or into parts of these sizes."""

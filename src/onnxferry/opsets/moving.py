@@ -33,8 +33,8 @@ from onnxferry.opsets import changes_from_14, changes_of_types, changes_to_13  #
 from onnxferry.opsets.edit import Edit, KnownValues, NoEqualError
 from onnxferry.opsets.table import CHANGES, OLDEST_REACHED, Change, is_read
 
-#: Writes types and shapes onto a model.
-Infer = Callable[[ir.Model], KnownValues | None]
+#: Writes types and shapes onto a model. It takes the keyword `trust_declarations` of `analyse`.
+Infer = Callable[..., KnownValues | None]
 _STANDARD_ONLY = trusting_analysis(None)
 
 
@@ -135,21 +135,27 @@ def _planned(model: ir.Model, opset: int, infer: Infer) -> Iterator[tuple[list[E
     if moving and model.functions:
         inline_functions(model, needs_caller)
         moving = _moving_nodes(model, opset)
-    edits, refused, taken = [], [], scopes.taken_names(model) if moving else set()
+    edits: list[Edit] = []
+    refused: dict[ir.Node, Diagnostic] = {}
+    taken = scopes.taken_names(model) if moving else set()
     with contextlib.ExitStack() as stack:
 
-        @functools.cache
-        def infer_once() -> KnownValues | None:
+        def inferred(is_trusting: bool) -> KnownValues | None:
+            stack.close()
             stack.enter_context(shapes_restored(model))
-            return infer(model)
+            return infer(model, trust_declarations=is_trusting)
 
-        for node, current in moving.items():
-            try:
-                edits.append(_plan(Edit(node, opset, taken, infer_once), current))
-            except (NoEqualError, _NeedsCallerError) as error:
-                cause = str(error) or "an attribute refers to one of a function, but the node is in none."
-                refused.append(Diagnostic(node, f"it cannot move from opset {current} to {opset}: {cause}"))
-        yield edits, refused
+        # A declared shape may be stale, so it counts only for a node that cannot move without it.
+        for is_trusting in (False, True):
+            infer_once = functools.cache(functools.partial(inferred, is_trusting))
+            for node in list(refused if is_trusting else moving):
+                try:
+                    edits.append(_plan(Edit(node, opset, taken, infer_once), moving[node]))
+                    refused.pop(node, None)
+                except (NoEqualError, _NeedsCallerError) as error:
+                    cause = str(error) or "an attribute refers to one of a function, but the node is in none."
+                    refused[node] = Diagnostic(node, f"it cannot move from opset {moving[node]} to {opset}: {cause}")
+        yield edits, list(refused.values())
 
 
 def _moving_nodes(model: ir.Model, opset: int) -> dict[ir.Node, int]:

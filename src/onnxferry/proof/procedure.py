@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,9 +12,8 @@ import onnx_ir as ir
 
 from onnxferry.errors import OnnxferryError, counted, listed, one_line
 from onnxferry.graph import scopes
-from onnxferry.graph.origins import origin_path
+from onnxferry.graph.diagnostics import Diagnostic, grouped
 from onnxferry.graph.randomness import random_outputs
-from onnxferry.graph.schemas import qualified
 from onnxferry.io.files import scratch_folder
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.registry import load_registry
@@ -264,10 +263,8 @@ class Procedure:
         return op is not None and op.kernel_function is None and not runs_custom_node(node)
 
     def _add_gaps(self, nodes: Mapping[ir.Node, str]) -> None:
-        groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for node, why in nodes.items():
-            groups[qualified(node.domain, node.op_type), why].append(origin_path(node))
-        self._gaps += [Gap(f"{op} at {listed(paths, 3)}", why) for (op, why), paths in groups.items()]
+        groups = grouped(Diagnostic(node, why) for node, why in nodes.items())
+        self._gaps += [Gap(f"{op} at {listed(paths, 3)}", why) for (op, why, _, _), paths in groups.items()]
 
     def _proof(self, whole: Trial, is_explained: bool) -> Proof:
         """`is_explained` if every change behind an output that shows nothing was compared in another way."""

@@ -17,7 +17,7 @@ from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import Body
 from onnxferry.ops.registry import Registry
-from onnxferry.opsets.moving import move_opset, require_moved
+from onnxferry.opsets.moving import Infer, move_opset, require_moved
 from onnxferry.targets.base import Target
 
 _B = TypeVar("_B", bound=Builder)
@@ -73,8 +73,9 @@ class RewriteContext:
             self.changes.append(f"functions whose nodes must change: {counted(calls, 'call')} inlined")
         return bool(calls)
 
-    def infer(self, model: ir.Model) -> Analysis:
-        return trusting_analysis(self.registry)(model)
+    @property
+    def infer(self) -> Infer:
+        return trusting_analysis(self.registry)
 
     def move_nodes(self, opset: int) -> None:
         """Rewrites the model, and each node that is written for another opset, for this one. Or refuses."""

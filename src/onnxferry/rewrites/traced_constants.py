@@ -16,9 +16,12 @@ from onnxferry.analysis.result import Analysis, small_constant
 from onnxferry.analysis.slices import slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
 from onnxferry.analysis.types import dims
+from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.cutting import upstream
 from onnxferry.graph.op_families import CASTS, COMPARISONS, RESHAPING
 from onnxferry.graph.padding import node_window
+from onnxferry.graph.patterns import PatternMatcher
 from onnxferry.graph.schemas import op_names, stated_attributes
 from onnxferry.proof.sizes import Sizes
 
@@ -33,14 +36,14 @@ _MOVES = RESHAPING | {"Cast", "Transpose"}
 _KEEP_SUMS = (*_SUMS, *_MOVES, "Add", "Sub", "Mul", "Div", "Neg", "Sqrt")
 _SIZED = (*_ELEMENTWISE, "ConstantOfShape", "Expand", "OneHot", "Resize", "Slice", "Tile", "TopK")
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
-_GELU_NUMBERS = (0.5, math.sqrt(2))
 
 
 def suspect_constants(
     nodes: Iterable[ir.Node], analysis: Analysis, traced: Sizes, factors: Mapping[int, Expr]
 ) -> dict[ir.Node, tuple[str, Expr]]:
     """`analysis` is of the model with its sizes freed. `factors` are further values that a size may have had."""
-    search, found = _Search(analysis, traced, factors), {}
+    nodes = list(nodes)
+    search, found, innocent = _Search(analysis, traced, factors), {}, set(_in_activations(nodes, analysis))
     for node in nodes:
         if node.domain or node in analysis.dead or not node.outputs:
             continue
@@ -48,7 +51,7 @@ def suspect_constants(
         rules: tuple[Callable[[Operands], _Found], ...]
         rules = search.along_one, search.numbers, search.positions, search.lengths, search.new_axes
         search.follow_sums(node)
-        for rule in rules:
+        for rule in () if node in innocent else rules:
             with contextlib.suppress(UnknownOperandError):
                 if node not in found and (first := next(rule(n), None)):
                     found[node] = first
@@ -216,7 +219,7 @@ def _is_short(number: float) -> bool:
 
 
 def _explained(node: ir.Node, same: Callable[[float], bool], summed: list[Dim]) -> bool:
-    """Whether a scale is that of a mean over fixed axes, of attention, of an embedding, or of GELU."""
+    """Whether a scale is that of a mean over fixed axes, of attention, or of an embedding."""
     fixed = [size for size in summed if isinstance(size, int)]
     near = _neighbours(node)
     widths = [
@@ -226,15 +229,20 @@ def _explained(node: ir.Node, same: Callable[[float], bool], summed: list[Dim]) 
         return True
     if any(value and (source := value.producer()) and source.op_type in _SUMS for value in node.inputs):
         return bool(fixed) and same(math.prod(fixed))
-    for _ in range(2):
-        near |= {far for each in near if each.op_type in ("Add", "Mul") for far in _neighbours(each)}
-    return any(map(same, _GELU_NUMBERS)) and any(each.op_type in ("Erf", "Tanh") for each in near if _is_gelu(each))
+    return False
 
 
-def _is_gelu(node: ir.Node) -> bool:
-    """Whether 1 is added to its result."""
-    operands = (value for user in node.outputs[0].consumers() if user.op_type == "Add" for value in user.inputs)
-    return any(array is not None and (array == 1).all() for array in map(small_constant, filter(None, operands)))
+def _in_activations(nodes: Iterable[ir.Node], analysis: Analysis) -> Iterator[ir.Node]:
+    """The nodes that spell out a GELU or a hard swish, whose numbers are its own."""
+
+    def is_number(value: ir.Value, number: float) -> bool:
+        array = analysis.array(value)
+        return array is not None and array.size == 1 and math.isclose(float(array.flat[0]), number, rel_tol=4e-3)
+
+    matcher = PatternMatcher(lambda node: node.op_type in ("Identity", *CASTS), lambda _: True, is_number)
+    for node in nodes:
+        if not node.domain and node.outputs and (found := spelled_activation(matcher, node)):
+            yield from upstream(node.outputs, {found.x}.__contains__)[0]
 
 
 def _neighbours(node: ir.Node) -> set[ir.Node]:

@@ -1,4 +1,4 @@
-"""Runs models on ONNX Runtime's CPU provider, and asks it what it can run."""
+"""Runs models on ONNX Runtime's CPU provider."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -6,14 +6,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxferry.analysis.types import type_string
 from onnxferry.data import Data
 from onnxferry.errors import failing_to
 from onnxferry.graph.widening import Widened
 from onnxferry.io.files import scratch_folder
 from onnxferry.io.saving import save_model, serialized_if_small
-from onnxferry.onnx_runtime import CPU, ORT, OrtSession, open_session
-from onnxferry.ops.ort_kernels import installed_kernels
+from onnxferry.onnx_runtime import ORT, OrtSession, open_session
 
 # A model with fewer nodes and weights is not worth starting threads for.
 _FEW_NODES, _FEW_BYTES = 50, 2**16
@@ -53,10 +51,3 @@ def exact_session(model: ir.Model) -> Iterator[Callable[[Mapping[str, Data]], di
             return wide.results(dict(zip(names, results, strict=True)))
 
         yield run
-
-
-def has_kernel(op_type: str, opset: int, dtype: ir.DataType) -> bool:
-    """Whether a CPU kernel of this standard op takes the type anywhere in its signature."""
-    name = type_string(dtype)
-    kernels = installed_kernels(CPU).of("", op_type, opset)
-    return any(name in names for kernel in kernels for names in kernel.types.values())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxferry.comparison import compare_results, largest_finite
+from onnxferry.comparison import compare_results
 from onnxferry.data import Data, flatten
 from onnxferry.debug.flat import Flat
 from onnxferry.debug.trace.compare import Comparer, in_one_type
@@ -23,14 +23,13 @@ from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
-from onnxferry.proof.tolerance import Allowance, judge, why_it_shows_nothing
+from onnxferry.proof.expected import compare_runs
+from onnxferry.proof.trial import Terms
 from onnxferry.runtime.feeds import checked_feeds, fed_inputs, in_types_of
+from onnxferry.runtime.remote import Values
 from onnxferry.runtime.sessions import Runtime, ort_session
 
 logger = logging.getLogger(__name__)
-
-# Values below this size would agree within the usual absolute tolerance, whatever they are.
-_TINY = 1e-3
 
 
 class TracedModel(NamedTuple):
@@ -56,9 +55,8 @@ def record(
     traced: TracedModel,
     registry: Registry,
     settings: TraceSettings,
-    other: TracedModel | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
+    other: TracedModel | None,
+    terms: Terms,
 ) -> Trace:
     depth = max(len(traced.flat.loops(graph)) for graph in scopes.graphs(traced.flat.model))
     if len(settings.iteration) > depth:
@@ -69,7 +67,7 @@ def record(
     elif settings.profile:
         run = _profile(traced, other, registry, settings)
     else:
-        run = _compare(traced, other, registry, settings, (rtol, atol))
+        run = _compare(traced, other, registry, settings, terms)
     recorder, outputs, stop = run.recorder, run.outputs, run.stop
     recorder.finish()
     if settings.iteration and not any(
@@ -155,7 +153,7 @@ def _compare(
     other: TracedModel,
     registry: Registry,
     settings: TraceSettings,
-    tolerances: tuple[float | None, float | None],
+    terms: Terms,
 ) -> _Recording:
     pairs = pairs_by_name(traced.flat, other.flat)
     if all(value.producer() is None for value in pairs):
@@ -163,55 +161,42 @@ def _compare(
     with scratch_file() as file:
         spooler = Spooler(Spool(other.flat, file), settings.max_iterations, set(pairs.values()))
         its_outputs, its_stop = spooler.run(other.runtime, registry, other.feeds)
-        comparer = Comparer(pairs, spooler, other.name, *tolerances)
+        comparer = Comparer(pairs, spooler, other.name, terms.settings.rtol, terms.settings.atol)
         comparer.cut_short = its_stop.message if its_stop else ""
         recorder = Recorder(traced.flat, settings, comparer)
         outputs, stop = recorder.run(traced.runtime, registry, traced.feeds)
         stop = stop or _unmatched(comparer, recorder, other.name, its_stop)
-    doubts: list[str] = []
-    stop = stop or _compare_outputs(outputs, its_outputs, other.name, tolerances, doubts)
     if stop is not None:
         return _Recording(recorder, {}, stop)
+    names, got, expected = _paired_outputs(outputs, its_outputs)
+    comparison = compare_runs(traced.flat.given, dict(traced.feeds), got, expected, terms)
+    if wrong := next((each for each in comparison.differences if each.problem), None):
+        output = max(filter(wrong.name.startswith, names), key=len)
+        message = f"the output {wrong.name} differs from the output {names[output]} of {other.name}: {wrong.problem}"
+        return _Recording(recorder, {}, Stop("difference", output, (), message))
+    alone = [name for name in outputs if name not in names and not flatten({name: outputs[name]}).keys() & names.keys()]
+    doubts = [f"the output {name} has no counterpart" for name in alone]
+    doubts += [f"{key} is {why}" for key, why in comparison.doubts.items()]
+    comparer.compared.update(v for v in traced.flat.model.graph.outputs if v.name not in alone and v in recorder.series)
     recorded = sum(isinstance(thing, ir.Value) for thing in recorder.series)
     unmatched = max(recorded - len(comparer.compared), 0)
     agreement = (
         f"{len(comparer.compared):,} values match {other.name} in every iteration. "
-        f"The largest difference is {comparer.largest:.2g}."
+        f"The largest difference is {max(comparer.largest, comparison.largest):.2g}."
     ) + (f" {unmatched:,} more have no counterpart there." if unmatched else "")
     if doubts:
         agreement += f" That shows little of the outputs: {listed(doubts, 4)}."
     return _Recording(recorder, outputs, None, agreement)
 
 
-def _compare_outputs(
-    ours: dict[str, Data],
-    theirs: dict[str, Data],
-    name: str,
-    tolerances: tuple[float | None, float | None],
-    doubts: list[str],
-) -> Stop | None:
-    """Outputs that were renamed are paired in their order. Those whose agreement shows nothing go into `doubts`."""
+def _paired_outputs(ours: Values, theirs: Values) -> tuple[dict[str, str], Values, Values]:
+    """Their name for each of our outputs, and the tensors of both under ours. Renamed ones are paired in order."""
     # A rewrite may have made a sequence the tensors `y[0]`, `y[1]` and so on.
-    if is_split := ours.keys() != theirs.keys() and flatten(ours).keys() == flatten(theirs).keys():
+    if ours.keys() != theirs.keys() and flatten(ours).keys() == flatten(theirs).keys():
         ours, theirs = {**flatten(ours)}, {**flatten(theirs)}
     names = paired_names(ours, theirs)
-    for output, data in ours.items():
-        if (other := names.get(output)) is None:
-            doubts.append(f"the output {output} has no counterpart")
-            continue
-        got, expected = in_one_type(flatten({output: data}), flatten({output: theirs[other]}))
-        if alone := [key for key in got | expected if key not in got or key not in expected]:
-            message = f"the output {output} differs from the output {other} of {name}: only one has {alone[0]}."
-            return Stop("difference", output, (), message)
-        for key in got:
-            problem = judge(key, got[key], expected[key], Allowance(*tolerances, is_recorded=True)).difference.problem
-            if problem and (is_split or other != output or largest_finite(expected[key]) < _TINY):
-                message = f"the output {key} differs from the output {other} of {name}: {problem}"
-                return Stop("difference", output, (), message)
-        why = why_it_shows_nothing(list(expected.values()))
-        if why in ("empty", "all NaN"):
-            doubts.append(f"{output} is {why}")
-    return None
+    got, expected = {name: ours[name] for name in names}, {name: theirs[other] for name, other in names.items()}
+    return names, *in_one_type(flatten(got), flatten(expected))
 
 
 def _unmatched(comparer: Comparer, recorder: Recorder, name: str, its_stop: Stop | None) -> Stop | None:

@@ -215,20 +215,18 @@ class Converter:
             logger.warning(f"{named('layer', [layer.name for layer in layers])}: {text}.")
         if doubles := {layer for layer in kept if (layer.dtype or self._default_dtype) == _DOUBLE}:
             nodes = [node for node in assembly.model.graph if translation.layer_of.get(node) in doubles]
-            _warn_of_missing_kernels(nodes, assembly.model.opset_imports[""])
+            _warn_of_missing_kernels(assembly.model, nodes)
 
 
-def _warn_of_missing_kernels(nodes: list[ir.Node], opset: int) -> None:
+def _warn_of_missing_kernels(model: ir.Model, nodes: list[ir.Node]) -> None:
     """`nodes` are those of layers in double precision."""
-    from onnxferry.runtime.ort import has_kernel  # It loads the op library, which converting does not need.
+    # These load the op library, which converting does not need.
+    from onnxferry.analysis.walk import analysed
+    from onnxferry.targets.ort_cpu import OrtCpu
 
-    missing = [
-        op_type
-        for op_type in sorted({node.op_type for node in nodes if not node.domain})
-        # GRU's kernel claims the type, and then fails when it runs.
-        if op_type == "GRU"
-        or (has_kernel(op_type, opset, ir.DataType.FLOAT) and not has_kernel(op_type, opset, ir.DataType.DOUBLE))
-    ]
+    target, opset = OrtCpu(), model.opset_imports[""]
+    with analysed(model):
+        missing = sorted({node.op_type for node in nodes if not node.domain and not target.takes(node, opset)})
     if missing:
         logger.warning(f"the model is valid, but ONNX Runtime has no double-precision {listed(missing)}.")
 
