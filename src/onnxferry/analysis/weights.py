@@ -13,15 +13,18 @@ from onnxferry.graph.tensors import FLOAT_TYPES, array_of
 from onnxferry.training import ROLE, WeightRole
 
 _DOTTED = re.compile(r"[\w-]+(\.[\w-]+)+")
-_BUFFER_NAME = re.compile(
-    r"(?i)(^|[._/])(mask|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe)($|[._/:\d])"
-    r"|_(scales?|zero_point)$"
-)
-# These are trained, whatever else their names hold: `mask_head.conv.weight`, `relative_position_bias_table`.
+# The patterns below are for a name's last part. The others name modules, and `mask_head` has kernels like any other.
+_TABLES = "mask|masked_bias|cache|cached|buffer|table|freq|freqs|basis|anchors?|running_mean|running_var|pe"
+_TABLE_NAME = re.compile(rf"(?i)(^|_)({_TABLES})($|[_\d])")
+# These are trained, whatever else they hold: `mask_token`, `relative_position_bias_table`, `mask_fcn1_w`.
 _PARAMETER_NAME = re.compile(
-    r"(?i)(^|[._/])(weight|bias|kernel|gamma|beta|token|embed(dings?)?|bias_table|(layer|logit)_scale)([_:]\d+)*$"
+    r"(?i)(^|(?<!masked)_)("
+    r"(weights?|bias|kernel|gamma|beta|token|embed(dings?)?|bias_table|(layer|logit)_scale|[wb]_\d)[_\d]*$"
+    r"|(conv|fcn?|logits)\d*_[wb]$"
+    rf"|(weight|bias)_(?!(.*_)?({_TABLES}|scales?|zero_point)($|[_\d]))"
+    r")"
 )
-_MADE_UP_NAME = re.compile(r"(?i)(^|/)(val|const(?!_fold)|constant|scalar)($|[_.:\d])")
+_MADE_UP_NAME = re.compile(r"(?i)(val|const(?!_fold)|constant|scalar)($|[_\d])")
 _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
 
@@ -29,7 +32,7 @@ def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
     name = value.name or ""
     if role := _stated_role(value, tensor):
         return role
-    is_weight = is_dotted(name) or (value.is_initializer() and tensor.size > 1)
+    is_weight = (is_dotted(name) or value.is_initializer()) and (tensor.size > 1 or _is_named_as_parameter(name))
     # The bodies of ops bring small constants of their own.
     is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
     return "parameter" if is_weight and _looks_learned(name, tensor) else "buffer"
@@ -45,8 +48,10 @@ def is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
 
 def _looks_learned(name: str, tensor: ir.TensorProtocol) -> bool:
     """By its name and values: it is no table, no mask, and no constant that an exporter has named."""
-    is_fixed = not tensor.size or _is_named_as_table(name, tensor) or _MADE_UP_NAME.search(name)
-    return not is_fixed and not _is_mask(tensor, is_named_as_parameter=bool(_PARAMETER_NAME.search(name)))
+    is_named_as_parameter = _is_named_as_parameter(name)
+    is_made_up = not is_named_as_parameter and _MADE_UP_NAME.match(_last_part(name))
+    is_fixed = not tensor.size or is_made_up or _is_named_as_table(name, tensor)
+    return not is_fixed and not _is_mask(tensor, is_named_as_parameter)
 
 
 def _stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
@@ -57,13 +62,24 @@ def _stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | Non
     if kind := value.metadata_props.get("pkg.torch.export.graph_signature.InputSpec.kind"):
         return "parameter" if kind == "PARAMETER" else "buffer"
     sources = names_in_note(value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", ""))
-    if any(map(_PARAMETER_NAME.search, sources)):
+    if any(map(_is_named_as_parameter, sources)):
         return None
-    return "buffer" if any(map(_BUFFER_NAME.search, sources)) else None
+    return "buffer" if any(_is_named_as_table(source, tensor) for source in sources) else None
 
 
 def _is_named_as_table(name: str, tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype not in FLOAT_TYPES or bool(_BUFFER_NAME.search(name) and not _PARAMETER_NAME.search(name))
+    is_named = _TABLE_NAME.search(_last_part(name)) or name.lower().endswith(("_scale", "_scales", "_zero_point"))
+    return tensor.dtype not in FLOAT_TYPES or bool(is_named and not _is_named_as_parameter(name))
+
+
+def _is_named_as_parameter(name: str) -> bool:
+    return bool(_PARAMETER_NAME.search(_last_part(name)))
+
+
+def _last_part(name: str) -> str:
+    """Without what exporters add: it is `mask` in `attention.mask.1` and in `attention/mask/read:0`."""
+    parts = reversed(re.split(r"[./:]", name))
+    return next((part for part in parts if not re.fullmatch(r"\d*|read(_+\d+)?", part)), "")
 
 
 def is_dotted(name: str | None) -> bool:

@@ -1,5 +1,7 @@
 """Searches through a graph of any kind."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from graphlib import CycleError
 from typing import TypeVar
@@ -7,12 +9,14 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def reached(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], stop_at: Collection[T] = ()) -> set[T]:
-    """The starts, their neighbours, and so on. The search enters nothing of `stop_at`."""
+def reached(
+    starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], stop_at: Collection[T] = (), enough: float = math.inf
+) -> set[T]:
+    """The starts, their neighbours, and so on, until it has found `enough`. It enters nothing of `stop_at`."""
     found = set(starts)
-    pending = list(found)
-    while pending:
-        for each in neighbours(pending.pop()):
+    pending = deque(found)
+    while pending and len(found) < enough:
+        for each in neighbours(pending.popleft()):
             if each not in found and each not in stop_at:
                 found.add(each)
                 pending.append(each)

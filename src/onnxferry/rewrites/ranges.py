@@ -229,8 +229,7 @@ def _computed(node: ir.Node, operands: Mapping[int, Interval], shapes: list[Shap
         case "Mod":
             return Interval(0 if min(lows) >= 0 else -b.magnitude, b.magnitude)
         case "Pow":
-            # Zero has no finite power below 0.
-            return _power(Interval(-2, 2), _LARGEST_SIZE) if b.low < 0 and a.low <= 0 <= a.high else _power(a, b.high)
+            return None if may_be_infinite_power(a, b) else _power(a, b.high)
         case "CumSum":
             return a.summed(max(fixed_sizes(shape) or [_LARGEST_SIZE]))
         case "MatMul":
@@ -245,6 +244,10 @@ def _computed(node: ir.Node, operands: Mapping[int, Interval], shapes: list[Shap
             addends = [0, *(int(beta) * y for y in operands.get(2, ()))]
             return _hull([*total, *(int(alpha) * x + y for x in total for y in addends)])
     return None
+
+
+def may_be_infinite_power(base: Interval, exponent: Interval) -> bool:
+    return exponent.low < 0 and base.low <= 0 <= base.high
 
 
 def _power(base: Interval, exponent: int) -> Interval:

@@ -121,12 +121,18 @@ def lbann_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, list[str]]]:
             yield node, names
 
 
-def move_lbann_attributes(context: RewriteContext) -> bool:
-    """Moves the attributes to the node's metadata."""
-    found = list(lbann_attributes(context.model))
+def lbann_attributes_to_metadata(model: ir.Model) -> list[ir.Node]:
+    """Returns the nodes that had any."""
+    found = list(lbann_attributes(model))
     for node, names in found:
         node.metadata_props.update({name: str(node.attributes.pop(name).value) for name in names})
-    context.note("LBANN's attributes moved to metadata", (origin_path(node) for node, _ in found))
+    return [node for node, _ in found]
+
+
+def move_lbann_attributes(context: RewriteContext) -> bool:
+    """Moves the attributes to the node's metadata."""
+    found = lbann_attributes_to_metadata(context.model)
+    context.note("LBANN's attributes moved to metadata", map(origin_path, found))
     if found and context.model.ir_version < _NODE_METADATA_SINCE:
         context.changes.append(
             f"IR version raised from {context.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"

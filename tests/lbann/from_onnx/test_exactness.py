@@ -113,6 +113,13 @@ def test_no_flag_allows_an_integer_that_wraps(inputs, body, tmp_path):
         onnxferry.to_lbann(model_of(inputs, body), tmp_path, allow_lossy=True)
 
 
+@pytest.mark.parametrize("exponent", [-1, [2, -2], -0.5])
+def test_a_negative_power_of_an_integer_is_refused_because_of_zero(exponent, tmp_path):
+    with pytest.raises(onnxferry.UnsupportedError, match="base can be 0 and its exponent negative"):
+        onnxferry.to_lbann(model_of("int64[N,2] x", "y = Pow(x, k)", k=exponent), tmp_path)
+    onnxferry.to_lbann(model_of("int64[N,2] x", "a = Max(x, one); y = Pow(a, k)", one=1, k=-1), tmp_path, compare=False)
+
+
 def test_the_stated_limit_on_integers_holds(tmp_path, caplog):
     caplog.set_level(logging.INFO, "onnxferry")
     onnxferry.to_lbann(model_of("int64[N,2] x", "y = Mul(x, k)", k=61), tmp_path)

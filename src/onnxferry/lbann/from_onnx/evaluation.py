@@ -75,8 +75,9 @@ def folded(
         )
     floats = (x for x in operands if isinstance(x, Const) and x.dtype.is_floating_point())
     # A kernel times its mask is still a kernel.
-    stored = sorted((x for x in floats if x.source and x.tensor.size > 1), key=lambda x: x.is_table)
-    return [Const(tensor_of(array), stored[0].source if stored else None) for array in arrays]
+    sources = (x for x in floats if x.source and x.tensor.size > 1)
+    main = min(sources, key=lambda x: (not x.looks_learned, not x.may_be_learned, x.is_table), default=None)
+    return [Const(tensor_of(array), main.source if main else None) for array in arrays]
 
 
 def results_of(inferred: Inferred) -> list[Const | Sizes]:

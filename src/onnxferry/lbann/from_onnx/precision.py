@@ -5,6 +5,7 @@ that keep it exact, and the least of those limits is the model's.
 """
 
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from onnxferry.rewrites.ranges import (
     Bounded,
     Interval,
     interval_of_result,
+    may_be_infinite_power,
     number_inputs,
     whole_numbers_of,
 )
@@ -144,6 +146,8 @@ def _why_it_is_rounded(computation: _Computation, operands: Sequence[Interval], 
     op, values, dtype = computation.node.op_type, computation.values, computation.results[0].dtype
     if dtype.is_floating_point() and dtype != ir.DataType.DOUBLE:
         return None
+    if op == "Pow" and dtype.is_integer() and may_be_infinite_power(*operands):
+        return "its base can be 0 and its exponent negative. LBANN then gives infinity, which no integer holds."
     computed = [interval for x, interval in zip(values, operands, strict=True) if isinstance(x, Flow)]
     largest = max((interval.magnitude for interval in [*computed, result] if interval is not None), default=0)
     holds = f"LBANN's floats hold whole numbers up to {FLOAT_LIMIT:,}"
@@ -169,8 +173,8 @@ def _interval_of_constant(x: Const) -> Interval:
     """A float counts only as an exponent, or as what a Cast makes an integer of."""
     values = x.array()
     if x.dtype.is_floating_point():
-        values = np.ceil(np.nan_to_num(values.astype(np.float64)))
-    return Interval(int(values.min()), int(values.max()))
+        values = np.nan_to_num(values.astype(np.float64))
+    return Interval(math.floor(values.min().item()), math.ceil(values.max().item()))
 
 
 def _first_rounded(x: Const) -> int | float | None:

@@ -15,7 +15,6 @@ from onnxferry.lbann.from_onnx.inputs import ModelInputs, read_inputs
 from onnxferry.lbann.from_onnx.net import Net
 from onnxferry.lbann.from_onnx.numbering import Numbered
 from onnxferry.lbann.from_onnx.objective import Task
-from onnxferry.lbann.from_onnx.originals.groups import marks_to_metadata
 from onnxferry.lbann.from_onnx.precision import FLOAT64
 from onnxferry.lbann.from_onnx.registry import is_taken_as_it_is
 from onnxferry.lbann.from_onnx.translate import NetTranslation
@@ -25,6 +24,7 @@ from onnxferry.lbann.model.network import Device
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
+from onnxferry.rewrites.repairs import lbann_attributes_to_metadata
 
 # From here on Softmax works along one axis, and bounds, pads and scales are inputs.
 _OLDEST_OPSET = 13
@@ -70,7 +70,7 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     except OnnxferryError as error:
         return Translated(net, ModelInputs(), {}, [Diagnostic(None, str(error))])
     model = prepared.model
-    marks_to_metadata(model)
+    lbann_attributes_to_metadata(model)
     inputs = read_inputs(net, model, options.dims, options.shape, keep_fields=options.objective is None)
     # A node that could not be raised would be read with another meaning than it has.
     faults = [item for node, item in prepared.refused.items() if is_taken_as_it_is(node)]

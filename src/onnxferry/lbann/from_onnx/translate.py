@@ -105,7 +105,7 @@ class NetTranslation:
         if op_type == "Constant":
             if (tensor := constant_tensor(node.outputs[0])) is None:
                 raise InexpressibleError("only a dense constant can be converted.")
-            return [Const(tensor)]
+            return [Const(tensor, node.outputs[0])]
         if op_type == "If":
             return self._branch(node)
         operands = [None if value is None or not value.name else self.value(value) for value in node.inputs]

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 @dataclass(eq=False)
 class Const:
     tensor: ir.TensorProtocol
-    #: The initializer that it is, or was computed from.
+    #: The initializer or the Constant's result that it is, or was computed from.
     source: ir.Value | None = None
 
     @property
@@ -60,6 +60,11 @@ class Const:
     @functools.cached_property
     def looks_learned(self) -> bool:
         return self.source is not None and role_of(self.source, self.tensor) == "parameter"
+
+    @property
+    def may_be_learned(self) -> bool:
+        """Exporters keep parameters in initializers. A Constant node holds one only if its name or role says so."""
+        return self.source is not None and (self.source.is_initializer() or self.looks_learned)
 
     @property
     def is_table(self) -> bool:

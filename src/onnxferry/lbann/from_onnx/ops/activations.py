@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from onnxferry.graph.reachability import reached
 from onnxferry.graph.schemas import default_attributes, op_names
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
@@ -140,10 +141,7 @@ def below_maximum(net: Net, x: Sample, axes: list[int]) -> tuple[Sample, Sample]
 
 def _is_magnified(c: NodeContext, magnifying: Collection[str]) -> bool:
     """Whether a nearby op would turn a tiny error in the node's result into a large one."""
-    found = list(c.node.successors())
-    for node in found:
-        if node.op_type in magnifying:
-            return True
-        if node.op_type not in _DROWNING and len(found) < _NODES_SEARCHED:
-            found += [later for later in node.successors() if later not in found]
-    return False
+    nearby = reached(
+        [c.node], lambda node: () if node.op_type in _DROWNING else node.successors(), enough=_NODES_SEARCHED
+    )
+    return any(node.op_type in magnifying for node in nearby)

@@ -44,14 +44,6 @@ class Group:
         return list(dict.fromkeys(value for node in self.nodes for value in scopes.reads(node) if value not in own))
 
 
-def marks_to_metadata(model: ir.Model) -> None:
-    """The marks may be attributes, which no op allows."""
-    for node in scopes.nodes(model):
-        for key in (marks.KIND, marks.LAYOUT):
-            if (attribute := node.attributes.pop(key, None)) and isinstance(attribute.value, str):
-                node.metadata_props[key] = attribute.value
-
-
 def find_groups(nodes: list[ir.Node]) -> dict[ir.Node, Group]:
     groups: dict[tuple[str, str], Group] = {}
     for node in nodes:

@@ -1,0 +1,76 @@
+"""`to-lbann`, `to-torch` and `to-tf` train the same constants."""
+
+import onnx
+import pytest
+
+import onnxferry
+from onnxferry.tensorflow.library import tf
+from tests.lbann.from_onnx.rules import parse
+from tests.lbann.from_onnx.support import model_of
+from tests.torch.support import written
+
+
+def in_lbann(model, folder):
+    onnxferry.to_lbann(model, folder, compare=False)
+    return sum(not each.optimizer.HasField("no_optimizer") for each in parse(folder).model.weights)
+
+
+def in_torch(model, folder):
+    return sum(each.requires_grad for each in written(model, folder)[0].parameters())
+
+
+def in_tensorflow(model, folder):
+    onnxferry.to_tensorflow(model, folder, compare=False)
+    return len(tf.saved_model.load(str(folder)).trainable_variables)
+
+
+def chain(op, shape, names, as_nodes):
+    """One node of the op for each name, which is that of its second operand."""
+    values = ["x", *(f"h{place}" for place in range(1, len(names))), "y"]
+    body = "; ".join(f"{values[place + 1]} = {op}({values[place]}, w{place})" for place in range(len(names)))
+    model = model_of("[N,3,3] x", body, **{f"w{place}": shape or place + 2.0 for place in range(len(names))})
+    for node, tensor, name in zip(model.graph.node, model.graph.initializer, names, strict=True):
+        node.input[1] = tensor.name = name
+    while as_nodes and model.graph.initializer:
+        tensor = model.graph.initializer.pop()
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+    return model
+
+
+KERNELS = """mask_fcn1.w_0 mask_decoder.0.weight_v mask_net.fc.weight_orig freq_encoder.weight_ih_l0 cache.0.proj
+    val_head.fc.weight"""
+UNDOTTED_KERNELS = """model/mask_head/conv2d/Conv2D/ReadVariableOp:0 model/val_head/dense/MatMul/ReadVariableOp:0
+    mask_fcn1_w mask_fcn2_w_0 p_freq_encoder_weight_hh_l0"""
+TABLES = (
+    "fc.mask fc.weight_mask rnn.weight_hh_l0_mask stft.forward_basis head.anchors.0 rotary.freqs_w model/mask/read:0"
+)
+FIXED_SCALARS = "norm.eps attn.sqrt_d model.layer.Mul.y pool.p attn.masked_bias fc.weight_scale"
+
+
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
+@pytest.mark.parametrize(
+    ("op", "shape", "names", "as_nodes", "is_trained"),
+    [
+        pytest.param("Conv", (3, 3, 1), f"{KERNELS} {UNDOTTED_KERNELS}", False, True, id="kernels"),
+        pytest.param("MatMul", (3, 3), f"{KERNELS} {UNDOTTED_KERNELS}", False, True, id="matrices"),
+        pytest.param("MatMul", (3, 3), TABLES, False, False, id="tables"),
+        pytest.param("Add", (), FIXED_SCALARS, False, False, id="fixed scalars"),
+        pytest.param("Pow", (), "pool.p", False, False, id="exponent"),
+        pytest.param("Mul", (), "attn.gamma logit_scale gate.w_0", False, True, id="learned scalars"),
+        pytest.param("Mul", (3,), "norm.weight mask_net.norm.weight", True, True, id="parameters in nodes"),
+        pytest.param("MatMul", (3, 3), TABLES, True, False, id="tables in nodes"),
+        pytest.param("Mul", (3,), "/norm/Constant_output_0 val_3 offsets", True, False, id="plain nodes"),
+    ],
+)
+def test_names_tell_what_is_trained(op, shape, names, as_nodes, is_trained, count_trained, tmp_path):
+    names = names.split()
+    assert count_trained(chain(op, shape, names, as_nodes), tmp_path / "out") == len(names) * is_trained
+
+
+@pytest.mark.parametrize(
+    ("body", "trained"),
+    [("a = MatMul(x, w); y = Add(a, k)", 1), ("a = Mul(k, w); y = Mul(x, a)", 1), ("a = Neg(k); y = Mul(x, a)", 0)],
+)
+def test_a_plain_constant_node_is_no_bias_and_freezes_no_weight(body, trained, tmp_path):
+    model = model_of("[N,3,3] x", f"k = Constant<value=float[3] {{1, 2, 3}}>(); {body}", w=(3, 3))
+    assert in_lbann(model, tmp_path) == trained
