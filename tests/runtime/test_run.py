@@ -35,3 +35,27 @@ def test_adapt_and_check_call_a_node_the_same():
     model = parse("g (int16[2] x) => (int16[2] y) { a = Max(x, x)  y = Max(a, x) }", 14)
     assert [finding.path for finding in onnxferry.check(model, run=False).findings] == ["Max#0", "Max#1"]
     assert "Max#0, Max#1" in " ".join(onnxferry.adapt(model, "ort-cpu", compare=False).changes)
+
+
+def test_a_wide_difference_is_no_match_even_where_rounding_moves_the_output_as_much():
+    model = parse("""g (float[3] x) => (float[3] y) <float k = {1e7}, float one = {1}> {
+        t = Exp(x)  u = Log(t)  d = Sub(u, x)  e = Mul(d, k)  y = Add(e, one)
+    }""")
+    feeds = {"x": np.float32([1.1234, 2.3456, 3.777])}
+    wrong = onnxferry.run(model, feeds)["y"] + 4
+    with pytest.raises(onnxferry.MismatchError, match="Rounding alone"):
+        onnxferry.run(model, feeds, expect={"y": wrong})
+    other = parse(
+        f"g (float[3] x) => (float[3] z) <float[3] c = {{{str(wrong.tolist())[1:-1]}}}> {{ t = Exp(x)  z = Abs(c) }}"
+    )
+    assert onnxferry.trace(model, feeds, compare_model=other).stop.path == "y"
+
+
+def test_a_loop_without_a_name_is_named_by_its_path():
+    model = parse("""g (float[1] x, int64 n) => (float[m] y, float[n, k] z) {
+        y, z = Loop(n, "", x) <body = b (int64 i, bool c, float[j] s) => (bool d, float[h] t, float[h] r) {
+            d = Identity(c)  t = Concat<axis = 0>(s, s)  r = Neg(t)
+        }>
+    }""")
+    with pytest.raises(onnxferry.RunError, match="node 'Loop#0'"):
+        onnxferry.run(model, {"x": [1.0], "n": 2}, runtime="reference")

@@ -3,7 +3,7 @@
 Each fault is noted in the metadata of the node or graph that has it, from where `_take_faults` collects it.
 """
 
-import itertools
+import functools
 import os
 from collections import ChainMap, Counter
 from collections.abc import Iterator
@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.scopes import bodies_in, with_nested_protos
+from onnxferry.graph.names import UniqueNames
+from onnxferry.graph.scopes import bodies_in, nodes_in_proto, with_nested_protos
 from onnxferry.io.lazy_proto import IN_MODEL_FILE
 from onnxferry.io.loading import ModelSource, file_within, load_model
 from onnxferry.io.tensor_data import TYPE_NUMBERS, header_problem
@@ -36,11 +37,11 @@ def load_sanitized(source: ModelSource) -> tuple[ir.Model, list[Diagnostic]]:
 
 def _sanitized(proto: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
     """The model itself if it has no such fault, else a repaired copy."""
-    if next(_Sanitizer(path).model(proto), None) is None:
+    if next(_Sanitizer(proto, path).model(), None) is None:
         return proto
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    for number, (holder, code, message) in enumerate(_Sanitizer(path).model(copy)):
+    for number, (holder, code, message) in enumerate(_Sanitizer(copy, path).model()):
         holder.metadata_props.add(key=f"{_KEY}{number}", value=f"{code} {message}")
     return copy
 
@@ -65,11 +66,12 @@ def _take_faults(model: ir.Model) -> list[Diagnostic]:
 class _Sanitizer:
     """Each fault is repaired only after it has been yielded, so looking for the first one changes nothing."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path, self._numbers = path, itertools.count(2)
+    def __init__(self, proto: onnx.ModelProto, path: Path | None) -> None:
+        self._path, self._proto = path, proto
         self._inside: dict[str, bool] = {IN_MODEL_FILE: True}
 
-    def model(self, proto: onnx.ModelProto) -> _Faults:
+    def model(self) -> _Faults:
+        proto = self._proto
         yield from self._graph(proto.graph, proto.graph, ChainMap())
         counts = Counter((function.domain, function.name, function.overload) for function in proto.functions)
         for (domain, name, _), count in counts.items():
@@ -164,8 +166,12 @@ class _Sanitizer:
         for field in ("external_data", "data_location", "raw_data"):
             tensor.ClearField(field)
 
+    @functools.cached_property
+    def _names(self) -> UniqueNames:
+        return UniqueNames({name for node in nodes_in_proto(self._proto) for name in (*node.input, *node.output)})
+
     def _fresh(self, name: str) -> str:
-        return f"{name}.renamed{next(self._numbers)}"
+        return self._names.fresh(f"{name}.renamed")
 
 
 def _read_by(nodes: Any) -> Iterator[str]:

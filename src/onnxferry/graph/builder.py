@@ -10,18 +10,13 @@ from numpy.typing import DTypeLike, NDArray
 from onnx.defs import OpSchema
 
 from onnxferry.graph.names import UniqueNames
+from onnxferry.graph.schemas import type_source
 
 # A Python number takes the type of the operands beside it; a list of integers is int64.
 Operand = ir.Value | NDArray[Any] | np.generic | float | Sequence[int] | None
 
 _ARRAYS = np.ndarray, np.generic
-_BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
-_RESULT_TYPES = {
-    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"], _BOOL),
-    **dict.fromkeys(["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"], _INT64),
-}
-_TYPED_BY_SECOND = frozenset({"Where", "CastLike", "DequantizeLinear"})
-_SECOND_RESULT_TYPES = {"TopK": _INT64, "MaxPool": _INT64}
+_INT64 = ir.DataType.INT64
 
 
 def ir_type(dtype: Any) -> ir.DataType:
@@ -66,7 +61,7 @@ class Builder:
         domain: str = "",
     ) -> ir.Node:
         """Adds a node of any domain, with any number of outputs. Attributes that are None are left out."""
-        typed = operands[1:] if op_type in _TYPED_BY_SECOND else operands
+        typed = operands[1:] if op_type in ("Where", "DequantizeLinear") else operands
         dtype = _first_type(typed)
         inputs = [item if item is None or type(item) is ir.Value else self._operand(item, dtype) for item in operands]
         if op_type == "Cast" and attributes:
@@ -75,10 +70,11 @@ class Builder:
         elif op_type == "ConstantOfShape":
             fill = (attributes or {}).get("value")
             dtype = ir.DataType.FLOAT if fill is None else getattr(fill, "dtype", None)
-        name = self.fresh_name(self.prefix + op_type)
-        values = [_value(name, _RESULT_TYPES.get(op_type, dtype))]
-        for index in range(1, outputs):
-            values.append(_value(self.fresh_name(f"{name}.output{index}"), _SECOND_RESULT_TYPES.get(op_type, dtype)))
+        name, values = self.fresh_name(self.prefix + op_type), []
+        for index in range(outputs):
+            fixed, operand = type_source(op_type, index, domain)
+            known = fixed or (_first_type(inputs[operand : operand + 1]) if operand else None)
+            values.append(_value(self.fresh_name(f"{name}.output{index}") if index else name, known or dtype))
         given = {key: value for key, value in attributes.items() if value is not None} if attributes else None
         converted = ir.convenience.convert_attributes(given) if given else ()
         node = ir.Node(domain, op_type, inputs, converted, outputs=values, name=name)

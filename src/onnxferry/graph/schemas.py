@@ -96,6 +96,17 @@ def parameter_at(parameters: Sequence[_Parameter], place: int) -> _Parameter:
     return parameters[min(place, len(parameters) - 1)]
 
 
+@functools.cache
+def type_source(op_type: str, place: int, domain: str = "") -> tuple[ir.DataType | None, int | None]:
+    """The one type that an op's output can have, and the first input whose type it shares."""
+    schema = standard_schema(op_type, onnx.defs.onnx_opset_version(), domain)
+    if schema is None or not schema.outputs or not (output := parameter_at(schema.outputs, place)).is_homogeneous:
+        return None, None
+    only = next(iter(output.types)) if len(output.types) == 1 else ""
+    fixed = ir.DataType[only[7:-1].upper()] if only.startswith("tensor(") else None
+    return fixed, next((at for at, each in enumerate(schema.inputs) if each.type_str == output.type_str), None)
+
+
 def is_standard(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in STANDARD_OPS
 

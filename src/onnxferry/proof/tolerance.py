@@ -70,7 +70,7 @@ class Agreement:
     #: Whether rounding moves the output so far that any result would have agreed.
     is_unstable: bool = False
     #: How the two differ all the same, if that is more than ties or the last digits.
-    lost_in_rounding: str | None = None
+    lost_in_rounding: Difference | None = None
 
 
 def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agreement:
@@ -120,8 +120,9 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
 
 def _unstable(plain: Difference, expected: Array) -> Agreement:
     is_visible = plain.largest > max(default_atol(expected.dtype), _VISIBLE_SHARE * largest_finite(expected))
-    lost = plain.problem if is_visible else None
-    return Agreement(Difference(plain.name, 0.0), is_unstable=True, lost_in_rounding=lost)
+    lost = plain if is_visible and plain.problem else None
+    rest = Difference(plain.name, 0.0 if is_visible else plain.largest)
+    return Agreement(rest, is_unstable=True, lost_in_rounding=lost)
 
 
 def why_it_shows_nothing(arrays: Sequence[Array]) -> str | None:

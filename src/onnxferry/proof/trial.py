@@ -270,7 +270,7 @@ class Trial:
             tally = self.outputs[key]
             tally.is_unstable |= agreement.is_unstable
             if agreement.lost_in_rounding:
-                tally.lost_in_rounding.append(f"{agreement.lost_in_rounding}, on {draw}")
+                tally.lost_in_rounding.append(f"{agreement.lost_in_rounding.problem}, on {draw}")
             if agreement.is_unstable or key not in expected:
                 continue
             if tally.doubt is not None or sum(sample.size for sample in tally.samples) < 2:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxferry.errors import RunError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.control_flow import ScanAxis, body_layout, body_misfit, scan_axes
+from onnxferry.graph.origins import origin_path
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
@@ -40,11 +41,11 @@ class _Stack:
 
     def add(self, row: Any) -> None:
         if not isinstance(row, np.ndarray):
-            raise RunError(f"node {self._node.name!r}: {self._value.name!r} is no tensor, so it cannot stack.")
+            raise RunError(f"node {origin_path(self._node)!r}: {self._value.name!r} is no tensor, so it cannot stack.")
         if row.shape != self._shape:
             if self._shape is not None:
                 raise RunError(
-                    f"node {self._node.name!r}: {self._value.name!r} changes shape between iterations, "
+                    f"node {origin_path(self._node)!r}: {self._value.name!r} changes shape between iterations, "
                     "so it cannot stack."
                 )
             self._shape = row.shape
@@ -63,7 +64,9 @@ class _Stack:
             return np.concatenate(blocks) if blocks[1:] else blocks[0]
         value = self._value
         if value.dtype is None:
-            raise RunError(f"node {self._node.name!r} ran no iteration, and the type of {value.name!r} is unknown.")
+            raise RunError(
+                f"node {origin_path(self._node)!r} ran no iteration, and the type of {value.name!r} is unknown."
+            )
         sizes = [size if isinstance(size, int) else 0 for size in value.shape or ()]
         return np.zeros([0, *sizes], value.dtype.numpy())
 
@@ -72,7 +75,7 @@ def _single(node: ir.Node, array: Any) -> Any:
     try:
         return array.item()
     except (ValueError, AttributeError):
-        raise RunError(f"node {node.name!r}: a condition or a trip count must be one number.") from None
+        raise RunError(f"node {origin_path(node)!r}: a condition or a trip count must be one number.") from None
 
 
 def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
@@ -108,14 +111,14 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 
     def checked(side: str, along: ScanAxis, array: Any) -> int:
         if not -array.ndim <= along.axis < array.ndim:
-            raise RunError(f"node {node.name!r}: its scan_{side}_axes do not fit its values.")
+            raise RunError(f"node {origin_path(node)!r}: its scan_{side}_axes do not fit its values.")
         return along.axis
 
     state, scanned = inputs[:split], []
     for array, along in zip(inputs[split:], scan_axes(node, "input"), strict=True):
         scanned.append(np.moveaxis(array, checked("input", along, array), 0)[:: -1 if along.is_reversed else 1])
     if len({len(array) for array in scanned}) > 1:
-        raise RunError(f"node {node.name!r}: the inputs that it scans differ in length.")
+        raise RunError(f"node {origin_path(node)!r}: the inputs that it scans differ in length.")
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     for index in range(len(scanned[0])):
         results = run(body, [*state, *(array[index, ...] for array in scanned)])
@@ -131,7 +134,7 @@ def _scan(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 def _sequence_map(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
     body = node.attributes["body"].as_graph()
     if any(isinstance(item, list) and len(item) != len(inputs[0]) for item in inputs):
-        raise RunError(f"node {node.name!r}: its sequences differ in length.")
+        raise RunError(f"node {origin_path(node)!r}: its sequences differ in length.")
     rows = [
         run(body, [item[at] if isinstance(item, list) else item for item in inputs]) for at in range(len(inputs[0]))
     ]
@@ -160,6 +163,6 @@ def can_step_through(node: ir.Node) -> bool:
 def check_form(node: ir.Node) -> None:
     """Refuses control flow whose bodies do not fit it."""
     if not can_step_through(node):
-        raise UnsupportedError(f"node {node.name!r}: a Scan of opset 8 cannot be stepped through.")
+        raise UnsupportedError(f"node {origin_path(node)!r}: a Scan of opset 8 cannot be stepped through.")
     if cause := body_misfit(node, lists_weights=True, gives_more=True):
-        raise RunError(f"node {node.name!r}: {cause}")
+        raise RunError(f"node {origin_path(node)!r}: {cause}")
