@@ -11,7 +11,7 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse, trusting_analysis
 from onnxferry.collector import collector_paused
 from onnxferry.graph import scopes
-from onnxferry.graph.diagnostics import Diagnostic, root_causes
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.origins import Origin, origin_of, tracked_copy
@@ -32,15 +32,18 @@ class Prepared:
     #: The nodes of `model` that could not be prepared, each with the cause.
     refused: dict[ir.Node, Diagnostic] = field(default_factory=dict)
 
-    @property
-    def diagnostics(self) -> list[Diagnostic]:
-        """The causes in `refused`, but for those of nodes that are only held up by others."""
-        return root_causes(list(self.refused.values()))
-
     @functools.cached_property
     def analysis(self) -> Analysis:
         """Made on first use, which also writes each value's type and shape onto it."""
         return analyse(self.model, self.registry)
+
+    def fault(self, node: ir.Node) -> Diagnostic | None:
+        """Why a converter must refuse a node of `model` that it reaches: it could not be prepared, or is not valid."""
+        problems = self.analysis.problems.get(node, [])
+        if node.op_type == "STFT" and node.outputs[0].shape is not None:
+            # ONNX Runtime also takes a signal without its last axis, and the analysis then still gives the shape.
+            problems = [problem for problem in problems if problem.code != "invalid-node"]
+        return self.refused.get(node) or next((replace(problem, place=node) for problem in problems), None)
 
     def origin(self, node: ir.Node) -> Origin:
         """Where a node of `model` comes from. Its `source` is the node of `original`."""

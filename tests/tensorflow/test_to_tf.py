@@ -195,6 +195,11 @@ def test_a_fault_in_a_function_or_an_old_node_is_named_where_it_stands():
         backend.prepare(model)
 
 
+def test_a_type_that_the_op_does_not_take_is_refused():
+    with pytest.raises(OnnxferryError, match="input X of Relu is uint8"):
+        backend.prepare(parse("g (uint8[2] x) => (uint8[2] y) { y = Relu(x) }", opset=22))
+
+
 def test_an_opset_from_the_future_is_refused():
     with pytest.raises(OnnxferryError, match="knows opsets up to"):
         backend.prepare(parse(SMALL, opset=onnx.defs.onnx_opset_version() + 1))

@@ -14,7 +14,7 @@ from onnxferry.cli import main
 from onnxferry.comparison import compare_results
 from onnxferry.io.loading import load_model
 from onnxferry.tensorflow.to_tflite.conversion import runtime
-from tests.converter_models import SPELLINGS, X, resizes_on_ties, spelled
+from tests.converter_models import SPELLINGS, X, grid_samples_on_ties, resizes_on_ties, same_padded, spelled
 from tests.onnx_models import Case, normal
 from tests.tensorflow.draws import DRAWS, Dice
 from tests.tensorflow.support import REGISTRY, assert_agree, on_ort, parse
@@ -101,6 +101,26 @@ def test_each_spelling_of_an_activation_is_one_op(checked, nodes, activation):
         assert operators == {{"gelu": "GELU", "hardswish": "HARD_SWISH"}[activation]: 1}
     else:
         assert "HARD_SWISH" not in operators
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_gelu_that_adapt_writes_for_an_older_opset_is_one_op(checked, tmp_path, approximate):
+    model = parse(f'g (float[161] x) => (float[161] y) {{ y = Gelu<approximate="{approximate}">(x) }}')
+    onnx.save(model, source := tmp_path / "new.onnx")
+    assert main(["adapt", str(source), "--target", "onnx", "--opset", "17", "-o", str(tmp_path / "old.onnx")]) == 0
+    assert checked(onnx.load(tmp_path / "old.onnx"), {"x": X}, atol=1e-6).operators == {"GELU": 1}
+
+
+@pytest.mark.parametrize("sizes", [(4, 5), (1, 7), (3, 2, 6)])
+def test_grid_sample_breaks_ties_as_onnx_runtime_does(sizes):
+    assert_agree(*grid_samples_on_ties(*sizes))
+
+
+def test_same_padding_is_refused_only_where_runtimes_differ(checked):
+    checked(same_padded("Conv", "SAME_UPPER", 2, "n"), {"x": normal(1, 1, 7)}, {"x": normal(1, 1, 8)})
+    for op in ("Conv", "AveragePool"):
+        with pytest.raises(onnxferry.UnsupportedError, match="place the windows differently"):
+            checked(same_padded(op, "SAME_UPPER", 4, 12))
 
 
 def test_the_op_gelu_is_one_op(checked):

@@ -21,7 +21,7 @@ import onnxferry
 from onnxferry.comparison import compare_results
 from onnxferry.data import unflatten
 from onnxferry.torch.writing.source import helpers
-from tests.converter_models import SPELLINGS, X, resizes_on_ties, spelled
+from tests.converter_models import SPELLINGS, X, grid_samples_on_ties, resizes_on_ties, same_padded, spelled
 from tests.lbann.recordings import DIGITS
 from tests.onnx_models import CASES, cases, normal, parse, saved
 from tests.torch.support import assert_agree, called, written
@@ -156,6 +156,20 @@ def test_each_spelling_of_an_activation_is_one_call(tmp_path, nodes, activation)
 def test_resize_breaks_ties_as_onnx_runtime_does(tmp_path):
     model, feeds = resizes_on_ties()
     assert_agree(written(model, tmp_path)[0], model, feeds)
+
+
+@pytest.mark.parametrize("sizes", [(4, 5), (1, 7), (3, 2, 6)])
+def test_grid_sample_breaks_ties_as_onnx_runtime_does(tmp_path, sizes):
+    model, feeds = grid_samples_on_ties(*sizes)
+    assert_agree(written(model, tmp_path)[0], model, feeds)
+
+
+def test_same_padding_is_refused_only_where_runtimes_differ(tmp_path):
+    model = same_padded("Conv", "SAME_UPPER", 2, "n")
+    assert_agree(written(model, tmp_path)[0], model, {"x": normal(1, 1, 7)}, {"x": normal(1, 1, 8)})
+    for op in ("Conv", "AveragePool"):
+        with pytest.raises(onnxferry.UnsupportedError, match="place the windows differently"):
+            written(same_padded(op, "SAME_UPPER", 4, 12), tmp_path / op)
 
 
 def test_what_only_resembles_a_layer_stays_as_it_is(tmp_path):

@@ -18,6 +18,10 @@ class SpelledActivation(NamedTuple):
     x: ir.Value
 
 
+def _plus(first: Pattern, second: Pattern) -> Pattern:
+    return [("Add", first, second), ("Sum", first, second)]
+
+
 def _over(dividend: Pattern, number: float) -> Pattern:
     return [("Div", dividend, number), ("Mul", dividend, 1 / number)]
 
@@ -38,12 +42,12 @@ _ERF = "Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))]
 _SQUARE = "Mul", ("Mul", "x", GELU_CUBIC), "x"
 _CUBE = [("Mul", [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))], GELU_CUBIC), ("Mul", _SQUARE, "x")]
 _SLOPE = math.sqrt(2 / math.pi)
-_TANH = "Tanh", [("Mul", ("Add", "x", _CUBE), _SLOPE), ("Mul", ("Mul", "x", _SLOPE), ("Add", _SQUARE, 1))]
-_HARD_SIGMOID = [("HardSigmoid:line", "x"), _clipped(("Add", _over("x", 6), 0.5), 1)]
+_TANH = "Tanh", [("Mul", _plus("x", _CUBE), _SLOPE), ("Mul", ("Mul", "x", _SLOPE), _plus(_SQUARE, 1))]
+_HARD_SIGMOID = [("HardSigmoid:line", "x"), _clipped(_plus(_over("x", 6), 0.5), 1)]
 _SPELLINGS: tuple[tuple[str, dict[str, str], Pattern], ...] = (
-    ("Gelu", {"approximate": "none"}, _gated(("Add", _ERF, 1), 2)),
-    ("Gelu", {"approximate": "tanh"}, _gated(("Add", _TANH, 1), 2)),
-    ("HardSwish", {}, [_gated(_clipped(("Add", "x", 3), 6), 6), ("Mul", "x", _HARD_SIGMOID)]),
+    ("Gelu", {"approximate": "none"}, _gated(_plus(_ERF, 1), 2)),
+    ("Gelu", {"approximate": "tanh"}, _gated(_plus(_TANH, 1), 2)),
+    ("HardSwish", {}, [_gated(_clipped(_plus("x", 3), 6), 6), ("Mul", "x", _HARD_SIGMOID)]),
 )
 
 

@@ -6,7 +6,7 @@ size, or a tensor of the framework that a model is converted to.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -43,6 +43,10 @@ class Window:
     def overhang(self) -> Any:
         """How far the last window reaches past the input. With `ceil_mode`, that may be more than `after`."""
         return self.extent - self.before - self.size
+
+    def taps(self, element: int) -> slice:
+        """For fixed sizes, where one element of the kernel lies in each window, counted from the first window."""
+        return slice(element * self.dilation, element * self.dilation + self.count * self.stride, self.stride)
 
     def offsets(self) -> NDArray[np.int64]:
         """For a fixed kernel, how far each of its elements lies from the first."""
@@ -146,20 +150,41 @@ def node_windows(
 
 
 def checked_windows(
+    op_type: str,
     attribute: Callable[[str], Any],
     sizes: Sequence[Any],
     kernel: Sequence[Any],
     *,
-    transposed: bool = False,
     maximum: Callable[[Any, Any], Any] = max,
 ) -> list[Window]:
     """The same for a converter. It refuses attributes that do not fit the axes, and forms on which runtimes differ."""
     if cause := why_malformed(attribute, len(sizes)):
         raise UnsupportedError(cause)
+    transposed = op_type in ("ConvTranspose", "MaxUnpool")
     windows = node_windows(attribute, sizes, kernel, transposed=transposed, maximum=maximum)
-    if cause := _why_disputed(attribute, windows):
+    if not transposed and (cause := _why_disputed(attribute, windows, is_pool=op_type.endswith("Pool"))):
         raise UnsupportedError(cause)
     return windows
+
+
+def may_pad_negatively(kernel: int, stride: int, dilation: int = 1) -> bool:
+    """Whether SAME leaves elements after the last window for some size.
+
+    The standard's formula then gives a negative padding. onnx and TensorFlow take none. ONNX Runtime moves the windows
+    towards the middle, or its kernel fails.
+    """
+    return bool(stride > kernel_reach(kernel, dilation))
+
+
+def as_in_onnx_runtime(
+    window: Window, auto_pad: str, *, is_pool: bool, maximum: Callable[[Any, Any], Any] = max
+) -> Window:
+    """The windows of a fixed kernel where ONNX Runtime puts them. `before` and `after` may be negative."""
+    if not auto_pad.startswith("SAME") or not may_pad_negatively(window.kernel, window.stride, window.dilation):
+        return window
+    total = window.extent - window.size
+    before = window.before - maximum(total * -1 - int(auto_pad == "SAME_LOWER") - int(not is_pool), 0) // 2
+    return replace(window, before=before, after=total - before)
 
 
 def why_malformed(attribute: Callable[[str], Any], rank: int) -> str | None:
@@ -181,8 +206,25 @@ def transposed_cuts(attribute: Callable[[str], Any], windows: Sequence[Window]) 
     return [(window.before, window.after - more) for window, more in zip(windows, extra, strict=True)]
 
 
-def _why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window]) -> str | None:
-    """How runtimes differ on a pool with these windows. With a size that only a run tells, they may."""
+def _why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window], *, is_pool: bool) -> str | None:
+    """How runtimes differ on a node with these windows. With a size that only a run tells, they may."""
+    auto_pad = attribute("auto_pad") or "NOTSET"
+
+    def moves(w: Window) -> bool:
+        # The smallest kernel, on a size that the stride divides, leaves the most elements over.
+        size = w.size if isinstance(w.size, Integral) else w.stride
+        kernel = w.kernel if isinstance(w.kernel, Integral) else 1
+        worst = sliding_window(size, kernel, w.stride, w.dilation, auto_pad=auto_pad)
+        return bool(size and as_in_onnx_runtime(worst, auto_pad, is_pool=is_pool).before < 0)
+
+    if auto_pad.startswith("SAME"):
+        if is_pool and any(w.reach > w.kernel for w in windows):
+            return f"onnx and ONNX Runtime pad a dilated pool differently for auto_pad={auto_pad}. Write out its pads."
+        if any(map(moves, windows)):
+            return (
+                f"onnx and ONNX Runtime place the windows differently for auto_pad={auto_pad} with a stride so far "
+                "beyond the kernel. Write out its pads."
+            )
     if not attribute("ceil_mode"):
         return None
 
@@ -192,7 +234,7 @@ def _why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window]) ->
     def stays_in_pads(w: Window) -> bool:
         return isinstance(w.size, Integral) and w.overhang <= w.after
 
-    if attribute("auto_pad") == "VALID" and not all(map(ends_evenly, windows)):
+    if auto_pad == "VALID" and not all(map(ends_evenly, windows)):
         return "onnx and ONNX Runtime disagree on the size for auto_pad=VALID with ceil_mode."
     if attribute("count_include_pad") and not all(stays_in_pads(w) for w in windows if w.dilation > 1):
         return "onnx and ONNX Runtime count a dilated window that passes the pads differently."

@@ -13,7 +13,7 @@ from onnxferry.graph.constants import constant_tensor
 Pattern = Any
 Found = dict[str, ir.Value]
 
-_COMMUTING = ("Add", "And", "Max", "Min", "Mul")
+_COMMUTING = ("Add", "And", "Max", "Min", "Mul", "Sum")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The ops that onnx's reference evaluator gets wrong, computed as the standard defines them."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from onnx.reference.op_run import OpRun
 from onnxferry.analysis.slices import python_slice
 from onnxferry.data import Array, storable
 from onnxferry.graph.padding import Window, node_windows
+from onnxferry.ops.builtin.windows import transposed_convolution
 from onnxferry.runtime.recurrent import GRU, LSTM, RNN
 
 
@@ -19,19 +19,8 @@ class ConvTranspose(OpRun):
     op_domain = ""
 
     def _run(self, x: Array, w: Array, bias: Array | None = None, **a: Any) -> tuple[Array]:
-        rank, groups = x.ndim - 2, a.get("group") or 1
         windows = node_windows(a.get, x.shape[2:], w.shape[2:], transposed=True)
-        grouped = x.astype(np.float64).reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
-        kernels = w.astype(np.float64).reshape(groups, len(w) // groups, *w.shape[1:])
-        padded = [max(each.extent, each.before + each.size) for each in windows]
-        y = np.zeros((len(x), groups, w.shape[1], *padded))
-        for offset in np.ndindex(*w.shape[2:]):
-            y[_last_axes(_taps(windows, offset))] += np.einsum("ngc...,gcm->ngm...", grouped, kernels[..., *offset])
-        y = y[_last_axes([slice(each.before, each.before + each.size) for each in windows])]
-        y = y.reshape(len(x), groups * w.shape[1], *y.shape[3:])
-        if bias is not None:
-            y = y + bias.astype(np.float64).reshape(-1, *[1] * rank)
-        return (y.astype(x.dtype),)
+        return (transposed_convolution(x, w, bias, a.get("group") or 1, windows),)
 
 
 class Gemm(OpRun):
@@ -63,7 +52,7 @@ class MaxPool(OpRun):
         shape = (*x.shape[:2], *(each.count for each in windows))
         y, chosen = np.zeros(shape, values.dtype), np.full(shape, -1, np.int64)
         for offset in np.ndindex(*kernel):
-            value, place = (array[_last_axes(_taps(windows, offset))] for array in (values, places))
+            value, place = (array[:, :, *map(Window.taps, windows, offset)] for array in (values, places))
             wins = (place >= 0) & ((chosen < 0) | (value > y))
             y, chosen = np.where(wins, value, y), np.where(wins, place, chosen)
         return (y.astype(x.dtype), chosen)[: len(self.onnx_node.output)]
@@ -80,16 +69,6 @@ class Slice(OpRun):
             axis = place if axes is None else int(axes.flat[place])
             slices[axis] = python_slice(x.shape[axis], start, end, 1 if steps is None else int(steps.flat[place]))
         return (x[tuple(slices)],)
-
-
-def _last_axes(slices: list[slice]) -> tuple[Any, ...]:
-    return ..., *slices
-
-
-def _taps(windows: Sequence[Window], offset: Sequence[int]) -> list[slice]:
-    """Where one element of the kernel lies in each window."""
-    starts = (place * each.dilation for each, place in zip(windows, offset, strict=True))
-    return [slice(at, at + each.count * each.stride, each.stride) for each, at in zip(windows, starts, strict=True)]
 
 
 CORRECTIONS: list[type[OpRun]] = [ConvTranspose, Gemm, GRU, LSTM, MaxPool, RNN, Slice]

@@ -12,7 +12,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, RunError, UnsupportedError, check_choice, did_you_mean, listed
 from onnxferry.graph.constants import FREE_INITIALIZERS
-from onnxferry.graph.diagnostics import Diagnostic, format_refusal
+from onnxferry.graph.diagnostics import Diagnostic, format_refusal, root_causes
 from onnxferry.graph.labels import label
 from onnxferry.graph.randomness import random_outputs
 from onnxferry.graph.tensors import array_of
@@ -135,8 +135,7 @@ def trace(
         conversion.function = tf.function(serve, autograph=False).get_concrete_function(*specs)
     conversion.variables = list(profile.weights.variables.values())
     conversion.random_outputs = random_outputs(graph)
-    refusals = [Diagnostic(node, reason) for node, reason in tracer.refused.items()]
-    conversion.refusals += prepared.in_original([*prepared.diagnostics, *refusals])
+    conversion.refusals += prepared.in_original(root_causes(list((prepared.refused | tracer.refused).values())))
     conversion.casts = prepared.in_original(
         Diagnostic(node, f"TensorFlow has no kernel for {old}, so it is computed in {new}.")
         for node, old, new in tracer.casts

@@ -1,6 +1,7 @@
 """What the conversion to TensorFlow asks of the front end, and what it adds to it."""
 
 import functools
+import itertools
 
 import onnx
 import onnx_ir as ir
@@ -8,12 +9,11 @@ import onnx_ir as ir
 from onnxferry.analysis.forms import form_problems, unknown_attributes
 from onnxferry.converter_table import OLDEST_OPSET, why_not_converted
 from onnxferry.graph import scopes
-from onnxferry.graph.control_flow import body_misfit
 from onnxferry.graph.diagnostics import Diagnostic
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.patterns import PatternMatcher
+from onnxferry.graph.schemas import is_standard, standard_schema
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import Prepared, prepare
-from onnxferry.runtime.control import is_control_flow
 from onnxferry.tensorflow.registry import converters
 
 
@@ -23,7 +23,7 @@ def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
     own = prepared.model
     _join_log_sums(own)
     for node in scopes.nodes(own):
-        if node not in prepared.refused and (fault := _fault(own, node)):
+        if node not in prepared.refused and (fault := _unsupported(own, node)):
             prepared.refused[node] = fault
     return prepared
 
@@ -53,25 +53,18 @@ def schema_of(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
 
 def _join_log_sums(model: ir.Model) -> None:
     """Makes one ReduceLogSum of each Log of a sum of exponentials. Apart, they round small log-probabilities to 0."""
-    for log in [node for node in scopes.nodes(model) if _is(node, "Log")]:
-        total = log.inputs[0]
-        summing = total.producer() if total is not None and scopes.is_read_once(total) else None
-        if summing is None or not _is(summing, "ReduceSum"):
-            continue
-        if summing.inputs[0] is not None and _is(summing.inputs[0].producer(), "Exp"):
-            summing.op_type, log.op_type = "ReduceLogSum", "Identity"
+    matcher = PatternMatcher(lambda _: False, lambda _: True, lambda *_: False)
+    for log in [node for node in scopes.nodes(model) if node.op_type == "Log" and node.outputs]:
+        for found in matcher.matches(("Log", ("ReduceSum:total", ("Exp", "x"))), log.outputs[0], {}):
+            if scopes.is_read_once(found["total"]) and (summing := found["total"].producer()) is not None:
+                summing.op_type, log.op_type = "ReduceLogSum", "Identity"
 
 
-def _is(node: ir.Node | None, op_type: str) -> bool:
-    return node is not None and (node.domain, node.op_type) == ("", op_type) and bool(node.inputs)
-
-
-def _fault(model: ir.Model, node: ir.Node) -> Diagnostic | None:
+def _unsupported(model: ir.Model, node: ir.Node) -> Diagnostic | None:
     schema = schema_of(model, node)
     if cause := why_not_converted(schema, _has_converter(node)):
         return Diagnostic(node, cause)
-    assert schema is not None
-    if problems := [*unknown_attributes(node, schema), *form_problems(node, schema)]:
-        return problems[0]
-    cause = body_misfit(node, lists_weights=False) if is_control_flow(node) else None
-    return None if cause is None else Diagnostic(node, cause)
+    if schema is None or is_standard(node):
+        return None
+    # The analysis has no schema for Tokenizer.
+    return next(itertools.chain(unknown_attributes(node, schema), form_problems(node, schema)), None)

@@ -19,6 +19,7 @@ from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.activations import spelled_activation
+from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.patterns import PatternMatcher, does_nothing
 from onnxferry.graph.schemas import parameter_at, stated_attributes
@@ -43,8 +44,8 @@ class Tracer:
 
     def __init__(self, prepared: Prepared, profile: TfProfile) -> None:
         self._model, self._analysis, self._profile = prepared.model, prepared.analysis, profile
-        self._unfit = set(prepared.refused)
-        self.refused: dict[ir.Node, str] = {}
+        self._fault = prepared.fault
+        self.refused: dict[ir.Node, Diagnostic] = {}
         #: Each node that computes one type in another, with the names of both.
         self.casts: dict[tuple[ir.Node, str, str], None] = {}
         self._initializers = {
@@ -73,7 +74,9 @@ class Tracer:
                 raise undefined(missing[0])
             if node in self._constants:
                 return self._constants[node]
-            if node not in self._unfit and all(scope[value] is not None for value in given):
+            if fault := self._fault(node):
+                self.refused[node] = fault
+            elif all(scope[value] is not None for value in given):
                 with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin_path(node))[-80:].strip("_") or "node") as name:
                     self._profile.note_scope(name, node)
                     outputs = self._convert(node, scope)
@@ -86,9 +89,9 @@ class Tracer:
         except AbandonedError:
             pass
         except UnsupportedError as error:
-            self.refused[node] = str(error)
+            self.refused[node] = Diagnostic(node, str(error))
         except INVALID as error:
-            self.refused[node] = f"its inputs or attributes do not fit: {cause_of(error)}"
+            self.refused[node] = Diagnostic(node, f"its inputs or attributes do not fit: {cause_of(error)}")
         return [_stand_in(value) for value in node.outputs]
 
     def _convert(self, node: ir.Node, scope: _Scope) -> list[Item | None]:

@@ -12,7 +12,8 @@ from onnxferry.analysis.symbolic import Dim, Expr
 from onnxferry.analysis.types import Shape, innermost, size_text
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.errors import UnsupportedError
-from onnxferry.torch.dtypes import FLOATS, T, torch_name
+from onnxferry.graph.tensors import FLOAT_TYPES
+from onnxferry.torch.dtypes import T, torch_name
 from onnxferry.torch.names import Path, attribute, path_of, snake_case
 from onnxferry.torch.program import DEVICE, PLACEHOLDER, Program, Statement, Variable, Weight
 from onnxferry.torch.values import ConstantTensor, Held, Number, Numbers, Term, code_of
@@ -127,7 +128,7 @@ def _size_name(size: Expr) -> str:
 
 def dtype_code(dtype: ir.DataType) -> str:
     """A float follows the model, so that `.double()` reaches every tensor."""
-    return f"DTYPE_{torch_name(dtype)}" if dtype in FLOATS and dtype != T.DOUBLE else f"torch.{torch_name(dtype)}"
+    return f"DTYPE_{torch_name(dtype)}" if dtype in FLOAT_TYPES and dtype != T.DOUBLE else f"torch.{torch_name(dtype)}"
 
 
 def annotation(kind: Any) -> str:

@@ -15,8 +15,9 @@ from onnxferry.analysis.weights import is_dotted
 from onnxferry.converter_table import unknown_rank
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.schemas import attribute_value
+from onnxferry.graph.tensors import FLOAT_TYPES
 from onnxferry.torch.builder import dtype_code
-from onnxferry.torch.dtypes import FLOATS, T, torch_name
+from onnxferry.torch.dtypes import T, torch_name
 from onnxferry.torch.names import Path, layer_path, original_node, path_of, scope_of, snake_case
 from onnxferry.torch.patterns import OpStep
 from onnxferry.torch.program import DEVICE, Argument, StateEntry, Statement, TorchLayer
@@ -83,7 +84,7 @@ class TorchCall:
         return self.widened.get(value.dtype, value.dtype)
 
     def is_float(self, place: int = 0) -> bool:
-        return self.dtype(place) in FLOATS
+        return self.dtype(place) in FLOAT_TYPES
 
     def shape(self, place: int) -> Shape | None:
         return dims(self.inputs[place])
@@ -213,7 +214,7 @@ class TorchCall:
             return None
         for name, constant in constants.items():
             is_statistic = name.startswith("running_")
-            if constant.code or constant.stored.dtype not in FLOATS or not constant.size:
+            if constant.code or constant.stored.dtype not in FLOAT_TYPES or not constant.size:
                 return None
             if constant.is_table and not is_statistic:
                 return None

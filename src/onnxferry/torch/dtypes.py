@@ -32,8 +32,6 @@ _NAMES = {
 }
 #: PyTorch has no tensors of these types, so their values are held in a wider one.
 CARRIERS = {T.INT4: T.INT8, T.INT2: T.INT8, T.UINT4: T.UINT8, T.UINT2: T.UINT8, T.FLOAT4E2M1: T.FLOAT}
-#: The floats that PyTorch computes with.
-FLOATS = (T.FLOAT, T.DOUBLE, T.FLOAT16, T.BFLOAT16)
 #: PyTorch stores these, but has few kernels for them.
 STORAGE_ONLY = (T.UINT16, T.UINT32, T.UINT64)
 

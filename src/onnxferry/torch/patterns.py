@@ -14,7 +14,7 @@ from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.patterns import Found, Pattern, PatternMatcher, does_nothing
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.graph.scopes import is_read_once
-from onnxferry.torch.dtypes import FLOATS
+from onnxferry.graph.tensors import FLOAT_TYPES
 from onnxferry.torch.values import ConstantTensor
 from onnxferry.training import TRAINING
 
@@ -37,7 +37,11 @@ _RULES: dict[str, list[tuple[Pattern, _Build]]] = {}
 
 def step_for(node: ir.Node, analysis: Analysis) -> OpStep:
     """The layer that ends with this node, or else the node itself."""
-    if not node.domain and node.op_type in _RULES and (node.outputs[0].dtype in FLOATS or node.op_type == "Unsqueeze"):
+    if (
+        not node.domain
+        and node.op_type in _RULES
+        and (node.outputs[0].dtype in FLOAT_TYPES or node.op_type == "Unsqueeze")
+    ):
         for pattern, build in _RULES[node.op_type]:
             for found in matches(analysis, pattern, node.outputs[0], {}):
                 # A constant of a higher rank would have added axes.

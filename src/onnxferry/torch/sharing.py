@@ -12,8 +12,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused, put_first
 from onnxferry.graph.origins import inherit_origin, origins_of
-from onnxferry.graph.tensors import array_of
-from onnxferry.torch.dtypes import FLOATS
+from onnxferry.graph.tensors import FLOAT_TYPES, array_of
 from onnxferry.training import ROLE, TRAINING
 
 _ROWS_AT_ONCE = 64
@@ -77,7 +76,7 @@ def _weights(root: ir.Graph) -> _Weights:
     return {
         value: tensor
         for value, tensor in tensors
-        if tensor is not None and tensor.dtype in FLOATS and (tensor.size > 1 or is_dotted(value.name))
+        if tensor is not None and tensor.dtype in FLOAT_TYPES and (tensor.size > 1 or is_dotted(value.name))
     }
 
 

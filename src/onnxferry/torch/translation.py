@@ -124,12 +124,8 @@ class ProgramTranslation:
 
     def _convert(self, step: OpStep) -> None:
         node, b = step.node, self.builder
-        problems = self.analysis.problems.get(node, [])
-        if node.op_type == "STFT" and node.outputs[0].shape is not None:
-            # ONNX Runtime also takes a signal without its last axis, and the analysis then still gives the shape.
-            problems = []
-        if fault := self._prepared.refused.get(node) or next(iter(problems), None):
-            return self._refuse(node, Diagnostic(node, fault.message, fault.code, fault.fix))
+        if fault := self._prepared.fault(node):
+            return self._refuse(node, fault)
         opset = self.model.opset_imports.get(node.domain, 0)
         # Several nodes may stand for an op of a later opset.
         schema = standard_schema(step.op_type, opset, node.domain) or standard_schema(node.op_type, opset, node.domain)

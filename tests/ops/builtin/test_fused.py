@@ -95,6 +95,13 @@ def test_fused_conv(seed, activation):
     check(FUSED_CONV, [*inputs, residual], attributes, **draw.form())
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_fused_conv_with_a_stride_beyond_its_kernel(mode):
+    draw = Draw(0)
+    inputs = [draw.floats(1, 2, 12, 11), draw.floats(3, 2, 1, 2)]
+    check(FUSED_CONV, inputs, {"activation": "Tanh", "auto_pad": mode, "strides": [6, 6]})
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_nhwc_conv_is_conv_with_the_channels_last(seed):
     draw = Draw(seed)

@@ -72,6 +72,11 @@ def test_conv_transpose():
         check(CONV_TRANSPOSE, inputs, attributes, **form(rng, CONV_TRANSPOSE, inputs))
 
 
+def test_conv_transpose_of_an_empty_batch():
+    inputs = [np.ones((0, 4, 3), np.float32), np.ones((4, 3, 2), np.float32), np.array([0, 1])]
+    assert run_numpy(CONV_TRANSPOSE, inputs, {"group": 2, "strides": [2]})[0].shape == (0, 6, 5)
+
+
 def test_range():
     for rng in seeded(40):
         dtype = pick(rng, np.float32, np.float64, np.int16, np.int32, np.int64)

@@ -1,7 +1,12 @@
-"""What the convolutions and pools share: their standard ops, their layouts, and the places of their windows."""
+"""What the convolutions and pools share: their standard ops, their layouts, and their windows."""
 
+import math
+from collections.abc import Sequence
+
+import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.built_sizes import as_operand
 from onnxferry.graph.padding import AUTO_PADS, Window, may_start_in_padding
 from onnxferry.ops.body import Body
@@ -39,3 +44,15 @@ def window_places(b: Body, window: Window) -> ir.Value:
     """`Window.positions` as nodes, for sizes that are numbers or `BuiltSize`s."""
     starts = b.Sub(b.Mul(b.count_to(as_operand(window.count)), window.stride), as_operand(window.before))
     return b.Add(b.Unsqueeze(starts, axes=[1]), window.offsets())
+
+
+def transposed_convolution(x: Array, w: Array, bias: Array | None, groups: int, windows: Sequence[Window]) -> Array:
+    """ConvTranspose in NumPy, summed in float64."""
+    grouped = x.astype(np.float64).reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    kernels = w.astype(np.float64).reshape(groups, len(w) // groups, *w.shape[1:]).swapaxes(1, 2)
+    y = np.zeros((len(x), groups * w.shape[1], *(max(each.extent, each.before + each.size) for each in windows)))
+    for element in np.ndindex(*w.shape[2:]):
+        products = kernels[..., *element] @ grouped
+        y[:, :, *map(Window.taps, windows, element)] += products.reshape(*y.shape[:2], *x.shape[2:])
+    y = y[:, :, *(slice(each.before, each.before + each.size) for each in windows)]
+    return (y if bias is None else y + bias.astype(np.float64).reshape(-1, *[1] * len(windows))).astype(x.dtype)

@@ -143,7 +143,7 @@ def dilated(kernel: TfTensor, dilations: Sequence[int]) -> TfTensor:
 @converter("ConvTranspose", note=_NOTE)
 def conv_transpose(n: Call) -> TensorOperand:
     w, x = n.ranked_pair(1, 0)
-    slides = windows(n, x.sizes()[2:], w.sizes()[2:], transposed=True)
+    slides = windows(n, x.sizes()[2:], w.sizes()[2:])
     full, strides, dilations = [s.extent for s in slides], [s.stride for s in slides], [s.dilation for s in slides]
     cuts = transposed_cuts(n.attr, slides)
     if len(slides) == 1:

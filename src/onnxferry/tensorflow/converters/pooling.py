@@ -110,7 +110,7 @@ def max_unpool(n: Call) -> TfTensor:
     kernel = n.attr("kernel_shape")
     x, rank = n.ranked(0, len(kernel) + 2).get(), len(kernel)
     batch, channels, *spatial = sizes(x)
-    grown = [slide.size for slide in windows(n, spatial, kernel, transposed=True)]
+    grown = [slide.size for slide in windows(n, spatial, kernel)]
     shape = n.ints(2, rank + 2) or [batch, channels, *grown]
     zeros = tf.zeros(vector([product(shape)]), x.dtype)
     return reshape(tf.tensor_scatter_nd_update(zeros, tf.reshape(n[1], [-1, 1]), tf.reshape(x, [-1])), shape)

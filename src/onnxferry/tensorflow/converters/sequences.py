@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import sequence_place
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.containers import (
@@ -54,11 +55,11 @@ def length(n: Call) -> Any:
     return count if tf.is_tensor(count) else n.constant(count)
 
 
-def _is_listed(sequence: SequenceValue, place: TfSize, last: int) -> bool:
-    """Whether both the elements and a valid place are known. `last` is the highest place, counted from the length."""
-    return (
-        sequence.elements is not None and all_known([place]) and -sequence.length() <= place <= sequence.length() + last
-    )
+def _listed_place(sequence: SequenceValue, position: TfSize, *, inserts: bool = False) -> int | None:
+    """None unless both the elements and a valid place are known."""
+    if sequence.elements is None or not all_known([position]):
+        return None
+    return sequence_place(int(position), len(sequence.elements), inserts=inserts)
 
 
 def _checked(place: TfSize, count: TfSize, last: int) -> TfTensor:
@@ -70,8 +71,8 @@ def _checked(place: TfSize, count: TfSize, last: int) -> TfTensor:
 @converter("SequenceAt")
 def at(n: Call) -> TensorOperand:
     sequence, place = n.sequence(0), n.scalar(1)
-    if sequence.elements is not None and _is_listed(sequence, place, -1):
-        return sequence.elements[int(place)]
+    if sequence.elements is not None and (known := _listed_place(sequence, place)) is not None:
+        return sequence.elements[known]
     return sequence.kind.tensor(element_at(sequence.handle(), from_end(place, sequence.length()), sequence.kind.dtype))
 
 
@@ -80,8 +81,8 @@ def insert(n: Call) -> SequenceValue:
     sequence, x = n.sequence(0), n.tensor(1)
     count, kind = sequence.length(), sequence.kind.joined(replace(kind_of(x), sequence=True))
     place = n.scalar(2, count)
-    if sequence.elements is not None and _is_listed(sequence, place, 0):
-        return SequenceValue(kind, [*sequence.elements[:place], x, *sequence.elements[place:]])
+    if sequence.elements is not None and (known := _listed_place(sequence, place, inserts=True)) is not None:
+        return SequenceValue(kind, [*sequence.elements[:known], x, *sequence.elements[known:]])
     grown = containers.append(sequence.handle(), x.get())
     if not n.has(2):
         return SequenceValue(kind, grown)
@@ -97,8 +98,8 @@ def insert(n: Call) -> SequenceValue:
 def erase(n: Call) -> SequenceValue:
     sequence, place = n.sequence(0), n.scalar(1, -1)
     count, kind = sequence.length(), sequence.kind
-    if sequence.elements is not None and _is_listed(sequence, place, -1):
-        return SequenceValue.of([x for other, x in enumerate(sequence.elements) if other != place % count], kind)
+    if sequence.elements is not None and (known := _listed_place(sequence, place)) is not None:
+        return SequenceValue.of([x for other, x in enumerate(sequence.elements) if other != known], kind)
     handle, place = sequence.handle(), _checked(place, count, -1)
 
     def moved(new: TfTensor) -> list[TfTensor]:

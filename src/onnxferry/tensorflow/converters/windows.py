@@ -29,8 +29,8 @@ def window_indices(window: Window) -> TfTensor:
     return starts[:, None] + count_to(window.kernel) * window.dilation
 
 
-def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize], *, transposed: bool = False) -> list[Window]:
-    return checked_windows(n.attr, spatial, kernel, transposed=transposed, maximum=larger)
+def windows(n: Call, spatial: Sequence[TfSize], kernel: Sequence[TfSize]) -> list[Window]:
+    return checked_windows(n.node.op_type, n.attr, spatial, kernel, maximum=larger)
 
 
 def padded(x: TfTensor, pads: Sequence[tuple[TfSize, TfSize]], value: TfTensor = 0) -> TfTensor:

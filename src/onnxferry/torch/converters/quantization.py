@@ -1,10 +1,11 @@
 """Quantizing, and the ops on quantized tensors. Integer products are summed in float64, which holds them exactly."""
 
+from onnxferry.graph.tensors import FLOAT_TYPES
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, keywords
 from onnxferry.torch.converters.arithmetic import converted
 from onnxferry.torch.converters.windows import convolution_settings
-from onnxferry.torch.dtypes import FLOATS, T
+from onnxferry.torch.dtypes import T
 from onnxferry.torch.registry import converter
 
 _FLOAT = dtype_code(T.FLOAT)
@@ -43,7 +44,7 @@ def _quantized(n: TorchCall, scaled: str, zero: str) -> str:
 @converter("QuantizeLinear", takes_any_type=True)
 def quantize(n: TorchCall) -> str:
     precision = T(n.attr("precision")) if n.attr("precision") else n.dtype(1)
-    precision = precision if precision in FLOATS else T.DOUBLE
+    precision = precision if precision in FLOAT_TYPES else T.DOUBLE
     x = n[0] if n.dtype(0) == precision else f"{n[0]}.to({dtype_code(precision)})"
     scaled = f"({x} / {_spread(n, 1, precision)})"
     return _quantized(

@@ -81,9 +81,11 @@ def _interpolation(n: TorchCall, mode: str, mapping: str, has_sizes: bool) -> st
     return n.stateless("nn.Upsample", options, call) if is_whole else call
 
 
-@converter("GridSample", note="2 spatial axes, or 3 unless `mode=cubic`. Not integers.")
+@converter("GridSample", note="Unless `mode=nearest`: not integers, and 2 spatial axes, or 3 with `mode=linear`.")
 def grid_sample(n: TorchCall) -> str:
-    mode = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}[n.attr("mode")]
+    if n.attr("mode") == "nearest":
+        return f"nearest_samples({n[0]}, {n[1]}, {n.attr('padding_mode')!r}, {bool(n.attr('align_corners'))})"
+    mode = {"linear": "bilinear", "cubic": "bicubic"}[n.attr("mode")]
     if n.rank(0) not in ((4,) if mode == "bicubic" else (4, 5)) or not n.is_float():
         raise UnsupportedError(
             f"PyTorch has no {mode} sampling of {n.dtype(0).name.lower()} over {n.rank(0) - 2} axes."

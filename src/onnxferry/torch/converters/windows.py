@@ -15,9 +15,9 @@ from onnxferry.torch.values import Number, code_of, larger
 _UP_TO_THREE = "Up to 3 spatial axes."
 
 
-def windows(n: TorchCall, kernel: Sequence[Number], *, transposed: bool = False) -> list[Window]:
+def windows(n: TorchCall, kernel: Sequence[Number]) -> list[Window]:
     sizes = [n.size(0, axis + 2) for axis in range(len(kernel))]
-    return checked_windows(n.attr, sizes, kernel, transposed=transposed, maximum=larger)
+    return checked_windows(n.op_type, n.attr, sizes, kernel, maximum=larger)
 
 
 def _each(slides: Sequence[Window], field: str) -> Any:
@@ -76,7 +76,7 @@ def convolution(n: TorchCall) -> str:
 def transposed_convolution(n: TorchCall) -> str:
     kernel = _kernel(n, 1)
     count = len(kernel)
-    slides = windows(n, kernel, transposed=True)
+    slides = windows(n, kernel)
     pairs = [(-before, -after) for before, after in transposed_cuts(n.attr, slides)]
     surplus = [end - start for start, end in pairs]
     is_native = all(
@@ -179,7 +179,7 @@ def global_pool(n: TorchCall) -> str:
 
 @converter("MaxUnpool")
 def max_unpool(n: TorchCall) -> str:
-    grown = [slide.size for slide in windows(n, n.attr("kernel_shape"), transposed=True)]
+    grown = [slide.size for slide in windows(n, n.attr("kernel_shape"))]
     shape = n.listed(2) if n.has(2) else code_of([n.size(0, 0), n.size(0, 1), *grown])
     return f"unpool({n[0]}, {n[1]}, {shape})"
 
@@ -189,7 +189,7 @@ def col2im(n: TorchCall) -> str:
     image = n.numbers(1)
     if image is None or (block := n.numbers(2, len(image))) is None:
         raise UnsupportedError("the number of the image's axes is not known.")
-    slides = checked_windows(n.attr, [0] * len(image), [1] * len(image))
+    slides = checked_windows(n.op_type, n.attr, [0] * len(image), [1] * len(image))
     strides, dilations = [slide.stride for slide in slides], [slide.dilation for slide in slides]
     pads = [(slide.before, slide.after) for slide in slides]
     return f"columns_to_image({n[0]}, {', '.join(map(code_of, (image, block, strides, dilations, pads)))})"
@@ -199,7 +199,7 @@ def col2im(n: TorchCall) -> str:
 def deformable_convolution(n: TorchCall) -> str:
     if n.rank(1) != 4:
         raise UnsupportedError("only a deformable convolution over 2 axes is converted.")
-    slides = checked_windows(n.attr, [0, 0], [1, 1])
+    slides = checked_windows(n.op_type, n.attr, [0, 0], [1, 1])
     settings = (code_of([getattr(slide, field) for slide in slides]) for field in ("stride", "dilation", "before"))
     y = f"deformable_conv2d({n[0]}, {n[1]}, {n[2]}, {n.optional(4)}, {', '.join(settings)})"
     return f"{y} + {n[3]}[:, None, None]" if n.has(3) else y

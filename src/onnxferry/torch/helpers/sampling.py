@@ -94,6 +94,22 @@ def resize(
     return x
 
 
+def nearest_samples(x: Tensor, grid: Tensor, padding_mode: str, align_corners: bool) -> Tensor:
+    """ONNX's GridSample, which rounds a place and then mirrors it. F.grid_sample differs at ties."""
+    units = (grid if grid.dtype == torch.float64 else grid.float()).flip(-1)
+    indices, is_outside = [], torch.zeros_like(grid[..., 0], dtype=torch.bool)
+    for size, unit in zip(x.shape[2:], units.unbind(-1), strict=True):
+        places = ((unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2).round()
+        if padding_mode == "reflection":
+            period = max(2 * size - 2, 1) if align_corners else 2 * size
+            places = torch.minimum(places % period, (-places if align_corners else -places - 1) % period)
+        elif padding_mode == "zeros":
+            is_outside = is_outside | ~((places >= 0) & (places < size))
+        indices.append(places.nan_to_num(0).clamp(0, size - 1).long())
+    images = torch.arange(x.shape[0], device=x.device).reshape(-1, *[1] * len(indices))
+    return x.movedim(1, -1)[(images, *indices)].masked_fill(is_outside[..., None], 0).movedim(-1, 1)
+
+
 def region_taps(
     start: Tensor, end: Tensor, bins: int, ratio: int, size: int, centred: bool
 ) -> list[tuple[Tensor, Tensor]]:

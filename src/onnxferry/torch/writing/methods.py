@@ -8,7 +8,8 @@ from collections.abc import Callable, Container, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.torch.dtypes import FLOATS, torch_name
+from onnxferry.graph.tensors import FLOAT_TYPES
+from onnxferry.torch.dtypes import torch_name
 from onnxferry.torch.names import RESERVED, snake_case, unique
 from onnxferry.torch.program import (
     DEVICE,
@@ -55,7 +56,7 @@ def settle_devices(tree: Tree) -> None:
     for module, function in [(owner, each) for owner in tree.root.walk() for each in owner.methods.values()]:
         names = {}
         for setting in sorted({found for s in walk(function.body) for found in _SETTING.findall(s.code)}):
-            dtype = next((dtype for dtype in FLOATS if setting == f"DTYPE_{torch_name(dtype)}"), None)
+            dtype = next((dtype for dtype in FLOAT_TYPES if setting == f"DTYPE_{torch_name(dtype)}"), None)
             if dtype is not None and dtype not in dtypes:
                 # A model that only passes through this type means to round.
                 names[setting] = f"torch.{torch_name(dtype)}"
@@ -180,14 +181,14 @@ class Method:
             wanted = snake_case(self._tree.modules[name].name, "layer")
         elif self._module.parent is None:
             wanted = variable.name
-        elif variable.dtype in FLOATS and not self._names:
+        elif variable.dtype in FLOAT_TYPES and not self._names:
             wanted = "x"
         else:
             wanted = _unnumbered(variable.name or variable.role or variable.given_name)
             if not wanted or _GENERIC.fullmatch(wanted) or wanted in _RESULTS.values():
                 codes = (statement.code for statement in walk(self._function.body))
                 is_added = any(re.search(rf"\+ {name}\b(?![.\[])|\b{name} \+", code) for code in codes)
-                wanted = "residual" if is_added and variable.dtype in FLOATS else self._free_name(variable)
+                wanted = "residual" if is_added and variable.dtype in FLOAT_TYPES else self._free_name(variable)
         return f"{self._give(name, wanted)}: {self._annotation(name)}"
 
     def _give(self, placeholder: str, wanted: str) -> str:
@@ -200,7 +201,7 @@ class Method:
     def _free_name(self, variable: Variable) -> str:
         if variable.annotation != "Tensor":
             return variable.hint
-        if variable.dtype is not None and variable.dtype not in FLOATS:
+        if variable.dtype is not None and variable.dtype not in FLOAT_TYPES:
             return (
                 "mask" if variable.dtype == ir.DataType.BOOL else "indices" if variable.dtype.bitwidth > 16 else "codes"
             )
@@ -219,9 +220,9 @@ class Method:
             return called[0].name
         if names and len(tensors) == 1 and not called and len(statement.targets) == 1:
             source = self._variables[tensors.pop()]
-            if source.dtype not in FLOATS and (source.name or source.dtype == variable.dtype):
+            if source.dtype not in FLOAT_TYPES and (source.name or source.dtype == variable.dtype):
                 return names[0]
-        if variable.dtype is not None and variable.dtype not in FLOATS:
+        if variable.dtype is not None and variable.dtype not in FLOAT_TYPES:
             return self._free_name(variable)
         return self._next(target, names)
 

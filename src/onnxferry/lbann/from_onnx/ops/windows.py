@@ -50,7 +50,7 @@ def images(c: NodeContext) -> Flow:
 
 def slides(c: NodeContext, x: Flow, sizes: Sequence[int]) -> list[Slide]:
     """Reads a node's strides, dilations and pads. A ConvTranspose gets the windows that lead from its result to `x`."""
-    windows = checked_windows(c.attribute, x.dims[2:], sizes, transposed=c.node.op_type == "ConvTranspose")
+    windows = checked_windows(c.node.op_type, c.attribute, x.dims[2:], sizes)
     return [Slide(**asdict(window)) for window in windows]
 
 

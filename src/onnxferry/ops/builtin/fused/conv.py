@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array
-from onnxferry.graph.padding import node_windows
+from onnxferry.graph.padding import Window, as_in_onnx_runtime, node_windows
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.common import MICROSOFT, ramp, wide
 from onnxferry.ops.builtin.fused.activations import activate, activate_array
@@ -68,18 +68,16 @@ NHWC_CONV = Op(
 
 
 def _conv_array(node: Node, x: Array, weights: Array, bias: Array | None) -> Array:
-    auto_pad(node)
-    axes, groups = x.ndim - 2, node["group"]
-    windows = node_windows(node.attributes.get, x.shape[2:], weights.shape[2:])
-    strides, dilations = np.transpose([(window.stride, window.dilation) for window in windows])
-    padded = np.pad(wide(x), [(0, 0), (0, 0), *((window.before, window.after) for window in windows)])
+    mode, axes, groups = auto_pad(node), x.ndim - 2, node["group"]
+    standard = node_windows(node.attributes.get, x.shape[2:], weights.shape[2:])
+    windows = [as_in_onnx_runtime(window, mode, is_pool=False) for window in standard]
+    padded = np.pad(wide(x), [(0, 0), (0, 0), *((window.before, window.after) for window in standard)])
+    padded = padded[:, :, *(slice(max(-window.before, 0), None) for window in windows)]
     sizes = np.array([window.count for window in windows])
     filters = wide(weights).reshape(groups, -1, *weights.shape[1:])
     result = np.zeros((len(x), *filters.shape[:2], sizes.prod()), padded.dtype)
     for tap in np.ndindex(weights.shape[2:]):
-        starts = np.array(tap) * dilations
-        reads: list[slice] = [*map(slice, starts, starts + (sizes - 1) * strides + 1, strides)]
-        window = padded[:, :, *reads]
+        window = padded[:, :, *map(Window.taps, windows, tap)]
         result += filters[(..., *tap)] @ window.reshape(len(x), groups, weights.shape[1], sizes.prod())
     result = result.reshape(len(x), len(weights), *sizes)
     return result if bias is None else np.asarray(result + wide(bias).reshape(-1, *[1] * axes))

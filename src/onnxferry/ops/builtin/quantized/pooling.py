@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from onnxferry.analysis import symbolic
 from onnxferry.data import Array
 from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
 from onnxferry.graph.expressions import clamped, followed_by
-from onnxferry.graph.padding import Window, node_window, why_malformed
+from onnxferry.graph.padding import Window, as_in_onnx_runtime, node_window, why_malformed
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.quantized import arithmetic as q
 from onnxferry.ops.builtin.quantized.activations import unary_op
@@ -66,12 +65,7 @@ def _window(node: Node, place: int, size: Any, maximum: Callable[[Any, Any], Any
     """Along the pooled axis at this place."""
     kernel = node["kernel_shape"]
     window = node_window(node.attributes.get, place, len(kernel), size, kernel[place], maximum=maximum)
-    if not node["auto_pad"].startswith("SAME") or window.kernel >= window.stride:
-        return window
-    # Where the windows do not cover the input, ONNX Runtime's kernel centres them by a negative padding.
-    total = window.extent - size
-    before = window.before - maximum(total * -1 - int(node["auto_pad"] == "SAME_LOWER"), 0) // 2
-    return replace(window, before=before, after=total - before)
+    return as_in_onnx_runtime(window, node["auto_pad"], is_pool=True, maximum=maximum)
 
 
 def _image_axes(node: Node, rank: int) -> range:

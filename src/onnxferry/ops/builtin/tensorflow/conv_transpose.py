@@ -7,7 +7,7 @@ from onnxferry.data import Array
 from onnxferry.graph.built_sizes import as_operand, at_least
 from onnxferry.graph.padding import Window, node_window, node_windows
 from onnxferry.ops.body import Body
-from onnxferry.ops.builtin.windows import auto_pad
+from onnxferry.ops.builtin.windows import auto_pad, transposed_convolution
 from onnxferry.ops.definition import Attribute, DeclaredDim, Example, Input, Node, Op, Output, TensorInfo
 
 _X, _W = np.sin(np.arange(24, dtype=np.float32)).reshape(1, 2, 3, 4), np.cos(np.arange(54, dtype=np.float32))
@@ -69,23 +69,11 @@ def _shapes(node: Node, x: TensorInfo, w: TensorInfo, pads: TensorInfo | None, b
 
 @CONV_TRANSPOSE.kernel
 def _kernel(node: Node, x: Array, w: Array, pads: Array | None, bias: Array | None) -> Array:
-    image, groups = x.shape[2:], node["group"]
+    image = x.shape[2:]
     if pads is not None and (pads.shape != (2 * len(image),) or (pads[: len(image)] < 0).any()):
         node.refuse("Pads", f"it must be {2 * len(image)} numbers, with no negative beginning")
     windows = [_window(node, axis, len(image), size, w.shape[2 + axis], pads) for axis, size in enumerate(image)]
-    result = np.zeros(
-        (len(x), groups * w.shape[1], *(each.before + each.size + max(each.after, 0) for each in windows))
-    )
-    grouped = x.astype(np.float64).reshape(len(x), groups, len(w) // groups, -1)
-    for place in np.ndindex(*w.shape[2:]):
-        starts = (offset * each.dilation for offset, each in zip(place, windows, strict=True))
-        reached = [
-            slice(at, at + each.count * each.stride, each.stride) for at, each in zip(starts, windows, strict=True)
-        ]
-        taps = w[:, :, *place].reshape(groups, -1, w.shape[1]).swapaxes(1, 2)
-        result[:, :, *reached] += (taps @ grouped).reshape(*result.shape[:2], *image)
-    result = result[:, :, *(slice(each.before, each.before + each.size) for each in windows)]
-    return np.asarray(result if bias is None else result + bias.reshape(-1, *[1] * len(image)), x.dtype)
+    return transposed_convolution(x, w, bias, node["group"], windows)
 
 
 @CONV_TRANSPOSE.body

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.built_sizes import BuiltSize, as_operand, at_least
-from onnxferry.graph.padding import kernel_reach, sliding_window, transposed_window
+from onnxferry.graph.padding import kernel_reach, may_pad_negatively, sliding_window, transposed_window
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
 
 
@@ -54,8 +54,8 @@ class Sliding:
         common = {"kernel_shape": self.kernel, "strides": self.strides}
         if (pads := b.known(b.ints(*self.pads(b, spatial_sizes(b, x))))) is not None:
             return {**common, "pads": pads.tolist()}
-        # Runtimes differ where the padding would be negative, and take no dilation with automatic padding.
-        if set(self.dilations) == {1} and all(np.greater_equal(self.kernel, self.strides)):
+        # Runtimes take no dilation with automatic padding.
+        if set(self.dilations) == {1} and not any(map(may_pad_negatively, self.kernel, self.strides)):
             return {**common, "auto_pad": "SAME_UPPER"}
         return None
 
