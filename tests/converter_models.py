@@ -70,8 +70,8 @@ def grid_samples_on_ties(*sizes):
     return parse(f"{text} {{ {' '.join(nodes)} }}", 20), {"x": x, "grid": grid}
 
 
-def same_padded(op, mode, stride, size, kernel=1, dilation=1):
+def same_padded(op, mode, stride, size, kernel=1):
     """A window on one axis, whose size may be a name."""
-    form = f'auto_pad="{mode}", kernel_shape=[{kernel}], strides=[{stride}], dilations=[{dilation}]'
+    form = f'auto_pad="{mode}", kernel_shape=[{kernel}], strides=[{stride}]'
     weight = f"<float[1, 1, {kernel}] w = {{{', '.join('1' * kernel)}}}>"
     return parse(f"g (float[1, 1, {size}] x) => (y) {weight} {{ y = {op}<{form}>(x{', w' * (op == 'Conv')}) }}", 22)

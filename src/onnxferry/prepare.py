@@ -37,11 +37,14 @@ class Prepared:
         """Made on first use, which also writes each value's type and shape onto it."""
         return analyse(self.model, self.registry)
 
-    def fault(self, node: ir.Node) -> Diagnostic | None:
-        """Why a converter must refuse a node of `model` that it reaches: it could not be prepared, or is not valid."""
+    def fault(self, node: ir.Node, *, needs_shapes: bool = True) -> Diagnostic | None:
+        """Why a converter must refuse a node of `model` that it reaches: it could not be prepared, or is not valid.
+
+        ONNX Runtime runs some nodes that only onnx's shape inference rejects, such as a TopK of no elements. Those pass
+        unless the converter `needs_shapes` from the analysis, which then has them only for STFT.
+        """
         problems = self.analysis.problems.get(node, [])
-        if node.op_type == "STFT" and node.outputs[0].shape is not None:
-            # ONNX Runtime also takes a signal without its last axis, and the analysis then still gives the shape.
+        if not needs_shapes or (node.op_type == "STFT" and node.outputs[0].shape is not None):
             problems = [problem for problem in problems if problem.code != "invalid-node"]
         return self.refused.get(node) or next((replace(problem, place=node) for problem in problems), None)
 

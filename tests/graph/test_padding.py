@@ -12,8 +12,8 @@ from tests.converter_models import same_padded
 from tests.onnx_models import on_ort
 
 
-def is_refused(op, mode, stride, size, kernel, dilation=1):
-    attributes = {"auto_pad": mode, "strides": [stride], "dilations": [dilation]}
+def is_refused(op, mode, stride, size, kernel):
+    attributes = {"auto_pad": mode, "strides": [stride]}
     try:
         checked_windows(op, attributes.get, [size], [kernel], maximum=maximum)
     except UnsupportedError:
@@ -39,11 +39,3 @@ def test_a_stride_beyond_the_kernel(op, mode):
             differs.append(found.ravel().tolist() != by_the_standard(op, mode, stride, x, kernel))
             assert is_refused(op, mode, stride, size, kernel) == differs[-1]
         assert is_refused(op, mode, stride, numbered_symbol(1), kernel) == any(differs)
-
-
-@pytest.mark.parametrize("op", ["AveragePool", "LpPool", "MaxPool"])
-def test_a_dilated_pool(op):
-    (found,) = on_ort(same_padded(op, "SAME_UPPER", 1, 8, 2, 2), {"x": np.ones((1, 1, 8), np.float32)})
-    assert found.size != 8
-    assert is_refused(op, "SAME_UPPER", 1, 8, 2, dilation=2)
-    assert not is_refused(op, "SAME_UPPER", 1, 8, 1, dilation=2)

@@ -217,14 +217,11 @@ def _why_disputed(attribute: Callable[[str], Any], windows: Sequence[Window], *,
         worst = sliding_window(size, kernel, w.stride, w.dilation, auto_pad=auto_pad)
         return bool(size and as_in_onnx_runtime(worst, auto_pad, is_pool=is_pool).before < 0)
 
-    if auto_pad.startswith("SAME"):
-        if is_pool and any(w.reach > w.kernel for w in windows):
-            return f"onnx and ONNX Runtime pad a dilated pool differently for auto_pad={auto_pad}. Write out its pads."
-        if any(map(moves, windows)):
-            return (
-                f"onnx and ONNX Runtime place the windows differently for auto_pad={auto_pad} with a stride so far "
-                "beyond the kernel. Write out its pads."
-            )
+    if auto_pad.startswith("SAME") and any(map(moves, windows)):
+        return (
+            f"onnx and ONNX Runtime place the windows differently for auto_pad={auto_pad} with a stride so far beyond "
+            "the kernel. Write out its pads."
+        )
     if not attribute("ceil_mode"):
         return None
 

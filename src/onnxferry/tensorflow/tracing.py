@@ -74,7 +74,7 @@ class Tracer:
                 raise undefined(missing[0])
             if node in self._constants:
                 return self._constants[node]
-            if fault := self._fault(node):
+            if fault := self._fault(node, needs_shapes=False):
                 self.refused[node] = fault
             elif all(scope[value] is not None for value in given):
                 with tf.name_scope(re.sub(r"[^A-Za-z0-9]+", "_", origin_path(node))[-80:].strip("_") or "node") as name:
