@@ -7,6 +7,7 @@ import onnxferry
 from tests.onnx_models import parse
 
 RELU = "g (float[n] x) => (float[n] y) { y = Relu(x) }"
+EIGHT = {"x": np.float32([1.1234, 2.3456, 3.777, 0.31, 0.77, 1.91, 2.71, 0.13])}
 
 
 @pytest.mark.parametrize("function", [onnxferry.run, onnxferry.trace])
@@ -49,6 +50,21 @@ def test_a_wide_difference_is_no_match_even_where_rounding_moves_the_output_as_m
         f"g (float[3] x) => (float[3] z) <float[3] c = {{{str(wrong.tolist())[1:-1]}}}> {{ t = Exp(x)  z = Abs(c) }}"
     )
     assert onnxferry.trace(model, feeds, compare_model=other).stop.path == "y"
+
+
+def test_a_conversion_does_not_say_that_wrong_expected_outputs_agree():
+    model = parse("""g (float[8] x) => (float[8] y) <float k = {1e7}> {
+        t = Exp(x)  u = Log(t)  d = Sub(u, x)  e = Mul(d, k)  y = Add(e, x)
+    }""")
+    wrong = {"y": onnxferry.run(model, EIGHT)["y"] + 4}
+    with pytest.raises(onnxferry.MismatchError, match="by --expect"):
+        onnxferry.adapt(model, "onnx", opset=22, inputs=EIGHT, expect=wrong)
+
+
+def test_truth_values_that_all_differ_are_no_match_though_each_is_a_tie():
+    model = parse("g (float[8] x) => (bool[8] y) { t = Exp(x)  u = Log(t)  y = Greater(u, x) }")
+    with pytest.raises(onnxferry.MismatchError):
+        onnxferry.run(model, EIGHT, expect={"y": ~onnxferry.run(model, EIGHT)["y"]})
 
 
 def test_a_loop_without_a_name_is_named_by_its_path():

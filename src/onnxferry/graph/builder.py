@@ -73,8 +73,9 @@ class Builder:
         name, values = self.fresh_name(self.prefix + op_type), []
         for index in range(outputs):
             fixed, operand = type_source(op_type, index, domain)
-            known = fixed or (_first_type(inputs[operand : operand + 1]) if operand else None)
-            values.append(_value(self.fresh_name(f"{name}.output{index}") if index else name, known or dtype))
+            tied = inputs[operand] if operand and operand < len(inputs) and op_type != "Where" else None
+            known = fixed or (dtype if tied is None else tied.dtype)
+            values.append(_value(self.fresh_name(f"{name}.output{index}") if index else name, known))
         given = {key: value for key, value in attributes.items() if value is not None} if attributes else None
         converted = ir.convenience.convert_attributes(given) if given else ()
         node = ir.Node(domain, op_type, inputs, converted, outputs=values, name=name)

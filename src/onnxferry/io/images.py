@@ -1,6 +1,5 @@
 """Makes an input of an image file, by the record of preprocessing that `from-lbann` stores in a model."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnxferry.errors import InputError, UnsupportedError, listed
 from onnxferry.graph.labels import label
-from onnxferry.io.lbann_metadata import PREPROCESSING_PREFIX
+from onnxferry.io.lbann_metadata import preprocessing_records
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +34,8 @@ _ARITHMETIC: dict[str, Callable[[Pixels, Any], Pixels]] = {
 
 def read_image(path: Path, model: ir.Model, name: str | None) -> tuple[str, Pixels]:
     """The input that the image is for, and a batch of that one sample."""
-    described = [value for value in model.graph.inputs if f"{PREPROCESSING_PREFIX}{value.name}" in model.metadata_props]
-    candidates = [value for value in described if name in (None, value.name)]
+    records = preprocessing_records(model.metadata_props)
+    candidates = [value for value in model.graph.inputs if value.name in records and name in (None, value.name)]
     if not candidates:
         raise InputError(
             f"{path}: {label(model)} does not record how an image becomes {repr(name) if name else 'its input'}: its "
@@ -47,7 +46,7 @@ def read_image(path: Path, model: ir.Model, name: str | None) -> tuple[str, Pixe
         raise InputError(f"{path}: give it as NAME=FILE, for one of {listed(value.name for value in candidates)}.")
     (value,) = candidates
     try:
-        sample = _prepared(path, json.loads(model.metadata_props[f"{PREPROCESSING_PREFIX}{value.name}"]))
+        sample = _prepared(path, records[str(value.name)])
     except (KeyError, TypeError, ValueError, IndexError, ArithmeticError) as error:
         raise InputError(
             f"{path}: it does not fit the preprocessing that {label(model)} records for {value.name!r}: {error}."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxferry.comparison import Comparison, Difference
+from onnxferry.comparison import Comparison
 from onnxferry.data import Data, covered_by, flatten
 from onnxferry.errors import InputError, MismatchError, listed, with_lines
 from onnxferry.io.sources import Arrays
@@ -14,7 +14,7 @@ from onnxferry.io.values import describe_sources, read_values
 from onnxferry.ops.registry import load_registry
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.proof.search import Draw
-from onnxferry.proof.tolerance import Agreement, Allowance, judge, why_it_shows_nothing
+from onnxferry.proof.tolerance import Allowance, judge, why_it_shows_nothing
 from onnxferry.proof.trial import Terms, Trial
 from onnxferry.runtime.remote import Side, Values
 
@@ -60,11 +60,4 @@ def compare_runs(model: ir.Model, feeds: Values, got: Values, expected: Values, 
             agreements = trial.agreements(got, expected, Draw(feeds, expected), is_recorded=True)
             doubts = {key: why for key, why in doubts.items() if why == "all NaN" or trial.follows_from_data(key)}
     doubts |= {key: "unstable under rounding" for key, each in agreements.items() if each.is_unstable}
-    return RunComparison([_difference(each) for each in agreements.values()], doubts)
-
-
-def _difference(agreement: Agreement) -> Difference:
-    """A wide difference counts even if rounding may be to blame, since the user gets those numbers."""
-    if (lost := agreement.lost_in_rounding) is None:
-        return agreement.difference
-    return Difference(lost.name, lost.largest, f"{lost.problem}. Rounding alone changes this output as much")
+    return RunComparison([each.difference for each in agreements.values()], doubts)

@@ -6,7 +6,7 @@ the original itself moves, and that is allowed too.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -74,6 +74,14 @@ class Agreement:
 
 
 def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agreement:
+    """A recorded result gives no second draw, so a wide difference from it counts even if rounding may be to blame."""
+    agreement = _judge(name, got, expected, allowance)
+    if allowance.is_recorded and (lost := agreement.lost_in_rounding):
+        return Agreement(Difference(name, lost.largest, f"{lost.problem}. Rounding alone changes this output as much"))
+    return agreement
+
+
+def _judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agreement:
     movement = allowance.movement
     reshaped = movement is not None and any(run.shape != movement.center.shape for run in movement.runs)
     if got.shape != expected.shape:
@@ -106,7 +114,8 @@ def judge(name: str, got: Array, expected: Array, allowance: Allowance) -> Agree
     if reshaped or movement.center.shape != got.shape:
         return _unstable(plain, expected)
     if not is_float and (got.dtype.kind in "bOU" or got.dtype.itemsize > 1):
-        return _judge_ties(name, got, expected, movement)
+        tied = _judge_ties(name, got, expected, movement)
+        return replace(tied, lost_in_rounding=plain) if tied.is_unstable and allowance.is_recorded else tied
     # Whole numbers of 8 bits are quantized ones, which one step early on moves by a few steps.
     have, want = (got, expected) if is_float else (storable(got).astype(float), storable(expected).astype(float))
     moved = _MARGIN * _spread(movement)
