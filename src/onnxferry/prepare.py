@@ -11,7 +11,7 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse, trusting_analysis
 from onnxferry.collector import collector_paused
 from onnxferry.graph import scopes
-from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN, Diagnostic
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.origins import Origin, origin_of, tracked_copy
@@ -41,11 +41,14 @@ class Prepared:
         """Why a converter must refuse a node of `model` that it reaches: it could not be prepared, or is not valid.
 
         ONNX Runtime runs some nodes that only onnx's shape inference rejects, such as a TopK of no elements. Those pass
-        unless the converter `needs_shapes` from the analysis, which then has them only for STFT.
+        unless the converter `needs_shapes` from the analysis, which then has them only for STFT. So does a node
+        that fails only when it runs, if it is in a body, which a run may skip.
         """
         problems = self.analysis.problems.get(node, [])
         if not needs_shapes or (node.op_type == "STFT" and node.outputs[0].shape is not None):
             problems = [problem for problem in problems if problem.code != "invalid-node"]
+        if not needs_shapes and node.graph is not self.model.graph:
+            problems = [problem for problem in problems if problem.code not in FAIL_ONLY_WHEN_RUN]
         return self.refused.get(node) or next((replace(problem, place=node) for problem in problems), None)
 
     def origin(self, node: ir.Node) -> Origin:

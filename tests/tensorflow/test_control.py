@@ -240,3 +240,15 @@ def test_an_op_that_is_not_reached_says_nothing_of_a_shape(shape, demand, unreac
         sum = ReduceSum<keepdims=0>(x)
     }}""")
     assert_agree(model, {"no": np.array(False), "x": D.floats(2, 5), "w": D.floats(3, 4)})
+
+
+def test_an_index_out_of_range_fails_only_in_a_run_that_takes_its_branch():
+    gather = "i = Constant<value=int64[1] {5}>()  r = Gather(x, i)"
+    model = parse(f"""g (float[3] x, bool c) => (float[n] y) {{
+        y = If(c) <then_branch = t () => (float[k] r) {{ {gather} }}, else_branch = e () => (q) {{ q = Relu(x) }}>
+    }}""")
+    conversion = assert_agree(model, {"x": D.floats(3), "c": np.array(False)})
+    with pytest.raises(OnnxferryError):
+        conversion.run({"x": D.floats(3), "c": np.array(True)})
+    with pytest.raises(OnnxferryError, match="takes index 5"):
+        converted(parse(f"g (float[3] x) => (r) {{ {gather} }}"))

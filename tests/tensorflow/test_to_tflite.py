@@ -241,3 +241,8 @@ def test_a_nearest_pixel_that_needs_float64_is_refused_until_the_size_is_fixed(c
     with pytest.raises(onnxferry.UnsupportedError, match="--shape"):
         checked(parse(text, 19))
     checked(parse(text, 19), {"x": np.arange(3, dtype=np.float32)}, shape={"x": [3]})
+
+
+def test_non_zero_of_a_scalar_is_refused():
+    with pytest.raises(onnxferry.UnsupportedError, match="for a scalar"):
+        assert_agree(parse("g (float x) => (y) { y = NonZero(x) }"))

@@ -172,6 +172,11 @@ def test_same_padding_is_refused_only_where_runtimes_differ(tmp_path):
             written(same_padded(op, "SAME_UPPER", 4, 12), tmp_path / op)
 
 
+def test_non_zero_of_a_scalar_is_refused(tmp_path):
+    with pytest.raises(onnxferry.UnsupportedError, match="for a scalar"):
+        written(parse("g (float x) => (int64[?, ?] y) { y = NonZero(x) }"), tmp_path)
+
+
 def test_what_only_resembles_a_layer_stays_as_it_is(tmp_path):
     module, source = written(model := encoder(half=0.50001), tmp_path)
     assert "F.gelu(" not in source

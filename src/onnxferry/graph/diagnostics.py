@@ -12,6 +12,8 @@ from onnxferry.graph.schemas import qualified
 
 #: The code for a node that lacks only an input's type or rank, as nodes do after one that is refused.
 UNKNOWN_INPUT = "unknown-input"
+#: The codes for a valid node that fails if it runs. A model works if its runs do not take that node's branch.
+FAIL_ONLY_WHEN_RUN = ("impossible-reshape", "index-out-of-range")
 
 
 @dataclass(frozen=True)

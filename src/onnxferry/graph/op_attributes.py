@@ -66,6 +66,12 @@ def noise_shift_and_scale(op_type: str, attribute: Callable[[str], Any]) -> tupl
     return attribute("low"), attribute("high") - attribute("low")
 
 
+def refuse_scalar_non_zero(shape: Sequence[Any] | None) -> None:
+    """The standard gives no rows of indices for a scalar, and ONNX Runtime gives one."""
+    if shape is not None and len(shape) == 0:
+        raise UnsupportedError("runtimes differ in the shape that they give for a scalar.")
+
+
 def resize_mode(attribute: Callable[[str], Any], *, has_floats: bool) -> str:
     if attribute("mode") != "nearest" and not has_floats:
         raise UnsupportedError("runtimes differ in how they round interpolated integers.")

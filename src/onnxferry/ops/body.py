@@ -15,6 +15,7 @@ from onnxferry.data import Array, storable
 from onnxferry.graph.builder import Builder, Operand, ir_type, with_named_inputs
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN
 from onnxferry.graph.editing import detach
 from onnxferry.graph.schemas import attribute_type, standard_schema, versions_of
 from onnxferry.graph.tensors import typed_attribute
@@ -26,8 +27,6 @@ from onnxferry.opsets.moving import means_the_same
 OLDEST_OPSET = 13
 # Scales are one number, or one a channel. Anything larger is a weight, and is not read.
 _LARGEST_FOLDED = 4096
-# A branch that no run takes may hold such a node.
-_FAIL_ONLY_WHEN_RUN = ("impossible-reshape", "index-out-of-range")
 
 
 class NewerOpsetNeededError(Exception):
@@ -298,7 +297,7 @@ class Body(Builder):
         if any(value is not None and value.type is None for value in node.inputs):
             return
         inferred = self._inferred(node, self.opset)
-        if inferred.problems and inferred.problems[0].code not in _FAIL_ONLY_WHEN_RUN:
+        if inferred.problems and inferred.problems[0].code not in FAIL_ONLY_WHEN_RUN:
             for opset in versions_of(node.op_type):
                 if opset > self.opset and not self._inferred(node, opset).problems:
                     self.require(opset)

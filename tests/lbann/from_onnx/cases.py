@@ -67,6 +67,7 @@ case("remainders", WHOLE, "y = Mod(x, k); y2 = Mod(x, m); y3 = Mod<fmod=1>(x, k)
 case("bounds", VECTOR, "y = Clip(x, a, b); y2 = Clip(x, a); y3 = Clip(x, , b); y4 = Clip(x, b, a)", a=-0.5, b=0.25)
 case("choices", PAIR, "c = Less(x, z); y = Where(c, x, z); y2 = Where(c, k, x); y3 = Where(m, x, k)", k=-np.inf, m=MASK)
 case("not numbers", VECTOR, "a = Log(x); y = IsNaN(a); b = Relu(x); c = Log(b); y2 = IsInf<detect_positive=0>(c)")
+case("text cast like a sample", VECTOR, 't = Constant<value=string {"1.5"}>(); k = CastLike(t, x); y = Mul(x, k)')
 case("casts", VECTOR, "a = Mul(x, k); y = Cast<to=7>(a); y2 = Cast<to=9>(y); y3 = CastLike(y2, x)", k=3.0)
 case("outer product", "[N,2,1,3,1] x; [N,1,4,1,2] z", "y = Mul(x, z)")
 

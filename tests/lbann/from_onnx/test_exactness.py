@@ -145,3 +145,12 @@ def test_rounding_needs_the_users_leave(inputs, body, ferry, tmp_path):
     allowed = ferry(*flags, "--allow-lossy")
     assert "The results match" in allowed.out
     assert "LBANN" in allowed.err
+
+
+def test_a_constant_saturates_when_it_is_cast_like_a_sample_of_float8(tmp_path):
+    body = "k = CastLike(big, z); f = Cast<to=1>(k); y = Add(x, f)"
+    model = model_of("[N,2] x; float8e4m3fn[N,2] z", body, big=1000.0)
+    onnxferry.to_lbann(model, tmp_path, compare=False)
+    back = onnxferry.from_lbann(tmp_path, device="cpu")
+    (y,) = run_onnx(back, [np.zeros((1, 2), np.float32)] * len(back.graph.inputs))
+    np.testing.assert_array_equal(y, [[448, 448]])

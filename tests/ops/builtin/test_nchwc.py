@@ -16,7 +16,7 @@ from onnxferry.ops.builtin.nchwc import layers
 from onnxferry.ops.definition import FormError
 from onnxferry.ops.ort_kernels import own_block_size
 from tests.ops.builtin.draws import Draw
-from tests.ops.support import check, lowered, on_ort
+from tests.ops.support import check, lowered, on_ort, run_native, run_numpy
 
 on_this_machine = pytest.mark.skipif(own_block_size() is None, reason="ONNX Runtime has no NCHWc ops here")
 
@@ -58,6 +58,17 @@ def test_against_onnx_runtime(seed, monkeypatch):
     name, parameters = draw.one_of(("Relu", None), ("Clip", [0, 6]), ("HardSigmoid", [0.2, 0.5]), ("Tanh", None))
     inputs += [draw.maybe(draw.floats(2 * block)), draw.floats(*y.shape)]
     agree(layers.CONV, inputs, attributes | {"activation": name, "activation_params": parameters}, constants=["W"])
+
+
+@on_this_machine
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("op", layers.POOLS, ids=str)
+def test_a_stride_far_beyond_the_kernel(op, mode, monkeypatch):
+    monkeypatch.setattr(layers, "block_size", lambda node: own_block_size())
+    x = Draw(0).floats(1, own_block_size(), 12, 11)
+    form = op, [x], {"kernel_shape": [2, 2], "strides": [6, 6], "auto_pad": mode}
+    # ONNX Runtime's standard pools, of which the body is made, fail on this form.
+    np.testing.assert_allclose(run_numpy(*form)[0], run_native(*form)[0], atol=1e-6)
 
 
 def test_an_average_that_the_standard_cannot_give_is_refused():

@@ -9,6 +9,7 @@ from onnxferry.ops.builtin.vision.deform_conv import MODULATED, PLAIN
 from onnxferry.ops.builtin.vision.efficient_nms import NMS
 from onnxferry.ops.builtin.vision.grid_sampler import GRID_SAMPLER
 from onnxferry.ops.definition import FormError
+from tests.converter_models import grid_samples_on_ties
 from tests.ops.builtin.quantized_support import form, normal, pick, seeded
 from tests.ops.support import check, check_example, lowered
 
@@ -69,6 +70,13 @@ def test_grid_sampler(rank):
         inputs = [normal(rng, 2, 3, *rng.integers(1, 7, rank)), normal(rng, 2, *[5] * rank, rank)]
         attributes = {"interpolation_mode": mode, "padding_mode": padding, "align_corners": align}
         check(GRID_SAMPLER, inputs, attributes, native=False, **form(rng, GRID_SAMPLER, inputs, (0, 1)))
+
+
+@pytest.mark.parametrize("align", [0, 1])
+def test_the_nearest_pixel_is_found_before_it_is_mirrored(align):
+    _, feeds = grid_samples_on_ties(3, 4)
+    attributes = {"interpolation_mode": 1, "padding_mode": 2, "align_corners": align}
+    check(GRID_SAMPLER, list(feeds.values()), attributes, native=False)
 
 
 def test_deformable_convolutions():

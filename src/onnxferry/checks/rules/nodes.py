@@ -7,18 +7,19 @@ import onnx_ir as ir
 
 from onnxferry.analysis.forms import type_problem
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
+from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN
 from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites import branches, node_forms, operand_types, opsets, repairs
 from onnxferry.rewrites.context import Rewrite
 
-# Faults that strike only when the node runs.
-_AT_RUN_TIME = ("shape-mismatch", "impossible-reshape", "index-out-of-range", "invalid-node")
+# In a branch that is ruled out, sizes that do not fit are no fault of the node's either.
+_EXCUSED_IF_DEAD = (*FAIL_ONLY_WHEN_RUN, "shape-mismatch", "invalid-node")
 
 
 def _noted(context: CheckContext, code: str) -> Iterator[Violation]:
     analysis = context.checked.analysis
     for node, problems in analysis.problems.items():
-        if code not in _AT_RUN_TIME or node not in analysis.dead:
+        if code not in _EXCUSED_IF_DEAD or node not in analysis.dead:
             yield from (Violation(node, problem.message) for problem in problems if problem.code == code)
 
 
@@ -187,5 +188,5 @@ def dead_branch(context: CheckContext) -> Iterator[Violation]:
     analysis = context.checked.analysis
     for node, problems in analysis.problems.items():
         for problem in problems:
-            if node in analysis.dead and problem.code in _AT_RUN_TIME:
+            if node in analysis.dead and problem.code in _EXCUSED_IF_DEAD:
                 yield Violation(node, f"it never runs, but would fail: {problem.message}")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnxferry.graph.expressions import GELU_CUBIC
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import opaque
 from onnxferry.tensorflow.library import TfTensor, tf
@@ -97,7 +98,7 @@ def gelu(n: Call, x: TfTensor) -> TfTensor:
     if n.attr("approximate") == "none":
         return n.profile.hint(0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5))), "GELU", x)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where it is near 0.
-    return x * tf.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
+    return x * tf.sigmoid(2 * math.sqrt(2 / math.pi) * (x + GELU_CUBIC * (x * x * x)))
 
 
 @pointwise("Abs")

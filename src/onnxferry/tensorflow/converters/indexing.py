@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxferry.analysis.slices import refuse_disputed_cuts, slice_length
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import refuse_scalar_non_zero
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.reduction import held_axis, ranked_first
 from onnxferry.tensorflow.converters.windows import cropped, padded
@@ -204,8 +205,8 @@ def compress(n: Call) -> TfTensor:
 
 @converter("NonZero")
 def non_zero(n: Call) -> TfTensor:
-    found = n[0] != tf.zeros([], n.tensor(0).dtype)
-    return tf.transpose(tf.where(found[None]))[:0] if found.shape.rank == 0 else tf.transpose(tf.where(found))
+    refuse_scalar_non_zero(n.tensor(0).shape)
+    return tf.transpose(tf.where(n[0] != tf.zeros([], n.tensor(0).dtype)))
 
 
 @converter("Trilu")

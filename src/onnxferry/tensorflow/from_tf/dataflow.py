@@ -4,6 +4,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from onnxferry.graph.reachability import post_order, reached
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
 from onnxferry.tensorflow.from_tf.collecting import origin
@@ -105,32 +106,29 @@ class Dataflow:
         return next(((name, value) for name, value in sorted(first - second) if (name, 1 - value) in second), None)
 
     def _read_from_outside(self, tensors: list[Any], predicate: str) -> list[Any]:
-        outside, seen = [], set()
-        while tensors:
-            tensor = tensors.pop()
-            if tensor.name not in seen:
-                seen.add(tensor.name)
-                if any(name == predicate for name, _ in self._conditions_of(tensor)):
-                    tensors += tensor.op.inputs
-                elif tensor.op.type != "NextIteration":
-                    outside.append(tensor)
-        return outside
+        by_name = self._graph.get_tensor_by_name
+
+        def is_inside(tensor: Any) -> bool:
+            return any(name == predicate for name, _ in self._conditions_of(tensor))
+
+        def read(name: str) -> list[str]:
+            return [x.name for x in by_name(name).op.inputs] if is_inside(by_name(name)) else []
+
+        found = map(by_name, sorted(reached((tensor.name for tensor in tensors), read)))
+        return [tensor for tensor in found if not is_inside(tensor) and tensor.op.type != "NextIteration"]
 
     def _conditions_of(self, tensor: Any) -> frozenset[_Condition]:
         """What must hold for the tensor to be computed."""
-        pending = [tensor.op]
-        while pending:
-            op = pending[-1]
-            inputs = [x for x in op.inputs if x.op.type != "NextIteration"]
-            if missing := [
-                each for each in [*(x.op for x in inputs), *op.control_inputs] if each not in self._conditions
-            ]:
-                pending += missing
-                continue
-            sets = [*map(self._known_conditions, inputs), *(self._conditions[each] for each in op.control_inputs)]
-            self._conditions[pending.pop()] = (
-                frozenset.intersection(*sets) if op.type == "Merge" else frozenset().union(*sets)
-            )
+
+        def inputs(op: Any) -> list[Any]:
+            return [x for x in op.inputs if x.op.type != "NextIteration"]
+
+        def missing(op: Any) -> list[Any]:
+            return [each for each in [*(x.op for x in inputs(op)), *op.control_inputs] if each not in self._conditions]
+
+        for op in post_order([tensor.op], missing):
+            sets = [*map(self._known_conditions, inputs(op)), *(self._conditions[each] for each in op.control_inputs)]
+            self._conditions[op] = frozenset.intersection(*sets) if op.type == "Merge" else frozenset().union(*sets)
         return self._known_conditions(tensor)
 
     def _known_conditions(self, tensor: Any) -> frozenset[_Condition]:

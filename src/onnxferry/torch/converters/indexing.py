@@ -4,6 +4,7 @@ import re
 
 from onnxferry.analysis.slices import ENDLESS, refuse_disputed_cuts, reverses_axis
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.op_attributes import refuse_scalar_non_zero
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.converters.arithmetic import ordered
 from onnxferry.torch.converters.shapes import fixed_ints
@@ -126,8 +127,7 @@ def compress(n: TorchCall) -> str:
 
 @converter("NonZero", is_modular=True)
 def non_zero(n: TorchCall) -> str:
-    if n.shape(0) == ():
-        raise UnsupportedError("runtimes differ in the shape that they give for a scalar.")
+    refuse_scalar_non_zero(n.shape(0))
     return f"{n[0]}.nonzero().T"
 
 

@@ -2,9 +2,13 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.folding import fold
+from onnxferry.analysis.values import is_plain_cast
 from onnxferry.graph.scopes import is_read_once
+from onnxferry.graph.tensors import tensor_of
 from onnxferry.lbann.from_onnx.arithmetic import SampleOrNumber, choose, combine, truncated
 from onnxferry.lbann.from_onnx.context import NodeContext
 from onnxferry.lbann.from_onnx.evaluation import results_of
@@ -121,7 +125,12 @@ def is_infinite(c: NodeContext) -> Flow:
 def cast(c: NodeContext) -> Known:
     x, dtype = c.known(0), c.types[0].dtype or c.refuse("the type of its result is unknown.")
     if isinstance(x, Const):
-        return Const(ir.Tensor(x.array().astype(dtype.numpy()), dtype), x.source)
+        array = x.array()
+        if x.dtype != ir.DataType.STRING and is_plain_cast(array, dtype):
+            return Const(ir.Tensor(array.astype(dtype.numpy()), dtype), x.source)
+        # Only a CastLike comes here with a constant, since its second operand may flow.
+        results = fold(c.node, c.opset, [array, np.zeros((), dtype.numpy())])
+        return Const(tensor_of((results or c.refuse(f"its constant cannot be cast to {dtype.name}."))[0]), x.source)
     if isinstance(x, Sizes):
         return results_of(c.inferred)[0]
     if dtype == ir.DataType.BOOL:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxferry.analysis import symbolic
 from onnxferry.data import Array
 from onnxferry.graph.nchwc import BLOCK_SIZES, NCHWC, plain_filters
-from onnxferry.graph.padding import Window, node_window
+from onnxferry.graph.padding import Window, as_in_onnx_runtime, node_window
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.common import LOWEST, one_of, ramp
 from onnxferry.ops.builtin.fused import conv
@@ -174,12 +174,13 @@ def _layer(
 
 
 def _pool_array(node: Node, x: Array) -> Array:
-    windows = [_window(node, axis, x.shape[2 + axis], node["kernel_shape"][axis]) for axis in (0, 1)]
-    pads = [(0, 0), (0, 0), *((w.before, max(w.overhang, 0)) for w in windows)]
+    standard = [_window(node, axis, x.shape[2 + axis], node["kernel_shape"][axis]) for axis in (0, 1)]
+    windows = [as_in_onnx_runtime(window, auto_pad(node), is_pool=True) for window in standard]
+    pads = [(0, 0), (0, 0), *((max(w.before, 0), max(w.overhang, 0)) for w in windows)]
 
     def taps(array: Array, filler: float) -> Array:
         padded = np.pad(array, pads, constant_values=filler)
-        rows, columns = (w.positions() + w.before for w in windows)
+        rows, columns = (w.positions() + max(w.before, 0) for w in windows)
         return padded[:, :, rows[:, None, :, None], columns[:, None]]
 
     if node.op_type == "MaxPool":

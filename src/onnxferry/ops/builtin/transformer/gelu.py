@@ -90,7 +90,7 @@ def gelu_array(x: Array) -> Array:
 
 
 def tanh_gelu_array(x: Array) -> Array:
-    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + expressions.GELU_CUBIC * x**3))))
 
 
 def _biased(b: Body, x: ir.Value, bias: ir.Value | None) -> ir.Value:

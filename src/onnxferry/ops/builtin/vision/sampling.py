@@ -27,7 +27,8 @@ def sample(x: Array, places: list[Array], mode: str, padding: str = "zeros", ali
     taps = []
     for place, size in zip(places, x.shape[2:], strict=True):
         padded = functools.partial(_padded, size=size, padding=padding, align_corners=align_corners)
-        along = _taps(place if mode == "bicubic" else padded(place), mode)
+        # `nearest` rounds before it mirrors, as ONNX Runtime does: the other order gives other pixels at ties.
+        along = _taps(padded(place) if mode == "bilinear" else place, mode)
         taps.append([(padded(pixel).astype(np.int64), weight) for pixel, weight in along])
     images = np.arange(len(x)).reshape(-1, *[1] * (places[0].ndim - 1))
     total = np.zeros((*places[0].shape, x.shape[1]))
