@@ -1,5 +1,6 @@
 """`to-lbann`, `to-torch` and `to-tf` train the same constants."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -74,3 +75,41 @@ def test_names_tell_what_is_trained(op, shape, names, as_nodes, is_trained, coun
 def test_a_plain_constant_node_is_no_bias_and_freezes_no_weight(body, trained, tmp_path):
     model = model_of("[N,3,3] x", f"k = Constant<value=float[3] {{1, 2, 3}}>(); {body}", w=(3, 3))
     assert in_lbann(model, tmp_path) == trained
+
+
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
+@pytest.mark.parametrize(
+    ("second", "bias", "marks", "trained"),
+    [
+        pytest.param(("fc2.weight", "fc2.bias"), (3,), {}, 4, id="merged under their names"),
+        pytest.param(("fc2.weight", "fc2.bias"), np.zeros(3), {}, 4, id="merged, with zeros"),
+        pytest.param(("onnx::Gemm_7", "onnx::Gemm_8"), (3,), {}, 2, id="tied through aliases"),
+        pytest.param(("onnx::Gemm_7", "onnx::Gemm_8"), np.zeros(3), {}, 3, id="zeros through an alias"),
+        pytest.param(("fc1.weight", "fc1.bias"), (3,), {}, 2, id="tied"),
+        pytest.param(("fc1.weight", "fc1.bias"), np.zeros(3), {}, 3, id="merged zeros"),
+        pytest.param(("fc2.weight", "fc2.bias"), np.zeros(3), {"lbannOp": "fully_connected"}, 2, id="shared in LBANN"),
+    ],
+)
+def test_tied_weights_are_one_and_merged_parameters_several(second, bias, marks, trained, count_trained, tmp_path):
+    body = "h = Gemm<transB=1>(x, w, b); r = Relu(h); y = Gemm<transB=1>(r, w, b)"
+    model, first = model_of("[N,3] x", body, w=(3, 3), b=bias), ("fc1.weight", "fc1.bias")
+    nodes = model.graph.node
+    nodes[0].input[1:], nodes[-1].input[1:] = first, second
+    for tensor, name, alias in zip(model.graph.initializer, first, second, strict=True):
+        tensor.name = name
+        if alias != name:
+            nodes.insert(0, onnx.helper.make_node("Identity", [name], [alias]))
+    for place, node in enumerate(nodes):
+        node.name = f"n{place}"
+        onnx.helper.set_metadata_props(node, marks)
+    assert count_trained(model, tmp_path / "out") == trained
+
+
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
+@pytest.mark.parametrize(("second", "trained"), [("fc1", 2), ("fc2", 3)])
+def test_a_layer_that_is_called_twice_keeps_its_zeros_tied(second, trained, count_trained, tmp_path):
+    model = model_of("[N,3] x", "h = Gemm<transB=1>(x, w, b); y = Gemm<transB=1>(h, w, b)", w=(3, 3), b=np.zeros(3))
+    for node, layer in zip(model.graph.node, ("fc1", second), strict=True):
+        notes = {"name_scopes": ["", layer, "linear"], "class_hierarchy": ["Net", "torch.nn.Linear", "aten.linear"]}
+        onnx.helper.set_metadata_props(node, {f"pkg.torch.onnx.{key}": str(names) for key, names in notes.items()})
+    assert count_trained(model, tmp_path / "out") == trained

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
+from onnxferry.analysis.sharing import part_aliases, part_uniform_weights
 from onnxferry.analysis.types import dims
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array, Data
@@ -104,6 +105,10 @@ def trace(
         prepared = prepare_for_tensorflow(given, registry)
         graph, conversion = prepared.model.graph, TfConversion(in_original=prepared.in_original)
         profile.weights.dry |= bool(prepared.refused)
+        # This matters only to training. It would make a LiteRT file larger.
+        if not profile.weights.dry and not profile.built_in_only:
+            part_aliases(prepared.model, overridden)
+            part_uniform_weights(prepared.model, overridden)
         tracer = Tracer(prepared, profile)
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
         names = [str(value.name) for value in (*fed, *graph.outputs)]

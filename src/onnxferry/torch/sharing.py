@@ -7,13 +7,14 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.sharing import is_alias, part_aliases, part_uniform_weights
 from onnxferry.analysis.weights import is_dotted
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import drop_unused, put_first
 from onnxferry.graph.origins import inherit_origin, origins_of
 from onnxferry.graph.tensors import FLOAT_TYPES, array_of
-from onnxferry.training import ROLE, TRAINING
+from onnxferry.training import ROLE
 
 _ROWS_AT_ONCE = 64
 _Weights = dict[ir.Value, ir.TensorProtocol]
@@ -21,23 +22,13 @@ _Weights = dict[ir.Value, ir.TensorProtocol]
 
 def share_weights(model: ir.Model) -> None:
     """Joins a weight with its aliases and its copies. Only tensors that may be copies are read."""
+    part_aliases(model, tables=True)
     for node in list(scopes.nodes(model)):
-        if (node.domain, node.op_type, len(node.inputs)) == ("", "Identity", 1) and TRAINING not in node.meta:
-            _resolve_alias(node)
+        if is_alias(node) and (source := node.inputs[0]) is not None and constant_tensor(source) is not None:
+            _replace(node.outputs[0], source)
     _join_namesakes(model.graph)
     _tie_embeddings(model.graph)
-
-
-def _resolve_alias(node: ir.Node) -> None:
-    (source,), alias = node.inputs, node.outputs[0]
-    if source is None or (tensor := constant_tensor(source)) is None:
-        return
-    if is_dotted(alias.name) and is_dotted(source.name) and ROLE not in source.meta:
-        # PyTorch's exporter stores parameters that happen to be equal only once.
-        node.op_type, node.attributes["value"] = "Constant", ir.AttrTensor("value", tensor)
-        node.resize_inputs(0)
-    else:
-        _replace(alias, source)
+    part_uniform_weights(model)
 
 
 def _join_namesakes(root: ir.Graph) -> None:

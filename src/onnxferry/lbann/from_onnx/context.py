@@ -202,9 +202,7 @@ class NodeContext:
         made = Stored(
             plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained
         )
-        first = self._shared.setdefault((x, form), made)
-        # Exporters merge parameters that merely hold the same values, as biases at zero do.
-        return made if first is made or x.is_uniform else first
+        return self._shared.setdefault((x, form), made)
 
     def take_as_bias(self, value: ir.Value, x: Flow, bias: Const) -> bool:
         """Gives the dense layer that computes a value this bias, if it has none and the bias runs along its neurons."""

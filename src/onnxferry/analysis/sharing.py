@@ -1,0 +1,106 @@
+"""Tells one tied weight from several parameters that an exporter stored once, because they were equal."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+
+import onnx_ir as ir
+
+from onnxferry.analysis.weights import is_dotted, role_of
+from onnxferry.data import storable
+from onnxferry.graph import scopes
+from onnxferry.graph.constants import stored_tensor
+from onnxferry.graph.exported_names import lbann_layer, module_classes
+from onnxferry.graph.names import UniqueNames
+from onnxferry.graph.origins import merge_values, origins_of
+from onnxferry.graph.tensors import FLOAT_TYPES, array_of
+from onnxferry.training import ROLE, TRAINING
+
+# What these read changes in training, whatever its name.
+_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "PRelu")
+_Uses = list[tuple[ir.Node, int]]
+
+
+def part_aliases(model: ir.Model, overridden: Collection[str] = (), *, tables: bool = False) -> None:
+    """An Identity from one parameter's name to another's becomes a constant. PyTorch's older exporter merges so.
+
+    What training leaves alone stays one tensor, unless `tables` are to keep their own names too.
+    """
+    for node in scopes.nodes(model):
+        if not is_alias(node) or (source := node.inputs[0]) is None or lbann_layer(node):
+            continue
+        alias, tensor = node.outputs[0], _unstated_tensor(source, overridden)
+        if tensor is None or not is_dotted(source.name) or not is_dotted(alias.name):
+            continue
+        if tables or _is_trained(alias, tensor, alias.consumers()):
+            node.op_type, node.attributes["value"] = "Constant", ir.AttrTensor("value", _copy(tensor))
+            node.resize_inputs(0)
+
+
+def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> None:
+    """Each reader gets its own copy of a weight that is one number throughout, as biases are before training."""
+    names = UniqueNames(scopes.taken_names(model), separator="_")
+    for graph in scopes.graphs(model):
+        for value in list(graph.initializers.values()):
+            tensor = _unstated_tensor(value, overridden)
+            if tensor is None or tensor.dtype not in FLOAT_TYPES or len(readers := _readers(value)) < 2:
+                continue
+            nodes = [node for uses in readers for node, _ in uses]
+            if any(map(lbann_layer, nodes)) or not _is_trained(value, tensor, nodes) or not _is_uniform(tensor):
+                continue
+            for uses in readers[1:]:
+                copy = ir.val(
+                    names.fresh(str(value.name)), tensor.dtype, tensor.shape.numpy(), const_value=_copy(tensor)
+                )
+                copy.metadata_props.update(value.metadata_props)
+                merge_values(copy, value)
+                graph.register_initializer(copy)
+                for node, place in uses:
+                    node.replace_input_with(place, copy)
+
+
+def is_alias(node: ir.Node) -> bool:
+    return (node.domain, node.op_type, len(node.inputs), len(node.outputs)) == ("", "Identity", 1, 1) and (
+        TRAINING not in node.meta
+    )
+
+
+def _unstated_tensor(value: ir.Value, overridden: Collection[str]) -> ir.TensorProtocol | None:
+    """None if the caller feeds the value, or if the model's source has said what its weights are."""
+    return None if ROLE in value.meta or value.name in overridden else stored_tensor(value)
+
+
+def _readers(value: ir.Value) -> list[_Uses]:
+    """The uses by each layer. The nth layers of all branches count as one."""
+    places: defaultdict[ir.Graph | None, dict[Hashable, int]] = defaultdict(dict)
+    readers: defaultdict[int, _Uses] = defaultdict(list)
+    aliases = [value]
+    for alias in aliases:
+        for use in alias.uses():
+            if is_alias(use.node):
+                aliases += use.node.outputs
+            elif use.node.op_type not in ("Shape", "Size"):
+                seen = places[use.node.graph]
+                readers[seen.setdefault(_layer(use.node), len(seen))].append(use)
+    return list(readers.values())
+
+
+def _layer(node: ir.Node) -> Hashable:
+    """The same for all nodes that were made of one node, and for all calls of one of PyTorch's own layers."""
+    for name, kind in list(module_classes(node).items())[-1:]:
+        if kind.startswith("torch.nn."):
+            return name
+    return origins_of(node) or node
+
+
+def _is_trained(value: ir.Value, tensor: ir.TensorProtocol, readers: Iterable[ir.Node]) -> bool:
+    return role_of(value, tensor) == "parameter" or any(node.op_type in _LAYERS for node in readers)
+
+
+def _is_uniform(tensor: ir.TensorProtocol) -> bool:
+    array = storable(array_of(tensor))
+    return bool(array.size and array.min() == array.max())
+
+
+def _copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Another object, since converters tell weights apart by their tensors. Nothing is read."""
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
