@@ -113,3 +113,14 @@ def test_a_layer_that_is_called_twice_keeps_its_zeros_tied(second, trained, coun
         notes = {"name_scopes": ["", layer, "linear"], "class_hierarchy": ["Net", "torch.nn.Linear", "aten.linear"]}
         onnx.helper.set_metadata_props(node, {f"pkg.torch.onnx.{key}": str(names) for key, names in notes.items()})
     assert count_trained(model, tmp_path / "out") == trained
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b = Constant<value = float[3] {0, 0, 0}>(); h = Gemm(x, v, b); y = Gemm(h, w, b)",
+        "s = Constant<value_ints = [3]>(); b = ConstantOfShape(s); h = Gemm(x, v, b); y = Gemm(h, w, b)",
+    ],
+)
+def test_lbanns_layers_each_get_their_own_bias_of_zeros_however_it_is_made(body, tmp_path):
+    assert in_lbann(model_of("[N,3] x", body, v=(3, 3), w=(3, 3)), tmp_path / "out") == 4

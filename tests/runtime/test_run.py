@@ -61,6 +61,15 @@ def test_a_conversion_does_not_say_that_wrong_expected_outputs_agree():
         onnxferry.adapt(model, "onnx", opset=22, inputs=EIGHT, expect=wrong)
 
 
+def test_expected_outputs_decide_where_the_original_does_not_run():
+    model = parse("g (double[2] x) => (double[1, 2] y) { e = Exp(x)  y = Unsqueeze<axes = [0]>(e) }", 17)
+    x = np.array([1.0, 2.0])
+    right = onnxferry.adapt(model, "ort-cpu", inputs={"x": x}, expect={"y": np.exp(x)[None] * (1 + 1e-6)})
+    assert "The expected outputs agree" in str(right.proof)
+    with pytest.raises(onnxferry.MismatchError, match="by --expect"):
+        onnxferry.adapt(model, "ort-cpu", inputs={"x": x}, expect={"y": np.exp(x)[None] * 2})
+
+
 def test_truth_values_that_all_differ_are_no_match_though_each_is_a_tie():
     model = parse("g (float[8] x) => (bool[8] y) { t = Exp(x)  u = Log(t)  y = Greater(u, x) }")
     with pytest.raises(onnxferry.MismatchError):

@@ -45,7 +45,7 @@ def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> N
             if tensor is None or tensor.dtype not in FLOAT_TYPES or len(readers := _readers(value)) < 2:
                 continue
             nodes = [node for uses in readers for node, _ in uses]
-            if any(map(lbann_layer, nodes)) or not _is_trained(value, tensor, nodes) or not _is_uniform(tensor):
+            if not _is_trained(value, tensor, nodes) or not is_uniform(tensor):
                 continue
             for uses in readers[1:]:
                 copy = ir.val(
@@ -80,12 +80,18 @@ def _readers(value: ir.Value) -> list[_Uses]:
                 aliases += use.node.outputs
             elif use.node.op_type not in ("Shape", "Size"):
                 seen = places[use.node.graph]
-                readers[seen.setdefault(_layer(use.node), len(seen))].append(use)
+                readers[seen.setdefault(owner(use.node), len(seen))].append(use)
     return list(readers.values())
 
 
-def _layer(node: ir.Node) -> Hashable:
-    """The same for all nodes that were made of one node, and for all calls of one of PyTorch's own layers."""
+def owner(node: ir.Node) -> Hashable:
+    """Readers of a uniform weight share it if this is the same.
+
+    So it is for nodes that were made of one node, for calls of one of PyTorch's own layers, and for LBANN's layers,
+    which state what they share.
+    """
+    if lbann_layer(node):
+        return None
     for name, kind in list(module_classes(node).items())[-1:]:
         if kind.startswith("torch.nn."):
             return name
@@ -96,7 +102,7 @@ def _is_trained(value: ir.Value, tensor: ir.TensorProtocol, readers: Iterable[ir
     return role_of(value, tensor) == "parameter" or any(node.op_type in _LAYERS for node in readers)
 
 
-def _is_uniform(tensor: ir.TensorProtocol) -> bool:
+def is_uniform(tensor: ir.TensorProtocol) -> bool:
     array = storable(array_of(tensor))
     return bool(array.size and array.min() == array.max())
 

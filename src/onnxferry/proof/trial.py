@@ -124,8 +124,7 @@ class Trial:
                 self.differences.append(f"the result fails on {draw}, and the original does not. {error}")
             return
         if expected is not None:
-            problems = _problems(self.agreements(covered_by(expected, got), expected, draw, is_recorded=True))
-            self.differences += [f"{problem} by --expect" for problem in problems]
+            self._against_expected(got, expected, draw)
         agreements = self.agreements(got, draw.results, draw)
         if problems := _problems(agreements):
             if excuse := self._excuse(draw, {key for key, each in agreements.items() if _is_wrong(each)}):
@@ -146,10 +145,14 @@ class Trial:
         except OnnxferryError as error:
             raise type(error)(f"the result fails on the given inputs, as the original does. {error}") from cause
         if expected is not None:
-            lacking = got.keys() - covered_by(expected, got).keys()
-            self.left_out, left_out = {*self.left_out, *lacking}, self.left_out
-            self.compare(Draw(feeds, expected))
-            self.left_out = left_out
+            self.compared.append(draw := Draw(feeds, expected))
+            self._count(self._against_expected(got, expected, draw), flatten(expected), draw)
+
+    def _against_expected(self, got: Values, expected: Values, draw: Draw) -> dict[str, Agreement]:
+        """No fault of the original excuses a difference from what the user expects."""
+        agreements = self.agreements(covered_by(expected, got), expected, draw, is_recorded=True)
+        self.differences += [f"{problem} by --expect" for problem in _problems(agreements)]
+        return agreements
 
     def compare_all(self, draws: Iterable[Draw]) -> None:
         """Up to the first on which the sides differ."""

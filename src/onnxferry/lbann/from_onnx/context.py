@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred
+from onnxferry.analysis.sharing import owner
 from onnxferry.analysis.symbolic import Size
 from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.converter_table import refuse_unknown_choices
@@ -202,7 +203,9 @@ class NodeContext:
         made = Stored(
             plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained
         )
-        return self._shared.setdefault((x, form), made)
+        own = self._shared.setdefault((x, (form, owner(self.node))), made)
+        first = self._shared.setdefault((x, form), own)
+        return own if first is not own and trained and x.is_uniform else first
 
     def take_as_bias(self, value: ir.Value, x: Flow, bias: Const) -> bool:
         """Gives the dense layer that computes a value this bias, if it has none and the bias runs along its neurons."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxferry.analysis.sharing import part_aliases, part_uniform_weights
+from onnxferry.analysis.sharing import part_aliases
 from onnxferry.collector import collector_paused
 from onnxferry.errors import OnnxferryError, UnsupportedError
 from onnxferry.graph import scopes
@@ -73,7 +73,6 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     model = prepared.model
     lbann_attributes_to_metadata(model)
     part_aliases(model)
-    part_uniform_weights(model)
     inputs = read_inputs(net, model, options.dims, options.shape, keep_fields=options.objective is None)
     # A node that could not be raised would be read with another meaning than it has.
     faults = [item for node, item in prepared.refused.items() if is_taken_as_it_is(node)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.sharing import is_uniform
 from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
 from onnxferry.analysis.weights import is_table, role_of
 from onnxferry.data import Array
@@ -54,8 +55,7 @@ class Const:
 
     @functools.cached_property
     def is_uniform(self) -> bool:
-        values = self.floats()
-        return bool(values.min() == values.max())
+        return is_uniform(self.tensor)
 
     @functools.cached_property
     def looks_learned(self) -> bool:
