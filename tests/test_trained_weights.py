@@ -124,3 +124,12 @@ def test_a_layer_that_is_called_twice_keeps_its_zeros_tied(second, trained, coun
 )
 def test_lbanns_layers_each_get_their_own_bias_of_zeros_however_it_is_made(body, tmp_path):
     assert in_lbann(model_of("[N,3] x", body, v=(3, 3), w=(3, 3)), tmp_path / "out") == 4
+
+
+def test_lbanns_normalizations_each_get_their_own_running_statistics(tmp_path):
+    body = "h = BatchNormalization(x, s, b, m, v); y = BatchNormalization(h, s, b, m, v)"
+    model = model_of("[N,3,2,2] x", body)
+    for name, number in zip("sbmv", (1, 0, 0, 1), strict=True):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(3, number, np.float32), name))
+    onnxferry.to_lbann(model, tmp_path / "out", compare=False)
+    assert len(parse(tmp_path / "out").model.weights) == 8

@@ -70,6 +70,13 @@ def test_expected_outputs_decide_where_the_original_does_not_run():
         onnxferry.adapt(model, "ort-cpu", inputs={"x": x}, expect={"y": np.exp(x)[None] * 2})
 
 
+def test_an_output_that_neither_the_original_nor_the_user_gives_is_not_proven():
+    model = parse("g (float[2] x) => (float[1, 2] y, float[2] z) { z = Exp(x)  y = Unsqueeze<axes = [0]>(z) }", 17)
+    x = np.float32([1, 2])
+    with pytest.raises(onnxferry.OnnxferryError, match=r"z: it is never compared"):
+        onnxferry.adapt(model, "ort-cpu", inputs={"x": x}, expect={"y": np.exp(x)[None]}, require_proof=True)
+
+
 def test_truth_values_that_all_differ_are_no_match_though_each_is_a_tie():
     model = parse("g (float[8] x) => (bool[8] y) { t = Exp(x)  u = Log(t)  y = Greater(u, x) }")
     with pytest.raises(onnxferry.MismatchError):

@@ -31,7 +31,7 @@ def part_aliases(model: ir.Model, overridden: Collection[str] = (), *, tables: b
         alias, tensor = node.outputs[0], _unstated_tensor(source, overridden)
         if tensor is None or not is_dotted(source.name) or not is_dotted(alias.name):
             continue
-        if tables or _is_trained(alias, tensor, alias.consumers()):
+        if tables or changes_in_training(alias, tensor, alias.consumers()):
             node.op_type, node.attributes["value"] = "Constant", ir.AttrTensor("value", _copy(tensor))
             node.resize_inputs(0)
 
@@ -45,7 +45,7 @@ def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> N
             if tensor is None or tensor.dtype not in FLOAT_TYPES or len(readers := _readers(value)) < 2:
                 continue
             nodes = [node for uses in readers for node, _ in uses]
-            if not _is_trained(value, tensor, nodes) or not is_uniform(tensor):
+            if not changes_in_training(value, tensor, nodes) or not is_uniform(tensor):
                 continue
             for uses in readers[1:]:
                 copy = ir.val(
@@ -98,8 +98,10 @@ def owner(node: ir.Node) -> Hashable:
     return origins_of(node) or node
 
 
-def _is_trained(value: ir.Value, tensor: ir.TensorProtocol, readers: Iterable[ir.Node]) -> bool:
-    return role_of(value, tensor) == "parameter" or any(node.op_type in _LAYERS for node in readers)
+def changes_in_training(value: ir.Value | None, tensor: ir.TensorProtocol, readers: Iterable[ir.Node]) -> bool:
+    """Running statistics do too. `value` is None for a constant that was folded."""
+    is_parameter = value is not None and role_of(value, tensor) == "parameter"
+    return is_parameter or any(node.op_type in _LAYERS for node in readers)
 
 
 def is_uniform(tensor: ir.TensorProtocol) -> bool:

@@ -147,6 +147,8 @@ class Trial:
         if expected is not None:
             self.compared.append(draw := Draw(feeds, expected))
             self._count(self._against_expected(got, expected, draw), flatten(expected), draw)
+            # An output without expected values is listed as never compared.
+            self.outputs.update({key: self.outputs[key] for key in flatten(got) if key not in self.left_out})
 
     def _against_expected(self, got: Values, expected: Values, draw: Draw) -> dict[str, Agreement]:
         """No fault of the original excuses a difference from what the user expects."""

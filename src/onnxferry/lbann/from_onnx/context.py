@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred
-from onnxferry.analysis.sharing import owner
+from onnxferry.analysis.sharing import changes_in_training, owner
 from onnxferry.analysis.symbolic import Size
 from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.converter_table import refuse_unknown_choices
@@ -205,7 +205,8 @@ class NodeContext:
         )
         own = self._shared.setdefault((x, (form, owner(self.node))), made)
         first = self._shared.setdefault((x, form), own)
-        return own if first is not own and trained and x.is_uniform else first
+        changes = first is not own and (trained or changes_in_training(x.source, x.tensor, [self.node]))
+        return own if changes and x.is_uniform else first
 
     def take_as_bias(self, value: ir.Value, x: Flow, bias: Const) -> bool:
         """Gives the dense layer that computes a value this bias, if it has none and the bias runs along its neurons."""
