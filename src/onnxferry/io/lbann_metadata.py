@@ -26,9 +26,9 @@ def feeding_instructions(metadata: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def preprocessing_records(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """By input, the JSON object that describes its preprocessing."""
+    """By input, the JSON object that describes its preprocessing. A damaged one is empty."""
     keys = (key for key in metadata if key.startswith(PREPROCESSING_PREFIX))
-    return {key.removeprefix(PREPROCESSING_PREFIX): record for key in keys if (record := _parsed(metadata[key]))}
+    return {key.removeprefix(PREPROCESSING_PREFIX): _parsed(metadata[key]) for key in keys}
 
 
 def stated_record(text: str, layer: str) -> str | None:

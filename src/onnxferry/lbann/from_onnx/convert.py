@@ -54,7 +54,7 @@ def convert(model: ir.Model, registry: Registry, options: LbannOptions) -> tuple
         fields=translated.inputs.fields,
         packed=packed,
         input_types=_input_types(flows),
-        preprocessing=lbann_metadata.preprocessing_records(model.metadata_props),
+        preprocessing={k: x for k, x in lbann_metadata.preprocessing_records(model.metadata_props).items() if x},
         feeding=lbann_metadata.feeding_instructions(model.metadata_props),
         objective=add_objective(net, task, list(outputs.values())) if task else None,
     )
