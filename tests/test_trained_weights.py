@@ -133,3 +133,21 @@ def test_lbanns_normalizations_each_get_their_own_running_statistics(tmp_path):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(3, number, np.float32), name))
     onnxferry.to_lbann(model, tmp_path / "out", compare=False)
     assert len(parse(tmp_path / "out").model.weights) == 8
+
+
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch])
+@pytest.mark.parametrize(
+    ("body", "as_node"),
+    [
+        ("h = Gemm(x, v, b); y = Gemm(h, w, b)", True),
+        ("m = MatMul(x, v); h = Add(m, b); k = MatMul(h, w); y = Add(k, b)", False),
+    ],
+)
+def test_a_bias_of_zeros_is_parted_alike(body, as_node, count_trained, tmp_path):
+    model = model_of("[N,3] x", body.replace(", b)", ", val_1)"), v=(3, 3), w=(3, 3))
+    zeros = onnx.numpy_helper.from_array(np.zeros(3, np.float32), "val_1")
+    if as_node:
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["val_1"], value=zeros))
+    else:
+        model.graph.initializer.append(zeros)
+    assert count_trained(model, tmp_path / "out") == 4

@@ -5,18 +5,20 @@ from collections.abc import Collection, Hashable, Iterable
 
 import onnx_ir as ir
 
-from onnxferry.analysis.weights import is_dotted, role_of
+from onnxferry.analysis.weights import is_dotted, is_table, role_of
 from onnxferry.data import storable
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import stored_tensor
+from onnxferry.graph.editing import constant_nodes, put_at_source
 from onnxferry.graph.exported_names import lbann_layer, module_classes
 from onnxferry.graph.names import UniqueNames
-from onnxferry.graph.origins import merge_values, origins_of
+from onnxferry.graph.origins import inherit_origin, merge_values, origins_of
 from onnxferry.graph.tensors import FLOAT_TYPES, array_of
 from onnxferry.training import ROLE, TRAINING
 
 # What these read changes in training, whatever its name.
 _LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "PRelu")
+_PRODUCTS = ("Einsum", "Gemm", "MatMul")
 _Uses = list[tuple[ir.Node, int]]
 
 
@@ -40,7 +42,8 @@ def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> N
     """Each reader gets its own copy of a weight that is one number throughout, as biases are before training."""
     names = UniqueNames(scopes.taken_names(model), separator="_")
     for graph in scopes.graphs(model):
-        for value in list(graph.initializers.values()):
+        made = (node.outputs[0] for node in graph if node.op_type == "Constant" and node.outputs)
+        for value in [*graph.initializers.values(), *made]:
             tensor = _unstated_tensor(value, overridden)
             if tensor is None or tensor.dtype not in FLOAT_TYPES or len(readers := _readers(value)) < 2:
                 continue
@@ -53,9 +56,13 @@ def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> N
                 )
                 copy.metadata_props.update(value.metadata_props)
                 merge_values(copy, value)
-                graph.register_initializer(copy)
                 for node, place in uses:
                     node.replace_input_with(place, copy)
+                if (source := value.producer()) is None:
+                    graph.register_initializer(copy)
+                else:
+                    put_at_source(value, nodes := constant_nodes([copy]))
+                    inherit_origin(nodes, source)
 
 
 def is_alias(node: ir.Node) -> bool:
@@ -100,8 +107,16 @@ def owner(node: ir.Node) -> Hashable:
 
 def changes_in_training(value: ir.Value | None, tensor: ir.TensorProtocol, readers: Iterable[ir.Node]) -> bool:
     """Running statistics do too. `value` is None for a constant that was folded."""
-    is_parameter = value is not None and role_of(value, tensor) == "parameter"
-    return is_parameter or any(node.op_type in _LAYERS for node in readers)
+    readers = list(readers)
+    if any(node.op_type in _LAYERS for node in readers) or (value and role_of(value, tensor) == "parameter"):
+        return True
+    return any(map(_is_dense, readers)) and not (value and is_table(value, tensor))
+
+
+def _is_dense(node: ir.Node) -> bool:
+    """Whether it is a product, or adds a bias to one."""
+    sources = node.predecessors() if node.op_type == "Add" else [node]
+    return any(each.op_type in _PRODUCTS for each in sources)
 
 
 def is_uniform(tensor: ir.TensorProtocol) -> bool:

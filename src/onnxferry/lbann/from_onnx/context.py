@@ -205,7 +205,7 @@ class NodeContext:
         )
         own = self._shared.setdefault((x, (form, owner(self.node))), made)
         first = self._shared.setdefault((x, form), own)
-        changes = first is not own and (trained or changes_in_training(x.source, x.tensor, [self.node]))
+        changes = first is not own and changes_in_training(x.source, x.tensor, [self.node])
         return own if changes and x.is_uniform else first
 
     def take_as_bias(self, value: ir.Value, x: Flow, bias: Const) -> bool:
