@@ -151,3 +151,9 @@ def test_a_bias_of_zeros_is_parted_alike(body, as_node, count_trained, tmp_path)
     else:
         model.graph.initializer.append(zeros)
     assert count_trained(model, tmp_path / "out") == 4
+
+
+def test_a_mask_of_zeros_is_stored_once(tmp_path):
+    model = model_of("[N,8,8] x", "m = MatMul(x, x); h = Add(m, val_1); k = MatMul(h, h); y = Add(k, val_1)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((1, 8, 8), np.float32), "val_1"))
+    assert len(written(model, tmp_path / "out")[0].state_dict()) == 1

@@ -110,13 +110,14 @@ def changes_in_training(value: ir.Value | None, tensor: ir.TensorProtocol, reade
     readers = list(readers)
     if any(node.op_type in _LAYERS for node in readers) or (value and role_of(value, tensor) == "parameter"):
         return True
-    return any(map(_is_dense, readers)) and not (value and is_table(value, tensor))
+    return any(_is_dense(node, tensor) for node in readers) and not (value and is_table(value, tensor))
 
 
-def _is_dense(node: ir.Node) -> bool:
-    """Whether it is a product, or adds a bias to one."""
-    sources = node.predecessors() if node.op_type == "Add" else [node]
-    return any(each.op_type in _PRODUCTS for each in sources)
+def _is_dense(node: ir.Node, tensor: ir.TensorProtocol) -> bool:
+    """Whether it is a product, or adds the tensor to one as a bias. A mask is no vector."""
+    if node.op_type != "Add":
+        return node.op_type in _PRODUCTS
+    return tensor.shape[-1:] == (tensor.size,) and any(each.op_type in _PRODUCTS for each in node.predecessors())
 
 
 def is_uniform(tensor: ir.TensorProtocol) -> bool:
