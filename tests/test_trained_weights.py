@@ -68,13 +68,43 @@ def test_names_tell_what_is_trained(op, shape, names, as_nodes, is_trained, coun
     assert count_trained(chain(op, shape, names, as_nodes), tmp_path / "out") == len(names) * is_trained
 
 
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
 @pytest.mark.parametrize(
     ("body", "trained"),
     [("a = MatMul(x, w); y = Add(a, k)", 1), ("a = Mul(k, w); y = Mul(x, a)", 1), ("a = Neg(k); y = Mul(x, a)", 0)],
 )
-def test_a_plain_constant_node_is_no_bias_and_freezes_no_weight(body, trained, tmp_path):
+def test_a_plain_constant_node_is_no_bias_and_freezes_no_weight(body, trained, count_trained, tmp_path):
     model = model_of("[N,3,3] x", f"k = Constant<value=float[3] {{1, 2, 3}}>(); {body}", w=(3, 3))
-    assert in_lbann(model, tmp_path) == trained
+    assert count_trained(model, tmp_path / "out") == trained
+
+
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
+@pytest.mark.parametrize(
+    ("body", "constants", "trained"),
+    [
+        ("y = MatMul(x, val_1)", {"val_1": (3, 3)}, 1),
+        ("t = Transpose(val_1); y = MatMul(x, t)", {"val_1": (3, 3)}, 1),
+        ("t = Transpose(basis); y = MatMul(x, t)", {"basis": (3, 3)}, 0),
+        ("t = Neg(basis); y = MatMul(x, t)", {"basis": (3, 3)}, 0),
+        ("m = MatMul(x, val_1); y = Add(m, val_2)", {"val_1": (3, 3), "val_2": (3,)}, 2),
+        ("m = MatMul(x, x); y = Add(m, val_1)", {"val_1": (3,)}, 0),
+        ("y = Conv(x, val_1, val_2)", {"val_1": (3, 3, 1), "val_2": (3,)}, 2),
+        ("y = PRelu(x, val_1)", {"val_1": (3, 1)}, 1),
+        ("y = LayerNormalization(x, val_1, val_2)", {"val_1": (3,), "val_2": (3,)}, 2),
+        ("y = LayerNormalization(x, val_1, val_2)", {"val_1": np.ones(3), "val_2": np.zeros(3)}, 0),
+        ("y = LayerNormalization(x, gamma, beta)", {"gamma": np.ones(3), "beta": np.zeros(3)}, 2),
+        ("y = InstanceNormalization(x, val_1, val_2)", {"val_1": np.ones(3), "val_2": np.zeros(3)}, 0),
+        ("e = Exp(logit_scale); y = Mul(x, e)", {"logit_scale": 2.0}, 1),
+    ],
+)
+def test_readers_tell_what_is_trained(body, constants, trained, count_trained, tmp_path):
+    assert count_trained(model_of("[N,3,3] x", body, **constants), tmp_path / "out") == trained
+
+
+@pytest.mark.parametrize(("scale", "bias", "trained"), [((3,), (3,), 1), (np.ones(3), np.zeros(3), 2)])
+def test_lbanns_instance_normalizations_train_their_parameters_and_keep_them_tied(scale, bias, trained, tmp_path):
+    body = "h = InstanceNormalization(x, gamma, beta); y = InstanceNormalization(h, gamma, beta)"
+    assert in_lbann(model_of("[N,3,4] x", body, gamma=scale, beta=bias), tmp_path / "out") == trained
 
 
 @pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
@@ -135,7 +165,7 @@ def test_lbanns_normalizations_each_get_their_own_running_statistics(tmp_path):
     assert len(parse(tmp_path / "out").model.weights) == 8
 
 
-@pytest.mark.parametrize("count_trained", [in_lbann, in_torch])
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
 @pytest.mark.parametrize(
     ("body", "as_node"),
     [

@@ -2,23 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
+from itertools import chain
 
 import onnx_ir as ir
 
-from onnxferry.analysis.weights import is_dotted, is_table, role_of
-from onnxferry.data import storable
+from onnxferry.analysis.weights import is_dotted, is_uniform, role_of
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import stored_tensor
 from onnxferry.graph.editing import constant_nodes, put_at_source
 from onnxferry.graph.exported_names import lbann_layer, module_classes
 from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.origins import inherit_origin, merge_values, origins_of
-from onnxferry.graph.tensors import FLOAT_TYPES, array_of
-from onnxferry.training import ROLE, TRAINING
+from onnxferry.graph.tensors import FLOAT_TYPES
+from onnxferry.training import ROLE, TRAINING, WeightRole
 
-# What these read changes in training, whatever its name.
-_LAYERS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "PRelu")
-_PRODUCTS = ("Einsum", "Gemm", "MatMul")
 _Uses = list[tuple[ir.Node, int]]
 
 
@@ -33,7 +30,7 @@ def part_aliases(model: ir.Model, overridden: Collection[str] = (), *, tables: b
         alias, tensor = node.outputs[0], _unstated_tensor(source, overridden)
         if tensor is None or not is_dotted(source.name) or not is_dotted(alias.name):
             continue
-        if tables or changes_in_training(alias, tensor, alias.consumers()):
+        if tables or _changes_in_training(role_of(alias, tensor), alias.uses()):
             node.op_type, node.attributes["value"] = "Constant", ir.AttrTensor("value", _copy(tensor))
             node.resize_inputs(0)
 
@@ -47,8 +44,7 @@ def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> N
             tensor = _unstated_tensor(value, overridden)
             if tensor is None or tensor.dtype not in FLOAT_TYPES or len(readers := _readers(value)) < 2:
                 continue
-            nodes = [node for uses in readers for node, _ in uses]
-            if not changes_in_training(value, tensor, nodes) or not is_uniform(tensor):
+            if not _changes_in_training(role_of(value, tensor), chain(*readers)) or not is_uniform(tensor):
                 continue
             for uses in readers[1:]:
                 copy = ir.val(
@@ -105,24 +101,9 @@ def owner(node: ir.Node) -> Hashable:
     return origins_of(node) or node
 
 
-def changes_in_training(value: ir.Value | None, tensor: ir.TensorProtocol, readers: Iterable[ir.Node]) -> bool:
-    """Running statistics do too. `value` is None for a constant that was folded."""
-    readers = list(readers)
-    if any(node.op_type in _LAYERS for node in readers) or (value and role_of(value, tensor) == "parameter"):
-        return True
-    return any(_is_dense(node, tensor) for node in readers) and not (value and is_table(value, tensor))
-
-
-def _is_dense(node: ir.Node, tensor: ir.TensorProtocol) -> bool:
-    """Whether it is a product, or adds the tensor to one as a bias. A mask is no vector."""
-    if node.op_type != "Add":
-        return node.op_type in _PRODUCTS
-    return tensor.shape[-1:] == (tensor.size,) and any(each.op_type in _PRODUCTS for each in node.predecessors())
-
-
-def is_uniform(tensor: ir.TensorProtocol) -> bool:
-    array = storable(array_of(tensor))
-    return bool(array.size and array.min() == array.max())
+def _changes_in_training(role: WeightRole, uses: Iterable[tuple[ir.Node, int]]) -> bool:
+    """Running statistics do too."""
+    return role == "parameter" or any(node.op_type == "BatchNormalization" and place > 2 for node, place in uses)
 
 
 def _copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -1,14 +1,19 @@
-"""Which of a model's constants training would change. ONNX does not say, so their names and forms must tell."""
+"""Which of a model's constants training would change. ONNX does not say, so their names, forms and uses must tell."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import SMALL
 from onnxferry.data import storable
+from onnxferry.graph.constants import stored_tensor
 from onnxferry.graph.exported_names import names_in_note
+from onnxferry.graph.op_families import RESHAPING
 from onnxferry.graph.origins import origin_of
+from onnxferry.graph.reachability import reached
+from onnxferry.graph.schemas import op_names
 from onnxferry.graph.tensors import FLOAT_TYPES, array_of
 from onnxferry.training import ROLE, WeightRole
 
@@ -27,49 +32,120 @@ _PARAMETER_NAME = re.compile(
 _MADE_UP_NAME = re.compile(r"(?i)(val|const(?!_fold)|constant|scalar)($|[_\d])")
 _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
+_VIEWS = RESHAPING | op_names("Transpose")
+_PRODUCTS = op_names("Einsum Gemm MatMul")
+_NORMS = op_names("GroupNormalization InstanceNormalization LayerNormalization RMSNormalization")
+#: The places of the inputs that a layer holds as its parameters.
+_LAYER_INPUTS = {
+    **dict.fromkeys(op_names("Einsum MatMul PRelu"), (1,)),
+    **dict.fromkeys(_NORMS | op_names("BatchNormalization Conv ConvTranspose Gemm"), (1, 2)),
+    **dict.fromkeys(op_names("GRU LSTM RNN"), (1, 2, 3)),
+}
 
-def role_of(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole:
-    name = value.name or ""
-    if role := _stated_role(value, tensor):
-        return role
-    is_weight = (is_dotted(name) or value.is_initializer()) and (tensor.size > 1 or _is_named_as_parameter(name))
+
+def role_of(source: ir.Value | None, tensor: ir.TensorProtocol, folded: ir.Value | None = None) -> WeightRole:
+    """The role of a stored constant, or of the value `folded`, which was computed from its `main_source`."""
+    if tensor.dtype not in FLOAT_TYPES or not tensor.size:
+        return (source and source.meta.get(ROLE)) or "buffer"
+    if source is not None:
+        if role := _stated_role(source):
+            return role
+        if _is_table(source):
+            return "buffer"
+    value = folded or source
     # The bodies of ops bring small constants of their own.
-    is_weight = is_weight and (origin_of(value) is not None or tensor.size > SMALL)
-    return "parameter" if is_weight and _looks_learned(name, tensor) else "buffer"
+    if value is None or (origin_of(source or value) is None and tensor.size <= SMALL):
+        return "buffer"
+    views = [value] if folded else reached([value], _views)
+    if any(_is_held_by_layer(*use, source, tensor) for view in views for use in view.uses()):
+        return "parameter"
+    return "parameter" if source is not None and _looks_learned(source, tensor) else "buffer"
 
 
-def is_table(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """Whether it is no parameter even where a layer reads it as its kernel, matrix or bias."""
-    if role := _stated_role(value, tensor):
-        return role == "buffer"
+def main_source(sources: Iterable[ir.Value | None], size: int) -> ir.Value | None:
+    """The stored constant whose role passes to `size` numbers that are computed from these.
+
+    A kernel times its mask is still a kernel, and a table times a learned number is still a table.
+    """
+    stored = {value: tensor for value in sources if value and (tensor := stored_tensor(value)) is not None}
+    floats = [
+        value for value, tensor in stored.items() if tensor.dtype in FLOAT_TYPES and (tensor.size > 1 or size == 1)
+    ]
+    if len(floats) < 2:
+        return next(iter(floats), None)
+    return min(floats, key=lambda x: (role_of(x, stored[x]) != "parameter", not x.is_initializer(), _is_table(x)))
+
+
+def is_uniform(tensor: ir.TensorProtocol) -> bool:
+    array = storable(array_of(tensor))
+    return bool(array.size and array.min() == array.max())
+
+
+def _is_view(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in _VIEWS
+
+
+def _views(value: ir.Value) -> list[ir.Value]:
+    return [view for node, place in value.uses() if not place and _is_view(node) for view in node.outputs]
+
+
+def _is_dense(node: ir.Node) -> bool:
+    """Whether it is a product with a stored matrix."""
+    matrix = node.inputs[1] if node.op_type in _PRODUCTS and len(node.inputs) > 1 else None
+    while matrix and (view := matrix.producer()) and _is_view(view):
+        matrix = view.inputs[0]
+    return matrix is not None and stored_tensor(matrix) is not None
+
+
+def _is_held_by_layer(node: ir.Node, place: int, source: ir.Value | None, tensor: ir.TensorProtocol) -> bool:
+    """Whether the node reads it as its kernel, matrix, bias, scale or slope."""
+    if node.domain:
+        return False
+    if node.op_type == "Add":
+        # What a model's code adds by itself, such as an offset, is in a Constant node. A mask is no vector.
+        is_vector = source is not None and source.is_initializer() and tensor.shape[-1:] == (tensor.size,)
+        return is_vector and any(map(_is_dense, node.predecessors()))
+    if place not in _LAYER_INPUTS.get(node.op_type, ()):
+        return False
+    if node.op_type in _PRODUCTS:
+        return len(tensor.shape) == 2 if place == 1 else tensor.shape[-1:] == (tensor.size,)
+    # PyTorch writes ones and zeros where a normalization has no parameters.
+    return node.op_type not in _NORMS or not is_uniform(tensor)
+
+
+def _is_table(value: ir.Value) -> bool:
+    """Whether its name says that it is no parameter, even where a layer reads it."""
     # A layer may well call its weight a scale.
-    return _is_named_as_table(name := value.name or "", tensor) and not name.endswith("scale")
+    return _is_named_as_table(name := value.name or "") and not name.endswith("scale")
 
 
-def _looks_learned(name: str, tensor: ir.TensorProtocol) -> bool:
-    """By its name and values: it is no table, no mask, and no constant that an exporter has named."""
+def _looks_learned(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """By its name and values: it is no table, no mask, no plain number, and no constant that an exporter has named."""
+    name = value.name or ""
+    if not (is_dotted(name) or value.is_initializer()) or _is_named_as_table(name):
+        return False
     is_named_as_parameter = _is_named_as_parameter(name)
-    is_made_up = not is_named_as_parameter and _MADE_UP_NAME.match(_last_part(name))
-    is_fixed = not tensor.size or is_made_up or _is_named_as_table(name, tensor)
-    return not is_fixed and not _is_mask(tensor, is_named_as_parameter)
+    if not is_named_as_parameter and (tensor.size == 1 or _MADE_UP_NAME.match(_last_part(name))):
+        return False
+    return not _is_mask(tensor, is_named_as_parameter)
 
 
-def _stated_role(value: ir.Value, tensor: ir.TensorProtocol) -> WeightRole | None:
+def _stated_role(value: ir.Value) -> WeightRole | None:
     """The role by the word of the model's source, or by the notes of PyTorch's newer exporter."""
     role: WeightRole | None = value.meta.get(ROLE)
-    if role or tensor.dtype not in FLOAT_TYPES or not tensor.size:
+    if role:
         return role
     if kind := value.metadata_props.get("pkg.torch.export.graph_signature.InputSpec.kind"):
         return "parameter" if kind == "PARAMETER" else "buffer"
     sources = names_in_note(value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", ""))
     if any(map(_is_named_as_parameter, sources)):
         return None
-    return "buffer" if any(_is_named_as_table(source, tensor) for source in sources) else None
+    return "buffer" if any(map(_is_named_as_table, sources)) else None
 
 
-def _is_named_as_table(name: str, tensor: ir.TensorProtocol) -> bool:
+def _is_named_as_table(name: str) -> bool:
     is_named = _TABLE_NAME.search(_last_part(name)) or name.lower().endswith(("_scale", "_scales", "_zero_point"))
-    return tensor.dtype not in FLOAT_TYPES or bool(is_named and not _is_named_as_parameter(name))
+    return bool(is_named and not _is_named_as_parameter(name))
 
 
 def _is_named_as_parameter(name: str) -> bool:

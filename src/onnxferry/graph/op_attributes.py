@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.tensors import FLOAT_TYPES
 
 
 def sequence_place(position: int | None, length: int, *, inserts: bool) -> int | None:
@@ -30,6 +31,20 @@ def gemm_factors(attribute: Callable[[str], Any], dtype: ir.DataType, *, has_add
                 f"its {name} {factor:g} is no {dtype.name.lower()}, and the standard does not say how that is rounded."
             )
     return int(factors[0]), int(factors[1])
+
+
+def whole_gemm_factors(node: ir.Node) -> tuple[int, int] | None:
+    """Alpha and beta of a Gemm, if each that counts is a whole number."""
+    try:
+        return gemm_factors(node.attributes.get_float, ir.DataType.INT64, has_addend=any(node.inputs[2:]))
+    except UnsupportedError:
+        return None
+
+
+def quantizing_precision(attribute: Callable[[str], Any], scale: ir.DataType) -> ir.DataType:
+    """The type in which QuantizeLinear divides. Integers are divided exactly."""
+    precision = ir.DataType(attribute("precision") or scale)
+    return precision if precision in FLOAT_TYPES else ir.DataType.DOUBLE
 
 
 def split_lengths(total: Any, count: int) -> list[Any]:

@@ -138,8 +138,8 @@ def warn_of_rounding(lowering: Lowering) -> None:
     """Tells the user where ONNX Runtime was less exact on the original than on the result."""
     if lowering.rounding:
         logger.warning(
-            f"with accuracy_level=4 ({counted(lowering.rounding, 'node')}) ONNX Runtime rounded the input to 8 bits. "
-            "The standard ops do not, so their results are more exact than the original's, and differ from them."
+            f"accuracy_level ({counted(lowering.rounding, 'node')}) lets ONNX Runtime round the input, at level 4 to 8 "
+            "bits. The standard ops do not, so their results are more exact than the original's, and can differ."
         )
 
 
@@ -196,7 +196,7 @@ class _Rewriter:
             self._lowering.refused.append(Diagnostic(node, str(error), code))
             return
         self._lowering.replaced[name] += 1
-        self._lowering.rounding += self._functions is None and _rounds_input(node)
+        self._lowering.rounding += self._functions is None and rounds_input(node)
         self._domains.add(node.domain)
 
     def finish(self) -> None:
@@ -237,5 +237,7 @@ class _Rewriter:
         return b.nodes
 
 
-def _rounds_input(node: ir.Node) -> bool:
-    return node.domain == "com.microsoft" and node.attributes.get_int("accuracy_level") == 4
+def rounds_input(node: ir.Node) -> bool:
+    """Whether the node lets ONNX Runtime round its input for speed."""
+    level = node.attributes.get("accuracy_level") if node.domain == "com.microsoft" else None
+    return level is not None and isinstance(level.value, int) and level.value > 1

@@ -10,6 +10,7 @@ from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.editing import detach
 from onnxferry.graph.functions import inline_functions
+from onnxferry.ops.lowering import rounds_input
 from onnxferry.ops.ort_kernels import is_known
 from onnxferry.proof.analysed import AnalysedModel
 from onnxferry.runtime.remote import Side
@@ -21,20 +22,20 @@ FAST_PATH = "onnxferry.fast_path"
 def comparable(before: Side, after: Side, notes: list[str]) -> tuple[Side, Side]:
     """Sides that compute what their models mean, each in its own way."""
     earlier = set(before.source.functions) if isinstance(before.source, ir.Model) else set()
-    if isinstance(before.source, ir.Model) and any(map(_rounds_for_speed, scopes.nodes(before.source))):
-        notes.append("The original ran without accuracy_level, which lets ONNX Runtime round to 8 bits.")
+    if isinstance(before.source, ir.Model) and any(map(rounds_input, scopes.nodes(before.source))):
+        notes.append("The original ran without accuracy_level, which lets ONNX Runtime round its inputs.")
 
     @functools.cache
     def changed(model: ir.Model) -> ir.Model:
         # ONNX Runtime would run its own kernel in place of such a function, as it does for the original.
         calls = (node for node in scopes.nodes(model) if node.op_identifier() in model.functions)
         shadowed = {node.op_identifier() for node in calls if is_known(node)} - earlier
-        if not shadowed and not any(map(_rounds_for_speed, scopes.nodes(model))):
+        if not shadowed and not any(map(rounds_input, scopes.nodes(model))):
             return model
         model = copy_model(model)
         held = {node for key in shadowed for node in model.functions[key]}
         inline_functions(model, held.__contains__)
-        for node in filter(_rounds_for_speed, scopes.nodes(model)):
+        for node in filter(rounds_input, scopes.nodes(model)):
             del node.attributes["accuracy_level"]
         return model
 
@@ -69,8 +70,3 @@ def forget_adapted_ends(result: AnalysedModel, side: Side) -> None:
     graph = result.model.graph
     for value in [*(graph.inputs if side.own_inputs else ()), *(graph.outputs if side.usual_outputs else ())]:
         result.values.pop(str(value.name), None)
-
-
-def _rounds_for_speed(node: ir.Node) -> bool:
-    level = node.attributes.get("accuracy_level") if node.domain == "com.microsoft" else None
-    return level is not None and isinstance(level.value, int) and level.value > 1

@@ -12,6 +12,7 @@ from onnxferry.analysis.types import Shape, dims, fixed_sizes
 from onnxferry.comparison import largest_finite
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, fill_of
+from onnxferry.graph.op_attributes import whole_gemm_factors
 from onnxferry.graph.op_families import CASTS, MOVED_INPUTS, REDUCTIONS, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
@@ -237,12 +238,12 @@ def _computed(node: ir.Node, operands: Mapping[int, Interval], shapes: list[Shap
         case "Einsum":
             return functools.reduce(Interval.times, operands.values()).summed(math.prod(map(_count, shapes)))
         case "Gemm":
-            alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-            if not (alpha.is_integer() and (beta.is_integer() or 2 not in operands)):
+            if (factors := whole_gemm_factors(node)) is None:
                 return None
+            alpha, beta = factors
             total = a.times(b).summed(_count(shape and (shape[0 if node.attributes.get_int("transA") else -1],)))
-            addends = [0, *(int(beta) * y for y in operands.get(2, ()))]
-            return _hull([*total, *(int(alpha) * x + y for x in total for y in addends)])
+            addends = [0, *(beta * y for y in operands.get(2, ()))]
+            return _hull([*total, *(alpha * x + y for x in total for y in addends)])
     return None
 
 

@@ -14,6 +14,7 @@ from onnxferry.data import changed_by_cast
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
 from onnxferry.graph.control_flow import body_layout
+from onnxferry.graph.op_attributes import whole_gemm_factors
 from onnxferry.graph.op_families import QUANTIZED, SELECTING
 from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
 from onnxferry.rewrites.ranges import beyond_range, is_exact
@@ -177,7 +178,7 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
     if node.op_type in ("ReduceMax", "ReduceMin") and 0 in (group[0].value.shape or ()):
         return False
     if node.op_type == "Gemm":
-        whole = all(node.attributes.get_float(name, 1.0).is_integer() for name in ("alpha", "beta"))
+        whole = whole_gemm_factors(node) is not None
     else:
         whole = node.op_type in _WHOLE and node.attributes.get_string("reduction") != "mean"
     if new.is_integer():

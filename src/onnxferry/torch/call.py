@@ -216,7 +216,7 @@ class TorchCall:
             is_statistic = name.startswith("running_")
             if constant.code or constant.stored.dtype not in FLOAT_TYPES or not constant.size:
                 return None
-            if constant.is_table and not is_statistic:
+            if constant.role == "buffer" and not is_statistic:
                 return None
         entries = {name: constant.stored for name, constant in constants.items()}
         if transposed:

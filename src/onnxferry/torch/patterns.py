@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import dims
+from onnxferry.analysis.weights import role_of
 from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.patterns import Found, Pattern, PatternMatcher, does_nothing
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.graph.scopes import is_read_once
 from onnxferry.graph.tensors import FLOAT_TYPES
-from onnxferry.torch.values import ConstantTensor
 from onnxferry.training import TRAINING
 
 
@@ -79,7 +79,7 @@ def _fixed_number(analysis: Analysis, value: ir.Value) -> Any:
     if (array := analysis.array(value)) is None or array.size != 1:
         return None
     tensor = constant_tensor(value)
-    return array.ravel()[0] if tensor is None or ConstantTensor.of_value(value, tensor).role == "buffer" else None
+    return array.ravel()[0] if tensor is None or role_of(value, tensor) == "buffer" else None
 
 
 def _is_rounding_of(number: Any, exact: float) -> bool:

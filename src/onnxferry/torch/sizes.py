@@ -82,7 +82,8 @@ def _folded(n: TorchCall) -> list[Held] | None:
     arrays = [array for array in known if array is not None]
     if len(arrays) < len(known):
         arrays = fold(n.node, n.translation.opset, [n.array(place) for place in range(len(n.held))], SMALL) or []
-    return [ConstantTensor.of_array(array) for array in arrays] or None
+    sources = [held.source for held in n.held if isinstance(held, ConstantTensor)]
+    return [ConstantTensor.of_folded(*each, sources) for each in zip(n.node.outputs, arrays, strict=False)] or None
 
 
 def _rearranged_weight(n: TorchCall) -> list[Held] | None:
@@ -99,7 +100,7 @@ def _rearranged_weight(n: TorchCall) -> list[Held] | None:
         stored = rearranged(weight.stored, shape, lambda array: array.reshape(shape))
     else:
         return None
-    return [ConstantTensor(stored, weight.name, weight.role, weight.is_table)]
+    return [ConstantTensor(stored, weight.name, weight.role, weight.source)]
 
 
 def _moved(n: TorchCall) -> list[Held] | None:

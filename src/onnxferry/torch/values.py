@@ -1,5 +1,6 @@
 """What stands for a value of the graph while it is converted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -8,8 +9,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.analysis.result import SMALL
-from onnxferry.analysis.weights import is_table, role_of
-from onnxferry.graph.tensors import array_of, element_type
+from onnxferry.analysis.weights import main_source, role_of
+from onnxferry.graph.tensors import FLOAT_TYPES, array_of, element_type, tensor_of
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
 from onnxferry.training import WeightRole
@@ -85,8 +86,8 @@ class ConstantTensor:
     stored: StateEntry
     name: str = ""
     role: WeightRole = "buffer"
-    #: Its name says that it is no parameter, wherever it is used.
-    is_table: bool = False
+    #: The stored constant that it is, or was computed from.
+    source: ir.Value | None = None
     #: The code that reads it, once a layer or the model holds it.
     code: str = ""
 
@@ -97,7 +98,15 @@ class ConstantTensor:
     @staticmethod
     def of_value(value: ir.Value, tensor: ir.TensorProtocol) -> "ConstantTensor":
         stored, name = StateEntry(tensor.dtype, tuple(tensor.shape.numpy()), lambda: array_of(tensor)), value.name or ""
-        return ConstantTensor(stored, name, role_of(value, tensor), is_table(value, tensor))
+        return ConstantTensor(stored, name, role_of(value, tensor), value)
+
+    @staticmethod
+    def of_folded(value: ir.Value, array: NDArray[Any], sources: Sequence[ir.Value | None]) -> "ConstantTensor":
+        made = ConstantTensor.of_array(array)
+        if made.stored.dtype in FLOAT_TYPES:
+            made.source = main_source(sources, array.size)
+            made.role = role_of(made.source, tensor_of(array), value)
+        return made
 
     @property
     def size(self) -> int:

@@ -138,7 +138,7 @@ def test_adapt_tells_once_that_the_original_rounded(caplog, bits, accuracy_level
     inputs, attributes = n_bits_case(np.random.default_rng(0), bits, "absent")
     model, _ = one_node(N_BITS, inputs, attributes | {"accuracy_level": accuracy_level}, constants=WEIGHTS)
     onnxferry.adapt(model, "onnx")
-    assert caplog.text.count("accuracy_level=4") == (accuracy_level == 4)
+    assert caplog.text.count("lets ONNX Runtime round the input") == (accuracy_level == 4)
 
 
 @pytest.mark.parametrize(

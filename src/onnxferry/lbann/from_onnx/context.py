@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxferry.analysis.nodes import Inferred
-from onnxferry.analysis.sharing import changes_in_training, owner
+from onnxferry.analysis.sharing import owner
 from onnxferry.analysis.symbolic import Size
 from onnxferry.analysis.types import fixed_sizes, shape_text
 from onnxferry.converter_table import refuse_unknown_choices
@@ -37,7 +37,7 @@ class NodeContext:
         self.inferred = Inferred()
         # The dense layers without a bias, by their ONNX values. An Add that follows can become that bias.
         self.unbiased: dict[ir.Value, Step] = {}
-        self._shared: dict[tuple[Const, Hashable], Stored] = {}
+        self._shared: dict[tuple[tuple[Const, ...], Hashable], Stored] = {}
 
     def begin(self, node: ir.Node, operands: Sequence[Known | None], types: list[Unknown], inferred: Inferred) -> None:
         self.node, self.operands, self.types, self.inferred = node, operands, types, inferred
@@ -159,7 +159,7 @@ class NodeContext:
 
     def term(self, x: Known, batch: Batch | None) -> SampleOrNumber:
         dims = self.dims(batch)
-        if isinstance(x, Const) and x.is_uniform and not x.looks_learned:
+        if isinstance(x, Const) and x.is_uniform and not x.is_trained:
             return float(x.floats().flat[0])
         return self.spread(x, batch, dims)
 
@@ -172,7 +172,7 @@ class NodeContext:
             self.refuse(f"its operand {shape_text(x.shape)} cannot be broadcast to its result.")
         return moves.repeat(self.net, sample, dims)
 
-    def sample(self, x: Known, batch: Batch | None, *, trained: bool = False) -> Sample:
+    def sample(self, x: Known, batch: Batch | None) -> Sample:
         """An operand as a layer's output. `batch` is where a constant meets the batch, if its axis is not negative."""
         if isinstance(x, Flow):
             return x.sample
@@ -180,7 +180,7 @@ class NodeContext:
         if x.dtype in _NOT_NUMBERS:
             self.refuse("LBANN computes with real numbers alone.")
         x = self.one_samples_share(x, batch)
-        if trained or x.looks_learned:
+        if x.is_trained:
             return self.net.held(self.weights(x, "values"), x.shape)
         return self.net.table(x.floats())
 
@@ -193,20 +193,25 @@ class NodeContext:
         values = x.array().reshape(math.prod(dims[: batch.axis]) * batch.before, self.batch_size, -1)
         if not ((values == values[:, :1]) | (values != values)).all():
             self.refuse(f"its constant {shape_text(x.shape)} treats the samples of a batch differently.")
-        return Const(ir.Tensor(np.ascontiguousarray(values[:, 0]).reshape(dims), x.dtype), x.source)
+        return Const(ir.Tensor(np.ascontiguousarray(values[:, 0]).reshape(dims), x.dtype), x.source, x.folded)
 
     def weights(
-        self, x: Const, form: Hashable, arrange: Callable[[Array], Array] = np.atleast_1d, *, trained: bool = True
+        self,
+        x: Const | tuple[Const, ...],
+        form: Hashable,
+        arrange: Callable[..., Array] = np.atleast_1d,
+        *,
+        is_statistic: bool = False,
     ) -> Stored:
-        """A constant as weights. Its uses in the same form share them, as tied weights must."""
-        trained = trained and not x.is_table
-        made = Stored(
-            plain_name(x.name) or f"{self.net.prefix}.weights", lambda: arrange(x.floats()), x.tensor.size, trained
-        )
-        own = self._shared.setdefault((x, (form, owner(self.node))), made)
-        first = self._shared.setdefault((x, form), own)
-        changes = first is not own and changes_in_training(x.source, x.tensor, [self.node])
-        return own if changes and x.is_uniform else first
+        """A constant, or several, as weights. Their uses in the same form share them, as tied weights must."""
+        parts = x if isinstance(x, tuple) else (x,)
+        trained = not is_statistic and any(part.is_trained for part in parts)
+        name, size = plain_name(parts[0].name), sum(part.tensor.size for part in parts)
+        made = Stored(name or f"{self.net.prefix}.weights", lambda: arrange(*map(Const.floats, parts)), size, trained)
+        own = self._shared.setdefault((parts, (form, owner(self.node))), made)
+        first = self._shared.setdefault((parts, form), own)
+        changes = first is not own and (trained or is_statistic)
+        return own if changes and all(part.is_uniform for part in parts) else first
 
     def take_as_bias(self, value: ir.Value, x: Flow, bias: Const) -> bool:
         """Gives the dense layer that computes a value this bias, if it has none and the bias runs along its neurons."""

@@ -10,6 +10,7 @@ from onnxferry.analysis.folding import MOST_FOLDED_ELEMENTS, fold
 from onnxferry.analysis.nodes import Inferred, detached, infer_node
 from onnxferry.analysis.result import SMALL
 from onnxferry.analysis.types import TypeAndShape, fixed_sizes
+from onnxferry.analysis.weights import main_source
 from onnxferry.converter_table import why_not_converted
 from onnxferry.graph.randomness import is_random
 from onnxferry.graph.schemas import standard_schema
@@ -73,11 +74,11 @@ def folded(
             "its operands are constants, but it cannot be computed now: it fails on them, draws random numbers, or "
             "has no kernel for their types in ONNX Runtime."
         )
-    floats = (x for x in operands if isinstance(x, Const) and x.dtype.is_floating_point())
-    # A kernel times its mask is still a kernel.
-    sources = (x for x in floats if x.source and x.tensor.size > 1)
-    main = min(sources, key=lambda x: (not x.looks_learned, not x.may_be_learned, x.is_table), default=None)
-    return [Const(tensor_of(array), main.source if main else None) for array in arrays]
+    sources = [x.source for x in operands if isinstance(x, Const)]
+    return [
+        Const(tensor_of(array), main_source(sources, array.size), value)
+        for array, value in zip(arrays, node.outputs, strict=False)
+    ]
 
 
 def results_of(inferred: Inferred) -> list[Const | Sizes]:

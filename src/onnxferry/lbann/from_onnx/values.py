@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.sharing import is_uniform
 from onnxferry.analysis.symbolic import Expr, Size, exact_quotient, symbol
-from onnxferry.analysis.weights import is_table, role_of
+from onnxferry.analysis.weights import is_uniform, role_of
 from onnxferry.data import Array
 from onnxferry.graph.tensors import array_of
 from onnxferry.lbann.from_onnx.net import Sample
@@ -33,6 +32,8 @@ class Const:
     tensor: ir.TensorProtocol
     #: The initializer or the Constant's result that it is, or was computed from.
     source: ir.Value | None = None
+    #: The value that it is, if it was computed.
+    folded: ir.Value | None = None
 
     @property
     def name(self) -> str:
@@ -58,17 +59,8 @@ class Const:
         return is_uniform(self.tensor)
 
     @functools.cached_property
-    def looks_learned(self) -> bool:
-        return self.source is not None and role_of(self.source, self.tensor) == "parameter"
-
-    @property
-    def may_be_learned(self) -> bool:
-        """Exporters keep parameters in initializers. A Constant node holds one only if its name or role says so."""
-        return self.source is not None and (self.source.is_initializer() or self.looks_learned)
-
-    @property
-    def is_table(self) -> bool:
-        return self.source is not None and is_table(self.source, self.tensor)
+    def is_trained(self) -> bool:
+        return role_of(self.source, self.tensor, self.folded) == "parameter"
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.op_attributes import quantizing_precision
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.casts import converted
 from onnxferry.tensorflow.converters.convolution import convolve
@@ -46,8 +47,7 @@ def _quantized(n: Call, x: TfTensor, zero: TfTensor, to: ir.DataType) -> TfTenso
 def quantize(n: Call) -> TensorOperand:
     x, scale = n.tensor(0), n.tensor(1)
     to = onnx_type(n.tensor(2)) if n.has(2) else ir.DataType(n.attr("output_dtype") or ir.DataType.UINT8)
-    precision = carrier(ir.DataType(n.attr("precision"))) if n.attr("precision") else scale.dtype
-    precision = precision if precision.is_floating else tf.float64
+    precision = carrier(quantizing_precision(n.attr, onnx_type(scale)))
     y = tf.cast(tf.cast(x.get(x.order), precision) / _spread(n, 1, precision), tf.float32)
     zero = _spread(n, 2, tf.float32) if n.has(2) else 0.0
     y = _quantized(n, y, zero, to)

@@ -1,6 +1,6 @@
 """Quantizing, and the ops on quantized tensors. Integer products are summed in float64, which holds them exactly."""
 
-from onnxferry.graph.tensors import FLOAT_TYPES
+from onnxferry.graph.op_attributes import quantizing_precision
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, keywords
 from onnxferry.torch.converters.arithmetic import converted
@@ -43,8 +43,7 @@ def _quantized(n: TorchCall, scaled: str, zero: str) -> str:
 
 @converter("QuantizeLinear", takes_any_type=True)
 def quantize(n: TorchCall) -> str:
-    precision = T(n.attr("precision")) if n.attr("precision") else n.dtype(1)
-    precision = precision if precision in FLOAT_TYPES else T.DOUBLE
+    precision = quantizing_precision(n.attr, n.dtype(1))
     x = n[0] if n.dtype(0) == precision else f"{n[0]}.to({dtype_code(precision)})"
     scaled = f"({x} / {_spread(n, 1, precision)})"
     return _quantized(

@@ -67,7 +67,7 @@ def _layer(n: TorchCall, directions: int, activation: str) -> str | None:
         return n.b.layers[form]
     for place in (place for place in (1, 2, 3) if n.has(place)):
         constant, value = n.constant(place), n.inputs[place]
-        if constant is None or value is None or constant.code or value.is_graph_output():
+        if constant is None or value is None or constant.role == "buffer" or constant.code or value.is_graph_output():
             return None
         if any(where != place or _form(reader) != form for reader, where in value.uses()):
             return None

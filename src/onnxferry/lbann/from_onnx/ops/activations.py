@@ -39,7 +39,7 @@ def parametric_relu(c: NodeContext) -> Flow:
     x, slope = c.flow(), c.known(1)
     batch = c.common_batch([x, slope])
     if math.prod(slope.shape) == 1:
-        slopes = moves.repeat(c.net, c.sample(slope, None, trained=True).view(), x.dims)
+        slopes = moves.repeat(c.net, c.sample(slope, None).view(), x.dims)
     else:
         slopes = c.spread(slope, batch, x.dims)
     return c.result(_two_slopes(c.net, x.sample, slopes), batch)

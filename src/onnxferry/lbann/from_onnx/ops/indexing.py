@@ -80,7 +80,7 @@ def _embedding(c: NodeContext, table: Const) -> Flow:
         c.refuse("computed indices can pick only along the first axis of a constant.")
     moves.check_table(count, 0)
     width = table.tensor.size // count
-    weights = c.weights(table, "columns", lambda rows: rows.reshape(count, width).T, trained=table.looks_learned)
+    weights = c.weights(table, "columns", lambda rows: rows.reshape(count, width).T)
     wrapped = _from_the_front(net, indices.sample, count).as_made
     y = net.add("embedding", [wrapped], (*wrapped.dims, width), [weights], num_embeddings=count, embedding_dim=width)
     return c.result(y, indices.batch)

@@ -8,7 +8,7 @@ from onnxferry.analysis.types import shape_text
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, pool_middle, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
-from onnxferry.lbann.from_onnx.net import Net, Sample, Stored
+from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.registry import by_definition, converts
 from onnxferry.lbann.from_onnx.values import Const, Flow
 
@@ -26,7 +26,7 @@ def batch_normalization(c: NodeContext) -> Flow:
     count, channels = x.dims[0], x.dims[c.axis(1, x)]
     names = "scale", "bias", "mean", "variance"
     weights = [
-        c.weights(_per_channel(c, place + 1, name, channels), name, trained=place < 2)
+        c.weights(_per_channel(c, place + 1, name, channels), name, is_statistic=place > 1)
         for place, name in enumerate(names)
     ]
     params = {"epsilon": c.attribute("epsilon") or _NO_EPSILON, "decay": c.attribute("momentum")}
@@ -52,10 +52,9 @@ def instance_normalization(c: NodeContext) -> Flow:
     count, channels, places = moves.around(x.dims, c.axis(1, x))
     y = _standardized(c, x, 2).view(count, channels, places)
     scale, bias = _per_channel(c, 1, "scale", channels), _per_channel(c, 2, "bias", channels)
-    # PyTorch writes ones and zeros where there are no parameters, as in a group normalization.
-    if (scale.floats() == 1).all() and not bias.floats().any():
+    if not (scale.is_trained or bias.is_trained) and (scale.floats() == 1).all() and not bias.floats().any():
         return c.result(y, x.batch)
-    both = Stored(f"{net.prefix}.weights", lambda: np.stack([scale.floats(), bias.floats()], 1), 2 * channels, True)
+    both = c.weights((scale, bias), "columns", lambda *parts: np.stack(parts, 1))
     y = y.view(channels, places) if count == 1 else _swapped(net, y)
     y = net.add("channelwise_scale_bias", [y], y.dims, [both])
     return c.result(y if count == 1 else _swapped(net, y), x.batch)

@@ -46,7 +46,7 @@ def add(c: NodeContext) -> Flow:
         x, bias = c.known(place), c.known(1 - place)
         if value is None or not is_read_once(value) or x.shape != c.shape:
             continue
-        if isinstance(x, Flow) and isinstance(bias, Const) and bias.may_be_learned and c.take_as_bias(value, x, bias):
+        if isinstance(x, Flow) and isinstance(bias, Const) and bias.is_trained and c.take_as_bias(value, x, bias):
             return x
     return binary(c)
 
@@ -127,10 +127,14 @@ def cast(c: NodeContext) -> Known:
     if isinstance(x, Const):
         array = x.array()
         if x.dtype != ir.DataType.STRING and is_plain_cast(array, dtype):
-            return Const(ir.Tensor(array.astype(dtype.numpy()), dtype), x.source)
+            return Const(ir.Tensor(array.astype(dtype.numpy()), dtype), x.source, c.node.outputs[0])
         # Only a CastLike comes here with a constant, since its second operand may flow.
         results = fold(c.node, c.opset, [array, np.zeros((), dtype.numpy())])
-        return Const(tensor_of((results or c.refuse(f"its constant cannot be cast to {dtype.name}."))[0]), x.source)
+        return Const(
+            tensor_of((results or c.refuse(f"its constant cannot be cast to {dtype.name}."))[0]),
+            x.source,
+            c.node.outputs[0],
+        )
     if isinstance(x, Sizes):
         return results_of(c.inferred)[0]
     if dtype == ir.DataType.BOOL:
