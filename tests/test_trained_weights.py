@@ -94,6 +94,12 @@ def test_a_plain_constant_node_is_no_bias_and_freezes_no_weight(body, trained, c
         ("y = LayerNormalization(x, val_1, val_2)", {"val_1": np.ones(3), "val_2": np.zeros(3)}, 0),
         ("y = LayerNormalization(x, gamma, beta)", {"gamma": np.ones(3), "beta": np.zeros(3)}, 2),
         ("y = InstanceNormalization(x, val_1, val_2)", {"val_1": np.ones(3), "val_2": np.zeros(3)}, 0),
+        ("m = MatMul(x, w); y = Add(m, eps)", {"w": (3, 3), "eps": np.array([1e-5])}, 1),
+        ("m = MatMul(x, w); y = Add(m, val_1)", {"w": (3, 3), "val_1": np.array([0, -np.inf, 0])}, 1),
+        ("m = MatMul(x, w); a = Add(m, val_1); y = Max(a, val_1)", {"w": (3, 3), "val_1": np.zeros(3)}, 2),
+        ("c = Cast<to=1>(val_1); m = MatMul(x, c); y = Add(m, val_2)", {"val_1": (3, 3), "val_2": (3,)}, 2),
+        ("y = Conv(x, val_1)", {"val_1": np.full((3, 3, 1), 1 / 3)}, 0),
+        ("y = MatMul(x, val_1)", {"val_1": np.tril(np.ones((3, 3)))}, 0),
         ("e = Exp(logit_scale); y = Mul(x, e)", {"logit_scale": 2.0}, 1),
     ],
 )
@@ -181,6 +187,24 @@ def test_a_bias_of_zeros_is_parted_alike(body, as_node, count_trained, tmp_path)
     else:
         model.graph.initializer.append(zeros)
     assert count_trained(model, tmp_path / "out") == 4
+
+
+@pytest.mark.parametrize("count_trained", [in_lbann, in_torch, in_tensorflow])
+@pytest.mark.parametrize(("kind", "trained"), [("PARAMETER", 2), ("BUFFER", 0)])
+def test_a_batch_normalization_is_trained_as_the_exporter_noted(kind, trained, count_trained, tmp_path):
+    constants = {name: np.array([1.0, 2, 3]) + place for place, name in enumerate("sbmv")}
+    model = model_of("[N,3,2,2] x", "y = BatchNormalization(x, s, b, m, v)", **constants)
+    for tensor, noted in zip(model.graph.initializer, (kind, kind, "BUFFER", "BUFFER"), strict=True):
+        value = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        value.metadata_props.add(key="pkg.torch.export.graph_signature.InputSpec.kind", value=noted)
+        model.graph.value_info.append(value)
+    assert count_trained(model, tmp_path / "out") == trained
+
+
+def test_a_norm_without_a_bias_is_pytorchs_layer_without_one(tmp_path):
+    model = model_of("[N,3] x", "y = LayerNormalization(x, gamma, val_1)", gamma=(3,), val_1=np.zeros(3))
+    (layer,) = written(model, tmp_path / "out")[0].children()
+    assert (type(layer).__name__, layer.bias) == ("LayerNorm", None)
 
 
 def test_a_mask_of_zeros_is_stored_once(tmp_path):

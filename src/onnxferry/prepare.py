@@ -11,6 +11,7 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse, trusting_analysis
 from onnxferry.collector import collector_paused
 from onnxferry.graph import scopes
+from onnxferry.graph.cutting import needed_nodes
 from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN, Diagnostic
 from onnxferry.graph.editing import sort_nodes
 from onnxferry.graph.functions import inline_functions
@@ -36,6 +37,14 @@ class Prepared:
     def analysis(self) -> Analysis:
         """Made on first use, which also writes each value's type and shape onto it."""
         return analyse(self.model, self.registry)
+
+    @functools.cached_property
+    def live_refusals(self) -> dict[ir.Node, Diagnostic]:
+        """Those of `refused` that an output depends on, outside the branches that no input can reach."""
+        live = needed_nodes(self.model.graph) if self.refused else []
+        for node in live:
+            live += [inner for _, body in scopes.bodies(node) for inner in needed_nodes(body)]
+        return {node: self.refused[node] for node in live if node in self.refused and node not in self.analysis.dead}
 
     def fault(self, node: ir.Node, *, needs_shapes: bool = True) -> Diagnostic | None:
         """Why a converter must refuse a node of `model` that it reaches: it could not be prepared, or is not valid.

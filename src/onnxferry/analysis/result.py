@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxferry.analysis.constraints import Constraint
-from onnxferry.analysis.types import TypeAndShape
+from onnxferry.analysis.types import Shape, TypeAndShape, dims
 from onnxferry.data import Array
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph.constants import constant_array
@@ -64,6 +64,16 @@ class Analysis:
         if (known := self.contents.get(value)) is not None:
             return None if known.dtype == object else known
         return small_constant(value)
+
+    def likely_shape(self, value: ir.Value | None) -> Shape | None:
+        """The inferred shape, with the model's word for what is open. That may be stale, so a run must check it."""
+        inferred, declared = dims(value), self.declared[value].shape if value in self.declared else None
+        if inferred is None or declared is None or len(inferred) != len(declared):
+            return declared if inferred is None else inferred
+        return tuple(
+            said if isinstance(said, int) and not isinstance(size, int) else size
+            for size, said in zip(inferred, declared, strict=True)
+        )
 
     def scalar(self, value: ir.Value | None) -> Any:
         array = self.array(value)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -32,7 +33,7 @@ _PARAMETER_NAME = re.compile(
 _MADE_UP_NAME = re.compile(r"(?i)(val|const(?!_fold)|constant|scalar)($|[_\d])")
 _LARGEST_MASK, _MASKING_VALUE = 2**22, 1e4
 
-_VIEWS = RESHAPING | op_names("Transpose")
+_VIEWS = RESHAPING | op_names("Cast Transpose")
 _PRODUCTS = op_names("Einsum Gemm MatMul")
 _NORMS = op_names("GroupNormalization InstanceNormalization LayerNormalization RMSNormalization")
 #: The places of the inputs that a layer holds as its parameters.
@@ -43,37 +44,43 @@ _LAYER_INPUTS = {
 }
 
 
-def role_of(source: ir.Value | None, tensor: ir.TensorProtocol, folded: ir.Value | None = None) -> WeightRole:
-    """The role of a stored constant, or of the value `folded`, which was computed from its `main_source`."""
+Uses = Iterable[tuple[ir.Node, int]]
+
+
+def role_of(source: ir.Value | None, tensor: ir.TensorProtocol, uses: Uses | None = None) -> WeightRole:
+    """The role of a stored constant, or of one computed from its `main_source`, in these uses or else in all."""
+    if source is not None and (role := source.meta.get(ROLE)):
+        return cast("WeightRole", role)
     if tensor.dtype not in FLOAT_TYPES or not tensor.size:
-        return (source and source.meta.get(ROLE)) or "buffer"
-    if source is not None:
-        if role := _stated_role(source):
-            return role
-        if _is_table(source):
-            return "buffer"
-    value = folded or source
-    # The bodies of ops bring small constants of their own.
-    if value is None or (origin_of(source or value) is None and tensor.size <= SMALL):
         return "buffer"
-    views = [value] if folded else reached([value], _views)
-    if any(_is_held_by_layer(*use, source, tensor) for view in views for use in view.uses()):
-        return "parameter"
-    return "parameter" if source is not None and _looks_learned(source, tensor) else "buffer"
+    if source is not None:
+        if role := _noted_role(source):
+            return role
+        # The bodies of ops bring small constants of their own.
+        if _is_table(source) or (origin_of(source) is None and tensor.size <= SMALL):
+            return "buffer"
+        if _looks_learned(source, tensor):
+            return "parameter"
+        uses = (use for view in reached([source], _views) for use in view.uses()) if uses is None else uses
+    return "parameter" if any(_is_held_by_layer(*use, source, tensor) for use in uses or ()) else "buffer"
 
 
-def main_source(sources: Iterable[ir.Value | None], size: int) -> ir.Value | None:
-    """The stored constant whose role passes to `size` numbers that are computed from these.
+def main_source(operands: Iterable[tuple[ir.Value | None, bool]], size: int) -> ir.Value | None:
+    """The stored constant whose role passes to `size` numbers that are computed from some, each trained or not.
 
     A kernel times its mask is still a kernel, and a table times a learned number is still a table.
     """
-    stored = {value: tensor for value in sources if value and (tensor := stored_tensor(value)) is not None}
-    floats = [
-        value for value, tensor in stored.items() if tensor.dtype in FLOAT_TYPES and (tensor.size > 1 or size == 1)
-    ]
-    if len(floats) < 2:
-        return next(iter(floats), None)
-    return min(floats, key=lambda x: (role_of(x, stored[x]) != "parameter", not x.is_initializer(), _is_table(x)))
+    ranks = {}
+    for value, is_trained in operands:
+        tensor = None if value is None else stored_tensor(value)
+        if value and tensor is not None and tensor.dtype in FLOAT_TYPES and (tensor.size > 1 or size == 1):
+            ranks[value] = not is_trained, _is_table(value), not value.is_initializer()
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def is_neutral(tensor: ir.TensorProtocol, place: int) -> bool:
+    """Whether a norm's scale (input 1) is all ones, or its bias all zeros. PyTorch writes those for missing ones."""
+    return bool((storable(array_of(tensor)) == (place == 1)).all())
 
 
 def is_uniform(tensor: ir.TensorProtocol) -> bool:
@@ -89,28 +96,36 @@ def _views(value: ir.Value) -> list[ir.Value]:
     return [view for node, place in value.uses() if not place and _is_view(node) for view in node.outputs]
 
 
-def _is_dense(node: ir.Node) -> bool:
-    """Whether it is a product with a stored matrix."""
+def _stored_matrix(node: ir.Node) -> ir.Value | None:
+    """What a product reads as its second operand, if that is stored."""
     matrix = node.inputs[1] if node.op_type in _PRODUCTS and len(node.inputs) > 1 else None
     while matrix and (view := matrix.producer()) and _is_view(view):
         matrix = view.inputs[0]
-    return matrix is not None and stored_tensor(matrix) is not None
+    return matrix if matrix and stored_tensor(matrix) is not None else None
 
 
 def _is_held_by_layer(node: ir.Node, place: int, source: ir.Value | None, tensor: ir.TensorProtocol) -> bool:
-    """Whether the node reads it as its kernel, matrix, bias, scale or slope."""
+    """Whether the node reads it as its kernel, matrix, bias, scale, slope or embedding."""
+    is_initializer, is_vector = bool(source and source.is_initializer()), tensor.shape[-1:] == (tensor.size,)
     if node.domain:
         return False
     if node.op_type == "Add":
-        # What a model's code adds by itself, such as an offset, is in a Constant node. A mask is no vector.
-        is_vector = source is not None and source.is_initializer() and tensor.shape[-1:] == (tensor.size,)
-        return is_vector and any(map(_is_dense, node.predecessors()))
+        # What a model's code adds by itself, such as an offset, is in a Constant node, unlike its weights.
+        matrices = (x for x in map(_stored_matrix, node.predecessors()) if x and x.is_initializer() <= is_initializer)
+        widths = (size for matrix in matrices for size in cast("ir.TensorProtocol", stored_tensor(matrix)).shape)
+        return is_vector and tensor.size in widths and not _is_mask(tensor, False)
+    if node.op_type == "Gather":
+        is_named = source is not None and "embed" in str(source.name).lower()
+        return is_initializer and is_named and not place and len(tensor.shape) == 2
     if place not in _LAYER_INPUTS.get(node.op_type, ()):
         return False
-    if node.op_type in _PRODUCTS:
-        return len(tensor.shape) == 2 if place == 1 else tensor.shape[-1:] == (tensor.size,)
-    # PyTorch writes ones and zeros where a normalization has no parameters.
-    return node.op_type not in _NORMS or not is_uniform(tensor)
+    if node.op_type in _NORMS:
+        return not is_neutral(tensor, place)
+    if node.op_type in _PRODUCTS and not (len(tensor.shape) == 2 if place == 1 else is_vector):
+        return False
+    # A kernel that sums or averages does not start out as a layer's would.
+    is_kernel = place == 1 and len(tensor.shape) > 1 and node.op_type != "PRelu" and tensor.size > 1
+    return not (is_kernel and (is_uniform(tensor) or _is_mask(tensor, False)))
 
 
 def _is_table(value: ir.Value) -> bool:
@@ -130,11 +145,8 @@ def _looks_learned(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     return not _is_mask(tensor, is_named_as_parameter)
 
 
-def _stated_role(value: ir.Value) -> WeightRole | None:
-    """The role by the word of the model's source, or by the notes of PyTorch's newer exporter."""
-    role: WeightRole | None = value.meta.get(ROLE)
-    if role:
-        return role
+def _noted_role(value: ir.Value) -> WeightRole | None:
+    """The role by the notes of PyTorch's newer exporter."""
     if kind := value.metadata_props.get("pkg.torch.export.graph_signature.InputSpec.kind"):
         return "parameter" if kind == "PARAMETER" else "buffer"
     sources = names_in_note(value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", ""))

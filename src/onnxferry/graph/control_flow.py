@@ -1,6 +1,6 @@
 """Which values If, Loop, Scan and SequenceMap hand to their bodies, and which they take from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
@@ -59,6 +59,13 @@ def carried_by(node: ir.Node) -> Iterator[Carried]:
     )
     for place, three in enumerate(stages):
         yield Carried(*three, node.outputs[place] if place < len(node.outputs) else None)
+
+
+def empty_stack_shape(element: Iterable[object] | None, axis: int = 0) -> list[int]:
+    """The shape of a stacked output after no iterations. A size of its element that is not known counts as 0."""
+    shape = [size if isinstance(size, int) else 0 for size in element or ()]
+    shape.insert(axis % (len(shape) + 1), 0)
+    return shape
 
 
 def scan_axes(node: ir.Node, side: Literal["input", "output"]) -> list[ScanAxis]:

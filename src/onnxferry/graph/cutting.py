@@ -27,6 +27,12 @@ def upstream(
     return nodes.keys(), list(border)
 
 
+def needed_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that a graph's outputs depend on, in its order. Converters pass over the others."""
+    needed, _ = upstream(graph.outputs, lambda value: value.graph is not graph)
+    return [node for node in graph if node in needed]
+
+
 def submodel(
     source: ir.Model,
     nodes: Sequence[ir.Node],

@@ -42,9 +42,12 @@ def whole_gemm_factors(node: ir.Node) -> tuple[int, int] | None:
 
 
 def quantizing_precision(attribute: Callable[[str], Any], scale: ir.DataType) -> ir.DataType:
-    """The type in which QuantizeLinear divides. Integers are divided exactly."""
-    precision = ir.DataType(attribute("precision") or scale)
-    return precision if precision in FLOAT_TYPES else ir.DataType.DOUBLE
+    """The type in which QuantizeLinear divides. Unless the node states one, halves are widened, as in ONNX Runtime."""
+    if stated := attribute("precision"):
+        scale = ir.DataType(stated)
+    elif scale in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        return ir.DataType.FLOAT
+    return scale if scale in FLOAT_TYPES else ir.DataType.DOUBLE
 
 
 def split_lengths(total: Any, count: int) -> list[Any]:

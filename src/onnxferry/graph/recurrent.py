@@ -1,8 +1,11 @@
-"""Reads the directions and the activations of an RNN, GRU or LSTM."""
+"""Reads the directions and the activations of an RNN, GRU or LSTM, and takes an LSTM's step in NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError, listed
 
 USUAL_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
@@ -42,3 +45,23 @@ def read_directions(op_type: str, attribute: Callable[[str], Any]) -> list[Recur
         activations.append((known, [next(*pair) for pair in zip(given, _DEFAULTS[known], strict=False)]))
     each = len(usual) // len(flags)
     return [RecurrentDirection(flag, activations[at * each :][:each]) for at, flag in enumerate(flags)]
+
+
+def clipped(x: Array, limit: float | None) -> Array:
+    return x if limit is None else np.clip(x, -limit, limit)
+
+
+def lstm_step(
+    gates: Array,
+    c: Array,
+    peepholes: Array | None,
+    f: Sequence[Callable[[Array], Array]],
+    attribute: Callable[[str], Any],
+) -> list[Array]:
+    """The next hidden and cell state. `gates` has both products and both biases, and `f` the three activations."""
+    (i, o, forget, candidate), limit = np.split(gates, 4, axis=1), attribute("clip")
+    peep_i, peep_o, peep_f = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
+    i = f[0](clipped(i + peep_i * c, limit))
+    forget = 1 - i if attribute("input_forget") else f[0](clipped(forget + peep_f * c, limit))
+    c = forget * c + i * f[1](clipped(candidate, limit))
+    return [f[0](clipped(o + peep_o * c, limit)) * f[2](c), c]

@@ -1,9 +1,10 @@
 """Looks up what the standard says of an op at an opset."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -105,6 +106,21 @@ def type_source(op_type: str, place: int, domain: str = "") -> tuple[ir.DataType
     only = next(iter(output.types)) if len(output.types) == 1 else ""
     fixed = ir.DataType[only[7:-1].upper()] if only.startswith("tensor(") else None
     return fixed, next((at for at, each in enumerate(schema.inputs) if each.type_str == output.type_str), None)
+
+
+def attribute_key(attribute: ir.Attr) -> Hashable:
+    """Equal for attributes that a file would hold alike. A body equals only itself."""
+    kinds, value = ir.AttributeType, attribute.value
+    if attribute.is_ref():
+        return "reference", attribute.ref_attr_name
+    if attribute.type in (kinds.FLOAT, kinds.FLOATS):
+        with np.errstate(over="ignore"):
+            return np.asarray(value, np.float32).tobytes()
+    if attribute.type == kinds.TENSOR:
+        return value.dtype, tuple(value.shape), hash(value.numpy().tobytes())
+    if attribute.type in (kinds.GRAPH, kinds.INT, kinds.STRING):
+        return value  # type: ignore[no-any-return]
+    return tuple(value) if attribute.type in (kinds.GRAPHS, kinds.INTS, kinds.STRINGS) else repr(value)
 
 
 def is_standard(node: ir.Node) -> bool:

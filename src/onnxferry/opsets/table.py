@@ -10,6 +10,9 @@ from typing import Literal
 
 from onnxferry.opsets.edit import Edit
 
+#: Ops that left the standard, each with its last opset. Raising the opset gives them their successors.
+RETIRED = {"Upsample": 9, "Scatter": 10}
+
 #: No model is lowered past this opset: before it no axis could be negative, and most bounds were attributes.
 OLDEST_REACHED = 11
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import contradict, dims
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import fixed_tensor
-from onnxferry.graph.schemas import standard_schema
+from onnxferry.graph.schemas import attribute_key, standard_schema
 from onnxferry.proof.analysed import AnalysedModel
 
 # The constants of these ops tell what size a tensor has, not what is done to it.
@@ -90,12 +90,9 @@ def _outline(analysed: AnalysedModel, node: ir.Node) -> object:
     return node.domain, node.op_type, schema and schema.since_version, attributes, values, len(node.inputs)
 
 
-def _contents(attribute: ir.Attr) -> str:
-    if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
-        return ""
-    if attribute.type == ir.AttributeType.TENSOR:
-        return f"{attribute.value.dtype}{attribute.value.shape}{hash(attribute.value.numpy().tobytes())}"
-    return repr(attribute.value)
+def _contents(attribute: ir.Attr) -> Hashable:
+    """The nodes of a body are compared by themselves."""
+    return None if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) else attribute_key(attribute)
 
 
 def _same_tensor(ours: ir.TensorProtocol | None, theirs: ir.TensorProtocol | None) -> bool:

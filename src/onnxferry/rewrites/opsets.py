@@ -7,12 +7,11 @@ from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import STANDARD_OPS, known_opsets, opset_of, since_version, standard_schema
 from onnxferry.opsets import moving
+from onnxferry.opsets.table import RETIRED
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.equivalents import Replacer, has_equivalent
 from onnxferry.rewrites.versions import lower_ir_version
 
-# Ops that left the standard, each with its last opset. Raising the opset gives them their successors.
-_RETIRED = {"Upsample": 9, "Scatter": 10}
 # Unless the user asks for it, an op that the target lacks is no reason to go further down.
 _OLDEST_SOUGHT = 21
 # An op's function may use ops that are functions themselves.
@@ -66,11 +65,11 @@ def _lower_import(context: RewriteContext, domain: str, newest: int) -> bool:
 
 def _replace_retired(context: RewriteContext, opset: int) -> bool:
     nodes = [
-        node for node in scopes.nodes(context.model) if not node.domain and _RETIRED.get(node.op_type, opset) < opset
+        node for node in scopes.nodes(context.model) if not node.domain and RETIRED.get(node.op_type, opset) < opset
     ]
     modified = context.note("ops that left the standard replaced by their successors", map(origin_path, nodes))
     for node in nodes:
-        node.version = _RETIRED[node.op_type]
+        node.version = RETIRED[node.op_type]
     if nodes:
         context.move_nodes(opset)
     return modified
@@ -102,7 +101,7 @@ def _best_opset(context: RewriteContext, current: int) -> int:
     candidates = [version for version in known if version in taken and version >= min(current, _OLDEST_SOUGHT)]
 
     def misfit(node: ir.Node, opset: int) -> bool:
-        if node.op_type in _RETIRED or (opset < current and has_equivalent(node, current)):
+        if node.op_type in RETIRED or (opset < current and has_equivalent(node, current)):
             return False
         schema = standard_schema(node.op_type, opset)
         if schema is None or schema.deprecated or not context.target.has_op("", node.op_type, opset):

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import dims
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
+from onnxferry.graph.op_attributes import quantizing_precision
 from onnxferry.graph.op_families import QDQ
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
@@ -127,7 +128,8 @@ def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Val
 
     if node.op_type == "DequantizeLinear":
         return b.cast(b.Mul(_centred(b, x, zero and spread(zero)), spread(scale)), dtype)
-    steps = b.Round(b.Div(_as_float(b, x), spread(scale)))
+    precision = quantizing_precision(node.attributes.get_int, b.dtype(scale))
+    steps = b.Round(b.cast(b.Div(b.cast(_as_float(b, x), precision), b.cast(spread(scale), precision)), _T.FLOAT))
     return saturate(b, steps if zero is None else b.Add(steps, spread(zero)), dtype)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.errors import RunError, UnsupportedError
 from onnxferry.graph import scopes
-from onnxferry.graph.control_flow import ScanAxis, body_layout, body_misfit, scan_axes
+from onnxferry.graph.control_flow import ScanAxis, body_layout, body_misfit, empty_stack_shape, scan_axes
 from onnxferry.graph.origins import origin_path
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
@@ -67,8 +67,7 @@ class _Stack:
             raise RunError(
                 f"node {origin_path(self._node)!r} ran no iteration, and the type of {value.name!r} is unknown."
             )
-        sizes = [size if isinstance(size, int) else 0 for size in value.shape or ()]
-        return np.zeros([0, *sizes], value.dtype.numpy())
+        return np.zeros(empty_stack_shape(value.shape), value.dtype.numpy())
 
 
 def _single(node: ir.Node, array: Any) -> Any:

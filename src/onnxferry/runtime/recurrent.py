@@ -1,19 +1,16 @@
 """RNN, GRU and LSTM in NumPy. The reference evaluator's own pass over most of their attributes, and over lengths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from onnx.reference.op_run import OpRun
 
 from onnxferry.data import Array
-from onnxferry.graph.recurrent import read_directions
-from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, AFFINE
+from onnxferry.graph.recurrent import clipped, lstm_step, read_directions
+from onnxferry.ops.builtin.fused.activations import activation_function
 
 _Activation = Callable[[Array], Array]
-
-
-_ACTIVATIONS = {**ACTIVATIONS, "Affine": AFFINE}
 
 
 class _Recurrent(OpRun):
@@ -40,7 +37,7 @@ class _Recurrent(OpRun):
         ]
         y = np.zeros((steps, directions, batch, hidden))
         for d, (is_reversed, activations) in enumerate(read_directions(self.onnx_node.op_type, attributes.get)):
-            functions = [_function(*each) for each in activations]
+            functions = [activation_function(*each) for each in activations]
             input_bias, state_bias = np.split(bias[d], 2)
             weights = [r[d], state_bias, None if peepholes is None else peepholes[d].astype(np.float64)]
             state = [each[d] for each in states]
@@ -59,33 +56,18 @@ class _Recurrent(OpRun):
 
 class RNN(_Recurrent):
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
-        return [f[0](_clipped(x + state[0] @ weights[0].T + weights[1], a))]
+        return [f[0](clipped(x + state[0] @ weights[0].T + weights[1], a.get("clip")))]
 
 
 class GRU(_Recurrent):
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
         (h,), r, bias = state, np.split(weights[0], 3), np.split(weights[1], 3)
         given = np.split(x, 3, axis=1)
-        update, reset = (f[0](_clipped(given[gate] + h @ r[gate].T + bias[gate], a)) for gate in (0, 1))
+        update, reset = (f[0](clipped(given[gate] + h @ r[gate].T + bias[gate], a.get("clip"))) for gate in (0, 1))
         kept = reset * (h @ r[2].T + bias[2]) if a.get("linear_before_reset") else (reset * h) @ r[2].T + bias[2]
-        return [(1 - update) * f[1](_clipped(given[2] + kept, a)) + update * h]
+        return [(1 - update) * f[1](clipped(given[2] + kept, a.get("clip"))) + update * h]
 
 
 class LSTM(_Recurrent):
     def step(self, x: Array, state: list[Array], weights: list[Any], f: list[_Activation], **a: Any) -> list[Array]:
-        h, c = state
-        i, o, forget, candidate = np.split(x + h @ weights[0].T + weights[1], 4, axis=1)
-        peep_i, peep_o, peep_f = (0, 0, 0) if weights[2] is None else np.split(weights[2], 3)
-        i = f[0](_clipped(i + peep_i * c, a))
-        forget = 1 - i if a.get("input_forget") else f[0](_clipped(forget + peep_f * c, a))
-        c = forget * c + i * f[1](_clipped(candidate, a))
-        return [f[0](_clipped(o + peep_o * c, a)) * f[2](c), c]
-
-
-def _clipped(x: Array, attributes: dict[str, Any]) -> Array:
-    limit = attributes.get("clip")
-    return x if limit is None else np.clip(x, -limit, limit)
-
-
-def _function(name: str, parameters: Sequence[float]) -> _Activation:
-    return lambda x: _ACTIVATIONS[name].compute(x, *map(float, parameters))
+        return lstm_step(x + state[0] @ weights[0].T + weights[1], state[1], weights[2], f, a.get)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnxferry.analysis.nodes import Inferred, detached, infer_node
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.symbolic import symbol
-from onnxferry.analysis.types import Shape, TypeAndShape, dims, without_symbols
+from onnxferry.analysis.types import Shape, TypeAndShape, without_symbols
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.origins import origin_path
@@ -26,11 +26,9 @@ from onnxferry.tensorflow.tensors import (
     Order,
     TensorOperand,
     TfConstant,
-    TfShape,
     aligned,
     channels_last,
     onnx_type,
-    static_shape,
 )
 from onnxferry.tensorflow.types import DType, UnknownRankError, kernel_type
 
@@ -88,7 +86,7 @@ class Call:
         tensor, value = self.tensor(place), self.node.inputs[place]
         if tensor.shape is not None:
             return tensor
-        if rank is None and (shape := self.declared_shape(value)) is not None:
+        if rank is None and (shape := self.analysis.likely_shape(value)) is not None:
             rank = len(shape)
         if rank is None:
             raise UnknownRankError(place)
@@ -99,13 +97,6 @@ class Call:
         shape = self.tensor(second).shape
         x = self.ranked(first, None if shape is None else len(shape))
         return x, self.ranked(second, x.rank)
-
-    def declared_shape(self, value: ir.Value | None) -> TfShape:
-        """The shape that is inferred, or else the one that the model declares, which may be stale."""
-        shape = dims(value)
-        if shape is None and value in self.analysis.declared:
-            shape = self.analysis.declared[value].shape
-        return static_shape(shape)
 
     def infer(self, contents: Sequence[NDArray[Any] | None], *, with_symbols: bool = False) -> Inferred:
         """The analysis of the node on TensorFlow's shapes, which may tell more than the model's."""
@@ -154,10 +145,12 @@ class Call:
     def constant(self, data: Any, dtype: DType = tf.int64) -> TfConstant:
         return TfConstant.holding(self.profile.weights, data, dtype)
 
-    def weight(self, name: str, data: Any, dtype: DType) -> TfTensor:
-        """A trainable constant that the node holds, or that follows from its weights."""
+    def weight(self, name: str, data: Any, dtype: DType, place: int | None = None) -> TfTensor:
+        """A weight in the node's attributes, or one that follows from this input and is trainable if that is."""
+        origin = None if place is None else self.tensor(place)
+        trainable = origin is None or bool(isinstance(origin, TfConstant) and origin.source and origin.source.trainable)
         made, name = self.constant(data, dtype), f"{origin_path(self.node)}/{name}"
-        made.source = NamedWeight((name, made.array().tobytes()), name, True, tuple(range(made.rank)))
+        made.source = NamedWeight((name, made.array().tobytes()), name, trainable, tuple(range(made.rank)))
         return made.get()
 
     def pointwise(self, compute: Callable[..., TfTensor]) -> TensorOperand:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.analysis.types import Shape, join_shapes
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.control_flow import empty_stack_shape
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import asserted
 from onnxferry.tensorflow.tensors import Computed, TensorOperand, TfShape, static_shape
@@ -193,7 +194,7 @@ def stack_list(handle: TfTensor, dtype: DType, shape: TfShape, declared: TfShape
     stacked = tf.cond(
         list_length(handle) > 0,
         lambda: tf.raw_ops.TensorListStack(input_handle=handle, element_shape=_ANY_SHAPE, element_dtype=dtype),
-        lambda: tf.zeros([0, *(size or 0 for size in (empty if empty.rank else ()))], dtype),
+        lambda: tf.zeros(empty_stack_shape(empty.as_list() if empty.rank else ()), dtype),
     )
     return stacked if shape is None else tf.ensure_shape(stacked, (None, *shape))
 

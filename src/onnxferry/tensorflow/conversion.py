@@ -104,11 +104,11 @@ def trace(
     with working(), collector_paused():
         prepared = prepare_for_tensorflow(given, registry)
         graph, conversion = prepared.model.graph, TfConversion(in_original=prepared.in_original)
-        profile.weights.dry |= bool(prepared.refused)
         # This matters only to training. It would make a LiteRT file larger.
         if not profile.weights.dry and not profile.built_in_only:
             part_aliases(prepared.model, overridden)
             part_uniform_weights(prepared.model, overridden)
+        profile.weights.dry |= bool(prepared.live_refusals)
         tracer = Tracer(prepared, profile)
         fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
         names = [str(value.name) for value in (*fed, *graph.outputs)]
@@ -140,7 +140,7 @@ def trace(
         conversion.function = tf.function(serve, autograph=False).get_concrete_function(*specs)
     conversion.variables = list(profile.weights.variables.values())
     conversion.random_outputs = random_outputs(graph)
-    conversion.refusals += prepared.in_original(root_causes(list((prepared.refused | tracer.refused).values())))
+    conversion.refusals += prepared.in_original(root_causes(list((prepared.live_refusals | tracer.refused).values())))
     conversion.casts = prepared.in_original(
         Diagnostic(node, f"TensorFlow has no kernel for {old}, so it is computed in {new}.")
         for node, old, new in tracer.casts

@@ -19,6 +19,7 @@ from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.activations import spelled_activation
+from onnxferry.graph.cutting import needed_nodes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.patterns import PatternMatcher, does_nothing
@@ -44,7 +45,7 @@ class Tracer:
 
     def __init__(self, prepared: Prepared, profile: TfProfile) -> None:
         self._model, self._analysis, self._profile = prepared.model, prepared.analysis, profile
-        self._fault = prepared.fault
+        self._fault, self._needed = prepared.fault, functools.cache(needed_nodes)
         self.refused: dict[ir.Node, Diagnostic] = {}
         #: Each node that computes one type in another, with the names of both.
         self.casts: dict[tuple[ir.Node, str, str], None] = {}
@@ -58,7 +59,7 @@ class Tracer:
 
     def run(self, graph: ir.Graph, inputs: Mapping[ir.Value, Item | None], outer: _Scope | None = None) -> list[Item]:
         scope: _Scope = ChainMap(dict(inputs), self._initializers if outer is None else outer)  # type: ignore[arg-type]
-        for node in graph:
+        for node in self._needed(graph):
             scope.update(zip(node.outputs, self._outputs(node, scope), strict=True))
         if missing := [value for value in graph.outputs if value not in scope]:
             raise undefined(missing[0])

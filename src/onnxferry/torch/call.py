@@ -42,6 +42,7 @@ class TorchCall:
         #: Types that PyTorch has no kernels for, with the types that this node is computed in.
         self.widened: dict[ir.DataType, ir.DataType] = {}
         self._wide: dict[str, str] = {}
+        self._checked: dict[int, Shape] = {}
         #: What the layer does in training, by the word of whoever made the model.
         self.training: Mapping[str, Any] = step.node.meta.get(TRAINING, {})
 
@@ -87,12 +88,16 @@ class TorchCall:
         return self.dtype(place) in FLOAT_TYPES
 
     def shape(self, place: int) -> Shape | None:
-        return dims(self.inputs[place])
+        return self._checked.get(place, dims(self.inputs[place]))
 
     def ranked(self, place: int) -> Shape:
-        if (shape := self.shape(place)) is None:
+        """The shape of an input whose rank is inferred, or else is the model's word, checked in each run."""
+        if (shape := self.shape(place)) is not None:
+            return shape
+        if (shape := self.translation.analysis.likely_shape(self.inputs[place])) is None:
             raise UnknownFormError(unknown_rank(f"input {place}"))
-        return shape
+        self.b.pin("assign", [], f"require_rank({self[place]}, {len(shape)})")
+        return self._checked.setdefault(place, (None,) * len(shape))
 
     def rank(self, place: int) -> int:
         return len(self.ranked(place))

@@ -79,7 +79,7 @@ def _fixed_number(analysis: Analysis, value: ir.Value) -> Any:
     if (array := analysis.array(value)) is None or array.size != 1:
         return None
     tensor = constant_tensor(value)
-    return array.ravel()[0] if tensor is None or role_of(value, tensor) == "buffer" else None
+    return array.ravel()[0] if tensor is None or role_of(value, tensor, ()) == "buffer" else None
 
 
 def _is_rounding_of(number: Any, exact: float) -> bool:

@@ -1,11 +1,11 @@
 """Turns a model's graph into a flat program, node by node."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import Shape, dims, without_symbols
 from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, refuse_unknown_choices, undefined, why_not_converted
@@ -43,8 +43,10 @@ class ProgramTranslation:
         _settle_defaults(self.model.graph, overridden)
         share_weights(self.model)
         nest_layers(self.model.graph)
-        self.builder = ProgramBuilder(*_named_shapes(self.model, registry))
+        named = analyse(self.model, registry)
+        self.builder = ProgramBuilder(_take_named_shapes(self.model, named), named.contents)
         self.analysis = self._prepared.analysis
+        self.analysis.declared = named.declared
         self.builder.roles = roles(self.model, self.analysis)
         #: The values that an output depends on.
         self.needed: set[ir.Value] = set()
@@ -172,12 +174,11 @@ def _settle_defaults(graph: ir.Graph, overridden: Collection[str]) -> None:
             graph.inputs.remove(value)
 
 
-def _named_shapes(model: ir.Model, registry: Registry) -> tuple[dict[ir.Value, Shape | None], Mapping[ir.Value, Any]]:
-    """Each value's shape and contents in the model's names for sizes, which are then taken off the inputs.
+def _take_named_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, Shape | None]:
+    """Each value's shape in the model's names for sizes, which are then taken off the inputs.
 
     Exporters give one name to sizes that differ, and runtimes let that pass. So no code may count on the names.
     """
-    analysis = analyse(model, registry)
     shapes = {value: dims(value) for value in scopes.values(model)}
     # A Loop's counter and condition are vectors if its body declares them so.
     bodies = (body for node in analysis.opsets if node.op_type == "Loop" for _, body in scopes.bodies(node))
@@ -187,4 +188,4 @@ def _named_shapes(model: ir.Model, registry: Registry) -> tuple[dict[ir.Value, S
             value.shape = None if shape is None else ir.Shape(without_symbols(shape))
         elif not value.is_initializer():
             value.shape = None
-    return shapes, analysis.contents
+    return shapes

@@ -104,8 +104,8 @@ class ConstantTensor:
     def of_folded(value: ir.Value, array: NDArray[Any], sources: Sequence[ir.Value | None]) -> "ConstantTensor":
         made = ConstantTensor.of_array(array)
         if made.stored.dtype in FLOAT_TYPES:
-            made.source = main_source(sources, array.size)
-            made.role = role_of(made.source, tensor_of(array), value)
+            made.source = main_source(((source, False) for source in sources), array.size)
+            made.role = role_of(made.source, tensor_of(array), value.uses())
         return made
 
     @property

@@ -12,6 +12,7 @@ from onnxferry.analysis.nodes import Inferred
 from onnxferry.analysis.sharing import owner
 from onnxferry.analysis.symbolic import Size
 from onnxferry.analysis.types import fixed_sizes, shape_text
+from onnxferry.analysis.weights import role_of
 from onnxferry.converter_table import refuse_unknown_choices
 from onnxferry.data import Array
 from onnxferry.graph import scopes
@@ -159,7 +160,7 @@ class NodeContext:
 
     def term(self, x: Known, batch: Batch | None) -> SampleOrNumber:
         dims = self.dims(batch)
-        if isinstance(x, Const) and x.is_uniform and not x.is_trained:
+        if isinstance(x, Const) and x.is_uniform and not self.trains(x):
             return float(x.floats().flat[0])
         return self.spread(x, batch, dims)
 
@@ -180,9 +181,16 @@ class NodeContext:
         if x.dtype in _NOT_NUMBERS:
             self.refuse("LBANN computes with real numbers alone.")
         x = self.one_samples_share(x, batch)
-        if x.is_trained:
+        if self.trains(x):
             return self.net.held(self.weights(x, "values"), x.shape)
         return self.net.table(x.floats())
+
+    def trains(self, x: Const) -> bool:
+        """An exporter may have merged a uniform weight with equal constants, so there this node's use alone counts."""
+        if not x.is_trained or (value := x.folded or x.source) is None or value not in self.node.inputs:
+            return x.is_trained
+        uses = [(self.node, place) for place, each in enumerate(self.node.inputs) if each is value]
+        return not x.has_many_uses or not x.is_uniform or role_of(x.source, x.tensor, uses) == "parameter"
 
     def one_samples_share(self, x: Const, batch: Batch | None) -> Const:
         """An exporter that knows the batch size repeats constants for each sample."""
@@ -205,7 +213,7 @@ class NodeContext:
     ) -> Stored:
         """A constant, or several, as weights. Their uses in the same form share them, as tied weights must."""
         parts = x if isinstance(x, tuple) else (x,)
-        trained = not is_statistic and any(part.is_trained for part in parts)
+        trained = not is_statistic and any(map(self.trains, parts))
         name, size = plain_name(parts[0].name), sum(part.tensor.size for part in parts)
         made = Stored(name or f"{self.net.prefix}.weights", lambda: arrange(*map(Const.floats, parts)), size, trained)
         own = self._shared.setdefault((parts, (form, owner(self.node))), made)

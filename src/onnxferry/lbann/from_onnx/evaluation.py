@@ -74,7 +74,7 @@ def folded(
             "its operands are constants, but it cannot be computed now: it fails on them, draws random numbers, or "
             "has no kernel for their types in ONNX Runtime."
         )
-    sources = [x.source for x in operands if isinstance(x, Const)]
+    sources = [(x.source, x.is_trained) for x in operands if isinstance(x, Const)]
     return [
         Const(tensor_of(array), main_source(sources, array.size), value)
         for array, value in zip(arrays, node.outputs, strict=False)

@@ -75,7 +75,7 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     part_aliases(model)
     inputs = read_inputs(net, model, options.dims, options.shape, keep_fields=options.objective is None)
     # A node that could not be raised would be read with another meaning than it has.
-    faults = [item for node, item in prepared.refused.items() if is_taken_as_it_is(node)]
+    faults = [item for node, item in prepared.live_refusals.items() if is_taken_as_it_is(node)]
     if faults:
         return Translated(net, inputs, {}, prepared.in_original(faults))
     translation = NetTranslation(model, net, inputs)

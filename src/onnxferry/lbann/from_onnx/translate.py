@@ -13,7 +13,7 @@ from onnxferry.converter_table import undefined
 from onnxferry.errors import OnnxferryError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
-from onnxferry.graph.cutting import upstream
+from onnxferry.graph.cutting import needed_nodes
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.lbann.from_onnx import evaluation, numbering
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -40,7 +40,7 @@ class NetTranslation:
         self._context = NodeContext(net, inputs.batch_size, model.opset_imports.get("", 0))
         doubles = all(x.dtype == ir.DataType.DOUBLE for x in inputs.values.values())
         self._restorer = Restorer(net, self.value, inputs.batch_size, doubles=doubles)
-        nodes = _needed(model.graph)
+        nodes = needed_nodes(model.graph)
         groups = find_groups(nodes)
         with progress.task("Converting nodes", len(nodes)) as advance:
             for node in nodes:
@@ -152,7 +152,7 @@ class NetTranslation:
         label = "then_branch" if condition.array().item() else "else_branch"
         if (body := dict(scopes.bodies(node)).get(label)) is None:
             raise InexpressibleError(f"it has no {label}.")
-        for inner in _needed(body):
+        for inner in needed_nodes(body):
             self._convert(inner)
         return [self.value(value) for value in body.outputs]
 
@@ -183,11 +183,6 @@ class NetTranslation:
             return Flow(self.net.filled(0, self._context.dims(batch, shape)), shape, dtype, batch)
         except InexpressibleError:
             return kind
-
-
-def _needed(graph: ir.Graph) -> list[ir.Node]:
-    needed, _ = upstream(graph.outputs)
-    return [node for node in graph if node in needed]
 
 
 def _main_step(results: Sequence[NodeInput], made: list[Step]) -> Step | None:

@@ -59,8 +59,12 @@ class Const:
         return is_uniform(self.tensor)
 
     @functools.cached_property
+    def has_many_uses(self) -> bool:
+        return (value := self.folded or self.source) is not None and len(value.uses()) > 1
+
+    @functools.cached_property
     def is_trained(self) -> bool:
-        return role_of(self.source, self.tensor, self.folded) == "parameter"
+        return role_of(self.source, self.tensor, None if self.folded is None else self.folded.uses()) == "parameter"
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, 
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
 from onnxferry.tensorflow.sizes import TfSize, asserted, larger, positive, product, reshape, shaped, size_of
-from onnxferry.tensorflow.tensors import Computed, TensorOperand
+from onnxferry.tensorflow.tensors import Computed, TensorOperand, static_shape
 
 
 def _flattened(items: Sequence[Item], kinds: Sequence[ValueSpec]) -> list[TfTensor]:
@@ -158,7 +158,7 @@ def _stacked(n: Call, rows: SequenceValue, count: TfTensor, value: ir.Value) -> 
         joined = containers.concat_list(rows.handle(), kind.dtype, ())
         rest = tf.size(joined, tf.int64) // larger(count * product(size or 1 for size in kind.shape), 1)
         return reshape(joined, [count, *(rest if size is None else size for size in kind.shape)])
-    declared = n.declared_shape(value)
+    declared = static_shape(n.analysis.likely_shape(value))
     return containers.stack_list(rows.handle(), kind.dtype, kind.shape, declared)
 
 
@@ -167,7 +167,7 @@ def loop(n: Call) -> tuple[Item, ...]:
     body, trips = n.attr("body"), n.scalar(0)
     start = [n.item(place) for place in range(2, len(n.inputs))]
     collected = list(body.outputs)[body_layout(n.node).first_stacked :]
-    index_shape, flag_shape = ([1] * len(n.declared_shape(value) or ()) for value in body.inputs[:2])
+    index_shape, flag_shape = ([1] * len(n.analysis.likely_shape(value) or ()) for value in body.inputs[:2])
 
     def flag(item: Item) -> TfTensor:
         if not isinstance(item, TensorOperand):

@@ -45,7 +45,7 @@ def batch_normalization(n: Call) -> TensorOperand | tuple[TensorOperand, TfTenso
         with np.errstate(all="ignore"):
             factor = known[0] / np.sqrt(known[3] + epsilon)
             shift = known[1] - known[2] * factor
-        return _by_channel(x, held, n.weight("factor", factor, x.dtype), n.weight("shift", shift, x.dtype))
+        return _by_channel(x, held, n.weight("factor", factor, x.dtype, 1), n.weight("shift", shift, x.dtype, 2))
     scale, bias, mean, variance = (tf.cast(n[place], x.dtype) for place in range(1, 5))
     factor = scale / tf.sqrt(variance + epsilon)
     return _by_channel(x, held, factor, bias - mean * factor)

@@ -31,20 +31,20 @@ def canonicalize(model: ir.Model) -> None:
     _order_nodes(graph)
     taken, numbers = {value.name for value in public}, itertools.count()
 
-    def fresh(stem: str) -> str:
+    def numbered(stem: str) -> str:
         return next(name for number in numbers if (name := f"{stem}_{number}") not in taken)
 
     met: dict[ir.Value, None] = {}
     for each in scopes.graphs(model):
-        each.name, each.doc_string = fresh("graph"), None
+        each.name, each.doc_string = numbered("graph"), None
         for node in each:
-            node.name = fresh(node.op_type)
+            node.name = numbered(node.op_type)
         used = (value for node in each for value in [*node.inputs, *node.outputs] if value is not None and value.name)
         met |= dict.fromkeys([*each.inputs, *used, *each.outputs])
     owners = {value: each for each, values in held.items() for value in values}
     for value in met:
         if value not in public:
-            value.name = fresh("weight" if value in owners else "value")
+            value.name = numbered("weight" if value in owners else "value")
         if value in owners:
             owners[value].register_initializer(value)
     imports = sorted(model.opset_imports.items())

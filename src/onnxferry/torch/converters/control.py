@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.types import dims
-from onnxferry.graph.control_flow import body_layout, scan_axes
+from onnxferry.graph.control_flow import body_layout, empty_stack_shape, scan_axes
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall
 from onnxferry.torch.dtypes import T
@@ -55,8 +54,7 @@ def _update(n: TorchCall, targets: Sequence[str], codes: Sequence[str]) -> None:
 def _stacked(n: TorchCall, rows: str, element: ir.Value, axis: int = 0, *, may_be_empty: bool = True) -> str:
     if not may_be_empty:
         return f"torch.stack({rows}, dim={axis})" if axis else f"torch.stack({rows})"
-    shape = [size if isinstance(size, int) else 0 for size in dims(element) or ()]
-    shape.insert(axis % (len(shape) + 1), 0)
+    shape = empty_stack_shape(n.translation.analysis.likely_shape(element), axis)
     empty = f"torch.empty({code_of(tuple(shape))}, dtype={dtype_code(element.dtype or T.FLOAT)}, device={DEVICE})"
     return f"{_stacked(n, rows, element, axis, may_be_empty=False)} if {rows} else {empty}"
 
@@ -101,7 +99,7 @@ def loop(n: TorchCall) -> Sequence[str]:
         if not is_counted:
             b.pin("assign", [step], "0")
         with b.nested(is_loop=True) as block:
-            shapes = [(1,) * len(dims(value) or ()) for value in graph.inputs[:2]]
+            shapes = [(1,) * len(n.translation.analysis.likely_shape(value) or ()) for value in graph.inputs[:2]]
             heads = _counter(step, shapes[0]), ConstantTensor.of_array(np.full(shapes[1], True))
             condition, *results = _iteration(n, [*heads, *states], rows)
             codes = [b.tensor(held) for held in results]

@@ -3,7 +3,9 @@
 import numpy as np
 
 from onnxferry.analysis.types import fixed_sizes
+from onnxferry.analysis.weights import is_neutral
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.tensors import tensor_of
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.dtypes import T, literal
@@ -20,6 +22,19 @@ def _epsilon(n: TorchCall) -> Argument:
 
 def _like_input(n: TorchCall, place: int) -> str:
     return n[place] if n.dtype(place) == n.dtype(0) else f"{n[place]}.to({n[0]}.dtype)"
+
+
+def _is_missing(n: TorchCall, place: int) -> bool:
+    """Whether a scale or a bias is left out, or fixed at what changes nothing."""
+    if (constant := n.constant(place)) is None:
+        return not n.has(place)
+    return constant.role == "buffer" and is_neutral(tensor_of(constant.stored.read()), place)
+
+
+def _scale_and_bias(n: TorchCall) -> str:
+    """The arguments of a function, each after a comma."""
+    places = () if _is_missing(n, 1) and _is_missing(n, 2) else (1,) if _is_missing(n, 2) else (1, 2)
+    return "".join(f", {n[place]}" for place in places)
 
 
 def _channels(n: TorchCall) -> int | None:
@@ -63,7 +78,7 @@ def instance_normalization(n: TorchCall) -> str:
     fits = channels and 3 <= len(shape) <= 5 and any(size != 1 for size in shape[2:])
     if fits and (layer := n.layer(f"nn.InstanceNorm{len(shape) - 2}d", arguments, {"weight": 1, "bias": 2})):
         return f"{layer}({n[0]})"
-    return f"torch.group_norm({n[0]}, {n.size(0, 1)}, {n[1]}, {n[2]}{keywords(_epsilon(n))})"
+    return f"torch.group_norm({n[0]}, {n.size(0, 1)}{_scale_and_bias(n)}{keywords(_epsilon(n))})"
 
 
 @converter("GroupNormalization")
@@ -72,7 +87,7 @@ def group_normalization(n: TorchCall) -> str:
     arguments = [argument("num_groups", groups), argument("num_channels", channels), _epsilon(n)]
     if channels and (layer := n.layer("nn.GroupNorm", arguments, {"weight": 1, "bias": 2})):
         return f"{layer}({n[0]})"
-    return f"torch.group_norm({n[0]}, {groups}, {n[1]}, {n[2]}{keywords(_epsilon(n))})"
+    return f"torch.group_norm({n[0]}, {groups}{_scale_and_bias(n)}{keywords(_epsilon(n))})"
 
 
 @converter("LayerNormalization RMSNormalization")
@@ -84,10 +99,12 @@ def layer_normalization(n: TorchCall) -> tuple[str, ...]:
     fits = sizes is not None and (sizes == (n.shape(0) or ())[axis:] or (axis == -len(sizes) and 1 not in sizes))
     if sizes and fits and n.dtype(1) == n.dtype(0) and (not n.has(2) or n.shape(2) == sizes):
         arguments = [argument("normalized_shape", sizes[0] if len(sizes) == 1 else sizes), epsilon]
-        arguments += [] if is_rms else [option("bias", n.has(2), True)]
-        layer = n.layer("nn.RMSNorm" if is_rms else "nn.LayerNorm", arguments, {"weight": 1, "bias": 2})
-        weights = "" if layer else ", ".join(n[place] for place in (1, 2) if n.has(place))
-        y = f"{layer}({n[0]})" if layer else f"{function}({n[0]}, {code_of(sizes)}, {weights}{keywords(epsilon)})"
+        tensors = {"weight": 1} if _is_missing(n, 2) else {"weight": 1, "bias": 2}
+        arguments += [] if is_rms else [option("bias", "bias" in tensors, True)]
+        if layer := n.layer("nn.RMSNorm" if is_rms else "nn.LayerNorm", arguments, tensors):
+            y = f"{layer}({n[0]})"
+        else:
+            y = f"{function}({n[0]}, {code_of(sizes)}{_scale_and_bias(n)}{keywords(epsilon)})"
     else:
         y = f"{function}({n[0]}, {n[0]}.shape[{axis}:]{keywords(epsilon)})"
         y = f"{y} * {n[1]}" if n.dtype(1) == n.dtype(0) else f"{y}.to({n[1]}.dtype) * {n[1]}"

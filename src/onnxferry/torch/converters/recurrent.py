@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxferry.graph.recurrent import USUAL_ACTIVATIONS, read_directions
+from onnxferry.graph.schemas import attribute_key
 from onnxferry.torch.call import TorchCall, argument, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.program import StateEntry
@@ -107,5 +108,5 @@ def _form(node: ir.Node) -> Hashable:
         [inputs[place] is None for place in (4, 7)],
         node.op_type == "LSTM" and (inputs[5] is None) != (inputs[6] is None),
     )
-    attributes = sorted((name, str(attribute.value)) for name, attribute in node.attributes.items())
+    attributes = sorted((name, attribute_key(attribute)) for name, attribute in node.attributes.items())
     return node.op_type, *inputs[1:4], str(missing), *attributes

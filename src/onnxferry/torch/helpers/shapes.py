@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 
 
+def require_rank(x: Tensor, rank: int) -> None:
+    """The code that follows was written for the rank that the original model declared."""
+    if x.ndim != rank:
+        raise ValueError(f"a tensor has {x.ndim} axes where the model declares {rank}")
+
+
 def reshape_keeping_zeros(x: Tensor, shape: list[int]) -> Tensor:
     """A size of 0 stands for the size that the axis has now."""
     return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from onnxferry.analysis.types import shape_text
+from onnxferry.analysis.weights import is_neutral
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, pool_middle, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -52,7 +53,7 @@ def instance_normalization(c: NodeContext) -> Flow:
     count, channels, places = moves.around(x.dims, c.axis(1, x))
     y = _standardized(c, x, 2).view(count, channels, places)
     scale, bias = _per_channel(c, 1, "scale", channels), _per_channel(c, 2, "bias", channels)
-    if not (scale.is_trained or bias.is_trained) and (scale.floats() == 1).all() and not bias.floats().any():
+    if all(is_neutral(part.tensor, place) and not c.trains(part) for place, part in ((1, scale), (2, bias))):
         return c.result(y, x.batch)
     both = c.weights((scale, bias), "columns", lambda *parts: np.stack(parts, 1))
     y = y.view(channels, places) if count == 1 else _swapped(net, y)

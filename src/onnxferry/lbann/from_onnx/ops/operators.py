@@ -46,7 +46,7 @@ def add(c: NodeContext) -> Flow:
         x, bias = c.known(place), c.known(1 - place)
         if value is None or not is_read_once(value) or x.shape != c.shape:
             continue
-        if isinstance(x, Flow) and isinstance(bias, Const) and bias.is_trained and c.take_as_bias(value, x, bias):
+        if isinstance(x, Flow) and isinstance(bias, Const) and c.trains(bias) and c.take_as_bias(value, x, bias):
             return x
     return binary(c)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Size
+from onnxferry.graph.schemas import attribute_key
 from onnxferry.lbann.from_onnx.values import Const, NodeInput, Sizes
 
 
@@ -73,14 +73,7 @@ class Matcher:
 
 def _same_op(pattern: ir.Node, actual: ir.Node) -> bool:
     def form(node: ir.Node) -> object:
-        attributes = {name: _as_saved(attribute) for name, attribute in node.attributes.items()}
+        attributes = {name: attribute_key(attribute) for name, attribute in node.attributes.items()}
         return node.domain, node.op_type, [bool(value and value.name) for value in node.inputs], attributes
 
     return form(pattern) == form(actual)
-
-
-def _as_saved(attribute: ir.Attr) -> object:
-    if attribute.type == ir.AttributeType.FLOAT:
-        with np.errstate(over="ignore"):
-            return np.float32(attribute.value).tobytes()
-    return tuple(attribute.value) if attribute.type == ir.AttributeType.INTS else attribute.value

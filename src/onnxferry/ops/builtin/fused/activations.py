@@ -87,3 +87,9 @@ def _chosen(node: Node) -> tuple[Activation, list[float]]:
         if node.attributes.get(attribute) is None:
             node.refuse("activation", f"it needs the attribute {attribute}")
     return activation, [node[attribute] for attribute in attributes]
+
+
+def activation_function(name: str, parameters: Sequence[float]) -> Callable[[Array], Array]:
+    """That of a recurrent layer, in NumPy."""
+    activation = AFFINE if name == "Affine" else ACTIVATIONS[name]
+    return lambda x: activation.compute(x, *map(float, parameters))

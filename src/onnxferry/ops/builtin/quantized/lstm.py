@@ -6,10 +6,10 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.expressions import reversed_along
-from onnxferry.graph.recurrent import RecurrentDirection, read_directions
+from onnxferry.graph.recurrent import RecurrentDirection, lstm_step, read_directions
 from onnxferry.ops.body import Body
 from onnxferry.ops.builtin.common import ramp
-from onnxferry.ops.builtin.fused.activations import ACTIVATIONS, build_activation
+from onnxferry.ops.builtin.fused.activations import activation_function, build_activation
 from onnxferry.ops.builtin.quantized.arithmetic import BYTES, FLOAT, INT64, scattered
 from onnxferry.ops.builtin.quantized.integer_matmul import (
     SATURATION,
@@ -101,35 +101,28 @@ def _shapes(node: Node, x: TensorInfo, *others: TensorInfo) -> list[TensorInfo]:
 
 @LSTM.kernel
 def _kernel(node: Node, x: Array, *inputs: Array) -> list[Array]:
-    size, limit = node["hidden_size"], np.inf if node["clip"] is None else node["clip"]
+    size = node["hidden_size"]
 
     def product(real: Array, weights: Array, scale: Array, zero: Array) -> Array:
         whole, whole_scale, whole_zero = dynamically_quantized(real)
         return float_product(whole, weights, whole_scale, scale, whole_zero, zero, None)
-
-    def act(place: int, x: Array) -> Array:
-        name, parameters = activations[place]
-        return ACTIVATIONS[name].compute(x, *parameters)
 
     lengths = np.full(x.shape[1], len(x)) if inputs[3] is None else inputs[3]
     times, rows = np.indices(x.shape[:2])
     going = times < lengths
     results = []
     for direction, described in enumerate(_directions(node, inputs[3])):
-        backwards, activations = described
+        backwards, functions = described[0], [activation_function(*each) for each in described.activations]
         own = (each if each is None else each[direction] for each in (*inputs[:3], *inputs[4:]))
         w, r, bias, h, c, peepholes, *parameters = own
         order = np.where(going & backwards, lengths - 1 - times, times)
         h, c = (np.zeros((x.shape[1], size), np.float32) if state is None else state for state in (h, c))
-        peep_i, peep_o, peep_f = (0, 0, 0) if peepholes is None else np.split(peepholes, 3)
         driven = product(x[order, rows][: lengths.max(initial=0)], w, *parameters[:2])
         driven += 0 if bias is None else bias.reshape(2, -1).sum(0)
         y, last_h, last_c = np.zeros((len(x), *h.shape), np.float32), np.zeros_like(h), np.zeros_like(c)
         for time, active in enumerate(going[: len(driven), :, None]):
-            i, o, f, g = np.split(driven[time] + product(h, r, *parameters[2:]), 4, 1)
-            i, f, g = (gate.clip(-limit, limit) for gate in (i + peep_i * c, f + peep_f * c, g))
-            c = (1 - act(0, i) if node["input_forget"] else act(0, f)) * c + act(0, i) * act(1, g)
-            y[time] = h = np.where(active, act(0, (o + peep_o * c).clip(-limit, limit)) * act(2, c), 0)
+            h, c = lstm_step(driven[time] + product(h, r, *parameters[2:]), c, peepholes, functions, node.__getitem__)
+            y[time] = h = np.where(active, h, 0)
             last_h, last_c = np.where(active, h, last_h), np.where(active, c, last_c)
         results.append((y[order, rows], last_h, last_c))
     return [np.stack(parts, axis) for parts, axis in zip(zip(*results, strict=True), (1, 0, 0), strict=True)]
