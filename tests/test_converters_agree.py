@@ -1,5 +1,7 @@
 """What one converter takes from the front end, the others take too."""
 
+import functools
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -21,6 +23,14 @@ DECLARED_RANK = """g (float[n,1,3] x) => (float[n,3] y)
 NO_TRIPS = """g (int64 trips, float[n,1,3] x) => (float[?,2,3] y) {
     y = Loop(trips, "") <body = b (int64 i, bool going) => (bool next, float[2,3] row) {
         next = Identity(going) row = Squeeze(x) }> }"""
+DEFAULT_CONDITION = """g (float[1,1,2,2] x, bool yes) => (float[1,1,2,2] y)
+    <bool yes = {1}, float[1,5] rois = {0, 0, 0, 1, 1}> {
+    y = If(yes) <then_branch = a () => (float[1,1,2,2] r) { r = Relu(x) },
+                 else_branch = b () => (float[1,1,2,2] p) { p = MaxRoiPool<pooled_shape=[2, 2]>(x, rois) }> }"""
+VECTOR_CONDITION = """g (float[2] x) => (float[2,1] y) <int64 trips = {2}, bool[1] yes = {1}> {
+    y = Loop(trips, yes) <body = b (int64 i, bool[1] going) => (bool[1] next, float[1] row) {
+        next = Identity(going) flag = Cast<to=1>(going) both = Concat<axis=0>(x, flag)
+        row = ReduceSum(both) }> }"""
 
 
 def parsed(text):
@@ -58,3 +68,50 @@ def test_halves_are_quantized_as_onnx_runtime_does(runtime):
     model = parsed("g (float16[n] x, float16 scale) => (uint8[n] y) { y = QuantizeLinear(x, scale) }")
     feeds = {"x": np.linspace(0, 25, 2000).astype(np.float16), "scale": np.array(0.1, np.float16)}
     np.testing.assert_array_equal(onnxferry.run(model, feeds, runtime=runtime)["y"], by_onnx_runtime(model, feeds))
+
+
+@pytest.mark.parametrize("convert", [onnxferry.to_lbann, onnxferry.to_torch, onnxferry.to_tflite])
+def test_a_default_decides_a_branch(convert, tmp_path):
+    assert convert(parsed(DEFAULT_CONDITION), tmp_path / "out.tflite").proof.largest_difference == 0
+
+
+@pytest.mark.parametrize("runtime", ["torch", "tensorflow", "reference"])
+def test_a_body_gets_its_condition_as_it_declares_it(runtime):
+    got = onnxferry.run(parsed(VECTOR_CONDITION), {"x": np.float32([1, 2])}, runtime=runtime)["y"]
+    assert got.tolist() == [[4], [4]]
+
+
+def test_an_unrolled_body_gets_its_condition_as_it_declares_it():
+    model = parsed("""g (float[2] x) => (float[4] y) <int64 trips = {2}, bool[1] yes = {1}> {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool[1] going, float[?] state) => (bool[1] next, float[?] more) {
+            next = Identity(going) flag = Cast<to=1>(going) more = Concat<axis=0>(state, flag) }> }""")
+    adapted = onnxferry.adapt(model, "tensorrt")
+    assert onnxferry.run(adapted, {"x": np.float32([5, 6])})["y"].tolist() == [5, 6, 1, 1]
+
+
+def test_a_sum_of_uint64_wraps_in_pytorch():
+    model = parsed("g (uint64[2] x) => (uint64[1] y) { y = ReduceSum(x) }")
+    assert onnxferry.run(model, {"x": np.uint64([2**63, 2**63 + 5])}, runtime="torch")["y"].tolist() == [5]
+
+
+@pytest.mark.parametrize("size", [-1, 2.5, "2"])
+@pytest.mark.parametrize("call", [onnxferry.run, onnxferry.check, functools.partial(onnxferry.adapt, target="onnx")])
+def test_a_size_is_a_whole_number(call, size):
+    model = parsed("g (float[n,3] x) => (float[n,3] y) { y = Relu(x) }")
+    with pytest.raises(onnxferry.UsageError, match="whole number from 0"):
+        call(model, shape={"x": (size, 3)})
+
+
+def test_a_comparison_ignores_no_keyword_that_contradicts_another():
+    model, inputs = parsed("g (float[n] x) => (float[n] y) { y = Relu(x) }"), {"x": np.float32([1, 2])}
+    with pytest.raises(onnxferry.UsageError, match="the size 5, but --inputs has 2"):
+        onnxferry.adapt(model, "onnx", inputs=inputs, dims={"n": 5})
+    with pytest.raises(onnxferry.UsageError, match="--expect is for the comparison"):
+        onnxferry.adapt(model, "onnx", inputs=inputs, expect={"y": inputs["x"]}, compare=False)
+
+
+def test_a_gelu_in_halves_is_one_op_of_litert(tmp_path):
+    model = parsed("""g (float[4] x) => (float[4] y) <float r = {1.4142135}, float one = {1}, float half = {0.5}> {
+        h = Cast<to=10>(x) root = Cast<to=10>(r) o = Cast<to=10>(one) f = Cast<to=10>(half)
+        a = Div(h, root) b = Erf(a) c = Add(b, o) d = Mul(h, c) e = Mul(d, f) y = Cast<to=1>(e) }""")
+    assert onnxferry.to_tflite(model, tmp_path / "out.tflite").operators["GELU"] == 1

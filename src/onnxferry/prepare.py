@@ -1,7 +1,7 @@
 """The front end: turns any ONNX model into the plain form that a converter or a runtime works on."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -13,7 +13,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.graph import scopes
 from onnxferry.graph.cutting import needed_nodes
 from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN, Diagnostic
-from onnxferry.graph.editing import sort_nodes
+from onnxferry.graph.editing import drop_defaults, fold_defaults, sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.origins import Origin, origin_of, tracked_copy
 from onnxferry.graph.schemas import is_standard, opset_of
@@ -85,6 +85,7 @@ def prepare(
     *,
     least_opset: int | None = None,
     accepts: Callable[[ir.Node], bool] = is_standard,
+    overridden: Collection[str] | None = None,
 ) -> Prepared:
     """Copies, inlines, sorts, raises and lowers a model, which is left unchanged.
 
@@ -94,6 +95,7 @@ def prepare(
         least_opset: The model is raised to this opset if it has an older one.
         accepts: Whether the caller takes a node as it is. Another is replaced by its body if its op is a custom one,
             and else by the function that the standard defines for the op. A standard op without a function stays.
+        overridden: If given, the inputs with defaults become weights, but for these, which lose their defaults.
 
     Raises:
         OnnxferryError: The model as a whole is unusable: it has a cycle, say, or its functions expand too far.
@@ -102,6 +104,9 @@ def prepare(
         require_known_opset(model)
     with collector_paused():
         own = tracked_copy(model)
+        if overridden is not None:
+            drop_defaults(own.graph, [name for name in overridden if name in own.graph.initializers])
+            fold_defaults(own.graph, [value for value in own.graph.inputs if value.is_initializer()])
         inline_functions(own)
         sort_nodes(own)
         infer = trusting_analysis(registry)

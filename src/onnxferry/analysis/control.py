@@ -8,9 +8,9 @@ import onnx_ir as ir
 from onnxferry.analysis.constraints import Constraint
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.symbolic import Dim, Expr, maximum
-from onnxferry.analysis.types import Shape, TypeAndShape, contradict, dims, join_shapes, type_name, type_string
+from onnxferry.analysis.types import TypeAndShape, contradict, join_shapes, type_name, type_string
 from onnxferry.graph import scopes
-from onnxferry.graph.control_flow import body_layout, body_misfit, scan_axes
+from onnxferry.graph.control_flow import body_layout, body_misfit, loop_head_shapes, scan_axes
 
 _INT64, _BOOL = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
 # Each Loop may be walked several times to settle its shapes. Deeper ones start from unknown sizes.
@@ -60,11 +60,8 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
     body, carried = node.attributes["body"].as_graph(), [TypeAndShape.of(value) for value in node.inputs[2:]]
     if not _body_fits(w, node):
         return []
-    # The counter is a scalar, unless the body takes it as a vector of one element.
-    heads = [
-        TypeAndShape(_INT64, w.declared(body.inputs[0]).shape or ()),
-        TypeAndShape(_BOOL, _condition(w, node, body)),
-    ]
+    counter, condition = loop_head_shapes(node, lambda value: w.declared(value).shape)
+    heads = TypeAndShape(_INT64, counter), TypeAndShape(_BOOL, condition)
     given = _agreed(w, node, body, [*heads, *carried])
     state = [_start(w, typed, value) for typed, value in zip(given[2:], body.inputs[2:], strict=False)]
     before, first_problems, symbols_before = len(w.analysis.opsets), None, len(w.unnamed)
@@ -91,12 +88,6 @@ def _loop(w: Walker, node: ir.Node) -> list[TypeAndShape]:
         w.analysis.constraints[node] = [Constraint(trips, "at least", 1, assumed=True)]
     stacked = [_with_axis(_outside(w, typed, symbols_before), 0, trips) for typed in results[len(state) :]]
     return [*_carried(w, node, body.inputs[2:], state, results), *stacked]
-
-
-def _condition(w: Walker, node: ir.Node, body: ir.Graph) -> Shape | None:
-    if (declared := w.declared(body.inputs[1]).shape) is not None:
-        return declared
-    return dims(node.inputs[1]) if any(node.inputs[1:2]) else ()
 
 
 def _trips(w: Walker, node: ir.Node) -> Dim:

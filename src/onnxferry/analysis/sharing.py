@@ -1,7 +1,7 @@
 """Tells one tied weight from several parameters that an exporter stored once, because they were equal."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain
 
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from onnxferry.training import ROLE, TRAINING, WeightRole
 _Uses = list[tuple[ir.Node, int]]
 
 
-def part_aliases(model: ir.Model, overridden: Collection[str] = (), *, tables: bool = False) -> None:
+def part_aliases(model: ir.Model, *, tables: bool = False) -> None:
     """An Identity from one parameter's name to another's becomes a constant. PyTorch's older exporter merges so.
 
     What training leaves alone stays one tensor, unless `tables` are to keep their own names too.
@@ -27,7 +27,7 @@ def part_aliases(model: ir.Model, overridden: Collection[str] = (), *, tables: b
     for node in scopes.nodes(model):
         if not is_alias(node) or (source := node.inputs[0]) is None or lbann_layer(node):
             continue
-        alias, tensor = node.outputs[0], _unstated_tensor(source, overridden)
+        alias, tensor = node.outputs[0], _unstated_tensor(source)
         if tensor is None or not is_dotted(source.name) or not is_dotted(alias.name):
             continue
         if tables or _changes_in_training(role_of(alias, tensor), alias.uses()):
@@ -35,13 +35,13 @@ def part_aliases(model: ir.Model, overridden: Collection[str] = (), *, tables: b
             node.resize_inputs(0)
 
 
-def part_uniform_weights(model: ir.Model, overridden: Collection[str] = ()) -> None:
+def part_uniform_weights(model: ir.Model) -> None:
     """Each reader gets its own copy of a weight that is one number throughout, as biases are before training."""
     names = UniqueNames(scopes.taken_names(model), separator="_")
     for graph in scopes.graphs(model):
         made = (node.outputs[0] for node in graph if node.op_type == "Constant" and node.outputs)
         for value in [*graph.initializers.values(), *made]:
-            tensor = _unstated_tensor(value, overridden)
+            tensor = _unstated_tensor(value)
             if tensor is None or tensor.dtype not in FLOAT_TYPES or len(readers := _readers(value)) < 2:
                 continue
             if not _changes_in_training(role_of(value, tensor), chain(*readers)) or not is_uniform(tensor):
@@ -67,9 +67,9 @@ def is_alias(node: ir.Node) -> bool:
     )
 
 
-def _unstated_tensor(value: ir.Value, overridden: Collection[str]) -> ir.TensorProtocol | None:
-    """None if the caller feeds the value, or if the model's source has said what its weights are."""
-    return None if ROLE in value.meta or value.name in overridden else stored_tensor(value)
+def _unstated_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """None if the model's source has said what its weights are."""
+    return None if ROLE in value.meta else stored_tensor(value)
 
 
 def _readers(value: ir.Value) -> list[_Uses]:

@@ -152,8 +152,9 @@ def adapt(
         after = Side.onnx(context.model, only_ort=chosen.name == "ort-cpu", own_inputs=split_inputs)
         if context.has_corrected_casts:
             cast_outputs(originals[0])
-        # At other sizes the original fails, or mixes up its axes.
-        settings = dataclasses.replace(settings, dims={**(settings.dims or {}), **context.traced_sizes})
+        if not settings.input_sets:
+            # At other sizes the original fails, or mixes up its axes.
+            settings = dataclasses.replace(settings, dims={**(settings.dims or {}), **context.traced_sizes})
         proof = prove(
             Side.onnx(*originals), after, settings.with_sizes(lengths), ops=ops, narrowed_to=context.narrowed_to
         )

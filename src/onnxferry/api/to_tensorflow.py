@@ -15,6 +15,7 @@ from onnxferry.api.arguments import names_in
 from onnxferry.errors import MismatchError, listed
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.diagnostics import format_diagnostics
+from onnxferry.graph.editing import drop_defaults
 from onnxferry.graph.labels import label
 from onnxferry.io.files import PathLike, check_output_folder, replacing_folder
 from onnxferry.io.loading import ModelSource, load_model
@@ -27,7 +28,6 @@ from onnxferry.proof.prove import prove
 from onnxferry.proof.result import Proof
 from onnxferry.proof.settings import Settings
 from onnxferry.runtime import isolation
-from onnxferry.runtime.defaults import drop_defaults
 from onnxferry.runtime.remote import Side, op_sources
 
 logger = logging.getLogger(__name__)

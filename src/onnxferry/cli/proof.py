@@ -25,8 +25,8 @@ def add_proof(parser: argparse.ArgumentParser) -> None:
 
 
 def check_proof(options: argparse.Namespace) -> None:
-    """Refuses flags that would have no effect."""
-    given = options.inputs, options.expect, options.dims, options.rtol, options.atol
+    """Refuses flags that would have no effect. A program may pass them, and switch only `compare`."""
+    given = options.inputs, options.dims, options.rtol, options.atol
     if not options.compare and any(value is not None for value in given):
         options.parser.error("--inputs, --dim, --rtol and --atol are for the comparison, which --no-compare omits")
     check_inputs(options)

@@ -1,6 +1,6 @@
 """Which values If, Loop, Scan and SequenceMap hand to their bodies, and which they take from them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
@@ -59,6 +59,16 @@ def carried_by(node: ir.Node) -> Iterator[Carried]:
     )
     for place, three in enumerate(stages):
         yield Carried(*three, node.outputs[place] if place < len(node.outputs) else None)
+
+
+def loop_head_shapes(
+    loop: ir.Node, declared: Callable[[ir.Value], Sized | None] = lambda value: value.shape
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of the counter and the condition that a Loop's body receives: scalars, unless it takes vectors of one."""
+    counter, condition = map(declared, loop.attributes["body"].as_graph().inputs[:2])
+    if condition is None and len(loop.inputs) > 1 and loop.inputs[1] is not None:
+        condition = loop.inputs[1].shape
+    return (1,) * len(counter or ()), (1,) * len(condition or ())
 
 
 def empty_stack_shape(element: Iterable[object] | None, axis: int = 0) -> list[int]:

@@ -121,6 +121,23 @@ def drop_unused_constants(values: Iterable[ir.Value | None]) -> None:
             producer.graph.remove(producer)
 
 
+def drop_defaults(graph: ir.Graph, names: Iterable[str]) -> None:
+    """Makes inputs of these that must be given."""
+    for name in names:
+        graph.initializers.pop(name).const_value = None
+
+
+def fold_defaults(graph: ir.Graph, inputs: Iterable[ir.Value]) -> None:
+    """Makes weights of these inputs, which have defaults."""
+    folded = set(inputs)
+    kept = [value for value in graph.inputs if value not in folded]
+    graph.inputs.clear()
+    graph.inputs.extend(kept)
+    for value in folded:
+        assert value.const_value is not None
+        value.shape, value.dtype = ir.Shape(value.const_value.shape.numpy()), value.dtype or value.const_value.dtype
+
+
 def late_reads(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value]]:
     """Each node that is out of order, with the first value that it reads from itself or a later node."""
     later = set(graph)

@@ -1,5 +1,7 @@
 """Ops of the standard that have a trait in common. A pass adds those that have it only for its own purpose."""
 
+import onnx_ir as ir
+
 from onnxferry.graph.schemas import op_names
 
 #: They keep the elements of their first input in their order.
@@ -16,6 +18,15 @@ SELECTING = frozenset(MOVED_INPUTS) | op_names(
     "CenterCropPad Clip ConstantOfShape EyeLike If Loop Max MaxPool Min OneHot Pad ReduceMax ReduceMin Relu Scan Sign "
     "TopK Trilu Unique"
 )
+#: They put the elements of one input into another, or combine the two by their `reduction`.
+SCATTERING = op_names("Scatter ScatterElements ScatterND TensorScatter")
+#: On whole numbers these give whole numbers, which wrap when they are cast back.
+WRAPPING = op_names(
+    "Abs Add CumProd CumSum Einsum MatMul Mul Neg PRelu ReduceL1 ReduceProd ReduceSum ReduceSumSquare ScatterElements "
+    "ScatterND Sub"
+)
+_ORDERING = op_names("Abs Clip Max MaxPool Min PRelu ReduceL1 ReduceMax ReduceMin Relu Sign TopK Unique")
+_BITWISE = op_names("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Equal NonZero")
 CASTS = op_names("Cast CastLike")
 QDQ = op_names("QuantizeLinear DequantizeLinear")
 #: They read or write integers that stand for other numbers.
@@ -33,3 +44,10 @@ SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     "Resize": (2, 3),
     **dict.fromkeys(["Expand", "OneHot", "Pad", "Reshape", "Tile", "Upsample"], (1,)),
 }
+
+_SIGN_BLIND = (SELECTING | SCATTERING | WRAPPING | _BITWISE) - _ORDERING
+
+
+def is_sign_blind(node: ir.Node) -> bool:
+    """Whether the node gives the same bits for uint64 as for int64. Casts between the two keep the bits."""
+    return node.op_type in _SIGN_BLIND and node.attributes.get_string("reduction") not in ("max", "min", "mean")

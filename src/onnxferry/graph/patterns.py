@@ -1,11 +1,14 @@
 """Matches the nodes that compute a value against a pattern."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.constants import constant_tensor
 
 # A pattern is a name to bind, a number, a list of alternatives, or a tuple of an op and the patterns of its first
@@ -22,7 +25,8 @@ class PatternMatcher:
     skips: Callable[[ir.Node], bool]
     #: Whether a node may stand for its op in a pattern.
     accepts: Callable[[ir.Node], bool]
-    is_number: Callable[[ir.Value, float], bool]
+    #: The elements of a value that may stand for a number in a pattern.
+    contents: Callable[[ir.Value], Array | None]
 
     def source(self, value: ir.Value | None) -> ir.Value | None:
         while value is not None and (node := value.producer()) is not None and self.skips(node):
@@ -40,7 +44,7 @@ class PatternMatcher:
             for alternative in pattern:
                 yield from self.matches(alternative, value, found)
         elif not isinstance(pattern, tuple):
-            if self.is_number(value, pattern):
+            if _is_number(self.contents(value), pattern):
                 yield found
         elif (node := value.producer()) is not None and not node.domain:
             op_type, _, name = pattern[0].partition(":")
@@ -54,6 +58,17 @@ class PatternMatcher:
         for pattern, value in pairs:
             ways = [more for so_far in ways for more in self.matches(pattern, value, so_far)]
         return ways
+
+
+def _is_number(array: Array | None, exact: float) -> bool:
+    """Whether it holds that number alone, as its type rounds it. A root in float32 may be off by its last bit."""
+    if array is None or array.size != 1 or array.dtype.kind in "OU":
+        return False
+    number = float(array.flat[0])
+    if array.dtype.kind in "iub" or float(exact).is_integer():
+        return number == exact
+    is_near = array.dtype == np.float32 and math.isclose(number, exact, rel_tol=2e-7)
+    return is_near or number == float(np.array(exact, array.dtype))
 
 
 def _orders(node: ir.Node) -> list[Sequence[ir.Value | None]]:

@@ -89,5 +89,5 @@ def given_inputs(
         if dims and isinstance(array := feeds.get(str(value.name)), np.ndarray):
             for name, size in bound_symbols(value, array.shape, "--inputs"):
                 if dims.get(name, size) != size:
-                    raise UsageError(f"--dim gives {name!r} the size {dims[name]}, but --inputs has {size}.")
+                    raise UsageError(f"--dim or --pin gives {name!r} the size {dims[name]}, but --inputs has {size}.")
     return feeds

@@ -150,7 +150,7 @@ class Procedure:
     def _compare_given(self, whole: Trial) -> None:
         settings, model = self._terms.settings, whole.analysed.model
         for inputs, expect in itertools.zip_longest(settings.input_sets, settings.expected_sets):
-            feeds = given_inputs(model, inputs, settings.shape)
+            feeds = given_inputs(model, inputs, settings.shape, settings.dims)
             expected = None if expect is None else expected_outputs(model, expect)
             try:
                 results = whole.before(feeds)

@@ -29,6 +29,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.compare and self.require_proof:
             raise UsageError("--require-proof demands the comparison that --no-compare omits.")
+        if not self.compare and self.expected_sets:
+            raise UsageError("--expect is for the comparison, which --no-compare omits.")
         if self.expected_sets and len(self.expected_sets) != len(self.input_sets):
             raise UsageError("give one --expect for each --inputs, in the same order.")
 

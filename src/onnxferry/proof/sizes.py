@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 
 import onnx_ir as ir
 
@@ -89,19 +90,30 @@ class InputSizes:
         return sizes
 
 
-def chosen_sizes(inputs: Sequence[ir.Value], given: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Sizes:
+def chosen_sizes(
+    inputs: Sequence[ir.Value], given: Mapping[str, int], shapes: Mapping[str, Sequence[int]], least: int = 0
+) -> Sizes:
     """The size of each symbol that `--dim` and `--shape` fix in these inputs. Refuses what does not fit them."""
-    sizes = dict(given)
+    sizes = {name: checked_size(name, size, least) for name, size in given.items()}
     require_sized(inputs, given)
     for name, shape in shapes.items():
-        for size, wanted in bound_symbols(input_named(inputs, name, "--shape"), shape, "--shape"):
+        for size, wanted in bound_symbols(input_named(inputs, name, "--shape"), shape, "--shape", least):
             if sizes.setdefault(size, wanted) != wanted:
                 raise UsageError(f"--shape gives {size!r} the size {wanted}, but it is also given as {sizes[size]}.")
     return sizes
 
 
-def bound_symbols(value: ir.Value, shape: Sequence[int], flag: str) -> list[tuple[str, int]]:
+def checked_size(name: str | None, size: object, least: int = 0, most: int = 2**63 - 1) -> int:
+    """A size that the user has given to an input or a dimension."""
+    if not isinstance(size, Integral) or not least <= int(size) <= most:
+        limit = f"to {most:,}" if most < 2**63 - 1 else "up"
+        raise UsageError(f"a size of {name!r} must be a whole number from {least} {limit}, not {size!r}.")
+    return int(size)
+
+
+def bound_symbols(value: ir.Value, shape: Sequence[int], flag: str, least: int = 0) -> list[tuple[str, int]]:
     """The size that each open axis of an input gets from this shape. Refuses one that does not fit."""
+    shape = [checked_size(value.name, size, least) for size in shape]
     declared = _symbolic_shape(value, len(shape))
     if not fits_shape(declared, shape):
         raise InputError(

@@ -18,6 +18,7 @@ from onnxferry.analysis.types import TypeAndShape, declared_dims, describe_type,
 from onnxferry.comparison import compare_arrays
 from onnxferry.data import Array, Data
 from onnxferry.errors import InputError, UnsupportedError, UsageError
+from onnxferry.graph import editing
 from onnxferry.graph.constants import FREE_INITIALIZERS
 from onnxferry.graph.tensors import array_of, tensor_of
 from onnxferry.io.coercion import from_python, narrowed
@@ -57,10 +58,7 @@ def fix_inputs(
     pin_dimensions(context, {name: min(sizes) for name, sizes in implied.items() if len(sizes) == 1} | dict(pins))
     constants = [v for v in model.graph.inputs if v.is_initializer() and (fold_defaults or v.name in values)]
     inputs = [_without(model, each, constants) for each in settings.input_sets] if constants else settings.inputs
-    for value in constants:
-        assert value.const_value is not None
-        model.graph.inputs.remove(value)
-        TypeAndShape(value.type, tuple(value.const_value.shape.numpy())).apply(value)
+    editing.fold_defaults(model.graph, constants)
     if context.note("inputs made constants", (value.name for value in constants)):
         raise_ir_version(model, FREE_INITIALIZERS)
     context.is_specialized = bool(pins or settings.shape or values)
@@ -73,13 +71,10 @@ def fix_inputs(
 
 def _fix_shape(value: ir.Value, given: Sequence[int], flag: str, implied: Mapping[str, set[int]]) -> None:
     """Adds the sizes that this gives to named dimensions to `implied`."""
-    if not all(isinstance(size, int | np.integer) and 0 <= size < 2**63 for size in given):
-        raise UsageError(f"the sizes of {value.name!r} must be whole numbers from 0 up, not {given!r}.")
-    shape = tuple(map(int, given))
-    for name, size in bound_symbols(value, shape, flag):
+    for name, size in bound_symbols(value, given, flag):
         if not name.startswith(UNNAMED):
             implied[name].add(size)
-    TypeAndShape(value.type, shape).apply(value)
+    TypeAndShape(value.type, tuple(map(int, given))).apply(value)
 
 
 def _filled(value: ir.Value, array: Array, pins: Mapping[str, int]) -> Array:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.control_flow import loop_head_shapes
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.graph.op_attributes import sequence_place
@@ -86,9 +87,10 @@ def _unroll(loop: ir.Node, trips: int, ops: TensorOps) -> None:
     # Each copy of the body may have other shapes.
     forget_computed_shapes(scopes.nodes(body))
     state, rows = [value for value in loop.inputs[2:] if value is not None], []
-    index_shape = (1,) * len(body.inputs[0].shape or ())
+    index_shape, condition_shape = loop_head_shapes(loop)
     for index in range(trips):
-        _, *results = copy_body(body, [b.constant(np.full(index_shape, index, np.int64)), b.constant(True), *state], b)
+        heads = b.constant(np.full(index_shape, index, np.int64)), b.constant(np.full(condition_shape, True))
+        _, *results = copy_body(body, [*heads, *state], b)
         state = results[: len(state)]
         rows.append(results[len(state) :])
     stacked = [ops.stack([SequencePart(value) for value in column]) for column in zip(*rows, strict=True)]

@@ -9,7 +9,7 @@ from onnxferry.analysis.types import TypeAndShape, dims, without_symbols
 from onnxferry.errors import InputError, counted
 from onnxferry.graph.editing import put_first
 from onnxferry.graph.labels import label
-from onnxferry.proof.sizes import require_sized
+from onnxferry.proof.sizes import checked_size, require_sized
 from onnxferry.rewrites.context import RewriteContext
 
 LONGEST_SEQUENCE = 10_000
@@ -19,12 +19,10 @@ def sort_pins(model: ir.Model, pins: Mapping[str, int]) -> tuple[dict[str, int],
     """The sizes of dimensions, and the lengths of sequences."""
     sequences = [str(value.name) for value in model.graph.inputs if isinstance(value.type, ir.SequenceType)]
     require_sized(model.graph.inputs, pins)
-    for name, size in pins.items():
-        if not isinstance(size, int) or not 0 <= size <= (LONGEST_SEQUENCE if name in sequences else 2**63 - 1):
-            raise InputError(
-                f"{name!r} cannot be pinned to {size!r}. A sequence may have up to {LONGEST_SEQUENCE:,} tensors."
-            )
-    lengths = {name: size for name, size in pins.items() if name in sequences}
+    pins = {name: checked_size(name, size) for name, size in pins.items()}
+    lengths = {
+        name: checked_size(name, size, most=LONGEST_SEQUENCE) for name, size in pins.items() if name in sequences
+    }
     return {name: size for name, size in pins.items() if name not in lengths}, lengths
 
 

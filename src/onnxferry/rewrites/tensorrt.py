@@ -10,6 +10,7 @@ from onnxferry.analysis.types import is_placeholder
 from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.control_flow import loop_head_shapes
 from onnxferry.graph.editing import drop_unused, put_before, replace_node
 from onnxferry.graph.op_families import CASTS, QDQ
 from onnxferry.graph.origins import inherit_origin, origin_path
@@ -77,12 +78,13 @@ def complete_loops(context: RewriteContext) -> bool:
         body = loop.attributes["body"].as_graph()
         restart(b, loop)
         loop.resize_inputs(max(len(loop.inputs), 2))
+        shape, condition_shape = loop_head_shapes(loop)
         if loop.inputs[1] is None:
-            loop.replace_input_with(1, b.constant(np.ones((1,) * len(body.inputs[1].shape or ()), bool)))
+            loop.replace_input_with(1, b.constant(np.full(condition_shape, True)))
         if not tensorrt_limits.lacks_counter(loop):
             put_before(loop, b)
             continue
-        number, shape = body.inputs[0], (1,) * len(body.inputs[0].shape or ())
+        number = body.inputs[0]
         counter = ir.Value(
             name=b.fresh_name(f"{number.name}.carried"), type=ir.TensorType(_T.INT64), shape=ir.Shape(shape)
         )

@@ -16,6 +16,7 @@ from onnxferry.analysis.result import Analysis, small_constant
 from onnxferry.analysis.slices import slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, evaluate, symbol
 from onnxferry.analysis.types import dims
+from onnxferry.data import Array
 from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.cutting import upstream
@@ -23,6 +24,7 @@ from onnxferry.graph.op_families import CASTS, COMPARISONS, RESHAPING
 from onnxferry.graph.padding import node_window
 from onnxferry.graph.patterns import PatternMatcher
 from onnxferry.graph.schemas import op_names, stated_attributes
+from onnxferry.graph.tensors import FLOAT_TYPES
 from onnxferry.proof.sizes import Sizes
 
 #: What the constant is to its node, and the size that it may follow.
@@ -235,11 +237,12 @@ def _explained(node: ir.Node, same: Callable[[float], bool], summed: list[Dim]) 
 def _in_activations(nodes: Iterable[ir.Node], analysis: Analysis) -> Iterator[ir.Node]:
     """The nodes that spell out a GELU or a hard swish, whose numbers are its own."""
 
-    def is_number(value: ir.Value, number: float) -> bool:
-        array = analysis.array(value)
-        return array is not None and array.size == 1 and math.isclose(float(array.flat[0]), number, rel_tol=4e-3)
+    def roughly(value: ir.Value) -> Array | None:
+        """The model may once have been in 16 bits."""
+        array = analysis.array(value) if value.dtype in FLOAT_TYPES else None
+        return analysis.array(value) if array is None else array.astype(ir.DataType.BFLOAT16.numpy())
 
-    matcher = PatternMatcher(lambda node: node.op_type in ("Identity", *CASTS), lambda _: True, is_number)
+    matcher = PatternMatcher(lambda node: node.op_type in ("Identity", *CASTS), lambda _: True, roughly)
     for node in nodes:
         if not node.domain and node.outputs and (found := spelled_activation(matcher, node)):
             yield from upstream(node.outputs, {found.x}.__contains__)[0]

@@ -15,7 +15,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
 from onnxferry.graph.control_flow import body_layout
 from onnxferry.graph.op_attributes import whole_gemm_factors
-from onnxferry.graph.op_families import QUANTIZED, SELECTING
+from onnxferry.graph.op_families import QUANTIZED, SCATTERING, SELECTING, WRAPPING, is_sign_blind
 from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
 from onnxferry.rewrites.ranges import beyond_range, is_exact
 from onnxferry.targets.base import Target
@@ -38,14 +38,8 @@ STAND_INS: Mapping[ir.DataType, tuple[ir.DataType, ...]] = {
     _T.UINT64: (_T.INT64, _T.DOUBLE, _T.FLOAT),
 }
 # Each element of their results is an element of an input, so any type that holds the inputs gives the same.
-_SELECTING = SELECTING | op_names("Scatter ScatterElements ScatterND TensorScatter")
-# On whole numbers these give whole numbers, which wrap when they are cast back.
-_WHOLE = op_names(
-    "Abs Add CumProd CumSum Einsum MatMul Mul Neg PRelu ReduceL1 ReduceProd ReduceSum ReduceSumSquare ScatterElements "
-    "ScatterND Sub"
-)
+_SELECTING = SELECTING | SCATTERING
 _WHOLE_IN_INTEGERS = op_names("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range")
-_ORDERING = op_names("Abs Clip Max MaxPool Min PRelu ReduceL1 ReduceMax ReduceMin Relu Sign TopK Unique")
 # Their meaning lies in their types.
 _FIXED = QUANTIZED | op_names("BitCast BitShift CastLike Constant")
 #: The attributes that set the type of an output.
@@ -78,10 +72,7 @@ def is_selecting(node: ir.Node) -> bool:
 
 
 def ignores_sign(node: ir.Node, old: ir.DataType, new: ir.DataType) -> bool:
-    """Whether the node gives the same bits for uint64 as for int64. Casts between the two keep the bits."""
-    ordered = node.op_type in _ORDERING or node.attributes.get_string("reduction") in ("max", "min", "mean")
-    wraps = node.op_type in (*_SELECTING, *_WHOLE, "Equal", "NonZero") or node.op_type.startswith("Bitwise")
-    return (old, new) == (_T.UINT64, _T.INT64) and wraps and not ordered
+    return (old, new) == (_T.UINT64, _T.INT64) and is_sign_blind(node)
 
 
 def stays_changed(node: ir.Node, old: ir.DataType, new: ir.DataType) -> bool:
@@ -180,7 +171,7 @@ def may_change(node: ir.Node, opset: int, group: list[Slot], new: ir.DataType) -
     if node.op_type == "Gemm":
         whole = whole_gemm_factors(node) is not None
     else:
-        whole = node.op_type in _WHOLE and node.attributes.get_string("reduction") != "mean"
+        whole = node.op_type in WRAPPING and node.attributes.get_string("reduction") != "mean"
     if new.is_integer():
         # Cast to bool, a sum that wraps to 0 would be false.
         return is_selecting(node) or (

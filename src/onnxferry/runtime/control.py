@@ -9,7 +9,14 @@ import onnx_ir as ir
 
 from onnxferry.errors import RunError, UnsupportedError
 from onnxferry.graph import scopes
-from onnxferry.graph.control_flow import ScanAxis, body_layout, body_misfit, empty_stack_shape, scan_axes
+from onnxferry.graph.control_flow import (
+    ScanAxis,
+    body_layout,
+    body_misfit,
+    empty_stack_shape,
+    loop_head_shapes,
+    scan_axes,
+)
 from onnxferry.graph.origins import origin_path
 
 RunBody = Callable[[ir.Graph, Sequence[Any]], list[Any]]
@@ -84,13 +91,13 @@ def _if(node: ir.Node, inputs: list[Any], run: RunBody) -> list[Any]:
 def run_loop(node: ir.Node, inputs: list[Any], run: RunBody, run_batch: RunBatch | None = None) -> list[Any]:
     body = node.attributes["body"].as_graph()
     trips, condition, carried = inputs[0], inputs[1] if len(inputs) > 1 else None, inputs[2:]
-    going = np.array(True, ndmin=len(body.inputs[1].shape or ())) if condition is None else condition
-    index_rank, split = len(body.inputs[0].shape or ()), body_layout(node).first_stacked
+    (index_shape, condition_shape), split = loop_head_shapes(node), body_layout(node).first_stacked
+    going = np.full(condition_shape, True) if condition is None else condition
     stacks = [_Stack(node, value) for value in list(body.outputs)[split:]]
     index, end = 0, math.inf if trips is None else _single(node, trips)
     # ONNX Runtime obeys the body's condition even where the node gives none.
     while index < end and _single(node, going):
-        given = [np.array(index, np.int64, ndmin=index_rank), going, *carried]
+        given = [np.full(index_shape, index, np.int64), going, *carried]
         if run_batch is not None and (batch := run_batch(given, end - index)) is not None:
             going, *carried = (rows[-1, ...].copy() for rows in batch.outputs[:split])
             for place, stack in enumerate(stacks, split):

@@ -1,7 +1,7 @@
 """Inputs with defaults, of which a conversion makes weights unless a caller gives them."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
@@ -16,12 +16,6 @@ def converted_as_needed(model: ir.Model, convert: Callable[[frozenset[str]], Ses
     session = functools.cache(convert)
     session(frozenset())
     return lambda feeds: session(defaulted.intersection(feeds))(feeds)
-
-
-def drop_defaults(graph: ir.Graph, names: Iterable[str]) -> None:
-    """Makes inputs of these that must be given."""
-    for name in names:
-        graph.initializers.pop(name).const_value = None
 
 
 def refuse_weights(taken: Collection[str], feeds: Values) -> Values:

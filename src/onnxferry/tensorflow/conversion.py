@@ -102,15 +102,15 @@ def trace(
 ) -> TfConversion:
     """Converts as much as it can. The function is of use only if there are no refusals."""
     with working(), collector_paused():
-        prepared = prepare_for_tensorflow(given, registry)
+        prepared = prepare_for_tensorflow(given, registry, overridden)
         graph, conversion = prepared.model.graph, TfConversion(in_original=prepared.in_original)
         # This matters only to training. It would make a LiteRT file larger.
         if not profile.weights.dry and not profile.built_in_only:
-            part_aliases(prepared.model, overridden)
-            part_uniform_weights(prepared.model, overridden)
+            part_aliases(prepared.model)
+            part_uniform_weights(prepared.model)
         profile.weights.dry |= bool(prepared.live_refusals)
         tracer = Tracer(prepared, profile)
-        fed = [value for value in graph.inputs if not value.is_initializer() or value.name in overridden]
+        fed = list(graph.inputs)
         names = [str(value.name) for value in (*fed, *graph.outputs)]
         if unknown := [name for name in channels_last if name not in names]:
             hint = did_you_mean(str(unknown[0]), names) or f" It has {listed(names)}."

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Collection
 
 import onnx
 import onnx_ir as ir
@@ -17,9 +18,9 @@ from onnxferry.prepare import Prepared, prepare
 from onnxferry.tensorflow.registry import converters
 
 
-def prepare_for_tensorflow(model: ir.Model, registry: Registry) -> Prepared:
+def prepare_for_tensorflow(model: ir.Model, registry: Registry, overridden: Collection[str]) -> Prepared:
     """A copy in which each node has a converter, or is refused."""
-    prepared = prepare(model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter)
+    prepared = prepare(model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter, overridden=overridden)
     own = prepared.model
     _join_log_sums(own)
     for node in scopes.nodes(own):
@@ -53,7 +54,7 @@ def schema_of(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
 
 def _join_log_sums(model: ir.Model) -> None:
     """Makes one ReduceLogSum of each Log of a sum of exponentials. Apart, they round small log-probabilities to 0."""
-    matcher = PatternMatcher(lambda _: False, lambda _: True, lambda *_: False)
+    matcher = PatternMatcher(lambda _: False, lambda _: True, lambda _: None)
     for log in [node for node in scopes.nodes(model) if node.op_type == "Log" and node.outputs]:
         for found in matcher.matches(("Log", ("ReduceSum:total", ("Exp", "x"))), log.outputs[0], {}):
             if scopes.is_read_once(found["total"]) and (summing := found["total"].producer()) is not None:

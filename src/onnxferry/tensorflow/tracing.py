@@ -1,7 +1,6 @@
 """Walks a prepared graph, and has each node's converter add its ops to the TensorFlow graph that is being traced."""
 
 import functools
-import math
 import re
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -161,14 +160,10 @@ def _applied(declared: OpConverter, call: Call) -> list[Item | None]:
 
 def _hinted_activation(call: Call, scope: _Scope, y: Item | None) -> Item | None:
     """The node's output with a hint at LiteRT's own op, if it ends a GELU or a hard swish that is spelled out."""
-
-    def is_number(value: ir.Value, exact: float) -> bool:
-        array = known_contents(scope.get(value))
-        return array is not None and array.size == 1 and math.isclose(array.item(), exact, rel_tol=2e-7)
-
     if not isinstance(y, Computed) or not y.dtype.is_floating or y.shape is None:
         return None
-    spelled = spelled_activation(PatternMatcher(does_nothing, lambda _: True, is_number), call.node)
+    matcher = PatternMatcher(does_nothing, lambda _: True, lambda value: known_contents(scope.get(value)))
+    spelled = spelled_activation(matcher, call.node)
     if spelled is None or not isinstance(x := scope[spelled.x], TensorOperand) or x.shape is None or x.rank != y.rank:
         return None
     options = {"approximate": True} if spelled.attributes.get("approximate") == "tanh" else {}

@@ -1,15 +1,16 @@
 """Finds the layers that exporters write as several nodes, so that each becomes one layer again."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import dims
 from onnxferry.analysis.weights import role_of
+from onnxferry.data import Array
 from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.patterns import Found, Pattern, PatternMatcher, does_nothing
@@ -68,22 +69,17 @@ def _matcher(analysis: Analysis) -> PatternMatcher:
     def accepts(node: ir.Node) -> bool:
         return node not in analysis.problems and TRAINING not in node.meta
 
-    def is_number(value: ir.Value, exact: float) -> bool:
-        return (number := _fixed_number(analysis, value)) is not None and _is_rounding_of(number, exact)
+    return PatternMatcher(
+        lambda node: does_nothing(node) and TRAINING not in node.meta, accepts, functools.partial(_fixed, analysis)
+    )
 
-    return PatternMatcher(lambda node: does_nothing(node) and TRAINING not in node.meta, accepts, is_number)
 
-
-def _fixed_number(analysis: Analysis, value: ir.Value) -> Any:
-    """The only element of a constant that is not trained."""
+def _fixed(analysis: Analysis, value: ir.Value) -> Array | None:
+    """The contents of a constant of one element that is not trained."""
     if (array := analysis.array(value)) is None or array.size != 1:
         return None
     tensor = constant_tensor(value)
-    return array.ravel()[0] if tensor is None or role_of(value, tensor, ()) == "buffer" else None
-
-
-def _is_rounding_of(number: Any, exact: float) -> bool:
-    return bool(number == type(number)(exact)) if isinstance(number, np.floating) else bool(number == exact)
+    return array if tensor is None or role_of(value, tensor, ()) == "buffer" else None
 
 
 def _rank(value: ir.Value) -> int | None:
@@ -157,7 +153,7 @@ _SCALED = ("Mul", _normalized(("Sub", "x", ("ReduceMean:mean", "x"))), "weight")
 
 @_rule(("Add", _SCALED, "bias"), _SCALED, ("Mul", _normalized("x"), "weight"))
 def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | None:
-    shape, count, epsilon = dims(found["x"]), _rank(found["weight"]), _fixed_number(analysis, found["epsilon"])
+    shape, count, epsilon = dims(found["x"]), _rank(found["weight"]), _fixed(analysis, found["epsilon"])
     if not shape or not count or epsilon is None:
         return None
     weights = [found[name] for name in ("weight", "bias") if name in found]
@@ -167,7 +163,7 @@ def _normalization(analysis: Analysis, node: ir.Node, found: Found) -> OpStep | 
     if any(_kept_axes(analysis, found[name]) != last_axes for name in ("mean", "variance") if name in found):
         return None
     op_type = "LayerNormalization" if "mean" in found else "RMSNormalization"
-    return OpStep(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon, "stash_type": 1})
+    return OpStep(node, op_type, [found["x"], *weights], {"axis": -count, "epsilon": epsilon.flat[0], "stash_type": 1})
 
 
 @_rule(("Mul",), ("Div",))

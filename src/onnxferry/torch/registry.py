@@ -15,8 +15,8 @@ class TorchConverter:
     convert: Callable[..., Any]
     #: What it refuses, or does otherwise than one would think. For the docs.
     note: str = ""
-    #: It gives the same bits for uint64 as for int64, through which PyTorch must compute it.
-    is_modular: bool = False
+    #: It is right for uint64, which PyTorch must compute in int64, although the op is not `is_sign_blind`.
+    takes_uint64: bool = False
     #: It takes uint16, uint32 and uint64 as they are. Other converters get them as int64.
     takes_any_type: bool = False
     #: It has several steps, so 16-bit floats go through it as float32 and are rounded once.

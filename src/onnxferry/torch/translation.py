@@ -13,10 +13,10 @@ from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, root_causes
+from onnxferry.graph.op_families import is_sign_blind
 from onnxferry.graph.schemas import opset_of, standard_schema, stated_attributes
 from onnxferry.ops.registry import Registry
 from onnxferry.prepare import prepare
-from onnxferry.runtime.defaults import drop_defaults
 from onnxferry.torch.builder import ProgramBuilder, check_type, dtype_code
 from onnxferry.torch.call import TorchCall, UnknownFormError
 from onnxferry.torch.dtypes import STORAGE_ONLY, T
@@ -37,10 +37,11 @@ class ProgramTranslation:
     """
 
     def __init__(self, model: ir.Model, registry: Registry, overridden: Collection[str] = ()) -> None:
-        self._prepared = prepare(model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter)
+        self._prepared = prepare(
+            model, registry, least_opset=OLDEST_OPSET, accepts=_has_converter, overridden=overridden
+        )
         self.model = self._prepared.model
         self.opset = opset_of(self.model) or OLDEST_OPSET
-        _settle_defaults(self.model.graph, overridden)
         share_weights(self.model)
         nest_layers(self.model.graph)
         named = analyse(self.model, registry)
@@ -145,7 +146,7 @@ class ProgramTranslation:
                 n.widened = {value.dtype: T.INT64 for value in values if value.dtype in STORAGE_ONLY}
             if converter.is_precise:
                 n.widened |= {value.dtype: T.FLOAT for value in values if value.dtype in (T.FLOAT16, T.BFLOAT16)}
-            if T.UINT64 in n.widened and not converter.is_modular:
+            if T.UINT64 in n.widened and not (converter.takes_uint64 or is_sign_blind(node)):
                 raise UnsupportedError("PyTorch cannot compute it in uint64.")
             result = converter.convert(n)
             results = list(result) if isinstance(result, tuple | list) else [result]
@@ -164,14 +165,6 @@ class ProgramTranslation:
 def _has_converter(node: ir.Node) -> bool:
     converter = converters().get((node.domain, node.op_type))
     return converter is not None and converter.accepts(node)
-
-
-def _settle_defaults(graph: ir.Graph, overridden: Collection[str]) -> None:
-    for value in [value for value in graph.inputs if value.is_initializer()]:
-        if value.name in overridden:
-            drop_defaults(graph, [str(value.name)])
-        else:
-            graph.inputs.remove(value)
 
 
 def _take_named_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, Shape | None]:

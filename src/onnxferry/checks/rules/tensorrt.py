@@ -9,7 +9,14 @@ from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape, type_name
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph.cutting import upstream
-from onnxferry.graph.schemas import STANDARD_OPS, default_attributes, is_standard, qualified, standard_schema
+from onnxferry.graph.schemas import (
+    STANDARD_OPS,
+    attribute_key,
+    default_attributes,
+    is_standard,
+    qualified,
+    standard_schema,
+)
 from onnxferry.opsets.moving import means_the_same
 from onnxferry.rewrites import custom_ops, equivalents, folding, loops, opsets, tensorrt
 from onnxferry.rewrites.context import Rewrite
@@ -89,7 +96,7 @@ def _is_misread(node: ir.Node, opset: int, nearest: int) -> bool:
     untyped = detached(node, [None if value is None else TypeAndShape() for value in node.inputs])
     schema = standard_schema(node.op_type, opset)
     for name, default in default_attributes(schema).items() if schema else ():
-        if name in node.attributes and node.attributes[name].value == default.value:
+        if name in node.attributes and attribute_key(node.attributes[name]) == attribute_key(default):
             del untyped.attributes[name]
     return not (means_the_same(node, opset, nearest) or means_the_same(untyped, opset, nearest))
 

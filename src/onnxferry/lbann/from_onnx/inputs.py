@@ -4,13 +4,11 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 
 import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import Expr, Size
 from onnxferry.analysis.types import declared_dims, shape_text
-from onnxferry.errors import UsageError
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.net import InexpressibleError, Net, Sample, plain_name
 from onnxferry.lbann.from_onnx.values import BATCH, Batch, BatchedDims, Flow, NodeInput, Unknown, sample_dims
@@ -18,7 +16,6 @@ from onnxferry.lbann.model.limits import MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Dims
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.proof.sizes import chosen_sizes
-from onnxferry.runtime.feeds import fed_inputs
 
 
 @dataclass
@@ -38,11 +35,8 @@ def read_inputs(
     net: Net, model: ir.Model, sizes: Mapping[str, int], whole: Mapping[str, Sequence[int]], *, keep_fields: bool
 ) -> ModelInputs:
     """With `keep_fields`, a model that came from LBANN reads the labels or responses that it read there."""
-    fed = fed_inputs(model)
-    for name, given in [*sizes.items(), *((name, size) for name, shape in whole.items() for size in shape)]:
-        if not isinstance(given, Integral) or given < 1:
-            raise UsageError(f"a size of {name!r} must be a whole number from 1 up, not {given!r}.")
-    sizes = {name: int(size) for name, size in chosen_sizes(fed, sizes, whole).items()}
+    fed = list(model.graph.inputs)
+    sizes = chosen_sizes(fed, sizes, whole, least=1)
     inputs, room = ModelInputs(), MAX_SAMPLE_ENTRIES
     shapes: dict[ir.Value, tuple[BatchedDims, Batch | None]] = {}
     for value in fed:

@@ -67,7 +67,7 @@ def translate(given: ir.Model, registry: Registry, options: LbannOptions) -> Tra
     # Layers that a GPU computed differently, or that only a GPU has, need one again.
     net = Net(options.device or ("gpu" if given.metadata_props.get(marks.DEVICE) == "gpu" else None))
     try:
-        prepared = prepare(given, registry, least_opset=_least_opset(given), accepts=is_taken_as_it_is)
+        prepared = prepare(given, registry, least_opset=_least_opset(given), accepts=is_taken_as_it_is, overridden=())
     except OnnxferryError as error:
         return Translated(net, ModelInputs(), {}, [Diagnostic(None, str(error))])
     model = prepared.model

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.constants import constant_array
@@ -29,7 +28,7 @@ def reorder_gelus(
 
     if not any(layer.kind == "erf" for layer in c.network.order):
         return False
-    matcher = PatternMatcher(lambda _: False, is_inner, lambda x, n: bool(constant_array(x, 1) == np.float32(n)))
+    matcher = PatternMatcher(lambda _: False, is_inner, lambda x: constant_array(x, 1))
     modified = False
     for product in (node for node in nodes if node.op_type == "Mul"):
         for place, x in enumerate(product.inputs):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.control_flow import body_layout, scan_axes
+from onnxferry.graph.control_flow import body_layout, loop_head_shapes, scan_axes
 from onnxferry.tensorflow import containers
 from onnxferry.tensorflow.call import AbandonedError, Call
 from onnxferry.tensorflow.containers import Item, OptionalValue, SequenceValue, ValueSpec, kind_of
@@ -167,7 +167,7 @@ def loop(n: Call) -> tuple[Item, ...]:
     body, trips = n.attr("body"), n.scalar(0)
     start = [n.item(place) for place in range(2, len(n.inputs))]
     collected = list(body.outputs)[body_layout(n.node).first_stacked :]
-    index_shape, flag_shape = ([1] * len(n.analysis.likely_shape(value) or ()) for value in body.inputs[:2])
+    index_shape, flag_shape = map(list, loop_head_shapes(n.node))
 
     def flag(item: Item) -> TfTensor:
         if not isinstance(item, TensorOperand):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.data import Array
 from onnxferry.graph.patterns import Found, PatternMatcher
 from onnxferry.tensorflow.from_tf.builder import TfBuilder
 from onnxferry.tensorflow.from_tf.values import Value
@@ -65,11 +66,11 @@ def as_lstm(
 
 
 def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) -> Found | None:
-    is_int32 = functools.partial(_is_int32, b)
-    if len(initial) != 4 or not all(is_int32(counter, 0) for counter in initial[:2]):
+    int32 = functools.partial(_known_int32, b)
+    if len(initial) != 4 or not all(int32(counter) == 0 for counter in initial[:2]):
         return None
     matcher = PatternMatcher(
-        lambda node: node.op_type == "Identity", lambda node: not node.attributes.get_int("axis"), is_int32
+        lambda node: node.op_type == "Identity", lambda node: not node.attributes.get_int("axis"), int32
     )
     given = dict(zip(("one", "other", "h", "c"), body.inputs[2:], strict=True))
     again, first, second, h, c, *rows = map(matcher.source, body.outputs)
@@ -86,6 +87,6 @@ def _parts_of_lstm(b: TfBuilder, body: ir.Graph, initial: Sequence[ir.Value]) ->
     return found
 
 
-def _is_int32(b: TfBuilder, value: ir.Value, number: float) -> bool:
+def _known_int32(b: TfBuilder, value: ir.Value) -> Array | None:
     known = b.known(value)
-    return known is not None and known.dtype == np.int32 and known.shape == () and bool(known == number)
+    return known if known is not None and known.dtype == np.int32 and known.shape == () else None

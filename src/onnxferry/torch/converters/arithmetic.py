@@ -68,12 +68,12 @@ def sign(n: TorchCall) -> str:
     return f"torch.where({n[0]}.isnan(), {n[0]}, {n[0]}.sign())" if n.is_float() else f"{n[0]}.sign()"
 
 
-@converter("Neg Reciprocal Not BitwiseNot", is_modular=True)
+@converter("Neg Reciprocal Not BitwiseNot")
 def prefix(n: TorchCall) -> str:
     return {"Neg": "-", "Reciprocal": "1 / "}.get(n.op_type, "~") + n[0]
 
 
-@converter(" ".join(_OPERATORS), is_modular=True)
+@converter(" ".join(_OPERATORS))
 def operator(n: TorchCall) -> str:
     pair = operands(n)
     if (neutral := {"And": "True", "Or": "False"}.get(n.op_type)) in pair:
@@ -83,7 +83,7 @@ def operator(n: TorchCall) -> str:
     return f" {_OPERATORS[n.op_type]} ".join(pair[::-1] if n.op_type == "Equal" and _is_number(n, 0) else pair)
 
 
-@converter(" ".join(_ORDERINGS), is_modular=True)
+@converter(" ".join(_ORDERINGS), takes_uint64=True)
 def ordering(n: TorchCall) -> str:
     sign, (a, b) = _ORDERINGS[n.op_type], (ordered(n, code) for code in operands(n))
     return f"{b} {sign.translate(str.maketrans('<>', '><'))} {a}" if _is_number(n, 0) else f"{a} {sign} {b}"
@@ -127,7 +127,7 @@ def total(n: TorchCall) -> str:
     return f"({code}) / {len(terms)}" if n.op_type == "Mean" else code
 
 
-@converter("Max Min", is_modular=True)
+@converter("Max Min", takes_uint64=True)
 def extreme(n: TorchCall) -> str:
     if len(n.inputs) == 2 and (_is_number(n, 0) or _is_number(n, 1)) and "nan" not in "".join(pair := operands(n)):
         tensor, bound = pair if _is_number(n, 1) else pair[::-1]
@@ -149,7 +149,7 @@ def clip(n: TorchCall) -> str:
     return f"{n[0]}.clamp({'min' if 1 in bounds else 'max'}={bounds[places[0]]})" if bounds else n[0]
 
 
-@converter("Where", is_modular=True)
+@converter("Where")
 def where(n: TorchCall) -> str:
     return f"torch.where({n[0]}, {', '.join(operands(n, 1, 2))})"
 
@@ -162,7 +162,7 @@ def is_infinite(n: TorchCall) -> str:
     return f"torch.{name}({x})" if name else f"torch.zeros_like({x}, dtype=torch.bool)"
 
 
-@converter("BitShift", is_modular=True)
+@converter("BitShift", takes_uint64=True)
 def bit_shift(n: TorchCall) -> str:
     declared = n.node.outputs[0].dtype
     if n.attr("direction") == "LEFT":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.control_flow import body_layout, empty_stack_shape, scan_axes
+from onnxferry.graph.control_flow import body_layout, empty_stack_shape, loop_head_shapes, scan_axes
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall
 from onnxferry.torch.dtypes import T
@@ -99,7 +99,7 @@ def loop(n: TorchCall) -> Sequence[str]:
         if not is_counted:
             b.pin("assign", [step], "0")
         with b.nested(is_loop=True) as block:
-            shapes = [(1,) * len(n.translation.analysis.likely_shape(value) or ()) for value in graph.inputs[:2]]
+            shapes = loop_head_shapes(n.node)
             heads = _counter(step, shapes[0]), ConstantTensor.of_array(np.full(shapes[1], True))
             condition, *results = _iteration(n, [*heads, *states], rows)
             codes = [b.tensor(held) for held in results]

@@ -8,7 +8,6 @@ from onnxferry.graph.op_attributes import refuse_scalar_non_zero
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.converters.arithmetic import ordered
 from onnxferry.torch.converters.shapes import fixed_ints
-from onnxferry.torch.dtypes import T
 from onnxferry.torch.registry import converter
 from onnxferry.torch.values import Number, Term, code_of
 
@@ -30,7 +29,7 @@ def _rank(n: TorchCall) -> int | None:
     return None if n.shape(0) is None else n.rank(0)
 
 
-@converter("Slice", is_modular=True)
+@converter("Slice")
 def slice_(n: TorchCall) -> str:
     axes, steps = fixed_ints(n, 3), fixed_ints(n, 4)
     starts, ends = (n.numbers(place, None if axes is None else len(axes)) for place in (1, 2))
@@ -58,7 +57,7 @@ def _reverses(start: Number, end: Number, step: int) -> bool:
     return isinstance(start, int) and isinstance(end, int) and step == -1 and reverses_axis(start, end)
 
 
-@converter("Gather", is_modular=True, note="A table of weights becomes `nn.Embedding`, which rejects negative indices.")
+@converter("Gather", note="A table of weights becomes `nn.Embedding`, which rejects negative indices.")
 def gather(n: TorchCall) -> str:
     axis, table = n.attr("axis"), n.constant(0)
     if table is not None and axis == 0 and len(table.stored.shape) == 2 and isinstance(n.held[1], str):
@@ -77,12 +76,12 @@ def gather(n: TorchCall) -> str:
     return str(_subscript(n[0], {axis: index}, _rank(n)))
 
 
-@converter("GatherElements", is_modular=True)
+@converter("GatherElements")
 def gather_elements(n: TorchCall) -> str:
     return f"{n[0]}.gather({n.attr('axis')}, from_start({n[1]}, {n.size(0, n.attr('axis'))}))"
 
 
-@converter("GatherND", is_modular=True)
+@converter("GatherND")
 def gather_nd(n: TorchCall) -> str:
     if n.attr("batch_dims") == 0 and (n.shape(1) or [0])[-1] != 0:
         return f"{n[0]}[{n[1]}.unbind(-1)]"
@@ -93,19 +92,17 @@ def _reduction(n: TorchCall) -> str | None:
     reduction = _REDUCTIONS[n.attr("reduction")]
     if reduction == "mean" and not n.is_float():
         raise UnsupportedError("PyTorch rounds the mean of integers otherwise.")
-    if T.UINT64 in n.widened and reduction in ("amax", "amin"):
-        raise UnsupportedError("PyTorch cannot compute it in uint64.")
     return reduction
 
 
-@converter("ScatterElements", is_modular=True, note="Not the mean of integers.")
+@converter("ScatterElements", note="Not the mean of integers.")
 def scatter_elements(n: TorchCall) -> str:
     arguments = f"{n.attr('axis')}, from_start({n[1]}, {n.size(0, n.attr('axis'))}), {n[2]}"
     reduction = _reduction(n)
     return f'{n[0]}.scatter_reduce({arguments}, "{reduction}")' if reduction else f"{n[0]}.scatter({arguments})"
 
 
-@converter("ScatterND", is_modular=True, note="Not the mean of integers.")
+@converter("ScatterND", note="Not the mean of integers.")
 def scatter_nd(n: TorchCall) -> str:
     reduction, depth = _reduction(n), (n.shape(1) or [None])[-1]
     if reduction is None and isinstance(depth, int) and depth > 0:
@@ -113,32 +110,32 @@ def scatter_nd(n: TorchCall) -> str:
     return f"scatter_nd({n[0]}, {n[1]}, {n[2]}, {reduction!r})"
 
 
-@converter("TensorScatter", is_modular=True)
+@converter("TensorScatter")
 def tensor_scatter(n: TorchCall) -> str:
     wraps = n.attr("mode") == "circular"
     return f"write_to_cache({n[0]}, {n[1]}, {n.optional(2)}, {n.attr('axis')}, wraps={wraps})"
 
 
-@converter("Compress", is_modular=True)
+@converter("Compress")
 def compress(n: TorchCall) -> str:
     axis = n.attr("axis")
     return f"{n[0]}{'.flatten()' if axis is None else ''}.index_select({axis or 0}, {n[1]}.nonzero()[:, 0])"
 
 
-@converter("NonZero", is_modular=True)
+@converter("NonZero")
 def non_zero(n: TorchCall) -> str:
     refuse_scalar_non_zero(n.shape(0))
     return f"{n[0]}.nonzero().T"
 
 
-@converter("ReverseSequence", is_modular=True)
+@converter("ReverseSequence")
 def reverse_sequence(n: TorchCall) -> str:
     if n.attr("time_axis") == 0:
         return f"reverse_prefixes({n[0]}, {n[1]})"
     return f"reverse_prefixes({n[0]}.transpose(0, 1), {n[1]}).transpose(0, 1)"
 
 
-@converter("TopK", is_modular=True)
+@converter("TopK", takes_uint64=True)
 def top_k(n: TorchCall) -> tuple[str, ...]:
     x = ordered(n, n[0])
     values, indices = n.unpack(f"stable_top_k({x}, {n.number(1)}, {n.attr('axis')}, {bool(n.attr('largest'))})", 2)

@@ -61,7 +61,7 @@ def arg_extreme(n: TorchCall) -> str:
     return f"{n.size(0, axis) - 1} - {n[0]}.flip({axis}).{call}" if n.attr("select_last_index") else f"{n[0]}.{call}"
 
 
-@converter("CumSum CumProd", is_modular=True)
+@converter("CumSum CumProd")
 def cumulative(n: TorchCall) -> str:
     name, axis = n.op_type.lower(), n.number(1)
     x = f"{n[0]}.flip({axis})" if n.attr("reverse") else n[0]
@@ -90,7 +90,7 @@ def transposed_matrix(code: str) -> str:
     return code.removesuffix(".T") if code.endswith(".T") else f"{code}.T"
 
 
-@converter("MatMul", is_modular=True, note="PyTorch multiplies integer matrices only on the CPU.")
+@converter("MatMul", note="PyTorch multiplies integer matrices only on the CPU.")
 def matmul(n: TorchCall) -> str:
     layer = linear_layer(n, transposed=True, has_bias=False)
     return f"{layer}({n[0]})" if layer else f"{n[0]} @ {n[1]}"
@@ -115,7 +115,7 @@ def gemm(n: TorchCall) -> str:
     return product if beta == 0 else f"{product} + {n[2]}" if beta == 1 else f"{product} + {literal(beta)} * {n[2]}"
 
 
-@converter("Einsum", is_modular=True)
+@converter("Einsum")
 def einsum(n: TorchCall) -> str:
     equation = n.attr("equation").replace(" ", "")
     if not re.fullmatch(r"[A-Za-z.,]*(->[A-Za-z.]*)?", equation):

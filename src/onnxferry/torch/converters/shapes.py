@@ -171,13 +171,13 @@ def expand(n: TorchCall) -> str:
     return n[0] if all(item == -1 for item in sizes) else f"{n[0]}.expand({spread(sizes)})"
 
 
-@converter("Tile", is_modular=True)
+@converter("Tile")
 def tile(n: TorchCall) -> str:
     repeats = n.known(1)
     return f"{n[0]}.repeat({n.listed(1) if repeats is None else spread(repeats)})"
 
 
-@converter("Pad", is_modular=True)
+@converter("Pad")
 def pad(n: TorchCall) -> str:
     mode, pads = n.attr("mode"), n.known(1)
     axes, value = fixed_ints(n, 3), n.number(2, 0)
@@ -203,13 +203,13 @@ def pad(n: TorchCall) -> str:
     return f'pad_axes({n[0]}, {n.listed(1)}, {n.listed(3)}, "{mode}", {code_of(value)})'
 
 
-@converter("Trilu", is_modular=True)
+@converter("Trilu")
 def trilu(n: TorchCall) -> str:
     diagonal = option("diagonal", n.number(1, 0), 0)
     return f"torch.{'triu' if n.attr('upper') else 'tril'}({n[0]}{keywords(diagonal)})"
 
 
-@converter("DepthToSpace SpaceToDepth", is_modular=True)
+@converter("DepthToSpace SpaceToDepth")
 def shuffle(n: TorchCall) -> str:
     block, is_channel_major = n.attr("blocksize"), n.attr("mode") == "CRD"
     if n.op_type == "DepthToSpace":
@@ -246,7 +246,7 @@ def eye_like(n: TorchCall) -> str:
     return f"torch.ones({n[0]}.shape, {n.options()}).triu({n.attr('k')}).tril({n.attr('k')})"
 
 
-@converter("OneHot", is_modular=True)
+@converter("OneHot")
 def one_hot(n: TorchCall) -> str:
     return f"one_hot_with({n[0]}, int({code_of(n.number(1))}), {n[2]}, {n.attr('axis')})"
 
