@@ -58,6 +58,15 @@ def test_a_declared_shape_serves_where_none_follows(text, more, runtime):
     np.testing.assert_allclose(got, by_onnx_runtime(model, feeds), atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("runtime", ["torch", "tensorflow", "reference"])
+def test_a_stack_of_nothing_has_the_declared_sizes(runtime):
+    model = parsed("""g (int64 trips, float[n] x) => (float[?,?] y) {
+        y = Loop(trips, "") <body = b (int64 i, bool going) => (bool next, float[3] row) {
+            next = Identity(going) row = Relu(x) }> }""")
+    feeds = {"trips": np.array(0), "x": np.ones(3, np.float32)}
+    assert onnxferry.run(model, feeds, runtime=runtime)["y"].shape == by_onnx_runtime(model, feeds).shape == (0, 3)
+
+
 def test_a_module_checks_the_rank_that_it_was_written_for(tmp_path):
     with pytest.raises(ValueError, match="1 axes where the model declares 2"):
         written(parsed(DECLARED_RANK), tmp_path / "out")[0](torch.ones(1, 1, 3))
@@ -115,3 +124,24 @@ def test_a_gelu_in_halves_is_one_op_of_litert(tmp_path):
         h = Cast<to=10>(x) root = Cast<to=10>(r) o = Cast<to=10>(one) f = Cast<to=10>(half)
         a = Div(h, root) b = Erf(a) c = Add(b, o) d = Mul(h, c) e = Mul(d, f) y = Cast<to=1>(e) }""")
     assert onnxferry.to_tflite(model, tmp_path / "out.tflite").operators["GELU"] == 1
+
+
+@pytest.mark.parametrize("runtime", ["torch", "tensorflow", "reference"])
+def test_gemm_transposes_the_last_two_axes(runtime):
+    model = parsed("g (float[3,3,3] a, float[3,2] b) => (float[3,3,2] y) { y = Gemm<transA=1>(a, b) }")
+    model.opset_import[0].version = 29
+    a, b = np.arange(27, dtype=np.float32).reshape(3, 3, 3), np.ones((3, 2), np.float32)
+    np.testing.assert_array_equal(onnxferry.run(model, {"a": a, "b": b}, runtime=runtime)["y"], a.swapaxes(1, 2) @ b)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "tensorflow"])
+def test_a_range_counts_its_steps_without_rounding(runtime):
+    model = parsed("g (float start, float end) => (float[?] y) <float step = {0.25}> { y = Range(start, end, step) }")
+    feeds = {"start": np.array(0.1, np.float32), "end": np.array(1.1, np.float32)}
+    assert len(onnxferry.run(model, feeds, runtime=runtime)["y"]) == len(by_onnx_runtime(model, feeds)) == 5
+
+
+def test_litert_counts_down_from_a_size(tmp_path):
+    model = parsed("""g (float[n] x) => (float[?] y) <float step = {-1}> {
+        size = Size(x) start = Cast<to=1>(size) y = Range(start, step, step) }""")
+    assert onnxferry.to_tflite(model, tmp_path / "out.tflite").proof.verdict == "match"

@@ -84,6 +84,17 @@ def test_a_mask_works_on_rows_that_no_measured_input_masked():
     assert share_of_error(result, model, {"x": X, "masked": np.ones((8, 1), "f4")}) < 0.01
 
 
+def test_a_mask_keeps_its_range_out_of_a_branch():
+    branches = "then_branch = t () => (float[8, 1] m1) { m1 = Mul(masked, low) }, "
+    branches += "else_branch = e () => (float[8, 1] m2) { m2 = Mul(masked, masked) }"
+    nodes = f"a = MatMul(x, w)  m = If(c) <{branches}>  s = Add(a, m)  p = Softmax(s)  y = MatMul(p, w)"
+    inputs = f"{SIGNATURE[0]}, float[8, 1] masked, bool c"
+    model = with_weights(graph(nodes, inputs, SIGNATURE[1]), w=W, low=np.float32(-1e30))
+    feeds = {"x": X, "masked": np.zeros((8, 1), "f4"), "c": np.array(True)}
+    result, _ = halved(model, feeds)
+    assert share_of_error(result, model, feeds | {"masked": np.ones((8, 1), "f4")}) < 0.01
+
+
 def test_an_epsilon_still_guards_a_division():
     nodes = "a = Relu(x)  n = Add(a, tiny)  q = Div(a, n)  y = MatMul(q, w)"
     model = with_weights(graph(nodes, *SIGNATURE), w=W, tiny=np.float32(1e-12))

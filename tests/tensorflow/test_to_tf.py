@@ -29,7 +29,8 @@ FAULTY = """g (float[2, 2] x, string[2] s, bool c) => (a, b, d, e) {
     [words] d = ai.onnx.ml.SVMRegressor(x)
     [choice] b = If(c) <
         then_branch = t () => (p) { [first] p = Cast<to=8>(x) },
-        else_branch = f () => (q) { [again] r = example.Strange(x) [second] q = Cast<to=8>(x) }>
+        else_branch = f () => (q) { [again] r = example.Strange(x) [second] t = Cast<to=8>(x)
+                                       q = Concat<axis=0>(r, t) }>
 }"""
 
 

@@ -345,7 +345,7 @@ def test_run_takes_torch_as_a_runtime_and_an_input_in_place_of_its_default():
     assert onnxferry.run(model, {"x": x, "w": x}, runtime="torch")["y"].tolist() == [1, 4]
 
 
-@pytest.mark.parametrize("change", ["none", "edited", "trained", "added"])
+@pytest.mark.parametrize("change", ["none", "edited", "trained", "patched", "added"])
 def test_only_an_untouched_folder_is_replaced(change, tmp_path):
     from safetensors.torch import save_file
 
@@ -355,6 +355,8 @@ def test_only_an_untouched_folder_is_replaced(change, tmp_path):
         return
     if change == "trained":
         save_file(module.state_dict(), tmp_path / "weights.safetensors")
+    elif change == "patched":
+        (file := tmp_path / "weights.safetensors").write_bytes(file.read_bytes()[:-4] + np.float32(7).tobytes())
     else:
         (tmp_path / ("model.py" if change == "edited" else "notes.txt")).write_text(f"{source}# Mine\n")
     with pytest.raises(onnxferry.OutputError, match="would be lost"):

@@ -13,7 +13,7 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.slices import slice_length, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, matmul_result, maximum
 from onnxferry.analysis.types import Shape
-from onnxferry.graph.op_attributes import split_lengths
+from onnxferry.graph.op_attributes import gemm_order, split_lengths
 from onnxferry.graph.padding import node_window, sliding_window
 
 _ShapeRule = Callable[[Operands], Shape | list[Shape]]
@@ -64,14 +64,18 @@ def _matmul(n: Operands) -> Shape:
 
 def gemm_shapes(node: ir.Node, a: Shape, b: Shape) -> tuple[Shape, Shape]:
     """Those that a Gemm multiplies, once they are transposed."""
-    return a[:: -1 if node.attributes.get_int("transA") else 1], b[:: -1 if node.attributes.get_int("transB") else 1]
+    left, right = (
+        tuple(shape[axis] for axis in gemm_order(node.attributes.get_int(name), len(shape)))
+        for name, shape in (("transA", a), ("transB", b))
+    )
+    return left, right
 
 
 @_rule("Gemm")
 def _gemm(n: Operands) -> Shape:
-    (rows, inner), (other, columns) = gemm_shapes(n.node, n.shape(0), n.shape(1))
+    (*rows, inner), (other, columns) = gemm_shapes(n.node, n.shape(0), n.shape(1))
     n.same(inner, other)
-    return rows, columns
+    return *rows, columns
 
 
 @_rule("Concat")

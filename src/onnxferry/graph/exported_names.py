@@ -9,7 +9,22 @@ LBANN_ATTRIBUTES = LBANN_KIND, LBANN_LAYOUT = "lbannOp", "lbannDataLayout"
 _PYTORCHS_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
 
-def module_stack(node: ir.Node) -> list[str] | None:
+def module_path(node: ir.Node) -> list[str] | None:
+    """The attributes that lead to the node's module, such as encoder, layer, 3. None if the node does not tell."""
+    if (stack := _module_stack(node)) is not None:
+        return [part for name in stack[-1:] for part in name.split(".") if part]
+    if (prefix := _module_prefix(node)) is None:
+        return None
+    parts, outer = [], ""
+    for segment in filter(None, prefix.split("/")):
+        # PyTorch's older exporter names the first block of `layer1` as layer1/layer1.0.
+        own = segment.removeprefix(f"{outer}.") if outer else segment
+        parts += own.split(".") if re.fullmatch(r"\w+(\.\w+)*", own) and prefix.startswith("/") else [own]
+        outer = segment
+    return parts
+
+
+def _module_stack(node: ir.Node) -> list[str] | None:
     """The full names of the modules that called the node, outermost first, as PyTorch's newer exporter notes them."""
     names = _noted(node, "name_scopes")
     # The last is the op's.
@@ -17,11 +32,11 @@ def module_stack(node: ir.Node) -> list[str] | None:
 
 
 def module_classes(node: ir.Node) -> dict[str, str]:
-    """The class of each module in `module_stack`."""
-    return dict(zip(module_stack(node) or (), _noted(node, "class_hierarchy"), strict=False))
+    """The class of each module that called the node, by its full name."""
+    return dict(zip(_module_stack(node) or (), _noted(node, "class_hierarchy"), strict=False))
 
 
-def module_prefix(node: ir.Node) -> str | None:
+def _module_prefix(node: ir.Node) -> str | None:
     """Such as "/encoder/layer.3", from the node's name."""
     # A fused node has a new name, and the output of the last node that it replaced.
     names = (name for name in (node.name, *(value.name for value in node.outputs[:1])) if name and "/" in name)

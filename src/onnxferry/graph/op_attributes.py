@@ -33,6 +33,11 @@ def gemm_factors(attribute: Callable[[str], Any], dtype: ir.DataType, *, has_add
     return int(factors[0]), int(factors[1])
 
 
+def gemm_order(is_transposed: object, rank: int) -> list[int]:
+    """The order in which Gemm takes an operand's axes. Transposing swaps the last two, and leaves a vector alone."""
+    return [*range(rank - 2), rank - 1, rank - 2] if is_transposed and rank > 1 else list(range(rank))
+
+
 def whole_gemm_factors(node: ir.Node) -> tuple[int, int] | None:
     """Alpha and beta of a Gemm, if each that counts is a whole number."""
     try:

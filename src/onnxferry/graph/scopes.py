@@ -80,11 +80,14 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def downstream(
-    order: Iterable[ir.Node], start: Iterable[ir.Value], passes: Callable[[ir.Node], bool] = lambda node: True
+    order: Iterable[ir.Node],
+    start: Iterable[ir.Value],
+    passes: Callable[[ir.Node, set[ir.Value]], bool] = lambda *_: True,
 ) -> set[ir.Value]:
     """These values, and all that follow from them in some sorted nodes and their bodies, through nodes that pass.
 
     A node with a body follows from that body's outputs. The inputs of a body follow from nothing.
+    `passes` is asked of each node that reads a value reached so far, and gets those.
     """
     reached = set(start)
 
@@ -94,7 +97,7 @@ def downstream(
             for _, body in bodies(node):
                 visit(body)
                 read.extend(body.outputs)
-            if not reached.isdisjoint(read) and passes(node):
+            if not reached.isdisjoint(read) and passes(node, reached):
                 reached.update(node.outputs)
 
     if reached:

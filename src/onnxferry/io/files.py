@@ -73,8 +73,9 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
         raise InputError(f"{path}: this is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 
-def checksum(file: Path) -> str:
+def checksum(file: Path, start: int = 0) -> str:
     with reading(file), file.open("rb") as opened:
+        opened.seek(start)
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 

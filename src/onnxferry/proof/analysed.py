@@ -54,7 +54,9 @@ class AnalysedModel:
     @functools.cached_property
     def from_data(self) -> set[ir.Value]:
         """The values that depend on the elements of the inputs, and not on their shapes alone."""
-        following = scopes.downstream(self.model.graph, self._sources, lambda node: node.op_type not in SHAPE_READERS)
+        following = scopes.downstream(
+            self.model.graph, self._sources, lambda node, _: node.op_type not in SHAPE_READERS
+        )
         return {value for value in following if not is_always_empty(value)}
 
     @functools.cached_property

@@ -25,7 +25,7 @@ from onnxferry.graph.expressions import (
     softsign,
     standardize,
 )
-from onnxferry.graph.op_attributes import gemm_factors
+from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
@@ -66,7 +66,8 @@ def _gemm(b: Body, node: ir.Node, x: ir.Value, w: ir.Value, c: ir.Value | None =
     def scaled(value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else b.Mul(value, factor)
 
-    x = b.Transpose(x, perm=[1, 0]) if node.attributes.get_int("transA", 0) else x
+    if node.attributes.get_int("transA", 0):
+        x = b.Transpose(x, perm=gemm_order(True, b.rank(x) if b.opset >= 29 else 2))
     w = b.Transpose(w, perm=[1, 0]) if node.attributes.get_int("transB", 0) else w
     product = scaled(b.MatMul(x, w), alpha)
     return product if c is None or not beta else b.Add(product, scaled(c, beta))

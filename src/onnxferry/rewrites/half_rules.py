@@ -95,13 +95,23 @@ def _reached(
     start: Collection[ir.Value] = (),
 ) -> set[ir.Node]:
     """The sources, and the nodes that their results reach by way of `passing` ops, up to and with the `ending` ones."""
-    found, reached = set(), set(start)
-    for node in nodes:
-        follows = not reached.isdisjoint(node.inputs) and accepts(node, reached)
-        if node in sources or (follows and (node.op_type in passing or node.op_type in ending)):
-            found.add(node)
-            if node.op_type not in ending and not any(scopes.bodies(node)):
-                reached.update(filter(_is_float32, node.outputs))
+    found = set(sources)
+
+    def carries(node: ir.Node) -> bool:
+        return node.op_type not in ending and any(map(_is_float32, node.outputs))
+
+    def passes(node: ir.Node, reached: set[ir.Value]) -> bool:
+        results = [value for _, body in scopes.bodies(node) for value in body.outputs]
+        if results:
+            follows = node.op_type == "If" and not reached.isdisjoint(results)
+        else:
+            follows = (node.op_type in passing or node.op_type in ending) and accepts(node, reached)
+        found.update([node] if follows else [])
+        return follows and carries(node)
+
+    first = (value for node in sources if carries(node) for value in node.outputs if _is_float32(value))
+    bodies = {body for node in nodes for _, body in scopes.bodies(node)}
+    scopes.downstream((node for node in nodes if node.graph not in bodies), [*start, *first], passes)
     return found
 
 

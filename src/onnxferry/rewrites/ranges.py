@@ -12,7 +12,7 @@ from onnxferry.analysis.types import Shape, dims, fixed_sizes
 from onnxferry.comparison import largest_finite
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, fill_of
-from onnxferry.graph.op_attributes import whole_gemm_factors
+from onnxferry.graph.op_attributes import gemm_order, whole_gemm_factors
 from onnxferry.graph.op_families import CASTS, MOVED_INPUTS, REDUCTIONS, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
 
@@ -241,7 +241,8 @@ def _computed(node: ir.Node, operands: Mapping[int, Interval], shapes: list[Shap
             if (factors := whole_gemm_factors(node)) is None:
                 return None
             alpha, beta = factors
-            total = a.times(b).summed(_count(shape and (shape[0 if node.attributes.get_int("transA") else -1],)))
+            inner = shape and (shape[gemm_order(node.attributes.get_int("transA"), len(shape))[-1]],)
+            total = a.times(b).summed(_count(inner))
             addends = [0, *(beta * y for y in operands.get(2, ()))]
             return _hull([*total, *(alpha * x + y for x in total for y in addends)])
     return None

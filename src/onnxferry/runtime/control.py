@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.result import Analysis
 from onnxferry.errors import RunError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.control_flow import (
@@ -35,6 +36,16 @@ class LoopBatch(NamedTuple):
 
 #: Takes the inputs of an iteration, and how many may follow from it on. None if it runs none of them.
 RunBatch = Callable[[Sequence[Any], float], LoopBatch | None]
+
+
+_LIKELY_SHAPE = "onnxferry.likely_shape"
+
+
+def note_stacked_shapes(analysis: Analysis) -> None:
+    """Keeps what the model says of a body's results, which is all that tells their shape after no iterations."""
+    for node in analysis.opsets:
+        for value in (value for _, body in scopes.bodies(node) for value in body.outputs):
+            value.meta[_LIKELY_SHAPE] = analysis.likely_shape(value)
 
 
 class _Stack:
@@ -74,7 +85,7 @@ class _Stack:
             raise RunError(
                 f"node {origin_path(self._node)!r} ran no iteration, and the type of {value.name!r} is unknown."
             )
-        return np.zeros(empty_stack_shape(value.shape), value.dtype.numpy())
+        return np.zeros(empty_stack_shape(value.meta.get(_LIKELY_SHAPE, value.shape)), value.dtype.numpy())
 
 
 def _single(node: ir.Node, array: Any) -> Any:

@@ -8,7 +8,9 @@ from onnx.reference.op_run import OpRun
 
 from onnxferry.analysis.slices import python_slice
 from onnxferry.data import Array, storable
+from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.graph.padding import Window, node_windows
+from onnxferry.graph.tensors import element_type
 from onnxferry.ops.builtin.windows import transposed_convolution
 from onnxferry.runtime.recurrent import GRU, LSTM, RNN
 
@@ -29,12 +31,9 @@ class Gemm(OpRun):
     op_domain = ""
 
     def _run(self, x: Array, w: Array, c: Array | None = None, **a: Any) -> tuple[Array]:
-        def scaled(value: Array, factor: float) -> Array:
-            is_whole = x.dtype.kind in "iu" and float(factor).is_integer()
-            return value * (np.array(int(factor)).astype(x.dtype) if is_whole else factor)
-
-        y = scaled(np.dot(x.T if a["transA"] else x, w.T if a["transB"] else w), a["alpha"])
-        return ((y if c is None or a["beta"] == 0 else y + scaled(c, a["beta"])).astype(x.dtype),)
+        alpha, beta = gemm_factors(a.get, element_type(x), has_addend=c is not None)
+        y = np.dot(x.transpose(gemm_order(a["transA"], x.ndim)), w.transpose(gemm_order(a["transB"], w.ndim))) * alpha
+        return (np.asarray(y + c * beta if beta else y, x.dtype),)
 
 
 class MaxPool(OpRun):

@@ -19,6 +19,7 @@ from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.prepare import prepare
 from onnxferry.runtime import ort, reference
+from onnxferry.runtime.control import note_stacked_shapes
 from onnxferry.runtime.interpreter import Interpreter, Observer, Session
 
 __all__ = ["Runtime", "Session", "observed_session", "ort_session", "reference_session"]
@@ -111,7 +112,7 @@ def prepare_to_run(
 
     prepared = prepare(model, registry, accepts=accepts)
     own, kernels = prepared.model, {}
-    analyse(own, registry, trust_declarations=True)
+    note_stacked_shapes(analyse(own, registry, trust_declarations=True))
     forget_untyped_shapes(own)
     refused = [item for node, item in prepared.refused.items() if not has_kernel(node)]
     for node in scopes.nodes(own):

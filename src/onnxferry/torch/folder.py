@@ -21,7 +21,7 @@ from onnxferry.torch.writing.methods import LINE_LENGTH
 from onnxferry.torch.writing.objective import OBJECTIVE_METHOD
 from onnxferry.torch.writing.source import WEIGHTS_FILE, ModelFile, describe
 from onnxferry.torch.writing.training import training_source
-from onnxferry.torch.writing.weights import read_metadata, write_weights
+from onnxferry.torch.writing.weights import untouched_metadata, write_weights
 from onnxferry.training import TrainingPlan
 
 MODEL_FILE, TRAINING_FILE = "model.py", "train.py"
@@ -109,7 +109,7 @@ def write_folder(conversion: TorchSource, folder: Path) -> None:
 
 def is_earlier_output(folder: Path) -> bool:
     """Whether the folder is as it was written. Edited code and trained weights are their owner's work."""
-    written = {key.removeprefix(_DIGEST): value for key, value in read_metadata(folder / WEIGHTS_FILE).items()}
+    written = {key.removeprefix(_DIGEST): value for key, value in untouched_metadata(folder / WEIGHTS_FILE).items()}
     names = {path.name for path in folder.iterdir()} - {WEIGHTS_FILE, "__pycache__", ".ruff_cache"}
     return MODEL_FILE in written and not changed_files(folder, names, written)
 

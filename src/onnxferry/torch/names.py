@@ -8,7 +8,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from onnxferry.graph.exported_names import module_classes, module_prefix, module_stack
+from onnxferry.graph.exported_names import module_classes, module_path
 from onnxferry.graph.origins import source_of
 from onnxferry.training import LAYER_NAME, ROLE
 
@@ -102,18 +102,8 @@ def scope_of(node: ir.Node) -> Path | None:
         # LBANN numbers the layers that have no name.
         has_weights = any(value is not None and value.meta.get(ROLE, "buffer") != "buffer" for value in node.inputs)
         return layer_path(node)[:-1] if has_weights or not re.fullmatch(r"layer\d+", node.meta[LAYER_NAME]) else None
-    source = original_node(node)
-    if (stack := module_stack(source)) is not None:
-        return path_of(["", *stack][-1].split("."))
-    if (prefix := module_prefix(source)) is None:
-        return None
-    parts, outer = [], ""
-    for segment in prefix.split("/"):
-        # PyTorch names the first block of `layer1` as layer1/layer1.0.
-        own = segment.removeprefix(f"{outer}.") if outer else segment
-        parts += own.split(".") if re.fullmatch(r"\w+(\.\w+)*", own) and prefix.startswith("/") else [own]
-        outer = segment
-    return path_of(parts)
+    parts = module_path(original_node(node))
+    return None if parts is None else path_of(parts)
 
 
 def exported_classes(node: ir.Node) -> dict[Path, str]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxferry.debug.view.boxes import ENDS, Box, Scene
 from onnxferry.debug.view.grouping import main_ops, section_of
-from onnxferry.graph.exported_names import module_prefix, module_stack
+from onnxferry.graph.exported_names import module_path
 
 #: A graph of more boxes than this is folded by its modules.
 LARGEST_FLAT = 30
@@ -42,14 +42,11 @@ def fold_modules(scene: Scene) -> None:
 
 def module_of(node: ir.Node) -> Module | None:
     """Such as `("encoder", "layer.3", "attention")`. None if the node does not tell."""
-    if (stack := module_stack(node)) is not None:
-        # Each holds the one before it.
-        pairs = itertools.pairwise(["", *filter(None, stack)])
-        return tuple(name.removeprefix(f"{outer}.") for outer, name in pairs)[:DEEPEST_MODULE]
-    if (prefix := module_prefix(node)) is None:
+    if (path := module_path(node)) is None:
         return None
-    parts = (_NUMBERED_PREFIX.sub(r"\1/", part) for part in prefix.split("/"))
-    return tuple(filter(None, "/".join(parts).split("/")))[:DEEPEST_MODULE]
+    # A list of blocks needs no box of its own.
+    titles = re.sub(r"(?<=[^0-9])/(?=[0-9]+(/|$))", ".", "/".join(_NUMBERED_PREFIX.sub(r"\1/", part) for part in path))
+    return tuple(filter(None, titles.split("/")))[:DEEPEST_MODULE]
 
 
 def _modules(boxes: list[Box], readers: _Readers) -> dict[Box, Module]:

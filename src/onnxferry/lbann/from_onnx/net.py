@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError
+from onnxferry.lbann.model.devices import gives_no_negative
 from onnxferry.lbann.model.layer_messages import LAYER_TYPES
 from onnxferry.lbann.model.limits import MAX_LAYERS, MAX_SAMPLE_ENTRIES
 from onnxferry.lbann.model.network import Device, Dims
@@ -60,6 +61,7 @@ class Step:
     named: bool = False
     # Whether it is a layer of the LBANN model that the ONNX model was made from.
     original: bool = False
+    never_negative: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,8 @@ class Net:
         if len(self.steps) >= MAX_LAYERS:
             raise InexpressibleError(f"the model would pass the limit of {MAX_LAYERS:,} layers.")
         step.inputs = [self.made(x) for x in inputs]
+        reads_none = all(x.step.never_negative for x in step.inputs)
+        step.never_negative = gives_no_negative(step.kind, step.params, reads_none=reads_none)
         self.steps.append(step)
 
     def made(self, x: Sample) -> Sample:

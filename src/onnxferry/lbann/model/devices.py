@@ -16,7 +16,7 @@ CPU_ONLY = frozenset(
     discrete_random""".split()  # noqa: SIM905
 )
 _GPU_ONLY = frozenset({"upsample", "uniform_hash", "permute", "multidim_reduction", "gru"})
-NEVER_NEGATIVE = frozenset({"relu", "abs", "square", "sigmoid", "exp", "softmax", "channelwise_softmax", "softplus"})
+_NEVER_NEGATIVE = frozenset({"relu", "abs", "square", "sigmoid", "exp", "softmax", "channelwise_softmax", "softplus"})
 # These give no negative value if they read none.
 _KEEP_SIGN = frozenset(
     """identity reshape split slice concatenation stop_gradient dropout permute crop tessellate upsample bilinear_resize
@@ -38,15 +38,17 @@ def softmax_floor(dtype: np.dtype[Any]) -> float:
     return math.sqrt(np.finfo(dtype).smallest_normal)
 
 
+def gives_no_negative(kind: str, params: Message, *, reads_none: bool) -> bool:
+    """Whether a layer's output cannot be negative. `reads_none` says so of all its inputs."""
+    is_norm = isinstance(params, messages.LocalResponseNormalization) and min(params.lrn_k, params.lrn_alpha) >= 0
+    return kind in _NEVER_NEGATIVE or (reads_none and (kind in _KEEP_SIGN or is_norm))
+
+
 def never_negative(network: Network) -> set[str]:
     """The layers whose outputs cannot be negative."""
     found: set[str] = set()
     for layer in network.order:
-        params = layer.params
-        keeps_sign = layer.kind in _KEEP_SIGN or (
-            isinstance(params, messages.LocalResponseNormalization) and min(params.lrn_k, params.lrn_alpha) >= 0
-        )
-        if layer.kind in NEVER_NEGATIVE or (keeps_sign and _reads_only(layer, found)):
+        if gives_no_negative(layer.kind, layer.params, reads_none=_reads_only(layer, found)):
             found.add(layer.name)
     return found
 

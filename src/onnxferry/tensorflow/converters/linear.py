@@ -3,7 +3,7 @@
 import functools
 
 from onnxferry.graph.einsum import einsum_terms
-from onnxferry.graph.op_attributes import gemm_factors
+from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.arithmetic import add
 from onnxferry.tensorflow.converters.reduction import opaque
@@ -14,7 +14,7 @@ from onnxferry.tensorflow.tensors import Computed, TensorOperand, onnx_type
 
 def multiply(n: Call, a: TensorOperand, b: TensorOperand) -> TfTensor:
     """NumPy's matmul. An operand that is held with its last two axes swapped is used as it is."""
-    swapped = [t.rank > 1 and t.order == _last_swapped(t.rank) for t in (a, b)]
+    swapped = [t.rank > 1 and t.order == tuple(gemm_order(True, t.rank)) for t in (a, b)]
     x, y = (t.get(t.order if swap else None) for t, swap in zip((a, b), swapped, strict=True))
     x, y = x[None] if a.rank == 1 else x, y[:, None] if b.rank == 1 else y
     product = functools.partial(tf.linalg.matmul, transpose_a=swapped[0], transpose_b=swapped[1])
@@ -26,10 +26,6 @@ def multiply(n: Call, a: TensorOperand, b: TensorOperand) -> TfTensor:
         # A run may show that it is one. And into batches oneDNN fuses a scale and a mask, which it fails to broadcast.
         z = opaque(z)
     return tf.squeeze(z, [-2] * (a.rank == 1) + [-1] * (b.rank == 1)) if 1 in (a.rank, b.rank) else z
-
-
-def _last_swapped(rank: int) -> tuple[int, ...]:
-    return (*range(rank - 2), rank - 1, rank - 2)
 
 
 @converter("MatMul")
@@ -45,7 +41,7 @@ def matmul(n: Call) -> TfTensor:
 @converter("Gemm", precise=True, note="Integers only with whole `alpha` and `beta`.")
 def gemm(n: Call) -> TfTensor:
     a, b = n.ranked(0, 2 if n.schema.since_version < 29 else None), n.ranked(1, 2)
-    a = a.transposed(_last_swapped(a.rank)) if n.attr("transA") and a.rank > 1 else a
+    a = a.transposed(gemm_order(True, a.rank)) if n.attr("transA") else a
     y = multiply(n, a, Computed(b.get(), (1, 0)) if n.attr("transB") else b)
     alpha, beta = gemm_factors(n.attr, onnx_type(a), has_addend=n.has(2))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxferry.io.files import checksum
 from onnxferry.torch.dtypes import T, carrier
 from onnxferry.torch.program import StateEntry
 
@@ -29,6 +30,7 @@ _CODES = {
     T.FLOAT8E5M2: "F8_E5M2",
 }
 _LENGTH = struct.Struct("<Q")
+_OWN_DIGEST, _BLANK = "onnxferry.tensors.sha256", "0" * 64
 _CHUNK_ELEMENTS, _LONGEST_HEADER = 2**20, 100_000_000
 
 
@@ -37,7 +39,7 @@ def write_weights(path: Path, tensors: Mapping[str, StateEntry], metadata: Mappi
     dtypes = {name: carrier(t.dtype) if carrier(t.dtype) in _CODES else T.FLOAT for name, t in tensors.items()}
     # Wide types come first, so that each tensor is aligned.
     names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", _OWN_DIGEST: _BLANK, **metadata}}
     offset = 0
     for name in names:
         end = offset + math.prod(tensors[name].shape) * int(dtypes[name].itemsize)
@@ -53,13 +55,17 @@ def write_weights(path: Path, tensors: Mapping[str, StateEntry], metadata: Mappi
             for start in range(0, len(array), rows):
                 file.write(array[start : start + rows].astype(dtypes[name].numpy(), copy=False).tobytes())
             del array
+        file.flush()
+        file.seek(_LENGTH.size + text.index(_BLANK.encode()))
+        file.write(checksum(path, _LENGTH.size + len(text)).encode())
 
 
-def read_metadata(path: Path) -> dict[str, str]:
-    """Empty if the file is no safetensors file."""
+def untouched_metadata(path: Path) -> dict[str, str]:
+    """Empty unless `write_weights` wrote the file, and its tensors have not changed since."""
     try:
         with path.open("rb") as file:
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            return dict(json.loads(file.read(min(length, _LONGEST_HEADER)))["__metadata__"])
+            metadata = dict(json.loads(file.read(min(length, _LONGEST_HEADER)))["__metadata__"])
+        return metadata if metadata.pop(_OWN_DIGEST) == checksum(path, _LENGTH.size + length) else {}
     except (OSError, ValueError, TypeError, KeyError, struct.error):
         return {}

@@ -15,7 +15,6 @@ from onnxferry.lbann.from_onnx.net import Net, Sample
 from onnxferry.lbann.from_onnx.ops.windows import Slide, for_device, images, slides
 from onnxferry.lbann.from_onnx.registry import converts
 from onnxferry.lbann.from_onnx.values import Flow
-from onnxferry.lbann.model.devices import NEVER_NEGATIVE
 
 
 @converts("MaxPool", note="Without its indices.")
@@ -23,7 +22,7 @@ def max_pool(c: NodeContext) -> Flow:
     if c.is_used(1):
         c.refuse("LBANN's pooling does not give the indices of the maxima.")
     x, window = _window(c)
-    ignores_padding = c.net.device == "gpu" or x.step.kind in NEVER_NEGATIVE
+    ignores_padding = c.net.device == "gpu" or x.step.never_negative
     if not all(_inside(slide).any(axis=1).all() for slide in window):
         c.refuse("one of its windows holds nothing but padding.")
     return c.result(_pooled(c.net, x, window, "max", pads_itself=ignores_padding), c.flow().batch)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxferry.graph.einsum import contraction, ellipsis_labels, spelled_out
-from onnxferry.graph.op_attributes import gemm_factors
+from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine, reduce
 from onnxferry.lbann.from_onnx.context import NodeContext
@@ -46,7 +46,8 @@ def matmul(c: NodeContext) -> Flow:
 @converts("Gemm")
 def gemm(c: NodeContext) -> Flow:
     rank = len(c.known(0).shape)
-    left = (ellipsis_labels(rank) + ("km" if c.attribute("transA") and rank > 1 else "mk"))[-rank:]
+    plain = (ellipsis_labels(rank) + "mk")[-rank:]
+    left = "".join(plain[axis] for axis in gemm_order(c.attribute("transA"), rank))
     labels = left, "nk" if c.attribute("transB") else "kn"
     product, addend = _contract(c, labels, left.replace("k", "") + "n"), c.operand(2)
     alpha, beta = gemm_factors(c.attribute, product.dtype, has_addend=addend is not None)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from onnxferry.graph.padding import window_members
 from onnxferry.lbann.model import layer_messages as messages
-from onnxferry.lbann.model.devices import NEVER_NEGATIVE
+from onnxferry.lbann.model.devices import gives_no_negative
 from onnxferry.lbann.model.network import Tensor
 from onnxferry.lbann.to_onnx.context import LayerContext
 from onnxferry.lbann.to_onnx.layers.windows import LayerWindow
@@ -33,7 +33,9 @@ def pooling(c: LayerContext, params: messages.Pooling, x: ir.Value) -> ir.Value:
     if params.pool_mode != "max":
         return c.shaped(c.AveragePool(x, count_include_pad=int(pads_are_zeros), **window.attributes), dims)
     y = c.main("MaxPool", x, **window.attributes)
-    never_negative = c.network.layers[c.layer.parents[0]].kind in NEVER_NEGATIVE and not c.layer.overwritten
+    # Only the parent counts: `to-lbann` knows a layer by its nodes, and rebuilds those without the layers before it.
+    parent = c.network.layers[c.layer.parents[0]]
+    never_negative = gives_no_negative(parent.kind, parent.params, reads_none=False) and not c.layer.overwritten
     if pads_are_zeros and any(window.padding) and not never_negative:
         # A mask, because ONNX Runtime folds a Pad before MaxPool into padding that is ignored.
         c.check_table(math.prod(dims[1:]) + sum(dims[1:]) * max(window.size))
