@@ -55,7 +55,7 @@ def test_a_shape_fixes_its_named_sizes_in_other_inputs_unless_it_gives_one_name_
     [
         ({"shape": {"x": (1, 4, 2, 2)}}, InputError, r"cannot have the shape \[1, 4, 2, 2\]"),
         ({"shape": {"xx": (1,)}}, InputError, "no input 'xx'"),
-        ({"shape": {"x": (1, 3, -1, 2)}}, UsageError, "whole numbers"),
+        ({"shape": {"x": (1, 3, -1, 2)}}, UsageError, "whole number from 0"),
         ({"shape": {"x": (1, 3, 2, 2)}, "pin": {"N": 2}}, UsageError, "'N' is 2"),
         ({"shape": {"x": (1, 3, 2, 2)}, "dims": {"H": 3}}, UsageError, "'H' is 3"),
         ({"shape": {"x": (1, 3, 2, 2)}, "inputs": {"x": normal(2, 3, 2, 2)}}, InputError, "has the shape"),
