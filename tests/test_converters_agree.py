@@ -145,3 +145,25 @@ def test_litert_counts_down_from_a_size(tmp_path):
     model = parsed("""g (float[n] x) => (float[?] y) <float step = {-1}> {
         size = Size(x) start = Cast<to=1>(size) y = Range(start, step, step) }""")
     assert onnxferry.to_tflite(model, tmp_path / "out.tflite").proof.verdict == "match"
+
+
+@pytest.mark.parametrize("runtime", ["torch", "tensorflow"])
+def test_empty_axes_squeeze_all_as_in_onnx_runtimes_kernel(runtime):
+    model = parsed("g (float[2,1,3] x) => (float[2,3] y) <int64[0] none = {}> { y = Squeeze(x, none) }")
+    assert onnxferry.run(model, {"x": np.ones((2, 1, 3), np.float32)}, runtime=runtime)["y"].shape == (2, 3)
+
+
+@pytest.mark.parametrize(("op", "limit"), [("ReduceMax", -128), ("ReduceMin", 127)])
+def test_the_extreme_of_nothing_is_the_limit_of_its_own_type_in_litert(op, limit, tmp_path):
+    model = parsed(f"g (int8[2,n] x) => (int8[2,1] y) <int64[1] last = {{1}}> {{ y = {op}(x, last) }}")
+    inputs, expect = {"x": np.ones((2, 0), np.int8)}, {"y": np.full((2, 1), limit, np.int8)}
+    assert onnxferry.to_tflite(model, tmp_path / "out.tflite", inputs=inputs, expect=expect).proof.verdict == "match"
+
+
+def test_a_rewritten_weight_is_stored_once(tmp_path):
+    model = parsed("""g (int8[2,64] a, int8[2,64] b) => (int32[2,64] y, int32[2,64] z) {
+        y = MatMulInteger(a, w) z = MatMulInteger(b, w) }""")
+    weight = np.random.default_rng(0).integers(-9, 9, (64, 64), np.int8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnxferry.adapt(model, "tensorrt", out=tmp_path / "out.onnx")
+    assert [tensor.dims for tensor in onnx.load(tmp_path / "out.onnx").graph.initializer].count([64, 64]) == 1

@@ -111,6 +111,9 @@ def _infer(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Infer
         return Inferred(problems=[*unknown, *unsound])
     if any(attribute.is_ref() for attribute in node.attributes.values()):
         return Inferred(problems=unknown)
+    if node.op_type == "Squeeze" and len(node.inputs) > 1 and dims(node.inputs[1]) == (0,):
+        # Empty axes are none to onnx's inference, and all to ONNX Runtime's kernel, which conversions follow.
+        return Inferred(from_schema(node, schema), problems=unknown)
     n = Operands(node, opset, contents)
     outputs = _outputs(n, schema)
     if isinstance(outputs, Diagnostic):

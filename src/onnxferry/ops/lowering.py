@@ -13,7 +13,7 @@ from onnxferry.collector import collector_paused
 from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
-from onnxferry.graph.editing import detach, drop_imports, drop_unused, hold_constants, replace_node, sort_nodes
+from onnxferry.graph.editing import drop_imports, sort_nodes
 from onnxferry.graph.functions import inline_functions
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import track_origins
@@ -23,6 +23,7 @@ from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op, UnknownInputError
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
+from onnxferry.ops.replacing import replace_by_body
 from onnxferry.opsets.moving import raise_ir_version, raise_opset
 
 logger = logging.getLogger(__name__)
@@ -218,22 +219,15 @@ class _Rewriter:
         opset = opset_of(self._model) or OLDEST_OPSET
         b = Body(max(opset, OLDEST_OPSET), self._taken, self._shared)
         b.prefix = f"{node.name or node.op_type}."
-        try:
+
+        def build() -> Sequence[ir.Value | None]:
             outputs = build_body(op, bind(op, node), list(node.inputs), b)
             if opset < OLDEST_OPSET and not b.holds_at(opset):
                 raise NewerOpsetNeededError(opset + 1)
-        except (FormError, NewerOpsetNeededError):
-            detach(b.nodes)
-            raise
-        node.metadata_props.pop(nchwc.NOTE, None)
-        # Weights go where every body sees them. Small constants go where shape inference reads them.
-        b.constants = [value for value in b.constants if not isinstance(value.const_value, ir.LazyTensor)]
-        inputs = replace_node(node, b, outputs)
-        read = [value for made in scopes.nodes(b.nodes) for value in made.inputs if value is not None]
-        hold_constants(
-            self._model.graph, (v for v in read if isinstance(v.const_value, ir.LazyTensor) and v.graph is None)
-        )
-        drop_unused(inputs)
+            node.metadata_props.pop(nchwc.NOTE, None)
+            return outputs
+
+        replace_by_body(node, b, build, self._model.graph)
         return b.nodes
 
 

@@ -87,9 +87,10 @@ class RewriteContext:
     def builder(self) -> Builder:
         return Builder(scopes.taken_names(self.model))
 
-    def body_builders(self) -> Callable[[ir.Node], Body]:
+    def body_builders(self, taken: set[str] | None = None) -> Callable[[ir.Node], Body]:
         """Gives a new builder for each node that is to be rewritten. Those of one graph share their weights."""
-        taken, weights = scopes.taken_names(self.model), defaultdict[object, dict[Hashable, ir.Value]](dict)
+        taken = scopes.taken_names(self.model) if taken is None else taken
+        weights = defaultdict[object, dict[Hashable, ir.Value]](dict)
         return lambda node: restart(Body(opset_of(self.model) or 1, taken, weights[node.graph]), node)
 
     def note(self, what: str, names: Iterable[object]) -> bool:

@@ -9,11 +9,12 @@ import onnx_ir as ir
 from onnxferry.errors import UnsupportedError, counted
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.editing import detach, drop_imports, drop_unused_constants, replace_node
+from onnxferry.graph.editing import drop_imports, drop_unused_constants, replace_node
 from onnxferry.graph.functions import inline_call
 from onnxferry.graph.schemas import has_function, opset_of, qualified
-from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
+from onnxferry.ops.body import OLDEST_OPSET, NewerOpsetNeededError
 from onnxferry.ops.definition import FormError
+from onnxferry.ops.replacing import replace_by_body
 from onnxferry.opsets.moving import raise_opset
 from onnxferry.opsets.standard_functions import standard_function
 from onnxferry.rewrites.context import RewriteContext, restart
@@ -66,7 +67,7 @@ class Replacer:
     def __init__(self, context: RewriteContext) -> None:
         self._context = context
         self._taken = scopes.taken_names(context.model)
-        self._b = Builder(self._taken)
+        self._b, self._body_for = Builder(self._taken), context.body_builders(self._taken)
         self._done = Counter[str]()
 
     def replace(self, node: ir.Node, opset: int) -> bool:
@@ -107,16 +108,19 @@ class Replacer:
         accepts: Callable[[ir.Node], object] = lambda new: True,
     ) -> bool:
         """Replaces the node by what `build` makes of it, if that suits its form, the opset and `accepts`."""
-        b = restart(Body(opset_of(self._context.model) or 1, self._taken), node)
-        try:
+        b = self._body_for(node)
+
+        def accepted() -> ir.Value | Sequence[ir.Value]:
             b.require(OLDEST_OPSET)
             made = build(b, node, *node.inputs)
+            if not all(map(accepts, b.nodes)):
+                raise FormError("its other form is not accepted either.")
+            return made
+
+        try:
+            replace_by_body(node, b, accepted)
         except (FormError, NewerOpsetNeededError):
-            made = None
-        if made is None or not all(map(accepts, b.nodes)):
-            detach(b.nodes)
             return False
-        drop_unused_constants(replace_node(node, b, [made] if isinstance(made, ir.Value) else made))
         return True
 
     def finish(self) -> bool:

@@ -1,6 +1,7 @@
 """The passes for the limits of TensorRT that no formula for one node lifts."""
 
 import contextlib
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -11,10 +12,11 @@ from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.control_flow import loop_head_shapes
-from onnxferry.graph.editing import drop_unused, put_before, replace_node
+from onnxferry.graph.editing import drop_unused, put_before
 from onnxferry.graph.op_families import CASTS, QDQ
 from onnxferry.graph.origins import inherit_origin, origin_path
 from onnxferry.ops.definition import UnknownInputError
+from onnxferry.ops.replacing import replace_by_body
 from onnxferry.rewrites import quantization
 from onnxferry.rewrites.context import RewriteContext, restart
 from onnxferry.rewrites.equivalents import raise_for_bodies
@@ -124,7 +126,7 @@ def requantize(context: RewriteContext) -> bool:
             is_bias = tensorrt_limits.quantized_value(node).dtype == _T.INT32
             with contextlib.suppress(UnknownInputError):
                 b = body_for(node)
-                drop_unused(replace_node(node, b, [quantization.in_floats(b, node, *filter(None, node.inputs))]))
+                replace_by_body(node, b, functools.partial(quantization.in_floats, b, node, *filter(None, node.inputs)))
                 (biases if is_bias else floats).append(origin_path(node))
     names = context.builder()
     for node in signed:

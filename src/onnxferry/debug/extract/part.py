@@ -17,7 +17,6 @@ from onnxferry.debug.flat import Flat
 from onnxferry.errors import OnnxferryError, UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import stored_tensor
-from onnxferry.graph.control_flow import carried_by
 from onnxferry.graph.cutting import forget_untyped_shapes, submodel
 from onnxferry.graph.origins import forget_origins
 from onnxferry.io.saving import note_sources, sources_of
@@ -65,7 +64,7 @@ def make_part(
     faults = [f"{flat.place(node)}: {each.message}" for node in scopes.nodes(cut.nodes) for each in found.get(node, ())]
     model = _copied(flat, cut)
     graph, own = model.graph, dict(zip(cut.inputs, model.graph.inputs, strict=True))
-    loosened = _loosen_carried(flat, cut, own)
+    loosened = False
     seen = replayed if replayed is not None else sample() if any(map(_is_vague, graph.inputs)) else {}
     for value, data in seen.items():
         loosened |= _fit(own[value], data)
@@ -103,25 +102,6 @@ def _copied(flat: Flat, cut: Cut) -> ir.Model:
     model = submodel(source, cut.nodes, cut.inputs, weights, cut.outputs, name or "part")
     note_sources(model, sources_of(source))
     return model
-
-
-def _loosen_carried(flat: Flat, cut: Cut, own: dict[ir.Value, ir.Value]) -> bool:
-    """Runtimes enforce the declared sizes of a model's inputs, but not a body's, so exporters get those wrong."""
-    changed = False
-    for each in (each for loop in flat.loops(cut.graph) for each in carried_by(loop)):
-        value = own.get(each.received)
-        if value is None or value.shape is None:
-            continue
-        others = [other.shape for other in (each.initial, each.returned) if other and other.shape is not None]
-        if not isinstance(value.type, ir.TensorType):
-            value.shape, changed = None, True
-        elif all(len(shape) == len(value.shape) for shape in others):
-            kept = [
-                not isinstance(size, int) or all(s[at] == size for s in others) for at, size in enumerate(value.shape)
-            ]
-            value.shape = ir.Shape([size if keep else None for size, keep in zip(value.shape, kept, strict=True)])
-            changed = changed or not all(kept)
-    return changed
 
 
 def _fit(value: ir.Value, data: Data) -> bool:

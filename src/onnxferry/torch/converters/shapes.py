@@ -95,10 +95,8 @@ def flatten(n: TorchCall) -> str:
 
 @converter("Squeeze", takes_any_type=True)
 def squeeze(n: TorchCall) -> str:
-    if not n.has(1):
+    if not n.has(1) or n.shape(1) == (0,):
         return f"{n[0]}.squeeze()"
-    if n.shape(1) == (0,) and 1 in (n.shape(0) or ()):
-        raise UnsupportedError("its axes are empty, which is all to ONNX Runtime and none to the standard.")
     axes = n.known(1)
     return f"{n[0]}.squeeze({spread(axes) if axes else n.listed(1)})"
 

@@ -190,10 +190,11 @@ def reduce(op: TfOp, x: LiteTensor, axes: LiteTensor) -> LiteTensor:
         return x
     axes = as_index(axes) if axes.data is None else ints(np.unique(axes.data % x.rank))
     y = checked(builtin_name(op.type), [x], [axes], op.shape, keepDims=op.attr("keep_dims"))
-    if op.type in ("Max", "Min") and x.dtype.kind == "f" and not x.count:
-        # Of no elements, the kernels give the last finite number.
+    if op.type in ("Max", "Min") and not x.count and x.dtype not in (np.bool_, np.int32, np.int64):
+        # Of no elements, the kernels give the last finite number of the type that they compute in.
+        low, high = (-math.inf, math.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         is_empty = elementwise("EQUAL", emit("REDUCE_MIN", [shape_of(x), ints([0])], (), keepDims=False), 0)
-        return elementwise("SELECT_V2", is_empty, -math.inf if op.type == "Max" else math.inf, y)
+        return elementwise("SELECT_V2", is_empty, low if op.type == "Max" else high, y)
     return y
 
 
