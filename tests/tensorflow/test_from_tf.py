@@ -355,3 +355,21 @@ def test_the_suffix_of_a_keras_file_may_be_in_capitals(tmp_path):
     model = onnxferry.from_tensorflow(path.rename(tmp_path / "M.KERAS"), compare=False)
     (y,) = onnxferry.run(model, X).values()
     np.testing.assert_array_equal(y, 3 * X)
+
+
+def test_no_output_takes_the_name_of_another(tmp_path):
+    module = tf.Module()
+    module.v = tf.Variable(10.0, name="v")
+
+    @tf.function(input_signature=[tf.TensorSpec([], name="x")], autograph=False)
+    def clashing(x):
+        module.v.assign_add(x)
+        return {"x": x * 2, "x_output": x + 1, "next_state_v": x * 5}
+
+    tf.saved_model.save(module, str(tmp_path / "model"), clashing)
+    results = onnxferry.run(onnxferry.from_tensorflow(tmp_path / "model"), {"x": np.float32(3)})
+    assert (results["x_output"], results["next_state_v"], sorted(map(float, results.values()))) == (
+        4,
+        15,
+        [4, 6, 13, 15],
+    )

@@ -107,10 +107,10 @@ def from_tensorflow(
 
 def _as_outputs_of(model: ir.Model, results: Values) -> Values:
     """Gives TensorFlow's results the names that they have in the model."""
-    from onnxferry.tensorflow.from_tf.conversion import output_name
+    from onnxferry.tensorflow.from_tf.conversion import names_of_outputs
 
-    input_names = [str(value.name) for value in model.graph.inputs]
-    results = {output_name(key, input_names): result for key, result in results.items()}
+    names = names_of_outputs(results, [str(value.name) for value in model.graph.inputs])
+    results = {names[key]: result for key, result in results.items()}
     # ONNX demands a rank of each output, which TensorFlow does not always know before a run.
     for value in model.graph.outputs:
         if value.shape is None and isinstance(result := results.get(str(value.name)), np.ndarray):

@@ -37,6 +37,11 @@ REDUCTIONS = op_names(
 COMPARISONS = op_names("Equal Greater GreaterOrEqual Less LessOrEqual")
 #: They read a tensor's shape and none of its elements.
 SHAPE_READERS = op_names("Shape Size")
+#: They round nothing: given exact numbers, each result is exact in the type that it has. A cast may still narrow.
+EXACT = (SELECTING | CASTS | COMPARISONS | SHAPE_READERS) | op_names(
+    "Abs ArgMax ArgMin Ceil ConcatFromSequence Constant Floor GlobalMaxPool Hardmax IsInf IsNaN MaxUnpool Neg NonZero "
+    "Optional OptionalGetElement Round SequenceAt SequenceConstruct SequenceInsert SplitToSequence"
+)
 #: The places of the inputs whose elements are, or decide, the sizes of the result.
 SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     "ConstantOfShape": (0,),

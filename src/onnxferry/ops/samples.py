@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.data import Array, as_array
-from onnxferry.graph.schemas import parameter_at
+from onnxferry.graph.schemas import least_ir_version, parameter_at
 from onnxferry.graph.tensors import element_type, tensor_of, typed_attribute
 from onnxferry.ops.definition import DeclaredDim, Example, Op, Parameter
 
@@ -62,7 +62,7 @@ def example_model(
         opset_imports={domain: op.version, "": opset},
         name=op.name,
     )
-    return ir.Model(graph, ir_version=10 if opset < 23 else 13), feeds
+    return ir.Model(graph, ir_version=max(10, least_ir_version({"": opset}))), feeds
 
 
 def input_name(op: Op, place: int) -> str:

@@ -15,7 +15,8 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import copy_model
 from onnxferry.graph.cutting import forget_computed_shapes
 from onnxferry.graph.editing import hold_constants, put_after
-from onnxferry.graph.op_families import CASTS, COMPARISONS, SELECTING, SHAPE_READERS
+from onnxferry.graph.number_types import is_exact
+from onnxferry.graph.op_families import CASTS, EXACT
 from onnxferry.graph.schemas import op_names
 from onnxferry.proof.analysed import AnalysedModel, allow_additions, is_float
 from onnxferry.proof.noise import read_around
@@ -31,10 +32,6 @@ NOISE = "onnxferry.rounding_noise"
 # Primes, so that the noise repeats along no axis.
 _TABLE_SIZE, _STEP_BETWEEN_VALUES = 65521, 7919
 
-_EXACT = (SELECTING | CASTS | COMPARISONS | SHAPE_READERS) | op_names(
-    "Abs ArgMax ArgMin Ceil ConcatFromSequence Constant Floor GlobalMaxPool Hardmax IsInf IsNaN MaxUnpool Neg NonZero "
-    "Optional OptionalGetElement Round SequenceAt SequenceConstruct SequenceInsert SplitToSequence"
-)
 # These round their result, and nothing else.
 ROUNDED_ONCE = op_names("Add Sub Mul Div Sqrt Reciprocal")
 # The error of these is relative to their terms, and does not stay when the result nears zero.
@@ -89,7 +86,7 @@ class _Jitter:
         op = "" if is_custom else node.op_type
         quantizes = bool(_QUANTIZING.match(node.op_type)) and not is_users
         narrows = op in CASTS and _narrows(node)
-        if (op in _EXACT and not narrows and not self._least) or not self._is_worth_it(original):
+        if (op in EXACT and not narrows and not self._least) or not self._is_worth_it(original):
             return
         is_precise = (op in _PRECISE or is_users) and not any(
             a.type == ir.AttributeType.FLOAT for a in node.attributes.values()
@@ -98,10 +95,10 @@ class _Jitter:
             for place, value in enumerate(node.inputs):
                 if value is not None and self._can_round(value) and self._reads_rounded(value, quantizes):
                     spares_exact = not quantizes or op == "QuantizeLinear"
-                    node.replace_input_with(place, self._moved(value, is_precise or op in _EXACT, spares_exact))
+                    node.replace_input_with(place, self._moved(value, is_precise or op in EXACT, spares_exact))
             node.graph.insert_before(node, self._take())
         # In a narrower type, what a node takes from a weight is rounded too. Within the model, its reader does that.
-        if op in _EXACT and not narrows and not (self._least and any(out.is_graph_output() for out in node.outputs)):
+        if op in EXACT and not narrows and not (self._least and any(out.is_graph_output() for out in node.outputs)):
             return
         for value in filter(self._can_round, node.outputs):
             moved = self._moved(value, is_precise, True, absolute=op not in _RELATIVE and not narrows, op=op)
@@ -163,4 +160,4 @@ def _narrows(cast: ir.Node) -> bool:
     source, target = cast.inputs[0], cast.outputs[0]
     if source is None or not source.dtype or not target.dtype or not is_float(target):
         return False
-    return is_float(source) and target.dtype.bitwidth < source.dtype.bitwidth
+    return is_float(source) and not is_exact(source.dtype, target.dtype)

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from onnxferry.comparison import COARSE, RTOL, Difference, compare_arrays, default_atol, largest_finite
 from onnxferry.data import Array, computable, storable
+from onnxferry.graph.number_types import narrower
+from onnxferry.graph.tensors import element_type
 
 # Types that hold more digits than float32, or fewer.
 _RTOLS = {"float64": 1e-9, "complex128": 1e-9, **COARSE}
@@ -154,8 +156,8 @@ def _floor(got: Array, expected: Array, rtol: float, allowance: Allowance) -> ND
     """The absolute tolerance of each element: from the typical size in the part of the output that it is in."""
     sizes = np.abs(computable(expected)).astype(float)
     counted = (sizes > 0) & np.isfinite(sizes)
-    narrow = allowance.narrowed_to
-    is_narrowed = narrow is not None and narrow.is_floating_point() and narrow.itemsize < got.dtype.itemsize
+    own, narrow = element_type(got), allowance.narrowed_to
+    is_narrowed = narrow is not None and own.is_floating_point() and narrower(own, narrow) != own
     limits = ml_dtypes.finfo(narrow.numpy() if narrow and is_narrowed else got.dtype)  # type: ignore[no-untyped-call]
     # Some runtimes take numbers that are too small for a full mantissa for zero.
     least = min(float(limits.smallest_normal), 1e-7) + allowance.resolution

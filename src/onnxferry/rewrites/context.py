@@ -14,6 +14,7 @@ from onnxferry.errors import counted, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.functions import inline_functions
+from onnxferry.graph.number_types import narrower
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import Body
 from onnxferry.ops.registry import Registry
@@ -50,8 +51,8 @@ class RewriteContext:
     rewrite: "Rewrite | None" = None
 
     def narrow_to(self, dtype: ir.DataType) -> None:
-        """Notes a loss. Floats count as narrower than integers, since only they round."""
-        self.narrowed_to = min(dtype, self.narrowed_to or dtype, key=lambda each: (each.is_integer(), each.itemsize))
+        """Notes a loss."""
+        self.narrowed_to = narrower(dtype, self.narrowed_to or dtype)
 
     def mark(self, nodes: Mapping[ir.Node, set["Rewrite"]]) -> None:
         """Tells which rewrites are wanted at which nodes, and forgets earlier marks. A node's copies keep its mark."""

@@ -19,12 +19,12 @@ from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.constants import constant_array, fill_of
 from onnxferry.graph.editing import drop_unused, put_before
+from onnxferry.graph.number_types import is_exact
 from onnxferry.graph.op_families import QUANTIZED
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import parameter_at, standard_schema
 from onnxferry.graph.tensors import FLOAT_TYPES, tensor_of
 from onnxferry.rewrites.context import RewriteContext, restart
-from onnxferry.rewrites.ranges import is_exact
 from onnxferry.rewrites.retyping import Caster
 
 _T = ir.DataType

@@ -12,6 +12,7 @@ from onnxferry.analysis.types import Shape, dims, fixed_sizes
 from onnxferry.comparison import largest_finite
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, fill_of
+from onnxferry.graph.number_types import whole_limits
 from onnxferry.graph.op_attributes import gemm_order, whole_gemm_factors
 from onnxferry.graph.op_families import CASTS, MOVED_INPUTS, REDUCTIONS, SHAPE_READERS
 from onnxferry.graph.schemas import op_names
@@ -58,23 +59,7 @@ class Bounded(NamedTuple):
 
 def whole_numbers_of(dtype: ir.DataType) -> Interval:
     """The whole numbers that a type holds, without a gap."""
-    if dtype == ir.DataType.BOOL:
-        return Interval(0, 1)
-    if dtype.is_integer():
-        return Interval(int(dtype.min), int(dtype.max))
-    limit = 2 ** (dtype.mantissa_bitwidth + 1)
-    return Interval(-limit, limit)
-
-
-def is_exact(old: ir.DataType, new: ir.DataType) -> bool:
-    """Whether the new type holds every value of the old."""
-    if not old.is_floating_point():
-        return whole_numbers_of(old).is_within(whole_numbers_of(new))
-    return (
-        new.is_floating_point()
-        and old.mantissa_bitwidth <= new.mantissa_bitwidth
-        and old.exponent_bitwidth <= new.exponent_bitwidth
-    )
+    return Interval(*whole_limits(dtype))
 
 
 def beyond_range(array: Array, dtype: ir.DataType) -> float:

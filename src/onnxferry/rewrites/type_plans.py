@@ -14,10 +14,11 @@ from onnxferry.data import changed_by_cast
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
 from onnxferry.graph.control_flow import body_layout
+from onnxferry.graph.number_types import is_exact
 from onnxferry.graph.op_attributes import whole_gemm_factors
 from onnxferry.graph.op_families import QUANTIZED, SCATTERING, SELECTING, WRAPPING, is_sign_blind
 from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
-from onnxferry.rewrites.ranges import beyond_range, is_exact
+from onnxferry.rewrites.ranges import beyond_range
 from onnxferry.targets.base import Target
 
 _T = ir.DataType

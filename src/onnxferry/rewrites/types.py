@@ -17,6 +17,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
+from onnxferry.graph.number_types import is_exact
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import OLDEST_OPSET
@@ -24,7 +25,7 @@ from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.equivalents import Replacer, raise_for_bodies
 from onnxferry.rewrites.exact_forms import exact_form
 from onnxferry.rewrites.min_cut import SINK, SOURCE, source_side
-from onnxferry.rewrites.ranges import Ranges, is_exact, may_be_empty, whole_numbers_of
+from onnxferry.rewrites.ranges import Ranges, may_be_empty, whole_numbers_of
 from onnxferry.rewrites.retyping import Retyper
 from onnxferry.rewrites.type_plans import (
     Plan,

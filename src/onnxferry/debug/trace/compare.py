@@ -11,6 +11,8 @@ from onnxferry.debug.flat import Iteration
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.spool import Spooler
 from onnxferry.debug.watcher import Watcher
+from onnxferry.graph.number_types import narrower
+from onnxferry.graph.tensors import element_type
 
 
 class Comparer:
@@ -64,7 +66,9 @@ def in_one_type(got: dict[str, Any], expected: dict[str, Any]) -> tuple[dict[str
         if types[0] != types[1] and not any(dtype.kind in "OUS" for dtype in types):
             floats = all("float" in dtype.name for dtype in types)
             common = (
-                min(types, key=lambda dtype: dtype.itemsize) if floats else np.result_type(*map(stored_type, types))
+                narrower(element_type(got[key]), element_type(expected[key])).numpy()
+                if floats
+                else np.result_type(*map(stored_type, types))
             )
             with np.errstate(over="ignore"):
                 got[key], expected[key] = got[key].astype(common), expected[key].astype(common)

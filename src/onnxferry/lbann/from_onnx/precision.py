@@ -14,12 +14,11 @@ import onnx_ir as ir
 
 from onnxferry.data import changed_by_cast
 from onnxferry.graph.constants import fill_of
-from onnxferry.graph.op_families import COMPARISONS
+from onnxferry.graph.op_families import COMPARISONS, EXACT
 from onnxferry.graph.schemas import op_names
 from onnxferry.lbann.from_onnx.values import Const, Flow, Known, NodeInput
 from onnxferry.lbann.model.limits import FLOAT_LIMIT
 from onnxferry.rewrites.ranges import (
-    PICKED_INPUTS,
     Bounded,
     Interval,
     interval_of_result,
@@ -33,11 +32,8 @@ LEAST_LIMIT = 2**16
 
 # These only compare, so rounding a constant that lies beyond the other operands changes nothing.
 _COMPARING = COMPARISONS | op_names("Clip Max Min")
-_NEVER_ROUNDING = (
-    PICKED_INPUTS.keys()
-    | _COMPARING
-    | op_names("Abs ArgMax ArgMin Ceil ConstantOfShape Floor IsInf IsNaN Neg Relu Sign")
-)
+# LBANN takes these two only in the forms that move elements.
+_NEVER_ROUNDING = EXACT | op_names("Dropout ScatterND")
 
 FLOAT64 = "LBANN would round its float64 values to float32."
 

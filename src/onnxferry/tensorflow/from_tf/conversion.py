@@ -11,6 +11,7 @@ from onnxferry.data import Array
 from onnxferry.errors import UnsupportedError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.schemas import least_ir_version
 from onnxferry.ops.body import NewerOpsetNeededError
 from onnxferry.ops.definition import FormError
@@ -48,7 +49,7 @@ def convert_function(function: Any, label: str, registry: Registry) -> tuple[ir.
     specs = tf.nest.flatten(function.structured_input_signature, expand_composites=True)
     input_names = [str(spec.name) for spec in specs]
     explicit = function.inputs[: len(specs)]
-    output_names = [output_name(key, input_names) for key in sorted(function.structured_outputs)]
+    output_names = list(names_of_outputs(function.structured_outputs, input_names).values())
     _check_signature(label, dict(zip(input_names, explicit, strict=True)), function.outputs, output_names)
     resources = _captured_resources(function)
     opset, state = LEAST_OPSET, dict[Resource, Array]()
@@ -56,7 +57,7 @@ def convert_function(function: Any, label: str, registry: Registry) -> tuple[ir.
     while True:
         b = TfBuilder(opset, {*input_names, *output_names})
         inputs = {name: _input(name, x.dtype, x.shape) for name, x in zip(input_names, explicit, strict=True)}
-        names = {variable: b.fresh_name(f"state_{variable.name}") for variable in state}
+        names = {variable: _state_name(b, variable, [*input_names, *output_names]) for variable in state}
         b.state = {key: _input(names[key], tf.as_dtype(array.dtype), array.shape) for key, array in state.items()}
         state_inputs = dict(b.state)
         captured = [resources[id(x)] if id(x) in resources else _captured(b, x) for x in function.captured_inputs]
@@ -82,9 +83,17 @@ def convert_function(function: Any, label: str, registry: Registry) -> tuple[ir.
     return _model(b, [*inputs.values(), *defaults], outputs, defaults), states
 
 
-def output_name(key: str, input_names: Collection[str]) -> str:
-    """In ONNX, an output cannot have the name of an input."""
-    return f"{key}_output" if key in input_names else key
+def names_of_outputs(keys: Collection[str], input_names: Collection[str]) -> dict[str, str]:
+    """By the sorted keys of a signature's results. In ONNX, an output cannot have the name of an input."""
+    names = UniqueNames({*keys, *input_names}, separator="_")
+    return {key: names.fresh(f"{key}_output") if key in input_names else key for key in sorted(keys)}
+
+
+def _state_name(b: TfBuilder, variable: Resource, signature: Collection[str]) -> str:
+    """One whose output, too, has a name that the signature lacks."""
+    while f"next_{(name := b.fresh_name(f'state_{variable.name}'))}" in signature:
+        pass
+    return name
 
 
 def _check_signature(label: str, inputs: Mapping[str, Any], outputs: Sequence[Any], output_names: list[str]) -> None:
