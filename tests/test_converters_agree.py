@@ -167,3 +167,20 @@ def test_a_rewritten_weight_is_stored_once(tmp_path):
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     onnxferry.adapt(model, "tensorrt", out=tmp_path / "out.onnx")
     assert [tensor.dims for tensor in onnx.load(tmp_path / "out.onnx").graph.initializer].count([64, 64]) == 1
+
+
+RANDOM = "g (float[4] x) => (float[4] y, float[4] z) { r = RandomUniformLike(x) y = Add(x, r) z = Neg(x) }"
+
+
+def test_two_runs_are_compared_without_their_random_outputs(caplog):
+    outputs = onnxferry.run(parsed(RANDOM), compare="reference")
+    assert (outputs.matches, "y is random" in caplog.text) == ({}, True)
+    traced = onnxferry.trace(parsed(RANDOM), compare="reference")
+    assert (traced.stop, "y is random" in traced.agreement) == (None, True)
+    with pytest.raises(onnxferry.MismatchError):
+        onnxferry.run(parsed(RANDOM), expect={"y": np.full(4, 99, np.float32)})
+
+
+def test_a_constant_output_of_nan_is_no_proof():
+    model = parsed("g (float[2] x) => (float[2] y, float[2] z) <float[2] k = {-1, -2}> { y = Sqrt(k) z = Neg(x) }")
+    assert onnxferry.adapt(model, "onnx", opset=18).proof.verdict == "partly compared"

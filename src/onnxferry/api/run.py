@@ -105,10 +105,9 @@ def run(
     terms = Terms(Settings(rtol=rtol, atol=atol), ops)
 
     def require_match(source: str, got: Values, wanted: Values, *, is_given: bool) -> None:
-        comparison = compare_runs(own, feeds, got, wanted, terms)
+        comparison = compare_runs(own, feeds, got, wanted, terms, is_given=is_given)
         comparison.require_agreement(source, outputs)
-        # What the user expects may well be constant or empty.
-        if doubts := [f"{key} is {why}" for key, why in comparison.doubts.items() if not is_given or why == "all NaN"]:
+        if doubts := [f"{key} is {why}" for key, why in comparison.doubts.items()]:
             logger.warning(f"nothing differs from {source}, but that shows little: {listed(doubts, 4)}.")
         else:
             outputs.matches[source] = comparison.largest

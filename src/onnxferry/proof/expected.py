@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxferry.comparison import Comparison
 from onnxferry.data import Data, covered_by, flatten
 from onnxferry.errors import InputError, MismatchError, listed, with_lines
+from onnxferry.graph.randomness import random_outputs
 from onnxferry.io.sources import Arrays
 from onnxferry.io.values import describe_sources, read_values
 from onnxferry.ops.registry import load_registry
@@ -48,16 +49,24 @@ class RunComparison(Comparison):
             raise MismatchError(with_lines(f"the results differ from {source}:", self.problems), result)
 
 
-def compare_runs(model: ir.Model, feeds: Values, got: Values, expected: Values, terms: Terms) -> RunComparison:
-    """By the rules of a proof. The model runs again only to measure its rounding, where the two seem to differ."""
+def compare_runs(
+    model: ir.Model, feeds: Values, got: Values, expected: Values, terms: Terms, *, is_given: bool = False
+) -> RunComparison:
+    """By the rules of a proof. The model runs again only to measure its rounding, where the two seem to differ.
+
+    Values that the user has given may well be constant or empty, and must be met by random outputs too.
+    """
     have, want, settings = flatten(got), flatten(expected), terms.settings
     allowance = Allowance(settings.rtol, settings.atol, is_recorded=True)
     agreements = {key: judge(key, have[key], want[key], allowance) for key in want if key in have}
     doubts = {key: why for key, array in want.items() if (why := why_it_shows_nothing([array]))}
     if have.keys() != want.keys() or doubts or any(each.difference.problem for each in agreements.values()):
-        side = Side.onnx(model)
-        with Trial(AnalysedModel(model, load_registry(terms.ops)), side, side, terms) as trial:
+        side, analysed = Side.onnx(model), AnalysedModel(model, load_registry(terms.ops))
+        random = set() if is_given else random_outputs(analysed.model.graph)
+        with Trial(analysed, side, side, terms, random) as trial:
             agreements = trial.agreements(got, expected, Draw(feeds, expected), is_recorded=True)
-            doubts = {key: why for key, why in doubts.items() if why == "all NaN" or trial.follows_from_data(key)}
+            doubts = {key: why for key, why in doubts.items() if trial.is_doubtful(key, why)}
+        doubts |= dict.fromkeys(sorted(random), "random, and not compared")
     doubts |= {key: "unstable under rounding" for key, each in agreements.items() if each.is_unstable}
+    doubts = {key: why for key, why in doubts.items() if not is_given or why == "all NaN"}
     return RunComparison([each.difference for each in agreements.values()], doubts)

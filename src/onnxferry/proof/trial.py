@@ -190,13 +190,13 @@ class Trial:
         }
 
     def doubt(self, key: str) -> str | None:
-        """An output that follows from constants and shapes alone may well be constant or empty."""
         tally = self.outputs[key]
-        return None if tally.draws and not self.follows_from_data(key) else tally.doubt
+        return tally.doubt if not tally.draws or self.is_doubtful(key, tally.doubt) else None
 
-    def follows_from_data(self, key: str) -> bool:
+    def is_doubtful(self, key: str, why: str | None) -> bool:
+        """An output that follows from constants and shapes alone may well be constant or empty, but not NaN."""
         value = self.analysed.values.get(_output_of(key, self.analysed))
-        return value is None or value in self.analysed.from_data
+        return why == "all NaN" or value is None or value in self.analysed.from_data
 
     def _runner(self, side: Side) -> Runner:
         return Runner(side, self._terms.ops, self._stack)

@@ -21,6 +21,7 @@ from onnxferry.debug.watcher import Stop
 from onnxferry.errors import InputError, OnnxferryError, listed
 from onnxferry.graph import scopes
 from onnxferry.graph.labels import label
+from onnxferry.graph.randomness import random_values
 from onnxferry.io.saving import sources_of
 from onnxferry.ops.registry import Registry
 from onnxferry.proof.expected import compare_runs
@@ -158,6 +159,8 @@ def _compare(
     pairs = pairs_by_name(traced.flat, other.flat)
     if all(value.producer() is None for value in pairs):
         raise InputError(f"{other.name} computes no value of the same name, so there is nothing to compare.")
+    random = random_values(traced.flat.model.graph)
+    pairs = {value: twin for value, twin in pairs.items() if value not in random}
     with scratch_file() as file:
         spooler = Spooler(Spool(other.flat, file), settings.max_iterations, set(pairs.values()))
         its_outputs, its_stop = spooler.run(other.runtime, registry, other.feeds)
@@ -177,13 +180,17 @@ def _compare(
     alone = [name for name in outputs if name not in names and not flatten({name: outputs[name]}).keys() & names.keys()]
     doubts = [f"the output {name} has no counterpart" for name in alone]
     doubts += [f"{key} is {why}" for key, why in comparison.doubts.items()]
-    comparer.compared.update(v for v in traced.flat.model.graph.outputs if v.name not in alone and v in recorder.series)
+    comparer.compared.update(
+        v for v in traced.flat.model.graph.outputs if v.name not in alone and v in recorder.series and v not in random
+    )
     recorded = sum(isinstance(thing, ir.Value) for thing in recorder.series)
     unmatched = max(recorded - len(comparer.compared), 0)
     agreement = (
         f"{len(comparer.compared):,} values match {other.name} in every iteration. "
         f"The largest difference is {max(comparer.largest, comparison.largest):.2g}."
-    ) + (f" {unmatched:,} more have no counterpart there." if unmatched else "")
+    )
+    if unmatched:
+        agreement += f" {unmatched:,} more {'are random or have' if random else 'have'} no counterpart there."
     if doubts:
         agreement += f" That shows little of the outputs: {listed(doubts, 4)}."
     return _Recording(recorder, outputs, None, agreement)
