@@ -184,3 +184,17 @@ def test_two_runs_are_compared_without_their_random_outputs(caplog):
 def test_a_constant_output_of_nan_is_no_proof():
     model = parsed("g (float[2] x) => (float[2] y, float[2] z) <float[2] k = {-1, -2}> { y = Sqrt(k) z = Neg(x) }")
     assert onnxferry.adapt(model, "onnx", opset=18).proof.verdict == "partly compared"
+
+
+@pytest.mark.parametrize("axis", ["", "<axis=1>"])
+def test_a_default_is_that_of_the_models_opset(axis):
+    model = parsed(f"g (float[2,t,4] x) => (float[2,t,4] y) {{ y = Hardmax{axis}(x) }}")
+    model.opset_import[0].version = 11
+    assert "restriction" in [finding.code for finding in onnxferry.check(model, "tensorrt").findings]
+
+
+def test_the_blocks_of_a_vector_lie_along_its_only_axis():
+    model = parsed("""g (uint8[4] x) => (float[4] y) <float[2] scale = {1, 10}, uint8[2] zero = {3, 4}> {
+        y = DequantizeLinear<block_size=2>(x, scale, zero) }""")
+    adapted = onnxferry.adapt(model, "tensorrt", compare=False)
+    assert onnxferry.run(adapted, {"x": np.uint8([5, 6, 7, 8])})["y"].tolist() == [2, 3, 30, 40]

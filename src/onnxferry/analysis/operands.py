@@ -10,6 +10,7 @@ from onnxferry.analysis.constraints import Constraint, Relation
 from onnxferry.analysis.symbolic import Dim, Expr
 from onnxferry.analysis.types import Shape, dims
 from onnxferry.data import Array
+from onnxferry.graph.schemas import attribute_at
 
 #: A vector of unknown sizes that is longer than this is no shape.
 HIGHEST_RANK = 64
@@ -31,8 +32,7 @@ class Operands:
         return place < len(self.shapes) and self.node.inputs[place] is not None
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        found = self.node.attributes.get(name)
-        return default if found is None else found.value
+        return attribute_at(self.node, self.opset, name, default)
 
     def shape(self, place: int = 0) -> Shape:
         if (shape := self.shapes[place]) is None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxferry.errors import InputError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.origins import inherit_origin, merge_values
+from onnxferry.graph.origins import inherit_origin, merge_values, origin_path
 from onnxferry.graph.tensors import shared_copy
 
 
@@ -155,7 +155,7 @@ def sort_nodes(model: ir.Model) -> bool:
             try:
                 graph.sort()
             except ValueError as error:
-                raise InputError(f"the graph has a cycle, at or after node {late[0].name!r}.") from error
+                raise InputError(f"the graph has a cycle, at or after node {origin_path(late[0])!r}.") from error
             changed = True
     return changed
 

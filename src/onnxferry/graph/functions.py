@@ -12,7 +12,7 @@ from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
 from onnxferry.graph.editing import replace_node
 from onnxferry.graph.labels import label
-from onnxferry.graph.origins import enter_call
+from onnxferry.graph.origins import enter_call, origin_path
 from onnxferry.graph.paths import function_label
 
 # Each level of calls can multiply a model's size.
@@ -106,7 +106,7 @@ def copy_for_call(
     `arguments` stand in for the call's inputs.
     """
     if cause := call_misfit(call, function):
-        raise InputError(f"node {call.name!r}: {cause}")
+        raise InputError(f"node {origin_path(call)!r}: {cause}")
     defaults = {name: default for name, default in function.attributes.items() if default.value is not None}
     inputs = [*(arguments or call.inputs), *[None] * (len(function.inputs) - len(call.inputs))]
     copier = Copier(dict(zip(function.inputs, inputs, strict=True)), rename, {**defaults, **call.attributes})

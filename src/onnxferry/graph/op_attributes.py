@@ -55,6 +55,11 @@ def quantizing_precision(attribute: Callable[[str], Any], scale: ir.DataType) ->
     return scale if scale in FLOAT_TYPES else ir.DataType.DOUBLE
 
 
+def scale_axis(attribute: Callable[[str], Any], rank: int) -> int:
+    """Along which several scales of a (De)QuantizeLinear lie, from the first. A vector has only one to choose."""
+    return int(1 if (axis := attribute("axis")) is None else axis) % max(rank, 1)
+
+
 def split_lengths(total: Any, count: int) -> list[Any]:
     """The parts of a Split that only counts them. The last may be smaller. `total` is any kind of size."""
     each = (total + (count - 1)) // count

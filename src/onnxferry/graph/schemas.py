@@ -79,6 +79,15 @@ def attribute_value(node: ir.Node, schema: onnx.defs.OpSchema, name: str, defaul
     return list(found.value) if isinstance(found.value, tuple | list) else found.value
 
 
+def attribute_at(node: ir.Node, opset: int | None, name: str, default: Any = None) -> Any:
+    """The same by the schema of an opset, for a node that may be faulty in any way."""
+    if (found := node.attributes.get(name)) is None and (
+        schema := standard_schema(node.op_type, opset or 0, node.domain)
+    ):
+        found = default_attribute(schema, name)
+    return default if found is None or found.is_ref() else found.value
+
+
 def stated_attributes(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.editing import constant_nodes
+from onnxferry.graph.ir_versions import version_for_function
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import OLDEST_OPSET, Body
 from onnxferry.ops.calls import bind, build_body
@@ -16,9 +17,6 @@ from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.ort_kernels import is_known, runs_custom_node
 from onnxferry.ops.samples import input_name
 from onnxferry.opsets.moving import raise_ir_version
-
-#: The IR versions that brought functions, and their overloads.
-WITH_FUNCTIONS, WITH_OVERLOADS = 8, 10
 
 
 class LocalFunctions:
@@ -52,7 +50,7 @@ class LocalFunctions:
             node.domain, node.overload = function.domain, function.overload
             self._model.functions[function.identifier()] = function
             self._model.opset_imports.setdefault(function.domain, 1)
-            raise_ir_version(self._model, WITH_OVERLOADS if function.overload else WITH_FUNCTIONS)
+            raise_ir_version(self._model, version_for_function(function))
         self._calls.clear()
 
     def _graph(self, op: Op, node: ir.Node, *, with_constants: bool) -> ir.Graph:

@@ -35,7 +35,7 @@ def move_opset(context: RewriteContext) -> bool:
         context.move_nodes(opset)
         context.changes.append(f"opset {'raised' if opset > current else 'lowered'} from {current} to {opset}")
     if context.opset is not None and opset < current:
-        lower_ir_version(model)
+        lower_ir_version(context)
     return modified or opset != current
 
 

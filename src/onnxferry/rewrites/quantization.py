@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import dims
 from onnxferry.data import Array
 from onnxferry.graph.constants import constant_array, constant_tensor
-from onnxferry.graph.op_attributes import quantizing_precision
+from onnxferry.graph.op_attributes import quantizing_precision, scale_axis
 from onnxferry.graph.op_families import QDQ
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
@@ -112,8 +112,9 @@ def to_signed(b: Body, node: ir.Node) -> None:
 def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Value | None = None) -> ir.Value:
     """QuantizeLinear or DequantizeLinear of integers, as plain arithmetic. Constant weights become floats."""
     dtype, operands = b.dtype(node.outputs[0]), [value for value in (x, scale, zero) if value is not None]
-    axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
+    block = node.attributes.get_int("block_size", 0)
     is_single = not block and b.shape(scale) in ([], [1])
+    axis = 0 if is_single else scale_axis(node.attributes.get_int, b.rank(x))
     if node.op_type == "DequantizeLinear" and all(map(b.is_constant, operands)):
         compute = functools.partial(_dequantized, axis, block)
         return b.weight(dtype, _sizes(x), compute, *operands, key=("floats", axis, block))
@@ -124,7 +125,7 @@ def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Val
             return b.scalar(value)
         if block:
             return b.Gather(value, block_numbers(b, b.dim(x, axis), block), axis=axis)
-        return b.Reshape(value, [-1, *[1] * (b.rank(x) - 1 - axis % b.rank(x))])
+        return b.Reshape(value, [-1, *[1] * (b.rank(x) - 1 - axis)])
 
     if node.op_type == "DequantizeLinear":
         return b.cast(b.Mul(_centred(b, x, zero and spread(zero)), spread(scale)), dtype)

@@ -8,13 +8,12 @@ from onnxferry.errors import counted
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import return_copy, sort_nodes
 from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
+from onnxferry.graph.ir_versions import NODE_METADATA
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import is_standard
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
 from onnxferry.rewrites.declarations import is_in_signature
-
-_NODE_METADATA_SINCE = 10
 
 
 def sort(context: RewriteContext) -> bool:
@@ -133,9 +132,9 @@ def move_lbann_attributes(context: RewriteContext) -> bool:
     """Moves the attributes to the node's metadata."""
     found = lbann_attributes_to_metadata(context.model)
     context.note("LBANN's attributes moved to metadata", map(origin_path, found))
-    if found and context.model.ir_version < _NODE_METADATA_SINCE:
+    if found and context.model.ir_version < NODE_METADATA:
         context.changes.append(
-            f"IR version raised from {context.model.ir_version} to {_NODE_METADATA_SINCE}, for that metadata"
+            f"IR version raised from {context.model.ir_version} to {NODE_METADATA}, for that metadata"
         )
-        raise_ir_version(context.model, _NODE_METADATA_SINCE)
+        raise_ir_version(context.model, NODE_METADATA)
     return bool(found)

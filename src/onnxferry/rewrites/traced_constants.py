@@ -86,7 +86,9 @@ class _Search:
         if op in (*_SUMS, *_PRODUCTS) and not any(map(_divides_by_variable, n.node.outputs[0].consumers())):
             sizes = self.summed[n.node.outputs[0]]
         elif op in ("Softmax", "LogSoftmax"):
-            sizes = [n.shape()[n.attribute("axis", -1)]]
+            # Before opset 13 it works along all the axes from its own on.
+            sizes = list(n.shape()[n.attribute("axis") :][: 1 if n.opset >= 13 else None])
+            sizes = sizes if len(sizes) == 1 else []
         elif op in ("RNN", "GRU", "LSTM"):
             sizes = [n.shape()[n.attribute("layout", 0)]]
         yield from (("work along an axis of 1", size) for size, count in self.open(sizes) if count == 1)

@@ -3,39 +3,23 @@
 import onnx
 import onnx_ir as ir
 
-from onnxferry.analysis.types import innermost, type_name
+from onnxferry.analysis.types import type_name
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_imports
+from onnxferry.graph.ir_versions import needed_ir_version, version_for_form, version_for_type
 from onnxferry.graph.labels import label
-from onnxferry.graph.schemas import STANDARD_OPS, least_ir_version, versions_of
-from onnxferry.ops.local_functions import WITH_FUNCTIONS, WITH_OVERLOADS
+from onnxferry.graph.schemas import STANDARD_OPS, versions_of
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
 
-# The last element type that each IR version added. Types are numbered in the order in which they came.
-_LAST_TYPES = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26}
 
-
-def oldest_ir_version(model: ir.Model) -> int:
-    """Opsets came with version 3, and initializers that are not inputs with 4."""
-    if model.ir_version >= 4:
-        return 4
-    weights = (value for graph in scopes.graphs(model) for value in graph.initializers.values())
-    return 4 if any(not value.is_graph_input() for value in weights) else 3 if model.opset_imports else 1
-
-
-def lower_ir_version(model: ir.Model) -> None:
-    """To the oldest that its opsets, functions and types allow, since a runtime that needs an old opset is old."""
-    needed = [least_ir_version(model.opset_imports), oldest_ir_version(model)]
-    needed += [WITH_OVERLOADS if function.overload else WITH_FUNCTIONS for function in model.functions.values()]
-    needed += map(_version_for_type, scopes.values(model))
-    model.ir_version = min(model.ir_version, max(needed))
-
-
-def _version_for_type(value: ir.Value) -> int:
-    number = kind.dtype if isinstance(kind := innermost(value.type), ir.TensorType) else 0
-    return next((version for version, last in _LAST_TYPES.items() if number <= last), onnx.IR_VERSION)
+def lower_ir_version(context: RewriteContext) -> None:
+    """As far as it goes, since a runtime that needs an old opset is old."""
+    model = context.model
+    if (needed := needed_ir_version(model)) < model.ir_version:
+        context.changes.append(f"IR version lowered from {model.ir_version} to {needed}")
+        model.ir_version = needed
 
 
 def set_ir_version(context: RewriteContext) -> bool:
@@ -44,14 +28,14 @@ def set_ir_version(context: RewriteContext) -> bool:
     newest = min(onnx.IR_VERSION, context.target.ir_versions[-1])
     if before > newest:
         for value in scopes.values(model) if newest < onnx.IR_VERSION else ():
-            if _version_for_type(value) > newest:
+            if version_for_type(value) > newest:
                 cause = f"{value.name!r} is of type {type_name(value.dtype)}, which IR version {newest} lacks"
                 raise UnsupportedError(f"{label(model)}: {cause}.")
         model.ir_version = newest
     elif before < 1:
-        model.ir_version = min(newest, max(4, least_ir_version(model.opset_imports)))
+        model.ir_version = min(newest, max(4, needed_ir_version(model)))
     else:
-        raise_ir_version(model, oldest_ir_version(model))
+        raise_ir_version(model, version_for_form(model))
     if model.ir_version != before:
         context.changes.append(
             f"IR version {'lowered' if before > newest else 'raised'} from {before} to {model.ir_version}"

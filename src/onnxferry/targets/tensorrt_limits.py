@@ -16,7 +16,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.op_families import QDQ, REDUCTIONS, SIZE_INPUTS
-from onnxferry.graph.schemas import op_names
+from onnxferry.graph.schemas import attribute_at, op_names
 
 _Test = Callable[[ir.Node, Analysis], object]
 _T = ir.DataType
@@ -114,8 +114,8 @@ def _limit(
 
 
 def _get(node: ir.Node, name: str, default: Any = None) -> Any:
-    attribute = node.attributes.get(name)
-    return default if attribute is None or attribute.is_ref() else attribute.value
+    """For an attribute whose default is the same in all opsets."""
+    return attribute_at(node, None, name, default)
 
 
 def _input(node: ir.Node, place: int) -> ir.Value | None:
@@ -171,7 +171,7 @@ def _open_size(node: ir.Node, axes: slice) -> bool:
 
 
 def _hardmax_axis_varies(node: ir.Node, analysis: Analysis) -> bool:
-    axis = _get(node, "axis", -1)
+    axis = attribute_at(node, analysis.opsets.get(node), "axis", -1)
     return _open_size(node, slice(axis, axis + 1 or None))
 
 

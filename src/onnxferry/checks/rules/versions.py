@@ -7,6 +7,7 @@ import onnx
 from onnxferry.checks.rule import CheckContext, Effect, Violation, rule
 from onnxferry.graph import scopes
 from onnxferry.graph.editing import unused_imports
+from onnxferry.graph.ir_versions import version_for_form
 from onnxferry.graph.paths import function_label
 from onnxferry.graph.schemas import is_standard, known_opsets, qualified, since_version, standard_schema, versions_of
 from onnxferry.rewrites import opsets, versions
@@ -31,8 +32,7 @@ def ir_version(context: CheckContext) -> Iterator[Violation]:
         )
     elif version < 1:
         yield Violation(None, "the model states no IR version.")
-    elif version < versions.oldest_ir_version(model):
-        needed = versions.oldest_ir_version(model)
+    elif version < (needed := version_for_form(model)):
         yield Violation(
             None, f"the IR version is {version}, but the model's form needs {needed}.", effect=Effect.TOLERATED
         )

@@ -6,14 +6,14 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.graph.op_attributes import quantizing_precision
+from onnxferry.graph.op_attributes import quantizing_precision, scale_axis
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.converters.casts import converted
 from onnxferry.tensorflow.converters.convolution import convolve
 from onnxferry.tensorflow.converters.linear import multiply
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
-from onnxferry.tensorflow.sizes import all_known, along, count_to, divide, positive, product
+from onnxferry.tensorflow.sizes import all_known, along, count_to, divide, product
 from onnxferry.tensorflow.tensors import Computed, Order, TensorOperand, WholeFloats, onnx_type
 from onnxferry.tensorflow.types import DType, carrier, narrow
 
@@ -28,7 +28,7 @@ def _spread(n: Call, place: int, dtype: DType) -> TfTensor:
     if given.count == 1:
         return tf.cast(tf.reshape(given.get(), []), dtype)
     x = n.ranked(0)
-    axis = 0 if x.rank == 1 else positive(n.attr("axis"), x.rank)
+    axis = scale_axis(n.attr, x.rank)
     if block := n.attr("block_size", 0):
         blocks = count_to(x.sizes()[axis]) // block
         return tf.gather(tf.cast(n.ranked(place, x.rank).get(x.order), dtype), blocks, axis=x.axes.index(axis))

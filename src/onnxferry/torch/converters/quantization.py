@@ -1,6 +1,6 @@
 """Quantizing, and the ops on quantized tensors. Integer products are summed in float64, which holds them exactly."""
 
-from onnxferry.graph.op_attributes import quantizing_precision
+from onnxferry.graph.op_attributes import quantizing_precision, scale_axis
 from onnxferry.torch.builder import dtype_code
 from onnxferry.torch.call import TorchCall, keywords
 from onnxferry.torch.converters.arithmetic import converted
@@ -28,7 +28,7 @@ def _spread(n: TorchCall, place: int, dtype: T) -> str:
     code, block = _typed(n, place, dtype), n.attr("block_size", 0)
     if _is_single(n, place):
         return code
-    axis = 0 if n.rank(0) == 1 else n.attr("axis") % n.rank(0)
+    axis = scale_axis(n.attr, n.rank(0))
     if block:
         return f"{code}.repeat_interleave({block}, {axis}).narrow({axis}, 0, {n.size(0, axis)})"
     return code if axis == n.rank(0) - 1 else f"{code}.reshape(-1{', 1' * (n.rank(0) - 1 - axis)})"
