@@ -12,6 +12,7 @@ from onnxferry.graph.constants import stored_tensor
 from onnxferry.graph.editing import constant_nodes, put_at_source
 from onnxferry.graph.exported_names import lbann_layer, module_classes
 from onnxferry.graph.names import UniqueNames
+from onnxferry.graph.op_families import SHAPE_READERS
 from onnxferry.graph.origins import inherit_origin, merge_values, origins_of
 from onnxferry.graph.tensors import FLOAT_TYPES
 from onnxferry.training import ROLE, TRAINING, WeightRole
@@ -81,7 +82,7 @@ def _readers(value: ir.Value) -> list[_Uses]:
         for use in alias.uses():
             if is_alias(use.node):
                 aliases += use.node.outputs
-            elif use.node.op_type not in ("Shape", "Size"):
+            elif use.node.op_type not in SHAPE_READERS:
                 seen = places[use.node.graph]
                 readers[seen.setdefault(owner(use.node), len(seen))].append(use)
     return list(readers.values())

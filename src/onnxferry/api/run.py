@@ -73,7 +73,7 @@ def run(
         expect: The outputs that the results must match, in any form that `inputs` may have.
         compare: Another runtime, whose results they must match.
         rtol: The relative tolerance for floats. By default 1e-4, and wider for 16-bit floats.
-        atol: The absolute tolerance. By default 1e-5, and wider for 16-bit floats.
+        atol: The absolute tolerance. By default it is measured from the model.
         out: An .npz, .npy, .pb or .json file for the outputs. It is written even if they differ.
 
     Raises:

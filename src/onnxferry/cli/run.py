@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_inputs(parser)
     parser.add_argument("--expect", action="append", metavar="[NAME=]FILE", help="fail unless the outputs match these")
     parser.add_argument("--compare", choices=RUNTIMES, help="fail unless this runtime gives the same outputs")
-    add_tolerances(parser)
+    add_tolerances(parser, atol="measured from the model")
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -7,8 +7,13 @@ import onnx_ir as ir
 from onnxferry.errors import InputError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
+from onnxferry.graph.constants import fill_of
 from onnxferry.graph.origins import inherit_origin, merge_values, origin_path
+from onnxferry.graph.schemas import standard_schema
 from onnxferry.graph.tensors import shared_copy
+
+#: The attributes that set the type of an output.
+TYPE_ATTRIBUTES = ("dtype", "output_datatype", "to")
 
 
 def replace_node(node: ir.Node, b: Builder, outputs: Sequence[ir.Value | None]) -> list[ir.Value]:
@@ -136,6 +141,18 @@ def fold_defaults(graph: ir.Graph, inputs: Iterable[ir.Value]) -> None:
     for value in folded:
         assert value.const_value is not None
         value.shape, value.dtype = ir.Shape(value.const_value.shape.numpy()), value.dtype or value.const_value.dtype
+
+
+def state_result_type(node: ir.Node, opset: int) -> None:
+    """Makes the attributes that set the type of a node's result say the type that this result has now."""
+    schema, dtype = standard_schema(node.op_type, opset, node.domain), node.outputs[0].dtype
+    if schema is None or dtype is None:
+        return
+    # Where one is left out it follows the input's type, which may have changed.
+    for name in set(TYPE_ATTRIBUTES) & set(schema.attributes):
+        node.attributes[name] = ir.AttrInt64(name, int(dtype))
+    if (tensor := fill_of(node)) is not None:
+        node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
 
 
 def late_reads(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value]]:

@@ -25,6 +25,7 @@ from onnxferry.graph.expressions import (
     softsign,
     standardize,
 )
+from onnxferry.graph.number_types import wider_types
 from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
@@ -104,7 +105,12 @@ def _extreme(b: Body, node: ir.Node, x: ir.Value, *axes: ir.Value | None) -> ir.
     dtype = b.dtype(x)
     if dtype.bitwidth >= 32 and dtype != _T.UINT32:
         raise FormError("no wider type is at hand.")
-    wide = b.op(node.op_type, b.cast(x, _T.INT64 if dtype == _T.UINT32 else _T.INT32), *axes, **stated_attributes(node))
+    wide = b.op(
+        node.op_type,
+        b.cast(x, next(new for new in wider_types(dtype) if new.bitwidth >= 32)),
+        *axes,
+        **stated_attributes(node),
+    )
     low, high = whole_numbers_of(dtype)
     return b.cast(b.Max(wide, low) if node.op_type == "ReduceMax" else b.Min(wide, high), dtype)
 

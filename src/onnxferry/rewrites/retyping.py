@@ -8,12 +8,11 @@ import onnx_ir as ir
 from onnxferry.analysis.types import type_name
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import constant_tensor, fill_of
-from onnxferry.graph.editing import drop_unused_constants, put_after, put_at_source, return_copy
+from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.editing import drop_unused_constants, put_after, put_at_source, return_copy, state_result_type
 from onnxferry.graph.origins import inherit_origin
-from onnxferry.graph.schemas import standard_schema
 from onnxferry.rewrites.context import RewriteContext
-from onnxferry.rewrites.type_plans import TYPE_ATTRIBUTES, Plan, Slot, stays_changed
+from onnxferry.rewrites.type_plans import Plan, Slot, stays_changed
 
 
 class Caster:
@@ -71,7 +70,7 @@ class Retyper(Caster):
             for slot, new in plan.items():
                 if slot.writes:
                     self._retype(node, slot, new)
-            self._set_attributes(node)
+            state_result_type(node, self._opset)
         for node, plan in plans.items():
             for slot, new in plan.items():
                 if slot.kind == "input":
@@ -97,16 +96,6 @@ class Retyper(Caster):
         self._old_names[slot.value] = back = self.cast_back(slot.value, new, slot.dtype, node)
         if stays_changed(node, slot.dtype, new):
             self._stand_ins[back, new] = slot.value
-
-    def _set_attributes(self, node: ir.Node) -> None:
-        schema, dtype = standard_schema(node.op_type, self._opset, node.domain), node.outputs[0].dtype
-        if schema is None or dtype is None:
-            return
-        # Where one is left out it follows the input's type, which may have changed.
-        for name in set(TYPE_ATTRIBUTES) & set(schema.attributes):
-            node.attributes[name] = ir.AttrInt64(name, int(dtype))
-        if (tensor := fill_of(node)) is not None:
-            node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(tensor.numpy().astype(dtype.numpy())))
 
     def _return(self, owner: ir.Node, body: ir.Graph, place: int, new: ir.DataType) -> None:
         value = self.as_type(body.outputs[place], new, owner)

@@ -1,7 +1,7 @@
 """In which other types one node can compute the same thing."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +14,8 @@ from onnxferry.data import changed_by_cast
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor, fill_of
 from onnxferry.graph.control_flow import body_layout
-from onnxferry.graph.number_types import is_exact
+from onnxferry.graph.editing import TYPE_ATTRIBUTES
+from onnxferry.graph.number_types import STAND_INS, is_exact
 from onnxferry.graph.op_attributes import whole_gemm_factors
 from onnxferry.graph.op_families import QUANTIZED, SCATTERING, SELECTING, WRAPPING, is_sign_blind
 from onnxferry.graph.schemas import op_names, parameter_at, standard_schema
@@ -22,29 +23,11 @@ from onnxferry.rewrites.ranges import beyond_range
 from onnxferry.targets.base import Target
 
 _T = ir.DataType
-_SMALL = (_T.INT32, _T.INT64, _T.FLOAT)
-#: What may stand in for each type, the best first.
-STAND_INS: Mapping[ir.DataType, tuple[ir.DataType, ...]] = {
-    _T.DOUBLE: (_T.FLOAT,),
-    _T.FLOAT16: (_T.FLOAT,),
-    _T.BFLOAT16: (_T.FLOAT,),
-    _T.BOOL: (_T.UINT8, *_SMALL),
-    _T.INT8: _SMALL,
-    _T.UINT8: _SMALL,
-    _T.INT16: _SMALL,
-    _T.UINT16: _SMALL,
-    _T.INT32: (_T.INT64, _T.DOUBLE, _T.FLOAT),
-    _T.UINT32: (_T.INT64, _T.DOUBLE, _T.FLOAT),
-    _T.INT64: (_T.DOUBLE, _T.INT32, _T.FLOAT),
-    _T.UINT64: (_T.INT64, _T.DOUBLE, _T.FLOAT),
-}
 # Each element of their results is an element of an input, so any type that holds the inputs gives the same.
 _SELECTING = SELECTING | SCATTERING
 _WHOLE_IN_INTEGERS = op_names("BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Div Mod Pow Range")
 # Their meaning lies in their types.
 _FIXED = QUANTIZED | op_names("BitCast BitShift CastLike Constant")
-#: The attributes that set the type of an output.
-TYPE_ATTRIBUTES = ("dtype", "output_datatype", "to")
 
 
 @dataclass(frozen=True)

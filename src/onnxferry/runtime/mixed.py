@@ -15,6 +15,7 @@ from onnxferry.data import Data, flatten
 from onnxferry.errors import OnnxferryError, RunError
 from onnxferry.graph import scopes
 from onnxferry.graph.copying import copy_model
+from onnxferry.graph.editing import state_result_type
 from onnxferry.onnx_runtime import CPU, runs
 from onnxferry.ops.ort_kernels import installed_kernels, runs_custom_node
 from onnxferry.ops.registry import Registry
@@ -93,4 +94,6 @@ def _in_float32(model: ir.Model) -> ir.Model:
             value.type = ir.TensorType(_FLOAT)
             if value.const_value is not None:
                 value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32), name=value.name)
+            if (node := value.producer()) is not None:
+                state_result_type(node, model.opset_imports.get(node.domain, 0))
     return narrow

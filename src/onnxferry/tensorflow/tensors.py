@@ -24,7 +24,7 @@ from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.tensors import array_of
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.sizes import MOST_BROADCAST_AXES, TfSize, reshape, shaped, sizes, static, tiled_to, vector
-from onnxferry.tensorflow.types import DType, carrier, narrow
+from onnxferry.tensorflow.types import DType, carrier, narrow, plain_type
 
 TfShape = tuple[int | None, ...] | None
 #: For each axis as it is held, the ONNX axis that it is. None is ONNX's own order.
@@ -304,9 +304,7 @@ def static_shape(shape: Shape | None) -> TfShape:
 
 
 def onnx_type(tensor: TensorOperand) -> ir.DataType:
-    if tensor.dtype == tf.string:
-        return ir.DataType.STRING
-    return tensor.narrow or ir.DataType.from_numpy(tensor.dtype.as_numpy_dtype(0).dtype)
+    return tensor.narrow or plain_type(tensor.dtype)
 
 
 def channels_last(rank: int) -> tuple[int, ...]:

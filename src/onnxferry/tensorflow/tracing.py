@@ -20,6 +20,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.activations import spelled_activation
 from onnxferry.graph.cutting import needed_nodes
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.op_families import SIZE_INPUTS
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.patterns import PatternMatcher, does_nothing
 from onnxferry.graph.schemas import parameter_at, stated_attributes
@@ -186,7 +187,7 @@ def _folded(call: Call) -> list[Item | None] | None:
 def _is_setting(node: ir.Node) -> bool:
     """Whether its result decides a shape, and so is of more use as a constant."""
     users = [use for value in node.outputs for use in value.uses()]
-    return any(use.node.op_type in ("Resize", "Range") and use.idx > 0 for use in users) or node.op_type == "Shape"
+    return any(use.idx in SIZE_INPUTS.get(use.node.op_type, ()) for use in users) or node.op_type == "Shape"
 
 
 def _constants(call: Call, arrays: Sequence[Array]) -> list[Item | None]:

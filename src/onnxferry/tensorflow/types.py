@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxferry.converter_table import unknown_rank
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.number_types import wider_types
 from onnxferry.tensorflow.library import tf
 
 #: A tf.DType.
@@ -20,13 +21,7 @@ _CASTABLE = {
     ir.DataType.INT4: tf.dtypes.experimental.int4,
     ir.DataType.UINT4: tf.dtypes.experimental.uint4,
 }
-# Each holds every value of the key. Sums and products of uint64 wrap around in int64 to the same bits.
-_WIDER = {
-    tf.bool: (tf.uint8, tf.int32),
-    **dict.fromkeys((tf.int8, tf.uint8, tf.int16, tf.uint16), (tf.int32, tf.int64)),
-    **dict.fromkeys((tf.int32, tf.uint32, tf.uint64), (tf.int64,)),
-    **dict.fromkeys(HALVES, (tf.float32,)),
-}
+# Sums and products of uint64 wrap around in int64 to the same bits.
 _WRAPPING = {"BatchMatMulV2", "Einsum"}
 #: What TensorFlow raises for shapes, types and attributes that do not fit.
 INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, tf.errors.OpError)
@@ -56,6 +51,11 @@ def carrier(dtype: ir.DataType) -> DType:
     return tf.string if dtype == ir.DataType.STRING else tf.as_dtype(dtype.numpy())
 
 
+def plain_type(dtype: DType) -> ir.DataType:
+    """The reverse of `carrier`, for types that carry themselves."""
+    return ir.DataType.STRING if dtype == tf.string else ir.DataType.from_numpy(dtype.as_numpy_dtype(0).dtype)
+
+
 def signature_type(dtype: ir.DataType) -> DType:
     """The type in which callers send and receive values of this one."""
     return _CASTABLE.get(dtype) or carrier(dtype)
@@ -63,7 +63,7 @@ def signature_type(dtype: ir.DataType) -> DType:
 
 def kernel_type(kernel: str, dtype: DType) -> DType:
     """The type itself if the op has a kernel for it, else a wider one that has."""
-    wider = () if dtype == tf.uint64 and kernel not in _WRAPPING else _WIDER.get(dtype, ())
+    wider = [tf.int64] if dtype == tf.uint64 and kernel in _WRAPPING else map(carrier, wider_types(plain_type(dtype)))
     for candidate in (dtype, *wider):
         if candidate in _kernel_types(kernel):
             return candidate

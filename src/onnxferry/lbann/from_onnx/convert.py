@@ -98,6 +98,8 @@ def _wire(experiment: ExperimentPlan, net: Net) -> None:
     if as_run_in_place(network, "cpu") is not network:
         experiment.steps = wiring.guarded(experiment.steps, experiment.terms, lambda step: True)
         wiring.give_names(experiment.steps)
+        if as_run_in_place(network := experiment.network(), "cpu") is not network:
+            raise UnsupportedError("LBANN would run a layer in place, and overwrite what another has yet to read.")
 
 
 def _needs_gpu(step: Step) -> bool:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxferry.data import Array
 from onnxferry.graph.builder import Operand
 from onnxferry.graph.diagnostics import Diagnostic
+from onnxferry.graph.number_types import wider_types
 from onnxferry.graph.schemas import op_names
 from onnxferry.graph.tensors import tensor_of
 from onnxferry.ops.body import Body
@@ -20,11 +21,8 @@ INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 
 # Looking for an equal constant among larger ones would keep a second copy of each weight.
 _LARGEST_SHARED = 64
-_WIDER = {
-    **dict.fromkeys([ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16], INT32),
-    ir.DataType.UINT32: INT64,
-    ir.DataType.BFLOAT16: FLOAT,
-}
+# Many ops of the standard, or their kernels, lack these.
+_WIDENED = {ir.DataType[name] for name in ("INT8", "UINT8", "INT16", "UINT16", "UINT32", "BFLOAT16")}
 # Arithmetic on sizes is done at once where they are known, so one formula serves fixed and dynamic shapes.
 _ON_SIZES = op_names("Add Concat Div Gather Max Min Mul Neg Range Sub")
 
@@ -118,7 +116,7 @@ class TfBuilder(Body):
 
     def widened(self, value: ir.Value) -> ir.Value:
         """The value in a type that runtimes compute with."""
-        return self.cast(value, _WIDER.get(self.dtype(value), self.dtype(value)))
+        return self.cast(value, wider_types(dtype)[0]) if (dtype := self.dtype(value)) in _WIDENED else value
 
     def reshape(self, value: ir.Value, *sizes: int | ir.Value) -> ir.Value:
         """Each size is a number or a vector of them. A zero means zero."""

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxferry.analysis.symbolic import broadcast_shapes
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.number_types import wider_types
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteShape, LiteTensor, constant, emit, widened
 
 INT32 = np.iinfo(np.int32)
@@ -35,7 +37,7 @@ _MOST_AXES |= dict.fromkeys(("SLICE", "STRIDED_SLICE", "PAD", "PADV2"), 5)
 
 def kernel_dtype(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type itself if the op has a kernel for it, else a wider integer type that has."""
-    wider = [other for other in ("int32", "int64") if dtype.kind in "biu" and np.can_cast(dtype, other)]
+    wider = [each.numpy().name for each in wider_types(ir.DataType.from_numpy(dtype))] if dtype.kind in "biu" else []
     for candidate in (dtype.name, *wider):
         if candidate in _TYPES.get(name, ["float32"]):
             return np.dtype(candidate)

@@ -4,8 +4,10 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.number_types import whole_limits
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.litert import builtin_name
 from onnxferry.tensorflow.to_tflite.graph import LiteQuantization, LiteTensor, constant, emit, emit_all, widened
@@ -192,7 +194,7 @@ def reduce(op: TfOp, x: LiteTensor, axes: LiteTensor) -> LiteTensor:
     y = checked(builtin_name(op.type), [x], [axes], op.shape, keepDims=op.attr("keep_dims"))
     if op.type in ("Max", "Min") and not x.count and x.dtype not in (np.bool_, np.int32, np.int64):
         # Of no elements, the kernels give the last finite number of the type that they compute in.
-        low, high = (-math.inf, math.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        low, high = (-math.inf, math.inf) if x.dtype.kind == "f" else whole_limits(ir.DataType.from_numpy(x.dtype))
         is_empty = elementwise("EQUAL", emit("REDUCE_MIN", [shape_of(x), ints([0])], (), keepDims=False), 0)
         return elementwise("SELECT_V2", is_empty, low if op.type == "Max" else high, y)
     return y
