@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import onnxferry
+from onnxferry.ops import Input, Op, Output
 from tests.torch.support import written
 
 DEAD = {
@@ -198,3 +199,26 @@ def test_the_blocks_of_a_vector_lie_along_its_only_axis():
         y = DequantizeLinear<block_size=2>(x, scale, zero) }""")
     adapted = onnxferry.adapt(model, "tensorrt", compare=False)
     assert onnxferry.run(adapted, {"x": np.uint8([5, 6, 7, 8])})["y"].tolist() == [2, 3, 30, 40]
+
+
+@pytest.mark.parametrize("convert", [onnxferry.to_lbann, onnxferry.to_torch, onnxferry.to_tensorflow])
+def test_the_standards_opset_is_never_guessed(convert, tmp_path):
+    model = parsed("g (float[1,2,2] x) => (float[1,2,2] y) { y = Softmax(x) }")
+    model.opset_import[0].domain = "other"
+    with pytest.raises(onnxferry.OnnxferryError, match="no opset is imported"):
+        convert(model, tmp_path / "out")
+
+
+def scaling(name, version, factor):
+    op = Op("com.x", name, inputs=[Input("X", "float")], outputs=[Output("Y", "float")], version=version, doc="Scales.")
+    op.body(lambda b, node, x: b.Mul(x, factor))
+    return op
+
+
+def test_a_domain_that_is_not_imported_has_its_only_version_or_none():
+    ops, feeds = [scaling("B", 2, 3), scaling("C", 1, 10), scaling("C", 2, 100)], {"x": np.float32([1, 2])}
+    model = parsed("g (float[2] x) => (float[2] y) { y = com.x.B(x) }")
+    assert onnxferry.run(onnxferry.adapt(model, "onnx", ops=ops), feeds)["y"].tolist() == [3, 6]
+    model.graph.node[0].op_type = "C"
+    with pytest.raises(onnxferry.InputError, match="is not imported, and its versions differ"):
+        onnxferry.run(model, feeds, ops=ops)

@@ -173,7 +173,8 @@ class CheckContext:
         for node, opset in analysis.opsets.items():
             is_valid = node not in faulty and self.checked.original(node) not in faulty
             if is_valid and node.op_identifier() not in functions and (opset is not None or node.domain):
-                yield node, self.target.nearest_opset(node.domain, opset or 1)
+                version = opset or self.checked.registry().implied_version(node.domain, [node]) or 1
+                yield node, self.target.nearest_opset(node.domain, version)
 
 
 def first_reader(place: Thing | None) -> Thing | None:

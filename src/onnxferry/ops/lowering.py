@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import contradict
 from onnxferry.analysis.walk import analyse, shapes_restored, trusting_analysis
 from onnxferry.collector import collector_paused
-from onnxferry.errors import counted, did_you_mean, listed
+from onnxferry.errors import InputError, counted, did_you_mean, listed
 from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
 from onnxferry.graph.editing import drop_imports, sort_nodes
@@ -91,9 +91,13 @@ def lower_ops(
         return lowering
     track_origins(model)
     before = opset_of(model)
-    for node in scopes.nodes(model):
-        if op := registry.find(model, node):
-            model.opset_imports.setdefault(node.domain, op.version if node.domain else OLDEST_OPSET)
+    lacking = (node for node in scopes.nodes(model) if node.domain not in model.opset_imports)
+    for domain in dict.fromkeys(node.domain for node in lacking if registry.find(model, node)):
+        if (version := registry.implied_version(domain, scopes.nodes(model)) if domain else OLDEST_OPSET) is None:
+            raise InputError(
+                f"{label(model)}: {domain} is not imported, and its versions differ. Add it to opset_import."
+            )
+        model.opset_imports[domain] = version
     with collector_paused():
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)

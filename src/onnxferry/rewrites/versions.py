@@ -1,7 +1,6 @@
 """Sets the IR version and the imports."""
 
 import onnx
-import onnx_ir as ir
 
 from onnxferry.analysis.types import type_name
 from onnxferry.errors import UnsupportedError
@@ -9,7 +8,6 @@ from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_imports
 from onnxferry.graph.ir_versions import needed_ir_version, version_for_form, version_for_type
 from onnxferry.graph.labels import label
-from onnxferry.graph.schemas import STANDARD_OPS, versions_of
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
 
@@ -54,21 +52,8 @@ def import_domains(context: RewriteContext) -> bool:
     for owner in [model.graph, *(function.graph for function in model.functions.values())]:
         nodes = list(scopes.nodes(owner))
         for domain in dict.fromkeys(node.domain for node in nodes if node.domain not in owner.opset_imports):
-            version = model.opset_imports.get(domain) or _only_version(
-                context, domain, [n for n in nodes if n.domain == domain]
-            )
+            version = model.opset_imports.get(domain) or context.registry.implied_version(domain, nodes)
             if version is not None:
                 owner.opset_imports[domain] = version
                 added.append(f"{domain or 'the standard'} {version}")
     return context.note("imported", dict.fromkeys(added))
-
-
-def _only_version(context: RewriteContext, domain: str, nodes: list[ir.Node]) -> int | None:
-    """The oldest version that has all the ops. None if one of them has had several meanings."""
-    meanings = []
-    for node in nodes:
-        if (domain, node.op_type) in STANDARD_OPS:
-            meanings.append(set(versions_of(node.op_type, domain)))
-        else:
-            meanings.append({op.version for op in context.registry if (domain, node.op_type) in op.names} or {1})
-    return max(min(versions) for versions in meanings) if domain and all(len(v) == 1 for v in meanings) else None
