@@ -74,8 +74,10 @@ def test_a_module_checks_the_rank_that_it_was_written_for(tmp_path):
 
 
 @pytest.mark.parametrize("runtime", ["torch", "tensorflow"])
-def test_halves_are_quantized_as_onnx_runtime_does(runtime):
+@pytest.mark.parametrize("opset", [21, 23])
+def test_halves_are_quantized_as_onnx_runtime_does(opset, runtime):
     model = parsed("g (float16[n] x, float16 scale) => (uint8[n] y) { y = QuantizeLinear(x, scale) }")
+    model.opset_import[0].version = opset
     feeds = {"x": np.linspace(0, 25, 2000).astype(np.float16), "scale": np.array(0.1, np.float16)}
     np.testing.assert_array_equal(onnxferry.run(model, feeds, runtime=runtime)["y"], by_onnx_runtime(model, feeds))
 
@@ -135,7 +137,7 @@ def test_gemm_transposes_the_last_two_axes(runtime):
     np.testing.assert_array_equal(onnxferry.run(model, {"a": a, "b": b}, runtime=runtime)["y"], a.swapaxes(1, 2) @ b)
 
 
-@pytest.mark.parametrize("runtime", ["torch", "tensorflow"])
+@pytest.mark.parametrize("runtime", ["torch", "tensorflow", "tflite"])
 def test_a_range_counts_its_steps_without_rounding(runtime):
     model = parsed("g (float start, float end) => (float[?] y) <float step = {0.25}> { y = Range(start, end, step) }")
     feeds = {"start": np.array(0.1, np.float32), "end": np.array(1.1, np.float32)}
@@ -222,3 +224,26 @@ def test_a_domain_that_is_not_imported_has_its_only_version_or_none():
     model.graph.node[0].op_type = "C"
     with pytest.raises(onnxferry.InputError, match="is not imported, and its versions differ"):
         onnxferry.run(model, feeds, ops=ops)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+@pytest.mark.parametrize(
+    ("op", "reduce"),
+    [
+        ("ReduceSum", np.sum),
+        ("ReduceL1", np.sum),
+        ("ReduceProd", np.prod),
+        ("ReduceSumSquare", lambda x, **how: np.sum(x * x, **how)),
+    ],
+)
+@pytest.mark.parametrize("columns", [0, 3])
+def test_adapted_totals_of_integers_are_exact_and_wrap(op, reduce, dtype, columns):
+    model = parsed(f"g ({dtype}[2,n,2] x) => ({dtype}[1,1,2] y) <int64[2] axes = {{-2, 0}}> {{ y = {op}(x, axes) }}")
+    x = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (2, columns, 2), dtype) | 1
+    got = onnxferry.run(onnxferry.adapt(model, "ort-cpu", compare=False), {"x": x})["y"]
+    np.testing.assert_array_equal(got, reduce(x, axis=(0, 1), dtype=dtype, keepdims=True), strict=True)
+
+
+def test_empty_axes_leave_a_shape_without_ones_known(tmp_path):
+    model = parsed("g (float[2,3] x) => (float[2,3] y) <int64[0] none = {}> { s = Squeeze(x, none) y = Relu(s) }")
+    assert onnxferry.to_lbann(model, tmp_path / "out").proof.verdict == "match"

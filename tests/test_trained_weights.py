@@ -100,6 +100,7 @@ def test_a_plain_constant_node_is_no_bias_and_freezes_no_weight(body, trained, c
         ("c = Cast<to=1>(val_1); m = MatMul(x, c); y = Add(m, val_2)", {"val_1": (3, 3), "val_2": (3,)}, 2),
         ("y = Conv(x, val_1)", {"val_1": np.full((3, 3, 1), 1 / 3)}, 0),
         ("y = MatMul(x, val_1)", {"val_1": np.tril(np.ones((3, 3)))}, 0),
+        ("e = Add(keep, val_1); y = Mul(x, e)", {"keep": np.array([1, 0, 1.0]), "val_1": np.array([1, 5, 9.0])}, 0),
         ("e = Exp(logit_scale); y = Mul(x, e)", {"logit_scale": 2.0}, 1),
     ],
 )

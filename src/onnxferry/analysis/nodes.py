@@ -111,7 +111,8 @@ def _infer(node: ir.Node, opset: int, contents: Sequence[Array | None]) -> Infer
         return Inferred(problems=[*unknown, *unsound])
     if any(attribute.is_ref() for attribute in node.attributes.values()):
         return Inferred(problems=unknown)
-    if node.op_type == "Squeeze" and len(node.inputs) > 1 and dims(node.inputs[1]) == (0,):
+    has_no_axes = node.op_type == "Squeeze" and len(node.inputs) > 1 and dims(node.inputs[1]) == (0,)
+    if has_no_axes and 1 in (fixed_sizes(dims(node.inputs[0])) or (1,)):
         # Empty axes are none to onnx's inference, and all to ONNX Runtime's kernel, which conversions follow.
         return Inferred(from_schema(node, schema), problems=unknown)
     n = Operands(node, opset, contents)

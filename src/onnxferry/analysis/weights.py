@@ -59,10 +59,14 @@ def role_of(source: ir.Value | None, tensor: ir.TensorProtocol, uses: Uses | Non
         # The bodies of ops bring small constants of their own.
         if _is_table(source) or (origin_of(source) is None and tensor.size <= SMALL):
             return "buffer"
-        if _looks_learned(source, tensor):
+        stored = tensor if uses is None else stored_tensor(source)
+        # What is folded from a mask need not look like one, nor the reverse.
+        if _looks_learned(source, tensor) and (stored is None or stored is tensor or _looks_learned(source, stored)):
             return "parameter"
         uses = (use for view in reached([source], _views) for use in view.uses()) if uses is None else uses
-    return "parameter" if any(_is_held_by_layer(*use, source, tensor) for use in uses or ()) else "buffer"
+    # One use of each kind is enough, and each may read the whole tensor. An Add counts by what it adds to.
+    kinds = {(node.domain, node if node.op_type == "Add" else node.op_type, at): (node, at) for node, at in uses or ()}
+    return "parameter" if any(_is_held_by_layer(*use, source, tensor) for use in kinds.values()) else "buffer"
 
 
 def main_source(operands: Iterable[tuple[ir.Value | None, bool]], size: int) -> ir.Value | None:

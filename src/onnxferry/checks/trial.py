@@ -52,7 +52,7 @@ class TrialSettings:
 
     @staticmethod
     def of(model: ir.Model, settings: Settings) -> "TrialSettings":
-        given = [given_inputs(model, each, settings.shape) for each in settings.input_sets]
+        given = [given_inputs(model, each, settings.shape, settings.dims) for each in settings.input_sets]
         return TrialSettings(settings, given)
 
 

@@ -46,13 +46,12 @@ def whole_gemm_factors(node: ir.Node) -> tuple[int, int] | None:
         return None
 
 
-def quantizing_precision(attribute: Callable[[str], Any], scale: ir.DataType) -> ir.DataType:
-    """The type in which QuantizeLinear divides. Unless the node states one, halves are widened, as in ONNX Runtime."""
-    if stated := attribute("precision"):
-        scale = ir.DataType(stated)
-    elif scale in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+def quantizing_precision(attribute: Callable[[str], Any], scale: ir.DataType, opset: int) -> ir.DataType:
+    """The type in which QuantizeLinear divides. Before opset 23 that is open, and ONNX Runtime widens float16."""
+    precision = ir.DataType(attribute("precision") or scale)
+    if opset < 23 and precision == ir.DataType.FLOAT16:
         return ir.DataType.FLOAT
-    return scale if scale in FLOAT_TYPES else ir.DataType.DOUBLE
+    return precision if precision in FLOAT_TYPES else ir.DataType.DOUBLE
 
 
 def scale_axis(attribute: Callable[[str], Any], rank: int) -> int:

@@ -34,6 +34,8 @@ QUANTIZED = QDQ | op_names("ConvInteger DynamicQuantizeLinear MatMulInteger QLin
 REDUCTIONS = op_names(
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 )
+#: The reductions whose whole results can leave their type.
+TOTALS = REDUCTIONS & WRAPPING
 COMPARISONS = op_names("Equal Greater GreaterOrEqual Less LessOrEqual")
 #: They read a tensor's shape and none of its elements.
 SHAPE_READERS = op_names("Shape Size")

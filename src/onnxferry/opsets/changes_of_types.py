@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.op_attributes import quantizing_precision
 from onnxferry.opsets.edit import Edit, NoEqualError
 from onnxferry.opsets.table import down, up
 
@@ -41,11 +42,25 @@ def _type_from_zero_point(e: Edit) -> None:
         e.set_input(2, e.b.Expand(zero, e.b.Shape(e.input(1))) if scale is None else np.full(scale.shape, zero))
 
 
+@up(23, "QuantizeLinear")
+def _precision_stated(e: Edit) -> None:
+    # Only float16 is widened. A scale of unknown type is taken for the usual float32.
+    if e.input(1).dtype is None:
+        e.infer()
+    if (scale := e.input(1).dtype) and (before := quantizing_precision(e.get, scale, 22)) != scale:
+        e.set(precision=int(before))
+
+
 @down(23, "QuantizeLinear DequantizeLinear")
 def _precision_of_scale(e: Edit) -> None:
-    name = "precision" if e.draft.op_type == "QuantizeLinear" else "output_dtype"
-    if e.get(name) and e.get(name) == e.dtype(1):
-        e.take(name)
+    if e.draft.op_type == "DequantizeLinear":
+        if e.get("output_dtype") and e.get("output_dtype") == e.dtype(1):
+            e.take("output_dtype")
+    elif e.get("precision") and e.get("precision") in (
+        e.dtype(1),
+        quantizing_precision(lambda _: None, e.dtype(1), 22),
+    ):
+        e.take("precision")
 
 
 @up(24, "Cast CastLike")

@@ -27,9 +27,11 @@ from onnxferry.graph.expressions import (
 )
 from onnxferry.graph.number_types import wider_types
 from onnxferry.graph.op_attributes import gemm_factors, gemm_order
+from onnxferry.graph.op_families import TOTALS
 from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
+from onnxferry.ops.whole_reductions import reduce_exactly
 from onnxferry.rewrites import exact_windows
 from onnxferry.rewrites.ranges import whole_numbers_of
 
@@ -113,6 +115,22 @@ def _extreme(b: Body, node: ir.Node, x: ir.Value, *axes: ir.Value | None) -> ir.
     )
     low, high = whole_numbers_of(dtype)
     return b.cast(b.Max(wide, low) if node.op_type == "ReduceMax" else b.Min(wide, high), dtype)
+
+
+def _total(b: Body, node: ir.Node, x: ir.Value, given: ir.Value | None = None) -> ir.Value:
+    """One of `TOTALS` on integers."""
+    axes = node.attributes.get_ints("axes", ()) if given is None else b.value(given)
+    if axes is None:
+        raise FormError("its axes are not constant.")
+    is_all = not len(axes) and not stated_attributes(node).get("noop_with_empty_axes")
+    chosen = sorted({int(axis) % b.rank(x) for axis in (range(b.rank(x)) if is_all else axes)})
+    y = b.cast(x, _T.INT64)
+    if node.op_type == "ReduceSumSquare":
+        y = b.Mul(y, y)
+    elif node.op_type == "ReduceL1" and b.dtype(x).is_signed():
+        y = b.Abs(y)
+    y = reduce_exactly(b, "ReduceProd" if node.op_type == "ReduceProd" else "ReduceSum", y, chosen)
+    return b.cast(b.Unsqueeze(y, axes=chosen) if chosen and node.attributes.get_int("keepdims", 1) else y, b.dtype(x))
 
 
 def _in_signed_order(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> list[ir.Value]:
@@ -224,6 +242,7 @@ _ANY_TYPE: dict[str, ExactForm] = {
 _INTEGERS: dict[str, ExactForm] = {
     "Abs": lambda b, node, x: b.Max(x, b.Neg(x)) if b.dtype(x).is_signed() else x,
     "Neg": lambda b, node, x: b.Sub(0, x),
+    **dict.fromkeys(TOTALS, _total),
     "ReduceMax": _extreme,
     "ReduceMin": _extreme,
     "Sign": lambda b, node, x: b.Sub(*(b.cast(test, b.dtype(x)) for test in (b.Greater(x, 0), b.Less(x, 0)))),

@@ -129,7 +129,7 @@ def in_floats(b: Body, node: ir.Node, x: ir.Value, scale: ir.Value, zero: ir.Val
 
     if node.op_type == "DequantizeLinear":
         return b.cast(b.Mul(_centred(b, x, zero and spread(zero)), spread(scale)), dtype)
-    precision = quantizing_precision(node.attributes.get_int, b.dtype(scale))
+    precision = quantizing_precision(node.attributes.get_int, b.dtype(scale), b.opset)
     steps = b.Round(b.cast(b.Div(b.cast(_as_float(b, x), precision), b.cast(spread(scale), precision)), _T.FLOAT))
     return saturate(b, steps if zero is None else b.Add(steps, spread(zero)), dtype)
 

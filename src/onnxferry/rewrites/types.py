@@ -18,6 +18,7 @@ from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.diagnostics import Diagnostic, format_refusal
 from onnxferry.graph.labels import label
 from onnxferry.graph.number_types import is_exact
+from onnxferry.graph.op_families import TOTALS
 from onnxferry.graph.origins import origin_path
 from onnxferry.graph.schemas import opset_of
 from onnxferry.ops.body import OLDEST_OPSET
@@ -120,6 +121,12 @@ class _Planner:
         """How the node's result may differ under this plan. None if it cannot."""
         for slot, new in plan.items():
             old, change = slot.dtype, f"computing {type_name(slot.dtype)} in {type_name(new)}"
+            if slot.writes and new.is_integer() and node.op_type in TOTALS and self._context.target.reduces_in_floats:
+                total = self._ranges.proven(slot.value)
+                if total is None or not all(
+                    total.is_within(whole_numbers_of(each)) for each in (new, ir.DataType.DOUBLE)
+                ):
+                    return f"{change} gets a large result wrong"
             if node.op_type in ("EyeLike", "Shape", "Size") or ignores_sign(node, old, new):
                 continue
             if old.is_floating_point():

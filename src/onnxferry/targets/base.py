@@ -42,6 +42,8 @@ class Target:
     builds_both_branches = False
     #: Whether it takes float64 but computes in float32.
     rounds_doubles = False
+    #: Whether it sums and multiplies the integers of a reduction in float64, and saturates.
+    reduces_in_floats = False
     #: Whether it takes a model of any opset, and reads its nodes as those of the nearest of its `opsets`.
     reads_any_opset = False
     needs_unique_node_names = False

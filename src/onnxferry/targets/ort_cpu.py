@@ -30,6 +30,7 @@ class OrtCpu(Target):
     external_data_keys = "location|offset|length|checksum|prepacked.*"
     refuses_late = probes.TRIED_OPS
     can_run = True
+    reduces_in_floats = True
 
     @property
     def basis(self) -> str:

@@ -31,7 +31,7 @@ from onnxferry.torch.values import ConstantTensor, Held
 
 
 class ProgramTranslation:
-    """The `program` for a model, which is of use only if there are no `refusals`. No large weight is read.
+    """The `program` for a model, which is of use only if there are no `refusals`.
 
     An input with a default becomes a weight, unless it is `overridden`.
     """

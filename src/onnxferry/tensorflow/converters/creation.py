@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.analysis.symbolic import Expr
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph.constants import constant_tensor
 from onnxferry.tensorflow.call import Call
@@ -38,24 +37,20 @@ def count(n: Call) -> TfTensor:
         start, limit, step = (n.scalar(place) for place in range(3))
         return tf.cast(start + count_to(larger(-((start - limit) // step), 0)) * step, dtype)
     start, limit, step = (tf.reshape(n[place], []) for place in range(3))
-    wide = dtype if _is_counted_exactly(n) else tf.float64
-    steps = tf.math.ceil((tf.cast(limit, wide) - tf.cast(start, wide)) / tf.cast(step, wide))
+    known = n.const(2)
+    if n.profile.built_in_only and known is not None and abs(np.frexp(known.item())[0]) == 0.5:
+        steps = _steps_without_float64(start, limit, step)
+    else:
+        steps = tf.math.ceil((tf.cast(limit, tf.float64) - tf.cast(start, tf.float64)) / tf.cast(step, tf.float64))
     return start + tf.cast(count_to(larger(tf.cast(steps, tf.int64), 0)), dtype) * step
 
 
-def _is_counted_exactly(n: Call) -> bool:
-    """Whether a Range's own type rounds neither the distance from its lower end, nor the division by its step."""
-    if (step := n.const(2)) is None or abs(np.frexp(step.item())[0]) != 0.5:
-        return False
-
-    def is_round(place: int) -> bool:
-        known, value = n.const(place), n.node.inputs[place]
-        known = n.analysis.contents.get(value) if known is None and value is not None else known
-        return known is not None and (isinstance(end := known.item(), Expr) or (end is not None and end % 0.5 == 0))
-
-    lower = int(step.item() < 0)
-    is_positive = (known := n.const(lower)) is not None and known.item() >= 0
-    return is_round(lower) and (is_positive or is_round(1 - lower))
+def _steps_without_float64(start: TfTensor, limit: TfTensor, step: TfTensor) -> TfTensor:
+    """To divide by a power of two is exact. What the subtraction rounds off is found as in Knuth's two-sum."""
+    distance = limit - start
+    lost = (limit - (distance - (distance - limit))) - (start + (distance - limit))
+    steps = tf.math.ceil(distance / step)
+    return steps + tf.cast((steps * step == distance) & (lost / step > 0), steps.dtype)
 
 
 def _wanted_type(n: Call) -> DType:

@@ -47,7 +47,7 @@ def _quantized(n: Call, x: TfTensor, zero: TfTensor, to: ir.DataType) -> TfTenso
 def quantize(n: Call) -> TensorOperand:
     x, scale = n.tensor(0), n.tensor(1)
     to = onnx_type(n.tensor(2)) if n.has(2) else ir.DataType(n.attr("output_dtype") or ir.DataType.UINT8)
-    precision = carrier(quantizing_precision(n.attr, onnx_type(scale)))
+    precision = carrier(quantizing_precision(n.attr, onnx_type(scale), n.opset))
     y = tf.cast(tf.cast(x.get(x.order), precision) / _spread(n, 1, precision), tf.float32)
     zero = _spread(n, 2, tf.float32) if n.has(2) else 0.0
     y = _quantized(n, y, zero, to)

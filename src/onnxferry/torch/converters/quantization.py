@@ -43,7 +43,7 @@ def _quantized(n: TorchCall, scaled: str, zero: str) -> str:
 
 @converter("QuantizeLinear", takes_any_type=True)
 def quantize(n: TorchCall) -> str:
-    precision = quantizing_precision(n.attr, n.dtype(1))
+    precision = quantizing_precision(n.attr, n.dtype(1), n.translation.opset)
     x = n[0] if n.dtype(0) == precision else f"{n[0]}.to({dtype_code(precision)})"
     scaled = f"({x} / {_spread(n, 1, precision)})"
     return _quantized(

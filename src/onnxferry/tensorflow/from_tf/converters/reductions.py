@@ -4,6 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.expressions import END, reversed_along
+from onnxferry.graph.number_types import whole_limits
+from onnxferry.ops.whole_reductions import begun_with, reduce_exactly, running_products
 from onnxferry.tensorflow.from_tf.builder import BOOL, INT32, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
@@ -12,35 +14,20 @@ def extreme(dtype: ir.DataType, *, highest: bool) -> float:
     """What no value of the type exceeds, or falls below."""
     if dtype.is_floating_point():
         return np.inf if highest else -np.inf
-    return int(dtype.max if highest else dtype.min)
-
-
-def _as_rows(b: TfBuilder, x: ir.Value, axes: list[int], neutral: float) -> ir.Value:
-    """Merges these axes into the first one, and begins it with the neutral element, so that it is never empty."""
-    kept = [axis for axis in range(b.rank(x)) if axis not in axes]
-    rows = b.reshape(b.transpose(x, [*axes, *kept]), b.product(b.sizes(x, axes)), b.sizes(x, kept))
-    return b.Concat(b.full(b.ints(1, b.sizes(x, kept)), neutral, b.dtype(x)), rows, axis=0)
-
-
-def _running_product(b: TfBuilder, rows: ir.Value) -> ir.Value:
-    def step(index: ir.Value, product: ir.Value) -> list[ir.Value]:
-        return [b.Mul(product, b.Gather(rows, index))] * 2
-
-    return b.loop(b.scalar(b.dim(rows, 0)), [b.Gather(rows, np.int64(0))], step)[1]
+    return whole_limits(dtype)[highest]
 
 
 def _reduce_integers(b: TfBuilder, kind: str, x: ir.Value, axes: list[int]) -> ir.Value:
-    """ONNX Runtime reduces integers by way of floats, which loses digits and does not wrap around."""
     if kind in ("Max", "Min"):
         own = ir.DataType.from_numpy(np.dtype(b.source.outputs[0].dtype.as_numpy_dtype))
-        rows = _as_rows(b, x, axes, extreme(own, highest=kind == "Min"))
-        return b.Squeeze(b.GatherElements(rows, b.op(f"Arg{kind}", rows, axis=0), axis=0), axes=[0])
-    if kind == "Prod":
-        return b.Gather(_running_product(b, _as_rows(b, x, axes, 1)), np.int64(-1))
-    if kind == "Sum":
-        return b.Gather(b.CumSum(_as_rows(b, x, axes, 0), np.int64(0)), np.int64(-1))
+        for axis in reversed(axes):
+            x = begun_with(b, x, axis, extreme(own, highest=kind == "Min"))
+            x = b.Squeeze(b.GatherElements(x, b.op(f"Arg{kind}", x, axis=axis), axis=axis), axes=[axis])
+        return x
+    if kind != "Mean":
+        return b.cast(reduce_exactly(b, f"Reduce{kind}", x, axes), b.dtype(x))
     count = b.Max(b.scalar(b.product(b.sizes(x, axes))), 1)
-    return b.Div(_reduce_integers(b, "Sum", b.cast(x, INT64), axes), count)
+    return b.Div(reduce_exactly(b, "ReduceSum", x, axes), count)
 
 
 def _reduce_floats(b: TfBuilder, kind: str, x: ir.Value, axes: list[int], keep_dims: bool) -> ir.Value:
@@ -114,7 +101,7 @@ def running_product(b: TfBuilder, x: ir.Value, axis: ir.Value, *, exclusive: boo
         return reversed_along(b, value, [along]) if reverse else value
 
     (along,) = b.axes(axis, x)
-    products = _running_product(b, _as_rows(b, flipped(x), [along], 1))
+    products = running_products(b, flipped(x), along)
     products = b.Slice(products, [0], [-1]) if exclusive else b.Slice(products, [1], [END])
     return flipped(b.move_axis(products, 0, along))
 
