@@ -84,8 +84,8 @@ def test_the_opset_rises_only_if_it_must(opset, mode, expected):
     ("node", "cause"),
     [
         ('acme.Scale <mode = "odd"> (x)', "attribute mode='odd': it is not covered"),
-        ("acme.Scale <bye = 1.0> (x)", "no such attribute. Did you mean 'by'"),
-        ("acme.Scale <by = 1> (x)", "of type INT, but must be FLOAT"),
+        ("acme.Scale <bye = 1.0> (x)", "no attribute 'bye'.*Did you mean 'by'"),
+        ("acme.Scale <by = 1> (x)", "of type INT, not FLOAT"),
         ("acme.Scale(x, x)", "has 2 inputs"),
     ],
 )

@@ -13,7 +13,7 @@ from onnxferry.graph.exported_names import LBANN_ATTRIBUTES
 from onnxferry.graph.schemas import attribute_type, parameter_at, standard_schema, versions_of
 
 # onnx's checker lets this op have any attribute, which its schema does not tell.
-_TAKE_ANY_ATTRIBUTE = ("LayerNormalization",)
+_TAKE_ANY_ATTRIBUTE = (("", "LayerNormalization"),)
 _T = TypeVar("_T")
 
 
@@ -28,7 +28,9 @@ def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
     known = schema.attributes if node.attributes else {}
     for name in node.attributes:
         # onnx's checker and ONNX Runtime leave names that start with two underscores to the tools that write them.
-        is_passed_over = name.startswith("__") or name in LBANN_ATTRIBUTES or schema.name in _TAKE_ANY_ATTRIBUTE
+        is_passed_over = (
+            name.startswith("__") or name in LBANN_ATTRIBUTES or (schema.domain, schema.name) in _TAKE_ANY_ATTRIBUTE
+        )
         if name not in known and not is_passed_over:
             later = (v for v in versions_of(schema.name, schema.domain) if v > schema.since_version)
             versions = (
@@ -40,8 +42,8 @@ def unknown_attributes(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
             )
 
 
-def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
-    """What leaves the node without a meaning."""
+def form_problems(node: ir.Node, schema: OpSchema, *, with_spare_places: bool = False) -> Iterator[Diagnostic]:
+    """What leaves the node without a meaning. With `with_spare_places`, empty places may follow the schema's last."""
     for name, declared in schema.attributes.items():
         if (given := node.attributes.get(name)) is None:
             if declared.required:
@@ -55,7 +57,8 @@ def form_problems(node: ir.Node, schema: OpSchema) -> Iterator[Diagnostic]:
         ("input", inputs, schema.inputs, schema.min_input, schema.max_input),
         ("output", outputs, schema.outputs, schema.min_output, schema.max_output),
     ]:
-        if not least <= len(present) <= most:
+        is_spare = with_spare_places and not any(present[most:])
+        if len(present) < least or (len(present) > most and not is_spare):
             limit = least if least == most else f"at least {least}" if len(present) < least else f"at most {most}"
             count = counted(len(present), kind)
             yield Diagnostic(node, f"it has {count}, but {node.op_type} has {limit} at this opset.", "wrong-arity")

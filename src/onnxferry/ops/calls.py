@@ -1,45 +1,42 @@
 """Validates a node against its op's declaration, and calls the op's kernel and body for it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.analysis.forms import form_problems, type_problem, unknown_attributes
 from onnxferry.data import Array, as_array
-from onnxferry.errors import OnnxferryError, did_you_mean, listed
+from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph.schemas import parameter_at
 from onnxferry.graph.tensors import element_type
 from onnxferry.ops.body import Body, NewerOpsetNeededError
-from onnxferry.ops.definition import FormError, Node, Op, Parameter
+from onnxferry.ops.declared_schema import declared_schema
+from onnxferry.ops.definition import FormError, Node, Op
 from onnxferry.ops.plugins import describe_failure
 
 _T = TypeVar("_T")
+_schema = functools.lru_cache(maxsize=256)(declared_schema)
 
 
 def bind(op: Op, node: ir.Node) -> Node:
     """The node as the op's functions see it. Raises FormError if it breaks the declaration."""
+    schema = _schema(op)
+    # A newer release of the op may have more optional inputs and outputs.
+    problems = chain(unknown_attributes(node, schema), form_problems(node, schema, with_spare_places=True))
+    if problem := next(problems, None) or type_problem(node, schema):
+        raise FormError(problem.message)
     attributes = {name: declared.default for name, declared in op.attributes.items()}
-    for name, attribute in node.attributes.items():
-        if name not in op.attributes:
-            raise FormError(f"attribute {name}: the definition has no such attribute.{did_you_mean(name, attributes)}")
-        if attribute.is_ref():
+    for name in attributes.keys() & node.attributes.keys():
+        if (attribute := node.attributes[name]).is_ref():
             raise FormError(f"attribute {name}: its value depends on the caller of the function.")
-        wanted = op.attributes[name].onnx_type
-        if attribute.type != wanted:
-            raise FormError(f"attribute {name}: it is of type {attribute.type.name}, but must be {wanted.name}.")
-        value = attribute.value
-        if wanted == ir.AttributeType.TENSOR:
-            value = value.numpy()
+        value = attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value
         attributes[name] = list(value) if isinstance(value, tuple) else value
-    for name, declared in op.attributes.items():
-        if declared.required and name not in node.attributes:
-            raise FormError(f"attribute {name}: it is required.")
     outputs = [bool(value.name) for value in node.outputs]
-    _check_count("input", op.inputs, [value is not None for value in node.inputs])
-    _check_count("output", op.outputs, outputs)
-    bound_types(op, [None if value is None else value.dtype for value in node.inputs])
     return Node(attributes, outputs, node.domain, node.op_type, node)
 
 
@@ -126,11 +123,3 @@ def _read_only(array: Array | None) -> Array | None:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def _check_count(kind: str, parameters: Sequence[Parameter], present: Sequence[bool]) -> None:
-    if any(present[len(parameters) :]) and not (parameters and parameters[-1].variadic):
-        raise FormError(f"it has {len(present)} {kind}s, but the definition has at most {len(parameters)}.")
-    for place, parameter in enumerate(parameters):
-        if not parameter.optional and not any(present[place : place + 1]):
-            raise FormError(f"{kind} {parameter.name}: it is required.")

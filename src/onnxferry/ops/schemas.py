@@ -11,10 +11,10 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from onnxferry.graph import scopes
-from onnxferry.ops.definition import FormError, Op, Parameter
+from onnxferry.ops.declared_schema import declared_schema
+from onnxferry.ops.definition import FormError, Op
 from onnxferry.ops.inference import infer_custom
 from onnxferry.ops.registry import Registry
-from onnxferry.ops.samples import make_attribute
 
 # onnx has one table of schemas for the whole process.
 _lock = threading.RLock()
@@ -33,38 +33,10 @@ def registered(model: ir.Model, registry: Registry) -> Iterator[None]:
 
 
 def schema_of(op: Op, domain: str | None = None, name: str | None = None) -> OpSchema:
-    """The op's schema, under its own name or an alias."""
-    used = {parameter.type for parameter in (*op.inputs, *op.outputs)}
-    schema = OpSchema(
-        name or op.name,
-        op.domain if domain is None else domain,
-        op.version,
-        op.doc,
-        inputs=[_parameter(op, parameter) for parameter in op.inputs],
-        outputs=[_parameter(op, parameter) for parameter in op.outputs],
-        type_constraints=[(key, [f"tensor({n})" for n in names], "") for key, names in op.types.items() if key in used],
-        attributes=[
-            OpSchema.Attribute(key, getattr(OpSchema.AttrType, item.onnx_type.name), item.doc, required=item.required)
-            if item.default is None
-            else OpSchema.Attribute(key, ir.serde.serialize_attribute(make_attribute(op, key, item.default)), item.doc)
-            for key, item in op.attributes.items()
-        ],
-    )
+    """The op's schema, under its own name or an alias, with its inference."""
+    schema = declared_schema(op, domain, name)
     schema.set_type_and_shape_inference_function(functools.partial(_infer, op, schema.domain, schema.name))
     return schema
-
-
-def _parameter(op: Op, parameter: Parameter) -> OpSchema.FormalParameter:
-    options = OpSchema.FormalParameterOption
-    option = options.Variadic if parameter.variadic else options.Optional if parameter.optional else options.Single
-    return OpSchema.FormalParameter(
-        parameter.name,
-        parameter.type if parameter.type in op.types else f"tensor({parameter.type})",
-        parameter.doc,
-        param_option=option,
-        is_homogeneous=not parameter.variadic,
-        min_arity=0 if parameter.variadic and parameter.optional else 1,
-    )
 
 
 def _infer(op: Op, domain: str, name: str, context: Any) -> None:

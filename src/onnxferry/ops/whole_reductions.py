@@ -1,11 +1,14 @@
-"""Sums and products of integers that are exact and wrap. ONNX Runtime's own go by way of float64, and saturate."""
+"""Exact reductions of integers. ONNX Runtime's own sums and products go by way of float64, and saturate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxferry.graph.number_types import whole_limits, wider_types
 from onnxferry.ops.body import Body
+
+_SIGN_BIT = np.int64(-(2**63))
 
 
 def reduce_exactly(b: Body, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
@@ -17,6 +20,30 @@ def reduce_exactly(b: Body, op_type: str, x: ir.Value, axes: Sequence[int]) -> i
         else:
             y = b.Gather(running_products(b, y, axis), np.int64(-1))
     return y
+
+
+def extreme_exactly(
+    b: Body, op_type: str, x: ir.Value, own: ir.DataType, reduce: Callable[[ir.Value, int], ir.Value]
+) -> ir.Value:
+    """A ReduceMax or ReduceMin of numbers of the type `own`, in int32 or int64. Of none, it is that type's limit.
+
+    `reduce` gets the numbers in the type to compute in, and that limit.
+    """
+    is_min = op_type == "ReduceMin"
+    if own == ir.DataType.UINT64:
+        return from_signed_order(b, reduce(in_signed_order(b, x), whole_limits(ir.DataType.INT64)[is_min]))
+    wide = next(each for each in (own, *wider_types(own)) if each in (ir.DataType.INT32, ir.DataType.INT64))
+    y = reduce(b.cast(x, wide), limit := whole_limits(own)[is_min])
+    return y if wide == own else b.cast(b.op("Min" if is_min else "Max", y, limit), own)
+
+
+def in_signed_order(b: Body, x: ir.Value) -> ir.Value:
+    """Adding 2^63, which wraps, turns the order of uint64 into that of int64."""
+    return b.Add(b.cast(x, ir.DataType.INT64), _SIGN_BIT)
+
+
+def from_signed_order(b: Body, x: ir.Value) -> ir.Value:
+    return b.cast(b.Add(x, _SIGN_BIT), ir.DataType.UINT64)
 
 
 def running_products(b: Body, x: ir.Value, axis: int) -> ir.Value:

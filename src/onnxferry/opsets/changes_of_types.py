@@ -53,14 +53,11 @@ def _precision_stated(e: Edit) -> None:
 
 @down(23, "QuantizeLinear DequantizeLinear")
 def _precision_of_scale(e: Edit) -> None:
-    if e.draft.op_type == "DequantizeLinear":
-        if e.get("output_dtype") and e.get("output_dtype") == e.dtype(1):
-            e.take("output_dtype")
-    elif e.get("precision") and e.get("precision") in (
-        e.dtype(1),
-        quantizing_precision(lambda _: None, e.dtype(1), 22),
-    ):
-        e.take("precision")
+    name = "precision" if e.draft.op_type == "QuantizeLinear" else "output_dtype"
+    if stated := e.get(name):
+        implied = quantizing_precision(lambda _: None, e.dtype(1), 22) if name == "precision" else None
+        if stated in (e.dtype(1), implied):
+            e.take(name)
 
 
 @up(24, "Cast CastLike")

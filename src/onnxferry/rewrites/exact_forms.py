@@ -25,15 +25,13 @@ from onnxferry.graph.expressions import (
     softsign,
     standardize,
 )
-from onnxferry.graph.number_types import wider_types
 from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.graph.op_families import TOTALS
 from onnxferry.graph.schemas import attribute_value, standard_schema, stated_attributes
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
-from onnxferry.ops.whole_reductions import reduce_exactly
+from onnxferry.ops.whole_reductions import extreme_exactly, from_signed_order, in_signed_order, reduce_exactly
 from onnxferry.rewrites import exact_windows
-from onnxferry.rewrites.ranges import whole_numbers_of
 
 ExactForm = Callable[..., ir.Value | Sequence[ir.Value]]
 
@@ -50,7 +48,7 @@ def exact_form(node: ir.Node) -> ExactForm | None:
     dtype = next((value.dtype for value in node.inputs if value is not None), None)
     if node.domain or dtype is None:
         return None
-    if dtype == _T.UINT64 and node.op_type in ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK", "Unique"):
+    if dtype == _T.UINT64 and node.op_type in ("ArgMax", "ArgMin", "TopK", "Unique"):
         return _in_signed_order
     return _ANY_TYPE.get(node.op_type) or (_FLOAT64 if dtype == _T.DOUBLE else _INTEGERS).get(node.op_type)
 
@@ -103,18 +101,11 @@ def _resize(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> ir
 
 
 def _extreme(b: Body, node: ir.Node, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
-    """ReduceMax and ReduceMin in a wider type. Of no elements, they must give the narrow type's limit."""
-    dtype = b.dtype(x)
-    if dtype.bitwidth >= 32 and dtype != _T.UINT32:
+    if (dtype := b.dtype(x)) in (_T.INT32, _T.INT64) or dtype.is_floating_point():
         raise FormError("no wider type is at hand.")
-    wide = b.op(
-        node.op_type,
-        b.cast(x, next(new for new in wider_types(dtype) if new.bitwidth >= 32)),
-        *axes,
-        **stated_attributes(node),
+    return extreme_exactly(
+        b, node.op_type, x, dtype, lambda y, _: b.op(node.op_type, y, *axes, **stated_attributes(node))
     )
-    low, high = whole_numbers_of(dtype)
-    return b.cast(b.Max(wide, low) if node.op_type == "ReduceMax" else b.Min(wide, high), dtype)
 
 
 def _total(b: Body, node: ir.Node, x: ir.Value, given: ir.Value | None = None) -> ir.Value:
@@ -130,16 +121,15 @@ def _total(b: Body, node: ir.Node, x: ir.Value, given: ir.Value | None = None) -
     elif node.op_type == "ReduceL1" and b.dtype(x).is_signed():
         y = b.Abs(y)
     y = reduce_exactly(b, "ReduceProd" if node.op_type == "ReduceProd" else "ReduceSum", y, chosen)
-    return b.cast(b.Unsqueeze(y, axes=chosen) if chosen and node.attributes.get_int("keepdims", 1) else y, b.dtype(x))
+    keeps_axes = node.attributes.get_int("keepdims", 1)
+    return b.cast(b.Unsqueeze(y, axes=chosen) if chosen and keeps_axes else y, b.dtype(x))
 
 
 def _in_signed_order(b: Body, node: ir.Node, x: ir.Value, *others: ir.Value | None) -> list[ir.Value]:
-    """Adding 2^63, which wraps, turns the order of uint64 into that of int64, and back."""
-    shift = np.int64(-(2**63))
-    signed = b.Add(b.cast(x, _T.INT64), shift)
+    signed = in_signed_order(b, x)
     results = list(b.outputs(node.op_type, len(node.outputs), signed, *others, **stated_attributes(node)))
     if not node.op_type.startswith("Arg"):
-        results[0] = b.cast(b.Add(results[0], shift), _T.UINT64)
+        results[0] = from_signed_order(b, results[0])
     return results
 
 

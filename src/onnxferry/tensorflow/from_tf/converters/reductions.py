@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.expressions import END, reversed_along
 from onnxferry.graph.number_types import whole_limits
-from onnxferry.ops.whole_reductions import begun_with, reduce_exactly, running_products
+from onnxferry.ops.whole_reductions import begun_with, extreme_exactly, reduce_exactly, running_products
 from onnxferry.tensorflow.from_tf.builder import BOOL, INT32, INT64, TfBuilder
 from onnxferry.tensorflow.from_tf.registry import converts
 
@@ -20,10 +20,14 @@ def extreme(dtype: ir.DataType, *, highest: bool) -> float:
 def _reduce_integers(b: TfBuilder, kind: str, x: ir.Value, axes: list[int]) -> ir.Value:
     if kind in ("Max", "Min"):
         own = ir.DataType.from_numpy(np.dtype(b.source.outputs[0].dtype.as_numpy_dtype))
-        for axis in reversed(axes):
-            x = begun_with(b, x, axis, extreme(own, highest=kind == "Min"))
-            x = b.Squeeze(b.GatherElements(x, b.op(f"Arg{kind}", x, axis=axis), axis=axis), axes=[axis])
-        return x
+
+        def reduce_padded(y: ir.Value, limit: int) -> ir.Value:
+            # Older releases of ONNX Runtime fail on no elements, or give 0.
+            for axis in axes:
+                y = y if b.size(y, axis) else begun_with(b, y, axis, limit)
+            return b.op(f"Reduce{kind}", y, axes=axes, keepdims=0)
+
+        return extreme_exactly(b, f"Reduce{kind}", x, own, reduce_padded)
     if kind != "Mean":
         return b.cast(reduce_exactly(b, f"Reduce{kind}", x, axes), b.dtype(x))
     count = b.Max(b.scalar(b.product(b.sizes(x, axes))), 1)
