@@ -214,6 +214,7 @@ def test_the_standards_opset_is_never_guessed(convert, tmp_path):
 def scaling(name, version, factor):
     op = Op("com.x", name, inputs=[Input("X", "float")], outputs=[Output("Y", "float")], version=version, doc="Scales.")
     op.body(lambda b, node, x: b.Mul(x, factor))
+    op.kernel(lambda node, x: x * factor)
     return op
 
 
@@ -222,8 +223,9 @@ def test_a_domain_that_is_not_imported_has_its_only_version_or_none():
     model = parsed("g (float[2] x) => (float[2] y) { y = com.x.B(x) }")
     assert onnxferry.run(onnxferry.adapt(model, "onnx", ops=ops), feeds)["y"].tolist() == [3, 6]
     model.graph.node[0].op_type = "C"
-    with pytest.raises(onnxferry.InputError, match="is not imported, and its versions differ"):
-        onnxferry.run(model, feeds, ops=ops)
+    for runtime in ("ort", "reference"):
+        with pytest.raises(onnxferry.InputError, match="is not imported, and its versions differ"):
+            onnxferry.run(model, feeds, ops=ops, runtime=runtime)
 
 
 @pytest.mark.parametrize("dtype", ["uint32", "uint64"])

@@ -69,7 +69,9 @@ def _serialized(array: Array | None) -> bytes | None:
 
 def from_schema(node: ir.Node, schema: OpSchema) -> list[TypeAndShape]:
     """The types that the schema alone settles."""
-    if node.op_type == "Cast" and (to := node.attributes["to"].value) in set(ir.DataType) - {ir.DataType.UNDEFINED}:
+    if (node.domain, node.op_type) == ("", "Cast") and (to := node.attributes["to"].value) in set(ir.DataType) - {
+        ir.DataType.UNDEFINED
+    }:
         return [TypeAndShape(ir.TensorType(ir.DataType(to)))]
     bound, results = bound_types(node, schema), []
     for parameter, _ in by_parameter(schema.outputs, node.outputs):

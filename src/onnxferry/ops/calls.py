@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.forms import form_problems, type_problem, unknown_attributes
+from onnxferry.analysis.onnx_node import from_schema
 from onnxferry.data import Array, as_array
 from onnxferry.errors import OnnxferryError, listed
 from onnxferry.graph.schemas import parameter_at
@@ -40,20 +41,9 @@ def bind(op: Op, node: ir.Node) -> Node:
     return Node(attributes, outputs, node.domain, node.op_type, node)
 
 
-def bound_types(op: Op, dtypes: Sequence[ir.DataType | None]) -> dict[str, ir.DataType]:
-    """What each type variable stands for, given the inputs' types."""
-    bound: dict[str, ir.DataType] = {}
-    for place, dtype in enumerate(dtypes):
-        if dtype is None:
-            continue
-        parameter = parameter_at(op.inputs, place)
-        allowed = op.allowed_types(parameter)
-        if dtype in allowed and not parameter.variadic:
-            allowed = (bound.setdefault(parameter.type, dtype),)
-        if dtype not in allowed:
-            names = listed(each.name.lower() for each in allowed)
-            raise FormError(f"input {parameter.name}: it is of type {dtype.name.lower()}, but must be {names}.")
-    return bound
+def implied_types(op: Op, node: ir.Node) -> list[ir.DataType | None]:
+    """The type of each output, where the declaration and the inputs' types settle it."""
+    return [typed.type and typed.type.dtype for typed in from_schema(node, _schema(op))]
 
 
 def arguments(op: Op, inputs: Sequence[_T | None]) -> list[_T | None]:
@@ -97,14 +87,24 @@ def run_kernel(op: Op, node: Node, inputs: Sequence[Array | None]) -> list[Array
 
 def check_types(op: Op, inputs: Sequence[Array | None], outputs: Sequence[Array | None]) -> None:
     """Validates the arrays that a kernel took and gave against the declaration."""
-    bound = bound_types(op, [None if array is None else element_type(array) for array in inputs])
-    for place, array in enumerate(outputs):
+    sides = (tuple(None if array is None else element_type(array) for array in side) for side in (inputs, outputs))
+    if cause := _type_fault(op, *sides):
+        raise FormError(cause)
+
+
+@functools.lru_cache(maxsize=256)
+def _type_fault(op: Op, inputs: Sequence[ir.DataType | None], outputs: Sequence[ir.DataType | None]) -> str | None:
+    taken = [None if dtype is None else ir.val(f"input{place}", dtype) for place, dtype in enumerate(inputs)]
+    node = ir.Node(op.domain, op.name, taken, num_outputs=len(outputs))
+    if problem := type_problem(node, _schema(op)):
+        return problem.message
+    for place, (given, implied) in enumerate(zip(outputs, implied_types(op, node), strict=False)):
         parameter = parameter_at(op.outputs, place)
-        allowed = [bound[parameter.type]] if parameter.type in bound else op.allowed_types(parameter)
-        if array is not None and element_type(array) not in allowed:
+        allowed = [implied] if implied else op.allowed_types(parameter)
+        if given is not None and given not in allowed:
             names = listed(each.name.lower() for each in allowed)
-            given = element_type(array).name.lower()
-            raise FormError(f"output {parameter.name}: the op's kernel gives {given}, but it must be {names}.")
+            return f"output {parameter.name}: the op's kernel gives {given.name.lower()}, but it must be {names}."
+    return None
 
 
 def build_body(op: Op, node: Node, inputs: Sequence[ir.Value | None], b: Body) -> list[ir.Value | None]:

@@ -7,7 +7,6 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import OnnxferryError
-from onnxferry.graph.schemas import parameter_at
 from onnxferry.ops import calls
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError, known_shape
 from onnxferry.ops.definition import FormError, Node, Op, TensorInfo
@@ -42,13 +41,9 @@ def infer_custom(op: Op, node: ir.Node, analysis: Analysis | None = None) -> lis
         # A form that the body does not cover may still be a valid one.
         with contextlib.suppress(FormError):
             infos = _from_body(op, bound, node, OLDEST_OPSET)
-    types = calls.bound_types(op, [None if value is None else value.dtype for value in node.inputs])
-    for place, info in enumerate(infos):
+    for place, (info, implied) in enumerate(zip(infos, calls.implied_types(op, node), strict=False)):
         if info is not None:
-            parameter = parameter_at(op.outputs, place)
-            allowed = op.allowed_types(parameter)
-            dtype = info.dtype or types.get(parameter.type) or (allowed[0] if len(allowed) == 1 else None)
-            infos[place] = TensorInfo(dtype, info.shape)
+            infos[place] = TensorInfo(info.dtype or implied, info.shape)
     return infos
 
 

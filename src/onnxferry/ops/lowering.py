@@ -91,13 +91,7 @@ def lower_ops(
         return lowering
     track_origins(model)
     before = opset_of(model)
-    lacking = (node for node in scopes.nodes(model) if node.domain not in model.opset_imports)
-    for domain in dict.fromkeys(node.domain for node in lacking if registry.find(model, node)):
-        if (version := registry.implied_version(domain, scopes.nodes(model)) if domain else OLDEST_OPSET) is None:
-            raise InputError(
-                f"{label(model)}: {domain} is not imported, and its versions differ. Add it to opset_import."
-            )
-        model.opset_imports[domain] = version
+    import_custom_domains(model, registry)
     with collector_paused():
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
@@ -114,6 +108,17 @@ def lower_ops(
     if (after := opset_of(model)) is not None and after != before:
         lowering.opsets = before, after
     return lowering
+
+
+def import_custom_domains(model: ir.Model, registry: Registry) -> None:
+    """Those that the model lacks, at the version that their ops imply. Refuses to guess."""
+    lacking = (node for node in scopes.nodes(model) if node.domain not in model.opset_imports)
+    for domain in dict.fromkeys(node.domain for node in lacking if registry.find(model, node)):
+        if (version := registry.implied_version(domain, scopes.nodes(model)) if domain else OLDEST_OPSET) is None:
+            raise InputError(
+                f"{label(model)}: {domain} is not imported, and its versions differ. Add it to opset_import."
+            )
+        model.opset_imports[domain] = version
 
 
 def _wrongly_shaped(model: ir.Model, registry: Registry) -> list[ir.Value]:

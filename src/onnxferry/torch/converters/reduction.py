@@ -3,7 +3,7 @@
 import re
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.op_attributes import gemm_factors
+from onnxferry.graph.op_attributes import gemm_factors, gemm_order
 from onnxferry.torch.call import TorchCall, argument, keywords, option
 from onnxferry.torch.converters.arithmetic import last_as_negative
 from onnxferry.torch.converters.shapes import fixed_ints
@@ -99,7 +99,7 @@ def matmul(n: TorchCall) -> str:
 @converter("Gemm", note="Integers only with whole `alpha` and `beta`.")
 def gemm(n: TorchCall) -> str:
     alpha, beta = gemm_factors(n.attr, n.node.outputs[0].dtype or n.dtype(0), has_addend=n.has(2))
-    a = f"{n[0]}.mT" if n.attr("transA") and n.rank(0) > 1 else n[0]
+    a = f"{n[0]}.mT" if n.attr("transA") and gemm_order(True, n.rank(0)) != [0] else n[0]
     weight = n.shape(1)
     has_bias = beta == 1 and weight is not None and n.shape(2) == (weight[0 if n.attr("transB") else 1],)
     if alpha == 1 and (layer := linear_layer(n, transposed=not n.attr("transB"), has_bias=has_bias)):
