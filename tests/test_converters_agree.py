@@ -209,6 +209,8 @@ def test_the_standards_opset_is_never_guessed(convert, tmp_path):
     model.opset_import[0].domain = "other"
     with pytest.raises(onnxferry.OnnxferryError, match="no opset is imported"):
         convert(model, tmp_path / "out")
+    with pytest.raises(onnxferry.InputError, match="no opset is imported"):
+        onnxferry.run(model, runtime="reference")
 
 
 def scaling(name, version, factor):
@@ -224,7 +226,7 @@ def test_a_domain_that_is_not_imported_has_its_only_version_or_none():
     assert onnxferry.run(onnxferry.adapt(model, "onnx", ops=ops), feeds)["y"].tolist() == [3, 6]
     model.graph.node[0].op_type = "C"
     for runtime in ("ort", "reference"):
-        with pytest.raises(onnxferry.InputError, match="is not imported, and its versions differ"):
+        with pytest.raises(onnxferry.InputError, match=r"no opset is imported for com\.x"):
             onnxferry.run(model, feeds, ops=ops, runtime=runtime)
 
 

@@ -10,15 +10,14 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.walk import analyse, trusting_analysis
 from onnxferry.collector import collector_paused
-from onnxferry.errors import InputError
 from onnxferry.graph import scopes
 from onnxferry.graph.cutting import needed_nodes
 from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN, Diagnostic
 from onnxferry.graph.editing import drop_defaults, fold_defaults, sort_nodes
 from onnxferry.graph.functions import inline_functions
-from onnxferry.graph.labels import label
 from onnxferry.graph.origins import Origin, origin_of, tracked_copy
 from onnxferry.graph.schemas import is_standard, opset_of
+from onnxferry.ops.imports import require_imports
 from onnxferry.ops.lowering import lower_ops
 from onnxferry.ops.registry import Registry
 from onnxferry.opsets.moving import move_opset, require_known_opset
@@ -104,13 +103,13 @@ def prepare(
     """
     if least_opset is not None:
         require_known_opset(model)
-        if "" not in model.opset_imports and any(not n.domain and is_standard(n) for n in scopes.nodes(model.graph)):
-            raise InputError(f"{label(model)}: no opset is imported for the standard's ops, so their meaning is open.")
     with collector_paused():
         own = tracked_copy(model)
         if overridden is not None:
             drop_defaults(own.graph, [name for name in overridden if name in own.graph.initializers])
             fold_defaults(own.graph, [value for value in own.graph.inputs if value.is_initializer()])
+        if least_opset is not None:
+            require_imports(own, registry)
         inline_functions(own)
         sort_nodes(own)
         infer = trusting_analysis(registry)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import contradict
 from onnxferry.analysis.walk import analyse, shapes_restored, trusting_analysis
 from onnxferry.collector import collector_paused
-from onnxferry.errors import InputError, counted, did_you_mean, listed
+from onnxferry.errors import counted, did_you_mean, listed
 from onnxferry.graph import nchwc, scopes
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, format_refusal, root_causes
 from onnxferry.graph.editing import drop_imports, sort_nodes
@@ -21,6 +21,7 @@ from onnxferry.graph.schemas import STANDARD_OPS, least_ir_version, opset_of, qu
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError
 from onnxferry.ops.calls import bind, build_body
 from onnxferry.ops.definition import FormError, Op, UnknownInputError
+from onnxferry.ops.imports import require_imports
 from onnxferry.ops.local_functions import LocalFunctions
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.ops.replacing import replace_by_body
@@ -91,7 +92,7 @@ def lower_ops(
         return lowering
     track_origins(model)
     before = opset_of(model)
-    import_custom_domains(model, registry)
+    require_imports(model, registry)
     with collector_paused():
         lowering.inlined_calls = inline_functions(model, chosen)
         sort_nodes(model)
@@ -108,17 +109,6 @@ def lower_ops(
     if (after := opset_of(model)) is not None and after != before:
         lowering.opsets = before, after
     return lowering
-
-
-def import_custom_domains(model: ir.Model, registry: Registry) -> None:
-    """Those that the model lacks, at the version that their ops imply. Refuses to guess."""
-    lacking = (node for node in scopes.nodes(model) if node.domain not in model.opset_imports)
-    for domain in dict.fromkeys(node.domain for node in lacking if registry.find(model, node)):
-        if (version := registry.implied_version(domain, scopes.nodes(model)) if domain else OLDEST_OPSET) is None:
-            raise InputError(
-                f"{label(model)}: {domain} is not imported, and its versions differ. Add it to opset_import."
-            )
-        model.opset_imports[domain] = version
 
 
 def _wrongly_shaped(model: ir.Model, registry: Registry) -> list[ir.Value]:

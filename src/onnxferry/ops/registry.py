@@ -11,6 +11,7 @@ from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.graph.schemas import STANDARD_OPS, is_standard, qualified, versions_of
 from onnxferry.ops import builtin
+from onnxferry.ops.body import OLDEST_OPSET
 from onnxferry.ops.definition import Op
 from onnxferry.ops.discovery import modules_below, ops_in
 from onnxferry.ops.inference import analysed_outputs
@@ -109,13 +110,16 @@ class Registry:
 
     def implied_version(self, domain: str, nodes: Iterable[ir.Node]) -> int | None:
         """For a domain that is not imported: the oldest that has all its ops. None if one has had several meanings."""
-        meanings = []
-        for op_type in {node.op_type for node in nodes if node.domain == domain}:
+        op_types, meanings = {node.op_type for node in nodes if node.domain == domain}, []
+        if not domain:
+            # Custom ops without a domain need the standard only for their bodies.
+            return None if any(("", op_type) in STANDARD_OPS for op_type in op_types) else OLDEST_OPSET
+        for op_type in op_types:
             if (domain, op_type) in STANDARD_OPS:
                 meanings.append(set(versions_of(op_type, domain)))
             else:
                 meanings.append({op.version for op in self if (domain, op_type) in op.names} or {1})
-        return max(map(min, meanings)) if domain and all(len(versions) == 1 for versions in meanings) else None
+        return max(map(min, meanings)) if all(len(versions) == 1 for versions in meanings) else None
 
     def find(self, model: ir.Model, node: ir.Node) -> Op | None:
         """The definition of a custom node. None for a standard op, and for a call of the model's own function."""

@@ -8,6 +8,7 @@ from onnxferry.graph import scopes
 from onnxferry.graph.editing import drop_imports
 from onnxferry.graph.ir_versions import needed_ir_version, version_for_form, version_for_type
 from onnxferry.graph.labels import label
+from onnxferry.ops.imports import add_implied_imports
 from onnxferry.opsets.moving import raise_ir_version
 from onnxferry.rewrites.context import RewriteContext
 
@@ -48,12 +49,5 @@ def drop_unused_imports(context: RewriteContext) -> bool:
 
 def import_domains(context: RewriteContext) -> bool:
     """Imports the domain."""
-    model, added = context.model, []
-    for owner in [model.graph, *(function.graph for function in model.functions.values())]:
-        nodes = list(scopes.nodes(owner))
-        for domain in dict.fromkeys(node.domain for node in nodes if node.domain not in owner.opset_imports):
-            version = model.opset_imports.get(domain) or context.registry.implied_version(domain, nodes)
-            if version is not None:
-                owner.opset_imports[domain] = version
-                added.append(f"{domain or 'the standard'} {version}")
-    return context.note("imported", dict.fromkeys(added))
+    found = add_implied_imports(context.model, context.registry)
+    return context.note("imported", dict.fromkeys(f"{name or 'the standard'} {at}" for name, at in found if at))

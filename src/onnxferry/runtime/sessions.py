@@ -14,7 +14,8 @@ from onnxferry.graph.labels import label
 from onnxferry.graph.schemas import is_standard
 from onnxferry.ops.calls import bind
 from onnxferry.ops.definition import FormError, Op
-from onnxferry.ops.lowering import describe_refusals, import_custom_domains
+from onnxferry.ops.imports import require_imports
+from onnxferry.ops.lowering import describe_refusals
 from onnxferry.ops.ort_kernels import runs_custom_node
 from onnxferry.ops.registry import Registry, is_custom
 from onnxferry.prepare import prepare
@@ -112,7 +113,7 @@ def prepare_to_run(
 
     prepared = prepare(model, registry, accepts=accepts)
     own, kernels = prepared.model, {}
-    import_custom_domains(own, registry)
+    require_imports(own, registry)
     note_stacked_shapes(analyse(own, registry, trust_declarations=True))
     forget_untyped_shapes(own)
     refused = [item for node, item in prepared.refused.items() if not has_kernel(node)]
