@@ -251,3 +251,30 @@ def test_adapted_totals_of_integers_are_exact_and_wrap(op, reduce, dtype, column
 def test_empty_axes_leave_a_shape_without_ones_known(tmp_path):
     model = parsed("g (float[2,3] x) => (float[2,3] y) <int64[0] none = {}> { s = Squeeze(x, none) y = Relu(s) }")
     assert onnxferry.to_lbann(model, tmp_path / "out").proof.verdict == "match"
+
+
+def test_the_shape_of_a_custom_op_does_not_follow_from_a_default():
+    model = parsed("""g (float[2] x, float[n] w, int64[2] p) => (int64[1] z, float[n] v) <int64[2] p = {1, 1}> {
+        y = com.microsoft.Pad(x, p) z = Shape(y) v = Relu(w) }""")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    feeds = {"x": np.ones(2, np.float32), "w": np.ones(3, np.float32), "p": np.array([2, 2])}
+    assert onnxferry.run(onnxferry.adapt(model, "ort-cpu", pin={"n": 3}), feeds)["z"].tolist() == [6]
+
+
+def test_a_function_keeps_no_other_version_of_a_custom_domain(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21, "com.x": 1, "local": 1]>
+        g (float[2] x) => (float[2] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["com.x": 2]> F (a) => (b) { b = com.x.C(a) }""")
+    ops = [scaling("C", 1, 10), scaling("C", 2, 100)]
+    with pytest.raises(onnxferry.OnnxferryError, match=r"has version 2 of com\.x"):
+        onnxferry.adapt(model, "onnx", ops=ops)
+    assert not onnxferry.check(model, "torch", ops=ops)
+    onnxferry.view(model, out=tmp_path / "page.html")
+
+
+def test_a_body_has_constants_of_text():
+    op = Op("com.x", "End", inputs=[Input("X", "string")], outputs=[Output("Y", "string")], doc="Appends.")
+    op.body(lambda b, node, x: b.Concat(x, np.array(["end"], object), axis=0))
+    model = parsed("g (string[1] x) => (string[2] y) { y = com.x.End(x) }")
+    model.opset_import.add(domain="com.x", version=1)
+    assert onnxferry.run(onnxferry.adapt(model, "onnx", ops=[op]), {"x": ["a"]})["y"].tolist() == ["a", "end"]

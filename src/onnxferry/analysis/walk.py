@@ -18,7 +18,7 @@ from onnxferry.analysis.types import TypeAndShape, contradict, declared_dims, ty
 from onnxferry.collector import collector_paused
 from onnxferry.data import Array
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import FREE_INITIALIZERS, constant_tensor
+from onnxferry.graph.constants import FREE_INITIALIZERS, stand_in
 from onnxferry.graph.functions import call_misfit, copy_for_call
 from onnxferry.graph.schemas import is_standard, standard_schema
 
@@ -283,8 +283,7 @@ class _Walker:
         return self.analysis.array(value)
 
     def _argument(self, formal: ir.Value, actual: ir.Value) -> ir.Value:
-        made = ir.Value(name=formal.name, const_value=constant_tensor(actual))
-        TypeAndShape.of(actual).apply(made)
+        made = stand_in(actual, formal.name)
         if actual in self.analysis.contents:
             self.analysis.contents[made] = self.analysis.contents[actual]
         return made

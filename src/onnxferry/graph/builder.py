@@ -1,7 +1,8 @@
 """Builds ONNX nodes from expressions, as in `b.Div(1.0, b.Sqrt(x))`."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx.defs import OpSchema
 
 from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.schemas import type_source
+from onnxferry.graph.tensors import ir_type, tensor_of
 
 # A Python number takes the type of the operands beside it; a list of integers is int64.
 Operand = ir.Value | NDArray[Any] | np.generic | float | Sequence[int] | None
@@ -19,20 +21,11 @@ _ARRAYS = np.ndarray, np.generic
 _INT64 = ir.DataType.INT64
 
 
-def ir_type(dtype: Any) -> ir.DataType:
-    """The element type that an onnx_ir.DataType, ONNX's number for one, or a NumPy type stands for."""
-    if isinstance(dtype, ir.DataType):
-        return dtype
-    if isinstance(dtype, int | np.integer):
-        return ir.DataType(int(dtype))
-    if dtype is None or isinstance(dtype, str):
-        # NumPy would take both None and ONNX's name "float" for float64.
-        raise TypeError(f"give a type as an onnx_ir.DataType or a NumPy type, not as {dtype!r}")
-    return ir.DataType.STRING if np.dtype(dtype).kind in "OUS" else ir.DataType.from_numpy(np.dtype(dtype))
-
-
 class Builder:
     """Collects nodes and the constants that they read. Each value gets a name and, where it follows, a type."""
+
+    #: Equal constants of up to this many elements are made once. That keeps a second copy of each.
+    largest_shared: float = math.inf
 
     def __init__(self, taken_names: set[str] | None = None) -> None:
         self.nodes: list[ir.Node] = []
@@ -40,7 +33,7 @@ class Builder:
         # Put before the name of each node and value made from now on.
         self.prefix = ""
         self.fresh_name = UniqueNames(taken_names).fresh
-        self._constants: dict[tuple[np.dtype[Any], tuple[int, ...], bytes], ir.Value] = {}
+        self._constants: dict[Hashable, ir.Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -86,10 +79,13 @@ class Builder:
         """A constant, made once however often it is asked for."""
         with np.errstate(over="ignore"):
             array = np.asarray(value, None if dtype is None else ir_type(dtype).numpy())
-        key = array.dtype, array.shape, array.tobytes()
+        key: Hashable = object()
+        if array.size <= self.largest_shared:
+            key = array.dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()
         if key not in self._constants:
-            tensor = ir.Tensor(array, name=self.fresh_name("constant"))
-            made = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+            tensor = tensor_of(array, self.fresh_name("constant"))
+            shape = ir.Shape(array.shape, frozen=True)
+            made = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
             self._constants[key] = made
             self.constants.append(made)
         return self._constants[key]

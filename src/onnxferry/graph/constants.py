@@ -64,3 +64,8 @@ def fixed_tensor(model: ir.Model, value: ir.Value) -> ir.TensorProtocol | None:
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of a constant, or the default of an input."""
     return value.const_value if value.is_initializer() else constant_tensor(value)
+
+
+def stand_in(value: ir.Value, name: str | None) -> ir.Value:
+    """A value of no graph, with this one's type and shape, and its tensor if it is a constant."""
+    return ir.Value(name=name, type=value.type, shape=value.shape, const_value=constant_tensor(value))

@@ -10,10 +10,11 @@ from onnxferry.errors import InputError, UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.builder import Builder
 from onnxferry.graph.copying import Copier
-from onnxferry.graph.editing import replace_node
+from onnxferry.graph.editing import detach, replace_node
 from onnxferry.graph.labels import label
 from onnxferry.graph.origins import enter_call, origin_path
 from onnxferry.graph.paths import function_label
+from onnxferry.graph.schemas import is_standard
 
 # Each level of calls can multiply a model's size.
 MOST_INLINED_NODES, MOST_REPEATED_BYTES, DEEPEST_CALL = 2_000_000, 2**30, 100
@@ -79,7 +80,16 @@ def inline_call(model: ir.Model, call: ir.Node, function: ir.Function, taken: se
     b.prefix = f"{call.name or call.op_type}."
     b.nodes, outputs = copy_for_call(call, function, lambda name: b.fresh_name(b.prefix + name))
     for domain, version in function.opset_imports.items():
-        model.opset_imports.setdefault(domain, version)
+        if model.opset_imports.setdefault(domain, version) != version and any(
+            node.domain == domain and not is_standard(node) and node.op_identifier() not in model.functions
+            for node in scopes.nodes(b.nodes)
+            if domain
+        ):
+            detach(b.nodes)
+            raise InputError(
+                f"the function {function.name} has version {version} of {domain}, and the model has "
+                f"{model.opset_imports[domain]}. Its custom ops would change their meaning. Import one version in both."
+            )
     if (version := function.opset_imports.get("", 0)) and version != model.opset_imports[""]:
         # `opsets.moving.move_opset` brings these nodes to the model's opset.
         for node in scopes.nodes(b.nodes):

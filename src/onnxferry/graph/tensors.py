@@ -7,8 +7,6 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxferry.graph.builder import ir_type
-
 #: The floats of 16 bits and more, the narrowest first.
 FLOAT_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 # Smaller tensors stay in the graph, where shape inference can read them.
@@ -43,6 +41,18 @@ def decoded(array: NDArray[Any]) -> NDArray[Any]:
         return array
     texts = [item if isinstance(item, str) else bytes(item).decode(errors="replace") for item in array.ravel()]
     return np.array(texts, object).reshape(array.shape)
+
+
+def ir_type(dtype: Any) -> ir.DataType:
+    """The element type that an onnx_ir.DataType, ONNX's number for one, or a NumPy type stands for."""
+    if isinstance(dtype, ir.DataType):
+        return dtype
+    if isinstance(dtype, int | np.integer):
+        return ir.DataType(int(dtype))
+    if dtype is None or isinstance(dtype, str):
+        # NumPy would take both None and ONNX's name "float" for float64.
+        raise TypeError(f"give a type as an onnx_ir.DataType or a NumPy type, not as {dtype!r}")
+    return ir.DataType.STRING if np.dtype(dtype).kind in "OUS" else ir.DataType.from_numpy(np.dtype(dtype))
 
 
 def tensor_of(array: NDArray[Any], name: str | None = None) -> ir.TensorProtocol:

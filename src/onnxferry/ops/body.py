@@ -12,13 +12,13 @@ from onnxferry.analysis.nodes import Inferred, infer_node, input_contents
 from onnxferry.analysis.types import TypeAndShape, dims, join_shapes, without_symbols
 from onnxferry.analysis.values import is_plain_cast
 from onnxferry.data import Array, storable
-from onnxferry.graph.builder import Builder, Operand, ir_type, with_named_inputs
+from onnxferry.graph.builder import Builder, Operand, with_named_inputs
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.diagnostics import FAIL_ONLY_WHEN_RUN
 from onnxferry.graph.editing import detach
 from onnxferry.graph.schemas import attribute_type, standard_schema, versions_of
-from onnxferry.graph.tensors import typed_attribute
+from onnxferry.graph.tensors import ir_type, typed_attribute
 from onnxferry.ops.definition import DeclaredDim, FormError, UnknownInputError
 from onnxferry.ops.sizes import to_definition
 from onnxferry.opsets.changes_from_14 import grid_sample_mode

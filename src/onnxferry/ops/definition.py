@@ -39,8 +39,8 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.errors import InputError, UnsupportedError, did_you_mean, one_line
-from onnxferry.graph.builder import ir_type
 from onnxferry.graph.schemas import qualified
+from onnxferry.graph.tensors import ir_type
 
 #: Element types go by ONNX's names: float, double, float16, bfloat16, int8, uint4, bool, string and so on.
 FLOATS = ("float", "float16", "bfloat16", "double")

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import TypeAndShape
 from onnxferry.errors import OnnxferryError
+from onnxferry.graph.constants import stand_in
 from onnxferry.ops import calls
 from onnxferry.ops.body import OLDEST_OPSET, Body, NewerOpsetNeededError, known_shape
 from onnxferry.ops.definition import FormError, Node, Op, TensorInfo
@@ -55,10 +56,7 @@ def _info(value: ir.Value, analysis: Analysis) -> TensorInfo:
 
 
 def _from_body(op: Op, bound: Node, node: ir.Node, opset: int) -> list[TensorInfo | None]:
-    inputs = [
-        value and ir.Value(name=f"input{place}", type=value.type, shape=value.shape, const_value=value.const_value)
-        for place, value in enumerate(node.inputs)
-    ]
+    inputs = [value and stand_in(value, f"input{place}") for place, value in enumerate(node.inputs)]
     try:
         outputs = calls.build_body(op, bound, inputs, Body(opset))
     except NewerOpsetNeededError as needed:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph import scopes
-from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.constants import stand_in
 from onnxferry.graph.editing import constant_nodes
 from onnxferry.graph.ir_versions import version_for_function
 from onnxferry.graph.schemas import opset_of
@@ -54,11 +54,10 @@ class LocalFunctions:
         self._calls.clear()
 
     def _graph(self, op: Op, node: ir.Node, *, with_constants: bool) -> ir.Graph:
-        formal = [ir.Value(name=input_name(op, place)) for place in range(len(node.inputs))]
-        for value, actual in zip(formal, node.inputs, strict=True):
-            if actual is not None:
-                value.type, value.shape = actual.type, actual.shape
-                value.const_value = constant_tensor(actual) if with_constants else None
+        formal = [stand_in(actual or ir.Value(), input_name(op, place)) for place, actual in enumerate(node.inputs)]
+        if not with_constants:
+            for value in formal:
+                value.const_value = None
         b = Body(opset_of(self._model) or OLDEST_OPSET, {str(value.name) for value in formal})
         inputs = [actual and value for value, actual in zip(formal, node.inputs, strict=True)]
         made = build_body(op, bind(op, node), inputs, b)

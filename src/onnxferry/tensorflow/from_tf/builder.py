@@ -11,7 +11,6 @@ from onnxferry.graph.builder import Operand
 from onnxferry.graph.diagnostics import Diagnostic
 from onnxferry.graph.number_types import wider_types
 from onnxferry.graph.schemas import op_names
-from onnxferry.graph.tensors import tensor_of
 from onnxferry.ops.body import Body
 from onnxferry.ops.definition import FormError
 from onnxferry.tensorflow.from_tf.values import Complex, Resource, Value
@@ -19,8 +18,6 @@ from onnxferry.tensorflow.from_tf.values import Complex, Resource, Value
 BOOL, FLOAT, DOUBLE, STRING = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.STRING
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 
-# Looking for an equal constant among larger ones would keep a second copy of each weight.
-_LARGEST_SHARED = 64
 # Many ops of the standard, or their kernels, lack these.
 _WIDENED = {ir.DataType[name] for name in ("INT8", "UINT8", "INT16", "UINT16", "UINT32", "BFLOAT16")}
 # Arithmetic on sizes is done at once where they are known, so one formula serves fixed and dynamic shapes.
@@ -29,6 +26,8 @@ _ON_SIZES = op_names("Add Concat Div Gather Max Min Mul Neg Range Sub")
 
 class TfBuilder(Body):
     """Builds the nodes of one model. An op that the opset lacks raises `NewerOpsetNeededError`."""
+
+    largest_shared = 64
 
     def __init__(self, opset: int, taken_names: set[str]) -> None:
         super().__init__(opset, taken_names)
@@ -65,15 +64,7 @@ class TfBuilder(Body):
         if array.dtype.kind in "OSU":
             texts = [text.encode() if isinstance(text, str) else bytes(text) for text in array.ravel().tolist()]
             array = np.array(texts, object).reshape(array.shape)
-        elif array.size <= _LARGEST_SHARED:
-            self._arrays[made := super().constant(array)] = array
-            return made
-        tensor = tensor_of(array, self.fresh_name("constant"))
-        made = ir.Value(
-            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor
-        )
-        self.constants.append(made)
-        self._arrays[made] = array
+        self._arrays[made := super().constant(array)] = array
         return made
 
     def from_array(self, array: Array) -> ir.Value | Complex:
