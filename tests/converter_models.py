@@ -74,4 +74,4 @@ def same_padded(op, mode, stride, size, kernel=1):
     """A window on one axis, whose size may be a name."""
     form = f'auto_pad="{mode}", kernel_shape=[{kernel}], strides=[{stride}]'
     weight = f"<float[1, 1, {kernel}] w = {{{', '.join('1' * kernel)}}}>"
-    return parse(f"g (float[1, 1, {size}] x) => (y) {weight} {{ y = {op}<{form}>(x{', w' * (op == 'Conv')}) }}", 22)
+    return parse(f"g (float[1, 1, {size}] x) => (y) {weight} {{ y = {op}<{form}>(x{', w' * (op == 'Conv')}) }}", 21)

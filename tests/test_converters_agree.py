@@ -278,3 +278,26 @@ def test_a_body_has_constants_of_text():
     model = parsed("g (string[1] x) => (string[2] y) { y = com.x.End(x) }")
     model.opset_import.add(domain="com.x", version=1)
     assert onnxferry.run(onnxferry.adapt(model, "onnx", ops=[op]), {"x": ["a"]})["y"].tolist() == ["a", "end"]
+
+
+def test_a_pattern_that_names_a_node_twice_needs_the_same_one():
+    model = parsed("""g (float[3,4] x) => (float[3,4] y) <int64[1] down = {0}, int64[1] along = {1}> {
+        a = ReduceMax(x, down) b = ReduceMax(x, along) first = Sub(x, a) second = Sub(x, b)
+        e = Exp(second) total = ReduceSum(e, along) log = Log(total) y = Sub(first, log) }""")
+    feeds = {"x": np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)}
+    got = onnxferry.run(model, feeds, runtime="torch")["y"]
+    np.testing.assert_allclose(got, by_onnx_runtime(model, feeds), atol=1e-5)
+
+
+@pytest.mark.parametrize("opset", [10, 21])
+def test_a_weight_of_the_other_sign_is_stored_once(opset, tmp_path):
+    model = parsed("""g (int8[2,8] a, int8[2,8] b) => (uint8[2,8] y, uint8[2,8] z)
+        <float s = {0.5}, int8 signed = {1}, uint8 unsigned = {100}> {
+        y = QLinearMatMul(a, s, signed, w, s, signed, s, unsigned)
+        z = QLinearMatMul(b, s, signed, w, s, signed, s, unsigned) }""")
+    model.opset_import[0].version = opset
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(8, dtype=np.int8) + 1, "w"))
+    adapted = onnxferry.adapt(model, "ort-cpu", out=tmp_path / "out.onnx", compare=False)
+    assert [tensor.dims for tensor in onnx.load(tmp_path / "out.onnx").graph.initializer].count([8, 8]) == 1
+    x = np.arange(-7, 9, dtype=np.int8).reshape(2, 8) * 2 + 1
+    np.testing.assert_array_equal(onnxferry.run(adapted, {"a": x, "b": x})["z"], (x - 1) // 2 + 100)

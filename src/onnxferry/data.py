@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -114,3 +115,15 @@ def describe_data(data: Data) -> str:
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return "string" if dtype.kind in "OUS" else dtype.name
+
+
+def as_type(array: Array, dtype: np.dtype[Any], *, saturates: bool = False) -> Array:
+    """For a value that a rewrite has given another type. A float overflows as in a Cast, unless it `saturates`."""
+    if array.dtype == dtype:
+        return array
+    numbers = storable(array)
+    if saturates and "float" in dtype.name:
+        most = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        numbers = np.where(np.isfinite(numbers), numbers.astype(np.float64).clip(-most, most), numbers)
+    with np.errstate(all="ignore"):
+        return np.asarray(numbers).astype(dtype)

@@ -48,7 +48,8 @@ class PatternMatcher:
                 yield found
         elif (node := value.producer()) is not None and not node.domain:
             op_type, _, name = pattern[0].partition(":")
-            if node.op_type == op_type and len(node.inputs) >= len(pattern) - 1 and self.accepts(node):
+            fits = node.op_type == op_type and len(node.inputs) >= len(pattern) - 1 and found.get(name, value) is value
+            if fits and self.accepts(node):
                 named = {**found, name: value} if name else found
                 for inputs in _orders(node):
                     yield from self.all_match(zip(pattern[1:], inputs, strict=False), named)

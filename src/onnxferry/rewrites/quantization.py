@@ -93,18 +93,23 @@ def symmetric_group(node: ir.Node) -> list[ir.Node]:
     return [each for each in group if each] if is_free and all(map(is_symmetric, group)) else []
 
 
+def with_other_sign(b: Body, value: ir.Value) -> ir.Value:
+    """Quantized numbers moved by half their range, from an unsigned type to its signed twin or back."""
+    old = b.dtype(value)
+    new = _SIGNED.get(old) or next(unsigned for unsigned, signed in _SIGNED.items() if signed == old)
+    step = int(new.min) - int(old.min)
+    if b.is_constant(value):
+        return b.weight(new, _sizes(value), lambda array: array.astype(np.int32) + step, value, key="other sign")
+    return b.cast(b.Add(b.cast(value, _T.INT32), step), new)
+
+
 def to_signed(b: Body, node: ir.Node) -> None:
     """Changes one node of a `symmetric_group` in place."""
     value, zero = quantized_value(node), node.inputs[2]
     assert zero is not None
-    signed, middle = _SIGNED[b.dtype(zero)], _middle(zero)
-
-    def shifted(constant: ir.Value) -> ir.Value:
-        return b.weight(signed, _sizes(constant), lambda array: array.astype(np.int16) - middle, constant, key="signed")
-
-    node.replace_input_with(2, shifted(zero))
+    node.replace_input_with(2, with_other_sign(b, zero))
     if b.is_constant(value):
-        node.replace_input_with(0, shifted(value))
+        node.replace_input_with(0, with_other_sign(b, value))
     elif node.op_type == "QuantizeLinear":
         node.attributes.pop("output_dtype", None)
 

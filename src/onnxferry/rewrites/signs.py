@@ -4,16 +4,17 @@ A quantized number is its distance from its zero point. So adding 128 to both ch
 saturates does so at the same place.
 """
 
+import functools
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.constants import constant_array
-from onnxferry.graph.editing import drop_unused, replace_node
 from onnxferry.graph.origins import origin_path
-from onnxferry.rewrites.context import RewriteContext, restart
+from onnxferry.ops.body import Body
+from onnxferry.ops.replacing import replace_by_body
+from onnxferry.rewrites.context import RewriteContext
+from onnxferry.rewrites.quantization import with_other_sign
 
 _INT8, _UINT8, _INT32 = ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32
 # The place of each quantized operand with that of its zero point. The result's zero point has no operand.
@@ -52,15 +53,15 @@ def unsigned_types(node: ir.Node) -> tuple[list[object], list[object]] | None:
 
 def unify_signs(context: RewriteContext) -> bool:
     """Moves its int8 operands and their zero points by 128 to uint8, which keeps every number."""
-    inlined, b = context.inline(), context.builder()
+    inlined, body_for = context.inline(), context.body_builders()
     with context.analysed():
         nodes = list(filter(unsigned_types, context.marked()))
         for node in nodes:
-            drop_unused(replace_node(node, restart(b, node), [_in_uint8(b, node)]))
+            replace_by_body(node, b := body_for(node), functools.partial(_in_uint8, b, node))
     return context.note("int8 operands moved to uint8", map(origin_path, nodes)) or inlined
 
 
-def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:
+def _in_uint8(b: Body, node: ir.Node) -> ir.Value:
     inputs: list[ir.Value | None] = list(node.inputs)
     is_signed_result = False
     for operand, zero in _places(node):
@@ -70,17 +71,11 @@ def _in_uint8(b: Builder, node: ir.Node) -> ir.Value:
         if operand is None:
             is_signed_result = True
         else:
-            inputs[operand] = _moved(b, value, _UINT8)
-        inputs[zero] = _moved(b, inputs[zero] or b.constant(0, _INT8), _UINT8)
+            inputs[operand] = with_other_sign(b, value)
+        inputs[zero] = with_other_sign(b, inputs[zero] or b.constant(0, _INT8))
     while inputs[-1] is None:
         inputs.pop()
-    (result,) = b.node(node.op_type, inputs, dict(node.attributes), domain=node.domain).outputs
+    # The node itself may be a custom one, which a body's own method refuses.
+    (result,) = Builder.node(b, node.op_type, inputs, dict(node.attributes), domain=node.domain).outputs
     result.dtype = _UINT8 if node.op_type.startswith("QLinear") else _INT32
-    return _moved(b, result, _INT8) if is_signed_result else result
-
-
-def _moved(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    step = 128 if dtype == _UINT8 else -128
-    if (array := constant_array(value)) is not None:
-        return b.constant(array.astype(np.int16) + step, dtype)
-    return b.cast(b.Add(b.cast(value, _INT32), step), dtype)
+    return with_other_sign(b, result) if is_signed_result else result

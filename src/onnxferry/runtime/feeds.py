@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.analysis.types import describe_type
-from onnxferry.data import Data, dtype_name
+from onnxferry.data import Data, as_type, dtype_name
 from onnxferry.errors import InputError, did_you_mean
 from onnxferry.io.coercion import fits_shape, from_python, from_stored
 from onnxferry.io.sparse_and_maps import is_map
@@ -80,6 +80,5 @@ def in_types_of(values: Mapping[str, ir.Value], given: Mapping[str, Data]) -> di
     for name, data in given.items():
         kind = values[name].type if name in values else None
         if isinstance(data, np.ndarray) and data.dtype != object and isinstance(kind, ir.TensorType) and kind.dtype:
-            with np.errstate(all="ignore"):
-                cast[name] = data.astype(kind.dtype.numpy(), copy=False)
+            cast[name] = as_type(data, kind.dtype.numpy())
     return cast

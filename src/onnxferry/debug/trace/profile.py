@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from onnxferry.data import Data, storable
+from onnxferry.data import Data, as_type, storable
 from onnxferry.debug.flat import Flat, Iteration, flat_source
 from onnxferry.debug.trace.pairing import Pairs
 from onnxferry.debug.trace.quantized import Quantization, dequantized, quantization_of
@@ -166,10 +165,6 @@ def _like(data: Data, expected: Data, quantization: Quantization | None) -> Data
         return data
     if data.dtype == expected.dtype:
         return expected
-    numbers = storable(expected)
     if quantization is not None and data.dtype.kind in "iu":
-        return quantized(np.nan_to_num(numbers), *quantization, data.dtype)
-    if "float" in data.dtype.name:
-        most = float(ml_dtypes.finfo(data.dtype).max)  # type: ignore[no-untyped-call]
-        numbers = np.where(np.isfinite(numbers), numbers.astype(np.float64).clip(-most, most), numbers)
-    return np.asarray(numbers).astype(data.dtype)
+        return quantized(np.nan_to_num(storable(expected)), *quantization, data.dtype)
+    return as_type(expected, data.dtype, saturates=True)
