@@ -301,3 +301,11 @@ def test_a_weight_of_the_other_sign_is_stored_once(opset, tmp_path):
     assert [tensor.dims for tensor in onnx.load(tmp_path / "out.onnx").graph.initializer].count([8, 8]) == 1
     x = np.arange(-7, 9, dtype=np.int8).reshape(2, 8) * 2 + 1
     np.testing.assert_array_equal(onnxferry.run(adapted, {"a": x, "b": x})["z"], (x - 1) // 2 + 100)
+
+
+def test_empty_sizes_leave_a_resize_to_its_scales():
+    model = parsed("""g (float[1,1,2,2] x) => (float[1,1,4,4] y) <float[2] scales = {2, 2}, int64[0] none = {}> {
+        y = Resize<axes=[2, 3]>(x, "", scales, none) }""")
+    x = np.arange(4, dtype=np.float32).reshape(1, 1, 2, 2)
+    got = onnxferry.run(onnxferry.adapt(model, "onnx", opset=17, compare=False), {"x": x})["y"]
+    np.testing.assert_array_equal(got, x.repeat(2, 2).repeat(2, 3))

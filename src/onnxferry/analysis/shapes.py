@@ -13,7 +13,7 @@ from onnxferry.analysis.operands import Operands, UnknownOperandError
 from onnxferry.analysis.slices import slice_length, slices
 from onnxferry.analysis.symbolic import Dim, Expr, Size, exact_quotient, matmul_result, maximum
 from onnxferry.analysis.types import Shape
-from onnxferry.graph.op_attributes import gemm_order, split_lengths
+from onnxferry.graph.op_attributes import gemm_order, resizes_by_sizes, split_lengths
 from onnxferry.graph.padding import node_window, sliding_window
 
 _ShapeRule = Callable[[Operands], Shape | list[Shape]]
@@ -253,7 +253,7 @@ def _blocks(n: Operands) -> Shape:
 def _resize(n: Operands) -> Shape:
     shape = n.shape()
     axes = n.attribute("axes") or range(len(shape))
-    if not (sizes := n.sizes(3)):
+    if not (sizes := n.sizes(3) if resizes_by_sizes(n.node) else []):
         scales = n.attribute("scales") or n.array(2 if n.opset > 10 else 1)
         if scales is None or n.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
             scales = [math.nan] * len(axes)

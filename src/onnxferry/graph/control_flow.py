@@ -71,6 +71,11 @@ def loop_head_shapes(
     return (1,) * len(counter or ()), (1,) * len(condition or ())
 
 
+def loop_heads(model: ir.Model) -> set[ir.Value]:
+    """The counters and conditions of all Loop bodies. Only their declared shapes tell what they receive."""
+    return {value for body, node, _ in scopes.nested(model) if node.op_type == "Loop" for value in body.inputs[:2]}
+
+
 def empty_stack_shape(element: Iterable[object] | None, axis: int = 0) -> list[int]:
     """The shape of a stacked output after no iterations. A size of its element that is not known counts as 0."""
     shape = [size if isinstance(size, int) else 0 for size in element or ()]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnxferry.errors import UnsupportedError
+from onnxferry.graph.constants import constant_tensor
 from onnxferry.graph.tensors import FLOAT_TYPES
 
 
@@ -97,6 +98,14 @@ def refuse_scalar_non_zero(shape: Sequence[Any] | None) -> None:
     """The standard gives no rows of indices for a scalar, and ONNX Runtime gives one."""
     if shape is not None and len(shape) == 0:
         raise UnsupportedError("runtimes differ in the shape that they give for a scalar.")
+
+
+def resizes_by_sizes(node: ir.Node) -> bool:
+    """Whether a Resize goes by its `sizes` and not by its `scales`. An empty tensor counts as left out."""
+    if (sizes := node.inputs[3] if len(node.inputs) > 3 else None) is None:
+        return False
+    shape = sizes.shape if (tensor := constant_tensor(sizes)) is None else tensor.shape
+    return shape is None or tuple(shape) != (0,)
 
 
 def resize_mode(attribute: Callable[[str], Any], *, has_floats: bool) -> str:

@@ -9,7 +9,7 @@ from onnxferry.analysis.types import dims
 from onnxferry.graph.builder import Operand
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.expressions import END
-from onnxferry.graph.op_attributes import split_lengths
+from onnxferry.graph.op_attributes import resizes_by_sizes, split_lengths
 from onnxferry.graph.padding import may_start_in_padding, node_window
 from onnxferry.opsets.edit import Edit, NoEqualError
 from onnxferry.opsets.table import down, up
@@ -107,9 +107,11 @@ def _sizes_of_all_axes(e: Edit) -> None:
     places = _places(e, axes)
     order = [len(axes) + axis if place is None else place for axis, place in enumerate(places)]
     e.set_input(1, None)
-    if e.has(3):
+    if resizes_by_sizes(e.node):
         e.set_input(3, _picked(e, 3, e.b.Shape(e.input(0)), order))
     else:
+        if e.has(3):
+            e.set_input(3, None)
         e.set_input(2, _picked(e, 2, np.ones(len(places), np.float32), order))
 
 

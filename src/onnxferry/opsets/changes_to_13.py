@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.op_attributes import resizes_by_sizes
 from onnxferry.opsets.edit import Edit, NoEqualError
 from onnxferry.opsets.table import down, up
 
@@ -221,7 +222,8 @@ def _optional_inputs(e: Edit) -> None:
             raise NoEqualError("coordinate_transformation_mode=tf_half_pixel_for_nn is gone.")
         e.set(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
     if e.has(3):
-        e.set_input(3 if e.size(3, 0) == 0 else 2, None)
+        e.infer()
+        e.set_input(2 if resizes_by_sizes(e.node) else 3, None)
     if e.get("coordinate_transformation_mode") != "tf_crop_and_resize":
         e.set_input(1, None)
 

@@ -10,6 +10,7 @@ from onnxferry.analysis.symbolic import Dim, Expr, evaluate
 from onnxferry.analysis.types import Shape, TypeAndShape, declared_dims, dims, is_placeholder, join_shapes, type_string
 from onnxferry.analysis.walk import analyse
 from onnxferry.graph import scopes
+from onnxferry.graph.control_flow import loop_heads
 from onnxferry.graph.names import UniqueNames
 from onnxferry.graph.origins import source_of, tracked_copy
 from onnxferry.proof.analysed import AnalysedModel
@@ -219,9 +220,7 @@ def drop_declarations(context: RewriteContext) -> bool:
 
 def forget_inner(model: ir.Model) -> bool:
     """Forgets the shapes of inner and of carried values. Returns whether the model had any."""
-    kept = {*model.graph.inputs, *model.graph.outputs}
-    for body, node, _ in scopes.nested(model):
-        kept.update(body.inputs[:2] if node.op_type == "Loop" else ())
+    kept = {*model.graph.inputs, *model.graph.outputs, *loop_heads(model)}
     inner = [v for v in scopes.values(model) if v not in kept and not v.is_initializer() and v.shape is not None]
     for value in inner:
         value.shape = None

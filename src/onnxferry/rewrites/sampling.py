@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxferry.analysis.types import dims, fixed_sizes
 from onnxferry.graph.built_sizes import BuiltSize
 from onnxferry.graph.expressions import blend, clamped, cubic_weight, followed_by, is_within
+from onnxferry.graph.op_attributes import resizes_by_sizes
 from onnxferry.graph.padding import node_windows
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.ops.body import Body
@@ -108,7 +109,7 @@ def resize(
     axes = [axis % rank for axis in node.attributes.get_ints("axes", range(rank))]
     policy, given = node.attributes.get_string("keep_aspect_ratio_policy", "stretch"), b.value(scales)
     lengths = b.cast(b.Gather(b.Shape(x), axes), _FLOAT)
-    if sizes is None:
+    if sizes is None or not resizes_by_sizes(node):
         assert scales is not None
         sizes = b.cast(b.Floor(b.Mul(lengths, scales)), _INT64)
         changing = [place for place in range(len(axes)) if given is None or given[place] != 1]

@@ -15,6 +15,7 @@ from onnxferry.analysis.types import differ, dims, fixed_sizes
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_array, constant_tensor
 from onnxferry.graph.cutting import upstream
+from onnxferry.graph.op_attributes import resizes_by_sizes
 from onnxferry.graph.op_families import QDQ, REDUCTIONS, SIZE_INPUTS
 from onnxferry.graph.schemas import attribute_at, op_names
 
@@ -92,7 +93,7 @@ def interpolates_outer_axes(node: ir.Node) -> bool:
     if inner is None or not before:
         return False
     rank, scales = len(before), constant_array(node.inputs[2] if len(node.inputs) > 2 else None, len(before))
-    if scales is not None and scales.size:
+    if scales is not None and not resizes_by_sizes(node):
         pairs = zip(node.attributes.get_ints("axes", range(rank)), scales.ravel(), strict=False)
         return any(scale != 1 and axis % rank < rank - inner for axis, scale in pairs)
     sizes = zip(before[:-inner], dims(node.outputs[0]) or (), strict=False)

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from onnxferry.analysis.result import Analysis
 from onnxferry.analysis.types import Shape, dims, without_symbols
 from onnxferry.analysis.walk import analyse
 from onnxferry.converter_table import OLDEST_OPSET, refuse_unknown_choices, undefined, why_not_converted
 from onnxferry.errors import UnsupportedError
 from onnxferry.graph import scopes
 from onnxferry.graph.constants import constant_tensor
+from onnxferry.graph.control_flow import loop_heads
 from onnxferry.graph.diagnostics import UNKNOWN_INPUT, Diagnostic, root_causes
 from onnxferry.graph.op_families import is_sign_blind
 from onnxferry.graph.schemas import opset_of, standard_schema, stated_attributes
@@ -45,7 +45,7 @@ class ProgramTranslation:
         share_weights(self.model)
         nest_layers(self.model.graph)
         named = analyse(self.model, registry)
-        self.builder = ProgramBuilder(_take_named_shapes(self.model, named), named.contents)
+        self.builder = ProgramBuilder(_take_named_shapes(self.model), named.contents)
         self.analysis = self._prepared.analysis
         self.analysis.declared = named.declared
         self.builder.roles = roles(self.model, self.analysis)
@@ -167,15 +167,13 @@ def _has_converter(node: ir.Node) -> bool:
     return converter is not None and converter.accepts(node)
 
 
-def _take_named_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, Shape | None]:
+def _take_named_shapes(model: ir.Model) -> dict[ir.Value, Shape | None]:
     """Each value's shape in the model's names for sizes, which are then taken off the inputs.
 
     Exporters give one name to sizes that differ, and runtimes let that pass. So no code may count on the names.
     """
     shapes = {value: dims(value) for value in scopes.values(model)}
-    # A Loop's counter and condition are vectors if its body declares them so.
-    bodies = (body for node in analysis.opsets if node.op_type == "Loop" for _, body in scopes.bodies(node))
-    declared = {*model.graph.inputs, *(value for body in bodies for value in body.inputs[:2])}
+    declared = {*model.graph.inputs, *loop_heads(model)}
     for value, shape in shapes.items():
         if value in declared:
             value.shape = None if shape is None else ir.Shape(without_symbols(shape))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.op_attributes import resize_mode, resize_repeats
+from onnxferry.graph.op_attributes import resize_mode, resize_repeats, resizes_by_sizes
 from onnxferry.tensorflow.call import Call
 from onnxferry.tensorflow.library import TfTensor, tf
 from onnxferry.tensorflow.registry import converter
@@ -47,7 +47,7 @@ def _floats(n: Call, place: int, count: int) -> list[Any]:
 
 def _targets(n: Call, old: list[TfSize], axes: list[int]) -> tuple[list[TfSize], list[Any]]:
     """The new size and the scale of each of the axes."""
-    if not n.has(3) or n.tensor(3).count == 0:
+    if not resizes_by_sizes(n.node):
         scales = _floats(n, 2, len(axes))
         return [
             s if all_known([f]) and f == 1 else _whole(_float(s) * f) for s, f in zip(old, scales, strict=True)
@@ -111,7 +111,7 @@ def _built_in(
         repeats = is_whole and resize_repeats(n.attr, scales)
         return ("RESIZE_NEAREST_NEIGHBOR", list(new), {"alignCorners": False}) if repeats else None
     # LiteRT's scale is the ratio of the sizes.
-    by_sizes = n.has(3) and n.tensor(3).count != 0 and n.attr("keep_aspect_ratio_policy") == "stretch"
+    by_sizes = resizes_by_sizes(n.node) and n.attr("keep_aspect_ratio_policy") == "stretch"
     is_ratio = is_whole or by_sizes or (all_known((*old, *scales)) and all(np.multiply(old, scales) == new))
     is_long = is_whole or (all_known(new) and min(new) > 1)
     fits = mapping in ("half_pixel", "align_corners", "asymmetric") or (mapping == "pytorch_half_pixel" and is_long)

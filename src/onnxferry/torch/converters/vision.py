@@ -2,7 +2,7 @@
 
 from onnxferry.analysis.types import dims
 from onnxferry.errors import UnsupportedError
-from onnxferry.graph.op_attributes import resize_mode, resize_repeats
+from onnxferry.graph.op_attributes import resize_mode, resize_repeats, resizes_by_sizes
 from onnxferry.torch.call import TorchCall, keywords, option
 from onnxferry.torch.dtypes import literal
 from onnxferry.torch.registry import converter
@@ -14,7 +14,7 @@ _USUAL_ROUNDING = "round_prefer_floor"
 @converter("Resize", note="Integers only with `mode=nearest`.")
 def resize(n: TorchCall) -> str:
     mode, mapping = resize_mode(n.attr, has_floats=n.is_float()), n.attr("coordinate_transformation_mode")
-    has_sizes = n.has(3) and n.shape(3) != (0,)
+    has_sizes = resizes_by_sizes(n.node)
     if (native := _interpolation(n, mode, mapping, has_sizes)) is not None:
         return native
     options = [

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxferry.data import Array
 from onnxferry.graph.builder import Builder
-from onnxferry.graph.op_attributes import resize_mode
+from onnxferry.graph.op_attributes import resize_mode, resizes_by_sizes
 from onnxferry.graph.schemas import stated_attributes
 from onnxferry.lbann.from_onnx import moves
 from onnxferry.lbann.from_onnx.arithmetic import combine
@@ -37,7 +37,7 @@ def resize(c: NodeContext) -> Flow:
     if c.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         c.refuse("only the aspect ratio policy `stretch` can be converted. Give the sizes themselves.")
     axes = [c.axis(axis, x, within_sample=False) for axis in c.attribute("axes", range(len(x.shape)))]
-    scales = dict(zip(axes, c.ints(2, "scales", ()), strict=False))
+    scales = {} if resizes_by_sizes(c.node) else dict(zip(axes, c.ints(2, "scales", ()), strict=False))
     changed = [c.axis(axis, x) for axis in axes if c.shape[axis] != x.shape[axis] or scales.get(axis, 1) != 1]
     taps = {axis: _taps(c, x.dims[axis], c.dims(x.batch)[axis], scales.get(axis)) for axis in changed}
     if mode == "nearest":
