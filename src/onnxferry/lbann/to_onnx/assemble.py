@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxferry.graph.cutting import upstream
 from onnxferry.graph.editing import detach
+from onnxferry.graph.ir_versions import NODE_METADATA
 from onnxferry.lbann.model.network import Layer, Tensor
 from onnxferry.lbann.to_onnx import marks
 from onnxferry.lbann.to_onnx.broadcasting import broadcast_constants
@@ -26,8 +27,7 @@ logger = logging.getLogger(__name__)
 # The oldest opset in which Softmax works along one axis. No op that is used changes its signature up to 17.
 BASE_OPSET = 13
 _NEWER_OPS = {"ScatterElements": 16, "LayerNormalization": 17, "DFT": 17}
-# Metadata on nodes needs this IR version.
-IR_VERSION = 10
+IR_VERSION = NODE_METADATA
 # The nodes that make each later form of shared weights.
 _Aliases = dict[ir.Value | None, list[ir.Node]]
 
